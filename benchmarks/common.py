@@ -1,0 +1,66 @@
+"""What the benchmarks share: one model for both libraries, and interleaved timing."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+DATA = Path(os.environ.get("COVARY_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+FEATURES = 8
+
+
+def problem(n: int, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.rand(n, FEATURES, generator=generator, dtype=torch.float64)
+    return x, torch.sin(3 * x).sum(-1) + 0.1 * torch.randn(n, generator=generator, dtype=torch.float64)
+
+
+def matern_model(gp: ModuleType, x: torch.Tensor, y: torch.Tensor) -> Any:
+    """A constant mean and a scaled Matérn-5/2 with a lengthscale for each feature, in either library."""
+
+    class Model(gp.models.ExactGP):
+        def __init__(self) -> None:
+            super().__init__(x, y, gp.likelihoods.GaussianLikelihood())
+            self.mean_module = gp.means.ConstantMean()
+            self.covar_module = gp.kernels.ScaleKernel(gp.kernels.MaternKernel(2.5, ard_num_dims=x.shape[-1]))
+
+        def forward(self, x: torch.Tensor) -> Any:
+            return gp.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+    return Model().to(x.device, x.dtype)
+
+
+def race(contestants: dict[str, Callable[[], object]], seconds: float = 6.0) -> dict[str, float]:
+    """The median time of each, in milliseconds. They take turns, so a slow spell of the machine hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for run in contestants.values():
+        run()
+    end = time.perf_counter() + seconds
+    rounds = 0
+    while rounds < 3 or time.perf_counter() < end:
+        rounds += 1
+        for name, run in contestants.items():
+            turn = time.perf_counter() + 0.2
+            while True:
+                began = time.perf_counter()
+                run()
+                times[name].append(time.perf_counter() - began)
+                if time.perf_counter() > turn:
+                    break
+    return {name: 1e3 * statistics.median(samples) for name, samples in times.items()}
+
+
+def table(title: str, header: list[str], rows: list[list[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def machine() -> str:
+    return f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}"

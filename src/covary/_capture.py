@@ -1,0 +1,90 @@
+"""Whether the running code is being recorded or transformed, and how to step outside for a moment.
+
+Checks, staleness and chunking branch on values and sizes, which a graph cannot do. They all sit behind `capturing`.
+This is also the only file that touches torch's private switches.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def capturing() -> bool:
+    """Whether ``torch.jit.trace``, ``torch.export`` or an ONNX exporter is recording this thread."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    return torch._C._is_tracing() or faking()
+
+
+def faking() -> bool:
+    """Whether tensors are stand-ins without values, as they are under ``torch.export``."""
+    # torch.compiler.is_exporting is process-wide, and would switch off the checks of every other thread.
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def transforming() -> bool:
+    """Whether a ``torch.func`` transform or forward-mode differentiation is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def plain_autograd() -> bool:
+    """Whether hand-written gradients and in-place tricks must give way to ordinary operations."""
+    return capturing() or transforming()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a transform is differentiating or mapping over this very tensor."""
+    functorch = torch._C._functorch
+    return (
+        functorch.is_functorch_wrapped_tensor(tensor)
+        or functorch.is_legacy_batchedtensor(tensor)
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def values(tensor: Tensor) -> Tensor:
+    """The tensor's values, detached and readable from Python even under ``vmap``."""
+    return (torch.func.debug_unwrap(tensor) if transforming() else tensor).detach()
+
+
+def exporting_onnx() -> bool:
+    """Whether ``torch.onnx.export`` is running, asked without paying for its import."""
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and onnx.is_in_onnx_export()
+
+
+def stands_for(fake: Tensor, real: Tensor) -> bool:
+    """Whether ``torch.export`` made this stand-in from that tensor."""
+    return fake.fake_mode.fake_tensor_converter._get_memo(real) is fake  # type: ignore[attr-defined]
+
+
+def is_fake(value: Any) -> bool:
+    return isinstance(value, torch._subclasses.FakeTensor)
+
+
+@contextmanager
+def uncaptured() -> Iterator[None]:
+    """Run a block on real values, without leaving a mark in the graph being recorded."""
+    if faking():
+        with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+            yield
+        return
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def static_shape(tensor: Tensor) -> torch.Size:
+    """The shape as plain numbers, for decisions that are meant to be baked into a trace."""
+    if torch.jit.is_tracing():
+        with uncaptured():
+            return tensor.shape
+    return tensor.shape

@@ -1,0 +1,77 @@
+"""Checks on what users hand in. They raise the same errors on every device, and stay out of captured graphs."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._capture import capturing, values
+from covary.errors import DeviceError, NanError, ShapeError
+
+_DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'
+
+
+def all_finite(*tensors: Tensor) -> bool:
+    """A quick screen that waits for each device once. A sum that overflows fails it too."""
+    totals: dict[torch.device, Tensor] = {}
+    for tensor in tensors:
+        total = values(tensor).sum()
+        totals[tensor.device] = totals[tensor.device] + total if tensor.device in totals else total
+    return all(math.isfinite(total.item()) for total in totals.values())
+
+
+def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
+    """Raise `NanError` for the first tensor with a NaN or infinite entry, giving its name, the count and where."""
+    if capturing() or all_finite(*tensors.values()):
+        return
+    for name, tensor in tensors.items():
+        found = values(tensor).cpu()
+        bad = ~found.isfinite()
+        if not bad.any():
+            continue
+        kinds = [kind for kind, test in (("NaN", torch.isnan), ("infinite", torch.isinf)) if test(found).any()]
+        count, first = int(bad.sum()), bad.nonzero()[0].tolist() or [0]
+        raise NanError(
+            f"{name} holds {count} {' or '.join(kinds)} value{'s' * (count > 1)} of {found.numel()}, "
+            f"the first at index {first[0] if len(first) == 1 else tuple(first)}.\n{advice}"
+        )
+
+
+def require_one_device(tensors: Mapping[str, Tensor]) -> None:
+    (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items())
+    for name, other in others:
+        if other != device:
+            raise DeviceError(
+                f"Mixed devices: {first} on {device}, but {name} on {other}.\n"
+                "Move the model, its likelihood and the data to one device with .to(device)."
+            )
+
+
+def masking() -> bool:
+    """Whether NaN targets count as missing."""
+    return settings.observation_nan_policy.value() != "ignore"
+
+
+def observed_targets(targets: Tensor, mean: Tensor, name: str) -> Tensor | None:
+    """Check targets against the ``[..., n]`` mean that models them; return which are observed, or None for all."""
+    if capturing():
+        return ~targets.isnan() if masking() else None
+    require_one_device({"the model": mean, name: targets})
+    count = mean.shape[-1]
+    if targets.shape[-1:] != (count,):
+        column = targets.shape[-2:] == (count, 1)
+        advice = "Flatten that column with .squeeze(-1)." if column else "Give one target for each input row."
+        raise ShapeError(
+            f"{name} has shape {tuple(targets.shape)}, but there are {count} points, "
+            f"so its last dimension must have length {count}.\n{advice}"
+        )
+    if any(a != b and 1 not in (a, b) for a, b in zip(targets.shape[::-1], mean.shape[::-1], strict=False)):
+        raise ShapeError(f"{name} has shape {tuple(targets.shape)}, but the model's batch has {tuple(mean.shape)}.")
+    if not masking():
+        require_finite({name: targets}, _DROP_OR_MASK)
+        return None
+    missing = targets.isnan()
+    require_finite({name: targets.masked_fill(missing, 0)}, "Only NaN marks a missing target. Drop those rows.")
+    return ~missing if values(missing).any() else None

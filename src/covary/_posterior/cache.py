@@ -1,0 +1,120 @@
+"""Keeping a posterior for exactly as long as the model that it came from is unchanged."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import faking, is_fake, is_transformed, stands_for, transforming, uncaptured
+from covary._checks import masking
+from covary._posterior.posterior import Posterior
+from covary.errors import ExportError
+from covary.module import Module
+
+State = dict[tuple[Any, ...], Any]
+
+_BOOKKEEPING = vars(Module()).keys() - {"training"}
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def _state(model: torch.nn.Module, options: Mapping[str, Any]) -> State:
+    """Every tensor, number and string that the model's ``forward`` could read from it."""
+    state: State = {}
+
+    def note(key: tuple[Any, ...], value: Any) -> None:
+        if isinstance(value, (Tensor, *_PLAIN)):
+            state[key] = value
+        elif isinstance(value, tuple | list | dict):
+            for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+                note((*key, name), item)
+
+    for path, module in model.named_modules():
+        attributes = vars(module)
+        state[path,] = type(module)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            state[path, name] = tensor
+        for name in attributes.keys() - _BOOKKEEPING:
+            note((path, name), attributes[name])
+    for name, value in options.items():
+        state[None, name] = value
+    return state
+
+
+def _same(now: Any, then: Any) -> bool:
+    if not (isinstance(now, Tensor) and isinstance(then, Tensor)):
+        return now is then or (type(now) is type(then) and isinstance(now, _PLAIN) and now == then)
+    # Values, not versions: a write through .data or a NumPy view changes no version, and inference tensors have none.
+    if now.dtype != then.dtype or now.device != then.device or now.shape != then.shape:
+        return False
+    if now.layout != torch.strided:
+        now, then = now.to_dense(), then.to_dense()
+    return torch.equal(now, then) or bool(((now == then) | (now.isnan() & then.isnan())).all())
+
+
+def _copied(state: State) -> State:
+    return {key: value.detach().clone() if isinstance(value, Tensor) else value for key, value in state.items()}
+
+
+class _Entry:
+    def __init__(self, model: torch.nn.Module, options: Mapping[str, Any], build: Callable[[], Posterior]) -> None:
+        before = _copied(_state(model, options))
+        self.posterior = build()
+        self.originals = _state(model, options)
+        after = _copied(self.originals)
+        # What forward itself writes, such as a counter or its last features, is an output and not an input.
+        self.outputs = {key[:2] for key in after if key not in before or not _same(after[key], before[key])}
+        self.copies = {key: value for key, value in after.items() if key[:2] not in self.outputs}
+
+    def holds_for(self, state: State) -> bool:
+        if self.outputs:
+            state = {key: value for key, value in state.items() if key[:2] not in self.outputs}
+        if state.keys() != self.copies.keys() or (self.posterior.observed is not None and not masking()):
+            return False
+        return all(_same(self._real(key, value), self.copies[key]) for key, value in state.items())
+
+    def _real(self, key: tuple[Any, ...], value: Any) -> Any:
+        """The value, or the tensor behind it if ``torch.export`` has put a stand-in there."""
+        if not is_fake(value):
+            return value
+        return self.originals[key] if stands_for(value, self.originals[key]) else None
+
+
+class PosteriorCache:
+    """At most one posterior. A copy or a pickle of it is empty, and threads that share it condition once."""
+
+    def __init__(self) -> None:
+        self._entry: _Entry | None = None
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return PosteriorCache, ()
+
+    def clear(self) -> None:
+        self._entry = None
+
+    def get(self, model: torch.nn.Module, options: Mapping[str, Any], build: Callable[[], Posterior]) -> Posterior:
+        """The posterior of the model as it is now, with ``options`` passed to its ``forward``."""
+        without_values = faking()
+        with uncaptured():
+            state = _state(model, options)
+            if transforming() and any(isinstance(t, Tensor) and is_transformed(t) for t in state.values()):
+                return build()
+            entry = self._entry
+            if entry is not None and entry.holds_for(state):
+                return entry.posterior
+            if without_values:
+                raise ExportError(
+                    "torch.export cannot condition a GP on its data, because it hides the parameters' values.\n"
+                    "Call the model once in eval mode after its last change, or export covary.freeze(model)."
+                )
+            if transforming():
+                with torch.no_grad():
+                    return build()  # its tensors belong to the transform, and must not outlive it
+            with self._lock, torch.inference_mode(False), torch.no_grad():
+                if self._entry is entry or self._entry is None or not self._entry.holds_for(state):
+                    entry = self._entry = None  # frees the old factor before the new one is built
+                    self._entry = entry = _Entry(model, options, build)
+                    return entry.posterior
+                return self._entry.posterior

@@ -1,0 +1,103 @@
+"""The covariance between test and training points, from a ``forward`` that only ever sees one set at a time.
+
+Usually both sets give the same expression, and the leaves are paired by position. A ``forward`` that returns an opaque
+matrix, or lets rows influence each other, must be run on both sets joined. A probe finds out which it is.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from covary._capture import static_shape, values
+from covary._tensors import broadcast_shapes
+from covary.covariance import Anchor, Covariance, NotPairable
+from covary.distributions import MultivariateNormal
+
+Forward = Callable[..., MultivariateNormal]
+Prior = tuple[MultivariateNormal, Covariance]
+"""The prior at test points, and their covariance with the training points."""
+
+
+class Route(Enum):
+    PAIRED = auto()
+    JOINED = auto()
+    """The matrix is opaque, but a test point's prior does not depend on the others, so they can come in blocks."""
+    COUPLED = auto()
+
+
+def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]) -> Prior:
+    prior = forward(*inputs)
+    if sum(1 for _ in prior._covariance._leaves()) != len(anchors):
+        raise NotPairable
+    remaining = iter(anchors)
+    return prior, prior._covariance._rewrite(lambda leaf: leaf._against(next(remaining)))
+
+
+def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Prior:
+    joint = forward(*[join(old, new) for old, new in zip(train_inputs, inputs, strict=True)])
+    count = static_shape(train_inputs[0])[-2]
+    train, test = slice(0, count), slice(count, None)
+    return joint._with(joint.loc[..., test], joint._covariance._take(test, test)), joint._covariance._take(test, train)
+
+
+def join(first: Tensor, second: Tensor) -> Tensor:
+    """Two sets of points ``[..., n, d]`` as one, with their batches broadcast."""
+    batch = broadcast_shapes(first.shape[:-2], second.shape[:-2])
+    return torch.cat([first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)], -2)
+
+
+def choose_route(forward: Forward, prior: MultivariateNormal, train_inputs: Sequence[Tensor]) -> Route:
+    """The cheapest route that agrees with joining on a few probe points."""
+    probes = list(_probes(forward, train_inputs))
+    try:
+        anchors = [leaf._anchor() for leaf in prior._covariance._leaves()]
+        if all(_agree(_moments(paired(forward, anchors, inputs)), expected) for inputs, expected in probes):
+            return Route.PAIRED
+    except (NotPairable, ValueError):  # batch norm, for one, refuses a single row
+        pass
+    inputs, together = probes[-1]
+    alone = _moments(joined(forward, train_inputs, [x[..., :1, :] for x in inputs]))
+    mean, covariance, cross = together
+    independent = _agree(alone, [mean[..., :1], covariance[..., :1, :1], cross[..., :1, :]])
+    return Route.JOINED if independent else Route.COUPLED
+
+
+def _probes(forward: Forward, train_inputs: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """Test inputs, each with its moments by joining: one training row, then rows inside and outside their range."""
+    count = train_inputs[0].shape[-2]
+    inside = [torch.cat([x.narrow(-2, row, 1) for row in (count // 2, 0, count - 1)], -2) for x in train_inputs]
+    single = [x[..., :1, :] for x in inside]
+    yield single, _moments(joined(forward, train_inputs, single))
+    mixed = [torch.cat([rows, _outside(x)], -2) for rows, x in zip(inside, train_inputs, strict=True)]
+    try:
+        moments = _moments(joined(forward, train_inputs, mixed))
+        valid = all(values(moment).isfinite().all() for moment in moments)
+    except (ValueError, RuntimeError, IndexError, AssertionError):
+        valid = False
+    # Outside its range a forward may rightly fail, as a logarithm does.
+    yield (mixed, moments) if valid else (inside, _moments(joined(forward, train_inputs, inside)))
+
+
+def _outside(points: Tensor) -> Tensor:
+    """A point beyond each end of the range. Whole-numbered columns stay inside it: they may be used as indices."""
+    low, high = points.amin(-2, keepdim=True), points.amax(-2, keepdim=True)
+    ends = torch.cat([low, high], -2)
+    if not points.is_floating_point():
+        return ends
+    whole = (points == points.round()).all(-2, keepdim=True)
+    return torch.where(whole, ends, ends + 2 * torch.cat([low - high, high - low], -2))
+
+
+def _moments(prior: Prior) -> list[Tensor]:
+    test, cross = prior
+    return [test.loc, test._covariance.to_dense(), cross.to_dense()]
+
+
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    for a, b in zip(found, expected, strict=True):
+        tolerance = torch.finfo(b.dtype).eps ** 0.6 * b.abs().amax(-1, keepdim=True)
+        if a.shape != b.shape or not values((a - b).abs() <= tolerance).all():
+            return False
+    return True

@@ -1,0 +1,160 @@
+"""Conditioning, and predicting from the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from covary import solvers
+from covary._capture import capturing, static_shape
+from covary._checks import require_finite, require_one_device
+from covary._posterior.pairing import Forward, Route, choose_route, joined, paired
+from covary._tensors import broadcast_shapes, cast
+from covary.covariance import Anchor, Covariance, Dense, Formula, Leaf, NotPairable, Pairs, Span, map_blocks
+from covary.distributions import MultivariateNormal
+from covary.errors import ShapeError
+
+_JOINED_BLOCK = 1024
+
+
+def condition(
+    forward: Forward,
+    observe: Callable[[MultivariateNormal], MultivariateNormal],
+    inputs: Sequence[Tensor],
+    targets: Tensor,
+) -> Posterior:
+    """The posterior of the prior ``forward`` given targets that are distributed as ``observe(prior)``."""
+    inputs = [x.clone() for x in inputs]  # the posterior must outlive any change to the user's tensors
+    prior = forward(*inputs)
+    problem = observe(prior)._problem(targets, "train_targets")
+    conditional = problem.condition()
+    with torch.no_grad():
+        route = choose_route(forward, prior, inputs)
+    posterior = Posterior(conditional, inputs, route, problem.observed)
+    posterior.anchor(prior)
+    return posterior
+
+
+class Posterior(torch.nn.Module):
+    """All that a prediction needs besides the model's ``forward``, as buffers."""
+
+    observed: Tensor | None
+
+    def __init__(
+        self,
+        conditional: solvers.Conditional,
+        inputs: Sequence[Tensor],
+        route: Route,
+        observed: Tensor | None,
+    ) -> None:
+        super().__init__()
+        self.conditional, self.route, self.arity = conditional, route, len(inputs)
+        self.kinds: list[str] = []
+        self.register_buffer("observed", observed)
+        for i, x in enumerate(inputs):
+            self.register_buffer(f"input_{i}", x)
+
+    def anchor(self, prior: MultivariateNormal) -> None:
+        """Keep the features of each leaf of the prior at the training inputs."""
+        anchors = [leaf._anchor() for leaf in prior._covariance._leaves()] if self.route is Route.PAIRED else []
+        self.kinds = [anchor.kind for anchor in anchors]
+        for i, anchor in enumerate(anchors):
+            # Copies, because torch.export refuses buffers that share memory.
+            self.register_buffer(f"features_{i}", None if anchor.inputs is None else anchor.inputs.clone())
+            self.register_buffer(f"centre_{i}", anchor.centre)
+
+    @property
+    def train_inputs(self) -> list[Tensor]:
+        return [getattr(self, f"input_{i}") for i in range(self.arity)]
+
+    def predict(self, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        """The posterior at test points, given as the training inputs were."""
+        inputs = self._conformed(inputs)
+        if self.route is Route.JOINED and not capturing() and inputs[0].shape[-2] > _JOINED_BLOCK:
+            return self._in_blocks(forward, inputs)
+        return self._at_once(forward, inputs)
+
+    def _conformed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Checked test inputs, with the training inputs' batch dimensions and no narrower a dtype."""
+        if len(inputs) != self.arity:
+            raise ShapeError(
+                f"The model was trained on {self.arity} input tensor(s), but was called with {len(inputs)}."
+            )
+        result = []
+        for x, train in zip(inputs, self.train_inputs, strict=True):
+            if capturing():
+                # In a graph this is the only thing to stop a single feature from being broadcast.
+                x = x.reshape(*x.shape[:-1], static_shape(train)[-1])
+            else:
+                require_one_device({"the training inputs": train, "the test inputs": x})
+                if x.shape[-1] != train.shape[-1]:
+                    raise ShapeError(
+                        f"The model was trained on {train.shape[-1]} feature(s), but the test inputs have "
+                        f"{x.shape[-1]}: their shape is {tuple(x.shape)}.\nPass them as [..., points, {train.shape[-1]}]."
+                    )
+                x = x.clone()  # a variance is computed when it is read, by when the caller may have reused its tensor
+            if train.dim() > 2:
+                x = x.expand(*broadcast_shapes(x.shape[:-2], train.shape[:-2]), -1, -1)
+            result.append(cast(x, torch.promote_types(x.dtype, train.dtype)))
+        return result
+
+    def _at_once(self, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        try:
+            if self.route is not Route.PAIRED:
+                raise NotPairable
+            buffers = self._buffers
+            anchors = [
+                Anchor(kind, buffers[f"features_{i}"], buffers[f"centre_{i}"]) for i, kind in enumerate(self.kinds)
+            ]
+            prior, cross = paired(forward, anchors, inputs)
+        except NotPairable:
+            prior, cross = joined(forward, self.train_inputs, inputs)
+        if self.observed is not None:
+            cross = cross * Formula(Pairs.inner, torch.ones_like(prior.loc).unsqueeze(-1), self.observed.unsqueeze(-1))
+        shift, covariance = self.conditional.predict(prior._covariance, cross)
+        mean = prior.loc + shift
+        require_finite({"The predicted mean": mean}, "The model's forward is not finite at those test inputs.")
+        return prior._with(mean, covariance)
+
+    def _in_blocks(self, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        def at(rows: slice) -> MultivariateNormal:
+            return self._at_once(forward, [x[..., rows, :] for x in inputs])
+
+        def moments(rows: slice) -> Tensor:
+            block = at(rows)
+            return torch.stack([block.loc, block.lazy_covariance_matrix.diagonal()])
+
+        mean, variance = map_blocks(moments, inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
+        return at(slice(1))._with(mean, _OnRequest(variance, partial(at, slice(None))))
+
+
+class _OnRequest(Leaf):
+    """A covariance whose diagonal is known, and whose other entries cost a pass over all the points together."""
+
+    tileable = False
+
+    def __init__(self, variance: Tensor, joint: Callable[[], MultivariateNormal]) -> None:
+        self.variance, self.joint = variance, joint
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.variance.shape, self.variance.shape[-1]))
+
+    def _dense(self) -> Tensor:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.variance.requires_grad):
+            return self.joint().covariance_matrix.to(self.variance)
+
+    def _diagonal(self) -> Tensor:
+        return self.variance
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [self.variance]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return _OnRequest(change(self.variance), self.joint)
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return Dense(self._dense())._block(rows, columns)

@@ -1,0 +1,99 @@
+"""Shapes, dtypes and constants, in forms that stay right inside a captured graph."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing, static_shape
+from covary.errors import ShapeError
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
+    """``torch.broadcast_shapes``, ten times as quick in the common cases."""
+    present = [shape for shape in shapes if len(shape)]
+    if len(present) < 2:
+        return torch.Size(present[0] if present else ())
+    if capturing():
+        return torch.broadcast_shapes(*present)
+    result = [1] * max(map(len, present))
+    for shape in present:
+        for axis in range(-len(shape), 0):
+            if result[axis] == 1:
+                result[axis] = shape[axis]
+            elif shape[axis] not in (1, result[axis]):
+                raise ShapeError(f"The shapes {', '.join(str(tuple(s)) for s in present)} do not broadcast.")
+    return torch.Size(result)
+
+
+def as_points(inputs: Tensor) -> Tensor:
+    """Inputs as ``[..., n, d]``: a flat tensor is n points with one feature."""
+    if not isinstance(inputs, Tensor):
+        raise TypeError(f"Inputs must be tensors, not {type(inputs).__name__}. Convert them with torch.as_tensor.")
+    if inputs.dim() == 0:
+        raise ShapeError("Inputs must have the shape (n,) or (..., n, d), but this is a scalar.")
+    return differentiable(inputs.unsqueeze(-1) if inputs.dim() == 1 else inputs)
+
+
+def differentiable(tensor: Tensor) -> Tensor:
+    """A tensor that autograd may keep, which one made under ``inference_mode`` is not."""
+    return tensor.clone() if not capturing() and torch.is_grad_enabled() and tensor.is_inference() else tensor
+
+
+def common_dtype(*tensors: Tensor) -> torch.dtype:
+    return reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def promoted(*tensors: Tensor) -> list[Tensor]:
+    """The tensors in their widest dtype."""
+    dtype = common_dtype(*tensors)
+    return [cast(tensor, dtype) for tensor in tensors]
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """The nearest device that computes in float64, which Apple's does not."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def constant(value: float, like: Tensor) -> Tensor | float:
+    """A number that keeps its digits in a graph: the ONNX exporter rounds Python floats to float32."""
+    if like.dtype != torch.float64 or not capturing():
+        return value
+    # Whole numbers below 2^24 are exact, and too far from 0 and 1 for a graph optimiser to drop.
+    mantissa, exponent = math.frexp(value)
+    result = like.new_zeros(())
+    for _ in range(3):
+        mantissa, digits = math.modf(mantissa * 2**18)
+        result = result * 2**18 + digits
+    return result * 2.0 ** (exponent - 54)
+
+
+def features(inputs: Tensor) -> int:
+    return static_shape(inputs)[-1]
+
+
+def identity_mask(vector: Tensor) -> Tensor:
+    """A boolean ``[..., n, n]`` identity whose size and device follow a ``[..., n]`` tensor through a graph."""
+    position = torch.ones_like(vector, dtype=torch.long).cumsum(-1)
+    return position.unsqueeze(-1) == position.unsqueeze(-2)
+
+
+def diagonal_of(matrix: Tensor) -> Tensor:
+    """The diagonal of ``[..., n, n]``; in a graph, by operations that reach ONNX at any size and dtype."""
+    if capturing():
+        return matrix.masked_fill(~identity_mask(matrix.sum(-1)), 0).sum(-1)
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def log1p(tensor: Tensor) -> Tensor:
+    """``log(1 + x)``. ONNX spells it just so and loses small values; the last term puts back what the sum drops."""
+    if not capturing():
+        return torch.log1p(tensor)
+    total = 1 + tensor
+    return torch.log(total) - ((total - 1) - tensor) / total

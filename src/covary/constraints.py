@@ -1,0 +1,193 @@
+"""Constraints map an unconstrained raw parameter into the range that its hyperparameter may take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._aliases import alias_modules
+from covary._capture import capturing
+from covary._tensors import log1p
+
+__all__ = ["GreaterThan", "Interval", "LessThan", "Positive"]
+
+Transform = Callable[[Tensor], Tensor]
+Bound = float | Tensor
+
+
+def softplus(raw: Tensor) -> Tensor:
+    if not capturing():
+        return torch.nn.functional.softplus(raw)
+    # ONNX Runtime has no float64 Softplus.
+    return torch.where(raw > 20, raw, log1p(torch.exp(raw.clamp_max(20))))
+
+
+def inv_softplus(value: Tensor) -> Tensor:
+    # Past 20, torch's softplus is the identity.
+    return torch.where(value > 20, value, value + torch.log(-torch.expm1(-value)))
+
+
+def inv_sigmoid(value: Tensor) -> Tensor:
+    return torch.log(value) - torch.log1p(-value)
+
+
+_INVERSES: dict[Any, Transform] = {
+    softplus: inv_softplus,
+    torch.nn.functional.softplus: inv_softplus,
+    torch.sigmoid: inv_sigmoid,
+    torch.exp: torch.log,
+}
+
+
+class Interval(torch.nn.Module):
+    """``lower + (upper - lower) * transform(raw)``.
+
+    Args:
+        lower_bound, upper_bound: Numbers, or tensors that broadcast against the parameter.
+        transform: From the real line to (0, 1). None stores the value itself and leaves the bounds to the optimiser.
+        inv_transform: Its inverse. It need not be given for a sigmoid, a softplus or ``torch.exp``.
+        initial_value: What a parameter is set to when it receives this constraint.
+    """
+
+    lower_bound: Tensor
+    upper_bound: Tensor
+
+    def __init__(
+        self,
+        lower_bound: Bound,
+        upper_bound: Bound,
+        transform: Transform | None = torch.sigmoid,
+        inv_transform: Transform | None = inv_sigmoid,
+        initial_value: Bound | None = None,
+    ) -> None:
+        super().__init__()
+        lower, upper = (torch.as_tensor(b, dtype=torch.get_default_dtype()).clone() for b in (lower_bound, upper_bound))
+        if not (lower < upper).all():
+            raise ValueError(f"The interval from {lower_bound} to {upper_bound} is empty.")
+        if type(self) is Interval and not (upper - lower).isfinite().all():
+            raise ValueError("An Interval needs finite bounds. Use GreaterThan or LessThan for an open end.")
+        self.register_buffer("lower_bound", lower)
+        self.register_buffer("upper_bound", upper)
+        self._transform = transform
+        left_at_default = inv_transform in (None, inv_sigmoid, inv_softplus)
+        self._inv_transform = _INVERSES.get(transform, inv_transform) if left_at_default else inv_transform
+        self._initial_value = initial_value
+
+    @property
+    def enforced(self) -> bool:
+        return self._transform is not None
+
+    @property
+    def initial_value(self) -> Tensor | None:
+        value = self._initial_value
+        return None if value is None else torch.as_tensor(value).to(self.lower_bound)
+
+    def transform(self, tensor: Tensor) -> Tensor:
+        """The constrained value of a raw one."""
+        return tensor if self._transform is None else self._forward(self._transform, tensor)
+
+    def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
+        """The raw value of a constrained one."""
+        if self._transform is None:
+            return transformed_tensor
+        if self._inv_transform is None:
+            raise ValueError(f"{self!r} has a transform of its own, so it needs an inv_transform too.")
+        return self._inverse(self._inv_transform, torch.as_tensor(transformed_tensor))
+
+    def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
+        return transform(raw) * (self.upper_bound - self.lower_bound) + self.lower_bound
+
+    def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
+        lower, upper = self.lower_bound.to(value.device), self.upper_bound.to(value.device)
+        return inverse((value - lower) / (upper - lower))
+
+    def check(self, tensor: Tensor) -> bool:
+        """Whether every constrained value is within the bounds."""
+        return bool(((tensor >= self.lower_bound) & (tensor <= self.upper_bound)).all())
+
+    def check_raw(self, tensor: Tensor) -> bool:
+        return self.check(self.transform(tensor))
+
+    def intersect(self, other: Interval) -> Interval:
+        """The constraint that both allow."""
+        lower, upper = self.lower_bound.maximum(other.lower_bound), self.upper_bound.minimum(other.upper_bound)
+        options: dict[str, Any] = {} if self.enforced or other.enforced else {"transform": None}
+        if upper.isinf().all():
+            return GreaterThan(lower, **options)
+        return LessThan(upper, **options) if lower.isinf().all() else Interval(lower, upper, **options)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.lower_bound, self.upper_bound))
+
+    def __repr__(self) -> str:
+        bounds = [f"{b.item():.3E}" if b.numel() == 1 else str(b.tolist()) for b in self._shown_bounds()]
+        return f"{type(self).__name__}({', '.join(bounds)})"
+
+    def _shown_bounds(self) -> list[Tensor]:
+        return [bound.cpu() for bound in self if bound.isfinite().any()]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Files from before bounds were saved keep the bounds that the model was built with.
+        for name, bound in self._buffers.items():
+            state_dict.setdefault(prefix + name, bound)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class GreaterThan(Interval):
+    """``lower_bound + transform(raw)``."""
+
+    def __init__(
+        self,
+        lower_bound: Bound,
+        transform: Transform | None = softplus,
+        inv_transform: Transform | None = inv_softplus,
+        initial_value: Bound | None = None,
+    ) -> None:
+        super().__init__(lower_bound, math.inf, transform, inv_transform, initial_value)
+
+    def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
+        return transform(raw) + self.lower_bound
+
+    def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
+        return inverse(value - self.lower_bound.to(value.device))
+
+
+class Positive(GreaterThan):
+    """``transform(raw)``, above zero."""
+
+    def __init__(
+        self,
+        transform: Transform | None = softplus,
+        inv_transform: Transform | None = inv_softplus,
+        initial_value: Bound | None = None,
+    ) -> None:
+        super().__init__(0.0, transform, inv_transform, initial_value)
+
+    def _shown_bounds(self) -> list[Tensor]:
+        return [bound for bound in super()._shown_bounds() if bound.any()]
+
+
+class LessThan(Interval):
+    """``upper_bound - transform(-raw)``."""
+
+    def __init__(
+        self,
+        upper_bound: Bound,
+        transform: Transform | None = softplus,
+        inv_transform: Transform | None = inv_softplus,
+        initial_value: Bound | None = None,
+    ) -> None:
+        super().__init__(-math.inf, upper_bound, transform, inv_transform, initial_value)
+
+    def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
+        return self.upper_bound - transform(-raw)
+
+    def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
+        return -inverse(self.upper_bound.to(value.device) - value)
+
+
+alias_modules(__name__, "constraints")

@@ -1,0 +1,46 @@
+"""A covariance is a small expression: leaves that know their entries, under sums, products and batch operations.
+
+Internal, but for what `covary.operators` offers and the tensor-like methods of `Covariance`.
+"""
+
+from covary.covariance.base import Covariance, Span, as_covariance
+from covary.covariance.blocks import fits_one_block, map_blocks, map_rows
+from covary.covariance.branches import Product, Rearranged, Sum
+from covary.covariance.calls import KernelCall
+from covary.covariance.distance import expansion_centre, squared_distance
+from covary.covariance.indexing import index, spelled_out
+from covary.covariance.leaves import Anchor, Constant, Dense, Diagonal, Leaf, NotPairable, Triangular
+from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero, matching
+from covary.covariance.radial import Profile, Radial
+
+__all__ = [
+    "Anchor",
+    "Constant",
+    "Covariance",
+    "Dense",
+    "Diagonal",
+    "Formula",
+    "KernelCall",
+    "Leaf",
+    "NotPairable",
+    "Pairs",
+    "Pairwise",
+    "Product",
+    "Profile",
+    "Radial",
+    "Rearranged",
+    "Root",
+    "Span",
+    "Sum",
+    "Triangular",
+    "Zero",
+    "as_covariance",
+    "expansion_centre",
+    "fits_one_block",
+    "index",
+    "map_blocks",
+    "map_rows",
+    "matching",
+    "spelled_out",
+    "squared_distance",
+]

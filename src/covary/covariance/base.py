@@ -1,0 +1,406 @@
+"""The protocol that every node meets, and the tensor-like interface written once on top of it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+import covary.covariance as nodes
+from covary import linalg
+from covary._capture import capturing, static_shape
+from covary._tensors import broadcast_shapes, constant, promoted
+from covary.errors import ShapeError
+
+Span = slice | Tensor
+"""A choice of rows or columns: a slice, or a one-dimensional tensor of positions."""
+
+
+class Covariance(ABC):
+    """A lazy ``[*batch, n, m]`` matrix. Nodes are never changed once built.
+
+    Every public method gives what the same call gives on ``to_dense()``, and stays lazy where it can.
+    """
+
+    # The protocol.
+
+    @property
+    @abstractmethod
+    def shape(self) -> torch.Size: ...
+
+    @abstractmethod
+    def _dense(self) -> Tensor:
+        """The entries, in a shape that broadcasts to `shape`."""
+
+    @abstractmethod
+    def _diagonal(self) -> Tensor:
+        """The diagonal of a square node, in a shape that broadcasts to ``shape[:-1]``."""
+
+    @abstractmethod
+    def _leaves(self) -> Iterator[nodes.Leaf]:
+        """The leaves, left to right."""
+
+    @abstractmethod
+    def _rewrite(self, change: Callable[[nodes.Leaf], Covariance]) -> Covariance:
+        """The same expression over changed leaves, visited left to right."""
+
+    # What follows from it.
+
+    def _take(self, rows: Span, columns: Span) -> Covariance:
+        return self._rewrite(lambda leaf: leaf._block(rows, columns))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Covariance:
+        return self._rewrite(lambda leaf: leaf._with_tensors(change))
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for leaf in self._leaves() for tensor in leaf._own_tensors()]
+
+    def _like(self) -> Tensor:
+        """A scalar zero with this matrix's dtype and device."""
+        return self._tensors()[0].new_zeros((), dtype=self.dtype)
+
+    # Description.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return reduce(torch.promote_types, (leaf._dtype() for leaf in self._leaves()))
+
+    @property
+    def device(self) -> torch.device:
+        return self._tensors()[0].device
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(leaf._requires_grad() for leaf in self._leaves())
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.shape[:-2]
+
+    @property
+    def matrix_shape(self) -> torch.Size:
+        return self.shape[-2:]
+
+    @property
+    def is_square(self) -> bool:
+        return self.shape[-1] == self.shape[-2]
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    ndimension = dim
+    ndim = property(dim)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} covariance of shape {tuple(self.shape)}>"
+
+    # Evaluation.
+
+    def to_dense(self) -> Tensor:
+        return _filled(self._dense(), self.shape)
+
+    evaluate = to_dense
+
+    def evaluate_kernel(self) -> Covariance:
+        return self
+
+    def numpy(self) -> Any:
+        return self.to_dense().detach().cpu().numpy()
+
+    def diagonal(self, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+        shape = self.shape
+        rank = len(shape)
+        if offset or {dim1 % rank, dim2 % rank} != {rank - 2, rank - 1}:
+            return self.to_dense().diagonal(offset, dim1, dim2)
+        if not capturing() and shape[-1] != shape[-2]:
+            square = slice(min(shape[-2:]))
+            return self._take(square, square).diagonal()
+        return _filled(self._diagonal(), shape[:-1])
+
+    diag = diagonal
+
+    def __getitem__(self, key: Any) -> Any:
+        return nodes.index(self, key)
+
+    # Conversion.
+
+    def to(self, *args: Any, **kwargs: Any) -> Covariance:
+        target = self._like().to(*args, **kwargs)
+        return self._rewrite(lambda leaf: leaf._converted(target))
+
+    def double(self) -> Covariance:
+        return self.to(torch.float64)
+
+    def cpu(self) -> Covariance:
+        return self.to("cpu")
+
+    def cuda(self, device: int | None = None) -> Covariance:
+        return self.to(torch.device("cuda", device))  # type: ignore[arg-type]
+
+    def detach(self) -> Covariance:
+        return self._rewrite(lambda leaf: leaf._detached())
+
+    def clone(self) -> Covariance:
+        return self._map(Tensor.clone)
+
+    # Batch operations. They act on what the node evaluates to, because a kernel's parameters have batches too.
+
+    def _rearranged(self, method: str, *args: Any) -> Covariance:
+        return nodes.Rearranged(self, methodcaller(method, *args))
+
+    def _axis(self, dim: int, extra: int = 0) -> int:
+        """A dimension counted from the end."""
+        rank = self.dim() + extra
+        if not -rank <= dim < rank:
+            raise IndexError(f"Dimension {dim} is out of range for a covariance of shape {tuple(self.shape)}.")
+        return dim % rank - rank
+
+    @property
+    def mT(self) -> Covariance:
+        return self._rewrite(lambda leaf: leaf._transposed())
+
+    def t(self) -> Covariance:
+        return self.permute(1, 0)
+
+    T = property(t)
+
+    def permute(self, *dims: Any) -> Covariance:
+        axes = [self._axis(dim) for dim in _listed(dims)]
+        if sorted(axes) != list(range(-self.dim(), 0)):
+            raise ShapeError(f"{_listed(dims)} is not an order of the dimensions of shape {tuple(self.shape)}.")
+        if min(axes[-2:]) < -2:
+            return nodes.Dense(self.to_dense().permute(axes))
+        matrix = self if axes[-1] == -1 else self.mT
+        return matrix if axes[:-2] == sorted(axes[:-2]) else matrix._rearranged("permute", *axes[:-2], -2, -1)
+
+    def _permute_batch(self, *dims: int) -> Covariance:
+        return self.permute(*(dim % len(dims) for dim in dims), -2, -1)
+
+    def transpose(self, dim0: int, dim1: int) -> Covariance:
+        order = list(range(self.dim()))
+        first, second = self._axis(dim0), self._axis(dim1)
+        order[first], order[second] = order[second], order[first]
+        return self.permute(order)
+
+    def expand(self, *sizes: Any) -> Covariance:
+        *batch, rows, columns = _listed(sizes)
+        if capturing() or (rows in (-1, self.shape[-2]) and columns in (-1, self.shape[-1])):
+            return self._rearranged("expand", *batch, -1, -1)
+        return nodes.Dense(self.to_dense().expand(*batch, rows, columns))
+
+    def repeat(self, *sizes: Any) -> Covariance:
+        counts = _listed(sizes)
+        return (
+            self._rearranged("repeat", *counts)
+            if counts[-2:] == [1, 1]
+            else nodes.Dense(self.to_dense().repeat(counts))
+        )
+
+    def reshape(self, *sizes: Any) -> Any:
+        shape = torch.empty(self.shape, device="meta").reshape(*sizes).shape
+        if shape[-2:] != self.matrix_shape:
+            return self.to_dense().reshape(shape)
+        return nodes.Rearranged(self, partial(_with_batch, batch=shape[:-2]))
+
+    def unsqueeze(self, dim: int) -> Covariance:
+        axis = self._axis(dim, extra=1)
+        return self._rearranged("unsqueeze", axis) if axis < -2 else nodes.Dense(self.to_dense().unsqueeze(axis))
+
+    def squeeze(self, dim: int) -> Any:
+        axis = self._axis(dim)
+        if self.shape[axis] != 1:
+            return self
+        return self._rearranged("squeeze", axis) if axis < -2 else self.to_dense().squeeze(axis)
+
+    def _reduced(self, method: str, dim: int | None) -> Any:
+        if dim is not None and self._axis(dim) < -2:
+            return self._rearranged(method, self._axis(dim))
+        return getattr(self.to_dense(), method)(*(() if dim is None else (dim,)))
+
+    def sum(self, dim: int | None = None) -> Any:
+        return self._reduced("sum", dim)
+
+    def prod(self, dim: int | None = None) -> Any:
+        return self._reduced("prod", dim)
+
+    # Arithmetic.
+
+    def _operands(self, other: Any) -> tuple[Covariance, Covariance]:
+        """Both sides of an elementwise operation as nodes with the same rows and columns."""
+        if not hasattr(other, "to_dense"):
+            like = self._like()
+            other = like + constant(other, like) if isinstance(other, int | float) else like.new_tensor(other)
+        if isinstance(other, Tensor):
+            if all(size == 1 for size in static_shape(other)[-2:]):
+                other = other if other.dim() else other.to(self.dtype)
+                return self, nodes.Constant(other if other.dim() > 1 else other.reshape(1, 1))
+            other = other.expand(*other.shape[:-2], *broadcast_shapes(other.shape[-2:], self.matrix_shape))
+        other = as_covariance(other)
+        if capturing() or broadcast_shapes(self.shape, other.shape)[-2:] == self.matrix_shape == other.matrix_shape:
+            return self, other
+        first, second = torch.broadcast_tensors(self.to_dense(), other.to_dense())
+        return nodes.Dense(first), nodes.Dense(second)
+
+    def add(self, other: Any, alpha: Any = None) -> Covariance:
+        return nodes.Sum.of(*self._operands(other if alpha is None else other * alpha))
+
+    def sub(self, other: Any, alpha: Any = 1) -> Covariance:
+        return self.add(other, alpha=-alpha)
+
+    def mul(self, other: Any) -> Covariance:
+        return nodes.Product.of(*self._operands(other))
+
+    def div(self, other: Any) -> Covariance:
+        return self.mul(1 / (other.to_dense() if hasattr(other, "to_dense") else other))
+
+    __add__ = __radd__ = add
+    __sub__ = sub
+    __mul__ = __rmul__ = mul
+    __truediv__ = div
+
+    def __neg__(self) -> Covariance:
+        return self.mul(-1)
+
+    def __rsub__(self, other: Any) -> Covariance:
+        return (-self).add(other)
+
+    def __pow__(self, exponent: Any) -> Tensor:
+        return self.to_dense() ** exponent
+
+    def add_diagonal(self, diag: Tensor) -> Covariance:
+        """Add a scalar, a ``[..., 1]`` or a ``[..., n]`` tensor to the diagonal."""
+        self._require_square("add_diagonal")
+        diag = diag if diag.dim() else diag.to(self.dtype)
+        return self.add(nodes.Diagonal(diag.expand(*diag.shape[:-1], self.shape[-1])))
+
+    def add_jitter(self, jitter_val: Any = 1e-3) -> Covariance:
+        like = self._like()
+        return self.add_diagonal(like + (jitter_val if isinstance(jitter_val, Tensor) else constant(jitter_val, like)))
+
+    def matmul(self, other: Any) -> Any:
+        """The matrix product, taken a block of rows at a time. It is a tensor unless ``other`` is lazy."""
+        if not isinstance(other, Tensor):
+            return nodes.Dense(self.matmul(other.to_dense()))
+        if other.dim() == 1:
+            return self.matmul(other.unsqueeze(-1)).squeeze(-1)
+        return nodes.map_rows(self, lambda block: torch.matmul(*promoted(block, other)))
+
+    def rmatmul(self, other: Tensor) -> Tensor:
+        return self.mT.matmul(other) if other.dim() == 1 else self.mT.matmul(other.transpose(-1, -2)).transpose(-1, -2)
+
+    __matmul__ = matmul
+    __rmatmul__ = rmatmul
+
+    # Positive definite matrices.
+
+    def _require_square(self, operation: str) -> None:
+        if not capturing() and not self.is_square:
+            raise ShapeError(f"{operation} needs a square matrix, but this one has shape {tuple(self.shape)}.")
+
+    def _factor(self) -> Tensor:
+        self._require_square("A factorisation")
+        return linalg.cholesky(self.to_dense())
+
+    def cholesky(self, upper: bool = False) -> Covariance:
+        factor = nodes.Triangular(self._factor(), upper=False)
+        return factor.mT if upper else factor
+
+    def root_decomposition(self, method: str | None = None) -> nodes.Root:
+        """The same matrix as ``A A^T``, with ``A`` in its ``root``."""
+        self._require_square("root_decomposition")
+        return nodes.Root(linalg.square_root(self.to_dense()))
+
+    def root_inv_decomposition(self, method: str | None = None) -> nodes.Root:
+        """The inverse as ``A A^T``, with ``A`` in its ``root``."""
+        factor = self._factor()
+        return nodes.Root(linalg.solve_lower(factor, torch.diag_embed(torch.ones_like(factor[..., 0]))).mT)
+
+    def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
+        """``K^-1 right``, or ``left K^-1 right``."""
+        flat = right_tensor.dim() == 1
+        solved = self._solve(right_tensor.unsqueeze(-1) if flat else right_tensor.to_dense())
+        solved = solved if left_tensor is None else torch.matmul(*promoted(left_tensor, solved))
+        return solved.squeeze(-1) if flat else solved
+
+    inv_matmul = solve
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return torch.cholesky_solve(*promoted(rhs, self._factor()))
+
+    def inv_quad_logdet(
+        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
+    ) -> tuple[Any, Any]:
+        """``B^T K^-1 B`` for each column of ``B``, summed unless told otherwise, and ``log |K|``; None if not asked."""
+        factor, quadratic = self._factor(), None
+        if inv_quad_rhs is not None:
+            rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
+            quadratic = linalg.solve_lower(*promoted(factor, rhs)).square().sum((-2, -1) if reduce_inv_quad else -2)
+        return quadratic, 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) if logdet else None
+
+    def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:
+        return self.inv_quad_logdet(inv_quad_rhs, reduce_inv_quad=reduce_inv_quad)[0]
+
+    def logdet(self) -> Tensor:
+        return self.inv_quad_logdet(logdet=True)[1]
+
+    # Torch's own functions, and operators with a tensor on the left.
+
+    __array_ufunc__ = None  # makes NumPy scalars defer to __rmul__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = func.__name__.strip("_")
+        if not kwargs and args and isinstance(args[0], Covariance) and name in _LAZY_FUNCTIONS:
+            return getattr(args[0], name)(*args[1:])
+        if not kwargs and len(args) == 2 and func.__name__ in _REFLECTED:
+            return getattr(args[1], f"__r{name}__")(args[0])
+        args, kwargs = tree_map_only(Covariance, Covariance.to_dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def float(self) -> Covariance:  # last, because it hides the built-in from the annotations after it
+        return self.to(torch.float32)
+
+
+_LAZY_FUNCTIONS = {"add", "sub", "mul", "div", "matmul", "permute", "transpose", "unsqueeze"}
+_REFLECTED = {name for op in ("add", "sub", "mul", "matmul") for name in (op, f"__{op}__")}
+
+
+def as_covariance(matrix: Any) -> Covariance:
+    """A node from a node, a ``[..., n, m]`` tensor, or anything else with ``to_dense()``."""
+    if isinstance(matrix, Covariance):
+        return matrix
+    if not hasattr(matrix, "to_dense"):
+        raise TypeError(f"A covariance must be a tensor or have to_dense(), and {type(matrix).__name__} has neither.")
+    dense = matrix if isinstance(matrix, Tensor) and matrix.layout == torch.strided else matrix.to_dense()
+    if dense.dim() < 2:
+        raise ShapeError(f"A covariance needs at least two dimensions, but this one has shape {tuple(dense.shape)}.")
+    return nodes.Dense(dense)
+
+
+def _filled(tensor: Tensor, shape: torch.Size) -> Tensor:
+    if capturing():
+        return tensor.expand(shape)
+    return tensor if tensor.shape == shape else tensor.expand(shape).contiguous()
+
+
+def _listed(sizes: tuple[Any, ...]) -> list[int]:
+    return list(sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes)
+
+
+def _with_batch(tensor: Tensor, batch: torch.Size) -> Tensor:
+    return tensor.reshape(*batch, *tensor.shape[-2:])

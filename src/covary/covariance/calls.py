@@ -1,0 +1,127 @@
+"""The leaf of a kernel whose ``forward`` someone else wrote, and of which little may be assumed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing
+from covary._tensors import broadcast_shapes, cast, diagonal_of
+from covary.covariance.base import Covariance, Span, as_covariance
+from covary.covariance.blocks import map_blocks
+from covary.covariance.leaves import Dense
+from covary.covariance.pairwise import Pairwise
+from covary.errors import ShapeError
+
+# A kernel may ignore diag=True and build the whole matrix, so it is never asked about many points at once.
+_DIAGONAL_BLOCK = 512
+
+
+class KernelCall(Pairwise):
+    """``forward(left, right, diag)``, called when the entries are needed.
+
+    ``batch`` is the kernel's own batch shape, ``outputs`` its rows for each point, ``split`` whether it gives a matrix
+    for each feature, and ``result`` the dtype to return.
+    """
+
+    tileable = False  # its parameters are hidden inside forward
+
+    def __init__(
+        self,
+        forward: Callable[[Tensor, Tensor, bool], Any],
+        left: Tensor,
+        right: Tensor | None,
+        *,
+        name: str,
+        batch: torch.Size,
+        outputs: tuple[int, int],
+        split: bool,
+        result: torch.dtype,
+        learnable: bool,
+    ) -> None:
+        super().__init__(left, right)
+        self.forward, self.name, self.batch, self.outputs = forward, name, batch, outputs
+        self.split, self.result, self.learnable = split, result, learnable
+        # What was asked for under no_grad stays free of gradients, wherever it is read.
+        self.with_grad = torch.is_grad_enabled()
+        self.flipped = False
+
+    @property
+    def shape(self) -> torch.Size:
+        batch = broadcast_shapes(self.batch, self.left.shape[:-2], self.columns.shape[:-2])
+        batch = torch.Size((*batch, self.left.shape[-1])) if self.split else batch
+        return torch.Size((*batch, self.left.shape[-2] * self.outputs[0], self.columns.shape[-2] * self.outputs[1]))
+
+    def _call(self, diag: bool) -> Any:
+        sides = (self.columns, self.left) if self.flipped else (self.left, self.columns)
+        if self.with_grad or not torch.is_grad_enabled():
+            return self.forward(*sides, diag)
+        with torch.no_grad():
+            return self.forward(*sides, diag).to_dense()
+
+    def _dense(self) -> Tensor:
+        matrix = as_covariance(self._call(diag=False)).to_dense()
+        return self._checked(matrix.transpose(-1, -2) if self.flipped else matrix, self.shape)
+
+    def _diagonal(self) -> Tensor:
+        count = self.left.shape[-2]
+        if not capturing() and count > _DIAGONAL_BLOCK:
+            return map_blocks(lambda rows: self._points(rows, rows).diagonal(), count, _DIAGONAL_BLOCK, dim=-1)
+        found, shape = self._call(diag=True), self.shape
+        if not isinstance(found, Tensor):
+            found = as_covariance(found).diagonal()
+        elif found.dim() == len(shape):
+            found = diagonal_of(found)
+        return self._checked(found, shape[:-1])
+
+    def _checked(self, found: Tensor, shape: torch.Size) -> Tensor:
+        if not capturing() and (
+            found.dim() > len(shape)
+            or any(a not in (1, b) for a, b in zip(found.shape[::-1], shape[::-1], strict=False))
+        ):
+            raise ShapeError(
+                f"{self.name}.forward returned shape {tuple(found.shape)} where {tuple(shape)} was expected.\n"
+                "A kernel declares batched parameters with batch_shape=, and several outputs with num_outputs_per_input."
+            )
+        return cast(found, self.result)
+
+    def _points(self, rows: Span, columns: Span) -> Covariance:
+        return super()._block(rows, columns)
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        if self.outputs == (1, 1):
+            return self._points(rows, columns)
+        return Dense(self.to_dense())._block(rows, columns)
+
+    def _transposed(self) -> Covariance:
+        if self.right is None:
+            return self._changed(flipped=not self.flipped)
+        return self._changed(left=self.right, right=self.left, outputs=self.outputs[::-1], flipped=not self.flipped)
+
+    def _kind(self) -> str:
+        return self.name
+
+    def _dtype(self) -> torch.dtype:
+        return self.result
+
+    def _requires_grad(self) -> bool:
+        return self.with_grad and (self.learnable or super()._requires_grad())
+
+    def _converted(self, like: Tensor) -> Covariance:
+        # The kernel's own parameters stay as they are, so its inputs must too.
+        return self._changed(result=like.dtype) if like.device == self.device else Dense(self.to_dense().to(like))
+
+    def _detached(self) -> Self:
+        return self._with_tensors(Tensor.detach)._changed(with_grad=False)
+
+    def _against(self, anchor: Any) -> Self:
+        paired = super()._against(anchor)
+        if self.left.dtype == anchor.inputs.dtype:
+            return paired
+        dtype = torch.promote_types(self.left.dtype, anchor.inputs.dtype)
+        return paired._with_tensors(lambda tensor: cast(tensor, dtype))._changed(
+            result=torch.promote_types(dtype, self.result)
+        )

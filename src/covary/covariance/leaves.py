@@ -1,0 +1,187 @@
+"""What a leaf must do, and the leaves that simply hold their entries."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+import covary.covariance as nodes
+from covary._capture import capturing
+from covary._tensors import diagonal_of, identity_mask, promoted
+from covary.covariance.base import Covariance, Span
+
+
+class Anchor(NamedTuple):
+    """What a leaf over the training points leaves behind, so that its twin over test points can be set against it."""
+
+    kind: str
+    inputs: Tensor | None = None
+    centre: Tensor | None = None
+
+
+class NotPairable(Exception):
+    """The covariance between two sets of points cannot be had from their separate expressions."""
+
+
+class Leaf(Covariance):
+    tileable: ClassVar[bool] = True
+    """Whether a block is cheap to take, and depends on nothing but `_own_tensors`."""
+
+    @abstractmethod
+    def _own_tensors(self) -> list[Tensor]: ...
+
+    @abstractmethod
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        """The same leaf over changed tensors, visited in the order of `_own_tensors`."""
+
+    @abstractmethod
+    def _block(self, rows: Span, columns: Span) -> Covariance: ...
+
+    def _transposed(self) -> Covariance:
+        return self
+
+    def _settled(self) -> Leaf:
+        """The leaf with every choice that depends on its values made, so that all its blocks share them."""
+        return self
+
+    def _anchor(self) -> Anchor:
+        raise NotPairable
+
+    def _against(self, anchor: Anchor) -> Covariance:
+        """The covariance of this leaf's points, as rows, with the anchor's."""
+        raise NotPairable
+
+    def _dtype(self) -> torch.dtype:
+        return self._own_tensors()[0].dtype
+
+    def _requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in self._own_tensors())
+
+    def _converted(self, like: Tensor) -> Covariance:
+        return self._with_tensors(lambda tensor: tensor.to(like))
+
+    def _detached(self) -> Covariance:
+        return self._with_tensors(Tensor.detach)
+
+    def _leaves(self) -> Iterator[Leaf]:
+        yield self
+
+    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        return change(self)
+
+
+def same_span(rows: Span, columns: Span) -> bool:
+    return rows is columns or (isinstance(rows, slice) and isinstance(columns, slice) and rows == columns)
+
+
+class _Stored(Leaf):
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape
+
+    def _dense(self) -> Tensor:
+        return self.tensor
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [self.tensor]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(change(self.tensor))
+
+
+class Dense(_Stored):
+    """A ``[..., n, m]`` tensor."""
+
+    tileable = False  # the gradient of each block would be as large as the whole
+
+    def _diagonal(self) -> Tensor:
+        return diagonal_of(self.tensor)
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return Dense(self.tensor[..., rows, :][..., columns])
+
+    def _transposed(self) -> Covariance:
+        return Dense(self.tensor.transpose(-1, -2))
+
+
+class Triangular(Dense):
+    """A triangular factor, which solves by substitution."""
+
+    def __init__(self, tensor: Tensor, upper: bool = False) -> None:
+        super().__init__(tensor)
+        self.upper = upper
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(change(self.tensor), self.upper)
+
+    def _transposed(self) -> Covariance:
+        return Triangular(self.tensor.transpose(-1, -2), not self.upper)
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(*promoted(self.tensor, rhs), upper=self.upper)
+
+    def logdet(self) -> Tensor:
+        return self.diagonal().log().sum(-1)
+
+
+class Constant(_Stored):
+    """A ``[..., 1, 1]`` factor or term. It only ever follows a node that has rows and columns."""
+
+    def _diagonal(self) -> Tensor:
+        return self.tensor[..., 0]
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return self
+
+    def _anchor(self) -> Anchor:
+        return Anchor("Constant")
+
+    def _against(self, anchor: Anchor) -> Covariance:
+        if anchor.kind != "Constant":
+            raise NotPairable
+        return self
+
+
+class Diagonal(_Stored):
+    """A ``[..., n]`` tensor on the diagonal: noise or jitter, which no two points share."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.tensor.shape, self.tensor.shape[-1]))
+
+    def _dense(self) -> Tensor:
+        if capturing():
+            return self.tensor.unsqueeze(-1) * identity_mask(self.tensor).to(self.tensor.dtype)
+        return torch.diag_embed(self.tensor)
+
+    def _diagonal(self) -> Tensor:
+        return self.tensor
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        if isinstance(rows, slice) and same_span(rows, columns):
+            return Diagonal(self.tensor[..., rows])
+        if _precedes(rows, columns) or _precedes(columns, rows):
+            return nodes.Zero(self.tensor[..., rows, None], self.tensor[..., columns, None])
+        labelled = torch.stack([torch.ones_like(self.tensor).cumsum(-1), self.tensor], -1)
+        return nodes.Formula(nodes.matching, labelled)._block(rows, columns)
+
+    def _anchor(self) -> Anchor:
+        return Anchor("Diagonal", self.tensor.unsqueeze(-1))
+
+    def _against(self, anchor: Anchor) -> Covariance:
+        if anchor.kind != "Diagonal":
+            raise NotPairable
+        return nodes.Zero(self.tensor.unsqueeze(-1), anchor.inputs)
+
+
+def _precedes(first: Span, second: Span) -> bool:
+    if not (isinstance(first, slice) and isinstance(second, slice)):
+        return False
+    return isinstance(first.stop, int) and isinstance(second.start, int) and 0 <= first.stop <= second.start

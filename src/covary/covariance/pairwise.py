@@ -1,0 +1,160 @@
+"""Leaves whose entry (i, j) is a function of the features of point i and point j."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from covary._capture import static_shape
+from covary._tensors import broadcast_shapes, cast, common_dtype
+from covary.covariance.base import Covariance, Span, as_covariance
+from covary.covariance.leaves import Anchor, Dense, Leaf, NotPairable, same_span
+
+
+class Pairs(NamedTuple):
+    """The pairs of points that a formula is asked about: all of them, or only (i, i) if ``matched``.
+
+    Every method returns ``[..., n, m]``, or ``[..., n, 1]`` if matched, so one formula gives matrix and diagonal.
+    """
+
+    left: Tensor
+    right: Tensor
+    matched: bool
+
+    def sides(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each feature of the two points, as tensors that broadcast against each other."""
+        left, right = (side.transpose(-1, -2).contiguous().unbind(-2) for side in (self.left, self.right))
+        for first, second in zip(left, right, strict=True):
+            yield first.unsqueeze(-1), second.unsqueeze(-1 if self.matched else -2)
+
+    def gaps(self, *parameters: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Each feature's difference, and that feature's ``[..., k, 1]`` column of each ``[..., k, d or 1]`` parameter."""
+        shared = [static_shape(parameter)[-1] == 1 for parameter in parameters]
+        for i, (first, second) in enumerate(self.sides()):
+            yield first - second, *[p if one else p[..., i : i + 1] for p, one in zip(parameters, shared, strict=True)]
+
+    def inner(self, weights: Tensor | None = None) -> Tensor:
+        """The inner product of the features, under ``[..., 1, d or 1]`` weights."""
+        left = self.left if weights is None else self.left * weights
+        return (left * self.right).sum(-1, keepdim=True) if self.matched else left @ self.right.transpose(-1, -2)
+
+    def zeros(self) -> Tensor:
+        left, right = torch.zeros_like(self.left[..., :1]), torch.zeros_like(self.right[..., :1])
+        return left + (right if self.matched else right.transpose(-1, -2))
+
+
+class Pairwise(Leaf):
+    """Features ``left [..., n, d]`` and ``right [..., m, d]``, with parameters that are each ``[..., k, d or 1]``.
+
+    ``right`` is None when rows and columns are the same points: no graph can find that out by comparing values.
+    """
+
+    def __init__(self, left: Tensor, right: Tensor | None = None, *parameters: Tensor) -> None:
+        self.left, self.right, self.parameters = left, right, parameters
+
+    def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _changed(self, **fields: Any) -> Self:
+        other = object.__new__(type(self))
+        for name, value in (self.__dict__ | fields).items():
+            setattr(other, name, value)
+        return other
+
+    @property
+    def columns(self) -> Tensor:
+        return self.left if self.right is None else self.right
+
+    @property
+    def shape(self) -> torch.Size:
+        batch = broadcast_shapes(*[tensor.shape[:-2] for tensor in self._own_tensors()])
+        return torch.Size((*batch, self.left.shape[-2], self.columns.shape[-2]))
+
+    def _evaluate(self, matched: bool) -> Tensor:
+        dtype = self._dtype()
+        left = cast(self.left, dtype)
+        pairs = Pairs(left, left if self.right is None else cast(self.right, dtype), matched)
+        return self._entries(pairs, *[cast(parameter, dtype) for parameter in self.parameters])
+
+    def _dense(self) -> Tensor:
+        return self._evaluate(matched=False)
+
+    def _diagonal(self) -> Tensor:
+        return self._evaluate(matched=True).squeeze(-1)
+
+    def _dtype(self) -> torch.dtype:
+        return common_dtype(*self._own_tensors())
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [self.left, *([] if self.right is None else [self.right]), *self.parameters]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        left, right = change(self.left), None if self.right is None else change(self.right)
+        return self._changed(left=left, right=right, parameters=tuple(change(p) for p in self.parameters))
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        symmetric = self.right is None and same_span(rows, columns)
+        return self._changed(left=self.left[..., rows, :], right=None if symmetric else self.columns[..., columns, :])
+
+    def _transposed(self) -> Covariance:
+        return self if self.right is None else self._changed(left=self.right, right=self.left)
+
+    def _kind(self) -> str:
+        return type(self).__name__
+
+    def _anchor(self) -> Anchor:
+        if self.right is not None:
+            raise NotPairable
+        return Anchor(self._kind(), self.left)
+
+    def _against(self, anchor: Anchor) -> Self:
+        if self.right is not None or anchor.kind != self._kind():
+            raise NotPairable
+        return self._changed(right=anchor.inputs)
+
+
+class Formula(Pairwise):
+    """Entries given by ``function(pairs, *parameters)``, which must be symmetric in the two points."""
+
+    def __init__(self, function: Callable[..., Tensor], left: Tensor, right: Tensor | None = None, *parameters: Tensor):
+        super().__init__(left, right, *parameters)
+        self.function = function
+
+    def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
+        return self.function(pairs, *parameters)
+
+    def _kind(self) -> str:
+        return getattr(self.function, "func", self.function).__name__
+
+
+class Root(Pairwise):
+    """``A A^T`` for ``A [..., n, r]``."""
+
+    def __init__(self, left: Any, right: Tensor | None = None) -> None:
+        super().__init__(as_covariance(left).to_dense(), right)
+
+    @property
+    def root(self) -> Covariance:
+        return Dense(self.left)
+
+    def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
+        return pairs.inner()
+
+    def root_decomposition(self, method: str | None = None) -> Root:
+        return self if self.right is None else super().root_decomposition()
+
+
+class Zero(Pairwise):
+    """No covariance at all. The features only say how many points there are."""
+
+    def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
+        return pairs.zeros()
+
+
+def matching(pairs: Pairs) -> Tensor:
+    """For features (label, value): the value where two points have the same label, and zero elsewhere."""
+    (label, other_label), (value, _) = pairs.sides()
+    return (label == other_label).to(value.dtype) * value

@@ -1,0 +1,61 @@
+"""The leaf of a kernel that depends on distance alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from covary._tensors import cast
+from covary.covariance.distance import Slope, expansion_centre, squared_distance
+from covary.covariance.leaves import Anchor
+from covary.covariance.pairwise import Pairs, Pairwise
+
+
+class Profile(NamedTuple):
+    """A kernel as a function of the squared distance."""
+
+    value: Callable[..., Tensor]
+    """From ``r2``, and any further parameters, to ``k``. Rounding can leave ``r2`` just below zero."""
+    slope: Slope | None = None
+    """The same with its derivative, where there are no further parameters. Autograd steps in without it."""
+    rough: bool = False
+    """Whether there is a kink at zero."""
+
+
+class Radial(Pairwise):
+    """``profile(|(a - b) / lengthscale|^2, *others)``, with the lengthscale as the first parameter."""
+
+    def __init__(self, profile: Profile, left: Tensor, right: Tensor | None, *parameters: Tensor) -> None:
+        super().__init__(left, right, *parameters)
+        self.profile = profile
+        self.decided = False
+        self.centre: Tensor | None = None
+
+    def _settled(self) -> Self:
+        if self.decided:
+            return self
+        return self._changed(
+            decided=True, centre=expansion_centre(self.columns, self.parameters[0], self.profile.rough)
+        )
+
+    def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
+        lengthscale, *others = parameters
+        if pairs.matched and self.right is None:
+            return self.profile.value(pairs.zeros(), *others)
+        centre = None if pairs.matched else self._settled().centre
+        centre = None if centre is None else cast(centre, lengthscale.dtype)
+        return squared_distance(
+            pairs, lengthscale, centre, lambda r2: self.profile.value(r2, *others), self.profile.slope
+        )
+
+    def _converted(self, like: Tensor) -> Self:
+        # What suited one dtype may not suit the next.
+        return self._with_tensors(lambda tensor: tensor.to(like))._changed(decided=False, centre=None)
+
+    def _anchor(self) -> Anchor:
+        return super()._anchor()._replace(centre=self._settled().centre)
+
+    def _against(self, anchor: Anchor) -> Self:
+        return super()._against(anchor)._changed(decided=True, centre=anchor.centre)

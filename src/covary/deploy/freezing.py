@@ -1,0 +1,109 @@
+"""`freeze`: a trained model as a plain function of its test inputs."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from covary._posterior import Posterior
+from covary._tensors import common_dtype
+from covary.distributions.multivariate_normal import Origin
+from covary.errors import GPInputWarning
+from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
+from covary.models import ExactGP
+from covary.models.exact_gp import checked_inputs
+from covary.module import Module
+
+
+class Predictor(torch.nn.Module):
+    """``mean, variance = predictor(x)``, or the mean alone. It owns all its tensors and is always in eval mode."""
+
+    def __init__(
+        self, model: ExactGP, posterior: Posterior | None, likelihood: Likelihood | None, variance: bool
+    ) -> None:
+        super().__init__()
+        self.model, self.posterior, self.likelihood, self.variance = model, posterior, likelihood, variance
+        self.train(False)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        points, prior = checked_inputs(inputs, "test_inputs"), self.model._prior
+        result = prior(*points) if self.posterior is None else self.posterior.predict(prior, points)
+        if self.likelihood is not None:
+            result = self.likelihood(result._with(result.loc, result._covariance, Origin(at_training_inputs=False)))
+        return (result.mean, result.variance) if self.variance else result.mean
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        dtypes = [buffer.dtype for buffer in self.buffers()]
+        super()._apply(fn, recurse)
+        _apply_to_attributes(self, fn)
+        if self.posterior is not None and dtypes != [buffer.dtype for buffer in self.buffers()]:
+            # How distances are best computed depends on the dtype.
+            with torch.no_grad():
+                self.posterior.anchor(self.model._prior(*self.posterior.train_inputs))
+        return self
+
+
+def freeze(
+    model: ExactGP, *, likelihood: Likelihood | None = None, variance: bool = True, dtype: torch.dtype | None = None
+) -> Predictor:
+    """A self-contained copy of a model, conditioned on its data, that any exporter can capture at once.
+
+    Args:
+        model: The model, in either mode. It is left as it is.
+        likelihood: Predict observations under this likelihood, instead of the latent function.
+        variance: False returns the mean alone, and drops the n x n matrix that the variance needs.
+        dtype: By default, the model's. The data is conditioned on in float64 either way.
+    """
+    if not isinstance(model, ExactGP):
+        raise TypeError(f"Expected a covary ExactGP, not {type(model).__module__}.{type(model).__name__}.")
+    if likelihood is not None and not isinstance(likelihood, Likelihood):
+        raise TypeError(
+            f"likelihood must be a covary likelihood, such as model.likelihood, not {type(likelihood).__name__}."
+        )
+    if dtype not in (None, torch.float32, torch.float64):
+        raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype}.")
+    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.second_noise_covar is None:
+        message = (
+            "This likelihood knows the noise at the training points only, so the variance is the latent function's."
+        )
+        warnings.warn(message, GPInputWarning, stacklevel=2)
+        likelihood = None
+    with torch.inference_mode(False), torch.no_grad():
+        model, likelihood = copy.deepcopy((model, likelihood))
+        predictor = Predictor(model, None, likelihood, variance).requires_grad_(False)
+        predictor.zero_grad()
+        if dtype == torch.float64:
+            predictor.double()
+        for part in filter(None, (model, likelihood)):
+            part._require_finite_parameters()
+        for module in list(predictor.modules()):
+            if isinstance(module, Module):
+                module._fold_constraints()
+        if model._has_data():
+            predictor.posterior = model._condition({})
+            if not variance:
+                predictor.posterior.conditional = predictor.posterior.conditional.for_mean()
+        return predictor.eval() if dtype is None else predictor.eval().to(dtype)
+
+
+def dtype_of(model: ExactGP) -> torch.dtype:
+    """The dtype that a model predicts in."""
+    tensors = [*model.parameters(), *(model.train_inputs or ()), model.train_targets]
+    floating = [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
+    return common_dtype(*floating) if floating else torch.get_default_dtype()
+
+
+def _apply_to_attributes(root: torch.nn.Module, fn: Callable[[Tensor], Tensor]) -> None:
+    """Cast or move the tensors that a user's modules keep as plain attributes, which torch leaves behind."""
+    internal = vars(Module()).keys()
+    for module in root.modules():
+        for name in vars(module).keys() - internal:
+            if isinstance(getattr(module, name), Tensor | list | tuple | dict):
+                vars(module)[name] = tree_map_only(Tensor, fn, getattr(module, name))

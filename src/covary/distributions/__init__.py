@@ -1,0 +1,10 @@
+"""Distributions over function values."""
+
+from torch import distributions as base_distributions
+
+from covary._aliases import alias_modules
+from covary.distributions.multivariate_normal import Distribution, MultivariateNormal
+
+__all__ = ["Distribution", "MultivariateNormal", "base_distributions"]
+
+alias_modules(__name__, "distribution")

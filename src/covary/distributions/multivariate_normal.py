@@ -1,0 +1,236 @@
+"""The multivariate normal with a lazy covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from covary import linalg, settings, solvers
+from covary._capture import capturing
+from covary._checks import observed_targets, require_finite, require_one_device
+from covary._tensors import broadcast_shapes, differentiable, promoted
+from covary.covariance import Covariance, Root, as_covariance, spelled_out
+from covary.errors import ShapeError
+from covary.solvers.problem import Problem
+
+_NO_SHAPE = torch.Size()
+
+
+class Distribution(torch.distributions.Distribution):
+    """The base of covary's distributions."""
+
+
+class Origin(NamedTuple):
+    """What the model that returned a distribution knows about it. It survives arithmetic and likelihoods."""
+
+    at_training_inputs: bool | None = None
+    solver: solvers.Solver | None = None
+
+
+class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
+    """``N(mean, covariance_matrix)``. Nothing is evaluated or factorised until it is read.
+
+    Args:
+        mean: ``[..., n]``.
+        covariance_matrix: ``[..., n, n]``: a kernel's result, a tensor, or any object with ``to_dense()``.
+        validate_args: Accepted for compatibility. Shapes and values are always checked.
+    """
+
+    islazy = True
+    _validate_args = False
+
+    def __init__(self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False) -> None:
+        covariance = as_covariance(covariance_matrix)
+        shape = covariance.shape
+        if not capturing():
+            if not isinstance(mean, Tensor):
+                raise TypeError(f"The mean must be a tensor, not {type(mean).__name__}.")
+            if mean.shape[-1:] != shape[-1:] or shape[-1] != shape[-2]:
+                raise ShapeError(
+                    f"A mean of shape {tuple(mean.shape)} does not fit a covariance of shape {tuple(shape)}: "
+                    "they must be [..., n] and [..., n, n]."
+                )
+            require_one_device({"the mean": mean, "the covariance": next(covariance._leaves())._own_tensors()[0]})
+        if len(shape) > 2:
+            mean = mean.expand(*broadcast_shapes(mean.shape[:-1], shape[:-2]), -1)
+        self.loc = mean
+        # Left unexpanded, so that a batch of means shares one factorisation.
+        self._covariance = covariance
+        self._origin = Origin()
+
+    def _with(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
+        """A distribution of the same kind with other moments."""
+        other = object.__new__(type(self))
+        for name, value in self.__dict__.items():
+            setattr(other, name, value)
+        MultivariateNormal.__init__(other, loc, covariance)
+        other._origin = self._origin if origin is None else origin
+        return other
+
+    @property
+    def _batch_shape(self) -> torch.Size:  # type: ignore[override]
+        return self.loc.shape[:-1]
+
+    @property
+    def _event_shape(self) -> torch.Size:  # type: ignore[override]
+        return self.loc.shape[-1:]
+
+    @property
+    def base_sample_shape(self) -> torch.Size:
+        return self.event_shape
+
+    # Moments.
+
+    @property
+    def lazy_covariance_matrix(self) -> Covariance:
+        if self.loc.dim() == 1 or (not capturing() and self._covariance.batch_shape == self.loc.shape[:-1]):
+            return self._covariance
+        return self._covariance.expand(*self.loc.shape[:-1], -1, -1)
+
+    @property
+    def covariance_matrix(self) -> Tensor:  # type: ignore[override]
+        return self.lazy_covariance_matrix.to_dense()
+
+    @property
+    def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
+        return linalg.cholesky(self._covariance.to_dense())
+
+    @property
+    def scale_tril(self) -> Tensor:  # type: ignore[override]
+        return self._unbroadcasted_scale_tril.expand(*self.loc.shape, -1)
+
+    @property
+    def precision_matrix(self) -> Tensor:  # type: ignore[override]
+        return linalg.inverse(self._covariance.to_dense()).expand(*self.loc.shape, -1)
+
+    @property
+    def variance(self) -> Tensor:
+        """The marginal variances, no lower than `settings.min_variance`. No joint covariance is formed."""
+        diagonal = self._covariance._diagonal()
+        return diagonal.expand_as(self.loc).clamp_min(settings.min_variance.value(diagonal.dtype))
+
+    def confidence_region(self) -> tuple[Tensor, Tensor]:
+        """The mean less and plus two standard deviations."""
+        return _two_sigma(self)
+
+    def to_data_independent_dist(self) -> torch.distributions.Normal:
+        """The marginals, as a batch of independent normals."""
+        return torch.distributions.Normal(self.mean, self.stddev, validate_args=False)
+
+    # Density and samples.
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The exact log density ``[...]`` of ``value [..., n]``."""
+        return self._problem(value.expand_as(self.loc) if value.dim() == 0 else value, "The value").log_density()
+
+    def _problem(self, targets: Tensor, name: str) -> Problem:
+        """What a solver needs to explain these targets, checked. ``name`` is what an error calls them."""
+        observed = observed_targets(targets, self.loc, name)
+        require_finite({"The mean": self.loc}, "Check the mean function, its parameters and its inputs.")
+        return Problem(self._covariance, differentiable(targets) - self.loc, observed, self._origin.solver)
+
+    def get_base_samples(self, sample_shape: Sequence[int] = _NO_SHAPE) -> Tensor:
+        """Standard normal draws, to pass to `rsample` as ``base_samples``."""
+        return self.loc.new_empty((*sample_shape, *self.loc.shape)).normal_()
+
+    def rsample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
+        """Differentiable samples ``[*sample_shape, ..., n]``, or the ones that ``base_samples [..., n]`` stand for."""
+        loc, root = promoted(self.loc, self._covariance.root_decomposition().root.to_dense())
+        if base_samples is None:
+            # Samples on the last dimension: the order in which GPyTorch draws, so a seed gives the same values.
+            draws = loc.new_empty((*loc.shape[:-1], root.shape[-1], torch.Size(sample_shape).numel())).normal_()
+            return loc + (root @ draws).movedim(-1, 0).reshape((*sample_shape, *loc.shape))
+        if not capturing() and base_samples.shape[-1] not in (root.shape[-1], loc.shape[-1]):
+            raise ShapeError(f"base_samples has shape {tuple(base_samples.shape)}, but must end in {tuple(loc.shape)}.")
+        if root.shape[-1] > base_samples.shape[-1]:
+            root = linalg.square_root(root @ root.transpose(-1, -2))
+        draws, root = promoted(base_samples[..., : root.shape[-1]], root)
+        return loc + torch.einsum("...ij,...j->...i", root, draws)
+
+    def sample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
+        with torch.no_grad():
+            return self.rsample(sample_shape, base_samples)
+
+    # Shapes.
+
+    def expand(self, batch_size: Sequence[int], _instance: Any = None) -> Self:  # type: ignore[override]
+        return self._with(self.loc.expand(*batch_size, -1), self._covariance)
+
+    def unsqueeze(self, dim: int) -> Self:
+        """Add a batch dimension. A negative ``dim`` counts from the end of the batch shape."""
+        rank = self.loc.dim()
+        if not -rank <= dim < rank:
+            raise IndexError(f"Dimension {dim} is out of range for the batch shape {tuple(self.batch_shape)}.")
+        return self._with(self.loc.unsqueeze(dim % rank), self.lazy_covariance_matrix.unsqueeze(dim % rank))
+
+    def __getitem__(self, idx: Any) -> Any:
+        """The marginal of ``mean[idx]``, whose last dimension is the new event. Batch members are independent."""
+        loc, covariance = self.loc[idx], self.lazy_covariance_matrix
+        if loc.dim() == 0:
+            return _Point(loc, self.stddev[idx], validate_args=False)
+        *batch, points = spelled_out(idx, self.loc.dim())
+        listed = isinstance(points, Tensor) and points.dim() == 1 and not any(isinstance(p, Tensor) for p in batch)
+        if isinstance(points, slice) or listed:
+            part = covariance._take(points, points)[(*batch, slice(None), slice(None))]
+        else:
+            size = self.loc.shape[-1]
+            position = torch.arange(self.loc.numel(), device=loc.device).view(self.loc.shape)[idx]
+            member, point = (position // size).unsqueeze(-1), (position % size).unsqueeze(-1)
+            entries = covariance.to_dense().reshape(-1, size, size)[member, point, point.mT]
+            part = as_covariance(entries * (member == member.mT))
+        whole = isinstance(points, slice) and points == slice(None)
+        at_training_inputs = self._origin.at_training_inputs
+        return self._with(
+            loc,
+            part,
+            self._origin._replace(at_training_inputs=at_training_inputs if whole else at_training_inputs and None),
+        )
+
+    # Arithmetic.
+
+    def add_jitter(self, noise: float = 1e-4) -> Self:
+        return self._with(self.loc, self._covariance.add_jitter(noise))
+
+    def __add__(self, other: MultivariateNormal | Tensor | float) -> Self:
+        """The sum with a constant, or with an independent normal."""
+        if isinstance(other, MultivariateNormal):
+            return self._with(self.loc + other.loc, self._covariance + other._covariance)
+        return self._with(self.loc + other, self._covariance)
+
+    __radd__ = __add__
+
+    def __mul__(self, other: Tensor | float) -> Self:
+        """The product with a number, or with a tensor that broadcasts against the mean."""
+        if not isinstance(other, Tensor | int | float):
+            return NotImplemented
+        if not isinstance(other, Tensor) or other.dim() == 0:
+            return self._with(self.loc * other, self._covariance * other**2)
+        scale = other.expand(*other.shape[:-1], self.loc.shape[-1]).unsqueeze(-1)
+        return self._with(self.loc * other, self._covariance * Root(scale))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Tensor | float) -> Self:
+        return self * (1 / other)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(loc: {self.mean.shape})"
+
+
+class _Point(torch.distributions.Normal):
+    """One entry of a multivariate normal."""
+
+    @property
+    def covariance_matrix(self) -> Tensor:
+        return self.variance
+
+    def confidence_region(self) -> tuple[Tensor, Tensor]:
+        return _two_sigma(self)
+
+
+def _two_sigma(distribution: torch.distributions.Distribution) -> tuple[Tensor, Tensor]:
+    margin = 2 * distribution.stddev
+    return distribution.mean - margin, distribution.mean + margin

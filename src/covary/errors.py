@@ -1,0 +1,59 @@
+"""The errors and warnings that covary raises."""
+
+__all__ = [
+    "CachingError",
+    "CovaryError",
+    "DeviceError",
+    "ExportError",
+    "GPInputWarning",
+    "NanError",
+    "NotPSDError",
+    "NumericalWarning",
+    "OldVersionWarning",
+    "OutOfBoundsError",
+    "ShapeError",
+]
+
+
+class CovaryError(RuntimeError):
+    """The base of every error defined here."""
+
+
+class NanError(CovaryError, ValueError):
+    """A tensor holds NaN or infinite values."""
+
+
+class NotPSDError(CovaryError):
+    """A matrix that should be a covariance is not positive definite."""
+
+
+class ShapeError(CovaryError, ValueError):
+    """Tensors that belong together have shapes that do not fit."""
+
+
+class DeviceError(CovaryError):
+    """Tensors that belong together are on different devices."""
+
+
+class OutOfBoundsError(CovaryError, ValueError):
+    """A value lies outside its constraint or the support of its prior."""
+
+
+class ExportError(CovaryError):
+    """A model could not be captured, or the captured file does not agree with it."""
+
+
+class CachingError(CovaryError):
+    """Never raised: defined so that ``except`` clauses written for GPyTorch keep working."""
+
+
+class NumericalWarning(RuntimeWarning):
+    """A computation was altered to keep it stable, for instance by adding jitter."""
+
+
+class GPInputWarning(UserWarning):
+    """A call is valid but probably not what was meant."""
+
+
+class OldVersionWarning(UserWarning):
+    """Never issued: defined so that warning filters written for GPyTorch keep working."""

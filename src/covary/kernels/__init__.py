@@ -1,0 +1,32 @@
+"""Covariance functions. Calling one returns a lazy matrix and evaluates nothing."""
+
+from covary._aliases import alias_modules
+from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKernel
+from covary.kernels.base import Kernel
+from covary.kernels.linear import ConstantKernel, IndexKernel, LinearKernel, PolynomialKernel
+from covary.kernels.periodic import CosineKernel, PeriodicKernel, SpectralMixtureKernel
+from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel
+
+__all__ = [
+    "AdditiveKernel",
+    "ConstantKernel",
+    "CosineKernel",
+    "IndexKernel",
+    "Kernel",
+    "LinearKernel",
+    "MaternKernel",
+    "PeriodicKernel",
+    "PiecewisePolynomialKernel",
+    "PolynomialKernel",
+    "ProductKernel",
+    "RBFKernel",
+    "RQKernel",
+    "ScaleKernel",
+    "SpectralMixtureKernel",
+]
+
+alias_modules(
+    __name__,
+    """kernel constant_kernel cosine_kernel index_kernel linear_kernel matern_kernel periodic_kernel
+    piecewise_polynomial_kernel polynomial_kernel rbf_kernel rq_kernel scale_kernel spectral_mixture_kernel""",
+)

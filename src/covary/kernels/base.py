@@ -1,0 +1,245 @@
+"""The base class of kernels: feature selection, batches, and the way from a call to a covariance expression."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+import covary.kernels as kernels
+from covary._capture import capturing, plain_autograd
+from covary._checks import require_one_device
+from covary._tensors import as_points, broadcast_shapes, promoted
+from covary.constraints import Interval
+from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, expansion_centre, squared_distance
+from covary.errors import ShapeError
+from covary.module import Constrained, Module
+from covary.priors import Prior
+
+
+class Kernel(Module):
+    """The base of covariance functions.
+
+    To write one, define ``forward(x1, x2, diag=False, **params)``: from ``[..., n, d]`` and ``[..., m, d]`` to
+    ``[..., n, m]``, or to ``[..., n]`` if ``diag`` (which it may ignore). Set ``has_lengthscale = True`` to get one.
+
+    Args:
+        ard_num_dims: The number of features, to give each its own lengthscale.
+        batch_shape: The shape of a batch of independent parameters.
+        active_dims: The columns of the input that the kernel sees.
+        lengthscale_prior, lengthscale_constraint: By default none, and positive.
+    """
+
+    has_lengthscale: ClassVar[bool] = False
+    lengthscale = Constrained()
+    """``[*batch, 1, d or 1]``, or None for a kernel without one."""
+
+    active_dims: Tensor | None
+    _watcher: Callable[[Kernel, Tensor], None] | None = None  # lets `fit` see the features that reach a kernel
+
+    def __init__(
+        self,
+        ard_num_dims: int | None = None,
+        batch_shape: Sequence[int] | None = None,
+        active_dims: Sequence[int] | Tensor | int | None = None,
+        lengthscale_prior: Prior | None = None,
+        lengthscale_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self.ard_num_dims = ard_num_dims
+        self._batch_shape = torch.Size(batch_shape or ())
+        self.register_buffer(
+            "active_dims", None if active_dims is None else torch.as_tensor(active_dims).long().clone()
+        )
+        if self.has_lengthscale:
+            self._declare_positive("lengthscale", self._per_feature(), lengthscale_prior, lengthscale_constraint)
+
+    def _per_feature(self) -> tuple[int, ...]:
+        return *self._batch_shape, 1, self.ard_num_dims or 1
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return broadcast_shapes(self._batch_shape, *[kernel.batch_shape for kernel in self.sub_kernels()])
+
+    @batch_shape.setter
+    def batch_shape(self, value: Sequence[int]) -> None:
+        self._batch_shape = torch.Size(value)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next((parameter.dtype for parameter in self.parameters()), torch.get_default_dtype())
+
+    @property
+    def device(self) -> torch.device | None:
+        return next((parameter.device for parameter in self.parameters()), None)
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.has_lengthscale
+
+    def named_sub_kernels(self) -> Iterator[tuple[str, Kernel]]:
+        return ((name, m) for name, m in self.named_modules() if isinstance(m, Kernel) and m is not self)
+
+    def sub_kernels(self) -> Iterator[Kernel]:
+        return (kernel for _, kernel in self.named_sub_kernels())
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
+        return 1
+
+    # From a call to an expression.
+
+    def __call__(
+        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        """The lazy ``[..., n, m]`` covariance between two sets of points, or its ``[..., n]`` diagonal as a tensor."""
+        left, right = self._selected(x1), None if x2 is None or x2 is x1 else self._selected(x2)
+        if right is not None and not capturing():
+            require_one_device({"x1": left, "x2": right})
+            if left.shape[-1] != right.shape[-1] or (diag and left.shape[-2] != right.shape[-2]):
+                needs = "rows and features" if diag else "features"
+                raise ShapeError(
+                    f"x1 and x2 must have as many {needs}, but are {tuple(left.shape)} and {tuple(right.shape)}."
+                )
+        if last_dim_is_batch:
+            params["last_dim_is_batch"] = True
+        covariance = self._covariance(left, right, params)
+        return covariance.diagonal() if diag else covariance
+
+    def _selected(self, x: Tensor) -> Tensor:
+        x, active = as_points(x), self.active_dims
+        if active is None:
+            return x
+        if not capturing() and ((active >= x.shape[-1]) | (active < -x.shape[-1])).any():
+            raise ShapeError(
+                f"{type(self).__name__} has active_dims {active.cpu().tolist()}, but got {x.shape[-1]} features."
+            )
+        return x[..., active.reshape(-1)]
+
+    def _covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        """The expression over selected features. A ``forward`` that someone has overridden has the last word."""
+        if self.ard_num_dims is not None and not capturing() and left.shape[-1] != self.ard_num_dims:
+            raise ShapeError(
+                f"{type(self).__name__} has ard_num_dims={self.ard_num_dims}, but got {left.shape[-1]} features."
+            )
+        if self._watcher is not None:
+            self._watcher(self, left)
+        if type(self).forward is Kernel.forward and "forward" not in self.__dict__:
+            return self._expression(left, right, params)
+        return self._deferred_call(left, right, params)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        """What a built-in kernel defines instead of ``forward``."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(x1, x2, diag=False, **params).")
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        if last_dim_is_batch:
+            params["last_dim_is_batch"] = True
+        covariance = self._expression(x1, None if x2 is x1 else x2, params)
+        return covariance.diagonal() if diag else covariance.to_dense()
+
+    def _finished(self, leaf: Pairwise, params: dict[str, Any]) -> Covariance:
+        """A built-in kernel's leaf, checked, and split into one matrix for each feature if that was asked for."""
+        require_one_device({"the inputs": leaf.left, "the kernel's parameters": leaf._own_tensors()[-1]})
+        return leaf._with_tensors(_by_feature) if params.get("last_dim_is_batch") else leaf
+
+    def _deferred_call(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        parameters, columns = list(self.parameters()), left if right is None else right
+        dtypes = [tensor.dtype for tensor in (left, columns, *parameters) if tensor.is_floating_point()]
+        outputs = self.num_outputs_per_input(left, columns)
+        # A prediction is read later, and must not change if the parameters do in between.
+        kernel = self if self.training or plain_autograd() else _snapshot(self)
+        return KernelCall(
+            partial(_call_forward, kernel, params),
+            left,
+            right,
+            name=type(self).__name__,
+            batch=self.batch_shape,
+            outputs=outputs if isinstance(outputs, tuple) else (outputs, outputs),
+            split=params.get("last_dim_is_batch", False),
+            result=max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype()),
+            learnable=any(parameter.requires_grad for parameter in parameters),
+        )
+
+    def covar_dist(
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        diag: bool = False,
+        last_dim_is_batch: bool = False,
+        square_dist: bool = False,
+        **params: Any,
+    ) -> Tensor:
+        """Euclidean distances ``[..., n, m]``, or ``[..., n]`` if ``diag``, with finite gradients at zero."""
+        left, right = promoted(*((_by_feature(x1), _by_feature(x2)) if last_dim_is_batch else (x1, x2)))
+        unit = left.new_ones((1, 1))
+        centre = None if diag else expansion_centre(right, unit, rough=not square_dist)
+        squared = squared_distance(Pairs(left, right, matched=diag), unit, centre)
+        squared = squared.squeeze(-1) if diag else squared
+        return squared.clamp_min(0) if square_dist else squared.clamp_min(1e-30).sqrt()
+
+    # Other kernels from this one.
+
+    def __add__(self, other: Kernel) -> Kernel:
+        return kernels.AdditiveKernel._of(self, other)
+
+    def __mul__(self, other: Kernel) -> Kernel:
+        return kernels.ProductKernel._of(self, other)
+
+    def __getitem__(self, index: Any) -> Self:
+        """A copy with the parameters of some members of the batch."""
+        if not self.batch_shape:
+            return self
+        return self._rebatched(torch.arange(self.batch_shape.numel()).view(self.batch_shape)[index])
+
+    __iter__ = None  # an unbatched kernel answers every index, so iterating would never end
+
+    def expand_batch(self, *sizes: Any) -> Self:
+        """A copy whose parameters are repeated to fill a larger batch shape."""
+        shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
+        return self._rebatched(torch.arange(self.batch_shape.numel()).view(self.batch_shape).expand(shape))
+
+    def _rebatched(self, members: Tensor) -> Self:
+        """A copy whose batch holds the given members, numbered in row-major order."""
+        result, whole = copy.deepcopy(self), self.batch_shape
+        for kernel in (result, *result.sub_kernels()):
+            for parameter in kernel.parameters(recurse=False):
+                tail = parameter.shape[len(kernel._batch_shape) :]
+                parameter.data = (
+                    parameter.data.expand((*whole, *tail)).reshape(-1, *tail)[members.to(parameter.device)].clone()
+                )
+                parameter.grad = None
+            kernel._batch_shape = members.shape
+        return result
+
+
+def _by_feature(tensor: Tensor) -> Tensor:
+    return tensor.transpose(-1, -2).unsqueeze(-1)
+
+
+@cache
+def _accepts_diag(forward: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(forward).parameters
+    return "diag" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _call_forward(kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool) -> Any:
+    return kernel.forward(left, right, **({"diag": diag} if _accepts_diag(type(kernel).forward) else {}), **params)
+
+
+def _snapshot(module: Any) -> Any:
+    """A shallow copy with clones of the parameters and buffers, through which gradients still flow."""
+    if module is None or isinstance(module, torch.jit.ScriptModule):
+        return module
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), _modules={name: _snapshot(child) for name, child in module._modules.items()})
+    for store in ("_parameters", "_buffers"):
+        vars(other)[store] = {name: t if t is None else t.clone() for name, t in vars(module)[store].items()}
+    return other

@@ -1,0 +1,89 @@
+"""Kernels made of other kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self, cast
+
+import torch
+from torch import Tensor
+
+from covary._checks import require_one_device
+from covary.constraints import Interval
+from covary.covariance import Constant, Covariance, Product, Sum, as_covariance
+from covary.kernels.base import Kernel
+from covary.module import Constrained
+from covary.priors import Prior
+
+
+class ScaleKernel(Kernel):
+    """``outputscale * base_kernel``, with ``outputscale [*batch]``."""
+
+    outputscale = Constrained()
+
+    def __init__(
+        self,
+        base_kernel: Kernel,
+        outputscale_prior: Prior | None = None,
+        outputscale_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if base_kernel.active_dims is not None:
+            kwargs["active_dims"] = base_kernel.active_dims
+        super().__init__(**kwargs)
+        self.base_kernel = base_kernel
+        self._batch_shape = self.batch_shape
+        self._declare_positive("outputscale", self._batch_shape, outputscale_prior, outputscale_constraint)
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.base_kernel.is_stationary
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
+        return self.base_kernel.num_outputs_per_input(x1, x2)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        scale = self.outputscale[..., None, None]
+        require_one_device({"the inputs": left, "the kernel's parameters": scale})
+        scale = scale.unsqueeze(-1) if params.get("last_dim_is_batch") else scale
+        # This kernel took over the base's active_dims, so the features are selected already.
+        return Product.of(self.base_kernel._covariance(left, right, params), Constant(scale))
+
+
+class _Combination(Kernel):
+    _node: ClassVar[type[Sum | Product]]
+
+    def __init__(self, *kernels: Kernel) -> None:
+        super().__init__()
+        self.kernels = torch.nn.ModuleList(kernels)
+
+    @classmethod
+    def _of(cls, *kernels: Kernel) -> Self:
+        if not all(isinstance(kernel, Kernel) for kernel in kernels):
+            raise TypeError("A kernel can only be combined with another kernel. ScaleKernel multiplies by a number.")
+        return cls(*[part for k in kernels for part in (k._parts() if isinstance(k, cls) else (k,))])
+
+    def _parts(self) -> Iterator[Kernel]:
+        return (cast(Kernel, kernel) for kernel in self.kernels)
+
+    @property
+    def is_stationary(self) -> bool:
+        return all(kernel.is_stationary for kernel in self._parts())
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
+        return next(self._parts()).num_outputs_per_input(x1, x2)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return self._node.of(*[as_covariance(kernel(left, right, **params)) for kernel in self._parts()])
+
+
+class AdditiveKernel(_Combination):
+    """The sum of its ``kernels``, which ``a + b`` builds."""
+
+    _node = Sum
+
+
+class ProductKernel(_Combination):
+    """The entrywise product of its ``kernels``, which ``a * b`` builds."""
+
+    _node = Product

@@ -1,0 +1,142 @@
+"""Kernels that are inner products of finitely many features."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing, values
+from covary._checks import require_one_device
+from covary.constraints import Interval, Positive
+from covary.covariance import Covariance, Formula, Pairs, Root, Sum, matching
+from covary.errors import OutOfBoundsError, ShapeError
+from covary.kernels.base import Kernel
+from covary.module import Constrained
+from covary.priors import Prior
+
+
+class LinearKernel(Kernel):
+    """``k = sum_d variance_d x_d x'_d``, with ``variance [*batch, 1, d or 1]``."""
+
+    variance = Constrained()
+
+    def __init__(
+        self,
+        ard_num_dims: int | None = None,
+        variance_prior: Prior | None = None,
+        variance_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(ard_num_dims=ard_num_dims, **kwargs)
+        self._declare_positive("variance", self._per_feature(), variance_prior, variance_constraint)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return self._finished(Formula(Pairs.inner, left, right, self.variance), params)
+
+
+class PolynomialKernel(Kernel):
+    """``k = (x . x' + offset)^power``, with ``offset [*batch, 1]``."""
+
+    offset = Constrained()
+
+    def __init__(
+        self, power: int, offset_prior: Prior | None = None, offset_constraint: Interval | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.power = power.item() if isinstance(power, Tensor) else power
+        self._declare_positive("offset", (*self._batch_shape, 1), offset_prior, offset_constraint)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return self._finished(Formula(partial(_polynomial, self.power), left, right, self.offset.unsqueeze(-1)), params)
+
+
+def _polynomial(power: float, pairs: Pairs, offset: Tensor) -> Tensor:
+    return (pairs.inner() + offset) ** power
+
+
+class ConstantKernel(Kernel):
+    """``k = constant``, with ``constant [*batch, 1]``."""
+
+    constant = Constrained()
+
+    def __init__(
+        self,
+        batch_shape: Sequence[int] | None = None,
+        constant_prior: Prior | None = None,
+        constant_constraint: Interval | None = None,
+        active_dims: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(batch_shape=batch_shape, active_dims=active_dims)
+        self._declare_positive("constant", (*self._batch_shape, 1), constant_prior, constant_constraint)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return self._finished(Formula(_constant, left, right, self.constant.unsqueeze(-1)), params)
+
+
+def _constant(pairs: Pairs, constant: Tensor) -> Tensor:
+    return pairs.zeros() + constant
+
+
+class IndexKernel(Kernel):
+    """``k(i, j) = (F F^T + diag(var))[i, j]``, for task numbers ``[..., n, 1]``.
+
+    Args:
+        num_tasks: t. ``var`` is ``[*batch, t]``.
+        rank: r. F is ``covar_factor [*batch, t, r]``.
+        prior: A prior over the whole t x t matrix.
+    """
+
+    var = Constrained()
+    covar_factor: Tensor
+
+    def __init__(
+        self,
+        num_tasks: int,
+        rank: int = 1,
+        prior: Prior | None = None,
+        var_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if rank > num_tasks:
+            raise RuntimeError(f"The rank, {rank}, cannot exceed the number of tasks, {num_tasks}.")
+        super().__init__(**kwargs)
+        self._declare("covar_factor", torch.randn(*self._batch_shape, num_tasks, rank))
+        self._declare("raw_var", torch.randn(*self._batch_shape, num_tasks))
+        if prior is not None:
+            self.register_prior("IndexKernelPrior", prior, IndexKernel._eval_covar_matrix)
+        self.register_constraint("raw_var", Positive() if var_constraint is None else var_constraint)
+
+    @property
+    def covar_matrix(self) -> Covariance:
+        return Root(self.covar_factor).add_diagonal(self.var)
+
+    def _eval_covar_matrix(self) -> Tensor:
+        return self.covar_matrix.to_dense()
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        var = self.var
+        table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), self.covar_factor], -1)
+        rows = [_looked_up(table, tasks) for tasks in ([left] if right is None else [left, right])]
+        return Sum(
+            Formula(Pairs.inner, *[row[..., 2:] for row in rows]), Formula(matching, *[row[..., :2] for row in rows])
+        )
+
+
+def _looked_up(table: Tensor, tasks: Tensor) -> Tensor:
+    """The rows ``[..., n, k]`` of ``table [..., t, k]`` for ``tasks [..., n, 1]``."""
+    require_one_device({"the task numbers": tasks, "the kernel's parameters": table})
+    if not capturing():
+        if tasks.shape[-1] != 1:
+            raise ShapeError(f"IndexKernel takes one column of task numbers, but got {tasks.shape[-1]} features.")
+        # On CUDA a bad index is a fatal assertion, not an exception.
+        found, count = values(tasks), table.shape[-2]
+        bad = (found < 0) | (found >= count) | (found != found.long())
+        if bad.any():
+            raise OutOfBoundsError(f"IndexKernel has the tasks 0 to {count - 1}, but got {found[bad][0].item()}.")
+    index = tasks.squeeze(-1).long()
+    if table.dim() > 2:
+        first_rows = torch.ones_like(table[..., 0], dtype=torch.long).flatten().cumsum(0) - 1
+        index = index + first_rows.reshape(table.shape[:-1])[..., :1]
+    return table.flatten(0, -2)[index]

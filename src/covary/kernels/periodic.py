@@ -1,0 +1,146 @@
+"""Kernels that repeat."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._tensors import constant
+from covary.constraints import Interval
+from covary.covariance import Covariance, Formula, Pairs, Profile
+from covary.kernels.base import Kernel
+from covary.kernels.elementary import decay, of_distance
+from covary.kernels.spectrum import spectral_peaks
+from covary.kernels.stationary import Stationary
+from covary.module import Constrained
+from covary.priors import Prior
+
+
+class PeriodicKernel(Kernel):
+    """``k = exp(-2 sum_d sin^2(pi (x_d - x'_d) / period_length_d) / lengthscale_d)``.
+
+    As in GPyTorch, the lengthscale is not squared.
+    """
+
+    has_lengthscale = True
+    period_length = Constrained()
+
+    def __init__(
+        self,
+        period_length_prior: Prior | None = None,
+        period_length_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._declare_positive("period_length", self._per_feature(), period_length_prior, period_length_constraint)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return self._finished(Formula(_periodic, left, right, self.period_length, self.lengthscale), params)
+
+
+def _periodic(pairs: Pairs, period: Tensor, lengthscale: Tensor) -> Tensor:
+    gaps = pairs.gaps(constant(math.pi, period) / period, -2 / lengthscale)
+    return decay(reduce(operator.add, (torch.sin(gap * rate).square() * weight for gap, rate, weight in gaps)))
+
+
+class CosineKernel(Stationary):
+    """``k = cos(pi |x - x'| / period_length)``, which is a valid covariance for one feature only."""
+
+    has_lengthscale = False
+    is_stationary = True
+    period_length = Constrained()
+
+    def __init__(
+        self,
+        period_length_prior: Prior | None = None,
+        period_length_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._declare_positive(
+            "period_length", (*self._batch_shape, 1, 1), period_length_prior, period_length_constraint
+        )
+
+    def _profile(self, dimensions: int) -> Profile:
+        return Profile(_cosine)
+
+    def _scales(self) -> tuple[Tensor, ...]:
+        return (self.period_length,)
+
+
+def _cosine(r2: Tensor) -> Tensor:
+    return of_distance(torch.cos, constant(math.pi**2, r2) * r2, curvature=(-1, 2))
+
+
+class SpectralMixtureKernel(Kernel):
+    """``k = prod_d sum_q w_q exp(-2 (pi t_d s_qd)^2) cos(2 pi t_d m_qd)``, with ``t = x - x'``.
+
+    Args:
+        num_mixtures: Q. The weights w are ``[*batch, Q]``; the means m and scales s are ``[*batch, Q, 1, d]``.
+        ard_num_dims: d, the number of features.
+    """
+
+    is_stationary = True
+    mixture_weights = Constrained()
+    mixture_means = Constrained()
+    mixture_scales = Constrained()
+
+    def __init__(
+        self,
+        num_mixtures: int | None = None,
+        ard_num_dims: int = 1,
+        batch_shape: Sequence[int] = (),
+        mixture_scales_prior: Prior | None = None,
+        mixture_scales_constraint: Interval | None = None,
+        mixture_means_prior: Prior | None = None,
+        mixture_means_constraint: Interval | None = None,
+        mixture_weights_prior: Prior | None = None,
+        mixture_weights_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if num_mixtures is None:
+            raise RuntimeError("SpectralMixtureKernel needs num_mixtures.")
+        super().__init__(ard_num_dims=ard_num_dims, batch_shape=batch_shape, **kwargs)
+        self.num_mixtures = num_mixtures
+        mixtures = (*batch_shape, num_mixtures)
+        self._declare_positive("mixture_weights", mixtures, mixture_weights_prior, mixture_weights_constraint)
+        self._declare_positive(
+            "mixture_means", (*mixtures, 1, ard_num_dims), mixture_means_prior, mixture_means_constraint
+        )
+        self._declare_positive(
+            "mixture_scales", (*mixtures, 1, ard_num_dims), mixture_scales_prior, mixture_scales_constraint
+        )
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        mixture = self.mixture_weights.unsqueeze(-1), self.mixture_means.squeeze(-2), self.mixture_scales.squeeze(-2)
+        return self._finished(Formula(_spectral_mixture, left, right, *mixture), params)
+
+    def initialize_from_data(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
+        """Draw frequencies up to the finest that the inputs resolve, and lengthscales up to their range."""
+        ordered = self._selected(train_x).detach().flatten(0, -2).sort(dim=0).values.to(self.mixture_means)
+        steps = ordered.diff(dim=0, append=ordered[-1:])
+        finest = steps.masked_fill(steps == 0, math.inf).amin(0).nan_to_num(posinf=1.0)
+        span = (ordered[-1] - ordered[0]).maximum(finest)
+        self.mixture_scales = 1 / (torch.randn_like(self.mixture_scales) * span).abs()
+        self.mixture_means = torch.rand_like(self.mixture_means) * 0.5 / finest
+        self.mixture_weights = train_y.std().nan_to_num(1.0) / self.num_mixtures
+
+    def initialize_from_data_empspect(self, train_x: Tensor, train_y: Tensor) -> None:
+        """Put the components on the strongest peaks of the data's periodogram."""
+        x = self._selected(train_x)
+        frequencies, widths, shares = spectral_peaks(x, train_y, self.num_mixtures)
+        self.mixture_means, self.mixture_scales = frequencies.unsqueeze(-2), widths.unsqueeze(-2)
+        self.mixture_weights = shares * train_y.var().nan_to_num(1.0).item() ** (1 / x.shape[-1])
+
+
+def _spectral_mixture(pairs: Pairs, weights: Tensor, means: Tensor, scales: Tensor) -> Tensor:
+    two_pi = constant(2 * math.pi, means)
+    factors = []
+    for gap, weight, mean, scale in pairs.gaps(weights, two_pi * means, two_pi * scales):
+        gap, weight, mean, scale = gap.unsqueeze(-3), weight[..., None], mean[..., None], scale[..., None]
+        factors.append((weight * decay(-0.5 * (gap * scale).square()) * torch.cos(gap * mean)).sum(-3))
+    return reduce(operator.mul, factors)

@@ -1,0 +1,141 @@
+"""Kernels that depend on the distance r between two points, measured in lengthscales."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._tensors import features, log1p
+from covary.constraints import Interval
+from covary.covariance import Covariance, Profile, Radial
+from covary.kernels.base import Kernel
+from covary.kernels.elementary import decay, decay_limit, of_distance, vanishing
+from covary.module import Constrained
+
+
+class Stationary(Kernel):
+    """A kernel given by its `Profile`. Distances, batching, tiling and export are taken care of elsewhere."""
+
+    has_lengthscale = True
+
+    def _profile(self, dimensions: int) -> Profile:
+        raise NotImplementedError
+
+    def _scales(self) -> tuple[Tensor, ...]:
+        """The lengthscale, and any further ``[*batch, 1, 1]`` arguments of the profile."""
+        return (self.lengthscale,)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        profile = self._profile(1 if params.get("last_dim_is_batch") else features(left))
+        return self._finished(Radial(profile, left, right, *self._scales()), params)
+
+
+class RBFKernel(Stationary):
+    """Squared exponential: ``k = exp(-r^2 / 2)``."""
+
+    def _profile(self, dimensions: int) -> Profile:
+        return Profile(_rbf, _rbf_slope)
+
+
+def _rbf(r2: Tensor) -> Tensor:
+    return decay(-0.5 * r2)
+
+
+def _rbf_slope(r2: Tensor) -> tuple[Tensor, Tensor, float]:
+    k = r2.mul_(-0.5).clamp_min_(-decay_limit(r2)).exp_()
+    return k, vanishing(k), -0.5
+
+
+class MaternKernel(Stationary):
+    """Matérn: with ``s = sqrt(2 nu) r``, ``k = exp(-s)`` times 1, ``1 + s`` or ``1 + s + s^2 / 3``.
+
+    Args:
+        nu: The smoothness: 0.5, 1.5 or 2.5.
+    """
+
+    def __init__(self, nu: float = 2.5, **kwargs: Any) -> None:
+        if nu not in (0.5, 1.5, 2.5):
+            raise RuntimeError(f"nu must be 0.5, 1.5 or 2.5, not {nu}.")
+        super().__init__(**kwargs)
+        self.nu = nu
+
+    def _profile(self, dimensions: int) -> Profile:
+        return Profile(partial(_matern, self.nu), partial(_matern_slope, self.nu), rough=self.nu == 0.5)
+
+
+def _matern(nu: float, r2: Tensor) -> Tensor:
+    def of_s(s: Tensor) -> Tensor:
+        e = torch.exp(-s)
+        return e if nu == 0.5 else e * (1 + s) if nu == 1.5 else e * (1 + s * (1 + s / 3))
+
+    return of_distance(of_s, 2 * nu * r2, {0.5: None, 1.5: (-1, 2), 2.5: (-1, 6)}[nu], limit=decay_limit(r2))
+
+
+def _matern_slope(nu: float, r2: Tensor) -> tuple[Tensor, Tensor, float]:
+    s2 = r2.mul_(2 * nu).clamp_(0, decay_limit(r2) ** 2)
+    s = s2.sqrt()
+    e = s.neg().exp_()
+    if nu == 0.5:
+        return e, vanishing(e).div_(s).nan_to_num_(torch.nan, 0), -0.5  # at the kink, take the slope as zero
+    first_order = torch.addcmul(e, s, e, out=s)
+    if nu == 1.5:
+        return first_order, vanishing(e), -1.5
+    return torch.addcmul(first_order, s2, e, value=1 / 3, out=s2), vanishing(first_order), -5 / 6
+
+
+class RQKernel(Stationary):
+    """Rational quadratic: ``k = (1 + r^2 / (2 alpha))^-alpha``, with ``alpha [*batch, 1]``."""
+
+    alpha = Constrained()
+
+    def __init__(self, alpha_constraint: Interval | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._declare_positive("alpha", (*self._batch_shape, 1), kwargs.get("alpha_prior"), alpha_constraint)
+
+    def _profile(self, dimensions: int) -> Profile:
+        return Profile(_rational_quadratic)
+
+    def _scales(self) -> tuple[Tensor, ...]:
+        return self.lengthscale, self.alpha.unsqueeze(-1)
+
+
+def _rational_quadratic(r2: Tensor, alpha: Tensor) -> Tensor:
+    return decay(-alpha * log1p(r2 / (2 * alpha)))
+
+
+class PiecewisePolynomialKernel(Stationary):
+    """Wendland's kernels, which are zero beyond r = 1 (Rasmussen and Williams 2006, equation 4.21).
+
+    Args:
+        q: How many times its samples can be differentiated: 0, 1, 2 or 3.
+    """
+
+    def __init__(self, q: int = 2, **kwargs: Any) -> None:
+        if q not in (0, 1, 2, 3):
+            raise ValueError(f"q must be 0, 1, 2 or 3, not {q}.")
+        super().__init__(**kwargs)
+        self.q = q
+
+    def _profile(self, dimensions: int) -> Profile:
+        j = dimensions // 2 + self.q + 1
+        coefficients = [
+            (1,),
+            (1, j + 1),
+            (3, 3 * j + 6, j**2 + 4 * j + 3),
+            (15, 15 * j + 45, 6 * j**2 + 36 * j + 45, j**3 + 9 * j**2 + 23 * j + 15),
+        ][self.q]
+        return Profile(partial(_wendland, j + self.q, coefficients), rough=self.q == 0)
+
+
+def _wendland(power: int, coefficients: tuple[int, ...], r2: Tensor) -> Tensor:
+    def of_r(r: Tensor) -> Tensor:
+        polynomial: Any = coefficients[-1]
+        for coefficient in reversed(coefficients[:-1]):
+            polynomial = polynomial * r + coefficient
+        return (1 - r).clamp_min(0) ** power * polynomial / coefficients[0]
+
+    c0, c1, c2, *_ = *coefficients, 0, 0
+    curvature = (c2 - power * c1 + c0 * math.comb(power, 2), c0) if c1 else None
+    return of_distance(of_r, r2, curvature, limit=2)

@@ -1,0 +1,16 @@
+"""Dense factorisations, with the one policy on finiteness and jitter. Internal."""
+
+from covary.linalg.factor import cholesky, cholesky_in_place, inverse, square_root
+from covary.linalg.replay import must_replay, replay
+from covary.linalg.triangular import invert_lower_, solve_lower
+
+__all__ = [
+    "cholesky",
+    "cholesky_in_place",
+    "inverse",
+    "invert_lower_",
+    "must_replay",
+    "replay",
+    "solve_lower",
+    "square_root",
+]

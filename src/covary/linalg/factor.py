@@ -1,0 +1,109 @@
+"""Cholesky factorisation, and what is built directly on it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._capture import capturing, plain_autograd, values
+from covary._checks import require_finite
+from covary.errors import NotPSDError, NumericalWarning
+from covary.linalg.triangular import invert_lower_, solve_lower
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """The lower factor of ``[..., n, n]``, differentiable."""
+    if capturing():
+        return torch.linalg.cholesky(matrix)
+    return _factorise(lambda: matrix, torch.linalg.cholesky_ex, matrix.dtype)
+
+
+def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype) -> Tensor:
+    """The lower factor, in the memory of the contiguous matrix that ``build`` returns.
+
+    Only the lower triangle need be filled. A failure destroys the matrix, so ``build`` may be called again.
+    ``precision`` is the dtype whose rounding the entries carry, which sets the jitter.
+    """
+
+    def overwrite(matrix: Tensor) -> tuple[Tensor, Tensor]:
+        # The transpose is column-major, the one layout that LAPACK takes without a copy.
+        info = matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
+        torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
+        return matrix, info
+
+    return _factorise(build, overwrite, precision)
+
+
+def _factorise(
+    build: Callable[[], Tensor], attempt: Callable[[Tensor], tuple[Tensor, Tensor]], precision: torch.dtype
+) -> Tensor:
+    """Try without jitter, then with growing jitter on the members of the batch that failed."""
+    factor, failed_at = _checked(*attempt(build()))
+    if not values(failed_at).any():
+        return factor
+    del factor
+    matrix = build()
+    require_finite({"The covariance matrix": matrix.tril()}, "Check the kernel, its parameters and its inputs.")
+    jitter, amount = torch.zeros_like(matrix[..., 0]), 0.0
+    for power in range(settings.cholesky_max_tries.value()):
+        amount = settings.cholesky_jitter.value(precision) * 10**power
+        jitter = jitter.masked_fill(failed_at.unsqueeze(-1) > 0, amount)
+        jittered = matrix.clone()
+        jittered.diagonal(dim1=-2, dim2=-1).add_(jitter)
+        factor, failed_at = _checked(*attempt(jittered))
+        if not values(failed_at).any():
+            message = f"The covariance matrix is numerically singular: added jitter of {amount:.0e} to its diagonal."
+            warnings.warn(message, NumericalWarning, stacklevel=2)
+            return factor
+        del factor, jittered
+    raise NotPSDError(
+        "The covariance matrix is not positive definite: its factorisation fails at row "
+        f"{int(values(failed_at).max()) - 1}, even with jitter of {amount:.0e} on the diagonal.\n"
+        "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
+    )
+
+
+def _checked(factor: Tensor, info: Tensor) -> tuple[Tensor, Tensor]:
+    # CUDA reports success on NaN input, so info alone is not enough.
+    finite = factor.detach().diagonal(dim1=-2, dim2=-1).sum(-1) < torch.inf
+    return factor, info.maximum(~finite)
+
+
+def square_root(matrix: Tensor) -> Tensor:
+    """An ``A`` with ``A A^T = matrix``, for sampling: the Cholesky factor, unless rounding has ruled that out."""
+    try:
+        return cholesky(matrix)
+    except NotPSDError:
+        spectrum, basis = torch.linalg.eigh(matrix)
+        # A posterior covariance is a small difference of large matrices, so its rounding errors are large too.
+        if values(spectrum[..., 0] < -0.1 * spectrum[..., -1]).any():
+            raise
+        warnings.warn(
+            "Rounded the covariance matrix's negative eigenvalues up to zero.", NumericalWarning, stacklevel=2
+        )
+        return basis * spectrum.clamp_min(torch.finfo(matrix.dtype).tiny).sqrt().unsqueeze(-2)
+
+
+def inverse(matrix: Tensor) -> Tensor:
+    """The inverse of a positive definite ``[..., n, n]``."""
+    if plain_autograd():
+        root = solve_lower(cholesky(matrix), torch.diag_embed(torch.ones_like(matrix[..., 0])))
+        return root.mT @ root
+    return _Inverse.apply(matrix)
+
+
+class _Inverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        root = invert_lower_(cholesky(matrix))
+        result = root.mT @ root
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        (result,) = ctx.saved_tensors
+        return -result @ upstream @ result

@@ -1,0 +1,24 @@
+"""The way back to plain autograd, for what a hand-written gradient cannot do."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from covary._capture import is_transformed
+
+
+def must_replay(upstream: Tensor) -> bool:
+    """Whether the running backward pass is itself being differentiated or vectorised."""
+    return torch.is_grad_enabled() or is_transformed(upstream)
+
+
+def replay(function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor | None]:
+    """The gradients of ``function(*inputs)`` by autograd, which can be differentiated again."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Without fresh views, an input computed from another would have its gradient counted twice.
+        views = [tensor.view_as(tensor) for tensor in inputs]
+        wanted = [view for view in views if view.requires_grad]
+        found = iter(torch.autograd.grad(function(*views), wanted, upstream, create_graph=again, allow_unused=True))
+    return [next(found) if view.requires_grad else None for view in views]

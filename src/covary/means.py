@@ -1,0 +1,95 @@
+"""Mean functions, from inputs ``[..., n, d]`` to ``[..., n]``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._aliases import alias_modules
+from covary._capture import capturing
+from covary._checks import require_one_device
+from covary._tensors import as_points, broadcast_shapes, promoted
+from covary.constraints import Interval
+from covary.errors import ShapeError
+from covary.module import Constrained, Module
+from covary.priors import Prior
+
+__all__ = ["ConstantMean", "LinearMean", "Mean", "ZeroMean"]
+
+
+class Mean(Module):
+    """The base of mean functions: define ``forward(x)``."""
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super().__call__(as_points(x), *args, **kwargs)
+
+
+class ZeroMean(Mean):
+    """``m(x) = 0``."""
+
+    def __init__(self, batch_shape: Sequence[int] = (), **kwargs: Any) -> None:
+        super().__init__()
+        self.batch_shape = torch.Size(batch_shape)
+
+    def forward(self, input: Tensor) -> Tensor:
+        zeros = torch.zeros_like(input[..., 0], dtype=None if input.is_floating_point() else torch.get_default_dtype())
+        return zeros.expand(*broadcast_shapes(self.batch_shape, input.shape[:-2]), -1) if self.batch_shape else zeros
+
+
+class ConstantMean(Mean):
+    """``m(x) = constant``, with one constant for each member of the batch."""
+
+    constant = Constrained()
+
+    def __init__(
+        self,
+        constant_prior: Prior | None = None,
+        constant_constraint: Interval | None = None,
+        batch_shape: Sequence[int] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self.batch_shape = torch.Size(batch_shape)
+        self._declare("raw_constant", torch.zeros(self.batch_shape))
+        prior = kwargs.get("prior") if constant_prior is None else constant_prior  # the argument's older name
+        if prior is not None:
+            self.register_prior("mean_prior", prior, "constant")
+        if constant_constraint is not None:
+            self.register_constraint("raw_constant", constant_constraint)
+
+    def forward(self, input: Tensor) -> Tensor:
+        constant = self.constant
+        require_one_device({"the inputs": input, "the mean's parameters": constant})
+        return constant.unsqueeze(-1) + torch.zeros_like(input[..., 0])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}constant" in state_dict:  # older files hold [*batch, 1] under this name
+            state_dict[f"{prefix}raw_constant"] = state_dict.pop(f"{prefix}constant").squeeze(-1)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class LinearMean(Mean):
+    """``m(x) = x @ weights + bias``, with ``weights [*batch, d, 1]`` and ``bias [*batch, 1]``."""
+
+    weights: Tensor
+    bias: Tensor | None
+
+    def __init__(self, input_size: int, batch_shape: Sequence[int] = (), bias: bool = True) -> None:
+        super().__init__()
+        self.batch_shape = torch.Size(batch_shape)
+        self._declare("weights", torch.randn(*batch_shape, input_size, 1))
+        if bias:
+            self._declare("bias", torch.randn(*batch_shape, 1))
+        else:
+            self.register_parameter("bias", None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        require_one_device({"the inputs": x, "the mean's parameters": self.weights})
+        if not capturing() and x.shape[-1] != self.weights.shape[-2]:
+            raise ShapeError(f"LinearMean was built for {self.weights.shape[-2]} features, but got {x.shape[-1]}.")
+        line = torch.matmul(*promoted(x, self.weights)).squeeze(-1)
+        return line if self.bias is None else line + self.bias
+
+
+alias_modules(__name__, "constant_mean linear_mean mean zero_mean")

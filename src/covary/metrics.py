@@ -1,0 +1,80 @@
+"""Scores of a predictive distribution against test targets. Each gives one value for each member of the batch."""
+
+import math
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from covary._aliases import alias_modules
+from covary._checks import observed_targets
+from covary.distributions import MultivariateNormal
+
+__all__ = [
+    "mean_absolute_error",
+    "mean_squared_error",
+    "mean_standardized_log_loss",
+    "negative_log_predictive_density",
+    "quantile_coverage_error",
+    "standardized_mean_squared_error",
+]
+
+
+def _average(scores: Tensor, pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
+    observed = observed_targets(test_y, pred_dist.mean, "test_y")
+    return scores.mean(-1) if observed is None else scores.where(observed, 0).sum(-1) / observed.sum(-1)
+
+
+def _errors(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
+    observed_targets(test_y, pred_dist.mean, "test_y")
+    return pred_dist.mean - test_y
+
+
+def _variance(targets: Tensor) -> Tensor:
+    squares = (targets - targets.nanmean(-1, keepdim=True)).square()
+    return squares.nansum(-1, keepdim=True) / ((~targets.isnan()).sum(-1, keepdim=True) - 1)
+
+
+def _log_loss(errors: Tensor, variance: Tensor) -> Tensor:
+    return 0.5 * (torch.log(2 * math.pi * variance) + errors.square() / variance)
+
+
+def mean_absolute_error(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
+    return _average(_errors(pred_dist, test_y).abs(), pred_dist, test_y)
+
+
+def mean_squared_error(pred_dist: MultivariateNormal, test_y: Tensor, squared: bool = True) -> Tensor:
+    """The mean squared error, or its root if not ``squared``."""
+    error = _average(_errors(pred_dist, test_y).square(), pred_dist, test_y)
+    return error if squared else error.sqrt()
+
+
+def standardized_mean_squared_error(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
+    """The mean squared error over the variance of the test targets."""
+    return mean_squared_error(pred_dist, test_y) / _variance(test_y).squeeze(-1)
+
+
+def negative_log_predictive_density(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
+    """The negative joint log density, for each test point."""
+    problem = pred_dist._problem(test_y, "test_y")
+    return -problem.log_density() / problem.count()
+
+
+def mean_standardized_log_loss(pred_dist: MultivariateNormal, test_y: Tensor, train_y: Tensor | None = None) -> Tensor:
+    """The mean negative marginal log density, less that of a normal fitted to ``train_y`` if it is given."""
+    loss = _log_loss(_errors(pred_dist, test_y), pred_dist.variance)
+    if train_y is not None:
+        loss = loss - _log_loss(test_y - train_y.nanmean(-1, keepdim=True), _variance(train_y))
+    return _average(loss, pred_dist, test_y)
+
+
+def quantile_coverage_error(pred_dist: MultivariateNormal, test_y: Tensor, quantile: float = 95.0) -> Tensor:
+    """How far the share of targets inside the central ``quantile`` percent interval is from that share."""
+    if not 0 < quantile < 100:
+        raise ValueError(f"quantile is a percentage between 0 and 100, not {quantile}.")
+    errors = _errors(pred_dist, test_y)
+    inside = errors.abs() < NormalDist().inv_cdf(0.5 + quantile / 200) * pred_dist.stddev
+    return (_average(inside.to(errors.dtype), pred_dist, test_y) - quantile / 100).abs()
+
+
+alias_modules(__name__, "metrics")

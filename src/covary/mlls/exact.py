@@ -1,0 +1,45 @@
+"""Objectives of exact GPs."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._tensors import promoted
+from covary.distributions import MultivariateNormal
+from covary.likelihoods import _GaussianLikelihoodBase
+from covary.mlls.base import MarginalLogLikelihood
+from covary.models import GP
+from covary.solvers.problem import Problem
+
+
+class ExactMarginalLogLikelihood(MarginalLogLikelihood):
+    """``(log p(y | X) + added terms + log priors) / n``, for each member of the batch."""
+
+    def __init__(self, likelihood: _GaussianLikelihoodBase, model: GP) -> None:
+        if not isinstance(likelihood, _GaussianLikelihoodBase):
+            raise RuntimeError(f"An exact objective needs a Gaussian likelihood, not {type(likelihood).__name__}.")
+        super().__init__(likelihood, model)
+
+    def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+        """The objective for the model's output at the training inputs, and ``target [..., n]``."""
+        if not isinstance(function_dist, MultivariateNormal):
+            raise TypeError(f"The objective takes the model's MultivariateNormal, not {type(function_dist).__name__}.")
+        problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
+        return self._add_other_terms(self._evidence(problem), params) / problem.count()
+
+    def _evidence(self, problem: Problem) -> Tensor:
+        return problem.log_density()
+
+
+class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
+    """The same with ``sum_i log p(y_i | all other y)`` for the evidence (Rasmussen and Williams 2006, 5.4.2)."""
+
+    def _evidence(self, problem: Problem) -> Tensor:
+        matrix, residual = promoted(problem.covariance.to_dense(), problem.residual)
+        precision = linalg.inverse(matrix)
+        alpha, sharpness = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)
+        terms = torch.log(sharpness / (2 * math.pi)) - alpha.square() / sharpness
+        return 0.5 * terms.sum(-1)

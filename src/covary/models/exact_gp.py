@@ -1,0 +1,217 @@
+"""The exact Gaussian process."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._capture import capturing, static_shape, transforming, values
+from covary._checks import require_finite, require_one_device
+from covary._posterior import Posterior, PosteriorCache, condition
+from covary._posterior.pairing import join
+from covary._tensors import as_points
+from covary.covariance import Diagonal
+from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.errors import GPInputWarning, ShapeError
+from covary.likelihoods import _GaussianLikelihoodBase
+from covary.module import Module
+from covary.solvers import Solver
+
+Inputs = Tensor | Sequence[Tensor]
+
+
+class GP(Module):
+    """The base of models. ``forward`` returns the prior at its inputs."""
+
+    def _prior(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
+        prior = torch.nn.Module.__call__(self, *inputs, **kwargs)
+        if not isinstance(prior, MultivariateNormal):
+            kind = f"{type(prior).__module__}.{type(prior).__name__}"
+            raise TypeError(f"{type(self).__name__}.forward must return covary's MultivariateNormal, not {kind}.")
+        return prior
+
+
+def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
+    """A model's inputs as ``[..., n, d]``: finite, equally long and on one device."""
+    points = [as_points(x) for x in inputs]
+    if not points:
+        raise TypeError("A model must be called with its inputs, as positional arguments.")
+    if not capturing():
+        named = {name if len(points) == 1 else f"{name}[{i}]": x for i, x in enumerate(points)}
+        require_one_device(named)
+        require_finite(named, "Drop those rows, or fill in the missing features.")
+        if len({x.shape[-2] for x in points}) > 1:
+            raise ShapeError(f"The tensors in {name} differ in length: {[x.shape[-2] for x in points]} rows.")
+    return points
+
+
+class ExactGP(GP):
+    """A GP conditioned exactly on observations with Gaussian noise.
+
+    Define ``forward(*inputs)`` to return the prior. Calling the model gives that prior in training mode, and the
+    posterior of the latent function in eval mode.
+
+    Args:
+        train_inputs: ``[..., n, d]`` or ``[n]``, a tuple of such tensors, or None for a model without data.
+        train_targets: ``[..., n]``.
+        likelihood: A Gaussian likelihood.
+        solver: How to compute. By default, exactly.
+    """
+
+    train_inputs: tuple[Tensor, ...] | None
+    train_targets: Tensor | None
+
+    def __init__(
+        self,
+        train_inputs: Inputs | None,
+        train_targets: Tensor | None,
+        likelihood: _GaussianLikelihoodBase,
+        solver: Solver | None = None,
+    ) -> None:
+        if not isinstance(likelihood, _GaussianLikelihoodBase):
+            raise RuntimeError(f"ExactGP needs a Gaussian likelihood from covary, not {type(likelihood).__name__}.")
+        super().__init__()
+        self.likelihood = likelihood
+        self.train_inputs = self.train_targets = None
+        self._solver = solver
+        self._cache = PosteriorCache()
+        self._differentiate_data = False
+        ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
+
+    def set_train_data(self, inputs: Inputs | None = None, targets: Tensor | None = None, strict: bool = True) -> None:
+        """Replace the inputs, the targets or both. If ``strict``, shapes, dtypes and devices must stay the same."""
+        points = self.train_inputs if inputs is None else _as_tuple(inputs)
+        if targets is not None and not isinstance(targets, Tensor):
+            raise TypeError(
+                f"Targets must be a tensor, not {type(targets).__name__}. Convert them with torch.as_tensor."
+            )
+        targets = self.train_targets if targets is None else targets
+        if strict:
+            old = [("inputs", x) for x in self.train_inputs or ()]
+            for (name, before), after in zip(
+                [("targets", self.train_targets), *old], [targets, *(points or ())], strict=False
+            ):
+                _require_alike(name, before, after)
+        self.train_inputs, self.train_targets = points, targets
+        self._cache.clear()
+
+    def get_fantasy_model(self, inputs: Inputs, targets: Tensor, **kwargs: Any) -> Self:
+        """A copy of the model that has also seen ``inputs [..., k, d]`` and ``targets [..., k]``.
+
+        Leading dimensions that the model lacks make it a batch. Under known noise, pass the new points' ``noise=``.
+        """
+        new = checked_inputs(_as_tuple(inputs), "inputs")
+        if targets.shape[-1:] != new[0].shape[-2:-1]:
+            raise ShapeError(
+                f"There are {new[0].shape[-2]} new inputs, but their targets have shape {tuple(targets.shape)}."
+            )
+        carries_gradient = any(t.requires_grad for t in (*new, targets))
+        if self.train_inputs is not None and self.train_targets is not None:
+            if [x.shape[-1] for x in new] != [x.shape[-1] for x in self.train_inputs]:
+                shapes = [[tuple(x.shape) for x in side] for side in (new, self.train_inputs)]
+                raise ShapeError(f"The new inputs, {shapes[0]}, do not have the features of the old, {shapes[1]}.")
+            require_one_device(
+                {"the training inputs": self.train_inputs[0], "the new inputs": new[0], "their targets": targets}
+            )
+            new = [join(old, x) for old, x in zip(self.train_inputs, new, strict=True)]
+            targets = join(self.train_targets.unsqueeze(-1), targets.unsqueeze(-1)).squeeze(-1)
+        fantasy = copy.deepcopy(self, {id(self.likelihood): self.likelihood.get_fantasy_likelihood(**kwargs)})
+        fantasy.train_inputs, fantasy.train_targets = tuple(new), targets
+        fantasy._differentiate_data = self._differentiate_data or carries_gradient
+        return fantasy
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.training:
+            self._cache.clear()
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.train_inputs is not None:
+            self.train_inputs = tuple(fn(x) for x in self.train_inputs)
+        if self.train_targets is not None:
+            self.train_targets = fn(self.train_targets)
+        return super()._apply(fn, recurse)
+
+    def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
+        self._require_finite_parameters()
+        if self.training:
+            return self._training_prior(args, kwargs)
+        inputs = checked_inputs(args, "test_inputs")
+        if settings.prior_mode.on() or not self._has_data():
+            result = self._prior(*inputs, **kwargs)
+        else:
+            result = self._posterior(kwargs).predict(partial(self._prior, **kwargs), inputs)
+        covariance = result._covariance
+        if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
+            covariance = Diagonal(torch.zeros_like(result.loc))
+        at_training_inputs = not capturing() and not transforming() and self._are_training_inputs(inputs)
+        if at_training_inputs and settings.debug.on() and settings.prior_mode.off():
+            message = (
+                "The input matches the training data, and the model is in eval mode. To train, call model.train()."
+            )
+            warnings.warn(message, GPInputWarning, stacklevel=2)
+        return result._with(result.loc, covariance, Origin(at_training_inputs))
+
+    def _has_data(self) -> bool:
+        return (
+            self.train_inputs is not None
+            and self.train_targets is not None
+            and static_shape(self.train_inputs[0])[-2] > 0
+        )
+
+    def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
+        if self.train_inputs is None or len(inputs) != len(self.train_inputs):
+            return False
+        return all(
+            x is own or (x.shape == own.shape and x.device == own.device and bool(values(x.to(own.dtype) == own).all()))
+            for x, own in zip(inputs, self.train_inputs, strict=True)
+        )
+
+    def _training_prior(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+        if self.train_inputs is None:
+            raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
+        inputs = checked_inputs(args, "train_inputs")
+        if not capturing() and settings.debug.on() and not self._are_training_inputs(inputs):
+            require_one_device({"the training inputs": self.train_inputs[0], "these inputs": inputs[0]})
+            raise RuntimeError(
+                "You must train on the training inputs: the model is in training mode, and these are other points.\n"
+                "Call model.eval() to predict, or set_train_data to change the data."
+            )
+        prior = self._prior(*inputs, **kwargs)
+        return prior._with(prior.loc, prior._covariance, Origin(True, self._solver))
+
+    def _posterior(self, kwargs: dict[str, Any]) -> Posterior:
+        exact_gradients = self._differentiate_data or settings.detach_test_caches.off()
+        if exact_gradients and torch.is_grad_enabled() and not capturing():
+            return self._condition(kwargs)
+        return self._cache.get(self, kwargs, partial(self._condition, kwargs))
+
+    def _condition(self, kwargs: dict[str, Any]) -> Posterior:
+        assert self.train_inputs is not None and self.train_targets is not None
+        inputs = checked_inputs(self.train_inputs, "train_inputs")
+
+        def observe(prior: MultivariateNormal) -> MultivariateNormal:
+            return self.likelihood(prior._with(prior.loc, prior._covariance, Origin(True, self._solver)), inputs)
+
+        return condition(partial(self._prior, **kwargs), observe, inputs, self.train_targets)
+
+
+def _as_tuple(inputs: Inputs) -> tuple[Tensor, ...]:
+    return tuple(as_points(x) for x in (inputs if isinstance(inputs, tuple | list) else (inputs,)))  # type: ignore[arg-type]
+
+
+def _require_alike(name: str, before: Tensor | None, after: Tensor | None) -> None:
+    for quality in ("shape", "dtype", "device") if before is not None else ():
+        if getattr(before, quality) != getattr(after, quality):
+            raise RuntimeError(
+                f"Cannot modify the {quality} of the {name}, from {getattr(before, quality)} to "
+                f"{getattr(after, quality)}, without strict=False."
+            )

@@ -1,0 +1,306 @@
+"""A ``torch.nn.Module`` whose parameters can have constraints and priors."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, overload
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from covary._capture import capturing, exporting_onnx
+from covary._checks import all_finite, require_finite
+from covary.constraints import Interval, Positive
+from covary.errors import OutOfBoundsError, ShapeError
+from covary.priors import Prior
+
+Getter = Callable[[Any], Tensor]
+Setter = Callable[[Any, Tensor], Any]
+
+
+class Constrained:
+    """A hyperparameter that is read and set on its natural scale, and stored as the parameter ``raw_<name>``."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.raw = f"raw_{name}"
+        setattr(owner, f"_set_{name}", self._setter())  # users' setting closures call these
+
+    def _setter(self) -> Setter:
+        return lambda module, value: module._set_constrained(self.raw, value)
+
+    @overload
+    def __get__(self, module: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, module: Module, owner: type) -> Tensor: ...
+    def __get__(self, module: Module | None, owner: type) -> Any:
+        return self if module is None else module._constrained(self.raw)
+
+    def __set__(self, module: Module, value: Any) -> None:
+        module._set_constrained(self.raw, value)
+
+
+class Attribute(NamedTuple):
+    """Reads and sets a hyperparameter by name. Unlike a lambda, it pickles."""
+
+    name: str
+
+    def __call__(self, module: Module) -> Tensor:
+        return getattr(module, self.name)
+
+    def set(self, module: Module, value: Tensor) -> None:
+        module.initialize(**{self.name: value})
+
+
+class Module(torch.nn.Module):
+    """The base of models, kernels, means and likelihoods."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._priors: dict[str, tuple[Getter, Setter | None]] = {}
+        self._added_loss_terms: dict[str, Any] = {}
+        # What the library's own parameters started at, until the user sets them. `fit` may choose a better start.
+        self._defaults: dict[str, Tensor] = {}
+        self._strict_shapes = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Torch would register a Parameter under this name instead of calling the setter.
+        if isinstance(value, Tensor) and isinstance(getattr(type(self), name, None), Constrained | property):
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A tensor inside a graph cannot be copied, and a forward pass may have left some behind.
+        state = {name: _without_graph(value) for name, value in super().__getstate__().items()}
+        return state | {"_added_loss_terms": dict.fromkeys(self._added_loss_terms)}
+
+    def train(self, mode: bool = True) -> Self:
+        # The older ONNX exporter ends with wrapper.train(wrapper.training), which would undo the user's eval().
+        return self if mode and exporting_onnx() else super().train(mode)
+
+    # Parameters and constraints.
+
+    def register_parameter(self, name: str, parameter: torch.nn.Parameter | None = None, **torch_style: Any) -> None:
+        super().register_parameter(name, torch_style.get("param", parameter))
+
+    def _declare(self, name: str, start: Tensor) -> None:
+        self.register_parameter(name, torch.nn.Parameter(start))
+        self._defaults[name] = start.clone()
+
+    def _declare_positive(
+        self, name: str, shape: Sequence[int], prior: Prior | None = None, constraint: Interval | None = None
+    ) -> None:
+        """Add the storage behind the `Constrained` attribute ``name``."""
+        self._declare(f"raw_{name}", torch.zeros(tuple(shape)))
+        if prior is not None:
+            self.register_prior(f"{name}_prior", prior, name)
+        self.register_constraint(f"raw_{name}", Positive() if constraint is None else constraint)
+
+    def register_constraint(self, param_name: str, constraint: Interval, replace: bool = True) -> None:
+        """Constrain a parameter. With ``replace=False`` an existing constraint is narrowed instead."""
+        if param_name not in self._parameters:
+            raise RuntimeError(f"{type(self).__name__} has no parameter {param_name!r} to constrain.")
+        if not isinstance(constraint, Interval):
+            raise TypeError(
+                f"A constraint must come from covary.constraints, and {type(constraint).__name__} does not."
+            )
+        current = self._constraint(param_name)
+        self.add_module(
+            f"{param_name}_constraint", constraint if replace or current is None else current.intersect(constraint)
+        )
+        if constraint._initial_value is not None:
+            self._set_constrained(param_name, constraint._initial_value)
+
+    def _constraint(self, raw: str) -> Interval | None:
+        return self._modules.get(f"{raw}_constraint")  # type: ignore[return-value]
+
+    def _constrained(self, raw: str) -> Any:
+        folded = self._buffers.get(f"{raw}_folded")
+        if folded is not None:
+            return folded
+        parameter, constraint = getattr(self, raw, None), self._constraint(raw)
+        return parameter if parameter is None or constraint is None else constraint.transform(parameter)
+
+    def _fold_constraints(self) -> None:
+        """Store each constrained value, for a module whose parameters will not change again."""
+        for raw in self._parameters:
+            if self._constraint(raw) is not None:
+                self.register_buffer(f"{raw}_folded", self._constrained(raw).detach().clone())
+
+    def _set_constrained(self, raw: str, value: Any) -> None:
+        label = f"{type(self).__name__}.{raw.removeprefix('raw_')}"
+        if getattr(self, raw, None) is None:
+            raise RuntimeError(f"There is no {label} to set.")
+        value, constraint = _shaped_like(getattr(self, raw), value, label), self._constraint(raw)
+        require_finite({f"The new {label}": value}, "A hyperparameter must be finite.")
+        if constraint is not None and constraint.enforced:
+            lower, upper = (bound.to(value) for bound in constraint)
+            inside = value.clamp(lower, upper)
+            # Bounds are often stored in float32, and a value on one must not fail for that rounding.
+            if ((value - inside).abs() > 2e-7 * inside.abs()).any():
+                raise _out_of_bounds(label, raw, constraint)
+            # A value on a bound has an infinite raw value; a large one gives the same result and stays finite.
+            value = constraint.inverse_transform(inside).nan_to_num(torch.nan, 80.0, -80.0)
+        self.initialize(**{raw: value})
+
+    def initialize(self, **kwargs: Any) -> Self:
+        """Set parameters by name: raw ones, constrained ones, or those of sub-modules as ``"child.name"``."""
+        for path, value in kwargs.items():
+            parent, _, name = path.rpartition(".")
+            module = self.get_submodule(parent)
+            if not hasattr(module, name):
+                raise AttributeError(f"Unknown parameter {name} for {type(module).__name__}.")
+            if name not in module._parameters and name not in module._buffers:
+                setattr(module, name, value)
+                continue
+            target, label = getattr(module, name), f"{type(module).__name__}.{name}"
+            value = _shaped_like(target, value, label)
+            if isinstance(module, Module):
+                constraint = module._constraint(name)
+                if constraint is not None and constraint.enforced and not constraint.check_raw(value):
+                    raise _out_of_bounds(label, name, constraint)
+                module._defaults.pop(name, None)
+            target.data.copy_(value)
+        return self
+
+    def constraint_for_parameter_name(self, param_name: str) -> Interval | None:
+        parent, _, name = param_name.rpartition(".")
+        module = self.get_submodule(parent)
+        return module._constraint(name) if isinstance(module, Module) else None
+
+    def named_parameters_and_constraints(self) -> Iterator[tuple[str, torch.nn.Parameter, Interval | None]]:
+        for name, parameter in self.named_parameters():
+            yield name, parameter, self.constraint_for_parameter_name(name)
+
+    def named_constraints(self) -> Iterator[tuple[str, Interval]]:
+        for name, _, constraint in self.named_parameters_and_constraints():
+            if constraint is not None:
+                yield f"{name}_constraint", constraint
+
+    def constraints(self) -> Iterator[Interval]:
+        return (constraint for _, constraint in self.named_constraints())
+
+    def named_variational_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        for prefix, module in self.named_modules():
+            if getattr(module, "_is_variational", False):
+                yield from module.named_parameters(prefix, recurse=False)
+
+    def variational_parameters(self) -> Iterator[torch.nn.Parameter]:
+        return (parameter for _, parameter in self.named_variational_parameters())
+
+    def named_hyperparameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        variational = dict(self.named_variational_parameters())
+        return ((name, parameter) for name, parameter in self.named_parameters() if name not in variational)
+
+    def hyperparameters(self) -> Iterator[torch.nn.Parameter]:
+        return (parameter for _, parameter in self.named_hyperparameters())
+
+    def _require_finite_parameters(self) -> None:
+        if capturing() or all_finite(*self.parameters()):
+            return
+        for name, parameter, constraint in self.named_parameters_and_constraints():
+            # GPyTorch stores a value on its bound as an infinite raw value, which is harmless.
+            if constraint is None or not all_finite(constraint.transform(parameter)):
+                advice = "Training has probably diverged. Reload or reset it, and lower the learning rate."
+                require_finite({f"The parameter {name}": parameter}, advice)
+
+    # Priors.
+
+    def register_prior(
+        self, name: str, prior: Prior, param_or_closure: str | Getter, setting_closure: Setter | None = None
+    ) -> None:
+        """Put a prior on an attribute given by name, or on ``closure(module)``.
+
+        ``setting_closure(module, value)`` is what lets `sample_from_prior` set the latter.
+        """
+        if not isinstance(prior, torch.nn.Module):
+            raise TypeError(f"{name} must come from covary.priors, and {type(prior).__name__} does not.")
+        if isinstance(param_or_closure, str):
+            if not hasattr(self, param_or_closure):
+                raise AttributeError(f"Unknown parameter {param_or_closure} for {type(self).__name__}.")
+            param_or_closure = Attribute(param_or_closure)
+            setting_closure = setting_closure or param_or_closure.set
+        elif not inspect.signature(param_or_closure).parameters:
+            raise ValueError(f"The closure for {name} must take the module as its argument.")
+        self.add_module(name, prior)
+        self._priors[name] = param_or_closure, setting_closure
+
+    def _named_own_modules(self) -> Iterator[tuple[str, Module]]:
+        return ((f"{path}." if path else "", m) for path, m in self.named_modules() if isinstance(m, Module))
+
+    def named_priors(self) -> Iterator[tuple[str, Module, Prior, Getter, Setter | None]]:
+        """Each prior's name, its module, the prior, and the closures that read and set its value."""
+        for prefix, module in self._named_own_modules():
+            for name, closures in module._priors.items():
+                yield prefix + name, module, getattr(module, name), *closures
+
+    def sample_from_prior(self, prior_name: str) -> None:
+        """Set a hyperparameter to a draw from its prior."""
+        if prior_name not in self._priors:
+            raise RuntimeError(f"{type(self).__name__} has no prior named {prior_name!r}.")
+        _, setter = self._priors[prior_name]
+        if setter is None:
+            raise RuntimeError(f"{prior_name} was registered without a setting_closure, so it cannot set its value.")
+        setter(self, getattr(self, prior_name).sample())
+
+    # Terms that a module adds to the objective.
+
+    def register_added_loss_term(self, name: str) -> None:
+        self._added_loss_terms[name] = None
+
+    def update_added_loss_term(self, name: str, added_loss_term: Any) -> None:
+        if name not in self._added_loss_terms:
+            raise RuntimeError(f"The loss term {name!r} was never registered with register_added_loss_term.")
+        self._added_loss_terms[name] = added_loss_term
+
+    def named_added_loss_terms(self) -> Iterator[tuple[str, Any]]:
+        for prefix, module in self._named_own_modules():
+            yield from ((prefix + name, term) for name, term in module._added_loss_terms.items() if term is not None)
+
+    def added_loss_terms(self) -> Iterator[Any]:
+        return (term for _, term in self.named_added_loss_terms())
+
+    # State dicts.
+
+    def load_strict_shapes(self, value: bool) -> None:
+        """With False, loading a state dict may change the shapes of parameters, to a batch for instance."""
+        for _, module in self._named_own_modules():
+            module._strict_shapes = value
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name, tensor in (*self._parameters.items(), *self._buffers.items()):
+            if tensor is not None and not self._strict_shapes and prefix + name in state_dict:
+                tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _without_graph(value: Any) -> Any:
+    def detached(tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_leaf else tensor.detach()
+
+    if isinstance(value, Tensor):
+        return detached(value)
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    inside_graph = any(isinstance(item, Tensor) and not item.is_leaf for item in items)
+    return tree_map_only(Tensor, detached, value) if inside_graph else value
+
+
+def _shaped_like(target: Tensor, value: Any, label: str) -> Tensor:
+    tensor = torch.as_tensor(value, dtype=target.dtype).detach().to(target.device)
+    if tensor.numel() == target.numel():
+        return tensor.reshape(target.shape)
+    try:
+        return tensor.expand_as(target)
+    except RuntimeError:
+        raise ShapeError(
+            f"{label} has shape {tuple(target.shape)}, which {tuple(tensor.shape)} does not fit."
+        ) from None
+
+
+def _out_of_bounds(label: str, raw: str, constraint: Interval) -> OutOfBoundsError:
+    return OutOfBoundsError(
+        f"The new {label} is out of bounds of its constraint, {constraint!r}.\n"
+        f"Widen that first: pass a constraint to the constructor, or call register_constraint({raw!r}, ...)."
+    )

@@ -1,0 +1,29 @@
+"""Priors over hyperparameters. Each is a distribution and a module, so it is cast, moved and saved with its model."""
+
+from covary._aliases import alias_modules
+from covary.priors.prior import Prior
+from covary.priors.shrinkage import HorseshoePrior, SmoothedBoxPrior
+from covary.priors.torch_priors import (
+    GammaPrior,
+    HalfCauchyPrior,
+    HalfNormalPrior,
+    LogNormalPrior,
+    MultivariateNormalPrior,
+    NormalPrior,
+    UniformPrior,
+)
+
+__all__ = [
+    "GammaPrior",
+    "HalfCauchyPrior",
+    "HalfNormalPrior",
+    "HorseshoePrior",
+    "LogNormalPrior",
+    "MultivariateNormalPrior",
+    "NormalPrior",
+    "Prior",
+    "SmoothedBoxPrior",
+    "UniformPrior",
+]
+
+alias_modules(__name__, "horseshoe_prior smoothed_box_prior")

@@ -1,0 +1,87 @@
+"""The base class of priors."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing, values
+from covary.distributions import Distribution
+from covary.errors import OutOfBoundsError
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class Prior(Distribution, torch.nn.Module):
+    """A distribution over a hyperparameter's constrained value, or over ``transform(value)``. No Jacobian is added.
+
+    A subclass lists `Prior` before the torch distribution that supplies its density, or defines ``log_prob``.
+    """
+
+    _transform: Transform | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        prior = super().__new__(cls)
+        torch.nn.Module.__init__(prior)  # torch's distributions do not pass __init__ along
+        return prior
+
+    def _hold(
+        self,
+        transform: Transform | None,
+        batch_shape: Sequence[int] | None = None,
+        event_shape: Sequence[int] = (),
+        *,
+        saved: bool = True,
+        **parameters: Any,
+    ) -> None:
+        """Keep the parameters as buffers. They are broadcast together unless ``batch_shape`` is given."""
+        tensors = list(parameters.values())
+        if batch_shape is None:
+            tensors = list(torch.distributions.utils.broadcast_all(*tensors))
+            batch_shape = tensors[0].shape[: tensors[0].dim() - len(event_shape)]
+        for name, tensor in zip(parameters, tensors, strict=True):
+            kept = tensor.clone() if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+            self.register_buffer(name, kept, persistent=saved)
+        self._batch_shape, self._event_shape = torch.Size(batch_shape), torch.Size(event_shape)
+        self._transform, self._validate_args = transform, False
+        for name, rule in self.arg_constraints.items():
+            if name in ("scale", "sigma", "concentration", "rate") and not rule.check(getattr(self, name)).all():
+                raise ValueError(f"The {name} of a {type(self).__name__} must be positive.")
+
+    def transform(self, x: Tensor) -> Tensor:
+        return x if self._transform is None else self._transform(x)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        value = self.transform(x)
+        self._require_support(value)
+        return super().log_prob(value)
+
+    def _require_support(self, value: Tensor) -> None:
+        if capturing() or self.support is None or values(self.support.check(value)).all():
+            return
+        raise OutOfBoundsError(
+            f"A value lies outside the support of its {type(self).__name__}, which is {self.support}.\n"
+            "Give the hyperparameter a constraint within that support."
+        )
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
+        other = copy.deepcopy(self)
+        for module in other.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                event = buffer.shape[len(self.batch_shape) :] if self.event_shape else ()
+                setattr(module, name, buffer.expand((*batch_shape, *event)).clone())
+        other._batch_shape = torch.Size(batch_shape)
+        return other
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Calling a prior draws from it, as Pyro expects."""
+        return self.rsample(*args, **kwargs) if self.has_rsample else self.sample(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in self._buffers:
+            older = prefix + name.replace("_buffered_", "_transformed_")
+            if older in state_dict:
+                state_dict[prefix + name] = state_dict.pop(older)
+        super()._load_from_state_dict(state_dict, prefix, *args)

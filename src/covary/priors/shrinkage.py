@@ -1,0 +1,68 @@
+"""Priors that torch has no distribution for."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from covary.priors.prior import Prior, Transform
+from covary.priors.torch_priors import NormalPrior, Value
+
+
+class HorseshoePrior(Prior):
+    """The horseshoe of Carvalho, Polson and Scott (2010).
+
+    Its density has no closed form. This is the midpoint of their two bounds on it:
+    ``(log(1 + 4 t) / 2 + log(1 + 2 t)) / (2 sqrt(2 pi^3))``, with ``t = (scale / x)^2``.
+    """
+
+    arg_constraints = {"scale": constraints.positive}  # noqa: RUF012
+    support = constraints.real
+    has_rsample = True
+    scale: Tensor
+
+    def __init__(self, scale: Value, validate_args: bool = False, transform: Transform | None = None):
+        self._hold(transform, scale=scale)
+
+    def log_prob(self, X: Tensor) -> Tensor:
+        t = (self.scale / self.transform(X)).square()
+        return torch.log(torch.log1p(4 * t) / 2 + torch.log1p(2 * t)) - math.log(2 * math.sqrt(2 * math.pi**3))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = self._extended_shape(torch.Size(sample_shape))
+        return self.scale * self.scale.new_empty(shape).cauchy_().abs() * self.scale.new_empty(shape).normal_()
+
+
+class SmoothedBoxPrior(Prior):
+    """Flat between ``a`` and ``b``, with Gaussian tails of width ``sigma``. The last dimension is the event."""
+
+    arg_constraints = {"sigma": constraints.positive, "a": constraints.real, "b": constraints.real}  # noqa: RUF012
+    support = constraints.real
+    has_rsample = True
+    a: Tensor
+    b: Tensor
+    sigma: Tensor
+
+    def __init__(
+        self, a: Value, b: Value, sigma: Value = 0.01, validate_args: bool = False, transform: Transform | None = None
+    ):
+        low, high, width = torch.atleast_1d(*torch.distributions.utils.broadcast_all(a, b, sigma))
+        if not (low < high).all():
+            raise ValueError(f"The interval from {a} to {b} is empty.")
+        self._hold(transform, event_shape=low.shape[-1:], a=low, b=high, sigma=width)
+        self.tails = NormalPrior(torch.zeros_like(self.sigma), self.sigma)
+
+    def _area(self) -> Tensor:
+        return self.b - self.a + math.sqrt(2 * math.pi) * self.sigma
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        value = self.transform(x)
+        outside = (self.a - value).clamp_min(0) + (value - self.b).clamp_min(0)
+        return (-0.5 * (outside / self.sigma).square() - self._area().log()).sum(-1)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        along = self.a + self._area() * self.a.new_empty(self._extended_shape(torch.Size(sample_shape))).uniform_()
+        tail = self.tails.rsample(torch.Size(sample_shape))
+        return torch.where(along < self.b, along, tail + torch.where(tail < 0, self.a, self.b))

@@ -1,0 +1,94 @@
+"""Priors whose densities are torch's. Whatever torch would derive once is derived on each use, so none goes stale."""
+
+import torch
+from torch import Tensor, distributions
+
+from covary.priors.prior import Prior, Transform
+
+Value = float | Tensor
+
+
+class NormalPrior(Prior, distributions.Normal):
+    def __init__(self, loc: Value, scale: Value, validate_args: bool = False, transform: Transform | None = None):
+        self._hold(transform, loc=loc, scale=scale)
+
+
+class GammaPrior(Prior, distributions.Gamma):
+    def __init__(
+        self, concentration: Value, rate: Value, validate_args: bool = False, transform: Transform | None = None
+    ):
+        self._hold(transform, concentration=concentration, rate=rate)
+
+
+class UniformPrior(Prior, distributions.Uniform):
+    def __init__(self, a: Value, b: Value, validate_args: bool | None = None, transform: Transform | None = None):
+        self._hold(transform, low=a, high=b, saved=False)  # GPyTorch's files have no keys for these
+        if not (self.low < self.high).all():
+            raise ValueError(f"The interval from {a} to {b} is empty.")
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        # Torch leaves out the upper end, where an optimiser with bounds may well stop.
+        value = self.transform(x)
+        self._require_support(value)
+        return 0 * value - torch.log(self.high - self.low)
+
+
+class LogNormalPrior(Prior, distributions.LogNormal):
+    _buffered_loc: Tensor
+    _buffered_scale: Tensor
+
+    def __init__(self, loc: Value, scale: Value, validate_args: bool | None = None, transform: Transform | None = None):
+        self.transforms = [distributions.ExpTransform()]
+        self._hold(transform, _buffered_loc=loc, _buffered_scale=scale)
+
+    @property
+    def base_dist(self) -> distributions.Normal:  # type: ignore[override]
+        return distributions.Normal(self._buffered_loc, self._buffered_scale, validate_args=False)
+
+
+class _HalfPrior(Prior):
+    _whole: type[distributions.Normal] | type[distributions.Cauchy]
+    _buffered_scale: Tensor
+
+    def __init__(self, scale: Value, validate_args: bool | None = None, transform: Transform | None = None):
+        self.transforms = [distributions.AbsTransform()]
+        self._hold(transform, _buffered_scale=scale)
+
+    @property
+    def base_dist(self) -> distributions.Distribution:
+        return self._whole(torch.zeros_like(self._buffered_scale), self._buffered_scale, validate_args=False)
+
+
+class HalfNormalPrior(_HalfPrior, distributions.HalfNormal):  # type: ignore[misc]
+    _whole = distributions.Normal
+
+
+class HalfCauchyPrior(_HalfPrior, distributions.HalfCauchy):  # type: ignore[misc]
+    _whole = distributions.Cauchy
+
+
+class MultivariateNormalPrior(Prior, distributions.MultivariateNormal):
+    def __init__(
+        self,
+        loc: Tensor,
+        covariance_matrix: Tensor | None = None,
+        precision_matrix: Tensor | None = None,
+        scale_tril: Tensor | None = None,
+        validate_args: bool = False,
+        transform: Transform | None = None,
+    ):
+        normal = distributions.MultivariateNormal(loc, covariance_matrix, precision_matrix, scale_tril)
+        factor = normal._unbroadcasted_scale_tril
+        self._hold(transform, normal.batch_shape, normal.event_shape, loc=normal.loc, _unbroadcasted_scale_tril=factor)
+
+    @property
+    def scale_tril(self) -> Tensor:  # type: ignore[override]
+        return self._unbroadcasted_scale_tril.expand(*self.loc.shape, -1)
+
+    @property
+    def covariance_matrix(self) -> Tensor:  # type: ignore[override]
+        return self.scale_tril @ self.scale_tril.mT
+
+    @property
+    def precision_matrix(self) -> Tensor:  # type: ignore[override]
+        return torch.cholesky_inverse(self.scale_tril)

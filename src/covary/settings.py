@@ -1,0 +1,230 @@
+"""Settings, used as ``with`` blocks. Each belongs to the thread or task that entered it.
+
+Every GPyTorch setting is accepted. Those under "No effect" traded accuracy for speed or made tracing work there.
+"""
+
+from contextvars import ContextVar
+from typing import Any, ClassVar, Self
+
+import torch
+
+# The open blocks, innermost last. Holding them here and not on the instance lets threads share an instance.
+_blocks: ContextVar[tuple["_Setting", ...]] = ContextVar("covary.settings", default=())
+
+
+@torch.compiler.assume_constant_result
+def _current(setting: type["_Setting"]) -> Any:
+    for block in reversed(_blocks.get()):
+        if type(block) is setting:
+            return block._value
+    return setting._default
+
+
+class _Setting:
+    _default: ClassVar[Any]
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __init_subclass__(cls, default: Any = None) -> None:
+        cls._default = default
+
+    def __enter__(self) -> Self:
+        _blocks.set((*_blocks.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        blocks = _blocks.get()
+        last = max((i for i, block in enumerate(blocks) if block is self), default=len(blocks))
+        _blocks.set(blocks[:last] + blocks[last + 1 :])
+
+
+class _Value(_Setting):
+    @classmethod
+    def value(cls) -> Any:
+        return _current(cls)
+
+    @classmethod
+    def _set_value(cls, value: Any) -> None:
+        """Change the default for the whole process."""
+        cls._default = value
+
+
+class _Flag(_Setting):
+    def __init__(self, state: bool = True) -> None:
+        super().__init__(state)
+
+    @classmethod
+    def on(cls) -> bool:
+        return bool(_current(cls))
+
+    @classmethod
+    def off(cls) -> bool:
+        return not cls.on()
+
+    @classmethod
+    def is_default(cls) -> bool:
+        return not any(type(block) is cls for block in _blocks.get())
+
+    @classmethod
+    def _set_state(cls, state: bool) -> None:
+        """Change the default for the whole process."""
+        cls._default = state
+
+
+class _ByDtype(_Setting):
+    """One value each for float32, float64 and half precision."""
+
+    def __init__(
+        self, float_value: float | None = None, double_value: float | None = None, half_value: float | None = None
+    ) -> None:
+        given = float_value, double_value, half_value
+        super().__init__(
+            tuple(old if new is None else new for old, new in zip(_current(type(self)), given, strict=True))
+        )
+
+    @classmethod
+    def value(cls, dtype: torch.dtype | torch.Tensor) -> float:
+        single, double, half = _current(cls)
+        dtype = dtype.dtype if isinstance(dtype, torch.Tensor) else dtype
+        return double if dtype == torch.float64 else single if dtype == torch.float32 else half
+
+    @classmethod
+    def _set_value(cls, float_value: float | None, double_value: float | None, half_value: float | None) -> None:
+        """Change the defaults for the whole process."""
+        cls._default = cls(float_value, double_value, half_value)._value
+
+
+class _Group:
+    """Several settings entered as one."""
+
+    def __init__(self, *members: _Setting) -> None:
+        self._members = members
+
+    def __enter__(self) -> Self:
+        for member in self._members:
+            member.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for member in self._members:
+            member.__exit__()
+
+
+class cholesky_jitter(_ByDtype, default=(1e-6, 1e-8, 1e-3)):
+    """The first amount added to a diagonal after a factorisation fails."""
+
+
+class cholesky_max_tries(_Value, default=3):
+    """How many amounts of jitter are tried, each ten times the last."""
+
+
+class debug(_Flag, default=True):
+    """Refuse to call an exact GP in training mode on anything but its training inputs."""
+
+
+class detach_test_caches(_Flag, default=True):
+    """Hold the conditioned weights constant when differentiating a prediction.
+
+    Gradients with respect to test inputs are exact either way. Turn this off for exact gradients with respect to
+    hyperparameters or training data, at the price of one factorisation for each prediction.
+    """
+
+
+class min_fixed_noise(_ByDtype, default=(1e-4, 1e-6, 1e-3)):
+    """The floor under known noise variances."""
+
+
+class min_variance(_ByDtype, default=(1e-6, 1e-10, 1e-3)):
+    """The floor under a distribution's ``variance``."""
+
+
+class num_likelihood_samples(_Value, default=10):
+    """How many function samples a likelihood without closed forms draws."""
+
+
+class observation_nan_policy(_Value, default="ignore"):
+    """What a NaN target means: an error (``"ignore"``), or a missing observation (``"mask"`` or ``"fill"``)."""
+
+    def __init__(self, value: str) -> None:
+        if value not in ("ignore", "mask", "fill"):
+            raise ValueError(f'observation_nan_policy must be "ignore", "mask" or "fill", not {value!r}.')
+        super().__init__(value)
+
+
+class prior_mode(_Flag, default=False):
+    """Make a model in eval mode return its prior."""
+
+
+class skip_posterior_variances(_Flag, default=False):
+    """Give predictions a zero covariance. Rarely needed: a variance is only computed when it is read."""
+
+
+# No effect.
+# fmt: off
+class _linalg_dtype_cholesky(_Value, default=torch.float64): ...
+class _linalg_dtype_symeig(_Value, default=torch.float64): ...
+class cg_tolerance(_Value, default=1): ...
+class ciq_samples(_Flag, default=False): ...
+class deterministic_probes(_Flag, default=False): ...
+class eval_cg_tolerance(_Value, default=0.01): ...
+class fast_pred_samples(_Flag, default=False): ...
+class lazily_evaluate_kernels(_Flag, default=True): ...
+class max_cg_iterations(_Value, default=1000): ...
+class max_cholesky_size(_Value, default=800): ...
+class max_eager_kernel_size(_Value, default=512): ...
+class max_lanczos_quadrature_iterations(_Value, default=20): ...
+class max_preconditioner_size(_Value, default=15): ...
+class max_root_decomposition_size(_Value, default=100): ...
+class memory_efficient(_Flag, default=False): ...
+class min_preconditioning_size(_Value, default=2000): ...
+class minres_tolerance(_Value, default=1e-4): ...
+class num_contour_quadrature(_Value, default=15): ...
+class num_gauss_hermite_locs(_Value, default=20): ...
+class num_trace_samples(_Value, default=10): ...
+class preconditioner_tolerance(_Value, default=1e-3): ...
+class sgpr_diagonal_correction(_Flag, default=True): ...
+class skip_logdet_forward(_Flag, default=False): ...
+class terminate_cg_by_size(_Flag, default=False): ...
+class trace_mode(_Flag, default=False): ...
+class tridiagonal_jitter(_Value, default=1e-6): ...
+class use_keops(_Flag, default=True): ...
+class use_toeplitz(_Flag, default=True): ...
+class variational_cholesky_jitter(_ByDtype, default=(1e-4, 1e-6, 1e-3)): ...
+class verbose_linalg(_Flag, default=False): ...
+# fmt: on
+
+
+class fast_pred_var(_Flag, default=False):
+    def __init__(self, state: bool = True, num_probe_vectors: int = 1) -> None:
+        super().__init__(state)
+
+
+class fast_computations(_Group):
+    class covar_root_decomposition(_Flag, default=True): ...
+
+    class log_prob(_Flag, default=True): ...
+
+    class solves(_Flag, default=True): ...
+
+    def __init__(self, covar_root_decomposition: bool = True, log_prob: bool = True, solves: bool = True) -> None:
+        super().__init__(
+            self.covar_root_decomposition(covar_root_decomposition), self.log_prob(log_prob), self.solves(solves)
+        )
+
+
+class linalg_dtypes(_Group):
+    def __init__(
+        self,
+        default: torch.dtype = torch.float64,
+        symeig: torch.dtype | None = None,
+        cholesky: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(_linalg_dtype_symeig(symeig or default), _linalg_dtype_cholesky(cholesky or default))
+
+
+__all__ = [
+    name
+    for name, value in globals().items()
+    if name.islower() and isinstance(value, type) and issubclass(value, _Setting | _Group)
+]

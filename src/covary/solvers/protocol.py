@@ -1,0 +1,36 @@
+"""What a solver promises."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from covary.covariance import Covariance
+
+
+class Conditional(torch.nn.Module, ABC):
+    """What conditioning on n observations left behind, held as buffers. It never changes."""
+
+    @abstractmethod
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        """The shift of the mean ``[..., m]`` and the posterior covariance at m test points.
+
+        ``prior`` is their ``[..., m, m]`` covariance and ``cross`` the ``[..., m, n]`` one with the observations.
+        The arithmetic must survive capture with m left free.
+        """
+
+    @abstractmethod
+    def for_mean(self) -> "Conditional":
+        """A conditional without what only the covariance needs. The covariance that it returns is meaningless."""
+
+
+class Solver(ABC):
+    """An algorithm for ``residual ~ N(0, covariance)``. It holds options, never data."""
+
+    @abstractmethod
+    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
+        """The log density ``[...]`` of ``residual [..., n]``, whose batch broadcasts with the covariance's."""
+
+    @abstractmethod
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
+        """The conditional given ``residual [..., n]``, differentiable if gradients are enabled."""

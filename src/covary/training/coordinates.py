@@ -1,0 +1,111 @@
+"""The space that the optimiser searches: hyperparameters' own values, on comparable scales, within their bounds.
+
+Raw parameters serve badly. Softplus is linear in large values and flat near a bound, so the same step means too little
+for a lengthscale of 1,000, and a noise that reaches its floor never leaves it.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary.module import Attribute, Module
+
+_MARGIN = 1e-4  # how far inside a bound to stay, relative to it: on it, the raw value is infinite
+_REACH = 25.0  # how far a logarithm may move from its start, so that nothing overflows
+
+
+def allowed_range(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
+    """Where a parameter's value may go, in float64: just inside its constraint and the support of its priors."""
+    shape = module.get_parameter(raw).shape
+    bounds: list[tuple[object, object]] = [(-math.inf, math.inf)]
+    if isinstance(module, Module):
+        constraint = module._constraint(raw)
+        bounds += [] if constraint is None else [(constraint.lower_bound, constraint.upper_bound)]
+        for name, (read, _) in module._priors.items():
+            prior = getattr(module, name)
+            if read == Attribute(raw.removeprefix("raw_")) and getattr(prior, "_transform", None) is None:
+                support = prior.support
+                bounds.append((getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)))
+    lows, highs = (torch.stack([_wide(bound).expand(shape) for bound in side]) for side in zip(*bounds, strict=True))
+    low, high = lows.amax(0), highs.amin(0)
+
+    def margin(bound: Tensor) -> Tensor:
+        return _MARGIN * bound.abs().minimum(high - low).nan_to_num(posinf=0)
+
+    return low + margin(low), high - margin(high)
+
+
+def _wide(value: object) -> Tensor:
+    return (
+        value.detach().cpu().double()
+        if isinstance(value, Tensor)
+        else torch.tensor(value, dtype=torch.float64, device="cpu")
+    )
+
+
+class _Axis:
+    """One parameter, as the logarithm of its value if that is positive, and otherwise as its value over a scale."""
+
+    def __init__(self, module: torch.nn.Module, raw: str, scale: Tensor | float) -> None:
+        self.parameter, self.scale = module.get_parameter(raw), scale
+        self.constraint = module._constraint(raw) if isinstance(module, Module) else None
+        self.low, self.high = allowed_range(module, raw)
+        if self.constraint is not None and self.constraint.enforced and self.constraint._inv_transform is None:
+            self.constraint = None  # without an inverse, only the raw value can be searched
+            self.low, self.high = torch.full_like(self.low, -math.inf), torch.full_like(self.high, math.inf)
+        self.logarithmic = bool((self.low >= 0).all())
+
+    def coordinate(self, value: Tensor) -> Tensor:
+        return value.log() if self.logarithmic else value / self.scale
+
+    def raw(self, coordinate: Tensor) -> Tensor:
+        value = coordinate.exp() if self.logarithmic else coordinate * self.scale
+        return value if self.constraint is None else self.constraint.inverse_transform(value).clamp(min=-700)
+
+    def box(self) -> Tensor:
+        """``[3, k]``: the lower bounds, the present position and the upper bounds."""
+        value = _wide(self.parameter if self.constraint is None else self.constraint.transform(self.parameter))
+        if self.logarithmic:
+            value = value.maximum(self.high.clamp(max=1) * 1e-30)
+        low, here, high = map(self.coordinate, (self.low, value.clamp(self.low, self.high), self.high))
+        if self.logarithmic:
+            low, high = low.maximum(here - _REACH), high.minimum(here + _REACH)
+        return torch.stack([low, here, high]).reshape(3, -1)
+
+
+class Coordinates:
+    """A model's trainable parameters as one vector. ``scales`` gives the natural size of unconstrained ones."""
+
+    def __init__(self, model: torch.nn.Module, scales: Mapping[int, Tensor]) -> None:
+        self.axes = []
+        for path, parameter in model.named_parameters():
+            if parameter.requires_grad and parameter.numel():
+                parent, _, raw = path.rpartition(".")
+                self.axes.append(_Axis(model.get_submodule(parent), raw, scales.get(id(parameter), 1.0)))
+        self.parameters = [axis.parameter for axis in self.axes]
+        boxes = [axis.box() for axis in self.axes] or [torch.empty(3, 0, device="cpu")]
+        self.lower, self.start, self.upper = torch.cat(boxes, -1).numpy()
+
+    def _raws(self, point: Tensor) -> list[Tensor]:
+        parts = point.split([parameter.numel() for parameter in self.parameters])
+        return [axis.raw(part.view(axis.parameter.shape)) for axis, part in zip(self.axes, parts, strict=True)]
+
+    def move_to(self, point: np.ndarray) -> None:
+        for parameter, raw in zip(self.parameters, self._raws(torch.from_numpy(point)), strict=True):
+            parameter.data.copy_(raw)
+
+    def gradient(self, objective: Tensor, point: np.ndarray) -> np.ndarray:
+        """The gradient at ``point`` of an objective that was computed there."""
+        if not objective.requires_grad:
+            return np.zeros_like(point)
+        by_raw = torch.autograd.grad(objective, self.parameters, allow_unused=True, materialize_grads=True)
+        position = torch.from_numpy(point.copy()).requires_grad_()
+        return torch.autograd.grad(self._raws(position), position, [_wide(g) for g in by_raw])[0].numpy()
+
+    def scattered(self, generator: np.random.Generator) -> np.ndarray:
+        """A random point around the start. Network weights and other unbounded parameters stay where they are."""
+        bounded = np.isfinite(self.lower) | np.isfinite(self.upper)
+        return np.clip(self.start + 1.5 * bounded * generator.standard_normal(self.start.shape), self.lower, self.upper)

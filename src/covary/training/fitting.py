@@ -1,0 +1,162 @@
+"""`fit`: from a model with data to a model with hyperparameters."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from covary._tensors import float64_device
+from covary.errors import NanError, NotPSDError, NumericalWarning, OutOfBoundsError
+from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
+from covary.models import ExactGP
+from covary.training.coordinates import Coordinates
+from covary.training.lbfgs import Outcome, minimise
+from covary.training.start import Start
+
+_BAD_STEP = (NotPSDError, NanError, OutOfBoundsError)
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """How a fit went."""
+
+    objective: float
+    """The objective at the result: by default the log marginal likelihood for each point, summed over any batch."""
+    evaluations: int
+    """How often it was computed, in all."""
+    iterations: int
+    """The steps of the run that won."""
+    converged: bool
+    message: str
+    """Why that run stopped."""
+    seconds: float
+
+    def __str__(self) -> str:
+        return (
+            f"{'Converged' if self.converged else 'Did not converge'}: {self.message}. "
+            f"Objective {self.objective:.6g} after {self.evaluations} evaluations in {self.seconds:.2f} s."
+        )
+
+
+def fit(
+    model: ExactGP,
+    *,
+    objective: MarginalLogLikelihood | None = None,
+    restarts: int = 0,
+    max_iterations: int = 1000,
+    tolerance: float = 1e-8,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> FitReport:
+    """Maximise an exact GP's objective by L-BFGS, and leave the model in eval mode.
+
+    Parameters still at their defaults start from the scale of the data; the others start where they are; those with
+    ``requires_grad=False`` stay. However the fit ends, Ctrl-C included, the model holds the best parameters seen.
+
+    Args:
+        model: The model, with its training data.
+        objective: By default, `ExactMarginalLogLikelihood`.
+        restarts: How many further runs to make from random points around the start.
+        max_iterations: The most steps for each run.
+        tolerance: Stop when a step improves the objective by less than this, relatively.
+        seed: For the restarts. Torch's own generator is not used.
+        progress: Whether to show a progress bar. By default, only on a terminal.
+    """
+    if not isinstance(model, ExactGP):
+        raise TypeError(f"fit takes a covary ExactGP, not {type(model).__module__}.{type(model).__name__}.")
+    if not model._has_data():
+        raise ValueError("The model has no training data to fit. Call set_train_data first.")
+    if restarts < 0 or max_iterations < 1:
+        raise ValueError(
+            f"restarts must be at least 0 and max_iterations at least 1, not {restarts} and {max_iterations}."
+        )
+    began = time.perf_counter()
+    objective = ExactMarginalLogLikelihood(model.likelihood, model) if objective is None else objective
+    hidden = None if progress is None else not progress
+    with (
+        tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
+        warnings.catch_warnings(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        warnings.simplefilter("ignore", NumericalWarning)  # about trial points, not about the result
+        search = _Search(model, objective, bar)
+        try:
+            model.train()
+            outcome = search.run(restarts, max_iterations, tolerance, np.random.default_rng(seed))
+        finally:
+            search.restore_best()
+            model.eval()
+    seconds = time.perf_counter() - began
+    return FitReport(search.best, search.evaluations, outcome.iterations, outcome.converged, outcome.message, seconds)
+
+
+class _Search:
+    """Evaluates the objective, and remembers the model as it was at the best value so far."""
+
+    def __init__(self, model: ExactGP, objective: MarginalLogLikelihood, bar: tqdm) -> None:
+        assert model.train_inputs is not None and model.train_targets is not None
+        self.model, self.objective, self.bar = model, objective, bar
+        self.inputs, targets = model.train_inputs, model.train_targets
+        # Float64 targets promote the whole computation. A line search drowns in the rounding of float32.
+        self.targets = targets.double() if float64_device(targets.device) == targets.device else targets
+        self.evaluations, self.best, self.best_state = 0, -math.inf, self._state()
+
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            name: t.detach().clone()
+            for name, t in (*self.objective.named_parameters(), *self.objective.named_buffers())
+        }
+
+    def restore_best(self) -> None:
+        for name, tensor in (*self.objective.named_parameters(), *self.objective.named_buffers()):
+            if name in self.best_state and not torch.equal(tensor, self.best_state[name]):
+                tensor.data.copy_(self.best_state[name])
+
+    def _evaluate(self) -> Tensor:
+        self.evaluations += 1
+        self.bar.update()
+        value = self.objective(self.model(*self.inputs), self.targets).sum()
+        if not value.isfinite():
+            raise NanError(f"The objective is {value.item()}. Check the priors and the scale of the data.")
+        if value.item() > self.best:
+            self.best_state, self.best = self._state(), value.item()
+            self.bar.set_postfix_str(f"objective {self.best:.5g}", refresh=False)
+        return value
+
+    def _try(self, prepare: Callable[[], None]) -> Tensor | None:
+        try:
+            prepare()
+            return self._evaluate()
+        except _BAD_STEP:
+            return None
+
+    def run(self, restarts: int, max_iterations: int, tolerance: float, generator: np.random.Generator) -> Outcome:
+        with torch.no_grad():
+            self.model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
+            start = Start(self.model, self.inputs, self.targets)
+            for guess in start.candidates():
+                self._try(guess)
+            self.restore_best()
+            space = Coordinates(self.objective, start.scales)
+            if self.best == -math.inf:
+                space.move_to(space.start)
+                self._evaluate()  # if the user's own values fail too, this says why
+        if not space.parameters:
+            return Outcome(-self.best, 0, True, "there is nothing to train")
+
+        def loss(point: np.ndarray) -> tuple[float, np.ndarray] | None:
+            value = self._try(lambda: space.move_to(point))
+            gradient = None if value is None else space.gradient(value, point)
+            if value is None or gradient is None or not np.isfinite(gradient).all():
+                return None
+            return -value.item(), -gradient
+
+        points = [space.start, *(space.scattered(generator) for _ in range(restarts))]
+        return min(minimise(loss, point, space.lower, space.upper, max_iterations, tolerance) for point in points)

@@ -1,0 +1,221 @@
+"""Starting values from the scale of the data, for the parameters that the user left at their defaults."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import kernels
+from covary.kernels import Kernel
+from covary.kernels.spectrum import spectral_peaks
+from covary.likelihoods.noise_models import HomoskedasticNoise
+from covary.means import ConstantMean, LinearMean
+from covary.models import ExactGP
+from covary.module import Module
+from covary.training.coordinates import allowed_range
+
+# From long and smooth to short, each with little noise and with much. One of them is near most data.
+_LENGTHS = (1, 1 / 4, 1 / 16, 1 / 64)
+_NOISE_SHARES = (0.05, 0.5)
+_AMPLITUDES = (
+    kernels.ScaleKernel,
+    kernels.ConstantKernel,
+    kernels.LinearKernel,
+    kernels.SpectralMixtureKernel,
+    kernels.IndexKernel,
+)
+
+
+class Start:
+    """What the data suggests. Each of the `candidates` sets the model to one guess when called."""
+
+    def __init__(self, model: ExactGP, inputs: tuple[Tensor, ...], targets: Tensor) -> None:
+        self.model, self.inputs = model, inputs
+        self.features = _features_seen(model, inputs)
+        self.free = {
+            (id(module), raw)
+            for module in model.modules()
+            for raw, default in getattr(module, "_defaults", {}).items()
+            if (now := getattr(module, raw)).requires_grad
+            and torch.equal(now.detach().cpu(), default.cpu().to(now.dtype))
+        }
+        self.scales: dict[int, Tensor] = {}
+        """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
+        self.targets = targets.detach().cpu().double()
+        self.peaks = cache(lambda kernel, count: spectral_peaks(self.features[kernel], self.targets, count))
+
+    def candidates(self) -> Iterator[Callable[[], None]]:
+        variance = self._centre()
+        if not self.free:
+            return
+        has_length = any(raw == "raw_lengthscale" for _, raw in self.free)
+        for length in _LENGTHS if has_length else _LENGTHS[:1]:
+            for share in _NOISE_SHARES:
+                yield partial(self._guess, length, share * variance, (1 - share) * variance)
+
+    def _is_free(self, module: Module, name: str) -> bool:
+        return (id(module), name) in self.free or (id(module), f"raw_{name}") in self.free
+
+    def _set(self, module: Module, name: str, value: Tensor) -> None:
+        """Set a free hyperparameter, averaging over dimensions that it does not have and keeping within bounds."""
+        raw = name if name in module._parameters else f"raw_{name}"
+        constraint = module._constraint(raw)
+        if not self._is_free(module, name) or (
+            constraint is not None and constraint.enforced and constraint._inv_transform is None
+        ):
+            return
+        value = _averaged(value, module.get_parameter(raw).shape).clamp(*allowed_range(module, raw))
+        if value.isfinite().all():
+            default = module._defaults[raw]
+            setattr(module, name, value) if raw != name else module.initialize(**{raw: value})
+            module._defaults[raw] = default  # should the fit be abandoned, the parameter is still at its default
+
+    def _centre(self) -> Tensor:
+        """Start the mean functions, and return the variance ``[...]`` that they leave unexplained."""
+        level = self.targets.nanmean(-1).nan_to_num()
+        spread = _usable((self.targets - level.unsqueeze(-1)).square().nanmean(-1).sqrt())
+        for mean in self.model.modules():
+            if isinstance(mean, ConstantMean):
+                self._set(mean, "constant", level)
+                self.scales[id(mean.raw_constant)] = _averaged(spread, mean.batch_shape)
+            elif isinstance(mean, LinearMean) and mean in self.features:
+                self._start_line(mean, level, spread)
+        with torch.no_grad():
+            residual = self.targets - self.model(*self.inputs).mean.cpu()
+        # A line through every point leaves nothing to take a scale from.
+        return _usable(residual.square().nanmean(-1).maximum(1e-8 * spread.square()))
+
+    def _start_line(self, mean: LinearMean, level: Tensor, spread: Tensor) -> None:
+        x = self.features[mean]
+        centre = x.mean(-2, keepdim=True) * (mean.bias is not None)
+        width = _usable((x - centre).square().mean(-2, keepdim=True).sqrt())
+        y = (self.targets - level.unsqueeze(-1) * (mean.bias is not None)).nan_to_num().unsqueeze(-1)
+        self._set(mean, "weights", torch.linalg.pinv((x - centre) / width, rtol=1e-6) @ y / width.mT)
+        size = _usable(x.square().mean(-2, keepdim=True).sqrt())
+        self.scales[id(mean.weights)] = _averaged(spread[..., None, None] / size.mT, mean.weights.shape)
+        if mean.bias is not None:
+            self._set(mean, "bias", level.unsqueeze(-1) - (centre @ mean.weights.detach().cpu().double()).squeeze(-1))
+            self.scales[id(mean.bias)] = _averaged(spread.unsqueeze(-1), mean.bias.shape)
+
+    def _guess(self, length: float, noise: Tensor, signal: Tensor) -> None:
+        for module in self.model.modules():
+            if isinstance(module, HomoskedasticNoise):
+                self._set(module, "noise", noise.unsqueeze(-1))
+        seen = [module for module in self.features if isinstance(module, Kernel)]
+        for position, kernel in enumerate(seen):
+            # Twin terms that start alike would get the same gradients, and stay twins.
+            twins = sum(self._are_twins(other, kernel) for other in seen[:position])
+            self._start_shape(kernel, length / 3**twins)
+        inner = {part for kernel in seen for part in kernel.sub_kernels()}
+        outermost = [kernel for kernel in seen if kernel not in inner and self._has_amplitude(kernel)]
+        for kernel in outermost:
+            self._start_amplitude(kernel, signal)
+        if len(outermost) > 1:
+            # The model's forward may add these or multiply them: measure the result, and correct for either.
+            with torch.no_grad():
+                excess = self.model(*self.inputs).lazy_covariance_matrix.diagonal().mean(-1).cpu() / signal
+            for kernel in outermost:
+                self._start_amplitude(kernel, signal / excess ** (1 / len(outermost)))
+
+    def _are_twins(self, first: Kernel, second: Kernel) -> bool:
+        alike = all(k.has_lengthscale and not isinstance(k, kernels.PeriodicKernel) for k in (first, second))
+        return alike and torch.equal(self.features[first], self.features[second])
+
+    def _start_shape(self, kernel: Kernel, length: float) -> None:
+        x = self.features[kernel]
+        width = _usable(x.std(-2, correction=0, keepdim=True))
+        if isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel):
+            if self._is_free(kernel, "period_length"):
+                cycle = 1 / self.peaks(kernel, 1)[0]
+                self._set(kernel, "period_length", cycle / 2 if isinstance(kernel, kernels.CosineKernel) else cycle)
+        elif isinstance(kernel, kernels.SpectralMixtureKernel):
+            frequencies, widths, _ = self.peaks(kernel, kernel.num_mixtures)
+            self._set(kernel, "mixture_means", frequencies.unsqueeze(-2))
+            self._set(kernel, "mixture_scales", widths.unsqueeze(-2) / math.sqrt(length))
+        elif kernel.has_lengthscale:
+            # Either way, two typical points start about one and a half lengthscales apart.
+            shared = kernel.lengthscale.shape[-1] == 1
+            typical = (
+                _usable(x.var(-2, correction=0, keepdim=True).sum(-1, keepdim=True).sqrt())
+                if shared
+                else width * x.shape[-1] ** 0.5
+            )
+            self._set(kernel, "lengthscale", length * typical)
+
+    def _has_amplitude(self, kernel: Kernel) -> bool:
+        return any(isinstance(part, _AMPLITUDES) for part in (kernel, *kernel.sub_kernels()))
+
+    def _start_amplitude(self, kernel: Any, variance: Tensor) -> None:
+        """Give the kernel about this ``[...]`` prior variance."""
+        one = torch.ones_like(variance)
+        if isinstance(kernel, kernels.ScaleKernel):
+            self._set(kernel, "outputscale", variance / self._variance(kernel.base_kernel, one))
+        elif isinstance(kernel, kernels.AdditiveKernel):
+            for part in kernel.kernels:
+                self._start_amplitude(part, variance / len(kernel.kernels))
+        elif isinstance(kernel, kernels.ProductKernel):
+            for position, part in enumerate(part for part in kernel._parts() if self._has_amplitude(part)):
+                self._start_amplitude(part, one if position else variance)
+        elif isinstance(kernel, kernels.ConstantKernel):
+            self._set(kernel, "constant", variance.unsqueeze(-1))
+        elif isinstance(kernel, kernels.LinearKernel) and kernel in self.features:
+            self._set(
+                kernel,
+                "variance",
+                (variance / _usable(self.features[kernel].square().sum(-1).mean(-1)))[..., None, None],
+            )
+        elif isinstance(kernel, kernels.SpectralMixtureKernel) and kernel in self.features:
+            shares = self.peaks(kernel, kernel.num_mixtures)[2]
+            self._set(
+                kernel, "mixture_weights", shares * variance.unsqueeze(-1) ** (1 / self.features[kernel].shape[-1])
+            )
+        elif isinstance(kernel, kernels.IndexKernel):
+            self._set(kernel, "var", variance.unsqueeze(-1) / 2)
+            size = (variance / (2 * kernel.covar_factor.shape[-1])).sqrt()[..., None, None]
+            self.scales[id(kernel.covar_factor)] = _averaged(size, kernel.covar_factor.shape)
+            if self._is_free(kernel, "covar_factor"):
+                self._set(kernel, "covar_factor", size * kernel._defaults["covar_factor"].cpu())
+
+    def _variance(self, base: Kernel, one: Tensor) -> Tensor:
+        """The mean prior variance of a ScaleKernel's base, once that has been started at about one."""
+        self._start_amplitude(base, one)
+        if base.is_stationary or base not in self.features:
+            return one
+        with torch.no_grad():
+            x = self.features[base].to(base.dtype).to(self.inputs[0].device)
+            return _usable(base._covariance(x, None, {}).diagonal().mean(-1).cpu().double())
+
+
+def _features_seen(model: ExactGP, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:
+    """What reaches each kernel and each linear mean, after any network and any choice of columns."""
+    seen: dict[Any, Tensor] = {}
+
+    def watch(module: torch.nn.Module, x: Tensor) -> None:
+        seen.setdefault(module, x.detach().cpu().double())
+
+    with ExitStack() as undo, torch.no_grad():
+        for module in model.modules():
+            if isinstance(module, Kernel):
+                module._watcher = watch
+                undo.callback(delattr, module, "_watcher")
+            elif isinstance(module, LinearMean):
+                undo.enter_context(module.register_forward_pre_hook(lambda mean, args: watch(mean, args[0])))
+        model(*inputs).lazy_covariance_matrix.diagonal()  # a user's kernel calls its parts only when it is evaluated
+    return seen
+
+
+def _usable(scale: Tensor) -> Tensor:
+    """A scale, or one where the data has none."""
+    return scale.where((scale > 0) & scale.isfinite(), 1)
+
+
+def _averaged(value: Tensor, shape: torch.Size) -> Tensor:
+    try:
+        full = value.expand(torch.broadcast_shapes(value.shape, shape))
+    except RuntimeError:  # the model arranges its batches in some way of its own
+        return value.mean().expand(shape)
+    return full.sum_to_size(shape) * (shape.numel() / full.numel())
