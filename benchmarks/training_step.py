@@ -12,17 +12,19 @@ from common import machine, matern_model, problem, race, table
 import covary
 
 
-def stepper(gp: ModuleType, n: int, cholesky: bool = True) -> Callable[[], torch.Tensor]:
+def stepper(gp: ModuleType, n: int, cholesky: bool = True) -> Callable[[], list[torch.Tensor]]:
     x, y = problem(n)
     model = matern_model(gp, x, y)
     objective = gp.ExactMarginalLogLikelihood(model.likelihood, model)
+    parameters = list(model.parameters())
 
-    def step() -> torch.Tensor:
-        model.zero_grad()
+    def step() -> list[torch.Tensor]:
+        for parameter in parameters:
+            parameter.grad = None
         with gp.settings.max_cholesky_size(10**6) if cholesky else nullcontext():
             loss = -objective(model(x), y)
             loss.backward()
-        return torch.cat([loss.detach().reshape(1), *(p.grad.flatten() for p in model.parameters())])
+        return [loss, *(parameter.grad for parameter in parameters)]
 
     return step
 

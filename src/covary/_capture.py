@@ -24,7 +24,8 @@ def capturing() -> bool:
 def faking() -> bool:
     """Whether tensors are stand-ins without values, as they are under ``torch.export``."""
     # torch.compiler.is_exporting is process-wide, and would switch off the checks of every other thread.
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    any_mode = torch._C._len_torch_dispatch_stack() > 0
+    return any_mode and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def transforming() -> bool:
@@ -48,8 +49,8 @@ def is_transformed(tensor: Tensor) -> bool:
 
 
 def values(tensor: Tensor) -> Tensor:
-    """The tensor's values, detached and readable from Python even under ``vmap``."""
-    return (torch.func.debug_unwrap(tensor) if transforming() else tensor).detach()
+    """The tensor in a form that Python can read values from, even under ``vmap``."""
+    return torch.func.debug_unwrap(tensor) if torch._C._are_functorch_transforms_active() else tensor
 
 
 def exporting_onnx() -> bool:

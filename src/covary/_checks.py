@@ -15,11 +15,13 @@ _DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observa
 
 def all_finite(*tensors: Tensor) -> bool:
     """A quick screen that waits for each device once. A sum that overflows fails it too."""
-    totals: dict[torch.device, Tensor] = {}
+    if len(tensors) == 1:
+        return math.isfinite(values(tensors[0]).sum().item())
+    groups: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
-        total = values(tensor).sum()
-        totals[tensor.device] = totals[tensor.device] + total if tensor.device in totals else total
-    return all(math.isfinite(total.item()) for total in totals.values())
+        flat = values(tensor).data.reshape(-1)
+        groups.setdefault(tensor.device, []).append(flat if flat.numel() < 4096 else flat.sum(0, keepdim=True))
+    return all(all_finite(torch.cat(group)) for group in groups.values())
 
 
 def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
@@ -27,7 +29,7 @@ def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
     if capturing() or all_finite(*tensors.values()):
         return
     for name, tensor in tensors.items():
-        found = values(tensor).cpu()
+        found = values(tensor).detach().cpu()
         bad = ~found.isfinite()
         if not bad.any():
             continue
@@ -40,13 +42,11 @@ def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
 
 
 def require_one_device(tensors: Mapping[str, Tensor]) -> None:
-    (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items())
-    for name, other in others:
-        if other != device:
-            raise DeviceError(
-                f"Mixed devices: {first} on {device}, but {name} on {other}.\n"
-                "Move the model, its likelihood and the data to one device with .to(device)."
-            )
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
+        raise DeviceError(
+            f"Mixed devices: {places}.\nMove the model, its likelihood and the data to one device with .to(device)."
+        )
 
 
 def masking() -> bool:

@@ -42,8 +42,12 @@ def differentiable(tensor: Tensor) -> Tensor:
     return tensor.clone() if not capturing() and torch.is_grad_enabled() and tensor.is_inference() else tensor
 
 
+def widest(*dtypes: torch.dtype) -> torch.dtype:
+    return dtypes[0] if dtypes.count(dtypes[0]) == len(dtypes) else reduce(torch.promote_types, dtypes)
+
+
 def common_dtype(*tensors: Tensor) -> torch.dtype:
-    return reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    return widest(*[tensor.dtype for tensor in tensors])
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

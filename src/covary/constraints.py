@@ -167,6 +167,12 @@ class Positive(GreaterThan):
     ) -> None:
         super().__init__(0.0, transform, inv_transform, initial_value)
 
+    def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
+        return transform(raw)
+
+    def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
+        return inverse(value)
+
     def _shown_bounds(self) -> list[Tensor]:
         return [bound for bound in super()._shown_bounds() if bound.any()]
 

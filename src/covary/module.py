@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from covary._binding import walk
 from covary._capture import capturing, exporting_onnx
 from covary._checks import all_finite, require_finite
 from covary.constraints import Interval, Positive
@@ -120,7 +121,8 @@ class Module(torch.nn.Module):
         folded = self._buffers.get(f"{raw}_folded")
         if folded is not None:
             return folded
-        parameter, constraint = getattr(self, raw, None), self._constraint(raw)
+        parameter = self._parameters[raw] if raw in self._parameters else getattr(self, raw, None)
+        constraint = self._constraint(raw)
         return parameter if parameter is None or constraint is None else constraint.transform(parameter)
 
     def _fold_constraints(self) -> None:
@@ -198,7 +200,7 @@ class Module(torch.nn.Module):
         return (parameter for _, parameter in self.named_hyperparameters())
 
     def _require_finite_parameters(self) -> None:
-        if capturing() or all_finite(*self.parameters()):
+        if capturing() or all_finite(*[p for _, m in walk(self) for p in m._parameters.values() if p is not None]):
             return
         for name, parameter, constraint in self.named_parameters_and_constraints():
             # GPyTorch stores a value on its bound as an infinite raw value, which is harmless.
@@ -227,8 +229,8 @@ class Module(torch.nn.Module):
         self.add_module(name, prior)
         self._priors[name] = param_or_closure, setting_closure
 
-    def _named_own_modules(self) -> Iterator[tuple[str, Module]]:
-        return ((f"{path}." if path else "", m) for path, m in self.named_modules() if isinstance(m, Module))
+    def _named_own_modules(self) -> list[tuple[str, Module]]:
+        return [(prefix, module) for prefix, module in walk(self) if isinstance(module, Module)]
 
     def named_priors(self) -> Iterator[tuple[str, Module, Prior, Getter, Setter | None]]:
         """Each prior's name, its module, the prior, and the closures that read and set its value."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._binding import walk
 from covary._capture import faking, is_fake, is_transformed, stands_for, transforming, uncaptured
 from covary._checks import masking
 from covary._posterior.posterior import Posterior
@@ -30,7 +31,7 @@ def _state(model: torch.nn.Module, options: Mapping[str, Any]) -> State:
             for name, item in value.items() if isinstance(value, dict) else enumerate(value):
                 note((*key, name), item)
 
-    for path, module in model.named_modules():
+    for path, module in walk(model):
         attributes = vars(module)
         state[path,] = type(module)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):

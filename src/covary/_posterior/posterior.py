@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import solvers
+from covary._binding import held_tensors, holding
 from covary._capture import capturing, static_shape
 from covary._checks import require_finite, require_one_device
 from covary._posterior.pairing import Forward, Route, choose_route, joined, paired
@@ -70,12 +71,12 @@ class Posterior(torch.nn.Module):
     def train_inputs(self) -> list[Tensor]:
         return [getattr(self, f"input_{i}") for i in range(self.arity)]
 
-    def predict(self, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        """The posterior at test points, given as the training inputs were."""
+    def predict(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        """The posterior at test points, whose prior is ``forward(model, *inputs)``."""
         inputs = self._conformed(inputs)
         if self.route is Route.JOINED and not capturing() and inputs[0].shape[-2] > _JOINED_BLOCK:
-            return self._in_blocks(forward, inputs)
-        return self._at_once(forward, inputs)
+            return self._in_blocks(model, forward, inputs)
+        return self._at_once(partial(forward, model), inputs)
 
     def _conformed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Checked test inputs, with the training inputs' batch dimensions and no narrower a dtype."""
@@ -119,16 +120,19 @@ class Posterior(torch.nn.Module):
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those test inputs.")
         return prior._with(mean, covariance)
 
-    def _in_blocks(self, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        def at(rows: slice) -> MultivariateNormal:
-            return self._at_once(forward, [x[..., rows, :] for x in inputs])
+    def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        held = [tensor.clone() for tensor in held_tensors(model)]
 
-        def moments(rows: slice) -> Tensor:
-            block = at(rows)
+        def at(rows: slice, *tensors: Tensor) -> MultivariateNormal:
+            bound = partial(forward, holding(model, tensors[len(inputs) :]))
+            return self._at_once(bound, [x[..., rows, :] for x in tensors[: len(inputs)]])
+
+        def moments(rows: slice, *tensors: Tensor) -> Tensor:
+            block = at(rows, *tensors)
             return torch.stack([block.loc, block.lazy_covariance_matrix.diagonal()])
 
-        mean, variance = map_blocks(moments, inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
-        return at(slice(1))._with(mean, _OnRequest(variance, partial(at, slice(None))))
+        mean, variance = map_blocks(moments, [*inputs, *held], inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
+        return at(slice(1), *inputs, *held)._with(mean, _OnRequest(variance, partial(at, slice(None), *inputs, *held)))
 
 
 class _OnRequest(Leaf):
@@ -139,8 +143,7 @@ class _OnRequest(Leaf):
     def __init__(self, variance: Tensor, joint: Callable[[], MultivariateNormal]) -> None:
         self.variance, self.joint = variance, joint
 
-    @property
-    def shape(self) -> torch.Size:
+    def _measure(self) -> torch.Size:
         return torch.Size((*self.variance.shape, self.variance.shape[-1]))
 
     def _dense(self) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 import covary.covariance as nodes
 from covary import linalg
 from covary._capture import capturing, static_shape
-from covary._tensors import broadcast_shapes, constant, promoted
+from covary._tensors import broadcast_shapes, constant, promoted, widest
 from covary.errors import ShapeError
 
 Span = slice | Tensor
@@ -30,9 +30,9 @@ class Covariance(ABC):
 
     # The protocol.
 
-    @property
     @abstractmethod
-    def shape(self) -> torch.Size: ...
+    def _measure(self) -> torch.Size:
+        """The shape."""
 
     @abstractmethod
     def _dense(self) -> Tensor:
@@ -58,26 +58,42 @@ class Covariance(ABC):
     def _map(self, change: Callable[[Tensor], Tensor]) -> Covariance:
         return self._rewrite(lambda leaf: leaf._with_tensors(change))
 
+    def _over(self, tensors: Sequence[Tensor]) -> Covariance:
+        """The same expression with these in the place of its `_tensors`."""
+        remaining = iter(tensors)
+        return self._map(lambda _: next(remaining))
+
     def _tensors(self) -> list[Tensor]:
         return [tensor for leaf in self._leaves() for tensor in leaf._own_tensors()]
 
+    def _first_tensor(self) -> Tensor:
+        return next(self._leaves())._own_tensors()[0]
+
     def _like(self) -> Tensor:
         """A scalar zero with this matrix's dtype and device."""
-        return self._tensors()[0].new_zeros((), dtype=self.dtype)
+        return self._first_tensor().new_zeros((), dtype=self.dtype)
 
     # Description.
 
+    _shape: torch.Size | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        if self._shape is None:
+            self._shape = self._measure()
+        return self._shape
+
     @property
     def dtype(self) -> torch.dtype:
-        return reduce(torch.promote_types, (leaf._dtype() for leaf in self._leaves()))
+        return widest(*[leaf._dtype() for leaf in self._leaves()])
 
     @property
     def device(self) -> torch.device:
-        return self._tensors()[0].device
+        return self._first_tensor().device
 
     @property
     def requires_grad(self) -> bool:
-        return any(leaf._requires_grad() for leaf in self._leaves())
+        return any(tensor.requires_grad for tensor in self._tensors())
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -298,7 +314,7 @@ class Covariance(ABC):
             return nodes.Dense(self.matmul(other.to_dense()))
         if other.dim() == 1:
             return self.matmul(other.unsqueeze(-1)).squeeze(-1)
-        return nodes.map_rows(self, lambda block: torch.matmul(*promoted(block, other)))
+        return nodes.map_rows(self, _matmul, other)
 
     def rmatmul(self, other: Tensor) -> Tensor:
         return self.mT.matmul(other) if other.dim() == 1 else self.mT.matmul(other.transpose(-1, -2)).transpose(-1, -2)
@@ -390,6 +406,10 @@ def as_covariance(matrix: Any) -> Covariance:
     if dense.dim() < 2:
         raise ShapeError(f"A covariance needs at least two dimensions, but this one has shape {tuple(dense.shape)}.")
     return nodes.Dense(dense)
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    return torch.matmul(*promoted(left, right))
 
 
 def _filled(tensor: Tensor, shape: torch.Size) -> Tensor:

@@ -1,40 +1,56 @@
-"""Going through a large matrix a block of rows at a time, so that memory stays bounded."""
+"""Going through a large matrix a block of rows at a time, so that memory stays bounded, gradients or not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from covary._capture import capturing, transforming
 from covary.covariance.base import Covariance
+from covary.linalg import replay
 
-_BLOCK_ENTRIES = 2**20
+_BLOCK_ENTRIES = 2**19
 _MIN_ROWS = 256  # fewer would starve the matrix products
 
 
-def map_blocks(function: Callable[[slice], Tensor], count: int, step: int, dim: int) -> Tensor:
-    """``function`` on consecutive slices of ``range(count)``, joined along a dimension counted from the end."""
+def map_blocks(function: Callable[..., Tensor], tensors: Sequence[Tensor], count: int, step: int, dim: int) -> Tensor:
+    """``function(span, *tensors)`` on consecutive slices of ``range(count)``, joined along a negative ``dim``.
+
+    Gradients reach the ``tensors`` alone. They recompute each block instead of keeping it.
+    """
     spans = [slice(start, min(start + step, count)) for start in range(0, count, step)]
     if transforming():
-        return torch.cat([function(span) for span in spans], dim)
-    first = _recomputed(function, spans[0])
-    if first.requires_grad:
-        return torch.cat([first, *(_recomputed(function, span) for span in spans[1:])], dim)
-    # Small results kept between large temporaries would fragment the heap, so they go straight to their place.
-    shape = list(first.shape)
-    per_item = shape[dim] // spans[0].stop
-    shape[dim] = count * per_item
-    result = first.new_empty(shape)
-    for span in spans:
-        part = first if span is spans[0] else function(span)
-        result.narrow(dim, span.start * per_item, part.shape[dim]).copy_(part)
-    return result
+        return torch.cat([function(span, *tensors) for span in spans], dim)
+    return _Blocks.apply(function, spans, dim, *tensors)
 
 
-def _recomputed(function: Callable[[slice], Tensor], span: slice) -> Tensor:
-    """The result, with its intermediates dropped now and rebuilt if a gradient is ever asked for."""
-    return checkpoint(function, span, use_reentrant=False) if torch.is_grad_enabled() else function(span)
+class _Blocks(torch.autograd.Function):
+    # Torch's checkpoint leaves small allocations between the large ones, and the fragmented heap grows without bound.
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], spans: list[slice], dim: int, *tensors: Tensor) -> Tensor:
+        first = function(spans[0], *tensors)
+        shape, width = list(first.shape), first.shape[dim] // spans[0].stop
+        shape[dim] = spans[-1].stop * width
+        result = first.new_empty(shape)
+        ctx.function, ctx.spans, ctx.dim, ctx.step = function, spans, dim, first.shape[dim]
+        for span, place in zip(spans, result.split(ctx.step, dim), strict=True):
+            place.copy_(first if span is spans[0] else function(span, *tensors))
+        ctx.tensors = tensors  # not saved for backward, which inference tensors cannot be
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        totals: list[Tensor | None] = [None] * len(ctx.tensors)
+        for span, part in zip(ctx.spans, upstream.split(ctx.step, ctx.dim), strict=True):
+            found = replay(partial(ctx.function, span), ctx.tensors, part)
+            totals = [
+                new if old is None else old if new is None else old + new
+                for old, new in zip(totals, found, strict=True)
+            ]
+        return None, None, None, *totals
 
 
 def _block_rows(matrix: Covariance) -> int:
@@ -47,14 +63,14 @@ def fits_one_block(matrix: Covariance) -> bool:
     return capturing() or matrix.shape[-2] <= _block_rows(matrix)
 
 
-def map_rows(matrix: Covariance, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """``function(matrix.to_dense())``, for a function from ``[..., r, m]`` to ``[..., r, k]`` that keeps rows apart."""
+def map_rows(matrix: Covariance, function: Callable[..., Tensor], *others: Tensor) -> Tensor:
+    """``function(matrix.to_dense(), *others)``, for one from ``[..., r, m]`` to ``[..., r, k]`` that keeps rows apart."""
     if fits_one_block(matrix):
-        return function(matrix.to_dense())
+        return function(matrix.to_dense(), *others)
     settled = matrix._rewrite(lambda leaf: leaf._settled())
-    return map_blocks(
-        lambda rows: function(settled._take(rows, slice(None)).to_dense()),
-        matrix.shape[-2],
-        _block_rows(matrix),
-        dim=-2,
-    )
+
+    def block(rows: slice, *tensors: Tensor) -> Tensor:
+        part = settled._over(tensors[len(others) :])._take(rows, slice(None))
+        return function(part.to_dense(), *tensors[: len(others)])
+
+    return map_blocks(block, [*others, *settled._tensors()], matrix.shape[-2], _block_rows(matrix), dim=-2)

@@ -27,8 +27,7 @@ class _Elementwise(Covariance):
         """One flat node over the parts, however they were nested."""
         return cls(*[inner for part in parts for inner in (part.parts if isinstance(part, cls) else (part,))])
 
-    @property
-    def shape(self) -> torch.Size:
+    def _measure(self) -> torch.Size:
         shapes = [part.shape for part in self.parts]
         # The first part is never a bare constant, so it has the full rows and columns.
         return torch.Size((*broadcast_shapes(*[shape[:-2] for shape in shapes]), *shapes[0][-2:]))
@@ -66,14 +65,12 @@ class Rearranged(Covariance):
 
     def __init__(self, inner: Covariance, operation: Callable[[Tensor], Tensor]) -> None:
         self.inner, self.operation = inner, operation
-        shape = inner.shape
-        # Running it on matrices of one entry gives the batch shape, and torch's own error for a bad argument.
-        batch = operation(inner._like().expand(*shape[:-2], 1, 1)).shape[:-2]
-        self._shape = torch.Size((*batch, *shape[-2:]))
+        self._shape = self._measure()  # at once, so that a bad argument raises torch's own error here
 
-    @property
-    def shape(self) -> torch.Size:
-        return self._shape
+    def _measure(self) -> torch.Size:
+        shape = self.inner.shape
+        batch = self.operation(self.inner._like().expand(*shape[:-2], 1, 1)).shape[:-2]
+        return torch.Size((*batch, *shape[-2:]))
 
     def _dense(self) -> Tensor:
         return self.operation(self.inner.to_dense())

@@ -21,36 +21,34 @@ _DIAGONAL_BLOCK = 512
 
 
 class KernelCall(Pairwise):
-    """``forward(left, right, diag)``, called when the entries are needed.
+    """``forward(left, right, diag, *parameters)``, called when the entries are needed.
 
     ``batch`` is the kernel's own batch shape, ``outputs`` its rows for each point, ``split`` whether it gives a matrix
     for each feature, and ``result`` the dtype to return.
     """
 
-    tileable = False  # its parameters are hidden inside forward
+    tileable = False  # forward may read tensors that are not among its parameters
 
     def __init__(
         self,
-        forward: Callable[[Tensor, Tensor, bool], Any],
+        forward: Callable[..., Any],
         left: Tensor,
         right: Tensor | None,
-        *,
+        *parameters: Tensor,
         name: str,
         batch: torch.Size,
         outputs: tuple[int, int],
         split: bool,
         result: torch.dtype,
-        learnable: bool,
     ) -> None:
-        super().__init__(left, right)
+        super().__init__(left, right, *parameters)
         self.forward, self.name, self.batch, self.outputs = forward, name, batch, outputs
-        self.split, self.result, self.learnable = split, result, learnable
+        self.split, self.result = split, result
         # What was asked for under no_grad stays free of gradients, wherever it is read.
         self.with_grad = torch.is_grad_enabled()
         self.flipped = False
 
-    @property
-    def shape(self) -> torch.Size:
+    def _measure(self) -> torch.Size:
         batch = broadcast_shapes(self.batch, self.left.shape[:-2], self.columns.shape[:-2])
         batch = torch.Size((*batch, self.left.shape[-1])) if self.split else batch
         return torch.Size((*batch, self.left.shape[-2] * self.outputs[0], self.columns.shape[-2] * self.outputs[1]))
@@ -58,9 +56,9 @@ class KernelCall(Pairwise):
     def _call(self, diag: bool) -> Any:
         sides = (self.columns, self.left) if self.flipped else (self.left, self.columns)
         if self.with_grad or not torch.is_grad_enabled():
-            return self.forward(*sides, diag)
+            return self.forward(*sides, diag, *self.parameters)
         with torch.no_grad():
-            return self.forward(*sides, diag).to_dense()
+            return self.forward(*sides, diag, *self.parameters).to_dense()
 
     def _dense(self) -> Tensor:
         matrix = as_covariance(self._call(diag=False)).to_dense()
@@ -69,13 +67,16 @@ class KernelCall(Pairwise):
     def _diagonal(self) -> Tensor:
         count = self.left.shape[-2]
         if not capturing() and count > _DIAGONAL_BLOCK:
-            return map_blocks(lambda rows: self._points(rows, rows).diagonal(), count, _DIAGONAL_BLOCK, dim=-1)
+            return map_blocks(self._diagonal_block, self._own_tensors(), count, _DIAGONAL_BLOCK, dim=-1)
         found, shape = self._call(diag=True), self.shape
         if not isinstance(found, Tensor):
             found = as_covariance(found).diagonal()
         elif found.dim() == len(shape):
             found = diagonal_of(found)
         return self._checked(found, shape[:-1])
+
+    def _diagonal_block(self, rows: slice, *tensors: Tensor) -> Tensor:
+        return self._over(tensors)._points(rows, rows).diagonal()  # type: ignore[attr-defined]
 
     def _checked(self, found: Tensor, shape: torch.Size) -> Tensor:
         if not capturing() and (
@@ -107,9 +108,6 @@ class KernelCall(Pairwise):
     def _dtype(self) -> torch.dtype:
         return self.result
 
-    def _requires_grad(self) -> bool:
-        return self.with_grad and (self.learnable or super()._requires_grad())
-
     def _converted(self, like: Tensor) -> Covariance:
         # The kernel's own parameters stay as they are, so its inputs must too.
         return self._changed(result=like.dtype) if like.device == self.device else Dense(self.to_dense().to(like))
@@ -122,6 +120,5 @@ class KernelCall(Pairwise):
         if self.left.dtype == anchor.inputs.dtype:
             return paired
         dtype = torch.promote_types(self.left.dtype, anchor.inputs.dtype)
-        return paired._with_tensors(lambda tensor: cast(tensor, dtype))._changed(
-            result=torch.promote_types(dtype, self.result)
-        )
+        sides = {"left": cast(self.left, dtype), "right": cast(anchor.inputs, dtype)}
+        return paired._changed(**sides, result=torch.promote_types(dtype, self.result))

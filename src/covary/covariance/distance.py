@@ -1,13 +1,13 @@
 """Squared distances in lengthscales, by differences or by one matrix product, and their gradients."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covary._capture import capturing, plain_autograd, values
-from covary._tensors import features
+from covary._tensors import cast, common_dtype, features
 from covary.covariance.pairwise import Pairs
 from covary.linalg import must_replay, replay
 
@@ -24,9 +24,10 @@ def expansion_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor
     count = features(points)
     if rough or count <= 2 or capturing() or not points.numel():
         return None
-    points = points.detach().to(torch.promote_types(points.dtype, lengthscale.dtype))
-    centre = points.mean(-2, keepdim=True)
-    reach = values(((points - centre) / lengthscale.detach()).square().sum(-1)).max().item()
+    with torch.no_grad():
+        points = cast(points, common_dtype(points, lengthscale))
+        centre = points.mean(-2, keepdim=True)
+        reach = values(torch.linalg.vector_norm((points - centre) / lengthscale, dim=-1).max()).item() ** 2
     return centre if reach <= max(count, 8) * (256 if points.dtype == torch.float64 else 8) else None
 
 
@@ -50,44 +51,62 @@ def squared_distance(
 
 def _distance(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor | None) -> Tensor:
     if centre is None:
-        total = None
-        # Scaling after subtracting keeps every digit that the inputs have.
-        for gap, scale in Pairs(left, right, matched=False).gaps(lengthscale.reciprocal()):
-            gap = gap * scale
-            total = gap * gap if total is None else torch.addcmul(total, gap, gap)
-        return Pairs(left, right, matched=False).inner() if total is None else total
+        return _by_differences(left, right, lengthscale)
+    return _by_product(*_scaled(left, right, lengthscale, centre))
+
+
+def _by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
+    pairs, total = Pairs(left, right, matched=False), None
+    # Scaling after subtracting keeps every digit that the inputs have.
+    for gap, scale in pairs.gaps(lengthscale.reciprocal()):
+        gap = gap * scale
+        total = gap * gap if total is None else torch.addcmul(total, gap, gap)
+    return pairs.inner() if total is None else total
+
+
+def _scaled(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
     a = (left - centre) / lengthscale
-    b = a if right is left else (right - centre) / lengthscale
-    a2 = a.square().sum(-1, keepdim=True)
-    b2 = a2 if right is left else b.square().sum(-1, keepdim=True)
-    total = torch.cat([-2 * a, a2, torch.ones_like(a2)], -1) @ torch.cat([b, torch.ones_like(b2), b2], -1).transpose(
-        -1, -2
-    )
-    if right is left and not plain_autograd():
+    return a, a if right is left else (right - centre) / lengthscale
+
+
+def _by_product(a: Tensor, b: Tensor) -> Tensor:
+    def augmented(z: Tensor) -> tuple[Tensor, Tensor]:
+        norm = (z * z).sum(-1, keepdim=True)
+        return norm, torch.ones_like(norm)
+
+    a_norm, a_one = augmented(a)
+    b_norm, b_one = (a_norm, a_one) if b is a else augmented(b)
+    total = torch.cat([a * -2, a_norm, a_one], -1) @ torch.cat([b, b_one, b_norm], -1).transpose(-1, -2)
+    if b is a and not plain_autograd():
         total.diagonal(dim1=-2, dim2=-1).zero_()
     return total
 
 
-def _half_gradients(
-    weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor | None, of_points: bool
-) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    """With ``z = (a - b) / lengthscale``: ``weight * z`` summed by rows and by columns, and all of ``weight * z^2``."""
-    if centre is None:
-        by_row, by_column, squares = [], [], []
-        for gap, scale in Pairs(left, right, matched=False).gaps(lengthscale.reciprocal()):
-            gap = gap * scale
-            weighted = weight * gap
-            if of_points:
-                by_row.append(weighted.sum(-1))
-                by_column.append(weighted.sum(-2))
-            squares.append(weighted.mul_(gap).sum((-2, -1), keepdim=True))
-        if not of_points:
-            return None, None, torch.cat(squares, -1)
-        return torch.stack(by_row, -1), torch.stack(by_column, -1), torch.cat(squares, -1)
-    a, b = (left - centre) / lengthscale, (right - centre) / lengthscale
-    rows = a * weight.sum(-1, keepdim=True) - weight @ b
-    columns = weight.mT @ a - b * weight.sum(-2).unsqueeze(-1)
-    return rows, columns, (rows * a).sum(-2, keepdim=True) - (columns * b).sum(-2, keepdim=True)
+class _Moments(NamedTuple):
+    """With ``z = (a - b) / lengthscale`` for each pair: the sums of ``weight * z^2``, and of ``weight * z``."""
+
+    squares: Tensor
+    by_row: Tensor | None = None
+    by_column: Tensor | None = None
+
+
+def _moments_by_differences(weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, full: bool) -> _Moments:
+    squares, by_row, by_column = [], [], []
+    for gap, scale in Pairs(left, right, matched=False).gaps(lengthscale.reciprocal()):
+        gap = gap * scale
+        weighted = weight * gap
+        if full:
+            by_row.append(weighted.sum(-1))
+            by_column.append(weighted.sum(-2))
+        squares.append(weighted.mul_(gap).sum((-2, -1), keepdim=True))
+    return _Moments(torch.cat(squares, -1), *[torch.stack(sums, -1) for sums in (by_row, by_column) if full])
+
+
+def _moments_by_product(weight: Tensor, a: Tensor, b: Tensor, full: bool) -> _Moments:
+    pulled, column_sums = weight @ b, weight.sum(-2, keepdim=True)
+    by_row = a * weight.sum(-1, keepdim=True) - pulled
+    squares = ((by_row - pulled) * a).sum(-2, keepdim=True) + column_sums @ (b * b)
+    return _Moments(squares, by_row, weight.mT @ a - b * column_sums.mT) if full else _Moments(squares)
 
 
 class _Distance(torch.autograd.Function):
@@ -101,28 +120,28 @@ class _Distance(torch.autograd.Function):
         profile: Callable[[Tensor], Tensor] | None,
         slope: Slope | None,
     ) -> Tensor:
-        r2 = _distance(left, right, lengthscale, centre)
+        scaled = () if centre is None else _scaled(left, right, lengthscale, centre)
+        r2 = _by_product(*scaled) if scaled else _by_differences(left, right, lengthscale)
         result, shape, ctx.factor = (r2, None, 1.0) if slope is None else slope(r2)
-        ctx.profile = profile or (lambda r2: r2)
-        ctx.save_for_backward(left, right, lengthscale, centre, shape)
+        ctx.profile, ctx.centre = profile or (lambda r2: r2), centre
+        ctx.save_for_backward(shape, left, right, lengthscale, *scaled)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        left, right, lengthscale, centre, shape = ctx.saved_tensors
+        shape, left, right, lengthscale, *scaled = ctx.saved_tensors
         if must_replay(upstream):
-            found = replay(lambda *t: ctx.profile(_distance(*t, centre)), (left, right, lengthscale), upstream)  # type: ignore[call-arg]
-            return *found, None, None, None
-        wants_left, wants_right, *_ = ctx.needs_input_grad
-        weight = upstream if shape is None else upstream * shape
-        rows, columns, squares = _half_gradients(weight, left, right, lengthscale, centre, wants_left or wants_right)
-        scale = 2 * ctx.factor / lengthscale
+
+            def plain(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
+                return ctx.profile(_distance(left, right, lengthscale, ctx.centre))
+
+            return *replay(plain, (left, right, lengthscale), upstream), None, None, None
+        weight, full = upstream if shape is None else upstream * shape, any(ctx.needs_input_grad[:2])
+        if scaled:
+            squares, by_row, by_column = _moments_by_product(weight, scaled[0], scaled[1], full)
+        else:
+            squares, by_row, by_column = _moments_by_differences(weight, left, right, lengthscale, full)
         # Autograd sums each of these down to the shape of its input.
-        return (
-            rows * scale if wants_left else None,
-            columns * -scale if wants_right else None,
-            squares * -scale,
-            None,
-            None,
-            None,
-        )
+        scale = (-2 * ctx.factor) / lengthscale
+        of_points = (None, None) if by_row is None or by_column is None else (by_row * -scale, by_column * scale)
+        return *of_points, squares * scale, None, None, None

@@ -31,6 +31,9 @@ class Leaf(Covariance):
     tileable: ClassVar[bool] = True
     """Whether a block is cheap to take, and depends on nothing but `_own_tensors`."""
 
+    held_for_gradient: ClassVar[int] = 0
+    """About how many matrices of its own size autograd keeps when it is evaluated."""
+
     @abstractmethod
     def _own_tensors(self) -> list[Tensor]: ...
 
@@ -58,9 +61,6 @@ class Leaf(Covariance):
     def _dtype(self) -> torch.dtype:
         return self._own_tensors()[0].dtype
 
-    def _requires_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in self._own_tensors())
-
     def _converted(self, like: Tensor) -> Covariance:
         return self._with_tensors(lambda tensor: tensor.to(like))
 
@@ -82,8 +82,7 @@ class _Stored(Leaf):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
-    @property
-    def shape(self) -> torch.Size:
+    def _measure(self) -> torch.Size:
         return self.tensor.shape
 
     def _dense(self) -> Tensor:
@@ -152,8 +151,7 @@ class Constant(_Stored):
 class Diagonal(_Stored):
     """A ``[..., n]`` tensor on the diagonal: noise or jitter, which no two points share."""
 
-    @property
-    def shape(self) -> torch.Size:
+    def _measure(self) -> torch.Size:
         return torch.Size((*self.tensor.shape, self.tensor.shape[-1]))
 
     def _dense(self) -> Tensor:

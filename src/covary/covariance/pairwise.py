@@ -52,6 +52,8 @@ class Pairwise(Leaf):
     ``right`` is None when rows and columns are the same points: no graph can find that out by comparing values.
     """
 
+    held_for_gradient = 6
+
     def __init__(self, left: Tensor, right: Tensor | None = None, *parameters: Tensor) -> None:
         self.left, self.right, self.parameters = left, right, parameters
 
@@ -60,7 +62,7 @@ class Pairwise(Leaf):
 
     def _changed(self, **fields: Any) -> Self:
         other = object.__new__(type(self))
-        for name, value in (self.__dict__ | fields).items():
+        for name, value in {**self.__dict__, "_shape": None, **fields}.items():
             setattr(other, name, value)
         return other
 
@@ -68,8 +70,7 @@ class Pairwise(Leaf):
     def columns(self) -> Tensor:
         return self.left if self.right is None else self.right
 
-    @property
-    def shape(self) -> torch.Size:
+    def _measure(self) -> torch.Size:
         batch = broadcast_shapes(*[tensor.shape[:-2] for tensor in self._own_tensors()])
         return torch.Size((*batch, self.left.shape[-2], self.columns.shape[-2]))
 

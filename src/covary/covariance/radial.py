@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from covary._tensors import cast
@@ -17,7 +18,7 @@ class Profile(NamedTuple):
     """A kernel as a function of the squared distance."""
 
     value: Callable[..., Tensor]
-    """From ``r2``, and any further parameters, to ``k``. Rounding can leave ``r2`` just below zero."""
+    """From ``r2``, and any further parameters, to ``k``, which is 1 at 0. Rounding can leave ``r2`` just below 0."""
     slope: Slope | None = None
     """The same with its derivative, where there are no further parameters. Autograd steps in without it."""
     rough: bool = False
@@ -26,6 +27,8 @@ class Profile(NamedTuple):
 
 class Radial(Pairwise):
     """``profile(|(a - b) / lengthscale|^2, *others)``, with the lengthscale as the first parameter."""
+
+    held_for_gradient = 3
 
     def __init__(self, profile: Profile, left: Tensor, right: Tensor | None, *parameters: Tensor) -> None:
         super().__init__(left, right, *parameters)
@@ -43,7 +46,7 @@ class Radial(Pairwise):
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         lengthscale, *others = parameters
         if pairs.matched and self.right is None:
-            return self.profile.value(pairs.zeros(), *others)
+            return torch.ones_like(pairs.left[..., :1])
         centre = None if pairs.matched else self._settled().centre
         centre = None if centre is None else cast(centre, lengthscale.dtype)
         return squared_distance(

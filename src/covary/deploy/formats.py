@@ -46,6 +46,7 @@ def _write_program(module: torch.nn.Module, signature: Signature, path: Path) ->
 def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> None:
     import onnx_ir
     import onnx_ir.passes.common as passes
+    from onnxscript.optimizer import fold_constants
 
     size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
     if size > _ONNX_LIMIT:
@@ -60,10 +61,11 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
         output_names=signature.outputs,
         dynamic_shapes=signature.dynamic_shapes(),
         dynamo=True,
-        optimize=False,  # the optimiser drops constants that are merely close to 0 or 1
+        optimize=False,  # beyond folding, the optimiser drops constants that are merely close to 0 or 1
         verbose=False,
     )
     assert program is not None
+    fold_constants(program.model)
     # The metadata is stack traces, with the paths of this machine.
     for tidy in (passes.RemoveUnusedNodesPass(), passes.ClearMetadataAndDocStringPass()):
         tidy(program.model)

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from covary._posterior import Posterior
-from covary._tensors import common_dtype
+from covary._tensors import as_points, common_dtype
+from covary.deploy.recording import Recording
 from covary.distributions.multivariate_normal import Origin
 from covary.errors import GPInputWarning
 from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
-from covary.models import ExactGP
+from covary.models import GP, ExactGP
 from covary.models.exact_gp import checked_inputs
 from covary.module import Module
 
@@ -27,14 +28,30 @@ class Predictor(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.posterior, self.likelihood, self.variance = model, posterior, likelihood, variance
+        self._recording = Recording()
         self.train(False)
+        self.register_load_state_dict_post_hook(_record_again)
 
     def forward(self, *inputs: Tensor) -> Any:
-        points, prior = checked_inputs(inputs, "test_inputs"), self.model._prior
-        result = prior(*points) if self.posterior is None else self.posterior.predict(prior, points)
+        points = [as_points(x) for x in inputs]
+        moments = self._recording.replay(points) or self._moments(*points)
+        return moments if self.variance else moments[0]
+
+    def _moments(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        points, model = checked_inputs(inputs, "test_inputs"), self.model
+        result = model._prior(*points) if self.posterior is None else self.posterior.predict(model, GP._prior, points)
         if self.likelihood is not None:
             result = self.likelihood(result._with(result.loc, result._covariance, Origin(at_training_inputs=False)))
-        return (result.mean, result.variance) if self.variance else result.mean
+        return (result.mean, result.variance) if self.variance else (result.mean,)
+
+    def _record(self) -> None:
+        self._recording = (
+            Recording() if self.posterior is None else Recording(self._moments, self.posterior.train_inputs)
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._record()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -47,7 +64,12 @@ class Predictor(torch.nn.Module):
             # How distances are best computed depends on the dtype.
             with torch.no_grad():
                 self.posterior.anchor(self.model._prior(*self.posterior.train_inputs))
+        self._record()
         return self
+
+
+def _record_again(predictor: Predictor, keys: object) -> None:
+    predictor._record()
 
 
 def freeze(
@@ -90,7 +112,7 @@ def freeze(
             predictor.posterior = model._condition({})
             if not variance:
                 predictor.posterior.conditional = predictor.posterior.conditional.for_mean()
-        return predictor.eval() if dtype is None else predictor.eval().to(dtype)
+        return predictor.eval().to(dtype=dtype)
 
 
 def dtype_of(model: ExactGP) -> torch.dtype:

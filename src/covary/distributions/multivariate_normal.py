@@ -53,7 +53,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
                     f"A mean of shape {tuple(mean.shape)} does not fit a covariance of shape {tuple(shape)}: "
                     "they must be [..., n] and [..., n, n]."
                 )
-            require_one_device({"the mean": mean, "the covariance": next(covariance._leaves())._own_tensors()[0]})
+            require_one_device({"the mean": mean, "the covariance": covariance._first_tensor()})
         if len(shape) > 2:
             mean = mean.expand(*broadcast_shapes(mean.shape[:-1], shape[:-2]), -1)
         self.loc = mean
@@ -66,7 +66,8 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         other = object.__new__(type(self))
         for name, value in self.__dict__.items():
             setattr(other, name, value)
-        MultivariateNormal.__init__(other, loc, covariance)
+        if loc is not self.loc or covariance is not self._covariance:
+            MultivariateNormal.__init__(other, loc, covariance)
         other._origin = self._origin if origin is None else origin
         return other
 

@@ -1,8 +1,8 @@
 """Covariance functions. Calling one returns a lazy matrix and evaluates nothing."""
 
 from covary._aliases import alias_modules
-from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKernel
 from covary.kernels.base import Kernel
+from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKernel
 from covary.kernels.linear import ConstantKernel, IndexKernel, LinearKernel, PolynomialKernel
 from covary.kernels.periodic import CosineKernel, PeriodicKernel, SpectralMixtureKernel
 from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import covary.kernels as kernels
+from covary._binding import held_tensors, holding
 from covary._capture import capturing, plain_autograd
 from covary._checks import require_one_device
 from covary._tensors import as_points, broadcast_shapes, promoted
@@ -151,21 +152,21 @@ class Kernel(Module):
         return leaf._with_tensors(_by_feature) if params.get("last_dim_is_batch") else leaf
 
     def _deferred_call(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        parameters, columns = list(self.parameters()), left if right is None else right
-        dtypes = [tensor.dtype for tensor in (left, columns, *parameters) if tensor.is_floating_point()]
+        held, columns = held_tensors(self), left if right is None else right
+        dtypes = [tensor.dtype for tensor in (left, columns, *self.parameters()) if tensor.is_floating_point()]
         outputs = self.num_outputs_per_input(left, columns)
         # A prediction is read later, and must not change if the parameters do in between.
-        kernel = self if self.training or plain_autograd() else _snapshot(self)
+        copied = not (self.training or plain_autograd())
         return KernelCall(
-            partial(_call_forward, kernel, params),
+            partial(_call_forward, self, params),
             left,
             right,
+            *([tensor.clone() for tensor in held] if copied else held),
             name=type(self).__name__,
             batch=self.batch_shape,
             outputs=outputs if isinstance(outputs, tuple) else (outputs, outputs),
             split=params.get("last_dim_is_batch", False),
             result=max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype()),
-            learnable=any(parameter.requires_grad for parameter in parameters),
         )
 
     def covar_dist(
@@ -230,16 +231,8 @@ def _accepts_diag(forward: Callable[..., Any]) -> bool:
     return "diag" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _call_forward(kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool) -> Any:
-    return kernel.forward(left, right, **({"diag": diag} if _accepts_diag(type(kernel).forward) else {}), **params)
-
-
-def _snapshot(module: Any) -> Any:
-    """A shallow copy with clones of the parameters and buffers, through which gradients still flow."""
-    if module is None or isinstance(module, torch.jit.ScriptModule):
-        return module
-    other = object.__new__(type(module))
-    vars(other).update(vars(module), _modules={name: _snapshot(child) for name, child in module._modules.items()})
-    for store in ("_parameters", "_buffers"):
-        vars(other)[store] = {name: t if t is None else t.clone() for name, t in vars(module)[store].items()}
-    return other
+def _call_forward(
+    kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool, *held: Tensor
+) -> Any:
+    options = {"diag": diag} if _accepts_diag(type(kernel).forward) else {}
+    return holding(kernel, held).forward(left, right, **options, **params)

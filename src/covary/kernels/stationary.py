@@ -68,7 +68,7 @@ class MaternKernel(Stationary):
 def _matern(nu: float, r2: Tensor) -> Tensor:
     def of_s(s: Tensor) -> Tensor:
         e = torch.exp(-s)
-        return e if nu == 0.5 else e * (1 + s) if nu == 1.5 else e * (1 + s * (1 + s / 3))
+        return e if nu == 0.5 else torch.addcmul(e, e, s if nu == 1.5 else torch.addcmul(s, s, s / 3))
 
     return of_distance(of_s, 2 * nu * r2, {0.5: None, 1.5: (-1, 2), 2.5: (-1, 6)}[nu], limit=decay_limit(r2))
 

@@ -33,7 +33,7 @@ class _GaussianLikelihoodBase(Likelihood):
         if isinstance(self.noise_covar, FixedGaussianNoise):
             kwargs["at_training_inputs"] = function_dist._origin.at_training_inputs
         noise = as_covariance(self._shaped_noise_covar(function_dist.mean.shape, *params, **kwargs))
-        require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise._tensors()[0]})
+        require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise._first_tensor()})
         return noise
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> torch.distributions.Normal:

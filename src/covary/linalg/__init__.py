@@ -2,12 +2,13 @@
 
 from covary.linalg.factor import cholesky, cholesky_in_place, inverse, square_root
 from covary.linalg.replay import must_replay, replay
-from covary.linalg.triangular import invert_lower_, solve_lower
+from covary.linalg.triangular import inverse_from_factor_, invert_lower_, solve_lower
 
 __all__ = [
     "cholesky",
     "cholesky_in_place",
     "inverse",
+    "inverse_from_factor_",
     "invert_lower_",
     "must_replay",
     "replay",

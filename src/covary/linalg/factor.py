@@ -11,7 +11,7 @@ from covary import settings
 from covary._capture import capturing, plain_autograd, values
 from covary._checks import require_finite
 from covary.errors import NotPSDError, NumericalWarning
-from covary.linalg.triangular import invert_lower_, solve_lower
+from covary.linalg.triangular import inverse_from_factor_, solve_lower
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _factorise(
 
 def _checked(factor: Tensor, info: Tensor) -> tuple[Tensor, Tensor]:
     # CUDA reports success on NaN input, so info alone is not enough.
-    finite = factor.detach().diagonal(dim1=-2, dim2=-1).sum(-1) < torch.inf
+    finite = factor.diagonal(dim1=-2, dim2=-1).sum(-1) < torch.inf
     return factor, info.maximum(~finite)
 
 
@@ -98,8 +98,7 @@ def inverse(matrix: Tensor) -> Tensor:
 class _Inverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        root = invert_lower_(cholesky(matrix))
-        result = root.mT @ root
+        result = inverse_from_factor_(cholesky(matrix), whole=True)
         ctx.save_for_backward(result)
         return result
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import is_transformed
+from covary._tensors import differentiable
 
 
 def must_replay(upstream: Tensor) -> bool:
@@ -18,7 +19,9 @@ def replay(function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: 
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Without fresh views, an input computed from another would have its gradient counted twice.
-        views = [tensor.view_as(tensor) for tensor in inputs]
-        wanted = [view for view in views if view.requires_grad]
-        found = iter(torch.autograd.grad(function(*views), wanted, upstream, create_graph=again, allow_unused=True))
+        views = [tensor.view_as(tensor) if tensor.requires_grad else differentiable(tensor) for tensor in inputs]
+        wanted, result = [view for view in views if view.requires_grad], function(*views)
+        if not result.requires_grad:
+            return [None] * len(views)
+        found = iter(torch.autograd.grad(result, wanted, upstream, create_graph=again, allow_unused=True))
     return [next(found) if view.requires_grad else None for view in views]

@@ -3,12 +3,17 @@
 import torch
 from torch import Tensor
 
-_PANEL = 192
+_PANEL = 160
 
 
 def solve_lower(factor: Tensor, rhs: Tensor) -> Tensor:
     """``L^-1 B`` for ``L [..., n, n]`` and ``B [..., n, k]``."""
     return torch.linalg.solve_triangular(factor, rhs, upper=False)
+
+
+def _panels(matrix: Tensor) -> list[tuple[int, int]]:
+    size = matrix.shape[-1]
+    return [(start, min(start + _PANEL, size)) for start in range(0, size, _PANEL)]
 
 
 def invert_lower_(factor: Tensor) -> Tensor:
@@ -17,9 +22,7 @@ def invert_lower_(factor: Tensor) -> Tensor:
     This is forward substitution on the identity, a panel of rows at a time. The solution takes the place of the
     columns of ``L`` that have been used up.
     """
-    size = factor.shape[-1]
-    for start in range(0, size, _PANEL):
-        stop = min(start + _PANEL, size)
+    for start, stop in _panels(factor):
         column = factor[..., start:, start:stop]
         used = column.clone()
         column.zero_().diagonal(dim1=-2, dim2=-1).fill_(1)
@@ -31,4 +34,21 @@ def invert_lower_(factor: Tensor) -> Tensor:
             rest.addmm_(below, solved, alpha=-1)
         else:
             rest.sub_(below @ solved)
+    return factor
+
+
+def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
+    """``(L L^T)^-1``, overwriting ``L``. Only the lower triangle is right, unless asked for ``whole``.
+
+    ``torch.cholesky_inverse`` takes a second matrix, and is no quicker.
+    """
+    if factor.shape[-1] <= _PANEL:
+        return torch.cholesky_inverse(factor).mT  # symmetric, and row-major this way round
+    invert_lower_(factor)
+    for start, stop in _panels(factor):
+        # L^-1 is zero above the diagonal, so the rows above this panel add nothing, and are free to overwrite.
+        below = factor[..., start:, :stop]
+        panel = factor[..., start:stop, :stop] = below[..., start:].mT @ below
+        if whole:
+            factor[..., :start, start:stop] = panel[..., :start].mT
     return factor

@@ -148,7 +148,7 @@ class ExactGP(GP):
         if settings.prior_mode.on() or not self._has_data():
             result = self._prior(*inputs, **kwargs)
         else:
-            result = self._posterior(kwargs).predict(partial(self._prior, **kwargs), inputs)
+            result = self._posterior(kwargs).predict(self, partial(GP._prior, **kwargs), inputs)
         covariance = result._covariance
         if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
             covariance = Diagonal(torch.zeros_like(result.loc))

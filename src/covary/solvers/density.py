@@ -5,6 +5,7 @@ built, inverted and contracted in one n x n matrix, at n^3 operations in all.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import plain_autograd
-from covary.covariance import Covariance
-from covary.solvers.tiles import Tiles, prepared
+from covary.covariance import Covariance, Dense
+from covary.solvers.tiles import Tiles, lower_triangle, prepared
 
 
 def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype) -> Tensor:
@@ -25,8 +26,8 @@ def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype)
 
 
 def _from_factor(factor: Tensor, whitened: Tensor) -> Tensor:
-    normaliser = (factor.diagonal(dim1=-2, dim2=-1).log() + 0.5 * math.log(2 * math.pi)).sum(-1, keepdim=True)
-    return -0.5 * whitened.square().sum(-2) - normaliser
+    half_logdet = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
+    return -0.5 * ((whitened * whitened).sum(-2) + factor.shape[-1] * math.log(2 * math.pi)) - half_logdet
 
 
 def _by_autograd(covariance: Covariance, columns: Tensor) -> Tensor:
@@ -39,44 +40,44 @@ class _LogDensity(torch.autograd.Function):
     def forward(
         ctx: Any, covariance: Covariance, precision: torch.dtype, with_grad: bool, columns: Tensor, *tensors: Tensor
     ) -> Tensor:
-        learns = with_grad and any(tensor.requires_grad for tensor in tensors)
-        tiles = Tiles(covariance, learns)
-        factor = linalg.cholesky_in_place(tiles.build, precision)
+        learns, whole = with_grad and any(tensor.requires_grad for tensor in tensors), isinstance(covariance, Dense)
+        tiles = None if whole else Tiles(covariance, learns)
+        build = partial(lower_triangle, covariance) if tiles is None else tiles.lower_triangle
+        factor = linalg.cholesky_in_place(build, precision)
         whitened = linalg.solve_lower(factor, columns)
         result = _from_factor(factor, whitened)
         if with_grad:
             alpha = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)
             # Saved tensors are freed by the backward pass; attributes would live as long as the loss does.
-            ctx.save_for_backward(linalg.invert_lower_(factor) if learns else None, alpha, columns, *tensors)
-            ctx.template, ctx.kept = covariance._map(lambda tensor: tensor.new_empty(0)), tiles if tiles.kept else None
+            inverse = linalg.inverse_from_factor_(factor, whole) if learns else None
+            ctx.save_for_backward(inverse, alpha, columns, *tensors)
+            ctx.template, ctx.tiles = None if whole else covariance, tiles
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        root, alpha, columns, *tensors = ctx.saved_tensors
+        inverse, alpha, columns, *tensors = ctx.saved_tensors
 
         def rebuilt(*tensors: Tensor) -> Covariance:
-            remaining = iter(tensors)
-            return ctx.template._map(lambda _: next(remaining))
+            return Dense(*tensors) if ctx.template is None else ctx.template._over(tensors)
 
         if linalg.must_replay(upstream):
             found = linalg.replay(lambda c, *rest: _by_autograd(rebuilt(*rest), c), (columns, *tensors), upstream)
             return None, None, None, *found
-        weighted = alpha * upstream.unsqueeze(-2)
-        if root is None:
-            return None, None, None, -weighted, *[None] * len(tensors)
-        half, scale = 0.5 * weighted, -0.5 * upstream.sum(-1)[..., None, None]
+        upstream = -upstream.unsqueeze(-2)
+        of_columns, total = alpha * upstream, upstream.sum(-1, keepdim=True)
+        if inverse is None:
+            return None, None, None, of_columns, *[None] * len(tensors)
 
-        def panel(rows: slice) -> Tensor:
-            # L^-1 is zero above the diagonal, so the rows above this panel add nothing to K^-1.
-            below = root[..., rows.start :, : rows.stop]
-            left, right = (below[..., rows] * scale).mT, alpha[..., : rows.stop, :].mT
-            result = left @ below
-            return (
-                result.addcmul_(half[..., rows, :], right)
-                if alpha.shape[-1] == 1
-                else result.add_(half[..., rows, :] @ right)
+        def doubled(rows: slice, columns: slice) -> Tensor:
+            result, left, right = (
+                inverse[..., rows, columns] * total,
+                of_columns[..., rows, :],
+                alpha[..., columns, :].mT,
             )
+            return result.addcmul_(left, right, value=-1) if alpha.shape[-1] == 1 else result.sub_(left @ right)
 
-        tiles, ctx.kept = ctx.kept or Tiles(rebuilt(*tensors), with_gradient=True), None
-        return None, None, None, -weighted, *tiles.gradients(panel)
+        if ctx.template is None:
+            return None, None, None, of_columns, doubled(slice(None), slice(None)).mul_(0.5)
+        tiles, ctx.tiles = ctx.tiles or Tiles(rebuilt(*tensors), with_gradient=True), None
+        return None, None, None, of_columns, *tiles.gradients(doubled)

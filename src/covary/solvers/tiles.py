@@ -1,87 +1,73 @@
 """A symmetric covariance as tiles of its lower triangle, each small enough to stay in cache."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
 
 from covary.covariance import Covariance, Dense
 
-_CPU_TILE_ENTRIES = 2**17
+_CPU_TILE_ENTRIES = 2**18
 _GPU_TILE_ENTRIES = 2**24
-# Up to this many tiles keep their derivatives. Beyond that, computing them twice is as quick and takes no memory.
-_KEPT_TILES = 10
+# Derivatives are kept while they fill no more tiles than this. Beyond that each tile is computed twice instead.
+_KEPT_TILES = 9
 
 
 def _tile_side(covariance: Covariance) -> int:
     shape = covariance.shape
     entries = _CPU_TILE_ENTRIES if covariance.device.type == "cpu" else _GPU_TILE_ENTRIES
     widest = max(math.isqrt(entries // max(shape[:-2].numel(), 1)), 64)
-    return max(math.ceil(shape[-1] / max(math.ceil(shape[-1] / widest), 1)), 1)
+    return math.ceil(shape[-1] / max(math.ceil(shape[-1] / widest), 1))
 
 
 def prepared(covariance: Covariance) -> Covariance:
-    """The covariance ready for `Tiles`. One that is small or cannot be tiled is built whole, under autograd."""
+    """The covariance ready for `lower_triangle`. One that is small or cannot be tiled is built whole, as `Dense`."""
     if _tile_side(covariance) < covariance.shape[-1] and all(leaf.tileable for leaf in covariance._leaves()):
         return covariance._rewrite(lambda leaf: leaf._settled())
     return Dense(covariance.to_dense())
 
 
+def lower_triangle(covariance: Covariance) -> Tensor:
+    """A new contiguous matrix whose lower triangle is that of a `prepared` covariance."""
+    if isinstance(covariance, Dense):
+        return covariance.tensor.clone(memory_format=torch.contiguous_format)
+    return Tiles(covariance, with_gradient=False).lower_triangle()
+
+
 class Tiles:
-    """Builds the lower triangle of a `prepared` covariance, and carries a gradient on it back to its tensors."""
+    """Builds a `prepared` covariance tile by tile, and carries a gradient on it back to its tensors."""
 
-    def __init__(self, covariance: Covariance, with_gradient: bool = False) -> None:
-        self.whole = isinstance(covariance, Dense)
+    def __init__(self, covariance: Covariance, with_gradient: bool) -> None:
         self.covariance = covariance._map(lambda t: t.detach().requires_grad_(with_gradient and t.requires_grad))
-        self.shape = covariance.shape
-        size, side = self.shape[-1], _tile_side(covariance)
-        self.spans = [slice(start, min(start + side, size)) for start in range(0, size, side)]
-        self.keep = with_gradient and math.comb(len(self.spans) + 1, 2) <= _KEPT_TILES
-        self.kept: dict[tuple[int, int], Tensor] = {}
+        size, side = covariance.shape[-1], _tile_side(covariance)
+        spans = [slice(start, min(start + side, size)) for start in range(0, size, side)]
+        self.places = [(rows, columns) for columns, rows in combinations_with_replacement(spans, 2)]
+        held = sum(leaf.held_for_gradient for leaf in covariance._leaves())
+        self.keep = with_gradient and len(self.places) * held <= _KEPT_TILES
+        self.kept: dict[int, Tensor] = {}
 
-    def _row(self, rows: slice) -> Iterator[slice]:
-        return (columns for columns in self.spans if columns.start <= rows.start)
+    def _tile(self, position: int, with_gradient: bool) -> Tensor:
+        with torch.set_grad_enabled(with_gradient):
+            return self.covariance._take(*self.places[position])._dense()
 
-    def build(self) -> Tensor:
-        """A new contiguous matrix whose lower triangle is right."""
-        if self.whole:
-            return self.covariance.to_dense().detach().clone(memory_format=torch.contiguous_format)
-        matrix = self.covariance._like().new_empty(self.shape)
-        for rows in self.spans:
-            for columns in self._row(rows):
-                with torch.set_grad_enabled(self.keep):
-                    tile = self.covariance._take(rows, columns)._dense()
-                matrix[..., rows, columns] = tile.detach()
-                if self.keep:
-                    self.kept[rows.start, columns.start] = tile
+    def lower_triangle(self) -> Tensor:
+        matrix = self.covariance._like().new_empty(self.covariance.shape)
+        for position, (rows, columns) in enumerate(self.places):
+            tile = self._tile(position, self.keep)
+            matrix[..., rows, columns] = tile.detach()
+            if self.keep:
+                self.kept[position] = tile
         return matrix
 
-    def gradients(self, panel: Callable[[slice], Tensor]) -> list[Tensor | None]:
-        """The gradient of ``sum(W * K)`` for each tensor, where ``panel(rows)`` is ``W[..., rows, :rows.stop]``."""
-        if self.whole:
-            return [self._symmetric(panel)]
-        tensors = self.covariance._tensors()
-        for rows in self.spans:
-            weights = panel(rows)
-            weights[..., : rows.start] *= 2  # these tiles stand for their mirror images too
-            for columns in self._row(rows):
-                tile = self.kept.pop((rows.start, columns.start), None)
-                if tile is None:
-                    with torch.enable_grad():
-                        tile = self.covariance._take(rows, columns)._dense()
-                if tile.requires_grad:
-                    tile.backward(weights[..., columns].sum_to_size(tile.shape))
-        found = [tensor.grad for tensor in tensors]
-        for tensor in tensors:
-            tensor.grad = None
-        return found
-
-    def _symmetric(self, panel: Callable[[slice], Tensor]) -> Tensor:
-        if len(self.spans) == 1:
-            return panel(self.spans[0])
-        result = self.covariance._like().new_empty(self.shape)
-        for rows in self.spans:
-            weights = result[..., rows, : rows.stop] = panel(rows)
-            result[..., : rows.start, rows] = weights[..., : rows.start].mT
-        return result
+    def gradients(self, doubled: Callable[[slice, slice], Tensor]) -> list[Tensor | None]:
+        """The gradient of ``sum(W * K)`` for each tensor. ``doubled(rows, columns)`` is ``2 W`` on the lower triangle."""
+        for position, (rows, columns) in enumerate(self.places):
+            tile = self.kept.pop(position) if position in self.kept else self._tile(position, with_gradient=True)
+            if tile.requires_grad:
+                weights = doubled(rows, columns)  # each entry stands for its mirror image too, except on the diagonal
+                if rows == columns:
+                    weights.tril_().diagonal(dim1=-2, dim2=-1).mul_(0.5)
+                tile.backward(weights.sum_to_size(tile.shape))
+        return [tensor.grad for tensor in self.covariance._tensors()]

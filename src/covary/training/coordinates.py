@@ -7,7 +7,6 @@ for a lengthscale of 1,000, and a noise that reaches its floor never leaves it.
 import math
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,25 +86,26 @@ class Coordinates:
                 self.axes.append(_Axis(model.get_submodule(parent), raw, scales.get(id(parameter), 1.0)))
         self.parameters = [axis.parameter for axis in self.axes]
         boxes = [axis.box() for axis in self.axes] or [torch.empty(3, 0, device="cpu")]
-        self.lower, self.start, self.upper = torch.cat(boxes, -1).numpy()
+        self.lower, self.start, self.upper = torch.cat(boxes, -1)
 
     def _raws(self, point: Tensor) -> list[Tensor]:
         parts = point.split([parameter.numel() for parameter in self.parameters])
         return [axis.raw(part.view(axis.parameter.shape)) for axis, part in zip(self.axes, parts, strict=True)]
 
-    def move_to(self, point: np.ndarray) -> None:
-        for parameter, raw in zip(self.parameters, self._raws(torch.from_numpy(point)), strict=True):
+    def move_to(self, point: Tensor) -> None:
+        for parameter, raw in zip(self.parameters, self._raws(point), strict=True):
             parameter.data.copy_(raw)
 
-    def gradient(self, objective: Tensor, point: np.ndarray) -> np.ndarray:
+    def gradient(self, objective: Tensor, point: Tensor) -> Tensor:
         """The gradient at ``point`` of an objective that was computed there."""
         if not objective.requires_grad:
-            return np.zeros_like(point)
+            return torch.zeros_like(point)
         by_raw = torch.autograd.grad(objective, self.parameters, allow_unused=True, materialize_grads=True)
-        position = torch.from_numpy(point.copy()).requires_grad_()
-        return torch.autograd.grad(self._raws(position), position, [_wide(g) for g in by_raw])[0].numpy()
+        position = point.clone().requires_grad_()
+        return torch.autograd.grad(self._raws(position), position, [_wide(g) for g in by_raw])[0]
 
-    def scattered(self, generator: np.random.Generator) -> np.ndarray:
+    def scattered(self, generator: torch.Generator) -> Tensor:
         """A random point around the start. Network weights and other unbounded parameters stay where they are."""
-        bounded = np.isfinite(self.lower) | np.isfinite(self.upper)
-        return np.clip(self.start + 1.5 * bounded * generator.standard_normal(self.start.shape), self.lower, self.upper)
+        bounded = self.lower.isfinite() | self.upper.isfinite()
+        jump = torch.empty_like(self.start).normal_(std=1.5, generator=generator)
+        return (self.start + bounded * jump).clamp(self.lower, self.upper)

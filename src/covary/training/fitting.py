@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -89,7 +88,7 @@ def fit(
         search = _Search(model, objective, bar)
         try:
             model.train()
-            outcome = search.run(restarts, max_iterations, tolerance, np.random.default_rng(seed))
+            outcome = search.run(restarts, max_iterations, tolerance, torch.Generator().manual_seed(seed))
         finally:
             search.restore_best()
             model.eval()
@@ -137,7 +136,7 @@ class _Search:
         except _BAD_STEP:
             return None
 
-    def run(self, restarts: int, max_iterations: int, tolerance: float, generator: np.random.Generator) -> Outcome:
+    def run(self, restarts: int, max_iterations: int, tolerance: float, generator: torch.Generator) -> Outcome:
         with torch.no_grad():
             self.model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
             start = Start(self.model, self.inputs, self.targets)
@@ -151,10 +150,10 @@ class _Search:
         if not space.parameters:
             return Outcome(-self.best, 0, True, "there is nothing to train")
 
-        def loss(point: np.ndarray) -> tuple[float, np.ndarray] | None:
+        def loss(point: Tensor) -> tuple[float, Tensor] | None:
             value = self._try(lambda: space.move_to(point))
             gradient = None if value is None else space.gradient(value, point)
-            if value is None or gradient is None or not np.isfinite(gradient).all():
+            if value is None or gradient is None or not gradient.isfinite().all():
                 return None
             return -value.item(), -gradient
 

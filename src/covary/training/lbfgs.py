@@ -1,15 +1,25 @@
-"""SciPy's L-BFGS-B, for a function that cannot be evaluated everywhere."""
+"""L-BFGS within bounds, for a function that cannot be evaluated everywhere.
 
+SciPy's cannot back off from such a point, and wakes a second BLAS whose idle threads fight torch's: on two cores that
+made small fits seven times as slow. Torch's has neither bounds nor the back-off.
+"""
+
+import math
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
-Loss = Callable[[np.ndarray], tuple[float, np.ndarray] | None]
+Loss = Callable[[Tensor], tuple[float, Tensor] | None]
 """From a point to the loss and its gradient, or to None where there is none."""
 
+_MEMORY = 30
 _FLAT = 1e-5  # a gradient this small ends the search
 _NEARLY_FLAT = 1e-2  # a search that cannot go on has converged only if the gradient is below this
+_LONGEST_STEP = 4.0  # in any one coordinate
+_TRIALS = 20
 
 
 class Outcome(NamedTuple):
@@ -19,55 +29,88 @@ class Outcome(NamedTuple):
     message: str
 
 
-def minimise(
-    loss: Loss, start: np.ndarray, lower: np.ndarray, upper: np.ndarray, max_iterations: int, tolerance: float
-) -> Outcome:
-    from scipy import optimize  # slow to import
+class _Point(NamedTuple):
+    at: Tensor
+    loss: float
+    gradient: Tensor
 
-    best, failures = (np.inf, start, np.zeros_like(start)), 0
 
-    def guarded(point: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best, failures
-        found = loss(point)
-        if found is not None:
-            best = (found[0], point.copy(), found[1]) if found[0] < best[0] else best
-            return found
-        # Given infinity, the line search stops. Given a steep parabola through the best point, it backs off.
-        failures += 1
-        value, origin, gradient = best
-        step = point - origin
-        rise = 5 * abs(gradient @ step) + 1e-6
-        return value + gradient @ step + rise, gradient + 2 * rise * step / max(step @ step, 1e-300)
-
-    iterations, previous = 0, np.inf
-    while True:
-        options = {"maxiter": max_iterations - iterations, "ftol": tolerance, "gtol": _FLAT, "maxcor": 20}
-        options["maxfun"] = 25 * max_iterations
-        result = optimize.minimize(
-            guarded, best[1], jac=True, method="L-BFGS-B", bounds=optimize.Bounds(lower, upper), options=options
-        )
-        iterations += max(result.nit, 1)
-        value, point, gradient = best
-        if value == np.inf:
-            return Outcome(value, iterations, False, "the objective could not be evaluated at the start")
-        steepness = float(np.abs(np.clip(point - gradient, lower, upper) - point).max())
-        if result.status == 1 or (iterations >= max_iterations and steepness > _FLAT):
-            return Outcome(value, iterations, False, f"reached max_iterations={max_iterations}")
-        if steepness <= _NEARLY_FLAT:
-            return Outcome(
-                value,
-                iterations,
-                True,
-                "the gradient vanished" if steepness <= _FLAT else "the objective stopped improving",
+def minimise(loss: Loss, start: Tensor, lower: Tensor, upper: Tensor, max_iterations: int, tolerance: float) -> Outcome:
+    found = loss(start)
+    if found is None:
+        return Outcome(math.inf, 0, False, "the objective cannot be evaluated at the start")
+    here, stalls = _Point(start, *found), 0
+    history: deque[tuple[Tensor, Tensor]] = deque(maxlen=_MEMORY)
+    for iteration in range(max_iterations):
+        # A coordinate that the gradient presses against its bound sits this step out.
+        free = ~(((here.at <= lower) & (here.gradient > 0)) | ((here.at >= upper) & (here.gradient < 0)))
+        steepness = (here.gradient * free).abs().max().item()
+        if steepness <= _FLAT:
+            return Outcome(here.loss, iteration, True, "the gradient vanished")
+        if stalls >= 2 and steepness <= _NEARLY_FLAT:
+            return Outcome(here.loss, iteration, True, "the objective stopped improving")
+        there, blocked = _line_search(loss, here, _direction(here.gradient * free, free, history), lower, upper)
+        if there is not None:
+            stalls = stalls + 1 if here.loss - there.loss <= tolerance * max(abs(here.loss), 1) else 0
+            history.append((there.at - here.at, there.gradient - here.gradient))
+            here = there
+        if there is None and history and steepness > _NEARLY_FLAT:
+            history.clear()  # the curvature estimate may be to blame
+        elif there is None and steepness <= _NEARLY_FLAT:
+            return Outcome(here.loss, iteration, True, "the objective stopped improving")
+        elif there is None or stalls >= 10:
+            cause = (
+                "the covariance cannot be factorised any further on" if blocked else "no step improves the objective"
             )
-        # A bad step spoils the curvature estimate. Start afresh for as long as that helps.
-        if previous - value <= tolerance * max(abs(value), 1):
+            return Outcome(here.loss, iteration, False, f"{cause}, although the gradient is still {steepness:.1e}")
+    return Outcome(here.loss, max_iterations, False, f"reached max_iterations={max_iterations}")
+
+
+def _direction(gradient: Tensor, free: Tensor, history: deque[tuple[Tensor, Tensor]]) -> Tensor:
+    """The quasi-Newton step in the free coordinates, by the two-loop recursion (Nocedal and Wright, algorithm 7.4)."""
+    # NumPy's small operations are several times as quick as torch's. Products are summed by hand to stay off BLAS.
+    mask, q = free.numpy(), gradient.numpy().copy()
+    pairs = [(s.numpy() * mask, y.numpy() * mask) for s, y in history]
+    curved = [(s, y, sy) for s, y in pairs if (sy := (s * y).sum()) > 1e-10 * (y * y).sum()]
+    if not curved:
+        return -gradient / gradient.norm().clamp_min(1)
+    weights = []
+    for s, y, sy in reversed(curved):
+        weights.append((s * q).sum() / sy)
+        q -= weights[-1] * y
+    _, y, sy = curved[-1]
+    q *= sy / (y * y).sum()
+    for (s, y, sy), weight in zip(curved, reversed(weights), strict=True):
+        q += (weight - (y * q).sum() / sy) * s
+    return torch.from_numpy(-q)
+
+
+def _line_search(
+    loss: Loss, here: _Point, direction: Tensor, lower: Tensor, upper: Tensor
+) -> tuple[_Point | None, bool]:
+    """A better point that meets the weak Wolfe conditions if one does, and whether any trial had no loss at all."""
+    longest = _LONGEST_STEP / direction.abs().max().item()
+    length, too_long = min(1.0, longest), math.inf
+    best, blocked = None, False
+    for _ in range(_TRIALS):
+        at = (here.at + length * direction).clamp(lower, upper)
+        step = at - here.at
+        promised = (here.gradient * step).sum().item()
+        if -1e-14 * max(abs(here.loss), 1) < promised <= 0:
+            break  # any gain would be lost in rounding
+        found = loss(at) if promised < 0 else None  # the bounds can bend a long step uphill
+        blocked |= found is None and promised < 0
+        if found is None or found[0] > here.loss + 1e-4 * promised:
+            if best is not None:
+                break
+            # The minimum of the parabola through what is known, kept within reason.
+            shrink = 0.1 if found is None else min(max(-promised / (2 * (found[0] - here.loss - promised)), 0.1), 0.5)
+            length, too_long = length * shrink, length
+            continue
+        if best is not None and found[0] >= best.loss:
             break
-        previous = value
-    if failures:
-        return Outcome(
-            value, iterations, False, "the covariance cannot be factorised any further in the direction of improvement"
-        )
-    return Outcome(
-        value, iterations, False, f"no step improves the objective, although its gradient is still {steepness:.1e}"
-    )
+        best = _Point(at, *found)
+        if (best.gradient * step).sum().item() >= 0.9 * promised or length >= longest or too_long < math.inf:
+            break
+        length = min(4 * length, longest)
+    return best, blocked
