@@ -1,0 +1,160 @@
+"""A model can be copied, changed, cast or shared at any moment, and nothing in it goes stale."""
+
+import copy
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import oracles
+import pytest
+import torch
+import zoo
+from oracles import close
+from second_device import second_device
+from torch.utils._python_dispatch import TorchDispatchMode
+from zoo import FAMILIES, Exact, Moments, data, family, loss, points, queries
+
+import covary
+
+
+class Remembering(Exact):
+    passes = 0
+
+    def forward(self, x):
+        self.passes += 1
+        self.last = x * self.covar_module.outputscale
+        return super().forward(x)
+
+
+def saved_and_loaded(model):
+    blob = io.BytesIO()
+    torch.save(model, blob)
+    return torch.load(io.BytesIO(blob.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), saved_and_loaded])
+def test_a_used_model_is_copied_whole_and_apart(clone):
+    (x, y), query = data(12), points(4)
+    model = Remembering(x, y, covary.kernels.ScaleKernel(zoo.kernel("composite"), covary.priors.LogNormalPrior(0, 1)))
+    loss(model).backward()
+    close(loss(clone(model)), loss(model))
+    expected = Moments(model.eval())(query)
+    twin, frozen = clone(model), clone(covary.freeze(model))
+    zoo.scrambled(model)
+    close(Moments(twin)(query), expected)
+    close(frozen(query), expected)
+
+
+CHANGES = {
+    "setter": lambda m: setattr(m.likelihood, "noise", 0.01),
+    "data write": lambda m: m.covar_module.raw_outputscale.data.add_(1),
+    "new parameter": lambda m: setattr(m.mean_module, "raw_constant", torch.nn.Parameter(torch.tensor(2.0))),
+    "state dict": lambda m: m.load_state_dict(zoo.scrambled(copy.deepcopy(m)).state_dict()),
+    "numpy view": lambda m: m.train_targets.numpy().fill(1),
+    "inputs in place": lambda m: m.train_inputs[0].mul_(2),
+    "new data": lambda m: m.set_train_data(*data(7), strict=False),
+    "assigned targets": lambda m: setattr(m, "train_targets", torch.randn(12)),
+    "other kernel": lambda m: setattr(m.covar_module, "base_kernel", covary.kernels.RBFKernel()),
+    "plain attribute": lambda m: setattr(m.covar_module.base_kernel, "nu", 0.5),
+    "bound": lambda m: m.likelihood.noise_covar.raw_noise_constraint.lower_bound.fill_(0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_eval_mode_reaches_the_next_prediction_and_not_the_last(change, small_blocks):
+    model, query = Exact(*data(12), covary.kernels.ScaleKernel(covary.kernels.MaternKernel())).eval(), points(9)
+    before, expected = model(query), oracles.posterior(model, *model.train_inputs, model.train_targets, query)
+    CHANGES[change](model)
+    close(Moments(model)(query), oracles.moments(model, *model.train_inputs, model.train_targets, query))
+    close((before.mean, before.covariance_matrix), expected)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_prediction_is_a_value(name, small_blocks):
+    model, query = family(name).eval(), queries(name, 9)
+    expected = model(*query).covariance_matrix
+    with torch.no_grad():
+        unread = model(*query)
+    zoo.scrambled(model)
+    query[0].zero_()
+    assert not unread.variance.requires_grad and not unread.covariance_matrix.requires_grad
+    close(unread.covariance_matrix, expected)
+
+
+def test_an_unchanged_model_is_conditioned_once():
+    model = Remembering(*data(12)).eval()
+    model(points(2))
+    passes = model.passes
+    model.eval()(points(3))
+    assert model.passes == passes + 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_casting_after_a_prediction_takes_effect(name):
+    model, query = family(name).eval(), queries(name, 4)
+    expected, frozen = Moments(model)(*query), covary.freeze(model)
+    for function in (Moments(model), frozen):
+        found = function.float()(*(x.float() if x.is_floating_point() else x for x in query))
+        assert found[0].dtype == found[1].dtype == torch.float32
+        close(found, expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_inference_mode_mixes_with_gradients(name, small_blocks):
+    model, (x, *rest) = family(name).eval(), queries(name, 9)
+    with torch.inference_mode():
+        expected, inside = Moments(model)(x, *rest), x.clone()
+        close(Moments(family(name).eval())(x, *rest), expected)
+        model.set_train_data([t.clone() for t in model.train_inputs], model.train_targets.clone())
+        model(x, *rest)
+    close(Moments(model)(inside, *rest), expected)
+    assert torch.autograd.grad(sum(Moments(model)(x.requires_grad_(), *rest)).sum(), x)[0].any()
+    loss(model.train()).sum().backward()
+
+
+@pytest.mark.parametrize("name", ["rbf", "own_kernels", "opaque"])
+def test_threads_agree_with_one(name):
+    batches = [queries(name, size) for size in range(1, 25)]
+    expected = [Moments(family(name, 200).eval())(*query) for query in batches]
+    for function in (Moments(family(name, 200).eval()), covary.freeze(family(name, 200))):
+        with ThreadPoolExecutor(8) as pool:
+            close(list(pool.map(lambda query, function=function: function(*query), batches)), expected)
+
+
+class LargestTensor(TorchDispatchMode):
+    entries = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.entries = max(self.entries, result.untyped_storage().nbytes() // result.element_size())
+        return result
+
+
+@pytest.mark.parametrize("name", ["rbf", "hadamard", "own_kernels", "opaque", "jittered"])
+def test_many_test_points_make_no_large_tensor_and_keep_none_for_the_gradient(name):
+    model, query, kept = family(name, 200).eval(), queries(name, 30_000), []
+    with (
+        LargestTensor() as largest,
+        torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t),
+    ):
+        prediction = model.likelihood(model(*query))
+        close(prediction.stddev[-3:], model.likelihood(model(*(x[-3:] for x in query))).stddev)
+    assert largest.entries < 30_000 * 200 / 2
+    assert sum(kept) < 30_000 * 200 / 2
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_second_device_gives_the_same_numbers(name, small_blocks):
+    query = queries(name, 9)
+
+    def results(device):
+        model = family(name, 80) if device == "cpu" else built.to(device)
+        value = zoo.gradients(loss(model), model.parameters())
+        there = [x.to(device) for x in query]
+        return [t.detach().cpu() for t in (*value, *Moments(model.eval())(*there), model(*there).covariance_matrix)]
+
+    expected, built = results("cpu"), family(name, 80)
+    with second_device() as device:
+        found = results(device)
+    close(found, expected)

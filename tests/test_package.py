@@ -1,0 +1,96 @@
+"""The package as a whole: its imports, its names, its documents and its examples."""
+
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+
+import gpytorch
+import pytest
+import torch
+from shared import ROOT, SHARED, needs_shared
+
+import covary
+
+
+def python(*arguments, cwd=None):
+    result = subprocess.run([sys.executable, "-B", *map(str, arguments)], capture_output=True, text=True, cwd=cwd)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_nothing_heavy_is_imported_before_it_is_needed():
+    script = """
+import sys, covary
+assert "torch" not in sys.modules
+for name in covary.__all__: getattr(covary, name)
+print(sorted({"gpytorch", "linear_operator", "onnx", "onnxruntime", "scipy", "sklearn"} & set(sys.modules)))
+"""
+    assert python("-c", script).strip() == "[]"
+
+
+SHARED_NAMES = [
+    (package, name)
+    for package in (
+        "constraints",
+        "distributions",
+        "kernels",
+        "likelihoods",
+        "means",
+        "metrics",
+        "mlls",
+        "models",
+        "priors",
+    )
+    for name in getattr(covary, package).__all__
+    if callable(getattr(getattr(gpytorch, package), name, None))
+]
+
+
+@pytest.mark.parametrize(("package", "name"), SHARED_NAMES)
+def test_a_name_takes_gpytorch_s_arguments_and_is_found_at_its_path(package, name):
+    ours, theirs = (getattr(getattr(library, package), name) for library in (covary, gpytorch))
+
+    def arguments(thing):
+        parameters = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters.values()
+        return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    assert arguments(ours)[: len(arguments(theirs))] == arguments(theirs)
+    assert getattr(importlib.import_module(theirs.__module__.replace("gpytorch", "covary")), name) is ours
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_a_page_s_code_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
+    text, namespace = page.read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    torch.set_default_dtype(torch.float32)
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, page.name, "exec"), namespace)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+
+def test_the_demo_forecasts_plots_and_exports(tmp_path):
+    output = python(ROOT / "examples/mauna_loa.py", tmp_path)
+    assert float(re.search(r"RMSE of (\S+)", output)[1]) < 2
+    assert float(re.search(r"agrees with PyTorch to (\S+)", output)[1]) < 1e-6
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mauna_loa.onnx", "mauna_loa.png"]
+
+
+@needs_shared
+def test_the_shared_cases_for_exact_models_pass():
+    beyond = "variational or multitask or one_task or with_priors or batch_outputs or kronecker or sgpr or svgp"
+    files = ["five_reports.py", "user_reports.py", "second_device.py"]
+    output = python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", f"not ({beyond})", *files, cwd=SHARED / "cases"
+    )
+    assert " passed" in output
+
+
+@needs_shared
+def test_the_shared_export_matrix_passes_for_exact_models():
+    families = ["exact_rbf", "ard_matern", "composite", "spectral_mixture", "fixed_noise", "hadamard", "deep_kernel"]
+    assert "21/21 cells" in python("export_matrix.py", *families, cwd=SHARED / "cases")
