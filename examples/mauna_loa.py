@@ -77,9 +77,8 @@ def main(folder: Path) -> None:
     session = onnxruntime.InferenceSession(folder / "mauna_loa.onnx")
     mean, variance = session.run(None, {"x": years[~seen, None].numpy()})
     gap = np.abs(mean - forecast.mean.numpy()).max()
-    print(
-        f"ONNX Runtime forecasts {mean[-1]:.1f} +/- {2 * variance[-1] ** 0.5:.1f} ppm for December 2001, when {ppm[-1]:.1f} was measured."
-    )
+    forecast_text = f"{mean[-1]:.1f} +/- {2 * variance[-1] ** 0.5:.1f} ppm"
+    print(f"ONNX Runtime forecasts {forecast_text} for December 2001, when {ppm[-1]:.1f} was measured.")
     print(f"Over the held-out months it agrees with PyTorch to {gap:.1e} ppm.")
 
 

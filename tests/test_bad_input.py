@@ -169,3 +169,27 @@ def test_a_masked_posterior_does_not_outlive_the_policy():
         predict(model)
     with pytest.raises(NanError, match="train_targets"):
         predict(model)
+
+
+def test_whole_number_timestamps_keep_their_digits_in_float32(float32):
+    seconds, y = torch.arange(0, 600, 10), torch.randn(60)
+    far, near = (
+        Exact(x, y).initialize(**{"covar_module.base_kernel.lengthscale": 30})
+        for x in (seconds + 1_700_000_000, seconds.float())
+    )
+    close(loss(far), loss(near), 1e-5)
+    close(Moments(far.eval())(seconds[:5] + 1_700_000_003), Moments(near.eval())(seconds[:5] + 3.0), 1e-5)
+
+
+def test_a_bad_task_number_is_refused_when_frozen_and_gives_nan_in_a_graph():
+    frozen, (x, task) = covary.freeze(zoo.family("hadamard")), zoo.queries("hadamard", 3)
+    with pytest.raises(covary.errors.OutOfBoundsError):
+        frozen(x, task - 3)
+    assert torch.jit.trace(frozen, (x, task))(x, task - 3)[0].isnan().all()
+
+
+def test_nan_in_another_likelihood_is_named():
+    likelihood = covary.likelihoods.GaussianLikelihood()
+    likelihood.raw_noise.data.fill_(math.nan)
+    with pytest.raises(NanError, match="raw_noise"):
+        likelihood(Exact(*data(4)).eval()(points(2)))

@@ -1,5 +1,6 @@
 """A user's own wrapper goes through each of torch's exporters, and then runs at any size."""
 
+import copy
 import io
 import math
 from contextlib import nullcontext
@@ -85,7 +86,9 @@ def test_flat_float32_inputs_and_a_likelihood_are_captured_past_512_points(route
     ):
         model(query)
         captured = route(Observed(model), (x,))
-    mean, variance = oracles.moments(model.double(), x[:, None].double(), x.sin().double(), query[:, None].double())
+    mean, variance = oracles.moments(
+        copy.deepcopy(model).double(), x[:, None].double(), x.sin().double(), query[:, None].double()
+    )
     close(captured(query), (mean, variance + model.likelihood.noise), 1e-4)
     assert all(output[0].isnan() for output in captured(torch.tensor([math.nan, 0.5])))
 
@@ -149,3 +152,12 @@ def test_a_traced_loss_trains_under_either_default_dtype(default):
         zoo.gradients(traced(2 * y), model.parameters()),
         zoo.gradients(oracles.objective(model, x, 2 * y), model.parameters()),
     )
+
+
+@pytest.mark.parametrize("route", [by_trace, by_export])
+def test_a_model_in_training_mode_is_not_captured_silently(route):
+    model = Exact(*data(9))
+    with pytest.raises(RuntimeError, match=r"model\.eval\(\)"):
+        route(Moments(model), (points(3),))
+    with pytest.warns(covary.errors.GPInputWarning, match="training mode"):
+        torch.jit.trace(Moments(model), model.train_inputs)

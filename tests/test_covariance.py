@@ -118,6 +118,8 @@ def test_linear_algebra_matches_dense(pair, small_blocks):
     close(lazy.inv_quad_logdet(b, logdet=True), ((b * (dense.inverse() @ b)).sum((-2, -1)), dense.logdet()))
     factor = torch.linalg.cholesky(dense)
     close([lazy.cholesky().to_dense(), lazy.cholesky(upper=True).solve(b)], [factor, factor.mT.inverse() @ b])
+    close([lazy.cholesky()[1].solve(b), lazy.cholesky()[1].logdet()], [factor[1].inverse() @ b, factor[1].logdet()])
+    close([lazy.sqrt(), lazy.sum((-1, -2)), 2 / lazy], [dense.sqrt(), dense.sum((-1, -2)), 2 / dense])
     close([lazy.root_decomposition().to_dense(), lazy.root_inv_decomposition().to_dense()], [dense, dense.inverse()])
     close(lazy.unsqueeze(0)._permute_batch(1, 0).reshape(2, 6, 6).evaluate(), dense)
 

@@ -122,7 +122,7 @@ def test_too_inexact_a_float32_names_the_remedy_and_keeps_the_old_file(build, tm
     model, path = build(), tmp_path / "gp.pt"
     path.write_text("the old file")
     with pytest.raises(ExportError, match=r"dtype=torch\.float64"):
-        covary.export(model, path, dtype=torch.float32)
+        covary.export(model, path, dtype=torch.float32, example=torch.zeros(1, 1))
     assert path.read_text() == "the old file" and list(tmp_path.iterdir()) == [path]
     assert covary.export(model, path, dtype=torch.float64).max_error < 1e-8
 
@@ -158,3 +158,11 @@ def test_an_interrupted_write_keeps_the_old_file(failure, tmp_path, monkeypatch)
 def test_a_bad_path_is_named(name, error, tmp_path):
     with pytest.raises(error, match=r"gp\.p"):
         covary.export(Exact(*data(9)), tmp_path / name)
+
+
+def test_a_forward_that_is_defined_only_near_its_data_is_exported(tmp_path):
+    class Logged(Exact):
+        def forward(self, x):
+            return super().forward(x.log())
+
+    assert covary.export(Logged(0.01 + torch.rand(20), torch.randn(20)), tmp_path / "gp.pt").max_error < 1e-10

@@ -160,3 +160,44 @@ def test_spectral_initialisers_find_the_scale_of_the_data():
 def test_misuse_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("name", ["RBFKernel", "MaternKernel", "RQKernel"])
+def test_a_built_in_kernel_uses_a_subclass_s_distance(name):
+    def manhattan(self, x1, x2, square_dist=False, **params):
+        return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs().sum(-1) ** (2 if square_dist else 1)
+
+    x = points(5).requires_grad_()
+    ours, theirs = (type("Own", (getattr(gp.kernels, name),), {"covar_dist": manhattan})() for gp in (covary, gpytorch))
+    close(ours(x).to_dense(), theirs(x).to_dense())
+
+
+def test_size_changes_nothing_for_kernels_that_look_beyond_a_pair(small_blocks):
+    class White(kernels.Kernel):
+        def forward(self, x1, x2, scale=1, **params):
+            return scale * torch.eye(len(x1), len(x2)) * torch.equal(x1, x2)
+
+    x, scale = points(9), torch.tensor(2.0, requires_grad=True)
+    close(White()(x) @ torch.ones(9), torch.ones(9))
+    close(White()(x, diag=True, scale=x[:, 0]), x[:, 0])
+    close(torch.autograd.grad(White()(x, diag=True, scale=scale).sum(), scale)[0].item(), 9.0)
+
+
+def test_a_kernel_may_store_things_on_itself_in_eval_mode():
+    class Random(kernels.LinearKernel):
+        def forward(self, x1, x2, **params):
+            if not hasattr(self, "projection"):
+                self.register_buffer("projection", torch.randn(4, 2))
+            return super().forward(x1 @ self.projection, x2 @ self.projection).add_jitter(0.0)
+
+    kernel, x = Random().eval(), points(3)
+    close(kernel(x).to_dense(), kernel(x).to_dense())
+
+
+def test_squared_distances_keep_their_curvature_at_zero():
+    x, kernel = points(30), kernels.RBFKernel()
+    for i in range(30):
+        hessian = torch.autograd.functional.hessian(
+            lambda p, i=i: kernel.covar_dist(p[None], x, square_dist=True)[0, i], x[i]
+        )
+        close(hessian, 2 * torch.eye(4))

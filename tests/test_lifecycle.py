@@ -158,3 +158,22 @@ def test_a_second_device_gives_the_same_numbers(name, small_blocks):
     with second_device() as device:
         found = results(device)
     close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: m.stretch.fill(3), lambda m: setattr(m, "warp", torch.sin), lambda m: setattr(m, "shift", 2.0)]
+)
+def test_whatever_forward_reads_is_watched_and_whatever_it_keeps_is_copied(change):
+    class Busy(Exact):
+        shift = None
+
+        def forward(self, x):
+            self.shift = self.shift or 1.0
+            self.last = super().forward(self.warp(x) * torch.from_numpy(self.stretch) + x * self.shift)
+            return self.last
+
+    model, query = Busy(*data(9)).eval(), points(3)
+    model.stretch, model.warp = torch.ones(4).numpy(), torch.cos
+    model(query)
+    change(model)
+    close(Moments(model)(query), Moments(copy.deepcopy(model))(query))

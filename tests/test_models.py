@@ -24,8 +24,6 @@ def test_every_family_matches_gpytorch(name, n, small_blocks, device):
     tol = 1e-6 if name in ("every_builtin", "own_kernels") else 1e-8  # GPyTorch's distances, near zero
     with zoo.exactly():
         close(gradients(loss(ours), ours.parameters()), gradients(loss(theirs, gpytorch), theirs.parameters()), tol)
-        if name == "coupled":
-            query = (2 * query[0],)
         found, expected = ours.eval()(*(x.to(device) for x in query)), theirs.eval()(*query)
         close([found.mean, found.covariance_matrix], [expected.mean, expected.covariance_matrix], tol)
         close(found.variance, expected.covariance_matrix.diagonal(dim1=-2, dim2=-1), tol)
@@ -103,11 +101,12 @@ def test_transforms_work_on_a_first_prediction_and_leave_nothing_behind():
     close(torch.func.vmap(Moments(model))(query[:, None]), Moments(model)(query[:, None]))
 
 
-def test_predictions_have_exact_hyperparameter_gradients_on_request():
-    (x, y), query = data(10), points(3)
+@pytest.mark.parametrize("of_inputs", [False, True])
+def test_predictions_have_exact_hyperparameter_gradients(of_inputs, small_blocks):
+    (x, y), query = data(10), points(9).requires_grad_(of_inputs)
     model = Exact(x, y).eval()
     expected = gradients(sum(oracles.moments(model, x, y, query)), model.parameters())
-    with settings.detach_test_caches(False):
+    with settings.detach_test_caches(not of_inputs):
         for _ in range(2):
             close(gradients(sum(Moments(model)(query)), model.parameters()), expected)
 
@@ -192,3 +191,34 @@ def test_a_model_uses_the_solver_that_it_is_given():
     model = Model(*data(5), covary.likelihoods.GaussianLikelihood(), solver=solver)
     loss(model), model.eval()(points(2)), model(points(3))
     assert solver.calls == 11
+
+
+@pytest.mark.parametrize("name", ["deep", "hadamard", "opaque", "own_kernels"])
+def test_a_stored_posterior_passes_on_the_gradients_of_a_fresh_one(name, small_blocks):
+    model, query = family(name).eval(), queries(name, 9)
+    found = gradients(sum(Moments(model)(*query)), model.parameters())
+    with settings.detach_test_caches(False):
+        close(found, gradients(sum(Moments(model)(*query)), model.parameters()))
+
+
+def test_blocks_of_an_opaque_model_pass_gradients_to_fantasies_and_through_products(request):
+    model, query, new = family("opaque").eval(), points(11).requires_grad_(), [t.requires_grad_() for t in data(2)]
+
+    def run():
+        prediction = model.get_fantasy_model(*new)(query)
+        return gradients(prediction.mean + prediction.lazy_covariance_matrix @ torch.ones(11), [query, *new])
+
+    whole = run()
+    request.getfixturevalue("small_blocks")
+    close(run(), whole)
+
+
+def test_coupling_is_found_in_whole_numbered_inputs(small_blocks):
+    class Rescaled(Exact):
+        def forward(self, x):
+            return super().forward(5 * x / x.max())
+
+    x, y, query = torch.arange(8.0)[:, None], torch.randn(8), torch.linspace(0, 14, 9)[:, None]
+    model = Rescaled(x, y).eval()
+    cross = oracles.kernel_matrix(model.covar_module, 5 * query / 14, 5 * x / 14)
+    close(model(query).mean, cross @ torch.linalg.solve(oracles.gram(model, 5 * x / 7), y))

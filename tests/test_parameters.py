@@ -46,7 +46,7 @@ def test_constraints_match_gpytorch_and_invert(name, bounds):
 def test_a_traced_constraint_keeps_its_digits_and_gradient(dtype):
     raw = torch.tensor([-60, -18, -9, 0, 3, 19, 25, 1e4], dtype=dtype, requires_grad=True)
     constraint = constraints.Positive()
-    found, expected = torch.jit.trace(constraint.transform, raw)(raw), constraint.transform(raw)
+    found, expected = torch.jit.trace(lambda raw: constraint.transform(raw), raw)(raw), constraint.transform(raw)
     torch.testing.assert_close(
         zoo.gradients(found, [raw]), zoo.gradients(expected, [raw]), atol=0, rtol=8 * torch.finfo(dtype).eps
     )

@@ -16,7 +16,8 @@ _DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observa
 def all_finite(*tensors: Tensor) -> bool:
     """A quick screen that waits for each device once. A sum that overflows fails it too."""
     if len(tensors) == 1:
-        return math.isfinite(values(tensors[0]).sum().item())
+        total = values(tensors[0]).sum()
+        return (total.is_meta and type(total) is Tensor) or math.isfinite(total.item())
     groups: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         flat = values(tensor).data.reshape(-1)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,10 @@ def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
     present = [shape for shape in shapes if len(shape)]
     if len(present) < 2:
         return torch.Size(present[0] if present else ())
+    if torch.jit.is_tracing():
+        # Sizes are tensors here. Torch's own version would leave a CPU device in the graph.
+        columns = zip_longest(*[shape[::-1] for shape in present])
+        return torch.Size([reduce(_larger, [size for size in sizes if size is not None]) for sizes in columns][::-1])
     if capturing():
         return torch.broadcast_shapes(*present)
     result = [1] * max(map(len, present))
@@ -26,6 +32,12 @@ def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
             elif shape[axis] not in (1, result[axis]):
                 raise ShapeError(f"The shapes {', '.join(str(tuple(s)) for s in present)} do not broadcast.")
     return torch.Size(result)
+
+
+def _larger(a: Any, b: Any) -> Any:
+    if isinstance(a, Tensor):
+        return a.clamp_min(b)
+    return b.clamp_min(a) if isinstance(b, Tensor) else max(a, b)
 
 
 def as_points(inputs: Tensor) -> Tensor:
@@ -52,6 +64,12 @@ def common_dtype(*tensors: Tensor) -> torch.dtype:
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def converted(tensor: Tensor, like: Tensor) -> Tensor:
+    """On the other's device, and in its dtype unless it holds whole numbers, which float32 would round."""
+    dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
+    return cast(tensor, dtype) if tensor.device == like.device else tensor.to(like.device, dtype)
 
 
 def promoted(*tensors: Tensor) -> list[Tensor]:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, overload
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from covary._binding import walk
 from covary._capture import capturing, exporting_onnx
 from covary._checks import all_finite, require_finite
 from covary.constraints import Interval, Positive
+from covary.covariance import Covariance
+from covary.distributions import MultivariateNormal
 from covary.errors import OutOfBoundsError, ShapeError
 from covary.priors import Prior
 
@@ -21,28 +23,19 @@ Getter = Callable[[Any], Tensor]
 Setter = Callable[[Any, Tensor], Any]
 
 
-class Constrained:
+class Constrained(property):
     """A hyperparameter that is read and set on its natural scale, and stored as the parameter ``raw_<name>``."""
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.raw = f"raw_{name}"
-        setattr(owner, f"_set_{name}", self._setter())  # users' setting closures call these
-
-    def _setter(self) -> Setter:
-        return lambda module, value: module._set_constrained(self.raw, value)
-
-    @overload
-    def __get__(self, module: None, owner: type) -> Self: ...
-    @overload
-    def __get__(self, module: Module, owner: type) -> Tensor: ...
-    def __get__(self, module: Module | None, owner: type) -> Any:
-        return self if module is None else module._constrained(self.raw)
-
-    def __set__(self, module: Module, value: Any) -> None:
-        module._set_constrained(self.raw, value)
+        if self.fget is not None:  # a subclass has put in a getter or setter of its own
+            return
+        raw = f"raw_{name}"
+        property.__init__(self, lambda m: m._constrained(raw), lambda m, value: m._set_constrained(raw, value))
+        setattr(owner, f"_set_{name}", self.fset)  # users' setting closures call these
 
 
-class Attribute(NamedTuple):
+@dataclass(frozen=True)
+class Attribute:
     """Reads and sets a hyperparameter by name. Unlike a lambda, it pickles."""
 
     name: str
@@ -67,7 +60,7 @@ class Module(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Torch would register a Parameter under this name instead of calling the setter.
-        if isinstance(value, Tensor) and isinstance(getattr(type(self), name, None), Constrained | property):
+        if isinstance(value, Tensor) and isinstance(getattr(type(self), name, None), property):
             object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
@@ -83,7 +76,7 @@ class Module(torch.nn.Module):
 
     # Parameters and constraints.
 
-    def register_parameter(self, name: str, parameter: torch.nn.Parameter | None = None, **torch_style: Any) -> None:
+    def register_parameter(self, name: str, parameter: torch.nn.Parameter | None = None, **torch_style: Any) -> None:  # type: ignore[override]
         super().register_parameter(name, torch_style.get("param", parameter))
 
     def _declare(self, name: str, start: Tensor) -> None:
@@ -222,12 +215,14 @@ class Module(torch.nn.Module):
         if isinstance(param_or_closure, str):
             if not hasattr(self, param_or_closure):
                 raise AttributeError(f"Unknown parameter {param_or_closure} for {type(self).__name__}.")
-            param_or_closure = Attribute(param_or_closure)
-            setting_closure = setting_closure or param_or_closure.set
-        elif not inspect.signature(param_or_closure).parameters:
+            attribute = Attribute(param_or_closure)
+            closures: tuple[Getter, Setter | None] = attribute, setting_closure or attribute.set
+        elif inspect.signature(param_or_closure).parameters:
+            closures = param_or_closure, setting_closure
+        else:
             raise ValueError(f"The closure for {name} must take the module as its argument.")
         self.add_module(name, prior)
-        self._priors[name] = param_or_closure, setting_closure
+        self._priors[name] = closures
 
     def _named_own_modules(self) -> list[tuple[str, Module]]:
         return [(prefix, module) for prefix, module in walk(self) if isinstance(module, Module)]
@@ -279,14 +274,19 @@ class Module(torch.nn.Module):
 
 
 def _without_graph(value: Any) -> Any:
-    def detached(tensor: Tensor) -> Tensor:
-        return tensor if tensor.is_leaf else tensor.detach()
-
+    """The value with what is inside a graph detached, or the very same object if nothing is."""
     if isinstance(value, Tensor):
-        return detached(value)
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    inside_graph = any(isinstance(item, Tensor) and not item.is_leaf for item in items)
-    return tree_map_only(Tensor, detached, value) if inside_graph else value
+        return value if value.is_leaf else value.detach()
+    if isinstance(value, Covariance):
+        return value.detach()
+    if isinstance(value, MultivariateNormal):
+        return value._with(value.loc.detach(), value._covariance.detach())
+    if type(value) in (tuple, list, dict):
+        before = list(value.values() if isinstance(value, dict) else value)
+        after = [_without_graph(item) for item in before]
+        if any(old is not new for old, new in zip(before, after, strict=True)):
+            return dict(zip(value, after, strict=True)) if isinstance(value, dict) else type(value)(after)
+    return value
 
 
 def _shaped_like(target: Tensor, value: Any, label: str) -> Tensor:

@@ -124,10 +124,10 @@ class debug(_Flag, default=True):
 
 
 class detach_test_caches(_Flag, default=True):
-    """Hold the conditioned weights constant when differentiating a prediction.
+    """Hold the conditioned weights constant in a prediction whose test inputs require gradients.
 
-    Gradients with respect to test inputs are exact either way. Turn this off for exact gradients with respect to
-    hyperparameters or training data, at the price of one factorisation for each prediction.
+    Gradients with respect to those inputs are exact either way. Turn this off to get exact gradients with respect to
+    hyperparameters in the same backward pass, at the price of one factorisation for each prediction.
     """
 
 
@@ -158,6 +158,10 @@ class prior_mode(_Flag, default=False):
 
 class skip_posterior_variances(_Flag, default=False):
     """Give predictions a zero covariance. Rarely needed: a variance is only computed when it is read."""
+
+
+class _report_jitter(_Flag, default=True):
+    """Warn when jitter is added. Unlike a warning filter, this belongs to one thread."""
 
 
 # No effect.
@@ -226,5 +230,5 @@ class linalg_dtypes(_Group):
 __all__ = [
     name
     for name, value in globals().items()
-    if name.islower() and isinstance(value, type) and issubclass(value, _Setting | _Group)
+    if name.islower() and name != "_report_jitter" and isinstance(value, type) and issubclass(value, _Setting | _Group)
 ]

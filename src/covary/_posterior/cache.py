@@ -1,35 +1,37 @@
 """Keeping a posterior for exactly as long as the model that it came from is unchanged."""
 
+import numbers
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covary._binding import walk
 from covary._capture import faking, is_fake, is_transformed, stands_for, transforming, uncaptured
 from covary._checks import masking
-from covary._posterior.posterior import Posterior
+from covary._posterior.posterior import Forward, Posterior
 from covary.errors import ExportError
 from covary.module import Module
 
 State = dict[tuple[Any, ...], Any]
 
 _BOOKKEEPING = vars(Module()).keys() - {"training"}
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (numbers.Number, str)
 
 
 def _state(model: torch.nn.Module, options: Mapping[str, Any]) -> State:
-    """Every tensor, number and string that the model's ``forward`` could read from it."""
+    """Everything that the model's ``forward`` could read from it."""
     state: State = {}
 
     def note(key: tuple[Any, ...], value: Any) -> None:
-        if isinstance(value, (Tensor, *_PLAIN)):
-            state[key] = value
-        elif isinstance(value, tuple | list | dict):
+        if isinstance(value, tuple | list | dict):
             for name, item in value.items() if isinstance(value, dict) else enumerate(value):
                 note((*key, name), item)
+        else:
+            state[key] = value
 
     for path, module in walk(model):
         attributes = vars(module)
@@ -39,11 +41,13 @@ def _state(model: torch.nn.Module, options: Mapping[str, Any]) -> State:
         for name in attributes.keys() - _BOOKKEEPING:
             note((path, name), attributes[name])
     for name, value in options.items():
-        state[None, name] = value
+        note((None, name), value)
     return state
 
 
 def _same(now: Any, then: Any) -> bool:
+    if isinstance(now, np.ndarray) and isinstance(then, np.ndarray):
+        return (now.dtype, now.shape, now.tobytes()) == (then.dtype, then.shape, then.tobytes())
     if not (isinstance(now, Tensor) and isinstance(then, Tensor)):
         return now is then or (type(now) is type(then) and isinstance(now, _PLAIN) and now == then)
     # Values, not versions: a write through .data or a NumPy view changes no version, and inference tensors have none.
@@ -55,16 +59,28 @@ def _same(now: Any, then: Any) -> bool:
 
 
 def _copied(state: State) -> State:
-    return {key: value.detach().clone() if isinstance(value, Tensor) else value for key, value in state.items()}
+    def copy(value: Any) -> Any:
+        return (
+            value.detach().clone()
+            if isinstance(value, Tensor)
+            else value.copy()
+            if isinstance(value, np.ndarray)
+            else value
+        )
+
+    return {key: copy(value) for key, value in state.items()}
 
 
 class _Entry:
-    def __init__(self, model: torch.nn.Module, options: Mapping[str, Any], build: Callable[[], Posterior]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, options: Mapping[str, Any], posterior: Posterior, forward: Forward
+    ) -> None:
+        self.posterior = posterior
         before = _copied(_state(model, options))
-        self.posterior = build()
+        posterior.rehearse(model, forward)
         self.originals = _state(model, options)
         after = _copied(self.originals)
-        # What forward itself writes, such as a counter or its last features, is an output and not an input.
+        # What forward writes every time, such as a counter or its last features, is an output and not an input.
         self.outputs = {key[:2] for key in after if key not in before or not _same(after[key], before[key])}
         self.copies = {key: value for key, value in after.items() if key[:2] not in self.outputs}
 
@@ -92,10 +108,17 @@ class PosteriorCache:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return PosteriorCache, ()
 
+    @property
+    def posterior(self) -> Posterior | None:
+        entry = self._entry
+        return None if entry is None else entry.posterior
+
     def clear(self) -> None:
         self._entry = None
 
-    def get(self, model: torch.nn.Module, options: Mapping[str, Any], build: Callable[[], Posterior]) -> Posterior:
+    def get(
+        self, model: torch.nn.Module, options: Mapping[str, Any], build: Callable[[], Posterior], forward: Forward
+    ) -> Posterior:
         """The posterior of the model as it is now, with ``options`` passed to its ``forward``."""
         without_values = faking()
         with uncaptured():
@@ -116,6 +139,6 @@ class PosteriorCache:
             with self._lock, torch.inference_mode(False), torch.no_grad():
                 if self._entry is entry or self._entry is None or not self._entry.holds_for(state):
                     entry = self._entry = None  # frees the old factor before the new one is built
-                    self._entry = entry = _Entry(model, options, build)
+                    self._entry = entry = _Entry(model, options, build(), forward)
                     return entry.posterior
                 return self._entry.posterior

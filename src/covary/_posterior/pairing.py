@@ -5,6 +5,7 @@ matrix, or lets rows influence each other, must be run on both sets joined. A pr
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 
 import torch
@@ -14,6 +15,8 @@ from covary._capture import static_shape, values
 from covary._tensors import broadcast_shapes
 from covary.covariance import Anchor, Covariance, NotPairable
 from covary.distributions import MultivariateNormal
+
+FORWARD_ERRORS = (ValueError, RuntimeError, IndexError, AssertionError)
 
 Forward = Callable[..., MultivariateNormal]
 Prior = tuple[MultivariateNormal, Covariance]
@@ -70,24 +73,28 @@ def _probes(forward: Forward, train_inputs: Sequence[Tensor]) -> Iterator[tuple[
     inside = [torch.cat([x.narrow(-2, row, 1) for row in (count // 2, 0, count - 1)], -2) for x in train_inputs]
     single = [x[..., :1, :] for x in inside]
     yield single, _moments(joined(forward, train_inputs, single))
-    mixed = [torch.cat([rows, _outside(x)], -2) for rows, x in zip(inside, train_inputs, strict=True)]
-    try:
-        moments = _moments(joined(forward, train_inputs, mixed))
-        valid = all(values(moment).isfinite().all() for moment in moments)
-    except (ValueError, RuntimeError, IndexError, AssertionError):
-        valid = False
-    # Outside its range a forward may rightly fail, as a logarithm does.
-    yield (mixed, moments) if valid else (inside, _moments(joined(forward, train_inputs, inside)))
+    # Outside its range a forward may rightly fail, as a logarithm or an index does.
+    for spare_whole in (False, True):
+        mixed = [
+            torch.cat([rows, outside(x, 2, spare_whole)], -2) for rows, x in zip(inside, train_inputs, strict=True)
+        ]
+        with suppress(*FORWARD_ERRORS):
+            moments = _moments(joined(forward, train_inputs, mixed))
+            if all(values(moment).isfinite().all() for moment in moments):
+                yield mixed, moments
+                return
+    yield inside, _moments(joined(forward, train_inputs, inside))
 
 
-def _outside(points: Tensor) -> Tensor:
-    """A point beyond each end of the range. Whole-numbered columns stay inside it: they may be used as indices."""
+def outside(points: Tensor, ranges: int, spare_whole: bool) -> Tensor:
+    """A point beyond each end of the range. Whole-numbered columns can be spared, as they may serve as indices."""
     low, high = points.amin(-2, keepdim=True), points.amax(-2, keepdim=True)
     ends = torch.cat([low, high], -2)
-    if not points.is_floating_point():
+    if points.dtype == torch.bool:
         return ends
-    whole = (points == points.round()).all(-2, keepdim=True)
-    return torch.where(whole, ends, ends + 2 * torch.cat([low - high, high - low], -2))
+    # On a GPU a bad index is a fatal assertion, not an exception.
+    spared = (points == points.round()).all(-2, keepdim=True) & (spare_whole or points.device.type != "cpu")
+    return torch.where(spared, ends, ends + ranges * torch.cat([low - high, high - low], -2))
 
 
 def _moments(prior: Prior) -> list[Tensor]:

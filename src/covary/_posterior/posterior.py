@@ -78,6 +78,10 @@ class Posterior(torch.nn.Module):
             return self._in_blocks(model, forward, inputs)
         return self._at_once(partial(forward, model), inputs)
 
+    def rehearse(self, model: torch.nn.Module, forward: Forward) -> None:
+        """Run ``forward`` as a prediction would, for the sake of what it does to the model."""
+        self.predict(model, forward, [torch.cat([x[..., :1, :], x[..., -1:, :]], -2) for x in self.train_inputs])
+
     def _conformed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Checked test inputs, with the training inputs' batch dimensions and no narrower a dtype."""
         if len(inputs) != self.arity:
@@ -93,8 +97,8 @@ class Posterior(torch.nn.Module):
                 require_one_device({"the training inputs": train, "the test inputs": x})
                 if x.shape[-1] != train.shape[-1]:
                     raise ShapeError(
-                        f"The model was trained on {train.shape[-1]} feature(s), but the test inputs have "
-                        f"{x.shape[-1]}: their shape is {tuple(x.shape)}.\nPass them as [..., points, {train.shape[-1]}]."
+                        f"The model was trained on {train.shape[-1]} feature(s), but the test inputs have shape "
+                        f"{tuple(x.shape)}.\nPass them as [..., points, {train.shape[-1]}]."
                     )
                 x = x.clone()  # a variance is computed when it is read, by when the caller may have reused its tensor
             if train.dim() > 2:
@@ -121,18 +125,19 @@ class Posterior(torch.nn.Module):
         return prior._with(mean, covariance)
 
     def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        held = [tensor.clone() for tensor in held_tensors(model)]
+        own, held = held_tensors(self), [tensor.clone() for tensor in held_tensors(model)]
+        everything, first, second = [*inputs, *own, *held], len(inputs), len(inputs) + len(own)
 
         def at(rows: slice, *tensors: Tensor) -> MultivariateNormal:
-            bound = partial(forward, holding(model, tensors[len(inputs) :]))
-            return self._at_once(bound, [x[..., rows, :] for x in tensors[: len(inputs)]])
+            posterior, bound = holding(self, tensors[first:second]), partial(forward, holding(model, tensors[second:]))
+            return posterior._at_once(bound, [x[..., rows, :] for x in tensors[:first]])
 
         def moments(rows: slice, *tensors: Tensor) -> Tensor:
             block = at(rows, *tensors)
             return torch.stack([block.loc, block.lazy_covariance_matrix.diagonal()])
 
-        mean, variance = map_blocks(moments, [*inputs, *held], inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
-        return at(slice(1), *inputs, *held)._with(mean, _OnRequest(variance, partial(at, slice(None), *inputs, *held)))
+        mean, variance = map_blocks(moments, everything, inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
+        return at(slice(1), *everything)._with(mean, _OnRequest(variance, partial(at, slice(None), *everything)))
 
 
 class _OnRequest(Leaf):
@@ -159,5 +164,8 @@ class _OnRequest(Leaf):
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         return _OnRequest(change(self.variance), self.joint)
 
+    def _settled(self) -> Leaf:
+        return Dense(self._dense())
+
     def _block(self, rows: Span, columns: Span) -> Covariance:
-        return Dense(self._dense())._block(rows, columns)
+        return self._settled()._block(rows, columns)

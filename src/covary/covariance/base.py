@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -176,8 +176,11 @@ class Covariance(ABC):
 
     # Batch operations. They act on what the node evaluates to, because a kernel's parameters have batches too.
 
+    def _under(self, operation: Callable[[Tensor], Tensor]) -> Covariance:
+        return nodes.Rearranged(self, operation)
+
     def _rearranged(self, method: str, *args: Any) -> Covariance:
-        return nodes.Rearranged(self, methodcaller(method, *args))
+        return self._under(methodcaller(method, *args))
 
     def _axis(self, dim: int, extra: int = 0) -> int:
         """A dimension counted from the end."""
@@ -231,28 +234,30 @@ class Covariance(ABC):
         shape = torch.empty(self.shape, device="meta").reshape(*sizes).shape
         if shape[-2:] != self.matrix_shape:
             return self.to_dense().reshape(shape)
-        return nodes.Rearranged(self, partial(_with_batch, batch=shape[:-2]))
+        return self._under(partial(_with_batch, batch=shape[:-2]))
 
     def unsqueeze(self, dim: int) -> Covariance:
         axis = self._axis(dim, extra=1)
         return self._rearranged("unsqueeze", axis) if axis < -2 else nodes.Dense(self.to_dense().unsqueeze(axis))
 
-    def squeeze(self, dim: int) -> Any:
+    def squeeze(self, dim: int | None = None) -> Any:
+        if dim is None:
+            return self.reshape([size for size in self.shape if size != 1])
         axis = self._axis(dim)
         if self.shape[axis] != 1:
             return self
         return self._rearranged("squeeze", axis) if axis < -2 else self.to_dense().squeeze(axis)
 
-    def _reduced(self, method: str, dim: int | None) -> Any:
-        if dim is not None and self._axis(dim) < -2:
-            return self._rearranged(method, self._axis(dim))
-        return getattr(self.to_dense(), method)(*(() if dim is None else (dim,)))
+    def _reduced(self, method: str, dim: Any, keepdim: bool) -> Any:
+        if isinstance(dim, int) and self._axis(dim) < -2:
+            return self._rearranged(method, self._axis(dim), keepdim)
+        return getattr(self.to_dense(), method)(*(() if dim is None else (dim, keepdim)))
 
-    def sum(self, dim: int | None = None) -> Any:
-        return self._reduced("sum", dim)
+    def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Any:
+        return self._reduced("sum", dim, keepdim)
 
-    def prod(self, dim: int | None = None) -> Any:
-        return self._reduced("prod", dim)
+    def prod(self, dim: int | None = None, keepdim: bool = False) -> Any:
+        return self._reduced("prod", dim, keepdim)
 
     # Arithmetic.
 
@@ -294,6 +299,9 @@ class Covariance(ABC):
 
     def __rsub__(self, other: Any) -> Covariance:
         return (-self).add(other)
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        return other / self.to_dense()
 
     def __pow__(self, exponent: Any) -> Tensor:
         return self.to_dense() ** exponent
@@ -356,7 +364,8 @@ class Covariance(ABC):
     inv_matmul = solve
 
     def _solve(self, rhs: Tensor) -> Tensor:
-        return torch.cholesky_solve(*promoted(rhs, self._factor()))
+        rhs, factor = promoted(rhs, self._factor())
+        return torch.cholesky_solve(rhs, factor)
 
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
@@ -375,6 +384,14 @@ class Covariance(ABC):
         return self.inv_quad_logdet(logdet=True)[1]
 
     # Torch's own functions, and operators with a tensor on the left.
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Any other method of a tensor that changes nothing, on the dense matrix."""
+            if name.startswith("_") or name.endswith("_") or not callable(getattr(Tensor, name, None)):
+                raise AttributeError(f"A lazy covariance has no attribute {name!r}.")
+            return getattr(self.to_dense(), name)
 
     __array_ufunc__ = None  # makes NumPy scalars defer to __rmul__
 

@@ -18,10 +18,10 @@ _MIN_ROWS = 256  # fewer would starve the matrix products
 def map_blocks(function: Callable[..., Tensor], tensors: Sequence[Tensor], count: int, step: int, dim: int) -> Tensor:
     """``function(span, *tensors)`` on consecutive slices of ``range(count)``, joined along a negative ``dim``.
 
-    Gradients reach the ``tensors`` alone. They recompute each block instead of keeping it.
+    The gradient recomputes each block instead of keeping it, unless it flows to more than the ``tensors``.
     """
     spans = [slice(start, min(start + step, count)) for start in range(0, count, step)]
-    if transforming():
+    if transforming() or (torch.is_grad_enabled() and function(spans[0], *map(Tensor.detach, tensors)).requires_grad):
         return torch.cat([function(span, *tensors) for span in spans], dim)
     return _Blocks.apply(function, spans, dim, *tensors)
 
@@ -60,11 +60,14 @@ def _block_rows(matrix: Covariance) -> int:
 
 
 def fits_one_block(matrix: Covariance) -> bool:
-    return capturing() or matrix.shape[-2] <= _block_rows(matrix)
+    if capturing() or matrix.shape[-2] <= _block_rows(matrix):
+        return True
+    # A user's kernel may tell a square matrix from its blocks, as white noise written with torch.equal does.
+    return matrix.is_square and not all(leaf.tileable for leaf in matrix._leaves())
 
 
 def map_rows(matrix: Covariance, function: Callable[..., Tensor], *others: Tensor) -> Tensor:
-    """``function(matrix.to_dense(), *others)``, for one from ``[..., r, m]`` to ``[..., r, k]`` that keeps rows apart."""
+    """``function(matrix.to_dense(), *others)``, for one from ``[..., r, m]`` to ``[..., r, k]``, row by row."""
     if fits_one_block(matrix):
         return function(matrix.to_dense(), *others)
     settled = matrix._rewrite(lambda leaf: leaf._settled())

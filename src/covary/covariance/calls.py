@@ -16,7 +16,7 @@ from covary.covariance.leaves import Dense
 from covary.covariance.pairwise import Pairwise
 from covary.errors import ShapeError
 
-# A kernel may ignore diag=True and build the whole matrix, so it is never asked about many points at once.
+# A kernel may ignore diag=True and build the whole matrix, and is then asked about this many points at a time.
 _DIAGONAL_BLOCK = 512
 
 
@@ -66,7 +66,7 @@ class KernelCall(Pairwise):
 
     def _diagonal(self) -> Tensor:
         count = self.left.shape[-2]
-        if not capturing() and count > _DIAGONAL_BLOCK:
+        if not capturing() and count > _DIAGONAL_BLOCK and self._ignores_diag():
             return map_blocks(self._diagonal_block, self._own_tensors(), count, _DIAGONAL_BLOCK, dim=-1)
         found, shape = self._call(diag=True), self.shape
         if not isinstance(found, Tensor):
@@ -74,6 +74,15 @@ class KernelCall(Pairwise):
         elif found.dim() == len(shape):
             found = diagonal_of(found)
         return self._checked(found, shape[:-1])
+
+    def _ignores_diag(self) -> bool:
+        pair: Any = self._points(slice(2), slice(2))
+        try:
+            with torch.no_grad():
+                found = pair._call(diag=True)
+        except RuntimeError:  # it has an argument for each point, so it cannot be split anyway
+            return False
+        return isinstance(found, Tensor) and found.dim() == pair.dim()
 
     def _diagonal_block(self, rows: slice, *tensors: Tensor) -> Tensor:
         return self._over(tensors)._points(rows, rows).diagonal()  # type: ignore[attr-defined]
@@ -85,7 +94,7 @@ class KernelCall(Pairwise):
         ):
             raise ShapeError(
                 f"{self.name}.forward returned shape {tuple(found.shape)} where {tuple(shape)} was expected.\n"
-                "A kernel declares batched parameters with batch_shape=, and several outputs with num_outputs_per_input."
+                "Declare batched parameters with batch_shape=, and several outputs with num_outputs_per_input."
             )
         return cast(found, self.result)
 

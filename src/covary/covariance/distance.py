@@ -22,12 +22,12 @@ def expansion_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor
     for points many lengthscales from their centre. With few features, differences are as quick.
     """
     count = features(points)
-    if rough or count <= 2 or capturing() or not points.numel():
+    if rough or count <= 2 or capturing() or not points.numel() or not points.is_floating_point():
         return None
     with torch.no_grad():
         points = cast(points, common_dtype(points, lengthscale))
         centre = points.mean(-2, keepdim=True)
-        reach = values(torch.linalg.vector_norm((points - centre) / lengthscale, dim=-1).max()).item() ** 2
+        reach = values(torch.linalg.vector_norm((points - centre) / lengthscale, dim=-1)).max().item() ** 2
     return centre if reach <= max(count, 8) * (256 if points.dtype == torch.float64 else 8) else None
 
 

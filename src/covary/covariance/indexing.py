@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from covary.covariance.base import Covariance, Span
-from covary.covariance.branches import Rearranged
 
 _ALL = slice(None)
 
@@ -51,11 +50,7 @@ def index(matrix: Covariance, key: Any) -> Covariance | Tensor:
     rest = (*batch, *(0 if isinstance(part, int) else _ALL for part in (rows, columns)))
     if isinstance(rows, int) or isinstance(columns, int):
         return block.to_dense()[rest]
-    return (
-        block
-        if all(isinstance(part, slice) and part == _ALL for part in batch)
-        else Rearranged(block, itemgetter(rest))
-    )
+    return block if all(isinstance(part, slice) and part == _ALL for part in batch) else block._under(itemgetter(rest))
 
 
 def _span(part: Any, matrix: Covariance, dim: int) -> Span | None:

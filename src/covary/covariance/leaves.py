@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 import covary.covariance as nodes
 from covary._capture import capturing
-from covary._tensors import diagonal_of, identity_mask, promoted
+from covary._tensors import converted, diagonal_of, identity_mask, promoted
 from covary.covariance.base import Covariance, Span
 
 
@@ -48,7 +48,7 @@ class Leaf(Covariance):
         return self
 
     def _settled(self) -> Leaf:
-        """The leaf with every choice that depends on its values made, so that all its blocks share them."""
+        """The leaf ready to be taken apart: what all its blocks must share is worked out once."""
         return self
 
     def _anchor(self) -> Anchor:
@@ -62,7 +62,7 @@ class Leaf(Covariance):
         return self._own_tensors()[0].dtype
 
     def _converted(self, like: Tensor) -> Covariance:
-        return self._with_tensors(lambda tensor: tensor.to(like))
+        return self._with_tensors(lambda tensor: converted(tensor, like))
 
     def _detached(self) -> Covariance:
         return self._with_tensors(Tensor.detach)
@@ -123,11 +123,23 @@ class Triangular(Dense):
     def _transposed(self) -> Covariance:
         return Triangular(self.tensor.transpose(-1, -2), not self.upper)
 
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return self if same_span(rows, columns) and same_span(rows, slice(None)) else super()._block(rows, columns)
+
+    def _under(self, operation: Callable[[Tensor], Tensor]) -> Covariance:
+        return self._with_tensors(operation)
+
     def _solve(self, rhs: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(*promoted(self.tensor, rhs), upper=self.upper)
 
-    def logdet(self) -> Tensor:
-        return self.diagonal().log().sum(-1)
+    def inv_quad_logdet(
+        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
+    ) -> tuple[Any, Any]:
+        quadratic = None
+        if inv_quad_rhs is not None:
+            rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
+            quadratic = (rhs * self._solve(rhs)).sum((-2, -1) if reduce_inv_quad else -2)
+        return quadratic, self.diagonal().log().sum(-1) if logdet else None
 
 
 class Constant(_Stored):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import static_shape
-from covary._tensors import broadcast_shapes, cast, common_dtype
+from covary._tensors import broadcast_shapes, cast, common_dtype, float64_device
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.leaves import Anchor, Dense, Leaf, NotPairable, same_span
 
@@ -31,7 +31,7 @@ class Pairs(NamedTuple):
             yield first.unsqueeze(-1), second.unsqueeze(-1 if self.matched else -2)
 
     def gaps(self, *parameters: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Each feature's difference, and that feature's ``[..., k, 1]`` column of each ``[..., k, d or 1]`` parameter."""
+        """Each feature's difference, and its ``[..., k, 1]`` column of each ``[..., k, d or 1]`` parameter."""
         shared = [static_shape(parameter)[-1] == 1 for parameter in parameters]
         for i, (first, second) in enumerate(self.sides()):
             yield first - second, *[p if one else p[..., i : i + 1] for p, one in zip(parameters, shared, strict=True)]
@@ -75,10 +75,13 @@ class Pairwise(Leaf):
         return torch.Size((*batch, self.left.shape[-2], self.columns.shape[-2]))
 
     def _evaluate(self, matched: bool) -> Tensor:
-        dtype = self._dtype()
+        # Whole numbers may be timestamps, whose digits float32 does not have.
+        whole = not (self.left.is_floating_point() and self.columns.is_floating_point())
+        result = self._dtype()
+        dtype = torch.float64 if whole and float64_device(self.left.device) == self.left.device else result
         left = cast(self.left, dtype)
         pairs = Pairs(left, left if self.right is None else cast(self.right, dtype), matched)
-        return self._entries(pairs, *[cast(parameter, dtype) for parameter in self.parameters])
+        return cast(self._entries(pairs, *[cast(parameter, dtype) for parameter in self.parameters]), result)
 
     def _dense(self) -> Tensor:
         return self._evaluate(matched=False)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from covary._tensors import cast
+from covary._tensors import cast, converted
 from covary.covariance.distance import Slope, expansion_centre, squared_distance
 from covary.covariance.leaves import Anchor
 from covary.covariance.pairwise import Pairs, Pairwise
@@ -55,10 +55,13 @@ class Radial(Pairwise):
 
     def _converted(self, like: Tensor) -> Self:
         # What suited one dtype may not suit the next.
-        return self._with_tensors(lambda tensor: tensor.to(like))._changed(decided=False, centre=None)
+        return self._with_tensors(lambda tensor: converted(tensor, like))._changed(decided=False, centre=None)
 
     def _anchor(self) -> Anchor:
         return super()._anchor()._replace(centre=self._settled().centre)
 
     def _against(self, anchor: Anchor) -> Self:
-        return super()._against(anchor)._changed(decided=True, centre=anchor.centre)
+        centre = anchor.centre
+        # The centre cancels, so it has no gradient.
+        centre = centre.detach() if centre is not None and centre.requires_grad else centre
+        return super()._against(anchor)._changed(decided=True, centre=centre)

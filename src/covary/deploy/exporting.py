@@ -15,8 +15,8 @@ from covary import settings
 from covary._tensors import as_points
 from covary.deploy.formats import Format, Signature, format_of, quietly
 from covary.deploy.freezing import dtype_of, freeze
-from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Discrepancy, compare, outputs_of, sample_points
-from covary.errors import CovaryError, ExportError
+from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Reference
+from covary.errors import CovaryError, ExportError, ShapeError
 from covary.likelihoods import Likelihood
 from covary.models import ExactGP
 
@@ -43,7 +43,7 @@ class ExportReport:
         inputs = ", ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
         errors = ", ".join(f"{error:.1e} in the {name}" for name, error in self.errors.items())
         return (
-            f"Wrote {self.path} ({_name(self.dtype)}): {inputs} -> {', '.join(self.errors)}.\n"
+            f"Wrote {self.path} ({str(self.dtype).removeprefix('torch.')}): {inputs} -> {', '.join(self.errors)}.\n"
             f"In {self.runtime}, at {', '.join(map(str, self.sizes))} points, the largest error is {errors}."
         )
 
@@ -81,47 +81,31 @@ def export(
         raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype}.")
     predictor = freeze(model, likelihood=likelihood, variance=variance, dtype=torch.float64)
     dtype = dtype or dtype_of(model)
+    tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
     examples = _examples(model, example)
-
-    def points(count: int, seed: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        # Drawn in the model's own precision: a narrower file answers for what it rounds off its inputs.
-        drawn = sample_points([as_points(x) for x in examples], count, seed)
-        drawn = [x.squeeze(-1) if like.dim() == 1 else x for x, like in zip(drawn, examples, strict=True)]
-        return tuple(x.to(dtype) if x.is_floating_point() else x for x in drawn)
-
+    inputs, outputs = _input_names(model, len(examples)), ["mean", "variance"][: 1 + variance]
+    # A float64 model keeps its lower floor, so that small variances are not flattened in a float32 file.
     floor = settings.min_variance.value(torch.promote_types(dtype, dtype_of(model)))
-    with settings.min_variance(floor, floor):
-        expected = [outputs_of(predictor, points(size, size, torch.float64)) for size in SIZES]
-        signature = Signature(
-            points(5, 0, dtype), _input_names(model, len(examples)), ["mean", "variance"][: 1 + variance]
-        )
-        with _replacing(path) as draft:
-            found = _round_trip(
-                file_format, predictor.to(dtype), signature, draft, [points(size, size, dtype) for size in SIZES]
-            )
-            tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
-            trials = [
-                compare(*pair, _spread(model, expected[-1][0]), tolerance) for pair in zip(found, expected, strict=True)
-            ]
-            worst = {
-                name: Discrepancy(*map(max, *column))
-                for name, column in zip(signature.outputs, zip(*trials, strict=True), strict=True)
-            }
-            _require_agreement(worst, dtype, file_format, tolerance)
-    shapes = {
-        name: ("n",) if x.dim() == 1 else (*x.shape[:-2], "n", x.shape[-1])
-        for name, x in zip(signature.inputs, examples, strict=True)
-    }
-    return ExportReport(path, file_format.runtime, dtype, shapes, {name: d.error for name, d in worst.items()}, SIZES)
+    with settings.min_variance(floor, floor), _replacing(path) as draft:
+        data = (model.train_inputs, model.train_targets) if model._has_data() else (None, None)
+        reference = Reference(predictor, examples, *data)
+        with _blaming_the_model(file_format), quietly(), torch.no_grad():
+            file_format.write(predictor.to(dtype), Signature(reference.points(5, dtype), inputs, outputs), draft)
+            errors = reference.errors(file_format.load(draft), dtype, tolerance)
+    shapes = [("n",) if x.dim() == 1 else (*x.shape[:-2], "n", x.shape[-1]) for x in examples]
+    named = dict(zip(inputs, shapes, strict=True)), dict(zip(outputs, errors, strict=True))
+    return ExportReport(path, file_format.runtime, dtype, *named, SIZES)
 
 
 def _examples(model: ExactGP, example: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
     given = model.train_inputs if example is None else example
     if given is None:
         raise ValueError("The model holds no inputs to take their shape from. Pass some as example=x.")
-    examples = list(given) if isinstance(given, tuple | list) else [given]
-    if not all(as_points(x).numel() for x in examples):
-        raise ValueError("The example needs at least one point.")
+    examples = [given] if isinstance(given, Tensor) else list(given)
+    widths = [[as_points(x).shape[-1] for x in side] for side in (examples, model.train_inputs or examples)]
+    if widths[0] != widths[1] or not all(x.numel() for x in examples):
+        shapes = [tuple(x.shape) for x in examples]
+        raise ShapeError(f"example must hold at least one point with {widths[1]} features, but has shape {shapes}.")
     return examples
 
 
@@ -135,22 +119,11 @@ def _input_names(model: ExactGP, count: int) -> list[str]:
     return ["x", *(further if usable else (f"x{i}" for i in range(1, count)))]
 
 
-def _spread(model: ExactGP, means: Tensor) -> Tensor:
-    """The size of what is being predicted."""
-    targets = means if model.train_targets is None else model.train_targets.detach().cpu().double()
-    level = targets.nanmean(-1, keepdim=True)
-    spread = (targets - level).square().nanmean(-1, keepdim=True).sqrt()
-    return spread.where(spread > 1e-6 * level.abs(), level.abs().clamp_min(1).nan_to_num(1))
-
-
-def _round_trip(
-    file_format: Format, module: torch.nn.Module, signature: Signature, path: Path, queries: Sequence[Sequence[Tensor]]
-) -> list[list[Tensor]]:
+@contextmanager
+def _blaming_the_model(file_format: Format) -> Iterator[None]:
+    """Turn an exporter's or a runtime's failure into one that says what to change."""
     try:
-        with quietly(), torch.no_grad():
-            file_format.write(module, signature, path)
-            run = file_format.load(path)
-            return [outputs_of(run, query) for query in queries]
+        yield
     except (CovaryError, OSError):
         raise
     except Exception as error:
@@ -162,27 +135,6 @@ def _round_trip(
             "Its forward, and any kernel or mean of your own, must not branch on values or sizes, and may use only "
             "operations that the format has."
         ) from error
-
-
-def _require_agreement(
-    worst: dict[str, Discrepancy], dtype: torch.dtype, file_format: Format, tolerance: float
-) -> None:
-    name, failure = max(worst.items(), key=lambda item: item[1].share)
-    if failure.share <= 1:
-        return
-    remedy = (
-        "float32 is too inexact for this model: export with dtype=torch.float64."
-        if dtype == torch.float32
-        else "The model's forward may branch on its inputs' values or sizes, or its noise may be too small to be stable."
-    )
-    raise ExportError(
-        f"In {_name(dtype)}, the {name} from {file_format.runtime} is off by {failure.error:.1e}, "
-        f"{failure.share:.1f} times what tolerance={tolerance:g} allows. Nothing was written.\n{remedy}"
-    )
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @contextmanager

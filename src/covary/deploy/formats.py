@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from covary.deploy.recording import own_warning_filters
 from covary.errors import ExportError
 
 Runner = Callable[..., Any]
@@ -109,7 +110,7 @@ def quietly() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with own_warning_filters():
             for category in (DeprecationWarning, FutureWarning):
                 warnings.simplefilter("ignore", category)
             warnings.filterwarnings("ignore", module=r"torch\.(onnx|export|_export)")

@@ -13,7 +13,7 @@ from covary._posterior import Posterior
 from covary._tensors import as_points, common_dtype
 from covary.deploy.recording import Recording
 from covary.distributions.multivariate_normal import Origin
-from covary.errors import GPInputWarning
+from covary.errors import GPInputWarning, NumericalWarning
 from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
 from covary.models import GP, ExactGP
 from covary.models.exact_gp import checked_inputs
@@ -112,6 +112,11 @@ def freeze(
             predictor.posterior = model._condition({})
             if not variance:
                 predictor.posterior.conditional = predictor.posterior.conditional.for_mean()
+            if dtype == torch.float32 and predictor.posterior.conditional.needs_float64:
+                message = (
+                    "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
+                )
+                warnings.warn(message, NumericalWarning, stacklevel=2)
         return predictor.eval().to(dtype=dtype)
 
 

@@ -1,8 +1,10 @@
 """A recording of a predictor, to replay for a few points, where Python would take longer than the arithmetic."""
 
 import math
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -13,6 +15,14 @@ from covary._capture import plain_autograd
 Moments = tuple[Tensor, ...]
 
 _MAX_POINTS = 64
+_filters = threading.RLock()
+
+
+@contextmanager
+def own_warning_filters() -> Iterator[None]:
+    """``catch_warnings``, one thread at a time: two that overlap would leave each other's filters in place."""
+    with _filters, warnings.catch_warnings():
+        yield
 
 
 class _Probed(torch.nn.Module):
@@ -39,7 +49,7 @@ class Recording:
         if function is None or rows[0].dim() != 2 or plain_autograd():
             return
         try:
-            with warnings.catch_warnings(), torch.no_grad():
+            with own_warning_filters(), torch.no_grad():
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("error", torch.jit.TracerWarning)  # a branch on a value or a size
                 traced = torch.jit.trace(_Probed(function).eval(), tuple(x[:2] for x in rows), check_trace=False)

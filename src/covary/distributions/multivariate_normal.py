@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +14,7 @@ from covary._capture import capturing
 from covary._checks import observed_targets, require_finite, require_one_device
 from covary._tensors import broadcast_shapes, differentiable, promoted
 from covary.covariance import Covariance, Root, as_covariance, spelled_out
-from covary.errors import ShapeError
+from covary.errors import GPInputWarning, ShapeError
 from covary.solvers.problem import Problem
 
 _NO_SHAPE = torch.Size()
@@ -92,7 +93,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         return self._covariance.expand(*self.loc.shape[:-1], -1, -1)
 
     @property
-    def covariance_matrix(self) -> Tensor:  # type: ignore[override]
+    def covariance_matrix(self) -> Tensor:
         return self.lazy_covariance_matrix.to_dense()
 
     @property
@@ -100,17 +101,23 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         return linalg.cholesky(self._covariance.to_dense())
 
     @property
-    def scale_tril(self) -> Tensor:  # type: ignore[override]
+    def scale_tril(self) -> Tensor:
         return self._unbroadcasted_scale_tril.expand(*self.loc.shape, -1)
 
     @property
-    def precision_matrix(self) -> Tensor:  # type: ignore[override]
+    def precision_matrix(self) -> Tensor:
         return linalg.inverse(self._covariance.to_dense()).expand(*self.loc.shape, -1)
 
     @property
     def variance(self) -> Tensor:
         """The marginal variances, no lower than `settings.min_variance`. No joint covariance is formed."""
+        if self._origin.at_training_inputs and capturing():
+            message = (
+                "Capturing the prior of a model in training mode. To capture predictions, call model.eval() first."
+            )
+            warnings.warn(message, GPInputWarning, stacklevel=2)
         diagonal = self._covariance._diagonal()
+        require_finite({"The variance": diagonal}, "Check the kernel and the noise, and the scale of the inputs.")
         return diagonal.expand_as(self.loc).clamp_min(settings.min_variance.value(diagonal.dtype))
 
     def confidence_region(self) -> tuple[Tensor, Tensor]:
@@ -157,7 +164,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     # Shapes.
 
-    def expand(self, batch_size: Sequence[int], _instance: Any = None) -> Self:  # type: ignore[override]
+    def expand(self, batch_size: Sequence[int], _instance: Any = None) -> Self:
         return self._with(self.loc.expand(*batch_size, -1), self._covariance)
 
     def unsqueeze(self, dim: int) -> Self:

@@ -41,6 +41,7 @@ class Kernel(Module):
     """``[*batch, 1, d or 1]``, or None for a kernel without one."""
 
     active_dims: Tensor | None
+    _lazy_forward: ClassVar[bool] = False  # whether forward returns a lazy matrix, as it does in GPyTorch
     _watcher: Callable[[Kernel, Tensor], None] | None = None  # lets `fit` see the features that reach a kernel
 
     def __init__(
@@ -107,10 +108,15 @@ class Kernel(Module):
                 raise ShapeError(
                     f"x1 and x2 must have as many {needs}, but are {tuple(left.shape)} and {tuple(right.shape)}."
                 )
+        self._require_features(left, self.ard_num_dims)
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
         covariance = self._covariance(left, right, params)
         return covariance.diagonal() if diag else covariance
+
+    def _require_features(self, x: Tensor, count: int | None) -> None:
+        if count is not None and not capturing() and x.shape[-1] != count:
+            raise ShapeError(f"{type(self).__name__} has ard_num_dims={count}, but got {x.shape[-1]} features.")
 
     def _selected(self, x: Tensor) -> Tensor:
         x, active = as_points(x), self.active_dims
@@ -123,14 +129,11 @@ class Kernel(Module):
         return x[..., active.reshape(-1)]
 
     def _covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        """The expression over selected features. A ``forward`` that someone has overridden has the last word."""
-        if self.ard_num_dims is not None and not capturing() and left.shape[-1] != self.ard_num_dims:
-            raise ShapeError(
-                f"{type(self).__name__} has ard_num_dims={self.ard_num_dims}, but got {left.shape[-1]} features."
-            )
+        """The expression over selected features. What a subclass overrides has the last word."""
         if self._watcher is not None:
             self._watcher(self, left)
-        if type(self).forward is Kernel.forward and "forward" not in self.__dict__:
+        kind = type(self)
+        if kind.forward is Kernel.forward and kind.covar_dist is Kernel.covar_dist and "forward" not in self.__dict__:
             return self._expression(left, right, params)
         return self._deferred_call(left, right, params)
 
@@ -144,10 +147,11 @@ class Kernel(Module):
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
         covariance = self._expression(x1, None if x2 is x1 else x2, params)
-        return covariance.diagonal() if diag else covariance.to_dense()
+        return covariance.diagonal() if diag else covariance if self._lazy_forward else covariance.to_dense()
 
     def _finished(self, leaf: Pairwise, params: dict[str, Any]) -> Covariance:
         """A built-in kernel's leaf, checked, and split into one matrix for each feature if that was asked for."""
+        self._require_features(leaf.left, None if self.ard_num_dims == 1 else self.ard_num_dims)
         require_one_device({"the inputs": leaf.left, "the kernel's parameters": leaf._own_tensors()[-1]})
         return leaf._with_tensors(_by_feature) if params.get("last_dim_is_batch") else leaf
 
@@ -156,12 +160,12 @@ class Kernel(Module):
         dtypes = [tensor.dtype for tensor in (left, columns, *self.parameters()) if tensor.is_floating_point()]
         outputs = self.num_outputs_per_input(left, columns)
         # A prediction is read later, and must not change if the parameters do in between.
-        copied = not (self.training or plain_autograd())
+        copies = [] if self.training or plain_autograd() else [tensor.clone() for tensor in held]
         return KernelCall(
-            partial(_call_forward, self, params),
+            partial(_call_forward, self, params, copies),
             left,
             right,
-            *([tensor.clone() for tensor in held] if copied else held),
+            *(copies or held),
             name=type(self).__name__,
             batch=self.batch_shape,
             outputs=outputs if isinstance(outputs, tuple) else (outputs, outputs),
@@ -184,7 +188,8 @@ class Kernel(Module):
         centre = None if diag else expansion_centre(right, unit, rough=not square_dist)
         squared = squared_distance(Pairs(left, right, matched=diag), unit, centre)
         squared = squared.squeeze(-1) if diag else squared
-        return squared.clamp_min(0) if square_dist else squared.clamp_min(1e-30).sqrt()
+        # Lifting what rounding left below zero must not cut off its derivatives.
+        return squared - squared.detach().clamp_max(0) if square_dist else squared.clamp_min(1e-30).sqrt()
 
     # Other kernels from this one.
 
@@ -210,7 +215,8 @@ class Kernel(Module):
     def _rebatched(self, members: Tensor) -> Self:
         """A copy whose batch holds the given members, numbered in row-major order."""
         result, whole = copy.deepcopy(self), self.batch_shape
-        for kernel in (result, *result.sub_kernels()):
+        family: list[Kernel] = [result, *result.sub_kernels()]
+        for kernel in family:
             for parameter in kernel.parameters(recurse=False):
                 tail = parameter.shape[len(kernel._batch_shape) :]
                 parameter.data = (
@@ -232,7 +238,12 @@ def _accepts_diag(forward: Callable[..., Any]) -> bool:
 
 
 def _call_forward(
-    kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool, *held: Tensor
+    kernel: Kernel, params: dict[str, Any], copies: list[Tensor], left: Tensor, right: Tensor, diag: bool, *held: Tensor
 ) -> Any:
+    # While nothing has changed, run the kernel itself, which may want to store something on itself.
+    unchanged = copies and all(
+        given is copy and copy.dtype == now.dtype and copy.device == now.device and torch.equal(copy, now)
+        for given, copy, now in zip(held, copies, held_tensors(kernel), strict=False)
+    )
     options = {"diag": diag} if _accepts_diag(type(kernel).forward) else {}
-    return holding(kernel, held).forward(left, right, **options, **params)
+    return (kernel if unchanged else holding(kernel, held)).forward(left, right, **options, **params)

@@ -51,6 +51,7 @@ class ScaleKernel(Kernel):
 
 
 class _Combination(Kernel):
+    _lazy_forward = True
     _node: ClassVar[type[Sum | Product]]
 
     def __init__(self, *kernels: Kernel) -> None:

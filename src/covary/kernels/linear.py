@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, values
+from covary._capture import capturing, static_shape, values
 from covary._checks import require_one_device
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Root, Sum, matching
@@ -21,6 +21,7 @@ class LinearKernel(Kernel):
     """``k = sum_d variance_d x_d x'_d``, with ``variance [*batch, 1, d or 1]``."""
 
     variance = Constrained()
+    _lazy_forward = True
 
     def __init__(
         self,
@@ -135,8 +136,10 @@ def _looked_up(table: Tensor, tasks: Tensor) -> Tensor:
         bad = (found < 0) | (found >= count) | (found != found.long())
         if bad.any():
             raise OutOfBoundsError(f"IndexKernel has the tasks 0 to {count - 1}, but got {found[bad][0].item()}.")
-    index = tasks.squeeze(-1).long()
+    # A graph cannot raise, so there a bad task number gives NaN.
+    index = tasks.squeeze(-1).long().clamp(0, static_shape(table)[-2] - 1)
+    valid = index.unsqueeze(-1).to(tasks.dtype) == tasks
     if table.dim() > 2:
         first_rows = torch.ones_like(table[..., 0], dtype=torch.long).flatten().cumsum(0) - 1
         index = index + first_rows.reshape(table.shape[:-1])[..., :1]
-    return table.flatten(0, -2)[index]
+    return table.flatten(0, -2)[index].masked_fill(~valid, torch.nan)

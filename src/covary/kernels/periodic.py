@@ -39,6 +39,8 @@ class PeriodicKernel(Kernel):
         self._declare_positive("period_length", self._per_feature(), period_length_prior, period_length_constraint)
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if type(self).covar_dist is not Kernel.covar_dist:
+            raise NotImplementedError("PeriodicKernel does not call covar_dist. Override its forward instead.")
         return self._finished(Formula(_periodic, left, right, self.period_length, self.lengthscale), params)
 
 
@@ -116,6 +118,7 @@ class SpectralMixtureKernel(Kernel):
         )
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        self._require_features(left, self.ard_num_dims)
         mixture = self.mixture_weights.unsqueeze(-1), self.mixture_means.squeeze(-2), self.mixture_scales.squeeze(-2)
         return self._finished(Formula(_spectral_mixture, left, right, *mixture), params)
 

@@ -41,4 +41,7 @@ def _peaks(times: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
         found, _ = signal.find_peaks(spectrum, distance=2 * _OVERSAMPLING)
         best = found[np.argsort(-spectrum[found])[:count]]
         cycles[: len(best)], power[: len(best)] = grid[best], spectrum[best] / spectrum.max()
+        trend = 1 - wiggles.var() / values.var()
+        if count > 1 and trend > 0.2:  # the weakest peak gives way to a component that barely oscillates
+            cycles[-1], power[-1] = 0.01, power[:-1].sum() * trend / max(1 - trend, 1e-6)
     return np.stack([cycles / span, np.full(count, 0.25 / span), power])

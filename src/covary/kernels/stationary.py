@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covary._tensors import features, log1p
 from covary.constraints import Interval
-from covary.covariance import Covariance, Profile, Radial
+from covary.covariance import Covariance, Dense, Profile, Radial
 from covary.kernels.base import Kernel
 from covary.kernels.elementary import decay, decay_limit, of_distance, vanishing
 from covary.module import Constrained
@@ -19,6 +19,7 @@ class Stationary(Kernel):
     """A kernel given by its `Profile`. Distances, batching, tiling and export are taken care of elsewhere."""
 
     has_lengthscale = True
+    _asks_for_squares = False  # what an overridden covar_dist is asked for, as in GPyTorch
 
     def _profile(self, dimensions: int) -> Profile:
         raise NotImplementedError
@@ -29,11 +30,19 @@ class Stationary(Kernel):
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         profile = self._profile(1 if params.get("last_dim_is_batch") else features(left))
+        if type(self).covar_dist is not Kernel.covar_dist:
+            # A subclass measures distances in its own way: along great circles, say.
+            scale, *others = self._scales()
+            options = {**params, "square_dist": True} if self._asks_for_squares else params
+            found = self.covar_dist(left / scale, (left if right is None else right) / scale, **options)
+            return Dense(profile.value(found if self._asks_for_squares else found * found, *others))
         return self._finished(Radial(profile, left, right, *self._scales()), params)
 
 
 class RBFKernel(Stationary):
     """Squared exponential: ``k = exp(-r^2 / 2)``."""
+
+    _asks_for_squares = True
 
     def _profile(self, dimensions: int) -> Profile:
         return Profile(_rbf, _rbf_slope)
@@ -89,6 +98,7 @@ class RQKernel(Stationary):
     """Rational quadratic: ``k = (1 + r^2 / (2 alpha))^-alpha``, with ``alpha [*batch, 1]``."""
 
     alpha = Constrained()
+    _asks_for_squares = True
 
     def __init__(self, alpha_constraint: Interval | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -30,6 +30,8 @@ class _GaussianLikelihoodBase(Likelihood):
         return self.noise_covar(*params, shape=base_shape, **kwargs)
 
     def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
+        if not function_dist._origin.at_training_inputs:
+            self._require_finite_parameters()  # the model has checked its own likelihood, and this may be another
         if isinstance(self.noise_covar, FixedGaussianNoise):
             kwargs["at_training_inputs"] = function_dist._origin.at_training_inputs
         noise = as_covariance(self._shaped_noise_covar(function_dist.mean.shape, *params, **kwargs))
@@ -53,7 +55,7 @@ class _GaussianLikelihoodBase(Likelihood):
         self, observations: Tensor, function_dist: MultivariateNormal, *params: Any, **kwargs: Any
     ) -> Tensor:
         marginal = self.marginal(function_dist, *params, **kwargs)
-        return _normal_log_density(observations, marginal.loc, marginal.variance)
+        return _normal_log_density(observations, marginal.loc, marginal.lazy_covariance_matrix.diagonal())
 
 
 def _normal_log_density(targets: Tensor, mean: Tensor, variance: Tensor, spread: Tensor | float = 0) -> Tensor:

@@ -56,7 +56,8 @@ def _factorise(
         factor, failed_at = _checked(*attempt(jittered))
         if not values(failed_at).any():
             message = f"The covariance matrix is numerically singular: added jitter of {amount:.0e} to its diagonal."
-            warnings.warn(message, NumericalWarning, stacklevel=2)
+            if settings._report_jitter.on():
+                warnings.warn(message, NumericalWarning, stacklevel=2)
             return factor
         del factor, jittered
     raise NotPSDError(

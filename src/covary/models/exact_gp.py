@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, static_shape, transforming, values
+from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values
 from covary._checks import require_finite, require_one_device
-from covary._posterior import Posterior, PosteriorCache, condition
+from covary._posterior import Posterior, PosteriorCache, condition, with_gradients
 from covary._posterior.pairing import join
 from covary._tensors import as_points
 from covary.covariance import Diagonal
@@ -127,6 +127,18 @@ class ExactGP(GP):
         fantasy._differentiate_data = self._differentiate_data or carries_gradient
         return fantasy
 
+    def _clear_cache(self) -> None:
+        self._cache.clear()
+
+    @property
+    def prediction_strategy(self) -> Posterior | None:
+        """The stored posterior, if any. Scripts set it to None to clear it, which is never needed here."""
+        return self._cache.posterior
+
+    @prediction_strategy.setter
+    def prediction_strategy(self, value: None) -> None:
+        self._cache.clear()
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.training:
@@ -148,11 +160,11 @@ class ExactGP(GP):
         if settings.prior_mode.on() or not self._has_data():
             result = self._prior(*inputs, **kwargs)
         else:
-            result = self._posterior(kwargs).predict(self, partial(GP._prior, **kwargs), inputs)
+            result = self._posterior(inputs, kwargs).predict(self, partial(GP._prior, **kwargs), inputs)
         covariance = result._covariance
         if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
             covariance = Diagonal(torch.zeros_like(result.loc))
-        at_training_inputs = not capturing() and not transforming() and self._are_training_inputs(inputs)
+        at_training_inputs = not plain_autograd() and self._are_training_inputs(inputs)
         if at_training_inputs and settings.debug.on() and settings.prior_mode.off():
             message = (
                 "The input matches the training data, and the model is in eval mode. To train, call model.train()."
@@ -170,29 +182,32 @@ class ExactGP(GP):
     def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
         if self.train_inputs is None or len(inputs) != len(self.train_inputs):
             return False
-        return all(
-            x is own or (x.shape == own.shape and x.device == own.device and bool(values(x.to(own.dtype) == own).all()))
-            for x, own in zip(inputs, self.train_inputs, strict=True)
-        )
+        return all(x is own or _equal(x, own) for x, own in zip(inputs, self.train_inputs, strict=True))
 
     def _training_prior(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.train_inputs is None:
             raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
         inputs = checked_inputs(args, "train_inputs")
-        if not capturing() and settings.debug.on() and not self._are_training_inputs(inputs):
+        with uncaptured():
+            at_training_inputs = self._are_training_inputs(inputs)
+        if settings.debug.on() and not at_training_inputs:
             require_one_device({"the training inputs": self.train_inputs[0], "these inputs": inputs[0]})
             raise RuntimeError(
                 "You must train on the training inputs: the model is in training mode, and these are other points.\n"
                 "Call model.eval() to predict, or set_train_data to change the data."
             )
         prior = self._prior(*inputs, **kwargs)
-        return prior._with(prior.loc, prior._covariance, Origin(True, self._solver))
+        return prior._with(prior.loc, prior._covariance, Origin(at_training_inputs or None, self._solver))
 
-    def _posterior(self, kwargs: dict[str, Any]) -> Posterior:
-        exact_gradients = self._differentiate_data or settings.detach_test_caches.off()
-        if exact_gradients and torch.is_grad_enabled() and not capturing():
+    def _posterior(self, inputs: Sequence[Tensor], kwargs: dict[str, Any]) -> Posterior:
+        with_grad = torch.is_grad_enabled() and not capturing()
+        if with_grad and (self._differentiate_data or settings.detach_test_caches.off()):
             return self._condition(kwargs)
-        return self._cache.get(self, kwargs, partial(self._condition, kwargs))
+        posterior = self._cache.get(self, kwargs, partial(self._condition, kwargs), partial(GP._prior, **kwargs))
+        # Whoever asks for gradients at the test points should not pay for another factorisation in backward().
+        if with_grad and not plain_autograd() and not any(x.requires_grad for x in inputs):
+            return with_gradients(posterior, self, lambda model: model._condition(kwargs))
+        return posterior
 
     def _condition(self, kwargs: dict[str, Any]) -> Posterior:
         assert self.train_inputs is not None and self.train_targets is not None
@@ -204,8 +219,14 @@ class ExactGP(GP):
         return condition(partial(self._prior, **kwargs), observe, inputs, self.train_targets)
 
 
+def _equal(x: Tensor, own: Tensor) -> bool:
+    if str(x.shape) != str(own.shape) or x.device != own.device:  # comparing a free size would fix it
+        return False
+    return is_fake(x) or is_fake(own) or bool(values(x.to(own.dtype) == own).all())
+
+
 def _as_tuple(inputs: Inputs) -> tuple[Tensor, ...]:
-    return tuple(as_points(x) for x in (inputs if isinstance(inputs, tuple | list) else (inputs,)))  # type: ignore[arg-type]
+    return tuple(as_points(x) for x in (inputs if isinstance(inputs, tuple | list) else (inputs,)))
 
 
 def _require_alike(name: str, before: Tensor | None, after: Tensor | None) -> None:

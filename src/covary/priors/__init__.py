@@ -1,6 +1,7 @@
 """Priors over hyperparameters. Each is a distribution and a module, so it is cast, moved and saved with its model."""
 
 from covary._aliases import alias_modules
+from covary.priors import utils as utils
 from covary.priors.prior import Prior
 from covary.priors.shrinkage import HorseshoePrior, SmoothedBoxPrior
 from covary.priors.torch_priors import (

@@ -50,6 +50,14 @@ class Prior(Distribution, torch.nn.Module):
             if name in ("scale", "sigma", "concentration", "rate") and not rule.check(getattr(self, name)).all():
                 raise ValueError(f"The {name} of a {type(self).__name__} must be positive.")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        stored = f"_buffered_{name}"
+        if stored in self.__dict__.get("_buffers", ()):
+            name = stored
+        if isinstance(value, int | float) and name in self.__dict__.get("_buffers", ()):
+            value = torch.full_like(getattr(self, name), value)
+        super().__setattr__(name, value)
+
     def transform(self, x: Tensor) -> Tensor:
         return x if self._transform is None else self._transform(x)
 

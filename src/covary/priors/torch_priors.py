@@ -59,11 +59,11 @@ class _HalfPrior(Prior):
         return self._whole(torch.zeros_like(self._buffered_scale), self._buffered_scale, validate_args=False)
 
 
-class HalfNormalPrior(_HalfPrior, distributions.HalfNormal):  # type: ignore[misc]
+class HalfNormalPrior(_HalfPrior, distributions.HalfNormal):  # type: ignore[misc, override]
     _whole = distributions.Normal
 
 
-class HalfCauchyPrior(_HalfPrior, distributions.HalfCauchy):  # type: ignore[misc]
+class HalfCauchyPrior(_HalfPrior, distributions.HalfCauchy):  # type: ignore[misc, override]
     _whole = distributions.Cauchy
 
 
@@ -82,13 +82,13 @@ class MultivariateNormalPrior(Prior, distributions.MultivariateNormal):
         self._hold(transform, normal.batch_shape, normal.event_shape, loc=normal.loc, _unbroadcasted_scale_tril=factor)
 
     @property
-    def scale_tril(self) -> Tensor:  # type: ignore[override]
+    def scale_tril(self) -> Tensor:
         return self._unbroadcasted_scale_tril.expand(*self.loc.shape, -1)
 
     @property
-    def covariance_matrix(self) -> Tensor:  # type: ignore[override]
+    def covariance_matrix(self) -> Tensor:
         return self.scale_tril @ self.scale_tril.mT
 
     @property
-    def precision_matrix(self) -> Tensor:  # type: ignore[override]
+    def precision_matrix(self) -> Tensor:
         return torch.cholesky_inverse(self.scale_tril)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,14 +9,14 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, plain_autograd
-from covary._tensors import broadcast_shapes, cast, features, float64_device, promoted, widest
-from covary.covariance import Covariance, Dense, Leaf, Span, fits_one_block, map_rows
-from covary.covariance.leaves import same_span
+from covary._capture import capturing, plain_autograd, values
+from covary._tensors import broadcast_shapes, cast, float64_device
+from covary.covariance import Covariance
 from covary.errors import NotPSDError
 from covary.solvers.density import log_density
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.tiles import lower_triangle, prepared
+from covary.solvers.weights import Weights, panels_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Cholesky(Solver):
                 raise
         # What float32 cannot factorise is more often ill-conditioned than indefinite.
         wide = residual.to(float64_device(residual.device)).double()
-        return self._log_density(covariance.to(wide.device), wide, precision).to(dtype).to(residual.device)
+        return self._log_density(covariance.to(wide), wide, precision).to(dtype).to(residual.device)
 
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
         if any(leaf._dtype() != residual.dtype for leaf in covariance._leaves()):
@@ -54,122 +53,28 @@ class Cholesky(Solver):
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         dtype, device = torch.promote_types(covariance.dtype, residual.dtype), residual.device
         column = residual.to(float64_device(device)).double().unsqueeze(-1)
-        wide = covariance.to(column.device).double()
-        if torch.is_grad_enabled() or plain_autograd():
+        wide = covariance.to(column)
+        differentiable = torch.is_grad_enabled() or plain_autograd()
+        if differentiable:
             factor = linalg.cholesky(wide.to_dense())
         else:
             factor = linalg.cholesky_in_place(partial(lower_triangle, prepared(wide)), covariance.dtype)
         alpha = torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, column), upper=True)
-        if torch.is_grad_enabled() or plain_autograd():
+        delicate = _too_delicate_for_float32(wide.diagonal(), factor, alpha, column)
+        if differentiable:
             inverse = linalg.solve_lower(factor, torch.diag_embed(torch.ones_like(factor[..., 0])))
         else:
             inverse = linalg.invert_lower_(factor)
-        return _Weights(alpha.to(dtype).to(device), [panel.to(dtype).to(device) for panel in _panels(inverse)])
+        like = column if delicate and column.device == device else residual.new_empty((), dtype=dtype)
+        return Weights(alpha.to(like), [panel.to(like) for panel in panels_of(inverse)], delicate)
 
 
-def _panels(lower: Tensor) -> list[Tensor]:
-    """A triangular matrix as up to eight panels of rows, cut off at the diagonal. That nearly halves work and size."""
-    size = lower.shape[-1]
-    step = max(-(-size // 8), 256)
-    return [lower[..., start : start + step, : start + step].clone() for start in range(0, size, step)]
+def _too_delicate_for_float32(diagonal: Tensor, factor: Tensor, alpha: Tensor, column: Tensor) -> bool:
+    """Whether rounding would move a mean by about 0.1% of the targets, or a variance by 1% of the noise.
 
-
-def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
-    """``cross L^-T``."""
-    cross, *factors = promoted(cross, *panels)
-    return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
-
-
-def _explained(cross: Tensor, *panels: Tensor) -> Tensor:
-    whitened = _whiten(cross, *panels)
-    return (whitened * whitened).sum(-1, keepdim=True)
-
-
-class _Weights(Conditional):
-    """``alpha = K^-1 r`` and the panels of ``L^-1``. The inverse turns every solve into a product, which exports."""
-
-    alpha: Tensor
-
-    def __init__(self, alpha: Tensor, panels: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.register_buffer("alpha", alpha)
-        self.names = [f"panel_{i}" for i in range(len(panels))]
-        for name, panel in zip(self.names, panels, strict=True):
-            self.register_buffer(name, panel)
-
-    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        if fits_one_block(cross):
-            cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
-        shift, panels = cross.matmul(self.alpha).squeeze(-1), [getattr(self, name) for name in self.names]
-        return shift, _Reduced(prior, cross, None, panels) if panels else prior
-
-    def for_mean(self) -> Conditional:
-        return _Weights(self.alpha, [])
-
-
-class _Reduced(Leaf):
-    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
-
-    tileable = False
-
-    def __init__(self, prior: Covariance, left: Covariance, right: Covariance | None, panels: Sequence[Tensor]) -> None:
-        self.prior, self.left, self.right, self.panels = prior, left, right, panels
-        self._variances: dict[bool, Tensor] = {}
-
-    def _measure(self) -> torch.Size:
-        shape = self.prior.shape
-        return torch.Size(
-            (*broadcast_shapes(shape[:-2], self.left.batch_shape, self.panels[0].shape[:-2]), *shape[-2:])
-        )
-
-    def _sides(self) -> tuple[Tensor, Tensor]:
-        left = map_rows(self.left, _whiten, *self.panels)
-        return left, left if self.right is None else map_rows(self.right, _whiten, *self.panels)
-
-    def _dense(self) -> Tensor:
-        left, right = self._sides()
-        return self.prior._dense() - left @ right.transpose(-1, -2)
-
-    def _diagonal(self) -> Tensor:
-        if self.right is not None:
-            return self.prior._diagonal() - torch.mul(*self._sides()).sum(-1)
-        # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
-        with_grad = torch.is_grad_enabled()
-        if with_grad not in self._variances:
-            self._variances[with_grad] = map_rows(self.left, _explained, *self.panels).squeeze(-1)
-        return self.prior._diagonal() - self._variances[with_grad]
-
-    def _parts(self) -> list[Covariance]:
-        return [self.prior, self.left, *([] if self.right is None else [self.right]), *map(Dense, self.panels)]
-
-    def _with_parts(self, change: Callable[[Covariance], Covariance]) -> _Reduced:
-        prior, left, *rest = map(change, self._parts())
-        right = None if self.right is None else rest.pop(0)
-        return _Reduced(prior, left, right, [panel.to_dense() for panel in rest])
-
-    def _first_tensor(self) -> Tensor:
-        return self.panels[0]
-
-    def _own_tensors(self) -> list[Tensor]:
-        return [tensor for part in self._parts() for tensor in part._tensors()]
-
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return self._with_parts(lambda part: part._map(change))
-
-    def _converted(self, like: Tensor) -> Covariance:
-        return self._with_parts(lambda part: part.to(like))
-
-    def _detached(self) -> Covariance:
-        return self._with_parts(Covariance.detach)
-
-    def _dtype(self) -> torch.dtype:
-        return widest(self.left.dtype, self.panels[0].dtype)
-
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        everything = slice(None)
-        symmetric = self.right is None and same_span(rows, columns)
-        right = None if symmetric else (self.left if self.right is None else self.right)._take(columns, everything)
-        return _Reduced(self.prior._take(rows, columns), self.left._take(rows, everything), right, self.panels)
-
-    def _transposed(self) -> Covariance:
-        return self if self.right is None else _Reduced(self.prior.mT, self.right, self.left, self.panels)
+    Smooth data fits best with a huge amplitude and little noise, and then a prediction is all cancellation.
+    """
+    rounding = torch.finfo(torch.float32).eps * diagonal.amax(-1)
+    in_mean = rounding * alpha.norm(dim=(-2, -1)) > 1e-4 * column.std((-2, -1), correction=0)
+    in_variance = rounding > 1e-3 * factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
+    return bool(values((in_mean & (factor.shape[-1] > 1)) | in_variance).any())

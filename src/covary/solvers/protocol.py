@@ -11,6 +11,9 @@ from covary.covariance import Covariance
 class Conditional(torch.nn.Module, ABC):
     """What conditioning on n observations left behind, held as buffers. It never changes."""
 
+    needs_float64 = False
+    """Whether float32 would be too inexact, so that the buffers are float64 whatever the model's dtype."""
+
     @abstractmethod
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         """The shift of the mean ``[..., m]`` and the posterior covariance at m test points.

@@ -62,7 +62,7 @@ class Tiles:
         return matrix
 
     def gradients(self, doubled: Callable[[slice, slice], Tensor]) -> list[Tensor | None]:
-        """The gradient of ``sum(W * K)`` for each tensor. ``doubled(rows, columns)`` is ``2 W`` on the lower triangle."""
+        """The gradient of ``sum(W * K)`` for each tensor, given ``2 W`` on the lower triangle."""
         for position, (rows, columns) in enumerate(self.places):
             tile = self.kept.pop(position) if position in self.kept else self._tile(position, with_gradient=True)
             if tile.requires_grad:

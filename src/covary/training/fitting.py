@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from covary import settings
 from covary._tensors import float64_device
-from covary.errors import NanError, NotPSDError, NumericalWarning, OutOfBoundsError
+from covary.errors import GPInputWarning, NanError, NotPSDError, OutOfBoundsError
+from covary.likelihoods.noise_models import HomoskedasticNoise
 from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from covary.models import ExactGP
-from covary.training.coordinates import Coordinates
+from covary.training.coordinates import Coordinates, allowed_range
 from covary.training.lbfgs import Outcome, minimise
 from covary.training.start import Start
 
@@ -80,20 +82,48 @@ def fit(
     hidden = None if progress is None else not progress
     with (
         tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
-        warnings.catch_warnings(),
+        settings._report_jitter(False),  # it would be about trial points, not about the result
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        warnings.simplefilter("ignore", NumericalWarning)  # about trial points, not about the result
-        search = _Search(model, objective, bar)
+        _leave_inference_mode(objective)
+        search = _Search(model.train(), objective, bar)
         try:
-            model.train()
             outcome = search.run(restarts, max_iterations, tolerance, torch.Generator().manual_seed(seed))
         finally:
             search.restore_best()
             model.eval()
+    _warn_if_the_noise_floor_matters(model)
     seconds = time.perf_counter() - began
     return FitReport(search.best, search.evaluations, outcome.iterations, outcome.converged, outcome.message, seconds)
+
+
+def _leave_inference_mode(root: torch.nn.Module) -> None:
+    """Replace parameters and buffers that were made under ``inference_mode``, which would silently get no gradient."""
+    for module in root.modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and tensor.is_inference():
+                fresh = tensor.detach().clone()
+                setattr(
+                    module,
+                    name,
+                    torch.nn.Parameter(fresh, tensor.requires_grad) if name in module._parameters else fresh,
+                )
+
+
+def _warn_if_the_noise_floor_matters(model: ExactGP) -> None:
+    assert model.train_targets is not None
+    targets = model.train_targets.detach().cpu().double()
+    variance = (targets - targets.nanmean()).square().nanmean().item()
+    for module in model.modules():
+        if isinstance(module, HomoskedasticNoise) and module.raw_noise.requires_grad:
+            floor = allowed_range(module, "raw_noise")[0].max().item()
+            if module.noise.min().item() < 1.01 * floor and 1e-20 < variance < 100 * floor:
+                message = (
+                    f"The noise stopped at its lower bound, {floor:.1e}, which is large beside the targets' variance, "
+                    f"{variance:.1e}. Scale the targets up, or pass a lower noise_constraint."
+                )
+                warnings.warn(message, GPInputWarning, stacklevel=3)
 
 
 class _Search:
@@ -105,6 +135,8 @@ class _Search:
         self.inputs, targets = model.train_inputs, model.train_targets
         # Float64 targets promote the whole computation. A line search drowns in the rounding of float32.
         self.targets = targets.double() if float64_device(targets.device) == targets.device else targets
+        with torch.no_grad():
+            model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
         self.evaluations, self.best, self.best_state = 0, -math.inf, self._state()
 
     def _state(self) -> dict[str, Tensor]:
@@ -138,7 +170,6 @@ class _Search:
 
     def run(self, restarts: int, max_iterations: int, tolerance: float, generator: torch.Generator) -> Outcome:
         with torch.no_grad():
-            self.model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
             start = Start(self.model, self.inputs, self.targets)
             for guess in start.candidates():
                 self._try(guess)

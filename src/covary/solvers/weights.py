@@ -1,0 +1,137 @@
+"""The posterior of the dense solver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from covary._tensors import broadcast_shapes, cast, features, promoted
+from covary.covariance import Covariance, Dense, Leaf, Span, fits_one_block, map_rows
+from covary.covariance.leaves import same_span
+from covary.solvers.protocol import Conditional
+
+
+def panels_of(lower: Tensor) -> list[Tensor]:
+    """A triangular matrix as up to eight panels of rows, cut off at the diagonal. That nearly halves work and size."""
+    size = lower.shape[-1]
+    step = max(-(-size // 8), 256)
+    return [lower[..., start : start + step, : start + step].clone() for start in range(0, size, step)]
+
+
+def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+    """``cross L^-T``."""
+    cross, *factors = promoted(cross, *panels)
+    return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
+
+
+def _explained(cross: Tensor, *panels: Tensor) -> Tensor:
+    whitened = _whiten(cross, *panels)
+    return (whitened * whitened).sum(-1, keepdim=True)
+
+
+class Weights(Conditional):
+    """``alpha = K^-1 r`` and the panels of ``L^-1``. The inverse turns every solve into a product, which exports."""
+
+    alpha: Tensor
+
+    def __init__(self, alpha: Tensor, panels: Sequence[Tensor], needs_float64: bool) -> None:
+        super().__init__()
+        self.needs_float64 = needs_float64
+        self.register_buffer("alpha", alpha)
+        self.names = [f"panel_{i}" for i in range(len(panels))]
+        for name, panel in zip(self.names, panels, strict=True):
+            self.register_buffer(name, panel)
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        dtype = cross.dtype
+        if self.needs_float64 and self.alpha.dtype == torch.float64 != dtype:
+            prior, cross = prior.double(), cross.double()
+        if fits_one_block(cross):
+            cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
+        shift, panels = cross.matmul(self.alpha).squeeze(-1), [getattr(self, name) for name in self.names]
+        dtype = dtype if self.needs_float64 else shift.dtype
+        return cast(shift, dtype), _Reduced(prior, cross, None, panels, dtype) if panels else prior
+
+    def for_mean(self) -> Conditional:
+        return Weights(self.alpha, [], self.needs_float64)
+
+
+class _Reduced(Leaf):
+    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
+
+    tileable = False
+
+    def __init__(
+        self,
+        prior: Covariance,
+        left: Covariance,
+        right: Covariance | None,
+        panels: Sequence[Tensor],
+        result: torch.dtype,
+    ) -> None:
+        self.prior, self.left, self.right, self.panels, self.result = prior, left, right, panels, result
+        self._variances: dict[bool, Tensor] = {}
+
+    def _measure(self) -> torch.Size:
+        shape = self.prior.shape
+        return torch.Size(
+            (*broadcast_shapes(shape[:-2], self.left.batch_shape, self.panels[0].shape[:-2]), *shape[-2:])
+        )
+
+    def _sides(self) -> tuple[Tensor, Tensor]:
+        left = map_rows(self.left, _whiten, *self.panels)
+        return left, left if self.right is None else map_rows(self.right, _whiten, *self.panels)
+
+    def _dense(self) -> Tensor:
+        left, right = self._sides()
+        return cast(self.prior._dense() - left @ right.transpose(-1, -2), self.result)
+
+    def _diagonal(self) -> Tensor:
+        if self.right is not None:
+            return cast(self.prior._diagonal() - torch.mul(*self._sides()).sum(-1), self.result)
+        # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
+        with_grad = torch.is_grad_enabled()
+        if with_grad not in self._variances:
+            self._variances[with_grad] = map_rows(self.left, _explained, *self.panels).squeeze(-1)
+        return cast(self.prior._diagonal() - self._variances[with_grad], self.result)
+
+    def _parts(self) -> list[Covariance]:
+        return [self.prior, self.left, *([] if self.right is None else [self.right]), *map(Dense, self.panels)]
+
+    def _with_parts(self, change: Callable[[Covariance], Covariance]) -> _Reduced:
+        prior, left, *rest = map(change, self._parts())
+        right = None if self.right is None else rest.pop(0)
+        return _Reduced(prior, left, right, [panel.to_dense() for panel in rest], self.result)
+
+    def _first_tensor(self) -> Tensor:
+        return self.panels[0]
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [tensor for part in self._parts() for tensor in part._tensors()]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return self._with_parts(lambda part: part._map(change))
+
+    def _converted(self, like: Tensor) -> Covariance:
+        moved = self._with_parts(lambda part: part.to(like.device, torch.promote_types(part.dtype, like.dtype)))
+        moved.result = like.dtype
+        return moved
+
+    def _detached(self) -> Covariance:
+        return self._with_parts(Covariance.detach)
+
+    def _dtype(self) -> torch.dtype:
+        return self.result
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        everything = slice(None)
+        symmetric = self.right is None and same_span(rows, columns)
+        right = None if symmetric else (self.left if self.right is None else self.right)._take(columns, everything)
+        return _Reduced(
+            self.prior._take(rows, columns), self.left._take(rows, everything), right, self.panels, self.result
+        )
+
+    def _transposed(self) -> Covariance:
+        return self if self.right is None else _Reduced(self.prior.mT, self.right, self.left, self.panels, self.result)
