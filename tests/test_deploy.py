@@ -80,7 +80,7 @@ def test_an_exported_file_predicts_as_the_model_does(name, suffix, tmp_path):
     model, path = family(name), tmp_path / f"gp{suffix}"
     report = covary.export(model, path)
     assert report.max_error < 1e-10 and 1 in report.sizes and list(tmp_path.iterdir()) == [path] and model.training
-    query = queries(name, *model.train_targets.shape[:-1], 11)
+    query = queries(name, *model.train_inputs[0].shape[:-2], 11)
     close(load(path)(*query), Moments(model.eval())(*query), 1e-10)
 
 

@@ -26,7 +26,9 @@ def test_every_family_matches_gpytorch(name, n, small_blocks, device):
         close(gradients(loss(ours), ours.parameters()), gradients(loss(theirs, gpytorch), theirs.parameters()), tol)
         found, expected = ours.eval()(*(x.to(device) for x in query)), theirs.eval()(*query)
         close([found.mean, found.covariance_matrix], [expected.mean, expected.covariance_matrix], tol)
-        close(found.variance, expected.covariance_matrix.diagonal(dim1=-2, dim2=-1), tol)
+        close(
+            found.variance.flatten(-len(found.event_shape)), expected.covariance_matrix.diagonal(dim1=-2, dim2=-1), tol
+        )
 
 
 @every_family
@@ -222,3 +224,19 @@ def test_coupling_is_found_in_whole_numbered_inputs(small_blocks):
     model = Rescaled(x, y).eval()
     cross = oracles.kernel_matrix(model.covar_module, 5 * query / 14, 5 * x / 14)
     close(model(query).mean, cross @ torch.linalg.solve(oracles.gram(model, 5 * x / 7), y))
+
+
+@pytest.mark.parametrize(("inputs", "targets"), [((), ()), ((), (3,)), ((3,), (3,))])
+@pytest.mark.parametrize("n", [10, 300])
+def test_fantasies_after_a_prediction_extend_the_factor(inputs, targets, n, monkeypatch):
+    (x, y), query = data(n), points(4)
+    first = model = Exact(x, y).eval()
+    model(query)
+    monkeypatch.delattr(covary.solvers.Cholesky, "condition")
+    monkeypatch.setattr(covary.solvers.Solver, "condition", None)
+    for _ in range(2):
+        new_x, new_y = points(*inputs, 2), torch.randn(*targets, 2)
+        model = model.get_fantasy_model(new_x, new_y)
+        x, y = torch.cat([x.expand(*inputs, -1, 4), new_x], -2), torch.cat([y.expand(*targets, -1), new_y], -1)
+        found, (mean, covariance) = model(query), oracles.posterior(first, x, y, query)
+        close([found.mean, found.covariance_matrix], [mean, covariance.expand(*targets, 4, 4)])

@@ -82,7 +82,7 @@ def test_the_demo_forecasts_plots_and_exports(tmp_path):
 
 @needs_shared
 def test_the_shared_cases_for_exact_models_pass():
-    beyond = "variational or multitask or one_task or with_priors or batch_outputs or kronecker or sgpr or svgp"
+    beyond = "variational or sgpr or svgp"
     files = ["five_reports.py", "user_reports.py", "second_device.py"]
     output = python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", f"not ({beyond})", *files, cwd=SHARED / "cases"

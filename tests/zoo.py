@@ -157,6 +157,27 @@ def _families(gp, Base):
         def forward(self, x):
             return Normal(self.mean_module(x), self.covar_module(x.transpose(-1, -2).unsqueeze(-1)).sum(-3))
 
+    Multitask = gp.distributions.MultitaskMultivariateNormal
+
+    class Shared(Base):
+        def __init__(self, n, covar, rank=0):
+            x, y = data(n)
+            super().__init__(
+                x, torch.stack([y, x[:, 2] - y], -1), covar, gp.likelihoods.MultitaskGaussianLikelihood(2, rank)
+            )
+            self.mean_module = gp.means.MultitaskMean(self.mean_module, 2)
+
+        def forward(self, x):
+            return Multitask(self.mean_module(x), self.covar_module(x))
+
+    class Separate(Shared):
+        def __init__(self, n):
+            super().__init__(n, kernel("matern_52", (2,), gp))
+            self.mean_module = gp.means.ConstantMean(batch_shape=torch.Size([2]))
+
+        def forward(self, x):
+            return Multitask.from_batch_mvn(Normal(self.mean_module(x), self.covar_module(x)))
+
     def linear_mean(n):
         model = Base(*data(n), kernel("matern_52", gp=gp))
         model.mean_module = gp.means.LinearMean(D)
@@ -182,6 +203,9 @@ def _families(gp, Base):
         "hadamard": lambda n: Hadamard(*data(n)),
         "deep": lambda n: Deep(*data(n)),
         "own_kernels": lambda n: Base(*data(n), K.ScaleKernel(Sinc()) + DeafToDiag() * Warped()),
+        "kronecker": lambda n: Shared(n, K.MultitaskKernel(K.MaternKernel(), 2), rank=1),
+        "lcm": lambda n: Shared(n, K.LCMKernel([K.RBFKernel(), K.LinearKernel()], 2)),
+        "separate_tasks": Separate,
         "opaque": lambda n: Opaque(*data(n)),
         "coupled": lambda n: Coupled(*data(n)),
         "jittered": lambda n: Jittered(*data(n)),

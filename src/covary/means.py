@@ -1,5 +1,6 @@
 """Mean functions, from inputs ``[..., n, d]`` to ``[..., n]``."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,17 @@ from covary.errors import ShapeError
 from covary.module import Constrained, Module
 from covary.priors import Prior
 
-__all__ = ["ConstantMean", "LinearMean", "Mean", "ZeroMean"]
+__all__ = [
+    "ConstantMean",
+    "ConstantMeanGrad",
+    "ConstantMeanGradGrad",
+    "LinearMean",
+    "LinearMeanGrad",
+    "LinearMeanGradGrad",
+    "Mean",
+    "MultitaskMean",
+    "ZeroMean",
+]
 
 
 class Mean(Module):
@@ -92,4 +103,61 @@ class LinearMean(Mean):
         return line if self.bias is None else line + self.bias
 
 
-alias_modules(__name__, "constant_mean linear_mean mean zero_mean")
+class MultitaskMean(Mean):
+    """One mean for each task, giving ``[..., n, t]``. A single base mean is copied for each."""
+
+    def __init__(self, base_means: Mean | Sequence[Mean], num_tasks: int) -> None:
+        means = [base_means] if isinstance(base_means, torch.nn.Module) else list(base_means)
+        if len(means) not in (1, num_tasks):
+            raise RuntimeError(f"Expected one base mean, or one for each of the {num_tasks} tasks, not {len(means)}.")
+        super().__init__()
+        self.num_tasks = num_tasks
+        self.base_means = torch.nn.ModuleList(means + [copy.deepcopy(means[0]) for _ in range(num_tasks - len(means))])
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.stack(torch.broadcast_tensors(*[mean(input) for mean in self.base_means]), -1)
+
+
+class ConstantMeanGrad(Mean):
+    """``constant [*batch, 1]`` and its gradient, giving ``[..., n, 1 + d]``."""
+
+    _order = 1
+    constant: Tensor
+
+    def __init__(self, prior: Prior | None = None, batch_shape: Sequence[int] = (), **kwargs: Any) -> None:
+        super().__init__()
+        self.batch_shape = torch.Size(batch_shape)
+        self._declare("constant", torch.zeros(*batch_shape, 1))
+        if prior is not None:
+            self.register_prior("mean_prior", prior, "constant")
+
+    def forward(self, input: Tensor) -> Tensor:
+        zeros = torch.zeros_like(input) + torch.zeros_like(self.constant).unsqueeze(-1)
+        return torch.cat([zeros[..., :1] + self.constant.unsqueeze(-1), *[zeros] * self._order], -1)
+
+
+class ConstantMeanGradGrad(ConstantMeanGrad):
+    """The same with second derivatives, giving ``[..., n, 1 + 2 d]``."""
+
+    _order = 2
+
+
+class LinearMeanGrad(LinearMean):
+    """`LinearMean` and its gradient, giving ``[..., n, 1 + d]``."""
+
+    _order = 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        value = super().forward(x).unsqueeze(-1)
+        slope = torch.zeros_like(value) + self.weights.transpose(-1, -2)
+        return torch.cat([value, slope, *[torch.zeros_like(slope)] * (self._order - 1)], -1)
+
+
+class LinearMeanGradGrad(LinearMeanGrad):
+    """The same with second derivatives, giving ``[..., n, 1 + 2 d]``."""
+
+    _order = 2
+
+
+alias_modules(__name__, "constant_mean linear_mean mean multitask_mean zero_mean")
+alias_modules(__name__, "constant_mean_grad constant_mean_gradgrad linear_mean_grad linear_mean_gradgrad")

@@ -1,4 +1,4 @@
-"""Scores of a predictive distribution against test targets. Each gives one value for each member of the batch."""
+"""Scores of a predictive distribution against test targets. Each gives one value for each batch member and task."""
 
 import math
 from statistics import NormalDist
@@ -20,9 +20,15 @@ __all__ = [
 ]
 
 
+def _points(pred_dist: MultivariateNormal) -> int:
+    """The dimension that runs over points, which for a multitask distribution is not the last."""
+    return -len(pred_dist.event_shape)
+
+
 def _average(scores: Tensor, pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
     observed = observed_targets(test_y, pred_dist.mean, "test_y")
-    return scores.mean(-1) if observed is None else scores.where(observed, 0).sum(-1) / observed.sum(-1)
+    dim = _points(pred_dist)
+    return scores.mean(dim) if observed is None else scores.where(observed, 0).sum(dim) / observed.sum(dim)
 
 
 def _errors(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
@@ -30,9 +36,9 @@ def _errors(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
     return pred_dist.mean - test_y
 
 
-def _variance(targets: Tensor) -> Tensor:
-    squares = (targets - targets.nanmean(-1, keepdim=True)).square()
-    return squares.nansum(-1, keepdim=True) / ((~targets.isnan()).sum(-1, keepdim=True) - 1)
+def _variance(targets: Tensor, dim: int) -> Tensor:
+    squares = (targets - targets.nanmean(dim, keepdim=True)).square()
+    return squares.nansum(dim, keepdim=True) / ((~targets.isnan()).sum(dim, keepdim=True) - 1)
 
 
 def _log_loss(errors: Tensor, variance: Tensor) -> Tensor:
@@ -51,20 +57,22 @@ def mean_squared_error(pred_dist: MultivariateNormal, test_y: Tensor, squared: b
 
 def standardized_mean_squared_error(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
     """The mean squared error over the variance of the test targets."""
-    return mean_squared_error(pred_dist, test_y) / _variance(test_y).squeeze(-1)
+    dim = _points(pred_dist)
+    return mean_squared_error(pred_dist, test_y) / _variance(test_y, dim).squeeze(dim)
 
 
 def negative_log_predictive_density(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
     """The negative joint log density, for each test point."""
     problem = pred_dist._problem(test_y, "test_y")
-    return -problem.log_density() / problem.count()
+    return -problem.log_density() / (problem.count() / pred_dist._outputs)
 
 
 def mean_standardized_log_loss(pred_dist: MultivariateNormal, test_y: Tensor, train_y: Tensor | None = None) -> Tensor:
     """The mean negative marginal log density, less that of a normal fitted to ``train_y`` if it is given."""
     loss = _log_loss(_errors(pred_dist, test_y), pred_dist.variance)
     if train_y is not None:
-        loss = loss - _log_loss(test_y - train_y.nanmean(-1, keepdim=True), _variance(train_y))
+        dim = _points(pred_dist)
+        loss = loss - _log_loss(test_y - train_y.nanmean(dim, keepdim=True), _variance(train_y, dim))
     return _average(loss, pred_dist, test_y)
 
 

@@ -113,6 +113,11 @@ class PosteriorCache:
         entry = self._entry
         return None if entry is None else entry.posterior
 
+    def current(self, model: torch.nn.Module) -> Posterior | None:
+        """The stored posterior, if it still holds for the model without options."""
+        entry = self._entry
+        return entry.posterior if entry is not None and entry.holds_for(_state(model, {})) else None
+
     def clear(self) -> None:
         self._entry = None
 

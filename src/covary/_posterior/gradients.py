@@ -1,45 +1,102 @@
-"""Gradients from a stored posterior back to the hyperparameters, paid for only if they are asked for."""
+"""Gradients from a prediction back to the hyperparameters, paid for only if they are asked for."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from covary._binding import held_tensors, holding
-from covary._posterior.posterior import Posterior
+from covary.covariance import Covariance, Leaf, Span
+from covary.distributions import MultivariateNormal
 from covary.linalg import replay
 
 
-def with_gradients(posterior: Posterior, model: torch.nn.Module, condition: Callable[[Any], Posterior]) -> Posterior:
-    """The same posterior, whose backward pass runs ``condition(model)`` again under autograd."""
+def with_gradients(
+    prediction: MultivariateNormal, model: torch.nn.Module, afresh: Callable[[Any], MultivariateNormal]
+) -> MultivariateNormal:
+    """A prediction made without gradients, whose backward pass runs ``afresh(model)`` under autograd."""
     held = held_tensors(model)
     learned = [i for i, tensor in enumerate(held) if tensor.requires_grad and not tensor.is_inference()]
     if not learned:
-        return posterior
+        return prediction
+    inputs = [held[i] for i in learned]
 
-    def recompute(*tensors: Tensor) -> list[Tensor]:
+    def again(*tensors: Tensor) -> MultivariateNormal:
         replaced = dict(zip(learned, tensors, strict=True))
-        return held_tensors(condition(holding(model, [replaced.get(i, old) for i, old in enumerate(held)])))
+        return afresh(holding(model, [replaced.get(i, old) for i, old in enumerate(held)]))
 
-    return holding(posterior, _Stored.apply(held_tensors(posterior), recompute, *[held[i] for i in learned]))
+    mean = _Known.apply(prediction.loc, lambda *tensors: again(*tensors).loc, *inputs)
+    return prediction._with(
+        mean, _Relinked(prediction._covariance, lambda *tensors: again(*tensors)._covariance, inputs)
+    )
 
 
-class _Stored(torch.autograd.Function):
+class _Known(torch.autograd.Function):
+    """``function(*inputs)``, where that is known to be ``value``."""
+
     @staticmethod
-    def forward(ctx: Any, stored: list[Tensor], recompute: Callable[..., list[Tensor]], *inputs: Tensor) -> Any:
-        ctx.recompute, ctx.inputs = recompute, inputs
-        ctx.set_materialize_grads(False)
-        return tuple(tensor.detach() for tensor in stored)
+    def forward(ctx: Any, value: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ctx.function, ctx.inputs = function, inputs
+        return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        used = {i: gradient for i, gradient in enumerate(upstream) if gradient is not None}
-        if not used:
-            return (None,) * (2 + len(ctx.inputs))
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *replay(ctx.function, ctx.inputs, upstream)
 
-        def flattened(*inputs: Tensor) -> Tensor:
-            tensors = ctx.recompute(*inputs)
-            return torch.cat([tensors[i].flatten() for i in used])
 
-        return None, None, *replay(flattened, ctx.inputs, torch.cat([g.flatten() for g in used.values()]))
+class _Relinked(Leaf):
+    """The covariance ``build(*inputs)``, where that is known to equal ``known``."""
+
+    tileable = False
+
+    def __init__(self, known: Covariance, build: Callable[..., Covariance], inputs: Sequence[Tensor]) -> None:
+        self.known, self.build, self.inputs = known, build, inputs
+
+    def __reduce__(self) -> Any:
+        return Covariance.detach, (self.known,)
+
+    def _measure(self) -> torch.Size:
+        return self.known.shape
+
+    def _read(self, read: Callable[[Covariance], Tensor]) -> Tensor:
+        with torch.no_grad():
+            value = read(self.known)
+        return _Known.apply(value, lambda *inputs: read(self.build(*inputs)), *self.inputs)
+
+    def _dense(self) -> Tensor:
+        return self._read(Covariance.to_dense)
+
+    def _diagonal(self) -> Tensor:
+        return self._read(Covariance.diagonal)
+
+    def _after(self, change: Callable[[Covariance], Covariance]) -> Covariance:
+        return _Relinked(change(self.known), lambda *inputs: change(self.build(*inputs)), self.inputs)
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return self._after(methodcaller("_take", rows, columns))
+
+    def _transposed(self) -> Covariance:
+        return self._after(methodcaller("transpose", -1, -2))
+
+    def _converted(self, like: Tensor) -> Covariance:
+        return self._after(methodcaller("to", like))
+
+    def _detached(self) -> Covariance:
+        return self.known.detach()
+
+    def _dtype(self) -> torch.dtype:
+        return self.known.dtype
+
+    def _first_tensor(self) -> Tensor:
+        return self.known._first_tensor()
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [self._first_tensor(), *self.inputs]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        _, *inputs = map(change, self._own_tensors())
+        return _Relinked(self.known, self.build, inputs)

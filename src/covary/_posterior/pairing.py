@@ -40,7 +40,7 @@ def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]
 
 def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Prior:
     joint = forward(*[join(old, new) for old, new in zip(train_inputs, inputs, strict=True)])
-    count = static_shape(train_inputs[0])[-2]
+    count = static_shape(train_inputs[0])[-2] * joint._outputs
     train, test = slice(0, count), slice(count, None)
     return joint._with(joint.loc[..., test], joint._covariance._take(test, test)), joint._covariance._take(test, train)
 
@@ -62,8 +62,8 @@ def choose_route(forward: Forward, prior: MultivariateNormal, train_inputs: Sequ
         pass
     inputs, together = probes[-1]
     alone = _moments(joined(forward, train_inputs, [x[..., :1, :] for x in inputs]))
-    mean, covariance, cross = together
-    independent = _agree(alone, [mean[..., :1], covariance[..., :1, :1], cross[..., :1, :]])
+    (mean, covariance, cross), rows = together, prior._outputs
+    independent = _agree(alone, [mean[..., :rows], covariance[..., :rows, :rows], cross[..., :rows, :]])
     return Route.JOINED if independent else Route.COUPLED
 
 

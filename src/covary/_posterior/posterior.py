@@ -26,14 +26,22 @@ def condition(
     observe: Callable[[MultivariateNormal], MultivariateNormal],
     inputs: Sequence[Tensor],
     targets: Tensor,
+    earlier: Posterior | None = None,
 ) -> Posterior:
-    """The posterior of the prior ``forward`` given targets that are distributed as ``observe(prior)``."""
+    """The posterior of the prior ``forward`` given targets that are distributed as ``observe(prior)``.
+
+    ``earlier`` is the same model's posterior given the first of these observations.
+    """
     inputs = [x.clone() for x in inputs]  # the posterior must outlive any change to the user's tensors
     prior = forward(*inputs)
     problem = observe(prior)._problem(targets, "train_targets")
-    conditional = problem.condition()
     with torch.no_grad():
         route = choose_route(forward, prior, inputs)
+    conditional = None
+    if earlier is not None and Route.COUPLED not in (route, earlier.route):
+        conditional = earlier.conditional.extended(problem.covariance, problem.residual)
+    if conditional is None:
+        conditional = problem.condition()
     posterior = Posterior(conditional, inputs, route, problem.observed)
     posterior.anchor(prior)
     return posterior

@@ -50,10 +50,11 @@ class Covariance(ABC):
     def _rewrite(self, change: Callable[[nodes.Leaf], Covariance]) -> Covariance:
         """The same expression over changed leaves, visited left to right."""
 
-    # What follows from it.
-
+    @abstractmethod
     def _take(self, rows: Span, columns: Span) -> Covariance:
-        return self._rewrite(lambda leaf: leaf._block(rows, columns))
+        """Some of the rows and columns."""
+
+    # What follows from it.
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Covariance:
         return self._rewrite(lambda leaf: leaf._with_tensors(change))

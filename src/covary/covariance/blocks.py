@@ -62,8 +62,7 @@ def _block_rows(matrix: Covariance) -> int:
 def fits_one_block(matrix: Covariance) -> bool:
     if capturing() or matrix.shape[-2] <= _block_rows(matrix):
         return True
-    # A user's kernel may tell a square matrix from its blocks, as white noise written with torch.equal does.
-    return matrix.is_square and not all(leaf.tileable for leaf in matrix._leaves())
+    return matrix.is_square and not all(leaf.splittable for leaf in matrix._leaves())
 
 
 def map_rows(matrix: Covariance, function: Callable[..., Tensor], *others: Tensor) -> Tensor:

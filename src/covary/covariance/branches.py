@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from covary._tensors import broadcast_shapes
-from covary.covariance.base import Covariance
+from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Leaf
 from covary.covariance.pairwise import Zero
 
@@ -48,6 +48,9 @@ class _Elementwise(Covariance):
     def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
         return type(self)(*[part._rewrite(change) for part in self.parts])
 
+    def _take(self, rows: Span, columns: Span) -> Covariance:
+        return type(self)(*[part._take(rows, columns) for part in self.parts])
+
 
 class Sum(_Elementwise):
     _combine = operator.add
@@ -58,6 +61,20 @@ class Sum(_Elementwise):
 
 class Product(_Elementwise):
     _combine = operator.mul
+
+
+class Stack(_Elementwise):
+    """Its parts along a new last batch dimension."""
+
+    def _measure(self) -> torch.Size:
+        shape = super()._measure()
+        return torch.Size((*shape[:-2], len(self.parts), *shape[-2:]))
+
+    def _dense(self) -> Tensor:
+        return torch.stack(torch.broadcast_tensors(*[part.to_dense() for part in self.parts]), -3)
+
+    def _diagonal(self) -> Tensor:
+        return torch.stack(torch.broadcast_tensors(*[part.diagonal() for part in self.parts]), -2)
 
 
 class Rearranged(Covariance):
@@ -83,3 +100,6 @@ class Rearranged(Covariance):
 
     def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
         return Rearranged(self.inner._rewrite(change), self.operation)
+
+    def _take(self, rows: Span, columns: Span) -> Covariance:
+        return Rearranged(self.inner._take(rows, columns), self.operation)

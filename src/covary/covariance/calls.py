@@ -20,6 +20,13 @@ from covary.errors import ShapeError
 _DIAGONAL_BLOCK = 512
 
 
+def _covering(span: Any, size: int, outputs: int) -> tuple[slice, slice]:
+    """The points whose outputs cover a slice, and where the slice lies among those outputs."""
+    start, stop, _ = span.indices(size)
+    stop, skipped = max(start, stop), start // outputs * outputs
+    return slice(start // outputs, -(-stop // outputs)), slice(start - skipped, stop - skipped)
+
+
 class KernelCall(Pairwise):
     """``forward(left, right, diag, *parameters)``, called when the entries are needed.
 
@@ -27,6 +34,7 @@ class KernelCall(Pairwise):
     for each feature, and ``result`` the dtype to return.
     """
 
+    splittable = False  # white noise is often written with torch.equal
     tileable = False  # forward may read tensors that are not among its parameters
 
     def __init__(
@@ -104,7 +112,13 @@ class KernelCall(Pairwise):
     def _block(self, rows: Span, columns: Span) -> Covariance:
         if self.outputs == (1, 1):
             return self._points(rows, columns)
-        return Dense(self.to_dense())._block(rows, columns)
+        if capturing() or not all(isinstance(span, slice) and span.step in (None, 1) for span in (rows, columns)):
+            return Dense(self.to_dense())._block(rows, columns)
+        # Evaluate the points that the spans touch, and trim what is left over at the ends.
+        (first, top), (second, side) = map(_covering, (rows, columns), self.matrix_shape, self.outputs)
+        points = self._points(first, second)
+        exact = points.matrix_shape == (top.stop - top.start, side.stop - side.start)
+        return points if exact else Dense(points.to_dense()[..., top, side])
 
     def _transposed(self) -> Covariance:
         if self.right is None:

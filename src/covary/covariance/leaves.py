@@ -31,6 +31,9 @@ class Leaf(Covariance):
     tileable: ClassVar[bool] = True
     """Whether a block is cheap to take, and depends on nothing but `_own_tensors`."""
 
+    splittable: ClassVar[bool] = True
+    """Whether a square matrix is sure to equal its blocks of rows."""
+
     held_for_gradient: ClassVar[int] = 0
     """About how many matrices of its own size autograd keeps when it is evaluated."""
 
@@ -66,6 +69,9 @@ class Leaf(Covariance):
 
     def _detached(self) -> Covariance:
         return self._with_tensors(Tensor.detach)
+
+    def _take(self, rows: Span, columns: Span) -> Covariance:
+        return self._block(rows, columns)
 
     def _leaves(self) -> Iterator[Leaf]:
         yield self

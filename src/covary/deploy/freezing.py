@@ -41,7 +41,8 @@ class Predictor(torch.nn.Module):
         points, model = checked_inputs(inputs, "test_inputs"), self.model
         result = model._prior(*points) if self.posterior is None else self.posterior.predict(model, GP._prior, points)
         if self.likelihood is not None:
-            result = self.likelihood(result._with(result.loc, result._covariance, Origin(at_training_inputs=False)))
+            latent = result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
+            result = self.likelihood(latent, *([points] if getattr(self.likelihood, "_needs_inputs", False) else []))
         return (result.mean, result.variance) if self.variance else (result.mean,)
 
     def _record(self) -> None:

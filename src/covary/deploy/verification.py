@@ -33,8 +33,10 @@ class Reference:
                 self.expected = [_outputs(predictor, self.points(size, torch.float64)) for size in SIZES]
                 break
         values = self.expected[-1][0] if targets is None else targets.detach().cpu().double()
-        level = values.nanmean(-1, keepdim=True)
-        spread = (values - level).square().nanmean(-1, keepdim=True).sqrt()
+        # The points are on the dimension that grew with their number. After it come the tasks, if there are any.
+        dim = -1 if self.expected[0][0].shape[-1] != self.expected[1][0].shape[-1] else -2
+        level = values.nanmean(dim, keepdim=True)
+        spread = (values - level).square().nanmean(dim, keepdim=True).sqrt()
         self.spread = spread.where(spread > 1e-6 * level.abs(), level.abs().clamp_min(1).nan_to_num(1))
 
     def points(self, count: int, dtype: torch.dtype) -> tuple[Tensor, ...]:

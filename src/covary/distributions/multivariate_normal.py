@@ -41,6 +41,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     """
 
     islazy = True
+    _outputs = 1  # rows of the covariance for each point
     _validate_args = False
 
     def __init__(self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False) -> None:
@@ -71,6 +72,17 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             MultivariateNormal.__init__(other, loc, covariance)
         other._origin = self._origin if origin is None else origin
         return other
+
+    def _by_point(self) -> Self:
+        """The distribution with each point's outputs next to each other."""
+        return self
+
+    def _laid_out_as(self, other: Any) -> Self:
+        return self
+
+    def _shaped(self, flat: Tensor) -> Tensor:
+        """One value for each row of the covariance, in the shape of the mean."""
+        return flat
 
     @property
     def _batch_shape(self) -> torch.Size:  # type: ignore[override]
@@ -132,7 +144,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The exact log density ``[...]`` of ``value [..., n]``."""
-        return self._problem(value.expand_as(self.loc) if value.dim() == 0 else value, "The value").log_density()
+        return self._problem(value.expand_as(self.mean) if value.dim() == 0 else value, "The value").log_density()
 
     def _problem(self, targets: Tensor, name: str) -> Problem:
         """What a solver needs to explain these targets, checked. ``name`` is what an error calls them."""

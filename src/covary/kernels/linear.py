@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, static_shape, values
-from covary._checks import require_one_device
+from covary._lookup import looked_up
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Root, Sum, matching
-from covary.errors import OutOfBoundsError, ShapeError
 from covary.kernels.base import Kernel
 from covary.module import Constrained
 from covary.priors import Prior
@@ -119,27 +117,7 @@ class IndexKernel(Kernel):
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         var = self.var
         table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), self.covar_factor], -1)
-        rows = [_looked_up(table, tasks) for tasks in ([left] if right is None else [left, right])]
+        rows = [looked_up(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]
         return Sum(
             Formula(Pairs.inner, *[row[..., 2:] for row in rows]), Formula(matching, *[row[..., :2] for row in rows])
         )
-
-
-def _looked_up(table: Tensor, tasks: Tensor) -> Tensor:
-    """The rows ``[..., n, k]`` of ``table [..., t, k]`` for ``tasks [..., n, 1]``."""
-    require_one_device({"the task numbers": tasks, "the kernel's parameters": table})
-    if not capturing():
-        if tasks.shape[-1] != 1:
-            raise ShapeError(f"IndexKernel takes one column of task numbers, but got {tasks.shape[-1]} features.")
-        # On CUDA a bad index is a fatal assertion, not an exception.
-        found, count = values(tasks), table.shape[-2]
-        bad = (found < 0) | (found >= count) | (found != found.long())
-        if bad.any():
-            raise OutOfBoundsError(f"IndexKernel has the tasks 0 to {count - 1}, but got {found[bad][0].item()}.")
-    # A graph cannot raise, so there a bad task number gives NaN.
-    index = tasks.squeeze(-1).long().clamp(0, static_shape(table)[-2] - 1)
-    valid = index.unsqueeze(-1).to(tasks.dtype) == tasks
-    if table.dim() > 2:
-        first_rows = torch.ones_like(table[..., 0], dtype=torch.long).flatten().cumsum(0) - 1
-        index = index + first_rows.reshape(table.shape[:-1])[..., :1]
-    return table.flatten(0, -2)[index].masked_fill(~valid, torch.nan)

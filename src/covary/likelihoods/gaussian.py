@@ -21,6 +21,7 @@ class _GaussianLikelihoodBase(Likelihood):
     """``y = f + e``, with the covariance of e given by the module ``noise_covar``."""
 
     has_analytic_marginal = True
+    _needs_inputs = False  # whether the noise depends on the points, which must then be passed along
 
     def __init__(self, noise_covar: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -34,7 +35,7 @@ class _GaussianLikelihoodBase(Likelihood):
             self._require_finite_parameters()  # the model has checked its own likelihood, and this may be another
         if isinstance(self.noise_covar, FixedGaussianNoise):
             kwargs["at_training_inputs"] = function_dist._origin.at_training_inputs
-        noise = as_covariance(self._shaped_noise_covar(function_dist.mean.shape, *params, **kwargs))
+        noise = as_covariance(self._shaped_noise_covar(function_dist.loc.shape, *params, **kwargs))
         require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise._first_tensor()})
         return noise
 
@@ -44,27 +45,33 @@ class _GaussianLikelihoodBase(Likelihood):
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         """The distribution of observations: the function's, with the noise added to its covariance."""
-        noise = self._noise_for(function_dist, *params, **kwargs)
-        return function_dist._with(function_dist.loc, function_dist._covariance + noise)
+        latent = function_dist._by_point()
+        noise = self._noise_for(latent, *params, **kwargs)
+        return latent._with(latent.loc, latent._covariance + noise)._laid_out_as(function_dist)
 
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        noise = self._noise_for(input, *params, **kwargs).diagonal()
-        return _normal_log_density(target, input.loc, noise, input.variance)
+        latent = input._by_point()
+        noise = latent._shaped(self._noise_for(latent, *params, **kwargs).diagonal())
+        return _normal_log_density(target, latent, noise, latent.variance)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *params: Any, **kwargs: Any
     ) -> Tensor:
-        marginal = self.marginal(function_dist, *params, **kwargs)
-        return _normal_log_density(observations, marginal.loc, marginal.lazy_covariance_matrix.diagonal())
+        marginal = self.marginal(function_dist._by_point(), *params, **kwargs)
+        return _normal_log_density(observations, marginal, marginal._shaped(marginal.lazy_covariance_matrix.diagonal()))
 
 
-def _normal_log_density(targets: Tensor, mean: Tensor, variance: Tensor, spread: Tensor | float = 0) -> Tensor:
-    """``E[log N(targets | f, variance)]`` for ``f ~ N(mean, spread)``, and zero where a target is missing."""
+def _normal_log_density(
+    targets: Tensor, normal: MultivariateNormal, variance: Tensor, spread: Tensor | float = 0
+) -> Tensor:
+    """``E[log N(targets | f, variance)]`` at each point, for ``f ~ N(normal.mean, spread)``. Missing targets give 0."""
+    mean = normal.mean
     observed = observed_targets(targets, mean, "targets")
     if observed is not None:
         targets, variance = torch.where(observed, targets, mean), torch.where(observed, variance, 1)
     result = -0.5 * (((targets - mean).square() + spread) / variance + variance.log() + math.log(2 * math.pi))
-    return result if observed is None else result * observed
+    result = result if observed is None else result * observed
+    return result.sum(-1) if len(normal.event_shape) == 2 else result
 
 
 class GaussianLikelihood(_GaussianLikelihoodBase):

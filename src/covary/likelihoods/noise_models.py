@@ -35,11 +35,12 @@ class HomoskedasticNoise(Noise):
         noise_prior: Prior | None = None,
         noise_constraint: Interval | None = None,
         batch_shape: Sequence[int] = (),
+        num_tasks: int = 1,
     ) -> None:
         super().__init__()
         self.batch_shape = torch.Size(batch_shape)
         constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
-        self._declare_positive("noise", (*batch_shape, 1), noise_prior, constraint)
+        self._declare_positive("noise", (*batch_shape, num_tasks), noise_prior, constraint)
 
     def forward(self, *params: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Covariance:
         count = _count(params, shape)

@@ -20,7 +20,7 @@ from covary._tensors import as_points
 from covary.covariance import Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import GPInputWarning, ShapeError
-from covary.likelihoods import _GaussianLikelihoodBase
+from covary.likelihoods import MultitaskGaussianLikelihood, _GaussianLikelihoodBase
 from covary.module import Module
 from covary.solvers import Solver
 
@@ -35,7 +35,7 @@ class GP(Module):
         if not isinstance(prior, MultivariateNormal):
             kind = f"{type(prior).__module__}.{type(prior).__name__}"
             raise TypeError(f"{type(self).__name__}.forward must return covary's MultivariateNormal, not {kind}.")
-        return prior
+        return prior if self.training else prior._by_point()
 
 
 def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
@@ -108,10 +108,10 @@ class ExactGP(GP):
         Leading dimensions that the model lacks make it a batch. Under known noise, pass the new points' ``noise=``.
         """
         new = checked_inputs(_as_tuple(inputs), "inputs")
-        if targets.shape[-1:] != new[0].shape[-2:-1]:
-            raise ShapeError(
-                f"There are {new[0].shape[-2]} new inputs, but their targets have shape {tuple(targets.shape)}."
-            )
+        tasks = [self.likelihood.num_tasks] if isinstance(self.likelihood, MultitaskGaussianLikelihood) else []
+        event = (new[0].shape[-2], *tasks)
+        if targets.shape[-len(event) :] != event:
+            raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
         carries_gradient = any(t.requires_grad for t in (*new, targets))
         if self.train_inputs is not None and self.train_targets is not None:
             if [x.shape[-1] for x in new] != [x.shape[-1] for x in self.train_inputs]:
@@ -121,10 +121,14 @@ class ExactGP(GP):
                 {"the training inputs": self.train_inputs[0], "the new inputs": new[0], "their targets": targets}
             )
             new = [join(old, x) for old, x in zip(self.train_inputs, new, strict=True)]
-            targets = join(self.train_targets.unsqueeze(-1), targets.unsqueeze(-1)).squeeze(-1)
+            sides = self.train_targets, targets
+            targets = join(*sides) if len(event) == 2 else join(*(side.unsqueeze(-1) for side in sides)).squeeze(-1)
         fantasy = copy.deepcopy(self, {id(self.likelihood): self.likelihood.get_fantasy_likelihood(**kwargs)})
         fantasy.train_inputs, fantasy.train_targets = tuple(new), targets
         fantasy._differentiate_data = self._differentiate_data or carries_gradient
+        earlier = None if fantasy._differentiate_data or plain_autograd() else self._cache.current(self)
+        if earlier is not None:
+            fantasy._cache.get(fantasy, {}, partial(fantasy._condition, {}, earlier), GP._prior)
         return fantasy
 
     def _clear_cache(self) -> None:
@@ -160,7 +164,7 @@ class ExactGP(GP):
         if settings.prior_mode.on() or not self._has_data():
             result = self._prior(*inputs, **kwargs)
         else:
-            result = self._posterior(inputs, kwargs).predict(self, partial(GP._prior, **kwargs), inputs)
+            result = self._predict(inputs, kwargs)
         covariance = result._covariance
         if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
             covariance = Diagonal(torch.zeros_like(result.loc))
@@ -199,24 +203,30 @@ class ExactGP(GP):
         prior = self._prior(*inputs, **kwargs)
         return prior._with(prior.loc, prior._covariance, Origin(at_training_inputs or None, self._solver))
 
-    def _posterior(self, inputs: Sequence[Tensor], kwargs: dict[str, Any]) -> Posterior:
-        with_grad = torch.is_grad_enabled() and not capturing()
+    def _predict(self, inputs: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+        forward, with_grad = partial(GP._prior, **kwargs), torch.is_grad_enabled() and not capturing()
         if with_grad and (self._differentiate_data or settings.detach_test_caches.off()):
-            return self._condition(kwargs)
-        posterior = self._cache.get(self, kwargs, partial(self._condition, kwargs), partial(GP._prior, **kwargs))
+            return self._condition(kwargs).predict(self, forward, inputs)
+        posterior = self._cache.get(self, kwargs, partial(self._condition, kwargs), forward)
         # Whoever asks for gradients at the test points should not pay for another factorisation in backward().
-        if with_grad and not plain_autograd() and not any(x.requires_grad for x in inputs):
-            return with_gradients(posterior, self, lambda model: model._condition(kwargs))
-        return posterior
+        if (
+            not with_grad
+            or plain_autograd()
+            or any(getattr(x, "requires_grad", False) for x in (*inputs, *kwargs.values()))
+        ):
+            return posterior.predict(self, forward, inputs)
+        with torch.no_grad():
+            prediction, kept = posterior.predict(self, forward, inputs), [x.clone() for x in inputs]
+        return with_gradients(prediction, self, lambda model: model._condition(kwargs).predict(model, forward, kept))
 
-    def _condition(self, kwargs: dict[str, Any]) -> Posterior:
+    def _condition(self, kwargs: dict[str, Any], earlier: Posterior | None = None) -> Posterior:
         assert self.train_inputs is not None and self.train_targets is not None
         inputs = checked_inputs(self.train_inputs, "train_inputs")
 
         def observe(prior: MultivariateNormal) -> MultivariateNormal:
             return self.likelihood(prior._with(prior.loc, prior._covariance, Origin(True, self._solver)), inputs)
 
-        return condition(partial(self._prior, **kwargs), observe, inputs, self.train_targets)
+        return condition(partial(self._prior, **kwargs), observe, inputs, self.train_targets, earlier)
 
 
 def _equal(x: Tensor, own: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from covary._aliases import alias_modules
 from covary.priors import utils as utils
+from covary.priors.lkj import LKJCholeskyFactorPrior, LKJCovariancePrior, LKJPrior
 from covary.priors.prior import Prior
 from covary.priors.shrinkage import HorseshoePrior, SmoothedBoxPrior
 from covary.priors.torch_priors import (
@@ -19,6 +20,9 @@ __all__ = [
     "HalfCauchyPrior",
     "HalfNormalPrior",
     "HorseshoePrior",
+    "LKJCholeskyFactorPrior",
+    "LKJCovariancePrior",
+    "LKJPrior",
     "LogNormalPrior",
     "MultivariateNormalPrior",
     "NormalPrior",
@@ -27,4 +31,4 @@ __all__ = [
     "UniformPrior",
 ]
 
-alias_modules(__name__, "horseshoe_prior smoothed_box_prior")
+alias_modules(__name__, "horseshoe_prior lkj_prior smoothed_box_prior")

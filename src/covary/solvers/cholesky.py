@@ -60,7 +60,8 @@ class Cholesky(Solver):
         else:
             factor = linalg.cholesky_in_place(partial(lower_triangle, prepared(wide)), covariance.dtype)
         alpha = torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, column), upper=True)
-        delicate = _too_delicate_for_float32(wide.diagonal(), factor, alpha, column)
+        least = factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
+        delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)
         if differentiable:
             inverse = linalg.solve_lower(factor, torch.diag_embed(torch.ones_like(factor[..., 0])))
         else:
@@ -69,12 +70,12 @@ class Cholesky(Solver):
         return Weights(alpha.to(like), [panel.to(like) for panel in panels_of(inverse)], delicate)
 
 
-def _too_delicate_for_float32(diagonal: Tensor, factor: Tensor, alpha: Tensor, column: Tensor) -> bool:
+def too_delicate_for_float32(signal: Tensor, noise: Tensor, alpha: Tensor, column: Tensor) -> bool:
     """Whether rounding would move a mean by about 0.1% of the targets, or a variance by 1% of the noise.
 
     Smooth data fits best with a huge amplitude and little noise, and then a prediction is all cancellation.
     """
-    rounding = torch.finfo(torch.float32).eps * diagonal.amax(-1)
+    rounding = torch.finfo(torch.float32).eps * signal
     in_mean = rounding * alpha.norm(dim=(-2, -1)) > 1e-4 * column.std((-2, -1), correction=0)
-    in_variance = rounding > 1e-3 * factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
-    return bool(values((in_mean & (factor.shape[-1] > 1)) | in_variance).any())
+    in_variance = rounding > 1e-3 * noise
+    return bool(values((in_mean & (alpha.shape[-2] > 1)) | in_variance).any())

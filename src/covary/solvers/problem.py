@@ -7,12 +7,13 @@ from torch import Tensor
 
 from covary.covariance import Covariance, Diagonal, Root, Sum
 from covary.solvers.cholesky import Cholesky
+from covary.solvers.kronecker import for_tasks
 from covary.solvers.protocol import Conditional, Solver
 
 
 def choose(covariance: Covariance, requested: Solver | None) -> Solver:
     """The one place that picks a solver. It is exact unless the model names another."""
-    return Cholesky() if requested is None else requested
+    return requested or for_tasks(covariance) or Cholesky()
 
 
 class Problem:

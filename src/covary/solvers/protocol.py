@@ -22,6 +22,10 @@ class Conditional(torch.nn.Module, ABC):
         The arithmetic must survive capture with m left free.
         """
 
+    def extended(self, covariance: Covariance, residual: Tensor) -> "Conditional | None":
+        """The conditional for a problem that starts with this one's observations, if that beats starting over."""
+        return None
+
     @abstractmethod
     def for_mean(self) -> "Conditional":
         """A conditional without what only the covariance needs. The covariance that it returns is meaningless."""

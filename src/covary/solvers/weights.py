@@ -6,29 +6,22 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from covary import linalg
 from covary._tensors import broadcast_shapes, cast, features, promoted
 from covary.covariance import Covariance, Dense, Leaf, Span, fits_one_block, map_rows
 from covary.covariance.leaves import same_span
 from covary.solvers.protocol import Conditional
 
+_MIN_PANEL = 256
+
 
 def panels_of(lower: Tensor) -> list[Tensor]:
     """A triangular matrix as up to eight panels of rows, cut off at the diagonal. That nearly halves work and size."""
     size = lower.shape[-1]
-    step = max(-(-size // 8), 256)
+    step = max(-(-size // 8), _MIN_PANEL)
     return [lower[..., start : start + step, : start + step].clone() for start in range(0, size, step)]
-
-
-def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
-    """``cross L^-T``."""
-    cross, *factors = promoted(cross, *panels)
-    return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
-
-
-def _explained(cross: Tensor, *panels: Tensor) -> Tensor:
-    whitened = _whiten(cross, *panels)
-    return (whitened * whitened).sum(-1, keepdim=True)
 
 
 class Weights(Conditional):
@@ -54,6 +47,26 @@ class Weights(Conditional):
         dtype = dtype if self.needs_float64 else shift.dtype
         return cast(shift, dtype), _Reduced(prior, cross, None, panels, dtype) if panels else prior
 
+    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+        """Add k rows to ``L^-1``, in O(n^2 k). Rounded panels would pass their errors on, so only float64 will do."""
+        if self.alpha.dtype != torch.float64:
+            return None
+        count, panels = self.alpha.shape[-2], [getattr(self, name) for name in self.names]
+        old, new, wide = slice(0, count), slice(count, None), covariance.double()
+        cross = wide._take(new, old).to_dense()
+        whitened = _Reduced._whiten(cross, *panels)
+        factor = linalg.cholesky(wide._take(new, new).to_dense() - whitened @ whitened.mT)
+        parts = whitened.split([panel.shape[-2] for panel in panels], -1)
+        products = [pad(part @ panel, (0, count - panel.shape[-1])) for part, panel in zip(parts, panels, strict=True)]
+        solved = sum(products[1:], products[0])
+        rows = linalg.solve_lower(factor, torch.cat([-solved, torch.diag_embed(torch.ones_like(factor[..., 0]))], -1))
+        surprise = linalg.solve_lower(factor, residual[..., new, None] - cross @ self.alpha)
+        alpha = pad(self.alpha, (0, 0, 0, factor.shape[-1])) + rows.mT @ surprise
+        if panels[-1].shape[-2] < _MIN_PANEL:  # or one point at a time would leave a panel for each
+            last = pad(panels.pop(), (0, factor.shape[-1]))
+            rows = torch.cat([last.expand(*rows.shape[:-2], -1, -1), rows], -2)
+        return Weights(alpha, [*panels, rows], self.needs_float64)
+
     def for_mean(self) -> Conditional:
         return Weights(self.alpha, [], self.needs_float64)
 
@@ -77,12 +90,28 @@ class _Reduced(Leaf):
     def _measure(self) -> torch.Size:
         shape = self.prior.shape
         return torch.Size(
-            (*broadcast_shapes(shape[:-2], self.left.batch_shape, self.panels[0].shape[:-2]), *shape[-2:])
+            (
+                *broadcast_shapes(shape[:-2], self.left.batch_shape, *[panel.shape[:-2] for panel in self.panels]),
+                *shape[-2:],
+            )
         )
 
+    @staticmethod
+    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+        """``cross L^-T``."""
+        cross, *factors = promoted(cross, *panels)
+        return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
+
+    def _explained(self) -> Tensor:
+        def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
+            whitened = self._whiten(cross, *panels)
+            return (whitened * whitened).sum(-1, keepdim=True)
+
+        return map_rows(self.left, of_rows, *self.panels).squeeze(-1)
+
     def _sides(self) -> tuple[Tensor, Tensor]:
-        left = map_rows(self.left, _whiten, *self.panels)
-        return left, left if self.right is None else map_rows(self.right, _whiten, *self.panels)
+        left = map_rows(self.left, self._whiten, *self.panels)
+        return left, left if self.right is None else map_rows(self.right, self._whiten, *self.panels)
 
     def _dense(self) -> Tensor:
         left, right = self._sides()
@@ -94,7 +123,7 @@ class _Reduced(Leaf):
         # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
         with_grad = torch.is_grad_enabled()
         if with_grad not in self._variances:
-            self._variances[with_grad] = map_rows(self.left, _explained, *self.panels).squeeze(-1)
+            self._variances[with_grad] = self._explained()
         return cast(self.prior._diagonal() - self._variances[with_grad], self.result)
 
     def _parts(self) -> list[Covariance]:
@@ -103,7 +132,7 @@ class _Reduced(Leaf):
     def _with_parts(self, change: Callable[[Covariance], Covariance]) -> _Reduced:
         prior, left, *rest = map(change, self._parts())
         right = None if self.right is None else rest.pop(0)
-        return _Reduced(prior, left, right, [panel.to_dense() for panel in rest], self.result)
+        return type(self)(prior, left, right, [panel.to_dense() for panel in rest], self.result)
 
     def _first_tensor(self) -> Tensor:
         return self.panels[0]
@@ -129,9 +158,11 @@ class _Reduced(Leaf):
         everything = slice(None)
         symmetric = self.right is None and same_span(rows, columns)
         right = None if symmetric else (self.left if self.right is None else self.right)._take(columns, everything)
-        return _Reduced(
+        return type(self)(
             self.prior._take(rows, columns), self.left._take(rows, everything), right, self.panels, self.result
         )
 
     def _transposed(self) -> Covariance:
-        return self if self.right is None else _Reduced(self.prior.mT, self.right, self.left, self.panels, self.result)
+        return (
+            self if self.right is None else type(self)(self.prior.mT, self.right, self.left, self.panels, self.result)
+        )

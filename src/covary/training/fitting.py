@@ -137,6 +137,7 @@ class _Search:
         self.targets = targets.double() if float64_device(targets.device) == targets.device else targets
         with torch.no_grad():
             model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
+        self.params = [self.inputs] if model.likelihood._needs_inputs else []
         self.evaluations, self.best, self.best_state = 0, -math.inf, self._state()
 
     def _state(self) -> dict[str, Tensor]:
@@ -153,7 +154,7 @@ class _Search:
     def _evaluate(self) -> Tensor:
         self.evaluations += 1
         self.bar.update()
-        value = self.objective(self.model(*self.inputs), self.targets).sum()
+        value = self.objective(self.model(*self.inputs), self.targets, *self.params).sum()
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors and the scale of the data.")
         if value.item() > self.best:

@@ -12,8 +12,9 @@ from torch import Tensor
 from covary import kernels
 from covary.kernels import Kernel
 from covary.kernels.spectrum import spectral_peaks
+from covary.likelihoods import MultitaskGaussianLikelihood
 from covary.likelihoods.noise_models import HomoskedasticNoise
-from covary.means import ConstantMean, LinearMean
+from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.models import ExactGP
 from covary.module import Module
 from covary.training.coordinates import allowed_range
@@ -45,8 +46,12 @@ class Start:
         }
         self.scales: dict[int, Tensor] = {}
         """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
-        self.targets = targets.detach().cpu().double()
+        self.multitask = len(model(*inputs).event_shape) == 2
+        self.targets = self._tasks_as_batch(targets)
         self.peaks = cache(lambda kernel, count: spectral_peaks(self.features[kernel], self.targets, count))
+
+    def _tasks_as_batch(self, tensor: Tensor) -> Tensor:
+        return (tensor.mT if self.multitask else tensor).detach().cpu().double()
 
     def candidates(self) -> Iterator[Callable[[], None]]:
         variance = self._centre()
@@ -78,22 +83,25 @@ class Start:
         """Start the mean functions, and return the variance ``[...]`` that they leave unexplained."""
         level = self.targets.nanmean(-1).nan_to_num()
         spread = _usable((self.targets - level.unsqueeze(-1)).square().nanmean(-1).sqrt())
+        groups = [module for module in self.model.modules() if isinstance(module, MultitaskMean) and self.multitask]
+        tasks = {mean: task for group in groups for task, mean in enumerate(group.base_means)}
         for mean in self.model.modules():
+            own = (..., tasks[mean]) if mean in tasks else (...,)
             if isinstance(mean, ConstantMean):
-                self._set(mean, "constant", level)
-                self.scales[id(mean.raw_constant)] = _averaged(spread, mean.batch_shape)
+                self._set(mean, "constant", level[own])
+                self.scales[id(mean.raw_constant)] = _averaged(spread[own], mean.batch_shape)
             elif isinstance(mean, LinearMean) and mean in self.features:
-                self._start_line(mean, level, spread)
+                self._start_line(mean, self.targets[(*own, slice(None))], level[own], spread[own])
         with torch.no_grad():
-            residual = self.targets - self.model(*self.inputs).mean.cpu()
+            residual = self.targets - self._tasks_as_batch(self.model(*self.inputs).mean)
         # A line through every point leaves nothing to take a scale from.
         return _usable(residual.square().nanmean(-1).maximum(1e-8 * spread.square()))
 
-    def _start_line(self, mean: LinearMean, level: Tensor, spread: Tensor) -> None:
+    def _start_line(self, mean: LinearMean, targets: Tensor, level: Tensor, spread: Tensor) -> None:
         x = self.features[mean]
         centre = x.mean(-2, keepdim=True) * (mean.bias is not None)
         width = _usable((x - centre).square().mean(-2, keepdim=True).sqrt())
-        y = (self.targets - level.unsqueeze(-1) * (mean.bias is not None)).nan_to_num().unsqueeze(-1)
+        y = (targets - level.unsqueeze(-1) * (mean.bias is not None)).nan_to_num().unsqueeze(-1)
         self._set(mean, "weights", torch.linalg.pinv((x - centre) / width, rtol=1e-6) @ y / width.mT)
         size = _usable(x.square().mean(-2, keepdim=True).sqrt())
         self.scales[id(mean.weights)] = _averaged(spread[..., None, None] / size.mT, mean.weights.shape)
@@ -105,6 +113,10 @@ class Start:
         for module in self.model.modules():
             if isinstance(module, HomoskedasticNoise):
                 self._set(module, "noise", noise.unsqueeze(-1))
+            elif isinstance(module, MultitaskGaussianLikelihood):
+                self._set(module, "task_noises", noise / 2)
+                self._set(module, "noise", noise.amin(-1, keepdim=True) / 2)
+                self._start_factor(module, "task_noise_covar_factor", noise / 2)
         seen = [module for module in self.features if isinstance(module, Kernel)]
         for position, kernel in enumerate(seen):
             # Twin terms that start alike would get the same gradients, and stay twins.
@@ -117,7 +129,7 @@ class Start:
         if len(outermost) > 1:
             # The model's forward may add these or multiply them: measure the result, and correct for either.
             with torch.no_grad():
-                excess = self.model(*self.inputs).lazy_covariance_matrix.diagonal().mean(-1).cpu() / signal
+                excess = self._tasks_as_batch(self.model(*self.inputs).variance).mean(-1) / signal
             for kernel in outermost:
                 self._start_amplitude(kernel, signal / excess ** (1 / len(outermost)))
 
@@ -174,11 +186,27 @@ class Start:
                 kernel, "mixture_weights", shares * variance.unsqueeze(-1) ** (1 / self.features[kernel].shape[-1])
             )
         elif isinstance(kernel, kernels.IndexKernel):
-            self._set(kernel, "var", variance.unsqueeze(-1) / 2)
-            size = (variance / (2 * kernel.covar_factor.shape[-1])).sqrt()[..., None, None]
-            self.scales[id(kernel.covar_factor)] = _averaged(size, kernel.covar_factor.shape)
-            if self._is_free(kernel, "covar_factor"):
-                self._set(kernel, "covar_factor", size * kernel._defaults["covar_factor"].cpu())
+            self._start_tasks(kernel, variance.unsqueeze(-1))
+        elif isinstance(kernel, kernels.MultitaskKernel):
+            self._start_tasks(kernel.task_covar_module, variance)
+            self._start_amplitude(kernel.data_covar_module, one[..., 0])
+        elif isinstance(kernel, kernels.LCMKernel):
+            for part in kernel.covar_module_list:
+                self._start_amplitude(part, variance / len(kernel.covar_module_list))
+
+    def _start_tasks(self, kernel: kernels.IndexKernel, variances: Tensor) -> None:
+        self._set(kernel, "var", variances / 2)
+        self._start_factor(kernel, "covar_factor", variances / 2)
+
+    def _start_factor(self, module: Module, name: str, variances: Tensor) -> None:
+        """Scale the random ``[..., t, r]`` factor of a task covariance to about these ``[..., t]`` variances."""
+        if name in module._parameters:
+            factor = module.get_parameter(name)
+            size = self.scales[id(factor)] = _averaged(
+                (variances / factor.shape[-1]).sqrt().unsqueeze(-1), factor.shape
+            )
+            if self._is_free(module, name):
+                self._set(module, name, size * module._defaults[name].cpu())
 
     def _variance(self, base: Kernel, one: Tensor) -> Tensor:
         """The mean prior variance of a ScaleKernel's base, once that has been started at about one."""

@@ -1,0 +1,101 @@
+"""Covariances over several tasks at each point. Row ``i * t + a`` is task a at point i."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from covary._capture import static_shape
+from covary._tensors import broadcast_shapes, diagonal_of, identity_mask
+from covary.covariance.base import Covariance, Span
+from covary.covariance.leaves import Constant, Diagonal, Leaf, same_span
+from covary.covariance.pairwise import Formula, Pairs
+
+
+class Identity(Diagonal):
+    """A diagonal that is known to be all ones."""
+
+
+class TaskBlock(Constant):
+    """The ``[..., t, t]`` covariance between tasks, which is the same at every pair of points."""
+
+    tileable = False
+
+    def _diagonal(self) -> Tensor:
+        return diagonal_of(self.tensor)
+
+    def _transposed(self) -> Covariance:
+        return type(self)(self.tensor.transpose(-1, -2))
+
+
+class DiagonalTaskBlock(TaskBlock):
+    """A task block that is known to be diagonal."""
+
+    @classmethod
+    def of(cls, diagonal: Tensor) -> TaskBlock:
+        return cls(diagonal.unsqueeze(-1) * identity_mask(diagonal).to(diagonal.dtype))
+
+
+class Kronecker(Covariance):
+    """``points ⊗ block``. If ``per_task``, each task has its own matrix on dimension -3 of ``points``."""
+
+    def __init__(self, points: Covariance, block: Covariance, per_task: bool = False) -> None:
+        self.points, self.block, self.per_task = points, block, per_task
+        self.tasks = static_shape(block._first_tensor())[-1]
+
+    @classmethod
+    def independent(cls, points: Covariance, like: Tensor) -> Kronecker:
+        """Tasks that do not covary, from ``points [..., t, n, m]``. ``like`` is any ``[t]`` tensor."""
+        return cls(points, DiagonalTaskBlock.of(torch.ones_like(like)), per_task=True)
+
+    def _measure(self) -> torch.Size:
+        *batch, rows, columns = self.points.shape
+        batch = batch[:-1] if self.per_task else batch
+        return torch.Size((*broadcast_shapes(batch, self.block.batch_shape), rows * self.tasks, columns * self.tasks))
+
+    def _dense(self) -> Tensor:
+        points = self.points.to_dense()
+        points = points.transpose(-3, -2) if self.per_task else points.unsqueeze(-2)
+        entries = points.unsqueeze(-1) * self.block._dense()[..., None, :, None, :]
+        return entries.flatten(-2).flatten(-3, -2)
+
+    def _diagonal(self) -> Tensor:
+        points = self.points.diagonal()
+        points = points.transpose(-2, -1) if self.per_task else points.unsqueeze(-1)
+        return (points * self.block._diagonal().unsqueeze(-2)).flatten(-2)
+
+    def _leaves(self) -> Iterator[Leaf]:
+        yield from self.points._leaves()
+        yield from self.block._leaves()
+
+    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        return Kronecker(self.points._rewrite(change), self.block._rewrite(change), self.per_task)
+
+    def _take(self, rows: Span, columns: Span) -> Covariance:
+        whole_rows, whole_columns = self._whole_points(rows), self._whole_points(columns)
+        if whole_rows is not None and whole_columns is not None:
+            return Kronecker(self.points._take(whole_rows, whole_columns), self.block, self.per_task)
+        # Any other choice is an entrywise product of repeated points and looked-up tasks.
+        block = self.block._dense()
+        left, right = (
+            torch.arange(size, device=block.device)[span]
+            for size, span in zip(self.matrix_shape, (rows, columns), strict=True)
+        )
+        points = left // self.tasks
+        entries = self.points._take(points, points if same_span(rows, columns) else right // self.tasks)
+        one_hot = torch.eye(self.tasks, dtype=block.dtype, device=block.device)
+        row_tasks, column_tasks = one_hot[left % self.tasks], one_hot[right % self.tasks]
+        if self.per_task:
+            own = Formula(Pairs.inner, row_tasks.T.unsqueeze(-1), torch.ones_like(column_tasks[:, :1]))
+            entries = (entries * own).sum(-3)
+        return entries * Formula(Pairs.inner, row_tasks @ block, column_tasks)
+
+    def _whole_points(self, span: Span) -> slice | None:
+        """The points that a span covers, if it takes all the tasks of each."""
+        if not isinstance(span, slice) or span.step not in (None, 1):
+            return None
+        if any(end is not None and end % self.tasks for end in (span.start, span.stop)):
+            return None
+        return slice(*(None if end is None else end // self.tasks for end in (span.start, span.stop)))

@@ -1,0 +1,195 @@
+"""The multivariate normal over several tasks at each point."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing, static_shape
+from covary._checks import observed_targets
+from covary.covariance import Covariance, Stack, spelled_out
+from covary.covariance.tasks import Kronecker
+from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.errors import ShapeError
+from covary.solvers.problem import Problem
+
+
+class MultitaskMultivariateNormal(MultivariateNormal):
+    """A normal whose mean and samples are ``[..., n, t]``.
+
+    Args:
+        mean: ``[..., n, t]``.
+        covariance_matrix: ``[..., n t, n t]``.
+        validate_args: Accepted for compatibility.
+        interleaved: Whether task a at point i is row ``i * t + a``, or else row ``a * n + i``.
+    """
+
+    def __init__(
+        self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False, interleaved: bool = True
+    ) -> None:
+        if mean.dim() < 2:
+            raise ShapeError(f"A multitask mean must be [..., points, tasks], but has shape {tuple(mean.shape)}.")
+        self._outputs, self._interleaved = static_shape(mean)[-1], interleaved
+        self._twin: Self | None = None
+        super().__init__(self._flat(mean), covariance_matrix)
+
+    @classmethod
+    def from_batch_mvn(cls, batch_mvn: MultivariateNormal, task_dim: int = -1) -> Self:
+        """Independent tasks, from one of the batch dimensions of a normal."""
+        rank = batch_mvn.loc.dim() - 1
+        if not -rank <= task_dim < rank:
+            raise ValueError(f"task_dim={task_dim} is not in the batch shape {tuple(batch_mvn.batch_shape)}.")
+        order = [*(dim for dim in range(rank) if dim != task_dim % rank), task_dim % rank]
+        mean = batch_mvn.loc.permute(*order[:-1], rank, order[-1])
+        return cls._independent(mean, batch_mvn.lazy_covariance_matrix.permute(*order, rank, rank + 1))
+
+    @classmethod
+    def from_independent_mvns(cls, mvns: Sequence[MultivariateNormal]) -> Self:
+        """Independent tasks, one from each normal. The result is not interleaved."""
+        if len(mvns) < 2 or (not capturing() and len({mvn.event_shape for mvn in mvns}) > 1):
+            raise ShapeError(
+                f"Expected two or more normals over as many points, not {[tuple(m.event_shape) for m in mvns]}."
+            )
+        mean = torch.stack(torch.broadcast_tensors(*[mvn.loc for mvn in mvns]), -1)
+        return cls._independent(mean, Stack(*[mvn._covariance for mvn in mvns]))._relaid()
+
+    @classmethod
+    def from_repeated_mvn(cls, mvn: MultivariateNormal, num_tasks: int) -> Self:
+        """Independent tasks that all have the same distribution."""
+        return cls.from_batch_mvn(mvn.expand((num_tasks, *mvn.batch_shape)), task_dim=0)
+
+    @classmethod
+    def _independent(cls, mean: Tensor, covariances: Covariance) -> Self:
+        return cls(mean, Kronecker.independent(covariances, mean.new_ones(static_shape(mean)[-1])))
+
+    # The two layouts.
+
+    def _flat(self, tensor: Tensor) -> Tensor:
+        return (tensor if self._interleaved else tensor.transpose(-1, -2)).flatten(-2)
+
+    def _shaped(self, flat: Tensor) -> Tensor:
+        *batch, size = flat.shape
+        if self._interleaved:
+            return flat.reshape(*batch, size // self._outputs, self._outputs)
+        return flat.reshape(*batch, self._outputs, size // self._outputs).transpose(-1, -2)
+
+    def _with(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
+        other = super()._with(loc, covariance, origin)
+        twin = self._twin if loc is self.loc and covariance is self._covariance else None
+        other._twin = None if twin is None else twin._with(twin.loc, twin._covariance, origin)
+        return other
+
+    def _relaid(self) -> Self:
+        """The same distribution in the other layout. It remembers the interleaved one, which has the structure."""
+        if self._twin is not None:
+            return self._twin
+        order = self._shaped(
+            torch.ones_like(self.loc.flatten(0, -2)[0] if self.loc.dim() > 1 else self.loc, dtype=torch.long).cumsum(0)
+            - 1
+        )
+        order = (order.transpose(0, 1) if self._interleaved else order).flatten()
+        other = self._with(self.loc[..., order], self._covariance._take(order, order))
+        other._interleaved, other._twin = not self._interleaved, self if self._interleaved else None
+        return other
+
+    def _by_point(self) -> Self:
+        return self if self._interleaved else self._relaid()
+
+    def _laid_out_as(self, other: MultitaskMultivariateNormal) -> Self:
+        return self if self._interleaved == other._interleaved else self._relaid()
+
+    # Moments.
+
+    @property
+    def num_tasks(self) -> int:
+        return self._outputs
+
+    @property
+    def event_shape(self) -> torch.Size:
+        return self.mean.shape[-2:]
+
+    @property
+    def mean(self) -> Tensor:
+        return self._shaped(self.loc) if self._twin is None else self._twin.mean
+
+    mode = mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self._shaped(super().variance) if self._twin is None else self._twin.variance
+
+    def to_data_independent_dist(self, jitter_val: float = 1e-4) -> MultivariateNormal:  # type: ignore[override]
+        """A batch of n normals, each over the tasks at one point."""
+        covariance, spans = (
+            self._by_point().lazy_covariance_matrix,
+            [slice(a, None, self._outputs) for a in range(self._outputs)],
+        )
+        blocks = [torch.stack([covariance._take(rows, columns).diagonal() for columns in spans], -1) for rows in spans]
+        return MultivariateNormal(self.mean, torch.stack(blocks, -2)).add_jitter(jitter_val)
+
+    # Density and samples.
+
+    def _problem(self, targets: Tensor, name: str) -> Problem:
+        if not capturing() and targets.shape[-2:] != self.event_shape:
+            raise ShapeError(
+                f"{name} has shape {tuple(targets.shape)}, but there are {self.event_shape[0]} points and "
+                f"{self._outputs} tasks.\nGive one row for each point and one column for each task."
+            )
+        observed_targets(targets, self.mean, name)  # so that an error gives the row and the task
+        by_point = self._by_point()
+        return MultivariateNormal._problem(by_point, targets.flatten(-2), name)
+
+    def get_base_samples(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return super().get_base_samples(sample_shape).unflatten(-1, self.event_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = (), base_samples: Tensor | None = None) -> Tensor:
+        return self._shaped(super().rsample(sample_shape, None if base_samples is None else base_samples.flatten(-2)))
+
+    # Indexing and arithmetic.
+
+    def __getitem__(self, idx: Any) -> Any:
+        """The marginal of ``mean[idx]``: multitask if both points and tasks are left, and otherwise ordinary."""
+        source, mean = self._by_point(), self.mean[idx]
+        *batch, points, tasks = parts = spelled_out(idx, self.loc.dim() + 1)
+        flat = MultivariateNormal(source.loc, source._covariance)
+        flat._origin = self._origin
+        position = torch.arange(source.loc.numel(), device=mean.device).view(self.mean.shape)
+        plain = all(isinstance(part, slice | int) for part in batch) and points is not None and tasks is not None
+        both_left = mean.dim() >= 2 and not any(isinstance(part, int) for part in (points, tasks))
+        both_left &= sum(isinstance(part, Tensor) for part in parts[-2:]) < 2
+        if all(isinstance(part, slice) and part == slice(None) for part in (points, tasks)):
+            part = flat[(*batch, slice(None))]
+        elif plain and not (isinstance(points, int) and isinstance(tasks, int)):
+            part = flat[(*batch, position.reshape(-1, *self.event_shape)[0][points, tasks].flatten())]
+        else:
+            chosen = position[idx].flatten(-2) if both_left else position[idx]
+            part = flat[torch.unravel_index(chosen, source.loc.shape)]
+        if not both_left:
+            return part
+        result = type(self)(mean, part._covariance)
+        result._origin = part._origin
+        return result._laid_out_as(self)
+
+    def _operand(self, other: Any) -> Any:
+        if isinstance(other, MultitaskMultivariateNormal):
+            return other._laid_out_as(self)
+        if isinstance(other, Tensor) and other.dim():
+            return self._flat(other.expand(*other.shape[:-2], *self.event_shape))
+        return other
+
+    def __add__(self, other: MultivariateNormal | Tensor | float) -> Self:
+        return super().__add__(self._operand(other))
+
+    def __mul__(self, other: Tensor | float) -> Self:
+        return super().__mul__(self._operand(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@torch.distributions.kl.register_kl(MultitaskMultivariateNormal, MultitaskMultivariateNormal)
+def _kl_divergence(p: MultitaskMultivariateNormal, q: MultitaskMultivariateNormal) -> Tensor:
+    first, second = (MultivariateNormal(d.loc, d._covariance) for d in (p, q._laid_out_as(p)))
+    return torch.distributions.kl_divergence(first, second)

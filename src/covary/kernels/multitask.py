@@ -1,0 +1,71 @@
+"""Kernels over several tasks at each point. Row ``i * t + a`` is task a at point i."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary.covariance import Covariance, Sum, as_covariance
+from covary.covariance.tasks import Kronecker, TaskBlock
+from covary.kernels.base import Kernel
+from covary.kernels.linear import IndexKernel
+from covary.priors import Prior
+
+
+class MultitaskKernel(Kernel):
+    """``data_covar_module(x, x') ⊗ B``, where B is the t x t matrix of the `IndexKernel` ``task_covar_module``."""
+
+    _lazy_forward = True
+
+    def __init__(
+        self,
+        data_covar_module: Kernel,
+        num_tasks: int,
+        rank: int = 1,
+        task_covar_prior: Prior | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.task_covar_module = IndexKernel(num_tasks, rank, task_covar_prior, batch_shape=self._batch_shape)
+        self.data_covar_module, self.num_tasks = data_covar_module, num_tasks
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.num_tasks
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if params.get("last_dim_is_batch"):
+            raise RuntimeError("MultitaskKernel does not take last_dim_is_batch.")
+        points = as_covariance(self.data_covar_module(left, right, **params))
+        return Kronecker(points, TaskBlock(self.task_covar_module._eval_covar_matrix()))
+
+
+class LCMKernel(Kernel):
+    """The linear model of coregionalisation: the sum of one `MultitaskKernel` for each base kernel."""
+
+    _lazy_forward = True
+
+    def __init__(
+        self,
+        base_kernels: Sequence[Kernel],
+        num_tasks: int,
+        rank: int | Sequence[int] = 1,
+        task_covar_prior: Prior | None = None,
+    ) -> None:
+        ranks = [rank] * len(base_kernels) if isinstance(rank, int) else rank
+        if not base_kernels or len(ranks) != len(base_kernels):
+            raise ValueError(
+                f"Expected at least one base kernel and a rank for each, not {len(base_kernels)} and {len(ranks)}."
+            )
+        super().__init__()
+        self.num_tasks = num_tasks
+        self.covar_module_list = torch.nn.ModuleList(
+            MultitaskKernel(base, num_tasks, own_rank, task_covar_prior)
+            for base, own_rank in zip(base_kernels, ranks, strict=True)
+        )
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.num_tasks
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return Sum.of(*[kernel(left, right, **params) for kernel in self.covar_module_list])

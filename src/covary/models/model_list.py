@@ -1,0 +1,44 @@
+"""Several models, trained and called as one."""
+
+from collections.abc import Sequence
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+
+from covary.likelihoods import Likelihood, LikelihoodList
+from covary.likelihoods.lists import for_each
+from covary.models.exact_gp import GP
+
+
+class IndependentModelList(GP):
+    """Takes one input, or tuple of inputs, for each of its ``models``, and returns a list of distributions."""
+
+    def __init__(self, *models: GP) -> None:
+        super().__init__()
+        self.models: Any = torch.nn.ModuleList(models)
+        self.likelihood = LikelihoodList(*[cast(Likelihood, model.likelihood) for model in models])
+
+    @property
+    def train_inputs(self) -> list[Any]:
+        return [model.train_inputs for model in self.models]
+
+    @property
+    def train_targets(self) -> list[Tensor]:
+        return [model.train_targets for model in self.models]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return for_each(self.models, "__call__", args, kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return for_each(self.models, "forward", args, kwargs)
+
+    def forward_i(self, i: int, *args: Any, **kwargs: Any) -> Any:
+        return self.models[i].forward(*args, **kwargs)
+
+    def likelihood_i(self, i: int, *args: Any, **kwargs: Any) -> Any:
+        return self.likelihood.likelihoods[i](*args, **kwargs)
+
+    def get_fantasy_model(self, inputs: Sequence[Any], targets: Sequence[Tensor], **kwargs: Any) -> Self:
+        """A list of the members' fantasy models, from one entry of each argument for each member."""
+        return type(self)(*for_each(self.models, "get_fantasy_model", list(zip(inputs, targets, strict=True)), kwargs))

@@ -1,0 +1,80 @@
+"""Priors over correlation and covariance matrices (Lewandowski, Kurowicka and Joe 2009)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from covary import linalg
+from covary.errors import ShapeError
+from covary.priors.prior import Prior, Transform
+from covary.priors.torch_priors import Value
+
+
+class LKJCholeskyFactorPrior(Prior):
+    """Over the Cholesky factor of an n x n correlation matrix. A larger ``eta`` favours weaker correlations."""
+
+    arg_constraints = {"concentration": constraints.positive}  # noqa: RUF012
+    support = constraints.corr_cholesky
+    concentration: Tensor
+
+    def __init__(self, n: int, eta: Value, validate_args: bool = False, transform: Transform | None = None):
+        concentration = torch.as_tensor(eta)
+        self._hold(transform, concentration.shape, (n, n), saved=False, concentration=concentration)
+        self.n = self.dim = n
+
+    @property
+    def eta(self) -> Tensor:
+        return self.concentration
+
+    def _factors(self) -> torch.distributions.LKJCholesky:
+        return torch.distributions.LKJCholesky(self.n, self.concentration, validate_args=False)
+
+    def _checked(self, x: Tensor) -> Tensor:
+        matrix = self.transform(x)
+        if matrix.shape[-2:] != self.event_shape:
+            raise ShapeError(
+                f"This {type(self).__name__} is over {self.n} x {self.n} matrices, not {tuple(matrix.shape)}."
+            )
+        return matrix
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self._factors().log_prob(self._checked(x))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._factors().sample(torch.Size(sample_shape))
+
+
+class LKJPrior(LKJCholeskyFactorPrior):
+    """Over an n x n correlation matrix. As in GPyTorch, the density is that of its Cholesky factor."""
+
+    support = constraints.positive_definite  # type: ignore[assignment]
+
+    def log_prob(self, X: Tensor) -> Tensor:
+        return self._factors().log_prob(linalg.cholesky(self._checked(X)))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        factor = super().sample(sample_shape)
+        return factor @ factor.mT
+
+
+class LKJCovariancePrior(LKJPrior):
+    """Over a covariance matrix: `LKJPrior` on its correlations, and ``sd_prior`` on each standard deviation."""
+
+    def __init__(self, n: int, eta: Value, sd_prior: Prior, validate_args: bool = False):
+        super().__init__(n, eta)
+        self.sd_prior = sd_prior
+
+    def log_prob(self, X: Tensor) -> Tensor:
+        deviations = self._checked(X).diagonal(dim1=-2, dim2=-1).sqrt()
+        of_deviations = self.sd_prior.log_prob(deviations)
+        of_deviations = of_deviations if self.sd_prior.event_shape else of_deviations.sum(-1)
+        return super().log_prob(X / deviations.unsqueeze(-1) / deviations.unsqueeze(-2)) + of_deviations
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        correlations = super().sample(sample_shape)
+        shape = correlations.shape[:-1]
+        one_each = (self.sd_prior.batch_shape + self.sd_prior.event_shape).numel() == 1
+        deviations = self.sd_prior.sample(shape if one_each else shape[:-1]).reshape(shape)
+        return correlations * deviations.unsqueeze(-1) * deviations.unsqueeze(-2)

@@ -1,0 +1,231 @@
+"""Solvers for several tasks observed at the same points, which never form the nt x nt matrix."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import plain_autograd, static_shape, values
+from covary._checks import require_finite
+from covary._tensors import cast, float64_device, promoted
+from covary.covariance import Constant, Covariance, Dense, Product, Sum, map_rows
+from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
+from covary.errors import NotPSDError
+from covary.solvers.cholesky import Cholesky, too_delicate_for_float32
+from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.weights import _Reduced
+
+
+def _as_kronecker(node: Covariance) -> Kronecker | None:
+    """The node as one Kronecker product, with any constant factors moved inside."""
+    first, *factors = Product.of(node).parts
+    if not isinstance(first, Kronecker) or not all(type(factor) is Constant for factor in factors):
+        return None
+    points = first.points
+    for factor in factors:
+        points = Product.of(points, Constant(factor._dense().unsqueeze(-3)) if first.per_task else factor)
+    return Kronecker(points, first.block, first.per_task)
+
+
+def _split(covariance: Covariance) -> tuple[Kronecker, Covariance] | None:
+    """``(signal, D)`` if the covariance is ``signal + I ⊗ D``."""
+    parts = [_as_kronecker(part) for part in Sum.of(covariance).parts]
+    if len(parts) != 2 or parts[0] is None or parts[1] is None or not isinstance(parts[1].points, Identity):
+        return None
+    return parts[0], parts[1].block
+
+
+def for_tasks(covariance: Covariance) -> Solver | None:
+    """The solver that the structure of a multitask covariance allows, if any."""
+    found = _split(covariance)
+    if found is None:
+        return None
+    if found[0].per_task:
+        return _IndependentTasks() if isinstance(found[1], DiagonalTaskBlock) else None
+    return _SharedPoints()
+
+
+def _by_task(flat: Tensor, tasks: int) -> Tensor:
+    return flat.reshape(*flat.shape[:-1], -1, tasks)
+
+
+@dataclass(frozen=True)
+class _IndependentTasks(Solver):
+    """Tasks that share nothing are a batch of ordinary problems: t n^3."""
+
+    def _batch(self, covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
+        found = _split(covariance)
+        assert found is not None
+        signal, noise = found
+        return signal.points.add_diagonal(noise._diagonal().unsqueeze(-1)), _by_task(residual, signal.tasks).transpose(
+            -1, -2
+        )
+
+    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
+        return Cholesky().log_density(*self._batch(covariance, residual)).sum(-1)
+
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
+        return _EachTask(Cholesky().condition(*self._batch(covariance, residual)))
+
+
+class _EachTask(Conditional):
+    def __init__(self, batch: Conditional) -> None:
+        super().__init__()
+        self.batch, self.needs_float64 = batch, batch.needs_float64
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        test, mixed = _as_kronecker(prior), _as_kronecker(cross)
+        if test is None or mixed is None:
+            raise RuntimeError("forward must build its covariance in the same way at training and at test points.")
+        shift, covariance = self.batch.predict(test.points, mixed.points)
+        return shift.transpose(-1, -2).flatten(-2), Kronecker(covariance, test.block, per_task=True)
+
+    def for_mean(self) -> Conditional:
+        return _EachTask(self.batch.for_mean())
+
+
+class _Spectrum(NamedTuple):
+    """``(K ⊗ B + I ⊗ D)^-1 = (Q ⊗ T) diag(1 / E) (Q ⊗ T)^T``, where ``E[i, a] = s[i] u[a] + 1``."""
+
+    s: Tensor
+    Q: Tensor
+    u: Tensor
+    T: Tensor
+    E: Tensor
+    half_logdet: Tensor
+
+    @classmethod
+    def of(cls, K: Tensor, B: Tensor, D: Tensor) -> _Spectrum:
+        require_finite({"The covariance matrix": K, "The task covariance": B}, "Check the kernel and its inputs.")
+        factor = linalg.cholesky(D)
+        whitener = linalg.solve_lower(factor, torch.diag_embed(torch.ones_like(factor[..., 0])))
+        (s, Q), (u, U) = torch.linalg.eigh(K), torch.linalg.eigh(whitener @ B @ whitener.mT)
+        E = s.unsqueeze(-1) * u.unsqueeze(-2) + 1
+        if values(E <= 0).any():
+            raise NotPSDError(
+                "The covariance matrix is not positive definite.\n"
+                "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
+            )
+        half_logdet = 0.5 * E.log().sum((-2, -1)) + K.shape[-1] * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return cls(s, Q, u, whitener.mT @ U, E, half_logdet)
+
+    def solve(self, R: Tensor) -> Tensor:
+        return self.Q @ (self.Q.mT @ R @ self.T / self.E) @ self.T.mT
+
+
+@dataclass(frozen=True)
+class _SharedPoints(Solver):
+    """``K ⊗ B + I ⊗ D`` from the eigenvectors of its factors: n^3 + t^3. It works in float64."""
+
+    def _factors(self, covariance: Covariance, residual: Tensor) -> list[Tensor]:
+        found = _split(covariance)
+        assert found is not None
+        signal, noise = found
+        wide = residual.to(float64_device(residual.device)).double()
+        return [
+            *(node.to(wide).to_dense() for node in (signal.points, signal.block, noise)),
+            _by_task(wide, signal.tasks),
+        ]
+
+    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
+        if plain_autograd():
+            return Cholesky().log_density(covariance, residual)
+        dtype = torch.promote_types(covariance.dtype, residual.dtype)
+        return _LogDensity.apply(*self._factors(covariance, residual)).to(dtype).to(residual.device)
+
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
+        if torch.is_grad_enabled():  # eigenvectors have no usable gradient
+            return Cholesky().condition(covariance, residual)
+        K, B, D, R = self._factors(covariance, residual)
+        spectrum = _Spectrum.of(K, B, D)
+        alpha = spectrum.solve(R)
+        largest = K.diagonal(dim1=-2, dim2=-1).amax(-1) * B.diagonal(dim1=-2, dim2=-1).amax(-1)
+        delicate = too_delicate_for_float32(largest, D.diagonal(dim1=-2, dim2=-1).amin(-1), alpha, R)
+        dtype = torch.promote_types(covariance.dtype, residual.dtype)
+        like = R if delicate and R.device == residual.device else residual.new_empty((), dtype=dtype)
+        basis = [tensor.to(like).contiguous() for tensor in (spectrum.Q, spectrum.T, spectrum.E.rsqrt())]
+        return _Eigenbasis(alpha.to(like), basis, delicate)
+
+
+def _dense_log_density(K: Tensor, B: Tensor, D: Tensor, R: Tensor) -> Tensor:
+    noise = Kronecker(Identity(torch.ones_like(K[..., 0])), TaskBlock(D))
+    return Cholesky().log_density(Kronecker(Dense(K), TaskBlock(B)) + noise, R.flatten(-2))
+
+
+class _LogDensity(torch.autograd.Function):
+    # Autograd through an eigendecomposition fails where eigenvalues repeat, as a kernel's small ones do.
+
+    @staticmethod
+    def forward(ctx: Any, K: Tensor, B: Tensor, D: Tensor, R: Tensor) -> Tensor:
+        spectrum = _Spectrum.of(K, B, D)
+        alpha = spectrum.solve(R)
+        ctx.save_for_backward(K, B, D, R, alpha, *spectrum)
+        return -0.5 * ((R * alpha).sum((-2, -1)) + R.shape[-2:].numel() * math.log(2 * math.pi)) - spectrum.half_logdet
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        K, B, D, R, alpha, s, Q, u, T, E, _ = ctx.saved_tensors
+        if linalg.must_replay(upstream):
+            return tuple(linalg.replay(_dense_log_density, (K, B, D, R), upstream))
+
+        def sandwich(basis: Tensor, weights: Tensor) -> Tensor:
+            return (basis * weights.unsqueeze(-2)) @ basis.mT
+
+        half = 0.5 * upstream[..., None, None]
+        return (
+            half * (alpha @ B @ alpha.mT - sandwich(Q, (u.unsqueeze(-2) / E).sum(-1))),
+            half * (alpha.mT @ K @ alpha - sandwich(T, (s.unsqueeze(-1) / E).sum(-2))),
+            half * (alpha.mT @ alpha - sandwich(T, (1 / E).sum(-2))),
+            -2 * half * alpha,
+        )
+
+
+class _Eigenbasis(Conditional):
+    """``alpha [..., n, t]``, and ``Q``, ``T`` and ``E^-1/2`` of the spectrum."""
+
+    alpha: Tensor
+
+    def __init__(self, alpha: Tensor, basis: list[Tensor], needs_float64: bool) -> None:
+        super().__init__()
+        self.register_buffer("alpha", alpha)
+        self.names, self.needs_float64 = ["Q", "T", "scale"][: len(basis)], needs_float64
+        for name, tensor in zip(self.names, basis, strict=True):
+            self.register_buffer(name, tensor)
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, self.alpha.dtype)
+        if self.alpha.dtype == torch.float64 != cross.dtype:
+            prior, cross = prior.double(), cross.double()
+        mixed = _as_kronecker(cross)
+        if mixed is None:
+            shift = cross.matmul(self.alpha.flatten(-2).unsqueeze(-1)).squeeze(-1)
+        else:
+            shift = mixed.points.matmul(torch.matmul(*promoted(self.alpha, mixed.block._dense()))).flatten(-2)
+        basis = [getattr(self, name) for name in self.names]
+        return cast(shift, dtype), _InEigenbasis(prior, cross, None, basis, dtype) if basis else prior
+
+    def for_mean(self) -> Conditional:
+        return _Eigenbasis(self.alpha, [], self.needs_float64)
+
+
+class _InEigenbasis(_Reduced):
+    @staticmethod
+    def _whiten(cross: Tensor, *basis: Tensor) -> Tensor:
+        cross, Q, T, scale = (tensor.unsqueeze(-3) if i else tensor for i, tensor in enumerate(promoted(cross, *basis)))
+        return (Q.transpose(-1, -2) @ _by_task(cross, static_shape(T)[-1]) @ T * scale).flatten(-2)
+
+    def _explained(self) -> Tensor:
+        mixed = _as_kronecker(self.left)
+        if mixed is None:
+            return super()._explained()
+
+        def of_points(k: Tensor, *factors: Tensor) -> Tensor:
+            k, B, Q, T, scale = promoted(k, *factors)
+            return (k @ Q).square() @ scale.square() @ (B @ T).square().transpose(-1, -2)
+
+        return map_rows(mixed.points, of_points, mixed.block._dense(), *self.panels).flatten(-2)
