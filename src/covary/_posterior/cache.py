@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary import settings
 from covary._binding import walk
 from covary._capture import faking, is_fake, is_transformed, stands_for, transforming, uncaptured
 from covary._checks import masking
@@ -24,7 +25,7 @@ _PLAIN = (numbers.Number, str)
 
 def _state(model: torch.nn.Module, options: Mapping[str, Any]) -> State:
     """Everything that the model's ``forward`` could read from it."""
-    state: State = {}
+    state: State = {(None,): settings.sgpr_diagonal_correction.on()}
 
     def note(key: tuple[Any, ...], value: Any) -> None:
         if isinstance(value, tuple | list | dict):

@@ -34,7 +34,8 @@ def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]
     prior = forward(*inputs)
     if sum(1 for _ in prior._covariance._leaves()) != len(anchors):
         raise NotPairable
-    remaining = iter(anchors)
+    remaining = iter([*anchors, *anchors])
+    prior = prior._with(prior.loc, prior._covariance._rewrite(lambda leaf: leaf._given(next(remaining))))
     return prior, prior._covariance._rewrite(lambda leaf: leaf._against(next(remaining)))
 
 

@@ -34,6 +34,8 @@ def condition(
     conditional = problem.condition()
     with torch.no_grad():
         route = choose_route(forward, prior, inputs)
+    if route is Route.PAIRED:
+        conditional = conditional.for_paired(prior._covariance)
     posterior = Posterior(conditional, inputs, route, problem.observed)
     posterior.anchor(prior)
     return posterior

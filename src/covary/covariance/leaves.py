@@ -54,6 +54,10 @@ class Leaf(Covariance):
     def _anchor(self) -> Anchor:
         raise NotPairable
 
+    def _given(self, anchor: Anchor) -> Leaf:
+        """The same matrix, reusing what the anchor holds that is costly or cannot be captured."""
+        return self
+
     def _against(self, anchor: Anchor) -> Covariance:
         """The covariance of this leaf's points, as rows, with the anchor's."""
         raise NotPairable

@@ -4,6 +4,7 @@ from covary._aliases import alias_modules
 from covary.kernels.base import Kernel
 from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKernel
 from covary.kernels.linear import ConstantKernel, IndexKernel, LinearKernel, PolynomialKernel
+from covary.kernels.low_rank import InducingPointKernel, RFFKernel
 from covary.kernels.periodic import CosineKernel, PeriodicKernel, SpectralMixtureKernel
 from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel
 
@@ -12,6 +13,7 @@ __all__ = [
     "ConstantKernel",
     "CosineKernel",
     "IndexKernel",
+    "InducingPointKernel",
     "Kernel",
     "LinearKernel",
     "MaternKernel",
@@ -20,6 +22,7 @@ __all__ = [
     "PolynomialKernel",
     "ProductKernel",
     "RBFKernel",
+    "RFFKernel",
     "RQKernel",
     "ScaleKernel",
     "SpectralMixtureKernel",
@@ -30,3 +33,4 @@ alias_modules(
     """kernel constant_kernel cosine_kernel index_kernel linear_kernel matern_kernel periodic_kernel
     piecewise_polynomial_kernel polynomial_kernel rbf_kernel rq_kernel scale_kernel spectral_mixture_kernel""",
 )
+alias_modules(__name__, "inducing_point_kernel rff_kernel")

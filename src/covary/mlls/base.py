@@ -7,6 +7,7 @@ from torch import Tensor
 
 from covary._capture import static_shape
 from covary.errors import OutOfBoundsError
+from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
 from covary.likelihoods import Likelihood
 from covary.models import GP
 from covary.module import Module
@@ -17,6 +18,9 @@ class AddedLossTerm(ABC):
 
     @abstractmethod
     def loss(self, *params: Any) -> Tensor: ...
+
+
+AddedLossTerm.register(InducingPointKernelAddedLossTerm)  # kernels cannot import from here
 
 
 class MarginalLogLikelihood(Module):
@@ -30,10 +34,13 @@ class MarginalLogLikelihood(Module):
         super().__init__()
         self.likelihood, self.model = likelihood, model
 
-    def _add_other_terms(self, total: Tensor, params: Any) -> Tensor:
+    def _add_other_terms(self, total: Tensor, params: Any, observed: Tensor | None = None) -> Tensor:
         """Add the modules' own terms, and for each member of the batch the log density of its priors."""
         for term in self.model.added_loss_terms():
-            total = total + term.loss(*params)
+            if type(term) is InducingPointKernelAddedLossTerm:
+                total = total + term._over(observed, total.dtype, params)
+            else:
+                total = total + term.loss(*params)
         for name, module, prior, read, _ in self.named_priors():
             try:
                 log_prior = prior.log_prob(read(module))

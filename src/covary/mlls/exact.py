@@ -28,7 +28,7 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
         if not isinstance(function_dist, MultivariateNormal):
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {type(function_dist).__name__}.")
         problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
-        return self._add_other_terms(self._evidence(problem), params) / problem.count()
+        return self._add_other_terms(self._evidence(problem), params, problem.observed) / problem.count()
 
     def _evidence(self, problem: Problem) -> Tensor:
         return problem.log_density()

@@ -7,11 +7,14 @@ from torch import Tensor
 
 from covary.covariance import Covariance, Diagonal, Root, Sum
 from covary.solvers.cholesky import Cholesky
+from covary.solvers.low_rank import LowRank
 from covary.solvers.protocol import Conditional, Solver
 
 
 def choose(covariance: Covariance, requested: Solver | None) -> Solver:
     """The one place that picks a solver. It is exact unless the model names another."""
+    if requested is None and LowRank.suits(covariance):
+        return LowRank()
     return Cholesky() if requested is None else requested
 
 

@@ -26,6 +26,10 @@ class Conditional(torch.nn.Module, ABC):
     def for_mean(self) -> "Conditional":
         """A conditional without what only the covariance needs. The covariance that it returns is meaningless."""
 
+    def for_paired(self, prior: Covariance) -> "Conditional":
+        """A leaner conditional, if any, for test priors that are the expression ``prior`` over other points."""
+        return self
+
 
 class Solver(ABC):
     """An algorithm for ``residual ~ N(0, covariance)``. It holds options, never data."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,8 +27,8 @@ def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
     return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
 
 
-def _explained(cross: Tensor, *panels: Tensor) -> Tensor:
-    whitened = _whiten(cross, *panels)
+def _explained(whiten: Callable[..., Tensor], cross: Tensor, *panels: Tensor) -> Tensor:
+    whitened = whiten(cross, *panels)
     return (whitened * whitened).sum(-1, keepdim=True)
 
 
@@ -59,7 +60,10 @@ class Weights(Conditional):
 
 
 class _Reduced(Leaf):
-    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
+    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``.
+
+    ``whiten(cross, *panels)`` multiplies by ``L^-T``, or by any other root of the inverse.
+    """
 
     tileable = False
 
@@ -70,8 +74,10 @@ class _Reduced(Leaf):
         right: Covariance | None,
         panels: Sequence[Tensor],
         result: torch.dtype,
+        whiten: Callable[..., Tensor] = _whiten,
     ) -> None:
         self.prior, self.left, self.right, self.panels, self.result = prior, left, right, panels, result
+        self.whiten = whiten
         self._variances: dict[bool, Tensor] = {}
 
     def _measure(self) -> torch.Size:
@@ -81,8 +87,8 @@ class _Reduced(Leaf):
         )
 
     def _sides(self) -> tuple[Tensor, Tensor]:
-        left = map_rows(self.left, _whiten, *self.panels)
-        return left, left if self.right is None else map_rows(self.right, _whiten, *self.panels)
+        left = map_rows(self.left, self.whiten, *self.panels)
+        return left, left if self.right is None else map_rows(self.right, self.whiten, *self.panels)
 
     def _dense(self) -> Tensor:
         left, right = self._sides()
@@ -94,7 +100,7 @@ class _Reduced(Leaf):
         # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
         with_grad = torch.is_grad_enabled()
         if with_grad not in self._variances:
-            self._variances[with_grad] = map_rows(self.left, _explained, *self.panels).squeeze(-1)
+            self._variances[with_grad] = map_rows(self.left, partial(_explained, self.whiten), *self.panels).squeeze(-1)
         return cast(self.prior._diagonal() - self._variances[with_grad], self.result)
 
     def _parts(self) -> list[Covariance]:
@@ -103,7 +109,7 @@ class _Reduced(Leaf):
     def _with_parts(self, change: Callable[[Covariance], Covariance]) -> _Reduced:
         prior, left, *rest = map(change, self._parts())
         right = None if self.right is None else rest.pop(0)
-        return _Reduced(prior, left, right, [panel.to_dense() for panel in rest], self.result)
+        return _Reduced(prior, left, right, [panel.to_dense() for panel in rest], self.result, self.whiten)
 
     def _first_tensor(self) -> Tensor:
         return self.panels[0]
@@ -130,8 +136,15 @@ class _Reduced(Leaf):
         symmetric = self.right is None and same_span(rows, columns)
         right = None if symmetric else (self.left if self.right is None else self.right)._take(columns, everything)
         return _Reduced(
-            self.prior._take(rows, columns), self.left._take(rows, everything), right, self.panels, self.result
+            self.prior._take(rows, columns),
+            self.left._take(rows, everything),
+            right,
+            self.panels,
+            self.result,
+            self.whiten,
         )
 
     def _transposed(self) -> Covariance:
-        return self if self.right is None else _Reduced(self.prior.mT, self.right, self.left, self.panels, self.result)
+        if self.right is None:
+            return self
+        return _Reduced(self.prior.mT, self.right, self.left, self.panels, self.result, self.whiten)

@@ -154,6 +154,11 @@ class Start:
         one = torch.ones_like(variance)
         if isinstance(kernel, kernels.ScaleKernel):
             self._set(kernel, "outputscale", variance / self._variance(kernel.base_kernel, one))
+        elif isinstance(kernel, kernels.InducingPointKernel):
+            self._start_amplitude(kernel.base_kernel, variance)
+            if kernel in self.features:
+                width = _usable(self.features[kernel].std(-2, correction=0, keepdim=True))
+                self.scales[id(kernel.inducing_points)] = _averaged(width, kernel.inducing_points.shape)
         elif isinstance(kernel, kernels.AdditiveKernel):
             for part in kernel.kernels:
                 self._start_amplitude(part, variance / len(kernel.kernels))

@@ -1,0 +1,157 @@
+"""Leaves that are inner products of features which have yet to be computed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import values
+from covary._tensors import broadcast_shapes, cast, float64_device, widest
+from covary.covariance.base import Covariance, Span
+from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable
+from covary.covariance.pairwise import Pairs, Pairwise, Root
+
+# Relative to the diagonal. Always there, so that the objective has no step where a factorisation starts to fail.
+_JITTER = 1e-11
+_OPAQUE_FLOOR = 1e-5
+_FLOAT32_GAIN = 250.0
+
+
+class Mapped(Pairwise):
+    """``f(a) . f(b)``, for ``f = function(points, *parameters)`` from ``[..., n, d]`` to ``[..., n, rank]``."""
+
+    tileable = False  # each tile would compute its features again
+
+    def __init__(
+        self, function: Callable[..., Tensor], rank: int, left: Tensor, right: Tensor | None, *parameters: Tensor
+    ) -> None:
+        super().__init__(left, right, *parameters)
+        self.function, self.rank = function, rank
+
+    def _features(self) -> Tensor:
+        dtype = self._dtype()
+        return self.function(*[cast(tensor, dtype) for tensor in (self.left, *self.parameters)])
+
+    def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
+        left = self.function(pairs.left, *parameters)
+        right = left if self.right is None else self.function(pairs.right, *parameters)
+        return Pairs(left, right, pairs.matched).inner()
+
+    def _kind(self) -> str:
+        return self.function.__name__
+
+
+@dataclass(eq=False, repr=False)
+class Nystrom(Leaf):
+    """``Kxz Kzz^-1 Kzx``, whose features are ``Kxz W`` with ``W = chol(Kzz)^-T``.
+
+    With ``own``, which is ``Kxx``, the diagonal is raised to that of ``own``. A posterior stores ``W`` in the leaf's
+    anchor and hands it back as ``whitening``, so that predicting factorises nothing.
+    """
+
+    cross: Covariance
+    inducing: Covariance
+    own: Covariance | None
+    result: torch.dtype
+    whitening: Tensor | None = None
+    # The solver and the trace term of the objective both need the features, which are most of the work.
+    known: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
+
+    tileable = False
+
+    @property
+    def rank(self) -> int:
+        return self.inducing.shape[-1]
+
+    def _whitening(self) -> Tensor:
+        return _whitening(self.inducing, self.result) if self.whitening is None else self.whitening
+
+    def _features(self) -> Tensor:
+        key = self.result, torch.is_grad_enabled()
+        if key not in self.known:
+            whitening = self._whitening()
+            dtype = widest(whitening.dtype, self.result)
+            cross = self.cross if self.cross.dtype == dtype else self.cross.to(dtype)
+            self.known[key] = cast(cross.to_dense() @ cast(whitening, dtype), self.result)
+        return self.known[key]
+
+    def _correction(self) -> Tensor | None:
+        """The ``[..., n]`` variance that the inducing points leave unexplained, if it is to be added."""
+        if self.own is None:
+            return None
+        own, features = self.own if self.own.dtype == self.result else self.own.to(self.result), self._features()
+        return (own._diagonal() - (features * features).sum(-1)).clamp_min(0)
+
+    def _settled(self) -> Any:
+        root, correction = Root(self._features()), self._correction()
+        return root if correction is None else root + Diagonal(correction)
+
+    def _measure(self) -> torch.Size:
+        shape = self.cross.shape
+        return torch.Size((*broadcast_shapes(shape[:-2], self.inducing.batch_shape), shape[-2], shape[-2]))
+
+    def _dense(self) -> Tensor:
+        return self._settled()._dense()
+
+    def _diagonal(self) -> Tensor:
+        return self._settled()._diagonal()
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return self._settled()._take(rows, columns)
+
+    def _dtype(self) -> torch.dtype:
+        return self.result
+
+    def _own_tensors(self) -> list[Tensor]:
+        parts = [self.cross, self.inducing, *([] if self.own is None else [self.own])]
+        return [t for part in parts for t in part._tensors()] + ([] if self.whitening is None else [self.whitening])
+
+    def _with_parts(self, change: Callable[[Covariance], Covariance], tensor: Callable[[Tensor], Tensor]) -> Nystrom:
+        cross, inducing, own = change(self.cross), change(self.inducing), None if self.own is None else change(self.own)
+        return Nystrom(cross, inducing, own, self.result, None if self.whitening is None else tensor(self.whitening))
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return self._with_parts(lambda part: part._map(change), change)
+
+    def _detached(self) -> Covariance:
+        return self._with_parts(Covariance.detach, Tensor.detach)
+
+    def _converted(self, like: Tensor) -> Covariance:
+        # The parts keep their digits, since W magnifies their rounding.
+        here = self
+        if like.device != self.device:
+            here = self._with_parts(lambda part: part.to(like), lambda whitening: whitening.to(like))
+        return replace(here, result=like.dtype)
+
+    def _anchor(self) -> Anchor:
+        return Anchor("Nystrom", self._features(), self._whitening())
+
+    def _given(self, anchor: Anchor) -> Leaf:
+        if anchor.kind != "Nystrom":
+            raise NotPairable
+        return replace(self, whitening=anchor.centre, known={})
+
+    def _against(self, anchor: Anchor) -> Covariance:
+        return Root(self._features(), anchor.inputs)
+
+
+def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
+    """``chol(Kzz)^-T``, in ``dtype`` unless it would magnify the rounding of ``Kxz`` too much, and then in float64."""
+    device = inducing.device
+    matrix = inducing.to(float64_device(device), torch.float64).to_dense()
+    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+    scale = diagonal.mean(-1, keepdim=True)
+    jitter = _JITTER * scale
+    if not all(leaf.tileable for leaf in inducing._leaves()):
+        # A user's kernel computes in the model's dtype. Float64 gets the same floor, or casting would change W.
+        lowest = torch.linalg.eigvalsh(matrix.detach().nan_to_num(0, 0, 0))[..., :1]
+        jitter = jitter + (_OPAQUE_FLOOR * scale - lowest.clamp_min(0)).clamp_min(0)
+    identity = torch.diag_embed(torch.ones_like(diagonal))
+    whitening = linalg.solve_lower(linalg.cholesky(matrix + jitter.unsqueeze(-1) * identity), identity).mT.contiguous()
+    delicate = matrix.device == device and values(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any()
+    return whitening if delicate else whitening.to(dtype).to(device)

@@ -1,0 +1,175 @@
+"""Kernels that stand in for another with a few features, so that n points cost O(n m^2)."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._capture import capturing, static_shape, uncaptured
+from covary._checks import require_one_device
+from covary._tensors import as_points, constant, features, widest
+from covary.covariance import Covariance, Root, as_covariance
+from covary.covariance.features import Mapped, Nystrom
+from covary.distributions import MultivariateNormal
+from covary.errors import ShapeError
+from covary.kernels.base import Kernel
+
+_TERM = "inducing_point_loss_term"
+
+
+class InducingPointKernelAddedLossTerm:
+    """``-sum((diag K - diag Q) / noise) / 2``, which makes the objective a lower bound (Titsias 2009).
+
+    Args:
+        prior_dist: A distribution with the base kernel's covariance, K.
+        variational_dist: One with its approximation, Q.
+        likelihood: The model's Gaussian likelihood.
+    """
+
+    def __init__(self, prior_dist: MultivariateNormal, variational_dist: MultivariateNormal, likelihood: Any) -> None:
+        self.prior_dist, self.variational_dist, self.likelihood = prior_dist, variational_dist, likelihood
+
+    def loss(self, *params: Any) -> Tensor:
+        return self._over(None, self.prior_dist._covariance.dtype, params)
+
+    def _over(self, observed: Tensor | None, dtype: torch.dtype, params: Any) -> Tensor:
+        """The term for the ``observed`` points alone, computed in ``dtype``."""
+        exact, approximate = (
+            dist._covariance.to(dtype).diagonal() for dist in (self.prior_dist, self.variational_dist)
+        )
+        gap, noise = exact - approximate, self.likelihood._noise_for(self.prior_dist, *params).diagonal()
+        if observed is not None:
+            gap, noise = torch.where(observed, gap, 0), torch.where(observed, noise, 1)
+        return -0.5 * (gap / noise).sum(-1)
+
+
+class InducingPointKernel(Kernel):
+    """``Q = Kxz Kzz^-1 Kzx``: sparse GP regression, with the inducing points z as parameters.
+
+    In training mode it adds an `InducingPointKernelAddedLossTerm` to the objective. In eval mode, under
+    `settings.sgpr_diagonal_correction`, each point has the base kernel's own variance.
+
+    Args:
+        base_kernel: K, its ``ScaleKernel`` included.
+        inducing_points: ``[..., m, d]`` or ``[m]``, which are copied.
+        likelihood: The model's Gaussian likelihood.
+        active_dims: The columns of the input that the kernel sees. The inducing points have only those.
+    """
+
+    _lazy_forward = True
+
+    def __init__(
+        self, base_kernel: Kernel, inducing_points: Tensor, likelihood: Any, active_dims: tuple[int, ...] | None = None
+    ) -> None:
+        super().__init__(active_dims=active_dims)
+        if not hasattr(likelihood, "_noise_for"):
+            raise TypeError(f"InducingPointKernel needs a Gaussian likelihood, not {type(likelihood).__name__}.")
+        points = as_points(inducing_points).detach().clone()
+        if not points.shape[-2]:
+            raise ShapeError(f"InducingPointKernel needs an inducing point or more, but got {tuple(points.shape)}.")
+        self.base_kernel, self.likelihood = base_kernel, likelihood
+        self.inducing_points = torch.nn.Parameter(
+            points if points.is_floating_point() else points.to(base_kernel.dtype)
+        )
+        self.register_added_loss_term(_TERM)
+        self._frozen_correction: bool | None = None
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
+        return self.base_kernel.num_outputs_per_input(x1, x2)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if not self.training:
+            self.update_added_loss_term(_TERM, None)  # it belongs to the last training step
+        return self
+
+    def _fold_constraints(self) -> None:
+        super()._fold_constraints()
+        self._frozen_correction = self._corrects()
+
+    def _corrects(self) -> bool:
+        return settings.sgpr_diagonal_correction.on() if self._frozen_correction is None else self._frozen_correction
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        # A prediction is read later, and must not change if the points do in between.
+        points = self.inducing_points if self.training else self.inducing_points.clone()
+        require_one_device({"the inputs": left, "the inducing points": points})
+        if not capturing() and left.shape[-1] != points.shape[-1]:
+            raise ShapeError(
+                f"The inducing points have shape {tuple(points.shape)}, but the inputs have {left.shape[-1]} "
+                f"feature(s).\nPass them as [..., points, {left.shape[-1]}]."
+            )
+        own, inducing = (as_covariance(self.base_kernel(x, **params)) for x in (left, points))
+
+        def projected(x: Tensor, corrected: bool = False) -> Nystrom:
+            cross = as_covariance(self.base_kernel(x, points, **params))
+            return Nystrom(cross, inducing, own if corrected else None, widest(cross.dtype, inducing.dtype))
+
+        if right is not None:
+            return Root(projected(left)._features(), projected(right)._features())
+        result = projected(left, corrected=not self.training and self._corrects())
+        if self.training:
+            zero = own._like().expand(own.shape[-1])
+            sides = MultivariateNormal(zero, own), MultivariateNormal(zero, result)
+            self.update_added_loss_term(_TERM, InducingPointKernelAddedLossTerm(*sides, self.likelihood))
+        return result
+
+
+class RFFKernel(Kernel):
+    """Random Fourier features of the RBF kernel: ``k = mean_i cos(w_i . (x - x') / lengthscale)``, of rank 2 D.
+
+    Args:
+        num_samples: D, the number of frequencies ``w_i ~ N(0, I)``, kept in ``randn_weights [*batch, d, D]``.
+        num_dims: d, to draw them at once. Otherwise they are drawn at the first call.
+    """
+
+    has_lengthscale = True
+    _lazy_forward = True
+    randn_weights: Tensor
+
+    def __init__(self, num_samples: int, num_dims: int | None = None, **kwargs: Any) -> None:
+        if num_samples < 1:
+            raise ValueError(f"num_samples must be at least 1, not {num_samples}.")
+        super().__init__(**kwargs)
+        self.num_samples = num_samples
+        if num_dims is not None:
+            self._draw(num_dims)
+
+    def _draw(self, dimensions: int) -> None:
+        with uncaptured(), torch.inference_mode(False):
+            weights = self.raw_lengthscale.new_empty(*self._batch_shape, dimensions, self.num_samples)  # type: ignore[operator]
+            self.register_buffer("randn_weights", weights.normal_())
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved = state_dict.get(f"{prefix}randn_weights")
+        if saved is not None and "randn_weights" not in self._buffers:
+            self.register_buffer("randn_weights", self.lengthscale.new_zeros(*saved.shape[:-1], self.num_samples))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _rebatched(self, members: Tensor) -> Self:
+        result = super()._rebatched(members)
+        if "randn_weights" in self._buffers:
+            weights = self.randn_weights.expand(*self.batch_shape, -1, -1)
+            result.randn_weights = weights.reshape(-1, *weights.shape[-2:])[members.to(weights.device)]
+        return result
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if "randn_weights" not in self._buffers:
+            self._draw(features(left))
+        drawn = static_shape(self.randn_weights)[-2]
+        if not capturing() and left.shape[-1] != drawn:
+            raise ShapeError(
+                f"RFFKernel drew its frequencies for {drawn} feature(s), but got {left.shape[-1]}.\n"
+                "Give num_dims the number of features that it sees, after active_dims."
+            )
+        frequencies = self.randn_weights.transpose(-1, -2).clone()
+        leaf = Mapped(_fourier, 2 * self.num_samples, left, right, frequencies, self.lengthscale)
+        return self._finished(leaf, params)
+
+
+def _fourier(points: Tensor, frequencies: Tensor, lengthscale: Tensor) -> Tensor:
+    phase = points @ (frequencies / lengthscale).transpose(-1, -2)
+    return torch.cat([phase.cos(), phase.sin()], -1) * constant(static_shape(frequencies)[-2] ** -0.5, phase)

@@ -1,0 +1,192 @@
+"""The solver for ``F F^T + diag(d)`` with m features: exact, in O(n m^2) time and O(n m) memory.
+
+Write ``f = F w`` with ``w ~ N(0, I)``, and ``A = F / sqrt(d)``. Given the data, w has the precision
+``I + A^T A = L L^T``, which is the only matrix factorised.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import capturing, values
+from covary._tensors import cast, float64_device, promoted, widest
+from covary.covariance import Covariance, Diagonal, Root, Sum
+from covary.covariance.low_rank import has_real_root, rank, split
+from covary.errors import NotPSDError
+from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.weights import _Reduced
+
+_EPS32 = torch.finfo(torch.float32).eps
+_NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of A^T A
+
+
+@dataclass(frozen=True)
+class LowRank(Solver):
+    """The Woodbury identity, for sums, products and multiples of low-rank terms, with positive noise."""
+
+    @staticmethod
+    def suits(covariance: Covariance) -> bool:
+        """Whether it is quicker than the dense solver for this covariance, and as accurate."""
+        width = rank(covariance)
+        if not width or capturing() or width >= covariance.shape[-1] or not has_real_root(covariance):
+            return False
+        noises = [part.tensor for part in Sum.of(covariance).parts if isinstance(part, Diagonal)]
+        if not noises:
+            return False
+        noise = sum(noises[1:], noises[0])
+        return not values(noise.amin(-1) * _NOISE_RANGE <= noise.amax(-1)).any()
+
+    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
+        dtype = widest(covariance.dtype, residual.dtype)
+        scaled, spread, target = _scaled(covariance, cast(residual, dtype))
+        # Float32 must not round away the identity in I + A^T A.
+        if dtype != torch.float64 and not capturing() and values(_EPS32 * scaled.norm(dim=(-2, -1)) ** 2 > 0.01).any():
+            scaled, spread, target = (t.to(float64_device(t.device)).double() for t in (scaled, spread, target))
+        factor, weights, misfit = _regressed(scaled, target)
+        # Two sums of squares, where the textbook form is a difference of large numbers.
+        quadratic = misfit.square().sum((-2, -1)) + weights.square().sum((-2, -1))
+        half_logdet = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) + spread.log().sum((-2, -1))
+        result = cast(-0.5 * (quadratic + residual.shape[-1] * math.log(2 * math.pi)) - half_logdet, dtype)
+        return result if result.device == residual.device else result.to(residual.device)
+
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
+        like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
+        scaled, spread, target = _scaled(covariance, residual.to(float64_device(residual.device)).double())
+        return _OverPoints(scaled, spread, _regressed(scaled, target), like)
+
+
+def _scaled(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """``A [..., n, m]``, and as columns ``sqrt(d)`` and the residual over it, all in the residual's dtype."""
+    if not rank(covariance):
+        raise ValueError(
+            "solvers.LowRank needs a covariance made of low-rank terms and noise, as InducingPointKernel, RFFKernel "
+            "and LinearKernel give.\nLeave solver= out, and one that suits the model is chosen."
+        )
+    if covariance.device != residual.device or any(leaf._dtype() != residual.dtype for leaf in covariance._leaves()):
+        covariance = covariance.to(residual)
+    root, diagonal = split(covariance)
+    assert root is not None
+    if diagonal is None or not (capturing() or (has_real_root(covariance) and not values(diagonal <= 0).any())):
+        raise NotPSDError(
+            "solvers.LowRank needs positive noise at every point, and no subtracted term.\n"
+            "Leave solver= out, and the dense solver takes over where it must."
+        )
+    spread = diagonal.sqrt().unsqueeze(-1)
+    return root / spread, spread, residual.unsqueeze(-1) / spread
+
+
+class _Regression(NamedTuple):
+    factor: Tensor
+    """L."""
+    weights: Tensor
+    """The posterior mean of w, as a column."""
+    misfit: Tensor
+    """What it leaves of the scaled residual, as a column."""
+
+
+def _regressed(scaled: Tensor, target: Tensor) -> _Regression:
+    gram = scaled.mT @ scaled
+    factor = linalg.cholesky(gram + _identity(gram))
+    # As rows, a batch of residuals meets an unbatched A in one product, without copies of it.
+    weights = torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, (target.mT @ scaled).mT), upper=True)
+    return _Regression(factor, weights, target - (weights.mT @ scaled.mT).mT)
+
+
+def _identity(like: Tensor) -> Tensor:
+    return torch.diag_embed(torch.ones_like(like[..., 0]))
+
+
+class _OverPoints(Conditional):
+    """The conditional for any covariance with the observations, in O(n m) for each test point.
+
+    ``K^-1 = S S^T`` with ``S = d^-1/2 (I - A L^-T (L + I)^-1 A^T)``: Andrews' square root, which squares no error.
+    """
+
+    needs_float64 = True  # alpha is of the order of 1 / noise, and cancels down to the order of the targets
+
+    alpha: Tensor
+    scaled: Tensor
+    spread: Tensor
+    weights: Tensor
+    inverse: Tensor
+    mixing: Tensor | None
+
+    def __init__(self, scaled: Tensor, spread: Tensor, fit: _Regression, like: Tensor) -> None:
+        super().__init__()
+        identity = _identity(fit.factor)
+        inverse = linalg.solve_lower(fit.factor, identity).mT
+        mixing = inverse @ linalg.solve_lower(fit.factor + identity, identity)
+        self.narrow = like.dtype
+        held = {"alpha": fit.misfit / spread, "scaled": scaled, "spread": spread, "weights": fit.weights}
+        for name, tensor in (held | {"inverse": inverse, "mixing": mixing}).items():
+            self.register_buffer(name, (tensor if tensor.device == like.device else tensor.to(like)).contiguous())
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        dtype = widest(prior.dtype, cross.dtype)
+        if self.alpha.dtype == torch.float64 != dtype:
+            prior, cross = prior.double(), cross.double()
+        shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
+        if self.mixing is None:
+            return shift, prior
+        return shift, _Reduced(prior, cross, None, [self.mixing, self.spread, self.scaled], dtype, _whitened)
+
+    def for_mean(self) -> Conditional:
+        other = torch.nn.Module.__new__(type(self))
+        vars(other).update(vars(self), _buffers=dict.fromkeys(self._buffers) | {"alpha": self.alpha})
+        return other
+
+    def for_paired(self, prior: Covariance) -> Conditional:
+        if rank(prior) != self.scaled.shape[-1]:  # the noise has features of its own
+            return self
+        with torch.no_grad():
+            # Whether rounding would move a mean by about 0.1% of the signal, or a deviation by 0.1% of the noise's.
+            root = self.scaled * self.spread
+            signal, terms = (root @ self.weights).std((-2, -1)), (root.abs() @ self.weights.abs()).amax((-2, -1))
+            in_variance = _EPS32 * self.scaled.norm(dim=-1).amax(-1) > 1e-3
+            delicate = bool(values((_EPS32 * terms > 1e-4 * signal) | in_variance).any())
+        dtype = self.weights.dtype if delicate else self.narrow
+        return _OverFeatures(cast(self.weights, dtype), cast(self.inverse, dtype), delicate)
+
+
+def _whitened(cross: Tensor, *factors: Tensor) -> Tensor:
+    cross, mixing, spread, scaled = promoted(cross, *factors)
+    cross = cross / spread.transpose(-1, -2)
+    return cross - cross @ scaled @ mixing @ scaled.transpose(-1, -2)
+
+
+class _OverFeatures(Conditional):
+    """``w ~ N(weights, spread spread^T)``. A test point costs O(m^2), however many observations there were."""
+
+    weights: Tensor
+    spread: Tensor | None
+
+    def __init__(self, weights: Tensor, spread: Tensor | None, needs_float64: bool) -> None:
+        super().__init__()
+        self.needs_float64 = needs_float64
+        self.register_buffer("weights", weights)
+        self.register_buffer("spread", spread)
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        if rank(prior) != self.weights.shape[-2]:
+            raise RuntimeError(
+                "The model's forward gives another kind of covariance at these points than at the training points.\n"
+                "Pass solver=covary.solvers.Cholesky() to the model."
+            )
+        dtype = prior.dtype if self.needs_float64 else widest(prior.dtype, self.weights.dtype)
+        root, diagonal = split(prior.double() if self.weights.dtype == torch.float64 != prior.dtype else prior)
+        assert root is not None
+        shift = cast((root @ cast(self.weights, root.dtype)).squeeze(-1), dtype)
+        if self.spread is None:
+            return shift, prior
+        # Even zeros: a bare root would be sampled from m draws, where callers bring one for each point.
+        rest = torch.zeros_like(root[..., 0]) if diagonal is None else diagonal
+        return shift, Sum(Root(cast(root @ cast(self.spread, root.dtype), dtype)), Diagonal(cast(rest, dtype)))
+
+    def for_mean(self) -> Conditional:
+        return _OverFeatures(self.weights, None, self.needs_float64)
