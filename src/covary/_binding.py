@@ -14,8 +14,9 @@ def walk(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     found, seen, pending = [], set(), [("", root)]
     while pending:
         prefix, module = pending.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
+        # Where a module is shared, torch.export makes a new proxy at each visit, around the same attributes.
+        if id(module.__dict__) not in seen:
+            seen.add(id(module.__dict__))
             found.append((prefix, module))
             if module._modules:
                 pending += [(f"{prefix}{name}.", m) for name, m in module._modules.items() if m is not None][::-1]

@@ -64,6 +64,12 @@ def stands_for(fake: Tensor, real: Tensor) -> bool:
     return fake.fake_mode.fake_tensor_converter._get_memo(real) is fake  # type: ignore[attr-defined]
 
 
+def own_type(module: torch.nn.Module) -> type:
+    """The module's class, behind the proxy that ``torch.export`` uses for models that share a sub-module."""
+    kind = type(module)
+    return kind.__bases__[-1] if kind.__bases__[0].__name__ == "AttrProxy" else kind
+
+
 def is_fake(value: Any) -> bool:
     return isinstance(value, torch._subclasses.FakeTensor)
 

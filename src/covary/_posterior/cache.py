@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import settings
 from covary._binding import walk
-from covary._capture import faking, is_fake, is_transformed, stands_for, transforming, uncaptured
+from covary._capture import faking, is_fake, is_transformed, own_type, stands_for, transforming, uncaptured
 from covary._checks import masking
 from covary._posterior.posterior import Forward, Posterior
 from covary.errors import ExportError
@@ -36,7 +36,7 @@ def _state(model: torch.nn.Module, options: Mapping[str, Any]) -> State:
 
     for path, module in walk(model):
         attributes = vars(module)
-        state[path,] = type(module)
+        state[path,] = own_type(module)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             state[path, name] = tensor
         for name in attributes.keys() - _BOOKKEEPING:

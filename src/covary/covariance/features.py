@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import values
+from covary._capture import uncaptured, values
 from covary._tensors import broadcast_shapes, cast, float64_device, widest
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable
@@ -66,7 +66,8 @@ class Nystrom(Leaf):
 
     @property
     def rank(self) -> int:
-        return self.inducing.shape[-1]
+        with uncaptured():
+            return int(self.inducing.shape[-1])
 
     def _whitening(self) -> Tensor:
         return _whitening(self.inducing, self.result) if self.whitening is None else self.whitening
@@ -132,11 +133,11 @@ class Nystrom(Leaf):
         return Anchor("Nystrom", self._features(), self._whitening())
 
     def _given(self, anchor: Anchor) -> Leaf:
-        if anchor.kind != "Nystrom":
-            raise NotPairable
-        return replace(self, whitening=anchor.centre, known={})
+        return replace(self, whitening=anchor.centre, known={}) if anchor.kind == "Nystrom" else self
 
     def _against(self, anchor: Anchor) -> Covariance:
+        if anchor.kind != "Nystrom":
+            raise NotPairable
         return Root(self._features(), anchor.inputs)
 
 

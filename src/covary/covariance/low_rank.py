@@ -35,7 +35,7 @@ def rank(node: Covariance) -> int | None:
     if isinstance(node, Diagonal | Constant):
         return int(isinstance(node, Constant))
     if isinstance(node, Nystrom) or (isinstance(node, Mapped) and node.right is None):
-        return int(node.rank)
+        return node.rank
     if isinstance(node, Root) or (isinstance(node, Formula) and node.function is Pairs.inner):
         return features(node.left) if node.right is None else None
     return None

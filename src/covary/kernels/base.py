@@ -212,12 +212,16 @@ class Kernel(Module):
         shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
         return self._rebatched(torch.arange(self.batch_shape.numel()).view(self.batch_shape).expand(shape))
 
+    def _batched_tensors(self) -> list[Tensor]:
+        """Its own tensors that start with its batch dimensions."""
+        return list(self.parameters(recurse=False))
+
     def _rebatched(self, members: Tensor) -> Self:
         """A copy whose batch holds the given members, numbered in row-major order."""
         result, whole = copy.deepcopy(self), self.batch_shape
         family: list[Kernel] = [result, *result.sub_kernels()]
         for kernel in family:
-            for parameter in kernel.parameters(recurse=False):
+            for parameter in kernel._batched_tensors():
                 tail = parameter.shape[len(kernel._batch_shape) :]
                 parameter.data = (
                     parameter.data.expand((*whole, *tail)).reshape(-1, *tail)[members.to(parameter.device)].clone()

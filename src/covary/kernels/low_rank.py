@@ -70,6 +70,7 @@ class InducingPointKernel(Kernel):
         points = as_points(inducing_points).detach().clone()
         if not points.shape[-2]:
             raise ShapeError(f"InducingPointKernel needs an inducing point or more, but got {tuple(points.shape)}.")
+        self._batch_shape = points.shape[:-2]
         self.base_kernel, self.likelihood = base_kernel, likelihood
         self.inducing_points = torch.nn.Parameter(
             points if points.is_floating_point() else points.to(base_kernel.dtype)
@@ -140,7 +141,7 @@ class RFFKernel(Kernel):
 
     def _draw(self, dimensions: int) -> None:
         with uncaptured(), torch.inference_mode(False):
-            weights = self.raw_lengthscale.new_empty(*self._batch_shape, dimensions, self.num_samples)  # type: ignore[operator]
+            weights = self.get_parameter("raw_lengthscale").new_empty(*self._batch_shape, dimensions, self.num_samples)
             self.register_buffer("randn_weights", weights.normal_())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -149,12 +150,8 @@ class RFFKernel(Kernel):
             self.register_buffer("randn_weights", self.lengthscale.new_zeros(*saved.shape[:-1], self.num_samples))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _rebatched(self, members: Tensor) -> Self:
-        result = super()._rebatched(members)
-        if "randn_weights" in self._buffers:
-            weights = self.randn_weights.expand(*self.batch_shape, -1, -1)
-            result.randn_weights = weights.reshape(-1, *weights.shape[-2:])[members.to(weights.device)]
-        return result
+    def _batched_tensors(self) -> list[Tensor]:
+        return [*super()._batched_tensors(), *([self.randn_weights] if "randn_weights" in self._buffers else [])]
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if "randn_weights" not in self._buffers:

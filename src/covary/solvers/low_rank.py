@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, values
+from covary._capture import capturing, plain_autograd, static_shape, values
 from covary._tensors import cast, float64_device, promoted, widest
 from covary.covariance import Covariance, Diagonal, Root, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
@@ -91,11 +91,24 @@ class _Regression(NamedTuple):
 
 
 def _regressed(scaled: Tensor, target: Tensor) -> _Regression:
-    gram = scaled.mT @ scaled
+    gram = scaled.mT @ scaled if plain_autograd() else _Gram.apply(scaled)
     factor = linalg.cholesky(gram + _identity(gram))
     # As rows, a batch of residuals meets an unbatched A in one product, without copies of it.
     weights = torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, (target.mT @ scaled).mT), upper=True)
     return _Regression(factor, weights, target - (weights.mT @ scaled.mT).mT)
+
+
+class _Gram(torch.autograd.Function):
+    """``A^T A``, whose gradient takes one product where autograd would take two."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        ctx.save_for_backward(matrix)
+        return matrix.mT @ matrix
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] @ (upstream + upstream.mT)
 
 
 def _identity(like: Tensor) -> Tensor:
@@ -134,7 +147,7 @@ class _OverPoints(Conditional):
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
         if self.mixing is None:
             return shift, prior
-        return shift, _Reduced(prior, cross, None, [self.mixing, self.spread, self.scaled], dtype, _whitened)
+        return shift, _ReducedOverPoints(prior, cross, None, [self.mixing, self.spread, self.scaled], dtype)
 
     def for_mean(self) -> Conditional:
         other = torch.nn.Module.__new__(type(self))
@@ -154,10 +167,13 @@ class _OverPoints(Conditional):
         return _OverFeatures(cast(self.weights, dtype), cast(self.inverse, dtype), delicate)
 
 
-def _whitened(cross: Tensor, *factors: Tensor) -> Tensor:
-    cross, mixing, spread, scaled = promoted(cross, *factors)
-    cross = cross / spread.transpose(-1, -2)
-    return cross - cross @ scaled @ mixing @ scaled.transpose(-1, -2)
+class _ReducedOverPoints(_Reduced):
+    @staticmethod
+    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+        """``cross S``."""
+        cross, mixing, spread, scaled = promoted(cross, *panels)
+        cross = cross / spread.transpose(-1, -2)
+        return cross - cross @ scaled @ mixing @ scaled.transpose(-1, -2)
 
 
 class _OverFeatures(Conditional):
@@ -173,7 +189,7 @@ class _OverFeatures(Conditional):
         self.register_buffer("spread", spread)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        if rank(prior) != self.weights.shape[-2]:
+        if rank(prior) != static_shape(self.weights)[-2]:
             raise RuntimeError(
                 "The model's forward gives another kind of covariance at these points than at the training points.\n"
                 "Pass solver=covary.solvers.Cholesky() to the model."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,17 +18,6 @@ def panels_of(lower: Tensor) -> list[Tensor]:
     size = lower.shape[-1]
     step = max(-(-size // 8), 256)
     return [lower[..., start : start + step, : start + step].clone() for start in range(0, size, step)]
-
-
-def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
-    """``cross L^-T``."""
-    cross, *factors = promoted(cross, *panels)
-    return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
-
-
-def _explained(whiten: Callable[..., Tensor], cross: Tensor, *panels: Tensor) -> Tensor:
-    whitened = whiten(cross, *panels)
-    return (whitened * whitened).sum(-1, keepdim=True)
 
 
 class Weights(Conditional):
@@ -60,10 +48,7 @@ class Weights(Conditional):
 
 
 class _Reduced(Leaf):
-    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``.
-
-    ``whiten(cross, *panels)`` multiplies by ``L^-T``, or by any other root of the inverse.
-    """
+    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
 
     tileable = False
 
@@ -74,21 +59,35 @@ class _Reduced(Leaf):
         right: Covariance | None,
         panels: Sequence[Tensor],
         result: torch.dtype,
-        whiten: Callable[..., Tensor] = _whiten,
     ) -> None:
         self.prior, self.left, self.right, self.panels, self.result = prior, left, right, panels, result
-        self.whiten = whiten
         self._variances: dict[bool, Tensor] = {}
 
     def _measure(self) -> torch.Size:
         shape = self.prior.shape
         return torch.Size(
-            (*broadcast_shapes(shape[:-2], self.left.batch_shape, self.panels[0].shape[:-2]), *shape[-2:])
+            (
+                *broadcast_shapes(shape[:-2], self.left.batch_shape, *[panel.shape[:-2] for panel in self.panels]),
+                *shape[-2:],
+            )
         )
 
+    @staticmethod
+    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+        """``cross L^-T``."""
+        cross, *factors = promoted(cross, *panels)
+        return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
+
+    def _explained(self) -> Tensor:
+        def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
+            whitened = self._whiten(cross, *panels)
+            return (whitened * whitened).sum(-1, keepdim=True)
+
+        return map_rows(self.left, of_rows, *self.panels).squeeze(-1)
+
     def _sides(self) -> tuple[Tensor, Tensor]:
-        left = map_rows(self.left, self.whiten, *self.panels)
-        return left, left if self.right is None else map_rows(self.right, self.whiten, *self.panels)
+        left = map_rows(self.left, self._whiten, *self.panels)
+        return left, left if self.right is None else map_rows(self.right, self._whiten, *self.panels)
 
     def _dense(self) -> Tensor:
         left, right = self._sides()
@@ -100,7 +99,7 @@ class _Reduced(Leaf):
         # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
         with_grad = torch.is_grad_enabled()
         if with_grad not in self._variances:
-            self._variances[with_grad] = map_rows(self.left, partial(_explained, self.whiten), *self.panels).squeeze(-1)
+            self._variances[with_grad] = self._explained()
         return cast(self.prior._diagonal() - self._variances[with_grad], self.result)
 
     def _parts(self) -> list[Covariance]:
@@ -109,7 +108,7 @@ class _Reduced(Leaf):
     def _with_parts(self, change: Callable[[Covariance], Covariance]) -> _Reduced:
         prior, left, *rest = map(change, self._parts())
         right = None if self.right is None else rest.pop(0)
-        return _Reduced(prior, left, right, [panel.to_dense() for panel in rest], self.result, self.whiten)
+        return type(self)(prior, left, right, [panel.to_dense() for panel in rest], self.result)
 
     def _first_tensor(self) -> Tensor:
         return self.panels[0]
@@ -135,16 +134,11 @@ class _Reduced(Leaf):
         everything = slice(None)
         symmetric = self.right is None and same_span(rows, columns)
         right = None if symmetric else (self.left if self.right is None else self.right)._take(columns, everything)
-        return _Reduced(
-            self.prior._take(rows, columns),
-            self.left._take(rows, everything),
-            right,
-            self.panels,
-            self.result,
-            self.whiten,
+        return type(self)(
+            self.prior._take(rows, columns), self.left._take(rows, everything), right, self.panels, self.result
         )
 
     def _transposed(self) -> Covariance:
-        if self.right is None:
-            return self
-        return _Reduced(self.prior.mT, self.right, self.left, self.panels, self.result, self.whiten)
+        return (
+            self if self.right is None else type(self)(self.prior.mT, self.right, self.left, self.panels, self.result)
+        )
