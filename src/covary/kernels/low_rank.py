@@ -40,7 +40,12 @@ class InducingPointKernelAddedLossTerm:
         exact, approximate = (
             dist._covariance.to(dtype).diagonal() for dist in (self.prior_dist, self.variational_dist)
         )
-        gap, noise = exact - approximate, self.likelihood._noise_for(self.prior_dist, *params).diagonal()
+        gap = exact - approximate
+        if hasattr(self.likelihood, "_task_block"):  # a multitask likelihood, where each task pays for each point
+            by_task = torch.broadcast_tensors(gap.unsqueeze(-1), self.likelihood._task_block().diagonal().unsqueeze(-2))
+            gap, noise = (tensor.flatten(-2) for tensor in by_task)
+        else:
+            noise = self.likelihood._noise_for(self.prior_dist, *params).diagonal()
         if observed is not None:
             gap, noise = torch.where(observed, gap, 0), torch.where(observed, noise, 1)
         return -0.5 * (gap / noise).sum(-1)
