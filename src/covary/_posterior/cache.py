@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary import settings
 from covary._binding import walk
-from covary._capture import faking, is_fake, is_transformed, stands_for, transforming, uncaptured
+from covary._capture import faking, is_fake, is_transformed, own_type, stands_for, transforming, uncaptured
 from covary._checks import masking
 from covary._posterior.posterior import Forward, Posterior
 from covary.errors import ExportError
@@ -24,7 +25,7 @@ _PLAIN = (numbers.Number, str)
 
 def _state(model: torch.nn.Module, options: Mapping[str, Any]) -> State:
     """Everything that the model's ``forward`` could read from it."""
-    state: State = {}
+    state: State = {(None,): settings.sgpr_diagonal_correction.on()}
 
     def note(key: tuple[Any, ...], value: Any) -> None:
         if isinstance(value, tuple | list | dict):
@@ -35,7 +36,7 @@ def _state(model: torch.nn.Module, options: Mapping[str, Any]) -> State:
 
     for path, module in walk(model):
         attributes = vars(module)
-        state[path,] = type(module)
+        state[path,] = own_type(module)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             state[path, name] = tensor
         for name in attributes.keys() - _BOOKKEEPING:

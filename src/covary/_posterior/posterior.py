@@ -42,6 +42,8 @@ def condition(
         conditional = earlier.conditional.extended(problem.covariance, problem.residual)
     if conditional is None:
         conditional = problem.condition()
+    if route is Route.PAIRED:
+        conditional = conditional.for_paired(prior._covariance)
     posterior = Posterior(conditional, inputs, route, problem.observed)
     posterior.anchor(prior)
     return posterior

@@ -5,6 +5,7 @@ from covary.kernels.base import Kernel
 from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKernel
 from covary.kernels.derivatives import Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad, RBFKernelGradGrad
 from covary.kernels.linear import ConstantKernel, IndexKernel, LinearKernel, PolynomialKernel
+from covary.kernels.low_rank import InducingPointKernel, RFFKernel
 from covary.kernels.multitask import LCMKernel, MultitaskKernel
 from covary.kernels.periodic import CosineKernel, PeriodicKernel, SpectralMixtureKernel
 from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel
@@ -14,6 +15,7 @@ __all__ = [
     "ConstantKernel",
     "CosineKernel",
     "IndexKernel",
+    "InducingPointKernel",
     "Kernel",
     "LCMKernel",
     "LinearKernel",
@@ -28,6 +30,7 @@ __all__ = [
     "RBFKernel",
     "RBFKernelGrad",
     "RBFKernelGradGrad",
+    "RFFKernel",
     "RQKernel",
     "ScaleKernel",
     "SpectralMixtureKernel",
@@ -40,3 +43,4 @@ alias_modules(
 )
 alias_modules(__name__, "lcm_kernel multitask_kernel")
 alias_modules(__name__, "matern52_kernel_grad polynomial_kernel_grad rbf_kernel_grad rbf_kernel_gradgrad")
+alias_modules(__name__, "inducing_point_kernel rff_kernel")
