@@ -1,32 +1,54 @@
 """Covariance functions. Calling one returns a lazy matrix and evaluates nothing."""
 
 from covary._aliases import alias_modules
+from covary.kernels import keops
 from covary.kernels.base import Kernel
 from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKernel
+from covary.kernels.embedded import ArcKernel, CylindricalKernel, SpectralDeltaKernel
+from covary.kernels.encoded import DistributionalInputKernel, GaussianSymmetrizedKLKernel, HammingIMQKernel
 from covary.kernels.linear import ConstantKernel, IndexKernel, LinearKernel, PolynomialKernel
+from covary.kernels.multi_device import MultiDeviceKernel
 from covary.kernels.periodic import CosineKernel, PeriodicKernel, SpectralMixtureKernel
 from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel
+from covary.kernels.structure import AdditiveStructureKernel, NewtonGirardAdditiveKernel, ProductStructureKernel
 
 __all__ = [
     "AdditiveKernel",
+    "AdditiveStructureKernel",
+    "ArcKernel",
     "ConstantKernel",
     "CosineKernel",
+    "CylindricalKernel",
+    "DistributionalInputKernel",
+    "GaussianSymmetrizedKLKernel",
+    "HammingIMQKernel",
     "IndexKernel",
     "Kernel",
     "LinearKernel",
     "MaternKernel",
+    "MultiDeviceKernel",
+    "NewtonGirardAdditiveKernel",
     "PeriodicKernel",
     "PiecewisePolynomialKernel",
     "PolynomialKernel",
     "ProductKernel",
+    "ProductStructureKernel",
     "RBFKernel",
     "RQKernel",
     "ScaleKernel",
+    "SpectralDeltaKernel",
     "SpectralMixtureKernel",
+    "keops",
 ]
 
 alias_modules(
     __name__,
     """kernel constant_kernel cosine_kernel index_kernel linear_kernel matern_kernel periodic_kernel
     piecewise_polynomial_kernel polynomial_kernel rbf_kernel rq_kernel scale_kernel spectral_mixture_kernel""",
+)
+alias_modules(
+    __name__,
+    """additive_structure_kernel arc_kernel cylindrical_kernel distributional_input_kernel
+    gaussian_symmetrized_kl_kernel hamming_kernel multi_device_kernel newton_girard_additive_kernel
+    product_structure_kernel spectral_delta_kernel""",
 )

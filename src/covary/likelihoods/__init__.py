@@ -2,10 +2,41 @@
 
 from covary._aliases import alias_modules
 from covary.likelihoods.base import Likelihood
+from covary.likelihoods.classification import BernoulliLikelihood, DirichletClassificationLikelihood, SoftmaxLikelihood
 from covary.likelihoods.gaussian import FixedNoiseGaussianLikelihood, GaussianLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods.missing import GaussianLikelihoodWithMissingObs
+from covary.likelihoods.quadrature import _OneDimensionalLikelihood
+from covary.likelihoods.univariate import (
+    BetaLikelihood,
+    LaplaceLikelihood,
+    NegativeBinomialLikelihood,
+    PoissonLikelihood,
+    StudentTLikelihood,
+)
 
-__all__ = ["FixedNoiseGaussianLikelihood", "GaussianLikelihood", "Likelihood", "_GaussianLikelihoodBase", "_Likelihood"]
+__all__ = [
+    "BernoulliLikelihood",
+    "BetaLikelihood",
+    "DirichletClassificationLikelihood",
+    "FixedNoiseGaussianLikelihood",
+    "GaussianLikelihood",
+    "GaussianLikelihoodWithMissingObs",
+    "LaplaceLikelihood",
+    "Likelihood",
+    "NegativeBinomialLikelihood",
+    "PoissonLikelihood",
+    "SoftmaxLikelihood",
+    "StudentTLikelihood",
+    "_GaussianLikelihoodBase",
+    "_Likelihood",
+    "_OneDimensionalLikelihood",
+]
 
 _Likelihood = Likelihood
 
 alias_modules(__name__, "gaussian_likelihood likelihood")
+alias_modules(
+    __name__,
+    """bernoulli_likelihood beta_likelihood laplace_likelihood negative_binomial_likelihood poisson_likelihood
+    softmax_likelihood student_t_likelihood""",
+)

@@ -2,20 +2,34 @@
 
 import copy
 import math
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from covary import settings
+from covary._capture import capturing, static_shape
 from covary.distributions import MultivariateNormal
+from covary.likelihoods.draws import base_samples
+from covary.likelihoods.targets import filled, observed_entries
 from covary.module import Module
 
 
 class Likelihood(Module):
-    """``p(y | f)``. A subclass defines ``forward``; whatever has no closed form is estimated from samples of f."""
+    """``p(y | f)``. A subclass defines ``forward``; whatever has no closed form is estimated from samples of f.
+
+    In a captured graph or a frozen predictor the samples are fixed, and follow the marginal of each entry of f.
+    """
 
     has_analytic_marginal = False
+    num_data = 0
+    name_prefix = ""
+
+    _elementwise: ClassVar[bool] = False  # whether an observation depends on one function value only
+    _typical_target: ClassVar[float] = 0.0  # stands in when every target is missing
+    _frozen = False
 
     def __init__(self, max_plate_nesting: int = 1) -> None:
         super().__init__()
@@ -25,32 +39,109 @@ class Likelihood(Module):
         """``p(y | f)`` for function values, or `marginal` for a distribution over them."""
         if isinstance(input, Tensor):
             return super().__call__(input, *args, **kwargs)
-        if isinstance(input, torch.distributions.Distribution):
+        if isinstance(input, Distribution):
             return self.marginal(input, *args, **kwargs)
         raise TypeError(f"A likelihood takes function values or their distribution, not {type(input).__name__}.")
 
-    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> torch.distributions.Distribution:
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
         raise NotImplementedError(f"{type(self).__name__} must define forward(function_samples).")
 
     def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Any:
         """The distribution of observations: here ``p(y | f)`` with samples of f on a new leading dimension."""
-        source = function_dist.to_data_independent_dist() if self.training else function_dist
-        samples = source.rsample(torch.Size([settings.num_likelihood_samples.value()]))
-        return self.forward(samples, *args, **kwargs)
+        return self._draw_likelihood_samples(function_dist, *args, **kwargs)
 
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
-        """``E[log p(y | f)]`` for each observation."""
-        return Likelihood.marginal(self, function_dist, *args, **kwargs).log_prob(observations).mean(0)
+        """``E[log p(y | f)]`` for each observation, and zero for a missing one."""
+        return self._scores(self._expectation, observations, function_dist, args, kwargs)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
-        """``log E[p(y | f)]`` for each observation."""
-        log_probs = Likelihood.marginal(self, function_dist, *args, **kwargs).log_prob(observations)
-        return log_probs.logsumexp(0) - math.log(log_probs.shape[0])
+        """``log E[p(y | f)]`` for each observation, and zero for a missing one."""
+        return self._scores(self._log_expectation, observations, function_dist, args, kwargs)
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
         """The likelihood of a model that has been given further observations."""
         return copy.deepcopy(self)
+
+    # Samples of the function.
+
+    def _fold_constraints(self) -> None:
+        super()._fold_constraints()
+        self._frozen = True  # a frozen predictor must give what its exported graph does
+
+    def _draw_likelihood_samples(
+        self, function_dist: Distribution, *args: Any, sample_shape: Sequence[int] | None = None, **kwargs: Any
+    ) -> Distribution:
+        # As in GPyTorch, sample_shape includes the dimensions of the batch and the points.
+        leading = None if sample_shape is None else sample_shape[: -len(function_dist.batch_shape) - 1]
+        return self.forward(self._function_samples(function_dist, leading, fixed=capturing()), *args, **kwargs)
+
+    def _function_samples(self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool) -> Tensor:
+        """``[*leading, ..., n]``. They are joint in eval mode; training needs only the marginals."""
+        if leading is None:
+            padding = max(self.max_plate_nesting, self._rank()) - len(function_dist.batch_shape) - 1
+            leading = [settings.num_likelihood_samples.value(), *[1] * padding]
+        mean = function_dist.mean
+        if fixed or self._frozen:
+            shape = self._distinct_draws(function_dist)
+            draws = base_samples(math.prod(leading), shape, mean).reshape(*leading, *shape)
+        elif self.training:
+            draws = mean.new_empty((*leading, *mean.shape)).normal_()
+        else:
+            return function_dist.rsample(torch.Size(leading))
+        return mean + function_dist.variance.sqrt() * draws
+
+    def _distinct_draws(self, function_dist: Distribution) -> list[int]:
+        """The shape of one fixed draw. Points share it, so that a graph takes any number of them."""
+        sizes, points = static_shape(function_dist.mean), len(function_dist.batch_shape)
+        return [
+            1 if self._elementwise or axis == points or not isinstance(size, int) else size
+            for axis, size in enumerate(sizes)
+        ]
+
+    def _rank(self) -> int:
+        """How many trailing dimensions of f the parameters broadcast against."""
+        return 1
+
+    # Integrals over the function. Quadrature replaces the first three.
+
+    def _integration_points(self, function_dist: Distribution) -> Tensor:
+        # A traced objective must draw afresh at each step.
+        return self._function_samples(function_dist, None, fixed=capturing() and not self.training)
+
+    def _expectation(self, at_points: Tensor) -> Tensor:
+        return at_points.mean(0)
+
+    def _log_expectation(self, logs_at_points: Tensor) -> Tensor:
+        return logs_at_points.logsumexp(0) - math.log(static_shape(logs_at_points)[0])
+
+    def _observed(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
+        """Check the targets, and return which are observed, or None for all."""
+        return observed_entries(targets)
+
+    def _log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
+        """``log p(y | f)`` at the integration points, and how many dimensions of y make up one observation."""
+        conditional = self.forward(points, *args, **kwargs)
+        return conditional.log_prob(targets), len(getattr(conditional, "_event_shape", ()))
+
+    def _scores(
+        self,
+        integrate: Callable[[Tensor], Tensor],
+        targets: Tensor,
+        function_dist: Distribution,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Tensor:
+        observed = self._observed(targets, function_dist)
+        if observed is not None:
+            # Masking the result alone would leave NaN in the gradient.
+            targets = filled(targets, observed, self._typical_target)
+        log_probs, event_rank = self._log_probs(targets, self._integration_points(function_dist), *args, **kwargs)
+        if observed is None:
+            return integrate(log_probs)
+        for _ in range(event_rank):
+            observed = observed.all(-1)
+        return torch.where(observed, integrate(log_probs), 0)

@@ -1,0 +1,171 @@
+"""Kernels that map their inputs to another space, and compare them there."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing, values
+from covary._tensors import constant, features, promoted
+from covary.constraints import Interval, Positive
+from covary.covariance import Covariance, Formula, Pairs, Product, Root, as_covariance
+from covary.errors import OutOfBoundsError, ShapeError
+from covary.kernels.base import Kernel
+from covary.kernels.joint import Joint
+from covary.kernels.spectrum import spectral_peaks
+from covary.module import Constrained
+from covary.priors import Prior
+
+_MAX_PEAKS = 8
+
+
+class ArcKernel(Joint):
+    """``base_kernel`` between points on arcs, for conditional search spaces (Swersky and others, 2014).
+
+    An active feature goes to ``radius * (sin, cos)(pi angle x / lengthscale)``, and an inactive one to the origin.
+
+    Args:
+        base_kernel: If it has a lengthscale, that is fixed at 1: ``radius`` does its job.
+        delta_func: From the inputs to which of their entries are active. By default, all are.
+    """
+
+    has_lengthscale = True
+    angle = Constrained()
+    radius = Constrained()
+
+    def __init__(
+        self,
+        base_kernel: Kernel,
+        delta_func: Callable[[Tensor], Tensor] | None = None,
+        angle_prior: Prior | None = None,
+        radius_prior: Prior | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.delta_func = torch.ones_like if delta_func is None else delta_func
+        self._declare_positive("angle", self._per_feature(), angle_prior, Interval(0.1, 0.9))
+        self._declare_positive("radius", self._per_feature(), radius_prior)
+        self.base_kernel = base_kernel
+        if base_kernel.has_lengthscale:
+            base_kernel.initialize(lengthscale=1).get_parameter("raw_lengthscale").requires_grad_(False)
+
+    def embedding(self, x: Tensor) -> Tensor:
+        """``[..., n, 2 d]``."""
+        reach = self.radius * self.delta_func(x)
+        x, rate = promoted(x, self.angle / self.lengthscale)
+        phase = x * (rate * constant(math.pi, rate))
+        return torch.cat([reach * phase.sin(), reach * phase.cos()], -1)
+
+    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return as_covariance(self.base_kernel(self.embedding(left), None if right is None else self.embedding(right)))
+
+
+class CylindricalKernel(Joint):
+    """``k = radial_base_kernel(kuma(|x|), kuma(|x'|)) sum_p angular_weights_p cos^p(x, x')`` (Oh and others, 2018).
+
+    Inputs must lie in the unit ball.
+
+    Args:
+        num_angular_weights: The number of powers p, from 0.
+        eps: Keeps the radius and its warping differentiable at the centre and on the sphere.
+    """
+
+    angular_weights = Constrained()
+    alpha = Constrained()
+    beta = Constrained()
+
+    def __init__(
+        self,
+        num_angular_weights: int,
+        radial_base_kernel: Kernel,
+        eps: float = 1e-6,
+        angular_weights_prior: Prior | None = None,
+        angular_weights_constraint: Interval | None = None,
+        alpha_prior: Prior | None = None,
+        alpha_constraint: Interval | None = None,
+        beta_prior: Prior | None = None,
+        beta_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.num_angular_weights, self.radial_base_kernel, self.eps = num_angular_weights, radial_base_kernel, eps
+        batch = self._batch_shape = self.batch_shape
+        self._declare_positive(
+            "angular_weights", (*batch, num_angular_weights), angular_weights_prior, angular_weights_constraint
+        )
+        self._declare_positive("alpha", (*batch, 1), alpha_prior, alpha_constraint)
+        self._declare_positive("beta", (*batch, 1), beta_prior, beta_constraint)
+
+    def kuma(self, x: Tensor) -> Tensor:
+        """The Kumaraswamy distribution function of radii ``[..., n, 1]``."""
+        x, alpha, beta = promoted(x, self.alpha.unsqueeze(-1), self.beta.unsqueeze(-1))
+        return 1 - (constant(1 + self.eps, x) - x.pow(alpha)).pow(beta)
+
+    def _polar(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        radius = (x + (x == 0).to(x.dtype) * constant(self.eps, x)).square().sum(-1, keepdim=True).sqrt()
+        # Points that were normalised onto the sphere may be a rounding error outside it.
+        if not capturing() and (values(radius) > 1 + 1e-6).any():
+            raise OutOfBoundsError(
+                f"CylindricalKernel needs inputs in the unit ball, but one has the norm {values(radius).max():g}.\n"
+                "Centre the inputs, and divide them by their largest possible norm."
+            )
+        return x / radius, self.kuma(radius.clamp_max(1))
+
+    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        direction, radius = self._polar(left)
+        other_direction, other_radius = (None, None) if right is None else self._polar(right)
+        angular = Formula(_power_series, direction, other_direction, self.angular_weights.unsqueeze(-2))
+        return Product.of(as_covariance(self.radial_base_kernel(radius, other_radius, **params)), angular)
+
+
+def _power_series(pairs: Pairs, weights: Tensor) -> Tensor:
+    cosine, total = pairs.inner(), pairs.zeros()
+    for weight in reversed(weights.unsqueeze(-1).unbind(-2)):
+        total = total * cosine + weight
+    return total
+
+
+class SpectralDeltaKernel(Joint):
+    """``k = mean_s cos(2 pi Z_s . (x - x') / lengthscale)``, with frequencies ``Z [*batch, num_deltas, num_dims]``."""
+
+    has_lengthscale = True
+    _lazy_forward = True
+    Z = Constrained()
+
+    def __init__(
+        self,
+        num_dims: int,
+        num_deltas: int = 128,
+        Z_constraint: Interval | None = None,
+        batch_shape: Sequence[int] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(batch_shape=batch_shape, **kwargs)
+        self.num_dims, self.num_deltas = num_dims, num_deltas
+        self._declare("raw_Z", torch.rand(*self._batch_shape, num_deltas, num_dims))
+        self.register_constraint("raw_Z", Positive() if Z_constraint is None else Z_constraint)
+
+    def _waves(self, x: Tensor) -> Tensor:
+        x, frequencies = promoted(x, self.Z / self.lengthscale)
+        phase = x @ (frequencies * constant(2 * math.pi, x)).transpose(-1, -2)
+        return torch.cat([phase.cos(), phase.sin()], -1) * constant(self.num_deltas**-0.5, x)
+
+    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if features(left) != self.num_dims:
+            raise ShapeError(f"SpectralDeltaKernel has num_dims={self.num_dims}, but got {features(left)} features.")
+        return Root(self._waves(left), None if right is None else self._waves(right))
+
+    def initialize_from_data(self, train_x: Tensor, train_y: Tensor) -> None:
+        """Draw the frequencies around the peaks of the data's periodogram, in proportion to their power."""
+        centres, widths, shares = spectral_peaks(self._selected(train_x), train_y, min(self.num_deltas, _MAX_PEAKS))
+        peak = torch.multinomial(shares.nan_to_num(1.0), self.num_deltas, replacement=True)
+        self.Z = torch.normal(centres[peak], widths[peak]).abs().to(self.Z) * self.lengthscale
+
+    def initialize_from_data_simple(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
+        """Draw the frequencies uniformly, up to the finest that the inputs resolve."""
+        ordered = self._selected(train_x).detach().flatten(0, -2).sort(dim=0).values.to(self.Z)
+        steps = ordered.diff(dim=0, append=ordered[-1:])
+        finest = steps.masked_fill(steps == 0, math.inf).amin(0).nan_to_num(posinf=1.0)
+        self.Z = torch.rand_like(self.Z) * 0.5 / finest * self.lengthscale

@@ -1,0 +1,110 @@
+"""Kernels between things that a row of features encodes: sequences, and distributions."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._tensors import constant, features
+from covary.constraints import Interval
+from covary.covariance import Covariance, Formula, Pairs
+from covary.errors import ShapeError
+from covary.kernels.base import Kernel
+from covary.kernels.elementary import decay
+from covary.kernels.joint import Joint
+from covary.module import Constrained
+from covary.priors import Prior
+
+
+class HammingIMQKernel(Joint):
+    """``k = ((1 + alpha) / (alpha + h))^beta``, where h is the Hamming distance between two sequences.
+
+    A row of the inputs is a sequence's flattened one-hot encoding, of ``length * vocab_size`` features.
+    """
+
+    alpha = Constrained()
+    beta = Constrained()
+
+    def __init__(
+        self,
+        vocab_size: int,
+        batch_shape: Sequence[int] = (),
+        alpha_prior: Prior | None = None,
+        alpha_constraint: Interval | None = None,
+        beta_prior: Prior | None = None,
+        beta_constraint: Interval | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(batch_shape=batch_shape, **kwargs)
+        self.vocab_size = vocab_size
+        self._declare_positive("alpha", (*batch_shape, 1), alpha_prior, alpha_constraint)
+        self._declare_positive("beta", (*batch_shape, 1), beta_prior, beta_constraint)
+
+    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        length, rest = divmod(features(left), self.vocab_size)
+        if rest:
+            raise ShapeError(
+                f"HammingIMQKernel got {features(left)} features, which vocab_size={self.vocab_size} does not divide.\n"
+                "Encode the sequences as one_hot(tokens, vocab_size).flatten(-2)."
+            )
+        return Formula(partial(_hamming_imq, length), left, right, self.alpha.unsqueeze(-1), self.beta.unsqueeze(-1))
+
+
+def _hamming_imq(length: int, pairs: Pairs, alpha: Tensor, beta: Tensor) -> Tensor:
+    return ((1 + alpha) / (alpha + (length - pairs.inner()).clamp_min(0))).pow(beta)
+
+
+class DistributionalInputKernel(Joint):
+    """``k = exp(-distance_function(x, x') / lengthscale)``, for rows that hold the parameters of distributions.
+
+    Args:
+        distance_function: From ``[..., n, d]`` and ``[..., m, d]`` to ``[..., n, m]``.
+    """
+
+    has_lengthscale = True
+
+    def __init__(self, distance_function: Callable[[Tensor, Tensor], Tensor], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not callable(distance_function):
+            raise TypeError(f"distance_function must be callable, and {type(distance_function).__name__} is not.")
+        self.distance_function = distance_function
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, *args: Any, **params: Any) -> Tensor:
+        # The function has no diagonal form. Ignoring diag lets the caller ask for a block of points at a time.
+        return decay(-self.distance_function(x1, x2) / self.lengthscale)
+
+
+class GaussianSymmetrizedKLKernel(DistributionalInputKernel):
+    """``k = exp(-(KL(p, q) + KL(q, p)) / lengthscale)`` for diagonal normals: rows of means, then log variances."""
+
+    forward = Kernel.forward  # type: ignore[assignment]
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(_divergence_matrix, **kwargs)
+
+    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if features(left) % 2:
+            raise ShapeError(
+                f"GaussianSymmetrizedKLKernel got {features(left)} features, an odd number.\n"
+                "Give torch.cat([means, log_variances], -1)."
+            )
+        return Formula(_symmetrized_kl, left, right, self.lengthscale)
+
+
+def _symmetrized_kl(pairs: Pairs, lengthscale: Tensor) -> Tensor:
+    return decay(-_divergence(pairs) / lengthscale)
+
+
+def _divergence_matrix(x1: Tensor, x2: Tensor) -> Tensor:
+    return _divergence(Pairs(x1, x2, matched=False))
+
+
+def _divergence(pairs: Pairs) -> Tensor:
+    sides, floor, terms = list(pairs.sides()), constant(1e-8, pairs.left), []
+    for (mean, other_mean), logs in zip(sides, sides[len(sides) // 2 :], strict=False):
+        v, w = (torch.exp(log) + floor for log in logs)
+        terms.append((mean - other_mean).square() * (1 / v + 1 / w) + (v - w) / v * ((v - w) / w))
+    return 0.5 * reduce(operator.add, terms)

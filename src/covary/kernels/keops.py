@@ -1,0 +1,26 @@
+"""The kernels that GPyTorch runs on KeOps. Here they are the ordinary ones, which are evaluated in tiles already."""
+
+from covary._aliases import alias_modules
+from covary.kernels import periodic, stationary
+from covary.kernels.base import Kernel
+
+__all__ = ["KeOpsKernel", "MaternKernel", "PeriodicKernel", "RBFKernel"]
+
+
+class KeOpsKernel(Kernel):
+    """The base of the kernels in this module."""
+
+
+class RBFKernel(stationary.RBFKernel, KeOpsKernel):
+    """`covary.kernels.RBFKernel`."""
+
+
+class MaternKernel(stationary.MaternKernel, KeOpsKernel):
+    """`covary.kernels.MaternKernel`."""
+
+
+class PeriodicKernel(periodic.PeriodicKernel, KeOpsKernel):
+    """`covary.kernels.PeriodicKernel`."""
+
+
+alias_modules(__name__, "keops_kernel matern_kernel periodic_kernel rbf_kernel")

@@ -1,0 +1,99 @@
+"""Kernels that apply another to each feature alone, and combine the results."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary.covariance import Constant, Covariance, Product, Rearranged, as_covariance
+from covary.kernels.base import Kernel
+from covary.kernels.joint import Joint
+from covary.module import Constrained
+
+
+class _ByFeature(Joint):
+    def __init__(
+        self, base_kernel: Kernel, num_dims: int, active_dims: Sequence[int] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(active_dims=active_dims, **kwargs)
+        self.base_kernel, self.num_dims = base_kernel, num_dims
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.base_kernel.is_stationary
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
+        return self.base_kernel.num_outputs_per_input(x1, x2)
+
+    def _combined(self, each: Covariance) -> Covariance:
+        """``[..., n, m]``, from the ``[..., d, n, m]`` of the features."""
+        raise NotImplementedError
+
+    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return self._combined(as_covariance(self.base_kernel(left, right, **{**params, "last_dim_is_batch": True})))
+
+
+class AdditiveStructureKernel(_ByFeature):
+    """``k = sum_d base_kernel(x_d, x'_d)``."""
+
+    _lazy_forward = True
+
+    def _combined(self, each: Covariance) -> Covariance:
+        return each.sum(-3)
+
+
+class ProductStructureKernel(_ByFeature):
+    """``k = prod_d base_kernel(x_d, x'_d)``."""
+
+    _lazy_forward = True
+
+    def _combined(self, each: Covariance) -> Covariance:
+        return Rearranged(each, _product)
+
+
+def _product(each: Tensor) -> Tensor:
+    # The gradient of torch.prod divides by its factors, and distant points make their product underflow.
+    return reduce(operator.mul, each.unbind(-3))
+
+
+class NewtonGirardAdditiveKernel(_ByFeature):
+    """``k = sum_r outputscale_r e_r``, where ``e_r`` sums the products of ``base_kernel`` over every r features.
+
+    Args:
+        max_degree: The highest order of interaction, at most and by default ``num_dims``.
+    """
+
+    outputscale = Constrained()
+
+    def __init__(
+        self,
+        base_kernel: Kernel,
+        num_dims: int,
+        max_degree: int | None = None,
+        active_dims: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(base_kernel, num_dims, active_dims, **kwargs)
+        self.max_degree = num_dims if max_degree is None else min(max_degree, num_dims)
+        if self.max_degree < 1:
+            raise ValueError(f"num_dims and max_degree must be at least 1, not {num_dims} and {max_degree}.")
+        self._batch_shape = self.batch_shape
+        self._declare_positive("outputscale", (*self._batch_shape, self.max_degree))
+        self.outputscale_constraint = self._constraint("raw_outputscale")  # GPyTorch saves it under both names
+        self.initialize(outputscale=1 / self.max_degree)
+
+    def _combined(self, each: Covariance) -> Covariance:
+        orders = Rearranged(each, partial(_elementary_symmetric, self.max_degree))
+        return Product.of(orders, Constant(self.outputscale[..., None, None])).sum(-3)
+
+
+def _elementary_symmetric(degree: int, each: Tensor) -> Tensor:
+    # Taking in one feature at a time only adds. The Newton-Girard identities alternate in sign, and cancel.
+    first, *others = each.unbind(-3)
+    orders = [first, *[torch.zeros_like(first)] * (degree - 1)]
+    for k in others:
+        orders = [order + k * lower for order, lower in zip(orders, [1, *orders], strict=False)]
+    return torch.stack(orders, -3)

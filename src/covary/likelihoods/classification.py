@@ -1,0 +1,201 @@
+"""Likelihoods for class labels."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from covary._capture import capturing, static_shape
+from covary._checks import observed_targets, require_finite, require_one_device
+from covary._tensors import promoted
+from covary.distributions import MultivariateNormal
+from covary.errors import ShapeError
+from covary.likelihoods.base import Likelihood
+from covary.likelihoods.conditionals import Categorical, normal_cdf
+from covary.likelihoods.gaussian import FixedNoiseGaussianLikelihood
+from covary.likelihoods.targets import Support, class_labels
+from covary.likelihoods.univariate import Univariate
+from covary.priors import Prior
+
+
+class BernoulliLikelihood(Univariate):
+    """Two classes, with ``p(y = 1 | f) = Phi(f)``. Labels are 0 and 1, or -1 and 1."""
+
+    has_analytic_marginal = True
+    _support = Support(
+        "0 and 1 (or -1 and 1)",
+        lambda y: (y == 1) | (y == torch.where((y == 0).any(), 0, -1)),
+        "Recode two classes as (labels == positive).float(). For more, use SoftmaxLikelihood.",
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.Bernoulli:
+        return distributions.Bernoulli(normal_cdf(function_samples), validate_args=False)
+
+    def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> distributions.Bernoulli:
+        return distributions.Bernoulli(normal_cdf(_marginal_probit(function_dist)), validate_args=False)
+
+    def log_marginal(
+        self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        observed = self._observed(observations, function_dist)
+        scores = self._log_prob(observations, _marginal_probit(function_dist))
+        return scores if observed is None else torch.where(observed, scores, 0)
+
+    def _log_prob(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # By way of the probability, a confident mistake would have no gradient.
+        return torch.special.log_ndtr(torch.where(targets > 0, points, -points))
+
+
+def _marginal_probit(function_dist: Distribution) -> Tensor:
+    return function_dist.mean / (1 + function_dist.variance).sqrt()
+
+
+class SoftmaxLikelihood(Likelihood):
+    """Several classes, with ``p(y | f) = softmax(mixing_weights @ f)`` for latent functions ``f [..., n, features]``.
+
+    A batch of ``num_features`` single-output functions, ``[..., features, n]``, is accepted too.
+
+    Args:
+        num_features: The number of latent functions.
+        mixing_weights: Learn a ``[num_classes, num_features]`` matrix. Without it, each class has its own function.
+    """
+
+    mixing_weights: Tensor | None
+
+    def __init__(
+        self,
+        num_features: int | None = None,
+        num_classes: int | None = None,
+        mixing_weights: bool = True,
+        mixing_weights_prior: Prior | None = None,
+    ) -> None:
+        super().__init__()
+        if num_classes is None:
+            raise ValueError("SoftmaxLikelihood needs num_classes.")
+        self.num_classes = self.num_features = num_classes
+        if not mixing_weights:
+            self.mixing_weights = None
+            return
+        if num_features is None:
+            raise ValueError("SoftmaxLikelihood needs num_features to mix them, or else mixing_weights=False.")
+        self.num_features = num_features
+        self.mixing_weights = torch.nn.Parameter(torch.randn(num_classes, num_features) / num_features)
+        if mixing_weights_prior is not None:
+            self.register_prior("mixing_weights_prior", mixing_weights_prior, "mixing_weights")
+
+    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> distributions.Categorical:
+        logits = self._features_last(function_samples)
+        if self.mixing_weights is not None:
+            require_one_device({"the function": logits, "the likelihood's parameters": self.mixing_weights})
+            self._require_finite_parameters()
+            logits, weights = promoted(logits, self.mixing_weights)
+            logits = logits @ weights.transpose(-1, -2)
+        # Torch normalises by logsumexp, which overflows in ONNX unless the logits are already small.
+        return Categorical(logits=logits - logits.detach().amax(-1, keepdim=True), validate_args=False)
+
+    def _features_last(self, f: Tensor, batched: bool = False) -> Tensor:
+        shape = static_shape(f)
+        if not batched and shape[-1] == self.num_features:
+            return f
+        if len(shape) > 1 and shape[-2] == self.num_features:
+            return f.transpose(-1, -2)
+        raise ShapeError(
+            f"SoftmaxLikelihood expects {self.num_features} latent functions, but got values of shape {tuple(shape)}.\n"
+            "Give the model that many outputs, or change num_features."
+        )
+
+    def _function_samples(self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool) -> Tensor:
+        # The distribution says which dimension is which, even when there are as many points as features.
+        return self._features_last(super()._function_samples(function_dist, leading, fixed), _is_batch(function_dist))
+
+    def _observed(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
+        points = self._features_last(function_dist.mean, _is_batch(function_dist))[..., 0]
+        observed = observed_targets(targets, points, "targets")
+        class_labels(self.num_classes).require(targets, self)
+        return observed
+
+    def _log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
+        while points.dim() <= targets.dim() + 1:
+            points = points.unsqueeze(1)
+        return super()._log_probs(targets, points, *args, **kwargs)
+
+
+def _is_batch(function_dist: Distribution) -> bool:
+    return len(function_dist.event_shape) == 1
+
+
+class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
+    """Classification as exact regression on ``transformed_targets [classes, n]`` (Milios and others, 2018).
+
+    Each label is read as a Dirichlet whose gamma components are matched by log-normals. Train a batch of
+    ``num_classes`` GPs, and take the softmax of their samples. At test points, ``targets=`` gives the labels' noise.
+
+    Args:
+        targets: ``[n]`` class numbers, from 0.
+        alpha_epsilon: The concentration of a class that was not observed.
+        batch_shape: Unused: the batch is the classes.
+        dtype: That of the noise and the transformed targets.
+    """
+
+    targets: Tensor
+    transformed_targets: Tensor
+
+    def __init__(
+        self,
+        targets: Tensor,
+        alpha_epsilon: float = 0.01,
+        learn_additional_noise: bool = False,
+        batch_shape: Sequence[int] = (),
+        dtype: torch.dtype = torch.float32,
+        **kwargs: Any,
+    ) -> None:
+        noise, transformed, num_classes = self._prepare_targets(targets, alpha_epsilon, dtype)
+        super().__init__(noise, learn_additional_noise, (num_classes,), **kwargs)
+        self.alpha_epsilon, self.num_classes = alpha_epsilon, num_classes
+        self.register_buffer("targets", targets, persistent=False)
+        self.register_buffer("transformed_targets", transformed.transpose(-1, -2), persistent=False)
+
+    def _prepare_targets(
+        self,
+        targets: Tensor,
+        alpha_epsilon: float = 0.01,
+        dtype: torch.dtype = torch.float32,
+        num_classes: int | None = None,
+    ) -> tuple[Tensor, Tensor, int]:
+        """The noise ``[classes, n]``, the regression targets ``[n, classes]``, and the number of classes."""
+        if not alpha_epsilon > 0:
+            raise ValueError(f"alpha_epsilon must be positive, not {alpha_epsilon}.")
+        if not capturing() and (targets.dim() != 1 or not (targets.numel() or num_classes)):
+            raise ShapeError(f"targets must be a flat tensor of class numbers, but has shape {tuple(targets.shape)}.")
+        require_finite({"targets": targets}, "Drop the rows that have no label.")
+        num_classes = num_classes or max(int(targets.max()), 0) + 1
+        class_labels(num_classes).require(targets, self)
+        classes = targets.new_ones(num_classes, dtype=torch.long).cumsum(0) - 1
+        alpha = (targets.unsqueeze(-1) == classes).to(dtype) + alpha_epsilon
+        noise = (1 / alpha + 1).log()
+        return noise.transpose(-1, -2), alpha.log() - noise / 2, num_classes
+
+    def _prepare_more(self, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+        return self._prepare_targets(targets, self.alpha_epsilon, self.transformed_targets.dtype, self.num_classes)
+
+    def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
+        labels = kwargs.pop("targets", None)
+        if labels is not None:
+            kwargs["noise"] = self._prepare_more(labels)[0]
+        return super()._shaped_noise_covar(base_shape, *params, **kwargs)
+
+    def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
+        """The likelihood after new points, given by their labels as ``targets=`` or by their ``noise=``."""
+        labels = kwargs.get("targets")
+        if labels is None:
+            return super().get_fantasy_likelihood(**kwargs)
+        noise, transformed, _ = self._prepare_more(labels)
+        fantasy = super().get_fantasy_likelihood(noise=noise)
+        fantasy.targets = torch.cat([self.targets, labels])
+        fantasy.transformed_targets = torch.cat([self.transformed_targets, transformed.transpose(-1, -2)], -1)
+        return fantasy

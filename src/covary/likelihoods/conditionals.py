@@ -1,0 +1,72 @@
+"""Torch's distributions and functions, where their own spelling does not survive an exporter."""
+
+import math
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions.utils import broadcast_all
+
+from covary._capture import capturing
+from covary._tensors import constant
+
+
+def normal_cdf(z: Tensor) -> Tensor:
+    """``Phi(z)``, with its relative accuracy kept in the lower tail."""
+    x = z * constant(-math.sqrt(0.5), z)
+    if not capturing():
+        return 0.5 * torch.erfc(x)
+    # ONNX Runtime has no float64 Erf. This is the midpoint rule, at step 1/2, for erfc's integral over the real line,
+    # plus the residue at its pole: it is off by exp(-4 pi^2), below float64's precision.
+    x = x.clamp(-30, 30)
+    nodes = (0.5 * z.new_ones(13).cumsum(0) - 0.25).square()
+    rule = (torch.exp(-nodes) / (nodes + x.square().unsqueeze(-1))).sum(-1)
+    residue = 1 / (1 + torch.exp((constant(4 * math.pi, z) * x).clamp_max(80)))
+    return x * torch.exp(-x.square()) * rule / constant(2 * math.pi, z) + residue.masked_fill(x > 6.25, 0)
+
+
+class StudentT(distributions.StudentT):
+    """Torch's own validates a sampler at construction and takes moments by boolean indexing, which no graph can."""
+
+    def __init__(self, df: Tensor, loc: Tensor, scale: Tensor) -> None:
+        self.df, self.loc, self.scale = broadcast_all(df, loc, scale)
+        distributions.Distribution.__init__(self, self.loc.shape, validate_args=False)
+
+    @property
+    def _chi2(self) -> distributions.Chi2:  # type: ignore[override]
+        return distributions.Chi2(self.df, validate_args=False)
+
+    def expand(self, batch_shape: torch.Size, _instance: object = None) -> "StudentT":
+        return StudentT(self.df, self.loc.expand(batch_shape), self.scale)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc.masked_fill(self.df <= 1, torch.nan)
+
+    @property
+    def variance(self) -> Tensor:
+        finite = self.scale.square() * self.df / (self.df - 2)
+        return finite.masked_fill(self.df <= 2, torch.inf).masked_fill(self.df <= 1, torch.nan)
+
+
+class NegativeBinomial(distributions.NegativeBinomial):
+    """Torch's own takes moments by way of the logits, which it computes under a switch of the gradient mode."""
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total_count * self.probs / (1 - self.probs)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean / (1 - self.probs)
+
+
+class Categorical(distributions.Categorical):
+    """Its moments, which torch leaves as NaN, are those of the one-hot label: the mean is the class probabilities."""
+
+    @property
+    def mean(self) -> Tensor:
+        return self.logits.softmax(-1)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean * (1 - self.mean)

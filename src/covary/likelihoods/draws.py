@@ -1,0 +1,36 @@
+"""Fixed points in place of random ones: quadrature nodes, and the base samples of a captured graph."""
+
+import math
+import random
+from collections.abc import Sequence
+from functools import cache
+from statistics import NormalDist, fmean
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing, uncaptured
+
+
+def table(numbers: Sequence[float], like: Tensor) -> Tensor:
+    """The numbers in another tensor's dtype and on its device, which they follow through a trace."""
+    if not capturing():
+        return torch.tensor(numbers, dtype=like.dtype).to(like.device)
+    with uncaptured():
+        stored = torch.tensor(numbers, dtype=like.dtype).to(like.device)
+    return stored.type_as(like)
+
+
+def base_samples(count: int, shape: Sequence[int], like: Tensor) -> Tensor:
+    """Standard normal draws ``[count, *shape]`` that are always the same, and leave torch's generator alone."""
+    return table(_latin_hypercube(count, math.prod(shape)), like).reshape(count, *shape)
+
+
+@cache
+def _latin_hypercube(count: int, columns: int) -> tuple[float, ...]:
+    # Every point reuses these draws, so their error would not average out. Quantiles get two moments exactly right.
+    quantiles = [NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)]
+    spread = math.sqrt(fmean(z * z for z in quantiles)) or 1.0
+    generator = random.Random(0)
+    shuffled = [generator.sample(quantiles, count) for _ in range(columns)]
+    return tuple(z / spread for row in zip(*shuffled, strict=True) for z in row)

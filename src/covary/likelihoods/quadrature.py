@@ -1,0 +1,92 @@
+"""Gauss-Hermite quadrature, and the likelihoods that it can integrate."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from covary import settings
+from covary.likelihoods.base import Likelihood
+from covary.likelihoods.draws import table
+from covary.module import Module
+
+# The smallest weights of a longer rule are beyond float64.
+_MAX_LOCS = 360
+
+
+@cache
+def _rule(count: int) -> tuple[list[float], list[float]]:
+    """The nodes and log weights for an expectation under a standard normal."""
+    nodes, weights = np.polynomial.hermite.hermgauss(count)
+    return (math.sqrt(2) * nodes).tolist(), np.log(weights / math.sqrt(math.pi)).tolist()
+
+
+class GaussHermiteQuadrature1D(Module):
+    """Expectations under one-dimensional normals, exact for polynomials of degree below ``2 * num_locs``.
+
+    Args:
+        num_locs: The number of nodes. By default, `settings.num_gauss_hermite_locs` at construction.
+    """
+
+    def __init__(self, num_locs: int | None = None) -> None:
+        super().__init__()
+        self.num_locs = settings.num_gauss_hermite_locs.value() if num_locs is None else num_locs
+        if not 1 <= self.num_locs <= _MAX_LOCS:
+            raise ValueError(f"Quadrature takes from 1 to {_MAX_LOCS} locations, not {self.num_locs}.")
+
+    @property
+    def locations(self) -> Tensor:
+        """The nodes for the weight function ``exp(-x^2)``."""
+        return torch.tensor(_rule(self.num_locs)[0]) / math.sqrt(2)
+
+    @property
+    def weights(self) -> Tensor:
+        return torch.tensor(_rule(self.num_locs)[1]).exp() * math.sqrt(math.pi)
+
+    def forward(self, func: Callable[[Tensor], Tensor], gaussian_dists: Distribution) -> Tensor:
+        """``E[func(f)]`` under each marginal. ``func`` gets the nodes on a new leading dimension, and keeps it."""
+        return self._expectation(func(self._nodes(gaussian_dists)))
+
+    def _nodes(self, normals: Distribution) -> Tensor:
+        spread = normals.variance.sqrt()
+        return normals.mean + spread * _leading(_rule(self.num_locs)[0], spread, spread.dim() + 1)
+
+    def _log_weights(self, at_nodes: Tensor) -> Tensor:
+        return _leading(_rule(self.num_locs)[1], at_nodes, at_nodes.dim())
+
+    def _expectation(self, at_nodes: Tensor) -> Tensor:
+        return (at_nodes * self._log_weights(at_nodes).exp()).sum(0)
+
+    def _log_expectation(self, logs_at_nodes: Tensor) -> Tensor:
+        return (logs_at_nodes + self._log_weights(logs_at_nodes)).logsumexp(0)
+
+
+def _leading(numbers: list[float], like: Tensor, rank: int) -> Tensor:
+    return table(numbers, like).reshape(-1, *[1] * (rank - 1))
+
+
+class _OneDimensionalLikelihood(Likelihood):
+    """A likelihood under which each observation depends on one function value. A subclass defines ``forward``.
+
+    Its expectations come from quadrature, and so carry no sampling noise.
+    """
+
+    _elementwise = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.quadrature = GaussHermiteQuadrature1D()
+
+    def _integration_points(self, function_dist: Distribution) -> Tensor:
+        return self.quadrature._nodes(function_dist)
+
+    def _expectation(self, at_points: Tensor) -> Tensor:
+        return self.quadrature._expectation(at_points)
+
+    def _log_expectation(self, logs_at_points: Tensor) -> Tensor:
+        return self.quadrature._log_expectation(logs_at_points)

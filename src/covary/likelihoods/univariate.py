@@ -1,0 +1,181 @@
+"""Likelihoods for proportions, counts and heavy-tailed measurements, one function value to each observation."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from covary._checks import observed_targets, require_one_device
+from covary._tensors import cast, promoted
+from covary.constraints import GreaterThan, Interval, softplus
+from covary.likelihoods.conditionals import NegativeBinomial, StudentT
+from covary.likelihoods.quadrature import _OneDimensionalLikelihood
+from covary.likelihoods.targets import Support
+from covary.module import Constrained
+from covary.priors import Prior
+
+_COUNTS = Support(
+    "whole numbers from 0 up",
+    lambda y: (y >= 0) & (y == y.long()),
+    "Give the raw counts, neither standardised nor divided by an exposure.",
+)
+
+
+class Univariate(_OneDimensionalLikelihood):
+    """A built-in likelihood with one target for each function value, and ``[*batch, 1]`` parameters.
+
+    It checks targets and parameters itself. Torch's validation reads values, and so would stop an exporter.
+    """
+
+    _support: ClassVar[Support | None] = None
+
+    def __init__(self, batch_shape: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.batch_shape = torch.Size(batch_shape)
+
+    def _rank(self) -> int:
+        return len(self.batch_shape) + 1
+
+    def _checked(self, function_samples: Tensor, *parameters: Tensor) -> list[Tensor]:
+        require_one_device({"the function": function_samples, "the likelihood's parameters": parameters[0]})
+        self._require_finite_parameters()
+        return promoted(function_samples, *parameters)
+
+    def _observed(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
+        observed = observed_targets(targets, function_dist.mean, "targets")
+        if self._support is not None:
+            self._support.require(targets, self)
+        return observed
+
+    def _log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
+        # A batch that only the targets or the parameters have must not line up with the quadrature's nodes.
+        while points.dim() <= max(targets.dim(), self._rank()):
+            points = points.unsqueeze(1)
+        targets = targets if targets.is_floating_point() else cast(targets, points.dtype)
+        return self._log_prob(targets, points, *args, **kwargs), 0
+
+    def _log_prob(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self.forward(points, *args, **kwargs).log_prob(targets)
+
+
+class LaplaceLikelihood(Univariate):
+    """``y ~ Laplace(f, sqrt(noise))``."""
+
+    noise = Constrained()
+
+    def __init__(
+        self,
+        batch_shape: Sequence[int] = (),
+        noise_prior: Prior | None = None,
+        noise_constraint: Interval | None = None,
+    ) -> None:
+        super().__init__(batch_shape)
+        self._declare_positive("noise", (*batch_shape, 1), noise_prior, noise_constraint)
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.Laplace:
+        f, noise = self._checked(function_samples, self.noise)
+        return distributions.Laplace(f, noise.sqrt(), validate_args=False)
+
+
+class StudentTLikelihood(Univariate):
+    """``y ~ StudentT(deg_free, f, sqrt(noise))``. ``deg_free`` starts at 7, and by default stays above 2."""
+
+    deg_free = Constrained()
+    noise = Constrained()
+
+    def __init__(
+        self,
+        batch_shape: Sequence[int] = (),
+        deg_free_prior: Prior | None = None,
+        deg_free_constraint: Interval | None = None,
+        noise_prior: Prior | None = None,
+        noise_constraint: Interval | None = None,
+    ) -> None:
+        super().__init__(batch_shape)
+        constraint = GreaterThan(2) if deg_free_constraint is None else deg_free_constraint
+        self._declare_positive("deg_free", (*batch_shape, 1), deg_free_prior, constraint)
+        self._declare_positive("noise", (*batch_shape, 1), noise_prior, noise_constraint)
+        if constraint.initial_value is None and all((gap > 0).all() for gap in _margins(constraint, 7)):
+            self.initialize(deg_free=7)
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.StudentT:
+        f, deg_free, noise = self._checked(function_samples, self.deg_free, self.noise)
+        return StudentT(deg_free, f, noise.sqrt())
+
+
+def _margins(constraint: Interval, value: float) -> tuple[Tensor, Tensor]:
+    return value - constraint.lower_bound, constraint.upper_bound - value
+
+
+class BetaLikelihood(Univariate):
+    """``y ~ Beta(m scale + 1, (1 - m) scale + 1)``, whose mode is ``m = sigmoid(f)``."""
+
+    scale = Constrained()
+    _typical_target = 0.5
+    _support = Support(
+        "strictly between 0 and 1",
+        lambda y: (y > 0) & (y < 1),
+        "Give proportions, and move exact zeros and ones inside with targets.clamp(1e-6, 1 - 1e-6).",
+    )
+
+    def __init__(
+        self,
+        batch_shape: Sequence[int] = (),
+        scale_prior: Prior | None = None,
+        scale_constraint: Interval | None = None,
+    ) -> None:
+        super().__init__(batch_shape)
+        self._declare_positive("scale", (*batch_shape, 1), scale_prior, scale_constraint)
+        if scale_constraint is None or scale_constraint.initial_value is None:
+            self._declare("raw_scale", torch.ones(*batch_shape, 1))
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.Beta:
+        f, scale = self._checked(function_samples, self.scale)
+        return distributions.Beta(f.sigmoid() * scale + 1, (-f).sigmoid() * scale + 1, validate_args=False)
+
+
+class PoissonLikelihood(Univariate):
+    """``y ~ Poisson(softplus(f))``."""
+
+    _support = _COUNTS
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.Poisson:
+        return distributions.Poisson(_rate(function_samples), validate_args=False)
+
+
+class NegativeBinomialLikelihood(Univariate):
+    """Counts with the mean ``softplus(f)``, and that over ``1 - probs`` as their variance.
+
+    Args:
+        num_failures_param: Make ``softplus(f)`` the number of failures instead of the mean.
+    """
+
+    probs = Constrained()
+    _support = _COUNTS
+
+    def __init__(
+        self,
+        batch_shape: Sequence[int] = (),
+        probs_prior: Prior | None = None,
+        probs_constraint: Interval | None = None,
+        num_failures_param: bool = False,
+    ) -> None:
+        super().__init__(batch_shape)
+        self.num_failures_param = num_failures_param
+        constraint = Interval(0, 1) if probs_constraint is None else probs_constraint
+        self._declare_positive("probs", (*batch_shape, 1), probs_prior, constraint)
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.NegativeBinomial:
+        f, probs = self._checked(function_samples, self.probs)
+        failures = _rate(f) if self.num_failures_param else _rate(f) * (1 - probs) / probs
+        return NegativeBinomial(failures, probs, validate_args=False)
+
+
+def _rate(f: Tensor) -> Tensor:
+    # The outermost nodes of a wide marginal underflow, and a rate of zero would make the whole integral infinite.
+    return softplus(f).clamp_min(torch.finfo(f.dtype).tiny ** 0.5)
