@@ -11,7 +11,7 @@ import torch
 from oracles import close
 from scipy import integrate, special, stats
 from second_device import second_device
-from test_capture import by_dynamo_onnx, by_export, by_legacy_onnx, by_trace
+from test_capture import by_dynamo_onnx, by_legacy_onnx, by_trace
 from zoo import Exact, PeerExact, scrambled
 
 import covary
@@ -310,7 +310,7 @@ class Observed(torch.nn.Module):
 
     def forward(self, *inputs):
         (x,) = inputs
-        covariance = covary.operators.DiagLinearOperator(x[:, 2].square() + 0.1)
+        covariance = covary.operators.DiagLinearOperator(x[:, 2].square() + 0.125)
         one, two = normal(x[:, 0], covariance), normal(x[:, :2].transpose(0, 1), covariance)
         outputs = [m(one if name in UNIVARIATE else two) for name, m in zip(ALL, self.likelihoods, strict=True)]
         return tuple(moment for output in outputs for moment in (output.mean, output.variance))
@@ -318,17 +318,20 @@ class Observed(torch.nn.Module):
 
 # Tracing notices that eager predictions are random where the graph's are fixed.
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore:Output nr:torch.jit.TracerWarning")
-@pytest.mark.parametrize("route", [by_trace, by_export, by_dynamo_onnx, by_legacy_onnx])
-def test_predictions_are_captured_for_any_number_of_points_without_drawing_random_numbers(route):
+@pytest.mark.parametrize("route", [by_trace, by_dynamo_onnx, by_legacy_onnx])  # dynamo's begins with torch.export
+def test_predictions_are_captured_for_any_number_of_points_without_drawing_random_numbers(route, monkeypatch):
     wrapper, example = Observed().eval(), (torch.randn(5, 3),)
     state = torch.get_rng_state()
     captured = route(wrapper, example)
     assert route is by_trace or torch.equal(state, torch.get_rng_state())  # tracing also runs it eagerly
-    for likelihood in wrapper.likelihoods:
-        likelihood._fold_constraints()
+    # An eager call on the same fixed draws. Bernoulli's needs none, and is compared with torch's own erfc.
+    monkeypatch.setattr("covary.likelihoods.base.capturing", lambda: True)
     for size in (1, 2, 40):
         x = 3 * torch.randn(size, 3)
-        close(captured(x), wrapper(x), 1e-9)
+        outputs = captured(x)
+        close(outputs, wrapper(x), 1e-9)
+        draws = outputs[2 * list(ALL).index("laplace")]
+        close((draws.mean(0), draws.var(0, correction=0)), (x[:, 0], x[:, 2].square() + 0.125))
 
 
 @pytest.mark.parametrize(("dtype", "lowest", "tolerance"), [(torch.float64, -35, 1e-11), (torch.float32, -8, 1e-4)])
@@ -339,13 +342,14 @@ def test_the_captured_normal_cdf_is_accurate_in_the_tail(dtype, lowest, toleranc
     assert found.min() >= 0 and found.max() <= 1
 
 
-@pytest.mark.parametrize("name", ["bernoulli", "laplace"])
-def test_a_frozen_predictor_is_repeatable_and_exports(name, tmp_path, float32):
-    x = torch.rand(12, 2)
-    model, likelihood = Exact(x, x[:, 0]).eval(), build(name)
-    predictor, query = covary.freeze(model, likelihood=likelihood), torch.rand(70, 2)
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::covary.errors.NumericalWarning")
+@pytest.mark.parametrize("name", ["bernoulli", "softmax"])
+def test_a_frozen_classifier_gives_repeatable_class_probabilities_and_exports(name, float32):
+    x, query, likelihood = torch.rand(12, 2), torch.rand(70, 2), build(name).eval()
+    model = Exact(x, 3 * x.T, batch=(2,)).eval()
+    predictor = covary.freeze(model, likelihood=likelihood)
     close(predictor(query), predictor(query), 0)
-    if name == "laplace":
-        draws, f = predictor(query)[0], model(query)
-        close((draws.mean(0), draws.var(0, correction=0)), (f.mean, f.variance), 1e-5)
-    assert covary.export(model, tmp_path / "model.pt", likelihood=likelihood).max_error < 1e-4
+    with settings.num_likelihood_samples(5000):
+        probs = likelihood(model(query)).probs
+    close(predictor(query)[0], probs.mean(0) if name == "softmax" else probs, 1e-2)
+    close(by_legacy_onnx(predictor, (query[:5],))(query), predictor(query), 1e-5)

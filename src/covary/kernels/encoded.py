@@ -80,7 +80,7 @@ class DistributionalInputKernel(Joint):
 class GaussianSymmetrizedKLKernel(DistributionalInputKernel):
     """``k = exp(-(KL(p, q) + KL(q, p)) / lengthscale)`` for diagonal normals: rows of means, then log variances."""
 
-    forward = Kernel.forward  # type: ignore[assignment]
+    forward = Kernel.forward  # this distance has a diagonal form, and so a leaf of its own
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(_divergence_matrix, **kwargs)

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -82,8 +83,22 @@ class NewtonGirardAdditiveKernel(_ByFeature):
             raise ValueError(f"num_dims and max_degree must be at least 1, not {num_dims} and {max_degree}.")
         self._batch_shape = self.batch_shape
         self._declare_positive("outputscale", (*self._batch_shape, self.max_degree))
-        self.outputscale_constraint = self._constraint("raw_outputscale")  # GPyTorch saves it under both names
         self.initialize(outputscale=1 / self.max_degree)
+
+    @property
+    def outputscale_constraint(self) -> Any:
+        return self._constraint("raw_outputscale")
+
+    # GPyTorch saves the constraint under both of its names. One module registered twice would break torch.export.
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.outputscale_constraint._save_to_state_dict(destination, f"{prefix}outputscale_constraint.", keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for bound in ("lower_bound", "upper_bound"):
+            state_dict.pop(f"{prefix}outputscale_constraint.{bound}", None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _combined(self, each: Covariance) -> Covariance:
         orders = Rearranged(each, partial(_elementary_symmetric, self.max_degree))
@@ -95,5 +110,5 @@ def _elementary_symmetric(degree: int, each: Tensor) -> Tensor:
     first, *others = each.unbind(-3)
     orders = [first, *[torch.zeros_like(first)] * (degree - 1)]
     for k in others:
-        orders = [order + k * lower for order, lower in zip(orders, [1, *orders], strict=False)]
+        orders = [orders[0] + k, *[order + k * lower for lower, order in pairwise(orders)]]
     return torch.stack(orders, -3)

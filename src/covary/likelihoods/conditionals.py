@@ -1,6 +1,7 @@
 """Torch's distributions and functions, where their own spelling does not survive an exporter."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, distributions
@@ -35,7 +36,7 @@ class StudentT(distributions.StudentT):
     def _chi2(self) -> distributions.Chi2:  # type: ignore[override]
         return distributions.Chi2(self.df, validate_args=False)
 
-    def expand(self, batch_shape: torch.Size, _instance: object = None) -> "StudentT":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "StudentT":
         return StudentT(self.df, self.loc.expand(batch_shape), self.scale)
 
     @property
