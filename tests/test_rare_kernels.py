@@ -9,7 +9,7 @@ import pytest
 import torch
 from oracles import close
 from second_device import second_device
-from test_capture import by_dynamo_onnx, by_legacy_onnx, by_trace
+from test_capture import by_export, by_legacy_onnx
 from zoo import Exact, Moments, scrambled
 
 import covary
@@ -157,7 +157,7 @@ def test_inputs_that_a_kernel_cannot_read_are_refused(name, x, error, message):
         build(name)(points(name, 2), last_dim_is_batch=True)
 
 
-@pytest.mark.parametrize("route", [by_trace, by_dynamo_onnx, by_legacy_onnx])  # dynamo's begins with torch.export
+@pytest.mark.parametrize("route", [by_export, by_legacy_onnx])  # the older ONNX exporter begins by tracing
 def test_a_sum_of_them_all_is_captured_for_any_number_of_points(route):
     # Hamming's is a covariance only between one-hot rows, so the noise is made large enough to cover for it.
     names = [name for name in KERNELS if not name.startswith("keops")]
