@@ -17,10 +17,12 @@ if TYPE_CHECKING:
         mlls,
         models,
         operators,
+        optim,
         priors,
         settings,
         solvers,
         utils,
+        variational,
     )
     from covary.deploy import export, freeze
     from covary.mlls import ExactMarginalLogLikelihood
@@ -43,10 +45,12 @@ __all__ = [
     "mlls",
     "models",
     "operators",
+    "optim",
     "priors",
     "settings",
     "solvers",
     "utils",
+    "variational",
 ]
 
 _HOMES = {

@@ -18,7 +18,7 @@ from covary.deploy.freezing import dtype_of, freeze
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
 from covary.likelihoods import Likelihood
-from covary.models import ExactGP
+from covary.models import GP
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ExportReport:
 
 
 def export(
-    model: ExactGP,
+    model: GP,
     path: str | os.PathLike[str],
     *,
     likelihood: Likelihood | None = None,
@@ -66,7 +66,7 @@ def export(
         model: The model, in either mode. It is left as it is.
         path: Its ending picks the format: ``.onnx``, ``.pt`` (TorchScript) or ``.pt2`` (``torch.export``).
         likelihood, variance, dtype: As for `freeze`.
-        example: Inputs shaped as the file's will be. By default the training inputs, ``[n, d]``.
+        example: Inputs shaped as the file's will be. By default the training inputs or inducing points, ``[n, d]``.
         tolerance: The error allowed in the mean, in standard deviations of the targets. The variance may be off by
             ten times this, relatively. By default 1e-3 in float32 and 1e-6 in float64.
 
@@ -87,8 +87,8 @@ def export(
     # A float64 model keeps its lower floor, so that small variances are not flattened in a float32 file.
     floor = settings.min_variance.value(torch.promote_types(dtype, dtype_of(model)))
     with settings.min_variance(floor, floor), _replacing(path) as draft:
-        data = (model.train_inputs, model.train_targets) if model._has_data() else (None, None)
-        reference = Reference(predictor, examples, *data)
+        known, targets = model._known_points()
+        reference = Reference(predictor, examples, known if known and known[0].numel() else None, targets)
         with _blaming_the_model(file_format), quietly(), torch.no_grad():
             file_format.write(predictor.to(dtype), Signature(reference.points(5, dtype), inputs, outputs), draft)
             errors = reference.errors(file_format.load(draft), dtype, tolerance)
@@ -97,19 +97,20 @@ def export(
     return ExportReport(path, file_format.runtime, dtype, *named, SIZES)
 
 
-def _examples(model: ExactGP, example: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
-    given = model.train_inputs if example is None else example
+def _examples(model: GP, example: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
+    known = model._known_points()[0]
+    given = known if example is None else example
     if given is None:
         raise ValueError("The model holds no inputs to take their shape from. Pass some as example=x.")
     examples = [given] if isinstance(given, Tensor) else list(given)
-    widths = [[as_points(x).shape[-1] for x in side] for side in (examples, model.train_inputs or examples)]
+    widths = [[as_points(x).shape[-1] for x in side] for side in (examples, known or examples)]
     if widths[0] != widths[1] or not all(x.numel() for x in examples):
         shapes = [tuple(x.shape) for x in examples]
         raise ShapeError(f"example must hold at least one point with {widths[1]} features, but has shape {shapes}.")
     return examples
 
 
-def _input_names(model: ExactGP, count: int) -> list[str]:
+def _input_names(model: GP, count: int) -> list[str]:
     """``x``, and for any further inputs what ``forward`` calls them."""
     declared = [
         p.name for p in inspect.signature(model.forward).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_map_only
 
 from covary._posterior import Posterior
 from covary._tensors import as_points, common_dtype
+from covary.deploy.observations import observed_moments, quadrature_for
 from covary.deploy.recording import Recording
-from covary.distributions.multivariate_normal import Origin
 from covary.errors import GPInputWarning, NumericalWarning
-from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
-from covary.models import GP, ExactGP
+from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, _GaussianLikelihoodBase
+from covary.models import GP
 from covary.models.exact_gp import checked_inputs
 from covary.module import Module
 
@@ -23,11 +23,12 @@ from covary.module import Module
 class Predictor(torch.nn.Module):
     """``mean, variance = predictor(x)``, or the mean alone. It owns all its tensors and is always in eval mode."""
 
-    def __init__(
-        self, model: ExactGP, posterior: Posterior | None, likelihood: Likelihood | None, variance: bool
-    ) -> None:
+    quadrature: Tensor | None
+
+    def __init__(self, model: GP, posterior: Posterior | None, likelihood: Likelihood | None, variance: bool) -> None:
         super().__init__()
         self.model, self.posterior, self.likelihood, self.variance = model, posterior, likelihood, variance
+        self.register_buffer("quadrature", None)
         self._recording = Recording()
         self.train(False)
         self.register_load_state_dict_post_hook(_record_again)
@@ -38,16 +39,19 @@ class Predictor(torch.nn.Module):
         return moments if self.variance else moments[0]
 
     def _moments(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        points, model = checked_inputs(inputs, "test_inputs"), self.model
-        result = model._prior(*points) if self.posterior is None else self.posterior.predict(model, GP._prior, points)
+        result = self.model._predict(self.posterior, checked_inputs(inputs, "test_inputs"))
         if self.likelihood is not None:
-            result = self.likelihood(result._with(result.loc, result._covariance, Origin(at_training_inputs=False)))
+            return observed_moments(self.likelihood, result, self.quadrature, self.variance)
         return (result.mean, result.variance) if self.variance else (result.mean,)
 
+    def _posteriors(self) -> list[tuple[Any, Posterior]]:
+        """Each stored posterior, after the GP whose ``forward`` is its prior."""
+        owners = self.modules()
+        return [(owner.model, part) for owner in owners for part in owner.children() if isinstance(part, Posterior)]
+
     def _record(self) -> None:
-        self._recording = (
-            Recording() if self.posterior is None else Recording(self._moments, self.posterior.train_inputs)
-        )
+        rows = self.model._known_points()[0] if self.posterior is None else self.posterior.train_inputs
+        self._recording = Recording(self._moments, rows) if rows and self._posteriors() else Recording()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -60,10 +64,11 @@ class Predictor(torch.nn.Module):
         dtypes = [buffer.dtype for buffer in self.buffers()]
         super()._apply(fn, recurse)
         _apply_to_attributes(self, fn)
-        if self.posterior is not None and dtypes != [buffer.dtype for buffer in self.buffers()]:
+        if dtypes != [buffer.dtype for buffer in self.buffers()]:
             # How distances are best computed depends on the dtype.
             with torch.no_grad():
-                self.posterior.anchor(self.model._prior(*self.posterior.train_inputs))
+                for model, posterior in self._posteriors():
+                    posterior.anchor(model._prior(*posterior.train_inputs))
         self._record()
         return self
 
@@ -73,18 +78,21 @@ def _record_again(predictor: Predictor, keys: object) -> None:
 
 
 def freeze(
-    model: ExactGP, *, likelihood: Likelihood | None = None, variance: bool = True, dtype: torch.dtype | None = None
+    model: GP, *, likelihood: Likelihood | None = None, variance: bool = True, dtype: torch.dtype | None = None
 ) -> Predictor:
     """A self-contained copy of a model, conditioned on its data, that any exporter can capture at once.
 
     Args:
         model: The model, in either mode. It is left as it is.
-        likelihood: Predict observations under this likelihood, instead of the latent function.
+        likelihood: Predict observations under this likelihood, instead of the latent function. Where it has no
+            closed form, their moments come from quadrature.
         variance: False returns the mean alone, and drops the n x n matrix that the variance needs.
         dtype: By default, the model's. The data is conditioned on in float64 either way.
     """
-    if not isinstance(model, ExactGP):
-        raise TypeError(f"Expected a covary ExactGP, not {type(model).__module__}.{type(model).__name__}.")
+    if not isinstance(model, GP):
+        raise TypeError(
+            f"Expected a covary ExactGP or ApproximateGP, not {type(model).__module__}.{type(model).__name__}."
+        )
     if likelihood is not None and not isinstance(likelihood, Likelihood):
         raise TypeError(
             f"likelihood must be a covary likelihood, such as model.likelihood, not {type(likelihood).__name__}."
@@ -101,6 +109,7 @@ def freeze(
         model, likelihood = copy.deepcopy((model, likelihood))
         predictor = Predictor(model, None, likelihood, variance).requires_grad_(False)
         predictor.zero_grad()
+        model._settle()
         if dtype == torch.float64:
             predictor.double()
         for part in filter(None, (model, likelihood)):
@@ -108,23 +117,28 @@ def freeze(
         for module in list(predictor.modules()):
             if isinstance(module, Module):
                 module._fold_constraints()
-        if model._has_data():
-            predictor.posterior = model._condition({})
-            if not variance:
-                predictor.posterior.conditional = predictor.posterior.conditional.for_mean()
-            if dtype == torch.float32 and predictor.posterior.conditional.needs_float64:
-                message = (
-                    "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
-                )
-                warnings.warn(message, NumericalWarning, stacklevel=2)
+        predictor.posterior = model._freeze()
+        predictor.quadrature = quadrature_for(likelihood, _like(model))
+        # Under any other likelihood, the mean of an observation depends on the latent variance.
+        if predictor.posterior is not None and not variance and isinstance(likelihood, _GaussianLikelihoodBase | None):
+            predictor.posterior.conditional = predictor.posterior.conditional.for_mean()
+        if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in predictor._posteriors()):
+            message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
+            warnings.warn(message, NumericalWarning, stacklevel=2)
         return predictor.eval().to(dtype=dtype)
 
 
-def dtype_of(model: ExactGP) -> torch.dtype:
+def dtype_of(model: GP) -> torch.dtype:
     """The dtype that a model predicts in."""
-    tensors = [*model.parameters(), *(model.train_inputs or ()), model.train_targets]
+    inputs, targets = model._known_points()
+    tensors = [*model.parameters(), *(inputs or ()), targets]
     floating = [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
     return common_dtype(*floating) if floating else torch.get_default_dtype()
+
+
+def _like(model: GP) -> Tensor:
+    device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
+    return torch.zeros((), dtype=dtype_of(model), device=device)
 
 
 def _apply_to_attributes(root: torch.nn.Module, fn: Callable[[Tensor], Tensor]) -> None:

@@ -3,8 +3,9 @@
 from torch import distributions as base_distributions
 
 from covary._aliases import alias_modules
+from covary.distributions.delta import Delta
 from covary.distributions.multivariate_normal import Distribution, MultivariateNormal
 
-__all__ = ["Distribution", "MultivariateNormal", "base_distributions"]
+__all__ = ["Delta", "Distribution", "MultivariateNormal", "base_distributions"]
 
 alias_modules(__name__, "distribution")

@@ -1,6 +1,7 @@
 """What every objective shares."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -34,13 +35,15 @@ class MarginalLogLikelihood(Module):
         """Add the modules' own terms, and for each member of the batch the log density of its priors."""
         for term in self.model.added_loss_terms():
             total = total + term.loss(*params)
+        return sum(self._log_priors(total), total)
+
+    def _log_priors(self, total: Tensor) -> Iterator[Tensor]:
         for name, module, prior, read, _ in self.named_priors():
             try:
                 log_prior = prior.log_prob(read(module))
             except OutOfBoundsError as error:
                 raise OutOfBoundsError(f"{name.removeprefix('model.')}: {error}") from None
-            total = total + _by_member(log_prior, module, total)
-        return total
+            yield _by_member(log_prior, module, total)
 
 
 def _by_member(log_prior: Tensor, module: Module, total: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Gaussian-process models."""
 
 from covary._aliases import alias_modules
+from covary.models.approximate_gp import ApproximateGP
 from covary.models.exact_gp import GP, ExactGP
 
-__all__ = ["GP", "ExactGP"]
+__all__ = ["GP", "ApproximateGP", "ExactGP"]
 
 alias_modules(__name__, "gp")

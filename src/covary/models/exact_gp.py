@@ -37,6 +37,23 @@ class GP(Module):
             raise TypeError(f"{type(self).__name__}.forward must return covary's MultivariateNormal, not {kind}.")
         return prior
 
+    # What `freeze` and `export` ask of a model. They call all but the first on a copy.
+
+    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        """Inputs like those that it will be asked about, and their targets, as far as it holds either."""
+        return None, None
+
+    def _settle(self) -> None:
+        """Fix whatever casting would otherwise change."""
+
+    def _freeze(self) -> Posterior | None:
+        """Condition for the last time. A part that keeps a posterior of its own has its prior as ``model``."""
+        return None
+
+    def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        """The latent function at test points, given what `_freeze` returned."""
+        return self._prior(*inputs) if posterior is None else posterior.predict(self, GP._prior, inputs)
+
 
 def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     """A model's inputs as ``[..., n, d]``: finite, equally long and on one device."""
@@ -178,6 +195,12 @@ class ExactGP(GP):
             and self.train_targets is not None
             and static_shape(self.train_inputs[0])[-2] > 0
         )
+
+    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        return self.train_inputs, self.train_targets if self._has_data() else None
+
+    def _freeze(self) -> Posterior | None:
+        return self._condition({}) if self._has_data() else None
 
     def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
         if self.train_inputs is None or len(inputs) != len(self.train_inputs):

@@ -11,16 +11,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import settings
-from covary._tensors import float64_device
-from covary.errors import GPInputWarning, NanError, NotPSDError, OutOfBoundsError
+from covary._tensors import as_points, float64_device
+from covary.errors import GPInputWarning, NanError
+from covary.likelihoods import Likelihood
 from covary.likelihoods.noise_models import HomoskedasticNoise
-from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
-from covary.models import ExactGP
+from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood, VariationalELBO
+from covary.models import ApproximateGP, ExactGP
 from covary.training.coordinates import Coordinates, allowed_range
 from covary.training.lbfgs import Outcome, minimise
 from covary.training.start import Start
-
-_BAD_STEP = (NotPSDError, NanError, OutOfBoundsError)
+from covary.training.stochastic import BAD_STEP, Descent, seeded
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class FitReport:
     """How a fit went."""
 
     objective: float
-    """The objective at the result: by default the log marginal likelihood for each point, summed over any batch."""
+    """The objective at the result: by default the log evidence or ELBO for each point, summed over any batch."""
     evaluations: int
     """How often it was computed, in all."""
     iterations: int
@@ -46,56 +46,104 @@ class FitReport:
 
 
 def fit(
-    model: ExactGP,
+    model: ExactGP | ApproximateGP,
+    x: Tensor | None = None,
+    y: Tensor | None = None,
     *,
+    likelihood: Likelihood | None = None,
     objective: MarginalLogLikelihood | None = None,
     restarts: int = 0,
-    max_iterations: int = 1000,
-    tolerance: float = 1e-8,
+    max_iterations: int | None = None,
+    tolerance: float | None = None,
+    batch_size: int = 1024,
+    learning_rate: float = 0.05,
     seed: int = 0,
     progress: bool | None = None,
 ) -> FitReport:
-    """Maximise an exact GP's objective by L-BFGS, and leave the model in eval mode.
+    """Maximise a GP's objective, and leave the model in eval mode.
+
+    An exact GP is fitted to its own data by L-BFGS. A variational GP is fitted to minibatches of ``x`` and ``y``, by
+    natural gradients and Adam, whose steps shrink when the objective stalls.
 
     Parameters still at their defaults start from the scale of the data; the others start where they are; those with
     ``requires_grad=False`` stay. However the fit ends, Ctrl-C included, the model holds the best parameters seen.
 
     Args:
-        model: The model, with its training data.
-        objective: By default, `ExactMarginalLogLikelihood`.
-        restarts: How many further runs to make from random points around the start.
-        max_iterations: The most steps for each run.
-        tolerance: Stop when a step improves the objective by less than this, relatively.
-        seed: For the restarts. Torch's own generator is not used.
+        model: An exact GP with its training data, or a variational GP.
+        x, y: A variational GP's training data, ``[..., n, d]`` and ``[..., n]``.
+        likelihood: A variational GP's likelihood, which is trained too. By default the objective's, or the model's.
+        objective: By default, `ExactMarginalLogLikelihood` or `VariationalELBO`.
+        restarts: For an exact GP, how many further runs to make from random points around the start.
+        max_iterations: The most steps for each run: by default 1,000, or 10,000 minibatches.
+        tolerance: Stop when the objective improves by less: by default 1e-8 of itself in a step, or for a variational
+            GP 1e-3 in a round of whole epochs.
+        batch_size: The most rows in a minibatch.
+        learning_rate: Adam's first rate, relative to each parameter's scale.
+        seed: For restarts, minibatches and sampling. Torch's own generator is left as it was.
         progress: Whether to show a progress bar. By default, only on a terminal.
     """
-    if not isinstance(model, ExactGP):
-        raise TypeError(f"fit takes a covary ExactGP, not {type(model).__module__}.{type(model).__name__}.")
-    if not model._has_data():
-        raise ValueError("The model has no training data to fit. Call set_train_data first.")
-    if restarts < 0 or max_iterations < 1:
-        raise ValueError(
-            f"restarts must be at least 0 and max_iterations at least 1, not {restarts} and {max_iterations}."
-        )
+    if not isinstance(model, ExactGP | ApproximateGP):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise TypeError(f"fit takes a covary ExactGP or ApproximateGP, not {kind}.")
+    steps, enough = (1000, 1e-8) if isinstance(model, ExactGP) else (10_000, 1e-3)
+    steps, enough = steps if max_iterations is None else max_iterations, enough if tolerance is None else tolerance
+    if restarts < 0 or steps < 1:
+        raise ValueError(f"restarts must be at least 0 and max_iterations at least 1, not {restarts} and {steps}.")
     began = time.perf_counter()
-    objective = ExactMarginalLogLikelihood(model.likelihood, model) if objective is None else objective
     hidden = None if progress is None else not progress
+    search: _Search | Descent
     with (
         tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
         settings._report_jitter(False),  # it would be about trial points, not about the result
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        _leave_inference_mode(objective)
-        search = _Search(model.train(), objective, bar)
-        try:
-            outcome = search.run(restarts, max_iterations, tolerance, torch.Generator().manual_seed(seed))
-        finally:
-            search.restore_best()
-            model.eval()
-    _warn_if_the_noise_floor_matters(model)
+        if isinstance(model, ExactGP):
+            objective = _exact_objective(model, objective, any(given is not None for given in (x, y, likelihood)))
+            _leave_inference_mode(objective)
+            search = _Search(model.train(), objective, bar)
+            try:
+                outcome = search.run(restarts, steps, enough, torch.Generator().manual_seed(seed))
+            finally:
+                search.restore_best()
+                model.eval()
+            _warn_if_the_noise_floor_matters(model)
+        else:
+            if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+                raise TypeError("A variational GP holds no data. Pass it as tensors: fit(model, x, y, likelihood=...).")
+            if restarts or batch_size < 1 or learning_rate <= 0:
+                raise ValueError("A variational GP takes no restarts, and a positive batch_size and learning_rate.")
+            objective = _variational_objective(model, objective, likelihood, as_points(x).shape[-2])
+            _leave_inference_mode(objective)
+            try:
+                with seeded(seed, x.device):
+                    search = Descent(model, objective.train(), x, y, batch_size, bar)
+                    outcome = search.run(steps, enough, learning_rate)
+            finally:
+                objective.eval()
     seconds = time.perf_counter() - began
     return FitReport(search.best, search.evaluations, outcome.iterations, outcome.converged, outcome.message, seconds)
+
+
+def _exact_objective(model: ExactGP, given: MarginalLogLikelihood | None, with_data: bool) -> MarginalLogLikelihood:
+    if with_data:
+        raise TypeError("An exact GP holds its data and likelihood: call fit(model). To change data, set_train_data.")
+    if not model._has_data():
+        raise ValueError("The model has no training data to fit. Call set_train_data first.")
+    return ExactMarginalLogLikelihood(model.likelihood, model) if given is None else given
+
+
+def _variational_objective(
+    model: ApproximateGP, given: MarginalLogLikelihood | None, likelihood: Likelihood | None, count: int
+) -> MarginalLogLikelihood:
+    if given is not None:
+        if given.model is not model or likelihood not in (None, given.likelihood):
+            raise ValueError("The objective was built for another model or likelihood than fit was given.")
+        return given
+    chosen = getattr(model, "likelihood", None) if likelihood is None else likelihood
+    if not isinstance(chosen, Likelihood):
+        raise TypeError(f"A variational GP needs a covary likelihood, not {type(chosen).__name__}. Pass likelihood=.")
+    return VariationalELBO(chosen, model, num_data=max(count, 1))
 
 
 def _leave_inference_mode(root: torch.nn.Module) -> None:
@@ -165,7 +213,7 @@ class _Search:
         try:
             prepare()
             return self._evaluate()
-        except _BAD_STEP:
+        except BAD_STEP:
             return None
 
     def run(self, restarts: int, max_iterations: int, tolerance: float, generator: torch.Generator) -> Outcome:

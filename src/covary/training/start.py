@@ -14,7 +14,6 @@ from covary.kernels import Kernel
 from covary.kernels.spectrum import spectral_peaks
 from covary.likelihoods.noise_models import HomoskedasticNoise
 from covary.means import ConstantMean, LinearMean
-from covary.models import ExactGP
 from covary.module import Module
 from covary.training.coordinates import allowed_range
 
@@ -33,7 +32,7 @@ _AMPLITUDES = (
 class Start:
     """What the data suggests. Each of the `candidates` sets the model to one guess when called."""
 
-    def __init__(self, model: ExactGP, inputs: tuple[Tensor, ...], targets: Tensor) -> None:
+    def __init__(self, model: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor) -> None:
         self.model, self.inputs = model, inputs
         self.features = _features_seen(model, inputs)
         self.free = {
@@ -56,6 +55,12 @@ class Start:
         for length in _LENGTHS if has_length else _LENGTHS[:1]:
             for share in _NOISE_SHARES:
                 yield partial(self._guess, length, share * variance, (1 - share) * variance)
+
+    def without_targets(self) -> None:
+        """Start the lengthscales alone, for targets that say nothing about the scale of the latent function."""
+        for kernel in self.features:
+            if isinstance(kernel, Kernel) and kernel.has_lengthscale and not isinstance(kernel, kernels.PeriodicKernel):
+                self._start_shape(kernel, _LENGTHS[1])
 
     def _is_free(self, module: Module, name: str) -> bool:
         return (id(module), name) in self.free or (id(module), f"raw_{name}") in self.free
@@ -190,7 +195,7 @@ class Start:
             return _usable(base._covariance(x, None, {}).diagonal().mean(-1).cpu().double())
 
 
-def _features_seen(model: ExactGP, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:
+def _features_seen(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:
     """What reaches each kernel and each linear mean, after any network and any choice of columns."""
     seen: dict[Any, Tensor] = {}
 

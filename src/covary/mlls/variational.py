@@ -1,0 +1,83 @@
+"""Objectives of variational GPs."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import static_shape
+from covary._checks import masking, require_finite
+from covary.distributions import MultivariateNormal
+from covary.likelihoods import Likelihood
+from covary.mlls.base import MarginalLogLikelihood
+from covary.models import GP
+
+
+class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
+    """``mean data term - beta KL / N + log priors / N - added terms``, for each member of the batch.
+
+    Args:
+        likelihood: p(y | f).
+        model: A variational GP.
+        num_data: N, the number of training points in all, however few a minibatch holds.
+        beta: The weight of the KL divergence.
+        combine_terms: False returns the data term, the divergence, the log priors and any added terms apart.
+    """
+
+    def __init__(
+        self, likelihood: Likelihood, model: GP, num_data: int, beta: float = 1.0, combine_terms: bool = True
+    ) -> None:
+        super().__init__(likelihood, model)
+        if not hasattr(model, "variational_strategy"):
+            raise TypeError(
+                f"{type(self).__name__} needs a variational GP, and {type(model).__name__} has no "
+                "variational_strategy. For an exact GP, use ExactMarginalLogLikelihood."
+            )
+        if num_data <= 0:
+            raise ValueError(f"num_data is the number of training points, so it must be positive, not {num_data}.")
+        self.num_data, self.beta, self.combine_terms = num_data, beta, combine_terms
+
+    @abstractmethod
+    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, **kwargs: Any) -> Tensor:
+        """The data term, summed over the points."""
+
+    def forward(self, variational_dist_f: MultivariateNormal, target: Tensor, **kwargs: Any) -> Any:
+        """The objective for the model's output at some training points, and their targets."""
+        if not isinstance(variational_dist_f, MultivariateNormal):
+            kind = type(variational_dist_f).__name__
+            raise TypeError(f"The objective takes the model's MultivariateNormal, not {kind}.")
+        if not masking():
+            advice = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'
+            require_finite({"targets": target}, advice)
+        self.likelihood._require_finite_parameters()
+        data = self._log_likelihood_term(variational_dist_f, target, **kwargs) / variational_dist_f.event_shape[0]
+        strategy: Any = self.model.variational_strategy
+        divergence = strategy.kl_divergence() * (self.beta / self.num_data)
+        zero = torch.zeros_like(data)
+        log_prior = sum((_within(term, data) for term in self._log_priors(data)), zero) / self.num_data
+        added = [term.loss() for term in self.model.added_loss_terms()]
+        if self.combine_terms:
+            return data - divergence + log_prior - sum(added)
+        return (data, divergence, log_prior, sum(added, zero)) if added else (data, divergence, log_prior)
+
+
+def _within(term: Tensor, total: Tensor) -> Tensor:
+    """A term by member, or its sum if that batch is of latent functions that the objective has joined into one."""
+    own, shape = static_shape(term), static_shape(total)
+    fits = len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
+    return term if fits else term.sum()
+
+
+class VariationalELBO(_ApproximateMarginalLogLikelihood):
+    """The evidence lower bound for each point. Its data term is ``E[log p(y | f)]`` (Hensman et al. 2015)."""
+
+    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, **kwargs: Any) -> Tensor:
+        return self.likelihood.expected_log_prob(target, variational_dist_f, **kwargs).sum(-1)
+
+
+class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
+    """The same with ``log E[p(y | f)]``, which tends to give better variances (Jankowiak et al. 2020)."""
+
+    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, **kwargs: Any) -> Tensor:
+        return self.likelihood.log_marginal(target, variational_dist_f, **kwargs).sum(-1)

@@ -1,0 +1,37 @@
+"""Natural gradient descent."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+__all__ = ["NGD"]
+
+
+class NGD(torch.optim.Optimizer):
+    """Steps the parameters of a natural variational distribution. Give the others to another optimiser.
+
+    Args:
+        params: ``model.variational_parameters()``.
+        num_data: The objective's ``num_data``, which it has divided the gradient by.
+        lr: The share of a full natural step, at most 1.
+    """
+
+    def __init__(self, params: Iterable[Any], num_data: int, lr: float = 0.1) -> None:
+        if num_data <= 0 or lr < 0:
+            raise ValueError(f"num_data must be positive and lr at least 0, not {num_data} and {lr}.")
+        super().__init__(params, {"lr": lr})
+        self.num_data = num_data
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"num_data": self.num_data}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        parameter.sub_(parameter.grad, alpha=group["lr"] * self.num_data)
+        return loss

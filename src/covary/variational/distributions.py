@@ -1,0 +1,127 @@
+"""Ways to parametrise q(u), the distribution of the function's values at the inducing points."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary.covariance import Covariance, Diagonal, Root, Span
+from covary.distributions import Delta, MultivariateNormal
+from covary.module import Module
+
+
+class LowerRoot(Root):
+    """``L L^T`` for a lower triangular ``L``, which therefore needs no factorising."""
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return Root(self.left)._block(rows, columns)
+
+
+def lower_root(covariance: Covariance) -> Tensor:
+    """A lower triangular ``L`` with ``L L^T = covariance``. Its diagonal may have either sign."""
+    if isinstance(covariance, LowerRoot):
+        return covariance.left
+    if isinstance(covariance, Diagonal):
+        return torch.diag_embed(covariance.tensor.sqrt())
+    return covariance._factor()
+
+
+class _VariationalDistribution(Module, ABC):
+    """The base of variational distributions: calling one gives q(u).
+
+    Args:
+        num_inducing_points: M.
+        batch_shape: For a batch of independent distributions.
+        mean_init_std: The noise that is added to the prior's mean to start q's.
+    """
+
+    _is_variational = True
+
+    def __init__(self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3) -> None:
+        super().__init__()
+        self.num_inducing_points, self.batch_shape = num_inducing_points, torch.Size(batch_shape)
+        self.mean_init_std = mean_init_std
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def shape(self) -> torch.Size:
+        """The shape of a sample, ``[*batch, M]``."""
+        return torch.Size((*self.batch_shape, self.num_inducing_points))
+
+    @abstractmethod
+    def forward(self) -> Any:
+        """q(u), as a `MultivariateNormal` or a `Delta`."""
+
+    def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
+        """Start as near to the prior as this family allows."""
+        with torch.no_grad():
+            mean = prior_dist.mean + self.mean_init_std * torch.randn_like(prior_dist.mean)
+            self._assign(mean, lower_root(prior_dist._covariance))
+
+    def _assign(self, mean: Tensor, root: Tensor) -> None:
+        """Become ``N(mean, root root^T)``, for a lower triangular ``root``, as far as this family can."""
+        raise NotImplementedError(f"{type(self).__name__} must define initialize_variational_distribution(prior_dist).")
+
+
+class DeltaVariationalDistribution(_VariationalDistribution):
+    """A point mass, for MAP estimation of the inducing values."""
+
+    def __init__(
+        self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
+    ) -> None:
+        super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        self.variational_mean = torch.nn.Parameter(torch.zeros(self.shape()))
+
+    def forward(self) -> Delta:
+        return Delta(self.variational_mean)
+
+    def _assign(self, mean: Tensor, root: Tensor) -> None:
+        self.variational_mean.data.copy_(mean)
+
+
+class MeanFieldVariationalDistribution(_VariationalDistribution):
+    """Independent normals."""
+
+    def __init__(
+        self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
+    ) -> None:
+        super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        self.variational_mean = torch.nn.Parameter(torch.zeros(self.shape()))
+        self._variational_stddev = torch.nn.Parameter(torch.ones(self.shape()))
+
+    @property
+    def variational_stddev(self) -> Tensor:
+        return self._variational_stddev.abs().clamp_min(1e-8)
+
+    def forward(self) -> MultivariateNormal:
+        return MultivariateNormal(self.variational_mean, Diagonal(self.variational_stddev.square()))
+
+    def _assign(self, mean: Tensor, root: Tensor) -> None:
+        self.variational_mean.data.copy_(mean)
+        self._variational_stddev.data.copy_(root.norm(dim=-1))
+
+
+class CholeskyVariationalDistribution(_VariationalDistribution):
+    """A normal with any covariance, held as its lower triangular root."""
+
+    def __init__(
+        self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
+    ) -> None:
+        super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        self.variational_mean = torch.nn.Parameter(torch.zeros(self.shape()))
+        self.chol_variational_covar = torch.nn.Parameter(torch.diag_embed(torch.ones(self.shape())))
+
+    def forward(self) -> MultivariateNormal:
+        return MultivariateNormal(self.variational_mean, LowerRoot(self.chol_variational_covar.tril()))
+
+    def _assign(self, mean: Tensor, root: Tensor) -> None:
+        self.variational_mean.data.copy_(mean)
+        self.chol_variational_covar.data.copy_(root)

@@ -1,0 +1,196 @@
+"""The strategies that condition the prior on inducing values. They differ only in the coordinates of q(u)."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._binding import walk
+from covary._capture import plain_autograd, static_shape
+from covary._checks import require_finite
+from covary._posterior import Posterior, PosteriorCache, with_gradients
+from covary._posterior.pairing import Route, choose_route, join
+from covary._tensors import as_points
+from covary.covariance import Covariance, Diagonal
+from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.errors import ShapeError
+from covary.variational.distributions import _VariationalDistribution, lower_root
+from covary.variational.projection import Projection, Whitened, factorise, project
+from covary.variational.strategy import _VariationalStrategy
+
+
+def _prior(model: Any, x: Tensor, /, **kwargs: Any) -> MultivariateNormal:
+    return model._prior(x, **kwargs)
+
+
+class _InducingStrategy(_VariationalStrategy):
+    """Training projects q(u) afresh at each call. Eval mode stores a posterior, as an exact GP does."""
+
+    _jitters_test_points: bool
+
+    def __init__(
+        self,
+        model: Any,
+        inducing_points: Tensor,
+        variational_distribution: _VariationalDistribution,
+        learn_inducing_locations: bool = True,
+        jitter_val: float | None = None,
+    ) -> None:
+        super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
+        count, size = self.inducing_points.shape[-2], variational_distribution.num_inducing_points
+        if count != size:
+            raise ShapeError(
+                f"There are {count} inducing points, of shape {tuple(self.inducing_points.shape)}, but the "
+                f"variational distribution is over {size}.\nBuild it with num_inducing_points={count}."
+            )
+        self._cache = PosteriorCache()
+        self._frozen: Posterior | None = None
+
+    @abstractmethod
+    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+        """q(u) in the coordinates in which its prior, ``N(prior_mean, factor factor^T)``, is a standard normal."""
+
+    @property
+    def _test_jitter(self) -> float:
+        return self.jitter_val if self._jitters_test_points else 0.0
+
+    def forward(
+        self,
+        x: Tensor,
+        inducing_points: Tensor,
+        inducing_values: Tensor,
+        variational_inducing_covar: Covariance | None = None,
+        diag: bool = True,
+        **kwargs: Any,
+    ) -> MultivariateNormal:
+        joint, count = _prior(self.model, join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
+        inducing, points, take = slice(0, count), slice(count, None), joint._covariance._take
+        factor = factorise(take(inducing, inducing), self.jitter_val)
+        q = self._whitened(_as_root(inducing_values, variational_inducing_covar), joint.loc[..., inducing], factor)
+        shift, covariance = project(
+            take(points, points).add_jitter(self._test_jitter), take(points, inducing), factor, q
+        )
+        mean = joint.loc[..., points] + shift
+        require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
+        return joint._with(mean, covariance)
+
+    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+        if self.training:
+            return super()._marginal(x, kwargs)
+        posterior = self._posterior(kwargs)
+        # If rows influence each other, then Kzz depends on the test points and nothing can be stored.
+        if posterior is None or posterior.route is Route.COUPLED:
+            result = super()._marginal(x, kwargs)
+        else:
+            result = posterior.predict(self.model, partial(_prior, **kwargs), [as_points(x)])
+        return result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
+
+    def _posterior(self, kwargs: dict[str, Any]) -> Posterior | None:
+        if type(self).forward is not _InducingStrategy.forward:
+            return None  # a subclass's own arithmetic must run
+        if self._frozen is not None:
+            return self._frozen
+        model, options = self.model, {**kwargs, "jitter value": self.jitter_val}
+        posterior = self._cache.get(model, options, partial(self._condition, model, kwargs), partial(_prior, **kwargs))
+        if not torch.is_grad_enabled() or plain_autograd():
+            return posterior
+        path = next(prefix for prefix, module in walk(model) if module is self).removesuffix(".")
+        return with_gradients(posterior, model, lambda twin: twin.get_submodule(path)._condition(twin, kwargs))
+
+    def _condition(self, model: Any, kwargs: dict[str, Any]) -> Posterior:
+        forward, points = partial(_prior, model, **kwargs), self.inducing_points.clone()
+        prior = forward(points)
+        factor = factorise(prior._covariance, self.jitter_val)
+        q = self._whitened(_as_root(*self._moments()), prior.loc, factor)
+        with torch.no_grad():
+            route = choose_route(forward, prior, [points])
+        projection = Projection(factor, q, self._test_jitter, prior._covariance._like())
+        posterior = Posterior(projection, [points], route, None)
+        posterior.anchor(prior)
+        return posterior
+
+    def _freeze(self) -> None:
+        self._frozen = self._condition(self.model, {})
+
+    def _clear_cache(self) -> None:
+        self._cache.clear()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.training:
+            self._cache.clear()
+        return self
+
+
+def _as_root(mean: Tensor, covariance: Covariance | None) -> Whitened:
+    return Whitened(mean.unsqueeze(-1), None if covariance is None else lower_root(covariance))
+
+
+class VariationalStrategy(_InducingStrategy):
+    """The usual strategy (Hensman et al. 2015). q is over the whitened values ``L^-1 (u - m_z)``."""
+
+    _jitters_test_points = True
+
+    def __init__(
+        self,
+        model: Any,
+        inducing_points: Tensor,
+        variational_distribution: _VariationalDistribution,
+        learn_inducing_locations: bool = True,
+        jitter_val: float | None = None,
+    ) -> None:
+        super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
+        self.register_buffer("updated_strategy", torch.tensor(True))  # GPyTorch's state dicts have it
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        q = self._variational_distribution
+        zeros = next(q.parameters()).new_zeros(q.shape())
+        return MultivariateNormal(zeros, Diagonal(zeros + 1))
+
+    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+        return q
+
+    def kl_divergence(self) -> Tensor:
+        if type(self).prior_distribution is not VariationalStrategy.prior_distribution:
+            return super().kl_divergence()
+        return _as_root(*self._moments()).divergence()
+
+
+class UnwhitenedVariationalStrategy(_InducingStrategy):
+    """q is over the inducing values themselves. That suits inducing points that are fixed at the training inputs."""
+
+    _jitters_test_points = False
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        return _prior(self.model, self.inducing_points).add_jitter(self.jitter_val)
+
+    def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+        # GPyTorch starts from this much jitter, and the same seed should give the same run.
+        return _prior(self.model, self.inducing_points, **kwargs).add_jitter(1e-3)
+
+    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+        mean = linalg.solve_lower(factor, (q.mean - prior_mean.unsqueeze(-1)).to(factor))
+        return Whitened(mean, None if q.root is None else linalg.solve_lower(factor, q.root.to(factor)))
+
+    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+        if self.training and not plain_autograd():
+            x, points = self._expand_inputs(x, self.inducing_points)
+            if x.shape == points.shape and bool((x == points).all()):
+                mean, covariance = self._moments()
+                if covariance is not None:
+                    return MultivariateNormal(mean + torch.zeros_like(x[..., 0]), covariance)
+        return super()._marginal(x, kwargs)
+
+    def kl_divergence(self) -> Tensor:
+        prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
+        factor = factorise(prior._covariance, self.jitter_val)
+        divergence = self._whitened(given, prior.loc, factor).divergence()
+        if given.root is None:
+            # A density, unlike a divergence, changes with the coordinates.
+            divergence = divergence + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return divergence.to(given.mean)

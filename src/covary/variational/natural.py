@@ -1,0 +1,106 @@
+"""Normals held by their natural parameters, whose ``.grad`` is the natural gradient (Salimbeni et al. 2018).
+
+That is the ordinary gradient with respect to ``E[u]`` and ``E[u u^T]``. Only `covary.optim.NGD` should step along it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from covary import linalg
+from covary._tensors import float64_device
+from covary.distributions import MultivariateNormal
+from covary.errors import NotPSDError
+from covary.variational.distributions import LowerRoot, _VariationalDistribution
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def inverted(lower: Tensor) -> Tensor:
+    return linalg.solve_lower(lower, torch.diag_embed(torch.ones_like(lower[..., 0])))
+
+
+def reversed_cholesky(matrix: Tensor) -> Tensor:
+    """The lower triangular ``C`` with ``C^T C = matrix``, so that ``C^-1`` is the lower root of the inverse."""
+    return linalg.cholesky(matrix.flip(-1, -2)).flip(-1, -2).mT
+
+
+def whitened_gradient(root: Tensor, root_gradient: Tensor) -> Tensor:
+    """``L^T G L`` for the symmetric gradient G of ``L L^T``, from that of ``L`` (Murray 2016)."""
+    product = root.mT @ root_gradient
+    return (product.tril() + product.tril(-1).mT) / 2
+
+
+class _Moments(torch.autograd.Function):
+    """The mean and the lower root of the covariance, from the natural parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, vector: Tensor, matrix: Tensor, triangular: bool) -> tuple[Tensor, Tensor]:
+        factor = widened(matrix).tril() if triangular else reversed_cholesky(-2 * widened(matrix))
+        root = inverted(factor)
+        mean = root @ (root.mT @ widened(vector).unsqueeze(-1))
+        ctx.moments, ctx.triangular = (mean, root, factor), triangular
+        return mean.squeeze(-1).to(vector, copy=True), root.to(vector, copy=True)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, for_mean: Tensor, for_root: Tensor) -> tuple[Tensor, Tensor, None]:
+        mean, root, factor = ctx.moments
+        whitened = whitened_gradient(root, widened(for_root))
+        for_vector = widened(for_mean) - 2 * (factor.mT @ (whitened @ (factor @ mean))).squeeze(-1)
+        if ctx.triangular:
+            # The change of C that moves -C^T C / 2 along the natural gradient, to first order.
+            for_matrix = -(whitened.tril() + whitened.tril(-1)) @ factor
+        else:
+            for_matrix = factor.mT @ whitened @ factor
+        return for_vector.to(for_mean), for_matrix.to(for_root), None
+
+
+class NaturalVariationalDistribution(_VariationalDistribution):
+    """A normal held as ``S^-1 m`` and ``-S^-1 / 2``. Under Gaussian noise, one full step reaches the optimum."""
+
+    def __init__(
+        self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
+    ) -> None:
+        super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        self.natural_vec = torch.nn.Parameter(torch.zeros(self.shape()))
+        self.natural_mat = torch.nn.Parameter(-0.5 * torch.diag_embed(torch.ones(self.shape())))
+
+    def forward(self) -> MultivariateNormal:
+        try:
+            mean, root = _Moments.apply(self.natural_vec, self.natural_mat, False)
+        except NotPSDError:
+            raise NotPSDError(
+                "natural_mat is no longer negative definite, so it describes no distribution.\n"
+                "Train it with covary.optim.NGD only, at a lower rate, or use TrilNaturalVariationalDistribution."
+            ) from None
+        return MultivariateNormal(mean, LowerRoot(root))
+
+    def _assign(self, mean: Tensor, root: Tensor) -> None:
+        factor = inverted(widened(root))
+        precision = factor.mT @ factor
+        self.natural_vec.data.copy_((precision @ widened(mean).unsqueeze(-1)).squeeze(-1))
+        self.natural_mat.data.copy_(-0.5 * precision)
+
+
+class TrilNaturalVariationalDistribution(_VariationalDistribution):
+    """A normal held as ``S^-1 m`` and a lower triangular C with ``C^T C = S^-1``, which no step can make invalid."""
+
+    def __init__(self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3) -> None:
+        super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        self.natural_vec = torch.nn.Parameter(torch.zeros(self.shape()))
+        self.natural_tril_mat = torch.nn.Parameter(torch.diag_embed(torch.ones(self.shape())))
+
+    def forward(self) -> MultivariateNormal:
+        mean, root = _Moments.apply(self.natural_vec, self.natural_tril_mat, True)
+        return MultivariateNormal(mean, LowerRoot(root))
+
+    def _assign(self, mean: Tensor, root: Tensor) -> None:
+        factor = inverted(widened(root))
+        self.natural_vec.data.copy_((factor.mT @ (factor @ widened(mean).unsqueeze(-1))).squeeze(-1))
+        self.natural_tril_mat.data.copy_(factor)

@@ -1,0 +1,97 @@
+"""The arithmetic of inducing points, in whitened coordinates.
+
+With ``L L^T = Kzz``, ``A = Kxz L^-T`` and ``L^-1 (u - m_z) ~ N(w, R R^T)``, q(f) has the mean ``m_x + A w`` and the
+covariance ``Kxx - A A^T + (A R) (A R)^T``.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import plain_autograd, values
+from covary._tensors import cast, float64_device
+from covary.covariance import Covariance, Dense, Diagonal, Root, fits_one_block
+from covary.solvers import Conditional
+from covary.solvers.weights import _Reduced, panels_of
+from covary.variational.natural import inverted
+
+
+class Whitened(NamedTuple):
+    """``w [..., M, 1]`` and the lower triangular ``R [..., M, M]``, which a point mass lacks."""
+
+    mean: Tensor
+    root: Tensor | None
+
+    def divergence(self) -> Tensor:
+        """The KL divergence from a standard normal; for a point mass, minus that normal's log density."""
+        size, distance = self.mean.shape[-2], self.mean.square().sum((-2, -1))
+        if self.root is None:
+            return 0.5 * (distance + size * math.log(2 * math.pi))
+        log_volume = self.root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
+        return 0.5 * (distance + self.root.square().sum((-2, -1)) - size) - log_volume
+
+
+def factorise(inducing: Covariance, jitter: float) -> Tensor:
+    """``L``, in float64 from the kernel's features on: the rounding of float32 entries can exceed the jitter."""
+    wide = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
+    return linalg.cholesky(wide + torch.diag_embed(torch.full_like(wide[..., 0], jitter)))
+
+
+def working_precision(factor: Tensor, like: Tensor) -> Tensor:
+    """``like``, unless its rounding of ``Kxz`` would show beside the smallest pivot; then the float64 factor."""
+    if like.dtype == factor.dtype or like.device != factor.device or plain_autograd():
+        return like
+    pivots = factor.detach().diagonal(dim1=-2, dim2=-1).square()
+    return factor if values(torch.finfo(like.dtype).eps * pivots.amax(-1) > 0.1 * pivots.amin(-1)).any() else like
+
+
+def project(prior: Covariance, cross: Covariance, factor: Tensor, q: Whitened) -> tuple[Tensor, Covariance]:
+    """The shift of the mean and the covariance, by one triangular solve: the cheapest way for a single use."""
+    result = cross._like()
+    like = working_precision(factor, result)
+    basis = linalg.solve_lower(factor.to(like), cross.to(like).to_dense().mT).mT.to(result)
+    covariance = prior - Root(basis)
+    if q.root is not None:
+        covariance = covariance + Root(basis @ q.root.to(result))
+    return (basis @ q.mean.to(result)).squeeze(-1), covariance
+
+
+class Projection(Conditional):
+    """The same with every solve done in advance, which leaves matrix products that export."""
+
+    alpha: Tensor
+    spread: Tensor | None
+    jitter: Tensor
+
+    def __init__(self, factor: Tensor, q: Whitened, jitter: float, result: Tensor) -> None:
+        super().__init__()
+        like, inverse = working_precision(factor, result), inverted(factor)
+        self.needs_float64 = like is factor
+        self.register_buffer("alpha", (inverse.mT @ q.mean.to(factor)).to(like))
+        self.register_buffer("spread", None if q.root is None else (q.root.to(factor).mT @ inverse).to(like))
+        self.register_buffer("jitter", like.new_full((), jitter))
+        panels = panels_of(inverse.to(like))
+        self.names = [f"panel_{i}" for i in range(len(panels))]
+        for name, panel in zip(self.names, panels, strict=True):
+            self.register_buffer(name, panel)
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        dtype = cross.dtype
+        if self.alpha.dtype == torch.float64 != dtype:
+            prior, cross = prior.double(), cross.double()
+        if fits_one_block(cross):
+            cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
+        shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
+        panels = [getattr(self, name) for name in self.names]
+        covariance: Covariance = _Reduced(prior.add_jitter(self.jitter), cross, None, panels, dtype)
+        if self.spread is not None:
+            covariance = covariance - _Reduced(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
+        return shift, covariance
+
+    def for_mean(self) -> Conditional:
+        return self  # nothing here grows with the data

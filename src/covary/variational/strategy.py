@@ -1,0 +1,146 @@
+"""What every variational strategy shares."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._capture import capturing, faking, uncaptured
+from covary._checks import require_finite, require_one_device
+from covary._tensors import as_points, broadcast_shapes
+from covary.covariance import Covariance
+from covary.distributions import Delta, MultivariateNormal
+from covary.errors import ShapeError
+from covary.module import Module
+from covary.variational.distributions import _VariationalDistribution
+
+
+class _VariationalStrategy(Module, ABC):
+    """How q(u) at the inducing points gives q(f) anywhere. Define `prior_distribution` and `forward`.
+
+    Args:
+        model: The GP whose ``forward`` is the prior. It need not be initialised yet.
+        inducing_points: ``[..., M, d]`` or ``[M]``. They are copied.
+        variational_distribution: The parameters of q(u).
+        learn_inducing_locations: Whether the inducing points are a parameter, or else a buffer.
+        jitter_val: Added to the prior's diagonal. By default `settings.variational_cholesky_jitter`.
+    """
+
+    model: Any
+    inducing_points: Tensor
+    variational_params_initialized: Tensor
+
+    def __init__(
+        self,
+        model: Any,
+        inducing_points: Tensor,
+        variational_distribution: _VariationalDistribution,
+        learn_inducing_locations: bool = True,
+        jitter_val: float | None = None,
+    ) -> None:
+        super().__init__()
+        object.__setattr__(self, "model", model)  # as a sub-module, it would contain itself
+        points = as_points(inducing_points).detach().clone()
+        require_finite({"inducing_points": points}, "Take them from rows without missing features.")
+        if learn_inducing_locations:
+            self.inducing_points = torch.nn.Parameter(points if points.is_floating_point() else points * 1.0)
+        else:
+            self.register_buffer("inducing_points", points)
+        self._variational_distribution = variational_distribution
+        self.register_buffer("variational_params_initialized", torch.tensor(0))
+        self._jitter_val = jitter_val
+
+    @property
+    def jitter_val(self) -> float:
+        if self._jitter_val is not None:
+            return self._jitter_val
+        points = self.inducing_points
+        dtype = points.dtype if points.is_floating_point() else self._variational_distribution.dtype
+        return settings.variational_cholesky_jitter.value(dtype)
+
+    @jitter_val.setter
+    def jitter_val(self, value: float | None) -> None:
+        self._jitter_val = value
+
+    @property
+    @abstractmethod
+    def prior_distribution(self) -> MultivariateNormal:
+        """p(u), in the coordinates that q(u) is held in."""
+
+    @property
+    def variational_distribution(self) -> Any:
+        """q(u)."""
+        return self._variational_distribution()
+
+    @abstractmethod
+    def forward(
+        self,
+        x: Tensor,
+        inducing_points: Tensor,
+        inducing_values: Tensor,
+        variational_inducing_covar: Covariance | None = None,
+        **kwargs: Any,
+    ) -> MultivariateNormal:
+        """q(f) at ``x [..., n, d]``, from the mean ``[..., M]`` of q(u) and its covariance, if it has one."""
+
+    def kl_divergence(self) -> Tensor:
+        """``KL(q(u) || p(u))``, for each member of the batch."""
+        q = self.variational_distribution
+        return torch.distributions.kl_divergence(q, self.prior_distribution)
+
+    def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
+        """q(f) at ``x``, or the prior there. ``diag`` has no effect: a joint covariance is formed only if read."""
+        if prior:
+            return self.model.forward(x, **kwargs)
+        self._initialize(kwargs)
+        return self._marginal(x, kwargs)
+
+    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+        x, points = self._expand_inputs(x, self.inducing_points)
+        return super().__call__(x, points, *self._moments(), **kwargs)
+
+    def _moments(self) -> tuple[Tensor, Covariance | None]:
+        q = self.variational_distribution
+        if not isinstance(q, Delta | MultivariateNormal):
+            raise TypeError(f"q(u) must be covary's MultivariateNormal or Delta, not {type(q).__name__}.")
+        return q.mean, None if isinstance(q, Delta) else q._covariance
+
+    def _expand_inputs(self, x: Tensor, inducing_points: Tensor) -> tuple[Tensor, Tensor]:
+        """Both sets of points, with the same batch dimensions."""
+        x = as_points(x)
+        if not capturing():
+            require_one_device({"the inducing points": inducing_points, "the inputs": x})
+            if x.shape[-1] != inducing_points.shape[-1]:
+                raise ShapeError(
+                    f"The inducing points have {inducing_points.shape[-1]} feature(s), but the inputs have shape "
+                    f"{tuple(x.shape)}.\nPass them as [..., points, {inducing_points.shape[-1]}]."
+                )
+        batch = broadcast_shapes(x.shape[:-2], inducing_points.shape[:-2])
+        return x.expand(*batch, -1, -1), inducing_points.expand(*batch, -1, -1)
+
+    def _initialize(self, kwargs: dict[str, Any]) -> None:
+        """Start q(u) at the prior, on the first call: the model had no kernel yet when this was built."""
+        if faking():
+            return
+        with uncaptured(), torch.no_grad():
+            if not self.variational_params_initialized.item():
+                self._variational_distribution.initialize_variational_distribution(self._start(kwargs))
+                self.variational_params_initialized.data.fill_(1)
+
+    def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+        return self.prior_distribution
+
+    def _clear_cache(self) -> None:
+        """Drop whatever is stored. Never needed for correctness."""
+
+    def _settle(self) -> None:
+        """Fix what depends on the dtype or on chance, in a copy that is about to be cast and frozen."""
+        self.jitter_val = self.jitter_val
+        self._variational_distribution.mean_init_std = 0.0
+        with torch.random.fork_rng(devices=[]):
+            self._initialize({})
+
+    def _freeze(self) -> None:
+        """Work out once whatever does not depend on the test points."""
