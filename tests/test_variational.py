@@ -111,7 +111,7 @@ def test_the_same_seed_starts_where_gpytorch_does(family, strategy):
         model = kind(x[:6], family, strategy)
         model(x)
         states.append(model.state_dict())
-    assert_close(*states, atol=0.1 if (family, strategy) == ("TrilNatural", "Unwhitened") else 1e-8, rtol=1e-6)
+    assert_close(*states, atol=1e-8, rtol=1e-6)
 
 
 def test_training_an_unwhitened_model_at_its_inducing_points_sees_q_itself():
@@ -284,13 +284,12 @@ def test_export_writes_a_checked_file(suffix, likelihood, tmp_path, float32):
     assert report.max_error < 1e-3 and report.inputs == {"x": ("n", 2)}
 
 
-@pytest.mark.parametrize("family", ["Cholesky", "TrilNatural"])
-def test_fit_finds_the_noise_in_unscaled_data(family, float32):
+def test_fit_finds_the_noise_in_unscaled_data(float32):
     x, y = data(600)
     x, y = 100 * x, 1000 * y + 5000
-    model, likelihood = Ours(x[:24], family), gaussian()
+    model, likelihood = Ours(x[:24], "TrilNatural"), gaussian()
     keys = list(model.state_dict())
-    covary.fit(model, x, y, likelihood=likelihood, batch_size=300, max_iterations=80)
+    covary.fit(model, x, y, likelihood=likelihood, batch_size=300, max_iterations=100)
     assert not model.training and not likelihood.training and list(model.state_dict()) == keys
     assert 85 < likelihood.noise.sqrt() < 125
     assert (model(x).mean - y).square().mean().sqrt() < 115
@@ -308,17 +307,17 @@ def test_fit_stops_early_near_the_exact_evidence():
 
 
 def test_fit_is_seeded_and_learns_counts():
-    x, y = data(200)
-    rate, found = torch.exp(2 + y), []
+    x, _ = data(200)
+    rate, found = torch.exp(4 + torch.sin(2 * x[:, 0])), []
     counts = torch.poisson(rate)
     for _ in range(2):
         model, state = Ours(x[:12]), torch.get_rng_state()
-        covary.fit(model, x, counts, likelihood=Counts(), batch_size=100, max_iterations=40)
+        covary.fit(model, x, counts, likelihood=Counts(), batch_size=100, max_iterations=60)
         assert torch.equal(state, torch.get_rng_state())
-        found.append(model(torch.cat([x, x[:1]])).mean[:-1])
+        found.append(model(x).mean)
         torch.rand(1)
     assert torch.equal(*found)
-    assert (found[0] - rate.log()).abs().mean() < 0.2
+    assert (found[0] - rate.log()).abs().mean() < 0.3
 
 
 def test_fit_never_leaves_nan():

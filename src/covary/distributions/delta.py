@@ -14,7 +14,7 @@ from covary.errors import ShapeError
 class Delta(Distribution):
     """All mass at ``v``, whose last ``event_dim`` dimensions are one event. ``log_density`` is the value there."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {"v": constraints.real, "log_density": constraints.real}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {"v": constraints.real, "log_density": constraints.real}
     has_rsample = True
 
     def __init__(

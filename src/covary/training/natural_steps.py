@@ -39,8 +39,8 @@ def held_by_roots(strategies: Sequence[_VariationalStrategy]) -> Iterator[None]:
                     own._assign(q.loc, lower_root(q._covariance))
 
 
-def natural_step(q: CholeskyVariationalDistribution, rate: float) -> None:
-    """Descend the ``.grad`` of its parameters by ``rate`` in the natural parameters.
+def natural_step(q: CholeskyVariationalDistribution, rate: float, reach: float) -> None:
+    """Descend the ``.grad`` of its parameters by ``rate`` in the natural parameters, moving the mean at most ``reach``.
 
     With H the whitened gradient of the covariance, the new one is ``L (I + 2 rate H)^-1 L^T``: no ``L^-1`` is needed.
     """
@@ -53,8 +53,8 @@ def natural_step(q: CholeskyVariationalDistribution, rate: float) -> None:
         factor, failed = torch.linalg.cholesky_ex((identity + 2 * rate * curvature).flip(-1, -2))
         if not failed.any():
             root = torch.linalg.solve_triangular(factor.flip(-1, -2).mT, root, upper=False, left=False)
-            shift = root @ (root.mT @ widened(mean.grad).unsqueeze(-1))
-            q._assign(widened(mean) - rate * shift.squeeze(-1), root)
+            shift = rate * (root @ (root.mT @ widened(mean.grad).unsqueeze(-1))).squeeze(-1)
+            q._assign(widened(mean) - shift / (shift.norm(dim=-1, keepdim=True) / reach).clamp_min(1), root)
             return
         rate /= 4  # a likelihood that is not log-concave can ask for a negative precision
     raise NotPSDError("No natural-gradient step keeps the variational covariance positive definite.")

@@ -76,11 +76,11 @@ class Descent:
         return torch.randperm(self.count, device="cpu").to(self.x.device)
 
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        likelihood = self.objective.likelihood
+        likelihood: Any = self.objective.likelihood
         known = isinstance(likelihood, FixedNoiseGaussianLikelihood)
-        if known and likelihood.noise_covar.noise.shape[-1] != self.count:  # type: ignore[union-attr]
+        if known and likelihood.noise_covar.noise.shape[-1] != self.count:
             raise ShapeError(f"The likelihood must hold one known noise for each of the {self.count} rows of x.")
-        options = {"noise": likelihood.noise_covar.noise[..., rows]} if known else {}  # type: ignore[union-attr,index]
+        options = {"noise": likelihood.noise_covar.noise[..., rows]} if known else {}
         return self.x[..., rows, :], self.y.index_select(self.axis, rows), options
 
     def _evaluate(self, rows: Tensor) -> Tensor:
@@ -189,9 +189,12 @@ class _Stepper:
         ]
         self.natural_rate = (0.5 if descent.batches == 1 else 0.2) * getattr(objective, "num_data", descent.count)
         self.natural_rate /= max(getattr(objective, "beta", 1), 1)
+        # Far from the data, a likelihood's curvature is a poor guide, and a full step overshoots. A normal's is exact.
+        self.reach = math.inf if isinstance(objective.likelihood, _GaussianLikelihoodBase) else 1.0
         taken = {id(p) for q in self.natural for p in q.parameters()}
         self.parameters = [p for p in objective.parameters() if p.requires_grad and id(p) not in taken]
-        self.adam = torch.optim.Adam([{"params": self.parameters}], lr=learning_rate, betas=(0.9, 0.99), eps=1e-15)
+        # A short memory, or the huge gradients from before q has settled would hold the steps back for long.
+        self.adam = torch.optim.Adam([{"params": self.parameters}], lr=learning_rate, betas=(0.9, 0.9), eps=1e-15)
         self.constrained = {
             id(p) for _, p, constraint in objective.named_parameters_and_constraints() if constraint is not None
         }
@@ -216,7 +219,7 @@ class _Stepper:
         with torch.no_grad():
             for q in self.natural:
                 if q.variational_mean.grad is not None:
-                    natural_step(q, self.natural_rate)
+                    natural_step(q, self.natural_rate, self.reach)
             before = [p.clone() for p in self.parameters]
             self.adam.step()
             for p, old in zip(self.parameters, before, strict=True):

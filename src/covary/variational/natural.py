@@ -14,7 +14,7 @@ from covary import linalg
 from covary._tensors import float64_device
 from covary.distributions import MultivariateNormal
 from covary.errors import NotPSDError
-from covary.variational.distributions import LowerRoot, _VariationalDistribution
+from covary.variational.distributions import LowerRoot, _VariationalDistribution, lower_root
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -61,7 +61,17 @@ class _Moments(torch.autograd.Function):
         return for_vector.to(for_mean), for_matrix.to(for_root), None
 
 
-class NaturalVariationalDistribution(_VariationalDistribution):
+class _Natural(_VariationalDistribution):
+    natural_vec: Tensor
+
+    def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
+        with torch.no_grad():
+            self._assign(prior_dist.mean, lower_root(prior_dist._covariance))
+            # The noise goes where GPyTorch puts it, so that the same seed gives the same run.
+            self.natural_vec.data.add_(self.mean_init_std * torch.randn_like(prior_dist.mean))
+
+
+class NaturalVariationalDistribution(_Natural):
     """A normal held as ``S^-1 m`` and ``-S^-1 / 2``. Under Gaussian noise, one full step reaches the optimum."""
 
     def __init__(
@@ -88,7 +98,7 @@ class NaturalVariationalDistribution(_VariationalDistribution):
         self.natural_mat.data.copy_(-0.5 * precision)
 
 
-class TrilNaturalVariationalDistribution(_VariationalDistribution):
+class TrilNaturalVariationalDistribution(_Natural):
     """A normal held as ``S^-1 m`` and a lower triangular C with ``C^T C = S^-1``, which no step can make invalid."""
 
     def __init__(self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3) -> None:
