@@ -166,3 +166,17 @@ def test_a_forward_that_is_defined_only_near_its_data_is_exported(tmp_path):
             return super().forward(x.log())
 
     assert covary.export(Logged(0.01 + torch.rand(20), torch.randn(20)), tmp_path / "gp.pt").max_error < 1e-10
+
+
+@pytest.mark.parametrize("name", ["rbf", "hadamard"])
+def test_a_frozen_model_takes_the_usual_dynamic_shapes(name):
+    frozen, example, query, rows = (
+        covary.freeze(family(name)),
+        queries(name, 3),
+        queries(name, 8),
+        torch.export.Dim("n"),
+    )
+    program = torch.export.export(
+        frozen, example, dynamic_shapes=tuple({0: rows} for _ in example), strict=name == "rbf"
+    )
+    close(program.module()(*query), frozen(*query))

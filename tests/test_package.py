@@ -81,16 +81,12 @@ def test_the_demo_forecasts_plots_and_exports(tmp_path):
 
 
 @needs_shared
-def test_the_shared_cases_for_exact_models_pass():
-    beyond = "variational or sgpr or svgp"
+def test_the_shared_cases_pass():
     files = ["five_reports.py", "user_reports.py", "second_device.py"]
-    output = python(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", f"not ({beyond})", *files, cwd=SHARED / "cases"
-    )
+    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, cwd=SHARED / "cases")
     assert " passed" in output
 
 
 @needs_shared
-def test_the_shared_export_matrix_passes_for_exact_models():
-    families = ["exact_rbf", "ard_matern", "composite", "spectral_mixture", "fixed_noise", "hadamard", "deep_kernel"]
-    assert "21/21 cells" in python("export_matrix.py", *families, cwd=SHARED / "cases")
+def test_the_shared_export_matrix_passes():
+    assert "36/36 cells" in python("export_matrix.py", cwd=SHARED / "cases")

@@ -26,7 +26,8 @@ class Signature(NamedTuple):
 
     def dynamic_shapes(self) -> tuple[Any, ...]:
         rows = torch.export.Dim("n")
-        return (tuple({max(x.dim() - 2, 0): rows} for x in self.example),)
+        shapes = tuple({max(x.dim() - 2, 0): rows} for x in self.example)
+        return shapes if len(shapes) <= 3 else (*shapes[:3], shapes[3:])  # as Predictor.forward takes them
 
 
 class Format(NamedTuple):

@@ -5,6 +5,7 @@ from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
 from covary.mlls.base import AddedLossTerm, MarginalLogLikelihood
 from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
 from covary.mlls.summed import SumMarginalLogLikelihood
+from covary.mlls.variational import PredictiveLogLikelihood, VariationalELBO, _ApproximateMarginalLogLikelihood
 
 __all__ = [
     "AddedLossTerm",
@@ -12,11 +13,15 @@ __all__ = [
     "InducingPointKernelAddedLossTerm",
     "LeaveOneOutPseudoLikelihood",
     "MarginalLogLikelihood",
+    "PredictiveLogLikelihood",
     "SumMarginalLogLikelihood",
+    "VariationalELBO",
+    "_ApproximateMarginalLogLikelihood",
 ]
 
 alias_modules(
-    __name__, "added_loss_term exact_marginal_log_likelihood leave_one_out_pseudo_likelihood marginal_log_likelihood"
+    __name__,
+    """_approximate_mll added_loss_term exact_marginal_log_likelihood inducing_point_kernel_added_loss_term
+    leave_one_out_pseudo_likelihood marginal_log_likelihood predictive_log_likelihood
+    sum_marginal_log_likelihood variational_elbo""",
 )
-alias_modules(__name__, "sum_marginal_log_likelihood")
-alias_modules(__name__, "inducing_point_kernel_added_loss_term")

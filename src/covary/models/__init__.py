@@ -1,9 +1,10 @@
 """Gaussian-process models."""
 
 from covary._aliases import alias_modules
+from covary.models.approximate_gp import ApproximateGP
 from covary.models.exact_gp import GP, ExactGP
 from covary.models.model_list import IndependentModelList
 
-__all__ = ["GP", "ExactGP", "IndependentModelList"]
+__all__ = ["GP", "ApproximateGP", "ExactGP", "IndependentModelList"]
 
 alias_modules(__name__, "gp")

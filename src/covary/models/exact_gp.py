@@ -37,6 +37,23 @@ class GP(Module):
             raise TypeError(f"{type(self).__name__}.forward must return covary's MultivariateNormal, not {kind}.")
         return prior if self.training else prior._by_point()
 
+    # What `freeze` and `export` ask of a model. They call all but the first on a copy.
+
+    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        """Inputs like those that it will be asked about, and their targets, as far as it holds either."""
+        return None, None
+
+    def _settle(self) -> None:
+        """Fix whatever casting would otherwise change."""
+
+    def _freeze(self) -> Posterior | None:
+        """Condition for the last time. A part that keeps a posterior of its own has its prior as ``model``."""
+        return None
+
+    def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        """The latent function at test points, given what `_freeze` returned."""
+        return self._prior(*inputs) if posterior is None else posterior.predict(self, GP._prior, inputs)
+
 
 def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     """A model's inputs as ``[..., n, d]``: finite, equally long and on one device."""
@@ -164,7 +181,7 @@ class ExactGP(GP):
         if settings.prior_mode.on() or not self._has_data():
             result = self._prior(*inputs, **kwargs)
         else:
-            result = self._predict(inputs, kwargs)
+            result = self._conditioned(inputs, kwargs)
         covariance = result._covariance
         if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
             covariance = Diagonal(torch.zeros_like(result.loc))
@@ -182,6 +199,12 @@ class ExactGP(GP):
             and self.train_targets is not None
             and static_shape(self.train_inputs[0])[-2] > 0
         )
+
+    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        return self.train_inputs, self.train_targets if self._has_data() else None
+
+    def _freeze(self) -> Posterior | None:
+        return self._condition({}) if self._has_data() else None
 
     def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
         if self.train_inputs is None or len(inputs) != len(self.train_inputs):
@@ -203,7 +226,7 @@ class ExactGP(GP):
         prior = self._prior(*inputs, **kwargs)
         return prior._with(prior.loc, prior._covariance, Origin(at_training_inputs or None, self._solver))
 
-    def _predict(self, inputs: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+    def _conditioned(self, inputs: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
         forward, with_grad = partial(GP._prior, **kwargs), torch.is_grad_enabled() and not capturing()
         if with_grad and (self._differentiate_data or settings.detach_test_caches.off()):
             return self._condition(kwargs).predict(self, forward, inputs)
