@@ -17,7 +17,7 @@ from covary.deploy.formats import Format, Signature, format_of, quietly
 from covary.deploy.freezing import dtype_of, freeze
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
-from covary.likelihoods import Likelihood
+from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
 from covary.models import GP
 
 
@@ -88,6 +88,8 @@ def export(
     floor = settings.min_variance.value(torch.promote_types(dtype, dtype_of(model)))
     with settings.min_variance(floor, floor), _replacing(path) as draft:
         known, targets = model._known_points()
+        if likelihood is not None and not isinstance(likelihood, _GaussianLikelihoodBase):
+            targets = None  # probabilities and rates are not on the targets' scale
         reference = Reference(predictor, examples, known if known and known[0].numel() else None, targets)
         with _blaming_the_model(file_format), quietly(), torch.no_grad():
             file_format.write(predictor.to(dtype), Signature(reference.points(5, dtype), inputs, outputs), draft)

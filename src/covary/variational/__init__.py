@@ -8,12 +8,15 @@ from covary.variational.distributions import (
     _VariationalDistribution,
 )
 from covary.variational.inducing import UnwhitenedVariationalStrategy, VariationalStrategy
+from covary.variational.multitask import IndependentMultitaskVariationalStrategy, LMCVariationalStrategy
 from covary.variational.natural import NaturalVariationalDistribution, TrilNaturalVariationalDistribution
 from covary.variational.strategy import _VariationalStrategy
 
 __all__ = [
     "CholeskyVariationalDistribution",
     "DeltaVariationalDistribution",
+    "IndependentMultitaskVariationalStrategy",
+    "LMCVariationalStrategy",
     "MeanFieldVariationalDistribution",
     "NaturalVariationalDistribution",
     "TrilNaturalVariationalDistribution",
@@ -27,5 +30,6 @@ alias_modules(
     __name__,
     "_variational_distribution _variational_strategy cholesky_variational_distribution delta_variational_distribution "
     "mean_field_variational_distribution natural_variational_distribution tril_natural_variational_distribution "
+    "independent_multitask_variational_strategy lmc_variational_strategy "
     "unwhitened_variational_strategy variational_strategy",
 )

@@ -85,7 +85,7 @@ class _InducingStrategy(_VariationalStrategy):
         if posterior is None or posterior.route is Route.COUPLED:
             result = super()._marginal(x, kwargs)
         else:
-            result = posterior.predict(self.model, partial(_prior, **kwargs), [as_points(x)])
+            result = self._predicted(posterior, as_points(x), kwargs)
         return result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
 
     def _posterior(self, kwargs: dict[str, Any]) -> Posterior | None:
@@ -94,11 +94,22 @@ class _InducingStrategy(_VariationalStrategy):
         if self._frozen is not None:
             return self._frozen
         model, options = self.model, {**kwargs, "jitter value": self.jitter_val}
-        posterior = self._cache.get(model, options, partial(self._condition, model, kwargs), partial(_prior, **kwargs))
-        if not torch.is_grad_enabled() or plain_autograd():
-            return posterior
-        path = next(prefix for prefix, module in walk(model) if module is self).removesuffix(".")
-        return with_gradients(posterior, model, lambda twin: twin.get_submodule(path)._condition(twin, kwargs))
+        return self._cache.get(model, options, partial(self._condition, model, kwargs), partial(_prior, **kwargs))
+
+    def _predicted(self, posterior: Posterior, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+        forward = partial(_prior, **kwargs)
+        if self._frozen is not None or not torch.is_grad_enabled() or plain_autograd():
+            return posterior.predict(self.model, forward, [x])
+        path, kept = next(prefix for prefix, module in walk(self.model) if module is self), x.clone()
+
+        def afresh(model: Any) -> MultivariateNormal:
+            return model.get_submodule(path.removesuffix("."))._condition(model, kwargs).predict(model, forward, [kept])
+
+        if x.requires_grad:  # a backward pass is likely, and conditioning on the inducing points is cheap
+            return afresh(self.model)
+        with torch.no_grad():
+            prediction = posterior.predict(self.model, forward, [x])
+        return with_gradients(prediction, self.model, afresh)
 
     def _condition(self, model: Any, kwargs: dict[str, Any]) -> Posterior:
         forward, points = partial(_prior, model, **kwargs), self.inducing_points.clone()

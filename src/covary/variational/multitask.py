@@ -1,0 +1,118 @@
+"""Strategies that turn a batch of latent functions into several tasks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import static_shape
+from covary._lookup import looked_up
+from covary._tensors import as_points
+from covary.covariance.tasks import Kronecker, TaskBlock
+from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.errors import ShapeError
+from covary.module import Module
+from covary.variational.strategy import _VariationalStrategy
+
+
+class _OverLatents(_VariationalStrategy):
+    """Holds no q(u) of its own. The latent functions are one batch dimension of the strategy that it wraps."""
+
+    def __init__(self, base_variational_strategy: _VariationalStrategy, num_tasks: int, dim: int) -> None:
+        Module.__init__(self)
+        if dim >= 0:
+            raise ValueError(
+                f"The latent functions' dimension counts from the end of the batch, so it cannot be {dim}."
+            )
+        self.base_variational_strategy, self.num_tasks, self._dim = base_variational_strategy, num_tasks, dim
+        self._jitter_val = None
+
+    @property
+    def inducing_points(self) -> Tensor:  # type: ignore[override]
+        return self.base_variational_strategy.inducing_points
+
+    @property
+    def variational_params_initialized(self) -> Tensor:  # type: ignore[override]
+        return self.base_variational_strategy.variational_params_initialized
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        return self.base_variational_strategy.prior_distribution
+
+    @property
+    def variational_distribution(self) -> Any:
+        return self.base_variational_strategy.variational_distribution
+
+    def kl_divergence(self) -> Tensor:
+        divergence = self.base_variational_strategy.kl_divergence()
+        return divergence.sum(self._dim) if divergence.dim() >= -self._dim else divergence
+
+    def forward(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
+        return self.base_variational_strategy.forward(*args, **kwargs)
+
+    def _one_task_each(self, latent: MultivariateNormal, mixing: Tensor, task_indices: Tensor) -> MultivariateNormal:
+        """The sum of the latents, each weighted at each point by its task's entry of ``mixing [..., t]``."""
+        weights = looked_up(mixing.unsqueeze(-1), as_points(task_indices.unsqueeze(-1)), type(self).__name__)
+        weighted = latent * weights.squeeze(-1)
+        return MultivariateNormal(weighted.loc.sum(self._dim - 1), weighted.lazy_covariance_matrix.sum(self._dim - 2))
+
+
+class IndependentMultitaskVariationalStrategy(_OverLatents):
+    """One independent latent function for each task, on the batch dimension ``task_dim``.
+
+    A call gives every task at every point, or with ``task_indices [..., n]`` one task at each.
+    """
+
+    def __init__(self, base_variational_strategy: _VariationalStrategy, num_tasks: int, task_dim: int = -1) -> None:
+        super().__init__(base_variational_strategy, num_tasks, task_dim)
+        self.task_dim = task_dim
+
+    def __call__(  # type: ignore[override]
+        self, x: Tensor, task_indices: Tensor | None = None, prior: bool = False, **kwargs: Any
+    ) -> MultivariateNormal:
+        latent = self.base_variational_strategy(x, prior=prior, **kwargs)
+        batch = static_shape(latent.loc)[:-1]
+        if len(batch) < -self._dim and task_indices is None:
+            return MultitaskMultivariateNormal.from_repeated_mvn(latent, self.num_tasks)
+        if len(batch) < -self._dim or batch[self._dim] != self.num_tasks:
+            raise ShapeError(f"Expected {self.num_tasks} tasks on dimension {self._dim} of the batch {tuple(batch)}.")
+        if task_indices is None:
+            return MultitaskMultivariateNormal.from_batch_mvn(latent, self._dim)
+        identity = torch.diag_embed(latent.loc.new_ones(self.num_tasks))
+        return self._one_task_each(latent, identity.view(-1, *[1] * (-self._dim - 1), self.num_tasks), task_indices)
+
+
+class LMCVariationalStrategy(_OverLatents):
+    """Each task is a learned mixture, ``lmc_coefficients [*batch, t]``, of the latents on ``latent_dim``.
+
+    A call gives every task at every point, or with ``task_indices [..., n]`` one task at each.
+    """
+
+    lmc_coefficients: Tensor
+
+    def __init__(
+        self,
+        base_variational_strategy: _VariationalStrategy,
+        num_tasks: int,
+        num_latents: int = 1,
+        latent_dim: int = -1,
+        jitter_val: float | None = None,
+    ) -> None:
+        super().__init__(base_variational_strategy, num_tasks, latent_dim)
+        batch = list(base_variational_strategy._variational_distribution.batch_shape)
+        if len(batch) < -latent_dim or batch[latent_dim] not in (1, num_latents):
+            raise ShapeError(f"Expected {num_latents} latents on dimension {latent_dim} of the batch {tuple(batch)}.")
+        batch[latent_dim] = num_latents
+        self.num_latents, self.latent_dim, self._jitter_val = num_latents, latent_dim, jitter_val
+        self.jitter_val = self.jitter_val  # casting must not change the model
+        self._declare("lmc_coefficients", torch.randn(*batch, num_tasks))
+
+    def __call__(  # type: ignore[override]
+        self, x: Tensor, task_indices: Tensor | None = None, prior: bool = False, **kwargs: Any
+    ) -> MultivariateNormal:
+        latent, mixing = self.base_variational_strategy(x, prior=prior, **kwargs), self.lmc_coefficients
+        if task_indices is not None:
+            return self._one_task_each(latent, mixing, task_indices).add_jitter(self.jitter_val)
+        mean = (latent.loc.unsqueeze(-1) * mixing.unsqueeze(-2)).sum(self._dim - 2)
+        each = Kronecker(latent._covariance, TaskBlock(mixing.unsqueeze(-1) * mixing.unsqueeze(-2)))
+        return MultitaskMultivariateNormal(mean, each.sum(self._dim - 2).add_jitter(self.jitter_val))
