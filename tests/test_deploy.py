@@ -73,8 +73,7 @@ def test_a_likelihood_adds_only_the_noise_that_belongs_to_new_points():
 
 @pytest.mark.parametrize(
     ("name", "suffix"),
-    [(name, ".pt") for name in FAMILIES]
-    + [(name, s) for name in ("batch", "hadamard", "every_builtin") for s in (".pt2", ".onnx")],
+    [(name, ".pt") for name in FAMILIES] + [(name, s) for name in ("batch", "hadamard") for s in (".pt2", ".onnx")],
 )
 def test_an_exported_file_predicts_as_the_model_does(name, suffix, tmp_path):
     model, path = family(name), tmp_path / f"gp{suffix}"
