@@ -1,6 +1,8 @@
 """A module's tensors as a list, and the module as it would be with other tensors in their place."""
 
+import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +23,17 @@ def walk(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
             if module._modules:
                 pending += [(f"{prefix}{name}.", m) for name, m in module._modules.items() if m is not None][::-1]
     return found
+
+
+def descendants(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """Every module at or below the root, in no order and perhaps repeated: quicker still than `walk`."""
+    found = [root]
+    for module in found:
+        found += filter(_is_module, module._modules.values())
+    return found
+
+
+_is_module = partial(operator.is_not, None)
 
 
 def _slots(root: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str]]:

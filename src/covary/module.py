@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._binding import walk
+from covary._binding import descendants, walk
 from covary._capture import capturing, exporting_onnx
 from covary._checks import all_finite, require_finite
 from covary.constraints import Interval, Positive
@@ -193,7 +193,7 @@ class Module(torch.nn.Module):
         return (parameter for _, parameter in self.named_hyperparameters())
 
     def _require_finite_parameters(self) -> None:
-        if capturing() or all_finite(*[p for _, m in walk(self) for p in m._parameters.values() if p is not None]):
+        if capturing() or all_finite(*[p for m in descendants(self) for p in m._parameters.values() if p is not None]):
             return
         for name, parameter, constraint in self.named_parameters_and_constraints():
             # GPyTorch stores a value on its bound as an infinite raw value, which is harmless.
@@ -224,12 +224,15 @@ class Module(torch.nn.Module):
         self.add_module(name, prior)
         self._priors[name] = closures
 
-    def _named_own_modules(self) -> list[tuple[str, Module]]:
+    def _named_own_modules(self, having: str) -> list[tuple[str, Module]]:
+        """Our modules, with their prefixes. Most have no priors or terms, and then no names need be made."""
+        if not any(module.__dict__.get(having) for module in descendants(self)):
+            return []
         return [(prefix, module) for prefix, module in walk(self) if isinstance(module, Module)]
 
     def named_priors(self) -> Iterator[tuple[str, Module, Prior, Getter, Setter | None]]:
         """Each prior's name, its module, the prior, and the closures that read and set its value."""
-        for prefix, module in self._named_own_modules():
+        for prefix, module in self._named_own_modules("_priors"):
             for name, closures in module._priors.items():
                 yield prefix + name, module, getattr(module, name), *closures
 
@@ -253,7 +256,7 @@ class Module(torch.nn.Module):
         self._added_loss_terms[name] = added_loss_term
 
     def named_added_loss_terms(self) -> Iterator[tuple[str, Any]]:
-        for prefix, module in self._named_own_modules():
+        for prefix, module in self._named_own_modules("_added_loss_terms"):
             yield from ((prefix + name, term) for name, term in module._added_loss_terms.items() if term is not None)
 
     def added_loss_terms(self) -> Iterator[Any]:
@@ -263,8 +266,9 @@ class Module(torch.nn.Module):
 
     def load_strict_shapes(self, value: bool) -> None:
         """With False, loading a state dict may change the shapes of parameters, to a batch for instance."""
-        for _, module in self._named_own_modules():
-            module._strict_shapes = value
+        for module in self.modules():
+            if isinstance(module, Module):
+                module._strict_shapes = value
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, tensor in (*self._parameters.items(), *self._buffers.items()):

@@ -43,7 +43,8 @@ def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
     ``torch.cholesky_inverse`` takes a second matrix, and is no quicker.
     """
     if factor.shape[-1] <= _PANEL:
-        return torch.cholesky_inverse(factor).mT  # symmetric, and row-major this way round
+        root = solve_lower(factor, torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device))
+        return root.mT @ root
     invert_lower_(factor)
     for start, stop in _panels(factor):
         # L^-1 is zero above the diagonal, so the rows above this panel add nothing, and are free to overwrite.
