@@ -1,8 +1,6 @@
 """A module's tensors as a list, and the module as it would be with other tensors in their place."""
 
-import operator
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -29,11 +27,9 @@ def descendants(root: torch.nn.Module) -> list[torch.nn.Module]:
     """Every module at or below the root, in no order and perhaps repeated: quicker still than `walk`."""
     found = [root]
     for module in found:
-        found += filter(_is_module, module._modules.values())
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
     return found
-
-
-_is_module = partial(operator.is_not, None)
 
 
 def _slots(root: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
