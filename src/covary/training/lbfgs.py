@@ -1,7 +1,7 @@
 """L-BFGS within bounds, for a function that cannot be evaluated everywhere.
 
 SciPy's cannot back off from such a point, and wakes a second BLAS whose idle threads fight torch's: on two cores that
-made small fits seven times as slow. Torch's has neither bounds nor the back-off.
+made small fits five times as slow. Torch's has neither bounds nor the back-off.
 """
 
 import math
