@@ -10,7 +10,7 @@ from covary import settings
 from covary._capture import capturing, values
 from covary.errors import DeviceError, NanError, ShapeError
 
-_DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'
+DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'
 
 
 def all_finite(*tensors: Tensor) -> bool:
@@ -71,7 +71,7 @@ def observed_targets(targets: Tensor, mean: Tensor, name: str) -> Tensor | None:
     if any(a != b and 1 not in (a, b) for a, b in zip(targets.shape[::-1], mean.shape[::-1], strict=False)):
         raise ShapeError(f"{name} has shape {tuple(targets.shape)}, but the model's batch has {tuple(mean.shape)}.")
     if not masking():
-        require_finite({name: targets}, _DROP_OR_MASK)
+        require_finite({name: targets}, DROP_OR_MASK)
         return None
     missing = targets.isnan()
     require_finite({name: targets.masked_fill(missing, 0)}, "Only NaN marks a missing target. Drop those rows.")

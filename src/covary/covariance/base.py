@@ -353,7 +353,7 @@ class Covariance(ABC):
     def root_inv_decomposition(self, method: str | None = None) -> nodes.Root:
         """The inverse as ``A A^T``, with ``A`` in its ``root``."""
         factor = self._factor()
-        return nodes.Root(linalg.solve_lower(factor, torch.diag_embed(torch.ones_like(factor[..., 0]))).mT)
+        return nodes.Root(linalg.inverted(factor).mT)
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
         """``K^-1 right``, or ``left K^-1 right``."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing, values
-from covary._checks import masking, require_finite
+from covary._checks import DROP_OR_MASK, masking, require_finite
 from covary.errors import OutOfBoundsError
 
 
@@ -52,7 +52,7 @@ def observed_entries(targets: Tensor) -> Tensor | None:
     # A user's likelihood may give infinity a meaning, as the open end of a censored observation for instance.
     require_finite(
         {"targets": targets.masked_fill(targets.isinf(), 0)},
-        'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").',
+        DROP_OR_MASK,
     )
     return None
 

@@ -2,7 +2,7 @@
 
 from covary.linalg.factor import cholesky, cholesky_in_place, inverse, square_root
 from covary.linalg.replay import must_replay, replay
-from covary.linalg.triangular import inverse_from_factor_, invert_lower_, solve_lower
+from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_lower
 
 __all__ = [
     "cholesky",
@@ -10,6 +10,7 @@ __all__ = [
     "inverse",
     "inverse_from_factor_",
     "invert_lower_",
+    "inverted",
     "must_replay",
     "replay",
     "solve_lower",

@@ -11,7 +11,7 @@ from covary import settings
 from covary._capture import capturing, plain_autograd, values
 from covary._checks import require_finite
 from covary.errors import NotPSDError, NumericalWarning
-from covary.linalg.triangular import inverse_from_factor_, solve_lower
+from covary.linalg.triangular import inverse_from_factor_, inverted
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def square_root(matrix: Tensor) -> Tensor:
 def inverse(matrix: Tensor) -> Tensor:
     """The inverse of a positive definite ``[..., n, n]``."""
     if plain_autograd():
-        root = solve_lower(cholesky(matrix), torch.diag_embed(torch.ones_like(matrix[..., 0])))
+        root = inverted(cholesky(matrix))
         return root.mT @ root
     return _Inverse.apply(matrix)
 

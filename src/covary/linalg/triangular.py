@@ -11,6 +11,11 @@ def solve_lower(factor: Tensor, rhs: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, rhs, upper=False)
 
 
+def inverted(factor: Tensor) -> Tensor:
+    """``L^-1`` as a new tensor, differentiable."""
+    return solve_lower(factor, torch.diag_embed(torch.ones_like(factor[..., 0])))
+
+
 def _panels(matrix: Tensor) -> list[tuple[int, int]]:
     size = matrix.shape[-1]
     return [(start, min(start + _PANEL, size)) for start in range(0, size, _PANEL)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import static_shape
-from covary._checks import masking, require_finite
+from covary._checks import DROP_OR_MASK, masking, require_finite
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import Likelihood
 from covary.mlls.base import MarginalLogLikelihood
@@ -48,8 +48,7 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
             kind = type(variational_dist_f).__name__
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {kind}.")
         if not masking():
-            advice = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'
-            require_finite({"targets": target}, advice)
+            require_finite({"targets": target}, DROP_OR_MASK)
         self.likelihood._require_finite_parameters()
         data = self._log_likelihood_term(variational_dist_f, target, **kwargs) / variational_dist_f.event_shape[0]
         strategy: Any = self.model.variational_strategy

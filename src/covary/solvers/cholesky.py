@@ -62,10 +62,7 @@ class Cholesky(Solver):
         alpha = torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, column), upper=True)
         least = factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
         delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)
-        if differentiable:
-            inverse = linalg.solve_lower(factor, torch.diag_embed(torch.ones_like(factor[..., 0])))
-        else:
-            inverse = linalg.invert_lower_(factor)
+        inverse = linalg.inverted(factor) if differentiable else linalg.invert_lower_(factor)
         like = column if delicate and column.device == device else residual.new_empty((), dtype=dtype)
         return Weights(alpha.to(like), [panel.to(like) for panel in panels_of(inverse)], delicate)
 

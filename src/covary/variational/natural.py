@@ -21,10 +21,6 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(float64_device(tensor.device)).double()
 
 
-def inverted(lower: Tensor) -> Tensor:
-    return linalg.solve_lower(lower, torch.diag_embed(torch.ones_like(lower[..., 0])))
-
-
 def reversed_cholesky(matrix: Tensor) -> Tensor:
     """The lower triangular ``C`` with ``C^T C = matrix``, so that ``C^-1`` is the lower root of the inverse."""
     return linalg.cholesky(matrix.flip(-1, -2)).flip(-1, -2).mT
@@ -42,7 +38,7 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, vector: Tensor, matrix: Tensor, triangular: bool) -> tuple[Tensor, Tensor]:
         factor = widened(matrix).tril() if triangular else reversed_cholesky(-2 * widened(matrix))
-        root = inverted(factor)
+        root = linalg.inverted(factor)
         mean = root @ (root.mT @ widened(vector).unsqueeze(-1))
         ctx.moments, ctx.triangular = (mean, root, factor), triangular
         return mean.squeeze(-1).to(vector, copy=True), root.to(vector, copy=True)
@@ -92,7 +88,7 @@ class NaturalVariationalDistribution(_Natural):
         return MultivariateNormal(mean, LowerRoot(root))
 
     def _assign(self, mean: Tensor, root: Tensor) -> None:
-        factor = inverted(widened(root))
+        factor = linalg.inverted(widened(root))
         precision = factor.mT @ factor
         self.natural_vec.data.copy_((precision @ widened(mean).unsqueeze(-1)).squeeze(-1))
         self.natural_mat.data.copy_(-0.5 * precision)
@@ -111,6 +107,6 @@ class TrilNaturalVariationalDistribution(_Natural):
         return MultivariateNormal(mean, LowerRoot(root))
 
     def _assign(self, mean: Tensor, root: Tensor) -> None:
-        factor = inverted(widened(root))
+        factor = linalg.inverted(widened(root))
         self.natural_vec.data.copy_((factor.mT @ (factor @ widened(mean).unsqueeze(-1))).squeeze(-1))
         self.natural_tril_mat.data.copy_(factor)

@@ -18,7 +18,6 @@ from covary._tensors import cast, float64_device
 from covary.covariance import Covariance, Dense, Diagonal, Root, fits_one_block
 from covary.solvers import Conditional
 from covary.solvers.weights import _Reduced, panels_of
-from covary.variational.natural import inverted
 
 
 class Whitened(NamedTuple):
@@ -70,7 +69,7 @@ class Projection(Conditional):
 
     def __init__(self, factor: Tensor, q: Whitened, jitter: float, result: Tensor) -> None:
         super().__init__()
-        like, inverse = working_precision(factor, result), inverted(factor)
+        like, inverse = working_precision(factor, result), linalg.inverted(factor)
         self.needs_float64 = like is factor
         self.register_buffer("alpha", (inverse.mT @ q.mean.to(factor)).to(like))
         self.register_buffer("spread", None if q.root is None else (q.root.to(factor).mT @ inverse).to(like))
