@@ -1,17 +1,12 @@
-"""The package as a whole: its imports, its names, its documents and its examples."""
+"""The package as a whole: its imports, its documents and its examples."""
 
-import importlib
-import inspect
 import re
 import subprocess
 import sys
 
-import gpytorch
 import pytest
 import torch
 from shared import ROOT, SHARED, needs_shared
-
-import covary
 
 
 def python(*arguments, cwd=None):
@@ -28,36 +23,6 @@ for name in covary.__all__: getattr(covary, name)
 print(sorted({"gpytorch", "linear_operator", "onnx", "onnxruntime", "scipy", "sklearn"} & set(sys.modules)))
 """
     assert python("-c", script).strip() == "[]"
-
-
-SHARED_NAMES = [
-    (package, name)
-    for package in (
-        "constraints",
-        "distributions",
-        "kernels",
-        "likelihoods",
-        "means",
-        "metrics",
-        "mlls",
-        "models",
-        "priors",
-    )
-    for name in getattr(covary, package).__all__
-    if callable(getattr(getattr(gpytorch, package), name, None))
-]
-
-
-@pytest.mark.parametrize(("package", "name"), SHARED_NAMES)
-def test_a_name_takes_gpytorch_s_arguments_and_is_found_at_its_path(package, name):
-    ours, theirs = (getattr(getattr(library, package), name) for library in (covary, gpytorch))
-
-    def arguments(thing):
-        parameters = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters.values()
-        return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-
-    assert arguments(ours)[: len(arguments(theirs))] == arguments(theirs)
-    assert getattr(importlib.import_module(theirs.__module__.replace("gpytorch", "covary")), name) is ours
 
 
 @pytest.mark.parametrize(

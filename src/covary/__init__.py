@@ -7,10 +7,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from covary import (
+        beta_features,
         constraints,
         distributions,
         errors,
+        functions,
         kernels,
+        lazy,
         likelihoods,
         means,
         metrics,
@@ -25,6 +28,25 @@ if TYPE_CHECKING:
         variational,
     )
     from covary.deploy import export, freeze
+    from covary.functions import (
+        add_diag,
+        add_diagonal,
+        add_jitter,
+        diagonalization,
+        dsmm,
+        inv_matmul,
+        inv_quad,
+        inv_quad_logdet,
+        log_normal_cdf,
+        logdet,
+        matmul,
+        pivoted_cholesky,
+        root_decomposition,
+        root_inv_decomposition,
+        solve,
+        sqrt_inv_matmul,
+    )
+    from covary.lazy import delazify, lazify
     from covary.mlls import ExactMarginalLogLikelihood
     from covary.module import Module
     from covary.training import fit
@@ -32,33 +54,60 @@ if TYPE_CHECKING:
 __all__ = [
     "ExactMarginalLogLikelihood",
     "Module",
+    "add_diag",
+    "add_diagonal",
+    "add_jitter",
+    "beta_features",
     "constraints",
+    "delazify",
+    "diagonalization",
     "distributions",
+    "dsmm",
     "errors",
     "export",
     "fit",
     "freeze",
+    "functions",
+    "inv_matmul",
+    "inv_quad",
+    "inv_quad_logdet",
     "kernels",
+    "lazify",
+    "lazy",
     "likelihoods",
+    "log_normal_cdf",
+    "logdet",
+    "matmul",
     "means",
     "metrics",
     "mlls",
     "models",
     "operators",
     "optim",
+    "pivoted_cholesky",
     "priors",
+    "root_decomposition",
+    "root_inv_decomposition",
     "settings",
+    "solve",
     "solvers",
+    "sqrt_inv_matmul",
     "utils",
     "variational",
 ]
 
+_FUNCTIONS = """add_diag add_diagonal add_jitter diagonalization dsmm inv_matmul inv_quad inv_quad_logdet
+log_normal_cdf logdet matmul pivoted_cholesky root_decomposition root_inv_decomposition solve sqrt_inv_matmul"""
+
 _HOMES = {
+    **dict.fromkeys(_FUNCTIONS.split(), "functions"),
     "ExactMarginalLogLikelihood": "mlls",
     "Module": "module",
+    "delazify": "lazy",
     "export": "deploy",
     "fit": "training",
     "freeze": "deploy",
+    "lazify": "lazy",
 }
 
 

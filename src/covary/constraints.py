@@ -26,13 +26,13 @@ def softplus(raw: Tensor) -> Tensor:
     return torch.where(raw > 20, raw, log1p(torch.exp(raw.clamp_max(20))))
 
 
-def inv_softplus(value: Tensor) -> Tensor:
+def inv_softplus(x: Tensor) -> Tensor:
     # Past 20, torch's softplus is the identity.
-    return torch.where(value > 20, value, value + torch.log(-torch.expm1(-value)))
+    return torch.where(x > 20, x, x + torch.log(-torch.expm1(-x)))
 
 
-def inv_sigmoid(value: Tensor) -> Tensor:
-    return torch.log(value) - torch.log1p(-value)
+def inv_sigmoid(x: Tensor) -> Tensor:
+    return torch.log(x) - torch.log1p(-x)
 
 
 _INVERSES: dict[Any, Transform] = {

@@ -44,7 +44,7 @@ class ExportError(CovaryError):
 
 
 class CachingError(CovaryError):
-    """Never raised: defined so that ``except`` clauses written for GPyTorch keep working."""
+    """`covary.utils.memoize` was asked for something that it does not hold."""
 
 
 class NumericalWarning(RuntimeWarning):

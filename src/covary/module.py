@@ -68,7 +68,8 @@ class Module(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A tensor inside a graph cannot be copied, and a forward pass may have left some behind.
         state = {name: _without_graph(value) for name, value in super().__getstate__().items()}
-        return state | {"_added_loss_terms": dict.fromkeys(self._added_loss_terms)}
+        terms = {name: term if _is_standing(term) else None for name, term in self._added_loss_terms.items()}
+        return state | {"_added_loss_terms": terms}
 
     def train(self, mode: bool = True) -> Self:
         # The older ONNX exporter ends with wrapper.train(wrapper.training), which would undo the user's eval().
@@ -275,6 +276,12 @@ class Module(torch.nn.Module):
             if tensor is not None and not self._strict_shapes and prefix + name in state_dict:
                 tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _is_standing(term: Any) -> bool:
+    """Whether a loss term holds only modules and constants: then no forward pass made it, and none will renew it."""
+    lasting = torch.nn.Module | torch.nn.Parameter | int | float | str | None
+    return hasattr(term, "__dict__") and all(isinstance(value, lasting) for value in vars(term).values())
 
 
 def _without_graph(value: Any) -> Any:

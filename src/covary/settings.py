@@ -212,6 +212,10 @@ class fast_pred_var(_Flag, default=False):
     def __init__(self, state: bool = True, num_probe_vectors: int = 1) -> None:
         super().__init__(state)
 
+    @classmethod
+    def num_probe_vectors(cls) -> int:
+        return 1
+
 
 class fast_computations(_Group):
     class covar_root_decomposition(_Flag, default=True): ...

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import methodcaller
@@ -13,16 +13,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import covary.covariance as nodes
-from covary import linalg
 from covary._capture import capturing, static_shape
 from covary._tensors import broadcast_shapes, constant, promoted, widest
+from covary.covariance.algebra import Algebra
 from covary.errors import ShapeError
 
 Span = slice | Tensor
 """A choice of rows or columns: a slice, or a one-dimensional tensor of positions."""
 
 
-class Covariance(ABC):
+class Covariance(Algebra):
     """A lazy ``[*batch, n, m]`` matrix. Nodes are never changed once built.
 
     Every public method gives what the same call gives on ``to_dense()``, and stays lazy where it can.
@@ -101,6 +101,10 @@ class Covariance(ABC):
         return self.shape[:-2]
 
     @property
+    def batch_dim(self) -> int:
+        return self.dim() - 2
+
+    @property
     def matrix_shape(self) -> torch.Size:
         return self.shape[-2:]
 
@@ -171,6 +175,12 @@ class Covariance(ABC):
 
     def detach(self) -> Covariance:
         return self._rewrite(lambda leaf: leaf._detached())
+
+    def requires_grad_(self, val: bool = True) -> Covariance:
+        for tensor in self._tensors():
+            if tensor.is_leaf and tensor.is_floating_point():
+                tensor.requires_grad_(val)
+        return self
 
     def clone(self) -> Covariance:
         return self._map(Tensor.clone)
@@ -330,59 +340,6 @@ class Covariance(ABC):
 
     __matmul__ = matmul
     __rmatmul__ = rmatmul
-
-    # Positive definite matrices.
-
-    def _require_square(self, operation: str) -> None:
-        if not capturing() and not self.is_square:
-            raise ShapeError(f"{operation} needs a square matrix, but this one has shape {tuple(self.shape)}.")
-
-    def _factor(self) -> Tensor:
-        self._require_square("A factorisation")
-        return linalg.cholesky(self.to_dense())
-
-    def cholesky(self, upper: bool = False) -> Covariance:
-        factor = nodes.Triangular(self._factor(), upper=False)
-        return factor.mT if upper else factor
-
-    def root_decomposition(self, method: str | None = None) -> nodes.Root:
-        """The same matrix as ``A A^T``, with ``A`` in its ``root``."""
-        self._require_square("root_decomposition")
-        return nodes.Root(linalg.square_root(self.to_dense()))
-
-    def root_inv_decomposition(self, method: str | None = None) -> nodes.Root:
-        """The inverse as ``A A^T``, with ``A`` in its ``root``."""
-        factor = self._factor()
-        return nodes.Root(linalg.inverted(factor).mT)
-
-    def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
-        """``K^-1 right``, or ``left K^-1 right``."""
-        flat = right_tensor.dim() == 1
-        solved = self._solve(right_tensor.unsqueeze(-1) if flat else right_tensor.to_dense())
-        solved = solved if left_tensor is None else torch.matmul(*promoted(left_tensor, solved))
-        return solved.squeeze(-1) if flat else solved
-
-    inv_matmul = solve
-
-    def _solve(self, rhs: Tensor) -> Tensor:
-        rhs, factor = promoted(rhs, self._factor())
-        return torch.cholesky_solve(rhs, factor)
-
-    def inv_quad_logdet(
-        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
-    ) -> tuple[Any, Any]:
-        """``B^T K^-1 B`` for each column of ``B``, summed unless told otherwise, and ``log |K|``; None if not asked."""
-        factor, quadratic = self._factor(), None
-        if inv_quad_rhs is not None:
-            rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
-            quadratic = linalg.solve_lower(*promoted(factor, rhs)).square().sum((-2, -1) if reduce_inv_quad else -2)
-        return quadratic, 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) if logdet else None
-
-    def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:
-        return self.inv_quad_logdet(inv_quad_rhs, reduce_inv_quad=reduce_inv_quad)[0]
-
-    def logdet(self) -> Tensor:
-        return self.inv_quad_logdet(logdet=True)[1]
 
     # Torch's own functions, and operators with a tensor on the left.
 

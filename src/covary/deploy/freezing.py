@@ -111,7 +111,9 @@ def freeze(
         model, likelihood = copy.deepcopy((model, likelihood))
         predictor = Predictor(model, None, likelihood, variance).requires_grad_(False)
         predictor.zero_grad()
-        model._settle()
+        for inner in predictor.modules():
+            if isinstance(inner, GP):
+                inner._settle()
         if dtype == torch.float64:
             predictor.double()
         for part in filter(None, (model, likelihood)):

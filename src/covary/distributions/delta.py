@@ -49,8 +49,8 @@ class Delta(Distribution):
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.v.expand((*sample_shape, *self.v.shape))
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        hit = value == self.v
+    def log_prob(self, x: Tensor) -> Tensor:
+        hit = x == self.v
         for _ in self.event_shape:
             hit = hit.all(-1)
         return torch.where(hit, self.log_density, -torch.inf)

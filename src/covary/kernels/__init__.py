@@ -2,6 +2,7 @@
 
 from covary._aliases import alias_modules
 from covary.kernels import keops
+from covary.kernels import kernel as kernel
 from covary.kernels.base import Kernel
 from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKernel
 from covary.kernels.derivatives import Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad, RBFKernelGradGrad
@@ -56,7 +57,7 @@ alias_modules(
     __name__,
     """additive_structure_kernel arc_kernel constant_kernel cosine_kernel cylindrical_kernel
     distributional_input_kernel gaussian_symmetrized_kl_kernel hamming_kernel index_kernel inducing_point_kernel
-    kernel lcm_kernel linear_kernel matern52_kernel_grad matern_kernel multi_device_kernel multitask_kernel
+    lcm_kernel linear_kernel matern52_kernel_grad matern_kernel multi_device_kernel multitask_kernel
     newton_girard_additive_kernel periodic_kernel piecewise_polynomial_kernel polynomial_kernel
     polynomial_kernel_grad product_structure_kernel rbf_kernel rbf_kernel_grad rbf_kernel_gradgrad rff_kernel
     rq_kernel scale_kernel spectral_delta_kernel spectral_mixture_kernel""",

@@ -6,7 +6,12 @@ from covary.likelihoods.classification import BernoulliLikelihood, DirichletClas
 from covary.likelihoods.gaussian import FixedNoiseGaussianLikelihood, GaussianLikelihood, _GaussianLikelihoodBase
 from covary.likelihoods.lists import LikelihoodList
 from covary.likelihoods.missing import GaussianLikelihoodWithMissingObs
-from covary.likelihoods.multitask import HadamardGaussianLikelihood, MultitaskGaussianLikelihood
+from covary.likelihoods.multitask import (
+    HadamardGaussianLikelihood,
+    MultitaskGaussianLikelihood,
+    _MultitaskGaussianLikelihoodBase,
+)
+from covary.likelihoods.noise_models import HeteroskedasticNoise
 from covary.likelihoods.quadrature import _OneDimensionalLikelihood
 from covary.likelihoods.univariate import (
     BetaLikelihood,
@@ -24,6 +29,7 @@ __all__ = [
     "GaussianLikelihood",
     "GaussianLikelihoodWithMissingObs",
     "HadamardGaussianLikelihood",
+    "HeteroskedasticNoise",
     "LaplaceLikelihood",
     "Likelihood",
     "LikelihoodList",
@@ -34,6 +40,7 @@ __all__ = [
     "StudentTLikelihood",
     "_GaussianLikelihoodBase",
     "_Likelihood",
+    "_MultitaskGaussianLikelihoodBase",
     "_OneDimensionalLikelihood",
 ]
 

@@ -21,11 +21,15 @@ class _GaussianLikelihoodBase(Likelihood):
     """``y = f + e``, with the covariance of e given by the module ``noise_covar``."""
 
     has_analytic_marginal = True
-    _needs_inputs = False  # whether the noise depends on the points, which must then be passed along
 
     def __init__(self, noise_covar: Any, **kwargs: Any) -> None:
         super().__init__()
         self.noise_covar = noise_covar
+
+    @property
+    def _needs_inputs(self) -> bool:
+        """Whether the noise may depend on the points, which must then be passed along."""
+        return self.noise_covar is not None and getattr(self.noise_covar, "_needs_inputs", True)
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
         return self.noise_covar(*params, shape=base_shape, **kwargs)

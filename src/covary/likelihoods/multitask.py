@@ -9,7 +9,7 @@ from torch import Tensor
 from covary._capture import capturing
 from covary._checks import require_one_device
 from covary._lookup import looked_up
-from covary._tensors import as_points
+from covary._tensors import as_points, identity_mask
 from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
@@ -21,7 +21,69 @@ from covary.module import Constrained
 from covary.priors import Prior
 
 
-class MultitaskGaussianLikelihood(_GaussianLikelihoodBase):
+class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
+    """Noise that is independent between points, with the same t x t covariance at each.
+
+    Its variances are ``noise_covar.noise [*batch, t]``. If ``rank > 0``, it learns correlations too.
+    """
+
+    task_noise_corr: Tensor
+
+    def __init__(
+        self,
+        num_tasks: int,
+        noise_covar: Any,
+        rank: int = 0,
+        task_correlation_prior: Prior | None = None,
+        batch_shape: Sequence[int] = (),
+    ) -> None:
+        if not 0 <= rank <= num_tasks or (task_correlation_prior is not None and rank == 0):
+            raise ValueError(f"rank must be at most num_tasks={num_tasks}, and above 0 for a prior, not {rank}.")
+        super().__init__(noise_covar)
+        self.num_tasks, self.rank = num_tasks, rank
+        if rank:
+            rows, columns = torch.tril_indices(num_tasks, rank)[:, 1:]
+            self.register_buffer("_places", rows * num_tasks + columns, persistent=False)
+            self._declare("task_noise_corr", torch.randn(*batch_shape, len(rows)))
+        if task_correlation_prior is not None:
+            self.register_prior("MultitaskErrorCorrelationPrior", task_correlation_prior, type(self)._eval_corr_matrix)
+
+    def _eval_corr_matrix(self) -> Tensor:
+        entries, size = self.task_noise_corr, self.num_tasks
+        identity = identity_mask(entries.new_ones(size)).to(entries.dtype).flatten().expand(*entries.shape[:-1], -1)
+        factor = identity.scatter(-1, self.get_buffer("_places").expand_as(entries), entries).unflatten(
+            -1, (size, size)
+        )
+        factor = factor / factor.square().sum(-1, keepdim=True).sqrt()
+        return factor @ factor.transpose(-1, -2)
+
+    def _task_block(self) -> TaskBlock:
+        variances = self.noise_covar.noise
+        variances = variances.expand(*variances.shape[:-1], self.num_tasks)
+        if not self.rank:
+            return DiagonalTaskBlock.of(variances)
+        return TaskBlock(self._eval_corr_matrix() * (variances.unsqueeze(-1) * variances.unsqueeze(-2)).sqrt())
+
+    def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
+        if not isinstance(function_dist, MultitaskMultivariateNormal) or function_dist.num_tasks != self.num_tasks:
+            raise ShapeError(
+                f"This likelihood needs a MultitaskMultivariateNormal over {self.num_tasks} tasks, but got a "
+                f"{type(function_dist).__name__} with a mean of shape {tuple(function_dist.mean.shape)}."
+            )
+        if not function_dist._origin.at_training_inputs:
+            self._require_finite_parameters()
+        block, first_task = self._task_block(), function_dist.mean[..., 0]
+        require_one_device({"the model's output": first_task, "the likelihood's noise": block.tensor})
+        return Kronecker(Identity(block.tensor.new_ones(first_task.shape[-1])), block)
+
+    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Any:
+        scale = self._task_block()._diagonal().sqrt().unsqueeze(-2)
+        return torch.distributions.Independent(
+            torch.distributions.Normal(function_samples, scale, validate_args=False), 1
+        )
+
+
+class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
     """Noise that is independent between points, with the t x t covariance ``task noise + noise * I`` at each.
 
     Args:
@@ -51,8 +113,8 @@ class MultitaskGaussianLikelihood(_GaussianLikelihoodBase):
             raise ValueError("At least one of has_global_noise and has_task_noise must be True.")
         if not 0 <= rank <= num_tasks or (task_prior is not None and rank == 0):
             raise ValueError(f"rank must be at most num_tasks={num_tasks}, and above 0 for a task_prior, not {rank}.")
-        super().__init__(None)
-        self.num_tasks, self.rank, self.batch_shape = num_tasks, rank, torch.Size(batch_shape)
+        super().__init__(num_tasks, None)
+        self.rank, self.batch_shape = rank, torch.Size(batch_shape)
         self.has_global_noise, self.has_task_noise = has_global_noise, has_task_noise
         if has_task_noise and rank:
             self._declare("task_noise_covar_factor", torch.randn(*batch_shape, num_tasks, rank))
@@ -87,24 +149,6 @@ class MultitaskGaussianLikelihood(_GaussianLikelihoodBase):
 
     def _eval_covar_matrix(self) -> Tensor:
         return self._task_block().tensor
-
-    def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
-        if not isinstance(function_dist, MultitaskMultivariateNormal) or function_dist.num_tasks != self.num_tasks:
-            raise ShapeError(
-                f"This likelihood needs a MultitaskMultivariateNormal over {self.num_tasks} tasks, but got a "
-                f"{type(function_dist).__name__} with a mean of shape {tuple(function_dist.mean.shape)}."
-            )
-        if not function_dist._origin.at_training_inputs:
-            self._require_finite_parameters()
-        block, first_task = self._task_block(), function_dist.mean[..., 0]
-        require_one_device({"the model's output": first_task, "the likelihood's noise": block.tensor})
-        return Kronecker(Identity(block.tensor.new_ones(first_task.shape[-1])), block)
-
-    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Any:
-        scale = self._task_block()._diagonal().sqrt().unsqueeze(-2)
-        return torch.distributions.Independent(
-            torch.distributions.Normal(function_samples, scale, validate_args=False), 1
-        )
 
 
 class HadamardGaussianLikelihood(GaussianLikelihood):

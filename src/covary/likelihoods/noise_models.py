@@ -17,16 +17,19 @@ from covary.errors import GPInputWarning, NumericalWarning, OutOfBoundsError, Sh
 from covary.module import Constrained, Module
 from covary.priors import Prior
 
-__all__ = ["FixedGaussianNoise", "HomoskedasticNoise", "Noise"]
+__all__ = ["FixedGaussianNoise", "HeteroskedasticNoise", "HomoskedasticNoise", "MultitaskHomoskedasticNoise", "Noise"]
 
 
 class Noise(Module):
     """The base of noise models."""
 
+    _needs_inputs = True  # whether the noise may depend on the points, which must then be passed along
+
 
 class HomoskedasticNoise(Noise):
     """One learned variance, ``noise [*batch, 1]``, by default above 1e-4."""
 
+    _needs_inputs = False
     noise = Constrained()
     raw_noise: Tensor
 
@@ -48,9 +51,102 @@ class HomoskedasticNoise(Noise):
         return _spread(self.noise, count) if given is None else _known(given, count)
 
 
+_HomoskedasticNoiseBase = HomoskedasticNoise
+
+
+class MultitaskHomoskedasticNoise(HomoskedasticNoise):
+    """One learned variance for each task, ``noise [*batch, t]``. Its covariance is ``[*batch, t, n, n]``."""
+
+    def __init__(
+        self,
+        num_tasks: int,
+        noise_prior: Prior | None = None,
+        noise_constraint: Interval | None = None,
+        batch_shape: Sequence[int] = (),
+    ) -> None:
+        super().__init__(noise_prior, noise_constraint, batch_shape, num_tasks)
+
+    def forward(self, *params: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Covariance:
+        return _spread(self.noise.unsqueeze(-1), _count(params, shape))
+
+
+class HeteroskedasticNoise(Noise):
+    """Variances that change from point to point: another GP's predicted mean, under a constraint.
+
+    The likelihood then needs the points: ``objective(model(x), y, x)`` and ``likelihood(model(x), x)``.
+
+    Args:
+        noise_model: An exact or a variational GP, which always predicts as it does in eval mode.
+        noise_indices: The output to use, if that GP has several.
+        noise_constraint: Its transform takes the mean to a variance. By default it is 1e-4 plus the softplus.
+    """
+
+    def __init__(self, noise_model: Any, noise_indices: Any = None, noise_constraint: Interval | None = None) -> None:
+        super().__init__()
+        self.noise_model, self._noise_indices = noise_model, noise_indices
+        self._noise_constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
+        self._frozen: Any = None
+
+    def forward(
+        self,
+        *params: Any,
+        batch_shape: Sequence[int] | None = None,
+        shape: Sequence[int] | None = None,
+        noise: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Covariance:
+        if noise is not None:
+            return _known(noise, noise.shape[-1] if shape is None else shape[-1])
+        inputs = params[0] if len(params) == 1 and isinstance(params[0], tuple | list) else params
+        if not inputs:
+            raise ValueError(
+                "HeteroskedasticNoise needs the points: call likelihood(model(x), x) or objective(model(x), y, x)."
+            )
+        mean = self._predicted(inputs).mean if self._frozen is None else self._frozen(inputs).mean
+        mean = mean if self._noise_indices is None else mean[..., self._noise_indices]
+        if shape is not None and not capturing() and mean.shape[-1] != shape[-1]:
+            raise ShapeError(
+                f"There are {shape[-1]} points, but the noise model's mean has shape {tuple(mean.shape)}.\n"
+                "Give the likelihood the same inputs as the model, and choose among outputs with noise_indices."
+            )
+        return Diagonal(self._noise_constraint.transform(mean))
+
+    def _predicted(self, inputs: Sequence[Tensor]) -> Any:
+        training = [module for module in self.noise_model.modules() if module.training]
+        # In training the gradient is sure to be wanted, so condition once, under autograd.
+        detached = settings.detach_test_caches.on() and not training
+        try:
+            for module in training:
+                module.training = False
+            with settings.debug(False), settings.detach_test_caches(detached):
+                return self.noise_model(*inputs)
+        finally:
+            for module in training:
+                module.training = True
+
+    def _fold_constraints(self) -> None:
+        if hasattr(self.noise_model, "_freeze"):
+            self._frozen = _FrozenMean(self.noise_model)
+            del self.noise_model  # torch.export fails on a module that is registered twice
+
+
+class _FrozenMean(torch.nn.Module):
+    """A GP that will not change again, and keeps only what its mean needs."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.posterior = model, model._freeze()
+        if self.posterior is not None:
+            self.posterior.conditional = self.posterior.conditional.for_mean()
+
+    def forward(self, inputs: Sequence[Tensor]) -> Any:
+        return self.model._predict(self.posterior, [as_points(x) for x in inputs])
+
+
 class FixedGaussianNoise(Noise):
     """Known variances ``noise [..., n]``, one for each training point."""
 
+    _needs_inputs = False
     noise: Tensor
 
     def __init__(self, noise: Tensor) -> None:

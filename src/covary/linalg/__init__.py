@@ -2,6 +2,7 @@
 
 from covary.linalg.factor import cholesky, cholesky_in_place, inverse, square_root
 from covary.linalg.replay import must_replay, replay
+from covary.linalg.roots import inverse_square_root, pivoted
 from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_lower
 
 __all__ = [
@@ -9,9 +10,11 @@ __all__ = [
     "cholesky_in_place",
     "inverse",
     "inverse_from_factor_",
+    "inverse_square_root",
     "invert_lower_",
     "inverted",
     "must_replay",
+    "pivoted",
     "replay",
     "solve_lower",
     "square_root",

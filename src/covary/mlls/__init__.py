@@ -3,7 +3,7 @@
 from covary._aliases import alias_modules
 from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
 from covary.mlls.base import AddedLossTerm, MarginalLogLikelihood
-from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
+from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood, NoiseModelAddedLossTerm
 from covary.mlls.summed import SumMarginalLogLikelihood
 from covary.mlls.variational import PredictiveLogLikelihood, VariationalELBO, _ApproximateMarginalLogLikelihood
 
@@ -13,6 +13,7 @@ __all__ = [
     "InducingPointKernelAddedLossTerm",
     "LeaveOneOutPseudoLikelihood",
     "MarginalLogLikelihood",
+    "NoiseModelAddedLossTerm",
     "PredictiveLogLikelihood",
     "SumMarginalLogLikelihood",
     "VariationalELBO",
@@ -25,3 +26,8 @@ alias_modules(
     leave_one_out_pseudo_likelihood marginal_log_likelihood predictive_log_likelihood
     sum_marginal_log_likelihood variational_elbo""",
 )
+alias_modules(__name__, "noise_model_added_loss_term")
+
+# Earlier names.
+VariationalELBOEmpirical = VariationalMarginalLogLikelihood = VariationalELBO
+__all__ += ["VariationalELBOEmpirical", "VariationalMarginalLogLikelihood"]

@@ -10,8 +10,8 @@ from covary import linalg
 from covary._tensors import promoted
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import _GaussianLikelihoodBase
-from covary.mlls.base import MarginalLogLikelihood
-from covary.models import GP
+from covary.mlls.base import AddedLossTerm, MarginalLogLikelihood
+from covary.models import GP, ExactGP
 from covary.solvers.problem import Problem
 
 
@@ -43,3 +43,14 @@ class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
         alpha, sharpness = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)
         terms = torch.log(sharpness / (2 * math.pi)) - alpha.square() / sharpness
         return 0.5 * terms.sum(-1)
+
+
+class NoiseModelAddedLossTerm(AddedLossTerm):
+    """The objective of the exact GP inside a `HeteroskedasticNoise`, on that GP's own data."""
+
+    def __init__(self, noise_model: ExactGP) -> None:
+        self.noise_mll = ExactMarginalLogLikelihood(noise_model.likelihood, noise_model)
+
+    def loss(self, *params: Any) -> Tensor:
+        model: Any = self.noise_mll.model
+        return self.noise_mll(model(*model.train_inputs), model.train_targets, model.train_inputs)

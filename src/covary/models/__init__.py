@@ -8,3 +8,7 @@ from covary.models.model_list import IndependentModelList
 __all__ = ["GP", "ApproximateGP", "ExactGP", "IndependentModelList"]
 
 alias_modules(__name__, "gp")
+
+# Earlier names.
+AbstractVariationalGP = VariationalGP = ApproximateGP
+__all__ += ["AbstractVariationalGP", "VariationalGP"]

@@ -20,7 +20,7 @@ from covary._tensors import as_points
 from covary.covariance import Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import GPInputWarning, ShapeError
-from covary.likelihoods import MultitaskGaussianLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
 from covary.module import Module
 from covary.solvers import Solver
 
@@ -125,7 +125,7 @@ class ExactGP(GP):
         Leading dimensions that the model lacks make it a batch. Under known noise, pass the new points' ``noise=``.
         """
         new = checked_inputs(_as_tuple(inputs), "inputs")
-        tasks = [self.likelihood.num_tasks] if isinstance(self.likelihood, MultitaskGaussianLikelihood) else []
+        tasks = [self.likelihood.num_tasks] if isinstance(self.likelihood, _MultitaskGaussianLikelihoodBase) else []
         event = (new[0].shape[-2], *tasks)
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")

@@ -13,7 +13,7 @@ from covary import kernels
 from covary.kernels import Kernel
 from covary.kernels.spectrum import spectral_peaks
 from covary.likelihoods import MultitaskGaussianLikelihood
-from covary.likelihoods.noise_models import HomoskedasticNoise
+from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticNoise
 from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.module import Module
 from covary.training.coordinates import allowed_range
@@ -36,9 +36,13 @@ class Start:
     def __init__(self, model: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor) -> None:
         self.model, self.inputs = model, inputs
         self.features = _features_seen(model, inputs)
+        # A noise model explains other targets than these.
+        noise_models = [module for module in model.modules() if isinstance(module, HeteroskedasticNoise)]
+        foreign = {part for module in noise_models for part in module.modules()}
+        self.modules = [module for module in model.modules() if module not in foreign]
         self.free = {
             (id(module), raw)
-            for module in model.modules()
+            for module in self.modules
             for raw, default in getattr(module, "_defaults", {}).items()
             if (now := getattr(module, raw)).requires_grad
             and torch.equal(now.detach().cpu(), default.cpu().to(now.dtype))
@@ -90,7 +94,7 @@ class Start:
         spread = _usable((self.targets - level.unsqueeze(-1)).square().nanmean(-1).sqrt())
         groups = [module for module in self.model.modules() if isinstance(module, MultitaskMean) and self.multitask]
         tasks = {mean: task for group in groups for task, mean in enumerate(group.base_means)}
-        for mean in self.model.modules():
+        for mean in self.modules:
             own = (..., tasks[mean]) if mean in tasks else (...,)
             if isinstance(mean, ConstantMean):
                 self._set(mean, "constant", level[own])

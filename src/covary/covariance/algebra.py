@@ -1,0 +1,150 @@
+"""What scripts ask of a positive definite lazy matrix. All of it is exact, whatever ``method`` they name."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import covary.covariance as nodes
+from covary import linalg
+from covary._capture import capturing
+from covary._tensors import broadcast_shapes, promoted
+from covary.errors import ShapeError
+
+
+class Algebra(ABC):
+    """The part of `Covariance` that factorises."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> torch.Size: ...
+
+    @abstractmethod
+    def to_dense(self) -> Tensor: ...
+
+    # By the Cholesky factor.
+
+    def _require_square(self, operation: str) -> None:
+        if not capturing() and self.shape[-1] != self.shape[-2]:
+            raise ShapeError(f"{operation} needs a square matrix, but this one has shape {tuple(self.shape)}.")
+
+    def _factor(self) -> Tensor:
+        self._require_square("A factorisation")
+        return linalg.cholesky(self.to_dense())
+
+    def cholesky(self, upper: bool = False) -> nodes.Covariance:
+        factor = nodes.Triangular(self._factor(), upper=False)
+        return factor.mT if upper else factor
+
+    def root_decomposition(self, method: str | None = None) -> nodes.Root:
+        """The same matrix as ``A A^T``, with ``A`` in its ``root``."""
+        self._require_square("root_decomposition")
+        return nodes.Root(linalg.square_root(self.to_dense()))
+
+    def root_inv_decomposition(
+        self, initial_vectors: Any = None, test_vectors: Any = None, method: str | None = None
+    ) -> nodes.Root:
+        """The inverse as ``A A^T``, with ``A`` in its ``root``."""
+        factor = self._factor()
+        return nodes.Root(linalg.inverted(factor).mT)
+
+    def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
+        """``K^-1 right``, or ``left K^-1 right``."""
+        flat = right_tensor.dim() == 1
+        solved = self._solve(right_tensor.unsqueeze(-1) if flat else right_tensor.to_dense())
+        solved = solved if left_tensor is None else torch.matmul(*promoted(left_tensor, solved))
+        return solved.squeeze(-1) if flat else solved
+
+    inv_matmul = solve
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        rhs, factor = promoted(rhs, self._factor())
+        return torch.cholesky_solve(rhs, factor)
+
+    def inv_quad_logdet(
+        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
+    ) -> tuple[Any, Any]:
+        """``B^T K^-1 B`` for each column of ``B``, summed unless told otherwise, and ``log |K|``; None if not asked."""
+        factor, quadratic = self._factor(), None
+        if inv_quad_rhs is not None:
+            rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
+            quadratic = linalg.solve_lower(*promoted(factor, rhs)).square().sum((-2, -1) if reduce_inv_quad else -2)
+        return quadratic, 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) if logdet else None
+
+    def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:
+        return self.inv_quad_logdet(inv_quad_rhs, reduce_inv_quad=reduce_inv_quad)[0]
+
+    def logdet(self) -> Tensor:
+        return self.inv_quad_logdet(logdet=True)[1]
+
+    def inverse(self) -> nodes.Covariance:
+        self._require_square("inverse")
+        return nodes.Dense(self._solve(torch.diag_embed(torch.ones_like(nodes.as_covariance(self).diagonal()))))
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        """``[num_samples, ..., n]`` draws from ``N(0, K)``."""
+        root = self.root_decomposition().root.to_dense()
+        return (root @ root.new_empty((*root.shape[:-2], root.shape[-1], num_samples)).normal_()).movedim(-1, 0)
+
+    def pivoted_cholesky(self, rank: int, error_tol: float | None = None, return_pivots: bool = False) -> Any:
+        """``A [..., n, r]`` with ``A A^T`` near ``K``, from r of its columns; and on request their order ``[..., n]``.
+
+        It stops before ``rank`` once the trace of the error is below ``error_tol`` (1e-3) of the largest variance.
+        """
+        self._require_square("pivoted_cholesky")
+        if rank < 1:
+            raise ValueError(f"rank must be at least 1, not {rank}.")
+        matrix = nodes.as_covariance(self)
+
+        def columns(pivot: Tensor) -> Tensor:
+            own = torch.arange(pivot.numel(), device=pivot.device).view(*pivot.shape, 1)
+            return matrix._take(slice(None), pivot.flatten()).to_dense().take_along_dim(own, -1)
+
+        root, order = linalg.pivoted(matrix.diagonal(), columns, rank, 1e-3 if error_tol is None else error_tol)
+        return (root, order) if return_pivots else root
+
+    # By the spectrum.
+
+    def eigh(self) -> tuple[Tensor, nodes.Covariance]:
+        """The eigenvalues ``[..., n]`` in rising order, and the eigenvectors as columns."""
+        self._require_square("eigh")
+        spectrum, basis = torch.linalg.eigh(self.to_dense())
+        return spectrum, nodes.Dense(basis)
+
+    def diagonalization(self, method: str | None = None) -> tuple[Tensor, nodes.Covariance]:
+        return self.eigh()
+
+    def eigvalsh(self) -> Tensor:
+        self._require_square("eigvalsh")
+        return torch.linalg.eigvalsh(self.to_dense())
+
+    def svd(self) -> tuple[nodes.Covariance, Tensor, nodes.Covariance]:
+        """``U, S, V`` with ``K = U diag(S) V^T``, and S in falling order."""
+        left, values, right = torch.linalg.svd(self.to_dense(), full_matrices=False)
+        return nodes.Dense(left), values, nodes.Dense(right.mT)
+
+    def sqrt_inv_matmul(self, rhs: Tensor, lhs: Tensor | None = None) -> Any:
+        """``K^-1/2 rhs`` with the symmetric root; or ``lhs K^-1/2 rhs`` and the diagonal of ``lhs K^-1 lhs^T``."""
+        self._require_square("sqrt_inv_matmul")
+        root = linalg.inverse_square_root(self.to_dense())
+        if lhs is None:
+            return torch.matmul(*promoted(root, rhs))
+        lhs, root, rhs = promoted(lhs, root, rhs)
+        half = lhs @ root
+        return half @ rhs, half.square().sum(-1)
+
+    # Larger matrices from this one. No factor is kept, so the options on how to update one have no effect.
+
+    def add_low_rank(self, low_rank_mat: Any, *options: Any, **named_options: Any) -> nodes.Covariance:
+        """``K + B B^T`` for ``B [..., n, r]``."""
+        return nodes.Root(low_rank_mat) + self
+
+    def cat_rows(self, cross_mat: Any, new_mat: Any, *options: Any, **named_options: Any) -> nodes.Covariance:
+        """``[[K, B^T], [B, D]]`` for ``B [..., k, n]`` and ``D [..., k, k]``."""
+        parts = promoted(self.to_dense(), cross_mat.to_dense(), new_mat.to_dense())
+        batch = broadcast_shapes(*[part.shape[:-2] for part in parts])
+        old, cross, new = (part.expand(*batch, -1, -1) for part in parts)
+        return nodes.Dense(torch.cat([torch.cat([old, cross.mT], -1), torch.cat([cross, new], -1)], -2))

@@ -1,0 +1,41 @@
+"""`covary.operators` under the names that older GPyTorch scripts use: ``DiagLazyTensor`` for ``DiagLinearOperator``."""
+
+from typing import Any
+
+from torch import Tensor
+
+from covary import operators
+from covary._aliases import alias_modules
+from covary.covariance import Covariance, Formula, KernelCall, Radial
+from covary.kernels import Kernel
+
+NonLazyTensor, cat = operators.DenseLinearOperator, operators.cat
+lazify, delazify = operators.to_linear_operator, operators.to_dense
+
+
+class _OfKernels(type):
+    def __instancecheck__(cls, matrix: Any) -> bool:
+        leaves = matrix._leaves() if isinstance(matrix, Covariance) else ()
+        return any(isinstance(leaf, Radial | Formula | KernelCall) for leaf in leaves)
+
+
+class LazyEvaluatedKernelTensor(metaclass=_OfKernels):
+    """``kernel(x1, x2)``. A lazy matrix is an instance if any part of it has yet to be computed from points."""
+
+    def __new__(cls, x1: Tensor, x2: Tensor, kernel: Kernel, last_dim_is_batch: bool = False, **params: Any) -> Any:
+        # As in GPyTorch, the features have been selected already.
+        params |= {"last_dim_is_batch": True} if last_dim_is_batch else {}
+        return kernel._covariance(x1, None if x2 is x1 else x2, params)
+
+
+_RENAMED = {
+    name.replace("LinearOperator", "LazyTensor"): getattr(operators, name)
+    for name in operators.__all__
+    if name.endswith("LinearOperator") and name != "DenseLinearOperator"
+}
+globals().update(_RENAMED)
+
+__all__ = ["LazyEvaluatedKernelTensor", "NonLazyTensor", "cat", "delazify", "lazify"]
+__all__ += _RENAMED
+
+alias_modules(__name__, "lazy_evaluated_kernel_tensor")

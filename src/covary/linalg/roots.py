@@ -1,0 +1,65 @@
+"""Roots other than the Cholesky factor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from covary._checks import require_finite
+from covary.errors import NotPSDError
+
+_ADVICE = "Check the kernel, its parameters and its inputs."
+
+
+def pivoted(diagonal: Tensor, column: Callable[[Tensor], Tensor], rank: int, tolerance: float) -> tuple[Tensor, Tensor]:
+    """The greedy factor ``[..., n, r]`` of a matrix, and the order ``[..., n]`` in which it takes the rows.
+
+    ``column`` gives each member's column ``[..., n, 1]`` at positions ``[..., 1]``.
+    """
+    require_finite({"The covariance matrix": diagonal}, _ADVICE)
+    size, largest = diagonal.shape[-1], diagonal.amax(-1, keepdim=True)
+    order = torch.arange(size, device=diagonal.device).expand_as(diagonal)
+    root = diagonal.unsqueeze(-1)[..., :0]
+    for step in range(min(rank, size)):
+        place = diagonal.gather(-1, order[..., step:]).argmax(-1, keepdim=True) + step
+        pivot = order.gather(-1, place)
+        order = order.scatter(-1, place, order[..., step, None]).scatter(-1, torch.full_like(place, step), pivot)
+        rest = (column(pivot) - root @ root.take_along_dim(pivot.unsqueeze(-1), -2).mT).squeeze(-1)
+        # A member of the batch may have run out before the others, and has only rounding errors left.
+        height = rest.gather(-1, pivot)
+        spent = height <= torch.finfo(rest.dtype).eps * largest
+        new = rest.masked_fill(spent, 0) / height.masked_fill(spent, 1).sqrt()
+        root, diagonal = torch.cat([root, new.unsqueeze(-1)], -1), diagonal - new.square()
+        if (diagonal.abs().sum(-1, keepdim=True) <= tolerance * largest).all():
+            break
+    return root, order
+
+
+def inverse_square_root(matrix: Tensor) -> Tensor:
+    """The symmetric ``K^-1/2`` of a positive definite ``[..., n, n]``."""
+    require_finite({"The covariance matrix": matrix}, _ADVICE)
+    return _InverseSquareRoot.apply(matrix)
+
+
+class _InverseSquareRoot(torch.autograd.Function):
+    # The gradient of eigh divides by the gaps between eigenvalues. This root's own gradient has no such poles.
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        spectrum, basis = torch.linalg.eigh(matrix)
+        if (spectrum <= 0).any():
+            raise NotPSDError(
+                f"The covariance matrix is not positive definite: it has the eigenvalue {spectrum.min().item():.1e}.\n"
+                "Add noise or jitter to its diagonal, or use float64."
+            )
+        roots = spectrum.sqrt().unsqueeze(-2)
+        ctx.save_for_backward(roots, basis)
+        return (basis / roots) @ basis.mT
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        roots, basis = ctx.saved_tensors
+        return -basis @ (basis.mT @ upstream @ basis / (roots * roots.mT * (roots + roots.mT))) @ basis.mT

@@ -1,0 +1,19 @@
+"""GPyTorch's name for the factorisation that adds jitter if it must."""
+
+import torch
+from torch import Tensor
+
+from covary import linalg, settings
+
+__all__ = ["psd_safe_cholesky"]
+
+
+def psd_safe_cholesky(
+    A: Tensor, upper: bool = False, out: Tensor | None = None, jitter: float | None = None, max_tries: int | None = None
+) -> Tensor:
+    """The Cholesky factor of ``[..., n, n]``. ``jitter`` and ``max_tries`` stand in for the settings of those names."""
+    tries = settings.cholesky_max_tries.value() if max_tries is None else max_tries
+    with settings.cholesky_jitter(jitter, jitter, jitter), settings.cholesky_max_tries(tries):
+        factor = linalg.cholesky(A.to_dense())
+    factor = factor.mT if upper else factor
+    return factor if out is None else torch.mul(factor, 1, out=out)

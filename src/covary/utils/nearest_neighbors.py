@@ -1,0 +1,71 @@
+"""Exact nearest neighbours, a block of points at a time, on the points' own device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._checks import require_finite
+from covary._tensors import as_points, promoted
+from covary.errors import ShapeError
+
+__all__ = ["NNUtil"]
+
+_BLOCK_ENTRIES = 2**22
+
+
+class NNUtil(torch.nn.Module):
+    """Finds the positions of the ``k`` nearest points with ``dim`` features, nearest first.
+
+    ``preferred_nnlib`` and ``device`` have no effect.
+    """
+
+    points: Tensor | None
+
+    def __init__(
+        self, k: int, dim: int, batch_shape: Sequence[int] = (), preferred_nnlib: str = "faiss", device: Any = "cpu"
+    ) -> None:
+        super().__init__()
+        self.k, self.dim, self.batch_shape = k, dim, torch.Size(batch_shape)
+        self.register_buffer("points", None, persistent=False)
+
+    @property
+    def train_n(self) -> int | None:
+        return None if self.points is None else self.points.shape[-2]
+
+    def _checked(self, x: Tensor) -> Tensor:
+        x = as_points(x).detach()
+        if x.shape[-1] != self.dim:
+            raise ShapeError(f"NNUtil was built for {self.dim} features, but got points of shape {tuple(x.shape)}.")
+        require_finite({"The points": x}, "Drop those rows, or fill in the missing features.")
+        return x.expand(*torch.broadcast_shapes(self.batch_shape, x.shape[:-2]), -1, -1)
+
+    def set_nn_idx(self, train_x: Tensor) -> None:
+        """Set the ``[..., n, dim]`` points to search among."""
+        self.points = self._checked(train_x).clone()
+
+    def find_nn_idx(self, test_x: Tensor, k: int | None = None) -> Tensor:
+        """``[..., m, k]``, for ``test_x [..., m, dim]``."""
+        if self.points is None:
+            raise RuntimeError("There are no points to search among. Call set_nn_idx first.")
+        return _nearest(self._checked(test_x), self.points, self.k if k is None else k, earlier_only=False)
+
+    def build_sequential_nn_idx(self, x: Tensor) -> Tensor:
+        """``[..., n - k, k]``: for each point after the first k, its neighbours among those before it."""
+        x = self._checked(x)
+        return _nearest(x[..., self.k :, :], x, self.k, earlier_only=True)
+
+
+def _nearest(queries: Tensor, points: Tensor, k: int, earlier_only: bool) -> Tensor:
+    count, (queries, points) = points.shape[-2], promoted(queries, points)
+    if not 0 < k <= count:
+        raise ValueError(f"k must be between 1 and the number of points, {count}, not {k}.")
+    step, found = max(_BLOCK_ENTRIES // points[..., 0].numel(), 1), []
+    for i, block in enumerate(queries.split(step, -2)):
+        # The matrix product would lose the digits that tell near points apart.
+        distances = torch.cdist(block, points, compute_mode="donot_use_mm_for_euclid_dist")
+        if earlier_only:
+            distances += torch.full_like(distances, torch.inf).triu(k + i * step)
+        found.append(distances.topk(k, largest=False).indices)
+    return torch.cat(found, -2)
