@@ -302,3 +302,46 @@ def test_a_wrapper_is_captured_without_a_factorisation(route):
     assert not any(word in str(getattr(captured, "code", "")) for word in ("cholesky", "solve"))
     for query in (torch.rand(1, 1), torch.rand(70, 1)):
         close(captured(query), wrapper(query), 1e-9)
+
+
+def over_tasks(n=20, batch=(), rank=0, gp=covary):
+    torch.manual_seed(1)
+    batch = torch.Size(batch)
+    likelihood = gp.likelihoods.MultitaskGaussianLikelihood(3, rank, batch)
+    kernel = gp.kernels.MultitaskKernel(sgpr(gp.kernels, likelihood), 3, batch_shape=batch)
+
+    class Tasks(Exact if gp is covary else PeerExact):
+        def forward(self, x):
+            return gp.distributions.MultitaskMultivariateNormal(x[..., :3] * 0, self.covar_module(x))
+
+    return Tasks(points(n), torch.randn(n, 3), kernel, likelihood)
+
+
+@pytest.mark.parametrize(("batch", "rank", "alike"), [((), 0, True), ((), 2, False), ((2,), 0, False)])
+def test_several_tasks_keep_the_low_rank(batch, rank, alike):
+    model, query = over_tasks(batch=batch, rank=rank), points(2, 1, 4)
+    model = model if alike else scrambled(model)
+    dense, weights = dense_twin(model), 1 + torch.rand(batch)
+    close(gradients(weights * loss(model), by_name(model)), gradients(weights * loss(dense), by_name(dense)))
+
+    def curvature(model):
+        slopes = torch.autograd.grad(loss(model).sum(), by_name(model), create_graph=True, materialize_grads=True)
+        return gradients(sum(slope.square().sum() for slope in slopes), by_name(model))
+
+    close(curvature(model), curvature(dense))
+    close(prediction(model, query), prediction(dense, query))
+    assert not model.prediction_strategy.conditional.needs_points
+    new = points(2), torch.randn(2, 3)
+    close(prediction(model.get_fantasy_model(*new), query), prediction(dense.get_fantasy_model(*new), query))
+    covary.testing.check_model(model)
+
+
+def test_each_task_pays_the_trace_term():
+    model = scrambled(over_tasks())
+    (x,), kernel = model.train_inputs, model.covar_module.data_covar_module
+    z, base, tasks = kernel.inducing_points, kernel.base_kernel, model.covar_module.task_covar_module.covar_matrix
+    cross, noise = oracles.kernel_matrix(base, x, z), model.likelihood.task_noises + model.likelihood.noise
+    nystrom = cross @ torch.linalg.solve(oracles.kernel_matrix(base, z, z), cross.T)
+    gram = torch.kron(nystrom, tasks.to_dense()) + torch.diag(noise.repeat(20))
+    trace = (oracles.kernel_matrix(base, x, x) - nystrom).trace() * noise.reciprocal().sum()
+    close(loss(model), (oracles.log_density(gram, model.train_targets.flatten()) - trace / 2) / 60)

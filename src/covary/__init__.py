@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         priors,
         settings,
         solvers,
+        testing,
         utils,
         variational,
     )
@@ -49,6 +50,7 @@ __all__ = [
     "priors",
     "settings",
     "solvers",
+    "testing",
     "utils",
     "variational",
 ]

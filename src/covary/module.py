@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -45,6 +46,17 @@ class Attribute:
 
     def set(self, module: Module, value: Tensor) -> None:
         module.initialize(**{self.name: value})
+
+
+class AddedLossTerm(ABC):
+    """A term that a module adds to the objective, through ``update_added_loss_term``."""
+
+    @abstractmethod
+    def loss(self, *params: Any) -> Tensor: ...
+
+    def _over(self, observed: Tensor | None, dtype: torch.dtype, params: Any) -> Tensor:
+        """The term in an exact objective that is computed in ``dtype``, over the ``observed`` points."""
+        return self.loss(*params)
 
 
 class Module(torch.nn.Module):
@@ -253,6 +265,8 @@ class Module(torch.nn.Module):
     def update_added_loss_term(self, name: str, added_loss_term: Any) -> None:
         if name not in self._added_loss_terms:
             raise RuntimeError(f"The loss term {name!r} was never registered with register_added_loss_term.")
+        if not isinstance(added_loss_term, AddedLossTerm | None):
+            raise RuntimeError(f"A loss term must be an mlls.AddedLossTerm, not {type(added_loss_term).__name__}.")
         self._added_loss_terms[name] = added_loss_term
 
     def named_added_loss_terms(self) -> Iterator[tuple[str, Any]]:

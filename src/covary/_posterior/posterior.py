@@ -19,6 +19,7 @@ from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 
 _JOINED_BLOCK = 1024
+_KEPT_POINTS = 3
 
 
 def condition(
@@ -35,16 +36,23 @@ def condition(
     inputs = [x.clone() for x in inputs]  # the posterior must outlive any change to the user's tensors
     prior = forward(*inputs)
     problem = observe(prior)._problem(targets, "train_targets")
-    with torch.no_grad():
-        route = choose_route(forward, prior, inputs)
-    conditional = None
+    if earlier is not None and not earlier.conditional.needs_points:
+        route = earlier.route  # probing again would cost as much as starting over
+    else:
+        with torch.no_grad():
+            route = choose_route(forward, prior, inputs)
+    conditional, observed = None, problem.observed
     if earlier is not None and Route.COUPLED not in (route, earlier.route):
         conditional = earlier.conditional.extended(problem.covariance, problem.residual)
     if conditional is None:
         conditional = problem.condition()
     if route is Route.PAIRED:
         conditional = conditional.for_paired(prior._covariance)
-    posterior = Posterior(conditional, inputs, route, problem.observed)
+    if not conditional.needs_points:  # a few are left, to stand for their shape
+        inputs = [x[..., :_KEPT_POINTS, :].clone() for x in inputs]
+        prior = forward(*inputs)
+        observed = None if observed is None else observed[..., : prior.loc.shape[-1]].clone()
+    posterior = Posterior(conditional, inputs, route, observed)
     posterior.anchor(prior)
     return posterior
 

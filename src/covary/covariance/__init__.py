@@ -12,6 +12,7 @@ from covary.covariance.indexing import index, spelled_out
 from covary.covariance.leaves import Anchor, Constant, Dense, Diagonal, Leaf, NotPairable, Triangular
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero, matching
 from covary.covariance.radial import Profile, Radial
+from covary.covariance.reduced import Reduced
 
 __all__ = [
     "Anchor",
@@ -29,6 +30,7 @@ __all__ = [
     "Profile",
     "Radial",
     "Rearranged",
+    "Reduced",
     "Root",
     "Span",
     "Stack",

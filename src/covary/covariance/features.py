@@ -13,7 +13,7 @@ from covary import linalg
 from covary._capture import uncaptured, values
 from covary._tensors import broadcast_shapes, cast, float64_device, widest
 from covary.covariance.base import Covariance, Span
-from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable
+from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable, same_span
 from covary.covariance.pairwise import Pairs, Pairwise, Root
 
 # Relative to the diagonal. Always there, so that the objective has no step where a factorisation starts to fail.
@@ -103,7 +103,10 @@ class Nystrom(Leaf):
         return self._settled()._diagonal()
 
     def _block(self, rows: Span, columns: Span) -> Covariance:
-        return self._settled()._take(rows, columns)
+        if self.known or not same_span(rows, columns):
+            return self._settled()._take(rows, columns)
+        own = None if self.own is None else self.own._take(rows, rows)
+        return Nystrom(self.cross._take(rows, slice(None)), self.inducing, own, self.result, self.whitening)
 
     def _dtype(self) -> torch.dtype:
         return self.result

@@ -16,11 +16,12 @@ from covary.covariance.features import Mapped, Nystrom
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.kernels.base import Kernel
+from covary.module import AddedLossTerm
 
 _TERM = "inducing_point_loss_term"
 
 
-class InducingPointKernelAddedLossTerm:
+class InducingPointKernelAddedLossTerm(AddedLossTerm):
     """``-sum((diag K - diag Q) / noise) / 2``, which makes the objective a lower bound (Titsias 2009).
 
     Args:
@@ -33,10 +34,13 @@ class InducingPointKernelAddedLossTerm:
         self.prior_dist, self.variational_dist, self.likelihood = prior_dist, variational_dist, likelihood
 
     def loss(self, *params: Any) -> Tensor:
-        return self._over(None, self.prior_dist._covariance.dtype, params)
+        return self._trace(None, self.prior_dist._covariance.dtype, params)
 
     def _over(self, observed: Tensor | None, dtype: torch.dtype, params: Any) -> Tensor:
-        """The term for the ``observed`` points alone, computed in ``dtype``."""
+        overridden = type(self).loss is not InducingPointKernelAddedLossTerm.loss
+        return self.loss(*params) if overridden else self._trace(observed, dtype, params)
+
+    def _trace(self, observed: Tensor | None, dtype: torch.dtype, params: Any) -> Tensor:
         exact, approximate = (
             dist._covariance.to(dtype).diagonal() for dist in (self.prior_dist, self.variational_dist)
         )

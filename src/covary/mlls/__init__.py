@@ -2,10 +2,11 @@
 
 from covary._aliases import alias_modules
 from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
-from covary.mlls.base import AddedLossTerm, MarginalLogLikelihood
+from covary.mlls.base import MarginalLogLikelihood
 from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
 from covary.mlls.summed import SumMarginalLogLikelihood
 from covary.mlls.variational import PredictiveLogLikelihood, VariationalELBO, _ApproximateMarginalLogLikelihood
+from covary.module import AddedLossTerm
 
 __all__ = [
     "AddedLossTerm",

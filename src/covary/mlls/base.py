@@ -1,6 +1,5 @@
 """What every objective shares."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,20 +7,9 @@ from torch import Tensor
 
 from covary._capture import static_shape
 from covary.errors import OutOfBoundsError
-from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
 from covary.likelihoods import Likelihood
 from covary.models import GP
 from covary.module import Module
-
-
-class AddedLossTerm(ABC):
-    """A term that a module adds to the objective, through ``update_added_loss_term``."""
-
-    @abstractmethod
-    def loss(self, *params: Any) -> Tensor: ...
-
-
-AddedLossTerm.register(InducingPointKernelAddedLossTerm)  # kernels cannot import from here
 
 
 class MarginalLogLikelihood(Module):
@@ -38,10 +26,7 @@ class MarginalLogLikelihood(Module):
     def _add_other_terms(self, total: Tensor, params: Any, observed: Tensor | None = None) -> Tensor:
         """Add the modules' own terms, and for each member of the batch the log density of its priors."""
         for term in self.model.added_loss_terms():
-            if type(term) is InducingPointKernelAddedLossTerm:
-                total = total + term._over(observed, total.dtype, params)
-            else:
-                total = total + term.loss(*params)
+            total = total + term._over(observed, total.dtype, params)
         return sum(self._log_priors(total), total)
 
     def _log_priors(self, total: Tensor) -> Iterator[Tensor]:

@@ -125,8 +125,7 @@ class ExactGP(GP):
         Leading dimensions that the model lacks make it a batch. Under known noise, pass the new points' ``noise=``.
         """
         new = checked_inputs(_as_tuple(inputs), "inputs")
-        tasks = [self.likelihood.num_tasks] if isinstance(self.likelihood, MultitaskGaussianLikelihood) else []
-        event = (new[0].shape[-2], *tasks)
+        event = (new[0].shape[-2], *self._task_shape())
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
         carries_gradient = any(t.requires_grad for t in (*new, targets))
@@ -147,6 +146,15 @@ class ExactGP(GP):
         if earlier is not None:
             fantasy._cache.get(fantasy, {}, partial(fantasy._condition, {}, earlier), GP._prior)
         return fantasy
+
+    def _task_shape(self) -> tuple[int, ...]:
+        """``(t,)`` if the targets have a column for each task."""
+        if isinstance(self.likelihood, MultitaskGaussianLikelihood):
+            return (self.likelihood.num_tasks,)
+        if self.train_inputs is None or self.train_targets is None:
+            return ()
+        last = self.train_targets.shape[-1]
+        return () if last == self.train_inputs[0].shape[-2] else (last,)
 
     def _clear_cache(self) -> None:
         self._cache.clear()

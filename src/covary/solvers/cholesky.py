@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, plain_autograd, values
+from covary._capture import capturing, plain_autograd
 from covary._tensors import broadcast_shapes, cast, float64_device
 from covary.covariance import Covariance
 from covary.errors import NotPSDError
 from covary.solvers.density import log_density
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.tiles import lower_triangle, prepared
-from covary.solvers.weights import Weights, panels_of
+from covary.solvers.weights import Weights, panels_of, too_delicate_for_float32
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,3 @@ class Cholesky(Solver):
         inverse = linalg.inverted(factor) if differentiable else linalg.invert_lower_(factor)
         like = column if delicate and column.device == device else residual.new_empty((), dtype=dtype)
         return Weights(alpha.to(like), [panel.to(like) for panel in panels_of(inverse)], delicate)
-
-
-def too_delicate_for_float32(signal: Tensor, noise: Tensor, alpha: Tensor, column: Tensor) -> bool:
-    """Whether rounding would move a mean by about 0.1% of the targets, or a variance by 1% of the noise.
-
-    Smooth data fits best with a huge amplitude and little noise, and then a prediction is all cancellation.
-    """
-    rounding = torch.finfo(torch.float32).eps * signal
-    in_mean = rounding * alpha.norm(dim=(-2, -1)) > 1e-4 * column.std((-2, -1), correction=0)
-    in_variance = rounding > 1e-3 * noise
-    return bool(values((in_mean & (alpha.shape[-2] > 1)) | in_variance).any())

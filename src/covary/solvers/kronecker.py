@@ -13,12 +13,12 @@ from covary import linalg
 from covary._capture import plain_autograd, static_shape, values
 from covary._checks import require_finite
 from covary._tensors import cast, float64_device, promoted
-from covary.covariance import Constant, Covariance, Dense, Product, Sum, map_rows
+from covary.covariance import Constant, Covariance, Dense, Product, Reduced, Sum, map_rows
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.errors import NotPSDError
-from covary.solvers.cholesky import Cholesky, too_delicate_for_float32
+from covary.solvers.cholesky import Cholesky
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.weights import _Reduced
+from covary.solvers.weights import Extensible, too_delicate_for_float32
 
 
 def _as_kronecker(node: Covariance) -> Kronecker | None:
@@ -32,7 +32,15 @@ def _as_kronecker(node: Covariance) -> Kronecker | None:
     return Kronecker(points, first.block, first.per_task)
 
 
-def _split(covariance: Covariance) -> tuple[Kronecker, Covariance] | None:
+def as_products(*nodes: Covariance) -> list[Kronecker]:
+    """Covariances at test points, for a conditional that can work with nothing but Kronecker products."""
+    found = [product for product in map(_as_kronecker, nodes) if product is not None]
+    if len(found) != len(nodes):
+        raise RuntimeError("forward must build its covariance in the same way at training and at test points.")
+    return found
+
+
+def signal_and_noise(covariance: Covariance) -> tuple[Kronecker, Covariance] | None:
     """``(signal, D)`` if the covariance is ``signal + I ⊗ D``."""
     parts = [_as_kronecker(part) for part in Sum.of(covariance).parts]
     if len(parts) != 2 or parts[0] is None or parts[1] is None or not isinstance(parts[1].points, Identity):
@@ -42,7 +50,7 @@ def _split(covariance: Covariance) -> tuple[Kronecker, Covariance] | None:
 
 def for_tasks(covariance: Covariance) -> Solver | None:
     """The solver that the structure of a multitask covariance allows, if any."""
-    found = _split(covariance)
+    found = signal_and_noise(covariance)
     if found is None:
         return None
     if found[0].per_task:
@@ -50,7 +58,7 @@ def for_tasks(covariance: Covariance) -> Solver | None:
     return _SharedPoints()
 
 
-def _by_task(flat: Tensor, tasks: int) -> Tensor:
+def by_task(flat: Tensor, tasks: int) -> Tensor:
     return flat.reshape(*flat.shape[:-1], -1, tasks)
 
 
@@ -59,10 +67,10 @@ class _IndependentTasks(Solver):
     """Tasks that share nothing are a batch of ordinary problems: t n^3."""
 
     def _batch(self, covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
-        found = _split(covariance)
+        found = signal_and_noise(covariance)
         assert found is not None
         signal, noise = found
-        return signal.points.add_diagonal(noise._diagonal().unsqueeze(-1)), _by_task(residual, signal.tasks).transpose(
+        return signal.points.add_diagonal(noise._diagonal().unsqueeze(-1)), by_task(residual, signal.tasks).transpose(
             -1, -2
         )
 
@@ -79,11 +87,14 @@ class _EachTask(Conditional):
         self.batch, self.needs_float64 = batch, batch.needs_float64
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        test, mixed = _as_kronecker(prior), _as_kronecker(cross)
-        if test is None or mixed is None:
-            raise RuntimeError("forward must build its covariance in the same way at training and at test points.")
+        test, mixed = as_products(prior, cross)
         shift, covariance = self.batch.predict(test.points, mixed.points)
         return shift.transpose(-1, -2).flatten(-2), Kronecker(covariance, test.block, per_task=True)
+
+    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+        solver = for_tasks(covariance)
+        batch = self.batch.extended(*solver._batch(covariance, residual)) if type(solver) is _IndependentTasks else None
+        return None if batch is None else _EachTask(batch)
 
     def for_mean(self) -> Conditional:
         return _EachTask(self.batch.for_mean())
@@ -123,13 +134,13 @@ class _SharedPoints(Solver):
     """``K ⊗ B + I ⊗ D`` from the eigenvectors of its factors: n^3 + t^3. It works in float64."""
 
     def _factors(self, covariance: Covariance, residual: Tensor) -> list[Tensor]:
-        found = _split(covariance)
+        found = signal_and_noise(covariance)
         assert found is not None
         signal, noise = found
         wide = residual.to(float64_device(residual.device)).double()
         return [
             *(node.to(wide).to_dense() for node in (signal.points, signal.block, noise)),
-            _by_task(wide, signal.tasks),
+            by_task(wide, signal.tasks),
         ]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
@@ -185,15 +196,15 @@ class _LogDensity(torch.autograd.Function):
         )
 
 
-class _Eigenbasis(Conditional):
+class _Eigenbasis(Extensible):
     """``alpha [..., n, t]``, and ``Q``, ``T`` and ``E^-1/2`` of the spectrum."""
 
     alpha: Tensor
 
     def __init__(self, alpha: Tensor, basis: list[Tensor], needs_float64: bool) -> None:
-        super().__init__()
+        super().__init__(alpha.shape[-2:].numel(), needs_float64)
         self.register_buffer("alpha", alpha)
-        self.names, self.needs_float64 = ["Q", "T", "scale"][: len(basis)], needs_float64
+        self.names = ["Q", "T", "scale"][: len(basis)]
         for name, tensor in zip(self.names, basis, strict=True):
             self.register_buffer(name, tensor)
 
@@ -209,15 +220,19 @@ class _Eigenbasis(Conditional):
         basis = [getattr(self, name) for name in self.names]
         return cast(shift, dtype), _InEigenbasis(prior, cross, None, basis, dtype) if basis else prior
 
+    def solve(self, columns: Tensor) -> Tensor:
+        Q, T, scale = (cast(getattr(self, name), columns.dtype).unsqueeze(-3) for name in self.names)
+        return (Q @ (Q.mT @ by_task(columns.mT, T.shape[-1]) @ T * scale.square()) @ T.mT).flatten(-2).mT
+
     def for_mean(self) -> Conditional:
         return _Eigenbasis(self.alpha, [], self.needs_float64)
 
 
-class _InEigenbasis(_Reduced):
+class _InEigenbasis(Reduced):
     @staticmethod
     def _whiten(cross: Tensor, *basis: Tensor) -> Tensor:
         cross, Q, T, scale = (tensor.unsqueeze(-3) if i else tensor for i, tensor in enumerate(promoted(cross, *basis)))
-        return (Q.transpose(-1, -2) @ _by_task(cross, static_shape(T)[-1]) @ T * scale).flatten(-2)
+        return (Q.transpose(-1, -2) @ by_task(cross, static_shape(T)[-1]) @ T * scale).flatten(-2)
 
     def _explained(self) -> Tensor:
         mixed = _as_kronecker(self.left)

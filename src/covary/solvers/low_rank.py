@@ -16,11 +16,10 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import capturing, plain_autograd, static_shape, values
 from covary._tensors import cast, float64_device, promoted, widest
-from covary.covariance import Covariance, Diagonal, Root, Sum
+from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.errors import NotPSDError
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.weights import _Reduced
 
 _EPS32 = torch.finfo(torch.float32).eps
 _NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of A^T A
@@ -161,13 +160,16 @@ class _OverPoints(Conditional):
             # Whether rounding would move a mean by about 0.1% of the signal, or a deviation by 0.1% of the noise's.
             root = self.scaled * self.spread
             signal, terms = (root @ self.weights).std((-2, -1)), (root.abs() @ self.weights.abs()).amax((-2, -1))
-            in_variance = _EPS32 * self.scaled.norm(dim=-1).amax(-1) > 1e-3
-            delicate = bool(values((_EPS32 * terms > 1e-4 * signal) | in_variance).any())
+            delicate = bool(values((_EPS32 * terms > 1e-4 * signal) | _too_precise(self.scaled)).any())
         dtype = self.weights.dtype if delicate else self.narrow
-        return _OverFeatures(cast(self.weights, dtype), cast(self.inverse, dtype), delicate)
+        return _OverFeatures(cast(self.weights, dtype), cast(self.inverse, dtype), self.scaled.shape[-2], delicate)
 
 
-class _ReducedOverPoints(_Reduced):
+def _too_precise(scaled: Tensor) -> Tensor:
+    return _EPS32 * scaled.norm(dim=-1).amax(-1) > 1e-3
+
+
+class _ReducedOverPoints(Reduced):
     @staticmethod
     def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         """``cross S``."""
@@ -179,12 +181,13 @@ class _ReducedOverPoints(_Reduced):
 class _OverFeatures(Conditional):
     """``w ~ N(weights, spread spread^T)``. A test point costs O(m^2), however many observations there were."""
 
+    needs_points = False
     weights: Tensor
     spread: Tensor | None
 
-    def __init__(self, weights: Tensor, spread: Tensor | None, needs_float64: bool) -> None:
+    def __init__(self, weights: Tensor, spread: Tensor | None, count: int, needs_float64: bool) -> None:
         super().__init__()
-        self.needs_float64 = needs_float64
+        self.count, self.needs_float64 = count, needs_float64
         self.register_buffer("weights", weights)
         self.register_buffer("spread", spread)
 
@@ -204,5 +207,18 @@ class _OverFeatures(Conditional):
         rest = torch.zeros_like(root[..., 0]) if diagonal is None else diagonal
         return shift, Sum(Root(cast(root @ cast(self.spread, root.dtype), dtype)), Diagonal(cast(rest, dtype)))
 
+    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+        """Regress the k new observations, with this as the prior of w: O(m^2 (m + k))."""
+        if self.spread is None or rank(covariance) != self.weights.shape[-2] or not LowRank.suits(covariance):
+            return None
+        new, device = slice(self.count, None), float64_device(residual.device)
+        weights, spread, added = (t.to(device).double() for t in (self.weights, self.spread, residual[..., new]))
+        scaled, _, target = _scaled(covariance._take(new, new), added)
+        if self.weights.dtype != torch.float64 and _too_precise(scaled).any():
+            return None
+        fit = _regressed(scaled @ spread, target - scaled @ weights)
+        weights, spread = weights + spread @ fit.weights, linalg.solve_lower(fit.factor, spread.mT).mT.contiguous()
+        return _OverFeatures(weights.to(self.weights), spread.to(self.weights), residual.shape[-1], self.needs_float64)
+
     def for_mean(self) -> Conditional:
-        return _OverFeatures(self.weights, None, self.needs_float64)
+        return _OverFeatures(self.weights, None, self.count, self.needs_float64)

@@ -10,11 +10,17 @@ from covary.solvers.cholesky import Cholesky
 from covary.solvers.kronecker import for_tasks
 from covary.solvers.low_rank import LowRank
 from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.rotation import Rotated
 
 
 def choose(covariance: Covariance, requested: Solver | None) -> Solver:
     """The one place that picks a solver. It is exact unless the model names another."""
+    if requested is None and _ROTATED.suits(covariance):
+        return _ROTATED
     return requested or for_tasks(covariance) or (LowRank() if LowRank.suits(covariance) else Cholesky())
+
+
+_ROTATED = Rotated(lambda covariance: choose(covariance, None))
 
 
 class Problem:

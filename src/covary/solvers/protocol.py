@@ -14,6 +14,9 @@ class Conditional(torch.nn.Module, ABC):
     needs_float64 = False
     """Whether float32 would be too inexact, so that the buffers are float64 whatever the model's dtype."""
 
+    needs_points = True
+    """Whether `predict` reads ``cross``. If not, the posterior forgets the training inputs."""
+
     @abstractmethod
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         """The shift of the mean ``[..., m]`` and the posterior covariance at m test points.

@@ -1,17 +1,19 @@
-"""The posterior of the dense solver."""
+"""The posterior of the dense solver, and how further observations are added to a factorisation."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import linalg
-from covary._tensors import broadcast_shapes, cast, features, promoted
-from covary.covariance import Covariance, Dense, Leaf, Span, fits_one_block, map_rows
-from covary.covariance.leaves import same_span
+from covary._capture import values
+from covary._tensors import cast, float64_device
+from covary.covariance import Covariance, Dense, Reduced, fits_one_block
 from covary.solvers.protocol import Conditional
 
 _MIN_PANEL = 256
@@ -24,18 +26,62 @@ def panels_of(lower: Tensor) -> list[Tensor]:
     return [lower[..., start : start + step, : start + step].clone() for start in range(0, size, step)]
 
 
-class Weights(Conditional):
+def too_delicate_for_float32(signal: Tensor, noise: Tensor, alpha: Tensor, column: Tensor) -> bool:
+    """Whether rounding would move a mean by about 0.1% of the targets, or a variance by 1% of the noise.
+
+    Smooth data fits best with a huge amplitude and little noise, and then a prediction is all cancellation.
+    """
+    rounding = torch.finfo(torch.float32).eps * signal
+    in_mean = rounding * alpha.norm(dim=(-2, -1)) > 1e-4 * column.std((-2, -1), correction=0)
+    in_variance = rounding > 1e-3 * noise
+    return bool(values((in_mean & (alpha.shape[-2] > 1)) | in_variance).any())
+
+
+class Extensible(Conditional):
+    """A conditional on ``count`` observations that can solve with their covariance, and so take k more in O(n^2 k)."""
+
+    def __init__(self, count: int, needs_float64: bool) -> None:
+        super().__init__()
+        self.count, self.needs_float64 = count, needs_float64
+
+    @abstractmethod
+    def solve(self, columns: Tensor) -> Tensor:
+        """``K^-1 columns``, for float64 ``[..., n, k]``."""
+
+    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+        stored = next(self.buffers())
+        if float64_device(stored.device) != stored.device:
+            return None
+        old, new, wide = slice(0, self.count), slice(self.count, None), covariance.double()
+        cross, own, column = wide._take(old, new).to_dense(), wide._take(new, new), residual.double().unsqueeze(-1)
+        solved = self.solve(cross)
+        factor = linalg.cholesky(own.to_dense() - cross.mT @ solved)
+        identity = torch.diag_embed(torch.ones_like(factor[..., 0]))
+        rows = linalg.solve_lower(factor, torch.cat([-solved.mT.expand(*factor.shape[:-1], -1), identity], -1))
+        alpha, least = rows.mT @ (rows @ column), factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
+        if stored.dtype != torch.float64 and too_delicate_for_float32(own.diagonal().amax(-1), least, alpha, column):
+            return None
+        return self._with_rows(alpha.to(stored), rows.to(stored))
+
+    def _with_rows(self, alpha: Tensor, rows: Tensor) -> Conditional:
+        return _Extended(self, Weights(alpha, [rows], self.needs_float64))
+
+
+class Weights(Extensible):
     """``alpha = K^-1 r`` and the panels of ``L^-1``. The inverse turns every solve into a product, which exports."""
 
     alpha: Tensor
 
     def __init__(self, alpha: Tensor, panels: Sequence[Tensor], needs_float64: bool) -> None:
-        super().__init__()
-        self.needs_float64 = needs_float64
+        super().__init__(alpha.shape[-2], needs_float64)
         self.register_buffer("alpha", alpha)
         self.names = [f"panel_{i}" for i in range(len(panels))]
         for name, panel in zip(self.names, panels, strict=True):
             self.register_buffer(name, panel)
+
+    @property
+    def panels(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.names]
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype
@@ -43,126 +89,46 @@ class Weights(Conditional):
             prior, cross = prior.double(), cross.double()
         if fits_one_block(cross):
             cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
-        shift, panels = cross.matmul(self.alpha).squeeze(-1), [getattr(self, name) for name in self.names]
+        shift, panels = cross.matmul(self.alpha).squeeze(-1), self.panels
         dtype = dtype if self.needs_float64 else shift.dtype
-        return cast(shift, dtype), _Reduced(prior, cross, None, panels, dtype) if panels else prior
+        return cast(shift, dtype), Reduced(prior, cross, None, panels, dtype) if panels else prior
 
-    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
-        """Add k rows to ``L^-1``, in O(n^2 k). Rounded panels would pass their errors on, so only float64 will do."""
-        if self.alpha.dtype != torch.float64:
-            return None
-        count, panels = self.alpha.shape[-2], [getattr(self, name) for name in self.names]
-        old, new, wide = slice(0, count), slice(count, None), covariance.double()
-        cross = wide._take(new, old).to_dense()
-        whitened = _Reduced._whiten(cross, *panels)
-        factor = linalg.cholesky(wide._take(new, new).to_dense() - whitened @ whitened.mT)
-        parts = whitened.split([panel.shape[-2] for panel in panels], -1)
-        products = [pad(part @ panel, (0, count - panel.shape[-1])) for part, panel in zip(parts, panels, strict=True)]
-        solved = sum(products[1:], products[0])
-        rows = linalg.solve_lower(factor, torch.cat([-solved, torch.diag_embed(torch.ones_like(factor[..., 0]))], -1))
-        surprise = linalg.solve_lower(factor, residual[..., new, None] - cross @ self.alpha)
-        alpha = pad(self.alpha, (0, 0, 0, factor.shape[-1])) + rows.mT @ surprise
+    def solve(self, columns: Tensor) -> Tensor:
+        panels = (cast(panel, columns.dtype) for panel in self.panels)
+        parts = [self._padded(panel.mT @ (panel @ columns[..., : panel.shape[-1], :])) for panel in panels]
+        return sum(parts[1:], parts[0])
+
+    def _padded(self, columns: Tensor) -> Tensor:
+        return pad(columns, (0, 0, 0, self.count - columns.shape[-2]))
+
+    def _with_rows(self, alpha: Tensor, rows: Tensor) -> Weights:
+        panels, added = self.panels, (0, rows.shape[-2])
         if panels[-1].shape[-2] < _MIN_PANEL:  # or one point at a time would leave a panel for each
-            last = pad(panels.pop(), (0, factor.shape[-1]))
-            rows = torch.cat([last.expand(*rows.shape[:-2], -1, -1), rows], -2)
-        return Weights(alpha, [*panels, rows], self.needs_float64)
+            rows = torch.cat([pad(panels.pop(), added).expand(*rows.shape[:-2], -1, -1), rows], -2)
+        return Weights(pad(self.alpha, (0, 0, *added)) + alpha, [*panels, rows], self.needs_float64)
 
-    def for_mean(self) -> Conditional:
+    def for_mean(self) -> Weights:
         return Weights(self.alpha, [], self.needs_float64)
 
 
-class _Reduced(Leaf):
-    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
+class _Extended(Extensible):
+    """A structured conditional on the first observations, and the rows of ``L^-1`` that the others have added."""
 
-    tileable = False
+    def __init__(self, first: Conditional, others: Weights) -> None:
+        super().__init__(others.count, others.needs_float64)
+        self.first: Any = first
+        self.others = others
 
-    def __init__(
-        self,
-        prior: Covariance,
-        left: Covariance,
-        right: Covariance | None,
-        panels: Sequence[Tensor],
-        result: torch.dtype,
-    ) -> None:
-        self.prior, self.left, self.right, self.panels, self.result = prior, left, right, panels, result
-        self._variances: dict[bool, Tensor] = {}
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        shift, covariance = self.first.predict(prior, cross._take(slice(None), slice(0, self.first.count)))
+        further, covariance = self.others.predict(covariance, cross)
+        return shift + further, covariance
 
-    def _measure(self) -> torch.Size:
-        shape = self.prior.shape
-        return torch.Size(
-            (
-                *broadcast_shapes(shape[:-2], self.left.batch_shape, *[panel.shape[:-2] for panel in self.panels]),
-                *shape[-2:],
-            )
-        )
+    def solve(self, columns: Tensor) -> Tensor:
+        return self.others._padded(self.first.solve(columns[..., : self.first.count, :])) + self.others.solve(columns)
 
-    @staticmethod
-    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
-        """``cross L^-T``."""
-        cross, *factors = promoted(cross, *panels)
-        return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
+    def _with_rows(self, alpha: Tensor, rows: Tensor) -> Conditional:
+        return _Extended(self.first, self.others._with_rows(alpha, rows))
 
-    def _explained(self) -> Tensor:
-        def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
-            whitened = self._whiten(cross, *panels)
-            return (whitened * whitened).sum(-1, keepdim=True)
-
-        return map_rows(self.left, of_rows, *self.panels).squeeze(-1)
-
-    def _sides(self) -> tuple[Tensor, Tensor]:
-        left = map_rows(self.left, self._whiten, *self.panels)
-        return left, left if self.right is None else map_rows(self.right, self._whiten, *self.panels)
-
-    def _dense(self) -> Tensor:
-        left, right = self._sides()
-        return cast(self.prior._dense() - left @ right.transpose(-1, -2), self.result)
-
-    def _diagonal(self) -> Tensor:
-        if self.right is not None:
-            return cast(self.prior._diagonal() - torch.mul(*self._sides()).sum(-1), self.result)
-        # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
-        with_grad = torch.is_grad_enabled()
-        if with_grad not in self._variances:
-            self._variances[with_grad] = self._explained()
-        return cast(self.prior._diagonal() - self._variances[with_grad], self.result)
-
-    def _parts(self) -> list[Covariance]:
-        return [self.prior, self.left, *([] if self.right is None else [self.right]), *map(Dense, self.panels)]
-
-    def _with_parts(self, change: Callable[[Covariance], Covariance]) -> _Reduced:
-        prior, left, *rest = map(change, self._parts())
-        right = None if self.right is None else rest.pop(0)
-        return type(self)(prior, left, right, [panel.to_dense() for panel in rest], self.result)
-
-    def _first_tensor(self) -> Tensor:
-        return self.panels[0]
-
-    def _own_tensors(self) -> list[Tensor]:
-        return [tensor for part in self._parts() for tensor in part._tensors()]
-
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return self._with_parts(lambda part: part._map(change))
-
-    def _converted(self, like: Tensor) -> Covariance:
-        moved = self._with_parts(lambda part: part.to(like.device, torch.promote_types(part.dtype, like.dtype)))
-        moved.result = like.dtype
-        return moved
-
-    def _detached(self) -> Covariance:
-        return self._with_parts(Covariance.detach)
-
-    def _dtype(self) -> torch.dtype:
-        return self.result
-
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        everything = slice(None)
-        symmetric = self.right is None and same_span(rows, columns)
-        right = None if symmetric else (self.left if self.right is None else self.right)._take(columns, everything)
-        return type(self)(
-            self.prior._take(rows, columns), self.left._take(rows, everything), right, self.panels, self.result
-        )
-
-    def _transposed(self) -> Covariance:
-        return (
-            self if self.right is None else type(self)(self.prior.mT, self.right, self.left, self.panels, self.result)
-        )
+    def for_mean(self) -> Conditional:
+        return _Extended(self.first.for_mean(), self.others.for_mean())

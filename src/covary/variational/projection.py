@@ -15,9 +15,9 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd, values
 from covary._tensors import cast, float64_device
-from covary.covariance import Covariance, Dense, Diagonal, Root, fits_one_block
+from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.solvers import Conditional
-from covary.solvers.weights import _Reduced, panels_of
+from covary.solvers.weights import panels_of
 
 
 class Whitened(NamedTuple):
@@ -87,9 +87,9 @@ class Projection(Conditional):
             cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
         panels = [getattr(self, name) for name in self.names]
-        covariance: Covariance = _Reduced(prior.add_jitter(self.jitter), cross, None, panels, dtype)
+        covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, panels, dtype)
         if self.spread is not None:
-            covariance = covariance - _Reduced(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
+            covariance = covariance - Reduced(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
         return shift, covariance
 
     def for_mean(self) -> Conditional:

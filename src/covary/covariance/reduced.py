@@ -1,0 +1,110 @@
+"""The leaf of a posterior: a prior, less what the observations explain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from covary._tensors import broadcast_shapes, cast, features, promoted
+from covary.covariance.base import Covariance, Span
+from covary.covariance.blocks import map_rows
+from covary.covariance.leaves import Dense, Leaf, same_span
+
+
+class Reduced(Leaf):
+    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
+
+    tileable = False
+
+    def __init__(
+        self,
+        prior: Covariance,
+        left: Covariance,
+        right: Covariance | None,
+        panels: Sequence[Tensor],
+        result: torch.dtype,
+    ) -> None:
+        self.prior, self.left, self.right, self.panels, self.result = prior, left, right, panels, result
+        self._variances: dict[bool, Tensor] = {}
+
+    def _measure(self) -> torch.Size:
+        shape = self.prior.shape
+        return torch.Size(
+            (
+                *broadcast_shapes(shape[:-2], self.left.batch_shape, *[panel.shape[:-2] for panel in self.panels]),
+                *shape[-2:],
+            )
+        )
+
+    @staticmethod
+    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+        """``cross L^-T``."""
+        cross, *factors = promoted(cross, *panels)
+        return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
+
+    def _explained(self) -> Tensor:
+        def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
+            whitened = self._whiten(cross, *panels)
+            return (whitened * whitened).sum(-1, keepdim=True)
+
+        return map_rows(self.left, of_rows, *self.panels).squeeze(-1)
+
+    def _sides(self) -> tuple[Tensor, Tensor]:
+        left = map_rows(self.left, self._whiten, *self.panels)
+        return left, left if self.right is None else map_rows(self.right, self._whiten, *self.panels)
+
+    def _dense(self) -> Tensor:
+        left, right = self._sides()
+        return cast(self.prior._dense() - left @ right.transpose(-1, -2), self.result)
+
+    def _diagonal(self) -> Tensor:
+        if self.right is not None:
+            return cast(self.prior._diagonal() - torch.mul(*self._sides()).sum(-1), self.result)
+        # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
+        with_grad = torch.is_grad_enabled()
+        if with_grad not in self._variances:
+            self._variances[with_grad] = self._explained()
+        return cast(self.prior._diagonal() - self._variances[with_grad], self.result)
+
+    def _parts(self) -> list[Covariance]:
+        return [self.prior, self.left, *([] if self.right is None else [self.right]), *map(Dense, self.panels)]
+
+    def _with_parts(self, change: Callable[[Covariance], Covariance]) -> Reduced:
+        prior, left, *rest = map(change, self._parts())
+        right = None if self.right is None else rest.pop(0)
+        return type(self)(prior, left, right, [panel.to_dense() for panel in rest], self.result)
+
+    def _first_tensor(self) -> Tensor:
+        return self.panels[0]
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [tensor for part in self._parts() for tensor in part._tensors()]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return self._with_parts(lambda part: part._map(change))
+
+    def _converted(self, like: Tensor) -> Covariance:
+        moved = self._with_parts(lambda part: part.to(like.device, torch.promote_types(part.dtype, like.dtype)))
+        moved.result = like.dtype
+        return moved
+
+    def _detached(self) -> Covariance:
+        return self._with_parts(Covariance.detach)
+
+    def _dtype(self) -> torch.dtype:
+        return self.result
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        everything = slice(None)
+        symmetric = self.right is None and same_span(rows, columns)
+        right = None if symmetric else (self.left if self.right is None else self.right)._take(columns, everything)
+        return type(self)(
+            self.prior._take(rows, columns), self.left._take(rows, everything), right, self.panels, self.result
+        )
+
+    def _transposed(self) -> Covariance:
+        return (
+            self if self.right is None else type(self)(self.prior.mT, self.right, self.left, self.panels, self.result)
+        )

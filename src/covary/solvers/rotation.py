@@ -1,0 +1,167 @@
+"""``K ⊗ B + I ⊗ D`` as t ordinary problems, for a K that has a structure of its own to keep.
+
+With ``T^T D T = I`` and ``T^T B T = diag(u)``, column a of the rotated residual ``R T`` is ``N(0, u_a K + I)``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from covary import linalg
+from covary._capture import plain_autograd
+from covary._checks import require_finite
+from covary._tensors import broadcast_shapes, cast, float64_device, widest
+from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
+from covary.covariance.tasks import Kronecker, TaskBlock
+from covary.solvers.cholesky import Cholesky
+from covary.solvers.kronecker import as_products, by_task, signal_and_noise
+from covary.solvers.protocol import Conditional, Solver
+
+
+@dataclass(frozen=True)
+class Rotated(Solver):
+    """``pick`` gives the solver for each of the t problems."""
+
+    pick: Callable[[Covariance], Solver]
+
+    def suits(self, covariance: Covariance) -> bool:
+        found = signal_and_noise(covariance)
+        if found is None or found[0].per_task:
+            return False
+        return not isinstance(self.pick(found[0].points.add_jitter(1.0)), Cholesky)
+
+    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
+        if plain_autograd():
+            return Cholesky().log_density(covariance, residual)
+        points, *factors = _factors(covariance, residual)
+        like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
+        batch = broadcast_shapes(covariance.batch_shape, residual.shape[:-1])
+        u, rotated, half_logdet = (t.to(like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors)))
+        total = sum((self.pick(K).log_density(K, r) for K, r in _problems(points, u, rotated)), -half_logdet)
+        return _FirstOrder.apply(total, covariance, residual, *covariance._tensors())
+
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
+        if torch.is_grad_enabled():  # eigenvectors have no usable gradient
+            return Cholesky().condition(covariance, residual)
+        points, B, D, R = _factors(covariance, residual)
+        like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
+        u, T = _basis(B, D)
+        parts = [self.pick(K).condition(K, r) for K, r in _problems(points, u.to(like), (R @ T).to(like))]
+        return _EachColumn(parts, u.to(like), T.to(like), (T.mT @ D).to(like))
+
+
+def _factors(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor, Tensor, Tensor]:
+    """K, and in float64 B, D and the residual as ``[..., n, t]``."""
+    found = signal_and_noise(covariance)
+    assert found is not None
+    signal, noise = found
+    R = by_task(residual.to(float64_device(residual.device)).double(), signal.tasks)
+    return signal.points, signal.block.to(R).to_dense(), noise.to(R).to_dense(), R
+
+
+def _basis(B: Tensor, D: Tensor) -> tuple[Tensor, Tensor]:
+    require_finite({"The task covariance": B}, "Check the kernel.")
+    whitener = linalg.inverted(linalg.cholesky(D))
+    u, U = torch.linalg.eigh(whitener @ B @ whitener.mT)
+    rounding = 1e-14 * u[..., -1:].detach()  # a singular B must not come out negative
+    return u + 2 * rounding * (u.abs() < rounding), whitener.mT @ U
+
+
+def _scaled(points: Covariance, u: Tensor) -> Iterator[Covariance]:
+    return (Product.of(points, Constant(scale[..., None, None])) for scale in u.unbind(-1))
+
+
+def _problems(points: Covariance, u: Tensor, rotated: Tensor) -> Iterator[tuple[Covariance, Tensor]]:
+    identity = Diagonal(rotated.new_ones(rotated.shape[-2]))
+    return zip((K + identity for K in _scaled(points, u)), rotated.unbind(-1), strict=True)
+
+
+class _Rotation(torch.autograd.Function):
+    """u, ``R T`` and ``n log|D| / 2``, each with the whole batch.
+
+    Autograd divides by the gaps between the u, and tasks start out alike. This gradient does not: it knows that the
+    results feed Gaussian densities, whose gradient at ``R T`` is ``-alpha``.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, B: Tensor, D: Tensor, R: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        u, T = _basis(B, D)
+        ctx.save_for_backward(R, u, T)
+        return u, R @ T, 0.5 * R.shape[-2] * torch.logdet(D)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, for_u: Tensor, for_rotated: Tensor, for_logdet: Tensor) -> tuple[Tensor, ...]:
+        (R, u, T), upstream = ctx.saved_tensors, -for_logdet[..., None, None]
+        rotated, alpha = R @ T, -for_rotated / upstream.masked_fill(upstream == 0, 1)
+        fitted = alpha.mT @ (rotated - alpha)  # column b is u_b alpha^T K alpha_b
+        of_B = 0.5 * upstream * (fitted + fitted.mT) / (u.unsqueeze(-1) + u.unsqueeze(-2))
+        # Scaling a problem's residual and both its variances only shifts its density, which gives the noise's share.
+        of_noise = 0.5 * (R.shape[-2] * for_logdet.unsqueeze(-1) - (rotated * for_rotated).sum(-2)) - u * for_u
+        of_D = (0.5 * upstream * (alpha.mT @ alpha)).diagonal_scatter(of_noise, 0, -2, -1)
+        return T @ of_B.diagonal_scatter(for_u, 0, -2, -1) @ T.mT, T @ of_D @ T.mT, for_rotated @ T.mT
+
+
+class _FirstOrder(torch.autograd.Function):
+    """Passes a gradient on to ``total``, unless it is to be differentiated again: then the dense solver gives it."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, covariance: Covariance, *inputs: Tensor) -> Tensor:
+        ctx.covariance, ctx.inputs = covariance, inputs
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if not linalg.must_replay(upstream):
+            return upstream, None, *[None] * len(ctx.inputs)
+
+        def dense(residual: Tensor, *tensors: Tensor) -> Tensor:
+            return Cholesky().log_density(ctx.covariance._over(tensors), residual)
+
+        return None, None, *linalg.replay(dense, ctx.inputs, upstream)
+
+
+class _EachColumn(Conditional):
+    u: Tensor
+    T: Tensor
+    inverse: Tensor
+
+    def __init__(self, parts: Sequence[Conditional], u: Tensor, T: Tensor, inverse: Tensor) -> None:
+        super().__init__()
+        self.parts: Any = torch.nn.ModuleList(parts)
+        self.needs_float64 = any(part.needs_float64 for part in parts)
+        self.needs_points = any(part.needs_points for part in parts)
+        for name, tensor in {"u": u, "T": T, "inverse": inverse}.items():
+            self.register_buffer(name, tensor.contiguous())
+
+    def _with(self, parts: Sequence[Conditional]) -> Conditional:
+        return _EachColumn(parts, self.u, self.T, self.inverse)
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        sides = (_scaled(side.points, self.u) for side in as_products(prior, cross))
+        found = [part.predict(*pair) for part, *pair in zip(self.parts, *sides, strict=True)]
+        shifts, covariances = zip(*found, strict=True)
+        inverse = cast(self.inverse, shifts[0].dtype)
+        blocks = (TaskBlock(row.unsqueeze(-1) * row.unsqueeze(-2)) for row in inverse.unbind(-2))
+        return (torch.stack(shifts, -1) @ inverse).flatten(-2), Sum(*map(Kronecker, covariances, blocks))
+
+    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+        if signal_and_noise(covariance) is None:
+            return None
+        points, _, _, R = _factors(covariance, residual)
+        problems = _problems(points, self.u, (R @ self.T.to(R)).to(self.u))
+        parts = [part.extended(*problem) for part, problem in zip(self.parts, problems, strict=True)]
+        return None if None in parts else self._with(parts)
+
+    def for_mean(self) -> Conditional:
+        return self._with([part.for_mean() for part in self.parts])
+
+    def for_paired(self, prior: Covariance) -> Conditional:
+        priors = _scaled(as_products(prior)[0].points, self.u)
+        return self._with([part.for_paired(own) for part, own in zip(self.parts, priors, strict=True)])

@@ -1,0 +1,205 @@
+"""What every model promises."""
+
+import copy
+import math
+import pickle
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from covary._tensors import as_points
+from covary.deploy import export, freeze
+from covary.errors import NanError, ShapeError
+from covary.likelihoods import Likelihood
+from covary.mlls import ExactMarginalLogLikelihood, VariationalELBO
+from covary.models import GP, ExactGP
+from covary.testing.suite import check, require, require_close, require_error, require_true_gradient, seeded
+
+_MANY = 3000
+
+
+def check_model(
+    model: GP,
+    x: Tensor | None = None,
+    y: Tensor | None = None,
+    *,
+    likelihood: Likelihood | None = None,
+    formats: Sequence[str] = (".pt",),
+    skip: Collection[str] = (),
+) -> None:
+    """Check a model's gradients, its errors on bad input, copying, staleness, memory and export, in float64.
+
+    Args:
+        model: An exact GP with its data, or a variational GP. A few dozen points are enough.
+        x, y, likelihood: A variational GP's data and likelihood, as for `covary.fit`.
+        formats: The file endings to export to.
+        skip: The names of promises to leave out.
+    """
+    check(model, [ModelPromises(model, x, y, likelihood, formats)], skip)
+
+
+class ModelPromises:
+    def __init__(self, model: Any, x: Any, y: Any, likelihood: Any, formats: Sequence[str]) -> None:
+        self._exact, self._formats = isinstance(model, ExactGP), formats
+        if self._exact:
+            inputs, y, likelihood = model.train_inputs, model.train_targets, model.likelihood
+        else:
+            inputs = None if x is None else [as_points(x)]
+        if inputs is None or y is None or likelihood is None:
+            raise TypeError("Give an exact GP with its training data, or a variational GP with x, y and likelihood=.")
+        self._inputs, self._targets = [_wide(x) for x in inputs], _wide(y)
+        self._original = torch.nn.ModuleList(copy.deepcopy([model, likelihood])).double()
+        # A forward may set itself up at its first call. If that fails, the promises say so.
+        try:
+            seeded(self._objective, *self._original)
+        except Exception:
+            self._original = torch.nn.ModuleList(copy.deepcopy([model, likelihood])).double()
+
+    def _fresh(self) -> Any:
+        return copy.deepcopy(self._original).eval()
+
+    def _queries(self, count: int = 5) -> list[Tensor]:
+        """Points near the data. Whole-numbered columns stay whole, as they may be indices."""
+        rows = torch.arange(count) % self._inputs[0].shape[-2]
+        chosen = [x.reshape(-1, *x.shape[-2:])[0][rows] for x in self._inputs]
+        return [torch.where((x == x.round()).all(0), x, (0.9 * x + 0.1 * x.roll(1, 0)).to(x.dtype)) for x in chosen]
+
+    def _objective(self, model: Any, likelihood: Any, targets: Tensor | None = None) -> Tensor:
+        targets = self._targets if targets is None else targets
+        output = model.train()(*(model.train_inputs if self._exact else self._inputs))
+        if self._exact:
+            params = [model.train_inputs] if likelihood._needs_inputs else []
+            return ExactMarginalLogLikelihood(likelihood.train(), model)(output, targets, *params).sum()
+        return VariationalELBO(likelihood.train(), model, self._inputs[0].shape[-2])(output, targets).sum()
+
+    def _moments(self, model: Any, inputs: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        prediction = seeded(model, *(inputs or self._queries()))
+        return prediction.mean, prediction.variance
+
+    def objective_gradient(self) -> None:
+        """The objective's gradient matches finite differences."""
+        both = self._fresh()
+        require_true_gradient(lambda: self._objective(*both), [p for p in both.parameters() if p.requires_grad])
+
+    def prediction_gradient(self) -> None:
+        """A prediction's gradient at the test points matches finite differences."""
+        model, (x, *others) = self._fresh()[0], self._queries()
+        if x.is_floating_point():
+            shift, free = torch.zeros_like(x, requires_grad=True), (x != x.round()).any(0)
+            require_true_gradient(lambda: torch.add(*self._moments(model, [x + shift * free, *others])).sum(), [shift])
+
+    def repeated_backward(self) -> None:
+        """In eval mode, a second backward pass gives what the first did."""
+        model = self._fresh()[0]
+        learned = [p for p in model.parameters() if p.requires_grad]
+        if learned:
+            totals = (torch.add(*self._moments(model)).sum() for _ in range(2))
+            first, second = (torch.autograd.grad(total, learned, materialize_grads=True) for total in totals)
+            require_close(second, first)
+
+    def joint_covariance(self) -> None:
+        """The predicted covariance is symmetric, positive semi-definite, and has the variances on its diagonal."""
+        prediction = self._fresh()[0](*self._queries())._by_point()
+        matrix = prediction.covariance_matrix.detach()
+        require_close(matrix.mT, matrix)
+        require_close(matrix.diagonal(dim1=-2, dim2=-1).reshape(prediction.mean.shape), prediction.variance)
+        require(torch.linalg.eigvalsh(matrix).min() > -1e-7 * matrix.abs().max(), "An eigenvalue is negative.")
+
+    def independent_rows(self) -> None:
+        """A point's prediction does not depend on the other test points."""
+        predictor, queries = freeze(self._fresh()[0]), self._queries()
+        together, alone = predictor(*queries), predictor(*[x[:1] for x in queries])
+        axis = -1 if together[0].shape[-1] != alone[0].shape[-1] else -2
+        require_close(alone, [moment.narrow(axis, 0, 1) for moment in together])
+
+    def bad_values(self) -> None:
+        """NaN in test inputs, targets or parameters raises NanError."""
+        (model, likelihood), (x, *others) = self._fresh(), self._queries()
+        if x.is_floating_point():
+            require_error(NanError, self._moments, model, [x.index_fill(0, x.new_ones(1).long(), math.nan), *others])
+        if self._targets.is_floating_point():
+            require_error(NanError, self._objective, model, likelihood, self._targets * math.nan)
+        for parameter in list(model.parameters())[-1:]:
+            parameter.data.fill_(math.nan)
+            require_error(NanError, self._objective, model, likelihood)
+            require_error(NanError, self._moments, model.eval())
+
+    def bad_shapes(self) -> None:
+        """Test inputs with too many features raise ShapeError."""
+        x, *others = self._queries()
+        require_error(ShapeError, self._moments, self._fresh()[0], [torch.cat([x, x], -1), *others])
+
+    def copying(self) -> None:
+        """A copy, a pickle and a state dict of a used model predict as it did, whatever then happens to it."""
+        model, likelihood = self._fresh()
+        self._objective(model, likelihood)
+        twins = [copy.deepcopy(model), _disturbed(self._fresh()[0])]
+        expected = self._moments(model.eval())
+        twins[1].load_state_dict(model.state_dict())
+        if not any("<locals>" in type(module).__qualname__ for module in model.modules()):
+            twins.append(pickle.loads(pickle.dumps(model)))
+        _disturbed(model)
+        for twin in twins:
+            require_close(self._moments(twin.eval()), expected)
+
+    def staleness(self) -> None:
+        """A change in eval mode reaches the next prediction, and not one that was made before it."""
+        model = self._fresh()[0]
+        expected = self._moments(model)
+        with torch.no_grad():
+            before = seeded(model, *self._queries())
+        _disturbed(model)
+        require_close((before.mean, before.variance), expected)
+        require_close(self._moments(model), self._moments(copy.deepcopy(model)))
+
+    def casting(self) -> None:
+        """Cast to float32 after a prediction, the model predicts the same in float32."""
+        model = self._fresh()[0]
+        expected = self._moments(model)
+        found = self._moments(model.float(), [x.float() if x.is_floating_point() else x for x in self._queries()])
+        require({moment.dtype for moment in found} == {torch.float32}, "The prediction is not in float32.")
+        require_close(found, expected, 1e-2)
+
+    def memory(self) -> None:
+        """Variances at many test points need no matrix over all of them."""
+        model, queries = self._fresh()[0], self._queries(_MANY)
+        self._moments(model)
+        with torch.no_grad(), _LargestTensor() as largest:
+            members = self._moments(model, queries)[0].numel() / _MANY
+        require(largest.entries < members * _MANY**2 / 2, f"A tensor had {largest.entries:,} entries.")
+
+    def freezing(self) -> None:
+        """A frozen copy predicts as the model does."""
+        model = self._fresh()[0]
+        require_close(freeze(model)(*self._queries()), self._moments(model))
+
+    def exporting(self) -> None:
+        """Each file passes the verification of `export`."""
+        with tempfile.TemporaryDirectory() as folder:
+            for ending in self._formats:
+                export(self._fresh()[0], Path(folder, f"model{ending}"), example=self._queries())
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.detach().double() if tensor.is_floating_point() else tensor
+
+
+def _disturbed(model: Any) -> Any:
+    for parameter in model.parameters():
+        parameter.data.mul_(1.01).add_(0.001)
+    return model
+
+
+class _LargestTensor(TorchDispatchMode):
+    entries = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.layout == torch.strided:
+            self.entries = max(self.entries, result.untyped_storage().nbytes() // result.element_size())
+        return result

@@ -1,0 +1,81 @@
+"""A suite is a class, and each of its public methods is a promise."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class ConformanceError(AssertionError):
+    """Some promises are broken. ``failures`` maps the name of each to its exception."""
+
+    def __init__(self, message: str, failures: dict[str, Exception] | None = None) -> None:
+        super().__init__(message)
+        self.failures = failures or {}
+
+
+def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
+    promises = {
+        name: getattr(suite, name) for suite in suites for name in vars(type(suite)) if not name.startswith("_")
+    }
+    if unknown := sorted(set(skip) - promises.keys()):
+        raise ValueError(f"Cannot skip {', '.join(unknown)}: the promises are {', '.join(promises)}.")
+    failures: dict[str, Exception] = {}
+    for name in (name for name in promises if name not in skip):
+        try:
+            with torch.enable_grad():
+                seeded(promises[name])
+        except Exception as error:
+            failures[name] = error
+    if failures:
+        lines = [
+            f"- {name}: {inspect.getdoc(promises[name])}\n    {type(error).__name__}: {' '.join(str(error).split())}"
+            for name, error in failures.items()
+        ]
+        message = "\n".join([f"{type(subject).__name__} breaks {len(lines)} of {len(promises)} promises.", *lines])
+        raise ConformanceError(message, failures) from next(iter(failures.values()))
+
+
+def seeded(function: Callable[..., Any], *args: Any) -> Any:
+    """The result under a fixed seed, with torch's generators left as they were."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        torch.manual_seed(0)
+        return function(*args)
+
+
+def require(holds: Any, complaint: str) -> None:
+    if not holds:
+        raise AssertionError(complaint)
+
+
+def require_close(found: Any, expected: Any, tolerance: float = 1e-7) -> None:
+    """Equal shapes, and values that agree relative to the largest of each tensor, or to 1."""
+    for a, b in [(found, expected)] if isinstance(found, Tensor) else zip(found, expected, strict=True):
+        scale = max(b.abs().max().item(), 1)
+        torch.testing.assert_close(a, b, atol=tolerance * scale, rtol=0, check_dtype=False)
+
+
+def require_error(kind: type[Exception], function: Callable[..., Any], *args: Any) -> None:
+    try:
+        function(*args)
+    except kind:
+        return
+    raise AssertionError(f"No {kind.__name__} was raised.")
+
+
+def require_true_gradient(function: Callable[[], Tensor], tensors: list[Tensor], tolerance: float = 1e-4) -> None:
+    """The gradient of a scalar agrees with a central difference, along a random direction for each tensor."""
+    value = seeded(function)
+    if not (tensors and value.requires_grad):
+        return
+    gradients = torch.autograd.grad(value, tensors, materialize_grads=True)
+    for tensor, gradient in zip(tensors, gradients, strict=True):
+        require(gradient.isfinite().all(), f"The gradient of shape {tuple(tensor.shape)} is not finite.")
+        start, direction, ends = tensor.detach().clone(), torch.randn_like(tensor), []
+        for step in (1e-6, -1e-6):
+            tensor.data.copy_(start + step * direction)
+            ends.append(seeded(function).detach())
+        tensor.data.copy_(start)
+        require_close((gradient * direction).sum(), (ends[0] - ends[1]) / 2e-6, tolerance)
