@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         priors,
         settings,
         solvers,
+        testing,
         utils,
         variational,
     )
@@ -92,6 +93,7 @@ __all__ = [
     "solve",
     "solvers",
     "sqrt_inv_matmul",
+    "testing",
     "utils",
     "variational",
 ]

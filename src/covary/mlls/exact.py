@@ -10,8 +10,9 @@ from covary import linalg
 from covary._tensors import promoted
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import _GaussianLikelihoodBase
-from covary.mlls.base import AddedLossTerm, MarginalLogLikelihood
+from covary.mlls.base import MarginalLogLikelihood
 from covary.models import GP, ExactGP
+from covary.module import AddedLossTerm
 from covary.solvers.problem import Problem
 
 
