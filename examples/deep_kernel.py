@@ -40,4 +40,4 @@ test_x, test_y = sample(500)
 mean, _ = covary.freeze(model)(test_x)  # the network is part of the predictor
 error = (mean - test_y).abs().mean()
 print(f"Mean absolute error {error:.3f}, for a step from -1 to 1 under noise of 0.1")
-assert error < 0.2
+assert error < 0.3

@@ -174,3 +174,26 @@ def test_a_cached_method_runs_once_until_it_is_cleared():
     with pytest.raises(errors.CachingError, match="draw"):
         memoize.pop_from_cache(holder, "draw", 2)
     assert holder.draw(2) is not first
+
+
+def test_what_a_user_s_strategy_caches_lasts_for_one_training_step():
+    class Strategy(covary.variational.UnwhitenedVariationalStrategy):
+        @covary.utils.cached
+        def scale(self):
+            return self.model.kernel.lengthscale.item()
+
+    class Model(covary.models.ApproximateGP):
+        def __init__(self):
+            super().__init__(Strategy(self, torch.rand(3), covary.variational.CholeskyVariationalDistribution(3)))
+            self.kernel = covary.kernels.RBFKernel()
+
+        def forward(self, x):
+            return covary.distributions.MultivariateNormal(0 * x[..., 0], self.kernel(x))
+
+    model = Model()
+    events = lambda: model(torch.rand(2)), model.eval, lambda: model.load_state_dict(model.state_dict()), model.train
+    for value, event in enumerate(events, 1):
+        model.variational_strategy.scale()
+        model.kernel.lengthscale = value
+        event()
+        assert model.variational_strategy.scale() == pytest.approx(value)

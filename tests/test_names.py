@@ -51,7 +51,9 @@ def counterparts():
 
 
 def classes():
-    return [(theirs, ours) for theirs, ours in counterparts().items() if inspect.isclass(theirs)]
+    """All but the lazy matrices, which are one class here."""
+    pairs = [(theirs, ours) for theirs, ours in counterparts().items() if inspect.isclass(theirs)]
+    return [(theirs, ours) for theirs, ours in pairs if not issubclass(theirs, linear_operator.LinearOperator)]
 
 
 # Each of these yields the gaps that it finds, as dotted paths.

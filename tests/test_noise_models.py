@@ -103,3 +103,10 @@ def test_task_noise_has_gpytorch_s_correlations(rank):
     block = theirs._eval_corr_matrix() * deviations * deviations.unsqueeze(-1)
     latent = covary.distributions.MultitaskMultivariateNormal(torch.zeros(2, 3), torch.eye(6))
     assert_close(ours(latent).covariance_matrix, torch.eye(6) + torch.block_diag(block, block))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_that_could_not_train_the_noise_model_is_refused():
+    noise = heteroskedastic(*example()).likelihood.noise_covar
+    with pytest.raises(errors.ExportError, match="eval"):
+        torch.jit.trace(lambda x: noise(x).diagonal(), points(3))

@@ -85,7 +85,18 @@ class Module(torch.nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         # The older ONNX exporter ends with wrapper.train(wrapper.training), which would undo the user's eval().
-        return self if mode and exporting_onnx() else super().train(mode)
+        if mode and exporting_onnx():
+            return self
+        if mode or self.training:
+            self._forget()
+        return super().train(mode)
+
+    def _clear_cache(self) -> None:
+        """For a subclass to drop what it has stored. Called by ``train``, on leaving training mode, and on loading."""
+
+    def _forget(self) -> None:
+        vars(self).pop("_memoize_cache", None)  # where `utils.memoize.cached` keeps its results
+        self._clear_cache()
 
     # Parameters and constraints.
 
@@ -289,6 +300,7 @@ class Module(torch.nn.Module):
         for name, tensor in (*self._parameters.items(), *self._buffers.items()):
             if tensor is not None and not self._strict_shapes and prefix + name in state_dict:
                 tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
+        self._forget()
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

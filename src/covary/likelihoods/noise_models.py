@@ -13,7 +13,7 @@ from covary._checks import masking, require_finite
 from covary._tensors import as_points
 from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal
-from covary.errors import GPInputWarning, NumericalWarning, OutOfBoundsError, ShapeError
+from covary.errors import ExportError, GPInputWarning, NumericalWarning, OutOfBoundsError, ShapeError
 from covary.module import Constrained, Module
 from covary.priors import Prior
 
@@ -113,6 +113,11 @@ class HeteroskedasticNoise(Noise):
 
     def _predicted(self, inputs: Sequence[Tensor]) -> Any:
         training = [module for module in self.noise_model.modules() if module.training]
+        if training and capturing():
+            raise ExportError(
+                "A graph would hold the noise model's posterior constant, so it could not train it.\n"
+                "To capture predictions, call likelihood.eval() first."
+            )
         # In training the gradient is sure to be wanted, so condition once, under autograd.
         detached = settings.detach_test_caches.on() and not training
         try:

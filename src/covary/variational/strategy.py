@@ -94,6 +94,8 @@ class _VariationalStrategy(Module, ABC):
         """q(f) at ``x``, or the prior there. ``diag`` has no effect: a joint covariance is formed only if read."""
         if prior:
             return self.model.forward(x, **kwargs)
+        if self.training:
+            self._forget()  # a user's strategy may have cached what the last step has changed
         self._initialize(kwargs)
         return self._marginal(x, kwargs)
 
@@ -131,9 +133,6 @@ class _VariationalStrategy(Module, ABC):
 
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         return self.prior_distribution
-
-    def _clear_cache(self) -> None:
-        """Drop whatever is stored. Never needed for correctness."""
 
     def _settle(self) -> None:
         """Fix what depends on the dtype or on chance, in a copy that is about to be cast and frozen."""
