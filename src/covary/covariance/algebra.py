@@ -80,10 +80,6 @@ class Algebra(ABC):
     def logdet(self) -> Tensor:
         return self.inv_quad_logdet(logdet=True)[1]
 
-    def inverse(self) -> nodes.Covariance:
-        self._require_square("inverse")
-        return nodes.Dense(self._solve(torch.diag_embed(torch.ones_like(nodes.as_covariance(self).diagonal()))))
-
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         """``[num_samples, ..., n]`` draws from ``N(0, K)``."""
         root = self.root_decomposition().root.to_dense()
