@@ -43,8 +43,8 @@ class Predictor(torch.nn.Module):
         points = checked_inputs(inputs, "test_inputs")
         result = self.model._predict(self.posterior, points)
         if self.likelihood is not None:
-            return observed_moments(self.likelihood, result, points, self.quadrature, self.variance)
-        return (result.mean, result.variance) if self.variance else (result.mean,)
+            return self.model._mixed(observed_moments(self.likelihood, result, points, self.quadrature, self.variance))
+        return self.model._mixed((result.mean, result.variance) if self.variance else (result.mean,))
 
     def _posteriors(self) -> list[tuple[Any, Posterior]]:
         """Each stored posterior, after the GP whose ``forward`` is its prior."""
@@ -99,6 +99,7 @@ def freeze(
         raise TypeError(
             f"likelihood must be a covary likelihood, such as model.likelihood, not {type(likelihood).__name__}."
         )
+    likelihood = getattr(likelihood, "base_likelihood", likelihood)  # a DeepLikelihood predicts as its base does
     if dtype not in (None, torch.float32, torch.float64):
         raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype}.")
     if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.second_noise_covar is None:

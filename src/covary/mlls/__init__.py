@@ -3,14 +3,19 @@
 from covary._aliases import alias_modules
 from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
 from covary.mlls.base import AddedLossTerm, MarginalLogLikelihood
+from covary.mlls.deep import DeepApproximateMLL, DeepPredictiveLogLikelihood
 from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
 from covary.mlls.summed import SumMarginalLogLikelihood
 from covary.mlls.variational import PredictiveLogLikelihood, VariationalELBO, _ApproximateMarginalLogLikelihood
+from covary.models.gplvm import KLGaussianAddedLossTerm
 
 __all__ = [
     "AddedLossTerm",
+    "DeepApproximateMLL",
+    "DeepPredictiveLogLikelihood",
     "ExactMarginalLogLikelihood",
     "InducingPointKernelAddedLossTerm",
+    "KLGaussianAddedLossTerm",
     "LeaveOneOutPseudoLikelihood",
     "MarginalLogLikelihood",
     "PredictiveLogLikelihood",
@@ -25,3 +30,4 @@ alias_modules(
     leave_one_out_pseudo_likelihood marginal_log_likelihood predictive_log_likelihood
     sum_marginal_log_likelihood variational_elbo""",
 )
+alias_modules(__name__, "deep_approximate_mll deep_predictive_log_likelihood kl_gaussian_added_loss_term")

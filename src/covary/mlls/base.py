@@ -11,6 +11,7 @@ from covary.errors import OutOfBoundsError
 from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
 from covary.likelihoods import Likelihood
 from covary.models import GP
+from covary.models.gplvm import KLGaussianAddedLossTerm
 from covary.module import Module
 
 
@@ -22,6 +23,7 @@ class AddedLossTerm(ABC):
 
 
 AddedLossTerm.register(InducingPointKernelAddedLossTerm)  # kernels cannot import from here
+AddedLossTerm.register(KLGaussianAddedLossTerm)
 
 
 class MarginalLogLikelihood(Module):

@@ -12,6 +12,7 @@ from covary.distributions import MultivariateNormal
 from covary.likelihoods import Likelihood
 from covary.mlls.base import MarginalLogLikelihood
 from covary.models import GP
+from covary.models.deep_gps import DeepGP
 
 
 class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
@@ -54,7 +55,8 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         strategy: Any = self.model.variational_strategy
         divergence = strategy.kl_divergence() * (self.beta / self.num_data)
         zero = torch.zeros_like(data)
-        log_prior = sum((_within(term, data) for term in self._log_priors(data)), zero) / self.num_data
+        members = data.new_zeros(()) if isinstance(self.model, DeepGP) else data  # samples all pay every prior
+        log_prior = sum((_within(term, members) for term in self._log_priors(members)), zero) / self.num_data
         added = [term.loss() for term in self.model.added_loss_terms()]
         if self.combine_terms:
             return data - divergence + log_prior - sum(added)

@@ -12,7 +12,29 @@ from covary.models.exact_gp import GP, checked_inputs
 from covary.variational import _VariationalStrategy
 
 
-class ApproximateGP(GP):
+class HoldsStrategies(GP):
+    """A model that predicts through variational strategies, at any depth."""
+
+    def _strategies(self) -> list[_VariationalStrategy]:
+        """Those that hold a q(u), and not those that only wrap another."""
+        strategies = [module for module in self.modules() if isinstance(module, _VariationalStrategy)]
+        return [strategy for strategy in strategies if "_variational_distribution" in strategy._modules]
+
+    def _inducing_points(self) -> list[Tensor]:
+        """``[M, d]`` for each strategy: those of the first member of its batch."""
+        points = [strategy.inducing_points.detach() for strategy in self._strategies()]
+        return [z.reshape(-1, *z.shape[-2:])[0] for z in points]
+
+    def _settle(self) -> None:
+        for strategy in self._strategies():
+            strategy._settle()
+
+    def _freeze(self) -> None:
+        for strategy in self._strategies():
+            strategy._freeze()
+
+
+class ApproximateGP(HoldsStrategies):
     """A GP whose posterior is learned, so that it takes any likelihood and any amount of data, and holds neither.
 
     Define ``forward(x)`` to return the prior. In either mode, calling the model gives q(f).
@@ -32,26 +54,10 @@ class ApproximateGP(GP):
         points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
         return self.variational_strategy(points, prior=prior, **kwargs)
 
-    def _strategies(self) -> list[_VariationalStrategy]:
-        """Those that hold a q(u), and not those that only wrap another."""
-        strategies = [module for module in self.modules() if isinstance(module, _VariationalStrategy)]
-        return [strategy for strategy in strategies if "_variational_distribution" in strategy._modules]
-
     def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        strategies = self._strategies()
+        points = self._inducing_points()
         # A __call__ of the user's own may take other inputs than the inducing points are made of.
-        if not strategies or type(self).__call__ is not ApproximateGP.__call__:
-            return None, None
-        points = strategies[0].inducing_points.detach()
-        return [points.reshape(-1, *points.shape[-2:])[0]], None
-
-    def _settle(self) -> None:
-        for strategy in self._strategies():
-            strategy._settle()
-
-    def _freeze(self) -> None:
-        for strategy in self._strategies():
-            strategy._freeze()
+        return (points[:1] if points and type(self).__call__ is ApproximateGP.__call__ else None), None
 
     def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
         return self(*inputs)  # type: ignore[arg-type]

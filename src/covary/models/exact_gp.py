@@ -54,6 +54,10 @@ class GP(Module):
         """The latent function at test points, given what `_freeze` returned."""
         return self._prior(*inputs) if posterior is None else posterior.predict(self, GP._prior, inputs)
 
+    def _mixed(self, moments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The mean, and perhaps the variance, of the whole, if `_predict` gave the components of a mixture."""
+        return moments
+
 
 def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     """A model's inputs as ``[..., n, d]``: finite, equally long and on one device."""

@@ -1,0 +1,179 @@
+"""The doubly stochastic deep GP (Salimbeni and Deisenroth 2017)."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._binding import walk
+from covary._capture import capturing, static_shape
+from covary._posterior import Posterior
+from covary._posterior.pairing import FORWARD_ERRORS
+from covary._tensors import as_points
+from covary.distributions import MultivariateNormal
+from covary.errors import ShapeError
+from covary.likelihoods import Likelihood
+from covary.models.approximate_gp import ApproximateGP, HoldsStrategies
+from covary.models.deep_gps.folding import can_fold, folded
+from covary.models.deep_gps.outputs import LayerMultitaskNormal, LayerNormal, fixed_draws, marginal_draws
+from covary.variational import _VariationalStrategy
+
+
+class DeepGPLayer(ApproximateGP):
+    """``output_dims`` independent variational GPs over the same inputs. Define ``forward(x)`` to return their prior.
+
+    Args:
+        variational_strategy: With the batch shape ``[output_dims]``, if there are several outputs.
+        input_dims: The number of features that it takes.
+        output_dims: t, or None for one output without a dimension of its own.
+    """
+
+    def __init__(self, variational_strategy: _VariationalStrategy, input_dims: int, output_dims: int | None) -> None:
+        super().__init__(variational_strategy)
+        self.input_dims, self.output_dims = input_dims, output_dims
+        self._folds: bool | None = None
+
+    def __call__(  # type: ignore[override]
+        self, inputs: Tensor | MultivariateNormal, are_samples: bool = False, **kwargs: Any
+    ) -> MultivariateNormal:
+        """q(f) for each of S samples of the inputs: ``[S, ..., n, t]``, or ``[S, ..., n]``.
+
+        Args:
+            inputs: Points ``[..., n, d]``, or another layer's output, which is sampled.
+            are_samples: Whether the points are ``[S, ..., n, d]`` already.
+        """
+        if isinstance(inputs, MultivariateNormal):
+            inputs, are_samples = self._values_of(inputs), True
+        x = as_points(inputs)
+        self._require_width(x)
+        if self.output_dims is not None:
+            x = x.unsqueeze(-3).expand(*x.shape[:-2], self.output_dims, -1, -1)
+        fold = are_samples and inputs.dim() > 2 and not kwargs and self._should_fold()
+        output = folded(super().__call__, x) if fold else super().__call__(x, **kwargs)
+        if not are_samples:
+            output = output.expand((self._sample_count(), *output.batch_shape))
+        if self.output_dims is not None:
+            result: Any = LayerMultitaskNormal._independent(output.loc.transpose(-1, -2), output._covariance)
+        elif len(output.event_shape) == 2:  # a multitask strategy has made the tasks itself
+            result = LayerMultitaskNormal(output.mean, output._by_point()._covariance)
+        else:
+            result = LayerNormal(output.loc, output._covariance)
+        result._origin = output._origin
+        return result if self.output_dims is None else result._relaid()
+
+    def _require_width(self, x: Tensor) -> None:
+        if not capturing() and x.shape[-1] != self.input_dims:
+            raise ShapeError(
+                f"{type(self).__name__} has input_dims={self.input_dims}, but its inputs have shape {tuple(x.shape)}.\n"
+                "A layer takes as many features as the data has, or as the layer before it has output_dims."
+            )
+
+    def _values_of(self, previous: MultivariateNormal) -> Tensor:
+        """``[S, ..., n, d]``."""
+        values = marginal_draws(previous)
+        return values if len(previous.event_shape) == 2 else values.unsqueeze(-1)
+
+    def _sample_count(self) -> int:
+        return settings.num_likelihood_samples.value()
+
+    def _should_fold(self) -> bool:
+        if not self.training or capturing():  # eval mode stores the factor
+            return False
+        if self._folds is None:
+            self._folds = can_fold(self)
+        return self._folds
+
+
+class _DeepGPVariationalStrategy:
+    """What an objective asks of a strategy, answered for all the layers together."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model
+
+    @property
+    def sub_variational_strategies(self) -> list[_VariationalStrategy]:
+        return [module.variational_strategy for _, module in walk(self.model) if isinstance(module, ApproximateGP)]
+
+    def kl_divergence(self) -> Any:
+        return sum(strategy.kl_divergence().sum() for strategy in self.sub_variational_strategies)
+
+
+class DeepGP(HoldsStrategies):
+    """Define ``forward(x)`` to pass the inputs through `DeepGPLayer` sub-modules, and return the last one's output.
+
+    That is a mixture of normals, with one on the first batch dimension for each of `settings.num_likelihood_samples`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.variational_strategy = _DeepGPVariationalStrategy(self)
+        self._entrance: int | None = None
+        self._samples = 0  # of a frozen copy
+
+    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        with fixed_draws() if capturing() and not self.training else nullcontext():
+            return super().__call__(*inputs, **kwargs)
+
+    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        points = self._inducing_points()
+        if self._entrance is None:
+            self._entrance = self._find_entrance(points)
+        return (None if self._entrance < 0 else [points[self._entrance]]), None
+
+    def _find_entrance(self, candidates: Sequence[Tensor]) -> int:
+        """Which of these ``forward`` accepts, or -1: layers are made in any order, and a network may come first."""
+        with torch.inference_mode(False), torch.no_grad():
+            trial = copy.deepcopy(self).eval()
+            trial._settle()
+            for position, points in enumerate(candidates):
+                with suppress(TypeError, *FORWARD_ERRORS):
+                    trial._predict(None, [points[:2]])
+                    return position
+        return -1
+
+    def _settle(self) -> None:
+        super()._settle()
+        self._samples = self._samples or settings.num_likelihood_samples.value()
+
+    def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        with settings.num_likelihood_samples(self._samples), fixed_draws():
+            output = self(*inputs)
+        if not isinstance(output, MultivariateNormal) or not len(output.batch_shape):
+            raise ShapeError(f"{type(self).__name__}.forward must return its last layer's output, samples and all.")
+        return output._by_point()
+
+    def _mixed(self, moments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        means, *variances = moments
+        mean = self._average(means)
+        return mean, *(self._average(variance + (means - mean).square()) for variance in variances)
+
+    def _average(self, components: Tensor) -> Tensor:
+        """The mixture's expectation of something given ``[S, ...]`` for each component."""
+        return components.sum(0) / static_shape(components)[0]
+
+
+class DeepLikelihood(Likelihood):
+    """A likelihood whose scores are averaged over a deep GP's samples. `mlls.DeepApproximateMLL` replaces it."""
+
+    def __init__(self, base_likelihood: Likelihood) -> None:
+        super().__init__()
+        self.base_likelihood = base_likelihood
+
+    def expected_log_prob(
+        self, observations: Tensor, function_dist: MultivariateNormal, *params: Any, **kwargs: Any
+    ) -> Tensor:
+        return self.base_likelihood.expected_log_prob(observations, function_dist, *params, **kwargs).mean(0)
+
+    def log_marginal(
+        self, observations: Tensor, function_dist: MultivariateNormal, *params: Any, **kwargs: Any
+    ) -> Tensor:
+        return self.base_likelihood.log_marginal(observations, function_dist, *params, **kwargs).mean(0)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.base_likelihood(*args, **kwargs)
+
+    marginal = forward

@@ -1,0 +1,73 @@
+"""The deep sigma point process (Jankowiak et al. 2020): a deep GP with learned quadrature in place of sampling."""
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing
+from covary.distributions import MultivariateNormal
+from covary.errors import ShapeError
+from covary.models.deep_gps.deep_gp import DeepGP, DeepGPLayer
+from covary.variational import _VariationalStrategy
+
+
+class DSPPLayer(DeepGPLayer):
+    """A layer that reads the one before it at ``mean + stddev * quad_sites``.
+
+    Args:
+        num_quad_sites: Q, the same as the model's.
+        quad_sites: ``[Q, input_dims]``, to share between layers or to fix. By default they are learned.
+    """
+
+    quad_sites: Tensor
+
+    def __init__(
+        self,
+        variational_strategy: _VariationalStrategy,
+        input_dims: int,
+        output_dims: int | None,
+        num_quad_sites: int = 3,
+        quad_sites: Tensor | None = None,
+    ) -> None:
+        super().__init__(variational_strategy, input_dims, output_dims)
+        self.num_quad_sites = num_quad_sites
+        if quad_sites is None:
+            self.quad_sites = torch.nn.Parameter(torch.randn(num_quad_sites, input_dims))
+        elif isinstance(quad_sites, torch.nn.Parameter):
+            self.quad_sites = quad_sites
+        else:
+            self.register_buffer("quad_sites", quad_sites, persistent=False)
+
+    def _values_of(self, previous: MultivariateNormal) -> Tensor:
+        mean, stddev = (m if len(previous.event_shape) == 2 else m[..., None] for m in (previous.mean, previous.stddev))
+        self._require_width(mean)
+        return mean + stddev * by_site(self.quad_sites, mean)
+
+    def _sample_count(self) -> int:
+        return self.num_quad_sites
+
+
+class DSPP(DeepGP):
+    """A deep GP of `DSPPLayer` sub-modules. It returns ``num_quad_sites`` normals, mixed by ``quad_weights.exp()``."""
+
+    def __init__(self, num_quad_sites: int) -> None:
+        super().__init__()
+        self.num_quad_sites = num_quad_sites
+        self.raw_quad_weights = torch.nn.Parameter(torch.randn(num_quad_sites))
+
+    @property
+    def quad_weights(self) -> Tensor:
+        """The logarithms of the mixture's weights, ``[Q]``."""
+        return self.raw_quad_weights.log_softmax(-1)
+
+    def _average(self, components: Tensor) -> Tensor:
+        return (by_site(self.quad_weights.exp().unsqueeze(-1), components) * components).sum(0)
+
+
+def by_site(values: Tensor, components: Tensor) -> Tensor:
+    """``[Q, k]`` as ``[Q, 1, ..., k]``, to broadcast against ``components [Q, ...]``."""
+    if not capturing() and (components.dim() < 2 or len(components) != len(values)):
+        raise ShapeError(
+            f"Expected {len(values)} quadrature sites on the first dimension of the shape {tuple(components.shape)}.\n"
+            "Give the DSPP and each of its layers the same num_quad_sites."
+        )
+    return values[(slice(None), *[None] * (components.dim() - 2))]

@@ -1,0 +1,64 @@
+"""Samples of a layer's inputs as one long set of points, for which ``Kzz`` is built and factorised once."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from covary._posterior.pairing import Route, choose_route
+from covary.covariance import Covariance, Leaf, Span, Stack
+from covary.distributions import MultivariateNormal
+from covary.models.approximate_gp import ApproximateGP
+from covary.variational.inducing import _InducingStrategy
+
+
+def can_fold(layer: ApproximateGP) -> bool:
+    """Whether the layer's points neither influence each other nor cost their square."""
+    strategy = layer.variational_strategy
+    if not isinstance(strategy, _InducingStrategy):
+        return False
+    points = strategy.inducing_points.detach()
+    with torch.no_grad(), torch.random.fork_rng(devices=[points.device] if points.is_cuda else []):
+        prior = layer._prior(points)
+        return prior._outputs == 1 and choose_route(layer._prior, prior, [points]) is Route.PAIRED
+
+
+def folded(function: Callable[[Tensor], MultivariateNormal], samples: Tensor) -> MultivariateNormal:
+    """``function(samples)`` for ``samples [S, ..., n, d]``, by one call on ``[..., S n, d]``."""
+    count, rows = samples.shape[0], samples.shape[-2]
+    joint = function(samples.movedim(0, -3).flatten(-3, -2))
+    return joint._with(_unfolded(joint.loc, count, rows), _BySample(joint._covariance, count, rows))
+
+
+def _unfolded(flat: Tensor, count: int, rows: int) -> Tensor:
+    return flat.unflatten(-1, (count, rows)).movedim(-2, 0)
+
+
+class _BySample(Covariance):
+    """The diagonal blocks of ``[..., S n, S n]``, as ``[S, ..., n, n]``."""
+
+    def __init__(self, joint: Covariance, count: int, rows: int) -> None:
+        self.joint, self.count, self.rows = joint, count, rows
+
+    def _measure(self) -> torch.Size:
+        return torch.Size((self.count, *self.joint.batch_shape, self.rows, self.rows))
+
+    def _blocks(self) -> Covariance:
+        spans = [slice(i * self.rows, (i + 1) * self.rows) for i in range(self.count)]
+        rank = len(self.joint.batch_shape)
+        return Stack(*[self.joint._take(span, span) for span in spans]).permute(rank, *range(rank), rank + 1, rank + 2)
+
+    def _dense(self) -> Tensor:
+        return self._blocks().to_dense()
+
+    def _diagonal(self) -> Tensor:
+        return _unfolded(self.joint.diagonal(), self.count, self.rows)
+
+    def _leaves(self) -> Iterator[Leaf]:
+        return self.joint._leaves()
+
+    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        return _BySample(self.joint._rewrite(change), self.count, self.rows)
+
+    def _take(self, rows: Span, columns: Span) -> Covariance:
+        return self._blocks()._take(rows, columns)

@@ -1,0 +1,104 @@
+"""The GP latent variable model (Titsias and Lawrence 2010), trained on minibatches (Lalchand et al. 2022)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Normal, kl_divergence
+
+from covary._aliases import alias_modules
+from covary._checks import require_finite
+from covary.errors import ShapeError
+from covary.models.approximate_gp import ApproximateGP
+from covary.module import Module
+from covary.priors import Prior
+from covary.variational import _VariationalStrategy
+
+__all__ = ["BayesianGPLVM", "LatentVariable", "MAPLatentVariable", "PointLatentVariable", "VariationalLatentVariable"]
+
+
+class LatentVariable(Module):
+    """The unknown inputs of n observations. Define ``forward()`` to return them, ``[n, dim]``."""
+
+    _batch_shape = ()  # or as many points as outputs would pass for a batch, and share out the prior
+
+    def __init__(self, n: int, dim: int) -> None:
+        super().__init__()
+        self.n, self.latent_dim = n, dim
+
+    def _checked(self, start: Tensor) -> torch.nn.Parameter:
+        if start.shape[-2:] != (self.n, self.latent_dim):
+            raise ShapeError(f"X_init must be [n, latent_dim], {(self.n, self.latent_dim)}, not {tuple(start.shape)}.")
+        require_finite({"X_init": start}, "Start from principal components, or from random points.")
+        return start if isinstance(start, torch.nn.Parameter) else torch.nn.Parameter(start.detach().clone())
+
+
+class PointLatentVariable(LatentVariable):
+    """Points ``X``, learned by maximum likelihood."""
+
+    def __init__(self, n: int, latent_dim: int, X_init: Tensor) -> None:
+        super().__init__(n, latent_dim)
+        self.X = self._checked(X_init)
+
+    def forward(self) -> Tensor:
+        return self.X
+
+
+class MAPLatentVariable(PointLatentVariable):
+    """Points ``X`` with a prior."""
+
+    def __init__(self, n: int, latent_dim: int, X_init: Tensor, prior_x: Prior) -> None:
+        super().__init__(n, latent_dim, X_init)
+        self.register_prior("prior_x", prior_x, "X")
+
+
+class VariationalLatentVariable(LatentVariable):
+    """``q(X) = N(q_mu, softplus(q_log_sigma)^2)``. A call draws from it, and adds its divergence to the objective.
+
+    Args:
+        data_dim: The number of outputs, which share that divergence out among them.
+        prior_x: A `NormalPrior`.
+    """
+
+    def __init__(self, n: int, data_dim: int, latent_dim: int, X_init: Tensor, prior_x: Prior) -> None:
+        super().__init__(n, latent_dim)
+        self.data_dim, self.prior_x = data_dim, prior_x
+        self.q_mu = torch.nn.Parameter(self._checked(X_init))
+        self._declare("q_log_sigma", torch.randn(n, latent_dim).to(X_init.device))
+        self.register_added_loss_term("x_kl")
+
+    def forward(self) -> Tensor:
+        q = Normal(self.q_mu, torch.nn.functional.softplus(self.q_log_sigma), validate_args=False)  # type: ignore[arg-type]
+        self.update_added_loss_term("x_kl", KLGaussianAddedLossTerm(q, self.prior_x, self.n, self.data_dim))
+        return q.rsample()
+
+
+class KLGaussianAddedLossTerm:
+    """``KL(q_x || p_x)``, for each of n points and each of ``data_dim`` outputs."""
+
+    def __init__(self, q_x: Distribution, p_x: Distribution, n: int, data_dim: int) -> None:
+        self.q_x, self.p_x, self.n, self.data_dim = q_x, p_x, n, data_dim
+
+    def loss(self) -> Tensor:
+        try:
+            return kl_divergence(self.q_x, self.p_x).sum() / (self.n * self.data_dim)
+        except NotImplementedError:
+            kinds = " from a ".join(type(side).__name__ for side in (self.q_x, self.p_x))
+            raise TypeError(f"The divergence of a {kinds} has no closed form. Use a NormalPrior.") from None
+
+
+class BayesianGPLVM(ApproximateGP):
+    """A variational GP whose inputs ``X`` are learned too. Train it on ``model(model.sample_latent_variable())``."""
+
+    def __init__(self, X: LatentVariable, variational_strategy: _VariationalStrategy) -> None:
+        if not isinstance(X, torch.nn.Module):
+            raise TypeError(f"X must be a LatentVariable, such as PointLatentVariable, not {type(X).__name__}.")
+        super().__init__(variational_strategy)
+        self.X = X
+
+    def sample_latent_variable(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The latent points ``[n, latent_dim]``, or one draw of them."""
+        return self.X(*args, **kwargs)
+
+
+alias_modules(__name__, "bayesian_gplvm latent_variable")
