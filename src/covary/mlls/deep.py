@@ -15,7 +15,9 @@ class DeepApproximateMLL(_ApproximateMarginalLogLikelihood):
 
     def __init__(self, base_mll: _ApproximateMarginalLogLikelihood) -> None:
         if not isinstance(base_mll, _ApproximateMarginalLogLikelihood):
-            raise TypeError(f"base_mll must be a variational objective, such as an ELBO, not {type(base_mll).__name__}.")
+            raise TypeError(
+                f"base_mll must be a variational objective, such as an ELBO, not {type(base_mll).__name__}."
+            )
         super().__init__(base_mll.likelihood, base_mll.model, base_mll.num_data, base_mll.beta, base_mll.combine_terms)
         self.base_mll = base_mll
 

@@ -64,7 +64,7 @@ class VariationalLatentVariable(LatentVariable):
         super().__init__(n, latent_dim)
         self.data_dim, self.prior_x = data_dim, prior_x
         self.q_mu = torch.nn.Parameter(self._checked(X_init))
-        self._declare("q_log_sigma", torch.randn(n, latent_dim).to(X_init.device))
+        self.q_log_sigma = torch.nn.Parameter(torch.randn(n, latent_dim).to(X_init.device))
         self.register_added_loss_term("x_kl")
 
     def forward(self) -> Tensor:

@@ -11,16 +11,25 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import settings
-from covary._tensors import as_points, float64_device
+from covary._tensors import float64_device
 from covary.errors import GPInputWarning, NanError
 from covary.likelihoods import Likelihood
 from covary.likelihoods.noise_models import HomoskedasticNoise
-from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood, VariationalELBO
+from covary.mlls import (
+    DeepApproximateMLL,
+    ExactMarginalLogLikelihood,
+    MarginalLogLikelihood,
+    PredictiveLogLikelihood,
+    VariationalELBO,
+)
 from covary.models import ApproximateGP, ExactGP
+from covary.models.deep_gps import DeepGP
+from covary.models.gplvm import BayesianGPLVM
 from covary.training.coordinates import Coordinates, allowed_range
+from covary.training.families import count_rows, default_objective, descent_for, variational_part
 from covary.training.lbfgs import Outcome, minimise
 from covary.training.start import Start
-from covary.training.stochastic import BAD_STEP, Descent, seeded
+from covary.training.stochastic import BAD_STEP, NO_DATA, Descent, seeded
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class FitReport:
 
 
 def fit(
-    model: ExactGP | ApproximateGP,
+    model: torch.nn.Module,
     x: Tensor | None = None,
     y: Tensor | None = None,
     *,
@@ -69,10 +78,12 @@ def fit(
     ``requires_grad=False`` stay. However the fit ends, Ctrl-C included, the model holds the best parameters seen.
 
     Args:
-        model: An exact GP with its training data, or a variational GP.
-        x, y: A variational GP's training data, ``[..., n, d]`` and ``[..., n]``.
+        model: An exact GP with its training data, a variational GP, a deep GP, a GPLVM, or a module that ends in a
+            variational GP.
+        x, y: A variational GP's training data, ``[..., n, d]`` and ``[..., n]``. A GPLVM takes ``y [n, D]`` alone.
         likelihood: A variational GP's likelihood, which is trained too. By default the objective's, or the model's.
-        objective: By default, `ExactMarginalLogLikelihood` or `VariationalELBO`.
+        objective: By default, `ExactMarginalLogLikelihood`, `VariationalELBO`, or a DSPP's
+            `DeepPredictiveLogLikelihood`.
         restarts: For an exact GP, how many further runs to make from random points around the start.
         max_iterations: The most steps for each run: by default 1,000, or 10,000 minibatches.
         tolerance: Stop when the objective improves by less: by default 1e-8 of itself in a step, or for a variational
@@ -82,9 +93,12 @@ def fit(
         seed: For restarts, minibatches and sampling. Torch's own generator is left as it was.
         progress: Whether to show a progress bar. By default, only on a terminal.
     """
-    if not isinstance(model, ExactGP | ApproximateGP):
+    gp = variational_part(model) if isinstance(model, torch.nn.Module) and not isinstance(model, ExactGP) else None
+    if gp is None and not isinstance(model, ExactGP):
         kind = f"{type(model).__module__}.{type(model).__name__}"
-        raise TypeError(f"fit takes a covary ExactGP or ApproximateGP, not {kind}.")
+        raise TypeError(
+            f"fit takes a covary ExactGP, ApproximateGP or DeepGP, or a module around a variational GP, not {kind}."
+        )
     steps, enough = (1000, 1e-8) if isinstance(model, ExactGP) else (10_000, 1e-3)
     steps, enough = steps if max_iterations is None else max_iterations, enough if tolerance is None else tolerance
     if restarts < 0 or steps < 1:
@@ -109,18 +123,22 @@ def fit(
                 model.eval()
             _warn_if_the_noise_floor_matters(model)
         else:
-            if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
-                raise TypeError("A variational GP holds no data. Pass it as tensors: fit(model, x, y, likelihood=...).")
+            assert gp is not None
+            if isinstance(model, BayesianGPLVM) and y is None:
+                x, y = None, x  # the one tensor that it is given can only be the observations
+            if not isinstance(y, Tensor):
+                raise TypeError(NO_DATA)
             if restarts or batch_size < 1 or learning_rate <= 0:
                 raise ValueError("A variational GP takes no restarts, and a positive batch_size and learning_rate.")
-            objective = _variational_objective(model, objective, likelihood, as_points(x).shape[-2])
-            _leave_inference_mode(objective)
+            objective = _variational_objective(model, gp, objective, likelihood, count_rows(model, x))
+            trained = torch.nn.ModuleList([objective, model]).train()
+            _leave_inference_mode(trained)
             try:
-                with seeded(seed, x.device):
-                    search = Descent(model, objective.train(), x, y, batch_size, bar)
+                with seeded(seed, y.device):
+                    search = descent_for(model)(model, objective, x, y, batch_size, bar)
                     outcome = search.run(steps, enough, learning_rate)
             finally:
-                objective.eval()
+                trained.eval()
     seconds = time.perf_counter() - began
     return FitReport(search.best, search.evaluations, outcome.iterations, outcome.converged, outcome.message, seconds)
 
@@ -134,16 +152,22 @@ def _exact_objective(model: ExactGP, given: MarginalLogLikelihood | None, with_d
 
 
 def _variational_objective(
-    model: ApproximateGP, given: MarginalLogLikelihood | None, likelihood: Likelihood | None, count: int
+    model: torch.nn.Module,
+    gp: ApproximateGP | DeepGP,
+    given: MarginalLogLikelihood | None,
+    likelihood: Likelihood | None,
+    count: int,
 ) -> MarginalLogLikelihood:
     if given is not None:
-        if given.model is not model or likelihood not in (None, given.likelihood):
+        if given.model is not gp or likelihood not in (None, given.likelihood):
             raise ValueError("The objective was built for another model or likelihood than fit was given.")
-        return given
+        # Summed over the samples, a plain objective would count each step that many times.
+        plain = isinstance(given, VariationalELBO | PredictiveLogLikelihood) and isinstance(gp, DeepGP)
+        return DeepApproximateMLL(given) if plain else given
     chosen = getattr(model, "likelihood", None) if likelihood is None else likelihood
     if not isinstance(chosen, Likelihood):
         raise TypeError(f"A variational GP needs a covary likelihood, not {type(chosen).__name__}. Pass likelihood=.")
-    return VariationalELBO(chosen, model, num_data=max(count, 1))
+    return default_objective(gp, chosen, max(count, 1))
 
 
 def _leave_inference_mode(root: torch.nn.Module) -> None:

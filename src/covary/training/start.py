@@ -61,11 +61,11 @@ class Start:
             for share in _NOISE_SHARES:
                 yield partial(self._guess, length, share * variance, (1 - share) * variance)
 
-    def without_targets(self) -> None:
+    def without_targets(self, length: float = _LENGTHS[1]) -> None:
         """Start the lengthscales alone, for targets that say nothing about the scale of the latent function."""
         for kernel in self.features:
             if isinstance(kernel, Kernel) and kernel.has_lengthscale and not isinstance(kernel, kernels.PeriodicKernel):
-                self._start_shape(kernel, _LENGTHS[1])
+                self._start_shape(kernel, length)
 
     def _is_free(self, module: Module, name: str) -> bool:
         return (id(module), name) in self.free or (id(module), f"raw_{name}") in self.free

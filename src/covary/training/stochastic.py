@@ -20,13 +20,13 @@ from covary.module import Module
 from covary.training.lbfgs import Outcome
 from covary.training.natural_steps import held_by_roots, natural_step
 from covary.training.start import Start
-from covary.variational import CholeskyVariationalDistribution
+from covary.variational import CholeskyVariationalDistribution, _VariationalStrategy
 
 BAD_STEP = (NotPSDError, NanError, OutOfBoundsError)
+NO_DATA = "A variational GP holds no data. Pass it as tensors: fit(model, x, y, likelihood=...)."
 
-_ROUND_STEPS = 20  # progress is judged over whole epochs, in which the minibatches' noise cancels, and no fewer steps
 _PATIENCE, _SLOWDOWN, _SLOWDOWNS, _SETBACKS = 2, 0.3, 2, 6
-_START_ROWS = 512
+START_ROWS = 512
 
 
 @contextmanager
@@ -39,10 +39,10 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-class _AsPrior(torch.nn.Module):
+class AsPrior(torch.nn.Module):
     """A variational GP and its likelihood, looking to `Start` like an exact GP in training mode."""
 
-    def __init__(self, model: ApproximateGP, likelihood: torch.nn.Module) -> None:
+    def __init__(self, model: ApproximateGP, likelihood: torch.nn.Module | None) -> None:
         super().__init__()
         self.model, self.likelihood = model, likelihood
 
@@ -53,24 +53,54 @@ class _AsPrior(torch.nn.Module):
 class Descent:
     """Runs the steps, and remembers the model as it was after its best round."""
 
+    round_steps = 20
+    """Progress is judged over whole epochs, in which the minibatches' noise cancels, and no fewer steps than this."""
+    sampled = False
+    """Whether the objective is noisy even over an epoch."""
+
     def __init__(
-        self, model: ApproximateGP, objective: MarginalLogLikelihood, x: Tensor, y: Tensor, batch_size: int, bar: tqdm
+        self,
+        model: torch.nn.Module,
+        objective: MarginalLogLikelihood,
+        x: Tensor | None,
+        y: Tensor,
+        batch_size: int,
+        bar: tqdm,
     ) -> None:
         self.model, self.objective, self.bar = model, objective, bar
-        self.x, self.y = checked_inputs([x], "x")[0].detach(), y.detach()
-        self.count = self.x.shape[-2]
-        require_one_device({"x": x, "y": y})
-        if not masking():
-            require_finite({"The targets y": y}, "Drop those rows.")
-        if not self.count or self.count not in y.shape[-2:]:
-            raise ShapeError(f"x has {self.count} rows and y has shape {tuple(y.shape)}. Give a target for each row.")
+        self.gp: Any = objective.model
+        self.trained = torch.nn.ModuleList([objective, model])
         with torch.no_grad():
-            several = len(model(self.x[..., :2, :], prior=True).event_shape) > 1
+            self.x, self.y = x, y = self._checked(x, y)
+            self.count = x.shape[-2]
+            if not self.count or self.count not in y.shape[-2:]:
+                raise ShapeError(
+                    f"x has {self.count} rows and y has shape {tuple(y.shape)}. Give a target for each row."
+                )
+            several = self._event_rank(x[..., :2, :]) > 1
         if not several and y.shape[-1] == 1 < self.count:
             raise ShapeError(f"y has shape {tuple(y.shape)}. Flatten that column with .squeeze(-1).")
         self.axis = -2 if y.shape[-1] != self.count or (several and y.shape[-2:-1] == (self.count,)) else -1
         self.batches = math.ceil(self.count / batch_size)
         self.evaluations, self.best = 0, -math.inf
+
+    def _checked(self, x: Tensor | None, y: Tensor) -> tuple[Tensor, Tensor]:
+        if not isinstance(x, Tensor):
+            raise TypeError(NO_DATA)
+        require_one_device({"x": x, "y": y})
+        if not masking():
+            require_finite({"The targets y": y}, "Drop those rows.")
+        return checked_inputs([x], "x")[0].detach(), y.detach()
+
+    def _event_rank(self, x: Tensor) -> int:
+        return len(self.model(x, prior=True).event_shape)
+
+    def _natural_strategies(self) -> list[_VariationalStrategy]:
+        """Those whose q(u) may take natural steps."""
+        return self.gp._strategies()
+
+    def _output(self, rows: Tensor) -> MultivariateNormal:
+        return self.model(self.x[..., rows, :])
 
     def _order(self) -> Tensor:
         return torch.randperm(self.count, device="cpu").to(self.x.device)
@@ -84,15 +114,15 @@ class Descent:
         return self.x[..., rows, :], self.y.index_select(self.axis, rows), options
 
     def _evaluate(self, rows: Tensor) -> Tensor:
-        x, y, options = self._batch(rows)
+        _, y, options = self._batch(rows)
         self.evaluations += 1
-        value = self.objective(self.model(x), y, **options).sum()
+        value = self.objective(self._output(rows), y, **options).sum()
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
         return value
 
     def _state(self) -> list[tuple[Tensor, Tensor]]:
-        return [(t, t.detach().clone()) for t in (*self.objective.parameters(), *self.objective.buffers())]
+        return [(t, t.detach().clone()) for t in (*self.trained.parameters(), *self.trained.buffers())]
 
     def _restore(self, state: list[tuple[Tensor, Tensor]]) -> None:
         for tensor, saved in state:
@@ -101,8 +131,8 @@ class Descent:
 
     def _start(self) -> dict[int, Tensor]:
         """Move parameters that are still at their defaults to the data's scale. Returns the means' step sizes."""
-        x, y, options = self._batch(self._order()[:_START_ROWS])
-        likelihood, prior = self.objective.likelihood, _AsPrior(self.model, self.objective.likelihood)
+        x, y, options = self._batch(self._order()[:START_ROWS])
+        likelihood, prior = self.objective.likelihood, AsPrior(self.gp, self.objective.likelihood)
         start = Start(prior, (x,), y)
         if not isinstance(likelihood, _GaussianLikelihoodBase) or len(prior(x).event_shape) > 1:
             start.without_targets()
@@ -122,19 +152,19 @@ class Descent:
             scales = self._start()
             # What fails before any step is the user's to mend. This also starts q(u).
             self.best = self._evaluate(self._order().tensor_split(self.batches)[0]).item()
-        with held_by_roots(self.model._strategies()):
+        with held_by_roots(self.gp._strategies()):
             self.best_state = self._state()
             try:
                 return self._descend(_Stepper(self, scales, learning_rate), max_steps, tolerance)
             finally:
                 self._restore(self.best_state)
-                self.objective.zero_grad()
+                self.trained.zero_grad()
 
     def _descend(self, stepper: "_Stepper", max_steps: int, tolerance: float) -> Outcome:
         steps = stalls = slowdowns = setbacks = 0
         record = -math.inf
         while steps < max_steps:
-            epochs = range(math.ceil(_ROUND_STEPS / self.batches))
+            epochs = range(math.ceil(self.round_steps / self.batches))
             batches = [rows for _ in epochs for rows in self._order().tensor_split(self.batches)][: max_steps - steps]
             steps += len(batches)
             try:
@@ -158,10 +188,10 @@ class Descent:
         return Outcome(-self.best, steps, False, "it reached max_iterations")
 
     def _round(self, stepper: "_Stepper", batches: list[Tensor]) -> tuple[float, list[tuple[Tensor, Tensor]]]:
-        """The mean objective over the round's last epoch, and the last state that is known to give a finite one."""
+        """The mean objective over the round or its last epoch, and the last state that is known to give a finite one."""
         found, state = [], self.best_state
         for rows in batches:
-            self.objective.zero_grad()
+            self.trained.zero_grad()
             value = self._evaluate(rows)
             found.append(value.item())
             if rows is batches[-1]:
@@ -170,7 +200,7 @@ class Descent:
                 (-value).backward()
                 stepper.step()
             self.bar.update()
-        last = found[-self.batches :]
+        last = found if self.sampled else found[-self.batches :]
         return sum(last) / len(last), state
 
 
@@ -178,11 +208,11 @@ class _Stepper:
     """One update from the gradients in place."""
 
     def __init__(self, descent: Descent, scales: dict[int, Tensor], learning_rate: float) -> None:
-        objective, strategies = descent.objective, descent.model._strategies()
+        objective = getattr(descent.objective, "base_mll", descent.objective)
         # For any other objective, the natural gradient of q is no guide to the length of a step.
         self.natural = [
             q
-            for q in (strategy._variational_distribution for strategy in strategies)
+            for q in (strategy._variational_distribution for strategy in descent._natural_strategies())
             if type(q) is CholeskyVariationalDistribution
             and isinstance(objective, VariationalELBO)
             and all(p.requires_grad for p in q.parameters())
@@ -192,17 +222,17 @@ class _Stepper:
         # Far from the data, a likelihood's curvature is a poor guide, and a full step overshoots. A normal's is exact.
         self.reach = math.inf if isinstance(objective.likelihood, _GaussianLikelihoodBase) else 1.0
         taken = {id(p) for q in self.natural for p in q.parameters()}
-        self.parameters = [p for p in objective.parameters() if p.requires_grad and id(p) not in taken]
+        self.parameters = [p for p in descent.trained.parameters() if p.requires_grad and id(p) not in taken]
         # A short memory, or the huge gradients from before q has settled would hold the steps back for long.
         self.adam = torch.optim.Adam([{"params": self.parameters}], lr=learning_rate, betas=(0.9, 0.9), eps=1e-15)
         self.constrained = {
             id(p) for _, p, constraint in objective.named_parameters_and_constraints() if constraint is not None
         }
         self.scales: dict[int, Any] = {id(p): scales[id(p)].to(p) for p in self.parameters if id(p) in scales}
-        for module in objective.modules():
+        for module in descent.trained.modules():
             if not isinstance(module, Module):  # a network's weights need far smaller steps than a kernel's
                 self.scales |= {id(p): 0.1 for p in module.parameters(recurse=False)}
-        for points in (strategy.inducing_points for strategy in strategies):
+        for points in (strategy.inducing_points for strategy in descent.gp._strategies()):
             if points.requires_grad:
                 self.scales[id(points)] = 0.3 * points.detach().std(-2, correction=0, keepdim=True).clamp_min(1e-3)
 

@@ -1,0 +1,147 @@
+"""How minibatch training differs for deep GPs, GPLVMs and networks that end in a GP."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._tensors import as_points
+from covary.distributions import MultivariateNormal
+from covary.errors import ShapeError
+from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
+from covary.mlls import DeepApproximateMLL, DeepPredictiveLogLikelihood, MarginalLogLikelihood, VariationalELBO
+from covary.models import ApproximateGP
+from covary.models.deep_gps import DSPP, DeepGP, DeepGPLayer
+from covary.models.gplvm import BayesianGPLVM, VariationalLatentVariable
+from covary.training.start import Start
+from covary.training.stochastic import NO_DATA, START_ROWS, AsPrior, Descent
+from covary.variational import _VariationalStrategy
+
+
+def variational_part(model: torch.nn.Module) -> ApproximateGP | DeepGP | None:
+    """The model itself, or the one variational GP that a network ends in."""
+    if isinstance(model, ApproximateGP | DeepGP):
+        return model
+    found = {part for child in model.children() if (part := variational_part(child)) is not None}
+    if len(found) > 1:
+        raise TypeError(f"{type(model).__name__} holds several variational GPs. For layers, subclass DeepGP.")
+    return found.pop() if found else None
+
+
+def count_rows(model: torch.nn.Module, x: Tensor | None) -> int:
+    if isinstance(model, BayesianGPLVM):
+        return model.X.n
+    if not isinstance(x, Tensor):
+        raise TypeError(NO_DATA)
+    points = as_points(x)
+    return points.shape[-2 if isinstance(model, ApproximateGP | DeepGP) else 0]
+
+
+def default_objective(gp: ApproximateGP | DeepGP, likelihood: Likelihood, count: int) -> MarginalLogLikelihood:
+    if isinstance(gp, DSPP):
+        return DeepPredictiveLogLikelihood(likelihood, gp, count)
+    elbo = VariationalELBO(likelihood, gp, count)
+    return DeepApproximateMLL(elbo) if isinstance(gp, DeepGP) else elbo
+
+
+def descent_for(model: torch.nn.Module) -> type[Descent]:
+    kinds = {DeepGP: _OfLayers, BayesianGPLVM: _OfLatents, ApproximateGP: Descent}
+    return next((descent for kind, descent in kinds.items() if isinstance(model, kind)), _OfNetwork)
+
+
+class _OwnPrior(AsPrior):
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return self.model._prior(x)  # a layer's own call would sample
+
+
+def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y: Tensor) -> dict[int, Tensor]:
+    """Start smooth and with little noise: at inputs that are yet to be learned, the evidence calls y all noise."""
+    start = Start(_OwnPrior(gp, likelihood), (x,), y)
+    if not isinstance(likelihood, _GaussianLikelihoodBase):
+        start.without_targets(1.0)
+        return {}
+    next(start.candidates(), lambda: None)()
+    return start.scales
+
+
+class _OfLayers(Descent):
+    """A deep GP or a DSPP."""
+
+    round_steps, sampled = 100, True
+
+    def _natural_strategies(self) -> list[_VariationalStrategy]:
+        # A hidden layer meets the targets through later layers, whose curvature is no guide to a step.
+        return [] if self.last is None else self.last._strategies()
+
+    def _event_rank(self, x: Tensor) -> int:
+        return len(self.model(x).event_shape)
+
+    def _start(self) -> dict[int, Tensor]:
+        x, y, _ = self._batch(self._order()[:START_ROWS])
+        *hidden, self.last = self._inputs_seen(x) or [None]
+        for layer in hidden:
+            _first_guess(layer, None, self._inputs_seen(x)[layer], y)
+        if self.last is None:
+            return {}
+        # Targets give the last layer its scale only if it has one function for each column of them.
+        direct = self.last.output_dims == (y.shape[-1] if self.axis == -2 else None)
+        likelihood = self.objective.likelihood if direct else None
+        return _first_guess(self.last, likelihood, self._inputs_seen(x)[self.last], y.movedim(self.axis, -1))
+
+    def _inputs_seen(self, x: Tensor) -> dict[Any, Tensor]:
+        """One sample of each layer's inputs, in the order of their calls."""
+        seen: dict[Any, Tensor] = {}
+        with ExitStack() as undo:
+            for layer in self.model.modules():
+                if isinstance(layer, DeepGPLayer):
+                    layer._watcher = seen.__setitem__
+                    undo.callback(delattr, layer, "_watcher")
+            self.model(x)
+        return seen
+
+
+class _OfLatents(Descent):
+    """A GPLVM. Its x stands in for the latent points, which are drawn at each step."""
+
+    round_steps, sampled = 100, True
+
+    def _checked(self, x: Tensor | None, y: Tensor) -> tuple[Tensor, Tensor]:
+        if x is not None:
+            raise TypeError("A GPLVM learns its inputs. Pass only the observations: fit(model, y=Y, likelihood=...).")
+        model: Any = self.model
+        x = model.X.q_mu if isinstance(model.X, VariationalLatentVariable) else model.sample_latent_variable()
+        x, y = super()._checked(x, y)
+        prior = model(x[..., :2, :])
+        if len(prior.event_shape) == 1 and prior.batch_shape:  # its outputs are a batch, [D, n]
+            shape = (x.shape[-2], prior.batch_shape[-1])
+            if y.shape[-2:] not in (shape, shape[::-1]):
+                raise ShapeError(f"y must be [points, outputs], {shape}, but has shape {tuple(y.shape)}.")
+            y = y.mT if y.shape[-2:] == shape else y
+        return x, y
+
+    def _output(self, rows: Tensor) -> MultivariateNormal:
+        model: Any = self.model
+        return model(model.sample_latent_variable()[..., rows, :])
+
+    def _start(self) -> dict[int, Tensor]:
+        x, y, _ = self._batch(self._order()[:START_ROWS])
+        return _first_guess(self.gp, self.objective.likelihood if self.axis == -1 else None, x, y)
+
+
+class _OfNetwork(Descent):
+    """A module that ends in a variational GP. Its inputs, such as images, have their rows on the first dimension."""
+
+    def _checked(self, x: Tensor | None, y: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(x, Tensor):
+            self.shape, x = x.shape[1:], x.reshape(len(x), x.shape[1:].numel())
+        return super()._checked(x, y)
+
+    def _event_rank(self, x: Tensor) -> int:
+        return len(self.model(x.reshape(len(x), *self.shape)).event_shape)
+
+    def _output(self, rows: Tensor) -> MultivariateNormal:
+        return self.model(self.x[rows].reshape(len(rows), *self.shape))
+
+    def _start(self) -> dict[int, Tensor]:
+        return {}  # the network adapts its features to the kernel
