@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         variational,
     )
     from covary.deploy import export, freeze
+    from covary.inspection import inspect
     from covary.mlls import ExactMarginalLogLikelihood
     from covary.module import Module
     from covary.training import fit
@@ -39,6 +40,7 @@ __all__ = [
     "export",
     "fit",
     "freeze",
+    "inspect",
     "kernels",
     "likelihoods",
     "means",
@@ -61,6 +63,7 @@ _HOMES = {
     "export": "deploy",
     "fit": "training",
     "freeze": "deploy",
+    "inspect": "inspection",
 }
 
 

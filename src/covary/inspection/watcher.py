@@ -1,0 +1,282 @@
+"""Following tensors through a running function, as if its inputs were on another device.
+
+Nothing really moves. A tensor that would follow the inputs answers ``.device`` with a mark, so a tensor made with that
+mark follows too. Any other remembers where it strayed, and is reported if it meets one that follows.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from covary.inspection import rules
+from covary.inspection.owners import Owners
+from covary.inspection.report import Leak, Operation, Source, Value
+from covary.inspection.sources import chosen, live_stack
+
+
+@dataclass(frozen=True)
+class Trail:
+    """What is known of a tensor: its name, whether its values vary from call to call, and where it strayed."""
+
+    name: str
+    varies: bool = False
+    off_device: tuple[Leak, ...] = ()
+    off_dtype: tuple[Leak, ...] = ()
+    widened: bool = False
+    """Whether it is an input in more digits, which is harmless unless it stays so."""
+
+
+def described(name: str, tensor: Tensor, source: Source | None = None, device: str | None = None) -> Value:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Value(name, tuple(map(int, tensor.shape)), dtype, device or str(tensor.device), source)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _precision(tensor: Tensor) -> torch.dtype | None:
+    return tensor.dtype.to_real() if tensor.is_floating_point() or tensor.is_complex() else None
+
+
+class Watcher:
+    """Watches one call.
+
+    Args:
+        owners: Who holds the tensors that exist already.
+        home: The inputs' device.
+        dtype: If given, the call runs in it, on copies of every tensor that exists already.
+        earlier: The trails of an earlier call, which may have left tensors behind.
+        lenient: Whether strays answer ``.device`` with the mark too, for code that refuses mixed devices.
+    """
+
+    def __init__(
+        self,
+        owners: Owners,
+        home: torch.device,
+        dtype: torch.dtype | None = None,
+        earlier: WeakTensorKeyDictionary | None = None,
+        lenient: bool = False,
+    ) -> None:
+        self.owners, self.home, self.dtype, self.earlier, self.lenient = owners, home, dtype, earlier or {}, lenient
+        self.mark = torch.device("cpu", 1) if home.type == "cpu" else home
+        self.trails = WeakTensorKeyDictionary()
+        self.stand_ins = WeakTensorKeyDictionary()
+        self.lent: dict[int, tuple[torch.device, Trail]] = {}  # device objects that strays handed out
+        self.inputs: list[Value] = []
+        self.outputs: list[Value] = []
+        self.constants: list[Value] = []
+        self.operations: list[Operation] = []
+        self.leaks: list[Leak] = []
+        self.busy = False
+
+    def call(self, function: Callable[..., Any], named: dict[str, Tensor]) -> None:
+        """Run ``function()``, whose inputs are these."""
+        self.outermost = sys._getframe()
+        for name, tensor in named.items():
+            self.inputs.append(described(name, tensor))
+            self._adopt(tensor, Trail(name, varies=True), follows=True)
+        with _Functions(self), _Operators(self):
+            results = rules.read_out(function())
+        for tensor in map(self._known, tensors_in(results)):
+            trail = self.trails[tensor]
+            self.outputs.append(described(trail.name, tensor))
+            self.leaks += trail.off_device + trail.off_dtype
+
+    def _source(self) -> Source | None:
+        return chosen(live_stack(sys._getframe(), self.outermost))
+
+    # Tensors from before the call.
+
+    def _adopt(self, tensor: Tensor, trail: Trail, follows: bool) -> Tensor:
+        if self.dtype is not None:
+            dtype = self.dtype.to_complex() if tensor.is_complex() else self.dtype
+            copy = tensor.detach().to(dtype if follows and _precision(tensor) else tensor.dtype, copy=True)
+            self.stand_ins[tensor] = copy.requires_grad_(tensor.requires_grad)
+            tensor = copy
+        self.trails[tensor] = trail
+        return tensor
+
+    def _known(self, tensor: Tensor) -> Tensor:
+        """The tensor to compute with, which has a trail."""
+        if tensor in self.trails:
+            return tensor
+        if tensor in self.stand_ins:
+            return self.stand_ins[tensor]
+        name = self.owners.names.get(id(tensor)) or _variable_name(tensor, self.outermost)
+        value = described(name or f"constant {len(self.constants) + 1}", tensor, self._source())
+        self.constants.append(value)
+        left_behind = tensor in self.earlier and not self.earlier[tensor].off_device
+        # A function without arguments can only have its inputs in its closure.
+        if left_behind or self.owners.moves(tensor) or not (self.inputs or id(tensor) in self.owners.names):
+            return self._adopt(tensor, Trail(value.name, tensor.requires_grad or not self.inputs), follows=True)
+        off_dtype = (rules.held(value, "dtype"),) if self._off(tensor) else ()
+        return self._adopt(tensor, Trail(value.name, False, (rules.held(value, "device"),), off_dtype), follows=False)
+
+    def _off(self, tensor: Tensor) -> bool:
+        return self.dtype is not None and _precision(tensor) not in (None, self.dtype)
+
+    # One call of a torch function.
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self.busy = True
+        try:
+            yield
+        finally:
+            self.busy = False
+
+    def observe(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], in_python: bool) -> Any:
+        if self.busy:
+            return func(*args, **kwargs)
+        with self._unwatched():
+            name = rules.name_of(func)
+            if name == "lift_fresh":  # from_numpy and the constructors like FloatTensor show in no other way
+                return self._recorded("tensor", args[0], [], rules.DEFAULT, self._source())
+            args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
+            if name == "device" and args and isinstance(args[0], Tensor):
+                return self._device_of(args[0])
+            operands = tensors_in((args, kwargs))
+            func, args, kwargs, target = rules.redirected(name, func, args, kwargs, self.home)
+            if not in_python:  # here every device has been spelled out, the inputs' included
+                target = None if operands else rules.DEFAULT if name == "empty" else self.mark
+            elif target is None and not operands:
+                target = _default_device()
+            self._check_meeting(name, args, operands)
+            result = self._computed(func, args, kwargs, operands)
+            if target is not None and any(result is operand for operand in operands):
+                result = result.clone()  # as a real move would be
+            if name == "data=":
+                self.trails[args[0]] = self.trails[args[1]]
+            elif name in rules.READS or name == "numpy":
+                self._check_reading(name, operands)
+            elif name == "__setitem__":
+                self._recorded(name, args[0], operands, None, self._source())
+            elif tensors_in(result):
+                self._recorded(name, result, operands, target, self._source())
+            return result
+
+    def _device_of(self, tensor: Tensor) -> torch.device:
+        trail = self.trails[tensor]
+        if not trail.off_device:
+            return self.mark
+        device = torch.device(self.mark if self.lenient else tensor.device)
+        self.lent[id(device)] = device, trail
+        return device
+
+    def _check_meeting(self, name: str, args: Sequence[Any], operands: list[Tensor]) -> None:
+        together = rules.meeting(name, args, operands, lambda tensor: self.trails[tensor].off_device)
+        meeting = [(tensor, self.trails[tensor]) for tensor in together]
+        scalars_mix = name not in rules.NO_SCALARS
+        if any(not trail.off_device for _, trail in meeting):
+            self.leaks += [leak for t, trail in meeting if t.dim() or not scalars_mix for leak in trail.off_device]
+        if any(_precision(tensor) == self.dtype and not trail.off_dtype for tensor, trail in meeting):
+            self.leaks += [leak for t, trail in meeting if t.dim() and not trail.widened for leak in trail.off_dtype]
+
+    def _computed(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        """The result. If mixed dtypes forbid it, that of the mended call, so that later leaks are found too."""
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            floating = [tensor for tensor in operands if tensor.is_floating_point()]
+            if len({tensor.dtype for tensor in floating}) < 2:
+                raise
+        self.leaks += [leak for tensor in floating for leak in self.trails[tensor].off_dtype]
+        dtype = self.dtype or max(floating, key=lambda tensor: self.trails[tensor].varies).dtype
+        args, kwargs = tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _check_reading(self, name: str, operands: list[Tensor]) -> None:
+        trails = [self.trails[tensor] for tensor in operands]
+        source, label = self._source(), f"%{len(self.operations) + 1}"
+        self.operations.append(Operation(label, None, None, None, source, name, tuple(t.name for t in trails)))
+        if name == "numpy" and not trails[0].off_device:
+            self.leaks.append(rules.needs_cpu(source, label))
+        elif any(trail.varies for trail in trails) and not rules.is_own_check(
+            live_stack(sys._getframe(), self.outermost)
+        ):
+            self.leaks.append(rules.frozen(name, source, label))
+
+    def _recorded(self, name: str, result: Any, operands: list[Tensor], target: Any, source: Source | None) -> Any:
+        label, trails = f"%{len(self.operations) + 1}", [self.trails[tensor] for tensor in operands]
+        tensors = tensors_in(result)
+        pinned = str(target) if isinstance(target, torch.device) and target != self.mark else None
+        value = described(label, tensors[0], source, pinned)
+        self.operations.append(Operation(**vars(value), operator=name, arguments=tuple(t.name for t in trails)))
+        if not operands:
+            self.constants.append(value)
+        varies = any(trail.varies for trail in (trails[1:] if rules.takes_only_the_shape(name) else trails))
+        off_device = self._off_device(name, value, target, operands)
+        for tensor in tensors:
+            trail = Trail(label, varies, off_device)
+            self.trails[tensor] = (
+                self._with_dtype(trail, name, tensor, operands, source) if self._off(tensor) else trail
+            )
+        return result
+
+    def _off_device(self, name: str, value: Value, target: Any, operands: list[Tensor]) -> tuple[Leak, ...]:
+        if isinstance(target, Tensor):
+            return self.trails[target].off_device
+        if id(target) in self.lent:
+            return self.lent[id(target)][1].off_device
+        if target is not None:
+            return () if target == self.mark else (rules.placed(name, value, target),)
+        strays = [self.trails[tensor].off_device for tensor in operands[: 1 if name in rules.FIRST_DECIDES else None]]
+        return tuple(dict.fromkeys(sum(strays, ()))) if all(strays) else ()
+
+    def _with_dtype(
+        self, trail: Trail, name: str, tensor: Tensor, operands: list[Tensor], source: Source | None
+    ) -> Trail:
+        alike = [self.trails[operand] for operand in operands if _precision(operand) == _precision(tensor)]
+        if alike:
+            inherited = tuple(dict.fromkeys(sum((other.off_dtype for other in alike), ())))
+            return replace(trail, off_dtype=inherited, widened=any(other.widened for other in alike))
+        widened = tensor.dtype == torch.float64 and any(_precision(operand) for operand in operands)
+        return replace(trail, off_dtype=(rules.typed(name, described(trail.name, tensor, source)),), widened=widened)
+
+
+def _default_device() -> Any:
+    """The device of an enclosing ``with torch.device(...)``."""
+    devices = [mode.device for mode in _get_current_function_mode_stack() if hasattr(mode, "device")]
+    return devices[-1] if devices else rules.DEFAULT
+
+
+def _variable_name(tensor: Tensor, outermost: Any) -> str | None:
+    frame, name = sys._getframe(), None
+    while frame is not None and frame is not outermost and name is None:
+        if next(live_stack(frame, frame.f_back), None) and "torch" not in frame.f_globals.get("__name__", ""):
+            name = next((key for key, value in (frame.f_globals | frame.f_locals).items() if value is tensor), None)
+        frame = frame.f_back
+    return name
+
+
+class _Functions(TorchFunctionMode):
+    """Sees calls as the user wrote them, with the device that was asked for."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return self.watcher.observe(func, args, kwargs or {}, in_python=True)
+
+
+class _Operators(TorchDispatchMode):
+    """Sees what reaches no Python function: constructors in C++, and the inside of TorchScript."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return self.watcher.observe(func, args, kwargs or {}, in_python=False)

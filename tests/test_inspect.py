@@ -1,0 +1,114 @@
+"""`inspect` finds each planted leak at its line, and nothing in clean code."""
+
+import copy
+import inspect
+from xml.etree import ElementTree
+
+import planted
+import pytest
+import torch
+from oracles import close
+
+import covary
+
+PAIRS = [
+    (kind, *(case if isinstance(case, tuple) else (case, f"{case}_mended")))
+    for kind, cases in planted.CASES.items()
+    for case in cases
+]
+
+
+def subject(name):
+    found = getattr(planted, name)
+    return found() if inspect.isclass(found) else found
+
+
+def marked_line(name):
+    lines, start = inspect.getsourcelines(getattr(planted, name))
+    return next(start + i for i, line in enumerate(lines) if line.endswith("# leak\n"))
+
+
+@pytest.mark.parametrize("default", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("kind", "faulty", "mended"), PAIRS)
+def test_a_planted_leak_is_found_at_its_line_and_its_correction_is_clean(kind, faulty, mended, default):
+    torch.set_default_dtype(default)
+    (leak,) = covary.inspect(subject(faulty), torch.rand(4, 3)).leaks
+    assert (leak.kind, leak.file, leak.line) == (kind, planted.__file__, marked_line(faulty))
+    assert f"planted.py:{leak.line}" in str(leak) and leak.fix in str(leak) and "# leak" in str(leak)
+    report = covary.inspect(subject(mended), torch.rand(4, 3))
+    assert report.leaks == report.notes == []
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def traced(function):
+    return torch.jit.trace(function, torch.rand(4, 3))
+
+
+def exported(function):
+    module = function if isinstance(function, torch.nn.Module) else Calling(function)
+    return torch.export.export(module, (torch.rand(4, 3),), strict=module is not function)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("capture", [traced, exported, lambda function: Calling(traced(Calling(function)))])
+def test_a_graph_s_devices_and_constants_are_found(capture):
+    for name, kind in [("factory", "baked device"), ("default_dtype", "baked device"), ("Attribute", "device")]:
+        leaks = covary.inspect(capture(subject(name)), torch.rand(4, 3)).leaks
+        assert (kind, marked_line(name)) in [(leak.kind, leak.line) for leak in leaks]
+    for clean in (subject("Buffer").eval(), lambda x: x + x.new_ones(3) * 2 + torch.ones_like(x)):
+        report = covary.inspect(capture(clean), torch.rand(4, 3))
+        assert report.leaks == [] and report.operations[-1].shape == report.outputs[0].shape == (4, 3)
+
+
+def test_a_scripted_function_may_name_its_input_s_device():
+    assert covary.inspect(torch.jit.script(planted.default_dtype_mended)).leaks == []
+    assert [leak.line for leak in covary.inspect(torch.jit.script(planted.factory)).leaks] == [marked_line("factory")]
+
+
+def test_operations_and_constants_are_listed_printed_and_drawn(tmp_path, float32):
+    report = covary.inspect(planted.Attribute(), torch.rand(4, 3))
+    assert [(op.operator, op.shape, op.dtype, op.device, op.source.line) for op in report.operations] == [
+        (name, (4, 3), "float32", "cpu", marked_line("Attribute")) for name in ("linear", "mul")
+    ]
+    assert [value.name for value in report.constants] == ["layer.weight", "layer.bias", "Attribute.mask"]
+    assert any(line.startswith("!") and "Attribute.mask" in line for line in str(report).splitlines())
+    report.draw(tmp_path / "graph.svg")
+    texts = [(node.get("fill"), node.text) for node in ElementTree.parse(tmp_path / "graph.svg").findall(".//{*}text")]
+    assert ["mask" in text for _, text in texts] == [colour != texts[0][0] for colour, _ in texts]
+    with pytest.raises(ValueError, match=r"\.svg or \.dot"):
+        report.draw(tmp_path / "graph.png")
+
+
+def test_a_training_step_is_taken_once_and_only_once(float32):
+    def stepper(model):
+        optimiser = torch.optim.Adam(model.parameters())
+
+        def step(x):
+            optimiser.zero_grad()
+            model.last = model(x)
+            model.last.square().mean().backward()
+            optimiser.step()
+
+        return step
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)), torch.rand(4, 3)
+    twin = copy.deepcopy(model)
+    report = covary.inspect(stepper(model), x)
+    stepper(twin)(x)
+    assert report.leaks == report.notes == [] and model.last.dtype == torch.float32
+    close(model.state_dict(), twin.state_dict())
+
+
+def test_the_function_s_own_error_is_raised():
+    with pytest.raises(RuntimeError, match="size"):
+        covary.inspect(lambda x: x + x.T, torch.rand(4, 3))
+    with pytest.raises(TypeError, match="not int"):
+        covary.inspect(3)
