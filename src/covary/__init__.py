@@ -47,6 +47,7 @@ if TYPE_CHECKING:
         solve,
         sqrt_inv_matmul,
     )
+    from covary.inspection import inspect
     from covary.lazy import delazify, lazify
     from covary.mlls import ExactMarginalLogLikelihood
     from covary.module import Module
@@ -69,6 +70,7 @@ __all__ = [
     "fit",
     "freeze",
     "functions",
+    "inspect",
     "inv_matmul",
     "inv_quad",
     "inv_quad_logdet",
@@ -110,6 +112,7 @@ _HOMES = {
     "fit": "training",
     "freeze": "deploy",
     "lazify": "lazy",
+    "inspect": "inspection",
 }
 
 
