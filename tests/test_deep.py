@@ -166,9 +166,9 @@ def test_no_two_layers_share_base_samples():
 
     with covary.settings.num_likelihood_samples(200):
         predictor = covary.freeze(Difference(trained()))
-    assert predictor.model._known_points()[0][0].shape == (6, 3)  # although the last layer was made first
+    assert predictor._members[0].model._known_points()[0][0].shape == (6, 3)  # although the last layer was made first
     predictor(torch.randn(70, 3))
-    assert_close(predictor.model.gap, torch.full((70, 2), math.sqrt(2)), atol=0.15, rtol=0)
+    assert_close(predictor._members[0].model.gap, torch.full((70, 2), math.sqrt(2)), atol=0.15, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["skip", "dspp_tasks"])

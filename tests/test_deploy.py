@@ -48,7 +48,7 @@ def test_a_few_points_skip_the_python_forward_unless_it_branches():
     for Model, passes in ((Exact, 0), (Branching, 1)):
         model, calls = Model(*data(9)), []
         frozen = covary.freeze(model)
-        frozen.model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+        frozen._members[0].model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
         query = 200 * points(2)
         close(frozen(query), Moments(model.eval())(query))
         assert len(calls) == passes
@@ -140,7 +140,7 @@ def test_a_forward_that_depends_on_the_size_is_not_shipped(suffix, tmp_path):
 
 @pytest.mark.parametrize("failure", [OSError("No space left on device"), KeyboardInterrupt()])
 def test_an_interrupted_write_keeps_the_old_file(failure, tmp_path, monkeypatch):
-    def fail(module, name):
+    def fail(module, name, **options):
         with open(name, "w") as file:
             file.write("half")
         raise failure

@@ -1,24 +1,34 @@
 """`export`: a trained model as a verified file."""
 
 import inspect
+import json
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import covary
 from covary import settings
-from covary._tensors import as_points
+from covary._files import replacing
+from covary._tensors import as_points, widest
 from covary.deploy.formats import Format, Signature, format_of, quietly
-from covary.deploy.freezing import dtype_of, freeze
+from covary.deploy.freezing import assembled, condition
+from covary.deploy.gradients import unrolled
+from covary.deploy.members import Outputs, dtype_of, is_network
+from covary.deploy.predictor import Predictor
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
-from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
-from covary.models import GP
+from covary.likelihoods import _GaussianLikelihoodBase
+from covary.models import ExactGP
+
+Shape = tuple[int | str, ...]
+
+_CAPTURED_AT = 5
 
 
 @dataclass(frozen=True)
@@ -28,12 +38,14 @@ class ExportReport:
     path: Path
     runtime: str
     dtype: torch.dtype
-    inputs: dict[str, tuple[int | str, ...]]
-    """Each input's shape, with ``"n"`` for the free number of points."""
+    inputs: dict[str, Shape]
+    """Each input's shape, with ``"n"`` for the free number of points and ``"b0"``, ... for free batches."""
     errors: dict[str, float]
     """Each output's largest absolute error."""
     sizes: tuple[int, ...]
     """The numbers of test points that were tried."""
+    rank_error: float = 0.0
+    """The part of the variance's error that comes from ``rank=``, all of it upwards."""
 
     @property
     def max_error(self) -> float:
@@ -45,17 +57,23 @@ class ExportReport:
         return (
             f"Wrote {self.path} ({str(self.dtype).removeprefix('torch.')}): {inputs} -> {', '.join(self.errors)}.\n"
             f"In {self.runtime}, at {', '.join(map(str, self.sizes))} points, the largest error is {errors}."
+            + f"\nThe low rank overstates variances by up to {self.rank_error:.1e}."
+            * bool(self.rank_error)
         )
 
 
 def export(
-    model: GP,
+    model: torch.nn.Module,
     path: str | os.PathLike[str],
     *,
-    likelihood: Likelihood | None = None,
+    likelihood: torch.nn.Module | None = None,
     variance: bool = True,
+    covariance: bool = False,
+    gradients: bool = False,
+    rank: int | None = None,
     dtype: torch.dtype | None = None,
     example: Tensor | Sequence[Tensor] | None = None,
+    feature_names: Sequence[str] | None = None,
     tolerance: float | None = None,
 ) -> ExportReport:
     """Write a model's predictions to a file that takes any number of test points, and check that file.
@@ -63,44 +81,48 @@ def export(
     The file is reloaded in its runtime and compared with the float64 model. Only then does it replace ``path``.
 
     Args:
-        model: The model, in either mode. It is left as it is.
+        model: The model, in either mode and on any device. It is left as it is.
         path: Its ending picks the format: ``.onnx``, ``.pt`` (TorchScript) or ``.pt2`` (``torch.export``).
-        likelihood, variance, dtype: As for `freeze`.
+        likelihood, variance, covariance, gradients, rank, dtype: As for `freeze`.
         example: Inputs shaped as the file's will be. By default the training inputs or inducing points, ``[n, d]``.
-        tolerance: The error allowed in the mean, in standard deviations of the targets. The variance may be off by
-            ten times this, relatively. By default 1e-3 in float32 and 1e-6 in float64.
+            Leading dimensions that the model has no batch for may have any size in the file.
+        feature_names: One for each column of the first input, for the file's metadata.
+        tolerance: The error allowed in the mean, in standard deviations of the targets. The other outputs may be off
+            by ten times this, relatively. By default 1e-3 in float32 and 1e-6 in float64.
 
     Raises:
         ExportError: If the model cannot be captured, or the file is too inexact. Nothing is written.
     """
     path = Path(path)
     file_format = format_of(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-    if dtype not in (None, *DEFAULT_TOLERANCE):
-        raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype}.")
-    predictor = freeze(model, likelihood=likelihood, variance=variance, dtype=torch.float64)
-    dtype = dtype or dtype_of(model)
+    predictor = assembled(model, likelihood, Outputs(variance, covariance, gradients), dtype)
+    own_dtype = widest(*[dtype_of(member.model) for member in predictor._members])
+    dtype = dtype or own_dtype
     tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
-    examples = _examples(model, example)
-    inputs, outputs = _input_names(model, len(examples)), ["mean", "variance"][: 1 + variance]
     # A float64 model keeps its lower floor, so that small variances are not flattened in a float32 file.
-    floor = settings.min_variance.value(torch.promote_types(dtype, dtype_of(model)))
-    with settings.min_variance(floor, floor), _replacing(path) as draft:
-        known, targets = model._known_points()
-        if likelihood is not None and not isinstance(likelihood, _GaussianLikelihoodBase):
+    floor = settings.min_variance.value(widest(dtype, own_dtype))
+
+    with settings.min_variance(floor, floor), replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
+        known, targets = predictor.cpu().double()._known_points()
+        examples = _examples(known, example)
+        metadata = _metadata(model, predictor, examples, feature_names) | {"rank": rank}
+        condition(predictor, rank)
+        if not isinstance(predictor._members[0].likelihood, _GaussianLikelihoodBase | None):
             targets = None  # probabilities and rates are not on the targets' scale
-        reference = Reference(predictor, examples, known if known and known[0].numel() else None, targets)
-        with _blaming_the_model(file_format), quietly(), torch.no_grad():
-            file_format.write(predictor.to(dtype), Signature(reference.points(5, dtype), inputs, outputs), draft)
-            errors = reference.errors(file_format.load(draft), dtype, tolerance)
-    shapes = [("n",) if x.dim() == 1 else (*x.shape[:-2], "n", x.shape[-1]) for x in examples]
-    named = dict(zip(inputs, shapes, strict=True)), dict(zip(outputs, errors, strict=True))
-    return ExportReport(path, file_format.runtime, dtype, *named, SIZES)
+        free = None if is_network(model) and examples[0].dim() > 2 else _free_dimensions(predictor, examples)
+        reference = Reference(predictor, examples, known if known and known[0].numel() else None, free)
+        inputs = dict(zip(_input_names(predictor, len(examples)), (_shape(x, free) for x in examples), strict=True))
+        names, sample = predictor.output_names, reference.points(_CAPTURED_AT, dtype)
+        metadata |= {"dtype": str(dtype).removeprefix("torch."), "inputs": inputs, "outputs": names}
+        with _blaming_the_model(file_format), quietly():
+            module = unrolled(predictor.to(dtype), sample) if gradients else predictor.to(dtype)
+            file_format.write(module, Signature(sample, inputs, names, json.dumps(metadata)), draft)
+            errors = reference.errors(file_format.load(draft), names, targets, dtype, tolerance)
+    errors |= {name: errors[name] + predictor.rank_error for name in ("variance", "covariance") if name in errors}
+    return ExportReport(path, file_format.runtime, dtype, inputs, errors, SIZES, predictor.rank_error)
 
 
-def _examples(model: GP, example: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
-    known = model._known_points()[0]
+def _examples(known: Sequence[Tensor] | None, example: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
     given = known if example is None else example
     if given is None:
         raise ValueError("The model holds no inputs to take their shape from. Pass some as example=x.")
@@ -109,16 +131,50 @@ def _examples(model: GP, example: Tensor | Sequence[Tensor] | None) -> list[Tens
     if widths[0] != widths[1] or not all(x.numel() for x in examples):
         shapes = [tuple(x.shape) for x in examples]
         raise ShapeError(f"example must hold at least one point with {widths[1]} features, but has shape {shapes}.")
-    return examples
+    return [x.detach().cpu() for x in examples]
 
 
-def _input_names(model: GP, count: int) -> list[str]:
+def _free_dimensions(predictor: Predictor, examples: Sequence[Tensor]) -> int:
+    """How many of the examples' leading dimensions the model has no batch for."""
+    leading = min(x.dim() for x in examples) - 2
+    if leading < 1:
+        return 0
+    unbatched = [x.reshape(-1, *x.shape[-2:])[0, :2] for x in examples]
+    (mean, *_), tasks = predictor._moments([x.double() if x.is_floating_point() else x for x in unbatched])
+    return max(leading - (mean.dim() - 1 - tasks), 0)
+
+
+def _shape(x: Tensor, free: int | None) -> Shape:
+    if free is None or x.dim() == 1:
+        return "n", *x.shape[1:]
+    return *(f"b{i}" for i in range(free)), *x.shape[free:-2], "n", x.shape[-1]
+
+
+def _metadata(model: Any, predictor: Predictor, examples: Sequence[Tensor], names: Any) -> dict[str, Any]:
+    if names is not None:
+        names, width = (
+            None if isinstance(names, str) else [str(name) for name in names],
+            as_points(examples[0]).shape[-1],
+        )
+        if names is None or len(names) != width:
+            raise ShapeError(f"feature_names must be a list of {width} names, one for each column of the input.")
+    exact = [member.model for member in predictor._members if isinstance(member.model, ExactGP)]
+    sizes = [gp.train_inputs[0].shape[-2] for gp in exact if gp.train_inputs]
+    likelihood = predictor._members[0].likelihood
+    return {
+        "covary_version": covary.__version__,
+        "model": type(model).__name__,
+        "likelihood": likelihood and type(likelihood).__name__,
+        "feature_names": names,
+        "training_size": sum(sizes) if sizes else None,
+    }
+
+
+def _input_names(predictor: Predictor, count: int) -> list[str]:
     """``x``, and for any further inputs what ``forward`` calls them."""
-    declared = [
-        p.name for p in inspect.signature(model.forward).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
-    ]
-    further = declared[1:count]
-    usable = len(further) == count - 1 and not {"x", "mean", "variance"} & set(further)
+    parameters = inspect.signature(predictor._members[0].model.forward).parameters.values()
+    further = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:count]
+    usable = len(further) == count - 1 and not {"x", *predictor.output_names} & set(further)
     return ["x", *(further if usable else (f"x{i}" for i in range(1, count)))]
 
 
@@ -138,15 +194,3 @@ def _blaming_the_model(file_format: Format) -> Iterator[None]:
             "Its forward, and any kernel or mean of your own, must not branch on values or sizes, and may use only "
             "operations that the format has."
         ) from error
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the place of ``path`` in one step, and only if the block succeeds."""
-    target = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=".covary-", dir=target.parent) as folder:
-        draft = Path(folder, f"model{path.suffix.lower()}")
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)

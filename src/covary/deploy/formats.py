@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import secrets
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,22 +13,25 @@ import torch
 from torch import Tensor
 
 from covary.deploy.recording import own_warning_filters
-from covary.errors import ExportError
 
 Runner = Callable[..., Any]
 
+METADATA = "covary"
 _ONNX_LIMIT = 2**31 - 2**24  # protocol buffers hold 2 GiB, and the graph needs some of it
 
 
 class Signature(NamedTuple):
     example: tuple[Tensor, ...]
-    inputs: list[str]
+    inputs: dict[str, tuple[int | str, ...]]
+    """Shapes, with a name for each free size."""
     outputs: list[str]
+    metadata: str
 
-    def dynamic_shapes(self) -> tuple[Any, ...]:
-        rows = torch.export.Dim("n")
-        shapes = tuple({max(x.dim() - 2, 0): rows} for x in self.example)
-        return shapes if len(shapes) <= 3 else (*shapes[:3], shapes[3:])  # as Predictor.forward takes them
+    def dynamic_shapes(self, module: torch.nn.Module) -> tuple[Any, ...]:
+        free = {size: torch.export.Dim(size) for shape in self.inputs.values() for size in shape if type(size) is str}
+        shapes = tuple({i: free[s] for i, s in enumerate(shape) if s in free} for shape in self.inputs.values())
+        flat = len(shapes) <= 3 or isinstance(module, torch.fx.GraphModule)
+        return shapes if flat else (*shapes[:3], shapes[3:])  # as Predictor.forward takes them
 
 
 class Format(NamedTuple):
@@ -38,11 +42,40 @@ class Format(NamedTuple):
 
 
 def _write_torchscript(module: torch.nn.Module, signature: Signature, path: Path) -> None:
-    torch.jit.save(torch.jit.trace(module, signature.example, check_trace=False), str(path))
+    if isinstance(module, torch.fx.GraphModule):  # it reads its sizes in a way that the tracer would not see
+        script = torch.jit.script(_scriptable(module))
+    else:
+        script = torch.jit.trace(module, signature.example, check_trace=False)
+    torch.jit.save(script, str(path), _extra_files={METADATA: signature.metadata})
+
+
+def _scriptable(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """TorchScript picks overloads itself, and can take a device from an input."""
+    graph, first = module.graph, next(iter(module.graph.nodes))
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        device = graph.call_function(getattr, (first, "device"))
+        special = {text: graph.call_function(float, (text,)) for text in ("nan", "inf", "-inf")}  # it has no literals
+
+    def spelled(argument: Any) -> Any:
+        if isinstance(argument, torch.device):
+            return device
+        return special.get(str(argument), argument) if isinstance(argument, float) else argument
+
+    for node in graph.nodes:
+        node.target = getattr(node.target, "overloadpacket", node.target)
+        node.target = torch.ops.aten.size if node.target is torch.ops.aten.sym_size else node.target
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), spelled)
+    module.recompile()
+    return module
 
 
 def _write_program(module: torch.nn.Module, signature: Signature, path: Path) -> None:
-    torch.export.save(torch.export.export(module, signature.example, dynamic_shapes=signature.dynamic_shapes()), path)
+    program = torch.export.export(module, signature.example, dynamic_shapes=signature.dynamic_shapes(module))
+    # Each cast comes with an assertion that its tensor is on the device that it was captured on.
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        program.graph.erase_node(node)
+    program.graph_module.recompile()
+    torch.export.save(program, path, extra_files={METADATA: signature.metadata})
 
 
 def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> None:
@@ -50,18 +83,12 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
     import onnx_ir.passes.common as passes
     from onnxscript.optimizer import fold_constants
 
-    size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-    if size > _ONNX_LIMIT:
-        raise ExportError(
-            f"The model holds {size / 2**30:.1f} GiB, and an ONNX file at most 2.\n"
-            "Export with variance=False or dtype=torch.float32, or to .pt2 or .pt."
-        )
     program = torch.onnx.export(
         module,
         signature.example,
-        input_names=signature.inputs,
+        input_names=list(signature.inputs),
         output_names=signature.outputs,
-        dynamic_shapes=signature.dynamic_shapes(),
+        dynamic_shapes=signature.dynamic_shapes(module),
         dynamo=True,
         optimize=False,  # beyond folding, the optimiser drops constants that are merely close to 0 or 1
         verbose=False,
@@ -71,7 +98,13 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
     # The metadata is stack traces, with the paths of this machine.
     for tidy in (passes.RemoveUnusedNodesPass(), passes.ClearMetadataAndDocStringPass()):
         tidy(program.model)
-    onnx_ir.save(program.model, path)
+    program.model.metadata_props[METADATA] = signature.metadata
+    size = sum(
+        value.const_value.nbytes for value in program.model.graph.initializers.values() if value.const_value is not None
+    )
+    # A name of its own, so that an older model and its data stay whole until the new one is in place.
+    beside = f"{path.name}.{secrets.token_hex(4)}.data" if size > _ONNX_LIMIT else None
+    onnx_ir.save(program.model, path, external_data=beside)
 
 
 def _load_onnx(path: Path) -> Runner:
@@ -115,6 +148,7 @@ def quietly() -> Iterator[None]:
             for category in (DeprecationWarning, FutureWarning):
                 warnings.simplefilter("ignore", category)
             warnings.filterwarnings("ignore", module=r"torch\.(onnx|export|_export)")
+            warnings.filterwarnings("ignore", "The TorchScript type system")
             yield
     finally:
         logger.setLevel(level)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,12 @@ def quadrature_for(likelihood: Likelihood | None, like: Tensor) -> Tensor | None
     return torch.from_numpy(np.stack([nodes, weights / weights.sum()])).to(like)
 
 
+def observed(likelihood: Likelihood, latent: MultivariateNormal, inputs: Sequence[Tensor]) -> Any:
+    """The likelihood's own marginal at test points."""
+    params = [inputs] if getattr(likelihood, "_needs_inputs", False) else []
+    return likelihood(latent._with(latent.loc, latent._covariance, Origin(at_training_inputs=False)), *params)
+
+
 def observed_moments(
     likelihood: Likelihood,
     latent: MultivariateNormal,
@@ -34,8 +41,7 @@ def observed_moments(
     """The mean of the observations at test points, and their variance if asked for."""
     with _unvalidated():
         if quadrature is None:
-            params = [inputs] if getattr(likelihood, "_needs_inputs", False) else []
-            result = likelihood(latent._with(latent.loc, latent._covariance, Origin(at_training_inputs=False)), *params)
+            result = observed(likelihood, latent, inputs)
             return (result.mean, result.variance) if variance else (result.mean,)
         if len(latent.event_shape) > 1:
             raise ExportError(

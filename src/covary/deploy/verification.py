@@ -1,5 +1,6 @@
 """Comparing an exported file with the float64 model, at points that it was not captured on."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,38 +13,38 @@ from covary._tensors import as_points
 from covary.errors import ExportError
 
 SIZES = (1, 7, 300)
+_LEADING = {1: 3, 7: 2, 300: 1}  # the size of any free batch dimension beside each
 DEFAULT_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-6}
 
 
-class Reference:
-    """Test points like the data and laid out like the examples, with the float64 model's outputs there."""
+class Probes:
+    """Test points like the data and laid out like the examples, with a predictor's outputs there.
+
+    The first ``free`` dimensions of the examples may have any size. If ``free`` is None, the points are on the first
+    dimension, and all the others belong to one point, as an image's do.
+    """
 
     def __init__(
-        self,
-        predictor: Callable[..., Any],
-        examples: Sequence[Tensor],
-        data: Sequence[Tensor] | None,
-        targets: Tensor | None,
+        self, predictor: Callable[..., Any], examples: Sequence[Tensor], data: Sequence[Tensor] | None, free: int | None
     ) -> None:
-        self.examples = examples
-        self.rows = [_with_batch_of(x, as_points(like)) for x, like in zip(data or examples, examples, strict=True)]
+        self.examples, self.free = examples, free
+        if free is None:
+            self.rows = [x.detach().flatten(1) for x in examples]
+        else:
+            pairs = zip(data or examples, examples, strict=True)
+            self.rows = [_with_batch(x, as_points(like).shape[free:-2]) for x, like in pairs]
         # A forward may rightly fail beyond its data, as a logarithm does, or between whole numbers.
         for self.daring in (2, 1, 0):
             with suppress(*(FORWARD_ERRORS if self.daring else ())):
                 self.expected = [_outputs(predictor, self.points(size, torch.float64)) for size in SIZES]
                 break
-        values = self.expected[-1][0] if targets is None else targets.detach().cpu().double()
-        # The points are on the dimension that grew with their number. After it come the tasks, if there are any.
-        dim = -1 if self.expected[0][0].shape[-1] != self.expected[1][0].shape[-1] else -2
-        level = values.nanmean(dim, keepdim=True)
-        spread = (values - level).square().nanmean(dim, keepdim=True).sqrt()
-        self.spread = spread.where(spread > 1e-6 * level.abs(), level.abs().clamp_min(1).nan_to_num(1))
 
     def points(self, count: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """Some of the rows, some near and between them, and two beyond. They are the same for the same count."""
-        generator = torch.Generator().manual_seed(count)
-        first, second = torch.randint(self.rows[0].shape[-2], (2, count), generator=generator, device="cpu")
-        reach = torch.tensor([0.37, 0.01, 0], dtype=torch.float64, device="cpu").repeat(count)[:count, None]
+        leading = [_LEADING.get(count, 11 + 2 * i) for i in range(self.free or 0)]
+        total, generator = count * math.prod(leading), torch.Generator().manual_seed(count)
+        first, second = torch.randint(self.rows[0].shape[-2], (2, total), generator=generator, device="cpu")
+        reach = torch.tensor([0.37, 0.01, 0], dtype=torch.float64, device="cpu").repeat(total)[:total, None]
         points = []
         for x, like in zip(self.rows, self.examples, strict=True):
             here, there = x.cpu()[..., first, :], x.cpu()[..., second, :]
@@ -54,23 +55,33 @@ class Reference:
             if self.daring == 2 and count == SIZES[-1]:
                 here[..., -2:, :] = outside(x, ranges=1, spare_whole=False).cpu()
             here = here.to(x.device, dtype if like.is_floating_point() else like.dtype)
-            points.append(here.squeeze(-1) if like.dim() == 1 else here)
+            here = here.unflatten(-2, (-1, count)).movedim(-3, 0)
+            tail = like.shape[1:] if self.free is None or like.dim() == 1 else here.shape[-1:]
+            points.append(here.reshape(*leading, *here.shape[1:-1], *tail).contiguous())
         return tuple(points)
 
-    def errors(self, run: Callable[..., Any], dtype: torch.dtype, tolerance: float) -> list[float]:
-        """The largest error in the mean, and in the variance if there is one. Raises if either is too large.
 
-        The mean is measured against the spread of the targets, and the variance mostly against itself.
-        """
-        found = [_outputs(run, self.points(size, dtype)) for size in SIZES]
-        errors = []
-        for position, name in enumerate(("mean", "variance")[: len(found[0])]):
+class Reference(Probes):
+    """Judges a file by the float64 model's outputs, which are called ``names``."""
+
+    def errors(
+        self,
+        run: Callable[..., Any],
+        names: Sequence[str],
+        targets: Tensor | None,
+        dtype: torch.dtype,
+        tolerance: float,
+    ) -> dict[str, float]:
+        """The largest error in each output. Raises if one is too large."""
+        found, spread = [_outputs(run, self.points(size, dtype)) for size in SIZES], self._spread(targets)
+        errors = {}
+        for position, name in enumerate(names):
             largest, share = 0.0, 0.0
             for outputs, expected in zip(found, self.expected, strict=True):
                 got, want = outputs[position].double(), expected[position]
                 error = (got - want).abs() if got.shape == want.shape else torch.full_like(want, torch.inf)
                 error = error.nan_to_num(torch.inf, torch.inf)
-                scale = self.spread if name == "mean" else 10 * want + 0.02 * self.spread.square()
+                scale = self._scale(name, want, self.expected[-1][position], spread)
                 allowed = tolerance * scale + 4 * torch.finfo(dtype).eps * want.abs()
                 largest, share = max(largest, error.max().item()), max(share, (error / allowed).max().item())
             if share > 1:
@@ -78,8 +89,26 @@ class Reference:
                     f"The exported {name} is off by {largest:.1e}, {share:.1f} times what tolerance={tolerance:g} "
                     f"allows. Nothing was written.\n{_REMEDIES[dtype]}"
                 )
-            errors.append(largest)
+            errors[name] = largest
         return errors
+
+    def _spread(self, targets: Tensor | None) -> Tensor:
+        values = self.expected[-1][0] if targets is None else targets.detach().cpu().double()
+        # The points are on the dimension that grew with their number. After it come the tasks, if there are any.
+        dim = -1 if self.expected[0][0].shape[-1] != self.expected[1][0].shape[-1] else -2
+        level = values.nanmean(dim, keepdim=True)
+        spread = (values - level).square().nanmean(dim, keepdim=True).sqrt()
+        return spread.where(spread > 1e-6 * level.abs(), level.abs().clamp_min(1).nan_to_num(1))
+
+    def _scale(self, name: str, want: Tensor, widely: Tensor, spread: Tensor) -> Tensor:
+        """The mean is measured against the spread of the targets, and the others mostly against themselves."""
+        if name in ("mean", "variance"):
+            return spread if name == "mean" else 10 * want + 0.02 * spread.square()
+        if name == "covariance":
+            deviations = want.diagonal(dim1=-2, dim2=-1).abs().sqrt()
+            return 10 * deviations.unsqueeze(-1) * deviations.unsqueeze(-2) + 0.02 * spread.max().square()
+        extent = (self.rows[0].amax(-2) - self.rows[0].amin(-2)).max().item() or 1
+        return 10 * widely.abs().max() + spread.max() ** (1 if name == "mean_gradient" else 2) / extent
 
 
 _REMEDIES = {
@@ -88,11 +117,9 @@ _REMEDIES = {
 }
 
 
-def _with_batch_of(x: Tensor, like: Tensor) -> Tensor:
+def _with_batch(x: Tensor, batch: torch.Size) -> Tensor:
     x = as_points(x).detach()
-    if x.shape[:-2] != like.shape[:-2]:
-        x = x.reshape(-1, *x.shape[-2:])[0].expand(*like.shape[:-2], -1, -1)
-    return x
+    return x if x.shape[:-2] == batch else x.reshape(-1, *x.shape[-2:])[0].expand(*batch, -1, -1)
 
 
 def _outputs(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -4,9 +4,9 @@ from covary._aliases import alias_modules
 from covary.models import deep_gps, gplvm
 from covary.models.approximate_gp import ApproximateGP
 from covary.models.exact_gp import GP, ExactGP
-from covary.models.model_list import IndependentModelList
+from covary.models.model_list import AbstractModelList, IndependentModelList
 
-__all__ = ["GP", "ApproximateGP", "ExactGP", "IndependentModelList", "deep_gps", "gplvm"]
+__all__ = ["GP", "AbstractModelList", "ApproximateGP", "ExactGP", "IndependentModelList", "deep_gps", "gplvm"]
 
 alias_modules(__name__, "gp")
 

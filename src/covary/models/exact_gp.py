@@ -17,7 +17,7 @@ from covary._checks import require_finite, require_one_device
 from covary._posterior import Posterior, PosteriorCache, condition, with_gradients
 from covary._posterior.pairing import join
 from covary._tensors import as_points
-from covary.covariance import Diagonal
+from covary.covariance import Covariance, Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import GPInputWarning, ShapeError
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
@@ -257,11 +257,15 @@ class ExactGP(GP):
     def _condition(self, kwargs: dict[str, Any], earlier: Posterior | None = None) -> Posterior:
         assert self.train_inputs is not None and self.train_targets is not None
         inputs = checked_inputs(self.train_inputs, "train_inputs")
+        return condition(partial(self._prior, **kwargs), self._observed, inputs, self.train_targets, earlier)
 
-        def observe(prior: MultivariateNormal) -> MultivariateNormal:
-            return self.likelihood(prior._with(prior.loc, prior._covariance, Origin(True, self._solver)), inputs)
+    def _observed(self, prior: MultivariateNormal) -> MultivariateNormal:
+        at_training_inputs = prior._with(prior.loc, prior._covariance, Origin(True, self._solver))
+        return self.likelihood(at_training_inputs, list(self.train_inputs or ()))
 
-        return condition(partial(self._prior, **kwargs), observe, inputs, self.train_targets, earlier)
+    def _training_covariance(self) -> Covariance:
+        assert self.train_inputs is not None and self.train_targets is not None
+        return self._observed(self._prior(*self.train_inputs))._problem(self.train_targets, "train_targets").covariance
 
 
 def _equal(x: Tensor, own: Tensor) -> bool:

@@ -11,7 +11,17 @@ from covary.likelihoods.lists import for_each
 from covary.models.exact_gp import GP
 
 
-class IndependentModelList(GP):
+class AbstractModelList(GP):
+    """The base of lists of models."""
+
+    def forward_i(self, i: int, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def likelihood_i(self, i: int, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class IndependentModelList(AbstractModelList):
     """Takes one input, or tuple of inputs, for each of its ``models``, and returns a list of distributions."""
 
     def __init__(self, *models: GP) -> None:

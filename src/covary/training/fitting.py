@@ -4,7 +4,9 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +24,7 @@ from covary.mlls import (
     PredictiveLogLikelihood,
     VariationalELBO,
 )
-from covary.models import ApproximateGP, ExactGP
+from covary.models import ApproximateGP, ExactGP, IndependentModelList
 from covary.models.deep_gps import DeepGP
 from covary.models.gplvm import BayesianGPLVM
 from covary.training.coordinates import Coordinates, allowed_range
@@ -78,8 +80,8 @@ def fit(
     ``requires_grad=False`` stay. However the fit ends, Ctrl-C included, the model holds the best parameters seen.
 
     Args:
-        model: An exact GP with its training data, a variational GP, a deep GP, a GPLVM, or a module that ends in a
-            variational GP.
+        model: An exact GP with its training data, a list of them, a variational GP, a deep GP, a GPLVM, or a module
+            that ends in a variational GP.
         x, y: A variational GP's training data, ``[..., n, d]`` and ``[..., n]``. A GPLVM takes ``y [n, D]`` alone.
         likelihood: A variational GP's likelihood, which is trained too. By default the objective's, or the model's.
         objective: By default, `ExactMarginalLogLikelihood`, `VariationalELBO`, or a DSPP's
@@ -93,6 +95,11 @@ def fit(
         seed: For restarts, minibatches and sampling. Torch's own generator is left as it was.
         progress: Whether to show a progress bar. By default, only on a terminal.
     """
+    if isinstance(model, IndependentModelList):
+        if any(given is not None for given in (x, y, likelihood, objective)):
+            raise TypeError("The members of a list hold their own data and likelihoods: call fit(model).")
+        options: Any = {"restarts": restarts, "max_iterations": max_iterations, "tolerance": tolerance, "seed": seed}
+        return _fit_list(model, partial(fit, progress=progress, **options))
     gp = variational_part(model) if isinstance(model, torch.nn.Module) and not isinstance(model, ExactGP) else None
     if gp is None and not isinstance(model, ExactGP):
         kind = f"{type(model).__module__}.{type(model).__name__}"
@@ -141,6 +148,16 @@ def fit(
                 trained.eval()
     seconds = time.perf_counter() - began
     return FitReport(search.best, search.evaluations, outcome.iterations, outcome.converged, outcome.message, seconds)
+
+
+def _fit_list(model: IndependentModelList, fit_one: Callable[[torch.nn.Module], FitReport]) -> FitReport:
+    if len({*model.parameters()}) < sum(len({*member.parameters()}) for member in model.models):
+        raise ValueError("These models share parameters. Train them with SumMarginalLogLikelihood and an optimiser.")
+    reports = [fit_one(member) for member in model.models]
+    model.eval()
+    totals = {name: sum(getattr(r, name) for r in reports) for name in ("evaluations", "iterations", "seconds")}
+    worst = min(reports, key=lambda report: report.converged)
+    return replace(worst, objective=sum(report.objective for report in reports) / len(reports), **totals)
 
 
 def _exact_objective(model: ExactGP, given: MarginalLogLikelihood | None, with_data: bool) -> MarginalLogLikelihood:

@@ -1,0 +1,55 @@
+"""The gradient of each point's mean and variance with respect to that point."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from covary._capture import exporting_onnx, faking
+from covary.errors import ExportError
+
+Moments = Callable[[Sequence[Tensor]], tuple[list[Tensor], bool]]
+
+
+def with_input_gradients(moments: Moments, points: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
+    """The moments, and then the gradients ``[..., n, (t,) d]`` of the first ``count`` in the first input."""
+    if torch.jit.is_tracing() or exporting_onnx() or (faking() and torch.compiler.is_exporting()):
+        raise ExportError("An exporter cannot capture a backward pass. Use covary.export(..., gradients=True).")
+    x, *others = points
+    if not x.is_floating_point():
+        raise TypeError(f"gradients=True needs floating-point inputs, not {x.dtype}.")
+    with torch.inference_mode(False), torch.enable_grad():
+        x, others = x.detach().clone().requires_grad_(), [other.clone() for other in others]
+        found, tasks = moments([x, *others])
+        rows = found[0].shape[: found[0].dim() - tasks]
+        if len(rows) >= x.dim() or (len(rows) == x.dim() - 1 and x.dim() > 2):
+            # Members of a batch that shared their inputs would add up their gradients.
+            x = x.detach().expand(*rows, -1).clone().requires_grad_()
+            found, tasks = moments([x, *others])
+
+        def gradient(values: Tensor) -> Tensor:
+            total = values.sum() + 0 * x.sum()  # a constant has a gradient too
+            return torch.autograd.grad(total, x, retain_graph=True)[0]
+
+        slopes = [
+            torch.stack([gradient(task) for task in moment.unbind(-1)], len(rows)) if tasks else gradient(moment)
+            for moment in found[:count]
+        ]
+    return *(moment.detach() for moment in found), *slopes
+
+
+def unrolled(predictor: torch.nn.Module, example: Sequence[Tensor]) -> torch.fx.GraphModule:
+    """A predictor's forward and backward passes as one graph of plain operations, for any number of points."""
+    graph: Any = make_fx(lambda *inputs: predictor(*inputs), tracing_mode="symbolic", _allow_non_fake_inputs=True)
+    module = graph(*example)
+    module.graph.eliminate_dead_code()
+    module.graph.set_codegen(torch.fx.graph.CodeGen())
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            node.target = node.name
+        elif node.op == "output":
+            node.args = (tuple(node.args[0]),)
+    module.recompile()
+    return module.eval()

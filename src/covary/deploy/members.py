@@ -1,0 +1,128 @@
+"""One GP inside a predictor, with its likelihood."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from covary._posterior import Posterior
+from covary._tensors import common_dtype
+from covary.deploy.observations import observed, observed_moments, quadrature_for
+from covary.distributions import MultivariateNormal
+from covary.errors import GPInputWarning
+from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, LikelihoodList, _GaussianLikelihoodBase
+from covary.models import GP, ExactGP, IndependentModelList
+from covary.models.approximate_gp import HoldsStrategies
+from covary.module import Module
+from covary.solvers.sketch import Sketched
+
+
+class Outputs(NamedTuple):
+    """What a predictor returns besides the mean."""
+
+    variance: bool
+    covariance: bool
+    gradients: bool
+
+    @property
+    def names(self) -> list[str]:
+        moments = ["mean", *["variance"] * self.variance]
+        return [*moments, *["covariance"] * self.covariance, *[f"{name}_gradient" for name in moments] * self.gradients]
+
+
+class Member(torch.nn.Module):
+    posterior: Posterior | None
+    quadrature: Tensor | None
+
+    def __init__(self, model: GP, likelihood: Likelihood | None) -> None:
+        super().__init__()
+        self.model, self.likelihood, self.posterior = model, likelihood, None
+        self.register_buffer("quadrature", None)
+
+    def settle(self) -> None:
+        for module in self.modules():
+            if isinstance(module, GP):
+                module._settle()
+
+    def condition(self, outputs: Outputs) -> None:
+        """Work out all that does not depend on the test points. The model must never change again."""
+        gaussian = isinstance(self.likelihood, _GaussianLikelihoodBase | None)
+        if outputs.covariance and not (gaussian and type(self.model)._mixed is GP._mixed):
+            raise ValueError("covariance=True needs a normal prediction: no deep GP, and only a Gaussian likelihood.")
+        for part in filter(None, (self.model, self.likelihood)):
+            part._require_finite_parameters()
+        for module in list(self.modules()):
+            if isinstance(module, Module):
+                module._fold_constraints()
+        self.posterior = self.model._freeze()
+        device = next((tensor.device for tensor in (*self.parameters(), *self.buffers())), None)
+        self.quadrature = quadrature_for(self.likelihood, torch.zeros((), dtype=dtype_of(self.model), device=device))
+        # Under any other likelihood, the mean of an observation depends on the latent variance.
+        if self.posterior is not None and gaussian and not (outputs.variance or outputs.covariance):
+            self.posterior.conditional = self.posterior.conditional.for_mean()
+
+    def sketch(self, rank: int) -> None:
+        """Keep ``rank`` directions for the variance, if it has more than that and they grow with the data."""
+        if isinstance(self.model, ExactGP) and self.posterior is not None and self.posterior.conditional.needs_points:
+            covariance = self.model._training_covariance()
+            if rank < covariance.shape[-1]:
+                self.posterior.conditional = Sketched(self.posterior.conditional, covariance, rank)
+
+    def moments(self, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
+        """The outputs but for the gradients, and whether the mean has a last dimension for tasks."""
+        latent = self.model._predict(self.posterior, points)
+        if self.likelihood is None:
+            moments = (latent.mean, latent.variance) if outputs.variance else (latent.mean,)
+        else:
+            moments = observed_moments(self.likelihood, latent, points, self.quadrature, outputs.variance)
+        found = list(self.model._mixed(moments))
+        if outputs.covariance:
+            found.append((observed(self.likelihood, latent, points) if self.likelihood else latent).covariance_matrix)
+        return found, len(latent.event_shape) > 1
+
+
+class _Network(HoldsStrategies):
+    """Any module that ends in a variational GP."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, *inputs: Tensor) -> MultivariateNormal:
+        return self.network(*inputs)
+
+
+def is_network(model: Any) -> bool:
+    parts = model.modules() if isinstance(model, torch.nn.Module) and not isinstance(model, GP) else ()
+    return any(isinstance(part, HoldsStrategies) for part in parts)
+
+
+def members_of(model: Any, likelihood: Any) -> list[Member]:
+    model = _Network(model) if is_network(model) else model
+    if not isinstance(model, GP):
+        raise TypeError(
+            "Expected a GP, or a module that ends in a variational one, "
+            f"not {type(model).__module__}.{type(model).__name__}."
+        )
+    if not isinstance(likelihood, Likelihood | None):
+        raise TypeError(f"likelihood must be a likelihood, such as model.likelihood, not {type(likelihood).__name__}.")
+    if isinstance(model, IndependentModelList):
+        each = likelihood.likelihoods if isinstance(likelihood, LikelihoodList) else [None] * len(model.models)
+        if len(each) != len(model.models) or not isinstance(likelihood, LikelihoodList | None):
+            raise TypeError("A list of models takes one likelihood for each: pass likelihood=model.likelihood.")
+        return [member for pair in zip(model.models, each, strict=True) for member in members_of(*pair)]
+    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.second_noise_covar is None:
+        message = "This likelihood knows the noise at the training points only, so the variance is the function's."
+        warnings.warn(message, GPInputWarning, stacklevel=4)
+        likelihood = None
+    return [Member(model, getattr(likelihood, "base_likelihood", likelihood))]  # a DeepLikelihood predicts as its base
+
+
+def dtype_of(model: GP) -> torch.dtype:
+    """The dtype that a model predicts in."""
+    inputs, targets = model._known_points()
+    tensors = [*model.parameters(), *(inputs or ()), targets]
+    floating = [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
+    return common_dtype(*floating) if floating else torch.get_default_dtype()

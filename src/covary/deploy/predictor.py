@@ -1,0 +1,111 @@
+"""A trained model as a plain function of its test inputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from covary._posterior import Posterior
+from covary._tensors import as_points
+from covary.covariance import Dense
+from covary.covariance.tasks import Kronecker
+from covary.deploy.gradients import with_input_gradients
+from covary.deploy.members import Member, Outputs
+from covary.deploy.recording import Recording
+from covary.models.exact_gp import checked_inputs
+from covary.module import Module
+
+
+class Predictor(torch.nn.Module):
+    """``mean, variance = predictor(x)``, or whatever ``output_names`` lists. It owns its tensors, in eval mode."""
+
+    rank_error = 0.0
+    """The most by which ``rank=`` was measured to overstate a variance."""
+
+    def __init__(self, members: Sequence[Member], listed: bool, outputs: Outputs) -> None:
+        super().__init__()
+        self._members: Any = torch.nn.ModuleList(members)
+        self._listed, self._outputs = listed, outputs
+        self._records, self._recording = False, Recording()
+        self.train(False)
+        self.register_load_state_dict_post_hook(_record_again)
+
+    @property
+    def output_names(self) -> list[str]:
+        return self._outputs.names
+
+    def forward(self, x: Tensor, second: Tensor | None = None, third: Tensor | None = None, *others: Tensor) -> Any:
+        # With *inputs alone, torch.export would want its dynamic_shapes in a nested tuple.
+        points = [as_points(tensor) for tensor in (x, second, third, *others) if tensor is not None]
+        results = self._recording.replay(points) or self._results(*points)
+        return results if len(results) > 1 else results[0]
+
+    def _results(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        points = checked_inputs(inputs, "test_inputs")
+        if self._outputs.gradients:
+            return with_input_gradients(self._moments, points, 1 + self._outputs.variance)
+        return tuple(self._moments(points)[0])
+
+    def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+        """As `Member.moments`. The members of a list are independent tasks."""
+        each = [member.moments(points, self._outputs) for member in self._members]
+        if not self._listed:
+            return each[0]
+        joined = [
+            torch.cat([found[i] if tasks else found[i].unsqueeze(-1) for found, tasks in each], -1)
+            for i in range(1 + self._outputs.variance)
+        ]
+        if self._outputs.covariance:
+            if any(tasks for _, tasks in each):
+                raise ValueError("covariance=True takes a list of models with one output each. Freeze these apart.")
+            blocks = torch.stack([found[-1] for found, _ in each], -3)
+            joined.append(Kronecker.independent(Dense(blocks), blocks.new_ones(len(each))).to_dense())
+        return joined, True
+
+    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        inputs, targets = self._members[0].model._known_points()
+        return inputs, None if self._listed else targets
+
+    def _posteriors(self) -> list[tuple[Any, Posterior]]:
+        """Each stored posterior, after the GP whose ``forward`` is its prior."""
+        owners = self.modules()
+        return [(owner.model, part) for owner in owners for part in owner.children() if isinstance(part, Posterior)]
+
+    def _record(self) -> None:
+        rows = self._known_points()[0] if self._records and self._posteriors() else None
+        self._recording = Recording(self._results, rows) if rows else Recording()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._record()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        dtypes = [buffer.dtype for buffer in self.buffers()]
+        super()._apply(fn, recurse)
+        _apply_to_attributes(self, fn)
+        if dtypes != [buffer.dtype for buffer in self.buffers()]:
+            # How distances are best computed depends on the dtype.
+            with torch.no_grad():
+                for model, posterior in self._posteriors():
+                    posterior.anchor(model._prior(*posterior.train_inputs))
+        self._record()
+        return self
+
+
+def _record_again(predictor: Predictor, keys: object) -> None:
+    predictor._record()
+
+
+def _apply_to_attributes(root: torch.nn.Module, fn: Callable[[Tensor], Tensor]) -> None:
+    """Cast or move the tensors that a user's modules keep as plain attributes, which torch leaves behind."""
+    internal = vars(Module()).keys()
+    for module in root.modules():
+        for name in vars(module).keys() - internal:
+            value = getattr(module, name)
+            if isinstance(value, Tensor | list | tuple | dict):
+                vars(module)[name] = tree_map_only(Tensor, fn, value)

@@ -1,0 +1,39 @@
+"""A variance from r directions instead of n, which is never too small.
+
+For any ``Q [n, r]``, ``Q (Q^T K Q)^-1 Q^T`` is at most ``K^-1``: it is the posterior of someone who has seen only
+``Q^T y``. The leading eigenvectors of K lose least.
+"""
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary.covariance import Covariance, Reduced
+from covary.solvers.protocol import Conditional
+
+_PASSES = 3
+
+
+class Sketched(Conditional):
+    """The exact mean, and a variance that stores ``r x n`` numbers."""
+
+    rows: Tensor
+
+    def __init__(self, exact: Conditional, covariance: Covariance, rank: int) -> None:
+        super().__init__()
+        self.mean, self.needs_float64, wide = exact.for_mean(), exact.needs_float64, covariance.double()
+        generator = torch.Generator().manual_seed(0)
+        basis = torch.randn(wide.shape[-1], rank, generator=generator, dtype=torch.float64, device="cpu")
+        for _ in range(_PASSES):
+            basis = torch.linalg.qr(wide.matmul(basis.to(wide.device))).Q
+        rows = linalg.solve_lower(linalg.cholesky(basis.mT @ wide.matmul(basis)), basis.mT)
+        self.register_buffer("rows", (rows if self.needs_float64 else rows.to(covariance.dtype)).contiguous())
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        shift, _ = self.mean.predict(prior, cross)
+        if self.rows.dtype == torch.float64 != cross.dtype:
+            prior, cross = prior.double(), cross.double()
+        return shift, Reduced(prior, cross, None, [self.rows], shift.dtype)
+
+    def for_mean(self) -> Conditional:
+        return self.mean
