@@ -66,11 +66,11 @@ def test_fit_recovers_the_order_of_points_on_a_curve():
     start = torch.linalg.svd(y - y.mean(0), full_matrices=False)[0][:, :2] * 40**0.5
     model = deep_zoo.gplvm(start=start, outputs=4, inducing=10)
     model.mean_module = covary.means.ConstantMean(batch_shape=[4])
-    covary.fit(model, y=y, likelihood=covary.likelihoods.GaussianLikelihood(), batch_size=20, max_iterations=200)
+    covary.fit(model, y=y, likelihood=covary.likelihoods.GaussianLikelihood(), batch_size=20, max_iterations=120)
     latent = model.X.q_mu.detach()
     nearest = (torch.cdist(latent, latent) + 1e9 * torch.eye(40)).argmin(1)
     assert (position[nearest] - position).abs().max() < 0.35
-    assert (model(latent).mean.T - y).square().mean().sqrt() < 0.5
+    assert (model(latent).mean.T - y).square().mean().sqrt() < 0.2 * y.std()
 
 
 @pytest.mark.parametrize("kind", ["Point", "MAP"])

@@ -68,7 +68,7 @@ class VariationalLatentVariable(LatentVariable):
         self.register_added_loss_term("x_kl")
 
     def forward(self) -> Tensor:
-        q = Normal(self.q_mu, torch.nn.functional.softplus(self.q_log_sigma), validate_args=False)  # type: ignore[arg-type]
+        q = Normal(self.q_mu, torch.nn.functional.softplus(self.q_log_sigma), validate_args=False)
         self.update_added_loss_term("x_kl", KLGaussianAddedLossTerm(q, self.prior_x, self.n, self.data_dim))
         return q.rsample()
 

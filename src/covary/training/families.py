@@ -69,6 +69,7 @@ class _OfLayers(Descent):
     """A deep GP or a DSPP."""
 
     round_steps, sampled = 100, True
+    last: Any = None
 
     def _natural_strategies(self) -> list[_VariationalStrategy]:
         # A hidden layer meets the targets through later layers, whose curvature is no guide to a step.
@@ -79,11 +80,12 @@ class _OfLayers(Descent):
 
     def _start(self) -> dict[int, Tensor]:
         x, y, _ = self._batch(self._order()[:START_ROWS])
-        *hidden, self.last = self._inputs_seen(x) or [None]
-        for layer in hidden:
-            _first_guess(layer, None, self._inputs_seen(x)[layer], y)
-        if self.last is None:
+        layers = list(self._inputs_seen(x))
+        if not layers:
             return {}
+        *hidden, self.last = layers
+        for layer in hidden:  # each changes what the next one sees
+            _first_guess(layer, None, self._inputs_seen(x)[layer], y)
         # Targets give the last layer its scale only if it has one function for each column of them.
         direct = self.last.output_dims == (y.shape[-1] if self.axis == -2 else None)
         likelihood = self.objective.likelihood if direct else None
@@ -142,6 +144,9 @@ class _OfNetwork(Descent):
 
     def _output(self, rows: Tensor) -> MultivariateNormal:
         return self.model(self.x[rows].reshape(len(rows), *self.shape))
+
+    def _natural_strategies(self) -> list[_VariationalStrategy]:
+        return [] if isinstance(self.gp, DeepGP) else super()._natural_strategies()
 
     def _start(self) -> dict[int, Tensor]:
         return {}  # the network adapts its features to the kernel

@@ -161,9 +161,9 @@ def _variational_objective(
     if given is not None:
         if given.model is not gp or likelihood not in (None, given.likelihood):
             raise ValueError("The objective was built for another model or likelihood than fit was given.")
-        # Summed over the samples, a plain objective would count each step that many times.
-        plain = isinstance(given, VariationalELBO | PredictiveLogLikelihood) and isinstance(gp, DeepGP)
-        return DeepApproximateMLL(given) if plain else given
+        if isinstance(gp, DeepGP) and isinstance(given, VariationalELBO | PredictiveLogLikelihood):
+            return DeepApproximateMLL(given)  # or the samples would be summed, as a batch is
+        return given
     chosen = getattr(model, "likelihood", None) if likelihood is None else likelihood
     if not isinstance(chosen, Likelihood):
         raise TypeError(f"A variational GP needs a covary likelihood, not {type(chosen).__name__}. Pass likelihood=.")

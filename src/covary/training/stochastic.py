@@ -188,7 +188,7 @@ class Descent:
         return Outcome(-self.best, steps, False, "it reached max_iterations")
 
     def _round(self, stepper: "_Stepper", batches: list[Tensor]) -> tuple[float, list[tuple[Tensor, Tensor]]]:
-        """The mean objective over the round or its last epoch, and the last state that is known to give a finite one."""
+        """The mean objective over the round or its last epoch, and the last state known to give a finite one."""
         found, state = [], self.best_state
         for rows in batches:
             self.trained.zero_grad()
