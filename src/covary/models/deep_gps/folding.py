@@ -9,13 +9,13 @@ from covary._posterior.pairing import Route, choose_route
 from covary.covariance import Covariance, Leaf, Span, Stack
 from covary.distributions import MultivariateNormal
 from covary.models.approximate_gp import ApproximateGP
-from covary.variational.inducing import _InducingStrategy
+from covary.variational import UnwhitenedVariationalStrategy, VariationalStrategy
 
 
 def can_fold(layer: ApproximateGP) -> bool:
     """Whether the layer's points neither influence each other nor cost their square."""
     strategy = layer.variational_strategy
-    if not isinstance(strategy, _InducingStrategy):
+    if type(strategy) not in (VariationalStrategy, UnwhitenedVariationalStrategy):  # others may read the batch
         return False
     points = strategy.inducing_points.detach()
     with torch.no_grad(), torch.random.fork_rng(devices=[points.device] if points.is_cuda else []):
