@@ -54,7 +54,9 @@ def holding(root: M, tensors: Sequence[Tensor]) -> M:
     for module in modules:
         children = {name: twins.get(id(child), child) for name, child in module._modules.items()}
         stores = {"_parameters": dict(module._parameters), "_buffers": dict(module._buffers), "_modules": children}
-        vars(twins[id(module)]).update(vars(module), **stores)
+        # A variational strategy refers back to its model by a plain attribute.
+        attributes = {name: twins.get(id(value), value) for name, value in vars(module).items()}
+        vars(twins[id(module)]).update(attributes, **stores)
     twin: Any = twins[id(root)]
     for (store, name), tensor in zip(list(_slots(twin)), tensors, strict=True):
         store[name] = tensor

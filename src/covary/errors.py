@@ -56,4 +56,4 @@ class GPInputWarning(UserWarning):
 
 
 class OldVersionWarning(UserWarning):
-    """Never issued: defined so that warning filters written for GPyTorch keep working."""
+    """A state dict is in an old format, and is converted."""

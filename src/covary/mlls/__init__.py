@@ -5,11 +5,17 @@ from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
 from covary.mlls.base import AddedLossTerm, MarginalLogLikelihood
 from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
 from covary.mlls.summed import SumMarginalLogLikelihood
-from covary.mlls.variational import PredictiveLogLikelihood, VariationalELBO, _ApproximateMarginalLogLikelihood
+from covary.mlls.variational import (
+    GammaRobustVariationalELBO,
+    PredictiveLogLikelihood,
+    VariationalELBO,
+    _ApproximateMarginalLogLikelihood,
+)
 
 __all__ = [
     "AddedLossTerm",
     "ExactMarginalLogLikelihood",
+    "GammaRobustVariationalELBO",
     "InducingPointKernelAddedLossTerm",
     "LeaveOneOutPseudoLikelihood",
     "MarginalLogLikelihood",
@@ -22,6 +28,6 @@ __all__ = [
 alias_modules(
     __name__,
     """_approximate_mll added_loss_term exact_marginal_log_likelihood inducing_point_kernel_added_loss_term
-    leave_one_out_pseudo_likelihood marginal_log_likelihood predictive_log_likelihood
+    gamma_robust_variational_elbo leave_one_out_pseudo_likelihood marginal_log_likelihood predictive_log_likelihood
     sum_marginal_log_likelihood variational_elbo""",
 )

@@ -1,5 +1,6 @@
 """Objectives of variational GPs."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 
 from covary._capture import static_shape
-from covary._checks import DROP_OR_MASK, masking, require_finite
+from covary._checks import DROP_OR_MASK, masking, observed_targets, require_finite
 from covary.distributions import MultivariateNormal
-from covary.likelihoods import Likelihood
+from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
 from covary.mlls.base import MarginalLogLikelihood
 from covary.models import GP
 
@@ -80,3 +81,31 @@ class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
 
     def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, **kwargs: Any) -> Tensor:
         return self.likelihood.log_marginal(target, variational_dist_f, **kwargs).sum(-1)
+
+
+class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):
+    """The ELBO with the gamma-divergence's score, on which an outlier has a bounded effect (Knoblauch 2019).
+
+    The data term is ``g / (g - 1) E[p(y | f)^(g - 1)] / (integral of p^g)^((g - 1) / g)``, for a Gaussian likelihood
+    and ``g = gamma``. As gamma falls to 1 it becomes the ELBO's, plus a constant.
+    """
+
+    def __init__(self, likelihood: Likelihood, model: GP, gamma: float = 1.03, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(likelihood, _GaussianLikelihoodBase):
+            raise RuntimeError(f"This objective needs a Gaussian likelihood, not {type(likelihood).__name__}.")
+        if not gamma > 1:
+            raise ValueError(f"gamma must be above 1, not {gamma}. For gamma = 1, use VariationalELBO.")
+        super().__init__(likelihood, model, *args, **kwargs)
+        self.gamma = gamma
+
+    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, **kwargs: Any) -> Tensor:
+        latent, power, likelihood = variational_dist_f._by_point(), self.gamma - 1, self.likelihood
+        assert isinstance(likelihood, _GaussianLikelihoodBase)
+        noise = latent._shaped(likelihood._noise_for(latent, **kwargs).diagonal())
+        observed = observed_targets(target, latent.mean, "targets")
+        error = (target if observed is None else torch.where(observed, target, latent.mean)) - latent.mean
+        spread, log_width = noise + power * latent.variance, (2 * math.pi * noise).log()
+        log_expected = -0.5 * (power * (log_width + error.square() / spread) + (spread / noise).log())
+        log_integral = -0.5 * (power * log_width + math.log(self.gamma))
+        score = self.gamma / power * (log_expected - power / self.gamma * log_integral).exp()
+        return (score if observed is None else score * observed).flatten(-len(latent.event_shape)).sum(-1)

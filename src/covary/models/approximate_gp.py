@@ -1,5 +1,6 @@
 """The variational Gaussian process."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from covary._posterior import Posterior
 from covary.distributions import MultivariateNormal
-from covary.models.exact_gp import GP, checked_inputs
+from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
+from covary.models.exact_gp import GP, ExactGP, checked_inputs
 from covary.variational import _VariationalStrategy
 
 
@@ -31,6 +33,26 @@ class ApproximateGP(GP):
         self._require_finite_parameters()
         points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
         return self.variational_strategy(points, prior=prior, **kwargs)
+
+    def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> ExactGP:
+        """q(f), conditioned on ``inputs [..., k, d]`` and ``targets [..., k]`` too (Maddox et al. 2021).
+
+        The model needs a Gaussian likelihood as its ``likelihood``. The result is an exact GP in eval mode, which
+        holds the new observations, and a copy of this model as its prior. Under known noise, pass ``noise=``.
+        """
+        return self.variational_strategy.get_fantasy_model(inputs, targets, **kwargs)
+
+    def _as_exact(self) -> ExactGP:
+        strategy, likelihood = self.variational_strategy, getattr(self, "likelihood", None)
+        if not strategy.has_fantasy_strategy:
+            raise NotImplementedError(f"A model with this {type(strategy).__name__} cannot take fantasies.")
+        if likelihood is None:
+            raise AttributeError("Fantasies need the noise of their observations: set model.likelihood = likelihood.")
+        if not isinstance(likelihood, _GaussianLikelihoodBase):
+            raise NotImplementedError(f"Fantasies need a Gaussian likelihood, not {type(likelihood).__name__}.")
+        for part in self._strategies():
+            part._initialize({})
+        return _UpdatedGP(copy.deepcopy(self)).eval()
 
     def _strategies(self) -> list[_VariationalStrategy]:
         """Those that hold a q(u), and not those that only wrap another."""
@@ -55,3 +77,33 @@ class ApproximateGP(GP):
 
     def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
         return self(*inputs)  # type: ignore[arg-type]
+
+
+class _UpdatedGP(ExactGP):
+    """An exact GP whose prior is the q(f) of a variational one, which it takes the likelihood from."""
+
+    def __init__(self, approximate: ApproximateGP) -> None:
+        likelihood: Any = approximate.likelihood
+        del approximate.likelihood
+        if isinstance(likelihood, FixedNoiseGaussianLikelihood):
+            likelihood.noise = likelihood.noise_covar.noise[..., :0]  # q(f) has absorbed those observations
+        super().__init__(None, None, likelihood)
+        self.approximate = approximate
+
+    @property
+    def mean_module(self) -> Any:
+        return self.approximate.mean_module
+
+    @property
+    def covar_module(self) -> Any:
+        return self.approximate.covar_module
+
+    def forward(self, x: Tensor, **kwargs: Any) -> MultivariateNormal:
+        return self.approximate(x, **kwargs)
+
+    def _settle(self) -> None:
+        self.approximate._settle()
+
+    def _freeze(self) -> Posterior | None:
+        self.approximate._freeze()
+        return super()._freeze()

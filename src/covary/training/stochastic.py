@@ -86,6 +86,8 @@ class Descent:
     def _evaluate(self, rows: Tensor) -> Tensor:
         x, y, options = self._batch(rows)
         self.evaluations += 1
+        for strategy in self.model._strategies():
+            strategy._announce(rows)
         value = self.objective(self.model(x), y, **options).sum()
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
@@ -182,7 +184,7 @@ class _Stepper:
         # For any other objective, the natural gradient of q is no guide to the length of a step.
         self.natural = [
             q
-            for q in (strategy._variational_distribution for strategy in strategies)
+            for q in (strategy._variational_distribution for strategy in strategies if strategy._takes_natural_steps)
             if type(q) is CholeskyVariationalDistribution
             and isinstance(objective, VariationalELBO)
             and all(p.requires_grad for p in q.parameters())

@@ -104,6 +104,11 @@ class MeanFieldVariationalDistribution(_VariationalDistribution):
     def forward(self) -> MultivariateNormal:
         return MultivariateNormal(self.variational_mean, Diagonal(self.variational_stddev.square()))
 
+    def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
+        with torch.no_grad():  # from the variances alone, as there may be an inducing point for every observation
+            mean = prior_dist.mean + self.mean_init_std * torch.randn_like(prior_dist.mean)
+            self._assign(mean, prior_dist._covariance.diagonal().sqrt().unsqueeze(-1))
+
     def _assign(self, mean: Tensor, root: Tensor) -> None:
         self.variational_mean.data.copy_(mean)
         self._variational_stddev.data.copy_(root.norm(dim=-1))

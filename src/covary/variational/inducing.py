@@ -1,5 +1,6 @@
 """The strategies that condition the prior on inducing values. They differ only in the coordinates of q(u)."""
 
+import warnings
 from abc import abstractmethod
 from functools import partial
 from typing import Any, Self
@@ -12,13 +13,13 @@ from covary._binding import walk
 from covary._capture import plain_autograd, static_shape
 from covary._checks import require_finite
 from covary._posterior import Posterior, PosteriorCache, with_gradients
-from covary._posterior.pairing import Route, choose_route, join
+from covary._posterior.pairing import FORWARD_ERRORS, Route, choose_route, join
 from covary._tensors import as_points
 from covary.covariance import Covariance, Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
-from covary.errors import ShapeError
+from covary.errors import NotPSDError, OldVersionWarning
 from covary.variational.distributions import _VariationalDistribution, lower_root
-from covary.variational.projection import Projection, Whitened, factorise, project
+from covary.variational.projection import Projection, Whitened, factorise, jittered, project
 from covary.variational.strategy import _VariationalStrategy
 
 
@@ -29,6 +30,7 @@ def _prior(model: Any, x: Tensor, /, **kwargs: Any) -> MultivariateNormal:
 class _InducingStrategy(_VariationalStrategy):
     """Training projects q(u) afresh at each call. Eval mode stores a posterior, as an exact GP does."""
 
+    has_fantasy_strategy = True
     _jitters_test_points: bool
 
     def __init__(
@@ -40,12 +42,7 @@ class _InducingStrategy(_VariationalStrategy):
         jitter_val: float | None = None,
     ) -> None:
         super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
-        count, size = self.inducing_points.shape[-2], variational_distribution.num_inducing_points
-        if count != size:
-            raise ShapeError(
-                f"There are {count} inducing points, of shape {tuple(self.inducing_points.shape)}, but the "
-                f"variational distribution is over {size}.\nBuild it with num_inducing_points={count}."
-            )
+        self._require_a_value_for_each_point()
         self._cache = PosteriorCache()
         self._frozen: Posterior | None = None
 
@@ -66,16 +63,44 @@ class _InducingStrategy(_VariationalStrategy):
         diag: bool = True,
         **kwargs: Any,
     ) -> MultivariateNormal:
+        alone = self._unexpanded(inducing_points, kwargs)
         joint, count = _prior(self.model, join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
         inducing, points, take = slice(0, count), slice(count, None), joint._covariance._take
-        factor = factorise(take(inducing, inducing), self.jitter_val)
-        q = self._whitened(_as_root(inducing_values, variational_inducing_covar), joint.loc[..., inducing], factor)
+        prior = joint.loc[..., inducing], take(inducing, inducing)
+        if alone is not None and _same_prior(alone, *prior):
+            prior = alone.loc, alone._covariance
+        matrix = jittered(prior[1], self.jitter_val)
+        factor = linalg.cholesky(matrix)
+        q = self._whitened(_as_root(inducing_values, variational_inducing_covar), prior[0], factor)
         shift, covariance = project(
-            take(points, points).add_jitter(self._test_jitter), take(points, inducing), factor, q
+            take(points, points).add_jitter(self._test_jitter), take(points, inducing), matrix, factor, q
         )
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         return joint._with(mean, covariance)
+
+    def _unexpanded(self, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
+        """p(u) without the batch dimensions that only the inputs have, whose members can share one factor."""
+        if plain_autograd() or points.numel() <= self.inducing_points.numel():
+            return None
+        try:
+            return _prior(self.model, self.inducing_points, **kwargs)
+        except FORWARD_ERRORS:  # a forward may count on those dimensions
+            return None
+
+    @property
+    def pseudo_points(self) -> tuple[Tensor, Tensor]:
+        """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""
+        self._initialize({})
+        prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
+        factor = factorise(prior._covariance, self.jitter_val)
+        q = self._whitened(given, prior.loc, factor)
+        spread = torch.zeros_like(factor) if q.root is None else q.root.to(factor) @ q.root.to(factor).mT
+        explained = torch.diag_embed(torch.ones_like(spread[..., 0])) - spread
+        gain, failed = torch.linalg.solve_ex(explained, factor, left=False)
+        if failed.any():
+            raise NotPSDError("q(u) is as wide as its prior, which no finite noise explains. Train the model first.")
+        return (gain @ spread @ factor.mT).to(given.mean), (gain @ q.mean.to(factor)).to(given.mean)
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.training:
@@ -136,14 +161,44 @@ class _InducingStrategy(_VariationalStrategy):
         return self
 
 
+def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:
+    """Whether joining the inputs left p(u) as it was, going by its mean and one row. Batch norm, for one, does not."""
+    with torch.no_grad():
+        rows = [matrix._take(slice(1), slice(None)).to_dense() for matrix in (alone._covariance, covariance)]
+        pairs = (alone.loc, mean), rows
+        return all(((a - b).abs() <= torch.finfo(a.dtype).eps ** 0.6 * b.abs().max()).all() for a, b in pairs)
+
+
 def _as_root(mean: Tensor, covariance: Covariance | None) -> Whitened:
     return Whitened(mean.unsqueeze(-1), None if covariance is None else lower_root(covariance))
 
 
-class VariationalStrategy(_InducingStrategy):
-    """The usual strategy (Hensman et al. 2015). q is over the whitened values ``L^-1 (u - m_z)``."""
+def _against_prior(q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+    mean = linalg.solve_lower(factor, (q.mean - prior_mean.unsqueeze(-1)).to(factor))
+    return Whitened(mean, None if q.root is None else linalg.solve_lower(factor, q.root.to(factor)))
+
+
+class _WhitenedStrategy(_InducingStrategy):
+    """q is over values whose prior is a standard normal."""
 
     _jitters_test_points = True
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        q = self._variational_distribution
+        zeros = next(q.parameters()).new_zeros(q.shape())
+        return MultivariateNormal(zeros, Diagonal(zeros + 1))
+
+    def kl_divergence(self) -> Tensor:
+        if type(self).prior_distribution is not _WhitenedStrategy.prior_distribution:
+            return super().kl_divergence()
+        return _as_root(*self._moments()).divergence()
+
+
+class VariationalStrategy(_WhitenedStrategy):
+    """The usual strategy (Hensman et al. 2015). q is over the whitened values ``L^-1 (u - m_z)``."""
+
+    updated_strategy: Tensor
 
     def __init__(
         self,
@@ -154,21 +209,34 @@ class VariationalStrategy(_InducingStrategy):
         jitter_val: float | None = None,
     ) -> None:
         super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
-        self.register_buffer("updated_strategy", torch.tensor(True))  # GPyTorch's state dicts have it
-
-    @property
-    def prior_distribution(self) -> MultivariateNormal:
-        q = self._variational_distribution
-        zeros = next(q.parameters()).new_zeros(q.shape())
-        return MultivariateNormal(zeros, Diagonal(zeros + 1))
+        self.register_buffer("updated_strategy", torch.tensor(True))  # False while q is still an old file's
 
     def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
         return q
 
-    def kl_divergence(self) -> Tensor:
-        if type(self).prior_distribution is not VariationalStrategy.prior_distribution:
-            return super().kl_divergence()
-        return _as_root(*self._moments()).divergence()
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        flag = f"{prefix}updated_strategy"
+        if flag not in state_dict and any(key.startswith(f"{prefix}_variational_distribution.") for key in state_dict):
+            message = (
+                "This state dict is from before GPyTorch whitened its variational parameters. They will be converted "
+                "at the model's next call. Save it again after that."
+            )
+            warnings.warn(message, OldVersionWarning, stacklevel=2)
+            state_dict[flag] = torch.zeros_like(self.updated_strategy)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _convert(self, kwargs: dict[str, Any]) -> None:
+        # Not while loading, when the kernel may not have its parameters yet.
+        if not self.updated_strategy.item():
+            prior = _prior(self.model, self.inducing_points, **kwargs)
+            factor = factorise(prior._covariance, self.jitter_val)
+            q = _against_prior(_as_root(*self._moments()), prior.loc, factor)
+            self._variational_distribution._assign(q.mean.squeeze(-1), factor if q.root is None else q.root)
+            self.updated_strategy.data.fill_(True)
+
+
+class LargeBatchVariationalStrategy(VariationalStrategy):
+    """`VariationalStrategy`, which already keeps the work that grows with the minibatch out of float64."""
 
 
 class UnwhitenedVariationalStrategy(_InducingStrategy):
@@ -185,8 +253,7 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
         return _prior(self.model, self.inducing_points, **kwargs).add_jitter(1e-3)
 
     def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
-        mean = linalg.solve_lower(factor, (q.mean - prior_mean.unsqueeze(-1)).to(factor))
-        return Whitened(mean, None if q.root is None else linalg.solve_lower(factor, q.root.to(factor)))
+        return _against_prior(q, prior_mean, factor)
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.training and not plain_autograd():

@@ -1,5 +1,6 @@
 """Strategies that turn a batch of latent functions into several tasks."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class _OverLatents(_VariationalStrategy):
                 f"The latent functions' dimension counts from the end of the batch, so it cannot be {dim}."
             )
         self.base_variational_strategy, self.num_tasks, self._dim = base_variational_strategy, num_tasks, dim
-        self._jitter_val = None
+        self._jitter_val, self.has_fantasy_strategy = None, base_variational_strategy.has_fantasy_strategy
 
     @property
     def inducing_points(self) -> Tensor:  # type: ignore[override]
@@ -80,6 +81,15 @@ class IndependentMultitaskVariationalStrategy(_OverLatents):
             return MultitaskMultivariateNormal.from_batch_mvn(latent, self._dim)
         identity = torch.diag_embed(latent.loc.new_ones(self.num_tasks))
         return self._one_task_each(latent, identity.view(-1, *[1] * (-self._dim - 1), self.num_tasks), task_indices)
+
+
+class MultitaskVariationalStrategy(IndependentMultitaskVariationalStrategy):
+    """The old name of `IndependentMultitaskVariationalStrategy`."""
+
+    def __init__(self, base_variational_strategy: _VariationalStrategy, num_tasks: int, task_dim: int = -1) -> None:
+        message = "MultitaskVariationalStrategy is now called IndependentMultitaskVariationalStrategy."
+        warnings.warn(message, DeprecationWarning, stacklevel=2)
+        super().__init__(base_variational_strategy, num_tasks, task_dim)
 
 
 class LMCVariationalStrategy(_OverLatents):

@@ -57,7 +57,9 @@ class _Moments(torch.autograd.Function):
         return for_vector.to(for_mean), for_matrix.to(for_root), None
 
 
-class _Natural(_VariationalDistribution):
+class _NaturalVariationalDistribution(_VariationalDistribution):
+    """The base of distributions whose gradients are natural."""
+
     natural_vec: Tensor
 
     def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
@@ -67,7 +69,7 @@ class _Natural(_VariationalDistribution):
             self.natural_vec.data.add_(self.mean_init_std * torch.randn_like(prior_dist.mean))
 
 
-class NaturalVariationalDistribution(_Natural):
+class NaturalVariationalDistribution(_NaturalVariationalDistribution):
     """A normal held as ``S^-1 m`` and ``-S^-1 / 2``. Under Gaussian noise, one full step reaches the optimum."""
 
     def __init__(
@@ -94,7 +96,7 @@ class NaturalVariationalDistribution(_Natural):
         self.natural_mat.data.copy_(-0.5 * precision)
 
 
-class TrilNaturalVariationalDistribution(_Natural):
+class TrilNaturalVariationalDistribution(_NaturalVariationalDistribution):
     """A normal held as ``S^-1 m`` and a lower triangular C with ``C^T C = S^-1``, which no step can make invalid."""
 
     def __init__(self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3) -> None:

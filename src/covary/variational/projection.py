@@ -18,13 +18,15 @@ from covary._tensors import cast, float64_device
 from covary.covariance import Covariance, Dense, Diagonal, Root, fits_one_block
 from covary.solvers import Conditional
 from covary.solvers.weights import _Reduced, panels_of
+from covary.variational.basis import times_lower, whiten
 
 
 class Whitened(NamedTuple):
-    """``w [..., M, 1]`` and the lower triangular ``R [..., M, M]``, which a point mass lacks."""
+    """``w [..., M, 1]`` and ``R [..., M, M]``, which a point mass lacks. R is lower triangular unless ``rotated``."""
 
     mean: Tensor
     root: Tensor | None
+    rotated: bool = False
 
     def divergence(self) -> Tensor:
         """The KL divergence from a standard normal; for a point mass, minus that normal's log density."""
@@ -35,10 +37,15 @@ class Whitened(NamedTuple):
         return 0.5 * (distance + self.root.square().sum((-2, -1)) - size) - log_volume
 
 
-def factorise(inducing: Covariance, jitter: float) -> Tensor:
-    """``L``, in float64 from the kernel's features on: the rounding of float32 entries can exceed the jitter."""
+def jittered(inducing: Covariance, jitter: float) -> Tensor:
+    """``Kzz``, in float64 from the kernel's features on: the rounding of float32 entries can exceed the jitter."""
     wide = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
-    return linalg.cholesky(wide + torch.diag_embed(torch.full_like(wide[..., 0], jitter)))
+    return wide + torch.diag_embed(torch.full_like(wide[..., 0], jitter))
+
+
+def factorise(inducing: Covariance, jitter: float) -> Tensor:
+    """``L``, in float64."""
+    return linalg.cholesky(jittered(inducing, jitter))
 
 
 def working_precision(factor: Tensor, like: Tensor) -> Tensor:
@@ -49,14 +56,16 @@ def working_precision(factor: Tensor, like: Tensor) -> Tensor:
     return factor if values(torch.finfo(like.dtype).eps * pivots.amax(-1) > 0.1 * pivots.amin(-1)).any() else like
 
 
-def project(prior: Covariance, cross: Covariance, factor: Tensor, q: Whitened) -> tuple[Tensor, Covariance]:
-    """The shift of the mean and the covariance, by one triangular solve: the cheapest way for a single use."""
+def project(
+    prior: Covariance, cross: Covariance, matrix: Tensor, factor: Tensor, q: Whitened
+) -> tuple[Tensor, Covariance]:
+    """The shift of the mean and the covariance, for a single use. ``matrix`` is Kzz, and ``factor`` its L."""
     result = cross._like()
     like = working_precision(factor, result)
-    basis = linalg.solve_lower(factor.to(like), cross.to(like).to_dense().mT).mT.to(result)
+    basis = whiten(cross.to(like).to_dense(), matrix, factor).to(result)
     covariance = prior - Root(basis)
     if q.root is not None:
-        covariance = covariance + Root(basis @ q.root.to(result))
+        covariance = covariance + Root((torch.matmul if q.rotated else times_lower)(basis, q.root.to(result)))
     return (basis @ q.mean.to(result)).squeeze(-1), covariance
 
 

@@ -28,6 +28,9 @@ class _VariationalStrategy(Module, ABC):
         jitter_val: Added to the prior's diagonal. By default `settings.variational_cholesky_jitter`.
     """
 
+    has_fantasy_strategy = False
+    _takes_natural_steps = True  # whether the covariance of q(u) is a guide to the curvature in its mean
+
     model: Any
     inducing_points: Tensor
     variational_params_initialized: Tensor
@@ -51,6 +54,14 @@ class _VariationalStrategy(Module, ABC):
         self._variational_distribution = variational_distribution
         self.register_buffer("variational_params_initialized", torch.tensor(0))
         self._jitter_val = jitter_val
+
+    def _require_a_value_for_each_point(self) -> None:
+        count, size = self.inducing_points.shape[-2], self._variational_distribution.num_inducing_points
+        if count != size:
+            raise ShapeError(
+                f"There are {count} inducing points, of shape {tuple(self.inducing_points.shape)}, but the "
+                f"variational distribution is over {size}.\nBuild it with num_inducing_points={count}."
+            )
 
     @property
     def jitter_val(self) -> float:
@@ -97,6 +108,29 @@ class _VariationalStrategy(Module, ABC):
         self._initialize(kwargs)
         return self._marginal(x, kwargs)
 
+    def amortized_exact_gp(self, mean_module: Module | None = None, covar_module: Module | None = None) -> Any:
+        """An `ExactGP` without data, whose prior is a copy of q(f). The model's ``forward`` says what its parts are."""
+        model = self._owner()
+        if not {mean_module, covar_module} <= {None, *model.modules()}:
+            raise ValueError("mean_module and covar_module must be the model's own, or be left out.")
+        return model._as_exact()
+
+    def get_fantasy_model(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        mean_module: Module | None = None,
+        covar_module: Module | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """q(f), conditioned on ``inputs [..., k, d]`` and ``targets [..., k]``, as an `ExactGP` in eval mode."""
+        return self.amortized_exact_gp(mean_module, covar_module).get_fantasy_model(inputs, targets, **kwargs)
+
+    def _owner(self) -> Any:
+        """The GP, behind any strategies that this one builds on."""
+        inner = getattr(self, "base_variational_strategy", None)
+        return self.model if inner is None else inner._owner()
+
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         x, points = self._expand_inputs(x, self.inducing_points)
         return super().__call__(x, points, *self._moments(), **kwargs)
@@ -125,9 +159,16 @@ class _VariationalStrategy(Module, ABC):
         if faking():
             return
         with uncaptured(), torch.no_grad():
+            self._convert(kwargs)
             if not self.variational_params_initialized.item():
                 self._variational_distribution.initialize_variational_distribution(self._start(kwargs))
                 self.variational_params_initialized.data.fill_(1)
+
+    def _convert(self, kwargs: dict[str, Any]) -> None:
+        """Bring parameters that were loaded from an old file up to date."""
+
+    def _announce(self, rows: Tensor) -> None:
+        """Hear from `fit` which rows of the training data the next call is about."""
 
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         return self.prior_distribution

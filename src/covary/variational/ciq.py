@@ -1,0 +1,51 @@
+"""Whitening by the symmetric square root of Kzz."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import plain_autograd
+from covary.variational.inducing import _WhitenedStrategy
+from covary.variational.natural import NaturalVariationalDistribution
+from covary.variational.projection import Whitened
+
+
+class CiqVariationalStrategy(_WhitenedStrategy):
+    """q is over ``Kzz^-1/2 (u - m_z)`` (Pleiss et al. 2020). The root is exact, and takes no quadrature."""
+
+    @property
+    def _test_jitter(self) -> float:
+        natural = isinstance(self._variational_distribution, NaturalVariationalDistribution)
+        return self.jitter_val * (1 if natural else 2)  # as GPyTorch has it
+
+    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+        matrix = factor @ factor.mT
+        rotation = linalg.solve_lower(factor, _root(matrix)[0] if plain_autograd() else _SymmetricRoot.apply(matrix))
+        root = None if q.root is None else rotation.to(q.root) @ q.root
+        return Whitened(rotation.to(q.mean) @ q.mean, root, rotated=True)
+
+
+def _root(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The symmetric root, its eigenvalues ``[..., 1, M]`` and its eigenvectors."""
+    spectrum, basis = torch.linalg.eigh(matrix)
+    roots = spectrum.maximum(torch.finfo(matrix.dtype).eps * spectrum[..., -1:]).sqrt().unsqueeze(-2)
+    return (basis * roots) @ basis.mT, roots, basis
+
+
+class _SymmetricRoot(torch.autograd.Function):
+    """Its gradient divides by sums of eigenvalues. That of ``eigh`` divides by differences, which can be zero."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        root, roots, basis = _root(matrix)
+        ctx.save_for_backward(matrix, roots, basis)
+        return root
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor | None:
+        matrix, roots, basis = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return linalg.replay(lambda given: _root(given)[0], [matrix], upstream)[0]
+        return basis @ ((basis.mT @ upstream @ basis) / (roots + roots.mT)) @ basis.mT

@@ -1,0 +1,137 @@
+"""Strategies that give the mean and the covariance inducing points of their own."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import static_shape
+from covary._posterior.pairing import join
+from covary._tensors import as_points, promoted
+from covary.covariance import Constant, Covariance, Diagonal, Product, Root, Sum
+from covary.distributions import MultivariateNormal
+from covary.variational.distributions import DeltaVariationalDistribution, _VariationalDistribution
+from covary.variational.inducing import VariationalStrategy
+from covary.variational.projection import Whitened
+from covary.variational.strategy import _VariationalStrategy
+
+
+class BatchDecoupledVariationalStrategy(VariationalStrategy):
+    """A batch of two sets of inducing points: one for the mean, one for the covariance (Jankowiak et al. 2020).
+
+    ``mean_var_batch_dim`` is where that batch lies, by default last. A kernel or mean with a size of 2 there has
+    separate hyperparameters for the two.
+    """
+
+    _takes_natural_steps = False
+
+    def __init__(
+        self,
+        model: Any,
+        inducing_points: Tensor,
+        variational_distribution: _VariationalDistribution,
+        learn_inducing_locations: bool = True,
+        mean_var_batch_dim: int | None = None,
+        jitter_val: float | None = None,
+    ) -> None:
+        if isinstance(variational_distribution, DeltaVariationalDistribution):
+            raise NotImplementedError("A point mass has no covariance to decouple. Use VariationalStrategy.")
+        dim = -1 if mean_var_batch_dim is None else mean_var_batch_dim
+        if dim >= 0:
+            raise ValueError(f"mean_var_batch_dim counts from the end of the batch, so it cannot be {dim}.")
+        points = torch.cat([_with_pair(as_points(inducing_points), dim)] * 2, dim - 2)
+        super().__init__(model, points, variational_distribution, learn_inducing_locations, jitter_val)
+        self.mean_var_batch_dim, self._dim = mean_var_batch_dim, dim
+
+    def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
+        both = super().__call__(_with_pair(as_points(x), self._dim), prior, diag, **kwargs)
+        last = static_shape(both.loc)[self._dim - 1] - 1  # a prior that the two share has one member
+        covariance = both.lazy_covariance_matrix._rearranged("select", self._dim - 2, last)
+        return both._with(both.loc.select(self._dim - 1, 0), covariance)
+
+    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+        return Whitened(_with_pair(q.mean, self._dim), None if q.root is None else _with_pair(q.root, self._dim))
+
+    def kl_divergence(self) -> Tensor:
+        # The mean counts as a point mass, whose density under the prior has this constant.
+        return super().kl_divergence() + 0.5 * math.log(2 * math.pi) * self._variational_distribution.shape()[-1]
+
+
+def _with_pair(matrix: Tensor, dim: int) -> Tensor:
+    """``[..., r, c]`` with a batch dimension of size 1 at ``dim``."""
+    while matrix.dim() < 1 - dim:
+        matrix = matrix.unsqueeze(0)
+    return matrix.unsqueeze(dim - 2)
+
+
+class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
+    """Another strategy's q(f), with many more inducing points for the mean alone (Salimbeni et al. 2018).
+
+    With C the covariance of that q(f), and a the point mass at these points Z, the mean gains ``C(x, Z) a`` and the
+    divergence ``a^T C(Z, Z) a / 2``.
+    """
+
+    def __init__(
+        self,
+        covar_variational_strategy: _VariationalStrategy,
+        inducing_points: Tensor,
+        variational_distribution: _VariationalDistribution,
+        jitter_val: float | None = None,
+    ) -> None:
+        if not isinstance(variational_distribution, DeltaVariationalDistribution):
+            kind = type(variational_distribution).__name__
+            raise NotImplementedError(f"The mean's inducing values take a DeltaVariationalDistribution, not {kind}.")
+        super().__init__(covar_variational_strategy, inducing_points, variational_distribution, True, jitter_val)
+        self._require_a_value_for_each_point()
+        self.base_variational_strategy = covar_variational_strategy
+        self.has_fantasy_strategy = covar_variational_strategy.has_fantasy_strategy
+
+    def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
+        return self.model(x, prior=True, **kwargs) if prior else super().__call__(x, **kwargs)
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        return self.model(self.inducing_points).add_jitter(self.jitter_val)
+
+    def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+        self.model._initialize(kwargs)
+        zeros = torch.zeros_like(self._moments()[0])  # these are weights, which the prior's mean is no guide to
+        return MultivariateNormal(zeros, Diagonal(zeros + 1))
+
+    def forward(
+        self,
+        x: Tensor,
+        inducing_points: Tensor,
+        inducing_values: Tensor,
+        variational_inducing_covar: Covariance | None = None,
+        diag: bool = True,
+        **kwargs: Any,
+    ) -> MultivariateNormal:
+        joint, count = self.model(join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
+        inducing, points, take = slice(0, count), slice(count, None), joint._covariance._take
+        shift = _times(take(points, inducing), inducing_values.unsqueeze(-1)).squeeze(-1)
+        return joint._with(joint.loc[..., points] + shift, take(points, points))
+
+    def kl_divergence(self) -> Tensor:
+        weights = self._moments()[0].unsqueeze(-1)
+        norm = (weights * _times(self.model(self.inducing_points)._covariance, weights)).sum((-2, -1))
+        return self.model.kl_divergence() + 0.5 * norm
+
+
+def _times(matrix: Covariance, column: Tensor) -> Tensor:
+    """``matrix @ column``, without multiplying out the low-rank terms of a sum."""
+    if isinstance(matrix, Sum):
+        first, *others = [_times(part, column) for part in matrix._evaluated_parts()]
+        return sum(others, first)
+    if isinstance(matrix, Product) and isinstance(matrix.parts[-1], Constant):
+        *parts, scale = matrix.parts
+        return _times(parts[0] if len(parts) == 1 else Product(*parts), column) * scale._dense()
+    if isinstance(matrix, Root):
+        left, right, column = promoted(matrix.left, matrix.columns, column)
+        return left @ (right.transpose(-1, -2) @ column)
+    if isinstance(matrix, Diagonal):
+        return matrix.tensor.unsqueeze(-1) * column
+    if isinstance(matrix, Constant):
+        return matrix.tensor * column.sum(-2, keepdim=True)
+    return matrix.matmul(column)

@@ -1,0 +1,86 @@
+"""Finding nearest neighbours, and solving their small systems, in forms that reach every export format."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import capturing, static_shape, transforming
+from covary._tensors import broadcast_shapes, features, float64_device
+from covary.covariance import Pairs, squared_distance
+
+_BLOCK_ENTRIES = 2**18
+
+
+def nearest(x: Tensor, points: Tensor, k: int) -> Tensor:
+    """The positions ``[..., n, k]`` of the ``points [..., M, d]`` nearest to each of ``x [..., n, d]``."""
+    return _search(x, points, k, earlier=False)
+
+
+def nearest_earlier(points: Tensor, k: int) -> Tensor:
+    """The same for each point after the first k, among those before it: ``[..., M - k, k]``."""
+    return _search(points[..., k:, :], points, k, earlier=True)
+
+
+def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
+    # In float64, and with ties going to the earlier point, so that every dtype and runtime picks the same neighbours.
+    device = x.device
+    x, points = (side.detach().to(float64_device(device)).double() for side in (x, points))
+    centre = points.mean(-2, keepdim=True) if features(points) > 3 else None
+    position = torch.ones_like(points[..., :1]).cumsum(-2).transpose(-1, -2)
+    handicap, unit = 1 + position * 2.0 ** -(27 + static_shape(points)[-2].bit_length()), points.new_ones(1, 1)
+    if capturing():
+        distance = squared_distance(Pairs(x, points, False), unit, centre) * handicap
+        return distance.topk(k, largest=False).indices.to(device)
+    batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), x.shape[-2]
+    found = x.new_empty((*batch, count, k), dtype=torch.long)
+    step = max(_BLOCK_ENTRIES // max(batch.numel() * points.shape[-2], 1), 16)
+    for start in range(0, count, step):
+        rows, seen = slice(start, start + step), slice(start + step + k if earlier else None)
+        pairs = Pairs(x[..., rows, :], points[..., seen, :], False)
+        distance = squared_distance(pairs, unit, centre) * handicap[..., seen]
+        if earlier:
+            ahead = distance[..., start + k :]
+            ahead.masked_fill_(torch.ones_like(ahead, dtype=torch.bool).triu(), torch.inf)
+        found[..., rows, :] = distance.topk(k, largest=False).indices
+    return found.to(device)
+
+
+def solved(matrix: Tensor, column: Tensor) -> Tensor:
+    """``matrix^-1 column`` for a positive definite ``[..., k, k]`` and ``[..., k, 1]``."""
+    if not capturing():
+        return _by_factor(matrix, column) if transforming() else _Solve.apply(matrix, column)
+    # Gauss-Jordan elimination, unrolled. Each step moves its pivot's row to the end, and drops its column.
+    work = torch.cat([matrix, column], -1)
+    for _ in range(features(matrix)):
+        row = work[..., :1, 1:] / work[..., :1, :1]
+        work = torch.cat([work[..., 1:, 1:] - work[..., 1:, :1] * row, row], -2)
+    return work
+
+
+def _by_factor(matrix: Tensor, column: Tensor) -> Tensor:
+    return _substituted(linalg.cholesky(matrix), column)
+
+
+def _substituted(factor: Tensor, column: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, column), upper=True)
+
+
+class _Solve(torch.autograd.Function):
+    """Its gradient costs k^2, and that of a factorisation k^3."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, column: Tensor) -> Tensor:
+        factor = linalg.cholesky(matrix)
+        result = _substituted(factor, column)
+        ctx.save_for_backward(matrix, column, factor, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        matrix, column, factor, result = ctx.saved_tensors
+        if linalg.must_replay(upstream):
+            return tuple(linalg.replay(_by_factor, (matrix, column), upstream))
+        pulled = _substituted(factor, upstream)
+        return -pulled * result.mT, pulled

@@ -1,0 +1,242 @@
+"""The variational nearest-neighbour GP (Wu et al. 2022): each value depends on its k nearest inducing values."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._binding import held_tensors, holding
+from covary._capture import capturing, plain_autograd, static_shape
+from covary._checks import require_finite
+from covary._tensors import broadcast_shapes, constant, features, float64_device, identity_mask
+from covary.covariance import Covariance, Diagonal, map_blocks
+from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.variational.distributions import MeanFieldVariationalDistribution, _VariationalDistribution
+from covary.variational.inducing import UnwhitenedVariationalStrategy, _prior
+from covary.variational.nearest import nearest, nearest_earlier, solved
+from covary.variational.projection import factorise
+from covary.variational.strategy import _VariationalStrategy
+
+_TRAINING_ENTRIES, _PREDICTING_ENTRIES = 2**25, 2**20  # a minibatch in blocks would be evaluated twice
+_START_VARIANCE = 1e-4
+
+
+class NNVariationalStrategy(UnwhitenedVariationalStrategy):
+    """Independent normals at fixed inducing points, which are usually all the training inputs.
+
+    In training mode, ``model(x=None)`` gives q at the next minibatch of them, ``current_training_indices``. An epoch
+    is ``_total_training_batches`` calls. A step costs O(training_batch_size k^3), however many points there are.
+
+    Args:
+        k: The number of neighbours. Under the prior, an inducing value has those that come before it.
+        training_batch_size: By default, all the inducing points.
+        compute_full_kl: Sum the divergence over all inducing points, instead of estimating it from the minibatch.
+    """
+
+    has_fantasy_strategy = False  # q(f) has no covariance between points to carry an observation
+    nn_xinduce_idx: Tensor
+
+    def __init__(
+        self,
+        model: Any,
+        inducing_points: Tensor,
+        variational_distribution: _VariationalDistribution,
+        k: int,
+        training_batch_size: int | None = None,
+        jitter_val: float | None = 1e-3,
+        compute_full_kl: bool | None = False,
+    ) -> None:
+        if not isinstance(variational_distribution, MeanFieldVariationalDistribution):
+            kind = type(variational_distribution).__name__
+            raise TypeError(f"NNVariationalStrategy takes a MeanFieldVariationalDistribution, not {kind}.")
+        super().__init__(model, inducing_points, variational_distribution, False, jitter_val)
+        self.M, self.D = self.inducing_points.shape[-2:]
+        self.k, self.compute_full_kl = k, compute_full_kl
+        self.training_batch_size = self.M if training_batch_size is None else training_batch_size
+        if not 0 < k < self.M or self.training_batch_size < 1:
+            raise ValueError(
+                f"k must be between 1 and {self.M - 1}, one less than the inducing points, and training_batch_size "
+                f"positive, not {k} and {training_batch_size}."
+            )
+        self.current_training_indices: Tensor | None = None
+        self._announced: Tensor | None = None
+        self._compute_nn()
+        self._set_training_iterator()
+
+    def _compute_nn(self) -> "NNVariationalStrategy":
+        """Find the neighbours ``[..., M - k, k]`` of all but the first k inducing points."""
+        self.register_buffer("nn_xinduce_idx", nearest_earlier(self.inducing_points, self.k), persistent=False)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        before = self.inducing_points.clone()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if not torch.equal(before, self.inducing_points):
+            self._compute_nn()
+
+    # Minibatches. Their indices are on the CPU, from where they can index targets on any device.
+
+    def _set_training_iterator(self) -> None:
+        order = torch.arange(self.M, device="cpu")
+        batches: tuple[Tensor, ...] = (order,)
+        if self.training_batch_size < self.M:
+            shuffled = torch.randperm(self.M - self.k, device="cpu") + self.k
+            batches = order[: self.k], *shuffled.split(self.training_batch_size)
+        self._training_indices_iterator, self._training_indices_iter = batches, 0
+        self._total_training_batches = len(batches)
+
+    def _get_training_indices(self) -> Tensor:
+        rows = self.current_training_indices = self._training_indices_iterator[self._training_indices_iter]
+        self._training_indices_iter += 1
+        if self._training_indices_iter == self._total_training_batches:
+            self._set_training_iterator()
+        return rows
+
+    def _announce(self, rows: Tensor) -> None:
+        self._announced = rows if rows.max() < self.M else None
+
+    # q(f).
+
+    def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+        mean = _prior(self.model, self.inducing_points, **kwargs).loc
+        return MultivariateNormal(mean, Diagonal(torch.full_like(mean, _START_VARIANCE)))
+
+    def _marginal(self, x: Tensor | None, kwargs: dict[str, Any]) -> MultivariateNormal:
+        if x is None and not self.training:
+            raise TypeError("x=None asks for a training minibatch, but the model is in eval mode. Pass test inputs.")
+        if x is None:
+            return self._at(self._get_training_indices().to(self.inducing_points.device))
+        rows = self._rows_of(x) if self.training and not plain_autograd() else None
+        if rows is not None:
+            return self._at(rows)
+        result = _VariationalStrategy._marginal(self, x, kwargs)
+        return result if self.training else result._with(result.loc, result._covariance, Origin(False))
+
+    def _rows_of(self, x: Tensor) -> Tensor | None:
+        """Which inducing points these are, if they all are. This also picks the minibatch of the divergence."""
+        (x, points), rows, self._announced = self._expand_inputs(x, self.inducing_points), self._announced, None
+        if rows is not None and len(rows) == x.shape[-2] and bool((points[..., rows, :] == x).all()):
+            self.current_training_indices = rows.cpu()
+            return rows
+        self._get_training_indices()
+        rows = nearest(x, points, 1)
+        return rows.squeeze(-1) if bool((_picked(points, rows).squeeze(-2) == x).all()) else None
+
+    def _at(self, rows: Tensor) -> MultivariateNormal:
+        q = self.variational_distribution
+        mean, variance = _picked(_paired(q.loc, q._covariance), rows.unsqueeze(-1)).squeeze(-2).unbind(-1)
+        return MultivariateNormal(mean, Diagonal(variance))
+
+    def forward(
+        self,
+        x: Tensor,
+        inducing_points: Tensor,
+        inducing_values: Tensor,
+        variational_inducing_covar: Covariance | None = None,
+        diag: bool = True,
+        **kwargs: Any,
+    ) -> MultivariateNormal:
+        def moments(model: Any, rows: slice, x: Tensor, points: Tensor, q: Tensor) -> Tensor:
+            near = nearest(x[..., rows, :], points, self.k)
+            mean, spread, left = self._given(partial(_prior, model, **kwargs), x[..., rows, :], points, q, near, True)
+            return torch.stack([mean, spread + left])
+
+        q = _paired(inducing_values, variational_inducing_covar)
+        mean, variance = self._in_blocks(moments, x.shape[-2], x, inducing_points, q).unbind()
+        require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
+        return MultivariateNormal(mean, Diagonal(variance))
+
+    def _given(
+        self, forward: Callable[..., MultivariateNormal], x: Tensor, points: Tensor, q: Tensor, near: Tensor, wide: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For f at ``x [..., n, d]`` given u at ``near [..., n, k]``, each ``[..., n]``: the mean and the variance
+        under q of its conditional mean, and its conditional variance.
+        """
+        batch = broadcast_shapes(x.shape[:-2], q.shape[:-2])
+        local = torch.cat([_picked(points, near), x.unsqueeze(-2)], -2).expand(*batch, -1, -1, -1)
+        # The n sets go first, because the kernel's own batch must stay last.
+        prior = forward(local.movedim(-3, 0))
+        covariance, like = prior._covariance, prior._covariance._like()
+        if wide or torch.finfo(like.dtype).eps * covariance.diagonal().max() > 0.01 * self.jitter_val:
+            covariance = covariance.to(float64_device(like.device), torch.float64)
+        matrix = covariance.to_dense()
+        cross = matrix[..., :-1, -1]
+        jitter = identity_mask(cross[(0,) * (cross.dim() - 1)]).to(cross.dtype) * constant(self.jitter_val, cross)
+        weights = solved(matrix[..., :-1, :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
+        left = (matrix[..., -1, -1] - (weights * cross).sum(-1)).clamp_min(0)
+        mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(-3, 0).unbind(-1)
+        weights = weights.to(like)
+        shifted = prior.loc[..., -1] + (weights * (mean - prior.loc[..., :-1])).sum(-1)
+        spread = (weights * weights * variance).sum(-1)
+        return shifted.movedim(0, -1), spread.movedim(0, -1), left.to(like).expand_as(spread).movedim(0, -1)
+
+    def _in_blocks(self, function: Callable[..., Tensor], count: int, *tensors: Tensor) -> Tensor:
+        """``function(model, rows, *tensors)``, on few enough rows at a time to bound the k x k matrices."""
+        if capturing():
+            return function(self.model, slice(None), *tensors)
+        members = broadcast_shapes(*[tensor.shape[:-2] for tensor in tensors]).numel()
+        step = max((_TRAINING_ENTRIES if self.training else _PREDICTING_ENTRIES) // (members * (self.k + 1) ** 2), 1)
+        if count <= step:
+            return function(self.model, slice(None), *tensors)
+
+        def block(rows: slice, *held: Tensor) -> Tensor:
+            return function(holding(self.model, held[len(tensors) :]), rows, *held[: len(tensors)])
+
+        return map_blocks(block, [*tensors, *held_tensors(self.model)], count, step, dim=-1)
+
+    # The divergence: a sum over inducing points, each against its conditional given earlier neighbours.
+
+    def kl_divergence(self) -> Tensor:
+        """Estimated from the current minibatch. Before there is one, or with ``compute_full_kl``, it is exact."""
+        rows = self.current_training_indices
+        if rows is None or self.compute_full_kl:
+            rows = torch.arange(self.M, device="cpu")
+        first, later = rows[rows < self.k], rows[rows >= self.k].to(self.inducing_points.device)
+        distribution, points = self.variational_distribution, self.inducing_points
+        q = _paired(distribution.loc, distribution._covariance)
+
+        def of_later(model: Any, span: slice, points: Tensor, q: Tensor) -> Tensor:
+            own, near = later[span], self.nn_xinduce_idx[..., later[span] - self.k, :]
+            mean, spread, left = self._given(partial(_prior, model), points[..., own, :], points, q, near, False)
+            return _divergence(q[..., own, :], mean, spread, left + self.jitter_val)
+
+        terms = [self._in_blocks(of_later, len(later), points, q)] if len(later) else []
+        if len(first):
+            terms.append(self._of_first(q[..., : self.k, :])[..., first])
+        return torch.cat(terms, -1).sum(-1) * (self.M / len(rows))
+
+    def _of_first(self, q: Tensor) -> Tensor:
+        """The terms of the first k points, whose neighbours are all the points before them."""
+        prior = _prior(self.model, self.inducing_points[..., : self.k, :])
+        factor = factorise(prior._covariance, self.jitter_val)
+        pivots = factor.diagonal(dim1=-2, dim2=-1)
+        weights = -(pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1).to(prior.loc)
+        mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)
+        spread = (weights.square() * q[..., 1].unsqueeze(-2)).sum(-1)
+        return _divergence(q, mean, spread, pivots.square().to(mean))
+
+    def _freeze(self) -> None:
+        self.nn_xinduce_idx = self.nn_xinduce_idx[..., :0, :].clone()  # only training needs them
+
+
+def _paired(mean: Tensor, covariance: Covariance | None) -> Tensor:
+    """Each inducing value's mean and variance, ``[..., M, 2]``."""
+    return torch.stack([mean, torch.zeros_like(mean) if covariance is None else covariance.diagonal()], -1)
+
+
+def _picked(table: Tensor, rows: Tensor) -> Tensor:
+    """``[..., n, k, c]`` from ``table [..., M, c]`` and ``rows [..., n, k]``."""
+    if rows.dim() == 2:
+        return table[..., rows, :]
+    batch, width = broadcast_shapes(table.shape[:-2], rows.shape[:-2]), features(table)
+    flat = rows.flatten(-2).unsqueeze(-1).expand(*batch, -1, width)
+    return table.expand(*batch, -1, -1).gather(-2, flat).reshape(*batch, -1, static_shape(rows)[-1], width)
+
+
+def _divergence(q: Tensor, mean: Tensor, spread: Tensor, variance: Tensor) -> Tensor:
+    """``E[KL(q || N(c, variance))]`` for a centre c of that mean and spread."""
+    own_mean, own_variance = q.unbind(-1)
+    return 0.5 * ((variance / own_variance).log() - 1 + (own_variance + spread + (own_mean - mean).square()) / variance)
