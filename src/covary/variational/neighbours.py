@@ -151,14 +151,14 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
 
     def _given(
         self, forward: Callable[..., MultivariateNormal], x: Tensor, points: Tensor, q: Tensor, near: Tensor, wide: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         """For f at ``x [..., n, d]`` given u at ``near [..., n, k]``, each ``[..., n]``: the mean and the variance
         under q of its conditional mean, and its conditional variance.
         """
         batch = broadcast_shapes(x.shape[:-2], q.shape[:-2])
         local = torch.cat([_picked(points, near), x.unsqueeze(-2)], -2).expand(*batch, -1, -1, -1)
         # The n sets go first, because the kernel's own batch must stay last.
-        prior = forward(local.movedim(-3, 0))
+        prior = forward(local.movedim(len(batch), 0))
         covariance, like = prior._covariance, prior._covariance._like()
         if wide or torch.finfo(like.dtype).eps * covariance.diagonal().max() > 0.01 * self.jitter_val:
             covariance = covariance.to(float64_device(like.device), torch.float64)
@@ -167,11 +167,12 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         jitter = identity_mask(cross[(0,) * (cross.dim() - 1)]).to(cross.dtype) * constant(self.jitter_val, cross)
         weights = solved(matrix[..., :-1, :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
         left = (matrix[..., -1, -1] - (weights * cross).sum(-1)).clamp_min(0)
-        mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(-3, 0).unbind(-1)
+        mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(len(batch), 0).unbind(-1)
         weights = weights.to(like)
         shifted = prior.loc[..., -1] + (weights * (mean - prior.loc[..., :-1])).sum(-1)
         spread = (weights * weights * variance).sum(-1)
-        return shifted.movedim(0, -1), spread.movedim(0, -1), left.to(like).expand_as(spread).movedim(0, -1)
+        moments = torch.stack([shifted, spread, left.to(like).expand_as(spread)])
+        return moments.movedim(1, moments.dim() - 1).unbind()
 
     def _in_blocks(self, function: Callable[..., Tensor], count: int, *tensors: Tensor) -> Tensor:
         """``function(model, rows, *tensors)``, on few enough rows at a time to bound the k x k matrices."""
