@@ -94,6 +94,9 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
     def prior_distribution(self) -> MultivariateNormal:
         return self.model(self.inducing_points).add_jitter(self.jitter_val)
 
+    def _step_scale(self) -> Tensor:
+        return 1 / self.prior_distribution.stddev.mean()
+
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         self.model._initialize(kwargs)
         zeros = torch.zeros_like(self._moments()[0])  # these are weights, which the prior's mean is no guide to

@@ -248,6 +248,9 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
     def prior_distribution(self) -> MultivariateNormal:
         return _prior(self.model, self.inducing_points).add_jitter(self.jitter_val)
 
+    def _step_scale(self) -> Tensor:
+        return self.prior_distribution.stddev.mean()
+
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         # GPyTorch starts from this much jitter, and the same seed should give the same run.
         return _prior(self.model, self.inducing_points, **kwargs).add_jitter(1e-3)

@@ -133,7 +133,9 @@ class _VariationalStrategy(Module, ABC):
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         x, points = self._expand_inputs(x, self.inducing_points)
-        return super().__call__(x, points, *self._moments(), **kwargs)
+        # TorchScript cannot load a sub-module's method that calls its parent, so a trace must not see one.
+        call = self.forward if torch.jit.is_tracing() else super().__call__
+        return call(x, points, *self._moments(), **kwargs)
 
     def _moments(self) -> tuple[Tensor, Covariance | None]:
         q = self.variational_distribution
@@ -166,6 +168,10 @@ class _VariationalStrategy(Module, ABC):
 
     def _convert(self, kwargs: dict[str, Any]) -> None:
         """Bring parameters that were loaded from an old file up to date."""
+
+    def _step_scale(self) -> Tensor | float:
+        """The size that the parameters of q(u) can be expected to have, for `fit`."""
+        return 1.0
 
     def _announce(self, rows: Tensor) -> None:
         """Hear from `fit` which rows of the training data the next call is about."""
