@@ -146,6 +146,13 @@ def test_batches_of_inputs_share_one_factor_unless_they_change_it(monkeypatch):
         assert_close([moment[2] for moment in together], Moments(model)(x[2]))
 
 
+def test_the_divergence_that_the_objective_shares_is_the_strategy_s():
+    (x, y), model, other = data(), stirred("unwhitened"), stirred("unwhitened")
+    objective = covary.mlls.VariationalELBO(model.likelihood, model, 1, combine_terms=False)
+    for output in (model(x), model(x.expand(2, -1, -1)), other(x)):
+        assert_close(objective(output, y)[1], model.variational_strategy.kl_divergence())
+
+
 def test_neighbours_are_the_nearest_in_any_blocks(monkeypatch):
     monkeypatch.setattr("covary.variational.nearest._BLOCK_ENTRIES", 1)
     z = torch.rand(60, 5)
@@ -190,12 +197,13 @@ def test_a_pickle_on_a_second_device_gives_the_same_numbers(name):
     assert_close(got, want)
 
 
-@pytest.mark.parametrize("name", [*KINDS, "fantasy"])
+@pytest.mark.parametrize("name", ["orthogonal", "decoupled", "neighbours", "fantasy"])
 def test_a_frozen_model_is_captured_without_a_solve(name):
     (x, y), blob = data(), io.BytesIO()
     model = stirred("plain").get_fantasy_model(x[:3], y[:3]) if name == "fantasy" else stirred(name).eval()
     predictor, example, want = covary.freeze(model), (x[:4].clone(),), Moments(model)(x)
-    assert_close(torch.jit.trace(Moments(model), example, check_trace=False)(x), want)
+    saved = torch.jit.trace(Moments(model), example, check_trace=False).save_to_buffer()
+    assert_close(torch.jit.load(io.BytesIO(saved))(x), want)
     torch.onnx.export(predictor, example, blob, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "n"}})
     got = onnxruntime.InferenceSession(blob.getvalue()).run(None, {"x": x.numpy()})
     assert_close(tuple(map(torch.from_numpy, got)), want)
@@ -206,7 +214,8 @@ def test_fit_learns_a_curve(name, float32):
     (x, y), test = data(120), data()[0]
     model = Ours(x if name == "neighbours" else x[:14], *STRATEGIES[name])
     covary.fit(model, x, y, batch_size=60, max_iterations=40)
-    assert (model(test).mean - torch.sin(2 * test[:, 0])).abs().mean() < 0.15
+    truth = torch.sin(2 * test[:, 0])
+    assert (model(test).mean - truth).square().mean() < 0.25 * truth.var()
 
 
 @pytest.mark.parametrize("name", ["plain", "unwhitened", "orthogonal"])

@@ -53,7 +53,9 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         self.likelihood._require_finite_parameters()
         data = self._log_likelihood_term(variational_dist_f, target, **kwargs) / variational_dist_f.event_shape[0]
         strategy: Any = self.model.variational_strategy
-        divergence = strategy.kl_divergence() * (self.beta / self.num_data)
+        # A deep GP's strategy, or a user's, may offer kl_divergence alone.
+        beside = getattr(strategy, "_divergence_beside", lambda _: strategy.kl_divergence())
+        divergence = beside(variational_dist_f) * (self.beta / self.num_data)
         zero = torch.zeros_like(data)
         log_prior = sum((_within(term, data) for term in self._log_priors(data)), zero) / self.num_data
         added = [term.loss() for term in self.model.added_loss_terms()]

@@ -208,7 +208,9 @@ class _Stepper:
             if points.requires_grad:
                 self.scales[id(points)] = 0.3 * points.detach().std(-2, correction=0, keepdim=True).clamp_min(1e-3)
         with torch.no_grad():
-            self.scales |= {id(p): s._step_scale() for s in strategies for p in s._variational_distribution.parameters()}
+            for strategy in strategies:
+                own = strategy._variational_distribution.parameters()
+                self.scales |= dict.fromkeys(map(id, own), strategy._step_scale())
 
     def slow_down(self, afresh: bool) -> None:
         self.natural_rate *= _SLOWDOWN

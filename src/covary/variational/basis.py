@@ -1,5 +1,6 @@
 """The two large products of a training step, with gradients that skip the zeros of their triangular factors."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import plain_autograd
+from covary._tensors import broadcast_shapes
+from covary.covariance import Root
 
 _PANEL = 128
 
@@ -27,6 +30,13 @@ def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
     return _folded(lambda folded: product(folded, lower), rows, lower.dim())
 
 
+class Gram(Root):
+    """A `Root` whose diagonal has a gradient of one pass over the features, where autograd takes three."""
+
+    def _diagonal(self) -> Tensor:
+        return _RowSquares.apply(self.left) if self.right is None and not plain_autograd() else super()._diagonal()
+
+
 def _folded(function: Callable[[Tensor], Tensor], rows: Tensor, rank: int) -> Tensor:
     """Treat dimensions before the last ``rank`` as more rows. Broadcasting would copy the M x M side for each."""
     if rows.dim() <= rank:
@@ -40,26 +50,34 @@ def _solved(factor: Tensor, cross: Tensor) -> Tensor:
     return linalg.solve_lower(factor.to(cross), cross.mT).mT
 
 
-def _by_panels(size: int, columns: Callable[[int, int], Tensor]) -> Tensor:
-    panels = [columns(start, start + _PANEL) for start in range(0, size, _PANEL)]
-    return panels[0] if len(panels) == 1 else torch.cat(panels, -1)
+def _product(left: Tensor, right: Tensor, spans: Callable[[slice], tuple[slice, slice]]) -> Tensor:
+    """``left @ right`` by panels of columns. ``spans`` gives the rows to fill, and the terms that are not zero."""
+    size = right.shape[-1]
+    if size <= _PANEL:
+        return left @ right
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    result = left.new_empty((*batch, left.shape[-2], size))
+    # One member at a time, because only a plain product writes into a slice without a copy.
+    sides = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1), result
+    for member in itertools.product(*map(range, batch)):
+        first, second, out = (side[member] for side in sides)
+        for columns in (slice(start, start + _PANEL) for start in range(0, size, _PANEL)):
+            rows, terms = spans(columns)
+            out[rows, columns].addmm_(first[rows, terms], second[terms, columns], beta=0)
+    return result
 
 
 def _with_lower(rows: Tensor, lower: Tensor) -> Tensor:
-    return _by_panels(lower.shape[-1], lambda a, b: rows[..., a:] @ lower[..., a:, a:b])
+    return _product(rows, lower, lambda columns: (slice(None), slice(columns.start, None)))
 
 
 def _with_upper(rows: Tensor, upper: Tensor) -> Tensor:
-    return _by_panels(upper.shape[-1], lambda a, b: rows[..., :b] @ upper[..., :b, a:b])
+    return _product(rows, upper, lambda columns: (slice(None), slice(columns.stop)))
 
 
 def _lower_of(left: Tensor, right: Tensor) -> Tensor:
     """The lower triangle of ``left^T right``."""
-
-    def columns(a: int, b: int) -> Tensor:
-        return torch.nn.functional.pad(left[..., a:].mT @ right[..., a:b], (0, 0, a, 0))
-
-    return _by_panels(left.shape[-1], columns).tril_()
+    return _product(left.mT, right, lambda columns: (slice(columns.start, None), slice(None))).tril_()
 
 
 class _Whiten(torch.autograd.Function):
@@ -99,3 +117,14 @@ class _TimesLower(torch.autograd.Function):
             return upstream @ lower.mT, rows.mT @ upstream
         for_rows, for_lower = ctx.needs_input_grad
         return _with_upper(upstream, lower.mT) if for_rows else None, _lower_of(rows, upstream) if for_lower else None
+
+
+class _RowSquares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return (rows * rows).sum(-1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * (2 * upstream).unsqueeze(-1)

@@ -9,7 +9,7 @@ from covary import linalg
 from covary._capture import plain_autograd
 from covary.variational.inducing import _WhitenedStrategy
 from covary.variational.natural import NaturalVariationalDistribution
-from covary.variational.projection import Whitened
+from covary.variational.projection import Factored, Whitened
 
 
 class CiqVariationalStrategy(_WhitenedStrategy):
@@ -20,8 +20,8 @@ class CiqVariationalStrategy(_WhitenedStrategy):
         natural = isinstance(self._variational_distribution, NaturalVariationalDistribution)
         return self.jitter_val * (1 if natural else 2)  # as GPyTorch has it
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
-        matrix = factor @ factor.mT
+    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+        matrix, factor = inducing
         rotation = linalg.solve_lower(factor, _root(matrix)[0] if plain_autograd() else _SymmetricRoot.apply(matrix))
         root = None if q.root is None else rotation.to(q.root) @ q.root
         return Whitened(rotation.to(q.mean) @ q.mean, root, rotated=True)

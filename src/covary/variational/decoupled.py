@@ -13,7 +13,7 @@ from covary.covariance import Constant, Covariance, Diagonal, Product, Root, Sum
 from covary.distributions import MultivariateNormal
 from covary.variational.distributions import DeltaVariationalDistribution, _VariationalDistribution
 from covary.variational.inducing import VariationalStrategy
-from covary.variational.projection import Whitened
+from covary.variational.projection import Factored, Whitened
 from covary.variational.strategy import _VariationalStrategy
 
 
@@ -50,7 +50,7 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
         covariance = both.lazy_covariance_matrix._rearranged("select", self._dim - 2, last)
         return both._with(both.loc.select(self._dim - 1, 0), covariance)
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return Whitened(_with_pair(q.mean, self._dim), None if q.root is None else _with_pair(q.root, self._dim))
 
     def kl_divergence(self) -> Tensor:

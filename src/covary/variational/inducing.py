@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary import linalg
 from covary._binding import walk
 from covary._capture import plain_autograd, static_shape
 from covary._checks import require_finite
@@ -18,8 +17,9 @@ from covary._tensors import as_points
 from covary.covariance import Covariance, Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import NotPSDError, OldVersionWarning
+from covary.variational.basis import whiten
 from covary.variational.distributions import _VariationalDistribution, lower_root
-from covary.variational.projection import Projection, Whitened, factorise, jittered, project
+from covary.variational.projection import Factored, Projection, Whitened, factorise, project, working_precision
 from covary.variational.strategy import _VariationalStrategy
 
 
@@ -47,8 +47,8 @@ class _InducingStrategy(_VariationalStrategy):
         self._frozen: Posterior | None = None
 
     @abstractmethod
-    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
-        """q(u) in the coordinates in which its prior, ``N(prior_mean, factor factor^T)``, is a standard normal."""
+    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+        """q(u) in the coordinates in which its prior, ``N(prior_mean, Kzz)``, is a standard normal."""
 
     @property
     def _test_jitter(self) -> float:
@@ -69,15 +69,17 @@ class _InducingStrategy(_VariationalStrategy):
         prior = joint.loc[..., inducing], take(inducing, inducing)
         if alone is not None and _same_prior(alone, *prior):
             prior = alone.loc, alone._covariance
-        matrix = jittered(prior[1], self.jitter_val)
-        factor = linalg.cholesky(matrix)
-        q = self._whitened(_as_root(inducing_values, variational_inducing_covar), prior[0], factor)
+        factored = factorise(prior[1], self.jitter_val)
+        q = self._whitened(_as_root(inducing_values, variational_inducing_covar), prior[0], factored)
         shift, covariance = project(
-            take(points, points).add_jitter(self._test_jitter), take(points, inducing), matrix, factor, q
+            take(points, points).add_jitter(self._test_jitter), take(points, inducing), factored, q
         )
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
-        return joint._with(mean, covariance)
+        result = joint._with(mean, covariance)
+        if self.training and not kwargs and static_shape(inducing_points) == static_shape(self.inducing_points):
+            vars(result)["_projected"] = id(self), q, factored  # the objective's divergence may reuse these
+        return result
 
     def _unexpanded(self, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
         """p(u) without the batch dimensions that only the inputs have, whose members can share one factor."""
@@ -93,8 +95,8 @@ class _InducingStrategy(_VariationalStrategy):
         """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""
         self._initialize({})
         prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
-        factor = factorise(prior._covariance, self.jitter_val)
-        q = self._whitened(given, prior.loc, factor)
+        factored = factorise(prior._covariance, self.jitter_val)
+        q, factor = self._whitened(given, prior.loc, factored), factored.factor
         spread = torch.zeros_like(factor) if q.root is None else q.root.to(factor) @ q.root.to(factor).mT
         explained = torch.diag_embed(torch.ones_like(spread[..., 0])) - spread
         gain, failed = torch.linalg.solve_ex(explained, factor, left=False)
@@ -139,11 +141,11 @@ class _InducingStrategy(_VariationalStrategy):
     def _condition(self, model: Any, kwargs: dict[str, Any]) -> Posterior:
         forward, points = partial(_prior, model, **kwargs), self.inducing_points.clone()
         prior = forward(points)
-        factor = factorise(prior._covariance, self.jitter_val)
-        q = self._whitened(_as_root(*self._moments()), prior.loc, factor)
+        factored = factorise(prior._covariance, self.jitter_val)
+        q = self._whitened(_as_root(*self._moments()), prior.loc, factored)
         with torch.no_grad():
             route = choose_route(forward, prior, [points])
-        projection = Projection(factor, q, self._test_jitter, prior._covariance._like())
+        projection = Projection(factored.factor, q, self._test_jitter, prior._covariance._like())
         posterior = Posterior(projection, [points], route, None)
         posterior.anchor(prior)
         return posterior
@@ -173,9 +175,14 @@ def _as_root(mean: Tensor, covariance: Covariance | None) -> Whitened:
     return Whitened(mean.unsqueeze(-1), None if covariance is None else lower_root(covariance))
 
 
-def _against_prior(q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
-    mean = linalg.solve_lower(factor, (q.mean - prior_mean.unsqueeze(-1)).to(factor))
-    return Whitened(mean, None if q.root is None else linalg.solve_lower(factor, q.root.to(factor)))
+def _against_prior(q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+    """``L^-1 (m - m_z)`` and ``L^-1 R``, from one product."""
+    rows = (q.mean - prior_mean.unsqueeze(-1)).mT
+    rows = rows if q.root is None else join(rows, q.root.mT)
+    # Without gradients this is about to be stored, and is worth every digit.
+    like = working_precision(inducing.factor, rows) if rows.requires_grad else inducing.factor
+    rows = whiten(rows.to(like), *inducing)
+    return Whitened(rows[..., :1, :].mT, None if q.root is None else rows[..., 1:, :].mT)
 
 
 class _WhitenedStrategy(_InducingStrategy):
@@ -211,7 +218,7 @@ class VariationalStrategy(_WhitenedStrategy):
         super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
         self.register_buffer("updated_strategy", torch.tensor(True))  # False while q is still an old file's
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return q
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -229,9 +236,9 @@ class VariationalStrategy(_WhitenedStrategy):
         # Not while loading, when the kernel may not have its parameters yet.
         if not self.updated_strategy.item():
             prior = _prior(self.model, self.inducing_points, **kwargs)
-            factor = factorise(prior._covariance, self.jitter_val)
-            q = _against_prior(_as_root(*self._moments()), prior.loc, factor)
-            self._variational_distribution._assign(q.mean.squeeze(-1), factor if q.root is None else q.root)
+            factored = factorise(prior._covariance, self.jitter_val)
+            q = _against_prior(_as_root(*self._moments()), prior.loc, factored)
+            self._variational_distribution._assign(q.mean.squeeze(-1), factored.factor if q.root is None else q.root)
             self.updated_strategy.data.fill_(True)
 
 
@@ -255,8 +262,8 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
         # GPyTorch starts from this much jitter, and the same seed should give the same run.
         return _prior(self.model, self.inducing_points, **kwargs).add_jitter(1e-3)
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
-        return _against_prior(q, prior_mean, factor)
+    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+        return _against_prior(q, prior_mean, inducing)
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.training and not plain_autograd():
@@ -269,9 +276,19 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
 
     def kl_divergence(self) -> Tensor:
         prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
-        factor = factorise(prior._covariance, self.jitter_val)
-        divergence = self._whitened(given, prior.loc, factor).divergence()
-        if given.root is None:
-            # A density, unlike a divergence, changes with the coordinates.
-            divergence = divergence + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return divergence.to(given.mean)
+        factored = factorise(prior._covariance, self.jitter_val)
+        return _unwhitened_divergence(self._whitened(given, prior.loc, factored), factored).to(given.mean)
+
+    def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
+        owner, q, factored = vars(output).get("_projected", (None, None, None))
+        own = (type(self).forward, type(self).kl_divergence)
+        if owner != id(self) or own != (_InducingStrategy.forward, UnwhitenedVariationalStrategy.kl_divergence):
+            return self.kl_divergence()
+        return _unwhitened_divergence(q, factored).to(output.loc)
+
+
+def _unwhitened_divergence(q: Whitened, inducing: Factored) -> Tensor:
+    if q.root is not None:
+        return q.divergence()
+    # A density, unlike a divergence, changes with the coordinates.
+    return q.divergence() + inducing.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)

@@ -162,11 +162,11 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         covariance, like = prior._covariance, prior._covariance._like()
         if wide or torch.finfo(like.dtype).eps * covariance.diagonal().max() > 0.01 * self.jitter_val:
             covariance = covariance.to(float64_device(like.device), torch.float64)
-        matrix = covariance.to_dense()
-        cross = matrix[..., :-1, -1]
+        matrix, last = covariance.to_dense().split([self.k, 1], -2)
+        cross = last[..., 0, :-1]
         jitter = identity_mask(cross[(0,) * (cross.dim() - 1)]).to(cross.dtype) * constant(self.jitter_val, cross)
-        weights = solved(matrix[..., :-1, :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
-        left = (matrix[..., -1, -1] - (weights * cross).sum(-1)).clamp_min(0)
+        weights = solved(matrix[..., :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
+        left = (last[..., 0, -1] - (weights * cross).sum(-1)).clamp_min(0)
         mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(len(batch), 0).unbind(-1)
         weights = weights.to(like)
         shifted = prior.loc[..., -1] + (weights * (mean - prior.loc[..., :-1])).sum(-1)
@@ -212,7 +212,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
     def _of_first(self, q: Tensor) -> Tensor:
         """The terms of the first k points, whose neighbours are all the points before them."""
         prior = _prior(self.model, self.inducing_points[..., : self.k, :])
-        factor = factorise(prior._covariance, self.jitter_val)
+        factor = factorise(prior._covariance, self.jitter_val).factor
         pivots = factor.diagonal(dim1=-2, dim2=-1)
         weights = -(pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1).to(prior.loc)
         mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)

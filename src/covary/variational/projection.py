@@ -15,10 +15,10 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd, values
 from covary._tensors import cast, float64_device
-from covary.covariance import Covariance, Dense, Diagonal, Root, fits_one_block
+from covary.covariance import Covariance, Dense, Diagonal, fits_one_block
 from covary.solvers import Conditional
 from covary.solvers.weights import _Reduced, panels_of
-from covary.variational.basis import times_lower, whiten
+from covary.variational.basis import Gram, times_lower, whiten
 
 
 class Whitened(NamedTuple):
@@ -37,15 +37,18 @@ class Whitened(NamedTuple):
         return 0.5 * (distance + self.root.square().sum((-2, -1)) - size) - log_volume
 
 
-def jittered(inducing: Covariance, jitter: float) -> Tensor:
-    """``Kzz``, in float64 from the kernel's features on: the rounding of float32 entries can exceed the jitter."""
+class Factored(NamedTuple):
+    """``Kzz`` with its jitter, and ``L``, both in float64."""
+
+    matrix: Tensor
+    factor: Tensor
+
+
+def factorise(inducing: Covariance, jitter: float) -> Factored:
+    """In float64 from the kernel's features on: the rounding of float32 entries can exceed the jitter."""
     wide = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
-    return wide + torch.diag_embed(torch.full_like(wide[..., 0], jitter))
-
-
-def factorise(inducing: Covariance, jitter: float) -> Tensor:
-    """``L``, in float64."""
-    return linalg.cholesky(jittered(inducing, jitter))
+    matrix = wide + torch.diag_embed(torch.full_like(wide[..., 0], jitter))
+    return Factored(matrix, linalg.cholesky(matrix))
 
 
 def working_precision(factor: Tensor, like: Tensor) -> Tensor:
@@ -56,16 +59,14 @@ def working_precision(factor: Tensor, like: Tensor) -> Tensor:
     return factor if values(torch.finfo(like.dtype).eps * pivots.amax(-1) > 0.1 * pivots.amin(-1)).any() else like
 
 
-def project(
-    prior: Covariance, cross: Covariance, matrix: Tensor, factor: Tensor, q: Whitened
-) -> tuple[Tensor, Covariance]:
-    """The shift of the mean and the covariance, for a single use. ``matrix`` is Kzz, and ``factor`` its L."""
+def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitened) -> tuple[Tensor, Covariance]:
+    """The shift of the mean and the covariance, for a single use."""
     result = cross._like()
-    like = working_precision(factor, result)
-    basis = whiten(cross.to(like).to_dense(), matrix, factor).to(result)
-    covariance = prior - Root(basis)
+    like = working_precision(inducing.factor, result)
+    basis = whiten(cross.to(like).to_dense(), *inducing).to(result)
+    covariance = prior - Gram(basis)
     if q.root is not None:
-        covariance = covariance + Root((torch.matmul if q.rotated else times_lower)(basis, q.root.to(result)))
+        covariance = covariance + Gram((torch.matmul if q.rotated else times_lower)(basis, q.root.to(result)))
     return (basis @ q.mean.to(result)).squeeze(-1), covariance
 
 

@@ -101,6 +101,10 @@ class _VariationalStrategy(Module, ABC):
         q = self.variational_distribution
         return torch.distributions.kl_divergence(q, self.prior_distribution)
 
+    def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
+        """`kl_divergence`, for an objective that also holds this output, whose work it may share."""
+        return self.kl_divergence()
+
     def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
         """q(f) at ``x``, or the prior there. ``diag`` has no effect: a joint covariance is formed only if read."""
         if prior:
