@@ -179,6 +179,7 @@ def test_eval_mode_in_blocks_has_the_values_and_gradients_of_training_mode(name,
         value = torch.mul(*Moments(model.train(mode))(x))
         found.append((value, torch.autograd.grad(value.sum(), list(model.parameters()), materialize_grads=True)))
     assert_close(found[1:], [found[0]] * 2)
+    assert model(x[:0]).variance.shape[-1] == 0
 
 
 @pytest.mark.parametrize("name", KINDS)

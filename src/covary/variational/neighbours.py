@@ -160,11 +160,12 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         # The n sets go first, because the kernel's own batch must stay last.
         prior = forward(local.movedim(len(batch), 0))
         covariance, like = prior._covariance, prior._covariance._like()
-        if wide or torch.finfo(like.dtype).eps * covariance.diagonal().max() > 0.01 * self.jitter_val:
+        # Training stays in float32 while its rounding is far below the jitter.
+        if wide or (torch.finfo(like.dtype).eps * covariance.diagonal() > 0.01 * self.jitter_val).any():
             covariance = covariance.to(float64_device(like.device), torch.float64)
         matrix, last = covariance.to_dense().split([self.k, 1], -2)
         cross = last[..., 0, :-1]
-        jitter = identity_mask(cross[(0,) * (cross.dim() - 1)]).to(cross.dtype) * constant(self.jitter_val, cross)
+        jitter = identity_mask(cross.new_ones(self.k)).to(cross.dtype) * constant(self.jitter_val, cross)
         weights = solved(matrix[..., :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
         left = (last[..., 0, -1] - (weights * cross).sum(-1)).clamp_min(0)
         mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(len(batch), 0).unbind(-1)
@@ -234,7 +235,7 @@ def _picked(table: Tensor, rows: Tensor) -> Tensor:
         return table[..., rows, :]
     batch, width = broadcast_shapes(table.shape[:-2], rows.shape[:-2]), features(table)
     flat = rows.flatten(-2).unsqueeze(-1).expand(*batch, -1, width)
-    return table.expand(*batch, -1, -1).gather(-2, flat).reshape(*batch, -1, static_shape(rows)[-1], width)
+    return table.expand(*batch, -1, -1).gather(-2, flat).reshape(*batch, rows.shape[-2], static_shape(rows)[-1], width)
 
 
 def _divergence(q: Tensor, mean: Tensor, spread: Tensor, variance: Tensor) -> Tensor:
