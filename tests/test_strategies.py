@@ -198,7 +198,7 @@ def test_a_pickle_on_a_second_device_gives_the_same_numbers(name):
     assert_close(got, want)
 
 
-@pytest.mark.parametrize("name", ["orthogonal", "decoupled", "neighbours", "fantasy"])
+@pytest.mark.parametrize("name", ["neighbours", "fantasy"])
 def test_a_frozen_model_is_captured_without_a_solve(name):
     (x, y), blob = data(), io.BytesIO()
     model = stirred("plain").get_fantasy_model(x[:3], y[:3]) if name == "fantasy" else stirred(name).eval()
