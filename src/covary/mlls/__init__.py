@@ -6,7 +6,12 @@ from covary.mlls.base import MarginalLogLikelihood
 from covary.mlls.deep import DeepApproximateMLL, DeepPredictiveLogLikelihood
 from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood, NoiseModelAddedLossTerm
 from covary.mlls.summed import SumMarginalLogLikelihood
-from covary.mlls.variational import PredictiveLogLikelihood, VariationalELBO, _ApproximateMarginalLogLikelihood
+from covary.mlls.variational import (
+    GammaRobustVariationalELBO,
+    PredictiveLogLikelihood,
+    VariationalELBO,
+    _ApproximateMarginalLogLikelihood,
+)
 from covary.models.gplvm import KLGaussianAddedLossTerm
 from covary.module import AddedLossTerm
 
@@ -15,6 +20,7 @@ __all__ = [
     "DeepApproximateMLL",
     "DeepPredictiveLogLikelihood",
     "ExactMarginalLogLikelihood",
+    "GammaRobustVariationalELBO",
     "InducingPointKernelAddedLossTerm",
     "KLGaussianAddedLossTerm",
     "LeaveOneOutPseudoLikelihood",
@@ -29,7 +35,7 @@ __all__ = [
 alias_modules(
     __name__,
     """_approximate_mll added_loss_term exact_marginal_log_likelihood inducing_point_kernel_added_loss_term
-    leave_one_out_pseudo_likelihood marginal_log_likelihood predictive_log_likelihood
+    gamma_robust_variational_elbo leave_one_out_pseudo_likelihood marginal_log_likelihood predictive_log_likelihood
     sum_marginal_log_likelihood variational_elbo""",
 )
 alias_modules(
