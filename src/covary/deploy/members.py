@@ -73,6 +73,7 @@ class Member(torch.nn.Module):
     def moments(self, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
         """The outputs but for the gradients, and whether the mean has a last dimension for tasks."""
         latent = self.model._predict(self.posterior, points)
+        moments: tuple[Tensor, ...]
         if self.likelihood is None:
             moments = (latent.mean, latent.variance) if outputs.variance else (latent.mean,)
         else:

@@ -172,12 +172,6 @@ class ExactGP(GP):
     def prediction_strategy(self, value: None) -> None:
         self._cache.clear()
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.training:
-            self._cache.clear()
-        return self
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.train_inputs is not None:
             self.train_inputs = tuple(fn(x) for x in self.train_inputs)

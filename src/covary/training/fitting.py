@@ -155,7 +155,7 @@ def _fit_list(model: IndependentModelList, fit_one: Callable[[torch.nn.Module], 
         raise ValueError("These models share parameters. Train them with SumMarginalLogLikelihood and an optimiser.")
     reports = [fit_one(member) for member in model.models]
     model.eval()
-    totals = {name: sum(getattr(r, name) for r in reports) for name in ("evaluations", "iterations", "seconds")}
+    totals: Any = {name: sum(getattr(r, name) for r in reports) for name in ("evaluations", "iterations", "seconds")}
     worst = min(reports, key=lambda report: report.converged)
     return replace(worst, objective=sum(report.objective for report in reports) / len(reports), **totals)
 

@@ -3,7 +3,7 @@
 import warnings
 from abc import abstractmethod
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -155,12 +155,6 @@ class _InducingStrategy(_VariationalStrategy):
 
     def _clear_cache(self) -> None:
         self._cache.clear()
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.training:
-            self._cache.clear()
-        return self
 
 
 def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:
