@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = torch.device("meta")
-CROSSES_DEVICES = {"copy_", "index", "index_put_", "_index_put_impl_"}
+CROSSES_DEVICES = {"copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 
 
 class Remote(torch.Tensor):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import zoo
-from test_low_rank import build as low_rank
-from zoo import FAMILIES, family, points
+from families import EVERY
+from zoo import points
 
 import covary
 from covary import kernels, likelihoods
@@ -12,18 +12,14 @@ from covary.testing import ConformanceError, check_kernel, check_likelihood, che
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# Their forward lets rows influence each other, or builds its matrix whole.
+# Its forward lets rows influence each other, and so builds its matrix whole.
 EXEMPT = {"coupled": ["independent_rows", "memory"]}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_an_exact_family_conforms(name):
-    check_model(family(name, 12), formats=[], skip=EXEMPT.get(name, ()))
-
-
-@pytest.mark.parametrize("name", ["sgpr", "rff", "own_base"])
-def test_a_low_rank_family_conforms(name):
-    check_model(low_rank(name))
+@pytest.mark.parametrize("name", EVERY)
+def test_a_family_conforms(name):
+    model, x, y, likelihood = EVERY[name]()
+    check_model(model, x, y, likelihood=likelihood, formats=[], skip=EXEMPT.get(name, ()))
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from covary._capture import capturing, uncaptured
 def table(numbers: Sequence[float], like: Tensor) -> Tensor:
     """The numbers in another tensor's dtype and on its device, which they follow through a trace."""
     if not capturing():
-        return torch.tensor(numbers, dtype=like.dtype).to(like.device)
+        return torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
     with uncaptured():
-        stored = torch.tensor(numbers, dtype=like.dtype).to(like.device)
+        stored = torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
     return stored.type_as(like)
 
 

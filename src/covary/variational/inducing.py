@@ -90,6 +90,10 @@ class _InducingStrategy(_VariationalStrategy):
         except FORWARD_ERRORS:  # a forward may count on those dimensions
             return None
 
+    def __dir__(self) -> list[str]:
+        # torch.jit.trace reads every attribute that is listed, and this one can raise.
+        return [name for name in super().__dir__() if name != "pseudo_points"]
+
     @property
     def pseudo_points(self) -> tuple[Tensor, Tensor]:
         """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""

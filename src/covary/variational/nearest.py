@@ -7,7 +7,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, static_shape, transforming
-from covary._tensors import broadcast_shapes, features, float64_device
+from covary._tensors import broadcast_shapes, converted, features, float64_device
 from covary.covariance import Pairs, squared_distance
 
 _BLOCK_ENTRIES = 2**18
@@ -25,14 +25,16 @@ def nearest_earlier(points: Tensor, k: int) -> Tensor:
 
 def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
     # In float64, and with ties going to the earlier point, so that every dtype and runtime picks the same neighbours.
-    device = x.device
-    x, points = (side.detach().to(float64_device(device)).double() for side in (x, points))
+    like = x
+    x, points = (
+        (side.cpu() if float64_device(side.device) != side.device else side).detach().double() for side in (x, points)
+    )
     centre = points.mean(-2, keepdim=True) if features(points) > 3 else None
     position = torch.ones_like(points[..., :1]).cumsum(-2).transpose(-1, -2)
     handicap, unit = 1 + position * 2.0 ** -(27 + static_shape(points)[-2].bit_length()), points.new_ones(1, 1)
     if capturing():
         distance = squared_distance(Pairs(x, points, False), unit, centre) * handicap
-        return distance.topk(k, largest=False).indices.to(device)
+        return converted(distance.topk(k, largest=False).indices, like)
     batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), x.shape[-2]
     found = x.new_empty((*batch, count, k), dtype=torch.long)
     step = max(_BLOCK_ENTRIES // max(batch.numel() * points.shape[-2], 1), 16)
@@ -44,7 +46,7 @@ def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
             ahead = distance[..., start + k :]
             ahead.masked_fill_(torch.ones_like(ahead, dtype=torch.bool).triu(), torch.inf)
         found[..., rows, :] = distance.topk(k, largest=False).indices
-    return found.to(device)
+    return converted(found, like)
 
 
 def solved(matrix: Tensor, column: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from covary import linalg
 from covary._binding import held_tensors, holding
 from covary._capture import capturing, plain_autograd, static_shape
 from covary._checks import require_finite
-from covary._tensors import broadcast_shapes, constant, features, float64_device, identity_mask
+from covary._tensors import broadcast_shapes, constant, converted, features, float64_device, identity_mask
 from covary.covariance import Covariance, Diagonal, map_blocks
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.variational.distributions import MeanFieldVariationalDistribution, _VariationalDistribution
@@ -169,10 +169,10 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         weights = solved(matrix[..., :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
         left = (last[..., 0, -1] - (weights * cross).sum(-1)).clamp_min(0)
         mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(len(batch), 0).unbind(-1)
-        weights = weights.to(like)
+        weights = converted(weights, like)
         shifted = prior.loc[..., -1] + (weights * (mean - prior.loc[..., :-1])).sum(-1)
         spread = (weights * weights * variance).sum(-1)
-        moments = torch.stack([shifted, spread, left.to(like).expand_as(spread)])
+        moments = torch.stack([shifted, spread, converted(left, like).expand_as(spread)])
         return moments.movedim(1, moments.dim() - 1).unbind()
 
     def _in_blocks(self, function: Callable[..., Tensor], count: int, *tensors: Tensor) -> Tensor:

@@ -1,0 +1,77 @@
+"""One small model of every family, as ``(model, x, y, likelihood)``. An exact GP holds the last three itself."""
+
+from functools import partial
+
+import deep_zoo
+import test_low_rank
+import test_strategies
+import test_variational
+import test_variational_multitask
+import torch
+import zoo
+
+import covary
+from covary import likelihoods
+
+
+def exact(build, *args):
+    return build(*args), None, None, None
+
+
+def strategy(name):
+    model = test_strategies.stirred(name)
+    x = model.variational_strategy.inducing_points.detach().reshape(-1, 2)[:10] if "neighbours" in name else None
+    return model, 3 * torch.rand(10, 2) if x is None else x, torch.randn(10), model.likelihood
+
+
+def classifier(family):
+    return (
+        test_variational.stirred(family),
+        3 * torch.rand(9, 2),
+        torch.rand(9).round(),
+        likelihoods.BernoulliLikelihood(),
+    )
+
+
+def tasks(kind):
+    model = zoo.scrambled(test_variational_multitask.build(kind))
+    return model, torch.rand(8, 1), torch.randn(8, 3), likelihoods.MultitaskGaussianLikelihood(3)
+
+
+def deep(**options):
+    model = deep_zoo.deep(**options)
+    return model, torch.randn(8, 3), torch.randn(8, *[options["tasks"]] if "tasks" in options else []), model.likelihood
+
+
+def decoder():
+    model = deep_zoo.gplvm(start=torch.randn(8, 2), outputs=4)
+    return model, torch.randn(8, 2), torch.randn(4, 8), likelihoods.GaussianLikelihood()
+
+
+def derivatives():
+    class Slopes(zoo.Exact):
+        def forward(self, x):
+            return covary.distributions.MultitaskMultivariateNormal(0 * x.repeat(1, 2), self.covar_module(x))
+
+    noise = likelihoods.MultitaskGaussianLikelihood(2)
+    return Slopes(torch.rand(8, 1), torch.randn(8, 2), covary.kernels.RBFKernelGrad(), noise)
+
+
+def heteroskedastic():
+    noise = likelihoods.HeteroskedasticNoise(zoo.Exact(*zoo.data(6)))
+    return zoo.Exact(*zoo.data(9), None, likelihoods._GaussianLikelihoodBase(noise))
+
+
+EVERY = {
+    **{name: partial(exact, zoo.family, name, 12) for name in zoo.FAMILIES},
+    **{name: partial(exact, test_low_rank.build, name) for name in ("sgpr", "rff", "own_base")},
+    "sgpr_tasks": partial(exact, test_low_rank.over_tasks),
+    "derivatives": partial(exact, derivatives),
+    "heteroskedastic": partial(exact, heteroskedastic),
+    **{name: partial(strategy, name) for name in ("plain", "unwhitened", *test_strategies.KINDS)},
+    **{family: partial(classifier, family) for family in ("MeanField", "Delta", "Natural")},
+    **{kind: partial(tasks, kind) for kind in ("independent", "lmc")},
+    "deep_gp": partial(deep, tasks=2),
+    "dspp": partial(deep, dspp=True),
+    "gplvm": decoder,
+}
