@@ -15,6 +15,7 @@ from covary._checks import require_finite, require_one_device
 from covary._posterior.pairing import Forward, Route, choose_route, joined, paired
 from covary._tensors import broadcast_shapes, cast
 from covary.covariance import Anchor, Covariance, Dense, Formula, Leaf, NotPairable, Pairs, Span, map_blocks
+from covary.covariance.grids import laying_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 
@@ -33,7 +34,10 @@ def condition(
     ``earlier`` is the same model's posterior given the first of these observations.
     """
     inputs = [x.clone() for x in inputs]  # the posterior must outlive any change to the user's tensors
-    prior = forward(*inputs)
+    with laying_grids() as moved:
+        prior = forward(*inputs)
+    if any(moved.values()):  # a kernel that ran twice has left its first grid, and so has the earlier posterior
+        prior, earlier = forward(*inputs), None
     problem = observe(prior)._problem(targets, "train_targets")
     with torch.no_grad():
         route = choose_route(forward, prior, inputs)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 import covary.covariance as nodes
 from covary import linalg
 from covary._capture import capturing, static_shape
-from covary._tensors import broadcast_shapes, constant, promoted, widest
+from covary._tensors import broadcast_shapes, cast, constant, promoted, widest
 from covary.errors import ShapeError
 
 Span = slice | Tensor
@@ -53,6 +53,14 @@ class Covariance(ABC):
     @abstractmethod
     def _take(self, rows: Span, columns: Span) -> Covariance:
         """Some of the rows and columns."""
+
+    def _is_quick(self) -> bool:
+        """Whether it has a `_times` that is cheaper than evaluating its entries."""
+        return False
+
+    def _times(self, other: Tensor) -> Tensor:
+        """The product with ``[..., m, k]``. Only `matmul` calls it, and only on a quick node."""
+        raise NotImplementedError
 
     # What follows from it.
 
@@ -251,7 +259,7 @@ class Covariance(ABC):
 
     def _reduced(self, method: str, dim: Any, keepdim: bool) -> Any:
         if isinstance(dim, int) and self._axis(dim) < -2:
-            return self._rearranged(method, self._axis(dim), keepdim)
+            return self._under(nodes.Fold(method, self._axis(dim), keepdim))
         return getattr(self.to_dense(), method)(*(() if dim is None else (dim, keepdim)))
 
     def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Any:
@@ -318,11 +326,13 @@ class Covariance(ABC):
         return self.add_diagonal(like + (jitter_val if isinstance(jitter_val, Tensor) else constant(jitter_val, like)))
 
     def matmul(self, other: Any) -> Any:
-        """The matrix product, taken a block of rows at a time. It is a tensor unless ``other`` is lazy."""
+        """The matrix product, by structure or a block of rows at a time. It is a tensor unless ``other`` is lazy."""
         if not isinstance(other, Tensor):
             return nodes.Dense(self.matmul(other.to_dense()))
         if other.dim() == 1:
             return self.matmul(other.unsqueeze(-1)).squeeze(-1)
+        if not capturing() and self._is_quick() and other.shape[-2] == self.shape[-1] and other.numel():
+            return self._times(cast(other, widest(self.dtype, other.dtype)))
         return nodes.map_rows(self, _matmul, other)
 
     def rmatmul(self, other: Tensor) -> Tensor:

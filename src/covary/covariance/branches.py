@@ -5,15 +5,16 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from covary._capture import static_shape
 from covary._tensors import broadcast_shapes
 from covary.covariance.base import Covariance, Span
-from covary.covariance.leaves import Leaf
-from covary.covariance.pairwise import Zero
+from covary.covariance.leaves import Constant, Leaf
+from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero
 
 
 class _Elementwise(Covariance):
@@ -58,9 +59,41 @@ class Sum(_Elementwise):
     def _evaluated_parts(self) -> tuple[Covariance, ...]:
         return tuple(part for part in self.parts if not isinstance(part, Zero)) or self.parts
 
+    def _is_quick(self) -> bool:
+        return any(part._is_quick() for part in self.parts)
+
+    def _times(self, other: Tensor) -> Tensor:
+        def times(part: Covariance) -> Tensor:
+            return part.tensor * other.sum(-2, keepdim=True) if isinstance(part, Constant) else part.matmul(other)
+
+        return reduce(operator.add, map(times, self.parts))
+
 
 class Product(_Elementwise):
     _combine = operator.mul
+
+    def _is_quick(self) -> bool:
+        main = [part for part in self.parts if not _rescales(part)]
+        return len(main) == 1 and main[0]._is_quick()
+
+    def _times(self, other: Tensor) -> Tensor:
+        factor = next(filter(_rescales, self.parts), None)
+        if factor is None:
+            return self.parts[0].matmul(other)
+        at = next(i for i, part in enumerate(self.parts) if part is factor)
+        rest = Product(*self.parts[:at], *self.parts[at + 1 :])
+        if not isinstance(factor, Pairwise):
+            return factor._dense() * rest._times(other)
+        sides = zip(factor.left.split(1, -1), factor.columns.split(1, -1), strict=True)
+        return reduce(operator.add, (left * rest._times(right * other) for left, right in sides))
+
+
+def _rescales(node: Covariance) -> bool:
+    """Whether multiplying by its entries is a sum of a few rescalings of rows and columns, as a mask's is."""
+    inner = isinstance(node, Root) or (isinstance(node, Formula) and node.function is Pairs.inner)
+    return isinstance(node, Constant) or (
+        inner and isinstance(node, Pairwise) and not node.parameters and 0 < node.left.shape[-1] <= 16
+    )
 
 
 class Stack(_Elementwise):
@@ -75,6 +108,20 @@ class Stack(_Elementwise):
 
     def _diagonal(self) -> Tensor:
         return torch.stack(torch.broadcast_tensors(*[part.diagonal() for part in self.parts]), -2)
+
+
+class Fold(NamedTuple):
+    """The ``"sum"`` or ``"prod"`` over a batch dimension: an operation that solvers can recognise."""
+
+    method: str
+    axis: int
+    keepdim: bool = False
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if self.method == "sum" or self.keepdim or not static_shape(tensor)[self.axis]:
+            return getattr(tensor, self.method)(self.axis, self.keepdim)
+        # The gradient of torch.prod divides by its factors, and distant points make their product underflow.
+        return reduce(operator.mul, tensor.unbind(self.axis))
 
 
 class Rearranged(Covariance):
@@ -94,6 +141,12 @@ class Rearranged(Covariance):
 
     def _diagonal(self) -> Tensor:
         return self.operation(self.inner.diagonal().unsqueeze(-1)).squeeze(-1)
+
+    def _is_quick(self) -> bool:
+        return self.operation == Fold("sum", -3) and self.inner._is_quick()
+
+    def _times(self, other: Tensor) -> Tensor:
+        return self.inner.matmul(other.unsqueeze(-3)).sum(-3)
 
     def _leaves(self) -> Iterator[Leaf]:
         return self.inner._leaves()

@@ -184,6 +184,12 @@ class Diagonal(_Stored):
     def _diagonal(self) -> Tensor:
         return self.tensor
 
+    def _is_quick(self) -> bool:
+        return True
+
+    def _times(self, other: Tensor) -> Tensor:
+        return self.tensor.unsqueeze(-1) * other
+
     def _block(self, rows: Span, columns: Span) -> Covariance:
         if isinstance(rows, slice) and same_span(rows, columns):
             return Diagonal(self.tensor[..., rows])

@@ -147,6 +147,12 @@ class Root(Pairwise):
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         return pairs.inner()
 
+    def _is_quick(self) -> bool:
+        return True
+
+    def _times(self, other: Tensor) -> Tensor:
+        return cast(self.left, other.dtype) @ (cast(self.columns, other.dtype).mT @ other)
+
     def root_decomposition(self, method: str | None = None) -> Root:
         return self if self.right is None else super().root_decomposition()
 

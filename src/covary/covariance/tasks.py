@@ -66,6 +66,15 @@ class Kronecker(Covariance):
         points = points.transpose(-2, -1) if self.per_task else points.unsqueeze(-1)
         return (points * self.block._diagonal().unsqueeze(-2)).flatten(-2)
 
+    def _is_quick(self) -> bool:
+        return not self.per_task or isinstance(self.block, DiagonalTaskBlock)
+
+    def _times(self, other: Tensor) -> Tensor:
+        mixed = self.block._dense().to(other.dtype).unsqueeze(-3) @ other.unflatten(-2, (-1, self.tasks))
+        if self.per_task:
+            return self.points.matmul(mixed.transpose(-3, -2)).transpose(-3, -2).flatten(-3, -2)
+        return self.points.matmul(mixed.flatten(-2)).unflatten(-1, (self.tasks, -1)).flatten(-3, -2)
+
     def _leaves(self) -> Iterator[Leaf]:
         yield from self.points._leaves()
         yield from self.block._leaves()

@@ -7,6 +7,7 @@ from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKern
 from covary.kernels.derivatives import Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad, RBFKernelGradGrad
 from covary.kernels.embedded import ArcKernel, CylindricalKernel, SpectralDeltaKernel
 from covary.kernels.encoded import DistributionalInputKernel, GaussianSymmetrizedKLKernel, HammingIMQKernel
+from covary.kernels.grid import GridInterpolationKernel, GridKernel
 from covary.kernels.linear import ConstantKernel, IndexKernel, LinearKernel, PolynomialKernel
 from covary.kernels.low_rank import InducingPointKernel, RFFKernel
 from covary.kernels.multi_device import MultiDeviceKernel
@@ -24,6 +25,8 @@ __all__ = [
     "CylindricalKernel",
     "DistributionalInputKernel",
     "GaussianSymmetrizedKLKernel",
+    "GridInterpolationKernel",
+    "GridKernel",
     "HammingIMQKernel",
     "IndexKernel",
     "InducingPointKernel",
@@ -59,5 +62,5 @@ alias_modules(
     kernel lcm_kernel linear_kernel matern52_kernel_grad matern_kernel multi_device_kernel multitask_kernel
     newton_girard_additive_kernel periodic_kernel piecewise_polynomial_kernel polynomial_kernel
     polynomial_kernel_grad product_structure_kernel rbf_kernel rbf_kernel_grad rbf_kernel_gradgrad rff_kernel
-    rq_kernel scale_kernel spectral_delta_kernel spectral_mixture_kernel""",
+    rq_kernel scale_kernel spectral_delta_kernel spectral_mixture_kernel grid_kernel grid_interpolation_kernel""",
 )

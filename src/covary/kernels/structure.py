@@ -1,8 +1,7 @@
 """Kernels that apply another to each feature alone, and combine the results."""
 
-import operator
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -52,12 +51,7 @@ class ProductStructureKernel(_ByFeature):
     _lazy_forward = True
 
     def _combined(self, each: Covariance) -> Covariance:
-        return Rearranged(each, _product)
-
-
-def _product(each: Tensor) -> Tensor:
-    # The gradient of torch.prod divides by its factors, and distant points make their product underflow.
-    return reduce(operator.mul, each.unbind(-3))
+        return each.prod(-3)
 
 
 class NewtonGirardAdditiveKernel(_ByFeature):

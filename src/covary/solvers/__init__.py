@@ -1,7 +1,8 @@
 """Solvers turn a covariance, noise included, into a log density and into a posterior."""
 
 from covary.solvers.cholesky import Cholesky
+from covary.solvers.conjugate_gradients import ConjugateGradients
 from covary.solvers.low_rank import LowRank
 from covary.solvers.protocol import Conditional, Solver
 
-__all__ = ["Cholesky", "Conditional", "LowRank", "Solver"]
+__all__ = ["Cholesky", "Conditional", "ConjugateGradients", "LowRank", "Solver"]

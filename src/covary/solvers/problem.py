@@ -1,20 +1,50 @@
 """A covariance and a residual on their way to a solver."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
+from covary._capture import plain_autograd
 from covary.covariance import Covariance, Diagonal, Root, Sum
+from covary.covariance.grids import has_grid
+from covary.covariance.tasks import Identity
+from covary.errors import NumericalWarning
+from covary.solvers.conjugate_gradients import ConjugateGradients
+from covary.solvers.full_grid import for_full_grid
+from covary.solvers.nodes import for_nodes
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.kronecker import for_tasks
 from covary.solvers.low_rank import LowRank
 from covary.solvers.protocol import Conditional, Solver
 
+_MAX_DENSE_ENTRIES = 2**27  # 1 GB in float64
+
 
 def choose(covariance: Covariance, requested: Solver | None) -> Solver:
-    """The one place that picks a solver. It is exact unless the model names another."""
-    return requested or for_tasks(covariance) or (LowRank() if LowRank.suits(covariance) else Cholesky())
+    """The one place that picks a solver. It is exact unless the model names another, or a grid model is too large."""
+    if requested is not None:
+        return requested
+    general = for_tasks(covariance)
+    if has_grid(covariance) and not plain_autograd():
+        size = covariance.shape[-1]
+        if general is not None:  # it factorises a matrix over the points alone
+            size = next(leaf for leaf in covariance._leaves() if isinstance(leaf, Identity)).shape[-1]
+        too_large = size**2 > _MAX_DENSE_ENTRIES
+        structured = for_full_grid(covariance) or for_nodes(covariance, math.inf if too_large else size**3)
+        if structured is not None:
+            return structured
+        if too_large:
+            message = (
+                f"This model has too many points ({size}) for the dense solver, and its grid has no exact solver that "
+                "fits in memory, so conjugate gradients approximate it.
+Use a smaller grid, or name a solver: "
+                "solver=covary.solvers.ConjugateGradients() or Cholesky()."
+            )
+            warnings.warn(message, NumericalWarning, stacklevel=1)
+            return ConjugateGradients()
+    return general or (LowRank() if LowRank.suits(covariance) else Cholesky())
 
 
 class Problem:

@@ -1,5 +1,5 @@
 """Only the names that GPyTorch users import from its ``utils``."""
 
-from covary.utils import errors, grid, quadrature, transforms, warnings
+from covary.utils import errors, grid, interpolation, quadrature, transforms, warnings
 
-__all__ = ["errors", "grid", "quadrature", "transforms", "warnings"]
+__all__ = ["errors", "grid", "interpolation", "quadrature", "transforms", "warnings"]

@@ -1,9 +1,33 @@
-"""Keeping features within a range."""
+"""Making grids, and keeping features within one."""
 
 import torch
 from torch import Tensor
 
-__all__ = ["ScaleToBounds"]
+from covary.kernels.grid import convert_legacy_grid, create_data_from_grid, create_grid
+
+__all__ = [
+    "ScaleToBounds",
+    "choose_grid_size",
+    "convert_legacy_grid",
+    "create_data_from_grid",
+    "create_grid",
+    "scale_to_bounds",
+]
+
+
+def choose_grid_size(train_inputs: Tensor, ratio: float = 1.0, kronecker_structure: bool = True) -> float:
+    """The nodes for each axis that give about ``ratio ** d`` nodes for each point; or ``ratio * n`` for one axis."""
+    count, dimensions = (len(train_inputs), 1) if train_inputs.dim() == 1 else train_inputs.shape[-2:]
+    return int(ratio * count ** (1 / dimensions)) if kronecker_structure else ratio * count
+
+
+def scale_to_bounds(x: Tensor, lower_bound: float, upper_bound: float) -> Tensor:
+    """`ScaleToBounds` without its memory: the range is always that of ``x``."""
+    return _rescaled(x, x.min(), x.max(), lower_bound, upper_bound)
+
+
+def _rescaled(x: Tensor, low: Tensor, high: Tensor, lower_bound: float, upper_bound: float) -> Tensor:
+    return 0.95 * ((x - low) / (high - low) * (upper_bound - lower_bound) + lower_bound)
 
 
 class ScaleToBounds(torch.nn.Module):
@@ -28,4 +52,4 @@ class ScaleToBounds(torch.nn.Module):
         else:
             low, high = self.min_val, self.max_val
             x = x.clamp(low, high)
-        return 0.95 * ((x - low) / (high - low) * (self.upper_bound - self.lower_bound) + self.lower_bound)
+        return _rescaled(x, low, high, self.lower_bound, self.upper_bound)

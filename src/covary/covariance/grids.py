@@ -1,0 +1,185 @@
+"""Covariances on a grid, and those interpolated from one."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import reduce
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing
+from covary._tensors import cast, converted, features, float64_device, widest
+from covary.covariance.base import Covariance
+from covary.covariance.blocks import map_blocks
+from covary.covariance.branches import Fold, Rearranged
+from covary.covariance.features import Mapped
+from covary.covariance.interpolation import (
+    Axis,
+    counting,
+    crossed,
+    gathered,
+    kronecker_times,
+    looked_up,
+    scattered,
+    stencil,
+)
+from covary.covariance.leaves import Anchor, Leaf, NotPairable
+from covary.covariance.pairwise import Pairs, Pairwise
+
+_BLOCK_ENTRIES = 2**19
+_MAX_NODES = 2**26
+
+laying: ContextVar[dict[int, bool] | None] = ContextVar("laying", default=None)
+"""While a model runs on its training points: whether each grid that follows its data has moved, by its kernel's id."""
+
+
+@contextmanager
+def laying_grids() -> Iterator[dict[int, bool]]:
+    moved: dict[int, bool] = {}
+    token = laying.set(moved)
+    try:
+        yield moved
+    finally:
+        laying.reset(token)
+
+
+class Interpolated(Pairwise):
+    """``W (T_1 ⊗ ... ⊗ T_d) W^T``. The features are positions in cells, and each parameter is a T's first row.
+
+    The rows stay in float64: rounding would make them indefinite, and hide their low rank. Where the grid has been
+    continued to reach the points, ``margins`` counts the nodes that were put before each axis.
+    """
+
+    held_for_gradient = 12
+
+    def __init__(
+        self, left: Tensor, right: Tensor | None, *rows: Tensor, result: torch.dtype, margins: Sequence[int] | None
+    ) -> None:
+        super().__init__(left, right, *rows)
+        self.result, self.margins = result, margins
+
+    def axes(self, positions: Tensor) -> list[Axis]:
+        sides = cast(positions, self.result).unbind(-1)
+        sides = sides if self.margins is None else tuple(map(operator.add, sides, self.margins))
+        return [Axis(*stencil(side, features(row)), row) for side, row in zip(sides, self.parameters, strict=True)]
+
+    def _evaluate(self, matched: bool) -> Tensor:
+        left = self.axes(self.left)
+        if matched and self.right is None:
+            return reduce(torch.mul, [cast(axis.diagonal(), self.result) for axis in left]).unsqueeze(-1)
+        right = left if self.right is None else self.axes(self.right)
+        return reduce(torch.mul, [_entries(a, b, matched) for a, b in zip(left, right, strict=True)])
+
+    def _is_quick(self) -> bool:
+        return math.prod(map(features, self.parameters)) <= min(_MAX_NODES, self.matrix_shape.numel())
+
+    def _times(self, other: Tensor) -> Tensor:
+        sizes = [features(row) for row in self.parameters]
+        left = crossed([axis[:2] for axis in self.axes(self.left)], sizes)
+        right = left if self.right is None else crossed([axis[:2] for axis in self.axes(self.right)], sizes)
+        at_nodes = kronecker_times(self.parameters, scattered(*right, other, math.prod(sizes)))
+        return gathered(*left, cast(at_nodes, widest(self.result, other.dtype)))
+
+    def _dtype(self) -> torch.dtype:
+        return self.result
+
+    def _converted(self, like: Tensor) -> Self:
+        moved = self if like.device == self.device else self._with_tensors(lambda t: converted(t, _widest_on(like)))
+        return moved._changed(result=like.dtype)
+
+    def _anchor(self) -> Anchor:
+        if self.margins is not None:  # the grid of other points might not reach these
+            raise NotPairable
+        return super()._anchor()
+
+
+def _widest_on(like: Tensor) -> Tensor:
+    return like.double() if float64_device(like.device) == like.device else like
+
+
+def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
+    row = cast(left.factor, left.weight.dtype)
+    if capturing():
+        by_table = features(row) <= 512
+    else:
+        if not matched and left.nodes.shape[-2] < right.nodes.shape[-2]:
+            return _entries(right, left, matched).mT
+        by_table = features(row) <= left.nodes.shape[-2]
+    if by_table and not matched:
+        nodes = counting(row.flatten()[: features(row)]).unsqueeze(-1)
+        columns = zip(right.nodes.unsqueeze(-3).unbind(-1), right.weight.unsqueeze(-3).unbind(-1), strict=True)
+        table = reduce(torch.add, (looked_up(row, (nodes - node).abs()) * share for node, share in columns))
+        return gathered(left.nodes, left.weight, table)
+    # The sixteen pairs of nodes are only seven distances apart.
+    gap = left.nodes[..., :1] - (right.nodes[..., :1] if matched else right.nodes[..., :1].transpose(-1, -2))
+
+    def at(lag: int) -> Tensor:
+        ahead, behind = slice(max(lag, 0), 4 + min(lag, 0)), slice(max(-lag, 0), 4 - max(lag, 0))
+        shares = Pairs(left.weight[..., ahead], right.weight[..., behind], matched).inner()
+        return looked_up(row, (gap + lag).abs()) * shares
+
+    return reduce(torch.add, map(at, range(-3, 4)))
+
+
+class Gathered(Mapped):
+    """``(W root) (W root)^T``, for a ``root [..., M, r]`` over the nodes."""
+
+    @classmethod
+    def of(cls, index: Tensor, weight: Tensor, root: Tensor) -> Self:
+        weight = cast(weight, widest(weight.dtype, root.dtype))
+        packed = torch.cat(torch.broadcast_tensors(weight, index.to(weight.dtype)), -1)
+        return cls(_unpacked, features(root), packed, None, root)
+
+    def _diagonal(self) -> Tensor:
+        step = 1 if capturing() else max(_BLOCK_ENTRIES // (self.rank * self.batch_shape.numel() or 1), 256)
+        if capturing() or self.right is not None or self.shape[-1] <= 8 * step:
+            return super()._diagonal()
+
+        def block(rows: slice, packed: Tensor, root: Tensor) -> Tensor:
+            return _unpacked(packed[..., rows, :], root).square().sum(-1)
+
+        return map_blocks(block, self._own_tensors(), self.shape[-1], step, dim=-1)
+
+
+def _unpacked(packed: Tensor, root: Tensor) -> Tensor:
+    width = features(packed) // 2
+    return gathered(packed[..., width:].detach().long(), packed[..., :width], root)
+
+
+class FullGrid(Rearranged):
+    """The product over the features of ``inner [..., d, n, n]``, whose points are a whole grid, first axis fastest."""
+
+    def __init__(self, inner: Covariance, sizes: Sequence[int]) -> None:
+        super().__init__(inner, Fold("prod", -3))
+        self.sizes = sizes
+
+    def factors(self) -> list[Tensor]:
+        """Its Kronecker factors, slowest first."""
+        strides = [math.prod(self.sizes[:axis]) for axis in range(len(self.sizes) + 1)]
+        lines = [slice(0, strides[axis + 1], strides[axis]) for axis in range(len(self.sizes))]
+        return [self.inner._take(line, line).to_dense().select(-3, axis) for axis, line in enumerate(lines)][::-1]
+
+    def _is_quick(self) -> bool:
+        return len(self.sizes) > 1
+
+    def _times(self, other: Tensor) -> Tensor:
+        return kronecker_times(self.factors(), other)
+
+    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        inner = self.inner._rewrite(change)
+        paired = any(isinstance(leaf, Pairwise) and leaf.right is not None for leaf in inner._leaves())
+        return Rearranged(inner, self.operation) if paired else FullGrid(inner, self.sizes)
+
+
+def has_grid(node: Any) -> bool:
+    """Whether a grid is anywhere in the expression."""
+    if isinstance(node, Leaf | FullGrid):
+        return isinstance(node, Interpolated | FullGrid)
+    held = vars(node)
+    return any(map(has_grid, held.get("parts") or [held[name] for name in ("inner", "points") if name in held]))

@@ -1,0 +1,140 @@
+"""Sparse interpolation weights, and the Toeplitz and Kronecker matrices between them.
+
+A sparse ``[..., n, M]`` matrix is an ``index`` and a ``weight``, both ``[..., n, k]``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from covary._capture import capturing, plain_autograd, static_shape
+from covary._tensors import broadcast_shapes, features, promoted
+
+_FFT_SIZE = 512  # from here on, a Toeplitz product is quicker by transform
+
+
+def counting(like: Tensor) -> Tensor:
+    """0, 1, 2, ... along the last dimension, on a device that follows the tensor through a graph."""
+    return torch.ones_like(like, dtype=torch.long).cumsum(-1) - 1
+
+
+def stencil(position: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The four nodes around each ``position [..., n]``, which is measured in cells, and their weights.
+
+    That is cubic convolution (Keys 1981), but in the two outermost cells, where the nearest node takes all.
+    """
+    first = (position.detach().long() - 1).clamp(0, size - 4)
+    t = position - (first + 1).to(position.dtype)
+    s = 1 - t
+    cubic = 0.5 * torch.stack([-t * s * s, 2 + t * t * (3 * t - 5), 2 + s * s * (3 * s - 5), -t * t * s], -1)
+    nearest = torch.stack([t <= -0.5, (t > -0.5) & (t < 0), (t > 1) & (t <= 1.5), t > 1.5], -1)
+    weight = torch.where(((t < 0) | (t > 1)).unsqueeze(-1), nearest.to(t.dtype), cubic)
+    return torch.stack([first + step for step in range(4)], -1), weight
+
+
+def _in_one_table(index: Tensor, table: Tensor) -> Tensor:
+    """``index [..., n, k]`` as rows of ``table [..., M, c]`` with its batch flattened."""
+    if table.dim() == 2:
+        return index
+    corner = table[..., :1, :1]
+    return index + counting(corner.flatten()).reshape(corner.shape) * static_shape(table)[-2]
+
+
+def looked_up(column: Tensor, index: Tensor) -> Tensor:
+    """The entries of ``column [..., 1, m]`` at ``index [..., n, k]``."""
+    index, flat = _in_one_table(index, column.transpose(-1, -2)), column.flatten()
+    return flat[index] if capturing() else flat.index_select(0, index.flatten()).view(index.shape)
+
+
+def gathered(index: Tensor, weight: Tensor, table: Tensor, once_differentiable: bool = False) -> Tensor:
+    """``W @ table [..., M, c]``."""
+    weight, table = promoted(weight, table)
+    index, rows = _in_one_table(index, table), table.flatten(0, -2)
+    if capturing():
+        return (weight.unsqueeze(-2) @ rows[index]).squeeze(-2)
+    index, weight = torch.broadcast_tensors(index, weight)
+    shape, index, weight = (*index.shape[:-1], rows.shape[-1]), index.flatten(0, -2), weight.flatten(0, -2)
+    learns = torch.is_grad_enabled() and (weight.requires_grad or rows.requires_grad)
+    if not plain_autograd() and (once_differentiable or not learns):
+        return embedding_bag(index, rows.contiguous(), mode="sum", per_sample_weights=weight).view(shape)
+    if rows.shape[-1] == 1:
+        return (looked_up(rows.mT, index) * weight).sum(-1).view(shape)
+    rows, result = rows.contiguous(), rows.new_zeros(())
+    for nodes, share in zip(index.unbind(-1), weight.unsqueeze(-1).unbind(-2), strict=True):
+        result = torch.addcmul(result, rows.index_select(0, nodes), share)
+    return result.view(shape)
+
+
+def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int) -> Tensor:
+    """``W^T @ values [..., n, c]``, which is ``[..., size, c]``."""
+    weight, values = promoted(weight, values)
+    batch = broadcast_shapes(index.shape[:-2], weight.shape[:-2], values.shape[:-2])
+    result = values.new_zeros(*batch, size, values.shape[-1])
+    index, weight = torch.broadcast_tensors(_in_one_table(index, result), weight)
+    rows, values = result.flatten(0, -2), values.expand(*batch, -1, -1).flatten(0, -2)
+    index, weight = index.flatten(0, -2), weight.flatten(0, -2)
+    if values.shape[-1] == 1:
+        return rows.flatten().index_add(0, index.flatten(), (weight * values).flatten()).view(result.shape)
+    if plain_autograd() or (torch.is_grad_enabled() and (weight.requires_grad or values.requires_grad)):
+        for nodes, share in zip(index.unbind(-1), weight.unsqueeze(-1).unbind(-2), strict=True):
+            rows = rows.index_add(0, nodes, values * share)
+        return rows.view(result.shape)
+    # Sorted by node it is a gather too, which is several times as quick.
+    nodes, order = index.flatten().sort(stable=True)
+    starts, shares = torch.searchsorted(nodes, counting(rows[:, 0])), weight.flatten()[order]
+    rows = embedding_bag(order // index.shape[-1], values.contiguous(), starts, mode="sum", per_sample_weights=shares)
+    return rows.view(result.shape)
+
+
+def square(factor: Tensor) -> Tensor:
+    """A factor's matrix. A factor is ``[..., m, m]``, or the ``[..., 1, m]`` first row of a symmetric Toeplitz one."""
+    if static_shape(factor)[-2] == features(factor):
+        return factor
+    nodes = counting(factor.flatten()[: features(factor)])
+    return looked_up(factor, (nodes.unsqueeze(-1) - nodes).abs())
+
+
+def _factor_times(factor: Tensor, other: Tensor) -> Tensor:
+    size = features(factor)
+    if static_shape(factor)[-2] == size or size < _FFT_SIZE:
+        return square(factor) @ other
+    length = 2 ** math.ceil(math.log2(2 * size))
+    circle = torch.cat([pad(factor, (0, length - 2 * size + 1)), factor[..., 1:].flip(-1)], -1)
+    return torch.fft.irfft(torch.fft.rfft(circle).real * torch.fft.rfft(other.mT, length), length)[..., :size].mT
+
+
+def kronecker_times(factors: Sequence[Tensor], other: Tensor) -> Tensor:
+    """``(factors[0] ⊗ factors[1] ⊗ ...) @ other [..., M, c]``."""
+    other, *factors = promoted(other, *factors)
+    size = math.prod(map(features, factors))
+    for factor in factors:  # each takes the slowest dimension, and leaves it as the fastest
+        other = _factor_times(factor, other.reshape(*other.shape[:-2], features(factor), -1)).transpose(-1, -2)
+    return other.reshape(*other.shape[:-2], -1, size).transpose(-1, -2)
+
+
+class Axis(NamedTuple):
+    """``W factor W^T``, where each point's nodes are consecutive. If the factor is square, they are all its nodes."""
+
+    nodes: Tensor
+    weight: Tensor
+    factor: Tensor
+
+    def diagonal(self) -> Tensor:
+        width = features(self.weight)
+        weight, corner = promoted(self.weight, square(self.factor[..., :width]))
+        return (weight @ corner * weight).sum(-1)
+
+
+def crossed(stencils: Sequence[tuple[Tensor, Tensor]], sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The weights on a grid from those along each of its axes, of which the first varies most slowly."""
+    index, weight = stencils[0]
+    for (nodes, share), size in zip(stencils[1:], sizes[1:], strict=True):
+        index = (index.unsqueeze(-1) * size + nodes.unsqueeze(-2)).flatten(-2)
+        weight = (weight.unsqueeze(-1) * share.unsqueeze(-2)).flatten(-2)
+    return index, weight

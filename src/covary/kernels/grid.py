@@ -1,0 +1,279 @@
+"""Kernels that are products over the features, on a grid or interpolated from one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing, faking, uncaptured, values
+from covary._checks import require_finite, require_one_device
+from covary._tensors import cast, features, float64_device, widest
+from covary.covariance import Covariance, as_covariance
+from covary.covariance.grids import FullGrid, Interpolated, laying
+from covary.covariance.interpolation import counting
+from covary.errors import OutOfBoundsError, ShapeError
+from covary.kernels.base import Kernel, _by_feature
+
+Bounds = Sequence[tuple[float, float]]
+
+_MAX_MARGIN = 2**20
+
+
+def create_grid(
+    grid_sizes: Sequence[int],
+    grid_bounds: Bounds,
+    extend: bool = True,
+    device: Any = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> list[Tensor]:
+    """Evenly spaced nodes for each axis. With ``extend`` they reach about one cell beyond the bounds."""
+    grid = []
+    for size, (low, high) in zip(grid_sizes, grid_bounds, strict=True):
+        margin = float(high - low) / (size - 2) if extend else 0.0
+        grid.append(torch.linspace(float(low) - margin, float(high) + margin, size, device=device, dtype=dtype))
+    return grid
+
+
+def convert_legacy_grid(grid: Tensor) -> list[Tensor]:
+    """The columns of ``[m, d]``, one for each axis."""
+    return list(grid.unbind(-1))
+
+
+def create_data_from_grid(grid: Sequence[Tensor] | Tensor) -> Tensor:
+    """Every point of a grid, as ``[m_1 ... m_d, d]``. The first axis varies fastest."""
+    axes = convert_legacy_grid(grid) if isinstance(grid, Tensor) else grid
+    return torch.stack(torch.meshgrid(*axes[::-1], indexing="ij")[::-1], -1).reshape(-1, len(axes))
+
+
+def checked_grid(sizes: Sequence[int], bounds: Bounds, least: int = 4) -> list[Tensor]:
+    """A grid to interpolate from, in the default dtype."""
+    if len(sizes) != len(bounds) or any(size != int(size) or size < least for size in sizes):
+        raise ValueError(f"Expected a whole grid size of {least} or more for {len(bounds)} axes, but got {sizes}.")
+    if not all(hasattr(pair, "__len__") and len(pair) == 2 and -math.inf < pair[0] < pair[1] < math.inf for pair in bounds):
+        raise ValueError(f"grid_bounds must hold a finite (lower, upper) for each axis, but is {bounds}.")
+    return create_grid([int(size) for size in sizes], bounds, device=None, dtype=torch.get_default_dtype())
+
+
+def spacing(grid: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The first node and the step of each axis, as ``[d]``."""
+    first, last = (torch.stack([cast(axis, dtype)[end] for axis in grid]) for end in (0, -1))
+    return first, torch.stack([span / (features(axis) - 1) for span, axis in zip((last - first).unbind(), grid, strict=True)])
+
+
+def positions(x: Tensor, grid: Sequence[Tensor]) -> Tensor:
+    """``x [..., n, d]`` in cells from the first node."""
+    if not capturing():
+        require_one_device({"the inputs": x, "the grid": grid[0]})
+        if x.shape[-1] != len(grid):
+            raise ShapeError(f"The grid has {len(grid)} dimension(s), but the inputs have shape {tuple(x.shape)}.")
+        require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
+    # Whole numbers may be timestamps, whose digits float32 does not have.
+    dtype = widest(x.dtype, grid[0].dtype) if x.is_floating_point() else _exact_dtype(x)
+    first, step = spacing(grid, dtype)
+    return (cast(x, dtype).reshape(*x.shape[:-1], len(grid)) - first) / step
+
+
+def within(position: Tensor, grid: Sequence[Tensor], inset: float = -(2**-10)) -> Tensor:
+    """The positions, which must lie ``inset`` cells inside the grid. A graph cannot raise, so there it gives NaN."""
+    sides = zip(position.unbind(-1), grid, strict=True)
+    outside = torch.stack([(side < inset) | (side > features(axis) - 1 - inset) for side, axis in sides], -1)
+    if capturing():
+        return position.masked_fill(outside, torch.nan)
+    if values(outside).any():
+        axis = int(values(outside).nonzero()[0, -1])
+        first, step = (float(part[axis]) for part in spacing(grid, position.dtype))
+        found = first + step * float(values(position).detach()[values(outside)][0])
+        low, high = (first + step * cells for cells in (max(inset, 0), len(grid[axis]) - 1 - max(inset, 0)))
+        raise OutOfBoundsError(
+            f"Received data that was out of bounds for the grid: feature {axis} is {found:.6g}, and the grid covers "
+            f"{low:.6g} to {high:.6g}.\nGive grid_bounds that cover every point, or use utils.grid.ScaleToBounds."
+        )
+    return position
+
+
+def _exact_dtype(like: Tensor) -> torch.dtype:
+    return torch.float64 if float64_device(like.device) == like.device else torch.float32
+
+
+class GridKernel(Kernel):
+    """``k = prod_d base_kernel(x_d, x'_d)``, which is a Kronecker product at the points ``full_grid``.
+
+    Args:
+        base_kernel: A stationary kernel. Put ``ScaleKernel`` outside, or its scale counts once for each feature.
+        grid: The nodes of each axis, at any spacing: a list of ``[m_d]``, or ``[m, d]``.
+        interpolation_mode: Whether to do without ``full_grid``, and have ``forward`` ignore its points.
+    """
+
+    is_stationary = True
+    _lazy_forward = True
+    full_grid: Tensor
+
+    def __init__(
+        self,
+        base_kernel: Kernel,
+        grid: Sequence[Tensor] | Tensor,
+        interpolation_mode: bool | None = False,
+        active_dims: Sequence[int] | None = None,
+    ) -> None:
+        if not base_kernel.is_stationary:
+            raise RuntimeError(f"A grid needs a stationary base_kernel, which {type(base_kernel).__name__} is not.")
+        super().__init__(active_dims=active_dims)
+        self.base_kernel, self.interpolation_mode = base_kernel, interpolation_mode
+        self.num_dims = grid.shape[-1] if isinstance(grid, Tensor) else len(grid)
+        self.update_grid(grid)
+
+    @property
+    def grid(self) -> list[Tensor]:
+        return [getattr(self, f"grid_{axis}") for axis in range(self.num_dims)]
+
+    @property
+    def is_ragged(self) -> bool:
+        return len({len(axis) for axis in self.grid}) > 1
+
+    def register_buffer_list(self, base_name: str, tensors: Sequence[Tensor]) -> None:
+        for i, tensor in enumerate(tensors):
+            self.register_buffer(f"{base_name}_{i}", tensor)
+
+    def update_grid(self, grid: Sequence[Tensor] | Tensor) -> GridKernel:
+        """Take a copy of another grid with as many axes."""
+        axes = convert_legacy_grid(grid) if isinstance(grid, Tensor) else grid
+        if len(axes) != self.num_dims or any(axis.dim() != 1 for axis in axes):
+            raise ShapeError(f"Expected {self.num_dims} flat axes, but got {[tuple(axis.shape) for axis in axes]}.")
+        self.register_buffer_list("grid", [axis.detach().clone() for axis in axes])
+        if not self.interpolation_mode:
+            self.register_buffer("full_grid", create_data_from_grid(self.grid))
+        return self
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
+        return self.base_kernel.num_outputs_per_input(x1, x2)
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if params.get("last_dim_is_batch") or self.num_dims == 1:
+            return as_covariance(self.base_kernel(left, right, **params))
+        each = as_covariance(self.base_kernel(left, right, **params, last_dim_is_batch=True))
+        if right is None and not capturing() and self._is_whole(left):
+            return FullGrid(each, [len(axis) for axis in self.grid])
+        return each.prod(-3)
+
+    def _is_whole(self, x: Tensor) -> bool:
+        # Each point's gradient is its own, which the factors cannot tell apart.
+        if x.requires_grad or x.shape[-2:] != (math.prod(map(len, self.grid)), self.num_dims):
+            return False
+        return bool(values(x == create_data_from_grid(self.grid).to(x)).all())
+
+
+class GridInterpolationKernel(GridKernel):
+    """``W Kuu W^T``: structured kernel interpolation (Wilson and Nickisch 2015), with cubic weights W.
+
+    Kuu is the `GridKernel` of evenly spaced nodes.
+
+    Args:
+        base_kernel: A stationary kernel. Put ``ScaleKernel`` outside, or its scale counts once for each feature.
+        grid_size: The number of nodes on every axis, or on each.
+        num_dims: The number of features, if there are no bounds to tell it.
+        grid_bounds: ``(lower, upper)`` for each feature. Without them, the grid is laid over the training points.
+    """
+
+    has_initialized_grid: Tensor
+
+    def __init__(
+        self,
+        base_kernel: Kernel,
+        grid_size: int | Sequence[int],
+        num_dims: int | None = None,
+        grid_bounds: Bounds | None = None,
+        active_dims: Sequence[int] | None = None,
+    ) -> None:
+        dynamic = grid_bounds is None
+        if grid_bounds is None:
+            if num_dims is None:
+                raise RuntimeError("GridInterpolationKernel needs num_dims or grid_bounds, to know how many axes.")
+            grid_bounds = ((-1.0, 1.0),) * num_dims
+        if num_dims not in (None, len(grid_bounds)):
+            raise RuntimeError(f"num_dims is {num_dims}, but grid_bounds has {len(grid_bounds)} entries.")
+        sizes = list(grid_size) if isinstance(grid_size, Sequence) else [grid_size] * len(grid_bounds)
+        super().__init__(base_kernel, checked_grid(sizes, grid_bounds, 4 + dynamic), True, active_dims)
+        self.grid_is_dynamic, self.grid_bounds = dynamic, grid_bounds
+        self.register_buffer("has_initialized_grid", torch.tensor(not dynamic))
+        self._range: list[tuple[float, float]] | None = None  # of the points that a dynamic grid was last laid over
+        self._frozen = False
+
+    @property
+    def grid_sizes(self) -> list[int]:
+        return [len(axis) for axis in self.grid]
+
+    def _fold_constraints(self) -> None:
+        super()._fold_constraints()
+        self._frozen = True
+
+    def _lay(self, sides: Sequence[Tensor]) -> None:
+        """Lay the grid over the points, if they are training points or the first that it meets."""
+        moved = laying.get()
+        if self._range is not None and (capturing() or (moved is None and not self.training)):
+            return
+        with uncaptured(), torch.inference_mode(False):
+            x = torch.cat([side.detach().flatten(0, -2) for side in sides])
+            if not x.numel() or x.shape[-1] != self.num_dims:
+                return
+            require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
+            ends = list(zip(*(values(end).cpu().tolist() for end in x.aminmax(dim=0)), strict=True))
+            if moved is not None and id(self) in moved and self._range is not None:
+                ends = [(min(*a, *b), max(*a, *b)) for a, b in zip(ends, self._range, strict=True)]
+            # GPyTorch's margin, which keeps the points two cells from the bounds.
+            pads = [2.01 * (high - low or 1) / (m - 4.02) for (low, high), m in zip(ends, self.grid_sizes, strict=True)]
+            self._range, old = ends, self.grid
+            self.grid_bounds = tuple((low - pad, high + pad) for (low, high), pad in zip(ends, pads, strict=True))
+            dtype = widest(x.dtype, old[0].dtype) if x.is_floating_point() else _exact_dtype(x)
+            self.update_grid(create_grid(self.grid_sizes, self.grid_bounds, device=old[0].device, dtype=dtype))
+            if moved is not None:
+                same = all(bool((before == now).all()) for before, now in zip(old, self.grid, strict=True))
+                moved[id(self)] = moved.get(id(self), False) or not same
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        params = dict(params)
+        split, sides = params.pop("last_dim_is_batch", False), [left] if right is None else [left, right]
+        if split and self.num_dims != 1:
+            raise ShapeError(f"To be applied to each feature alone, the grid needs num_dims=1, not {self.num_dims}.")
+        sides = [_by_feature(side) for side in sides] if split else sides
+        if self.grid_is_dynamic and not faking():
+            self._lay(sides)
+        grid, result = self.grid, widest(self.base_kernel.dtype, *[side.dtype for side in sides])
+        sides, sizes, margins = [positions(side, grid) for side in sides], [features(axis) for axis in grid], None
+        if not self.grid_is_dynamic:
+            sides = [within(side, grid) for side in sides]
+        elif self._frozen or capturing():
+            sides = [within(side, grid, inset=1) for side in sides]
+        else:
+            sizes, margins = _continued(sides, sizes)
+        rows = [row.unsqueeze(-3) if split else row for row in self._rows(sizes, params)]
+        return Interpolated(sides[0], None if right is None else sides[1], *rows, result=result, margins=margins)
+
+    def _rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
+        """The covariance ``[..., 1, m]`` of each axis's first node with all its nodes."""
+        step = spacing(self.grid, _exact_dtype(self.grid[0]))[1]
+        lags = counting(step.new_ones(max(sizes))).to(step.dtype).unsqueeze(-1) * step
+        if self.num_dims == 1:
+            return [self.base_kernel(lags[:1], lags, **params).to_dense()]
+        each = self.base_kernel(lags[:1], lags, **params, last_dim_is_batch=True).to_dense()
+        return [each[..., axis, :, :size] for axis, size in enumerate(sizes)]
+
+
+def _continued(sides: Sequence[Tensor], sizes: list[int]) -> tuple[list[int], list[int] | None]:
+    """The sizes of a grid with enough further nodes for these positions, and how many come before each axis."""
+    found = torch.cat([side.detach().flatten(0, -2) for side in sides])
+    if not found.numel():
+        return sizes, None
+    low, high = (values(end).reshape(-1, len(sizes)).cpu() for end in found.aminmax(dim=0))
+    before = [max(math.ceil(1 - end), 0) for end in low.amin(0).tolist()]
+    after = [max(math.ceil(end + 2 - size), 0) for end, size in zip(high.amax(0).tolist(), sizes, strict=True)]
+    reach = max(*before, *after)
+    if reach > _MAX_MARGIN:
+        raise OutOfBoundsError(
+            f"A point lies {reach} cells beyond the grid that was laid over the training points.\n"
+            "Check its units, or give grid_bounds that cover every point."
+        )
+    return [sum(counts) for counts in zip(before, sizes, after, strict=True)], before if reach else None

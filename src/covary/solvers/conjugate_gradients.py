@@ -1,0 +1,185 @@
+"""The solver that needs only products with the covariance (Gardner et al. 2018), and never stores it."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._checks import require_finite
+from covary._tensors import broadcast_shapes
+from covary.covariance import Covariance
+from covary.covariance.nodal import noise_of
+from covary.errors import NotPSDError, NumericalWarning
+from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
+from covary.solvers.protocol import Conditional
+
+_FLOOR = 1e-8  # of the preconditioner's diagonal, relative to the covariance's
+_ADVICE = "Check the kernel, its parameters and its inputs."
+
+
+@dataclass(frozen=True)
+class ConjugateGradients(ImplicitSolver):
+    """Preconditioned conjugate gradients, with a stochastic Lanczos estimate of the log determinant.
+
+    The same model gives the same numbers every time. A solve that misses its tolerance warns. Variances can be too
+    large, and never too small.
+
+    Args:
+        tolerance: The residual allowed in training, relative to the right-hand side.
+        prediction_tolerance: The same for the posterior.
+        max_iterations: The most products for one solve.
+        probes: The random vectors for the log determinant and its gradient, whose errors fall as their root.
+        preconditioner_rank: The columns of a pivoted Cholesky factor.
+        variance_rank: By default each variance takes a solve. With a rank, they come from that many fixed directions,
+            which is quick and can be exported, but overstates them unless the rank is enough for the data.
+        seed: For the probes. Torch's own generator is left alone.
+    """
+
+    tolerance: float = 1e-3
+    prediction_tolerance: float = 1e-6
+    max_iterations: int = 2000
+    probes: int = 16
+    preconditioner_rank: int = 100
+    variance_rank: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        counts = self.max_iterations, self.probes, self.preconditioner_rank + 1, self.variance_rank
+        tolerances = self.tolerance, self.prediction_tolerance
+        if any(c is not None and (not isinstance(c, int) or c < 1) for c in counts) or not all(0 < t < 1 for t in tolerances):
+            raise ValueError(f"Tolerances must lie between 0 and 1, and counts be positive whole numbers, in {self}.")
+
+    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+        with torch.no_grad():
+            inverse = _Iteration(covariance, self.preconditioner_rank, self.tolerance, self.max_iterations)
+            probes = inverse.draws(self.probes, self.seed)
+            batch = broadcast_shapes(probes.shape[:-2], column.shape[:-2])
+            rhs = torch.cat([side.expand(*batch, -1, -1) for side in (column, probes)], -1)
+            solved, steps, turns = inverse.run(covariance, rhs)
+            alpha, eased = solved[..., :1], inverse.eased(rhs[..., 1:])
+            lengths = (rhs[..., 1:] * eased).sum(-2)
+            logdet = inverse.logdet + (lengths * _log_quadrature(steps[..., 1:, :], turns[..., 1:, :])).mean(-1)
+            value = -0.5 * ((column * alpha).sum((-2, -1)) + logdet + column.shape[-2] * math.log(2 * math.pi))
+        if not learns:
+            return value, None
+        # The probes have the preconditioner as their covariance, so the mean of solved^T dK eased is tr(K^-1 dK).
+        both = (solved * covariance.matmul(torch.cat([alpha, eased / -self.probes], -1))).sum((-2, -1))
+        return value, 0.5 * both - (alpha * column).sum((-2, -1))
+
+    def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
+        with torch.no_grad():
+            inverse = _Iteration(covariance, self.preconditioner_rank, self.prediction_tolerance, self.max_iterations)
+            if self.variance_rank is not None:
+                directions = torch.linalg.qr(_pivoted(covariance, self.variance_rank)[0] / inverse.diagonal).Q
+        if self.variance_rank is None:
+            return Implicit(covariance, column, inverse)
+        factor = linalg.cholesky(directions.mT @ covariance.matmul(directions))
+        return Implicit(covariance, column, inverse, basis=linalg.solve_lower(factor, directions.mT).mT)
+
+
+def _pivoted(covariance: Covariance, rank: int) -> tuple[Tensor, Tensor]:
+    """A partial Cholesky factor ``[..., n, r]`` of all but the noise, and the diagonal that it leaves, as a column."""
+    whole, noise = covariance.diagonal(), noise_of(covariance)
+    require_finite({"The covariance's diagonal": whole}, _ADVICE)
+    if (whole <= 0).any():
+        raise NotPSDError(f"The covariance matrix has a variance that is not positive.\n{_ADVICE}")
+    noise = torch.zeros_like(whole) if noise is None else noise.expand_as(whole)
+    left, count = whole - noise, whole.shape[-1]
+    rows = whole.new_zeros(*whole.shape[:-1], min(rank, count), count)
+    for i in range(rows.shape[-2]):
+        # A batch shares its pivots, so that one row of the expression serves all its members.
+        pivot = int((left / (noise + _FLOOR * whole)).reshape(-1, count).sum(0).argmax())
+        here = slice(pivot, pivot + 1)
+        useful = left[..., here] > 1e-4 * _FLOOR * whole[..., here]
+        if i and not useful.any():
+            rows = rows[..., :i, :]
+            break
+        row = covariance._take(here, slice(None)).to_dense() - rows[..., :i, here].mT @ rows[..., :i, :]
+        row[..., 0, here] = left[..., here]
+        rows[..., i, :] = torch.where(useful, row[..., 0, :] / left[..., here].sqrt(), 0)
+        left = left - rows[..., i, :].square()
+    return rows.mT, (left.clamp_min(0) + noise).maximum(_FLOOR * whole).unsqueeze(-1)
+
+
+class _Iteration(Inverse):
+    """The iteration, preconditioned with ``P = root root^T + diagonal``."""
+
+    root: Tensor
+    diagonal: Tensor
+    removed: Tensor
+    logdet: Tensor
+
+    def __init__(self, covariance: Covariance, rank: int, tolerance: float, max_iterations: int) -> None:
+        root, diagonal = _pivoted(covariance, rank)
+        core = root.mT @ (root / diagonal)
+        core.diagonal(dim1=-2, dim2=-1).add_(1)
+        factor = linalg.cholesky(core)
+        logdet = diagonal.log().sum((-2, -1)) + 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        removed = linalg.solve_lower(factor, (root / diagonal).mT)
+        super().__init__(root=root, diagonal=diagonal, removed=removed, logdet=logdet)
+        self.tolerance, self.max_iterations = tolerance, max_iterations
+
+    def eased(self, rhs: Tensor) -> Tensor:
+        """``P^-1 rhs``."""
+        return rhs / self.diagonal - self.removed.mT @ (self.removed @ rhs)
+
+    def draws(self, count: int, seed: int) -> Tensor:
+        """``[..., n, count]`` with the covariance P. They are the same on every device."""
+        (size, rank), generator = self.root.shape[-2:], torch.Generator().manual_seed(seed)
+        signs = (2 * torch.randint(2, (size + rank, count), generator=generator, device="cpu") - 1).to(self.root)
+        return self.diagonal.sqrt() * signs[:size] + self.root @ signs[size:]
+
+    def forward(self, covariance: Covariance, rhs: Tensor) -> Tensor:
+        return self.run(covariance, rhs)[0]
+
+    def run(self, covariance: Covariance, rhs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The solution, and each column's ``[..., c, iterations]`` coefficients, which are zero once it is done."""
+        covariance = covariance._rewrite(lambda leaf: leaf._settled())
+        direction = self.eased(rhs)
+        solution, residual = torch.zeros_like(direction), rhs.expand_as(direction).clone()
+        start, energy = _dot(residual, residual), _dot(residual, direction)
+        active, steps, turns = start > 0, [], []
+        for _ in range(self.max_iterations):
+            moved = covariance.matmul(direction)
+            curvature = _dot(direction, moved)
+            if (active & ~(curvature > 0)).any():
+                require_finite({"A product with the covariance": moved}, _ADVICE)
+                raise NotPSDError(f"The covariance matrix is not positive definite.\n{_ADVICE}")
+            steps.append(torch.where(active, energy / curvature, 0))
+            solution.addcmul_(direction, steps[-1])
+            eased = self.eased(residual.addcmul_(moved, steps[-1], value=-1))
+            active = active & (_dot(residual, residual) > self.tolerance**2 * start)
+            energy, before = _dot(residual, eased), energy
+            turns.append(torch.where(active, energy / before, 0))
+            direction = eased.addcmul_(direction, turns[-1])
+            if not active.any():
+                break
+        # The running residual drifts from the true one, and would vouch for what rounding has put out of reach.
+        residual = rhs - covariance.matmul(solution)
+        missed = (_dot(residual, residual) / start).nan_to_num(0).max().sqrt().item()
+        if missed > 2 * self.tolerance or active.any():
+            message = (
+                f"Conjugate gradients did not converge: the residual is about {10 ** round(math.log10(missed)):.0e} "
+                f"where {self.tolerance:.0e} was asked for.\n"
+                "Raise max_iterations or preconditioner_rank, or the noise's lower bound."
+            )
+            warnings.warn(message, NumericalWarning, stacklevel=1)
+        return solution, torch.cat(steps, -2).mT, torch.cat(turns, -2).mT
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(-2, keepdim=True)
+
+
+def _log_quadrature(steps: Tensor, turns: Tensor) -> Tensor:
+    """``log(T)[0, 0]`` for the Lanczos matrix T that the coefficients spell. Past a column's end, T is the identity."""
+    inverse = torch.where(steps > 0, 1 / steps, 1)
+    diagonal, beside = inverse.clone(), (turns.sqrt() * inverse)[..., :-1]
+    diagonal[..., 1:] += (turns * inverse)[..., :-1]
+    spectrum, basis = torch.linalg.eigh(torch.diag_embed(diagonal) + torch.diag_embed(beside, -1))
+    return (basis[..., 0, :].square() * spectrum.log()).sum(-1)

@@ -1,0 +1,122 @@
+"""The exact solver for a Kronecker product plus constant noise, from the eigenvectors of its factors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from covary._capture import values
+from covary._checks import require_finite
+from covary._tensors import cast, promoted
+from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
+from covary.covariance.grids import FullGrid
+from covary.covariance.interpolation import kronecker_times
+from covary.errors import NotPSDError
+from covary.solvers.cholesky import too_delicate_for_float32
+from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
+from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.weights import _Reduced
+
+
+def _split(covariance: Covariance) -> tuple[FullGrid, list[Covariance], Tensor] | None:
+    """The grid, its constant factors, and the ``[..., n]`` noise."""
+    signal, *others = Sum.of(covariance).parts
+    grid, *scales = Product.of(signal).parts
+    if not isinstance(grid, FullGrid) or any(type(scale) is not Constant for scale in scales):
+        return None
+    if not others or not all(isinstance(part, Diagonal) for part in others):
+        return None
+    return grid, scales, reduce(torch.add, [part._diagonal() for part in others])
+
+
+def for_full_grid(covariance: Covariance) -> Solver | None:
+    found = _split(covariance)
+    return _Eigenvectors() if found is not None and values(found[2] == found[2][..., :1]).all() else None
+
+
+def _outer(vectors: list[Tensor]) -> Tensor:
+    """The Kronecker product of ``[..., m_d]``, as a column."""
+    return reduce(lambda a, b: (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2), vectors).unsqueeze(-1)
+
+
+class _Spectrum(Inverse):
+    """The eigenvalues as a column, then each factor's eigenvectors."""
+
+    def forward(self, covariance: Covariance, rhs: Tensor) -> Tensor:
+        spectrum, *bases = self.buffers()
+        return kronecker_times(bases, kronecker_times([basis.mT for basis in bases], rhs) / spectrum)
+
+
+@dataclass(frozen=True)
+class _Eigenvectors(ImplicitSolver):
+    """It takes ``sum m_d^3 + n sum m_d`` operations."""
+
+    def _decomposed(self, covariance: Covariance) -> tuple[list[Tensor], Tensor, _Spectrum]:
+        found = _split(covariance)
+        assert found is not None
+        (first, *others), noise = found[0].factors(), found[2].unsqueeze(-1)
+        factors = [reduce(torch.mul, [scale._dense() for scale in found[1]], first), *others]
+        require_finite({f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel.")
+        spectra, bases = zip(*[torch.linalg.eigh(factor.detach()) for factor in factors], strict=True)
+        spectrum = _outer(list(spectra)) + noise
+        if values(spectrum <= 0).any():
+            raise NotPSDError(
+                "The covariance matrix is not positive definite.\n"
+                "Check that the kernel is valid for these inputs, or raise the noise's lower bound."
+            )
+        return factors, noise, _Spectrum(spectrum=spectrum, **{f"basis_{i}": basis for i, basis in enumerate(bases)})
+
+    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+        factors, noise, inverse = self._decomposed(covariance)
+        (spectrum, *bases), alpha = inverse.buffers(), inverse(covariance, column.detach())
+        value = -0.5 * (column.detach() * alpha + torch.log(2 * math.pi * spectrum)).sum((-2, -1))
+        if not learns:
+            return value, None
+        # To first order, an eigenvalue moves as its fixed eigenvector's Rayleigh quotient does.
+        moved = _outer([(basis * (factor @ basis)).sum(-2) for factor, basis in zip(factors, bases, strict=True)])
+        fitted = kronecker_times(factors, alpha) + noise * alpha
+        logdet = moved / spectrum
+        if noise.requires_grad:  # each point's own share, since their noises may be equal only for now
+            logdet = logdet + noise * kronecker_times([basis.square() for basis in bases], 1 / spectrum)
+        return value, (alpha * (0.5 * fitted - column) - 0.5 * logdet).sum((-2, -1))
+
+    def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
+        _, noise, inverse = self._decomposed(covariance)
+        if torch.is_grad_enabled():
+            return Implicit(covariance, column, inverse)
+        (spectrum, *bases), alpha = inverse.buffers(), inverse(covariance, column)
+        delicate = too_delicate_for_float32(covariance.diagonal().amax(-1), noise.amin((-2, -1)), alpha, column)
+        panels = [spectrum.rsqrt(), *[basis.mT for basis in bases]]
+        return _Eigenbasis([cast(t, t.dtype if delicate else like.dtype) for t in (alpha, *panels)], delicate)
+
+
+class _Eigenbasis(Conditional):
+    """Alpha, the eigenvalues' inverse roots, and each factor's eigenvectors as rows."""
+
+    def __init__(self, tensors: list[Tensor], needs_float64: bool) -> None:
+        super().__init__()
+        self.names, self.needs_float64 = [f"part_{i}" for i in range(len(tensors))], needs_float64
+        for name, tensor in zip(self.names, tensors, strict=True):
+            self.register_buffer(name, tensor.contiguous())
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        alpha, *panels = (getattr(self, name) for name in self.names)
+        dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, alpha.dtype)
+        if alpha.dtype == torch.float64 != cross.dtype:
+            prior, cross = prior.double(), cross.double()
+        shift = cast(cross.matmul(alpha).squeeze(-1), dtype)
+        return shift, _InEigenbasis(prior, cross, None, panels, dtype) if panels else prior
+
+    def for_mean(self) -> Conditional:
+        return _Eigenbasis([getattr(self, self.names[0])], self.needs_float64)
+
+
+class _InEigenbasis(_Reduced):
+    @staticmethod
+    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+        cross, scale, *bases = promoted(cross, *panels)
+        return (kronecker_times(bases, cross.transpose(-1, -2)) * scale).transpose(-1, -2)

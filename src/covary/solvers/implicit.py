@@ -1,0 +1,263 @@
+"""What solvers share that can apply ``K^-1`` but cannot be differentiated. They all work in float64."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import capturing, plain_autograd
+from covary._tensors import broadcast_shapes, cast, float64_device, widest
+from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
+from covary.covariance.grids import Gathered, has_grid
+from covary.covariance.interpolation import gathered, scattered
+from covary.covariance.leaves import same_span
+from covary.covariance.nodal import Nodal
+from covary.errors import ExportError
+from covary.solvers.cholesky import Cholesky
+from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.weights import _Reduced
+
+_BLOCK_ENTRIES = 2**22
+
+
+class Inverse(torch.nn.Module):
+    """``forward(covariance, rhs [..., n, c])`` gives ``K^-1 rhs``. It is called without gradients."""
+
+    def __init__(self, **buffers: Tensor) -> None:
+        super().__init__()
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor.detach().contiguous().clone())
+
+
+class ImplicitSolver(Solver):
+    """Subclasses get the covariance in float64, and the residual as a float64 column."""
+
+    @abstractmethod
+    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+        """The log density; and if it ``learns``, anything else with the same gradient."""
+
+    @abstractmethod
+    def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
+        """The conditional, on the device of ``like`` and for predictions in its dtype."""
+
+    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
+        if plain_autograd() or not residual.numel():
+            return Cholesky().log_density(covariance, residual)
+        learns = torch.is_grad_enabled() and (
+            residual.requires_grad or covariance.requires_grad or covariance[..., :1, :1].to_dense().requires_grad
+        )
+        wide, column = widened(covariance, residual)
+        value, stand_in = self._density(wide, column, learns)
+        if stand_in is not None:
+            value = _Estimate.apply(value, stand_in, wide, column, *wide._tensors())
+        return value.to(widest(covariance.dtype, residual.dtype)).to(residual.device)
+
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
+        if plain_autograd():
+            return Cholesky().condition(covariance, residual)
+        like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
+        conditional = self._condition(*widened(covariance, residual), like)
+        return conditional if float64_device(like.device) == like.device else conditional.to(like)
+
+
+def widened(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
+    column = residual.to(float64_device(residual.device)).double().unsqueeze(-1)
+    return covariance.to(column), column
+
+
+class _Estimate(torch.autograd.Function):
+    """A value with its stand-in's gradient. Second derivatives, which that lacks, come from the dense solver."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, stand_in: Tensor, covariance: Covariance, *tensors: Tensor) -> Tensor:
+        ctx.covariance, ctx.tensors = covariance, tensors
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if not linalg.must_replay(upstream):
+            return None, upstream, None, *[None] * len(ctx.tensors)
+
+        def dense(column: Tensor, *tensors: Tensor) -> Tensor:
+            return Cholesky().log_density(ctx.covariance._over(tensors), column.squeeze(-1))
+
+        return None, None, None, *linalg.replay(dense, ctx.tensors, upstream)
+
+
+class _Solve(torch.autograd.Function):
+    """Zero, with the gradient of ``K^-1 misfit`` for a fixed K: the step that a solution takes as its problem moves."""
+
+    @staticmethod
+    def forward(ctx: Any, misfit: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.solve = solve
+        return torch.zeros_like(misfit)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return ctx.solve(upstream), None
+
+
+class Implicit(Conditional):
+    """``alpha = K^-1 r``, and K with its inverse for the variances. On a grid, tables over the nodes take their place.
+
+    Args:
+        spread: ``[..., M, r]``, a root of the posterior covariance of the nodes.
+        basis: ``[..., n, r]`` with ``basis^T K basis = I``, to explain variance in those directions alone.
+    """
+
+    alpha: Tensor
+    means: Tensor | None
+    spread: Tensor | None
+    basis: Tensor | None
+    explained: Tensor | None
+
+    def __init__(
+        self,
+        covariance: Covariance,
+        column: Tensor,
+        inverse: Inverse,
+        spread: Tensor | None = None,
+        basis: Tensor | None = None,
+        means: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        fixed = covariance.detach()
+        with torch.no_grad():
+            alpha = inverse(fixed, column)
+        if torch.is_grad_enabled():
+            alpha = alpha + _Solve.apply(column - covariance.matmul(alpha), lambda rhs: inverse(fixed, rhs))
+            spread = means = None  # they have no gradient
+        nodal, explained = Nodal.of(covariance) if has_grid(covariance) else None, None
+        self.layout = None if nodal is None or nodal.size > 2**26 or nodal.width > 1024 else nodal.layout
+        if nodal is not None and self.layout is not None:
+            weights = nodal.weights()
+            means = nodal.times(scattered(*weights, alpha, nodal.size)) if means is None else means
+            explained = None if basis is None else nodal.times(scattered(*weights, basis, nodal.size))
+        # Alpha is of the order of 1 / noise, and cancels down to the order of the targets. The tables are past that.
+        self.needs_float64 = self.layout is None
+        held = {"alpha": alpha, "means": means, "spread": spread, "basis": basis, "explained": explained}
+        for name, tensor in held.items():
+            self.register_buffer(name, None if tensor is None else tensor.contiguous())
+        self.inverse: Inverse | None = inverse
+        self.names = [f"held_{i}" for i in range(len(covariance._tensors()))]
+        for name, tensor in zip(self.names, covariance._tensors(), strict=True):
+            self.register_buffer(name, tensor.clone())
+        self.template = covariance._over([getattr(self, name) for name in self.names])
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        dtype, nodal = widest(prior.dtype, cross.dtype), None if self.layout is None else Nodal.of(prior)
+        if nodal is not None and nodal.layout == self.layout and self.means is not None:
+            index, weight = nodal.weights()
+            shift = cast(gathered(index, weight, self.means).squeeze(-1), dtype)
+            if self.spread is not None:
+                posterior = Gathered.of(index, weight, cast(self.spread, dtype))
+                return shift, posterior if nodal.noise is None else posterior + Diagonal(nodal.noise)
+            if self.explained is not None:
+                return shift, prior - Gathered.of(index, weight, cast(self.explained, dtype))
+        else:
+            shift = cast(cross.to(self.alpha).matmul(self.alpha).squeeze(-1), dtype)
+        if self.inverse is None:
+            return shift, prior
+        prior, cross = prior.to(self.alpha), cross.to(self.alpha)
+        if self.basis is not None:
+            return shift, _Reduced(prior, cross, None, [self.basis.transpose(-1, -2)], dtype)
+        training = self.template._over([getattr(self, name) for name in self.names])
+        return shift, _Solved(prior, cross, None, training, self.inverse, dtype)
+
+    def for_mean(self) -> Conditional:
+        other = torch.nn.Module.__new__(type(self))
+        kept = dict.fromkeys(self._buffers) | {"alpha": self.alpha, "means": self.means}
+        vars(other).update(vars(self), _buffers=kept, _modules={}, inverse=None, template=None)
+        return other
+
+
+@dataclass(eq=False, repr=False)
+class _Solved(Leaf):
+    """``prior - c s - s^T c^T + s^T K s`` with ``s = K^-1 c^T``, for the covariance c with the observations.
+
+    That is the error of the predictor ``s^T y`` for any s. So a rough s can only overstate it, and its first
+    derivatives need none of s. ``right`` is None when it is ``left``.
+    """
+
+    prior: Covariance
+    left: Covariance
+    right: Covariance | None
+    training: Covariance
+    inverse: Inverse
+    result: torch.dtype
+    variances: dict[bool, Tensor] = field(default_factory=dict, init=False)
+
+    tileable = False
+
+    def _measure(self) -> torch.Size:
+        batch = broadcast_shapes(*[part.batch_shape for part in self._parts()])
+        return torch.Size((*batch, *self.prior.shape[-2:]))
+
+    def _solved(self, cross: Covariance) -> tuple[Tensor, Tensor, Tensor]:
+        """``c^T``, s, and what ``K s`` lacks of ``c^T``."""
+        if capturing():
+            raise ExportError(
+                "A graph cannot hold the solve that each of this model's variances takes.\n"
+                "Export with variance=False, or give the model solver=ConjugateGradients(variance_rank=...)."
+            )
+        column = cross.to_dense().mT
+        with torch.no_grad():
+            solved = self.inverse(self.training, column.detach()).detach()
+        return column, solved, column - self.training.matmul(solved)
+
+    def _dense(self) -> Tensor:
+        first = self._solved(self.left)
+        (column, solved, _), (_, other, lacking) = first, first if self.right is None else self._solved(self.right)
+        return cast(self.prior._dense() - column.mT @ other - solved.mT @ lacking, self.result)
+
+    def _diagonal(self) -> Tensor:
+        if capturing() or self.right is not None or not self.shape[-1]:
+            return self._dense().diagonal(dim1=-2, dim2=-1)
+
+        def block(rows: slice, *tensors: Tensor) -> Tensor:
+            leaf: Any = self._over(tensors)
+            column, solved, lacking = leaf._solved(leaf.left._take(rows, slice(None)))
+            return (solved * (column + lacking)).sum(-2)
+
+        with_grad = torch.is_grad_enabled()
+        if with_grad not in self.variances:
+            step = max(_BLOCK_ENTRIES // self.training.shape[:-1].numel(), 8)
+            self.variances[with_grad] = map_blocks(block, self._own_tensors(), self.shape[-1], step, dim=-1)
+        return cast(self.prior._diagonal() - self.variances[with_grad], self.result)
+
+    def _parts(self) -> list[Covariance]:
+        return [self.prior, self.left, self.training, *([] if self.right is None else [self.right])]
+
+    def _with_parts(self, change: Callable[[Covariance], Covariance]) -> _Solved:
+        prior, left, training, *right = map(change, self._parts())
+        return replace(self, prior=prior, left=left, training=training, right=right[0] if right else None)
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [tensor for part in self._parts() for tensor in part._tensors()]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return self._with_parts(lambda part: part._map(change))
+
+    def _detached(self) -> Covariance:
+        return self._with_parts(Covariance.detach)
+
+    def _converted(self, like: Tensor) -> Covariance:
+        return replace(self, result=like.dtype) if like.device == self.device else Dense(self.to_dense().to(like))
+
+    def _dtype(self) -> torch.dtype:
+        return self.result
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        symmetric, right = self.right is None and same_span(rows, columns), self.left if self.right is None else self.right
+        sides = self.left._take(rows, slice(None)), None if symmetric else right._take(columns, slice(None))
+        return replace(self, prior=self.prior._take(rows, columns), left=sides[0], right=sides[1])
+
+    def _transposed(self) -> Covariance:
+        return self if self.right is None else replace(self, prior=self.prior.mT, left=self.right, right=self.left)

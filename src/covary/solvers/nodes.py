@@ -1,0 +1,246 @@
+"""The exact solver for ``W Kuu W^T + diag(d)``, in the space of the M nodes. Its cost is linear in n.
+
+With ``Kuu = F F^T`` at its numerical rank r, and ``G = W^T d^-1 W``, the only matrix factorised is
+``I + F^T G F = L L^T``. Given the data, the nodes have the covariance ``Z Z^T`` with ``Z = F L^-T``.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from covary import linalg
+from covary._capture import values
+from covary._checks import require_finite
+from covary._tensors import features, float64_device
+from covary.covariance import Covariance
+from covary.covariance.interpolation import Axis, counting, gathered, scattered, square
+from covary.covariance.nodal import Nodal
+from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
+from covary.solvers.protocol import Conditional, Solver
+
+_ROUNDING = 2e-15  # relative to the largest, a variance below this is rounding
+_NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of G
+_MAX_ENTRIES = 2**26  # of the largest matrix, of which about five are held
+_BLOCK_ENTRIES = 2**21
+_EIGEN_SIZE = 160
+_OVERHEAD = 300**3  # what the dense solver gets done while this one sets out
+
+Member = tuple[int, ...]
+
+
+def _member(tensor: Tensor, member: Member) -> Tensor:
+    """One matrix of a batch that broadcasts."""
+    batch = tensor.shape[:-2]
+    return tensor[tuple(min(i, size - 1) for i, size in zip(member[len(member) - len(batch) :], batch, strict=True))]
+
+
+def _root(factor: Tensor, max_rank: int) -> Tensor | None:
+    """``[m, r]`` with the factor as its square, unless that is indefinite or needs more columns than allowed."""
+    size = features(factor)
+    if size <= _EIGEN_SIZE or len(factor) == size:
+        spectrum, basis = torch.linalg.eigh(square(factor))
+        kept = (spectrum > _ROUNDING * spectrum[-1]) | (counting(spectrum) == size - 1)
+        return None if spectrum[0] < -1e-6 * spectrum[-1] else basis[:, kept] * spectrum[kept].clamp_min(0).sqrt()
+    # A pivoted factorisation stops at the rank. A rough kernel shows in its first few nodes that there is no stopping.
+    row, scale = factor[0], float(factor[0, 0])
+    corner, failed = torch.linalg.cholesky_ex(square(factor[:, :32]))
+    if failed or corner[-1, -1] ** 2 < 1e-12 * scale:
+        mirrored, left = torch.cat([row[1:].flip(0), row]), torch.full_like(row, scale)
+        rows = row.new_empty(min(max_rank, size), size)
+        for rank in range(len(rows)):
+            pivot = int(left.argmax())
+            largest = float(left[pivot])
+            if rank and largest <= 10 * _ROUNDING * scale:
+                return None if left.min() < -1e-6 * scale else rows[:rank].T.clone()
+            if largest <= 0:
+                return None
+            column = torch.addmv(mirrored[size - 1 - pivot :][:size], rows[:rank].T, rows[:rank, pivot], alpha=-1)
+            rows[rank] = column.div_(math.sqrt(largest))
+            left.addcmul_(column, column, value=-1)
+    if size > max_rank:
+        return None
+    whole, failed = torch.linalg.cholesky_ex(square(factor))
+    return _root(square(factor), max_rank) if failed else whole
+
+
+class _Block(NamedTuple):
+    """A term's root: chosen columns of the Kronecker product of its axes' roots."""
+
+    roots: list[Tensor]
+    columns: list[Tensor]
+
+    @classmethod
+    def of(cls, factors: list[Tensor], max_rank: int) -> _Block | None:
+        block, variances = cls([], []), factors[0].new_ones(1)
+        for factor in factors:
+            root = _root(factor, max_rank)
+            if root is None:
+                return None
+            variances = variances.unsqueeze(-1) * root.square().sum(0)
+            old, new = (variances >= _ROUNDING * variances.max()).nonzero().unbind(-1)
+            block, variances = cls([*block.roots, root], [*(c[old] for c in block.columns), new]), variances[old, new]
+        return block
+
+    def dense(self) -> Tensor:
+        chosen = [root[:, columns] for root, columns in zip(self.roots, self.columns, strict=True)]
+        return reduce(lambda a, b: (a.unsqueeze(1) * b).flatten(0, 1), chosen)
+
+
+def _gram_costs(count: int, width: int, size: int, rank: int) -> tuple[float, float]:
+    """Going through the points, and forming G, in units of a matrix product's operations."""
+    return 40 * count * width * rank, 3 * size**2 * rank + 300 * count * width**2 if size**2 <= _MAX_ENTRIES else math.inf
+
+
+def for_nodes(covariance: Covariance, rival: float) -> Solver | None:
+    """This solver, if it applies, fits in memory, and takes fewer operations than the ``rival``."""
+    if rival <= _OVERHEAD:
+        return None
+    with torch.no_grad():
+        nodal = Nodal.of(covariance.to(float64_device(covariance.device), torch.float64))
+        if nodal is None or nodal.noise is None:
+            return None
+        count, width, size = covariance.shape[-1], nodal.width, nodal.size
+        max_rank = int(min(_MAX_ENTRIES // size, math.sqrt(rival / (4 * size))))
+        noise = nodal.noise
+        if not max_rank or width > 1024 or not values(noise.amin(-1) * _NOISE_RANGE > noise.amax(-1)).all():
+            return None
+        factors = [axis.factor for term in nodal.terms for axis in term]
+        require_finite({f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel.")
+        blocks = {}
+        for member in product(*map(range, covariance.batch_shape)):
+            found = [_Block.of([_member(axis.factor, member) for axis in term], max_rank) for term in nodal.terms]
+            if any(block is None for block in found):
+                return None
+            blocks[member] = [block for block in found if block is not None]
+            rank = sum(len(block.columns[0]) for block in blocks[member])
+            if rank > max_rank or 4 * size * rank**2 + min(_gram_costs(count, width, size, rank)) > rival:
+                return None
+    return _OverNodes(blocks) if blocks else None
+
+
+class _Fit(NamedTuple):
+    spread: Tensor
+    """Z."""
+    inverse: Tensor
+    """``L^-1``."""
+    half_logdet: Tensor
+    """Of L."""
+    pulled: Tensor
+    """``G Z``, if the gradient is wanted."""
+    local: Tensor
+    """Half the gradient of each point's posterior variance with respect to its ``[n, k]`` weights, likewise."""
+
+
+def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, learns: bool) -> _Fit:
+    """One member of the batch, whose ``noise`` is a column."""
+    (count, width), (size, rank), scaled = index.shape, root.shape, weight / noise
+    by_points, by_nodes = _gram_costs(count, width, size, rank)
+    step = max(_BLOCK_ENTRIES // width**2, 1) if by_nodes < by_points else max(_BLOCK_ENTRIES // rank, size)
+    blocks = list(zip(index.split(step), weight.split(step), scaled.split(step), strict=True))
+
+    def pairs(nodes: Tensor) -> Tensor:
+        return (nodes.unsqueeze(-1) * size + nodes.unsqueeze(-2)).flatten()
+
+    if by_nodes < by_points:
+        gram = root.new_zeros(size * size)
+        for nodes, share, over in blocks:
+            gram.index_add_(0, pairs(nodes), (share.unsqueeze(-1) * over.unsqueeze(-2)).flatten())
+        pulled = gram.view(size, size) @ root
+    else:
+        pulled = reduce(Tensor.add_, (scattered(i, over, gathered(i, w, root), size) for i, w, over in blocks))
+    precision = root.T @ pulled
+    precision.diagonal().add_(1)
+    factor = linalg.cholesky(precision)
+    spread, half_logdet = linalg.solve_lower(factor, root.T).T.contiguous(), factor.diagonal().log().sum()
+    inverse = linalg.invert_lower_(factor.clone(memory_format=torch.contiguous_format))
+    if not learns:
+        return _Fit(spread, inverse, half_logdet, root[:, :0], weight[:, :0])
+    if by_nodes < by_points:
+        joint = (spread @ spread.T).flatten()
+        local = [(joint.index_select(0, pairs(i)).view(-1, width, width) * w.unsqueeze(-2)).sum(-1) for i, w, _ in blocks]
+    else:
+        local = []
+        for nodes, share, _ in blocks:
+            with torch.enable_grad():
+                share = share.detach().requires_grad_()
+                rows = gathered(nodes, share, spread, once_differentiable=True)
+            local += torch.autograd.grad(rows, share, rows.detach())
+    return _Fit(spread, inverse, half_logdet, linalg.solve_lower(factor, pulled.T).T, torch.cat(local))
+
+
+class _Woodbury(Inverse):
+    index: Tensor
+    weight: Tensor
+    noise: Tensor
+    spread: Tensor
+
+    def means(self, rhs: Tensor) -> Tensor:
+        """The posterior mean of the nodes, had ``rhs`` been observed."""
+        return self.spread @ (self.spread.mT @ scattered(self.index, self.weight, rhs / self.noise, self.spread.shape[-2]))
+
+    def forward(self, covariance: Covariance, rhs: Tensor) -> Tensor:
+        return (rhs - gathered(self.index, self.weight, self.means(rhs))) / self.noise
+
+
+@dataclass(frozen=True, eq=False)
+class _OverNodes(ImplicitSolver):
+    """It serves only the covariance that it was chosen for: choosing took the roots, which it keeps."""
+
+    blocks: dict[Member, list[_Block]]
+
+    def _fitted(self, covariance: Covariance, learns: bool) -> tuple[Nodal, Tensor, Tensor, Tensor, _Fit]:
+        nodal = Nodal.of(covariance)
+        assert nodal is not None and nodal.noise is not None
+        (index, weight), noise, fits = nodal.weights(), nodal.noise.unsqueeze(-1), []
+        with torch.no_grad():
+            for member, blocks in self.blocks.items():
+                roots = [block.dense() for block in blocks]
+                root = torch.block_diag(*roots) if len(roots) > 1 else roots[0]
+                fits.append(_fit(root, *(_member(tensor, member) for tensor in (index, weight, noise)), learns))
+        return nodal, index, weight, noise, _Fit(*(_stacked(parts, covariance.batch_shape) for parts in zip(*fits, strict=True)))
+
+    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+        nodal, index, weight, noise, fit = self._fitted(covariance, learns)
+        with torch.no_grad():
+            whitened = fit.spread.mT @ scattered(index, weight, column / noise, nodal.size)
+            means, coefficients = fit.spread @ whitened, fit.inverse.mT @ whitened
+        misfit = column - gathered(index, weight, means)
+        in_points = -0.5 * (misfit.square() / noise + torch.log(2 * math.pi * noise)).sum((-2, -1))
+        with torch.no_grad():
+            pull = scattered(index, weight, misfit / noise, nodal.size)
+            # Two sums of squares, where the textbook form is a difference of large numbers.
+            value = in_points - 0.5 * coefficients.square().sum((-2, -1)) - fit.half_logdet
+        if not learns:
+            return value, None
+        # Weights and noise get the gradient of the expected log likelihood. Kuu gets (a a^T - W^T K^-1 W) / 2, where
+        # a is the pull and W^T K^-1 W = G - G Z Z^T G.
+        variances = ((2 * weight - weight.detach()) * fit.local).sum(-1, keepdim=True)
+        held = [[Axis(axis.nodes, axis.weight.detach(), axis.factor) for axis in term] for term in nodal.terms]
+        prior = reduce(torch.add, [reduce(torch.mul, map(Axis.diagonal, term)) for term in held]).unsqueeze(-1)
+        in_nodes = sum((side * nodal.times(side)).sum((-2, -1)) for side in (pull, fit.pulled))
+        return value, in_points + 0.5 * (in_nodes - (variances / noise + prior / noise.detach()).sum((-2, -1)))
+
+    def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
+        with torch.no_grad():
+            _, index, weight, noise, fit = self._fitted(covariance, learns=False)
+            inverse = _Woodbury(index=index, weight=weight, noise=noise, spread=fit.spread)
+            means = inverse.means(column)
+        return Implicit(covariance, column, inverse, spread=fit.spread, means=means)
+
+
+def _stacked(parts: tuple[Tensor, ...], batch: torch.Size) -> Tensor:
+    """The members as a batch. Those of a lower rank are padded with zeros."""
+    if not batch:
+        return parts[0]
+    if parts[0].dim():
+        rows, columns = max(map(len, parts)), max(map(features, parts))
+        parts = tuple(pad(part, (0, columns - features(part), 0, rows - len(part))) for part in parts)
+    return torch.stack(parts).unflatten(0, batch)

@@ -1,0 +1,42 @@
+"""Cubic interpolation from a grid, as sparse matrices: ``interp_indices`` and ``interp_values``, both ``[..., n, k]``."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from covary._tensors import as_points, features
+from covary.covariance.interpolation import crossed, gathered, scattered, stencil
+from covary.kernels.grid import convert_legacy_grid, positions, within
+
+__all__ = ["Interpolation", "left_interp", "left_t_interp"]
+
+
+class Interpolation:
+    """Cubic convolution (Keys 1981). In the outermost cells of an axis the nearest node takes all the weight."""
+
+    def interpolate(
+        self,
+        x_grid: Sequence[Tensor] | Tensor,
+        x_target: Tensor,
+        interp_points: Sequence[int] = range(-2, 2),
+        eps: float = 1e-10,
+    ) -> tuple[Tensor, Tensor]:
+        """The ``4 ** d`` nodes and weights of each point, on evenly spaced axes. The last axis varies fastest."""
+        grid = convert_legacy_grid(x_grid) if isinstance(x_grid, Tensor) else x_grid
+        sizes = [features(axis) for axis in grid]
+        if list(interp_points) != [-2, -1, 0, 1] or min(sizes) < 4:
+            raise ValueError("Cubic weights need four nodes or more on each axis, and interp_points=range(-2, 2).")
+        position = within(positions(as_points(x_target), grid), grid)
+        return crossed(list(map(stencil, position.unbind(-1), sizes)), sizes)
+
+
+def left_interp(interp_indices: Tensor, interp_values: Tensor, rhs: Tensor) -> Tensor:
+    """``W @ rhs``, for ``rhs [M]`` or ``[..., M, c]``."""
+    result = gathered(interp_indices, interp_values, as_points(rhs))
+    return result.squeeze(-1) if rhs.dim() == 1 else result
+
+
+def left_t_interp(interp_indices: Tensor, interp_values: Tensor, rhs: Tensor, output_dim: int) -> Tensor:
+    """``W^T @ rhs``, for ``rhs [n]`` or ``[..., n, c]`` and a W with ``output_dim`` columns."""
+    result = scattered(interp_indices, interp_values, as_points(rhs), output_dim)
+    return result.squeeze(-1) if rhs.dim() == 1 else result

@@ -1,0 +1,152 @@
+"""Strategies whose inducing points are a grid, from which q(f) is interpolated (Wilson et al. 2016)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing
+from covary._tensors import as_points, features
+from covary.covariance import Covariance, Root, Triangular
+from covary.covariance.grids import Gathered
+from covary.covariance.interpolation import crossed, gathered, stencil
+from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.errors import ShapeError
+from covary.kernels.grid import Bounds, checked_grid, create_data_from_grid, positions, within
+from covary.module import Module
+from covary.variational.distributions import _VariationalDistribution, lower_root
+from covary.variational.inducing import UnwhitenedVariationalStrategy
+from covary.variational.strategy import _VariationalStrategy
+
+
+class GridInterpolationVariationalStrategy(_VariationalStrategy):
+    """``f = W u``, with cubic weights W. q is over the values u at the nodes, of which the last axis varies fastest.
+
+    Args:
+        grid_size: The number of nodes on every axis.
+        grid_bounds: ``(lower, upper)`` for each feature.
+        variational_distribution: A Gaussian over ``grid_size ** d`` values.
+    """
+
+    grid: Tensor
+
+    def __init__(
+        self, model: Any, grid_size: int, grid_bounds: Bounds, variational_distribution: _VariationalDistribution
+    ) -> None:
+        bounds = list(grid_bounds)
+        grid = torch.stack(checked_grid([grid_size] * len(bounds), bounds), -1)
+        # GPyTorch's prior has this much jitter in any dtype.
+        super().__init__(model, _nodes(grid), variational_distribution, learn_inducing_locations=False, jitter_val=1e-3)
+        count, size = len(self.inducing_points), variational_distribution.num_inducing_points
+        if count != size:
+            raise ShapeError(
+                f"The grid has {count} nodes, but the variational distribution is over {size}.\n"
+                f"Build it with num_inducing_points={count}."
+            )
+        self.register_buffer("grid", grid)
+        self._frozen: torch.nn.Module | None = None
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self.inducing_points.copy_(_nodes(self.grid))  # GPyTorch lists them in another order than its weights use
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        return self.model._prior(self.inducing_points).add_jitter(self.jitter_val)
+
+    _whitened = UnwhitenedVariationalStrategy._whitened
+    kl_divergence = UnwhitenedVariationalStrategy.kl_divergence
+
+    def _compute_grid(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """W, as an index and a weight."""
+        axes = self.grid.unbind(-1)
+        sizes = [features(axis) for axis in axes]
+        return crossed(list(map(stencil, within(positions(inputs, axes), axes).unbind(-1), sizes)), sizes)
+
+    def forward(
+        self,
+        x: Tensor,
+        inducing_points: Tensor,
+        inducing_values: Tensor,
+        variational_inducing_covar: Covariance | None = None,
+        diag: bool = True,
+        **kwargs: Any,
+    ) -> MultivariateNormal:
+        if variational_inducing_covar is None:
+            raise RuntimeError(f"{type(self).__name__} needs a Gaussian variational distribution, not a point mass.")
+        mean, root = inducing_values.unsqueeze(-1), lower_root(variational_inducing_covar)
+        if not self.training:  # a prediction is read later, and must not change if the parameters do in between
+            root = root.clone()
+        index, weight = self._compute_grid(x)
+        return MultivariateNormal(gathered(index, weight, mean).squeeze(-1), Gathered.of(index, weight, root))
+
+    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+        frozen: Any = self._frozen
+        moments = self._moments() if frozen is None else (frozen.mean, Root(Triangular(frozen.root)))
+        result = Module.__call__(self, as_points(x), self.inducing_points, *moments, **kwargs)
+        return result if self.training else result._with(result.loc, result._covariance, Origin(False))
+
+    def _freeze(self) -> None:
+        mean, covariance = self._moments()
+        if covariance is not None:  # a natural distribution factorises to get these, which no graph should
+            self._frozen = torch.nn.Module()
+            self._frozen.register_buffer("mean", mean.detach().clone())
+            self._frozen.register_buffer("root", lower_root(covariance).detach().clone())
+
+
+def _nodes(grid: Tensor) -> Tensor:
+    return create_data_from_grid(grid.flip(-1)).flip(-1)
+
+
+class AdditiveGridInterpolationVariationalStrategy(GridInterpolationVariationalStrategy):
+    """``f = sum_d f_d(x_d)``, with a function on the same one-dimensional grid for each of ``num_dim`` features.
+
+    Args:
+        variational_distribution: A Gaussian with the batch shape ``[num_dim]``.
+        mixing_params: Whether each function has a learned weight, which starts at ``1 / num_dim``.
+        sum_output: False gives the functions as a batch.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        grid_size: int,
+        grid_bounds: Bounds,
+        num_dim: int,
+        variational_distribution: _VariationalDistribution,
+        mixing_params: bool = False,
+        sum_output: bool = True,
+    ) -> None:
+        super().__init__(model, grid_size, grid_bounds, variational_distribution)
+        if features(self.grid) != 1 or variational_distribution.batch_shape[-1:] != (num_dim,):
+            raise ShapeError(
+                f"Expected one pair of grid_bounds and a variational distribution with batch_shape=[{num_dim}], not "
+                f"{features(self.grid)} and {list(variational_distribution.batch_shape)}."
+            )
+        self.num_dim, self.sum_output = num_dim, sum_output
+        if mixing_params:
+            self._declare("mixing_params", torch.full((num_dim,), 1 / num_dim))
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        prior = super().prior_distribution
+        return prior.expand(torch.broadcast_shapes(prior.batch_shape, (self.num_dim,)))
+
+    def kl_divergence(self) -> Tensor:
+        """One divergence for the sum of the functions, or one for each."""
+        each = super().kl_divergence()
+        return each.sum(-1) if self.sum_output else each
+
+    def _example(self) -> Tensor:
+        return super()._example().expand(-1, self.num_dim)
+
+    def _compute_grid(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        if not capturing() and inputs.shape[-1] != self.num_dim:
+            raise ShapeError(f"num_dim is {self.num_dim}, but the inputs have shape {tuple(inputs.shape)}.")
+        index, weight = super()._compute_grid(inputs.transpose(-1, -2).unsqueeze(-1))
+        mixing = self._parameters.get("mixing_params")
+        return index, weight if mixing is None else weight * mixing[:, None, None]
+
+    def forward(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
+        each = super().forward(*args, **kwargs)
+        return MultivariateNormal(each.loc.sum(-2), each.lazy_covariance_matrix.sum(-3)) if self.sum_output else each
