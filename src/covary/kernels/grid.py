@@ -53,7 +53,9 @@ def checked_grid(sizes: Sequence[int], bounds: Bounds, least: int = 4) -> list[T
     """A grid to interpolate from, in the default dtype."""
     if len(sizes) != len(bounds) or any(size != int(size) or size < least for size in sizes):
         raise ValueError(f"Expected a whole grid size of {least} or more for {len(bounds)} axes, but got {sizes}.")
-    if not all(hasattr(pair, "__len__") and len(pair) == 2 and -math.inf < pair[0] < pair[1] < math.inf for pair in bounds):
+    if not all(
+        hasattr(pair, "__len__") and len(pair) == 2 and -math.inf < pair[0] < pair[1] < math.inf for pair in bounds
+    ):
         raise ValueError(f"grid_bounds must hold a finite (lower, upper) for each axis, but is {bounds}.")
     return create_grid([int(size) for size in sizes], bounds, device=None, dtype=torch.get_default_dtype())
 
@@ -61,7 +63,9 @@ def checked_grid(sizes: Sequence[int], bounds: Bounds, least: int = 4) -> list[T
 def spacing(grid: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The first node and the step of each axis, as ``[d]``."""
     first, last = (torch.stack([cast(axis, dtype)[end] for axis in grid]) for end in (0, -1))
-    return first, torch.stack([span / (features(axis) - 1) for span, axis in zip((last - first).unbind(), grid, strict=True)])
+    return first, torch.stack(
+        [span / (features(axis) - 1) for span, axis in zip((last - first).unbind(), grid, strict=True)]
+    )
 
 
 def positions(x: Tensor, grid: Sequence[Tensor]) -> Tensor:

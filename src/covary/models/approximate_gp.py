@@ -42,8 +42,7 @@ class ApproximateGP(GP):
         # A __call__ of the user's own may take other inputs than the inducing points are made of.
         if not strategies or type(self).__call__ is not ApproximateGP.__call__:
             return None, None
-        points = strategies[0].inducing_points.detach()
-        return [points.reshape(-1, *points.shape[-2:])[0]], None
+        return [strategies[0]._example()], None
 
     def _settle(self) -> None:
         for strategy in self._strategies():

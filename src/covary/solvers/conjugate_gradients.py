@@ -51,7 +51,9 @@ class ConjugateGradients(ImplicitSolver):
     def __post_init__(self) -> None:
         counts = self.max_iterations, self.probes, self.preconditioner_rank + 1, self.variance_rank
         tolerances = self.tolerance, self.prediction_tolerance
-        if any(c is not None and (not isinstance(c, int) or c < 1) for c in counts) or not all(0 < t < 1 for t in tolerances):
+        if any(c is not None and (not isinstance(c, int) or c < 1) for c in counts) or not all(
+            0 < t < 1 for t in tolerances
+        ):
             raise ValueError(f"Tolerances must lie between 0 and 1, and counts be positive whole numbers, in {self}.")
 
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:

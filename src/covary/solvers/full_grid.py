@@ -12,14 +12,13 @@ from torch import Tensor
 from covary._capture import values
 from covary._checks import require_finite
 from covary._tensors import cast, promoted
-from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
+from covary.covariance import Constant, Covariance, Diagonal, Product, Reduced, Sum
 from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_times
 from covary.errors import NotPSDError
-from covary.solvers.cholesky import too_delicate_for_float32
 from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.weights import _Reduced
+from covary.solvers.weights import too_delicate_for_float32
 
 
 def _split(covariance: Covariance) -> tuple[FullGrid, list[Covariance], Tensor] | None:
@@ -115,7 +114,7 @@ class _Eigenbasis(Conditional):
         return _Eigenbasis([getattr(self, self.names[0])], self.needs_float64)
 
 
-class _InEigenbasis(_Reduced):
+class _InEigenbasis(Reduced):
     @staticmethod
     def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         cross, scale, *bases = promoted(cross, *panels)

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import linalg
 from covary._capture import capturing, plain_autograd
 from covary._tensors import broadcast_shapes, cast, float64_device, widest
-from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
+from covary.covariance import Covariance, Dense, Diagonal, Leaf, Reduced, Span, map_blocks
 from covary.covariance.grids import Gathered, has_grid
 from covary.covariance.interpolation import gathered, scattered
 from covary.covariance.leaves import same_span
@@ -21,7 +20,7 @@ from covary.covariance.nodal import Nodal
 from covary.errors import ExportError
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.weights import _Reduced
+from covary.solvers.rotation import _FirstOrder
 
 _BLOCK_ENTRIES = 2**22
 
@@ -44,7 +43,7 @@ class ImplicitSolver(Solver):
 
     @abstractmethod
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
-        """The conditional, on the device of ``like`` and for predictions in its dtype."""
+        """The conditional, for predictions in the dtype of ``like``."""
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         if plain_autograd() or not residual.numel():
@@ -55,7 +54,9 @@ class ImplicitSolver(Solver):
         wide, column = widened(covariance, residual)
         value, stand_in = self._density(wide, column, learns)
         if stand_in is not None:
-            value = _Estimate.apply(value, stand_in, wide, column, *wide._tensors())
+            value = _FirstOrder.apply(
+                value + (stand_in - stand_in.detach()), wide, column.squeeze(-1), *wide._tensors()
+            )
         return value.to(widest(covariance.dtype, residual.dtype)).to(residual.device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
@@ -69,25 +70,6 @@ class ImplicitSolver(Solver):
 def widened(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
     column = residual.to(float64_device(residual.device)).double().unsqueeze(-1)
     return covariance.to(column), column
-
-
-class _Estimate(torch.autograd.Function):
-    """A value with its stand-in's gradient. Second derivatives, which that lacks, come from the dense solver."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, stand_in: Tensor, covariance: Covariance, *tensors: Tensor) -> Tensor:
-        ctx.covariance, ctx.tensors = covariance, tensors
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not linalg.must_replay(upstream):
-            return None, upstream, None, *[None] * len(ctx.tensors)
-
-        def dense(column: Tensor, *tensors: Tensor) -> Tensor:
-            return Cholesky().log_density(ctx.covariance._over(tensors), column.squeeze(-1))
-
-        return None, None, None, *linalg.replay(dense, ctx.tensors, upstream)
 
 
 class _Solve(torch.autograd.Function):
@@ -167,7 +149,7 @@ class Implicit(Conditional):
             return shift, prior
         prior, cross = prior.to(self.alpha), cross.to(self.alpha)
         if self.basis is not None:
-            return shift, _Reduced(prior, cross, None, [self.basis.transpose(-1, -2)], dtype)
+            return shift, Reduced(prior, cross, None, [self.basis.transpose(-1, -2)], dtype)
         training = self.template._over([getattr(self, name) for name in self.names])
         return shift, _Solved(prior, cross, None, training, self.inverse, dtype)
 
@@ -255,7 +237,10 @@ class _Solved(Leaf):
         return self.result
 
     def _block(self, rows: Span, columns: Span) -> Covariance:
-        symmetric, right = self.right is None and same_span(rows, columns), self.left if self.right is None else self.right
+        symmetric, right = (
+            self.right is None and same_span(rows, columns),
+            self.left if self.right is None else self.right,
+        )
         sides = self.left._take(rows, slice(None)), None if symmetric else right._take(columns, slice(None))
         return replace(self, prior=self.prior._take(rows, columns), left=sides[0], right=sides[1])
 

@@ -96,7 +96,10 @@ class _Block(NamedTuple):
 
 def _gram_costs(count: int, width: int, size: int, rank: int) -> tuple[float, float]:
     """Going through the points, and forming G, in units of a matrix product's operations."""
-    return 40 * count * width * rank, 3 * size**2 * rank + 300 * count * width**2 if size**2 <= _MAX_ENTRIES else math.inf
+    return (
+        40 * count * width * rank,
+        3 * size** 2 * rank + 300 * count * width** 2 if size** 2 <= _MAX_ENTRIES else math.inf,
+    )
 
 
 def for_nodes(covariance: Covariance, rival: float) -> Solver | None:
@@ -165,7 +168,9 @@ def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, learns: boo
         return _Fit(spread, inverse, half_logdet, root[:, :0], weight[:, :0])
     if by_nodes < by_points:
         joint = (spread @ spread.T).flatten()
-        local = [(joint.index_select(0, pairs(i)).view(-1, width, width) * w.unsqueeze(-2)).sum(-1) for i, w, _ in blocks]
+        local = [
+            (joint.index_select(0, pairs(i)).view(-1, width, width) * w.unsqueeze(-2)).sum(-1) for i, w, _ in blocks
+        ]
     else:
         local = []
         for nodes, share, _ in blocks:
@@ -184,7 +189,9 @@ class _Woodbury(Inverse):
 
     def means(self, rhs: Tensor) -> Tensor:
         """The posterior mean of the nodes, had ``rhs`` been observed."""
-        return self.spread @ (self.spread.mT @ scattered(self.index, self.weight, rhs / self.noise, self.spread.shape[-2]))
+        return self.spread @ (
+            self.spread.mT @ scattered(self.index, self.weight, rhs / self.noise, self.spread.shape[-2])
+        )
 
     def forward(self, covariance: Covariance, rhs: Tensor) -> Tensor:
         return (rhs - gathered(self.index, self.weight, self.means(rhs))) / self.noise
@@ -205,7 +212,13 @@ class _OverNodes(ImplicitSolver):
                 roots = [block.dense() for block in blocks]
                 root = torch.block_diag(*roots) if len(roots) > 1 else roots[0]
                 fits.append(_fit(root, *(_member(tensor, member) for tensor in (index, weight, noise)), learns))
-        return nodal, index, weight, noise, _Fit(*(_stacked(parts, covariance.batch_shape) for parts in zip(*fits, strict=True)))
+        return (
+            nodal,
+            index,
+            weight,
+            noise,
+            _Fit(*(_stacked(parts, covariance.batch_shape) for parts in zip(*fits, strict=True))),
+        )
 
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
         nodal, index, weight, noise, fit = self._fitted(covariance, learns)

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from covary._capture import capturing
 from covary._tensors import as_points, features
-from covary.covariance import Covariance, Root, Triangular
+from covary.covariance import Covariance
 from covary.covariance.grids import Gathered
 from covary.covariance.interpolation import crossed, gathered, stencil
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ShapeError
 from covary.kernels.grid import Bounds, checked_grid, create_data_from_grid, positions, within
 from covary.module import Module
-from covary.variational.distributions import _VariationalDistribution, lower_root
+from covary.variational.distributions import LowerRoot, _VariationalDistribution, lower_root
 from covary.variational.inducing import UnwhitenedVariationalStrategy
 from covary.variational.strategy import _VariationalStrategy
 
@@ -82,7 +82,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         frozen: Any = self._frozen
-        moments = self._moments() if frozen is None else (frozen.mean, Root(Triangular(frozen.root)))
+        moments = self._moments() if frozen is None else (frozen.mean, LowerRoot(frozen.root))
         result = Module.__call__(self, as_points(x), self.inducing_points, *moments, **kwargs)
         return result if self.training else result._with(result.loc, result._covariance, Origin(False))
 

@@ -132,6 +132,11 @@ class _VariationalStrategy(Module, ABC):
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         return self.prior_distribution
 
+    def _example(self) -> Tensor:
+        """Points ``[n, d]`` like those that it will be asked about."""
+        points = self.inducing_points.detach()
+        return points.reshape(-1, *points.shape[-2:])[0]
+
     def _clear_cache(self) -> None:
         """Drop whatever is stored. Never needed for correctness."""
 
