@@ -107,11 +107,12 @@ def test_a_model_gives_gpytorch_s_numbers_from_its_state_dict(name, over_nodes):
     x, y = sample(50, features)
     theirs, ours = scrambled(PeerExact(x, y, build(gpytorch.kernels))), Exact(x, y, build(K))
     ours.load_state_dict(theirs.state_dict())
-    found = []
+    # It lays a dynamic grid over the test points too, so they must have the same range.
+    found, test = [], torch.cat([0.2 + 0.6 * x[:3], torch.stack(x.aminmax(dim=0))])
     with exactly():
         for model, gp in ((ours, covary), (theirs, gpytorch)):
             objective = gradients(loss(model, gp), [p for _, p in sorted(model.named_parameters())])
-            posterior = model.eval()(0.2 + 0.6 * x[:5])
+            posterior = model.eval()(test)
             found.append([*objective, posterior.mean, posterior.covariance_matrix])
     assert_close(*found, atol=2e-6, rtol=0)  # its grid is float32
     theirs.load_state_dict(ours.state_dict())
@@ -207,7 +208,8 @@ def test_what_is_too_large_for_any_exact_solver_says_so(over_nodes, monkeypatch)
 
 @pytest.mark.parametrize("count", [60, 400])
 def test_a_dynamic_grid_continues_beyond_its_data_and_moves_for_new_data(count):
-    (x, y), beyond = sample(count, 1), torch.tensor([-0.4, 0.5, 1.02, 3.0])
+    (x, y), beyond = sample(count, 1), torch.tensor([-0.4, 0.5, 1.0, 3.0])
+    x[0] = 0.995
     model, exact = Exact(x, y, K.GridInterpolationKernel(K.RBFKernel(), 100, 1)).eval(), Exact(x, y, K.RBFKernel())
     assert_close(Moments(model)(beyond), Moments(exact.eval())(beyond), atol=1e-4, rtol=0)
     assert_close(model(beyond).mean[1:2], model(beyond[1:2]).mean)

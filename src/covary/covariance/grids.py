@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._capture import capturing
+from covary._capture import capturing, transforming
 from covary._tensors import cast, converted, features, float64_device, widest
 from covary.covariance.base import Covariance
 from covary.covariance.blocks import map_blocks
@@ -27,6 +27,7 @@ from covary.covariance.interpolation import (
     kronecker_times,
     looked_up,
     scattered,
+    square,
     stencil,
 )
 from covary.covariance.leaves import Anchor, Leaf, NotPairable
@@ -34,6 +35,7 @@ from covary.covariance.pairwise import Pairs, Pairwise
 
 _BLOCK_ENTRIES = 2**19
 _MAX_NODES = 2**26
+_FEW_NODES = 128  # up to here, a block of entries is quickest as a product of dense matrices
 
 laying: ContextVar[dict[int, bool] | None] = ContextVar("laying", default=None)
 """While a model runs on its training points: whether each grid that follows its data has moved, by its kernel's id."""
@@ -56,13 +58,17 @@ class Interpolated(Pairwise):
     continued to reach the points, ``margins`` counts the nodes that were put before each axis.
     """
 
-    held_for_gradient = 12
+    held_for_gradient = 3
 
     def __init__(
         self, left: Tensor, right: Tensor | None, *rows: Tensor, result: torch.dtype, margins: Sequence[int] | None
     ) -> None:
         super().__init__(left, right, *rows)
         self.result, self.margins = result, margins
+        self.known: dict[Any, Any] = {}  # an iterative solver takes many products with the same weights
+
+    def _changed(self, **fields: Any) -> Self:
+        return super()._changed(**fields, known={})
 
     def axes(self, positions: Tensor) -> list[Axis]:
         sides = cast(positions, self.result).unbind(-1)
@@ -81,10 +87,14 @@ class Interpolated(Pairwise):
 
     def _times(self, other: Tensor) -> Tensor:
         sizes = [features(row) for row in self.parameters]
-        left = crossed([axis[:2] for axis in self.axes(self.left)], sizes)
-        right = left if self.right is None else crossed([axis[:2] for axis in self.axes(self.right)], sizes)
-        at_nodes = kronecker_times(self.parameters, scattered(*right, other, math.prod(sizes)))
-        return gathered(*left, cast(at_nodes, widest(self.result, other.dtype)))
+        known = {} if torch.is_grad_enabled() or transforming() else self.known
+        if not known:
+            known["sides"] = [
+                crossed([axis[:2] for axis in self.axes(side)], sizes) for side in (self.left, self.right) if side is not None
+            ]
+        left, right = known["sides"][0], known["sides"][-1]
+        at_nodes = kronecker_times(self.parameters, scattered(right[0], right[1], other, math.prod(sizes), known))
+        return gathered(left[0], left[1], cast(at_nodes, widest(self.result, other.dtype)))
 
     def _dtype(self) -> torch.dtype:
         return self.result
@@ -104,27 +114,26 @@ def _widest_on(like: Tensor) -> Tensor:
 
 
 def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
-    row = cast(left.factor, left.weight.dtype)
-    if capturing():
-        by_table = features(row) <= 512
-    else:
-        if not matched and left.nodes.shape[-2] < right.nodes.shape[-2]:
-            return _entries(right, left, matched).mT
-        by_table = features(row) <= left.nodes.shape[-2]
-    if by_table and not matched:
-        nodes = counting(row.flatten()[: features(row)]).unsqueeze(-1)
-        columns = zip(right.nodes.unsqueeze(-3).unbind(-1), right.weight.unsqueeze(-3).unbind(-1), strict=True)
-        table = reduce(torch.add, (looked_up(row, (nodes - node).abs()) * share for node, share in columns))
-        return gathered(left.nodes, left.weight, table)
+    row, size = cast(left.factor, left.weight.dtype), features(left.factor)
+    if not matched and size <= _FEW_NODES and (capturing() or size <= 2 * min(left.nodes.shape[-2], right.nodes.shape[-2])):
+        nodes = counting(row.flatten()[:size])
+        first, second = (_spread_out(axis, nodes) for axis in (left, right))
+        return first @ square(row) @ second.transpose(-1, -2)
     # The sixteen pairs of nodes are only seven distances apart.
-    gap = left.nodes[..., :1] - (right.nodes[..., :1] if matched else right.nodes[..., :1].transpose(-1, -2))
+    gap = left.nodes[..., :1] + (size - 4) - (right.nodes[..., :1] if matched else right.nodes[..., :1].transpose(-1, -2))
+    mirrored = torch.cat([row[..., 1:].flip(-1), row], -1)
 
     def at(lag: int) -> Tensor:
         ahead, behind = slice(max(lag, 0), 4 + min(lag, 0)), slice(max(-lag, 0), 4 - max(lag, 0))
         shares = Pairs(left.weight[..., ahead], right.weight[..., behind], matched).inner()
-        return looked_up(row, (gap + lag).abs()) * shares
+        return looked_up(mirrored[..., 3 + lag :], gap) * shares
 
     return reduce(torch.add, map(at, range(-3, 4)))
+
+
+def _spread_out(axis: Axis, nodes: Tensor) -> Tensor:
+    """The weights as a dense matrix."""
+    return (axis.weight.unsqueeze(-2) @ (axis.nodes.unsqueeze(-1) == nodes).to(axis.weight.dtype)).squeeze(-2)
 
 
 class Gathered(Mapped):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,8 +71,8 @@ def gathered(index: Tensor, weight: Tensor, table: Tensor, once_differentiable: 
     return result.view(shape)
 
 
-def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int) -> Tensor:
-    """``W^T @ values [..., n, c]``, which is ``[..., size, c]``."""
+def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int, known: dict[Any, Any] | None = None) -> Tensor:
+    """``W^T @ values [..., n, c]``, which is ``[..., size, c]``. ``known`` keeps what serves the same W again."""
     weight, values = promoted(weight, values)
     batch = broadcast_shapes(index.shape[:-2], weight.shape[:-2], values.shape[:-2])
     result = values.new_zeros(*batch, size, values.shape[-1])
@@ -86,9 +86,12 @@ def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int) -> Tenso
             rows = rows.index_add(0, nodes, values * share)
         return rows.view(result.shape)
     # Sorted by node it is a gather too, which is several times as quick.
-    nodes, order = index.flatten().sort(stable=True)
-    starts, shares = torch.searchsorted(nodes, counting(rows[:, 0])), weight.flatten()[order]
-    rows = embedding_bag(order // index.shape[-1], values.contiguous(), starts, mode="sum", per_sample_weights=shares)
+    known, key = {} if known is None else known, (batch, weight.dtype)
+    if key not in known:
+        nodes, order = index.flatten().sort(stable=True)
+        known[key] = order // index.shape[-1], torch.searchsorted(nodes, counting(rows[:, 0])), weight.flatten()[order]
+    points, starts, shares = known[key]
+    rows = embedding_bag(points, values.contiguous(), starts, mode="sum", per_sample_weights=shares)
     return rows.view(result.shape)
 
 

@@ -176,6 +176,8 @@ class Start:
             if kernel in self.features:
                 width = _usable(self.features[kernel].std(-2, correction=0, keepdim=True))
                 self.scales[id(kernel.inducing_points)] = _averaged(width, kernel.inducing_points.shape)
+        elif isinstance(kernel, kernels.GridKernel):  # each axis brings a factor
+            self._start_amplitude(kernel.base_kernel, variance ** (1 / kernel.num_dims))
         elif isinstance(kernel, kernels.AdditiveKernel):
             for part in kernel.kernels:
                 self._start_amplitude(part, variance / len(kernel.kernels))
