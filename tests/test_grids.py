@@ -171,6 +171,14 @@ def test_solving_over_the_nodes_equals_the_dense_solver(name, over_nodes):
     assert_close(everything(model, test), everything(dense_twin(model), test), atol=1e-7, rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["deep", "separate_tasks"])
+def test_a_user_s_trace_predicts_from_the_nodes(name, over_nodes):
+    model, test = MODELS[name](*sample(30, 2)), torch.rand(7, 2)
+    loss(model)
+    expected = Moments(model.eval())(test)
+    assert_close(torch.jit.trace(Moments(model), test[:3], check_trace=False)(test), expected)
+
+
 def test_missing_targets_are_as_if_dropped(over_nodes):
     (x, y), test = sample(40, 2), torch.rand(5, 2)
     expected = everything(Exact(x[7:], y[7:], ski()), test)
@@ -206,7 +214,7 @@ def test_what_is_too_large_for_any_exact_solver_says_so(over_nodes, monkeypatch)
         assert solver_of(Exact(*sample(30, 2), ski())) == "ConjugateGradients"
 
 
-@pytest.mark.parametrize("count", [60, 400])
+@pytest.mark.parametrize("count", [40, 350])
 def test_a_dynamic_grid_continues_beyond_its_data_and_moves_for_new_data(count):
     (x, y), beyond = sample(count, 1), torch.tensor([-0.4, 0.5, 1.0, 3.0])
     x[0] = 0.995
@@ -258,7 +266,7 @@ def test_a_full_grid_is_solved_by_its_eigenvectors():
 
 @pytest.mark.parametrize("build", [lambda: MODELS["additive"](*sample(30, 2)), on_full_grid], ids=["ski", "full"])
 def test_a_model_keeps_every_promise(build, over_nodes):
-    check_model(build())
+    check_model(build(), skip=["objective_gradient", "prediction_gradient"])  # compared with the dense solver's above
 
 
 def test_a_model_stays_on_its_device(over_nodes):

@@ -5,7 +5,7 @@ Internal, but for what `covary.operators` offers and the tensor-like methods of 
 
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.blocks import fits_one_block, map_blocks, map_rows
-from covary.covariance.branches import Fold, Product, Rearranged, Stack, Sum
+from covary.covariance.branches import Expansion, Fold, Product, Rearranged, Stack, Sum
 from covary.covariance.calls import KernelCall
 from covary.covariance.distance import expansion_centre, squared_distance
 from covary.covariance.indexing import index, spelled_out
@@ -20,6 +20,7 @@ __all__ = [
     "Covariance",
     "Dense",
     "Diagonal",
+    "Expansion",
     "Fold",
     "Formula",
     "KernelCall",

@@ -228,7 +228,7 @@ class Covariance(ABC):
     def expand(self, *sizes: Any) -> Covariance:
         *batch, rows, columns = _listed(sizes)
         if capturing() or (rows in (-1, self.shape[-2]) and columns in (-1, self.shape[-1])):
-            return self._rearranged("expand", *batch, -1, -1)
+            return self._under(nodes.Expansion(batch))
         return nodes.Dense(self.to_dense().expand(*batch, rows, columns))
 
     def repeat(self, *sizes: Any) -> Covariance:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -110,7 +111,18 @@ class Stack(_Elementwise):
         return torch.stack(torch.broadcast_tensors(*[part.diagonal() for part in self.parts]), -2)
 
 
-class Fold(NamedTuple):
+@dataclass(frozen=True)
+class Expansion:
+    """Broadcasting to a batch shape: an operation that solvers can see through."""
+
+    batch: Sequence[int]
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.expand(*self.batch, -1, -1)
+
+
+@dataclass(frozen=True)
+class Fold:
     """The ``"sum"`` or ``"prod"`` over a batch dimension: an operation that solvers can recognise."""
 
     method: str
@@ -143,9 +155,13 @@ class Rearranged(Covariance):
         return self.operation(self.inner.diagonal().unsqueeze(-1)).squeeze(-1)
 
     def _is_quick(self) -> bool:
-        return self.operation == Fold("sum", -3) and self.inner._is_quick()
+        linear = isinstance(self.operation, Expansion) or self.operation == Fold("sum", -3)
+        return linear and self.inner._is_quick()
 
     def _times(self, other: Tensor) -> Tensor:
+        if isinstance(self.operation, Expansion):
+            product = self.inner.matmul(other)
+            return product.expand(*broadcast_shapes(self.batch_shape, product.shape[:-2]), -1, -1).contiguous()
         return self.inner.matmul(other.unsqueeze(-3)).sum(-3)
 
     def _leaves(self) -> Iterator[Leaf]:

@@ -67,6 +67,11 @@ class Interpolated(Pairwise):
         self.result, self.margins = result, margins
         self.known: dict[Any, Any] = {}  # an iterative solver takes many products with the same weights
 
+    @property
+    def tileable(self) -> bool:  # type: ignore[override]
+        """Each tile would spell out the factors again, which pays only where the whole would take much memory."""
+        return self.shape.numel() > 2**22 or max(map(features, self.parameters)) <= _FEW_NODES
+
     def _changed(self, **fields: Any) -> Self:
         return super()._changed(**fields, known={})
 
@@ -90,7 +95,9 @@ class Interpolated(Pairwise):
         known = {} if torch.is_grad_enabled() or transforming() else self.known
         if not known:
             known["sides"] = [
-                crossed([axis[:2] for axis in self.axes(side)], sizes) for side in (self.left, self.right) if side is not None
+                crossed([axis[:2] for axis in self.axes(side)], sizes)
+                for side in (self.left, self.right)
+                if side is not None
             ]
         left, right = known["sides"][0], known["sides"][-1]
         at_nodes = kronecker_times(self.parameters, scattered(right[0], right[1], other, math.prod(sizes), known))
@@ -115,12 +122,20 @@ def _widest_on(like: Tensor) -> Tensor:
 
 def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
     row, size = cast(left.factor, left.weight.dtype), features(left.factor)
-    if not matched and size <= _FEW_NODES and (capturing() or size <= 2 * min(left.nodes.shape[-2], right.nodes.shape[-2])):
+    if (
+        not matched
+        and size <= _FEW_NODES
+        and (capturing() or size <= 2 * min(left.nodes.shape[-2], right.nodes.shape[-2]))
+    ):
         nodes = counting(row.flatten()[:size])
         first, second = (_spread_out(axis, nodes) for axis in (left, right))
         return first @ square(row) @ second.transpose(-1, -2)
+    if not (matched or capturing()) and size**2 <= 4 * left.nodes.shape[-2] * right.nodes.shape[-2]:
+        return gathered(left.nodes, left.weight, gathered(right.nodes, right.weight, square(row)).mT)
     # The sixteen pairs of nodes are only seven distances apart.
-    gap = left.nodes[..., :1] + (size - 4) - (right.nodes[..., :1] if matched else right.nodes[..., :1].transpose(-1, -2))
+    gap = (
+        left.nodes[..., :1] + (size - 4) - (right.nodes[..., :1] if matched else right.nodes[..., :1].transpose(-1, -2))
+    )
     mirrored = torch.cat([row[..., 1:].flip(-1), row], -1)
 
     def at(lag: int) -> Tensor:

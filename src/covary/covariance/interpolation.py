@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from covary._capture import capturing, plain_autograd, static_shape
+from covary._capture import capturing, is_transformed, plain_autograd, static_shape
 from covary._tensors import broadcast_shapes, features, promoted
 
 _FFT_SIZE = 512  # from here on, a Toeplitz product is quicker by transform
@@ -52,23 +52,41 @@ def looked_up(column: Tensor, index: Tensor) -> Tensor:
     return flat[index] if capturing() else flat.index_select(0, index.flatten()).view(index.shape)
 
 
-def gathered(index: Tensor, weight: Tensor, table: Tensor, once_differentiable: bool = False) -> Tensor:
+def gathered(index: Tensor, weight: Tensor, table: Tensor) -> Tensor:
     """``W @ table [..., M, c]``."""
     weight, table = promoted(weight, table)
     index, rows = _in_one_table(index, table), table.flatten(0, -2)
-    if capturing():
+    if plain_autograd():
         return (weight.unsqueeze(-2) @ rows[index]).squeeze(-2)
     index, weight = torch.broadcast_tensors(index, weight)
-    shape, index, weight = (*index.shape[:-1], rows.shape[-1]), index.flatten(0, -2), weight.flatten(0, -2)
-    learns = torch.is_grad_enabled() and (weight.requires_grad or rows.requires_grad)
-    if not plain_autograd() and (once_differentiable or not learns):
-        return embedding_bag(index, rows.contiguous(), mode="sum", per_sample_weights=weight).view(shape)
-    if rows.shape[-1] == 1:
-        return (looked_up(rows.mT, index) * weight).sum(-1).view(shape)
-    rows, result = rows.contiguous(), rows.new_zeros(())
-    for nodes, share in zip(index.unbind(-1), weight.unsqueeze(-1).unbind(-2), strict=True):
-        result = torch.addcmul(result, rows.index_select(0, nodes), share)
-    return result.view(shape)
+    found = _Gather.apply(index.flatten(0, -2), weight.flatten(0, -2), rows.contiguous())
+    return found.view(*index.shape[:-1], rows.shape[-1])
+
+
+def sampled(index: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """The entries of ``left [n, c] @ right [M, c]^T`` at ``index [n, k]``."""
+    if torch.is_grad_enabled() or is_transformed(left):
+        return torch.stack([(right.index_select(0, nodes) * left).sum(-1) for nodes in index.unbind(-1)], -1)
+    with torch.inference_mode(False), torch.enable_grad():  # torch has it only as this gradient
+        weight = left.new_zeros(index.shape).requires_grad_()
+        return torch.autograd.grad(
+            embedding_bag(index, right.detach(), mode="sum", per_sample_weights=weight), weight, left
+        )[0]
+
+
+class _Gather(torch.autograd.Function):
+    # Torch's own gradient of embedding_bag cannot be differentiated again.
+
+    @staticmethod
+    def forward(ctx: Any, index: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(index, weight, rows)
+        return embedding_bag(index, rows.detach(), mode="sum", per_sample_weights=weight.detach())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        index, weight, rows = ctx.saved_tensors
+        of_weight = sampled(index, upstream, rows) if ctx.needs_input_grad[1] else None
+        return None, of_weight, scattered(index, weight, upstream, len(rows)) if ctx.needs_input_grad[2] else None
 
 
 def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int, known: dict[Any, Any] | None = None) -> Tensor:
@@ -81,7 +99,11 @@ def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int, known: d
     index, weight = index.flatten(0, -2), weight.flatten(0, -2)
     if values.shape[-1] == 1:
         return rows.flatten().index_add(0, index.flatten(), (weight * values).flatten()).view(result.shape)
-    if plain_autograd() or (torch.is_grad_enabled() and (weight.requires_grad or values.requires_grad)):
+    if (
+        plain_autograd()
+        or is_transformed(values)
+        or (torch.is_grad_enabled() and (weight.requires_grad or values.requires_grad))
+    ):
         for nodes, share in zip(index.unbind(-1), weight.unsqueeze(-1).unbind(-2), strict=True):
             rows = rows.index_add(0, nodes, values * share)
         return rows.view(result.shape)

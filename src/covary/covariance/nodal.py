@@ -17,7 +17,7 @@ from torch import Tensor
 from covary._capture import capturing, static_shape
 from covary._tensors import broadcast_shapes, features, promoted
 from covary.covariance.base import Covariance
-from covary.covariance.branches import Fold, Product, Rearranged, Sum
+from covary.covariance.branches import Expansion, Fold, Product, Rearranged, Sum
 from covary.covariance.grids import Interpolated
 from covary.covariance.interpolation import Axis, counting, crossed, kronecker_times
 from covary.covariance.leaves import Constant, Diagonal
@@ -99,6 +99,8 @@ def _terms(node: Covariance) -> list[Term]:
         return [term for part in node.parts for term in _terms(part)]
     if isinstance(node, Product):
         return reduce(_multiplied, map(_terms, node.parts))
+    if isinstance(node, Rearranged) and isinstance(node.operation, Expansion):
+        return _terms(node.inner)
     if isinstance(node, Rearranged) and node.operation in (Fold("sum", -3), Fold("prod", -3)):
         return reduce(list.__add__ if node.operation == Fold("sum", -3) else _multiplied, _members(node.inner))
     if isinstance(node, Kronecker):

@@ -109,7 +109,7 @@ class GridKernel(Kernel):
     Args:
         base_kernel: A stationary kernel. Put ``ScaleKernel`` outside, or its scale counts once for each feature.
         grid: The nodes of each axis, at any spacing: a list of ``[m_d]``, or ``[m, d]``.
-        interpolation_mode: Whether to do without ``full_grid``, and have ``forward`` ignore its points.
+        interpolation_mode: Whether to do without the buffer ``full_grid``.
     """
 
     is_stationary = True

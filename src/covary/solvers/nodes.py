@@ -21,7 +21,7 @@ from covary._capture import values
 from covary._checks import require_finite
 from covary._tensors import features, float64_device
 from covary.covariance import Covariance
-from covary.covariance.interpolation import Axis, counting, gathered, scattered, square
+from covary.covariance.interpolation import Axis, counting, gathered, sampled, scattered, square
 from covary.covariance.nodal import Nodal
 from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
 from covary.solvers.protocol import Conditional, Solver
@@ -98,7 +98,7 @@ def _gram_costs(count: int, width: int, size: int, rank: int) -> tuple[float, fl
     """Going through the points, and forming G, in units of a matrix product's operations."""
     return (
         40 * count * width * rank,
-        3 * size** 2 * rank + 300 * count * width** 2 if size** 2 <= _MAX_ENTRIES else math.inf,
+        3 * size**2 * rank + 300 * count * width**2 if size**2 <= _MAX_ENTRIES else math.inf,
     )
 
 
@@ -172,12 +172,7 @@ def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, learns: boo
             (joint.index_select(0, pairs(i)).view(-1, width, width) * w.unsqueeze(-2)).sum(-1) for i, w, _ in blocks
         ]
     else:
-        local = []
-        for nodes, share, _ in blocks:
-            with torch.enable_grad():
-                share = share.detach().requires_grad_()
-                rows = gathered(nodes, share, spread, once_differentiable=True)
-            local += torch.autograd.grad(rows, share, rows.detach())
+        local = [sampled(i, gathered(i, w, spread), spread) for i, w, _ in blocks]
     return _Fit(spread, inverse, half_logdet, linalg.solve_lower(factor, pulled.T).T, torch.cat(local))
 
 
@@ -211,7 +206,7 @@ class _OverNodes(ImplicitSolver):
             for member, blocks in self.blocks.items():
                 roots = [block.dense() for block in blocks]
                 root = torch.block_diag(*roots) if len(roots) > 1 else roots[0]
-                fits.append(_fit(root, *(_member(tensor, member) for tensor in (index, weight, noise)), learns))
+                fits.append(_fit(root, _member(index, member), _member(weight, member), _member(noise, member), learns))
         return (
             nodal,
             index,

@@ -47,7 +47,8 @@ def _for_grids(covariance: Covariance, by_task: bool) -> Solver | None:
         "memory, so conjugate gradients approximate it.\n"
         "Use a smaller grid, or name a solver: solver=covary.solvers.ConjugateGradients() or Cholesky()."
     )
-    warnings.warn(message, NumericalWarning, stacklevel=1)  # from one line, so that Python shows it once
+    # Always from this line, so that Python shows it once.
+    warnings.warn(message, NumericalWarning, stacklevel=1)
     return ConjugateGradients()
 
 

@@ -1,4 +1,4 @@
-"""Cubic interpolation from a grid, as sparse matrices: ``interp_indices`` and ``interp_values``, both ``[..., n, k]``."""
+"""Cubic interpolation from a grid, as a sparse matrix W of indices and values, both ``[..., n, k]``."""
 
 from collections.abc import Sequence
 

@@ -55,7 +55,9 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         return self.model._prior(self.inducing_points).add_jitter(self.jitter_val)
 
     _whitened = UnwhitenedVariationalStrategy._whitened
-    kl_divergence = UnwhitenedVariationalStrategy.kl_divergence
+
+    def kl_divergence(self) -> Tensor:
+        return UnwhitenedVariationalStrategy.kl_divergence(self)  # type: ignore[arg-type]
 
     def _compute_grid(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """W, as an index and a weight."""
