@@ -80,11 +80,23 @@ class Module(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A tensor inside a graph cannot be copied, and a forward pass may have left some behind.
         state = {name: _without_graph(value) for name, value in super().__getstate__().items()}
-        return state | {"_added_loss_terms": dict.fromkeys(self._added_loss_terms)}
+        terms = {name: term if _is_standing(term) else None for name, term in self._added_loss_terms.items()}
+        return state | {"_added_loss_terms": terms}
 
     def train(self, mode: bool = True) -> Self:
         # The older ONNX exporter ends with wrapper.train(wrapper.training), which would undo the user's eval().
-        return self if mode and exporting_onnx() else super().train(mode)
+        if mode and exporting_onnx():
+            return self
+        if mode or self.training:
+            self._forget()
+        return super().train(mode)
+
+    def _clear_cache(self) -> None:
+        """For a subclass to drop what it has stored. Called by ``train``, on leaving training mode, and on loading."""
+
+    def _forget(self) -> None:
+        vars(self).pop("_memoize_cache", None)  # where `utils.memoize.cached` keeps its results
+        self._clear_cache()
 
     # Parameters and constraints.
 
@@ -288,7 +300,14 @@ class Module(torch.nn.Module):
         for name, tensor in (*self._parameters.items(), *self._buffers.items()):
             if tensor is not None and not self._strict_shapes and prefix + name in state_dict:
                 tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
+        self._forget()
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _is_standing(term: Any) -> bool:
+    """Whether a loss term holds only modules and constants: then no forward pass made it, and none will renew it."""
+    lasting = torch.nn.Module | torch.nn.Parameter | int | float | str | None
+    return hasattr(term, "__dict__") and all(isinstance(value, lasting) for value in vars(term).values())
 
 
 def _without_graph(value: Any) -> Any:

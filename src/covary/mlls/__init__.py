@@ -3,17 +3,23 @@
 from covary._aliases import alias_modules
 from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
 from covary.mlls.base import MarginalLogLikelihood
-from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
+from covary.mlls.deep import DeepApproximateMLL, DeepPredictiveLogLikelihood
+from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood, NoiseModelAddedLossTerm
 from covary.mlls.summed import SumMarginalLogLikelihood
 from covary.mlls.variational import PredictiveLogLikelihood, VariationalELBO, _ApproximateMarginalLogLikelihood
+from covary.models.gplvm import KLGaussianAddedLossTerm
 from covary.module import AddedLossTerm
 
 __all__ = [
     "AddedLossTerm",
+    "DeepApproximateMLL",
+    "DeepPredictiveLogLikelihood",
     "ExactMarginalLogLikelihood",
     "InducingPointKernelAddedLossTerm",
+    "KLGaussianAddedLossTerm",
     "LeaveOneOutPseudoLikelihood",
     "MarginalLogLikelihood",
+    "NoiseModelAddedLossTerm",
     "PredictiveLogLikelihood",
     "SumMarginalLogLikelihood",
     "VariationalELBO",
@@ -26,3 +32,11 @@ alias_modules(
     leave_one_out_pseudo_likelihood marginal_log_likelihood predictive_log_likelihood
     sum_marginal_log_likelihood variational_elbo""",
 )
+alias_modules(
+    __name__,
+    "deep_approximate_mll deep_predictive_log_likelihood kl_gaussian_added_loss_term noise_model_added_loss_term",
+)
+
+# Earlier names.
+VariationalELBOEmpirical = VariationalMarginalLogLikelihood = VariationalELBO
+__all__ += ["VariationalELBOEmpirical", "VariationalMarginalLogLikelihood"]
