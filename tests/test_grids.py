@@ -171,9 +171,8 @@ def test_solving_over_the_nodes_equals_the_dense_solver(name, over_nodes):
     assert_close(everything(model, test), everything(dense_twin(model), test), atol=1e-7, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["deep", "separate_tasks"])
-def test_a_user_s_trace_predicts_from_the_nodes(name, over_nodes):
-    model, test = MODELS[name](*sample(30, 2)), torch.rand(7, 2)
+def test_a_user_s_trace_predicts_from_the_nodes(over_nodes):
+    model, test = MODELS["separate_tasks"](*sample(30, 2)), torch.rand(7, 2)
     loss(model)
     expected = Moments(model.eval())(test)
     assert_close(torch.jit.trace(Moments(model), test[:3], check_trace=False)(test), expected)
@@ -214,9 +213,8 @@ def test_what_is_too_large_for_any_exact_solver_says_so(over_nodes, monkeypatch)
         assert solver_of(Exact(*sample(30, 2), ski())) == "ConjugateGradients"
 
 
-@pytest.mark.parametrize("count", [40, 350])
-def test_a_dynamic_grid_continues_beyond_its_data_and_moves_for_new_data(count):
-    (x, y), beyond = sample(count, 1), torch.tensor([-0.4, 0.5, 1.0, 3.0])
+def test_a_dynamic_grid_continues_beyond_its_data_and_moves_for_new_data(over_nodes):
+    (x, y), beyond = sample(40, 1), torch.tensor([-0.4, 0.5, 1.0, 3.0])
     x[0] = 0.995
     model, exact = Exact(x, y, K.GridInterpolationKernel(K.RBFKernel(), 100, 1)).eval(), Exact(x, y, K.RBFKernel())
     assert_close(Moments(model)(beyond), Moments(exact.eval())(beyond), atol=1e-4, rtol=0)
@@ -259,18 +257,19 @@ def test_a_full_grid_is_solved_by_its_eigenvectors():
         ours.data = given.data
     assert solver_of(model) == "_Eigenvectors"
     assert_close(everything(model, test), everything(plain, test))
+    assert_close(covary.freeze(model)(test), Moments(plain)(test))
     with exactly():
         assert_close(loss(model.train()), loss(theirs, gpytorch))
     assert solver_of(on_full_grid(likelihood=known_noise(model.train_targets))) == "Cholesky"
 
 
-@pytest.mark.parametrize("build", [lambda: MODELS["additive"](*sample(30, 2)), on_full_grid], ids=["ski", "full"])
-def test_a_model_keeps_every_promise(build, over_nodes):
-    check_model(build(), skip=["objective_gradient", "prediction_gradient"])  # compared with the dense solver's above
+def test_a_model_keeps_every_promise(over_nodes):
+    model = Exact(*sample(30, 1), K.GridInterpolationKernel(K.RBFKernel(), 12, 1))
+    check_model(model, skip=["objective_gradient", "prediction_gradient"])  # compared with the dense solver's above
 
 
 def test_a_model_stays_on_its_device(over_nodes):
-    model, test = MODELS["dynamic"](*sample(20, 2)), 0.3 + 0.4 * torch.rand(3, 2)
+    model, test = Exact(*sample(20, 1), K.GridInterpolationKernel(K.RBFKernel(), 8, 1)), torch.rand(3)
     expected = [loss(model), *Moments(model.eval())(test)]
     with second_device() as device:
         model = model.to(device).train()

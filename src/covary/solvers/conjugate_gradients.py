@@ -26,8 +26,8 @@ _ADVICE = "Check the kernel, its parameters and its inputs."
 class ConjugateGradients(ImplicitSolver):
     """Preconditioned conjugate gradients, with a stochastic Lanczos estimate of the log determinant.
 
-    The same model gives the same numbers every time. A solve that misses its tolerance warns. Variances can be too
-    large, and never too small.
+    The same model gives the same numbers every time. A solve that misses its tolerance warns. Each variance takes a
+    solve, and can be too large but never too small.
 
     Args:
         tolerance: The residual allowed in training, relative to the right-hand side.
@@ -35,8 +35,6 @@ class ConjugateGradients(ImplicitSolver):
         max_iterations: The most products for one solve.
         probes: The random vectors for the log determinant and its gradient, whose errors fall as their root.
         preconditioner_rank: The columns of a pivoted Cholesky factor.
-        variance_rank: By default each variance takes a solve. With a rank, they come from that many fixed directions,
-            which is quick and can be exported, but overstates them unless the rank is enough for the data.
         seed: For the probes. Torch's own generator is left alone.
     """
 
@@ -45,15 +43,12 @@ class ConjugateGradients(ImplicitSolver):
     max_iterations: int = 2000
     probes: int = 16
     preconditioner_rank: int = 100
-    variance_rank: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        counts = self.max_iterations, self.probes, self.preconditioner_rank + 1, self.variance_rank
+        counts = self.max_iterations, self.probes, self.preconditioner_rank + 1
         tolerances = self.tolerance, self.prediction_tolerance
-        if any(c is not None and (not isinstance(c, int) or c < 1) for c in counts) or not all(
-            0 < t < 1 for t in tolerances
-        ):
+        if any(not isinstance(c, int) or c < 1 for c in counts) or not all(0 < t < 1 for t in tolerances):
             raise ValueError(f"Tolerances must lie between 0 and 1, and counts be positive whole numbers, in {self}.")
 
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
@@ -76,12 +71,7 @@ class ConjugateGradients(ImplicitSolver):
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
         with torch.no_grad():
             inverse = _Iteration(covariance, self.preconditioner_rank, self.prediction_tolerance, self.max_iterations)
-            if self.variance_rank is not None:
-                directions = torch.linalg.qr(_pivoted(covariance, self.variance_rank)[0] / inverse.diagonal).Q
-        if self.variance_rank is None:
-            return Implicit(covariance, column, inverse)
-        factor = linalg.cholesky(directions.mT @ covariance.matmul(directions))
-        return Implicit(covariance, column, inverse, basis=linalg.solve_lower(factor, directions.mT).mT)
+        return Implicit(covariance, column, inverse)
 
 
 def _pivoted(covariance: Covariance, rank: int) -> tuple[Tensor, Tensor]:

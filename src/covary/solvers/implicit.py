@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covary._capture import capturing, plain_autograd
 from covary._tensors import broadcast_shapes, cast, float64_device, widest
-from covary.covariance import Covariance, Dense, Diagonal, Leaf, Reduced, Span, map_blocks
+from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
 from covary.covariance.grids import Gathered, has_grid
 from covary.covariance.interpolation import gathered, scattered
 from covary.covariance.leaves import same_span
@@ -91,14 +91,12 @@ class Implicit(Conditional):
 
     Args:
         spread: ``[..., M, r]``, a root of the posterior covariance of the nodes.
-        basis: ``[..., n, r]`` with ``basis^T K basis = I``, to explain variance in those directions alone.
+        means: ``[..., M, 1]``, their posterior mean, if the solver has it more exactly than alpha does.
     """
 
     alpha: Tensor
     means: Tensor | None
     spread: Tensor | None
-    basis: Tensor | None
-    explained: Tensor | None
 
     def __init__(
         self,
@@ -106,7 +104,6 @@ class Implicit(Conditional):
         column: Tensor,
         inverse: Inverse,
         spread: Tensor | None = None,
-        basis: Tensor | None = None,
         means: Tensor | None = None,
     ) -> None:
         super().__init__()
@@ -116,15 +113,13 @@ class Implicit(Conditional):
         if torch.is_grad_enabled():
             alpha = alpha + _Solve.apply(column - covariance.matmul(alpha), lambda rhs: inverse(fixed, rhs))
             spread = means = None  # they have no gradient
-        nodal, explained = Nodal.of(covariance) if has_grid(covariance) else None, None
+        nodal = Nodal.of(covariance) if has_grid(covariance) else None
         self.layout = None if nodal is None or nodal.size > 2**26 or nodal.width > 1024 else nodal.layout
-        if nodal is not None and self.layout is not None:
-            weights = nodal.weights()
-            means = nodal.times(scattered(*weights, alpha, nodal.size)) if means is None else means
-            explained = None if basis is None else nodal.times(scattered(*weights, basis, nodal.size))
+        if nodal is not None and self.layout is not None and means is None:
+            means = nodal.times(scattered(*nodal.weights(), alpha, nodal.size))
         # Alpha is of the order of 1 / noise, and cancels down to the order of the targets. The tables are past that.
         self.needs_float64 = self.layout is None
-        held = {"alpha": alpha, "means": means, "spread": spread, "basis": basis, "explained": explained}
+        held = {"alpha": alpha, "means": means, "spread": spread}
         for name, tensor in held.items():
             self.register_buffer(name, None if tensor is None else tensor.contiguous())
         self.inverse: Inverse | None = inverse
@@ -141,15 +136,11 @@ class Implicit(Conditional):
             if self.spread is not None:
                 posterior = Gathered.of(index, weight, cast(self.spread, dtype))
                 return shift, posterior if nodal.noise is None else posterior + Diagonal(nodal.noise)
-            if self.explained is not None:
-                return shift, prior - Gathered.of(index, weight, cast(self.explained, dtype))
         else:
             shift = cast(cross.to(self.alpha).matmul(self.alpha).squeeze(-1), dtype)
         if self.inverse is None:
             return shift, prior
         prior, cross = prior.to(self.alpha), cross.to(self.alpha)
-        if self.basis is not None:
-            return shift, Reduced(prior, cross, None, [self.basis.transpose(-1, -2)], dtype)
         training = self.template._over([getattr(self, name) for name in self.names])
         return shift, _Solved(prior, cross, None, training, self.inverse, dtype)
 
@@ -187,7 +178,7 @@ class _Solved(Leaf):
         if capturing():
             raise ExportError(
                 "A graph cannot hold the solve that each of this model's variances takes.\n"
-                "Export with variance=False, or give the model solver=ConjugateGradients(variance_rank=...)."
+                "Export with variance=False, or with rank= for a variance from that many directions."
             )
         column = cross.to_dense().mT
         with torch.no_grad():
