@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from covary._capture import capturing, is_transformed, plain_autograd, static_shape
+from covary._capture import capturing, plain_autograd, static_shape
 from covary._tensors import broadcast_shapes, features, promoted
+from covary.linalg import must_replay, replay
 
 _FFT_SIZE = 512  # from here on, a Toeplitz product is quicker by transform
 
@@ -57,16 +59,18 @@ def gathered(index: Tensor, weight: Tensor, table: Tensor) -> Tensor:
     weight, table = promoted(weight, table)
     index, rows = _in_one_table(index, table), table.flatten(0, -2)
     if plain_autograd():
-        return (weight.unsqueeze(-2) @ rows[index]).squeeze(-2)
+        return _plainly_gathered(index, weight, rows)
     index, weight = torch.broadcast_tensors(index, weight)
     found = _Gather.apply(index.flatten(0, -2), weight.flatten(0, -2), rows.contiguous())
     return found.view(*index.shape[:-1], rows.shape[-1])
 
 
+def _plainly_gathered(index: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
+    return (weight.unsqueeze(-2) @ rows[index]).squeeze(-2)
+
+
 def sampled(index: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """The entries of ``left [n, c] @ right [M, c]^T`` at ``index [n, k]``."""
-    if torch.is_grad_enabled() or is_transformed(left):
-        return torch.stack([(right.index_select(0, nodes) * left).sum(-1) for nodes in index.unbind(-1)], -1)
+    """The entries of ``left [n, c] @ right [M, c]^T`` at ``index [n, k]``, without gradients."""
     with torch.inference_mode(False), torch.enable_grad():  # torch has it only as this gradient
         weight = left.new_zeros(index.shape).requires_grad_()
         return torch.autograd.grad(
@@ -85,6 +89,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         index, weight, rows = ctx.saved_tensors
+        if must_replay(upstream):
+            return None, *replay(partial(_plainly_gathered, index), (weight, rows), upstream)
         of_weight = sampled(index, upstream, rows) if ctx.needs_input_grad[1] else None
         return None, of_weight, scattered(index, weight, upstream, len(rows)) if ctx.needs_input_grad[2] else None
 
@@ -99,11 +105,7 @@ def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int, known: d
     index, weight = index.flatten(0, -2), weight.flatten(0, -2)
     if values.shape[-1] == 1:
         return rows.flatten().index_add(0, index.flatten(), (weight * values).flatten()).view(result.shape)
-    if (
-        plain_autograd()
-        or is_transformed(values)
-        or (torch.is_grad_enabled() and (weight.requires_grad or values.requires_grad))
-    ):
+    if plain_autograd() or (torch.is_grad_enabled() and (weight.requires_grad or values.requires_grad)):
         for nodes, share in zip(index.unbind(-1), weight.unsqueeze(-1).unbind(-2), strict=True):
             rows = rows.index_add(0, nodes, values * share)
         return rows.view(result.shape)
