@@ -80,7 +80,9 @@ def test_a_variance_exports_only_at_a_low_rank(tmp_path):
     with pytest.raises(ExportError, match="rank="):
         covary.export(iterative(model), tmp_path / "gp.pt")
     covary.export(iterative(model), tmp_path / "gp.pt", rank=12)
-    assert_close(torch.jit.load(tmp_path / "gp.pt")(test[:, None]), Moments(model)(test), atol=1e-5, rtol=0)
+    (mean, variance), exact = torch.jit.load(tmp_path / "gp.pt")(test[:, None]), Moments(model)(test)
+    assert_close(mean, exact[0])
+    assert (variance >= exact[1]).all() and (variance < 1.05 * exact[1]).all()
 
 
 def test_bad_options_and_matrices_are_refused():

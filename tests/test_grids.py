@@ -197,14 +197,14 @@ def test_second_derivatives_are_the_dense_solver_s(over_nodes):
 
 
 def test_many_points_need_no_matrix_over_them_in_float32(float32):
-    (x, y), test = sample(10_000, 2), torch.rand(10_000, 2)
+    (x, y), test = sample(20_000, 2), torch.rand(20_000, 2)
     model = Exact(x, y, K.ScaleKernel(ski(K.MaternKernel(), 16)))
     with _LargestTensor() as largest:
         loss(model).backward()
         posterior = model.eval()(test)
         assert posterior.variance.dtype == torch.float32 and posterior.variance.max() < 0.05
     assert (posterior.mean - torch.sin(5 * test).sum(-1)).abs().mean() < 0.03
-    assert largest.entries < 10_000 * 16**2
+    assert largest.entries < 20_000 * 16**2 / 2
 
 
 def test_what_is_too_large_for_any_exact_solver_says_so(over_nodes, monkeypatch):
