@@ -116,6 +116,8 @@ class Descent:
     def _evaluate(self, rows: Tensor) -> Tensor:
         _, y, options = self._batch(rows)
         self.evaluations += 1
+        for strategy in self.gp._strategies():
+            strategy._announce(rows)
         value = self.objective(self._output(rows), y, **options).sum()
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
@@ -212,7 +214,7 @@ class _Stepper:
         # For any other objective, the natural gradient of q is no guide to the length of a step.
         self.natural = [
             q
-            for q in (strategy._variational_distribution for strategy in descent._natural_strategies())
+            for q in (s._variational_distribution for s in descent._natural_strategies() if s._takes_natural_steps)
             if type(q) is CholeskyVariationalDistribution
             and isinstance(objective, VariationalELBO)
             and all(p.requires_grad for p in q.parameters())
@@ -235,6 +237,10 @@ class _Stepper:
         for points in (strategy.inducing_points for strategy in descent.gp._strategies()):
             if points.requires_grad:
                 self.scales[id(points)] = 0.3 * points.detach().std(-2, correction=0, keepdim=True).clamp_min(1e-3)
+        with torch.no_grad():
+            for strategy in descent.gp._strategies():
+                own = strategy._variational_distribution.parameters()
+                self.scales |= dict.fromkeys(map(id, own), strategy._step_scale())
 
     def slow_down(self, afresh: bool) -> None:
         self.natural_rate *= _SLOWDOWN

@@ -1,24 +1,25 @@
 """The strategies that condition the prior on inducing values. They differ only in the coordinates of q(u)."""
 
+import warnings
 from abc import abstractmethod
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from covary import linalg
 from covary._binding import walk
 from covary._capture import plain_autograd, static_shape
 from covary._checks import require_finite
 from covary._posterior import Posterior, PosteriorCache, with_gradients
-from covary._posterior.pairing import Route, choose_route, join
+from covary._posterior.pairing import FORWARD_ERRORS, Route, choose_route, join
 from covary._tensors import as_points
 from covary.covariance import Covariance, Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
-from covary.errors import ShapeError
+from covary.errors import NotPSDError, OldVersionWarning
+from covary.variational.basis import whiten
 from covary.variational.distributions import _VariationalDistribution, lower_root
-from covary.variational.projection import Projection, Whitened, factorise, project
+from covary.variational.projection import Factored, Projection, Whitened, factorise, project, working_precision
 from covary.variational.strategy import _VariationalStrategy
 
 
@@ -29,6 +30,7 @@ def _prior(model: Any, x: Tensor, /, **kwargs: Any) -> MultivariateNormal:
 class _InducingStrategy(_VariationalStrategy):
     """Training projects q(u) afresh at each call. Eval mode stores a posterior, as an exact GP does."""
 
+    has_fantasy_strategy = True
     _jitters_test_points: bool
 
     def __init__(
@@ -40,18 +42,13 @@ class _InducingStrategy(_VariationalStrategy):
         jitter_val: float | None = None,
     ) -> None:
         super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
-        count, size = self.inducing_points.shape[-2], variational_distribution.num_inducing_points
-        if count != size:
-            raise ShapeError(
-                f"There are {count} inducing points, of shape {tuple(self.inducing_points.shape)}, but the "
-                f"variational distribution is over {size}.\nBuild it with num_inducing_points={count}."
-            )
+        self._require_a_value_for_each_point()
         self._cache = PosteriorCache()
         self._frozen: Posterior | None = None
 
     @abstractmethod
-    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
-        """q(u) in the coordinates in which its prior, ``N(prior_mean, factor factor^T)``, is a standard normal."""
+    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+        """q(u) in the coordinates in which its prior, ``N(prior_mean, Kzz)``, is a standard normal."""
 
     @property
     def _test_jitter(self) -> float:
@@ -66,16 +63,46 @@ class _InducingStrategy(_VariationalStrategy):
         diag: bool = True,
         **kwargs: Any,
     ) -> MultivariateNormal:
+        alone = self._unexpanded(inducing_points, kwargs)
         joint, count = _prior(self.model, join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
         inducing, points, take = slice(0, count), slice(count, None), joint._covariance._take
-        factor = factorise(take(inducing, inducing), self.jitter_val)
-        q = self._whitened(_as_root(inducing_values, variational_inducing_covar), joint.loc[..., inducing], factor)
+        prior = joint.loc[..., inducing], take(inducing, inducing)
+        if alone is not None and _same_prior(alone, *prior):
+            prior = alone.loc, alone._covariance
+        factored = factorise(prior[1], self.jitter_val)
+        q = self._whitened(_as_root(inducing_values, variational_inducing_covar), prior[0], factored)
         shift, covariance = project(
-            take(points, points).add_jitter(self._test_jitter), take(points, inducing), factor, q
+            take(points, points).add_jitter(self._test_jitter), take(points, inducing), factored, q
         )
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
-        return joint._with(mean, covariance)
+        result = joint._with(mean, covariance)
+        if self.training and not kwargs and static_shape(inducing_points) == static_shape(self.inducing_points):
+            vars(result)["_projected"] = id(self), q, factored  # the objective's divergence may reuse these
+        return result
+
+    def _unexpanded(self, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
+        """p(u) without the batch dimensions that only the inputs have, whose members can share one factor."""
+        if plain_autograd() or points.numel() <= self.inducing_points.numel():
+            return None
+        try:
+            return _prior(self.model, self.inducing_points, **kwargs)
+        except FORWARD_ERRORS:  # a forward may count on those dimensions
+            return None
+
+    @property
+    def pseudo_points(self) -> tuple[Tensor, Tensor]:
+        """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""
+        self._initialize({})
+        prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
+        factored = factorise(prior._covariance, self.jitter_val)
+        q, factor = self._whitened(given, prior.loc, factored), factored.factor
+        spread = torch.zeros_like(factor) if q.root is None else q.root.to(factor) @ q.root.to(factor).mT
+        explained = torch.diag_embed(torch.ones_like(spread[..., 0])) - spread
+        gain, failed = torch.linalg.solve_ex(explained, factor, left=False)
+        if failed.any():
+            raise NotPSDError("q(u) is as wide as its prior, which no finite noise explains. Train the model first.")
+        return (gain @ spread @ factor.mT).to(given.mean), (gain @ q.mean.to(factor)).to(given.mean)
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.training:
@@ -114,11 +141,11 @@ class _InducingStrategy(_VariationalStrategy):
     def _condition(self, model: Any, kwargs: dict[str, Any]) -> Posterior:
         forward, points = partial(_prior, model, **kwargs), self.inducing_points.clone()
         prior = forward(points)
-        factor = factorise(prior._covariance, self.jitter_val)
-        q = self._whitened(_as_root(*self._moments()), prior.loc, factor)
+        factored = factorise(prior._covariance, self.jitter_val)
+        q = self._whitened(_as_root(*self._moments()), prior.loc, factored)
         with torch.no_grad():
             route = choose_route(forward, prior, [points])
-        projection = Projection(factor, q, self._test_jitter, prior._covariance._like())
+        projection = Projection(factored.factor, q, self._test_jitter, prior._covariance._like())
         posterior = Posterior(projection, [points], route, None)
         posterior.anchor(prior)
         return posterior
@@ -129,21 +156,50 @@ class _InducingStrategy(_VariationalStrategy):
     def _clear_cache(self) -> None:
         self._cache.clear()
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.training:
-            self._cache.clear()
-        return self
+
+def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:
+    """Whether joining the inputs left p(u) as it was, going by its mean and one row. Batch norm, for one, does not."""
+    with torch.no_grad():
+        rows = [matrix._take(slice(1), slice(None)).to_dense() for matrix in (alone._covariance, covariance)]
+        pairs = (alone.loc, mean), rows
+        return all(((a - b).abs() <= torch.finfo(a.dtype).eps ** 0.6 * b.abs().max()).all() for a, b in pairs)
 
 
 def _as_root(mean: Tensor, covariance: Covariance | None) -> Whitened:
     return Whitened(mean.unsqueeze(-1), None if covariance is None else lower_root(covariance))
 
 
-class VariationalStrategy(_InducingStrategy):
-    """The usual strategy (Hensman et al. 2015). q is over the whitened values ``L^-1 (u - m_z)``."""
+def _against_prior(q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+    """``L^-1 (m - m_z)`` and ``L^-1 R``, from one product."""
+    rows = (q.mean - prior_mean.unsqueeze(-1)).mT
+    rows = rows if q.root is None else join(rows, q.root.mT)
+    # Without gradients this is about to be stored, and is worth every digit.
+    like = working_precision(inducing.factor, rows) if rows.requires_grad else inducing.factor
+    rows = whiten(rows.to(like), *inducing)
+    return Whitened(rows[..., :1, :].mT, None if q.root is None else rows[..., 1:, :].mT)
+
+
+class _WhitenedStrategy(_InducingStrategy):
+    """q is over values whose prior is a standard normal."""
 
     _jitters_test_points = True
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        q = self._variational_distribution
+        zeros = next(q.parameters()).new_zeros(q.shape())
+        return MultivariateNormal(zeros, Diagonal(zeros + 1))
+
+    def kl_divergence(self) -> Tensor:
+        if type(self).prior_distribution is not _WhitenedStrategy.prior_distribution:
+            return super().kl_divergence()
+        return _as_root(*self._moments()).divergence()
+
+
+class VariationalStrategy(_WhitenedStrategy):
+    """The usual strategy (Hensman et al. 2015). q is over the whitened values ``L^-1 (u - m_z)``."""
+
+    updated_strategy: Tensor
 
     def __init__(
         self,
@@ -154,21 +210,34 @@ class VariationalStrategy(_InducingStrategy):
         jitter_val: float | None = None,
     ) -> None:
         super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
-        self.register_buffer("updated_strategy", torch.tensor(True))  # GPyTorch's state dicts have it
+        self.register_buffer("updated_strategy", torch.tensor(True))  # False while q is still an old file's
 
-    @property
-    def prior_distribution(self) -> MultivariateNormal:
-        q = self._variational_distribution
-        zeros = next(q.parameters()).new_zeros(q.shape())
-        return MultivariateNormal(zeros, Diagonal(zeros + 1))
-
-    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
+    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return q
 
-    def kl_divergence(self) -> Tensor:
-        if type(self).prior_distribution is not VariationalStrategy.prior_distribution:
-            return super().kl_divergence()
-        return _as_root(*self._moments()).divergence()
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        flag = f"{prefix}updated_strategy"
+        if flag not in state_dict and any(key.startswith(f"{prefix}_variational_distribution.") for key in state_dict):
+            message = (
+                "This state dict is from before GPyTorch whitened its variational parameters. They will be converted "
+                "at the model's next call. Save it again after that."
+            )
+            warnings.warn(message, OldVersionWarning, stacklevel=2)
+            state_dict[flag] = torch.zeros_like(self.updated_strategy)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _convert(self, kwargs: dict[str, Any]) -> None:
+        # Not while loading, when the kernel may not have its parameters yet.
+        if not self.updated_strategy.item():
+            prior = _prior(self.model, self.inducing_points, **kwargs)
+            factored = factorise(prior._covariance, self.jitter_val)
+            q = _against_prior(_as_root(*self._moments()), prior.loc, factored)
+            self._variational_distribution._assign(q.mean.squeeze(-1), factored.factor if q.root is None else q.root)
+            self.updated_strategy.data.fill_(True)
+
+
+class LargeBatchVariationalStrategy(VariationalStrategy):
+    """`VariationalStrategy`, which already keeps the work that grows with the minibatch out of float64."""
 
 
 class UnwhitenedVariationalStrategy(_InducingStrategy):
@@ -180,13 +249,15 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
     def prior_distribution(self) -> MultivariateNormal:
         return _prior(self.model, self.inducing_points).add_jitter(self.jitter_val)
 
+    def _step_scale(self) -> Tensor:
+        return self.prior_distribution.stddev.mean()
+
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         # GPyTorch starts from this much jitter, and the same seed should give the same run.
         return _prior(self.model, self.inducing_points, **kwargs).add_jitter(1e-3)
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, factor: Tensor) -> Whitened:
-        mean = linalg.solve_lower(factor, (q.mean - prior_mean.unsqueeze(-1)).to(factor))
-        return Whitened(mean, None if q.root is None else linalg.solve_lower(factor, q.root.to(factor)))
+    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+        return _against_prior(q, prior_mean, inducing)
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.training and not plain_autograd():
@@ -199,9 +270,19 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
 
     def kl_divergence(self) -> Tensor:
         prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
-        factor = factorise(prior._covariance, self.jitter_val)
-        divergence = self._whitened(given, prior.loc, factor).divergence()
-        if given.root is None:
-            # A density, unlike a divergence, changes with the coordinates.
-            divergence = divergence + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return divergence.to(given.mean)
+        factored = factorise(prior._covariance, self.jitter_val)
+        return _unwhitened_divergence(self._whitened(given, prior.loc, factored), factored).to(given.mean)
+
+    def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
+        owner, q, factored = vars(output).get("_projected", (None, None, None))
+        own = (type(self).forward, type(self).kl_divergence)
+        if owner != id(self) or own != (_InducingStrategy.forward, UnwhitenedVariationalStrategy.kl_divergence):
+            return self.kl_divergence()
+        return _unwhitened_divergence(q, factored).to(output.loc)
+
+
+def _unwhitened_divergence(q: Whitened, inducing: Factored) -> Tensor:
+    if q.root is not None:
+        return q.divergence()
+    # A density, unlike a divergence, changes with the coordinates.
+    return q.divergence() + inducing.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
