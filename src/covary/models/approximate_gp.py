@@ -24,8 +24,7 @@ class HoldsStrategies(GP):
 
     def _inducing_points(self) -> list[Tensor]:
         """``[M, d]`` for each strategy: those of the first member of its batch."""
-        points = [strategy.inducing_points.detach() for strategy in self._strategies()]
-        return [z.reshape(-1, *z.shape[-2:])[0] for z in points]
+        return [strategy._example() for strategy in self._strategies()]
 
     def _settle(self) -> None:
         for strategy in self._strategies():

@@ -185,6 +185,11 @@ class _VariationalStrategy(Module, ABC):
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         return self.prior_distribution
 
+    def _example(self) -> Tensor:
+        """Points ``[n, d]`` like those that it will be asked about."""
+        points = self.inducing_points.detach()
+        return points.reshape(-1, *points.shape[-2:])[0]
+
     def _settle(self) -> None:
         """Fix what depends on the dtype or on chance, in a copy that is about to be cast and frozen."""
         self.jitter_val = self.jitter_val
