@@ -57,6 +57,33 @@ def derivatives():
     return Slopes(torch.rand(8, 1), torch.randn(8, 2), covary.kernels.RBFKernelGrad(), noise)
 
 
+def on_a_grid(count, kernel):
+    return zoo.Exact(torch.rand(count, 2), torch.randn(count), kernel(covary.kernels))
+
+
+def ski(k):
+    return k.ScaleKernel(k.GridInterpolationKernel(k.RBFKernel(), 7, grid_bounds=[(-0.2, 1.2)] * 2))
+
+
+def additive_ski(k):
+    return k.AdditiveStructureKernel(k.GridInterpolationKernel(k.MaternKernel(), 9, 1), 2)
+
+
+def full_grid():
+    axes = [torch.linspace(0, 1, 4), torch.linspace(0, 1, 5)]
+    kernel = covary.kernels.GridKernel(covary.kernels.RBFKernel(), axes)
+    return zoo.Exact(covary.utils.grid.create_data_from_grid(axes), torch.randn(20), kernel)
+
+
+def grid_strategy():
+    def build(v, model, z):
+        q = v.CholeskyVariationalDistribution(8)
+        return v.GridInterpolationVariationalStrategy(model, 8, [(-0.2, 1.2)], q)
+
+    model = test_strategies.Ours(None, build)
+    return model, torch.rand(9, 1), torch.randn(9), model.likelihood
+
+
 def heteroskedastic():
     noise = likelihoods.HeteroskedasticNoise(zoo.Exact(*zoo.data(6)))
     return zoo.Exact(*zoo.data(9), None, likelihoods._GaussianLikelihoodBase(noise))
@@ -66,6 +93,10 @@ EVERY = {
     **{name: partial(exact, zoo.family, name, 12) for name in zoo.FAMILIES},
     **{name: partial(exact, test_low_rank.build, name) for name in ("sgpr", "rff", "own_base")},
     "sgpr_tasks": partial(exact, test_low_rank.over_tasks),
+    "ski": partial(exact, on_a_grid, 300, ski),
+    "additive_ski": partial(exact, on_a_grid, 12, additive_ski),
+    "full_grid": partial(exact, full_grid),
+    "grid_strategy": grid_strategy,
     "derivatives": partial(exact, derivatives),
     "heteroskedastic": partial(exact, heteroskedastic),
     **{name: partial(strategy, name) for name in ("plain", "unwhitened", *test_strategies.KINDS)},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,3 +66,22 @@ class Cholesky(Solver):
         inverse = linalg.inverted(factor) if differentiable else linalg.invert_lower_(factor)
         like = column if delicate and column.device == device else residual.new_empty((), dtype=dtype)
         return Weights(alpha.to(like), [panel.to(like) for panel in panels_of(inverse)], delicate)
+
+
+class FirstOrder(torch.autograd.Function):
+    """Passes a gradient on to another solver's ``total``. One that is differentiated again is this one's."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, covariance: Covariance, *inputs: Tensor) -> Tensor:
+        ctx.covariance, ctx.inputs = covariance, inputs
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if not linalg.must_replay(upstream):
+            return upstream, None, *[None] * len(ctx.inputs)
+
+        def dense(residual: Tensor, *tensors: Tensor) -> Tensor:
+            return Cholesky().log_density(ctx.covariance._over(tensors), residual)
+
+        return None, None, *linalg.replay(dense, ctx.inputs, upstream)

@@ -18,9 +18,8 @@ from covary.covariance.interpolation import gathered, scattered
 from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
 from covary.errors import ExportError
-from covary.solvers.cholesky import Cholesky
+from covary.solvers.cholesky import Cholesky, FirstOrder
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.rotation import _FirstOrder
 
 _BLOCK_ENTRIES = 2**22
 
@@ -54,9 +53,7 @@ class ImplicitSolver(Solver):
         wide, column = widened(covariance, residual)
         value, stand_in = self._density(wide, column, learns)
         if stand_in is not None:
-            value = _FirstOrder.apply(
-                value + (stand_in - stand_in.detach()), wide, column.squeeze(-1), *wide._tensors()
-            )
+            value = FirstOrder.apply(value + (stand_in - stand_in.detach()), wide, column.squeeze(-1), *wide._tensors())
         return value.to(widest(covariance.dtype, residual.dtype)).to(residual.device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:

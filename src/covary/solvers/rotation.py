@@ -19,7 +19,7 @@ from covary._checks import require_finite
 from covary._tensors import broadcast_shapes, cast, float64_device, widest
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
 from covary.covariance.tasks import Kronecker, TaskBlock
-from covary.solvers.cholesky import Cholesky
+from covary.solvers.cholesky import Cholesky, FirstOrder
 from covary.solvers.kronecker import as_products, by_task, signal_and_noise
 from covary.solvers.protocol import Conditional, Solver
 
@@ -44,7 +44,7 @@ class Rotated(Solver):
         batch = broadcast_shapes(covariance.batch_shape, residual.shape[:-1])
         u, rotated, half_logdet = (t.to(like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors)))
         total = sum((self.pick(K).log_density(K, r) for K, r in _problems(points, u, rotated)), -half_logdet)
-        return _FirstOrder.apply(total, covariance, residual, *covariance._tensors())
+        return FirstOrder.apply(total, covariance, residual, *covariance._tensors())
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled():  # eigenvectors have no usable gradient
@@ -106,25 +106,6 @@ class _Rotation(torch.autograd.Function):
         of_noise = 0.5 * (R.shape[-2] * for_logdet.unsqueeze(-1) - (rotated * for_rotated).sum(-2)) - u * for_u
         of_D = (0.5 * upstream * (alpha.mT @ alpha)).diagonal_scatter(of_noise, 0, -2, -1)
         return T @ of_B.diagonal_scatter(for_u, 0, -2, -1) @ T.mT, T @ of_D @ T.mT, for_rotated @ T.mT
-
-
-class _FirstOrder(torch.autograd.Function):
-    """Passes a gradient on to ``total``, unless it is to be differentiated again: then the dense solver gives it."""
-
-    @staticmethod
-    def forward(ctx: Any, total: Tensor, covariance: Covariance, *inputs: Tensor) -> Tensor:
-        ctx.covariance, ctx.inputs = covariance, inputs
-        return total.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not linalg.must_replay(upstream):
-            return upstream, None, *[None] * len(ctx.inputs)
-
-        def dense(residual: Tensor, *tensors: Tensor) -> Tensor:
-            return Cholesky().log_density(ctx.covariance._over(tensors), residual)
-
-        return None, None, *linalg.replay(dense, ctx.inputs, upstream)
 
 
 class _EachColumn(Conditional):
