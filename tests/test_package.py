@@ -1,6 +1,7 @@
 """The package as a whole: its imports, its documents and its examples."""
 
 import re
+import runpy
 import subprocess
 import sys
 
@@ -36,6 +37,14 @@ def test_a_page_s_code_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), namespace)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"mauna_loa"}))
+def test_an_example_runs_and_meets_its_own_assertion(name, tmp_path, monkeypatch, float32):
+    monkeypatch.chdir(tmp_path)
+    path = ROOT / "examples" / f"{name}.py"
+    assert "\nassert " in path.read_text()
+    runpy.run_path(path, run_name="__main__")
 
 
 def test_the_demo_forecasts_plots_and_exports(tmp_path):
