@@ -149,7 +149,7 @@ class ModelPromises:
         twins = [copy.deepcopy(model), _disturbed(self._fresh()[0])]
         expected = self._moments(model.eval())
         twins[1].load_state_dict(model.state_dict())
-        if not any("<locals>" in type(module).__qualname__ for module in model.modules()):
+        if _has_importable_classes(model):
             twins.append(pickle.loads(pickle.dumps(model)))
         _disturbed(model)
         for twin in twins:
@@ -210,6 +210,14 @@ class ModelPromises:
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.detach().double() if tensor.is_floating_point() else tensor
+
+
+def _has_importable_classes(model: torch.nn.Module) -> bool:
+    try:
+        pickle.dumps([type(module) for module in model.modules()])
+    except (pickle.PicklingError, AttributeError):
+        return False
+    return True
 
 
 def _disturbed(model: Any) -> Any:
