@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from covary.inspection.report import Leak, Operation, Report, Value, baked_constant, baked_device, unique
+from covary.inspection.flow import Flow
+from covary.inspection.report import Operation, Report, Value
 from covary.inspection.sources import recorded
 
-# A constant that only these use may stay on the CPU: they copy it over, or take it as an index.
-_CARRIERS = {"type_as", "index", "index_put", "index_put_", "copy_"}
-_PASSING = {"ListConstruct", "lift_fresh_copy", "detach_", "detach"}
-_FACTORIES = {"arange", "empty", "eye", "full", "linspace", "logspace", "ones", "rand", "randint", "randn", "randperm"}
-_FACTORIES |= {"tensor", "zeros"}
 _PLUMBING = {"Constant", "GetAttr", "ListConstruct", "TupleConstruct", "NumToTensor", "Int"}
 
 
@@ -40,62 +36,45 @@ def _value(name: str, tensor: Any, source: Any = None) -> Value:
 
 def _read_program(program: torch.export.ExportedProgram) -> Report:
     specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
-    report = Report([], [], [], [], [])
-
-    def operator(node: torch.fx.Node) -> str:
-        return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-
-    def carried(node: torch.fx.Node) -> bool:
-        return all(
-            operator(user) in {*_CARRIERS, "to", "_assert_tensor_metadata"}
-            or (operator(user) in _PASSING and carried(user))
-            for user in node.users
-        )
-
+    flow, outputs = Flow(), []
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
         located = next(iter(node.users), node) if node.op == "placeholder" else node
         result = next(iter(tree_leaves(node.meta.get("val"))), None)
         value = _value(node.name, result, recorded(located.meta.get("stack_trace")))
+        operator = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
         if node.op == "placeholder" and node.graph is program.graph:
-            kind = specs[node.name].kind.name
-            (report.inputs if kind == "USER_INPUT" else report.constants).append(value)
-            if kind == "CONSTANT_TENSOR" and value.shape and not carried(node):
-                report.leaks.append(baked_constant(value))
-        elif node.op == "call_function" and operator(node) != "_assert_tensor_metadata":
+            if (kind := specs[node.name].kind.name) == "USER_INPUT":
+                flow.inputs.append(value)
+            else:
+                flow.hold(value, moves=kind != "CONSTANT_TENSOR")
+        elif node.op == "call_function" and operator != "_assert_tensor_metadata":
             arguments = tuple(argument.name for argument in node.all_input_nodes)
-            report.operations.append(Operation(**vars(value), operator=operator(node), arguments=arguments))
-            named = [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, torch.device)]
-            if named and (value.shape or len(arguments) == 0 or operator(node) != "to"):
-                report.leaks.append(baked_device(report.operations[-1], str(named[0])))
+            named = (str(leaf) for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, torch.device))
+            flow.add(Operation(**vars(value), operator=operator, arguments=arguments), next(named, None))
         elif node.op == "output" and node.graph is program.graph:
-            report.outputs.extend(_value(out.name, out.meta.get("val")) for out in node.all_input_nodes)
-    report.leaks[:] = unique(report.leaks)
-    return report
+            outputs = [_value(out.name, out.meta.get("val")) for out in node.all_input_nodes]
+    return flow.report(outputs)
 
 
 class _Script:
     def __init__(self, subject: Any) -> None:
-        self.graph = subject.inlined_graph
-        inputs = list(self.graph.inputs())
-        bound = not isinstance(subject, torch.jit.ScriptFunction)
-        self.inputs = [self._value(value) for value in inputs[bound:]]
+        self.graph, self.flow = subject.inlined_graph, Flow()
         self.objects: dict[str, tuple[str, Any]] = {}
-        if bound:
-            self.objects[inputs[0].debugName()] = "", getattr(subject, "owner", subject)
-        self.operations: list[Operation] = []
-        self.constants: dict[str, Value] = {}
-        self.leaks: list[Leak] = []
+        inputs = list(self.graph.inputs())
+        if not isinstance(subject, torch.jit.ScriptFunction):
+            module = subject.owner if isinstance(subject, torch.ScriptMethod) else subject._c
+            self.objects[inputs.pop(0).debugName()] = "", module
+        self.flow.inputs += map(self._value, inputs)
 
     def report(self) -> Report:
         for node in _nodes(self.graph):
             self._read(node)
-        outputs = [self._value(value) for result in self.graph.outputs() for value in _unpacked(result)]
-        return Report(self.inputs, outputs, self.operations, list(self.constants.values()), unique(self.leaks))
+        return self.flow.report([self._value(value) for result in self.graph.outputs() for value in _unpacked(result)])
 
     def _label(self, value: Any) -> str:
         name = value.debugName()
-        return self.objects[name][0] if name in getattr(self, "objects", ()) else f"%{name}"
+        return self.objects[name][0] if name in self.objects else f"%{name}"
 
     def _value(self, value: Any, source: Any = None) -> Value:
         kind = value.type()
@@ -109,26 +88,32 @@ class _Script:
         operator, source = _operator(node), recorded(node.sourceRange())
         if operator == "GetAttr" and node.input().debugName() in self.objects:
             path, owner = self.objects[node.input().debugName()]
-            path, found = f"{path}.{node.s('name')}".removeprefix("."), getattr(owner, node.s("name"), None)
+            name = node.s("name")
+            path, found = f"{path}.{name}".removeprefix("."), getattr(owner, name, None)
             self.objects[node.output().debugName()] = path, found
             if isinstance(found, Tensor):
-                self.constants[path] = _value(path, found, _first_use(node.output()))
+                self.flow.hold(_value(path, found, _first_use(node.output())), moves=_registered(owner, name))
         elif operator == "Constant" and isinstance(tensor := node.output().toIValue(), Tensor):
-            value = _value(self._label(node.output()), tensor, source or _first_use(node.output()))
-            self.constants[value.name] = value
-            if tensor.dim() and not _carried(node.output()):
-                self.leaks.append(baked_constant(value))
+            self.flow.hold(_value(self._label(node.output()), tensor, source or _first_use(node.output())), moves=False)
         elif operator not in _PLUMBING and node.outputsSize():
-            given = [value for argument in node.inputs() for value in _unpacked(argument)]
-            arguments = tuple(self._label(value) for value in given if isinstance(value.type(), torch.TensorType))
-            operation = Operation(
-                **vars(self._value(node.outputsAt(0), source)), operator=operator, arguments=arguments
-            )
-            self.operations.append(operation)
+            results = [result for block in node.blocks() for result in block.outputs()]
+            given = [value for argument in (*node.inputs(), *results) for value in _unpacked(argument)]
             devices = [value for value in given if value.type().kind() == "DeviceObjType"]
-            baked = [str(value.toIValue()) for value in devices if _operator(value.node()) == "Constant"]
-            if baked or (operator in _FACTORIES and not devices):
-                self.leaks.append(baked_device(operation, baked[0] if baked else "the default device"))
+            baked = [value for value in devices if _operator(value.node()) == "Constant"]
+            placed = [value for value in given if (_has_tensors(value) or value in devices) and value not in baked]
+            value, arguments = self._value(node.outputsAt(0), source), tuple(map(self._label, placed))
+            operation = Operation(**vars(value), operator=operator, arguments=arguments)
+            self.flow.add(operation, str(baked[0].toIValue()) if baked else None)
+
+
+def _registered(owner: Any, name: str) -> bool:
+    kinds = (torch._C.ParameterDict, torch._C.BufferDict)
+    return isinstance(owner, torch._C.ScriptModule) and any(kind(owner).contains(name) for kind in kinds)
+
+
+def _has_tensors(value: Any) -> bool:
+    """The tracer also wraps sizes as tensors."""
+    return "Tensor" in value.type().annotation_str and _operator(value.node()) != "NumToTensor"
 
 
 def _operator(node: Any) -> str:
@@ -137,9 +122,9 @@ def _operator(node: Any) -> str:
 
 def _nodes(block: Any) -> Iterator[Any]:
     for node in block.nodes():
-        yield node
         for inner in node.blocks():
             yield from _nodes(inner)
+        yield node
 
 
 def _unpacked(value: Any) -> list[Any]:
@@ -150,10 +135,3 @@ def _unpacked(value: Any) -> list[Any]:
 
 def _first_use(value: Any) -> Any:
     return next(filter(None, (recorded(use.user.sourceRange()) for use in value.uses())), None)
-
-
-def _carried(value: Any) -> bool:
-    users = [use.user for use in value.uses()]
-    return all(
-        _operator(user) in _CARRIERS or (_operator(user) in _PASSING and _carried(user.output())) for user in users
-    )

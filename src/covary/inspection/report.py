@@ -1,13 +1,16 @@
 """What an inspection found, and how it prints."""
 
+import ntpath  # it knows both kinds of slash, and a file may come from either system
 import os
+import textwrap
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["device", "dtype", "baked device", "branch"]
 
-_ROWS_SHOWN = 40
+_ROWS_SHOWN, _WIDTH = 20, 100
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Value:
 
     def _cells(self) -> list[str]:
         shape = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
-        where = f"{os.path.basename(self.source.file)}:{self.source.line}" if self.source else ""
+        where = f"{ntpath.basename(self.source.file)}:{self.source.line}" if self.source else ""
         return [shape, self.dtype or "", self.device or "", where]
 
 
@@ -91,36 +94,35 @@ class Report:
     """What `covary.export` wrote into a file."""
     size: int | None = None
     """A file's bytes, with its external data."""
+    format: str | None = None
+    """A file's format."""
 
     def table(self, rows: int | None = None) -> str:
         """The report as text, with at most ``rows`` in each table besides those that leak."""
         marked = {leak.value for leak in self.leaks}
 
-        def section(title: str, values: Sequence[Value]) -> list[str]:
-            if not values:
-                return []
-            body: list[list[str]] = [["", title, "shape", "dtype", "device", "source"]]
-            for i, value in enumerate(values):
-                if rows is None or min(i, len(values) - 1 - i) < rows / 2 or value.name in marked:
-                    body.append(["!" * (value.name in marked), _label(value), *value._cells()])
-                elif body[-1][1] != "...":
-                    body.append(["", "...", "", "", "", ""])
-            return [*_aligned(body), ""]
+        blocks = [
+            _aligned([["", name, text] for name, text in self._facts().items()]),
+            _section("Inputs", self.inputs, marked, rows),
+            _section("Outputs", self.outputs, marked, rows),
+            _section(f"Constants ({len(self.constants)})", self.constants, marked, rows),
+            _section(f"Operations ({len(self.operations)})", self.operations, marked, rows),
+            _counted(self.operations) if len(self.operations) > _ROWS_SHOWN else [],
+            [printable(note) for note in self.notes],
+            [f"{len(self.leaks)} leak{'s' * (len(self.leaks) > 1)}:" if self.leaks else "No leaks."],
+            *([str(leak)] for leak in self.leaks),
+        ]
+        return "\n\n".join("\n".join(block) for block in blocks if block)
 
-        facts = self.metadata | ({} if self.size is None else {"size": f"{self.size:,} bytes"})
-        count = len(self.leaks)
-        return "\n".join(
-            [
-                *([*_aligned([["", name, str(fact)] for name, fact in facts.items()]), ""] if facts else []),
-                *section("Inputs", self.inputs),
-                *section("Outputs", self.outputs),
-                *section(f"Constants ({len(self.constants)})", self.constants),
-                *section(f"Operations ({len(self.operations)})", self.operations),
-                *map(printable, self.notes),
-                f"{count} leak{'s' * (count > 1)}:" if count else "No leaks.",
-                *map(str, self.leaks),
-            ]
-        )
+    def _facts(self) -> dict[str, str]:
+        # The tables show the inputs and outputs.
+        facts = {name: fact for name, fact in self.metadata.items() if name not in ("inputs", "outputs")}
+        measured = {"format": self.format, "size": None if self.size is None else _bytes(self.size)}
+        return {
+            name.replace("_", " "): ", ".join(map(str, fact)) if isinstance(fact, list) else str(fact)
+            for name, fact in (measured | facts | measured).items()
+            if fact is not None
+        }
 
     def __repr__(self) -> str:
         return self.table(_ROWS_SHOWN)
@@ -132,11 +134,44 @@ class Report:
         draw(self, path)
 
 
+def _bytes(size: int) -> str:
+    power = min((len(str(size)) - 1) // 3, 4)
+    return f"{size / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{size} bytes"
+
+
+def _section(title: str, values: Sequence[Value], marked: set[str], rows: int | None) -> list[str]:
+    if not values:
+        return []
+    body, hidden = [], 0
+    for i, value in enumerate(values):
+        if rows is None or len(values) <= rows + 1 or min(i, len(values) - 1 - i) < rows / 2 or value.name in marked:
+            body.append(["!" * (value.name in marked), _label(value), *value._cells()])
+            hidden = 0
+        else:
+            hidden += 1
+            body[len(body) - (hidden > 1) :] = [["", f"... {hidden} more", "", "", "", ""]]
+    table = [["", title, "shape", "dtype", "device", "source"], *body]
+    filled = [i for i in range(6) if i < 2 or any(row[i] for row in body)]
+    return _aligned([row[i] for i in filled] for row in table)
+
+
+def _counted(operations: Sequence[Operation]) -> list[str]:
+    counts = Counter(printable(operation.operator) for operation in operations).most_common()
+    text = ", ".join(f"{count}\0{name}" for name, count in counts)  # no line breaks after a count
+    lines = textwrap.wrap(text, _WIDTH, initial_indent="   ", subsequent_indent="   ")
+    return ["   Operations by kind", *(line.replace("\0", " ") for line in lines)]
+
+
 def _label(value: Value) -> str:
     if not isinstance(value, Operation):
         return value.name
-    call = f"{value.name} = {value.operator}({', '.join(value.arguments)})"
+    call = f"{value.name} = {value.operator}({', '.join(map(_short, value.arguments))})"
     return call if len(call) <= 60 else f"{call[:56]}...)"
+
+
+def _short(name: str) -> str:
+    """The end of a long path of attributes, which the table of constants gives whole."""
+    return name if len(name) <= 24 or "." not in name else f"*.{'.'.join(name.split('.')[-2:])}"
 
 
 def printable(text: str) -> str:
@@ -156,24 +191,3 @@ def unique(leaks: Iterable[Leak]) -> list[Leak]:
     for leak in leaks:
         found.setdefault((leak.kind, leak.source or leak.value), leak)
     return list(found.values())
-
-
-def baked_device(operation: Operation, device: str) -> Leak:
-    return Leak(
-        "baked device",
-        f"The graph makes {operation.operator} on {device}, wherever its inputs are.",
-        "A graph records even device=x.device as a constant. Use x.new_zeros, x.new_ones, torch.zeros_like or "
-        ".type_as(x), or keep the tensor in a buffer, and capture again.",
-        operation.source,
-        operation.name,
-    )
-
-
-def baked_constant(constant: Value) -> Leak:
-    return Leak(
-        "device",
-        f"The graph holds the constant {constant}, which .to(device) does not move.",
-        "Keep it in a buffer with register_buffer, and capture again.",
-        constant.source,
-        constant.name,
-    )

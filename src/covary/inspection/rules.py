@@ -10,8 +10,6 @@ from torch.utils._pytree import tree_leaves
 from covary.inspection.report import Leak, Source, Value
 from covary.inspection.sources import library_of
 
-DEFAULT = "the default device"
-
 READS = {
     *("__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"),
     *("item", "tolist", "equal", "allclose", "is_nonzero"),

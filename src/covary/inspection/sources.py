@@ -3,7 +3,7 @@
 import linecache
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
 
@@ -11,9 +11,10 @@ from covary.inspection.report import Source
 
 _HERE = Path(__file__).parent
 _STANDARD = sysconfig.get_path("stdlib")
+_GENERATED = ("<eval_with_key>", "torch/fx/")
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
 _TRACED = re.compile(r"^(.+)\((\d+)\): \S+$", re.MULTILINE)
-_TRACEBACK = re.compile(r'File "(.+)", line (\d+)')
+_TRACEBACK = re.compile(r'File "(.+)", line (\d+).*(?:\n +(?! |File ")(.*))?')
 
 
 def library_of(file: str) -> str | None:
@@ -25,14 +26,18 @@ def library_of(file: str) -> str | None:
     return "python" if file.startswith((_STANDARD, "<frozen")) else None
 
 
-def chosen(stack: Iterable[tuple[str, int]], read: bool = True) -> Source | None:
-    """From a stack that starts with the innermost call: the user's line, or failing that a library's."""
-    frames = [(file, line, library_of(file)) for file, line in stack]
+def chosen(stack: Iterable[tuple[str, int]], quoted: Mapping[tuple[str, int], str] | None = None) -> Source | None:
+    """From a stack that starts with the innermost call: the user's line, or failing that a library's.
+
+    Its code is read from disk, unless the lines are ``quoted``.
+    """
+    frames = [(file, line, library_of(file)) for file, line in stack if not file.startswith(_GENERATED)]
     frames = [frame for frame in frames if frame[2] not in ("torch", "python")] or frames
     if not frames:
         return None
     file, line, _ = next((frame for frame in frames if frame[2] is None), frames[0])
-    return Source(file, line, linecache.getline(file, line).strip() if read else "", frames[0][2])
+    code = linecache.getline(file, line) if quoted is None else quoted.get((file, line), "")
+    return Source(file, line, code.strip(), frames[0][2])
 
 
 def live_stack(frame: FrameType | None, outermost: FrameType) -> Iterator[tuple[str, int]]:
@@ -44,5 +49,6 @@ def live_stack(frame: FrameType | None, outermost: FrameType) -> Iterator[tuple[
 
 def recorded(text: str | None, read: bool = True) -> Source | None:
     """From the tracer's stack or a Python traceback. A file's word is no reason to ``read`` another file."""
-    found = _TRACED.findall(text or "") or _TRACEBACK.findall(text or "")[::-1]
-    return chosen(((file, int(line)) for file, line in found), read)
+    found = [(*frame, "") for frame in _TRACED.findall(text or "")] or _TRACEBACK.findall(text or "")[::-1]
+    quoted = {(file, int(line)): code for file, line, code in found}
+    return chosen(quoted, None if read else quoted)

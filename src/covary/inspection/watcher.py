@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from covary.inspection import rules
+from covary.inspection.flow import DEFAULT
 from covary.inspection.owners import Owners
 from covary.inspection.report import Leak, Operation, Source, Value
 from covary.inspection.sources import chosen, live_stack
@@ -143,14 +144,14 @@ class Watcher:
         with self._unwatched():
             name = rules.name_of(func)
             if name == "lift_fresh":  # from_numpy and the constructors like FloatTensor show in no other way
-                return self._recorded("tensor", args[0], [], rules.DEFAULT, self._source())
+                return self._recorded("tensor", args[0], [], DEFAULT, self._source())
             args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
             if name == "device" and args and isinstance(args[0], Tensor):
                 return self._device_of(args[0])
             operands = tensors_in((args, kwargs))
             func, args, kwargs, target = rules.redirected(name, func, args, kwargs, self.home)
             if not in_python:  # here every device has been spelled out, the inputs' included
-                target = None if operands else rules.DEFAULT if name == "empty" else self.mark
+                target = None if operands else DEFAULT if name == "empty" else self.mark
             elif target is None and not operands:
                 target = _default_device()
             self._check_meeting(name, args, operands)
@@ -249,7 +250,7 @@ class Watcher:
 def _default_device() -> Any:
     """The device of an enclosing ``with torch.device(...)``."""
     devices = [mode.device for mode in _get_current_function_mode_stack() if hasattr(mode, "device")]
-    return devices[-1] if devices else rules.DEFAULT
+    return devices[-1] if devices else DEFAULT
 
 
 def _variable_name(tensor: Tensor, outermost: Any) -> str | None:

@@ -1,0 +1,51 @@
+"""The source code in a TorchScript archive, and the lines of Python that it came from."""
+
+import ast
+import re
+import warnings
+from bisect import bisect_right
+from itertools import accumulate
+from typing import Any
+
+from covary.inspection.files.archive import Archive
+from covary.inspection.report import Source
+from covary.inspection.sources import chosen, recorded
+
+# A module in a Sequential is called "0", and an attribute may be called "in". The same length keeps the offsets.
+_NOT_PYTHON = re.compile(rb"^  (?:in|is|as|if|or|from|lambda|global|def|class|pass) : ", re.MULTILINE)
+
+
+class Code:
+    """One file of classes and functions."""
+
+    def __init__(self, archive: Archive, name: str) -> None:
+        text = _NOT_PYTHON.sub(lambda found: b"  #" + found[0][3:], archive.read(name))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about escapes in strings
+            body = ast.parse(text, name).body
+        self.definitions = {node.name: node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+        self._starts = [0, *accumulate(map(len, text.splitlines(keepends=True)))]
+        self._strings: Any = None
+        self._ranges = archive.unpickled(f"{name}.debug_pkl") if f"{name}.debug_pkl" in archive else ()
+        if self._ranges[:1] == ("FORMAT_WITH_STRING_TABLE",):
+            _, self._strings, self._ranges = self._ranges
+        self._found: dict[int, Source | None] = {}
+
+    def source(self, call: ast.Call) -> Source | None:
+        """The line that a call was traced or scripted from."""
+        offset = self._starts[(call.end_lineno or 1) - 1] + (call.end_col_offset or 1) - 1
+        place = bisect_right(self._ranges, offset, key=lambda entry: entry[0]) - 1
+        if place >= 0 and place not in self._found:
+            (text, file, line), start, _ = self._ranges[place][1]
+            if self._strings is not None:
+                pieces = text.arguments[0] if hasattr(text, "arguments") else text
+                text, file = "".join(self._strings[i] for i in pieces), self._strings[file]
+            self._found[place] = recorded(text, read=False) or _scripted(text, file, line, start)
+        return self._found.get(place)
+
+
+def _scripted(text: str, file: str | None, first_line: int, start: int) -> Source | None:
+    if not (text and file):
+        return None
+    row = text.encode()[:start].count(b"\n")
+    return chosen([(file, first_line + row)], {(file, first_line + row): text.split("\n")[row].strip()})

@@ -1,0 +1,102 @@
+"""Following devices through a graph of any format, with no need of torch."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from covary.inspection.report import Leak, Operation, Report, Value, unique
+
+DEFAULT = "the default device"
+
+_FACTORIES = {"arange", "empty", "eye", "full", "linspace", "logspace", "ones", "rand", "randint", "randn", "randperm"}
+_FACTORIES |= {"as_tensor", "hann_window", "hamming_window", "tensor", "tril_indices", "triu_indices", "zeros"}
+_NUMBERS = {"size", "sym_size", "sym_numel", "numel", "dim", "len", "item", "dtype", "layout", "shape", "Bool", "Float"}
+_FIRST_DECIDES = {"copy_", "copy", "expand_as", "view_as", "reshape_as", "_pack_padded_sequence"}
+_INDEXING = {"index", "index_put", "index_put_"}
+_GROWING = {"cat", "expand", "expand_as", "repeat", "reshape", "stack", "unsqueeze", "view"}
+
+
+class _Stray(NamedTuple):
+    """A value that stays behind when the inputs move. A Python number does too, with no leak to its name."""
+
+    leaks: tuple[Leak, ...] = ()
+    scalar: bool = True
+
+
+class Flow:
+    """Collects a graph's values in order. A stray is reported if it meets a value that follows the inputs."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Value] = []
+        self.operations: list[Operation] = []
+        self.constants: dict[str, Value] = {}
+        self.notes: list[str] = []
+        self._strays: dict[str, _Stray] = {}
+        self._leaks: list[Leak] = []
+
+    def take(self, value: Value, number: bool = False) -> None:
+        """Add an input."""
+        self.inputs.append(value)
+        if number:
+            self._strays[value.name] = _Stray()
+
+    def hold(self, constant: Value, moves: bool) -> None:
+        """Add a constant. Only parameters and buffers move with their module."""
+        if self.constants.setdefault(constant.name, constant) is constant and not moves:
+            self._strays[constant.name] = _Stray((_baked_constant(constant),), False) if constant.shape else _Stray()
+
+    def add(self, operation: Operation, device: str | None = None) -> None:
+        """Add an operation, with the device that it spells out, if any."""
+        self.operations.append(operation)
+        operator = operation.operator
+        deciding = [name for name in operation.arguments if self._strays.get(name) != _Stray()]
+        device = operator if operator in ("cpu", "cuda") else device
+        if operator in _NUMBERS:
+            self._strays[operation.name] = _Stray()
+            return
+        if operator in ("to", "type_as"):
+            deciding = deciding[-1:]
+        elif operator in _FIRST_DECIDES or (operator in _INDEXING and self._follows(deciding[:1])):
+            deciding = deciding[:1]
+        strays = [self._strays[name] for name in deciding if name in self._strays]
+        scalar = operation.shape == ()
+        if operation.shape is None and operator not in _FACTORIES | _GROWING:
+            scalar = all(self._strays.get(name, _Stray(scalar=False)).scalar for name in operation.arguments)
+        if operator in _FACTORIES and not self._follows(deciding) and not any(stray.leaks for stray in strays):
+            device = device or DEFAULT
+        if device:
+            leak = _baked_device(operation, device)
+            self._strays[operation.name] = _Stray((leak,), scalar)
+            self._leaks += [leak] * (device not in ("cpu", DEFAULT))  # not every machine has it
+        elif self._follows(deciding):
+            self._leaks += [leak for s in strays if not s.scalar or operator in ("cat", "stack") for leak in s.leaks]
+        else:
+            self._strays[operation.name] = _Stray(tuple(unique(leak for s in strays for leak in s.leaks)), scalar)
+
+    def _follows(self, names: Iterable[str]) -> bool:
+        return any(name not in self._strays for name in names)
+
+    def report(self, outputs: list[Value]) -> Report:
+        returned = [leak for value in outputs for leak in self._strays.get(value.name, _Stray()).leaks]
+        leaks = unique([*self._leaks, *returned])
+        return Report(self.inputs, outputs, self.operations, list(self.constants.values()), leaks, self.notes)
+
+
+def _baked_device(operation: Operation, device: str) -> Leak:
+    return Leak(
+        "baked device",
+        f"The graph puts the result of `{operation.operator}` on {device}, wherever its inputs are.",
+        "A graph records even device=x.device as a constant. Use x.new_zeros, x.new_ones, torch.zeros_like or "
+        ".type_as(x), or keep the tensor in a buffer, and capture again.",
+        operation.source,
+        operation.name,
+    )
+
+
+def _baked_constant(constant: Value) -> Leak:
+    return Leak(
+        "device",
+        f"The graph holds the constant {constant}, which .to(device) does not move.",
+        "Keep it in a buffer with register_buffer, and capture again.",
+        constant.source,
+        constant.name,
+    )
