@@ -1,7 +1,9 @@
 """Which of the tensors that exist before a call would move with their module."""
 
 import gc
-from collections.abc import Iterator
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,11 +19,14 @@ class Owners:
 
     def __init__(self, subject: Any) -> None:
         objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.nn.Module | torch.optim.Optimizer)}
+        sought = torch.nn.Module | torch.optim.Optimizer | Tensor
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, sought)}
         living = [o for o in objects if type(o) in kinds]
+        self.existing = weakref.WeakValueDictionary({id(o): o for o in living if isinstance(o, Tensor)})
         self.modules = [o for o in living if isinstance(o, torch.nn.Module) and "_modules" in vars(o)]
         self.moving: dict[int, Tensor] = {}
         self.names: dict[int, str] = {}
+        self.unregistered: set[int] = set()
         self.holders: dict[int, torch.nn.Module] = {}
         for module in self.modules:
             for store in _stores(module):
@@ -40,6 +45,20 @@ class Owners:
             self._ask(root)
             for prefix, module in walk(root):
                 self.names |= {id(t): prefix + name for store in _stores(module)[:2] for name, t in store.items()}
+            self._find_unregistered(root)
+
+    def _find_unregistered(self, root: torch.nn.Module) -> None:
+        """Layers and parameters in a plain list or dict, where a ModuleList or ParameterList was meant."""
+        registered = {id(tensor) for tensor in (*root.parameters(), *root.buffers())}
+        holders = [module for module in root.modules() if type(module)._apply is torch.nn.Module._apply]
+        for holder in holders:
+            for name, value in vars(holder).items():
+                for item in _items(value) if not name.startswith("_") else ():
+                    parts = (*item.parameters(), *item.buffers()) if isinstance(item, torch.nn.Module) else ()
+                    for tensor in (item,) if isinstance(item, torch.nn.Parameter) else parts:
+                        if id(tensor) not in registered:
+                            self.unregistered.add(id(tensor))
+                            self.names[id(tensor)] = f"{self.names.get(id(tensor))} in {name}"
 
     def _moves(self, tensor: Tensor) -> Tensor:
         self.moving[id(tensor)] = tensor
@@ -53,25 +72,29 @@ class Owners:
         holder = self.holders.pop(id(tensor), None)
         if holder is not None and type(holder)._apply is not torch.nn.Module._apply:
             self._ask(holder)
-        return tensor.requires_grad or id(tensor) in self.moving
+        return (tensor.requires_grad or id(tensor) in self.moving) and id(tensor) not in self.unregistered
 
     @contextmanager
-    def shielded(self, is_stand_in: Any) -> Iterator[None]:
-        """Put back what a call on stand-ins has overwritten with its results."""
-        before = [(store, dict(store.items())) for module in self.modules for store in _stores(module)]
+    def shielded(self) -> Iterator[None]:
+        """Put back the modules' attributes, and what their lists and dicts hold, after a call on stand-ins."""
+        stores = [store for module in self.modules for store in (vars(module), *vars(module).values())]
+        before = [(store, store.copy()) for store in stores if isinstance(store, dict | list | deque)]
         try:
             yield
         finally:
             for store, old in before:
-                for name, value in old.items():
-                    if name in store and store[name] is not value and any(map(is_stand_in, _tensors(store[name]))):
-                        store[name] = value
+                if list(map(id, _items(store))) != list(map(id, _items(old))):
+                    store.clear()
+                    store.update(old) if isinstance(store, dict) else store.extend(old)
 
 
 def _stores(module: torch.nn.Module) -> list[Any]:
     return [module._parameters, module._buffers, vars(module)]
 
 
+def _items(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | deque) else [value]
+
+
 def _tensors(value: Any) -> list[Tensor]:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if isinstance(item, Tensor)]
+    return [item for item in _items(value) if isinstance(item, Tensor)]

@@ -19,13 +19,23 @@ READS = {
 NO_SCALARS = {"cat", "stack", "hstack", "vstack", "dstack", "column_stack", "concat", "concatenate", "einsum"}
 """Most functions take a CPU scalar beside a GPU tensor, but not these."""
 
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+"""A packed sequence's lengths stay on the CPU."""
+
 FIRST_DECIDES = {
     *("__getitem__", "__setitem__", "index", "index_put", "index_put_", "copy_", "data=", "grad=", "new_tensor"),
     *("to", "type_as", "expand_as", "view_as", "reshape_as", "tensor_split", "is_set_to", "backward", "grad"),
-    *("_pack_padded_sequence", "_pad_packed_sequence", "ctc_loss", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+    *("_pack_padded_sequence", "_pad_packed_sequence", "ctc_loss"),
+    *RECURRENT,
     "_has_compatible_shallow_copy_type",
 }
 """Their other tensors may be anywhere."""
+
+
+class TypeName(str):
+    """What ``x.type()`` gives, which remembers ``x``."""
+
+    of: Tensor
 
 
 def name_of(func: Any) -> str:
@@ -45,6 +55,8 @@ def meeting(name: str, args: Sequence[Any], operands: list[Tensor], is_stray: Ca
         return operands if is_stray(operands[0]) else []
     if name == "__setitem__" and any(isinstance(part, Tensor) and part.dim() for part in tree_leaves(args[1])):
         return [tensor for tensor in (args[0], args[2]) if isinstance(tensor, Tensor)]
+    if name in RECURRENT:
+        return [tensor for tensor in operands if tensor.is_floating_point()]
     return [] if name in FIRST_DECIDES else operands
 
 
@@ -60,6 +72,8 @@ def redirected(
         if not isinstance(args[1], torch.dtype):
             return func, (args[0], home, *args[2:]), kwargs, _as_device(args[1])
     if name == "type" and len(args) > 1 and not isinstance(args[1], torch.dtype):
+        if isinstance(args[1], TypeName):
+            return func, args, kwargs, args[1].of
         legacy = args[1] if isinstance(args[1], str) else f"{args[1].__module__}.{args[1].__name__}"
         dtype = getattr(torch, legacy.rpartition(".")[2]).dtype
         return Tensor.to, (args[0], dtype), {}, None if legacy == args[0].type() else _legacy_device(legacy)
@@ -76,18 +90,6 @@ def _as_device(device: Any) -> torch.device:
     if isinstance(device, torch.device):
         return device
     return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-
-
-def read_out(result: Any) -> Any:
-    """A distribution computes little until its moments are read."""
-
-    def moments(leaf: Any) -> Any:
-        try:
-            return (leaf.mean, leaf.variance) if isinstance(leaf, torch.distributions.Distribution) else leaf
-        except NotImplementedError:
-            return leaf
-
-    return [moments(leaf) for leaf in tree_leaves(result)]
 
 
 def is_own_check(stack: Iterable[tuple[str, int]]) -> bool:

@@ -1,8 +1,10 @@
 """Inspecting a function or module by calling it."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,16 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary.inspection.contents import given
 from covary.inspection.graphs import read_graph
 from covary.inspection.owners import Owners
 from covary.inspection.report import Leak, Report, unique
-from covary.inspection.watcher import Watcher, tensors_in
+from covary.inspection.sources import library_of
+from covary.inspection.watcher import Watcher
 
 
 def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
     if not callable(subject):
         raise TypeError(f"inspect takes a function, a module, a graph or a file's path, not {type(subject).__name__}.")
-    function, named, owners = partial(subject, *args, **kwargs), _named(subject, args, kwargs), Owners(subject)
+    named, owners = _named(subject, args, kwargs), Owners(subject)
     held = subject.parameters() if isinstance(subject, torch.nn.Module) else ()
     home = next((tensor.device for tensor in (*named.values(), *held)), torch.device("cpu"))
 
@@ -27,9 +31,9 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
         watcher = Watcher(owners, home, dtype, **options)
         with (
             torch.random.fork_rng(devices=[home.index] if home.type == "cuda" else []),
-            owners.shielded(lambda tensor: dtype is not None and tensor in watcher.trails),
+            nullcontext() if dtype is None else owners.shielded(),
         ):
-            watcher.call(function, named)
+            watcher.call(subject, args, kwargs, named)
         return watcher
 
     try:
@@ -37,7 +41,8 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
     except (RuntimeError, AssertionError, ValueError):  # it may have refused the stray that is to be found
         first = watch(lenient=True)
     again = partial(watch, earlier=first.trails, lenient=first.lenient)
-    leaks, notes = _still_read_in_a_trace(unique(first.leaks), partial(again, torch.float64)), []
+    leaks = _still_read_in_a_trace(unique(first.leaks), partial(again, torch.float64))
+    leaks, notes = _without_libraries_branches(leaks, subject)
     for dtype in (torch.float32, torch.float64):
         try:
             with warnings.catch_warnings():
@@ -55,14 +60,22 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
 
 def _named(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Tensor]:
     try:
-        given = dict(inspect.signature(getattr(subject, "forward", subject)).bind(*args, **kwargs).arguments)
+        arguments = dict(inspect.signature(getattr(subject, "forward", subject)).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
-        given = {"x": args, **kwargs}
-    return {
-        name if len(found) == 1 else f"{name}[{i}]": tensor
-        for name, found in zip(given, map(tensors_in, given.values()), strict=True)
-        for i, tensor in enumerate(found)
-    }
+        arguments = {"x": args[0] if len(args) == 1 else args, **kwargs}
+    return {path: tensor for name, value in arguments.items() for path, tensor in given(name, value)}
+
+
+def _without_libraries_branches(leaks: list[Leak], subject: Any) -> tuple[list[Leak], list[str]]:
+    """A branch inside another package is nothing that the subject's author could mend, so it is only noted."""
+    code = getattr(getattr(subject, "forward", subject), "__code__", None)
+    own, kept, foreign = (None, code and library_of(code.co_filename)), [], {}
+    for leak in leaks:
+        if leak.kind == "branch" and leak.source and leak.source.library not in own:
+            foreign[f"{leak.source.library} ({os.path.basename(leak.source.file)}:{leak.source.line})"] = None
+        else:
+            kept.append(leak)
+    return kept, [f"A trace would freeze what Python reads from tensors inside {', '.join(foreign)}."] * bool(foreign)
 
 
 def _still_read_in_a_trace(leaks: list[Leak], watch: Callable[[], Watcher]) -> list[Leak]:

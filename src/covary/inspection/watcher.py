@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from covary.inspection import rules
+from covary.inspection.contents import returned, tensors_in
 from covary.inspection.flow import DEFAULT
 from covary.inspection.owners import Owners
 from covary.inspection.report import Leak, Operation, Source, Value
 from covary.inspection.sources import chosen, live_stack
+
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,6 @@ class Trail:
 def described(name: str, tensor: Tensor, source: Source | None = None, device: str | None = None) -> Value:
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Value(name, tuple(map(int, tensor.shape)), dtype, device or str(tensor.device), source)
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _precision(tensor: Tensor) -> torch.dtype | None:
@@ -80,17 +81,24 @@ class Watcher:
         self.constants: list[Value] = []
         self.operations: list[Operation] = []
         self.leaks: list[Leak] = []
-        self.busy = False
+        self.fresh: WeakKeyDictionary[Any, Trail] = WeakKeyDictionary()  # by storage, for nn.Parameter(...)
+        self.undo = ExitStack()
+        self.busy = self.in_backward = False
 
-    def call(self, function: Callable[..., Any], named: dict[str, Tensor]) -> None:
-        """Run ``function()``, whose inputs are these."""
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, named: dict[str, Tensor]) -> None:
+        """Run the function, whose arguments hold the ``named`` tensors."""
         self.outermost = sys._getframe()
-        for name, tensor in named.items():
-            self.inputs.append(described(name, tensor))
-            self._adopt(tensor, Trail(name, varies=True), follows=True)
-        with _Functions(self), _Operators(self):
-            results = rules.read_out(function())
-        for tensor in map(self._known, tensors_in(results)):
+        with self.undo:
+            for name, tensor in named.items():
+                self.inputs.append(described(name, tensor))
+                if tensor not in self.stand_ins:
+                    self._adopt(tensor, Trail(name, varies=True), follows=True)
+            if self.dtype is not None:  # torch.func and autograd functions take their tensors unseen
+                args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
+            with _Functions(self), _Operators(self):
+                results = list(returned(function(*args, **kwargs)))
+            results = list(map(self._known, results))
+        for tensor in results:
             trail = self.trails[tensor]
             self.outputs.append(described(trail.name, tensor))
             self.leaks += trail.off_device + trail.off_dtype
@@ -103,18 +111,25 @@ class Watcher:
     def _adopt(self, tensor: Tensor, trail: Trail, follows: bool) -> Tensor:
         if self.dtype is not None:
             dtype = self.dtype.to_complex() if tensor.is_complex() else self.dtype
-            copy = tensor.detach().to(dtype if follows and _precision(tensor) else tensor.dtype, copy=True)
-            self.stand_ins[tensor] = copy.requires_grad_(tensor.requires_grad)
+            with torch._C._DisableFuncTorch():
+                copy = tensor.detach().to(dtype if follows and _precision(tensor) else tensor.dtype, copy=True)
+                self.stand_ins[tensor] = copy.requires_grad_(tensor.requires_grad)
+            if tensor.requires_grad and tensor.is_leaf:  # an autograd function sends gradients to the original
+                self.undo.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None
             tensor = copy
         self.trails[tensor] = trail
         return tensor
 
-    def _known(self, tensor: Tensor) -> Tensor:
+    def _known(self, tensor: Tensor, in_python: bool = True) -> Tensor:
         """The tensor to compute with, which has a trail."""
         if tensor in self.trails:
             return tensor
         if tensor in self.stand_ins:
             return self.stand_ins[tensor]
+        if in_python and id(tensor) not in self.owners.existing and tensor not in self.earlier:
+            self.trails[tensor] = self._unseen(tensor)
+            return tensor
         name = self.owners.names.get(id(tensor)) or _variable_name(tensor, self.outermost)
         value = described(name or f"constant {len(self.constants) + 1}", tensor, self._source())
         self.constants.append(value)
@@ -124,6 +139,14 @@ class Watcher:
             return self._adopt(tensor, Trail(value.name, tensor.requires_grad or not self.inputs), follows=True)
         off_dtype = (rules.held(value, "dtype"),) if self._off(tensor) else ()
         return self._adopt(tensor, Trail(value.name, False, (rules.held(value, "device"),), off_dtype), follows=False)
+
+    def _unseen(self, tensor: Tensor) -> Trail:
+        """Of a tensor that no watched call made: a wrapper of ``torch.func``, a new parameter, or a gradient."""
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return self.trails[self._known(torch._C._functorch.get_unwrapped(tensor))]
+        if _has_storage(tensor) and tensor.untyped_storage() in self.fresh:
+            return self.fresh[tensor.untyped_storage()]
+        return Trail("gradient" if self.in_backward else "tensor", varies=True)
 
     def _off(self, tensor: Tensor) -> bool:
         return self.dtype is not None and _precision(tensor) not in (None, self.dtype)
@@ -141,13 +164,25 @@ class Watcher:
     def observe(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], in_python: bool) -> Any:
         if self.busy:
             return func(*args, **kwargs)
+        if func in _BACKWARD and hasattr(torch.overrides, "redispatch_function"):
+            return self._backward(func, args, kwargs)
         with self._unwatched():
             name = rules.name_of(func)
+            if (self.in_backward and not in_python) or any(map(torch.nn.parameter.is_lazy, tensors_in(args))):
+                return func(*args, **kwargs)
+            if self.dtype is not None and (generator := kwargs.get("generator")) is not None:
+                self.undo.callback(generator.set_state, generator.get_state())
             if name == "lift_fresh":  # from_numpy and the constructors like FloatTensor show in no other way
                 return self._recorded("tensor", args[0], [], DEFAULT, self._source())
-            args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, lambda tensor: self._known(tensor, in_python), (args, kwargs))
             if name == "device" and args and isinstance(args[0], Tensor):
-                return self._device_of(args[0])
+                return func(*args) if self._asked_by_a_checkpoint() else self._device_of(args[0])
+            if name == "_parse_to" and args and isinstance(args[0], Tensor):  # module.to(x)
+                return self._device_of(args[0]), *func(*args, **kwargs)[1:]
+            if name == "type" and len(args) == 1 and not kwargs:
+                type_name = rules.TypeName(func(*args))
+                type_name.of = args[0]
+                return type_name
             operands = tensors_in((args, kwargs))
             func, args, kwargs, target = rules.redirected(name, func, args, kwargs, self.home)
             if not in_python:  # here every device has been spelled out, the inputs' included
@@ -167,6 +202,22 @@ class Watcher:
             elif tensors_in(result):
                 self._recorded(name, result, operands, target, self._source())
             return result
+
+    def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Watch the Python in a backward pass: autograd functions, hooks and checkpoints. The rest cannot leak."""
+        with self._unwatched():
+            args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
+        outer, self.in_backward = self.in_backward, True
+        try:
+            with _Functions(self):
+                return torch.overrides.redispatch_function(func, (), tuple(args), kwargs)
+        finally:
+            self.in_backward = outer
+
+    def _asked_by_a_checkpoint(self) -> bool:
+        """It compares devices with those that it noted inside a call, where nothing is marked."""
+        file, _ = next(live_stack(sys._getframe(), self.outermost), ("", 0))
+        return file == torch.utils.checkpoint.__file__
 
     def _device_of(self, tensor: Tensor) -> torch.device:
         trail = self.trails[tensor]
@@ -202,11 +253,10 @@ class Watcher:
         trails = [self.trails[tensor] for tensor in operands]
         source, label = self._source(), f"%{len(self.operations) + 1}"
         self.operations.append(Operation(label, None, None, None, source, name, tuple(t.name for t in trails)))
+        traced = any(trail.varies for trail in trails) and not self.in_backward
         if name == "numpy" and not trails[0].off_device:
             self.leaks.append(rules.needs_cpu(source, label))
-        elif any(trail.varies for trail in trails) and not rules.is_own_check(
-            live_stack(sys._getframe(), self.outermost)
-        ):
+        elif traced and not rules.is_own_check(live_stack(sys._getframe(), self.outermost)):
             self.leaks.append(rules.frozen(name, source, label))
 
     def _recorded(self, name: str, result: Any, operands: list[Tensor], target: Any, source: Source | None) -> Any:
@@ -224,6 +274,8 @@ class Watcher:
             self.trails[tensor] = (
                 self._with_dtype(trail, name, tensor, operands, source) if self._off(tensor) else trail
             )
+        if not operands and _has_storage(tensors[0]):
+            self.fresh[tensors[0].untyped_storage()] = self.trails[tensors[0]]
         return result
 
     def _off_device(self, name: str, value: Value, target: Any, operands: list[Tensor]) -> tuple[Leak, ...]:
@@ -239,12 +291,17 @@ class Watcher:
     def _with_dtype(
         self, trail: Trail, name: str, tensor: Tensor, operands: list[Tensor], source: Source | None
     ) -> Trail:
+        operands = operands[:1] if name in ("__setitem__", "copy_") else operands
         alike = [self.trails[operand] for operand in operands if _precision(operand) == _precision(tensor)]
         if alike:
             inherited = tuple(dict.fromkeys(sum((other.off_dtype for other in alike), ())))
             return replace(trail, off_dtype=inherited, widened=any(other.widened for other in alike))
         widened = tensor.dtype == torch.float64 and any(_precision(operand) for operand in operands)
         return replace(trail, off_dtype=(rules.typed(name, described(trail.name, tensor, source)),), widened=widened)
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def _default_device() -> Any:

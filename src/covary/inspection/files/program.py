@@ -28,7 +28,7 @@ def read_program(archive: Archive) -> Report:
     flow.notes += [f"The file also holds {name}, which is not shown." for name in others]
     first_use = {name: node for node in reversed(graph["nodes"]) for name in _names(node["inputs"])}
     titles = {}
-    for kind, spec in (item for spec in signature["input_specs"] for item in spec.items()):
+    for kind, spec in (item for entry in signature["input_specs"] for item in entry.items()):
         if kind in _HELD:
             name = spec["arg"]["name"]
             titles[name] = spec[_HELD[kind]]

@@ -1,0 +1,53 @@
+"""The tensors inside what a function takes and gives."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from itertools import islice
+from types import GeneratorType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+_DEEPEST, _MOST_YIELDS = 6, 100
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def given(name: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Tensor]]:
+    """An argument's tensors with their names, those on plain objects included. A module's are its own business."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif depth and not isinstance(value, torch.nn.Module | torch.optim.Optimizer | ModuleType | type):
+        if isinstance(value, Mapping | list | tuple):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            parts = {f"{name}[{key!r}]": part for key, part in items}
+        else:
+            parts = {f"{name}.{key}": part for key, part in _attributes(value).items()}
+        for path, part in parts.items():
+            yield from given(path, part, depth - 1)
+
+
+def returned(result: Any) -> Iterator[Tensor]:
+    """A result's tensors. A generator computes nothing until it is read, and a distribution little."""
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif isinstance(leaf, GeneratorType):
+            yield from returned(list(islice(leaf, _MOST_YIELDS)))
+        elif isinstance(leaf, torch.distributions.Distribution):
+            try:
+                yield from (leaf.mean, leaf.variance)
+            except NotImplementedError:
+                continue
+        elif is_dataclass(leaf) or isinstance(leaf, SimpleNamespace):
+            yield from tensors_in(_attributes(leaf))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if is_dataclass(value):  # it may have slots
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    return getattr(value, "__dict__", {})
