@@ -1,7 +1,10 @@
 """Leaks, each on the line that ends in `# leak`, and their corrected versions. All take ``x [4, 3]``."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import covary
 
@@ -171,13 +174,145 @@ class StrayMean(covary.models.ExactGP):
 
 class OwnMean(StrayMean):
     def level(self, x):
-        return x.new_zeros(len(x))
+        return x.new_zeros(x.shape[0])
+
+
+def attention(x):
+    future = torch.ones(4, 4, dtype=torch.bool).triu(1)  # leak
+    return (x @ x.T).masked_fill(future, -torch.inf).softmax(-1) @ x
+
+
+def attention_mended(x):
+    past = torch.ones(4, 4, dtype=torch.bool, device=x.device).tril()
+    return torch.nn.functional.scaled_dot_product_attention(x[None], x[None], x[None], attn_mask=past)
+
+
+def positions(x):
+    encoding = torch.zeros(4, 3)  # leak
+    encoding[:, ::2] = torch.arange(4.0)[:, None].sin()
+    return x + encoding
+
+
+def positions_mended(x):
+    encoding = torch.zeros(4, 3)
+    encoding[:, ::2] = torch.arange(4.0)[:, None].sin()
+    return x + encoding.type(x.type())
+
+
+def class_weights(x):
+    weights = torch.tensor([1.0, 2.0, 3.0])  # leak
+    return torch.nn.CrossEntropyLoss(weights)(x, x.argmax(1))
+
+
+def class_weights_mended(x):
+    return torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0])).to(x)(x, x.argmax(1))
+
+
+def new_layer(x):
+    layer = torch.nn.Linear(3, 3)  # leak
+    return layer(x)
+
+
+def new_layer_mended(x):
+    return torch.nn.LazyLinear(3, device=x.device, dtype=x.dtype)(torch.nn.Linear(3, 3).to(x)(x))
+
+
+def out_argument(x):
+    result = torch.empty(4, 3, dtype=x.dtype)  # leak
+    return torch.exp(x, out=result)
+
+
+def out_argument_mended(x):
+    return torch.exp(x, out=torch.empty_like(x))
+
+
+def transformed(x):
+    return torch.func.vmap(torch.func.grad(lambda row: (row * torch.ones(3)).sum()))(x)  # leak
+
+
+def transformed_mended(x):
+    return torch.func.vmap(torch.func.grad(lambda row: (row * row.new_ones(3)).sum()))(x)
+
+
+@dataclass
+class Pair:
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+def yielded(x):
+    yield Pair(x, torch.zeros(3))  # leak
+
+
+def yielded_mended(x):
+    yield Pair(x, x.new_zeros(3))
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.GRU(3, 2)
+
+    def forward(self, x):
+        state = torch.zeros(1, 2, dtype=x.dtype)  # leak
+        return self.layer(x, state)
+
+
+class Packed(Recurrent):
+    def forward(self, x):
+        return self.layer(torch.nn.utils.rnn.pack_padded_sequence(x[:, None], torch.tensor([3])))[1]
+
+
+class PlainList(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = [torch.nn.Linear(3, 3)]
+
+    def forward(self, x):
+        return self.layers[0](x)  # leak
+
+
+class Checkpointed(PlainList):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(self.layers)
+
+    def forward(self, x):
+        y = checkpoint(self.layers[0], x, use_reentrant=False)
+        checkpoint(self.layers[0], y, use_reentrant=True).sum().backward()
+
+
+class Backward(torch.nn.Module):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * torch.ones(3)  # leak
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        (self.Function.apply(self.weight) * x).sum().backward()
+
+
+class OwnBackward(Backward):
+    class Function(Backward.Function):
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * torch.ones(3, device=gradient.device, dtype=gradient.dtype)
 
 
 CASES = {
     "device": [
         *("factory", "matrix_product", "from_numpy", "old_constructor", "named_gpu", "left_on_the_cpu", "index"),
         *("global_tensor", "through_numpy", "prior", ("Attribute", "Buffer"), ("StrayMean", "OwnMean")),
+        *("attention", "positions", "class_weights", "new_layer", "out_argument", "transformed", "yielded"),
+        *(("Recurrent", "Packed"), ("PlainList", "Checkpointed"), ("Backward", "OwnBackward")),
     ],
     "dtype": ["default_dtype", "narrowing"],
     "branch": ["branch", "item"],

@@ -4,6 +4,7 @@ import copy
 import inspect
 from xml.etree import ElementTree
 
+import gpytorch
 import planted
 import pytest
 import torch
@@ -105,6 +106,37 @@ def test_a_training_step_is_taken_once_and_only_once(float32):
     stepper(twin)(x)
     assert report.leaks == report.notes == [] and model.last.dtype == torch.float32
     close(model.state_dict(), twin.state_dict())
+
+
+def test_a_module_is_left_as_after_one_call():
+    class Logging(planted.OwnBackward):
+        def forward(self, x):
+            self.seen.append(torch.rand(3, generator=self.generator))
+            self.calls += 1
+            return super().forward(x)
+
+    model, twin, x = Logging(), Logging(), torch.rand(4, 3)
+    for module in (model, twin):
+        module.seen, module.calls, module.generator = [], 0, torch.Generator().manual_seed(0)
+    covary.inspect(model, x)
+    twin(x)
+    assert model.calls == len(model.seen) == 1 and torch.equal(model.generator.get_state(), twin.generator.get_state())
+    close(model.weight.grad, twin.weight.grad)
+
+
+def test_tensors_inside_an_argument_are_inputs():
+    batch = planted.Pair(torch.rand(3), {"mask": torch.rand(3)})
+    report = covary.inspect(lambda batch: batch.first * batch.second["mask"], batch)
+    assert report.leaks == [] and [value.name for value in report.inputs] == ["batch.first", "batch.second['mask']"]
+    assert len(covary.inspect(lambda batch: batch.first * planted.WEIGHTS, batch).leaks) == 1
+
+
+def test_another_package_s_branches_are_only_noted():
+    report = covary.inspect(gpytorch.kernels.RBFKernel().forward, torch.rand(4, 3), torch.rand(4, 3))
+    assert "branch" in [leak.kind for leak in report.leaks]
+    kernel = gpytorch.kernels.RBFKernel()
+    report = covary.inspect(lambda x: kernel(x).to_dense(), torch.rand(4, 3))
+    assert report.leaks == [] and "inside gpytorch" in report.notes[0]
 
 
 def test_the_function_s_own_error_is_raised():

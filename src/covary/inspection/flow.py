@@ -6,6 +6,8 @@ from typing import NamedTuple
 from covary.inspection.report import Leak, Operation, Report, Value, unique
 
 DEFAULT = "the default device"
+RNN_WEIGHTS = "_flat_weights"
+"""A plain list, but of parameters."""
 
 _FACTORIES = {"arange", "empty", "eye", "full", "linspace", "logspace", "ones", "rand", "randint", "randn", "randperm"}
 _FACTORIES |= {"as_tensor", "hann_window", "hamming_window", "tensor", "tril_indices", "triu_indices", "zeros"}
@@ -67,7 +69,7 @@ class Flow:
             leak = _baked_device(operation, device)
             self._strays[operation.name] = _Stray((leak,), scalar)
             self._leaks += [leak] * (device not in ("cpu", DEFAULT))  # not every machine has it
-        elif self._follows(deciding):
+        elif self._follows(deciding) or (operator == "device" and not deciding):  # of an unknown tensor
             self._leaks += [leak for s in strays if not s.scalar or operator in ("cat", "stack") for leak in s.leaks]
         else:
             self._strays[operation.name] = _Stray(tuple(unique(leak for s in strays for leak in s.leaks)), scalar)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from covary.inspection.flow import Flow
+from covary.inspection.flow import RNN_WEIGHTS, Flow
 from covary.inspection.report import Operation, Report, Value
 from covary.inspection.sources import recorded
 
@@ -18,6 +18,9 @@ def read_graph(subject: Any) -> Report | None:
     """The report, if the subject is a graph."""
     if isinstance(subject, torch.export.ExportedProgram):
         return _read_program(subject)
+    if isinstance(subject, torch.jit.ScriptModule) and not subject._c._has_method("forward"):
+        methods = sorted(subject._c._method_names(), key=lambda name: not name.startswith("forward"))
+        return _Script(subject._c._get_method(methods[0])).report() if methods else None
     if isinstance(subject, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod):
         return _Script(subject).report()
     return None
@@ -82,7 +85,7 @@ class _Script:
             return Value(self._label(value), source=source)
         sizes, device = kind.sizes(), kind.device()
         shape = None if sizes is None else tuple(sizes)
-        return Value(self._label(value), shape, _name(kind.dtype()), device and str(device), source)
+        return Value(self._label(value), shape, _name(kind.dtype()), None if device is None else str(device), source)
 
     def _read(self, node: Any) -> None:
         operator, source = _operator(node), recorded(node.sourceRange())
@@ -91,23 +94,38 @@ class _Script:
             name = node.s("name")
             path, found = f"{path}.{name}".removeprefix("."), getattr(owner, name, None)
             self.objects[node.output().debugName()] = path, found
-            if isinstance(found, Tensor):
-                self.flow.hold(_value(path, found, _first_use(node.output())), moves=_registered(owner, name))
-        elif operator == "Constant" and isinstance(tensor := node.output().toIValue(), Tensor):
-            self.flow.hold(_value(self._label(node.output()), tensor, source or _first_use(node.output())), moves=False)
+            if name != RNN_WEIGHTS:
+                self._hold(node.output(), found, _first_use(node.output()), _registered(owner, name))
+        elif operator == "Constant":
+            self._hold(node.output(), node.output().toIValue(), source or _first_use(node.output()), moves=False)
+        elif operator == "If":
+            for output, *results in zip(node.outputs(), *(block.outputs() for block in node.blocks()), strict=True):
+                if _has_tensors(output):
+                    self._add(operator, output, results, source)
         elif operator not in _PLUMBING and node.outputsSize():
-            results = [result for block in node.blocks() for result in block.outputs()]
-            given = [value for argument in (*node.inputs(), *results) for value in _unpacked(argument)]
-            devices = [value for value in given if value.type().kind() == "DeviceObjType"]
-            baked = [value for value in devices if _operator(value.node()) == "Constant"]
-            placed = [value for value in given if (_has_tensors(value) or value in devices) and value not in baked]
-            value, arguments = self._value(node.outputsAt(0), source), tuple(map(self._label, placed))
-            operation = Operation(**vars(value), operator=operator, arguments=arguments)
-            self.flow.add(operation, str(baked[0].toIValue()) if baked else None)
+            first, *others = node.outputs()
+            self._add(operator, first, list(node.inputs()), source)
+            if operator != "Loop":
+                self.objects |= {other.debugName(): (self._label(first), None) for other in others}
+
+    def _hold(self, output: Any, found: Any, source: Any, moves: bool) -> None:
+        """A list of tensors is shown by its first."""
+        first = next(iter(found), None) if isinstance(found, list) else found
+        if isinstance(first, Tensor):
+            self.flow.hold(_value(self._label(output), first, source), moves)
+
+    def _add(self, operator: str, output: Any, inputs: list[Any], source: Any) -> None:
+        given = [value for argument in inputs for value in _unpacked(argument)]
+        devices = [value for value in given if value.type().kind() == "DeviceObjType"]
+        baked = [value for value in devices if _operator(value.node()) == "Constant"]
+        placed = [value for value in given if (_has_tensors(value) or value in devices) and value not in baked]
+        value, arguments = self._value(output, source), tuple(map(self._label, placed))
+        operation = Operation(**vars(value), operator=operator, arguments=arguments)
+        self.flow.add(operation, str(baked[0].toIValue()) if baked else None)
 
 
 def _registered(owner: Any, name: str) -> bool:
-    kinds = (torch._C.ParameterDict, torch._C.BufferDict)
+    kinds: Any = (torch._C.ParameterDict, torch._C.BufferDict)
     return isinstance(owner, torch._C.ScriptModule) and any(kind(owner).contains(name) for kind in kinds)
 
 

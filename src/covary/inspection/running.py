@@ -69,10 +69,10 @@ def _named(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[st
 def _without_libraries_branches(leaks: list[Leak], subject: Any) -> tuple[list[Leak], list[str]]:
     """A branch inside another package is nothing that the subject's author could mend, so it is only noted."""
     code = getattr(getattr(subject, "forward", subject), "__code__", None)
-    own, kept, foreign = (None, code and library_of(code.co_filename)), [], {}
+    own, kept, foreign = (None, code and library_of(code.co_filename)), [], []
     for leak in leaks:
         if leak.kind == "branch" and leak.source and leak.source.library not in own:
-            foreign[f"{leak.source.library} ({os.path.basename(leak.source.file)}:{leak.source.line})"] = None
+            foreign.append(f"{leak.source.library} ({os.path.basename(leak.source.file)}:{leak.source.line})")
         else:
             kept.append(leak)
     return kept, [f"A trace would freeze what Python reads from tensors inside {', '.join(foreign)}."] * bool(foreign)

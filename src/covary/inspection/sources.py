@@ -13,7 +13,7 @@ _HERE = Path(__file__).parent
 _STANDARD = sysconfig.get_path("stdlib")
 _GENERATED = ("<eval_with_key>", "torch/fx/")
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
-_TRACED = re.compile(r"^(.+)\((\d+)\): \S+$", re.MULTILINE)
+_TRACED = re.compile(r"^(\S.*)\((\d+)\): [\w<>]+$", re.MULTILINE)
 _TRACEBACK = re.compile(r'File "(.+)", line (\d+).*(?:\n +(?! |File ")(.*))?')
 
 

@@ -71,7 +71,8 @@ class Watcher:
         earlier: WeakTensorKeyDictionary | None = None,
         lenient: bool = False,
     ) -> None:
-        self.owners, self.home, self.dtype, self.earlier, self.lenient = owners, home, dtype, earlier or {}, lenient
+        self.owners, self.home, self.dtype, self.lenient = owners, home, dtype, lenient
+        self.earlier = earlier or WeakTensorKeyDictionary()
         self.mark = torch.device("cpu", 1) if home.type == "cpu" else home
         self.trails = WeakTensorKeyDictionary()
         self.stand_ins = WeakTensorKeyDictionary()
@@ -311,7 +312,8 @@ def _default_device() -> Any:
 
 
 def _variable_name(tensor: Tensor, outermost: Any) -> str | None:
-    frame, name = sys._getframe(), None
+    frame: Any = sys._getframe()
+    name = None
     while frame is not None and frame is not outermost and name is None:
         if next(live_stack(frame, frame.f_back), None) and "torch" not in frame.f_globals.get("__name__", ""):
             name = next((key for key, value in (frame.f_globals | frame.f_locals).items() if value is tensor), None)

@@ -1,6 +1,7 @@
 """The source code in a TorchScript archive, and the lines of Python that it came from."""
 
 import ast
+import keyword
 import re
 import warnings
 from bisect import bisect_right
@@ -11,24 +12,26 @@ from covary.inspection.files.archive import Archive
 from covary.inspection.report import Source
 from covary.inspection.sources import chosen, recorded
 
-# A module in a Sequential is called "0", and an attribute may be called "in". The same length keeps the offsets.
-_NOT_PYTHON = re.compile(rb"^  (?:in|is|as|if|or|from|lambda|global|def|class|pass) : ", re.MULTILINE)
+# TorchScript lets an attribute be called "in". It becomes "IN", of the same length, since source lines go by offsets.
+_KEYWORDS = "|".join(keyword.kwlist)
+_DECLARED = re.compile(rf"^  (?:{_KEYWORDS}) : ".encode(), re.MULTILINE)
+_READ = re.compile(rf"(?<=[\w)]\.)(?:{_KEYWORDS})$".encode(), re.MULTILINE)
 
 
 class Code:
     """One file of classes and functions."""
 
     def __init__(self, archive: Archive, name: str) -> None:
-        text = _NOT_PYTHON.sub(lambda found: b"  #" + found[0][3:], archive.read(name))
+        text = _DECLARED.sub(lambda found: found[0].swapcase(), archive.read(name))
+        text = _READ.sub(lambda found: found[0].swapcase(), text)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes in strings
             body = ast.parse(text, name).body
         self.definitions = {node.name: node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
         self._starts = [0, *accumulate(map(len, text.splitlines(keepends=True)))]
-        self._strings: Any = None
-        self._ranges = archive.unpickled(f"{name}.debug_pkl") if f"{name}.debug_pkl" in archive else ()
-        if self._ranges[:1] == ("FORMAT_WITH_STRING_TABLE",):
-            _, self._strings, self._ranges = self._ranges
+        self._strings: Any
+        debug: Any = archive.unpickled(f"{name}.debug_pkl") if f"{name}.debug_pkl" in archive else []
+        self._strings, self._ranges = debug[1:] if debug and debug[0] == "FORMAT_WITH_STRING_TABLE" else (None, debug)
         self._found: dict[int, Source | None] = {}
 
     def source(self, call: ast.Call) -> Source | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from covary.inspection.files.archive import Archive, Inert, Unreadable
 from covary.inspection.files.script_code import Code
-from covary.inspection.flow import Flow
+from covary.inspection.flow import RNN_WEIGHTS, Flow
 from covary.inspection.report import Operation, Report, Source, Value
 from covary.inspection.sources import library_of
 
@@ -20,6 +20,11 @@ _MOST_CALLS = 1_000_000  # a few functions that each call the next twice would t
 
 @dataclass(frozen=True)
 class _Device:
+    name: str
+
+
+@dataclass(frozen=True)
+class _Function:
     name: str
 
 
@@ -59,7 +64,7 @@ class _Reader:
         methods = [name for name, node in members.items() if isinstance(node, ast.FunctionDef) and name[:2] != "__"]
         if not methods:
             raise Unreadable("is a TorchScript module without any method")
-        entry = "forward" if "forward" in methods else methods[0]
+        entry = min(methods, key=lambda name: (name != "forward", not name.startswith("forward")))
         if others := [name for name in methods if name != entry]:
             self.flow.notes.append(f"This is {entry}, with all that it calls. The file also has {', '.join(others)}.")
         examples = self._examples(entry)
@@ -148,6 +153,8 @@ class _Reader:
                 return [self._evaluate(item, frame) for item in items]
             case ast.Attribute(ast.Name("CONSTANTS"), name):
                 return _Held(f"CONSTANTS.{name}", self.constants[int(name[1:])], moves=False)
+            case ast.Attribute() if _dotted(node).startswith("__torch__."):
+                return _Function(_dotted(node))
             case ast.Attribute(owner, name):
                 return self._attribute(self._evaluate(owner, frame), name)
             case ast.Subscript(owner, index):
@@ -160,12 +167,14 @@ class _Reader:
     def _attribute(self, owner: Any, name: str) -> Any:
         if not (isinstance(owner, _Held) and isinstance(owner.content, Inert)):
             return owner
-        path, state = f"{owner.path}.{name}".removeprefix("."), owner.content.state
+        state = owner.content.state
         if not isinstance(state, dict):  # a __setstate__ of its own would have to run
-            return Value(path)
+            return Value(f"{owner.path}.{name}".removeprefix("."))
+        name = name if name in state else name.swapcase()  # see `Code` on keywords
+        path = f"{owner.path}.{name}".removeprefix(".")
         members, content = self._members(owner.content)[1], _plain(state.get(name))
-        if isinstance(content, list | tuple):  # such as an RNN's weights, which are its parameters again
-            return [_Held(f"{path}[{i}]", item) for i, item in enumerate(content)]
+        if isinstance(content, list | tuple):
+            return [_Held(f"{path}[{i}]", item, name == RNN_WEIGHTS) for i, item in enumerate(content)]
         return _Held(path, content, name in (*members.get("__parameters__", ()), *members.get("__buffers__", ())))
 
     def _call(self, call: ast.Call, frame: _Frame) -> Any:
@@ -173,6 +182,8 @@ class _Reader:
         if self.calls > _MOST_CALLS:
             raise Unreadable(f"is too large to read: it makes more than {_MOST_CALLS:,} calls")
         name = _dotted(call.func)
+        if isinstance(alias := frame.names.get(name), _Function):
+            name = alias.name
         root, last = name.partition(".")[0], name.rpartition(".")[2]
         is_method = root not in ("torch", "ops", "__torch__") and isinstance(call.func, ast.Attribute)
         owner = self._evaluate(call.func.value, frame) if isinstance(call.func, ast.Attribute) and is_method else None
