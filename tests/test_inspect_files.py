@@ -57,7 +57,7 @@ def rewritten(path, change):
 def test_a_file_tells_what_its_graph_in_memory_does(how, tmp_path):
     def facts(report):
         return (
-            [(op.operator, op.source.file, op.source.line) for op in report.operations],
+            [op.operator for op in report.operations],
             sorted((value.shape, value.dtype, value.device) for value in report.constants),
             [(leak.kind, leak.file, leak.line) for leak in report.leaks],
         )
@@ -67,6 +67,7 @@ def test_a_file_tells_what_its_graph_in_memory_does(how, tmp_path):
     report = covary.inspect(misleading)
     assert facts(report) == facts(covary.inspect(graph)) and report.size == misleading.stat().st_size
     assert [(leak.kind, leak.line) for leak in report.leaks] == [("device", marked_line("Attribute"))]
+    assert {(op.source.file, op.source.line) for op in report.operations} == {(planted.__file__, report.leaks[0].line)}
     assert [value.name for value in report.inputs] == ["x"] and report.outputs[0].name == report.operations[-1].name
     saved(planted.Buffer().eval(), tmp_path / "clean.pt2", how)
     assert covary.inspect(tmp_path / "clean.pt2").leaks == []
@@ -154,6 +155,7 @@ def test_a_file_that_cannot_be_read_gets_one_line_with_the_cause(tmp_path, capsy
     script, net = (tmp_path / "whole").read_bytes(), onnx_file(tmp_path / "net").read_bytes()
     contents = {"empty": b"", "truncated": script[:-99], "ONNX file does": net[:999], "pickle": pickle.dumps({})}
     contents |= {"not a TorchScript": b"x,y\n1,2\n", "damaged": script.replace(b"Placeholder", b"placeholder")}
+    contents |= {"cannot be read": net.replace(b"weight", b"\xffeight")}
     paths = {cause: tmp_path / f"{i}.pt" for i, cause in enumerate([*contents, "checkpoint", "zip", "not exist"])}
     for cause, content in contents.items():
         paths[cause].write_bytes(content)

@@ -1,6 +1,7 @@
 """Inspecting TorchScript and ``torch.export`` graphs that are in memory, without running them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -120,6 +121,8 @@ class _Script:
         baked = [value for value in devices if _operator(value.node()) == "Constant"]
         placed = [value for value in given if (_has_tensors(value) or value in devices) and value not in baked]
         value, arguments = self._value(output, source), tuple(map(self._label, placed))
+        if operator == "tensor" and inputs[0].type().kind() in ("BoolType", "FloatType", "IntType"):
+            value = replace(value, shape=())
         operation = Operation(**vars(value), operator=operator, arguments=arguments)
         self.flow.add(operation, str(baked[0].toIValue()) if baked else None)
 

@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ class Owners:
     def __init__(self, subject: Any) -> None:
         objects = gc.get_objects()
         sought = torch.nn.Module | torch.optim.Optimizer | Tensor
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, sought)}
-        living = [o for o in objects if type(o) in kinds]
+        types = list(map(type, objects))
+        kinds = {kind for kind in set(types) if issubclass(kind, sought)}
+        living = list(compress(objects, map(kinds.__contains__, types)))
         self.existing = weakref.WeakValueDictionary({id(o): o for o in living if isinstance(o, Tensor)})
         self.modules = [o for o in living if isinstance(o, torch.nn.Module) and "_modules" in vars(o)]
         self.moving: dict[int, Tensor] = {}

@@ -35,6 +35,7 @@ def read_file(path: str | os.PathLike[str]) -> Report:
         raise IsADirectoryError(f"{name} is a folder. Name a .pt, .pt2 or .onnx file.")
     try:
         report, metadata = _read(path)
+        report.table(), json.dumps(report, default=vars)  # damage can leave bytes or numbers in place of names
     except Unreadable as error:
         raise ValueError(printable(f"{name} {error}.")) from None
     except (ImportError, PermissionError):
