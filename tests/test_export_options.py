@@ -62,6 +62,17 @@ def test_each_member_and_task_has_its_own_gradient(name, tmp_path):
     close(load(tmp_path / "gp.pt")(x, *rest)[2:], expected, 1e-7)
 
 
+def test_a_kink_does_not_fail_a_float32_gradient(tmp_path):
+    assert covary.export(family("deep", 12), tmp_path / "gp.pt", gradients=True, dtype=torch.float32).max_error < 1e-4
+
+
+@pytest.mark.parametrize("name", ["batch", "separate_tasks"])
+def test_only_dimensions_beyond_the_model_s_own_batch_are_free(name, tmp_path):
+    model, query = family(name).eval(), points(6, 2, 4)
+    assert covary.export(model, tmp_path / "gp.pt", example=points(3, 2, 1)).inputs == {"x": ("b0", 2, "n", D)}
+    close(load(tmp_path / "gp.pt")(query), Moments(model)(query))
+
+
 @pytest.mark.parametrize("name", ["rbf", "batch", "kronecker", "separate_tasks"])
 def test_a_low_rank_never_understates_the_variance_and_says_what_it_costs(name, tmp_path):
     model, query, errors = family(name, 60).eval(), points(200), []

@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 import covary
 from covary import settings
 from covary._files import replacing
+from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import as_points, widest
 from covary.deploy.formats import Format, Signature, format_of, quietly
 from covary.deploy.freezing import assembled, condition
@@ -110,7 +111,7 @@ def export(
         if not isinstance(predictor._members[0].likelihood, _GaussianLikelihoodBase | None):
             targets = None  # probabilities and rates are not on the targets' scale
         free = None if is_network(model) and examples[0].dim() > 2 else _free_dimensions(predictor, examples)
-        reference = Reference(predictor, examples, known if known and known[0].numel() else None, free)
+        reference = Reference(predictor, examples, known if known and known[0].numel() else None, free, gradients)
         inputs = dict(zip(_input_names(predictor, len(examples)), (_shape(x, free) for x in examples), strict=True))
         names, sample = predictor.output_names, reference.points(_CAPTURED_AT, dtype)
         metadata |= {"dtype": str(dtype).removeprefix("torch."), "inputs": inputs, "outputs": names}
@@ -136,12 +137,15 @@ def _examples(known: Sequence[Tensor] | None, example: Tensor | Sequence[Tensor]
 
 def _free_dimensions(predictor: Predictor, examples: Sequence[Tensor]) -> int:
     """How many of the examples' leading dimensions the model has no batch for."""
-    leading = min(x.dim() for x in examples) - 2
-    if leading < 1:
-        return 0
-    unbatched = [x.reshape(-1, *x.shape[-2:])[0, :2] for x in examples]
-    (mean, *_), tasks = predictor._moments([x.double() if x.is_floating_point() else x for x in unbatched])
-    return max(leading - (mean.dim() - 1 - tasks), 0)
+    wide = [x.double() if x.is_floating_point() else x for x in examples]
+    for free in range(min(x.dim() for x in examples) - 2, 0, -1):
+        with suppress(*FORWARD_ERRORS):
+            for size in (2, 3):
+                predictor._moments(
+                    [x[(0,) * free][..., :2, :].expand(*[size] * free, *[-1] * (x.dim() - free)) for x in wide]
+                )
+            return free
+    return 0
 
 
 def _shape(x: Tensor, free: int | None) -> Shape:

@@ -64,6 +64,24 @@ class Probes:
 class Reference(Probes):
     """Judges a file by the float64 model's outputs, which are called ``names``."""
 
+    def __init__(
+        self,
+        predictor: Callable[..., Any],
+        examples: Sequence[Tensor],
+        data: Sequence[Tensor] | None,
+        free: int | None,
+        gradients: bool,
+    ) -> None:
+        super().__init__(predictor, examples, data, free)
+        # At a kink, rounding decides which side's slope a file gives, and either is right.
+        self.jumps = [self._jumps(predictor, size) if gradients and self.daring else None for size in SIZES]
+
+    def _jumps(self, predictor: Callable[..., Any], size: int) -> list[Tensor]:
+        x, *others = self.points(size, torch.float64)
+        nudge = 1e-6 * x.abs() * (x != x.round())
+        above, below = (_outputs(predictor, [x + step, *others]) for step in (nudge, -nudge))
+        return [(a - b).abs() for a, b in zip(above, below, strict=True)]
+
     def errors(
         self,
         run: Callable[..., Any],
@@ -77,12 +95,14 @@ class Reference(Probes):
         errors = {}
         for position, name in enumerate(names):
             largest, share = 0.0, 0.0
-            for outputs, expected in zip(found, self.expected, strict=True):
+            for outputs, expected, jumps in zip(found, self.expected, self.jumps, strict=True):
                 got, want = outputs[position].double(), expected[position]
                 error = (got - want).abs() if got.shape == want.shape else torch.full_like(want, torch.inf)
                 error = error.nan_to_num(torch.inf, torch.inf)
                 scale = self._scale(name, want, self.expected[-1][position], spread)
                 allowed = tolerance * scale + 4 * torch.finfo(dtype).eps * want.abs()
+                if jumps is not None and name.endswith("gradient"):
+                    error = error.masked_fill((jumps[position] > allowed) & (error <= jumps[position] + allowed), 0)
                 largest, share = max(largest, error.max().item()), max(share, (error / allowed).max().item())
             if share > 1:
                 raise ExportError(
