@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         utils,
         variational,
     )
+    from covary.conversion import from_gpytorch
     from covary.deploy import export, freeze
     from covary.functions import (
         add_diag,
@@ -69,6 +70,7 @@ __all__ = [
     "export",
     "fit",
     "freeze",
+    "from_gpytorch",
     "functions",
     "inspect",
     "inv_matmul",
@@ -111,6 +113,7 @@ _HOMES = {
     "export": "deploy",
     "fit": "training",
     "freeze": "deploy",
+    "from_gpytorch": "conversion",
     "lazify": "lazy",
     "inspect": "inspection",
 }

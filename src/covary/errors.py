@@ -2,6 +2,7 @@
 
 __all__ = [
     "CachingError",
+    "ConversionError",
     "CovaryError",
     "DeviceError",
     "ExportError",
@@ -41,6 +42,10 @@ class OutOfBoundsError(CovaryError, ValueError):
 
 class ExportError(CovaryError):
     """A model could not be captured, or the captured file does not agree with it."""
+
+
+class ConversionError(CovaryError):
+    """A GPyTorch model has no covary twin that gives the same predictions."""
 
 
 class CachingError(CovaryError):

@@ -16,6 +16,7 @@ import covary
 from covary import settings
 from covary._files import replacing
 from covary._tensors import as_points, widest
+from covary.conversion import converted
 from covary.deploy.formats import Format, Signature, format_of, quietly
 from covary.deploy.freezing import assembled, condition
 from covary.deploy.gradients import unrolled
@@ -81,7 +82,7 @@ def export(
     The file is reloaded in its runtime and compared with the float64 model. Only then does it replace ``path``.
 
     Args:
-        model: The model, in either mode and on any device. It is left as it is.
+        model: The model, in either mode and on any device. It is left as it is. It may be GPyTorch's or BoTorch's.
         path: Its ending picks the format: ``.onnx``, ``.pt`` (TorchScript) or ``.pt2`` (``torch.export``).
         likelihood, variance, covariance, gradients, rank, dtype: As for `freeze`.
         example: Inputs shaped as the file's will be. By default the training inputs or inducing points, ``[n, d]``.
@@ -95,6 +96,7 @@ def export(
     """
     path = Path(path)
     file_format = format_of(path)
+    model, likelihood = converted(model, likelihood, example)
     predictor = assembled(model, likelihood, Outputs(variance, covariance, gradients), dtype)
     own_dtype = widest(*[dtype_of(member.model) for member in predictor._members])
     dtype = dtype or own_dtype

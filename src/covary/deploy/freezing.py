@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from covary._posterior.pairing import Route
+from covary.conversion import converted
 from covary.deploy.members import Outputs, members_of
 from covary.deploy.predictor import Predictor
 from covary.deploy.verification import SIZES, Probes
@@ -29,7 +30,8 @@ def freeze(
     It returns the mean, and then in this order whichever of the others are asked for.
 
     Args:
-        model: The model, in either mode. It is left as it is. The members of a list become tasks.
+        model: The model, in either mode. It is left as it is. The members of a list become tasks. A GPyTorch
+            or BoTorch model, or likelihood, goes through `from_gpytorch` first.
         likelihood: Predict observations under this likelihood, instead of the latent function. Where it has no
             closed form, their moments come from quadrature.
         variance: False leaves it out, and with it the n x n matrix that it needs.
@@ -39,6 +41,7 @@ def freeze(
             ``rank_error`` says by how much it was too large. The mean stays exact.
         dtype: By default, the model's. The data is conditioned on in float64 either way.
     """
+    model, likelihood = converted(model, likelihood)
     predictor = assembled(model, likelihood, Outputs(variance, covariance, gradients), dtype)
     with torch.inference_mode(False):
         condition(predictor.double() if dtype == torch.float64 else predictor, rank)

@@ -103,8 +103,11 @@ def fit(
     gp = variational_part(model) if isinstance(model, torch.nn.Module) and not isinstance(model, ExactGP) else None
     if gp is None and not isinstance(model, ExactGP):
         kind = f"{type(model).__module__}.{type(model).__name__}"
+        parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+        foreign = any(base.__module__.startswith("gpytorch.") for part in parts for base in type(part).__mro__)
         raise TypeError(
             f"fit takes a covary ExactGP, ApproximateGP or DeepGP, or a module around a variational GP, not {kind}."
+            + "\nIt is a GPyTorch model, so convert it first: model = covary.from_gpytorch(model)." * foreign
         )
     steps, enough = (1000, 1e-8) if isinstance(model, ExactGP) else (10_000, 1e-3)
     steps, enough = steps if max_iterations is None else max_iterations, enough if tolerance is None else tolerance

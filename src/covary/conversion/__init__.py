@@ -1,0 +1,5 @@
+"""Live GPyTorch and BoTorch models as covary models."""
+
+from covary.conversion.converting import converted, from_gpytorch
+
+__all__ = ["converted", "from_gpytorch"]

@@ -1,0 +1,151 @@
+"""Comparing a conversion with its source's exact predictions. Every module here is a copy, in eval mode."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from covary import distributions
+from covary._posterior.pairing import outside
+from covary._tensors import as_points
+from covary.conversion.folding import is_foldable
+from covary.conversion.names import derives_from, peer
+from covary.likelihoods import _GaussianLikelihoodBase
+
+_ROWS = 9
+
+
+class Reading(NamedTuple):
+    """Something predicted, and the size against which its errors are measured."""
+
+    name: str
+    value: Tensor
+    scale: Tensor
+
+
+def probes(known: Sequence[Tensor], by_first: bool, daring: int) -> list[Tensor]:
+    """Some of the rows. With more ``daring``, also points between them (1), and beyond them (2).
+
+    The rows are on the second last dimension or, ``by_first``, on the first.
+    """
+    rows = [x.detach().reshape(len(x), -1) if by_first else as_points(x.detach()) for x in known]
+    size = rows[0].shape[-2]
+    count = _ROWS + (size == _ROWS)  # or GPyTorch would add the training points' known noise
+    first, second = torch.randint(size, (2, count), generator=torch.Generator().manual_seed(0), device="cpu")
+    found = []
+    for x, like in zip(rows, known, strict=True):
+        here, there = x[..., first, :], x[..., second, :]
+        if daring and x.is_floating_point():
+            reach = x.new_tensor([0, 0.37, 0.01]).repeat(count)[:count, None]
+            whole = (x == x.round()).all(-2, keepdim=True)  # such a column may hold task numbers
+            here = torch.where(whole, here, here + reach * (there - here))
+            if daring == 2:
+                # One far out, and one near enough to feel the data.
+                low, high = outside(x, ranges=1, spare_whole=True).unbind(-2)
+                here[..., -2, :], here[..., -1, :] = low, x.amax(-2).lerp(high, 0.1)
+        found.append(here.reshape(count, *like.shape[1:]) if by_first else here)
+    return found
+
+
+def readings(name: str, output: Any) -> Iterator[Reading]:
+    """The numbers in what a model or a likelihood of either library returns."""
+    if isinstance(output, Tensor):
+        yield Reading(name, output, output.abs().amax())
+    elif isinstance(output, tuple | list):
+        for item in output:
+            yield from readings(name, item)
+    elif hasattr(output, "lazy_covariance_matrix"):
+        mean, variance, covariance = output.mean, output.variance, output.covariance_matrix
+        if len(output.event_shape) == 1:
+            mean, variance = mean.unsqueeze(-1), variance.unsqueeze(-1)
+        elif not output._interleaved:
+            order = torch.arange(covariance.shape[-1], device=mean.device).view(mean.shape[-1], -1).T.flatten()
+            covariance = covariance[..., order, :][..., order]
+        spread = (mean - mean.mean(-2, keepdim=True)).abs()
+        scale = torch.maximum(spread, variance.sqrt()).amax(-2, keepdim=True).expand_as(spread)
+        yield Reading(f"{name} mean", mean, scale)
+        yield Reading(f"{name} variance", variance, scale.square())
+        yield Reading(f"{name} covariance", covariance, scale.flatten(-2)[..., None] * scale.flatten(-2)[..., None, :])
+    elif isinstance(output, torch.distributions.Distribution):
+        found = [output.probs] if hasattr(output, "logits") else [output.mean, output.variance]
+        yield from readings(name, [tensor.nan_to_num(0, 0, 0) for tensor in found])
+    else:
+        raise TypeError(f"it returns a {type(output).__name__}, which is neither a distribution nor a tensor")
+
+
+def predictions(model: Any, likelihood: Any, points: Sequence[Tensor]) -> list[Reading]:
+    """The same list for a model of either library. Whatever samples, as a deep GP does, draws the same numbers."""
+    torch.default_generator.manual_seed(0)
+    if is_foldable(model):
+        latent, noisy = (model.posterior(*points, observation_noise=noise).distribution for noise in (False, True))
+        own = likelihood is model.likelihood
+        return [*readings("latent", latent), *(readings("observed", noisy) if own else ())]
+    latent = model(*points)
+    found = list(readings("latent", latent))
+    return found if likelihood is None else [*found, *readings("observed", observed(likelihood, latent, points))]
+
+
+def observed(likelihood: Any, latent: Any, points: Sequence[Tensor]) -> Any:
+    """A Gaussian likelihood's marginal. Any other's may be sampled, so it is given function values instead."""
+    gaussian = isinstance(likelihood, _GaussianLikelihoodBase) or derives_from(
+        likelihood, "gpytorch", "_GaussianLikelihoodBase"
+    )
+    return likelihood(latent, *([list(points)] if points else ())) if gaussian else likelihood(latent.mean)
+
+
+def on_its_own(likelihood: Any, points: Sequence[Tensor], like: Tensor) -> list[Reading]:
+    """What a likelihood of either library makes of a made-up function."""
+    count = as_points(points[0]).shape[-2] if points else _ROWS
+    known = getattr(getattr(likelihood, "noise_covar", None), "noise", None)
+    if not points and known is not None and type(likelihood.noise_covar).__name__ == "FixedGaussianNoise":
+        return list(readings("known noise", [known, likelihood.noise]))
+    by_input = any(kind.__name__ == "HadamardGaussianLikelihood" for kind in type(likelihood).__mro__)
+    if by_input and not points:
+        return list(readings("noise", likelihood.noise))
+    tasks = None if by_input else getattr(likelihood, "num_tasks", None) or getattr(likelihood, "num_features", None)
+    count += count == tasks  # or GPyTorch's softmax would transpose
+    mean = torch.linspace(-1, 1.5, count * (tasks or 1)).to(like)
+    kinds: Any = peer("distributions") if derives_from(likelihood, "gpytorch") else distributions
+    normal = kinds.MultitaskMultivariateNormal if tasks else kinds.MultivariateNormal
+    latent = normal(mean.view(count, tasks) if tasks else mean, torch.diag(mean.exp()))
+    return list(readings("observed", observed(likelihood, latent, points)))
+
+
+def differences(found: Sequence[Reading], expected: Sequence[Reading]) -> list[float]:
+    """The largest error in each reading, as a share of its scale."""
+    shares = []
+    for (_, got, _), (_, want, scale) in zip(found, expected, strict=True):
+        try:
+            error = ((got - want).abs() - 8 * torch.finfo(want.dtype).eps * want.abs()).clamp_min(0)
+            alike = error.numel() == want.numel() == got.numel()
+        except RuntimeError:
+            alike = False
+        shares.append((error / scale.clamp_min(1e-30)).nan_to_num(torch.inf).max().item() if alike else torch.inf)
+    return shares
+
+
+def nudge(module: torch.nn.Module) -> None:
+    """Move each parameter by a few roundings."""
+    for parameter in module.parameters():
+        step = 4 * torch.finfo(parameter.dtype).eps * torch.randn_like(parameter)
+        parameter.add_((step * parameter.abs().clamp_min(1)).nan_to_num(0, 0, 0))
+
+
+def culprit(source: torch.nn.Module, twin_of: Callable[[Any], Any], x: Tensor) -> Any:
+    """The innermost kernel or mean that disagrees with its twin by itself, if there is one."""
+    for module in reversed(list(source.modules())):
+        if derives_from(module, "gpytorch", "Kernel", "Mean"):
+            sizes = [getattr(module, name, None) for name in ("num_dims", "ard_num_dims")]
+            for width in dict.fromkeys([x.shape[-1], *filter(None, sizes)]):
+                points = x.reshape(-1, x.shape[-1])[:_ROWS] if width == x.shape[-1] else torch.rand(_ROWS, width).to(x)
+                with suppress(Exception):
+                    want = module(points).to_dense()
+                    try:
+                        if torch.allclose(twin_of(module)(points).to_dense(), want, rtol=1e-6, atol=1e-7):
+                            break
+                    except Exception:
+                        pass
+                    return module
+    return None

@@ -1,0 +1,235 @@
+"""`from_gpytorch`: translate, and refuse unless the translation predicts as its source does."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._tensors import as_points, float64_device
+from covary.conversion import checking
+from covary.conversion.checking import Reading
+from covary.conversion.copying import Copier
+from covary.conversion.folding import Folder, is_foldable
+from covary.conversion.names import derives_from, peer
+from covary.conversion.twins import WAY_OUT, Refusal, refusal
+from covary.errors import ConversionError
+from covary.likelihoods import Likelihood
+from covary.models import GP, ExactGP, IndependentModelList
+
+Example = Tensor | Sequence[Tensor] | None
+
+# The error allowed, as a share of the predictions' spread: always, and at most if rounding explains it.
+_TOLERANCE = {torch.float64: (1e-8, 1e-4), torch.float32: (1e-4, 1e-2)}
+_ROUNDINGS = 20
+_LOCK = threading.RLock()  # GPyTorch's settings are global, and two conversions must not restore each other's
+
+
+def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
+    """A covary model with the code, parameters and data of a live GPyTorch or BoTorch one, which is left as it is.
+
+    Its predictions are checked against the source's exact ones, in float64.
+
+    Args:
+        model: A GP, a list of them, a module that holds one, or a likelihood. BoTorch's transforms are folded in.
+        example: Some inputs, for a model that holds none of its own, and for a likelihood that needs them.
+
+    Raises:
+        ConversionError: If a part has no counterpart, or the predictions differ. It names the part.
+    """
+    if not is_foreign(model):
+        raise TypeError(f"Expected a module with something of GPyTorch's in it, not this {type(model).__name__}.")
+    alone = derives_from(model, "gpytorch", "_Likelihood")
+    return converted(None, model, example)[1] if alone else converted(model, None, example)[0]
+
+
+def is_foreign(module: Any) -> bool:
+    return isinstance(module, torch.nn.Module) and any(derives_from(part, "gpytorch") for part in module.modules())
+
+
+def converted(model: Any, likelihood: Any, example: Example = None) -> tuple[Any, Any]:
+    """Both as they are, but for what is GPyTorch's. What they shared, they still do."""
+    roots = {name: part for name, part in (("model", model), ("likelihood", likelihood)) if is_foreign(part)}
+    if not roots:
+        return model, likelihood
+    given = [example] if isinstance(example, Tensor) else list(example or ())
+    with _apart(roots):
+        result = _translated(roots)[0]
+        if "model" in roots:
+            for path, _, known, by_first in _members("model", model, result["model"], given):
+                _verify(roots, path, known, by_first)
+        else:
+            known = given or (model._known_points()[0] if isinstance(model, ExactGP) else None)
+            _verify(roots, None, known or [], False)
+    return result.get("model", model), result.get("likelihood", likelihood)
+
+
+@contextmanager
+def _apart(roots: dict[str, Any]) -> Iterator[None]:
+    """Both libraries on their exact paths, with no effect on random numbers and no warning about our own calls."""
+    theirs, modules = peer("settings"), [module for root in roots.values() for module in root.modules()]
+    tensors = (tensor for root in roots.values() for tensor in chain(root.parameters(), root.buffers()))
+    with _LOCK, ExitStack() as stack:
+        for context in (
+            torch.random.fork_rng({tensor.device.index for tensor in tensors if tensor.is_cuda}),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+            theirs.max_cholesky_size(2**62),
+            theirs.fast_computations(False, False, False),
+            theirs.fast_pred_var(False),
+            theirs.fast_pred_samples(False),
+            *(library.prior_mode(False) for library in (theirs, settings)),
+            *(library.skip_posterior_variances(False) for library in (theirs, settings)),
+            settings.num_likelihood_samples(theirs.num_likelihood_samples.value()),
+        ):
+            stack.enter_context(context)
+        targets = [vars(module).get("_train_targets") for module in modules]
+        if any(y is not None and y.isnan().any() for y in targets):
+            for library in (theirs, settings):
+                stack.enter_context(library.observation_nan_policy("mask"))
+        yield
+
+
+def _translated(roots: dict[str, Any]) -> tuple[dict[str, Any], Folder]:
+    translator = Folder(roots)
+    result = {name: translator(root) for name, root in roots.items()}
+    translator.finish()
+    return result, translator
+
+
+def _members(path: str, source: Any, twin: Any, given: list[Tensor]) -> Iterator[tuple[str, Any, list[Tensor], bool]]:
+    """Each model that predicts by itself, with points like those that it takes, and whether they are rows first."""
+    if isinstance(twin, IndependentModelList):
+        for i, pair in enumerate(zip(source.models, twin.models, strict=True)):
+            yield from _members(f"{path}.models.{i}", *pair, given)
+        return
+    own = twin._known_points()[0] if isinstance(twin, GP) else None
+    known = list(own if own and own[0].numel() and (isinstance(twin, ExactGP) or not given) else given)
+    if not known:
+        advice = "Pass some: covary.from_gpytorch(model, example=x)."
+        raise refusal(path, source, f"it holds no inputs at which to check the result.\n{advice}")
+    yield path, source, known, not isinstance(twin, GP) and not derives_from(source, "gpytorch", "Kernel", "Mean")
+
+
+def _verify(roots: dict[str, Any], path: str | None, known: Sequence[Tensor], by_first: bool) -> None:
+    """Check the model at ``path``, or else the likelihood, by converting a float64 copy."""
+
+    def predict(copies: dict[str, Any], points: list[Tensor], with_likelihood: bool) -> list[Reading]:
+        likelihood = copies.get("likelihood")
+        if path is None:
+            members = getattr(likelihood, "likelihoods", [likelihood])
+            return [found for each in members for found in checking.on_its_own(each, points, _like(copies))]
+        model = copies["model"].get_submodule(path.removeprefix("model").removeprefix("."))
+        for number in path.split(".")[2::2]:
+            likelihood = likelihood.likelihoods[int(number)] if hasattr(likelihood, "likelihoods") else None
+        likelihood = getattr(model, "likelihood", None) if likelihood is None else likelihood
+        return checking.predictions(model, likelihood if with_likelihood else None, points)
+
+    source = roots["likelihood"] if path is None else roots["model"].get_submodule(path[len("model.") :])
+    failure: Exception | None = None
+    # A forward may be written for float32 alone, or fail beyond its data. A likelihood may take further arguments.
+    for dtype, with_likelihood, daring in _attempts(_like(roots)):
+        reference = _reference(roots, dtype)
+        points = checking.probes(Copier(dtype)(list(known)), by_first, daring) if known else []
+        try:
+            _hold_grids(reference)
+            expected = predict(reference, points, with_likelihood)
+            if not all(reading.value.isfinite().all() for reading in expected):
+                raise ValueError("its predictions are not finite")
+        except Exception as error:
+            failure = error
+            continue
+
+        def again(copies: dict[str, Any], points: list[Tensor] = points, also: bool = with_likelihood) -> Any:
+            return predict(copies, points, also)
+
+        return _compare(reference, path or "likelihood", source, expected, again, points)
+    raise refusal(
+        path or "likelihood",
+        source,
+        f"the source itself fails, so there is nothing to check against. {type(failure).__name__}: {failure}\n"
+        "It must predict in eval mode from positional inputs alone. If it takes others than it holds, pass example=.",
+    ) from failure
+
+
+def _like(roots: dict[str, Any]) -> Tensor:
+    tensors = (tensor for root in roots.values() for tensor in chain(root.parameters(), root.buffers()))
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros((), dtype=torch.float64))
+
+
+def _attempts(like: Tensor) -> list[tuple[torch.dtype | None, bool, int]]:
+    dtypes = [torch.float64, None] if float64_device(like.device) == like.device else [None]
+    return [(dtype, also, daring) for dtype in dtypes for also in (True, False) for daring in (2, 1, 0)]
+
+
+def _reference(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
+    return {name: root.eval() for name, root in Copier(dtype)(roots).items()}
+
+
+def _hold_grids(reference: dict[str, Any]) -> None:
+    """GPyTorch moves a dynamic grid to the test points, and rounds its nodes to float32. The model has neither."""
+    modules = [module for root in reference.values() for module in root.modules()]
+    kernels = [module for module in modules if derives_from(module, "gpytorch", "GridInterpolationKernel")]
+    for model in modules if any(kernel.grid_is_dynamic for kernel in kernels) else ():
+        if derives_from(model, "gpytorch", "ExactGP") and model.train_inputs:
+            model.forward(*model.train_inputs).variance  # noqa: B018 (which lays the grid)
+    for kernel in kernels:
+        like = _like({"kernel": kernel})
+        ends = [(axis[0].item(), axis[-1].item(), len(axis)) for axis in kernel.grid]
+        kernel.update_grid([torch.linspace(*each, dtype=like.dtype, device=like.device) for each in ends])
+        kernel.grid_is_dynamic = False
+
+
+def _compare(
+    reference: dict[str, Any],
+    path: str,
+    source: Any,
+    expected: list[Reading],
+    predict: Callable[[dict[str, Any]], list[Reading]],
+    points: list[Tensor],
+) -> None:
+    # Converted after the source has run, since a first call may draw features or start a variational distribution.
+    twins, translator = _translated(reference)
+
+    def refused(reason: str) -> Refusal:
+        x = as_points(points[0]) if points else None
+        part = None if x is None else checking.culprit(next(iter(reference.values())), translator, x)
+        known = [advice for name, advice in _KNOWN.items() if derives_from(part, "gpytorch", name)]
+        reason = f"{reason}\n{known[0] if known else WAY_OUT}"
+        return refusal(path, source, reason) if part is None else translator.refusal(part, reason)
+
+    try:
+        errors = checking.differences(predict(twins), expected)
+    except Exception as error:
+        cause = str(error) if isinstance(error, ConversionError) else f"{type(error).__name__}: {error}"
+        raise refused(f"its code does not run on covary. {cause}") from error
+    usual, most = _TOLERANCE[min((r.value.dtype for r in expected if r.value.dtype in _TOLERANCE), key=_size)]
+    allowed = [usual] * len(errors)
+    # An ill-conditioned model cannot agree with anything more closely than it agrees with itself.
+    for _ in range(3):
+        if all(error <= limit for error, limit in zip(errors, allowed, strict=True)):
+            return
+        nudged = _reference(reference, None)
+        torch.default_generator.manual_seed(_)
+        checking.nudge(torch.nn.ModuleDict(nudged))
+        own = checking.differences(predict(nudged), expected)
+        allowed = [max(limit, min(_ROUNDINGS * error, most)) for limit, error in zip(allowed, own, strict=True)]
+    for error, limit, reading in zip(errors, allowed, expected, strict=True):
+        if error > limit:
+            raise refused(f"the {reading.name} differs by {error:.1e} of its scale, where {limit:.0e} is allowed.")
+
+
+def _size(dtype: torch.dtype) -> int:
+    return dtype.itemsize
+
+
+_KNOWN = {
+    "GridKernel": "On a grid of several dimensions, GPyTorch takes the axes' lengthscales and spacings in reverse. "
+    "Give every axis the same bounds, size and lengthscale, or build the model with covary and train it again.",
+}

@@ -1,0 +1,274 @@
+"""What BoTorch's models become: exact GPs in the data's own units, whose parameters stay in the scaled ones."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from covary._capture import capturing, static_shape, values
+from covary._lookup import looked_up
+from covary._tensors import as_points, broadcast_shapes
+from covary.constraints import Positive
+from covary.covariance import Covariance, Diagonal, Formula, Pairs, Root
+from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker
+from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.errors import OutOfBoundsError, ShapeError
+from covary.kernels import IndexKernel, Kernel
+from covary.likelihoods import LikelihoodList, _GaussianLikelihoodBase
+from covary.means import MultitaskMean
+from covary.models import ExactGP, IndependentModelList
+from covary.module import Constrained
+from covary.priors import Prior
+
+
+class Affine(torch.nn.Module):
+    """``(x - offset) / scale``, with both ``[..., 1, d]``."""
+
+    offset: Tensor
+    scale: Tensor
+
+    def __init__(self, offset: Tensor, scale: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("offset", offset)
+        self.register_buffer("scale", scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.offset) / self.scale
+
+
+class Table(torch.nn.Module):
+    """``entries [..., K, m]``: the one row for every point, or the row that each point's ``column`` numbers."""
+
+    entries: Tensor
+
+    def __init__(self, entries: Tensor, column: int | None = None) -> None:
+        super().__init__()
+        self.register_buffer("entries", entries.detach().clone())
+        self.column = column
+
+    def forward(self, x: Tensor | None) -> Tensor:
+        if self.column is None:
+            return self.entries
+        if x is None:
+            raise ValueError("The noise depends on the task, so pass the points too: likelihood(model(x), x).")
+        tasks = x[..., self.column, None]
+        rows = looked_up(self.entries, tasks, "This model")
+        if not capturing() and values(rows).isnan().any():
+            known = self.entries.isfinite().all(-1).nonzero()[:, -1].unique().tolist()
+            raise OutOfBoundsError(f"This model has the tasks {known}, but got {tasks.unique().tolist()}.")
+        return rows
+
+
+def _by_point(tensor: Tensor, outputs: int) -> Tensor:
+    """``[..., m, n]``, or ``[..., n]`` for one output, as ``[..., n, m]``."""
+    return tensor.unsqueeze(-1) if outputs == 1 else tensor.transpose(-1, -2)
+
+
+class ScaledLikelihood(_GaussianLikelihoodBase):
+    """Noise of variance ``scale^2 * noise``, where the noise is learned, or else is the ``usual`` one.
+
+    Args:
+        noise_covar: Holds the learned ``noise``, or is None.
+        usual: If the noise is learned for each task, ``[K, t]`` weights of those. If it is known, its ``[..., K, m]``
+            averages. Otherwise None.
+        known: The training points' own variances ``[..., n, m]``, in the data's units.
+    """
+
+    known: Tensor | None
+
+    def __init__(self, noise_covar: Any, scale: Table, usual: Table | None, known: Tensor | None) -> None:
+        super().__init__(noise_covar)
+        self.scale, self.usual, self.outputs = scale, usual, scale.entries.shape[-1]
+        self.tasks: _Tasks | None = None
+        self.register_buffer("known", known, persistent=False)
+
+    @property
+    def _needs_inputs(self) -> bool:
+        return any(table is not None and table.column is not None for table in (self.scale, self.usual))
+
+    def variances(self, x: Tensor | None) -> Tensor:
+        """``[..., n or 1, m]``, at test points."""
+        if self.usual is None:
+            noise = _by_point(self.noise_covar.noise, self.outputs)
+        elif self.noise_covar is None:
+            noise = self.usual(x)
+        else:
+            noise = self.usual(x) @ self.noise_covar.noise.unsqueeze(-1)
+        return self.scale(x).square() * noise
+
+    def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
+        x = (params[0][0] if isinstance(params[0], tuple | list) else params[0]) if params else None
+        mean = function_dist.mean if self.outputs > 1 else function_dist.loc.unsqueeze(-1)
+        if kwargs.get("noise") is not None:
+            variances = kwargs["noise"] if self.outputs > 1 else function_dist._flat(kwargs["noise"]).unsqueeze(-1)
+        elif self.known is not None and function_dist._origin.at_training_inputs:
+            variances = self.known
+        elif self.tasks is not None and len(function_dist.event_shape) == 2:
+            points = function_dist.mean[..., :1].new_zeros(*function_dist.mean.shape[:-1], self.tasks.features)
+            variances = self.variances(self.tasks.for_each(points))
+        else:
+            variances = self.variances(x if x is None else as_points(x))
+            if self.outputs > 1 and not self._needs_inputs:  # which keeps the outputs apart for the solver
+                points = Identity(variances.new_ones(mean.shape[-2]))
+                return Kronecker(points, DiagonalTaskBlock.of(variances.squeeze(-2)))
+        if not capturing() and variances.shape[-2] not in (1, mean.shape[-2]):
+            raise ShapeError(f"There are {mean.shape[-2]} points, but {variances.shape[-2]} noise variances.")
+        return Diagonal(variances.expand(*variances.shape[:-2], *mean.shape[-2:]).flatten(-2))
+
+    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> torch.distributions.Normal:
+        scale = self.variances(params[0] if params else None).sqrt()
+        return torch.distributions.Normal(function_samples, scale if self.outputs > 1 else scale.squeeze(-1))
+
+    def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
+        fantasy = super().get_fantasy_likelihood()
+        if self.known is not None:
+            if kwargs.get("noise") is None:
+                raise RuntimeError("New observations under known noise need theirs: pass noise=.")
+            sides = self.known, kwargs["noise"] if self.outputs > 1 else kwargs["noise"].unsqueeze(-1)
+            batch = broadcast_shapes(*[side.shape[:-2] for side in sides])
+            fantasy.known = torch.cat([side.expand(*batch, -1, -1) for side in sides], -2)
+        return fantasy
+
+
+class ScaledGP(ExactGP):
+    """``offset + scale * f(input_transform(x))``, for a GP f. Several outputs are independent, and a batch of f."""
+
+    def __init__(
+        self, x: Tensor, y: Tensor, likelihood: ScaledLikelihood, parts: Sequence[Any], offset: Table, scale: Table
+    ) -> None:
+        super().__init__(x, y, likelihood)
+        self.mean_module, self.covar_module, self.input_transform = parts
+        self.offset, self.scale, self.outputs = offset, scale, likelihood.outputs
+
+    def _task_shape(self) -> tuple[int, ...]:
+        return (self.outputs,) if self.outputs > 1 else ()
+
+    def _scaled(self, x: Tensor) -> tuple[Tensor, Covariance]:
+        features = self.input_transform(x)
+        features = features.unsqueeze(-3) if self.outputs > 1 else features
+        return self.mean_module(features), self.covar_module(features)
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        (mean, covariance), scale = self._scaled(x), self.scale(x)
+        mean = self.offset(x) + scale * _by_point(mean, self.outputs)
+        scale = scale.transpose(-1, -2).unsqueeze(-1) if self.outputs > 1 else scale
+        covariance = covariance * (scale.square() if self.scale.column is None else Root(scale))
+        if self.outputs == 1:
+            return MultivariateNormal(mean.squeeze(-1), covariance)
+        return MultitaskMultivariateNormal._independent(mean, covariance)
+
+
+class _Tasks(torch.nn.Module):
+    """The tasks that a point stands for if it names none."""
+
+    numbers: Tensor
+
+    def __init__(self, numbers: Tensor, column: int, features: int) -> None:
+        super().__init__()
+        self.register_buffer("numbers", numbers)
+        self.column, self.features = column, features
+
+    def for_each(self, x: Tensor) -> Tensor:
+        """``[..., n, d]`` as ``[..., n t, d + 1]``."""
+        x = x.unsqueeze(-2).expand(*x.shape[:-1], static_shape(self.numbers)[0], -1)
+        tasks = self.numbers.to(x.dtype).unsqueeze(-1).expand(*x.shape[:-1], 1)
+        return torch.cat([x[..., : self.column], tasks, x[..., self.column :]], -1).flatten(-3, -2)
+
+
+class ScaledMultitaskGP(ScaledGP):
+    """One column of the inputs is each point's task. Points without that column get all the output tasks."""
+
+    index: Table
+    tasks: _Tasks
+
+    def _scaled(self, x: Tensor) -> tuple[Tensor, Covariance]:
+        features, index, column = self.input_transform(x), self.index(x), self.tasks.column
+        before, after = features[..., :column], features[..., column + 1 :]
+        features = torch.cat([before, index.to(features.dtype).expand(*before.shape[:-1], 1), after], -1)
+        if not isinstance(self.mean_module, MultitaskMean):
+            return self.mean_module(features), self.covar_module(features)
+        means = self.mean_module(torch.cat([before, after], -1))
+        own = means.new_ones(self.mean_module.num_tasks).cumsum(0) - 1 == index
+        return (means * own).sum(-1), self.covar_module(features)
+
+    def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
+        if len(args) != 1 or static_shape(as_points(args[0]))[-1] != self.tasks.features:
+            return super().__call__(*args, **kwargs)
+        flat, count = super().__call__(self.tasks.for_each(as_points(args[0])), **kwargs), len(self.tasks.numbers)
+        result = MultitaskMultivariateNormal(flat.loc.unflatten(-1, (-1, count)), flat._covariance)
+        return result._with(result.loc, result._covariance, flat._origin)
+
+
+class ScaledLikelihoodList(LikelihoodList):
+    """Also takes the one distribution that a `ScaledList` gives for one set of points."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (args and isinstance(args[0], MultitaskMultivariateNormal)) or len(args) > 2 or args[1:] and (
+            not isinstance(args[1], Tensor)
+        ):
+            return super().__call__(*args, **kwargs)
+        joint, x = args[0]._by_point(), as_points(args[1]) if args[1:] else None
+        noise = torch.cat([each.variances(x) + 0 * joint.mean[..., :1] for each in self.likelihoods], -1)
+        return joint._with(joint.loc, joint._covariance + Diagonal(noise.flatten(-2)))
+
+
+class ScaledList(IndependentModelList):
+    """Called with one set of points, it gives one distribution with a task for each model."""
+
+    def __init__(self, *models: Any) -> None:
+        super().__init__(*models)
+        self.likelihood = ScaledLikelihoodList(*[model.likelihood for model in models])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or len(self.models) == 1:
+            return super().__call__(*args, **kwargs)
+        each = super().__call__(*args * len(self.models), **kwargs)
+        if any(len(output.event_shape) > 1 for output in each):
+            raise ShapeError("Some of these models have several outputs, so call the list with inputs for each.")
+        return MultitaskMultivariateNormal.from_independent_mvns(each)
+
+
+class PositiveIndexKernel(IndexKernel):
+    """An `IndexKernel` with a positive factor, whose matrix may be divided by the target task's variance."""
+
+    covar_factor: Any = Constrained()
+
+    def __init__(self, num_tasks: int, target_task_index: int = 0, unit_scale_for_target: bool = True, **kwargs: Any):
+        Kernel.__init__(self, **kwargs)
+        self.target_task_index, self.unit_scale_for_target = target_task_index, unit_scale_for_target
+        self._declare_positive("var", (*self._batch_shape, num_tasks))
+        self._declare_positive("covar_factor", (*self._batch_shape, num_tasks, num_tasks), constraint=Positive())
+
+    def _unit(self) -> Tensor:
+        variances = self.covar_factor.square().sum(-1) + self.var
+        unit = variances[..., self.target_task_index, None, None]
+        return unit.reciprocal() if self.unit_scale_for_target else torch.ones_like(unit)
+
+    @property
+    def covar_matrix(self) -> Covariance:
+        return super().covar_matrix * self._unit()
+
+    @property
+    def correlations(self) -> Tensor:
+        """Those below the diagonal."""
+        matrix = self._eval_covar_matrix()
+        deviations = matrix.diagonal(dim1=-2, dim2=-1).sqrt()
+        rows, columns = torch.tril_indices(*matrix.shape[-2:], -1, device=matrix.device)
+        return matrix[..., rows, columns] / (deviations[..., rows] * deviations[..., columns])
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return super()._expression(left, right, params) * self._unit()
+
+
+class BetaPrior(Prior, torch.distributions.Beta):
+    _buffered_concentration1: Tensor
+    _buffered_concentration0: Tensor
+
+    def __init__(self, concentration1: Any, concentration0: Any, transform: Any = None) -> None:
+        self._hold(transform, _buffered_concentration1=concentration1, _buffered_concentration0=concentration0)
+
+    @property
+    def _dirichlet(self) -> torch.distributions.Dirichlet:  # type: ignore[override]
+        both = torch.stack([self._buffered_concentration1, self._buffered_concentration0], -1)
+        return torch.distributions.Dirichlet(both, validate_args=False)

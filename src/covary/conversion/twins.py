@@ -1,0 +1,252 @@
+"""Our twin of a GPyTorch module: built from its attributes by our constructor, and then given all of its state."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import chain
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary.constraints import softplus
+from covary.conversion.copying import contents, is_cache
+from covary.conversion.folded import BetaPrior, PositiveIndexKernel
+from covary.conversion.names import counterpart, derives_from, home_of, is_peer, package_of
+from covary.conversion.rebinding import Rebinder
+from covary.covariance import Dense
+from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.errors import ConversionError
+from covary.module import Attribute, Module
+
+# Constructor arguments that no attribute is named after. Only their shapes matter wherever the state follows.
+_ARGUMENTS: dict[str, Callable[[Any], Any]] = {
+    "a": lambda m: m.low,
+    "b": lambda m: m.high,
+    "base_kernels": lambda m: [kernel.data_covar_module for kernel in m.covar_module_list],
+    "base_means": lambda m: list(m.base_means),
+    "concentration0": lambda m: m._buffered_concentration0,
+    "concentration1": lambda m: m._buffered_concentration1,
+    "covar_variational_strategy": lambda m: m.base_variational_strategy,
+    "data_dim": lambda m: m.data_dim,
+    "eta": lambda m: m.correlation_prior.eta,
+    "grid_size": lambda m: [len(axis) for axis in m.grid] if hasattr(m, "grid_sizes") else len(m.grid),
+    "input_size": lambda m: m.weights.shape[-2],
+    "learn_inducing_locations": lambda m: "inducing_points" in m._parameters,
+    "n": lambda m: m.correlation_prior.n,
+    "num_deltas": lambda m: m.raw_Z.shape[-2],
+    "num_tasks": lambda m: _first(m, "raw_var", "raw_noise", "covar_module_list.0.task_covar_module.raw_var").shape[-1],
+    "prior_x": lambda m: m.prior_x,
+    "scale_tril": lambda m: m._unbroadcasted_scale_tril,
+    "X_init": lambda m: _first(m, "X", "q_mu"),
+}
+_NOT_ARGUMENTS = {"covariance_matrix", "precision_matrix", "validate_args", "noise_prior", "prior"}
+# GPyTorch's own bookkeeping, for which we have ours or need none.
+_LEFT_BEHIND = {
+    *("_constraints", "_load_strict_shapes", "_strict_init", "_Kernel__pdist_supports_batch", "distance_module"),
+    *("_priors", "_added_loss_terms", "_train_targets", "prediction_strategy", "correlation_prior", "_beta"),
+    *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_pre_hooks"),
+}
+_FROM_BOTORCH = {"BetaPrior": BetaPrior, "PositiveIndexKernel": PositiveIndexKernel}
+WAY_OUT = "Replace that part, or write the model with covary and load the source's state_dict into it."
+
+
+def _first(module: torch.nn.Module, *names: str) -> Tensor:
+    parameters = dict(module.named_parameters())
+    return parameters[next((name for name in names if name in parameters), names[0])]
+
+
+class Refusal(ConversionError):
+    """One that already names its module."""
+
+
+def refusal(path: str, module: Any, reason: str) -> Refusal:
+    return Refusal(f"Cannot convert {path} ({type(module).__name__}): {reason}")
+
+
+class Translator(Rebinder):
+    """Copies the modules ``roots``, by name, with our twin in the place of each GPyTorch module."""
+
+    def __init__(self, roots: dict[str, torch.nn.Module]) -> None:
+        named = [pair for name, root in reversed(roots.items()) for pair in root.named_modules(prefix=name)]
+        self.paths = {id(module): path for path, module in named}
+        tensors = (tensor for root in roots.values() for tensor in chain(root.parameters(), root.buffers()))
+        super().__init__([*self.paths, *map(id, tensors)])
+        self.twins: list[tuple[Any, Any]] = []
+
+    def finish(self) -> None:
+        """Undo what constructors did to the parts that they were given, and attach the priors."""
+        for source, made in list(self.memo.values()):
+            if isinstance(source, torch.nn.Parameter):
+                made.requires_grad_(source.requires_grad).data = source.detach().clone()
+        for source, twin in self.twins:
+            for name, (_, getter, setter) in vars(source).get("_priors", {}).items():
+                twin._priors[name] = self.closures(source, twin, name, getter, setter)
+
+    def refusal(self, module: Any, reason: str) -> Refusal:
+        return refusal(self.paths.get(id(module), "a module that the model refers to"), module, reason)
+
+    def made(self, value: Any) -> Any:
+        if isinstance(value, type) and package_of(value) == "botorch" and value.__name__ in _FROM_BOTORCH:
+            return _FROM_BOTORCH[value.__name__]
+        return super().made(value)
+
+    def other(self, value: Any) -> Any:
+        if derives_from(value, "linear_operator", "LinearOperator"):
+            return Dense(value.to_dense().detach().clone())
+        if derives_from(value, "gpytorch", "MultitaskMultivariateNormal"):
+            return MultitaskMultivariateNormal(
+                self(value.mean), self(value.lazy_covariance_matrix), interleaved=value._interleaved
+            )
+        if derives_from(value, "gpytorch", "MultivariateNormal"):
+            return MultivariateNormal(self(value.mean), self(value.lazy_covariance_matrix))
+        if is_peer(value):
+            raise ConversionError(f"it holds a {home_of(value)}.{type(value).__name__}, which has no counterpart.")
+        return super().other(value)
+
+    def module(self, value: torch.nn.Module) -> torch.nn.Module:
+        try:
+            return self.twin(value) if derives_from(value, "gpytorch") else super().module(value)
+        except Refusal:
+            raise
+        except Exception as error:
+            cause = error if isinstance(error, ConversionError) else f"{type(error).__name__}: {error}"
+            raise self.refusal(value, f"{cause}\n{WAY_OUT}") from error
+
+    def twin(self, source: Any) -> torch.nn.Module:
+        if derives_from(source, "gpytorch", "PiecewisePolynomialKernel") and source.q == 2:
+            raise self.refusal(
+                source,
+                "for q=2, GPyTorch has a wrong coefficient and covary the textbook's, so the predictions would differ."
+                "\nUse q=1 or q=3, or build the model with covary and train it again.",
+            )
+        library = next(k for k in type(source).__mro__ if is_peer(k) or self.is_ours(k))
+        base, kind = self(library), self(type(source))
+        if not isinstance(base, type):
+            raise ConversionError(f"covary has no {library.__name__}.")
+        # Until it is complete it has our class alone, so that no constructor of the user's runs.
+        blank = _concrete(base)
+        twin = self.keep(source, blank.__new__(blank))
+        positional, named = self.arguments(source, base)
+        blank.__init__(twin, *positional, **named)
+        self.fill(twin, source, {f"{mark}{name}" for name in named for mark in ("", "_")})
+        object.__setattr__(twin, "__class__", kind)
+        self.twins.append((source, twin))
+        return twin
+
+    def is_ours(self, kind: type) -> bool:
+        return package_of(kind) == "botorch" and kind.__name__ in _FROM_BOTORCH
+
+    def arguments(self, source: Any, base: Any) -> tuple[list[Any], dict[str, Any]]:
+        positional, named = [], {}
+        for name, parameter in _signature(base).items():
+            optional = parameter.default is not parameter.empty or parameter.kind is parameter.VAR_POSITIONAL
+            if optional and (name in _NOT_ARGUMENTS or name.endswith(("_prior", "_constraint"))):
+                continue
+            found = [value for value in _candidates(source, name) if not _is_internal(value)][:1]
+            if not found and not optional:
+                raise ConversionError(f"its {name} cannot be told from its attributes.")
+            for value in found:
+                if parameter.kind is parameter.VAR_POSITIONAL:
+                    positional = [self(item) for item in value]
+                else:
+                    # Ours is the same function, but reaches ONNX in float64.
+                    plain = type(value) is torch.nn.Softplus and (value.beta, value.threshold) == (1, 20)
+                    named[name] = softplus if plain else self(value)
+        return positional, named
+
+    def fill(self, twin: Any, source: Any, given: set[str]) -> None:
+        """Replace what the constructor made with the source's own. What only we need stays."""
+        own, base = vars(twin), type(twin)
+
+        def wanted(name: str, value: Any) -> bool:
+            if name in _LEFT_BEHIND or is_cache(source, name) or (name in own and (name in given)):
+                return False
+            return not isinstance(getattr(base, name, None), property) and not (name in own and _is_internal(value))
+
+        extra = {name: twin._buffers[name] for name in twin._non_persistent_buffers_set}
+        own["_parameters"] = {name: self(value) for name, value in source._parameters.items()}
+        own["_buffers"] = extra | {name: self(value) for name, value in source._buffers.items()}
+        own["_non_persistent_buffers_set"] = (extra.keys() - source._buffers.keys()) | source._non_persistent_buffers_set
+        own["_modules"] = {name: self(value) for name, value in source._modules.items() if wanted(name, value)} | {
+            name: module for name, module in twin._modules.items() if name not in source._modules
+        }
+        for name in (*own["_parameters"], *own["_buffers"], *own["_modules"]):
+            own.pop(name, None)
+        for name, value in vars(source).items():
+            if wanted(name, value):
+                store = twin._buffers if name in twin._buffers else own
+                store[name] = self(value)
+        if isinstance(twin, Module):
+            twin._defaults, twin._priors = {}, {}  # `fit` starts from these values, whatever they are
+            for name, term in source._added_loss_terms.items():
+                twin._added_loss_terms[name] = self.loss_term(term)
+
+    def loss_term(self, term: Any) -> Any:
+        """Most terms are made anew by each forward pass. The others hold only modules and constants."""
+        lasting = torch.nn.Module | torch.nn.Parameter | int | float | str | None
+        if term is None or not all(isinstance(value, lasting) for value in vars(term).values()):
+            return None
+        if derives_from(term, "gpytorch", "NoiseModelAddedLossTerm"):
+            return self(type(term))(self(term.noise_mll.model))
+        return None if is_peer(term) else self(term)
+
+    def closures(self, source: Any, twin: Any, name: str, getter: Any, setter: Any) -> tuple[Any, Any]:
+        """How a prior reads and sets its value. GPyTorch's own closures are known by what they return."""
+        home = getattr(getter, "__func__", getter)
+        if not (is_peer(home) or (package_of(home) == "botorch" and isinstance(twin, PositiveIndexKernel))):
+            return self(getter), None if _is_internal(setter) else self(setter)
+        value = getter(source)
+        value = value if isinstance(value, Tensor) else value.to_dense()
+        held = [item for cell in getattr(home, "__closure__", None) or () for item in contents(cell)]
+        exact = [item for item in held if isinstance(item, str)]
+        properties = [key for key in dir(type(twin)) if isinstance(getattr(type(twin), key, None), property)]
+        likely = sorted([*properties, *twin._parameters], key=lambda key: -len(key) * (f"{key}_" in name))
+        for key in (*exact, *likely, "_eval_covar_matrix", "_eval_corr_matrix"):
+            with suppress(Exception):
+                ours = _Method(key) if key.startswith("_eval") else Attribute(key)
+                found = ours(twin)
+                if key in exact or (found.shape == value.shape and torch.allclose(found, value, equal_nan=True)):
+                    sets = ours.set if type(ours) is Attribute and setter is not None else None
+                    return ours, sets if setter is None or _is_internal(setter) else self(setter)
+        raise self.refusal(source, f"covary cannot tell what {name} is a prior over.\n{WAY_OUT}")
+
+
+class _Method(Attribute):
+    def __call__(self, module: Module) -> Tensor:
+        return getattr(module, self.name)()
+
+
+@cache
+def _concrete(base: type) -> Any:
+    blank: Any = type(base)(base.__name__, (base,), {"__module__": base.__module__})
+    blank.__abstractmethods__ = frozenset()
+    return blank
+
+
+def _signature(base: Any) -> dict[str, inspect.Parameter]:
+    """The constructor's parameters, and the kernels' common ones, which most of them take as ``**kwargs``."""
+    _, *parameters = inspect.signature(base.__init__).parameters.values()
+    named = {p.name: p for p in parameters if p.kind is not p.VAR_KEYWORD}
+    if len(named) < len(parameters) and hasattr(base, "has_lengthscale"):
+        common = ("ard_num_dims", "batch_shape", "active_dims")
+        return {name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in common} | named
+    return named
+
+
+def _candidates(source: Any, name: str) -> Iterator[Any]:
+    for read in (lambda m: getattr(m, f"_{name}"), lambda m: getattr(m, name), _ARGUMENTS.get(name)):
+        with suppress(AttributeError, KeyError, RuntimeError):
+            if read is not None:
+                yield read(source)
+                return
+
+
+def _is_internal(value: Any) -> bool:
+    """Whether it is a function or helper of GPyTorch's with no counterpart, for which our constructor has its own."""
+    if isinstance(value, MethodType | FunctionType):
+        function = getattr(value, "__func__", value)
+        return is_peer(function) and counterpart(function) is None
+    return type(value).__name__ == "_DeepGPVariationalStrategy"
