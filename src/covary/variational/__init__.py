@@ -9,6 +9,7 @@ from covary.variational.distributions import (
     MeanFieldVariationalDistribution,
     _VariationalDistribution,
 )
+from covary.variational.grid import AdditiveGridInterpolationVariationalStrategy, GridInterpolationVariationalStrategy
 from covary.variational.inducing import (
     LargeBatchVariationalStrategy,
     UnwhitenedVariationalStrategy,
@@ -28,10 +29,12 @@ from covary.variational.neighbours import NNVariationalStrategy
 from covary.variational.strategy import _VariationalStrategy
 
 __all__ = [
+    "AdditiveGridInterpolationVariationalStrategy",
     "BatchDecoupledVariationalStrategy",
     "CholeskyVariationalDistribution",
     "CiqVariationalStrategy",
     "DeltaVariationalDistribution",
+    "GridInterpolationVariationalStrategy",
     "IndependentMultitaskVariationalStrategy",
     "LMCVariationalStrategy",
     "LargeBatchVariationalStrategy",
@@ -55,5 +58,6 @@ alias_modules(
     "batch_decoupled_variational_strategy ciq_variational_strategy large_batch_variational_strategy "
     "nearest_neighbor_variational_strategy orthogonally_decoupled_variational_strategy "
     "independent_multitask_variational_strategy lmc_variational_strategy "
+    "grid_interpolation_variational_strategy additive_grid_interpolation_variational_strategy "
     "unwhitened_variational_strategy variational_strategy",
 )
