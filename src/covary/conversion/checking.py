@@ -15,6 +15,8 @@ from covary.conversion.names import derives_from, peer
 from covary.likelihoods import _GaussianLikelihoodBase
 
 _ROWS = 9
+# A forward may rightly fail beyond its data or between whole numbers, and GPyTorch's at a repeated point.
+PLACES = (("on", "between", "beyond"), ("between", "beyond"), ("on", "between"), ("between",), ("on",))
 
 
 class Reading(NamedTuple):
@@ -25,23 +27,21 @@ class Reading(NamedTuple):
     scale: Tensor
 
 
-def probes(known: Sequence[Tensor], by_first: bool, daring: int) -> list[Tensor]:
-    """Some of the rows. With more ``daring``, also points between them (1), and beyond them (2).
-
-    The rows are on the second last dimension or, ``by_first``, on the first.
-    """
+def probes(known: Sequence[Tensor], by_first: bool, places: Sequence[str]) -> list[Tensor]:
+    """Points "on", "between" or "beyond" the rows, which are on the second last dimension or else the first."""
     rows = [x.detach().reshape(len(x), -1) if by_first else as_points(x.detach()) for x in known]
     size = rows[0].shape[-2]
     count = _ROWS + (size == _ROWS)  # or GPyTorch would add the training points' known noise
-    first, second = torch.randint(size, (2, count), generator=torch.Generator().manual_seed(0), device="cpu")
+    order = torch.randperm(size, generator=torch.Generator().manual_seed(0), device="cpu").repeat(count + 1)
+    first, second = order[:count], order[1 : count + 1]
     found = []
     for x, like in zip(rows, known, strict=True):
         here, there = x[..., first, :], x[..., second, :]
-        if daring and x.is_floating_point():
-            reach = x.new_tensor([0, 0.37, 0.01]).repeat(count)[:count, None]
+        if "between" in places and x.is_floating_point():
+            reach = x.new_tensor([0, 0.37, 0.01] if "on" in places else [0.2, 0.37, 0.45]).repeat(count)[:count, None]
             whole = (x == x.round()).all(-2, keepdim=True)  # such a column may hold task numbers
             here = torch.where(whole, here, here + reach * (there - here))
-            if daring == 2:
+            if "beyond" in places:
                 # One far out, and one near enough to feel the data.
                 low, high = outside(x, ranges=1, spare_whole=True).unbind(-2)
                 here[..., -2, :], here[..., -1, :] = low, x.amax(-2).lerp(high, 0.1)
@@ -143,7 +143,7 @@ def culprit(source: torch.nn.Module, twin_of: Callable[[Any], Any], x: Tensor) -
                 with suppress(Exception):
                     want = module(points).to_dense()
                     try:
-                        if torch.allclose(twin_of(module)(points).to_dense(), want, rtol=1e-6, atol=1e-7):
+                        if torch.allclose(twin_of(module)(points).to_dense(), want, rtol=1e-7, atol=1e-8):
                             break
                     except Exception:
                         pass

@@ -1,25 +1,21 @@
 """`from_gpytorch`: translate, and refuse unless the translation predicts as its source does."""
 
-import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covary import settings
 from covary._tensors import as_points, float64_device
 from covary.conversion import checking
 from covary.conversion.checking import Reading
 from covary.conversion.copying import Copier
-from covary.conversion.folding import Folder, is_foldable
-from covary.conversion.names import derives_from, peer
+from covary.conversion.folding import Folder
+from covary.conversion.names import derives_from
+from covary.conversion.reference import exactly, reference_for, released
 from covary.conversion.twins import WAY_OUT, Refusal, refusal
 from covary.errors import ConversionError
-from covary.likelihoods import Likelihood
 from covary.models import GP, ExactGP, IndependentModelList
 
 Example = Tensor | Sequence[Tensor] | None
@@ -27,7 +23,12 @@ Example = Tensor | Sequence[Tensor] | None
 # The error allowed, as a share of the predictions' spread: always, and at most if rounding explains it.
 _TOLERANCE = {torch.float64: (1e-8, 1e-4), torch.float32: (1e-4, 1e-2)}
 _ROUNDINGS = 20
-_LOCK = threading.RLock()  # GPyTorch's settings are global, and two conversions must not restore each other's
+_KNOWN = {
+    "AdditiveGridInterpolationVariationalStrategy": "GPyTorch mixes the features of different points.",
+    "GridKernel": "GPyTorch takes a grid's axes in reverse, and as evenly spaced.",
+    "HammingIMQKernel": "GPyTorch's diagonal is not that of its own matrix.",
+    "InducingPointKernel": "Over a kernel of your own, covary adds more jitter to nearly dependent inducing points.",
+}
 
 
 def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
@@ -58,7 +59,7 @@ def converted(model: Any, likelihood: Any, example: Example = None) -> tuple[Any
     if not roots:
         return model, likelihood
     given = [example] if isinstance(example, Tensor) else list(example or ())
-    with _apart(roots):
+    with exactly(list(roots.values())):
         result = _translated(roots)[0]
         if "model" in roots:
             for path, _, known, by_first in _members("model", model, result["model"], given):
@@ -67,33 +68,6 @@ def converted(model: Any, likelihood: Any, example: Example = None) -> tuple[Any
             known = given or (model._known_points()[0] if isinstance(model, ExactGP) else None)
             _verify(roots, None, known or [], False)
     return result.get("model", model), result.get("likelihood", likelihood)
-
-
-@contextmanager
-def _apart(roots: dict[str, Any]) -> Iterator[None]:
-    """Both libraries on their exact paths, with no effect on random numbers and no warning about our own calls."""
-    theirs, modules = peer("settings"), [module for root in roots.values() for module in root.modules()]
-    tensors = (tensor for root in roots.values() for tensor in chain(root.parameters(), root.buffers()))
-    with _LOCK, ExitStack() as stack:
-        for context in (
-            torch.random.fork_rng({tensor.device.index for tensor in tensors if tensor.is_cuda}),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            warnings.catch_warnings(action="ignore"),
-            theirs.max_cholesky_size(2**62),
-            theirs.fast_computations(False, False, False),
-            theirs.fast_pred_var(False),
-            theirs.fast_pred_samples(False),
-            *(library.prior_mode(False) for library in (theirs, settings)),
-            *(library.skip_posterior_variances(False) for library in (theirs, settings)),
-            settings.num_likelihood_samples(theirs.num_likelihood_samples.value()),
-        ):
-            stack.enter_context(context)
-        targets = [vars(module).get("_train_targets") for module in modules]
-        if any(y is not None and y.isnan().any() for y in targets):
-            for library in (theirs, settings):
-                stack.enter_context(library.observation_nan_policy("mask"))
-        yield
 
 
 def _translated(roots: dict[str, Any]) -> tuple[dict[str, Any], Folder]:
@@ -133,12 +107,12 @@ def _verify(roots: dict[str, Any], path: str | None, known: Sequence[Tensor], by
 
     source = roots["likelihood"] if path is None else roots["model"].get_submodule(path[len("model.") :])
     failure: Exception | None = None
-    # A forward may be written for float32 alone, or fail beyond its data. A likelihood may take further arguments.
-    for dtype, with_likelihood, daring in _attempts(_like(roots)):
-        reference = _reference(roots, dtype)
-        points = checking.probes(Copier(dtype)(list(known)), by_first, daring) if known else []
+    # A forward may be written for float32 alone, and a likelihood may take further arguments.
+    for dtype, with_likelihood, places in _attempts(_like(roots)):
+        points = checking.probes(Copier(dtype)(list(known)), by_first, places) if known else []
         try:
-            _hold_grids(reference)
+            reference = reference_for(roots, dtype)
+            predict(reference, points, False)  # a first call may draw features, or start a variational distribution
             expected = predict(reference, points, with_likelihood)
             if not all(reading.value.isfinite().all() for reading in expected):
                 raise ValueError("its predictions are not finite")
@@ -163,27 +137,9 @@ def _like(roots: dict[str, Any]) -> Tensor:
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros((), dtype=torch.float64))
 
 
-def _attempts(like: Tensor) -> list[tuple[torch.dtype | None, bool, int]]:
+def _attempts(like: Tensor) -> list[tuple[torch.dtype | None, bool, Sequence[str]]]:
     dtypes = [torch.float64, None] if float64_device(like.device) == like.device else [None]
-    return [(dtype, also, daring) for dtype in dtypes for also in (True, False) for daring in (2, 1, 0)]
-
-
-def _reference(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    return {name: root.eval() for name, root in Copier(dtype)(roots).items()}
-
-
-def _hold_grids(reference: dict[str, Any]) -> None:
-    """GPyTorch moves a dynamic grid to the test points, and rounds its nodes to float32. The model has neither."""
-    modules = [module for root in reference.values() for module in root.modules()]
-    kernels = [module for module in modules if derives_from(module, "gpytorch", "GridInterpolationKernel")]
-    for model in modules if any(kernel.grid_is_dynamic for kernel in kernels) else ():
-        if derives_from(model, "gpytorch", "ExactGP") and model.train_inputs:
-            model.forward(*model.train_inputs).variance  # noqa: B018 (which lays the grid)
-    for kernel in kernels:
-        like = _like({"kernel": kernel})
-        ends = [(axis[0].item(), axis[-1].item(), len(axis)) for axis in kernel.grid]
-        kernel.update_grid([torch.linspace(*each, dtype=like.dtype, device=like.device) for each in ends])
-        kernel.grid_is_dynamic = False
+    return [(dtype, also, places) for dtype in dtypes for also in (True, False) for places in checking.PLACES]
 
 
 def _compare(
@@ -194,29 +150,32 @@ def _compare(
     predict: Callable[[dict[str, Any]], list[Reading]],
     points: list[Tensor],
 ) -> None:
-    # Converted after the source has run, since a first call may draw features or start a variational distribution.
-    twins, translator = _translated(reference)
+    twins, translator = _translated(released(reference))
+    root = next(iter(reference.values()))
 
-    def refused(reason: str) -> Refusal:
+    def refused(reason: str, differs: bool = True) -> Refusal:
         x = as_points(points[0]) if points else None
-        part = None if x is None else checking.culprit(next(iter(reference.values())), translator, x)
-        known = [advice for name, advice in _KNOWN.items() if derives_from(part, "gpytorch", name)]
-        reason = f"{reason}\n{known[0] if known else WAY_OUT}"
+        part = None if x is None else checking.culprit(root, translator, x)
+        suspects = (module for module in root.modules() if derives_from(module, "gpytorch", *_KNOWN))
+        part = next(suspects, None) if part is None and differs else part
+        known = [advice for name, advice in _KNOWN.items() if differs and derives_from(part, "gpytorch", name)]
+        reason = "\n".join([reason, *known, WAY_OUT])
         return refusal(path, source, reason) if part is None else translator.refusal(part, reason)
 
     try:
         errors = checking.differences(predict(twins), expected)
     except Exception as error:
         cause = str(error) if isinstance(error, ConversionError) else f"{type(error).__name__}: {error}"
-        raise refused(f"its code does not run on covary. {cause}") from error
+        raise refused(f"its code does not run on covary. {cause}", differs=False) from error
     usual, most = _TOLERANCE[min((r.value.dtype for r in expected if r.value.dtype in _TOLERANCE), key=_size)]
-    allowed = [usual] * len(errors)
+    by_quadrature = any(derives_from(module, "gpytorch", "CiqVariationalStrategy") for module in root.modules())
+    allowed = [most if by_quadrature else usual] * len(errors)  # GPyTorch has no exact path for that strategy
     # An ill-conditioned model cannot agree with anything more closely than it agrees with itself.
-    for _ in range(3):
+    for trial in range(3):
         if all(error <= limit for error, limit in zip(errors, allowed, strict=True)):
             return
-        nudged = _reference(reference, None)
-        torch.default_generator.manual_seed(_)
+        nudged = reference_for(reference, None)
+        torch.default_generator.manual_seed(trial)
         checking.nudge(torch.nn.ModuleDict(nudged))
         own = checking.differences(predict(nudged), expected)
         allowed = [max(limit, min(_ROUNDINGS * error, most)) for limit, error in zip(allowed, own, strict=True)]
@@ -227,9 +186,3 @@ def _compare(
 
 def _size(dtype: torch.dtype) -> int:
     return dtype.itemsize
-
-
-_KNOWN = {
-    "GridKernel": "On a grid of several dimensions, GPyTorch takes the axes' lengthscales and spacings in reverse. "
-    "Give every axis the same bounds, size and lengthscale, or build the model with covary and train it again.",
-}

@@ -112,7 +112,7 @@ class Copier:
             recipe = value.__reduce_ex__(4)
         except Exception:
             return value
-        if isinstance(recipe, str) or callable(value) and type(value).__module__ == "builtins":
+        if isinstance(recipe, str) or (callable(value) and type(value).__module__ == "builtins"):
             return value
         make, arguments, state, items, entries = (*recipe, None, None, None)[:5]
         result = self.keep(value, self(make)(*[self(argument) for argument in arguments]))

@@ -9,17 +9,13 @@ from torch import Tensor
 from covary._capture import capturing, static_shape, values
 from covary._lookup import looked_up
 from covary._tensors import as_points, broadcast_shapes
-from covary.constraints import Positive
-from covary.covariance import Covariance, Diagonal, Formula, Pairs, Root
+from covary.covariance import Covariance, Diagonal, Root
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import OutOfBoundsError, ShapeError
-from covary.kernels import IndexKernel, Kernel
 from covary.likelihoods import LikelihoodList, _GaussianLikelihoodBase
 from covary.means import MultitaskMean
 from covary.models import ExactGP, IndependentModelList
-from covary.module import Constrained
-from covary.priors import Prior
 
 
 class Affine(torch.nn.Module):
@@ -204,8 +200,10 @@ class ScaledLikelihoodList(LikelihoodList):
     """Also takes the one distribution that a `ScaledList` gives for one set of points."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (args and isinstance(args[0], MultitaskMultivariateNormal)) or len(args) > 2 or args[1:] and (
-            not isinstance(args[1], Tensor)
+        if (
+            not (args and isinstance(args[0], MultitaskMultivariateNormal))
+            or len(args) > 2
+            or (args[1:] and (not isinstance(args[1], Tensor)))
         ):
             return super().__call__(*args, **kwargs)
         joint, x = args[0]._by_point(), as_points(args[1]) if args[1:] else None
@@ -227,48 +225,3 @@ class ScaledList(IndependentModelList):
         if any(len(output.event_shape) > 1 for output in each):
             raise ShapeError("Some of these models have several outputs, so call the list with inputs for each.")
         return MultitaskMultivariateNormal.from_independent_mvns(each)
-
-
-class PositiveIndexKernel(IndexKernel):
-    """An `IndexKernel` with a positive factor, whose matrix may be divided by the target task's variance."""
-
-    covar_factor: Any = Constrained()
-
-    def __init__(self, num_tasks: int, target_task_index: int = 0, unit_scale_for_target: bool = True, **kwargs: Any):
-        Kernel.__init__(self, **kwargs)
-        self.target_task_index, self.unit_scale_for_target = target_task_index, unit_scale_for_target
-        self._declare_positive("var", (*self._batch_shape, num_tasks))
-        self._declare_positive("covar_factor", (*self._batch_shape, num_tasks, num_tasks), constraint=Positive())
-
-    def _unit(self) -> Tensor:
-        variances = self.covar_factor.square().sum(-1) + self.var
-        unit = variances[..., self.target_task_index, None, None]
-        return unit.reciprocal() if self.unit_scale_for_target else torch.ones_like(unit)
-
-    @property
-    def covar_matrix(self) -> Covariance:
-        return super().covar_matrix * self._unit()
-
-    @property
-    def correlations(self) -> Tensor:
-        """Those below the diagonal."""
-        matrix = self._eval_covar_matrix()
-        deviations = matrix.diagonal(dim1=-2, dim2=-1).sqrt()
-        rows, columns = torch.tril_indices(*matrix.shape[-2:], -1, device=matrix.device)
-        return matrix[..., rows, columns] / (deviations[..., rows] * deviations[..., columns])
-
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return super()._expression(left, right, params) * self._unit()
-
-
-class BetaPrior(Prior, torch.distributions.Beta):
-    _buffered_concentration1: Tensor
-    _buffered_concentration0: Tensor
-
-    def __init__(self, concentration1: Any, concentration0: Any, transform: Any = None) -> None:
-        self._hold(transform, _buffered_concentration1=concentration1, _buffered_concentration0=concentration0)
-
-    @property
-    def _dirichlet(self) -> torch.distributions.Dirichlet:  # type: ignore[override]
-        both = torch.stack([self._buffered_concentration1, self._buffered_concentration0], -1)
-        return torch.distributions.Dirichlet(both, validate_args=False)

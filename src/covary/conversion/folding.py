@@ -89,7 +89,9 @@ class Folder(Translator):
         kind = ScaledMultitaskGP if multitask else ScaledGP
         model: Any = kind(x, y.contiguous() if outputs > 1 else y.squeeze(-1), likelihood, parts, offset, scale)
         if numbers is not None and column is not None:
-            model.index = Table((numbers if source._task_mapper is None else source._task_mapper.to(x))[:, None], column)
+            model.index = Table(
+                (numbers if source._task_mapper is None else source._task_mapper.to(x))[:, None], column
+            )
             model.tasks = _Tasks(x.new_tensor(source._output_tasks), column, x.shape[-1] - 1)
             likelihood.tasks = copy.deepcopy(model.tasks)
         return model

@@ -9,11 +9,13 @@ import copyreg
 import dis
 import pickle
 import sys
+import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property, partial, reduce
 from importlib import import_module
 from importlib.util import resolve_name
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -24,7 +26,7 @@ from covary.conversion.names import counterpart, home_of, importing, is_peer, is
 from covary.errors import ConversionError
 from covary.utils.memoize import cached
 
-_INNOCENT = {"covary", "numpy", "scipy", "torch", *sys.stdlib_module_names} - {"__main__"}
+_INNOCENT = {"covary", "numpy", "scipy", "torch"}
 _MADE_BY_PYTHON = {"__dict__", "__weakref__", "__slots__", "__abstractmethods__", "_abc_impl", "_converted_with"}
 
 
@@ -42,10 +44,20 @@ class Missing:
 
 
 def _is_innocent(thing: Any) -> bool:
-    """Whether it comes from a library that knows nothing of GPyTorch. A user's file may shadow a standard name."""
-    file = getattr(sys.modules.get(package_of(thing)), "__file__", None) or sys.base_prefix
-    standard = package_of(thing) in sys.stdlib_module_names
-    return package_of(thing) in _INNOCENT and (not standard or file.startswith(sys.base_prefix))
+    """Whether it comes from a library that knows nothing of GPyTorch, so that its code need not be searched."""
+    return _is_innocent_package(package_of(thing))
+
+
+@cache
+def _is_innocent_package(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if package in sys.stdlib_module_names - {"__main__"}:  # a user's file may shadow one
+        return file is None or file.startswith(sysconfig.get_path("stdlib"))
+    if package in _INNOCENT or not (file and {"site-packages", "dist-packages"} & set(Path(file).parts)):
+        return package in _INNOCENT
+    own = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
+    found = (item for module in own for item in list(getattr(module, "__dict__", {}).values()))
+    return not any(issubclass(type(item), type | ModuleType | FunctionType) and is_peer(item) for item in found)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from covary.constraints import softplus
 from covary.conversion.copying import contents, is_cache
-from covary.conversion.folded import BetaPrior, PositiveIndexKernel
 from covary.conversion.names import counterpart, derives_from, home_of, is_peer, package_of
+from covary.conversion.parts import BetaPrior, GridInterpolationKernel, PositiveIndexKernel
 from covary.conversion.rebinding import Rebinder
 from covary.covariance import Dense
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -30,15 +30,14 @@ _ARGUMENTS: dict[str, Callable[[Any], Any]] = {
     "concentration0": lambda m: m._buffered_concentration0,
     "concentration1": lambda m: m._buffered_concentration1,
     "covar_variational_strategy": lambda m: m.base_variational_strategy,
-    "data_dim": lambda m: m.data_dim,
     "eta": lambda m: m.correlation_prior.eta,
+    "grid_bounds": lambda m: list(zip(m.grid[0].tolist(), m.grid[-1].tolist(), strict=True)),
     "grid_size": lambda m: [len(axis) for axis in m.grid] if hasattr(m, "grid_sizes") else len(m.grid),
     "input_size": lambda m: m.weights.shape[-2],
     "learn_inducing_locations": lambda m: "inducing_points" in m._parameters,
     "n": lambda m: m.correlation_prior.n,
     "num_deltas": lambda m: m.raw_Z.shape[-2],
     "num_tasks": lambda m: _first(m, "raw_var", "raw_noise", "covar_module_list.0.task_covar_module.raw_var").shape[-1],
-    "prior_x": lambda m: m.prior_x,
     "scale_tril": lambda m: m._unbroadcasted_scale_tril,
     "X_init": lambda m: _first(m, "X", "q_mu"),
 }
@@ -47,15 +46,24 @@ _NOT_ARGUMENTS = {"covariance_matrix", "precision_matrix", "validate_args", "noi
 _LEFT_BEHIND = {
     *("_constraints", "_load_strict_shapes", "_strict_init", "_Kernel__pdist_supports_batch", "distance_module"),
     *("_priors", "_added_loss_terms", "_train_targets", "prediction_strategy", "correlation_prior", "_beta"),
+    "train_neighbors",
     *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_pre_hooks"),
 }
-_FROM_BOTORCH = {"BetaPrior": BetaPrior, "PositiveIndexKernel": PositiveIndexKernel}
+_PARTS = {
+    ("botorch", "BetaPrior"): BetaPrior,
+    ("botorch", "PositiveIndexKernel"): PositiveIndexKernel,
+    ("gpytorch", "GridInterpolationKernel"): GridInterpolationKernel,
+}
 WAY_OUT = "Replace that part, or write the model with covary and load the source's state_dict into it."
 
 
 def _first(module: torch.nn.Module, *names: str) -> Tensor:
     parameters = dict(module.named_parameters())
     return parameters[next((name for name in names if name in parameters), names[0])]
+
+
+def _part(kind: Any) -> type | None:
+    return _PARTS.get((package_of(kind), kind.__name__)) if isinstance(kind, type) else None
 
 
 class Refusal(ConversionError):
@@ -74,14 +82,17 @@ class Translator(Rebinder):
         self.paths = {id(module): path for path, module in named}
         tensors = (tensor for root in roots.values() for tensor in chain(root.parameters(), root.buffers()))
         super().__init__([*self.paths, *map(id, tensors)])
-        self.twins: list[tuple[Any, Any]] = []
+        self.twins: list[tuple[Any, Any, Any]] = []
 
     def finish(self) -> None:
         """Undo what constructors did to the parts that they were given, and attach the priors."""
         for source, made in list(self.memo.values()):
             if isinstance(source, torch.nn.Parameter):
                 made.requires_grad_(source.requires_grad).data = source.detach().clone()
-        for source, twin in self.twins:
+        for source, twin, base in self.twins:
+            state = {name: t for name, t in (*twin._parameters.items(), *twin._buffers.items()) if t is not None}
+            # Loading is when a module of ours works out what follows from its state.
+            base._load_from_state_dict(twin, state, "", {}, False, [], [], [])
             for name, (_, getter, setter) in vars(source).get("_priors", {}).items():
                 twin._priors[name] = self.closures(source, twin, name, getter, setter)
 
@@ -89,9 +100,7 @@ class Translator(Rebinder):
         return refusal(self.paths.get(id(module), "a module that the model refers to"), module, reason)
 
     def made(self, value: Any) -> Any:
-        if isinstance(value, type) and package_of(value) == "botorch" and value.__name__ in _FROM_BOTORCH:
-            return _FROM_BOTORCH[value.__name__]
-        return super().made(value)
+        return _part(value) or super().made(value)
 
     def other(self, value: Any) -> Any:
         if derives_from(value, "linear_operator", "LinearOperator"):
@@ -122,7 +131,7 @@ class Translator(Rebinder):
                 "for q=2, GPyTorch has a wrong coefficient and covary the textbook's, so the predictions would differ."
                 "\nUse q=1 or q=3, or build the model with covary and train it again.",
             )
-        library = next(k for k in type(source).__mro__ if is_peer(k) or self.is_ours(k))
+        library = next(k for k in type(source).__mro__ if is_peer(k) or _part(k))
         base, kind = self(library), self(type(source))
         if not isinstance(base, type):
             raise ConversionError(f"covary has no {library.__name__}.")
@@ -133,11 +142,8 @@ class Translator(Rebinder):
         blank.__init__(twin, *positional, **named)
         self.fill(twin, source, {f"{mark}{name}" for name in named for mark in ("", "_")})
         object.__setattr__(twin, "__class__", kind)
-        self.twins.append((source, twin))
+        self.twins.append((source, twin, base))
         return twin
-
-    def is_ours(self, kind: type) -> bool:
-        return package_of(kind) == "botorch" and kind.__name__ in _FROM_BOTORCH
 
     def arguments(self, source: Any, base: Any) -> tuple[list[Any], dict[str, Any]]:
         positional, named = [], {}
@@ -152,6 +158,7 @@ class Translator(Rebinder):
                 if parameter.kind is parameter.VAR_POSITIONAL:
                     positional = [self(item) for item in value]
                 else:
+                    value = value is not None if type(parameter.default) is bool and _is_held(value) else value
                     # Ours is the same function, but reaches ONNX in float64.
                     plain = type(value) is torch.nn.Softplus and (value.beta, value.threshold) == (1, 20)
                     named[name] = softplus if plain else self(value)
@@ -169,7 +176,9 @@ class Translator(Rebinder):
         extra = {name: twin._buffers[name] for name in twin._non_persistent_buffers_set}
         own["_parameters"] = {name: self(value) for name, value in source._parameters.items()}
         own["_buffers"] = extra | {name: self(value) for name, value in source._buffers.items()}
-        own["_non_persistent_buffers_set"] = (extra.keys() - source._buffers.keys()) | source._non_persistent_buffers_set
+        own["_non_persistent_buffers_set"] = (
+            extra.keys() - source._buffers.keys()
+        ) | source._non_persistent_buffers_set
         own["_modules"] = {name: self(value) for name, value in source._modules.items() if wanted(name, value)} | {
             name: module for name, module in twin._modules.items() if name not in source._modules
         }
@@ -181,7 +190,7 @@ class Translator(Rebinder):
                 store[name] = self(value)
         if isinstance(twin, Module):
             twin._defaults, twin._priors = {}, {}  # `fit` starts from these values, whatever they are
-            for name, term in source._added_loss_terms.items():
+            for name, term in vars(source).get("_added_loss_terms", {}).items():
                 twin._added_loss_terms[name] = self.loss_term(term)
 
     def loss_term(self, term: Any) -> Any:
@@ -199,7 +208,7 @@ class Translator(Rebinder):
         if not (is_peer(home) or (package_of(home) == "botorch" and isinstance(twin, PositiveIndexKernel))):
             return self(getter), None if _is_internal(setter) else self(setter)
         value = getter(source)
-        value = value if isinstance(value, Tensor) else value.to_dense()
+        value = (value() if isinstance(value, MethodType) else value).to_dense()
         held = [item for cell in getattr(home, "__closure__", None) or () for item in contents(cell)]
         exact = [item for item in held if isinstance(item, str)]
         properties = [key for key in dir(type(twin)) if isinstance(getattr(type(twin), key, None), property)]
@@ -242,6 +251,11 @@ def _candidates(source: Any, name: str) -> Iterator[Any]:
             if read is not None:
                 yield read(source)
                 return
+
+
+def _is_held(value: Any) -> bool:
+    """Whether an attribute is what a constructor's flag of the same name asked for, or its absence."""
+    return isinstance(value, torch.nn.Parameter | None)
 
 
 def _is_internal(value: Any) -> bool:

@@ -1,0 +1,65 @@
+"""Parts that only converted models have, under their sources' names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import kernels
+from covary.covariance import Covariance
+from covary.kernels import IndexKernel, Kernel
+from covary.module import Constrained
+from covary.priors import Prior
+
+
+class GridInterpolationKernel(kernels.GridInterpolationKernel):
+    """Each axis has the lengthscale and spacing of its mirror image, as in GPyTorch: that is what was trained."""
+
+    def _rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
+        return super()._rows(sizes[::-1], params)[::-1]
+
+
+class PositiveIndexKernel(IndexKernel):
+    """An `IndexKernel` with a positive factor, whose matrix may be divided by the target task's variance."""
+
+    covar_factor: Any = Constrained()
+
+    def __init__(self, num_tasks: int, target_task_index: int = 0, unit_scale_for_target: bool = True, **kwargs: Any):
+        Kernel.__init__(self, **kwargs)
+        self.target_task_index, self.unit_scale_for_target = target_task_index, unit_scale_for_target
+        self._declare_positive("var", (*self._batch_shape, num_tasks))
+        self._declare_positive("covar_factor", (*self._batch_shape, num_tasks, num_tasks))
+
+    def _unit(self) -> Tensor:
+        variances = self.covar_factor.square().sum(-1) + self.var
+        unit = variances[..., self.target_task_index, None, None]
+        return unit.reciprocal() if self.unit_scale_for_target else torch.ones_like(unit)
+
+    @property
+    def covar_matrix(self) -> Covariance:
+        return super().covar_matrix * self._unit()
+
+    @property
+    def correlations(self) -> Tensor:
+        """Those below the diagonal."""
+        matrix = self._eval_covar_matrix()
+        deviations = matrix.diagonal(dim1=-2, dim2=-1).sqrt()
+        rows, columns = torch.tril_indices(*matrix.shape[-2:], -1, device=matrix.device)
+        return matrix[..., rows, columns] / (deviations[..., rows] * deviations[..., columns])
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return super()._expression(left, right, params) * self._unit()
+
+
+class BetaPrior(Prior, torch.distributions.Beta):
+    _buffered_concentration1: Tensor
+    _buffered_concentration0: Tensor
+
+    def __init__(self, concentration1: Any, concentration0: Any, transform: Any = None) -> None:
+        self._hold(transform, _buffered_concentration1=concentration1, _buffered_concentration0=concentration0)
+
+    @property
+    def _dirichlet(self) -> torch.distributions.Dirichlet:  # type: ignore[override]
+        both = torch.stack([self._buffered_concentration1, self._buffered_concentration0], -1)
+        return torch.distributions.Dirichlet(both, validate_args=False)
