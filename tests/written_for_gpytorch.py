@@ -88,7 +88,7 @@ class Mixin:
 
     @staticmethod
     def build(*arguments):
-        return [normal(*each) for each in [arguments]][0]
+        return next(normal(*each) for each in [arguments])
 
     @functools.cached_property
     def also(self):

@@ -44,7 +44,8 @@ def probes(known: Sequence[Tensor], by_first: bool, places: Sequence[str]) -> li
             if "beyond" in places:
                 # One far out, and one near enough to feel the data.
                 low, high = outside(x, ranges=1, spare_whole=True).unbind(-2)
-                here[..., -2, :], here[..., -1, :] = low, x.amax(-2).lerp(high, 0.1)
+                beyond = torch.stack([low, x.amax(-2).lerp(high, 0.1)], -2)
+                here[..., -2:, :] = torch.where(whole, here[..., -2:, :], beyond)
         found.append(here.reshape(count, *like.shape[1:]) if by_first else here)
     return found
 
@@ -53,6 +54,8 @@ def readings(name: str, output: Any) -> Iterator[Reading]:
     """The numbers in what a model or a likelihood of either library returns."""
     if isinstance(output, Tensor):
         yield Reading(name, output, output.abs().amax())
+    elif hasattr(output, "to_dense"):
+        yield from readings(name, output.to_dense())
     elif isinstance(output, tuple | list):
         for item in output:
             yield from readings(name, item)
@@ -69,7 +72,8 @@ def readings(name: str, output: Any) -> Iterator[Reading]:
         yield Reading(f"{name} variance", variance, scale.square())
         yield Reading(f"{name} covariance", covariance, scale.flatten(-2)[..., None] * scale.flatten(-2)[..., None, :])
     elif isinstance(output, torch.distributions.Distribution):
-        found = [output.probs] if hasattr(output, "logits") else [output.mean, output.variance]
+        categorical = isinstance(output, torch.distributions.Categorical)
+        found = [getattr(output, key) for key in (["probs"] if categorical else ["mean", "variance"])]
         yield from readings(name, [tensor.nan_to_num(0, 0, 0) for tensor in found])
     else:
         raise TypeError(f"it returns a {type(output).__name__}, which is neither a distribution nor a tensor")

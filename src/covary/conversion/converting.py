@@ -13,7 +13,7 @@ from covary.conversion.checking import Reading
 from covary.conversion.copying import Copier
 from covary.conversion.folding import Folder
 from covary.conversion.names import derives_from
-from covary.conversion.reference import exactly, reference_for, released
+from covary.conversion.reference import exactly, kept_rows, reference_for, released
 from covary.conversion.twins import WAY_OUT, Refusal, refusal
 from covary.errors import ConversionError
 from covary.models import GP, ExactGP, IndependentModelList
@@ -21,12 +21,11 @@ from covary.models import GP, ExactGP, IndependentModelList
 Example = Tensor | Sequence[Tensor] | None
 
 # The error allowed, as a share of the predictions' spread: always, and at most if rounding explains it.
-_TOLERANCE = {torch.float64: (1e-8, 1e-4), torch.float32: (1e-4, 1e-2)}
+_TOLERANCE = {True: (1e-8, 1e-4), False: (1e-4, 1e-2)}  # by whether it is all in float64
 _ROUNDINGS = 20
 _KNOWN = {
     "AdditiveGridInterpolationVariationalStrategy": "GPyTorch mixes the features of different points.",
     "GridKernel": "GPyTorch takes a grid's axes in reverse, and as evenly spaced.",
-    "HammingIMQKernel": "GPyTorch's diagonal is not that of its own matrix.",
     "InducingPointKernel": "Over a kernel of your own, covary adds more jitter to nearly dependent inducing points.",
 }
 
@@ -65,8 +64,7 @@ def converted(model: Any, likelihood: Any, example: Example = None) -> tuple[Any
             for path, _, known, by_first in _members("model", model, result["model"], given):
                 _verify(roots, path, known, by_first)
         else:
-            known = given or (model._known_points()[0] if isinstance(model, ExactGP) else None)
-            _verify(roots, None, known or [], False)
+            _verify(roots, None, given, False)
     return result.get("model", model), result.get("likelihood", likelihood)
 
 
@@ -83,7 +81,8 @@ def _members(path: str, source: Any, twin: Any, given: list[Tensor]) -> Iterator
         for i, pair in enumerate(zip(source.models, twin.models, strict=True)):
             yield from _members(f"{path}.models.{i}", *pair, given)
         return
-    own = twin._known_points()[0] if isinstance(twin, GP) else None
+    own, targets = twin._known_points() if isinstance(twin, GP) else (None, None)
+    own = [x[..., kept_rows(own, targets), :] for x in own] if own and isinstance(twin, ExactGP) else own
     known = list(own if own and own[0].numel() and (isinstance(twin, ExactGP) or not given) else given)
     if not known:
         advice = "Pass some: covary.from_gpytorch(model, example=x)."
@@ -95,7 +94,7 @@ def _verify(roots: dict[str, Any], path: str | None, known: Sequence[Tensor], by
     """Check the model at ``path``, or else the likelihood, by converting a float64 copy."""
 
     def predict(copies: dict[str, Any], points: list[Tensor], with_likelihood: bool) -> list[Reading]:
-        likelihood = copies.get("likelihood")
+        likelihood: Any = copies.get("likelihood")
         if path is None:
             members = getattr(likelihood, "likelihoods", [likelihood])
             return [found for each in members for found in checking.on_its_own(each, points, _like(copies))]
@@ -167,7 +166,7 @@ def _compare(
     except Exception as error:
         cause = str(error) if isinstance(error, ConversionError) else f"{type(error).__name__}: {error}"
         raise refused(f"its code does not run on covary. {cause}", differs=False) from error
-    usual, most = _TOLERANCE[min((r.value.dtype for r in expected if r.value.dtype in _TOLERANCE), key=_size)]
+    usual, most = _TOLERANCE[all(reading.value.dtype == torch.float64 for reading in expected)]
     by_quadrature = any(derives_from(module, "gpytorch", "CiqVariationalStrategy") for module in root.modules())
     allowed = [most if by_quadrature else usual] * len(errors)  # GPyTorch has no exact path for that strategy
     # An ill-conditioned model cannot agree with anything more closely than it agrees with itself.
@@ -179,10 +178,6 @@ def _compare(
         checking.nudge(torch.nn.ModuleDict(nudged))
         own = checking.differences(predict(nudged), expected)
         allowed = [max(limit, min(_ROUNDINGS * error, most)) for limit, error in zip(allowed, own, strict=True)]
-    for error, limit, reading in zip(errors, allowed, expected, strict=True):
-        if error > limit:
-            raise refused(f"the {reading.name} differs by {error:.1e} of its scale, where {limit:.0e} is allowed.")
-
-
-def _size(dtype: torch.dtype) -> int:
-    return dtype.itemsize
+    for share, limit, reading in zip(errors, allowed, expected, strict=True):
+        if share > limit:
+            raise refused(f"the {reading.name} differs by {share:.1e} of its scale, where {limit:.0e} is allowed.")

@@ -109,13 +109,13 @@ class Copier:
     def other(self, value: Any) -> Any:
         """Any other object, by the protocol that pickle uses. A lock or an open file has none, and is shared."""
         try:
-            recipe = value.__reduce_ex__(4)
+            recipe: Any = value.__reduce_ex__(4)
         except Exception:
             return value
         if isinstance(recipe, str) or (callable(value) and type(value).__module__ == "builtins"):
             return value
-        make, arguments, state, items, entries = (*recipe, None, None, None)[:5]
-        result = self.keep(value, self(make)(*[self(argument) for argument in arguments]))
+        make, arguments, state, items, entries = [*recipe, None, None, None][:5]
+        result = self.keep(value, self(make)(*self(arguments)))
         if state is not None and hasattr(result, "__setstate__"):
             result.__setstate__(self(state))
         elif state is not None:

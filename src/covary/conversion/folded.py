@@ -97,7 +97,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
         x = (params[0][0] if isinstance(params[0], tuple | list) else params[0]) if params else None
         mean = function_dist.mean if self.outputs > 1 else function_dist.loc.unsqueeze(-1)
         if kwargs.get("noise") is not None:
-            variances = kwargs["noise"] if self.outputs > 1 else function_dist._flat(kwargs["noise"]).unsqueeze(-1)
+            variances = kwargs["noise"].expand_as(function_dist.mean).reshape(mean.shape)
         elif self.known is not None and function_dist._origin.at_training_inputs:
             variances = self.known
         elif self.tasks is not None and len(function_dist.event_shape) == 2:
@@ -106,8 +106,9 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
         else:
             variances = self.variances(x if x is None else as_points(x))
             if self.outputs > 1 and not self._needs_inputs:  # which keeps the outputs apart for the solver
-                points = Identity(variances.new_ones(mean.shape[-2]))
-                return Kronecker(points, DiagonalTaskBlock.of(variances.squeeze(-2)))
+                return Kronecker(
+                    Identity(variances.new_ones(mean.shape[-2])), DiagonalTaskBlock.of(variances.squeeze(-2))
+                )
         if not capturing() and variances.shape[-2] not in (1, mean.shape[-2]):
             raise ShapeError(f"There are {mean.shape[-2]} points, but {variances.shape[-2]} noise variances.")
         return Diagonal(variances.expand(*variances.shape[:-2], *mean.shape[-2:]).flatten(-2))
@@ -200,14 +201,11 @@ class ScaledLikelihoodList(LikelihoodList):
     """Also takes the one distribution that a `ScaledList` gives for one set of points."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            not (args and isinstance(args[0], MultitaskMultivariateNormal))
-            or len(args) > 2
-            or (args[1:] and (not isinstance(args[1], Tensor)))
-        ):
+        if not args or not isinstance(args[0], MultitaskMultivariateNormal) or not all(map(torch.is_tensor, args[1:])):
             return super().__call__(*args, **kwargs)
         joint, x = args[0]._by_point(), as_points(args[1]) if args[1:] else None
-        noise = torch.cat([each.variances(x) + 0 * joint.mean[..., :1] for each in self.likelihoods], -1)
+        members: Any = self.likelihoods
+        noise = torch.cat([each.variances(x).expand_as(joint.mean[..., :1]) for each in members], -1)
         return joint._with(joint.loc, joint._covariance + Diagonal(noise.flatten(-2)))
 
 

@@ -45,7 +45,7 @@ class PositiveIndexKernel(IndexKernel):
         """Those below the diagonal."""
         matrix = self._eval_covar_matrix()
         deviations = matrix.diagonal(dim1=-2, dim2=-1).sqrt()
-        rows, columns = torch.tril_indices(*matrix.shape[-2:], -1, device=matrix.device)
+        rows, columns = torch.tril_indices(matrix.shape[-1], matrix.shape[-1], -1, device=matrix.device)
         return matrix[..., rows, columns] / (deviations[..., rows] * deviations[..., columns])
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:

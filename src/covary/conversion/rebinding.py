@@ -12,7 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property, partial, reduce
+from functools import cache, cached_property, lru_cache, partial, reduce
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -45,13 +45,14 @@ class Missing:
 
 def _is_innocent(thing: Any) -> bool:
     """Whether it comes from a library that knows nothing of GPyTorch, so that its code need not be searched."""
-    return _is_innocent_package(package_of(thing))
+    return _is_innocent_package(package_of(thing), len(sys.modules))
 
 
-@cache
-def _is_innocent_package(package: str) -> bool:
-    file = getattr(sys.modules.get(package), "__file__", None)
-    if package in sys.stdlib_module_names - {"__main__"}:  # a user's file may shadow one
+@lru_cache(256)
+def _is_innocent_package(package: str, loaded: int) -> bool:
+    """``loaded`` counts Python's modules, since the answer may change with each import."""
+    file = None if package == "__main__" else getattr(sys.modules.get(package), "__file__", None)
+    if package in sys.stdlib_module_names and package != "__main__":  # a user's file may shadow one
         return file is None or file.startswith(sysconfig.get_path("stdlib"))
     if package in _INNOCENT or not (file and {"site-packages", "dist-packages"} & set(Path(file).parts)):
         return package in _INNOCENT
@@ -104,7 +105,7 @@ def _referred_to(thing: Any) -> Iterable[Any]:
                     found += parts
         return found
     if isinstance(thing, type):
-        return () if _is_innocent(thing) else (*thing.__bases__, *vars(thing).values())
+        return thing.__bases__ if _is_innocent(thing) else (*thing.__bases__, *vars(thing).values())
     if isinstance(thing, dict):
         return [*thing.keys(), *thing.values()]
     if isinstance(thing, tuple | list | set | frozenset):
@@ -194,7 +195,7 @@ class Rebinder(Copier):
     def rebuilt_function(self, value: FunctionType) -> FunctionType:
         if _is_innocent(value):  # a decorator's wrapper
             return self.function(value, value.__globals__)
-        scope = {name: value.__globals__.get(name) for name in ("__name__", "__package__", "__file__", "__spec__")}
+        scope = {name: value.__globals__.get(name) for name in ("__name__", "__package__", "__file__")}
         scope["__builtins__"] = vars(builtins) | {"__import__": partial(importing, self.views)}
         result = self.function(value, scope)
         for name in _names(value) & value.__globals__.keys():

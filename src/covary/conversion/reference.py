@@ -1,5 +1,6 @@
 """The source at its most exact, as a copy to check against."""
 
+import math
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from covary import settings
 from covary.conversion.copying import Copier
@@ -15,6 +17,7 @@ from covary.conversion.names import derives_from, peer
 from covary.covariance.features import _JITTER
 from covary.kernels.grid import create_grid
 
+_MOST_POINTS = 2000
 _LOCK = threading.RLock()  # GPyTorch's settings are global, and two conversions must not restore each other's
 
 
@@ -24,7 +27,7 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
     theirs = peer("settings")
     tensors = (tensor for root in roots for tensor in chain(root.parameters(), root.buffers()))
     with _LOCK, ExitStack() as stack:
-        contexts = [
+        contexts: list[Any] = [
             torch.random.fork_rng({tensor.device.index for tensor in tensors if tensor.is_cuda}),
             torch.inference_mode(False),
             torch.no_grad(),
@@ -39,9 +42,6 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
         ]
         if _parts(roots, "gpytorch", "CiqVariationalStrategy"):
             contexts += [theirs.num_contour_quadrature(60), theirs.minres_tolerance(1e-14), theirs.cg_tolerance(1e-12)]
-        targets = [model.train_targets for model in _parts(roots, "gpytorch", "ExactGP")]
-        if any(y is not None and y.isnan().any() for y in targets):
-            contexts += [library.observation_nan_policy("mask") for library in (theirs, settings)]
         for context in contexts:
             stack.enter_context(context)
         yield
@@ -57,6 +57,8 @@ def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
     copies = list(reference.values())
     for model in _parts(copies, "botorch", "Model"):
         model.train()  # its transformed inputs may have been rounded to float32
+    for model in _parts(copies, "gpytorch", "ExactGP"):
+        _thin(model)
     for transform in _parts(copies, "botorch", "Standardize"):
         transform._stdvs_sq = transform.stdvs.square()
     for root in copies:
@@ -68,6 +70,28 @@ def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
         kernel._cached_kernel_mat = matrix + torch.diag_embed(_JITTER * diagonal.mean(-1, True).expand_as(diagonal))
     _hold_grids(copies)
     return reference
+
+
+def kept_rows(inputs: Sequence[Tensor], targets: Tensor | None) -> Tensor:
+    """The training points that the check keeps.
+
+    GPyTorch's exact path is dense even for a sparse model, and its variances count missing targets as observed.
+    """
+    rows = torch.arange(inputs[0].shape[-2], device=inputs[0].device)
+    rows = rows[~targets.isnan()] if targets is not None and targets.shape == rows.shape else rows
+    return rows[:: max(math.ceil(len(rows) / _MOST_POINTS), 1)]
+
+
+def _thin(model: Any) -> None:
+    if not model.train_inputs or model.train_targets is None:
+        return
+    count, targets = model.train_inputs[0].shape[-2], model.train_targets
+    kept = kept_rows(model.train_inputs, targets)
+    if len(kept) < count:
+        model.train_inputs = tuple(x[..., kept, :] for x in model.train_inputs)
+        model.train_targets = targets[..., kept] if targets.shape[-1] == count else targets[..., kept, :]
+        for known in _parts([model.likelihood], "gpytorch", "FixedGaussianNoise"):
+            known.noise = known.noise[..., kept] if known.noise.shape[-1] == count else known.noise
 
 
 def _hold_grids(copies: list[Any]) -> None:

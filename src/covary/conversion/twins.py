@@ -219,7 +219,7 @@ class Translator(Rebinder):
                 found = ours(twin)
                 if key in exact or (found.shape == value.shape and torch.allclose(found, value, equal_nan=True)):
                     sets = ours.set if type(ours) is Attribute and setter is not None else None
-                    return ours, sets if setter is None or _is_internal(setter) else self(setter)
+                    return ours, sets
         raise self.refusal(source, f"covary cannot tell what {name} is a prior over.\n{WAY_OUT}")
 
 
