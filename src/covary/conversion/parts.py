@@ -55,6 +55,7 @@ class PositiveIndexKernel(IndexKernel):
 class BetaPrior(Prior, torch.distributions.Beta):
     _buffered_concentration1: Tensor
     _buffered_concentration0: Tensor
+    _mean_carrier_measure = 0.0  # torch's raises, and tracing reads every attribute
 
     def __init__(self, concentration1: Any, concentration0: Any, transform: Any = None) -> None:
         self._hold(transform, _buffered_concentration1=concentration1, _buffered_concentration0=concentration0)

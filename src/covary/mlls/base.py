@@ -44,4 +44,5 @@ def _by_member(log_prior: Tensor, module: Module, total: Tensor) -> Tensor:
     batch = getattr(module, "_batch_shape", getattr(module, "batch_shape", static_shape(total)))
     if not batch or shape[: len(batch)] != tuple(batch):
         return log_prior.sum()
-    return log_prior.reshape(*batch, -1).sum(-1)
+    # Batch dimensions that the objective lacks have become tasks, or were summed over.
+    return log_prior.reshape(*batch[: total.dim()], -1).sum(-1)
