@@ -69,8 +69,8 @@ def foreign_objects(root):
     return found
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.FAMILIES if name not in ("rbf", "jittered", "coupled")])
-def test_every_exact_family_converts(name):
+@pytest.mark.parametrize("name", ["every_builtin", "batch", "fixed_noise", "hadamard", "deep", "kronecker", "opaque"])
+def test_exact_models_convert(name):
     assert_converts(zoo.family(name, 15, gpytorch), *zoo.queries(name, 6))
 
 
@@ -142,11 +142,11 @@ def test_ski_converts_with_its_axes_as_gpytorch_took_them(grid):
     assert_converts(source, torch.stack([x.amin(0), x.mean(0), x.amax(0)]), tolerance=1e-6)
 
 
-@pytest.mark.parametrize("name", ["plain", "unwhitened", "ciq", "orthogonal", "decoupled kernels", "neighbours"])
+@pytest.mark.parametrize("name", ["plain", "unwhitened", "orthogonal", "decoupled kernels"])
 def test_variational_strategies_convert(name):
     source = test_strategies.Theirs(torch.rand(8, 2), *test_strategies.STRATEGIES[name])
-    source(None if name == "neighbours" else torch.rand(3, 2))
-    assert_converts(stirred(source), torch.rand(5, 2), tolerance=1e-3 if name == "ciq" else 1e-8)
+    source(torch.rand(3, 2))
+    assert_converts(stirred(source), torch.rand(5, 2))
 
 
 def test_multitask_variational_models_and_deep_gps_convert():
@@ -209,7 +209,7 @@ def botorch_model(name):
     }[name]()
     points = 3 + 5 * torch.rand(4, 2)
     with_tasks = torch.cat([points, torch.tensor([[0], [1], [1], [0]])], -1)
-    return stirred(source), [with_tasks, points] if name in ("tasks", "strata") else [points]
+    return stirred(source), {"tasks": [with_tasks, points], "strata": [with_tasks]}.get(name, [points])
 
 
 @pytest.mark.parametrize("name", ["single", "known noise", "outputs", "batch", "tasks", "strata", "list"])

@@ -14,7 +14,7 @@ from covary.conversion.copying import Copier
 from covary.conversion.folding import Folder
 from covary.conversion.names import derives_from
 from covary.conversion.reference import exactly, kept_rows, reference_for, released
-from covary.conversion.twins import WAY_OUT, Refusal, refusal
+from covary.conversion.twins import WAY_OUT, refusal
 from covary.errors import ConversionError
 from covary.models import GP, ExactGP, IndependentModelList
 
@@ -152,7 +152,7 @@ def _compare(
     twins, translator = _translated(released(reference))
     root = next(iter(reference.values()))
 
-    def refused(reason: str, differs: bool = True) -> Refusal:
+    def refused(reason: str, differs: bool = True) -> ConversionError:
         x = as_points(points[0]) if points else None
         part = None if x is None else checking.culprit(root, translator, x)
         suspects = (module for module in root.modules() if derives_from(module, "gpytorch", *_KNOWN))

@@ -54,6 +54,7 @@ _PARTS = {
     ("botorch", "PositiveIndexKernel"): PositiveIndexKernel,
     ("gpytorch", "GridInterpolationKernel"): GridInterpolationKernel,
 }
+_REFUSED = "Cannot convert"
 WAY_OUT = "Replace that part, or write the model with covary and load the source's state_dict into it."
 
 
@@ -66,12 +67,8 @@ def _part(kind: Any) -> type | None:
     return _PARTS.get((package_of(kind), kind.__name__)) if isinstance(kind, type) else None
 
 
-class Refusal(ConversionError):
-    """One that already names its module."""
-
-
-def refusal(path: str, module: Any, reason: str) -> Refusal:
-    return Refusal(f"Cannot convert {path} ({type(module).__name__}): {reason}")
+def refusal(path: str, module: Any, reason: str) -> ConversionError:
+    return ConversionError(f"{_REFUSED} {path} ({type(module).__name__}): {reason}")
 
 
 class Translator(Rebinder):
@@ -96,7 +93,7 @@ class Translator(Rebinder):
             for name, (_, getter, setter) in vars(source).get("_priors", {}).items():
                 twin._priors[name] = self.closures(source, twin, name, getter, setter)
 
-    def refusal(self, module: Any, reason: str) -> Refusal:
+    def refusal(self, module: Any, reason: str) -> ConversionError:
         return refusal(self.paths.get(id(module), "a module that the model refers to"), module, reason)
 
     def made(self, value: Any) -> Any:
@@ -118,9 +115,9 @@ class Translator(Rebinder):
     def module(self, value: torch.nn.Module) -> torch.nn.Module:
         try:
             return self.twin(value) if derives_from(value, "gpytorch") else super().module(value)
-        except Refusal:
-            raise
         except Exception as error:
+            if str(error).startswith(_REFUSED):  # a part has been named already
+                raise
             cause = error if isinstance(error, ConversionError) else f"{type(error).__name__}: {error}"
             raise self.refusal(value, f"{cause}\n{WAY_OUT}") from error
 
