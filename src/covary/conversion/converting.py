@@ -168,7 +168,8 @@ def _compare(
         raise refused(f"its code does not run on covary. {cause}", differs=False) from error
     usual, most = _TOLERANCE[all(reading.value.dtype == torch.float64 for reading in expected)]
     by_quadrature = any(derives_from(module, "gpytorch", "CiqVariationalStrategy") for module in root.modules())
-    allowed = [most if by_quadrature else usual] * len(errors)  # GPyTorch has no exact path for that strategy
+    # GPyTorch has no exact path for that strategy, and with a natural distribution gives only the variances.
+    allowed = [(torch.inf if "covariance" in r.name else most) if by_quadrature else usual for r in expected]
     # An ill-conditioned model cannot agree with anything more closely than it agrees with itself.
     for trial in range(3):
         if all(error <= limit for error, limit in zip(errors, allowed, strict=True)):
