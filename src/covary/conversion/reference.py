@@ -14,7 +14,7 @@ from torch import Tensor
 from covary import settings
 from covary.conversion.copying import Copier
 from covary.conversion.names import derives_from, peer
-from covary.covariance.features import _JITTER
+from covary.covariance.features import lifted
 from covary.kernels.grid import create_grid
 
 _MOST_POINTS = 2000
@@ -65,9 +65,7 @@ def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
         root.eval()
     # It adds jitter only once a factorisation has failed, and until then keeps directions that are all rounding.
     for kernel in _parts(copies, "gpytorch", "InducingPointKernel"):
-        matrix = kernel.base_kernel(kernel.inducing_points).to_dense()
-        diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-        kernel._cached_kernel_mat = matrix + torch.diag_embed(_JITTER * diagonal.mean(-1, True).expand_as(diagonal))
+        kernel._cached_kernel_mat = lifted(kernel.base_kernel(kernel.inducing_points).to_dense())
     _hold_grids(copies)
     return reference
 

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import uncaptured, values
+from covary._capture import capturing, uncaptured, values
 from covary._tensors import broadcast_shapes, cast, float64_device, widest
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable, same_span
 from covary.covariance.pairwise import Pairs, Pairwise, Root
 
-# Relative to the diagonal. Always there, so that the objective has no step where a factorisation starts to fail.
-_JITTER = 1e-11
+_FLOOR = 1e-11
 _OPAQUE_FLOOR = 1e-5
 _FLOAT32_GAIN = 250.0
 
@@ -144,18 +143,27 @@ class Nystrom(Leaf):
         return Root(self._features(), anchor.inputs)
 
 
+def lifted(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
+    """With just enough jitter to raise the least eigenvalue to ``floor`` times the mean diagonal.
+
+    Unlike jitter after a failed factorisation, this leaves no step in the objective.
+    """
+    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+    least, fixed = floor * diagonal.mean(-1, keepdim=True).expand_as(diagonal), matrix.detach().nan_to_num(0, 0, 0)
+    if not capturing() and not values(torch.linalg.cholesky_ex(fixed - torch.diag_embed(least.detach())).info).any():
+        return matrix
+    return matrix + torch.diag_embed((least - torch.linalg.eigvalsh(fixed)[..., :1].clamp_min(0)).clamp_min(0))
+
+
 def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
     """``chol(Kzz)^-T``, in ``dtype`` unless it would magnify the rounding of ``Kxz`` too much, and then in float64."""
     device = inducing.device
     matrix = inducing.to(float64_device(device), torch.float64).to_dense()
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
     scale = diagonal.mean(-1, keepdim=True)
-    jitter = _JITTER * scale
-    if not all(leaf.tileable for leaf in inducing._leaves()):
-        # A user's kernel computes in the model's dtype. Float64 gets the same floor, or casting would change W.
-        lowest = torch.linalg.eigvalsh(matrix.detach().nan_to_num(0, 0, 0))[..., :1]
-        jitter = jitter + (_OPAQUE_FLOOR * scale - lowest.clamp_min(0)).clamp_min(0)
+    # A user's kernel computes in the model's dtype. Float64 gets the same floor, or casting would change W.
+    matrix = lifted(matrix, _FLOOR if all(leaf.tileable for leaf in inducing._leaves()) else _OPAQUE_FLOOR)
     identity = torch.diag_embed(torch.ones_like(diagonal))
-    whitening = linalg.solve_lower(linalg.cholesky(matrix + jitter.unsqueeze(-1) * identity), identity).mT.contiguous()
+    whitening = linalg.solve_lower(linalg.cholesky(matrix), identity).mT.contiguous()
     delicate = matrix.device == device and values(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any()
     return whitening if delicate else whitening.to(dtype).to(device)
