@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from covary._capture import exporting_onnx
 from covary._tensors import broadcast_shapes, cast, features, promoted
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
@@ -42,6 +43,10 @@ class Reduced(Leaf):
     def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         """``cross L^-T``."""
         cross, *factors = promoted(cross, *panels)
+        if cross.dtype == torch.float64 and exporting_onnx():
+            # In float64, ONNX Runtime copies the right operand at each call. For few points that is most of the work.
+            columns = cross.transpose(-1, -2)
+            return torch.cat([panel @ columns[..., : features(panel), :] for panel in factors], -2).transpose(-1, -2)
         return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
 
     def _explained(self) -> Tensor:

@@ -95,8 +95,9 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
     )
     assert program is not None
     fold_constants(program.model)
+    _hide_float64_scales(program.model.graph)
     # The metadata is stack traces, with the paths of this machine.
-    for tidy in (passes.RemoveUnusedNodesPass(), passes.ClearMetadataAndDocStringPass()):
+    for tidy in (passes.RemoveUnusedNodesPass(), passes.NameFixPass(), passes.ClearMetadataAndDocStringPass()):
         tidy(program.model)
     program.model.metadata_props[METADATA] = signature.metadata
     size = sum(
@@ -105,6 +106,29 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
     # A name of its own, so that an older model and its data stay whole until the new one is in place.
     beside = f"{path.name}.{secrets.token_hex(4)}.data" if size > _ONNX_LIMIT else None
     onnx_ir.save(program.model, path, external_data=beside)
+
+
+def _hide_float64_scales(graph: Any) -> None:
+    """Before 1.32, ONNX Runtime fuses a constant factor into a matrix product as a float32, even in a float64 graph.
+
+    It leaves a factor alone once a zero has been added to it that is known only at run time.
+    """
+    import onnx_ir as ir
+
+    tape = ir.tape.Tape()
+    size = tape.op("Size", graph.inputs[:1])
+    zero = tape.op("Cast", [tape.op("Sub", [size, size])], {"to": ir.DataType.DOUBLE})
+    graph.insert_before(graph[0], tape.nodes)
+    for node in graph:
+        for position, value in enumerate(node.inputs if node.op_type in ("Mul", "Div") else ()):
+            scale = ir.convenience.get_const_tensor(value)
+            if scale is None or scale.size != 1 or scale.dtype != ir.DataType.DOUBLE:
+                continue
+            factor = torch.tensor(scale.numpy().item(), dtype=torch.float64, device="cpu")
+            factor = factor if node.op_type == "Mul" else 1 / factor
+            if factor.float().item() != factor.item():
+                node.prepend(hidden := ir.node("Add", [value, zero]))
+                node.replace_input_with(position, hidden.outputs[0])
 
 
 def _load_onnx(path: Path) -> Runner:
