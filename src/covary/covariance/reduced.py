@@ -45,7 +45,8 @@ class Reduced(Leaf):
         cross, *factors = promoted(cross, *panels)
         if cross.dtype == torch.float64 and exporting_onnx():
             # In float64, ONNX Runtime copies the right operand at each call. For few points that is most of the work.
-            columns = cross.transpose(-1, -2)
+            # The spare row keeps it from fusing the transposition into a product, which older versions cannot run.
+            columns = torch.nn.functional.pad(cross.transpose(-1, -2), (0, 0, 0, 1))
             return torch.cat([panel @ columns[..., : features(panel), :] for panel in factors], -2).transpose(-1, -2)
         return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
 

@@ -109,7 +109,7 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
 
 
 def _hide_float64_scales(graph: Any) -> None:
-    """Before 1.32, ONNX Runtime fuses a constant factor into a matrix product as a float32, even in a float64 graph.
+    """ONNX Runtime 1.31 fuses a constant factor into a matrix product as a float32, even in a float64 graph.
 
     It leaves a factor alone once a zero has been added to it that is known only at run time.
     """
