@@ -18,7 +18,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	for name in training_step prediction memory whole_fit; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in training_step latency memory whole_fit; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 clean:
 	rm -rf .venv build
@@ -27,3 +27,5 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+include examples/elsewhere/elsewhere.mk

@@ -1,10 +1,12 @@
 """What the benchmarks share: one model for both libraries, and interleaved timing."""
 
+import math
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,14 +23,15 @@ def problem(n: int, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
     return x, torch.sin(3 * x).sum(-1) + 0.1 * torch.randn(n, generator=generator, dtype=torch.float64)
 
 
-def matern_model(gp: ModuleType, x: torch.Tensor, y: torch.Tensor) -> Any:
-    """A constant mean and a scaled Matérn-5/2 with a lengthscale for each feature, in either library."""
+def matern_model(gp: ModuleType, x: torch.Tensor, y: torch.Tensor, nu: float = 2.5) -> Any:
+    """A constant mean and a scaled Matérn with a lengthscale for each feature, in either library. RBF if nu is inf."""
+    kernel = gp.kernels.RBFKernel if nu == math.inf else partial(gp.kernels.MaternKernel, nu)
 
     class Model(gp.models.ExactGP):
         def __init__(self) -> None:
             super().__init__(x, y, gp.likelihoods.GaussianLikelihood())
             self.mean_module = gp.means.ConstantMean()
-            self.covar_module = gp.kernels.ScaleKernel(gp.kernels.MaternKernel(2.5, ard_num_dims=x.shape[-1]))
+            self.covar_module = gp.kernels.ScaleKernel(kernel(ard_num_dims=x.shape[-1]))
 
         def forward(self, x: torch.Tensor) -> Any:
             return gp.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
