@@ -1,23 +1,55 @@
 """A covariance and a residual on their way to a solver."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
+from covary._capture import plain_autograd
 from covary.covariance import Covariance, Diagonal, Root, Sum
+from covary.covariance.grids import has_grid
+from covary.covariance.tasks import Identity
+from covary.errors import NumericalWarning
 from covary.solvers.cholesky import Cholesky
+from covary.solvers.conjugate_gradients import ConjugateGradients
+from covary.solvers.full_grid import for_full_grid
 from covary.solvers.kronecker import for_tasks
 from covary.solvers.low_rank import LowRank
+from covary.solvers.nodes import for_nodes
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rotation import Rotated
 
+_MAX_DENSE_ENTRIES = 2**27  # 1 GB in float64
+
 
 def choose(covariance: Covariance, requested: Solver | None) -> Solver:
-    """The one place that picks a solver. It is exact unless the model names another."""
-    if requested is None and _ROTATED.suits(covariance):
+    """The one place that picks a solver. It is exact unless the model names another, or a grid model is too large."""
+    if requested is not None:
+        return requested
+    if _ROTATED.suits(covariance):
         return _ROTATED
-    return requested or for_tasks(covariance) or (LowRank() if LowRank.suits(covariance) else Cholesky())
+    by_task = for_tasks(covariance)
+    on_grid = _for_grids(covariance, by_task is not None) if has_grid(covariance) and not plain_autograd() else None
+    return on_grid or by_task or (LowRank() if LowRank.suits(covariance) else Cholesky())
+
+
+def _for_grids(covariance: Covariance, by_task: bool) -> Solver | None:
+    """None where a dense factor, which is over the points alone if taken ``by_task``, is the quickest exact way."""
+    rows = next(leaf for leaf in covariance._leaves() if isinstance(leaf, Identity)) if by_task else covariance
+    size = rows.shape[-1]
+    too_large = size**2 > _MAX_DENSE_ENTRIES
+    exact = for_full_grid(covariance) or for_nodes(covariance, math.inf if too_large else size**3)
+    if exact is not None or not too_large:
+        return exact
+    message = (
+        f"This model has too many points ({size}) for the dense solver, and its grid has no exact solver that fits in "
+        "memory, so conjugate gradients approximate it.\n"
+        "Use a smaller grid, or name a solver: solver=covary.solvers.ConjugateGradients() or Cholesky()."
+    )
+    # Always from this line, so that Python shows it once.
+    warnings.warn(message, NumericalWarning, stacklevel=1)
+    return ConjugateGradients()
 
 
 _ROTATED = Rotated(lambda covariance: choose(covariance, None))
