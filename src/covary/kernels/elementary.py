@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from covary._capture import plain_autograd
+from covary._capture import exporting_onnx, plain_autograd
 
 
 def decay_limit(like: Tensor) -> float:
@@ -37,6 +37,6 @@ def of_distance(
     if curvature is None:
         return value
     # Below the floor, carry on in a straight line. It moves a value by no more than rounding does.
-    if r2.requires_grad or plain_autograd():
+    if r2.requires_grad or (plain_autograd() and not exporting_onnx()):  # nobody differentiates an ONNX graph
         return value + (r2.clamp_max(floor) - floor) * curvature[0] / curvature[1]
     return value
