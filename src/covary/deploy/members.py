@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covary._posterior import Posterior
 from covary._tensors import common_dtype
-from covary.deploy.observations import observed, observed_moments, quadrature_for
+from covary.deploy.observations import observed, observed_moments
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning
 from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, LikelihoodList, _GaussianLikelihoodBase
@@ -34,12 +34,10 @@ class Outputs(NamedTuple):
 
 class Member(torch.nn.Module):
     posterior: Posterior | None
-    quadrature: Tensor | None
 
     def __init__(self, model: GP, likelihood: Likelihood | None) -> None:
         super().__init__()
         self.model, self.likelihood, self.posterior = model, likelihood, None
-        self.register_buffer("quadrature", None)
 
     def settle(self) -> None:
         for module in self.modules():
@@ -57,8 +55,6 @@ class Member(torch.nn.Module):
             if isinstance(module, Module):
                 module._fold_constraints()
         self.posterior = self.model._freeze()
-        device = next((tensor.device for tensor in (*self.parameters(), *self.buffers())), None)
-        self.quadrature = quadrature_for(self.likelihood, torch.zeros((), dtype=dtype_of(self.model), device=device))
         # Under any other likelihood, the mean of an observation depends on the latent variance.
         if self.posterior is not None and gaussian and not (outputs.variance or outputs.covariance):
             self.posterior.conditional = self.posterior.conditional.for_mean()
@@ -77,7 +73,7 @@ class Member(torch.nn.Module):
         if self.likelihood is None:
             moments = (latent.mean, latent.variance) if outputs.variance else (latent.mean,)
         else:
-            moments = observed_moments(self.likelihood, latent, points, self.quadrature, outputs.variance)
+            moments = observed_moments(self.likelihood, latent, points, outputs.variance)
         found = list(self.model._mixed(moments))
         if outputs.covariance:
             found.append((observed(self.likelihood, latent, points) if self.likelihood else latent).covariance_matrix)

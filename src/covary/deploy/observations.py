@@ -1,72 +1,45 @@
-"""The moments of observations under any likelihood, without drawing a sample."""
+"""The moments of observations under any likelihood, without drawing at random."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.distributions import Distribution
+from torch import Tensor, distributions
 
-from covary._capture import capturing
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
-from covary.errors import ExportError
 from covary.likelihoods import Likelihood
+from covary.likelihoods.conditionals import Categorical, unvalidated
+from covary.likelihoods.quadrature import GaussHermiteQuadrature1D
 
-_NODES = 32
-
-
-def quadrature_for(likelihood: Likelihood | None, like: Tensor) -> Tensor | None:
-    """``[2, Q]`` Gauss-Hermite nodes and weights, if the likelihood's own marginal would sample."""
-    if likelihood is None or type(likelihood).marginal is not Likelihood.marginal:
-        return None
-    nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
-    return torch.from_numpy(np.stack([nodes, weights / weights.sum()])).to(like)
+_RULE, _SAMPLES = GaussHermiteQuadrature1D(32), 256
 
 
 def observed(likelihood: Likelihood, latent: MultivariateNormal, inputs: Sequence[Tensor]) -> Any:
     """The likelihood's own marginal at test points."""
-    params = [inputs] if getattr(likelihood, "_needs_inputs", False) else []
-    return likelihood(latent._with(latent.loc, latent._covariance, Origin(at_training_inputs=False)), *params)
+    at_test_points = latent._with(latent.loc, latent._covariance, Origin(at_training_inputs=False))
+    return likelihood(at_test_points, *likelihood._beside(inputs))
 
 
 def observed_moments(
-    likelihood: Likelihood,
-    latent: MultivariateNormal,
-    inputs: Sequence[Tensor],
-    quadrature: Tensor | None,
-    variance: bool,
+    likelihood: Likelihood, latent: MultivariateNormal, inputs: Sequence[Tensor], variance: bool
 ) -> tuple[Tensor, ...]:
     """The mean of the observations at test points, and their variance if asked for."""
-    with _unvalidated():
-        if quadrature is None:
-            result = observed(likelihood, latent, inputs)
+    with unvalidated():
+        if type(likelihood).marginal is not Likelihood.marginal:
+            result = _with_moments(observed(likelihood, latent, inputs))
             return (result.mean, result.variance) if variance else (result.mean,)
-        if len(latent.event_shape) > 1:
-            raise ExportError(
-                f"{type(likelihood).__name__} has no closed-form marginal for several outputs.\n"
-                "Leave likelihood= out, and apply it to the latent mean and variance."
-            )
-        nodes, weights = quadrature.unbind()
-        given = likelihood(latent.mean + latent.stddev * _leading(nodes, latent.mean.dim()))
-        weights = _leading(weights, given.mean.dim() - 1)
-        mean = (weights * given.mean).sum(0)
-        return (mean, (weights * (given.variance + (given.mean - mean).square())).sum(0)) if variance else (mean,)
+        # Quadrature moves all function values together, which is right only if no observation depends on two.
+        if likelihood._elementwise or latent.mean.dim() == 1:
+            points, average = _RULE._nodes(latent), _RULE._expectation
+        else:
+            points, average = likelihood._function_samples(latent, [_SAMPLES], fixed=True), lambda at: at.mean(0)
+        while points.dim() <= likelihood._rank():  # a batch that only the parameters have
+            points = points.unsqueeze(1)
+        given = _with_moments(likelihood(points, *likelihood._beside(inputs)))
+        means = given.mean
+        mean = average(means)
+        return (mean, average(given.variance + (means - mean).square())) if variance else (mean,)
 
 
-def _leading(vector: Tensor, others: int) -> Tensor:
-    return vector.reshape(-1, *[1] * others)
-
-
-@contextmanager
-def _unvalidated() -> Iterator[None]:
-    """Torch's distributions branch on their arguments' values unless told not to, and no graph can."""
-    if not (capturing() and Distribution._validate_args):
-        yield
-        return
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(True)
+def _with_moments(given: Any) -> Any:
+    """Torch's own distribution over classes has NaN for a mean."""
+    return Categorical(logits=given.logits, validate_args=False) if type(given) is distributions.Categorical else given

@@ -146,6 +146,11 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         return super().get_base_samples(sample_shape).unflatten(-1, self.event_shape)
 
     def rsample(self, sample_shape: Sequence[int] = (), base_samples: Tensor | None = None) -> Tensor:
+        covariance = (self if self._twin is None else self._twin)._covariance
+        if base_samples is None and isinstance(covariance, Kronecker) and covariance.per_task:
+            # Independent tasks cost t n^3 as a batch, which is also the order in which GPyTorch draws them.
+            each = MultivariateNormal(self.mean.transpose(-1, -2), covariance.points)
+            return each.rsample(sample_shape).transpose(-1, -2)
         return self._shaped(super().rsample(sample_shape, None if base_samples is None else base_samples.flatten(-2)))
 
     # Indexing and arithmetic.

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from covary import settings
 from covary._capture import capturing, static_shape
 from covary.distributions import MultivariateNormal
+from covary.likelihoods.conditionals import unvalidated
 from covary.likelihoods.draws import base_samples
 from covary.likelihoods.targets import filled, observed_entries
 from covary.module import Module
@@ -66,6 +67,10 @@ class Likelihood(Module):
         """The likelihood of a model that has been given further observations."""
         return copy.deepcopy(self)
 
+    def _beside(self, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        """What to pass after the function's distribution: the model's inputs, if they matter here."""
+        return [inputs] if getattr(self, "_needs_inputs", False) else []
+
     # Samples of the function.
 
     def _fold_constraints(self) -> None:
@@ -77,7 +82,8 @@ class Likelihood(Module):
     ) -> Distribution:
         # As in GPyTorch, sample_shape includes the dimensions of the batch and the points.
         leading = None if sample_shape is None else sample_shape[: -len(function_dist.batch_shape) - 1]
-        return self.forward(self._function_samples(function_dist, leading, fixed=capturing()), *args, **kwargs)
+        with unvalidated():
+            return self.forward(self._function_samples(function_dist, leading, fixed=capturing()), *args, **kwargs)
 
     def _function_samples(self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool) -> Tensor:
         """``[*leading, ..., n]``. They are joint in eval mode; training needs only the marginals."""

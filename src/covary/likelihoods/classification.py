@@ -19,8 +19,6 @@ from covary.likelihoods.targets import Support, class_labels
 from covary.likelihoods.univariate import Univariate
 from covary.priors import Prior
 
-_FROZEN_SAMPLES = 256
-
 
 class BernoulliLikelihood(Univariate):
     """Two classes, with ``p(y = 1 | f) = Phi(f)``. Labels are 0 and 1, or -1 and 1."""
@@ -99,14 +97,6 @@ class SoftmaxLikelihood(Likelihood):
             logits = logits @ weights.transpose(-1, -2)
         # Torch normalises by logsumexp, which overflows in ONNX unless the logits are already small.
         return Categorical(logits=logits - logits.detach().amax(-1, keepdim=True), validate_args=False)
-
-    def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Distribution:
-        """``p(y | f)`` for samples of f on a new leading dimension. A frozen predictor averages over them."""
-        if not self._frozen:
-            return super().marginal(function_dist, *args, **kwargs)
-        samples = self._function_samples(function_dist, [_FROZEN_SAMPLES], fixed=True)
-        probs = self.forward(samples, *args, **kwargs).logits.softmax(-1).mean(0)
-        return Categorical(logits=probs.log(), validate_args=False)
 
     def _features_last(self, f: Tensor, batched: bool = False) -> Tensor:
         shape = static_shape(f)

@@ -1,7 +1,8 @@
 """Torch's distributions and functions, where their own spelling does not survive an exporter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, distributions
@@ -9,6 +10,25 @@ from torch.distributions.utils import broadcast_all
 
 from covary._capture import capturing
 from covary._tensors import constant
+
+
+class _UnlessCapturing:
+    def __bool__(self) -> bool:
+        return not capturing()
+
+
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """Torch's distributions branch on their arguments' values unless told not to, and no graph can."""
+    if not (capturing() and distributions.Distribution._validate_args):
+        yield
+        return
+    # The switch is the whole process's, so its value asks which thread is reading it.
+    distributions.Distribution._validate_args = _UnlessCapturing()  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        distributions.Distribution._validate_args = True
 
 
 def normal_cdf(z: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """Fixed points in place of random ones: quadrature nodes, and the base samples of a captured graph."""
 
 import math
-import random
 from collections.abc import Sequence
 from functools import cache
 from statistics import NormalDist, fmean
 
 import torch
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from covary._capture import capturing, uncaptured
+
+_COLUMNS = 64
 
 
 def table(numbers: Sequence[float], like: Tensor) -> Tensor:
@@ -28,9 +30,11 @@ def base_samples(count: int, shape: Sequence[int], like: Tensor) -> Tensor:
 
 @cache
 def _latin_hypercube(count: int, columns: int) -> tuple[float, ...]:
-    # Every point reuses these draws, so their error would not average out. Quantiles get two moments exactly right.
+    """Every point reuses these draws, so their error would not average out. More columns leave the first as they are."""
+    # Quantiles get each column's first two moments exactly right, and Sobol's order spreads the columns' pairs evenly.
     quantiles = [NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)]
     spread = math.sqrt(fmean(z * z for z in quantiles)) or 1.0
-    generator = random.Random(0)
-    shuffled = [generator.sample(quantiles, count) for _ in range(columns)]
-    return tuple(z / spread for row in zip(*shuffled, strict=True) for z in row)
+    with uncaptured(), torch.device("cpu"):
+        engines = [SobolEngine(_COLUMNS, scramble=True, seed=first) for first in range(0, columns, _COLUMNS)]
+        points = torch.cat([engine.draw(count, dtype=torch.float64) for engine in engines], -1)[:, :columns]
+        return tuple(quantiles[rank] / spread for rank in points.argsort(0).argsort(0).flatten().tolist())

@@ -9,13 +9,13 @@ from torch import Tensor
 from covary._tensors import as_points
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
-from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
+from covary.likelihoods import Likelihood
 from covary.mlls import DeepApproximateMLL, DeepPredictiveLogLikelihood, MarginalLogLikelihood, VariationalELBO
 from covary.models import ApproximateGP
 from covary.models.deep_gps import DSPP, DeepGP, DeepGPLayer
 from covary.models.gplvm import BayesianGPLVM, VariationalLatentVariable
 from covary.training.start import Start
-from covary.training.stochastic import NO_DATA, START_ROWS, AsPrior, Descent
+from covary.training.stochastic import NO_DATA, START_ROWS, AsPrior, Descent, is_additive
 from covary.variational import _VariationalStrategy
 
 
@@ -58,7 +58,7 @@ class _OwnPrior(AsPrior):
 def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y: Tensor) -> dict[int, Tensor]:
     """Start smooth and with little noise: at inputs that are yet to be learned, the evidence calls y all noise."""
     start = Start(_OwnPrior(gp, likelihood), (x,), y)
-    if not isinstance(likelihood, _GaussianLikelihoodBase):
+    if not is_additive(likelihood):
         start.without_targets(1.0)
         return {}
     next(start.candidates(), lambda: None)()

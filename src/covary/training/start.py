@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from torch import Tensor
 from covary import kernels
 from covary.kernels import Kernel
 from covary.kernels.spectrum import spectral_peaks
-from covary.likelihoods import MultitaskGaussianLikelihood
+from covary.likelihoods import LaplaceLikelihood, MultitaskGaussianLikelihood, StudentTLikelihood
 from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticNoise
 from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.module import Module
 from covary.training.coordinates import allowed_range
+from covary.variational import LMCVariationalStrategy
 
 # From long and smooth to short, each with little noise and with much. One of them is near most data.
 _LENGTHS = (1, 1 / 4, 1 / 16, 1 / 64)
@@ -50,8 +51,15 @@ class Start:
         self.scales: dict[int, Tensor] = {}
         """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
         self.multitask = len(model(*inputs).event_shape) == 2
-        self.targets = self._tasks_as_batch(targets)
+        mixers = (module for module in self.modules if isinstance(module, LMCVariationalStrategy))
+        self.mixer = next((mixer for mixer in mixers if self.multitask and mixer.lmc_coefficients.dim() == 2), None)
+        self._given = targets
         self.peaks = cache(lambda kernel, count: spectral_peaks(self.features[kernel], self.targets, count))
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """Arranged only if they are wanted: class labels have no dimension for tasks."""
+        return self._tasks_as_batch(self._given)
 
     def _tasks_as_batch(self, tensor: Tensor) -> Tensor:
         return (tensor.mT if self.multitask else tensor).detach().cpu().double()
@@ -94,9 +102,12 @@ class Start:
         spread = _usable((self.targets - level.unsqueeze(-1)).square().nanmean(-1).sqrt())
         groups = [module for module in self.model.modules() if isinstance(module, MultitaskMean) and self.multitask]
         tasks = {mean: task for group in groups for task, mean in enumerate(group.base_means)}
+        mixed = self._start_mixing(level, spread)
         for mean in self.modules:
             own = (..., tasks[mean]) if mean in tasks else (...,)
-            if isinstance(mean, ConstantMean):
+            if isinstance(mean, ConstantMean) and mixed is not None:
+                self._set(mean, "constant", mixed)
+            elif isinstance(mean, ConstantMean):
                 self._set(mean, "constant", level[own])
                 self.scales[id(mean.raw_constant)] = _averaged(spread[own], mean.batch_shape)
             elif isinstance(mean, LinearMean) and mean in self.features:
@@ -105,6 +116,16 @@ class Start:
             residual = self.targets - self._tasks_as_batch(self.model(*self.inputs).mean)
         # A line through every point leaves nothing to take a scale from.
         return _usable(residual.square().nanmean(-1).maximum(1e-8 * spread.square()))
+
+    def _start_mixing(self, level: Tensor, spread: Tensor) -> Tensor | None:
+        """Let any mixture of latent functions carry the tasks' scales. Returns the latents' levels that suit it."""
+        if self.mixer is None:
+            return None
+        mixing = self.mixer.lmc_coefficients
+        size = self.scales[id(mixing)] = _averaged(spread.unsqueeze(-2) / self.mixer.num_latents**0.5, mixing.shape)
+        self._set(self.mixer, "lmc_coefficients", size * self.mixer._defaults["lmc_coefficients"].cpu())
+        relative = (mixing.detach().cpu().double() / spread.unsqueeze(-2)).mT
+        return (torch.linalg.pinv(relative) @ (level / spread).unsqueeze(-1)).squeeze(-1)
 
     def _start_line(self, mean: LinearMean, targets: Tensor, level: Tensor, spread: Tensor) -> None:
         x = self.features[mean]
@@ -120,7 +141,7 @@ class Start:
 
     def _guess(self, length: float, noise: Tensor, signal: Tensor) -> None:
         for module in self.model.modules():
-            if isinstance(module, HomoskedasticNoise):
+            if isinstance(module, HomoskedasticNoise | LaplaceLikelihood | StudentTLikelihood):
                 self._set(module, "noise", noise.unsqueeze(-1))
             elif isinstance(module, MultitaskGaussianLikelihood):
                 self._set(module, "task_noises", noise / 2)
@@ -134,8 +155,8 @@ class Start:
         inner = {part for kernel in seen for part in kernel.sub_kernels()}
         outermost = [kernel for kernel in seen if kernel not in inner and self._has_amplitude(kernel)]
         for kernel in outermost:
-            self._start_amplitude(kernel, signal)
-        if len(outermost) > 1:
+            self._start_amplitude(kernel, signal if self.mixer is None else signal.new_ones(()))
+        if len(outermost) > 1 and self.mixer is None:
             # The model's forward may add these or multiply them: measure the result, and correct for either.
             with torch.no_grad():
                 excess = self._tasks_as_batch(self.model(*self.inputs).variance).mean(-1) / signal

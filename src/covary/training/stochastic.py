@@ -10,9 +10,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary._checks import all_finite, masking, require_finite, require_one_device
+from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, NotPSDError, OutOfBoundsError, ShapeError
-from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods import FixedNoiseGaussianLikelihood, LaplaceLikelihood, StudentTLikelihood, _GaussianLikelihoodBase
 from covary.mlls import MarginalLogLikelihood, VariationalELBO
 from covary.models import ApproximateGP
 from covary.models.exact_gp import checked_inputs
@@ -48,6 +49,18 @@ class AsPrior(torch.nn.Module):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return self.model(x, prior=True)
+
+
+def is_additive(likelihood: torch.nn.Module | None) -> bool:
+    """Whether the targets are the function plus noise, and so tell its scale."""
+    return isinstance(likelihood, _GaussianLikelihoodBase | LaplaceLikelihood | StudentTLikelihood)
+
+
+def _as_normal(likelihood: Any, latent: MultivariateNormal, x: Tensor, options: dict[str, Tensor]) -> Any:
+    """The distribution of the targets, with normal noise in place of any with heavier tails."""
+    if isinstance(likelihood, _GaussianLikelihoodBase):
+        return likelihood(latent, *likelihood._beside([x]), **options)
+    return latent._with(latent.loc, latent._covariance + Diagonal(likelihood.noise + torch.zeros_like(latent.loc)))
 
 
 class Descent:
@@ -114,11 +127,11 @@ class Descent:
         return self.x[..., rows, :], self.y.index_select(self.axis, rows), options
 
     def _evaluate(self, rows: Tensor) -> Tensor:
-        _, y, options = self._batch(rows)
+        x, y, options = self._batch(rows)
         self.evaluations += 1
         for strategy in self.gp._strategies():
             strategy._announce(rows)
-        value = self.objective(self._output(rows), y, **options).sum()
+        value = self.objective(self._output(rows), y, *self.objective.likelihood._beside([x]), **options).sum()
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
         return value
@@ -135,15 +148,17 @@ class Descent:
         """Move parameters that are still at their defaults to the data's scale. Returns the means' step sizes."""
         x, y, options = self._batch(self._order()[:START_ROWS])
         likelihood, prior = self.objective.likelihood, AsPrior(self.gp, self.objective.likelihood)
-        start = Start(prior, (x,), y)
-        if not isinstance(likelihood, _GaussianLikelihoodBase) or len(prior(x).event_shape) > 1:
+        start, latent = Start(prior, (x,), y), prior(x)
+        if not is_additive(likelihood):
             start.without_targets()
             return {}
+        if len(latent.event_shape) > 1:  # the evidence is over every task at every point
+            x, y, options = self._batch(self._order()[: max(START_ROWS // latent.event_shape[-1], 2)])
         best, state = -math.inf, self._state()
         for guess in start.candidates():
             with suppress(*BAD_STEP):
                 guess()
-                evidence = likelihood(prior(x), **options).log_prob(y).sum().item()
+                evidence = _as_normal(likelihood, prior(x), x, options).log_prob(y).sum().item()
                 if evidence > best:
                     best, state = evidence, self._state()
         self._restore(state)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from covary._capture import static_shape
 from covary.covariance import Covariance
-from covary.covariance.tasks import Kronecker
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.likelihoods.draws import base_samples
 
@@ -50,22 +49,13 @@ class LayerNormal(MultivariateNormal):
     """A layer's one output. A model that samples it by hand, as a skip connection does, follows `fixed_draws` too."""
 
     def rsample(self, sample_shape: Sequence[int] = (), base_samples: Tensor | None = None) -> Tensor:
-        if base_samples is not None:
-            return super().rsample(sample_shape, base_samples)
-        return self._joint_draws(sample_shape) if _used.get() is None else marginal_draws(self, sample_shape)
-
-    def _joint_draws(self, sample_shape: Sequence[int]) -> Tensor:
-        return super().rsample(sample_shape)
+        if base_samples is None and _used.get() is not None:
+            return marginal_draws(self, sample_shape)
+        return super().rsample(sample_shape, base_samples)
 
 
 class LayerMultitaskNormal(LayerNormal, MultitaskMultivariateNormal):
     """A layer's several outputs, which do not covary."""
-
-    def _joint_draws(self, sample_shape: Sequence[int]) -> Tensor:
-        covariance = self._by_point()._covariance
-        if not (isinstance(covariance, Kronecker) and covariance.per_task):
-            return super()._joint_draws(sample_shape)
-        return MultivariateNormal(self.mean.mT, covariance.points).rsample(sample_shape).mT
 
     def _relaid(self) -> Self:
         if not self._interleaved:
