@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import threading
 
 import gpytorch
 import onnxruntime
@@ -345,3 +346,39 @@ def test_fit_refuses_what_it_cannot_use():
         covary.fit(model, x, y[:9], likelihood=gaussian())
     with pytest.raises(NanError, match="targets"):
         covary.fit(model, x, y / 0, likelihood=gaussian())
+
+
+def test_fit_gives_the_points_to_a_likelihood_that_needs_them():
+    x, y = data(80)
+    x[:, 1] = torch.arange(80) % 2
+    likelihood = covary.likelihoods.HadamardGaussianLikelihood(2, task_feature_index=1)
+    covary.fit(Ours(x[:12]), x, y + x[:, 1] * torch.randn(80), likelihood=likelihood, max_iterations=40)
+    assert likelihood.noise[1] > 3 * likelihood.noise[0]
+
+
+@pytest.mark.parametrize("kind", [covary.likelihoods.LaplaceLikelihood, covary.likelihoods.StudentTLikelihood])
+def test_fit_starts_heavy_tailed_noise_at_the_scale_of_the_targets(kind):
+    x, y = data(60)
+    model, y = Ours(x[:16]), 5000 + 200 * y
+    covary.fit(model, x, y, likelihood=kind(), max_iterations=20)
+    assert (model(x).mean - y).abs().mean() < 50
+
+
+def test_capturing_a_likelihood_leaves_other_threads_their_validation():
+    refused = []
+
+    def elsewhere():
+        with pytest.raises(ValueError, match="rate"):
+            torch.distributions.Poisson(-torch.ones(1))
+        refused.append(True)
+
+    class Watched(Counts):
+        def forward(self, f):
+            thread = threading.Thread(target=elsewhere)
+            thread.start()
+            thread.join()
+            return super().forward(f)
+
+    likelihood, normal = Watched(), covary.distributions.MultivariateNormal
+    torch.jit.trace(lambda x: likelihood(normal(x, x.diag())).mean, torch.rand(3), check_trace=False)
+    assert refused == [True]

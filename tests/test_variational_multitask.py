@@ -70,3 +70,48 @@ def test_fit_learns_every_task(kind):
         model, x, clean + 0.1 * torch.randn(150, 3), likelihood=covary.likelihoods.MultitaskGaussianLikelihood(3)
     )
     assert (model(x).mean - clean).square().mean(0).sqrt().max() < 0.1
+
+
+def test_a_seed_gives_the_samples_that_it_does_in_gpytorch():
+    x, state, draws = torch.rand(5, 1), zoo.scrambled(build("independent")).state_dict(), []
+    for gp in (covary, gpytorch):
+        model = build("independent", gp)
+        model.load_state_dict(state)
+        torch.manual_seed(1)
+        draws.append(model.eval()(x).rsample(torch.Size([4])))
+    close(*draws, 1e-6)
+
+
+def test_fit_learns_class_labels():
+    x, model = torch.rand(40, 1), build("independent")
+    labels, likelihood = x[:, 0] > 0.5, covary.likelihoods.SoftmaxLikelihood(3, 2)
+    covary.fit(model, x, labels, likelihood=likelihood, max_iterations=20)
+    assert (covary.freeze(model, likelihood=likelihood)(x)[0].argmax(-1) == labels).double().mean() > 0.85
+
+
+@every_kind
+def test_fit_starts_each_task_at_its_own_scale(kind):
+    x, model, units = torch.rand(40, 1), build(kind), torch.tensor([1e3, 1.0, 0.1])
+    y = (5 + torch.sin(4 * x)) * units
+    covary.fit(model, x, y, likelihood=covary.likelihoods.MultitaskGaussianLikelihood(3), max_iterations=20)
+    assert ((model(x).mean - y) / units).abs().mean() < 0.15
+
+
+class Spread(covary.likelihoods.Likelihood):
+    def forward(self, f):
+        return torch.distributions.Normal(f[..., 0] - f[..., 1], f[..., 2].exp())
+
+
+class Classes(covary.likelihoods.Likelihood):
+    def forward(self, f):
+        return torch.distributions.Categorical(logits=f)
+
+
+def test_a_users_likelihood_of_several_functions_freezes_to_its_expectations():
+    x, model = torch.rand(4, 1), build("independent").eval()
+    model.covar_module.outputscale = 0.25
+    mean, variance = covary.freeze(model)(x)
+    spread = variance[:, 0] + variance[:, 1] + torch.exp(2 * mean[:, 2] + 2 * variance[:, 2])
+    close(covary.freeze(model, likelihood=Spread())(x), (mean[:, 0] - mean[:, 1], spread), 0.02)
+    probs = (mean + variance.sqrt() * torch.randn(50_000, 4, 3)).softmax(-1).mean(0)
+    close(covary.freeze(model, likelihood=Classes())(x)[0], probs, 0.004)

@@ -29,6 +29,10 @@ class _Setting:
     def __init_subclass__(cls, default: Any = None) -> None:
         cls._default = default
 
+    @classmethod
+    def is_default(cls) -> bool:
+        return not any(type(block) is cls for block in _blocks.get())
+
     def __enter__(self) -> Self:
         _blocks.set((*_blocks.get(), self))
         return self
@@ -61,10 +65,6 @@ class _Flag(_Setting):
     @classmethod
     def off(cls) -> bool:
         return not cls.on()
-
-    @classmethod
-    def is_default(cls) -> bool:
-        return not any(type(block) is cls for block in _blocks.get())
 
     @classmethod
     def _set_state(cls, state: bool) -> None:

@@ -30,7 +30,7 @@ def base_samples(count: int, shape: Sequence[int], like: Tensor) -> Tensor:
 
 @cache
 def _latin_hypercube(count: int, columns: int) -> tuple[float, ...]:
-    """Every point reuses these draws, so their error would not average out. More columns leave the first as they are."""
+    """Every point reuses these draws, so their error would not average out. More columns leave the first alone."""
     # Quantiles get each column's first two moments exactly right, and Sobol's order spreads the columns' pairs evenly.
     quantiles = [NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)]
     spread = math.sqrt(fmean(z * z for z in quantiles)) or 1.0

@@ -21,7 +21,9 @@ class DeepApproximateMLL(_ApproximateMarginalLogLikelihood):
         super().__init__(base_mll.likelihood, base_mll.model, base_mll.num_data, base_mll.beta, base_mll.combine_terms)
         self.base_mll = base_mll
 
-    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+    def _log_likelihood_term(
+        self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
+    ) -> Tensor:
         return self.base_mll._log_likelihood_term(variational_dist_f, target, *params, **kwargs).mean(0)
 
     def forward(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Any:
@@ -44,6 +46,8 @@ class DeepPredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
             )
         super().__init__(likelihood, model, num_data, beta, combine_terms)
 
-    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+    def _log_likelihood_term(
+        self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
+    ) -> Tensor:
         scores = self.likelihood.log_marginal(target, variational_dist_f, *params, **kwargs)
         return (by_site(self.model.quad_weights.unsqueeze(-1), scores) + scores).logsumexp(0).sum(-1)

@@ -41,18 +41,22 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         self.num_data, self.beta, self.combine_terms = num_data, beta, combine_terms
 
     @abstractmethod
-    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+    def _log_likelihood_term(
+        self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
+    ) -> Tensor:
         """The data term, summed over the points."""
 
     def forward(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Any:
-        """The objective for the model's output at some training points, their targets, and any points that noise needs."""
+        """The objective for the output at some training points, their targets, and the points if noise needs them."""
         if not isinstance(variational_dist_f, MultivariateNormal):
             kind = type(variational_dist_f).__name__
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {kind}.")
         if not masking():
             require_finite({"targets": target}, DROP_OR_MASK)
         self.likelihood._require_finite_parameters()
-        data = self._log_likelihood_term(variational_dist_f, target, *params, **kwargs) / variational_dist_f.event_shape[0]
+        data = (
+            self._log_likelihood_term(variational_dist_f, target, *params, **kwargs) / variational_dist_f.event_shape[0]
+        )
         strategy: Any = self.model.variational_strategy
         # A deep GP's strategy, or a user's, may offer kl_divergence alone.
         beside = getattr(strategy, "_divergence_beside", lambda _: strategy.kl_divergence())
@@ -76,14 +80,18 @@ def _within(term: Tensor, total: Tensor) -> Tensor:
 class VariationalELBO(_ApproximateMarginalLogLikelihood):
     """The evidence lower bound for each point. Its data term is ``E[log p(y | f)]`` (Hensman et al. 2015)."""
 
-    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+    def _log_likelihood_term(
+        self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
+    ) -> Tensor:
         return self.likelihood.expected_log_prob(target, variational_dist_f, *params, **kwargs).sum(-1)
 
 
 class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
     """The same with ``log E[p(y | f)]``, which tends to give better variances (Jankowiak et al. 2020)."""
 
-    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+    def _log_likelihood_term(
+        self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
+    ) -> Tensor:
         return self.likelihood.log_marginal(target, variational_dist_f, *params, **kwargs).sum(-1)
 
 
@@ -102,7 +110,9 @@ class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):
         super().__init__(likelihood, model, *args, **kwargs)
         self.gamma = gamma
 
-    def _log_likelihood_term(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+    def _log_likelihood_term(
+        self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
+    ) -> Tensor:
         latent, power, likelihood = variational_dist_f._by_point(), self.gamma - 1, self.likelihood
         assert isinstance(likelihood, _GaussianLikelihoodBase)
         noise = latent._shaped(likelihood._noise_for(latent, *params, **kwargs).diagonal())

@@ -13,7 +13,12 @@ from covary._checks import all_finite, masking, require_finite, require_one_devi
 from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, NotPSDError, OutOfBoundsError, ShapeError
-from covary.likelihoods import FixedNoiseGaussianLikelihood, LaplaceLikelihood, StudentTLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    LaplaceLikelihood,
+    StudentTLikelihood,
+    _GaussianLikelihoodBase,
+)
 from covary.mlls import MarginalLogLikelihood, VariationalELBO
 from covary.models import ApproximateGP
 from covary.models.exact_gp import checked_inputs

@@ -22,6 +22,8 @@ from covary.models.deep_gps.folding import can_fold, folded
 from covary.models.deep_gps.outputs import LayerMultitaskNormal, LayerNormal, fixed_draws, marginal_draws
 from covary.variational import _VariationalStrategy
 
+_FROZEN_SAMPLES = 32  # their error is the same at every call, so it cannot be averaged away
+
 
 class DeepGPLayer(ApproximateGP):
     """``output_dims`` independent variational GPs over the same inputs. Define ``forward(x)`` to return their prior.
@@ -141,7 +143,10 @@ class DeepGP(HoldsStrategies):
 
     def _settle(self) -> None:
         super()._settle()
-        self._samples = self._samples or settings.num_likelihood_samples.value()
+        setting = settings.num_likelihood_samples
+        self._samples = self._samples or (
+            max(setting.value(), _FROZEN_SAMPLES) if setting.is_default() else setting.value()
+        )
 
     def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
         with settings.num_likelihood_samples(self._samples), fixed_draws():
