@@ -92,8 +92,10 @@ def test_fit_learns_class_labels():
 @every_kind
 def test_fit_starts_each_task_at_its_own_scale(kind):
     x, model, units = torch.rand(40, 1), build(kind), torch.tensor([1e3, 1.0, 0.1])
-    y = (5 + torch.sin(4 * x)) * units
-    covary.fit(model, x, y, likelihood=covary.likelihoods.MultitaskGaussianLikelihood(3), max_iterations=20)
+    y, likelihood = (5 + torch.sin(4 * x)) * units, covary.likelihoods.MultitaskGaussianLikelihood(3)
+    with pytest.raises(covary.errors.ShapeError, match="each of the 3 tasks"):
+        covary.fit(model, x, y[:, 0], likelihood=likelihood)
+    covary.fit(model, x, y, likelihood=likelihood, max_iterations=20)
     assert ((model(x).mean - y) / units).abs().mean() < 0.15
 
 

@@ -157,8 +157,11 @@ class Descent:
         if not is_additive(likelihood):
             start.without_targets()
             return {}
-        if len(latent.event_shape) > 1:  # the evidence is over every task at every point
-            x, y, options = self._batch(self._order()[: max(START_ROWS // latent.event_shape[-1], 2)])
+        if len(latent.event_shape) > 1:
+            tasks = latent.event_shape[-1]
+            if y.shape[-2:] != latent.event_shape:
+                raise ShapeError(f"y has shape {tuple(self.y.shape)}. Give a column for each of the {tasks} tasks.")
+            x, y, options = self._batch(self._order()[: max(START_ROWS // tasks, 2)])  # the evidence is over them all
         best, state = -math.inf, self._state()
         for guess in start.candidates():
             with suppress(*BAD_STEP):
