@@ -191,7 +191,8 @@ def test_a_user_s_own_trace_is_the_frozen_model():
             return output.mean.mean(0)
 
     model, x = trained(tasks=2, skip=True).eval(), torch.randn(9, 3)
-    traced = torch.jit.trace(Wrapper(model), x[:3], check_trace=False)
+    with covary.settings.num_likelihood_samples(32):  # what freezing takes by default
+        traced = torch.jit.trace(Wrapper(model), x[:3], check_trace=False)
     assert_close(traced(x), covary.freeze(model)(x)[0])
 
 

@@ -1,6 +1,6 @@
 """The moments of observations under any likelihood, without drawing at random."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, distributions
@@ -27,11 +27,12 @@ def observed_moments(
         if type(likelihood).marginal is not Likelihood.marginal:
             result = _with_moments(observed(likelihood, latent, inputs))
             return (result.mean, result.variance) if variance else (result.mean,)
+        average: Callable[[Tensor], Tensor]
         # Quadrature moves all function values together, which is right only if no observation depends on two.
         if likelihood._elementwise or latent.mean.dim() == 1:
             points, average = _RULE._nodes(latent), _RULE._expectation
         else:
-            points, average = likelihood._function_samples(latent, [_SAMPLES], fixed=True), lambda at: at.mean(0)
+            points, average = likelihood._function_samples(latent, [_SAMPLES], fixed=True), likelihood._expectation
         while points.dim() <= likelihood._rank():  # a batch that only the parameters have
             points = points.unsqueeze(1)
         given = _with_moments(likelihood(points, *likelihood._beside(inputs)))
