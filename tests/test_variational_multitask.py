@@ -65,10 +65,8 @@ def test_an_export_is_verified(kind, suffix, classes, tmp_path):
 def test_fit_learns_every_task(kind):
     x = torch.rand(150, 1)
     clean = torch.cat([torch.sin(4 * x), torch.cos(4 * x), -torch.sin(4 * x)], -1)
-    model = build(kind)
-    covary.fit(
-        model, x, clean + 0.1 * torch.randn(150, 3), likelihood=covary.likelihoods.MultitaskGaussianLikelihood(3)
-    )
+    model, likelihood = build(kind), covary.likelihoods.MultitaskGaussianLikelihood(3)
+    covary.fit(model, x, clean + 0.1 * torch.randn(150, 3), likelihood=likelihood, max_iterations=60)
     assert (model(x).mean - clean).square().mean(0).sqrt().max() < 0.1
 
 
