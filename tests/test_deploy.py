@@ -140,9 +140,8 @@ def test_a_forward_that_depends_on_the_size_is_not_shipped(suffix, tmp_path):
 
 @pytest.mark.parametrize("failure", [OSError("No space left on device"), KeyboardInterrupt()])
 def test_an_interrupted_write_keeps_the_old_file(failure, tmp_path, monkeypatch):
-    def fail(module, name, **options):
-        with open(name, "w") as file:
-            file.write("half")
+    def fail(module, file, **options):
+        file.write(b"half")
         raise failure
 
     path = tmp_path / "gp.pt"
@@ -151,6 +150,26 @@ def test_an_interrupted_write_keeps_the_old_file(failure, tmp_path, monkeypatch)
     with pytest.raises(type(failure)):
         covary.export(Exact(*data(9)), path)
     assert path.read_text() == "the old file" and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".pt2"])
+def test_a_full_disk_is_an_os_error(suffix, tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        try:
+            covary.export(Exact(*data(80)), tmp_path / f"gp{suffix}")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_replaced_file_keeps_its_permissions_and_links(tmp_path):
+    (tmp_path / "v1.pt").touch(0o600)
+    (tmp_path / "gp.pt").symlink_to("v1.pt")
+    covary.export(Exact(*data(9)), tmp_path / "gp.pt")
+    assert (tmp_path / "gp.pt").is_symlink() and (tmp_path / "v1.pt").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(("name", "error"), [("gp.pkl", ValueError), ("missing/gp.pt", FileNotFoundError)])

@@ -129,6 +129,7 @@ def test_a_network_of_images_that_ends_in_a_gp_is_shipped(tmp_path):
     ("name", "options", "error", "words"),
     [
         ("rbf", {"rank": 0}, ValueError, "positive"),
+        ("rbf", {"tolerance": float("nan")}, ValueError, "positive"),
         ("rbf", {"rank": 3, "variance": False}, ValueError, "variance=True"),
         ("rbf", {"feature_names": "abcd"}, ShapeError, "list of 4 names"),
         ("rbf", {"covariance": True, "likelihood": covary.likelihoods.BernoulliLikelihood()}, ValueError, "Gaussian"),

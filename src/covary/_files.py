@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ def replacing(path: Path) -> Iterator[Path]:
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
     with tempfile.TemporaryDirectory(prefix=".covary-", dir=target.parent) as folder:
         draft = Path(folder, target.stem + path.suffix.lower())
         yield draft
@@ -25,6 +28,8 @@ def replacing(path: Path) -> Iterator[Path]:
         for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
+            if target.exists():  # a model holds its training inputs, so a private file stays private
+                shutil.copymode(target, file)
             file.replace(target if file == draft else target.with_name(file.name))
         for old in outdated:
             old.unlink()

@@ -97,6 +97,8 @@ def export(
     """
     path = Path(path)
     file_format = format_of(path)
+    if tolerance is not None and not tolerance >= 0:
+        raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
     model, likelihood = converted(model, likelihood, example)
     predictor = assembled(model, likelihood, Outputs(variance, covariance, gradients), dtype)
     own_dtype = widest(*[dtype_of(member.model) for member in predictor._members])
@@ -108,8 +110,9 @@ def export(
     with settings.min_variance(floor, floor), replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
         known, targets = predictor.cpu().double()._known_points()
         examples = _examples(known, example)
-        metadata = _metadata(model, predictor, examples, feature_names) | {"rank": rank}
+        metadata = _metadata(model, predictor, examples, feature_names)
         condition(predictor, rank)
+        metadata["rank"] = rank and int(rank)
         if not isinstance(predictor._members[0].likelihood, _GaussianLikelihoodBase | None):
             targets = None  # probabilities and rates are not on the targets' scale
         free = None if is_network(model) and examples[0].dim() > 2 else _free_dimensions(predictor, examples)

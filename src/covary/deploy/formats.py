@@ -1,6 +1,7 @@
 """The file formats: how a module is written to each, and how the file is run again in its real runtime."""
 
 import importlib.util
+import io
 import logging
 import secrets
 import warnings
@@ -46,7 +47,8 @@ def _write_torchscript(module: torch.nn.Module, signature: Signature, path: Path
         script = torch.jit.script(_scriptable(module))
     else:
         script = torch.jit.trace(module, signature.example, check_trace=False)
-    torch.jit.save(script, str(path), _extra_files={METADATA: signature.metadata})
+    with _buffered(path) as file:
+        torch.jit.save(script, file, _extra_files={METADATA: signature.metadata})
 
 
 def _scriptable(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
@@ -75,7 +77,17 @@ def _write_program(module: torch.nn.Module, signature: Signature, path: Path) ->
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         program.graph.erase_node(node)
     program.graph_module.recompile()
-    torch.export.save(program, path, extra_files={METADATA: signature.metadata})
+    with _buffered(path) as file:
+        torch.export.save(program, file, extra_files={METADATA: signature.metadata})
+
+
+@contextmanager
+def _buffered(path: Path) -> Iterator[io.BytesIO]:
+    """On a full disk torch's own writer aborts the process, where Python's raises an ``OSError``."""
+    with io.BytesIO() as file:
+        yield file
+        with file.getbuffer() as content:
+            path.write_bytes(content)
 
 
 def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ def assembled(model: Any, likelihood: Any, outputs: Outputs, dtype: torch.dtype 
 
 def condition(predictor: Predictor, rank: int | None) -> None:
     outputs = predictor._outputs
-    if rank is not None and not (isinstance(rank, int) and rank > 0 and outputs.variance):
+    if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and outputs.variance):
         raise ValueError(f"rank must be a positive whole number, and needs variance=True. It is {rank!r}.")
     with torch.inference_mode(False), torch.no_grad():
         for member in predictor._members:
@@ -81,6 +82,6 @@ def condition(predictor: Predictor, rank: int | None) -> None:
         if rank is not None and known and known[0].numel():
             probes = Probes(predictor, known, known, free=0)
             for member in predictor._members:
-                member.sketch(rank)
+                member.sketch(int(rank))
             found = predictor(*probes.points(SIZES[-1], torch.float64))[1]
             predictor.rank_error = max((found.cpu() - probes.expected[-1][1]).max().item(), 0.0)
