@@ -307,13 +307,44 @@ class OwnBackward(Backward):
             return gradient * torch.ones(3, device=gradient.device, dtype=gradient.dtype)
 
 
+def gathered(x):
+    return torch.tensor([x[0, 0], x[1, 1]], device=x.device, dtype=x.dtype)  # leak
+
+
+def gathered_mended(x):
+    return torch.stack([x[0, 0], x[1, 1]]) * x.new_tensor([x.shape[0], 2])
+
+
+def accumulator(x):
+    total = torch.zeros((), dtype=x.dtype)  # leak
+    total += x.sum()
+    return total
+
+
+def accumulator_mended(x):
+    total = x.sum()
+    total += torch.zeros((), dtype=x.dtype)
+    return total
+
+
+class StrayKernel(covary.kernels.Kernel):
+    def forward(self, x1, x2, diag=False, **options):
+        return x1.square().sum(-1) if diag else x1 @ torch.eye(3) @ x2.mT  # leak
+
+
+class OwnKernel(covary.kernels.Kernel):
+    def forward(self, x1, x2, diag=False, **options):
+        return x1.square().sum(-1) if diag else x1 @ x2.mT
+
+
 CASES = {
     "device": [
         *("factory", "matrix_product", "from_numpy", "old_constructor", "named_gpu", "left_on_the_cpu", "index"),
         *("global_tensor", "through_numpy", "prior", ("Attribute", "Buffer"), ("StrayMean", "OwnMean")),
         *("attention", "positions", "class_weights", "new_layer", "out_argument", "transformed", "yielded"),
         *(("Recurrent", "Packed"), ("PlainList", "Checkpointed"), ("Backward", "OwnBackward")),
+        *("accumulator", ("StrayKernel", "OwnKernel")),
     ],
     "dtype": ["default_dtype", "narrowing"],
-    "branch": ["branch", "item"],
+    "branch": ["branch", "item", "gathered"],
 }

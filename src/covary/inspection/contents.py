@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-_DEEPEST, _MOST_YIELDS = 6, 100
+_DEEPEST, _MOST_YIELDS, _MOST_ROWS = 6, 100, 1000
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -32,7 +32,7 @@ def given(name: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, T
 
 
 def returned(result: Any) -> Iterator[Tensor]:
-    """A result's tensors. A generator computes nothing until it is read, and a distribution little."""
+    """A result's tensors. A generator or a lazy matrix computes nothing until it is read, and a distribution little."""
     for leaf in tree_leaves(result):
         if isinstance(leaf, Tensor):
             yield leaf
@@ -43,8 +43,16 @@ def returned(result: Any) -> Iterator[Tensor]:
                 yield from (leaf.mean, leaf.variance)
             except NotImplementedError:
                 continue
+            if _is_small_lazy_matrix(covariance := getattr(leaf, "lazy_covariance_matrix", None)):
+                yield from returned(covariance)  # a kernel may have other code for its diagonal
+        elif _is_small_lazy_matrix(leaf):
+            yield leaf.to_dense()
         elif is_dataclass(leaf) or isinstance(leaf, SimpleNamespace):
             yield from tensors_in(_attributes(leaf))
+
+
+def _is_small_lazy_matrix(value: Any) -> bool:
+    return hasattr(value, "to_dense") and max(getattr(value, "shape", ()), default=0) <= _MOST_ROWS
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -49,6 +49,17 @@ def takes_only_the_shape(name: str) -> bool:
     return name.startswith("new_") or name.endswith("_like")
 
 
+def gathers_values(name: str, args: Sequence[Any]) -> bool:
+    """Whether it is like ``torch.tensor([x[0], x[1]])``, which takes numbers from its tensors, and no device."""
+    data = args[1:2] if name == "new_tensor" else args[:1] if name in ("tensor", "as_tensor", "asarray") else ()
+    return any(isinstance(part, list | tuple) for part in data)
+
+
+def writes_in_place(name: str) -> bool:
+    """A CPU scalar may be read beside a GPU tensor, but not written to."""
+    return name.endswith("_") and not name.endswith("__") and name != "fill_"
+
+
 def meeting(name: str, args: Sequence[Any], operands: list[Tensor], is_stray: Callable[[Tensor], Any]) -> list[Tensor]:
     """The operands that must be on one device."""
     if name == "__getitem__":  # indices may stay on the CPU, but what they index may not

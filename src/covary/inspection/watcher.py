@@ -186,6 +186,9 @@ class Watcher:
                 return type_name
             operands = tensors_in((args, kwargs))
             func, args, kwargs, target = rules.redirected(name, func, args, kwargs, self.home)
+            if rules.gathers_values(name, args) and (read := operands[name == "new_tensor" :]):
+                self._check_reading(name, read)
+                operands = operands[: -len(read)]
             if not in_python:  # here every device has been spelled out, the inputs' included
                 target = None if operands else DEFAULT if name == "empty" else self.mark
             elif target is None and not operands:
@@ -231,9 +234,10 @@ class Watcher:
     def _check_meeting(self, name: str, args: Sequence[Any], operands: list[Tensor]) -> None:
         together = rules.meeting(name, args, operands, lambda tensor: self.trails[tensor].off_device)
         meeting = [(tensor, self.trails[tensor]) for tensor in together]
-        scalars_mix = name not in rules.NO_SCALARS
+        strict = len(meeting) if name in rules.NO_SCALARS else rules.writes_in_place(name)
         if any(not trail.off_device for _, trail in meeting):
-            self.leaks += [leak for t, trail in meeting if t.dim() or not scalars_mix for leak in trail.off_device]
+            bound = [trail for i, (tensor, trail) in enumerate(meeting) if tensor.dim() or i < strict]
+            self.leaks += [leak for trail in bound for leak in trail.off_device]
         if any(_precision(tensor) == self.dtype and not trail.off_dtype for tensor, trail in meeting):
             self.leaks += [leak for t, trail in meeting if t.dim() and not trail.widened for leak in trail.off_dtype]
 
