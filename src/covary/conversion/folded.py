@@ -1,6 +1,7 @@
 """What BoTorch's models become: exact GPs in the data's own units, whose parameters stay in the scaled ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from covary._capture import capturing, static_shape, values
 from covary._lookup import looked_up
+from covary._posterior import Posterior
 from covary._tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance, Diagonal, Root
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker
@@ -190,10 +192,25 @@ class ScaledMultitaskGP(ScaledGP):
         return (means * own).sum(-1), self.covar_module(features)
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
-        if len(args) != 1 or static_shape(as_points(args[0]))[-1] != self.tasks.features:
-            return super().__call__(*args, **kwargs)
-        flat, count = super().__call__(self.tasks.for_each(as_points(args[0])), **kwargs), len(self.tasks.numbers)
-        result = MultitaskMultivariateNormal(flat.loc.unflatten(-1, (-1, count)), flat._covariance)
+        return self._by_task(partial(super().__call__, **kwargs), args)
+
+    def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        return self._by_task(lambda *points: ScaledGP._predict(self, posterior, points), inputs)
+
+    def _known_points_like(self, x: Tensor) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        if self.train_inputs is None or not self._lacks_tasks([x]):
+            return self._known_points()
+        own, column = self.train_inputs[0], self.tasks.column
+        return [torch.cat([own[..., :column], own[..., column + 1 :]], -1)], None
+
+    def _lacks_tasks(self, inputs: Sequence[Tensor]) -> bool:
+        return len(inputs) == 1 and static_shape(as_points(inputs[0]))[-1] == self.tasks.features
+
+    def _by_task(self, predict: Callable[..., MultivariateNormal], inputs: Sequence[Tensor]) -> MultivariateNormal:
+        if not self._lacks_tasks(inputs):
+            return predict(*inputs)
+        flat, count = predict(self.tasks.for_each(as_points(inputs[0]))), static_shape(self.tasks.numbers)[0]
+        result = MultitaskMultivariateNormal(flat.loc.reshape(*flat.loc.shape[:-1], -1, count), flat._covariance)
         return result._with(result.loc, result._covariance, flat._origin)
 
 

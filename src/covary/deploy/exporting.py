@@ -108,7 +108,7 @@ def export(
     floor = settings.min_variance.value(widest(dtype, own_dtype))
 
     with settings.min_variance(floor, floor), replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
-        known, targets = predictor.cpu().double()._known_points()
+        known, targets = predictor.cpu().double()._known_points(example if isinstance(example, Tensor) else None)
         examples = _examples(known, example)
         metadata = _metadata(model, predictor, examples, feature_names)
         condition(predictor, rank)

@@ -64,8 +64,9 @@ class Predictor(torch.nn.Module):
             joined.append(Kronecker.independent(Dense(blocks), blocks.new_ones(len(each))).to_dense())
         return joined, True
 
-    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        inputs, targets = self._members[0].model._known_points()
+    def _known_points(self, like: Tensor | None = None) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        model = self._members[0].model
+        inputs, targets = model._known_points() if like is None else model._known_points_like(like)
         return inputs, None if self._listed else targets
 
     def _posteriors(self) -> list[tuple[Any, Posterior]]:

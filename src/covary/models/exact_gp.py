@@ -43,6 +43,10 @@ class GP(Module):
         """Inputs like those that it will be asked about, and their targets, as far as it holds either."""
         return None, None
 
+    def _known_points_like(self, x: Tensor) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        """`_known_points` in the layout of ``x``, for a model that takes more than one."""
+        return self._known_points()
+
     def _settle(self) -> None:
         """Fix whatever casting would otherwise change."""
 
