@@ -84,10 +84,8 @@ def _write_program(module: torch.nn.Module, signature: Signature, path: Path) ->
 @contextmanager
 def _buffered(path: Path) -> Iterator[io.BytesIO]:
     """On a full disk torch's own writer aborts the process, where Python's raises an ``OSError``."""
-    with io.BytesIO() as file:
-        yield file
-        with file.getbuffer() as content:
-            path.write_bytes(content)
+    yield (file := io.BytesIO())
+    path.write_bytes(file.getvalue())
 
 
 def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> None:
