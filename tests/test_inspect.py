@@ -144,3 +144,11 @@ def test_the_function_s_own_error_is_raised():
         covary.inspect(lambda x: x + x.T, torch.rand(4, 3))
     with pytest.raises(TypeError, match="not int"):
         covary.inspect(3)
+
+
+@pytest.mark.parametrize(("name", "count"), [("Attribute", 1), ("Buffer", 0), ("factory", 1)])
+def test_a_program_s_module_has_the_program_s_leaks(name, count):
+    program = exported(subject(name))
+    expected = [(leak.kind, leak.source) for leak in covary.inspect(program).leaks]
+    found = covary.inspect(program.module(), torch.rand(4, 3)).leaks
+    assert [(leak.kind, leak.source) for leak in found] == expected and len(found) == count

@@ -15,8 +15,8 @@ def inspect(subject: Any, /, *inputs: Any, **options: Any) -> Report:
     its tensors. A graph or a file is only read.
 
     Args:
-        subject: A function, a module, a TorchScript module or function, an ``ExportedProgram``, or the path of a
-            ``.pt``, ``.pt2`` or ``.onnx`` file.
+        subject: A function, a module, a TorchScript module or function, an ``ExportedProgram`` or its module, or
+            the path of a ``.pt``, ``.pt2`` or ``.onnx`` file.
         inputs, options: What to call a function or module with.
     """
     # Reading a file needs no torch, whose import would take most of the time.

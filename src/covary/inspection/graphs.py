@@ -18,7 +18,13 @@ _PLUMBING = {"Constant", "GetAttr", "ListConstruct", "TupleConstruct", "NumToTen
 def read_graph(subject: Any) -> Report | None:
     """The report, if the subject is a graph."""
     if isinstance(subject, torch.export.ExportedProgram):
-        return _read_program(subject)
+        specs = subject.graph_signature.input_specs
+        held = {spec.arg.name: spec.kind.name != "CONSTANT_TENSOR" for spec in specs if spec.kind.name != "USER_INPUT"}
+        return _read_program(subject.graph_module, held)
+    if isinstance(subject, torch.fx.GraphModule) and hasattr(subject, "range_constraints"):  # a program's .module()
+        moving = dict(subject.named_parameters(remove_duplicate=False)) | dict(subject.named_buffers("", True, False))
+        nodes = [node for node in subject.graph.find_nodes(op="get_attr") if isinstance(node.meta.get("val"), Tensor)]
+        return _read_program(subject, {node.name: node.target in moving for node in nodes})
     if isinstance(subject, torch.jit.ScriptModule) and not subject._c._has_method("forward"):
         methods = sorted(subject._c._method_names(), key=lambda name: not name.startswith("forward"))
         return _Script(subject._c._get_method(methods[0])).report() if methods else None
@@ -38,20 +44,19 @@ def _value(name: str, tensor: Any, source: Any = None) -> Value:
     return Value(name, shape, _name(tensor.dtype), str(tensor.device), source)
 
 
-def _read_program(program: torch.export.ExportedProgram) -> Report:
-    specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+def _read_program(program: torch.fx.GraphModule, held: dict[str, bool]) -> Report:
+    """``held`` names the nodes that are constants, and says of each whether it moves with the module."""
     flow, outputs = Flow(), []
-    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    graphs = [module.graph for module in program.modules() if isinstance(module, torch.fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
-        located = next(iter(node.users), node) if node.op == "placeholder" else node
+        located = next(iter(node.users), node) if node.op in ("placeholder", "get_attr") else node
         result = next(iter(tree_leaves(node.meta.get("val"))), None)
         value = _value(node.name, result, recorded(located.meta.get("stack_trace")))
         operator = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-        if node.op == "placeholder" and node.graph is program.graph:
-            if (kind := specs[node.name].kind.name) == "USER_INPUT":
-                flow.inputs.append(value)
-            else:
-                flow.hold(value, moves=kind != "CONSTANT_TENSOR")
+        if node.name in held and node.graph is program.graph:
+            flow.hold(value, moves=held[node.name])
+        elif node.op == "placeholder" and node.graph is program.graph:
+            flow.inputs.append(value)
         elif node.op == "call_function" and operator != "_assert_tensor_metadata":
             arguments = tuple(argument.name for argument in node.all_input_nodes)
             named = (str(leaf) for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, torch.device))
