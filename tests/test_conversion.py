@@ -316,3 +316,10 @@ def test_a_multitask_botorch_model_is_shipped_without_its_task_column(tmp_path):
     covary.export(source, tmp_path / "gp.pt", likelihood=source.likelihood, example=points[:1])
     for predictor in (covary.freeze(source, likelihood=source.likelihood), torch.jit.load(tmp_path / "gp.pt")):
         assert_close(predictor(points), (expected.mean, expected.variance))
+
+
+def test_gpytorch_s_float32_sums_do_not_fail_the_check(float32):
+    source = theirs.Plain(*data())
+    source.covar_module = kernels.NewtonGirardAdditiveKernel(kernels.RBFKernel(ard_num_dims=2), 2)
+    source.likelihood.noise = 0.01
+    assert_converts(stirred(source), torch.rand(5, 2), tolerance=1e-3)

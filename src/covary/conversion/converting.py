@@ -13,7 +13,7 @@ from covary.conversion.checking import Reading
 from covary.conversion.copying import Copier
 from covary.conversion.folding import Folder
 from covary.conversion.names import derives_from
-from covary.conversion.reference import exactly, kept_rows, reference_for, released
+from covary.conversion.reference import exactly, kept_rows, reference_for, released, summing_widely
 from covary.conversion.twins import WAY_OUT, refusal
 from covary.errors import ConversionError
 from covary.models import GP, ExactGP, IndependentModelList
@@ -102,7 +102,8 @@ def _verify(roots: dict[str, Any], path: str | None, known: Sequence[Tensor], by
         for number in path.split(".")[2::2]:
             likelihood = likelihood.likelihoods[int(number)] if hasattr(likelihood, "likelihoods") else None
         likelihood = getattr(model, "likelihood", None) if likelihood is None else likelihood
-        return checking.predictions(model, likelihood if with_likelihood else None, points)
+        with summing_widely(model):
+            return checking.predictions(model, likelihood if with_likelihood else None, points)
 
     source = roots["likelihood"] if path is None else roots["model"].get_submodule(path[len("model.") :])
     failure: Exception | None = None

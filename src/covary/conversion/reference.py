@@ -4,12 +4,13 @@ import math
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from covary import settings
 from covary.conversion.copying import Copier
@@ -45,6 +46,18 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
         for context in contexts:
             stack.enter_context(context)
         yield
+
+
+class _WideSums(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        wide = {"dtype": torch.float64} if func in (torch.empty, torch.zeros, torch.ones) else {}
+        return func(*args, **wide | (kwargs or {}))
+
+
+def summing_widely(model: torch.nn.Module) -> Any:
+    """GPyTorch adds one kernel's terms up in the default dtype. To change that would reach other threads."""
+    kernels = _parts([model], "gpytorch", "NewtonGirardAdditiveKernel")
+    return _WideSums() if any(kernel.raw_outputscale.dtype == torch.float64 for kernel in kernels) else nullcontext()
 
 
 def _parts(roots: Any, package: str, name: str) -> list[Any]:
