@@ -323,3 +323,13 @@ def test_gpytorch_s_float32_sums_do_not_fail_the_check(float32):
     source.covar_module = kernels.NewtonGirardAdditiveKernel(kernels.RBFKernel(ard_num_dims=2), 2)
     source.likelihood.noise = 0.01
     assert_converts(stirred(source), torch.rand(5, 2), tolerance=1e-3)
+
+
+def test_a_point_in_a_dynamic_grid_s_last_cell_does_not_fail_the_check():
+    class Clamped(theirs.Plain):
+        def forward(self, x):
+            return super().forward(x.clamp(-0.2, 1.2))
+
+    x = torch.linspace(0, 1, 20).unsqueeze(-1)
+    source = Clamped(x, x[:, 0].sin(), kernels.GridInterpolationKernel(kernels.RBFKernel(), 16, num_dims=1))
+    assert_converts(source, x[[0, 7, -1]], tolerance=1e-5)

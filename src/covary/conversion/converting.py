@@ -108,7 +108,7 @@ def _verify(roots: dict[str, Any], path: str | None, known: Sequence[Tensor], by
     source = roots["likelihood"] if path is None else roots["model"].get_submodule(path[len("model.") :])
     failure: Exception | None = None
     # A forward may be written for float32 alone, and a likelihood may take further arguments.
-    for dtype, with_likelihood, places in _attempts(_like(roots)):
+    for dtype, with_likelihood, places in _attempts(roots):
         points = checking.probes(Copier(dtype)(list(known)), by_first, places) if known else []
         try:
             reference = reference_for(roots, dtype)
@@ -137,9 +137,13 @@ def _like(roots: dict[str, Any]) -> Tensor:
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros((), dtype=torch.float64))
 
 
-def _attempts(like: Tensor) -> list[tuple[torch.dtype | None, bool, Sequence[str]]]:
+def _attempts(roots: dict[str, Any]) -> list[tuple[torch.dtype | None, bool, Sequence[str]]]:
+    like = _like(roots)
     dtypes = [torch.float64, None] if float64_device(like.device) == like.device else [None]
-    return [(dtype, also, places) for dtype in dtypes for also in (True, False) for places in checking.PLACES]
+    # The check holds a dynamic grid still, and in its outermost cells GPyTorch does not interpolate.
+    held = any(getattr(module, "grid_is_dynamic", False) for root in roots.values() for module in root.modules())
+    choices = [places for places in checking.PLACES if not (held and "beyond" in places)]
+    return [(dtype, also, places) for dtype in dtypes for also in (True, False) for places in choices]
 
 
 def _compare(
