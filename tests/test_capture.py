@@ -161,3 +161,9 @@ def test_a_model_in_training_mode_is_not_captured_silently(route):
         route(Moments(model), (points(3),))
     with pytest.warns(covary.errors.GPInputWarning, match="training mode"):
         torch.jit.trace(Moments(model), model.train_inputs)
+
+
+def test_a_model_is_traced_with_priors_that_have_no_mean():
+    kernel = covary.kernels.RBFKernel(lengthscale_prior=covary.priors.SmoothedBoxPrior(0.1, 2))
+    model, test = Moments(Exact(*data(10), kernel).eval()), points(3)
+    close(torch.jit.trace(model, test, check_trace=False)(test)[0], model(test)[0])

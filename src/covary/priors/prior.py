@@ -58,6 +58,10 @@ class Prior(Distribution, torch.nn.Module):
             value = torch.full_like(getattr(self, name), value)
         super().__setattr__(name, value)
 
+    def __dir__(self) -> list[str]:
+        # torch.jit reads every attribute that is listed, and these raise where a distribution does not define them.
+        return [name for name in super().__dir__() if name not in ("mean", "mode", "variance", "stddev", "support")]
+
     def transform(self, x: Tensor) -> Tensor:
         return x if self._transform is None else self._transform(x)
 
