@@ -143,6 +143,16 @@ class Tasks(Exact):
         return normal(self.mean_module(x).unsqueeze(-1).expand(-1, 2), covariance)
 
 
+class Hadamard(Exact):
+    def __init__(self, x, y, covar):
+        super().__init__(x, y, covar)
+        self.tasks = K.IndexKernel(2)
+
+    def forward(self, x):
+        covariance = self.covar_module(x) * self.tasks((x[..., :1] > 0.5).long())
+        return covary.distributions.MultivariateNormal(self.mean_module(x), covariance)
+
+
 def known_noise(y):
     return covary.likelihoods.FixedNoiseGaussianLikelihood(0.05 + torch.rand_like(y), True)
 
@@ -157,6 +167,7 @@ MODELS = {
     "additive": lambda x, y: Exact(x, y, K.AdditiveStructureKernel(K.ScaleKernel(ski(features=1)), 2)),
     "product": lambda x, y: Exact(x, y, K.ScaleKernel(K.ProductStructureKernel(ski(features=1), 2))),
     "deep": Deep,
+    "hadamard": lambda x, y: Hadamard(x, y, ski(size=6)),
     "kronecker": lambda x, y: Tasks(x, y, K.MultitaskKernel(ski(), 2), rank=1),
     "lcm": lambda x, y: Tasks(x, y, K.LCMKernel([ski(size=5), ski(K.MaternKernel(), 6)], 2)),
     "separate_tasks": lambda x, y: Tasks(x, y, ski(K.RBFKernel(batch_shape=TWO), 6)),
@@ -223,10 +234,10 @@ def test_a_dynamic_grid_continues_beyond_its_data_and_moves_for_new_data(over_no
         whole = Exact(torch.cat([x, new]), torch.cat([y, y[:3]]), K.GridInterpolationKernel(K.RBFKernel(), 100, 1))
         assert_close(Moments(model.get_fantasy_model(new, y[:3]))(beyond), Moments(whole.eval())(beyond))
     predictor = covary.freeze(model)
-    with pytest.raises(OutOfBoundsError, match="grid_bounds"):
-        predictor(beyond)
-    for moment in torch.jit.trace(predictor, x[:2, 0])(beyond):
-        assert moment.isnan().tolist() == [True, False, False, True]
+    assert_close(predictor(beyond), Moments(model)(beyond))
+    for moment, expected in zip(torch.jit.trace(predictor, x[:2, 0])(beyond), predictor(beyond), strict=True):
+        assert_close(moment[:3], expected[:3])
+        assert moment[3].isnan()
 
 
 def test_bad_grids_and_points_are_refused():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -30,7 +29,7 @@ from covary.covariance.interpolation import (
     square,
     stencil,
 )
-from covary.covariance.leaves import Anchor, Leaf, NotPairable
+from covary.covariance.leaves import Leaf
 from covary.covariance.pairwise import Pairs, Pairwise
 
 _BLOCK_ENTRIES = 2**19
@@ -55,13 +54,13 @@ class Interpolated(Pairwise):
     """``W (T_1 ⊗ ... ⊗ T_d) W^T``. The features are positions in cells, and each parameter is a T's first row.
 
     The rows stay in float64: rounding would make them indefinite, and hide their low rank. Where the grid has been
-    continued to reach the points, ``margins`` counts the nodes that were put before each axis.
+    continued to reach the points, ``margins`` counts the nodes that were added at each end of each axis.
     """
 
     held_for_gradient = 3
 
     def __init__(
-        self, left: Tensor, right: Tensor | None, *rows: Tensor, result: torch.dtype, margins: Sequence[int] | None
+        self, left: Tensor, right: Tensor | None, *rows: Tensor, result: torch.dtype, margins: Sequence[int]
     ) -> None:
         super().__init__(left, right, *rows)
         self.result, self.margins = result, margins
@@ -76,9 +75,8 @@ class Interpolated(Pairwise):
         return super()._changed(**fields, known={})
 
     def axes(self, positions: Tensor) -> list[Axis]:
-        sides = cast(positions, self.result).unbind(-1)
-        sides = sides if self.margins is None else tuple(map(operator.add, sides, self.margins))
-        return [Axis(*stencil(side, features(row)), row) for side, row in zip(sides, self.parameters, strict=True)]
+        axes = zip(cast(positions, self.result).unbind(-1), self.margins, self.parameters, strict=True)
+        return [Axis(*stencil(side + cells if cells else side, features(row)), row) for side, cells, row in axes]
 
     def _evaluate(self, matched: bool) -> Tensor:
         left = self.axes(self.left)
@@ -110,10 +108,8 @@ class Interpolated(Pairwise):
         moved = self if like.device == self.device else self._with_tensors(lambda t: converted(t, _widest_on(like)))
         return moved._changed(result=like.dtype)
 
-    def _anchor(self) -> Anchor:
-        if self.margins is not None:  # the grid of other points might not reach these
-            raise NotPairable
-        return super()._anchor()
+    def _kind(self) -> str:
+        return f"Interpolated{list(self.margins)}"  # with other margins, a grid might not reach both sets of points
 
 
 def _widest_on(like: Tensor) -> Tensor:

@@ -168,3 +168,15 @@ def matching(pairs: Pairs) -> Tensor:
     """For features (label, value): the value where two points have the same label, and zero elsewhere."""
     (label, other_label), (value, _) = pairs.sides()
     return (label == other_label).to(value.dtype) * value
+
+
+class Labelled(Formula):
+    """`matching` for labels that are known to run from 1 to ``rank``."""
+
+    def __init__(self, rank: int, left: Tensor, right: Tensor | None = None) -> None:
+        super().__init__(matching, left, right)
+        self.rank = rank
+
+    def _features(self) -> Tensor:
+        label, value = self.left[..., :1], self.left[..., 1:]
+        return (label == label.new_ones(self.rank).cumsum(0)).to(value.dtype) * value.sqrt()

@@ -21,6 +21,7 @@ from covary.kernels.base import Kernel, _by_feature
 Bounds = Sequence[tuple[float, float]]
 
 _MAX_MARGIN = 2**20
+_SPARE_NODES = 2048  # that any frozen grid may have in all
 
 
 def create_grid(
@@ -81,22 +82,27 @@ def positions(x: Tensor, grid: Sequence[Tensor]) -> Tensor:
     return (cast(x, dtype).reshape(*x.shape[:-1], len(grid)) - first) / step
 
 
-def within(position: Tensor, grid: Sequence[Tensor], inset: float = -(2**-10)) -> Tensor:
-    """The positions, which must lie ``inset`` cells inside the grid. A graph cannot raise, so there it gives NaN."""
-    sides = zip(position.unbind(-1), grid, strict=True)
-    outside = torch.stack([(side < inset) | (side > features(axis) - 1 - inset) for side, axis in sides], -1)
+def within(position: Tensor, grid: Sequence[Tensor]) -> Tensor:
+    """The positions, which must lie on the grid. A graph cannot raise, so there it gives NaN."""
+    outside = _outside(position, [features(axis) for axis in grid], [2**-10] * len(grid))
     if capturing():
         return position.masked_fill(outside, torch.nan)
     if values(outside).any():
         axis = int(values(outside).nonzero()[0, -1])
         first, step = (float(part[axis]) for part in spacing(grid, position.dtype))
         found = first + step * float(values(position).detach()[values(outside)][0])
-        low, high = (first + step * cells for cells in (max(inset, 0), len(grid[axis]) - 1 - max(inset, 0)))
         raise OutOfBoundsError(
             f"Received data that was out of bounds for the grid: feature {axis} is {found:.6g}, and the grid covers "
-            f"{low:.6g} to {high:.6g}.\nGive grid_bounds that cover every point, or use utils.grid.ScaleToBounds."
+            f"{first:.6g} to {first + step * (len(grid[axis]) - 1):.6g}.\n"
+            "Give grid_bounds that cover every point, or use utils.grid.ScaleToBounds."
         )
     return position
+
+
+def _outside(position: Tensor, sizes: Sequence[int], leeway: Sequence[float]) -> Tensor:
+    """Whether each coordinate is more than its axis's ``leeway``, in cells, beyond the grid."""
+    axes = zip(position.unbind(-1), sizes, leeway, strict=True)
+    return torch.stack([(side < -cells) | (side > size - 1 + cells) for side, size, cells in axes], -1)
 
 
 def _exact_dtype(like: Tensor) -> torch.dtype:
@@ -246,13 +252,15 @@ class GridInterpolationKernel(GridKernel):
         if self.grid_is_dynamic and not faking():
             self._lay(sides)
         grid, result = self.grid, widest(self.base_kernel.dtype, *[side.dtype for side in sides])
-        sides, sizes, margins = [positions(side, grid) for side in sides], [features(axis) for axis in grid], None
+        sides, sizes = [positions(side, grid) for side in sides], [features(axis) for axis in grid]
+        margins = _spare(sizes) if self.grid_is_dynamic and self._frozen else [0] * len(sizes)
         if not self.grid_is_dynamic:
             sides = [within(side, grid) for side in sides]
-        elif self._frozen or capturing():
-            sides = [within(side, grid, inset=1) for side in sides]
+        elif capturing():  # cubic weights need a node beyond the point
+            sides = [x.masked_fill(_outside(x, sizes, [cells - 1 for cells in margins]), torch.nan) for x in sides]
         else:
-            sizes, margins = _continued(sides, sizes)
+            margins = _continued(sides, sizes, margins)
+        sizes = [size + 2 * cells for size, cells in zip(sizes, margins, strict=True)]
         rows = [row.unsqueeze(-3) if split else row for row in self._rows(sizes, params)]
         return Interpolated(sides[0], None if right is None else sides[1], *rows, result=result, margins=margins)
 
@@ -266,18 +274,23 @@ class GridInterpolationKernel(GridKernel):
         return [each[..., axis, :, :size] for axis, size in enumerate(sizes)]
 
 
-def _continued(sides: Sequence[Tensor], sizes: list[int]) -> tuple[list[int], list[int] | None]:
-    """The sizes of a grid with enough further nodes for these positions, and how many come before each axis."""
+def _spare(sizes: Sequence[int]) -> list[int]:
+    """The nodes that a frozen grid gains at each end, since a graph cannot add any: its length again, if affordable."""
+    growth = max(_SPARE_NODES / math.prod(sizes), 1.5) ** (1 / len(sizes))
+    return [int(size * (min(growth, 3) - 1) / 2) for size in sizes]
+
+
+def _continued(sides: Sequence[Tensor], sizes: list[int], least: list[int]) -> list[int]:
+    """How many further nodes each axis needs at each end, to reach these positions."""
     found = torch.cat([side.detach().flatten(0, -2) for side in sides])
     if not found.numel():
-        return sizes, None
+        return least
     low, high = (values(end).reshape(-1, len(sizes)).cpu() for end in found.aminmax(dim=0))
-    before = [max(math.ceil(1 - end), 0) for end in low.amin(0).tolist()]
-    after = [max(math.ceil(end + 2 - size), 0) for end, size in zip(high.amax(0).tolist(), sizes, strict=True)]
-    reach = max(*before, *after)
-    if reach > _MAX_MARGIN:
+    axes = zip(low.amin(0).tolist(), high.amax(0).tolist(), sizes, least, strict=True)
+    margins = [max(math.ceil(1 - first), math.ceil(last + 2 - size), cells) for first, last, size, cells in axes]
+    if max(margins) > _MAX_MARGIN:
         raise OutOfBoundsError(
-            f"A point lies {reach} cells beyond the grid that was laid over the training points.\n"
+            f"A point lies {max(margins)} cells beyond the grid that was laid over the training points.\n"
             "Check its units, or give grid_bounds that cover every point."
         )
-    return [sum(counts) for counts in zip(before, sizes, after, strict=True)], before if reach else None
+    return margins

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from covary._lookup import looked_up
+from covary._tensors import features
 from covary.constraints import Interval, Positive
-from covary.covariance import Covariance, Formula, Pairs, Root, Sum, matching
+from covary.covariance import Covariance, Formula, Pairs, Root, Sum
+from covary.covariance.pairwise import Labelled
 from covary.kernels.base import Kernel
 from covary.module import Constrained
 from covary.priors import Prior
@@ -118,6 +120,5 @@ class IndexKernel(Kernel):
         var = self.var
         table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), self.covar_factor], -1)
         rows = [looked_up(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]
-        return Sum(
-            Formula(Pairs.inner, *[row[..., 2:] for row in rows]), Formula(matching, *[row[..., :2] for row in rows])
-        )
+        shared, own = [row[..., 2:] for row in rows], [row[..., :2] for row in rows]
+        return Sum(Formula(Pairs.inner, *shared), Labelled(features(var), *own))
