@@ -20,6 +20,7 @@ from covary.covariance import Diagonal, Root
 from covary.errors import NotPSDError, ShapeError
 from covary.solvers import Cholesky, LowRank
 from covary.solvers.problem import choose
+from covary.testing.models import _LargestTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -345,3 +346,29 @@ def test_each_task_pays_the_trace_term():
     gram = torch.kron(nystrom, tasks.to_dense()) + torch.diag(noise.repeat(20))
     trace = (oracles.kernel_matrix(base, x, x) - nystrom).trace() * noise.reciprocal().sum()
     close(loss(model), (oracles.log_density(gram, model.train_targets.flatten()) - trace / 2) / 60)
+
+
+def test_samples_at_many_points_have_the_right_covariance_without_forming_it():
+    likelihood = covary.likelihoods.GaussianLikelihood()
+    posterior = Exact(*data(30), sgpr(kernels, likelihood), likelihood).eval()(points(1100))
+    with _LargestTensor() as largest:
+        samples = posterior.sample([500])
+    assert largest.entries < 1100**2
+    close((samples.var(0) / posterior.variance).mean(), torch.tensor(1.0), 0.05)
+    close(samples[:, :5].T.cov(), posterior[:5].covariance_matrix, 0.1)
+    close(samples.mean(0), posterior.mean, 0.2)
+
+
+def test_independent_tasks_each_pay_their_own_trace_term():
+    class Tasks(Exact):
+        def forward(self, x):
+            return covary.distributions.MultitaskMultivariateNormal.from_batch_mvn(super().forward(x))
+
+    (x, y), two = data(20), torch.Size([2])
+    joint = scrambled(covary.likelihoods.MultitaskGaussianLikelihood(2))
+    apart = covary.likelihoods.GaussianLikelihood(batch_shape=two)
+    apart.noise = (joint.task_noises + joint.noise).unsqueeze(-1)
+    base, z = scrambled(kernels.RBFKernel(batch_shape=two)), points(5)
+    tasks = Tasks(x, torch.stack([y, -y], -1), kernels.InducingPointKernel(base, z, joint), joint, two)
+    batch = Exact(x, torch.stack([y, -y]), kernels.InducingPointKernel(base, z, apart), apart, two)
+    close(loss(tasks), loss(batch).mean())

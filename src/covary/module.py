@@ -54,8 +54,8 @@ class AddedLossTerm(ABC):
     @abstractmethod
     def loss(self, *params: Any) -> Tensor: ...
 
-    def _over(self, observed: Tensor | None, dtype: torch.dtype, params: Any) -> Tensor:
-        """The term in an exact objective that is computed in ``dtype``, over the ``observed`` points."""
+    def _over(self, observed: Tensor | None, total: Tensor, params: Any) -> Tensor:
+        """The term to add to the exact objective ``total``, over the ``observed`` points."""
         return self.loss(*params)
 
 

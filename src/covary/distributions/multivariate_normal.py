@@ -14,10 +14,12 @@ from covary._capture import capturing
 from covary._checks import observed_targets, require_finite, require_one_device
 from covary._tensors import broadcast_shapes, differentiable, promoted
 from covary.covariance import Covariance, Root, as_covariance, spelled_out
+from covary.covariance.low_rank import Split, has_real_root, rank, split
 from covary.errors import GPInputWarning, ShapeError
 from covary.solvers.problem import Problem
 
 _NO_SHAPE = torch.Size()
+_DENSE_SAMPLES = 1024  # up to this many points, a seed gives the samples that it gives in GPyTorch
 
 
 class Distribution(torch.distributions.Distribution):
@@ -158,17 +160,27 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def rsample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
         """Differentiable samples ``[*sample_shape, ..., n]``, or the ones that ``base_samples [..., n]`` stand for."""
-        loc, root = promoted(self.loc, self._covariance.root_decomposition().root.to_dense())
+        root, own = self._low_rank() if base_samples is None else (None, None)
+        loc, root = promoted(self.loc, self._covariance.root_decomposition().root.to_dense() if root is None else root)
         if base_samples is None:
             # Samples on the last dimension: the order in which GPyTorch draws, so a seed gives the same values.
             draws = loc.new_empty((*loc.shape[:-1], root.shape[-1], torch.Size(sample_shape).numel())).normal_()
-            return loc + (root @ draws).movedim(-1, 0).reshape((*sample_shape, *loc.shape))
+            found = ((root @ draws).movedim(-1, 0) + loc).reshape((*sample_shape, *loc.shape))
+            return found if own is None else found + own.clamp_min(1e-30).sqrt() * torch.randn_like(found)
         if not capturing() and base_samples.shape[-1] not in (root.shape[-1], loc.shape[-1]):
             raise ShapeError(f"base_samples has shape {tuple(base_samples.shape)}, but must end in {tuple(loc.shape)}.")
         if root.shape[-1] > base_samples.shape[-1]:
             root = linalg.square_root(root @ root.transpose(-1, -2))
         draws, root = promoted(base_samples[..., : root.shape[-1]], root)
         return loc + torch.einsum("...ij,...j->...i", root, draws)
+
+    def _low_rank(self) -> Split:
+        """The covariance as a root and a diagonal, if it is large and has that form."""
+        if capturing() or self.loc.shape[-1] <= _DENSE_SAMPLES:
+            return Split(None, None)
+        covariance = self._covariance if torch.is_grad_enabled() else self._covariance.detach()
+        suits = 0 < (rank(covariance) or 0) < self.loc.shape[-1] and has_real_root(covariance)
+        return split(covariance) if suits else Split(None, None)
 
     def sample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
         with torch.no_grad():
@@ -181,10 +193,10 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def unsqueeze(self, dim: int) -> Self:
         """Add a batch dimension. A negative ``dim`` counts from the end of the batch shape."""
-        rank = self.loc.dim()
-        if not -rank <= dim < rank:
+        dims = self.loc.dim()
+        if not -dims <= dim < dims:
             raise IndexError(f"Dimension {dim} is out of range for the batch shape {tuple(self.batch_shape)}.")
-        return self._with(self.loc.unsqueeze(dim % rank), self.lazy_covariance_matrix.unsqueeze(dim % rank))
+        return self._with(self.loc.unsqueeze(dim % dims), self.lazy_covariance_matrix.unsqueeze(dim % dims))
 
     def __getitem__(self, idx: Any) -> Any:
         """The marginal of ``mean[idx]``, whose last dimension is the new event. Batch members are independent."""

@@ -34,19 +34,23 @@ class InducingPointKernelAddedLossTerm(AddedLossTerm):
         self.prior_dist, self.variational_dist, self.likelihood = prior_dist, variational_dist, likelihood
 
     def loss(self, *params: Any) -> Tensor:
-        return self._trace(None, self.prior_dist._covariance.dtype, params)
+        return self._trace(None, None, params)
 
-    def _over(self, observed: Tensor | None, dtype: torch.dtype, params: Any) -> Tensor:
+    def _over(self, observed: Tensor | None, total: Tensor, params: Any) -> Tensor:
         overridden = type(self).loss is not InducingPointKernelAddedLossTerm.loss
-        return self.loss(*params) if overridden else self._trace(observed, dtype, params)
+        return self.loss(*params) if overridden else self._trace(observed, total, params)
 
-    def _trace(self, observed: Tensor | None, dtype: torch.dtype, params: Any) -> Tensor:
+    def _trace(self, observed: Tensor | None, total: Tensor | None, params: Any) -> Tensor:
+        dtype = (self.prior_dist._covariance if total is None else total).dtype
         exact, approximate = (
             dist._covariance.to(dtype).diagonal() for dist in (self.prior_dist, self.variational_dist)
         )
         gap = exact - approximate
         if hasattr(self.likelihood, "_task_block"):  # a multitask likelihood, where each task pays for each point
-            by_task = torch.broadcast_tensors(gap.unsqueeze(-1), self.likelihood._task_block().diagonal().unsqueeze(-2))
+            # A batch dimension that the objective lacks has become the tasks, as `from_batch_mvn` makes it.
+            own = total is not None and gap.dim() > 1 and gap.shape[:-1] != total.shape[1 - gap.dim() :]
+            gap = gap.mT if own and gap.shape[-2] == self.likelihood.num_tasks else gap.unsqueeze(-1)
+            by_task = torch.broadcast_tensors(gap, self.likelihood._task_block().diagonal().unsqueeze(-2))
             gap, noise = (tensor.flatten(-2) for tensor in by_task)
         else:
             noise = self.likelihood._noise_for(self.prior_dist, *params).diagonal()

@@ -26,7 +26,7 @@ class MarginalLogLikelihood(Module):
     def _add_other_terms(self, total: Tensor, params: Any, observed: Tensor | None = None) -> Tensor:
         """Add the modules' own terms, and for each member of the batch the log density of its priors."""
         for term in self.model.added_loss_terms():
-            total = total + term._over(observed, total.dtype, params)
+            total = total + term._over(observed, total, params)
         return sum(self._log_priors(total), total)
 
     def _log_priors(self, total: Tensor) -> Iterator[Tensor]:
