@@ -172,6 +172,27 @@ def test_each_member_of_a_batch_pays_for_its_own_prior_and_all_of_a_shared_one()
     )
 
 
+def test_a_box_on_a_batch_of_scalars_is_paid_by_each_member_alone():
+    kernel = kernels.ScaleKernel(kernels.RBFKernel(), batch_shape=(2,)).initialize(outputscale=torch.tensor([0.5, 3]))
+    model, prior = zoo.Exact(*zoo.data(6), kernel), priors.SmoothedBoxPrior(0.1, 2.0, 0.5)
+    before = zoo.loss(model)
+    kernel.register_prior("box", prior, "outputscale")
+    close(6 * (zoo.loss(model) - before), torch.stack([prior.log_prob(scale[None]) for scale in kernel.outputscale]))
+
+
+@pytest.mark.parametrize("batch", [(3,), (2, 3), (3, 3)])
+def test_a_batch_that_the_model_sums_over_pays_all_its_priors_together(batch):
+    class Additive(zoo.Exact):
+        def forward(self, x):
+            return covary.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x).sum(-3))
+
+    kernel, prior = zoo.scrambled(kernels.RBFKernel(batch_shape=batch)), priors.GammaPrior(2.0, 3.0)
+    model = Additive(*zoo.data(6), kernel)
+    before = zoo.loss(model)
+    kernel.register_prior("a", prior, "lengthscale")
+    close(6 * (zoo.loss(model) - before), prior.log_prob(kernel.lengthscale).sum((-3, -2, -1)))
+
+
 @pytest.mark.parametrize("name", gpytorch.settings.__all__)
 def test_every_setting_of_gpytorch_is_accepted_with_its_default(name):
     ours, theirs = getattr(settings, name), getattr(gpytorch.settings, name)

@@ -31,17 +31,24 @@ class MarginalLogLikelihood(Module):
 
     def _log_priors(self, total: Tensor) -> Iterator[Tensor]:
         for name, module, prior, read, _ in self.named_priors():
+            value = read(module)
+            batch = tuple(getattr(module, "_batch_shape", getattr(module, "batch_shape", static_shape(total))))
+            if batch and getattr(prior, "event_shape", ()) == (1,) and static_shape(value) == batch:
+                value = value.unsqueeze(-1)  # or a box would take the members for its event, and sum over them
             try:
-                log_prior = prior.log_prob(read(module))
+                log_prior = prior.log_prob(value)
             except OutOfBoundsError as error:
                 raise OutOfBoundsError(f"{name.removeprefix('model.')}: {error}") from None
-            yield _by_member(log_prior, module, total)
+            yield _by_member(log_prior, batch, static_shape(total))
 
 
-def _by_member(log_prior: Tensor, module: Module, total: Tensor) -> Tensor:
-    """Sum a log prior over all but the batch dimensions of its module."""
-    shape = static_shape(log_prior)
-    batch = getattr(module, "_batch_shape", getattr(module, "batch_shape", static_shape(total)))
-    if not batch or shape[: len(batch)] != tuple(batch):
+def _by_member(log_prior: Tensor, batch: tuple[int, ...], members: tuple[int, ...]) -> Tensor:
+    """Sum a log prior over all but those of its module's ``batch`` dimensions that the objective has too.
+
+    The model may have made the last of them into tasks, or summed over them.
+    """
+    if static_shape(log_prior)[: len(batch)] != batch:
         return log_prior.sum()
+    while len(batch) > len(members) or any(a not in (1, b) for a, b in zip(batch[::-1], members[::-1], strict=False)):
+        batch = batch[:-1]
     return log_prior.reshape(*batch, -1).sum(-1)

@@ -1,6 +1,8 @@
 """Priors over correlation and covariance matrices (Lewandowski, Kurowicka and Joe 2009)."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -65,6 +67,11 @@ class LKJCovariancePrior(LKJPrior):
     def __init__(self, n: int, eta: Value, sd_prior: Prior, validate_args: bool = False):
         super().__init__(n, eta)
         self.sd_prior = sd_prior
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
+        other = super().expand(batch_shape)
+        other.sd_prior = copy.deepcopy(self.sd_prior)  # its batch is the n deviations
+        return other
 
     def log_prob(self, X: Tensor) -> Tensor:
         deviations = self._checked(X).diagonal(dim1=-2, dim2=-1).sqrt()
