@@ -29,7 +29,7 @@ from covary.covariance.interpolation import (
     square,
     stencil,
 )
-from covary.covariance.leaves import Leaf
+from covary.covariance.leaves import Anchor, Leaf, NotPairable
 from covary.covariance.pairwise import Pairs, Pairwise
 
 _BLOCK_ENTRIES = 2**19
@@ -53,17 +53,23 @@ def laying_grids() -> Iterator[dict[int, bool]]:
 class Interpolated(Pairwise):
     """``W (T_1 ⊗ ... ⊗ T_d) W^T``. The features are positions in cells, and each parameter is a T's first row.
 
-    The rows stay in float64: rounding would make them indefinite, and hide their low rank. Where the grid has been
-    continued to reach the points, ``margins`` counts the nodes that were added at each end of each axis.
+    The rows stay in float64: rounding would make them indefinite, and hide their low rank. ``margins`` counts the
+    nodes added at each end of each axis. If ``continued``, some were added to reach these very points.
     """
 
     held_for_gradient = 3
 
     def __init__(
-        self, left: Tensor, right: Tensor | None, *rows: Tensor, result: torch.dtype, margins: Sequence[int]
+        self,
+        left: Tensor,
+        right: Tensor | None,
+        *rows: Tensor,
+        result: torch.dtype,
+        margins: Sequence[int],
+        continued: bool,
     ) -> None:
         super().__init__(left, right, *rows)
-        self.result, self.margins = result, margins
+        self.result, self.margins, self.continued = result, margins, continued
         self.known: dict[Any, Any] = {}  # an iterative solver takes many products with the same weights
 
     @property
@@ -108,8 +114,10 @@ class Interpolated(Pairwise):
         moved = self if like.device == self.device else self._with_tensors(lambda t: converted(t, _widest_on(like)))
         return moved._changed(result=like.dtype)
 
-    def _kind(self) -> str:
-        return f"Interpolated{list(self.margins)}"  # with other margins, a grid might not reach both sets of points
+    def _anchor(self) -> Anchor:
+        if self.continued:  # the grid of other points might not reach these
+            raise NotPairable
+        return super()._anchor()
 
 
 def _widest_on(like: Tensor) -> Tensor:

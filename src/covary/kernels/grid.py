@@ -253,16 +253,17 @@ class GridInterpolationKernel(GridKernel):
             self._lay(sides)
         grid, result = self.grid, widest(self.base_kernel.dtype, *[side.dtype for side in sides])
         sides, sizes = [positions(side, grid) for side in sides], [features(axis) for axis in grid]
-        margins = _spare(sizes) if self.grid_is_dynamic and self._frozen else [0] * len(sizes)
+        margins = spare = _spare(sizes) if self.grid_is_dynamic and self._frozen else [0] * len(sizes)
         if not self.grid_is_dynamic:
             sides = [within(side, grid) for side in sides]
         elif capturing():  # cubic weights need a node beyond the point
             sides = [x.masked_fill(_outside(x, sizes, [cells - 1 for cells in margins]), torch.nan) for x in sides]
         else:
-            margins = _continued(sides, sizes, margins)
+            margins = _continued(sides, sizes, spare)
         sizes = [size + 2 * cells for size, cells in zip(sizes, margins, strict=True)]
         rows = [row.unsqueeze(-3) if split else row for row in self._rows(sizes, params)]
-        return Interpolated(sides[0], None if right is None else sides[1], *rows, result=result, margins=margins)
+        other = None if right is None else sides[1]
+        return Interpolated(sides[0], other, *rows, result=result, margins=margins, continued=margins != spare)
 
     def _rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
         """The covariance ``[..., 1, m]`` of each axis's first node with all its nodes."""
