@@ -372,3 +372,6 @@ def test_independent_tasks_each_pay_their_own_trace_term():
     tasks = Tasks(x, torch.stack([y, -y], -1), kernels.InducingPointKernel(base, z, joint), joint, two)
     batch = Exact(x, torch.stack([y, -y]), kernels.InducingPointKernel(base, z, apart), apart, two)
     close(loss(tasks), loss(batch).mean())
+    close([moment.T for moment in Moments(tasks.eval())(z + 0.1)], list(Moments(batch.eval())(z + 0.1)))
+    assert not tasks.prediction_strategy.conditional.needs_points  # it was solved at low rank
+    close(torch.jit.trace(Moments(tasks), z[:2], check_trace=False)(z), Moments(tasks)(z))

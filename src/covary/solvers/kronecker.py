@@ -14,9 +14,11 @@ from covary._capture import plain_autograd, static_shape, values
 from covary._checks import require_finite
 from covary._tensors import cast, float64_device, promoted
 from covary.covariance import Constant, Covariance, Dense, Product, Reduced, Sum, map_rows
+from covary.covariance.branches import Expansion, Rearranged
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.errors import NotPSDError
 from covary.solvers.cholesky import Cholesky
+from covary.solvers.low_rank import LowRank
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.weights import Extensible, too_delicate_for_float32
 
@@ -58,13 +60,18 @@ def for_tasks(covariance: Covariance) -> Solver | None:
     return _SharedPoints()
 
 
+def unstructured(covariance: Covariance) -> Solver:
+    """The solver for a covariance with neither tasks nor a grid."""
+    return LowRank() if LowRank.suits(covariance) else Cholesky()
+
+
 def by_task(flat: Tensor, tasks: int) -> Tensor:
     return flat.reshape(*flat.shape[:-1], -1, tasks)
 
 
 @dataclass(frozen=True)
 class _IndependentTasks(Solver):
-    """Tasks that share nothing are a batch of ordinary problems: t n^3."""
+    """Tasks that share nothing are a batch of ordinary problems: t n^3, or t n m^2 at low rank."""
 
     def _batch(self, covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
         found = signal_and_noise(covariance)
@@ -75,20 +82,25 @@ class _IndependentTasks(Solver):
         )
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        return Cholesky().log_density(*self._batch(covariance, residual)).sum(-1)
+        batch = self._batch(covariance, residual)
+        return unstructured(batch[0]).log_density(*batch).sum(-1)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
-        return _EachTask(Cholesky().condition(*self._batch(covariance, residual)))
+        batch = self._batch(covariance, residual)
+        return _EachTask(unstructured(batch[0]).condition(*batch))
 
 
 class _EachTask(Conditional):
     def __init__(self, batch: Conditional) -> None:
         super().__init__()
-        self.batch, self.needs_float64 = batch, batch.needs_float64
+        self.batch, self.needs_float64, self.needs_points = batch, batch.needs_float64, batch.needs_points
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         test, mixed = as_products(prior, cross)
-        shift, covariance = self.batch.predict(test.points, mixed.points)
+        points = test.points
+        while not self.needs_points and isinstance(points, Rearranged) and isinstance(points.operation, Expansion):
+            points = points.inner  # a graph always expands the batch, which hides a low rank
+        shift, covariance = self.batch.predict(points, mixed.points)
         return shift.transpose(-1, -2).flatten(-2), Kronecker(covariance, test.block, per_task=True)
 
     def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
@@ -98,6 +110,9 @@ class _EachTask(Conditional):
 
     def for_mean(self) -> Conditional:
         return _EachTask(self.batch.for_mean())
+
+    def for_paired(self, prior: Covariance) -> Conditional:
+        return _EachTask(self.batch.for_paired(as_products(prior)[0].points))
 
 
 class _Spectrum(NamedTuple):

@@ -11,11 +11,9 @@ from covary.covariance import Covariance, Diagonal, Root, Sum
 from covary.covariance.grids import has_grid
 from covary.covariance.tasks import Identity
 from covary.errors import NumericalWarning
-from covary.solvers.cholesky import Cholesky
 from covary.solvers.conjugate_gradients import ConjugateGradients
 from covary.solvers.full_grid import for_full_grid
-from covary.solvers.kronecker import for_tasks
-from covary.solvers.low_rank import LowRank
+from covary.solvers.kronecker import for_tasks, unstructured
 from covary.solvers.nodes import for_nodes
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rotation import Rotated
@@ -31,7 +29,7 @@ def choose(covariance: Covariance, requested: Solver | None) -> Solver:
         return _ROTATED
     by_task = for_tasks(covariance)
     on_grid = _for_grids(covariance, by_task is not None) if has_grid(covariance) and not plain_autograd() else None
-    return on_grid or by_task or (LowRank() if LowRank.suits(covariance) else Cholesky())
+    return on_grid or by_task or unstructured(covariance)
 
 
 def _for_grids(covariance: Covariance, by_task: bool) -> Solver | None:
