@@ -1,0 +1,116 @@
+"""The source at its most exact, as a copy to check against."""
+
+import math
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary.conversion.copying import Copier
+from covary.conversion.names import derives_from, peer
+from covary.covariance.features import lifted
+from covary.kernels.grid import create_grid
+
+_MOST_POINTS = 2000
+_LOCK = threading.RLock()  # GPyTorch's settings are global, and two conversions must not restore each other's
+
+
+@contextmanager
+def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Both libraries on their exact paths, with no effect on random numbers and no warning about our own calls."""
+    theirs = peer("settings")
+    tensors = (tensor for root in roots for tensor in chain(root.parameters(), root.buffers()))
+    with _LOCK, ExitStack() as stack:
+        contexts: list[Any] = [
+            torch.random.fork_rng({tensor.device.index for tensor in tensors if tensor.is_cuda}),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+            theirs.max_cholesky_size(2**62),
+            theirs.fast_computations(False, False, False),
+            theirs.fast_pred_var(False),
+            theirs.fast_pred_samples(False),
+            *(library.prior_mode(False) for library in (theirs, settings)),
+            *(library.skip_posterior_variances(False) for library in (theirs, settings)),
+            settings.num_likelihood_samples(theirs.num_likelihood_samples.value()),
+        ]
+        if _parts(roots, "gpytorch", "CiqVariationalStrategy"):
+            contexts += [theirs.num_contour_quadrature(60), theirs.minres_tolerance(1e-14), theirs.cg_tolerance(1e-12)]
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+def _parts(roots: Any, package: str, name: str) -> list[Any]:
+    return [module for root in roots for module in root.modules() if derives_from(module, package, name)]
+
+
+def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
+    """A copy in eval mode, rid of the roundings that belong to GPyTorch's way of computing and not to the model."""
+    reference = Copier(dtype)(roots)
+    copies = list(reference.values())
+    for model in _parts(copies, "botorch", "Model"):
+        model.train()  # its transformed inputs may have been rounded to float32
+    for model in _parts(copies, "gpytorch", "ExactGP"):
+        _thin(model)
+    for transform in _parts(copies, "botorch", "Standardize"):
+        transform._stdvs_sq = transform.stdvs.square()
+    for root in copies:
+        root.eval()
+    # It adds jitter only once a factorisation has failed, and until then keeps directions that are all rounding.
+    for kernel in _parts(copies, "gpytorch", "InducingPointKernel"):
+        kernel._cached_kernel_mat = lifted(kernel.base_kernel(kernel.inducing_points).to_dense())
+    _hold_grids(copies)
+    return reference
+
+
+def kept_rows(inputs: Sequence[Tensor], targets: Tensor | None) -> Tensor:
+    """The training points that the check keeps.
+
+    GPyTorch's exact path is dense even for a sparse model, and its variances count missing targets as observed.
+    """
+    rows = torch.arange(inputs[0].shape[-2], device=inputs[0].device)
+    rows = rows[~targets.isnan()] if targets is not None and targets.shape == rows.shape else rows
+    return rows[:: max(math.ceil(len(rows) / _MOST_POINTS), 1)]
+
+
+def _thin(model: Any) -> None:
+    if not model.train_inputs or model.train_targets is None:
+        return
+    count, targets = model.train_inputs[0].shape[-2], model.train_targets
+    kept = kept_rows(model.train_inputs, targets)
+    if len(kept) < count:
+        model.train_inputs = tuple(x[..., kept, :] for x in model.train_inputs)
+        model.train_targets = targets[..., kept] if targets.shape[-1] == count else targets[..., kept, :]
+        for known in _parts([model.likelihood], "gpytorch", "FixedGaussianNoise"):
+            known.noise = known.noise[..., kept] if known.noise.shape[-1] == count else known.noise
+
+
+def _hold_grids(copies: list[Any]) -> None:
+    """GPyTorch rounds a grid's nodes to float32, and moves a dynamic one to the test points."""
+    kernels = _parts(copies, "gpytorch", "GridInterpolationKernel")
+    for model in _parts(copies, "gpytorch", "ExactGP") if any(k.grid_is_dynamic for k in kernels) else ():
+        if model.train_inputs:
+            model.forward(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel()  # which lays the grid
+    for kernel in kernels:
+        like, dynamic = next(kernel.parameters(), kernel.grid[0]), kernel.grid_is_dynamic
+        bounds = kernel.grid_bounds if dynamic else [(axis[0], axis[-1]) for axis in kernel.grid]
+        kernel.update_grid(create_grid(kernel.grid_sizes, bounds, dynamic, like.device, like.dtype))
+        kernel.grid_is_dynamic, kernel._was_dynamic = False, dynamic
+    for strategy in _parts(copies, "gpytorch", "GridInterpolationVariationalStrategy"):
+        grid = strategy.grid
+        steps = torch.linspace(0, 1, len(grid), dtype=grid.dtype, device=grid.device)
+        strategy.grid = grid[0].lerp(grid[-1], steps.unsqueeze(-1))
+
+
+def released(reference: dict[str, Any]) -> dict[str, Any]:
+    """The reference with its dynamic grids free again, as the source's are."""
+    for kernel in _parts(reference.values(), "gpytorch", "GridInterpolationKernel"):
+        kernel.grid_is_dynamic = vars(kernel).pop("_was_dynamic")
+    return reference
