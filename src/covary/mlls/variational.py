@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
 from covary._checks import DROP_OR_MASK, masking, observed_targets, require_finite
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
@@ -63,18 +62,11 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         divergence = beside(variational_dist_f) * (self.beta / self.num_data)
         zero = torch.zeros_like(data)
         members = data.new_zeros(()) if isinstance(self.model, DeepGP) else data  # samples all pay every prior
-        log_prior = sum((_within(term, members) for term in self._log_priors(members)), zero) / self.num_data
+        log_prior = sum(self._log_priors(members), zero) / self.num_data
         added = [term.loss() for term in self.model.added_loss_terms()]
         if self.combine_terms:
             return data - divergence + log_prior - sum(added)
         return (data, divergence, log_prior, sum(added, zero)) if added else (data, divergence, log_prior)
-
-
-def _within(term: Tensor, total: Tensor) -> Tensor:
-    """A term by member, or its sum if that batch is of latent functions that the objective has joined into one."""
-    own, shape = static_shape(term), static_shape(total)
-    fits = len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
-    return term if fits else term.sum()
 
 
 class VariationalELBO(_ApproximateMarginalLogLikelihood):
