@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -54,17 +53,23 @@ def laying_grids() -> Iterator[dict[int, bool]]:
 class Interpolated(Pairwise):
     """``W (T_1 ⊗ ... ⊗ T_d) W^T``. The features are positions in cells, and each parameter is a T's first row.
 
-    The rows stay in float64: rounding would make them indefinite, and hide their low rank. Where the grid has been
-    continued to reach the points, ``margins`` counts the nodes that were put before each axis.
+    The rows stay in float64: rounding would make them indefinite, and hide their low rank. ``margins`` counts the
+    nodes added at each end of each axis. If ``continued``, some were added to reach these very points.
     """
 
     held_for_gradient = 3
 
     def __init__(
-        self, left: Tensor, right: Tensor | None, *rows: Tensor, result: torch.dtype, margins: Sequence[int] | None
+        self,
+        left: Tensor,
+        right: Tensor | None,
+        *rows: Tensor,
+        result: torch.dtype,
+        margins: Sequence[int],
+        continued: bool,
     ) -> None:
         super().__init__(left, right, *rows)
-        self.result, self.margins = result, margins
+        self.result, self.margins, self.continued = result, margins, continued
         self.known: dict[Any, Any] = {}  # an iterative solver takes many products with the same weights
 
     @property
@@ -76,9 +81,8 @@ class Interpolated(Pairwise):
         return super()._changed(**fields, known={})
 
     def axes(self, positions: Tensor) -> list[Axis]:
-        sides = cast(positions, self.result).unbind(-1)
-        sides = sides if self.margins is None else tuple(map(operator.add, sides, self.margins))
-        return [Axis(*stencil(side, features(row)), row) for side, row in zip(sides, self.parameters, strict=True)]
+        axes = zip(cast(positions, self.result).unbind(-1), self.margins, self.parameters, strict=True)
+        return [Axis(*stencil(side + cells if cells else side, features(row)), row) for side, cells, row in axes]
 
     def _evaluate(self, matched: bool) -> Tensor:
         left = self.axes(self.left)
@@ -111,7 +115,7 @@ class Interpolated(Pairwise):
         return moved._changed(result=like.dtype)
 
     def _anchor(self) -> Anchor:
-        if self.margins is not None:  # the grid of other points might not reach these
+        if self.continued:  # the grid of other points might not reach these
             raise NotPairable
         return super()._anchor()
 
