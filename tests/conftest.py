@@ -1,3 +1,6 @@
+import gc
+
+import gpytorch
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -6,6 +9,21 @@ settings.register_profile(
     "quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# Importing BoTorch changes some of GPyTorch's defaults for good.
+_PEER_SETTINGS = [
+    getattr(gpytorch.settings, name) for name in ("cholesky_max_tries", "max_cholesky_size", "max_eager_kernel_size")
+]
+_PEER_DEFAULTS = [setting.value() for setting in _PEER_SETTINGS]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fresh_start():
+    for setting, default in zip(_PEER_SETTINGS, _PEER_DEFAULTS, strict=True):
+        setting._set_value(default)
+    # The exporters leave millions of objects behind, which every later collection would go through.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

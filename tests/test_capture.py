@@ -53,12 +53,17 @@ def by_legacy_onnx(module, example):
     return in_runtime(blob.getvalue())
 
 
-every_route = pytest.mark.parametrize("route", [by_trace, by_export, by_dynamo_onnx, by_legacy_onnx])
+ROUTES = [by_trace, by_export, by_dynamo_onnx, by_legacy_onnx]
+every_route = pytest.mark.parametrize("route", ROUTES)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@every_route
-@pytest.mark.parametrize("name", FAMILIES)
+def cell(route, name):
+    quick = route is not by_dynamo_onnx or name in ("rbf", "batch", "hadamard", "kronecker", "coupled")
+    return pytest.param(route, name, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("route", "name"), [cell(route, name) for route in ROUTES for name in FAMILIES])
 def test_every_family_is_captured_in_float64_with_the_wrapper_in_training_mode(route, name):
     wrapper, example = Moments(family(name).eval()), queries(name, 5)
     wrapper(*example)

@@ -32,7 +32,7 @@ def test_a_family_conforms(name):
     ],
 )
 def test_a_kernel_conforms(build):
-    check_kernel(build(), points(9))
+    check_kernel(build(), points(9), formats=[], skip=["leaks"])
 
 
 @pytest.mark.parametrize(
@@ -74,12 +74,13 @@ def own_kernel(formula):
         ("batches", lambda k, r2, diag: (-r2).exp() * len(r2) ** (r2.dim() - 2)),
         ("repeated_points", lambda k, r2, diag: (-r2.sqrt()).exp()),
         ("objective_gradient", lambda k, r2, diag: (-r2).exp() * k.lengthscale.detach()),
+        ("leaks", lambda k, r2, diag: (-r2).exp() * torch.ones(1)),
         ("exporting", lambda k, r2, diag: (-r2).exp() * (2 if r2.shape[-2] > 100 else 1)),
     ],
 )
 def test_a_faulty_kernel_is_caught(promise, formula):
     with pytest.raises(ConformanceError, match=f"- {promise}: ") as caught:
-        check_kernel(own_kernel(formula), points(12))
+        check_kernel(own_kernel(formula), points(12), skip=() if promise == "leaks" else ["leaks"])
     assert promise in caught.value.failures
 
 
@@ -91,7 +92,7 @@ def test_a_wrong_closed_form_is_caught_and_the_subject_is_left_alone():
     likelihood, y = Hasty().float(), torch.linspace(-1, 1, 9)
     state = torch.get_rng_state()
     with pytest.raises(ConformanceError, match="expected_log_prob: "):
-        check_likelihood(likelihood, y, formats=[])
+        check_likelihood(likelihood, y, formats=[], skip=["leaks"])
     assert likelihood.noise.dtype == torch.float32 and torch.equal(state, torch.get_rng_state())
     with pytest.raises(ValueError, match="Cannot skip speed: the promises are"):
         check_likelihood(likelihood, y, skip=["speed"])

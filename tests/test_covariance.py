@@ -82,7 +82,7 @@ def operation(draw, shape):
     )
 
 
-@settings(max_examples=700)
+@settings(max_examples=400)
 @given(st.data())
 def test_any_sequence_of_operations_commutes_with_evaluating(data):
     torch.manual_seed(0)

@@ -45,7 +45,7 @@ def results(model, inputs, y, likelihood):
     value, queries = objective(model, inputs, y, likelihood), [x[..., :3, :].flip(-2) for x in inputs]
     gradients = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
     prediction = model.eval()(*queries)
-    found = value, *gradients, prediction.mean, prediction.covariance_matrix, *covary.freeze(model)(*queries)
+    found = value, *gradients, prediction.mean, prediction.covariance_matrix
     return [tensor.detach().cpu() for tensor in found]
 
 

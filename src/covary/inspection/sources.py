@@ -4,6 +4,7 @@ import linecache
 import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from types import FrameType
 
@@ -17,6 +18,7 @@ _TRACED = re.compile(r"^(\S.*)\((\d+)\): [\w<>]+$", re.MULTILINE)
 _TRACEBACK = re.compile(r'File "(.+)", line (\d+).*(?:\n +(?! |File ")(.*))?')
 
 
+@cache
 def library_of(file: str) -> str | None:
     """The package that a file belongs to, or None for the user's own."""
     if installed := _INSTALLED.search(file):
