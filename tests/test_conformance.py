@@ -16,10 +16,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EXEMPT = {"coupled": ["independent_rows", "memory"]}
 
 
-@pytest.mark.parametrize("name", EVERY)
-def test_a_family_conforms(name):
+# Looking for leaks takes longer than all else together, so for most families it is a slow test.
+SEARCHED = ["rbf", "hadamard", "deep", "kronecker", "sgpr", "ski", "plain", "lmc", "dspp"]
+
+
+@pytest.mark.parametrize(
+    ("name", "skip"),
+    [(name, [] if name in SEARCHED else ["leaks"]) for name in EVERY]
+    + [pytest.param(name, [], marks=pytest.mark.slow) for name in EVERY if name not in SEARCHED],
+)
+def test_a_family_conforms(name, skip):
     model, x, y, likelihood = EVERY[name]()
-    check_model(model, x, y, likelihood=likelihood, formats=[], skip=EXEMPT.get(name, ()))
+    check_model(model, x, y, likelihood=likelihood, formats=[], skip=[*skip, *EXEMPT.get(name, ())])
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,11 @@ PAIRS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def visible_weights(monkeypatch):
+    monkeypatch.setattr(planted, "WEIGHTS", planted.WEIGHTS.clone())  # the original is hidden by gc.freeze
+
+
 def subject(name):
     found = getattr(planted, name)
     return found() if inspect.isclass(found) else found

@@ -62,5 +62,6 @@ def test_the_shared_cases_pass():
 
 
 @needs_shared
+@pytest.mark.slow
 def test_the_shared_export_matrix_passes():
     assert "36/36 cells" in python("export_matrix.py", cwd=SHARED / "cases")

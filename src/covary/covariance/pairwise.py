@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
+from covary._capture import plain_autograd, static_shape
 from covary._tensors import broadcast_shapes, cast, common_dtype, float64_device
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.leaves import Anchor, Dense, Leaf, NotPairable, same_span
@@ -153,8 +153,25 @@ class Root(Pairwise):
     def _times(self, other: Tensor) -> Tensor:
         return cast(self.left, other.dtype) @ (cast(self.columns, other.dtype).mT @ other)
 
+    def _diagonal(self) -> Tensor:
+        plain = self.right is not None or not self.left.requires_grad or plain_autograd()
+        return super()._diagonal() if plain else _RowSquares.apply(self.left)
+
     def root_decomposition(self, method: str | None = None) -> Root:
         return self if self.right is None else super().root_decomposition()
+
+
+class _RowSquares(torch.autograd.Function):
+    """Its gradient takes one pass over the rows, where autograd takes three."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return (rows * rows).sum(-1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * (2 * upstream).unsqueeze(-1)
 
 
 class Zero(Pairwise):

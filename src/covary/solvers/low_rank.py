@@ -15,7 +15,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, plain_autograd, static_shape, values
-from covary._tensors import cast, float64_device, promoted, widest
+from covary._tensors import broadcast_shapes, cast, float64_device, promoted, widest
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.errors import NotPSDError
@@ -47,11 +47,10 @@ class LowRank(Solver):
         # Float32 must not round away the identity in I + A^T A.
         if dtype != torch.float64 and not capturing() and values(_EPS32 * scaled.norm(dim=(-2, -1)) ** 2 > 0.01).any():
             scaled, spread, target = (t.to(float64_device(t.device)).double() for t in (scaled, spread, target))
-        factor, weights, misfit = _regressed(scaled, target)
-        # Two sums of squares, where the textbook form is a difference of large numbers.
-        quadratic = misfit.square().sum((-2, -1)) + weights.square().sum((-2, -1))
-        half_logdet = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) + spread.log().sum((-2, -1))
-        result = cast(-0.5 * (quadratic + residual.shape[-1] * math.log(2 * math.pi)) - half_logdet, dtype)
+        # A batch of residuals that share A would each get a copy of its gradient.
+        by_hand = not plain_autograd() and broadcast_shapes(scaled.shape[:-2], target.shape[:-2]) == scaled.shape[:-2]
+        evidence = _Evidence.apply(scaled, target) if by_hand else _evidence(_regressed(scaled, target))
+        result = cast(evidence - spread.log().sum((-2, -1)), dtype)
         return result if result.device == residual.device else result.to(residual.device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
@@ -90,24 +89,38 @@ class _Regression(NamedTuple):
 
 
 def _regressed(scaled: Tensor, target: Tensor) -> _Regression:
-    gram = scaled.mT @ scaled if plain_autograd() else _Gram.apply(scaled)
+    gram = scaled.mT @ scaled
     factor = linalg.cholesky(gram + _identity(gram))
     # As rows, a batch of residuals meets an unbatched A in one product, without copies of it.
     weights = torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, (target.mT @ scaled).mT), upper=True)
     return _Regression(factor, weights, target - (weights.mT @ scaled.mT).mT)
 
 
-class _Gram(torch.autograd.Function):
-    """``A^T A``, whose gradient takes one product where autograd would take two."""
+def _evidence(fit: _Regression) -> Tensor:
+    """The log density of the scaled residual."""
+    # Two sums of squares, where the textbook form is a difference of large numbers.
+    quadratic = fit.misfit.square().sum((-2, -1)) + fit.weights.square().sum((-2, -1))
+    half_logdet = fit.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return -0.5 * (quadratic + fit.misfit.shape[-2] * math.log(2 * math.pi)) - half_logdet
+
+
+class _Evidence(torch.autograd.Function):
+    """Its gradient in A is ``misfit weights^T - A (I + A^T A)^-1``: one product, where autograd takes four."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        ctx.save_for_backward(matrix)
-        return matrix.mT @ matrix
+    def forward(ctx: Any, scaled: Tensor, target: Tensor) -> Tensor:
+        fit = _regressed(scaled, target)
+        ctx.save_for_backward(scaled, target, *fit)
+        return _evidence(fit)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] @ (upstream + upstream.mT)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        scaled, target, factor, weights, misfit = ctx.saved_tensors
+        if linalg.must_replay(upstream):
+            return tuple(linalg.replay(lambda *both: _evidence(_regressed(*both)), (scaled, target), upstream))
+        upstream = -upstream[..., None, None]
+        for_target, inverse = upstream * misfit, linalg.inverse_from_factor_(factor.clone(), whole=True)
+        return (scaled @ (upstream * inverse)).addcmul_(for_target, weights.mT, value=-1), for_target
 
 
 def _identity(like: Tensor) -> Tensor:

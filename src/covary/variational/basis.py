@@ -10,7 +10,6 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd
 from covary._tensors import broadcast_shapes
-from covary.covariance import Root
 
 _PANEL = 128
 
@@ -28,13 +27,6 @@ def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
         return rows @ lower
     product = _TimesLower.apply if lower.shape[-1] > _PANEL else torch.matmul
     return _folded(lambda folded: product(folded, lower), rows, lower.dim())
-
-
-class Gram(Root):
-    """A `Root` whose diagonal has a gradient of one pass over the features, where autograd takes three."""
-
-    def _diagonal(self) -> Tensor:
-        return _RowSquares.apply(self.left) if self.right is None and not plain_autograd() else super()._diagonal()
 
 
 def _folded(function: Callable[[Tensor], Tensor], rows: Tensor, rank: int) -> Tensor:
@@ -117,14 +109,3 @@ class _TimesLower(torch.autograd.Function):
             return upstream @ lower.mT, rows.mT @ upstream
         for_rows, for_lower = ctx.needs_input_grad
         return _with_upper(upstream, lower.mT) if for_rows else None, _lower_of(rows, upstream) if for_lower else None
-
-
-class _RowSquares(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        ctx.save_for_backward(rows)
-        return (rows * rows).sum(-1)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] * (2 * upstream).unsqueeze(-1)

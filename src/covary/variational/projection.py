@@ -15,10 +15,10 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd, values
 from covary._tensors import cast, float64_device
-from covary.covariance import Covariance, Dense, Diagonal, Reduced, fits_one_block
+from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.solvers import Conditional
 from covary.solvers.weights import panels_of
-from covary.variational.basis import Gram, times_lower, whiten
+from covary.variational.basis import times_lower, whiten
 
 
 class Whitened(NamedTuple):
@@ -64,9 +64,9 @@ def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitene
     result = cross._like()
     like = working_precision(inducing.factor, result)
     basis = whiten(cross.to(like).to_dense(), *inducing).to(result)
-    covariance = prior - Gram(basis)
+    covariance = prior - Root(basis)
     if q.root is not None:
-        covariance = covariance + Gram((torch.matmul if q.rotated else times_lower)(basis, q.root.to(result)))
+        covariance = covariance + Root((torch.matmul if q.rotated else times_lower)(basis, q.root.to(result)))
     return (basis @ q.mean.to(result)).squeeze(-1), covariance
 
 
