@@ -1,4 +1,7 @@
-"""A training step and a prediction of structured kernel interpolation, beside GPyTorch's default, in float32."""
+"""A training step and a prediction of structured kernel interpolation, beside GPyTorch's default, in float32.
+
+Name cases to run those. The last four run only if named, because GPyTorch takes many minutes over them.
+"""
 
 import sys
 import warnings
@@ -89,4 +92,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(CASES))
+    main(sys.argv[1:] or list(CASES)[:4])
