@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from covary._capture import exporting_onnx, faking
 from covary.errors import ExportError
@@ -24,7 +23,7 @@ def with_input_gradients(moments: Moments, points: Sequence[Tensor], count: int)
         x, others = x.detach().clone().requires_grad_(), [other.clone() for other in others]
         found, tasks = moments([x, *others])
         rows = found[0].shape[: found[0].dim() - tasks]
-        if len(rows) >= x.dim() or (len(rows) == x.dim() - 1 and x.dim() > 2):
+        if len(rows) >= x.dim() - 1 and rows != x.shape[:-1]:
             # Members of a batch that shared their inputs would add up their gradients.
             x = x.detach().expand(*rows, -1).clone().requires_grad_()
             found, tasks = moments([x, *others])
@@ -42,6 +41,8 @@ def with_input_gradients(moments: Moments, points: Sequence[Tensor], count: int)
 
 def unrolled(predictor: torch.nn.Module, example: Sequence[Tensor]) -> torch.fx.GraphModule:
     """A predictor's forward and backward passes as one graph of plain operations, for any number of points."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import, and only this needs it
+
     graph: Any = make_fx(lambda *inputs: predictor(*inputs), tracing_mode="symbolic", _allow_non_fake_inputs=True)
     module = graph(*example)
     module.graph.eliminate_dead_code()
