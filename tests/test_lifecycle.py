@@ -11,10 +11,10 @@ import torch
 import zoo
 from oracles import close
 from second_device import second_device
-from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import FAMILIES, Exact, Moments, data, family, loss, points, queries
 
 import covary
+from covary.testing.models import _LargestTensor
 
 
 class Remembering(Exact):
@@ -121,21 +121,11 @@ def test_threads_agree_with_one(name):
             close(list(pool.map(lambda query, function=function: function(*query), batches)), expected)
 
 
-class LargestTensor(TorchDispatchMode):
-    entries = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.entries = max(self.entries, result.untyped_storage().nbytes() // result.element_size())
-        return result
-
-
 @pytest.mark.parametrize("name", ["rbf", "hadamard", "own_kernels", "opaque", "jittered"])
 def test_many_test_points_make_no_large_tensor_and_keep_none_for_the_gradient(name):
     model, query, kept = family(name, 200).eval(), queries(name, 30_000), []
     with (
-        LargestTensor() as largest,
+        _LargestTensor() as largest,
         torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t),
     ):
         prediction = model.likelihood(model(*query))

@@ -10,13 +10,13 @@ import torch
 import zoo
 from oracles import close
 from shared import SHARED, needs_shared
-from test_lifecycle import LargestTensor
 from zoo import Exact, Moments, data, family, gradients, loss, points
 
 import covary
 from covary import kernels, likelihoods, priors
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import NanError, ShapeError
+from covary.testing.models import _LargestTensor
 
 both_layouts = pytest.mark.parametrize("interleaved", [True, False])
 structured = pytest.mark.parametrize("name", ["kronecker", "separate_tasks"])
@@ -158,7 +158,7 @@ def test_structured_solvers_equal_the_dense_one(name, batch):
 @structured
 def test_structured_solvers_form_no_joint_matrix(name):
     model = family(name, 100)
-    with LargestTensor() as largest:
+    with _LargestTensor() as largest:
         loss(model).backward()
         prediction = model.likelihood(model.eval()(points(20)))
         assert prediction.variance.shape == (20, 2)

@@ -83,6 +83,11 @@ def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In float64, on the nearest device that has it."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
 def constant(value: float, like: Tensor) -> Tensor | float:
     """A number that keeps its digits in a graph: the ONNX exporter rounds Python floats to float32."""
     if like.dtype != torch.float64 or not capturing():
@@ -98,6 +103,10 @@ def constant(value: float, like: Tensor) -> Tensor | float:
 
 def features(inputs: Tensor) -> int:
     return static_shape(inputs)[-1]
+
+
+def identity_like(matrix: Tensor) -> Tensor:
+    return torch.diag_embed(torch.ones_like(matrix[..., 0]))
 
 
 def identity_mask(vector: Tensor) -> Tensor:

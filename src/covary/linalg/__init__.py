@@ -3,7 +3,7 @@
 from covary.linalg.factor import cholesky, cholesky_in_place, inverse, square_root
 from covary.linalg.replay import must_replay, replay
 from covary.linalg.roots import inverse_square_root, pivoted
-from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_lower
+from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_factored, solve_lower
 
 __all__ = [
     "cholesky",
@@ -16,6 +16,7 @@ __all__ = [
     "must_replay",
     "pivoted",
     "replay",
+    "solve_factored",
     "solve_lower",
     "square_root",
 ]

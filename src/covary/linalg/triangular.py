@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from covary._tensors import identity_like
+
 _PANEL = 160
 
 
@@ -11,9 +13,14 @@ def solve_lower(factor: Tensor, rhs: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, rhs, upper=False)
 
 
+def solve_factored(factor: Tensor, rhs: Tensor) -> Tensor:
+    """``(L L^T)^-1 B``."""
+    return torch.linalg.solve_triangular(factor.mT, solve_lower(factor, rhs), upper=True)
+
+
 def inverted(factor: Tensor) -> Tensor:
     """``L^-1`` as a new tensor, differentiable."""
-    return solve_lower(factor, torch.diag_embed(torch.ones_like(factor[..., 0])))
+    return solve_lower(factor, identity_like(factor))
 
 
 def _panels(matrix: Tensor) -> list[tuple[int, int]]:

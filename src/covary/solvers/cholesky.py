@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, plain_autograd
-from covary._tensors import broadcast_shapes, cast, float64_device
+from covary._tensors import broadcast_shapes, cast, float64_device, widened
 from covary.covariance import Covariance
 from covary.errors import NotPSDError
 from covary.solvers.density import log_density
@@ -33,7 +33,7 @@ class Cholesky(Solver):
             if dtype == torch.float64:
                 raise
         # What float32 cannot factorise is more often ill-conditioned than indefinite.
-        wide = residual.to(float64_device(residual.device)).double()
+        wide = widened(residual)
         return self._log_density(covariance.to(wide), wide, precision).to(dtype).to(residual.device)
 
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
@@ -60,7 +60,7 @@ class Cholesky(Solver):
             factor = linalg.cholesky(wide.to_dense())
         else:
             factor = linalg.cholesky_in_place(partial(lower_triangle, prepared(wide)), covariance.dtype)
-        alpha = torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, column), upper=True)
+        alpha = linalg.solve_factored(factor, column)
         least = factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
         delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)
         inverse = linalg.inverted(factor) if differentiable else linalg.invert_lower_(factor)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing, plain_autograd
-from covary._tensors import broadcast_shapes, cast, float64_device, widest
+from covary._tensors import broadcast_shapes, cast, float64_device, widened, widest
 from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
 from covary.covariance.grids import Gathered, has_grid
 from covary.covariance.interpolation import gathered, scattered
@@ -50,7 +50,7 @@ class ImplicitSolver(Solver):
         learns = torch.is_grad_enabled() and (
             residual.requires_grad or covariance.requires_grad or covariance[..., :1, :1].to_dense().requires_grad
         )
-        wide, column = widened(covariance, residual)
+        wide, column = as_float64(covariance, residual)
         value, stand_in = self._density(wide, column, learns)
         if stand_in is not None:
             value = FirstOrder.apply(value + (stand_in - stand_in.detach()), wide, column.squeeze(-1), *wide._tensors())
@@ -60,12 +60,12 @@ class ImplicitSolver(Solver):
         if plain_autograd():
             return Cholesky().condition(covariance, residual)
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
-        conditional = self._condition(*widened(covariance, residual), like)
+        conditional = self._condition(*as_float64(covariance, residual), like)
         return conditional if float64_device(like.device) == like.device else conditional.to(like)
 
 
-def widened(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
-    column = residual.to(float64_device(residual.device)).double().unsqueeze(-1)
+def as_float64(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
+    column = widened(residual).unsqueeze(-1)
     return covariance.to(column), column
 
 

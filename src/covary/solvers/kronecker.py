@@ -12,7 +12,7 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd, static_shape, values
 from covary._checks import require_finite
-from covary._tensors import cast, float64_device, promoted
+from covary._tensors import cast, promoted, widened
 from covary.covariance import Constant, Covariance, Dense, Product, Reduced, Sum, map_rows
 from covary.covariance.branches import Expansion, Rearranged
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
@@ -67,6 +67,15 @@ def unstructured(covariance: Covariance) -> Solver:
 
 def by_task(flat: Tensor, tasks: int) -> Tensor:
     return flat.reshape(*flat.shape[:-1], -1, tasks)
+
+
+def task_factors(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor, Tensor, Tensor]:
+    """K, and in float64 B, D and the residual as ``[..., n, t]``."""
+    found = signal_and_noise(covariance)
+    assert found is not None
+    signal, noise = found
+    R = by_task(widened(residual), signal.tasks)
+    return signal.points, signal.block.to(R).to_dense(), noise.to(R).to_dense(), R
 
 
 @dataclass(frozen=True)
@@ -149,14 +158,8 @@ class _SharedPoints(Solver):
     """``K ⊗ B + I ⊗ D`` from the eigenvectors of its factors: n^3 + t^3. It works in float64."""
 
     def _factors(self, covariance: Covariance, residual: Tensor) -> list[Tensor]:
-        found = signal_and_noise(covariance)
-        assert found is not None
-        signal, noise = found
-        wide = residual.to(float64_device(residual.device)).double()
-        return [
-            *(node.to(wide).to_dense() for node in (signal.points, signal.block, noise)),
-            by_task(wide, signal.tasks),
-        ]
+        points, B, D, R = task_factors(covariance, residual)
+        return [points.to(R).to_dense(), B, D, R]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         if plain_autograd():

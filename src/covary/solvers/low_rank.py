@@ -15,7 +15,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, plain_autograd, static_shape, values
-from covary._tensors import broadcast_shapes, cast, float64_device, promoted, widest
+from covary._tensors import broadcast_shapes, cast, float64_device, identity_like, promoted, widened, widest
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.errors import NotPSDError
@@ -46,7 +46,7 @@ class LowRank(Solver):
         scaled, spread, target = _scaled(covariance, cast(residual, dtype))
         # Float32 must not round away the identity in I + A^T A.
         if dtype != torch.float64 and not capturing() and values(_EPS32 * scaled.norm(dim=(-2, -1)) ** 2 > 0.01).any():
-            scaled, spread, target = (t.to(float64_device(t.device)).double() for t in (scaled, spread, target))
+            scaled, spread, target = (widened(t) for t in (scaled, spread, target))
         # A batch of residuals that share A would each get a copy of its gradient.
         by_hand = not plain_autograd() and broadcast_shapes(scaled.shape[:-2], target.shape[:-2]) == scaled.shape[:-2]
         evidence = _Evidence.apply(scaled, target) if by_hand else _evidence(_regressed(scaled, target))
@@ -55,7 +55,7 @@ class LowRank(Solver):
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
-        scaled, spread, target = _scaled(covariance, residual.to(float64_device(residual.device)).double())
+        scaled, spread, target = _scaled(covariance, widened(residual))
         return _OverPoints(scaled, spread, _regressed(scaled, target), like)
 
 
@@ -90,9 +90,9 @@ class _Regression(NamedTuple):
 
 def _regressed(scaled: Tensor, target: Tensor) -> _Regression:
     gram = scaled.mT @ scaled
-    factor = linalg.cholesky(gram + _identity(gram))
+    factor = linalg.cholesky(gram + identity_like(gram))
     # As rows, a batch of residuals meets an unbatched A in one product, without copies of it.
-    weights = torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, (target.mT @ scaled).mT), upper=True)
+    weights = linalg.solve_factored(factor, (target.mT @ scaled).mT)
     return _Regression(factor, weights, target - (weights.mT @ scaled.mT).mT)
 
 
@@ -123,10 +123,6 @@ class _Evidence(torch.autograd.Function):
         return (scaled @ (upstream * inverse)).addcmul_(for_target, weights.mT, value=-1), for_target
 
 
-def _identity(like: Tensor) -> Tensor:
-    return torch.diag_embed(torch.ones_like(like[..., 0]))
-
-
 class _OverPoints(Conditional):
     """The conditional for any covariance with the observations, in O(n m) for each test point.
 
@@ -144,7 +140,7 @@ class _OverPoints(Conditional):
 
     def __init__(self, scaled: Tensor, spread: Tensor, fit: _Regression, like: Tensor) -> None:
         super().__init__()
-        identity = _identity(fit.factor)
+        identity = identity_like(fit.factor)
         inverse = linalg.solve_lower(fit.factor, identity).mT
         mixing = inverse @ linalg.solve_lower(fit.factor + identity, identity)
         self.narrow = like.dtype

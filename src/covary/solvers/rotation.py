@@ -16,11 +16,11 @@ from torch.autograd.function import once_differentiable
 from covary import linalg
 from covary._capture import plain_autograd
 from covary._checks import require_finite
-from covary._tensors import broadcast_shapes, cast, float64_device, widest
+from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.solvers.cholesky import Cholesky, FirstOrder
-from covary.solvers.kronecker import as_products, by_task, signal_and_noise
+from covary.solvers.kronecker import as_products, signal_and_noise, task_factors
 from covary.solvers.protocol import Conditional, Solver
 
 
@@ -39,7 +39,7 @@ class Rotated(Solver):
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         if plain_autograd():
             return Cholesky().log_density(covariance, residual)
-        points, *factors = _factors(covariance, residual)
+        points, *factors = task_factors(covariance, residual)
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
         batch = broadcast_shapes(covariance.batch_shape, residual.shape[:-1])
         u, rotated, half_logdet = (t.to(like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors)))
@@ -49,20 +49,11 @@ class Rotated(Solver):
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled():  # eigenvectors have no usable gradient
             return Cholesky().condition(covariance, residual)
-        points, B, D, R = _factors(covariance, residual)
+        points, B, D, R = task_factors(covariance, residual)
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
         u, T = _basis(B, D)
         parts = [self.pick(K).condition(K, r) for K, r in _problems(points, u.to(like), (R @ T).to(like))]
         return _EachColumn(parts, u.to(like), T.to(like), (T.mT @ D).to(like))
-
-
-def _factors(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor, Tensor, Tensor]:
-    """K, and in float64 B, D and the residual as ``[..., n, t]``."""
-    found = signal_and_noise(covariance)
-    assert found is not None
-    signal, noise = found
-    R = by_task(residual.to(float64_device(residual.device)).double(), signal.tasks)
-    return signal.points, signal.block.to(R).to_dense(), noise.to(R).to_dense(), R
 
 
 def _basis(B: Tensor, D: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,7 +126,7 @@ class _EachColumn(Conditional):
     def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         if signal_and_noise(covariance) is None:
             return None
-        points, _, _, R = _factors(covariance, residual)
+        points, _, _, R = task_factors(covariance, residual)
         problems = _problems(points, self.u, (R @ self.T.to(R)).to(self.u))
         parts = [part.extended(*problem) for part, problem in zip(self.parts, problems, strict=True)]
         return None if None in parts else self._with(parts)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from covary import linalg
 from covary._capture import values
-from covary._tensors import cast, float64_device
+from covary._tensors import cast, float64_device, identity_like
 from covary.covariance import Covariance, Dense, Reduced, fits_one_block
 from covary.solvers.protocol import Conditional
 
@@ -56,7 +56,7 @@ class Extensible(Conditional):
         cross, own, column = wide._take(old, new).to_dense(), wide._take(new, new), residual.double().unsqueeze(-1)
         solved = self.solve(cross)
         factor = linalg.cholesky(own.to_dense() - cross.mT @ solved)
-        identity = torch.diag_embed(torch.ones_like(factor[..., 0]))
+        identity = identity_like(factor)
         rows = linalg.solve_lower(factor, torch.cat([-solved.mT.expand(*factor.shape[:-1], -1), identity], -1))
         alpha, least = rows.mT @ (rows @ column), factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
         if stored.dtype != torch.float64 and too_delicate_for_float32(own.diagonal().amax(-1), least, alpha, column):

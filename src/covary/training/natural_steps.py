@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from covary._tensors import identity_like, widened
 from covary.errors import NotPSDError
 from covary.variational import (
     CholeskyVariationalDistribution,
@@ -13,7 +14,7 @@ from covary.variational import (
     _VariationalStrategy,
 )
 from covary.variational.distributions import lower_root
-from covary.variational.natural import whitened_gradient, widened
+from covary.variational.natural import whitened_gradient
 
 _NATURAL = (NaturalVariationalDistribution, TrilNaturalVariationalDistribution)
 
@@ -47,7 +48,7 @@ def natural_step(q: CholeskyVariationalDistribution, rate: float, reach: float) 
     mean, held = q.variational_mean, q.chol_variational_covar
     assert mean.grad is not None and held.grad is not None
     root = widened(held).tril()
-    curvature, identity = whitened_gradient(root, widened(held.grad)), torch.diag_embed(torch.ones_like(root[..., 0]))
+    curvature, identity = whitened_gradient(root, widened(held.grad)), identity_like(root)
     for _ in range(20):
         # Factorised back to front, so that the new root is lower triangular too.
         factor, failed = torch.linalg.cholesky_ex((identity + 2 * rate * curvature).flip(-1, -2))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from covary._capture import static_shape
 from covary._posterior.pairing import join
-from covary._tensors import as_points, promoted
-from covary.covariance import Constant, Covariance, Diagonal, Product, Root, Sum
+from covary._tensors import as_points
+from covary.covariance import Covariance, Diagonal
 from covary.distributions import MultivariateNormal
 from covary.variational.distributions import DeltaVariationalDistribution, _VariationalDistribution
 from covary.variational.inducing import VariationalStrategy
@@ -113,28 +113,10 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
     ) -> MultivariateNormal:
         joint, count = self.model(join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
         inducing, points, take = slice(0, count), slice(count, None), joint._covariance._take
-        shift = _times(take(points, inducing), inducing_values.unsqueeze(-1)).squeeze(-1)
+        shift = take(points, inducing).matmul(inducing_values.unsqueeze(-1)).squeeze(-1)
         return joint._with(joint.loc[..., points] + shift, take(points, points))
 
     def kl_divergence(self) -> Tensor:
         weights = self._moments()[0].unsqueeze(-1)
-        norm = (weights * _times(self.model(self.inducing_points)._covariance, weights)).sum((-2, -1))
+        norm = (weights * self.model(self.inducing_points)._covariance.matmul(weights)).sum((-2, -1))
         return self.model.kl_divergence() + 0.5 * norm
-
-
-def _times(matrix: Covariance, column: Tensor) -> Tensor:
-    """``matrix @ column``, without multiplying out the low-rank terms of a sum."""
-    if isinstance(matrix, Sum):
-        first, *others = [_times(part, column) for part in matrix._evaluated_parts()]
-        return sum(others, first)
-    if isinstance(matrix, Product) and isinstance(matrix.parts[-1], Constant):
-        *parts, scale = matrix.parts
-        return _times(parts[0] if len(parts) == 1 else Product(*parts), column) * scale._dense()
-    if isinstance(matrix, Root):
-        left, right, column = promoted(matrix.left, matrix.columns, column)
-        return left @ (right.transpose(-1, -2) @ column)
-    if isinstance(matrix, Diagonal):
-        return matrix.tensor.unsqueeze(-1) * column
-    if isinstance(matrix, Constant):
-        return matrix.tensor * column.sum(-2, keepdim=True)
-    return matrix.matmul(column)

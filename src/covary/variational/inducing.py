@@ -13,7 +13,7 @@ from covary._capture import plain_autograd, static_shape
 from covary._checks import require_finite
 from covary._posterior import Posterior, PosteriorCache, with_gradients
 from covary._posterior.pairing import FORWARD_ERRORS, Route, choose_route, join
-from covary._tensors import as_points
+from covary._tensors import as_points, identity_like
 from covary.covariance import Covariance, Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import NotPSDError, OldVersionWarning
@@ -102,7 +102,7 @@ class _InducingStrategy(_VariationalStrategy):
         factored = factorise(prior._covariance, self.jitter_val)
         q, factor = self._whitened(given, prior.loc, factored), factored.factor
         spread = torch.zeros_like(factor) if q.root is None else q.root.to(factor) @ q.root.to(factor).mT
-        explained = torch.diag_embed(torch.ones_like(spread[..., 0])) - spread
+        explained = identity_like(spread) - spread
         gain, failed = torch.linalg.solve_ex(explained, factor, left=False)
         if failed.any():
             raise NotPSDError("q(u) is as wide as its prior, which no finite noise explains. Train the model first.")

@@ -11,14 +11,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from covary import linalg
-from covary._tensors import float64_device
+from covary._tensors import widened
 from covary.distributions import MultivariateNormal
 from covary.errors import NotPSDError
 from covary.variational.distributions import LowerRoot, _VariationalDistribution, lower_root
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(float64_device(tensor.device)).double()
 
 
 def reversed_cholesky(matrix: Tensor) -> Tensor:

@@ -62,11 +62,7 @@ def solved(matrix: Tensor, column: Tensor) -> Tensor:
 
 
 def _by_factor(matrix: Tensor, column: Tensor) -> Tensor:
-    return _substituted(linalg.cholesky(matrix), column)
-
-
-def _substituted(factor: Tensor, column: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(factor.mT, linalg.solve_lower(factor, column), upper=True)
+    return linalg.solve_factored(linalg.cholesky(matrix), column)
 
 
 class _Solve(torch.autograd.Function):
@@ -75,7 +71,7 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, column: Tensor) -> Tensor:
         factor = linalg.cholesky(matrix)
-        result = _substituted(factor, column)
+        result = linalg.solve_factored(factor, column)
         ctx.save_for_backward(matrix, column, factor, result)
         return result
 
@@ -84,5 +80,5 @@ class _Solve(torch.autograd.Function):
         matrix, column, factor, result = ctx.saved_tensors
         if linalg.must_replay(upstream):
             return tuple(linalg.replay(_by_factor, (matrix, column), upstream))
-        pulled = _substituted(factor, upstream)
+        pulled = linalg.solve_factored(factor, upstream)
         return -pulled * result.mT, pulled
