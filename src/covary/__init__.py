@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from covary.lazy import delazify, lazify
     from covary.mlls import ExactMarginalLogLikelihood
     from covary.module import Module
+    from covary.sampling import sample_hyperparameters
     from covary.training import fit
 
 __all__ = [
@@ -93,6 +94,7 @@ __all__ = [
     "priors",
     "root_decomposition",
     "root_inv_decomposition",
+    "sample_hyperparameters",
     "settings",
     "solve",
     "solvers",
@@ -116,6 +118,7 @@ _HOMES = {
     "from_gpytorch": "conversion",
     "lazify": "lazy",
     "inspect": "inspection",
+    "sample_hyperparameters": "sampling",
 }
 
 

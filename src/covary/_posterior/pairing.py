@@ -57,14 +57,14 @@ def choose_route(forward: Forward, prior: MultivariateNormal, train_inputs: Sequ
     probes = list(_probes(forward, train_inputs))
     try:
         anchors = [leaf._anchor() for leaf in prior._covariance._leaves()]
-        if all(_agree(_moments(paired(forward, anchors, inputs)), expected) for inputs, expected in probes):
+        if all(agree(_moments(paired(forward, anchors, inputs)), expected) for inputs, expected in probes):
             return Route.PAIRED
     except (NotPairable, ValueError):  # batch norm, for one, refuses a single row
         pass
     inputs, together = probes[-1]
     alone = _moments(joined(forward, train_inputs, [x[..., :1, :] for x in inputs]))
     (mean, covariance, cross), rows = together, prior._outputs
-    independent = _agree(alone, [mean[..., :rows], covariance[..., :rows, :rows], cross[..., :rows, :]])
+    independent = agree(alone, [mean[..., :rows], covariance[..., :rows, :rows], cross[..., :rows, :]])
     return Route.JOINED if independent else Route.COUPLED
 
 
@@ -103,7 +103,7 @@ def _moments(prior: Prior) -> list[Tensor]:
     return [test.loc, test._covariance.to_dense(), cross.to_dense()]
 
 
-def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     for a, b in zip(found, expected, strict=True):
         tolerance = torch.finfo(b.dtype).eps ** 0.6 * b.abs().amax(-1, keepdim=True)
         if a.shape != b.shape or not values((a - b).abs() <= tolerance).all():

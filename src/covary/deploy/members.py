@@ -47,8 +47,8 @@ class Member(torch.nn.Module):
     def condition(self, outputs: Outputs) -> None:
         """Work out all that does not depend on the test points. The model must never change again."""
         gaussian = isinstance(self.likelihood, _GaussianLikelihoodBase | None)
-        if outputs.covariance and not (gaussian and type(self.model)._mixed is GP._mixed):
-            raise ValueError("covariance=True needs a normal prediction: no deep GP, and only a Gaussian likelihood.")
+        if outputs.covariance and not (gaussian and self.model._mixture_axis is None):
+            raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
         for part in filter(None, (self.model, self.likelihood)):
             part._require_finite_parameters()
         for module in list(self.modules()):
@@ -68,6 +68,7 @@ class Member(torch.nn.Module):
 
     def moments(self, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
         """The outputs but for the gradients, and whether the mean has a last dimension for tasks."""
+        points = self.model._spread(points)
         latent = self.model._predict(self.posterior, points)
         moments: tuple[Tensor, ...]
         if self.likelihood is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -18,9 +18,11 @@ from covary._posterior import Posterior, PosteriorCache, condition, with_gradien
 from covary._posterior.pairing import join
 from covary._tensors import as_points
 from covary.covariance import Covariance, Diagonal
+from covary.distributions.mixture import NormalMixture
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import GPInputWarning, ShapeError
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
+from covary.models import draws
 from covary.module import Module
 from covary.solvers import Solver
 
@@ -30,7 +32,14 @@ Inputs = Tensor | Sequence[Tensor]
 class GP(Module):
     """The base of models. ``forward`` returns the prior at its inputs."""
 
+    _draws: draws.Draws | None = None
+
     def _prior(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
+        if self._draws is not None and self._draws.apart:
+            return self._draws.stacked(self, partial(GP._one_prior, **kwargs), inputs)
+        return self._one_prior(*inputs, **kwargs)
+
+    def _one_prior(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
         prior = torch.nn.Module.__call__(self, *inputs, **kwargs)
         if not isinstance(prior, MultivariateNormal):
             kind = f"{type(prior).__module__}.{type(prior).__name__}"
@@ -54,13 +63,30 @@ class GP(Module):
         """Condition for the last time. A part that keeps a posterior of its own has its prior as ``model``."""
         return None
 
+    def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Test points in the shapes that `_predict` and the likelihood take."""
+        return inputs
+
     def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
         """The latent function at test points, given what `_freeze` returned."""
         return self._prior(*inputs) if posterior is None else posterior.predict(self, GP._prior, inputs)
 
+    @property
+    def _mixture_axis(self) -> int | None:
+        """If `_predict` gives the components of a mixture, their dimension in its mean."""
+        return None
+
     def _mixed(self, moments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The mean, and perhaps the variance, of the whole, if `_predict` gave the components of a mixture."""
-        return moments
+        """The mean, and perhaps the variance, of the whole, from those that `_predict` gave."""
+        axis, (means, *variances) = self._mixture_axis, moments
+        if axis is None:
+            return moments
+        mean = self._average(means)
+        return mean, *(self._average(variance + (means - mean.unsqueeze(axis)).square()) for variance in variances)
+
+    def _average(self, components: Tensor) -> Tensor:
+        """The mixture's expectation of something given for each component."""
+        return components.sum(self._mixture_axis) / static_shape(components)[self._mixture_axis or 0]
 
 
 def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
@@ -154,6 +180,52 @@ class ExactGP(GP):
         if earlier is not None:
             fantasy._cache.get(fantasy, {}, partial(fantasy._condition, {}, earlier), GP._prior)
         return fantasy
+
+    @property
+    def num_draws(self) -> int:
+        """How many draws of its hyperparameters the model holds, as its first batch dimension. 0 until it is sampled."""
+        return 0 if self._draws is None else self._draws.count
+
+    def mixture(self, *inputs: Tensor, likelihood: _GaussianLikelihoodBase | None = None) -> NormalMixture:
+        """Each test point's distribution over all draws, ``[..., m]`` for any batch of points ``[..., m, d]``.
+
+        It is that of the latent function, or with a ``likelihood`` that of an observation.
+        """
+        if self.training:
+            raise RuntimeError("The model is in training mode. Call model.eval() to predict.")
+        points = self._spread([as_points(x) for x in inputs])
+        each = self(*points)
+        each = each if likelihood is None else likelihood(each, *likelihood._beside(points))
+        axis, moments = self._mixture_axis, (each.mean, each.variance)
+        return NormalMixture(*(m.unsqueeze(-1) if axis is None else m.movedim(axis, -1) for m in moments))
+
+    def _load_draws(self, values: Mapping[str, Tensor]) -> None:
+        """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
+        draws.load(self, values)
+
+    def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs if self._draws is None else [self._draws.spread(x) for x in inputs]
+
+    @property
+    def _mixture_axis(self) -> int | None:
+        return None if self._draws is None else self._draws.axis
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._draws is not None and not capturing():
+            destination[f"{prefix}num_draws"] = torch.tensor(self._draws.count, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        count = state_dict.pop(f"{prefix}num_draws", None)
+        saved = {name: state_dict[prefix + name] for name, _ in self.named_parameters() if prefix + name in state_dict}
+        if any(value.shape != self.get_parameter(name).shape for name, value in saved.items()):
+            draws.unload(self)
+            drawn = {name: value for name, value in saved.items() if value.dim() > self.get_parameter(name).dim()}
+            if count is not None and drawn:
+                self._load_draws(
+                    {name: v.reshape(int(count), *self.get_parameter(name).shape) for name, v in drawn.items()}
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _task_shape(self) -> tuple[int, ...]:
         """``(t,)`` if the targets have a column for each task."""

@@ -20,6 +20,7 @@ from covary.inspection import inspect
 from covary.likelihoods import Likelihood
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import GP, ExactGP
+from covary.models.deep_gps import DeepGP
 from covary.testing.suite import check, require, require_close, require_error, require_true_gradient, seeded
 from covary.training.families import default_objective
 from covary.variational import _NaturalVariationalDistribution
@@ -172,7 +173,7 @@ class ModelPromises:
             expected = self._moments(model)
             found = self._moments(model.float(), [x.float() if x.is_floating_point() else x for x in self._queries()])
         require({moment.dtype for moment in found} == {torch.float32}, "The prediction is not in float32.")
-        if type(model)._mixed is GP._mixed:  # one seed draws other samples in another dtype
+        if not isinstance(model, DeepGP):  # one seed draws other samples in another dtype
             require_close(found, expected, 1e-2)
 
     def memory(self) -> None:
@@ -187,7 +188,7 @@ class ModelPromises:
         """A frozen copy predicts as the model does."""
         model = self._fresh()[0]
         predictor = freeze(model)
-        sampled = type(model)._mixed is not GP._mixed  # then it has draws of its own, and must only keep to them
+        sampled = isinstance(model, DeepGP)  # then it has draws of its own, and must only keep to them
         require_close(predictor(*self._queries()), predictor(*self._queries()) if sampled else self._moments(model))
 
     def leaks(self) -> None:

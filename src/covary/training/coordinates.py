@@ -16,8 +16,8 @@ _MARGIN = 1e-4  # how far inside a bound to stay, relative to it: on it, the raw
 _REACH = 25.0  # how far a logarithm may move from its start, so that nothing overflows
 
 
-def allowed_range(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
-    """Where a parameter's value may go, in float64: just inside its constraint and the support of its priors."""
+def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
+    """The ends of a parameter's value, in float64, by its constraint and the support of its priors."""
     shape = module.get_parameter(raw).shape
     bounds: list[tuple[object, object]] = [(-math.inf, math.inf)]
     if isinstance(module, Module):
@@ -29,7 +29,12 @@ def allowed_range(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
                 support = prior.support
                 bounds.append((getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)))
     lows, highs = (torch.stack([_wide(bound).expand(shape) for bound in side]) for side in zip(*bounds, strict=True))
-    low, high = lows.amax(0), highs.amin(0)
+    return lows.amax(0), highs.amin(0)
+
+
+def allowed_range(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
+    """Where an optimiser may take a parameter's value: just inside its bounds."""
+    low, high = bounds_of(module, raw)
 
     def margin(bound: Tensor) -> Tensor:
         return _MARGIN * bound.abs().minimum(high - low).nan_to_num(posinf=0)

@@ -24,7 +24,7 @@ from covary.mlls import (
     PredictiveLogLikelihood,
     VariationalELBO,
 )
-from covary.models import ApproximateGP, ExactGP, IndependentModelList
+from covary.models import ApproximateGP, ExactGP, IndependentModelList, draws
 from covary.models.deep_gps import DeepGP
 from covary.models.gplvm import BayesianGPLVM
 from covary.training.coordinates import Coordinates, allowed_range
@@ -123,8 +123,9 @@ def fit(
         torch.enable_grad(),
     ):
         if isinstance(model, ExactGP):
+            draws.unload(model)
             objective = _exact_objective(model, objective, any(given is not None for given in (x, y, likelihood)))
-            _leave_inference_mode(objective)
+            leave_inference_mode(objective)
             search = _Search(model.train(), objective, bar)
             try:
                 outcome = search.run(restarts, steps, enough, torch.Generator().manual_seed(seed))
@@ -142,7 +143,7 @@ def fit(
                 raise ValueError("A variational GP takes no restarts, and a positive batch_size and learning_rate.")
             objective = _variational_objective(model, gp, objective, likelihood, count_rows(model, x))
             trained = torch.nn.ModuleList([objective, model]).train()
-            _leave_inference_mode(trained)
+            leave_inference_mode(trained)
             try:
                 with seeded(seed, y.device):
                     search = descent_for(model)(model, objective, x, y, batch_size, bar)
@@ -190,7 +191,7 @@ def _variational_objective(
     return default_objective(gp, chosen, max(count, 1))
 
 
-def _leave_inference_mode(root: torch.nn.Module) -> None:
+def leave_inference_mode(root: torch.nn.Module) -> None:
     """Replace parameters and buffers that were made under ``inference_mode``, which would silently get no gradient."""
     for module in root.modules():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary import settings
 from covary._binding import walk
-from covary._capture import capturing, static_shape
+from covary._capture import capturing
 from covary._posterior import Posterior
 from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import as_points
@@ -155,14 +155,9 @@ class DeepGP(HoldsStrategies):
             raise ShapeError(f"{type(self).__name__}.forward must return its last layer's output, samples and all.")
         return output._by_point()
 
-    def _mixed(self, moments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        means, *variances = moments
-        mean = self._average(means)
-        return mean, *(self._average(variance + (means - mean).square()) for variance in variances)
-
-    def _average(self, components: Tensor) -> Tensor:
-        """The mixture's expectation of something given ``[S, ...]`` for each component."""
-        return components.sum(0) / static_shape(components)[0]
+    @property
+    def _mixture_axis(self) -> int:
+        return 0
 
 
 class DeepLikelihood(Likelihood):

@@ -1,0 +1,38 @@
+"""An even mixture of normals at each point."""
+
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, MixtureSameFamily, Normal
+
+_HALVINGS = 50
+_TWO_SIGMA = 0.02275013194817921  # the mass of a normal beyond two standard deviations
+
+
+class NormalMixture(MixtureSameFamily):
+    """Each point's marginal under S equally likely normals, whose ``means`` and ``variances`` are ``[..., S]``."""
+
+    def __init__(self, means: Tensor, variances: Tensor) -> None:
+        weights = Categorical(logits=means.new_zeros(means.shape[-1]), validate_args=False)
+        super().__init__(weights, Normal(means, variances.sqrt(), validate_args=False), validate_args=False)
+
+    def quantile(self, q: Tensor | float) -> Tensor:
+        """The value below which the share ``q`` lies. For k levels ``[k]`` the result is ``[k, ...]``."""
+        levels = torch.as_tensor(q, dtype=self.mean.dtype, device=self.mean.device)
+        return self.icdf(levels.reshape((*levels.shape, *[1] * len(self.batch_shape))))
+
+    def icdf(self, value: Tensor) -> Tensor:
+        if not ((value > 0) & (value < 1)).all():
+            raise ValueError("The level of a quantile must be between 0 and 1.")
+        with torch.no_grad():
+            low, high = self.component_distribution.icdf(value.unsqueeze(-1)).aminmax(dim=-1)
+            for _ in range(_HALVINGS):
+                middle = (low + high) / 2
+                below = self.cdf(middle) < value
+                low, high = torch.where(below, middle, low), torch.where(below, high, middle)
+            density = self.log_prob(high).exp().clamp_min(torch.finfo(high.dtype).tiny)
+        shortfall = value - self.cdf(high)
+        return high + (shortfall - shortfall.detach()) / density  # adds nothing but the implicit gradient
+
+    def confidence_region(self) -> tuple[Tensor, Tensor]:
+        """The quantiles that for a normal lie two standard deviations from the mean."""
+        return self.quantile(_TWO_SIGMA), self.quantile(1 - _TWO_SIGMA)

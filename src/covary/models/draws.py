@@ -1,0 +1,164 @@
+"""How a model holds S draws of its hyperparameters: as a new first batch dimension.
+
+Built-in modules broadcast over it. A user's module need not, so a probe compares the batch with the draws taken one at
+a time, and where they differ ``forward`` runs once for each draw.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._binding import held_tensors, holding
+from covary._posterior.pairing import FORWARD_ERRORS, agree
+from covary.covariance import Stack
+from covary.distributions import MultivariateNormal
+from covary.errors import ShapeError
+from covary.kernels import Kernel
+
+_PROBED_POINTS = 5
+
+
+@dataclass(frozen=True)
+class Draws:
+    count: int
+    rank: int
+    """How many batch dimensions the model has of its own. They follow the draws."""
+    event_rank: int
+    shapes: dict[str, torch.Size]
+    """The shape of one draw of each tensor that holds them."""
+    batches: dict[str, torch.Size]
+    """The batch shape that each module which broadcasts had before."""
+    apart: bool
+    """Whether ``forward`` must be run for each draw."""
+
+    @property
+    def axis(self) -> int:
+        """The dimension of the draws in a predicted mean."""
+        return -1 - self.rank - self.event_rank
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Test points with room for the draws after any batch dimensions of their own."""
+        return x.unsqueeze(-3 - self.rank) if x.dim() > 2 + self.rank else x
+
+    def stacked(
+        self, model: torch.nn.Module, forward: Callable[..., MultivariateNormal], inputs: Sequence[Tensor]
+    ) -> MultivariateNormal:
+        """The batch of priors, from ``forward(model, *inputs)`` at each draw."""
+        names = [name + suffix for name in self.shapes for suffix in ("", "_folded")]
+        drawn = {id(_tensor(model, name)) for name in names}
+        held, axis = held_tensors(model), -3 - self.rank
+        inputs = [
+            x.expand(*x.shape[:axis], self.count, *x.shape[axis + 1 :]) if x.dim() >= -axis else x for x in inputs
+        ]
+        priors = [
+            forward(
+                holding(model, [tensor[i] if id(tensor) in drawn else tensor for tensor in held]),
+                *[x.select(axis, i) if x.dim() >= -axis else x for x in inputs],
+            )
+            for i in range(self.count)
+        ]
+        loc, covariance = torch.stack([p.loc for p in priors], axis + 1), Stack(*[p._covariance for p in priors])
+        for dim in range(-3, axis, -1):
+            covariance = covariance.transpose(dim, dim - 1)  # type: ignore[assignment]
+        return priors[0]._with(loc, covariance)
+
+
+def load(model: Any, values: Mapping[str, Tensor]) -> None:
+    """Make a model a batch, given raw ``values [S, *shape]`` for some of its parameters. If that fails, it is as it was."""
+    trial = copy.deepcopy(model)
+    unload(trial)
+    count = len(next(iter(values.values())))
+    with torch.no_grad():
+        first, last = (_probe(_assign(trial, {name: value[i] for name, value in values.items()})) for i in (0, -1))
+        one = trial._prior(*[x[..., :1, :] for x in trial.train_inputs])
+        draws = Draws(count, first[0].dim() - 1, len(one.event_shape), {}, {}, False)
+        for apart in (False, True):
+            with suppress(*FORWARD_ERRORS):
+                found = _probe(_batched(copy.deepcopy(trial), values, replace(draws, apart=apart)))
+                ends = ([moment[i] for moment in found] for i in (0, -1))
+                if len(found[0]) == count and all(map(agree, ends, (first, last))):
+                    unload(model)
+                    _batched(model, values, replace(draws, apart=apart))
+                    return
+    raise ShapeError(
+        f"{type(model).__name__} cannot hold a batch of draws of {', '.join(values)}.\n"
+        "Write its likelihood so that a first batch dimension on those parameters broadcasts."
+    )
+
+
+def unload(model: Any) -> None:
+    """Keep only the last draw, in the shapes that the model had before."""
+    draws: Draws | None = model._draws
+    if draws is not None:
+        _assign(model, {name: _tensor(model, name)[-1].reshape(shape) for name, shape in draws.shapes.items()})
+        for path, batch in draws.batches.items():
+            model.get_submodule(path).batch_shape = batch
+        model._draws = None
+
+
+def _batched(model: Any, values: Mapping[str, Tensor], draws: Draws) -> Any:
+    values, batches = dict(values), {}
+    shapes = {name: _tensor(model, name).shape for name in values}
+    owners = {name.rpartition(".")[0] for name in values}
+    noise = set(model.likelihood.modules())
+    families = {path: module for path in owners if (module := model.get_submodule(path)) in noise or not draws.apart}
+    ranks = {path: len(batch) for path, module in families.items() if (batch := _own_batch(module)) is not None}
+    for path, module in families.items():
+        if path in ranks:  # all of its parameters share its batch shape
+            batches[path] = _own_batch(module)
+            together = module._batched_tensors() if isinstance(module, Kernel) else module.parameters(recurse=False)
+            for name in (name for tensor in together for name in _names_of(tensor, model) if name not in values):
+                shapes[name] = _tensor(model, name).shape
+                values[name] = _tensor(model, name).expand(draws.count, *shapes[name])
+    # Under a task kernel, say, a module's batch is longer than the model's, and the draws go before the longest.
+    depth = max([draws.rank, *(len(batch) for m in model.modules() if (batch := _own_batch(m)) and m not in noise)])
+    for name, shape in shapes.items():
+        path = name.rpartition(".")[0]
+        wanted = draws.rank if families.get(path) in noise else depth
+        room = [1] * (wanted - ranks.get(path, wanted))
+        values[name] = values[name].reshape(draws.count, *room, *shape)
+        if path in batches:
+            families[path].batch_shape = torch.Size((draws.count, *room, *batches[path]))
+    _assign(model, values)
+    model._draws = replace(draws, shapes=shapes, batches=batches)
+    return model
+
+
+def _own_batch(module: torch.nn.Module) -> Any:
+    return vars(module).get("_batch_shape" if isinstance(module, Kernel) else "batch_shape")
+
+
+def _names_of(tensor: Tensor, model: torch.nn.Module) -> list[str]:
+    return [name for name, held in (*model.named_parameters(), *model.named_buffers()) if held is tensor]
+
+
+def _tensor(model: torch.nn.Module, name: str) -> Any:
+    path, _, own = name.rpartition(".")
+    return getattr(model.get_submodule(path), own, None)
+
+
+def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
+    for name, value in values.items():
+        path, _, own = name.rpartition(".")
+        module, old = model.get_submodule(path), _tensor(model, name)
+        new = value.detach().to(old).clone(memory_format=torch.contiguous_format)
+        # A new tensor, since autograd remembers the shape of an old one. Every module that shares it gets it.
+        new = torch.nn.Parameter(new, old.requires_grad) if own in module._parameters else new
+        for store in (store for part in model.modules() for store in (part._parameters, part._buffers)):
+            store.update({key: new for key, held in store.items() if held is old})
+        getattr(module, "_defaults", {}).pop(own, None)
+    return model
+
+
+def _probe(model: Any) -> list[Tensor]:
+    """The mean of the training targets, and the corner of their covariance."""
+    observed = model.eval()._observed(model._prior(*model.train_inputs))
+    corner = slice(0, _PROBED_POINTS * observed._outputs)
+    return [observed.loc, observed.lazy_covariance_matrix._take(corner, corner).to_dense()]

@@ -1,0 +1,216 @@
+"""`sample_hyperparameters`: the no-U-turn sampler of nutpie, run on a model's `Density`."""
+
+import contextvars
+import math
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from covary import settings
+from covary._extras import require
+from covary.errors import NumericalWarning
+from covary.models import ExactGP, IndependentModelList
+from covary.sampling.density import Density, LogDensity
+from covary.sampling.saas import quickest
+from covary.training.stochastic import BAD_STEP
+
+_MOST_R_HAT, _MOST_DIVERGENT = 1.2, 0.1  # beyond these, a warning
+
+
+@dataclass(frozen=True)
+class SamplingReport:
+    """How sampling went. The dictionaries are keyed by hyperparameter, as in ``likelihood.noise_covar.noise``."""
+
+    draws: dict[str, Tensor] = field(repr=False)
+    """``[chains, samples, *shape]``, before thinning."""
+    r_hat: dict[str, Tensor]
+    """Rank-normalised split R-hat. Near 1 if the chains, and the halves of each, agree."""
+    ess: dict[str, Tensor]
+    """The bulk effective sample size, over all chains, before thinning."""
+    divergences: int
+    """How many trajectories diverged after the warm-up."""
+    held: tuple[str, ...]
+    """The trainable parameters that have no prior, and so kept their values."""
+    evaluations: int
+    seconds: float
+
+    @property
+    def max_r_hat(self) -> float:
+        return max(values.max().item() for values in self.r_hat.values())
+
+    @property
+    def min_ess(self) -> float:
+        return min(values.min().item() for values in self.ess.values())
+
+    def __str__(self) -> str:
+        chains, samples = next(iter(self.draws.values())).shape[:2]
+        rows = [
+            f"  {name}: R-hat up to {self.r_hat[name].max():.3f}, effective samples from {ess.min():.0f}"
+            for name, ess in self.ess.items()
+        ]
+        head = f"{chains} x {samples} samples in {self.seconds:.1f} s, with {self.divergences} divergences."
+        return "\n".join(
+            [head, *rows, *([f"  Held, for want of a prior: {', '.join(self.held)}"] if self.held else [])]
+        )
+
+
+def sample_hyperparameters(
+    model: ExactGP | IndependentModelList,
+    *,
+    warmup: int = 512,
+    samples: int = 256,
+    thinning: int = 16,
+    chains: int = 1,
+    max_tree_depth: int = 6,
+    target_acceptance: float = 0.8,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> SamplingReport:
+    """Draw an exact GP's hyperparameters from their posterior by NUTS, and leave it in eval mode as a batch of draws.
+
+    Parameters without a prior keep their values. If sampling fails or is interrupted, the model is as it was.
+
+    Args:
+        model: An exact GP with its data and at least one prior, or a list of them.
+        warmup: The steps of each chain that only tune the sampler.
+        samples: The steps of each chain after that.
+        thinning: The model keeps one in so many of them, from every chain.
+        chains: They start from different points, and run one after another.
+        max_tree_depth: A step takes up to ``2 ** max_tree_depth`` gradients.
+        target_acceptance: Raise it towards 1 for shorter steps and fewer divergences.
+        seed: Torch's own generator is left as it was.
+        progress: Whether to show a progress bar. By default, only on a terminal.
+    """
+    listed = isinstance(model, IndependentModelList)
+    members = {f"models.{i}.": member for i, member in enumerate(model.models)} if listed else {"": model}
+    for member in members.values():
+        if not isinstance(member, ExactGP):
+            kind = f"{type(member).__module__}.{type(member).__name__}"
+            raise TypeError(f"sample_hyperparameters takes a covary ExactGP, or a list of them, not {kind}.")
+        if not member._has_data():
+            raise ValueError("The model has no training data. Call set_train_data first.")
+    if len({*model.parameters()}) < sum(len({*member.parameters()}) for member in members.values()):
+        raise ValueError("These models share parameters, so they cannot be sampled one by one.")
+    if min(warmup, samples, thinning, chains, max_tree_depth) < 1 or seed < 0 or not 0 < target_acceptance < 1:
+        raise ValueError(
+            "warmup, samples, thinning, chains and max_tree_depth must be at least 1, seed at least 0, "
+            "and target_acceptance between 0 and 1."
+        )
+    options = {"tune": warmup, "draws": samples, "chains": chains, "maxdepth": max_tree_depth}
+    began, hidden = time.perf_counter(), None if progress is None else not progress
+    with (
+        tqdm(desc="Sampling", total=len(members) * chains * (warmup + samples), disable=hidden, leave=False) as bar,
+        settings._report_jitter(False),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        runs = {prefix: _Run(member) for prefix, member in members.items()}
+        for offset, run in enumerate(runs.values()):
+            run.sample(bar.update, seed=seed + offset, target_accept=target_acceptance, **options)
+        for run in runs.values():
+            run.load(thinning)
+    model.eval()
+    draws = {prefix + name: value for prefix, run in runs.items() for name, value in run.draws.items()}
+    report = SamplingReport(
+        draws,
+        *({name: _diagnosed(value, statistic) for name, value in draws.items()} for statistic in ("rhat", "ess")),
+        sum(run.divergences for run in runs.values()),
+        tuple(prefix + name for prefix, run in runs.items() for name in run.density.held),
+        sum(run.evaluations for run in runs.values()),
+        time.perf_counter() - began,
+    )
+    if report.divergences > _MOST_DIVERGENT * len(runs) * chains * samples or report.max_r_hat > _MOST_R_HAT:
+        message = (
+            f"The draws may not represent the posterior: {report.divergences} diverged, and R-hat is up to "
+            f"{report.max_r_hat:.2f}. Raise warmup and samples, or target_acceptance."
+        )
+        warnings.warn(message, NumericalWarning, stacklevel=2)
+    return report
+
+
+class _Run:
+    """The chains of one model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.density = model, Density(model)
+        self.density(self.density.start)  # bad data is an error, not a rejected step
+        self.draws: dict[str, Tensor] = {}
+        self.divergences = self.evaluations = 0
+        self.failure: BaseException | None = None
+
+    def _guarded(self, density: LogDensity) -> LogDensity:
+        context = contextvars.copy_context()  # the sampler calls from a thread of its own, which lacks our settings
+        device = torch.get_default_device()
+
+        def evaluate(position: np.ndarray) -> tuple[float, np.ndarray]:
+            self.evaluations += 1
+            try:
+                if device.type == "cpu":
+                    return context.run(density, position)
+                with device:
+                    return context.run(density, position)
+            except BAD_STEP:
+                return -math.inf, np.zeros_like(position)
+            except BaseException as error:
+                self.failure = error
+                raise
+
+        return evaluate
+
+    def sample(self, step: Callable[[], Any], **options: Any) -> None:
+        nutpie, start = _imported("nutpie"), self.density.start
+
+        def record(position: np.ndarray) -> dict[str, np.ndarray]:
+            step()
+            return {"position": position.copy()}
+
+        evaluate = self._guarded(quickest(self.density))
+        compiled = _imported("nutpie.compiled_pyfunc").from_pyfunc(
+            len(start),
+            lambda: evaluate,
+            lambda *seeds: record,
+            [np.dtype(np.float64)],
+            [start.shape],
+            ["position"],
+            make_initial_point_fn=lambda seed: start + np.random.default_rng(seed).uniform(-1, 1, start.shape),
+        )
+        # One at a time, since they share the model and Python's lock. Blocking would swallow Ctrl-C.
+        sampler = nutpie.sample(compiled, cores=1, blocking=False, progress_bar=False, save_warmup=False, **options)
+        try:
+            trace = sampler.wait()
+        except BaseException as error:
+            sampler.cancel()
+            raise self.failure or error from None
+        self.divergences = int(trace.sample_stats["diverging"].sum())
+        found = self.density.values(torch.from_numpy(trace.posterior["position"].to_numpy().copy()))
+        self.draws = {axis.label: value for axis, (value, _) in zip(self.density.axes, found, strict=True)}
+
+    def load(self, thinning: int) -> None:
+        kept = {axis: self.draws[axis.label][:, ::thinning].flatten(0, 1) for axis in self.density.axes}
+        self.model._load_draws({axis.name: axis.raw(value) for axis, value in kept.items()})
+
+
+def _diagnosed(draws: Tensor, statistic: str) -> Tensor:
+    """ArviZ's statistic for each element of ``draws [chains, samples, ...]``, or NaN if there are too few."""
+    chains, samples = draws.shape[:2]
+    if samples < 8:
+        return torch.full_like(draws[0, 0], math.nan)
+    if statistic == "rhat" and chains == 1:  # ArviZ wants two
+        draws = draws[0, samples % 2 :].unflatten(0, (2, -1))
+    compute, columns = getattr(_imported("arviz"), statistic), draws.reshape(*draws.shape[:2], -1).unbind(-1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        found = draws.new_tensor([compute(column.numpy()) for column in columns])
+    return found.nan_to_num(math.inf if statistic == "rhat" else 0.0, math.inf).reshape(draws.shape[2:])  # never moved
+
+
+def _imported(name: str) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning, module="arviz")  # an announcement, on import
+        return require(name, "sampling", "sample_hyperparameters")
