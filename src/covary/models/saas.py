@@ -119,7 +119,7 @@ class SaasGP(ExactGP):
 def _likelihood(noise: Tensor | float | None, like: Tensor) -> GaussianLikelihood | FixedNoiseGaussianLikelihood:
     if noise is None:
         above_floor = GammaPrior(*NOISE_PRIOR, transform=partial(torch.sub, other=LEAST_NOISE))
-        return GaussianLikelihood(above_floor, GreaterThan(LEAST_NOISE, torch.exp, torch.log, initial_value=0.01))
+        return GaussianLikelihood(above_floor, GreaterThan(LEAST_NOISE, torch.exp, torch.log))
     known = torch.as_tensor(noise, dtype=like.dtype, device=like.device).reshape(-1)
     if len(known) not in (1, len(like)):
         raise ShapeError(f"There are {len(like)} observations, but {len(known)} noise variances.")

@@ -182,6 +182,8 @@ class _Run:
             make_initial_point_fn=lambda seed: start + np.random.default_rng(seed).uniform(-1, 1, start.shape),
         )
         # One at a time, since they share the model and Python's lock. Blocking would swallow Ctrl-C.
+        # A global scale is strongly correlated with the local ones, which a diagonal mass matrix cannot follow.
+        options["low_rank_modified_mass_matrix"] = True
         sampler = nutpie.sample(compiled, cores=1, blocking=False, progress_bar=False, save_warmup=False, **options)
         try:
             trace = sampler.wait()

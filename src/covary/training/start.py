@@ -15,8 +15,10 @@ from covary.kernels.spectrum import spectral_peaks
 from covary.likelihoods import LaplaceLikelihood, MultitaskGaussianLikelihood, StudentTLikelihood
 from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticNoise
 from covary.means import ConstantMean, LinearMean, MultitaskMean
+from covary.models import SaasGP
 from covary.module import Module
 from covary.training.coordinates import allowed_range
+from covary.training.screening import sparse_starts
 from covary.variational import LMCVariationalStrategy
 
 # From long and smooth to short, each with little noise and with much. One of them is near most data.
@@ -72,6 +74,8 @@ class Start:
         for length in _LENGTHS if has_length else _LENGTHS[:1]:
             for share in _NOISE_SHARES:
                 yield partial(self._guess, length, share * variance, (1 - share) * variance)
+        if isinstance(self.model, SaasGP) and self._is_free(self.model.covar_module.base_kernel, "log_rho"):
+            yield from sparse_starts(self.model, self._set)
 
     def without_targets(self, length: float = _LENGTHS[1]) -> None:
         """Start the lengthscales alone, for targets that say nothing about the scale of the latent function."""
