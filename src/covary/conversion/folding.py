@@ -11,8 +11,10 @@ from covary.conversion.folded import Affine, ScaledGP, ScaledLikelihood, ScaledL
 from covary.conversion.names import derives_from, package_of
 from covary.conversion.rebinding import is_botorch_mixin
 from covary.conversion.twins import Translator
+from covary.models import draws
 
-_KINDS = ("SingleTaskGP", "MultiTaskGP", "ModelListGP")
+_ENSEMBLES = ("FullyBayesianSingleTaskGP", "SaasFullyBayesianMultiTaskGP", "EnsembleMapSaasSingleTaskGP")
+_KINDS = ("SingleTaskGP", "MultiTaskGP", "ModelListGP", *_ENSEMBLES)
 _AFFINE = ("AffineInputTransform", "Normalize", "InputStandardize")
 
 
@@ -52,6 +54,8 @@ class Folder(Translator):
         return ScaledList(*models)
 
     def folded(self, source: Any) -> Any:
+        if source.covar_module is None:
+            raise self.refusal(source, "it has not been fitted, or train() has since dropped its draws. Fit it first.")
         settled = Copier()(source).eval()  # where it keeps its inputs, and what it has learned, depends on the mode
         multitask = derives_from(source, "botorch", "MultiTaskGP")
         outputs = 1 if multitask else source.num_outputs
@@ -64,6 +68,9 @@ class Folder(Translator):
 
         offset, scale = self.outcome(source, settled, x, outputs)
         y = offset(x) + scale(x) * by_point(source.train_targets)
+        ensemble = derives_from(source, "botorch", *_ENSEMBLES)
+        if ensemble and x.dim() > 2:  # one kind repeats its data for each member
+            x, y = x[0], y[0]
         noise, column = source.likelihood.noise_covar, source._task_feature if multitask else None
         numbers = _numbers(source, x) if multitask else None
         if _name(source.likelihood) == "FixedNoiseGaussianLikelihood" and source.likelihood.second_noise_covar is None:
@@ -94,6 +101,8 @@ class Folder(Translator):
             )
             model.tasks = _Tasks(x.new_tensor(source._output_tasks), column, x.shape[-1] - 1)
             likelihood.tasks = copy.deepcopy(model.tasks)
+        if ensemble:
+            draws.adopt(model)
         return model
 
     def inputs(self, source: Any, settled: Any, x: Tensor) -> list[torch.nn.Module]:

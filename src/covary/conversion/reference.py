@@ -69,7 +69,10 @@ def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
     reference = Copier(dtype)(roots)
     copies = list(reference.values())
     for model in _parts(copies, "botorch", "Model"):
+        parts = {module: dict(module._modules) for module in model.modules()}
         model.train()  # its transformed inputs may have been rounded to float32
+        for module, children in parts.items():  # a sampled model drops its draws in training mode
+            module._modules.update(children)
     for model in _parts(copies, "gpytorch", "ExactGP"):
         _thin(model)
     for transform in _parts(copies, "botorch", "Standardize"):

@@ -47,7 +47,7 @@ class Member(torch.nn.Module):
     def condition(self, outputs: Outputs) -> None:
         """Work out all that does not depend on the test points. The model must never change again."""
         gaussian = isinstance(self.likelihood, _GaussianLikelihoodBase | None)
-        if outputs.covariance and not (gaussian and self.model._mixture_axis is None):
+        if outputs.covariance and not (gaussian and not self.model._is_mixture):
             raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
         for part in filter(None, (self.model, self.likelihood)):
             part._require_finite_parameters()
@@ -75,7 +75,7 @@ class Member(torch.nn.Module):
             moments = (latent.mean, latent.variance) if outputs.variance else (latent.mean,)
         else:
             moments = observed_moments(self.likelihood, latent, points, outputs.variance)
-        found = list(self.model._mixed(moments))
+        found = list(self.model._mixed(moments, latent))
         if outputs.covariance:
             found.append((observed(self.likelihood, latent, points) if self.likelihood else latent).covariance_matrix)
         return found, len(latent.event_shape) > 1

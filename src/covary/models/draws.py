@@ -30,18 +30,12 @@ class Draws:
     count: int
     rank: int
     """How many batch dimensions the model has of its own. They follow the draws."""
-    event_rank: int
     shapes: dict[str, torch.Size]
     """The shape of one draw of each tensor that holds them."""
     batches: dict[str, torch.Size]
     """The batch shape that each module which broadcasts had before."""
     apart: bool
     """Whether ``forward`` must be run for each draw."""
-
-    @property
-    def axis(self) -> int:
-        """The dimension of the draws in a predicted mean."""
-        return -1 - self.rank - self.event_rank
 
     def spread(self, x: Tensor) -> Tensor:
         """Test points with room for the draws after any batch dimensions of their own."""
@@ -71,14 +65,13 @@ class Draws:
 
 
 def load(model: Any, values: Mapping[str, Tensor]) -> None:
-    """Make a model a batch, given raw ``values [S, *shape]`` for some of its parameters. If that fails, it is as it was."""
+    """Make a model a batch, given raw ``values [S, *shape]`` for some parameters. If that fails, it is as it was."""
     trial = copy.deepcopy(model)
     unload(trial)
     count = len(next(iter(values.values())))
     with torch.no_grad():
         first, last = (_probe(_assign(trial, {name: value[i] for name, value in values.items()})) for i in (0, -1))
-        one = trial._prior(*[x[..., :1, :] for x in trial.train_inputs])
-        draws = Draws(count, first[0].dim() - 1, len(one.event_shape), {}, {}, False)
+        draws = Draws(count, first[0].dim() - 1, {}, {}, False)
         for apart in (False, True):
             with suppress(*FORWARD_ERRORS):
                 found = _probe(_batched(copy.deepcopy(trial), values, replace(draws, apart=apart)))
@@ -91,6 +84,13 @@ def load(model: Any, values: Mapping[str, Tensor]) -> None:
         f"{type(model).__name__} cannot hold a batch of draws of {', '.join(values)}.\n"
         "Write its likelihood so that a first batch dimension on those parameters broadcasts."
     )
+
+
+def adopt(model: Any) -> None:
+    """Take the one batch dimension that all of a model's parameters have for its draws."""
+    shapes = {name: parameter.shape[1:] for name, parameter in model.named_parameters()}
+    batches = {path: batch[1:] for path, module in model.named_modules() if (batch := _own_batch(module))}
+    model._draws = Draws(len(next(model.parameters())), 0, shapes, batches, apart=False)
 
 
 def unload(model: Any) -> None:

@@ -65,28 +65,34 @@ class GP(Module):
 
     def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Test points in the shapes that `_predict` and the likelihood take."""
-        return inputs
+        return inputs if self._draws is None else [self._draws.spread(x) for x in inputs]
 
     def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
         """The latent function at test points, given what `_freeze` returned."""
         return self._prior(*inputs) if posterior is None else posterior.predict(self, GP._prior, inputs)
 
     @property
-    def _mixture_axis(self) -> int | None:
-        """If `_predict` gives the components of a mixture, their dimension in its mean."""
-        return None
+    def _is_mixture(self) -> bool:
+        """Whether `_predict` gives the components of a mixture."""
+        return self._draws is not None
 
-    def _mixed(self, moments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The mean, and perhaps the variance, of the whole, from those that `_predict` gave."""
-        axis, (means, *variances) = self._mixture_axis, moments
-        if axis is None:
+    def _mixture_axis(self, latent: MultivariateNormal) -> int:
+        """The dimension of those components in its mean."""
+        assert self._draws is not None
+        return -1 - self._draws.rank - len(latent.event_shape)
+
+    def _mixed(self, moments: tuple[Tensor, ...], latent: MultivariateNormal) -> tuple[Tensor, ...]:
+        """The mean, and perhaps the variance, of the whole, from the moments of what `_predict` gave."""
+        if not self._is_mixture:
             return moments
+        axis = self._mixture_axis(latent)
+        means, *variances = (moment.movedim(axis % moment.dim(), 0) for moment in moments)
         mean = self._average(means)
-        return mean, *(self._average(variance + (means - mean.unsqueeze(axis)).square()) for variance in variances)
+        return mean, *(self._average(variance + (means - mean).square()) for variance in variances)
 
     def _average(self, components: Tensor) -> Tensor:
-        """The mixture's expectation of something given for each component."""
-        return components.sum(self._mixture_axis) / static_shape(components)[self._mixture_axis or 0]
+        """The mixture's expectation of something given ``[S, ...]`` for each component."""
+        return components.sum(0) / static_shape(components)[0]
 
 
 def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
@@ -183,7 +189,7 @@ class ExactGP(GP):
 
     @property
     def num_draws(self) -> int:
-        """How many draws of its hyperparameters the model holds, as its first batch dimension. 0 until it is sampled."""
+        """How many draws of its hyperparameters the model holds, as its first batch dimension. 0 if unsampled."""
         return 0 if self._draws is None else self._draws.count
 
     def mixture(self, *inputs: Tensor, likelihood: _GaussianLikelihoodBase | None = None) -> NormalMixture:
@@ -196,19 +202,12 @@ class ExactGP(GP):
         points = self._spread([as_points(x) for x in inputs])
         each = self(*points)
         each = each if likelihood is None else likelihood(each, *likelihood._beside(points))
-        axis, moments = self._mixture_axis, (each.mean, each.variance)
+        axis, moments = self._mixture_axis(each) if self._draws else None, (each.mean, each.variance)
         return NormalMixture(*(m.unsqueeze(-1) if axis is None else m.movedim(axis, -1) for m in moments))
 
     def _load_draws(self, values: Mapping[str, Tensor]) -> None:
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
         draws.load(self, values)
-
-    def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return inputs if self._draws is None else [self._draws.spread(x) for x in inputs]
-
-    @property
-    def _mixture_axis(self) -> int | None:
-        return None if self._draws is None else self._draws.axis
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -59,8 +59,8 @@ class _SaasKernel(MaternKernel):
         self.register_prior("tau2_prior", _LogOfHalfCauchy(TAU2_SCALE), "log_tau2")
         self.register_prior("rho_prior", _LogOfHalfCauchy(1.0), "log_rho")
 
-    @property  # type: ignore[misc]
-    def lengthscale(self) -> Tensor:  # type: ignore[override]
+    @property
+    def lengthscale(self) -> Tensor:
         return torch.exp(-0.5 * (self.log_tau2 + self.log_rho))
 
     @lengthscale.setter
@@ -89,7 +89,7 @@ class SaasGP(ExactGP):
                 "For several outcomes, put one for each in an IndependentModelList."
             )
         y, like = y.reshape(-1), x.new_empty((), dtype=torch.result_type(x, y * 1.0))
-        _warn_if_unscaled(*checked_inputs([x], "x"), y)
+        _warn_if_unscaled(checked_inputs([x], "x")[0], y)
         super().__init__(x, y, _likelihood(noise, like.expand(len(y))))
         self.mean_module = ConstantMean(constant_prior=NormalPrior(0.0, 1.0))
         self.covar_module = ScaleKernel(

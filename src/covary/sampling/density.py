@@ -2,17 +2,16 @@
 
 import copy
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from covary._tensors import float64_device, widened
+from covary._tensors import float64_device
 from covary.errors import NanError
-from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import ExactGP, draws
 from covary.module import Attribute, Module
 from covary.training.coordinates import allowed_range, bounds_of
@@ -33,7 +32,7 @@ class _Axis:
         module = model.get_submodule(path)
         self.name, self.label = name, name.removesuffix(raw) + raw.removeprefix("raw_")
         self.parameter = module.get_parameter(raw)
-        self.slots = [
+        self.slots: list[tuple[dict[str, Any], str]] = [
             (m._parameters, key) for m in model.modules() for key, p in m._parameters.items() if p is self.parameter
         ]
         self.constraint = module._constraint(raw) if isinstance(module, Module) else None
@@ -70,55 +69,81 @@ class _Axis:
         return (value if self.constraint is None else self.constraint.inverse_transform(value)).to(self.parameter)
 
 
+@dataclass(eq=False)
+class _Belief:
+    """A prior, and where it applies."""
+
+    module: Module
+    prior: Any
+    read: Callable[[Module], Tensor]
+
+    def log_prob(self) -> Tensor:
+        return self.prior.log_prob(self.read(self.module)).sum()
+
+    def subject(self) -> Tensor:
+        """The quantity whose distribution it is."""
+        value = self.read(self.module)
+        return self.prior.transform(value) if hasattr(self.prior, "transform") else value
+
+    def is_on(self, axis: _Axis) -> bool:
+        untransformed = getattr(self.prior, "_transform", None) is None and not axis.is_raw
+        return untransformed and self.read == Attribute(axis.label.rpartition(".")[2])
+
+    def depends_on(self, parameters: dict[str, Any]) -> set[str]:
+        total = self.subject().sum()
+        found = torch.autograd.grad(total, list(parameters.values()), allow_unused=True) if total.requires_grad else ()
+        return {name for name, gradient in zip(parameters, found, strict=False) if gradient is not None}
+
+
 class Density:
     """``log p(y | hyperparameters) + log priors + log Jacobians``, on a copy of the model.
 
-    It covers the trainable parameters that a prior depends on. The others keep their values.
+    It covers the trainable parameters that a prior depends on. The others keep their values. Unlike the training
+    objective, it counts a prior once even if a batch shares it.
     """
 
     def __init__(self, model: ExactGP) -> None:
         self.model: Any = copy.deepcopy(model)
         draws.unload(self.model)
         leave_inference_mode(self.model.train())
-        self.objective = ExactMarginalLogLikelihood(self.model.likelihood, self.model)
         trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad and p.numel()}
-        priors = [(partial(_described, *entry[1:4]), *entry[1:4]) for entry in self.model.named_priors()]
-        reach = [_depends_on(read(), trainable) for read, *_ in priors]
-        self.axes = [_Axis(self.model, name) for name in trainable if any(name in names for names in reach)]
+        self.beliefs = [_Belief(module, prior, read) for _, module, prior, read, _ in self.model.named_priors()]
+        reach = [belief.depends_on(trainable) for belief in self.beliefs]
+        self.held = [name for name in trainable if not any(name in names for names in reach)]
+        self.axes = [_Axis(self.model, name) for name in trainable if name not in self.held]
         if not self.axes:
             raise ValueError(
                 f"No trainable parameter of {type(model).__name__} has a prior, so there is nothing to sample.\n"
                 "Pass priors to its parts, as in RBFKernel(lengthscale_prior=GammaPrior(3, 6)), or use covary.fit."
             )
-        self.held = [name for name in trainable if not any(name in names for names in reach)]
         for name in self.held:
             trainable[name].requires_grad_(False)
-        self.derived = self._derived(priors, reach)
+        self.changes = list(self._changes_of_variables(reach))
         self.sizes = [axis.start.numel() for axis in self.axes]
         self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes]).numpy()
         targets = self.model.train_targets.detach()
-        self.targets = widened(targets) if float64_device(targets.device) == targets.device else targets
+        self.targets = targets.double() if float64_device(targets.device) == targets.device else targets
         self.params = [self.model.train_inputs] if self.model.likelihood._needs_inputs else []
 
-    def _derived(self, priors: list[Any], reach: list[set[str]]) -> list[tuple[list[Any], list[int]]]:
+    def _changes_of_variables(self, reach: list[set[str]]) -> Iterator[tuple[list[_Belief], list[int]]]:
         """Groups of priors on functions of parameters, with their axes, that describe as many numbers as those hold.
 
-        Only they are a change of variables. Any other prior is a factor in the density of the parameters' values.
+        Any other prior is just a factor in the density of the parameters' values.
         """
-        groups: list[tuple[list[Any], set[str]]] = []
-        for entry, names in zip(priors, reach, strict=True):
-            linked = [group for group in groups if group[1] & names]
-            groups = [group for group in groups if not group[1] & names]
-            groups.append(([entry, *(e for g in linked for e in g[0])], names.union(*(g[1] for g in linked))))
-        found = []
-        for entries, names in groups:
+        groups: list[tuple[list[_Belief], set[str]]] = []
+        for belief, names in zip(self.beliefs, reach, strict=True):
+            beliefs = [belief]
+            for linked in [group for group in groups if group[1] & names]:
+                groups.remove(linked)
+                beliefs, names = beliefs + linked[0], names | linked[1]
+            groups.append((beliefs, names))
+        for beliefs, names in groups:
             own = [i for i, axis in enumerate(self.axes) if axis.name in names]
-            square = sum(read().numel() for read, *_ in entries) == sum(self.axes[i].start.numel() for i in own)
-            if square and not (len(entries) == len(own) == 1 and _is_direct(self.axes[own[0]], *entries[0][1:])):
-                reads = [read for read, *_ in entries]
-                if _log_jacobian(reads, [self.axes[i].parameter for i in own]).isfinite():
-                    found.append((reads, own))
-        return found
+            parameters: list[Tensor] = [self.axes[i].parameter for i in own]
+            square = sum(belief.subject().numel() for belief in beliefs) == sum(p.numel() for p in parameters)
+            direct = len(beliefs) == len(own) == 1 and beliefs[0].is_on(self.axes[own[0]])
+            if square and not direct and _log_jacobian(beliefs, parameters).isfinite():
+                yield beliefs, own
 
     def values(self, position: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each axis's `_Axis.value` at ``position [..., k]``."""
@@ -132,45 +157,24 @@ class Density:
             raw = axis.raw(value)
             for store, key in axis.slots:
                 store[key] = raw
-        problem = self.model.likelihood(self.model(*self.model.train_inputs), *self.params)._problem(
-            self.targets, "train_targets"
-        )
-        total = self._log_joint(problem).cpu() + torch.cat([slope.reshape(-1) for slope in log_slopes]).sum()
-        for reads, own in self.derived:
-            total = total + _log_jacobian(reads, [values[i] for i in own])
+        terms = [self._log_likelihood(), *(belief.log_prob() for belief in self.beliefs)]
+        jacobians = [_log_jacobian(beliefs, [values[i] for i in own]) for beliefs, own in self.changes]
+        total = sum(jacobians, sum(terms[1:], terms[0]).cpu()) + torch.cat([s.reshape(-1) for s in log_slopes]).sum()
         (gradient,) = torch.autograd.grad(total, at)
         if not (total.isfinite() and gradient.isfinite().all()):
             raise NanError(f"The log posterior is {total.item()}, or has no gradient. Check the priors and the data.")
         return total.item(), gradient.numpy()
 
-    def _log_joint(self, problem: Any) -> Tensor:
-        """Unlike the objective, it counts a prior once even if a batch shares it."""
+    def _log_likelihood(self) -> Tensor:
+        observed = self.model.likelihood(self.model(*self.model.train_inputs), *self.params)
+        problem = observed._problem(self.targets, "train_targets")
         total = problem.log_density()
         for term in self.model.added_loss_terms():
             total = total + term._over(problem.observed, total, self.params)
-        return sum(
-            (prior.log_prob(read(module)).sum() for _, module, prior, read, _ in self.model.named_priors()), total.sum()
-        )
+        return total.sum()
 
 
-def _described(module: Module, prior: Any, read: Callable[[Module], Tensor]) -> Tensor:
-    """The quantity whose distribution a prior is."""
-    return prior.transform(read(module)) if hasattr(prior, "transform") else read(module)
-
-
-def _is_direct(axis: _Axis, module: Module, prior: Any, read: Any) -> bool:
-    untransformed = getattr(prior, "_transform", None) is None and not axis.is_raw
-    return untransformed and read == Attribute(axis.label.rpartition(".")[2])
-
-
-def _depends_on(value: Tensor, parameters: dict[str, Any]) -> set[str]:
-    found = (
-        torch.autograd.grad(value.sum(), list(parameters.values()), allow_unused=True) if value.requires_grad else ()
-    )
-    return {name for name, gradient in zip(parameters, found, strict=False) if gradient is not None}
-
-
-def _log_jacobian(reads: list[Callable[[], Tensor]], inputs: list[Tensor]) -> Tensor:
-    outputs = torch.cat([read().reshape(-1) for read in reads])
+def _log_jacobian(beliefs: list[_Belief], inputs: list[Tensor]) -> Tensor:
+    outputs = torch.cat([belief.subject().reshape(-1) for belief in beliefs])
     rows = [torch.autograd.grad(y, inputs, create_graph=True, materialize_grads=True) for y in outputs]
     return torch.stack([torch.cat([g.reshape(-1) for g in row]) for row in rows]).cpu().double().slogdet().logabsdet

@@ -5,6 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,8 +89,9 @@ def sample_hyperparameters(
         seed: Torch's own generator is left as it was.
         progress: Whether to show a progress bar. By default, only on a terminal.
     """
-    listed = isinstance(model, IndependentModelList)
-    members = {f"models.{i}.": member for i, member in enumerate(model.models)} if listed else {"": model}
+    members: dict[str, Any] = {"": model}
+    if isinstance(model, IndependentModelList):
+        members = {f"models.{i}.": member for i, member in enumerate(model.models)}
     for member in members.values():
         if not isinstance(member, ExactGP):
             kind = f"{type(member).__module__}.{type(member).__name__}"
@@ -120,7 +122,8 @@ def sample_hyperparameters(
     draws = {prefix + name: value for prefix, run in runs.items() for name, value in run.draws.items()}
     report = SamplingReport(
         draws,
-        *({name: _diagnosed(value, statistic) for name, value in draws.items()} for statistic in ("rhat", "ess")),
+        {name: _diagnosed(value, "rhat") for name, value in draws.items()},
+        {name: _diagnosed(value, "ess") for name, value in draws.items()},
         sum(run.divergences for run in runs.values()),
         tuple(prefix + name for prefix, run in runs.items() for name in run.density.held),
         sum(run.evaluations for run in runs.values()),
@@ -150,17 +153,17 @@ class _Run:
         device = torch.get_default_device()
 
         def evaluate(position: np.ndarray) -> tuple[float, np.ndarray]:
-            self.evaluations += 1
-            try:
-                if device.type == "cpu":
-                    return context.run(density, position)
-                with device:
-                    return context.run(density, position)
-            except BAD_STEP:
-                return -math.inf, np.zeros_like(position)
-            except BaseException as error:
-                self.failure = error
-                raise
+            if self.failure is None:
+                self.evaluations += 1
+                try:
+                    with nullcontext() if device.type == "cpu" else device:
+                        return context.run(density, position)
+                except BAD_STEP:
+                    return -math.inf, np.zeros_like(position)
+                except BaseException as error:
+                    self.failure = error
+            # An exception would make the sampler panic. On a standard normal it soon finishes.
+            return -0.5 * float(position @ position), -position
 
         return evaluate
 
@@ -187,9 +190,11 @@ class _Run:
         sampler = nutpie.sample(compiled, cores=1, blocking=False, progress_bar=False, save_warmup=False, **options)
         try:
             trace = sampler.wait()
-        except BaseException as error:
+        except KeyboardInterrupt as interrupt:
+            self.failure = interrupt
             sampler.cancel()
-            raise self.failure or error from None
+        if self.failure is not None:
+            raise self.failure
         self.divergences = int(trace.sample_stats["diverging"].sum())
         found = self.density.values(torch.from_numpy(trace.posterior["position"].to_numpy().copy()))
         self.draws = {axis.label: value for axis, (value, _) in zip(self.density.axes, found, strict=True)}

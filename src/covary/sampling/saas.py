@@ -1,6 +1,7 @@
-"""The density of a `SaasGP` in closed form. At a hundred points, autograd's bookkeeping costs ten times the arithmetic."""
+"""The density of a `SaasGP` in closed form. At its sizes, autograd costs ten times the arithmetic."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,8 +35,7 @@ def quickest(density: Density) -> LogDensity:
 class _ClosedForm:
     """Over log noise above its floor (unless known), mean, log outputscale, log tau2 and each log rho."""
 
-    def __init__(self, model: SaasGP) -> None:
-        assert model.train_inputs is not None and model.train_targets is not None
+    def __init__(self, model: Any) -> None:
         x, y = (t.detach().cpu().double() for t in (model.train_inputs[0], model.train_targets))
         seen = ~y.isnan()
         self.x, self.y = x[seen] - x[seen].mean(0), y[seen].unsqueeze(-1)

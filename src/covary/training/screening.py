@@ -1,4 +1,4 @@
-"""Starting points for a `SaasGP`, by forward selection. Its posterior has a mode for every few inputs that could explain y."""
+"""Starts for a `SaasGP` by forward selection. Its posterior has a mode for any few inputs that could explain y."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -156,7 +156,10 @@ class DeepGP(HoldsStrategies):
         return output._by_point()
 
     @property
-    def _mixture_axis(self) -> int:
+    def _is_mixture(self) -> bool:
+        return True
+
+    def _mixture_axis(self, latent: MultivariateNormal) -> int:
         return 0
 
 
