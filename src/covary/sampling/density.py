@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -103,7 +103,7 @@ class Density:
     """
 
     def __init__(self, model: ExactGP) -> None:
-        self.model: Any = copy.deepcopy(model)
+        self.model: Any = copy.deepcopy(cast(Any, model))
         draws.unload(self.model)
         leave_inference_mode(self.model.train())
         trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad and p.numel()}
