@@ -15,7 +15,7 @@ from zoo import Exact, data, loss
 
 import covary
 from covary import constraints, kernels, priors
-from covary.training.lbfgs import minimise
+from covary.training.lbfgs import minimise, no_history
 
 
 def wave(n=60):
@@ -173,7 +173,7 @@ def test_the_optimiser_agrees_with_scipy_on_rosenbrock(ceiling):
     expected = scipy.optimize.minimize(
         scipy.optimize.rosen, start, jac=scipy.optimize.rosen_der, bounds=[(-2, ceiling)] * 6, tol=1e-14
     )
-    outcome = minimise(function, start, torch.full((6,), -2.0), torch.full((6,), ceiling), 500, 1e-12)
+    outcome = minimise(function, start, torch.full((6,), -2.0), torch.full((6,), ceiling), 500, 1e-12, no_history())
     assert outcome.converged
     close(outcome.loss, float(expected.fun), 1e-7)
 

@@ -14,7 +14,7 @@ from covary._capture import capturing, static_shape
 from covary._checks import require_finite, require_one_device
 from covary._posterior.pairing import Forward, Route, choose_route, joined, paired
 from covary._tensors import broadcast_shapes, cast
-from covary.covariance import Anchor, Covariance, Dense, Formula, Leaf, NotPairable, Pairs, Span, map_blocks
+from covary.covariance import Anchor, Formula, NotPairable, OnRequest, Pairs, map_blocks
 from covary.covariance.grids import laying_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
@@ -159,35 +159,6 @@ class Posterior(torch.nn.Module):
             return torch.stack([block.loc, block.lazy_covariance_matrix.diagonal()])
 
         mean, variance = map_blocks(moments, everything, inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
-        return at(slice(1), *everything)._with(mean, _OnRequest(variance, partial(at, slice(None), *everything)))
-
-
-class _OnRequest(Leaf):
-    """A covariance whose diagonal is known, and whose other entries cost a pass over all the points together."""
-
-    tileable = False
-
-    def __init__(self, variance: Tensor, joint: Callable[[], MultivariateNormal]) -> None:
-        self.variance, self.joint = variance, joint
-
-    def _measure(self) -> torch.Size:
-        return torch.Size((*self.variance.shape, self.variance.shape[-1]))
-
-    def _dense(self) -> Tensor:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.variance.requires_grad):
-            return self.joint().covariance_matrix.to(self.variance)
-
-    def _diagonal(self) -> Tensor:
-        return self.variance
-
-    def _own_tensors(self) -> list[Tensor]:
-        return [self.variance]
-
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return _OnRequest(change(self.variance), self.joint)
-
-    def _settled(self) -> Leaf:
-        return Dense(self._dense())
-
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        return self._settled()._block(rows, columns)
+        return at(slice(1), *everything)._with(
+            mean, OnRequest(variance, lambda: at(slice(None), *everything).covariance_matrix)
+        )

@@ -9,7 +9,7 @@ from covary.covariance.branches import Expansion, Fold, Product, Rearranged, Sta
 from covary.covariance.calls import KernelCall
 from covary.covariance.distance import expansion_centre, squared_distance
 from covary.covariance.indexing import index, spelled_out
-from covary.covariance.leaves import Anchor, Constant, Dense, Diagonal, Leaf, NotPairable, Triangular
+from covary.covariance.leaves import Anchor, Constant, Dense, Diagonal, Leaf, NotPairable, OnRequest, Triangular
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero, matching
 from covary.covariance.radial import Profile, Radial
 from covary.covariance.reduced import Reduced
@@ -26,6 +26,7 @@ __all__ = [
     "KernelCall",
     "Leaf",
     "NotPairable",
+    "OnRequest",
     "Pairs",
     "Pairwise",
     "Product",

@@ -207,6 +207,37 @@ class Diagonal(_Stored):
         return nodes.Zero(self.tensor.unsqueeze(-1), anchor.inputs)
 
 
+class OnRequest(Leaf):
+    """A covariance whose diagonal is known, and whose other entries cost a pass over all the points together."""
+
+    tileable = False
+
+    def __init__(self, variance: Tensor, joint: Callable[[], Tensor]) -> None:
+        self.variance, self.joint = variance, joint
+
+    def _measure(self) -> torch.Size:
+        return torch.Size((*self.variance.shape, self.variance.shape[-1]))
+
+    def _dense(self) -> Tensor:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.variance.requires_grad):
+            return self.joint().to(self.variance)
+
+    def _diagonal(self) -> Tensor:
+        return self.variance
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [self.variance]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return OnRequest(change(self.variance), self.joint)
+
+    def _settled(self) -> Leaf:
+        return Dense(self._dense())
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return self._settled()._block(rows, columns)
+
+
 def _precedes(first: Span, second: Span) -> bool:
     if not (isinstance(first, slice) and isinstance(second, slice)):
         return False

@@ -75,7 +75,8 @@ class Predictor(torch.nn.Module):
         return [(owner.model, part) for owner in owners for part in owner.children() if isinstance(part, Posterior)]
 
     def _record(self) -> None:
-        rows = self._known_points()[0] if self._records and self._posteriors() else None
+        quick = [posterior.conditional.quick_in_a_graph for _, posterior in self._posteriors()]
+        rows = self._known_points()[0] if self._records and quick and all(quick) else None
         self._recording = Recording(self._results, rows) if rows else Recording()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -4,5 +4,6 @@ from covary.solvers.cholesky import Cholesky
 from covary.solvers.conjugate_gradients import ConjugateGradients
 from covary.solvers.low_rank import LowRank
 from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.vecchia import Vecchia
 
-__all__ = ["Cholesky", "Conditional", "ConjugateGradients", "LowRank", "Solver"]
+__all__ = ["Cholesky", "Conditional", "ConjugateGradients", "LowRank", "Solver", "Vecchia"]

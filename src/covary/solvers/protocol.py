@@ -17,6 +17,9 @@ class Conditional(torch.nn.Module, ABC):
     needs_points = True
     """Whether `predict` reads ``cross``. If not, the posterior forgets the training inputs."""
 
+    quick_in_a_graph = True
+    """Whether the arithmetic that survives capture is as cheap as what runs otherwise."""
+
     @abstractmethod
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         """The shift of the mean ``[..., m]`` and the posterior covariance at m test points.
@@ -48,3 +51,7 @@ class Solver(ABC):
     @abstractmethod
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         """The conditional given ``residual [..., n]``, differentiable if gradients are enabled."""
+
+    def stages(self, count: int) -> "list[Solver]":
+        """The solvers with which `fit` converges in turn, on ``count`` points. Rough ones may lead up to this one."""
+        return [self]

@@ -1,6 +1,5 @@
 """`fit`: from a model with data to a model with hyperparameters."""
 
-import math
 import time
 import warnings
 from collections.abc import Callable
@@ -13,8 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import settings
-from covary._tensors import float64_device
-from covary.errors import GPInputWarning, NanError
+from covary.errors import GPInputWarning
 from covary.likelihoods import Likelihood
 from covary.likelihoods.noise_models import HomoskedasticNoise
 from covary.mlls import (
@@ -27,11 +25,10 @@ from covary.mlls import (
 from covary.models import ApproximateGP, ExactGP, IndependentModelList, draws
 from covary.models.deep_gps import DeepGP
 from covary.models.gplvm import BayesianGPLVM
-from covary.training.coordinates import Coordinates, allowed_range
+from covary.training.coordinates import allowed_range
 from covary.training.families import count_rows, default_objective, descent_for, variational_part
-from covary.training.lbfgs import Outcome, minimise
-from covary.training.start import Start
-from covary.training.stochastic import BAD_STEP, NO_DATA, Descent, seeded
+from covary.training.search import Search
+from covary.training.stochastic import NO_DATA, Descent, seeded
 
 
 @dataclass(frozen=True)
@@ -115,7 +112,7 @@ def fit(
         raise ValueError(f"restarts must be at least 0 and max_iterations at least 1, not {restarts} and {steps}.")
     began = time.perf_counter()
     hidden = None if progress is None else not progress
-    search: _Search | Descent
+    search: Search | Descent
     with (
         tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
         settings._report_jitter(False),  # it would be about trial points, not about the result
@@ -126,7 +123,7 @@ def fit(
             draws.unload(model)
             objective = _exact_objective(model, objective, any(given is not None for given in (x, y, likelihood)))
             leave_inference_mode(objective)
-            search = _Search(model.train(), objective, bar)
+            search = Search(model.train(), objective, bar)
             try:
                 outcome = search.run(restarts, steps, enough, torch.Generator().manual_seed(seed))
             finally:
@@ -217,70 +214,3 @@ def _warn_if_the_noise_floor_matters(model: ExactGP) -> None:
                     f"{variance:.1e}. Scale the targets up, or pass a lower noise_constraint."
                 )
                 warnings.warn(message, GPInputWarning, stacklevel=3)
-
-
-class _Search:
-    """Evaluates the objective, and remembers the model as it was at the best value so far."""
-
-    def __init__(self, model: ExactGP, objective: MarginalLogLikelihood, bar: tqdm) -> None:
-        assert model.train_inputs is not None and model.train_targets is not None
-        self.model, self.objective, self.bar = model, objective, bar
-        self.inputs, targets = model.train_inputs, model.train_targets
-        # Float64 targets promote the whole computation. A line search drowns in the rounding of float32.
-        self.targets = targets.double() if float64_device(targets.device) == targets.device else targets
-        with torch.no_grad():
-            model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
-        self.params = [self.inputs] if model.likelihood._needs_inputs else []
-        self.evaluations, self.best, self.best_state = 0, -math.inf, self._state()
-
-    def _state(self) -> dict[str, Tensor]:
-        return {
-            name: t.detach().clone()
-            for name, t in (*self.objective.named_parameters(), *self.objective.named_buffers())
-        }
-
-    def restore_best(self) -> None:
-        for name, tensor in (*self.objective.named_parameters(), *self.objective.named_buffers()):
-            if name in self.best_state and not torch.equal(tensor, self.best_state[name]):
-                tensor.data.copy_(self.best_state[name])
-
-    def _evaluate(self) -> Tensor:
-        self.evaluations += 1
-        self.bar.update()
-        value = self.objective(self.model(*self.inputs), self.targets, *self.params).sum()
-        if not value.isfinite():
-            raise NanError(f"The objective is {value.item()}. Check the priors and the scale of the data.")
-        if value.item() > self.best:
-            self.best_state, self.best = self._state(), value.item()
-            self.bar.set_postfix_str(f"objective {self.best:.5g}", refresh=False)
-        return value
-
-    def _try(self, prepare: Callable[[], None]) -> Tensor | None:
-        try:
-            prepare()
-            return self._evaluate()
-        except BAD_STEP:
-            return None
-
-    def run(self, restarts: int, max_iterations: int, tolerance: float, generator: torch.Generator) -> Outcome:
-        with torch.no_grad():
-            start = Start(self.model, self.inputs, self.targets)
-            for guess in start.candidates():
-                self._try(guess)
-            self.restore_best()
-            space = Coordinates(self.objective, start.scales)
-            if self.best == -math.inf:
-                space.move_to(space.start)
-                self._evaluate()  # if the user's own values fail too, this says why
-        if not space.parameters:
-            return Outcome(-self.best, 0, True, "there is nothing to train")
-
-        def loss(point: Tensor) -> tuple[float, Tensor] | None:
-            value = self._try(lambda: space.move_to(point))
-            gradient = None if value is None else space.gradient(value, point)
-            if value is None or gradient is None or not gradient.isfinite().all():
-                return None
-            return -value.item(), -gradient
-
-        points = [space.start, *(space.scattered(generator) for _ in range(restarts))]
-        return min(minimise(loss, point, space.lower, space.upper, max_iterations, tolerance) for point in points)

@@ -15,6 +15,9 @@ from torch import Tensor
 Loss = Callable[[Tensor], tuple[float, Tensor] | None]
 """From a point to the loss and its gradient, or to None where there is none."""
 
+History = deque[tuple[Tensor, Tensor]]
+"""Recent steps, each with the change of the gradient."""
+
 _MEMORY = 30
 _FLAT = 1e-5  # a gradient this small ends the search
 _NEARLY_FLAT = 1e-2  # a search that cannot go on has converged only if the gradient is below this
@@ -35,12 +38,18 @@ class _Point(NamedTuple):
     gradient: Tensor
 
 
-def minimise(loss: Loss, start: Tensor, lower: Tensor, upper: Tensor, max_iterations: int, tolerance: float) -> Outcome:
+def no_history() -> History:
+    return deque(maxlen=_MEMORY)
+
+
+def minimise(
+    loss: Loss, start: Tensor, lower: Tensor, upper: Tensor, max_iterations: int, tolerance: float, history: History
+) -> Outcome:
+    """It adds to the ``history``, which may come from a search of a similar function."""
     found = loss(start)
     if found is None:
         return Outcome(math.inf, 0, False, "the objective cannot be evaluated at the start")
     here, stalls = _Point(start, *found), 0
-    history: deque[tuple[Tensor, Tensor]] = deque(maxlen=_MEMORY)
     for iteration in range(max_iterations):
         # A coordinate that the gradient presses against its bound sits this step out.
         free = ~(((here.at <= lower) & (here.gradient > 0)) | ((here.at >= upper) & (here.gradient < 0)))
@@ -66,7 +75,7 @@ def minimise(loss: Loss, start: Tensor, lower: Tensor, upper: Tensor, max_iterat
     return Outcome(here.loss, max_iterations, False, f"reached max_iterations={max_iterations}")
 
 
-def _direction(gradient: Tensor, free: Tensor, history: deque[tuple[Tensor, Tensor]]) -> Tensor:
+def _direction(gradient: Tensor, free: Tensor, history: History) -> Tensor:
     """The quasi-Newton step in the free coordinates, by the two-loop recursion (Nocedal and Wright, algorithm 7.4)."""
     # NumPy's small operations are several times as quick as torch's. Products are summed by hand to stay off BLAS.
     mask, q = free.numpy(), gradient.numpy().copy()

@@ -1,0 +1,90 @@
+"""Many small blocks of one covariance as a batch, by indexing its points' features."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from covary._capture import static_shape
+from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
+
+
+def require_pointwise(covariance: Covariance) -> None:
+    if isinstance(covariance, Sum | Product):
+        for part in covariance.parts:
+            require_pointwise(part)
+        return
+    plain = not isinstance(covariance, KernelCall) or not (covariance.batch or covariance.outputs != (1, 1))
+    if not (plain and isinstance(covariance, Pairwise | Diagonal | Constant)):
+        raise TypeError(
+            "Vecchia needs sums and products of kernels with one output for each point, but this covariance holds "
+            f"{covariance!r}.\nReturn the kernel's result from forward without evaluating it, give tasks as a column "
+            "for an IndexKernel, and leave out inducing points, grids, and batches of a kernel of your own."
+        )
+
+
+def positions(batch: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    return product(*map(range, batch))
+
+
+def at(tensor: Tensor, position: tuple[int, ...], trailing: int) -> Tensor:
+    """One member of a tensor whose batch, before its ``trailing`` dimensions, broadcasts."""
+    sizes = static_shape(tensor)[: tensor.dim() - trailing]
+    for size, i in zip(sizes, position[len(position) - len(sizes) :], strict=True):
+        tensor = tensor[i if size > 1 else 0]
+    return tensor
+
+
+def member(covariance: Covariance, position: tuple[int, ...]) -> Covariance:
+    """One matrix of a batch, still as an expression."""
+
+    def of_leaf(leaf: Covariance) -> Covariance:
+        if isinstance(leaf, KernelCall):  # its parameters have any shape, and no batch
+            right = None if leaf.right is None else at(leaf.right, position, 2)
+            return leaf._changed(left=at(leaf.left, position, 2), right=right)
+        return leaf._map(lambda tensor: at(tensor, position, 1 if isinstance(leaf, Diagonal) else 2))
+
+    return covariance._rewrite(of_leaf) if position else covariance
+
+
+def by_point(covariance: Covariance) -> list[bool]:
+    """For each tensor of a matrix with no batch, whether its first dimension runs over the points."""
+    found = []
+    for leaf in covariance._leaves():
+        sides = 1 + (leaf.right is not None) if isinstance(leaf, Pairwise) else isinstance(leaf, Diagonal)
+        found += [i < sides for i in range(len(leaf._own_tensors()))]
+    return found
+
+
+def among(covariance: Covariance, index: Tensor) -> Covariance:
+    """The ``[b, k, k]`` covariances among the points ``index [b, k]``."""
+    pairs = zip(covariance._tensors(), by_point(covariance), strict=True)
+    return covariance._over([tensor[index] if gathered else tensor for tensor, gathered in pairs])
+
+
+def between(cross: Covariance, rows: Tensor | slice, index: Tensor) -> Tensor:
+    """The ``[b, k]`` entries of b rows, each in its own columns ``index [b, k]``."""
+
+    def of_leaf(leaf: Covariance) -> Covariance:
+        if not isinstance(leaf, Pairwise):
+            return leaf
+        return leaf._changed(left=leaf.left[rows].unsqueeze(-2), right=leaf.columns[index])
+
+    return cross._rewrite(of_leaf)._dense().squeeze(-2)
+
+
+def require_batches(covariance: Covariance) -> None:
+    """A user's kernel must give for a batch of blocks what it gives for each."""
+    index = torch.arange(6, device=covariance.device).remainder(covariance.shape[-1]).view(2, 3)
+    for leaf in (leaf for leaf in covariance._leaves() if isinstance(leaf, KernelCall)):
+        each, cause = torch.stack([leaf._take(rows, rows).to_dense() for rows in index]), None
+        try:
+            if torch.allclose(among(leaf, index).to_dense(), each, 1e-3, 1e-4 * each.abs().max().item(), True):
+                continue
+        except (RuntimeError, ValueError, IndexError) as error:
+            cause = error
+        raise TypeError(
+            f"Vecchia calls {leaf.name}.forward on batches of points, [b, k, d], which it does not handle.\n"
+            "Count dimensions from the end there, and use .mT in place of .T."
+        ) from cause

@@ -1,0 +1,77 @@
+"""The space in which neighbours are near: the kernels' features, measured in their lengthscales."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from covary.covariance import Covariance, Formula, Pairs, Pairwise, Radial, Root, Zero, matching
+
+_STEPS = 4  # for each doubling. Weights are rounded, so that training seldom has to search again.
+_NEGLIGIBLE = 1e-4  # of the widest feature's spread
+_SAMPLE = 64
+
+
+class Metric(NamedTuple):
+    """Some columns of the features of a covariance's leaves, side by side, and a weight for each."""
+
+    columns: tuple[int, ...]
+    weights: tuple[float, ...]
+
+    @classmethod
+    def of(cls, covariance: Covariance) -> Metric:
+        leaves = _located(covariance)
+        if not leaves:
+            raise TypeError("Vecchia needs a kernel that depends on distance. A linear one is exact without a solver.")
+        features = side_by_side(covariance).detach()
+        squares = torch.cat([_rates(leaf).cpu().double().square() for leaf in leaves]).nan_to_num(0, 0)
+        # Terms that see the same feature share one column.
+        first: dict[Any, int] = {}
+        for j, key in enumerate(features[:: max(len(features) // _SAMPLE, 1)].T.tolist()):
+            i = first.setdefault(tuple(key), j)
+            if i != j and torch.equal(features[:, i], features[:, j]):
+                squares[i], squares[j] = squares[i] + squares[j], 0
+        spread = squares.sqrt() * (features.amax(0) - features.amin(0)).cpu()
+        kept = (spread > _NEGLIGIBLE * spread.max()).nonzero().flatten()
+        if not len(kept):
+            return cls((0,), (1.0,))
+        steps = (_STEPS / 2 * (squares[kept] / squares[kept].max()).log2()).round()
+        return cls(tuple(kept.tolist()), tuple((2 ** (steps / _STEPS)).tolist()))
+
+    def points(self, covariance: Covariance) -> Tensor:
+        """The rows' places, in float64 on the CPU."""
+        features = side_by_side(covariance).detach()[:, list(self.columns)].cpu().double()
+        return features * features.new_tensor(self.weights)
+
+
+def side_by_side(covariance: Covariance) -> Tensor:
+    return torch.cat([leaf.left for leaf in _located(covariance)], -1)
+
+
+def _located(covariance: Covariance) -> list[Pairwise]:
+    """The leaves whose features are places. They are the same in a training covariance and in a test point's."""
+    leaves = (leaf for leaf in covariance._leaves() if isinstance(leaf, Pairwise) and not isinstance(leaf, Root | Zero))
+    return [leaf for leaf in leaves if not (isinstance(leaf, Formula) and leaf.function in (Pairs.inner, matching))]
+
+
+@torch.no_grad()
+def _rates(leaf: Pairwise) -> Tensor:
+    """For each feature, about how many lengthscales a unit of it is."""
+    if isinstance(leaf, Radial):
+        return leaf.parameters[0].reciprocal().expand_as(leaf.left[:1])[0]
+    # Move one feature at a time to its next value in a sample, and see how much correlation that costs.
+    here = leaf.left[:: max(len(leaf.left) // _SAMPLE, 1)]
+    ranked, order = here.sort(0)
+    onward = torch.empty_like(here).scatter_(0, order, torch.cat([ranked[1:], ranked[-1:]]))
+    rates = []
+    for j in range(here.shape[-1]):
+        there = here.clone()
+        there[:, j] = onward[:, j]
+        own, other, shared = (
+            leaf._changed(left=a, right=b).diagonal() for a, b in [(here, here), (there, there), (here, there)]
+        )
+        lost = (2 - 2 * shared / (own * other).sqrt()).nan_to_num(0).clamp_min(0)
+        rates.append((lost.sum() / (there - here).square().sum()).sqrt())
+    return torch.stack(rates)

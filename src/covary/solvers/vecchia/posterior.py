@@ -1,0 +1,172 @@
+"""Predicting each test point from its nearest observations: a search, and one small solve."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import capturing, static_shape, values
+from covary._tensors import broadcast_shapes, cast, widest
+from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
+from covary.errors import ExportError
+from covary.solvers.protocol import Conditional
+from covary.solvers.vecchia.gathering import among, at, between, member, positions, require_batches
+from covary.solvers.vecchia.metric import Metric, side_by_side
+from covary.solvers.vecchia.neighbours import Search, untied
+
+_CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25
+
+
+def block_size(side: int, device: torch.device) -> int:
+    """How many small matrices to work on at once."""
+    return max((_CPU_ENTRIES if device.type == "cpu" else _GPU_ENTRIES) // side**2, 4)
+
+
+class Local(Conditional):
+    """One `_Neighbourhoods` for each member of a batch, since each has its own metric."""
+
+    needs_float64 = True
+    quick_in_a_graph = False
+
+    def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
+        super().__init__()
+        self.batch = broadcast_shapes(covariance.batch_shape, column.shape[:-2])
+        each = (_Neighbourhoods(member(covariance, i), at(column, i, 2), count) for i in positions(self.batch))
+        self.members: Any = torch.nn.ModuleList(each)
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        dtype, like = widest(prior.dtype, cross.dtype), self.members[0].column
+        prior, cross, shape = prior.to(like), cross.to(like), cross.shape
+        shape = torch.Size((*broadcast_shapes(shape[:-2], self.batch), shape[-2]))
+        free = len(shape) - 1 - len(self.batch)
+        if not capturing() and shape[free:-1] != self.batch:  # the test points fill out a dimension of size one
+            found = [self._member(i).moments(member(cross, i)) for i in positions(shape[:-1])]
+            shift, explained = torch.stack(found, 1).reshape(2, *shape).unbind()
+        else:
+            found = [
+                part.moments(_flattened(cross, shape, i))
+                for part, i in zip(self.members, positions(self.batch), strict=True)
+            ]
+            stacked = torch.stack([each.reshape(2, *shape[:free], shape[-1]) for each in found], -2)
+            shift, explained = stacked.reshape(2, *shape).unbind()
+        variance = cast(prior._diagonal() - explained, dtype)
+        return cast(shift, dtype), OnRequest(variance, partial(self._joint, prior, cross, shape))
+
+    def _member(self, position: tuple[int, ...]) -> Any:
+        numbers = torch.arange(len(self.members), device="cpu").view(self.batch)
+        return self.members[int(at(numbers, position, 0))]
+
+    def _joint(self, prior: Covariance, cross: Covariance, shape: torch.Size) -> Tensor:
+        if capturing():
+            raise ExportError("A Vecchia model exports its variances, but no joint covariance. Leave covariance out.")
+        found = [self._member(i).explained(member(cross, i)) for i in positions(shape[:-1])]
+        return prior.to_dense() - torch.stack(found).reshape(*shape, shape[-1])
+
+    def for_mean(self) -> Conditional:
+        return self
+
+
+def _flattened(cross: Covariance, shape: torch.Size, position: tuple[int, ...]) -> Covariance:
+    """The rows for one member of the model's batch, with any further batches of test points as more rows."""
+
+    def of_leaf(leaf: Covariance) -> Covariance:
+        if not isinstance(leaf, Pairwise):
+            return member(leaf, position)
+        left = leaf.left.expand(*shape, -1)[(..., *position, slice(None), slice(None))].flatten(0, -2)
+        right = leaf.columns[(0,) * max(leaf.columns.dim() - 2 - len(position), 0)]
+        shared = leaf.parameters if isinstance(leaf, KernelCall) else tuple(at(p, position, 2) for p in leaf.parameters)
+        return leaf._changed(left=left, right=at(right, position, 2), parameters=shared)
+
+    return cross if len(shape) == 1 else cross._rewrite(of_leaf)
+
+
+class _Neighbourhoods(torch.nn.Module):
+    """The training covariance and residual, and the places among which a test point looks for its neighbours."""
+
+    column: Tensor
+    places: Tensor
+    centre: Tensor
+    weights: Tensor
+
+    def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
+        super().__init__()
+        require_batches(covariance)
+        metric, self.count = Metric.of(covariance), min(count, len(column))
+        points = metric.points(covariance)
+        weights, self.columns = points.new_tensor(metric.weights), list(metric.columns)
+        held = {"column": column, "places": untied(points), "centre": points.mean(0) / weights, "weights": weights}
+        for name, tensor in held.items():
+            self.register_buffer(name, tensor.to(column).clone())
+        self.names = [f"held_{i}" for i in range(len(covariance._tensors()))]
+        for name, tensor in zip(self.names, covariance._tensors(), strict=True):
+            self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
+        self.template = covariance._over([getattr(self, name) for name in self.names])
+        self._search: tuple[Tensor, Search] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_search": None}
+
+    def _training(self) -> Covariance:
+        return self.template._over([getattr(self, name) for name in self.names]).to(self.column)
+
+    def _neighbours(self, cross: Covariance) -> Tensor:
+        features = side_by_side(cross).detach()
+        queries = (torch.stack([features[:, j] for j in self.columns], -1) - self.centre) * self.weights
+        if capturing():
+            distances = squared_distance(Pairs(queries, self.places, False), torch.ones_like(self.weights[None]), None)
+            return distances.neg().topk(self.count).indices
+        if self._search is None or self._search[0] is not self.places:
+            self._search = self.places, Search(self.places.cpu().double())
+        # What is not finite is refused once it has reached the mean.
+        return (
+            self._search[1].nearest(values(queries).cpu().double().nan_to_num(0, 0, 0), self.count).to(queries.device)
+        )
+
+    def moments(self, cross: Covariance) -> Tensor:
+        """``[2, m]``: each row's shift of the mean, and the variance that its neighbours explain."""
+        training, size = self._training(), len(self.names)
+
+        def block(rows: slice, column: Tensor, *tensors: Tensor) -> Tensor:
+            part = cross._over(tensors[size:])
+            part = part if capturing() else part._take(rows, slice(None))
+            index = self._neighbours(part)
+            sides = torch.cat([column[index], between(part, slice(None), index).unsqueeze(-1)], -1)
+            return _quadratic(among(training._over(tensors[:size]), index).to_dense(), sides).transpose(0, 1)
+
+        tensors, step = [self.column, *training._tensors(), *cross._tensors()], block_size(self.count, cross.device)
+        if capturing() or cross.shape[-2] <= step:
+            return block(slice(None), *tensors)
+        return map_blocks(block, tensors, cross.shape[-2], step, dim=-1)
+
+    def explained(self, cross: Covariance) -> Tensor:
+        """``[m, m]``: what the prior loses, so that the rest is the covariance of the predictions' errors."""
+        training, index = self._training(), self._neighbours(cross)
+        steps = torch.arange(len(index), device=index.device).split(block_size(self.count, index.device))
+        weights = [
+            linalg.solve_factored(
+                linalg.cholesky(among(training, index[rows]).to_dense()),
+                between(cross, rows, index[rows]).unsqueeze(-1),
+            )
+            for rows in steps
+        ]
+        used, places = index.unique(return_inverse=True)
+        spread = self.column.new_zeros(len(index), len(used)).scatter(-1, places, torch.cat(weights).squeeze(-1)).T
+        shared = cross._take(slice(None), used).matmul(spread)
+        return shared + shared.T - spread.T @ among(training, used).matmul(spread)
+
+
+def _quadratic(matrix: Tensor, sides: Tensor) -> Tensor:
+    """``[b, 2]``: ``k^T K^-1 [r, k]``, for ``matrix [b, m, m]`` and ``sides [b, m, 2]``."""
+    if not capturing():
+        whitened = linalg.solve_lower(linalg.cholesky(matrix), sides)
+        return (whitened * whitened[..., 1:]).sum(-2)
+    # No factorisation reaches ONNX, so eliminate one neighbour at a time.
+    last = torch.cat([sides[..., 1:].transpose(-1, -2), torch.zeros_like(sides[:, :1])], -1)
+    rest = torch.cat([torch.cat([matrix, sides], -1), last], -2)
+    for _ in range(static_shape(matrix)[-1]):
+        rest = rest[:, 1:, 1:] - rest[:, 1:, :1] / rest[:, :1, :1] * rest[:, :1, 1:]
+    return -rest[:, 0]
