@@ -36,10 +36,13 @@ def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
             continue
         kinds = [kind for kind, test in (("NaN", torch.isnan), ("infinite", torch.isinf)) if test(found).any()]
         count, first = int(bad.sum()), bad.nonzero()[0].tolist() or [0]
-        raise NanError(
+        error = NanError(
             f"{name} holds {count} {' or '.join(kinds)} value{'s' * (count > 1)} of {found.numel()}, "
             f"the first at index {first[0] if len(first) == 1 else tuple(first)}.\n{advice}"
         )
+        # Inside a hand-written gradient, nothing shows that it requires one.
+        error._of_parameters = tensor.requires_grad or not torch.is_grad_enabled()
+        raise error
 
 
 def require_one_device(tensors: Mapping[str, Tensor]) -> None:

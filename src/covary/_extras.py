@@ -1,6 +1,9 @@
 """Optional dependencies, imported when they are first needed."""
 
+import sys
+from collections.abc import Callable
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 
@@ -11,3 +14,42 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         message = f'{purpose} needs {error.name}. In a clone of covary, run: pip install ".[{extra}]"'
         raise ModuleNotFoundError(message, name=error.name) from None
+
+
+def when_imported(module: str, action: Callable[[], None]) -> None:
+    """Act now if the module has been imported, and otherwise as soon as someone else imports it."""
+    if sys.modules.get(module) is not None:
+        action()
+    else:
+        sys.meta_path.insert(0, _Waiting(module, action))
+
+
+class _Waiting:
+    """An import hook that leaves the finding and loading to the others, and removes itself once it has acted."""
+
+    def __init__(self, module: str, action: Callable[[], None]) -> None:
+        self.module, self.action = module, action
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.module:
+            return None
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loading(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+
+class _Loading:
+    def __init__(self, loader: Any, hook: _Waiting) -> None:
+        self.loader, self.hook = loader, hook
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        if self.hook in sys.meta_path:
+            sys.meta_path.remove(self.hook)
+            self.hook.action()

@@ -1,5 +1,7 @@
 """The errors and warnings that covary raises."""
 
+from typing import Any, Self
+
 __all__ = [
     "CachingError",
     "ConversionError",
@@ -19,6 +21,12 @@ __all__ = [
 class CovaryError(RuntimeError):
     """The base of every error defined here."""
 
+    _of_parameters = False  # whether other parameters might avoid it, so that a sampler can try those
+
+    def _about(self, tensor: Any) -> Self:
+        self._of_parameters = tensor.requires_grad
+        return self
+
 
 class NanError(CovaryError, ValueError):
     """A tensor holds NaN or infinite values."""
@@ -26,6 +34,8 @@ class NanError(CovaryError, ValueError):
 
 class NotPSDError(CovaryError):
     """A matrix that should be a covariance is not positive definite."""
+
+    _of_parameters = True
 
 
 class ShapeError(CovaryError, ValueError):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from covary import _random_modules
 from covary._binding import descendants, walk
 from covary._capture import capturing, exporting_onnx
 from covary._checks import all_finite, require_finite
@@ -61,6 +62,8 @@ class AddedLossTerm(ABC):
 
 class Module(torch.nn.Module):
     """The base of models, kernels, means and likelihoods."""
+
+    _random = False  # whether setting a parameter puts the tensor itself in its place
 
     def __init__(self) -> None:
         super().__init__()
@@ -152,6 +155,9 @@ class Module(torch.nn.Module):
         label = f"{type(self).__name__}.{raw.removeprefix('raw_')}"
         if getattr(self, raw, None) is None:
             raise RuntimeError(f"There is no {label} to set.")
+        if self._random:
+            _random_modules.rebind(self, raw, value, self._constraint(raw))
+            return
         value, constraint = _shaped_like(getattr(self, raw), value, label), self._constraint(raw)
         require_finite({f"The new {label}": value}, "A hyperparameter must be finite.")
         if constraint is not None and constraint.enforced:
@@ -173,6 +179,9 @@ class Module(torch.nn.Module):
                 raise AttributeError(f"Unknown parameter {name} for {type(module).__name__}.")
             if name not in module._parameters and name not in module._buffers:
                 setattr(module, name, value)
+                continue
+            if self._random:
+                _random_modules.rebind(module, name, value)
                 continue
             target, label = getattr(module, name), f"{type(module).__name__}.{name}"
             value = _shaped_like(target, value, label)
@@ -269,6 +278,18 @@ class Module(torch.nn.Module):
             raise RuntimeError(f"{prior_name} was registered without a setting_closure, so it cannot set its value.")
         setter(self, getattr(self, prior_name).sample())
 
+    # Pyro.
+
+    def to_random_module(self) -> Self:
+        """A copy in which setting a hyperparameter keeps the graph, so that gradients reach what it was set to."""
+        return _random_modules.random_copy(self, shared=False)
+
+    to_pyro_random_module = to_random_module
+
+    def pyro_sample_from_prior(self) -> Self:
+        """A copy in which each hyperparameter that has a prior is a ``pyro.sample`` site, named as the prior is."""
+        return _random_modules.sampled_from_priors(self)
+
     # Terms that a module adds to the objective.
 
     def register_added_loss_term(self, name: str) -> None:
@@ -302,6 +323,12 @@ class Module(torch.nn.Module):
                 tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
         self._forget()
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class RandomModuleMixin(Module):
+    """Listed before a module's class, it makes that behave as the result of `Module.to_random_module` does."""
+
+    _random = True
 
 
 def _is_standing(term: Any) -> bool:

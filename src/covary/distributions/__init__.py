@@ -1,11 +1,11 @@
 """Distributions over function values."""
 
-from torch import distributions as base_distributions
-
 from covary._aliases import alias_modules
+from covary.distributions import base_distributions
+from covary.distributions.base import Distribution
 from covary.distributions.delta import Delta
 from covary.distributions.multitask import MultitaskMultivariateNormal
-from covary.distributions.multivariate_normal import Distribution, MultivariateNormal
+from covary.distributions.multivariate_normal import MultivariateNormal
 
 __all__ = ["Delta", "Distribution", "MultitaskMultivariateNormal", "MultivariateNormal", "base_distributions"]
 

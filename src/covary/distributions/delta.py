@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 
-from covary.distributions.multivariate_normal import Distribution, MultivariateNormal
+from covary.distributions.base import Distribution
+from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import ShapeError
 
 

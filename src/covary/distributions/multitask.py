@@ -27,6 +27,8 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         interleaved: Whether task a at point i is row ``i * t + a``, or else row ``a * n + i``.
     """
 
+    support = torch.distributions.constraints.independent(torch.distributions.constraints.real, 2)
+
     def __init__(
         self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False, interleaved: bool = True
     ) -> None:

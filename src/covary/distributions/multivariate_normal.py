@@ -15,15 +15,13 @@ from covary._checks import observed_targets, require_finite, require_one_device
 from covary._tensors import broadcast_shapes, differentiable, promoted
 from covary.covariance import Covariance, Root, as_covariance, spelled_out
 from covary.covariance.low_rank import Split, has_real_root, rank, split
+from covary.distributions.base import Distribution
+from covary.distributions.base_distributions import Normal
 from covary.errors import GPInputWarning, ShapeError
 from covary.solvers.problem import Problem
 
 _NO_SHAPE = torch.Size()
 _DENSE_SAMPLES = 1024  # up to this many points, a seed gives the samples that it gives in GPyTorch
-
-
-class Distribution(torch.distributions.Distribution):
-    """The base of covary's distributions."""
 
 
 class Origin(NamedTuple):
@@ -140,7 +138,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def to_data_independent_dist(self) -> torch.distributions.Normal:
         """The marginals, as a batch of independent normals."""
-        return torch.distributions.Normal(self.mean, self.stddev, validate_args=False)
+        return Normal(self.mean, self.stddev, validate_args=False)
 
     # Density and samples.
 
@@ -252,7 +250,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         return f"{type(self).__name__}(loc: {self.mean.shape})"
 
 
-class _Point(torch.distributions.Normal):
+class _Point(Normal):
     """One entry of a multivariate normal."""
 
     @property

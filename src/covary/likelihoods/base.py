@@ -14,19 +14,18 @@ from covary._capture import capturing, static_shape
 from covary.distributions import MultivariateNormal
 from covary.likelihoods.conditionals import unvalidated
 from covary.likelihoods.draws import base_samples
+from covary.likelihoods.pyro_sites import PyroSites, particles
 from covary.likelihoods.targets import filled, observed_entries
 from covary.module import Module
 
 
-class Likelihood(Module):
+class Likelihood(Module, PyroSites):
     """``p(y | f)``. A subclass defines ``forward``; whatever has no closed form is estimated from samples of f.
 
     In a captured graph or a frozen predictor the samples are fixed, and follow the marginal of each entry of f.
     """
 
     has_analytic_marginal = False
-    num_data = 0
-    name_prefix = ""
 
     _elementwise: ClassVar[bool] = False  # whether an observation depends on one function value only
     _typical_target: ClassVar[float] = 0.0  # stands in when every target is missing
@@ -83,7 +82,9 @@ class Likelihood(Module):
         # As in GPyTorch, sample_shape includes the dimensions of the batch and the points.
         leading = None if sample_shape is None else sample_shape[: -len(function_dist.batch_shape) - 1]
         with unvalidated():
-            return self.forward(self._function_samples(function_dist, leading, fixed=capturing()), *args, **kwargs)
+            samples = self._function_samples(function_dist, leading, fixed=capturing())
+            with particles(self, samples, function_dist):
+                return self.forward(samples, *args, **kwargs)
 
     def _function_samples(self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool) -> Tensor:
         """``[*leading, ..., n]``. They are joint in eval mode; training needs only the marginals."""
@@ -145,7 +146,9 @@ class Likelihood(Module):
         if observed is not None:
             # Masking the result alone would leave NaN in the gradient.
             targets = filled(targets, observed, self._typical_target)
-        log_probs, event_rank = self._log_probs(targets, self._integration_points(function_dist), *args, **kwargs)
+        points = self._integration_points(function_dist)
+        with particles(self, points, function_dist):
+            log_probs, event_rank = self._log_probs(targets, points, *args, **kwargs)
         if observed is None:
             return integrate(log_probs)
         for _ in range(event_rank):

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor, distributions
+from torch import Tensor
 from torch.distributions import Distribution
 
 from covary._capture import capturing, static_shape
 from covary._checks import observed_targets, require_finite, require_one_device
 from covary._tensors import promoted
 from covary.distributions import MultivariateNormal
+from covary.distributions.base_distributions import Bernoulli
 from covary.errors import ShapeError
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.conditionals import Categorical, normal_cdf
@@ -33,11 +34,11 @@ class BernoulliLikelihood(Univariate):
     def __init__(self) -> None:
         super().__init__()
 
-    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.Bernoulli:
-        return distributions.Bernoulli(normal_cdf(function_samples), validate_args=False)
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Bernoulli:
+        return Bernoulli(normal_cdf(function_samples), validate_args=False)
 
-    def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> distributions.Bernoulli:
-        return distributions.Bernoulli(normal_cdf(_marginal_probit(function_dist)), validate_args=False)
+    def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Bernoulli:
+        return Bernoulli(normal_cdf(_marginal_probit(function_dist)), validate_args=False)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
@@ -88,7 +89,7 @@ class SoftmaxLikelihood(Likelihood):
         if mixing_weights_prior is not None:
             self.register_prior("mixing_weights_prior", mixing_weights_prior, "mixing_weights")
 
-    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> distributions.Categorical:
+    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Categorical:
         logits = self._features_last(function_samples)
         if self.mixing_weights is not None:
             require_one_device({"the function": logits, "the likelihood's parameters": self.mixing_weights})

@@ -10,6 +10,7 @@ from torch.distributions.utils import broadcast_all
 
 from covary._capture import capturing
 from covary._tensors import constant
+from covary.distributions import Distribution
 
 
 class _UnlessCapturing:
@@ -45,7 +46,7 @@ def normal_cdf(z: Tensor) -> Tensor:
     return x * torch.exp(-x.square()) * rule / constant(2 * math.pi, z) + residue.masked_fill(x > 6.25, 0)
 
 
-class StudentT(distributions.StudentT):
+class StudentT(distributions.StudentT, Distribution):
     """Torch's own validates a sampler at construction and takes moments by boolean indexing, which no graph can."""
 
     def __init__(self, df: Tensor, loc: Tensor, scale: Tensor) -> None:
@@ -69,7 +70,7 @@ class StudentT(distributions.StudentT):
         return finite.masked_fill(self.df <= 2, torch.inf).masked_fill(self.df <= 1, torch.nan)
 
 
-class NegativeBinomial(distributions.NegativeBinomial):
+class NegativeBinomial(distributions.NegativeBinomial, Distribution):
     """Torch's own takes moments by way of the logits, which it computes under a switch of the gradient mode."""
 
     @property
@@ -81,7 +82,7 @@ class NegativeBinomial(distributions.NegativeBinomial):
         return self.mean / (1 - self.probs)
 
 
-class Categorical(distributions.Categorical):
+class Categorical(distributions.Categorical, Distribution):
     """Its moments, which torch leaves as NaN, are those of the one-hot label: the mean is the class probabilities."""
 
     @property

@@ -12,6 +12,7 @@ from covary._tensors import broadcast_shapes
 from covary.constraints import Interval
 from covary.covariance import Covariance, as_covariance
 from covary.distributions import MultivariateNormal
+from covary.distributions.base_distributions import Normal
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise
 from covary.priors import Prior
@@ -45,7 +46,7 @@ class _GaussianLikelihoodBase(Likelihood):
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> torch.distributions.Normal:
         noise = as_covariance(self._shaped_noise_covar(function_samples.shape, *params, **kwargs)).diagonal()
-        return torch.distributions.Normal(function_samples, noise.sqrt(), validate_args=False)
+        return Normal(function_samples, noise.sqrt(), validate_args=False)
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         """The distribution of observations: the function's, with the noise added to its covariance."""

@@ -14,6 +14,7 @@ from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.distributions.base_distributions import Independent, Normal
 from covary.errors import ShapeError
 from covary.likelihoods.gaussian import GaussianLikelihood, _GaussianLikelihoodBase
 from covary.likelihoods.noise_models import HomoskedasticNoise
@@ -78,8 +79,8 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Any:
         scale = self._task_block()._diagonal().sqrt().unsqueeze(-2)
-        return torch.distributions.Independent(
-            torch.distributions.Normal(function_samples, scale, validate_args=False), 1
+        return Independent(
+            Normal(function_samples, scale, validate_args=False), 1
         )
 
 

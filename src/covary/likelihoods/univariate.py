@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, distributions
+from torch import Tensor
 from torch.distributions import Distribution
 
 from covary._checks import observed_targets, require_one_device
 from covary._tensors import cast, promoted
 from covary.constraints import GreaterThan, Interval, softplus
+from covary.distributions.base_distributions import Beta, Laplace, Poisson
 from covary.likelihoods.conditionals import NegativeBinomial, StudentT
 from covary.likelihoods.quadrature import _OneDimensionalLikelihood
 from covary.likelihoods.targets import Support
@@ -74,9 +75,9 @@ class LaplaceLikelihood(Univariate):
         super().__init__(batch_shape)
         self._declare_positive("noise", (*batch_shape, 1), noise_prior, noise_constraint)
 
-    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.Laplace:
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Laplace:
         f, noise = self._checked(function_samples, self.noise)
-        return distributions.Laplace(f, noise.sqrt(), validate_args=False)
+        return Laplace(f, noise.sqrt(), validate_args=False)
 
 
 class StudentTLikelihood(Univariate):
@@ -100,7 +101,7 @@ class StudentTLikelihood(Univariate):
         if constraint.initial_value is None and all((gap > 0).all() for gap in _margins(constraint, 7)):
             self.initialize(deg_free=7)
 
-    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.StudentT:
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> StudentT:
         f, deg_free, noise = self._checked(function_samples, self.deg_free, self.noise)
         return StudentT(deg_free, f, noise.sqrt())
 
@@ -131,9 +132,9 @@ class BetaLikelihood(Univariate):
         if scale_constraint is None or scale_constraint.initial_value is None:
             self._declare("raw_scale", torch.ones(*batch_shape, 1))
 
-    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.Beta:
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Beta:
         f, scale = self._checked(function_samples, self.scale)
-        return distributions.Beta(f.sigmoid() * scale + 1, (-f).sigmoid() * scale + 1, validate_args=False)
+        return Beta(f.sigmoid() * scale + 1, (-f).sigmoid() * scale + 1, validate_args=False)
 
 
 class PoissonLikelihood(Univariate):
@@ -144,8 +145,8 @@ class PoissonLikelihood(Univariate):
     def __init__(self) -> None:
         super().__init__()
 
-    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.Poisson:
-        return distributions.Poisson(_rate(function_samples), validate_args=False)
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Poisson:
+        return Poisson(_rate(function_samples), validate_args=False)
 
 
 class NegativeBinomialLikelihood(Univariate):
@@ -170,7 +171,7 @@ class NegativeBinomialLikelihood(Univariate):
         constraint = Interval(0, 1) if probs_constraint is None else probs_constraint
         self._declare_positive("probs", (*batch_shape, 1), probs_prior, constraint)
 
-    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> distributions.NegativeBinomial:
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> NegativeBinomial:
         f, probs = self._checked(function_samples, self.probs)
         failures = _rate(f) if self.num_failures_param else _rate(f) * (1 - probs) / probs
         return NegativeBinomial(failures, probs, validate_args=False)

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, plain_autograd, values
+from covary._capture import capturing, exporting_onnx, plain_autograd, uncaptured, values
 from covary._checks import require_finite
 from covary.errors import NotPSDError, NumericalWarning
 from covary.linalg.triangular import inverse_from_factor_, inverted
@@ -16,9 +17,32 @@ from covary.linalg.triangular import inverse_from_factor_, inverted
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor of ``[..., n, n]``, differentiable."""
+    if torch.jit.is_tracing() and torch.is_grad_enabled() and not exporting_onnx():
+        # A traced loss meets other matrices at every step, so the decision on jitter must stay in its graph.
+        jitter, tries = settings.cholesky_jitter.value(matrix.dtype), settings.cholesky_max_tries.value()
+        return _scripted()(matrix, jitter, tries)
     if capturing():
         return torch.linalg.cholesky(matrix)
     return _factorise(lambda: matrix, torch.linalg.cholesky_ex, matrix.dtype)
+
+
+def _with_retries(matrix: Tensor, jitter: float, tries: int) -> Tensor:
+    """`_factorise`, as far as TorchScript can say it."""
+    factor, failed_at = torch.linalg.cholesky_ex(matrix)
+    if bool(failed_at.any()):
+        added = torch.zeros_like(matrix[..., 0])
+        for power in range(tries):
+            added = added.masked_fill(failed_at.unsqueeze(-1) > 0, jitter * 10.0**power)
+            failed_at = torch.linalg.cholesky_ex(matrix.detach() + torch.diag_embed(added))[1]
+        factor = torch.linalg.cholesky(matrix + torch.diag_embed(added))
+    return factor
+
+
+@cache
+def _scripted() -> Callable[[Tensor, float, int], Tensor]:
+    with uncaptured(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that TorchScript is deprecated, which whoever traces has been told
+        return torch.jit.script(_with_retries)
 
 
 def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype) -> Tensor:

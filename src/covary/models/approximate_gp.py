@@ -11,6 +11,7 @@ from covary._posterior import Posterior
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
 from covary.models.exact_gp import GP, ExactGP, checked_inputs
+from covary.models.pyro_sites import _PyroMixin
 from covary.variational import _VariationalStrategy
 
 
@@ -35,7 +36,7 @@ class HoldsStrategies(GP):
             strategy._freeze()
 
 
-class ApproximateGP(HoldsStrategies):
+class ApproximateGP(HoldsStrategies, _PyroMixin):
     """A GP whose posterior is learned, so that it takes any likelihood and any amount of data, and holds neither.
 
     Define ``forward(x)`` to return the prior. In either mode, calling the model gives q(f).

@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, values
+from covary._binding import held_tensors
+from covary._capture import capturing, uncaptured, values
 from covary.distributions import Distribution
 from covary.errors import OutOfBoundsError
 
@@ -46,7 +47,7 @@ class Prior(Distribution, torch.nn.Module):
             self.register_buffer(name, kept, persistent=saved)
         self._batch_shape, self._event_shape = torch.Size(batch_shape), torch.Size(event_shape)
         self._transform, self._validate_args = transform, False
-        for name, rule in self.arg_constraints.items():
+        for name, rule in () if capturing() else self.arg_constraints.items():
             if name in ("scale", "sigma", "concentration", "rate") and not rule.check(getattr(self, name)).all():
                 raise ValueError(f"The {name} of a {type(self).__name__} must be positive.")
 
@@ -76,10 +77,11 @@ class Prior(Distribution, torch.nn.Module):
         raise OutOfBoundsError(
             f"A value lies outside the support of its {type(self).__name__}, which is {self.support}.\n"
             "Give the hyperparameter a constraint within that support."
-        )
+        )._about(value)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
-        other = copy.deepcopy(self)
+        with uncaptured():  # the tensors may be in a graph, where they cannot be copied
+            other = copy.deepcopy(self, {id(tensor): tensor for tensor in held_tensors(self)})
         for module in other.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 event = buffer.shape[len(self.batch_shape) :] if self.event_shape else ()
@@ -88,8 +90,7 @@ class Prior(Distribution, torch.nn.Module):
         return other
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Calling a prior draws from it, as Pyro expects."""
-        return self.rsample(*args, **kwargs) if self.has_rsample else self.sample(*args, **kwargs)
+        return self(*args, **kwargs)  # a draw
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in self._buffers:

@@ -1,0 +1,180 @@
+"""Copies of a module whose hyperparameters are drawn by Pyro, and which gradients therefore pass through."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from covary._binding import descendants, held_tensors, walk
+from covary._capture import capturing, static_shape, uncaptured
+from covary._tensors import broadcast_shapes
+from covary.constraints import Interval
+from covary.distributions.base import Distribution, load_pyro
+from covary.errors import OutOfBoundsError, ShapeError
+from covary.priors import Prior
+
+_REDRAWS = 1000
+_TRACED_REDRAWS = 30  # a graph cannot stop once it has succeeded
+
+
+def random_copy(module: Any, shared: bool) -> Any:
+    """A copy in which setting a parameter keeps the graph. If ``shared``, it starts with the very same tensors."""
+    memo: dict[int, Any] = {}
+    with uncaptured():
+        if shared:
+            inputs = [x for part in descendants(module) for x in vars(part).get("train_inputs") or ()]
+            memo = {id(tensor): tensor for tensor in (*held_tensors(module), *inputs)}
+            memo |= {id(part): part for part in descendants(module) if isinstance(part, Prior | Interval)}
+        twin = copy.deepcopy(module, memo)
+    for part in descendants(twin):
+        if hasattr(part, "_random"):
+            part._random = True  # type: ignore[assignment]
+    return twin
+
+
+def rebind(module: torch.nn.Module, name: str, value: Any, constraint: Interval | None = None) -> None:
+    """Put a tensor in a parameter's place: the value itself, or its raw form under a constraint."""
+    old = getattr(module, name)
+    value = value.to(old.dtype) if isinstance(value, Tensor) else old.new_tensor(value)
+    given, wanted = static_shape(value), static_shape(old)
+    if given != wanted:  # a larger value is a batch of draws
+        alike = given.numel() == wanted.numel()
+        value = value.reshape(wanted) if alike else value.expand(broadcast_shapes(given, wanted))
+    if constraint is not None and constraint.enforced:
+        if not capturing() and not constraint.check(value):
+            label = f"{type(module).__name__}.{name.removeprefix('raw_')}"
+            message = f"A draw of {label} is out of bounds of its constraint, {constraint!r}. Widen that, or its prior."
+            raise OutOfBoundsError(message)._about(value)
+        value = constraint.inverse_transform(value)
+    module._parameters.pop(name, None)
+    module._buffers[name] = value
+
+
+def sampled_from_priors(module: Any) -> Any:
+    """A copy that holds a ``pyro.sample`` for each prior, and the module's own tensors for all else."""
+    pyro, twin = load_pyro(), random_copy(module, shared=True)
+    if torch.jit.is_tracing():
+        _fix_unregistered_parameters(twin)
+    for name, owner, prior, getter, setter in _settable_priors(twin):
+        with uncaptured(), torch.no_grad():
+            current = getter(owner)
+            constraint = _constraint_behind(owner, setter, current)
+        value = pyro.sample(name, _site(prior, static_shape(current), constraint))
+        fits = static_shape(value).numel() == static_shape(current).numel()
+        setter(owner, value.reshape(static_shape(current)) if fits else value)
+    return twin
+
+
+def raw_draws(module: Any, samples: Mapping[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
+    """From S draws at each prior's site, ``[S, ...]`` for each raw parameter that they set."""
+    twin = copy.deepcopy(module)
+    priors = [(prefix + name, owner, setter) for name, owner, _, _, setter in _settable_priors(twin)]
+    if missing := [name for name, *_ in priors if name not in samples]:
+        raise KeyError(f"There are no samples for {', '.join(missing)}, only for {', '.join(samples) or 'nothing'}.")
+    counts = {name: len(samples[name]) if samples[name].dim() else 0 for name, *_ in priors}
+    if len(set(counts.values())) != 1 or 0 in counts.values():
+        raise ShapeError(f"Expected one or more priors, with equally many draws on the first dimension, not {counts}.")
+    # Setting closures are written for one value, so each draw is set alone.
+    found: dict[str, list[Tensor]] = {}
+    probe = random_copy(module, shared=True)
+    with torch.no_grad():
+        for _, owner, _, getter, setter in _settable_priors(probe):
+            setter(owner, getter(owner))
+        left = dict(probe.named_parameters())
+        drawn = {name: parameter for name, parameter in twin.named_parameters() if name not in left}
+        for draw in range(max(counts.values())):
+            for name, owner, setter in priors:
+                setter(owner, samples[name][draw])
+            for name, parameter in drawn.items():
+                found.setdefault(name, []).append(parameter.clone())
+    return {name: torch.stack(values) for name, values in found.items()}
+
+
+def _settable_priors(module: Any) -> Iterator[tuple[str, Any, Prior, Any, Any]]:
+    for name, owner, prior, getter, setter in list(module.named_priors()):
+        if setter is None:
+            raise RuntimeError(f"{name} was registered without a setting_closure, so Pyro cannot set its value.")
+        yield name, owner, prior, getter, setter
+
+
+def _fix_unregistered_parameters(twin: torch.nn.Module) -> None:
+    """Pyro's traces take the param store as inputs. Any other parameter is a constant, which can have no gradient."""
+    with uncaptured():
+        stored = {id(value) for _, value in load_pyro().get_param_store().named_parameters()}
+        for part in descendants(twin):
+            for name, parameter in list(part._parameters.items()):
+                if parameter is not None and id(parameter) not in stored and not isinstance(part, Prior):
+                    part._parameters[name] = torch.nn.Parameter(parameter.detach(), requires_grad=False)
+
+
+def _constraint_behind(owner: torch.nn.Module, setter: Any, current: Tensor) -> Interval | None:
+    """The constraint on what a prior is about. Closures are opaque, so this sets the value and sees what changes."""
+    before = {id(tensor): tensor for tensor in held_tensors(owner)}
+    setter(owner, current.clone())
+    for _, part in walk(owner):
+        for name, raw in part._buffers.items():
+            constraint = part._modules.get(f"{name}_constraint")
+            if raw is not None and id(raw) not in before and isinstance(constraint, Interval) and constraint.enforced:
+                value = constraint.transform(raw)
+                if value.numel() == current.numel() and torch.allclose(value.flatten(), current.flatten(), rtol=1e-4):
+                    return constraint
+    return None
+
+
+def _site(prior: Prior, shape: torch.Size, constraint: Interval | None) -> Distribution:
+    """The prior with an entry for each of a value's, and with no support outside its constraint."""
+    event = tuple(prior.event_shape)
+    with uncaptured():
+        batch = shape[: len(shape) - len(event)] if event and shape[-len(event) :] == event else shape
+        batch = broadcast_shapes(batch, tuple(map(int, prior.batch_shape)))
+    site = prior.expand(batch)
+    support: Any = constraints.real if site._transform is not None else site.support
+    support = getattr(support, "base_constraint", support)
+    if constraint is None or not (support is constraints.real or hasattr(support, "lower_bound")):
+        return site
+    with uncaptured(), torch.no_grad():
+        lower, upper = (bound.expand(shape).reshape(site.shape()) if bound.dim() else bound for bound in constraint)
+        own = getattr(support, "lower_bound", -torch.inf), getattr(support, "upper_bound", torch.inf)
+        if (lower <= own[0]).all() and (upper >= own[1]).all():
+            return site
+        lower, upper = lower.clamp(min=own[0]), upper.clamp(max=own[1])
+        if not (lower < upper).all():
+            raise OutOfBoundsError(f"A {type(prior).__name__} has no mass within its constraint, {constraint!r}.")
+        bounded = lower.isfinite().all().item(), upper.isfinite().all().item()
+    if all(bounded):
+        return _Within(site, constraints.interval(lower, upper))
+    return _Within(site, constraints.greater_than(lower) if bounded[0] else constraints.less_than(upper))
+
+
+class _Within(Distribution):
+    """A prior cut to a constraint. It is not normalised again, so its density there is still the prior's."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, prior: Prior, bounds: constraints.Constraint) -> None:
+        self.prior, self.bounds, self.has_rsample = prior, bounds, prior.has_rsample
+        super().__init__(prior.batch_shape, prior.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(self.bounds, self.event_dim) if self.event_dim else self.bounds
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "_Within":
+        return _Within(self.prior.expand(batch_shape), self.bounds)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return torch.where(self.support.check(value), self.prior.log_prob(value), -torch.inf)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        value = self.prior(sample_shape)
+        for _ in range(_TRACED_REDRAWS if capturing() else _REDRAWS):
+            inside = self.support.check(value)
+            if not capturing() and inside.all():
+                return value
+            value = torch.where(inside[(..., *[None] * self.event_dim)], value, self.prior(sample_shape))
+        if capturing():
+            return value
+        raise OutOfBoundsError(f"A {type(self.prior).__name__} has next to no mass within {self.bounds}.")

@@ -1,0 +1,64 @@
+"""A likelihood's part of a Pyro model and guide."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+from covary._capture import capturing
+from covary.distributions.base import load_pyro
+from covary.errors import ShapeError
+from covary.likelihoods.targets import filled, observed_entries
+
+
+class PyroSites:
+    """The sites ``<name_prefix>.f`` and ``.y``, in a plate over the points. Override these to add sites of your own."""
+
+    num_data = 0
+    """The number of training points in all, to which a minibatch is scaled up. Zero leaves it as it is."""
+    name_prefix = ""
+
+    def pyro_guide(self, function_dist: Distribution, target: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Draw f from what the model's ``pyro_guide`` returned."""
+        pyro = load_pyro()
+        with pyro.plate(f"{self.name_prefix}.data_plate", dim=-1):
+            pyro.sample(f"{self.name_prefix}.f", function_dist)
+
+    def pyro_model(self: Any, function_dist: Distribution, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Draw f from what the model's ``pyro_model`` returned, and observe the targets. The rest goes to ``forward``."""
+        pyro = load_pyro()
+        if target is not None:
+            self._observed(target, function_dist)
+        with pyro.plate(f"{self.name_prefix}.data_plate", dim=-1):
+            function_samples = pyro.sample(f"{self.name_prefix}.f", function_dist)
+            return self.sample_target(self(function_samples, *args, **kwargs), target)
+
+    def sample_target(self: Any, output_dist: Distribution, target: Tensor) -> Tensor:
+        """Observe the targets under ``p(y | f)``, whose last batch dimension is the points. None draws them."""
+        pyro, event_rank = load_pyro(), len(output_dist.event_shape)
+        count: Any = output_dist.batch_shape[-1]
+        if not capturing() and isinstance(target, Tensor) and count > 1 and target.shape[-2:] == (count, 1):
+            if output_dist.event_shape != (1,):
+                raise ShapeError(f"targets has shape {tuple(target.shape)}. Flatten that column with .squeeze(-1).")
+        observed, mask = observed_entries(target), nullcontext()
+        if observed is not None:
+            target = filled(target, observed, self._typical_target)
+            mask = pyro.poutine.mask(mask=observed.flatten(-event_rank).all(-1) if event_rank else observed)
+        # In a trace the count is a tensor, so the scale follows the size of each minibatch.
+        scale = self.num_data / (count.double() if isinstance(count, Tensor) else count) if self.num_data else 1.0
+        with pyro.poutine.scale(scale=scale), mask:
+            return pyro.sample(f"{self.name_prefix}.y", output_dist, obs=target)
+
+
+def particles(likelihood: Any, samples: Tensor, function_dist: Distribution) -> AbstractContextManager[Any]:
+    """A plate over the samples of f, so that a ``pyro.sample`` in a user's ``forward`` is drawn afresh for each."""
+    pyro: Any = sys.modules.get("pyro")
+    if pyro is None or capturing() or type(likelihood).forward.__module__.startswith("covary."):
+        return nullcontext()
+    dim = max(len(function_dist.event_shape) - 1, 0) - samples.dim()
+    if samples.dim() <= len(function_dist.batch_shape + function_dist.event_shape):
+        return nullcontext()
+    with pyro.poutine.block():  # it is no site of the model's
+        return pyro.plate(f"{likelihood.name_prefix}.num_particles_vectorized", len(samples), dim=dim)

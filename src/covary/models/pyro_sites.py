@@ -1,0 +1,67 @@
+"""A variational GP's part of a Pyro model and guide."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from covary import linalg
+from covary.distributions import MultivariateNormal
+from covary.distributions.base import load_pyro
+from covary.distributions.base_distributions import Normal
+from covary.variational.distributions import LowerRoot, lower_root
+from covary.variational.inducing import _WhitenedStrategy
+
+
+class _PyroMixin:
+    """Both methods return the marginals of f, for a ``pyro.sample`` in a plate over the points.
+
+    That site adds nothing to the loss: the divergence is the one between the inducing values, at ``<name_prefix>.u``.
+    """
+
+    def pyro_guide(self: Any, input: Tensor, beta: float = 1.0, name_prefix: str = "") -> Any:
+        """Draw from q(u), with the weight ``beta``, and return the marginals of q(f) at the inputs."""
+        # Whitened values start where they are, but for a little noise, which GPyTorch draws after u.
+        for strategy in self._strategies():
+            if not isinstance(strategy, _WhitenedStrategy):
+                strategy._initialize({})
+        q = self.variational_strategy.variational_distribution
+        if isinstance(q, MultivariateNormal) and isinstance(q._covariance, LowerRoot):
+            q = _Factored(q.loc, q._covariance)
+        _sample_inducing_values(q, beta, name_prefix)
+        return _marginals(self(input))
+
+    def pyro_model(self: Any, input: Tensor, beta: float = 1.0, name_prefix: str = "") -> Any:
+        """Draw from p(u), add the priors and loss terms, and return the marginals of the prior at the inputs."""
+        pyro, prior = load_pyro(), self.variational_strategy.prior_distribution
+        _sample_inducing_values(prior, beta, name_prefix)
+        function_dist, zero = self(input, prior=True), prior.loc.new_zeros(())
+        log_priors = (density.log_prob(value(owner)).sum() for _, owner, density, value, _ in self.named_priors())
+        pyro.factor(f"{name_prefix}.log_prior", sum(log_priors, zero))
+        pyro.factor(f"{name_prefix}.added_loss", sum((term.loss().sum() for term in self.added_loss_terms()), zero))
+        return _marginals(function_dist)
+
+
+def _sample_inducing_values(distribution: Any, beta: float, name_prefix: str) -> None:
+    pyro = load_pyro()
+    with pyro.poutine.scale(scale=beta):
+        pyro.sample(f"{name_prefix}.u", distribution.to_event())
+
+
+def _marginals(normal: MultivariateNormal) -> Any:
+    each = Normal(normal.mean, normal.stddev, validate_args=False)
+    return each.to_event(len(normal.event_shape) - 1).mask(False)
+
+
+class _Factored(MultivariateNormal):
+    """A q(u) that uses its own root. Squaring and factorising that again would lose a narrow q in float32."""
+
+    @property
+    def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
+        root = lower_root(self._covariance)
+        return root * root.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        root = self._unbroadcasted_scale_tril
+        whitened = linalg.solve_lower(root, (value - self.loc).unsqueeze(-1)).squeeze(-1)
+        return -(0.5 * (whitened.square() + math.log(2 * math.pi)) + root.diagonal(dim1=-2, dim2=-1).log()).sum(-1)
