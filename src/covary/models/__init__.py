@@ -6,8 +6,9 @@ from covary.models.approximate_gp import ApproximateGP
 from covary.models.exact_gp import GP, ExactGP
 from covary.models.model_list import AbstractModelList, IndependentModelList
 from covary.models.pyro import PyroGP
+from covary.models.saas import SaasGP
 
-__all__ = ["GP", "AbstractModelList", "ApproximateGP", "ExactGP", "IndependentModelList", "deep_gps", "gplvm"]
+__all__ = ["GP", "AbstractModelList", "ApproximateGP", "ExactGP", "IndependentModelList", "SaasGP", "deep_gps", "gplvm"]
 
 __all__ += ["PyroGP", "pyro"]
 
