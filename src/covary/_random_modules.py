@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -68,29 +69,46 @@ def sampled_from_priors(module: Any) -> Any:
     return twin
 
 
-def raw_draws(module: Any, samples: Mapping[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
-    """From S draws at each prior's site, ``[S, ...]`` for each raw parameter that they set."""
-    twin = copy.deepcopy(module)
-    priors = [(prefix + name, owner, setter) for name, owner, _, _, setter in _settable_priors(twin)]
-    if missing := [name for name, *_ in priors if name not in samples]:
+def raw_draws(module: Any, samples: Mapping[str, Tensor], prefix: str = "", own: bool = False) -> dict[str, Tensor]:
+    """From S draws at each prior's site, ``[S, ...]`` for each raw parameter that they set.
+
+    The sites' names begin with ``prefix``. With ``own``, the priors of sub-modules are left out.
+    """
+
+    def priors(root: Any) -> list[tuple[str, Any, Prior, Any, Any]]:
+        return [(prefix + name, *rest) for name, *rest in _settable_priors(root) if not own or rest[0] is root]  # type: ignore[misc]
+
+    names = [name for name, *_ in priors(module)]
+    if missing := [name for name in names if name not in samples]:
         raise KeyError(f"There are no samples for {', '.join(missing)}, only for {', '.join(samples) or 'nothing'}.")
-    counts = {name: len(samples[name]) if samples[name].dim() else 0 for name, *_ in priors}
-    if len(set(counts.values())) != 1 or 0 in counts.values():
-        raise ShapeError(f"Expected one or more priors, with equally many draws on the first dimension, not {counts}.")
-    # Setting closures are written for one value, so each draw is set alone.
-    found: dict[str, list[Tensor]] = {}
-    probe = random_copy(module, shared=True)
+    counts = {name: len(samples[name]) if samples[name].dim() else 0 for name in names}
+    if len(set(counts.values())) > 1 or 0 in counts.values():
+        raise ShapeError(f"Each site needs equally many draws on its first dimension, not {counts}.")
+    twin, probe = copy.deepcopy(module), random_copy(module, shared=True)
     with torch.no_grad():
-        for _, owner, _, getter, setter in _settable_priors(probe):
-            setter(owner, getter(owner))
-        left = dict(probe.named_parameters())
-        drawn = {name: parameter for name, parameter in twin.named_parameters() if name not in left}
-        for draw in range(max(counts.values())):
-            for name, owner, setter in priors:
-                setter(owner, samples[name][draw])
-            for name, parameter in drawn.items():
-                found.setdefault(name, []).append(parameter.clone())
-    return {name: torch.stack(values) for name, values in found.items()}
+        for _, owner, _, getter, setter in priors(probe):
+            setter(owner, getter(owner))  # which takes each parameter that it sets off the list
+        found: dict[str, list[Tensor]] = {name: [] for name, _ in twin.named_parameters()}
+        for name, _ in probe.named_parameters():
+            found.pop(name, None)
+        settable = [(samples[name], owner, getter(owner), setter) for name, owner, _, getter, setter in priors(twin)]
+        for draw in range(max(counts.values(), default=0)):  # setting closures are written for one value
+            for values, owner, like, setter in settable:
+                value = values[draw].to(like)
+                setter(owner, value.reshape(like.shape) if value.numel() == like.numel() else value)
+            for name, drawn in found.items():
+                drawn.append(twin.get_parameter(name).clone())
+    return {name: torch.stack(drawn) for name, drawn in found.items()}
+
+
+def load_draws(module: torch.nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Replace each parameter with its draws, or leave that to a sub-module that knows how."""
+    for name, child in module.named_children():
+        part = {path.partition(".")[2]: value for path, value in values.items() if path.startswith(f"{name}.")}
+        if part:
+            getattr(child, "_load_draws", partial(load_draws, child))(part)
+    for name in values.keys() & module._parameters.keys():
+        module._parameters[name] = torch.nn.Parameter(values[name], getattr(module, name).requires_grad)
 
 
 def _settable_priors(module: Any) -> Iterator[tuple[str, Any, Prior, Any, Any]]:

@@ -290,6 +290,26 @@ class Module(torch.nn.Module):
         """A copy in which each hyperparameter that has a prior is a ``pyro.sample`` site, named as the prior is."""
         return _random_modules.sampled_from_priors(self)
 
+    def pyro_load_from_samples(self, samples_dict: Mapping[str, Tensor]) -> None:
+        """Become a batch of S draws, given ``[S, ...]`` for each site of `pyro_sample_from_prior`."""
+        values = _random_modules.raw_draws(self._without_draws(), samples_dict)
+        if not values:
+            raise RuntimeError(f"{type(self).__name__} has no priors, so there is nothing to load.")
+        self._load_draws(values)
+
+    def local_load_samples(self, samples_dict: Mapping[str, Tensor], memo: Any, prefix: str) -> None:
+        """`pyro_load_from_samples` for this module's own priors alone, whose sites are named ``prefix.name``."""
+        if values := _random_modules.raw_draws(self._without_draws(), samples_dict, prefix and f"{prefix}.", own=True):
+            self._load_draws(values)
+
+    def _without_draws(self) -> Module:
+        """The module in the shapes of one draw."""
+        return self
+
+    def _load_draws(self, values: Mapping[str, Tensor]) -> None:
+        """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
+        _random_modules.load_draws(self, values)
+
     # Terms that a module adds to the objective.
 
     def register_added_loss_term(self, name: str) -> None:
@@ -329,6 +349,9 @@ class RandomModuleMixin(Module):
     """Listed before a module's class, it makes that behave as the result of `Module.to_random_module` does."""
 
     _random = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
 
 
 def _is_standing(term: Any) -> bool:

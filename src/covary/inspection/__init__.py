@@ -15,8 +15,8 @@ def inspect(subject: Any, /, *inputs: Any, **options: Any) -> Report:
     its tensors. A graph or a file is only read.
 
     Args:
-        subject: A function, a module, a TorchScript module or function, an ``ExportedProgram`` or its module, or
-            the path of a ``.pt``, ``.pt2`` or ``.onnx`` file.
+        subject: A function, a module, a TorchScript module or function, an ``ExportedProgram`` or its module, a
+            Pyro ``SVI`` or its ``step``, or the path of a ``.pt``, ``.pt2`` or ``.onnx`` file.
         inputs, options: What to call a function or module with.
     """
     # Reading a file needs no torch, whose import would take most of the time.
@@ -26,6 +26,8 @@ def inspect(subject: Any, /, *inputs: Any, **options: Any) -> Report:
         return read_file(subject)
 
     from covary.inspection.graphs import read_graph
+    from covary.inspection.pyro_steps import step_of, uncompiled
     from covary.inspection.running import run
 
-    return read_graph(subject) or run(subject, inputs, options)
+    with uncompiled():
+        return read_graph(subject) or run(step_of(subject), inputs, options)

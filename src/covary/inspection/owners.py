@@ -39,7 +39,8 @@ class Owners:
                             self.holders[id(tensor)] = module
                         else:
                             self._moves(tensor)
-        for optimiser in (o for o in living if isinstance(o, torch.optim.Optimizer)):
+        self.optimisers = [o for o in living if isinstance(o, torch.optim.Optimizer)]
+        for optimiser in self.optimisers:
             for tensor in tree_leaves(list(getattr(optimiser, "state", {}).values())):
                 self._moves(tensor)
         root = getattr(subject, "__self__", subject)
@@ -80,6 +81,9 @@ class Owners:
     def shielded(self) -> Iterator[None]:
         """Put back the modules' attributes, and what their lists and dicts hold, after a call on stand-ins."""
         stores = [store for module in self.modules for store in (vars(module), *vars(module).values())]
+        # An optimiser may keep its count of steps, or a decaying rate, as a plain number.
+        stores += [group for o in self.optimisers for group in getattr(o, "param_groups", ())]
+        stores += [state for o in self.optimisers for state in getattr(o, "state", {}).values()]
         before = [(store, store.copy()) for store in stores if isinstance(store, dict | list | deque)]
         try:
             yield

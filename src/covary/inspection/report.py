@@ -97,6 +97,17 @@ class Report:
     format: str | None = None
     """A file's format."""
 
+    @property
+    def constants_by_library(self) -> dict[str | None, list[Value]]:
+        """The constants that another package, such as Pyro, made for itself. The subject's own are under None."""
+        found: dict[str | None, list[Value]] = {None: []}
+        marked = {leak.value for leak in self.leaks}  # a package that leaks has as a rule been handed a plain number
+        for value in self.constants:
+            made = value.name.startswith(("%", "constant ")) and value.name not in marked
+            library = value.source.library if value.source and made else None
+            found.setdefault(None if library in ("covary", "torch") else library, []).append(value)
+        return found
+
     def table(self, rows: int | None = None) -> str:
         """The report as text, with at most ``rows`` in each table besides those that leak."""
         marked = {leak.value for leak in self.leaks}
@@ -105,7 +116,10 @@ class Report:
             _aligned([["", name, text] for name, text in self._facts().items()]),
             _section("Inputs", self.inputs, marked, rows),
             _section("Outputs", self.outputs, marked, rows),
-            _section(f"Constants ({len(self.constants)})", self.constants, marked, rows),
+            *(
+                _section(f"{f'Constants of {maker}' if maker else 'Constants'} ({len(values)})", values, marked, rows)
+                for maker, values in self.constants_by_library.items()
+            ),
             _section(f"Operations ({len(self.operations)})", self.operations, marked, rows),
             _counted(self.operations) if len(self.operations) > _ROWS_SHOWN else [],
             [printable(note) for note in self.notes],

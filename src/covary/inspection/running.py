@@ -15,6 +15,7 @@ from torch import Tensor
 from covary.inspection.contents import given
 from covary.inspection.graphs import read_graph
 from covary.inspection.owners import Owners
+from covary.inspection.pyro_steps import author_of
 from covary.inspection.report import Leak, Report, unique
 from covary.inspection.sources import library_of
 from covary.inspection.watcher import Watcher
@@ -42,7 +43,7 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
         first = watch(lenient=True)
     again = partial(watch, earlier=first.trails, lenient=first.lenient)
     leaks = _still_read_in_a_trace(unique(first.leaks), partial(again, torch.float64))
-    leaks, notes = _without_libraries_branches(leaks, subject)
+    leaks, notes = _without_libraries_branches(leaks, author_of(subject))
     for dtype in (torch.float32, torch.float64):
         try:
             with warnings.catch_warnings():

@@ -127,7 +127,8 @@ class SoftmaxLikelihood(Likelihood):
 
 
 def _is_batch(function_dist: Distribution) -> bool:
-    return len(function_dist.event_shape) == 1
+    # Under Pyro, the points are a batch dimension too.
+    return len(function_dist.event_shape) == isinstance(function_dist, MultivariateNormal)
 
 
 class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):

@@ -17,7 +17,7 @@ from covary.linalg.triangular import inverse_from_factor_, inverted
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor of ``[..., n, n]``, differentiable."""
-    if torch.jit.is_tracing() and torch.is_grad_enabled() and not exporting_onnx():
+    if torch.jit.is_tracing() and not exporting_onnx():
         # A traced loss meets other matrices at every step, so the decision on jitter must stay in its graph.
         jitter, tries = settings.cholesky_jitter.value(matrix.dtype), settings.cholesky_max_tries.value()
         return _scripted()(matrix, jitter, tries)

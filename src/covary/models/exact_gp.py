@@ -203,6 +203,11 @@ class ExactGP(GP):
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
         draws.load(self, values)
 
+    def _without_draws(self) -> Self:
+        single = copy.deepcopy(self)
+        draws.unload(single)
+        return single
+
     def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return inputs if self._draws is None else [self._draws.spread(x) for x in inputs]
 
