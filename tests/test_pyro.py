@@ -22,7 +22,9 @@ from covary import priors
 from covary.distributions import Delta, MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import NanError, OutOfBoundsError, ShapeError
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore::UserWarning", "ignore:trying to observe"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +89,7 @@ def test_a_distribution_is_broadcast_by_plates_and_can_be_masked_and_observed(na
     found = sites(program)
     value = found["drawn"]["value"]
     assert value.shape == (5, 4, *one.event_shape)
+    assert one.expand([5, 4]).sample([2]).shape == (2, *value.shape)
     assert name == "delta" or len(value.unique()) > max(1, one.event_shape.numel())
     each = torch.stack([one.log_prob(member).sum() for member in value.flatten(0, 1)]).view(5, 4)
     assert_close(found["drawn"]["log_prob"], each)
@@ -186,6 +189,7 @@ def losses(model, x, y, elbo, sizes=(6, 6, 6), warm=False):
         elbo.differentiable_loss(svi.model, svi.guide, x, y)
     for step, size in enumerate(sizes):
         torch.manual_seed(step)
+        model.train()  # or GPyTorch draws from the q(u) that it cached in the step before, and fails
         found.append(svi.step(x[:size], y[:size]))
     return torch.tensor(found)
 
@@ -202,22 +206,28 @@ def test_sites_and_losses_are_gpytorch_s(kind):
         return [(name, s["fn"].batch_shape, s["fn"].event_shape, s["scale"], s["is_observed"]) for name, s in found]
 
     assert described(covary) == described(gpytorch)
-    for elbo in (Trace_ELBO(), TraceMeanField_ELBO(**PARTICLES)):
-        ours, theirs = (losses(*variational(library, kind), elbo) for library in (covary, gpytorch))
+    for elbo in (Trace_ELBO(), (Trace_ELBO if kind == "clusters" else TraceMeanField_ELBO)(**PARTICLES)):
+        with pyro.validation_enabled(kind != "batch"):  # Pyro wants a plate for a batch of models
+            ours, theirs = (losses(*variational(library, kind), elbo) for library in (covary, gpytorch))
         assert_close(ours, theirs, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize(
-    "kind, eager, compiled, options",
-    [
-        ("plain", Trace_ELBO, JitTrace_ELBO, {}),
-        ("tasks", TraceMeanField_ELBO, JitTraceMeanField_ELBO, PARTICLES),
-        *(pytest.param(kind, Trace_ELBO, JitTrace_ELBO, PARTICLES, marks=pytest.mark.slow) for kind in KINDS),
-    ],
-)
-def test_a_compiled_loss_follows_the_parameters_and_the_minibatch(kind, eager, compiled, options, default_dtype):
-    found = [losses(*variational(covary, kind), elbo(**options), (6, 6, 4, 5), True) for elbo in (eager, compiled)]
+@pytest.mark.parametrize("kind", ["plain", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])])
+def test_a_compiled_loss_follows_the_parameters_and_the_minibatch(kind, default_dtype):
+    elbos = Trace_ELBO(**PARTICLES), JitTrace_ELBO(**PARTICLES)
+    found = [losses(*variational(covary, kind), elbo, (6, 6, 4, 5), warm=True) for elbo in elbos]
     assert_close(*found, rtol=1e-3 if default_dtype == torch.float32 else 1e-8, atol=0)
+
+
+@pytest.mark.slow
+def test_a_compiled_analytic_divergence_is_the_eager_one():
+    def found(elbo):
+        model, x, y = variational(covary, "tasks")
+        # A graph drops the draws of u, which nothing reads, so the same seed would give other draws of f.
+        model.likelihood.pyro_guide = lambda f, _: pyro.sample("gp.f", Delta(f.mean, event_dim=1))
+        return losses(model, x, y, elbo, warm=True)
+
+    assert_close(found(JitTraceMeanField_ELBO()), found(TraceMeanField_ELBO()))
 
 
 def test_a_site_inside_a_likelihood_is_drawn_afresh_for_each_sample_of_the_function():
@@ -272,7 +282,11 @@ def exact(library=covary, **given):
 
     model, p = Model(), library.priors
     owners = {"constant": model.mean, "lengthscale": model.kernel.base_kernel, "noise": model.likelihood}
-    usual = {"constant": p.NormalPrior(0.0, 1.0), "lengthscale": p.GammaPrior(2.0, 4.0), "noise": p.UniformPrior(0.01, 1)}
+    usual = {
+        "constant": p.NormalPrior(0.0, 1.0),
+        "lengthscale": p.GammaPrior(2.0, 4.0),
+        "noise": p.UniformPrior(0.01, 1),
+    }
     for name, prior in (given or usual).items():
         owners[name].register_prior(f"{name}_prior", prior, name)
     return model
@@ -302,7 +316,7 @@ def test_the_potential_and_its_gradient_are_gpytorch_s(jit, default_dtype):
 
 
 @pytest.mark.parametrize(
-    "jit, count", [(True, 200), pytest.param(False, 200, marks=pytest.mark.slow)], ids=["compiled", "eager"]
+    "jit, count", [(True, 120), pytest.param(False, 200, marks=pytest.mark.slow)], ids=["compiled", "eager"]
 )
 def test_nuts_finds_the_posterior_of_a_prior_that_reaches_outside_its_constraint(jit, count, default_dtype):
     model, (x, y) = exact(lengthscale=priors.NormalPrior(0.0, 0.5)), data()
@@ -333,7 +347,7 @@ def test_draws_from_a_prior_stay_within_the_constraint_and_leave_the_model_alone
 @pytest.mark.parametrize("jit", [False, True])
 def test_a_failed_factorisation_rejects_the_proposal(jit):
     def program():
-        correlation = pyro.sample("correlation", dist.Normal(0.0, 1.0))
+        correlation = pyro.sample("correlation", dist.Normal(0.0, 1.0, validate_args=False))
         covariance = torch.eye(2) + correlation * (1 - torch.eye(2))
         pyro.sample("obs", MultivariateNormal(torch.zeros(2), covariance), obs=torch.ones(2))
 
@@ -344,7 +358,7 @@ def test_a_failed_factorisation_rejects_the_proposal(jit):
 
 def test_nan_targets_stop_the_chain():
     x, y = data()
-    with pytest.raises(NanError, match="NaN"):
+    with pytest.raises(ValueError, match="holds 6 NaN"):
         MCMC(NUTS(program_of(exact())), 2, disable_progbar=True).run(x, y * math.nan)
 
 

@@ -1,7 +1,7 @@
 """Copies of a module whose hyperparameters are drawn by Pyro, and which gradients therefore pass through."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -26,14 +26,18 @@ def random_copy(module: Any, shared: bool) -> Any:
     memo: dict[int, Any] = {}
     with uncaptured():
         if shared:
-            inputs = [x for part in descendants(module) for x in vars(part).get("train_inputs") or ()]
-            memo = {id(tensor): tensor for tensor in (*held_tensors(module), *inputs)}
+            stores = [value for part in descendants(module) for value in vars(part).values()]
+            memo = {id(item): item for store in stores for item in _items(store) if isinstance(item, Tensor)}
             memo |= {id(part): part for part in descendants(module) if isinstance(part, Prior | Interval)}
         twin = copy.deepcopy(module, memo)
     for part in descendants(twin):
         if hasattr(part, "_random"):
             part._random = True  # type: ignore[assignment]
     return twin
+
+
+def _items(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else (value,)
 
 
 def rebind(module: torch.nn.Module, name: str, value: Any, constraint: Interval | None = None) -> None:

@@ -60,10 +60,15 @@ class Distribution(torch.distributions.Distribution):
 def _join_pyro() -> None:
     # A plate broadcasts only what is one of Pyro's own, and passes over anything else in silence.
     _pyros().register(Distribution)
-    # NUTS rejects a proposal that raises one of these. An error in the data must still stop it.
-    require("pyro.ops.integrator", "pyro", "Sampling").register_exception_handler(
-        "covary", lambda error: isinstance(error, CovaryError) and error._of_parameters, warn_on_overwrite=False
-    )
+    integrator = require("pyro.ops.integrator", "pyro", "Sampling")
+    integrator.register_exception_handler("covary", _rejects_a_proposal, warn_on_overwrite=False)
+
+
+def _rejects_a_proposal(error: BaseException | None) -> bool:
+    """Whether NUTS may carry on. An error in the data must stop it."""
+    if isinstance(error, CovaryError):
+        return error._of_parameters
+    return error is not None and _rejects_a_proposal(error.__cause__)  # Pyro raises some again, with the site's name
 
 
 when_imported("pyro", _join_pyro)

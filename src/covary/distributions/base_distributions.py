@@ -1,11 +1,14 @@
 """``torch.distributions``, with each distribution fit for ``pyro.sample``. Any other name is taken from Pyro."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from covary.distributions import base
+
+if TYPE_CHECKING:
+    from torch.distributions import *  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:

@@ -250,6 +250,17 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         return f"{type(self).__name__}(loc: {self.mean.shape})"
 
 
+@torch.distributions.kl.register_kl(MultivariateNormal, MultivariateNormal)
+def _kl_divergence(p: MultivariateNormal, q: MultivariateNormal) -> Tensor:
+    # Torch's own cannot be traced for a batch, and factorises each covariance several times.
+    if not capturing() and p.event_shape != q.event_shape:
+        raise ShapeError(f"Normals over {tuple(p.event_shape)} and {tuple(q.event_shape)} values have no divergence.")
+    first, second, gap = promoted(p._unbroadcasted_scale_tril, q._unbroadcasted_scale_tril, (p.loc - q.loc)[..., None])
+    spread, distance = (linalg.solve_lower(second, part).square().sum((-2, -1)) for part in (first, gap))
+    ratio = second.diagonal(dim1=-2, dim2=-1) / first.diagonal(dim1=-2, dim2=-1)
+    return (ratio.log() - 0.5).sum(-1) + 0.5 * (spread + distance)
+
+
 class _Point(Normal):
     """One entry of a multivariate normal."""
 

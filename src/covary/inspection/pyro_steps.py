@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from covary.inspection.report import Leak
+from covary.inspection.sources import library_of
+
 
 def step_of(subject: Any) -> Any:
     """The step of an ``SVI``, and any other subject as it is."""
@@ -17,6 +20,11 @@ def author_of(subject: Any) -> Any:
     """What the user wrote: for a step, that is its model."""
     owner = getattr(subject, "__self__", None)
     return subject if step_of(owner) is owner else getattr(owner, "model", subject)
+
+
+def is_pyro_s_own(leak: Leak) -> bool:
+    """Whether Pyro chose a dtype with none of the user's lines on the stack, so that they could not mend it."""
+    return leak.kind == "dtype" and leak.value.startswith("%") and library_of(leak.file or "") == "pyro"
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from torch import Tensor
 from covary.inspection.contents import given
 from covary.inspection.graphs import read_graph
 from covary.inspection.owners import Owners
-from covary.inspection.pyro_steps import author_of
+from covary.inspection.pyro_steps import author_of, is_pyro_s_own
 from covary.inspection.report import Leak, Report, unique
 from covary.inspection.sources import library_of
 from covary.inspection.watcher import Watcher
@@ -55,6 +55,10 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
             continue
         explained = {leak.source for leak in leaks if leak.kind == "device"}
         leaks += [_placed(leak, first) for leak in found if leak.kind == "dtype" and leak.source not in explained]
+    if pyros := [leak for leak in unique(leaks) if is_pyro_s_own(leak)]:
+        places = ", ".join(f"{os.path.basename(leak.file or '')}:{leak.line}" for leak in pyros)
+        notes.append(f"Pyro makes tensors of its own in the default dtype, at {places}.")
+        leaks = [leak for leak in leaks if not is_pyro_s_own(leak)]
     leaks += [leak for graph in map(read_graph, _scripted_parts(subject)) if graph for leak in graph.leaks]
     return Report(first.inputs, first.outputs, first.operations, first.constants, unique(leaks), notes)
 

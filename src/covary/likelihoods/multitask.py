@@ -79,9 +79,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Any:
         scale = self._task_block()._diagonal().sqrt().unsqueeze(-2)
-        return Independent(
-            Normal(function_samples, scale, validate_args=False), 1
-        )
+        return Independent(Normal(function_samples, scale, validate_args=False), 1)
 
 
 class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):

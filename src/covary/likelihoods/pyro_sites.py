@@ -27,7 +27,7 @@ class PyroSites:
             pyro.sample(f"{self.name_prefix}.f", function_dist)
 
     def pyro_model(self: Any, function_dist: Distribution, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Draw f from what the model's ``pyro_model`` returned, and observe the targets. The rest goes to ``forward``."""
+        """Draw f from what the model's ``pyro_model`` returned, and observe the targets. ``forward`` gets the rest."""
         pyro = load_pyro()
         if target is not None:
             self._observed(target, function_dist)
@@ -39,9 +39,9 @@ class PyroSites:
         """Observe the targets under ``p(y | f)``, whose last batch dimension is the points. None draws them."""
         pyro, event_rank = load_pyro(), len(output_dist.event_shape)
         count: Any = output_dist.batch_shape[-1]
-        if not capturing() and isinstance(target, Tensor) and count > 1 and target.shape[-2:] == (count, 1):
-            if output_dist.event_shape != (1,):
-                raise ShapeError(f"targets has shape {tuple(target.shape)}. Flatten that column with .squeeze(-1).")
+        checkable = not capturing() and isinstance(target, Tensor) and not event_rank
+        if checkable and count > 1 and target.shape[-2:] == (count, 1):
+            raise ShapeError(f"targets has shape {tuple(target.shape)}. Flatten that column with .squeeze(-1).")
         observed, mask = observed_entries(target), nullcontext()
         if observed is not None:
             target = filled(target, observed, self._typical_target)

@@ -49,7 +49,7 @@ def _sample_inducing_values(distribution: Any, beta: float, name_prefix: str) ->
 
 
 def _marginals(normal: MultivariateNormal) -> Any:
-    each = Normal(normal.mean, normal.stddev, validate_args=False)
+    each: Any = Normal(normal.mean, normal.stddev, validate_args=False)
     return each.to_event(len(normal.event_shape) - 1).mask(False)
 
 

@@ -64,5 +64,5 @@ class SmoothedBoxPrior(Prior):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         along = self.a + self._area() * self.a.new_empty(self._extended_shape(torch.Size(sample_shape))).uniform_()
-        tail = self.tails.rsample(torch.Size(sample_shape))
+        tail = self.sigma * torch.randn_like(along)
         return torch.where(along < self.b, along, tail + torch.where(tail < 0, self.a, self.b))
