@@ -23,6 +23,13 @@ N = 5
 REALS, COUNTS = [0.3, -1.2, 2.0, 0.1, 0.7], [0.0, 3.0, 1.0, 7.0, 2.0]
 
 
+@pytest.fixture(autouse=True)
+def gpytorch_without_pyro(monkeypatch):
+    """Where Pyro is installed, GPyTorch takes the same random numbers in another order."""
+    plain = gpytorch.likelihoods.likelihood._Likelihood._draw_likelihood_samples
+    monkeypatch.setattr(gpytorch.likelihoods.Likelihood, "_draw_likelihood_samples", plain)
+
+
 def softplus(f):
     return np.logaddexp(0, f)
 
@@ -120,7 +127,7 @@ def test_the_same_seed_gives_gpytorch_s_predictions(name):
     ours, theirs, f = scrambled(build(name)).eval(), build(name, gpytorch).eval(), moments(name)
     theirs.load_state_dict(ours.state_dict())
     found, expected = seeded(ours, normal(*f)), seeded(theirs, normal(*f, gpytorch))
-    assert isinstance(found, type(expected))
+    assert isinstance(found, getattr(torch.distributions, type(expected).__name__))
     close(found.log_prob(targets(name)), expected.log_prob(targets(name)))
     close(seeded(found.sample), seeded(expected.sample))
     assert found.expand((2, *found.batch_shape)).batch_shape == (2, *expected.batch_shape)

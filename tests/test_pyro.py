@@ -97,7 +97,7 @@ def test_a_distribution_is_broadcast_by_plates_and_can_be_masked_and_observed(na
     assert_close(found["whole"]["log_prob"], each.sum())
 
 
-@pytest.mark.parametrize("first", ["", pytest.param("import pyro", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("first", ["", pytest.param("import pyro", marks=pytest.mark.slow)], ids=["covary", "pyro"])
 def test_either_library_may_be_imported_first(first):
     script = f"""
 import sys, torch
@@ -196,9 +196,10 @@ def losses(model, x, y, elbo, sizes=(6, 6, 6), warm=False):
 
 KINDS = ["plain", "batch", "tasks", "lmc", "softmax", "bernoulli", "delta", "mean field", "clusters"]
 PARTICLES = {"num_particles": 3, "vectorize_particles": True, "max_plate_nesting": 2}
+SLOW_KINDS = ["batch", "lmc", "bernoulli", "mean field"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in SLOW_KINDS)) for k in KINDS])
 def test_sites_and_losses_are_gpytorch_s(kind):
     def described(library):
         model, x, y = variational(library, kind)
@@ -221,10 +222,14 @@ def test_a_compiled_loss_follows_the_parameters_and_the_minibatch(kind, default_
 
 @pytest.mark.slow
 def test_a_compiled_analytic_divergence_is_the_eager_one():
+    def mean_of(f):
+        with pyro.plate("gp.data_plate", dim=-1):
+            pyro.sample("gp.f", Delta(f.mean, event_dim=1).mask(False))
+
     def found(elbo):
         model, x, y = variational(covary, "tasks")
         # A graph drops the draws of u, which nothing reads, so the same seed would give other draws of f.
-        model.likelihood.pyro_guide = lambda f, _: pyro.sample("gp.f", Delta(f.mean, event_dim=1))
+        model.likelihood.pyro_guide = lambda f, _: mean_of(f)
         return losses(model, x, y, elbo, warm=True)
 
     assert_close(found(JitTraceMeanField_ELBO()), found(TraceMeanField_ELBO()))

@@ -1,5 +1,6 @@
 """A likelihood's part of a Pyro model and guide."""
 
+import inspect
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -55,10 +56,16 @@ class PyroSites:
 def particles(likelihood: Any, samples: Tensor, function_dist: Distribution) -> AbstractContextManager[Any]:
     """A plate over the samples of f, so that a ``pyro.sample`` in a user's ``forward`` is drawn afresh for each."""
     pyro: Any = sys.modules.get("pyro")
-    if pyro is None or capturing() or type(likelihood).forward.__module__.startswith("covary."):
+    if pyro is None or capturing() or not _written_with(pyro, type(likelihood)):
         return nullcontext()
     dim = max(len(function_dist.event_shape) - 1, 0) - samples.dim()
     if samples.dim() <= len(function_dist.batch_shape + function_dist.event_shape):
         return nullcontext()
     with pyro.poutine.block():  # it is no site of the model's
         return pyro.plate(f"{likelihood.name_prefix}.num_particles_vectorized", len(samples), dim=dim)
+
+
+def _written_with(pyro: Any, kind: Any) -> bool:
+    """Plates are shared by all threads, so a likelihood whose file does not use Pyro had better do without."""
+    names = getattr(inspect.unwrap(kind.forward), "__globals__", {})
+    return any(value is pyro or value is pyro.sample for value in list(names.values()))
