@@ -97,7 +97,8 @@ def test_a_distribution_is_broadcast_by_plates_and_can_be_masked_and_observed(na
     assert_close(found["whole"]["log_prob"], each.sum())
 
 
-@pytest.mark.parametrize("first", ["", pytest.param("import pyro", marks=pytest.mark.slow)], ids=["covary", "pyro"])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["", "import pyro"], ids=["covary", "pyro"])
 def test_either_library_may_be_imported_first(first):
     script = f"""
 import sys, torch
