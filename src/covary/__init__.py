@@ -118,13 +118,15 @@ _HOMES = {
     "inspect": "inspection",
 }
 
+_INTEGRATIONS = ("botorch",)  # each needs its extra, so neither __all__ nor dir() lists it
+
 
 def __getattr__(name: str) -> Any:
     # Names resolve on first use, so importing the package loads neither torch nor any extra.
     if name in _HOMES:
         globals()[name] = getattr(import_module(f"covary.{_HOMES[name]}"), name)
         return globals()[name]
-    if name in __all__ or name in _HOMES.values():
+    if name in __all__ or name in _HOMES.values() or name in _INTEGRATIONS:
         return import_module(f"covary.{name}")
     raise AttributeError(f"module 'covary' has no attribute {name!r}")
 

@@ -1,0 +1,78 @@
+"""Our normals as GPyTorch's, which are the only ones that BoTorch's samplers and transforms accept."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gpytorch import distributions as theirs
+from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator, LinearOperator
+from torch import Tensor
+
+from covary.covariance import Covariance
+from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+
+_EAGER_ROWS = 64  # an acquisition function asks about fewer, and reads their covariance
+
+
+def translated(normal: MultivariateNormal, outputs_in_batch: bool) -> theirs.MultivariateNormal:
+    """The same distribution, laid out as BoTorch's own models lay theirs out, so that a seed gives the same samples."""
+    covariance = normal.lazy_covariance_matrix
+    few = covariance.shape[-1] <= _EAGER_ROWS
+    operator = DenseLinearOperator(covariance.to_dense()) if few else _Lazy.of(covariance)
+    if outputs_in_batch:
+        return theirs.MultitaskMultivariateNormal(normal.mean.mT, BlockDiagLinearOperator(operator), interleaved=False)
+    if isinstance(normal, MultitaskMultivariateNormal):
+        return theirs.MultitaskMultivariateNormal(normal.mean, operator)
+    return theirs.MultivariateNormal(normal.mean, operator)
+
+
+class _Lazy(LinearOperator):
+    """A covariance that stays unevaluated, so that the variances of many points do not cost their whole matrix.
+
+    The base class rebuilds an operator from its tensors. It would also move their batch dimensions, which need not be
+    those of the result, so each batch operation is handed to the covariance.
+    """
+
+    def __init__(self, *tensors: Tensor, template: Covariance) -> None:
+        super().__init__(*tensors, template=template)
+        same = all(new is old for new, old in zip(tensors, template._tensors(), strict=True))
+        self.covariance = template if same else template._over(tensors)
+
+    @classmethod
+    def of(cls, covariance: Covariance) -> _Lazy:
+        return cls(*covariance._tensors(), template=covariance)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.covariance.dtype
+
+    def to_dense(self) -> Tensor:
+        return self.covariance.to_dense()
+
+    def _size(self) -> torch.Size:
+        return self.covariance.shape
+
+    def _diagonal(self) -> Tensor:
+        return self.covariance.diagonal()
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.covariance.matmul(rhs)
+
+    def _transpose_nonbatch(self) -> _Lazy:
+        return self.of(self.covariance.mT)
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> _Lazy:
+        return self.of(self.covariance[(*batch_indices, slice(None), slice(None))]._take(row_index, col_index))
+
+    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        return self.to_dense()[(*batch_indices, row_index, col_index)]
+
+    def _expand_batch(self, batch_shape: torch.Size) -> _Lazy:
+        return self.of(self.covariance.expand(*batch_shape, -1, -1))
+
+    def _permute_batch(self, *dims: int) -> _Lazy:
+        return self.of(self.covariance.permute(*dims, len(dims), len(dims) + 1))
+
+    def _unsqueeze_batch(self, dim: int) -> _Lazy:
+        return self.of(self.covariance.unsqueeze(dim))

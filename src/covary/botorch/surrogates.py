@@ -1,0 +1,172 @@
+"""Ready models that take BoTorch's arguments and fit themselves."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, Literal
+
+import torch
+from botorch.models.transforms.input import InputTransform
+from botorch.models.transforms.outcome import OutcomeTransform, Standardize
+from botorch.utils.datasets import SupervisedDataset
+from torch import Tensor
+
+import covary
+from covary._checks import require_finite
+from covary.botorch.adapter import DROP_FAILED, Adapter, Layout
+from covary.constraints import GreaterThan
+from covary.distributions import MultivariateNormal
+from covary.errors import ShapeError
+from covary.kernels import RBFKernel
+from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from covary.means import ConstantMean
+from covary.models import ExactGP
+from covary.priors import LogNormalPrior
+from covary.training import FitReport, fit
+
+
+class Surrogate(Adapter):
+    """An adapter that builds its own model.
+
+    Args:
+        train_X: ``[n, d]``, in the unit cube once transformed.
+        train_Y: ``[n, outputs]``.
+        train_Yvar: The outcomes' noise variances, in the same shape. By default the noise is learned.
+        outcome_transform: By default, the outcomes are standardised.
+        input_transform: One without parameters to learn, such as ``Normalize``.
+    """
+
+    def __init__(
+        self,
+        train_X: Tensor,
+        train_Y: Tensor,
+        train_Yvar: Tensor | None = None,
+        outcome_transform: OutcomeTransform | Literal["standardize"] | None = "standardize",
+        input_transform: InputTransform | None = None,
+    ) -> None:
+        data = {"train_X": train_X, "train_Y": train_Y} | ({} if train_Yvar is None else {"train_Yvar": train_Yvar})
+        _check(data, input_transform)
+        outputs = train_Y.shape[-1]
+        outcomes: Any = Standardize(outputs) if outcome_transform == "standardize" else outcome_transform
+        for transform in (input_transform, outcomes):
+            if transform is not None:
+                transform.to(train_X).train()
+        layout = Layout((), outputs, in_batch=outputs > 1, spare=int(outputs > 1))
+        model = self._build(*_transformed(input_transform, outcomes, *data.values())).to(train_X)
+        super().__init__(model, layout, None, input_transform, outcomes)
+        for name, tensor in data.items():
+            self.register_buffer(name, tensor.detach().clone(), persistent=False)
+
+    def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
+        """The model of ``y [n]``, or of ``y [outputs, n]``."""
+        raise NotImplementedError
+
+    def fit(self, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def _data(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        transforms = [self._modules.get(name) for name in ("input_transform", "outcome_transform")]
+        return _transformed(*transforms, self.train_X, self.train_Y, self._buffers.get("train_Yvar"))
+
+    @property
+    def train_inputs(self) -> tuple[Tensor]:
+        return (self.train_X,)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Load the hyperparameters, and put the data through the transforms that they were fitted under."""
+        result = super().load_state_dict(state_dict, strict, assign)
+        x, y, noise = self.eval()._data()
+        self.model.set_train_data(x, y, strict=False)
+        if noise is not None:
+            self.model.likelihood.noise = noise
+        return result
+
+    @classmethod
+    def construct_inputs(cls, training_data: SupervisedDataset, **search_space: Any) -> dict[str, Any]:
+        if "ax" in sys.modules:  # it is about to fit this model, and must know how
+            import_module("covary.botorch.ax")
+        # Categories reach the model as numbers. The other things that Ax may describe need another kernel.
+        if unknown := sorted(search_space.keys() - {"categorical_features"}):
+            raise TypeError(f"{cls.__name__} does not support {', '.join(unknown)}.")
+        return super().construct_inputs(training_data)
+
+
+def _check(data: dict[str, Tensor], input_transform: InputTransform | None) -> None:
+    x, y, *noise = data.values()
+    if x.dim() != 2 or y.dim() != 2 or not 0 < len(x) == len(y) or any(v.shape != y.shape for v in noise):
+        shapes = ", ".join(f"{name} is {list(tensor.shape)}" for name, tensor in data.items())
+        raise ShapeError(f"Expected inputs [n, d] and outcomes [n, outputs], with n at least 1, but {shapes}.")
+    require_finite(data, DROP_FAILED)
+    if input_transform is not None and any(p.requires_grad for p in input_transform.parameters()):
+        raise ValueError(
+            f"{type(input_transform).__name__} has parameters, which a surrogate would not fit.\n"
+            "Apply it in the forward of a model of your own, and pass that to as_model."
+        )
+
+
+def _transformed(
+    inputs: Any, outcomes: Any, x: Tensor, y: Tensor, noise: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The data as a model takes it. Transforms in training mode learn their scales from it."""
+    with torch.no_grad():
+        if inputs is not None:
+            x = inputs(x) if inputs.training else inputs.preprocess_transform(x)
+        if outcomes is not None:
+            y, noise = outcomes(y, noise, X=x)
+    require_finite({"The transformed train_Y": y}, "The outcome transform is not defined at those outcomes.")
+    return x.detach().clone(), y.detach().mT.squeeze(0).clone(), None if noise is None else noise.mT.squeeze(0).clone()
+
+
+class StandardSurrogate(Surrogate):
+    """The model of BoTorch's ``SingleTaskGP``: an RBF kernel whose lengthscales' prior grows with the dimension.
+
+    Several outputs are independent. It takes the arguments of `Surrogate`.
+    """
+
+    def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
+        return _StandardGP(x, y, noise)
+
+    def fit(self, **options: Any) -> FitReport:
+        """Maximise the posterior of the hyperparameters, with the options of `covary.fit`."""
+        return fit(self.model, **{"progress": False, **options})
+
+
+class _StandardGP(ExactGP):
+    def __init__(self, x: Tensor, y: Tensor, noise: Tensor | None) -> None:
+        batch, features = y.shape[:-1], x.shape[-1]
+
+        def from_mode(prior: LogNormalPrior, least: float) -> tuple[LogNormalPrior, GreaterThan]:
+            return prior, GreaterThan(least, transform=None, initial_value=prior.mode)
+
+        learned = GaussianLikelihood(*from_mode(LogNormalPrior(-4.0, 1.0), 1e-4), batch)
+        super().__init__(x, y, learned if noise is None else FixedNoiseGaussianLikelihood(noise))
+        prior, constraint = from_mode(LogNormalPrior(math.sqrt(2) + math.log(features) / 2, math.sqrt(3)), 0.025)
+        self.mean_module = ConstantMean(batch_shape=batch)
+        self.covar_module = RBFKernel(
+            ard_num_dims=features, batch_shape=batch, lengthscale_prior=prior, lengthscale_constraint=constraint
+        )
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+
+class SaasSurrogate(Surrogate):
+    """A `covary.models.SaasGP`, for many dimensions of which few matter. It takes the arguments of `Surrogate`."""
+
+    def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
+        if y.dim() > 1:
+            raise ShapeError(f"A SaasSurrogate has one output, not {len(y)}. Put one for each in a ModelListGP.")
+        return covary.models.SaasGP(x, y, noise)
+
+    def fit(self, **options: Any) -> Any:
+        """Sample the hyperparameters, with the options of `covary.sample_hyperparameters`."""
+        if self._is_ensemble:
+            self.model = self._build(*self._data()).to(self.train_X)
+        return covary.sample_hyperparameters(self.model, **{"progress": False, **options})
+
+    @property
+    def median_lengthscale(self) -> Tensor:
+        return self.model.median_lengthscale
