@@ -20,6 +20,7 @@ from covary import settings
 from covary._checks import require_finite
 from covary._posterior.pairing import join
 from covary._tensors import broadcast_shapes
+from covary.botorch import shortcut
 from covary.botorch.distributions import translated
 from covary.botorch.fantasies import Fantasies
 from covary.covariance import Covariance, Diagonal
@@ -74,6 +75,17 @@ class Layout(NamedTuple):
     """Whether it returns a batch of normals, the last dimension of which counts the outputs."""
     spare: int = 0
     """How many of the inputs' last batch dimensions become outputs."""
+
+    def spread(self, X: Tensor) -> Tensor:
+        return X[(..., *[None] * self.spare, slice(None), slice(None))] if self.spare else X
+
+    def arranged(self, values: Tensor) -> Tensor:
+        """``[..., q, outputs]`` in the shape of the model's mean."""
+        return values if self.multitask else values.mT if self.in_batch else values.squeeze(-1)
+
+    def flat(self, values: Tensor) -> Tensor:
+        """The same, with one value for each row of its covariance."""
+        return values.flatten(-2) if self.multitask else self.arranged(values)
 
 
 def _layout(model: Any, outputs_in_batch: bool) -> Layout:
@@ -192,25 +204,26 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         if self.training or self.model.training:
             self.eval()
         X = self.transform_inputs(X)
-        x = self._spread(X.unsqueeze(-3) if self._is_ensemble else X)
+        x = self._layout.spread(X.unsqueeze(-3) if self._is_ensemble else X)
         normal = self._latent(x)
         if observation_noise is not False:
             given = None if observation_noise is True else observation_noise
             if given is not None and self._is_ensemble and given.dim() == X.dim():
                 given = given.unsqueeze(-3)
             normal = normal._with(normal.loc, normal._covariance + self._noise(x, normal, given))
-        transform = self._modules.get("outcome_transform")
-        if type(transform) is Standardize and transform._outputs is None:
-            # Its own way is several times as slow, and evaluates the whole covariance.
-            normal = normal * self._arranged(transform.stdvs) + self._arranged(transform.means)
-            transform = None
-        chosen, in_batch = self._outputs_at(output_indices), self._layout.in_batch
+        transform, chosen = self._modules.get("outcome_transform"), self._outputs_at(output_indices)
+        layout = self._layout
         if chosen is not None:
             index = chosen[0] if len(chosen) == 1 else torch.tensor(chosen, device=X.device)
-            normal = normal[..., index, :] if in_batch else normal[..., index]
+            normal = normal[..., index, :] if layout.in_batch else normal[..., index]
             transform = None if transform is None else transform.subset_output(chosen)
+            layout = Layout() if len(chosen) == 1 else layout
+        affine = None
+        if type(transform) is Standardize and transform._outputs is None:
+            # Its own way is several times as slow, and evaluates the whole covariance.
+            affine, transform = (layout.arranged(transform.stdvs), layout.arranged(transform.means)), None
         kind = GaussianMixturePosterior if self._is_ensemble else GPyTorchPosterior
-        posterior = kind(translated(normal, in_batch and (chosen is None or len(chosen) > 1)))
+        posterior = kind(translated(normal, layout.in_batch, affine))
         if transform is not None:
             posterior = transform.untransform_posterior(posterior, X=X)
         if posterior_transform is not None:
@@ -219,8 +232,11 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         return kind(posterior.distribution) if type(posterior) is GPyTorchPosterior is not kind else posterior
 
     def _latent(self, x: Tensor) -> MultivariateNormal:
-        with settings.debug(False):  # BoTorch asks about the training points all the time
-            normal = self.model(x if self.fantasies is None else join(self.fantasies.inputs, x))._by_point()
+        x = x if self.fantasies is None else join(self.fantasies.inputs, x)
+        normal = shortcut.predicted(self.model, x)
+        if normal is None:
+            with settings.debug(False):  # BoTorch asks about the training points all the time
+                normal = self.model(x)._by_point()
         return normal if self.fantasies is None else self.fantasies.given(normal)
 
     def _noise(self, x: Tensor, like: MultivariateNormal, given: Tensor | None) -> Covariance:
@@ -230,7 +246,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             require_finite({"The noise": given}, "Give a variance for each point and output.")
             if given.dim() < 2 or given.shape[-2] not in (1, x.shape[-2]) or (given < 0).any():
                 raise ShapeError(f"The noise must be variances [..., {x.shape[-2]}, outputs], none of them negative.")
-            return Diagonal(self._flat(given.expand(*given.shape[:-2], x.shape[-2], self._layout.outputs)))
+            return Diagonal(self._layout.flat(given.expand(*given.shape[:-2], x.shape[-2], self._layout.outputs)))
         if not isinstance(likelihood, _GaussianLikelihoodBase):
             raise TypeError(
                 f"Observation noise needs a Gaussian likelihood, not {type(likelihood).__name__}. "
@@ -262,11 +278,11 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     def _given(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Adapter:
         require_finite({"X": X, "Y": Y}, DROP_FAILED)
         X = self.transform_inputs(X)
-        x = self._spread(X.unsqueeze(-3) if self._is_ensemble and X.dim() < Y.dim() else X)
+        x = self._layout.spread(X.unsqueeze(-3) if self._is_ensemble and X.dim() < Y.dim() else X)
         kind = MultitaskMultivariateNormal if self._layout.multitask else MultivariateNormal
         zeros = Y.new_zeros(Y.shape[-2:] if self._layout.multitask else Y.shape[-2])
         covariance = self._noise(x, kind(zeros, Diagonal(zeros.flatten())), noise).to_dense()
-        view, new = self._view(), Fantasies(x, self._flat(Y).unsqueeze(-1), covariance)
+        view, new = self._view(), Fantasies(x, self._layout.flat(Y).unsqueeze(-1), covariance)
         view.fantasies = new if self.fantasies is None else self.fantasies.then(new)
         return view
 
@@ -275,19 +291,6 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         view = Adapter(self.model, self._layout, self._likelihood, *transforms)
         view.fantasies, view._chosen = self.fantasies, self._chosen
         return view
-
-    # Between BoTorch's shapes and the model's.
-
-    def _spread(self, X: Tensor) -> Tensor:
-        return X[(..., *[None] * self._layout.spare, slice(None), slice(None))] if self._layout.spare else X
-
-    def _arranged(self, values: Tensor) -> Tensor:
-        """``[..., q, outputs]`` in the shape of the model's mean."""
-        return values if self._layout.multitask else values.mT if self._layout.in_batch else values.squeeze(-1)
-
-    def _flat(self, values: Tensor) -> Tensor:
-        """The same, with one value for each row of its covariance."""
-        return values.flatten(-2) if self._layout.multitask else self._arranged(values)
 
     def _outputs_at(self, indices: list[int] | None) -> list[int] | None:
         """The model's outputs at these indices of the adapter's, or None for all in their order."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -9,22 +10,43 @@ from gpytorch import distributions as theirs
 from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator, LinearOperator
 from torch import Tensor
 
-from covary.covariance import Covariance
+from covary.covariance import Covariance, Root
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 
 _EAGER_ROWS = 64  # an acquisition function asks about fewer, and reads their covariance
 
 
-def translated(normal: MultivariateNormal, outputs_in_batch: bool) -> theirs.MultivariateNormal:
-    """The same distribution, laid out as BoTorch's own models lay theirs out, so that a seed gives the same samples."""
-    covariance = normal.lazy_covariance_matrix
-    few = covariance.shape[-1] <= _EAGER_ROWS
-    operator = DenseLinearOperator(covariance.to_dense()) if few else _Lazy.of(covariance)
+def translated(
+    normal: MultivariateNormal, outputs_in_batch: bool, affine: tuple[Tensor, Tensor] | None = None
+) -> theirs.MultivariateNormal:
+    """The same distribution, laid out as BoTorch's own models lay theirs out, so that a seed gives the same samples.
+
+    ``affine`` is a scale and a shift for each output, which broadcast against the mean.
+    """
+    mean, covariance, few = normal.mean, normal.lazy_covariance_matrix, normal.loc.shape[-1] <= _EAGER_ROWS
+    multitask = isinstance(normal, MultitaskMultivariateNormal)
+    matrix: Any = covariance.to_dense() if few else covariance
+    if affine is not None:
+        scale, shift = affine
+        mean = torch.addcmul(shift, scale, mean)
+        if multitask:
+            rows = scale.expand_as(mean).flatten(-2).unsqueeze(-1)
+            matrix = matrix * (rows * rows.mT if few else Root(rows))
+        else:
+            matrix = matrix * (scale * scale).unsqueeze(-1)
+    operator = _Dense(matrix) if few else _Lazy.of(matrix)
     if outputs_in_batch:
-        return theirs.MultitaskMultivariateNormal(normal.mean.mT, BlockDiagLinearOperator(operator), interleaved=False)
-    if isinstance(normal, MultitaskMultivariateNormal):
-        return theirs.MultitaskMultivariateNormal(normal.mean, operator)
-    return theirs.MultivariateNormal(normal.mean, operator)
+        return theirs.MultitaskMultivariateNormal(mean.mT, BlockDiagLinearOperator(operator), interleaved=False)
+    return (theirs.MultitaskMultivariateNormal if multitask else theirs.MultivariateNormal)(mean, operator)
+
+
+class _Dense(DenseLinearOperator):
+    """Gives its last rows without the general indexing's checks. A noisy acquisition function takes them each time."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is tuple and [type(part) for part in index] == [EllipsisType, slice, slice]:
+            return _Dense(self.tensor[index])
+        return super().__getitem__(index)
 
 
 class _Lazy(LinearOperator):

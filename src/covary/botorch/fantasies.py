@@ -40,4 +40,6 @@ class Fantasies(torch.nn.Module):
         columns, noise, residual = promoted(columns, self.noise, self.targets - joint.loc[..., seen, None])
         inverse, cross = linalg.inverted(linalg.cholesky(columns[..., seen, :] + noise)), columns[..., rest, :]
         mean = joint.loc[..., rest] + (cross @ inverse.mT @ (inverse @ residual)).squeeze(-1)
-        return joint._with(mean, Reduced(joint._covariance._take(rest, rest), Dense(cross), None, [inverse], mean.dtype))
+        return joint._with(
+            mean, Reduced(joint._covariance._take(rest, rest), Dense(cross), None, [inverse], mean.dtype)
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Mapping
 from importlib import import_module
@@ -14,17 +13,12 @@ from botorch.models.transforms.outcome import OutcomeTransform, Standardize
 from botorch.utils.datasets import SupervisedDataset
 from torch import Tensor
 
-import covary
 from covary._checks import require_finite
 from covary.botorch.adapter import DROP_FAILED, Adapter, Layout
-from covary.constraints import GreaterThan
-from covary.distributions import MultivariateNormal
+from covary.botorch.standard import StandardGP
 from covary.errors import ShapeError
-from covary.kernels import RBFKernel
-from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
-from covary.means import ConstantMean
-from covary.models import ExactGP
-from covary.priors import LogNormalPrior
+from covary.models import ExactGP, SaasGP
+from covary.sampling import sample_hyperparameters
 from covary.training import FitReport, fit
 
 
@@ -127,30 +121,13 @@ class StandardSurrogate(Surrogate):
     """
 
     def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
-        return _StandardGP(x, y, noise)
+        return StandardGP(x, y, noise)
 
     def fit(self, **options: Any) -> FitReport:
         """Maximise the posterior of the hyperparameters, with the options of `covary.fit`."""
+        if "max_iterations" not in options:
+            self.model.approach_mode()
         return fit(self.model, **{"progress": False, **options})
-
-
-class _StandardGP(ExactGP):
-    def __init__(self, x: Tensor, y: Tensor, noise: Tensor | None) -> None:
-        batch, features = y.shape[:-1], x.shape[-1]
-
-        def from_mode(prior: LogNormalPrior, least: float) -> tuple[LogNormalPrior, GreaterThan]:
-            return prior, GreaterThan(least, transform=None, initial_value=prior.mode)
-
-        learned = GaussianLikelihood(*from_mode(LogNormalPrior(-4.0, 1.0), 1e-4), batch)
-        super().__init__(x, y, learned if noise is None else FixedNoiseGaussianLikelihood(noise))
-        prior, constraint = from_mode(LogNormalPrior(math.sqrt(2) + math.log(features) / 2, math.sqrt(3)), 0.025)
-        self.mean_module = ConstantMean(batch_shape=batch)
-        self.covar_module = RBFKernel(
-            ard_num_dims=features, batch_shape=batch, lengthscale_prior=prior, lengthscale_constraint=constraint
-        )
-
-    def forward(self, x: Tensor) -> MultivariateNormal:
-        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
 
 class SaasSurrogate(Surrogate):
@@ -159,13 +136,13 @@ class SaasSurrogate(Surrogate):
     def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
         if y.dim() > 1:
             raise ShapeError(f"A SaasSurrogate has one output, not {len(y)}. Put one for each in a ModelListGP.")
-        return covary.models.SaasGP(x, y, noise)
+        return SaasGP(x, y, noise)
 
     def fit(self, **options: Any) -> Any:
         """Sample the hyperparameters, with the options of `covary.sample_hyperparameters`."""
         if self._is_ensemble:
             self.model = self._build(*self._data()).to(self.train_X)
-        return covary.sample_hyperparameters(self.model, **{"progress": False, **options})
+        return sample_hyperparameters(self.model, **{"progress": False, **options})
 
     @property
     def median_lengthscale(self) -> Tensor:
