@@ -133,6 +133,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         self.model, self._layout, self._likelihood = model, layout, likelihood
         self.fantasies: Fantasies | None = None
         self._chosen: list[int] | None = None
+        self._imagined = False
         self._supports_cache_root = not layout.multitask  # BoTorch can only update independent outputs' factors
         # BoTorch asks whether these attributes exist.
         if input_transform is not None:
@@ -151,16 +152,21 @@ class Adapter(GPyTorchModel, FantasizeMixin):
 
     @property
     def batch_shape(self) -> torch.Size:
-        batch = (self.model.num_draws,) if self._is_ensemble else self._layout.batch
+        batch = (self.model.num_draws,) if self._sampled else self._layout.batch
         if self.fantasies is not None:
             batch = broadcast_shapes(batch, self.fantasies.targets.shape[: -3 if self._layout.in_batch else -2])
         return torch.Size(batch)
 
     @property
-    def _is_ensemble(self) -> bool:
+    def _sampled(self) -> bool:
         return getattr(self.model, "num_draws", 0) > 0
 
-    _is_fully_bayesian = _is_ensemble
+    _is_fully_bayesian = _sampled
+
+    @property
+    def _is_ensemble(self) -> bool:
+        """Whether an acquisition function should average over the draws."""
+        return self._sampled and not self._imagined
 
     @property
     def likelihood(self) -> Any:
@@ -204,11 +210,11 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         if self.training or self.model.training:
             self.eval()
         X = self.transform_inputs(X)
-        x = self._layout.spread(X.unsqueeze(-3) if self._is_ensemble else X)
+        x = self._layout.spread(X.unsqueeze(-3) if self._sampled else X)
         normal = self._latent(x)
         if observation_noise is not False:
             given = None if observation_noise is True else observation_noise
-            if given is not None and self._is_ensemble and given.dim() == X.dim():
+            if given is not None and self._sampled and given.dim() == X.dim():
                 given = given.unsqueeze(-3)
             normal = normal._with(normal.loc, normal._covariance + self._noise(x, normal, given))
         transform, chosen = self._modules.get("outcome_transform"), self._outputs_at(output_indices)
@@ -222,7 +228,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         if type(transform) is Standardize and transform._outputs is None:
             # Its own way is several times as slow, and evaluates the whole covariance.
             affine, transform = (layout.arranged(transform.stdvs), layout.arranged(transform.means)), None
-        kind = GaussianMixturePosterior if self._is_ensemble else GPyTorchPosterior
+        kind = GaussianMixturePosterior if self._sampled else GPyTorchPosterior
         posterior = kind(translated(normal, layout.in_batch, affine))
         if transform is not None:
             posterior = transform.untransform_posterior(posterior, X=X)
@@ -269,6 +275,11 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             Y, _ = self.outcome_transform(Y, X=X)
         return self._given(X, Y, noise)
 
+    def fantasize(self, *args: Any, **kwargs: Any) -> Adapter:
+        fantasy = super().fantasize(*args, **kwargs)
+        fantasy._imagined = True  # the knowledge gradient averages over draws, so its inner function must not
+        return fantasy
+
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None) -> Adapter:
         """How a `ModelListGP` conditions its members: on ``targets [..., k]`` that it has transformed."""
         if self._layout.outputs > 1:
@@ -278,7 +289,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     def _given(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Adapter:
         require_finite({"X": X, "Y": Y}, DROP_FAILED)
         X = self.transform_inputs(X)
-        x = self._layout.spread(X.unsqueeze(-3) if self._is_ensemble and X.dim() < Y.dim() else X)
+        x = self._layout.spread(X.unsqueeze(-3) if self._sampled and X.dim() < Y.dim() else X)
         kind = MultitaskMultivariateNormal if self._layout.multitask else MultivariateNormal
         zeros = Y.new_zeros(Y.shape[-2:] if self._layout.multitask else Y.shape[-2])
         covariance = self._noise(x, kind(zeros, Diagonal(zeros.flatten())), noise).to_dense()
@@ -289,12 +300,12 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     def _view(self) -> Adapter:
         transforms = [self._modules.get(name) for name in ("input_transform", "outcome_transform")]
         view = Adapter(self.model, self._layout, self._likelihood, *transforms)
-        view.fantasies, view._chosen = self.fantasies, self._chosen
+        view.fantasies, view._chosen, view._imagined = self.fantasies, self._chosen, self._imagined
         return view
 
     def _outputs_at(self, indices: list[int] | None) -> list[int] | None:
         """The model's outputs at these indices of the adapter's, or None for all in their order."""
-        if indices is None:
+        if indices is None or self.num_outputs == 1:  # given noise, a list passes its own indices to its members
             return self._chosen
         everything = list(range(self._layout.outputs))
         if not indices or not all(-self.num_outputs <= i < self.num_outputs for i in indices):

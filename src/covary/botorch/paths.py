@@ -1,65 +1,86 @@
-"""Whole functions drawn from a posterior by Matheron's rule (Wilson et al. 2020), for BoTorch's pathwise sampling."""
+"""Whole functions drawn from a posterior by Matheron's rule (Wilson et al. 2020), for BoTorch's pathwise sampling.
 
-from contextlib import suppress
+A path is a draw from the prior in random Fourier features, plus a kernel expansion that pulls it through the data.
+"""
+
+import math
 from typing import Any
 
-import gpytorch
 import torch
-from botorch.sampling.pathwise import GeneralizedLinearPath, KernelEvaluationMap, MatheronPath, gen_kernel_features
-from botorch.sampling.pathwise.features.generators import GenKernelFeatures
+from botorch.sampling.pathwise import GeneralizedLinearPath
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from botorch.sampling.pathwise.utils import get_input_transform, get_output_transform
 from torch import Tensor
 
-from covary import kernels, linalg
-from covary._posterior.pairing import FORWARD_ERRORS
+from covary import linalg
+from covary._posterior.pairing import Route, choose_route
 from covary.botorch.adapter import Adapter
-from covary.models import ExactGP
+from covary.botorch.shortcut import scaled_radial
+from covary.distributions import MultivariateNormal
+from covary.kernels.stationary import _matern, _rbf
+from covary.models import GP, ExactGP
 from covary.variational import UnwhitenedVariationalStrategy, VariationalStrategy
 
-_FEATURES = 1024
-
-# BoTorch's random features read only those attributes of a kernel that ours share.
-for _name in ("RBFKernel", "MaternKernel", "ScaleKernel"):
-    GenKernelFeatures.add((getattr(kernels, _name),), GenKernelFeatures.dispatch(getattr(gpytorch.kernels, _name)))
+_FREQUENCIES = 512
+_UNSUPPORTED = (
+    "Pathwise sampling needs an exact or a plain variational GP with one RBF or Matérn kernel, scaled or not, and "
+    "neither tasks nor fantasies.\nFor Thompson sampling from any model, use botorch.generation.MaxPosteriorSampling."
+)
 
 
 @DrawMatheronPaths.register(Adapter)
-def _draw(adapter: Adapter, *, sample_shape: torch.Size, **strategies: Any) -> MatheronPath:
-    model, ensemble = adapter.eval().model, adapter._is_ensemble
-    with torch.no_grad():
-        points = _points(adapter)
-        features = gen_kernel_features(model.covar_module, num_inputs=points.shape[-1], num_outputs=_FEATURES)
-        if isinstance(model, ExactGP):
-            observed = model._observed(model._prior(points))
-            noise = observed.covariance_matrix - model.covar_module(points).to_dense()
-            zeros = torch.zeros_like(observed.mean + model.train_targets)
-            values = model.train_targets - type(observed)(zeros, noise).sample(sample_shape)
-            covariance = observed.covariance_matrix
-        else:
-            values = model(points).sample(sample_shape)
-            covariance = model.covar_module(points).add_jitter(model.variational_strategy.jitter_val).to_dense()
-        weights = values.new_empty((*values.shape[:-1], _FEATURES)).normal_()
-        prior = GeneralizedLinearPath(features, weights, model.mean_module, is_ensemble=ensemble)
-        prior.set_ensemble_as_batch(True)
-        alpha = linalg.solve_factored(linalg.cholesky(covariance), (values - prior(points)).unsqueeze(-1)).squeeze(-1)
-        prior.set_ensemble_as_batch(False)
-    update = GeneralizedLinearPath(KernelEvaluationMap(model.covar_module, points), alpha, is_ensemble=ensemble)
-    return MatheronPath(prior, update, get_input_transform(adapter), get_output_transform(adapter))
+@torch.no_grad()
+def _draw(adapter: Adapter, *, sample_shape: torch.Size, **strategies: Any) -> GeneralizedLinearPath:
+    model, exact = adapter.eval().model, isinstance(adapter.model, ExactGP)
+    plain = exact or type(model.variational_strategy) in (VariationalStrategy, UnwhitenedVariationalStrategy)
+    if not plain or adapter.fantasies is not None or adapter._chosen is not None:
+        raise NotImplementedError(_UNSUPPORTED)
+    points = model.train_inputs[0] if exact else model.variational_strategy.inducing_points.detach()
+    prior = model._prior(points)
+    basis = _Basis(model, points, prior)
+    # What the path should pass through: the targets less a draw of their noise, or a draw of the inducing values.
+    if exact:
+        covariance = model._observed(prior).covariance_matrix
+        noise = MultivariateNormal(model.train_targets - prior.mean, covariance - prior.covariance_matrix)
+        values = noise.sample(sample_shape)
+    else:
+        covariance = prior.add_jitter(model.variational_strategy.jitter_val).covariance_matrix
+        values = model(points).sample(sample_shape) - prior.mean
+    weights = values.new_empty((*values.shape[:-1], 2 * _FREQUENCIES, 1)).normal_()
+    gap = values.unsqueeze(-1) - basis(points)[..., : 2 * _FREQUENCIES] @ weights
+    weights = torch.cat([weights, linalg.solve_factored(linalg.cholesky(covariance), gap)], -2).squeeze(-1)
+    transforms = get_input_transform(adapter), get_output_transform(adapter)
+    return GeneralizedLinearPath(basis, weights, basis.mean, *transforms, is_ensemble=adapter._is_ensemble)
 
 
-def _points(adapter: Adapter) -> Tensor:
-    """The training or inducing points, of a model whose prior is no more than its mean and its kernel."""
-    model, exact = adapter.model, isinstance(adapter.model, ExactGP)
-    whole = not adapter._layout.multitask and adapter.fantasies is None and adapter._chosen is None
-    if whole and (exact or type(model.variational_strategy) in (VariationalStrategy, UnwhitenedVariationalStrategy)):
-        points = model.train_inputs[0] if exact else model.variational_strategy.inducing_points.detach()
-        prior = model._prior(points)
-        with suppress(AttributeError, *FORWARD_ERRORS):  # they may have other names, or take other features
-            mean, covariance = model.mean_module(points), model.covar_module(points).to_dense()
-            if torch.allclose(prior.mean, mean) and torch.allclose(prior.covariance_matrix, covariance):
-                return points
-    raise NotImplementedError(
-        "Pathwise sampling needs a model whose forward is MultivariateNormal(mean_module(x), covar_module(x)), "
-        "without fantasies.\nFor Thompson sampling from any model, use botorch.generation.MaxPosteriorSampling."
-    )
+class _Basis(torch.nn.Module):
+    """At ``x [..., q, d]``: the Fourier features, and then the covariance with each of the ``points``."""
+
+    frequencies: Tensor
+    features: Tensor
+
+    def __init__(self, model: GP, points: Tensor, prior: MultivariateNormal) -> None:
+        super().__init__()
+        leaf, _ = scaled_radial(prior._covariance)
+        profile: Any = None if leaf is None else leaf.profile.value
+        known = getattr(profile, "func", profile) in (_rbf, _matern)
+        if leaf is None or not known or choose_route(model._prior, prior, [points]) is not Route.PAIRED:
+            raise NotImplementedError(_UNSUPPORTED)
+        shape = (*prior.batch_shape, leaf.left.shape[-1], _FREQUENCIES)
+        frequencies = leaf.left.new_empty(shape).normal_()
+        if profile is not _rbf:  # a Matérn kernel's spectrum is Student's t with 2 nu degrees of freedom
+            nu = frequencies.new_full((*shape[:-2], 1, _FREQUENCIES), profile.args[0])
+            frequencies *= torch.distributions.Gamma(nu, nu).sample().rsqrt()
+        self.model = model
+        self.register_buffer("frequencies", frequencies / leaf.parameters[0].mT)
+        self.register_buffer("features", leaf.left.clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        leaf: Any
+        leaf, scale = scaled_radial(self.model._prior(x)._covariance)
+        angles, cross = leaf.left @ self.frequencies, leaf._changed(right=self.features).to_dense() * scale
+        waves = torch.cat([angles.sin(), angles.cos()], -1) * (scale**0.5 / math.sqrt(_FREQUENCIES))
+        return torch.cat([waves, cross.expand(*waves.shape[:-1], -1)], -1)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.model._prior(x).mean

@@ -47,11 +47,11 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     if tables is None or not tables.suit(x):
         return None
     prior = model._prior(x)
-    leaf, _ = _parts(prior._covariance)
+    leaf, _ = scaled_radial(prior._covariance)
     return None if leaf is None else tables.at(prior.loc, leaf.left)
 
 
-def _parts(covariance: Covariance) -> tuple[Radial | None, Tensor | float]:
+def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float]:
     """The leaf and the factor of a covariance that is no more than a scaled radial kernel."""
     leaf, *factors = covariance.parts if type(covariance) is Product else (covariance,)
     if type(leaf) is not Radial or len(factors) > 1 or any(type(factor) is not Constant for factor in factors):
@@ -67,13 +67,13 @@ class _Tables:
         weights, (x, *others) = posterior.conditional, posterior.train_inputs
         if posterior.route is not Route.PAIRED or posterior.observed is not None or type(weights) is not Weights:
             return None
-        leaf, scale = _parts(model._prior(x, *others)._covariance)
+        leaf, scale = scaled_radial(model._prior(x, *others)._covariance)
         if leaf is None or not 0 < weights.count <= _MOST_OBSERVATIONS or others:
             return None
         return cls(x, leaf, scale, weights) if x.dtype == leaf.dtype == weights.alpha.dtype else None
 
     def __init__(self, x: Tensor, leaf: Radial, scale: Tensor | float, weights: Weights) -> None:
-        self.like, self.profile, self.points = x[..., :0, :], leaf.profile.value, leaf.left
+        self.like, self.profile, self.points = (x.shape[-1], x.dtype, x.device), leaf.profile.value, leaf.left
         self.lengthscale, *self.others = (parameter.detach() for parameter in leaf.parameters)
         self.scale, self.centre = scale.detach() if isinstance(scale, Tensor) else scale, leaf._settled().centre
         if self.centre is not None:
@@ -87,12 +87,8 @@ class _Tables:
         self.width = self.columns[..., 0].numel() * (self.points.shape[-1] if self.centre is None else 1)
 
     def suit(self, x: Tensor) -> bool:
-        alike = x.dim() > 1 and (x.shape[-1], x.dtype, x.device) == (
-            self.like.shape[-1],
-            self.like.dtype,
-            self.like.device,
-        )
-        return alike and x.shape[-2] <= _MOST_POINTS and x.shape[:-1].numel() * self.width <= _MOST_ENTRIES
+        few = x.dim() > 1 and x.shape[-2] <= _MOST_POINTS and x.shape[:-1].numel() * self.width <= _MOST_ENTRIES
+        return few and (x.shape[-1], x.dtype, x.device) == self.like
 
     def at(self, mean: Tensor, features: Tensor) -> MultivariateNormal | None:
         if self.centre is None:

@@ -140,7 +140,7 @@ class SaasSurrogate(Surrogate):
 
     def fit(self, **options: Any) -> Any:
         """Sample the hyperparameters, with the options of `covary.sample_hyperparameters`."""
-        if self._is_ensemble:
+        if self._sampled:
             self.model = self._build(*self._data()).to(self.train_X)
         return sample_hyperparameters(self.model, **{"progress": False, **options})
 

@@ -1,0 +1,415 @@
+"""The BoTorch adapter, against BoTorch's own models at equal hyperparameters."""
+
+import copy
+import math
+import pickle
+import subprocess
+import sys
+
+import gpytorch
+import pytest
+import torch
+from botorch import acquisition
+from botorch.acquisition.multi_objective import qLogNoisyExpectedHypervolumeImprovement
+from botorch.acquisition.objective import LinearMCObjective, ScalarizedPosteriorTransform
+from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
+from botorch.fit import fit_gpytorch_mll
+from botorch.generation import MaxPosteriorSampling
+from botorch.models import ModelListGP, SingleTaskGP
+from botorch.models.fully_bayesian import SaasFullyBayesianSingleTaskGP
+from botorch.models.approximate_gp import ApproximateGPyTorchModel
+from botorch.models.gpytorch import GPyTorchModel
+from botorch.models.model import FantasizeMixin
+from botorch.models.transforms import Log, Normalize, Standardize
+from botorch.models.transforms.input import Warp
+from botorch.optim import optimize_acqf
+from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import get_matheron_path_model
+from zoo import exactly
+
+import covary
+from covary.botorch import SaasSurrogate, StandardSurrogate, as_model
+from covary.errors import NanError, ShapeError
+
+pytestmark = pytest.mark.filterwarnings("ignore::botorch.exceptions.BotorchWarning")
+D = 3
+
+
+@pytest.fixture(autouse=True)
+def no_compiler(monkeypatch):
+    """BoTorch would spend over a minute compiling its hypervolume kernel."""
+    monkeypatch.setattr("botorch.acquisition.multi_objective.logei._load_attempted", True)
+
+
+def data(outputs=1, n=12):
+    x = torch.rand(n, D, generator=torch.Generator().manual_seed(1))
+    return x, 3 + 2 * torch.stack([torch.sin(4 * x[:, i] + x[:, i + 1]) for i in range(outputs)], -1)
+
+
+def shaken(model):
+    for parameter in model.parameters():
+        parameter.data *= 1 + torch.rand_like(parameter)
+        parameter.data += 0.05 * torch.rand_like(parameter)
+    return model
+
+
+def standard(outputs=1, known=False, stretch=1, **transforms):
+    x, y = data(outputs)
+    given = stretch * x, y, 0.05 + 0.1 * torch.rand_like(y) if known else None
+    theirs, ours = shaken(SingleTaskGP(*given, **copy.deepcopy(transforms))), StandardSurrogate(*given, **transforms)
+    ours.model.load_state_dict({k: v for k, v in theirs.state_dict().items() if "_transform." not in k})
+    return ours, theirs.eval()
+
+
+def listed():
+    (x, y), pairs = data(2), []
+    transform = Standardize(2)
+    for column, targets in zip(y.T, transform(y)[0].T, strict=True):
+        theirs, ours = shaken(SingleTaskGP(x, column[:, None])), StandardSurrogate(x, targets[:, None], None, None)
+        ours.model.load_state_dict({k: v for k, v in theirs.state_dict().items() if "_transform." not in k})
+        pairs.append((ours.model, theirs))
+    ours, theirs = zip(*pairs, strict=True)
+    return as_model(covary.models.IndependentModelList(*ours), outcome_transform=transform), ModelListGP(*theirs)
+
+
+def exact(gp, kind, *mixins):
+    x, y = data(1 if kind == "sum" else 2)
+    k, batch = gp.kernels, torch.Size([2] * (kind == "independent"))
+
+    class Model(gp.models.ExactGP, *mixins):
+        _num_outputs, _supports_cache_root = y.shape[-1], kind == "sum"
+
+        def __init__(self):
+            noise = gp.likelihoods.GaussianLikelihood if kind == "sum" else gp.likelihoods.MultitaskGaussianLikelihood
+            super().__init__(x, y.squeeze(-1) - 3, noise(num_tasks=2))
+            self.mean_module = gp.means.ConstantMean(batch_shape=batch)
+            self.covar_module = k.ScaleKernel(k.MaternKernel(ard_num_dims=D, batch_shape=batch), batch_shape=batch)
+            if kind == "sum":
+                self.covar_module += k.LinearKernel()
+            if kind == "multitask":
+                self.mean_module = gp.means.MultitaskMean(self.mean_module, 2)
+                self.covar_module = k.MultitaskKernel(self.covar_module, 2)
+
+        def forward(self, x):
+            normals, moments = gp.distributions, (self.mean_module(x), self.covar_module(x))
+            if kind == "independent":
+                return normals.MultitaskMultivariateNormal.from_batch_mvn(normals.MultivariateNormal(*moments))
+            return (normals.MultivariateNormal if kind == "sum" else normals.MultitaskMultivariateNormal)(*moments)
+
+    return Model()
+
+
+def written(kind):
+    ours, theirs = exact(covary, kind), shaken(exact(gpytorch, kind, GPyTorchModel, FantasizeMixin))
+    ours.load_state_dict(theirs.state_dict())
+    return as_model(ours), theirs.eval()
+
+
+def variational():
+    def build(gp):
+        class Model(gp.models.ApproximateGP):
+            def __init__(self):
+                q = gp.variational.CholeskyVariationalDistribution(6)
+                super().__init__(gp.variational.VariationalStrategy(self, data()[0][:6], q))
+                self.mean_module, self.covar_module = gp.means.ConstantMean(), gp.kernels.MaternKernel()
+
+            def forward(self, x):
+                return gp.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+        return Model()
+
+    ours, theirs = build(covary), build(gpytorch)
+    theirs(data()[0])
+    ours.load_state_dict(shaken(theirs).state_dict())
+    return as_model(ours, likelihood=covary.likelihoods.GaussianLikelihood()), ApproximateGPyTorchModel(theirs).eval()
+
+
+def sampled():
+    x, y = data()
+    theirs, ours = SaasFullyBayesianSingleTaskGP(x, y, outcome_transform=Standardize(1)), SaasSurrogate(x, y)
+    draws = {"mean": torch.randn(4), "outputscale": 1 + torch.rand(4), "lengthscale": 0.3 + torch.rand(4, D)}
+    theirs.load_mcmc_samples(draws | {"noise": 0.01 + 0.1 * torch.rand(4)})
+    ours.model._load_draws(
+        {
+            "mean_module.raw_constant": draws["mean"],
+            "covar_module.raw_outputscale": draws["outputscale"].log(),
+            "covar_module.base_kernel.log_tau2": torch.zeros(4, 1, 1),
+            "covar_module.base_kernel.log_rho": -2 * draws["lengthscale"].log().unsqueeze(1),
+            "likelihood.noise_covar.raw_noise": (theirs.likelihood.noise.detach() - 1e-4).log(),
+        }
+    )
+    return ours, theirs.eval()
+
+
+PAIRS = {
+    "standard": standard,
+    "known noise": lambda: standard(known=True),
+    "normalised": lambda: standard(stretch=1.5, input_transform=Normalize(D)),
+    "two outputs": lambda: standard(2),
+    "two outputs, known noise": lambda: standard(2, known=True),
+    "sum of kernels": lambda: written("sum"),
+    "multitask": lambda: written("multitask"),
+    "list": listed,
+    "variational": variational,
+    "sampled": sampled,
+}
+
+
+def sampler(count=16):
+    return SobolQMCNormalSampler(torch.Size([count]), seed=3)
+
+
+def acquisitions(model):
+    """Each one's name, the number of points that it takes, and how to make it."""
+    x, many = data()[0], model.num_outputs > 1
+    weights = torch.tensor([0.7, -0.4])
+    scalar = {"posterior_transform": ScalarizedPosteriorTransform(weights)} if many else {}
+    objective = {"objective": LinearMCObjective(weights)} if many else {}
+    yield "LogEI", 1, lambda: acquisition.LogExpectedImprovement(model, 1.0, **scalar)
+    yield "qLogEI", 2, lambda: acquisition.qLogExpectedImprovement(model, 1.0, sampler(), **scalar)
+    for root in (None, False):
+        options = {"sampler": sampler(), "cache_root": root, "prune_baseline": False}
+        yield "qLogNEI", 2, lambda o=options: acquisition.qLogNoisyExpectedImprovement(model, x, **o, **objective)
+        if many:
+            yield "qLogNEHVI", 2, lambda o=options: qLogNoisyExpectedHypervolumeImprovement(model, [-3, -3], x[:4], **o)
+
+
+def value_and_gradient(function, x):
+    x = x.clone().requires_grad_()
+    value = function(x)
+    return value, torch.autograd.grad(value.sum(), x)[0]
+
+
+def assert_same(ours, theirs, name=""):
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6, msg=lambda text: f"{name}: {text}")
+
+
+def moments(posterior):
+    return posterior.mean, posterior.variance, posterior.distribution.covariance_matrix
+
+
+@pytest.mark.parametrize("kind", PAIRS)
+def test_acquisition_values_and_gradients_are_botorch_s(kind):
+    ours, theirs = PAIRS[kind]()
+    assert (ours.num_outputs, ours.batch_shape) == (theirs.num_outputs, () if kind != "sampled" else (4,))
+    for (name, q, first), (_, _, second) in zip(acquisitions(ours), acquisitions(theirs), strict=True):
+        x, our, their = torch.rand(3, q, D), first(), second()
+        assert getattr(our, "_cache_root", None) == getattr(their, "_cache_root", None) or kind == "variational"
+        assert_same(value_and_gradient(our, x), value_and_gradient(their, x), name)
+
+
+@pytest.mark.parametrize("kind", PAIRS)
+def test_posteriors_are_botorch_s_for_few_points_and_for_many(kind):
+    ours, theirs = PAIRS[kind]()
+    for shape, noise in (((2, 3), True), ((70,), False), ((2, 70), True)):
+        x = torch.rand(*shape, D)
+        with exactly():
+            our, their = (model.posterior(x, observation_noise=noise) for model in (ours, theirs))
+            assert type(our) is type(their)
+            assert_same(moments(our), moments(their))
+            assert_same(sampler(2)(our), sampler(2)(their))
+    chosen = []
+    for model in (ours, theirs):
+        torch.manual_seed(0)
+        objective = LinearMCObjective(torch.ones(model.num_outputs))
+        chosen.append(MaxPosteriorSampling(model, objective)(x[0], 3) if kind != "sampled" else None)
+    assert_same(*chosen)
+
+
+@pytest.mark.parametrize("kind", ["standard", "known noise", "normalised", "two outputs", "sum of kernels", "list"])
+def test_the_knowledge_gradient_is_botorch_s(kind):
+    x, found = torch.rand(2, 2 + 4, D), []
+    for model in PAIRS[kind]():
+        scalar = ScalarizedPosteriorTransform(torch.ones(2)) if model.num_outputs > 1 else None
+        function = acquisition.qKnowledgeGradient(model, 4, sampler(4), posterior_transform=scalar)
+        found.append(value_and_gradient(function, x))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("kind", ["multitask", "independent", "variational", "sampled", "two outputs, known noise"])
+def test_fantasies_follow_the_conditioning_formula_and_have_right_gradients(kind):
+    model = (PAIRS.get(kind) or (lambda: written(kind)))()[0]
+    new, x, outputs = torch.rand(2, D), torch.rand(3, D), model.num_outputs
+    y = 3 + torch.randn(2, outputs)
+
+    def by_point(posterior):
+        size, covariance = posterior.mean.shape[-2:].numel(), posterior.distribution.covariance_matrix
+        order = torch.arange(size)
+        order = order if getattr(posterior.distribution, "_interleaved", True) else order.view(outputs, -1).T.flatten()
+        return posterior.mean.flatten(-2)[..., None], covariance[..., order, :][..., order]
+
+    (mean, joint), k = by_point(model.posterior(torch.cat([new, x]))), 2 * outputs
+    gain = joint[..., k:, :k] @ by_point(model.posterior(new, observation_noise=True))[1].inverse()
+    expected = (
+        mean[..., k:, :] + gain @ (y.view(-1, 1) - mean[..., :k, :]),
+        joint[..., k:, k:] - gain @ joint[..., :k, k:],
+    )
+    stepwise = model.condition_on_observations(new[:1], y[:1]).condition_on_observations(new[1:], y[1:])
+    assert_same(by_point(stepwise.posterior(x)), expected)
+
+    scalar = ScalarizedPosteriorTransform(torch.ones(outputs))
+    function = acquisition.qKnowledgeGradient(model, 2, sampler(2), posterior_transform=scalar)
+    points = torch.rand(3, 3, D, requires_grad=True)
+    assert_same(function(points), torch.cat([function(one) for one in points]))
+    assert torch.autograd.gradcheck(function, points, fast_mode=True)
+
+
+def test_fantasies_factorise_only_the_new_points(monkeypatch):
+    function = acquisition.qKnowledgeGradient(standard()[0], 4)
+    function(torch.rand(2, 6, D))
+    sizes, factorise = set(), torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda a, **k: sizes.add(a.shape[-1]) or factorise(a, **k))
+    value_and_gradient(function, torch.rand(2, 6, D))
+    assert sizes == {2}
+
+
+def test_tasks_from_a_batch_of_kernels_do_not_meet_the_batch_of_candidates():
+    ours, theirs = written("independent")
+    x = torch.rand(2, 3, D)
+    for i in range(2):
+        assert_same([moment[i] for moment in moments(ours.posterior(x))], moments(theirs.posterior(x[i])))
+
+
+@pytest.mark.parametrize("kind", ["two outputs", "multitask", "list"])
+def test_outputs_can_be_chosen_and_noise_given(kind):
+    model, x, noise = PAIRS[kind]()[0], torch.rand(2, 3, D), torch.rand(2, 3, 2)
+    whole = model.posterior(x)
+    for part in (model.posterior(x, output_indices=[1]), model.subset_output([1]).posterior(x)):
+        assert_same((part.mean, part.variance), (whole.mean[..., 1:], whole.variance[..., 1:]))
+    assert_same(model.posterior(x, output_indices=[1, 0]).variance, whole.variance.flip(-1))
+    scale = 1 if kind == "multitask" else data(2)[1].var(0)
+    assert_same(model.posterior(x, observation_noise=noise).variance, whole.variance + scale * noise)
+
+
+def test_a_batch_is_a_batch_unless_it_is_declared_to_be_outputs():
+    (ours, theirs), x = standard(2, outcome_transform=None), torch.rand(3, 4, D)
+    batch, outputs = as_model(ours.model), as_model(ours.model, outputs_in_batch=True)
+    assert (batch.batch_shape, batch.num_outputs, outputs.batch_shape, outputs.num_outputs) == ((2,), 1, (), 2)
+    assert_same(moments(outputs.posterior(x)), moments(theirs.posterior(x)))
+    assert_same(batch.posterior(x[:, None]).mean.squeeze(-1).mT, theirs.posterior(x).mean)
+
+
+def test_a_nonlinear_outcome_transform_is_undone():
+    x = torch.rand(2, 3, D)
+    assert_same(*[sampler()(model.posterior(x)) for model in standard(outcome_transform=Log())])
+
+
+@pytest.mark.parametrize("kind", ["standard", "normalised", "two outputs", "variational", "sampled", "list"])
+def test_drawn_paths_have_the_posterior_s_moments(kind):
+    model, x = PAIRS[kind]()[0], torch.rand(4, D)
+    paths, posterior = get_matheron_path_model(model, torch.Size([300]))(x), model.posterior(x)
+    assert ((paths.mean(0) - posterior.mean).abs() < 0.3 * posterior.variance.sqrt()).all()
+    torch.testing.assert_close(paths.std(0), posterior.variance.sqrt(), rtol=0.35, atol=0)
+    function = PathwiseThompsonSampling(model, LinearMCObjective(torch.ones(model.num_outputs)))
+    assert torch.autograd.gradcheck(function, torch.rand(3, 2, D, requires_grad=True), fast_mode=True)
+
+
+@pytest.mark.parametrize("kind", ["sum of kernels", "multitask"])
+def test_paths_are_refused_where_the_spectrum_is_unknown(kind):
+    model = PAIRS[kind]()[0]
+    with pytest.raises(NotImplementedError, match="MaxPosteriorSampling"):
+        get_matheron_path_model(model)
+
+
+@pytest.mark.parametrize("kind", ["standard", "sampled"])
+def test_predictions_are_twice_differentiable_never_stale_and_survive_copying(kind):
+    model, x = PAIRS[kind]()[0], torch.rand(2, 2, D, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: moments(model.posterior(x)), x, fast_mode=True)
+    before = moments(model.posterior(x))
+    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    model.model.mean_module.raw_constant.data += 1
+    assert not torch.allclose(model.posterior(x).mean, before[0])
+    assert_same(moments(model.posterior(x)), moments(copy.deepcopy(model).posterior(x)))
+    assert_same([moments(twin.posterior(x)) for twin in twins], [before] * 2)
+    with pytest.raises(NanError, match="test_inputs"):
+        model.posterior(x * math.inf)
+
+
+def test_the_variances_of_many_points_do_not_cost_their_matrix():
+    (ours, theirs), x = sampled(), torch.rand(100_000, D)
+    with torch.no_grad():
+        assert_same(ours.posterior(x).mixture_variance[:5], theirs.posterior(x[:5]).mixture_variance)
+
+
+@pytest.mark.parametrize(("outputs", "known"), [(1, False), (2, False), (2, True)])
+def test_the_standard_fit_finds_botorch_s_optimum(outputs, known):
+    x, y = data(outputs, 25)
+    given = x, y + 0.2 * torch.randn_like(y), torch.full_like(y, 0.04) if known else None
+    ours, theirs = StandardSurrogate(*given), SingleTaskGP(*given)
+    report = ours.fit()
+    fit_gpytorch_mll(gpytorch.ExactMarginalLogLikelihood(theirs.likelihood, theirs))
+    assert report.converged and report.iterations < 8  # the closed form had got there
+    torch.testing.assert_close(ours.covar_module.lengthscale, theirs.covar_module.lengthscale, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_optimising_finds_the_peak(dtype, float32):
+    x = 10 * torch.rand(25, 2, dtype=dtype)
+    model = StandardSurrogate(x, -(x - 4).square().sum(-1, keepdim=True), input_transform=Normalize(2))
+    model.fit()
+    bounds = torch.tensor([[0, 0], [10, 10]], dtype=dtype)
+    best, _ = optimize_acqf(acquisition.PosteriorMean(model), bounds, q=1, num_restarts=2, raw_samples=32)
+    assert best.dtype == dtype and (best - 4).abs().max() < 0.2
+
+
+def test_a_state_dict_brings_its_transforms_to_other_data():
+    (x, y), test = data(), torch.rand(3, D)
+    found = []
+    for kind in (StandardSurrogate, SingleTaskGP):
+        model = kind(x[:6], y[:6], torch.full((6, 1), 0.1))
+        model.load_state_dict(kind(x, y, torch.full_like(y, 0.1)).state_dict())
+        found.append(moments(model.posterior(test)))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("kind", [StandardSurrogate, SaasSurrogate])
+@pytest.mark.parametrize("trouble", ["repeats", "noiseless repeats", "constant", "one point"])
+@pytest.mark.filterwarnings("ignore::covary.errors.NumericalWarning")
+def test_awkward_data_gives_a_working_model(kind, trouble):
+    x, y = data(n=6)
+    x, y = (x[:1], y[:1]) if trouble == "one point" else (x.repeat(2, 1), y.repeat(2, 1))
+    y = torch.full_like(y, 7) if trouble == "constant" else y
+    model = kind(x, y, torch.zeros_like(y) if trouble == "noiseless repeats" else None)
+    model.fit(**({"warmup": 20, "samples": 8, "thinning": 4} if kind is SaasSurrogate else {}))
+    assert (model.posterior(x).mean - y).abs().mean() < 0.5
+    function = acquisition.qLogNoisyExpectedImprovement(model, x, sampler(), prune_baseline=False)
+    assert all(part.isfinite().all() for part in value_and_gradient(function, torch.cat([x[:1], 1 - x])[:, None]))
+
+
+def test_bad_input_is_named():
+    (x, y), model = data(), standard()[0]
+    failed = y.index_fill(0, torch.tensor(5), math.nan)
+    for kind in (StandardSurrogate, SaasSurrogate):
+        with pytest.raises(NanError, match=r"(?s)train_Y holds 1 NaN.*\(5, 0\).*failed trials"):
+            kind(x, failed)
+    with pytest.raises(NanError, match="failed trials"):
+        model.condition_on_observations(x, failed)
+    with pytest.raises(NanError, match="outcome transform"):
+        StandardSurrogate(x, -y, outcome_transform=Log())
+    with pytest.raises(ShapeError, match=r"train_Y is \[12\]"):
+        StandardSurrogate(x, y[:, 0])
+    with pytest.raises(ShapeError, match="ModelListGP"):
+        SaasSurrogate(*data(2))
+    with pytest.raises(ValueError, match="would not fit"):
+        StandardSurrogate(x, y, input_transform=Warp(D, [0]))
+    with pytest.raises(ValueError, match="seen no outcomes"):
+        as_model(model.model, outcome_transform=Standardize(1))
+    with pytest.raises(TypeError, match="from_gpytorch"):
+        as_model(SingleTaskGP(x, y))
+    with pytest.raises(TypeError, match="likelihood="):
+        as_model(variational()[0].model).posterior(x, observation_noise=True)
+    with pytest.raises(IndexError, match="2 output"):
+        standard(2)[0].posterior(x, output_indices=[2])
+
+
+@pytest.mark.parametrize("kind", ["normalised", "two outputs", "list"])
+def test_a_converted_botorch_model_goes_back_into_botorch(kind):
+    theirs, x = PAIRS[kind]()[1], torch.rand(2, 3, D)
+    ours = as_model(covary.from_gpytorch(theirs))
+    assert_same(moments(ours.posterior(x))[:2], moments(theirs.posterior(x))[:2])
+
+
+@pytest.mark.slow
+def test_ax_is_not_imported():
+    script = "import sys, covary; covary.botorch.as_model; assert 'ax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
