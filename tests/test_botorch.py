@@ -16,8 +16,8 @@ from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
 from botorch.fit import fit_gpytorch_mll
 from botorch.generation import MaxPosteriorSampling
 from botorch.models import ModelListGP, SingleTaskGP
-from botorch.models.fully_bayesian import SaasFullyBayesianSingleTaskGP
 from botorch.models.approximate_gp import ApproximateGPyTorchModel
+from botorch.models.fully_bayesian import SaasFullyBayesianSingleTaskGP
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.model import FantasizeMixin
 from botorch.models.transforms import Log, Normalize, Standardize
@@ -25,10 +25,11 @@ from botorch.models.transforms.input import Warp
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 from botorch.sampling.pathwise import get_matheron_path_model
+from second_device import second_device
 from zoo import exactly
 
 import covary
-from covary.botorch import SaasSurrogate, StandardSurrogate, as_model
+from covary.botorch import SaasSurrogate, StandardSurrogate, as_model, shortcut
 from covary.errors import NanError, ShapeError
 
 pytestmark = pytest.mark.filterwarnings("ignore::botorch.exceptions.BotorchWarning")
@@ -325,6 +326,49 @@ def test_predictions_are_twice_differentiable_never_stale_and_survive_copying(ki
         model.posterior(x * math.inf)
 
 
+@pytest.mark.parametrize(("nu", "width", "batch"), [(0.5, 3, ()), (1.5, 2, (2,)), (2.5, 3, (2,)), (math.inf, 1, ())])
+def test_the_shortcut_for_few_points_is_the_model_s_own_prediction(nu, width, batch):
+    class Deep(covary.models.ExactGP):
+        def __init__(self):
+            super().__init__(data()[0], data()[1].squeeze(-1), covary.likelihoods.GaussianLikelihood())
+            self.net, self.mean = torch.nn.Linear(D, width), covary.means.LinearMean(D)
+            base = covary.kernels.RBFKernel() if nu == math.inf else covary.kernels.MaternKernel(nu, batch_shape=batch)
+            self.kernel = covary.kernels.ScaleKernel(base, batch_shape=batch)
+
+        def forward(self, x):
+            return covary.distributions.MultivariateNormal(self.mean(x), self.kernel(self.net(x).tanh()))
+
+    def score(normal):
+        return normal.mean.sin().sum(-1) + (normal.covariance_matrix * weights).sum((-2, -1))
+
+    model = shaken(Deep()).eval()
+    model(torch.rand(1, D))
+    for q in (1, 3):
+        x, weights = torch.rand(4, 1, q, D), torch.randn(q, q)
+        found = value_and_gradient(lambda x: score(shortcut.predicted(model, x)), x)
+        assert_same(found, value_and_gradient(lambda x: score(model(x)), x))
+
+
+def test_a_list_of_surrogates_takes_further_observations_as_botorch_s_does():
+    (x, y), pairs = data(2), [standard(), standard()]
+    new, test = [1 - x[:2]] * 2, torch.rand(3, D)
+    lists = [ModelListGP(*members) for members in zip(*pairs, strict=True)]
+    for model in lists:
+        model.posterior(test)
+    assert_same(*[moments(model.condition_on_observations(new, y[:2]).posterior(test)) for model in lists])
+
+
+@pytest.mark.parametrize("kind", ["standard", "two outputs, known noise", "sampled"])
+def test_no_tensor_is_made_on_a_fixed_device(kind):
+    model, x = PAIRS[kind]()[0], torch.rand(2, 3, D)
+    y = torch.ones(3, model.num_outputs)
+    expected = model.condition_on_observations(x[0], y).posterior(x, observation_noise=True).mean
+    with second_device() as device, torch.no_grad():
+        model, x, y = copy.deepcopy(model).to(device), x.to(device), y.to(device)
+        model.posterior(x)
+        assert_same(model.condition_on_observations(x[0], y).posterior(x, observation_noise=True).mean.cpu(), expected)
+
+
 def test_the_variances_of_many_points_do_not_cost_their_matrix():
     (ours, theirs), x = sampled(), torch.rand(100_000, D)
     with torch.no_grad():
@@ -402,7 +446,7 @@ def test_bad_input_is_named():
         standard(2)[0].posterior(x, output_indices=[2])
 
 
-@pytest.mark.parametrize("kind", ["normalised", "two outputs", "list"])
+@pytest.mark.parametrize("kind", ["normalised", "two outputs", "list", "sampled"])
 def test_a_converted_botorch_model_goes_back_into_botorch(kind):
     theirs, x = PAIRS[kind]()[1], torch.rand(2, 3, D)
     ours = as_model(covary.from_gpytorch(theirs))

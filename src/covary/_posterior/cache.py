@@ -90,7 +90,8 @@ class _Entry:
             state = {key: value for key, value in state.items() if key[:2] not in self.outputs}
         if state.keys() != self.copies.keys() or (self.posterior.observed is not None and not masking()):
             return False
-        return all(_same(self._real(key, value), self.copies[key]) for key, value in state.items())
+        copies = self.copies  # most are not copies at all, but the very numbers, strings and functions
+        return all(value is copies[key] or _same(self._real(key, value), copies[key]) for key, value in state.items())
 
     def _real(self, key: tuple[Any, ...], value: Any) -> Any:
         """The value, or the tensor behind it if ``torch.export`` has put a stand-in there."""

@@ -6,6 +6,8 @@ covariance expressions would cost several times the arithmetic.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,9 +19,13 @@ from covary._capture import plain_autograd
 from covary._checks import all_finite
 from covary._posterior import Posterior
 from covary._posterior.pairing import Route
+from covary._tensors import broadcast_shapes
+from covary.botorch.standard import StandardGP
 from covary.covariance import Constant, Covariance, Dense, Product, Radial
 from covary.distributions import MultivariateNormal
-from covary.models import ExactGP
+from covary.linalg import must_replay, replay
+from covary.means import ConstantMean
+from covary.models import ExactGP, SaasGP
 from covary.solvers.weights import Weights
 
 _MOST_OBSERVATIONS = 1024  # beyond that, arithmetic is most of the time either way
@@ -46,9 +52,16 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     tables = _tables[posterior]
     if tables is None or not tables.suit(x):
         return None
-    prior = model._prior(x)
-    leaf, _ = scaled_radial(prior._covariance)
-    return None if leaf is None else tables.at(prior.loc, leaf.left)
+    mean, features = tables.constant, x
+    if mean is None:
+        prior = model._prior(x)
+        leaf, _ = scaled_radial(prior._covariance)
+        if leaf is None:
+            return None
+        mean, features = prior.loc, leaf.left
+    shift, covariance = _Moments.apply(features, tables)
+    mean = mean + shift
+    return MultivariateNormal(mean, Dense(covariance)) if all_finite(mean.detach(), x) else None
 
 
 def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float]:
@@ -67,47 +80,87 @@ class _Tables:
         weights, (x, *others) = posterior.conditional, posterior.train_inputs
         if posterior.route is not Route.PAIRED or posterior.observed is not None or type(weights) is not Weights:
             return None
-        leaf, scale = scaled_radial(model._prior(x, *others)._covariance)
-        if leaf is None or not 0 < weights.count <= _MOST_OBSERVATIONS or others:
+        prior = model._prior(x, *others)
+        leaf, scale = scaled_radial(prior._covariance)
+        if leaf is None or leaf.profile.slope is None or not 0 < weights.count <= _MOST_OBSERVATIONS or others:
             return None
-        return cls(x, leaf, scale, weights) if x.dtype == leaf.dtype == weights.alpha.dtype else None
+        if not x.dtype == leaf.dtype == weights.alpha.dtype:
+            return None
+        # Only of our own models is it known that forward does nothing else, wherever the points lie.
+        bare = type(model) in (StandardGP, SaasGP) and type(model.mean_module) is ConstantMean and leaf.left is x
+        return cls(x, leaf, scale, weights, prior.loc[..., :1].clone() if bare else None)
 
-    def __init__(self, x: Tensor, leaf: Radial, scale: Tensor | float, weights: Weights) -> None:
-        self.like, self.profile, self.points = (x.shape[-1], x.dtype, x.device), leaf.profile.value, leaf.left
-        self.lengthscale, *self.others = (parameter.detach() for parameter in leaf.parameters)
-        self.scale, self.centre = scale.detach() if isinstance(scale, Tensor) else scale, leaf._settled().centre
+    def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: Weights, constant: Tensor | None) -> None:
+        self.like, self.constant, self.scale = (x.shape[-1], x.dtype, x.device), constant, scale
+        self.profile, self.lengthscale = leaf.profile, leaf.parameters[0].detach()
+        self.points, self.centre = leaf.left, leaf._settled().centre
         if self.centre is not None:
-            b = (self.points - self.centre) / self.lengthscale
-            self.doubled, self.norms = -2 * b.mT, b.square().sum(-1).unsqueeze(-2)
-        rows = [pad(panel, (0, weights.count - panel.shape[-1])) for panel in weights.panels]
-        rows.append(weights.alpha.mT)
-        batch = torch.broadcast_shapes(*[row.shape[:-2] for row in rows])
-        # [..., n, n + 1]: one product with a cross-covariance gives both the whitened rows and the mean.
-        self.columns = torch.cat([row.expand(*batch, -1, -1) for row in rows], -2).mT * self.scale
-        self.width = self.columns[..., 0].numel() * (self.points.shape[-1] if self.centre is None else 1)
+            self.scaled = (self.points - self.centre) / self.lengthscale
+            self.norms = self.scaled.square().sum(-1).unsqueeze(-2)
+        rows = [*(pad(panel, (0, weights.count - panel.shape[-1])) for panel in weights.panels), weights.alpha.mT]
+        batch = broadcast_shapes(*[row.shape[:-2] for row in rows])
+        # [..., n + 1, n]: one product with the correlations gives both their whitened form and the mean's shift.
+        self.rows = torch.cat([row.expand(*batch, -1, -1) for row in rows], -2) * scale
+        self.width = self.rows[..., 0].numel() * (self.points.shape[-1] if self.centre is None else 1)
 
     def suit(self, x: Tensor) -> bool:
         few = x.dim() > 1 and x.shape[-2] <= _MOST_POINTS and x.shape[:-1].numel() * self.width <= _MOST_ENTRIES
         return few and (x.shape[-1], x.dtype, x.device) == self.like
 
-    def at(self, mean: Tensor, features: Tensor) -> MultivariateNormal | None:
+    def moments(self, features: Tensor, profile: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
+        """The mean's shift ``[..., q]`` and the covariance ``[..., q, q]``, and then what their gradient needs."""
         if self.centre is None:
-            r2 = self._squared_distance(features, self.points)
+            cross = self._gaps(features, self.points)
+            r2 = (cross * cross).sum(-1)
         else:
-            a = (features - self.centre) / self.lengthscale
-            r2 = _times(a, self.doubled) + self.norms + (a * a).sum(-1, keepdim=True)
-        whitened, shift = _times(self.profile(r2, *self.others), self.columns).split(r2.shape[-1], -1)
+            cross = (features - self.centre) / self.lengthscale
+            r2 = torch.add(self.norms, _times(cross, self.scaled.mT), alpha=-2).add_((cross * cross).sum(-1, True))
+        both = _times(profile(r2), self.rows.mT)
+        shift, whitened = both[..., -1], both[..., :-1]
         if features.shape[-2] == 1:
-            covariance = self.scale - (whitened * whitened).sum(-1, keepdim=True)
-        else:
-            own = self.profile(self._squared_distance(features, features), *self.others)
-            covariance = own * self.scale - whitened @ whitened.mT
-        mean = mean + shift.squeeze(-1)
-        return MultivariateNormal(mean, Dense(covariance)) if all_finite(mean, features) else None
+            return shift, self.scale - (whitened * whitened).sum(-1, keepdim=True), whitened, cross, None
+        own = self._gaps(features, features)
+        return shift, profile((own * own).sum(-1)) * self.scale - whitened @ whitened.mT, whitened, cross, own
 
-    def _squared_distance(self, left: Tensor, right: Tensor) -> Tensor:
-        gaps = (left.unsqueeze(-2) - right.unsqueeze(-3)) / self.lengthscale.unsqueeze(-2)
-        return (gaps * gaps).sum(-1)
+    def _gaps(self, left: Tensor, right: Tensor) -> Tensor:
+        return (left.unsqueeze(-2) - right.unsqueeze(-3)) / self.lengthscale.unsqueeze(-2)
+
+
+class _Moments(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, tables: Any) -> tuple[Tensor, Tensor]:
+        slopes = []
+
+        def profile(r2: Tensor) -> Tensor:
+            value, slope, ctx.factor = tables.profile.slope(r2)
+            slopes.append(slope)
+            return value
+
+        shift, covariance, *kept = tables.moments(features, profile)
+        ctx.tables = tables
+        ctx.save_for_backward(features, *kept, *slopes)
+        return shift.clone(), covariance
+
+    @staticmethod
+    def backward(ctx: Any, by_shift: Tensor, by_covariance: Tensor) -> tuple[Tensor | None, None]:
+        tables, (features, whitened, cross, own, *slopes) = ctx.tables, ctx.saved_tensors
+        if must_replay(by_shift) or must_replay(by_covariance):
+
+            def plain(features: Tensor) -> Tensor:
+                shift, covariance, *_ = tables.moments(features, tables.profile.value)
+                return torch.cat([shift.unsqueeze(-1), covariance], -1)
+
+            return replay(plain, (features,), torch.cat([by_shift.unsqueeze(-1), by_covariance], -1))[0], None
+        both_sides = by_covariance + by_covariance.mT
+        weight = _times(torch.cat([-both_sides @ whitened, by_shift.unsqueeze(-1)], -1), tables.rows).mul_(slopes[0])
+        # Each pair pulls a point along their gap, by the weight of their squared distance.
+        if tables.centre is None:
+            pull = (weight.unsqueeze(-1) * cross).sum(-2)
+        else:
+            pull = cross * weight.sum(-1, keepdim=True) - _times(weight, tables.scaled)
+        if own is not None:
+            pull += ((both_sides * slopes[1] * tables.scale).unsqueeze(-1) * own).sum(-2)
+        return pull.mul_(2 * ctx.factor).div_(tables.lengthscale), None
 
 
 def _times(left: Tensor, right: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The model of BoTorch's ``SingleTaskGP`` (Hvarfner et al. 2024), and a quick way to its mode."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from covary._tensors import widened
 from covary.constraints import GreaterThan
 from covary.distributions import MultivariateNormal
 from covary.kernels import RBFKernel
-from covary.kernels.stationary import _rbf_slope
+from covary.kernels.elementary import decay_limit
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models import ExactGP
@@ -55,9 +56,9 @@ class StandardGP(ExactGP):
         space, sizes = Coordinates(self, {}), [y[..., 0].numel() * k for k in (*[1] * learned, 1, x.shape[-1])]
         usual = type(self.covar_module) is RBFKernel and [p.numel() for p in space.parameters] == sizes
         if usual and len(x) <= _MOST_POINTS and x.device.type == "cpu":
-            loss = _Loss(x, y, None if learned else self.likelihood.noise)
-            if loss(space.start) is not None:
-                minimise(loss, space.start, space.lower, space.upper, 1000, 1e-8)
+            likelihood: Any = self.likelihood
+            loss = _Loss(x, y, None if learned else likelihood.noise)
+            if math.isfinite(minimise(loss, space.start, space.lower, space.upper, 1000, 1e-8).loss):
                 space.move_to(loss.best[1])
 
 
@@ -81,8 +82,8 @@ class _Loss:
         with torch.inference_mode():
             log_noise, mean, log_lengthscale = point.split(self.sizes)
             a, noise = self.x / log_lengthscale.exp().view(len(mean), 1, -1), log_noise.exp()
-            norms = (a * a).sum(-1, keepdim=True)
-            kernel = _rbf_slope(torch.baddbmm(norms, a, a.mT, alpha=-2).add_(norms.mT))[0]
+            half = (a * a).sum(-1, keepdim=True) / -2
+            kernel = torch.baddbmm(half, a, a.mT).add_(half.mT).clamp_min_(-decay_limit(a)).exp_()
             kernel.diagonal(dim1=-2, dim2=-1).fill_(1).add_(noise.unsqueeze(-1) if self.known is None else self.known)
             factor, failed = torch.linalg.cholesky_ex(kernel)
             residual, half_logdet = self.y - mean.view(-1, 1, 1), factor.diagonal(dim1=-2, dim2=-1).log().sum()

@@ -62,8 +62,8 @@ class Surrogate(Adapter):
         raise NotImplementedError
 
     def _data(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        transforms = [self._modules.get(name) for name in ("input_transform", "outcome_transform")]
-        return _transformed(*transforms, self.train_X, self.train_Y, self._buffers.get("train_Yvar"))
+        inputs, outcomes = [self._modules.get(name) for name in ("input_transform", "outcome_transform")]
+        return _transformed(inputs, outcomes, self.train_X, self.train_Y, self._buffers.get("train_Yvar"))
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
