@@ -76,7 +76,7 @@ def test_a_client_optimises_cross_validates_saves_and_goes_on(tmp_path):
     assert type(fitted(loaded)) is StandardSurrogate
 
 
-@pytest.mark.parametrize("surrogate", [StandardSurrogate, SaasSurrogate])
+@pytest.mark.parametrize("surrogate", [StandardSurrogate, pytest.param(SaasSurrogate, marks=pytest.mark.slow)])
 def test_several_objectives_with_a_constraint_known_noise_and_a_category(surrogate):
     choice = ChoiceParameterConfig("kind", ["a", "b"], "str", is_ordered=False)
     client = start("-loss, gain", budget=8, surrogate=surrogate, extra=[choice], constraints=["cost <= 1.2"])
