@@ -40,33 +40,26 @@ def effective_samples(model: torch.nn.Module) -> list[float]:
     return [float(arviz.ess(column.numpy())) for column in columns]
 
 
-def sampling(seeds: int = 3) -> None:
+def sampling() -> None:
     """Both at their defaults, without thinning, which costs nothing."""
     rows = []
     for n in (50, 100):
-        runs: dict[str, list[tuple[float, float, float]]] = {"covary": [], "BoTorch": []}
-        for seed in range(seeds):
-            x = design(n, seed)
-            y = standardised(branin(x))
-            ours, theirs = covary.models.SaasGP(x, y), SaasFullyBayesianSingleTaskGP(x, y.unsqueeze(-1))
-            for name, model in (("covary", ours), ("BoTorch", theirs)):
-                began = time.perf_counter()
-                if model is ours:
-                    covary.sample_hyperparameters(model, thinning=1, seed=seed, progress=False)
-                else:
-                    fit_fully_bayesian_model_nuts(model, thinning=1, seed=seed, disable_progbar=True)
-                seconds, sizes = time.perf_counter() - began, effective_samples(model)
-                runs[name].append((seconds, min(sizes) / seconds, statistics.median(sizes) / seconds))
-                print(
-                    f"{n} points, seed {seed}, {name}: most relevant {model.median_lengthscale.argsort()[:2].tolist()}"
-                )
-        typical = {
-            name: [statistics.median(column) for column in zip(*each, strict=True)] for name, each in runs.items()
-        }
-        rows += [[n, name, *(f"{value:.3g}" for value in figures)] for name, figures in typical.items()]
-        rows.append([n, "ratio", "", *(f"{typical['covary'][i] / typical['BoTorch'][i]:.1f}" for i in (1, 2))])
-    header = ["points", "", "seconds", "least ESS a second", "median ESS a second"]
-    table(f"SAAS by NUTS, median of {seeds} seeds ({machine()})", header, rows)
+        x, figures = design(n, seed=0), []
+        y = standardised(branin(x))
+        ours, theirs = covary.models.SaasGP(x, y), SaasFullyBayesianSingleTaskGP(x, y.unsqueeze(-1))
+        for name, model in (("covary", ours), ("BoTorch", theirs)):
+            began = time.perf_counter()
+            if model is ours:
+                covary.sample_hyperparameters(model, thinning=1, progress=False)
+            else:
+                fit_fully_bayesian_model_nuts(model, thinning=1, disable_progbar=True)
+            seconds, sizes = time.perf_counter() - began, effective_samples(model)
+            figures.append((seconds, min(sizes) / seconds, statistics.median(sizes) / seconds))
+            found = sorted(model.median_lengthscale.argsort()[:2].tolist())
+            rows.append([n, name, *(f"{value:.3g}" for value in figures[-1]), found])
+        rows.append([n, "ratio", "", *(f"{figures[0][i] / figures[1][i]:.1f}" for i in (1, 2)), ""])
+    header = ["points", "", "seconds", "least ESS a second", "median ESS a second", "most relevant"]
+    table(f"SAAS by NUTS ({machine()})", header, rows)
 
 
 def saasbo(seed: int, first: int = 10, budget: int = 50) -> list[object]:
