@@ -209,6 +209,11 @@ class ExactGP(GP):
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
         draws.load(self, values)
 
+    def _without_draws(self) -> Self:
+        single = copy.deepcopy(self)
+        draws.unload(single)
+        return single
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._draws is not None and not capturing():
