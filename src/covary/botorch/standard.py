@@ -16,7 +16,7 @@ from covary.means import ConstantMean
 from covary.models import ExactGP
 from covary.priors import LogNormalPrior
 from covary.training.coordinates import Coordinates
-from covary.training.lbfgs import minimise
+from covary.training.lbfgs import minimise, no_history
 
 _NOISE_PRIOR = -4.0, 1.0
 _MOST_POINTS = 600  # beyond that, `fit` is as quick
@@ -58,7 +58,7 @@ class StandardGP(ExactGP):
         if usual and len(x) <= _MOST_POINTS and x.device.type == "cpu":
             likelihood: Any = self.likelihood
             loss = _Loss(x, y, None if learned else likelihood.noise)
-            if math.isfinite(minimise(loss, space.start, space.lower, space.upper, 1000, 1e-8).loss):
+            if math.isfinite(minimise(loss, space.start, space.lower, space.upper, 1000, 1e-8, no_history()).loss):
                 space.move_to(loss.best[1])
 
 

@@ -9,6 +9,13 @@ from torch import Tensor
 from covary._capture import static_shape
 from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
 
+_CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25
+
+
+def block_size(side: int, device: torch.device) -> int:
+    """How many small matrices to work on at once."""
+    return max((_CPU_ENTRIES if device.type == "cpu" else _GPU_ENTRIES) // side**2, 4)
+
 
 def require_pointwise(covariance: Covariance) -> None:
     if isinstance(covariance, Sum | Product):

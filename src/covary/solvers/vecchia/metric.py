@@ -25,7 +25,7 @@ class Metric(NamedTuple):
         leaves = _located(covariance)
         if not leaves:
             raise TypeError("Vecchia needs a kernel that depends on distance. A linear one is exact without a solver.")
-        features = side_by_side(covariance).detach()
+        features = side_by_side(covariance).detach().cpu()
         squares = torch.cat([_rates(leaf).cpu().double().square() for leaf in leaves]).nan_to_num(0, 0)
         # Terms that see the same feature share one column.
         first: dict[Any, int] = {}
@@ -33,7 +33,7 @@ class Metric(NamedTuple):
             i = first.setdefault(tuple(key), j)
             if i != j and torch.equal(features[:, i], features[:, j]):
                 squares[i], squares[j] = squares[i] + squares[j], 0
-        spread = squares.sqrt() * (features.amax(0) - features.amin(0)).cpu()
+        spread = squares.sqrt() * (features.amax(0) - features.amin(0))
         kept = (spread > _NEGLIGIBLE * spread.max()).nonzero().flatten()
         if not len(kept):
             return cls((0,), (1.0,))

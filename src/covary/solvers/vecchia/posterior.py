@@ -14,16 +14,9 @@ from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.errors import ExportError
 from covary.solvers.protocol import Conditional
-from covary.solvers.vecchia.gathering import among, at, between, member, positions, require_batches
+from covary.solvers.vecchia.gathering import among, at, between, block_size, member, positions, require_batches
 from covary.solvers.vecchia.metric import Metric, side_by_side
 from covary.solvers.vecchia.neighbours import Search, untied
-
-_CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25
-
-
-def block_size(side: int, device: torch.device) -> int:
-    """How many small matrices to work on at once."""
-    return max((_CPU_ENTRIES if device.type == "cpu" else _GPU_ENTRIES) // side**2, 4)
 
 
 class Local(Conditional):

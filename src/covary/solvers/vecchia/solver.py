@@ -1,28 +1,25 @@
-"""The density as a product of small conditionals (Vecchia 1988), with its gradient in closed form.
-
-For a point and its neighbours, let ``u`` be 1 at the point and minus the kriging weights at the others, and let ``a``
-be the neighbours' ``K^-1 r``. The error ``e = u.r`` has the variance ``v = u^T K u``, and ``de = -a^T dK u``.
-"""
+"""The solver, and its plan of which points depend on which (Vecchia 1988)."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from covary import _group, linalg
-from covary._tensors import broadcast_shapes
+from covary import _group
+from covary._capture import uncaptured
+from covary._tensors import broadcast_shapes, float64_device, widest
 from covary.covariance import Covariance
 from covary.solvers.cholesky import Cholesky
-from covary.solvers.implicit import ImplicitSolver
+from covary.solvers.implicit import as_float64
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.vecchia.gathering import among, at, by_point, member, positions, require_batches, require_pointwise
+from covary.solvers.vecchia.density import sum_of_conditionals
+from covary.solvers.vecchia.gathering import among, at, member, positions, require_batches, require_pointwise
 from covary.solvers.vecchia.metric import Metric
 from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier, untied
-from covary.solvers.vecchia.posterior import Local, block_size
+from covary.solvers.vecchia.posterior import Local
 
 _MINIBATCHES = (1000, 4000, 16_000, 64_000)
 
@@ -48,14 +45,14 @@ class _Plans(dict[tuple[int, ...], _Plan]):
 
 
 @dataclass(frozen=True)
-class Vecchia(ImplicitSolver):
+class Vecchia(Solver):
     """Each point is conditioned on its nearest neighbours alone, in O(n neighbors^3) time and O(n neighbors) memory.
 
     Nearness is measured in the kernel's lengthscales. With all points as neighbours it is exact.
 
     Args:
         neighbors: How many of the earlier points, in an order from coarse to fine, each observation depends on.
-        prediction_neighbors: How many observations each prediction uses. By default twice as many.
+        prediction_neighbors: How many observations each prediction uses. By default four times as many.
     """
 
     neighbors: int = 30
@@ -74,29 +71,21 @@ class Vecchia(ImplicitSolver):
         sizes = [size for size in _MINIBATCHES if 2 * size <= count] or [None]
         return [replace(self, _minibatch=size, _holds=True) for size in (sizes[0], *sizes, None)]
 
-    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         require_pointwise(covariance)
-        batch = broadcast_shapes(covariance.batch_shape, column.shape[:-2])
-        found = [self._one(member(covariance, i), at(column, i, 2)[:, 0], i, learns) for i in positions(batch)]
-        values, stand_ins = (torch.stack(each).reshape(batch) for each in zip(*found, strict=True))
-        return values, stand_ins if learns else None
+        wide, column = as_float64(covariance, residual)
+        with uncaptured():
+            batch = broadcast_shapes(wide.detach().batch_shape, column.shape[:-2])
+        found = torch.stack([self._of_member(member(wide, i), at(column, i, 2)[:, 0], i) for i in positions(batch)])
+        return found.reshape(batch).to(widest(covariance.dtype, residual.dtype)).to(residual.device)
 
-    def _one(
-        self, covariance: Covariance, residual: Tensor, position: tuple[int, ...], learns: bool
-    ) -> tuple[Tensor, Tensor]:
+    def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
         covariance = covariance._rewrite(lambda leaf: leaf._settled())
-        plan, tensors = self._plan(covariance, position), [residual, *covariance._tensors()]
-        totals = [torch.zeros_like(t) if learns and t.requires_grad else None for t in tensors]
-        value = residual.new_zeros(())
-        with _group.summing([value, *(total for total in totals if total is not None)]):
-            for index in (
-                plan.blocks.split(block_size(plan.blocks.shape[-1], residual.device)) if len(plan.blocks) else ()
-            ):
-                value += _conditionals(covariance, tensors, totals, index.to(residual.device).long())
+        with uncaptured():
+            plan = self._plan(covariance.detach(), position)
         first = plan.first.to(residual.device)
         head = Cholesky().log_density(among(covariance, first), residual[first])
-        linear = sum((t * total).sum() for t, total in zip(tensors, totals, strict=True) if total is not None)
-        return head.detach() + plan.weight * value, head + plan.weight * linear
+        return head + plan.weight * sum_of_conditionals(covariance, residual, plan.blocks)
 
     def _plan(self, covariance: Covariance, position: tuple[int, ...]) -> _Plan:
         plan, group, count = self._plans.get(position), _group.current(), covariance.shape[-1]
@@ -117,35 +106,7 @@ class Vecchia(ImplicitSolver):
         self._plans[position] = plan = _Plan(points, order[:start], blocks, weight, group)
         return plan
 
-    def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         require_pointwise(covariance)
-        return Local(covariance, column, self.prediction_neighbors or 2 * self.neighbors)
-
-
-def _conditionals(covariance: Covariance, tensors: list[Tensor], totals: list[Tensor | None], index: Tensor) -> Tensor:
-    """The sum of the log densities of the last points in ``index [b, k]``. Its gradients are added to ``totals``."""
-    gathered = [True, *by_point(covariance)]
-    pieces = [t.detach()[index] if pointwise else t.detach() for t, pointwise in zip(tensors, gathered, strict=True)]
-    learned = [i for i, total in enumerate(totals) if total is not None]
-    for i in learned:
-        pieces[i].requires_grad_()
-    matrix = covariance._over(pieces[1:]).to_dense()
-    with torch.no_grad():
-        factor = linalg.cholesky(matrix)
-        whitened = linalg.solve_lower(factor, pieces[0].unsqueeze(-1))
-        error = whitened[:, -1:].clone()  # in standard deviations
-        value = -0.5 * (error.square().sum() + len(index) * math.log(2 * math.pi)) - factor[:, -1, -1].log().sum()
-        if not learned:
-            return value
-        sides = torch.cat([torch.zeros_like(whitened), whitened], -1)
-        sides[:, -1, 0], sides[:, -1, 1] = 1, 0
-        u, a = torch.linalg.solve_triangular(factor.mT, sides, upper=True).split(1, -1)  # u over the root of v
-        slopes = [-(error * u).squeeze(-1), (u * (error.square() - 1) / 2 + a * error) * u.mT]
-    outputs = [
-        (output, slope) for output, slope in zip((pieces[0], matrix), slopes, strict=True) if output.requires_grad
-    ]
-    torch.autograd.backward(*zip(*outputs, strict=True), inputs=[pieces[i] for i in learned])
-    for total, piece, pointwise in zip(totals, pieces, gathered, strict=True):
-        if total is not None and piece.grad is not None:
-            total.index_add_(0, index.flatten(), piece.grad.flatten(0, 1)) if pointwise else total.add_(piece.grad)
-    return value
+        conditional = Local(*as_float64(covariance, residual), self.prediction_neighbors or 4 * self.neighbors)
+        return conditional if float64_device(residual.device) == residual.device else conditional.to(residual)

@@ -1,0 +1,90 @@
+"""The density as a product of small conditionals (Vecchia 1988), with its gradient in closed form.
+
+For a point and its neighbours, let ``u`` be 1 at the point and minus the kriging weights at the others, and let ``a``
+be the neighbours' ``K^-1 r``. The error ``e = u.r`` has the variance ``v = u^T K u``, and ``de = -a^T dK u``.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import _group, linalg
+from covary._capture import plain_autograd, static_shape
+from covary.covariance import Covariance
+from covary.solvers.vecchia.gathering import among, block_size, by_point
+
+
+def sum_of_conditionals(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
+    """The log density of the last point of each row of ``blocks [b, k]`` given the others, summed over all processes."""
+    if plain_autograd():
+        return _by_autograd(covariance, residual, blocks)
+    return _Sum.apply(covariance, blocks, torch.is_grad_enabled(), residual, *covariance._tensors())
+
+
+def _by_autograd(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
+    index = blocks.to(residual.device).long()
+    factor = linalg.cholesky(among(covariance, index).to_dense())
+    return _total(factor, linalg.solve_lower(factor, residual[index].unsqueeze(-1)))
+
+
+def _total(factor: Tensor, whitened: Tensor) -> Tensor:
+    constant = static_shape(factor)[0] * math.log(2 * math.pi)
+    return -0.5 * (whitened[:, -1].square().sum() + constant) - factor[:, -1, -1].log().sum()
+
+
+class _Sum(torch.autograd.Function):
+    """Works out the gradient along with the value, so that no block outlives its turn."""
+
+    @staticmethod
+    def forward(ctx: Any, covariance: Covariance, blocks: Tensor, with_grad: bool, *tensors: Tensor) -> Tensor:
+        value, device = tensors[0].new_zeros(()), tensors[0].device
+        totals = [torch.zeros_like(t) if with_grad and t.requires_grad else None for t in tensors]
+        step = block_size(blocks.shape[-1], device)
+        with _group.summing([value, *(total for total in totals if total is not None)]), torch.enable_grad():
+            for start in range(0, len(blocks), step):
+                value += _conditionals(covariance, tensors, totals, blocks[start : start + step].to(device).long())
+        ctx.covariance, ctx.blocks, ctx.tensors, ctx.totals = covariance, blocks, tensors, totals
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if not linalg.must_replay(upstream):
+            return None, None, None, *(None if total is None else upstream * total for total in ctx.totals)
+
+        def plain(residual: Tensor, *tensors: Tensor) -> Tensor:
+            return _by_autograd(ctx.covariance._over(tensors), residual, ctx.blocks)
+
+        return None, None, None, *linalg.replay(plain, ctx.tensors, upstream)
+
+
+def _conditionals(
+    covariance: Covariance, tensors: Sequence[Tensor], totals: list[Tensor | None], index: Tensor
+) -> Tensor:
+    """The sum of the log densities of the last points in ``index [b, k]``. Its gradients are added to ``totals``."""
+    gathered = [True, *by_point(covariance)]
+    pieces = [t.detach()[index] if pointwise else t.detach() for t, pointwise in zip(tensors, gathered, strict=True)]
+    learned = [i for i, total in enumerate(totals) if total is not None]
+    for i in learned:
+        pieces[i].requires_grad_()
+    matrix = covariance._over(pieces[1:]).to_dense()
+    with torch.no_grad():
+        factor = linalg.cholesky(matrix)
+        whitened = linalg.solve_lower(factor, pieces[0].unsqueeze(-1))
+        value, error = _total(factor, whitened), whitened[:, -1:]  # in standard deviations
+        if not learned:
+            return value
+        sides = torch.cat([torch.zeros_like(whitened), whitened], -1)
+        sides[:, -1, 0], sides[:, -1, 1] = 1, 0
+        u, a = torch.linalg.solve_triangular(factor.mT, sides, upper=True).split(1, -1)  # u over the root of v
+        slopes = [-(error * u).squeeze(-1), (u * (error.square() - 1) / 2 + a * error) * u.mT]
+    outputs = [
+        (output, slope) for output, slope in zip((pieces[0], matrix), slopes, strict=True) if output.requires_grad
+    ]
+    torch.autograd.backward(*zip(*outputs, strict=True), inputs=[pieces[i] for i in learned])
+    for total, piece, pointwise in zip(totals, pieces, gathered, strict=True):
+        if total is not None and piece.grad is not None:
+            total.index_add_(0, index.flatten(), piece.grad.flatten(0, 1)) if pointwise else total.add_(piece.grad)
+    return value
