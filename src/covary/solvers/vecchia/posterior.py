@@ -18,6 +18,8 @@ from covary.solvers.vecchia.gathering import among, at, between, block_size, mem
 from covary.solvers.vecchia.metric import Metric, side_by_side
 from covary.solvers.vecchia.neighbours import Search, untied
 
+_PANEL = 16
+
 
 class Local(Conditional):
     """One `_Neighbourhoods` for each member of a batch, since each has its own metric."""
@@ -157,9 +159,14 @@ def _quadratic(matrix: Tensor, sides: Tensor) -> Tensor:
     if not capturing():
         whitened = linalg.solve_lower(linalg.cholesky(matrix), sides)
         return (whitened * whitened[..., 1:]).sum(-2)
-    # No factorisation reaches ONNX, so eliminate one neighbour at a time.
+    # No factorisation reaches ONNX, so eliminate one neighbour at a time. Exporting takes long for each operation, and
+    # longest for slices: with the test points last, a step needs seven, and rows that are done go only now and then.
     last = torch.cat([sides[..., 1:].transpose(-1, -2), torch.zeros_like(sides[:, :1])], -1)
-    rest = torch.cat([torch.cat([matrix, sides], -1), last], -2)
-    for _ in range(static_shape(matrix)[-1]):
-        rest = rest[:, 1:, 1:] - rest[:, 1:, :1] / rest[:, :1, :1] * rest[:, :1, 1:]
-    return -rest[:, 0]
+    rest, count = torch.cat([torch.cat([matrix, sides], -1), last], -2).permute(1, 2, 0), static_shape(matrix)[-1]
+    for start in range(0, count, _PANEL):
+        steps = min(_PANEL, count - start)
+        for j in range(steps):
+            row = rest[j]
+            rest = rest - (rest.select(1, j) / row[j]).unsqueeze(1) * row
+        rest = rest[steps:, steps:]
+    return -rest[0].transpose(0, 1)
