@@ -14,6 +14,7 @@ __all__ = [
     "NumericalWarning",
     "OldVersionWarning",
     "OutOfBoundsError",
+    "OutOfMemoryError",
     "ShapeError",
 ]
 
@@ -48,6 +49,10 @@ class DeviceError(CovaryError):
 
 class OutOfBoundsError(CovaryError, ValueError):
     """A value lies outside its constraint or the support of its prior."""
+
+
+class OutOfMemoryError(CovaryError, MemoryError):
+    """A computation would not fit in the memory that is left, and was not started."""
 
 
 class ExportError(CovaryError):

@@ -111,6 +111,10 @@ class _Group:
             member.__exit__()
 
 
+class available_memory(_Value, default=None):
+    """The bytes that dense work may take before it is refused. By default, what the system has left."""
+
+
 class cholesky_jitter(_ByDtype, default=(1e-6, 1e-8, 1e-3)):
     """The first amount added to a diagonal after a factorisation fails."""
 

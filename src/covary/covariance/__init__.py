@@ -13,6 +13,7 @@ from covary.covariance.leaves import Anchor, Constant, Dense, Diagonal, Leaf, No
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero, matching
 from covary.covariance.radial import Profile, Radial
 from covary.covariance.reduced import Reduced
+from covary.covariance.room import require_room
 
 __all__ = [
     "Anchor",
@@ -47,6 +48,7 @@ __all__ = [
     "map_blocks",
     "map_rows",
     "matching",
+    "require_room",
     "spelled_out",
     "squared_distance",
 ]

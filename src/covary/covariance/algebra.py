@@ -25,6 +25,10 @@ class Algebra(ABC):
     @abstractmethod
     def to_dense(self) -> Tensor: ...
 
+    @abstractmethod
+    def _whole(self, copies: float, with_gradient: float) -> Tensor:
+        """`to_dense`, if there is room for this many further matrices, without autograd and with it."""
+
     # By the Cholesky factor.
 
     def _require_square(self, operation: str) -> None:
@@ -33,7 +37,7 @@ class Algebra(ABC):
 
     def _factor(self) -> Tensor:
         self._require_square("A factorisation")
-        return linalg.cholesky(self.to_dense())
+        return linalg.cholesky(self._whole(*linalg.FACTOR_COPIES))
 
     def cholesky(self, upper: bool = False) -> nodes.Covariance:
         factor = nodes.Triangular(self._factor(), upper=False)
@@ -42,7 +46,7 @@ class Algebra(ABC):
     def root_decomposition(self, method: str | None = None) -> nodes.Root:
         """The same matrix as ``A A^T``, with ``A`` in its ``root``."""
         self._require_square("root_decomposition")
-        return nodes.Root(linalg.square_root(self.to_dense()))
+        return nodes.Root(linalg.square_root(self._whole(*linalg.FACTOR_COPIES)))
 
     def root_inv_decomposition(
         self, initial_vectors: Any = None, test_vectors: Any = None, method: str | None = None
@@ -107,7 +111,7 @@ class Algebra(ABC):
     def eigh(self) -> tuple[Tensor, nodes.Covariance]:
         """The eigenvalues ``[..., n]`` in rising order, and the eigenvectors as columns."""
         self._require_square("eigh")
-        spectrum, basis = torch.linalg.eigh(self.to_dense())
+        spectrum, basis = torch.linalg.eigh(self._whole(*linalg.SPECTRUM_COPIES))
         return spectrum, nodes.Dense(basis)
 
     def diagonalization(self, method: str | None = None) -> tuple[Tensor, nodes.Covariance]:
@@ -115,17 +119,17 @@ class Algebra(ABC):
 
     def eigvalsh(self) -> Tensor:
         self._require_square("eigvalsh")
-        return torch.linalg.eigvalsh(self.to_dense())
+        return torch.linalg.eigvalsh(self._whole(*linalg.FACTOR_COPIES))
 
     def svd(self) -> tuple[nodes.Covariance, Tensor, nodes.Covariance]:
         """``U, S, V`` with ``K = U diag(S) V^T``, and S in falling order."""
-        left, values, right = torch.linalg.svd(self.to_dense(), full_matrices=False)
+        left, values, right = torch.linalg.svd(self._whole(*linalg.SPECTRUM_COPIES), full_matrices=False)
         return nodes.Dense(left), values, nodes.Dense(right.mT)
 
     def sqrt_inv_matmul(self, rhs: Tensor, lhs: Tensor | None = None) -> Any:
         """``K^-1/2 rhs`` with the symmetric root; or ``lhs K^-1/2 rhs`` and the diagonal of ``lhs K^-1 lhs^T``."""
         self._require_square("sqrt_inv_matmul")
-        root = linalg.inverse_square_root(self.to_dense())
+        root = linalg.inverse_square_root(self._whole(*linalg.SPECTRUM_COPIES))
         if lhs is None:
             return torch.matmul(*promoted(root, rhs))
         lhs, root, rhs = promoted(lhs, root, rhs)

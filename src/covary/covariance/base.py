@@ -141,6 +141,10 @@ class Covariance(Algebra):
     # Evaluation.
 
     def to_dense(self) -> Tensor:
+        return self._whole(0, 0)
+
+    def _whole(self, copies: float, with_gradient: float) -> Tensor:
+        nodes.require_room(self, copies, with_gradient)
         return _filled(self._dense(), self.shape)
 
     evaluate = to_dense

@@ -15,6 +15,7 @@ from torch import Tensor
 import covary
 from covary import settings
 from covary._files import replacing
+from covary._memory import require_memory
 from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import as_points, widest
 from covary.conversion import converted
@@ -31,6 +32,7 @@ from covary.models import ExactGP
 Shape = tuple[int | str, ...]
 
 _CAPTURED_AT = 5
+_COPIES = 3  # of the predictor's tensors, that an exporter and then the runtime hold
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,10 @@ def export(
         known, targets = predictor.cpu().double()._known_points(example if isinstance(example, Tensor) else None)
         examples = _examples(known, example)
         metadata = _metadata(model, predictor, examples, feature_names)
-        condition(predictor, rank)
-        metadata["rank"] = rank and int(rank)
+        metadata["rank"] = condition(predictor, rank)
+        needed = _COPIES * sum(buffer.nbytes for buffer in predictor.buffers())
+        advice = "Export with variance=False, or with rank= for a smaller variance."
+        require_memory(needed, torch.device("cpu"), "Writing and checking this file", advice)
         if not isinstance(predictor._members[0].likelihood, _GaussianLikelihoodBase | None):
             targets = None  # probabilities and rates are not on the targets' scale
         free = None if is_network(model) and examples[0].dim() > 2 else _free_dimensions(predictor, examples)

@@ -39,7 +39,8 @@ def freeze(
         covariance: The joint covariance ``[n t, n t]``, with each point's tasks next to each other.
         gradients: Those of each point's mean and variance in the first input, ``[n, d]`` or ``[n, t, d]``.
         rank: Store ``rank x n`` numbers for the variance instead. It is then never too small, and the predictor's
-            ``rank_error`` says by how much it was too large. The mean stays exact.
+            ``rank_error`` says by how much it was too large. The mean stays exact. `ConjugateGradients` always
+            needs one, by default up to 512.
         dtype: By default, the model's. The data is conditioned on in float64 either way.
     """
     model, likelihood = converted(model, likelihood)
@@ -68,7 +69,8 @@ def assembled(model: Any, likelihood: Any, outputs: Outputs, dtype: torch.dtype 
     return predictor
 
 
-def condition(predictor: Predictor, rank: int | None) -> None:
+def condition(predictor: Predictor, rank: int | None) -> int | None:
+    """Returns the rank of the variance, if it is a low one."""
     outputs = predictor._outputs
     if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and outputs.variance):
         raise ValueError(f"rank must be a positive whole number, and needs variance=True. It is {rank!r}.")
@@ -79,9 +81,13 @@ def condition(predictor: Predictor, rank: int | None) -> None:
         if outputs.gradients and any(part.route is Route.COUPLED for _, part in predictor._posteriors()):
             raise ValueError("gradients=True needs a forward in which rows do not influence each other.")
         known = predictor._known_points()[0]
-        if rank is not None and known and known[0].numel():
+        ranks = [member.default_rank() if rank is None else int(rank) for member in predictor._members]
+        if any(ranks) and known and known[0].numel():
             probes = Probes(predictor, known, known, free=0)
-            for member in predictor._members:
-                member.sketch(int(rank))
-            found = predictor(*probes.points(SIZES[-1], torch.float64))[1]
-            predictor.rank_error = max((found.cpu() - probes.expected[-1][1]).max().item(), 0.0)
+            for member, own in zip(predictor._members, ranks, strict=True):
+                if own is not None:
+                    member.sketch(own)
+            if outputs.variance or outputs.covariance:
+                found = predictor(*probes.points(SIZES[-1], torch.float64))[1]
+                predictor.rank_error = max((found.cpu() - probes.expected[-1][1]).max().item(), 0.0)
+    return max(filter(None, ranks), default=None)

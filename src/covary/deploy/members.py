@@ -16,6 +16,7 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, Likelih
 from covary.models import GP, ExactGP, IndependentModelList
 from covary.models.approximate_gp import HoldsStrategies
 from covary.module import Module
+from covary.solvers import Conditional
 from covary.solvers.sketch import Sketched
 
 
@@ -59,11 +60,17 @@ class Member(torch.nn.Module):
         if self.posterior is not None and gaussian and not (outputs.variance or outputs.covariance):
             self.posterior.conditional = self.posterior.conditional.for_mean()
 
+    def default_rank(self) -> int | None:
+        """The rank that its variance must have before a graph can hold it, if any."""
+        parts = () if self.posterior is None else self.posterior.modules()
+        return max(filter(None, (part.default_rank for part in parts if isinstance(part, Conditional))), default=None)
+
     def sketch(self, rank: int) -> None:
         """Keep ``rank`` directions for the variance, if it has more than that and they grow with the data."""
         if isinstance(self.model, ExactGP) and self.posterior is not None and self.posterior.conditional.needs_points:
             covariance = self.model._training_covariance()
-            if rank < covariance.shape[-1]:
+            if rank < covariance.shape[-1] or self.default_rank():
+                rank = min(rank, covariance.shape[-1])
                 self.posterior.conditional = Sketched(self.posterior.conditional, covariance, rank)
 
     def moments(self, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:

@@ -110,7 +110,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
-        return linalg.cholesky(self._covariance.to_dense())
+        return self._covariance._factor()
 
     @property
     def scale_tril(self) -> Tensor:
@@ -118,7 +118,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def precision_matrix(self) -> Tensor:
-        return linalg.inverse(self._covariance.to_dense()).expand(*self.loc.shape, -1)
+        return linalg.inverse(self._covariance._whole(*linalg.FACTOR_COPIES)).expand(*self.loc.shape, -1)
 
     @property
     def variance(self) -> Tensor:

@@ -14,6 +14,10 @@ from covary._checks import require_finite
 from covary.errors import NotPSDError, NumericalWarning
 from covary.linalg.triangular import inverse_from_factor_, inverted
 
+# The further matrices that a decomposition holds at its peak, without autograd and with it. Jitter takes one.
+FACTOR_COPIES = 2, 4
+SPECTRUM_COPIES = 3, 5
+
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor of ``[..., n, n]``, differentiable."""
@@ -23,7 +27,7 @@ def cholesky(matrix: Tensor) -> Tensor:
         return _scripted()(matrix, jitter, tries)
     if capturing():
         return torch.linalg.cholesky(matrix)
-    return _factorise(lambda: matrix, torch.linalg.cholesky_ex, matrix.dtype)
+    return _factorise(lambda: matrix, torch.linalg.cholesky_ex, matrix.dtype, Tensor.clone)
 
 
 def _with_retries(matrix: Tensor, jitter: float, tries: int) -> Tensor:
@@ -58,24 +62,32 @@ def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype) -> Te
         torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
         return matrix, info
 
-    return _factorise(build, overwrite, precision)
+    return _factorise(build, overwrite, precision, lambda matrix: matrix)
 
 
 def _factorise(
-    build: Callable[[], Tensor], attempt: Callable[[Tensor], tuple[Tensor, Tensor]], precision: torch.dtype
+    build: Callable[[], Tensor],
+    attempt: Callable[[Tensor], tuple[Tensor, Tensor]],
+    precision: torch.dtype,
+    own: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """Try without jitter, then with growing jitter on the members of the batch that failed."""
+    """Try without jitter, then with growing jitter on the members of the batch that failed.
+
+    ``own`` makes what ``build`` returns safe to overwrite. A factorisation in place never holds a second matrix.
+    """
     factor, failed_at = _checked(*attempt(build()))
     if not values(failed_at).any():
         return factor
     del factor
-    matrix = build()
-    require_finite({"The covariance matrix": matrix.tril()}, "Check the kernel, its parameters and its inputs.")
+    matrix = own(build())
+    matrix = matrix.tril() if plain_autograd() else matrix.tril_()
+    require_finite({"The covariance matrix": matrix}, "Check the kernel, its parameters and its inputs.")
     jitter, amount = torch.zeros_like(matrix[..., 0]), 0.0
+    del matrix
     for power in range(settings.cholesky_max_tries.value()):
         amount = settings.cholesky_jitter.value(precision) * 10**power
         jitter = jitter.masked_fill(failed_at.unsqueeze(-1) > 0, amount)
-        jittered = matrix.clone()
+        jittered = own(build())
         jittered.diagonal(dim1=-2, dim2=-1).add_(jitter)
         factor, failed_at = _checked(*attempt(jittered))
         if not values(failed_at).any():

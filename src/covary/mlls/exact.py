@@ -39,7 +39,7 @@ class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
     """The same with ``sum_i log p(y_i | all other y)`` for the evidence (Rasmussen and Williams 2006, 5.4.2)."""
 
     def _evidence(self, problem: Problem) -> Tensor:
-        matrix, residual = promoted(problem.covariance.to_dense(), problem.residual)
+        matrix, residual = promoted(problem.covariance._whole(*linalg.FACTOR_COPIES), problem.residual)
         precision = linalg.inverse(matrix)
         alpha, sharpness = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)
         terms = torch.log(sharpness / (2 * math.pi)) - alpha.square() / sharpness

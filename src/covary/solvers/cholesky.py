@@ -19,6 +19,10 @@ from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.tiles import lower_triangle, prepared
 from covary.solvers.weights import Weights, panels_of, too_delicate_for_float32
 
+# Conditioning holds the factor and its panels, and those again if it narrows them. Autograd holds far more.
+_COPIES = {True: 1.6, False: 1.9}
+_RECORDED_COPIES = 3, 7
+
 
 @dataclass(frozen=True)
 class Cholesky(Solver):
@@ -57,9 +61,11 @@ class Cholesky(Solver):
         wide = covariance.to(column)
         differentiable = torch.is_grad_enabled() or plain_autograd()
         if differentiable:
-            factor = linalg.cholesky(wide.to_dense())
+            factor = linalg.cholesky(wide._whole(*_RECORDED_COPIES))
         else:
-            factor = linalg.cholesky_in_place(partial(lower_triangle, prepared(wide)), covariance.dtype)
+            factor = linalg.cholesky_in_place(
+                partial(lower_triangle, prepared(wide, _COPIES[dtype == wide.dtype])), covariance.dtype
+            )
         alpha = linalg.solve_factored(factor, column)
         least = factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
         delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)

@@ -8,17 +8,24 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from covary import linalg
 from covary._checks import require_finite
 from covary._tensors import broadcast_shapes
-from covary.covariance import Covariance
+from covary.covariance import Covariance, KernelCall, as_covariance
 from covary.covariance.nodal import noise_of
 from covary.errors import NotPSDError, NumericalWarning
+from covary.solvers.cholesky import Cholesky
 from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
-from covary.solvers.protocol import Conditional
+from covary.solvers.products import can_be_tiled, tiled
+from covary.solvers.protocol import Conditional, Solver
 
 _FLOOR = 1e-8  # of the preconditioner's diagonal, relative to the covariance's
+_FACTOR_ENTRIES = 2**25  # the most in a preconditioner or a frozen variance of the default rank
+_LANCZOS_STEPS = 500  # the quadrature has converged long before a solve that takes more
+_SUBSET = 2000
+_QUIET_SECONDS = 2
 _ADVICE = "Check the kernel, its parameters and its inputs."
 
 
@@ -34,7 +41,7 @@ class ConjugateGradients(ImplicitSolver):
         prediction_tolerance: The same for the posterior.
         max_iterations: The most products for one solve.
         probes: The random vectors for the log determinant and its gradient, whose errors fall as their root.
-        preconditioner_rank: The columns of a pivoted Cholesky factor.
+        preconditioner_rank: The columns of a pivoted Cholesky factor. By default 4 sqrt(n), and at least 100.
         seed: For the probes. Torch's own generator is left alone.
     """
 
@@ -42,18 +49,32 @@ class ConjugateGradients(ImplicitSolver):
     prediction_tolerance: float = 1e-6
     max_iterations: int = 2000
     probes: int = 16
-    preconditioner_rank: int = 100
+    preconditioner_rank: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        counts = self.max_iterations, self.probes, self.preconditioner_rank + 1
+        counts = (
+            self.max_iterations,
+            self.probes,
+            1 if self.preconditioner_rank is None else self.preconditioner_rank + 1,
+        )
         tolerances = self.tolerance, self.prediction_tolerance
         if any(not isinstance(c, int) or c < 1 for c in counts) or not all(0 < t < 1 for t in tolerances):
             raise ValueError(f"Tolerances must lie between 0 and 1, and counts be positive whole numbers, in {self}.")
 
+    def stages(self, count: int) -> list[Solver]:
+        """The start and the first steps are found on a subset, at a small fraction of the cost."""
+        return [_Subset(self), self] if count >= 2 * _SUBSET else [self]
+
+    def _iteration(self, covariance: Covariance, tolerance: float) -> _Iteration:
+        rank = self.preconditioner_rank
+        if rank is None:  # it then costs about as much as a product or two, whatever the size
+            rank = _affordable(4 * math.isqrt(covariance.shape[-1]), covariance)
+        return _Iteration(covariance._rewrite(lambda leaf: leaf._settled()), rank, tolerance, self.max_iterations)
+
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
         with torch.no_grad():
-            inverse = _Iteration(covariance, self.preconditioner_rank, self.tolerance, self.max_iterations)
+            inverse = self._iteration(covariance, self.tolerance)
             probes = inverse.draws(self.probes, self.seed)
             batch = broadcast_shapes(probes.shape[:-2], column.shape[:-2])
             rhs = torch.cat([side.expand(*batch, -1, -1) for side in (column, probes)], -1)
@@ -64,14 +85,45 @@ class ConjugateGradients(ImplicitSolver):
             value = -0.5 * ((column * alpha).sum((-2, -1)) + logdet + column.shape[-2] * math.log(2 * math.pi))
         if not learns:
             return value, None
-        # The probes have the preconditioner as their covariance, so the mean of solved^T dK eased is tr(K^-1 dK).
-        both = (solved * covariance.matmul(torch.cat([alpha, eased / -self.probes], -1))).sum((-2, -1))
+        # The probes have the preconditioner P as their covariance, so the mean of solved^T dK eased is tr(K^-1 dK).
+        left, right, known = solved, torch.cat([alpha, eased / -self.probes], -1), torch.zeros_like(value)
+        share = _likeness(steps[..., 1:, 0], turns[..., 1:, 0])
+        if share.max() > 0.5:  # then tr(P^-1 dK), which is known exactly, takes most of the noise out of the estimate
+            removed = inverse.removed.mT.expand(*batch, -1, -1)
+            left = torch.cat([alpha, solved[..., 1:] - share * eased, share * removed], -1)
+            right = torch.cat([right, removed], -1)
+            known = (share * covariance.diagonal().unsqueeze(-1) / inverse.diagonal).sum((-2, -1))
+        both = (left * tiled(covariance).matmul(right)).sum((-2, -1)) - known
         return value, 0.5 * both - (alpha * column).sum((-2, -1))
 
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
         with torch.no_grad():
-            inverse = _Iteration(covariance, self.preconditioner_rank, self.prediction_tolerance, self.max_iterations)
-        return Implicit(covariance, column, inverse)
+            inverse = self._iteration(covariance, self.prediction_tolerance)
+        conditional = Implicit(covariance, column, inverse)
+        conditional.default_rank = _affordable(512, covariance)
+        return conditional
+
+
+def _affordable(rank: int, covariance: Covariance) -> int:
+    return max(min(rank, _FACTOR_ENTRIES // covariance.shape[:-1].numel()), 100)
+
+
+@dataclass(frozen=True)
+class _Subset(Solver):
+    """The exact density of some of the points, scaled up to all of them."""
+
+    final: ConjugateGradients
+
+    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
+        count, generator = covariance.shape[-1], torch.Generator().manual_seed(self.final.seed)
+        several = any(isinstance(leaf, KernelCall) and leaf.outputs != (1, 1) for leaf in covariance._leaves())
+        if several or not can_be_tiled(covariance):
+            return self.final.log_density(covariance, residual)
+        some = torch.randperm(count, generator=generator, device="cpu")[:_SUBSET].to(residual.device)
+        return Cholesky().log_density(covariance._take(some, some), residual[..., some]) * (count / len(some))
+
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
+        return self.final.condition(covariance, residual)
 
 
 def _pivoted(covariance: Covariance, rank: int) -> tuple[Tensor, Tensor]:
@@ -83,17 +135,21 @@ def _pivoted(covariance: Covariance, rank: int) -> tuple[Tensor, Tensor]:
     noise = torch.zeros_like(whole) if noise is None else noise.expand_as(whole)
     left, count = whole - noise, whole.shape[-1]
     rows = whole.new_zeros(*whole.shape[:-1], min(rank, count), count)
+    # A user's kernel may give no row by itself.
+    calls = [leaf for leaf in covariance._leaves() if isinstance(leaf, KernelCall)]
+    covariance = covariance if all(map(can_be_tiled, calls)) else as_covariance(covariance.to_dense())
     for i in range(rows.shape[-2]):
         # A batch shares its pivots, so that one row of the expression serves all its members.
-        pivot = int((left / (noise + _FLOOR * whole)).reshape(-1, count).sum(0).argmax())
-        here = slice(pivot, pivot + 1)
-        useful = left[..., here] > 1e-4 * _FLOOR * whole[..., here]
-        if i and not useful.any():
+        useful = left > 1e-4 * _FLOOR * whole
+        gain, best = (useful * left / (noise + _FLOOR * whole)).reshape(-1, count).sum(0).max(0)
+        pivot = int(torch.where(gain > 0, best, -1))
+        if pivot < 0:
             rows = rows[..., :i, :]
             break
+        here = slice(pivot, pivot + 1)
         row = covariance._take(here, slice(None)).to_dense() - rows[..., :i, here].mT @ rows[..., :i, :]
         row[..., 0, here] = left[..., here]
-        rows[..., i, :] = torch.where(useful, row[..., 0, :] / left[..., here].sqrt(), 0)
+        rows[..., i, :] = torch.where(useful[..., here], row[..., 0, :] / left[..., here].sqrt(), 0)
         left = left - rows[..., i, :].square()
     return rows.mT, (left.clamp_min(0) + noise).maximum(_FLOOR * whole).unsqueeze(-1)
 
@@ -131,41 +187,51 @@ class _Iteration(Inverse):
 
     def run(self, covariance: Covariance, rhs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The solution, and each column's ``[..., c, iterations]`` coefficients, which are zero once it is done."""
-        covariance = covariance._rewrite(lambda leaf: leaf._settled())
-        direction = self.eased(rhs)
+        covariance, direction = tiled(covariance), self.eased(rhs)
         solution, residual = torch.zeros_like(direction), rhs.expand_as(direction).clone()
         start, energy = _dot(residual, residual), _dot(residual, direction)
         active, steps, turns = start > 0, [], []
-        for _ in range(self.max_iterations):
-            moved = covariance.matmul(direction)
-            curvature = _dot(direction, moved)
-            if (active & ~(curvature > 0)).any():
-                require_finite({"A product with the covariance": moved}, _ADVICE)
-                raise NotPSDError(f"The covariance matrix is not positive definite.\n{_ADVICE}")
-            steps.append(torch.where(active, energy / curvature, 0))
-            solution.addcmul_(direction, steps[-1])
-            eased = self.eased(residual.addcmul_(moved, steps[-1], value=-1))
-            active = active & (_dot(residual, residual) > self.tolerance**2 * start)
-            energy, before = _dot(residual, eased), energy
-            turns.append(torch.where(active, energy / before, 0))
-            direction = eased.addcmul_(direction, turns[-1])
-            if not active.any():
-                break
+        with tqdm(desc="Solving", unit=" products", disable=None, leave=False, delay=_QUIET_SECONDS) as bar:
+            for _ in range(self.max_iterations):
+                moved = covariance.matmul(direction)
+                curvature = _dot(direction, moved)
+                broken = (active & ~(curvature > 0)).any()
+                steps.append(torch.where(active, energy / curvature, 0))
+                solution.addcmul_(direction, steps[-1])
+                eased = self.eased(residual.addcmul_(moved, steps[-1], value=-1))
+                error = (_dot(residual, residual) / start).sqrt()
+                active = active & (error > self.tolerance)
+                energy, before = _dot(residual, eased), energy
+                turns.append(torch.where(active, energy / before, 0))
+                direction = eased.addcmul_(direction, turns[-1])
+                worst = torch.where(broken, -1, error.where(active, 0).max()).item()  # the one wait for the device
+                if worst < 0:
+                    require_finite({"A product with the covariance": moved}, _ADVICE)
+                    raise NotPSDError(f"The covariance matrix is not positive definite.\n{_ADVICE}")
+                if not worst:
+                    break
+                bar.set_postfix_str(f"residual {worst:.0e}, down to {self.tolerance:.0e}", refresh=False)
+                bar.update()
         # The running residual drifts from the true one, and would vouch for what rounding has put out of reach.
         residual = rhs - covariance.matmul(solution)
         missed = (_dot(residual, residual) / start).nan_to_num(0).max().sqrt().item()
-        if missed > 2 * self.tolerance or active.any():
+        if missed > 2 * self.tolerance or worst:
             message = (
                 f"Conjugate gradients did not converge: the residual is about {10 ** round(math.log10(missed)):.0e} "
                 f"where {self.tolerance:.0e} was asked for.\n"
                 "Raise max_iterations or preconditioner_rank, or the noise's lower bound."
             )
             warnings.warn(message, NumericalWarning, stacklevel=1)
-        return solution, torch.cat(steps, -2).mT, torch.cat(turns, -2).mT
+        return solution, torch.cat(steps[:_LANCZOS_STEPS], -2).mT, torch.cat(turns[:_LANCZOS_STEPS], -2).mT
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum(-2, keepdim=True)
+
+
+def _likeness(step: Tensor, turn: Tensor) -> Tensor:
+    """``tr(A) / tr(A^2)`` for ``A = P^-1 K`` as ``[..., 1, 1]``, from the probes' first coefficients. 1 if P is K."""
+    return ((1 / step).sum(-1) / ((1 + turn) / step.square()).sum(-1))[..., None, None]
 
 
 def _log_quadrature(steps: Tensor, turns: Tensor) -> Tensor:

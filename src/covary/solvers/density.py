@@ -16,12 +16,14 @@ from covary._capture import plain_autograd
 from covary.covariance import Covariance, Dense
 from covary.solvers.tiles import Tiles, lower_triangle, prepared
 
+_AUTOGRAD_COPIES = 12  # at the peak of a second derivative
+
 
 def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype) -> Tensor:
     """The log density ``[..., s]`` of each of the ``columns [..., n, s]``, which share the covariance's batch."""
     if plain_autograd():
         return _by_autograd(covariance, columns)
-    covariance = prepared(covariance)
+    covariance = prepared(covariance, copies=1.1)
     return _LogDensity.apply(covariance, precision, torch.is_grad_enabled(), columns, *covariance._tensors())
 
 
@@ -31,7 +33,7 @@ def _from_factor(factor: Tensor, whitened: Tensor) -> Tensor:
 
 
 def _by_autograd(covariance: Covariance, columns: Tensor) -> Tensor:
-    factor = linalg.cholesky(covariance.to_dense())
+    factor = linalg.cholesky(covariance._whole(_AUTOGRAD_COPIES, _AUTOGRAD_COPIES))
     return _from_factor(factor, linalg.solve_lower(factor, columns))
 
 

@@ -19,9 +19,10 @@ from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
 from covary.errors import ExportError
 from covary.solvers.cholesky import Cholesky, FirstOrder
+from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional, Solver
 
-_BLOCK_ENTRIES = 2**22
+_BLOCK_ENTRIES = 2**21
 
 
 class Inverse(torch.nn.Module):
@@ -108,7 +109,7 @@ class Implicit(Conditional):
         with torch.no_grad():
             alpha = inverse(fixed, column)
         if torch.is_grad_enabled():
-            alpha = alpha + _Solve.apply(column - covariance.matmul(alpha), lambda rhs: inverse(fixed, rhs))
+            alpha = alpha + _Solve.apply(column - tiled(covariance).matmul(alpha), lambda rhs: inverse(fixed, rhs))
             spread = means = None  # they have no gradient
         nodal = Nodal.of(covariance) if has_grid(covariance) else None
         self.layout = None if nodal is None or nodal.size > 2**26 or nodal.width > 1024 else nodal.layout
@@ -134,7 +135,7 @@ class Implicit(Conditional):
                 posterior = Gathered.of(index, weight, cast(self.spread, dtype))
                 return shift, posterior if nodal.noise is None else posterior + Diagonal(nodal.noise)
         else:
-            shift = cast(cross.to(self.alpha).matmul(self.alpha).squeeze(-1), dtype)
+            shift = cast(_times(cross.to(self.alpha), self.alpha).squeeze(-1), dtype)
         if self.inverse is None:
             return shift, prior
         prior, cross = prior.to(self.alpha), cross.to(self.alpha)
@@ -144,8 +145,24 @@ class Implicit(Conditional):
     def for_mean(self) -> Conditional:
         other = torch.nn.Module.__new__(type(self))
         kept = dict.fromkeys(self._buffers) | {"alpha": self.alpha, "means": self.means}
-        vars(other).update(vars(self), _buffers=kept, _modules={}, inverse=None, template=None)
+        vars(other).update(vars(self), _buffers=kept, _modules={}, inverse=None, template=None, default_rank=None)
         return other
+
+
+def _step(matrix: Covariance) -> int:
+    """How many of its rows to take at a time."""
+    return max(_BLOCK_ENTRIES // max(matrix.batch_shape.numel() * matrix.shape[-1], 1), 16)
+
+
+def _times(cross: Covariance, alpha: Tensor) -> Tensor:
+    """``cross @ alpha``. Left to itself, a user's kernel is evaluated whole where it happens to be square."""
+    if capturing() or cross._is_quick() or cross.shape[-2] <= _step(cross):
+        return cross.matmul(alpha)
+
+    def block(rows: slice, alpha: Tensor, *tensors: Tensor) -> Tensor:
+        return cross._over(tensors)._take(rows, slice(None)).matmul(alpha)
+
+    return map_blocks(block, [alpha, *cross._tensors()], cross.shape[-2], _step(cross), dim=-2)
 
 
 @dataclass(eq=False, repr=False)
@@ -175,12 +192,12 @@ class _Solved(Leaf):
         if capturing():
             raise ExportError(
                 "A graph cannot hold the solve that each of this model's variances takes.\n"
-                "Export with variance=False, or with rank= for a variance from that many directions."
+                "Capture covary.freeze(model) or use covary.export, whose variance has a low rank instead."
             )
         column = cross.to_dense().mT
         with torch.no_grad():
             solved = self.inverse(self.training, column.detach()).detach()
-        return column, solved, column - self.training.matmul(solved)
+        return column, solved, column - tiled(self.training).matmul(solved)
 
     def _dense(self) -> Tensor:
         first = self._solved(self.left)
@@ -198,7 +215,7 @@ class _Solved(Leaf):
 
         with_grad = torch.is_grad_enabled()
         if with_grad not in self.variances:
-            step = max(_BLOCK_ENTRIES // self.training.shape[:-1].numel(), 8)
+            step = _step(self.training)
             self.variances[with_grad] = map_blocks(block, self._own_tensors(), self.shape[-1], step, dim=-1)
         return cast(self.prior._diagonal() - self.variances[with_grad], self.result)
 

@@ -159,7 +159,7 @@ class _SharedPoints(Solver):
 
     def _factors(self, covariance: Covariance, residual: Tensor) -> list[Tensor]:
         points, B, D, R = task_factors(covariance, residual)
-        return [points.to(R).to_dense(), B, D, R]
+        return [points.to(R)._whole(*linalg.SPECTRUM_COPIES), B, D, R]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         if plain_autograd():

@@ -20,6 +20,9 @@ class Conditional(torch.nn.Module, ABC):
     quick_in_a_graph = True
     """Whether the arithmetic that survives capture is as cheap as what runs otherwise."""
 
+    default_rank: int | None = None
+    """If no graph can hold its variance, the ``rank=`` with which `freeze` replaces it unless told another."""
+
     @abstractmethod
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         """The shift of the mean ``[..., m]`` and the posterior covariance at m test points.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary.covariance import Covariance, Reduced
+from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional
 
 _PASSES = 3
@@ -21,7 +22,7 @@ class Sketched(Conditional):
 
     def __init__(self, exact: Conditional, covariance: Covariance, rank: int) -> None:
         super().__init__()
-        self.mean, self.needs_float64, wide = exact.for_mean(), exact.needs_float64, covariance.double()
+        self.mean, self.needs_float64, wide = exact.for_mean(), exact.needs_float64, tiled(covariance.double())
         generator = torch.Generator().manual_seed(0)
         basis = torch.randn(wide.shape[-1], rank, generator=generator, dtype=torch.float64, device="cpu")
         for _ in range(_PASSES):

@@ -1,13 +1,13 @@
 """A symmetric covariance as tiles of its lower triangle, each small enough to stay in cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
 
-from covary.covariance import Covariance, Dense
+from covary.covariance import Covariance, Dense, require_room
 
 _CPU_TILE_ENTRIES = 2**18
 _GPU_TILE_ENTRIES = 2**24
@@ -22,11 +22,19 @@ def _tile_side(covariance: Covariance) -> int:
     return math.ceil(shape[-1] / max(math.ceil(shape[-1] / widest), 1))
 
 
-def prepared(covariance: Covariance) -> Covariance:
-    """The covariance ready for `lower_triangle`. One that is small or cannot be tiled is built whole, as `Dense`."""
-    if _tile_side(covariance) < covariance.shape[-1] and all(leaf.tileable for leaf in covariance._leaves()):
+def fits_one_tile(covariance: Covariance) -> bool:
+    return _tile_side(covariance) >= covariance.shape[-1]
+
+
+def prepared(covariance: Covariance, copies: float) -> Covariance:
+    """The covariance ready for `lower_triangle`. One that is small or cannot be tiled is built whole, as `Dense`.
+
+    It is refused unless there is room for the ``copies`` of it that the caller will hold.
+    """
+    if not fits_one_tile(covariance) and all(leaf.tileable for leaf in covariance._leaves()):
+        require_room(covariance, copies, whole=False)
         return covariance._rewrite(lambda leaf: leaf._settled())
-    return Dense(covariance.to_dense())
+    return Dense(covariance._whole(copies, copies))
 
 
 def lower_triangle(covariance: Covariance) -> Tensor:
@@ -51,6 +59,14 @@ class Tiles:
     def _tile(self, position: int, with_gradient: bool) -> Tensor:
         with torch.set_grad_enabled(with_gradient):
             return self.covariance._take(*self.places[position])._dense()
+
+    def entries(self) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Each tile with its rows and columns, without gradients. The first few are kept for the next pass."""
+        for position, (rows, columns) in enumerate(self.places):
+            tile = self.kept[position] if position in self.kept else self._tile(position, with_gradient=False)
+            if position < _KEPT_TILES:
+                self.kept[position] = tile
+            yield rows, columns, tile.expand(*tile.shape[:-2], rows.stop - rows.start, columns.stop - columns.start)
 
     def lower_triangle(self) -> Tensor:
         matrix = self.covariance._like().new_empty(self.covariance.shape)

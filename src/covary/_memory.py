@@ -1,0 +1,106 @@
+"""How much memory is left, so that what cannot fit is refused instead of being killed by the system."""
+
+import ctypes
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from covary import settings
+from covary.errors import OutOfMemoryError
+
+SMALL = 2**25
+"""Below this many bytes nothing is checked, so small models pay nothing."""
+
+_ROOT = Path("/")
+# For cgroup v2 and v1: the controller's name, where it is mounted, its limit, its usage, and its cache's prefix.
+_CGROUPS = (
+    ("", "sys/fs/cgroup", "memory.max", "memory.current", ""),
+    ("memory", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def require_memory(needed: float, device: torch.device, what: str, advice: str) -> None:
+    """Raise `OutOfMemoryError` unless ``needed`` more bytes fit on the device."""
+    if needed >= SMALL and needed > (left := available(device)):
+        raise OutOfMemoryError(
+            f"{what} needs about {_spelled(needed)} of memory, and {_spelled(left)} is available on {device}.\n"
+            f"{advice}\nTo try regardless, use settings.available_memory(math.inf)."
+        )
+
+
+def _spelled(count: float) -> str:
+    power = min(max(int(math.log(max(count, 1), 1000)), 2), 4)
+    return f"{count / 1000**power:,.1f} {'MGT'[power - 2]}B"
+
+
+def available(device: torch.device) -> float:
+    """The bytes that can still be had. Swap does not count, and what cannot be found out is no limit."""
+    if (stated := settings.available_memory.value()) is not None:
+        return stated
+    if device.type == "cuda":  # what torch has cached is free too
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    ask = {"darwin": _on_macos, "win32": _on_windows}.get(sys.platform, _on_linux)
+    return max(min(ask(), default=math.inf), 0) if device.type == "cpu" else math.inf
+
+
+def _number(path: Path, name: str = "") -> int:
+    """The whole number that follows a name at the start of a line."""
+    found = re.search(rf"^{name}:?\s*(\d+)", path.read_text(), re.MULTILINE)
+    if found is None:  # "max" or "unlimited"
+        raise LookupError(name)
+    return int(found[1])
+
+
+def _on_linux() -> Iterator[int]:
+    own = _ROOT / "proc/self"
+    with suppress(OSError, LookupError):
+        yield 1024 * _number(_ROOT / "proc/meminfo", "MemAvailable")
+    for limit, used in (("Max address space", "VmSize"), ("Max data size", "VmData")):
+        with suppress(OSError, LookupError):
+            yield _number(own / "limits", limit) - 1024 * _number(own / "status", used)
+    for controller, mount, limit, usage, prefix in _CGROUPS:
+        for group in _groups(controller):
+            with suppress(OSError, LookupError):
+                folder = _ROOT / mount / group
+                left = _number(folder / limit) - _number(folder / usage)
+                # Cached files count as used, and are dropped before anything is killed.
+                with suppress(OSError, LookupError):
+                    left += sum(
+                        _number(folder / "memory.stat", f"{prefix}{age}_file") for age in ("active", "inactive")
+                    )
+                yield left
+
+
+def _groups(controller: str) -> list[Path]:
+    """This process's cgroup and all above it, since each may set a limit. A container sees its own as the top."""
+    with suppress(OSError):
+        for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return [group := Path(path.lstrip("/")), *group.parents]
+    return []
+
+
+def _on_macos() -> Iterator[int]:
+    def sysctl(name: bytes) -> int:
+        value, size = ctypes.c_uint64(0), ctypes.c_size_t(8)
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return value.value
+
+    # Free pages say nothing there, as the system keeps few. The level is the percentage that it could give up.
+    if total := sysctl(b"hw.memsize"):
+        yield total * (sysctl(b"kern.memorystatus_level") or 100) // 100
+
+
+def _on_windows() -> Iterator[int]:
+    status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+    if sys.platform == "win32" and ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+        yield from (status[2], status[4])  # physical, and left to commit

@@ -1,0 +1,88 @@
+"""Whether a matrix fits in memory, with all that evaluating it and working on it take."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from covary._capture import capturing, transforming
+from covary._memory import SMALL, require_memory
+from covary.covariance.base import Covariance
+from covary.covariance.calls import KernelCall
+from covary.covariance.leaves import Constant, Dense, OnRequest
+
+_POINTS = 61  # a prime, so that the tensors with an entry for each pair of points can be told by their size
+_UNMEASURED = 3
+_ADVICE = (
+    "To train on this many points, give ExactGP a solver that stores no such matrix: solver=covary.solvers.Vecchia(), "
+    "StateSpace() in one dimension, or ConjugateGradients(). Or use inducing points: InducingPointKernel or a "
+    "variational GP.\nAt this many test points, read mean and variance, which need no joint covariance."
+)
+
+
+def require_room(matrix: Covariance, copies: float, with_gradient: float | None = None, whole: bool = True) -> None:
+    """Refuse work that holds this many ``copies`` of the matrix at once, unless they fit.
+
+    If it is evaluated ``whole``, what that takes is measured, and the copies come on top of the result. There are
+    ``with_gradient`` of them if autograd records the work.
+    """
+    if capturing() or matrix.shape.numel() < SMALL // 8:
+        return
+    learns = torch.is_grad_enabled() and matrix.requires_grad
+    if learns and with_gradient is not None:
+        copies = with_gradient
+    if whole:
+        peak = _peak(matrix, learns)
+        copies = peak + copies if learns else max(peak, min(peak, 1) + copies)
+    shape = " x ".join(f"{size:,}" for size in matrix.shape)
+    what = f"Dense work on a {shape} covariance in {str(matrix.dtype).removeprefix('torch.')}"
+    require_memory(copies * matrix.shape.numel() * matrix.dtype.itemsize, matrix.device, what, _ADVICE)
+
+
+def _peak(matrix: Covariance, learns: bool) -> float:
+    """How many matrices of its own size it takes to evaluate. Only a trial on a corner can say that of any kernel."""
+    if isinstance(matrix, Dense):
+        return 0
+    leaves = list(matrix._leaves())
+    tasks = [leaf.shape[-1] for leaf in leaves if isinstance(leaf, Constant)]
+    side = _POINTS * math.lcm(*tasks, *(leaf.outputs[0] for leaf in leaves if isinstance(leaf, KernelCall)))
+    if transforming() or 8 * side > min(matrix.matrix_shape) or any(isinstance(leaf, OnRequest) for leaf in leaves):
+        return _UNMEASURED
+    with suppress(RuntimeError):  # a kernel with an argument for each point has no corner
+        corner = matrix._rewrite(lambda leaf: leaf._settled())._take(slice(side), slice(side))
+        corner = corner._map(lambda t: t.detach().requires_grad_(learns and t.requires_grad))
+        with _Meter() as meter:
+            found = corner.to_dense()
+            if learns and found.requires_grad:
+                learned = [tensor for tensor in corner._tensors() if tensor.requires_grad]
+                torch.autograd.grad(found, learned, torch.ones_like(found), allow_unused=True)
+        return meter.peak / found.nbytes
+    return _UNMEASURED
+
+
+class _Meter(TorchDispatchMode):
+    """The most bytes that new tensors over pairs of points have held at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live: dict[StorageWeakRef, int] = {}
+        self.peak = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use imports the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.live = {storage: size for storage, size in self.live.items() if not storage.expired()}
+        if not any(output.alias_info for output in func._schema.returns):
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.numel() % _POINTS**2:
+                    self.live[StorageWeakRef(tensor.untyped_storage())] = tensor.nbytes
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result

@@ -1,0 +1,115 @@
+"""Products with a symmetric covariance that is never stored. Each tile of the lower triangle serves twice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._capture import plain_autograd
+from covary._tensors import broadcast_shapes, cast
+from covary.covariance import Constant, Covariance, Dense, KernelCall, Leaf, Product, Radial, Rearranged, Sum
+from covary.covariance.branches import _rescales
+from covary.covariance.tasks import Kronecker
+from covary.solvers.tiles import Tiles, fits_one_tile
+
+_TRIED_POINTS = 16
+
+
+def tiled(node: Covariance) -> Covariance:
+    """The same symmetric matrix, whose `matmul` goes by structure where there is any, and by tiles elsewhere."""
+    if plain_autograd() or isinstance(node, Constant):
+        return node
+    quick = node._is_quick()
+    if isinstance(node, Sum):
+        return Sum(*map(tiled, node.parts))
+    if isinstance(node, Product) and (quick or _is_scaled(node)):
+        return Product(*[part if _rescales(part) else tiled(part) for part in node.parts])
+    if not quick:
+        return _Tiled(node) if not fits_one_tile(node) and can_be_tiled(node) else _Whole(node.to_dense())
+    if isinstance(node, Kronecker):
+        return Kronecker(tiled(node.points), node.block, node.per_task)
+    return Rearranged(tiled(node.inner), node.operation) if type(node) is Rearranged else node
+
+
+def _is_scaled(product: Product) -> bool:
+    first, *others = product.parts
+    return not _rescales(first) and all(isinstance(part, Constant) for part in others)
+
+
+def can_be_tiled(node: Covariance) -> bool:
+    """Whether its blocks can be evaluated apart, and gain by it."""
+    leaves = list(node._leaves())
+    calls = (leaf for leaf in leaves if isinstance(leaf, KernelCall))
+    return not any(isinstance(leaf, Dense) for leaf in leaves) and all(map(_is_pairwise, calls))
+
+
+def _is_pairwise(call: KernelCall) -> bool:
+    """Whether a user's kernel gives the same blocks apart as together, and learns nothing but its own tensors."""
+    half = min(_TRIED_POINTS, call.left.shape[-2]) // 2
+    both, halves = slice(0, 2 * half), (slice(0, half), slice(half, 2 * half))
+    fixed: Any = call._map(Tensor.detach)
+    try:
+        together = fixed._points(both, both).to_dense()
+        rows = [torch.cat([fixed._points(first, second).to_dense() for second in halves], -1) for first in halves]
+    except RuntimeError:  # it has an argument for each point
+        return False
+    return not together.requires_grad and bool((torch.cat(rows, -2) - together).abs().max() <= 1e-3 * together.max())
+
+
+class _Whole(Dense):
+    def _is_quick(self) -> bool:
+        return True
+
+    def _times(self, other: Tensor) -> Tensor:
+        return cast(self.tensor, other.dtype) @ other
+
+
+class _Tiled(Rearranged):
+    def __init__(self, inner: Covariance) -> None:
+        super().__init__(inner._rewrite(lambda leaf: leaf._settled()), lambda tensor: tensor)
+        self.tiles = Tiles(self.inner._rewrite(_in_place), with_gradient=False)
+
+    def _is_quick(self) -> bool:
+        return True
+
+    def _times(self, other: Tensor) -> Tensor:
+        return _Product.apply(self, other, *self._tensors())
+
+
+def _in_place(leaf: Leaf) -> Leaf:
+    """A radial leaf's slope overwrites its argument, which makes it the quicker way to the value too."""
+    if not isinstance(leaf, Radial) or leaf.profile.slope is None:
+        return leaf
+    return leaf._changed(profile=leaf.profile._replace(value=partial(_value, leaf.profile.slope)))
+
+
+def _value(slope: Callable[[Tensor], tuple[Tensor, Tensor, float]], r2: Tensor) -> Tensor:
+    return slope(r2)[0]
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, node: _Tiled, other: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.node, ctx.inputs = node, (other, *tensors)  # not saved for backward, which inference tensors cannot be
+        result = other.new_zeros(*broadcast_shapes(node.batch_shape, other.shape[:-2]), *other.shape[-2:])
+        for rows, columns, tile in node.tiles.entries():
+            tile = cast(tile, other.dtype)
+            result[..., rows, :] += tile @ other[..., columns, :]
+            if rows != columns:
+                result[..., columns, :] += tile.mT @ other[..., rows, :]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        other, inner = ctx.inputs[0], ctx.node.inner
+        if linalg.must_replay(upstream):
+            return None, *linalg.replay(lambda right, *rest: inner._over(rest).matmul(right), ctx.inputs, upstream)
+        left, right = (torch.cat(torch.broadcast_tensors(*pair), -1) for pair in ((upstream, other), (other, upstream)))
+        tiles = Tiles(inner, with_gradient=True)
+        found = tiles.gradients(lambda rows, columns: left[..., rows, :] @ right[..., columns, :].mT)
+        return None, ctx.node._times(upstream) if ctx.needs_input_grad[1] else None, *found
