@@ -70,7 +70,7 @@ def test_every_family_is_refused_before_it_makes_a_matrix(name, tmp_path):
 
 def test_batch_and_dtype_count():
     single = needed(loss, model_of(N))
-    assert 1 < single < 1.2 and needed(loss, model_of(N, batch=(3,))) == pytest.approx(3 * single, 0.01)
+    assert 1 < single < 1.2 and 3 * single < needed(loss, model_of(N, batch=(3,))) < 4 * single
     assert needed(loss, model_of(2 * N).float()) == pytest.approx(2 * single, 0.01)
 
 

@@ -17,7 +17,7 @@ from covary.covariance.calls import KernelCall
 from covary.covariance.leaves import Constant, Dense, OnRequest
 
 _POINTS = 61  # a prime, so that the tensors with an entry for each pair of points can be told by their size
-_UNMEASURED = 3
+_UNMEASURED = 3, 1
 _ADVICE = (
     "To train on this many points, give ExactGP a solver that stores no such matrix: solver=covary.solvers.Vecchia(), "
     "StateSpace() in one dimension, or ConjugateGradients(). Or use inducing points: InducingPointKernel or a "
@@ -37,17 +37,20 @@ def require_room(matrix: Covariance, copies: float, with_gradient: float | None 
     if learns and with_gradient is not None:
         copies = with_gradient
     if whole:
-        peak = _peak(matrix, learns)
-        copies = peak + copies if learns else max(peak, min(peak, 1) + copies)
+        peak, held = _evaluation(matrix, learns)
+        copies = max(peak + (learns and copies > 0), held + copies)
     shape = " x ".join(f"{size:,}" for size in matrix.shape)
     what = f"Dense work on a {shape} covariance in {str(matrix.dtype).removeprefix('torch.')}"
     require_memory(copies * matrix.shape.numel() * matrix.dtype.itemsize, matrix.device, what, _ADVICE)
 
 
-def _peak(matrix: Covariance, learns: bool) -> float:
-    """How many matrices of its own size it takes to evaluate. Only a trial on a corner can say that of any kernel."""
+def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
+    """How many matrices of its own size it takes to evaluate at the peak, and how many are held afterwards.
+
+    Only a trial on a corner of it can say that for any kernel.
+    """
     if isinstance(matrix, Dense):
-        return 0
+        return 0, 0
     leaves = list(matrix._leaves())
     tasks = [leaf.shape[-1] for leaf in leaves if isinstance(leaf, Constant)]
     side = _POINTS * math.lcm(*tasks, *(leaf.outputs[0] for leaf in leaves if isinstance(leaf, KernelCall)))
@@ -58,10 +61,11 @@ def _peak(matrix: Covariance, learns: bool) -> float:
         corner = corner._map(lambda t: t.detach().requires_grad_(learns and t.requires_grad))
         with _Meter() as meter:
             found = corner.to_dense()
+            held = meter.held()
             if learns and found.requires_grad:
                 learned = [tensor for tensor in corner._tensors() if tensor.requires_grad]
                 torch.autograd.grad(found, learned, torch.ones_like(found), allow_unused=True)
-        return meter.peak / found.nbytes
+        return meter.peak / found.nbytes, held / found.nbytes
     return _UNMEASURED
 
 
@@ -77,12 +81,15 @@ class _Meter(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use imports the compiler, which takes seconds
 
+    def held(self) -> int:
+        self.live = {storage: size for storage, size in self.live.items() if not storage.expired()}
+        return sum(self.live.values())
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.live = {storage: size for storage, size in self.live.items() if not storage.expired()}
         if not any(output.alias_info for output in func._schema.returns):
             for tensor in tree_leaves(result):
                 if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.numel() % _POINTS**2:
                     self.live[StorageWeakRef(tensor.untyped_storage())] = tensor.nbytes
-        self.peak = max(self.peak, sum(self.live.values()))
+        self.peak = max(self.peak, self.held())
         return result

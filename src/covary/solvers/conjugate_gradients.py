@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from tqdm import tqdm
 from covary import linalg
 from covary._checks import require_finite
 from covary._tensors import broadcast_shapes
-from covary.covariance import Covariance, KernelCall, as_covariance
+from covary.covariance import Covariance, KernelCall, Span, as_covariance
 from covary.covariance.nodal import noise_of
 from covary.errors import NotPSDError, NumericalWarning
 from covary.solvers.cholesky import Cholesky
@@ -51,6 +51,9 @@ class ConjugateGradients(ImplicitSolver):
     probes: int = 16
     preconditioner_rank: int | None = None
     seed: int = 0
+    _pivots: list[int] | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    resolution = 1e-6
 
     def __post_init__(self) -> None:
         counts = (
@@ -63,14 +66,15 @@ class ConjugateGradients(ImplicitSolver):
             raise ValueError(f"Tolerances must lie between 0 and 1, and counts be positive whole numbers, in {self}.")
 
     def stages(self, count: int) -> list[Solver]:
-        """The start and the first steps are found on a subset, at a small fraction of the cost."""
-        return [_Subset(self), self] if count >= 2 * _SUBSET else [self]
+        """A cheap subset, then all points. The pivots are then kept, or the estimate would jump."""
+        return [_Subset(self), replace(self, _pivots=[])]
 
     def _iteration(self, covariance: Covariance, tolerance: float) -> _Iteration:
         rank = self.preconditioner_rank
         if rank is None:  # it then costs about as much as a product or two, whatever the size
             rank = _affordable(4 * math.isqrt(covariance.shape[-1]), covariance)
-        return _Iteration(covariance._rewrite(lambda leaf: leaf._settled()), rank, tolerance, self.max_iterations)
+        parts = _pivoted(covariance._rewrite(lambda leaf: leaf._settled()), rank, self._pivots)
+        return _Iteration(*parts, tolerance, self.max_iterations)
 
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
         with torch.no_grad():
@@ -104,6 +108,11 @@ class ConjugateGradients(ImplicitSolver):
         return conditional
 
 
+def _has_rows(covariance: Covariance) -> bool:
+    """Whether some rows can be had without the others. A user's kernel may not allow that."""
+    return all(can_be_tiled(leaf) for leaf in covariance._leaves() if isinstance(leaf, KernelCall))
+
+
 def _affordable(rank: int, covariance: Covariance) -> int:
     return max(min(rank, _FACTOR_ENTRIES // covariance.shape[:-1].numel()), 100)
 
@@ -116,37 +125,40 @@ class _Subset(Solver):
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         count, generator = covariance.shape[-1], torch.Generator().manual_seed(self.final.seed)
-        several = any(isinstance(leaf, KernelCall) and leaf.outputs != (1, 1) for leaf in covariance._leaves())
-        if several or not can_be_tiled(covariance):
-            return self.final.log_density(covariance, residual)
-        some = torch.randperm(count, generator=generator, device="cpu")[:_SUBSET].to(residual.device)
-        return Cholesky().log_density(covariance._take(some, some), residual[..., some]) * (count / len(some))
+        if count <= _SUBSET or not _has_rows(covariance):
+            return Cholesky().log_density(covariance, residual)
+        some: Span = torch.randperm(count, generator=generator, device="cpu")[:_SUBSET].to(residual.device)
+        if any(isinstance(leaf, KernelCall) and leaf.outputs != (1, 1) for leaf in covariance._leaves()):
+            some = slice(0, _SUBSET)  # it would be evaluated whole for any other choice
+        return Cholesky().log_density(covariance._take(some, some), residual[..., some]) * (count / _SUBSET)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         return self.final.condition(covariance, residual)
 
 
-def _pivoted(covariance: Covariance, rank: int) -> tuple[Tensor, Tensor]:
-    """A partial Cholesky factor ``[..., n, r]`` of all but the noise, and the diagonal that it leaves, as a column."""
+def _pivoted(covariance: Covariance, rank: int, kept: list[int] | None) -> tuple[Tensor, Tensor]:
+    """A partial Cholesky factor ``[..., n, r]`` of all but the noise, and the diagonal that it leaves, as a column.
+
+    It starts with any ``kept`` pivots, and adds to them those that it chooses.
+    """
     whole, noise = covariance.diagonal(), noise_of(covariance)
     require_finite({"The covariance's diagonal": whole}, _ADVICE)
     if (whole <= 0).any():
         raise NotPSDError(f"The covariance matrix has a variance that is not positive.\n{_ADVICE}")
     noise = torch.zeros_like(whole) if noise is None else noise.expand_as(whole)
-    left, count = whole - noise, whole.shape[-1]
+    left, count, pivots = whole - noise, whole.shape[-1], [] if kept is None else kept
     rows = whole.new_zeros(*whole.shape[:-1], min(rank, count), count)
-    # A user's kernel may give no row by itself.
-    calls = [leaf for leaf in covariance._leaves() if isinstance(leaf, KernelCall)]
-    covariance = covariance if all(map(can_be_tiled, calls)) else as_covariance(covariance.to_dense())
+    covariance = covariance if _has_rows(covariance) else as_covariance(covariance.to_dense())
     for i in range(rows.shape[-2]):
         # A batch shares its pivots, so that one row of the expression serves all its members.
-        useful = left > 1e-4 * _FLOOR * whole
-        gain, best = (useful * left / (noise + _FLOOR * whole)).reshape(-1, count).sum(0).max(0)
-        pivot = int(torch.where(gain > 0, best, -1))
-        if pivot < 0:
-            rows = rows[..., :i, :]
-            break
-        here = slice(pivot, pivot + 1)
+        useful = left > 1e-2 * _FLOOR * whole
+        if i == len(pivots):
+            gain, best = (useful * left / (noise + _FLOOR * whole)).reshape(-1, count).sum(0).max(0)
+            if (pivot := int(torch.where(gain > 0, best, -1))) < 0:
+                rows = rows[..., :i, :]
+                break
+            pivots.append(pivot)
+        here = slice(pivots[i], pivots[i] + 1)
         row = covariance._take(here, slice(None)).to_dense() - rows[..., :i, here].mT @ rows[..., :i, :]
         row[..., 0, here] = left[..., here]
         rows[..., i, :] = torch.where(useful[..., here], row[..., 0, :] / left[..., here].sqrt(), 0)
@@ -162,8 +174,7 @@ class _Iteration(Inverse):
     removed: Tensor
     logdet: Tensor
 
-    def __init__(self, covariance: Covariance, rank: int, tolerance: float, max_iterations: int) -> None:
-        root, diagonal = _pivoted(covariance, rank)
+    def __init__(self, root: Tensor, diagonal: Tensor, tolerance: float, max_iterations: int) -> None:
         core = root.mT @ (root / diagonal)
         core.diagonal(dim1=-2, dim2=-1).add_(1)
         factor = linalg.cholesky(core)

@@ -47,6 +47,9 @@ class Conditional(torch.nn.Module, ABC):
 class Solver(ABC):
     """An algorithm for ``residual ~ N(0, covariance)``. It holds options, never data."""
 
+    resolution = 0.0
+    """If its value and gradient are estimates, the gain for each point below which `fit` should not trust them."""
+
     @abstractmethod
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         """The log density ``[...]`` of ``residual [..., n]``, whose batch broadcasts with the covariance's."""

@@ -32,7 +32,8 @@ def prepared(covariance: Covariance, copies: float) -> Covariance:
     It is refused unless there is room for the ``copies`` of it that the caller will hold.
     """
     if not fits_one_tile(covariance) and all(leaf.tileable for leaf in covariance._leaves()):
-        require_room(covariance, copies, whole=False)
+        # Inverting a batch takes a product that a single matrix has in place.
+        require_room(covariance, copies + 0.25 * bool(covariance.batch_shape), whole=False)
         return covariance._rewrite(lambda leaf: leaf._settled())
     return Dense(covariance._whole(copies, copies))
 

@@ -43,7 +43,14 @@ def no_history() -> History:
 
 
 def minimise(
-    loss: Loss, start: Tensor, lower: Tensor, upper: Tensor, max_iterations: int, tolerance: float, history: History
+    loss: Loss,
+    start: Tensor,
+    lower: Tensor,
+    upper: Tensor,
+    max_iterations: int,
+    tolerance: float,
+    history: History,
+    resolution: float = 0.0,
 ) -> Outcome:
     """It adds to the ``history``, which may come from a search of a similar function."""
     found = loss(start)
@@ -58,7 +65,9 @@ def minimise(
             return Outcome(here.loss, iteration, True, "the gradient vanished")
         if stalls >= 2 and steepness <= _NEARLY_FLAT:
             return Outcome(here.loss, iteration, True, "the objective stopped improving")
-        there, blocked = _line_search(loss, here, _direction(here.gradient * free, free, history), lower, upper)
+        there, blocked = _line_search(
+            loss, here, _direction(here.gradient * free, free, history), lower, upper, resolution
+        )
         if there is not None:
             stalls = stalls + 1 if here.loss - there.loss <= tolerance * max(abs(here.loss), 1) else 0
             history.append((there.at - here.at, there.gradient - here.gradient))
@@ -95,7 +104,7 @@ def _direction(gradient: Tensor, free: Tensor, history: History) -> Tensor:
 
 
 def _line_search(
-    loss: Loss, here: _Point, direction: Tensor, lower: Tensor, upper: Tensor
+    loss: Loss, here: _Point, direction: Tensor, lower: Tensor, upper: Tensor, resolution: float
 ) -> tuple[_Point | None, bool]:
     """A better point that meets the weak Wolfe conditions if one does, and whether any trial had no loss at all."""
     longest = _LONGEST_STEP / direction.abs().max().item()
@@ -105,7 +114,7 @@ def _line_search(
         at = (here.at + length * direction).clamp(lower, upper)
         step = at - here.at
         promised = (here.gradient * step).sum().item()
-        if -1e-14 * max(abs(here.loss), 1) < promised <= 0:
+        if -max(1e-14 * max(abs(here.loss), 1), resolution) < promised <= 0:
             break  # any gain would be lost in rounding
         found = loss(at) if promised < 0 else None  # the bounds can bend a long step uphill
         blocked |= found is None and promised < 0

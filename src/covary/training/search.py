@@ -115,4 +115,5 @@ class Search:
                 self.best_point = point
             return -value.item(), -gradient
 
-        return minimise(loss, start, space.lower, space.upper, max_iterations, tolerance, history)
+        resolution = (self.model._solver or Solver).resolution
+        return minimise(loss, start, space.lower, space.upper, max_iterations, tolerance, history, resolution)
