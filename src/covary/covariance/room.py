@@ -11,12 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from covary._capture import capturing, transforming
-from covary._memory import SMALL, require_memory
+from covary._memory import SMALL, available, require_memory
 from covary.covariance.base import Covariance
 from covary.covariance.calls import KernelCall
 from covary.covariance.leaves import Constant, Dense, OnRequest
 
 _POINTS = 61  # a prime, so that the tensors with an entry for each pair of points can be told by their size
+_PLENTY = 100  # with room for this many matrices, built-in kernels are spared the trial
 _UNMEASURED = 3, 1
 _ADVICE = (
     "To train on this many points, give ExactGP a solver that stores no such matrix: solver=covary.solvers.Vecchia(), "
@@ -33,6 +34,9 @@ def require_room(matrix: Covariance, copies: float, with_gradient: float | None 
     """
     if capturing() or matrix.shape.numel() < SMALL // 8:
         return
+    size = matrix.shape.numel() * matrix.dtype.itemsize
+    if _PLENTY * size < available(matrix.device) and not any(isinstance(x, KernelCall) for x in matrix._leaves()):
+        return
     learns = torch.is_grad_enabled() and matrix.requires_grad
     if learns and with_gradient is not None:
         copies = with_gradient
@@ -41,7 +45,7 @@ def require_room(matrix: Covariance, copies: float, with_gradient: float | None 
         copies = max(peak + (learns and copies > 0), held + copies)
     shape = " x ".join(f"{size:,}" for size in matrix.shape)
     what = f"Dense work on a {shape} covariance in {str(matrix.dtype).removeprefix('torch.')}"
-    require_memory(copies * matrix.shape.numel() * matrix.dtype.itemsize, matrix.device, what, _ADVICE)
+    require_memory(copies * size, matrix.device, what, _ADVICE)
 
 
 def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
@@ -54,9 +58,12 @@ def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
     leaves = list(matrix._leaves())
     tasks = [leaf.shape[-1] for leaf in leaves if isinstance(leaf, Constant)]
     side = _POINTS * math.lcm(*tasks, *(leaf.outputs[0] for leaf in leaves if isinstance(leaf, KernelCall)))
-    if transforming() or 8 * side > min(matrix.matrix_shape) or any(isinstance(leaf, OnRequest) for leaf in leaves):
+    recorded = transforming() or torch.compiler.is_compiling()
+    if recorded or 8 * side > min(matrix.matrix_shape) or any(isinstance(leaf, OnRequest) for leaf in leaves):
         return _UNMEASURED
-    with suppress(RuntimeError):  # a kernel with an argument for each point has no corner
+    with suppress(
+        RuntimeError, ValueError, IndexError, AssertionError
+    ):  # a kernel with an argument for each point has no corner
         corner = matrix._rewrite(lambda leaf: leaf._settled())._take(slice(side), slice(side))
         corner = corner._map(lambda t: t.detach().requires_grad_(learns and t.requires_grad))
         with _Meter() as meter:

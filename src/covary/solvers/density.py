@@ -16,7 +16,7 @@ from covary._capture import plain_autograd
 from covary.covariance import Covariance, Dense
 from covary.solvers.tiles import Tiles, lower_triangle, prepared
 
-_AUTOGRAD_COPIES = 12  # at the peak of a second derivative
+_AUTOGRAD_COPIES = 22  # at the peak of a second derivative
 
 
 def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype) -> Tensor:

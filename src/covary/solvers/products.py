@@ -109,7 +109,10 @@ class _Product(torch.autograd.Function):
         other, inner = ctx.inputs[0], ctx.node.inner
         if linalg.must_replay(upstream):
             return None, *linalg.replay(lambda right, *rest: inner._over(rest).matmul(right), ctx.inputs, upstream)
-        left, right = (torch.cat(torch.broadcast_tensors(*pair), -1) for pair in ((upstream, other), (other, upstream)))
-        tiles = Tiles(inner, with_gradient=True)
-        found = tiles.gradients(lambda rows, columns: left[..., rows, :] @ right[..., columns, :].mT)
+
+        def doubled(rows: slice, columns: slice) -> Tensor:
+            weights = upstream[..., rows, :] @ other[..., columns, :].mT
+            return weights.add_(other[..., rows, :] @ upstream[..., columns, :].mT)
+
+        found = Tiles(inner, with_gradient=True).gradients(doubled)
         return None, ctx.node._times(upstream) if ctx.needs_input_grad[1] else None, *found
