@@ -50,7 +50,7 @@ WORK = {
 }
 
 
-@pytest.mark.parametrize("name", WORK)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "prediction")) for n in WORK])
 def test_a_million_points_are_refused_at_once_with_the_size_and_the_choices(name):
     model = model_of(10**6, solver=Cholesky() if name == "prediction" else None)
     with pytest.raises(MemoryError, match=r"1,000,000 x 1,000,000 .* TB .* is available") as caught:
