@@ -85,7 +85,8 @@ def _groups(controller: str) -> list[Path]:
         for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controller in controllers.split(","):
-                return [group := Path(path.lstrip("/")), *group.parents]
+                group = Path(path.lstrip("/"))
+                return [group, *group.parents]
     return []
 
 
@@ -102,5 +103,5 @@ def _on_macos() -> Iterator[int]:
 
 def _on_windows() -> Iterator[int]:
     status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
-    if sys.platform == "win32" and ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+    if vars(ctypes)["windll"].kernel32.GlobalMemoryStatusEx(status):
         yield from (status[2], status[4])  # physical, and left to commit
