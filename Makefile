@@ -21,7 +21,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	for name in training_step latency memory whole_fit structured ski variational saas bayesian_optimisation; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in training_step latency memory whole_fit structured ski variational saas vecchia state_space bayesian_optimisation; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 clean:
 	rm -rf .venv build
