@@ -1,34 +1,184 @@
-"""The processes that share the work of one objective. Outside `sharing` there is only this one."""
+"""The processes that share the work of one objective. Outside `sharing` there is only this one.
 
-from collections.abc import Iterator, Sequence
+Every exchange opens with a roll call of one fixed size. A process that has failed answers the next one with its error,
+whichever exchange the others have reached, and all of them raise it. So none is left waiting.
+"""
+
+import builtins
+import json
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
-_CURRENT: ContextVar[tuple[int, int]] = ContextVar("group", default=(0, 1))
+from covary import errors
+
+T = TypeVar("T")
+
+
+class _Group(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    wire: torch.device | str = "cpu"
+    """Where the backend takes its tensors."""
+
+
+_ALONE = _Group()
+_CURRENT = ContextVar("group", default=_ALONE)
+_KNOWN = "_known_to_every_process"  # marks an error that needs no roll call
 
 
 def current() -> tuple[int, int]:
     """This process's rank, and how many there are."""
-    return _CURRENT.get()
+    return _CURRENT.get()[:2]
 
 
 @contextmanager
-def sharing() -> Iterator[None]:
-    """Share work among the processes of ``torch.distributed``. All of them must run the same block."""
-    token = _CURRENT.set((torch.distributed.get_rank(), torch.distributed.get_world_size()))
+def sharing(device: torch.device | None = None) -> Iterator[None]:
+    """Share work, which is on ``device``, among the processes of ``torch.distributed``. All must run the same block."""
+    backends = distributed.get_backend_config()
+    if device is None or device.type != "cuda" or "nccl" not in backends:
+        device = torch.device("cpu") if "cpu:" in backends else torch.device("cuda", torch.cuda.current_device())
+    token = _CURRENT.set(_Group(distributed.get_rank(), distributed.get_world_size(), device))
     try:
-        yield
+        with together():
+            yield
     finally:
         _CURRENT.reset(token)
 
 
 @contextmanager
+def together() -> Iterator[None]:
+    """If the block fails on any process, it fails on all, with the same kind of error."""
+    try:
+        yield
+    except Exception as error:
+        if not hasattr(error, _KNOWN):
+            _roll_call(error=error)
+        raise
+    _roll_call()
+
+
+def attempt(action: Callable[[], T], tolerated: tuple[type[Exception], ...]) -> T | None:
+    """The action's result, or None on every process if any met a tolerated error."""
+    _roll_call()  # a failure from before the action is not to be tolerated
+    try:
+        with together():
+            return action()
+    except tolerated:
+        return None
+
+
+@contextmanager
 def summing(tensors: Sequence[Tensor]) -> Iterator[None]:
     """After the block, each tensor holds its sum over the processes."""
-    yield
-    if current()[1] > 1:
-        for tensor in tensors:
-            torch.distributed.all_reduce(tensor)
+    with together():
+        yield
+    add_up(tensors)
+
+
+def add_up(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over the processes, which is taken in float64."""
+    group = _CURRENT.get()
+    if group.size > 1 and tensors:
+        flat = torch.cat([tensor.detach().to(group.wire).double().flatten() for tensor in tensors])
+        _roll_call(len(flat))
+        _exchange(distributed.all_reduce, flat)
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.data.copy_(part.view(tensor.shape))
+
+
+def follow_first(tensors: Sequence[Tensor]) -> None:
+    """Give each tensor the value that it has on rank 0."""
+    group = _CURRENT.get()
+    if group.size > 1 and tensors:
+        parts = [as_bytes(tensor).to(group.wire) for tensor in tensors]
+        flat = torch.cat(parts)
+        _roll_call(-len(flat))
+        _exchange(distributed.broadcast, flat, 0)
+        for tensor, part in zip(tensors, flat.split([len(part) for part in parts]), strict=True):
+            tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+
+
+def gather(vector: Tensor) -> list[Tensor]:
+    """Each process's vector. They have one dtype, and any lengths."""
+    if current()[1] == 1:
+        return [vector]
+    _roll_call(0.5)
+    return _gather(vector)
+
+
+def gather_values(value: Any) -> list[Any]:
+    """Each process's value, by way of JSON."""
+    return [_decoded(each) for each in gather(_encoded(value))]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The entries in row-major order, as a vector of ``uint8``."""
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _gather(vector: Tensor) -> list[Tensor]:
+    group = _CURRENT.get()
+    lengths = torch.zeros(group.size, dtype=torch.long, device=group.wire)
+    lengths[group.rank] = len(vector)
+    _exchange(distributed.all_reduce, lengths)
+    parts = [vector.new_empty(length, device=group.wire) for length in lengths.tolist()]
+    parts[group.rank].copy_(vector.detach())
+    for rank, part in enumerate(parts):
+        if len(part):
+            _exchange(distributed.broadcast, part.view(torch.uint8), rank)
+    return [part.to(vector.device) for part in parts]
+
+
+def _encoded(value: Any) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def _decoded(data: Tensor) -> Any:
+    return json.loads(data.numpy().tobytes())
+
+
+def _known(error: Exception) -> Exception:
+    setattr(error, _KNOWN, True)
+    return error
+
+
+def _exchange(collective: Callable[..., Any], *args: Any) -> None:
+    try:
+        collective(*args)
+    except RuntimeError as error:
+        message = f"Process {current()[0]} has lost touch with the others, of which one may have died: {error}"
+        raise _known(RuntimeError(message)) from error
+
+
+def _roll_call(purpose: float = 0, error: Exception | None = None) -> None:
+    """Raise any process's error. ``purpose`` tells apart the exchanges that may follow."""
+    group = _CURRENT.get()
+    if group.size == 1:
+        return
+    answers = torch.tensor([error is not None, purpose, -purpose], dtype=torch.float64, device=group.wire)
+    _exchange(distributed.all_reduce, answers, distributed.ReduceOp.MAX)
+    failed, most, least = answers.tolist()
+    if failed:
+        raise _known(_agreed(error))
+    if most != -least:
+        message = "The processes are out of step. Each must fit the same model, or else pass distributed=False."
+        raise _known(RuntimeError(message))
+
+
+def _agreed(own: Exception | None) -> Exception:
+    """One of the processes' errors. Covary's own come last, since a caller may go on after those."""
+    # These take a message alone.
+    kinds = {name: getattr(errors, name) for name in errors.__all__} | {
+        name: getattr(builtins, name) for name in ("ValueError", "TypeError", "OSError", "MemoryError")
+    }
+    name = next((kind.__name__ for kind in type(own).__mro__ if kind in kinds.values()), None)
+    text = str(own) if name == type(own).__name__ else f"{type(own).__name__}: {own}"
+    rank = current()[0]
+    reports = _gather(_encoded(None if own is None else [isinstance(own, errors.CovaryError), rank, name, text]))
+    _, source, name, text = min(filter(None, map(_decoded, reports)))
+    return own if own is not None and source == rank else kinds.get(name, RuntimeError)(f"On process {source}: {text}")

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 __all__ = [
     "CachingError",
+    "CheckpointError",
     "ConversionError",
     "CovaryError",
     "DeviceError",
@@ -56,6 +57,10 @@ class ExportError(CovaryError):
 
 class ConversionError(CovaryError):
     """A GPyTorch model has no covary twin that gives the same predictions."""
+
+
+class CheckpointError(CovaryError):
+    """A checkpoint is damaged, or belongs to another fit."""
 
 
 class CachingError(CovaryError):

@@ -127,7 +127,7 @@ class StandardSurrogate(Surrogate):
         """Maximise the posterior of the hyperparameters, with the options of `covary.fit`."""
         if "max_iterations" not in options:
             self.model.approach_mode()
-        return fit(self.model, **{"progress": False, **options})
+        return fit(self.model, **{"progress": False, "distributed": False, **options})
 
 
 class SaasSurrogate(Surrogate):
@@ -142,7 +142,7 @@ class SaasSurrogate(Surrogate):
         """Sample the hyperparameters, with the options of `covary.sample_hyperparameters`."""
         if self._sampled:
             self.model = self._build(*self._data()).to(self.train_X)
-        return sample_hyperparameters(self.model, **{"progress": False, **options})
+        return sample_hyperparameters(self.model, **{"progress": False, "distributed": False, **options})
 
     @property
     def median_lengthscale(self) -> Tensor:

@@ -1,17 +1,18 @@
 """`fit`: from a model with data to a model with hyperparameters."""
 
+import os
 import time
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import settings
+from covary import _group, settings
 from covary.errors import GPInputWarning
 from covary.likelihoods import Likelihood
 from covary.likelihoods.noise_models import HomoskedasticNoise
@@ -25,9 +26,14 @@ from covary.mlls import (
 from covary.models import ApproximateGP, ExactGP, IndependentModelList, draws
 from covary.models.deep_gps import DeepGP
 from covary.models.gplvm import BayesianGPLVM
+from covary.training.checkpoints import Checkpoint
 from covary.training.coordinates import allowed_range
 from covary.training.families import count_rows, default_objective, descent_for, variational_part
+from covary.training.lbfgs import Outcome
+from covary.training.processes import OPT_OUT, joined, require_alike, same_everywhere
 from covary.training.search import Search
+from covary.training.shards import Rows, divided
+from covary.training.state import follow_first, structure
 from covary.training.stochastic import NO_DATA, Descent, seeded
 
 
@@ -67,6 +73,9 @@ def fit(
     learning_rate: float = 0.05,
     seed: int = 0,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: float = 60.0,
+    distributed: bool = True,
 ) -> FitReport:
     """Maximise a GP's objective, and leave the model in eval mode.
 
@@ -91,12 +100,77 @@ def fit(
         learning_rate: Adam's first rate, relative to each parameter's scale.
         seed: For restarts, minibatches and sampling. Torch's own generator is left as it was.
         progress: Whether to show a progress bar. By default, only on a terminal.
+        checkpoint: A file that keeps the fit's progress. If it exists, the fit goes on from there.
+        checkpoint_every: The seconds between writes. The first step and the end are written too.
+        distributed: Whether, under ``torchrun``, all processes fit this one model together. Variational and SGPR
+            models take a shard of the data each, and Vecchia models all of it.
     """
-    if isinstance(model, IndependentModelList):
-        if any(given is not None for given in (x, y, likelihood, objective)):
+    with joined(model) if distributed else nullcontext():
+        if _group.current()[1] > 1:
+            require_alike("their options", {"whether to checkpoint": checkpoint is not None})
+        members = _members(model)
+        if isinstance(model, IndependentModelList) and any(
+            given is not None for given in (x, y, likelihood, objective)
+        ):
             raise TypeError("The members of a list hold their own data and likelihoods: call fit(model).")
-        options: Any = {"restarts": restarts, "max_iterations": max_iterations, "tolerance": tolerance, "seed": seed}
-        return _fit_list(model, partial(fit, progress=progress, **options))
+        options = _Options(restarts, max_iterations, tolerance, batch_size, learning_rate, seed, len(members))
+        kept, reports = Checkpoint(checkpoint, checkpoint_every), []
+        hidden = True if _group.current()[0] else None if progress is None else not progress
+        for member in members:
+            began, gp = time.perf_counter(), _variational_gp(member)
+            search: Search | Descent
+            with (
+                tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
+                settings._report_jitter(False),  # it would be about trial points, not about the result
+                torch.inference_mode(False),
+                torch.enable_grad(),
+            ):
+                if isinstance(member, ExactGP):
+                    exact = _exact_objective(member, objective, any(given is not None for given in (x, y, likelihood)))
+                    search, outcome = _fit_exact(member, exact, options.filled(1000, 1e-8), bar, kept)
+                    _warn_if_the_noise_floor_matters(member)
+                else:
+                    assert gp is not None
+                    filled = options.filled(10_000, 1e-3)
+                    search, outcome = _fit_variational(member, gp, x, y, likelihood, objective, filled, bar, kept)
+            reports.append(FitReport(search.best, search.evaluations, *outcome[1:], time.perf_counter() - began))
+    model.eval()
+    totals: Any = {name: sum(getattr(r, name) for r in reports) for name in ("evaluations", "iterations", "seconds")}
+    worst = min(reports, key=lambda report: report.converged)
+    return replace(worst, objective=sum(report.objective for report in reports) / len(reports), **totals)
+
+
+@dataclass(frozen=True)
+class _Options:
+    """Those that decide the result. Checkpoints store these names."""
+
+    restarts: int
+    max_iterations: Any
+    tolerance: Any
+    batch_size: int
+    learning_rate: float
+    seed: int
+    members: int
+
+    def filled(self, max_iterations: int, tolerance: float) -> "_Options":
+        steps = max_iterations if self.max_iterations is None else self.max_iterations
+        if self.restarts < 0 or steps < 1:
+            raise ValueError(
+                f"restarts must be at least 0 and max_iterations at least 1, not {self.restarts} and {steps}."
+            )
+        return replace(self, max_iterations=steps, tolerance=tolerance if self.tolerance is None else self.tolerance)
+
+
+def _members(model: torch.nn.Module) -> list[torch.nn.Module]:
+    if not isinstance(model, IndependentModelList):
+        return [model]
+    if len({*model.parameters()}) < sum(len({*member.parameters()}) for member in model.models):
+        raise ValueError("These models share parameters. Train them with SumMarginalLogLikelihood and an optimiser.")
+    return [inner for member in model.models for inner in _members(member)]
+
+
+def _variational_gp(model: torch.nn.Module) -> ApproximateGP | DeepGP | None:
+    """None for an exact GP."""
     gp = variational_part(model) if isinstance(model, torch.nn.Module) and not isinstance(model, ExactGP) else None
     if gp is None and not isinstance(model, ExactGP):
         kind = f"{type(model).__module__}.{type(model).__name__}"
@@ -106,59 +180,73 @@ def fit(
             f"fit takes a covary ExactGP, ApproximateGP or DeepGP, or a module around a variational GP, not {kind}."
             + "\nIt is a GPyTorch model, so convert it first: model = covary.from_gpytorch(model)." * foreign
         )
-    steps, enough = (1000, 1e-8) if isinstance(model, ExactGP) else (10_000, 1e-3)
-    steps, enough = steps if max_iterations is None else max_iterations, enough if tolerance is None else tolerance
-    if restarts < 0 or steps < 1:
-        raise ValueError(f"restarts must be at least 0 and max_iterations at least 1, not {restarts} and {steps}.")
-    began = time.perf_counter()
-    hidden = None if progress is None else not progress
-    search: Search | Descent
-    with (
-        tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
-        settings._report_jitter(False),  # it would be about trial points, not about the result
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
-        if isinstance(model, ExactGP):
-            draws.unload(model)
-            objective = _exact_objective(model, objective, any(given is not None for given in (x, y, likelihood)))
-            leave_inference_mode(objective)
-            search = Search(model.train(), objective, bar)
-            try:
-                outcome = search.run(restarts, steps, enough, torch.Generator().manual_seed(seed))
-            finally:
-                search.restore_best()
-                model.eval()
-            _warn_if_the_noise_floor_matters(model)
-        else:
-            assert gp is not None
-            if isinstance(model, BayesianGPLVM) and y is None:
-                x, y = None, x  # the one tensor that it is given can only be the observations
-            if not isinstance(y, Tensor):
-                raise TypeError(NO_DATA)
-            if restarts or batch_size < 1 or learning_rate <= 0:
-                raise ValueError("A variational GP takes no restarts, and a positive batch_size and learning_rate.")
-            objective = _variational_objective(model, gp, objective, likelihood, count_rows(model, x))
-            trained = torch.nn.ModuleList([objective, model]).train()
-            leave_inference_mode(trained)
-            try:
-                with seeded(seed, y.device):
-                    search = descent_for(model)(model, objective, x, y, batch_size, bar)
-                    outcome = search.run(steps, enough, learning_rate)
-            finally:
-                trained.eval()
-    seconds = time.perf_counter() - began
-    return FitReport(search.best, search.evaluations, outcome.iterations, outcome.converged, outcome.message, seconds)
+    return gp
 
 
-def _fit_list(model: IndependentModelList, fit_one: Callable[[torch.nn.Module], FitReport]) -> FitReport:
-    if len({*model.parameters()}) < sum(len({*member.parameters()}) for member in model.models):
-        raise ValueError("These models share parameters. Train them with SumMarginalLogLikelihood and an optimiser.")
-    reports = [fit_one(member) for member in model.models]
-    model.eval()
-    totals: Any = {name: sum(getattr(r, name) for r in reports) for name in ("evaluations", "iterations", "seconds")}
-    worst = min(reports, key=lambda report: report.converged)
-    return replace(worst, objective=sum(report.objective for report in reports) / len(reports), **totals)
+def _begin(trained: torch.nn.Module, data: Sequence[Tensor], options: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """Check that the other processes, and any checkpoint, are about this very fit."""
+    leave_inference_mode(trained)
+    options = {name: repr(value) for name, value in options.items()}
+    if _group.current()[1] > 1:
+        require_alike("their options", options)
+        require_alike("their models", structure(trained))
+    checkpoint.begin(trained, data, options)
+
+
+def _fit_exact(
+    model: ExactGP, objective: MarginalLogLikelihood, options: _Options, bar: tqdm, checkpoint: Checkpoint
+) -> tuple[Search, Outcome]:
+    draws.unload(model)
+    # A repr that is not a dataclass's may hold an address.
+    solver = model._solver if is_dataclass(model._solver) else type(model._solver).__name__
+    _begin(objective, Rows.of(model).tensors, asdict(options) | {"solver": solver}, checkpoint)
+    with divided(model.train(), objective) as (own, sample):
+        search = Search(model, own, bar, checkpoint)
+        try:
+            outcome = search.run(options.restarts, options.max_iterations, options.tolerance, options.seed, sample)
+        finally:
+            search.restore_best()
+            model.eval()
+    follow_first(objective)
+    return search, outcome
+
+
+def _fit_variational(
+    model: torch.nn.Module,
+    gp: ApproximateGP | DeepGP,
+    x: Tensor | None,
+    y: Tensor | None,
+    likelihood: Likelihood | None,
+    objective: MarginalLogLikelihood | None,
+    options: _Options,
+    bar: tqdm,
+    checkpoint: Checkpoint,
+) -> tuple[Descent, Outcome]:
+    if isinstance(model, BayesianGPLVM) and y is None:
+        x, y = None, x  # the one tensor that it is given can only be the observations
+    if not isinstance(y, Tensor):
+        raise TypeError(NO_DATA)
+    if options.restarts or options.batch_size < 1 or options.learning_rate <= 0:
+        raise ValueError("A variational GP takes no restarts, and a positive batch_size and learning_rate.")
+    total = count = count_rows(model, x)
+    data = [tensor for tensor in (x, y) if isinstance(tensor, Tensor)]
+    if not same_everywhere(data):
+        if isinstance(model, BayesianGPLVM):
+            raise ValueError(f"A GPLVM has parameters for each row, so give each process all the data.\n{OPT_OUT}")
+        total = sum(_group.gather_values(count))
+        if getattr(getattr(objective, "base_mll", objective), "num_data", None) == count != total:
+            raise ValueError(f"The objective's num_data must count all {total} rows, not this shard's {count}.")
+    objective = _variational_objective(model, gp, objective, likelihood, max(total, 1))
+    trained = torch.nn.ModuleList([objective, model]).train()
+    try:
+        _begin(trained, data, asdict(options), checkpoint)
+        with seeded(options.seed + _group.current()[0], y.device):
+            descent = descent_for(model)(model, objective, x, y, options.batch_size, bar, checkpoint, total)
+            outcome = descent.run(options.max_iterations, options.tolerance, options.learning_rate)
+    finally:
+        trained.eval()
+    follow_first(trained)
+    return descent, outcome
 
 
 def _exact_objective(model: ExactGP, given: MarginalLogLikelihood | None, with_data: bool) -> MarginalLogLikelihood:

@@ -38,19 +38,39 @@ class _Point(NamedTuple):
     gradient: Tensor
 
 
+class Progress(NamedTuple):
+    """With the history, all that a search needs to go on. Checkpoints store the fields in this order."""
+
+    iteration: int
+    stalls: int
+    at: Tensor
+    loss: float
+    gradient: Tensor
+
+
 def no_history() -> History:
     return deque(maxlen=_MEMORY)
 
 
 def minimise(
-    loss: Loss, start: Tensor, lower: Tensor, upper: Tensor, max_iterations: int, tolerance: float, history: History
+    loss: Loss,
+    start: Tensor | Progress,
+    lower: Tensor,
+    upper: Tensor,
+    max_iterations: int,
+    tolerance: float,
+    history: History,
+    tell: Callable[[Progress], None] = lambda progress: None,
 ) -> Outcome:
-    """It adds to the ``history``, which may come from a search of a similar function."""
-    found = loss(start)
-    if found is None:
-        return Outcome(math.inf, 0, False, "the objective cannot be evaluated at the start")
-    here, stalls = _Point(start, *found), 0
-    for iteration in range(max_iterations):
+    """It adds to the ``history``, which may come from a search of a similar function, and tells of each step."""
+    if not isinstance(start, Progress):
+        found = loss(start)
+        if found is None:
+            return Outcome(math.inf, 0, False, "the objective cannot be evaluated at the start")
+        start = Progress(0, 0, start, *found)
+    here, stalls = _Point(start.at, start.loss, start.gradient), start.stalls
+    for iteration in range(start.iteration, max_iterations):
+        tell(Progress(iteration, stalls, *here))
         # A coordinate that the gradient presses against its bound sits this step out.
         free = ~(((here.at <= lower) & (here.gradient > 0)) | ((here.at >= upper) & (here.gradient < 0)))
         steepness = (here.gradient * free).abs().max().item()

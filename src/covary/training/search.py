@@ -2,19 +2,25 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from covary import _group, settings
 from covary._tensors import float64_device
 from covary.errors import NanError
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ExactGP
 from covary.solvers import Solver
+from covary.training.checkpoints import Checkpoint
 from covary.training.coordinates import Coordinates
-from covary.training.lbfgs import History, Outcome, minimise, no_history
+from covary.training.lbfgs import Outcome, Progress, minimise, no_history
+from covary.training.shards import Sample
 from covary.training.start import Start
+from covary.training.state import State, follow_first, restore, snapshot
 from covary.training.stochastic import BAD_STEP
 
 _ROUGH = 1e-5  # the tolerance of any stage but the last
@@ -23,64 +29,73 @@ _ROUGH = 1e-5  # the tolerance of any stage but the last
 class Search:
     """Evaluates the objective, and remembers the model as it was at the best value so far."""
 
-    def __init__(self, model: ExactGP, objective: MarginalLogLikelihood, bar: tqdm) -> None:
+    def __init__(self, model: ExactGP, objective: MarginalLogLikelihood, bar: tqdm, checkpoint: Checkpoint) -> None:
         assert model.train_inputs is not None and model.train_targets is not None
-        self.model, self.objective, self.bar = model, objective, bar
+        self.model, self.objective, self.bar, self.checkpoint = model, objective, bar, checkpoint
         self.inputs, targets = model.train_inputs, model.train_targets
         # Float64 targets promote the whole computation. A line search drowns in the rounding of float32.
         self.targets = targets.double() if float64_device(targets.device) == targets.device else targets
         with torch.no_grad():
             model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
         self.params = [self.inputs] if model.likelihood._needs_inputs else []
-        self.evaluations, self.best, self.best_state = 0, -math.inf, self._state()
-
-    def _state(self) -> dict[str, Tensor]:
-        return {
-            name: t.detach().clone()
-            for name, t in (*self.objective.named_parameters(), *self.objective.named_buffers())
-        }
+        self.evaluations, self.best, self.best_state = 0, -math.inf, snapshot(objective)
+        self.stage, self.history = 0, no_history()
+        self.outcomes: list[Outcome] = []
+        """Of this stage's finished runs."""
+        self.opening: list[State] = []
+        """Where this stage was evaluated, up to its first success. A solver may hold on to what it found there."""
+        self.first_value: float | None = None
+        self.progress: Progress | None = None
 
     def restore_best(self) -> None:
-        for name, tensor in (*self.objective.named_parameters(), *self.objective.named_buffers()):
-            if name in self.best_state and not torch.equal(tensor, self.best_state[name]):
-                tensor.data.copy_(self.best_state[name])
+        restore(self.objective, self.best_state)
+
+    def _value(self) -> Tensor:
+        value = self.objective(self.model(*self.inputs), self.targets, *self.params).sum()
+        _group.follow_first([value])  # machines may round differently, and must decide alike
+        if not value.isfinite():
+            raise NanError(f"The objective is {value.item()}. Check the priors and the scale of the data.")
+        return value
 
     def _evaluate(self) -> Tensor:
         self.evaluations += 1
         self.bar.update()
-        value = self.objective(self.model(*self.inputs), self.targets, *self.params).sum()
-        if not value.isfinite():
-            raise NanError(f"The objective is {value.item()}. Check the priors and the scale of the data.")
+        if self.first_value is None:
+            self.opening.append(snapshot(self.objective))
+        value = self._value()
+        if self.first_value is None:
+            self.first_value = value.item()
         if value.item() > self.best:
-            self.best_state, self.best = self._state(), value.item()
+            self.best_state, self.best = snapshot(self.objective), value.item()
             self.bar.set_postfix_str(f"objective {self.best:.5g}", refresh=False)
         return value
 
     def _try(self, prepare: Callable[[], None]) -> Tensor | None:
-        try:
+        def action() -> Tensor:
             prepare()
             return self._evaluate()
-        except BAD_STEP:
-            return None
 
-    def run(self, restarts: int, max_iterations: int, tolerance: float, generator: torch.Generator) -> Outcome:
-        own = self.model._solver
+        return _group.attempt(action, BAD_STEP)
+
+    def run(self, restarts: int, max_iterations: int, tolerance: float, seed: int, sample: Sample | None) -> Outcome:
+        """The start is taken from the ``sample``, or else from the model's own data."""
+        own, saved = self.model._solver, self.checkpoint.saved
         stages: list[Solver | None] = [own] if own is None else [*own.stages(self.inputs[0].shape[-2])]
         try:
-            self.model._solver = stages[0]
-            space, history = self._start(), no_history()
-            if not space.parameters:
-                outcome = Outcome(-self.best, 0, True, "there is nothing to train")
-            points = [space.start, *(space.scattered(generator) for _ in range(restarts))]
-            for stage in stages if space.parameters else ():
-                if stage is not stages[0]:  # its objective is another, but much the same shape
-                    self.model._solver, self.best, points = stage, -math.inf, [self.best_point]
-                enough = tolerance if stage is stages[-1] else max(tolerance, _ROUGH)
-                runs = [
-                    self._descend(space, p, max_iterations, enough, history if len(points) == 1 else no_history())
-                    for p in points
-                ]
-                outcome = min(runs)
+            self.model._solver = stages[0 if saved is None else saved["stage"]]
+            self._start(restarts, seed, sample) if saved is None else self._resume(saved)
+            if not self.space.parameters:
+                self.outcomes, self.stage = [Outcome(-self.best, 0, True, "there is nothing to train")], len(stages) - 1
+            while self.space.parameters:
+                last = self.stage == len(stages) - 1
+                for point in self.points[len(self.outcomes) :]:
+                    self._descend(point, max_iterations, tolerance if last else max(tolerance, _ROUGH))
+                if last:
+                    self.checkpoint.offer(self._state, last=True)
+                    break
+                # The next stage's objective is another, but much the same shape.
+                self.stage, self.best, self.points = self.stage + 1, -math.inf, [self.best_point]
+                self.model._solver, self.outcomes, self.opening, self.first_value = stages[self.stage], [], [], None
         finally:
             self.model._solver = own
         if stages[-1] is not own:
@@ -88,31 +103,82 @@ class Search:
             self.best = -math.inf
             with torch.no_grad():
                 self._evaluate()
-        return outcome
+        return min(self.outcomes)
 
-    def _start(self) -> Coordinates:
-        with torch.no_grad():
-            start = Start(self.model, self.inputs, self.targets)
+    @torch.no_grad()
+    def _start(self, restarts: int, seed: int, sample: Sample | None) -> None:
+        def take(guess: Callable[[], None]) -> None:
+            guess()
+            follow_first(self.objective)
+
+        with settings.debug(sample is None and settings.debug.on()):  # a sample is not the training inputs
+            start = Start(self.model, *(sample or (self.inputs, self.targets)))
             for guess in start.candidates():
-                self._try(guess)
-            self.restore_best()
-            space = Coordinates(self.objective, start.scales)
-            if self.best == -math.inf:
-                space.move_to(space.start)
-                self._evaluate()  # if the user's own values fail too, this says why
-        self.best_point = space.start
-        return space
+                self._try(partial(take, guess))
+        self.restore_best()
+        space = self.space = Coordinates(self.objective, start.scales)
+        if self.best == -math.inf:
+            space.move_to(space.start)
+            self._evaluate()  # if the user's own values fail too, this says why
+        generator = torch.Generator().manual_seed(seed)
+        self.best_point, self.points = (
+            space.start,
+            [space.start, *(space.scattered(generator) for _ in range(restarts))],
+        )
 
-    def _descend(
-        self, space: Coordinates, start: Tensor, max_iterations: int, tolerance: float, history: History
-    ) -> Outcome:
-        def loss(point: Tensor) -> tuple[float, Tensor] | None:
-            value = self._try(lambda: space.move_to(point))
-            gradient = None if value is None else space.gradient(value, point)
-            if value is None or gradient is None or not gradient.isfinite().all():
-                return None
-            if value.item() >= self.best:
-                self.best_point = point
-            return -value.item(), -gradient
+    def _descend(self, start: Tensor, max_iterations: int, tolerance: float) -> None:
+        def tell(progress: Progress) -> None:
+            self.progress = progress
+            self.checkpoint.offer(self._state)
 
-        return minimise(loss, start, space.lower, space.upper, max_iterations, tolerance, history)
+        bounds = self.space.lower, self.space.upper
+        origin = self.progress or start
+        self.outcomes.append(minimise(self._loss, origin, *bounds, max_iterations, tolerance, self.history, tell))
+        self.progress = None
+        if len(self.points) > 1:
+            self.history.clear()
+
+    def _loss(self, point: Tensor) -> tuple[float, Tensor] | None:
+        value = self._try(lambda: self.space.move_to(point))
+        if value is None:
+            return None
+        gradient = self.space.gradient(value, point)
+        _group.add_up([gradient])
+        if not gradient.isfinite().all():
+            return None
+        if value.item() >= self.best:
+            self.best_point = point
+        return -value.item(), gradient / -_group.current()[1]
+
+    # Checkpoints. These names are stored in files.
+
+    _STORED = "stage", "points", "evaluations", "best", "best_point", "best_state", "opening", "first_value"
+
+    def _state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._STORED} | {
+            "outcomes": self.outcomes,
+            "progress": self.progress,
+            "history": [*self.history],
+            "box": [self.space.lower, self.space.start, self.space.upper],
+            "scales": [axis.scale for axis in self.space.axes],
+            "model": snapshot(self.objective),
+        }
+
+    @torch.no_grad()
+    def _resume(self, saved: dict[str, Any]) -> None:
+        value = None
+        for state in saved["opening"]:
+            restore(self.objective, state)
+            value = _group.attempt(self._value, BAD_STEP)
+        first = saved["first_value"]
+        if first is not None and (value is None or not math.isclose(value, first, rel_tol=1e-4, abs_tol=1e-6)):
+            raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
+        vars(self).update({name: saved[name] for name in self._STORED})
+        self.outcomes = [Outcome(*outcome) for outcome in saved["outcomes"]]
+        self.progress = saved["progress"] and Progress(*saved["progress"])
+        self.history.extend(saved["history"])
+        restore(self.objective, saved["model"])
+        self.space = Coordinates(self.objective, {})
+        self.space.lower, self.space.start, self.space.upper = saved["box"]
+        for axis, scale in zip(self.space.axes, saved["scales"], strict=True):
+            axis.scale = scale

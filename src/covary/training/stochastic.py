@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary._checks import all_finite, masking, require_finite, require_one_device
+from covary import _group
+from covary._checks import masking, require_finite, require_one_device
 from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, NotPSDError, OutOfBoundsError, ShapeError
@@ -19,28 +22,35 @@ from covary.likelihoods import (
     StudentTLikelihood,
     _GaussianLikelihoodBase,
 )
-from covary.mlls import MarginalLogLikelihood, VariationalELBO
+from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
 from covary.models.exact_gp import checked_inputs
-from covary.module import Module
+from covary.training.checkpoints import Checkpoint
 from covary.training.lbfgs import Outcome
-from covary.training.natural_steps import held_by_roots, natural_step
+from covary.training.natural_steps import held_by_roots
+from covary.training.processes import average_gradients
 from covary.training.start import Start
-from covary.variational import CholeskyVariationalDistribution, _VariationalStrategy
+from covary.training.state import State, follow_first, restore, snapshot
+from covary.training.stepper import Stepper
+from covary.variational import _VariationalStrategy
 
 BAD_STEP = (NotPSDError, NanError, OutOfBoundsError)
 NO_DATA = "A variational GP holds no data. Pass it as tensors: fit(model, x, y, likelihood=...)."
 
-_PATIENCE, _SLOWDOWN, _SLOWDOWNS, _SETBACKS = 2, 0.3, 2, 6
+_PATIENCE, _SLOWDOWNS, _SETBACKS = 2, 2, 6
 START_ROWS = 512
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    """Torch's own, which likelihoods and dropout draw from."""
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's own generators, which likelihoods and dropout draw from, and put them back afterwards."""
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+    """Seed torch's own generators, and put them back afterwards."""
+    with torch.random.fork_rng(devices=[device.index] if device.type == "cuda" else []):
+        for generator in _generators(device):
             generator.manual_seed(seed)
         yield
 
@@ -68,6 +78,21 @@ def _as_normal(likelihood: Any, latent: MultivariateNormal, x: Tensor, options: 
     return latent._with(latent.loc, latent._covariance + Diagonal(likelihood.noise + torch.zeros_like(latent.loc)))
 
 
+@dataclass
+class _Course:
+    """How far a descent has come. Checkpoints store these names."""
+
+    steps: int = 0
+    """In the finished rounds."""
+    stalls: int = 0
+    slowdowns: int = 0
+    setbacks: int = 0
+    record: float = -math.inf
+    found: list[float] = field(default_factory=list)
+    """The objective at each step of this round so far."""
+    ending: tuple[bool, str] | None = None
+
+
 class Descent:
     """Runs the steps, and remembers the model as it was after its best round."""
 
@@ -84,8 +109,11 @@ class Descent:
         y: Tensor,
         batch_size: int,
         bar: tqdm,
+        checkpoint: Checkpoint,
+        total: int,
     ) -> None:
-        self.model, self.objective, self.bar = model, objective, bar
+        """``total`` counts the rows of all processes. If this one holds them all, it works on a share."""
+        self.model, self.objective, self.bar, self.checkpoint, self.total = model, objective, bar, checkpoint, total
         self.gp: Any = objective.model
         self.trained = torch.nn.ModuleList([objective, model])
         with torch.no_grad():
@@ -99,7 +127,9 @@ class Descent:
         if not several and y.shape[-1] == 1 < self.count:
             raise ShapeError(f"y has shape {tuple(y.shape)}. Flatten that column with .squeeze(-1).")
         self.axis = -2 if y.shape[-1] != self.count or (several and y.shape[-2:-1] == (self.count,)) else -1
-        self.batches = math.ceil(self.count / batch_size)
+        self.batches = math.ceil(total / batch_size)
+        rank, size = _group.current()
+        self.share = range(rank, total, size) if size <= total == self.count else range(self.count)
         self.evaluations, self.best = 0, -math.inf
 
     def _checked(self, x: Tensor | None, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,7 +151,8 @@ class Descent:
         return self.model(self.x[..., rows, :])
 
     def _order(self) -> Tensor:
-        return torch.randperm(self.count, device="cpu").to(self.x.device)
+        order = torch.randperm(len(self.share), device="cpu")
+        return (self.share.start + self.share.step * order).to(self.x.device)
 
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         likelihood: Any = self.objective.likelihood
@@ -133,7 +164,6 @@ class Descent:
 
     def _evaluate(self, rows: Tensor) -> Tensor:
         x, y, options = self._batch(rows)
-        self.evaluations += 1
         for strategy in self.gp._strategies():
             strategy._announce(rows)
         value = self.objective(self._output(rows), y, *self.objective.likelihood._beside([x]), **options).sum()
@@ -141,13 +171,14 @@ class Descent:
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
         return value
 
-    def _state(self) -> list[tuple[Tensor, Tensor]]:
-        return [(t, t.detach().clone()) for t in (*self.trained.parameters(), *self.trained.buffers())]
-
-    def _restore(self, state: list[tuple[Tensor, Tensor]]) -> None:
-        for tensor, saved in state:
-            if not torch.equal(tensor, saved):
-                tensor.data.copy_(saved)
+    def _measure(self, rows: Tensor) -> float:
+        """The objective on all the processes' minibatches. Its negative gradient is left in ``.grad``."""
+        self.evaluations += 1
+        self.trained.zero_grad()
+        value = self._evaluate(rows) if len(rows) else torch.zeros((), device="cpu")  # a small shard sits some out
+        if value.requires_grad:
+            (-value).backward()
+        return average_gradients(self.learned, value.item(), len(rows))
 
     def _start(self) -> dict[int, Tensor]:
         """Move parameters that are still at their defaults to the data's scale. Returns the means' step sizes."""
@@ -162,126 +193,112 @@ class Descent:
             if y.shape[-2:] != latent.event_shape:
                 raise ShapeError(f"y has shape {tuple(self.y.shape)}. Give a column for each of the {tasks} tasks.")
             x, y, options = self._batch(self._order()[: max(START_ROWS // tasks, 2)])  # the evidence is over them all
-        best, state = -math.inf, self._state()
+        best, state = -math.inf, snapshot(self.trained)
         for guess in start.candidates():
             with suppress(*BAD_STEP):
                 guess()
                 evidence = _as_normal(likelihood, prior(x), x, options).log_prob(y).sum().item()
                 if evidence > best:
-                    best, state = evidence, self._state()
-        self._restore(state)
+                    best, state = evidence, snapshot(self.trained)
+        restore(self.trained, state)
         return start.scales
 
     def run(self, max_steps: int, tolerance: float, learning_rate: float) -> Outcome:
         with torch.no_grad():
+            follow_first(self.trained)
             scales = self._start()
             # What fails before any step is the user's to mend. This also starts q(u).
-            self.best = self._evaluate(self._order().tensor_split(self.batches)[0]).item()
+            self.evaluations, first = 1, self._evaluate(self._order().tensor_split(self.batches)[0]).item()
+            self.best = average_gradients([], first, len(self.share))
+            follow_first(self.trained)
+            scales = {key: scale.clone() for key, scale in scales.items()}
+            _group.follow_first([*scales.values()])
         with held_by_roots(self.gp._strategies()):
-            self.best_state = self._state()
+            self.best_state, self.course = snapshot(self.trained), _Course()
+            self.learned = [p for p in self.trained.parameters() if p.requires_grad]
+            self.stepper = Stepper(self, scales, learning_rate)
             try:
-                return self._descend(_Stepper(self, scales, learning_rate), max_steps, tolerance)
+                return self._descend(max_steps, tolerance)
             finally:
-                self._restore(self.best_state)
+                restore(self.trained, self.best_state)
                 self.trained.zero_grad()
 
-    def _descend(self, stepper: "_Stepper", max_steps: int, tolerance: float) -> Outcome:
-        steps = stalls = slowdowns = setbacks = 0
-        record = -math.inf
-        while steps < max_steps:
+    def _descend(self, max_steps: int, tolerance: float) -> Outcome:
+        saved = self.checkpoint.saved
+        self.shuffled_from = self._random_state()
+        if saved is not None:
+            self._resume(saved)
+        course = self.course
+        while course.ending is None and course.steps < max_steps:
+            self.shuffled_from = self._random_state()
             epochs = range(math.ceil(self.round_steps / self.batches))
-            batches = [rows for _ in epochs for rows in self._order().tensor_split(self.batches)][: max_steps - steps]
-            steps += len(batches)
-            try:
-                value, state = self._round(stepper, batches)
-            except BAD_STEP:
-                self._restore(self.best_state)
-                setbacks += 1
-                if setbacks > _SETBACKS:
-                    return Outcome(-self.best, steps, False, "even small steps made the objective undefined")
-                stepper.slow_down(afresh=True)
-                continue
-            stalls = 0 if value > record + tolerance else stalls + 1
-            if value > record:
-                record, self.best, self.best_state = value, value, state
-                self.bar.set_postfix_str(f"objective {value:.5g}", refresh=False)
-            if stalls == _PATIENCE:
-                if slowdowns == _SLOWDOWNS:
-                    return Outcome(-self.best, steps, True, "the objective stopped improving")
-                stalls, slowdowns = 0, slowdowns + 1
-                stepper.slow_down(afresh=False)
-        return Outcome(-self.best, steps, False, "it reached max_iterations")
+            batches = [rows for _ in epochs for rows in self._order().tensor_split(self.batches)]
+            batches = batches[: max_steps - course.steps]
+            if saved is not None:
+                self._set_random_state(saved["random"])
+            saved, result = None, _group.attempt(partial(self._round, batches), BAD_STEP)
+            course.steps, course.found = course.steps + len(batches), []
+            self._back_off() if result is None else self._judge(*result, tolerance)
+        self.checkpoint.offer(self._state, last=True)
+        return Outcome(-self.best, course.steps, *(course.ending or (False, "it reached max_iterations")))
 
-    def _round(self, stepper: "_Stepper", batches: list[Tensor]) -> tuple[float, list[tuple[Tensor, Tensor]]]:
+    def _round(self, batches: list[Tensor]) -> tuple[float, State]:
         """The mean objective over the round or its last epoch, and the last state known to give a finite one."""
-        found, state = [], self.best_state
-        for rows in batches:
-            self.trained.zero_grad()
-            value = self._evaluate(rows)
-            found.append(value.item())
+        found, state = self.course.found, self.best_state
+        for rows in batches[len(found) :]:
+            self.checkpoint.offer(self._state)
+            found.append(self._measure(rows))
             if rows is batches[-1]:
-                state = self._state()
-            if value.requires_grad:
-                (-value).backward()
-                stepper.step()
+                state = snapshot(self.trained)
+            if any(p.grad is not None for p in self.learned):
+                self.stepper.step()
             self.bar.update()
         last = found if self.sampled else found[-self.batches :]
         return sum(last) / len(last), state
 
+    def _back_off(self) -> None:
+        restore(self.trained, self.best_state)
+        self.course.setbacks += 1
+        if self.course.setbacks > _SETBACKS:
+            self.course.ending = False, "even small steps made the objective undefined"
+        self.stepper.slow_down(afresh=True)
 
-class _Stepper:
-    """One update from the gradients in place."""
+    def _judge(self, value: float, state: State, tolerance: float) -> None:
+        course = self.course
+        course.stalls = 0 if value > course.record + tolerance else course.stalls + 1
+        if value > course.record:
+            course.record, self.best, self.best_state = value, value, state
+            self.bar.set_postfix_str(f"objective {value:.5g}", refresh=False)
+        if course.stalls == _PATIENCE:
+            if course.slowdowns == _SLOWDOWNS:
+                course.ending = True, "the objective stopped improving"
+            course.stalls, course.slowdowns = 0, course.slowdowns + 1
+            self.stepper.slow_down(afresh=False)
 
-    def __init__(self, descent: Descent, scales: dict[int, Tensor], learning_rate: float) -> None:
-        objective = getattr(descent.objective, "base_mll", descent.objective)
-        # For any other objective, the natural gradient of q is no guide to the length of a step.
-        self.natural = [
-            q
-            for q in (s._variational_distribution for s in descent._natural_strategies() if s._takes_natural_steps)
-            if type(q) is CholeskyVariationalDistribution
-            and isinstance(objective, VariationalELBO)
-            and all(p.requires_grad for p in q.parameters())
-        ]
-        self.natural_rate = (0.5 if descent.batches == 1 else 0.2) * getattr(objective, "num_data", descent.count)
-        self.natural_rate /= max(getattr(objective, "beta", 1), 1)
-        # Far from the data, a likelihood's curvature is a poor guide, and a full step overshoots. A normal's is exact.
-        self.reach = math.inf if isinstance(objective.likelihood, _GaussianLikelihoodBase) else 1.0
-        taken = {id(p) for q in self.natural for p in q.parameters()}
-        self.parameters = [p for p in descent.trained.parameters() if p.requires_grad and id(p) not in taken]
-        # A short memory, or the huge gradients from before q has settled would hold the steps back for long.
-        self.adam = torch.optim.Adam([{"params": self.parameters}], lr=learning_rate, betas=(0.9, 0.9), eps=1e-15)
-        self.constrained = {
-            id(p) for _, p, constraint in objective.named_parameters_and_constraints() if constraint is not None
+    # Checkpoints. These names are stored in files.
+
+    def _random_state(self) -> list[Tensor]:
+        return [generator.get_state() for generator in _generators(self.y.device)]
+
+    def _set_random_state(self, saved: list[list[Tensor]]) -> None:
+        for generator, by_rank in zip(_generators(self.y.device), saved, strict=False):
+            generator.set_state(by_rank[_group.current()[0]])
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "course": vars(self.course),
+            "evaluations": self.evaluations,
+            "best": self.best,
+            "best_state": self.best_state,
+            "model": snapshot(self.trained),
+            "stepper": self.stepper.state(),
+            "shuffled_from": [_group.gather(state) for state in self.shuffled_from],
+            "random": [_group.gather(state) for state in self._random_state()],
         }
-        self.scales: dict[int, Any] = {id(p): scales[id(p)].to(p) for p in self.parameters if id(p) in scales}
-        for module in descent.trained.modules():
-            if not isinstance(module, Module):  # a network's weights need far smaller steps than a kernel's
-                self.scales |= {id(p): 0.1 for p in module.parameters(recurse=False)}
-        for points in (strategy.inducing_points for strategy in descent.gp._strategies()):
-            if points.requires_grad:
-                self.scales[id(points)] = 0.3 * points.detach().std(-2, correction=0, keepdim=True).clamp_min(1e-3)
-        with torch.no_grad():
-            for strategy in descent.gp._strategies():
-                own = strategy._variational_distribution.parameters()
-                self.scales |= dict.fromkeys(map(id, own), strategy._step_scale())
 
-    def slow_down(self, afresh: bool) -> None:
-        self.natural_rate *= _SLOWDOWN
-        self.adam.param_groups[0]["lr"] *= _SLOWDOWN
-        if afresh:
-            self.adam.state.clear()
-
-    def step(self) -> None:
-        held = [*self.parameters, *(p for q in self.natural for p in q.parameters())]
-        if not all_finite(*[p.grad for p in held if p.grad is not None]):
-            raise NanError("A gradient is not finite.")
-        with torch.no_grad():
-            for q in self.natural:
-                if q.variational_mean.grad is not None:
-                    natural_step(q, self.natural_rate, self.reach)
-            before = [p.clone() for p in self.parameters]
-            self.adam.step()
-            for p, old in zip(self.parameters, before, strict=True):
-                # Softplus is linear for large values, which should move in proportion to their size.
-                scale = self.scales.get(id(p), old.clamp_min(1) if id(p) in self.constrained else 1)
-                p.copy_(torch.where(old.isfinite(), old + (p - old) * scale, old))
+    def _resume(self, saved: dict[str, Any]) -> None:
+        self.course, self.evaluations = _Course(**saved["course"]), saved["evaluations"]
+        self.best, self.best_state = saved["best"], saved["best_state"]
+        restore(self.trained, saved["model"])
+        self.stepper.resume(saved["stepper"])
+        self._set_random_state(saved["shuffled_from"])

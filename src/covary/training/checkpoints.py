@@ -1,0 +1,124 @@
+"""Keeping a fit's progress in a file, from which a restarted job goes on.
+
+The file is a zip archive. ``fit.json`` holds the format's version, and for each fit begun (a list has several) what it
+is a fit of and how far it got. A tensor appears there as its dtype, its shape and the member that holds its bytes.
+"""
+
+import io
+import json
+import math
+import os
+import time
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import _group
+from covary._files import replacing
+from covary.errors import CheckpointError
+from covary.training.processes import first_difference
+from covary.training.state import digest, fixed_values, known_noise, structure
+
+_FORMAT, _VERSION = "covary checkpoint", 1
+_WAY_OUT = "It is left as it is. To start afresh, delete it or name another file."
+
+
+class Checkpoint:
+    """Only rank 0 touches the file, so machines need share no disk. Without a path, it does nothing."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, interval: float) -> None:
+        self.path, self.interval = None if path is None else Path(path), interval
+        self.fits: list[dict[str, Any]] = []
+        self.position, self.written = -1, -math.inf
+        if self.path is None:
+            return
+        if not interval >= 0:
+            raise ValueError(f"checkpoint_every is a number of seconds, so it cannot be {interval}.")
+        first, data = _group.current()[0] == 0, b""
+        if first and not self.path.resolve().parent.is_dir():
+            raise FileNotFoundError(f"Cannot write {path}: the folder {self.path.parent} does not exist.")
+        if first and self.path.exists():
+            data = self.path.read_bytes()
+            self.fits = self._decoded(data)
+        data = _group.gather(_from_bytes(data))[0].numpy().tobytes()
+        if data and not first:
+            self.fits = self._decoded(data)
+
+    def begin(self, trained: torch.nn.Module, data: Sequence[Tensor], options: dict[str, Any]) -> None:
+        """Turn to the next fit, which must be the one that the file has in that place, if it has any."""
+        if self.path is None:
+            return
+        shards = _group.gather_values(digest([*data, *known_noise(trained)]))
+        identity = {
+            "other options": options | {"the number of processes": len(shards)},
+            "another model": structure(trained),
+            "other data": {f"the data of process {rank}": shard for rank, shard in enumerate(shards)},
+            "a model with other fixed values": _group.gather_values(fixed_values(trained))[0],
+        }
+        self.position += 1
+        if self.position == len(self.fits):
+            self.fits.append({"identity": identity, "state": None})
+        for what, now in identity.items():
+            if (name := first_difference(now, self.fits[self.position]["identity"][what])) is not None:
+                raise self.mismatch(what, name)
+
+    def mismatch(self, what: str, name: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} is the checkpoint of a fit with {what}: {name} differs.\n{_WAY_OUT}")
+
+    @property
+    def saved(self) -> dict[str, Any] | None:
+        """How far the present fit had got. Its tensors are on the CPU."""
+        return self.fits[self.position]["state"] if self.fits else None
+
+    def offer(self, state: Callable[[], dict[str, Any]], last: bool = False) -> None:
+        """Write the state if that is due, by rank 0's clock. Every process must call this."""
+        if self.path is None:
+            return
+        due = torch.tensor(last or time.monotonic() - self.written >= self.interval, device="cpu")
+        _group.follow_first([due])
+        if due:
+            self.fits[self.position]["state"] = state()
+            if _group.current()[0] == 0:
+                self._write(self.path)
+            self.written = time.monotonic()
+
+    def _write(self, path: Path) -> None:
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+
+            def stored(tensor: Tensor) -> dict[str, Any]:
+                name = f"tensors/{len(archive.filelist)}"
+                archive.writestr(name, _group.as_bytes(tensor).cpu().numpy().tobytes())
+                return {"$tensor": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
+
+            contents = {"format": _FORMAT, "version": _VERSION, "fits": self.fits}
+            archive.writestr("fit.json", json.dumps(contents, default=stored))
+
+    def _decoded(self, data: bytes) -> list[dict[str, Any]]:
+        def loaded(entry: dict[str, Any]) -> Any:
+            if "$tensor" not in entry:
+                return entry
+            flat, dtype = _from_bytes(archive.read(entry["$tensor"])), getattr(torch, entry["dtype"])
+            return (flat.view(dtype) if len(flat) else flat.to(dtype)).view(entry["shape"])
+
+        try:
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                text = archive.read("fit.json")
+                header = json.loads(text)
+                if (header["format"], header["version"]) == (_FORMAT, _VERSION):
+                    return json.loads(text, object_hook=loaded)["fits"]
+        except Exception as error:  # damage can fail in any of zipfile's ways
+            raise CheckpointError(f"{self.path} is damaged, or is not a checkpoint ({error}).\n{_WAY_OUT}") from error
+        raise CheckpointError(
+            f"{self.path} has version {header['version']} of the format, and this covary reads version {_VERSION}. "
+            f"Upgrade covary to resume from it.\n{_WAY_OUT}"
+        )
+
+
+def _from_bytes(data: bytes) -> Tensor:
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

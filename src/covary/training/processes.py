@@ -1,0 +1,60 @@
+"""Joining the other processes of a job, and agreeing with them on what to fit."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from covary import _group
+from covary.training.state import digest
+
+OPT_OUT = "If the processes fit unrelated models, pass distributed=False."
+
+
+def joined(model: object) -> AbstractContextManager[None]:
+    """Share work with the job's other processes, if it has any. A group that this starts lasts until exit."""
+    launched = all(name in os.environ for name in ("RANK", "MASTER_ADDR")) and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not distributed.is_available() or not (launched or distributed.is_initialized()):
+        return nullcontext()
+    device = next((p.device for p in model.parameters()), None) if isinstance(model, torch.nn.Module) else None
+    if not distributed.is_initialized():
+        on_gpu = device is not None and device.type == "cuda" and distributed.is_nccl_available()
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+        atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
+    return _group.sharing(device)
+
+
+def first_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
+    return next((name for name in (*one, *other) if one.get(name) != other.get(name)), None)
+
+
+def require_alike(what: str, description: dict[str, Any]) -> None:
+    first, *others = _group.gather_values(description)
+    for rank, other in enumerate(others, 1):
+        if (name := first_difference(first, other)) is not None:
+            raise ValueError(
+                f"The processes differ in {what}: {name} is {first.get(name)} on process 0 and {other.get(name)} on "
+                f"process {rank}.\n{OPT_OUT}"
+            )
+
+
+def same_everywhere(data: Sequence[Tensor]) -> bool:
+    return _group.current()[1] == 1 or len({*_group.gather_values(digest(data))}) == 1
+
+
+def average_gradients(parameters: Sequence[Tensor], value: float, weight: int) -> float:
+    """Replace each ``.grad`` by its weighted mean over the processes, and return that of the value."""
+    if _group.current()[1] == 1:
+        return value
+    present = [p.grad is not None for p in parameters]
+    totals = torch.tensor([weight, weight * value, *present], dtype=torch.float64, device="cpu")
+    gradients = [torch.zeros_like(p) if p.grad is None else weight * p.grad for p in parameters]
+    _group.add_up([totals, *gradients])
+    count, total, *used = totals.tolist()
+    for parameter, gradient, anywhere in zip(parameters, gradients, used, strict=True):
+        parameter.grad = gradient / count if anywhere else None
+    return total / count

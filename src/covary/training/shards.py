@@ -1,0 +1,155 @@
+"""How processes divide an exact GP. A low-rank one goes by rows, of which the objective needs only m x m sums."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import _group, linalg, settings
+from covary._tensors import identity_like, widened
+from covary.covariance.low_rank import rank
+from covary.distributions import MultivariateNormal
+from covary.errors import GPInputWarning
+from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
+from covary.likelihoods import FixedNoiseGaussianLikelihood
+from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
+from covary.models import ExactGP
+from covary.solvers import LowRank, Vecchia
+from covary.solvers.low_rank import _scaled
+from covary.solvers.problem import Problem
+from covary.training.processes import OPT_OUT, require_alike, same_everywhere
+from covary.training.state import follow_first
+
+_START_ROWS = 20_000
+
+Sample = tuple[tuple[Tensor, ...], Tensor]
+"""Inputs and targets."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An exact GP's data as ``[..., n, columns]``: the inputs, the targets, and any known noise."""
+
+    tensors: list[Tensor]
+    arity: int
+
+    @staticmethod
+    def of(model: ExactGP) -> "Rows":
+        assert model.train_inputs is not None and model.train_targets is not None
+        columns = [model.train_targets]
+        if isinstance(model.likelihood, FixedNoiseGaussianLikelihood) and model.likelihood.noise_covar.noise.dim():
+            columns.append(model.likelihood.noise_covar.noise)
+        return Rows([*model.train_inputs, *(column.unsqueeze(-1) for column in columns)], len(model.train_inputs))
+
+    def __len__(self) -> int:
+        return self.tensors[0].shape[-2]
+
+    def take(self, rows: slice) -> "Rows":
+        return Rows([tensor[..., rows, :] for tensor in self.tensors], self.arity)
+
+    def gathered(self) -> "Rows":
+        forms = [f"{t.dtype} {[*t.shape[:-2], 'n', t.shape[-1]]}" for t in self.tensors]
+        require_alike("their shards", {"the form of the data": forms})
+        whole = []
+        for tensor in (tensor.movedim(-2, 0) for tensor in self.tensors):
+            whole.append(torch.cat(_group.gather(tensor.flatten())).view(-1, *tensor.shape[1:]).movedim(0, -2))
+        return Rows(whole, self.arity)
+
+    def sample(self) -> Sample:
+        return tuple(self.tensors[: self.arity]), self.tensors[self.arity].squeeze(-1)
+
+    def give_to(self, model: ExactGP) -> None:
+        model.set_train_data(*self.sample(), strict=False)
+        for noise in self.tensors[self.arity + 1 :]:
+            model.likelihood.noise_covar.noise = noise.squeeze(-1)
+
+
+@contextmanager
+def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[MarginalLogLikelihood, Sample | None]]:
+    """The objective that this process computes, and if it holds only some rows, a sample of all to start from.
+
+    A model that was divided by rows ends with all of them, so that it is an ordinary model of the whole data.
+    """
+    own, size = _group.current()
+    if size == 1:
+        yield objective, None
+        return
+    rows = Rows.of(model)
+    usual = type(objective) is ExactMarginalLogLikelihood
+    with torch.no_grad():
+        inputs, targets = rows.sample()
+        problem = model._observed(model(*inputs))._problem(targets, "train_targets")
+        follow_first(objective)
+        by_rows, splits = usual and _adds_up(model, problem, rows), usual and isinstance(problem.solver, Vecchia)
+        del problem
+    by_rows, copies = all(_group.gather_values(by_rows)), same_everywhere(rows.tensors)
+    if by_rows and not (copies and len(rows) < size):
+        whole = rows if copies else rows.gathered()
+        try:
+            (rows.take(slice(own, None, size)) if copies else rows).give_to(model)
+            sample = whole.take(slice(None, None, math.ceil(len(whole) / _START_ROWS))).sample()
+            yield OverShards(model.likelihood, model), sample
+        finally:
+            whole.give_to(model)
+        return
+    if not copies:
+        reason = (
+            "Vecchia looks for neighbours among all the points"
+            if splits
+            else "only variational and low-rank models, such as SGPR, can be fitted from shards"
+        )
+        raise ValueError(f"The processes hold different data, but {reason}. Give each one all of it.\n{OPT_OUT}")
+    if not splits and not own:
+        message = f"This model cannot be split, so all {size} processes do the same work. SGPR and Vecchia can be."
+        warnings.warn(message, GPInputWarning, stacklevel=5)
+    yield objective, None
+
+
+def _adds_up(model: ExactGP, problem: Problem, rows: Rows) -> bool:
+    """Whether the covariance has a low rank, and ``forward`` treats each row apart from the others."""
+    if not isinstance(model._solver, LowRank | None) or model._task_shape() or not rank(problem.covariance):
+        return False
+    few = min(len(rows), 16)
+    half = (few + 1) // 2
+    with settings.debug(False):
+        among, alone = (model(*rows.take(slice(count)).sample()[0]) for count in (few, half))
+    pairs = (among.mean[..., :half], alone.mean), (among.covariance_matrix[..., :half, :half], alone.covariance_matrix)
+    return all(bool((a - b).abs().max() <= 1e-3 * a.abs().max()) for a, b in pairs)
+
+
+class OverShards(ExactMarginalLogLikelihood):
+    """The objective of all the processes' rows. Its gradient is the mean of those that they find."""
+
+    def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
+        problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
+        scaled, spread, column = _scaled(problem.covariance, widened(problem.residual))
+        gram, projected = _totals(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
+        factor = linalg.cholesky(gram + identity_like(gram))
+        # The weights minimise the two sums of squares, so the gradient needs none of theirs.
+        weights = linalg.solve_factored(factor.detach(), projected)
+        misfit = column - (weights.mT @ scaled.mT).mT
+        by_row = -(misfit.square() / 2 + spread.log() + math.log(2 * math.pi) / 2).sum((-2, -1))
+        once = -weights.square().sum((-2, -1)) / 2 - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        by_row, once = by_row.to(target.device), once.to(target.device)
+        for term in self.model.added_loss_terms():
+            value = term._over(problem.observed, by_row, params)
+            if isinstance(term, InducingPointKernelAddedLossTerm):
+                by_row = by_row + value
+            else:
+                once = once + value
+        observed = torch.ones_like(problem.residual) if problem.observed is None else problem.observed
+        by_row, count = _totals(by_row, observed.sum(-1, dtype=by_row.dtype))
+        total = by_row + once
+        return sum(self._log_priors(total), total) / count.clamp_min(1)
+
+
+def _totals(*parts: Tensor) -> list[Tensor]:
+    """Sums over the processes, with the gradient of this one's part times their number."""
+    sums = [part.detach().clone() for part in parts]
+    _group.add_up(sums)
+    return [total + _group.current()[1] * (part - part.detach()) for total, part in zip(sums, parts, strict=True)]

@@ -1,0 +1,73 @@
+"""What a fit changes in a model, and what tells one fit from another."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import _group
+from covary.constraints import Interval
+from covary.likelihoods.noise_models import FixedGaussianNoise
+from covary.priors import Prior
+
+State = dict[str, Tensor]
+
+
+def held(root: torch.nn.Module) -> State:
+    """Parameters and buffers by name, but for known noise, which is data."""
+    data = {id(noise) for noise in known_noise(root)}
+    return {name: t for name, t in (*root.named_parameters(), *root.named_buffers()) if id(t) not in data}
+
+
+def known_noise(root: torch.nn.Module) -> list[Tensor]:
+    return [module.noise for module in root.modules() if isinstance(module, FixedGaussianNoise)]
+
+
+def snapshot(root: torch.nn.Module) -> State:
+    return {name: tensor.detach().clone() for name, tensor in held(root).items()}
+
+
+def restore(root: torch.nn.Module, state: State) -> None:
+    for name, tensor in held(root).items():
+        saved = state.get(name)
+        if saved is not None and saved.shape == tensor.shape and not torch.equal(tensor, saved.to(tensor.device)):
+            tensor.data.copy_(saved)
+
+
+def follow_first(root: torch.nn.Module) -> None:
+    """Take rank 0's parameters and buffers."""
+    if _group.current()[1] > 1:
+        _group.follow_first([*held(root).values()])
+
+
+def digest(tensors: Iterable[Tensor], description: Any = None) -> str:
+    found = hashlib.sha256(json.dumps(description).encode())
+    for tensor in tensors:
+        found.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        found.update(_group.as_bytes(tensor).cpu().numpy().data)
+    return found.hexdigest()
+
+
+def structure(root: torch.nn.Module) -> dict[str, str]:
+    """Each part's class and each parameter's form, by name. Values are left out, since they may start at random."""
+    parts = {name: type(module).__name__ for name, module in root.named_modules()}
+    return parts | {
+        name: f"{p.dtype} {list(p.shape)}" + " fixed" * (not p.requires_grad) for name, p in root.named_parameters()
+    }
+
+
+def fixed_values(root: torch.nn.Module) -> dict[str, Any]:
+    """What shapes the objective and is not trained: fixed parameters, bounds, priors and the like, by name."""
+    found: dict[str, Any] = {name: digest([p]) for name, p in root.named_parameters() if not p.requires_grad}
+    for name, module in root.named_modules():
+        if isinstance(module, Interval | Prior):
+            found[name] = digest(module.buffers())
+        found |= {
+            f"{name}.{key}": value
+            for key in ("nu", "q", "power", "beta", "gamma", "num_data", "jitter_val")
+            if isinstance(value := vars(module).get(key), int | float)
+        }
+    return found

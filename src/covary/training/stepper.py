@@ -1,0 +1,96 @@
+"""One update of a variational GP: a natural-gradient step for q(u), and Adam's for all else."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from covary._checks import all_finite
+from covary.errors import NanError
+from covary.likelihoods import _GaussianLikelihoodBase
+from covary.mlls import VariationalELBO
+from covary.module import Module
+from covary.training.natural_steps import natural_step
+from covary.variational import CholeskyVariationalDistribution
+
+if TYPE_CHECKING:
+    from covary.training.stochastic import Descent
+
+_SLOWDOWN = 0.3
+
+
+class Stepper:
+    """One update from the gradients in place."""
+
+    def __init__(self, descent: "Descent", scales: dict[int, Tensor], learning_rate: float) -> None:
+        objective = getattr(descent.objective, "base_mll", descent.objective)
+        # For any other objective, the natural gradient of q is no guide to the length of a step.
+        self.natural = [
+            q
+            for q in (s._variational_distribution for s in descent._natural_strategies() if s._takes_natural_steps)
+            if type(q) is CholeskyVariationalDistribution
+            and isinstance(objective, VariationalELBO)
+            and all(p.requires_grad for p in q.parameters())
+        ]
+        self.natural_rate = (0.5 if descent.batches == 1 else 0.2) * getattr(objective, "num_data", descent.total)
+        self.natural_rate /= max(getattr(objective, "beta", 1), 1)
+        # Far from the data, a likelihood's curvature is a poor guide, and a full step overshoots. A normal's is exact.
+        self.reach = math.inf if isinstance(objective.likelihood, _GaussianLikelihoodBase) else 1.0
+        taken = {id(p) for q in self.natural for p in q.parameters()}
+        self.parameters = [p for p in descent.trained.parameters() if p.requires_grad and id(p) not in taken]
+        # A short memory, or the huge gradients from before q has settled would hold the steps back for long.
+        self.adam = torch.optim.Adam([{"params": self.parameters}], lr=learning_rate, betas=(0.9, 0.9), eps=1e-15)
+        self.constrained = {
+            id(p) for _, p, constraint in objective.named_parameters_and_constraints() if constraint is not None
+        }
+        self.scales: dict[int, Any] = {id(p): scales[id(p)].to(p) for p in self.parameters if id(p) in scales}
+        for module in descent.trained.modules():
+            if not isinstance(module, Module):  # a network's weights need far smaller steps than a kernel's
+                self.scales |= {id(p): 0.1 for p in module.parameters(recurse=False)}
+        for points in (strategy.inducing_points for strategy in descent.gp._strategies()):
+            if points.requires_grad:
+                self.scales[id(points)] = 0.3 * points.detach().std(-2, correction=0, keepdim=True).clamp_min(1e-3)
+        with torch.no_grad():
+            for strategy in descent.gp._strategies():
+                own = strategy._variational_distribution.parameters()
+                self.scales |= dict.fromkeys(map(id, own), strategy._step_scale())
+
+    def slow_down(self, afresh: bool) -> None:
+        self.natural_rate *= _SLOWDOWN
+        self.adam.param_groups[0]["lr"] *= _SLOWDOWN
+        if afresh:
+            self.adam.state.clear()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "natural_rate": self.natural_rate,
+            "learning_rate": self.adam.param_groups[0]["lr"],
+            "moments": [self.adam.state.get(p) for p in self.parameters],
+            "scales": [self.scales.get(id(p)) for p in self.parameters],
+        }
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        moments = {i: each for i, each in enumerate(saved["moments"]) if each}
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": moments})
+        self.natural_rate, self.adam.param_groups[0]["lr"] = saved["natural_rate"], saved["learning_rate"]
+        self.scales = {
+            id(p): scale.to(p.device) if isinstance(scale, Tensor) else scale
+            for p, scale in zip(self.parameters, saved["scales"], strict=True)
+            if scale is not None
+        }
+
+    def step(self) -> None:
+        held = [*self.parameters, *(p for q in self.natural for p in q.parameters())]
+        if not all_finite(*[p.grad for p in held if p.grad is not None]):
+            raise NanError("A gradient is not finite.")
+        with torch.no_grad():
+            for q in self.natural:
+                if q.variational_mean.grad is not None:
+                    natural_step(q, self.natural_rate, self.reach)
+            before = [p.clone() for p in self.parameters]
+            self.adam.step()
+            for p, old in zip(self.parameters, before, strict=True):
+                # Softplus is linear for large values, which should move in proportion to their size.
+                scale = self.scales.get(id(p), old.clamp_min(1) if id(p) in self.constrained else 1)
+                p.copy_(torch.where(old.isfinite(), old + (p - old) * scale, old))
