@@ -70,13 +70,14 @@ def vecchia(rows=EVERYTHING):
 
 
 class Variational(_Parts, covary.models.ApproximateGP):
-    """Nothing is left for `fit` to start, so that its first step is taken from here."""
+    """If it is ``started``, nothing is left at its default, so the first step of `fit` is taken from here."""
 
-    def __init__(self, kind=variational.CholeskyVariationalDistribution):
+    def __init__(self, kind=variational.CholeskyVariationalDistribution, started=True):
         super().__init__(variational.VariationalStrategy(self, data()[0][:8], kind(8, mean_init_std=0)))
         self.mean, self.likelihood = covary.means.ZeroMean(), likelihoods.GaussianLikelihood()
         self.kernel = kernels.RBFKernel(lengthscale_prior=covary.priors.GammaPrior(3.0, 6.0))
-        self.kernel.lengthscale, self.likelihood.noise = 0.4, 0.2
+        if started:
+            self.kernel.lengthscale, self.likelihood.noise = 0.4, 0.2
 
 
 def result(model, *args, **options):
@@ -138,6 +139,7 @@ def first_job(rank, folder):
     seen["tiny shard"] = result(
         Variational(), *data((slice(117), slice(117, None))[rank]), batch_size=16, max_iterations=8
     )
+    seen["variational start"] = result(Variational(started=False), *data(own), max_iterations=2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         seen["dense"] = result(Exact(*data()), max_iterations=3)

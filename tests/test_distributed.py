@@ -78,6 +78,7 @@ ALONE = {
     "vecchia": lambda: result(vecchia(), max_iterations=3),
     "variational": lambda: result(Variational(), *data(), max_iterations=5),
     "variational copies": lambda: result(Variational(), *data(), max_iterations=5),
+    "variational start": lambda: result(Variational(started=False), *data(), max_iterations=2),
     "dense": lambda: result(Exact(*data()), max_iterations=3),
 }
 

@@ -79,7 +79,7 @@ class _OfLayers(Descent):
         return len(self.model(x).event_shape)
 
     def _start(self) -> dict[int, Tensor]:
-        x, y, _ = self._batch(self._order()[:START_ROWS])
+        x, y, _ = self._sample(START_ROWS)
         layers = list(self._inputs_seen(x))
         if not layers:
             return {}
@@ -127,7 +127,7 @@ class _OfLatents(Descent):
         return model(model.sample_latent_variable()[..., rows, :])
 
     def _start(self) -> dict[int, Tensor]:
-        x, y, _ = self._batch(self._order()[:START_ROWS])
+        x, y, _ = self._sample(START_ROWS)
         return _first_guess(self.gp, self.objective.likelihood if self.axis == -1 else None, x, y)
 
 

@@ -108,10 +108,8 @@ def fit(
     with joined(model) if distributed else nullcontext():
         if _group.current()[1] > 1:
             require_alike("their options", {"whether to checkpoint": checkpoint is not None})
-        members = _members(model)
-        if isinstance(model, IndependentModelList) and any(
-            given is not None for given in (x, y, likelihood, objective)
-        ):
+        members, with_data = _members(model), any(given is not None for given in (x, y, likelihood))
+        if isinstance(model, IndependentModelList) and (with_data or objective is not None):
             raise TypeError("The members of a list hold their own data and likelihoods: call fit(model).")
         options = _Options(restarts, max_iterations, tolerance, batch_size, learning_rate, seed, len(members))
         kept, reports = Checkpoint(checkpoint, checkpoint_every), []
@@ -126,7 +124,7 @@ def fit(
                 torch.enable_grad(),
             ):
                 if isinstance(member, ExactGP):
-                    exact = _exact_objective(member, objective, any(given is not None for given in (x, y, likelihood)))
+                    exact = _exact_objective(member, objective, with_data)
                     search, outcome = _fit_exact(member, exact, options.filled(1000, 1e-8), bar, kept)
                     _warn_if_the_noise_floor_matters(member)
                 else:

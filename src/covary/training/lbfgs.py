@@ -59,10 +59,11 @@ def minimise(
     upper: Tensor,
     max_iterations: int,
     tolerance: float,
-    history: History,
+    history: History | None = None,
     tell: Callable[[Progress], None] = lambda progress: None,
 ) -> Outcome:
     """It adds to the ``history``, which may come from a search of a similar function, and tells of each step."""
+    history = no_history() if history is None else history
     if not isinstance(start, Progress):
         found = loss(start)
         if found is None:

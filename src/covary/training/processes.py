@@ -46,6 +46,15 @@ def same_everywhere(data: Sequence[Tensor]) -> bool:
     return _group.current()[1] == 1 or len({*_group.gather_values(digest(data))}) == 1
 
 
+def concatenated(tensor: Tensor, dim: int) -> Tensor:
+    """All the processes' tensors, joined along the dimension of their rows."""
+    if _group.current()[1] == 1:
+        return tensor
+    rows = tensor.movedim(dim, 0)
+    require_alike("their shards", {"a row": f"{rows.dtype} {list(rows.shape[1:])}"})
+    return torch.cat(_group.gather(rows.flatten())).view(-1, *rows.shape[1:]).movedim(0, dim)
+
+
 def average_gradients(parameters: Sequence[Tensor], value: float, weight: int) -> float:
     """Replace each ``.grad`` by its weighted mean over the processes, and return that of the value."""
     if _group.current()[1] == 1:

@@ -40,8 +40,10 @@ class Search:
         self.params = [self.inputs] if model.likelihood._needs_inputs else []
         self.evaluations, self.best, self.best_state = 0, -math.inf, snapshot(objective)
         self.stage, self.history = 0, no_history()
+        self.points: list[Tensor] = []
+        """Where this stage's runs start."""
         self.outcomes: list[Outcome] = []
-        """Of this stage's finished runs."""
+        """Of those that have finished."""
         self.opening: list[State] = []
         """Where this stage was evaluated, up to its first success. A solver may hold on to what it found there."""
         self.first_value: float | None = None
@@ -121,10 +123,8 @@ class Search:
             space.move_to(space.start)
             self._evaluate()  # if the user's own values fail too, this says why
         generator = torch.Generator().manual_seed(seed)
-        self.best_point, self.points = (
-            space.start,
-            [space.start, *(space.scattered(generator) for _ in range(restarts))],
-        )
+        self.best_point = space.start
+        self.points = [space.start, *(space.scattered(generator) for _ in range(restarts))]
 
     def _descend(self, start: Tensor, max_iterations: int, tolerance: float) -> None:
         def tell(progress: Progress) -> None:

@@ -22,7 +22,7 @@ from covary.models import ExactGP
 from covary.solvers import LowRank, Vecchia
 from covary.solvers.low_rank import _scaled
 from covary.solvers.problem import Problem
-from covary.training.processes import OPT_OUT, require_alike, same_everywhere
+from covary.training.processes import OPT_OUT, concatenated, same_everywhere
 from covary.training.state import follow_first
 
 _START_ROWS = 20_000
@@ -53,12 +53,7 @@ class Rows:
         return Rows([tensor[..., rows, :] for tensor in self.tensors], self.arity)
 
     def gathered(self) -> "Rows":
-        forms = [f"{t.dtype} {[*t.shape[:-2], 'n', t.shape[-1]]}" for t in self.tensors]
-        require_alike("their shards", {"the form of the data": forms})
-        whole = []
-        for tensor in (tensor.movedim(-2, 0) for tensor in self.tensors):
-            whole.append(torch.cat(_group.gather(tensor.flatten())).view(-1, *tensor.shape[1:]).movedim(0, -2))
-        return Rows(whole, self.arity)
+        return Rows([concatenated(tensor, -2) for tensor in self.tensors], self.arity)
 
     def sample(self) -> Sample:
         return tuple(self.tensors[: self.arity]), self.tensors[self.arity].squeeze(-1)

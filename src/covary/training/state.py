@@ -18,8 +18,13 @@ State = dict[str, Tensor]
 
 def held(root: torch.nn.Module) -> State:
     """Parameters and buffers by name, but for known noise, which is data."""
-    data = {id(noise) for noise in known_noise(root)}
-    return {name: t for name, t in (*root.named_parameters(), *root.named_buffers()) if id(t) not in data}
+    return {
+        f"{path}.{name}": tensor
+        for path, module in root.named_modules()
+        if not isinstance(module, FixedGaussianNoise)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None
+    }
 
 
 def known_noise(root: torch.nn.Module) -> list[Tensor]:

@@ -28,7 +28,7 @@ from covary.models.exact_gp import checked_inputs
 from covary.training.checkpoints import Checkpoint
 from covary.training.lbfgs import Outcome
 from covary.training.natural_steps import held_by_roots
-from covary.training.processes import average_gradients
+from covary.training.processes import average_gradients, concatenated
 from covary.training.start import Start
 from covary.training.state import State, follow_first, restore, snapshot
 from covary.training.stepper import Stepper
@@ -162,6 +162,11 @@ class Descent:
         options = {"noise": likelihood.noise_covar.noise[..., rows]} if known else {}
         return self.x[..., rows, :], self.y.index_select(self.axis, rows), options
 
+    def _sample(self, count: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """A batch of about that many rows from all the processes, since one shard may be unlike the rest."""
+        x, y, options = self._batch(self._order()[: math.ceil(count * len(self.share) / self.total)])
+        return concatenated(x, -2), concatenated(y, self.axis), {k: concatenated(t, -1) for k, t in options.items()}
+
     def _evaluate(self, rows: Tensor) -> Tensor:
         x, y, options = self._batch(rows)
         for strategy in self.gp._strategies():
@@ -182,7 +187,7 @@ class Descent:
 
     def _start(self) -> dict[int, Tensor]:
         """Move parameters that are still at their defaults to the data's scale. Returns the means' step sizes."""
-        x, y, options = self._batch(self._order()[:START_ROWS])
+        x, y, options = self._sample(START_ROWS)
         likelihood, prior = self.objective.likelihood, AsPrior(self.gp, self.objective.likelihood)
         start, latent = Start(prior, (x,), y), prior(x)
         if not is_additive(likelihood):
@@ -192,7 +197,7 @@ class Descent:
             tasks = latent.event_shape[-1]
             if y.shape[-2:] != latent.event_shape:
                 raise ShapeError(f"y has shape {tuple(self.y.shape)}. Give a column for each of the {tasks} tasks.")
-            x, y, options = self._batch(self._order()[: max(START_ROWS // tasks, 2)])  # the evidence is over them all
+            x, y, options = self._sample(max(START_ROWS // tasks, 2))  # the evidence is over them all
         best, state = -math.inf, snapshot(self.trained)
         for guess in start.candidates():
             with suppress(*BAD_STEP):
