@@ -14,16 +14,11 @@ from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.errors import ExportError
 from covary.solvers.protocol import Conditional
-from covary.solvers.vecchia.gathering import among, at, between, member, positions, require_batches
+from covary.solvers.vecchia.gathering import among, at, between, block_size, member, positions, require_batches
 from covary.solvers.vecchia.metric import Metric, side_by_side
 from covary.solvers.vecchia.neighbours import Search, untied
 
-_CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25
-
-
-def block_size(side: int, device: torch.device) -> int:
-    """How many small matrices to work on at once."""
-    return max((_CPU_ENTRIES if device.type == "cpu" else _GPU_ENTRIES) // side**2, 4)
+_PANEL = 16
 
 
 class Local(Conditional):
@@ -164,9 +159,14 @@ def _quadratic(matrix: Tensor, sides: Tensor) -> Tensor:
     if not capturing():
         whitened = linalg.solve_lower(linalg.cholesky(matrix), sides)
         return (whitened * whitened[..., 1:]).sum(-2)
-    # No factorisation reaches ONNX, so eliminate one neighbour at a time.
+    # No factorisation reaches ONNX, so eliminate one neighbour at a time. Exporting takes long for each operation, and
+    # longest for slices: with the test points last, a step needs seven, and rows that are done go only now and then.
     last = torch.cat([sides[..., 1:].transpose(-1, -2), torch.zeros_like(sides[:, :1])], -1)
-    rest = torch.cat([torch.cat([matrix, sides], -1), last], -2)
-    for _ in range(static_shape(matrix)[-1]):
-        rest = rest[:, 1:, 1:] - rest[:, 1:, :1] / rest[:, :1, :1] * rest[:, :1, 1:]
-    return -rest[:, 0]
+    rest, count = torch.cat([torch.cat([matrix, sides], -1), last], -2).permute(1, 2, 0), static_shape(matrix)[-1]
+    for start in range(0, count, _PANEL):
+        steps = min(_PANEL, count - start)
+        for j in range(steps):
+            row = rest[j]
+            rest = rest - (rest.select(1, j) / row[j]).unsqueeze(1) * row
+        rest = rest[steps:, steps:]
+    return -rest[0].transpose(0, 1)
