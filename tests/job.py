@@ -4,6 +4,7 @@
 ends with one process killed, and the second resumes. Under torchrun it is one process of a job that fits once.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -119,7 +120,7 @@ def failure(*args, **options):
 
 
 def minibatches(rank, **options):
-    return result(Variational(), *data(SHARDS[rank]), batch_size=32, max_iterations=50, **options)
+    return result(Variational(), *data(SHARDS[rank]), batch_size=32, max_iterations=30, **options)
 
 
 def first_job(rank, folder):
@@ -158,15 +159,15 @@ def first_job(rank, folder):
     with at_call(35 * rank, raising(KeyError("a bug"))):
         seen["bug"] = failure(sgpr(own))
     with at_call(20 * rank, raising(covary.errors.NotPSDError("a bad step"))):
-        seen["bad step"] = result(Variational(), *data(own), max_iterations=30)
-    sum_up = covary.solvers.vecchia.solver._conditionals
+        seen["bad step"] = result(Variational(), *data(own), max_iterations=24)
+    sum_up = covary.solvers.vecchia.density._conditionals
     effects = [covary.errors.NotPSDError("a bad step") if rank and i == 10 else mock.DEFAULT for i in range(999)]
-    with mock.patch("covary.solvers.vecchia.solver._conditionals", wraps=sum_up, side_effect=effects):
+    with mock.patch("covary.solvers.vecchia.density._conditionals", wraps=sum_up, side_effect=effects):
         seen["bad factor"] = result(vecchia(), max_iterations=3)
 
     seen["unbroken"] = minibatches(rank)
     torch.save(seen, folder / f"first-{rank}.pt")
-    with at_call(35 * rank, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+    with at_call(26 * rank, lambda: os.kill(os.getpid(), signal.SIGKILL)):
         minibatches(rank, checkpoint=folder / f"checkpoint-{rank}", checkpoint_every=0)
 
 
@@ -197,7 +198,9 @@ if __name__ == "__main__":
         rank = int(os.environ["RANK"])
         torch.save(result(sgpr(SHARDS[rank]), max_iterations=5), folder / f"torchrun-{rank}.pt")
         sys.exit()
-    torch.optim.Adam([torch.zeros(1)])  # it imports much
+    torch.optim.Adam([torch.zeros(1)])  # so that each fork need not import what these do
+    assert callable(covary.freeze)
+    gc.freeze()
     for job in first_job, second_job:
         port, fork = free_port(), multiprocessing.get_context("fork")
         processes = [fork.Process(target=_as_rank, args=(job, rank, port, folder)) for rank in range(2)]

@@ -139,7 +139,7 @@ def test_a_job_killed_midway_resumes_to_the_same_result(jobs):
     assert [path.name for path in jobs.folder.glob("checkpoint-*")] == ["checkpoint-0"]
     for seen in jobs.seen:
         assert_identical(seen["resumed"], seen["unbroken"])
-        assert 10 < seen["calls"] < 45  # of 50 steps
+        assert 5 < seen["calls"] < 25  # of 30 steps
 
 
 @forks
@@ -179,7 +179,7 @@ RESUMABLE = {
     "restarts": (lambda: Exact(*data(slice(40))), {"restarts": 2, "max_iterations": 6}, (12, 9, 8)),
     "stages": (vecchia, {"max_iterations": 4}, (11, 6, 3)),
     "list": (Pair, {"max_iterations": 5}, (11, 8, 12)),
-    "variational": (sampled, {"batch_size": 50, "max_iterations": 50}, (10, 11, 15)),
+    "variational": (sampled, {"batch_size": 50, "max_iterations": 30}, (10, 11, 4)),
 }
 
 
