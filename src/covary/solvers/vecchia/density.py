@@ -18,7 +18,7 @@ from covary.solvers.vecchia.gathering import among, block_size, by_point
 
 
 def sum_of_conditionals(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
-    """The log density of the last point of each row of ``blocks [b, k]`` given the others, summed over all processes."""
+    """The log density of the last point of each row of ``blocks [b, k]`` given the others, over all processes."""
     if plain_autograd():
         return _by_autograd(covariance, residual, blocks)
     return _Sum.apply(covariance, blocks, torch.is_grad_enabled(), residual, *covariance._tensors())
@@ -80,10 +80,9 @@ def _conditionals(
         sides[:, -1, 0], sides[:, -1, 1] = 1, 0
         u, a = torch.linalg.solve_triangular(factor.mT, sides, upper=True).split(1, -1)  # u over the root of v
         slopes = [-(error * u).squeeze(-1), (u * (error.square() - 1) / 2 + a * error) * u.mT]
-    outputs = [
-        (output, slope) for output, slope in zip((pieces[0], matrix), slopes, strict=True) if output.requires_grad
-    ]
-    torch.autograd.backward(*zip(*outputs, strict=True), inputs=[pieces[i] for i in learned])
+    for output, slope in zip((pieces[0], matrix), slopes, strict=True):
+        if output.requires_grad:
+            output.backward(slope, inputs=[pieces[i] for i in learned])
     for total, piece, pointwise in zip(totals, pieces, gathered, strict=True):
         if total is not None and piece.grad is not None:
             total.index_add_(0, index.flatten(), piece.grad.flatten(0, 1)) if pointwise else total.add_(piece.grad)

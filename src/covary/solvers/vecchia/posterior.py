@@ -12,6 +12,7 @@ from covary import linalg
 from covary._capture import capturing, static_shape, values
 from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
+from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
 from covary.solvers.protocol import Conditional
 from covary.solvers.vecchia.gathering import among, at, between, block_size, member, positions, require_batches
@@ -22,9 +23,8 @@ _PANEL = 16
 
 
 class Local(Conditional):
-    """One `_Neighbourhoods` for each member of a batch, since each has its own metric."""
+    """One `_Neighbourhoods` for each member of a batch, since each has its own metric. It holds float64."""
 
-    needs_float64 = True
     quick_in_a_graph = False
 
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
@@ -32,6 +32,8 @@ class Local(Conditional):
         self.batch = broadcast_shapes(covariance.batch_shape, column.shape[:-2])
         each = (_Neighbourhoods(member(covariance, i), at(column, i, 2), count) for i in positions(self.batch))
         self.members: Any = torch.nn.ModuleList(each)
+        noise, rounding = noise_of(covariance), torch.finfo(torch.float32).eps * covariance.diagonal()
+        self.needs_float64 = noise is None or bool(values(rounding > 1e-3 * noise).any())
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype, like = widest(prior.dtype, cross.dtype), self.members[0].column
@@ -71,7 +73,8 @@ def _flattened(cross: Covariance, shape: torch.Size, position: tuple[int, ...]) 
     def of_leaf(leaf: Covariance) -> Covariance:
         if not isinstance(leaf, Pairwise):
             return member(leaf, position)
-        left = leaf.left.expand(*shape, -1)[(..., *position, slice(None), slice(None))].flatten(0, -2)
+        own: Any = (..., *position, slice(None), slice(None))
+        left = leaf.left.expand(*shape, -1)[own].flatten(0, -2)
         right = leaf.columns[(0,) * max(leaf.columns.dim() - 2 - len(position), 0)]
         shared = leaf.parameters if isinstance(leaf, KernelCall) else tuple(at(p, position, 2) for p in leaf.parameters)
         return leaf._changed(left=left, right=at(right, position, 2), parameters=shared)

@@ -68,7 +68,7 @@ class Vecchia(Solver):
 
     def stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all points. Each stage keeps its first neighbours, or its objective would jump."""
-        sizes = [size for size in _MINIBATCHES if 2 * size <= count] or [None]
+        sizes: list[Any] = [size for size in _MINIBATCHES if 2 * size <= count] or [None]
         return [replace(self, _minibatch=size, _holds=True) for size in (sizes[0], *sizes, None)]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
