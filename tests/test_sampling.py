@@ -14,9 +14,11 @@ import torch
 import covary
 from covary import constraints, kernels, likelihoods, means, priors
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.distributions.mixture import NormalMixture
 from covary.errors import GPInputWarning, NanError, NumericalWarning, ShapeError
 from covary.models import ExactGP, IndependentModelList, SaasGP
 from covary.sampling.density import Density
+from covary.sampling.nuts import _diagnosed
 from covary.sampling.saas import quickest
 
 pytestmark = pytest.mark.filterwarnings("ignore:The draws may not represent", "ignore:The noise stopped")
@@ -183,6 +185,10 @@ def test_a_changed_saas_model_leaves_the_closed_form():
     model.covar_module.base_kernel.tau2_prior.scale = 0.5
     density = Density(model)
     assert quickest(density) is density
+    model = SaasGP(*data(15, 4))
+    model.covar_module.register_prior("box_prior", priors.SmoothedBoxPrior(0.0, 20.0), "outputscale")
+    density = Density(model)
+    assert quickest(density) is density
 
 
 def hidden(n, d, dtype=torch.float64):
@@ -268,6 +274,8 @@ FAMILIES = {
     "own kernel": lambda x, y: Model(x, y, kernels.ScaleKernel(Unbatched(), priors.GammaPrior(2.0, 1.0)), _noisy()),
     "batch": lambda x, y: Model(x, torch.stack([y, -y, y * y]), _length(batch_shape=[3]), _noisy()),
     "batch of data": lambda x, y: Model(torch.stack([x, 1 - x]), torch.stack([y, -y]), Unbatched(), _noisy()),
+    "batch of targets": lambda x, y: Model(x, torch.stack([y, -y, y * y, y + 1]), _length(), _noisy()),
+    "targets, own kernel": lambda x, y: Model(x, torch.stack([y, -y]), Unbatched(), _noisy()),
     "tasks": lambda x, y: Model(
         x,
         torch.stack([y, -y], -1),
@@ -315,7 +323,9 @@ def test_a_sampled_model_is_the_batch_and_the_mixture_of_its_draws(family):
         torch.testing.assert_close(covary.freeze(model, likelihood=likelihood)(x), moments)
         below = scipy.stats.norm.cdf(mixture.quantile(0.1).detach(), centres.detach(), variances.detach().sqrt())
         np.testing.assert_allclose(below.mean(0), 0.1, atol=1e-10)
+    observations, plain.train_inputs = plain.train_inputs, None  # a model may get its data after its parameters
     plain.load_state_dict(model.state_dict())
+    plain.set_train_data(observations)
     for other in (plain.eval(), pickle.loads(pickle.dumps(model))):
         assert other.num_draws == 4
         torch.testing.assert_close(other.mixture(x).variance, model.mixture(x).variance)
@@ -331,6 +341,37 @@ def test_any_exact_model_can_be_sampled_again_or_fitted(family):
     assert model.num_draws == 3 and model.mixture(torch.rand(2, 2)).variance.isfinite().all()
     covary.fit(model, max_iterations=2)
     assert model.num_draws == 0
+
+
+def test_points_that_leave_no_room_for_the_draws_are_told_how_to():
+    with pytest.raises(ShapeError, match=r"4 draws.\n.*unsqueeze\(-3\)"):
+        drawn("saas")[0](torch.rand(3, 5, 2))
+
+
+def test_each_point_of_a_mixture_is_sampled_from_a_draw_of_its_own():
+    mixture = NormalMixture(torch.tensor([[-9.0, 9.0]] * 3), torch.ones(3, 2)).expand((2, 3))
+    signs = mixture.sample((2000,)).sign().flatten(1)
+    torch.testing.assert_close(signs.T @ signs / 2000, torch.eye(6), atol=0.1, rtol=0)
+
+
+def test_the_density_is_that_of_the_model_that_will_predict():
+    class Deep(Model):
+        def forward(self, x):
+            return super().forward(self.network(x))
+
+    model = Deep(*data(8, 2), kernels.RFFKernel(4, lengthscale_prior=priors.GammaPrior(2.0, 3.0)))
+    model.network = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.5))
+    density, (x, y) = Density(model), data(8, 2)
+    assert model.network.training and not model.network[0].running_mean.any()
+    density(density.start)
+    with torch.no_grad():
+        matrix = model.likelihood(model.eval().forward(x)).covariance_matrix
+        assert density._log_likelihood().item() == pytest.approx(evidence(matrix, y))
+
+
+def test_a_chain_that_never_moves_has_no_effective_samples():
+    draws = torch.stack([torch.ones(1, 20), torch.randn(1, 20)], -1)
+    assert (_diagnosed(draws, "ess") > 0).tolist() == _diagnosed(draws, "rhat").isfinite().tolist() == [False, True]
 
 
 def test_quantiles_have_gradients():

@@ -68,6 +68,7 @@ class Layout(NamedTuple):
     """How a model's predictions map to BoTorch's ``[..., q, outputs]``."""
 
     batch: tuple[int, ...] = ()
+    """Without the draws, which the model may gain or lose after it is wrapped."""
     outputs: int = 1
     multitask: bool = False
     """Whether it returns a multitask normal."""
@@ -100,16 +101,18 @@ def _layout(model: Any, outputs_in_batch: bool) -> Layout:
     x = points[0].flatten(0, -2)[:2].detach()
     with torch.no_grad(), settings.debug(False):
         found = model(x)
-        batch = tuple(found.batch_shape)
+        batch = list(found.batch_shape)
+        if model._draws is not None:
+            del batch[-1 - model._draws.rank]
         if isinstance(found, MultitaskMultivariateNormal) and not outputs_in_batch:
             # Tasks may come from a batch of kernels, which would otherwise meet BoTorch's batch of candidates.
-            rank = len(batch) + 3
-            return Layout(batch, found.num_tasks, True, spare=rank - len(model(x[(None,) * rank]).batch_shape))
+            rank = len(found.batch_shape) + 3
+            return Layout(tuple(batch), found.num_tasks, True, spare=rank - len(model(x[(None,) * rank]).batch_shape))
     if not outputs_in_batch:
-        return Layout(batch)
-    if len(found.event_shape) > 1 or len(batch) <= bool(getattr(model, "num_draws", 0)):
+        return Layout(tuple(batch))
+    if len(found.event_shape) > 1 or not batch:
         raise ShapeError(f"outputs_in_batch needs a batch of single-output GPs, but the prediction is a {found}.")
-    return Layout(batch[:-1], batch[-1], in_batch=True, spare=1)
+    return Layout(tuple(batch[:-1]), batch[-1], in_batch=True, spare=1)
 
 
 class Adapter(GPyTorchModel, FantasizeMixin):
@@ -152,7 +155,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
 
     @property
     def batch_shape(self) -> torch.Size:
-        batch = (self.model.num_draws,) if self._sampled else self._layout.batch
+        batch = (*self._layout.batch, self.model.num_draws) if self._sampled else self._layout.batch
         if self.fantasies is not None:
             batch = broadcast_shapes(batch, self.fantasies.targets.shape[: -3 if self._layout.in_batch else -2])
         return torch.Size(batch)
@@ -209,6 +212,11 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         """
         if self.training or self.model.training:
             self.eval()
+        if self._sampled and self.model._draws.rank > self._layout.in_batch:
+            raise ShapeError(
+                "BoTorch needs the draws last in a batch, but this model has a batch of its own after them.\n"
+                "If that counts outputs, pass outputs_in_batch=True to as_model."
+            )
         X = self.transform_inputs(X)
         x = self._layout.spread(X.unsqueeze(-3) if self._sampled else X)
         normal = self._latent(x)

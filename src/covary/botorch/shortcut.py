@@ -88,6 +88,7 @@ class _Tables:
             return None
         # Only of our own models is it known that forward does nothing else, wherever the points lie.
         bare = type(model) in (StandardGP, SaasGP) and type(model.mean_module) is ConstantMean and leaf.left is x
+        bare = bare and not any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in model.modules())
         return cls(x, leaf, scale, weights, prior.loc[..., :1].clone() if bare else None)
 
     def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: Weights, constant: Tensor | None) -> None:

@@ -140,9 +140,10 @@ class SaasSurrogate(Surrogate):
 
     def fit(self, **options: Any) -> Any:
         """Sample the hyperparameters, with the options of `covary.sample_hyperparameters`."""
-        if self._sampled:
-            self.model = self._build(*self._data()).to(self.train_X)
-        return sample_hyperparameters(self.model, **{"progress": False, **options})
+        model = self._build(*self._data()).to(self.train_X) if self._sampled else self.model
+        report = sample_hyperparameters(model, **{"progress": False, **options})
+        self.model = model  # only now, so that an error or Ctrl-C leaves the earlier draws
+        return report
 
     @property
     def median_lengthscale(self) -> Tensor:

@@ -1,5 +1,8 @@
 """An even mixture of normals at each point."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, MixtureSameFamily, Normal
@@ -12,8 +15,12 @@ class NormalMixture(MixtureSameFamily):
     """Each point's marginal under S equally likely normals, whose ``means`` and ``variances`` are ``[..., S]``."""
 
     def __init__(self, means: Tensor, variances: Tensor) -> None:
-        weights = Categorical(logits=means.new_zeros(means.shape[-1]), validate_args=False)
+        weights = Categorical(logits=torch.zeros_like(means), validate_args=False)
         super().__init__(weights, Normal(means, variances.sqrt(), validate_args=False), validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "NormalMixture":
+        each = self.component_distribution
+        return NormalMixture(each.mean.expand(*batch_shape, -1), each.variance.expand(*batch_shape, -1))
 
     def quantile(self, q: Tensor | float) -> Tensor:
         """The value below which the share ``q`` lies. For k levels ``[k]`` the result is ``[k, ...]``."""

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from covary._binding import held_tensors, holding
 from covary._posterior.pairing import FORWARD_ERRORS, agree
+from covary._tensors import broadcast_shapes
 from covary.covariance import Stack
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
@@ -41,6 +42,15 @@ class Draws:
         """Test points with room for the draws after any batch dimensions of their own."""
         return x.unsqueeze(-3 - self.rank) if x.dim() > 2 + self.rank else x
 
+    def require_room(self, inputs: Sequence[Tensor]) -> None:
+        """Refuse points with a batch dimension of their own where the draws are."""
+        for x in inputs:
+            if x.dim() > 2 + self.rank and self.count > 1 and x.shape[-3 - self.rank] not in (1, self.count):
+                raise ShapeError(
+                    f"Points of shape {tuple(x.shape)} do not broadcast against the model's {self.count} draws.\n"
+                    f"Make room for those with x.unsqueeze({-3 - self.rank}). model.mixture(x) does so by itself."
+                )
+
     def stacked(
         self, model: torch.nn.Module, forward: Callable[..., MultivariateNormal], inputs: Sequence[Tensor]
     ) -> MultivariateNormal:
@@ -58,7 +68,10 @@ class Draws:
             )
             for i in range(self.count)
         ]
-        loc, covariance = torch.stack([p.loc for p in priors], axis + 1), Stack(*[p._covariance for p in priors])
+        locs, covariances = [p.loc for p in priors], [p._covariance for p in priors]
+        while locs[0].dim() <= self.rank:  # only the targets or the noise have this batch dimension
+            locs, covariances = [loc.unsqueeze(0) for loc in locs], [part.unsqueeze(0) for part in covariances]
+        loc, covariance = torch.stack(locs, axis + 1), Stack(*covariances)
         for dim in range(-3, axis, -1):
             covariance = covariance.transpose(dim, dim - 1)  # type: ignore[assignment]
         return priors[0]._with(loc, covariance)
@@ -66,6 +79,8 @@ class Draws:
 
 def load(model: Any, values: Mapping[str, Tensor]) -> None:
     """Make a model a batch, given raw ``values [S, *shape]`` for some parameters. If that fails, it is as it was."""
+    if model.train_inputs is None or model.train_targets is None:
+        raise ValueError("The model has no training data. Call set_train_data before loading draws.")
     trial = copy.deepcopy(model)
     unload(trial)
     count = len(next(iter(values.values())))
@@ -84,6 +99,25 @@ def load(model: Any, values: Mapping[str, Tensor]) -> None:
         f"{type(model).__name__} cannot hold a batch of draws of {', '.join(values)}.\n"
         "Write its likelihood so that a first batch dimension on those parameters broadcasts."
     )
+
+
+def described(draws: Draws) -> Tensor:
+    """What a state dict needs besides the parameters, for `restore`."""
+    return torch.tensor([draws.count, draws.rank, draws.apart], device="cpu")
+
+
+def restore(model: Any, description: Tensor | None, saved: Mapping[str, Tensor]) -> None:
+    """Give a model the draws, or the lack of them, of the one whose parameters were ``saved``."""
+    if all(value.shape == _tensor(model, name).shape for name, value in saved.items()):
+        return
+    unload(model)
+    drawn = {name: value for name, value in saved.items() if value.dim() > _tensor(model, name).dim()}
+    if description is not None and drawn:
+        count, rank, apart = map(int, description)
+        shapes = {name: torch.Size((count, *_tensor(model, name).shape)) for name in drawn}
+        if all(value.numel() == shapes[name].numel() for name, value in drawn.items()):  # or torch names the misfit
+            values = {name: value.reshape(shapes[name]) for name, value in drawn.items()}
+            _batched(model, values, Draws(count, rank, {}, {}, bool(apart)))
 
 
 def adopt(model: Any) -> None:
@@ -158,7 +192,9 @@ def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
 
 
 def _probe(model: Any) -> list[Tensor]:
-    """The mean of the training targets, and the corner of their covariance."""
+    """The mean of the training targets, and the corner of their covariance, with any batch that only they have."""
     observed = model.eval()._observed(model._prior(*model.train_inputs))
     corner = slice(0, _PROBED_POINTS * observed._outputs)
-    return [observed.loc, observed.lazy_covariance_matrix._take(corner, corner).to_dense()]
+    loc, matrix = observed.loc, observed.lazy_covariance_matrix._take(corner, corner).to_dense()
+    batch = broadcast_shapes(loc.shape[:-1], model.train_targets.shape[: -len(observed.event_shape)])
+    return [loc.expand(*batch, -1), matrix.expand(*batch, -1, -1)]

@@ -217,18 +217,11 @@ class ExactGP(GP):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._draws is not None and not capturing():
-            destination[f"{prefix}num_draws"] = torch.tensor(self._draws.count, device="cpu")
+            destination[f"{prefix}draws"] = draws.described(self._draws)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        count = state_dict.pop(f"{prefix}num_draws", None)
         saved = {name: state_dict[prefix + name] for name, _ in self.named_parameters() if prefix + name in state_dict}
-        if any(value.shape != self.get_parameter(name).shape for name, value in saved.items()):
-            draws.unload(self)
-            drawn = {name: value for name, value in saved.items() if value.dim() > self.get_parameter(name).dim()}
-            if count is not None and drawn:
-                self._load_draws(
-                    {name: v.reshape(int(count), *self.get_parameter(name).shape) for name, v in drawn.items()}
-                )
+        draws.restore(self, state_dict.pop(f"{prefix}draws", None), saved)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _task_shape(self) -> tuple[int, ...]:
@@ -264,6 +257,8 @@ class ExactGP(GP):
         if self.training:
             return self._training_prior(args, kwargs)
         inputs = checked_inputs(args, "test_inputs")
+        if self._draws is not None and not capturing():
+            self._draws.require_room([*inputs, *(self.train_inputs or ())])
         if settings.prior_mode.on() or not self._has_data():
             result = self._prior(*inputs, **kwargs)
         else:

@@ -13,6 +13,7 @@ from torch import Tensor
 from covary._tensors import float64_device
 from covary.errors import NanError
 from covary.models import ExactGP, draws
+from covary.models.exact_gp import checked_inputs
 from covary.module import Attribute, Module
 from covary.training.coordinates import allowed_range, bounds_of
 from covary.training.fitting import leave_inference_mode
@@ -103,9 +104,12 @@ class Density:
     """
 
     def __init__(self, model: ExactGP) -> None:
+        _call_once(model)
         self.model: Any = copy.deepcopy(cast(Any, model))
         draws.unload(self.model)
         leave_inference_mode(self.model.train())
+        for part in self.model.modules():  # dropout and batch norm must act as they will in predictions
+            part.training = isinstance(part, Module)
         trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad and p.numel()}
         self.beliefs = [_Belief(module, prior, read) for _, module, prior, read, _ in self.model.named_priors()]
         reach = [belief.depends_on(trainable) for belief in self.beliefs]
@@ -172,6 +176,19 @@ class Density:
         for term in self.model.added_loss_terms():
             total = total + term._over(problem.observed, total, self.params)
         return total.sum()
+
+
+def _call_once(model: Any) -> None:
+    """Have parts that finish building at their first call, as random features do, be the same in every copy."""
+    modes = {part: part.training for part in model.modules()}
+    try:
+        for part in modes:
+            part.training = False  # or batch norm would learn from this call
+        with torch.no_grad():
+            model._prior(*checked_inputs(model.train_inputs, "train_inputs"))
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def _log_jacobian(beliefs: list[_Belief], inputs: list[Tensor]) -> Tensor:

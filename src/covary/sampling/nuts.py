@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,10 @@ def sample_hyperparameters(
             raise ValueError("The model has no training data. Call set_train_data first.")
     if len({*model.parameters()}) < sum(len({*member.parameters()}) for member in members.values()):
         raise ValueError("These models share parameters, so they cannot be sampled one by one.")
-    if min(warmup, samples, thinning, chains, max_tree_depth) < 1 or seed < 0 or not 0 < target_acceptance < 1:
+    counts = warmup, samples, thinning, chains, max_tree_depth
+    if not all(isinstance(count, Integral) for count in (*counts, seed)):
+        raise TypeError("warmup, samples, thinning, chains, max_tree_depth and seed must be integers.")
+    if min(counts) < 1 or seed < 0 or not 0 < target_acceptance < 1:
         raise ValueError(
             "warmup, samples, thinning, chains and max_tree_depth must be at least 1, seed at least 0, "
             "and target_acceptance between 0 and 1."
@@ -116,9 +120,6 @@ def sample_hyperparameters(
         runs = {prefix: _Run(member) for prefix, member in members.items()}
         for offset, run in enumerate(runs.values()):
             run.sample(bar.update, seed=seed + offset, target_accept=target_acceptance, **options)
-        for run in runs.values():
-            run.load(thinning)
-    model.eval()
     draws = {prefix + name: value for prefix, run in runs.items() for name, value in run.draws.items()}
     report = SamplingReport(
         draws,
@@ -129,6 +130,10 @@ def sample_hyperparameters(
         sum(run.evaluations for run in runs.values()),
         time.perf_counter() - began,
     )
+    with torch.inference_mode(False):  # last, since the diagnostics take long enough to be interrupted
+        for run in runs.values():
+            run.load(thinning)
+    model.eval()
     if report.divergences > _MOST_DIVERGENT * len(runs) * chains * samples or report.max_r_hat > _MOST_R_HAT:
         message = (
             f"The draws may not represent the posterior: {report.divergences} diverged, and R-hat is up to "
@@ -209,12 +214,14 @@ def _diagnosed(draws: Tensor, statistic: str) -> Tensor:
     chains, samples = draws.shape[:2]
     if samples < 8:
         return torch.full_like(draws[0, 0], math.nan)
+    moved = (draws != draws[:, :1]).any(1).all(0)  # ArviZ takes a constant for perfectly independent draws
+    worst = math.inf if statistic == "rhat" else 0.0
     if statistic == "rhat" and chains == 1:  # ArviZ wants two
         draws = draws[0, samples % 2 :].unflatten(0, (2, -1))
     compute, columns = getattr(_imported("arviz"), statistic), draws.reshape(*draws.shape[:2], -1).unbind(-1)
     with np.errstate(invalid="ignore", divide="ignore"):
         found = draws.new_tensor([compute(column.numpy()) for column in columns])
-    return found.nan_to_num(math.inf if statistic == "rhat" else 0.0, math.inf).reshape(draws.shape[2:])  # never moved
+    return found.nan_to_num(worst, math.inf).reshape(moved.shape).where(moved, worst)
 
 
 def _imported(name: str) -> Any:

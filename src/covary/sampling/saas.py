@@ -19,7 +19,8 @@ def quickest(density: Density) -> LogDensity:
     if not isinstance(model, SaasGP) or density.targets.dim() != 1:
         return density
     closed = _ClosedForm(model)
-    if closed.size != len(density.start):
+    # A further prior may be flat wherever the probes fall.
+    if closed.size != len(density.start) or len(density.beliefs) != len(density.axes):
         return density
     # Priors, bounds and forward can all be replaced, and each would show in the gradient.
     probes = density.start + np.random.default_rng(0).uniform(-1, 1, (2, closed.size))
