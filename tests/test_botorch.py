@@ -457,3 +457,59 @@ def test_a_converted_botorch_model_goes_back_into_botorch(kind):
 def test_ax_is_not_imported():
     script = "import sys, covary; covary.botorch.as_model; assert 'ax' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_path_passes_over_masked_targets_and_outlives_a_change_of_its_model():
+    x, y = data()
+    targets = (y[:, 0] - 3).index_fill(0, torch.tensor([2]), math.nan)
+    gp = covary.models.SaasGP(x, targets, 1e-6)
+    with covary.settings.observation_nan_policy("mask"):
+        path = get_matheron_path_model(as_model(gp))
+    gp.covar_module.outputscale = 9.0
+    found = path(x)[:, 0]
+    assert found.isfinite().all() and (found - targets).nan_to_num().abs().max() < 0.05
+
+
+def test_a_converted_saas_model_has_paths_and_the_posterior_of_its_source():
+    theirs, x = PAIRS["sampled"]()[1], torch.rand(3, 2, D)
+    ours = as_model(covary.from_gpytorch(theirs))
+    with torch.no_grad():
+        torch.testing.assert_close(ours.posterior(x).variance, theirs.posterior(x).variance)
+        assert PathwiseThompsonSampling(ours)(x[:, :1]).isfinite().all()
+
+
+def test_an_adapter_follows_a_model_that_loses_its_draws():
+    gp = PAIRS["sampled"]()[0].model
+    adapter = as_model(gp)
+    covary.fit(gp, max_iterations=1)
+    assert adapter.batch_shape == () and adapter.posterior(torch.rand(2, D)).mean.shape == (2, 1)
+
+
+def test_draws_before_a_batch_of_the_model_s_own_are_refused():
+    gp = StandardSurrogate(*data(2)).model
+    gp._load_draws({"mean_module.raw_constant": torch.randn(2, 2)})
+    with pytest.raises(ShapeError, match="outputs_in_batch"):
+        as_model(gp).posterior(torch.rand(2, 1, D))
+    assert as_model(gp, outputs_in_batch=True).posterior(torch.rand(3, 1, D)).mean.shape == (3, 2, 1, 2)
+
+
+def test_a_hook_on_the_mean_is_not_passed_over():
+    gp, x = StandardSurrogate(*data()).model, torch.rand(2, D)
+    gp.mean_module.register_forward_hook(lambda module, inputs, mean: mean + inputs[0].sum(-1))
+    with torch.no_grad():
+        torch.testing.assert_close(as_model(gp).posterior(x).mean[:, 0], gp(x).mean)
+
+
+def test_a_surrogate_takes_counts_and_has_gradients_if_it_was_built_under_inference_mode():
+    (x, y), test = data(), torch.rand(2, D, requires_grad=True)
+    with torch.inference_mode():
+        model = StandardSurrogate(x, y.long())
+    assert torch.autograd.grad(model.posterior(test).mean.sum(), test)[0].any()
+
+
+def test_a_failed_refit_keeps_the_draws():
+    model = SaasSurrogate(*data())
+    model.model._load_draws({"mean_module.raw_constant": torch.randn(3)})
+    with pytest.raises(ValueError, match="at least 1"):
+        model.fit(thinning=0)
+    assert model.batch_shape == (3,)

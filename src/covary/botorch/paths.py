@@ -3,6 +3,7 @@
 A path is a draw from the prior in random Fourier features, plus a kernel expansion that pulls it through the data.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -31,7 +32,8 @@ _UNSUPPORTED = (
 @DrawMatheronPaths.register(Adapter)
 @torch.no_grad()
 def _draw(adapter: Adapter, *, sample_shape: torch.Size, **strategies: Any) -> GeneralizedLinearPath:
-    model, exact = adapter.eval().model, isinstance(adapter.model, ExactGP)
+    # A copy, since a path reads the prior at every call and must outlive a refit.
+    model, exact = copy.deepcopy(adapter.eval().model).requires_grad_(False), isinstance(adapter.model, ExactGP)
     plain = exact or type(model.variational_strategy) in (VariationalStrategy, UnwhitenedVariationalStrategy)
     if not plain or adapter.fantasies is not None or adapter._chosen is not None:
         raise NotImplementedError(_UNSUPPORTED)
@@ -40,14 +42,18 @@ def _draw(adapter: Adapter, *, sample_shape: torch.Size, **strategies: Any) -> G
     basis = _Basis(model, points, prior)
     # What the path should pass through: the targets less a draw of their noise, or a draw of the inducing values.
     if exact:
-        covariance = model._observed(prior).covariance_matrix
-        noise = MultivariateNormal(model.train_targets - prior.mean, covariance - prior.covariance_matrix)
-        values = noise.sample(sample_shape)
+        observed = model._observed(prior)
+        covariance, seen = observed.covariance_matrix, observed._problem(model.train_targets, "train_targets").observed
+        residual = (model.train_targets - prior.mean).nan_to_num()
+        values = MultivariateNormal(residual, covariance - prior.covariance_matrix).sample(sample_shape)
     else:
         covariance = prior.add_jitter(model.variational_strategy.jitter_val).covariance_matrix
-        values = model(points).sample(sample_shape) - prior.mean
+        values, seen = model(points).sample(sample_shape) - prior.mean, None
     weights = values.new_empty((*values.shape[:-1], 2 * _FREQUENCIES, 1)).normal_()
     gap = values.unsqueeze(-1) - basis(points)[..., : 2 * _FREQUENCIES] @ weights
+    if seen is not None:  # a masked target is cut off from the others, and pulls with no weight
+        seen = seen.unsqueeze(-1).to(gap)
+        gap, covariance = gap * seen, covariance * seen * seen.mT + torch.diag_embed(1 - seen.squeeze(-1))
     weights = torch.cat([weights, linalg.solve_factored(linalg.cholesky(covariance), gap)], -2).squeeze(-1)
     transforms = get_input_transform(adapter), get_output_transform(adapter)
     return GeneralizedLinearPath(basis, weights, basis.mean, *transforms, is_ensemble=adapter._is_ensemble)

@@ -6,6 +6,7 @@ covariance expressions would cost several times the arithmetic.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -66,10 +67,13 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
 
 def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float]:
     """The leaf and the factor of a covariance that is no more than a scaled radial kernel."""
-    leaf, *factors = covariance.parts if type(covariance) is Product else (covariance,)
-    if type(leaf) is not Radial or len(factors) > 1 or any(type(factor) is not Constant for factor in factors):
+    if type(covariance) is not Product:
+        return covariance if type(covariance) is Radial else None, 1.0
+    inner, *factors = covariance.parts
+    if any(type(factor) is not Constant for factor in factors):
         return None, 1.0
-    return leaf, factors[0]._dense() if factors else 1.0
+    leaf, scale = scaled_radial(inner)
+    return leaf, math.prod((factor._dense() for factor in factors), start=scale)
 
 
 class _Tables:
@@ -88,7 +92,9 @@ class _Tables:
             return None
         # Only of our own models is it known that forward does nothing else, wherever the points lie.
         bare = type(model) in (StandardGP, SaasGP) and type(model.mean_module) is ConstantMean and leaf.left is x
-        bare = bare and not any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in model.modules())
+        bare = bare and not any(
+            m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in model.modules()
+        )
         return cls(x, leaf, scale, weights, prior.loc[..., :1].clone() if bare else None)
 
     def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: Weights, constant: Tensor | None) -> None:

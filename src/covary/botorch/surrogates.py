@@ -14,6 +14,7 @@ from botorch.utils.datasets import SupervisedDataset
 from torch import Tensor
 
 from covary._checks import require_finite
+from covary._tensors import common_dtype
 from covary.botorch.adapter import DROP_FAILED, Adapter, Layout
 from covary.botorch.standard import StandardGP
 from covary.errors import ShapeError
@@ -43,6 +44,8 @@ class Surrogate(Adapter):
     ) -> None:
         data = {"train_X": train_X, "train_Y": train_Y} | ({} if train_Yvar is None else {"train_Yvar": train_Yvar})
         _check(data, input_transform)
+        data = {name: t if t.is_floating_point() else t.to(common_dtype(*data.values())) for name, t in data.items()}
+        train_X = data["train_X"]
         outputs = train_Y.shape[-1]
         outcomes: Any = Standardize(outputs) if outcome_transform == "standardize" else outcome_transform
         for transform in (input_transform, outcomes):
@@ -105,7 +108,7 @@ def _transformed(
     inputs: Any, outcomes: Any, x: Tensor, y: Tensor, noise: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The data as a model takes it. Transforms in training mode learn their scales from it."""
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():  # gradients will pass through those scales
         if inputs is not None:
             x = inputs(x) if inputs.training else inputs.preprocess_transform(x)
         if outcomes is not None:
