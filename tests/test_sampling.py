@@ -506,3 +506,11 @@ def test_chains_that_disagree_draw_a_warning():
     with warnings.catch_warnings(), pytest.raises(NumericalWarning, match="R-hat"):
         warnings.simplefilter("error", NumericalWarning)
         covary.sample_hyperparameters(SaasGP(*hidden(20, 10)), warmup=2, samples=10, chains=2, max_tree_depth=1)
+
+
+def test_pyro_samples_models_that_hold_draws_afresh():
+    import pyro
+
+    models = IndependentModelList(drawn("sum")[0], drawn("saas")[0])
+    models.pyro_load_from_samples(pyro.infer.Predictive(models.pyro_sample_from_prior, num_samples=3)())
+    assert [model.eval()(torch.rand(5, 2)).mean.shape for model in models.models] == [(3, 5)] * 2

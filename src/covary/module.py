@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from covary import _random_modules
 from covary._binding import descendants, walk
-from covary._capture import capturing, exporting_onnx
+from covary._capture import capturing, exporting_onnx, uncaptured
 from covary._checks import all_finite, require_finite
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
@@ -288,7 +289,7 @@ class Module(torch.nn.Module):
 
     def pyro_sample_from_prior(self) -> Self:
         """A copy in which each hyperparameter that has a prior is a ``pyro.sample`` site, named as the prior is."""
-        return _random_modules.sampled_from_priors(self)
+        return _random_modules.sampled_from_priors(self._without_draws())
 
     def pyro_load_from_samples(self, samples_dict: Mapping[str, Tensor]) -> None:
         """Become a batch of S draws, given ``[S, ...]`` for each site of `pyro_sample_from_prior`."""
@@ -302,9 +303,19 @@ class Module(torch.nn.Module):
         if values := _random_modules.raw_draws(self._without_draws(), samples_dict, prefix and f"{prefix}.", own=True):
             self._load_draws(values)
 
-    def _without_draws(self) -> Module:
-        """The module in the shapes of one draw."""
-        return self
+    def _without_draws(self) -> Self:
+        """The module, or if any part of it holds draws, a copy with only the last of them."""
+        if not any(vars(part).get("_draws") for part in descendants(self)):
+            return self
+        with uncaptured():
+            single = copy.deepcopy(self)
+            for part in descendants(single):
+                if isinstance(part, Module):
+                    part._unload_draws()
+        return single
+
+    def _unload_draws(self) -> None:
+        """For a model that can hold draws to keep only the last."""
 
     def _load_draws(self, values: Mapping[str, Tensor]) -> None:
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""

@@ -209,10 +209,8 @@ class ExactGP(GP):
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
         draws.load(self, values)
 
-    def _without_draws(self) -> Self:
-        single = copy.deepcopy(self)
-        draws.unload(single)
-        return single
+    def _unload_draws(self) -> None:
+        draws.unload(self)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
