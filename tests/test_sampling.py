@@ -226,10 +226,10 @@ def test_saas_agrees_with_botorch_within_monte_carlo_error():
         return torch.cat([t.detach().reshape(1000, -1) for t in found], -1).numpy().T
 
     for a, b in zip(columns(ours), columns(theirs), strict=True):
-        for statistic, method in ((np.mean, "mean"), (np.std, "sd")):
-            assert abs(statistic(a) - statistic(b)) < 4 * math.hypot(
-                *(arviz.mcse(v, method=method).item() for v in (a, b))
-            )
+        # Variances as means of squares, since ArviZ's error of a standard deviation fails where Numba is installed.
+        for u, v in ((a, b), ((a - a.mean()) ** 2, (b - b.mean()) ** 2)):
+            errors = [w.std() / math.sqrt(arviz.ess(w, method="mean")) for w in (u, v)]
+            assert abs(u.mean() - v.mean()) < 4 * math.hypot(*errors)
 
 
 def test_a_seed_fixes_the_draws_and_leaves_torch_s_generator():

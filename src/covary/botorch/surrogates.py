@@ -52,7 +52,8 @@ class Surrogate(Adapter):
             if transform is not None:
                 transform.to(train_X).train()
         layout = Layout((), outputs, in_batch=outputs > 1, spare=int(outputs > 1))
-        model = self._build(*_transformed(input_transform, outcomes, *data.values())).to(train_X)
+        with torch.inference_mode(False):  # gradients will pass through the parameters and the transforms' scales
+            model = self._build(*_transformed(input_transform, outcomes, *data.values())).to(train_X)
         super().__init__(model, layout, None, input_transform, outcomes)
         for name, tensor in data.items():
             self.register_buffer(name, tensor.detach().clone(), persistent=False)
@@ -108,7 +109,7 @@ def _transformed(
     inputs: Any, outcomes: Any, x: Tensor, y: Tensor, noise: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The data as a model takes it. Transforms in training mode learn their scales from it."""
-    with torch.inference_mode(False), torch.no_grad():  # gradients will pass through those scales
+    with torch.no_grad():
         if inputs is not None:
             x = inputs(x) if inputs.training else inputs.preprocess_transform(x)
         if outcomes is not None:
