@@ -9,6 +9,7 @@ from torch import Tensor
 from covary._aliases import alias_modules
 from covary._checks import observed_targets
 from covary.distributions import MultivariateNormal
+from covary.distributions.mixture import NormalMixture
 
 __all__ = [
     "mean_absolute_error",
@@ -22,6 +23,8 @@ __all__ = [
 
 def _points(pred_dist: MultivariateNormal) -> int:
     """The dimension that runs over points, which for a multitask distribution is not the last."""
+    if isinstance(pred_dist, NormalMixture):
+        raise TypeError("These scores are for a normal prediction. Score a mixture by its mean, log_prob or quantile.")
     return -len(pred_dist.event_shape)
 
 
@@ -63,6 +66,7 @@ def standardized_mean_squared_error(pred_dist: MultivariateNormal, test_y: Tenso
 
 def negative_log_predictive_density(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
     """The negative joint log density, for each test point."""
+    _points(pred_dist)
     problem = pred_dist._problem(test_y, "test_y")
     return -problem.log_density() / (problem.count() / pred_dist._outputs)
 

@@ -14,6 +14,7 @@ from botorch.utils.datasets import SupervisedDataset
 from torch import Tensor
 
 from covary._checks import require_finite
+from covary._tensors import common_dtype
 from covary.botorch.adapter import DROP_FAILED, Adapter, Layout
 from covary.botorch.standard import StandardGP
 from covary.errors import ShapeError
@@ -43,13 +44,16 @@ class Surrogate(Adapter):
     ) -> None:
         data = {"train_X": train_X, "train_Y": train_Y} | ({} if train_Yvar is None else {"train_Yvar": train_Yvar})
         _check(data, input_transform)
+        data = {name: t if t.is_floating_point() else t.to(common_dtype(*data.values())) for name, t in data.items()}
+        train_X = data["train_X"]
         outputs = train_Y.shape[-1]
         outcomes: Any = Standardize(outputs) if outcome_transform == "standardize" else outcome_transform
         for transform in (input_transform, outcomes):
             if transform is not None:
                 transform.to(train_X).train()
         layout = Layout((), outputs, in_batch=outputs > 1, spare=int(outputs > 1))
-        model = self._build(*_transformed(input_transform, outcomes, *data.values())).to(train_X)
+        with torch.inference_mode(False):  # gradients will pass through the parameters and the transforms' scales
+            model = self._build(*_transformed(input_transform, outcomes, *data.values())).to(train_X)
         super().__init__(model, layout, None, input_transform, outcomes)
         for name, tensor in data.items():
             self.register_buffer(name, tensor.detach().clone(), persistent=False)
@@ -140,9 +144,10 @@ class SaasSurrogate(Surrogate):
 
     def fit(self, **options: Any) -> Any:
         """Sample the hyperparameters, with the options of `covary.sample_hyperparameters`."""
-        if self._sampled:
-            self.model = self._build(*self._data()).to(self.train_X)
-        return sample_hyperparameters(self.model, **{"progress": False, "distributed": False, **options})
+        model = self._build(*self._data()).to(self.train_X) if self._sampled else self.model
+        report = sample_hyperparameters(model, **{"progress": False, **options})
+        self.model = model  # only now, so that an error or Ctrl-C leaves the earlier draws
+        return report
 
     @property
     def median_lengthscale(self) -> Tensor:
