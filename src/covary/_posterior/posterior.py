@@ -50,6 +50,8 @@ def condition(
         conditional = earlier.conditional.extended(problem.covariance, problem.residual)
     if conditional is None:
         conditional = problem.condition()
+    if route is Route.COUPLED and not all(getattr(part, "reads_columns", True) for part in conditional.modules()):
+        conditional = solvers.Cholesky().condition(problem.covariance, problem.residual)
     if route is Route.PAIRED:
         conditional = conditional.for_paired(prior._covariance)
     if not conditional.needs_points:  # a few are left, to stand for their shape

@@ -161,6 +161,10 @@ class Root(Pairwise):
         return self if self.right is None else super().root_decomposition()
 
 
+class Presence(Root):
+    """A column of ones, with zeros where a target is missing. Solvers can tell it from a kernel's features."""
+
+
 class _RowSquares(torch.autograd.Function):
     """Its gradient takes one pass over the rows, where autograd takes three."""
 

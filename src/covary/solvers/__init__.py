@@ -4,6 +4,7 @@ from covary.solvers.cholesky import Cholesky
 from covary.solvers.conjugate_gradients import ConjugateGradients
 from covary.solvers.low_rank import LowRank
 from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.state_space import StateSpace
 from covary.solvers.vecchia import Vecchia
 
-__all__ = ["Cholesky", "Conditional", "ConjugateGradients", "LowRank", "Solver", "Vecchia"]
+__all__ = ["Cholesky", "Conditional", "ConjugateGradients", "LowRank", "Solver", "StateSpace", "Vecchia"]

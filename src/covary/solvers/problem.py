@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from covary._capture import plain_autograd
-from covary.covariance import Covariance, Diagonal, Root, Sum
+from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.grids import has_grid
+from covary.covariance.pairwise import Presence
 from covary.covariance.tasks import Identity
 from covary.errors import NumericalWarning
 from covary.solvers.conjugate_gradients import ConjugateGradients
@@ -17,6 +18,7 @@ from covary.solvers.kronecker import for_tasks, unstructured
 from covary.solvers.nodes import for_nodes
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rotation import Rotated
+from covary.solvers.state_space import for_time_series
 
 _MAX_DENSE_ENTRIES = 2**27  # 1 GB in float64
 
@@ -29,7 +31,7 @@ def choose(covariance: Covariance, requested: Solver | None) -> Solver:
         return _ROTATED
     by_task = for_tasks(covariance)
     on_grid = _for_grids(covariance, by_task is not None) if has_grid(covariance) and not plain_autograd() else None
-    return on_grid or by_task or unstructured(covariance)
+    return on_grid or by_task or for_time_series(covariance) or unstructured(covariance)
 
 
 def _for_grids(covariance: Covariance, by_task: bool) -> Solver | None:
@@ -86,7 +88,7 @@ def _without_missing(covariance: Covariance, observed: Tensor, dtype: torch.dtyp
     terms = [
         Diagonal(torch.where(observed, term.tensor, 0))
         if isinstance(term, Diagonal)
-        else term * Root(present[..., None])
+        else term * Presence(present[..., None])
         for term in Sum.of(covariance).parts
     ]
     return Sum.of(*terms, Diagonal((1 - present) / (2 * math.pi)))

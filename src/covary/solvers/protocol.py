@@ -17,6 +17,9 @@ class Conditional(torch.nn.Module, ABC):
     needs_points = True
     """Whether `predict` reads ``cross``. If not, the posterior forgets the training inputs."""
 
+    reads_columns = True
+    """Whether `predict` takes the observations' features from ``cross``, as it must where test points move them."""
+
     quick_in_a_graph = True
     """Whether the arithmetic that survives capture is as cheap as what runs otherwise."""
 

@@ -1,0 +1,115 @@
+"""The state-space solver, and when it is chosen by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary._capture import plain_autograd
+from covary._checks import require_finite
+from covary._extras import require
+from covary._tensors import broadcast_shapes
+from covary.covariance import Covariance
+from covary.solvers.cholesky import Cholesky
+from covary.solvers.implicit import ImplicitSolver
+from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.state_space.posterior import Smoothed
+from covary.solvers.state_space.sweeps import Gradients, Sweep
+from covary.solvers.state_space.system import System
+from covary.solvers.state_space.terms import Series, is_matern_sum
+from covary.solvers.vecchia.gathering import at, positions
+
+# Loading Numba takes a second or two, and its first compilation several more. From these sizes on, so do the first few
+# dense steps. Whether it is loaded already plays no part, or a result's last digits would depend on what ran before.
+_PAYS_ON_CPU, _PAYS_ELSEWHERE = 3000, 10_000
+
+
+@dataclass(frozen=True)
+class StateSpace(ImplicitSolver):
+    """A Kalman filter over one feature, in O(n) time and memory. It needs Numba, and runs on the CPU.
+
+    It is exact for sums and products of Matérn, cosine and constant kernels, plus independent noise.
+
+    Args:
+        tolerance: The most by which a covariance may be off, as a share of the kernel's variance, where there are
+            periodic, RBF or spectral mixture kernels.
+    """
+
+    tolerance: float = 1e-9
+
+    def __post_init__(self) -> None:
+        if not 1e-13 <= self.tolerance < 1:
+            raise ValueError(f"tolerance must be at least 1e-13 and below 1, not {self.tolerance}.")
+        if find_spec("numba") is None:  # importing it can wait
+            require("numba", "state-space", "The StateSpace solver")
+
+    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+        problem = _Problem(covariance, column, self.tolerance)
+        in_time = any(term.times is not None and term.times.requires_grad for term in problem.series.terms)
+        values, found = [], []
+        for sweep in problem.sweeps():
+            values.append(sweep.value)
+            found += [sweep.gradients(in_time)] if learns else []
+        if learns and in_time and problem.is_rough:
+            # Repeated times sit on a kink. Mirroring time gives the other slope, and the dense solver takes their mean.
+            for one, sweep in zip(found, problem.sweeps(mirrored=True), strict=True):
+                one.times[...] = (one.times - sweep.gradients(in_time).times) / 2
+        return column.new_tensor(values).reshape(problem.shape[:-1]), problem.linear(found) if learns else None
+
+    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
+        if torch.is_grad_enabled() and (covariance.requires_grad or residual.requires_grad):
+            return Cholesky().condition(covariance, residual)
+        return super().condition(covariance, residual)
+
+    def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
+        problem = _Problem(covariance, column, self.tolerance)
+        return Smoothed(problem.system, problem.sweeps(), problem.shape, problem.series.times, problem.is_rough)
+
+
+def for_time_series(covariance: Covariance) -> Solver | None:
+    """The solver for a long series under a sum of Matérn kernels, where it is exact and pays."""
+    count = 0 if plain_autograd() else covariance.shape[-1]
+    if count < _PAYS_ON_CPU or (count < _PAYS_ELSEWHERE and covariance.device.type != "cpu"):
+        return None
+    return StateSpace() if is_matern_sum(covariance) and find_spec("numba") is not None else None
+
+
+class _Problem:
+    """A batch of series, between the tensors that autograd knows and the arrays that Numba does."""
+
+    def __init__(self, covariance: Covariance, column: Tensor, tolerance: float) -> None:
+        self.series, self.residual = Series.of(covariance, tolerance), column.squeeze(-1)
+        self.system = System.of(self.series.terms)
+        self.shape = broadcast_shapes(covariance.shape[:-1], self.residual.shape)
+        self.is_rough = any(getattr(leaf, "profile", None) and leaf.profile.rough for leaf in covariance._leaves())
+        parts = {"The kernel's feature": self.series.times, "The noise": self.series.noise}
+        parts["The kernel's state-space form"] = torch.cat([tensor.flatten() for tensor in self.system[1:]])
+        require_finite(parts, "Check the kernel, its parameters and its inputs.")
+
+    def sweeps(self, mirrored: bool = False) -> Iterator[Sweep]:
+        _, times, noise, present = self.series
+        noise = noise if present is None else torch.where(present > 0, noise, torch.inf)
+        data = [x.detach().cpu().double() for x in (-times if mirrored else times, noise, self.residual)]
+        parameters = [x.detach().cpu() for x in self.system[1:]]
+        for i in positions(self.shape[:-1]):
+            system = System(self.system.layout, *(at(x, i, 1) for x in parameters))
+            yield Sweep(system, *(at(x.expand(self.shape), i, 1) for x in data))
+
+    def linear(self, found: list[Gradients]) -> Tensor:
+        """``[...]``: a function of the tensors that has these gradients for each member."""
+
+        def paired(tensor: Tensor, each: list[np.ndarray]) -> Tensor:
+            slopes = torch.from_numpy(np.stack(each) if len(each) > 1 else each[0]).to(tensor.device)
+            return (tensor * slopes.reshape(*self.shape[:-1], -1)).sum(-1)
+
+        tensors = *self.system[1:], self.residual, self.series.noise
+        parts = [paired(x, [one[i] for one in found]) for i, x in enumerate(tensors) if x.requires_grad]
+        for block, term in enumerate(self.series.terms):
+            if term.times is not None and term.times.requires_grad:
+                parts.append(paired(term.times, [one.times[self.system.layout.block == block].sum(0) for one in found]))
+        return sum(parts, self.residual.new_zeros(()))

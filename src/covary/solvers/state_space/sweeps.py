@@ -1,0 +1,120 @@
+"""One member of a batch, through the recursions and back, on the CPU.
+
+They take a chunk of points at a time. Only the state between chunks is kept, and the way back filters each one again.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary.errors import NotPSDError, NumericalWarning
+from covary.solvers.state_space.system import System, entries
+
+_CHUNK_ENTRIES = 2**16
+_UNROLLED_POINTS, _UNROLLED_STATES = 50_000, 6  # from and up to which a compilation for this size of state pays
+
+
+class Gradients(NamedTuple):
+    """Those of the log density, with points in the data's order. ``times`` is ``[D, n]``, by the rows of F."""
+
+    rates: np.ndarray
+    frequencies: np.ndarray
+    p: np.ndarray
+    residual: np.ndarray
+    noise: np.ndarray
+    times: np.ndarray
+
+
+class Sweep:
+    """Filters at once, with jitter if it must. All tensors are float64, on the CPU, and without a batch."""
+
+    def __init__(self, system: System, times: Tensor, noise: Tensor, residual: Tensor) -> None:
+        from covary.solvers.state_space import recursions
+
+        self.recursions, self.system, self.layout = recursions, system, system.layout
+        self.times, self.noise, self.residual = times.numpy(), noise.numpy(), residual.numpy()
+        self.order = None
+        if (self.times[1:] < self.times[:-1]).any():
+            self.order = torch.sort(times, stable=True).indices.numpy()
+            self.times, self.noise, self.residual = (x[self.order] for x in (self.times, self.noise, self.residual))
+        layout, count = self.layout, len(self.times)
+        size, self.p = layout.size, np.ascontiguousarray(system.p.numpy())
+        step = min(max(_CHUNK_ENTRIES // size**2, 128), count)
+        self.chunks = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+        self.kept = np.empty((step, size)), np.empty((step, size, size)), np.empty((step, size)), np.empty((step, 2))
+        form: Any = tuple if count >= _UNROLLED_POINTS and size <= _UNROLLED_STATES else np.array
+        self.shape = form(layout.h.tolist()), form([0.0] * layout.width), layout.start
+        self.value = self._with_jitter()
+
+    def _with_jitter(self) -> float:
+        least = settings.cholesky_jitter.value(torch.float64)
+        for self.jitter in (0.0, *(least * 10**power for power in range(settings.cholesky_max_tries.value()))):
+            state, total, self.states = self._no_state(), 0.0, []
+            for rows in self.chunks:
+                self.states.append((state[0].copy(), state[1].copy()))
+                value, failed_at = self._filter(rows, state)
+                total += value
+                if failed_at >= 0:
+                    break
+            else:
+                if self.jitter and settings._report_jitter.on():
+                    added = f"added jitter of {self.jitter:.0e} to its diagonal"
+                    warnings.warn(f"The covariance matrix is numerically singular: {added}.", NumericalWarning, 2)
+                return total
+        raise NotPSDError(
+            f"The covariance matrix is not positive definite: the filter fails at the time "
+            f"{self.times[rows.start + failed_at]:g}, even with jitter of {self.jitter:.0e} on the diagonal.\n"
+            "Raise the noise's lower bound or, for an RBF kernel, lower StateSpace's tolerance."
+        )
+
+    def _no_state(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(self.layout.size), np.zeros((self.layout.size, self.layout.size))
+
+    def _filter(self, rows: slice, state: tuple[np.ndarray, np.ndarray]) -> tuple[float, int]:
+        layout, rates, frequencies, _ = self.system
+        self.gaps = np.diff(self.times[rows], prepend=self.times[max(rows.start - 1, 0)])
+        table = entries(rates, frequencies if layout.turns else None, layout.powers, torch.from_numpy(self.gaps))
+        self.table, data = table.numpy(), (self.noise[rows] + self.jitter, np.ascontiguousarray(self.residual[rows]))
+        return self.recursions.filtered(*self.shape, layout.forward, self.table, self.p, *data, state, self.kept)
+
+    def _back(self, F: np.ndarray, totals: tuple[np.ndarray, ...], by_point: tuple[np.ndarray, ...]) -> Iterator[slice]:
+        """Yields each chunk, last first, when it has been smoothed. It can run only once."""
+        state = self._no_state()
+        for rows in self.chunks[::-1]:
+            if rows is not self.chunks[-1]:
+                self._filter(rows, self.states[rows.start // self.chunks[0].stop])
+            out = *totals, *(array[rows] for array in by_point)
+            self.recursions.smoothed(*self.shape, self.layout.backward, self.table, self.gaps, F, state, self.kept, out)
+            yield rows
+
+    def gradients(self, in_time: bool) -> Gradients:
+        layout, count, size = self.layout, len(self.times), self.layout.size
+        rates, frequencies = (x.numpy()[layout.block, None] for x in (self.system.rates, self.system.frequencies))
+        F = rates * layout.decay + frequencies * layout.turn
+        of_p, of_F, residual, noise = np.zeros(size), np.zeros_like(F), np.empty(count), np.empty(count)
+        gaps, unwanted = np.empty((count * in_time, size)), (np.empty((0, size)), np.empty((0, size, size)))
+        for _ in self._back(F, (of_p, of_F), (residual, noise, gaps, *unwanted)):
+            pass
+        gaps[:-1] -= gaps[1:]  # a time ends one gap and starts the next
+        by_point = [residual, noise, gaps]
+        for array in by_point[: 2 + in_time] if self.order is not None else ():
+            array[self.order] = array.copy()
+        by_block = (np.bincount(layout.block, (of_F * pattern).sum(-1)) for pattern in (layout.decay, layout.turn))
+        return Gradients(next(by_block), next(by_block), of_p, residual, noise, gaps.T)
+
+    def smooth(self, past: Any, S: Any, future: Any, N: Any, gains: Any) -> None:
+        """Fill these ``[n, ...]`` arrays, in the order of time. The first two count a point as past, the others not."""
+        count, size, F = len(self.times), self.layout.size, np.zeros_like(self.layout.decay)
+        minus_alpha = np.empty(count)
+        by_point = minus_alpha, np.empty(count), np.empty((0, size)), future, N
+        for rows in self._back(F, (np.zeros(size), F.copy()), by_point):
+            m, before, gains[rows], _ = (array[: rows.stop - rows.start] for array in self.kept)
+            past[rows] = m - np.einsum("kij,kj->ki", before, future[rows]) - minus_alpha[rows, None] * self.p
+            S[rows] = before + gains[rows, :, None] * (self.p - before @ self.layout.h)[:, None]

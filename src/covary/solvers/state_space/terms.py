@@ -1,0 +1,231 @@
+"""Reading a covariance expression as a sum of damped oscillations in one feature, plus noise."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from functools import cache, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary.covariance import Constant, Covariance, Diagonal, Expansion, Formula, Product, Radial, Rearranged, Sum
+from covary.covariance.pairwise import Presence
+from covary.errors import NotPSDError
+
+_POLYNOMIALS = {0.5: (1,), 1.5: (1, 1), 2.5: (1, 1, 1 / 3)}
+_EXACT, _APPROXIMATED = {"_matern", "_cosine"}, {"_periodic", "_rbf", "_spectral_mixture"}
+_MAX_HARMONICS = 100
+
+
+class Term(NamedTuple):
+    """``Re(exp(-s + i frequency gap) sum_j coefficients[j] s^j)`` with ``s = rate gap``. Each tensor is ``[...]``."""
+
+    coefficients: list[Tensor]
+    rate: Tensor
+    frequency: Tensor | None = None
+    times: Tensor | None = None
+    """The ``[..., n]`` feature that its gradient in time goes to."""
+
+
+class Series(NamedTuple):
+    """A covariance that is the sum of the ``terms`` at the ``times``, plus ``noise``, where a point is ``present``."""
+
+    terms: list[Term]
+    times: Tensor
+    noise: Tensor
+    present: Tensor | None
+
+    @classmethod
+    def of(cls, covariance: Covariance, tolerance: float) -> Series:
+        reason = obstacle(covariance)
+        if reason is not None:
+            raise TypeError(
+                "StateSpace needs sums and products of Matérn, RBF, periodic, cosine, spectral mixture and constant "
+                f"kernels on one feature, plus independent noise, but {reason}.\n"
+                "Choose the feature with active_dims, or use another solver, such as covary.solvers.Vecchia()."
+            )
+        signal, noise = _signal_and_noise(covariance)
+        leaves: list[Any] = list(covariance._leaves())
+        # In a product, the factors' errors add up.
+        share = tolerance / max(sum(_name(leaf) in _APPROXIMATED for leaf in leaves), 1)
+        present = next((leaf.left[..., 0] for leaf in leaves if isinstance(leaf, Presence)), None)
+        diagonal = reduce(operator.add, [part._diagonal() for part in noise] or [covariance._like()])
+        return cls([term for part in signal for term in _terms(part, share)], times_of(covariance), diagonal, present)
+
+
+def _name(leaf: Covariance) -> str:
+    """The function behind a built-in kernel. Kernels are in a layer above this one."""
+    function = leaf.profile.value if isinstance(leaf, Radial) else leaf.function if isinstance(leaf, Formula) else None
+    return getattr(getattr(function, "func", function), "__name__", "")
+
+
+def _timed(covariance: Covariance) -> list[Any]:
+    return [leaf for leaf in covariance._leaves() if _name(leaf) in _EXACT | _APPROXIMATED]
+
+
+def times_of(covariance: Covariance) -> Tensor:
+    """The feature ``[..., n]`` of the rows."""
+    return _timed(covariance)[0].left.squeeze(-1)
+
+
+def is_matern_sum(covariance: Covariance) -> bool:
+    timed = _timed(covariance)
+    if not all(_name(leaf) == "_matern" and leaf.left.shape[-1] == 1 for leaf in timed):
+        return False
+    # Equal values may come from different parameters, and a product cannot share its gradient out among them.
+    plain = all(leaf.left is timed[0].left or not leaf.left.requires_grad for leaf in timed)
+    return plain and obstacle(covariance) is None
+
+
+def _unwrapped(node: Covariance) -> Covariance:
+    return _unwrapped(node.inner) if isinstance(node, Rearranged) and isinstance(node.operation, Expansion) else node
+
+
+def _summands(node: Covariance) -> Iterator[Covariance]:
+    node = _unwrapped(node)
+    if isinstance(node, Sum):
+        for part in node.parts:
+            yield from _summands(part)
+    else:
+        yield node
+
+
+def _signal_and_noise(covariance: Covariance) -> tuple[list[Covariance], list[Covariance]]:
+    signal: list[Covariance] = []
+    noise: list[Covariance] = []
+    for part in _summands(covariance):
+        (noise if any(isinstance(factor, Diagonal) for factor in Product.of(part).parts) else signal).append(part)
+    return signal, noise
+
+
+def _unknown(node: Covariance) -> Covariance | None:
+    node = _unwrapped(node)
+    if isinstance(node, Sum | Product):
+        return next((found for found in map(_unknown, node.parts) if found is not None), None)
+    known = isinstance(node, Constant | Presence) or _name(node) in {"_constant", *_EXACT, *_APPROXIMATED}
+    return None if known else node
+
+
+def obstacle(covariance: Covariance) -> str | None:
+    """Why the covariance has no state-space form, if it has none."""
+    signal = Sum(*_signal_and_noise(covariance)[0])
+    unknown = _unknown(signal)
+    if unknown is not None:
+        name = getattr(unknown, "name", None) or _name(unknown).strip("_").replace("_", " ")
+        return f"this covariance holds {f'a {name} kernel' if name else repr(unknown)}"
+    timed = _timed(covariance)
+    if not _timed(signal):
+        return "no kernel here depends on a feature"
+    first = timed[0].left
+    for leaf in timed:
+        if leaf.left.shape[-1] != 1:
+            return f"a kernel here sees {leaf.left.shape[-1]} features"
+        if not all(x is first or bool((x == first).all()) for x in (leaf.left, leaf.columns)):
+            return "the kernels here see different features"
+    return None
+
+
+def _terms(node: Any, tolerance: float) -> list[Term]:
+    node = _unwrapped(node)
+    if isinstance(node, Sum):
+        return [term for part in node.parts for term in _terms(part, tolerance)]
+    if isinstance(node, Product):
+        return reduce(_products, [_terms(part, tolerance) for part in node.parts if not isinstance(part, Presence)])
+    name = _name(node)
+    if isinstance(node, Constant) or name == "_constant":
+        level = node._own_tensors()[-1][..., 0, 0]
+        return [Term([level], level.new_zeros(()))]
+    scale, *others = (parameter[..., 0, 0] for parameter in node.parameters)
+    one, zero = scale.new_ones(()), scale.new_zeros(())
+    if name == "_matern":
+        (nu,) = node.profile.value.args
+        found = [Term([one * c for c in _POLYNOMIALS[nu]], math.sqrt(2 * nu) / scale)]
+    elif name == "_cosine":
+        found = [Term([one], zero, math.pi / scale)]
+    elif name == "_rbf":
+        found = _bell(1 / scale, tolerance)
+    elif name == "_periodic":
+        weights = enumerate(_harmonics(others[0], tolerance).unbind(-1))
+        found = [Term([weight], zero, 2 * math.pi * j / scale if j else None) for j, weight in weights]
+    else:
+        found = [
+            term
+            for weight, mean, width in zip(*(p[..., 0].unbind(-1) for p in node.parameters), strict=True)
+            for term in _products([Term([weight], zero, 2 * math.pi * mean)], _bell(2 * math.pi * width, tolerance))
+        ]
+    times = node.left.squeeze(-1)
+    return [term._replace(times=times) for term in found]
+
+
+def _products(firsts: list[Term], seconds: list[Term]) -> list[Term]:
+    found = []
+    for a, b in ((a, b) for a in firsts for b in seconds):
+        rate, times = a.rate + b.rate, b.times if a.times is None else a.times
+        left, right = ([c * (t.rate / rate) ** j if j else c for j, c in enumerate(t.coefficients)] for t in (a, b))
+        if a.frequency is None or b.frequency is None:
+            found.append(
+                Term(_convolved(left, right), rate, b.frequency if a.frequency is None else a.frequency, times)
+            )
+        else:  # Re x Re y = Re(x y + x conj(y)) / 2
+            left = [c / 2 for c in left]
+            found.append(Term(_convolved(left, right), rate, a.frequency + b.frequency, times))
+            found.append(Term(_convolved(left, [c.conj() for c in right]), rate, a.frequency - b.frequency, times))
+    return found
+
+
+def _convolved(left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
+    return [
+        reduce(operator.add, (c * right[power - j] for j, c in enumerate(left) if 0 <= power - j < len(right)))
+        for power in range(len(left) + len(right) - 1)
+    ]
+
+
+def _harmonics(lengthscale: Tensor, tolerance: float) -> Tensor:
+    """The periodic kernel's cosine series ``[..., j]``. Its weights are Bessel functions of ``1 / lengthscale``.
+
+    They are positive and sum to one, so the weight left out is the largest error. The midpoint rule gives them to
+    rounding, and has a gradient.
+    """
+    nodes = 4 * _MAX_HARMONICS
+    steps = torch.arange(nodes, dtype=lengthscale.dtype, device=lengthscale.device)
+    angles, orders = (steps + 0.5) * (math.pi / nodes), steps[: _MAX_HARMONICS + 1]
+    heights = torch.exp(-2 * torch.sin(angles / 2).square() / lengthscale.unsqueeze(-1))
+    weights = heights @ torch.cos(angles.unsqueeze(-1) * orders) * (1 + orders.sign()) / nodes
+    count = int(((1 - weights.cumsum(-1)) > tolerance).sum(-1).max()) + 1
+    if count > len(orders):
+        raise NotPSDError(  # which `fit` takes as a step too far
+            f"A periodic kernel with the lengthscale {lengthscale.min().item():.2g} needs more than {_MAX_HARMONICS} "
+            "harmonics.\nRaise StateSpace's tolerance, or give the lengthscale a lower bound."
+        )
+    return weights[..., :count]
+
+
+def _bell(rate: Tensor, tolerance: float) -> list[Term]:
+    """``exp(-(rate gap)^2 / 2)``."""
+    weights, poles = (torch.tensor(each, device=rate.device) for each in _exponentials(tolerance))
+    return [Term([w], -z.real * rate, z.imag * rate) for w, z in zip(weights, poles, strict=True)]
+
+
+@cache
+def _exponentials(tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+    """The fewest complex w and z with ``Re sum w exp(z x)`` near ``exp(-x^2 / 2)`` for all x >= 0.
+
+    The z come from the shift invariance of a Hankel matrix of samples. Each further one gains nearly two digits.
+    """
+    step, x = 0.1, np.linspace(0, 5, 2000) ** 2
+    samples = np.exp(-0.5 * (step * np.add.outer(np.arange(120), np.arange(120))) ** 2)
+    basis, bell = np.linalg.svd(samples)[0], np.exp(-0.5 * x**2)
+    for count in range(2, 18, 2):
+        shift = np.linalg.lstsq(basis[:-1, :count], basis[1:, :count], rcond=None)[0]
+        poles = np.log(np.linalg.eigvals(shift).astype(complex)) / step
+        poles = poles[(poles.imag > 0) & (poles.real < 0)]
+        waves = np.exp(np.outer(x, poles))
+        design = np.hstack([waves.real, -waves.imag])
+        weights = np.linalg.lstsq(design, bell, rcond=None)[0]
+        if np.abs(design @ weights - bell).max() < 0.9 * tolerance:
+            return weights[: len(poles)] + 1j * weights[len(poles) :], poles
+    raise ValueError(f"StateSpace cannot bring an RBF kernel within {tolerance:.1e}. Raise its tolerance.")
