@@ -137,8 +137,6 @@ def test_whole_timestamps_keep_their_digits_in_float32():
     x, y = series(40)
     x = (3 * x).long() + 10**9
     models = [model.float().eval() for model in pair(x, y, EXACT["3/2"])]
-    for model in models:
-        model.mean = lambda x: torch.zeros(x.shape[:-1])
     assert_same(models, lambda model: [model(x[:9] + 1).mean, model(x[:9] + 1).variance, evidence(model)], 1e-4)
 
 

@@ -59,7 +59,8 @@ class StateSpace(ImplicitSolver):
             # Repeated times sit on a kink. Mirroring time gives the other slope, and the dense solver takes their mean.
             for one, sweep in zip(found, problem.sweeps(mirrored=True), strict=True):
                 one.times[...] = (one.times - sweep.gradients(in_time).times) / 2
-        return column.new_tensor(values).reshape(problem.shape[:-1]), problem.linear(found) if learns else None
+        value = torch.from_numpy(np.array(values)).to(column.device).reshape(problem.shape[:-1])
+        return value, problem.linear(found) if learns else None
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled() and (covariance.requires_grad or residual.requires_grad):

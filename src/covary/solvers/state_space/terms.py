@@ -206,7 +206,7 @@ def _harmonics(lengthscale: Tensor, tolerance: float) -> Tensor:
 
 def _bell(rate: Tensor, tolerance: float) -> list[Term]:
     """``exp(-(rate gap)^2 / 2)``."""
-    weights, poles = (torch.tensor(each, device=rate.device) for each in _exponentials(tolerance))
+    weights, poles = (torch.from_numpy(each).to(rate.device) for each in _exponentials(tolerance))
     return [Term([w], -z.real * rate, z.imag * rate) for w, z in zip(weights, poles, strict=True)]
 
 
