@@ -1,4 +1,4 @@
-"""The two loops over time, compiled by Numba. Nothing imports this file before it is needed.
+"""The loops over time, compiled by Numba. Nothing imports this file before it is needed.
 
 Going forward, ``m`` is the state's mean given the earlier points, and ``S`` the covariance that they explain. The later
 points then have a log density whose gradient is ``b`` in m, and ``(N - b b^T) / 2`` in S. So the loop back, which
@@ -29,65 +29,119 @@ def _compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(**_OPTIONS)(function)
 
 
+@numba.extending.intrinsic
+def _on_the_stack(typing: Any, h: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        number = context.get_value_type(numba.float64)
+        return numba.core.cgutils.alloca_once(builder, number, size=(3 * h.count + 3) * h.count)
+
+    return numba.types.CPointer(numba.float64)(h), build
+
+
+def _workspace(h: Any) -> Any:
+    """``[3 D + 3, D]`` numbers. Where D is a constant they are on the stack, from where they go to registers."""
+
+
+@numba.extending.overload(_workspace, inline="always")
+def _choose_workspace(h: Any) -> Any:
+    def small(h: Any) -> Any:
+        return numba.carray(_on_the_stack(h), (3 * len(h) + 3, len(h)))
+
+    def any_size(h: Any) -> Any:
+        return np.empty((3 * len(h) + 3, len(h)))
+
+    return small if isinstance(h, numba.types.UniTuple) else any_size
+
+
 @_inlined
-def _carry(D: int, W: int, start: Any, index: Any, table: Any, k: int, vector: Any, matrix: Any, spare: Any) -> None:
-    """``A vector`` and ``A matrix A^T`` in place, for the A whose band is ``table[index, k]``."""
+def _carry(D: int, W: int, start: Any, index: Any, table: Any, k: int, work: Any) -> None:
+    """Replace the state's matrix X and vector x by ``A X A^T`` and ``A x``. The band of A is ``table[index, k]``."""
+    half, band = D + 1, 2 * D + 2  # where A X and A x go, and A
     for i in range(D):
-        first = min(max(start[i], 0), D - W)  # this tells the compiler that no index is negative
-        for c in range(D + 1):
-            spare[i, c] = 0.0
+        first, moved = min(max(start[i], 0), D - W), 0.0  # this tells the compiler that no index is negative
+        for c in range(D):
+            work[half + i, c] = 0.0
         for j in range(W):
-            a = spare[i, D + 1 + j] = table[max(index[i, j], 0), k]
-            spare[i, D] += a * vector[first + j]
+            a = work[band + i, j] = table[max(index[i, j], 0), k]
+            moved += a * work[D, first + j]
             for c in range(D):
-                spare[i, c] += a * matrix[first + j, c]
+                work[half + i, c] += a * work[first + j, c]
+        work[half + D, i] = moved
     for i in range(D):
-        first, vector[i] = min(max(start[i], 0), D - W), spare[i, D]
-        for c in range(i + 1):
-            total = 0.0
-            for j in range(W):
-                total += spare[i, D + 1 + j] * spare[c, first + j]
-            matrix[i, c] = matrix[c, i] = total
+        first, work[D, i] = min(max(start[i], 0), D - W), work[half + D, i]
+        for c in range(D):
+            if c <= i:
+                total = 0.0
+                for j in range(W):
+                    total += work[band + i, j] * work[half + c, first + j]
+                work[i, c] = work[c, i] = total
+
+
+@_inlined
+def _copy(D: int, source: Any, target: Any) -> None:
+    for i in range(D + 1):
+        for j in range(D):
+            target[i, j] = source[i, j]
+
+
+@_compiled
+def tabulate(rates: Any, frequencies: Any, powers: int, gaps: Any, table: Any) -> None:
+    """`system.entries` into a ``table`` that is used again. Torch's temporaries would cost as much as the filter."""
+    blocks = len(rates)
+    kind = powers * blocks
+    for block in range(blocks):
+        for k in range(len(gaps)):
+            s = min(rates[block] * gaps[k], 150.0)
+            decay, cosine, sine = math.exp(-s), 1.0, 0.0
+            if frequencies[block]:
+                cosine, sine = math.cos(frequencies[block] * gaps[k]), math.sin(frequencies[block] * gaps[k])
+            for power in range(powers):
+                row = power * blocks + block
+                table[row, k] = decay * cosine
+                if len(table) > kind + 1:
+                    table[kind + row, k], table[2 * kind + row, k] = decay * sine, -decay * sine
+                decay *= s / (power + 1) if power else s
 
 
 @_compiled
 def filtered(
     h: Any, band: Any, start: Any, index: Any, table: Any, p: Any, noise: Any, residual: Any, state: Any, kept: Any
 ) -> tuple[float, int]:
-    """Move ``state``, which is m and S, over some points. Returns their log density, and where it failed or -1.
+    """Move ``state [D + 1, D]``, which is S above m, over some points. Returns their density, and any that failed.
 
-    Row k of the ``kept`` arrays gets m and S before point k, and that point's gain and innovation.
+    ``kept [k, D + 2, D]`` gets the state before each point above its gain, and ``[k, 2]`` its error and precision.
     """
-    D, W, (m, S), (ms, Ss, gains, innovations) = len(h), len(band), state, kept
-    g, spare = np.empty(D), np.empty((D, D + 1 + W))
-    total, determinant, floor = 0.0, 1.0, 0.0
+    D, W, work, (before, innovations) = len(h), len(band), _workspace(h), kept
+    m, g, total, determinant, floor = D, 3 * D + 2, 0.0, 1.0, 0.0  # m and g are rows of the workspace
+    _copy(D, state, work)
     for i in range(D):
         floor += 1e-15 * h[i] * p[i]
     for k in range(len(residual)):
-        _carry(D, W, start, index, table, k, m, S, spare)
+        _carry(D, W, start, index, table, k, work)
         variance, error = noise[k], residual[k]
         for i in range(D):
             shared = p[i]
             for j in range(D):
-                Ss[k, i, j] = S[i, j]
-                shared -= S[i, j] * h[j]
-            g[i], ms[k, i] = shared, m[i]
+                before[k, i, j] = work[i, j]
+                shared -= work[i, j] * h[j]
+            work[g, i], before[k, m, i] = shared, work[m, i]
             variance += h[i] * shared
-            error -= h[i] * m[i]
+            error -= h[i] * work[m, i]
         if not variance > floor:
             return total, k
         precision = 1 / variance
         innovations[k, 0], innovations[k, 1] = error, precision
         for i in range(D):
-            gain = gains[k, i] = g[i] * precision
-            m[i] += gain * error
+            gain = before[k, D + 1, i] = work[g, i] * precision
+            work[m, i] += gain * error
             for j in range(D):
-                S[i, j] += gain * g[j]
+                work[i, j] += gain * work[g, j]
         if precision > 0:
             total += error * error * precision + math.log(2 * math.pi)
             determinant *= variance
             if not 1e-100 < determinant < 1e100:  # a logarithm at each point would be much of the work
                 total, determinant = total + math.log(determinant), 1.0
+    _copy(D, work, state)
     return -0.5 * (total + math.log(determinant)), -1
 
 
@@ -95,49 +149,51 @@ def filtered(
 def smoothed(
     h: Any, band: Any, start: Any, index: Any, table: Any, gaps: Any, F: Any, state: Any, kept: Any, out: Any
 ) -> None:
-    """Move ``state``, which is b and N, back over the points that `filtered` has ``kept``.
+    """Move ``state``, which is N above b, back over the points that `filtered` has ``kept``.
 
     ``out`` gets the gradients in p and F (added), and in each point's residual, noise and gap, the last for each row
     of F. Then come b and N before each point. Those last three may be empty.
     """
-    D, W, (b, N), (ms, Ss, gains, innovations) = len(h), len(band), state, kept
+    D, W, work, (before, innovations) = len(h), len(band), _workspace(h), kept
     of_p, of_F, of_residual, of_noise, of_gaps, bs, Ns = out
-    pulled, past, spare = np.empty(D), np.empty(D), np.empty((D, D + 1 + W))
+    b, pulled, past = D, D + 1, 3 * D + 2  # rows of the workspace
+    _copy(D, state, work)
     for back in range(len(gaps)):
         k = max(len(gaps) - 1 - back, 0)
         alpha, sharpness = innovations[k, 0] * innovations[k, 1], innovations[k, 1]  # K^-1 r, and K^-1's diagonal
         for i in range(D):
             total = 0.0
             for j in range(D):
-                total += N[i, j] * gains[k, j]
-            pulled[i] = total
-            alpha -= gains[k, i] * b[i]
-            sharpness += gains[k, i] * total
+                total += work[i, j] * before[k, D + 1, j]
+            work[pulled, i] = total
+            alpha -= before[k, D + 1, i] * work[b, i]
+            sharpness += before[k, D + 1, i] * total
         slope = 0.5 * (alpha * alpha - sharpness)
         of_residual[k], of_noise[k] = -alpha, slope
         for i in range(D):
-            of_p[i] += h[i] * slope + b[i] * alpha + pulled[i]
-            b[i] += h[i] * alpha
+            of_p[i] += h[i] * slope + work[b, i] * alpha + work[pulled, i]
+            work[b, i] += h[i] * alpha
             for j in range(D):
-                N[i, j] += h[i] * (h[j] * sharpness - pulled[j]) - pulled[i] * h[j]
+                work[i, j] += h[i] * (h[j] * sharpness - work[pulled, j]) - work[pulled, i] * h[j]
         for i in range(D):
-            total = ms[k, i]
+            total = before[k, D, i]
             for j in range(D):
-                total -= Ss[k, i, j] * b[j]
-            past[i] = total
+                total -= before[k, i, j] * work[b, j]
+            work[past, i] = total
         for i in range(D):
             first, along = min(max(start[i], 0), D - W), 0.0
             for j in range(W):
-                total = b[i] * past[first + j]
+                total = work[b, i] * work[past, first + j]
                 for c in range(D):
-                    total += N[i, c] * Ss[k, first + j, c]
+                    total += work[i, c] * before[k, first + j, c]
                 of_F[i, j] += gaps[k] * total
                 along += F[i, j] * total
             if len(of_gaps):
                 of_gaps[k, i] = along
         if len(bs):
             for i in range(D):
-                bs[k, i] = b[i]
+                bs[k, i] = work[b, i]
                 for j in range(D):
-                    Ns[k, i, j] = N[i, j]
-        _carry(D, W, start, index, table, k, b, N, spare)
+                    Ns[k, i, j] = work[i, j]
+        _carry(D, W, start, index, table, k, work)
+    _copy(D, work, state)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from covary import settings
 from covary.errors import NotPSDError, NumericalWarning
-from covary.solvers.state_space.system import System, entries
+from covary.solvers.state_space.system import System
 
 _CHUNK_ENTRIES = 2**16
 _UNROLLED_POINTS, _UNROLLED_STATES = 50_000, 6  # from and up to which a compilation for this size of state pays
@@ -38,17 +38,18 @@ class Sweep:
     def __init__(self, system: System, times: Tensor, noise: Tensor, residual: Tensor) -> None:
         from covary.solvers.state_space import recursions
 
-        self.recursions, self.system, self.layout = recursions, system, system.layout
+        self.recursions, self.layout = recursions, system.layout
+        self.rates, self.frequencies, self.p = (tensor.numpy().copy() for tensor in system[1:])
         self.times, self.noise, self.residual = times.numpy(), noise.numpy(), residual.numpy()
         self.order = None
         if (self.times[1:] < self.times[:-1]).any():
             self.order = torch.sort(times, stable=True).indices.numpy()
             self.times, self.noise, self.residual = (x[self.order] for x in (self.times, self.noise, self.residual))
-        layout, count = self.layout, len(self.times)
-        size, self.p = layout.size, np.ascontiguousarray(system.p.numpy())
+        layout, count, size = self.layout, len(self.times), self.layout.size
         step = min(max(_CHUNK_ENTRIES // size**2, 128), count)
         self.chunks = [slice(start, min(start + step, count)) for start in range(0, count, step)]
-        self.kept = np.empty((step, size)), np.empty((step, size, size)), np.empty((step, size)), np.empty((step, 2))
+        self.kept = np.empty((step, size + 2, size)), np.empty((step, 2))
+        self.table = np.zeros((layout.zero + 1, step))
         form: Any = tuple if count >= _UNROLLED_POINTS and size <= _UNROLLED_STATES else np.array
         self.shape = form(layout.h.tolist()), form([0.0] * layout.width), layout.start
         self.value = self._with_jitter()
@@ -58,7 +59,7 @@ class Sweep:
         for self.jitter in (0.0, *(least * 10**power for power in range(settings.cholesky_max_tries.value()))):
             state, total, self.states = self._no_state(), 0.0, []
             for rows in self.chunks:
-                self.states.append((state[0].copy(), state[1].copy()))
+                self.states.append(state.copy())
                 value, failed_at = self._filter(rows, state)
                 total += value
                 if failed_at >= 0:
@@ -74,15 +75,15 @@ class Sweep:
             "Raise the noise's lower bound or, for an RBF kernel, lower StateSpace's tolerance."
         )
 
-    def _no_state(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.zeros(self.layout.size), np.zeros((self.layout.size, self.layout.size))
+    def _no_state(self) -> np.ndarray:
+        return np.zeros((self.layout.size + 1, self.layout.size))
 
-    def _filter(self, rows: slice, state: tuple[np.ndarray, np.ndarray]) -> tuple[float, int]:
-        layout, rates, frequencies, _ = self.system
-        self.gaps = np.diff(self.times[rows], prepend=self.times[max(rows.start - 1, 0)])
-        table = entries(rates, frequencies if layout.turns else None, layout.powers, torch.from_numpy(self.gaps))
-        self.table, data = table.numpy(), (self.noise[rows] + self.jitter, np.ascontiguousarray(self.residual[rows]))
-        return self.recursions.filtered(*self.shape, layout.forward, self.table, self.p, *data, state, self.kept)
+    def _filter(self, rows: slice, state: np.ndarray) -> tuple[float, int]:
+        times = self.times[rows.start - 1 : rows.stop] if rows.start else np.append(self.times[0], self.times[rows])
+        self.gaps = times[1:] - times[:-1]
+        self.recursions.tabulate(self.rates, self.frequencies, self.layout.powers, self.gaps, self.table)
+        data = self.noise[rows] + self.jitter, np.ascontiguousarray(self.residual[rows])
+        return self.recursions.filtered(*self.shape, self.layout.forward, self.table, self.p, *data, state, self.kept)
 
     def _back(self, F: np.ndarray, totals: tuple[np.ndarray, ...], by_point: tuple[np.ndarray, ...]) -> Iterator[slice]:
         """Yields each chunk, last first, when it has been smoothed. It can run only once."""
@@ -96,8 +97,7 @@ class Sweep:
 
     def gradients(self, in_time: bool) -> Gradients:
         layout, count, size = self.layout, len(self.times), self.layout.size
-        rates, frequencies = (x.numpy()[layout.block, None] for x in (self.system.rates, self.system.frequencies))
-        F = rates * layout.decay + frequencies * layout.turn
+        F = self.rates[layout.block, None] * layout.decay + self.frequencies[layout.block, None] * layout.turn
         of_p, of_F, residual, noise = np.zeros(size), np.zeros_like(F), np.empty(count), np.empty(count)
         gaps, unwanted = np.empty((count * in_time, size)), (np.empty((0, size)), np.empty((0, size, size)))
         for _ in self._back(F, (of_p, of_F), (residual, noise, gaps, *unwanted)):
@@ -115,6 +115,7 @@ class Sweep:
         minus_alpha = np.empty(count)
         by_point = minus_alpha, np.empty(count), np.empty((0, size)), future, N
         for rows in self._back(F, (np.zeros(size), F.copy()), by_point):
-            m, before, gains[rows], _ = (array[: rows.stop - rows.start] for array in self.kept)
+            kept = self.kept[0][: rows.stop - rows.start]
+            before, m, gains[rows] = kept[:, :size], kept[:, size], kept[:, size + 1]
             past[rows] = m - np.einsum("kij,kj->ki", before, future[rows]) - minus_alpha[rows, None] * self.p
             S[rows] = before + gains[rows, :, None] * (self.p - before @ self.layout.h)[:, None]

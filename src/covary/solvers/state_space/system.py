@@ -29,7 +29,8 @@ class Layout:
         firsts, square = np.cumsum([0, *sizes[:-1]]), (self.size, self.size)
         self.h = np.isin(np.arange(self.size), firsts).astype(float)
         # For each entry of A, its row of `entries`. The last is zero.
-        self.index = np.full(square, (1 + 2 * self.turns) * self.powers * len(blocks))
+        self.zero = (1 + 2 * self.turns) * self.powers * len(blocks)
+        self.index = np.full(square, self.zero)
         decay, turn = np.zeros(square), np.zeros(square)
         for block, ((powers, parts), first) in enumerate(zip(blocks, firsts, strict=True)):
             for (low, row), (high, column) in product(product(range(powers), range(parts)), repeat=2):
