@@ -79,15 +79,23 @@ def with_celerite(times: torch.Tensor, targets: torch.Tensor) -> Callable[[], np
 
 
 def scaling(n: int) -> Any:
-    """A step's milliseconds, its own bytes and the process's; then the seconds to predict 10,000 points."""
+    """A step's milliseconds, its own bytes, and the process's."""
     with_covary(*series(50_000))()  # loads the compiled code
-    t, y = series(n)
-    step = with_covary(t, y)
+    step = with_covary(*series(n))
     growth, peak = _growth(lambda: (step(), step())), _status("VmHWM")
-    milliseconds, model, began = race({"": step}, 1.5)[""], Model(t, y).double().eval(), time.perf_counter()
+    return race({"": step}, 1.5)[""], growth, peak
+
+
+def whole_fit(n: int) -> Any:
+    """The seconds to fit and to predict at 10,000 points, and the process's peak bytes."""
+    t, y = series(n)
+    model = Model(t, y).double()
+    report, began = covary.fit(model, progress=False), time.perf_counter()
     with torch.no_grad():
-        assert model(t[:: n // 10_000] + 0.01).variance.isfinite().all()
-    return milliseconds, growth, peak, time.perf_counter() - began
+        query = t[:: n // 10_000] + 0.01
+        prediction = model(query)
+        assert report.converged and ((prediction.mean - query.sin()).square() / prediction.variance).mean() < 2
+    return report.seconds, time.perf_counter() - began, _status("VmHWM")
 
 
 if __name__ == "__main__":
@@ -100,7 +108,9 @@ if __name__ == "__main__":
     table(f"Matérn-3/2 likelihood with gradient, in ms ({machine()})", ["points", *steps, "difference"], rows)
     rows = []
     for n in (10**5, 10**6, 10**7):
-        ms, growth, peak, seconds = alone(scaling, n)  # type: ignore[misc]
-        rows.append([f"{n:,}", f"{ms:.0f}", f"{growth / 2**20:.0f}", f"{peak / 2**20:.0f}", f"{seconds:.2f}"])
-    header = ["points", "step, ms", "step, MiB", "process, MiB", "first prediction, s"]
-    table("Growth, each size in a process of its own", header, rows)
+        ms, growth, peak = alone(scaling, n)
+        rows.append([f"{n:,}", f"{ms:.0f}", f"{growth / 2**20:.0f}", f"{peak / 2**20:.0f}"])
+    table("Growth, each size in a process of its own", ["points", "step, ms", "step, MiB", "process, MiB"], rows)
+    fit, predict, peak = alone(whole_fit, 10**6)
+    rows = [[f"{fit:.1f}", f"{predict:.1f}", f"{peak / 2**20:.0f}"]]
+    table("A million points, from a fresh process", ["fit, s", "first prediction, s", "process, MiB"], rows)

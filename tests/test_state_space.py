@@ -133,6 +133,14 @@ def test_timestamps_with_tiny_and_huge_gaps():
     assert_same(pair(x + 1e9, y, matern_sum))
 
 
+def test_a_huge_amplitude_over_little_noise_keeps_its_variances():
+    models = pair(*series(300), EXACT["3/2"])
+    for model in models:
+        model.kernel.outputscale, model.kernel.base_kernel.lengthscale, model.likelihood.noise = 1e3, 100, 2e-4
+    x = queries(models[0].train_inputs[0])
+    torch.testing.assert_close(*(model.eval()(x).variance for model in models), rtol=0, atol=1e-8)
+
+
 def test_whole_timestamps_keep_their_digits_in_float32():
     x, y = series(40)
     x = (3 * x).long() + 10**9

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
@@ -160,11 +159,6 @@ class Smoothed(Conditional):
             v, w = torch.where(is_second, v, _pushed(step, v)), torch.where(is_second, _pulled(step, w), w)
             steps, node, length = steps[:, 1::2] @ steps[:, ::2], parent, length // 2
         return torch.where(same, within, upper + upper.transpose(-1, -2))
-
-
-def stored_bytes(shape: torch.Size, size: int) -> int:
-    """What `Smoothed` holds for ``[..., n]`` observations and a state of this size."""
-    return 8 * math.prod(shape) * (2 * size**2 + 3 * size + 1)
 
 
 def _quotient(whole: Tensor, divisor: int) -> Tensor:

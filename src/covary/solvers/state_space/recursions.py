@@ -174,7 +174,18 @@ def smoothed(
             of_p[i] += h[i] * slope + work[b, i] * alpha + work[pulled, i]
             work[b, i] += h[i] * alpha
             for j in range(D):
-                work[i, j] += h[i] * (h[j] * sharpness - work[pulled, j]) - work[pulled, i] * h[j]
+                work[i, j] -= work[pulled, i] * h[j]
+        # N becomes L^T N L + h h^T precision, with L = I - gain h^T. Multiplied out, that cancels under little noise.
+        for j in range(D):
+            work[pulled, j] = h[j] * innovations[k, 1]
+        for i in range(D):
+            for j in range(D):
+                work[pulled, j] -= before[k, D + 1, i] * work[i, j]
+        for i in range(D):
+            for j in range(D):
+                if j <= i:  # rounding has left it asymmetric, and favouring one triangle would amplify that
+                    total = work[i, j] + work[j, i] + h[i] * work[pulled, j] + h[j] * work[pulled, i]
+                    work[i, j] = work[j, i] = 0.5 * total
         for i in range(D):
             total = before[k, D, i]
             for j in range(D):
