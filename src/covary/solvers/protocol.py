@@ -23,6 +23,9 @@ class Conditional(torch.nn.Module, ABC):
     quick_in_a_graph = True
     """Whether the arithmetic that survives capture is as cheap as what runs otherwise."""
 
+    default_rank: int | None = None
+    """If no graph can hold its variance, the ``rank=`` with which `freeze` replaces it unless told another."""
+
     @abstractmethod
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         """The shift of the mean ``[..., m]`` and the posterior covariance at m test points.
@@ -46,6 +49,9 @@ class Conditional(torch.nn.Module, ABC):
 
 class Solver(ABC):
     """An algorithm for ``residual ~ N(0, covariance)``. It holds options, never data."""
+
+    resolution = 0.0
+    """If its value and gradient are estimates, the gain for each point below which `fit` should not trust them."""
 
     @abstractmethod
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
