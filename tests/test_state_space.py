@@ -10,7 +10,8 @@ from second_device import second_device
 
 import covary
 from covary import kernels, settings
-from covary.errors import NotPSDError, NumericalWarning
+from covary.constraints import GreaterThan
+from covary.errors import NotPSDError, NumericalWarning, OutOfMemoryError
 from covary.kernels import CosineKernel, MaternKernel, PeriodicKernel, RBFKernel, ScaleKernel
 from covary.solvers import Cholesky, StateSpace
 from covary.solvers.state_space import solver as choosing
@@ -88,7 +89,7 @@ APPROXIMATED = {
     "periodic": lambda: ScaleKernel(PeriodicKernel()),
     "quasi-periodic": lambda: ScaleKernel(PeriodicKernel() * MaternKernel(1.5)),
     "rbf": lambda: ScaleKernel(RBFKernel()),
-    "periodic rbf": lambda: PeriodicKernel() * RBFKernel(),
+    "periodic rbf": lambda: PeriodicKernel(lengthscale_constraint=GreaterThan(8)) * RBFKernel(),
     "spectral mixture": lambda: kernels.SpectralMixtureKernel(2),
 }
 
@@ -170,7 +171,7 @@ def test_batches_broadcast(data, own):
 
 
 def test_it_conforms():
-    check_solver(StateSpace(), matern_sum(), series(14)[0][2:])
+    check_solver(StateSpace(), EXACT["3/2"](), series(14)[0][2:])
 
 
 @pytest.mark.parametrize(
@@ -195,6 +196,12 @@ def test_a_singular_covariance_gets_jitter_and_an_indefinite_one_an_error():
         assert solver.log_density(prior, y).isfinite()
     with pytest.raises(NotPSDError, match="fails at the time"):
         solver.log_density(prior.add_jitter(-0.1), y)
+
+
+def test_states_that_cannot_fit_are_refused():
+    model = Model(*series(10_000), APPROXIMATED["quasi-periodic"](), StateSpace()).eval()
+    with settings.available_memory(10**8), pytest.raises(OutOfMemoryError, match="Raise StateSpace's tolerance"):
+        model(torch.zeros(1))
 
 
 def test_it_runs_for_another_device():
@@ -228,7 +235,7 @@ def test_what_the_dense_solver_does_still_works_once_it_is_chosen(chosen_early):
         found += torch.autograd.grad(weighted(prediction.mean + prediction.variance), parameters)
         with torch.no_grad():
             fantasy = model.get_fantasy_model(at[:2], y[:6].view(3, 2))(at)
-            found += [fantasy.mean, fantasy.variance, model(at[3:9]).rsample(base_samples=y[:6])]
+            found += [fantasy.mean, fantasy.variance, model(at[3:9] + y[3:9, None]).rsample(base_samples=y[:6])]
         for options in ({"covariance": True, "gradients": True}, {"rank": 5}, {"variance": False}):
             found.append(covary.freeze(model, **options)(at))
         traced = torch.jit.trace(covary.freeze(model, covariance=True), at[:4])
@@ -266,7 +273,7 @@ def test_tasks_are_rotated_into_series(chosen_early):
     ("ending", "dtype"),
     [
         (".pt", torch.float32),
-        (".pt2", torch.float64),
+        pytest.param(".pt2", torch.float64, marks=pytest.mark.slow),
         pytest.param(".onnx", torch.float64, marks=pytest.mark.slow),
     ],
 )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing
+from covary._memory import require_memory
 from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, OnRequest, map_blocks
 from covary.solvers.protocol import Conditional
@@ -56,6 +57,12 @@ class Smoothed(Conditional):
         super().__init__()
         layout, (*batch, count), members = system.layout, shape, shape[:-1].numel()
         self.batch, self.count, self.size, self.powers, self.rough = batch, count, layout.size, layout.powers, rough
+        needed = 8 * members * (count + 2) * (2 * self.size**2 + 3 * self.size + 1)
+        what = f"The smoother for {count:,} points, with a state of {self.size} numbers,"
+        advice = (
+            "Raise StateSpace's tolerance, put a Matérn kernel in place of an RBF, or use covary.solvers.Vecchia()."
+        )
+        require_memory(needed, torch.device("cpu"), what, advice)
         vector, matrix = (members, count + 2, self.size), (members, count + 2, self.size, self.size)
         states, edges = [np.zeros(each) for each in (vector, matrix, vector, matrix, vector)], np.empty(vector[:2])
         for i, sweep in enumerate(sweeps):

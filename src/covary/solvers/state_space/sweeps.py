@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
+from covary._memory import require_memory
 from covary.errors import NotPSDError, NumericalWarning
 from covary.solvers.state_space.system import System
 
@@ -48,6 +49,8 @@ class Sweep:
         layout, count, size = self.layout, len(self.times), self.layout.size
         step = min(max(_CHUNK_ENTRIES // size**2, 128), count)
         self.chunks = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+        needed, what = 8 * (step + len(self.chunks) + 8) * size**2, f"A Kalman filter with a state of {size:,} numbers"
+        require_memory(needed, times.device, what, "Raise StateSpace's tolerance, or multiply fewer kernels.")
         self.kept = np.empty((step, size + 2, size)), np.empty((step, 2))
         self.table = np.zeros((layout.zero + 1, step))
         form: Any = tuple if count >= _UNROLLED_POINTS and size <= _UNROLLED_STATES else np.array
