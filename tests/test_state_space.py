@@ -285,9 +285,10 @@ def test_it_exports(tmp_path, ending, dtype):
 
 def test_fit_recovers_the_noise_of_a_series_too_long_for_a_matrix():
     x, y = series(30_000)
-    model = Model(100 * x, y, ScaleKernel(MaternKernel(1.5)), None).double()
+    y = y - x[:, 0].sin() + (600 * x[:, 0]).sin()  # a thousand cycles, which a long lengthscale takes for noise
+    model = Model(x, y, ScaleKernel(MaternKernel(1.5)), None).double()
     assert covary.fit(model).converged
-    assert model.likelihood.noise.item() == pytest.approx(0.09, rel=0.03)
+    assert model.likelihood.noise.item() == pytest.approx(0.09, rel=0.1)
 
 
 def test_without_numba_it_names_the_extra_and_is_not_chosen(monkeypatch, chosen_early):

@@ -71,11 +71,19 @@ class Start:
         if not self.free:
             return
         has_length = any(raw == "raw_lengthscale" for _, raw in self.free)
-        for length in _LENGTHS if has_length else _LENGTHS[:1]:
+        for length in self._lengths() if has_length else _LENGTHS[:1]:
             for share in _NOISE_SHARES:
                 yield partial(self._guess, length, share * variance, (1 - share) * variance)
         if isinstance(self.model, SaasGP) and self._is_free(self.model.covar_module.base_kernel, "log_rho"):
             yield from sparse_starts(self.model, self._set)
+
+    def _lengths(self) -> list[float]:
+        """Dense data resolves shorter ones too, down to a few points apart. Long starts would take those for noise."""
+        seen = [x.shape[-2] ** (1 / max(x.shape[-1], 1)) for k, x in self.features.items() if isinstance(k, Kernel)]
+        lengths = list(_LENGTHS)
+        while lengths[-1] / 4 * max(seen, default=0) >= 16:
+            lengths.append(lengths[-1] / 4)
+        return lengths
 
     def without_targets(self, length: float = _LENGTHS[1]) -> None:
         """Start the lengthscales alone, for targets that say nothing about the scale of the latent function."""

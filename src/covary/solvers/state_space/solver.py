@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -102,11 +103,11 @@ class _Problem:
             yield Sweep(system, *(at(x.expand(self.shape), i, 1) for x in data))
 
     def linear(self, found: list[Gradients]) -> Tensor:
-        """``[...]``: a function of the tensors that has these gradients for each member."""
+        """``[...]``: zero, with these gradients in the tensors for each member."""
 
         def paired(tensor: Tensor, each: list[np.ndarray]) -> Tensor:
             slopes = torch.from_numpy(np.stack(each) if len(each) > 1 else each[0]).to(tensor.device)
-            return (tensor * slopes.reshape(*self.shape[:-1], -1)).sum(-1)
+            return _Slope.apply(tensor, slopes.reshape(*self.shape[:-1], -1))
 
         tensors = *self.system[1:], self.residual, self.series.noise
         parts = [paired(x, [one[i] for one in found]) for i, x in enumerate(tensors) if x.requires_grad]
@@ -114,3 +115,16 @@ class _Problem:
             if term.times is not None and term.times.requires_grad:
                 parts.append(paired(term.times, [one.times[self.system.layout.block == block].sum(0) for one in found]))
         return sum(parts, self.residual.new_zeros(()))
+
+
+class _Slope(torch.autograd.Function):
+    """Zero, with the gradient of ``(tensor * slopes).sum(-1)``, whose value would cost a pass and a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(slopes)
+        return slopes.new_zeros(slopes.shape[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * upstream.unsqueeze(-1), None
