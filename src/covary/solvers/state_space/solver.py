@@ -18,12 +18,12 @@ from covary._tensors import broadcast_shapes
 from covary.covariance import Covariance, Radial
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.implicit import ImplicitSolver
+from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.state_space.posterior import Smoothed
 from covary.solvers.state_space.sweeps import Gradients, Sweep
 from covary.solvers.state_space.system import System
 from covary.solvers.state_space.terms import Series, is_matern_sum
-from covary.solvers.vecchia.gathering import at, positions
 
 # Loading Numba takes a second or two, and its first compilation several more. From these sizes on, so do the first few
 # dense steps. Whether it is loaded already plays no part, or a result's last digits would depend on what ran before.

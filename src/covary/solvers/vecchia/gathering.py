@@ -1,13 +1,10 @@
 """Many small blocks of one covariance as a batch, by indexing its points' features."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
-
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
 from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
+from covary.solvers.members import at
 
 _CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25
 
@@ -29,18 +26,6 @@ def require_pointwise(covariance: Covariance) -> None:
             f"{covariance!r}.\nReturn the kernel's result from forward without evaluating it, give tasks as a column "
             "for an IndexKernel, and leave out inducing points, grids, and batches of a kernel of your own."
         )
-
-
-def positions(batch: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    return product(*map(range, batch))
-
-
-def at(tensor: Tensor, position: tuple[int, ...], trailing: int) -> Tensor:
-    """One member of a tensor whose batch, before its ``trailing`` dimensions, broadcasts."""
-    sizes = static_shape(tensor)[: tensor.dim() - trailing]
-    for size, i in zip(sizes, position[len(position) - len(sizes) :], strict=True):
-        tensor = tensor[i if size > 1 else 0]
-    return tensor
 
 
 def member(covariance: Covariance, position: tuple[int, ...]) -> Covariance:

@@ -14,8 +14,9 @@ from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
+from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional
-from covary.solvers.vecchia.gathering import among, at, between, block_size, member, positions, require_batches
+from covary.solvers.vecchia.gathering import among, between, block_size, member, require_batches
 from covary.solvers.vecchia.metric import Metric, side_by_side
 from covary.solvers.vecchia.neighbours import Search, untied
 

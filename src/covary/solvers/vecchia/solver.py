@@ -14,9 +14,10 @@ from covary._tensors import broadcast_shapes, float64_device, widest
 from covary.covariance import Covariance
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.implicit import as_float64
+from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.vecchia.density import sum_of_conditionals
-from covary.solvers.vecchia.gathering import among, at, member, positions, require_batches, require_pointwise
+from covary.solvers.vecchia.gathering import among, member, require_batches, require_pointwise
 from covary.solvers.vecchia.metric import Metric
 from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier, untied
 from covary.solvers.vecchia.posterior import Local
