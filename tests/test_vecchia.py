@@ -14,8 +14,8 @@ from second_device import DEVICE, second_device
 import covary
 from covary import kernels, likelihoods
 from covary.distributions import MultivariateNormal
-from covary.errors import ExportError
-from covary.solvers import Cholesky, Vecchia
+from covary.errors import ExportError, NanError
+from covary.solvers import Cholesky, StateSpace, Vecchia
 from covary.solvers.vecchia.metric import Metric
 from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier
 from covary.testing import check_solver
@@ -240,3 +240,53 @@ def test_what_it_cannot_do_is_named(tmp_path):
         Vecchia(0)
     with pytest.raises(ExportError, match="no joint covariance"):
         covary.export(Model(x, y, matern(), Vecchia(3)), tmp_path / "joint.pt", covariance=True)
+
+
+def test_missing_targets_are_nobody_s_neighbours():
+    x, y = data()
+    gap, new = x[:, 0] < 0.6, torch.tensor([[0.5, 0.5], [0.9, 0.1]])
+    whole, rest = Model(x, y, matern(), Vecchia(3, 4)), Model(x[~gap], y[~gap], matern(), Vecchia(3, 4))
+    log_density(whole)  # leaves a plan for the same points
+    whole.set_train_data(targets=y.masked_fill(gap, math.nan))
+    close(log_density(whole), log_density(rest), 1e-10)
+    close(whole.eval()(new).covariance_matrix, rest.eval()(new).covariance_matrix, 1e-10)
+    close(torch.jit.trace(covary.freeze(whole), x[:3])(new)[0], rest(new).mean, 1e-10)
+
+
+def test_a_plan_made_in_inference_mode_serves_training():
+    model = Model(*data(), matern(), Vecchia(3))
+    with torch.inference_mode():
+        log_density(model)
+    log_density(model).backward()
+    assert model.covar_module.base_kernel.raw_lengthscale.grad != 0
+
+
+def test_features_that_are_not_finite_raise_what_fit_backs_off_from():
+    x, y = data()
+    with pytest.raises(NanError, match="kernel's input"):
+        Vecchia(3).log_density(matern()((x - 0.1).log()).add_jitter(0.1), y)
+
+
+@pytest.mark.parametrize("solver", [Vecchia, StateSpace])
+def test_rank_leaves_a_small_posterior_as_it_is(solver):
+    if solver is StateSpace:
+        pytest.importorskip("numba")
+    model, new = Model(*data(d=1), matern(), solver()), torch.rand(5, 1)
+    close(covary.freeze(model, rank=2)(new)[1], model.eval()(new).variance, 1e-10)
+
+
+def test_it_works_inside_torch_func():
+    x, y = data()
+    model, new = Model(x, y, matern(), Vecchia(3)).eval(), torch.rand(2, 3, 2)
+
+    def density(points):
+        return model._solver.log_density(model.covar_module(points).add_jitter(0.1), y)
+
+    def mean(points):
+        return model(points).mean
+
+    close(torch.func.vmap(mean)(new), mean(new), 1e-10)
+    for function, points in ((density, x), (mean, new[0])):
+        close(torch.func.jacrev(function)(points), torch.autograd.functional.jacobian(function, points), 1e-8)
+    with pytest.raises(TypeError, match="vmapped"):
+        torch.func.vmap(density)(torch.stack([x, x]))

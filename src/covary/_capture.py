@@ -89,6 +89,13 @@ def uncaptured() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
+@contextmanager
+def untransformed() -> Iterator[None]:
+    """Run a block on `values`, whose results are plain tensors even inside a ``torch.func`` transform."""
+    with torch._C._DisableFuncTorch():
+        yield
+
+
 def static_shape(tensor: Tensor) -> torch.Size:
     """The shape as plain numbers, for decisions that are meant to be baked into a trace."""
     if torch.jit.is_tracing():

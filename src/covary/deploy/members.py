@@ -67,7 +67,9 @@ class Member(torch.nn.Module):
 
     def sketch(self, rank: int) -> None:
         """Keep ``rank`` directions for the variance, if it has more than that and they grow with the data."""
-        if isinstance(self.model, ExactGP) and self.posterior is not None and self.posterior.conditional.needs_points:
+        if not (isinstance(self.model, ExactGP) and self.posterior and self.posterior.conditional.needs_points):
+            return
+        if all(part.sketchable for part in self.posterior.modules() if isinstance(part, Conditional)):
             covariance = self.model._training_covariance()
             if rank < covariance.shape[-1] or self.default_rank():
                 rank = min(rank, covariance.shape[-1])

@@ -23,6 +23,9 @@ class Conditional(torch.nn.Module, ABC):
     quick_in_a_graph = True
     """Whether the arithmetic that survives capture is as cheap as what runs otherwise."""
 
+    sketchable = True
+    """Whether ``rank=`` may replace its variance. Not if that is O(n) numbers already: a sketch takes O(n^2) time."""
+
     default_rank: int | None = None
     """If no graph can hold its variance, the ``rank=`` with which `freeze` replaces it unless told another."""
 

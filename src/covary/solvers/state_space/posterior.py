@@ -39,6 +39,7 @@ class Smoothed(Conditional):
     """
 
     reads_columns = False
+    sketchable = False
 
     edges: Tensor
     first: Tensor

@@ -1,9 +1,14 @@
 """Many small blocks of one covariance as a batch, by indexing its points' features."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
+from covary._capture import uncaptured, untransformed, values
 from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
+from covary.covariance.pairwise import Presence
 from covary.solvers.members import at
 
 _CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25
@@ -38,6 +43,25 @@ def member(covariance: Covariance, position: tuple[int, ...]) -> Covariance:
         return leaf._map(lambda tensor: at(tensor, position, 1 if isinstance(leaf, Diagonal) else 2))
 
     return covariance._rewrite(of_leaf) if position else covariance
+
+
+@contextmanager
+def for_search(covariance: Covariance) -> Iterator[Covariance]:
+    """Its plain values. What the block makes of them can serve any later step, with gradients or not."""
+    with uncaptured():
+        tensors = [values(tensor) for tensor in covariance._tensors()]
+        if any(plain.dim() != own.dim() for plain, own in zip(tensors, covariance._tensors(), strict=True)):
+            raise TypeError("Vecchia cannot be vmapped over its parameters or training inputs. Use a batch_shape.")
+        with untransformed(), torch.inference_mode(False), torch.no_grad():
+            yield covariance._over([tensor.detach() for tensor in tensors])
+
+
+def observed_rows(covariance: Covariance) -> Tensor:
+    """The points, on the CPU, that can be neighbours: those with a target, or all if none has one."""
+    present = next((leaf.left[:, 0] for leaf in covariance._leaves() if isinstance(leaf, Presence)), None)
+    if present is None or not present.any():
+        return torch.arange(covariance.shape[-1], device="cpu")
+    return present.cpu().nonzero().flatten()
 
 
 def by_point(covariance: Covariance) -> list[bool]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from covary._checks import require_finite
 from covary.covariance import Covariance, Formula, Pairs, Pairwise, Radial, Root, Zero, matching
 
 _STEPS = 4  # for each doubling. Weights are rounded, so that training seldom has to search again.
@@ -26,6 +27,7 @@ class Metric(NamedTuple):
         if not leaves:
             raise TypeError("Vecchia needs a kernel that depends on distance. A linear one is exact without a solver.")
         features = side_by_side(covariance).detach().cpu()
+        require_finite({"The kernel's input": features}, "Check what forward does to the points before the kernel.")
         squares = torch.cat([_rates(leaf).cpu().double().square() for leaf in leaves]).nan_to_num(0, 0)
         # Terms that see the same feature share one column.
         first: dict[Any, int] = {}

@@ -9,24 +9,34 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, static_shape, values
+from covary._capture import capturing, plain_autograd, static_shape, values
 from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
 from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional
-from covary.solvers.vecchia.gathering import among, between, block_size, member, require_batches
+from covary.solvers.vecchia.gathering import (
+    among,
+    between,
+    block_size,
+    for_search,
+    member,
+    observed_rows,
+    require_batches,
+)
 from covary.solvers.vecchia.metric import Metric, side_by_side
 from covary.solvers.vecchia.neighbours import Search, untied
 
 _PANEL = 16
+_FAR = 1e100  # where a squared distance overflows, the tree finds no neighbour
 
 
 class Local(Conditional):
     """One `_Neighbourhoods` for each member of a batch, since each has its own metric. It holds float64."""
 
     quick_in_a_graph = False
+    sketchable = False
 
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
         super().__init__()
@@ -87,17 +97,21 @@ class _Neighbourhoods(torch.nn.Module):
     """The training covariance and residual, and the places among which a test point looks for its neighbours."""
 
     column: Tensor
+    rows: Tensor
     places: Tensor
     centre: Tensor
     weights: Tensor
 
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
         super().__init__()
-        require_batches(covariance)
-        metric, self.count = Metric.of(covariance), min(count, len(column))
-        points = metric.points(covariance)
+        with for_search(covariance) as plain:
+            require_batches(plain)
+            metric, rows = Metric.of(plain), observed_rows(plain)
+            points, self.count = metric.points(plain)[rows], min(count, len(rows))
+            places = untied(points)
+        self.register_buffer("rows", rows.to(column.device))
         weights, self.columns = points.new_tensor(metric.weights), list(metric.columns)
-        held = {"column": column, "places": untied(points), "centre": points.mean(0) / weights, "weights": weights}
+        held = {"column": column, "places": places, "centre": points.mean(0) / weights, "weights": weights}
         for name, tensor in held.items():
             self.register_buffer(name, tensor.to(column).clone())
         self.names = [f"held_{i}" for i in range(len(covariance._tensors()))]
@@ -115,15 +129,14 @@ class _Neighbourhoods(torch.nn.Module):
     def _neighbours(self, cross: Covariance) -> Tensor:
         features = side_by_side(cross).detach()
         queries = (torch.stack([features[:, j] for j in self.columns], -1) - self.centre) * self.weights
-        if capturing():
+        if plain_autograd():
             distances = squared_distance(Pairs(queries, self.places, False), torch.ones_like(self.weights[None]), None)
-            return distances.neg().topk(self.count).indices
+            return self.rows[distances.neg().topk(self.count).indices]
         if self._search is None or self._search[0] is not self.places:
             self._search = self.places, Search(self.places.cpu().double())
         # What is not finite is refused once it has reached the mean.
-        return (
-            self._search[1].nearest(values(queries).cpu().double().nan_to_num(0, 0, 0), self.count).to(queries.device)
-        )
+        found = self._search[1].nearest(queries.cpu().double().nan_to_num(0).clamp(-_FAR, _FAR), self.count)
+        return self.rows[found.to(queries.device)]
 
     def moments(self, cross: Covariance) -> Tensor:
         """``[2, m]``: each row's shift of the mean, and the variance that its neighbours explain."""

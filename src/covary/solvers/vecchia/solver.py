@@ -17,7 +17,14 @@ from covary.solvers.implicit import as_float64
 from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.vecchia.density import sum_of_conditionals
-from covary.solvers.vecchia.gathering import among, member, require_batches, require_pointwise
+from covary.solvers.vecchia.gathering import (
+    among,
+    for_search,
+    member,
+    observed_rows,
+    require_batches,
+    require_pointwise,
+)
 from covary.solvers.vecchia.metric import Metric
 from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier, untied
 from covary.solvers.vecchia.posterior import Local
@@ -29,6 +36,7 @@ class _Plan(NamedTuple):
     """What depends on what. Positions are those of the data."""
 
     points: Tensor
+    observed: Tensor
     first: Tensor
     """The points that have too few before them, and are taken together."""
     blocks: Tensor
@@ -82,8 +90,8 @@ class Vecchia(Solver):
 
     def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
         covariance = covariance._rewrite(lambda leaf: leaf._settled())
-        with uncaptured():
-            plan = self._plan(covariance.detach(), position)
+        with for_search(covariance) as plain:
+            plan = self._plan(plain, position)
         first = plan.first.to(residual.device)
         head = Cholesky().log_density(among(covariance, first), residual[first])
         return head + plan.weight * sum_of_conditionals(covariance, residual, plan.blocks)
@@ -93,18 +101,20 @@ class Vecchia(Solver):
         plan = plan if plan is not None and (len(plan.points), plan.group) == (count, group) else None
         if plan is not None and self._holds:
             return plan
-        points = Metric.of(covariance).points(covariance)
-        if plan is not None and torch.equal(points, plan.points):
+        points, observed = Metric.of(covariance).points(covariance), observed_rows(covariance)
+        if plan is not None and torch.equal(points, plan.points) and torch.equal(observed, plan.observed):
             return plan
         require_batches(covariance)
-        places, start = untied(points), min(self.neighbors + 1, count)
+        places, count = untied(points[observed]), len(observed)  # a missing target's density is one
+        start = min(self.neighbors + 1, count)
         order, rows = coarse_to_fine(places), torch.arange(start, count, device="cpu")
         if self._minibatch is not None:  # evenly through the order, so that every scale has its share
             rows = rows[:: max(len(rows) // self._minibatch, 1)]
         weight, rows = (count - start) / max(len(rows), 1), rows[group[0] :: group[1]].contiguous()
         earlier = nearest_earlier(places[order], rows, start - 1) if len(rows) else rows.new_empty(0, start - 1).int()
+        order = observed[order]
         blocks = order.int()[torch.cat([earlier, rows.int().unsqueeze(-1)], -1)]
-        self._plans[position] = plan = _Plan(points, order[:start], blocks, weight, group)
+        self._plans[position] = plan = _Plan(points, observed, order[:start], blocks, weight, group)
         return plan
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
