@@ -17,7 +17,7 @@ from covary.distributions import MultivariateNormal
 from covary.errors import ExportError, NanError
 from covary.solvers import Cholesky, StateSpace, Vecchia
 from covary.solvers.vecchia.metric import Metric
-from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier
+from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier, untied
 from covary.testing import check_solver
 
 
@@ -290,3 +290,9 @@ def test_it_works_inside_torch_func():
         close(torch.func.jacrev(function)(points), torch.autograd.functional.jacobian(function, points), 1e-8)
     with pytest.raises(TypeError, match="vmapped"):
         torch.func.vmap(density)(torch.stack([x, x]))
+
+
+def test_a_tight_cluster_keeps_its_nearest_neighbours():
+    x = torch.cat([data(70)[0], 0.5 + 1e-5 * data(30)[0]])
+    moved = untied(x) - (x - x.mean(0))
+    assert 0 < moved.abs().max() < 0.1 * torch.pdist(x[70:]).median()

@@ -44,7 +44,7 @@ class Metric(NamedTuple):
 
     def points(self, covariance: Covariance) -> Tensor:
         """The rows' places, in float64 on the CPU."""
-        features = side_by_side(covariance).detach()[:, list(self.columns)].cpu().double()
+        features = side_by_side(covariance).detach().cpu()[:, list(self.columns)].double()
         return features * features.new_tensor(self.weights)
 
 

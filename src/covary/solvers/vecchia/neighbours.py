@@ -18,7 +18,8 @@ def untied(points: Tensor) -> Tensor:
     points = points - points.mean(0)
     sample = points[:: max(len(points) // 4096, 1)]
     gaps = torch.cdist(sample[:: max(len(sample) // 64, 1)], sample, compute_mode="donot_use_mm_for_euclid_dist")
-    nearest = gaps.masked_fill(gaps == 0, math.inf).amin(-1).median().nan_to_num(posinf=1.0)
+    # The spacing where they are dense, or the points of a cluster would be shuffled.
+    nearest = gaps.masked_fill(gaps == 0, math.inf).amin(-1).kthvalue(len(gaps) // 10 + 1)[0].nan_to_num(posinf=1.0)
     spacing = nearest * (len(sample) / len(points)) ** (1 / min(points.shape[-1], 2))
     return (
         torch.empty_like(points).normal_(generator=torch.Generator().manual_seed(0)).mul_(0.01 * spacing).add_(points)
