@@ -30,6 +30,7 @@ from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier, u
 from covary.solvers.vecchia.posterior import Local
 
 _MINIBATCHES = (1000, 4000, 16_000, 64_000)
+_RESOLUTION = 1e-5  # for each point. A new search for neighbours moves the objective by more than that.
 
 
 class _Plan(NamedTuple):
@@ -66,6 +67,7 @@ class Vecchia(Solver):
 
     neighbors: int = 30
     prediction_neighbors: int | None = None
+    _resolution: float = field(default=0.0, repr=False, kw_only=True)
     _minibatch: int | None = field(default=None, repr=False, kw_only=True)
     _holds: bool = field(default=False, repr=False, kw_only=True)
     _plans: _Plans = field(default_factory=_Plans, init=False, repr=False, compare=False)
@@ -75,10 +77,15 @@ class Vecchia(Solver):
         if any(not isinstance(count, int) or count < 1 for count in counts):
             raise ValueError(f"The numbers of neighbours must be positive whole numbers, in {self}.")
 
+    @property
+    def resolution(self) -> float:  # type: ignore[override]
+        return self._resolution
+
     def stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all points. Each stage keeps its first neighbours, or its objective would jump."""
         sizes: list[Any] = [size for size in _MINIBATCHES if 2 * size <= count] or [None]
-        return [replace(self, _minibatch=size, _holds=True) for size in (sizes[0], *sizes, None)]
+        held = replace(self, _holds=True, _resolution=_RESOLUTION if sizes[0] else 0.0)
+        return [replace(held, _minibatch=size) for size in (sizes[0], *sizes, None)]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         require_pointwise(covariance)
