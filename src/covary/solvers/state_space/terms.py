@@ -116,7 +116,7 @@ def obstacle(covariance: Covariance) -> str | None:
     unknown = _unknown(signal)
     if unknown is not None:
         name = getattr(unknown, "name", None) or _name(unknown).strip("_").replace("_", " ")
-        return f"this covariance holds {f'a {name} kernel' if name else repr(unknown)}"
+        return f"this covariance holds {f'a kernel of the kind {name!r}' if name else repr(unknown)}"
     timed = _timed(covariance)
     if not _timed(signal):
         return "no kernel here depends on a feature"
