@@ -34,9 +34,10 @@ def read(name: str) -> torch.Tensor:
 
 
 def satellite() -> tuple[torch.Tensor, ...]:
+    """Contiguous, since GPBoost ignores strides."""
     train, test = read("heaton_satellite_train.csv.gz"), read("heaton_satellite_test.csv")
     centre = train[:, :2].mean(0)
-    return train[:, :2] - centre, train[:, 2], test[:, :2] - centre, test[:, 2]
+    return train[:, :2] - centre, train[:, 2].contiguous(), test[:, :2] - centre, test[:, 2]
 
 
 def scored(name: str, predict: Callable[[], tuple[Any, Any]], truth: torch.Tensor) -> list[object]:
@@ -89,7 +90,7 @@ def best() -> list[object]:
         "two scales": ScaleKernel(MaternKernel(0.5, ard_num_dims=2)) + ScaleKernel(MaternKernel(1.5, ard_num_dims=2)),
     }
     models = {
-        name: Model(x, y, covary.means.LinearMean(2), kernel, Vecchia(20, 150)) for name, kernel in kernels.items()
+        name: Model(x, y, covary.means.LinearMean(2), kernel, Vecchia(20)) for name, kernel in kernels.items()
     }
     return scored("Heaton, chosen by evidence", lambda: best_of(models, test), truth)
 
