@@ -89,9 +89,7 @@ def best() -> list[object]:
         "exponential": ScaleKernel(MaternKernel(0.5, ard_num_dims=2)),
         "two scales": ScaleKernel(MaternKernel(0.5, ard_num_dims=2)) + ScaleKernel(MaternKernel(1.5, ard_num_dims=2)),
     }
-    models = {
-        name: Model(x, y, covary.means.LinearMean(2), kernel, Vecchia(20)) for name, kernel in kernels.items()
-    }
+    models = {name: Model(x, y, covary.means.LinearMean(2), kernel, Vecchia(20)) for name, kernel in kernels.items()}
     return scored("Heaton, chosen by evidence", lambda: best_of(models, test), truth)
 
 

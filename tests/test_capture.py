@@ -59,7 +59,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def cell(route, name):
-    quick = route is not by_dynamo_onnx or name in ("rbf", "batch", "hadamard", "kronecker", "coupled")
+    quick = route is not by_dynamo_onnx or name in ("rbf", "kronecker")
     return pytest.param(route, name, marks=() if quick else pytest.mark.slow)
 
 

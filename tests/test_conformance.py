@@ -17,7 +17,7 @@ EXEMPT = {"coupled": ["independent_rows", "memory"]}
 
 
 # Looking for leaks takes longer than all else together, so for most families it is a slow test.
-SEARCHED = ["rbf", "hadamard", "deep", "kronecker", "sgpr", "ski", "plain", "lmc", "dspp"]
+SEARCHED = ["rbf", "hadamard", "deep", "kronecker", "ski", "plain", "lmc"]
 
 
 @pytest.mark.parametrize(

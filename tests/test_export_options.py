@@ -26,7 +26,7 @@ def slopes(function, x):
     return [torch.stack(each, -1) for each in zip(*[[(a - b) / 2e-6 for a, b in end] for end in ends], strict=True)]
 
 
-@pytest.mark.parametrize("suffix", [".pt", ".pt2", ".onnx"])
+@pytest.mark.parametrize("suffix", [".pt", pytest.param(".pt2", marks=pytest.mark.slow), ".onnx"])
 def test_every_output_comes_with_free_batches_and_metadata(suffix, tmp_path):
     model, path, names = matern(), tmp_path / f"gp{suffix}", ["=1+1", 'a"b', "höhe", "<d>"]
     options = {"covariance": True, "gradients": True, "example": points(1, 2), "feature_names": names}

@@ -157,7 +157,7 @@ def test_inputs_that_a_kernel_cannot_read_are_refused(name, x, error, message):
         build(name)(points(name, 2), last_dim_is_batch=True)
 
 
-@pytest.mark.parametrize("route", [by_export, by_legacy_onnx])  # the older ONNX exporter begins by tracing
+@pytest.mark.parametrize("route", [pytest.param(by_export, marks=pytest.mark.slow), by_legacy_onnx])  # which traces too
 def test_a_sum_of_them_all_is_captured_for_any_number_of_points(route):
     # Hamming's is a covariance only between one-hot rows, so the noise is made large enough to cover for it.
     names = [name for name in KERNELS if not name.startswith("keops")]
