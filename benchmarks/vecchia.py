@@ -62,7 +62,7 @@ def best_of(models: dict[str, Model], test: torch.Tensor) -> tuple[torch.Tensor,
 
 def heaton() -> list[object]:
     x, y, test, truth = satellite()
-    model = Model(x, y, covary.means.LinearMean(2), ScaleKernel(MaternKernel(0.5)), Vecchia(20))
+    model = Model(x, y, covary.means.LinearMean(2), ScaleKernel(MaternKernel(0.5, ard_num_dims=2)), Vecchia(20))
     return scored("Heaton, covary", lambda: best_of({"exponential": model}, test), truth)
 
 

@@ -236,12 +236,15 @@ def test_what_the_dense_solver_does_still_works_once_it_is_chosen(chosen_early):
         with torch.no_grad():
             fantasy = model.get_fantasy_model(at[:2], y[:6].view(3, 2))(at)
             found += [fantasy.mean, fantasy.variance, model(at[3:9] + y[3:9, None]).rsample(base_samples=y[:6])]
-        for options in ({"covariance": True, "gradients": True}, {"rank": 5}, {"variance": False}):
+        for options in ({"covariance": True, "gradients": True}, {"variance": False}):
             found.append(covary.freeze(model, **options)(at))
         traced = torch.jit.trace(covary.freeze(model, covariance=True), at[:4])
         return [*found, traced(at), torch.func.hessian(lambda x: model(x).variance.sum())(at[4:6])]
 
     assert_same(pair(x, y, matern_sum, None), read)
+    # Its posterior is small already, so it keeps the exact variance whatever the rank.
+    model, at = Model(x, y, matern_sum(), None).eval(), queries(x)
+    torch.testing.assert_close(covary.freeze(model, rank=5)(at)[1], model(at).variance)
 
 
 def test_a_forward_that_couples_rows_predicts_as_the_dense_solver_does(chosen_early):
