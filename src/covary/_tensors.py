@@ -88,6 +88,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(float64_device(tensor.device)).double()
 
 
+def widened_where_it_is(tensor: Tensor) -> Tensor:
+    """In float64 if its own device has that, and otherwise as it is."""
+    return tensor.double() if float64_device(tensor.device) == tensor.device else tensor
+
+
 def constant(value: float, like: Tensor) -> Tensor | float:
     """A number that keeps its digits in a graph: the ONNX exporter rounds Python floats to float32."""
     if like.dtype != torch.float64 or not capturing():

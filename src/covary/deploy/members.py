@@ -48,7 +48,7 @@ class Member(torch.nn.Module):
     def condition(self, outputs: Outputs) -> None:
         """Work out all that does not depend on the test points. The model must never change again."""
         gaussian = isinstance(self.likelihood, _GaussianLikelihoodBase | None)
-        if outputs.covariance and not (gaussian and not self.model._is_mixture):
+        if outputs.covariance and (self.model._is_mixture or not gaussian):
             raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
         for part in filter(None, (self.model, self.likelihood)):
             part._require_finite_parameters()

@@ -37,6 +37,9 @@ class IndependentModelList(AbstractModelList):
     def train_targets(self) -> list[Tensor]:
         return [model.train_targets for model in self.models]
 
+    def _shares_parameters(self) -> bool:
+        return len({*self.parameters()}) < sum(len({*member.parameters()}) for member in self.models)
+
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
         return for_each(self.models, "__call__", args, kwargs)
 

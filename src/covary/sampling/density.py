@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._tensors import float64_device
+from covary._tensors import float64_device, widened_where_it_is
 from covary.errors import NanError
 from covary.models import ExactGP, draws
 from covary.models.exact_gp import checked_inputs
@@ -126,7 +126,7 @@ class Density:
         self.sizes = [axis.start.numel() for axis in self.axes]
         self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes]).numpy()
         targets = self.model.train_targets.detach()
-        self.targets = targets.double() if float64_device(targets.device) == targets.device else targets
+        self.targets = widened_where_it_is(targets)
         self.params = [self.model.train_inputs] if self.model.likelihood._needs_inputs else []
 
     def _changes_of_variables(self, reach: list[set[str]]) -> Iterator[tuple[list[_Belief], list[int]]]:

@@ -99,7 +99,7 @@ def sample_hyperparameters(
             raise TypeError(f"sample_hyperparameters takes a covary ExactGP, or a list of them, not {kind}.")
         if not member._has_data():
             raise ValueError("The model has no training data. Call set_train_data first.")
-    if len({*model.parameters()}) < sum(len({*member.parameters()}) for member in members.values()):
+    if isinstance(model, IndependentModelList) and model._shares_parameters():
         raise ValueError("These models share parameters, so they cannot be sampled one by one.")
     counts = warmup, samples, thinning, chains, max_tree_depth
     if not all(isinstance(count, Integral) for count in (*counts, seed)):

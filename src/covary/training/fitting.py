@@ -162,7 +162,7 @@ class _Options:
 def _members(model: torch.nn.Module) -> list[torch.nn.Module]:
     if not isinstance(model, IndependentModelList):
         return [model]
-    if len({*model.parameters()}) < sum(len({*member.parameters()}) for member in model.models):
+    if model._shares_parameters():
         raise ValueError("These models share parameters. Train them with SumMarginalLogLikelihood and an optimiser.")
     return [inner for member in model.models for inner in _members(member)]
 

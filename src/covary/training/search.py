@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import _group, settings
-from covary._tensors import float64_device
+from covary._tensors import widened_where_it_is
 from covary.errors import NanError
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ExactGP
@@ -34,7 +34,7 @@ class Search:
         self.model, self.objective, self.bar, self.checkpoint = model, objective, bar, checkpoint
         self.inputs, targets = model.train_inputs, model.train_targets
         # Float64 targets promote the whole computation. A line search drowns in the rounding of float32.
-        self.targets = targets.double() if float64_device(targets.device) == targets.device else targets
+        self.targets = widened_where_it_is(targets)
         with torch.no_grad():
             model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
         self.params = [self.inputs] if model.likelihood._needs_inputs else []
