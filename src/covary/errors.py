@@ -10,6 +10,7 @@ __all__ = [
     "DeviceError",
     "ExportError",
     "GPInputWarning",
+    "ModelFileError",
     "NanError",
     "NotPSDError",
     "NumericalWarning",
@@ -17,6 +18,7 @@ __all__ = [
     "OutOfBoundsError",
     "OutOfMemoryError",
     "ShapeError",
+    "TableError",
 ]
 
 
@@ -66,6 +68,14 @@ class ConversionError(CovaryError):
 
 class CheckpointError(CovaryError):
     """A checkpoint is damaged, or belongs to another fit."""
+
+
+class ModelFileError(CovaryError, ValueError):
+    """A model file is damaged, foreign or too new, or a model cannot be put in one."""
+
+
+class TableError(CovaryError, ValueError):
+    """A table cannot be read, or its columns cannot be used as asked."""
 
 
 class CachingError(CovaryError):
