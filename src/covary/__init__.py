@@ -53,6 +53,8 @@ if TYPE_CHECKING:
     from covary.mlls import ExactMarginalLogLikelihood
     from covary.module import Module
     from covary.sampling import sample_hyperparameters
+    from covary.sklearn import load as load
+    from covary.sklearn import save as save
     from covary.training import fit
 
 __all__ = [
@@ -118,10 +120,12 @@ _HOMES = {
     "from_gpytorch": "conversion",
     "lazify": "lazy",
     "inspect": "inspection",
+    "load": "sklearn",
+    "save": "sklearn",
     "sample_hyperparameters": "sampling",
 }
 
-_INTEGRATIONS = ("botorch",)  # each needs its extra, so neither __all__ nor dir() lists it
+_INTEGRATIONS = ("botorch", "sklearn")  # each needs its extra, so neither __all__ nor dir() lists it or its names
 
 
 def __getattr__(name: str) -> Any:

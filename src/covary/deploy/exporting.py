@@ -22,7 +22,7 @@ from covary.conversion import converted
 from covary.deploy.formats import Format, Signature, format_of, quietly
 from covary.deploy.freezing import assembled, condition
 from covary.deploy.gradients import unrolled
-from covary.deploy.members import Outputs, dtype_of, is_network
+from covary.deploy.members import Outputs, dtype_of, is_network, packed
 from covary.deploy.predictor import Predictor
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
@@ -50,6 +50,8 @@ class ExportReport:
     """The numbers of test points that were tried."""
     rank_error: float = 0.0
     """The part of the variance's error that comes from ``rank=``, all of it upwards."""
+    notes: tuple[str, ...] = ()
+    """For an estimator, how its inputs must be encoded."""
 
     @property
     def max_error(self) -> float:
@@ -61,13 +63,13 @@ class ExportReport:
         return (
             f"Wrote {self.path} ({str(self.dtype).removeprefix('torch.')}): {inputs} -> {', '.join(self.errors)}.\n"
             f"In {self.runtime}, at {', '.join(map(str, self.sizes))} points, the largest error is {errors}."
-            + f"\nThe low rank overstates variances by up to {self.rank_error:.1e}."
-            * bool(self.rank_error)
+            + f"\nThe low rank overstates variances by up to {self.rank_error:.1e}." * bool(self.rank_error)
+            + "".join(f"\n{note}" for note in self.notes)
         )
 
 
 def export(
-    model: torch.nn.Module,
+    model: Any,
     path: str | os.PathLike[str],
     *,
     likelihood: torch.nn.Module | None = None,
@@ -85,7 +87,8 @@ def export(
     The file is reloaded in its runtime and compared with the float64 model. Only then does it replace ``path``.
 
     Args:
-        model: The model, in either mode and on any device. It is left as it is. It may be GPyTorch's or BoTorch's.
+        model: The model, in either mode and on any device. It is left as it is. It may be GPyTorch's or BoTorch's,
+            or a fitted estimator from `covary.sklearn`.
         path: Its ending picks the format: ``.onnx``, ``.pt`` (TorchScript) or ``.pt2`` (``torch.export``).
         likelihood, variance, covariance, gradients, rank, dtype: As for `freeze`.
         example: Inputs shaped as the file's will be. By default the training inputs or inducing points, ``[n, d]``.
@@ -101,8 +104,9 @@ def export(
     file_format = format_of(path)
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
+    model, head, described, notes = packed(model, likelihood)
     model, likelihood = converted(model, likelihood, example)
-    predictor = assembled(model, likelihood, Outputs(variance, covariance, gradients), dtype)
+    predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
     own_dtype = widest(*[dtype_of(member.model) for member in predictor._members])
     dtype = dtype or own_dtype
     tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
@@ -112,7 +116,8 @@ def export(
     with settings.min_variance(floor, floor), replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
         known, targets = predictor.cpu().double()._known_points(example if isinstance(example, Tensor) else None)
         examples = _examples(known, example)
-        metadata = _metadata(model, predictor, examples, feature_names)
+        metadata = _metadata(model, predictor, examples, feature_names or described.get("feature_names"))
+        metadata |= {key: value for key, value in described.items() if key != "feature_names"}
         metadata["rank"] = condition(predictor, rank)
         needed = _COPIES * sum(buffer.nbytes for buffer in predictor.buffers())
         advice = "Export with variance=False, or with rank= for a smaller variance."
@@ -129,7 +134,7 @@ def export(
             file_format.write(module, Signature(sample, inputs, names, json.dumps(metadata)), draft)
             errors = reference.errors(file_format.load(draft), names, targets, dtype, tolerance)
     errors |= {name: errors[name] + predictor.rank_error for name in ("variance", "covariance") if name in errors}
-    return ExportReport(path, file_format.runtime, dtype, inputs, errors, SIZES, predictor.rank_error)
+    return ExportReport(path, file_format.runtime, dtype, inputs, errors, SIZES, predictor.rank_error, tuple(notes))
 
 
 def _examples(known: Sequence[Tensor] | None, example: Tensor | Sequence[Tensor] | None) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 
 from covary._posterior.pairing import Route
 from covary.conversion import converted
-from covary.deploy.members import Outputs, members_of
+from covary.deploy.members import Head, Outputs, members_of, packed
 from covary.deploy.predictor import Predictor
 from covary.deploy.verification import SIZES, Probes
 from covary.errors import NumericalWarning
@@ -17,7 +17,7 @@ from covary.models import IndependentModelList
 
 
 def freeze(
-    model: torch.nn.Module,
+    model: Any,
     *,
     likelihood: torch.nn.Module | None = None,
     variance: bool = True,
@@ -32,7 +32,8 @@ def freeze(
 
     Args:
         model: The model, in either mode. It is left as it is. The members of a list become tasks. A GPyTorch
-            or BoTorch model, or likelihood, goes through `from_gpytorch` first.
+            or BoTorch model, or likelihood, goes through `from_gpytorch` first. An estimator from `covary.sklearn`
+            takes raw features to observations in the target's units, or to probabilities.
         likelihood: Predict observations under this likelihood, instead of the latent function. Where it has no
             closed form, their moments come from quadrature.
         variance: False leaves it out, and with it the n x n matrix that it needs.
@@ -43,8 +44,9 @@ def freeze(
             needs one, by default up to 512.
         dtype: By default, the model's. The data is conditioned on in float64 either way.
     """
+    model, head, _, _ = packed(model, likelihood)
     model, likelihood = converted(model, likelihood)
-    predictor = assembled(model, likelihood, Outputs(variance, covariance, gradients), dtype)
+    predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
     with torch.inference_mode(False):
         condition(predictor.double() if dtype == torch.float64 else predictor, rank)
     if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in predictor._posteriors()):
@@ -55,15 +57,15 @@ def freeze(
         return predictor.to(dtype=dtype)
 
 
-def assembled(model: Any, likelihood: Any, outputs: Outputs, dtype: torch.dtype | None) -> Predictor:
+def assembled(model: Any, likelihood: Any, head: Head, outputs: Outputs, dtype: torch.dtype | None) -> Predictor:
     """A copy that is ready to be cast or moved, and then conditioned."""
     if dtype not in (None, torch.float32, torch.float64):
         raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype}.")
     with torch.inference_mode(False), torch.no_grad():
         # Apart, because members may share modules, which torch.export does not allow.
         members = [copy.deepcopy(member) for member in members_of(model, likelihood)]
-        predictor = Predictor(members, isinstance(model, IndependentModelList), outputs).requires_grad_(False)
-        predictor.zero_grad()
+        predictor = Predictor(members, isinstance(model, IndependentModelList), outputs, copy.deepcopy(head))
+        predictor.requires_grad_(False).zero_grad()
         for member in members:
             member.settle()
     return predictor
@@ -71,9 +73,9 @@ def assembled(model: Any, likelihood: Any, outputs: Outputs, dtype: torch.dtype 
 
 def condition(predictor: Predictor, rank: int | None) -> int | None:
     """Returns the rank of the variance, if it is a low one."""
-    outputs = predictor._outputs
-    if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and outputs.variance):
-        raise ValueError(f"rank must be a positive whole number, and needs variance=True. It is {rank!r}.")
+    outputs, has_variance = predictor._outputs, "variance" in predictor.output_names
+    if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and has_variance):
+        raise ValueError(f"rank must be a positive whole number, and needs a variance as an output. It is {rank!r}.")
     with torch.inference_mode(False), torch.no_grad():
         for member in predictor._members:
             member.condition(outputs)

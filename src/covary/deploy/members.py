@@ -33,6 +33,33 @@ class Outputs(NamedTuple):
         return [*moments, *["covariance"] * self.covariance, *[f"{name}_gradient" for name in moments] * self.gradients]
 
 
+class Head(torch.nn.Module):
+    """The last step of a predictor, from the moments to its outputs. This one leaves them as they are."""
+
+    def names(self, outputs: Outputs) -> list[str]:
+        return outputs.names
+
+    def forward(self, moments: list[Tensor], outputs: Outputs) -> list[Tensor]:
+        return moments
+
+
+class Packed(NamedTuple):
+    """A model with what else an estimator knows: its last step, and what a file's reader must be told."""
+
+    model: Any
+    head: Head
+    metadata: dict[str, Any]
+    notes: list[str]
+
+
+def packed(model: Any, likelihood: Any) -> Packed:
+    if not hasattr(model, "_packed"):
+        return Packed(model, Head(), {}, [])
+    if likelihood is not None:
+        raise TypeError("An estimator predicts observations already. Leave likelihood out.")
+    return model._packed()
+
+
 class Member(torch.nn.Module):
     posterior: Posterior | None
 

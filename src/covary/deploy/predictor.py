@@ -12,7 +12,7 @@ from covary._tensors import as_points
 from covary.covariance import Dense
 from covary.covariance.tasks import Kronecker
 from covary.deploy.gradients import with_input_gradients
-from covary.deploy.members import Member, Outputs
+from covary.deploy.members import Head, Member, Outputs
 from covary.deploy.recording import Recording
 from covary.models.exact_gp import checked_inputs
 from covary.module import Module
@@ -24,17 +24,17 @@ class Predictor(torch.nn.Module):
     rank_error = 0.0
     """The most by which ``rank=`` was measured to overstate a variance."""
 
-    def __init__(self, members: Sequence[Member], listed: bool, outputs: Outputs) -> None:
+    def __init__(self, members: Sequence[Member], listed: bool, outputs: Outputs, head: Head) -> None:
         super().__init__()
         self._members: Any = torch.nn.ModuleList(members)
-        self._listed, self._outputs = listed, outputs
+        self._listed, self._outputs, self._head = listed, outputs, head
         self._records, self._recording = False, Recording()
         self.train(False)
         self.register_load_state_dict_post_hook(_record_again)
 
     @property
     def output_names(self) -> list[str]:
-        return self._outputs.names
+        return self._head.names(self._outputs)
 
     def forward(self, x: Tensor, second: Tensor | None = None, third: Tensor | None = None, *others: Tensor) -> Any:
         # With *inputs alone, torch.export would want its dynamic_shapes in a nested tuple.
@@ -49,6 +49,10 @@ class Predictor(torch.nn.Module):
         return tuple(self._moments(points)[0])
 
     def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+        found, tasks = self._of_members(points)
+        return self._head(found, self._outputs), tasks
+
+    def _of_members(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
         """As `Member.moments`. The members of a list are independent tasks."""
         each = [member.moments(points, self._outputs) for member in self._members]
         if not self._listed:
@@ -67,7 +71,7 @@ class Predictor(torch.nn.Module):
     def _known_points(self, like: Tensor | None = None) -> tuple[Sequence[Tensor] | None, Tensor | None]:
         model = self._members[0].model
         inputs, targets = model._known_points() if like is None else model._known_points_like(like)
-        return inputs, None if self._listed else targets
+        return inputs, None if self._listed or type(self._head) is not Head else targets
 
     def _posteriors(self) -> list[tuple[Any, Posterior]]:
         """Each stored posterior, after the GP whose ``forward`` is its prior."""

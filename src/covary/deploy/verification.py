@@ -124,6 +124,8 @@ class Reference(Probes):
         """The mean is measured against the spread of the targets, and the others mostly against themselves."""
         if name in ("mean", "variance"):
             return spread if name == "mean" else 10 * want + 0.02 * spread.square()
+        if name == "probabilities":
+            return torch.ones_like(want)
         if name == "covariance":
             deviations = want.diagonal(dim1=-2, dim2=-1).abs().sqrt()
             return 10 * deviations.unsqueeze(-1) * deviations.unsqueeze(-2) + 0.02 * spread.max().square()

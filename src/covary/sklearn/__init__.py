@@ -1,0 +1,13 @@
+"""scikit-learn estimators that need no tuning, and the file that stores them."""
+
+from covary._extras import require
+
+for _module in ("sklearn", "pandas", "safetensors"):
+    require(_module, "sklearn", "covary.sklearn")
+
+from covary.sklearn.columns import Column
+from covary.sklearn.estimators import GPClassifier, GPRegressor
+from covary.sklearn.storage import load, save
+from covary.sklearn.summary import Summary
+
+__all__ = ["Column", "GPClassifier", "GPRegressor", "Summary", "load", "save"]

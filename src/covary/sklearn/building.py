@@ -1,0 +1,113 @@
+"""Kernels for a table's columns, with weak priors on the scale of standardised data."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from covary import kernels
+from covary.constraints import GreaterThan, Interval
+from covary.kernels import Kernel
+from covary.likelihoods import GaussianLikelihood
+from covary.priors import LogNormalPrior
+from covary.sklearn.columns import Column
+from covary.sklearn.kernel_text import KERNELS, Terms
+from covary.sklearn.models import CategoriesKernel, Data
+from covary.sklearn.seasons import Season, seasons
+
+NOISE_FLOOR = 1e-6
+_SHARPEST_SEASON = 0.05  # sharper ones take the state-space solver too many harmonics
+
+
+def _weak(mode: float, spread: float = 2.0) -> LogNormalPrior:
+    return LogNormalPrior(math.log(mode) + spread**2, spread)
+
+
+def noise_model() -> GaussianLikelihood:
+    return GaussianLikelihood(_weak(0.05), GreaterThan(NOISE_FLOOR)).double()
+
+
+def _scaled(kernel: Kernel) -> kernels.ScaleKernel:
+    return kernels.ScaleKernel(kernel, outputscale_prior=_weak(1.0, 3.0)).double()
+
+
+class Builder:
+    """Makes kernels over the number and date columns, and then joins them with one over the categories."""
+
+    def __init__(self, columns: Sequence[Column], data: Data) -> None:
+        self.numbers = [i for i, column in enumerate(columns) if column.kind != "category"]
+        self.categories = [i for i, column in enumerate(columns) if column.kind == "category"]
+        dates = [i for i in self.numbers if columns[i].kind == "date"]
+        self.time = dates[0] if dates else self.numbers[0] if len(self.numbers) == 1 else None
+        """The column along which there may be a trend and seasons."""
+        self.seasons: list[Season] = []
+        if self.time is not None:
+            times, series = data.x[:, self.time].cpu().numpy(), data.y.reshape(-1, len(data))[0].cpu().numpy()
+            self.seasons, self.unit = seasons(times, series, bool(dates)), data.scale[self.time].item()
+
+    def named(self, name: str, along_time: bool = False) -> Kernel:
+        if name == "constant":
+            return kernels.ConstantKernel().double()
+        assert self.time is not None or not along_time
+        own = [self.numbers.index(self.time)] if along_time and len(self.numbers) > 1 else None  # type: ignore[arg-type]
+        count = len(own or self.numbers)
+        prior = {} if name == "linear" else {"lengthscale_prior": _weak(math.sqrt(count))}
+        return KERNELS[name](ard_num_dims=count, active_dims=own, **prior).double()
+
+    def term(self, name: str) -> Kernel:
+        return _scaled(self.named(name))
+
+    def trend(self) -> Kernel:
+        return _scaled(self.named("matern52", along_time=True).initialize(lengthscale=4.0)).initialize(outputscale=1.0)
+
+    def season(self, season: Season) -> Kernel:
+        """A cycle whose shape drifts as a random walk does."""
+        drift = self.named("matern12", along_time=True).initialize(lengthscale=30.0)
+        drift.register_prior("lengthscale_prior", _weak(30.0), "lengthscale")
+        return _scaled(self._periodic(season) * drift).initialize(outputscale=0.1)
+
+    def _periodic(self, season: Season | None) -> Kernel:
+        kernel = self.named("periodic", along_time=self.time is not None)
+        kernel.register_constraint("raw_lengthscale", GreaterThan(_SHARPEST_SEASON).double())
+        if season is not None:
+            period, leeway = season.period / self.unit, 1 + season.leeway
+            if season.leeway:  # the evidence has an optimum near every frequency
+                kernel.register_constraint("raw_period_length", Interval(period / leeway, period * leeway).double())
+            kernel.initialize(period_length=period, lengthscale=2.0)
+            kernel.get_parameter("raw_period_length").requires_grad_(bool(season.leeway))
+        return kernel
+
+    def from_text(self, terms: Terms, unused: Iterator[Season] | None = None) -> Kernel:
+        """Each product gets an amplitude, and each ``periodic`` starts at the next of the seasons."""
+        unused = iter(self.seasons) if unused is None else unused
+
+        def factor(part: "str | Terms") -> Kernel:
+            if isinstance(part, list):
+                return self.from_text(part, unused)
+            return self._periodic(next(unused, None)) if part == "periodic" else self.named(part)
+
+        products = [[factor(part) for part in term] for term in terms]
+        return kernels.AdditiveKernel(*[_scaled(kernels.ProductKernel(*factors)) for factors in products])
+
+    def from_object(self, kernel: Kernel) -> Kernel:
+        if kernel.batch_shape:
+            raise ValueError(f"The kernel must have no batch_shape, but has {tuple(kernel.batch_shape)}.")
+        own = copy.deepcopy(kernel).double()
+        return own if any(isinstance(part, kernels.ScaleKernel) for part in own.modules()) else _scaled(own)
+
+    def joined(self, terms: Sequence[Kernel], categories: Kernel | None) -> Kernel:
+        """The sum of the terms, times the kernel from `over_categories`."""
+        total = terms[0] if len(terms) == 1 and categories is None else kernels.AdditiveKernel(*terms)
+        if categories is None or not terms:
+            return categories or total
+        total.active_dims = torch.tensor(self.numbers)
+        return kernels.ProductKernel(total, categories)
+
+    def over_categories(self) -> Kernel | None:
+        if not self.categories:
+            return None
+        count = len(self.categories)
+        kernel = CategoriesKernel(count, active_dims=self.categories, lengthscale_prior=_weak(2.0 * count)).double()
+        kernel.initialize(lengthscale=2.0 * count)
+        return kernel if self.numbers else _scaled(kernel)

@@ -1,0 +1,112 @@
+"""From a table's columns to raw numbers: dates become Unix seconds, and categories their codes."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+from sklearn.utils import check_array
+
+from covary.errors import GPInputWarning, NanError, TableError
+
+MAX_COLUMNS, MAX_CATEGORIES = 2000, 1000
+_DATES = {"date", "datetime", "datetime64", "period"}
+_NUMBERS = {"boolean", "complex", "decimal", "empty", "floating", "integer", "mixed-integer-float", "timedelta64"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One input of an estimator."""
+
+    name: str
+    kind: Literal["number", "date", "category"]
+    categories: tuple[str, ...] = ()
+    """A category's code is its position here. Any other whole number is a category that was never seen."""
+
+
+def as_table(x: Any) -> Any:
+    """A DataFrame as it is, an array of dates as a DataFrame, and anything else as a checked float64 matrix."""
+    if isinstance(x, np.ndarray) and x.dtype.kind == "M" and x.ndim == 2:
+        return pd.DataFrame(x)
+    return x if isinstance(x, pd.DataFrame) else check_array(x, dtype=np.float64, input_name="X")
+
+
+def columns_of(table: Any) -> tuple[Column, ...]:
+    if not 1 <= table.shape[1] <= MAX_COLUMNS:
+        raise TableError(f"X has {table.shape[1]:,} columns, and must have from 1 to {MAX_COLUMNS:,}.")
+    if not isinstance(table, pd.DataFrame):
+        return tuple(Column(f"x{i}", "number") for i in range(table.shape[1]))
+    named = all(isinstance(name, str) for name in table.columns)
+    return tuple(_column(name if named else f"x{i}", cells) for i, (name, cells) in enumerate(table.items()))
+
+
+def _column(name: str, cells: pd.Series) -> Column:
+    held = types.infer_dtype(cells)
+    if held in _DATES or held in _NUMBERS:
+        return Column(name, "date" if held in _DATES else "number")
+    present = cells.dropna()
+    if held != "categorical" and any(isinstance(cell, Real) for cell in present):
+        word = next(cell for cell in present if not isinstance(cell, Real))
+        raise TableError(f"Column {name!r} mixes numbers with {word!r}. Correct that, or give it the dtype 'category'.")
+    categories = tuple(sorted(set(_labels(present))))
+    if len(categories) > MAX_CATEGORIES:
+        raise TableError(f"Column {name!r} has {len(categories):,} categories, over the limit of {MAX_CATEGORIES:,}.")
+    return Column(name, "category", categories)
+
+
+def _labels(cells: pd.Series) -> pd.Series:
+    # One missing cell makes pandas hold whole numbers as floats, and 3.0 is still the category 3.
+    return cells.astype(object).map(lambda c: str(int(c) if isinstance(c, float) and c.is_integer() else c))
+
+
+def encoded(table: Any, columns: Sequence[Column]) -> np.ndarray:
+    """``[n, d]`` in float64. A matrix is taken to be that already."""
+    if not isinstance(table, pd.DataFrame):
+        return table
+    if not len(table):
+        raise TableError("X has no rows.")
+    return np.column_stack([_numbers(table.iloc[:, i], column) for i, column in enumerate(columns)])
+
+
+def _numbers(cells: pd.Series, column: Column) -> np.ndarray:
+    _refuse(cells.isna().to_numpy(), cells, column, "missing")
+    if column.kind == "category":
+        labels = _labels(cells)
+        codes = pd.Index(column.categories).get_indexer(labels)
+        if (codes < 0).any():
+            unseen = ", ".join(map(repr, labels[codes < 0].unique()[:3]))
+            message = f"Column {column.name!r} has categories that the fit never saw, such as {unseen}."
+            warnings.warn(f"{message} They are predicted as new ones.", GPInputWarning, stacklevel=2)
+        return codes.astype(np.float64)
+    try:
+        numbers = _seconds(cells) if column.kind == "date" else _plain(cells)
+    except (TypeError, ValueError) as error:
+        raise TableError(f"Column {column.name!r} must hold {column.kind}s: {str(error).splitlines()[0]}") from None
+    _refuse(~np.isfinite(numbers), cells, column, "infinite or NaN")
+    return numbers
+
+
+def _seconds(cells: pd.Series) -> np.ndarray:
+    if types.infer_dtype(cells) in _NUMBERS:
+        return _plain(cells)
+    cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
+    moments = pd.to_datetime(cells, utc=True, format="ISO8601").dt.tz_localize(None).dt.as_unit("us")
+    return moments.to_numpy().astype(np.int64) / 1e6
+
+
+def _plain(cells: pd.Series) -> np.ndarray:
+    if types.is_complex_dtype(cells) or types.is_datetime64_any_dtype(cells):
+        raise TypeError(f"its dtype is {cells.dtype}.")
+    return (cells.dt.total_seconds() if types.is_timedelta64_dtype(cells) else cells).to_numpy(np.float64)
+
+
+def _refuse(bad: np.ndarray, cells: pd.Series, column: Column, what: str) -> None:
+    if bad.any():
+        raise NanError(
+            f"Column {column.name!r} holds {bad.sum()} {what} values of {len(bad)}, the first at index "
+            f"{cells.index[bad.argmax()]}.\nDrop those rows, or fill them in with an imputer."
+        )

@@ -1,0 +1,283 @@
+"""`GPRegressor` and `GPClassifier`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from covary.deploy.members import Outputs, Packed
+from covary.errors import TableError
+from covary.kernels import Kernel
+from covary.models import IndependentModelList
+from covary.sklearn.building import NOISE_FLOOR
+from covary.sklearn.columns import Column, as_table, columns_of, encoded
+from covary.sklearn.heads import Probabilities, Units
+from covary.sklearn.models import Data, TableGP
+from covary.sklearn.selection import Selection
+from covary.sklearn.summary import Summary, summarised
+
+log = logging.getLogger("covary.sklearn")
+MAX_CLASSES = 100
+
+
+class _Estimator(BaseEstimator):
+    columns_: tuple[Column, ...]
+    target_names_: tuple[str, ...]
+    summaries_: tuple[Summary, ...]
+    metadata_: dict[str, Any]
+    _models: list[TableGP]
+    _head: Any
+
+    def __init__(
+        self,
+        kernel: str | Kernel | None = None,
+        *,
+        method: str = "auto",
+        device: str = "cpu",
+        random_state: Any = 0,
+    ) -> None:
+        self.kernel, self.method, self.device, self.random_state = kernel, method, device, random_state
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_head")
+
+    @contextmanager
+    def _fitting(self, X: Any, y: Any) -> Iterator[Tensor]:
+        """The raw inputs. A fit that fails leaves the estimator as it was."""
+        before = vars(self).copy()
+        try:
+            table = as_table(X)
+            validate_data(self, X if hasattr(X, "columns") else table, y, skip_check_array=True)
+            self.columns_, self.metadata_ = columns_of(table), {}
+            with torch.inference_mode(False):
+                yield torch.tensor(np.ascontiguousarray(encoded(table, self.columns_)), device=_device(self.device))
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
+    def _learn(self, x: Tensor, targets: list[tuple[Tensor, Tensor | None, float]]) -> None:
+        """One GP for each standardised target, given with its known noise and its spread."""
+        random, coded = check_random_state(self.random_state), [c.kind == "category" for c in self.columns_]
+        centre, scale = _standard(x)
+        centre[coded], scale[coded] = 0, 1
+        self._models, self.summaries_ = [], ()
+        for y, noise, spread in targets:
+            data = Data(x, y, noise, centre, scale)
+            model, evidence = Selection(data, self.columns_, self.kernel, self.method, random).run()
+            self._models.append(model)
+            self.summaries_ += (summarised(model, self.columns_, spread, evidence, random),)
+
+    def _points(self, X: Any) -> Tensor:
+        check_is_fitted(self)
+        table = as_table(X)
+        validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
+        return torch.tensor(np.ascontiguousarray(encoded(table, self.columns_)), device=self._models[0].centre.device)
+
+    def _packed(self) -> Packed:
+        """What `covary.freeze` and `covary.export` take an estimator for."""
+        check_is_fitted(self)
+        model = self._models[0] if len(self._models) == 1 else IndependentModelList(*self._models)
+        notes = [
+            f"The columns of x are {', '.join(repr(column.name) for column in self.columns_)}, in their own units."
+        ]
+        for column in self.columns_:
+            if column.kind == "date":
+                notes.append(f"{column.name!r} is a date: pass float64 Unix seconds (UTC).")
+            elif column.kind == "category":
+                codes = ", ".join(f"{code} for {name!r}" for code, name in enumerate(column.categories[:10]))
+                more = ", and so on as the metadata lists" * (len(column.categories) > 10)
+                notes.append(f"{column.name!r} is a category: pass its code, {codes}{more}, or -1 for a new one.")
+        meanings = {"number": "as it is", "date": "float64 Unix seconds (UTC)", "category": "code: index in categories"}
+        metadata = {
+            "model": type(self).__name__,
+            "feature_names": [column.name for column in self.columns_],
+            "features": [vars(column) | {"encoding": meanings[column.kind]} for column in self.columns_],
+            "target_names": self.target_names_,
+        }
+        return Packed(model, self._head, metadata, notes)
+
+
+class GPRegressor(RegressorMixin, _Estimator):
+    """Gaussian-process regression with defaults that need no tuning.
+
+    Inputs and targets are standardised, each input gets its own lengthscale, and the evidence chooses the smoothness
+    and any trend and seasons. Each target gets a GP of its own.
+
+    Args:
+        kernel: Text such as ``"matern52 + periodic * rbf"``, or one of `covary.kernels`, which is copied. It acts on
+            the standardised number and date columns.
+        noise: The known variance of the noise, in the targets' squared units. By default it is learned.
+        method: ``"dense"``, ``"state-space"``, ``"vecchia"`` or ``"variational"``, or ``"auto"`` to choose by size.
+        device: Where to compute, such as ``"cuda"``.
+        random_state: For the subsets on which a large table's hyperparameters are learned.
+
+    Attributes:
+        columns_: A `Column` for each input.
+        target_names_: The names that ``y`` came with.
+        summaries_: A `Summary` for each target: the method, the kernel, each column's relevance and the noise.
+        metadata_: What `covary.save` was given.
+    """
+
+    def __init__(
+        self,
+        kernel: str | Kernel | None = None,
+        *,
+        noise: Any = None,
+        method: str = "auto",
+        device: str = "cpu",
+        random_state: Any = 0,
+    ) -> None:
+        super().__init__(kernel, method=method, device=device, random_state=random_state)
+        self.noise = noise
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, noise: Any = None) -> Self:
+        """Learn from ``X [n, d]`` and ``y [n]`` or ``[n, t]``.
+
+        ``noise`` takes the place of the constructor's, and may be ``[n]`` or ``[n, t]``. Cross-validation splits it
+        along with the rows. New observations are then taken to have its mean.
+        """
+        with self._fitting(X, y) as x:
+            values = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
+            check_consistent_length(x, values)
+            targets = torch.tensor(values.reshape(len(x), -1).copy(), device=x.device)
+            level, spread = _standard(targets)
+            known = _known(self.noise if noise is None else noise, targets, spread)
+            self.target_names_ = _names(y, targets.shape[1])
+            standard = ((targets - level) / spread).T.contiguous()
+            self._learn(x, list(zip(standard, known, spread.tolist(), strict=True)))
+            self._head = Units(level, spread, level.new_tensor([model.noise for model in self._models]))
+        return self
+
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+        """The mean ``[n]``, and if asked an observation's deviation ``[n]`` or covariance ``[n, n]``, noise included.
+
+        Several targets add a last dimension to each.
+        """
+        if return_std and return_cov:
+            raise RuntimeError("Ask for at most one of return_std and return_cov.")
+        x, outputs = self._points(X), Outputs(return_std, return_cov, gradients=False)
+        each = [
+            self._head.of_target(i)(model.moments(x, return_std, return_cov), outputs)
+            for i, model in enumerate(self._models)
+        ]
+        mean, *spread = _by_target(each)
+        return (mean, np.sqrt(*spread) if return_std else spread[0]) if spread else mean
+
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+        """Joint draws of observations: ``[n, n_samples]``, or ``[n, t, n_samples]`` for several targets."""
+        mean, covariance = self.predict(X, return_cov=True)
+        random, count = check_random_state(random_state), len(mean)
+        spectrum, basis = np.linalg.eigh(np.moveaxis(covariance.reshape(count, count, -1), -1, 0))
+        draws = basis @ (np.sqrt(spectrum.clip(0))[..., None] * random.standard_normal((*spectrum.shape, n_samples)))
+        return mean[..., None] + draws.swapaxes(0, 1).reshape(*mean.shape, n_samples)
+
+    def leave_one_out(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and deviation of each training row's target, predicted from all the other rows."""
+        check_is_fitted(self)
+        level, spread = (each.reshape(-1) for each in (self._head.level, self._head.spread))
+        found = [model.leave_one_out() for model in self._models]
+        mean, std = _by_target([[level[i] + spread[i] * m, spread[i] * v.sqrt()] for i, (m, v) in enumerate(found)])
+        return mean, std
+
+
+class GPClassifier(ClassifierMixin, _Estimator):
+    """Gaussian-process classification with defaults that need no tuning.
+
+    One GP regresses on the indicators of all classes, and its leave-one-out predictions calibrate the probabilities.
+    The arguments and attributes are those of `GPRegressor`, without ``noise`` and with ``classes_``.
+    """
+
+    classes_: np.ndarray
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Learn from ``X [n, d]`` and the labels ``y [n]``."""
+        with self._fitting(X, y) as x:
+            labels = check_array(column_or_1d(y, warn=True), dtype=None, ensure_2d=False, input_name="y")
+            check_consistent_length(x, labels)
+            check_classification_targets(labels)
+            self.classes_, codes = np.unique(labels, return_inverse=True)
+            count, self.target_names_ = len(self.classes_), _names(y, 1)
+            if not 2 <= count <= MAX_CLASSES:
+                raise TableError(f"y has {count:,} class{'es' * (count > 1)}, and must have from 2 to {MAX_CLASSES}.")
+            codes = torch.tensor(codes, device=x.device)
+            indicators = torch.nn.functional.one_hot(codes).T.double()
+            centred = (indicators - indicators.mean(-1, keepdim=True))[1 if count == 2 else slice(None)]
+            spread = centred.square().mean().sqrt().item()
+            self._learn(x, [((centred / spread).contiguous(), None, spread)])
+            log.info("Calibrating the probabilities")
+            model = self._models[0]
+            self._head = Probabilities.calibrated(*model.leave_one_out(), codes, x.new_tensor(model.noise))
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """``[n, classes]``, in the order of ``classes_``."""
+        x = self._points(X)
+        return self._head(self._models[0].moments(x), Outputs(True, False, False))[0].cpu().numpy()
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable class of each row."""
+        best = self.predict_proba(X).argmax(-1)
+        return self.classes_[best]
+
+    def leave_one_out(self) -> np.ndarray:
+        """The probabilities ``[n, classes]`` of each training row's label, predicted from all the other rows."""
+        check_is_fitted(self)
+        return self._head.of_observations(*self._models[0].leave_one_out()).cpu().numpy()
+
+    def _packed(self) -> Packed:
+        packed, classes = super()._packed(), self.classes_.tolist()
+        note = f"The probabilities are those of {', '.join(map(repr, classes))}."
+        return packed._replace(metadata=packed.metadata | {"classes": classes}, notes=[*packed.notes, note])
+
+
+def _device(name: Any) -> torch.device:
+    try:
+        return torch.zeros((), dtype=torch.float64, device=name).add(1).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise ValueError(f"The device {name!r} cannot compute in float64 here: {reason}") from None
+
+
+def _standard(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and deviation. A constant one has the size of its value for a deviation, or else one."""
+    size = values.abs().amax(0)
+    size = size.where(size > 0, 1)  # squares of the values themselves could overflow
+    spread, level = torch.std_mean(values / size, 0, correction=0)
+    return level * size, (spread * size).where((values != values[0]).any(0) & (spread > 0), size)
+
+
+def _known(noise: Any, targets: Tensor, spread: Tensor) -> list[Any]:
+    """For each target, its standardised known variances ``[n]``, or None."""
+    if noise is None:
+        return [None] * len(spread)
+    given = targets.new_tensor(np.array(noise, dtype=np.float64))
+    given = given.unsqueeze(-1) if given.dim() == 1 else given
+    if given.shape not in ((), (len(targets), 1), targets.shape) or not (given.isfinite() & (given >= 0)).all():
+        raise ValueError(f"noise must be a finite variance of at least 0, or one for each of the {len(targets)} rows.")
+    return list((given / spread.square()).clamp_min(NOISE_FLOOR).expand_as(targets).T.contiguous())
+
+
+def _names(y: Any, count: int) -> tuple[str, ...]:
+    given = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
+    if all(isinstance(name, str) for name in given):
+        return tuple(given)
+    return ("y",) if count == 1 else tuple(f"y{i}" for i in range(count))
+
+
+def _by_target(each: list[list[Tensor]]) -> list[np.ndarray]:
+    """Each target's moments as arrays with a last dimension for targets, if there are several."""
+    return [(torch.stack(parts, -1) if parts[1:] else parts[0]).cpu().numpy() for parts in zip(*each, strict=True)]

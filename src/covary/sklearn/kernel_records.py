@@ -1,0 +1,73 @@
+"""Built-in kernels as plain JSON, with each hyperparameter on its natural scale. Model files store these names."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from covary import kernels
+from covary.constraints import GreaterThan
+from covary.errors import ModelFileError
+from covary.kernels import Kernel
+from covary.sklearn.models import CategoriesKernel
+
+
+class _Kind(NamedTuple):
+    type: Any
+    values: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+
+
+_KINDS = {
+    "sum": _Kind(kernels.AdditiveKernel),
+    "product": _Kind(kernels.ProductKernel),
+    "scale": _Kind(kernels.ScaleKernel, ("outputscale",)),
+    "matern": _Kind(kernels.MaternKernel, ("lengthscale",), ("ard_num_dims", "nu")),
+    "rbf": _Kind(kernels.RBFKernel, ("lengthscale",), ("ard_num_dims",)),
+    "rq": _Kind(kernels.RQKernel, ("lengthscale", "alpha"), ("ard_num_dims",)),
+    "piecewise_polynomial": _Kind(kernels.PiecewisePolynomialKernel, ("lengthscale",), ("ard_num_dims", "q")),
+    "periodic": _Kind(kernels.PeriodicKernel, ("lengthscale", "period_length"), ("ard_num_dims",)),
+    "cosine": _Kind(kernels.CosineKernel, ("period_length",)),
+    "spectral_mixture": _Kind(
+        kernels.SpectralMixtureKernel,
+        ("mixture_weights", "mixture_means", "mixture_scales"),
+        ("ard_num_dims", "num_mixtures"),
+    ),
+    "linear": _Kind(kernels.LinearKernel, ("variance",), ("ard_num_dims",)),
+    "polynomial": _Kind(kernels.PolynomialKernel, ("offset",), ("power",)),
+    "constant": _Kind(kernels.ConstantKernel, ("constant",)),
+    "categories": _Kind(CategoriesKernel, ("lengthscale",), ("ard_num_dims",)),
+}
+_NAMES = {kind.type: name for name, kind in _KINDS.items()}
+_LARGEST_OPTION = 2000
+
+
+def recorded(kernel: Kernel) -> dict[str, Any]:
+    if type(kernel) not in _NAMES:
+        raise ModelFileError(
+            f"A model file holds no code, so it cannot hold a {type(kernel).__name__}. It takes "
+            f"{', '.join(kind.__name__ for kind in _NAMES if kind is not CategoriesKernel)}.\n"
+            "covary.export writes a model with any kernel."
+        )
+    name, held = _NAMES[type(kernel)], kernel._modules
+    parts: Any = held["kernels"] if "kernels" in held else [held["base_kernel"]] if "base_kernel" in held else []
+    return {
+        "type": name,
+        "columns": None if kernel.active_dims is None else kernel.active_dims.reshape(-1).tolist(),
+        "options": {option: getattr(kernel, option) for option in _KINDS[name].options},
+        "values": {value: getattr(kernel, value).reshape(-1).tolist() for value in _KINDS[name].values},
+        "parts": [recorded(part) for part in parts],
+    }
+
+
+def rebuilt(record: dict[str, Any]) -> Kernel:
+    """The kernel, holding exactly the recorded values."""
+    kind, parts = _KINDS[record["type"]], [rebuilt(part) for part in record["parts"]]
+    options = {option: record["options"][option] for option in kind.options}
+    if any(value is not None and not 0 <= value <= _LARGEST_OPTION for value in options.values()):
+        raise ValueError(f"a kernel has the options {options}")
+    kernel = kind.type(*parts, **options).double()
+    kernel.active_dims = None if record["columns"] is None else torch.tensor(record["columns"], dtype=torch.long)
+    for value in kind.values:
+        kernel.register_constraint(f"raw_{value}", GreaterThan(0, transform=None))
+        setattr(kernel, value, torch.tensor(record["values"][value], dtype=torch.float64))
+    return kernel

@@ -1,0 +1,72 @@
+"""Kernels as text, such as ``matern52 + periodic * rbf``. It is parsed, and never evaluated."""
+
+import re
+from functools import partial
+from typing import Any
+
+from covary import kernels
+from covary.kernels import Kernel
+
+KERNELS: dict[str, Any] = {
+    "matern12": partial(kernels.MaternKernel, 0.5),
+    "matern32": partial(kernels.MaternKernel, 1.5),
+    "matern52": partial(kernels.MaternKernel, 2.5),
+    "rbf": kernels.RBFKernel,
+    "rq": kernels.RQKernel,
+    "periodic": kernels.PeriodicKernel,
+    "linear": kernels.LinearKernel,
+    "constant": kernels.ConstantKernel,
+}
+_MAX_TOKENS = 100  # which bounds the depth of the recursion too
+
+Terms = list[list["str | Terms"]]
+"""A sum of products, whose factors are names or sums."""
+
+
+def parse(text: str) -> Terms:
+    tokens = re.findall(r"\w+|\S", text.lower())[::-1]
+
+    def refusal(problem: str) -> ValueError:
+        return ValueError(
+            f"Cannot read the kernel {text[:80]!r}: {problem}. Combine {', '.join(KERNELS)} with +, * and brackets."
+        )
+
+    def took(symbol: str) -> bool:
+        return tokens[-1:] == [symbol] and bool(tokens.pop())
+
+    def factor() -> "str | Terms":
+        if took("("):
+            inner = terms()
+            if not took(")"):
+                raise refusal("a bracket is not closed")
+            return inner
+        if not tokens or tokens[-1] not in KERNELS:
+            raise refusal(f"{tokens[-1][:30]!r} is not a kernel" if tokens else "it ends where a kernel should be")
+        return tokens.pop()
+
+    def terms() -> Terms:
+        found = [[factor()]]
+        while (adds := took("+")) or took("*"):
+            found += [[]] * adds
+            found[-1].append(factor())
+        return found
+
+    if len(tokens) > _MAX_TOKENS:
+        raise refusal(f"it has over {_MAX_TOKENS} parts")
+    result = terms()
+    if tokens:
+        raise refusal(f"{tokens[-1][:30]!r} stands where + or * should be")
+    return result
+
+
+def as_text(kernel: Kernel) -> str:
+    """What `parse` would take, as far as the kernel's parts have names."""
+    if isinstance(kernel, kernels.ScaleKernel):
+        return as_text(kernel.base_kernel)
+    if isinstance(kernel, kernels.AdditiveKernel):
+        return " + ".join(map(as_text, kernel._parts()))
+    if isinstance(kernel, kernels.ProductKernel):
+        return " * ".join(f"({part})" if "+" in part else part for part in map(as_text, kernel._parts()))
+    if type(kernel) is kernels.MaternKernel:
+        return f"matern{round(2 * kernel.nu)}2"
+    return type(kernel).__name__.removesuffix("Kernel").lower()

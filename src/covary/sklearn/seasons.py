@@ -1,0 +1,69 @@
+"""Periods that a series may repeat with. They are candidates: the evidence decides."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+DAY = 86_400.0
+YEAR = 365.2425 * DAY
+_CALENDAR = (YEAR, 7 * DAY, DAY)
+_MOST, _FEWEST_CYCLES, _MAX_GRID, _PADDING = 3, 2, 2**20, 8
+
+
+class Season(NamedTuple):
+    period: float
+    leeway: float
+    """How far the true period may be from that, relatively. A calendar's has none."""
+
+
+def seasons(times: np.ndarray, values: np.ndarray, dated: bool) -> list[Season]:
+    """The strongest first. If ``dated``, the times are seconds, and calendar periods are preferred."""
+    distinct, place = np.unique(times, return_inverse=True)
+    if len(distinct) < 12:
+        return []
+    span, step = distinct[-1] - distinct[0], np.median(np.diff(distinct))
+    count = round(min(span / step, _MAX_GRID, 8 * len(distinct))) + 1
+    even = np.interp(np.linspace(*distinct[[0, -1]], count), distinct, np.bincount(place, values) / np.bincount(place))
+    found = [Season(span / cycles, 0.5 / cycles) for cycles in _fundamentals(_peaks(even))]
+    if dated:
+        # A few years show their seasons to the evidence, but not as a peak.
+        yearly = [Season(YEAR, 0.0)] * bool(3 * step < YEAR <= span / _FEWEST_CYCLES)
+        found = [*dict.fromkeys([*map(_snapped, found), *yearly])]
+    return found[:_MOST]
+
+
+def _snapped(season: Season) -> Season:
+    near = (period for period in _CALENDAR if abs(season.period / period - 1) < max(2 * season.leeway, 0.005))
+    return next((Season(period, 0.0) for period in near), season)
+
+
+def _peaks(series: np.ndarray) -> list[float]:
+    """The numbers of cycles at which an evenly sampled series has far more power than nearby, the strongest first."""
+    position = np.linspace(-1, 1, len(series))
+    wiggles = series - np.polynomial.Polynomial.fit(position, series, deg=2)(position)
+    power = np.abs(np.fft.rfft(wiggles * np.hanning(len(series)), _PADDING * (len(series) - 1))) ** 2
+    tops = np.flatnonzero((power[1:-1] > power[:-2]) & (power[1:-1] >= power[2:])) + 1
+    tops = tops[(tops >= _PADDING * _FEWEST_CYCLES) & (power[tops] > 1e-3 * power.max())]
+
+    def stands_out(top: int) -> bool:
+        # Noise has exponentially distributed power, so its largest of n is about log n times the mean.
+        reach = max(top // 2, 8 * _PADDING)
+        return power[top] > (math.log(len(series)) + 5) * np.median(power[max(top - reach, 0) : top + reach]) / 0.69
+
+    return [top / _PADDING for top in tops[np.argsort(-power[tops])[:200]] if stands_out(top)]
+
+
+def _fundamentals(peaks: list[float]) -> list[float]:
+    """A periodic kernel covers its own first harmonics, so those are not seasons of their own."""
+
+    def is_harmonic(cycles: float, of: float, highest: int) -> bool:
+        multiple = round(cycles / of)
+        # The seventh harmonic of a week is a day, which deserves a term.
+        return 1 <= multiple <= highest and abs(cycles - multiple * of) < 0.5 + 0.1 * multiple
+
+    found: list[float] = []
+    for cycles in peaks:
+        if not any(is_harmonic(cycles, of, 6) for of in found):
+            found.append(min(of for of in peaks if is_harmonic(cycles, of, 4)))
+    return found

@@ -1,0 +1,154 @@
+"""What an estimator decides by itself: the method by size and dimension, and the kernel by the evidence."""
+
+import copy
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from covary.kernels import Kernel
+from covary.sklearn.building import Builder, noise_model
+from covary.sklearn.columns import Column
+from covary.sklearn.kernel_text import as_text, parse
+from covary.sklearn.models import SOLVERS, Data, Method, TableGP
+from covary.sklearn.subsets import sample, without_copies
+from covary.solvers.state_space.terms import obstacle
+from covary.training import fit
+
+log = logging.getLogger("covary.sklearn")
+
+_DENSE = Method("dense", {})
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "state-space": {"tolerance": 1e-7},
+    "vecchia": {"neighbors": 30, "prediction_neighbors": 100},
+}
+_SERIES_ROWS, _DENSE_ROWS, _VECCHIA_COLUMNS, _INDUCING = 500, 10_000, 32, 1000
+# The most rows for a first rough fit, for comparing kernels, and for the last fit under each method.
+_FIRST_ROWS = 250
+_COMPARED_ROWS = {"dense": 1500, "state-space": 10_000}
+_LAST_ROWS = {"dense": 3000, "state-space": 100_000, "vecchia": 100_000, "variational": 10_000}
+_NATS = 0.05  # a step that gains less evidence than this has converged
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A kernel's terms, of which the first is the main one, and the rest of a model."""
+
+    terms: list[Kernel]
+    categories: Kernel | None
+    likelihood: Any
+    level: float | None = None
+    score: float = -math.inf
+    """The log evidence, less Schwarz's penalty for each parameter."""
+
+
+class Selection:
+    """Learns one GP. ``kernel`` and ``method`` are the estimator's arguments."""
+
+    def __init__(
+        self, data: Data, columns: Sequence[Column], kernel: Any, method: Any, random: np.random.RandomState
+    ) -> None:
+        if not isinstance(method, str) or method not in ("auto", *SOLVERS):
+            raise ValueError(f"method must be one of auto, {', '.join(SOLVERS)}, not {method!r}.")
+        if not isinstance(kernel, str | Kernel | None):
+            raise TypeError(f"kernel must be text or one of covary.kernels, not {type(kernel).__name__}.")
+        self.data, self.distinct, self.random = data, without_copies(data), random
+        self.build, self.free = Builder(columns, self.distinct), kernel is None
+        if not self.build.numbers and kernel is not None:
+            raise ValueError("A kernel acts on the number and date columns, and there are none. Leave it out.")
+        terms = []
+        if self.build.numbers and isinstance(kernel, Kernel):
+            terms = [self.build.from_object(kernel)]
+        elif self.build.numbers:
+            terms = [self.build.term("matern52") if kernel is None else self.build.from_text(parse(kernel))]
+        self.start = _Candidate(terms, self.build.over_categories(), noise_model())
+        self.method = self._method(self._suitable() if method == "auto" else method)
+
+    def _suitable(self) -> str:
+        rows, width = self.data.x.shape
+        if width == 1 and rows > _SERIES_ROWS and self.build.numbers:
+            kernel = self._kernel(self.start).to(self.data.x.device)
+            if obstacle(kernel(self.data.features[:2])) is None:
+                return "state-space"
+        if rows <= _DENSE_ROWS:
+            return "dense"
+        local = any(part.has_lengthscale for part in self._kernel(self.start).modules() if isinstance(part, Kernel))
+        return "vecchia" if width <= _VECCHIA_COLUMNS and local else "variational"
+
+    def _method(self, name: str) -> Method:
+        if name == "state-space" and (self.data.x.shape[1] > 1 or self.build.categories):
+            raise ValueError("The state-space method takes one input, a number or a date. Choose another method.")
+        if name != "variational":
+            return Method(name, _OPTIONS.get(name, {}))
+        places = self.data.features.unique(dim=0)
+        count = min(_INDUCING, len(places), max(len(self.data) // 2, 1))
+        return Method(name, {}, places[torch.from_numpy(self.random.permutation(len(places))[:count])])
+
+    def _kernel(self, candidate: _Candidate) -> Kernel:
+        return self.build.joined(candidate.terms, candidate.categories)
+
+    def run(self) -> tuple[TableGP, float]:
+        """The model of all the rows, and its log evidence for each of those that it was learned on."""
+        method = self.method if self.method.name in _COMPARED_ROWS else _DENSE
+        compared = sample(self.distinct, _COMPARED_ROWS[method.name], self.random)
+        best = self.start
+        if len(compared) > 2 * _FIRST_ROWS and self.build.time is None:
+            best, _ = self._fitted(best, sample(compared, _FIRST_ROWS, self.random), method)
+        best, evidence = self._fitted(best, compared, method)
+        if self.free and best.terms:
+            best, evidence = self._smoothest(self._with_seasons((best, evidence), compared, method), compared, method)
+        if method is not self.method or compared is not self.distinct:
+            last = sample(self.distinct, _LAST_ROWS[self.method.name], self.random)
+            best, evidence = self._fitted(best, last, self.method)
+        assert best.level is not None
+        log.info("Conditioning on %s rows (%s)", f"{len(self.data):,}", self.method.name)
+        return TableGP.at(
+            self.data, self._kernel(best), self.method, best.level, best.likelihood.noise.item()
+        ), evidence
+
+    def _fitted(self, candidate: _Candidate, data: Data, method: Method) -> tuple[_Candidate, float]:
+        candidate = copy.deepcopy(candidate)
+        model = TableGP(data, self._kernel(candidate), method, candidate.likelihood)
+        if candidate.level is not None:
+            model.mean_module.constant = candidate.level
+        log.info("Fitting %s to %s rows", as_text(model.kernel), f"{len(data):,}")
+        report = fit(model, tolerance=_NATS / len(data), max_iterations=200, progress=False, distributed=False)
+        with torch.no_grad():
+            priors = sum(
+                prior.log_prob(read(module)).sum().item() for _, module, prior, read, _ in model.named_priors()
+            )
+        evidence = report.objective * len(data) - priors * data.y[..., 0].numel()
+        count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        log.debug("%s Log evidence %.1f", report, evidence)
+        score = evidence - 0.5 * count * math.log(len(data))
+        return replace(candidate, level=model.level, score=score), evidence / len(data)
+
+    def _with_seasons(self, plain: tuple[_Candidate, float], data: Data, method: Method) -> tuple[_Candidate, float]:
+        """With a trend and each of the seasons, as far as the evidence wants them."""
+        if not self.build.seasons and (self.build.time is None or len(self.build.numbers) > 1):
+            return plain
+        best, kept = plain, [*plain[0].terms, self.build.trend()]
+        for added in [[self.build.season(season)] for season in self.build.seasons] or [[]]:
+            trial = self._fitted(replace(best[0], terms=kept + added), data, method)
+            if trial[0].score > best[0].score:
+                best, kept = trial, trial[0].terms
+        return best
+
+    def _smoothest(self, best: tuple[_Candidate, float], data: Data, method: Method) -> tuple[_Candidate, float]:
+        """From Matérn-5/2, go rougher for as long as the evidence rises, or else try smoother."""
+        first = best
+        for names in (["matern32", "matern12"], ["rbf"]):
+            for name in names:
+                main = self.build.term(name)
+                main.load_state_dict(best[0].terms[0].state_dict())
+                trial = self._fitted(replace(best[0], terms=[main, *best[0].terms[1:]]), data, method)
+                if trial[0].score <= best[0].score:
+                    break
+                best = trial
+            if best is not first:
+                break
+        return best

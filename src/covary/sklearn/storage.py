@@ -1,0 +1,177 @@
+"""The ``.covary`` file: safetensors with a JSON description. docs/model-file.md defines it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+from safetensors import SafetensorError, safe_open
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+import covary
+from covary._files import replacing
+from covary.errors import ModelFileError
+from covary.kernels import Kernel
+from covary.sklearn.columns import Column
+from covary.sklearn.estimators import GPClassifier, GPRegressor
+from covary.sklearn.heads import Probabilities, Units
+from covary.sklearn.kernel_records import rebuilt, recorded
+from covary.sklearn.models import Data, Method, TableGP
+from covary.sklearn.summary import Summary
+
+VERSION = 1
+_ESTIMATORS: dict[str, Any] = {"GPRegressor": GPRegressor, "GPClassifier": GPClassifier}
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def save(
+    estimator: GPRegressor | GPClassifier, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None
+) -> None:
+    """Write a fitted estimator, training data included, to one file that holds no code.
+
+    Args:
+        estimator: A fitted `GPRegressor` or `GPClassifier`.
+        path: By convention it ends in ``.covary``. An existing file is replaced only once the new one is whole.
+        metadata: Any JSON of your own, which `load` gives back as ``metadata_``. By default, that attribute.
+    """
+    if not isinstance(estimator, GPRegressor | GPClassifier):
+        raise TypeError(
+            f"save takes a GPRegressor or GPClassifier, not a {type(estimator).__name__}. "
+            "For any other model, use its state_dict or covary.export."
+        )
+    check_is_fitted(estimator)
+    data = estimator._models[0].data
+    tensors = {"inputs": data.x, "centre": data.centre, "scale": data.scale}
+    tensors |= {f"head.{name}": tensor for name, tensor in estimator._head.named_buffers()}
+    for i, model in enumerate(estimator._models):
+        own = {"targets": model.data.y, "noise": model.data.noise, "inducing": model.method.inducing}
+        tensors |= {f"gp{i}.{name}": tensor for name, tensor in own.items() if tensor is not None}
+    arrays = {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
+    text = json.dumps(_description(estimator, estimator.metadata_ if metadata is None else metadata), allow_nan=False)
+    with replacing(Path(path)) as draft:
+        draft.write_bytes(safetensors.numpy.save(arrays, {"covary": text, "sha256": _digest(text, arrays)}))
+
+
+def _description(estimator: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    classifies, kernel, seed = isinstance(estimator, GPClassifier), estimator.kernel, estimator.random_state
+    parameters = {
+        "kernel": recorded(kernel) if isinstance(kernel, Kernel) else kernel,
+        "method": estimator.method,
+        "random_state": int(seed) if isinstance(seed, int | np.integer) else None,
+    }
+    return {
+        "version": VERSION,
+        "written_by": f"covary {covary.__version__}",
+        "estimator": "GPClassifier" if classifies else "GPRegressor",
+        "parameters": parameters | ({} if classifies else {"noise": np.asarray(estimator.noise).tolist()}),
+        "columns": [asdict(column) for column in estimator.columns_],
+        "named": hasattr(estimator, "feature_names_in_"),
+        "targets": estimator.target_names_,
+        "classes": np.array(estimator.classes_.tolist()).tolist() if classifies else None,
+        "gps": [
+            {
+                "kernel": recorded(model.kernel),
+                "mean": model.level,
+                "noise": model.noise,
+                "method": model.method.name,
+                "options": model.method.options,
+                "summary": asdict(summary),
+            }
+            for model, summary in zip(estimator._models, estimator.summaries_, strict=True)
+        ],
+        "metadata": dict(metadata),
+    }
+
+
+def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].tobytes())
+    return digest.hexdigest()
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The estimator that `save` or ``covary fit`` wrote, on the CPU. Nothing in the file is run.
+
+    Raises:
+        ModelFileError: If the file is truncated, damaged, not covary's, or from a newer release.
+    """
+    with open(path, "rb"):  # for the system's own words about a file that is missing or closed to us
+        pass
+    try:
+        with safe_open(path, framework="np") as file:
+            header = file.metadata() or {}
+            if "covary" not in header:
+                raise ModelFileError(f"{path} is a safetensors file, but not a covary model.")
+            description = json.loads(header["covary"])
+            if description["version"] > VERSION:
+                raise ModelFileError(
+                    f"{path} has format version {description['version']}, which is newer than the {VERSION} that "
+                    f"covary {covary.__version__} reads. Upgrade covary."
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _digest(header["covary"], arrays) != header["sha256"]:
+            raise ValueError("its checksum does not match")
+        if not all(array.dtype == np.float64 and np.isfinite(array).all() for array in arrays.values()):
+            raise ValueError("its tensors are not all finite float64")
+        with torch.inference_mode(False):
+            return _estimator(description, {name: torch.tensor(array, device="cpu") for name, array in arrays.items()})
+    except ModelFileError:
+        raise
+    except (SafetensorError, OSError) as error:
+        raise ModelFileError(f"{path} is truncated, or is not a covary model file ({error}).") from None
+    except _MALFORMED as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        raise ModelFileError(f"{path} is damaged: {reason[:200].rstrip('.')}.") from None
+
+
+def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+    parameters, classes = description["parameters"], description["classes"]
+    kernel = rebuilt(parameters["kernel"]) if isinstance(parameters["kernel"], dict) else parameters["kernel"]
+    estimator = _ESTIMATORS[description["estimator"]](**parameters | {"kernel": kernel})
+    columns = tuple(Column(c["name"], c["kind"], tuple(c["categories"])) for c in description["columns"])
+    estimator.columns_, estimator.n_features_in_ = columns, len(columns)
+    if description["named"]:
+        estimator.feature_names_in_ = np.array([column.name for column in columns], dtype=object)
+    estimator.target_names_, estimator.metadata_ = tuple(description["targets"]), dict(description["metadata"])
+    estimator._models = [_model(gp, tensors, f"gp{i}.") for i, gp in enumerate(description["gps"])]
+    estimator.summaries_ = tuple(_summary(**gp["summary"]) for gp in description["gps"])
+    head = {name.removeprefix("head."): tensor for name, tensor in tensors.items() if name.startswith("head.")}
+    count = len(estimator.target_names_)
+    if isinstance(estimator, GPClassifier):
+        estimator.classes_, estimator._head = np.array(classes), Probabilities(**head)
+        shapes, rows = {"slope": (), "bias": (len(classes),), "noise": ()}, [len(classes)] * (len(classes) > 2)
+    else:
+        estimator._head, shapes, rows = Units(**head), dict.fromkeys(head, (count,) * (count > 1)), []
+    _require(all(head[name].shape == shape for name, shape in shapes.items()) and len(estimator._models) == count > 0)
+    _require(all(list(model.data.y.shape[:-1]) == rows for model in estimator._models))
+    _require(tensors["inputs"].shape[1] == len(columns))
+    _require(all(c.kind in ("number", "date", "category") and isinstance(c.name, str) for c in columns))
+    return estimator
+
+
+def _model(gp: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> TableGP:
+    x, y, noise = tensors["inputs"], tensors[prefix + "targets"], tensors.get(prefix + "noise")
+    data = Data(x, y, noise, tensors["centre"], tensors["scale"])
+    _require(x.dim() == 2 and len(x) == y.shape[-1] > 0 and data.centre.shape == data.scale.shape == x.shape[1:])
+    _require(bool((data.scale > 0).all()) and (noise is None or noise.shape == x.shape[:1]))
+    method = Method(gp["method"], gp["options"], tensors.get(prefix + "inducing"))
+    model = TableGP.at(data, rebuilt(gp["kernel"]), method, gp["mean"], gp["noise"])
+    model.forward(x[:2]).covariance_matrix  # noqa: B018 (whether the kernel fits the columns)
+    return model
+
+
+def _summary(relevance: list[float], periods: list[Any], **others: Any) -> Summary:
+    return Summary(relevance=tuple(relevance), periods=tuple(map(tuple, periods)), **others)
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError("its parts do not fit together")

@@ -1,0 +1,37 @@
+"""The rows on which hyperparameters are learned. Predictions use all rows."""
+
+import numpy as np
+import torch
+from sklearn.neighbors import NearestNeighbors
+
+from covary.sklearn.models import Data
+
+_COMPANIONS = 2
+
+
+def without_copies(data: Data) -> Data:
+    """Rows that share their inputs count once if they all share their target too.
+
+    Such rows are copies far more often than repeated measurements, and as those they would prove that there is no
+    noise, more strongly than any weak prior could deny.
+    """
+    _, first, group = np.unique(data.x.cpu().numpy(), axis=0, return_index=True, return_inverse=True)
+    group, targets = group.reshape(-1), data.y.reshape(-1, len(data)).cpu().numpy()
+    varied = np.bincount(group, (targets != targets[:, first[group]]).any(0)) > 0
+    kept = varied[group] | (first[group] == np.arange(len(data)))
+    return data.rows(torch.from_numpy(np.flatnonzero(kept)))
+
+
+def sample(data: Data, size: int, random: np.random.RandomState) -> Data:
+    """At most ``size`` rows. Half are spread at random, and the others are near some of those.
+
+    Only near pairs tell noise from fine structure, and a random sample of a large table has none.
+    """
+    if len(data) <= size:
+        return data
+    order, features = random.permutation(len(data)), data.features.cpu().numpy()
+    search = NearestNeighbors(n_neighbors=1 + _COMPANIONS).fit(features)
+    near = search.kneighbors(features[order[: size // (2 * _COMPANIONS)]], return_distance=False)
+    wanted = np.concatenate([near.ravel(), order[:size]])
+    firsts = np.sort(np.unique(wanted, return_index=True)[1])
+    return data.rows(torch.from_numpy(np.sort(wanted[firsts[:size]])))

@@ -1,0 +1,66 @@
+"""What a fit chose and learned."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from covary.kernels import PeriodicKernel
+from covary.sklearn.columns import Column
+from covary.sklearn.kernel_text import as_text
+from covary.sklearn.models import TableGP
+
+_SHUFFLED_ROWS, _MOST_PREDICTIONS = 200, 10_000
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What the GP of one target, or of all classes, chose and learned."""
+
+    method: str
+    kernel: str
+    relevance: tuple[float, ...]
+    """For each column, its share of the squared change in the predictions when it alone is shuffled."""
+    noise_std: float
+    """In the target's units."""
+    periods: tuple[tuple[str, float], ...]
+    """Each season's column and period, in that column's units: seconds for dates."""
+    log_evidence: float
+    """For each row that the hyperparameters were learned on, of the standardised target."""
+    n_train: int
+
+
+def summarised(
+    model: TableGP, columns: Sequence[Column], spread: float, evidence: float, random: np.random.RandomState
+) -> Summary:
+    relevance, periods = _relevance(model, random), _periods(model, columns)
+    noise = model.noise**0.5 * spread
+    return Summary(model.method.name, as_text(model.kernel), relevance, noise, periods, evidence, len(model.data))
+
+
+def _relevance(model: TableGP, random: np.random.RandomState) -> tuple[float, ...]:
+    x = model.data.x
+    width = x.shape[1]
+    count = min(_SHUFFLED_ROWS, max(_MOST_PREDICTIONS // width, 20))
+    here, there = x[torch.from_numpy(random.randint(len(x), size=(2, count)))]
+    (before,), changes = model.moments(here, variance=False), []
+    for own in torch.eye(width, dtype=torch.bool, device=x.device):
+        changes.append((model.moments(torch.where(own, there, here), variance=False)[0] - before).square().sum().item())
+    return tuple(change / sum(changes) if sum(changes) else 1 / width for change in changes)
+
+
+def _periods(model: TableGP, columns: Sequence[Column]) -> tuple[tuple[str, float], ...]:
+    def within(kernel: torch.nn.Module, seen: list[int]) -> list[tuple[int, float]]:
+        if isinstance(kernel, PeriodicKernel):
+            return list(zip(seen, kernel.period_length.expand(1, len(seen))[0].tolist(), strict=True))
+        # A ScaleKernel has taken over its base's choice of columns.
+        inherits = "base_kernel" in kernel._modules
+        return [found for part in kernel.children() for found in within(part, seen if inherits else chosen(part, seen))]
+
+    def chosen(kernel: torch.nn.Module, seen: list[int]) -> list[int]:
+        active = getattr(kernel, "active_dims", None)
+        return seen if active is None else [seen[i] for i in active.reshape(-1).tolist()]
+
+    found = within(model.kernel, chosen(model.kernel, list(range(len(columns)))))
+    return tuple((columns[i].name, period * model.scale[i].item()) for i, period in found)
