@@ -1,16 +1,18 @@
 """What the benchmarks share: one model for both libraries, and interleaved timing."""
 
+import itertools
 import math
 import os
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 DATA = Path(os.environ.get("COVARY_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
@@ -59,11 +61,19 @@ def race(contestants: dict[str, Callable[[], object]], seconds: float = 6.0) -> 
     return {name: 1e3 * statistics.median(samples) for name, samples in times.items()}
 
 
-def table(title: str, header: list[str], rows: list[list[object]]) -> None:
+def table(title: str, header: list[str], rows: Iterable[list[object]]) -> None:
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
 def machine() -> str:
     return f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def splits(name: str) -> list[tuple[np.ndarray, ...]]:
+    """For each stored split of a UCI set: the training inputs and targets, and the test ones."""
+    data = np.loadtxt(DATA / f"uci_{name}.csv", delimiter=",", skiprows=1)
+    held = np.loadtxt(DATA / f"uci_{name}_test_indices.csv", delimiter=",", skiprows=1, dtype=int).T
+    pairs = [(np.delete(data, rows, 0), data[rows]) for rows in held]
+    return [(train[:, :-1], train[:, -1], test[:, :-1], test[:, -1]) for train, test in pairs]

@@ -28,8 +28,8 @@ def noise_model() -> GaussianLikelihood:
     return GaussianLikelihood(_weak(0.05), GreaterThan(NOISE_FLOOR)).double()
 
 
-def _scaled(kernel: Kernel) -> kernels.ScaleKernel:
-    return kernels.ScaleKernel(kernel, outputscale_prior=_weak(1.0, 3.0)).double()
+def _scaled(kernel: Kernel, variance: float = 1.0) -> kernels.ScaleKernel:
+    return kernels.ScaleKernel(kernel, outputscale_prior=_weak(variance, 3.0)).double()
 
 
 class Builder:
@@ -59,13 +59,17 @@ class Builder:
         return _scaled(self.named(name))
 
     def trend(self) -> Kernel:
-        return _scaled(self.named("matern52", along_time=True).initialize(lengthscale=4.0)).initialize(outputscale=1.0)
+        """Slower than the record is long, so that it carries a slope into a forecast."""
+        return _scaled(self._slow("matern52", 10.0, spread=0.7), 10.0).initialize(outputscale=10.0)
 
     def season(self, season: Season) -> Kernel:
         """A cycle whose shape drifts as a random walk does."""
-        drift = self.named("matern12", along_time=True).initialize(lengthscale=30.0)
-        drift.register_prior("lengthscale_prior", _weak(30.0), "lengthscale")
-        return _scaled(self._periodic(season) * drift).initialize(outputscale=0.1)
+        return _scaled(self._periodic(season) * self._slow("matern12", 30.0, spread=2.0)).initialize(outputscale=0.1)
+
+    def _slow(self, name: str, length: float, spread: float) -> Kernel:
+        kernel = self.named(name, along_time=True).initialize(lengthscale=length)
+        kernel.register_prior("lengthscale_prior", _weak(length, spread), "lengthscale")
+        return kernel
 
     def _periodic(self, season: Season | None) -> Kernel:
         kernel = self.named("periodic", along_time=self.time is not None)

@@ -59,15 +59,16 @@ def recorded(kernel: Kernel) -> dict[str, Any]:
     }
 
 
-def rebuilt(record: dict[str, Any]) -> Kernel:
-    """The kernel, holding exactly the recorded values."""
-    kind, parts = _KINDS[record["type"]], [rebuilt(part) for part in record["parts"]]
+def rebuilt(record: dict[str, Any], exactly: bool = True) -> Kernel:
+    """The kernel. It holds ``exactly`` the recorded values, or else nearly those under the usual constraints."""
+    kind, parts = _KINDS[record["type"]], [rebuilt(part, exactly) for part in record["parts"]]
     options = {option: record["options"][option] for option in kind.options}
     if any(value is not None and not 0 <= value <= _LARGEST_OPTION for value in options.values()):
         raise ValueError(f"a kernel has the options {options}")
     kernel = kind.type(*parts, **options).double()
     kernel.active_dims = None if record["columns"] is None else torch.tensor(record["columns"], dtype=torch.long)
     for value in kind.values:
-        kernel.register_constraint(f"raw_{value}", GreaterThan(0, transform=None))
+        if exactly:
+            kernel.register_constraint(f"raw_{value}", GreaterThan(0, transform=None))
         setattr(kernel, value, torch.tensor(record["values"][value], dtype=torch.float64))
     return kernel

@@ -32,6 +32,7 @@ _FIRST_ROWS = 250
 _COMPARED_ROWS = {"dense": 1500, "state-space": 10_000}
 _LAST_ROWS = {"dense": 3000, "state-space": 100_000, "vecchia": 100_000, "variational": 10_000}
 _NATS = 0.05  # a step that gains less evidence than this has converged
+_CLEAR = 3.0  # nats
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class _Candidate:
     categories: Kernel | None
     likelihood: Any
     level: float | None = None
+    evidence: float = -math.inf
+    """The log evidence for each row."""
     score: float = -math.inf
     """The log evidence, less Schwarz's penalty for each parameter."""
 
@@ -97,20 +100,19 @@ class Selection:
         compared = sample(self.distinct, _COMPARED_ROWS[method.name], self.random)
         best = self.start
         if len(compared) > 2 * _FIRST_ROWS and self.build.time is None:
-            best, _ = self._fitted(best, sample(compared, _FIRST_ROWS, self.random), method)
-        best, evidence = self._fitted(best, compared, method)
+            best = self._fitted(best, sample(compared, _FIRST_ROWS, self.random), method)
+        best = self._fitted(best, compared, method)
         if self.free and best.terms:
-            best, evidence = self._smoothest(self._with_seasons((best, evidence), compared, method), compared, method)
+            best = self._smoothest(self._with_seasons(best, compared, method), compared, method)
         if method is not self.method or compared is not self.distinct:
             last = sample(self.distinct, _LAST_ROWS[self.method.name], self.random)
-            best, evidence = self._fitted(best, last, self.method)
+            best = self._fitted(best, last, self.method)
         assert best.level is not None
         log.info("Conditioning on %s rows (%s)", f"{len(self.data):,}", self.method.name)
-        return TableGP.at(
-            self.data, self._kernel(best), self.method, best.level, best.likelihood.noise.item()
-        ), evidence
+        model = TableGP.at(self.data, self._kernel(best), self.method, best.level, best.likelihood.noise.item())
+        return model, best.evidence
 
-    def _fitted(self, candidate: _Candidate, data: Data, method: Method) -> tuple[_Candidate, float]:
+    def _fitted(self, candidate: _Candidate, data: Data, method: Method) -> _Candidate:
         candidate = copy.deepcopy(candidate)
         model = TableGP(data, self._kernel(candidate), method, candidate.likelihood)
         if candidate.level is not None:
@@ -125,30 +127,29 @@ class Selection:
         count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         log.debug("%s Log evidence %.1f", report, evidence)
         score = evidence - 0.5 * count * math.log(len(data))
-        return replace(candidate, level=model.level, score=score), evidence / len(data)
+        return replace(candidate, level=model.level, evidence=evidence / len(data), score=score)
 
-    def _with_seasons(self, plain: tuple[_Candidate, float], data: Data, method: Method) -> tuple[_Candidate, float]:
+    def _with_seasons(self, plain: _Candidate, data: Data, method: Method) -> _Candidate:
         """With a trend and each of the seasons, as far as the evidence wants them."""
         if not self.build.seasons and (self.build.time is None or len(self.build.numbers) > 1):
             return plain
-        best, kept = plain, [*plain[0].terms, self.build.trend()]
+        best, kept = plain, [*plain.terms, self.build.trend()]
         for added in [[self.build.season(season)] for season in self.build.seasons] or [[]]:
-            trial = self._fitted(replace(best[0], terms=kept + added), data, method)
-            if trial[0].score > best[0].score:
-                best, kept = trial, trial[0].terms
+            trial = self._fitted(replace(best, terms=kept + added), data, method)
+            if trial.score > best.score:
+                best, kept = trial, trial.terms
         return best
 
-    def _smoothest(self, best: tuple[_Candidate, float], data: Data, method: Method) -> tuple[_Candidate, float]:
-        """From Matérn-5/2, go rougher for as long as the evidence rises, or else try smoother."""
+    def _smoothest(self, best: _Candidate, data: Data, method: Method) -> _Candidate:
+        """From Matérn-5/2, go rougher and then smoother, each way until the evidence clearly falls."""
         first = best
         for names in (["matern32", "matern12"], ["rbf"]):
+            trial = first
             for name in names:
-                main = self.build.term(name)
-                main.load_state_dict(best[0].terms[0].state_dict())
-                trial = self._fitted(replace(best[0], terms=[main, *best[0].terms[1:]]), data, method)
-                if trial[0].score <= best[0].score:
+                if trial.score < best.score - _CLEAR:
                     break
-                best = trial
-            if best is not first:
-                break
+                main = self.build.term(name)
+                main.load_state_dict(trial.terms[0].state_dict())
+                trial = self._fitted(replace(trial, terms=[main, *trial.terms[1:]]), data, method)
+                best = max(best, trial, key=lambda each: each.score)
         return best

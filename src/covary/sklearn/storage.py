@@ -134,7 +134,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     parameters, classes = description["parameters"], description["classes"]
-    kernel = rebuilt(parameters["kernel"]) if isinstance(parameters["kernel"], dict) else parameters["kernel"]
+    kernel = parameters["kernel"]
+    kernel = rebuilt(kernel, exactly=False) if isinstance(kernel, dict) else kernel
     estimator = _ESTIMATORS[description["estimator"]](**parameters | {"kernel": kernel})
     columns = tuple(Column(c["name"], c["kind"], tuple(c["categories"])) for c in description["columns"])
     estimator.columns_, estimator.n_features_in_ = columns, len(columns)
