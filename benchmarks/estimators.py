@@ -1,4 +1,4 @@
-"""`GPRegressor` at its defaults on UCI regression sets, beside scikit-learn and BoTorch. Give names to run only those."""
+"""`GPRegressor` at its defaults on UCI regression sets, beside scikit-learn and BoTorch. Give names to run fewer."""
 
 import sys
 import time

@@ -60,8 +60,7 @@ class _Estimator(BaseEstimator):
             with torch.inference_mode(False):
                 yield torch.tensor(np.ascontiguousarray(encoded(table, self.columns_)), device=_device(self.device))
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = dict(before)
             raise
 
     def _learn(self, x: Tensor, targets: list[tuple[Tensor, Tensor | None, float]]) -> None:
@@ -209,11 +208,11 @@ class GPClassifier(ClassifierMixin, _Estimator):
             labels = check_array(column_or_1d(y, warn=True), dtype=None, ensure_2d=False, input_name="y")
             check_consistent_length(x, labels)
             check_classification_targets(labels)
-            self.classes_, codes = np.unique(labels, return_inverse=True)
+            self.classes_, positions = np.unique(labels, return_inverse=True)
             count, self.target_names_ = len(self.classes_), _names(y, 1)
             if not 2 <= count <= MAX_CLASSES:
                 raise TableError(f"y has {count:,} class{'es' * (count > 1)}, and must have from 2 to {MAX_CLASSES}.")
-            codes = torch.tensor(codes, device=x.device)
+            codes = torch.tensor(positions, device=x.device)
             indicators = torch.nn.functional.one_hot(codes).T.double()
             centred = (indicators - indicators.mean(-1, keepdim=True))[1 if count == 2 else slice(None)]
             spread = centred.square().mean().sqrt().item()
@@ -272,7 +271,7 @@ def _known(noise: Any, targets: Tensor, spread: Tensor) -> list[Any]:
 
 
 def _names(y: Any, count: int) -> tuple[str, ...]:
-    given = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
+    given: list[Any] = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
     if all(isinstance(name, str) for name in given):
         return tuple(given)
     return ("y",) if count == 1 else tuple(f"y{i}" for i in range(count))

@@ -24,7 +24,8 @@ def seasons(times: np.ndarray, values: np.ndarray, dated: bool) -> list[Season]:
         return []
     span, step = distinct[-1] - distinct[0], np.median(np.diff(distinct))
     count = round(min(span / step, _MAX_GRID, 8 * len(distinct))) + 1
-    even = np.interp(np.linspace(*distinct[[0, -1]], count), distinct, np.bincount(place, values) / np.bincount(place))
+    grid = np.linspace(distinct[0], distinct[-1], count)
+    even = np.interp(grid, distinct, np.bincount(place, values) / np.bincount(place))
     found = [Season(span / cycles, 0.5 / cycles) for cycles in _fundamentals(_peaks(even))]
     if dated:
         # A few years show their seasons to the evidence, but not as a peak.

@@ -67,7 +67,7 @@ class Selection:
         if self.build.numbers and isinstance(kernel, Kernel):
             terms = [self.build.from_object(kernel)]
         elif self.build.numbers:
-            terms = [self.build.term("matern52") if kernel is None else self.build.from_text(parse(kernel))]
+            terms = [self.build.term("matern52") if kernel is None else self.build.from_text(parse(str(kernel)))]
         self.start = _Candidate(terms, self.build.over_categories(), noise_model())
         self.method = self._method(self._suitable() if method == "auto" else method)
 
