@@ -1,5 +1,6 @@
 """What the benchmarks share: one model for both libraries, and interleaved timing."""
 
+import argparse
 import itertools
 import math
 import os
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,12 +29,13 @@ def problem(n: int, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
 def matern_model(gp: ModuleType, x: torch.Tensor, y: torch.Tensor, nu: float = 2.5) -> Any:
     """A constant mean and a scaled Matérn with a lengthscale for each feature, in either library. RBF if nu is inf."""
     kernel = gp.kernels.RBFKernel if nu == math.inf else partial(gp.kernels.MaternKernel, nu)
+    batch = {"batch_shape": x.shape[:-2]}
 
     class Model(gp.models.ExactGP):
         def __init__(self) -> None:
-            super().__init__(x, y, gp.likelihoods.GaussianLikelihood())
-            self.mean_module = gp.means.ConstantMean()
-            self.covar_module = gp.kernels.ScaleKernel(kernel(ard_num_dims=x.shape[-1]))
+            super().__init__(x, y, gp.likelihoods.GaussianLikelihood(**batch))
+            self.mean_module = gp.means.ConstantMean(**batch)
+            self.covar_module = gp.kernels.ScaleKernel(kernel(ard_num_dims=x.shape[-1], **batch), **batch)
 
         def forward(self, x: torch.Tensor) -> Any:
             return gp.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
@@ -55,6 +57,8 @@ def race(contestants: dict[str, Callable[[], object]], seconds: float = 6.0) -> 
             while True:
                 began = time.perf_counter()
                 run()
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
                 times[name].append(time.perf_counter() - began)
                 if time.perf_counter() > turn:
                     break
@@ -65,6 +69,38 @@ def table(title: str, header: list[str], rows: Iterable[list[object]]) -> None:
     print(f"\n{title}\n")
     for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+class Ratio(NamedTuple):
+    """One race. The times are in milliseconds, and the target is for the peer's over ours."""
+
+    work: str
+    peer: str
+    ours: float
+    theirs: float
+    target: float | None = None
+
+    def cells(self) -> list[object]:
+        times = [f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}" for ms in (self.ours, self.theirs)]
+        ratio = self.theirs / self.ours
+        aim = "" if self.target is None else f"{self.target:.2g}" + ", missed" * (ratio < self.target)
+        return [self.work, self.peer, *times, f"{ratio:.2g}" if ratio < 10 else f"{ratio:.0f}", aim]
+
+
+HEADER = ["work", "beside", "covary, ms", "peer, ms", "times as fast", "aim"]
+
+
+def chosen_device() -> str:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    device = parser.parse_args().device
+    if torch.device(device).type != "cpu" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device here")
+    return device
+
+
+def main(ratios: Callable[[str], Iterable[Ratio]]) -> None:
+    table(machine(), HEADER, (ratio.cells() for ratio in ratios(chosen_device())))
 
 
 def machine() -> str:

@@ -1,16 +1,22 @@
 """Checks on what users hand in. They raise the same errors on every device, and stay out of captured graphs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, values
+from covary._capture import capturing, plain_autograd, values
 from covary.errors import DeviceError, NanError, ShapeError
 
 DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'
+
+Check = Callable[[], None]
+_postponed: ContextVar[list[Check] | None] = ContextVar("postponed", default=None)
 
 
 def all_finite(*tensors: Tensor) -> bool:
@@ -25,8 +31,47 @@ def all_finite(*tensors: Tensor) -> bool:
     return all(all_finite(torch.cat(group)) for group in groups.values())
 
 
-def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
-    """Raise `NanError` for the first tensor with a NaN or infinite entry, giving its name, the count and where."""
+def postponing(checks: list[Check], like: Tensor) -> AbstractContextManager[None]:
+    """Off the CPU, collect the block's checks instead of running them, since each would stall the device.
+
+    The caller must run them, unless it finds in another way that all is finite. If the block fails, they run first.
+    """
+    return nullcontext() if like.is_cpu or plain_autograd() or torch.compiler.is_compiling() else _collecting(checks)
+
+
+@contextmanager
+def _collecting(checks: list[Check]) -> Iterator[None]:
+    token = _postponed.set(checks)
+    try:
+        yield
+    except Exception:
+        _postponed.set(None)
+        run(checks)
+        raise
+    finally:
+        _postponed.reset(token)
+
+
+def postponed(check: Check, like: Tensor) -> bool:
+    """Hand a check to `postponing`, if that is collecting those for this tensor's device."""
+    checks = None if like.is_cpu else _postponed.get()
+    if checks is not None:
+        checks.append(check)
+    return checks is not None
+
+
+def run(checks: Iterable[Check]) -> None:
+    for check in checks:
+        check()
+
+
+def require_finite(tensors: Mapping[str, Tensor], advice: str, can_wait: bool = False) -> None:
+    """Raise `NanError` for the first tensor with a NaN or infinite entry, giving its name, the count and where.
+
+    It ``can_wait`` if such an entry would reach the objective.
+    """
+    if can_wait and postponed(partial(require_finite, tensors, advice), next(iter(tensors.values()))):
+        return
     if capturing() or all_finite(*tensors.values()):
         return
     for name, tensor in tensors.items():
@@ -74,7 +119,7 @@ def observed_targets(targets: Tensor, mean: Tensor, name: str) -> Tensor | None:
     if any(a != b and 1 not in (a, b) for a, b in zip(targets.shape[::-1], mean.shape[::-1], strict=False)):
         raise ShapeError(f"{name} has shape {tuple(targets.shape)}, but the model's batch has {tuple(mean.shape)}.")
     if not masking():
-        require_finite({name: targets}, DROP_OR_MASK)
+        require_finite({name: targets}, DROP_OR_MASK, can_wait=True)
         return None
     missing = targets.isnan()
     require_finite({name: targets.masked_fill(missing, 0)}, "Only NaN marks a missing target. Drop those rows.")

@@ -93,6 +93,21 @@ def widened_where_it_is(tensor: Tensor) -> Tensor:
     return tensor.double() if float64_device(tensor.device) == tensor.device else tensor
 
 
+def rounds_products(like: Tensor) -> bool:
+    """Whether the user lets matrix products of such tensors drop digits, by TF32, bfloat16 or autocast."""
+    if like.dtype != torch.float32 or capturing() or torch.compiler.is_compiling():
+        return False
+    kind = like.device.type
+    backend = torch.backends.mkldnn if kind == "cpu" else torch.backends.cuda
+    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return kind != "mps" and (casts or backend.matmul.fp32_precision not in ("none", "ieee"))
+
+
+def exact_product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right`` with every digit of their dtype. Float64 spares us switching a setting that all threads see."""
+    return (left.double() @ right.double()).float() if rounds_products(left) else left @ right
+
+
 def constant(value: float, like: Tensor) -> Tensor | float:
     """A number that keeps its digits in a graph: the ONNX exporter rounds Python floats to float32."""
     if like.dtype != torch.float64 or not capturing():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from covary._tensors import broadcast_shapes, promoted
 from covary.errors import ShapeError
 
 
-class Algebra(ABC):
+class Algebra:  # no ABC, whose isinstance is several times as slow
     """The part of `Covariance` that factorises."""
 
     @property

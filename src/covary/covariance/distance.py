@@ -1,5 +1,6 @@
 """Squared distances in lengthscales, by differences or by one matrix product, and their gradients."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,12 +8,12 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing, plain_autograd, values
-from covary._tensors import cast, common_dtype, features
+from covary._tensors import cast, common_dtype, exact_product, features
 from covary.covariance.pairwise import Pairs
 from covary.linalg import must_replay, replay
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor, float]]
-"""From ``r2``, which it may overwrite, to ``(k, s, c)`` with ``dk / dr2 = c * s``."""
+"""From ``r2``, which it may overwrite, to ``(k, s, c)`` with ``dk / dr2 = c * s`` and s not negative. It may be k."""
 
 
 def expansion_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor | None:
@@ -21,14 +22,20 @@ def expansion_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor
     The product is quicker, but is off by about ``eps |a|^2``. That is too much for a kernel with a kink at zero, and
     for points many lengthscales from their centre. With few features, differences are as quick.
     """
+    proposed = proposed_centre(points, lengthscale, rough)
+    return proposed[0] if proposed is not None and values(proposed[1]).all() else None
+
+
+def proposed_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> tuple[Tensor, Tensor] | None:
+    """What `expansion_centre` can tell without reading a value: the centre, and whether it is near enough."""
     count = features(points)
     if rough or count <= 2 or capturing() or not points.numel() or not points.is_floating_point():
         return None
     with torch.no_grad():
         points = cast(points, common_dtype(points, lengthscale))
         centre = points.mean(-2, keepdim=True)
-        reach = values(torch.linalg.vector_norm((points - centre) / lengthscale, dim=-1)).max().item() ** 2
-    return centre if reach <= max(count, 8) * (256 if points.dtype == torch.float64 else 8) else None
+        reach = torch.linalg.vector_norm((points - centre) / lengthscale, dim=-1).max()
+    return centre, reach <= math.sqrt(max(count, 8) * (256 if points.dtype == torch.float64 else 8))
 
 
 def squared_distance(
@@ -51,11 +58,11 @@ def squared_distance(
 
 def _distance(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor | None) -> Tensor:
     if centre is None:
-        return _by_differences(left, right, lengthscale)
-    return _by_product(*_scaled(left, right, lengthscale, centre))
+        return by_differences(left, right, lengthscale)
+    return _by_product(*scaled(left, right, lengthscale, centre))
 
 
-def _by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
+def by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
     pairs, total = Pairs(left, right, matched=False), None
     # Scaling after subtracting keeps every digit that the inputs have.
     for gap, scale in pairs.gaps(lengthscale.reciprocal()):
@@ -64,22 +71,34 @@ def _by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
     return pairs.inner() if total is None else total
 
 
-def _scaled(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+def scaled(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
     a = (left - centre) / lengthscale
     return a, a if right is left else (right - centre) / lengthscale
 
 
-def _by_product(a: Tensor, b: Tensor) -> Tensor:
-    def augmented(z: Tensor) -> tuple[Tensor, Tensor]:
+def augmented(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """``[-2 a, |a|^2, 1]`` and ``[b, 1, |b|^2]``, whose inner products are squared distances."""
+
+    def extras(z: Tensor) -> tuple[Tensor, Tensor]:
         norm = (z * z).sum(-1, keepdim=True)
         return norm, torch.ones_like(norm)
 
-    a_norm, a_one = augmented(a)
-    b_norm, b_one = (a_norm, a_one) if b is a else augmented(b)
-    total = torch.cat([a * -2, a_norm, a_one], -1) @ torch.cat([b, b_one, b_norm], -1).transpose(-1, -2)
+    a_norm, a_one = extras(a)
+    b_norm, b_one = (a_norm, a_one) if b is a else extras(b)
+    return torch.cat([a * -2, a_norm, a_one], -1), torch.cat([b, b_one, b_norm], -1)
+
+
+def _by_product(a: Tensor, b: Tensor) -> Tensor:
+    left, right = augmented(a, b)
+    total = exact_product(left, right.transpose(-1, -2))
     if b is a and not plain_autograd():
         total.diagonal(dim1=-2, dim2=-1).zero_()
     return total
+
+
+def vanishing(slope: Tensor) -> Tensor:
+    """Zero where a kernel's decay was held constant, since differences may multiply a slope by any distance."""
+    return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0)
 
 
 class _Moments(NamedTuple):
@@ -90,7 +109,7 @@ class _Moments(NamedTuple):
     by_column: Tensor | None = None
 
 
-def _moments_by_differences(weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, full: bool) -> _Moments:
+def moments_by_differences(weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, full: bool) -> _Moments:
     squares, by_row, by_column = [], [], []
     for gap, scale in Pairs(left, right, matched=False).gaps(lengthscale.reciprocal()):
         gap = gap * scale
@@ -103,10 +122,10 @@ def _moments_by_differences(weight: Tensor, left: Tensor, right: Tensor, lengths
 
 
 def _moments_by_product(weight: Tensor, a: Tensor, b: Tensor, full: bool) -> _Moments:
-    pulled, column_sums = weight @ b, weight.sum(-2, keepdim=True)
+    pulled, column_sums = exact_product(weight, b), weight.sum(-2, keepdim=True)
     by_row = a * weight.sum(-1, keepdim=True) - pulled
-    squares = ((by_row - pulled) * a).sum(-2, keepdim=True) + column_sums @ (b * b)
-    return _Moments(squares, by_row, weight.mT @ a - b * column_sums.mT) if full else _Moments(squares)
+    squares = ((by_row - pulled) * a).sum(-2, keepdim=True) + exact_product(column_sums, b * b)
+    return _Moments(squares, by_row, exact_product(weight.mT, a) - b * column_sums.mT) if full else _Moments(squares)
 
 
 class _Distance(torch.autograd.Function):
@@ -120,27 +139,28 @@ class _Distance(torch.autograd.Function):
         profile: Callable[[Tensor], Tensor] | None,
         slope: Slope | None,
     ) -> Tensor:
-        scaled = () if centre is None else _scaled(left, right, lengthscale, centre)
-        r2 = _by_product(*scaled) if scaled else _by_differences(left, right, lengthscale)
+        sides = () if centre is None else scaled(left, right, lengthscale, centre)
+        r2 = _by_product(*sides) if sides else by_differences(left, right, lengthscale)
         result, shape, ctx.factor = (r2, None, 1.0) if slope is None else slope(r2)
         ctx.profile, ctx.centre = profile or (lambda r2: r2), centre
-        ctx.save_for_backward(shape, left, right, lengthscale, *scaled)
+        ctx.save_for_backward(shape, left, right, lengthscale, *sides)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        shape, left, right, lengthscale, *scaled = ctx.saved_tensors
+        shape, left, right, lengthscale, *sides = ctx.saved_tensors
         if must_replay(upstream):
 
             def plain(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
                 return ctx.profile(_distance(left, right, lengthscale, ctx.centre))
 
             return *replay(plain, (left, right, lengthscale), upstream), None, None, None
+        shape = shape if sides or shape is None else vanishing(shape)
         weight, full = upstream if shape is None else upstream * shape, any(ctx.needs_input_grad[:2])
-        if scaled:
-            squares, by_row, by_column = _moments_by_product(weight, scaled[0], scaled[1], full)
+        if sides:
+            squares, by_row, by_column = _moments_by_product(weight, sides[0], sides[1], full)
         else:
-            squares, by_row, by_column = _moments_by_differences(weight, left, right, lengthscale, full)
+            squares, by_row, by_column = moments_by_differences(weight, left, right, lengthscale, full)
         # Autograd sums each of these down to the shape of its input.
         scale = (-2 * ctx.factor) / lengthscale
         of_points = (None, None) if by_row is None or by_column is None else (by_row * -scale, by_column * scale)

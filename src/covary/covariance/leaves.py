@@ -54,6 +54,10 @@ class Leaf(Covariance):
         """The leaf ready to be taken apart: what all its blocks must share is worked out once."""
         return self
 
+    def _presumed(self, provisos: list[Tensor]) -> Leaf:
+        """`_settled` without waiting for a device. It is right if the truth values that it adds all hold."""
+        return self._settled()
+
     def _anchor(self) -> Anchor:
         raise NotPairable
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._tensors import cast, converted
-from covary.covariance.distance import Slope, expansion_centre, squared_distance
+from covary.covariance.distance import Slope, expansion_centre, proposed_centre, squared_distance
 from covary.covariance.leaves import Anchor
 from covary.covariance.pairwise import Pairs, Pairwise
 
@@ -42,6 +42,13 @@ class Radial(Pairwise):
         return self._changed(
             decided=True, centre=expansion_centre(self.columns, self.parameters[0], self.profile.rough)
         )
+
+    def _presumed(self, provisos: list[Tensor]) -> Self:
+        proposed = None if self.decided else proposed_centre(self.columns, self.parameters[0], self.profile.rough)
+        if proposed is None:
+            return self._settled()
+        provisos.append(proposed[1])
+        return self._changed(decided=True, centre=proposed[0])
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         lengthscale, *others = parameters

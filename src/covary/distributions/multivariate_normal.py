@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg, settings, solvers
 from covary._capture import capturing
-from covary._checks import observed_targets, require_finite, require_one_device
+from covary._checks import Check, observed_targets, postponed, require_finite, require_one_device
 from covary._tensors import broadcast_shapes, differentiable, promoted
 from covary.covariance import Covariance, Root, as_covariance, spelled_out
 from covary.covariance.low_rank import Split, has_real_root, rank, split
@@ -29,6 +29,8 @@ class Origin(NamedTuple):
 
     at_training_inputs: bool | None = None
     solver: solvers.Solver | None = None
+    checks: tuple[Check, ...] = ()
+    """Of its parameters and inputs, which it has postponed until targets are explained."""
 
 
 class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
@@ -148,8 +150,11 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def _problem(self, targets: Tensor, name: str) -> Problem:
         """What a solver needs to explain these targets, checked. ``name`` is what an error calls them."""
+        for check in self._origin.checks:
+            if not postponed(check, self.loc):
+                check()
         observed = observed_targets(targets, self.loc, name)
-        require_finite({"The mean": self.loc}, "Check the mean function, its parameters and its inputs.")
+        require_finite({"The mean": self.loc}, "Check the mean function, its parameters and its inputs.", can_wait=True)
         return Problem(self._covariance, differentiable(targets) - self.loc, observed, self._origin.solver)
 
     def get_base_samples(self, sample_shape: Sequence[int] = _NO_SHAPE) -> Tensor:

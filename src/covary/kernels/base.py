@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 import covary.kernels as kernels
 from covary._binding import held_tensors, holding
@@ -21,6 +22,9 @@ from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, expansion
 from covary.errors import ShapeError
 from covary.module import Constrained, Module
 from covary.priors import Prior
+
+# A number of features that each active_dims is known to fit. Looking again would stall a GPU at every step.
+_FITTING = WeakTensorKeyDictionary()
 
 
 class Kernel(Module):
@@ -122,10 +126,12 @@ class Kernel(Module):
         x, active = as_points(x), self.active_dims
         if active is None:
             return x
-        if not capturing() and ((active >= x.shape[-1]) | (active < -x.shape[-1])).any():
-            raise ShapeError(
-                f"{type(self).__name__} has active_dims {active.cpu().tolist()}, but got {x.shape[-1]} features."
-            )
+        if not capturing() and (torch.compiler.is_compiling() or _FITTING.get(active) != x.shape[-1]):
+            if ((active >= x.shape[-1]) | (active < -x.shape[-1])).any():
+                raise ShapeError(
+                    f"{type(self).__name__} has active_dims {active.cpu().tolist()}, but got {x.shape[-1]} features."
+                )
+            _FITTING[active] = x.shape[-1]
         return x[..., active.reshape(-1)]
 
     def _covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:

@@ -20,11 +20,6 @@ def decay(exponent: Tensor) -> Tensor:
     return torch.exp(exponent.clamp_min(-decay_limit(exponent)))
 
 
-def vanishing(slope: Tensor) -> Tensor:
-    """A slope that is exactly zero where the decay was held, since it will be multiplied by a large distance."""
-    return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0)
-
-
 def of_distance(
     function: Callable[[Tensor], Tensor], r2: Tensor, curvature: tuple[int, int] | None, limit: float | None = None
 ) -> Tensor:

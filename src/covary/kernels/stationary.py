@@ -11,7 +11,7 @@ from covary._tensors import features, log1p
 from covary.constraints import Interval
 from covary.covariance import Covariance, Dense, Profile, Radial
 from covary.kernels.base import Kernel
-from covary.kernels.elementary import decay, decay_limit, of_distance, vanishing
+from covary.kernels.elementary import decay, decay_limit, of_distance
 from covary.module import Constrained
 
 
@@ -54,7 +54,7 @@ def _rbf(r2: Tensor) -> Tensor:
 
 def _rbf_slope(r2: Tensor) -> tuple[Tensor, Tensor, float]:
     k = r2.mul_(-0.5).clamp_min_(-decay_limit(r2)).exp_()
-    return k, vanishing(k), -0.5
+    return k, k, -0.5
 
 
 class MaternKernel(Stationary):
@@ -87,11 +87,11 @@ def _matern_slope(nu: float, r2: Tensor) -> tuple[Tensor, Tensor, float]:
     s = s2.sqrt()
     e = s.neg().exp_()
     if nu == 0.5:
-        return e, vanishing(e).div_(s).nan_to_num_(torch.nan, 0), -0.5  # at the kink, take the slope as zero
+        return e, torch.div(e, s, out=s).nan_to_num_(torch.nan, 0), -0.5  # at the kink, take the slope as zero
     first_order = torch.addcmul(e, s, e, out=s)
     if nu == 1.5:
-        return first_order, vanishing(e), -1.5
-    return torch.addcmul(first_order, s2, e, value=1 / 3, out=s2), vanishing(first_order), -5 / 6
+        return first_order, e, -1.5
+    return torch.addcmul(first_order, s2, e, value=1 / 3, out=s2), first_order, -5 / 6
 
 
 class RQKernel(Stationary):

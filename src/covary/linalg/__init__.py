@@ -1,6 +1,14 @@
 """Dense factorisations, with the one policy on finiteness and jitter. Internal."""
 
-from covary.linalg.factor import FACTOR_COPIES, SPECTRUM_COPIES, cholesky, cholesky_in_place, inverse, square_root
+from covary.linalg.factor import (
+    FACTOR_COPIES,
+    SPECTRUM_COPIES,
+    Unmet,
+    cholesky,
+    cholesky_in_place,
+    inverse,
+    square_root,
+)
 from covary.linalg.replay import must_replay, replay
 from covary.linalg.roots import inverse_square_root, pivoted
 from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_factored, solve_lower
@@ -8,6 +16,7 @@ from covary.linalg.triangular import inverse_from_factor_, invert_lower_, invert
 __all__ = [
     "FACTOR_COPIES",
     "SPECTRUM_COPIES",
+    "Unmet",
     "cholesky",
     "cholesky_in_place",
     "inverse",

@@ -1,8 +1,8 @@
 """Cholesky factorisation, and what is built directly on it."""
 
 import warnings
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -49,11 +49,16 @@ def _scripted() -> Callable[[Tensor, float, int], Tensor]:
         return torch.jit.script(_with_retries)
 
 
-def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype) -> Tensor:
+class Unmet(Exception):
+    """A proviso of `cholesky_in_place` did not hold."""
+
+
+def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype, provisos: Sequence[Tensor] = ()) -> Tensor:
     """The lower factor, in the memory of the contiguous matrix that ``build`` returns.
 
     Only the lower triangle need be filled. A failure destroys the matrix, so ``build`` may be called again.
-    ``precision`` is the dtype whose rounding the entries carry, which sets the jitter.
+    ``precision`` is the dtype whose rounding the entries carry, which sets the jitter. ``provisos`` are truth values
+    that are read along with the outcome, so that a GPU is waited for once. If one is false, it raises `Unmet`.
     """
 
     def overwrite(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +67,7 @@ def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype) -> Te
         torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
         return matrix, info
 
-    return _factorise(build, overwrite, precision, lambda matrix: matrix)
+    return _factorise(build, overwrite, precision, lambda matrix: matrix, provisos)
 
 
 def _factorise(
@@ -70,14 +75,18 @@ def _factorise(
     attempt: Callable[[Tensor], tuple[Tensor, Tensor]],
     precision: torch.dtype,
     own: Callable[[Tensor], Tensor],
+    provisos: Sequence[Tensor] = (),
 ) -> Tensor:
     """Try without jitter, then with growing jitter on the members of the batch that failed.
 
     ``own`` makes what ``build`` returns safe to overwrite. A factorisation in place never holds a second matrix.
     """
     factor, failed_at = _checked(*attempt(build()))
-    if not values(failed_at).any():
+    failed = values(failed_at).any()
+    if not reduce(torch.logical_or, map(torch.logical_not, provisos), failed):
         return factor
+    if not all(provisos):
+        raise Unmet
     del factor
     matrix = own(build())
     matrix = matrix.tril() if plain_autograd() else matrix.tril_()
@@ -105,7 +114,7 @@ def _factorise(
 
 def _checked(factor: Tensor, info: Tensor) -> tuple[Tensor, Tensor]:
     # CUDA reports success on NaN input, so info alone is not enough.
-    finite = factor.diagonal(dim1=-2, dim2=-1).sum(-1) < torch.inf
+    finite = factor.diagonal(0, -2, -1).sum(-1) < torch.inf
     return factor, info.maximum(~finite)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from covary._tensors import identity_like
 
-_PANEL = 160
+_PANEL, _LAPACK_PANELS = 128, 10
 
 
 def solve_lower(factor: Tensor, rhs: Tensor) -> Tensor:
@@ -52,10 +52,13 @@ def invert_lower_(factor: Tensor) -> Tensor:
 def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
     """``(L L^T)^-1``, overwriting ``L``. Only the lower triangle is right, unless asked for ``whole``.
 
-    ``torch.cholesky_inverse`` takes a second matrix, and is no quicker.
+    LAPACK's own is the quicker for small matrices. For large ones it spends long on mirroring its result.
     """
+    if factor.shape[-1] <= _LAPACK_PANELS * _PANEL and factor.is_cpu:
+        # The transpose is column-major, the one layout that LAPACK takes without a copy.
+        return torch.cholesky_inverse(factor.mT, upper=True, out=factor.mT).mT
     if factor.shape[-1] <= _PANEL:
-        root = solve_lower(factor, torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device))
+        root = inverted(factor)
         return root.mT @ root
     invert_lower_(factor)
     for start, stop in _panels(factor):

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._checks import Check, postponing, run
 from covary._tensors import promoted
 from covary.distributions import MultivariateNormal
+from covary.errors import NanError
 from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls.base import MarginalLogLikelihood
 from covary.models import GP, ExactGP
@@ -28,8 +30,17 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
         """The objective for the model's output at the training inputs, and ``target [..., n]``."""
         if not isinstance(function_dist, MultivariateNormal):
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {type(function_dist).__name__}.")
-        problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
-        return self._add_other_terms(self._evidence(problem), params, problem.observed) / problem.count()
+        checks: list[Check] = []
+        with postponing(checks, function_dist.loc):
+            problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
+        if checks and not (problem.screens_itself and type(self)._evidence is ExactMarginalLogLikelihood._evidence):
+            run(checks)
+        try:
+            evidence = self._evidence(problem)
+        except NanError:
+            run(checks)  # one of them may name the cause
+            raise
+        return self._add_other_terms(evidence, params, problem.observed) / problem.count()
 
     def _evidence(self, problem: Problem) -> Tensor:
         return problem.log_density()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covary import settings
 from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values
-from covary._checks import require_finite, require_one_device
+from covary._checks import Check, postponed, postponing, require_finite, require_one_device
 from covary._posterior import Posterior, PosteriorCache, condition, with_gradients
 from covary._posterior.pairing import join
 from covary._tensors import as_points
@@ -103,7 +103,7 @@ def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     if not capturing():
         named = {name if len(points) == 1 else f"{name}[{i}]": x for i, x in enumerate(points)}
         require_one_device(named)
-        require_finite(named, "Drop those rows, or fill in the missing features.")
+        require_finite(named, "Drop those rows, or fill in the missing features.", can_wait=True)
         if len({x.shape[-2] for x in points}) > 1:
             raise ShapeError(f"The tensors in {name} differ in length: {[x.shape[-2] for x in points]} rows.")
     return points
@@ -251,9 +251,9 @@ class ExactGP(GP):
         return super()._apply(fn, recurse)
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
-        self._require_finite_parameters()
         if self.training:
             return self._training_prior(args, kwargs)
+        self._require_finite_parameters()
         inputs = checked_inputs(args, "test_inputs")
         if self._draws is not None and not capturing():
             self._draws.require_room([*inputs, *(self.train_inputs or ())])
@@ -293,7 +293,17 @@ class ExactGP(GP):
     def _training_prior(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.train_inputs is None:
             raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
-        inputs = checked_inputs(args, "train_inputs")
+        checks: list[Check] = []
+        with postponing(checks, self.train_inputs[0]):
+            if not postponed(self._require_finite_parameters, self.train_inputs[0]):
+                self._require_finite_parameters()
+            inputs = checked_inputs(args, "train_inputs")
+            at_training_inputs = self._require_training_inputs(inputs)
+            prior = self._prior(*inputs, **kwargs)
+        return prior._with(prior.loc, prior._covariance, Origin(at_training_inputs or None, self._solver, (*checks,)))
+
+    def _require_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
+        assert self.train_inputs is not None
         with uncaptured():
             at_training_inputs = self._are_training_inputs(inputs)
         if settings.debug.on() and not at_training_inputs:
@@ -302,8 +312,7 @@ class ExactGP(GP):
                 "You must train on the training inputs: the model is in training mode, and these are other points.\n"
                 "Call model.eval() to predict, or set_train_data to change the data."
             )
-        prior = self._prior(*inputs, **kwargs)
-        return prior._with(prior.loc, prior._covariance, Origin(at_training_inputs or None, self._solver))
+        return at_training_inputs
 
     def _conditioned(self, inputs: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
         forward, with_grad = partial(GP._prior, **kwargs), torch.is_grad_enabled() and not capturing()

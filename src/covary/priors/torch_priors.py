@@ -1,8 +1,11 @@
 """Priors whose densities are torch's. Whatever torch would derive once is derived on each use, so none goes stale."""
 
+import math
+
 import torch
 from torch import Tensor, distributions
 
+from covary._tensors import constant
 from covary.priors.prior import Prior, Transform
 
 Value = float | Tensor
@@ -44,6 +47,14 @@ class LogNormalPrior(Prior, distributions.LogNormal):
     @property
     def base_dist(self) -> distributions.Normal:  # type: ignore[override]
         return distributions.Normal(self._buffered_loc, self._buffered_scale, validate_args=False)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        # Torch's goes through a base distribution and a transform, which takes longer than a small GP's arithmetic.
+        value = self.transform(x)
+        self._require_support(value)
+        logarithm, scale = value.log(), self._buffered_scale
+        normaliser = torch.log(scale * constant(math.sqrt(2 * math.pi), scale))
+        return -0.5 * ((logarithm - self._buffered_loc) / scale).square() - logarithm - normaliser
 
 
 class _HalfPrior(Prior):

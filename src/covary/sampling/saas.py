@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from covary.covariance.distance import vanishing
 from covary.errors import NotPSDError
 from covary.kernels.stationary import _matern_slope
 from covary.likelihoods import GaussianLikelihood
@@ -65,7 +66,7 @@ class _ClosedForm:
         residual, inverse = self.y - mean, torch.cholesky_inverse(lower)
         alpha = inverse @ residual
         doubled = inverse.addmm_(alpha, alpha.T, beta=-1)  # the gradient is sum(doubled * dK) / 2
-        pull = slope.mul_(doubled)
+        pull = vanishing(slope).mul_(doubled)
         by_weight = pull.sum(0) @ self.squares - (pull @ self.x).mul_(self.x).sum(0)
         by_rho = by_weight.numpy() * weights * (scale * factor)
         a, w2 = alpha.numpy(), doubled.numpy()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, plain_autograd
-from covary._tensors import broadcast_shapes, cast, float64_device, widened
+from covary._tensors import broadcast_shapes, cast, float64_device, rounds_products, widened, widest
 from covary.covariance import Covariance
 from covary.errors import NotPSDError
 from covary.solvers.density import log_density
@@ -30,9 +30,11 @@ class Cholesky(Solver):
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         precision = covariance.dtype
-        dtype = torch.promote_types(precision, residual.dtype)
+        dtype = widest(precision, residual.dtype)
+        narrow = cast(residual, dtype)
         try:
-            return self._log_density(covariance, cast(residual, dtype), precision)
+            if not rounds_products(narrow):
+                return self._log_density(covariance, narrow, precision)
         except NotPSDError:
             if dtype == torch.float64:
                 raise

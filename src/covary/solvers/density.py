@@ -5,6 +5,7 @@ built, inverted and contracted in one n x n matrix, at n^3 operations in all.
 """
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import plain_autograd
+from covary._checks import require_finite
 from covary.covariance import Covariance, Dense
 from covary.solvers.tiles import Tiles, lower_triangle, prepared
 
@@ -23,8 +25,17 @@ def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype)
     """The log density ``[..., s]`` of each of the ``columns [..., n, s]``, which share the covariance's batch."""
     if plain_autograd():
         return _by_autograd(covariance, columns)
-    covariance = prepared(covariance, copies=1.1)
-    return _LogDensity.apply(covariance, precision, torch.is_grad_enabled(), columns, *covariance._tensors())
+
+    def computed(provisos: list[Tensor] | None) -> Tensor:
+        ready = prepared(covariance, 1.1, provisos)
+        options = precision, torch.is_grad_enabled(), provisos or ()
+        return _LogDensity.apply(ready, options, columns, *ready._tensors())
+
+    if columns.device.type != "cpu":  # where each value that is read stalls the device
+        with suppress(linalg.Unmet):
+            return computed([columns.detach().sum().isfinite()])
+        require_finite({"The residual": columns}, "Check the targets and the mean.")
+    return computed(None)
 
 
 def _from_factor(factor: Tensor, whitened: Tensor) -> Tensor:
@@ -39,13 +50,12 @@ def _by_autograd(covariance: Covariance, columns: Tensor) -> Tensor:
 
 class _LogDensity(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, covariance: Covariance, precision: torch.dtype, with_grad: bool, columns: Tensor, *tensors: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, covariance: Covariance, options: Any, columns: Tensor, *tensors: Tensor) -> Tensor:
+        precision, with_grad, provisos = options
         learns, whole = with_grad and any(tensor.requires_grad for tensor in tensors), isinstance(covariance, Dense)
         tiles = None if whole else Tiles(covariance, learns)
         build = partial(lower_triangle, covariance) if tiles is None else tiles.lower_triangle
-        factor = linalg.cholesky_in_place(build, precision)
+        factor = linalg.cholesky_in_place(build, precision, provisos)
         whitened = linalg.solve_lower(factor, columns)
         result = _from_factor(factor, whitened)
         if with_grad:
@@ -65,11 +75,11 @@ class _LogDensity(torch.autograd.Function):
 
         if linalg.must_replay(upstream):
             found = linalg.replay(lambda c, *rest: _by_autograd(rebuilt(*rest), c), (columns, *tensors), upstream)
-            return None, None, None, *found
+            return None, None, *found
         upstream = -upstream.unsqueeze(-2)
         of_columns, total = alpha * upstream, upstream.sum(-1, keepdim=True)
         if inverse is None:
-            return None, None, None, of_columns, *[None] * len(tensors)
+            return None, None, of_columns, *[None] * len(tensors)
 
         def doubled(rows: slice, columns: slice) -> Tensor:
             result, left, right = (
@@ -80,6 +90,6 @@ class _LogDensity(torch.autograd.Function):
             return result.addcmul_(left, right, value=-1) if alpha.shape[-1] == 1 else result.sub_(left @ right)
 
         if ctx.template is None:
-            return None, None, None, of_columns, doubled(slice(None), slice(None)).mul_(0.5)
+            return None, None, of_columns, doubled(slice(None), slice(None)).mul_(0.5)
         tiles, ctx.tiles = ctx.tiles or Tiles(rebuilt(*tensors), with_gradient=True), None
-        return None, None, None, of_columns, *tiles.gradients(doubled)
+        return None, None, of_columns, *tiles.gradients(doubled)

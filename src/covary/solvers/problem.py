@@ -12,6 +12,7 @@ from covary.covariance.grids import has_grid
 from covary.covariance.pairwise import Presence
 from covary.covariance.tasks import Identity
 from covary.errors import NumericalWarning
+from covary.solvers.cholesky import Cholesky
 from covary.solvers.conjugate_gradients import ConjugateGradients
 from covary.solvers.full_grid import for_full_grid
 from covary.solvers.kronecker import for_tasks, unstructured
@@ -70,6 +71,11 @@ class Problem:
     def count(self) -> Tensor | int:
         """The number of observations, for each member of the batch."""
         return self.residual.shape[-1] if self.observed is None else self.observed.sum(-1).clamp_min(1)
+
+    @property
+    def screens_itself(self) -> bool:
+        """Whether `log_density` raises `NanError` for anything that is not finite, and waits for its device once."""
+        return type(self.solver) is Cholesky and self.residual.device.type != "cpu" and not plain_autograd()
 
     def log_density(self) -> Tensor:
         return self.solver.log_density(self.covariance, self.residual)

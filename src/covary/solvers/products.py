@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd
 from covary._tensors import broadcast_shapes, cast
-from covary.covariance import Constant, Covariance, Dense, KernelCall, Leaf, Product, Radial, Rearranged, Sum
+from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
 from covary.covariance.branches import _rescales
 from covary.covariance.tasks import Kronecker
 from covary.solvers.tiles import Tiles, fits_one_tile
@@ -72,24 +70,13 @@ class _Whole(Dense):
 class _Tiled(Rearranged):
     def __init__(self, inner: Covariance) -> None:
         super().__init__(inner._rewrite(lambda leaf: leaf._settled()), lambda tensor: tensor)
-        self.tiles = Tiles(self.inner._rewrite(_in_place), with_gradient=False)
+        self.tiles = Tiles(self.inner, with_gradient=False)
 
     def _is_quick(self) -> bool:
         return True
 
     def _times(self, other: Tensor) -> Tensor:
         return _Product.apply(self, other, *self._tensors())
-
-
-def _in_place(leaf: Leaf) -> Leaf:
-    """A radial leaf's slope overwrites its argument, which makes it the quicker way to the value too."""
-    if not isinstance(leaf, Radial) or leaf.profile.slope is None:
-        return leaf
-    return leaf._changed(profile=leaf.profile._replace(value=partial(_value, leaf.profile.slope)))
-
-
-def _value(slope: Callable[[Tensor], tuple[Tensor, Tensor, float]], r2: Tensor) -> Tensor:
-    return slope(r2)[0]
 
 
 class _Product(torch.autograd.Function):

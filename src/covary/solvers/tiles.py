@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import combinations_with_replacement
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from covary._memory import large_empty
 from covary.covariance import Covariance, Dense, require_room
+from covary.covariance.adjoints import adjoint, is_closed_form
 
 _CPU_TILE_ENTRIES = 2**18
 _GPU_TILE_ENTRIES = 2**24
-# Derivatives are kept while they fill no more tiles than this. Beyond that each tile is computed twice instead.
+_KEPT_ENTRIES = 2**23  # derivatives that would fill more are computed again on the way back
 _KEPT_TILES = 9
 
 
@@ -26,15 +28,19 @@ def fits_one_tile(covariance: Covariance) -> bool:
     return _tile_side(covariance) >= covariance.shape[-1]
 
 
-def prepared(covariance: Covariance, copies: float) -> Covariance:
-    """The covariance ready for `lower_triangle`. One that is small or cannot be tiled is built whole, as `Dense`.
+def prepared(covariance: Covariance, copies: float, provisos: list[Tensor] | None = None) -> Covariance:
+    """The covariance ready for `lower_triangle`. One that gains nothing from tiles is built whole, as `Dense`.
 
-    It is refused unless there is room for the ``copies`` of it that the caller will hold.
+    It is refused unless there is room for the ``copies`` of it that the caller will hold. Given ``provisos``,
+    its leaves are only presumed.
     """
-    if not fits_one_tile(covariance) and all(leaf.tileable for leaf in covariance._leaves()):
+    tileable = covariance.shape.numel() and all(leaf.tileable for leaf in covariance._leaves())
+    if tileable:
+        covariance = covariance._rewrite(lambda leaf: leaf._settled() if provisos is None else leaf._presumed(provisos))
+    if tileable and (is_closed_form(covariance) or not fits_one_tile(covariance)):
         # Inverting a batch takes a product that a single matrix has in place.
         require_room(covariance, copies + 0.25 * bool(covariance.batch_shape), whole=False)
-        return covariance._rewrite(lambda leaf: leaf._settled())
+        return covariance
     return Dense(covariance._whole(copies, copies))
 
 
@@ -48,43 +54,38 @@ def lower_triangle(covariance: Covariance) -> Tensor:
 class Tiles:
     """Builds a `prepared` covariance tile by tile, and carries a gradient on it back to its tensors."""
 
+    @torch.no_grad()
     def __init__(self, covariance: Covariance, with_gradient: bool) -> None:
-        self.covariance = covariance._map(lambda t: t.detach().requires_grad_(with_gradient and t.requires_grad))
+        self.covariance, self.adjoint = covariance, adjoint(covariance)
         size, side = covariance.shape[-1], _tile_side(covariance)
         spans = [slice(start, min(start + side, size)) for start in range(0, size, side)]
-        self.places = [(rows, columns) for columns, rows in combinations_with_replacement(spans, 2)]
-        held = sum(leaf.held_for_gradient for leaf in covariance._leaves())
-        self.keep = with_gradient and len(self.places) * held <= _KEPT_TILES
-        self.kept: dict[int, Tensor] = {}
-
-    def _tile(self, position: int, with_gradient: bool) -> Tensor:
-        with torch.set_grad_enabled(with_gradient):
-            return self.covariance._take(*self.places[position])._dense()
+        self.places = [(rows, columns) for i, rows in enumerate(spans) for columns in spans[: i + 1]]
+        kept = len(self.places) * self.adjoint.held * covariance.batch_shape.numel() * side**2
+        self.keep = with_gradient and (len(spans) == 1 or kept <= _KEPT_ENTRIES)
+        self.kept: dict[int, Any] = {}
 
     def entries(self) -> Iterator[tuple[slice, slice, Tensor]]:
         """Each tile with its rows and columns, without gradients. The first few are kept for the next pass."""
         for position, (rows, columns) in enumerate(self.places):
-            tile = self.kept[position] if position in self.kept else self._tile(position, with_gradient=False)
+            tile = self.kept[position] if position in self.kept else self.adjoint.entries((rows, columns), False)[0]
             if position < _KEPT_TILES:
                 self.kept[position] = tile
             yield rows, columns, tile.expand(*tile.shape[:-2], rows.stop - rows.start, columns.stop - columns.start)
 
     def lower_triangle(self) -> Tensor:
-        matrix = self.covariance._like().new_empty(self.covariance.shape)
-        for position, (rows, columns) in enumerate(self.places):
-            tile = self._tile(position, self.keep)
-            matrix[..., rows, columns] = tile.detach()
+        matrix = large_empty(self.covariance.shape, self.covariance._like())
+        for position, place in enumerate(self.places):
+            memo = self.adjoint.write(place, self.keep, matrix[(..., *place)] if self.places[1:] else matrix)
             if self.keep:
-                self.kept[position] = tile
+                self.kept[position] = memo
         return matrix
 
     def gradients(self, doubled: Callable[[slice, slice], Tensor]) -> list[Tensor | None]:
         """The gradient of ``sum(W * K)`` for each tensor, given ``2 W`` on the lower triangle."""
         for position, (rows, columns) in enumerate(self.places):
-            tile = self.kept.pop(position) if position in self.kept else self._tile(position, with_gradient=True)
-            if tile.requires_grad:
-                weights = doubled(rows, columns)  # each entry stands for its mirror image too, except on the diagonal
-                if rows == columns:
-                    weights.tril_().diagonal(dim1=-2, dim2=-1).mul_(0.5)
-                tile.backward(weights.sum_to_size(tile.shape))
-        return [tensor.grad for tensor in self.covariance._tensors()]
+            memo = self.kept.pop(position) if position in self.kept else self.adjoint.memo((rows, columns))
+            weights = doubled(rows, columns)  # each entry stands for its mirror image too, except on the diagonal
+            if rows == columns:
+                weights.tril_().diagonal(0, -2, -1).mul_(0.5)
+            self.adjoint.pull((rows, columns), memo, weights, None)
+        return self.adjoint.gradients()

@@ -1,0 +1,293 @@
+"""An expression one tile at a time, with the way back from weights on its entries to its tensors.
+
+Sums, products, constants, noise and radial kernels with a slope do without autograd: they work in place, and gather
+their gradients in a few small accumulators. Any other node is differentiated by autograd, one tile at a time.
+"""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._tensors import cast, common_dtype, exact_product
+from covary.covariance.base import Covariance
+from covary.covariance.branches import Product, Sum
+from covary.covariance.distance import augmented, by_differences, moments_by_differences, scaled, vanishing
+from covary.covariance.leaves import Constant, Diagonal
+from covary.covariance.radial import Radial
+
+Place = tuple[slice, slice]
+"""A tile's rows and columns. In a symmetric matrix they are the same or do not overlap."""
+Gradients = list[Tensor | None]
+
+
+class Adjoint(ABC):
+    """It runs without gradients enabled, and serves one pass back."""
+
+    held = 0
+    """About how many matrices of a tile's size the memo of a tile holds."""
+
+    @abstractmethod
+    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+        """Entries that broadcast to the tile and must not be changed, and if it ``learns`` a memo for `pull`."""
+
+    def write(self, place: Place, learns: bool, out: Tensor) -> Any:
+        """`entries` into ``out``."""
+        tile, memo = self.entries(place, learns)
+        out.copy_(tile)
+        return memo
+
+    def add(self, place: Place, learns: bool, out: Tensor) -> Any:
+        """`entries` on top of ``out``."""
+        tile, memo = self.entries(place, learns)
+        out.add_(tile)
+        return memo
+
+    def memo(self, place: Place) -> Any:
+        """What `entries` would have remembered."""
+        return self.entries(place, learns=True)[1]
+
+    @abstractmethod
+    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+        """Count the gradient of ``sum(scale * weights * tile)``, for a ``[..., 1, 1]`` scale that all tiles share.
+
+        It uses up the memo, and leaves the weights, which have the whole matrix's batch, as they are.
+        """
+
+    @abstractmethod
+    def gradients(self) -> Gradients:
+        """The total for each of the node's `_tensors`, in a shape that sums down to that tensor's."""
+
+
+def adjoint(node: Covariance) -> Adjoint:
+    """For an expression whose leaves are settled."""
+    if type(node) is Sum:
+        return _Sum([adjoint(part) for part in node.parts])
+    if type(node) is Product and not isinstance(node.parts[0], Constant):
+        return _Product(node)
+    if type(node) is Diagonal:
+        return _Diagonal(node.tensor)
+    return _Radial(node) if _has_slope(node) else _Recorded(node)  # type: ignore[arg-type]
+
+
+def is_closed_form(node: Covariance) -> bool:
+    """Whether its `adjoint` needs no autograd."""
+    if type(node) is Product:
+        return all(type(part) is Constant or is_closed_form(part) for part in node.parts)
+    return all(map(is_closed_form, node.parts)) if type(node) is Sum else type(node) is Diagonal or _has_slope(node)
+
+
+def _has_slope(node: Covariance) -> bool:
+    if type(node) is not Radial or node.profile.slope is None:
+        return False
+    return node.left.is_floating_point() and node.columns.is_floating_point() and node.left.shape[-1] > 0
+
+
+def _total(first: Tensor, second: Tensor) -> Tensor:
+    """``[..., 1, 1]``: the sum of the entrywise product."""
+    if first.dim() == 2 and first.shape == second.shape and first.dtype == second.dtype:
+        return torch.dot(first.reshape(-1), second.reshape(-1)).view(1, 1)
+    return (first * second).sum((-2, -1), keepdim=True)
+
+
+def _rows(tensor: Tensor, span: slice) -> Tensor:
+    return tensor if span.stop - span.start == tensor.shape[-2] else tensor[..., span, :]
+
+
+def _times(tensor: Tensor, scale: Tensor | None) -> Tensor:
+    return tensor if scale is None else tensor * scale
+
+
+class _Sum(Adjoint):
+    def __init__(self, parts: list[Adjoint]) -> None:
+        self.parts, self.held = parts, sum(part.held for part in parts)
+
+    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+        tiles, memos = zip(*[part.entries(place, learns) for part in self.parts], strict=True)
+        return reduce(operator.add, tiles), memos
+
+    def write(self, place: Place, learns: bool, out: Tensor) -> Any:
+        first, *others = self.parts
+        return first.write(place, learns, out), *[part.add(place, learns, out) for part in others]
+
+    def memo(self, place: Place) -> Any:
+        return [part.memo(place) for part in self.parts]
+
+    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+        for part, own in zip(self.parts, memo, strict=True):
+            part.pull(place, own, weights, scale)
+
+    def gradients(self) -> Gradients:
+        return [gradient for part in self.parts for gradient in part.gradients()]
+
+
+class _Product(Adjoint):
+    """Its constants are one ``amplitude``, which never multiplies a tile on the way back."""
+
+    def __init__(self, node: Product) -> None:
+        self.parts = [part.tensor if type(part) is Constant else adjoint(part) for part in node.parts]
+        self.factors = [part for part in self.parts if isinstance(part, Adjoint)]
+        self.constants = [part for part in self.parts if isinstance(part, Tensor)]
+        self.amplitude = reduce(operator.mul, self.constants) if self.constants else None
+        self.learns_amplitude = any(constant.requires_grad for constant in self.constants)
+        self.held = sum(factor.held + 1 for factor in self.factors)
+        self.total: Any = 0
+        self.scale: Tensor | None = None
+
+    def _unscaled(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+        memo = [factor.entries(place, learns) for factor in self.factors]
+        return reduce(operator.mul, [tile for tile, _ in memo]), memo
+
+    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+        tile, memo = self._unscaled(place, learns)
+        return _times(tile, self.amplitude), memo
+
+    def write(self, place: Place, learns: bool, out: Tensor) -> Any:
+        if self.amplitude is None or out.device.type != "cpu":
+            return super().write(place, learns, out)
+        tile, memo = self._unscaled(place, learns)
+        torch.mul(tile if tile.shape == out.shape else tile.expand_as(out), self.amplitude, out=out)
+        return memo
+
+    def memo(self, place: Place) -> Any:
+        return [factor.entries(place, True) for factor in self.factors]
+
+    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+        self.scale, inner = scale, scale if self.amplitude is None else _times(self.amplitude, scale)
+        for i, (factor, (tile, own)) in enumerate(zip(self.factors, memo, strict=True)):
+            others = reduce(operator.mul, [other for j, (other, _) in enumerate(memo) if j != i], weights)
+            if i == 0 and self.learns_amplitude:
+                self.total = self.total + _total(others, tile)
+            factor.pull(place, own, others, inner)
+
+    def gradients(self) -> Gradients:
+        found: Gradients = []
+        for i, part in enumerate(self.parts):
+            if isinstance(part, Adjoint):
+                found += part.gradients()
+            else:
+                others = [other for j, other in enumerate(self.parts) if j != i and isinstance(other, Tensor)]
+                found.append(reduce(_times, [*others, self.scale], self.total) if part.requires_grad else None)
+        return found
+
+
+class _Diagonal(Adjoint):
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.pieces: dict[int, Tensor] = {}
+
+    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+        rows, columns = place
+        return torch.diag_embed(self.tensor[..., rows]) if rows == columns else self.tensor.new_zeros(1, 1), None
+
+    def add(self, place: Place, learns: bool, out: Tensor) -> None:
+        if place[0] == place[1]:
+            out.diagonal(0, -2, -1).add_(self.tensor[..., place[0]])
+
+    def memo(self, place: Place) -> None:
+        return None
+
+    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+        if place[0] == place[1] and self.tensor.requires_grad:
+            diagonal = weights.diagonal(0, -2, -1)
+            self.pieces[place[0].start] = diagonal.clone() if scale is None else diagonal * scale[..., 0]
+
+    def gradients(self) -> Gradients:
+        return [torch.cat([self.pieces[start] for start in sorted(self.pieces)], -1) if self.pieces else None]
+
+
+class _Radial(Adjoint):
+    """With ``w = weights * slope``, all gradients follow from the sums of ``w``, ``w b`` and ``w^T a``."""
+
+    held = 1
+
+    def __init__(self, leaf: Radial) -> None:
+        self.leaf, self.slope = leaf, leaf.profile.slope
+        self.wanted = [tensor.requires_grad for tensor in leaf._own_tensors()]
+        self.dtype = dtype = common_dtype(*leaf._own_tensors())
+        self.left, self.lengthscale = cast(leaf.left, dtype), cast(leaf.parameters[0], dtype)
+        self.right = self.left if leaf.right is None else cast(leaf.right, dtype)
+        self.sides: tuple[Tensor, Tensor] | None = None
+        if leaf.centre is not None:
+            self.a, self.b = scaled(self.left, self.right, self.lengthscale, cast(leaf.centre, dtype))
+            self.sides = augmented(self.a, self.b)
+        self.squares: Any = 0
+        self.by_row: dict[int, Tensor] = {}
+        self.by_column: dict[int, Tensor] = {}
+        self.factor: Any = None
+
+    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+        assert self.slope is not None
+        rows, columns = place
+        if self.sides is None:
+            r2 = by_differences(_rows(self.left, rows), _rows(self.right, columns), self.lengthscale)
+        else:
+            r2 = exact_product(_rows(self.sides[0], rows), _rows(self.sides[1], columns).mT)
+            if self.leaf.right is None and rows == columns:
+                r2.diagonal(0, -2, -1).zero_()
+        tile, slope, factor = self.slope(r2)
+        if learns and self.sides is None:
+            slope = vanishing(slope)
+        return tile, (slope, factor, slope is not tile)
+
+    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+        if not any(self.wanted):
+            return
+        (rows, columns), (slope, factor, spare) = place, memo
+        self.factor = factor if scale is None else scale * factor
+        weight = cast(slope.mul_(weights) if spare and slope.shape == weights.shape else slope * weights, self.dtype)
+        if self.sides is None:
+            left, right = _rows(self.left, rows), _rows(self.right, columns)
+            squares, by_row, by_column = moments_by_differences(
+                weight, left, right, self.lengthscale, any(self.wanted[:-1])
+            )
+            self.squares = self.squares + squares
+        else:
+            by_row = exact_product(weight, _rows(self.sides[1], columns))
+            by_column = exact_product(_rows(self.sides[0], rows).mT, weight).mT
+        for totals, span, found in (self.by_row, rows, by_row), (self.by_column, columns, by_column):
+            if found is not None:
+                totals[span.start] = totals[span.start].add_(found) if span.start in totals else found
+
+    def gradients(self) -> Gradients:
+        if self.factor is None:
+            return [None] * len(self.wanted)
+        by_row, by_column = _joined(self.by_row), _joined(self.by_column)
+        squares = self.squares
+        if self.sides is not None:  # which are [-2 a, |a|^2, 1] and [b, 1, |b|^2]
+            by_row = self.a * by_row[..., -2:-1] - by_row[..., :-2]
+            by_column = (by_column[..., :-2] * -0.5).addcmul_(self.b, by_column[..., -1:], value=-1)
+            squares = (by_row * self.a).sum(-2, keepdim=True) - (by_column * self.b).sum(-2, keepdim=True)
+        scale = self.factor * -2 / self.lengthscale
+        if not any(self.wanted[:-1]):
+            return [*[None] * (len(self.wanted) - 1), squares * scale]
+        of_points = [(by_column - by_row) * scale] if self.leaf.right is None else [-by_row * scale, by_column * scale]
+        return [*of_points, squares * scale]
+
+
+def _joined(pieces: dict[int, Tensor]) -> Any:
+    ordered = [pieces[start] for start in sorted(pieces)]
+    return torch.cat(ordered, -2) if ordered[1:] else next(iter(ordered), None)
+
+
+class _Recorded(Adjoint):
+    def __init__(self, node: Covariance) -> None:
+        self.node = node._map(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
+        self.held = sum(leaf.held_for_gradient for leaf in node._leaves())
+
+    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+        with torch.set_grad_enabled(learns):
+            tile = self.node._take(*place)._dense()
+        return tile.detach(), tile
+
+    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+        if memo.requires_grad:
+            memo.backward(_times(weights, scale).sum_to_size(memo.shape))
+
+    def gradients(self) -> Gradients:
+        return [tensor.grad for tensor in self.node._tensors()]
