@@ -74,7 +74,10 @@ def ratios(device: str) -> Iterator[Ratio]:
 
     n = SIZES[kind][3]
     half, square = (torch.rand(rows, n, dtype=torch.float64, device=device) for rows in (n // 2, n))
-    others = {"GPyTorch, approximate": stepper(gpytorch, n, False, device=device), "n³ operations": lambda: half @ square}
+    others = {
+        "GPyTorch, approximate": stepper(gpytorch, n, False, device=device),
+        "n³ operations": lambda: half @ square,
+    }
     ours, approximate, floor = race({"ours": stepper(covary, n, device=device), **others}).values()
     yield Ratio(f"Exact step, {n:,} points", "GPyTorch's default, approximate", ours, approximate)
     yield Ratio(f"Exact step, {n:,} points", "n³ operations of a matrix product", ours, floor, 1 / 1.3)

@@ -38,6 +38,17 @@ def plain_autograd() -> bool:
     return capturing() or transforming()
 
 
+def unwatched() -> bool:
+    """Whether nothing records or redirects torch's operations, so that NumPy may do some of them unseen."""
+    modes = torch._C._len_torch_dispatch_stack
+    return not (torch.compiler.is_compiling() or torch._C._is_tracing() or modes() or transforming())
+
+
+def suits_numpy(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+    return plain and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and tensor.layout is torch.strided
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether a transform is differentiating or mapping over this very tensor."""
     functorch = torch._C._functorch

@@ -28,14 +28,19 @@ def expansion_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor
 
 def proposed_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> tuple[Tensor, Tensor] | None:
     """What `expansion_centre` can tell without reading a value: the centre, and whether it is near enough."""
-    count = features(points)
-    if rough or count <= 2 or capturing() or not points.numel() or not points.is_floating_point():
+    limit = expandable_reach(features(points), rough, common_dtype(points, lengthscale))
+    if limit < 0 or capturing() or not points.numel() or not points.is_floating_point():
         return None
     with torch.no_grad():
         points = cast(points, common_dtype(points, lengthscale))
         centre = points.mean(-2, keepdim=True)
         reach = torch.linalg.vector_norm((points - centre) / lengthscale, dim=-1).max()
-    return centre, reach <= math.sqrt(max(count, 8) * (256 if points.dtype == torch.float64 else 8))
+    return centre, reach <= math.sqrt(limit)
+
+
+def expandable_reach(count: int, rough: bool, dtype: torch.dtype) -> float:
+    """The largest squared distance from their centre at which points with ``count`` features may be expanded."""
+    return -1 if rough or count <= 2 else max(count, 8) * (256 if dtype == torch.float64 else 8)
 
 
 def squared_distance(

@@ -16,6 +16,7 @@ from covary.covariance import Covariance
 from covary.errors import NotPSDError
 from covary.solvers.density import log_density
 from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.small import small_log_density
 from covary.solvers.tiles import lower_triangle, prepared
 from covary.solvers.weights import Weights, panels_of, too_delicate_for_float32
 
@@ -29,6 +30,8 @@ class Cholesky(Solver):
     """Dense Cholesky factorisation."""
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
+        if (found := small_log_density(covariance, residual)) is not None:
+            return found
         precision = covariance.dtype
         dtype = widest(precision, residual.dtype)
         narrow = cast(residual, dtype)
@@ -45,6 +48,8 @@ class Cholesky(Solver):
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
         if any(leaf._dtype() != residual.dtype for leaf in covariance._leaves()):
             covariance = covariance.to(residual.dtype)
+            if (found := small_log_density(covariance, residual)) is not None:
+                return found
         own = covariance.batch_shape
         batch = broadcast_shapes(own, residual.shape[:-1])
         if not batch:

@@ -24,7 +24,7 @@ _AUTOGRAD_COPIES = 22  # at the peak of a second derivative
 def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype) -> Tensor:
     """The log density ``[..., s]`` of each of the ``columns [..., n, s]``, which share the covariance's batch."""
     if plain_autograd():
-        return _by_autograd(covariance, columns)
+        return by_autograd(covariance, columns)
 
     def computed(provisos: list[Tensor] | None) -> Tensor:
         ready = prepared(covariance, 1.1, provisos)
@@ -43,7 +43,7 @@ def _from_factor(factor: Tensor, whitened: Tensor) -> Tensor:
     return -0.5 * ((whitened * whitened).sum(-2) + factor.shape[-1] * math.log(2 * math.pi)) - half_logdet
 
 
-def _by_autograd(covariance: Covariance, columns: Tensor) -> Tensor:
+def by_autograd(covariance: Covariance, columns: Tensor) -> Tensor:
     factor = linalg.cholesky(covariance._whole(_AUTOGRAD_COPIES, _AUTOGRAD_COPIES))
     return _from_factor(factor, linalg.solve_lower(factor, columns))
 
@@ -74,7 +74,7 @@ class _LogDensity(torch.autograd.Function):
             return Dense(*tensors) if ctx.template is None else ctx.template._over(tensors)
 
         if linalg.must_replay(upstream):
-            found = linalg.replay(lambda c, *rest: _by_autograd(rebuilt(*rest), c), (columns, *tensors), upstream)
+            found = linalg.replay(lambda c, *rest: by_autograd(rebuilt(*rest), c), (columns, *tensors), upstream)
             return None, None, *found
         upstream = -upstream.unsqueeze(-2)
         of_columns, total = alpha * upstream, upstream.sum(-1, keepdim=True)
