@@ -1,42 +1,21 @@
-"""The command line. Each command is a module with ``configure(parser)`` and ``run(arguments)``.
+"""The command line. `commands` declares it, and imports nothing heavy until a command runs."""
 
-A command's docstring is its help. It imports torch inside ``run`` if at all, so that ``--help`` answers at once.
-"""
-
-import argparse
 import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
-import covary
-from covary.cli import inspect
+from covary._extras import require
 from covary.errors import CovaryError
 from covary.inspection.report import printable
-
-_COMMANDS = {"inspect": inspect}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"covary: {printable(message)}. See `{self.prog} --help`.\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and give its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser = _Parser(prog="covary", description="Gaussian processes on PyTorch that you can ship.")
-    parser.add_argument("--version", action="version", version=f"covary {covary.__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.configure(command)
-        command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
+        code = _run(list(sys.argv[1:] if argv is None else argv))
         print(end="", flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
@@ -44,6 +23,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (CovaryError, ImportError, MemoryError, OSError, ValueError) as error:
-        print(f"covary: {printable(' '.join(str(error).splitlines()) or type(error).__name__)}", file=sys.stderr)
+        _complain(str(error) or type(error).__name__)
         return 1
-    return 0
+    return code
+
+
+def _run(arguments: list[str]) -> int:
+    typer = require("typer", "cli", "The command line")
+    command = typer.main.get_command(require("covary.cli.commands", "cli", "The command line").app)
+    try:
+        # Typer's own main() would draw errors in a box, unescaped, and hide a closed pipe.
+        with command.make_context("covary", arguments or ["--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return int(stop.exit_code)
+    except typer.BadParameter.__base__ as error:  # UsageError, whose module depends on Typer's version
+        where = error.ctx.command_path if error.ctx else "covary"
+        _complain(f"{error.format_message().rstrip('.')}. See `{where} --help`.")
+        return 2
+    return 0 if arguments else 2
+
+
+def _complain(message: str) -> None:
+    print(f"covary: {printable(' '.join(message.splitlines()))}", file=sys.stderr)

@@ -1,0 +1,170 @@
+"""The commands and their flags. A docstring is a command's help."""
+
+import json
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import covary
+from covary._extras import require
+from covary.inspection.files import read_file
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+class Method(StrEnum):
+    AUTO = "auto"
+    DENSE = "dense"
+    STATE_SPACE = "state-space"
+    VECCHIA = "vecchia"
+    VARIATIONAL = "variational"
+
+
+class Precision(StrEnum):
+    FLOAT64 = "float64"
+    FLOAT32 = "float32"
+
+
+_COLUMNS, _MODEL, _READING = "Columns", "Model", "Reading the table"
+
+
+def _flag(names: str, metavar: str, text: str, panel: str | None = None, **more: Any) -> Any:
+    return typer.Option(*names.split(), metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **more)
+
+
+TableName = Annotated[
+    str,
+    typer.Argument(metavar="TABLE", help="CSV, TSV, text, Excel or Parquet, plain or gzipped; - is standard input."),
+]
+ModelName = Annotated[Path, typer.Argument(metavar="MODEL", help="A .covary file, from `covary fit` or covary.save.")]
+Json = Annotated[bool, _flag("--json", " ", "Print the whole report as JSON.")]
+Marks = Annotated[list[str] | None, _flag("--na", "MARK", "Another mark for a missing value. May repeat.", _READING)]
+Separator = Annotated[str | None, _flag("--separator", "CHAR", "What stands between columns.", _READING)]
+Decimal = Annotated[str | None, _flag("--decimal", "CHAR", "The decimal mark, a point or a comma.", _READING)]
+Encoding = Annotated[str | None, _flag("--encoding", "NAME", "The text's encoding, such as cp1252.", _READING)]
+Header = Annotated[bool | None, _flag("--header/--no-header", " ", "Whether a row names the columns.", _READING)]
+Sheet = Annotated[str | None, _flag("--sheet", "NAME", "The sheet of a workbook.", _READING)]
+DayFirst = Annotated[bool | None, _flag("--day-first/--month-first", " ", "How to read 01/02/2020.", _READING)]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"covary {covary.__version__}")
+        raise typer.Exit
+
+
+def _share(value: float) -> float:
+    if not 0 <= value < 1:
+        raise typer.BadParameter(f"{value:g} is not a share of the rows between 0 and 1, such as 0.1")
+    return value
+
+
+def _seed(value: int) -> int:
+    if not 0 <= value < 2**32:
+        raise typer.BadParameter(f"{value} is not between 0 and {2**32 - 1}")
+    return value
+
+
+def _part(name: str) -> Any:
+    return require(f"covary.cli.{name}", "cli", "The command line")
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, _flag("--version", " ", "Show the version.", callback=_version, is_eager=True)] = False,
+) -> None:
+    """Gaussian processes that you can ship: from a table to predictions, plots and a deployable file."""
+
+
+@app.command()
+def fit(
+    table: TableName,
+    target: Annotated[list[str], _flag("--target -t", "COL", "The column to predict. May repeat.")],
+    output: Annotated[
+        Path | None, _flag("--output -o", "MODEL.covary", "Where to save the model. By default here, named as TABLE.")
+    ] = None,
+    export: Annotated[Path | None, _flag("--export", "FILE", "Also write a verified .onnx, .pt or .pt2 file.")] = None,
+    plot: Annotated[Path | None, _flag("--plot", "FILE", "Also draw the fit, as .png, .pdf or .svg.")] = None,
+    holdout: Annotated[
+        float, _flag("--holdout", "SHARE", "Score on this share of the rows, and fit on the rest.", callback=_share)
+    ] = 0.0,
+    as_json: Json = False,
+    features: Annotated[list[str] | None, _flag("--features", "COLS", "Use only these inputs.", _COLUMNS)] = None,
+    ignore: Annotated[list[str] | None, _flag("--ignore", "COLS", "Use all inputs but these.", _COLUMNS)] = None,
+    category: Annotated[list[str] | None, _flag("--category", "COLS", "Read these as categories.", _COLUMNS)] = None,
+    classify: Annotated[bool, _flag("--classify", " ", "Read a numeric target as class labels.", _COLUMNS)] = False,
+    kernel: Annotated[str | None, _flag("--kernel", "TEXT", "Such as 'matern52 + periodic * rbf'.", _MODEL)] = None,
+    method: Annotated[Method, _flag("--method", "NAME", f"One of {', '.join(Method)}.", _MODEL)] = Method.AUTO,
+    device: Annotated[str, _flag("--device", "NAME", "Where to fit: cpu (the default), cuda, ...", _MODEL)] = "cpu",
+    seed: Annotated[int, _flag("--seed", "N", "Seeds the holdout and the fit.", _MODEL, callback=_seed)] = 0,
+    na: Marks = None,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
+    sheet: Sheet = None,
+    dayfirst: DayFirst = None,
+) -> None:
+    """Fit a model to a table, say what it learned, and save it.
+
+    Name a column as the header does, in any case, or by its position from 1. COLS is a comma list, and may repeat.
+    """
+    _part("fitting").fit(
+        table,
+        _part("tables").Reading(separator, decimal, encoding, header, sheet, dayfirst, tuple(na or ())),
+        _part("selection").Request(target, features or [], ignore or [], category or [], classify, holdout, seed),
+        _part("outputs").Outputs.checked(table, output, plot, export),
+        {"kernel": kernel, "method": method.value, "device": device, "random_state": seed},
+        as_json,
+    )
+
+
+@app.command()
+def predict(
+    model: ModelName,
+    table: TableName,
+    output: Annotated[
+        Path | None, _flag("--output -o", "OUT.csv", "A .csv, .tsv, .gz or .parquet file, in place of standard output.")
+    ] = None,
+    na: Marks = None,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
+    sheet: Sheet = None,
+    dayfirst: DayFirst = None,
+) -> None:
+    """Write a table's rows with predictions beside them: mean, std and a 95% interval, or class probabilities."""
+    reading = _part("tables").Reading(separator, decimal, encoding, header, sheet, dayfirst, tuple(na or ()))
+    _part("predicting").predict(model, table, reading, None if str(output) == "-" else output)
+
+
+@app.command()
+def export(
+    model: ModelName,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A .onnx, .pt (TorchScript) or .pt2 (torch.export) file.")
+    ],
+    dtype: Annotated[Precision | None, _flag("--dtype", "NAME", "float64 (the default) or float32.")] = None,
+    mean_only: Annotated[bool, _flag("--mean-only", " ", "Leave out the variance, for a far smaller file.")] = False,
+    rank: Annotated[int | None, _flag("--rank", "N", "Keep a smaller, cautious variance of this rank.", min=1)] = None,
+) -> None:
+    """Write a model as a file that runs without covary, and check that file in its runtime."""
+    _part("exporting").export(model, file, dtype and dtype.value, not mean_only, rank)
+
+
+@app.command()
+def inspect(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A .pt, .pt2 or .onnx file, from covary or elsewhere.")],
+    everything: Annotated[bool, _flag("--all", " ", "List every constant and operation of a long graph.")] = False,
+    as_json: Json = False,
+    draw: Annotated[str | None, _flag("--draw", "OUT.svg", "Also draw the graph, as .svg or Graphviz .dot.")] = None,
+) -> None:
+    """Show what a TorchScript, torch.export or ONNX file holds, without running it."""
+    report = read_file(file)
+    if draw is not None:
+        report.draw(draw)
+    print(json.dumps(asdict(report), indent=2) if as_json else report.table() if everything else report)

@@ -1,0 +1,90 @@
+"""Any inputs: predicted against observed, calibration and relevance."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
+from scipy.stats import binom, norm
+
+from covary.cli.plots.style import BLUE, GUIDE, INK, View, dots, label
+from covary.cli.scoring import Z95, Classes, Numbers
+
+_MOST_BARS = 15
+
+
+def checks(figure: SubFigure, view: View) -> float:
+    """Draw, and give the height in inches."""
+    agreement, calibration, relevance = figure.subplots(1, 3, width_ratios=[1, 1, 0.8])
+    if isinstance(view.result, Classes):
+        _confusion(agreement, view.result, [label(name, 12) for name in view.estimator.classes_])
+        _reliability(calibration, view.result)
+    else:
+        _scatter(agreement, view.result, label(view.y.name, 22))
+        _coverage(calibration, view.result)
+    calibration.plot([0, 1], [0, 1], color=GUIDE, linewidth=0.7, linestyle="--", zorder=1)
+    calibration.set(title="Calibration", xlim=(0, 1), ylim=(0, 1))
+    _relevance(relevance, np.array(view.estimator.summaries_[view.index].relevance), list(view.data.x))
+    figure.suptitle(view.title)
+    return 2.7
+
+
+def _scatter(axes: Axes, result: Numbers, name: str) -> None:
+    observed, mean, count = result.observed, result.mean, len(result.mean)
+    if count <= 400:
+        axes.vlines(observed, mean - Z95 * result.std, mean + Z95 * result.std, color=BLUE, alpha=0.2, linewidth=0.6)
+    axes.scatter(observed, mean, color=BLUE, alpha=0.9 if count <= 400 else 0.5, **dots(count))
+    limits = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
+    axes.plot(limits, limits, color=GUIDE, linewidth=0.7, linestyle="--", zorder=0)
+    axes.set(xlabel=f"observed {name}", ylabel=f"predicted {name}", xlim=limits, ylim=limits)
+    axes.set_title("Predictions" + ", with 95% intervals" * (count <= 400))
+    axes.locator_params(nbins=5)
+
+
+def _coverage(axes: Axes, result: Numbers) -> None:
+    levels, count = np.linspace(0, 1, 101), len(result.z)
+    lower, upper = (np.array(binom.interval(0.95, count, levels)) / count).clip(0, 1)
+    axes.fill_between(levels, lower, upper, color="0.9", linewidth=0, label="95% range if calibrated")
+    inside = np.searchsorted(np.sort(result.z), norm.ppf(0.5 + levels / 2)) / count
+    axes.plot(levels, inside, color=BLUE, linewidth=1.2)
+    axes.set(xlabel="probability of the interval", ylabel="share of observations inside")
+    axes.legend(loc="lower right", handlelength=1, borderaxespad=0.1, fontsize=6)
+
+
+def _confusion(axes: Axes, result: Classes, names: list[str]) -> None:
+    counts = result.observed.T @ np.eye(len(names))[result.probabilities.argmax(1)]
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+    axes.set(title="Predictions", xlabel="predicted", ylabel="observed", xticks=[], yticks=[])
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+    if len(names) <= 12:
+        slanted = len(names) * max(map(len, names)) > 24
+        axes.set_xticks(range(len(names)), names, rotation=45 * slanted, ha="right" if slanted else "center")
+        axes.set_yticks(range(len(names)), names)
+        for row, column in np.argwhere(counts):
+            colour, size = "white" if shares[row, column] > 0.55 else INK, min(8, 50 / len(names))
+            axes.text(column, row, f"{counts[row, column]:.0f}", ha="center", va="center", color=colour, size=size)
+
+
+def _reliability(axes: Axes, result: Classes) -> None:
+    """Over every row and class. With two classes, the first would only mirror the second."""
+    skip = int(result.observed.shape[1] == 2)
+    stated, happened = result.probabilities[:, skip:].ravel(), result.observed[:, skip:].ravel()
+    count = int(np.clip(len(result.observed) ** 0.5 / 2, 3, 10))
+    bins = (stated * count).astype(int).clip(max=count - 1)
+    x, y, n = np.array(
+        [(stated[bins == b].mean(), happened[bins == b].mean(), sum(bins == b)) for b in np.unique(bins)]
+    ).T
+    z2 = Z95**2 / n  # Wilson's interval
+    centre, half = (y + z2 / 2) / (1 + z2), np.sqrt(z2 * y * (1 - y) + z2**2 / 4) / (1 + z2)
+    axes.vlines(x, centre - half, centre + half, color=BLUE, alpha=0.35, linewidth=1)
+    axes.plot(x, y, "o-", color=BLUE, linewidth=1, markersize=3, clip_on=False)
+    axes.set(xlabel="predicted probability", ylabel="observed frequency")
+
+
+def _relevance(axes: Axes, shares: np.ndarray, names: list[str]) -> None:
+    top = np.argsort(-shares, kind="stable")[:_MOST_BARS]
+    axes.barh(range(len(top)), shares[top], color=BLUE, height=0.65)
+    axes.set_yticks(range(len(top)), [label(names[index], 18) for index in top])
+    axes.set(title="Relevance" + f" (top {len(top)})" * (len(top) < len(names)), xlabel="share")
+    axes.set_ylim(max(len(top), 5) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)

@@ -1,0 +1,82 @@
+"""One continuous input: the fit with its band, or each class's probability."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
+
+from covary.cli.plots.style import COLOURS, GUIDE, INK, ORANGE, View, between, dots, label, legend
+from covary.cli.scoring import Z95
+
+_FORECAST = 0.15  # of the record's length
+_STEPS_A_SEASON, _CROWDED = 24, 25
+
+
+def curves(figure: SubFigure, view: View) -> float:
+    """Draw, and give the height in inches."""
+    (name,) = view.continuous
+    x = view.data.x[name]
+    first, last, end = x.min(), x.max(), x[~view.data.held].max()
+    dated = isinstance(first, pd.Timestamp)
+    periods = sorted(period for _, period in view.estimator.summaries_[view.index].periods)
+    seasons = [pd.Timedelta(seconds=period) if dated else period for period in periods]
+    forecasts = dated or bool(seasons)
+    reach = last + _FORECAST * forecasts * (last - first)
+    spans = [(first, reach)]
+    if seasons and (reach - first) / seasons[0] > _CROWDED:  # add a closer look at where the forecast starts
+        season = max(season for season in seasons if season / seasons[0] < 10)
+        cycles = 5 if season == seasons[0] else 2
+        spans.append((max(first, end - cycles * season), min(reach, end + 1.4 * cycles * season)))
+
+    for axes, (start, stop) in zip(figure.subplots(len(spans), squeeze=False)[:, 0], spans, strict=True):
+        steps = _STEPS_A_SEASON * (stop - start) / seasons[0] if seasons else min(len(x), 3000)
+        grid = between(start, stop, int(np.clip(steps, 600, 12_000)))
+        entries = (_probabilities if view.data.classifies else _bands)(axes, view, grid, x.between(start, stop))
+        if forecasts:
+            entries["end of training"] = axes.axvline(end, color=GUIDE, linewidth=0.7, linestyle="--")
+        axes.set_xlim(start, stop)
+    axes.set_xlabel(label(name))
+    figure.axes[0].set_title(view.title)
+    legend(figure, entries, loc="outside lower center", ncols=min(len(entries), 5))
+    return 3.4 if len(spans) == 1 else 5.2
+
+
+def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:
+    (name,), data, entries = view.continuous, view.data, dict[str, Any]()
+    x, marker = data.x[name], dots(shown.sum() or 1)
+    groups: list[tuple[dict[str, Any], Any]] = [({}, shown)]
+    for group in view.categorical:
+        groups = [({group: level}, shown & (data.x[group] == level)) for level in sorted(data.x[group].unique())]
+    for (level, rows), colour in zip(groups, COLOURS, strict=False):
+        mean, std = view.moments({name: grid} | level)
+        band = axes.fill_between(grid, mean - Z95 * std, mean + Z95 * std, color=colour, alpha=0.2, linewidth=0)
+        band.set_rasterized(len(grid) > 3000)
+        (line,) = axes.plot(grid, mean, color=colour, linewidth=1.2 if len(grid) <= 600 else 0.6, zorder=3)
+        seen, held = rows & ~data.held, rows & data.held
+        points = axes.scatter(x[seen], view.y[seen], color=colour if level else INK, **marker)
+        if level:
+            entries |= {f"{label(group, 16)} = {label(value, 16)}": (band, line) for group, value in level.items()}
+            hollow = marker | {"linewidths": 0.6, "facecolors": "none", "edgecolors": colour}
+            others = axes.scatter(x[held], view.y[held], **hollow)
+        else:
+            entries |= {"mean": line, "95% interval": band, "observed": points}
+            others = axes.scatter(x[held], view.y[held], color=ORANGE, zorder=4, **marker)
+    axes.set_ylabel(label(view.y.name))
+    return entries | ({"held out": others} if data.held.any() else {})
+
+
+def _probabilities(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:
+    (name,), data, entries = view.continuous, view.data, dict[str, Any]()
+    probabilities = view.estimator.predict_proba(pd.DataFrame({name: grid}))
+    for index, (value, colour) in enumerate(zip(view.estimator.classes_, COLOURS, strict=False)):
+        (entries[label(value, 20)],) = axes.plot(grid, probabilities[:, index], color=colour, linewidth=1.2)
+        for rows, marker in [(~data.held, "|"), (data.held, "x")]:  # a rug for each class, below zero
+            at = data.x[name][shown & rows & (view.y == value)]
+            rug = {"s": 14, "linewidths": 0.6, "rasterized": len(data.x) > 3000}
+            axes.scatter(at, np.full(len(at), -0.05 * (index + 1)), color=colour, marker=marker, **rug)  # type: ignore[arg-type]
+    if data.held.any():
+        entries["held out"] = axes.scatter(grid[:0], [], color=INK, marker="x", linewidths=0.6)
+    axes.set(ylabel=f"probability of {label(view.y.name, 25)}", yticks=np.linspace(0, 1, 5))
+    return entries

@@ -1,0 +1,65 @@
+"""Two continuous inputs: maps of the prediction and of its uncertainty."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import SubFigure
+
+from covary.cli.plots.style import COLOURS, INK, ORANGE, View, between, dots, label, legend
+
+_MARGIN = 0.04
+
+
+def maps(figure: SubFigure, view: View) -> float:
+    """Draw, and give the height in inches."""
+    data = view.data
+    names = sorted(view.continuous, key=lambda name: data.kinds[name] != "date")  # time runs across
+    x, y = (data.x[name] for name in names)
+    many, steps = len(x) > 3000, int(np.clip(len(x) ** 0.5, 150, 300))
+    across, up = (between(v.min() - _MARGIN * np.ptp(v), v.max() + _MARGIN * np.ptp(v), steps) for v in (x, y))
+    grid = dict(zip(names, (part.ravel() for part in np.meshgrid(across, up)), strict=True))
+    left, right = figure.subplots(1, 2, sharex=True, sharey=True)
+
+    def paint(axes: Any, values: np.ndarray, **colours: Any) -> Any:
+        return axes.pcolormesh(across, up, values.reshape(steps, steps), rasterized=True, **colours)
+
+    marker, entries = dots(len(x)), dict[str, Any]()
+    ringed = marker | {"edgecolors": "white", "linewidths": 0.3 * (not many)}
+    if data.classifies:
+        classes = view.estimator.classes_
+        probabilities = view.estimator.predict_proba(pd.DataFrame(grid)[data.x.columns])
+        paint(
+            left, probabilities.argmax(1), cmap=ListedColormap(COLOURS), vmin=-0.5, vmax=len(COLOURS) - 0.5, alpha=0.3
+        )
+        for value, colour in zip(classes, COLOURS, strict=False):
+            entries[label(value, 20)] = left.scatter(x[view.y == value], y[view.y == value], color=colour, **ringed)
+        doubt, titles = 1 - probabilities.max(1), ("Most probable class", "Probability of another class")
+    else:
+        mean, doubt = view.moments(grid)
+        scale = Normalize(*np.percentile(np.concatenate([mean, view.y]), [0.1, 99.9]))
+        bar = figure.colorbar(paint(left, mean, cmap="viridis", norm=scale), pad=0.02, aspect=28)
+        bar.outline.set_visible(False)  # type: ignore[operator]
+        if not many:  # or they would cover the map
+            left.scatter(x, y, c=view.y, cmap="viridis", norm=scale, **ringed)
+        titles = ("Mean", "Standard deviation")
+    bar = figure.colorbar(paint(right, doubt, cmap="Blues"), pad=0.02, aspect=28)
+    bar.outline.set_visible(False)  # type: ignore[operator]
+    faint = marker | {"s": marker["s"] / 2, "alpha": 0.3 if many else 1}
+    entries["observed"] = right.scatter(x[~data.held], y[~data.held], color=INK, **faint)
+    if data.held.any():
+        entries["held out"] = right.scatter(x[data.held], y[data.held], color=ORANGE, **marker)
+
+    # Extents this alike are probably in one unit, as on a map.
+    shape = np.ptp(y) / np.ptp(x) if {data.kinds[name] for name in names} == {"number"} else 0
+    to_scale = 0.5 < shape < 2
+    for axes, title in zip((left, right), titles, strict=True):
+        axes.set(title=title, xlabel=label(names[0]), xlim=across[[0, -1]], ylim=up[[0, -1]])
+        axes.set_box_aspect(shape if to_scale else 1)
+        if data.kinds[names[0]] != "date":
+            axes.locator_params(axis="x", nbins=4)
+    left.set_ylabel(label(names[1]))
+    figure.suptitle(view.title)
+    legend(figure, entries, loc="outside lower center", ncols=min(len(entries), 6))
+    return 1.05 + 2.6 * (shape if to_scale else 1)

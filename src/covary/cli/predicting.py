@@ -1,0 +1,91 @@
+"""`covary predict`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import covary
+from covary.cli.outputs import check_output
+from covary.cli.scoring import Z95, moments
+from covary.cli.tables import Reading, Table, TableWriter, stream_table
+from covary.cli.terminal import at_lines, counted, messages
+from covary.errors import TableError
+
+_LINES_KEPT = 1000
+
+
+def predict(model: Path, source: str, reading: Reading, output: Path | None) -> None:
+    if output:
+        check_output(output, [model, source], "the predictions")
+    with messages() as told:
+        estimator = covary.load(model)
+        remembered = estimator.metadata_.get("command_line", {})
+        kinds = {
+            column.name: remembered.get("kinds", {}).get(column.name, column.kind) for column in estimator.columns_
+        }
+        reading = replace(reading, na=(*remembered.get("na", ()), *reading.na))
+        named = hasattr(estimator, "feature_names_in_")
+        rows, gaps, gap_lines, warned = 0, 0, list[int](), set[str]()
+        with TableWriter(output) as writer:
+            for table in stream_table(source, reading, kinds if named else {}):
+                names = _matched(table, list(kinds), named)
+                parsed = {own: table.column(name, kinds[own]) for own, name in zip(kinds, names, strict=True)}
+                x = pd.DataFrame({own: column.values.reset_index(drop=True) for own, column in parsed.items()})
+                for own in kinds:
+                    if parsed[own].warnings and own not in warned:  # each piece would repeat them, with other lines
+                        warned.add(own)
+                        told.warn(" ".join(parsed[own].warnings))
+                for note in table.notes:
+                    told.terminal.say(note)
+                if not rows and not named and names != list(kinds):
+                    told.terminal.say(f"The model's inputs have no names, so they are taken as {', '.join(names)}.")
+                complete = x.notna().all(axis=1).to_numpy()
+                added = _predictions(estimator, x[complete], named).reindex(x.index)
+                writer.write(table.text().reset_index(drop=True), _distinct(added, table.names))
+                rows, gaps = rows + len(x), gaps + int((~complete).sum())
+                gap_lines = (gap_lines + table.lines[~complete].tolist())[:_LINES_KEPT]
+                if output:
+                    told.stage(f"Predicted {counted(rows, 'row')}", logged=False)
+        if gaps:
+            told.warn(f"No prediction for {counted(gaps, 'row')} with a missing input ({at_lines(gap_lines, gaps)}).")
+        if output:
+            told.terminal.say(f"Wrote {counted(rows, 'row')} to {output}.")
+
+
+def _matched(table: Table, inputs: list[str], named: bool) -> list[str]:
+    """The table's name for each of the model's inputs."""
+    try:
+        return [table.find(name) for name in inputs]
+    except TableError as error:
+        if named:
+            raise TableError(f"The model needs a column that the table lacks. {error}") from None
+    if len(table.names) < len(inputs):
+        raise TableError(f"The model takes {counted(len(inputs), 'column')}, and the table has {len(table.names)}.")
+    return list(table.names[: len(inputs)])
+
+
+def _predictions(estimator: Any, x: pd.DataFrame, named: bool) -> pd.DataFrame:
+    inputs = x if named else x.to_numpy()
+    if hasattr(estimator, "classes_"):
+        classes = estimator.classes_.astype(str)
+        probabilities = estimator.predict_proba(inputs) if len(x) else np.empty((0, len(classes)))
+        added = pd.DataFrame(probabilities, x.index, [f"probability_{name}" for name in classes])
+        added.insert(0, "predicted", classes[probabilities.argmax(1)].astype(object))
+        return added
+    targets = estimator.target_names_
+    mean, std = moments(estimator, inputs) if len(x) else np.empty((2, 0, len(targets)))
+    parts = {"mean": mean, "std": std, "lower": mean - Z95 * std, "upper": mean + Z95 * std}
+    prefixes = [f"{name}_" for name in targets] if len(targets) > 1 else [""]
+    columns = {prefix + name: part[:, i] for i, prefix in enumerate(prefixes) for name, part in parts.items()}
+    return pd.DataFrame(columns, x.index)
+
+
+def _distinct(added: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame:
+    """The predictions, renamed if the table has a column called mean, say, already."""
+    while {name.casefold() for name in added} & {name.casefold() for name in taken}:
+        added = added.add_prefix("gp_")
+    return added
