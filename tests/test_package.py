@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def test_a_page_s_code_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
         assert (page.parent / link).exists(), link
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"mauna_loa"}))
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.py")))
 def test_an_example_runs_and_meets_its_own_assertion(name, tmp_path, monkeypatch, float32):
     monkeypatch.chdir(tmp_path)
     path = ROOT / "examples" / f"{name}.py"
@@ -48,10 +49,12 @@ def test_an_example_runs_and_meets_its_own_assertion(name, tmp_path, monkeypatch
 
 
 def test_the_demo_forecasts_plots_and_exports(tmp_path):
-    output = python(ROOT / "examples/mauna_loa.py", tmp_path)
-    assert float(re.search(r"RMSE of (\S+)", output)[1]) < 2
-    assert float(re.search(r"agrees with PyTorch to (\S+)", output)[1]) < 1e-6
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["mauna_loa.onnx", "mauna_loa.png"]
+    command = ["make", "-s", "demo", "READY=", f"BIN={Path(sys.executable).parent}", f"DEMO={tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert float(re.search(r"Held-out +RMSE ([\d.]+)", done.stdout)[1]) < 2
+    assert "1 year in date" in done.stdout and "date,mean,std,lower,upper\n2002-01-01,37" in done.stdout
+    assert {"co2.onnx", "co2.png", "co2_weekly.covary"} < {path.name for path in tmp_path.iterdir()}
 
 
 @needs_shared

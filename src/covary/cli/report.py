@@ -107,6 +107,12 @@ def show(facts: Facts, terminal: Terminal) -> None:
         terminal.say(f"  Held out {which}.")
     terminal.say()
     terminal.print(_columns(facts, "#" if terminal.options.ascii_only else "█"))
+    left_out: dict[str, list[str]] = {}
+    for column in facts["columns"]:
+        if "reason" in column:
+            left_out.setdefault(column["reason"], []).append(column["name"])
+    for reason, names in left_out.items():
+        terminal.say(f"  Left out {', '.join(names)} ({reason}).")
     for target in facts["targets"]:
         terminal.say()
         terminal.say(f"{target['target']}: {facts['task']}", "bold")
@@ -132,11 +138,9 @@ def _columns(facts: Facts, block: str) -> Grid:
     relevances = ["Relevance"] if len(targets) == 1 else [f"Relevance to {target['target']}" for target in targets]
     for heading in ["Column", "Type", "Use", *relevances]:
         grid.add_column(printable(heading), overflow="fold")
-    for column in facts["columns"]:
-        name, kind, use = column["name"], column["type"] or "", column["role"]
-        kind += f" ({column['categories']})" if "categories" in column else ""
-        use += f" ({column['reason']})" if "reason" in column else ""
+    for column in (column for column in facts["columns"] if "reason" not in column):
+        name, kind = column["name"], column["type"] + (f" ({column['categories']})" if "categories" in column else "")
         shares = [target["relevance"][name] for target in targets if name in target["relevance"]]
         bars = [f"{share:4.0%} {block * round(share * 20 / len(targets))}" for share in shares]
-        grid.add_row(printable(name), kind, use, *bars, style="dim" if "reason" in column else None)
+        grid.add_row(printable(name), kind, column["role"], *bars)
     return grid

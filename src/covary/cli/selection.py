@@ -55,7 +55,7 @@ def select(table: Table, request: Request) -> Selection:
             raise TableError(f"The column {clash[0]!r} is named in both {flags}. Keep one of them.")
     labelled = categories + targets * request.classify
     left_out = {name: "not in --features" for name in table.names if features and name not in features + targets}
-    left_out |= {name: "--ignore" for name in ignored if name not in targets}
+    left_out |= {name: "in --ignore" for name in ignored if name not in targets}
     inputs = [name for name in table.names if name not in targets and name not in left_out]
     parsed = {name: table.column(name, "category" if name in labelled else None) for name in targets + inputs}
     _check_targets({name: parsed[name] for name in targets})

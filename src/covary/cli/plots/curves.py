@@ -10,7 +10,7 @@ from matplotlib.figure import SubFigure
 from covary.cli.plots.style import COLOURS, GUIDE, INK, ORANGE, View, between, dots, label, legend
 from covary.cli.scoring import Z95
 
-_FORECAST = 0.15  # of the record's length
+_FORECAST, _MARGIN = 0.15, 0.015  # of the record's length
 _STEPS_A_SEASON, _CROWDED = 24, 25
 
 
@@ -23,8 +23,8 @@ def curves(figure: SubFigure, view: View) -> float:
     periods = sorted(period for _, period in view.estimator.summaries_[view.index].periods)
     seasons = [pd.Timedelta(seconds=period) if dated else period for period in periods]
     forecasts = dated or bool(seasons)
-    reach = last + _FORECAST * forecasts * (last - first)
-    spans = [(first, reach)]
+    reach = last + (_FORECAST if forecasts else _MARGIN) * (last - first)
+    spans = [(first - _MARGIN * (last - first), reach)]
     if seasons and (reach - first) / seasons[0] > _CROWDED:  # add a closer look at where the forecast starts
         season = max(season for season in seasons if season / seasons[0] < 10)
         cycles = 5 if season == seasons[0] else 2

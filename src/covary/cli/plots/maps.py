@@ -4,12 +4,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import ListedColormap, Normalize
+from matplotlib import colormaps
+from matplotlib.colors import ListedColormap, Normalize, to_rgba_array
 from matplotlib.figure import SubFigure
 
 from covary.cli.plots.style import COLOURS, INK, ORANGE, View, between, dots, label, legend
 
 _MARGIN = 0.04
+_DOUBT = ListedColormap(colormaps["Blues"](np.linspace(0, 0.8, 256)))  # light enough for black dots
+_CLASSES = ListedColormap(0.7 + 0.3 * to_rgba_array(COLOURS))
 
 
 def maps(figure: SubFigure, view: View) -> float:
@@ -22,30 +25,28 @@ def maps(figure: SubFigure, view: View) -> float:
     grid = dict(zip(names, (part.ravel() for part in np.meshgrid(across, up)), strict=True))
     left, right = figure.subplots(1, 2, sharex=True, sharey=True)
 
-    def paint(axes: Any, values: np.ndarray, **colours: Any) -> Any:
-        return axes.pcolormesh(across, up, values.reshape(steps, steps), rasterized=True, **colours)
+    def paint(axes: Any, values: np.ndarray, bar: bool = True, **colours: Any) -> None:
+        mesh = axes.pcolormesh(across, up, values.reshape(steps, steps), rasterized=True, **colours)
+        if bar:
+            figure.colorbar(mesh, axes.inset_axes([1.03, 0, 0.04, 1])).ax.spines[:].set_visible(False)
 
     marker, entries = dots(len(x)), dict[str, Any]()
     ringed = marker | {"edgecolors": "white", "linewidths": 0.3 * (not many)}
     if data.classifies:
         classes = view.estimator.classes_
         probabilities = view.estimator.predict_proba(pd.DataFrame(grid)[data.x.columns])
-        paint(
-            left, probabilities.argmax(1), cmap=ListedColormap(COLOURS), vmin=-0.5, vmax=len(COLOURS) - 0.5, alpha=0.3
-        )
+        paint(left, probabilities.argmax(1), bar=False, cmap=_CLASSES, vmin=-0.5, vmax=len(COLOURS) - 0.5)
         for value, colour in zip(classes, COLOURS, strict=False):
             entries[label(value, 20)] = left.scatter(x[view.y == value], y[view.y == value], color=colour, **ringed)
         doubt, titles = 1 - probabilities.max(1), ("Most probable class", "Probability of another class")
     else:
         mean, doubt = view.moments(grid)
         scale = Normalize(*np.percentile(np.concatenate([mean, view.y]), [0.1, 99.9]))
-        bar = figure.colorbar(paint(left, mean, cmap="viridis", norm=scale), pad=0.02, aspect=28)
-        bar.outline.set_visible(False)  # type: ignore[operator]
+        paint(left, mean, cmap="viridis", norm=scale)
         if not many:  # or they would cover the map
             left.scatter(x, y, c=view.y, cmap="viridis", norm=scale, **ringed)
         titles = ("Mean", "Standard deviation")
-    bar = figure.colorbar(paint(right, doubt, cmap="Blues"), pad=0.02, aspect=28)
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    paint(right, doubt, cmap=_DOUBT)
     faint = marker | {"s": marker["s"] / 2, "alpha": 0.3 if many else 1}
     entries["observed"] = right.scatter(x[~data.held], y[~data.held], color=INK, **faint)
     if data.held.any():

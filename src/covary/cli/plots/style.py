@@ -27,6 +27,8 @@ STYLE = {
     "axes.titlelocation": "left",
     "axes.titlesize": 8,
     "date.converter": "concise",
+    "figure.constrained_layout.h_pad": 0.06,
+    "figure.constrained_layout.w_pad": 0.07,
     "figure.titlesize": 9,
     "font.size": 8,
     "legend.fontsize": 7,
