@@ -1,9 +1,23 @@
-"""What the user can say about a table."""
+"""What the user can say about a table, and how large it may be."""
 
+import io
 from dataclasses import dataclass
 from typing import Literal
 
+from covary.errors import TableError
+
 Kind = Literal["number", "date", "time", "category"]
+
+MAX_COLUMNS = 10_000
+MAX_CELL = 131_072  # characters, as in the csv module
+MAX_LINE = 2**21
+MAX_WORKBOOK = 100 * 2**20
+# These three bound a table that is read whole; a streamed one may have any length.
+MAX_BYTES = 2**30
+MAX_ROWS = 10_000_000
+MAX_CELLS = 100_000_000
+
+_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
 @dataclass(frozen=True)
@@ -18,3 +32,26 @@ class Reading:
     dayfirst: bool | None = None
     na: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.separator is not None:
+            separator = _SEPARATORS.get(self.separator.lower(), self.separator)
+            if len(separator) != 1 or separator in '"\r\n':
+                raise TableError(f"--separator takes one character, `tab` or `space`, not {self.separator!r}.")
+            object.__setattr__(self, "separator", separator)
+        if self.decimal not in (None, ".", ","):
+            raise TableError(f"--decimal takes '.' or ',', not {self.decimal!r}.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), "utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise TableError(f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252.") from None
+
+
+def limit(name: str, count: int, most: int, what: str) -> None:
+    if count > most:
+        raise TableError(f"{name} is past the limit of {most:,} {what}.")
+
+
+def shown(cell: str) -> str:
+    """A cell as a message quotes it."""
+    return repr(cell if len(cell) <= 60 else cell[:57] + "...")

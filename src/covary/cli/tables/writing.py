@@ -1,26 +1,99 @@
-"""Writing predictions."""
+"""Writing predictions beside the rows that they belong to."""
 
+import gzip
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, Self
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from covary._files import replacing
+from covary.cli.tables.cells import matching, number
+from covary.cli.tables.layout import distinct, key
+from covary.errors import TableError
+
+_TEXT = pa.large_string()
+_FORMULA = r"^(?:[\t\r]|\s*[-=+@])"
+_NUMBER = rf" *(?:{number('.')}|{number(',')}|-[$€£][\d.,]+) ?[%€]? *"
+
+
+def _joined(*parts: pa.Array | str, between: str = "") -> pa.Array:
+    texts = [pa.scalar(part, _TEXT) if isinstance(part, str) else part for part in (*parts, between)]
+    return pc.binary_join_element_wise(*texts)
+
+
+def _cells(column: pa.Array) -> pa.Array:
+    """CSV cells, in which nothing can be taken for a formula, a separator or a comment."""
+    cells = pc.cast(column, _TEXT).fill_null("")
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return cells
+    formula = pc.and_not(pc.match_substring_regex(cells, _FORMULA), matching(cells, _NUMBER))
+    if pc.any(formula).as_py():
+        cells = pc.if_else(formula, _joined("'", cells), cells)
+    special = pc.match_substring_regex(cells, r'[",;\t\r\n]|^\s*(?:[#%`]|//|sep=)')
+    if pc.any(special).as_py():
+        cells = pc.if_else(special, _joined('"', pc.replace_substring(cells, '"', '""'), '"'), cells)
+    return cells
+
+
+def _array(column: pd.Series) -> pa.Array:
+    """With a type that is the same in every piece, even in one that has only missing cells."""
+    if column.dtype.kind not in "fiub":
+        return pa.chunked_array([pa.array(column.astype("string"), _TEXT)]).combine_chunks()
+    return pa.array(column.to_numpy(), from_pandas=True)
 
 
 class TableWriter:
-    def __init__(self, path: str | Path | None) -> None:
-        self._path, self._pieces = path, list[pd.DataFrame]()
+    """CSV, or by the path's suffix TSV, gzip or Parquet. The file appears only if the whole block succeeds."""
 
-    def __enter__(self) -> "TableWriter":
+    def __init__(self, path: str | Path | None) -> None:
+        self._path = None if path is None or str(path) == "-" else Path(path)
+        name = self._path.name.lower() if self._path else ""
+        self._packed, suffix = name.endswith(".gz"), Path(name.removesuffix(".gz")).suffix
+        if suffix in (".xlsx", ".xls", ".ods", ".json"):
+            raise TableError(f"Cannot write {path}: the formats are .csv, .tsv, .csv.gz and .parquet.")
+        self._separator = {".tsv": "\t", ".tab": "\t", ".parquet": None, ".pq": None}.get(suffix, ",")
+        self._names: list[str] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._file: Any = None
+            if self._path is not None:
+                device = self._path.is_char_device() or self._path.is_fifo()  # /dev/null is not ours to replace
+                draft = self._path if device else stack.enter_context(replacing(self._path))
+                self._file = stack.enter_context(draft.open("wb"))
+            if self._packed:
+                self._file = stack.enter_context(gzip.GzipFile("", "wb", 6, self._file, mtime=0))
+            self._stack = stack.pop_all()
         return self
 
-    def write(self, text: pd.DataFrame, added: pd.DataFrame) -> None:
-        self._pieces.append(pd.concat([text.reset_index(drop=True), added.reset_index(drop=True)], axis=1))
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None and self._path is None:
-            pd.concat(self._pieces).to_csv(sys.stdout, index=False)
-        elif kind is None and self._path is not None:
-            with replacing(Path(self._path)) as draft:
-                pd.concat(self._pieces).to_csv(draft, index=False)
+    def write(self, text: pd.DataFrame, added: pd.DataFrame) -> None:
+        """More rows: the user's cells, and then the added columns, renamed where the user's have their names."""
+        columns = [_array(column) for frame in (text, added) for _, column in frame.items()]
+        first = not self._names
+        if first:
+            names = [str(name) for name in (*text.columns, *added.columns)]
+            keys = distinct(map(key, names))[text.shape[1] :]
+            renamed = [name + new[len(key(name)) :] for name, new in zip(names[text.shape[1] :], keys, strict=True)]
+            self._names = names[: text.shape[1]] + renamed
+        if self._separator is None:
+            table = pa.table(columns, names=self._names)
+            if first:
+                self._parquet = self._stack.enter_context(pq.ParquetWriter(self._file, table.schema))
+            self._parquet.write_table(table.cast(self._parquet.schema))
+            return
+        lines = [self._separator.join(_cells(pa.array(self._names, _TEXT)).to_pylist())] if first else []
+        lines += _joined(*map(_cells, columns), between=self._separator).to_pylist()
+        content = "\n".join([*lines, ""])
+        if file := self._file or getattr(sys.stdout, "buffer", None):  # UTF-8, whatever the locale
+            file.write(content.encode())
+            file.flush()
+        else:
+            sys.stdout.write(content)

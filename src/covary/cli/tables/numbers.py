@@ -1,0 +1,59 @@
+"""Columns of numbers."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from covary.cli.tables.cells import PLAIN, UNIT, count, matching, number, only
+
+_DRESSED = rf"(?i)^(?P<sign>[-+(]?)(?P<before>[$€£¥₹]?) ?(?P<digits>[-+(]?[\d.,][\d.,' e+-]*?\)?) ?(?P<after>{UNIT})?$"
+
+
+def undressed(cells: pa.Array) -> tuple[pa.Array, pa.Array | None]:
+    """The cells with a leading minus for an accountant's brackets or trailing minus, and then their units."""
+    if count(matching(cells, r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?")) == len(cells) - cells.null_count:
+        return cells, None
+    cells = pc.replace_substring_regex(cells, r"(?i)^([+-]?\d*\.\d+)d([+-]\d+)$", r"\1e\2")  # Fortran
+    cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^([^-]*\d)-$", r"-\1\2")
+    parts = pc.extract_regex(cells, _DRESSED)
+    sign, before, digits, after = parts.flatten()
+    nothing = pa.scalar("", cells.type)
+    bare = pc.coalesce(pc.binary_join_element_wise(sign, digits, nothing), cells)
+    return bare, pc.binary_join_element_wise(before, after, nothing)
+
+
+def decimal_votes(cells: pa.Array) -> tuple[int, int]:
+    """How many cells can be read only with a decimal point, and how many only with a decimal comma."""
+    point, comma = matching(cells, number(".")), matching(cells, number(","))
+    if 2 * count(pc.or_(point, comma)) < len(cells) - cells.null_count:
+        return 0, 0
+    return count(pc.and_not(point, comma)), count(pc.and_not(comma, point))
+
+
+def to_floats(cells: pa.Array, decimal: str) -> np.ndarray:
+    """The nearest float64 to each cell, or NaN."""
+    if decimal == "," or count(matching(cells, PLAIN)) < len(cells) - cells.null_count:
+        cells = only(cells, matching(cells, number(decimal)))
+        cells = pc.replace_substring_regex(cells, "[, ']" if decimal == "." else "[. ']", "")
+        cells = pc.replace_substring(cells, ",", ".")
+    return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+
+
+def sentinels(values: np.ndarray) -> list[float]:
+    """Extreme values that probably stand for "not measured": all nines, repeated far out, or alone below zero."""
+    distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    found = []
+    for end in (0, 0, -1):  # a column may have two negative codes
+        if len(distinct) < 3:
+            break
+        value, rest = float(distinct[end]), np.delete(distinct, end)
+        gap, spread = abs(value - float(rest[end])), float(rest[-1]) - float(rest[0])
+        nines = re.fullmatch(r"-?99+(\.\d+)?|-9(\.9+)?", f"{value:.10g}") and gap > spread / (1 if counts[end] == 1 else 2)
+        far = counts[end] > 1 and gap > 3 * spread
+        negative = value < 0 <= rest[0] and value.is_integer() and (counts[end] > 1 or gap > spread)
+        if nines or (len(rest) >= 5 and (far or negative)) or (abs(value) >= 1e20 and gap > 1e6 * spread):
+            found.append(value)
+            distinct, counts = rest, np.delete(counts, end)
+    return found
