@@ -173,7 +173,7 @@ def test_a_model_fitted_to_arrays_takes_columns_by_position(run, monkeypatch):
     covary.save(model, "m.covary")
     text = TABLE.rename(columns={"y": "Mean"}).to_csv(index=False)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-    np.testing.assert_allclose(read(run("predict", "m.covary", "-").out).gp_mean, model.predict(x), atol=1e-6)
+    np.testing.assert_allclose(read(run("predict", "m.covary", "-").out).mean_2, model.predict(x), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int
         told.stage("Exporting", logged=False)
         import torch
 
-        precision = dtype and getattr(torch, dtype)
+        precision = getattr(torch, dtype) if dtype else None
         report = covary.export(covary.load(model), path, dtype=precision, variance=variance, rank=rank)
     for line in str(report).splitlines():
         Terminal().say(line)

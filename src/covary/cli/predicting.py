@@ -1,6 +1,5 @@
 """`covary predict`."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ _LINES_KEPT = 1000
 
 
 def predict(model: Path, source: str, reading: Reading, output: Path | None) -> None:
-    if output:
+    if output and not (output.is_char_device() or output.is_fifo()):
         check_output(output, [model, source], "the predictions")
     with messages() as told:
         estimator = covary.load(model)
@@ -45,7 +44,7 @@ def predict(model: Path, source: str, reading: Reading, output: Path | None) -> 
                     told.terminal.say(f"The model's inputs have no names, so they are taken as {', '.join(names)}.")
                 complete = x.notna().all(axis=1).to_numpy()
                 added = _predictions(estimator, x[complete], named).reindex(x.index)
-                writer.write(table.text().reset_index(drop=True), _distinct(added, table.names))
+                writer.write(table.text().reset_index(drop=True), added)
                 rows, gaps = rows + len(x), gaps + int((~complete).sum())
                 gap_lines = (gap_lines + table.lines[~complete].tolist())[:_LINES_KEPT]
                 if output:
@@ -59,7 +58,11 @@ def predict(model: Path, source: str, reading: Reading, output: Path | None) -> 
 def _matched(table: Table, inputs: list[str], named: bool) -> list[str]:
     """The table's name for each of the model's inputs."""
     try:
-        return [table.find(name) for name in inputs]
+        found = [table.find(name) for name in inputs]
+        for name, match in zip(inputs, found, strict=True):
+            if name.isdigit() and match != name:  # `find` took it for a position
+                raise TableError(f"It is named {name!r}.")
+        return found
     except TableError as error:
         if named:
             raise TableError(f"The model needs a column that the table lacks. {error}") from None
@@ -82,10 +85,3 @@ def _predictions(estimator: Any, x: pd.DataFrame, named: bool) -> pd.DataFrame:
     prefixes = [f"{name}_" for name in targets] if len(targets) > 1 else [""]
     columns = {prefix + name: part[:, i] for i, prefix in enumerate(prefixes) for name, part in parts.items()}
     return pd.DataFrame(columns, x.index)
-
-
-def _distinct(added: pd.DataFrame, taken: Sequence[str]) -> pd.DataFrame:
-    """The predictions, renamed if the table has a column called mean, say, already."""
-    while {name.casefold() for name in added} & {name.casefold() for name in taken}:
-        added = added.add_prefix("gp_")
-    return added

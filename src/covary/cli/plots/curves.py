@@ -58,7 +58,7 @@ def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[s
         points = axes.scatter(x[seen], view.y[seen], color=colour if level else INK, **marker)
         if level:
             entries |= {f"{label(group, 16)} = {label(value, 16)}": (band, line) for group, value in level.items()}
-            hollow = marker | {"linewidths": 0.6, "facecolors": "none", "edgecolors": colour}
+            hollow: dict[str, Any] = marker | {"linewidths": 0.6, "facecolors": "none", "edgecolors": colour}
             others = axes.scatter(x[held], view.y[held], **hollow)
         else:
             entries |= {"mean": line, "95% interval": band, "observed": points}
