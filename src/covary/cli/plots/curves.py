@@ -51,8 +51,8 @@ def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[s
         groups = [({group: level}, shown & (data.x[group] == level)) for level in sorted(data.x[group].unique())]
     for (level, rows), colour in zip(groups, COLOURS, strict=False):
         mean, std = view.moments({name: grid} | level)
-        band = axes.fill_between(grid, mean - Z95 * std, mean + Z95 * std, color=colour, alpha=0.2, linewidth=0)
-        band.set_rasterized(len(grid) > 3000)
+        band = axes.fill_between(grid, mean - Z95 * std, mean + Z95 * std, color=colour, linewidth=0)
+        band.set(alpha=0.2 / len(groups) ** 0.6, rasterized=len(grid) > 3000)
         (line,) = axes.plot(grid, mean, color=colour, linewidth=1.2 if len(grid) <= 600 else 0.6, zorder=3)
         seen, held = rows & ~data.held, rows & data.held
         points = axes.scatter(x[seen], view.y[seen], color=colour if level else INK, **marker)

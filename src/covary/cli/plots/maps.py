@@ -43,7 +43,7 @@ def maps(figure: SubFigure, view: View) -> float:
         mean, doubt = view.moments(grid)
         scale = Normalize(*np.percentile(np.concatenate([mean, view.y]), [0.1, 99.9]))
         paint(left, mean, cmap="viridis", norm=scale)
-        if not many:  # or they would cover the map
+        if len(x) <= 500:  # or they would cover the map
             left.scatter(x, y, c=view.y, cmap="viridis", norm=scale, **ringed)
         titles = ("Mean", "Standard deviation")
     paint(right, doubt, cmap=_DOUBT)
