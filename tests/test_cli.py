@@ -156,6 +156,15 @@ def test_labels_are_classified(fit, run, searchable, labels, flags, drawn):
     np.testing.assert_allclose(out[[f"probability_{label}" for label in labels]].sum(axis=1), 1, atol=1e-6)
 
 
+def test_a_lone_category_is_drawn_by_level_and_a_new_one_is_announced(fit, run, searchable):
+    fit(pd.DataFrame({"site": ["north", "south"] * 20, "y": np.tile([0, 5], 20) + NOISE}), "-t", "y", "--plot", "p.svg")
+    assert {"north", "south", "95% interval"} <= words("p.svg")
+    Path("new.csv").write_text("site\nsouth\nwest\n")
+    printed = run("predict", "t.covary", "new.csv")
+    known, new = read(printed.out).itertuples()
+    assert known.lower < 5 < known.upper and new.std > 5 * known.std and "'west'" in printed.err
+
+
 def test_a_user_s_text_is_only_ever_text(run, searchable):
     names = ["[/bold] :smile:", r"$\nope$", "\x1b[2Jc"]
     pd.DataFrame(dict(zip(names, [A, B, A * B], strict=True)) | {"y": np.where(A > 1.5, "$^$", "[red]")}).to_csv(
@@ -194,6 +203,7 @@ def test_a_model_fitted_to_arrays_takes_columns_by_position(run, monkeypatch):
         ("predict t.covary t.csv -o t.csv", "overwrite the input"),
         ("predict t.covary t.csv -o out.csv", "t.covary"),
         ("export t.covary m.zip", ".onnx"),
+        ("export t.covary m.pt --rank 3 --mean-only", "Keep one"),
     ],
 )
 def test_a_mistake_gets_one_line_and_changes_no_file(capsys, tmp_path, command, cause):

@@ -23,7 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (CovaryError, ImportError, MemoryError, OSError, ValueError) as error:
-        _complain(str(error) or type(error).__name__)
+        if isinstance(error, OSError) and error.filename:
+            _complain(f"{error.filename}: {error.strerror}.")
+        else:
+            _complain(str(error) or type(error).__name__)
         return 1
     return code
 

@@ -9,11 +9,18 @@ from covary.cli.terminal import Terminal, messages
 
 def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int | None) -> None:
     check_export(path, [model])
+    if rank and not variance:
+        raise ValueError("--rank shapes the variance, which --mean-only leaves out. Keep one of them.")
     with messages() as told:
         told.stage("Exporting", logged=False)
         import torch
 
+        estimator = covary.load(model)
+        if hasattr(estimator, "classes_") and (rank or not variance):
+            raise ValueError(
+                f"{model} is a classifier, and gives only probabilities. Leave out --mean-only and --rank."
+            )
         precision = getattr(torch, dtype) if dtype else None
-        report = covary.export(covary.load(model), path, dtype=precision, variance=variance, rank=rank)
+        report = covary.export(estimator, path, dtype=precision, variance=variance, rank=rank)
     for line in str(report).splitlines():
         Terminal().say(line)

@@ -11,6 +11,7 @@ from covary.cli.scoring import assess
 from covary.cli.selection import Request, select
 from covary.cli.tables import Reading, read_table
 from covary.cli.terminal import Terminal, messages
+from covary.errors import TableError
 
 
 def fit(
@@ -23,7 +24,12 @@ def fit(
         told.stage("Reading the table", logged=False)
         table = read_table(source, reading)
         data = select(table, request)
-        estimators = require("covary.sklearn", "cli", "covary fit")
+        told.stage("Loading PyTorch", logged=False)
+        estimators = require("covary.sklearn.estimators", "cli", "covary fit")
+        if data.classifies and (count := data.y.iloc[:, 0].nunique()) > estimators.MAX_CLASSES:
+            raise TableError(
+                f"The target {data.y.columns[0]!r} has {count:,} classes, over the limit of {estimators.MAX_CLASSES}."
+            )
         estimator = (estimators.GPClassifier if data.classifies else estimators.GPRegressor)(**options)
         for warning in data.warnings:
             told.warn(warning)

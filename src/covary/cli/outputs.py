@@ -18,7 +18,7 @@ class Outputs(NamedTuple):
     @classmethod
     def checked(cls, table: str, model: Path | None, plot: Path | None, export: Path | None) -> Self:
         stem = "model" if table == "-" else Path(Path(table).name.removesuffix(".gz")).stem
-        model = model or Path(f"{stem}.covary")
+        model = model or Path(f"{stem or 'model'}.covary")
         check_output(model, [table], "the model", [".covary"])
         if plot:
             check_output(plot, [table], "the plot", [".png", ".pdf", ".svg"])

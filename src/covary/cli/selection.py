@@ -79,7 +79,11 @@ def select(table: Table, request: Request) -> Selection:
     if labels is not None and labels.nunique() < 2:
         raise TableError(f"The target {targets[0]!r} is {labels[0]!r} in every usable row: there is nothing to learn.")
     warnings = [warning for name in targets + used for warning in parsed[name].warnings]
-    return Selection(x, y, _held_out(x, labels, request), kinds, left_out, dropped, warnings)
+    warnings += [f"The target {name!r} is {y[name][0]:g} in every row." for name in y if y[name].nunique() == 1]
+    held = _held_out(x, labels, request)
+    if labels is not None and (unseen := sorted(set(labels[held]) - set(labels[~held]))):
+        warnings.append(f"Only held-out rows have the class {unseen[0]!r}, so the model cannot predict it.")
+    return Selection(x, y, held, kinds, left_out, dropped, warnings)
 
 
 def _names(table: Table, wanted: Sequence[str]) -> list[str]:

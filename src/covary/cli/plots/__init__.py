@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from covary._files import replacing
 from covary.cli.plots.checks import checks
-from covary.cli.plots.curves import curves
+from covary.cli.plots.curves import curves, levels
 from covary.cli.plots.maps import maps
 from covary.cli.plots.style import COLOURS, STYLE, View
 from covary.cli.scoring import Classes, Numbers
@@ -30,6 +30,8 @@ def draw(path: Path, estimator: Any, data: Selection, results: Sequence[Numbers 
         panels = curves
     elif len(axes) == 2 and few_classes and not groups:
         panels = maps
+    elif not axes and len(groups) == 1 and not data.classifies and data.x[groups[0]].nunique() <= 30:
+        panels = levels
     else:
         panels = checks
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(), replacing(path) as draft:  # type: ignore[arg-type]

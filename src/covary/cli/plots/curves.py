@@ -1,4 +1,4 @@
-"""One continuous input: the fit with its band, or each class's probability."""
+"""One input along an axis: the fit with its band, or each class's probability."""
 
 from typing import Any
 
@@ -21,7 +21,8 @@ def curves(figure: SubFigure, view: View) -> float:
     first, last, end = x.min(), x.max(), x[~view.data.held].max()
     dated = isinstance(first, pd.Timestamp)
     periods = sorted(period for _, period in view.estimator.summaries_[view.index].periods)
-    seasons = [pd.Timedelta(seconds=period) if dated else period for period in periods]
+    # In microseconds, since nanoseconds overflow within three centuries.
+    seasons = [pd.Timedelta(np.timedelta64(round(period * 1e6), "us")) if dated else period for period in periods]
     forecasts = dated or bool(seasons)
     reach = last + (_FORECAST if forecasts else _MARGIN) * (last - first)
     spans = [(first - _MARGIN * (last - first), reach)]
@@ -31,7 +32,7 @@ def curves(figure: SubFigure, view: View) -> float:
         spans.append((max(first, end - cycles * season), min(reach, end + 1.4 * cycles * season)))
 
     for axes, (start, stop) in zip(figure.subplots(len(spans), squeeze=False)[:, 0], spans, strict=True):
-        steps = _STEPS_A_SEASON * (stop - start) / seasons[0] if seasons else min(len(x), 3000)
+        steps = (stop - start) / seasons[0] * _STEPS_A_SEASON if seasons else min(len(x), 3000)
         grid = between(start, stop, int(np.clip(steps, 600, 12_000)))
         entries = (_probabilities if view.data.classifies else _bands)(axes, view, grid, x.between(start, stop))
         if forecasts:
@@ -41,6 +42,26 @@ def curves(figure: SubFigure, view: View) -> float:
     figure.axes[0].set_title(view.title)
     legend(figure, entries, loc="outside lower center", ncols=min(len(entries), 5))
     return 3.4 if len(spans) == 1 else 5.2
+
+
+def levels(figure: SubFigure, view: View) -> float:
+    """As `curves`, where the only input is a category."""
+    (name,), held, axes = view.categorical, view.data.held, figure.subplots()
+    axes.use_sticky_edges = False
+    codes, names = pd.factorize(view.data.x[name], sort=True)
+    at, (mean, std) = np.arange(len(names)), view.moments({name: names})
+    entries: dict[str, Any] = {
+        "mean": axes.hlines(mean, at - 0.3, at + 0.3, color=COLOURS[0], linewidth=1.2, zorder=3),
+        "95% interval": axes.bar(at, 2 * Z95 * std, 0.6, mean - Z95 * std, color=COLOURS[0], alpha=0.2),
+    }
+    x = codes + np.random.default_rng(0).uniform(-0.2, 0.2, len(codes))
+    for text, rows, colour in [("observed", ~held, INK), ("held out", held, ORANGE)][: 1 + int(held.any())]:
+        entries[text] = axes.scatter(x[rows], view.y[rows], color=colour, **dots(len(x)))
+    slanted = len(names) * max(map(len, names)) > 90
+    axes.set_xticks(at, [label(text, 18) for text in names], rotation=45 * slanted, ha="right" if slanted else "center")
+    axes.set(title=view.title, xlabel=label(name), ylabel=label(view.y.name))
+    legend(figure, entries, loc="outside lower center", ncols=4)
+    return 3.4
 
 
 def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def maps(figure: SubFigure, view: View) -> float:
             left.scatter(x, y, c=view.y, cmap="viridis", norm=scale, **ringed)
         titles = ("Mean", "Standard deviation")
     paint(right, doubt, cmap=_DOUBT)
-    faint = marker | {"s": marker["s"] / 2, "alpha": 0.3 if many else 1}
+    faint = marker | {"s": marker["s"] / 2, "alpha": min(0.3, 5000 / len(x)) if many else 1}
     entries["observed"] = right.scatter(x[~data.held], y[~data.held], color=INK, **faint)
     if data.held.any():
         entries["held out"] = right.scatter(x[data.held], y[data.held], color=ORANGE, **marker)

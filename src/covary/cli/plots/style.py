@@ -92,4 +92,4 @@ def legend(where: Any, entries: dict[str, Any], **options: Any) -> None:
     box = where.legend(entries.values(), [" " * text.startswith("_") + text for text in entries], **options)
     for handle in box.legend_handles:
         if hasattr(handle, "set_sizes"):
-            handle.set_sizes([14])
+            handle.set(sizes=[14], alpha=1)
