@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 # Nobody names a category like this, whereas "None", "Na" or "-" may well be one.
 NO_CATEGORY = r"|nan|nat|n/a|null|<na>|\\n|\?+|\*{3,}|#(?:n/?a|div/0!|value!|ref!|num!|null!|name\?)"
-MISSING = NO_CATEGORY + r"|n\.?a\.?|n\.d\.|-nan|none|nil|missing|" + "[-.*#\u2013\u2014\u2026]+"
+MISSING = NO_CATEGORY + r"|n\.?a\.?|n\.d\.|-nan|none|nil|missing|##+|" + "[-.*\u2013\u2014\u2026]+"
 
-PLAIN = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 UNIT = r"[%‰$€£¥₹]|usd|eur|gbp|chf|pp[mb]|°[cf]?|[kcmµμn]?[mgl][²³]?(?:/[a-z]{1,2}[23²³]?)?|[khm]?(?:pa|hz|wh)|kw|m?s"
 
 

@@ -1,5 +1,6 @@
 """Giving a column its kind and its values."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +17,6 @@ from covary.cli.tables.cells import (
     DATE,
     MISSING,
     NO_CATEGORY,
-    PLAIN,
     TIME,
     count,
     matching,
@@ -25,8 +25,10 @@ from covary.cli.tables.cells import (
     only,
     present,
 )
+from covary.cli.tables.layout import key
 from covary.cli.tables.options import Kind, shown
-from covary.cli.tables.sources import Piece, Source
+from covary.cli.tables.pieces import Piece
+from covary.cli.tables.sources import Source
 from covary.errors import TableError
 
 _NUMBER = f"{number('.')}|{number(',')}|[+-]?inf(?:inity)?"
@@ -82,7 +84,7 @@ class Column:
 
     def parse(self, kind: Kind | None) -> Parsed:
         cells = narrowed(present(self.raw, MISSING, self.reading.na))
-        self.guessed, kind = kind is None, kind or _find_kind(cells)
+        self.guessed, kind = kind is None, kind or _find_kind(cells, self.name)
         if kind == "category":
             return Parsed(kind, pd.Series(self._categories(), dtype=object), self.warnings)
         read = {"number": self._numbers, "date": self._dates, "time": self._times}[kind]
@@ -112,8 +114,9 @@ class Column:
             self._refuse(row, f"is not {what}{more}. {ways}.")
 
     def _decimal(self, cells: pa.Array) -> str:
-        marked = _mask(pc.and_(pc.match_substring_regex(cells, "[.,]"), matching(cells, _NUMBER)))
-        plain = count(matching(cells, PLAIN)) == len(cells) - cells.null_count
+        plain = numbers.plain(cells) is not None
+        numeric = cells if plain else only(cells, matching(cells, _NUMBER))
+        marked = _mask(pc.or_(pc.match_substring(numeric, "."), pc.match_substring(numeric, ",")))
         if not marked.any() or (plain and not self.source.separator):
             return "."
         if self.reading.decimal:
@@ -133,8 +136,8 @@ class Column:
             values[_mask(pc.and_(pc.not_equal(units, unit), pc.not_equal(units, "")))] = np.nan
             if unit:
                 self._warn("unit", f"read the numbers as written, without their {unit!r}.")
-        other = np.isnan(values) & _mask(matching(cells, number("," if decimal == "." else ".")))
-        hint = f" with the decimal mark {decimal!r} (see --decimal)" if other.any() and units is None else ""
+        other = count(matching(cells.filter(np.isnan(values)), number("," if decimal == "." else ".")))
+        hint = f" with the decimal mark {decimal!r} (see --decimal)" if other and units is None else ""
         self._check(cells, np.isfinite(values), f"a finite number{hint}")
         for mark in self.reading.na:
             with suppress(ValueError):
@@ -146,6 +149,9 @@ class Column:
         return values
 
     def _dates(self, cells: pa.Array) -> np.ndarray:
+        if 0 < count(matching(cells, dates.SERIAL)) == len(cells) - cells.null_count:
+            self._warn("serial", "took the numbers for a spreadsheet's dates, in days since 1899-12-30.")
+            return dates.from_serials(numbers.to_floats(cells, "."))
         dayfirst, matters = self.reading.dayfirst, dates.order_matters(cells)
         if dayfirst is None and matters.any():
             dayfirst = self.survey.answer("dayfirst", self.position)
@@ -167,7 +173,8 @@ class Column:
         return values
 
     def _categories(self) -> np.ndarray:
-        cells = pc.utf8_normalize(present(self.raw, NO_CATEGORY, self.reading.na), "NFC")
+        coded = self.raw.dictionary_encode()
+        cells = pc.utf8_normalize(present(coded.dictionary, NO_CATEGORY, self.reading.na), "NFC")
         if count(pc.equal(cells, "NA")):
             if self.survey.answer("codes", self.position, borrow=False) is False:
                 cells = only(cells, pc.not_equal(cells, "NA"))
@@ -178,22 +185,23 @@ class Column:
         cells = pc.if_else(matching(cells, "true|false"), pc.utf8_capitalize(cells), cells)
         seen: dict[str, str] = {}
         for label in cells.unique().drop_null().to_pylist():
-            if (twin := seen.setdefault(label.casefold().rstrip("."), label)) != label:
+            if (twin := seen.setdefault(key(label).rstrip("."), label)) != label:
                 self._warn("twins", f"{shown(twin)} and {shown(label)} count as different categories.")
                 break
-        return cells.to_numpy(zero_copy_only=False)
+        return cells.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()]
 
 
 def _mask(flags: pa.Array) -> np.ndarray:
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
 
 
-def _find_kind(cells: pa.Array) -> Kind:
+def _find_kind(cells: pa.Array, name: str) -> Kind:
     """The kind of most cells, or of most distinct cells: a few words never make categories of measurements."""
     cells = cells.drop_null()
-    if len(cells) and count(matching(cells, COMPACT)) == len(cells):
+    digits = f"{COMPACT}|{dates.SERIAL}" if "date" in re.split("[^a-z]", name.lower()) else COMPACT
+    if 0 < count(matching(cells, digits)) == len(cells):
         return "date"
-    if count(matching(cells, PLAIN)) == len(cells):
+    if numbers.plain(cells) is not None:
         return "number"
     masks: dict[Kind, pa.Array] = {
         "number": matching(numbers.undressed(cells)[0], _NUMBER),

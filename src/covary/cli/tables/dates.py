@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from covary.cli.tables.cells import CLOCK, DATE, MONTHS, TIME, count, matching, 
 # Hours east of UTC. CST, IST and BST each name several zones, so they are refused.
 _ZONES = {"": 0, "z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9}
 _ZONES |= {"edt": -4, "est": -5, "cdt": -5, "mdt": -6, "mst": -7, "pdt": -7, "pst": -8, "aest": 10, "aedt": 11}
+SERIAL = r"[1-6]\d{4}(?:\.\d+)?"  # 1927 to 2091
 SHORT_YEAR = r"(?:\D*\d\d?\D+\d\d?\D+|\d\d?\D*[a-z]{3}\D*|[a-z]+-)\d\d(?:[ ,t_].*)?"
 
 
@@ -61,11 +63,20 @@ def to_hours(cells: pa.Array) -> np.ndarray:
 
 def to_dates(cells: pa.Array, dayfirst: bool) -> np.ndarray:
     """Each cell as datetime64[us] in UTC, or NaT."""
+    for zoned in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):  # ISO 8601 throughout, which Arrow reads many times faster
+            pc.cast(cells[:20], pa.timestamp("us", zoned))
+            return pc.cast(cells, pa.timestamp("us", zoned)).to_numpy(zero_copy_only=False, writable=True)
     day, *clock, zone, offset = pc.extract_regex(cells, f"(?i)^{DATE}$").flatten()
     named = _each(zone, lambda text: _ZONES.get(text.lower(), np.nan))
     east = np.where(_each(offset, len) > 0, _each(offset, _offset), named)
     days = _each(day, lambda text: _day(text, dayfirst)).astype("datetime64[D]")
     return days + np.round(1e6 * (_seconds(*clock) - 3600 * east)).astype("timedelta64[us]")
+
+
+def from_serials(days: np.ndarray) -> np.ndarray:
+    """Dates from a spreadsheet's day numbers, to the second."""
+    return np.datetime64("1899-12-30", "us") + np.round(86400 * days).astype("timedelta64[s]")
 
 
 def _leading(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:

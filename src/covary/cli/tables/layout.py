@@ -12,7 +12,7 @@ from covary.cli.tables.options import MAX_COLUMNS, limit, shown
 from covary.cli.tables.text import COMMENT, Row
 from covary.errors import TableError
 
-_UNITS = re.compile(rf"[(\[].*[)\]]|{UNIT}|deg.*|days|years|utc|yyyy.*|.*/.*", re.I)
+_UNITS = re.compile(rf"[(\[].*[)\]]|{UNIT}|deg.*|days|years|utc|yyyy.*|(?!#?n/a).*/.*|:?[-=]+:?", re.I)
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt)\W*", re.I)
 _SUMMARY = re.compile(r"(mean|average|avg|median|min|max|std|count)\W*", re.I)
 
@@ -75,10 +75,10 @@ class Layout:
             return cells[0] == COMMENT
         return sort(cells[0]) != "missing" and (self.valued[:1] == [0] or len(_filled(cells)) == 1 < self.width)
 
-    def is_footer(self, cells: list[str], above: list[Row]) -> bool:
+    def is_footer(self, cells: list[str], above: list[str]) -> bool:
         filled, (values, words) = _filled(cells), self.tally(cells)
         if _TOTAL.fullmatch(filled[0]):
-            return bool(words or values) and not any(filled[0] in map(str.strip, row) for _, row in above)
+            return bool(words or values) and not any(cell in above for cell in cells if cell.strip() == filled[0])
         if words and _SUMMARY.fullmatch(filled[0]):
             return True
         remark = len(filled) == 1 < self.width and (words > 0 or filled[0].count(" ") > 1)
@@ -173,7 +173,7 @@ def find_layout(rows: Iterator[Row], name: str, separator: str, header: bool | N
         layout.header[0] = re.sub(r"^#(?=\w)", "", layout.header[0])
         for i in range(found + 1, min(data, found + 3, len(head) - 1)):
             values, words = tallies[i]
-            if values or not words or (words == 1 and not all(map(_UNITS.fullmatch, _filled(head[i][1])))):
+            if values or not (words > 1 or all(_UNITS.fullmatch(cell[:60]) for cell in _filled(head[i][1]))):
                 break
             layout.start, layout.skipped[head[i][0]] = head[i][0] + 1, "units"
     reach = max((_extent(cells[:width]) for line, cells in head if line >= layout.start), default=0)

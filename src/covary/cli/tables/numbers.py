@@ -6,14 +6,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from covary.cli.tables.cells import PLAIN, UNIT, count, matching, number, only
+from covary.cli.tables.cells import UNIT, count, matching, number, only
 
 _DRESSED = rf"(?i)^(?P<sign>[-+(]?)(?P<before>[$€£¥₹]?) ?(?P<digits>[-+(]?[\d.,][\d.,' e+-]*?\)?) ?(?P<after>{UNIT})?$"
 
 
+def plain(cells: pa.Array) -> pa.Array | None:
+    """The cells as floats if all are written as a program writes them, which is many times faster than a pattern."""
+    try:
+        pc.cast(cells[:20], pa.float64())  # a cast that fails is slow, so let it fail early
+        return pc.cast(cells, pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
 def undressed(cells: pa.Array) -> tuple[pa.Array, pa.Array | None]:
     """The cells with a leading minus for an accountant's brackets or trailing minus, and then their units."""
-    if count(matching(cells, r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?")) == len(cells) - cells.null_count:
+    if (
+        plain(cells) is not None
+        or count(matching(cells, r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?")) == len(cells) - cells.null_count
+    ):
         return cells, None
     cells = pc.replace_substring_regex(cells, r"(?i)^([+-]?\d*\.\d+)d([+-]\d+)$", r"\1e\2")  # Fortran
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^([^-]*\d)-$", r"-\1\2")
@@ -34,7 +46,7 @@ def decimal_votes(cells: pa.Array) -> tuple[int, int]:
 
 def to_floats(cells: pa.Array, decimal: str) -> np.ndarray:
     """The nearest float64 to each cell, or NaN."""
-    if decimal == "," or count(matching(cells, PLAIN)) < len(cells) - cells.null_count:
+    if decimal == "," or plain(cells) is None:
         cells = only(cells, matching(cells, number(decimal)))
         cells = pc.replace_substring_regex(cells, "[, ']" if decimal == "." else "[. ']", "")
         cells = pc.replace_substring(cells, ",", ".")
@@ -50,7 +62,9 @@ def sentinels(values: np.ndarray) -> list[float]:
             break
         value, rest = float(distinct[end]), np.delete(distinct, end)
         gap, spread = abs(value - float(rest[end])), float(rest[-1]) - float(rest[0])
-        nines = re.fullmatch(r"-?99+(\.\d+)?|-9(\.9+)?", f"{value:.10g}") and gap > spread / (1 if counts[end] == 1 else 2)
+        nines = re.fullmatch(r"-?99+(\.\d+)?|-9(\.9+)?", f"{value:.10g}") and gap > spread / (
+            1 if counts[end] == 1 else 2
+        )
         far = counts[end] > 1 and gap > 3 * spread
         negative = value < 0 <= rest[0] and value.is_integer() and (counts[end] > 1 or gap > spread)
         if nines or (len(rest) >= 5 and (far or negative)) or (abs(value) >= 1e20 and gap > 1e6 * spread):

@@ -12,12 +12,9 @@ import sys
 import tempfile
 import weakref
 import zlib
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,41 +26,12 @@ import pyarrow.parquet as pq
 from covary.cli.tables import options, text
 from covary.cli.tables.layout import distinct, find_layout, tidy
 from covary.cli.tables.options import Reading, limit, shown
+from covary.cli.tables.pieces import PIECE_ROWS, PIECE_SIZE, Piece, gather
 from covary.cli.tables.text import Row
 from covary.errors import TableError
 
-PIECE_ROWS, PIECE_SIZE = 50_000, 2**23
-_FOOTER = 30  # rows held back from each piece, in case they are the last
 _PACKED: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-
-@dataclass
-class Piece:
-    columns: list[pa.Array]
-    lines: np.ndarray
-    notes: list[str]
-
-
-class _Remarks:
-    """Notes on lines, one for all the lines of a sort."""
-
-    def __init__(self, unit: str) -> None:
-        self.unit, self.counts, self.firsts = unit, Counter[str](), dict[str, tuple[int, str]]()
-
-    def add(self, what: str, line: int, cells: list[str]) -> None:
-        self.counts[what] += 1
-        if what not in self.firsts:
-            self.firsts[what] = line, " ".join(cell for cell in cells if cell != text.COMMENT).strip()
-
-    def take(self) -> list[str]:
-        notes = []
-        for what, (line, content) in self.firsts.items():
-            n = self.counts.pop(what)
-            where = f"{self.unit} {line}" if n == 1 else f"{n:,} {self.unit}s, from {self.unit} {line}"
-            notes.append(f"{what}: {where}{f' ({shown(content)})' if content else ''}.")
-        self.firsts.clear()
-        return notes
 
 
 class Source:
@@ -180,7 +148,7 @@ class Source:
             raise TableError(f"{self.name} is not a table. Give CSV, TSV, columns of text, Excel or Parquet.")
 
         def lines() -> Iterator[str]:
-            with io.TextIOWrapper(self._open(), encoding, newline="") as file:
+            with io.TextIOWrapper(self._open(), encoding) as file:
                 yield from text.read_lines(file, self.name, options.MAX_ROWS if self._whole else sys.maxsize)
 
         self.unit, self.separator = "line", self.reading.separator or text.find_separator(lines(), self.reading.decimal)
@@ -193,7 +161,11 @@ class Source:
     def pieces(self) -> Iterator[Piece]:
         rows = size = 0
         with self._faults():
-            for piece in self._parquet() if self._rows is None else self._gather(self._rows()):
+            if self._rows is None:
+                pieces = self._parquet()
+            else:
+                pieces = gather(self._rows(), self._layout, self.name, self.unit, self.separator)
+            for piece in pieces:
                 piece.notes[:0] = [] if rows else self.notes
                 rows, size = rows + len(piece.lines), size + sum(column.nbytes for column in piece.columns)
                 self._limit(rows, len(self.names))
@@ -218,49 +190,3 @@ class Source:
                 if len(batch) and batch.num_columns:
                     yield Piece(list(map(as_text, batch.columns)), done + 1 + np.arange(len(batch)), [])
                 done += len(batch)
-
-    def _gather(self, rows: Iterator[Row]) -> Iterator[Piece]:
-        layout, remarks, size = self._layout, _Remarks(self.unit), 0
-        held: list[Row] = []
-        for row in rows:
-            line, cells = row
-            content = "".join(cells)
-            if not content or content.isspace():
-                remarks.add("Skipped as empty", line, [])
-            elif line < layout.start:
-                what = layout.skipped.get(line, "a comment" if cells[0][:1] == "#" else "a title")
-                if what != "header" or cells[0] == text.COMMENT:
-                    remarks.add("Took the names from a comment" if what == "header" else f"Skipped as {what}", *row)
-            elif content[0] == "#" and layout.is_comment(cells):
-                remarks.add("Skipped as a comment", *row)
-            elif cells == layout.header and layout.tally(cells)[1]:
-                remarks.add("Skipped as a repeat of the header", *row)
-            else:
-                held.append(row)
-                size += len(content) + 8 * layout.width
-                if len(held) > _FOOTER and (size > PIECE_SIZE or len(held) >= PIECE_ROWS + _FOOTER):
-                    yield self._piece(held[:-_FOOTER], remarks)
-                    held, size = held[-_FOOTER:], 0
-        end = len(held)
-        while end > max(1, len(held) - _FOOTER + 1) and layout.is_footer(held[end - 1][1], held[: end - 1]):
-            end -= 1
-        for row in held[end:]:
-            remarks.add("Skipped as a footer", *row)
-        if end:
-            yield self._piece(held[:end], remarks)
-
-    def _piece(self, rows: list[Row], remarks: _Remarks) -> Piece:
-        width = self._layout.width
-        for line, cells in rows:
-            if len(cells) == width:
-                continue
-            if "".join(cells[width:]).strip() or self.separator == " ":  # spaces cannot say which cell is missing
-                fault = f"{shown(self.separator.join(cells))} has {len(cells)} cells where the table has {width}"
-                way = "Correct it, put quotes round a cell that holds the separator, or name the --separator"
-                raise TableError(f"{self.name}, {self.unit} {line}: {fault}. {way}.")
-            if len(cells) < width:
-                remarks.add("Filled up with missing cells", line, cells)
-            cells[:] = cells[:width] + [""] * (width - len(cells))
-        flat = pa.array(list(chain.from_iterable(cells for _, cells in rows)), pa.large_string())
-        columns = [flat.take(np.arange(column, len(flat), width)) for column in range(width)]
-        return Piece(columns, np.array([line for line, _ in rows]), remarks.take())

@@ -12,7 +12,8 @@ from covary.cli.tables.cells import count, matching
 from covary.cli.tables.columns import Column, Parsed, Survey
 from covary.cli.tables.layout import is_count, key, tidy
 from covary.cli.tables.options import Kind, Reading, shown
-from covary.cli.tables.sources import Piece, Source
+from covary.cli.tables.pieces import Piece
+from covary.cli.tables.sources import Source
 from covary.errors import TableError
 
 

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from covary._files import replacing
 from covary.cli.tables.cells import matching, number
 from covary.cli.tables.layout import distinct, key
+from covary.cli.tables.numbers import plain
 from covary.errors import TableError
 
 _TEXT = pa.large_string()
@@ -31,8 +32,11 @@ def _cells(column: pa.Array) -> pa.Array:
     cells = pc.cast(column, _TEXT).fill_null("")
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return cells
-    formula = pc.and_not(pc.match_substring_regex(cells, _FORMULA), matching(cells, _NUMBER))
+    if (numbers := plain(cells)) is not None and pc.all(pc.is_finite(numbers)).as_py():
+        return cells
+    formula = pc.match_substring_regex(cells, _FORMULA)
     if pc.any(formula).as_py():
+        formula = pc.and_not(formula, matching(cells, _NUMBER))
         cells = pc.if_else(formula, _joined("'", cells), cells)
     special = pc.match_substring_regex(cells, r'[",;\t\r\n]|^\s*(?:[#%`]|//|sep=)')
     if pc.any(special).as_py():
