@@ -109,6 +109,8 @@ def test_what_surrounds_the_data_is_skipped_with_a_note(read, content, note):
         ("a,b\nred,big\nblue,small\n", {"a": ["red", "blue"], "b": ["big", "small"]}),
         ("#,colour\n1,#f00\n2,#0f0\n", {"#": [1, 2], "colour": ["#f00", "#0f0"]}),
         ("c,x\n#f00,1\nTotal,2\nTotal,3\n", {"c": ["#f00", "Total", "Total"], "x": [1, 2, 3]}),
+        ("Height,12,\n,,\nc,x,y\na,1,2\nb,3,5\n", {"c": ["a", "b"], "x": [1, 3], "y": [2, 5]}),
+        ("Date,y\n45322,1\n", {"Date": [pd.Timestamp("2024-01-31")], "y": [1]}),
         ("x,y\n#N/A,1\n2,3\n", {"x": [None, 2], "y": [1, 3]}),
     ],
 )

@@ -199,13 +199,15 @@ def _find_kind(cells: pa.Array, name: str) -> Kind:
     """The kind of most cells, or of most distinct cells: a few words never make categories of measurements."""
     cells = cells.drop_null()
     digits = f"{COMPACT}|{dates.SERIAL}" if "date" in re.split("[^a-z]", name.lower()) else COMPACT
-    if 0 < count(matching(cells, digits)) == len(cells):
+    if len(cells) and re.fullmatch(digits, cells[0].as_py()) and count(matching(cells, digits)) == len(cells):
         return "date"
     if numbers.plain(cells) is not None:
         return "number"
     masks: dict[Kind, pa.Array] = {
         "number": matching(numbers.undressed(cells)[0], _NUMBER),
-        "date": matching(cells, DATE),
+        "date": matching(
+            cells, rf"{DATE}|\d\d?[-. ]+\pL{{3,9}}[-. ]+\d{{4}}"
+        ),  # a foreign month is a fault, no category
         "time": matching(cells, TIME),
     }
     kind = max(masks, key=lambda kind: count(masks[kind]))

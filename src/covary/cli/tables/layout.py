@@ -125,7 +125,11 @@ def find_layout(rows: Iterator[Row], name: str, separator: str, header: bool | N
     usual = sorted(len(_filled(head[i][1])) for i in full)[len(full) // 2]
     wide = [i for i, (_, cells) in enumerate(head) if 2 * len(_filled(cells)) > usual]
     tallies = [layout.tally(cells) for _, cells in head]
-    data = next((i for i in wide if tallies[i][0] and not tallies[i][1]), len(head) if layout.valued else wide[0] + 1)
+    # Details such as "Height,12" resemble data, but they are narrower than the row of words below them.
+    top = next((i for i, (_, cells) in enumerate(head) if _extent(cells) >= usual), 0)
+    top *= "value" not in sorts[top] and tallies[top][1] == len(layout.valued)
+    clean = (i for i in wide if i >= top and tallies[i][0] and not tallies[i][1])
+    data = next(clean, len(head) if layout.valued else wide[0] + 1)
     numbered = is_count(head[i][1][0] for i in full)
 
     def could_name(i: int) -> bool:

@@ -88,16 +88,14 @@ class Source:
         limit(self.name, self._path.stat().st_size * self._whole, options.MAX_BYTES, "bytes")
         with self._path.open("rb") as raw:
             magic = raw.read(8)
-        unpack = next((opener for sign, opener in _PACKED.items() if re.match(sign, magic)), open)
-        self._open = partial(unpack, self._path, "rb")
+        unpack: Any = next((opener for sign, opener in _PACKED.items() if re.match(sign, magic)), open)
+        self._open: Callable[[], IO[bytes]] = partial(unpack, self._path, "rb")
         with self._open() as file:
             magic = file.read(8)
             file.seek(0)
             parquet = magic.startswith(b"PAR1") and not magic[4:].decode("latin-1").isprintable()
             if unpack is not open and (parquet or magic.startswith(_WORKBOOKS)):
                 self._path = self._spool(file)
-            elif unpack is not open and self._whole:
-                sum(map(len, self._blocks(file)))
         if magic.startswith(_WORKBOOKS):
             self._start_workbook()
         elif self.reading.sheet is not None:
@@ -137,6 +135,9 @@ class Source:
         self._rows, self.notes = rows, about["notes"]
 
     def _start_text(self) -> None:
+        if self._whole:  # a quick pass, so that too large a table is refused before any of it is parsed
+            with self._open() as file:
+                self._limit(sum(block.count(b"\n") for block in self._blocks(file)) - 1, 1)
         with self._open() as file:
             encoding, guessed = (self.reading.encoding, False) if self.reading.encoding else text.find_encoding(file)
         if guessed:

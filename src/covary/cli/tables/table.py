@@ -45,7 +45,8 @@ class Table:
         near = alike or [keys[each] for each in difflib.get_close_matches(key(wanted), keys)]
         hint = f" Did you mean {' or '.join(map(shown, near))}?" if near else ""
         listed = ", ".join(map(shown, self.names[:20])) + (", ..." if len(self.names) > 20 else "")
-        raise TableError(f"{self._source.name} has no column {shown(wanted)}.{hint} Its columns are {listed}.")
+        titles = "".join(f" {note}" for note in self.notes if "title" in note)
+        raise TableError(f"{self._source.name} has no column {shown(wanted)}.{hint} Its columns are {listed}.{titles}")
 
     def column(self, name: str, like: Kind | None = None) -> Parsed:
         """The column as the kind `like`, or else as the model or --category says, or else as what it holds."""

@@ -73,7 +73,7 @@ def split(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
         if line[:1] in "#/%` \ts" and _COMMENT.match(line):
             yield number, [COMMENT, line.strip()]
         elif '"' not in line:
-            yield number, line.rstrip("\r\n").split(mark) or [""]
+            yield number, line.rstrip("\n").split(mark) if mark else line.partition(" # ")[0].split() or [""]
         else:
             held = [line if mark else line.replace("\t", " ").strip() + "\n"]
             try:
@@ -88,7 +88,7 @@ def split(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
 
 def find_separator(lines: Iterable[str], decimal: str | None) -> str:
     """The separator that gives rows of one length, with values in their cells, under a header of that length."""
-    sample, size = [], 0
+    sample, size = list[str](), 0
     for line in lines:
         if not sample and (told := re.match(r'"?sep=([^"\r\n])', line)):
             return told[1]
