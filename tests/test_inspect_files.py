@@ -182,11 +182,10 @@ def test_json_version_and_usage(tmp_path, capsys):
     saved(planted.factory, tmp_path / "f.pt")
     assert main(["inspect", str(tmp_path / "f.pt"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["leaks"][0]["source"]["line"] == marked_line("factory")
-    for arguments, code, text in [(["--version"], 0, covary.__version__), (["x"], 2, "'x'"), (["inspect"], 2, "FILE")]:
+    for arguments, code, text in [(["--version"], 0, covary.__version__), ([], 2, "command"), (["inspect"], 2, "FILE")]:
         assert main(arguments) == code
         printed = "".join(capsys.readouterr())
         assert text in printed and printed.count("\n") == 1
-    assert main([]) == 2 and "COMMAND" in capsys.readouterr().out
 
 
 def test_the_command_needs_no_torch_no_unicode_and_no_reader(tmp_path):

@@ -53,7 +53,8 @@ def test_the_demo_forecasts_plots_and_exports(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
     assert float(re.search(r"Held-out +RMSE ([\d.]+)", done.stdout)[1]) < 2
-    assert "1 year in date" in done.stdout and "date,mean,std,lower,upper\n2002-01-01,37" in done.stdout
+    lower, upper = map(float, re.search(r"\n2002-01-01,.*,(.*),(.*)", done.stdout).groups())
+    assert "1 year in date" in done.stdout and lower < 371.5 < upper  # the record's last value, three days before
     assert {"co2.onnx", "co2.png", "co2_weekly.covary"} < {path.name for path in tmp_path.iterdir()}
 
 

@@ -36,7 +36,7 @@ def _run(arguments: list[str]) -> int:
     command = typer.main.get_command(require("covary.cli.commands", "cli", "The command line").app)
     try:
         # Typer's own main() would draw errors in a box, unescaped, and hide a closed pipe.
-        with command.make_context("covary", arguments or ["--help"]) as context:
+        with command.make_context("covary", arguments) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return int(stop.exit_code)
@@ -44,7 +44,7 @@ def _run(arguments: list[str]) -> int:
         where = error.ctx.command_path if error.ctx else "covary"
         _complain(f"{error.format_message().rstrip('.')}. See `{where} --help`.")
         return 2
-    return 0 if arguments else 2
+    return 0
 
 
 def _complain(message: str) -> None:
