@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEMO := build/demo
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-slow lint bench bench-families clean
 
 # The holdout is the last five years, 1997 to 2001.
 demo: $(READY)
@@ -26,8 +26,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# `make bench DEVICE=cuda` races on a GPU.
 bench: $(READY)
-	for name in training_step latency memory whole_fit structured ski variational saas vecchia state_space bayesian_optimisation; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python benchmarks/headline.py --device $(or $(DEVICE),cpu)
+
+bench-families: $(READY)
+	for name in estimators latency memory structured ski variational saas vecchia state_space bayesian_optimisation; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 clean:
 	rm -rf .venv build

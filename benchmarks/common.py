@@ -65,10 +65,14 @@ def race(contestants: dict[str, Callable[[], object]], seconds: float = 6.0) -> 
     return {name: 1e3 * statistics.median(samples) for name, samples in times.items()}
 
 
+def markdown(header: list[str], rows: Iterable[list[object]]) -> Iterable[str]:
+    return ("| " + " | ".join(map(str, row)) + " |" for row in itertools.chain([header, ["---"] * len(header)], rows))
+
+
 def table(title: str, header: list[str], rows: Iterable[list[object]]) -> None:
     print(f"\n{title}\n")
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    for line in markdown(header, rows):
+        print(line, flush=True)
 
 
 class Ratio(NamedTuple):

@@ -1,59 +1,85 @@
-"""A whole fit and prediction on UCI regression sets, beside scikit-learn. Give names to run others than concrete."""
+"""A whole fit and prediction on the UCI concrete data, beside scikit-learn, BoTorch and libKriging.
 
-import sys
+Each fits a Matérn-5/2 with a lengthscale for each feature, plus noise, by maximum likelihood. libKriging's is a product
+over the features, and BoTorch's has its priors. None may reach a higher evidence than covary.
+"""
+
+import math
 import time
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
+import pylibkriging
 import torch
-from common import DATA, machine, matern_model, table
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import SingleTaskGP
+from botorch.models.transforms import Normalize
+from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
+from common import DATA, Ratio, main, matern_model, splits
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 import covary
 
+SPLITS = 3
+Fit = tuple[np.ndarray, float]
+"""The predicted mean, and the log evidence for each point in the target's own units."""
 
-def with_covary(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
+
+def with_covary(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Fit:
     model = matern_model(covary, torch.from_numpy(x), torch.from_numpy(y))  # raw units: fit takes care of scales
-    print(covary.fit(model, progress=False), file=sys.stderr)
+    report = covary.fit(model, progress=False)
     with torch.no_grad():
-        return model(torch.from_numpy(query)).mean.numpy()
+        return model(torch.from_numpy(query)).mean.numpy(), report.objective
 
 
-def with_sklearn(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> np.ndarray:
+def with_sklearn(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Fit:
     centre, scale = x.mean(0), x.std(0)
     kernel = ConstantKernel() * Matern(np.ones(x.shape[1]), nu=2.5) + WhiteKernel(0.1)
+    fitted = GaussianProcessRegressor(kernel, normalize_y=True).fit((x - centre) / scale, y)
+    return fitted.predict((query - centre) / scale), fitted.log_marginal_likelihood_value_ / len(y) - math.log(y.std())
+
+
+def with_botorch(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Fit:
+    kernel = get_covar_module_with_dim_scaled_prior(x.shape[1], use_rbf_kernel=False)
+    inputs, targets = torch.tensor(x), torch.tensor(y)[:, None]
+    model = SingleTaskGP(inputs, targets, covar_module=kernel, input_transform=Normalize(x.shape[1]))
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+    with torch.no_grad():
+        mean = model.posterior(torch.tensor(query)).mean.numpy()[:, 0]
+        evidence = model.likelihood(model.train()(*model.train_inputs)).log_prob(model.train_targets).item()
+    return mean, evidence / len(y) - math.log(y.std(ddof=1))
+
+
+def with_libkriging(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Fit:
+    model = pylibkriging.Kriging("matern5_2", "nugget")
+    model.fit(y, np.asfortranarray(x), "constant", True, "BFGS", "LL", {})
+    mean = model.predict(np.asfortranarray(query), False, False, False)[0].ravel()
+    return mean, model.logLikelihood() / len(y) - math.log(np.ptp(y))
+
+
+FITS = {"covary": with_covary, "scikit-learn": with_sklearn, "BoTorch": with_botorch, "libKriging": with_libkriging}
+
+
+def scores(fit, x, y, query, truth) -> tuple[float, float, float]:
+    began = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
-        regressor = GaussianProcessRegressor(kernel, normalize_y=True).fit((x - centre) / scale, y)
-    return regressor.predict((query - centre) / scale)
+        mean, evidence = fit(x, np.ascontiguousarray(y), query)
+    return 1e3 * (time.perf_counter() - began), evidence, np.sqrt(np.mean((mean - truth) ** 2))
 
 
-def row(name: str) -> list[object]:
-    data = np.loadtxt(DATA / f"uci_{name}.csv", delimiter=",", skiprows=1)
-    splits = np.loadtxt(DATA / f"uci_{name}_test_indices.csv", delimiter=",", skiprows=1, dtype=int).T
-    results = np.zeros((len(splits), 2, 2))
-    for split, rows in enumerate(splits):
-        train, test = np.delete(data, rows, 0), data[rows]
-        for side, fit in enumerate((with_covary, with_sklearn)):
-            began = time.perf_counter()
-            mean = fit(train[:, :-1], train[:, -1], test[:, :-1])
-            results[split, side] = np.sqrt(np.mean((mean - test[:, -1]) ** 2)), time.perf_counter() - began
-    (our_error, our_time), (their_error, their_time) = results.mean(0)
-    return [
-        name,
-        f"{our_error:.3f}",
-        f"{our_time:.1f}",
-        f"{their_error:.3f}",
-        f"{their_time:.1f}",
-        f"{their_time / our_time:.1f}",
-    ]
+def ratios(device: str) -> Iterator[Ratio]:
+    if device != "cpu" or not DATA.is_dir():
+        print(f"Skipped the whole fits, which need the CPU and {DATA}. COVARY_DATA names another folder.")
+        return
+    found = np.array([[scores(fit, *split) for fit in FITS.values()] for split in splits("concrete")[:SPLITS]])
+    assert (found[:, :1, 1] >= found[:, 1:, 1] - 1e-6).all(), f"A peer found a better optimum: {found[..., 1]}"
+    (ours, _, our_error), *others = found.mean(0)
+    for name, (theirs, _, error) in zip([*FITS][1:], others, strict=True):
+        yield Ratio(f"Whole fit on concrete, RMSE {our_error:.2f}", f"{name}, RMSE {error:.2f}", ours, theirs, 5)
 
 
 if __name__ == "__main__":
-    if not DATA.is_dir():
-        print(f"Skipped the whole fits: there is no {DATA}. Set COVARY_DATA to the folder of UCI tables.")
-        sys.exit()
-    header = ["set", "covary RMSE", "seconds", "scikit-learn RMSE", "seconds", "ratio"]
-    table(
-        f"Whole fits, mean over five splits ({machine()})", header, [row(name) for name in sys.argv[1:] or ["concrete"]]
-    )
+    main(ratios)

@@ -261,7 +261,7 @@ def test_a_wrapper_is_captured_without_a_solve(family, strategy, batch):
 def test_freezing_in_float64_keeps_the_jitter_that_was_trained_with(float32):
     x, model = data()[0].double(), stirred()
     predictor = covary.freeze(model, dtype=torch.float64)
-    assert model.training and predictor._recording.graph is not None
+    assert model.training and predictor._recording.graphs
     model.variational_strategy.jitter_val = 1e-4
     assert_close(predictor(x), Moments(model.double())(x), atol=1e-12, rtol=0)
 

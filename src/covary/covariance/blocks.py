@@ -12,7 +12,7 @@ from covary.covariance.base import Covariance
 from covary.linalg import replay
 
 _BLOCK_ENTRIES = 2**19
-_MIN_ROWS = 256  # fewer would starve the matrix products
+_MIN_ROWS = 512  # fewer would starve the matrix products
 
 
 def map_blocks(function: Callable[..., Tensor], tensors: Sequence[Tensor], count: int, step: int, dim: int) -> Tensor:

@@ -54,8 +54,11 @@ def squared_distance(
     if pairs.matched:
         return profile(((pairs.left - pairs.right) / lengthscale).square().sum(-1, keepdim=True))
     inputs = pairs.left, pairs.right, lengthscale
-    if plain_autograd() or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+    if plain_autograd():
         return profile(_distance(*inputs, centre))
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+        r2 = _distance(*inputs, centre)
+        return profile(r2) if slope is None else slope(r2)[0]  # which works in place
     if slope is None:
         return profile(_Distance.apply(*inputs, centre, None, None))
     return _Distance.apply(*inputs, centre, profile, slope)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from covary._capture import exporting_onnx
+from covary._capture import exporting_onnx, plain_autograd
 from covary._tensors import broadcast_shapes, cast, features, promoted
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
@@ -53,6 +53,8 @@ class Reduced(Leaf):
     def _explained(self) -> Tensor:
         def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
             whitened = self._whiten(cross, *panels)
+            if not (whitened.requires_grad or plain_autograd()):
+                return torch.linalg.vector_norm(whitened, dim=-1, keepdim=True).square_()
             return (whitened * whitened).sum(-1, keepdim=True)
 
         return map_rows(self.left, of_rows, *self.panels).squeeze(-1)

@@ -38,7 +38,8 @@ class Predictor(torch.nn.Module):
 
     def forward(self, x: Tensor, second: Tensor | None = None, third: Tensor | None = None, *others: Tensor) -> Any:
         # With *inputs alone, torch.export would want its dynamic_shapes in a nested tuple.
-        points = [as_points(tensor) for tensor in (x, second, third, *others) if tensor is not None]
+        given = [x] if second is None else [tensor for tensor in (x, second, third, *others) if tensor is not None]
+        points = [tensor if type(tensor) is Tensor and tensor.dim() == 2 else as_points(tensor) for tensor in given]
         results = self._recording.replay(points) or self._results(*points)
         return results if len(results) > 1 else results[0]
 

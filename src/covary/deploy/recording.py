@@ -4,13 +4,14 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import plain_autograd
+from covary._capture import for_values_only, plain_autograd, run_as_it_is, specialise
 
 Moments = tuple[Tensor, ...]
 
@@ -44,40 +45,49 @@ class Recording:
     """
 
     def __init__(self, function: Callable[..., Moments] | None = None, rows: Sequence[Tensor] = ()) -> None:
-        self.graph: Callable[..., Moments] | None = None
-        self.kind = _kind(rows)
+        self.graphs: list[Callable[..., Moments]] = []
+        """For exactly one point, and for any number."""
+        self.kind = _kind([x.detach() for x in rows])
         if function is None or rows[0].dim() != 2 or plain_autograd():
             return
-        try:
-            with own_warning_filters(), torch.no_grad():
-                warnings.simplefilter("ignore")
-                warnings.simplefilter("error", torch.jit.TracerWarning)  # a branch on a value or a size
-                traced = torch.jit.trace(_Probed(function).eval(), tuple(x[:2] for x in rows), check_trace=False)
-                graph = torch.jit.freeze(traced, optimize_numerics=False).forward
-                for sample in ([x[-count:] for x in rows] for count in (1, 3)):
-                    with torch.jit.optimized_execution(False):
-                        torch.testing.assert_close(graph(*sample)[1:], function(*sample))
-        except Exception:  # a user's forward can fail to trace in any number of ways, and still works without
-            return
-        self.graph = graph
+        # A user's forward can fail to trace in any number of ways, and still works without.
+        with suppress(Exception), own_warning_filters(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("error", torch.jit.TracerWarning)  # a branch on a value or a size
+            self.graphs = [_traced(function, rows, 1, checked_at=[1]), _traced(function, rows, 2, checked_at=[3, 4])]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Recording, ()
 
     def replay(self, inputs: Sequence[Tensor]) -> Moments | None:
-        if self.graph is None or plain_autograd() or _kind(inputs) != self.kind:
+        if not self.graphs or plain_autograd() or _kind(inputs) != self.kind:
             return None
         count = inputs[0].shape[0]
-        if not 0 < count <= _MAX_POINTS or any(x.requires_grad or x.shape[0] != count for x in inputs):
+        if not 0 < count <= _MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):
             return None
-        # TorchScript's optimiser would compile during the first calls, and change the rounding after them.
-        with torch.jit.optimized_execution(False):
-            try:
-                probe, *moments = self.graph(*inputs)
-            except (RuntimeError, IndexError):
-                return None
-        return tuple(moments) if math.isfinite(probe.item()) else None
+        try:
+            moments = run_as_it_is(self.graphs[count > 1], inputs)
+        except (RuntimeError, IndexError):
+            return None
+        return moments[1:] if math.isfinite(moments[0].item()) else None
+
+
+def _traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int, checked_at: list[int]) -> Any:
+    def sample(start: int, size: int) -> tuple[Tensor, ...]:
+        return tuple(x[torch.arange(start, start + size, device=x.device) % len(x)] for x in rows)
+
+    with for_values_only():
+        traced = torch.jit.trace(_Probed(function).eval(), sample(0, count), check_trace=False)
+    specialise(traced.graph, fixed_sizes=count == 1)
+    graph = torch.jit.freeze(traced, optimize_numerics=False).forward
+    for points in (sample(-size, size) for size in checked_at):
+        found, again = (run_as_it_is(graph, points)[1:] for _ in range(2))
+        torch.testing.assert_close(found, function(*points))
+        if any(a.data_ptr() == b.data_ptr() for a, b in zip(found, again, strict=True)):
+            raise ValueError("An output is one of the graph's constants, which a caller could overwrite.")
+    return graph
 
 
 def _kind(inputs: Sequence[Tensor]) -> list[object]:
-    return [(type(x), x.dtype, x.device, x.shape[1:], settings.min_variance.value(x.dtype)) for x in inputs]
+    floor = settings.min_variance.value
+    return [(type(x), x.dtype, x.device, x.shape[1:], x.requires_grad, floor(x.dtype)) for x in inputs]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from covary._capture import exporting_onnx, plain_autograd
+from covary._capture import may_be_differentiated
 
 
 def decay_limit(like: Tensor) -> float:
@@ -32,6 +32,6 @@ def of_distance(
     if curvature is None:
         return value
     # Below the floor, carry on in a straight line. It moves a value by no more than rounding does.
-    if r2.requires_grad or (plain_autograd() and not exporting_onnx()):  # nobody differentiates an ONNX graph
+    if r2.requires_grad or may_be_differentiated():
         return value + (r2.clamp_max(floor) - floor) * curvature[0] / curvature[1]
     return value

@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 from covary import linalg
 from covary._capture import values
 from covary._tensors import cast, float64_device, identity_like
-from covary.covariance import Covariance, Dense, Reduced, fits_one_block
+from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
 from covary.solvers.protocol import Conditional
 
-_MIN_PANEL = 256
+_MIN_PANEL, _KEPT_ENTRIES = 256, 2**22
 
 
 def panels_of(lower: Tensor) -> list[Tensor]:
@@ -87,8 +87,8 @@ class Weights(Extensible):
         dtype = cross.dtype
         if self.needs_float64 and self.alpha.dtype == torch.float64 != dtype:
             prior, cross = prior.double(), cross.double()
-        if fits_one_block(cross):
-            cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
+        if fits_one_block(cross) or (cross.shape.numel() <= _KEPT_ENTRIES and not cross.requires_grad):
+            cross = Dense(map_rows(cross, lambda rows: rows))  # evaluated once, for the mean and the variance
         shift, panels = cross.matmul(self.alpha).squeeze(-1), self.panels
         dtype = dtype if self.needs_float64 else shift.dtype
         return cast(shift, dtype), Reduced(prior, cross, None, panels, dtype) if panels else prior

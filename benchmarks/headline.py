@@ -1,0 +1,85 @@
+"""Run the races behind the first table of docs/performance.md, and write that table and its chart."""
+
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import frozen
+import memory
+import sparse_steps
+import torch
+import training_step
+import whole_fit
+from common import HEADER, Ratio, chosen_device, markdown
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from covary._files import replacing
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+PEERS = "torch", "gpytorch", "botorch", "scikit-learn", "pylibkriging"
+LARGE = 10_000
+
+
+def import_seconds(statement: str) -> float:
+    """What it adds to ``import torch``, in a new process."""
+    code = f"import time, torch; began = time.perf_counter(); {statement}; print(time.perf_counter() - began)"
+    return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+
+
+def footprint() -> str:
+    matrices = memory.alone(memory.training, "covary", LARGE) / (8 * LARGE**2)
+    bare, used = map(import_seconds, ["import covary", "import covary.models, covary.kernels, covary.mlls"])
+    return (
+        f"A step at {LARGE:,} points peaks at {matrices:.2f} n × n matrices. `import covary` adds {bare:.3f} s to "  # noqa: RUF001
+        f"`import torch`,\nand {used:.2f} s with its models, kernels and objectives."
+    )
+
+
+def hardware(device: str) -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    listed = re.search(r"model name\s*: (.*)", info.read_text()) if (info := Path("/proc/cpuinfo")).exists() else None
+    return f"{torch.get_num_threads()} of {os.cpu_count()} cores of {listed[1] if listed else platform.processor()}"
+
+
+def chart(ratios: list[Ratio], path: Path) -> None:
+    figure = Figure(figsize=(8, 0.9 + 0.27 * len(ratios)), layout="constrained")
+    axes, labels = figure.subplots(), [f"{r.work.split(', RMSE')[0]}  ({r.peer.split(',')[0]})" for r in ratios]
+    axes.bar_label(axes.barh(labels, [r.theirs / r.ours for r in ratios], color="#2a6f97"), fmt="%.1f", padding=3)
+    axes.plot([r.target for r in ratios], labels, "|", color="#e09f3e", markersize=13, markeredgewidth=2, label="aim")
+    axes.axvline(1, color="white", linewidth=0.8)
+    axes.set(xlabel="times as fast as the peer", ylim=(len(ratios) - 0.4, -0.6))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper right")
+    with replacing(path) as draft, rc_context({"svg.fonttype": "none", "svg.hashsalt": "covary"}):
+        figure.savefig(draft, metadata={"Date": None, "Creator": None})
+
+
+def main(device: str) -> None:
+    kind, ratios = torch.device(device).type, []
+    for benchmark in (training_step, frozen, sparse_steps, whole_fit):
+        for ratio in benchmark.ratios(device):
+            print(*ratio.cells(), sep=" | ", flush=True)
+            ratios.append(ratio)
+    picture = PAGE.with_name(f"performance-{kind}.svg")
+    chart([ratio for ratio in ratios if (ratio.target or 0) > 1], picture)
+    parts = [
+        f"Measured on {hardware(device)}, with\n{', '.join(f'{name} {version(name)}' for name in PEERS)}.",
+        f"![How many times as fast covary is as each peer]({picture.name})",
+        "\n".join(markdown(HEADER, [ratio.cells() for ratio in ratios])),
+        *([footprint()] if kind == "cpu" else []),
+    ]
+    opening, closing = f"<!-- make bench: {kind} -->\n", "<!-- end -->"
+    before, _, rest = PAGE.read_text().partition(opening)
+    with replacing(PAGE) as draft:
+        draft.write_text(before + opening + "\n\n".join(parts) + "\n" + rest[rest.index(closing) :])
+
+
+if __name__ == "__main__":
+    main(chosen_device())
