@@ -22,7 +22,8 @@ def test_nothing_heavy_is_imported_before_it_is_needed():
 import sys, covary
 assert "torch" not in sys.modules
 for name in covary.__all__: getattr(covary, name)
-print(sorted({"gpytorch", "linear_operator", "onnx", "onnxruntime", "pyro", "scipy", "sklearn"} & set(sys.modules)))
+heavy = "gpytorch linear_operator onnx onnxruntime pandas pyro scipy sklearn sympy torch._dynamo"
+print(sorted({*heavy.split()} & set(sys.modules)))
 """
     assert python("-c", script).strip() == "[]"
 

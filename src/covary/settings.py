@@ -12,12 +12,15 @@ import torch
 _blocks: ContextVar[tuple["_Setting", ...]] = ContextVar("covary.settings", default=())
 
 
-@torch.compiler.assume_constant_result
 def _current(setting: type["_Setting"]) -> Any:
     for block in reversed(_blocks.get()):
         if type(block) is setting:
             return block._value
     return setting._default
+
+
+# All that torch.compiler.assume_constant_result does, besides taking two seconds to import the compiler.
+_current._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class _Setting:

@@ -24,8 +24,8 @@ def inverted(factor: Tensor) -> Tensor:
 
 
 def _panels(matrix: Tensor) -> list[tuple[int, int]]:
-    size = matrix.shape[-1]
-    return [(start, min(start + _PANEL, size)) for start in range(0, size, _PANEL)]
+    size, step = matrix.shape[-1], _PANEL if matrix.is_cpu else 8 * _PANEL
+    return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def invert_lower_(factor: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
     if factor.shape[-1] <= _LAPACK_PANELS * _PANEL and factor.is_cpu:
         # The transpose is column-major, the one layout that LAPACK takes without a copy.
         return torch.cholesky_inverse(factor.mT, upper=True, out=factor.mT).mT
-    if factor.shape[-1] <= _PANEL:
+    if len(_panels(factor)) <= 1:
         root = inverted(factor)
         return root.mT @ root
     invert_lower_(factor)
