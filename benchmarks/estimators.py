@@ -36,7 +36,7 @@ def with_botorch(x, y, query):
     fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
     with torch.no_grad():
         posterior = model.posterior(torch.tensor(query), observation_noise=True)
-    return posterior.mean.numpy()[:, 0], posterior.variance.sqrt().numpy()[:, 0]
+        return posterior.mean.numpy()[:, 0], posterior.variance.sqrt().numpy()[:, 0]
 
 
 def scores(fit, x, y, query, truth) -> list[float]:

@@ -9,6 +9,7 @@ import torch
 from covary import kernels
 from covary.constraints import GreaterThan, Interval
 from covary.kernels import Kernel
+from covary.kernels.stationary import Stationary
 from covary.likelihoods import GaussianLikelihood
 from covary.priors import LogNormalPrior
 from covary.sklearn.columns import Column
@@ -20,16 +21,16 @@ NOISE_FLOOR = 1e-6
 _SHARPEST_SEASON = 0.05  # sharper ones take the state-space solver too many harmonics
 
 
-def _weak(mode: float, spread: float = 2.0) -> LogNormalPrior:
+def _weak(mode: float, spread: float) -> LogNormalPrior:
     return LogNormalPrior(math.log(mode) + spread**2, spread)
 
 
 def noise_model() -> GaussianLikelihood:
-    return GaussianLikelihood(_weak(0.05), GreaterThan(NOISE_FLOOR)).double()
+    return GaussianLikelihood(_weak(0.05, 2.0), GreaterThan(NOISE_FLOOR)).double()
 
 
 def _scaled(kernel: Kernel, variance: float = 1.0) -> kernels.ScaleKernel:
-    return kernels.ScaleKernel(kernel, outputscale_prior=_weak(variance, 3.0)).double()
+    return kernels.ScaleKernel(kernel, outputscale_prior=_weak(variance, 1.0)).double()
 
 
 class Builder:
@@ -52,7 +53,7 @@ class Builder:
         assert self.time is not None or not along_time
         own = [self.numbers.index(self.time)] if along_time and len(self.numbers) > 1 else None  # type: ignore[arg-type]
         count = len(own or self.numbers)
-        prior = {} if name == "linear" else {"lengthscale_prior": _weak(math.sqrt(count))}
+        prior = {} if name == "linear" else {"lengthscale_prior": _weak(math.sqrt(count), 1.0)}
         return KERNELS[name](ard_num_dims=count, active_dims=own, **prior).double()
 
     def term(self, name: str) -> Kernel:
@@ -100,6 +101,15 @@ class Builder:
         own = copy.deepcopy(kernel).double()
         return own if any(isinstance(part, kernels.ScaleKernel) for part in own.modules()) else _scaled(own)
 
+    def reopen(self, terms: Sequence[Kernel], likelihood: GaussianLikelihood) -> None:
+        """Give weak inputs another chance after a fit to few rows, which took their effects for noise.
+
+        Once a lengthscale is long its gradient is flat, and more rows would not bring it back.
+        """
+        for kernel in (part for term in terms for part in term.modules() if isinstance(part, Stationary)):
+            kernel.lengthscale = kernel.lengthscale.clamp(max=2 * math.sqrt(len(self.numbers)))
+        likelihood.noise = (likelihood.noise / 2).clamp(min=2 * NOISE_FLOOR)
+
     def joined(self, terms: Sequence[Kernel], categories: Kernel | None) -> Kernel:
         """The sum of the terms, times the kernel from `over_categories`."""
         total = terms[0] if len(terms) == 1 and categories is None else kernels.AdditiveKernel(*terms)
@@ -112,6 +122,6 @@ class Builder:
         if not self.categories:
             return None
         count = len(self.categories)
-        kernel = CategoriesKernel(count, active_dims=self.categories, lengthscale_prior=_weak(2.0 * count)).double()
+        kernel = CategoriesKernel(count, active_dims=self.categories, lengthscale_prior=_weak(2.0 * count, 2.0)).double()
         kernel.initialize(lengthscale=2.0 * count)
         return kernel if self.numbers else _scaled(kernel)

@@ -101,6 +101,7 @@ class Selection:
         best = self.start
         if len(compared) > 2 * _FIRST_ROWS and self.build.time is None:
             best = self._fitted(best, sample(compared, _FIRST_ROWS, self.random), method)
+            self.build.reopen(best.terms if self.free else [], best.likelihood)
         best = self._fitted(best, compared, method)
         if self.free and best.terms:
             best = self._smoothest(self._with_seasons(best, compared, method), compared, method)
