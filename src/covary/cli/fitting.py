@@ -1,6 +1,7 @@
 """`covary fit`."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import covary
@@ -35,8 +36,11 @@ def fit(
             told.warn(warning)
 
         y = data.y if data.y.shape[1] > 1 else data.y.iloc[:, 0]
-        estimator.fit(data.x[~data.held], y[~data.held])
-        covary.save(estimator, outputs.model, metadata={"command_line": {"kinds": data.kinds, "na": list(reading.na)}})
+        coded = {name: "category" for name in data.x if data.kinds[name] == "category"}
+        estimator.fit(data.x[~data.held].astype(coded), y[~data.held])
+        # Times of day went in as hours, and `predict` and exports must know that.
+        estimator.columns_ = tuple(replace(column, kind=data.kinds[column.name]) for column in estimator.columns_)
+        covary.save(estimator, outputs.model, metadata={"command_line": {"na": list(reading.na)}})
         told.stage("Scoring")
         results = assess(estimator, data)
         facts = report.gather(source, table, data, estimator, results)

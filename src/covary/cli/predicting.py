@@ -22,22 +22,17 @@ def predict(model: Path, source: str, reading: Reading, output: Path | None) -> 
         check_output(output, [model, source], "the predictions")
     with messages() as told:
         estimator = covary.load(model)
-        remembered = estimator.metadata_.get("command_line", {})
-        kinds = {
-            column.name: remembered.get("kinds", {}).get(column.name, column.kind) for column in estimator.columns_
-        }
-        reading = replace(reading, na=(*remembered.get("na", ()), *reading.na))
+        kinds = {column.name: column.kind for column in estimator.columns_}
+        reading = replace(reading, na=(*estimator.metadata_.get("command_line", {}).get("na", ()), *reading.na))
         named = hasattr(estimator, "feature_names_in_")
-        rows, gaps, gap_lines, warned = 0, 0, list[int](), set[str]()
+        rows, gaps, gap_lines = 0, 0, list[int]()
         with TableWriter(output) as writer:
             for table in stream_table(source, reading, kinds if named else {}):
                 names = _matched(table, list(kinds), named)
                 parsed = {own: table.column(name, kinds[own]) for own, name in zip(kinds, names, strict=True)}
                 x = pd.DataFrame({own: column.values.reset_index(drop=True) for own, column in parsed.items()})
-                for own in kinds:
-                    if parsed[own].warnings and own not in warned:  # each piece would repeat them, with other lines
-                        warned.add(own)
-                        told.warn(" ".join(parsed[own].warnings))
+                for warning in (warning for column in parsed.values() for warning in column.warnings):
+                    told.warn(warning)
                 for note in table.notes:
                     told.terminal.say(note)
                 if not rows and not named and names != list(kinds):
@@ -72,7 +67,7 @@ def _matched(table: Table, inputs: list[str], named: bool) -> list[str]:
 
 
 def _predictions(estimator: Any, x: pd.DataFrame, named: bool) -> pd.DataFrame:
-    inputs = x if named else x.to_numpy()
+    inputs = x if named else x.set_axis(range(x.shape[1]), axis=1)
     if hasattr(estimator, "classes_"):
         classes = estimator.classes_.astype(str)
         probabilities = estimator.predict_proba(inputs) if len(x) else np.empty((0, len(classes)))

@@ -38,6 +38,7 @@ def gather(source: str, table: Table, data: Selection, estimator: Any, results: 
             "relevance": dict(zip(data.x, summary.relevance, strict=True)),
             **({"classes": estimator.classes_.tolist()} if data.classifies else {"noise_std": summary.noise_std}),
             "log_evidence": summary.log_evidence,
+            "hyperparameter_rows": summary.n_learned,
             **result.scores(),
         }
         for name, summary, result in zip(data.y, estimator.summaries_, results, strict=True)
@@ -113,12 +114,15 @@ def show(facts: Facts, terminal: Terminal) -> None:
             left_out.setdefault(column["reason"], []).append(column["name"])
     for reason, names in left_out.items():
         terminal.say(f"  Left out {', '.join(names)} ({reason}).")
+    coded = any(column["role"] == "input" and "categories" in column for column in facts["columns"])
     for target in facts["targets"]:
         terminal.say()
         terminal.say(f"{target['target']}: {facts['task']}", "bold")
+        learned, kernel = target["hyperparameter_rows"], target["kernel"]
+        subset = f" (hyperparameters from {learned:,} of the {rows['fitted']:,} rows)" * (learned < rows["fitted"])
         lines = {
-            "Method": target["method"],
-            "Kernel": target["kernel"],
+            "Method": target["method"] + subset,
+            "Kernel": kernel + " (times a factor for the categories)" * (coded and kernel != "categories"),
             "Seasons": ", ".join(f"{season['text']} in {season['column']}" for season in target["seasons"]),
             "Classes": ", ".join(map(str, target.get("classes", ()))),
             "Noise": f"{target['noise_std']:.4g} (standard deviation)" if "noise_std" in target else "",

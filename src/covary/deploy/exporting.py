@@ -104,7 +104,7 @@ def export(
     file_format = format_of(path)
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
-    model, head, described, notes = packed(model, likelihood)
+    model, head, described, notes = packed(model, likelihood, dtype)
     model, likelihood = converted(model, likelihood, example)
     predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
     own_dtype = widest(*[dtype_of(member.model) for member in predictor._members])

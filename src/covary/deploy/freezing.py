@@ -44,7 +44,7 @@ def freeze(
             needs one, by default up to 512.
         dtype: By default, the model's. The data is conditioned on in float64 either way.
     """
-    model, head, _, _ = packed(model, likelihood)
+    model, head, _, _ = packed(model, likelihood, dtype)
     model, likelihood = converted(model, likelihood)
     predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
     with torch.inference_mode(False):

@@ -52,12 +52,12 @@ class Packed(NamedTuple):
     notes: list[str]
 
 
-def packed(model: Any, likelihood: Any) -> Packed:
+def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
     if not hasattr(model, "_packed"):
         return Packed(model, Head(), {}, [])
     if likelihood is not None:
         raise TypeError("An estimator predicts observations already. Leave likelihood out.")
-    return model._packed()
+    return model._packed(dtype)
 
 
 class Member(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""From a table's columns to raw numbers: dates become Unix seconds, and categories their codes."""
+"""From a table's columns to raw numbers: dates become Unix seconds, times hours, and categories their codes."""
 
 import warnings
 from collections.abc import Sequence
@@ -14,8 +14,15 @@ from sklearn.utils import check_array
 from covary.errors import GPInputWarning, NanError, TableError
 
 MAX_COLUMNS, MAX_CATEGORIES = 2000, 1000
+ENCODINGS = {
+    "number": "as it is",
+    "date": "float64 Unix seconds (UTC)",
+    "time": "hours since midnight",
+    "category": "code: index in categories",
+}
+_DURATIONS = {"timedelta", "timedelta64"}
 _DATES = {"date", "datetime", "datetime64", "period"}
-_NUMBERS = {"boolean", "complex", "decimal", "empty", "floating", "integer", "mixed-integer-float", "timedelta64"}
+_NUMBERS = {"boolean", "complex", "decimal", "empty", "floating", "integer", "mixed-integer-float", *_DURATIONS}
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class Column:
     """One input of an estimator."""
 
     name: str
-    kind: Literal["number", "date", "category"]
+    kind: Literal["number", "date", "time", "category"]
     categories: tuple[str, ...] = ()
     """A category's code is its position here. Any other whole number is a category that was never seen."""
 
@@ -48,6 +55,8 @@ def _column(name: str, cells: pd.Series) -> Column:
     held = types.infer_dtype(cells)
     if held in _DATES or held in _NUMBERS:
         return Column(name, "date" if held in _DATES else "number")
+    if held == "time":
+        return Column(name, "time")
     present = cells.dropna()
     if held != "categorical" and any(isinstance(cell, Real) for cell in present):
         word = next(cell for cell in present if not isinstance(cell, Real))
@@ -55,6 +64,10 @@ def _column(name: str, cells: pd.Series) -> Column:
     categories = tuple(sorted(set(_labels(present))))
     if len(categories) > MAX_CATEGORIES:
         raise TableError(f"Column {name!r} has {len(categories):,} categories, over the limit of {MAX_CATEGORIES:,}.")
+    spelled = pd.Series(categories, dtype=object).str.fullmatch(r"[-+]?\.?\d[-+.:\deETZ /]*")
+    if held != "categorical" and 2 * spelled.sum() > len(categories):
+        message = f"Column {name!r} holds numbers or dates as text, so each value counts as a category."
+        warnings.warn(f"{message} Convert it, or give it the dtype 'category'.", GPInputWarning, stacklevel=2)
     return Column(name, "category", categories)
 
 
@@ -101,7 +114,10 @@ def _seconds(cells: pd.Series) -> np.ndarray:
 def _plain(cells: pd.Series) -> np.ndarray:
     if types.is_complex_dtype(cells) or types.is_datetime64_any_dtype(cells):
         raise TypeError(f"its dtype is {cells.dtype}.")
-    return (cells.dt.total_seconds() if types.is_timedelta64_dtype(cells) else cells).to_numpy(np.float64)
+    held = types.infer_dtype(cells)
+    if held == "time":
+        return np.array([t.hour + t.minute / 60 + (t.second + t.microsecond / 1e6) / 3600 for t in cells])
+    return (pd.to_timedelta(cells).dt.total_seconds() if held in _DURATIONS else cells).to_numpy(np.float64)
 
 
 def _refuse(bad: np.ndarray, cells: pd.Series, column: Column, what: str) -> None:

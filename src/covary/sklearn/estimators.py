@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
@@ -14,11 +15,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from covary.deploy.members import Outputs, Packed
-from covary.errors import TableError
+from covary.errors import ExportError, TableError
 from covary.kernels import Kernel
 from covary.models import IndependentModelList
 from covary.sklearn.building import NOISE_FLOOR
-from covary.sklearn.columns import Column, as_table, columns_of, encoded
+from covary.sklearn.columns import ENCODINGS, Column, as_table, columns_of, encoded
 from covary.sklearn.heads import Probabilities, Units
 from covary.sklearn.models import Data, TableGP
 from covary.sklearn.selection import Selection
@@ -71,9 +72,9 @@ class _Estimator(BaseEstimator):
         self._models, self.summaries_ = [], ()
         for y, noise, spread in targets:
             data = Data(x, y, noise, centre, scale)
-            model, evidence = Selection(data, self.columns_, self.kernel, self.method, random).run()
+            model, evidence, rows = Selection(data, self.columns_, self.kernel, self.method, random).run()
             self._models.append(model)
-            self.summaries_ += (summarised(model, self.columns_, spread, evidence, random),)
+            self.summaries_ += (summarised(model, evidence, rows, self.columns_, spread, random),)
 
     def _points(self, X: Any) -> Tensor:
         check_is_fitted(self)
@@ -81,7 +82,7 @@ class _Estimator(BaseEstimator):
         validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
         return torch.tensor(np.ascontiguousarray(encoded(table, self.columns_)), device=self._models[0].centre.device)
 
-    def _packed(self) -> Packed:
+    def _packed(self, dtype: torch.dtype | None) -> Packed:
         """What `covary.freeze` and `covary.export` take an estimator for."""
         check_is_fitted(self)
         model = self._models[0] if len(self._models) == 1 else IndependentModelList(*self._models)
@@ -89,17 +90,18 @@ class _Estimator(BaseEstimator):
             f"The columns of x are {', '.join(repr(column.name) for column in self.columns_)}, in their own units."
         ]
         for column in self.columns_:
-            if column.kind == "date":
-                notes.append(f"{column.name!r} is a date: pass float64 Unix seconds (UTC).")
+            if column.kind == "date" and dtype == torch.float32:
+                raise ExportError(f"{column.name!r} is a date, which float32 would round by minutes. Keep float64.")
+            if column.kind in ("date", "time"):
+                notes.append(f"{column.name!r} is a {column.kind}: pass {ENCODINGS[column.kind]}.")
             elif column.kind == "category":
                 codes = ", ".join(f"{code} for {name!r}" for code, name in enumerate(column.categories[:10]))
                 more = ", and so on as the metadata lists" * (len(column.categories) > 10)
                 notes.append(f"{column.name!r} is a category: pass its code, {codes}{more}, or -1 for a new one.")
-        meanings = {"number": "as it is", "date": "float64 Unix seconds (UTC)", "category": "code: index in categories"}
         metadata = {
             "model": type(self).__name__,
             "feature_names": [column.name for column in self.columns_],
-            "features": [vars(column) | {"encoding": meanings[column.kind]} for column in self.columns_],
+            "features": [vars(column) | {"encoding": ENCODINGS[column.kind]} for column in self.columns_],
             "target_names": self.target_names_,
         }
         return Packed(model, self._head, metadata, notes)
@@ -205,7 +207,9 @@ class GPClassifier(ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from ``X [n, d]`` and the labels ``y [n]``."""
         with self._fitting(X, y) as x:
-            labels = check_array(column_or_1d(y, warn=True), dtype=None, ensure_2d=False, input_name="y")
+            # scikit-learn would turn pandas's nullable integers and booleans into floats.
+            given = y.to_numpy() if isinstance(y, pd.Series) and not y.hasnans else y
+            labels = check_array(column_or_1d(given, warn=True), dtype=None, ensure_2d=False, input_name="y")
             check_consistent_length(x, labels)
             check_classification_targets(labels)
             self.classes_, positions = np.unique(labels, return_inverse=True)
@@ -237,8 +241,8 @@ class GPClassifier(ClassifierMixin, _Estimator):
         check_is_fitted(self)
         return self._head.of_observations(*self._models[0].leave_one_out()).cpu().numpy()
 
-    def _packed(self) -> Packed:
-        packed, classes = super()._packed(), self.classes_.tolist()
+    def _packed(self, dtype: torch.dtype | None) -> Packed:
+        packed, classes = super()._packed(dtype), self.classes_.tolist()
         note = f"The probabilities are those of {', '.join(map(repr, classes))}."
         return packed._replace(metadata=packed.metadata | {"classes": classes}, notes=[*packed.notes, note])
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from covary import kernels
 from covary.kernels import Kernel
+from covary.sklearn.models import CategoriesKernel
 
 KERNELS: dict[str, Any] = {
     "matern12": partial(kernels.MaternKernel, 0.5),
@@ -60,13 +61,14 @@ def parse(text: str) -> Terms:
 
 
 def as_text(kernel: Kernel) -> str:
-    """What `parse` would take, as far as the kernel's parts have names."""
+    """What `parse` would take, as far as the kernel's parts have names. The categories' factor goes without saying."""
     if isinstance(kernel, kernels.ScaleKernel):
         return as_text(kernel.base_kernel)
     if isinstance(kernel, kernels.AdditiveKernel):
         return " + ".join(map(as_text, kernel._parts()))
     if isinstance(kernel, kernels.ProductKernel):
-        return " * ".join(f"({part})" if "+" in part else part for part in map(as_text, kernel._parts()))
+        parts = [as_text(part) for part in kernel._parts() if not isinstance(part, CategoriesKernel)]
+        return " * ".join(f"({part})" if "+" in part and parts[1:] else part for part in parts)
     if type(kernel) is kernels.MaternKernel:
         return f"matern{round(2 * kernel.nu)}2"
     return type(kernel).__name__.removesuffix("Kernel").lower()

@@ -4,12 +4,14 @@ import copy
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from covary.errors import NotPSDError
 from covary.kernels import Kernel
 from covary.sklearn.building import Builder, noise_model
 from covary.sklearn.columns import Column
@@ -47,6 +49,8 @@ class _Candidate:
     """The log evidence for each row."""
     score: float = -math.inf
     """The log evidence, less Schwarz's penalty for each parameter."""
+    rows: int = 0
+    """How many it was fitted to."""
 
 
 class Selection:
@@ -73,18 +77,26 @@ class Selection:
 
     def _suitable(self) -> str:
         rows, width = self.data.x.shape
-        if width == 1 and rows > _SERIES_ROWS and self.build.numbers:
-            kernel = self._kernel(self.start).to(self.data.x.device)
-            if obstacle(kernel(self.data.features[:2])) is None:
-                return "state-space"
+        if rows > _SERIES_ROWS and self._obstacle("state-space") is None:
+            return "state-space"
         if rows <= _DENSE_ROWS:
             return "dense"
-        local = any(part.has_lengthscale for part in self._kernel(self.start).modules() if isinstance(part, Kernel))
-        return "vecchia" if width <= _VECCHIA_COLUMNS and local else "variational"
+        return "vecchia" if width <= _VECCHIA_COLUMNS and self._obstacle("vecchia") is None else "variational"
+
+    def _obstacle(self, method: str) -> str | None:
+        """What the method needs, if this table or kernel lacks it."""
+        kernel = self._kernel(self.start).to(self.data.x.device)
+        if method == "state-space" and (self.data.x.shape[1] > 1 or self.build.categories):
+            return "one input, a number or a date"
+        if method == "state-space" and obstacle(kernel(self.data.features[:2])) is not None:
+            return f"Matérn, RBF, periodic and constant kernels, not {as_text(kernel)}"
+        if method == "vecchia" and not any(getattr(part, "has_lengthscale", False) for part in kernel.modules()):
+            return f"a kernel that depends on distance, not {as_text(kernel)}"
+        return None
 
     def _method(self, name: str) -> Method:
-        if name == "state-space" and (self.data.x.shape[1] > 1 or self.build.categories):
-            raise ValueError("The state-space method takes one input, a number or a date. Choose another method.")
+        if needed := self._obstacle(name):
+            raise ValueError(f"The {name} method takes {needed}. Choose another method.")
         if name != "variational":
             return Method(name, _OPTIONS.get(name, {}))
         places = self.data.features.unique(dim=0)
@@ -94,30 +106,41 @@ class Selection:
     def _kernel(self, candidate: _Candidate) -> Kernel:
         return self.build.joined(candidate.terms, candidate.categories)
 
-    def run(self) -> tuple[TableGP, float]:
-        """The model of all the rows, and its log evidence for each of those that it was learned on."""
+    def run(self) -> tuple[TableGP, float, int]:
+        """The model of all the rows, its log evidence for each of those that it was learned on, and their number."""
         method = self.method if self.method.name in _COMPARED_ROWS else _DENSE
         compared = sample(self.distinct, _COMPARED_ROWS[method.name], self.random)
         best = self.start
         if len(compared) > 2 * _FIRST_ROWS and self.build.time is None:
             best = self._fitted(best, sample(compared, _FIRST_ROWS, self.random), method)
         best = self._fitted(best, compared, method)
+        ranked = [best]
         if self.free and best.terms:
-            best = self._smoothest(self._with_seasons(best, compared, method), compared, method)
-        if method is not self.method or compared is not self.distinct:
+            ranked = self._by_smoothness(self._with_seasons(best, compared, method), compared, method)
+        refit = method is not self.method or compared is not self.distinct
+        for candidate in ranked[:-1]:
+            with suppress(NotPSDError):  # without noise, a smooth kernel may factorise on a sample but not on all rows
+                return self._finished(candidate, refit)
+        return self._finished(ranked[-1], refit)
+
+    def _finished(self, best: _Candidate, refit: bool) -> tuple[TableGP, float, int]:
+        if refit:
             last = sample(self.distinct, _LAST_ROWS[self.method.name], self.random)
             best = self._fitted(best, last, self.method)
         assert best.level is not None
-        log.info("Conditioning on %s rows (%s)", f"{len(self.data):,}", self.method.name)
+        log.info("Conditioning on all %s rows (%s)", f"{len(self.data):,}", self.method.name)
         model = TableGP.at(self.data, self._kernel(best), self.method, best.level, best.likelihood.noise.item())
-        return model, best.evidence
+        model.moments(self.data.x[:1], variance=False)
+        return model, best.evidence, best.rows
 
     def _fitted(self, candidate: _Candidate, data: Data, method: Method) -> _Candidate:
         candidate = copy.deepcopy(candidate)
         model = TableGP(data, self._kernel(candidate), method, candidate.likelihood)
         if candidate.level is not None:
             model.mean_module.constant = candidate.level
-        log.info("Fitting %s to %s rows", as_text(model.kernel), f"{len(data):,}")
+        rows = f"{len(data):,} rows" if data is self.distinct else f"a sample of {len(data):,} rows"
+        copies = " (identical ones count once)" * (len(self.distinct) < len(self.data))
+        log.info("Learning the hyperparameters of %s from %s%s", as_text(model.kernel), rows, copies)
         report = fit(model, tolerance=_NATS / len(data), max_iterations=200, progress=False, distributed=False)
         with torch.no_grad():
             priors = sum(
@@ -127,7 +150,14 @@ class Selection:
         count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         log.debug("%s Log evidence %.1f", report, evidence)
         score = evidence - 0.5 * count * math.log(len(data))
-        return replace(candidate, level=model.level, evidence=evidence / len(data), score=score)
+        return replace(candidate, level=model.level, evidence=evidence / len(data), score=score, rows=len(data))
+
+    def _tried(self, candidate: _Candidate, data: Data, method: Method) -> _Candidate:
+        """An alternative to a kernel that works. If it cannot be factorised, it loses."""
+        try:
+            return self._fitted(candidate, data, method)
+        except NotPSDError:
+            return replace(candidate, score=-math.inf)
 
     def _with_seasons(self, plain: _Candidate, data: Data, method: Method) -> _Candidate:
         """With a trend and each of the seasons, as far as the evidence wants them."""
@@ -135,21 +165,21 @@ class Selection:
             return plain
         best, kept = plain, [*plain.terms, self.build.trend()]
         for added in [[self.build.season(season)] for season in self.build.seasons] or [[]]:
-            trial = self._fitted(replace(best, terms=kept + added), data, method)
+            trial = self._tried(replace(best, terms=kept + added), data, method)
             if trial.score > best.score:
                 best, kept = trial, trial.terms
         return best
 
-    def _smoothest(self, best: _Candidate, data: Data, method: Method) -> _Candidate:
-        """From Matérn-5/2, go rougher and then smoother, each way until the evidence clearly falls."""
-        first = best
+    def _by_smoothness(self, first: _Candidate, data: Data, method: Method) -> list[_Candidate]:
+        """The best first. From Matérn-5/2, go rougher and then smoother, each way until the evidence clearly falls."""
+        ranked = [first]
         for names in (["matern32", "matern12"], ["rbf"]):
             trial = first
             for name in names:
-                if trial.score < best.score - _CLEAR:
+                if trial.score < ranked[0].score - _CLEAR:
                     break
                 main = self.build.term(name)
                 main.load_state_dict(trial.terms[0].state_dict())
-                trial = self._fitted(replace(trial, terms=[main, *trial.terms[1:]]), data, method)
-                best = max(best, trial, key=lambda each: each.score)
-        return best
+                trial = self._tried(replace(trial, terms=[main, *trial.terms[1:]]), data, method)
+                ranked = sorted([*ranked, trial], key=lambda each: -each.score)
+        return ranked

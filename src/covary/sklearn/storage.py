@@ -19,7 +19,7 @@ import covary
 from covary._files import replacing
 from covary.errors import ModelFileError
 from covary.kernels import Kernel
-from covary.sklearn.columns import Column
+from covary.sklearn.columns import ENCODINGS, Column
 from covary.sklearn.estimators import GPClassifier, GPRegressor
 from covary.sklearn.heads import Probabilities, Units
 from covary.sklearn.kernel_records import rebuilt, recorded
@@ -54,9 +54,18 @@ def save(
         own = {"targets": model.data.y, "noise": model.data.noise, "inducing": model.method.inducing}
         tensors |= {f"gp{i}.{name}": tensor for name, tensor in own.items() if tensor is not None}
     arrays = {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
-    text = json.dumps(_description(estimator, estimator.metadata_ if metadata is None else metadata), allow_nan=False)
+    own_json = _as_json(estimator.metadata_ if metadata is None else metadata)
+    text = json.dumps(_description(estimator, own_json), allow_nan=False)
     with replacing(Path(path)) as draft:
         draft.write_bytes(safetensors.numpy.save(arrays, {"covary": text, "sha256": _digest(text, arrays)}))
+
+
+def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """With NumPy's and torch's numbers as Python's, since scores come as those."""
+    try:
+        return json.loads(json.dumps(dict(metadata), allow_nan=False, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("metadata must be a dict of text, finite numbers, None, lists and such dicts.") from None
 
 
 def _description(estimator: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +95,7 @@ def _description(estimator: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
             }
             for model, summary in zip(estimator._models, estimator.summaries_, strict=True)
         ],
-        "metadata": dict(metadata),
+        "metadata": metadata,
     }
 
 
@@ -154,7 +163,7 @@ def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     _require(all(head[name].shape == shape for name, shape in shapes.items()) and len(estimator._models) == count > 0)
     _require(all(list(model.data.y.shape[:-1]) == rows for model in estimator._models))
     _require(tensors["inputs"].shape[1] == len(columns))
-    _require(all(c.kind in ("number", "date", "category") and isinstance(c.name, str) for c in columns))
+    _require(all(c.kind in ENCODINGS and isinstance(c.name, str) for c in columns))
     return estimator
 
 

@@ -20,6 +20,7 @@ class Summary:
 
     method: str
     kernel: str
+    """Over the numbers and dates, as ``kernel=`` takes it. Any categories multiply it by a kernel of their own."""
     relevance: tuple[float, ...]
     """For each column, its share of the squared change in the predictions when it alone is shuffled."""
     noise_std: float
@@ -29,14 +30,16 @@ class Summary:
     log_evidence: float
     """For each row that the hyperparameters were learned on, of the standardised target."""
     n_train: int
+    n_learned: int | None = None
+    """The rows that the hyperparameters were learned on: fewer if some are copies, or if the table is large."""
 
 
 def summarised(
-    model: TableGP, columns: Sequence[Column], spread: float, evidence: float, random: np.random.RandomState
+    model: TableGP, evidence: float, rows: int, columns: Sequence[Column], spread: float, random: np.random.RandomState
 ) -> Summary:
     relevance, periods = _relevance(model, random), _periods(model, columns)
     noise = model.noise**0.5 * spread
-    return Summary(model.method.name, as_text(model.kernel), relevance, noise, periods, evidence, len(model.data))
+    return Summary(model.method.name, as_text(model.kernel), relevance, noise, periods, evidence, len(model.data), rows)
 
 
 def _relevance(model: TableGP, random: np.random.RandomState) -> tuple[float, ...]:

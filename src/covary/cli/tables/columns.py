@@ -128,6 +128,8 @@ class Column:
         return "," if point is False else "."
 
     def _numbers(self, cells: pa.Array) -> np.ndarray:
+        if not self.guessed and 0 < count(matching(cells, "true|false")) == len(cells) - cells.null_count:
+            return pc.cast(matching(cells, "true"), pa.float64()).to_numpy(zero_copy_only=False)  # as Python fits them
         cells, units = numbers.undressed(cells)
         decimal = self._decimal(cells)
         values = numbers.to_floats(cells, decimal)

@@ -31,7 +31,6 @@ class Reading:
     sheet: str | None = None
     dayfirst: bool | None = None
     na: tuple[str, ...] = ()
-    categories: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.separator is not None:

@@ -174,8 +174,10 @@ class Source:
                 longest = max(pc.max(pc.utf8_length(column)).as_py() for column in piece.columns)
                 limit(self.name, longest, options.MAX_CELL, "characters in a cell")
                 yield piece
-        if not rows:
+        if not rows and (self._whole or not self.names):
             raise TableError(f"{self.name} has no rows of data. If its only line is data, pass --no-header.")
+        if not rows:  # an empty batch in a pipeline still has columns
+            yield Piece([pa.array([], pa.large_string())] * len(self.names), np.arange(0), self.notes)
 
     def _parquet(self) -> Iterator[Piece]:
         def as_text(column: pa.Array) -> pa.Array:

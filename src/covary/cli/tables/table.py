@@ -49,11 +49,9 @@ class Table:
         raise TableError(f"{self._source.name} has no column {shown(wanted)}.{hint} Its columns are {listed}.{titles}")
 
     def column(self, name: str, like: Kind | None = None) -> Parsed:
-        """The column as the kind `like`, or else as the model or --category says, or else as what it holds."""
+        """The column as the kind `like`, or else as the model says, or else as what it holds."""
         found = self.find(name)
         like = like or self._kinds.get(name) or self._kinds.get(found)
-        if like is None and found in map(self.find, self._source.reading.categories):
-            like = "category"
         return Column(self._survey, self._piece, self._positions[found]).parse(like)
 
     def text(self) -> pd.DataFrame:
