@@ -152,7 +152,7 @@ def test_spellings_of_dates(read):
 def test_na_is_a_category_only_among_codes(read):
     assert column(read, ["EU", "NA", "None", "AS", ""]).values.tolist() == ["EU", "NA", "None", "AS", None]
     assert column(read, ["clay", "NA", "None"]).values.tolist() == ["clay", None, "None"]
-    assert column(read, ["1", "2.0", "3+"], categories=("X",)).values.tolist() == ["1", "2", "3+"]
+    assert read("i\tx\n0\t1\n1\t2.0\n2\t3+\n").column("X", "category").values.tolist() == ["1", "2", "3+"]
 
 
 @pytest.mark.parametrize("code", ["-99.99", "-200", "9999", "-1"])
