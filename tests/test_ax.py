@@ -88,6 +88,7 @@ def test_several_objectives_with_a_constraint_known_noise_and_a_category(surroga
     assert found["gain"][0] == pytest.approx(0.4, abs=0.05) and found["cost"][0] == pytest.approx(0.9, abs=0.1)
 
 
+@pytest.mark.slow
 def test_saasbo_finds_the_two_dimensions_of_branin():
     client = start("-loss", dimensions=12, budget=24, surrogate=SaasSurrogate)
     values = []

@@ -224,3 +224,15 @@ def test_the_model_outlives_a_failed_export(run, monkeypatch, error, code):
     monkeypatch.setattr("covary.export", fail)
     facts = json.loads(run("fit", "t.csv", "-t", "y", "--export", "m.pt", "--json", *QUICK, code=code).out)
     assert facts["export"] is None and covary.load(facts["model"]).target_names_ == ("y",)
+
+
+def test_copied_rows_draw_a_warning_about_the_scores(fit):
+    facts = fit(pd.concat([TABLE, TABLE[:10]]), "--target", "y", *QUICK)
+    assert ["10 of 50 rows repeat" in warning for warning in facts["warnings"]] == [True]
+    assert facts["hyperparameter_rows"] == 40
+
+
+def test_a_table_without_rows_gets_a_header_without_rows(fit, run):
+    fit(TABLE, "--target", "y", *QUICK)
+    TABLE[:0].to_csv("none.csv", index=False)
+    assert run("predict", "t.covary", "none.csv").out.split() == ["a,b,y,mean,std,lower,upper"]

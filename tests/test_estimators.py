@@ -254,3 +254,19 @@ def test_carbon_dioxide_is_forecast_within_two_ppm():
     table = pd.read_csv(SHARED / "data" / "co2_weekly.csv", parse_dates=["date"]).dropna()
     seen, later = (table[(table.date.dt.year <= 1996) == side] for side in (True, False))
     assert rmse(GPRegressor().fit(seen[["date"]], seen.co2).predict(later[["date"]]), later.co2) < 2
+
+
+@pytest.mark.parametrize("kernel", [None, "rbf"])
+def test_a_series_without_noise_is_interpolated(kernel):
+    x = np.linspace(0, 6, 520)[:, None]
+    assert GPRegressor(kernel).fit(x, np.tanh(x[:, 0] - 3)).score(x + 0.005, np.tanh(x[:, 0] - 2.995)) > 0.9999
+
+
+def test_times_of_day_and_durations_are_numbers_and_labels_keep_their_type():
+    hours = np.linspace(0, 23, 24)
+    table = pd.DataFrame(
+        {"at": (pd.Timestamp(0) + pd.to_timedelta(hours, "h")).time, "for": pd.to_timedelta(hours, "s")}
+    )
+    fitted = GPClassifier("rbf").fit(table, pd.Series(hours // 12, dtype="Int64"))
+    assert [column.kind for column in fitted.columns_] == ["time", "number"]
+    assert fitted.predict(table[::23]).tolist() == [0, 1] and fitted.classes_.dtype.kind == "i"

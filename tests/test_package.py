@@ -49,6 +49,7 @@ def test_an_example_runs_and_meets_its_own_assertion(name, tmp_path, monkeypatch
     runpy.run_path(path, run_name="__main__")
 
 
+@pytest.mark.slow
 def test_the_demo_forecasts_plots_and_exports(tmp_path):
     command = ["make", "-s", "demo", "READY=", f"BIN={Path(sys.executable).parent}", f"DEMO={tmp_path}"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)

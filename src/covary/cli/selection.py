@@ -81,6 +81,12 @@ def select(table: Table, request: Request) -> Selection:
     warnings = [warning for name in targets + used for warning in parsed[name].warnings]
     warnings += [f"The target {name!r} is {y[name][0]:g} in every row." for name in y if y[name].nunique() == 1]
     held = _held_out(x, labels, request)
+    # Few distinct inputs with few distinct targets repeat by chance, and their scores are honest.
+    if len(x) / 20 < (copies := int(frame.duplicated(used + targets).sum())) and copies >= 0.9 * x.duplicated().sum():
+        warnings.append(
+            f"{copies:,} of {len(x):,} rows repeat another exactly. Each helps to predict its copy, so the scores may "
+            "be better than on new data."
+        )
     if labels is not None and (unseen := sorted(set(labels[held]) - set(labels[~held]))):
         warnings.append(f"Only held-out rows have the class {unseen[0]!r}, so the model cannot predict it.")
     return Selection(x, y, held, kinds, left_out, dropped, warnings)

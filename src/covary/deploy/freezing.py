@@ -75,7 +75,7 @@ def condition(predictor: Predictor, rank: int | None) -> int | None:
     """Returns the rank of the variance, if it is a low one."""
     outputs, has_variance = predictor._outputs, "variance" in predictor.output_names
     if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and has_variance):
-        raise ValueError(f"rank must be a positive whole number, and needs a variance as an output. It is {rank!r}.")
+        raise ValueError(f"rank must be a positive whole number, for a GP with variance=True. It is {rank!r}.")
     with torch.inference_mode(False), torch.no_grad():
         for member in predictor._members:
             member.condition(outputs)

@@ -29,8 +29,8 @@ def noise_model() -> GaussianLikelihood:
     return GaussianLikelihood(_weak(0.05, 2.0), GreaterThan(NOISE_FLOOR)).double()
 
 
-def _scaled(kernel: Kernel, variance: float = 1.0) -> kernels.ScaleKernel:
-    return kernels.ScaleKernel(kernel, outputscale_prior=_weak(variance, 1.0)).double()
+def _scaled(kernel: Kernel, variance: float = 1.0, spread: float = 3.0) -> kernels.ScaleKernel:
+    return kernels.ScaleKernel(kernel, outputscale_prior=_weak(variance, spread)).double()
 
 
 class Builder:
@@ -53,11 +53,12 @@ class Builder:
         assert self.time is not None or not along_time
         own = [self.numbers.index(self.time)] if along_time and len(self.numbers) > 1 else None  # type: ignore[arg-type]
         count = len(own or self.numbers)
-        prior = {} if name == "linear" else {"lengthscale_prior": _weak(math.sqrt(count), 1.0)}
+        prior = {} if name == "linear" else {"lengthscale_prior": _weak(math.sqrt(count), 1.0 if count > 1 else 2.0)}
         return KERNELS[name](ard_num_dims=count, active_dims=own, **prior).double()
 
     def term(self, name: str) -> Kernel:
-        return _scaled(self.named(name))
+        """Alone, it explains a variance of about one. Beside a trend and seasons, its share may be any."""
+        return _scaled(self.named(name), spread=0.5 if self.time is None else 3.0)
 
     def trend(self) -> Kernel:
         """Slower than the record is long, so that it carries a slope into a forecast."""
@@ -122,6 +123,8 @@ class Builder:
         if not self.categories:
             return None
         count = len(self.categories)
-        kernel = CategoriesKernel(count, active_dims=self.categories, lengthscale_prior=_weak(2.0 * count, 2.0)).double()
+        kernel = CategoriesKernel(
+            count, active_dims=self.categories, lengthscale_prior=_weak(2.0 * count, 2.0)
+        ).double()
         kernel.initialize(lengthscale=2.0 * count)
         return kernel if self.numbers else _scaled(kernel)

@@ -249,7 +249,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
 def _device(name: Any) -> torch.device:
     try:
-        return torch.zeros((), dtype=torch.float64, device=name).add(1).device
+        return torch.zeros((), dtype=torch.float64, device=name).add(1).cpu().to(name).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         reason = str(error).splitlines()[0][:200]
         raise ValueError(f"The device {name!r} cannot compute in float64 here: {reason}") from None

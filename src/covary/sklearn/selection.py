@@ -97,6 +97,8 @@ class Selection:
     def _method(self, name: str) -> Method:
         if needed := self._obstacle(name):
             raise ValueError(f"The {name} method takes {needed}. Choose another method.")
+        if name == "state-space" and not self.free:  # a given kernel has no rougher one to fall back on
+            return Method(name, {"tolerance": 1e-10})
         if name != "variational":
             return Method(name, _OPTIONS.get(name, {}))
         places = self.data.features.unique(dim=0)
