@@ -60,6 +60,8 @@ class Nystrom(Leaf):
     whitening: Tensor | None = None
     # The solver and the trace term of the objective both need the features, which are most of the work.
     known: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
+    # A solver that does without the features leaves the diagonal here instead.
+    explained: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
 
     tileable = False
 
@@ -99,7 +101,8 @@ class Nystrom(Leaf):
         return self._settled()._dense()
 
     def _diagonal(self) -> Tensor:
-        return self._settled()._diagonal()
+        explained = self.explained.get((self.result, torch.is_grad_enabled()))
+        return self._settled()._diagonal() if explained is None else explained
 
     def _block(self, rows: Span, columns: Span) -> Covariance:
         if self.known or not same_span(rows, columns):
@@ -135,7 +138,7 @@ class Nystrom(Leaf):
         return Anchor("Nystrom", self._features(), self._whitening())
 
     def _given(self, anchor: Anchor) -> Leaf:
-        return replace(self, whitening=anchor.centre, known={}) if anchor.kind == "Nystrom" else self
+        return replace(self, whitening=anchor.centre, known={}, explained={}) if anchor.kind == "Nystrom" else self
 
     def _against(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Nystrom":
@@ -155,15 +158,21 @@ def lifted(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
     return matrix + torch.diag_embed((least - torch.linalg.eigvalsh(fixed)[..., :1].clamp_min(0)).clamp_min(0))
 
 
-def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
-    """``chol(Kzz)^-T``, in ``dtype`` unless it would magnify the rounding of ``Kxz`` too much, and then in float64."""
-    device = inducing.device
-    matrix = inducing.to(float64_device(device), torch.float64).to_dense()
-    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    scale = diagonal.mean(-1, keepdim=True)
+def inducing_matrix(inducing: Covariance) -> Tensor:
+    """``Kzz`` in float64, `lifted`."""
+    matrix = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
     # A user's kernel computes in the model's dtype. Float64 gets the same floor, or casting would change W.
-    matrix = lifted(matrix, _FLOOR if all(leaf.tileable for leaf in inducing._leaves()) else _OPAQUE_FLOOR)
-    identity = torch.diag_embed(torch.ones_like(diagonal))
-    whitening = linalg.solve_lower(linalg.cholesky(matrix), identity).mT.contiguous()
-    delicate = matrix.device == device and values(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any()
-    return whitening if delicate else whitening.to(dtype).to(device)
+    return lifted(matrix, _FLOOR if all(leaf.tileable for leaf in inducing._leaves()) else _OPAQUE_FLOOR)
+
+
+def is_delicate(matrix: Tensor, whitening: Tensor) -> bool:
+    """Whether ``chol(matrix)^-T`` would magnify the rounding of a float32 ``Kxz`` too much."""
+    scale = matrix.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)
+    return bool(values(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any())
+
+
+def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
+    """``chol(Kzz)^-T``, in ``dtype`` unless it `is_delicate`, and then in float64."""
+    matrix, device = inducing_matrix(inducing), inducing.device
+    whitening = linalg.inverted(linalg.cholesky(matrix)).mT.contiguous()
+    return whitening if matrix.device == device and is_delicate(matrix, whitening) else whitening.to(dtype).to(device)

@@ -19,6 +19,7 @@ from covary._tensors import broadcast_shapes, cast, float64_device, identity_lik
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.errors import NotPSDError
+from covary.solvers import collapsed
 from covary.solvers.protocol import Conditional, Solver
 
 _EPS32 = torch.finfo(torch.float32).eps
@@ -43,6 +44,8 @@ class LowRank(Solver):
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         dtype = widest(covariance.dtype, residual.dtype)
+        if (quick := collapsed.log_density(covariance, cast(residual, dtype))) is not None:
+            return quick
         scaled, spread, target = _scaled(covariance, cast(residual, dtype))
         # Float32 must not round away the identity in I + A^T A.
         if dtype != torch.float64 and not capturing() and values(_EPS32 * scaled.norm(dim=(-2, -1)) ** 2 > 0.01).any():

@@ -1,6 +1,5 @@
 """The two large products of a training step, with gradients that skip the zeros of their triangular factors."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import plain_autograd
-from covary._tensors import broadcast_shapes
-
-_PANEL = 128
+from covary.linalg import panels
 
 
 def whiten(cross: Tensor, matrix: Tensor, factor: Tensor) -> Tensor:
@@ -25,7 +22,7 @@ def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
     """``rows @ lower``. Only the lower triangle of ``lower`` is sure to get its gradient."""
     if plain_autograd():
         return rows @ lower
-    product = _TimesLower.apply if lower.shape[-1] > _PANEL else torch.matmul
+    product = _TimesLower.apply if lower.shape[-1] > panels.PANEL else torch.matmul
     return _folded(lambda folded: product(folded, lower), rows, lower.dim())
 
 
@@ -42,42 +39,12 @@ def _solved(factor: Tensor, cross: Tensor) -> Tensor:
     return linalg.solve_lower(factor.to(cross), cross.mT).mT
 
 
-def _product(left: Tensor, right: Tensor, spans: Callable[[slice], tuple[slice, slice]]) -> Tensor:
-    """``left @ right`` by panels of columns. ``spans`` gives the rows to fill, and the terms that are not zero."""
-    size = right.shape[-1]
-    if size <= _PANEL:
-        return left @ right
-    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    result = left.new_empty((*batch, left.shape[-2], size))
-    # One member at a time, because only a plain product writes into a slice without a copy.
-    sides = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1), result
-    for member in itertools.product(*map(range, batch)):
-        first, second, out = (side[member] for side in sides)
-        for columns in (slice(start, start + _PANEL) for start in range(0, size, _PANEL)):
-            rows, terms = spans(columns)
-            out[rows, columns].addmm_(first[rows, terms], second[terms, columns], beta=0)
-    return result
-
-
-def _with_lower(rows: Tensor, lower: Tensor) -> Tensor:
-    return _product(rows, lower, lambda columns: (slice(None), slice(columns.start, None)))
-
-
-def _with_upper(rows: Tensor, upper: Tensor) -> Tensor:
-    return _product(rows, upper, lambda columns: (slice(None), slice(columns.stop)))
-
-
-def _lower_of(left: Tensor, right: Tensor) -> Tensor:
-    """The lower triangle of ``left^T right``."""
-    return _product(left.mT, right, lambda columns: (slice(columns.start, None), slice(None))).tril_()
-
-
 class _Whiten(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, cross: Tensor, factor: Tensor) -> Tensor:
         # Matrix products are much quicker than triangular solves, and the inverse serves for four of them.
         inverse = linalg.invert_lower_(factor.clone()).to(cross)
-        basis = _with_upper(cross, inverse.mT)
+        basis = panels.with_upper(cross, inverse.mT)
         ctx.save_for_backward(matrix, cross, inverse, basis)
         return basis
 
@@ -88,19 +55,16 @@ class _Whiten(torch.autograd.Function):
             return *linalg.replay(lambda k, c: _solved(linalg.cholesky(k), c), (matrix, cross), upstream), None
         of_matrix = None
         if ctx.needs_input_grad[0]:
-            # Murray (2016), with L^T dL already at hand as -upstream^T basis.
-            inner = _lower_of(upstream, basis).sum_to_size(inverse.shape)
-            inner.diagonal(dim1=-2, dim2=-1).mul_(0.5)
-            half = _with_lower(_with_lower(inner, inverse).mT, inverse)
-            of_matrix = (half + half.mT).mul_(-0.5).to(matrix)
-        return of_matrix, _with_lower(upstream, inverse) if ctx.needs_input_grad[1] else None, None
+            moment = panels.lower_half(upstream.mT, basis).sum_to_size(inverse.shape)
+            of_matrix = panels.through_whitening(moment, inverse).to(matrix)
+        return of_matrix, panels.with_lower(upstream, inverse) if ctx.needs_input_grad[1] else None, None
 
 
 class _TimesLower(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, lower: Tensor) -> Tensor:
         ctx.save_for_backward(rows, lower)
-        return _with_lower(rows, lower)
+        return panels.with_lower(rows, lower)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -108,4 +72,5 @@ class _TimesLower(torch.autograd.Function):
         if linalg.must_replay(upstream):
             return upstream @ lower.mT, rows.mT @ upstream
         for_rows, for_lower = ctx.needs_input_grad
-        return _with_upper(upstream, lower.mT) if for_rows else None, _lower_of(rows, upstream) if for_lower else None
+        of_lower = panels.lower_half(rows.mT, upstream).tril_() if for_lower else None
+        return panels.with_upper(upstream, lower.mT) if for_rows else None, of_lower

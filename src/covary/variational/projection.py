@@ -7,7 +7,7 @@ covariance ``Kxx - A A^T + (A R) (A R)^T``.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from covary._tensors import cast, float64_device
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.solvers import Conditional
 from covary.solvers.weights import panels_of
+from covary.variational import marginals
 from covary.variational.basis import times_lower, whiten
 
 
@@ -33,8 +34,30 @@ class Whitened(NamedTuple):
         size, distance = self.mean.shape[-2], self.mean.square().sum((-2, -1))
         if self.root is None:
             return 0.5 * (distance + size * math.log(2 * math.pi))
-        log_volume = self.root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
-        return 0.5 * (distance + self.root.square().sum((-2, -1)) - size) - log_volume
+        return 0.5 * (distance - size) + (_width(self.root) if plain_autograd() else _Width.apply(self.root))
+
+
+def _width(root: Tensor) -> Tensor:
+    """The part of the divergence that depends on R."""
+    return 0.5 * root.square().sum((-2, -1)) - root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
+
+
+class _Width(torch.autograd.Function):
+    """Its gradient takes one pass over R, where autograd takes six."""
+
+    @staticmethod
+    def forward(ctx: Any, root: Tensor) -> Tensor:
+        ctx.save_for_backward(root)
+        return _width(root)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor | None:
+        (root,) = ctx.saved_tensors
+        if linalg.must_replay(upstream):
+            return linalg.replay(_width, [root], upstream)[0]
+        result = root * upstream[..., None, None]
+        result.diagonal(dim1=-2, dim2=-1).sub_(upstream.unsqueeze(-1) / root.diagonal(dim1=-2, dim2=-1))
+        return result
 
 
 class Factored(NamedTuple):
@@ -63,6 +86,9 @@ def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitene
     """The shift of the mean and the covariance, for a single use."""
     result = cross._like()
     like = working_precision(inducing.factor, result)
+    if q.root is not None and not q.rotated and marginals.suit(cross, inducing.matrix, q.mean, q.root):
+        shift, change = marginals.projected(cross.to(like), *inducing, q.mean, q.root, result.dtype)
+        return shift, prior + change
     basis = whiten(cross.to(like).to_dense(), *inducing).to(result)
     covariance = prior - Root(basis)
     if q.root is not None:

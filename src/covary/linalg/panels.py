@@ -1,0 +1,86 @@
+"""Matrix products by panels of columns, which skip the zeros of a triangle and the mirror image of a symmetric result.
+
+None of them is differentiable. A triangular operand must hold its zeros.
+"""
+
+import itertools
+from collections.abc import Callable
+
+from torch import Tensor
+
+from covary._tensors import broadcast_shapes
+
+PANEL = 128
+_ALL = slice(None)
+
+
+def _panels(size: int) -> list[slice]:
+    return [slice(start, start + PANEL) for start in range(0, size, PANEL)]
+
+
+def _product(
+    left: Tensor, right: Tensor, spans: Callable[[slice], tuple[slice, slice]], out: Tensor | None = None, beta: int = 0
+) -> Tensor:
+    """``beta out + left @ right``. For some columns, ``spans`` gives the rows to fill and the terms that count."""
+    size = right.shape[-1]
+    if size <= PANEL and out is None:
+        return left @ right
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    out = left.new_empty((*batch, left.shape[-2], size)) if out is None else out
+    # One member at a time, because only a plain product writes into a slice without a copy.
+    sides = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1), out
+    for member in itertools.product(*map(range, batch)):
+        first, second, result = (side[member] for side in sides)
+        for columns in _panels(size):
+            rows, terms = spans(columns)
+            result[rows, columns].addmm_(first[rows, terms], second[terms, columns], beta=beta)
+    return out
+
+
+def _onwards(columns: slice) -> slice:
+    return slice(columns.start, None)
+
+
+def with_lower(rows: Tensor, lower: Tensor) -> Tensor:
+    """``rows @ lower``."""
+    return _product(rows, lower, lambda columns: (_ALL, _onwards(columns)))
+
+
+def with_upper(rows: Tensor, upper: Tensor, out: Tensor | None = None) -> Tensor:
+    """``rows @ upper``."""
+    return _product(rows, upper, lambda columns: (_ALL, slice(columns.stop)), out)
+
+
+def lower_half(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    """``left @ right``, added ``onto`` a matrix if given. What lies above the diagonal is arbitrary."""
+    return _product(left, right, lambda columns: (_onwards(columns), _ALL), onto, int(onto is not None))
+
+
+def lower_half_with_lower(left: Tensor, lower: Tensor) -> Tensor:
+    """`lower_half` of ``left @ lower``."""
+    return _product(left, lower, lambda columns: (_onwards(columns), _onwards(columns)))
+
+
+def squared(lower: Tensor) -> Tensor:
+    """``lower @ lower^T``."""
+    return mirrored_(_product(lower, lower.mT, lambda columns: (_onwards(columns), slice(columns.stop))))
+
+
+def mirrored_(matrix: Tensor) -> Tensor:
+    """Copy the lower triangle over the upper."""
+    for span in _panels(matrix.shape[-1]):
+        corner = matrix[..., span, span].tril_()
+        corner.add_(corner.tril(-1).mT)
+        matrix[..., : span.start, span] = matrix[..., span, : span.start].mT
+    return matrix
+
+
+def through_whitening(moment: Tensor, inverse: Tensor) -> Tensor:
+    """The gradient in ``L L^T`` of a function of ``A = C L^-T``, from ``L^-1`` and the `lower_half` of ``dA^T A``.
+
+    That is ``-L^-T M L^-1 / 2`` for the mirrored moment M (Murray 2016), which is overwritten.
+    """
+    inner = lower_half_with_lower(mirrored_(moment), inverse)
+    # These panels read only what the last ones filled.
+    upper = _product(inner.mT, inverse, lambda columns: (slice(columns.stop), _onwards(columns)))
+    return mirrored_(upper.mT).mT.mul_(-0.5)

@@ -1,0 +1,118 @@
+"""The density of sparse GP regression, ``Kxz Kzz^-1 Kzx + diag(d)``, with its gradient in closed form.
+
+Write ``L L^T = Kzz``, ``A = Kxz L^-T / sqrt(d)`` and ``B = I + A^T A``, and let w be the posterior mean of the weights.
+The gradient in A is ``misfit w^T - A B^-1``. The objective's trace term adds a multiple of A, so one product with an
+m x m matrix carries both back to ``Kxz``, and the gradient in ``Kzz`` follows from ``A^T A``. That is 4 n m^2
+operations in all, where autograd takes 12, and A is the only n x m matrix.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._memory import large_empty, require_memory
+from covary._tensors import cast, identity_like, rounds_products
+from covary.covariance import Covariance, Diagonal, Sum
+from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
+from covary.linalg import panels
+from covary.solvers.strips import Strips, has_strips, settled
+
+_EPS32 = torch.finfo(torch.float32).eps
+
+
+def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
+    """None unless it is one such matrix, with noise that is the same everywhere or is not learned.
+
+    The diagonal that the trace term will ask for is left in the `Nystrom` leaf.
+    """
+    leaf, *others = Sum.of(covariance).parts
+    if type(leaf) is not Nystrom or len(others) != 1 or type(others[0]) is not Diagonal:
+        return None
+    noise, dtype = others[0].tensor, residual.dtype
+    if leaf.own is not None or leaf.whitening is not None or not has_strips(leaf.cross) or rounds_products(residual):
+        return None
+    if leaf.dim() != 2 or not noise.shape == residual.shape == leaf.shape[-1:] or leaf.device != residual.device:
+        return None
+    noise = noise[:1] if noise.stride() == (0,) else noise
+    if (noise.requires_grad and len(noise) > 1) or not (noise > 0).all():
+        return None
+    matrix = inducing_matrix(leaf.inducing)
+    inverse = linalg.invert_lower_(linalg.cholesky(matrix.detach()))
+    cross = settled(leaf.cross.to(torch.float64 if is_delicate(matrix, inverse.mT) else dtype))
+    found = _Collapsed.apply(cross, inverse, noise.double(), residual, matrix, *cross._tensors())
+    leaf.explained[dtype, torch.is_grad_enabled()] = cast(found[1:], dtype)
+    return cast(found[0], dtype)
+
+
+def _evidence(factor: Tensor, weights: Tensor, misfit: Tensor, noise: Tensor) -> Tensor:
+    """``[1]``. Two sums of squares, where the textbook form is a difference of large numbers."""
+    quadratic, normaliser = misfit.square().sum() + weights.square().sum(), (2 * math.pi * noise).log().mean()
+    return (-0.5 * (quadratic + len(misfit) * normaliser) - factor.diagonal().log().sum()).unsqueeze(0)
+
+
+def _by_autograd(template: Covariance, noise: Tensor, residual: Tensor, matrix: Tensor, *tensors: Tensor) -> Tensor:
+    features = linalg.solve_lower(linalg.cholesky(matrix), template._over(tensors).to_dense().double().mT).mT
+    spread = noise.sqrt().unsqueeze(-1)
+    scaled, target = features / spread, residual.unsqueeze(-1) / spread
+    factor = linalg.cholesky(scaled.mT @ scaled + identity_like(matrix))
+    weights = linalg.solve_factored(factor, scaled.mT @ target)
+    return torch.cat([_evidence(factor, weights, target - scaled @ weights, noise), features.square().sum(-1)])
+
+
+class _Collapsed(torch.autograd.Function):
+    """``[1 + n]`` in float64: the log density, and then the diagonal of ``Kxz Kzz^-1 Kzx``."""
+
+    @staticmethod
+    def forward(ctx: Any, cross: Covariance, inverse: Tensor, *inputs: Tensor) -> Tensor:
+        noise, residual, matrix, *_ = inputs
+        strips, like, precision = Strips(cross), cross._like(), noise.rsqrt().expand_as(residual).unsqueeze(-1)
+        require_memory(cross.numel() * like.itemsize, like.device, "Sparse regression", "Use fewer inducing points.")
+        scaled, explained = large_empty(cross.shape, like), matrix.new_empty(residual.shape)
+        whitening, scale, target = inverse.mT.to(like), precision.to(like), residual.unsqueeze(-1) * precision
+        for rows, strip in strips.entries(keep=False):
+            features = panels.with_upper(strip, whitening, out=scaled[rows])
+            explained[rows] = torch.linalg.vecdot(features, features)
+            features.mul_(scale[rows])
+
+        # Float32 must not round away the identity in B.
+        wide = torch.float64 if _EPS32 * (explained / noise).sum() > 0.01 else like.dtype
+        gram, pulled = torch.zeros_like(matrix, dtype=wide), torch.zeros_like(matrix[:, :1])
+        for rows in strips.spans:
+            strip = cast(scaled[rows], wide)
+            panels.lower_half(strip.mT, strip, onto=gram)
+            pulled += strip.mT @ cast(target[rows], wide)
+        gram = panels.mirrored_(gram).double()
+        factor = linalg.cholesky(gram + identity_like(gram))
+        weights = linalg.solve_factored(factor, pulled)
+        misfit = target - torch.cat([cast(scaled[rows], wide) @ cast(weights, wide) for rows in strips.spans])
+        ctx.save_for_backward(scaled, scale, inverse, gram, factor, weights, misfit, *inputs)
+        ctx.template, ctx.wide = cross, wide
+        return torch.cat([_evidence(factor, weights, misfit, noise), explained])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        scaled, scale, inverse, gram, factor, weights, misfit, *inputs = ctx.saved_tensors
+        noise, residual, _, *tensors = inputs
+        of_density, multiples = upstream[0], 2 * upstream[1:] * noise
+        multiple, rounding = multiples.mean(), 8 * torch.finfo(residual.dtype).eps
+        if linalg.must_replay(upstream) or ((multiples - multiple).abs() > rounding * multiple.abs()).any():
+            return None, None, *linalg.replay(partial(_by_autograd, ctx.template), inputs, upstream)
+        mixing = linalg.inverse_from_factor_(factor.clone(), whole=True)
+        of_noise = 0.5 * of_density * (misfit.square().sum() - len(misfit) + len(gram) - mixing.trace()) / noise[:1]
+        mixing.mul_(-of_density).diagonal().add_(multiple)
+        of_matrix = panels.through_whitening(panels.lower_half(mixing, gram, of_density * weights * weights.mT), inverse)
+        pull = of_density * misfit
+        of_residual = -pull.squeeze(-1) * noise.rsqrt()
+
+        # Beside a multiple of A, whose own rounding is larger, that of A B^-1 does not show.
+        dtype = scaled.dtype if multiple.abs() > 0.5 * of_density.abs() else ctx.wide
+        onward, alpha, pull = (cast(t, dtype) for t in (panels.with_lower(mixing, inverse), weights.mT @ inverse, pull))
+        strips = Strips(ctx.template._over(tensors))
+        for rows in strips.spans if any(ctx.needs_input_grad[5:]) else ():
+            of_strip = (cast(scaled[rows], dtype) @ onward).addcmul_(pull[rows], alpha).mul_(scale[rows])
+            strips.pull(rows, cast(of_strip, scaled.dtype))
+        return None, None, of_noise if len(noise) == 1 else None, of_residual, of_matrix, *strips.gradients()

@@ -1,0 +1,138 @@
+"""The means and variances of q(f), which are all that most objectives read, with their gradients in closed form.
+
+With ``A = Kxz L^-T`` and ``S = R R^T - I``, the means move by ``A w`` and the variances by the diagonal of ``A S A^T``.
+Its gradient in ``Kxz`` is a multiple of each row of ``A S L^-1``, which is also the way to its value. Those in R and
+``Kzz`` follow from one weighted Gram matrix of A. That is 4 n M^2 operations, where the separate products take 6.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._tensors import cast
+from covary.covariance import Covariance, Root, Span
+from covary.covariance.leaves import Leaf
+from covary.linalg import panels
+from covary.solvers.strips import Strips, has_strips, settled
+from covary.variational.basis import times_lower, whiten
+
+
+def suit(cross: Covariance, *tensors: Tensor) -> bool:
+    """Whether nothing has a batch, and the points are enough to pay for the further M x M products."""
+    wanted = torch.is_grad_enabled() and all(tensor.dim() == 2 for tensor in tensors)
+    return wanted and has_strips(cross) and cross.shape[0] >= cross.shape[1]
+
+
+def projected(
+    cross: Covariance, matrix: Tensor, factor: Tensor, mean: Tensor, root: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Covariance]:
+    """``A w`` and ``A S A^T``, computed in the dtype of ``cross`` and returned in ``dtype``."""
+    cross = settled(cross)
+    mean, root = cast(mean, cross.dtype), cast(root, cross.dtype)
+    shift, change = cast(_Marginals.apply(cross, factor.detach(), matrix, mean, root, *cross._tensors()), dtype)
+    return shift, _Change(change, cross, matrix, factor, root)
+
+
+@dataclass(eq=False, repr=False)
+class _Change(Leaf):
+    """``A S A^T``, of which the diagonal is at hand. The rest is worked out if it is read."""
+
+    variances: Tensor
+    cross: Covariance
+    matrix: Tensor
+    factor: Tensor
+    root: Tensor
+    known: dict[bool, Covariance] = field(default_factory=dict)
+
+    tileable = False
+
+    def _settled(self) -> Any:
+        if (key := torch.is_grad_enabled()) not in self.known:
+            basis = whiten(self.cross.to_dense(), self.matrix, self.factor).to(self.variances)
+            self.known[key] = Root(times_lower(basis, self.root.to(basis))) - Root(basis)
+        return self.known[key]
+
+    def _measure(self) -> torch.Size:
+        return self.variances.shape * 2
+
+    def _diagonal(self) -> Tensor:
+        return self.variances
+
+    def _dense(self) -> Tensor:
+        return self._settled()._dense()
+
+    def _block(self, rows: Span, columns: Span) -> Covariance:
+        return self._settled()._take(rows, columns)
+
+    def _is_quick(self) -> bool:
+        return True
+
+    def _times(self, other: Tensor) -> Tensor:
+        return self._settled().matmul(other)
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [self.variances, *self.cross._tensors(), self.matrix, self.factor, self.root]
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        variances, cross = change(self.variances), self.cross._map(change)
+        return _Change(variances, cross, change(self.matrix), change(self.factor), change(self.root))
+
+    def _converted(self, like: Tensor) -> Covariance:
+        if like.device != self.device:
+            return self._settled().to(like)
+        return replace(self, variances=self.variances.to(like), known={})
+
+
+def _by_autograd(template: Covariance, matrix: Tensor, mean: Tensor, root: Tensor, *tensors: Tensor) -> Tensor:
+    basis = linalg.solve_lower(linalg.cholesky(matrix).to(mean), template._over(tensors).to_dense().mT).mT
+    return torch.stack([(basis @ mean).squeeze(-1), (basis @ root).square().sum(-1) - basis.square().sum(-1)])
+
+
+class _Marginals(torch.autograd.Function):
+    """``[2, n]``: how far the means and the variances move from the prior's."""
+
+    @staticmethod
+    def forward(ctx: Any, cross: Covariance, factor: Tensor, *inputs: Tensor) -> Tensor:
+        _, mean, root, *_ = inputs
+        inverse, excess = linalg.invert_lower_(factor.clone()).to(root), panels.squared(root)
+        excess.diagonal().sub_(1)
+        onward, strips = panels.with_lower(excess, inverse), Strips(cross)
+        result, held = root.new_empty(2, cross.shape[0]), []
+        for rows, strip in strips.entries(keep=True):
+            basis = panels.with_upper(strip, inverse.mT)
+            slope = basis @ onward
+            result[0, rows], result[1, rows] = basis @ mean[:, 0], torch.linalg.vecdot(slope, strip)
+            held += [basis, slope]
+        ctx.save_for_backward(*inputs, inverse, excess, *held)
+        ctx.template, ctx.strips, ctx.count = cross, strips, len(inputs)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        inputs, (inverse, excess, *held) = saved[: ctx.count], saved[ctx.count :]
+        if linalg.must_replay(upstream):
+            return None, None, *linalg.replay(partial(_by_autograd, ctx.template), inputs, upstream)
+        matrix, mean, root, *tensors = inputs
+        strips, ctx.strips = ctx.strips or Strips(ctx.template._over(tensors)), None
+        of_means, doubled, alpha = upstream[0].unsqueeze(-1), 2 * upstream[1].unsqueeze(-1), mean.mT @ inverse
+        gram, of_mean = torch.zeros_like(excess), torch.zeros_like(mean)
+        for rows, basis, slope in zip(strips.spans, held[::2], held[1::2], strict=True):
+            of_mean.addmm_(basis.mT, of_means[rows])
+            weights = basis * doubled[rows]
+            panels.lower_half(weights.mT, basis, onto=gram)
+            strips.pull(rows, torch.mul(slope, doubled[rows], out=weights).addcmul_(of_means[rows], alpha))
+        panels.mirrored_(gram)
+        of_matrix = of_root = None
+        if ctx.needs_input_grad[2]:
+            of_matrix = panels.through_whitening(panels.lower_half(excess, gram, mean * of_mean.mT), inverse).to(matrix)
+        if ctx.needs_input_grad[4]:
+            of_root = panels.lower_half_with_lower(gram, root).tril_()
+        return None, None, of_matrix, of_mean, of_root, *strips.gradients()
