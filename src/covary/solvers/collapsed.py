@@ -104,7 +104,9 @@ class _Collapsed(torch.autograd.Function):
         mixing = linalg.inverse_from_factor_(factor.clone(), whole=True)
         of_noise = 0.5 * of_density * (misfit.square().sum() - len(misfit) + len(gram) - mixing.trace()) / noise[:1]
         mixing.mul_(-of_density).diagonal().add_(multiple)
-        of_matrix = panels.through_whitening(panels.lower_half(mixing, gram, of_density * weights * weights.mT), inverse)
+        of_matrix = panels.through_whitening(
+            panels.lower_half(mixing, gram, of_density * weights * weights.mT), inverse
+        )
         pull = of_density * misfit
         of_residual = -pull.squeeze(-1) * noise.rsqrt()
 
