@@ -126,7 +126,7 @@ def test_the_symmetric_root_has_a_gradient_where_eigenvalues_repeat():
 
 @pytest.mark.parametrize("name", ["plain", "unwhitened"])
 def test_panels_and_folded_batches_have_the_derivatives_of_plain_autograd(name, monkeypatch):
-    monkeypatch.setattr("covary.variational.basis._PANEL", 4)
+    monkeypatch.setattr("covary.linalg.panels.PANEL", 4)
     model, x, found = stirred(name), 3 * torch.rand(2, 3, 5, 2, requires_grad=True), []
     for plain in (False, True):
         monkeypatch.setattr("covary.variational.basis.plain_autograd", lambda plain=plain: plain)
