@@ -52,7 +52,7 @@ def with_upper(rows: Tensor, upper: Tensor, out: Tensor | None = None) -> Tensor
 
 
 def lower_half(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """``left @ right``, added ``onto`` a matrix if given. What lies above the diagonal is arbitrary."""
+    """``left @ right``, added ``onto`` a matrix if given. Above the diagonal's panels it is arbitrary."""
     return _product(left, right, lambda columns: (_onwards(columns), _ALL), onto, int(onto is not None))
 
 
@@ -67,10 +67,8 @@ def squared(lower: Tensor) -> Tensor:
 
 
 def mirrored_(matrix: Tensor) -> Tensor:
-    """Copy the lower triangle over the upper."""
-    for span in _panels(matrix.shape[-1]):
-        corner = matrix[..., span, span].tril_()
-        corner.add_(corner.tril(-1).mT)
+    """Complete the `lower_half` of a symmetric product, which has its squares along the diagonal already."""
+    for span in _panels(matrix.shape[-1])[1:]:
         matrix[..., : span.start, span] = matrix[..., span, : span.start].mT
     return matrix
 
@@ -80,6 +78,9 @@ def through_whitening(moment: Tensor, inverse: Tensor) -> Tensor:
 
     That is ``-L^-T M L^-1 / 2`` for the mirrored moment M (Murray 2016), which is overwritten.
     """
+    for span in _panels(moment.shape[-1]):
+        square = moment[..., span, span].tril_()
+        square.add_(square.tril(-1).mT)
     inner = lower_half_with_lower(mirrored_(moment), inverse)
     # These panels read only what the last ones filled.
     upper = _product(inner.mT, inverse, lambda columns: (slice(columns.stop), _onwards(columns)))
