@@ -52,7 +52,8 @@ CASES = [
 
 def ratios(device: str) -> Iterator[Ratio]:
     for name, build, target in CASES:
-        for dtype, tolerance in (torch.float32, 3e-2), (torch.float64, 1e-7):
+        # In float32, GPyTorch's SGPR gradient in the inducing points is 5% from its own in float64.
+        for dtype, tolerance in (torch.float32, 0.1), (torch.float64, 1e-7):
             x, y = (tensor.to(device, dtype) for tensor in problem(POINTS))
             steps = {gp.__name__: stepper(*build(gp, x, y)) for gp in (covary, gpytorch)}
             ours, theirs = (step() for step in steps.values())
