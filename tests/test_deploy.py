@@ -172,7 +172,9 @@ def test_a_replaced_file_keeps_its_permissions_and_links(tmp_path):
     assert (tmp_path / "gp.pt").is_symlink() and (tmp_path / "v1.pt").stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize(("name", "error"), [("gp.pkl", ValueError), ("missing/gp.pt", FileNotFoundError)])
+@pytest.mark.parametrize(
+    ("name", "error"), [("gp.pkl", ValueError), ("missing/gp.pt", FileNotFoundError), ("\udce9gp.pt", ValueError)]
+)
 def test_a_bad_path_is_named(name, error, tmp_path):
     with pytest.raises(error, match=r"gp\.p"):
         covary.export(Exact(*data(9)), tmp_path / name)

@@ -179,6 +179,7 @@ def test_the_optimiser_agrees_with_scipy_on_rosenbrock(ceiling):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_concrete_is_predicted_within_5_3():
     table = np.loadtxt(SHARED / "data/uci_concrete.csv", delimiter=",", skiprows=1)
     errors = []

@@ -334,7 +334,11 @@ def test_several_tasks_keep_the_low_rank(batch, rank, alike):
     assert not model.prediction_strategy.conditional.needs_points
     new = points(2), torch.randn(2, 3)
     close(prediction(model.get_fantasy_model(*new), query), prediction(dense.get_fantasy_model(*new), query))
-    covary.testing.check_model(model)
+
+
+@pytest.mark.parametrize("options", [{"batch": (2,)}, pytest.param({"rank": 2}, marks=pytest.mark.slow)])
+def test_several_tasks_over_a_low_rank_conform(options):
+    covary.testing.check_model(scrambled(over_tasks(**options)))
 
 
 def test_each_task_pays_the_trace_term():

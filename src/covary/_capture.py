@@ -1,7 +1,7 @@
 """Whether the running code is being recorded or transformed, and how to step outside for a moment.
 
 Checks, staleness and chunking branch on values and sizes, which a graph cannot do. They all sit behind `capturing`.
-This is also the only file that touches torch's private switches.
+Most of torch's private switches that the library needs are here.
 """
 
 import sys
@@ -81,35 +81,6 @@ def for_values_only() -> Iterator[None]:
 def may_be_differentiated() -> bool:
     """Whether derivatives may be taken of tensors that do not require gradients now."""
     return plain_autograd() and not (exporting_onnx() or (torch.jit.is_tracing() and _values_only.get()))
-
-
-def specialise(graph: Any, fixed_sizes: bool) -> None:
-    """Drop the expansions that changed nothing in a trace. With ``fixed_sizes``, filled tensors become constants."""
-    for node in list(graph.nodes()):
-        kind = node.kind()
-        if kind not in ("aten::expand", "aten::expand_as", "aten::reshape", *_FILLS):
-            continue
-        before, after = next(node.inputs()), node.output()
-        made = after.type()
-        if kind not in _FILLS and made.sizes() is not None and before.type().sizes() == made.sizes():
-            after.replaceAllUsesWith(before)
-        elif kind in _FILLS and fixed_sizes:
-            filled = torch.full(made.sizes(), _FILLS[kind], dtype=made.dtype(), device=made.device())
-            with graph.insert_point_guard(node):
-                after.replaceAllUsesWith(graph.insertConstant(filled))
-    torch._C._jit_pass_dce(graph)
-
-
-_FILLS = {"aten::zeros_like": 0, "aten::ones_like": 1}
-
-
-def run_as_it_is(graph: Any, inputs: Any) -> Any:
-    """TorchScript's optimiser would compile during the first calls, and change the rounding after them."""
-    before = torch._C._get_graph_executor_optimize(False)  # which sets it too, for this thread
-    try:
-        return graph(*inputs)
-    finally:
-        torch._C._set_graph_executor_optimize(before)
 
 
 def exporting_onnx() -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covary import settings
+from covary._randomness import forked
 from covary.conversion.copying import Copier
 from covary.conversion.names import derives_from, peer
 from covary.covariance.features import lifted
@@ -29,7 +30,7 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
     tensors = (tensor for root in roots for tensor in chain(root.parameters(), root.buffers()))
     with _LOCK, ExitStack() as stack:
         contexts: list[Any] = [
-            torch.random.fork_rng({tensor.device.index for tensor in tensors if tensor.is_cuda}),
+            forked(*[tensor.device for tensor in tensors]),
             torch.inference_mode(False),
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),

@@ -67,6 +67,10 @@ class Covariance(Algebra):
     def _map(self, change: Callable[[Tensor], Tensor]) -> Covariance:
         return self._rewrite(lambda leaf: leaf._with_tensors(change))
 
+    def _for_blocks(self) -> Covariance:
+        """The same matrix, with what all its blocks must share worked out once."""
+        return self._rewrite(lambda leaf: leaf._settled())
+
     def _over(self, tensors: Sequence[Tensor]) -> Covariance:
         """The same expression with these in the place of its `_tensors`."""
         remaining = iter(tensors)

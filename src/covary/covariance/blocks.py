@@ -69,7 +69,7 @@ def map_rows(matrix: Covariance, function: Callable[..., Tensor], *others: Tenso
     """``function(matrix.to_dense(), *others)``, for one from ``[..., r, m]`` to ``[..., r, k]``, row by row."""
     if fits_one_block(matrix):
         return function(matrix.to_dense(), *others)
-    settled = matrix._rewrite(lambda leaf: leaf._settled())
+    settled = matrix._for_blocks()
 
     def block(rows: slice, *tensors: Tensor) -> Tensor:
         part = settled._over(tensors[len(others) :])._take(rows, slice(None))

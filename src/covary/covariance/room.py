@@ -64,7 +64,7 @@ def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
     with suppress(
         RuntimeError, ValueError, IndexError, AssertionError
     ):  # a kernel with an argument for each point has no corner
-        corner = matrix._rewrite(lambda leaf: leaf._settled())._take(slice(side), slice(side))
+        corner = matrix._for_blocks()._take(slice(side), slice(side))
         corner = corner._map(lambda t: t.detach().requires_grad_(learns and t.requires_grad))
         with _Meter() as meter:
             found = corner.to_dense()

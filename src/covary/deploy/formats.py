@@ -166,6 +166,8 @@ def format_of(path: Path) -> Format:
     found = _FORMATS.get(path.suffix.lower())
     if found is None:
         raise ValueError(f"Cannot tell the format of {path.name!r}: the name must end in {', '.join(_FORMATS)}.")
+    if any("\ud800" <= letter <= "\udfff" for letter in str(path.resolve())):
+        raise ValueError(f"No runtime opens {str(path)!a}, whose path is not valid UTF-8. Choose another.")
     if missing := [name for name in found.needs if importlib.util.find_spec(name) is None]:
         raise ImportError(f"Exporting to {path.suffix} needs {', '.join(missing)}: pip install {' '.join(missing)}")
     return found

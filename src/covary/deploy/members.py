@@ -36,6 +36,11 @@ class Outputs(NamedTuple):
 class Head(torch.nn.Module):
     """The last step of a predictor, from the moments to its outputs. This one leaves them as they are."""
 
+    def __init__(self, **buffers: Tensor) -> None:
+        super().__init__()
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor.clone())
+
     def names(self, outputs: Outputs) -> list[str]:
         return outputs.names
 

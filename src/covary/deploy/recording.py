@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import for_values_only, plain_autograd, run_as_it_is, specialise
+from covary._capture import for_values_only, plain_autograd
 
 Moments = tuple[Tensor, ...]
 
 _MAX_POINTS = 64
+_FILLS = {"aten::zeros_like": 0, "aten::ones_like": 1}
 _filters = threading.RLock()
 
 
@@ -66,7 +67,7 @@ class Recording:
         if not 0 < count <= _MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):
             return None
         try:
-            moments = run_as_it_is(self.graphs[count > 1], inputs)
+            moments = _run_as_it_is(self.graphs[count > 1], inputs)
         except (RuntimeError, IndexError):
             return None
         return moments[1:] if math.isfinite(moments[0].item()) else None
@@ -78,14 +79,40 @@ def _traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int
 
     with for_values_only():
         traced = torch.jit.trace(_Probed(function).eval(), sample(0, count), check_trace=False)
-    specialise(traced.graph, fixed_sizes=count == 1)
+    _specialise(traced.graph, fixed_sizes=count == 1)
     graph = torch.jit.freeze(traced, optimize_numerics=False).forward
     for points in (sample(-size, size) for size in checked_at):
-        found, again = (run_as_it_is(graph, points)[1:] for _ in range(2))
+        found, again = (_run_as_it_is(graph, points)[1:] for _ in range(2))
         torch.testing.assert_close(found, function(*points))
         if any(a.data_ptr() == b.data_ptr() for a, b in zip(found, again, strict=True)):
             raise ValueError("An output is one of the graph's constants, which a caller could overwrite.")
     return graph
+
+
+def _specialise(graph: Any, fixed_sizes: bool) -> None:
+    """Drop the expansions that changed nothing in a trace. With ``fixed_sizes``, filled tensors become constants."""
+    for node in list(graph.nodes()):
+        kind = node.kind()
+        if kind not in ("aten::expand", "aten::expand_as", "aten::reshape", *_FILLS):
+            continue
+        before, after = next(node.inputs()), node.output()
+        made = after.type()
+        if kind not in _FILLS and made.sizes() is not None and before.type().sizes() == made.sizes():
+            after.replaceAllUsesWith(before)
+        elif kind in _FILLS and fixed_sizes:
+            filled = torch.full(made.sizes(), _FILLS[kind], dtype=made.dtype(), device=made.device())
+            with graph.insert_point_guard(node):
+                after.replaceAllUsesWith(graph.insertConstant(filled))
+    torch._C._jit_pass_dce(graph)
+
+
+def _run_as_it_is(graph: Any, inputs: Any) -> Any:
+    """TorchScript's optimiser would compile during the first calls, and change the rounding after them."""
+    before = torch._C._get_graph_executor_optimize(False)  # which sets it too, for this thread
+    try:
+        return graph(*inputs)
+    finally:
+        torch._C._set_graph_executor_optimize(before)
 
 
 def _kind(inputs: Sequence[Tensor]) -> list[object]:

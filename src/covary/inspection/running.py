@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._randomness import forked
 from covary.inspection.contents import given
 from covary.inspection.graphs import read_graph
 from covary.inspection.owners import Owners
@@ -31,7 +32,7 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
     def watch(dtype: torch.dtype | None = None, **options: Any) -> Watcher:
         watcher = Watcher(owners, home, dtype, **options)
         with (
-            torch.random.fork_rng(devices=[home.index] if home.type == "cuda" else []),
+            forked(home),
             nullcontext() if dtype is None else owners.shielded(),
         ):
             watcher.call(subject, args, kwargs, named)

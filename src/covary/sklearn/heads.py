@@ -18,9 +18,7 @@ class Units(Head):
     noise: Tensor
 
     def __init__(self, level: Tensor, spread: Tensor, noise: Tensor) -> None:
-        super().__init__()
-        for name, tensor in {"level": level, "spread": spread, "noise": noise}.items():
-            self.register_buffer(name, tensor.squeeze(0).clone())
+        super().__init__(level=level.squeeze(0), spread=spread.squeeze(0), noise=noise.squeeze(0))
 
     def of_target(self, position: int) -> "Units":
         return Units(*(each.reshape(-1)[position] for each in (self.level, self.spread, self.noise)))
@@ -47,9 +45,7 @@ class Probabilities(Head):
     noise: Tensor
 
     def __init__(self, slope: Tensor, bias: Tensor, noise: Tensor) -> None:
-        super().__init__()
-        for name, tensor in {"slope": slope, "bias": bias, "noise": noise}.items():
-            self.register_buffer(name, tensor)
+        super().__init__(slope=slope, bias=bias, noise=noise)
 
     def names(self, outputs: Outputs) -> list[str]:
         if outputs != Outputs(variance=True, covariance=False, gradients=False):

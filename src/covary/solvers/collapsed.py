@@ -19,7 +19,7 @@ from covary._tensors import cast, identity_like, rounds_products
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
 from covary.linalg import panels
-from covary.solvers.strips import Strips, has_strips, settled
+from covary.solvers.strips import Strips, has_strips
 
 _EPS32 = torch.finfo(torch.float32).eps
 
@@ -42,7 +42,7 @@ def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
         return None
     matrix = inducing_matrix(leaf.inducing)
     inverse = linalg.invert_lower_(linalg.cholesky(matrix.detach()))
-    cross = settled(leaf.cross.to(torch.float64 if is_delicate(matrix, inverse.mT) else dtype))
+    cross = leaf.cross.to(torch.float64 if is_delicate(matrix, inverse.mT) else dtype)._for_blocks()
     found = _Collapsed.apply(cross, inverse, noise.double(), residual, matrix, *cross._tensors())
     leaf.explained[dtype, torch.is_grad_enabled()] = cast(found[1:], dtype)
     return cast(found[0], dtype)

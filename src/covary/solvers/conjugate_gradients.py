@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import linalg
+from covary import linalg, settings
 from covary._checks import require_finite
 from covary._tensors import broadcast_shapes
 from covary.covariance import Covariance, KernelCall, Span, as_covariance
@@ -73,7 +73,7 @@ class ConjugateGradients(ImplicitSolver):
         rank = self.preconditioner_rank
         if rank is None:  # it then costs about as much as a product or two, whatever the size
             rank = _affordable(4 * math.isqrt(covariance.shape[-1]), covariance)
-        parts = _pivoted(covariance._rewrite(lambda leaf: leaf._settled()), rank, self._pivots)
+        parts = _pivoted(covariance._for_blocks(), rank, self._pivots)
         return _Iteration(*parts, tolerance, self.max_iterations)
 
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
@@ -202,7 +202,8 @@ class _Iteration(Inverse):
         solution, residual = torch.zeros_like(direction), rhs.expand_as(direction).clone()
         start, energy = _dot(residual, residual), _dot(residual, direction)
         active, steps, turns = start > 0, [], []
-        with tqdm(desc="Solving", unit=" products", disable=None, leave=False, delay=_QUIET_SECONDS) as bar:
+        hidden = None if settings._show_progress.on() else True
+        with tqdm(desc="Solving", unit=" products", disable=hidden, leave=False, delay=_QUIET_SECONDS) as bar:
             for _ in range(self.max_iterations):
                 moved = covariance.matmul(direction)
                 curvature = _dot(direction, moved)

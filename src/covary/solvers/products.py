@@ -69,7 +69,7 @@ class _Whole(Dense):
 
 class _Tiled(Rearranged):
     def __init__(self, inner: Covariance) -> None:
-        super().__init__(inner._rewrite(lambda leaf: leaf._settled()), lambda tensor: tensor)
+        super().__init__(inner._for_blocks(), lambda tensor: tensor)
         self.tiles = Tiles(self.inner, with_gradient=False)
 
     def _is_quick(self) -> bool:

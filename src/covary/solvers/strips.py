@@ -21,12 +21,8 @@ def has_strips(cross: Covariance) -> bool:
     return all(leaf.tileable for leaf in cross._leaves()) and not rounds_products(cross._like())
 
 
-def settled(cross: Covariance) -> Covariance:
-    return cross._rewrite(lambda leaf: leaf._settled())
-
-
 class Strips:
-    """Evaluates a `settled` ``[n, m]`` covariance, and once carries a gradient on it back to its tensors."""
+    """Evaluates a settled ``[n, m]`` covariance, and once carries a gradient on it back to its tensors."""
 
     def __init__(self, cross: Covariance) -> None:
         self.adjoint, (count, self.width) = adjoint(cross), cross.shape

@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import _group, settings
+from covary._randomness import seeded
 from covary.errors import GPInputWarning
 from covary.likelihoods import Likelihood
 from covary.likelihoods.noise_models import HomoskedasticNoise
@@ -34,7 +35,7 @@ from covary.training.processes import OPT_OUT, joined, require_alike, same_every
 from covary.training.search import Search
 from covary.training.shards import Rows, divided
 from covary.training.state import follow_first, structure
-from covary.training.stochastic import NO_DATA, Descent, seeded
+from covary.training.stochastic import NO_DATA, Descent
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ def fit(
             with (
                 tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
                 settings._report_jitter(False),  # it would be about trial points, not about the result
+                settings._show_progress(not hidden),
                 torch.inference_mode(False),
                 torch.enable_grad(),
             ):

@@ -1,8 +1,7 @@
 """Training a variational GP on minibatches: natural gradients for q(u), and Adam for all else."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from tqdm import tqdm
 
 from covary import _group
 from covary._checks import masking, require_finite, require_one_device
+from covary._randomness import generators
 from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, NotPSDError, OutOfBoundsError, ShapeError
@@ -39,20 +39,6 @@ NO_DATA = "A variational GP holds no data. Pass it as tensors: fit(model, x, y, 
 
 _PATIENCE, _SLOWDOWNS, _SETBACKS = 2, 2, 6
 START_ROWS = 512
-
-
-def _generators(device: torch.device) -> list[torch.Generator]:
-    """Torch's own, which likelihoods and dropout draw from."""
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's own generators, and put them back afterwards."""
-    with torch.random.fork_rng(devices=[device.index] if device.type == "cuda" else []):
-        for generator in _generators(device):
-            generator.manual_seed(seed)
-        yield
 
 
 class AsPrior(torch.nn.Module):
@@ -283,10 +269,10 @@ class Descent:
     # Checkpoints. These names are stored in files.
 
     def _random_state(self) -> list[Tensor]:
-        return [generator.get_state() for generator in _generators(self.y.device)]
+        return [generator.get_state() for generator in generators(self.y.device)]
 
     def _set_random_state(self, saved: list[list[Tensor]]) -> None:
-        for generator, by_rank in zip(_generators(self.y.device), saved, strict=False):
+        for generator, by_rank in zip(generators(self.y.device), saved, strict=False):
             generator.set_state(by_rank[_group.current()[0]])
 
     def _state(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from covary.errors import ShapeError
 from covary.kernels.grid import Bounds, checked_grid, create_data_from_grid, positions, within
 from covary.module import Module
 from covary.variational.distributions import LowerRoot, _VariationalDistribution, lower_root
-from covary.variational.inducing import UnwhitenedVariationalStrategy
+from covary.variational.inducing import divergence_of_values
 from covary.variational.strategy import _VariationalStrategy
 
 
@@ -54,10 +54,8 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
     def prior_distribution(self) -> MultivariateNormal:
         return self.model._prior(self.inducing_points).add_jitter(self.jitter_val)
 
-    _whitened = UnwhitenedVariationalStrategy._whitened
-
     def kl_divergence(self) -> Tensor:
-        return UnwhitenedVariationalStrategy.kl_divergence(self)  # type: ignore[arg-type]
+        return divergence_of_values(self)
 
     def _compute_grid(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """W, as an index and a weight."""

@@ -273,9 +273,7 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
         return super()._marginal(x, kwargs)
 
     def kl_divergence(self) -> Tensor:
-        prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
-        factored = factorise(prior._covariance, self.jitter_val)
-        return _unwhitened_divergence(self._whitened(given, prior.loc, factored), factored).to(given.mean)
+        return divergence_of_values(self)
 
     def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
         owner, q, factored = vars(output).get("_projected", (None, None, None))
@@ -283,6 +281,13 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
         if owner != id(self) or own != (_InducingStrategy.forward, UnwhitenedVariationalStrategy.kl_divergence):
             return self.kl_divergence()
         return _unwhitened_divergence(q, factored).to(output.loc)
+
+
+def divergence_of_values(strategy: _VariationalStrategy) -> Tensor:
+    """``KL(q || p)`` for a strategy whose q is over the inducing values themselves."""
+    prior, given = _prior(strategy.model, strategy.inducing_points), _as_root(*strategy._moments())
+    factored = factorise(prior._covariance, strategy.jitter_val)
+    return _unwhitened_divergence(_against_prior(given, prior.loc, factored), factored).to(given.mean)
 
 
 def _unwhitened_divergence(q: Whitened, inducing: Factored) -> Tensor:

@@ -20,7 +20,7 @@ from covary._tensors import cast
 from covary.covariance import Covariance, Root, Span
 from covary.covariance.leaves import Leaf
 from covary.linalg import panels
-from covary.solvers.strips import Strips, has_strips, settled
+from covary.solvers.strips import Strips, has_strips
 from covary.variational.basis import times_lower, whiten
 
 
@@ -34,7 +34,7 @@ def projected(
     cross: Covariance, matrix: Tensor, factor: Tensor, mean: Tensor, root: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Covariance]:
     """``A w`` and ``A S A^T``, computed in the dtype of ``cross`` and returned in ``dtype``."""
-    cross = settled(cross)
+    cross = cross._for_blocks()
     mean, root = cast(mean, cross.dtype), cast(root, cross.dtype)
     shift, change = cast(_Marginals.apply(cross, factor.detach(), matrix, mean, root, *cross._tensors()), dtype)
     return shift, _Change(change, cross, matrix, factor, root)

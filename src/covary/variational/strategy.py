@@ -9,6 +9,7 @@ from torch import Tensor
 from covary import settings
 from covary._capture import capturing, faking, uncaptured
 from covary._checks import require_finite, require_one_device
+from covary._randomness import forked
 from covary._tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance
 from covary.distributions import Delta, MultivariateNormal
@@ -194,7 +195,7 @@ class _VariationalStrategy(Module, ABC):
         """Fix what depends on the dtype or on chance, in a copy that is about to be cast and frozen."""
         self.jitter_val = self.jitter_val
         self._variational_distribution.mean_init_std = 0.0
-        with torch.random.fork_rng(devices=[]):
+        with forked():
             self._initialize({})
 
     def _freeze(self) -> None:

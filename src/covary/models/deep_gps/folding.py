@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from covary._posterior.pairing import Route, choose_route
+from covary._randomness import forked
 from covary.covariance import Covariance, Leaf, Span, Stack
 from covary.distributions import MultivariateNormal
 from covary.models.approximate_gp import ApproximateGP
@@ -18,7 +19,7 @@ def can_fold(layer: ApproximateGP) -> bool:
     if type(strategy) not in (VariationalStrategy, UnwhitenedVariationalStrategy):  # others may read the batch
         return False
     points = strategy.inducing_points.detach()
-    with torch.no_grad(), torch.random.fork_rng(devices=[points.device] if points.is_cuda else []):
+    with torch.no_grad(), forked(points.device):
         prior = layer._prior(points)
         return prior._outputs == 1 and choose_route(layer._prior, prior, [points]) is Route.PAIRED
 

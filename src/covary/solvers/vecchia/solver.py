@@ -96,7 +96,7 @@ class Vecchia(Solver):
         return found.reshape(batch).to(widest(covariance.dtype, residual.dtype)).to(residual.device)
 
     def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
-        covariance = covariance._rewrite(lambda leaf: leaf._settled())
+        covariance = covariance._for_blocks()
         with for_search(covariance) as plain:
             plan = self._plan(plain, position)
         first = plan.first.to(residual.device)
