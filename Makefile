@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEMO := build/demo
 
-.PHONY: demo test test-slow lint bench bench-families clean
+.PHONY: demo test test-slow lint docs bench bench-families clean
 
 # The holdout is the last five years, 1997 to 2001.
 demo: $(READY)
@@ -25,6 +25,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, from build/site/index.html.
+docs: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
 # `make bench DEVICE=cuda` races on a GPU.
 bench: $(READY)

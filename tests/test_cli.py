@@ -76,7 +76,7 @@ assert not {"matplotlib", "numpy", "pandas", "sklearn", "torch"} & set(sys.modul
         "--holdout" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     )
     monkeypatch.setitem(sys.modules, "typer", None)
-    assert re.fullmatch(r'covary: .*typer.*pip install "\.\[cli\]"\n', run("--help", code=1).err)
+    assert re.fullmatch(r'covary: .*typer.*pip install .*"scikit-learn>=.*"typer>=[\d.]+"\n', run("--help", code=1).err)
 
 
 def test_every_row_and_column_is_accounted_for(fit, run):

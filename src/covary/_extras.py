@@ -12,8 +12,20 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        message = f'{purpose} needs {error.name}. In a clone of covary, run: pip install ".[{extra}]"'
-        raise ModuleNotFoundError(message, name=error.name) from None
+        raise missing(error.name or module, extra, purpose) from None
+
+
+def missing(module: str, extra: str, purpose: str) -> ModuleNotFoundError:
+    """The command names the extra's packages: there may be no clone, and on PyPI "covary" is not this project."""
+    from importlib import metadata  # slow to import
+
+    try:
+        listed = [line.partition(";") for line in metadata.requires("covary") or ()]
+    except metadata.PackageNotFoundError:  # run from its source tree
+        listed = []
+    wanted = [name.strip() for name, _, marker in listed if marker.replace('"', "'").endswith(f"'{extra}'")]
+    command = "pip install " + " ".join(f'"{name}"' for name in wanted or [f".[{extra}]"])
+    return ModuleNotFoundError(f"{purpose} needs {module}, from the {extra} extra. Run: {command}", name=module)
 
 
 def when_imported(module: str, action: Callable[[], None]) -> None:

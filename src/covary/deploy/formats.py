@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from covary._extras import missing
 from covary.deploy.recording import own_warning_filters
 
 Runner = Callable[..., Any]
@@ -166,8 +167,9 @@ def format_of(path: Path) -> Format:
     found = _FORMATS.get(path.suffix.lower())
     if found is None:
         raise ValueError(f"Cannot tell the format of {path.name!r}: the name must end in {', '.join(_FORMATS)}.")
-    if missing := [name for name in found.needs if importlib.util.find_spec(name) is None]:
-        raise ImportError(f"Exporting to {path.suffix} needs {', '.join(missing)}: pip install {' '.join(missing)}")
+    for name in found.needs:
+        if importlib.util.find_spec(name) is None:
+            raise missing(name, "onnx", f"Exporting to {path.suffix}")
     return found
 
 

@@ -14,7 +14,7 @@ from covary.kernels.low_rank import InducingPointKernel, RFFKernel
 from covary.kernels.multi_device import MultiDeviceKernel
 from covary.kernels.multitask import LCMKernel, MultitaskKernel
 from covary.kernels.periodic import CosineKernel, PeriodicKernel, SpectralMixtureKernel
-from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel
+from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel, StationaryKernel
 from covary.kernels.structure import AdditiveStructureKernel, NewtonGirardAdditiveKernel, ProductStructureKernel
 
 __all__ = [
@@ -53,6 +53,7 @@ __all__ = [
     "ScaleKernel",
     "SpectralDeltaKernel",
     "SpectralMixtureKernel",
+    "StationaryKernel",
     "keops",
 ]
 

@@ -1,6 +1,7 @@
 """Kernels that depend on the distance r between two points, measured in lengthscales."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,30 @@ class Stationary(Kernel):
             found = self.covar_dist(left / scale, (left if right is None else right) / scale, **options)
             return Dense(profile.value(found if self._asks_for_squares else found * found, *others))
         return self._finished(Radial(profile, left, right, *self._scales()), params)
+
+
+class StationaryKernel(Stationary):
+    """The base of your own kernels of distance: ``k = profile(r^2)``, with r measured in lengthscales."""
+
+    rough = False
+    """Whether the profile takes the root of ``r2``, which is then exact near zero, and never quite zero."""
+
+    @staticmethod
+    def profile(r2: Tensor) -> Tensor:
+        """The kernel at each entry of ``r2``, and 1 at zero. A kernel with further parameters defines ``forward``."""
+        raise NotImplementedError("A StationaryKernel must define the static method profile(r2).")
+
+    def _profile(self, dimensions: int) -> Profile:
+        if hasattr(self.profile, "__self__"):  # parameters that it read from self would get no gradient
+            raise TypeError(
+                f"{type(self).__name__}.profile must be a @staticmethod of r2 alone.\n"
+                "For a kernel with further parameters, derive from Kernel and define forward."
+            )
+        return Profile(partial(_floored, self.profile, 1e-36 if self.rough else 0), rough=self.rough)
+
+
+def _floored(profile: Callable[[Tensor], Tensor], floor: float, r2: Tensor) -> Tensor:
+    return profile(r2.clamp_min(floor))
 
 
 class RBFKernel(Stationary):

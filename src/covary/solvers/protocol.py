@@ -41,9 +41,9 @@ class Conditional(torch.nn.Module, ABC):
         """The conditional for a problem that starts with this one's observations, if that beats starting over."""
         return None
 
-    @abstractmethod
     def for_mean(self) -> "Conditional":
-        """A conditional without what only the covariance needs. The covariance that it returns is meaningless."""
+        """A conditional, if any, without what only the covariance needs. Its covariance may be meaningless."""
+        return self
 
     def for_paired(self, prior: Covariance) -> "Conditional":
         """A leaner conditional, if any, for test priors that are the expression ``prior`` over other points."""

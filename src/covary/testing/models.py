@@ -215,7 +215,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 def _has_importable_classes(model: torch.nn.Module) -> bool:
     try:
-        pickle.dumps([type(module) for module in model.modules()])
+        pickle.dumps([type(part) for module in model.modules() for part in (module, getattr(module, "_solver", 0))])
     except (pickle.PicklingError, AttributeError):
         return False
     return True

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from covary._extras import require
 from covary.inspection.files.archive import Unreadable
 from covary.inspection.flow import Flow
 from covary.inspection.report import Operation, Report, Value
@@ -14,10 +15,7 @@ from covary.inspection.sources import recorded
 
 def read_onnx(path: Path) -> tuple[Report, str | None]:
     """The report, whose size is that of the external data, and covary's metadata."""
-    try:
-        import onnx
-    except ImportError:
-        raise ImportError("Inspecting an ONNX file needs the onnx package: pip install onnx") from None
+    onnx = require("onnx", "onnx", "Inspecting an ONNX file")
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except OSError:

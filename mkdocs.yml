@@ -1,0 +1,74 @@
+site_name: covary
+site_dir: build/site
+use_directory_urls: false  # so that the built site opens from a folder
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # it would come from the network
+  features: [content.code.copy, navigation.footer]
+
+markdown_extensions:
+  - attr_list
+  - pymdownx.superfences
+  - tables
+  - toc: {permalink: true, toc_depth: 2}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_options: {warnings: false}  # one entry may describe several arguments
+            docstring_section_style: list
+            inherited_members: true
+            line_length: 110
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: true
+            show_if_no_docstring: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - covary: index.md
+  - getting-started.md
+  - From GPyTorch:
+      - migrating.md
+      - converting.md
+  - Tables and the command line:
+      - command-line.md
+      - tables.md
+      - estimators.md
+      - model-file.md
+  - Models:
+      - fitting.md
+      - scaling.md
+      - multitask.md
+      - sparse.md
+      - grids.md
+      - variational.md
+      - deep.md
+      - sampling.md
+      - pyro.md
+  - bayesian-optimisation.md
+  - Shipping:
+      - deploying.md
+      - inspecting.md
+  - performance.md
+  - limits.md
+  - Internals:
+      - architecture.md
+      - extending.md
+  - API reference:  # docs/hooks.py adds a page for each module
+      - public-api.md

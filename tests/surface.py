@@ -1,0 +1,152 @@
+"""The public surface, as the lines of `surface.txt` and as the contents of the API reference.
+
+Run this file to rewrite the record.
+"""
+
+import ast
+import inspect
+from enum import Enum
+from functools import cache, cached_property
+from importlib import import_module
+from pathlib import Path
+
+import typer
+
+from covary.cli.commands import app
+
+RECORD = Path(__file__).with_suffix(".txt")
+
+# What `covary.__all__` leaves out, because it needs an extra or holds only what the main functions return.
+_FURTHER = "training deploy sampling inspection sklearn botorch botorch.ax"
+# These come last, so that the first name of each thing is its main one.
+_LAST = ("covary", "covary.lazy")
+_SPECIAL = ("__call__", "__enter__", "__getitem__")
+
+
+def _modules(path):
+    module = import_module(path)
+    yield path, module
+    for name in getattr(module, "__all__", ()):
+        if inspect.ismodule(getattr(module, name)):
+            yield from _modules(f"{path}.{name}")
+
+
+@cache
+def names():
+    """From each public name to what it is."""
+    modules = [pair for root in ["covary", *(f"covary.{name}" for name in _FURTHER.split())] for pair in _modules(root)]
+    found = {}
+    for path, module in sorted(modules, key=lambda pair: _LAST.index(pair[0]) if pair[0] in _LAST else -1):
+        listed = [*getattr(module, "__all__", ()), *["load", "save"] * (path == "covary")]
+        found |= {path: module} | {f"{path}.{name}": getattr(module, name) for name in sorted(listed)}
+    # The main functions go by their short names.
+    short = {name: found[name] for name in found if name.count(".") == 1 and _is_main_function(found[name])}
+    return short | found
+
+
+def _is_main_function(value):
+    return inspect.isfunction(value) and value.__module__.split(".")[1] in ("conversion", *_FURTHER.split())
+
+
+@cache
+def main_names():
+    """From each public class, function and module to the first of its names."""
+    return {value: name for name, value in reversed(names().items())}
+
+
+def members(kind):
+    """The public members that a class, or an internal base of it, defines."""
+    public = [base for base in kind.__mro__[1:] if base in main_names()]
+    owners = [c for c in kind.__mro__ if c.__module__.startswith("covary") and not any(c in b.__mro__ for b in public)]
+    found = {name for owner in owners for name in (*vars(owner), *getattr(owner, "__dataclass_fields__", ()))}
+    return sorted(name for name in found if name[0] != "_" or name in _SPECIAL)
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _default(value):
+    if value is inspect.Parameter.empty:
+        return value
+    return _Text(getattr(value, "__name__", "...") if callable(value) or "<" in repr(value) else repr(value))
+
+
+def signature(value):
+    """Without annotations, and empty for what is not called."""
+    if inspect.isclass(value):
+        value = value.__init__
+    if not inspect.isroutine(value) or isinstance(value, cached_property) or inspect.ismethoddescriptor(value):
+        return ""
+    kept = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
+    return str(inspect.Signature([p.replace(annotation=p.empty, default=_default(p.default)) for p in kept]))
+
+
+def _described(name, kind, member):
+    return f"{name}.{member}{signature(getattr(kind, member, None))}"
+
+
+def _python(inherited):
+    for name, value in names().items():
+        if not inherited and main_names()[value] != name:
+            yield name  # another name for something that is described already
+            continue
+        yield from {name, name + signature(value)} if inherited else [name + signature(value)]
+        if inspect.isclass(value):
+            bases = [base for base in value.__mro__[1:] if base in main_names() or base.__module__ == "builtins"][:-1]
+            nearest = [base for base in bases if not any(base in other.__mro__[1:] for other in bases)]
+            yield from (f"{name} is a {base.__name__}" for base in (bases if inherited else nearest))
+            owners = [value, *(base for base in bases if inherited and base in main_names())]
+            yield from (_described(name, value, member) for owner in owners for member in members(owner))
+
+
+def _command_line(path, command):
+    arguments = [p for p in command.params if p.param_type_name == "argument"]
+    yield " ".join([path, *(p.name.upper() for p in arguments)])
+    for option in (p for p in command.params if p not in arguments):
+        takes = "" if option.is_flag else " VALUE..." if option.multiple else " VALUE"
+        default = "required" if option.required else f"default {option.default}"
+        yield from (f"{path} {flag}{takes}, {default}" for flag in (*option.opts, *option.secondary_opts))
+        if isinstance(option.default, Enum):
+            yield from (f"{path} {option.opts[0]} {choice}" for choice in type(option.default))
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from _command_line(f"{path} {name}", subcommand)
+
+
+def lines(inherited=False):
+    """With `inherited`, all that is true; without, just enough to imply it."""
+    return sorted({*_python(inherited), *_command_line("$ covary", typer.main.get_command(app))})
+
+
+def _parameters(text):
+    """The positional parameters in order, the keyword-only ones, and whether any more of each are taken."""
+    found = ast.parse(f"def f({text}: pass").body[0].args
+    ordered = [*found.posonlyargs, *found.args]
+    defaults = [*[None] * (len(ordered) - len(found.defaults)), *found.defaults, *found.kw_defaults]
+    pairs = zip([*ordered, *found.kwonlyargs], defaults, strict=True)
+    every = [(p.arg, default and ast.unparse(default), p in found.posonlyargs) for p, default in pairs]
+    return every[: len(ordered)], every[len(ordered) :], bool(found.vararg), bool(found.kwarg)
+
+
+def _extends(old, new):
+    ordered, named, more, more_named = _parameters(old)
+    now_ordered, now_named, now_more, now_more_named = _parameters(new)
+    others = {*now_ordered[len(ordered) :], *now_named}
+    return (
+        (now_ordered if more else now_ordered[: len(ordered)]) == ordered
+        and others >= set(named)
+        and all(default for _, default, _ in others - set(named))
+        and now_more >= more
+        and now_more_named >= more_named
+    )
+
+
+def broken(recorded, current):
+    """The recorded lines that are no longer true. A signature may gain optional parameters."""
+    signatures = dict(line.split("(", 1) for line in current if "(" in line)
+    changed = [(line, *line.partition("(")[::2]) for line in sorted(set(recorded) - set(current))]
+    return [line for line, name, old in changed if not (old and name in signatures and _extends(old, signatures[name]))]
+
+
+if __name__ == "__main__":
+    RECORD.write_text("\n".join(lines()) + "\n")
