@@ -28,7 +28,7 @@ lint: $(READY)
 
 # The manual, from build/site/index.html.
 docs: $(READY)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # `make bench DEVICE=cuda` races on a GPU.
 bench: $(READY)

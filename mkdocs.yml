@@ -31,7 +31,6 @@ plugins:
             docstring_options: {warnings: false}  # one entry may describe several arguments
             docstring_section_style: list
             inherited_members: true
-            line_length: 110
             merge_init_into_class: true
             separate_signature: true
             show_bases: true

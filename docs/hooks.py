@@ -1,52 +1,54 @@
-"""MkDocs hooks: the front page is the README, and the API reference has every public name."""
+"""MkDocs hooks: the front page is the README, and the API reference has every name in the record of the surface."""
 
-import inspect
 import json
 import re
-import sys
 from collections import defaultdict
 from pathlib import Path
 
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
-
-import surface  # noqa: E402
-
-
-def _entry(name, value):
-    main = surface.main_names()[value]
-    if main != name:
-        return f"`{name}` is [`{main}`]({_page(main)}.md#{main})."
-    options = {"heading": name.split(".", 2)[-1], "toc_label": name.split(".", 2)[-1]}
-    if inspect.isclass(value):
-        options["members"] = surface.members(value)
-    path = f"{value.__module__}.{value.__qualname__}"
-    return f"[](){{#{name}}}\n\n::: {path}\n    options: {json.dumps(options)}"
+RECORD = (ROOT / "tests" / "surface.txt").read_text()
+MODULES = re.findall(r"^(\S+) is a module$", RECORD, re.MULTILINE)
+ALIASES = dict(re.findall(r"^(\S+) = (\S+)$", RECORD, re.MULTILINE))
+CONTENTS = defaultdict(list)  # of each module and class
+for owner, name in re.findall(r"^(covary[\w.]*)\.(\w+)(?:\(.*)?$", RECORD, re.MULTILINE):
+    CONTENTS[owner].append(name)
+PAGES = [module for module in MODULES if module.count(".") < 2]
 
 
 def _page(name):
-    parts = name.split(".")
-    return ".".join(parts[:2]) if len(parts) > 2 else "covary"
+    return ".".join(name.split(".")[:-1][:2])
 
 
-def _reference():
-    pages = defaultdict(list)
-    for name, value in surface.names().items():
-        if not inspect.ismodule(value):
-            pages[_page(name)].append(_entry(name, value))
-    for page, entries in sorted(pages.items()):
-        about = inspect.getdoc(surface.names()[page])
-        yield page, "\n\n".join([f"# {page}", about, *sorted(entries, key=lambda entry: entry[0] != "`")])
+def _entry(name, handler):
+    found = handler.collect(name, handler.get_options({}))
+    path = f"{name}.{found.name}" if found.is_module else name  # a function may hide the module of its own name
+    if found.is_attribute:  # a public name for an internal class
+        path = found.value.canonical_path
+    label = name.removeprefix(f"{_page(name)}.")
+    options = {"heading": label, "toc_label": label, "members": CONTENTS.get(name, False)}
+    anchor = "" if path == name else f"[](){{#{name}}}\n\n"
+    return f"{anchor}::: {path}\n    options: {json.dumps(options)}"
+
+
+def _reference(page, handler):
+    names = [f"{module}.{name}" for module in MODULES for name in CONTENTS[module]]
+    parts = [f"# {page}", handler.collect(page, handler.get_options({})).docstring.value]
+    parts += [_entry(name, handler) for name in names if _page(name) == page]
+    rows = [f"| `{name}` | [`{to}`]({_page(to)}.md#{to}) |" for name, to in ALIASES.items() if _page(name) == page]
+    if rows:
+        parts += ["## Other names", "\n".join(["| Name | The same as |", "| --- | --- |", *rows])]
+    return "\n\n".join(parts)
 
 
 def on_config(config):
-    config.nav[-1]["API reference"] += [{page: f"api/{page}.md"} for page, _ in _reference()]
+    config.nav[-1]["API reference"] += [{page: f"api/{page}.md"} for page in PAGES]
 
 
 def on_files(files, config):
-    pages = {f"api/{page}.md": text for page, text in _reference()}
+    handler = config.plugins["mkdocstrings"].get_handler("python")
+    pages = {f"api/{page}.md": _reference(page, handler) for page in PAGES}
     pages["index.md"] = (ROOT / "README.md").read_text().replace("](docs/", "](")
     for path, text in pages.items():
         files.append(File.generated(config, path, content=text))

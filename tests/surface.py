@@ -1,14 +1,12 @@
-"""The public surface, as the lines of `surface.txt` and as the contents of the API reference.
-
-Run this file to rewrite the record.
-"""
+"""The public surface, as the lines of `surface.txt`. Run this file to rewrite that record."""
 
 import ast
 import inspect
-from enum import Enum
+from enum import EnumType
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import typer
 
@@ -18,9 +16,14 @@ RECORD = Path(__file__).with_suffix(".txt")
 
 # What `covary.__all__` leaves out, because it needs an extra or holds only what the main functions return.
 _FURTHER = "training deploy sampling inspection sklearn botorch botorch.ax"
-# These come last, so that the first name of each thing is its main one.
-_LAST = ("covary", "covary.lazy")
 _SPECIAL = ("__call__", "__enter__", "__getitem__")
+# Hints from one layer to another, which are no promises.
+_INTERNAL = {
+    *("columns", "held_for_gradient", "splittable", "tileable"),
+    *("default_rank", "extended", "for_paired", "needs_points", "quick_in_a_graph", "reads_columns", "sketchable"),
+    *("resolution", "stages", "suits"),
+    *("set_fit_request", "set_predict_request", "set_score_request"),  # scikit-learn generates these
+}
 
 
 def _modules(path):
@@ -36,10 +39,10 @@ def names():
     """From each public name to what it is."""
     modules = [pair for root in ["covary", *(f"covary.{name}" for name in _FURTHER.split())] for pair in _modules(root)]
     found = {}
-    for path, module in sorted(modules, key=lambda pair: _LAST.index(pair[0]) if pair[0] in _LAST else -1):
+    for path, module in sorted(modules, key=lambda pair: pair[0] == "covary"):
         listed = [*getattr(module, "__all__", ()), *["load", "save"] * (path == "covary")]
         found |= {path: module} | {f"{path}.{name}": getattr(module, name) for name in sorted(listed)}
-    # The main functions go by their short names.
+    # The main functions come first, and the other short names last.
     short = {name: found[name] for name in found if name.count(".") == 1 and _is_main_function(found[name])}
     return short | found
 
@@ -50,8 +53,12 @@ def _is_main_function(value):
 
 @cache
 def main_names():
-    """From each public class, function and module to the first of its names."""
-    return {value: name for name, value in reversed(names().items())}
+    """From each public class, function and module to the name under which it is described."""
+
+    def remoteness(name):  # older names last; then its own name, or else the shortest
+        return "laz" in name, not name.endswith(f".{names()[name].__name__}") and len(name)
+
+    return {names()[name]: name for name in sorted(names(), key=remoteness)[::-1]}
 
 
 def members(kind):
@@ -59,7 +66,7 @@ def members(kind):
     public = [base for base in kind.__mro__[1:] if base in main_names()]
     owners = [c for c in kind.__mro__ if c.__module__.startswith("covary") and not any(c in b.__mro__ for b in public)]
     found = {name for owner in owners for name in (*vars(owner), *getattr(owner, "__dataclass_fields__", ()))}
-    return sorted(name for name in found if name[0] != "_" or name in _SPECIAL)
+    return sorted(name for name in found - _INTERNAL if name[0] != "_" or name in _SPECIAL)
 
 
 class _Text(str):
@@ -88,14 +95,16 @@ def _described(name, kind, member):
 
 def _python(inherited):
     for name, value in names().items():
-        if not inherited and main_names()[value] != name:
-            yield name  # another name for something that is described already
+        if main_names()[value] != name:
+            yield f"{name} = {main_names()[value]}"
             continue
-        yield from {name, name + signature(value)} if inherited else [name + signature(value)]
+        yield f"{name} is a module" if inspect.ismodule(value) else name + (signature(value) or "()")
         if inspect.isclass(value):
             bases = [base for base in value.__mro__[1:] if base in main_names() or base.__module__ == "builtins"][:-1]
             nearest = [base for base in bases if not any(base in other.__mro__[1:] for other in bases)]
-            yield from (f"{name} is a {base.__name__}" for base in (bases if inherited else nearest))
+            yield from (
+                f"{name} is a {main_names().get(base, base.__name__)}" for base in (bases if inherited else nearest)
+            )
             owners = [value, *(base for base in bases if inherited and base in main_names())]
             yield from (_described(name, value, member) for owner in owners for member in members(owner))
 
@@ -107,8 +116,9 @@ def _command_line(path, command):
         takes = "" if option.is_flag else " VALUE..." if option.multiple else " VALUE"
         default = "required" if option.required else f"default {option.default}"
         yield from (f"{path} {flag}{takes}, {default}" for flag in (*option.opts, *option.secondary_opts))
-        if isinstance(option.default, Enum):
-            yield from (f"{path} {option.opts[0]} {choice}" for choice in type(option.default))
+        hint = get_type_hints(inspect.unwrap(command.callback))[option.name]
+        choices = [choice for kind in (hint, *get_args(hint)) if isinstance(kind, EnumType) for choice in kind]
+        yield from (f"{path} {option.opts[0]} {choice}" for choice in choices)
     for name, subcommand in getattr(command, "commands", {}).items():
         yield from _command_line(f"{path} {name}", subcommand)
 

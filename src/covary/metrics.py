@@ -49,6 +49,7 @@ def _log_loss(errors: Tensor, variance: Tensor) -> Tensor:
 
 
 def mean_absolute_error(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
+    """The mean over points of ``|y - mean|``."""
     return _average(_errors(pred_dist, test_y).abs(), pred_dist, test_y)
 
 

@@ -91,10 +91,12 @@ def BlockDiagLinearOperator(base_linear_op: Any, block_dim: int = -3) -> Covaria
 
 
 def SumBatchLinearOperator(base_linear_op: Any, block_dim: int = -3) -> Covariance:
+    """The sum of the matrices along one batch dimension."""
     return _blocks(base_linear_op, block_dim).sum(-3)
 
 
 def BatchRepeatLinearOperator(base_linear_op: Any, batch_repeat: Sequence[int] = (1,)) -> Covariance:
+    """The batch, repeated as by ``Tensor.repeat``."""
     return as_covariance(base_linear_op).repeat(*batch_repeat, 1, 1)
 
 
@@ -106,15 +108,18 @@ def ConstantDiagLinearOperator(diag_values: Tensor, diag_shape: int) -> Covarian
 def IdentityLinearOperator(
     diag_shape: int, batch_shape: Sequence[int] = (), dtype: torch.dtype | None = torch.float32, device: Any = None
 ) -> Covariance:
+    """The identity, ``[*batch_shape, diag_shape, diag_shape]``."""
     return Diagonal(torch.ones((*batch_shape, diag_shape), dtype=dtype, device=device))
 
 
 def ZeroLinearOperator(*sizes: int, dtype: torch.dtype | None = None, device: Any = None) -> Covariance:
+    """Zeros of shape ``sizes``."""
     *batch, rows, columns = sizes
     return Zero(*(torch.zeros((*batch, size, 1), dtype=dtype, device=device) for size in (rows, columns)))
 
 
 def TriangularLinearOperator(tensor: Any, upper: bool = False) -> Covariance:
+    """A matrix that is known to be triangular."""
     return Triangular(tensor.to_dense(), upper)
 
 
@@ -138,6 +143,7 @@ def MatmulLinearOperator(left_linear_op: Any, right_linear_op: Any) -> Covarianc
 
 
 def MulLinearOperator(left_linear_op: Any, right_linear_op: Any) -> Covariance:
+    """The product, entry by entry."""
     return as_covariance(left_linear_op) * right_linear_op
 
 
@@ -169,4 +175,5 @@ def cat(inputs: Sequence[Any], dim: int = 0, output_device: Any = None) -> Any:
 
 
 def CatLinearOperator(*linear_ops: Any, dim: int = 0, output_device: Any = None) -> Covariance:
+    """`cat`, always as a lazy matrix."""
     return as_covariance(cat(linear_ops, dim, output_device))

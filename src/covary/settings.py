@@ -1,6 +1,7 @@
 """Settings, used as ``with`` blocks. Each belongs to the thread or task that entered it.
 
-Every GPyTorch setting is accepted. Those under "No effect" traded accuracy for speed or made tracing work there.
+Every GPyTorch setting is accepted. Those without a description have no effect: there, they trade accuracy for speed or
+make tracing work.
 """
 
 from contextvars import ContextVar
