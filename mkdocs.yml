@@ -30,17 +30,18 @@ plugins:
           options:
             docstring_options: {warnings: false}  # one entry may describe several arguments
             docstring_section_style: list
-            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
-            show_bases: true
+            show_bases: false
+            show_attribute_values: false
+            show_labels: false
             show_if_no_docstring: true
             show_root_full_path: false
             show_root_heading: true
             show_source: false
 
 nav:
-  - covary: index.md
+  - Overview: index.md
   - getting-started.md
   - From GPyTorch:
       - migrating.md

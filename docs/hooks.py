@@ -26,17 +26,27 @@ def _entry(name, handler):
     path = f"{name}.{found.name}" if found.is_module else name  # a function may hide the module of its own name
     if found.is_attribute:  # a public name for an internal class
         path = found.value.canonical_path
+    members = handler.collect(path, handler.get_options({})).all_members
+    described = [member for member in CONTENTS[name] if member in members and members[member].has_docstring]
     label = name.removeprefix(f"{_page(name)}.")
-    options = {"heading": label, "toc_label": label, "members": CONTENTS.get(name, False)}
-    anchor = "" if path == name else f"[](){{#{name}}}\n\n"
-    return f"{anchor}::: {path}\n    options: {json.dumps(options)}"
+    options = {"heading": label, "toc_label": label, "members": described or False, "inherited_members": described}
+    parts = [f"[](){{#{name}}}"] * (path != name) + [f"::: {path}\n    options: {json.dumps(options)}"]
+    if bases := re.findall(rf"^{re.escape(name)} is a (\S+)$", RECORD, re.MULTILINE):
+        parts.append(f"Derives from {', '.join(map(_link, bases))}.")
+    if others := [f"`{member}`" for member in CONTENTS[name] if member not in described]:
+        parts.append(f"Further members: {', '.join(others)}.")
+    return "\n\n".join(parts)
+
+
+def _link(name):
+    return f"[`{name}`]({_page(name)}.md#{name})" if _page(name) else f"`{name}`"
 
 
 def _reference(page, handler):
-    names = [f"{module}.{name}" for module in MODULES for name in CONTENTS[module]]
+    names = [f"{module}.{name}" for module in MODULES for name in sorted(CONTENTS[module], key=str.lower)]
     parts = [f"# {page}", handler.collect(page, handler.get_options({})).docstring.value]
     parts += [_entry(name, handler) for name in names if _page(name) == page]
-    rows = [f"| `{name}` | [`{to}`]({_page(to)}.md#{to}) |" for name, to in ALIASES.items() if _page(name) == page]
+    rows = [f"| `{name}` | {_link(to)} |" for name, to in ALIASES.items() if _page(name) == page]
     if rows:
         parts += ["## Other names", "\n".join(["| Name | The same as |", "| --- | --- |", *rows])]
     return "\n\n".join(parts)
