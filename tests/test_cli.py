@@ -76,7 +76,9 @@ assert not {"matplotlib", "numpy", "pandas", "sklearn", "torch"} & set(sys.modul
         "--holdout" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     )
     monkeypatch.setitem(sys.modules, "typer", None)
-    assert re.fullmatch(r'covary: .*typer.*pip install .*"scikit-learn>=.*"typer>=[\d.]+"\n', run("--help", code=1).err)
+    listed = ["torch>=2.11", "onnx>=1.17; extra == 'onnx'", "rich>=13; extra == 'cli'", 'typer>=0.16; extra == "cli"']
+    monkeypatch.setattr("importlib.metadata.requires", lambda name: listed)
+    assert re.fullmatch(r'covary: .*typer.*pip install "rich>=13" "typer>=0.16"\n', run("--help", code=1).err)
 
 
 def test_every_row_and_column_is_accounted_for(fit, run):

@@ -124,7 +124,7 @@ def test_onnx_and_its_external_data(tmp_path):
 def test_onnx_names_its_missing_package(tmp_path, monkeypatch):
     path = onnx_file(tmp_path / "net.onnx")
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ImportError, match='Run: pip install "onnx>='):
+    with pytest.raises(ImportError, match="from the onnx extra"):
         covary.inspect(path)
 
 
