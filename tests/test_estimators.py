@@ -199,6 +199,7 @@ def test_probabilities_are_near_the_true_ones(count):
     truth = np.exp(-0.5 * ((x[300:, None] - centres) ** 2).sum(-1))
     assert np.abs(fitted.predict_proba(x[300:]) - truth / truth.sum(-1, keepdims=True)).mean() < 0.05
     assert set(fitted.predict(x)) == set(names[:count]) and fitted.leave_one_out().shape == (300, count)
+    assert fitted.predict_proba(x).min() > 1e-3
     assert fitted.predict_proba([[1e3, -1e3]]).max() < 0.7
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from covary._extras import missing
 from covary.deploy.recording import own_warning_filters
 
 Runner = Callable[..., Any]
@@ -168,8 +169,9 @@ def format_of(path: Path) -> Format:
         raise ValueError(f"Cannot tell the format of {path.name!r}: the name must end in {', '.join(_FORMATS)}.")
     if any("\ud800" <= letter <= "\udfff" for letter in str(path.resolve())):
         raise ValueError(f"No runtime opens {str(path)!a}, whose path is not valid UTF-8. Choose another.")
-    if missing := [name for name in found.needs if importlib.util.find_spec(name) is None]:
-        raise ImportError(f"Exporting to {path.suffix} needs {', '.join(missing)}: pip install {' '.join(missing)}")
+    for name in found.needs:
+        if importlib.util.find_spec(name) is None:
+            raise missing(name, "onnx", f"Exporting to {path.suffix}")
     return found
 
 

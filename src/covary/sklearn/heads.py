@@ -38,14 +38,16 @@ class Probabilities(Head):
     """``softmax(slope * mean / std + bias)``, from regression on the classes' indicators ``[classes, n]``.
 
     This is probabilistic least-squares classification (Rasmussen and Williams 2006, 6.5). Two classes need one row.
+    A share ``doubt`` is spread evenly, since n rows cannot justify odds much beyond n to one.
     """
 
     slope: Tensor
     bias: Tensor
     noise: Tensor
+    doubt: Tensor
 
-    def __init__(self, slope: Tensor, bias: Tensor, noise: Tensor) -> None:
-        super().__init__(slope=slope, bias=bias, noise=noise)
+    def __init__(self, slope: Tensor, bias: Tensor, noise: Tensor, doubt: Tensor) -> None:
+        super().__init__(slope=slope, bias=bias, noise=noise, doubt=doubt)
 
     def names(self, outputs: Outputs) -> list[str]:
         if outputs != Outputs(variance=True, covariance=False, gradients=False):
@@ -56,7 +58,8 @@ class Probabilities(Head):
         return [self.of_observations(moments[0], moments[1] + self.noise)]
 
     def of_observations(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return torch.softmax(self.slope * _scores(mean, variance) + self.bias, -1)
+        sharp = torch.softmax(self.slope * _scores(mean, variance) + self.bias, -1)
+        return sharp + self.doubt * (sharp.mean(-1, keepdim=True) - sharp)
 
     @classmethod
     def calibrated(cls, mean: Tensor, variance: Tensor, labels: Tensor, noise: Tensor) -> Self:
@@ -79,7 +82,7 @@ class Probabilities(Head):
         start = usual.new_zeros(1 + len(counts))
         minimise(loss, start, start - math.inf, start + math.inf, max_iterations=200, tolerance=1e-9)
         best = min(tried, key=lambda each: each[0])[1]
-        return cls(best[0].exp(), usual + best[1:], noise).to(mean.device)
+        return cls(best[0].exp(), usual + best[1:], noise, best.new_tensor(1 / (len(labels) + 2))).to(mean.device)
 
 
 def _scores(mean: Tensor, variance: Tensor) -> Tensor:

@@ -157,7 +157,10 @@ def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     count = len(estimator.target_names_)
     if isinstance(estimator, GPClassifier):
         estimator.classes_, estimator._head = np.array(classes), Probabilities(**head)
-        shapes, rows = {"slope": (), "bias": (len(classes),), "noise": ()}, [len(classes)] * (len(classes) > 2)
+        shapes, rows = (
+            {"slope": (), "bias": (len(classes),), "noise": (), "doubt": ()},
+            [len(classes)] * (len(classes) > 2),
+        )
     else:
         estimator._head, shapes, rows = Units(**head), dict.fromkeys(head, (count,) * (count > 1)), []
     _require(all(head[name].shape == shape for name, shape in shapes.items()) and len(estimator._models) == count > 0)
