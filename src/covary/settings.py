@@ -179,8 +179,8 @@ class variational_cholesky_jitter(_ByDtype, default=(1e-4, 1e-6, 1e-3)):
     """What a variational strategy without a ``jitter_val`` adds to the diagonal of its prior."""
 
 
-class _report_jitter(_Flag, default=True):
-    """Warn when jitter is added. Unlike a warning filter, this belongs to one thread."""
+class _held_jitter(_Value):
+    """A set that takes amounts of jitter in place of warnings. Unlike a warning filter, it belongs to one thread."""
 
 
 # No effect.
@@ -250,5 +250,5 @@ class linalg_dtypes(_Group):
 __all__ = [
     name
     for name, value in globals().items()
-    if name.islower() and name != "_report_jitter" and isinstance(value, type) and issubclass(value, _Setting | _Group)
+    if name.islower() and name != "_held_jitter" and isinstance(value, type) and issubclass(value, _Setting | _Group)
 ]

@@ -7,6 +7,7 @@ from covary.linalg.factor import (
     cholesky,
     cholesky_in_place,
     inverse,
+    report_jitter,
     square_root,
 )
 from covary.linalg.replay import must_replay, replay
@@ -27,6 +28,7 @@ __all__ = [
     "must_replay",
     "pivoted",
     "replay",
+    "report_jitter",
     "solve_factored",
     "solve_lower",
     "square_root",

@@ -100,9 +100,7 @@ def _factorise(
         jittered.diagonal(dim1=-2, dim2=-1).add_(jitter)
         factor, failed_at = _checked(*attempt(jittered))
         if not values(failed_at).any():
-            message = f"The covariance matrix is numerically singular: added jitter of {amount:.0e} to its diagonal."
-            if settings._report_jitter.on():
-                warnings.warn(message, NumericalWarning, stacklevel=2)
+            report_jitter(amount)
             return factor
         del factor, jittered
     raise NotPSDError(
@@ -110,6 +108,15 @@ def _factorise(
         f"{int(values(failed_at).max()) - 1}, even with jitter of {amount:.0e} on the diagonal.\n"
         "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
     )
+
+
+def report_jitter(amount: float) -> None:
+    """Warn, unless a search is trying points and will report only on its result."""
+    if (held := settings._held_jitter.value()) is not None:
+        held.add(amount)
+    elif amount:
+        message = f"The covariance matrix is numerically singular: added jitter of {amount:.0e} to its diagonal."
+        warnings.warn(message, NumericalWarning, stacklevel=3)
 
 
 def _checked(factor: Tensor, info: Tensor) -> tuple[Tensor, Tensor]:

@@ -113,7 +113,7 @@ def sample_hyperparameters(
     began, hidden = time.perf_counter(), None if progress is None else not progress
     with (
         tqdm(desc="Sampling", total=len(members) * chains * (warmup + samples), disable=hidden, leave=False) as bar,
-        settings._report_jitter(False),
+        settings._held_jitter(set()),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from covary import settings
 from covary.errors import NotPSDError
 from covary.kernels import Kernel
 from covary.sklearn.building import Builder, noise_model
@@ -144,7 +145,8 @@ class Selection:
         rows = f"{len(data):,} rows" if data is self.distinct else f"a sample of {len(data):,} rows"
         copies = " (identical ones count once)" * (len(self.distinct) < len(self.data))
         log.info("Learning the hyperparameters of %s from %s%s", as_text(model.kernel), rows, copies)
-        report = fit(model, tolerance=_NATS / len(data), max_iterations=200, progress=False, distributed=False)
+        with settings._held_jitter(set()):  # only the chosen model's matters, and conditioning reports that
+            report = fit(model, tolerance=_NATS / len(data), max_iterations=200, progress=False, distributed=False)
         with torch.no_grad():
             priors = sum(
                 prior.log_prob(read(module)).sum().item() for _, module, prior, read, _ in model.named_priors()

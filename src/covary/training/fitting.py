@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import _group, settings
+from covary import _group, linalg, settings
 from covary.errors import GPInputWarning
 from covary.likelihoods import Likelihood
 from covary.likelihoods.noise_models import HomoskedasticNoise
@@ -119,7 +119,7 @@ def fit(
             search: Search | Descent
             with (
                 tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
-                settings._report_jitter(False),  # it would be about trial points, not about the result
+                settings._held_jitter(set()),  # it would be about trial points, not about the result
                 torch.inference_mode(False),
                 torch.enable_grad(),
             ):
@@ -131,6 +131,7 @@ def fit(
                     assert gp is not None
                     filled = options.filled(10_000, 1e-3)
                     search, outcome = _fit_variational(member, gp, x, y, likelihood, objective, filled, bar, kept)
+            linalg.report_jitter(search.jitter if isinstance(search, Search) else 0)
             reports.append(FitReport(search.best, search.evaluations, *outcome[1:], time.perf_counter() - began))
     model.eval()
     totals: Any = {name: sum(getattr(r, name) for r in reports) for name in ("evaluations", "iterations", "seconds")}

@@ -39,6 +39,8 @@ class Search:
             model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
         self.params = [self.inputs] if model.likelihood._needs_inputs else []
         self.evaluations, self.best, self.best_state = 0, -math.inf, snapshot(objective)
+        self.jitter = 0.0
+        """What the best value needed."""
         self.stage, self.history = 0, no_history()
         self.points: list[Tensor] = []
         """Where this stage's runs start."""
@@ -64,11 +66,12 @@ class Search:
         self.bar.update()
         if self.first_value is None:
             self.opening.append(snapshot(self.objective))
-        value = self._value()
+        with settings._held_jitter(added := {0.0}):
+            value = self._value()
         if self.first_value is None:
             self.first_value = value.item()
         if value.item() > self.best:
-            self.best_state, self.best = snapshot(self.objective), value.item()
+            self.best_state, self.best, self.jitter = snapshot(self.objective), value.item(), max(added)
             self.bar.set_postfix_str(f"objective {self.best:.5g}", refresh=False)
         return value
 
@@ -159,6 +162,7 @@ class Search:
     def _state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._STORED} | {
             "outcomes": self.outcomes,
+            "jitter": self.jitter,
             "progress": self.progress,
             "history": [*self.history],
             "box": [self.space.lower, self.space.start, self.space.upper],
@@ -176,7 +180,7 @@ class Search:
         if first is not None and (value is None or not math.isclose(value, first, rel_tol=1e-4, abs_tol=1e-6)):
             raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
         vars(self).update({name: saved[name] for name in self._STORED})
-        self.outcomes = [Outcome(*outcome) for outcome in saved["outcomes"]]
+        self.outcomes, self.jitter = [Outcome(*outcome) for outcome in saved["outcomes"]], saved.get("jitter", 0.0)
         self.progress = saved["progress"] and Progress(*saved["progress"])
         self.history.extend(saved["history"])
         restore(self.objective, saved["model"])

@@ -5,7 +5,6 @@ They take a chunk of points at a time. Only the state between chunks is kept, an
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary import settings
+from covary import linalg, settings
 from covary._memory import require_memory
-from covary.errors import NotPSDError, NumericalWarning
+from covary.errors import NotPSDError
 from covary.solvers.state_space.system import System
 
 _CHUNK_ENTRIES = 2**16
@@ -68,9 +67,7 @@ class Sweep:
                 if failed_at >= 0:
                     break
             else:
-                if self.jitter and settings._report_jitter.on():
-                    added = f"added jitter of {self.jitter:.0e} to its diagonal"
-                    warnings.warn(f"The covariance matrix is numerically singular: {added}.", NumericalWarning, 2)
+                linalg.report_jitter(self.jitter)
                 return total
         raise NotPSDError(
             f"The covariance matrix is not positive definite: the filter fails at the time "

@@ -1,0 +1,130 @@
+"""Hard problems against 50 digits. The tolerances are those that docs/limits.md states."""
+
+import copy
+import itertools
+import warnings
+
+import mpmath as mp
+import numpy as np
+import pytest
+import torch
+from oracles import close
+from test_fast_paths import Model, built, step
+
+import covary
+from covary.constraints import GreaterThan
+from covary.errors import NumericalWarning
+from covary.sklearn import GPRegressor
+
+USUAL = {"d": 3, "lengthscale": 0.5, "noise": 1e-2, "offset": 0, "twins": None}
+CASES = {
+    "near duplicates": {"twins": 1e-7},
+    "near duplicates without noise": {"twins": 1e-7, "noise": 1e-8},
+    "duplicates without noise": {"twins": 0, "noise": 1e-8},
+    "no noise": {"d": 1, "noise": 1e-8},
+    "short": {"lengthscale": 1e-6, "twins": 1e-6},
+    "long": {"lengthscale": 1e6},
+    "long without noise": {"lengthscale": 1e6, "noise": 1e-8},
+    "far": {"offset": 1e9},
+    "far in one dimension": {"d": 1, "offset": 1e9},
+    "wide": {"d": 1000, "lengthscale": 10},
+    "wide with near duplicates": {"d": 1000, "lengthscale": 1, "twins": 1e-3, "noise": 1e-8},
+}
+
+
+def problem(kind, dtype, d, lengthscale, noise, offset, twins):
+    x = torch.rand(10, d)
+    if twins is not None:
+        x[5:] = x[:5] + twins * torch.randn(5, d)
+    query = torch.cat([x[:1], x[1:3] + min(lengthscale, 1) * torch.randn(2, d) / d**0.5])
+    y = (3 * x[:, 0]).sin() + noise**0.5 * torch.randn(10)
+    model = Model((x + offset).to(dtype), y.to(dtype), built((kind, False, ()), d))
+    model.likelihood = covary.likelihoods.GaussianLikelihood(noise_constraint=GreaterThan(0))
+    model.kernel.lengthscale, model.likelihood.noise = lengthscale, noise
+    return model.to(dtype), (query + offset).to(dtype)
+
+
+@mp.workdps(50)
+def precisely(kind, model, query):
+    """The objective, the means and the variances, for the very numbers that the model holds."""
+    x, y = model.train_inputs[0], mp.matrix(model.train_targets.tolist())
+
+    def entry(a, b):
+        gaps = [mp.fsub(u, v) for u, v in zip(a, b, strict=True)]
+        r = mp.sqrt(mp.fdot(gaps, gaps)) / model.kernel.lengthscale.item()
+        s = mp.sqrt(5) * r
+        return {"0.5": mp.exp(-r), "2.5": (1 + s + s**2 / 3) * mp.exp(-s), "RBFKernel": mp.exp(-(r**2) / 2)}[kind]
+
+    gram, cross = (mp.matrix([[entry(a, b) for b in x.tolist()] for a in rows.tolist()]) for rows in (x, query))
+    gram += model.likelihood.noise.item() * mp.eye(len(x))
+    inverse = mp.inverse(gram)
+    objective = -((y.T * inverse * y)[0] + mp.log(mp.det(2 * mp.pi * gram))) / (2 * len(x))
+    explained = cross * inverse * cross.T
+    found = [objective], cross * inverse * y, [1 - explained[i, i] for i in range(len(query))]
+    return [torch.tensor([float(value) for value in each]) for each in found]
+
+
+def every_problem():
+    for (i, (case, options)), (j, kind) in itertools.product(
+        enumerate(CASES.items()), enumerate(["0.5", "2.5", "RBFKernel"])
+    ):
+        for dtype in (torch.float64, torch.float32):
+            quick = (i + j) % 3 == 2 and (options.get("d") != 1000 or (case, dtype) == ("wide", torch.float32))
+            yield pytest.param(case, kind, dtype, marks=[] if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("case", "kind", "dtype"), list(every_problem()))
+def test_a_hard_problem_is_solved_to_the_stated_tolerance(case, kind, dtype):
+    options, single = USUAL | CASES[case], dtype == torch.float32
+    model, query = problem(kind, dtype, **options)
+    objective, *moments = precisely(kind, model, query)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore" if single else "error", NumericalWarning)
+        value, *gradients = step(model)
+    assert all(gradient.isfinite().all() for gradient in gradients)
+    if not single or options["noise"] >= 1e-2:  # float32 rounds the least noise away
+        close(value, objective[0], 1e-4 if single else 1e-7)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", NumericalWarning)  # conditioning is in float64, and needs no jitter
+        eager, frozen = model.eval()(query), covary.freeze(model)
+        for found in (eager.mean, eager.variance), frozen(query), [each[:3] for each in frozen(query.repeat(30, 1))]:
+            close(list(found), moments, 1e-4 if single else 1e-7)
+
+
+def singular():
+    x = torch.rand(4, 1).repeat(5, 1)
+    model = Model(x, x[:, 0].sin(), built(("RBFKernel", False, ()), 1))
+    model.likelihood = covary.likelihoods.GaussianLikelihood(noise_constraint=GreaterThan(0))
+    model.likelihood.initialize(noise=1e-30).requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda model: step(model.requires_grad_()), covary.fit, covary.freeze, lambda m: m.eval()(torch.rand(2, 1)).mean],
+)
+def test_jitter_is_reported(use):
+    with pytest.warns(NumericalWarning, match="added jitter of 1e-08"):
+        use(singular())
+
+
+def test_a_fit_reports_its_result_s_jitter_once_and_so_does_a_resumed_one(tmp_path):
+    for model in (first := singular(), copy.deepcopy(first)):
+        with pytest.warns(NumericalWarning) as caught:
+            covary.fit(model, checkpoint=tmp_path / "fit")
+        assert len(caught) == 1
+
+
+def test_an_estimator_reports_the_jitter_of_the_model_that_it_keeps(monkeypatch):
+    monkeypatch.setattr("covary.sklearn.estimators.NOISE_FLOOR", 1e-30)  # under its own floor, it never needs any
+    x = np.linspace(0, 1, 30)[:, None]
+    with covary.settings.min_fixed_noise(0, 1e-30), pytest.warns(NumericalWarning, match="added jitter") as caught:
+        GPRegressor("rbf", noise=0).fit(x, x[:, 0] ** 2)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e-6, 0), (1e6, 0), (1, 1e9)])
+def test_an_estimator_interpolates_near_duplicates_in_any_units(unit, offset):
+    x = (np.linspace(0, 1, 15) + np.array([[0], [2e-7]])).reshape(-1, 1)
+    estimator, query = GPRegressor("rbf").fit(x * unit + offset, np.sin(3 * x[:, 0])), x[:14] + 0.03
+    np.testing.assert_allclose(estimator.predict(query * unit + offset), np.sin(3 * query[:, 0]), atol=1e-3)
