@@ -1,12 +1,17 @@
 """Writing a file so that a failure loses nothing."""
 
+import errno
 import os
 import re
 import shutil
+import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 @contextmanager
@@ -20,7 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if target.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
-    with tempfile.TemporaryDirectory(prefix=".covary-", dir=target.parent) as folder:
+    with naming(path), _workspace(target) as folder:
         draft = Path(folder, target.stem + path.suffix.lower())
         yield draft
         companion = re.compile(re.escape(draft.name) + r"\.[0-9a-f]{8}\.data")
@@ -33,3 +38,42 @@ def replacing(path: Path) -> Iterator[Path]:
             file.replace(target if file == draft else target.with_name(file.name))
         for old in outdated:
             old.unlink()
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Say which file found the disk full. A failed write names none, and a draft's name would mean nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _FULL and (error.filename is None or ".covary-" in str(error.filename)):
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
+        raise
+
+
+@contextmanager
+def _workspace(target: Path) -> Iterator[str]:
+    """A folder beside the target, locked while it is in use. Those that killed writers left are unlocked, and go."""
+    prefix = f".covary-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    for old in target.parent.glob(prefix + "*"):
+        with ExitStack() as held:
+            if _locked(old, held, wait=False):
+                shutil.rmtree(old, ignore_errors=True)
+    while True:
+        with ExitStack() as held, tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder:
+            _locked(folder, held, wait=True)
+            if os.path.isdir(folder):  # another writer may have cleared it away before it was locked
+                yield folder
+                return
+
+
+def _locked(folder: str | Path, held: ExitStack, wait: bool) -> bool:
+    """Whether a lock was taken, which lasts as long as ``held`` and the process. Not every system has them."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):
+            held.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return True
+    return False

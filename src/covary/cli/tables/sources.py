@@ -23,6 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from covary._files import naming
 from covary.cli.tables import options, text
 from covary.cli.tables.layout import distinct, find_layout, tidy
 from covary.cli.tables.options import Reading, limit, shown
@@ -79,7 +80,7 @@ class Source:
         return Path(folder, "table")
 
     def _spool(self, file: IO[bytes]) -> Path:
-        with (path := self._scratch()).open("wb") as copy:
+        with naming(path := self._scratch()), path.open("wb") as copy:
             copy.writelines(self._blocks(file))
         return path
 
