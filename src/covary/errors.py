@@ -10,6 +10,7 @@ __all__ = [
     "DeviceError",
     "ExportError",
     "GPInputWarning",
+    "KernelTextError",
     "ModelFileError",
     "NanError",
     "NotPSDError",
@@ -72,6 +73,10 @@ class CheckpointError(CovaryError):
 
 class ModelFileError(CovaryError, ValueError):
     """A model file is damaged, foreign or too new, or a model cannot be put in one."""
+
+
+class KernelTextError(CovaryError, ValueError):
+    """Text such as ``"matern52 + periodic"`` does not describe a kernel."""
 
 
 class TableError(CovaryError, ValueError):

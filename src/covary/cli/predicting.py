@@ -23,7 +23,7 @@ def predict(model: Path, source: str, reading: Reading, output: Path | None) -> 
     with messages() as told:
         estimator = covary.load(model)
         kinds = {column.name: column.kind for column in estimator.columns_}
-        reading = replace(reading, na=(*estimator.metadata_.get("command_line", {}).get("na", ()), *reading.na))
+        reading = replace(reading, na=(*_missing_codes(estimator.metadata_), *reading.na))
         named = hasattr(estimator, "feature_names_in_")
         rows, gaps, gap_lines = 0, 0, list[int]()
         with TableWriter(output) as writer:
@@ -48,6 +48,14 @@ def predict(model: Path, source: str, reading: Reading, output: Path | None) -> 
             told.warn(f"No prediction for {counted(gaps, 'row')} with a missing input ({at_lines(gap_lines, gaps)}).")
         if output:
             told.terminal.say(f"Wrote {counted(rows, 'row')} to {output}.")
+
+
+def _missing_codes(metadata: dict[str, Any]) -> list[str]:
+    """The fit's ``--na``. Metadata is any JSON that the file's writer chose."""
+    match metadata:
+        case {"command_line": {"na": [*codes]}}:
+            return [str(code) for code in codes]
+    return []
 
 
 def _matched(table: Table, inputs: list[str], named: bool) -> list[str]:

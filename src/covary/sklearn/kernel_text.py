@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from covary import kernels
+from covary.errors import KernelTextError
 from covary.kernels import Kernel
 from covary.sklearn.models import CategoriesKernel
 
@@ -27,8 +28,8 @@ Terms = list[list["str | Terms"]]
 def parse(text: str) -> Terms:
     tokens = re.findall(r"\w+|\S", text.lower())[::-1]
 
-    def refusal(problem: str) -> ValueError:
-        return ValueError(
+    def refusal(problem: str) -> KernelTextError:
+        return KernelTextError(
             f"Cannot read the kernel {text[:80]!r}: {problem}. Combine {', '.join(KERNELS)} with +, * and brackets."
         )
 

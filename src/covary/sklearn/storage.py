@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 import covary
+from covary import settings
 from covary._files import replacing
-from covary.errors import ModelFileError
+from covary.errors import ModelFileError, NotPSDError
 from covary.kernels import Kernel
 from covary.sklearn.columns import ENCODINGS, Column
 from covary.sklearn.estimators import GPClassifier, GPRegressor
@@ -157,13 +159,16 @@ def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     count = len(estimator.target_names_)
     if isinstance(estimator, GPClassifier):
         estimator.classes_, estimator._head = np.array(classes), Probabilities(**head)
+        _require(estimator.classes_.ndim == 1 and len(classes) > 1 and count == 1)
         shapes, rows = {"slope": (), "bias": (len(classes),), "noise": ()}, [len(classes)] * (len(classes) > 2)
     else:
         estimator._head, shapes, rows = Units(**head), dict.fromkeys(head, (count,) * (count > 1)), []
     _require(all(head[name].shape == shape for name, shape in shapes.items()) and len(estimator._models) == count > 0)
     _require(all(list(model.data.y.shape[:-1]) == rows for model in estimator._models))
     _require(tensors["inputs"].shape[1] == len(columns))
-    _require(all(c.kind in ENCODINGS and isinstance(c.name, str) for c in columns))
+    _require(all(c.kind in ENCODINGS and len(set(c.categories)) == len(c.categories) for c in columns))
+    texts = *estimator.target_names_, *(text for c in columns for text in (c.name, *c.categories))
+    _require(all(isinstance(text, str) for text in texts) and bool((head["noise"] >= 0).all()))
     return estimator
 
 
@@ -173,8 +178,13 @@ def _model(gp: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> Table
     _require(x.dim() == 2 and len(x) == y.shape[-1] > 0 and data.centre.shape == data.scale.shape == x.shape[1:])
     _require(bool((data.scale > 0).all()) and (noise is None or noise.shape == x.shape[:1]))
     method = Method(gp["method"], gp["options"], tensors.get(prefix + "inducing"))
-    model = TableGP.at(data, rebuilt(gp["kernel"]), method, gp["mean"], gp["noise"])
-    model.forward(x[:2]).covariance_matrix  # noqa: B018 (whether the kernel fits the columns)
+    _require((method.inducing is not None) == (method.name == "variational"))
+    _require(method.inducing is None or (method.inducing.shape[1:] == x.shape[1:] and len(method.inducing) > 0))
+    kernel, first = rebuilt(gp["kernel"]), data.rows(torch.arange(min(len(x), 2), device="cpu"))
+    model, trial = (TableGP.at(rows, kernel, method, gp["mean"], gp["noise"]) for rows in (data, first))
+    # Whether the kernel fits the columns and the method. Numerical trouble with two rows says nothing of the rest.
+    with suppress(NotPSDError), settings._held_jitter(set()):
+        trial.moments(first.x)
     return model
 
 
