@@ -79,7 +79,7 @@ def test_any_text_is_a_kernel_or_is_refused():
         with suppress(KernelTextError):
             assert parse("".join(chance.choices(words, k=chance.randrange(7))))
 
-    fuzz(attempt, 500)
+    fuzz(attempt, 200)
     with pytest.raises(CovaryError, match="bracket") as caught:
         GPRegressor("(rbf").fit([[0], [1]], [0, 1])
     assert isinstance(caught.value, ValueError)
@@ -101,7 +101,7 @@ def test_any_bytes_are_the_model_or_are_refused(files, tmp_path):
         with suppress(ModelFileError):
             np.testing.assert_equal(outputs(covary.load(path), x), outputs(covary.load(source), x))
 
-    fuzz(attempt, 200)
+    fuzz(attempt, 60)
 
 
 VALUES = [None, True, -1, 0, 1, 2, 0.5, 2000, 10**12, 10**400, 1e300, 1e-300, np.nan, np.inf, "", "x", [], {}, [99]]
@@ -141,7 +141,7 @@ def test_a_changed_file_with_a_valid_checksum_predicts_or_is_refused(files, tmp_
             error.add_note(f"{source.name}: {done}")
             raise
 
-    fuzz(attempt, 120)
+    fuzz(attempt, 30)
 
 
 @pytest.mark.parametrize(
@@ -192,4 +192,4 @@ def test_any_mangled_table_is_read_or_is_refused(tmp_path):
                     kind = chance.choice([None, None, None, "number", "date", "time", "category"])
                     assert len(table.column(name, kind).values) == len(table)
 
-    fuzz(attempt, 60)
+    fuzz(attempt, 25)

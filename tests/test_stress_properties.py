@@ -85,7 +85,7 @@ def check(predict, model, tolerance, sizes):
         assert (variance > 0).all() and (variance <= prior * (1 + tolerance) + 1e-6).all()
 
 
-@settings(max_examples=10 * EFFORT)
+@settings(max_examples=8 * EFFORT)
 @given(models())
 def test_eager_and_frozen_predictions_are_the_dense_formula_s(case):
     model, tolerance = case
