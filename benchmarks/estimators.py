@@ -1,23 +1,18 @@
-"""`GPRegressor` at its defaults on UCI regression sets, beside scikit-learn and BoTorch. Give names to run fewer."""
+"""`GPRegressor` at its defaults on UCI regression sets, and scikit-learn's time. Give names to run fewer."""
 
 import sys
 import time
 import warnings
 
 import numpy as np
-import torch
-from botorch.fit import fit_gpytorch_mll
-from botorch.models import SingleTaskGP
-from botorch.models.transforms import Normalize
 from common import DATA, machine, splits, table
-from gpytorch.mlls import ExactMarginalLogLikelihood
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 from covary.sklearn import GPRegressor
 
-SPLITS = {"yacht": 5, "energy": 5, "concrete": 5, "wine_red": 2, "power": 1, "kin8nm": 1}
-MOST_ROWS_FOR_PEERS = 2000
+# How many splits covary runs, and on how many of those scikit-learn takes turns with it.
+SPLITS = {"yacht": (5, 5), "energy": (5, 2), "concrete": (5, 2), "wine_red": (2, 1), "power": (1, 0), "kin8nm": (1, 0)}
 
 
 def with_covary(x, y, query):
@@ -31,14 +26,6 @@ def with_sklearn(x, y, query):
     return regressor.predict((query - centre) / scale, return_std=True)
 
 
-def with_botorch(x, y, query):
-    model = SingleTaskGP(torch.tensor(x), torch.tensor(y)[:, None], input_transform=Normalize(x.shape[1]))
-    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
-    with torch.no_grad():
-        posterior = model.posterior(torch.tensor(query), observation_noise=True)
-        return posterior.mean.numpy()[:, 0], posterior.variance.sqrt().numpy()[:, 0]
-
-
 def scores(fit, x, y, query, truth) -> list[float]:
     began = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
@@ -47,18 +34,19 @@ def scores(fit, x, y, query, truth) -> list[float]:
     return [np.sqrt(np.mean(miss**2)), np.mean(miss < 1.96 * std), seconds]
 
 
-def rows(name: str):
-    problems = splits(name)[: SPLITS[name]]
-    peers = {"scikit-learn": with_sklearn, "BoTorch": with_botorch} if len(problems[0][0]) < MOST_ROWS_FOR_PEERS else {}
-    sides = {"covary": with_covary, **peers}
-    found = np.mean([[scores(fit, *problem) for fit in sides.values()] for problem in problems], 0)
-    for side, (error, coverage, seconds) in zip(sides, found, strict=True):
-        yield [name, side, f"{error:.4g}", f"{coverage:.3f}", f"{seconds:.1f}", f"{seconds / found[0, 2]:.1f}"]
+def row(name: str) -> list[object]:
+    (count, raced), ours, ratios = SPLITS[name], [], []
+    for position, problem in enumerate(splits(name)[:count]):
+        ours.append(scores(with_covary, *problem))
+        if position < raced:
+            ratios.append(scores(with_sklearn, *problem)[-1] / ours[-1][-1])
+    error, coverage, seconds = np.mean(ours, 0)
+    return [name, f"{error:.4g}", f"{coverage:.3f}", f"{seconds:.1f}", f"{np.mean(ratios):.1f}" if ratios else ""]
 
 
 if __name__ == "__main__":
     if not DATA.is_dir():
         print(f"Skipped the estimators: there is no {DATA}. Set COVARY_DATA to the folder of UCI tables.")
         sys.exit()
-    header = ["set", "library", "RMSE", "95% coverage", "seconds", "times covary's"]
-    table(f"Estimators at their defaults ({machine()})", header, (r for n in sys.argv[1:] or SPLITS for r in rows(n)))
+    header = ["set", "RMSE", "95% coverage", "seconds", "times as fast as scikit-learn"]
+    table(f"Estimators at their defaults ({machine()})", header, map(row, sys.argv[1:] or SPLITS))

@@ -19,9 +19,7 @@ _FURTHER = "training deploy sampling inspection sklearn botorch botorch.ax"
 _SPECIAL = ("__call__", "__enter__", "__getitem__")
 # Hints from one layer to another, which are no promises.
 _INTERNAL = {
-    *("columns", "held_for_gradient", "splittable", "tileable"),
-    *("default_rank", "extended", "for_paired", "needs_points", "quick_in_a_graph", "reads_columns", "sketchable"),
-    *("resolution", "stages", "suits"),
+    *("columns", "resolution"),
     *("set_fit_request", "set_predict_request", "set_score_request"),  # scikit-learn generates these
 }
 

@@ -184,8 +184,8 @@ class _show_progress(_Flag, default=True):
     """Let a solver show its own progress on a terminal."""
 
 
-class _report_jitter(_Flag, default=True):
-    """Warn when jitter is added. Unlike a warning filter, this belongs to one thread."""
+class _held_jitter(_Value):
+    """A set that takes amounts of jitter in place of warnings. Unlike a warning filter, it belongs to one thread."""
 
 
 # No effect.

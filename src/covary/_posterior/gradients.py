@@ -51,7 +51,7 @@ class _Known(torch.autograd.Function):
 class _Relinked(Leaf):
     """The covariance ``build(*inputs)``, where that is known to equal ``known``."""
 
-    tileable = False
+    _tileable = False
 
     def __init__(self, known: Covariance, build: Callable[..., Covariance], inputs: Sequence[Tensor]) -> None:
         self.known, self.build, self.inputs = known, build, inputs

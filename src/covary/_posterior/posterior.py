@@ -40,21 +40,21 @@ def condition(
     if any(moved.values()):  # a kernel that ran twice has left its first grid, and so has the earlier posterior
         prior, earlier = forward(*inputs), None
     problem = observe(prior)._problem(targets, "train_targets")
-    if earlier is not None and not earlier.conditional.needs_points:
+    if earlier is not None and not earlier.conditional._needs_points:
         route = earlier.route  # probing again would cost as much as starting over
     else:
         with torch.no_grad():
             route = choose_route(forward, prior, inputs)
     conditional, observed = None, problem.observed
     if earlier is not None and Route.COUPLED not in (route, earlier.route):
-        conditional = earlier.conditional.extended(problem.covariance, problem.residual)
+        conditional = earlier.conditional._extended(problem.covariance, problem.residual)
     if conditional is None:
         conditional = problem.condition()
-    if route is Route.COUPLED and not all(getattr(part, "reads_columns", True) for part in conditional.modules()):
+    if route is Route.COUPLED and not all(getattr(part, "_reads_columns", True) for part in conditional.modules()):
         conditional = solvers.Cholesky().condition(problem.covariance, problem.residual)
     if route is Route.PAIRED:
-        conditional = conditional.for_paired(prior._covariance)
-    if not conditional.needs_points:  # a few are left, to stand for their shape
+        conditional = conditional._for_paired(prior._covariance)
+    if not conditional._needs_points:  # a few are left, to stand for their shape
         inputs = [x[..., :_KEPT_POINTS, :].clone() for x in inputs]
         prior = forward(*inputs)
         observed = None if observed is None else observed[..., : prior.loc.shape[-1]].clone()

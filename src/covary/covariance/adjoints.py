@@ -278,7 +278,7 @@ def _joined(pieces: dict[int, Tensor]) -> Any:
 class _Recorded(Adjoint):
     def __init__(self, node: Covariance) -> None:
         self.node = node._map(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
-        self.held = sum(leaf.held_for_gradient for leaf in node._leaves())
+        self.held = sum(leaf._held_for_gradient for leaf in node._leaves())
 
     def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
         with torch.set_grad_enabled(learns):

@@ -34,8 +34,8 @@ class KernelCall(Pairwise):
     for each feature, and ``result`` the dtype to return.
     """
 
-    splittable = False  # white noise is often written with torch.equal
-    tileable = False  # forward may read tensors that are not among its parameters
+    _splittable = False  # white noise is often written with torch.equal
+    _tileable = False  # forward may read tensors that are not among its parameters
 
     def __init__(
         self,

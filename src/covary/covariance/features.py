@@ -24,7 +24,7 @@ _FLOAT32_GAIN = 250.0
 class Mapped(Pairwise):
     """``f(a) . f(b)``, for ``f = function(points, *parameters)`` from ``[..., n, d]`` to ``[..., n, rank]``."""
 
-    tileable = False  # each tile would compute its features again
+    _tileable = False  # each tile would compute its features again
 
     def __init__(
         self, function: Callable[..., Tensor], rank: int, left: Tensor, right: Tensor | None, *parameters: Tensor
@@ -63,7 +63,7 @@ class Nystrom(Leaf):
     # A solver that does without the features leaves the diagonal here instead.
     explained: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
 
-    tileable = False
+    _tileable = False
 
     @property
     def rank(self) -> int:
@@ -162,7 +162,7 @@ def inducing_matrix(inducing: Covariance) -> Tensor:
     """``Kzz`` in float64, `lifted`."""
     matrix = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
     # A user's kernel computes in the model's dtype. Float64 gets the same floor, or casting would change W.
-    return lifted(matrix, _FLOOR if all(leaf.tileable for leaf in inducing._leaves()) else _OPAQUE_FLOOR)
+    return lifted(matrix, _FLOOR if all(leaf._tileable for leaf in inducing._leaves()) else _OPAQUE_FLOOR)
 
 
 def is_delicate(matrix: Tensor, whitening: Tensor) -> bool:

@@ -57,7 +57,7 @@ class Interpolated(Pairwise):
     nodes added at each end of each axis. If ``continued``, some were added to reach these very points.
     """
 
-    held_for_gradient = 3
+    _held_for_gradient = 3
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Interpolated(Pairwise):
         self.known: dict[Any, Any] = {}  # an iterative solver takes many products with the same weights
 
     @property
-    def tileable(self) -> bool:  # type: ignore[override]
+    def _tileable(self) -> bool:  # type: ignore[override]
         """Each tile would spell out the factors again, which pays only where the whole would take much memory."""
         return self.shape.numel() > 2**22 or max(map(features, self.parameters)) <= _FEW_NODES
 

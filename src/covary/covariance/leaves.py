@@ -28,13 +28,13 @@ class NotPairable(Exception):
 
 
 class Leaf(Covariance):
-    tileable: ClassVar[bool] = True
+    _tileable: ClassVar[bool] = True
     """Whether a block is cheap to take, and depends on nothing but `_own_tensors`."""
 
-    splittable: ClassVar[bool] = True
+    _splittable: ClassVar[bool] = True
     """Whether a square matrix is sure to equal its blocks of rows."""
 
-    held_for_gradient: ClassVar[int] = 0
+    _held_for_gradient: ClassVar[int] = 0
     """About how many matrices of its own size autograd keeps when it is evaluated."""
 
     @abstractmethod
@@ -112,7 +112,7 @@ class _Stored(Leaf):
 class Dense(_Stored):
     """A ``[..., n, m]`` tensor."""
 
-    tileable = False  # the gradient of each block would be as large as the whole
+    _tileable = False  # the gradient of each block would be as large as the whole
 
     def _diagonal(self) -> Tensor:
         return diagonal_of(self.tensor)
@@ -214,7 +214,7 @@ class Diagonal(_Stored):
 class OnRequest(Leaf):
     """A covariance whose diagonal is known, and whose other entries cost a pass over all the points together."""
 
-    tileable = False
+    _tileable = False
 
     def __init__(self, variance: Tensor, joint: Callable[[], Tensor]) -> None:
         self.variance, self.joint = variance, joint

@@ -52,7 +52,7 @@ class Pairwise(Leaf):
     ``right`` is None when rows and columns are the same points: no graph can find that out by comparing values.
     """
 
-    held_for_gradient = 6
+    _held_for_gradient = 6
 
     def __init__(self, left: Tensor, right: Tensor | None = None, *parameters: Tensor) -> None:
         self.left, self.right, self.parameters = left, right, parameters

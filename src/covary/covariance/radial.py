@@ -28,7 +28,7 @@ class Profile(NamedTuple):
 class Radial(Pairwise):
     """``profile(|(a - b) / lengthscale|^2, *others)``, with the lengthscale as the first parameter."""
 
-    held_for_gradient = 3
+    _held_for_gradient = 3
 
     def __init__(self, profile: Profile, left: Tensor, right: Tensor | None, *parameters: Tensor) -> None:
         super().__init__(left, right, *parameters)

@@ -17,7 +17,7 @@ from covary.covariance.leaves import Dense, Leaf, same_span
 class Reduced(Leaf):
     """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
 
-    tileable = False
+    _tileable = False
 
     def __init__(
         self,

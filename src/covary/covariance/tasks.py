@@ -21,7 +21,7 @@ class Identity(Diagonal):
 class TaskBlock(Constant):
     """The ``[..., t, t]`` covariance between tasks, which is the same at every pair of points."""
 
-    tileable = False
+    _tileable = False
 
     def _diagonal(self) -> Tensor:
         return diagonal_of(self.tensor)

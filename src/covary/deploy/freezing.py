@@ -83,7 +83,7 @@ def condition(predictor: Predictor, rank: int | None) -> int | None:
         if outputs.gradients and any(part.route is Route.COUPLED for _, part in predictor._posteriors()):
             raise ValueError("gradients=True needs a forward in which rows do not influence each other.")
         known = predictor._known_points()[0]
-        ranks = [member.default_rank() if rank is None else int(rank) for member in predictor._members]
+        ranks = [member._default_rank() if rank is None else int(rank) for member in predictor._members]
         if any(ranks) and known and known[0].numel():
             probes = Probes(predictor, known, known, free=0)
             for member, own in zip(predictor._members, ranks, strict=True):

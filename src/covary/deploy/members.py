@@ -92,18 +92,18 @@ class Member(torch.nn.Module):
         if self.posterior is not None and gaussian and not (outputs.variance or outputs.covariance):
             self.posterior.conditional = self.posterior.conditional.for_mean()
 
-    def default_rank(self) -> int | None:
+    def _default_rank(self) -> int | None:
         """The rank that its variance must have before a graph can hold it, if any."""
         parts = () if self.posterior is None else self.posterior.modules()
-        return max(filter(None, (part.default_rank for part in parts if isinstance(part, Conditional))), default=None)
+        return max(filter(None, (part._default_rank for part in parts if isinstance(part, Conditional))), default=None)
 
     def sketch(self, rank: int) -> None:
         """Keep ``rank`` directions for the variance, if it has more than that and they grow with the data."""
-        if not (isinstance(self.model, ExactGP) and self.posterior and self.posterior.conditional.needs_points):
+        if not (isinstance(self.model, ExactGP) and self.posterior and self.posterior.conditional._needs_points):
             return
-        if all(part.sketchable for part in self.posterior.modules() if isinstance(part, Conditional)):
+        if all(part._sketchable for part in self.posterior.modules() if isinstance(part, Conditional)):
             covariance = self.model._training_covariance()
-            if rank < covariance.shape[-1] or self.default_rank():
+            if rank < covariance.shape[-1] or self._default_rank():
                 rank = min(rank, covariance.shape[-1])
                 self.posterior.conditional = Sketched(self.posterior.conditional, covariance, rank)
 

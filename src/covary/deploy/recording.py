@@ -15,7 +15,7 @@ from covary._capture import for_values_only, plain_autograd
 
 Moments = tuple[Tensor, ...]
 
-_MAX_POINTS = 64
+_MAX_POINTS, _MAX_NODES = 64, 5000
 _FILLS = {"aten::zeros_like": 0, "aten::ones_like": 1}
 _filters = threading.RLock()
 
@@ -79,6 +79,8 @@ def _traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int
 
     with for_values_only():
         traced = torch.jit.trace(_Probed(function).eval(), sample(0, count), check_trace=False)
+    if sum(1 for _ in traced.graph.nodes()) > _MAX_NODES:
+        raise ValueError("Differences in many features make a graph that takes longer to fold than it could save.")
     _specialise(traced.graph, fixed_sizes=count == 1)
     graph = torch.jit.freeze(traced, optimize_numerics=False).forward
     for points in (sample(-size, size) for size in checked_at):

@@ -65,7 +65,7 @@ class ConjugateGradients(ImplicitSolver):
         if any(not isinstance(c, int) or c < 1 for c in counts) or not all(0 < t < 1 for t in tolerances):
             raise ValueError(f"Tolerances must lie between 0 and 1, and counts be positive whole numbers, in {self}.")
 
-    def stages(self, count: int) -> list[Solver]:
+    def _stages(self, count: int) -> list[Solver]:
         """A cheap subset, then all points. The pivots are then kept, or the estimate would jump."""
         return [_Subset(self), replace(self, _pivots=[])]
 
@@ -104,7 +104,7 @@ class ConjugateGradients(ImplicitSolver):
         with torch.no_grad():
             inverse = self._iteration(covariance, self.prediction_tolerance)
         conditional = Implicit(covariance, column, inverse)
-        conditional.default_rank = _affordable(512, covariance)
+        conditional._default_rank = _affordable(512, covariance)
         return conditional
 
 

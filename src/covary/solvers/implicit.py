@@ -145,7 +145,7 @@ class Implicit(Conditional):
     def for_mean(self) -> Conditional:
         other = torch.nn.Module.__new__(type(self))
         kept = dict.fromkeys(self._buffers) | {"alpha": self.alpha, "means": self.means}
-        vars(other).update(vars(self), _buffers=kept, _modules={}, inverse=None, template=None, default_rank=None)
+        vars(other).update(vars(self), _buffers=kept, _modules={}, inverse=None, template=None, _default_rank=None)
         return other
 
 
@@ -181,7 +181,7 @@ class _Solved(Leaf):
     result: torch.dtype
     variances: dict[bool, Tensor] = field(default_factory=dict, init=False)
 
-    tileable = False
+    _tileable = False
 
     def _measure(self) -> torch.Size:
         batch = broadcast_shapes(*[part.batch_shape for part in self._parts()])

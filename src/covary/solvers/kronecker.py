@@ -62,7 +62,7 @@ def for_tasks(covariance: Covariance) -> Solver | None:
 
 def unstructured(covariance: Covariance) -> Solver:
     """The solver for a covariance with neither tasks nor a grid."""
-    return LowRank() if LowRank.suits(covariance) else Cholesky()
+    return LowRank() if LowRank._suits(covariance) else Cholesky()
 
 
 def by_task(flat: Tensor, tasks: int) -> Tensor:
@@ -102,26 +102,28 @@ class _IndependentTasks(Solver):
 class _EachTask(Conditional):
     def __init__(self, batch: Conditional) -> None:
         super().__init__()
-        self.batch, self.needs_float64, self.needs_points = batch, batch.needs_float64, batch.needs_points
+        self.batch, self.needs_float64, self._needs_points = batch, batch.needs_float64, batch._needs_points
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         test, mixed = as_products(prior, cross)
         points = test.points
-        while not self.needs_points and isinstance(points, Rearranged) and isinstance(points.operation, Expansion):
+        while not self._needs_points and isinstance(points, Rearranged) and isinstance(points.operation, Expansion):
             points = points.inner  # a graph always expands the batch, which hides a low rank
         shift, covariance = self.batch.predict(points, mixed.points)
         return shift.transpose(-1, -2).flatten(-2), Kronecker(covariance, test.block, per_task=True)
 
-    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         solver = for_tasks(covariance)
-        batch = self.batch.extended(*solver._batch(covariance, residual)) if type(solver) is _IndependentTasks else None
+        batch = (
+            self.batch._extended(*solver._batch(covariance, residual)) if type(solver) is _IndependentTasks else None
+        )
         return None if batch is None else _EachTask(batch)
 
     def for_mean(self) -> Conditional:
         return _EachTask(self.batch.for_mean())
 
-    def for_paired(self, prior: Covariance) -> Conditional:
-        return _EachTask(self.batch.for_paired(as_products(prior)[0].points))
+    def _for_paired(self, prior: Covariance) -> Conditional:
+        return _EachTask(self.batch._for_paired(as_products(prior)[0].points))
 
 
 class _Spectrum(NamedTuple):

@@ -31,7 +31,7 @@ class LowRank(Solver):
     """The Woodbury identity, for sums, products and multiples of low-rank terms, with positive noise."""
 
     @staticmethod
-    def suits(covariance: Covariance) -> bool:
+    def _suits(covariance: Covariance) -> bool:
         """Whether it is quicker than the dense solver for this covariance, and as accurate."""
         width = rank(covariance)
         if not width or capturing() or width >= covariance.shape[-1] or not has_real_root(covariance):
@@ -165,7 +165,7 @@ class _OverPoints(Conditional):
         vars(other).update(vars(self), _buffers=dict.fromkeys(self._buffers) | {"alpha": self.alpha})
         return other
 
-    def for_paired(self, prior: Covariance) -> Conditional:
+    def _for_paired(self, prior: Covariance) -> Conditional:
         if rank(prior) != self.scaled.shape[-1]:  # the noise has features of its own
             return self
         with torch.no_grad():
@@ -193,7 +193,7 @@ class _ReducedOverPoints(Reduced):
 class _OverFeatures(Conditional):
     """``w ~ N(weights, spread spread^T)``. A test point costs O(m^2), however many observations there were."""
 
-    needs_points = False
+    _needs_points = False
     weights: Tensor
     spread: Tensor | None
 
@@ -219,9 +219,9 @@ class _OverFeatures(Conditional):
         rest = torch.zeros_like(root[..., 0]) if diagonal is None else diagonal
         return shift, Sum(Root(cast(root @ cast(self.spread, root.dtype), dtype)), Diagonal(cast(rest, dtype)))
 
-    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         """Regress the k new observations, with this as the prior of w: O(m^2 (m + k))."""
-        if self.spread is None or rank(covariance) != self.weights.shape[-2] or not LowRank.suits(covariance):
+        if self.spread is None or rank(covariance) != self.weights.shape[-2] or not LowRank._suits(covariance):
             return None
         new, device = slice(self.count, None), float64_device(residual.device)
         weights, spread, added = (t.to(device).double() for t in (self.weights, self.spread, residual[..., new]))

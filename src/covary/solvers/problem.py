@@ -28,7 +28,7 @@ def choose(covariance: Covariance, requested: Solver | None) -> Solver:
     """The one place that picks a solver. It is exact unless the model names another, or a grid model is too large."""
     if requested is not None:
         return requested
-    if _ROTATED.suits(covariance):
+    if _ROTATED._suits(covariance):
         return _ROTATED
     by_task = for_tasks(covariance)
     on_grid = _for_grids(covariance, by_task is not None) if has_grid(covariance) and not plain_autograd() else None

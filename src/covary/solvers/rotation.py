@@ -30,7 +30,7 @@ class Rotated(Solver):
 
     pick: Callable[[Covariance], Solver]
 
-    def suits(self, covariance: Covariance) -> bool:
+    def _suits(self, covariance: Covariance) -> bool:
         found = signal_and_noise(covariance)
         if found is None or found[0].per_task:
             return False
@@ -108,7 +108,7 @@ class _EachColumn(Conditional):
         super().__init__()
         self.parts: Any = torch.nn.ModuleList(parts)
         self.needs_float64 = any(part.needs_float64 for part in parts)
-        self.needs_points = any(part.needs_points for part in parts)
+        self._needs_points = any(part._needs_points for part in parts)
         for name, tensor in {"u": u, "T": T, "inverse": inverse}.items():
             self.register_buffer(name, tensor.contiguous())
 
@@ -123,17 +123,17 @@ class _EachColumn(Conditional):
         blocks = (TaskBlock(row.unsqueeze(-1) * row.unsqueeze(-2)) for row in inverse.unbind(-2))
         return (torch.stack(shifts, -1) @ inverse).flatten(-2), Sum(*map(Kronecker, covariances, blocks))
 
-    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         if signal_and_noise(covariance) is None:
             return None
         points, _, _, R = task_factors(covariance, residual)
         problems = _problems(points, self.u, (R @ self.T.to(R)).to(self.u))
-        parts = [part.extended(*problem) for part, problem in zip(self.parts, problems, strict=True)]
+        parts = [part._extended(*problem) for part, problem in zip(self.parts, problems, strict=True)]
         return None if None in parts else self._with(parts)
 
     def for_mean(self) -> Conditional:
         return self._with([part.for_mean() for part in self.parts])
 
-    def for_paired(self, prior: Covariance) -> Conditional:
+    def _for_paired(self, prior: Covariance) -> Conditional:
         priors = _scaled(as_products(prior)[0].points, self.u)
-        return self._with([part.for_paired(own) for part, own in zip(self.parts, priors, strict=True)])
+        return self._with([part._for_paired(own) for part, own in zip(self.parts, priors, strict=True)])

@@ -34,7 +34,7 @@ def prepared(covariance: Covariance, copies: float, provisos: list[Tensor] | Non
     It is refused unless there is room for the ``copies`` of it that the caller will hold. Given ``provisos``,
     its leaves are only presumed.
     """
-    tileable = covariance.shape.numel() and all(leaf.tileable for leaf in covariance._leaves())
+    tileable = covariance.shape.numel() and all(leaf._tileable for leaf in covariance._leaves())
     if tileable:
         covariance = covariance._rewrite(lambda leaf: leaf._settled() if provisos is None else leaf._presumed(provisos))
     if tileable and (is_closed_form(covariance) or not fits_one_tile(covariance)):

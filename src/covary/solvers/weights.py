@@ -48,7 +48,7 @@ class Extensible(Conditional):
     def solve(self, columns: Tensor) -> Tensor:
         """``K^-1 columns``, for float64 ``[..., n, k]``."""
 
-    def extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         stored = next(self.buffers())
         if float64_device(stored.device) != stored.device:
             return None

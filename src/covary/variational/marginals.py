@@ -51,7 +51,7 @@ class _Change(Leaf):
     root: Tensor
     known: dict[bool, Covariance] = field(default_factory=dict)
 
-    tileable = False
+    _tileable = False
 
     def _settled(self) -> Any:
         if (key := torch.is_grad_enabled()) not in self.known:

@@ -38,8 +38,8 @@ class Smoothed(Conditional):
     earlier observations; at its end, ``future [D]`` and ``N [D, D]`` the later ones, of which the first has ``gains``.
     """
 
-    reads_columns = False
-    sketchable = False
+    _reads_columns = False
+    _sketchable = False
 
     edges: Tensor
     first: Tensor

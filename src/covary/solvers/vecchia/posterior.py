@@ -35,8 +35,8 @@ _FAR = 1e100  # where a squared distance overflows, the tree finds no neighbour
 class Local(Conditional):
     """One `_Neighbourhoods` for each member of a batch, since each has its own metric. It holds float64."""
 
-    quick_in_a_graph = False
-    sketchable = False
+    _quick_in_a_graph = False
+    _sketchable = False
 
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
         super().__init__()

@@ -81,7 +81,7 @@ class Vecchia(Solver):
     def resolution(self) -> float:  # type: ignore[override]
         return self._resolution
 
-    def stages(self, count: int) -> list[Solver]:
+    def _stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all points. Each stage keeps its first neighbours, or its objective would jump."""
         sizes: list[Any] = [size for size in _MINIBATCHES if 2 * size <= count] or [None]
         held = replace(self, _holds=True, _resolution=_RESOLUTION if sizes[0] else 0.0)
