@@ -6,15 +6,12 @@ import re
 import statistics
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-import frozen
 import memory
-import sparse_steps
 import torch
-import training_step
-import whole_fit
 from common import HEADER, Ratio, chosen_device, markdown
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -63,8 +60,9 @@ def chart(ratios: list[Ratio], path: Path) -> None:
 
 def main(device: str) -> None:
     kind, ratios = torch.device(device).type, []
-    for benchmark in (training_step, frozen, sparse_steps, whole_fit):
-        for ratio in benchmark.ratios(device):
+    # The whole fits are imported last, because importing BoTorch changes GPyTorch's defaults for good.
+    for name in ("training_step", "frozen", "sparse_steps", "whole_fit"):
+        for ratio in import_module(name).ratios(device):
             print(*ratio.cells(), sep=" | ", flush=True)
             ratios.append(ratio)
     picture = PAGE.with_name(f"performance-{kind}.svg")

@@ -23,7 +23,7 @@ from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 import covary
 
-SPLITS = 3
+SPLITS = 2
 Fit = tuple[np.ndarray, float]
 """The predicted mean, and the log evidence for each point in the target's own units."""
 
