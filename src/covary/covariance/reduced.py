@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -52,9 +53,12 @@ class Reduced(Leaf):
 
     def _explained(self) -> Tensor:
         def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
+            recorded = plain_autograd() or any(tensor.requires_grad for tensor in (cross, *panels))
+            if not recorded and type(self)._whiten is Reduced._whiten:  # each panel's product is summed while in cache
+                cross, *factors = promoted(cross, *panels)
+                parts = (cross[..., : panel.shape[-1]] @ panel.mT for panel in factors)
+                return reduce(torch.add, (torch.linalg.vector_norm(p, dim=-1, keepdim=True).square_() for p in parts))
             whitened = self._whiten(cross, *panels)
-            if not (whitened.requires_grad or plain_autograd()):
-                return torch.linalg.vector_norm(whitened, dim=-1, keepdim=True).square_()
             return (whitened * whitened).sum(-1, keepdim=True)
 
         return map_rows(self.left, of_rows, *self.panels).squeeze(-1)
