@@ -88,7 +88,8 @@ class Ratio(NamedTuple):
         times = [f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}" for ms in (self.ours, self.theirs)]
         ratio = self.theirs / self.ours
         aim = "" if self.target is None else f"{self.target:.2g}" + ", missed" * bool(ratio < self.target)
-        return [self.work, self.peer, *times, f"{ratio:.2g}" if ratio < 10 else f"{ratio:.0f}", aim]
+        shown = f"{ratio:.2g}" if ratio < 10 else f"{ratio:.0f}"
+        return [self.work, self.peer, *times, f"{ratio:.3g}" if float(shown) == self.target else shown, aim]
 
 
 HEADER = ["work", "beside", "covary, ms", "peer, ms", "times as fast", "aim"]
