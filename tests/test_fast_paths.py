@@ -66,14 +66,14 @@ TREES = st.recursive(
 
 
 @settings(max_examples=60)
-@given(TREES, st.sampled_from([1, 4]), st.sampled_from([5, 70]), st.booleans(), st.booleans())
+@given(TREES, st.sampled_from([1, 4]), st.sampled_from([5, 70]), st.booleans(), st.sampled_from([0, 2**15, 2**30]))
 def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
     torch.manual_seed(0)
     model = shaken(Model(torch.rand(n, d), torch.randn(n), built(tree, d), torch.nn.Linear(d, d) if deep else None))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(small, "_MOST_POINTS", 0)
         patch.setattr(tiles, "_CPU_TILE_ENTRIES", 1)
-        patch.setattr(tiles, "_KEPT_ENTRIES", 2**30 * keep)
+        patch.setattr(tiles, "_KEPT_ENTRIES", keep)
         close(step(model), plain_step(model))
 
 

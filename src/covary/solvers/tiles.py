@@ -13,7 +13,7 @@ from covary.covariance.adjoints import adjoint, is_closed_form
 
 _CPU_TILE_ENTRIES = 2**18
 _GPU_TILE_ENTRIES = 2**24
-_KEPT_ENTRIES = 2**23  # derivatives that would fill more are computed again on the way back
+_KEPT_ENTRIES = 2**23
 _KEPT_TILES = 9
 
 
@@ -60,8 +60,10 @@ class Tiles:
         size, side = covariance.shape[-1], _tile_side(covariance)
         spans = [slice(start, min(start + side, size)) for start in range(0, size, side)]
         self.places = [(rows, columns) for i, rows in enumerate(spans) for columns in spans[: i + 1]]
-        kept = len(self.places) * self.adjoint.held * covariance.batch_shape.numel() * side**2
-        self.keep = with_gradient and (len(spans) == 1 or kept <= _KEPT_ENTRIES)
+        room = min(_KEPT_ENTRIES, max(3 * covariance.shape.numel() // 4, _KEPT_ENTRIES // 4))
+        each = max(self.adjoint.held * covariance.batch_shape.numel() * side**2, 1)
+        self.keep = max(room // each, len(spans) == 1) if with_gradient else 0
+        """For how many tiles the derivatives are kept. The others are computed again on the way back."""
         self.kept: dict[int, Any] = {}
 
     def entries(self) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -75,8 +77,8 @@ class Tiles:
     def lower_triangle(self) -> Tensor:
         matrix = large_empty(self.covariance.shape, self.covariance._like())
         for position, place in enumerate(self.places):
-            memo = self.adjoint.write(place, self.keep, matrix[(..., *place)] if self.places[1:] else matrix)
-            if self.keep:
+            memo = self.adjoint.write(place, position < self.keep, matrix[(..., *place)] if self.places[1:] else matrix)
+            if position < self.keep:
                 self.kept[position] = memo
         return matrix
 
