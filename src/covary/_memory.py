@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from covary import settings
@@ -106,12 +105,3 @@ def _on_windows() -> Iterator[int]:
     status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
     if vars(ctypes)["windll"].kernel32.GlobalMemoryStatusEx(status):
         yield from (status[2], status[4])  # physical, and left to commit
-
-
-def large_empty(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
-    """``like.new_empty(shape)``. NumPy asks the system for huge pages, which makes the first touch far quicker."""
-    if like.device.type != "cpu" or type(like) is not torch.Tensor or shape.numel() * like.itemsize < 2**24:
-        return like.new_empty(shape)
-    spare = torch.from_numpy(np.empty(shape.numel() * like.itemsize + 64, np.uint8))
-    start = -spare.data_ptr() % 64
-    return spare[start : start + shape.numel() * like.itemsize].view(like.dtype).view(shape)

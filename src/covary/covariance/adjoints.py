@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from covary._tensors import cast, common_dtype, exact_product
+from covary._workspace import product, times
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
 from covary.covariance.distance import augmented, by_differences, moments_by_differences, scaled, vanishing
@@ -92,7 +93,7 @@ def _total(first: Tensor, second: Tensor) -> Tensor:
     """``[..., 1, 1]``: the sum of the entrywise product."""
     if first.dim() == 2 and first.shape == second.shape and first.dtype == second.dtype:
         return torch.dot(first.reshape(-1), second.reshape(-1)).view(1, 1)
-    return (first * second).sum((-2, -1), keepdim=True)
+    return times(first, second).sum((-2, -1), keepdim=True)
 
 
 def _rows(tensor: Tensor, span: slice) -> Tensor:
@@ -100,7 +101,7 @@ def _rows(tensor: Tensor, span: slice) -> Tensor:
 
 
 def _times(tensor: Tensor, scale: Tensor | None) -> Tensor:
-    return tensor if scale is None else tensor * scale
+    return tensor if scale is None else times(tensor, scale)
 
 
 class _Sum(Adjoint):
@@ -141,7 +142,7 @@ class _Product(Adjoint):
 
     def _unscaled(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
         memo = [factor.entries(place, learns) for factor in self.factors]
-        return reduce(operator.mul, [tile for tile, _ in memo]), memo
+        return reduce(times, [tile for tile, _ in memo]), memo
 
     def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
         tile, memo = self._unscaled(place, learns)
@@ -160,7 +161,7 @@ class _Product(Adjoint):
     def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
         self.scale, inner = scale, scale if self.amplitude is None else _times(self.amplitude, scale)
         for i, (factor, (tile, own)) in enumerate(zip(self.factors, memo, strict=True)):
-            others = reduce(operator.mul, [other for j, (other, _) in enumerate(memo) if j != i], weights)
+            others = reduce(times, [other for j, (other, _) in enumerate(memo) if j != i], weights)
             if i == 0 and self.learns_amplitude:
                 self.total = self.total + _total(others, tile)
             factor.pull(place, own, others, inner)
@@ -227,7 +228,7 @@ class _Radial(Adjoint):
         if self.sides is None:
             r2 = by_differences(_rows(self.left, rows), _rows(self.right, columns), self.lengthscale)
         else:
-            r2 = exact_product(_rows(self.sides[0], rows), _rows(self.sides[1], columns).mT)
+            r2 = product(_rows(self.sides[0], rows), _rows(self.sides[1], columns).mT)
             if self.leaf.right is None and rows == columns:
                 r2.diagonal(0, -2, -1).zero_()
         tile, slope, factor = self.slope(r2)
@@ -240,7 +241,7 @@ class _Radial(Adjoint):
             return
         (rows, columns), (slope, factor, spare) = place, memo
         self.factor = factor if scale is None else scale * factor
-        weight = cast(slope.mul_(weights) if spare and slope.shape == weights.shape else slope * weights, self.dtype)
+        weight = cast(slope.mul_(weights) if spare and slope.shape == weights.shape else times(slope, weights), self.dtype)
         if self.sides is None:
             left, right = _rows(self.left, rows), _rows(self.right, columns)
             squares, by_row, by_column = moments_by_differences(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covary._capture import capturing, plain_autograd, values
 from covary._tensors import cast, common_dtype, exact_product, features
+from covary._workspace import product, spare, times
 from covary.covariance.pairwise import Pairs
 from covary.linalg import must_replay, replay
 
@@ -98,7 +99,7 @@ def augmented(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def _by_product(a: Tensor, b: Tensor) -> Tensor:
     left, right = augmented(a, b)
-    total = exact_product(left, right.transpose(-1, -2))
+    total = product(left, right.transpose(-1, -2))
     if b is a and not plain_autograd():
         total.diagonal(dim1=-2, dim2=-1).zero_()
     return total
@@ -106,7 +107,7 @@ def _by_product(a: Tensor, b: Tensor) -> Tensor:
 
 def vanishing(slope: Tensor) -> Tensor:
     """Zero where a kernel's decay was held constant, since differences may multiply a slope by any distance."""
-    return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0)
+    return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0, out=spare(slope))
 
 
 class _Moments(NamedTuple):
@@ -164,7 +165,7 @@ class _Distance(torch.autograd.Function):
 
             return *replay(plain, (left, right, lengthscale), upstream), None, None, None
         shape = shape if sides or shape is None else vanishing(shape)
-        weight, full = upstream if shape is None else upstream * shape, any(ctx.needs_input_grad[:2])
+        weight, full = upstream if shape is None else times(upstream, shape), any(ctx.needs_input_grad[:2])
         if sides:
             squares, by_row, by_column = _moments_by_product(weight, sides[0], sides[1], full)
         else:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._tensors import features, log1p
+from covary._workspace import spare
 from covary.constraints import Interval
 from covary.covariance import Covariance, Dense, Profile, Radial
 from covary.kernels.base import Kernel
@@ -109,8 +110,8 @@ def _matern(nu: float, r2: Tensor) -> Tensor:
 
 def _matern_slope(nu: float, r2: Tensor) -> tuple[Tensor, Tensor, float]:
     s2 = r2.mul_(2 * nu).clamp_(0, decay_limit(r2) ** 2)
-    s = s2.sqrt()
-    e = s.neg().exp_()
+    s = torch.sqrt(s2, out=spare(s2))
+    e = torch.neg(s, out=spare(s)).exp_()
     if nu == 0.5:
         return e, torch.div(e, s, out=s).nan_to_num_(torch.nan, 0), -0.5  # at the kink, take the slope as zero
     first_order = torch.addcmul(e, s, e, out=s)

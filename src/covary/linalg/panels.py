@@ -9,6 +9,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from covary._tensors import broadcast_shapes
+from covary._workspace import empty
 
 PANEL = 128
 _ALL = slice(None)
@@ -26,7 +27,7 @@ def _product(
     if size <= PANEL and out is None:
         return left @ right
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    out = left.new_empty((*batch, left.shape[-2], size)) if out is None else out
+    out = empty(left, (*batch, left.shape[-2], size)) if out is None else out
     # One member at a time, because only a plain product writes into a slice without a copy.
     sides = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1), out
     for member in itertools.product(*map(range, batch)):

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from covary._tensors import identity_like
+from covary._workspace import copied, product
 
-_PANEL, _LAPACK_PANELS = 128, 10
+_CPU_PANEL, _GPU_PANEL = 64, 1024
+_LAPACK_SIZE, _LAPACK_BATCH = 700, 2
 
 
 def solve_lower(factor: Tensor, rhs: Tensor) -> Tensor:
@@ -24,7 +26,7 @@ def inverted(factor: Tensor) -> Tensor:
 
 
 def _panels(matrix: Tensor) -> list[tuple[int, int]]:
-    size, step = matrix.shape[-1], _PANEL if matrix.is_cpu else 8 * _PANEL
+    size, step = matrix.shape[-1], _CPU_PANEL if matrix.is_cpu else _GPU_PANEL
     return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
@@ -36,7 +38,7 @@ def invert_lower_(factor: Tensor) -> Tensor:
     """
     for start, stop in _panels(factor):
         column = factor[..., start:, start:stop]
-        used = column.clone()
+        used = copied(column)
         column.zero_().diagonal(dim1=-2, dim2=-1).fill_(1)
         pivot, below = used[..., : stop - start, :], used[..., stop - start :, :]
         solved = factor[..., start:stop, :stop]
@@ -45,16 +47,16 @@ def invert_lower_(factor: Tensor) -> Tensor:
         if rest.dim() == 2:
             rest.addmm_(below, solved, alpha=-1)
         else:
-            rest.sub_(below @ solved)
+            rest.sub_(product(below, solved))
     return factor
 
 
 def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
     """``(L L^T)^-1``, overwriting ``L``. Only the lower triangle is right, unless asked for ``whole``.
 
-    LAPACK's own is the quicker for small matrices. For large ones it spends long on mirroring its result.
+    LAPACK's own is the quicker for a small matrix. It is slow to mirror a large one, and takes a batch one by one.
     """
-    if factor.shape[-1] <= _LAPACK_PANELS * _PANEL and factor.is_cpu:
+    if factor.is_cpu and factor.shape[-1] <= _LAPACK_SIZE and factor.shape[:-2].numel() <= _LAPACK_BATCH:
         # The transpose is column-major, the one layout that LAPACK takes without a copy.
         return torch.cholesky_inverse(factor.mT, upper=True, out=factor.mT).mT
     if len(_panels(factor)) <= 1:
@@ -64,7 +66,7 @@ def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
     for start, stop in _panels(factor):
         # L^-1 is zero above the diagonal, so the rows above this panel add nothing, and are free to overwrite.
         below = factor[..., start:, :stop]
-        panel = factor[..., start:stop, :stop] = below[..., start:].mT @ below
+        panel = factor[..., start:stop, :stop] = product(below[..., start:].mT, below)
         if whole:
             factor[..., :start, start:stop] = panel[..., :start].mT
     return factor

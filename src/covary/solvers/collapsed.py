@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._memory import large_empty, require_memory
+from covary._memory import require_memory
 from covary._tensors import cast, identity_like, rounds_products
+from covary._workspace import empty
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
 from covary.linalg import panels
@@ -71,7 +72,7 @@ class _Collapsed(torch.autograd.Function):
         noise, residual, matrix, *_ = inputs
         strips, like, precision = Strips(cross), cross._like(), noise.rsqrt().expand_as(residual).unsqueeze(-1)
         require_memory(cross.numel() * like.itemsize, like.device, "Sparse regression", "Use fewer inducing points.")
-        scaled, explained = large_empty(cross.shape, like), matrix.new_empty(residual.shape)
+        scaled, explained = empty(like, cross.shape), matrix.new_empty(residual.shape)
         whitening, scale, target = inverse.mT.to(like), precision.to(like), residual.unsqueeze(-1) * precision
         for rows, strip in strips.entries(keep=False):
             features = panels.with_upper(strip, whitening, out=scaled[rows])

@@ -15,6 +15,7 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd
 from covary._checks import require_finite
+from covary._workspace import times
 from covary.covariance import Covariance, Dense
 from covary.solvers.tiles import Tiles, lower_triangle, prepared
 
@@ -82,11 +83,8 @@ class _LogDensity(torch.autograd.Function):
             return None, None, of_columns, *[None] * len(tensors)
 
         def doubled(rows: slice, columns: slice) -> Tensor:
-            result, left, right = (
-                inverse[..., rows, columns] * total,
-                of_columns[..., rows, :],
-                alpha[..., columns, :].mT,
-            )
+            result = times(inverse[..., rows, columns], total)
+            left, right = of_columns[..., rows, :], alpha[..., columns, :].mT
             return result.addcmul_(left, right, value=-1) if alpha.shape[-1] == 1 else result.sub_(left @ right)
 
         if ctx.template is None:

@@ -14,6 +14,7 @@ from torch import Tensor, from_numpy
 from covary import linalg
 from covary._capture import suits_numpy, unwatched
 from covary._tensors import rounds_products
+from covary._workspace import product, spare
 from covary.covariance import Constant, Covariance, Diagonal, Product, Radial, Sum
 from covary.covariance.distance import by_differences, expandable_reach, moments_by_differences, vanishing
 from covary.solvers.density import by_autograd
@@ -80,14 +81,14 @@ def _computed(
     expands = norms.max() <= expandable_reach(x.shape[1], profile.rough, points.dtype)
     if expands:
         right = from_numpy(np.concatenate([a, ones, norms], 1))
-        r2 = torch.mm(from_numpy(np.concatenate([a * -2, norms, ones], 1)), right.T)
+        r2 = product(from_numpy(np.concatenate([a * -2, norms, ones], 1)), right.T)
         _diagonal(r2.numpy())[:] = 0
     else:
         r2 = by_differences(points, points, lengthscale)
     kernel, slope, factor = profile.slope(r2)
 
     # Its transpose is the same matrix in the layout that LAPACK overwrites: with its factor, and then its inverse.
-    held = kernel * scale
+    held = torch.mul(kernel, scale, out=spare(kernel))
     matrix, columns = held.numpy(), held.T
     _diagonal(matrix)[:] += noise
     failed = torch.linalg.cholesky_ex(columns, out=(columns, from_numpy(np.empty((), np.int32))))[1]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._memory import large_empty
+from covary._workspace import copied, empty
 from covary.covariance import Covariance, Dense, require_room
 from covary.covariance.adjoints import adjoint, is_closed_form
 
@@ -47,7 +47,7 @@ def prepared(covariance: Covariance, copies: float, provisos: list[Tensor] | Non
 def lower_triangle(covariance: Covariance) -> Tensor:
     """A new contiguous matrix whose lower triangle is that of a `prepared` covariance."""
     if isinstance(covariance, Dense):
-        return covariance.tensor.clone(memory_format=torch.contiguous_format)
+        return copied(covariance.tensor)
     return Tiles(covariance, with_gradient=False).lower_triangle()
 
 
@@ -75,7 +75,7 @@ class Tiles:
             yield rows, columns, tile.expand(*tile.shape[:-2], rows.stop - rows.start, columns.stop - columns.start)
 
     def lower_triangle(self) -> Tensor:
-        matrix = large_empty(self.covariance.shape, self.covariance._like())
+        matrix = empty(self.covariance._like(), self.covariance.shape)
         for position, place in enumerate(self.places):
             memo = self.adjoint.write(place, position < self.keep, matrix[(..., *place)] if self.places[1:] else matrix)
             if position < self.keep:

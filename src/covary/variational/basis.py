@@ -8,6 +8,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import plain_autograd
+from covary._workspace import copied, moved
 from covary.linalg import panels
 
 
@@ -43,7 +44,7 @@ class _Whiten(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, cross: Tensor, factor: Tensor) -> Tensor:
         # Matrix products are much quicker than triangular solves, and the inverse serves for four of them.
-        inverse = linalg.invert_lower_(factor.clone()).to(cross)
+        inverse = moved(linalg.invert_lower_(copied(factor)), cross)
         basis = panels.with_upper(cross, inverse.mT)
         ctx.save_for_backward(matrix, cross, inverse, basis)
         return basis

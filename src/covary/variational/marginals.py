@@ -17,6 +17,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._tensors import cast
+from covary._workspace import copied, empty, moved, product, times
 from covary.covariance import Covariance, Root, Span
 from covary.covariance.leaves import Leaf
 from covary.linalg import panels
@@ -101,14 +102,14 @@ class _Marginals(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cross: Covariance, factor: Tensor, *inputs: Tensor) -> Tensor:
         _, mean, root, *_ = inputs
-        inverse, excess = linalg.invert_lower_(factor.clone()).to(root), panels.squared(root)
+        inverse, excess = moved(linalg.invert_lower_(copied(factor)), root), panels.squared(root)
         excess.diagonal().sub_(1)
         onward, strips = panels.with_lower(excess, inverse), Strips(cross)
         result, held = root.new_empty(2, cross.shape[0]), []
         for rows, strip in strips.entries(keep=True):
             basis = panels.with_upper(strip, inverse.mT)
-            slope = basis @ onward
-            result[0, rows], result[1, rows] = basis @ mean[:, 0], torch.linalg.vecdot(slope, strip)
+            slope = product(basis, onward)
+            result[0, rows], result[1, rows] = basis @ mean[:, 0], times(slope, strip).sum(-1)
             held += [basis, slope]
         ctx.save_for_backward(*inputs, inverse, excess, *held)
         ctx.template, ctx.strips, ctx.count = cross, strips, len(inputs)
@@ -123,16 +124,17 @@ class _Marginals(torch.autograd.Function):
         matrix, mean, root, *tensors = inputs
         strips, ctx.strips = ctx.strips or Strips(ctx.template._over(tensors)), None
         of_means, doubled, alpha = upstream[0].unsqueeze(-1), 2 * upstream[1].unsqueeze(-1), mean.mT @ inverse
-        gram, of_mean = torch.zeros_like(excess), torch.zeros_like(mean)
+        gram, of_mean = empty(excess).zero_(), torch.zeros_like(mean)
         for rows, basis, slope in zip(strips.spans, held[::2], held[1::2], strict=True):
             of_mean.addmm_(basis.mT, of_means[rows])
-            weights = basis * doubled[rows]
+            weights = times(basis, doubled[rows])
             panels.lower_half(weights.mT, basis, onto=gram)
             strips.pull(rows, torch.mul(slope, doubled[rows], out=weights).addcmul_(of_means[rows], alpha))
         panels.mirrored_(gram)
         of_matrix = of_root = None
         if ctx.needs_input_grad[2]:
-            of_matrix = panels.through_whitening(panels.lower_half(excess, gram, mean * of_mean.mT), inverse).to(matrix)
+            moment = panels.lower_half(excess, gram, times(mean, of_mean.mT))
+            of_matrix = moved(panels.through_whitening(moment, inverse), matrix)
         if ctx.needs_input_grad[4]:
             of_root = panels.lower_half_with_lower(gram, root).tril_()
         return None, None, of_matrix, of_mean, of_root, *strips.gradients()

@@ -1,0 +1,107 @@
+"""Memory for large temporaries, kept from one step to the next.
+
+The system's allocator hands such blocks back as soon as they are freed, and touching new pages takes several times as
+long as the arithmetic on them. A GPU's allocator has its own cache.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary._capture import suits_numpy, unwatched
+from covary._tensors import broadcast_shapes, exact_product, rounds_products
+
+_LEAST_BYTES, _KEPT_BYTES, _ALIGNMENT = 2**17, 2**27, 64
+_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
+
+@dataclass(eq=False)
+class _Block:
+    memory: np.ndarray
+    loan: "weakref.ref[np.ndarray]"
+    """The array behind the last tensor made of it. That lives exactly as long as any view of the tensor does."""
+
+
+class _Blocks(threading.local):
+    def __init__(self) -> None:
+        self.kept: list[_Block] = []
+        """From the least recently lent to the most."""
+
+    def lend(self, shape: Sequence[int], dtype: Any, size: int) -> np.ndarray:
+        fitting = (b for b in reversed(self.kept) if size <= len(b.memory) <= size + size // 4 and b.loan() is None)
+        if (block := next(fitting, None)) is not None:
+            self.kept.remove(block)
+        wanted = block is not None or self._make_room(size)
+        memory = _aligned(size) if block is None else block.memory
+        array = np.ndarray(shape, dtype, memory)
+        if wanted:
+            self.kept.append(_Block(memory, weakref.ref(array)))
+        return array
+
+    def _make_room(self, size: int) -> bool:
+        excess = size + sum(len(block.memory) for block in self.kept) - _KEPT_BYTES
+        for block in [block for block in self.kept if block.loan() is None]:
+            if excess > 0:
+                self.kept.remove(block)
+                excess -= len(block.memory)
+        return excess <= 0
+
+
+_blocks = _Blocks()
+
+
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages, whose first touch is far quicker
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def spare(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor | None:
+    """A contiguous tensor for the ``out=`` of an operation on ``like``, or None if torch should allocate its own."""
+    shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
+    if not unwatched() or (size := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
+        return None
+    if dtype not in _DTYPES or not suits_numpy(like) or (like.requires_grad and torch.is_grad_enabled()):
+        return None
+    return torch.from_numpy(_blocks.lend(shape, _DTYPES[dtype], size))
+
+
+def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """``like.new_empty``, by default in its own shape."""
+    found = spare(like, shape, dtype)
+    return like.new_empty(like.shape if shape is None else shape, dtype=dtype) if found is None else found
+
+
+def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous copy."""
+    return empty(tensor, dtype=dtype).copy_(tensor)
+
+
+def moved(tensor: Tensor, like: Tensor) -> Tensor:
+    """``tensor.to(like)``."""
+    return copied(tensor, like.dtype) if tensor.dtype != like.dtype and like.is_cpu and tensor.is_cpu else tensor.to(like)
+
+
+def times(left: Tensor, right: Tensor) -> Tensor:
+    """``left * right``."""
+    if not _are_plain(left, right):
+        return left * right
+    return torch.mul(left, right, out=spare(left, broadcast_shapes(left.shape, right.shape)))
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right`` for matrices, with every digit of their dtype."""
+    if not _are_plain(left, right) or left.shape[:-2] != right.shape[:-2] or rounds_products(left):
+        return exact_product(left, right)
+    return torch.matmul(left, right, out=spare(left, (*left.shape[:-1], right.shape[-1])))
+
+
+def _are_plain(left: Tensor, right: Tensor) -> bool:
+    recorded = right.requires_grad and torch.is_grad_enabled()
+    return left.dtype == right.dtype and not recorded and unwatched() and suits_numpy(right)
