@@ -86,7 +86,7 @@ def test_a_tiled_product_and_its_gradient_are_the_dense_ones(name, small_blocks)
 
 @pytest.mark.parametrize("kernel", [covary.kernels.RBFKernel, Own])
 def test_it_never_stores_the_matrix(kernel, monkeypatch):
-    monkeypatch.setattr("covary.solvers.tiles._CPU_TILE_ENTRIES", 160**2)
+    monkeypatch.setattr("covary.covariance.tiling._CPU_ENTRIES", 160**2)
     monkeypatch.setattr("covary.solvers.implicit._BLOCK_ENTRIES", 160**2)
     monkeypatch.setattr("covary.covariance.calls._DIAGONAL_BLOCK", 160)
     model = iterative(Exact(*sample(400, 1), kernel()), preconditioner_rank=12, prediction_tolerance=1e-3)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import covary
 from covary import kernels
+from covary.covariance import tiling
 from covary.errors import NanError
 from covary.solvers import small, tiles
 
@@ -72,7 +73,7 @@ def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
     model = shaken(Model(torch.rand(n, d), torch.randn(n), built(tree, d), torch.nn.Linear(d, d) if deep else None))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(small, "_MOST_POINTS", 0)
-        patch.setattr(tiles, "_CPU_TILE_ENTRIES", 1)
+        patch.setattr(tiling, "_CPU_ENTRIES", 1)
         patch.setattr(tiles, "_KEPT_ENTRIES", keep)
         close(step(model), plain_step(model))
 
@@ -124,7 +125,7 @@ def usual(n=150, spread=1.0):
 @pytest.mark.parametrize("entries", [1, 2**24])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_step_waits_for_its_device_once(entries, dtype, monkeypatch):
-    monkeypatch.setattr(tiles, "_GPU_TILE_ENTRIES", entries)
+    monkeypatch.setattr(tiling, "_GPU_ENTRIES", entries)
     model = usual().to(dtype)
     expected = step(model)
     with second_device():

@@ -7,8 +7,9 @@ import torch
 
 import covary
 from covary import kernels
+from covary.covariance import tiling
 from covary.linalg import panels
-from covary.solvers import collapsed, strips
+from covary.solvers import collapsed
 from covary.variational import marginals
 
 KERNELS = {
@@ -22,7 +23,7 @@ KERNELS = {
 def several_panels_and_strips(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(panels, "PANEL", 8)
-    monkeypatch.setattr(strips, "_CPU_ENTRIES", 1)
+    monkeypatch.setattr(tiling, "_CPU_ENTRIES", 1)
 
 
 class Collapsed(covary.models.ExactGP):

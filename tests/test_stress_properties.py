@@ -122,5 +122,5 @@ def test_the_tuned_gradient_is_autograd_s_in_any_dtypes(case, tiled):
     with pytest.MonkeyPatch.context() as patch:
         if tiled:
             patch.setattr("covary.solvers.small._MOST_POINTS", 0)
-            patch.setattr("covary.solvers.tiles._CPU_TILE_ENTRIES", 1)
+            patch.setattr("covary.covariance.tiling._CPU_ENTRIES", 1)
         torch.testing.assert_close(step(model), expected, atol=tolerance, rtol=tolerance, check_dtype=False)

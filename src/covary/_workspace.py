@@ -85,7 +85,9 @@ def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def moved(tensor: Tensor, like: Tensor) -> Tensor:
     """``tensor.to(like)``."""
-    return copied(tensor, like.dtype) if tensor.dtype != like.dtype and like.is_cpu and tensor.is_cpu else tensor.to(like)
+    return (
+        copied(tensor, like.dtype) if tensor.dtype != like.dtype and like.is_cpu and tensor.is_cpu else tensor.to(like)
+    )
 
 
 def times(left: Tensor, right: Tensor) -> Tensor:

@@ -14,11 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._tensors import cast, common_dtype, exact_product
+from covary._tensors import cast, common_dtype
 from covary._workspace import product, times
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
-from covary.covariance.distance import augmented, by_differences, moments_by_differences, scaled, vanishing
+from covary.covariance.distance import (
+    Moments,
+    augmented,
+    by_differences,
+    moments_by_differences,
+    moments_by_product,
+    vanishing,
+    weighted_sides,
+)
 from covary.covariance.leaves import Constant, Diagonal
 from covary.covariance.radial import Radial
 
@@ -215,8 +223,7 @@ class _Radial(Adjoint):
         self.right = self.left if leaf.right is None else cast(leaf.right, dtype)
         self.sides: tuple[Tensor, Tensor] | None = None
         if leaf.centre is not None:
-            self.a, self.b = scaled(self.left, self.right, self.lengthscale, cast(leaf.centre, dtype))
-            self.sides = augmented(self.a, self.b)
+            self.sides = augmented(self.left, self.right, self.lengthscale, cast(leaf.centre, dtype))
         self.squares: Any = 0
         self.by_row: dict[int, Tensor] = {}
         self.by_column: dict[int, Tensor] = {}
@@ -241,7 +248,9 @@ class _Radial(Adjoint):
             return
         (rows, columns), (slope, factor, spare) = place, memo
         self.factor = factor if scale is None else scale * factor
-        weight = cast(slope.mul_(weights) if spare and slope.shape == weights.shape else times(slope, weights), self.dtype)
+        weight = cast(
+            slope.mul_(weights) if spare and slope.shape == weights.shape else times(slope, weights), self.dtype
+        )
         if self.sides is None:
             left, right = _rows(self.left, rows), _rows(self.right, columns)
             squares, by_row, by_column = moments_by_differences(
@@ -249,8 +258,7 @@ class _Radial(Adjoint):
             )
             self.squares = self.squares + squares
         else:
-            by_row = exact_product(weight, _rows(self.sides[1], columns))
-            by_column = exact_product(_rows(self.sides[0], rows).mT, weight).mT
+            by_row, by_column = weighted_sides(weight, _rows(self.sides[0], rows), _rows(self.sides[1], columns))
         for totals, span, found in (self.by_row, rows, by_row), (self.by_column, columns, by_column):
             if found is not None:
                 totals[span.start] = totals[span.start].add_(found) if span.start in totals else found
@@ -258,17 +266,15 @@ class _Radial(Adjoint):
     def gradients(self) -> Gradients:
         if self.factor is None:
             return [None] * len(self.wanted)
-        by_row, by_column = _joined(self.by_row), _joined(self.by_column)
-        squares = self.squares
-        if self.sides is not None:  # which are [-2 a, |a|^2, 1] and [b, 1, |b|^2]
-            by_row = self.a * by_row[..., -2:-1] - by_row[..., :-2]
-            by_column = (by_column[..., :-2] * -0.5).addcmul_(self.b, by_column[..., -1:], value=-1)
-            squares = (by_row * self.a).sum(-2, keepdim=True) - (by_column * self.b).sum(-2, keepdim=True)
-        scale = self.factor * -2 / self.lengthscale
-        if not any(self.wanted[:-1]):
-            return [*[None] * (len(self.wanted) - 1), squares * scale]
-        of_points = [(by_column - by_row) * scale] if self.leaf.right is None else [-by_row * scale, by_column * scale]
-        return [*of_points, squares * scale]
+        sums = _joined(self.by_row), _joined(self.by_column)
+        if self.sides is None:
+            moments = Moments(self.squares, *sums)
+        else:
+            moments = moments_by_product(*sums, self.sides, any(self.wanted[:-1]))
+        of_left, of_right, of_lengthscale = moments.gradients(self.factor, self.lengthscale)
+        if self.leaf.right is not None:
+            return [of_left, of_right, of_lengthscale]
+        return [None if of_left is None or of_right is None else of_left + of_right, of_lengthscale]
 
 
 def _joined(pieces: dict[int, Tensor]) -> Any:

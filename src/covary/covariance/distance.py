@@ -1,7 +1,7 @@
 """Squared distances in lengthscales, by differences or by one matrix product, and their gradients."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +68,7 @@ def squared_distance(
 def _distance(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor | None) -> Tensor:
     if centre is None:
         return by_differences(left, right, lengthscale)
-    return _by_product(*scaled(left, right, lengthscale, centre))
+    return _by_product(augmented(left, right, lengthscale, centre), right is left)
 
 
 def by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
@@ -80,13 +80,10 @@ def by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
     return pairs.inner() if total is None else total
 
 
-def scaled(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+def augmented(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+    """``[a, |a|^2, 1]`` and ``[-2 b, 1, |b|^2]`` for the scaled points, whose inner products are ``r2``."""
     a = (left - centre) / lengthscale
-    return a, a if right is left else (right - centre) / lengthscale
-
-
-def augmented(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """``[-2 a, |a|^2, 1]`` and ``[b, 1, |b|^2]``, whose inner products are squared distances."""
+    b = a if right is left else (right - centre) / lengthscale
 
     def extras(z: Tensor) -> tuple[Tensor, Tensor]:
         norm = (z * z).sum(-1, keepdim=True)
@@ -94,13 +91,12 @@ def augmented(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
     a_norm, a_one = extras(a)
     b_norm, b_one = (a_norm, a_one) if b is a else extras(b)
-    return torch.cat([a * -2, a_norm, a_one], -1), torch.cat([b, b_one, b_norm], -1)
+    return torch.cat([a, a_norm, a_one], -1), torch.cat([b * -2, b_one, b_norm], -1)
 
 
-def _by_product(a: Tensor, b: Tensor) -> Tensor:
-    left, right = augmented(a, b)
-    total = product(left, right.transpose(-1, -2))
-    if b is a and not plain_autograd():
+def _by_product(sides: Sequence[Tensor], symmetric: bool) -> Tensor:
+    total = product(sides[0], sides[1].transpose(-1, -2))
+    if symmetric and not plain_autograd():
         total.diagonal(dim1=-2, dim2=-1).zero_()
     return total
 
@@ -110,31 +106,45 @@ def vanishing(slope: Tensor) -> Tensor:
     return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0, out=spare(slope))
 
 
-class _Moments(NamedTuple):
+class Moments(NamedTuple):
     """With ``z = (a - b) / lengthscale`` for each pair: the sums of ``weight * z^2``, and of ``weight * z``."""
 
     squares: Tensor
     by_row: Tensor | None = None
     by_column: Tensor | None = None
 
+    def gradients(self, factor: Tensor | float, lengthscale: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
+        """Those of ``factor * sum(weight * r2)`` in both sides and the lengthscale, before summing to their shapes."""
+        scale = factor * -2 / lengthscale
+        if self.by_row is None or self.by_column is None:
+            return None, None, self.squares * scale
+        return self.by_row * -scale, self.by_column * scale, self.squares * scale
 
-def moments_by_differences(weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, full: bool) -> _Moments:
+
+def moments_by_differences(weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, full: bool) -> Moments:
     squares, by_row, by_column = [], [], []
     for gap, scale in Pairs(left, right, matched=False).gaps(lengthscale.reciprocal()):
         gap = gap * scale
-        weighted = weight * gap
+        weighted = times(weight, gap)
         if full:
             by_row.append(weighted.sum(-1))
             by_column.append(weighted.sum(-2))
         squares.append(weighted.mul_(gap).sum((-2, -1), keepdim=True))
-    return _Moments(torch.cat(squares, -1), *[torch.stack(sums, -1) for sums in (by_row, by_column) if full])
+    return Moments(torch.cat(squares, -1), *[torch.stack(sums, -1) for sums in (by_row, by_column) if full])
 
 
-def _moments_by_product(weight: Tensor, a: Tensor, b: Tensor, full: bool) -> _Moments:
-    pulled, column_sums = exact_product(weight, b), weight.sum(-2, keepdim=True)
-    by_row = a * weight.sum(-1, keepdim=True) - pulled
-    squares = ((by_row - pulled) * a).sum(-2, keepdim=True) + exact_product(column_sums, b * b)
-    return _Moments(squares, by_row, exact_product(weight.mT, a) - b * column_sums.mT) if full else _Moments(squares)
+def weighted_sides(weight: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, and for each column, the weighted sum of the other's `augmented` side."""
+    return exact_product(weight, second), exact_product(first.mT, weight).mT
+
+
+def moments_by_product(row_sums: Tensor, column_sums: Tensor, sides: Sequence[Tensor], full: bool) -> Moments:
+    """From the `weighted_sides`."""
+    a, b = sides[0][..., :-2], sides[1][..., :-2] * -0.5
+    by_row = torch.add(a * row_sums[..., -2:-1], row_sums[..., :-2], alpha=0.5)
+    by_column = column_sums[..., :-2] - b * column_sums[..., -1:]
+    squares = (by_row * a).sum(-2, keepdim=True) - (by_column * b).sum(-2, keepdim=True)
+    return Moments(squares, by_row, by_column) if full else Moments(squares)
 
 
 class _Distance(torch.autograd.Function):
@@ -148,8 +158,8 @@ class _Distance(torch.autograd.Function):
         profile: Callable[[Tensor], Tensor] | None,
         slope: Slope | None,
     ) -> Tensor:
-        sides = () if centre is None else scaled(left, right, lengthscale, centre)
-        r2 = _by_product(*sides) if sides else by_differences(left, right, lengthscale)
+        sides = () if centre is None else augmented(left, right, lengthscale, centre)
+        r2 = _by_product(sides, right is left) if sides else by_differences(left, right, lengthscale)
         result, shape, ctx.factor = (r2, None, 1.0) if slope is None else slope(r2)
         ctx.profile, ctx.centre = profile or (lambda r2: r2), centre
         ctx.save_for_backward(shape, left, right, lengthscale, *sides)
@@ -167,10 +177,7 @@ class _Distance(torch.autograd.Function):
         shape = shape if sides or shape is None else vanishing(shape)
         weight, full = upstream if shape is None else times(upstream, shape), any(ctx.needs_input_grad[:2])
         if sides:
-            squares, by_row, by_column = _moments_by_product(weight, sides[0], sides[1], full)
+            moments = moments_by_product(*weighted_sides(weight, *sides), sides, full)
         else:
-            squares, by_row, by_column = moments_by_differences(weight, left, right, lengthscale, full)
-        # Autograd sums each of these down to the shape of its input.
-        scale = (-2 * ctx.factor) / lengthscale
-        of_points = (None, None) if by_row is None or by_column is None else (by_row * -scale, by_column * scale)
-        return *of_points, squares * scale, None, None, None
+            moments = moments_by_differences(weight, left, right, lengthscale, full)
+        return *moments.gradients(ctx.factor, lengthscale), None, None, None

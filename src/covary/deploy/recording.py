@@ -17,6 +17,8 @@ Moments = tuple[Tensor, ...]
 
 _MAX_POINTS, _MAX_NODES = 64, 5000
 _FILLS = {"aten::zeros_like": 0, "aten::ones_like": 1}
+_VIEWS = {"aten::expand", "aten::expand_as", "aten::reshape"}
+_ARITHMETIC = {"aten::add", "aten::sub", "aten::mul", "aten::div"}
 _filters = threading.RLock()
 
 
@@ -27,16 +29,13 @@ def own_warning_filters() -> Iterator[None]:
         yield
 
 
-class _Probed(torch.nn.Module):
-    """Adds an output that is finite only if the inputs and the mean are."""
-
+class _Plain(torch.nn.Module):
     def __init__(self, function: Callable[..., Moments]) -> None:
         super().__init__()
         self.function = function
 
     def forward(self, *inputs: Tensor) -> Moments:
-        moments = self.function(*inputs)
-        return sum((x.sum() for x in inputs), moments[0].sum()), *moments
+        return self.function(*inputs)
 
 
 class Recording:
@@ -70,7 +69,13 @@ class Recording:
             moments = _run_as_it_is(self.graphs[count > 1], inputs)
         except (RuntimeError, IndexError):
             return None
-        return moments[1:] if math.isfinite(moments[0].item()) else None
+        return moments if math.isfinite(sum(map(_total, inputs), _total(moments[0]))) else None
+
+
+def _total(tensor: Tensor) -> float:
+    if not 0 < tensor.dim() <= 2 or tensor.numel() > _MAX_POINTS:
+        return tensor.sum().item()
+    return sum(tensor.tolist() if tensor.dim() == 1 else map(sum, tensor.tolist()))  # quicker for a few numbers
 
 
 def _traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int, checked_at: list[int]) -> Any:
@@ -78,13 +83,13 @@ def _traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int
         return tuple(x[torch.arange(start, start + size, device=x.device) % len(x)] for x in rows)
 
     with for_values_only():
-        traced = torch.jit.trace(_Probed(function).eval(), sample(0, count), check_trace=False)
+        traced = torch.jit.trace(_Plain(function).eval(), sample(0, count), check_trace=False)
     if sum(1 for _ in traced.graph.nodes()) > _MAX_NODES:
         raise ValueError("Differences in many features make a graph that takes longer to fold than it could save.")
     _specialise(traced.graph, fixed_sizes=count == 1)
     graph = torch.jit.freeze(traced, optimize_numerics=False).forward
     for points in (sample(-size, size) for size in checked_at):
-        found, again = (_run_as_it_is(graph, points)[1:] for _ in range(2))
+        found, again = (_run_as_it_is(graph, points) for _ in range(2))
         torch.testing.assert_close(found, function(*points))
         if any(a.data_ptr() == b.data_ptr() for a, b in zip(found, again, strict=True)):
             raise ValueError("An output is one of the graph's constants, which a caller could overwrite.")
@@ -92,19 +97,24 @@ def _traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int
 
 
 def _specialise(graph: Any, fixed_sizes: bool) -> None:
-    """Drop the expansions that changed nothing in a trace. With ``fixed_sizes``, filled tensors become constants."""
+    """Drop what changed nothing in a trace, and cast its numbers. With ``fixed_sizes``, fills become constants."""
+    views = {*_VIEWS, "aten::slice"} if fixed_sizes else _VIEWS
     for node in list(graph.nodes()):
-        kind = node.kind()
-        if kind not in ("aten::expand", "aten::expand_as", "aten::reshape", *_FILLS):
+        if (kind := node.kind()) not in (*views, *_FILLS, *_ARITHMETIC):
             continue
-        before, after = next(node.inputs()), node.output()
-        made = after.type()
-        if kind not in _FILLS and made.sizes() is not None and before.type().sizes() == made.sizes():
-            after.replaceAllUsesWith(before)
-        elif kind in _FILLS and fixed_sizes:
-            filled = torch.full(made.sizes(), _FILLS[kind], dtype=made.dtype(), device=made.device())
-            with graph.insert_point_guard(node):
-                after.replaceAllUsesWith(graph.insertConstant(filled))
+        before, made = node.inputsAt(0), node.output().type()
+        if made.kind() != "TensorType" or made.sizes() is None:
+            continue
+        with graph.insert_point_guard(node):
+            if kind in views and before.type().sizes() == made.sizes():
+                node.output().replaceAllUsesWith(before)
+            elif kind in _FILLS and fixed_sizes:
+                filled = torch.full(made.sizes(), _FILLS[kind], dtype=made.dtype(), device=made.device())
+                node.output().replaceAllUsesWith(graph.insertConstant(filled))
+            elif kind in _ARITHMETIC and before.type().dtype() == made.dtype() in (torch.float32, torch.float64):
+                number = node.inputsAt(1).toIValue()
+                if isinstance(number, int | float):
+                    node.replaceInput(1, graph.insertConstant(torch.tensor(number, dtype=made.dtype())))
     torch._C._jit_pass_dce(graph)
 
 

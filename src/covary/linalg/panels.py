@@ -11,7 +11,7 @@ from torch import Tensor
 from covary._tensors import broadcast_shapes
 from covary._workspace import empty
 
-PANEL = 128
+PANEL = 96
 _ALL = slice(None)
 
 

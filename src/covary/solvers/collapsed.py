@@ -16,7 +16,7 @@ from torch import Tensor
 from covary import linalg
 from covary._memory import require_memory
 from covary._tensors import cast, identity_like, rounds_products
-from covary._workspace import empty
+from covary._workspace import empty, product
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
 from covary.linalg import panels
@@ -74,8 +74,8 @@ class _Collapsed(torch.autograd.Function):
         require_memory(cross.numel() * like.itemsize, like.device, "Sparse regression", "Use fewer inducing points.")
         scaled, explained = empty(like, cross.shape), matrix.new_empty(residual.shape)
         whitening, scale, target = inverse.mT.to(like), precision.to(like), residual.unsqueeze(-1) * precision
-        for rows, strip in strips.entries(keep=False):
-            features = panels.with_upper(strip, whitening, out=scaled[rows])
+        for position, rows in enumerate(strips.spans):
+            features = panels.with_upper(strips.entries(position, keep=False), whitening, out=scaled[rows])
             explained[rows] = torch.linalg.vecdot(features, features)
             features.mul_(scale[rows])
 
@@ -115,7 +115,7 @@ class _Collapsed(torch.autograd.Function):
         dtype = scaled.dtype if multiple.abs() > 0.5 * of_density.abs() else ctx.wide
         onward, alpha, pull = (cast(t, dtype) for t in (panels.with_lower(mixing, inverse), weights.mT @ inverse, pull))
         strips = Strips(ctx.template._over(tensors))
-        for rows in strips.spans if any(ctx.needs_input_grad[5:]) else ():
-            of_strip = (cast(scaled[rows], dtype) @ onward).addcmul_(pull[rows], alpha).mul_(scale[rows])
-            strips.pull(rows, cast(of_strip, scaled.dtype))
+        for position, rows in enumerate(strips.spans if any(ctx.needs_input_grad[5:]) else ()):
+            of_strip = product(cast(scaled[rows], dtype), onward).addcmul_(pull[rows], alpha).mul_(scale[rows])
+            strips.pull(position, cast(of_strip, scaled.dtype))
         return None, None, of_noise if len(noise) == 1 else None, of_residual, of_matrix, *strips.gradients()

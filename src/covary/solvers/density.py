@@ -17,7 +17,7 @@ from covary._capture import plain_autograd
 from covary._checks import require_finite
 from covary._workspace import times
 from covary.covariance import Covariance, Dense
-from covary.solvers.tiles import Tiles, lower_triangle, prepared
+from covary.solvers.tiles import Triangle, lower_triangle, prepared
 
 _AUTOGRAD_COPIES = 22  # at the peak of a second derivative
 
@@ -54,8 +54,10 @@ class _LogDensity(torch.autograd.Function):
     def forward(ctx: Any, covariance: Covariance, options: Any, columns: Tensor, *tensors: Tensor) -> Tensor:
         precision, with_grad, provisos = options
         learns, whole = with_grad and any(tensor.requires_grad for tensor in tensors), isinstance(covariance, Dense)
-        tiles = None if whole else Tiles(covariance, learns)
-        build = partial(lower_triangle, covariance) if tiles is None else tiles.lower_triangle
+        tiles = None if whole else Triangle(covariance)
+        build = (
+            partial(lower_triangle, covariance) if tiles is None else partial(tiles.matrix, learns * tiles.affordable)
+        )
         factor = linalg.cholesky_in_place(build, precision, provisos)
         whitened = linalg.solve_lower(factor, columns)
         result = _from_factor(factor, whitened)
@@ -89,5 +91,5 @@ class _LogDensity(torch.autograd.Function):
 
         if ctx.template is None:
             return None, None, of_columns, doubled(slice(None), slice(None)).mul_(0.5)
-        tiles, ctx.tiles = ctx.tiles or Tiles(rebuilt(*tensors), with_gradient=True), None
-        return None, None, of_columns, *tiles.gradients(doubled)
+        tiles, ctx.tiles = ctx.tiles or Triangle(rebuilt(*tensors)), None
+        return None, None, of_columns, *tiles.pull_all(doubled)

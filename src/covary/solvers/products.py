@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from covary._tensors import broadcast_shapes, cast
 from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
 from covary.covariance.branches import _rescales
 from covary.covariance.tasks import Kronecker
-from covary.solvers.tiles import Tiles, fits_one_tile
+from covary.solvers.tiles import Triangle, fits_one_tile
 
-_TRIED_POINTS = 16
+_TRIED_POINTS, _KEPT_TILES = 16, 9
 
 
 def tiled(node: Covariance) -> Covariance:
@@ -70,7 +71,16 @@ class _Whole(Dense):
 class _Tiled(Rearranged):
     def __init__(self, inner: Covariance) -> None:
         super().__init__(inner._for_blocks(), lambda tensor: tensor)
-        self.tiles = Tiles(self.inner, with_gradient=False)
+        self.triangle = Triangle(self.inner)
+        self.kept: dict[int, Tensor] = {}
+
+    def tiles(self) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Each tile with its rows and columns. The first few are kept for the next product."""
+        for position, place in enumerate(self.triangle.places):
+            tile = self.kept[position] if position in self.kept else self.triangle.entries(position, keep=False)
+            if position < _KEPT_TILES:
+                self.kept[position] = tile
+            yield *place, tile
 
     def _is_quick(self) -> bool:
         return True
@@ -84,7 +94,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, node: _Tiled, other: Tensor, *tensors: Tensor) -> Tensor:
         ctx.node, ctx.inputs = node, (other, *tensors)  # not saved for backward, which inference tensors cannot be
         result = other.new_zeros(*broadcast_shapes(node.batch_shape, other.shape[:-2]), *other.shape[-2:])
-        for rows, columns, tile in node.tiles.entries():
+        for rows, columns, tile in node.tiles():
             tile = cast(tile, other.dtype)
             result[..., rows, :] += tile @ other[..., columns, :]
             if rows != columns:
@@ -101,5 +111,5 @@ class _Product(torch.autograd.Function):
             weights = upstream[..., rows, :] @ other[..., columns, :].mT
             return weights.add_(other[..., rows, :] @ upstream[..., columns, :].mT)
 
-        found = Tiles(inner, with_gradient=True).gradients(doubled)
+        found = Triangle(inner).pull_all(doubled)
         return None, ctx.node._times(upstream) if ctx.needs_input_grad[1] else None, *found

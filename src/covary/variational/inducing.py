@@ -81,6 +81,13 @@ class _InducingStrategy(_VariationalStrategy):
             vars(result)["_projected"] = id(self), q, factored  # the objective's divergence may reuse these
         return result
 
+    def _projection_behind(self, output: MultivariateNormal, kind: type) -> tuple[Whitened, Factored] | None:
+        """What `forward` worked out for this output, unless a subclass of ``kind`` has arithmetic of its own."""
+        owner, *projected = vars(output).get("_projected", (None,))
+        names = "forward", "kl_divergence", "prior_distribution"
+        plain = all(getattr(type(self), name) is getattr(kind, name) for name in names)
+        return tuple(projected) if owner == id(self) and plain else None
+
     def _unexpanded(self, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
         """p(u) without the batch dimensions that only the inputs have, whose members can share one factor."""
         if plain_autograd() or points.numel() <= self.inducing_points.numel():
@@ -219,6 +226,10 @@ class VariationalStrategy(_WhitenedStrategy):
     def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return q
 
+    def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
+        projected = self._projection_behind(output, VariationalStrategy)
+        return self.kl_divergence() if projected is None else projected[0].divergence()
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         flag = f"{prefix}updated_strategy"
         if flag not in state_dict and any(key.startswith(f"{prefix}_variational_distribution.") for key in state_dict):
@@ -276,11 +287,8 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
         return divergence_of_values(self)
 
     def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
-        owner, q, factored = vars(output).get("_projected", (None, None, None))
-        own = (type(self).forward, type(self).kl_divergence)
-        if owner != id(self) or own != (_InducingStrategy.forward, UnwhitenedVariationalStrategy.kl_divergence):
-            return self.kl_divergence()
-        return _unwhitened_divergence(q, factored).to(output.loc)
+        projected = self._projection_behind(output, UnwhitenedVariationalStrategy)
+        return self.kl_divergence() if projected is None else _unwhitened_divergence(*projected).to(output.loc)
 
 
 def divergence_of_values(strategy: _VariationalStrategy) -> Tensor:

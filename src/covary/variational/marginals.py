@@ -106,7 +106,8 @@ class _Marginals(torch.autograd.Function):
         excess.diagonal().sub_(1)
         onward, strips = panels.with_lower(excess, inverse), Strips(cross)
         result, held = root.new_empty(2, cross.shape[0]), []
-        for rows, strip in strips.entries(keep=True):
+        for position, rows in enumerate(strips.spans):
+            strip = strips.entries(position, keep=True)
             basis = panels.with_upper(strip, inverse.mT)
             slope = product(basis, onward)
             result[0, rows], result[1, rows] = basis @ mean[:, 0], times(slope, strip).sum(-1)
@@ -125,11 +126,11 @@ class _Marginals(torch.autograd.Function):
         strips, ctx.strips = ctx.strips or Strips(ctx.template._over(tensors)), None
         of_means, doubled, alpha = upstream[0].unsqueeze(-1), 2 * upstream[1].unsqueeze(-1), mean.mT @ inverse
         gram, of_mean = empty(excess).zero_(), torch.zeros_like(mean)
-        for rows, basis, slope in zip(strips.spans, held[::2], held[1::2], strict=True):
+        for position, (rows, basis, slope) in enumerate(zip(strips.spans, held[::2], held[1::2], strict=True)):
             of_mean.addmm_(basis.mT, of_means[rows])
             weights = times(basis, doubled[rows])
             panels.lower_half(weights.mT, basis, onto=gram)
-            strips.pull(rows, torch.mul(slope, doubled[rows], out=weights).addcmul_(of_means[rows], alpha))
+            strips.pull(position, torch.mul(slope, doubled[rows], out=weights).addcmul_(of_means[rows], alpha))
         panels.mirrored_(gram)
         of_matrix = of_root = None
         if ctx.needs_input_grad[2]:

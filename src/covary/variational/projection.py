@@ -15,7 +15,9 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd, values
 from covary._tensors import cast, float64_device
+from covary._workspace import times
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
+from covary.covariance.tiling import assembled
 from covary.solvers import Conditional
 from covary.solvers.weights import panels_of
 from covary.variational import marginals
@@ -39,7 +41,7 @@ class Whitened(NamedTuple):
 
 def _width(root: Tensor) -> Tensor:
     """The part of the divergence that depends on R."""
-    return 0.5 * root.square().sum((-2, -1)) - root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
+    return 0.5 * times(root, root).sum((-2, -1)) - root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
 
 
 class _Width(torch.autograd.Function):
@@ -55,7 +57,7 @@ class _Width(torch.autograd.Function):
         (root,) = ctx.saved_tensors
         if linalg.must_replay(upstream):
             return linalg.replay(_width, [root], upstream)[0]
-        result = root * upstream[..., None, None]
+        result = times(root, upstream[..., None, None])
         result.diagonal(dim1=-2, dim2=-1).sub_(upstream.unsqueeze(-1) / root.diagonal(dim1=-2, dim2=-1))
         return result
 
@@ -69,8 +71,7 @@ class Factored(NamedTuple):
 
 def factorise(inducing: Covariance, jitter: float) -> Factored:
     """In float64 from the kernel's features on: the rounding of float32 entries can exceed the jitter."""
-    wide = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
-    matrix = wide + torch.diag_embed(torch.full_like(wide[..., 0], jitter))
+    matrix = assembled(inducing.to(float64_device(inducing.device), torch.float64).add_jitter(jitter))
     return Factored(matrix, linalg.cholesky(matrix))
 
 

@@ -1,0 +1,90 @@
+"""An expression evaluated one place at a time, and a gradient on those places carried back to its tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import plain_autograd
+from covary._workspace import empty
+from covary.covariance.adjoints import Gradients, Place, adjoint, is_closed_form
+from covary.covariance.base import Covariance
+from covary.linalg import must_replay, replay
+
+_CPU_ENTRIES = 2**18
+_GPU_ENTRIES = 2**24
+
+
+def entries_in_cache(covariance: Covariance) -> int:
+    """How many entries to work on at once."""
+    return _CPU_ENTRIES if covariance.device.type == "cpu" else _GPU_ENTRIES
+
+
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+class Tiling:
+    """The ``places`` of an expression whose leaves are settled. It serves one pass back."""
+
+    @torch.no_grad()
+    def __init__(self, covariance: Covariance, places: Sequence[Place]) -> None:
+        self.covariance, self.places, self.adjoint = covariance, places, adjoint(covariance)
+        self.memos: dict[int, Any] = {}
+
+    def entries(self, position: int, keep: bool) -> Tensor:
+        """The tile at a place, not to be changed. Unless told to ``keep`` what `pull` needs, that is computed again."""
+        rows, columns = place = self.places[position]
+        tile, memo = self.adjoint.entries(place, keep)
+        if keep:
+            self.memos[position] = memo
+        return tile.expand(*tile.shape[:-2], rows.stop - rows.start, columns.stop - columns.start)
+
+    def matrix(self, keep: int) -> Tensor:
+        """A new contiguous matrix with every place filled. What `pull` needs is kept for the first few."""
+        matrix = empty(self.covariance._like(), self.covariance.shape)
+        for position, place in enumerate(self.places):
+            memo = self.adjoint.write(place, position < keep, matrix[(..., *place)] if self.places[1:] else matrix)
+            if position < keep:
+                self.memos[position] = memo
+        return matrix
+
+    def pull(self, position: int, weights: Tensor) -> None:
+        """Count the gradient of ``sum(weights * tile)``."""
+        place = self.places[position]
+        memo = self.memos.pop(position) if position in self.memos else self.adjoint.memo(place)
+        self.adjoint.pull(place, memo, weights, None)
+
+    def gradients(self) -> Gradients:
+        return self.adjoint.gradients()
+
+
+def assembled(covariance: Covariance) -> Tensor:
+    """`to_dense` for a matrix that is about to be differentiated, in fewer passes where it has a closed form."""
+    learns = torch.is_grad_enabled() and not plain_autograd() and covariance.requires_grad
+    if not (learns and covariance.numel() and is_closed_form(covariance)):
+        return covariance.to_dense()
+    settled = covariance._for_blocks()
+    return _Assembled.apply(settled, *settled._tensors())
+
+
+def _in_one_piece(covariance: Covariance) -> Tiling:
+    return Tiling(covariance, [(slice(0, covariance.shape[-2]), slice(0, covariance.shape[-1]))])
+
+
+class _Assembled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, covariance: Covariance, *tensors: Tensor) -> Tensor:
+        ctx.template, ctx.tiling = covariance, _in_one_piece(covariance)
+        ctx.save_for_backward(*tensors)
+        return ctx.tiling.matrix(keep=1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        if must_replay(upstream):
+            return None, *replay(lambda *given: ctx.template._over(given).to_dense(), tensors, upstream)
+        tiling, ctx.tiling = ctx.tiling or _in_one_piece(ctx.template._over(tensors)), None
+        tiling.pull(0, upstream)
+        return None, *tiling.gradients()
