@@ -43,7 +43,7 @@ def float32(seeded_float64):
 def small_blocks(monkeypatch):
     """Send small problems down the paths that large ones take."""
     monkeypatch.setattr("covary.covariance.tiling._CPU_ENTRIES", 1)
-    monkeypatch.setattr("covary.linalg.triangular._CPU_PANEL", 24)
+    monkeypatch.setattr("covary.linalg.triangular._CPU_PANELS", (24, 24))
     monkeypatch.setattr("covary.linalg.triangular._LAPACK_SIZE", 24)
     monkeypatch.setattr("covary.solvers.small._MOST_POINTS", 0)
     monkeypatch.setattr("covary.covariance.blocks._BLOCK_ENTRIES", 1)

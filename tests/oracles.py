@@ -77,7 +77,7 @@ def objective(model, x, y):
 
 def posterior(model, x, y, query):
     level, cross = model.mean_module.constant[..., None], kernel_matrix(model.covar_module, query, x)
-    weights = cross @ torch.linalg.inv(gram(model, x))
+    weights = torch.linalg.solve(gram(model, x), cross.mT).mT  # an inverse would lose a small variance's digits
     mean = level + (weights @ (y - level).unsqueeze(-1)).squeeze(-1)
     return mean, kernel_matrix(model.covar_module, query, query) - weights @ cross.mT
 

@@ -46,6 +46,8 @@ class _Blocks(threading.local):
         return array
 
     def _make_room(self, size: int) -> bool:
+        if size > _KEPT_BYTES // 4:  # the work on it dwarfs its first touch, and it would crowd out the others
+            return False
         excess = size + sum(len(block.memory) for block in self.kept) - _KEPT_BYTES
         for block in [block for block in self.kept if block.loan() is None]:
             if excess > 0:

@@ -6,7 +6,7 @@ from torch import Tensor
 from covary._tensors import identity_like
 from covary._workspace import copied, product
 
-_CPU_PANEL, _GPU_PANEL = 64, 1024
+_CPU_PANELS, _GPU_PANEL = (40, 160), 1024
 _LAPACK_SIZE, _LAPACK_BATCH = 700, 2
 
 
@@ -26,7 +26,9 @@ def inverted(factor: Tensor) -> Tensor:
 
 
 def _panels(matrix: Tensor) -> list[tuple[int, int]]:
-    size, step = matrix.shape[-1], _CPU_PANEL if matrix.is_cpu else _GPU_PANEL
+    # Narrow panels waste less on the diagonal's zeros, and wide ones make quicker products.
+    size, (narrowest, widest) = matrix.shape[-1], _CPU_PANELS
+    step = min(max(size // 128 * 16, narrowest), widest) if matrix.is_cpu else _GPU_PANEL
     return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
