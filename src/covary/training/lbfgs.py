@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,11 +112,23 @@ def _direction(gradient: Tensor, free: Tensor, history: History) -> Tensor:
     for s, y, sy in reversed(curved):
         weights.append((s * q).sum() / sy)
         q -= weights[-1] * y
-    _, y, sy = curved[-1]
-    q *= sy / (y * y).sum()
+    q /= _curvatures(curved)
     for (s, y, sy), weight in zip(curved, reversed(weights), strict=True):
         q += (weight - (y * q).sum() / sy) * s
     return torch.from_numpy(-q)
+
+
+def _curvatures(pairs: list[tuple[np.ndarray, np.ndarray, float]]) -> np.ndarray:
+    """The diagonal that the recursion starts from (Gilbert and Lemaréchal 1989).
+
+    The usual single number suits the stiffest coordinate, and leaves the lengthscales of idle inputs to crawl.
+    """
+    diagonal = np.ones_like(pairs[0][0])
+    for s, y, sy in pairs:
+        diagonal *= (y * y / diagonal).sum() / sy
+        pushed = diagonal * s
+        diagonal = np.maximum(diagonal + y * y / sy - pushed * pushed / (pushed * s).sum(), 1e-10 * diagonal)
+    return diagonal
 
 
 def _line_search(
