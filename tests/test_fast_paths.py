@@ -170,3 +170,23 @@ def test_lowered_matrix_products_reach_neither_distances_nor_the_factor(lowered,
     finally:
         torch.set_float32_matmul_precision("highest")
     torch.testing.assert_close(found, expected)
+
+
+def _summed_in_place(x):
+    return torch.zeros_like(x).add_(x)
+
+
+def _masked_in_place(x):
+    shift = torch.ones_like(x)
+    shift[:, 0][x[:, 0] > 2] = -2.0  # nowhere near the training inputs, which a recording is checked on
+    return x + shift
+
+
+@pytest.mark.parametrize("network", [_summed_in_place, _masked_in_place])
+def test_a_frozen_model_carries_nothing_from_one_call_to_the_next(network):
+    model = Model(torch.rand(20, 2), torch.randn(20), kernels.RBFKernel(), network).eval()
+    predictor = covary.freeze(model)
+    assert predictor._recording.graphs
+    with torch.no_grad():
+        for x in torch.rand(1, 2), torch.rand(1, 2) + 2, torch.rand(1, 2):
+            close(predictor(x), (model(x).mean, model(x).variance))

@@ -2,6 +2,8 @@
 
 The system's allocator hands such blocks back as soon as they are freed, and touching new pages takes several times as
 long as the arithmetic on them. A GPU's allocator has its own cache.
+
+A tensor in this memory is an ordinary one, except that ``resize_`` cannot enlarge it.
 """
 
 import math
@@ -87,9 +89,8 @@ def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def moved(tensor: Tensor, like: Tensor) -> Tensor:
     """``tensor.to(like)``."""
-    return (
-        copied(tensor, like.dtype) if tensor.dtype != like.dtype and like.is_cpu and tensor.is_cpu else tensor.to(like)
-    )
+    only_casts = tensor.dtype != like.dtype and like.is_cpu and tensor.is_cpu
+    return copied(tensor, like.dtype) if only_casts else tensor.to(like)
 
 
 def times(left: Tensor, right: Tensor) -> Tensor:

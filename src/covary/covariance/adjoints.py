@@ -246,11 +246,10 @@ class _Radial(Adjoint):
     def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
         if not any(self.wanted):
             return
-        (rows, columns), (slope, factor, spare) = place, memo
+        (rows, columns), (slope, factor, unshared) = place, memo
         self.factor = factor if scale is None else scale * factor
-        weight = cast(
-            slope.mul_(weights) if spare and slope.shape == weights.shape else times(slope, weights), self.dtype
-        )
+        in_place = unshared and slope.shape == weights.shape
+        weight = cast(slope.mul_(weights) if in_place else times(slope, weights), self.dtype)
         if self.sides is None:
             left, right = _rows(self.left, rows), _rows(self.right, columns)
             squares, by_row, by_column = moments_by_differences(

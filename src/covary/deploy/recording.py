@@ -90,7 +90,7 @@ def _traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int
     graph = torch.jit.freeze(traced, optimize_numerics=False).forward
     for points in (sample(-size, size) for size in checked_at):
         found, again = (_run_as_it_is(graph, points) for _ in range(2))
-        torch.testing.assert_close(found, function(*points))
+        torch.testing.assert_close([found, again], [function(*points)] * 2)
         if any(a.data_ptr() == b.data_ptr() for a, b in zip(found, again, strict=True)):
             raise ValueError("An output is one of the graph's constants, which a caller could overwrite.")
     return graph
@@ -99,10 +99,10 @@ def _traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int
 def _specialise(graph: Any, fixed_sizes: bool) -> None:
     """Drop what changed nothing in a trace, and cast its numbers. With ``fixed_sizes``, fills become constants."""
     views = {*_VIEWS, "aten::slice"} if fixed_sizes else _VIEWS
-    for node in list(graph.nodes()):
-        if (kind := node.kind()) not in (*views, *_FILLS, *_ARITHMETIC):
-            continue
-        before, made = node.inputsAt(0), node.output().type()
+    kinds, aliases = {*views, *_FILLS, *_ARITHMETIC}, graph.alias_db()
+    # A constant that is changed in place would carry one call's values into the next.
+    for node in [node for node in graph.nodes() if node.kind() in kinds and not aliases.has_writers(node.output())]:
+        kind, before, made = node.kind(), node.inputsAt(0), node.output().type()
         if made.kind() != "TensorType" or made.sizes() is None:
             continue
         with graph.insert_point_guard(node):
@@ -114,7 +114,7 @@ def _specialise(graph: Any, fixed_sizes: bool) -> None:
             elif kind in _ARITHMETIC and before.type().dtype() == made.dtype() in (torch.float32, torch.float64):
                 number = node.inputsAt(1).toIValue()
                 if isinstance(number, int | float):
-                    node.replaceInput(1, graph.insertConstant(torch.tensor(number, dtype=made.dtype())))
+                    node.replaceInput(1, graph.insertConstant(torch.tensor(number, dtype=made.dtype(), device="cpu")))
     torch._C._jit_pass_dce(graph)
 
 

@@ -82,10 +82,10 @@ class _InducingStrategy(_VariationalStrategy):
         return result
 
     def _projection_behind(self, output: MultivariateNormal, kind: type) -> tuple[Whitened, Factored] | None:
-        """What `forward` worked out for this output, unless a subclass of ``kind`` has arithmetic of its own."""
+        """What `forward` worked out for this output, unless some of the arithmetic of ``kind`` is overridden."""
         owner, *projected = vars(output).get("_projected", (None,))
         names = "forward", "kl_divergence", "prior_distribution"
-        plain = all(getattr(type(self), name) is getattr(kind, name) for name in names)
+        plain = all(getattr(type(self), name) is getattr(kind, name) and name not in vars(self) for name in names)
         return tuple(projected) if owner == id(self) and plain else None
 
     def _unexpanded(self, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
