@@ -72,7 +72,7 @@ def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
     torch.manual_seed(0)
     model = shaken(Model(torch.rand(n, d), torch.randn(n), built(tree, d), torch.nn.Linear(d, d) if deep else None))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(small, "_MOST_POINTS", 0)
+        patch.setattr(small, "MOST_POINTS", 0)
         patch.setattr(tiling, "_CPU_ENTRIES", 1)
         patch.setattr(tiles, "_KEPT_ENTRIES", keep)
         close(step(model), plain_step(model))

@@ -3,23 +3,24 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covary._tensors import widened
 from covary.constraints import GreaterThan
 from covary.distributions import MultivariateNormal
+from covary.errors import NotPSDError
 from covary.kernels import RBFKernel
-from covary.kernels.elementary import decay_limit
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models import ExactGP
 from covary.priors import LogNormalPrior
+from covary.solvers.small import MOST_POINTS, evidence
 from covary.training.coordinates import Coordinates
 from covary.training.lbfgs import minimise
 
 _NOISE_PRIOR = -4.0, 1.0
-_MOST_POINTS = 600  # beyond that, `fit` is as quick
 
 
 def _lengthscale_prior(features: int) -> tuple[float, float]:
@@ -55,7 +56,7 @@ class StandardGP(ExactGP):
         x, y, learned = self.train_inputs[0], self.train_targets, type(self.likelihood) is GaussianLikelihood
         space, sizes = Coordinates(self, {}), [y[..., 0].numel() * k for k in (*[1] * learned, 1, x.shape[-1])]
         usual = type(self.covar_module) is RBFKernel and [p.numel() for p in space.parameters] == sizes
-        if usual and len(x) <= _MOST_POINTS and x.device.type == "cpu":
+        if usual and len(x) <= MOST_POINTS and x.device.type == "cpu":
             likelihood: Any = self.likelihood
             loss = _Loss(x, y, None if learned else likelihood.noise)
             if math.isfinite(minimise(loss, space.start, space.lower, space.upper, 1000, 1e-8).loss):
@@ -66,39 +67,35 @@ class _Loss:
     """Minus the objective and its gradient, over each output's log noise (unless known), mean and log lengthscales."""
 
     def __init__(self, x: Tensor, y: Tensor, known: Tensor | None) -> None:
-        x, self.y = widened(x.detach()), widened(y.detach()).reshape(-1, len(x), 1)
-        self.x, self.known = x - x.mean(0), None if known is None else widened(known.detach())
+        self.x, self.y = widened(x.detach()).numpy(), widened(y.detach()).reshape(-1, len(x)).numpy()
+        self.known = None if known is None else np.broadcast_to(widened(known.detach()).numpy(), self.y.shape)
+        self.profile = RBFKernel()._profile(x.shape[-1])
         outputs, (loc, scale) = len(self.y), _lengthscale_prior(x.shape[-1])
-        self.sizes = [outputs * (known is None), outputs, outputs * x.shape[-1]]
+        sizes = outputs * (known is None), outputs, outputs * x.shape[-1]
+        self.cuts = np.cumsum(sizes[:2])
         # Each prior as a parabola in its coordinate: a log-normal's peaks at loc - scale^2, and the mean has none.
-        peaks = _NOISE_PRIOR[0] - _NOISE_PRIOR[1] ** 2, 0.0, loc - scale**2
-        self.peak, self.sharpness = (
-            torch.cat([x.new_full((size,), value) for size, value in zip(self.sizes, values, strict=True)])
-            for values in (peaks, (_NOISE_PRIOR[1] ** -2, 0.0, scale**-2))
-        )
-        self.best = math.inf, self.peak
+        self.peak = np.repeat([_NOISE_PRIOR[0] - _NOISE_PRIOR[1] ** 2, 0.0, loc - scale**2], sizes)
+        self.sharpness = np.repeat([_NOISE_PRIOR[1] ** -2, 0.0, scale**-2], sizes)
+        self.best = math.inf, torch.from_numpy(self.peak)
 
+    @torch.inference_mode()
     def __call__(self, point: Tensor) -> tuple[float, Tensor] | None:
-        with torch.inference_mode():
-            log_noise, mean, log_lengthscale = point.split(self.sizes)
-            a, noise = self.x / log_lengthscale.exp().view(len(mean), 1, -1), log_noise.exp()
-            half = (a * a).sum(-1, keepdim=True) / -2
-            kernel = torch.baddbmm(half, a, a.mT).add_(half.mT).clamp_min_(-decay_limit(a)).exp_()
-            kernel.diagonal(dim1=-2, dim2=-1).fill_(1).add_(noise.unsqueeze(-1) if self.known is None else self.known)
-            factor, failed = torch.linalg.cholesky_ex(kernel)
-            residual, half_logdet = self.y - mean.view(-1, 1, 1), factor.diagonal(dim1=-2, dim2=-1).log().sum()
-            if failed.any():
+        gap = point.numpy() - self.peak
+        gradient = gap * self.sharpness
+        value = (gap * gradient).sum() / 2
+        log_noises, means, log_lengthscales = np.split(point.numpy(), self.cuts)
+        by_noise, by_mean, by_lengthscale = np.split(gradient, self.cuts)
+        for i, lengthscale in enumerate(np.exp(log_lengthscales).reshape(len(means), -1)):
+            noise = math.exp(log_noises[i]) if self.known is None else self.known[i]
+            try:
+                found, by = evidence(self.profile, self.x, lengthscale, 1.0, noise, self.y[i] - means[i])
+            except NotPSDError:
                 return None
-            inverse = torch.cholesky_inverse(factor).mT  # symmetric, and now laid out as the kernel is
-            alpha = inverse @ residual
-            doubled = inverse.addcmul_(alpha, alpha.mT, value=-1)  # the gradient is sum(doubled * dK) / 2
-            by_noise = doubled.diagonal(dim1=-2, dim2=-1).sum(-1)[: len(noise)] * noise / 2
-            pull = doubled.mul_(kernel)  # its diagonal cancels below
-            by_lengthscale = (a * (a * pull.sum(-1, keepdim=True) - pull @ a)).sum(-2)
-            gap = point - self.peak
-            by_prior = gap * self.sharpness
-            value = (half_logdet + ((alpha * residual).sum() + gap @ by_prior) / 2).item() / len(self.x)
-            gradient = torch.cat([by_noise, -alpha.sum((-2, -1)), by_lengthscale.flatten()]).add_(by_prior)
+            value -= found
+            by_noise[i : i + 1] -= (by.noise * noise).sum()
+            by_mean[i] += by.residual.sum()
+            by_lengthscale.reshape(len(means), -1)[i] -= by.lengthscale * lengthscale
+        value = float(value) / len(self.x)
         if value < self.best[0]:
             self.best = value, point
-        return (value, gradient / len(self.x)) if math.isfinite(value) else None
+        return (value, torch.from_numpy(gradient / len(self.x))) if math.isfinite(value) else None

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from covary.covariance.distance import vanishing
 from covary.errors import NotPSDError
-from covary.kernels.stationary import _matern_slope
+from covary.kernels import MaternKernel
 from covary.likelihoods import GaussianLikelihood
 from covary.models.saas import LEAST_NOISE, NOISE_PRIOR, OUTPUTSCALE_PRIOR, TAU2_SCALE, SaasGP
 from covary.sampling.density import Density, LogDensity
+from covary.solvers.small import evidence
 
 
 def quickest(density: Density) -> LogDensity:
@@ -40,10 +40,9 @@ class _ClosedForm:
     def __init__(self, model: Any) -> None:
         x, y = (t.detach().cpu().double() for t in (model.train_inputs[0], model.train_targets))
         seen = ~y.isnan()
-        self.x, self.y = x[seen] - x[seen].mean(0), y[seen].unsqueeze(-1)
-        self.squares = self.x.square()
+        self.x, self.y, self.profile = x[seen].numpy(), y[seen].numpy(), MaternKernel(2.5)._profile(x.shape[-1])
         self.learns_noise = isinstance(model.likelihood, GaussianLikelihood)
-        self.known = None if self.learns_noise else model.likelihood.noise.detach().cpu().double()[seen]
+        self.known = None if self.learns_noise else model.likelihood.noise.detach().cpu().double()[seen].numpy()
         self.size = self.learns_noise + 3 + x.shape[-1]
 
     @torch.inference_mode()
@@ -52,36 +51,22 @@ class _ClosedForm:
             raise NotPSDError("The covariance would overflow.")
         first = int(self.learns_noise)
         mean, log_scale, log_tau2 = position[first : first + 3].tolist()
-        scale, excess, weights = math.exp(log_scale), math.exp(position[0]), np.exp(position[first + 3 :] + log_tau2)
-
-        w = torch.from_numpy(weights)
-        norms = self.squares @ w
-        r2 = torch.addmm(norms, self.x * w, self.x.T, alpha=-2).add_(norms.unsqueeze(-1)).fill_diagonal_(0)
-        profile, slope, factor = _matern_slope(2.5, r2)
-        matrix = profile * scale
-        matrix.diagonal().add_(LEAST_NOISE + excess if self.known is None else self.known)
-        lower, failed = torch.linalg.cholesky_ex(matrix)
-        if failed:
-            raise NotPSDError("The covariance is not positive definite.")
-        residual, inverse = self.y - mean, torch.cholesky_inverse(lower)
-        alpha = inverse @ residual
-        doubled = inverse.addmm_(alpha, alpha.T, beta=-1)  # the gradient is sum(doubled * dK) / 2
-        pull = vanishing(slope).mul_(doubled)
-        by_weight = pull.sum(0) @ self.squares - (pull @ self.x).mul_(self.x).sum(0)
-        by_rho = by_weight.numpy() * weights * (scale * factor)
-        a, w2 = alpha.numpy(), doubled.numpy()
-        value = -0.5 * float((a * residual.numpy()).sum()) - np.log(lower.numpy().diagonal()).sum()
+        scale, excess = math.exp(log_scale), math.exp(position[0])
+        lengthscale = np.exp((position[first + 3 :] + log_tau2) / -2)
+        noise = LEAST_NOISE + excess if self.known is None else self.known
+        value, by = evidence(self.profile, self.x, lengthscale, scale, noise, self.y - mean)
+        by_rho = by.lengthscale * lengthscale / -2
 
         gaps = position[first + 2 :].copy()  # log tau2 and log rho, from the centres of their priors
         gaps[0] -= math.log(TAU2_SCALE)
         (shape, rate), gradient = OUTPUTSCALE_PRIOR, np.empty(self.size)
         value += shape * log_scale - rate * scale - mean**2 / 2 - np.logaddexp(gaps, -gaps).sum()
-        gradient[first] = a.sum() - mean
-        gradient[first + 1] = scale * (w2 * profile.numpy()).sum() / 2 + shape - rate * scale
+        gradient[first] = -by.residual.sum() - mean
+        gradient[first + 1] = scale * by.scale + shape - rate * scale
         gradient[first + 2], gradient[first + 3 :] = by_rho.sum(), by_rho
         gradient[first + 2 :] -= np.tanh(gaps)
         if self.learns_noise:
             shape, rate = NOISE_PRIOR
             value += shape * position[0] - rate * excess
-            gradient[0] = excess * w2.trace() / 2 + shape - rate * excess
+            gradient[0] = excess * by.noise.sum() + shape - rate * excess
         return value, gradient

@@ -30,8 +30,6 @@ class Cholesky(Solver):
     """Dense Cholesky factorisation."""
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        if (found := small_log_density(covariance, residual)) is not None:
-            return found
         precision = covariance.dtype
         dtype = widest(precision, residual.dtype)
         narrow = cast(residual, dtype)
@@ -48,8 +46,8 @@ class Cholesky(Solver):
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
         if any(leaf._dtype() != residual.dtype for leaf in covariance._leaves()):
             covariance = covariance.to(residual.dtype)
-            if (found := small_log_density(covariance, residual)) is not None:
-                return found
+        if (found := small_log_density(covariance, residual)) is not None:
+            return found
         own = covariance.batch_shape
         batch = broadcast_shapes(own, residual.shape[:-1])
         if not batch:

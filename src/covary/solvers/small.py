@@ -2,10 +2,11 @@
 
 There a step is mostly the cost of calling torch, so this does what `density` does in a third of the calls, and leaves
 the small ones to NumPy. Products stay with torch, since NumPy's would wake a second pool of threads.
+Searches and samplers that know their model call `evidence` directly, without autograd.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +16,12 @@ from covary import linalg
 from covary._capture import suits_numpy, unwatched
 from covary._tensors import rounds_products
 from covary._workspace import product, spare
-from covary.covariance import Constant, Covariance, Diagonal, Product, Radial, Sum
+from covary.covariance import Constant, Covariance, Diagonal, Product, Profile, Radial, Sum
 from covary.covariance.distance import by_differences, expandable_reach, moments_by_differences, vanishing
+from covary.errors import NotPSDError
 from covary.solvers.density import by_autograd
 
-_MOST_POINTS = 640
-
-
-class _Failed(Exception):
-    pass
+MOST_POINTS = 640
 
 
 def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
@@ -37,14 +35,14 @@ def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None
     if len(scales) > 1 or any(type(scale) is not Constant for scale in scales) or len(covariance.shape) > 2:
         return None
     tensors, size = covariance._tensors(), residual.shape[0]
-    if not 1 < size <= _MOST_POINTS or not leaf.left.numel() or rounds_products(residual):
+    if not 1 < size <= MOST_POINTS or not leaf.left.numel() or rounds_products(residual):
         return None
     if not all(t.dtype == residual.dtype and suits_numpy(t) for t in (residual, *tensors)):
         return None
     try:
         learns = torch.is_grad_enabled() and any(t.requires_grad for t in (residual, *tensors))
         return _LogDensity.apply((covariance, leaf.profile, learns), residual, *tensors)
-    except _Failed:
+    except NotPSDError:
         return None
 
 
@@ -53,9 +51,18 @@ class _LogDensity(torch.autograd.Function):
     def forward(ctx: Any, problem: Any, *tensors: Tensor) -> Tensor:
         ctx.covariance, profile, learns = problem
         ctx.save_for_backward(*tensors)
-        with np.errstate(all="ignore"):
-            value, ctx.gradients = _computed(profile, learns, *tensors)
-        return from_numpy(np.asarray(value))
+        residual, points, lengthscale, *scales, noise = [tensor.numpy(force=True) for tensor in tensors]
+        scale, moves = scales[0].item() if scales else 1.0, tensors[1].requires_grad
+        value, by = evidence(profile, points, lengthscale[0], scale, noise, residual, learns, moves)
+        if by is not None:
+            ctx.gradients = (
+                by.residual,
+                by.points,
+                by.lengthscale[None],
+                *[np.full_like(s, by.scale) for s in scales],
+                by.noise,
+            )
+        return from_numpy(np.asarray(value, residual.dtype))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -70,52 +77,76 @@ class _LogDensity(torch.autograd.Function):
         return None, *[None if gradient is None else from_numpy(gradient * weight) for gradient in ctx.gradients]
 
 
-def _computed(
-    profile: Any, learns: bool, residual: Tensor, points: Tensor, lengthscale: Tensor, *others: Tensor
-) -> tuple[Any, list[Any]]:
-    """The value, and its gradient in each of the tensors."""
-    r, x, length, *scales, noise = [t.numpy(force=True) for t in (residual, points, lengthscale, *others)]
-    size, scale = len(r), scales[0].item() if scales else 1.0
-    a = (x - x.sum(0) / size) / length
-    norms, ones = (a * a).sum(1, keepdims=True), np.ones_like(a[:, :1])
-    expands = norms.max() <= expandable_reach(x.shape[1], profile.rough, points.dtype)
+class Gradient(NamedTuple):
+    """The lengthscales and the noise have one entry for each feature and point, even where they are shared."""
+
+    residual: np.ndarray
+    points: np.ndarray | None
+    lengthscale: np.ndarray
+    scale: float
+    noise: np.ndarray
+
+
+@np.errstate(all="ignore")
+def evidence(
+    profile: Profile,
+    points: np.ndarray,
+    lengthscale: np.ndarray,
+    scale: float,
+    noise: np.ndarray | float,
+    residual: np.ndarray,
+    learns: bool = True,
+    moves: bool = False,
+) -> tuple[float, Any]:
+    """The log density of ``residual [n]`` at ``points [n, d]``, and if it ``learns`` its `Gradient`.
+
+    That covers the points only if it ``moves`` them. No jitter is tried before `NotPSDError`.
+    """
+    assert profile.slope is not None
+    size, count = points.shape
+    # The two sides of `distance.augmented`. With the points along the rows, NumPy's inner loops are long.
+    sides = np.ones((2, count + 2, size), points.dtype)
+    a, norms, (left, right) = sides[0, :count], sides[0, count], from_numpy(sides).unbind()
+    a[:] = points.T
+    a -= a.sum(1, keepdims=True) / size
+    a /= lengthscale[:, None]
+    sides[1, :count], sides[1, -1] = a * -2, (a * a).sum(0, out=norms)
+    expands = norms.max() <= expandable_reach(count, profile.rough, left.dtype)
     if expands:
-        right = from_numpy(np.concatenate([a, ones, norms], 1))
-        r2 = product(from_numpy(np.concatenate([a * -2, norms, ones], 1)), right.T)
+        r2 = product(left.T, right)
         _diagonal(r2.numpy())[:] = 0
     else:
-        r2 = by_differences(points, points, lengthscale)
+        arguments = from_numpy(points), from_numpy(points), from_numpy(lengthscale[None])
+        r2 = by_differences(*arguments)
     kernel, slope, factor = profile.slope(r2)
 
     # Its transpose is the same matrix in the layout that LAPACK overwrites: with its factor, and then its inverse.
     held = torch.mul(kernel, scale, out=spare(kernel))
-    matrix, columns = held.numpy(), held.T
-    _diagonal(matrix)[:] += noise
-    failed = torch.linalg.cholesky_ex(columns, out=(columns, from_numpy(np.empty((), np.int32))))[1]
-    half_logdet = np.log(_diagonal(matrix)).sum()
+    diagonal, columns = _diagonal(held.numpy()), held.T
+    diagonal += noise
+    failed = torch.linalg.cholesky_ex(columns, upper=True, out=(columns, from_numpy(np.empty((), np.int32))))[1]
+    half_logdet = np.log(diagonal).sum()
     if failed.item() or not math.isfinite(half_logdet):
-        raise _Failed
-    whitened = torch.linalg.solve_triangular(columns, from_numpy(r[:, None]), upper=False)
+        raise NotPSDError("The covariance matrix is not positive definite.")
+    whitened = torch.linalg.solve_triangular(held, from_numpy(residual[:, None]), upper=False)
     value = -0.5 * (np.square(whitened.numpy()).sum() + size * math.log(2 * math.pi)) - half_logdet
     if not learns:
-        return r.dtype.type(value), []
+        return value, None
 
-    alpha = torch.linalg.solve_triangular(held, whitened, upper=True)
-    torch.cholesky_inverse(columns, out=columns)
+    alpha = torch.linalg.solve_triangular(columns, whitened, upper=True)
+    torch.cholesky_inverse(columns, upper=True, out=columns)
     doubled = held.addmm_(alpha, alpha.T, beta=-1)  # the gradient is sum(doubled * dK) / 2
-    by_noise = _diagonal(matrix) / 2
-    by_scale = [np.full_like(each, torch.dot(doubled.view(-1), kernel.view(-1)).item() / 2) for each in scales]
+    by_noise, by_scale = diagonal / 2, torch.dot(doubled.view(-1), kernel.view(-1)).item() / 2
     if expands:
-        sums = torch.mm(doubled.mul_(slope), right).numpy()
-        by_row = a * sums[:, -2:-1] - sums[:, :-2]
-        squares = 2 * (a * by_row).sum(0, keepdims=True)
+        sums = torch.mm(left, doubled.mul_(slope)).numpy()
+        pulls = a * sums[-1] - sums[:count]
+        squares, by_row = 2 * (a * pulls).sum(1), pulls.T
     else:
-        weight = doubled.mul_(vanishing(slope))
-        moments = moments_by_differences(weight, points, points, lengthscale, points.requires_grad)
-        squares, by_row = (each if each is None else each.numpy() for each in moments[:2])
-    rate = -scale * factor / length
-    by_points = by_row * (-2 * rate) if points.requires_grad else None
-    return r.dtype.type(value), [-alpha.numpy()[:, 0], by_points, squares * rate, *by_scale, by_noise]
+        moments = moments_by_differences(doubled.mul_(vanishing(slope)), *arguments, moves)
+        squares, by_row = moments.squares.numpy()[0], moments.by_row
+    rate = -scale * factor / lengthscale
+    by_points = np.asarray(by_row) * (-2 * rate) if moves else None
+    return value, Gradient(-alpha.numpy()[:, 0], by_points, squares * rate, by_scale, by_noise)
 
 
 def _diagonal(matrix: np.ndarray) -> np.ndarray:
