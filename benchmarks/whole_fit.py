@@ -23,7 +23,6 @@ from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 import covary
 
-SPLITS = 2
 Fit = tuple[np.ndarray, float]
 """The predicted mean, and the log evidence for each point in the target's own units."""
 
@@ -74,7 +73,9 @@ def ratios(device: str) -> Iterator[Ratio]:
     if device != "cpu" or not DATA.is_dir():
         print(f"Skipped the whole fits, which need the CPU and {DATA}. COVARY_DATA names another folder.")
         return
-    found = np.array([[scores(fit, *split) for fit in FITS.values()] for split in splits("concrete")[:SPLITS]])
+    for fit in FITS.values():  # a first call loads code
+        scores(fit, *(part[::10] for part in splits("concrete")[0]))
+    found = np.array([[scores(fit, *split) for fit in FITS.values()] for split in splits("concrete")])
     assert (found[:, :1, 1] >= found[:, 1:, 1] - 1e-6).all(), f"A peer found a better optimum: {found[..., 1]}"
     (ours, _, our_error), *others = found.mean(0)
     for name, (theirs, _, error) in zip([*FITS][1:], others, strict=True):

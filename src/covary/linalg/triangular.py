@@ -7,7 +7,7 @@ from covary._tensors import identity_like
 from covary._workspace import copied, product
 
 _CPU_PANELS, _GPU_PANEL = (40, 160), 1024
-_LAPACK_SIZE, _LAPACK_BATCH = 700, 2
+_LAPACK_SIZE, _LAPACK_BATCH = 400, 2
 
 
 def solve_lower(factor: Tensor, rhs: Tensor) -> Tensor:
@@ -61,9 +61,6 @@ def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
     if factor.is_cpu and factor.shape[-1] <= _LAPACK_SIZE and factor.shape[:-2].numel() <= _LAPACK_BATCH:
         # The transpose is column-major, the one layout that LAPACK takes without a copy.
         return torch.cholesky_inverse(factor.mT, upper=True, out=factor.mT).mT
-    if len(_panels(factor)) <= 1:
-        root = inverted(factor)
-        return root.mT @ root
     invert_lower_(factor)
     for start, stop in _panels(factor):
         # L^-1 is zero above the diagonal, so the rows above this panel add nothing, and are free to overwrite.

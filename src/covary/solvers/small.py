@@ -134,7 +134,7 @@ def evidence(
         return value, None
 
     alpha = torch.linalg.solve_triangular(columns, whitened, upper=True)
-    torch.cholesky_inverse(columns, upper=True, out=columns)
+    linalg.inverse_from_factor_(held, whole=True)
     doubled = held.addmm_(alpha, alpha.T, beta=-1)  # the gradient is sum(doubled * dK) / 2
     by_noise, by_scale = diagonal / 2, torch.dot(doubled.view(-1), kernel.view(-1)).item() / 2
     if expands:
