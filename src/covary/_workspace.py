@@ -37,11 +37,12 @@ class _Blocks(threading.local):
         """From the least recently lent to the most."""
 
     def lend(self, shape: Sequence[int], dtype: Any, size: int) -> np.ndarray:
-        fitting = (b for b in reversed(self.kept) if size <= len(b.memory) <= size + size // 4 and b.loan() is None)
+        fitting = (b for b in reversed(self.kept) if size <= len(b.memory) <= 8 * size and b.loan() is None)
         if (block := next(fitting, None)) is not None:
             self.kept.remove(block)
-        wanted = block is not None or self._make_room(size)
-        memory = _aligned(size) if block is None else block.memory
+        rounded = 1 << (size - 1).bit_length()  # so that few blocks serve many sizes; pages left untouched are free
+        wanted = block is not None or self._make_room(rounded)
+        memory = _aligned(rounded if wanted else size) if block is None else block.memory
         array = np.ndarray(shape, dtype, memory)
         if wanted:
             self.kept.append(_Block(memory, weakref.ref(array)))

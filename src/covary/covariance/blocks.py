@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing, transforming
+from covary._workspace import empty
 from covary.covariance.base import Covariance
 from covary.linalg import replay
 
@@ -34,7 +35,7 @@ class _Blocks(torch.autograd.Function):
         first = function(spans[0], *tensors)
         shape, width = list(first.shape), first.shape[dim] // spans[0].stop
         shape[dim] = spans[-1].stop * width
-        result = first.new_empty(shape)
+        result = empty(first, shape)
         ctx.function, ctx.spans, ctx.dim, ctx.step = function, spans, dim, first.shape[dim]
         for span, place in zip(spans, result.split(ctx.step, dim), strict=True):
             place.copy_(first if span is spans[0] else function(span, *tensors))

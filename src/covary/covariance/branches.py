@@ -13,6 +13,7 @@ from torch import Tensor
 
 from covary._capture import static_shape
 from covary._tensors import broadcast_shapes
+from covary._workspace import times
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Constant, Leaf
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero
@@ -64,14 +65,14 @@ class Sum(_Elementwise):
         return any(part._is_quick() for part in self.parts)
 
     def _times(self, other: Tensor) -> Tensor:
-        def times(part: Covariance) -> Tensor:
+        def of_part(part: Covariance) -> Tensor:
             return part.tensor * other.sum(-2, keepdim=True) if isinstance(part, Constant) else part.matmul(other)
 
-        return reduce(operator.add, map(times, self.parts))
+        return reduce(operator.add, map(of_part, self.parts))
 
 
 class Product(_Elementwise):
-    _combine = operator.mul
+    _combine = times
 
     def _is_quick(self) -> bool:
         main = [part for part in self.parts if not _rescales(part)]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covary._capture import exporting_onnx, plain_autograd
 from covary._tensors import broadcast_shapes, cast, features, promoted
+from covary._workspace import product
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
 from covary.covariance.leaves import Dense, Leaf, same_span
@@ -56,7 +57,7 @@ class Reduced(Leaf):
             recorded = plain_autograd() or any(tensor.requires_grad for tensor in (cross, *panels))
             if not recorded and type(self)._whiten is Reduced._whiten:  # each panel's product is summed while in cache
                 cross, *factors = promoted(cross, *panels)
-                parts = (cross[..., : panel.shape[-1]] @ panel.mT for panel in factors)
+                parts = (product(cross[..., : panel.shape[-1]], panel.mT) for panel in factors)
                 return reduce(torch.add, (torch.linalg.vector_norm(p, dim=-1, keepdim=True).square_() for p in parts))
             whitened = self._whiten(cross, *panels)
             return (whitened * whitened).sum(-1, keepdim=True)
