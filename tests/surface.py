@@ -17,11 +17,7 @@ RECORD = Path(__file__).with_suffix(".txt")
 # What `covary.__all__` leaves out, because it needs an extra or holds only what the main functions return.
 _FURTHER = "training deploy sampling inspection sklearn botorch botorch.ax"
 _SPECIAL = ("__call__", "__enter__", "__getitem__")
-# Hints from one layer to another, which are no promises.
-_INTERNAL = {
-    *("columns", "resolution"),
-    *("set_fit_request", "set_predict_request", "set_score_request"),  # scikit-learn generates these
-}
+_GENERATED = {"set_fit_request", "set_predict_request", "set_score_request"}  # by scikit-learn, and no promises
 
 
 def _modules(path):
@@ -64,7 +60,7 @@ def members(kind):
     public = [base for base in kind.__mro__[1:] if base in main_names()]
     owners = [c for c in kind.__mro__ if c.__module__.startswith("covary") and not any(c in b.__mro__ for b in public)]
     found = {name for owner in owners for name in (*vars(owner), *getattr(owner, "__dataclass_fields__", ()))}
-    return sorted(name for name in found - _INTERNAL if name[0] != "_" or name in _SPECIAL)
+    return sorted(name for name in found - _GENERATED if name[0] != "_" or name in _SPECIAL)
 
 
 class _Text(str):

@@ -78,17 +78,30 @@ def test_a_hard_problem_is_solved_to_the_stated_tolerance(case, kind, dtype):
     options, single = USUAL | CASES[case], dtype == torch.float32
     model, query = problem(kind, dtype, **options)
     objective, *moments = precisely(kind, model, query)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore" if single else "error", NumericalWarning)
+    with warnings.catch_warnings(record=True) as jittered:
+        warnings.simplefilter("always" if single else "error", NumericalWarning)
         value, *gradients = step(model)
     assert all(gradient.isfinite().all() for gradient in gradients)
-    if not single or options["noise"] >= 1e-2:  # float32 rounds the least noise away
+    if not any(issubclass(warning.category, NumericalWarning) for warning in jittered):
         close(value, objective[0], 1e-4 if single else 1e-7)
     with warnings.catch_warnings():
         warnings.simplefilter("error", NumericalWarning)  # conditioning is in float64, and needs no jitter
         eager, frozen = model.eval()(query), covary.freeze(model)
         for found in (eager.mean, eager.variance), frozen(query), [each[:3] for each in frozen(query.repeat(30, 1))]:
             close(list(found), moments, 1e-4 if single else 1e-7)
+
+
+@pytest.mark.parametrize("general", [False, True])
+@pytest.mark.parametrize("noise", [1e-3, 1e-4, 4e-5, 1e-5, 1e-6, 3e-7, 1e-8])
+def test_a_float32_objective_is_right_or_reports_jitter(noise, general, monkeypatch):
+    monkeypatch.setattr("covary.solvers.small.MOST_POINTS", 0 if general else 640)
+    for twins, kind in itertools.product([0, 1e-4, None], ["2.5", "RBFKernel"]):
+        model, _ = problem(kind, torch.float32, 1, 0.5, noise, 0, twins)
+        with warnings.catch_warnings(record=True, action="always") as jittered:
+            value = step(model)[0]
+        assert value.dtype == torch.float32
+        if not jittered:
+            close(value, step(model.double())[0], 1e-3)
 
 
 def singular():
@@ -106,6 +119,38 @@ def singular():
 def test_jitter_is_reported(use):
     with pytest.warns(NumericalWarning, match="added jitter of 1e-08"):
         use(singular())
+
+
+def test_sampling_reports_the_jitter_of_its_draws():
+    model = singular()
+    model.kernel.register_prior("prior", covary.priors.GammaPrior(3, 6), "lengthscale")
+    with pytest.warns(NumericalWarning, match="added jitter of 1e-08"):
+        covary.sample_hyperparameters(model, warmup=3, samples=3, max_tree_depth=2)
+
+
+def test_a_variational_fit_reports_jitter_once():
+    class Sparse(covary.models.ApproximateGP):
+        def __init__(self, points):
+            q = covary.variational.CholeskyVariationalDistribution(len(points))
+            super().__init__(covary.variational.VariationalStrategy(self, points, q, False, jitter_val=0))
+            self.kernel = covary.kernels.RBFKernel()
+
+        def forward(self, x):
+            return covary.distributions.MultivariateNormal(0 * x[..., 0], self.kernel(x))
+
+    x = singular().train_inputs[0]
+    with pytest.warns(NumericalWarning, match="added jitter of 1e-08") as caught:
+        covary.fit(Sparse(x), x, x[:, 0], likelihood=covary.likelihoods.GaussianLikelihood(), max_iterations=3)
+    assert len(caught) == 1
+
+
+def test_a_traced_loss_reports_jitter():
+    def loss(root):
+        return covary.distributions.MultivariateNormal(0 * root[0], root @ root.mT).log_prob(root[0])
+
+    traced = torch.jit.trace(loss, torch.eye(3), check_trace=False)
+    with pytest.warns(UserWarning, match="added jitter"):
+        traced(torch.ones(3, 3).tril() * torch.tensor([1, 0, 0]))
 
 
 def test_a_fit_reports_its_result_s_jitter_once_and_so_does_a_resumed_one(tmp_path):

@@ -61,13 +61,9 @@ def _same(now: Any, then: Any) -> bool:
 
 def _copied(state: State) -> State:
     def copy(value: Any) -> Any:
-        return (
-            value.detach().clone()
-            if isinstance(value, Tensor)
-            else value.copy()
-            if isinstance(value, np.ndarray)
-            else value
-        )
+        if isinstance(value, Tensor):
+            return value.detach().clone()
+        return value.copy() if isinstance(value, np.ndarray) else value
 
     return {key: copy(value) for key, value in state.items()}
 

@@ -94,7 +94,7 @@ def is_closed_form(node: Covariance) -> bool:
 def _has_slope(node: Covariance) -> bool:
     if type(node) is not Radial or node.profile.slope is None:
         return False
-    return node.left.is_floating_point() and node.columns.is_floating_point() and node.left.shape[-1] > 0
+    return node.left.is_floating_point() and node._columns.is_floating_point() and node.left.shape[-1] > 0
 
 
 def _total(first: Tensor, second: Tensor) -> Tensor:

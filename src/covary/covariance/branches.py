@@ -86,7 +86,7 @@ class Product(_Elementwise):
         rest = Product(*self.parts[:at], *self.parts[at + 1 :])
         if not isinstance(factor, Pairwise):
             return factor._dense() * rest._times(other)
-        sides = zip(factor.left.split(1, -1), factor.columns.split(1, -1), strict=True)
+        sides = zip(factor.left.split(1, -1), factor._columns.split(1, -1), strict=True)
         return reduce(operator.add, (left * rest._times(right * other) for left, right in sides))
 
 

@@ -57,12 +57,12 @@ class KernelCall(Pairwise):
         self.flipped = False
 
     def _measure(self) -> torch.Size:
-        batch = broadcast_shapes(self.batch, self.left.shape[:-2], self.columns.shape[:-2])
+        batch = broadcast_shapes(self.batch, self.left.shape[:-2], self._columns.shape[:-2])
         batch = torch.Size((*batch, self.left.shape[-1])) if self.split else batch
-        return torch.Size((*batch, self.left.shape[-2] * self.outputs[0], self.columns.shape[-2] * self.outputs[1]))
+        return torch.Size((*batch, self.left.shape[-2] * self.outputs[0], self._columns.shape[-2] * self.outputs[1]))
 
     def _call(self, diag: bool) -> Any:
-        sides = (self.columns, self.left) if self.flipped else (self.left, self.columns)
+        sides = (self._columns, self.left) if self.flipped else (self.left, self._columns)
         if self.with_grad or not torch.is_grad_enabled():
             return self.forward(*sides, diag, *self.parameters)
         with torch.no_grad():

@@ -67,16 +67,16 @@ class Pairwise(Leaf):
         return other
 
     @property
-    def columns(self) -> Tensor:
+    def _columns(self) -> Tensor:
         return self.left if self.right is None else self.right
 
     def _measure(self) -> torch.Size:
         batch = broadcast_shapes(*[tensor.shape[:-2] for tensor in self._own_tensors()])
-        return torch.Size((*batch, self.left.shape[-2], self.columns.shape[-2]))
+        return torch.Size((*batch, self.left.shape[-2], self._columns.shape[-2]))
 
     def _evaluate(self, matched: bool) -> Tensor:
         # Whole numbers may be timestamps, whose digits float32 does not have.
-        whole = not (self.left.is_floating_point() and self.columns.is_floating_point())
+        whole = not (self.left.is_floating_point() and self._columns.is_floating_point())
         result = self._dtype()
         dtype = torch.float64 if whole and float64_device(self.left.device) == self.left.device else result
         left = cast(self.left, dtype)
@@ -101,7 +101,7 @@ class Pairwise(Leaf):
 
     def _block(self, rows: Span, columns: Span) -> Covariance:
         symmetric = self.right is None and same_span(rows, columns)
-        return self._changed(left=self.left[..., rows, :], right=None if symmetric else self.columns[..., columns, :])
+        return self._changed(left=self.left[..., rows, :], right=None if symmetric else self._columns[..., columns, :])
 
     def _transposed(self) -> Covariance:
         return self if self.right is None else self._changed(left=self.right, right=self.left)
@@ -151,7 +151,7 @@ class Root(Pairwise):
         return True
 
     def _times(self, other: Tensor) -> Tensor:
-        return cast(self.left, other.dtype) @ (cast(self.columns, other.dtype).mT @ other)
+        return cast(self.left, other.dtype) @ (cast(self._columns, other.dtype).mT @ other)
 
     def _diagonal(self) -> Tensor:
         plain = self.right is not None or not self.left.requires_grad or plain_autograd()

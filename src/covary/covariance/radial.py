@@ -40,11 +40,11 @@ class Radial(Pairwise):
         if self.decided:
             return self
         return self._changed(
-            decided=True, centre=expansion_centre(self.columns, self.parameters[0], self.profile.rough)
+            decided=True, centre=expansion_centre(self._columns, self.parameters[0], self.profile.rough)
         )
 
     def _presumed(self, provisos: list[Tensor]) -> Self:
-        proposed = None if self.decided else proposed_centre(self.columns, self.parameters[0], self.profile.rough)
+        proposed = None if self.decided else proposed_centre(self._columns, self.parameters[0], self.profile.rough)
         if proposed is None:
             return self._settled()
         provisos.append(proposed[1])

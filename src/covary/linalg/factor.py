@@ -18,6 +18,9 @@ from covary.linalg.triangular import inverse_from_factor_, inverted
 FACTOR_COPIES = 2, 4
 SPECTRUM_COPIES = 3, 5
 
+LEAST_FLOAT32_PIVOT = 2**-7.5
+"""Beside the largest. Its square is then 256 roundings of the matrix, and a smaller one has no two digits right."""
+
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor of ``[..., n, n]``, differentiable."""
@@ -34,6 +37,7 @@ def _with_retries(matrix: Tensor, jitter: float, tries: int) -> Tensor:
     """`_factorise`, as far as TorchScript can say it."""
     factor, failed_at = torch.linalg.cholesky_ex(matrix)
     if bool(failed_at.any()):
+        warnings.warn("The covariance matrix is numerically singular: added jitter to its diagonal.", stacklevel=2)
         added = torch.zeros_like(matrix[..., 0])
         for power in range(tries):
             added = added.masked_fill(failed_at.unsqueeze(-1) > 0, jitter * 10.0**power)
@@ -50,7 +54,7 @@ def _scripted() -> Callable[[Tensor, float, int], Tensor]:
 
 
 class Unmet(Exception):
-    """A proviso of `cholesky_in_place` did not hold."""
+    """A proviso of `cholesky_in_place` did not hold, or float32 had too few digits for the factor."""
 
 
 def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype, provisos: Sequence[Tensor] = ()) -> Tensor:
@@ -59,15 +63,20 @@ def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype, provi
     Only the lower triangle need be filled. A failure destroys the matrix, so ``build`` may be called again.
     ``precision`` is the dtype whose rounding the entries carry, which sets the jitter. ``provisos`` are truth values
     that are read along with the outcome, so that a GPU is waited for once. If one is false, it raises `Unmet`.
+    So does a float32 factor whose smallest pivot is mostly rounding.
     """
+    required = list(provisos)
 
     def overwrite(matrix: Tensor) -> tuple[Tensor, Tensor]:
         # The transpose is column-major, the one layout that LAPACK takes without a copy.
         info = matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
         torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
+        if matrix.dtype == torch.float32 and matrix.numel():
+            least, most = matrix.diagonal(0, -2, -1).aminmax(dim=-1)
+            required.append(~((least < LEAST_FLOAT32_PIVOT * most) & (info == 0)).any())
         return matrix, info
 
-    return _factorise(build, overwrite, precision, lambda matrix: matrix, provisos)
+    return _factorise(build, overwrite, precision, lambda matrix: matrix, required)
 
 
 def _factorise(

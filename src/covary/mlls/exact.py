@@ -10,7 +10,6 @@ from covary import linalg
 from covary._checks import Check, postponing, run
 from covary._tensors import promoted
 from covary.distributions import MultivariateNormal
-from covary.errors import NanError
 from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls.base import MarginalLogLikelihood
 from covary.models import GP, ExactGP
@@ -33,23 +32,17 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
         checks: list[Check] = []
         with postponing(checks, function_dist.loc):
             problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
-        if checks and not (problem.screens_itself and type(self)._evidence is ExactMarginalLogLikelihood._evidence):
-            run(checks)
-        try:
-            evidence = self._evidence(problem)
-        except NanError:
-            run(checks)  # one of them may name the cause
-            raise
-        return self._add_other_terms(evidence, params, problem.observed) / problem.count()
+        return self._add_other_terms(self._evidence(problem, checks), params, problem.observed) / problem.count()
 
-    def _evidence(self, problem: Problem) -> Tensor:
-        return problem.log_density()
+    def _evidence(self, problem: Problem, postponed: list[Check]) -> Tensor:
+        return problem.log_density(postponed)
 
 
 class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
     """The same with ``sum_i log p(y_i | all other y)`` for the evidence (Rasmussen and Williams 2006, 5.4.2)."""
 
-    def _evidence(self, problem: Problem) -> Tensor:
+    def _evidence(self, problem: Problem, postponed: list[Check]) -> Tensor:
+        run(postponed)
         matrix, residual = promoted(problem.covariance._whole(*linalg.FACTOR_COPIES), problem.residual)
         precision = linalg.inverse(matrix)
         alpha, sharpness = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)

@@ -16,7 +16,7 @@ from covary.models import ExactGP, draws
 from covary.models.exact_gp import checked_inputs
 from covary.module import Attribute, Module
 from covary.training.coordinates import allowed_range, bounds_of
-from covary.training.fitting import leave_inference_mode
+from covary.training.state import leave_inference_mode
 
 LogDensity = Callable[[np.ndarray], tuple[float, np.ndarray]]
 """From a position to the log density there, and its gradient."""

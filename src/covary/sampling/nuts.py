@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import settings
+from covary import linalg, settings
 from covary._extras import require
 from covary.errors import NumericalWarning
 from covary.models import ExactGP, IndependentModelList
@@ -119,7 +119,7 @@ def sample_hyperparameters(
     ):
         runs = {prefix: _Run(member) for prefix, member in members.items()}
         for offset, run in enumerate(runs.values()):
-            run.sample(bar.update, seed=seed + offset, target_accept=target_acceptance, **options)
+            run.sample(bar.update, thinning, seed=seed + offset, target_accept=target_acceptance, **options)
     draws = {prefix + name: value for prefix, run in runs.items() for name, value in run.draws.items()}
     report = SamplingReport(
         draws,
@@ -134,6 +134,7 @@ def sample_hyperparameters(
         for run in runs.values():
             run.load(thinning)
     model.eval()
+    linalg.report_jitter(max(run.jitter for run in runs.values()))
     if report.divergences > _MOST_DIVERGENT * len(runs) * chains * samples or report.max_r_hat > _MOST_R_HAT:
         message = (
             f"The draws may not represent the posterior: {report.divergences} diverged, and R-hat is up to "
@@ -151,6 +152,8 @@ class _Run:
         self.density(self.density.start)  # bad data is an error, not a rejected step
         self.draws: dict[str, Tensor] = {}
         self.divergences = self.evaluations = 0
+        self.jitter = 0.0
+        """The most that a kept draw needs."""
         self.failure: BaseException | None = None
 
     def _guarded(self, density: LogDensity) -> LogDensity:
@@ -172,14 +175,15 @@ class _Run:
 
         return evaluate
 
-    def sample(self, step: Callable[[], Any], **options: Any) -> None:
+    def sample(self, step: Callable[[], Any], thinning: int, **options: Any) -> None:
         nutpie, start = _imported("nutpie"), self.density.start
 
         def record(position: np.ndarray) -> dict[str, np.ndarray]:
             step()
             return {"position": position.copy()}
 
-        evaluate = self._guarded(quickest(self.density))
+        with settings._held_jitter(tried := set[float]()):
+            evaluate = self._guarded(quickest(self.density))
         compiled = _imported("nutpie.compiled_pyfunc").from_pyfunc(
             len(start),
             lambda: evaluate,
@@ -201,7 +205,11 @@ class _Run:
         if self.failure is not None:
             raise self.failure
         self.divergences = int(trace.sample_stats["diverging"].sum())
-        found = self.density.values(torch.from_numpy(trace.posterior["position"].to_numpy().copy()))
+        positions = trace.posterior["position"].to_numpy().copy()
+        with settings._held_jitter(added := {0.0}), suppress(*BAD_STEP):
+            for position in positions[:, ::thinning].reshape(-1, len(start)) if tried else ():
+                self.density(position)
+        found, self.jitter = self.density.values(torch.from_numpy(positions)), max(added)
         self.draws = {axis.label: value for axis, (value, _) in zip(self.density.axes, found, strict=True)}
 
     def load(self, thinning: int) -> None:

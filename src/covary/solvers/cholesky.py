@@ -36,10 +36,10 @@ class Cholesky(Solver):
         try:
             if not rounds_products(narrow):
                 return self._log_density(covariance, narrow, precision)
-        except NotPSDError:
+        except (NotPSDError, linalg.Unmet):
             if dtype == torch.float64:
                 raise
-        # What float32 cannot factorise is more often ill-conditioned than indefinite.
+        # What float32 cannot factorise, or only with few digits, is more often ill-conditioned than indefinite.
         wide = widened(residual)
         return self._log_density(covariance.to(wide), wide, precision).to(dtype).to(residual.device)
 

@@ -53,7 +53,7 @@ class ConjugateGradients(ImplicitSolver):
     seed: int = 0
     _pivots: list[int] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
-    resolution = 1e-6
+    _resolution = 1e-6
 
     def __post_init__(self) -> None:
         counts = (

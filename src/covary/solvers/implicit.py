@@ -19,6 +19,7 @@ from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
 from covary.errors import ExportError
 from covary.solvers.cholesky import Cholesky, FirstOrder
+from covary.solvers.held import Held
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional, Solver
 
@@ -121,10 +122,7 @@ class Implicit(Conditional):
         for name, tensor in held.items():
             self.register_buffer(name, None if tensor is None else tensor.contiguous())
         self.inverse: Inverse | None = inverse
-        self.names = [f"held_{i}" for i in range(len(covariance._tensors()))]
-        for name, tensor in zip(self.names, covariance._tensors(), strict=True):
-            self.register_buffer(name, tensor.clone())
-        self.template = covariance._over([getattr(self, name) for name in self.names])
+        self.training_covariance = Held(covariance)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype, nodal = widest(prior.dtype, cross.dtype), None if self.layout is None else Nodal.of(prior)
@@ -139,13 +137,12 @@ class Implicit(Conditional):
         if self.inverse is None:
             return shift, prior
         prior, cross = prior.to(self.alpha), cross.to(self.alpha)
-        training = self.template._over([getattr(self, name) for name in self.names])
-        return shift, _Solved(prior, cross, None, training, self.inverse, dtype)
+        return shift, _Solved(prior, cross, None, self.training_covariance.covariance(), self.inverse, dtype)
 
     def for_mean(self) -> Conditional:
         other = torch.nn.Module.__new__(type(self))
         kept = dict.fromkeys(self._buffers) | {"alpha": self.alpha, "means": self.means}
-        vars(other).update(vars(self), _buffers=kept, _modules={}, inverse=None, template=None, _default_rank=None)
+        vars(other).update(vars(self), _buffers=kept, _modules={}, inverse=None, _default_rank=None)
         return other
 
 
@@ -242,10 +239,8 @@ class _Solved(Leaf):
         return self.result
 
     def _block(self, rows: Span, columns: Span) -> Covariance:
-        symmetric, right = (
-            self.right is None and same_span(rows, columns),
-            self.left if self.right is None else self.right,
-        )
+        symmetric = self.right is None and same_span(rows, columns)
+        right = self.left if self.right is None else self.right
         sides = self.left._take(rows, slice(None)), None if symmetric else right._take(columns, slice(None))
         return replace(self, prior=self.prior._take(rows, columns), left=sides[0], right=sides[1])
 

@@ -2,16 +2,18 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from covary._capture import plain_autograd
+from covary._checks import Check, run
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.grids import has_grid
 from covary.covariance.pairwise import Presence
 from covary.covariance.tasks import Identity
-from covary.errors import NumericalWarning
+from covary.errors import NanError, NumericalWarning
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.conjugate_gradients import ConjugateGradients
 from covary.solvers.full_grid import for_full_grid
@@ -72,13 +74,15 @@ class Problem:
         """The number of observations, for each member of the batch."""
         return self.residual.shape[-1] if self.observed is None else self.observed.sum(-1).clamp_min(1)
 
-    @property
-    def screens_itself(self) -> bool:
-        """Whether `log_density` raises `NanError` for anything that is not finite, and waits for its device once."""
-        return type(self.solver) is Cholesky and self.residual.device.type != "cpu" and not plain_autograd()
-
-    def log_density(self) -> Tensor:
-        return self.solver.log_density(self.covariance, self.residual)
+    def log_density(self, postponed: Sequence[Check] = ()) -> Tensor:
+        """The dense solver notices all that is not finite, so its ``postponed`` checks run only to name the cause."""
+        if type(self.solver) is not Cholesky:
+            run(postponed)
+        try:
+            return self.solver.log_density(self.covariance, self.residual)
+        except NanError:
+            run(postponed)
+            raise
 
     def condition(self) -> Conditional:
         return self.solver.condition(self.covariance, self.residual)

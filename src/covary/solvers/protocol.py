@@ -53,7 +53,7 @@ class Conditional(torch.nn.Module, ABC):
 class Solver(ABC):
     """An algorithm for ``residual ~ N(0, covariance)``. It holds options, never data."""
 
-    resolution = 0.0
+    _resolution = 0.0
     """If its value and gradient are estimates, the gain for each point below which `fit` should not trust them."""
 
     @abstractmethod

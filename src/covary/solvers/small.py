@@ -128,6 +128,8 @@ def evidence(
     half_logdet = np.log(diagonal).sum()
     if failed.item() or not math.isfinite(half_logdet):
         raise NotPSDError("The covariance matrix is not positive definite.")
+    if diagonal.itemsize == 4 and diagonal.min() < linalg.LEAST_FLOAT32_PIVOT * diagonal.max():
+        raise linalg.Unmet
     whitened = torch.linalg.solve_triangular(held, from_numpy(residual[:, None]), upper=False)
     value = -0.5 * (np.square(whitened.numpy()).sum() + size * math.log(2 * math.pi)) - half_logdet
     if not learns:

@@ -34,7 +34,7 @@ from covary.training.lbfgs import Outcome
 from covary.training.processes import OPT_OUT, joined, require_alike, same_everywhere
 from covary.training.search import Search
 from covary.training.shards import Rows, divided
-from covary.training.state import follow_first, structure
+from covary.training.state import follow_first, leave_inference_mode, structure
 from covary.training.stochastic import NO_DATA, Descent
 
 
@@ -133,7 +133,7 @@ def fit(
                     assert gp is not None
                     filled = options.filled(10_000, 1e-3)
                     search, outcome = _fit_variational(member, gp, x, y, likelihood, objective, filled, bar, kept)
-            linalg.report_jitter(search.jitter if isinstance(search, Search) else 0)
+            linalg.report_jitter(search.jitter)
             reports.append(FitReport(search.best, search.evaluations, *outcome[1:], time.perf_counter() - began))
     model.eval()
     totals: Any = {name: sum(getattr(r, name) for r in reports) for name in ("evaluations", "iterations", "seconds")}
@@ -275,19 +275,6 @@ def _variational_objective(
     if not isinstance(chosen, Likelihood):
         raise TypeError(f"A variational GP needs a covary likelihood, not {type(chosen).__name__}. Pass likelihood=.")
     return default_objective(gp, chosen, max(count, 1))
-
-
-def leave_inference_mode(root: torch.nn.Module) -> None:
-    """Replace parameters and buffers that were made under ``inference_mode``, which would silently get no gradient."""
-    for module in root.modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and tensor.is_inference():
-                fresh = tensor.detach().clone()
-                setattr(
-                    module,
-                    name,
-                    torch.nn.Parameter(fresh, tensor.requires_grad) if name in module._parameters else fresh,
-                )
 
 
 def _warn_if_the_noise_floor_matters(model: ExactGP) -> None:

@@ -135,7 +135,7 @@ class Search:
             self.checkpoint.offer(self._state)
 
         bounds = self.space.lower, self.space.upper
-        origin, resolution = self.progress or start, (self.model._solver or Solver).resolution
+        origin, resolution = self.progress or start, (self.model._solver or Solver)._resolution
         self.outcomes.append(
             minimise(self._loss, origin, *bounds, max_iterations, tolerance, self.history, tell, resolution)
         )

@@ -76,3 +76,12 @@ def fixed_values(root: torch.nn.Module) -> dict[str, Any]:
             if isinstance(value := vars(module).get(key), int | float)
         }
     return found
+
+
+def leave_inference_mode(root: torch.nn.Module) -> None:
+    """Replace parameters and buffers that were made under ``inference_mode``, which would silently get no gradient."""
+    for module in root.modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and tensor.is_inference():
+                fresh, learned = tensor.detach().clone(), name in module._parameters
+                setattr(module, name, torch.nn.Parameter(fresh, tensor.requires_grad) if learned else fresh)

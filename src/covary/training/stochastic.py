@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import _group
+from covary import _group, settings
 from covary._checks import masking, require_finite, require_one_device
 from covary._randomness import generators
 from covary.covariance import Diagonal
@@ -77,6 +77,8 @@ class _Course:
     found: list[float] = field(default_factory=list)
     """The objective at each step of this round so far."""
     ending: tuple[bool, str] | None = None
+    jitter: float = 0.0
+    """The most that a step of the best round needed."""
 
 
 class Descent:
@@ -117,6 +119,10 @@ class Descent:
         rank, size = _group.current()
         self.share = range(rank, total, size) if size <= total == self.count else range(self.count)
         self.evaluations, self.best = 0, -math.inf
+
+    @property
+    def jitter(self) -> float:
+        return self.course.jitter
 
     def _checked(self, x: Tensor | None, y: Tensor) -> tuple[Tensor, Tensor]:
         if not isinstance(x, Tensor):
@@ -227,9 +233,10 @@ class Descent:
             batches = batches[: max_steps - course.steps]
             if saved is not None:
                 self._set_random_state(saved["random"])
-            saved, result = None, _group.attempt(partial(self._round, batches), BAD_STEP)
+            with settings._held_jitter(added := {0.0}):
+                saved, result = None, _group.attempt(partial(self._round, batches), BAD_STEP)
             course.steps, course.found = course.steps + len(batches), []
-            self._back_off() if result is None else self._judge(*result, tolerance)
+            self._back_off() if result is None else self._judge(*result, max(added), tolerance)
         self.checkpoint.offer(self._state, last=True)
         return Outcome(-self.best, course.steps, *(course.ending or (False, "it reached max_iterations")))
 
@@ -254,11 +261,11 @@ class Descent:
             self.course.ending = False, "even small steps made the objective undefined"
         self.stepper.slow_down(afresh=True)
 
-    def _judge(self, value: float, state: State, tolerance: float) -> None:
+    def _judge(self, value: float, state: State, jitter: float, tolerance: float) -> None:
         course = self.course
         course.stalls = 0 if value > course.record + tolerance else course.stalls + 1
         if value > course.record:
-            course.record, self.best, self.best_state = value, value, state
+            course.record, course.jitter, self.best, self.best_state = value, jitter, value, state
             self.bar.set_postfix_str(f"objective {value:.5g}", refresh=False)
         if course.stalls == _PATIENCE:
             if course.slowdowns == _SLOWDOWNS:

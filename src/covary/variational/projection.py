@@ -128,6 +128,3 @@ class Projection(Conditional):
         if self.spread is not None:
             covariance = covariance - Reduced(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
         return shift, covariance
-
-    def for_mean(self) -> Conditional:
-        return self  # nothing here grows with the data

@@ -124,7 +124,7 @@ def obstacle(covariance: Covariance) -> str | None:
     for leaf in timed:
         if leaf.left.shape[-1] != 1:
             return f"a kernel here sees {leaf.left.shape[-1]} features"
-        if not all(x is first or bool((x == first).all()) for x in (leaf.left, leaf.columns)):
+        if not all(x is first or bool((x == first).all()) for x in (leaf.left, leaf._columns)):
             return "the kernels here see different features"
     return None
 

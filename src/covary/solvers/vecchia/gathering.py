@@ -85,7 +85,7 @@ def between(cross: Covariance, rows: Tensor | slice, index: Tensor) -> Tensor:
     def of_leaf(leaf: Covariance) -> Covariance:
         if not isinstance(leaf, Pairwise):
             return leaf
-        return leaf._changed(left=leaf.left[rows].unsqueeze(-2), right=leaf.columns[index])
+        return leaf._changed(left=leaf.left[rows].unsqueeze(-2), right=leaf._columns[index])
 
     return cross._rewrite(of_leaf)._dense().squeeze(-2)
 

@@ -14,6 +14,7 @@ from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
+from covary.solvers.held import Held
 from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional
 from covary.solvers.vecchia.gathering import (
@@ -74,9 +75,6 @@ class Local(Conditional):
         found = [self._member(i).explained(member(cross, i)) for i in positions(shape[:-1])]
         return prior.to_dense() - torch.stack(found).reshape(*shape, shape[-1])
 
-    def for_mean(self) -> Conditional:
-        return self
-
 
 def _flattened(cross: Covariance, shape: torch.Size, position: tuple[int, ...]) -> Covariance:
     """The rows for one member of the model's batch, with any further batches of test points as more rows."""
@@ -86,7 +84,7 @@ def _flattened(cross: Covariance, shape: torch.Size, position: tuple[int, ...]) 
             return member(leaf, position)
         own: Any = (..., *position, slice(None), slice(None))
         left = leaf.left.expand(*shape, -1)[own].flatten(0, -2)
-        right = leaf.columns[(0,) * max(leaf.columns.dim() - 2 - len(position), 0)]
+        right = leaf._columns[(0,) * max(leaf._columns.dim() - 2 - len(position), 0)]
         shared = leaf.parameters if isinstance(leaf, KernelCall) else tuple(at(p, position, 2) for p in leaf.parameters)
         return leaf._changed(left=left, right=at(right, position, 2), parameters=shared)
 
@@ -114,17 +112,14 @@ class _Neighbourhoods(torch.nn.Module):
         held = {"column": column, "places": places, "centre": points.mean(0) / weights, "weights": weights}
         for name, tensor in held.items():
             self.register_buffer(name, tensor.to(column).clone())
-        self.names = [f"held_{i}" for i in range(len(covariance._tensors()))]
-        for name, tensor in zip(self.names, covariance._tensors(), strict=True):
-            self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
-        self.template = covariance._over([getattr(self, name) for name in self.names])
+        self.training_covariance = Held(covariance)
         self._search: tuple[Tensor, Search] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_search": None}
 
     def _training(self) -> Covariance:
-        return self.template._over([getattr(self, name) for name in self.names]).to(self.column)
+        return self.training_covariance.covariance().to(self.column)
 
     def _neighbours(self, cross: Covariance) -> Tensor:
         features = side_by_side(cross).detach()
@@ -140,7 +135,7 @@ class _Neighbourhoods(torch.nn.Module):
 
     def moments(self, cross: Covariance) -> Tensor:
         """``[2, m]``: each row's shift of the mean, and the variance that its neighbours explain."""
-        training, size = self._training(), len(self.names)
+        training, size = self._training(), self.training_covariance.count
 
         def block(rows: slice, column: Tensor, *tensors: Tensor) -> Tensor:
             part = cross._over(tensors[size:])

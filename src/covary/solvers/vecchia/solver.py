@@ -77,10 +77,6 @@ class Vecchia(Solver):
         if any(not isinstance(count, int) or count < 1 for count in counts):
             raise ValueError(f"The numbers of neighbours must be positive whole numbers, in {self}.")
 
-    @property
-    def resolution(self) -> float:  # type: ignore[override]
-        return self._resolution
-
     def _stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all points. Each stage keeps its first neighbours, or its objective would jump."""
         sizes: list[Any] = [size for size in _MINIBATCHES if 2 * size <= count] or [None]
