@@ -16,6 +16,7 @@ from covary.covariance import Constant, Covariance, Diagonal, Product, Reduced, 
 from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_times
 from covary.errors import NotPSDError
+from covary.solvers.held import as_wide_as, held, hold
 from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.weights import too_delicate_for_float32
@@ -98,20 +99,18 @@ class _Eigenbasis(Conditional):
 
     def __init__(self, tensors: list[Tensor], needs_float64: bool) -> None:
         super().__init__()
-        self.names, self.needs_float64 = [f"part_{i}" for i in range(len(tensors))], needs_float64
-        for name, tensor in zip(self.names, tensors, strict=True):
-            self.register_buffer(name, tensor.contiguous())
+        self.needs_float64 = needs_float64
+        hold(self, "part", (tensor.contiguous() for tensor in tensors))
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        alpha, *panels = (getattr(self, name) for name in self.names)
+        alpha, *panels = held(self, "part")
         dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, alpha.dtype)
-        if alpha.dtype == torch.float64 != cross.dtype:
-            prior, cross = prior.double(), cross.double()
+        prior, cross = as_wide_as(alpha, prior, cross)
         shift = cast(cross.matmul(alpha).squeeze(-1), dtype)
         return shift, _InEigenbasis(prior, cross, None, panels, dtype) if panels else prior
 
     def for_mean(self) -> Conditional:
-        return _Eigenbasis([getattr(self, self.names[0])], self.needs_float64)
+        return _Eigenbasis(held(self, "part")[:1], self.needs_float64)
 
 
 class _InEigenbasis(Reduced):

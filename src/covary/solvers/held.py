@@ -1,19 +1,44 @@
-"""A covariance that a posterior keeps."""
+"""What posteriors keep. It is all buffers, so that it moves, casts and exports with them."""
+
+from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from covary.covariance import Covariance
 
+M = TypeVar("M", bound=torch.nn.Module)
 
-class Held(torch.nn.Module):
-    """Its tensors are copied into buffers, so that they move, cast and export with the posterior."""
 
-    def __init__(self, covariance: Covariance) -> None:
-        super().__init__()
-        for i, tensor in enumerate(covariance._tensors()):
-            self.register_buffer(f"tensor_{i}", tensor.clone(memory_format=torch.contiguous_format))
-        self.template, self.count = covariance, len(covariance._tensors())
-        self.template = self.covariance()  # so that the original's tensors are let go
+def hold(module: torch.nn.Module, name: str, tensors: Iterable[Tensor]) -> None:
+    """Keep a list of tensors as the buffers ``name_0``, ``name_1`` and so on."""
+    for i, tensor in enumerate(tensors):
+        module.register_buffer(f"{name}_{i}", tensor)
 
-    def covariance(self) -> Covariance:
-        return self.template._over([getattr(self, f"tensor_{i}") for i in range(self.count)])
+
+def held(module: torch.nn.Module, name: str) -> list[Tensor]:
+    return [tensor for key, tensor in module._buffers.items() if key.startswith(f"{name}_") and tensor is not None]
+
+
+def hold_covariance(module: torch.nn.Module, covariance: Covariance) -> Covariance:
+    """Keep copies of its tensors. The result is the template for `held_covariance`."""
+    hold(module, "held", (tensor.clone(memory_format=torch.contiguous_format) for tensor in covariance._tensors()))
+    return held_covariance(module, covariance)
+
+
+def held_covariance(module: torch.nn.Module, template: Covariance) -> Covariance:
+    return template._over(held(module, "held"))
+
+
+def keeping_only(module: M, names: Iterable[str]) -> M:
+    """A twin that shares the named buffers, with None for the others and no sub-modules."""
+    twin = torch.nn.Module.__new__(type(module))
+    buffers = dict.fromkeys(module._buffers) | {name: module._buffers[name] for name in names}
+    vars(twin).update(vars(module), _buffers=buffers, _modules=dict.fromkeys(module._modules))
+    return twin
+
+
+def as_wide_as(stored: Tensor, prior: Covariance, cross: Covariance) -> tuple[Covariance, Covariance]:
+    """The covariances at test points, in float64 if what is stored is."""
+    return (prior.double(), cross.double()) if stored.dtype == torch.float64 != cross.dtype else (prior, cross)

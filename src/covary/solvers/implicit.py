@@ -19,7 +19,7 @@ from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
 from covary.errors import ExportError
 from covary.solvers.cholesky import Cholesky, FirstOrder
-from covary.solvers.held import Held
+from covary.solvers.held import held_covariance, hold_covariance, keeping_only
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional, Solver
 
@@ -118,11 +118,11 @@ class Implicit(Conditional):
             means = nodal.times(scattered(*nodal.weights(), alpha, nodal.size))
         # Alpha is of the order of 1 / noise, and cancels down to the order of the targets. The tables are past that.
         self.needs_float64 = self.layout is None
-        held = {"alpha": alpha, "means": means, "spread": spread}
-        for name, tensor in held.items():
+        kept = {"alpha": alpha, "means": means, "spread": spread}
+        for name, tensor in kept.items():
             self.register_buffer(name, None if tensor is None else tensor.contiguous())
         self.inverse: Inverse | None = inverse
-        self.training_covariance = Held(covariance)
+        self.template: Any = hold_covariance(self, covariance)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype, nodal = widest(prior.dtype, cross.dtype), None if self.layout is None else Nodal.of(prior)
@@ -137,12 +137,11 @@ class Implicit(Conditional):
         if self.inverse is None:
             return shift, prior
         prior, cross = prior.to(self.alpha), cross.to(self.alpha)
-        return shift, _Solved(prior, cross, None, self.training_covariance.covariance(), self.inverse, dtype)
+        return shift, _Solved(prior, cross, None, held_covariance(self, self.template), self.inverse, dtype)
 
     def for_mean(self) -> Conditional:
-        other = torch.nn.Module.__new__(type(self))
-        kept = dict.fromkeys(self._buffers) | {"alpha": self.alpha, "means": self.means}
-        vars(other).update(vars(self), _buffers=kept, _modules={}, inverse=None, _default_rank=None)
+        other = keeping_only(self, ["alpha", "means"])
+        other.template = other._default_rank = None
         return other
 
 

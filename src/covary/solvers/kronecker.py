@@ -18,7 +18,8 @@ from covary.covariance.branches import Expansion, Rearranged
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.errors import NotPSDError
 from covary.solvers.cholesky import Cholesky
-from covary.solvers.low_rank import LowRank
+from covary.solvers.held import as_wide_as, held, hold
+from covary.solvers.low_rank import unstructured
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.weights import Extensible, too_delicate_for_float32
 
@@ -60,11 +61,6 @@ def for_tasks(covariance: Covariance) -> Solver | None:
     return _SharedPoints()
 
 
-def unstructured(covariance: Covariance) -> Solver:
-    """The solver for a covariance with neither tasks nor a grid."""
-    return LowRank() if LowRank._suits(covariance) else Cholesky()
-
-
 def by_task(flat: Tensor, tasks: int) -> Tensor:
     return flat.reshape(*flat.shape[:-1], -1, tasks)
 
@@ -86,9 +82,8 @@ class _IndependentTasks(Solver):
         found = signal_and_noise(covariance)
         assert found is not None
         signal, noise = found
-        return signal.points.add_diagonal(noise._diagonal().unsqueeze(-1)), by_task(residual, signal.tasks).transpose(
-            -1, -2
-        )
+        each = by_task(residual, signal.tasks).transpose(-1, -2)
+        return signal.points.add_diagonal(noise._diagonal().unsqueeze(-1)), each
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         batch = self._batch(covariance, residual)
@@ -114,9 +109,9 @@ class _EachTask(Conditional):
 
     def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         solver = for_tasks(covariance)
-        batch = (
-            self.batch._extended(*solver._batch(covariance, residual)) if type(solver) is _IndependentTasks else None
-        )
+        if type(solver) is not _IndependentTasks:
+            return None
+        batch = self.batch._extended(*solver._batch(covariance, residual))
         return None if batch is None else _EachTask(batch)
 
     def for_mean(self) -> Conditional:
@@ -224,24 +219,21 @@ class _Eigenbasis(Extensible):
     def __init__(self, alpha: Tensor, basis: list[Tensor], needs_float64: bool) -> None:
         super().__init__(alpha.shape[-2:].numel(), needs_float64)
         self.register_buffer("alpha", alpha)
-        self.names = ["Q", "T", "scale"][: len(basis)]
-        for name, tensor in zip(self.names, basis, strict=True):
-            self.register_buffer(name, tensor)
+        hold(self, "basis", basis)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, self.alpha.dtype)
-        if self.alpha.dtype == torch.float64 != cross.dtype:
-            prior, cross = prior.double(), cross.double()
+        prior, cross = as_wide_as(self.alpha, prior, cross)
         mixed = _as_kronecker(cross)
         if mixed is None:
             shift = cross.matmul(self.alpha.flatten(-2).unsqueeze(-1)).squeeze(-1)
         else:
             shift = mixed.points.matmul(torch.matmul(*promoted(self.alpha, mixed.block._dense()))).flatten(-2)
-        basis = [getattr(self, name) for name in self.names]
+        basis = held(self, "basis")
         return cast(shift, dtype), _InEigenbasis(prior, cross, None, basis, dtype) if basis else prior
 
     def solve(self, columns: Tensor) -> Tensor:
-        Q, T, scale = (cast(getattr(self, name), columns.dtype).unsqueeze(-3) for name in self.names)
+        Q, T, scale = (cast(part, columns.dtype).unsqueeze(-3) for part in held(self, "basis"))
         return (Q @ (Q.mT @ by_task(columns.mT, T.shape[-1]) @ T * scale.square()) @ T.mT).flatten(-2).mT
 
     def for_mean(self) -> Conditional:

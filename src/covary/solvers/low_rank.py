@@ -20,6 +20,8 @@ from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.errors import NotPSDError
 from covary.solvers import collapsed
+from covary.solvers.cholesky import Cholesky
+from covary.solvers.held import as_wide_as, keeping_only
 from covary.solvers.protocol import Conditional, Solver
 
 _EPS32 = torch.finfo(torch.float32).eps
@@ -60,6 +62,11 @@ class LowRank(Solver):
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
         scaled, spread, target = _scaled(covariance, widened(residual))
         return _OverPoints(scaled, spread, _regressed(scaled, target), like)
+
+
+def unstructured(covariance: Covariance) -> Solver:
+    """The solver for a covariance with neither tasks nor a grid."""
+    return LowRank() if LowRank._suits(covariance) else Cholesky()
 
 
 def _scaled(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -147,23 +154,20 @@ class _OverPoints(Conditional):
         inverse = linalg.solve_lower(fit.factor, identity).mT
         mixing = inverse @ linalg.solve_lower(fit.factor + identity, identity)
         self.narrow = like.dtype
-        held = {"alpha": fit.misfit / spread, "scaled": scaled, "spread": spread, "weights": fit.weights}
-        for name, tensor in (held | {"inverse": inverse, "mixing": mixing}).items():
+        kept = {"alpha": fit.misfit / spread, "scaled": scaled, "spread": spread, "weights": fit.weights}
+        for name, tensor in (kept | {"inverse": inverse, "mixing": mixing}).items():
             self.register_buffer(name, (tensor if tensor.device == like.device else tensor.to(like)).contiguous())
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = widest(prior.dtype, cross.dtype)
-        if self.alpha.dtype == torch.float64 != dtype:
-            prior, cross = prior.double(), cross.double()
+        prior, cross = as_wide_as(self.alpha, prior, cross)
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
         if self.mixing is None:
             return shift, prior
         return shift, _ReducedOverPoints(prior, cross, None, [self.mixing, self.spread, self.scaled], dtype)
 
     def for_mean(self) -> Conditional:
-        other = torch.nn.Module.__new__(type(self))
-        vars(other).update(vars(self), _buffers=dict.fromkeys(self._buffers) | {"alpha": self.alpha})
-        return other
+        return keeping_only(self, ["alpha"])
 
     def _for_paired(self, prior: Covariance) -> Conditional:
         if rank(prior) != self.scaled.shape[-1]:  # the noise has features of its own

@@ -17,7 +17,8 @@ from covary.errors import NanError, NumericalWarning
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.conjugate_gradients import ConjugateGradients
 from covary.solvers.full_grid import for_full_grid
-from covary.solvers.kronecker import for_tasks, unstructured
+from covary.solvers.kronecker import for_tasks
+from covary.solvers.low_rank import unstructured
 from covary.solvers.nodes import for_nodes
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rotation import Rotated

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary.covariance import Covariance, Reduced
+from covary.solvers.held import as_wide_as
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional
 
@@ -32,8 +33,7 @@ class Sketched(Conditional):
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         shift, _ = self.mean.predict(prior, cross)
-        if self.rows.dtype == torch.float64 != cross.dtype:
-            prior, cross = prior.double(), cross.double()
+        prior, cross = as_wide_as(self.rows, prior, cross)
         return shift, Reduced(prior, cross, None, [self.rows], shift.dtype)
 
     def for_mean(self) -> Conditional:

@@ -14,6 +14,7 @@ from covary import linalg
 from covary._capture import values
 from covary._tensors import cast, float64_device, identity_like
 from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
+from covary.solvers.held import as_wide_as, held, hold
 from covary.solvers.protocol import Conditional
 
 _MIN_PANEL, _KEPT_ENTRIES = 256, 2**22
@@ -75,18 +76,16 @@ class Weights(Extensible):
     def __init__(self, alpha: Tensor, panels: Sequence[Tensor], needs_float64: bool) -> None:
         super().__init__(alpha.shape[-2], needs_float64)
         self.register_buffer("alpha", alpha)
-        self.names = [f"panel_{i}" for i in range(len(panels))]
-        for name, panel in zip(self.names, panels, strict=True):
-            self.register_buffer(name, panel)
+        hold(self, "panel", panels)
 
     @property
     def panels(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.names]
+        return held(self, "panel")
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype
-        if self.needs_float64 and self.alpha.dtype == torch.float64 != dtype:
-            prior, cross = prior.double(), cross.double()
+        if self.needs_float64:
+            prior, cross = as_wide_as(self.alpha, prior, cross)
         if fits_one_block(cross) or (cross.shape.numel() <= _KEPT_ENTRIES and not cross.requires_grad):
             cross = Dense(map_rows(cross, lambda rows: rows))  # evaluated once, for the mean and the variance
         shift, panels = cross.matmul(self.alpha).squeeze(-1), self.panels

@@ -19,6 +19,7 @@ from covary._workspace import times
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.covariance.tiling import assembled
 from covary.solvers import Conditional
+from covary.solvers.held import as_wide_as, held, hold
 from covary.solvers.weights import panels_of
 from covary.variational import marginals
 from covary.variational.basis import times_lower, whiten
@@ -111,20 +112,15 @@ class Projection(Conditional):
         self.register_buffer("alpha", (inverse.mT @ q.mean.to(factor)).to(like))
         self.register_buffer("spread", None if q.root is None else (q.root.to(factor).mT @ inverse).to(like))
         self.register_buffer("jitter", like.new_full((), jitter))
-        panels = panels_of(inverse.to(like))
-        self.names = [f"panel_{i}" for i in range(len(panels))]
-        for name, panel in zip(self.names, panels, strict=True):
-            self.register_buffer(name, panel)
+        hold(self, "panel", panels_of(inverse.to(like)))
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype
-        if self.alpha.dtype == torch.float64 != dtype:
-            prior, cross = prior.double(), cross.double()
+        prior, cross = as_wide_as(self.alpha, prior, cross)
         if fits_one_block(cross):
             cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
-        panels = [getattr(self, name) for name in self.names]
-        covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, panels, dtype)
+        covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, held(self, "panel"), dtype)
         if self.spread is not None:
             covariance = covariance - Reduced(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
         return shift, covariance

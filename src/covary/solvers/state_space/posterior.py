@@ -14,6 +14,7 @@ from covary._capture import capturing
 from covary._memory import require_memory
 from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, OnRequest, map_blocks
+from covary.solvers.held import keeping_only
 from covary.solvers.protocol import Conditional
 from covary.solvers.state_space.sweeps import Sweep
 from covary.solvers.state_space.system import System, entries
@@ -96,9 +97,7 @@ class Smoothed(Conditional):
         return cast(found[0], dtype), OnRequest(cast(prior._diagonal() - found[1], dtype), joint)
 
     def for_mean(self) -> Conditional:
-        other = torch.nn.Module.__new__(type(self))
-        vars(other).update(vars(self), _buffers=self._buffers | dict.fromkeys(("S", "N", "gains")))
-        return other
+        return keeping_only(self, self._buffers.keys() - {"S", "N", "gains"})
 
     def _block(self, span: slice, times: Tensor) -> Tensor:
         return self._two_sided(self._moments, times[..., span])

@@ -14,7 +14,7 @@ from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
-from covary.solvers.held import Held
+from covary.solvers.held import held_covariance, hold_covariance
 from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional
 from covary.solvers.vecchia.gathering import (
@@ -109,17 +109,17 @@ class _Neighbourhoods(torch.nn.Module):
             places = untied(points)
         self.register_buffer("rows", rows.to(column.device))
         weights, self.columns = points.new_tensor(metric.weights), list(metric.columns)
-        held = {"column": column, "places": places, "centre": points.mean(0) / weights, "weights": weights}
-        for name, tensor in held.items():
+        kept = {"column": column, "places": places, "centre": points.mean(0) / weights, "weights": weights}
+        for name, tensor in kept.items():
             self.register_buffer(name, tensor.to(column).clone())
-        self.training_covariance = Held(covariance)
+        self.template = hold_covariance(self, covariance)
         self._search: tuple[Tensor, Search] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_search": None}
 
     def _training(self) -> Covariance:
-        return self.training_covariance.covariance().to(self.column)
+        return held_covariance(self, self.template).to(self.column)
 
     def _neighbours(self, cross: Covariance) -> Tensor:
         features = side_by_side(cross).detach()
@@ -135,7 +135,8 @@ class _Neighbourhoods(torch.nn.Module):
 
     def moments(self, cross: Covariance) -> Tensor:
         """``[2, m]``: each row's shift of the mean, and the variance that its neighbours explain."""
-        training, size = self._training(), self.training_covariance.count
+        training = self._training()
+        size = len(training._tensors())
 
         def block(rows: slice, column: Tensor, *tensors: Tensor) -> Tensor:
             part = cross._over(tensors[size:])
