@@ -91,6 +91,18 @@ def test_a_hard_problem_is_solved_to_the_stated_tolerance(case, kind, dtype):
             close(list(found), moments, 1e-4 if single else 1e-7)
 
 
+@pytest.mark.filterwarnings("error::covary.errors.NumericalWarning")
+@pytest.mark.parametrize("case", [case for case, options in CASES.items() if options.get("d") != 1000])
+def test_the_other_solvers_meet_the_hard_problems_too(case):
+    model, query = problem("2.5", torch.float64, **USUAL | CASES[case])
+    objective, *moments = precisely("2.5", model, query)
+    series = [covary.solvers.StateSpace()] if query.shape[-1] == 1 else []
+    for model._solver in covary.solvers.Vecchia(10), covary.solvers.ConjugateGradients(), *series:
+        close(step(model.train())[0], objective[0], 1e-6)
+        found = model.eval()(query)
+        close([found.mean, found.variance], moments, 1e-6)
+
+
 @pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("noise", [1e-3, 1e-4, 4e-5, 1e-5, 1e-6, 3e-7, 1e-8])
 def test_a_float32_objective_is_right_or_reports_jitter(noise, general, monkeypatch):
