@@ -204,7 +204,7 @@ def test_flags_settle_what_the_file_does_not(read):
 
 
 def test_the_limit_on_bytes_counts_them_unpacked(read, monkeypatch):
-    monkeypatch.setattr(options, "MAX_BYTES", 1000)
+    monkeypatch.setattr(options, "WHOLE", options.WHOLE._replace(bytes=1000))
     with pytest.raises(TableError, match="1,000 bytes"):
         read(gzip.compress(b"1,2\n" * 1000))
 
@@ -229,7 +229,7 @@ def test_a_later_piece_decides_for_the_earlier_ones(monkeypatch):
     monkeypatch.setattr("covary.cli.tables.pieces.PIECE_ROWS", 40)
     content = "d;x\n" + "01/02/2024;1.234\n" * 100 + "31/01/2024;0,5\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
-    pieces = list(stream_table("-", Reading(), {"d": "date", "x": "number"}))
+    pieces = list(stream_table("-", Reading(), ["d", "x"]))
     assert len(pieces) > 1
     assert np.concatenate([piece.lines for piece in pieces]).tolist() == list(range(2, 103))
     assert values(pieces[0]) == {"d": [pd.Timestamp("2024-02-01")] * 40, "x": [1234] * 40}
@@ -237,7 +237,7 @@ def test_a_later_piece_decides_for_the_earlier_ones(monkeypatch):
 
 def test_a_headerless_file_matches_a_headerless_model(path):
     path.write_text("red,,a\nblue,,b\n")
-    (piece,) = stream_table(path, Reading(), {"column_1": "category", "column_3": "category"})
+    (piece,) = stream_table(path, Reading(), ["column_1", "column_3"])
     assert piece.column("column_3").values.tolist() == ["a", "b"]
 
 

@@ -1,9 +1,12 @@
 """What one cell can spell. The patterns serve both Python's `re` and Arrow's RE2, and ignore letter case."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,6 +23,8 @@ def number(decimal: str) -> str:
     grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"  # the second is Indian
     return rf"[+-]?(?:(?:\d+|{grouped})(?:{point}\d*)?|{point}\d+)(?:e[+-]?\d+)?"
 
+
+ANY_NUMBER = f"{number('.')}|{number(',')}"
 
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _NAME = rf"(?:{'|'.join(MONTHS)})(?:r?uary|ch|il|e|y|ust|t|t?ember|ober)?\.?"
@@ -39,20 +44,26 @@ DATE = rf"{_WEEKDAY}(?P<day>{_DAYS})(?:(?:t|_|,? +| at ){CLOCK}{_ZONE})?"
 TIME = r"(?:[01]?\d|2[0-4])(?::[0-5]\d(?::[0-5]\d(?:[.,]\d+)?)?|\.[0-5]\d\.[0-5]\d)(?: ?[ap]\.?m\.?)?|\d\d? ?[ap]m"
 
 _MISSING = re.compile(MISSING, re.I)
-_VALUE = re.compile(
-    rf"[-(\N{{MINUS SIGN}}]?[$€£¥₹]? ?(?:{number('.')}|{number(',')})[-)]? ?(?:{UNIT})?|[+-]?inf|{DATE}|{TIME}", re.I
-)
+_VALUE = re.compile(rf"[-(\N{{MINUS SIGN}}]?[$€£¥₹]? ?(?:{ANY_NUMBER})[-)]? ?(?:{UNIT})?|[+-]?inf|{DATE}|{TIME}", re.I)
+
+Look = Literal["missing", "value", "word"]
 
 
 @lru_cache(maxsize=4096)
-def _sort(cell: str) -> str:
+def _look(cell: str) -> Look:
     return "missing" if _MISSING.fullmatch(cell) else "value" if _VALUE.fullmatch(cell) else "word"
 
 
-def sort(cell: str) -> str:
-    """A first impression, enough to tell a header from data: "missing", "value" or "word"."""
+def look(cell: str) -> Look:
+    """A first impression, enough to tell a header from data."""
     cell = " ".join(cell.split())
-    return "word" if len(cell) > 60 else _sort(cell)
+    return "word" if len(cell) > 60 else _look(cell)
+
+
+def usual_width(rows: list[list[Look]]) -> int:
+    """The commonest length of the rows that hold values, or of all rows if none does. A tie goes to the longer."""
+    widths = Counter(map(len, [row for row in rows if "value" in row] or rows))
+    return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
 def matching(cells: pa.Array, pattern: str) -> pa.Array:
@@ -62,6 +73,19 @@ def matching(cells: pa.Array, pattern: str) -> pa.Array:
 
 def count(mask: pa.Array) -> int:
     return pc.sum(mask).as_py() or 0
+
+
+def filled(cells: pa.Array) -> int:
+    return len(cells) - cells.null_count
+
+
+def all_match(cells: pa.Array, pattern: str) -> bool:
+    """Whether there are cells that are not null, and the pattern spells them all."""
+    return 0 < count(matching(cells, pattern)) == filled(cells)
+
+
+def flags(mask: pa.Array) -> np.ndarray:
+    return mask.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def only(cells: pa.Array, mask: pa.Array) -> pa.Array:
@@ -80,7 +104,7 @@ def present(cells: pa.Array, missing: str, marks: Iterable[str]) -> pa.Array:
 
 def narrowed(cells: pa.Array) -> pa.Array:
     """With ASCII for full-width digits, no-break spaces and typographic signs."""
-    if count(pc.string_is_ascii(cells)) == len(cells) - cells.null_count:
+    if count(pc.string_is_ascii(cells)) == filled(cells):
         return cells
     raised = pc.match_substring_regex(cells, r"\p{No}")  # normalising would turn ten squared into 102
     cells = pc.if_else(raised, cells, pc.utf8_normalize(cells, "NFKC"))

@@ -1,9 +1,8 @@
 """Giving a column its kind and its values."""
 
 import re
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
@@ -13,25 +12,31 @@ import pyarrow.compute as pc
 
 from covary.cli.tables import dates, numbers
 from covary.cli.tables.cells import (
+    ANY_NUMBER,
     COMPACT,
     DATE,
     MISSING,
     NO_CATEGORY,
     TIME,
+    all_match,
     count,
+    filled,
+    flags,
     matching,
     narrowed,
     number,
     only,
     present,
 )
-from covary.cli.tables.layout import key
+from covary.cli.tables.names import key
 from covary.cli.tables.options import Kind, shown
 from covary.cli.tables.pieces import Piece
-from covary.cli.tables.sources import Source
+from covary.cli.tables.sheets import unit
+from covary.cli.tables.survey import Survey
 from covary.errors import TableError
 
-_NUMBER = f"{number('.')}|{number(',')}|[+-]?inf(?:inity)?"
+_NUMBER = f"{ANY_NUMBER}|[+-]?inf(?:inity)?"
+_ANY_DATE = rf"{DATE}|\d\d?[-. ]+\pL{{3,9}}[-. ]+\d{{4}}"  # a foreign month is a fault, and no category
 
 
 @dataclass(frozen=True)
@@ -40,74 +45,45 @@ class Parsed:
 
     kind: Kind
     values: pd.Series
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str]
 
 
-def _code_votes(cells: pa.Array) -> tuple[int, int]:
-    """How many cells are codes like EU, among which NA is one too, and how many are not."""
-    codes = count(pc.match_substring_regex(cells, "^[A-Z]{2}$"))
-    return codes, len(cells) - cells.null_count - codes
+class Parser:
+    """Reads one column of a piece as the ``kind`` that is given, or else as what it holds."""
 
-
-_QUESTIONS: dict[str, Callable[[pa.Array], tuple[int, int]]] = {
-    "point": lambda cells: numbers.decimal_votes(numbers.undressed(cells)[0]),
-    "dayfirst": dates.order_votes,
-    "codes": _code_votes,
-}
-
-
-class Survey:
-    """The conventions of a whole file. Each is settled once, reading ahead as far as that takes, so pieces agree."""
-
-    def __init__(self, source: Source, pieces: Callable[[], Iterator[Piece]]) -> None:
-        self.source, self.warned = source, dict[tuple[int, object], int]()
-        self._ahead = {question: pieces() for question in _QUESTIONS}
-        self._answers: dict[str, dict[int, bool]] = {question: {} for question in _QUESTIONS}
-
-    def answer(self, question: str, column: int, borrow: bool = True) -> bool | None:
-        """What the column's own cells say, or else what the other columns agree on."""
-        answers = self._answers[question]
-        while column not in answers and (piece := next(self._ahead[question], None)):
-            for other, cells in enumerate(piece.columns):
-                if other not in answers:
-                    yes, no = _QUESTIONS[question](narrowed(present(cells, MISSING, self.source.reading.na)))
-                    answers |= {other: yes >= no} if yes or no else {}
-        others = set(answers.values())
-        return answers.get(column, others.pop() if borrow and len(others) == 1 else None)
-
-
-class Column:
-    def __init__(self, survey: Survey, piece: Piece, position: int) -> None:
+    def __init__(self, survey: Survey, piece: Piece, position: int, kind: Kind | None) -> None:
         self.survey, self.source, self.reading = survey, survey.source, survey.source.reading
-        self.position, self.name = position, shown(self.source.names[position])
+        self.position, self.name, self.given = position, shown(self.source.names[position]), kind
         self.raw, self.lines, self.warnings = piece.columns[position], piece.lines, list[str]()
 
-    def parse(self, kind: Kind | None) -> Parsed:
+    def parsed(self) -> Parsed:
         cells = narrowed(present(self.raw, MISSING, self.reading.na))
-        self.guessed, kind = kind is None, kind or _find_kind(cells, self.name)
+        kind = self.given or _find_kind(cells, self.name)
         if kind == "category":
             return Parsed(kind, pd.Series(self._categories(), dtype=object), self.warnings)
         read = {"number": self._numbers, "date": self._dates, "time": self._times}[kind]
         return Parsed(kind, pd.Series(read(cells)), self.warnings)
 
+    def _place(self, row: int) -> str:
+        return f"{unit(self.source.separator)} {self.lines[row]}"
+
     def _cell(self, row: int) -> str:
         return shown(self.raw[row].as_py().strip())
 
     def _warn(self, topic: object, message: str) -> None:
-        if self.survey.warned.setdefault((self.position, topic), self.lines[0]) == self.lines[0]:  # in one piece only
+        if self.survey.is_first(topic, self.position, self.lines[0]):
             self.warnings.append(f"Column {self.name}: {message}")
 
     def _refuse(self, row: int, fault: str) -> NoReturn:
-        where = f"{self.source.name}, {self.source.unit} {self.lines[row]}"
-        raise TableError(f"{where}: {self._cell(row)} in column {self.name} {fault}")
+        raise TableError(f"{self.source.name}, {self._place(row)}: {self._cell(row)} in column {self.name} {fault}")
 
     def _check(self, cells: pa.Array, read: np.ndarray, what: str) -> None:
-        strays = np.flatnonzero(_mask(cells.is_valid()) & ~read)
+        strays = np.flatnonzero(flags(cells.is_valid()) & ~read)
         if len(strays):
             row = int(strays[0])
             more = f", nor are {len(strays) - 1:,} more" if len(strays) > 1 else ""
             ways = f"Correct it, or pass --na {self._cell(row)} if it means missing"
-            if self.guessed:
+            if not self.given:
                 ways += f", or --category {self.name} if the column holds categories"
             if self.lines[row] == 1 and self.reading.header is None and self.source.separator:
                 ways += ", or --header if this line holds the names"
@@ -116,28 +92,29 @@ class Column:
     def _decimal(self, cells: pa.Array) -> str:
         plain = numbers.plain(cells) is not None
         numeric = cells if plain else only(cells, matching(cells, _NUMBER))
-        marked = _mask(pc.or_(pc.match_substring(numeric, "."), pc.match_substring(numeric, ",")))
+        marked = flags(pc.or_(pc.match_substring(numeric, "."), pc.match_substring(numeric, ",")))
         if not marked.any() or (plain and not self.source.separator):
             return "."
         if self.reading.decimal:
             return self.reading.decimal
         point = self.survey.answer("point", self.position)
-        if point is None and not (plain and self.source.separator != ";"):
+        # 1.234 is as a program writes it, unless semicolons suggest a land of decimal commas.
+        if point is None and (not plain or self.source.separator == ";"):
             ways = "Name the decimal mark with --decimal . or --decimal ,"
             self._refuse(int(marked.argmax()), f"could have a decimal mark or a thousands mark. {ways}")
         return "," if point is False else "."
 
     def _numbers(self, cells: pa.Array) -> np.ndarray:
-        if not self.guessed and 0 < count(matching(cells, "true|false")) == len(cells) - cells.null_count:
-            return pc.cast(matching(cells, "true"), pa.float64()).to_numpy(zero_copy_only=False)  # as Python fits them
+        if self.given and all_match(cells, "true|false"):  # as Python fits them
+            return pc.cast(matching(cells, "true"), pa.float64()).to_numpy(zero_copy_only=False)
         cells, units = numbers.undressed(cells)
         decimal = self._decimal(cells)
         values = numbers.to_floats(cells, decimal)
-        if units is not None and units.null_count < len(units):
-            unit = pd.Series(units.drop_null().to_pylist()).mode().iloc[-1]
-            values[_mask(pc.and_(pc.not_equal(units, unit), pc.not_equal(units, "")))] = np.nan
-            if unit:
-                self._warn("unit", f"read the numbers as written, without their {unit!r}.")
+        if units is not None and filled(units):
+            usual = pd.Series(units.drop_null().to_pylist()).mode().iloc[-1]
+            values[flags(pc.and_(pc.not_equal(units, usual), pc.not_equal(units, "")))] = np.nan
+            if usual:
+                self._warn("unit", f"read the numbers as written, without their {usual!r}.")
         other = count(matching(cells.filter(np.isnan(values)), number("," if decimal == "." else ".")))
         hint = f" with the decimal mark {decimal!r} (see --decimal)" if other and units is None else ""
         self._check(cells, np.isfinite(values), f"a finite number{hint}")
@@ -146,12 +123,12 @@ class Column:
                 values[values == float(mark.replace(",", "."))] = np.nan
         for value in numbers.sentinels(values):
             rows, mark = np.flatnonzero(values == value), repr(value).removesuffix(".0")
-            where = f"{len(rows):,} of {len(values):,} rows, from {self.source.unit} {self.lines[rows[0]]}"
+            where = f"{len(rows):,} of {len(values):,} rows, from {self._place(rows[0])}"
             self._warn(value, f"{mark} ({where}) looks like a code for a missing value. If so, pass --na={mark}")
         return values
 
     def _dates(self, cells: pa.Array) -> np.ndarray:
-        if 0 < count(matching(cells, dates.SERIAL)) == len(cells) - cells.null_count:
+        if all_match(cells, dates.SERIAL):
             self._warn("serial", "took the numbers for a spreadsheet's dates, in days since 1899-12-30.")
             return dates.from_serials(numbers.to_floats(cells, "."))
         dayfirst, matters = self.reading.dayfirst, dates.order_matters(cells)
@@ -163,7 +140,7 @@ class Column:
         values = dates.to_dates(cells, bool(dayfirst))
         order = f" with the {'day' if dayfirst else 'month'} first (see --day-first and --month-first)"
         self._check(cells, ~np.isnat(values), "a date" + (order if matters.any() else " such as 2024-01-31"))
-        if (short := _mask(matching(cells, dates.SHORT_YEAR))).any():
+        if (short := flags(matching(cells, dates.SHORT_YEAR))).any():
             row = int(short.argmax())
             example = f"{self._cell(row)} is {values[row].astype('datetime64[D]')}"
             self._warn("year", f"took two-digit years to lie from 1950 to 2049, so {example}.")
@@ -193,23 +170,17 @@ class Column:
         return cells.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()]
 
 
-def _mask(flags: pa.Array) -> np.ndarray:
-    return flags.fill_null(False).to_numpy(zero_copy_only=False)
-
-
 def _find_kind(cells: pa.Array, name: str) -> Kind:
     """The kind of most cells, or of most distinct cells: a few words never make categories of measurements."""
     cells = cells.drop_null()
     digits = f"{COMPACT}|{dates.SERIAL}" if "date" in re.split("[^a-z]", name.lower()) else COMPACT
-    if len(cells) and re.fullmatch(digits, cells[0].as_py()) and count(matching(cells, digits)) == len(cells):
+    if len(cells) and re.fullmatch(digits, cells[0].as_py()) and all_match(cells, digits):
         return "date"
     if numbers.plain(cells) is not None:
         return "number"
     masks: dict[Kind, pa.Array] = {
         "number": matching(numbers.undressed(cells)[0], _NUMBER),
-        "date": matching(
-            cells, rf"{DATE}|\d\d?[-. ]+\pL{{3,9}}[-. ]+\d{{4}}"
-        ),  # a foreign month is a fault, no category
+        "date": matching(cells, _ANY_DATE),
         "time": matching(cells, TIME),
     }
     kind = max(masks, key=lambda kind: count(masks[kind]))

@@ -31,13 +31,15 @@ def _day(text: str, dayfirst: bool) -> float:
         rest = [3 * rest[0] - 2]
     elif dayfirst and not text[:4].isdigit():
         rest.reverse()
+    month, day = [*rest, 1][:2]  # a month alone is its first day
     try:
-        return (datetime.date(year, *[*rest, 1][:2]) - datetime.date(1970, 1, 1)).days
+        return (datetime.date(year, month, day) - datetime.date(1970, 1, 1)).days
     except ValueError:
         return np.nan
 
 
 def _offset(text: str) -> float:
+    """Such as +05:30, in hours."""
     digits = text[1:].replace(":", "")
     hours = int(digits or 0) if len(digits) <= 2 else int(digits[:-2]) + int(digits[-2:]) / 60
     return np.nan if hours > 14 else -hours if text.startswith("-") else hours
@@ -50,6 +52,7 @@ def _each(cells: pa.Array, parse: Callable[[str], float]) -> np.ndarray:
 
 
 def _seconds(*clock: pa.Array) -> np.ndarray:
+    """Since midnight, from the four groups of CLOCK."""
     hour, minute, second = (_each(part, lambda text: float(text.replace(",", ".") or 0)) for part in clock[:3])
     half = _each(clock[3], lambda text: {"a": 0, "p": 12}.get(text[:1].lower(), np.nan))
     hour = np.where(np.isnan(half), hour, np.where(hour <= 12, hour % 12 + half, np.nan))

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from covary.cli.tables.cells import UNIT, count, matching, number, only
+from covary.cli.tables.cells import UNIT, all_match, count, filled, matching, number, only
 
 _DRESSED = rf"(?i)^(?P<sign>[-+(]?)(?P<before>[$€£¥₹]?) ?(?P<digits>[-+(]?[\d.,][\d.,' e+-]*?\)?) ?(?P<after>{UNIT})?$"
 
@@ -22,10 +22,7 @@ def plain(cells: pa.Array) -> pa.Array | None:
 
 def undressed(cells: pa.Array) -> tuple[pa.Array, pa.Array | None]:
     """The cells with a leading minus for an accountant's brackets or trailing minus, and then their units."""
-    if (
-        plain(cells) is not None
-        or count(matching(cells, r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?")) == len(cells) - cells.null_count
-    ):
+    if plain(cells) is not None or all_match(cells, r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?"):
         return cells, None
     cells = pc.replace_substring_regex(cells, r"(?i)^([+-]?\d*\.\d+)d([+-]\d+)$", r"\1e\2")  # Fortran
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^([^-]*\d)-$", r"-\1\2")
@@ -39,7 +36,7 @@ def undressed(cells: pa.Array) -> tuple[pa.Array, pa.Array | None]:
 def decimal_votes(cells: pa.Array) -> tuple[int, int]:
     """How many cells can be read only with a decimal point, and how many only with a decimal comma."""
     point, comma = matching(cells, number(".")), matching(cells, number(","))
-    if 2 * count(pc.or_(point, comma)) < len(cells) - cells.null_count:
+    if 2 * count(pc.or_(point, comma)) < filled(cells):
         return 0, 0
     return count(pc.and_not(point, comma)), count(pc.and_not(comma, point))
 
@@ -54,20 +51,27 @@ def to_floats(cells: pa.Array, decimal: str) -> np.ndarray:
 
 
 def sentinels(values: np.ndarray) -> list[float]:
-    """Extreme values that probably stand for "not measured": all nines, repeated far out, or alone below zero."""
+    """Extreme values that probably stand for "not measured"."""
     distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     found = []
     for end in (0, 0, -1):  # a column may have two negative codes
         if len(distinct) < 3:
             break
         value, rest = float(distinct[end]), np.delete(distinct, end)
-        gap, spread = abs(value - float(rest[end])), float(rest[-1]) - float(rest[0])
-        nines = re.fullmatch(r"-?99+(\.\d+)?|-9(\.9+)?", f"{value:.10g}") and gap > spread / (
-            1 if counts[end] == 1 else 2
-        )
-        far = counts[end] > 1 and gap > 3 * spread
-        negative = value < 0 <= rest[0] and value.is_integer() and (counts[end] > 1 or gap > spread)
-        if nines or (len(rest) >= 5 and (far or negative)) or (abs(value) >= 1e20 and gap > 1e6 * spread):
+        if _is_code(value, counts[end] > 1, rest):
             found.append(value)
             distinct, counts = rest, np.delete(counts, end)
     return found
+
+
+def _is_code(value: float, repeated: bool, rest: np.ndarray) -> bool:
+    """Whether it is all nines, absurdly large, repeated far out, or alone below zero. The ``rest`` are sorted."""
+    lowest, highest = float(rest[0]), float(rest[-1])
+    gap, spread = max(lowest - value, value - highest), highest - lowest
+    if re.fullmatch(r"-?99+(\.\d+)?|-9(\.9+)?", f"{value:.10g}") and gap > (spread / 2 if repeated else spread):
+        return True
+    if abs(value) >= 1e20 and gap > 1e6 * spread:
+        return True
+    far = repeated and gap > 3 * spread
+    negative = value < 0 <= lowest and value.is_integer() and (repeated or gap > spread)
+    return len(rest) >= 5 and (far or negative)

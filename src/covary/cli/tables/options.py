@@ -1,8 +1,9 @@
 """What the user can say about a table, and how large it may be."""
 
 import io
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from covary.errors import TableError
 
@@ -12,10 +13,18 @@ MAX_COLUMNS = 10_000
 MAX_CELL = 131_072  # characters, as in the csv module
 MAX_LINE = 2**21
 MAX_WORKBOOK = 100 * 2**20
-# These three bound a table that is read whole; a streamed one may have any length.
-MAX_BYTES = 2**30
-MAX_ROWS = 10_000_000
-MAX_CELLS = 100_000_000
+
+
+class Limits(NamedTuple):
+    """On a table's length."""
+
+    bytes: float
+    rows: float
+    cells: float
+
+
+WHOLE = Limits(bytes=2**30, rows=10_000_000, cells=100_000_000)
+STREAMED = Limits(math.inf, math.inf, math.inf)
 
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
@@ -46,7 +55,7 @@ class Reading:
             raise TableError(f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252.") from None
 
 
-def limit(name: str, count: int, most: int, what: str) -> None:
+def limit(name: str, count: int, most: float, what: str) -> None:
     if count > most:
         raise TableError(f"{name} is past the limit of {most:,} {what}.")
 

@@ -1,27 +1,31 @@
 """A table of cells whose columns are typed on demand, so that a column nobody uses can cause no error."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from covary.cli.tables.cells import count, matching
-from covary.cli.tables.columns import Column, Parsed, Survey
-from covary.cli.tables.layout import is_count, key, tidy
+from covary.cli.tables import options
+from covary.cli.tables.cells import all_match
+from covary.cli.tables.columns import Parsed, Parser
+from covary.cli.tables.files import File
+from covary.cli.tables.header import is_count
+from covary.cli.tables.names import key, tidy
 from covary.cli.tables.options import Kind, Reading, shown
 from covary.cli.tables.pieces import Piece
 from covary.cli.tables.sources import Source
+from covary.cli.tables.survey import Survey
 from covary.errors import TableError
 
 
 class Table:
     """A table or a piece of one. `lines` has each row's line in the source, and `notes` says what was skipped."""
 
-    def __init__(self, survey: Survey, piece: Piece, kept: Iterable[int], kinds: Mapping[str, Kind]) -> None:
-        self._survey, self._source, self._piece, self._kinds = survey, survey.source, piece, kinds
+    def __init__(self, survey: Survey, piece: Piece, kept: Iterable[int]) -> None:
+        self._survey, self._source, self._piece = survey, survey.source, piece
         self._positions = {self._source.names[position]: position for position in kept}
         self.names: tuple[str, ...] = tuple(self._positions)
         self.lines: np.ndarray = piece.lines
@@ -30,16 +34,14 @@ class Table:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def find(self, wanted: str) -> str:
+    def find(self, wanted: str, by_position: bool = True) -> str:
         """The name that a user means: in any letter case or padding, or as a position counted from 1."""
         if tidy(wanted) in self._positions:
             return tidy(wanted)
         alike = [name for name in self.names if key(name) == key(wanted)]
         if len(alike) == 1:
             return alike[0]
-        if not any(self._source.header) and f"column_{wanted.strip()}" in self._positions:
-            return f"column_{wanted.strip()}"
-        if name := {str(position): name for position, name in enumerate(self.names, 1)}.get(wanted.strip()):
+        if by_position and (name := self._at(wanted.strip())):
             return name
         keys = {key(name): name for name in self.names}
         near = alike or [keys[each] for each in difflib.get_close_matches(key(wanted), keys)]
@@ -48,11 +50,14 @@ class Table:
         titles = "".join(f" {note}" for note in self.notes if "title" in note)
         raise TableError(f"{self._source.name} has no column {shown(wanted)}.{hint} Its columns are {listed}.{titles}")
 
-    def column(self, name: str, like: Kind | None = None) -> Parsed:
-        """The column as the kind `like`, or else as the model says, or else as what it holds."""
-        found = self.find(name)
-        like = like or self._kinds.get(name) or self._kinds.get(found)
-        return Column(self._survey, self._piece, self._positions[found]).parse(like)
+    def _at(self, position: str) -> str | None:
+        if not any(self._source.header) and f"column_{position}" in self._positions:  # empty columns count here
+            return f"column_{position}"
+        return {str(number): name for number, name in enumerate(self.names, 1)}.get(position)
+
+    def column(self, name: str, kind: Kind | None = None) -> Parsed:
+        """The column as this kind, or else as what it holds."""
+        return Parser(self._survey, self._piece, self._positions[self.find(name)], kind).parsed()
 
     def text(self) -> pd.DataFrame:
         """The cells as the user wrote them."""
@@ -61,23 +66,25 @@ class Table:
 
 def read_table(source: str | Path, reading: Reading) -> Table:
     """The whole table, within the limits. The source "-" is standard input."""
-    opened = Source(source, reading, None)
+    opened = Source(File(source, options.WHOLE), reading)
     pieces = list(opened.pieces())
+    if not len(pieces[0].lines):
+        raise TableError(f"{opened.name} has no rows of data. If its only line is data, pass --no-header.")
     columns = [pa.concat_arrays(parts) for parts in zip(*(piece.columns for piece in pieces), strict=True)]
     notes = [note for piece in pieces for note in piece.notes]
     whole = Piece(columns, np.concatenate([piece.lines for piece in pieces]), notes)
-    kept = [i for i, cells in enumerate(columns) if opened.header[i] or count(matching(cells, r"\s*")) < len(cells)]
+    kept = [i for i, cells in enumerate(columns) if opened.header[i] or not all_match(cells, r"\s*")]
     if len(kept) < len(columns):
         notes.append(f"Skipped columns with no name and no values: {len(columns) - len(kept):,}.")
     if len(kept) > 2 and any(opened.header) and not opened.header[kept[0]] and is_count(columns[kept[0]].to_pylist()):
         notes.append("Skipped the first column, which has no name and only numbers the rows.")
         del kept[0]
-    return Table(Survey(opened, lambda: iter([whole])), whole, kept, {})
+    return Table(Survey(opened, lambda: iter([whole])), whole, kept)
 
 
-def stream_table(source: str | Path, reading: Reading, kinds: Mapping[str, Kind]) -> Iterator[Table]:
-    """A table of any length, as pieces of bounded size in their order. `kinds` are the columns that a model needs."""
-    opened = Source(source, reading, kinds)
+def stream_table(source: str | Path, reading: Reading, expected: Collection[str]) -> Iterator[Table]:
+    """A table of any length, as pieces of bounded size in their order. A model needs the ``expected`` names."""
+    opened = Source(File(source, options.STREAMED), reading, expected)
     survey = Survey(opened, opened.pieces)
     for piece in opened.pieces():
-        yield Table(survey, piece, range(len(opened.names)), kinds)
+        yield Table(survey, piece, range(len(opened.names)))

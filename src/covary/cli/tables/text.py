@@ -3,16 +3,14 @@
 import codecs
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import IO
 
 import charset_normalizer
 
-from covary.cli.tables.cells import sort
+from covary.cli.tables.cells import Look, look, usual_width
 from covary.cli.tables.options import MAX_LINE, limit, shown
 from covary.errors import TableError
 
@@ -47,7 +45,7 @@ def find_encoding(file: IO[bytes]) -> tuple[str, bool]:
     return "utf-8", False
 
 
-def read_lines(file: IO[str], name: str, most: int) -> Iterator[str]:
+def read_lines(file: IO[str], name: str, most: float) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), "")):
         if len(line) > MAX_LINE or number > most:
             limit(name, number, most, "rows")
@@ -57,9 +55,10 @@ def read_lines(file: IO[str], name: str, most: int) -> Iterator[str]:
 
 def split(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
     """The rows. The separator " " stands for any run of spaces and tabs."""
-    numbered, mark = enumerate(lines, 1), None if separator == " " else separator
+    numbered, spaced = enumerate(lines, 1), separator == " "
 
     def record(held: list[str]) -> Iterator[str]:
+        """The line that is held, and as many more as its open quote draws in, which are then held too."""
         yield held[0]
         size = 0
         for _, line in numbered:
@@ -67,15 +66,17 @@ def split(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
             size += len(line)
             limit(name, size, MAX_LINE, "characters in a row")
             yield line
-        held.append("")
+        held.append("")  # the file ended inside the quote
 
     for number, line in numbered:
-        if line[:1] in "#/%` \ts" and _COMMENT.match(line):
+        if line[:1] in "#/%` \ts" and _COMMENT.match(line):  # the first test spares most lines the pattern
             yield number, [COMMENT, line.strip()]
+        elif '"' not in line and spaced:
+            yield number, line.partition(" # ")[0].split() or [""]
         elif '"' not in line:
-            yield number, line.rstrip("\n").split(mark) if mark else line.partition(" # ")[0].split() or [""]
+            yield number, line.rstrip("\n").split(separator)
         else:
-            held = [line if mark else line.replace("\t", " ").strip() + "\n"]
+            held = [line.replace("\t", " ").strip() + "\n" if spaced else line]
             try:
                 cells = next(csv.reader(record(held), delimiter=separator, skipinitialspace=True))
                 if len(held) > 1:  # a stray quote must not swallow the rows after it
@@ -97,20 +98,29 @@ def find_separator(lines: Iterable[str], decimal: str | None) -> str:
             size += len(line)
         if len(sample) >= 200 or (size > 50_000 and len(sample) >= 5):
             break
-    scores, first = {_NO_SEPARATOR: 0.5}, {}
-    for separator in "\t;|, ":
-        rows: list[list[str]] = []
-        with suppress(TableError):  # the sample may end inside a quote
-            rows.extend([sort(cell) for cell in islice(cells, 500)] for _, cells in split(sample, separator, ""))
-        widths = Counter(len(row) for row in ([row for row in rows if "value" in row] or rows))
-        width = max(widths, key=lambda width: (widths[width], width), default=1)
-        if width > 1:
-            full = [row for row in rows if len(row) == width]
-            values = sum(width - row.count("word") for row in full) / (width * len(full))
-            named = any("value" not in row for row in full[:3])
-            if separator != " " or values or len(full) == len(rows):
-                scores[separator] = len(full) / len(rows) + values / 2 + named / 4 - (separator == " ") / 10
-                first[separator] = len(rows[0])
+    tried = {separator: _looks(sample, separator) for separator in "\t;|, "}
+    scores = {_NO_SEPARATOR: 0.5} | {separator: _score(rows, separator) for separator, rows in tried.items()}
     best = max(scores, key=scores.__getitem__)
-    whole = all(sort(line) != "word" for line in sample[1:])  # one column of 1,5 or of 3 May 2024
-    return _NO_SEPARATOR if whole and len(sample) > 1 and (first.get(best) == 1 or best == decimal) else best
+    # One column of 1,5 or of 3 May 2024 splits evenly too, but its name does not.
+    if best in tried and len(sample) > 1 and all(look(line) != "word" for line in sample[1:]):
+        return _NO_SEPARATOR if len(tried[best][0]) == 1 or best == decimal else best
+    return best
+
+
+def _looks(sample: list[str], separator: str) -> list[list[Look]]:
+    rows: list[list[Look]] = []
+    with suppress(TableError):  # the sample may end inside a quote
+        rows.extend([look(cell) for cell in cells[:500]] for _, cells in split(sample, separator, ""))
+    return rows
+
+
+def _score(rows: list[list[Look]], separator: str) -> float:
+    if (width := usual_width(rows)) == 1:
+        return 0
+    full = [row for row in rows if len(row) == width]
+    even = len(full) / len(rows)
+    values = sum(width - row.count("word") for row in full) / (width * len(full))
+    named = any("value" not in row for row in full[:3])
+    if separator != " ":
+        return even + values / 2 + named / 4
+    return even + values / 2 + named / 4 - 0.1 if values or even == 1 else 0  # any prose has spaces

@@ -12,14 +12,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from covary._files import replacing
-from covary.cli.tables.cells import matching, number
-from covary.cli.tables.layout import distinct, key
+from covary.cli.tables.cells import ANY_NUMBER, matching
+from covary.cli.tables.names import distinct, key
 from covary.cli.tables.numbers import plain
 from covary.errors import TableError
 
 _TEXT = pa.large_string()
+# Any other name, such as out.txt, gets CSV. These would promise what the file is not.
+_OTHER_FORMATS = {".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".feather", ".covary", ".zip", ".bz2", ".xz"}
 _FORMULA = r"^(?:[\t\r]|\s*[-=+@])"
-_NUMBER = rf" *(?:{number('.')}|{number(',')}|-[$€£][\d.,]+) ?[%€]? *"
+_NUMBER = rf" *(?:{ANY_NUMBER}|-[$€£][\d.,]+) ?[%€]? *"
 
 
 def _joined(*parts: pa.Array | str, between: str = "") -> pa.Array:
@@ -51,14 +53,20 @@ def _array(column: pd.Series) -> pa.Array:
     return pa.array(column.to_numpy(), from_pandas=True)
 
 
+def _header(own: list[str], added: list[str]) -> list[str]:
+    """An added name gets _2 if the user has it already, in any letter case."""
+    keys = distinct(map(key, own + added))[len(own) :]
+    return own + [name + new.removeprefix(key(name)) for name, new in zip(added, keys, strict=True)]
+
+
 class TableWriter:
     """CSV, or by the path's suffix TSV, gzip or Parquet. The file appears only if the whole block succeeds."""
 
-    def __init__(self, path: str | Path | None) -> None:
-        self._path = None if path is None or str(path) == "-" else Path(path)
-        name = self._path.name.lower() if self._path else ""
+    def __init__(self, path: Path | None) -> None:
+        """None is standard output."""
+        self._path, name = path, path.name.lower() if path else ""
         self._packed, suffix = name.endswith(".gz"), Path(name.removesuffix(".gz")).suffix
-        if suffix in (".xlsx", ".xls", ".ods", ".json"):
+        if suffix in _OTHER_FORMATS:
             raise TableError(f"Cannot write {path}: the formats are .csv, .tsv, .csv.gz and .parquet.")
         self._separator = {".tsv": "\t", ".tab": "\t", ".parquet": None, ".pq": None}.get(suffix, ",")
         self._names: list[str] = []
@@ -83,10 +91,7 @@ class TableWriter:
         columns = [_array(column) for frame in (text, added) for _, column in frame.items()]
         first = not self._names
         if first:
-            names = [str(name) for name in (*text.columns, *added.columns)]
-            keys = distinct(map(key, names))[text.shape[1] :]
-            renamed = [name + new[len(key(name)) :] for name, new in zip(names[text.shape[1] :], keys, strict=True)]
-            self._names = names[: text.shape[1]] + renamed
+            self._names = _header(list(text.columns), list(added.columns))
         if self._separator is None:
             table = pa.table(columns, names=self._names)
             if first:

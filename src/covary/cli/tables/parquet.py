@@ -1,0 +1,37 @@
+"""Parquet as pieces of text, so that its columns are typed by the same rules as any other table's."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from covary.cli.tables.pieces import PIECE_ROWS, PIECE_SIZE, Piece
+
+
+def describe(path: Path) -> tuple[list[str], int]:
+    """The header, and the number of rows."""
+    with pq.ParquetFile(path) as stored:
+        return [
+            re.sub(r"^__index_level_\d+__$", "", name) for name in stored.schema_arrow.names
+        ], stored.metadata.num_rows
+
+
+def pieces(path: Path) -> Iterator[Piece]:
+    with pq.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as stored:
+        done, rows = 0, min(PIECE_ROWS, PIECE_SIZE // (16 * len(stored.schema_arrow) + 1))
+        for batch in stored.iter_batches(rows, use_threads=False):
+            if len(batch) and batch.num_columns:
+                yield Piece(list(map(_as_text, batch.columns)), done + 1 + np.arange(len(batch)), [])
+            done += len(batch)
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    column.validate(full=True)
+    try:
+        return pc.cast(column, pa.large_string()).fill_null("")
+    except pa.ArrowException:  # lists and raw bytes, which can still be passed through or ignored
+        return pa.array(["" if cell is None else str(cell) for cell in column.to_pylist()], pa.large_string())
