@@ -21,7 +21,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 
 import covary
 from covary.errors import GPInputWarning, NanError, TableError
-from covary.sklearn import GPClassifier, GPRegressor, selection
+from covary.sklearn import GPClassifier, GPRegressor, methods, selection
 from covary.sklearn.kernel_text import KERNELS, parse
 from covary.sklearn.seasons import DAY, YEAR, seasons
 
@@ -88,7 +88,7 @@ def test_each_method_learns_and_leaves_one_out(method):
 )
 def test_the_method_follows_size_and_dimension(monkeypatch, width, kernel, method):
     for name, value in {"_SERIES_ROWS": 30, "_DENSE_ROWS": 40, "_VECCHIA_COLUMNS": 3}.items():
-        monkeypatch.setattr(selection, name, value)
+        monkeypatch.setattr(methods, name, value)
     monkeypatch.setitem(selection._COMPARED_ROWS, "dense", 30)
     x, y = smooth(50, width)
     fitted = GPRegressor(kernel).fit(x, y)

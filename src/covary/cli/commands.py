@@ -69,6 +69,7 @@ def _seed(value: int) -> int:
 
 
 def _part(name: str) -> Any:
+    """A sibling module, imported only now."""
     return require(f"covary.cli.{name}", "cli", "The command line")
 
 
@@ -150,7 +151,7 @@ def export(
     ],
     dtype: Annotated[Precision | None, _flag("--dtype", "NAME", "float64 (the default) or float32.")] = None,
     mean_only: Annotated[bool, _flag("--mean-only", " ", "Leave out the variance, for a far smaller file.")] = False,
-    rank: Annotated[int | None, _flag("--rank", "N", "Keep a smaller, cautious variance of this rank.", min=1)] = None,
+    rank: Annotated[int | None, _flag("--rank", "N", "A smaller, cautious variance, for a dense model.", min=1)] = None,
 ) -> None:
     """Write a model as a file that runs without covary, and check that file in its runtime."""
     _part("exporting").export(model, file, dtype and dtype.value, not mean_only, rank)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import covary
 from covary.cli.outputs import check_export
-from covary.cli.terminal import Terminal, messages
+from covary.cli.terminal import messages
 
 
 def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int | None) -> None:
@@ -20,7 +20,11 @@ def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int
             raise ValueError(
                 f"{model} is a classifier, and gives only probabilities. Leave out --mean-only and --rank."
             )
+        if rank and (method := estimator.summaries_[0].method) != "dense":
+            raise ValueError(
+                f"--rank shrinks the dense method's n x n matrix, and {model} has none: its method is {method}. "
+                "Leave out --rank."
+            )
         precision = getattr(torch, dtype) if dtype else None
         report = covary.export(estimator, path, dtype=precision, variance=variance, rank=rank)
-    for line in str(report).splitlines():
-        Terminal().say(line)
+        told.output().say_lines(str(report))

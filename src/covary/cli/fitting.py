@@ -1,68 +1,69 @@
 """`covary fit`."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
 import covary
 from covary._extras import require
 from covary.cli import report
+from covary.cli.facts import as_json, gather
 from covary.cli.outputs import Outputs
 from covary.cli.scoring import assess
-from covary.cli.selection import Request, select
+from covary.cli.selection import Request, Selection, select
 from covary.cli.tables import Reading, read_table
-from covary.cli.terminal import Terminal, messages
+from covary.cli.terminal import messages
 from covary.errors import TableError
 
 
-def fit(
-    source: str, reading: Reading, request: Request, outputs: Outputs, options: dict[str, Any], as_json: bool
-) -> None:
+def fit(source: str, reading: Reading, request: Request, outputs: Outputs, options: dict[str, Any], json: bool) -> None:
     """``options`` are the estimator's."""
-    terminal = Terminal()
-    terminal.quiet = as_json
     with messages() as told:
+        told.output().quiet = json
         told.stage("Reading the table", logged=False)
         table = read_table(source, reading)
         data = select(table, request)
         told.stage("Loading PyTorch", logged=False)
-        estimators = require("covary.sklearn.estimators", "cli", "covary fit")
-        if data.classifies and (count := data.y.iloc[:, 0].nunique()) > estimators.MAX_CLASSES:
-            raise TableError(
-                f"The target {data.y.columns[0]!r} has {count:,} classes, over the limit of {estimators.MAX_CLASSES}."
-            )
-        estimator = (estimators.GPClassifier if data.classifies else estimators.GPRegressor)(**options)
+        estimator = _estimator(data, options)
         for warning in data.warnings:
             told.warn(warning)
-
-        y = data.y if data.y.shape[1] > 1 else data.y.iloc[:, 0]
-        coded = {name: "category" for name in data.x if data.kinds[name] == "category"}
-        estimator.fit(data.x[~data.held].astype(coded), y[~data.held])
-        # Times of day went in as hours, and `predict` and exports must know that.
-        estimator.columns_ = tuple(replace(column, kind=data.kinds[column.name]) for column in estimator.columns_)
+        _learn(estimator, data)
         covary.save(estimator, outputs.model, metadata={"command_line": {"na": list(reading.na)}})
         told.stage("Scoring")
         results = assess(estimator, data)
-        facts = report.gather(source, table, data, estimator, results)
+        facts = gather(source, table, data, estimator, results)
         facts |= {"warnings": told.warnings, "model": str(outputs.model), "plot": None, "export": None}
-        told.pause()
-        report.show(facts, terminal)
+        report.show(facts, told.output())
 
         try:
             if outputs.plot:
                 told.stage("Plotting")
                 require("covary.cli.plots", "cli", "--plot").draw(outputs.plot, estimator, data, results)
                 facts["plot"] = str(outputs.plot)
-                told.pause()
-                terminal.say(f"Wrote {outputs.plot}.")
+                told.output().say(f"Wrote {outputs.plot}.")
             if outputs.export:
                 told.stage("Exporting")
                 exported = covary.export(estimator, outputs.export)
                 facts["export"] = {"path": str(outputs.export), "errors": exported.errors, "summary": str(exported)}
-                told.pause()
-                for line in str(exported).splitlines():
-                    terminal.say(line)
+                told.output().say_lines(str(exported))
         finally:  # the model is saved, so a script learns of it even if these fail
-            told.pause()
-            if as_json:
-                print(json.dumps(report.plain(facts), indent=2))
+            if json:
+                told.pause()
+                print(as_json(facts))
+
+
+def _estimator(data: Selection, options: dict[str, Any]) -> Any:
+    estimators = require("covary.sklearn.estimators", "cli", "covary fit")
+    if not data.classifies:
+        return estimators.GPRegressor(**options)
+    if (count := data.y.iloc[:, 0].nunique()) > estimators.MAX_CLASSES:
+        raise TableError(
+            f"The target {data.y.columns[0]!r} has {count:,} classes, over the limit of {estimators.MAX_CLASSES}."
+        )
+    return estimators.GPClassifier(**options)
+
+
+def _learn(estimator: Any, data: Selection) -> None:
+    x, y = data.x[~data.held], data.y[~data.held]
+    estimator.fit(x.astype(dict.fromkeys(data.categorical, "category")), y.squeeze(axis="columns"))
+    # Times of day went in as hours, and `predict` and exports must know that.
+    estimator.columns_ = tuple(replace(column, kind=data.kinds[column.name]) for column in estimator.columns_)

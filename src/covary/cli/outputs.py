@@ -30,8 +30,9 @@ class Outputs(NamedTuple):
 
 def check_export(path: Path, inputs: Sequence[str | Path]) -> None:
     check_output(path, inputs, "the export", [".onnx", ".pt", ".pt2"])
-    for module in ("onnx", "onnxscript", "onnxruntime") * (path.suffix.lower() == ".onnx"):
-        require(module, "onnx", "Exporting to ONNX")
+    if path.suffix.lower() == ".onnx":
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            require(module, "onnx", "Exporting to ONNX")
 
 
 def check_output(path: Path, inputs: Sequence[str | Path], what: str, suffixes: Sequence[str] = ()) -> None:

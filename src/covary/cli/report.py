@@ -1,20 +1,12 @@
-"""What a fit used and what it learned: one set of facts, for people and as JSON."""
-
-import math
-from collections.abc import Sequence
-from typing import Any
+"""The facts of a fit, for people."""
 
 from rich.table import Table as Grid
 
-from covary.cli.scoring import Classes, Numbers
-from covary.cli.selection import Selection
-from covary.cli.tables import Table
-from covary.cli.terminal import Terminal, at_lines, counted
+from covary.cli.facts import Facts
+from covary.cli.terminal import Terminal
+from covary.cli.wording import at_lines, counted
 from covary.inspection.report import printable
 
-Facts = dict[str, Any]
-
-_UNITS = {"year": 365.2425 * 86400, "week": 7 * 86400, "day": 86400, "hour": 3600, "minute": 60, "second": 1}
 _SCORES = {
     "rmse": ("RMSE", ".4g"),
     "log_predictive_density": ("log predictive density", ".3f"),
@@ -24,68 +16,6 @@ _SCORES = {
 }
 
 
-def gather(source: str, table: Table, data: Selection, estimator: Any, results: Sequence[Numbers | Classes]) -> Facts:
-    held = int(data.held.sum())
-    holdout = {"kind": "latest" if data.is_series else "random"} if held else None
-    if holdout and data.is_series:
-        holdout["from"] = str(data.x[data.held].iloc[:, 0].min()).removesuffix(" 00:00:00")
-    targets = [
-        {
-            "target": name,
-            "method": summary.method,
-            "kernel": summary.kernel,
-            "seasons": [_season(column, period, data.kinds[column]) for column, period in summary.periods],
-            "relevance": dict(zip(data.x, summary.relevance, strict=True)),
-            **({"classes": estimator.classes_.tolist()} if data.classifies else {"noise_std": summary.noise_std}),
-            "log_evidence": summary.log_evidence,
-            "hyperparameter_rows": summary.n_learned,
-            **result.scores(),
-        }
-        for name, summary, result in zip(data.y, estimator.summaries_, results, strict=True)
-    ]
-    rows = {"read": len(table.lines), "kept": len(data.x), "fitted": len(data.x) - held, "held_out": held}
-    return {
-        "table": source,
-        "task": "classification" if data.classifies else "regression",
-        "notes": table.notes,
-        "rows": rows | {"dropped": data.dropped},
-        "columns": [_column(name, data) for name in table.names],
-        "evaluation": "held-out" if held else "leave-one-out",
-        "holdout": holdout,
-        **(targets[0] if len(targets) == 1 else {}),
-        "targets": targets,
-    }
-
-
-def _column(name: str, data: Selection) -> Facts:
-    role = "target" if name in data.y else "input" if name in data.x else "left out"
-    facts: Facts = {"name": name, "type": data.kinds.get(name), "role": role}
-    if role == "left out":
-        facts["reason"] = data.left_out[name]
-    elif facts["type"] == "category":
-        facts["categories"] = (data.y if role == "target" else data.x)[name].nunique()
-    return facts
-
-
-def _season(column: str, period: float, kind: str) -> Facts:
-    text = f"{period:.4g}"
-    if kind in ("date", "time"):
-        seconds = period * (3600 if kind == "time" else 1)
-        unit = next((unit for unit, length in _UNITS.items() if seconds > 0.99 * length), "second")
-        number = f"{seconds / _UNITS[unit]:.3g}"
-        text = f"{number} {unit}{'s' * (number != '1')}"
-    return {"column": column, "period": period, "text": text}
-
-
-def plain(value: Any) -> Any:
-    """For JSON, which has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def scored(scores: Facts, *keys: str) -> str:
     """Such as "RMSE 0.41, 95% coverage 94.8%"."""
     shown = [key for key in keys or _SCORES if key in scores]
@@ -93,47 +23,63 @@ def scored(scores: Facts, *keys: str) -> str:
 
 
 def show(facts: Facts, terminal: Terminal) -> None:
-    rows, holdout = facts["rows"], facts["holdout"]
+    rows = facts["rows"]
     name = "Standard input" if facts["table"] == "-" else facts["table"]
     terminal.say(f"{name}: kept {rows['kept']:,} of {counted(rows['read'], 'row')}", "bold")
-    for note in facts["notes"]:
-        terminal.say(f"  {note}")
-    for group in rows["dropped"]:
-        terminal.say(
-            f"  Dropped {counted(group['count'], 'row')} where {group['reason']} ({at_lines(group['lines'])})."
-        )
-    if holdout:
-        some = counted(rows["held_out"], "row")
-        which = f"the latest {some}, from {holdout['from']}" if "from" in holdout else f"{some} at random"
-        terminal.say(f"  Held out {which}.")
-    terminal.say()
+    _indented(terminal, _rows(facts))
     terminal.print(_columns(facts, "#" if terminal.options.ascii_only else "█"))
-    left_out: dict[str, list[str]] = {}
+    _indented(terminal, _left_out(facts))
+    for target in facts["targets"]:
+        terminal.say(f"{target['target']}: {facts['task']}", "bold")
+        _indented(terminal, _learned(facts, target))
+    fitted = (
+        f"the {rows['fitted']:,} rows that were not held out"
+        if facts["holdout"]
+        else f"all {rows['fitted']:,} kept rows"
+    )
+    terminal.say(f"Saved {facts['model']}, fitted on {fitted}.")
+
+
+def _indented(terminal: Terminal, lines: list[str]) -> None:
+    for line in lines:
+        terminal.say(f"  {line}")
+    terminal.say()
+
+
+def _rows(facts: Facts) -> list[str]:
+    lines = list(facts["notes"])
+    for group in facts["rows"]["dropped"]:
+        lines.append(f"Dropped {counted(group['count'], 'row')} where {group['reason']} ({at_lines(group['lines'])}).")
+    if holdout := facts["holdout"]:
+        some = counted(facts["rows"]["held_out"], "row")
+        which = f"the latest {some}, from {holdout['from']}" if "from" in holdout else f"{some} at random"
+        lines.append(f"Held out {which}.")
+    return lines
+
+
+def _left_out(facts: Facts) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
     for column in facts["columns"]:
         if "reason" in column:
-            left_out.setdefault(column["reason"], []).append(column["name"])
-    for reason, names in left_out.items():
-        terminal.say(f"  Left out {', '.join(names)} ({reason}).")
-    coded = any(column["role"] == "input" and "categories" in column for column in facts["columns"])
-    for target in facts["targets"]:
-        terminal.say()
-        terminal.say(f"{target['target']}: {facts['task']}", "bold")
-        learned, kernel = target["hyperparameter_rows"], target["kernel"]
-        subset = f" (hyperparameters from {learned:,} of the {rows['fitted']:,} rows)" * (learned < rows["fitted"])
-        lines = {
-            "Method": target["method"] + subset,
-            "Kernel": kernel + " (times a factor for the categories)" * (coded and kernel != "categories"),
-            "Seasons": ", ".join(f"{season['text']} in {season['column']}" for season in target["seasons"]),
-            "Classes": ", ".join(map(str, target.get("classes", ()))),
-            "Noise": f"{target['noise_std']:.4g} (standard deviation)" if "noise_std" in target else "",
-            facts["evaluation"].capitalize(): scored(target),
-        }
-        for label, text in lines.items():
-            if text:
-                terminal.say(f"  {label:<{len(facts['evaluation'])}}  {text}")
-    terminal.say()
-    fitted = f"the {rows['fitted']:,} rows that were not held out" if holdout else f"all {rows['fitted']:,} kept rows"
-    terminal.say(f"Saved {facts['model']}, fitted on {fitted}.")
+            by_reason.setdefault(column["reason"], []).append(column["name"])
+    return [f"Left out {', '.join(names)} ({reason})." for reason, names in by_reason.items()]
+
+
+def _learned(facts: Facts, target: Facts) -> list[str]:
+    method, kernel, evaluation = target["method"], target["kernel"], facts["evaluation"]
+    if (learned := target["hyperparameter_rows"]) < (fitted := facts["rows"]["fitted"]):
+        method += f" (hyperparameters from {learned:,} of the {fitted:,} rows)"
+    if kernel != "categories" and any(each["role"] == "input" and "categories" in each for each in facts["columns"]):
+        kernel += " (times a factor for the categories)"
+    lines = {
+        "Method": method,
+        "Kernel": kernel,
+        "Seasons": ", ".join(f"{season['text']} in {season['column']}" for season in target["seasons"]),
+        "Classes": ", ".join(map(str, target.get("classes", ()))),
+        "Noise": f"{target['noise_std']:.4g} (standard deviation)" if "noise_std" in target else "",
+        evaluation.capitalize(): scored(target),
+    }
+    return [f"{label:<{len(evaluation)}}  {text}" for label, text in lines.items() if text]
 
 
 def _columns(facts: Facts, block: str) -> Grid:

@@ -1,17 +1,18 @@
 """Which columns and rows of a table a fit uses, and why not the others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from covary.cli.tables import Parsed, Table
-from covary.cli.terminal import counted
+from covary.cli.tables import Table
+from covary.cli.wording import counted
 from covary.errors import TableError
 
 _FEWEST_ROWS = 3
+_FEWEST_STEPS = 10  # over fewer, a real input may well rise evenly
 
 
 class Request(NamedTuple):
@@ -44,27 +45,29 @@ class Selection:
         return self.kinds[self.y.columns[0]] == "category"
 
     @property
-    def is_series(self) -> bool:
-        return _is_series(self.x)
+    def categorical(self) -> list[str]:
+        return [name for name in self.x if self.kinds[name] == "category"]
+
+    @property
+    def continuous(self) -> list[str]:
+        return [name for name in self.x if self.kinds[name] != "category"]
 
 
 def select(table: Table, request: Request) -> Selection:
-    targets, features, ignored, categories = (_names(table, wanted) for wanted in request[:4])
-    for flags, both in [("--target and --features", targets), ("--ignore and --features", ignored)]:
-        if clash := [name for name in both if name in features]:
-            raise TableError(f"The column {clash[0]!r} is named in both {flags}. Keep one of them.")
-    labelled = categories + targets * request.classify
-    left_out = {name: "not in --features" for name in table.names if features and name not in features + targets}
-    left_out |= {name: "in --ignore" for name in ignored if name not in targets}
+    targets, features = _names(table, request.targets), _names(table, request.features)
+    labelled = _names(table, request.categories) + (targets if request.classify else [])
+    left_out = _unwanted(table, targets, features, _names(table, request.ignore))
     inputs = [name for name in table.names if name not in targets and name not in left_out]
     parsed = {name: table.column(name, "category" if name in labelled else None) for name in targets + inputs}
-    _check_targets({name: parsed[name] for name in targets})
-    frame = pd.DataFrame({name: column.values.reset_index(drop=True) for name, column in parsed.items()})
+    kinds: dict[str, str] = {name: column.kind for name, column in parsed.items()}
+    _check_targets(targets, kinds)
 
     dropped: list[dict[str, Any]] = []
+    frame = pd.DataFrame({name: column.values for name, column in parsed.items()})
     frame = _complete(frame, targets, table.lines, dropped)
+    date = next((frame[name] for name in inputs if kinds[name] == "date" and frame[name].notna().all()), None)
     for name in inputs:
-        if reason := _unusable(frame[name], parsed[name].kind, name in features, name in categories):
+        if reason := _unusable(frame[name], kinds[name], name in features, name in labelled, date):
             left_out[name] = reason
     frame = _complete(frame, [name for name in inputs if name not in left_out], table.lines, dropped)
     left_out |= {name: "constant" for name in inputs if name not in left_out and frame[name].nunique() == 1}
@@ -74,25 +77,16 @@ def select(table: Table, request: Request) -> Selection:
         raise TableError(f"No column is left to predict from ({reasons or 'the table has only the target'}).")
 
     x, y = frame[used].reset_index(drop=True), frame[targets].reset_index(drop=True)
-    kinds: dict[str, str] = {name: column.kind for name, column in parsed.items()}
     labels = y[targets[0]] if kinds[targets[0]] == "category" else None
     if labels is not None and labels.nunique() < 2:
         raise TableError(f"The target {targets[0]!r} is {labels[0]!r} in every usable row: there is nothing to learn.")
-    warnings = [warning for name in targets + used for warning in parsed[name].warnings]
-    warnings += [f"The target {name!r} is {y[name][0]:g} in every row." for name in y if y[name].nunique() == 1]
     held = _held_out(x, labels, request)
-    # Few distinct inputs with few distinct targets repeat by chance, and their scores are honest.
-    if len(x) / 20 < (copies := int(frame.duplicated(used + targets).sum())) and copies >= 0.9 * x.duplicated().sum():
-        warnings.append(
-            f"{copies:,} of {len(x):,} rows repeat another exactly. Each helps to predict its copy, so the scores may "
-            "be better than on new data."
-        )
-    if labels is not None and (unseen := sorted(set(labels[held]) - set(labels[~held]))):
-        warnings.append(f"Only held-out rows have the class {unseen[0]!r}, so the model cannot predict it.")
-    return Selection(x, y, held, kinds, left_out, dropped, warnings)
+    warnings = [warning for name in targets + used for warning in parsed[name].warnings]
+    return Selection(x, y, held, kinds, left_out, dropped, [*warnings, *_doubts(x, y, labels, held)])
 
 
 def _names(table: Table, wanted: Sequence[str]) -> list[str]:
+    """Each text is one name if it can be, and otherwise a comma list."""
     found = []
     for text in wanted:
         try:
@@ -105,11 +99,20 @@ def _names(table: Table, wanted: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _check_targets(targets: dict[str, Parsed]) -> None:
-    for name, column in targets.items():
-        if column.kind == "date":
+def _unwanted(table: Table, targets: list[str], features: list[str], ignored: list[str]) -> dict[str, str]:
+    """The columns that the flags leave out, each with its reason."""
+    for flag, names in {"--target": targets, "--ignore": ignored}.items():
+        if clash := [name for name in names if name in features]:
+            raise TableError(f"The column {clash[0]!r} is named in both {flag} and --features. Keep one of them.")
+    others = [name for name in table.names if name not in features + targets] if features else []
+    return dict.fromkeys(others, "not in --features") | {name: "in --ignore" for name in ignored if name not in targets}
+
+
+def _check_targets(targets: list[str], kinds: dict[str, str]) -> None:
+    for name in targets:
+        if kinds[name] == "date":
             raise TableError(f"The target {name!r} holds dates. A target must hold numbers or class labels.")
-        if column.kind == "category" and len(targets) > 1:
+        if kinds[name] == "category" and len(targets) > 1:
             raise TableError(f"The target {name!r} holds class labels, so it must be the only --target.")
 
 
@@ -128,7 +131,8 @@ def _complete(frame: pd.DataFrame, names: list[str], lines: np.ndarray, dropped:
     return frame[keep]
 
 
-def _unusable(values: pd.Series, kind: str, named: bool, labelled: bool) -> str | None:
+def _unusable(values: pd.Series, kind: str, named: bool, labelled: bool, date: pd.Series | None) -> str | None:
+    """Why an input is left out. ``named`` is whether it is in --features, and ``labelled`` in --category."""
     counts = values.value_counts()
     if counts.empty or (counts.sum() < len(values) / 2 and not named):
         return f"missing in {len(values) - counts.sum():,} of {counted(len(values), 'row')}"
@@ -136,10 +140,24 @@ def _unusable(values: pd.Series, kind: str, named: bool, labelled: bool) -> str 
         return "constant"
     if kind == "category" and (counts == 1).sum() > counts.sum() / 2 and not (named or labelled):
         return "identifiers: most values occur once"
+    if kind == "number" and not named and date is not None and _restates(values, date):
+        return f"the same as {date.name}, in other units"
     return None
 
 
-def _is_series(x: pd.DataFrame) -> bool:
+def _restates(values: pd.Series, date: pd.Series) -> bool:
+    """As a decimal year or a count of the rows does, which would keep the table from being taken for a series."""
+    known = values.notna()
+    numbers, seconds = values[known].to_numpy(), (date - date.min()).dt.total_seconds()[known].to_numpy()
+    steps = np.diff(np.unique(seconds))
+    if len(steps) < _FEWEST_STEPS:
+        return False
+    misses = seconds - np.polynomial.Polynomial.fit(numbers, seconds, deg=1)(numbers)
+    return np.abs(misses).max() < min(np.median(steps) / 2, steps.sum() / 500)
+
+
+def is_series(x: pd.DataFrame) -> bool:
+    """Whether a date is the only input."""
     return [dtype.kind for dtype in x.dtypes] == ["M"]
 
 
@@ -148,7 +166,7 @@ def _held_out(x: pd.DataFrame, labels: pd.Series | None, request: Request) -> np
     if not request.holdout:
         return held
     count = max(1, round(request.holdout * len(x)))
-    if _is_series(x):
+    if is_series(x):
         dates = x.iloc[:, 0].to_numpy()
         held = dates >= np.sort(dates)[-count]  # a date is never on both sides
     else:
@@ -159,3 +177,16 @@ def _held_out(x: pd.DataFrame, labels: pd.Series | None, request: Request) -> np
     if (left := (~held).sum()) < _FEWEST_ROWS:
         raise TableError(f"--holdout {request.holdout:g} leaves {left} of {len(x):,} rows to fit. Hold out fewer.")
     return held
+
+
+def _doubts(x: pd.DataFrame, y: pd.DataFrame, labels: pd.Series | None, held: np.ndarray) -> Iterator[str]:
+    yield from (f"The target {name!r} is {y[name][0]:g} in every row." for name in y if y[name].nunique() == 1)
+    copies = x.join(y).duplicated().sum()
+    # Few distinct inputs with few distinct targets repeat by chance, and their scores are honest.
+    if copies > len(x) / 20 and copies >= 0.9 * x.duplicated().sum():
+        yield (
+            f"{copies:,} of {len(x):,} rows repeat another exactly. Each helps to predict its copy, so the scores may "
+            "be better than on new data."
+        )
+    if labels is not None and (unseen := sorted(set(labels[held]) - set(labels[~held]))):
+        yield f"Only held-out rows have the class {unseen[0]!r}, so the model cannot predict it."

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,6 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from covary.inspection.report import printable
 
-_RUNS_SHOWN = 5
-
 
 class Terminal(Console):
     def __init__(self, stderr: bool = False) -> None:
@@ -20,6 +18,10 @@ class Terminal(Console):
 
     def say(self, text: str = "", style: str | None = None) -> None:
         self.print(printable(text), style=style, soft_wrap=True)
+
+    def say_lines(self, text: str) -> None:
+        for line in text.splitlines():
+            self.say(line)
 
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError
@@ -30,7 +32,7 @@ class Messages(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.terminal = Terminal(stderr=True)
+        self.terminal, self._output = Terminal(stderr=True), Terminal()
         self.warnings: list[str] = []
         self.progress = Progress(
             SpinnerColumn("line"),
@@ -53,9 +55,13 @@ class Messages(logging.Handler):
             self.terminal.say(text)
 
     def pause(self) -> None:
-        """Clear the line of progress, before writing to standard output."""
         if self.progress.live.is_started:
             self.progress.stop()
+
+    def output(self) -> Terminal:
+        """Standard output, once the line of progress is out of its way."""
+        self.pause()
+        return self._output
 
     def warn(self, message: Any, *_where: Any) -> None:
         text = " ".join(str(message).splitlines())
@@ -81,22 +87,3 @@ def messages() -> Iterator[Messages]:
         handler.pause()
         logger.removeHandler(handler)
         logger.setLevel(level)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def at_lines(lines: Sequence[int], total: int | None = None) -> str:
-    """Such as "lines 3, 8-12 and 40 more". ``total`` is their number, if only the first are given."""
-    total, runs = total or len(lines), list[list[int]]()
-    for line in lines:
-        if runs and line == runs[-1][1] + 1:
-            runs[-1][1] = line
-        elif len(runs) < _RUNS_SHOWN:
-            runs.append([line, line])
-        else:
-            break
-    more = total - sum(last - first + 1 for first, last in runs)
-    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"line{'s' * (total != 1)} {listed}" + f" and {more:,} more" * bool(more)

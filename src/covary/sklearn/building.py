@@ -13,7 +13,7 @@ from covary.kernels.stationary import Stationary
 from covary.likelihoods import GaussianLikelihood
 from covary.priors import LogNormalPrior
 from covary.sklearn.columns import Column
-from covary.sklearn.kernel_text import KERNELS, Terms
+from covary.sklearn.kernel_text import KERNELS, Terms, parse
 from covary.sklearn.models import CategoriesKernel, Data
 from covary.sklearn.seasons import Season, seasons
 
@@ -33,6 +33,13 @@ def _scaled(kernel: Kernel, variance: float = 1.0, spread: float = 3.0) -> kerne
     return kernels.ScaleKernel(kernel, outputscale_prior=_weak(variance, spread)).double()
 
 
+def _from_object(kernel: Kernel) -> Kernel:
+    if kernel.batch_shape:
+        raise ValueError(f"The kernel must have no batch_shape, but has {tuple(kernel.batch_shape)}.")
+    own = copy.deepcopy(kernel).double()
+    return own if any(isinstance(part, kernels.ScaleKernel) for part in own.modules()) else _scaled(own)
+
+
 class Builder:
     """Makes kernels over the number and date columns, and then joins them with one over the categories."""
 
@@ -47,18 +54,27 @@ class Builder:
             times, series = data.x[:, self.time].cpu().numpy(), data.y.reshape(-1, len(data))[0].cpu().numpy()
             self.seasons, self.unit = seasons(times, series, bool(dates)), data.scale[self.time].item()
 
-    def named(self, name: str, along_time: bool = False) -> Kernel:
+    def first_terms(self, kernel: str | Kernel | None) -> list[Kernel]:
+        """The user's kernel, or the one that a search starts from. There is none if all columns are categories."""
+        if kernel is None:
+            return [self.term("matern52")] if self.numbers else []
+        if not self.numbers:
+            raise ValueError("A kernel acts on the number and date columns, and there are none. Leave it out.")
+        return [self._from_text(parse(kernel), iter(self.seasons)) if isinstance(kernel, str) else _from_object(kernel)]
+
+    def _named(self, name: str, along_time: bool = False) -> Kernel:
         if name == "constant":
             return kernels.ConstantKernel().double()
-        assert self.time is not None or not along_time
-        own = [self.numbers.index(self.time)] if along_time and len(self.numbers) > 1 else None  # type: ignore[arg-type]
+        own = None
+        if along_time and self.time is not None and len(self.numbers) > 1:
+            own = [self.numbers.index(self.time)]
         count = len(own or self.numbers)
         prior = {} if name == "linear" else {"lengthscale_prior": _weak(math.sqrt(count), 1.0 if count > 1 else 2.0)}
         return KERNELS[name](ard_num_dims=count, active_dims=own, **prior).double()
 
     def term(self, name: str) -> Kernel:
         """Alone, it explains a variance of about one. Beside a trend and seasons, its share may be any."""
-        return _scaled(self.named(name), spread=0.5 if self.time is None else 3.0)
+        return _scaled(self._named(name), spread=0.5 if self.time is None else 3.0)
 
     def trend(self) -> Kernel:
         """Slower than the record is long, so that it carries a slope into a forecast."""
@@ -69,12 +85,12 @@ class Builder:
         return _scaled(self._periodic(season) * self._slow("matern12", 30.0, spread=2.0)).initialize(outputscale=0.1)
 
     def _slow(self, name: str, length: float, spread: float) -> Kernel:
-        kernel = self.named(name, along_time=True).initialize(lengthscale=length)
+        kernel = self._named(name, along_time=True).initialize(lengthscale=length)
         kernel.register_prior("lengthscale_prior", _weak(length, spread), "lengthscale")
         return kernel
 
     def _periodic(self, season: Season | None) -> Kernel:
-        kernel = self.named("periodic", along_time=self.time is not None)
+        kernel = self._named("periodic", along_time=True)
         kernel.register_constraint("raw_lengthscale", GreaterThan(_SHARPEST_SEASON).double())
         if season is not None:
             period, leeway = season.period / self.unit, 1 + season.leeway
@@ -84,23 +100,16 @@ class Builder:
             kernel.get_parameter("raw_period_length").requires_grad_(bool(season.leeway))
         return kernel
 
-    def from_text(self, terms: Terms, unused: Iterator[Season] | None = None) -> Kernel:
+    def _from_text(self, terms: Terms, unused: Iterator[Season]) -> Kernel:
         """Each product gets an amplitude, and each ``periodic`` starts at the next of the seasons."""
-        unused = iter(self.seasons) if unused is None else unused
 
         def factor(part: "str | Terms") -> Kernel:
             if isinstance(part, list):
-                return self.from_text(part, unused)
-            return self._periodic(next(unused, None)) if part == "periodic" else self.named(part)
+                return self._from_text(part, unused)
+            return self._periodic(next(unused, None)) if part == "periodic" else self._named(part)
 
         products = [[factor(part) for part in term] for term in terms]
         return kernels.AdditiveKernel(*[_scaled(kernels.ProductKernel(*factors)) for factors in products])
-
-    def from_object(self, kernel: Kernel) -> Kernel:
-        if kernel.batch_shape:
-            raise ValueError(f"The kernel must have no batch_shape, but has {tuple(kernel.batch_shape)}.")
-        own = copy.deepcopy(kernel).double()
-        return own if any(isinstance(part, kernels.ScaleKernel) for part in own.modules()) else _scaled(own)
 
     def reopen(self, terms: Sequence[Kernel], likelihood: GaussianLikelihood) -> None:
         """Give weak inputs another chance after a fit to few rows, which took their effects for noise.

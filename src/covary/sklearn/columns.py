@@ -79,10 +79,23 @@ def _labels(cells: pd.Series) -> pd.Series:
 def encoded(table: Any, columns: Sequence[Column]) -> np.ndarray:
     """``[n, d]`` in float64. A matrix is taken to be that already."""
     if not isinstance(table, pd.DataFrame):
-        return table
+        return np.ascontiguousarray(table)
     if not len(table):
         raise TableError("X has no rows.")
     return np.column_stack([_numbers(table.iloc[:, i], column) for i, column in enumerate(columns)])
+
+
+def instructions(columns: Sequence[Column]) -> list[str]:
+    """How to do what `encoded` does, for whoever calls an exported file."""
+    notes = [f"The columns of x are {', '.join(repr(column.name) for column in columns)}, in their own units."]
+    for column in columns:
+        if column.kind in ("date", "time"):
+            notes.append(f"{column.name!r} is a {column.kind}: pass {ENCODINGS[column.kind]}.")
+        elif column.kind == "category":
+            codes = ", ".join(f"{code} for {name!r}" for code, name in enumerate(column.categories[:10]))
+            more = ", and so on as the metadata lists" if len(column.categories) > 10 else ""
+            notes.append(f"{column.name!r} is a category: pass its code, {codes}{more}, or -1 for a new one.")
+    return notes
 
 
 def _numbers(cells: pd.Series, column: Column) -> np.ndarray:

@@ -19,7 +19,7 @@ from covary.errors import ExportError, TableError
 from covary.kernels import Kernel
 from covary.models import IndependentModelList
 from covary.sklearn.building import NOISE_FLOOR
-from covary.sklearn.columns import ENCODINGS, Column, as_table, columns_of, encoded
+from covary.sklearn.columns import ENCODINGS, Column, as_table, columns_of, encoded, instructions
 from covary.sklearn.heads import Probabilities, Units
 from covary.sklearn.models import Data, TableGP
 from covary.sklearn.selection import Selection
@@ -59,7 +59,7 @@ class _Estimator(BaseEstimator):
             validate_data(self, X if hasattr(X, "columns") else table, y, skip_check_array=True)
             self.columns_, self.metadata_ = columns_of(table), {}
             with torch.inference_mode(False):
-                yield torch.tensor(np.ascontiguousarray(encoded(table, self.columns_)), device=_device(self.device))
+                yield torch.tensor(encoded(table, self.columns_), device=_device(self.device))
         except BaseException:
             self.__dict__ = dict(before)
             raise
@@ -80,31 +80,22 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         table = as_table(X)
         validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
-        return torch.tensor(np.ascontiguousarray(encoded(table, self.columns_)), device=self._models[0].centre.device)
+        return torch.tensor(encoded(table, self.columns_), device=self._models[0].centre.device)
 
     def _packed(self, dtype: torch.dtype | None) -> Packed:
         """What `covary.freeze` and `covary.export` take an estimator for."""
         check_is_fitted(self)
         model = self._models[0] if len(self._models) == 1 else IndependentModelList(*self._models)
-        notes = [
-            f"The columns of x are {', '.join(repr(column.name) for column in self.columns_)}, in their own units."
-        ]
-        for column in self.columns_:
-            if column.kind == "date" and dtype == torch.float32:
-                raise ExportError(f"{column.name!r} is a date, which float32 would round by minutes. Keep float64.")
-            if column.kind in ("date", "time"):
-                notes.append(f"{column.name!r} is a {column.kind}: pass {ENCODINGS[column.kind]}.")
-            elif column.kind == "category":
-                codes = ", ".join(f"{code} for {name!r}" for code, name in enumerate(column.categories[:10]))
-                more = ", and so on as the metadata lists" * (len(column.categories) > 10)
-                notes.append(f"{column.name!r} is a category: pass its code, {codes}{more}, or -1 for a new one.")
+        dates = [column.name for column in self.columns_ if column.kind == "date"]
+        if dates and dtype == torch.float32:
+            raise ExportError(f"{dates[0]!r} is a date, which float32 would round by minutes. Keep float64.")
         metadata = {
             "model": type(self).__name__,
             "feature_names": [column.name for column in self.columns_],
             "features": [vars(column) | {"encoding": ENCODINGS[column.kind]} for column in self.columns_],
             "target_names": self.target_names_,
         }
-        return Packed(model, self._head, metadata, notes)
+        return Packed(model, self._head, metadata, instructions(self.columns_))
 
 
 class GPRegressor(RegressorMixin, _Estimator):
@@ -176,7 +167,9 @@ class GPRegressor(RegressorMixin, _Estimator):
             for i, model in enumerate(self._models)
         ]
         mean, *spread = _by_target(each)
-        return (mean, np.sqrt(*spread) if return_std else spread[0]) if spread else mean
+        if return_std:
+            return mean, np.sqrt(spread[0])
+        return (mean, spread[0]) if return_cov else mean
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
         """Joint draws of observations: ``[n, n_samples]``, or ``[n, t, n_samples]`` for several targets."""
@@ -218,7 +211,8 @@ class GPClassifier(ClassifierMixin, _Estimator):
                 raise TableError(f"y has {count:,} class{'es' * (count > 1)}, and must have from 2 to {MAX_CLASSES}.")
             codes = torch.tensor(positions, device=x.device)
             indicators = torch.nn.functional.one_hot(codes).T.double()
-            centred = (indicators - indicators.mean(-1, keepdim=True))[1 if count == 2 else slice(None)]
+            indicators = indicators[1] if count == 2 else indicators  # the other would only mirror it
+            centred = indicators - indicators.mean(-1, keepdim=True)
             spread = centred.square().mean().sqrt().item()
             self._learn(x, [((centred / spread).contiguous(), None, spread)])
             log.info("Calibrating the probabilities")
@@ -233,7 +227,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each row."""
-        best = self.predict_proba(X).argmax(-1)
+        best = self.predict_proba(X).argmax(-1)  # first, for its error if there was no fit
         return self.classes_[best]
 
     def leave_one_out(self) -> np.ndarray:
@@ -283,4 +277,4 @@ def _names(y: Any, count: int) -> tuple[str, ...]:
 
 def _by_target(each: list[list[Tensor]]) -> list[np.ndarray]:
     """Each target's moments as arrays with a last dimension for targets, if there are several."""
-    return [(torch.stack(parts, -1) if parts[1:] else parts[0]).cpu().numpy() for parts in zip(*each, strict=True)]
+    return [(torch.stack(parts, -1) if len(parts) > 1 else parts[0]).cpu().numpy() for parts in zip(*each, strict=True)]

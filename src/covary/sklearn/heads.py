@@ -29,7 +29,7 @@ class Units(Head):
             found.append((moments[1] + self.noise) * self.spread.square())
         if outputs.covariance:
             spread, noise = (each.expand_as(moments[0]).flatten() for each in (self.spread, self.noise))
-            place = torch.ones_like(spread).cumsum(0)
+            place = torch.ones_like(spread).cumsum(0)  # for an identity matrix whose size a graph leaves free
             found.append((moments[-1] + (place.unsqueeze(-1) == place) * noise) * spread.unsqueeze(-1) * spread)
         return found
 
@@ -70,15 +70,17 @@ class Probabilities(Head):
         doubt = 1 / (counts[labels, None] + 2)
         wanted, usual = hits * (1 - doubt) + (1 - hits) * doubt / (len(counts) - 1), (counts / len(labels)).log()
 
+        tried: list[tuple[float, Tensor]] = []
+
         @torch.enable_grad()
         def loss(point: Tensor) -> tuple[float, Tensor]:
             point = point.clone().requires_grad_()
-            fit = (wanted * torch.log_softmax(point[0].exp() * scores + usual + point[1:], -1)).sum()
-            value = (point[0].square() / 2 + point[1:].square().sum() / 8 - fit) / len(labels)
+            log_slope, shifts = point[0], point[1:]  # with normal priors, of deviation 1 and 2
+            fit = (wanted * torch.log_softmax(log_slope.exp() * scores + usual + shifts, -1)).sum()
+            value = (log_slope.square() / 2 + shifts.square().sum() / 8 - fit) / len(labels)
             tried.append((value.item(), point.detach()))
             return value.item(), torch.autograd.grad(value, point)[0]
 
-        tried: list[tuple[float, Tensor]] = []
         start = usual.new_zeros(1 + len(counts))
         minimise(loss, start, start - math.inf, start + math.inf, max_iterations=200, tolerance=1e-9)
         best = min(tried, key=lambda each: each[0])[1]

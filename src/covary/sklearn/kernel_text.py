@@ -48,10 +48,13 @@ def parse(text: str) -> Terms:
 
     def terms() -> Terms:
         found = [[factor()]]
-        while (adds := took("+")) or took("*"):
-            found += [[]] * adds
-            found[-1].append(factor())
-        return found
+        while True:
+            if took("+"):
+                found.append([factor()])
+            elif took("*"):
+                found[-1].append(factor())
+            else:
+                return found
 
     if len(tokens) > _MAX_TOKENS:
         raise refusal(f"it has over {_MAX_TOKENS} parts")
@@ -69,7 +72,7 @@ def as_text(kernel: Kernel) -> str:
         return " + ".join(map(as_text, kernel._parts()))
     if isinstance(kernel, kernels.ProductKernel):
         parts = [as_text(part) for part in kernel._parts() if not isinstance(part, CategoriesKernel)]
-        return " * ".join(f"({part})" if "+" in part and parts[1:] else part for part in parts)
+        return " * ".join(f"({part})" if "+" in part and len(parts) > 1 else part for part in parts)
     if type(kernel) is kernels.MaternKernel:
         return f"matern{round(2 * kernel.nu)}2"
     return type(kernel).__name__.removesuffix("Kernel").lower()

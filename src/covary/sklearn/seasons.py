@@ -28,10 +28,10 @@ def seasons(times: np.ndarray, values: np.ndarray, dated: bool) -> list[Season]:
     even = np.interp(grid, distinct, np.bincount(place, values) / np.bincount(place))
     found = [Season(span / cycles, 0.5 / cycles) for cycles in _fundamentals(_peaks(even))]
     if dated:
-        # A few years show their seasons to the evidence, but not as a peak.
-        yearly = [Season(YEAR, 0.0)] * bool(3 * step < YEAR <= span / _FEWEST_CYCLES)
-        found = [*dict.fromkeys([*map(_snapped, found), *yearly])]
-    return found[:_MOST]
+        found = list(map(_snapped, found))
+        if 3 * step < YEAR <= span / _FEWEST_CYCLES:  # a few years show their seasons to the evidence, but as no peak
+            found.append(Season(YEAR, 0.0))
+    return list(dict.fromkeys(found))[:_MOST]
 
 
 def _snapped(season: Season) -> Season:
@@ -50,7 +50,8 @@ def _peaks(series: np.ndarray) -> list[float]:
     def stands_out(top: int) -> bool:
         # Noise has exponentially distributed power, so its largest of n is about log n times the mean.
         reach = max(top // 2, 8 * _PADDING)
-        return power[top] > (math.log(len(series)) + 5) * np.median(power[max(top - reach, 0) : top + reach]) / 0.69
+        mean = np.median(power[max(top - reach, 0) : top + reach]) / 0.69  # the median is log 2 times the mean
+        return power[top] > (math.log(len(series)) + 5) * mean
 
     return [top / _PADDING for top in tops[np.argsort(-power[tops])[:200]] if stands_out(top)]
 

@@ -1,4 +1,4 @@
-"""What an estimator decides by itself: the method by size and dimension, and the kernel by the evidence."""
+"""Learning one GP: its kernel by the evidence, and its hyperparameters."""
 
 import copy
 import logging
@@ -16,20 +16,15 @@ from covary.errors import NotPSDError
 from covary.kernels import Kernel
 from covary.sklearn.building import Builder, noise_model
 from covary.sklearn.columns import Column
-from covary.sklearn.kernel_text import as_text, parse
+from covary.sklearn.kernel_text import as_text
+from covary.sklearn.methods import method_for
 from covary.sklearn.models import SOLVERS, Data, Method, TableGP
 from covary.sklearn.subsets import sample, without_copies
-from covary.solvers.state_space.terms import obstacle
 from covary.training import fit
 
 log = logging.getLogger("covary.sklearn")
 
 _DENSE = Method("dense", {})
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "state-space": {"tolerance": 1e-7},
-    "vecchia": {"neighbors": 30, "prediction_neighbors": 100},
-}
-_SERIES_ROWS, _DENSE_ROWS, _VECCHIA_COLUMNS, _INDUCING = 500, 10_000, 32, 1000
 # The most rows for a first rough fit, for comparing kernels, and for the last fit under each method.
 _FIRST_ROWS = 250
 _COMPARED_ROWS = {"dense": 1500, "state-space": 10_000}
@@ -66,45 +61,8 @@ class Selection:
             raise TypeError(f"kernel must be text or one of covary.kernels, not {type(kernel).__name__}.")
         self.data, self.distinct, self.random = data, without_copies(data), random
         self.build, self.free = Builder(columns, self.distinct), kernel is None
-        if not self.build.numbers and kernel is not None:
-            raise ValueError("A kernel acts on the number and date columns, and there are none. Leave it out.")
-        terms = []
-        if self.build.numbers and isinstance(kernel, Kernel):
-            terms = [self.build.from_object(kernel)]
-        elif self.build.numbers:
-            terms = [self.build.term("matern52") if kernel is None else self.build.from_text(parse(str(kernel)))]
-        self.start = _Candidate(terms, self.build.over_categories(), noise_model())
-        self.method = self._method(self._suitable() if method == "auto" else method)
-
-    def _suitable(self) -> str:
-        rows, width = self.data.x.shape
-        if rows > _SERIES_ROWS and self._obstacle("state-space") is None:
-            return "state-space"
-        if rows <= _DENSE_ROWS:
-            return "dense"
-        return "vecchia" if width <= _VECCHIA_COLUMNS and self._obstacle("vecchia") is None else "variational"
-
-    def _obstacle(self, method: str) -> str | None:
-        """What the method needs, if this table or kernel lacks it."""
-        kernel = self._kernel(self.start).to(self.data.x.device)
-        if method == "state-space" and (self.data.x.shape[1] > 1 or self.build.categories):
-            return "one input, a number or a date"
-        if method == "state-space" and obstacle(kernel(self.data.features[:2])) is not None:
-            return f"Matérn, RBF, periodic and constant kernels, not {as_text(kernel)}"
-        if method == "vecchia" and not any(getattr(part, "has_lengthscale", False) for part in kernel.modules()):
-            return f"a kernel that depends on distance, not {as_text(kernel)}"
-        return None
-
-    def _method(self, name: str) -> Method:
-        if needed := self._obstacle(name):
-            raise ValueError(f"The {name} method takes {needed}. Choose another method.")
-        if name == "state-space" and not self.free:  # a given kernel has no rougher one to fall back on
-            return Method(name, {"tolerance": 1e-10})
-        if name != "variational":
-            return Method(name, _OPTIONS.get(name, {}))
-        places = self.data.features.unique(dim=0)
-        count = min(_INDUCING, len(places), max(len(self.data) // 2, 1))
-        return Method(name, {}, places[torch.from_numpy(self.random.permutation(len(places))[:count])])
+        self.start = _Candidate(self.build.first_terms(kernel), self.build.over_categories(), noise_model())
+        self.method = method_for(method, data, self._kernel(self.start).to(data.x.device), not self.free, random)
 
     def _kernel(self, candidate: _Candidate) -> Kernel:
         return self.build.joined(candidate.terms, candidate.categories)
@@ -143,7 +101,7 @@ class Selection:
         if candidate.level is not None:
             model.mean_module.constant = candidate.level
         rows = f"{len(data):,} rows" if data is self.distinct else f"a sample of {len(data):,} rows"
-        copies = " (identical ones count once)" * (len(self.distinct) < len(self.data))
+        copies = " (identical ones count once)" if len(self.distinct) < len(self.data) else ""
         log.info("Learning the hyperparameters of %s from %s%s", as_text(model.kernel), rows, copies)
         with settings._held_jitter(set()):  # only the chosen model's matters, and conditioning reports that
             report = fit(model, tolerance=_NATS / len(data), max_iterations=200, progress=False, distributed=False)
@@ -151,6 +109,7 @@ class Selection:
             priors = sum(
                 prior.log_prob(read(module)).sum().item() for _, module, prior, read, _ in model.named_priors()
             )
+        # The objective is a mean over the rows, and holds the priors once for each row of class indicators.
         evidence = report.objective * len(data) - priors * data.y[..., 0].numel()
         count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         log.debug("%s Log evidence %.1f", report, evidence)

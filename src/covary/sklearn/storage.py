@@ -144,7 +144,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    parameters, classes = description["parameters"], description["classes"]
+    parameters = description["parameters"]
     kernel = parameters["kernel"]
     kernel = rebuilt(kernel, exactly=False) if isinstance(kernel, dict) else kernel
     estimator = _ESTIMATORS[description["estimator"]](**parameters | {"kernel": kernel})
@@ -156,21 +156,30 @@ def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     estimator._models = [_model(gp, tensors, f"gp{i}.") for i, gp in enumerate(description["gps"])]
     estimator.summaries_ = tuple(_summary(**gp["summary"]) for gp in description["gps"])
     head = {name.removeprefix("head."): tensor for name, tensor in tensors.items() if name.startswith("head.")}
-    count = len(estimator.target_names_)
     if isinstance(estimator, GPClassifier):
-        estimator.classes_, estimator._head = np.array(classes), Probabilities(**head)
-        _require(estimator.classes_.ndim == 1 and len(classes) > 1 and count == 1)
-        shapes = {"slope": (), "bias": (len(classes),), "noise": (), "doubt": ()}
-        rows = [len(classes)] * (len(classes) > 2)
+        estimator.classes_, estimator._head = np.array(description["classes"]), Probabilities(**head)
     else:
-        estimator._head, shapes, rows = Units(**head), dict.fromkeys(head, (count,) * (count > 1)), []
-    _require(all(head[name].shape == shape for name, shape in shapes.items()) and len(estimator._models) == count > 0)
-    _require(all(list(model.data.y.shape[:-1]) == rows for model in estimator._models))
-    _require(tensors["inputs"].shape[1] == len(columns))
+        estimator._head = Units(**head)
+    _check(estimator, head)
+    return estimator
+
+
+def _check(estimator: Any, head: dict[str, Tensor]) -> None:
+    """Whatever would otherwise fail only in a prediction."""
+    columns, models, targets = estimator.columns_, estimator._models, len(estimator.target_names_)
+    shapes: dict[str, tuple[int, ...]]
+    if isinstance(estimator, GPClassifier):
+        classes = len(estimator.classes_)
+        _require(estimator.classes_.ndim == 1 and classes > 1 and targets == 1)
+        shapes, batch = {"slope": (), "bias": (classes,), "noise": (), "doubt": ()}, (classes,) if classes > 2 else ()
+    else:
+        shapes, batch = dict.fromkeys(head, (targets,) if targets > 1 else ()), ()
+    _require(all(head[name].shape == shape for name, shape in shapes.items()) and bool((head["noise"] >= 0).all()))
+    _require(len(models) == targets > 0)
+    _require(all(model.data.y.shape[:-1] == batch and model.data.x.shape[1] == len(columns) for model in models))
     _require(all(c.kind in ENCODINGS and len(set(c.categories)) == len(c.categories) for c in columns))
     texts = *estimator.target_names_, *(text for c in columns for text in (c.name, *c.categories))
-    _require(all(isinstance(text, str) for text in texts) and bool((head["noise"] >= 0).all()))
-    return estimator
+    _require(all(isinstance(text, str) for text in texts))
 
 
 def _model(gp: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> TableGP:

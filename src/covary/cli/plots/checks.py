@@ -3,16 +3,16 @@
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
-from scipy.stats import binom, norm
+from scipy.stats import binom, binomtest, norm
 
-from covary.cli.plots.style import BLUE, GUIDE, INK, View, dots, label
+from covary.cli.plots.style import BLUE, GUIDE, INK, dots, label, name_ticks
+from covary.cli.plots.view import View
 from covary.cli.scoring import Z95, Classes, Numbers
 
 _MOST_BARS = 15
 
 
 def checks(figure: SubFigure, view: View) -> float:
-    """Draw, and give the height in inches."""
     agreement, calibration, relevance = figure.subplots(1, 3, width_ratios=[1, 1, 0.8])
     if isinstance(view.result, Classes):
         _confusion(agreement, view.result, [label(name, 12) for name in view.estimator.classes_])
@@ -29,13 +29,13 @@ def checks(figure: SubFigure, view: View) -> float:
 
 def _scatter(axes: Axes, result: Numbers, name: str) -> None:
     observed, mean, count = result.observed, result.mean, len(result.mean)
-    if count <= 400:
+    if few := count <= 400:
         axes.vlines(observed, mean - Z95 * result.std, mean + Z95 * result.std, color=BLUE, alpha=0.2, linewidth=0.6)
-    axes.scatter(observed, mean, color=BLUE, alpha=0.9 if count <= 400 else 0.5, **dots(count))
+    axes.scatter(observed, mean, color=BLUE, alpha=0.9 if few else 0.5, **dots(count))
     limits = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
     axes.plot(limits, limits, color=GUIDE, linewidth=0.7, linestyle="--", zorder=0)
     axes.set(xlabel=f"observed {name}", ylabel=f"predicted {name}", xlim=limits, ylim=limits)
-    axes.set_title("Predictions" + ", with 95% intervals" * (count <= 400))
+    axes.set_title("Predictions, with 95% intervals" if few else "Predictions")
     axes.locator_params(nbins=5)
 
 
@@ -57,8 +57,7 @@ def _confusion(axes: Axes, result: Classes, names: list[str]) -> None:
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
     if len(names) <= 12:
-        slanted = len(names) * max(map(len, names)) > 24
-        axes.set_xticks(range(len(names)), names, rotation=45 * slanted, ha="right" if slanted else "center")
+        name_ticks(axes, names, room=24)
         axes.set_yticks(range(len(names)), names)
         for row, column in np.argwhere(counts):
             colour, size = "white" if shares[row, column] > 0.55 else INK, min(8, 50 / len(names))
@@ -71,12 +70,10 @@ def _reliability(axes: Axes, result: Classes) -> None:
     stated, happened = result.probabilities[:, skip:].ravel(), result.observed[:, skip:].ravel()
     count = int(np.clip(len(result.observed) ** 0.5 / 2, 3, 10))
     bins = (stated * count).astype(int).clip(max=count - 1)
-    x, y, n = np.array(
-        [(stated[bins == b].mean(), happened[bins == b].mean(), sum(bins == b)) for b in np.unique(bins)]
-    ).T
-    z2 = Z95**2 / n  # Wilson's interval
-    centre, half = (y + z2 / 2) / (1 + z2), np.sqrt(z2 * y * (1 - y) + z2**2 / 4) / (1 + z2)
-    axes.vlines(x, centre - half, centre + half, color=BLUE, alpha=0.35, linewidth=1)
+    groups = [bins == each for each in np.unique(bins)]
+    x, y = ([values[rows].mean() for rows in groups] for values in (stated, happened))
+    ranges = [binomtest(happened[rows].sum(), rows.sum()).proportion_ci(method="wilson") for rows in groups]
+    axes.vlines(x, *np.transpose(ranges), color=BLUE, alpha=0.35, linewidth=1)
     axes.plot(x, y, "o-", color=BLUE, linewidth=1, markersize=3, clip_on=False)
     axes.set(xlabel="predicted probability", ylabel="observed frequency")
 
@@ -85,6 +82,6 @@ def _relevance(axes: Axes, shares: np.ndarray, names: list[str]) -> None:
     top = np.argsort(-shares, kind="stable")[:_MOST_BARS]
     axes.barh(range(len(top)), shares[top], color=BLUE, height=0.65)
     axes.set_yticks(range(len(top)), [label(names[index], 18) for index in top])
-    axes.set(title="Relevance" + f" (top {len(top)})" * (len(top) < len(names)), xlabel="share")
+    axes.set(title=f"Relevance (top {len(top)})" if len(top) < len(names) else "Relevance", xlabel="share")
     axes.set_ylim(max(len(top), 5) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)

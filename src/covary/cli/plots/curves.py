@@ -7,7 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from covary.cli.plots.style import COLOURS, GUIDE, INK, ORANGE, View, between, dots, label, legend
+from covary.cli.plots.style import COLOURS, GUIDE, INK, ORANGE, between, dots, label, legend, name_ticks
+from covary.cli.plots.view import View
 from covary.cli.scoring import Z95
 
 _FORECAST, _MARGIN = 0.15, 0.015  # of the record's length
@@ -15,8 +16,7 @@ _STEPS_A_SEASON, _CROWDED = 24, 25
 
 
 def curves(figure: SubFigure, view: View) -> float:
-    """Draw, and give the height in inches."""
-    (name,) = view.continuous
+    (name,) = view.data.continuous
     x = view.data.x[name]
     first, last, end = x.min(), x.max(), x[~view.data.held].max()
     dated = isinstance(first, pd.Timestamp)
@@ -40,13 +40,13 @@ def curves(figure: SubFigure, view: View) -> float:
         axes.set_xlim(start, stop)
     axes.set_xlabel(label(name))
     figure.axes[0].set_title(view.title)
-    legend(figure, entries, loc="outside lower center", ncols=min(len(entries), 5))
+    legend(figure, entries, columns=5)
     return 3.4 if len(spans) == 1 else 5.2
 
 
 def levels(figure: SubFigure, view: View) -> float:
     """As `curves`, where the only input is a category."""
-    (name,), held, axes = view.categorical, view.data.held, figure.subplots()
+    (name,), held, axes = view.data.categorical, view.data.held, figure.subplots()
     axes.use_sticky_edges = False
     codes, names = pd.factorize(view.data.x[name], sort=True)
     at, (mean, std) = np.arange(len(names)), view.moments({name: names})
@@ -55,20 +55,20 @@ def levels(figure: SubFigure, view: View) -> float:
         "95% interval": axes.bar(at, 2 * Z95 * std, 0.6, mean - Z95 * std, color=COLOURS[0], alpha=0.2),
     }
     x = codes + np.random.default_rng(0).uniform(-0.2, 0.2, len(codes))
-    for text, rows, colour in [("observed", ~held, INK), ("held out", held, ORANGE)][: 1 + int(held.any())]:
-        entries[text] = axes.scatter(x[rows], view.y[rows], color=colour, **dots(len(x)))
-    slanted = len(names) * max(map(len, names)) > 90
-    axes.set_xticks(at, [label(text, 18) for text in names], rotation=45 * slanted, ha="right" if slanted else "center")
+    for text, rows, colour in [("observed", ~held, INK), ("held out", held, ORANGE)]:
+        if rows.any():
+            entries[text] = axes.scatter(x[rows], view.y[rows], color=colour, **dots(len(x)))
+    name_ticks(axes, [label(text, 18) for text in names], room=90)
     axes.set(title=view.title, xlabel=label(name), ylabel=label(view.y.name))
-    legend(figure, entries, loc="outside lower center", ncols=4)
+    legend(figure, entries, columns=4)
     return 3.4
 
 
 def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:
-    (name,), data, entries = view.continuous, view.data, dict[str, Any]()
+    (name,), data, entries = view.data.continuous, view.data, dict[str, Any]()
     x, marker = data.x[name], dots(shown.sum() or 1)
     groups: list[tuple[dict[str, Any], Any]] = [({}, shown)]
-    for group in view.categorical:
+    for group in view.data.categorical:
         groups = [({group: level}, shown & (data.x[group] == level)) for level in sorted(data.x[group].unique())]
     for (level, rows), colour in zip(groups, COLOURS, strict=False):
         mean, std = view.moments({name: grid} | level)
@@ -89,8 +89,8 @@ def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[s
 
 
 def _probabilities(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:
-    (name,), data, entries = view.continuous, view.data, dict[str, Any]()
-    probabilities = view.estimator.predict_proba(pd.DataFrame({name: grid}))
+    (name,), data, entries = view.data.continuous, view.data, dict[str, Any]()
+    probabilities = view.probabilities({name: grid})
     for index, (value, colour) in enumerate(zip(view.estimator.classes_, COLOURS, strict=False)):
         (entries[label(value, 20)],) = axes.plot(grid, probabilities[:, index], color=colour, linewidth=1.2)
         for rows, marker in [(~data.held, "|"), (data.held, "x")]:  # a rug for each class, below zero

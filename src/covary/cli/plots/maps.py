@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import ListedColormap, Normalize, to_rgba_array
 from matplotlib.figure import SubFigure
 
-from covary.cli.plots.style import COLOURS, INK, ORANGE, View, between, dots, label, legend
+from covary.cli.plots.style import COLOURS, INK, ORANGE, between, dots, label, legend
+from covary.cli.plots.view import View
 
 _MARGIN = 0.04
 _DOUBT = ListedColormap(colormaps["Blues"](np.linspace(0, 0.8, 256)))  # light enough for black dots
@@ -16,9 +16,8 @@ _CLASSES = ListedColormap(0.7 + 0.3 * to_rgba_array(COLOURS))
 
 
 def maps(figure: SubFigure, view: View) -> float:
-    """Draw, and give the height in inches."""
     data = view.data
-    names = sorted(view.continuous, key=lambda name: data.kinds[name] != "date")  # time runs across
+    names = sorted(data.continuous, key=lambda name: data.kinds[name] != "date")  # time runs across
     x, y = (data.x[name] for name in names)
     many, steps = len(x) > 3000, int(np.clip(len(x) ** 0.5, 150, 300))
     across, up = (between(v.min() - _MARGIN * np.ptp(v), v.max() + _MARGIN * np.ptp(v), steps) for v in (x, y))
@@ -31,10 +30,10 @@ def maps(figure: SubFigure, view: View) -> float:
             figure.colorbar(mesh, axes.inset_axes([1.03, 0, 0.04, 1])).ax.spines[:].set_visible(False)
 
     marker, entries = dots(len(x)), dict[str, Any]()
-    ringed = marker | {"edgecolors": "white", "linewidths": 0.3 * (not many)}
+    ringed = marker | {"edgecolors": "white", "linewidths": 0 if many else 0.3}
     if data.classifies:
         classes = view.estimator.classes_
-        probabilities = view.estimator.predict_proba(pd.DataFrame(grid)[data.x.columns])
+        probabilities = view.probabilities(grid)
         paint(left, probabilities.argmax(1), bar=False, cmap=_CLASSES, vmin=-0.5, vmax=len(COLOURS) - 0.5)
         for value, colour in zip(classes, COLOURS, strict=False):
             entries[label(value, 20)] = left.scatter(x[view.y == value], y[view.y == value], color=colour, **ringed)
@@ -62,5 +61,5 @@ def maps(figure: SubFigure, view: View) -> float:
             axes.locator_params(axis="x", nbins=4)
     left.set_ylabel(label(names[1]))
     figure.suptitle(view.title)
-    legend(figure, entries, loc="outside lower center", ncols=min(len(entries), 6))
+    legend(figure, entries, columns=6)
     return 1.05 + 2.6 * (shape if to_scale else 1)

@@ -1,14 +1,12 @@
-"""What the figures share."""
+"""The look that the figures share."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
 
-from covary.cli.report import scored
-from covary.cli.scoring import Classes, Numbers, moments
-from covary.cli.selection import Selection
 from covary.inspection.report import printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and three of Tol's.
@@ -39,37 +37,6 @@ STYLE = {
 }
 
 
-@dataclass(frozen=True)
-class View:
-    """One target of a fit."""
-
-    estimator: Any
-    data: Selection
-    index: int
-    result: Numbers | Classes
-
-    @property
-    def y(self) -> pd.Series:
-        return self.data.y.iloc[:, self.index]
-
-    @property
-    def categorical(self) -> list[str]:
-        return [name for name in self.data.x if self.data.kinds[name] == "category"]
-
-    @property
-    def continuous(self) -> list[str]:
-        return [name for name in self.data.x if self.data.kinds[name] != "category"]
-
-    @property
-    def title(self) -> str:
-        scores = scored(self.result.scores(), "rmse", "coverage_95", "accuracy", "log_loss")
-        return f"{label(self.y.name)}: {'held-out' if self.data.held.any() else 'leave-one-out'} {scores}"
-
-    def moments(self, inputs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        mean, std = moments(self.estimator, pd.DataFrame(inputs)[self.data.x.columns])
-        return mean[:, self.index], std[:, self.index]
-
-
 def label(text: Any, most: int = 40) -> str:
     text = printable(str(text))
     return text if len(text) <= most else text[: most - 1] + "…"
@@ -87,9 +54,16 @@ def dots(count: int) -> dict[str, Any]:
     return {"s": float(np.clip(150 / count**0.55, 0.4, 12)), "linewidths": 0, "rasterized": count > 3000}
 
 
-def legend(where: Any, entries: dict[str, Any], **options: Any) -> None:
+def name_ticks(axes: Axes, names: list[str], room: int) -> None:
+    """Along x, and slanted if they need more than ``room`` letters."""
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if len(names) * max(map(len, names)) > room else {}
+    axes.set_xticks(range(len(names)), names, **slant)
+
+
+def legend(figure: SubFigure, entries: dict[str, Any], columns: int) -> None:
     # Matplotlib hides a label that starts with an underscore.
-    box = where.legend(entries.values(), [" " * text.startswith("_") + text for text in entries], **options)
+    texts = [f" {text}" if text.startswith("_") else text for text in entries]
+    box: Any = figure.legend(entries.values(), texts, loc="outside lower center", ncols=min(len(entries), columns))
     for handle in box.legend_handles:
         if hasattr(handle, "set_sizes"):
             handle.set(sizes=[14], alpha=1)

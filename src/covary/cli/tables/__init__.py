@@ -1,8 +1,7 @@
 """Tables as people really save them: reading whole or in pieces, typing columns, and writing predictions."""
 
-from covary.cli.tables.columns import Parsed
-from covary.cli.tables.options import Kind, Reading
+from covary.cli.tables.options import Reading
 from covary.cli.tables.table import Table, read_table, stream_table
 from covary.cli.tables.writing import TableWriter
 
-__all__ = ["Kind", "Parsed", "Reading", "Table", "TableWriter", "read_table", "stream_table"]
+__all__ = ["Reading", "Table", "TableWriter", "read_table", "stream_table"]
