@@ -238,3 +238,26 @@ def test_a_table_without_rows_gets_a_header_without_rows(fit, run):
     fit(TABLE, "--target", "y", *QUICK)
     TABLE[:0].to_csv("none.csv", index=False)
     assert run("predict", "t.covary", "none.csv").out.split() == ["a,b,y,mean,std,lower,upper"]
+
+
+@pytest.mark.parametrize("method", ["dense", "vecchia", "variational"])
+def test_a_rank_is_honoured_or_refused(fit, run, method):
+    fit(TABLE[:16], "--target", "y", "--method", method, *QUICK)
+    printed = run("export", "t.covary", "m.pt", "--rank", "2", code=0 if method == "dense" else 1)
+    assert "overstates" in printed.out if method == "dense" else method in printed.err and not Path("m.pt").exists()
+
+
+def test_a_number_that_restates_the_date_does_not_hide_the_series(fit):
+    dates = pd.date_range("2001-01-01", periods=40, freq="MS")
+    frame = pd.DataFrame({"day": dates, "year": (2001 + np.arange(40) / 12).round(3), "y": TABLE.y})
+    facts = fit(frame, "-t", "y", "--holdout", "0.1", *QUICK)
+    assert facts["holdout"]["kind"] == "latest" and "same as day" in facts["columns"][1]["reason"]
+    assert list(fit(frame, "-t", "y", "--features", "day,year", *QUICK)["relevance"]) == ["day", "year"]
+    assert list(fit(frame.assign(year=A.cumsum()), "-t", "y", *QUICK)["relevance"]) == ["day", "year"]
+
+
+@pytest.mark.parametrize("names, header, cause", [(["t", "T"], "t,u", "both 't' and 'T'"), (["a", "2"], "a,b", "'2'")])
+def test_an_input_is_never_read_from_another_s_column(run, names, header, cause):
+    covary.save(covary.sklearn.GPRegressor("rbf").fit(TABLE[["a", "b"]].set_axis(names, axis=1), TABLE.y), "m.covary")
+    Path("new.csv").write_text(f"{header}\n0.5,1.5\n")
+    assert cause in run("predict", "m.covary", "new.csv", code=1).err

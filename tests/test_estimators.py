@@ -271,3 +271,20 @@ def test_times_of_day_and_durations_are_numbers_and_labels_keep_their_type():
     fitted = GPClassifier("rbf").fit(table, pd.Series(hours // 12, dtype="Int64"))
     assert [column.kind for column in fitted.columns_] == ["time", "number"]
     assert fitted.predict(table[::23]).tolist() == [0, 1] and fitted.classes_.dtype.kind == "i"
+
+
+@pytest.mark.parametrize("cells", [["1.5", "-2", "3e4"], ["2024-01-01", "2024-02-01T10:00Z", "1/3/2024"]])
+def test_numbers_or_dates_held_as_text_draw_a_warning_unless_they_are_declared_categories(cells, recwarn):
+    table = pd.DataFrame({"held": cells})
+    GPRegressor().fit(table.astype("category"), [1, 2, 4])
+    assert not [each for each in recwarn if each.category is GPInputWarning]
+    with pytest.warns(GPInputWarning, match="'held' holds numbers or dates as text"):
+        GPRegressor().fit(table, [1, 2, 4])
+
+
+def test_numbers_held_as_text_are_predicted_as_numbers():
+    table, y = mixed(20)
+    fitted = GPRegressor("rbf").fit(table, y)
+    np.testing.assert_array_equal(fitted.predict(table.assign(dose=table.dose.map(repr))), fitted.predict(table))
+    with pytest.raises(TableError, match="'dose' must hold numbers"):
+        fitted.predict(table.assign(dose="lots"))

@@ -175,3 +175,16 @@ def test_a_kernel_with_code_of_its_own_is_refused_and_the_old_file_stays(tmp_pat
     with pytest.raises(ModelFileError, match=r"(?s)Own.*covary\.export"):
         covary.save(GPRegressor(Own()).fit(X, Y), path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_metadata_takes_numpys_and_torchs_numbers(fitted, tmp_path):
+    given = {"score": np.float32(0.5), "rows": np.int64(3), "kept": [np.True_, np.arange(2)], "loss": torch.tensor(2.0)}
+    covary.save(fitted, tmp_path / "m.covary", given)
+    assert covary.load(tmp_path / "m.covary").metadata_ == {"score": 0.5, "rows": 3, "kept": [True, [0, 1]], "loss": 2}
+
+
+@pytest.mark.parametrize("value", [np.nan, np.array([np.inf]), np.float32("nan"), {1}, b"x", 1j])
+def test_metadata_that_is_not_json_is_refused_and_nothing_is_written(fitted, tmp_path, value):
+    with pytest.raises(ValueError, match="metadata must be"):
+        covary.save(fitted, tmp_path / "m.covary", {"score": value})
+    assert not list(tmp_path.iterdir())

@@ -2,6 +2,7 @@
 
 import csv
 import datetime as dt
+import errno
 import gzip
 import io
 import sys
@@ -300,3 +301,18 @@ def test_published_files(name, shape, target, first, warning):
     parsed = table.column(target)
     assert (table.text().shape, parsed.values[0]) == (shape, first)
     assert [text.split()[-1] for text in parsed.warnings] == warning.split()
+
+
+@pytest.mark.parametrize("name", ["out.xlsx", "out.csv.xz", "out.feather", "out.covary"])
+def test_csv_is_not_written_under_another_format_s_name(tmp_path, name):
+    with pytest.raises(TableError, match="the formats are"):
+        TableWriter(tmp_path / name)
+
+
+def test_a_full_disk_is_not_blamed_on_the_table(read, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("covary.cli.tables.files.File.blocks", full)
+    with pytest.raises(OSError, match="No space"):
+        read(gzip.compress(pd.DataFrame({"x": [1]}).to_parquet()))
