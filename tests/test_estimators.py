@@ -123,6 +123,16 @@ def test_a_series_gets_its_trend_and_its_season():
     assert rmse(fitted.predict(table[96:]), y[96:]) < 0.6
 
 
+@pytest.mark.parametrize(("growth", "drift"), [(0, "matern12"), (0.5, "matern32")])
+def test_a_season_that_grows_goes_on_growing(growth, drift):
+    years = np.arange(120) / 12
+    truth = 3 * years + (1 + growth * years) * (2 * np.sin(2 * np.pi * years) + np.cos(4 * np.pi * years))
+    y = truth + 0.2 * np.random.default_rng(0).normal(size=120)
+    fitted = GPRegressor().fit(years[:96, None], y[:96])
+    assert fitted.summaries_[0].kernel.endswith(f"periodic * {drift}")
+    assert rmse(fitted.predict(years[96:, None]), truth[96:]) < 0.5
+
+
 def test_seasons_are_found_where_there_are_some():
     random, hours = np.random.default_rng(0), np.sort(np.random.default_rng(1).permutation(24 * 200)[:4000])
     walk = 0.05 * random.normal(size=4000).cumsum() + 0.3 * random.normal(size=4000)

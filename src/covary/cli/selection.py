@@ -152,6 +152,7 @@ def _restates(values: pd.Series, date: pd.Series) -> bool:
     steps = np.diff(np.unique(seconds))
     if len(steps) < _FEWEST_STEPS:
         return False
+    numbers = numbers / np.abs(numbers).max()  # or their range could overflow
     misses = seconds - np.polynomial.Polynomial.fit(numbers, seconds, deg=1)(numbers)
     return np.abs(misses).max() < min(np.median(steps) / 2, steps.sum() / 500)
 

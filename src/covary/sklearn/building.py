@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -83,6 +84,12 @@ class Builder:
     def season(self, season: Season) -> Kernel:
         """A cycle whose shape drifts as a random walk does."""
         return _scaled(self._periodic(season) * self._slow("matern12", 30.0, spread=2.0)).initialize(outputscale=0.1)
+
+    def steadied(self, season: Any) -> Kernel:
+        """A fitted `season` whose shape drifts smoothly instead, so that a forecast carries its growth on."""
+        periodic, _ = season.base_kernel.kernels
+        term = _scaled(periodic * self._slow("matern32", 10.0, spread=2.0))
+        return term.initialize(outputscale=season.outputscale.detach())
 
     def _slow(self, name: str, length: float, spread: float) -> Kernel:
         kernel = self._named(name, along_time=True).initialize(lengthscale=length)

@@ -35,7 +35,7 @@ _CLEAR = 3.0  # nats
 
 @dataclass(frozen=True)
 class _Candidate:
-    """A kernel's terms, of which the first is the main one, and the rest of a model."""
+    """A kernel's terms (the main one, then any trend, then any seasons), and the rest of a model."""
 
     terms: list[Kernel]
     categories: Kernel | None
@@ -132,7 +132,15 @@ class Selection:
             trial = self._tried(replace(best, terms=kept + added), data, method)
             if trial.score > best.score:
                 best, kept = trial, trial.terms
-        return best
+        return self._steadied(best, data, method)
+
+    def _steadied(self, drifting: _Candidate, data: Data, method: Method) -> _Candidate:
+        """With seasons that grow or shrink steadily, if the evidence is clear."""
+        others, seasons = drifting.terms[:2], drifting.terms[2:]
+        if not seasons or method.name == "state-space":  # twice the states would double the time of the whole fit
+            return drifting
+        trial = self._tried(replace(drifting, terms=[*others, *map(self.build.steadied, seasons)]), data, method)
+        return trial if trial.score > drifting.score + _CLEAR else drifting
 
     def _by_smoothness(self, first: _Candidate, data: Data, method: Method) -> list[_Candidate]:
         """The best first. From Matérn-5/2, go rougher and then smoother, each way until the evidence clearly falls."""
