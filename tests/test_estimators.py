@@ -21,7 +21,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 
 import covary
 from covary.errors import GPInputWarning, NanError, TableError
-from covary.sklearn import GPClassifier, GPRegressor, selection
+from covary.sklearn import GPClassifier, GPRegressor, methods, selection
 from covary.sklearn.kernel_text import KERNELS, parse
 from covary.sklearn.seasons import DAY, YEAR, seasons
 
@@ -88,7 +88,7 @@ def test_each_method_learns_and_leaves_one_out(method):
 )
 def test_the_method_follows_size_and_dimension(monkeypatch, width, kernel, method):
     for name, value in {"_SERIES_ROWS": 30, "_DENSE_ROWS": 40, "_VECCHIA_COLUMNS": 3}.items():
-        monkeypatch.setattr(selection, name, value)
+        monkeypatch.setattr(methods, name, value)
     monkeypatch.setitem(selection._COMPARED_ROWS, "dense", 30)
     x, y = smooth(50, width)
     fitted = GPRegressor(kernel).fit(x, y)
@@ -121,6 +121,16 @@ def test_a_series_gets_its_trend_and_its_season():
     fitted = GPRegressor().fit(table[:96], y[:96])
     assert fitted.summaries_[0].periods == (("when", pytest.approx(YEAR)),)
     assert rmse(fitted.predict(table[96:]), y[96:]) < 0.6
+
+
+@pytest.mark.parametrize(("growth", "drift"), [(0, "matern12"), (0.5, "matern32")])
+def test_a_season_that_grows_goes_on_growing(growth, drift):
+    years = np.arange(120) / 12
+    truth = 3 * years + (1 + growth * years) * (2 * np.sin(2 * np.pi * years) + np.cos(4 * np.pi * years))
+    y = truth + 0.2 * np.random.default_rng(0).normal(size=120)
+    fitted = GPRegressor().fit(years[:96, None], y[:96])
+    assert fitted.summaries_[0].kernel.endswith(f"periodic * {drift}")
+    assert rmse(fitted.predict(years[96:, None]), truth[96:]) < 0.5
 
 
 def test_seasons_are_found_where_there_are_some():
@@ -271,3 +281,20 @@ def test_times_of_day_and_durations_are_numbers_and_labels_keep_their_type():
     fitted = GPClassifier("rbf").fit(table, pd.Series(hours // 12, dtype="Int64"))
     assert [column.kind for column in fitted.columns_] == ["time", "number"]
     assert fitted.predict(table[::23]).tolist() == [0, 1] and fitted.classes_.dtype.kind == "i"
+
+
+@pytest.mark.parametrize("cells", [["1.5", "-2", "3e4"], ["2024-01-01", "2024-02-01T10:00Z", "1/3/2024"]])
+def test_numbers_or_dates_held_as_text_draw_a_warning_unless_they_are_declared_categories(cells, recwarn):
+    table = pd.DataFrame({"held": cells})
+    GPRegressor().fit(table.astype("category"), [1, 2, 4])
+    assert not [each for each in recwarn if each.category is GPInputWarning]
+    with pytest.warns(GPInputWarning, match="'held' holds numbers or dates as text"):
+        GPRegressor().fit(table, [1, 2, 4])
+
+
+def test_numbers_held_as_text_are_predicted_as_numbers():
+    table, y = mixed(20)
+    fitted = GPRegressor("rbf").fit(table, y)
+    np.testing.assert_array_equal(fitted.predict(table.assign(dose=table.dose.map(repr))), fitted.predict(table))
+    with pytest.raises(TableError, match="'dose' must hold numbers"):
+        fitted.predict(table.assign(dose="lots"))

@@ -2,6 +2,7 @@
 
 import csv
 import datetime as dt
+import errno
 import gzip
 import io
 import sys
@@ -204,7 +205,7 @@ def test_flags_settle_what_the_file_does_not(read):
 
 
 def test_the_limit_on_bytes_counts_them_unpacked(read, monkeypatch):
-    monkeypatch.setattr(options, "MAX_BYTES", 1000)
+    monkeypatch.setattr(options, "WHOLE", options.WHOLE._replace(bytes=1000))
     with pytest.raises(TableError, match="1,000 bytes"):
         read(gzip.compress(b"1,2\n" * 1000))
 
@@ -229,7 +230,7 @@ def test_a_later_piece_decides_for_the_earlier_ones(monkeypatch):
     monkeypatch.setattr("covary.cli.tables.pieces.PIECE_ROWS", 40)
     content = "d;x\n" + "01/02/2024;1.234\n" * 100 + "31/01/2024;0,5\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
-    pieces = list(stream_table("-", Reading(), {"d": "date", "x": "number"}))
+    pieces = list(stream_table("-", Reading(), ["d", "x"]))
     assert len(pieces) > 1
     assert np.concatenate([piece.lines for piece in pieces]).tolist() == list(range(2, 103))
     assert values(pieces[0]) == {"d": [pd.Timestamp("2024-02-01")] * 40, "x": [1234] * 40}
@@ -237,7 +238,7 @@ def test_a_later_piece_decides_for_the_earlier_ones(monkeypatch):
 
 def test_a_headerless_file_matches_a_headerless_model(path):
     path.write_text("red,,a\nblue,,b\n")
-    (piece,) = stream_table(path, Reading(), {"column_1": "category", "column_3": "category"})
+    (piece,) = stream_table(path, Reading(), ["column_1", "column_3"])
     assert piece.column("column_3").values.tolist() == ["a", "b"]
 
 
@@ -300,3 +301,18 @@ def test_published_files(name, shape, target, first, warning):
     parsed = table.column(target)
     assert (table.text().shape, parsed.values[0]) == (shape, first)
     assert [text.split()[-1] for text in parsed.warnings] == warning.split()
+
+
+@pytest.mark.parametrize("name", ["out.xlsx", "out.csv.xz", "out.feather", "out.covary"])
+def test_csv_is_not_written_under_another_format_s_name(tmp_path, name):
+    with pytest.raises(TableError, match="the formats are"):
+        TableWriter(tmp_path / name)
+
+
+def test_a_full_disk_is_not_blamed_on_the_table(read, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("covary.cli.tables.files.File.blocks", full)
+    with pytest.raises(OSError, match="No space"):
+        read(gzip.compress(pd.DataFrame({"x": [1]}).to_parquet()))
