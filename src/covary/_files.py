@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_HIDDEN = ".covary-"
 
 
 @contextmanager
@@ -25,28 +26,40 @@ def replacing(path: Path) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if target.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    if path.exists() and not path.is_file():  # renaming would put a file in the place of /dev/null
+        raise OSError(f"Cannot write {path}: it is not a regular file.")
     with naming(path), _workspace(target) as folder:
         draft = Path(folder, target.stem + path.suffix.lower())
         yield draft
-        companion = re.compile(re.escape(draft.name) + r"\.[0-9a-f]{8}\.data")
-        outdated = [old for old in target.parent.iterdir() if companion.fullmatch(old.name)]
-        for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
-            with file.open("rb+") as written:
-                os.fsync(written.fileno())
-            if target.exists():  # a model holds its training inputs, so a private file stays private
-                shutil.copymode(target, file)
-            file.replace(target if file == draft else target.with_name(file.name))
-        for old in outdated:
-            old.unlink()
+        _put_in_place(draft, target)
+
+
+def _put_in_place(draft: Path, target: Path) -> None:
+    companions = {file: target.with_name(file.name) for file in draft.parent.iterdir() if file != draft}
+    for file in (*companions, draft):
+        with file.open("rb+") as written:
+            os.fsync(written.fileno())
+        if target.exists():  # a model holds its training inputs, so a private file stays private
+            shutil.copymode(target, file)
+    pattern = re.compile(re.escape(draft.name) + r"\.[0-9a-f]{8}\.data")
+    outdated = [old for old in target.parent.iterdir() if pattern.fullmatch(old.name)]
+    try:
+        for file, destination in companions.items():
+            file.replace(destination)
+        draft.replace(target)
+    finally:  # however far that got, only the companions of the file that is now in place stay
+        for unused in companions.values() if draft.exists() else outdated:
+            unused.unlink(missing_ok=True)
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Say which file found the disk full. A failed write names none, and a draft's name would mean nothing."""
+    """Say which file could not be written. A full disk names none, and a draft's name would mean nothing."""
     try:
         yield
     except OSError as error:
-        if error.errno in _FULL and (error.filename is None or ".covary-" in str(error.filename)):
+        unnamed = error.filename is None and error.errno in _FULL
+        if error.errno and (unnamed or _HIDDEN in str(error.filename)):
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
         raise
 
@@ -54,7 +67,7 @@ def naming(path: Path) -> Iterator[None]:
 @contextmanager
 def _workspace(target: Path) -> Iterator[str]:
     """A folder beside the target, locked while it is in use. Those that killed writers left are unlocked, and go."""
-    prefix = f".covary-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    prefix = f"{_HIDDEN}{zlib.crc32(os.fsencode(target.name)):08x}-"
     for old in target.parent.glob(prefix + "*"):
         with ExitStack() as held:
             if _locked(old, held, wait=False):

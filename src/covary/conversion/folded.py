@@ -58,7 +58,7 @@ class Table(torch.nn.Module):
         return rows
 
 
-def _by_point(tensor: Tensor, outputs: int) -> Tensor:
+def by_point(tensor: Tensor, outputs: int) -> Tensor:
     """``[..., m, n]``, or ``[..., n]`` for one output, as ``[..., n, m]``."""
     return tensor.unsqueeze(-1) if outputs == 1 else tensor.transpose(-1, -2)
 
@@ -88,7 +88,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
     def variances(self, x: Tensor | None) -> Tensor:
         """``[..., n or 1, m]``, at test points."""
         if self.usual is None:
-            noise = _by_point(self.noise_covar.noise, self.outputs)
+            noise = by_point(self.noise_covar.noise, self.outputs)
         elif self.noise_covar is None:
             noise = self.usual(x)
         else:
@@ -150,7 +150,7 @@ class ScaledGP(ExactGP):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         (mean, covariance), scale = self._scaled(x), self.scale(x)
-        mean = self.offset(x) + scale * _by_point(mean, self.outputs)
+        mean = self.offset(x) + scale * by_point(mean, self.outputs)
         scale = scale.transpose(-1, -2).unsqueeze(-1) if self.outputs > 1 else scale
         covariance = covariance * (scale.square() if self.scale.column is None else Root(scale))
         if self.outputs == 1:

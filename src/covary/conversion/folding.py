@@ -1,13 +1,22 @@
 """From a BoTorch model to one of `folded`. Its transforms become constants."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from covary.conversion.copying import Copier
-from covary.conversion.folded import Affine, ScaledGP, ScaledLikelihood, ScaledList, ScaledMultitaskGP, Table, _Tasks
+from covary.conversion.folded import (
+    Affine,
+    ScaledGP,
+    ScaledLikelihood,
+    ScaledList,
+    ScaledMultitaskGP,
+    Table,
+    _Tasks,
+    by_point,
+)
 from covary.conversion.names import derives_from, package_of
 from covary.conversion.rebinding import is_botorch_mixin
 from covary.conversion.twins import Translator
@@ -30,7 +39,28 @@ def _name(part: Any) -> str | None:
     return type(part).__name__ if package_of(part) in ("botorch", "gpytorch") else None
 
 
+class _Numbering(NamedTuple):
+    """The column that holds the tasks, and ``0, 1, ...`` up to the largest of their numbers."""
+
+    column: int
+    numbers: Tensor
+
+    @classmethod
+    def of(cls, source: Any, like: Tensor) -> Self:
+        count = source.num_tasks if source._task_mapper is None else len(source._task_mapper)
+        return cls(source._task_feature, torch.arange(count).to(like))
+
+    def averages(self, values: Tensor, x: Tensor) -> Table:
+        """Each task's average of ``values [..., n, m]`` at the points ``x``, or everyone's for a task without data."""
+        own = (x[..., self.column].unsqueeze(-2) == self.numbers.unsqueeze(-1)).to(values)
+        counts = own.sum(-1, keepdim=True)
+        averages = torch.where(counts > 0, own @ values / counts.clamp_min(1), values.mean(-2, keepdim=True))
+        return Table(averages, self.column)
+
+
 class Folder(Translator):
+    """A `Translator` that knows BoTorch's models too."""
+
     def module(self, value: Any) -> torch.nn.Module:
         if is_foldable(value):
             result = self.listed(value) if derives_from(value, "botorch", "ModelListGP") else self.folded(value)
@@ -63,47 +93,39 @@ class Folder(Translator):
         x = (settled.train_inputs[0] if x is None else x).detach()
         x = (x.select(-3, 0) if outputs > 1 else x).clone()
 
-        def by_point(tensor: Tensor) -> Tensor:
-            return tensor.detach().mT if outputs > 1 else tensor.detach().unsqueeze(-1)
-
         offset, scale = self.outcome(source, settled, x, outputs)
-        y = offset(x) + scale(x) * by_point(source.train_targets)
+        y = offset(x) + scale(x) * by_point(source.train_targets.detach(), outputs)
         ensemble = derives_from(source, "botorch", *_ENSEMBLES)
         if ensemble and x.dim() > 2:  # one kind repeats its data for each member
             x, y = x[0], y[0]
-        noise, column = source.likelihood.noise_covar, source._task_feature if multitask else None
-        numbers = _numbers(source, x) if multitask else None
-        if _name(source.likelihood) == "FixedNoiseGaussianLikelihood" and source.likelihood.second_noise_covar is None:
-            known = by_point(noise.noise)
-            usual = known.mean(-2, keepdim=True)
-            if numbers is not None:  # each task's own average, or everyone's for a task without data
-                own = (x[..., column].unsqueeze(-2) == numbers.unsqueeze(-1)).to(known)
-                counts = own.sum(-1, keepdim=True)
-                usual = torch.where(counts > 0, own @ known / counts.clamp_min(1), usual)
-            likelihood = ScaledLikelihood(None, copy.deepcopy(scale), Table(usual, column), scale(x).square() * known)
-        elif _name(source.likelihood) == "HadamardGaussianLikelihood" and numbers is not None:
-            # BoTorch looks the noise up by a task's number, not its position, and a number past the last has none.
-            weights = numbers.unsqueeze(-1) == torch.arange(source.likelihood.num_tasks, device=x.device)
-            likelihood = ScaledLikelihood(self(noise), copy.deepcopy(scale), Table(weights.to(x), column), None)
-        elif _name(source.likelihood) == "GaussianLikelihood":
-            likelihood = ScaledLikelihood(self(noise), copy.deepcopy(scale), None, None)
-        else:
-            raise self.refusal(
-                source.likelihood, "a BoTorch model converts with noise that is either learned or known, and no other."
-            )
+        tasks = _Numbering.of(source, x) if multitask else None
+        likelihood = self.noise(source.likelihood, x, scale, tasks)
         transforms = self.inputs(getattr(source, "input_transform", None), getattr(settled, "input_transform", None), x)
         parts = self(source.mean_module), self(source.covar_module), torch.nn.Sequential(*transforms)
         kind = ScaledMultitaskGP if multitask else ScaledGP
         model: Any = kind(x, y.contiguous() if outputs > 1 else y.squeeze(-1), likelihood, parts, offset, scale)
-        if numbers is not None and column is not None:
-            model.index = Table(
-                (numbers if source._task_mapper is None else source._task_mapper.to(x))[:, None], column
-            )
-            model.tasks = _Tasks(x.new_tensor(source._output_tasks), column, x.shape[-1] - 1)
+        if tasks is not None:
+            positions = tasks.numbers if source._task_mapper is None else source._task_mapper.to(x)
+            model.index = Table(positions[:, None], tasks.column)
+            model.tasks = _Tasks(x.new_tensor(source._output_tasks), tasks.column, x.shape[-1] - 1)
             likelihood.tasks = copy.deepcopy(model.tasks)
         if ensemble:
             draws.adopt(model)
         return model
+
+    def noise(self, source: Any, x: Tensor, scale: Table, tasks: _Numbering | None) -> ScaledLikelihood:
+        scale = copy.deepcopy(scale)  # torch.export fails on a module that is registered twice
+        if _name(source) == "GaussianLikelihood":
+            return ScaledLikelihood(self(source.noise_covar), scale, None, None)
+        if _name(source) == "HadamardGaussianLikelihood" and tasks is not None:
+            # BoTorch looks the noise up by a task's number, not its position, and a number past the last has none.
+            weights = tasks.numbers.unsqueeze(-1) == torch.arange(source.num_tasks, device=x.device)
+            return ScaledLikelihood(self(source.noise_covar), scale, Table(weights.to(x), tasks.column), None)
+        if _name(source) == "FixedNoiseGaussianLikelihood" and source.second_noise_covar is None:
+            known = by_point(source.noise_covar.noise.detach(), scale.entries.shape[-1])
+            usual = Table(known.mean(-2, keepdim=True)) if tasks is None else tasks.averages(known, x)
+            return ScaledLikelihood(None, scale, usual, scale(x).square() * known)
+        raise self.refusal(source, "a BoTorch model converts with noise that is either learned or known, and no other.")
 
     def inputs(self, source: Any, settled: Any, x: Tensor) -> list[torch.nn.Module]:
         if source is None:
@@ -149,8 +171,3 @@ class Folder(Translator):
                 )
         offset, variance = transform.untransform(zeros, zeros + 1)
         return Table(offset), Table(variance.sqrt())
-
-
-def _numbers(source: Any, like: Tensor) -> Tensor:
-    """``0, 1, ...`` up to the largest task number."""
-    return torch.arange(source.num_tasks if source._task_mapper is None else len(source._task_mapper)).to(like)

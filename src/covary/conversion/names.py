@@ -2,10 +2,13 @@
 
 import builtins
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
+
+from covary.errors import ConversionError
 
 _PEERS = ("gpytorch", "linear_operator")
 _FLAT_HOMES = ("operators", "functions", "settings", "errors", "utils.cholesky", "utils.memoize", "utils.interpolation")
@@ -37,9 +40,27 @@ def derives_from(thing: Any, package: str, *names: str) -> bool:
     return any(package_of(base) == package and (not names or base.__name__ in names) for base in type(thing).__mro__)
 
 
+def parts_of(roots: Iterable[Any], package: str, *names: str) -> list[Any]:
+    """The modules in these models that derive from such a class."""
+    return [module for root in roots for module in root.modules() if derives_from(module, package, *names)]
+
+
 def peer(name: str) -> Any:
     """One of GPyTorch's modules, which whoever holds a GPyTorch model has loaded."""
     return sys.modules[f"gpytorch.{name}"]
+
+
+class Missing:
+    """Stands for what has no counterpart, so that only code which runs is refused."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConversionError(self._message)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else ConversionError(self._message)
 
 
 class _Flat(ModuleType):

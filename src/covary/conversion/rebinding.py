@@ -6,117 +6,21 @@ The code objects are the same. Only what leads to GPyTorch, or to a part of the 
 import abc
 import builtins
 import copyreg
-import dis
 import pickle
 import sys
-import sysconfig
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cache, cached_property, lru_cache, partial, reduce
+from collections.abc import Iterable
+from functools import cache, cached_property, partial, reduce
 from importlib import import_module
-from importlib.util import resolve_name
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from types import FunctionType, ModuleType
+from typing import Any
 
-import torch
-
-from covary.conversion.copying import Copier, contents
-from covary.conversion.names import counterpart, home_of, importing, is_peer, is_peer_path, package_of
+from covary.conversion.copying import Copier
+from covary.conversion.names import Missing, counterpart, home_of, importing, is_peer, is_peer_path
+from covary.conversion.reach import attributes_of, imports_of, is_innocent, names_in, referred_to
 from covary.errors import ConversionError
 from covary.utils.memoize import cached
 
-_INNOCENT = {"covary", "numpy", "scipy", "torch"}
 _MADE_BY_PYTHON = {"__dict__", "__weakref__", "__slots__", "__abstractmethods__", "_abc_impl", "_converted_with"}
-
-
-class Missing:
-    """Stands for what has no counterpart, so that only code which runs is refused."""
-
-    def __init__(self, message: str) -> None:
-        self._message = message
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ConversionError(self._message)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(name) if name.startswith("_") else ConversionError(self._message)
-
-
-def _is_innocent(thing: Any) -> bool:
-    """Whether it comes from a library that knows nothing of GPyTorch, so that its code need not be searched."""
-    return _is_innocent_package(package_of(thing), len(sys.modules))
-
-
-@lru_cache(256)
-def _is_innocent_package(package: str, loaded: int) -> bool:
-    """``loaded`` counts Python's modules, since the answer may change with each import."""
-    file = None if package == "__main__" else getattr(sys.modules.get(package), "__file__", None)
-    if package in sys.stdlib_module_names and package != "__main__":  # a user's file may shadow one
-        return file is None or file.startswith(sysconfig.get_path("stdlib"))
-    if package in _INNOCENT or not (file and {"site-packages", "dist-packages"} & set(Path(file).parts)):
-        return package in _INNOCENT
-    own = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
-    found = (item for module in own for item in list(getattr(module, "__dict__", {}).values()))
-    return not any(issubclass(type(item), type | ModuleType | FunctionType) and is_peer(item) for item in found)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _names(function: FunctionType) -> set[str]:
-    """The globals and attributes that it may read, by name or through ``getattr``."""
-    words = (word for code in _codes(function.__code__) for word in (*code.co_names, *code.co_consts))
-    return {word for word in words if isinstance(word, str) and word.isidentifier() and not word.startswith("__")}
-
-
-def _imports(function: FunctionType) -> Iterator[str]:
-    """The modules that it imports when it runs, each after its package."""
-    for code in _codes(function.__code__):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, step in zip(steps, steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                with suppress(ImportError, TypeError):
-                    path = resolve_name("." * level.argval + step.argval, function.__globals__.get("__package__"))
-                    yield from (path.partition(".")[0], path)
-
-
-def _attributes(module: ModuleType, names: set[str]) -> dict[str, Any]:
-    return {} if _is_innocent(module) else {name: vars(module)[name] for name in names & vars(module).keys()}
-
-
-def _referred_to(thing: Any) -> Iterable[Any]:
-    if isinstance(thing, FunctionType):
-        found = [item for cell in thing.__closure__ or () for item in contents(cell)]
-        found += [thing.__defaults__, thing.__kwdefaults__]
-        if not _is_innocent(thing):
-            names = _names(thing)
-            found += [thing.__globals__.get(name) for name in names]
-            found += [sys.modules.get("gpytorch" if is_peer_path(path) else path) for path in _imports(thing)]
-            modules = {id(item) for item in found}
-            for item in found:  # which grows, to follow helpers.kernels.Mine
-                if isinstance(item, ModuleType) and not is_peer(item):
-                    parts = [part for part in _attributes(item, names).values() if id(part) not in modules]
-                    modules |= set(map(id, parts))
-                    found += parts
-        return found
-    if isinstance(thing, type):
-        return thing.__bases__ if _is_innocent(thing) else (*thing.__bases__, *vars(thing).values())
-    if isinstance(thing, dict):
-        return [*thing.keys(), *thing.values()]
-    if isinstance(thing, tuple | list | set | frozenset):
-        return thing
-    if isinstance(thing, property | cached_property | staticmethod | classmethod | MethodType | partial):
-        slots = ("fget", "fset", "fdel", "func", "args", "keywords", "__func__", "__self__")
-        return [getattr(thing, slot, None) for slot in slots]
-    if isinstance(thing, ModuleType | Missing):
-        return ()
-    opened = isinstance(thing, torch.nn.Module | SimpleNamespace) or not _is_innocent(thing)
-    return [type(thing), *getattr(thing, "__dict__", {}).values()] if opened else ()
 
 
 class Rebinder(Copier):
@@ -124,9 +28,10 @@ class Rebinder(Copier):
 
     def __init__(self, owned: Iterable[int] = ()) -> None:
         super().__init__()
-        self.owned, self.unaffected = set(owned), dict[int, Any]()
+        self.owned = set(owned)
+        self.unaffected: dict[int, Any] = {}
         self.views: dict[str, ModuleType] = {}
-        self.filled: set[tuple[str, str]] = set()
+        self.filled: set[tuple[str, str, int]] = set()
         self.token = _Token()
 
     def affects(self, thing: Any) -> bool:
@@ -136,7 +41,7 @@ class Rebinder(Copier):
             item = pending.pop()
             if id(item) in self.owned or is_peer(item):
                 return True
-            fresh = {id(part): part for part in _referred_to(item) if id(part) not in seen}
+            fresh = {id(part): part for part in referred_to(item) if id(part) not in seen}
             seen |= fresh
             pending += [part for key, part in fresh.items() if key not in self.unaffected]
         self.unaffected |= seen
@@ -179,28 +84,28 @@ class Rebinder(Copier):
 
     def view(self, module: ModuleType, function: FunctionType) -> ModuleType:
         """A user's module, with whatever this function may read from it rebuilt."""
-        if _is_innocent(module):
+        if is_innocent(module):
             return module
         if module.__name__ not in self.views:
             self.views[module.__name__] = ModuleType(module.__name__)
             vars(self.views[module.__name__])["__getattr__"] = partial(getattr, module)
         view = self.views[module.__name__]
-        for name, item in _attributes(module, _names(function)).items():
-            mark = (module.__name__, f"{name} {id(function)}")
+        for name, item in attributes_of(module, names_in(function)).items():
+            mark = module.__name__, name, id(function)
             if mark not in self.filled:
                 self.filled.add(mark)
                 setattr(view, name, self.named(item, function))
         return view
 
     def rebuilt_function(self, value: FunctionType) -> FunctionType:
-        if _is_innocent(value):  # a decorator's wrapper
+        if is_innocent(value):  # a decorator's wrapper
             return self.function(value, value.__globals__)
         scope = {name: value.__globals__.get(name) for name in ("__name__", "__package__", "__file__")}
         scope["__builtins__"] = vars(builtins) | {"__import__": partial(importing, self.views)}
         result = self.function(value, scope)
-        for name in _names(value) & value.__globals__.keys():
+        for name in names_in(value) & value.__globals__.keys():
             scope[name] = self.named(value.__globals__[name], value)
-        for path in _imports(value):
+        for path in imports_of(value):
             if path in sys.modules and not is_peer_path(path):
                 self.view(sys.modules[path], value)
         return result
@@ -214,7 +119,7 @@ class Rebinder(Copier):
         for old in kept:
             if not isinstance(self(old), type):
                 raise ConversionError(f"covary has no class for its base {home_of(old)}.{old.__name__}.")
-        own = type(value) if _is_innocent(type(value)) else self(type(value))
+        own = type(value) if is_innocent(type(value)) else self(type(value))
         kinds = [kind for kind in (*map(type, bases), own) if isinstance(kind, type)]
         meta = _picklable(max(kinds, key=lambda kind: len(kind.__mro__)))
         header = {"__module__": value.__module__, "__qualname__": value.__qualname__, "_converted_with": self.token}
@@ -245,17 +150,15 @@ class _Token:
 
 @cache
 def _picklable(meta: type) -> Any:
+    """A metaclass like ``meta``, whose classes pickle by `_by_name`. All share one base, so they can be mixed."""
     if meta in copyreg.dispatch_table:
         return meta
-    plain = meta in (type, abc.ABCMeta)
-    if plain and meta is not type:
-        return _register(type("Rebuilt", (_picklable(type), meta), {}))
-    return _register(type("Rebuilt", (meta,) if plain else (meta, _picklable(type)), {}))
-
-
-def _register(meta: Any) -> Any:
-    copyreg.pickle(meta, _by_name)
-    return meta
+    bases: tuple[type, ...] = (type,)
+    if meta is not type:
+        bases = (_picklable(type), meta) if meta is abc.ABCMeta else (meta, _picklable(type))
+    made = type("Rebuilt", bases, {})
+    copyreg.pickle(made, _by_name)
+    return made
 
 
 def _by_name(kind: Any) -> Any:

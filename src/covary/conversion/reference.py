@@ -1,7 +1,6 @@
 """The source at its most exact, as a copy to check against."""
 
 import math
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -15,12 +14,12 @@ from torch.overrides import TorchFunctionMode
 from covary import settings
 from covary._randomness import forked
 from covary.conversion.copying import Copier
-from covary.conversion.names import derives_from, peer
+from covary.conversion.exclusion import exclusively
+from covary.conversion.names import parts_of, peer
 from covary.covariance.features import lifted
 from covary.kernels.grid import create_grid
 
 _MOST_POINTS = 2000
-_LOCK = threading.RLock()  # GPyTorch's settings are global, and two conversions must not restore each other's
 
 
 @contextmanager
@@ -28,12 +27,12 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Both libraries on their exact paths, with no effect on random numbers and no warning about our own calls."""
     theirs = peer("settings")
     tensors = (tensor for root in roots for tensor in chain(root.parameters(), root.buffers()))
-    with _LOCK, ExitStack() as stack:
+    with exclusively(), ExitStack() as stack:
+        warnings.simplefilter("ignore")
         contexts: list[Any] = [
             forked(*[tensor.device for tensor in tensors]),
             torch.inference_mode(False),
             torch.no_grad(),
-            warnings.catch_warnings(action="ignore"),
             theirs.max_cholesky_size(2**62),
             theirs.fast_computations(False, False, False),
             theirs.fast_pred_var(False),
@@ -42,7 +41,7 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
             *(library.skip_posterior_variances(False) for library in (theirs, settings)),
             settings.num_likelihood_samples(theirs.num_likelihood_samples.value()),
         ]
-        if _parts(roots, "gpytorch", "CiqVariationalStrategy"):
+        if parts_of(roots, "gpytorch", "CiqVariationalStrategy"):
             contexts += [theirs.num_contour_quadrature(60), theirs.minres_tolerance(1e-14), theirs.cg_tolerance(1e-12)]
         for context in contexts:
             stack.enter_context(context)
@@ -57,31 +56,27 @@ class _WideSums(TorchFunctionMode):
 
 def summing_widely(model: torch.nn.Module) -> Any:
     """GPyTorch adds one kernel's terms up in the default dtype. To change that would reach other threads."""
-    kernels = _parts([model], "gpytorch", "NewtonGirardAdditiveKernel")
+    kernels = parts_of([model], "gpytorch", "NewtonGirardAdditiveKernel")
     return _WideSums() if any(kernel.raw_outputscale.dtype == torch.float64 for kernel in kernels) else nullcontext()
-
-
-def _parts(roots: Any, package: str, name: str) -> list[Any]:
-    return [module for root in roots for module in root.modules() if derives_from(module, package, name)]
 
 
 def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
     """A copy in eval mode, rid of the roundings that belong to GPyTorch's way of computing and not to the model."""
     reference = Copier(dtype)(roots)
     copies = list(reference.values())
-    for model in _parts(copies, "botorch", "Model"):
+    for model in parts_of(copies, "botorch", "Model"):
         parts = {module: dict(module._modules) for module in model.modules()}
         model.train()  # its transformed inputs may have been rounded to float32
         for module, children in parts.items():  # a sampled model drops its draws in training mode
             module._modules.update(children)
-    for model in _parts(copies, "gpytorch", "ExactGP"):
+    for model in parts_of(copies, "gpytorch", "ExactGP"):
         _thin(model)
-    for transform in _parts(copies, "botorch", "Standardize"):
+    for transform in parts_of(copies, "botorch", "Standardize"):
         transform._stdvs_sq = transform.stdvs.square()
     for root in copies:
         root.eval()
     # It adds jitter only once a factorisation has failed, and until then keeps directions that are all rounding.
-    for kernel in _parts(copies, "gpytorch", "InducingPointKernel"):
+    for kernel in parts_of(copies, "gpytorch", "InducingPointKernel"):
         kernel._cached_kernel_mat = lifted(kernel.base_kernel(kernel.inducing_points).to_dense())
     _hold_grids(copies)
     return reference
@@ -105,14 +100,14 @@ def _thin(model: Any) -> None:
     if len(kept) < count:
         model.train_inputs = tuple(x[..., kept, :] for x in model.train_inputs)
         model.train_targets = targets[..., kept] if targets.shape[-1] == count else targets[..., kept, :]
-        for known in _parts([model.likelihood], "gpytorch", "FixedGaussianNoise"):
+        for known in parts_of([model.likelihood], "gpytorch", "FixedGaussianNoise"):
             known.noise = known.noise[..., kept] if known.noise.shape[-1] == count else known.noise
 
 
 def _hold_grids(copies: list[Any]) -> None:
     """GPyTorch rounds a grid's nodes to float32, and moves a dynamic one to the test points."""
-    kernels = _parts(copies, "gpytorch", "GridInterpolationKernel")
-    for model in _parts(copies, "gpytorch", "ExactGP") if any(k.grid_is_dynamic for k in kernels) else ():
+    kernels = parts_of(copies, "gpytorch", "GridInterpolationKernel")
+    for model in parts_of(copies, "gpytorch", "ExactGP") if any(k.grid_is_dynamic for k in kernels) else ():
         if model.train_inputs:
             model.forward(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel()  # which lays the grid
     for kernel in kernels:
@@ -120,7 +115,7 @@ def _hold_grids(copies: list[Any]) -> None:
         bounds = kernel.grid_bounds if dynamic else [(axis[0], axis[-1]) for axis in kernel.grid]
         kernel.update_grid(create_grid(kernel.grid_sizes, bounds, dynamic, like.device, like.dtype))
         kernel.grid_is_dynamic, kernel._was_dynamic = False, dynamic
-    for strategy in _parts(copies, "gpytorch", "GridInterpolationVariationalStrategy"):
+    for strategy in parts_of(copies, "gpytorch", "GridInterpolationVariationalStrategy"):
         grid = strategy.grid
         steps = torch.linspace(0, 1, len(grid), dtype=grid.dtype, device=grid.device)
         strategy.grid = grid[0].lerp(grid[-1], steps.unsqueeze(-1))
@@ -128,6 +123,6 @@ def _hold_grids(copies: list[Any]) -> None:
 
 def released(reference: dict[str, Any]) -> dict[str, Any]:
     """The reference with its dynamic grids free again, as the source's are."""
-    for kernel in _parts(reference.values(), "gpytorch", "GridInterpolationKernel"):
+    for kernel in parts_of(reference.values(), "gpytorch", "GridInterpolationKernel"):
         kernel.grid_is_dynamic = vars(kernel).pop("_was_dynamic")
     return reference

@@ -1,10 +1,11 @@
 """Our twin of a GPyTorch module: built from its attributes by our constructor, and then given all of its state."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from itertools import chain
+from operator import attrgetter
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -54,6 +55,7 @@ _PARTS = {
     ("botorch", "PositiveIndexKernel"): PositiveIndexKernel,
     ("gpytorch", "GridInterpolationKernel"): GridInterpolationKernel,
 }
+_UNKNOWN: Any = object()
 _REFUSED = "Cannot convert"
 WAY_OUT = "Replace that part, or write the model with covary and load the source's state_dict into it."
 
@@ -79,7 +81,14 @@ class Translator(Rebinder):
         self.paths = {id(module): path for path, module in named}
         tensors = (tensor for root in roots.values() for tensor in chain(root.parameters(), root.buffers()))
         super().__init__([*self.paths, *map(id, tensors)])
+        self.roots = roots
         self.twins: list[tuple[Any, Any, Any]] = []
+        """Each source, its twin, and the class of ours that built it."""
+
+    def translate(self) -> dict[str, Any]:
+        result = {name: self(root) for name, root in self.roots.items()}
+        self.finish()
+        return result
 
     def finish(self) -> None:
         """Undo what constructors did to the parts that they were given, and attach the priors."""
@@ -148,17 +157,18 @@ class Translator(Rebinder):
             optional = parameter.default is not parameter.empty or parameter.kind is parameter.VAR_POSITIONAL
             if optional and (name in _NOT_ARGUMENTS or name.endswith(("_prior", "_constraint"))):
                 continue
-            found = [value for value in _candidates(source, name) if not _is_internal(value)][:1]
-            if not found and not optional:
-                raise ConversionError(f"its {name} cannot be told from its attributes.")
-            for value in found:
-                if parameter.kind is parameter.VAR_POSITIONAL:
-                    positional = [self(item) for item in value]
-                else:
-                    value = value is not None if type(parameter.default) is bool and _is_held(value) else value
-                    # Ours is the same function, but reaches ONNX in float64.
-                    plain = type(value) is torch.nn.Softplus and (value.beta, value.threshold) == (1, 20)
-                    named[name] = softplus if plain else self(value)
+            value = _argument(source, name)
+            if value is _UNKNOWN:
+                if not optional:
+                    raise ConversionError(f"its {name} cannot be told from its attributes.")
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                positional = [self(item) for item in value]
+            elif type(parameter.default) is bool and isinstance(value, torch.nn.Parameter | None):
+                named[name] = value is not None  # the attribute is what the flag of its name asked for
+            elif type(value) is torch.nn.Softplus and (value.beta, value.threshold) == (1, 20):
+                named[name] = softplus  # the same function, but ours reaches ONNX in float64
+            else:
+                named[name] = self(value)
         return positional, named
 
     def fill(self, twin: Any, source: Any, given: set[str]) -> None:
@@ -166,19 +176,16 @@ class Translator(Rebinder):
         own, base = vars(twin), type(twin)
 
         def wanted(name: str, value: Any) -> bool:
-            if name in _LEFT_BEHIND or is_cache(source, name) or (name in own and (name in given)):
+            if name in _LEFT_BEHIND or is_cache(source, name) or isinstance(getattr(base, name, None), property):
                 return False
-            return not isinstance(getattr(base, name, None), property) and not (name in own and _is_internal(value))
+            return not (name in own and (name in given or _is_internal(value)))
 
-        extra = {name: twin._buffers[name] for name in twin._non_persistent_buffers_set}
+        derived = {name: twin._buffers[name] for name in twin._non_persistent_buffers_set - source._buffers.keys()}
+        only_ours = {name: module for name, module in twin._modules.items() if name not in source._modules}
         own["_parameters"] = {name: self(value) for name, value in source._parameters.items()}
-        own["_buffers"] = extra | {name: self(value) for name, value in source._buffers.items()}
-        own["_non_persistent_buffers_set"] = (
-            extra.keys() - source._buffers.keys()
-        ) | source._non_persistent_buffers_set
-        own["_modules"] = {name: self(value) for name, value in source._modules.items() if wanted(name, value)} | {
-            name: module for name, module in twin._modules.items() if name not in source._modules
-        }
+        own["_buffers"] = derived | {name: self(value) for name, value in source._buffers.items()}
+        own["_non_persistent_buffers_set"] = derived.keys() | source._non_persistent_buffers_set
+        own["_modules"] = {name: self(part) for name, part in source._modules.items() if wanted(name, part)} | only_ours
         for name in (*own["_parameters"], *own["_buffers"], *own["_modules"]):
             own.pop(name, None)
         for name, value in vars(source).items():
@@ -210,6 +217,7 @@ class Translator(Rebinder):
         exact = [item for item in held if isinstance(item, str)]
         properties = [key for key in dir(type(twin)) if isinstance(getattr(type(twin), key, None), property)]
         likely = sorted([*properties, *twin._parameters], key=lambda key: -len(key) * (f"{key}_" in name))
+        # First a name that the closure holds, then those that the prior is named after, and then all others.
         for key in (*exact, *likely, "_eval_covar_matrix", "_eval_corr_matrix"):
             with suppress(Exception):
                 ours = _Method(key) if key.startswith("_eval") else Attribute(key)
@@ -242,17 +250,13 @@ def _signature(base: Any) -> dict[str, inspect.Parameter]:
     return named
 
 
-def _candidates(source: Any, name: str) -> Iterator[Any]:
-    for read in (lambda m: getattr(m, f"_{name}"), lambda m: getattr(m, name), _ARGUMENTS.get(name)):
+def _argument(source: Any, name: str) -> Any:
+    """What the source's constructor was given under this name, as far as its attributes tell."""
+    for read in filter(None, (attrgetter(f"_{name}"), attrgetter(name), _ARGUMENTS.get(name))):
         with suppress(AttributeError, KeyError, RuntimeError):
-            if read is not None:
-                yield read(source)
-                return
-
-
-def _is_held(value: Any) -> bool:
-    """Whether an attribute is what a constructor's flag of the same name asked for, or its absence."""
-    return isinstance(value, torch.nn.Parameter | None)
+            value = read(source)
+            return _UNKNOWN if _is_internal(value) else value
+    return _UNKNOWN
 
 
 def _is_internal(value: Any) -> bool:

@@ -1,10 +1,9 @@
 """`export`: a trained model as a verified file."""
 
-import inspect
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,20 +15,17 @@ import covary
 from covary import settings
 from covary._files import replacing
 from covary._memory import require_memory
-from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import as_points, widest
-from covary.conversion import converted
+from covary.conversion import converted, listed
 from covary.deploy.formats import Format, Signature, format_of, quietly
 from covary.deploy.freezing import assembled, condition
 from covary.deploy.gradients import unrolled
+from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named_shapes
 from covary.deploy.members import Outputs, dtype_of, is_network, packed
 from covary.deploy.predictor import Predictor
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
-from covary.likelihoods import _GaussianLikelihoodBase
 from covary.models import ExactGP
-
-Shape = tuple[int | str, ...]
 
 _CAPTURED_AT = 5
 _COPIES = 3  # of the predictor's tensors, that an exporter and then the runtime hold
@@ -60,12 +56,13 @@ class ExportReport:
     def __str__(self) -> str:
         inputs = ", ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
         errors = ", ".join(f"{error:.1e} in the {name}" for name, error in self.errors.items())
-        return (
-            f"Wrote {self.path} ({str(self.dtype).removeprefix('torch.')}): {inputs} -> {', '.join(self.errors)}.\n"
-            f"In {self.runtime}, at {', '.join(map(str, self.sizes))} points, the largest error is {errors}."
-            + f"\nThe low rank overstates variances by up to {self.rank_error:.1e}." * bool(self.rank_error)
-            + "".join(f"\n{note}" for note in self.notes)
-        )
+        lines = [
+            f"Wrote {self.path} ({str(self.dtype).removeprefix('torch.')}): {inputs} -> {', '.join(self.errors)}.",
+            f"In {self.runtime}, at {', '.join(map(str, self.sizes))} points, the largest error is {errors}.",
+        ]
+        if self.rank_error:
+            lines.append(f"The low rank overstates variances by up to {self.rank_error:.1e}.")
+        return "\n".join([*lines, *self.notes])
 
 
 def export(
@@ -105,7 +102,8 @@ def export(
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
     model, head, described, notes = packed(model, likelihood, dtype)
-    model, likelihood = converted(model, likelihood, example)
+    given = listed(example)
+    model, likelihood = converted(model, likelihood, given)
     predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
     own_dtype = widest(*[dtype_of(member.model) for member in predictor._members])
     dtype = dtype or own_dtype
@@ -114,21 +112,19 @@ def export(
     floor = settings.min_variance.value(widest(dtype, own_dtype))
 
     with settings.min_variance(floor, floor), replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
-        known, targets = predictor.cpu().double()._known_points(example if isinstance(example, Tensor) else None)
-        examples = _examples(known, example)
-        metadata = _metadata(model, predictor, examples, feature_names or described.get("feature_names"))
-        metadata |= {key: value for key, value in described.items() if key != "feature_names"}
+        predictor.cpu().double()
+        known, targets = predictor._known_points(like=given[0] if len(given) == 1 else None)
+        examples = checked_examples(given, known)
+        metadata = _metadata(model, predictor) | described
+        metadata["feature_names"] = _checked_names(feature_names, examples[0]) or described.get("feature_names")
         metadata["rank"] = condition(predictor, rank)
-        needed = _COPIES * sum(buffer.nbytes for buffer in predictor.buffers())
-        advice = "Export with variance=False, or with rank= for a smaller variance."
-        require_memory(needed, torch.device("cpu"), "Writing and checking this file", advice)
-        if not isinstance(predictor._members[0].likelihood, _GaussianLikelihoodBase | None):
-            targets = None  # probabilities and rates are not on the targets' scale
-        free = None if is_network(model) and examples[0].dim() > 2 else _free_dimensions(predictor, examples)
-        reference = Reference(predictor, examples, known if known and known[0].numel() else None, free, gradients)
-        inputs = dict(zip(_input_names(predictor, len(examples)), (_shape(x, free) for x in examples), strict=True))
-        names, sample = predictor.output_names, reference.points(_CAPTURED_AT, dtype)
+        _require_room(predictor)
+
+        free = None if is_network(model) and examples[0].dim() > 2 else free_dimensions(predictor, examples)
+        inputs, names = named_shapes(predictor, examples, free), predictor.output_names
         metadata |= {"dtype": str(dtype).removeprefix("torch."), "inputs": inputs, "outputs": names}
+        reference = Reference(predictor, examples, known if known and known[0].numel() else None, free, gradients)
+        sample = reference.points(_CAPTURED_AT, dtype)
         with _blaming_the_model(file_format), quietly():
             module = unrolled(predictor.to(dtype), sample) if gradients else predictor.to(dtype)
             file_format.write(module, Signature(sample, inputs, names, json.dumps(metadata)), draft)
@@ -137,45 +133,22 @@ def export(
     return ExportReport(path, file_format.runtime, dtype, inputs, errors, SIZES, predictor.rank_error, tuple(notes))
 
 
-def _examples(known: Sequence[Tensor] | None, example: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
-    given = known if example is None else example
-    if given is None:
-        raise ValueError("The model holds no inputs to take their shape from. Pass some as example=x.")
-    examples = [given] if isinstance(given, Tensor) else list(given)
-    widths = [[as_points(x).shape[-1] for x in side] for side in (examples, known or examples)]
-    if widths[0] != widths[1] or not all(x.numel() for x in examples):
-        shapes = [tuple(x.shape) for x in examples]
-        raise ShapeError(f"example must hold at least one point with {widths[1]} features, but has shape {shapes}.")
-    return [x.detach().cpu() for x in examples]
+def _require_room(predictor: Predictor) -> None:
+    needed = _COPIES * sum(buffer.nbytes for buffer in predictor.buffers())
+    advice = "Export with variance=False, or with rank= for a smaller variance."
+    require_memory(needed, torch.device("cpu"), "Writing and checking this file", advice)
 
 
-def _free_dimensions(predictor: Predictor, examples: Sequence[Tensor]) -> int:
-    """How many of the examples' leading dimensions the model has no batch for."""
-    wide = [x.double() if x.is_floating_point() else x for x in examples]
-    for free in range(min(x.dim() for x in examples) - 2, 0, -1):
-        with suppress(*FORWARD_ERRORS):
-            for size in (2, 3):
-                predictor._moments(
-                    [x[(0,) * free][..., :2, :].expand(*[size] * free, *[-1] * (x.dim() - free)) for x in wide]
-                )
-            return free
-    return 0
+def _checked_names(names: Sequence[str] | None, x: Tensor) -> list[str] | None:
+    if names is None:
+        return None
+    width = as_points(x).shape[-1]
+    if isinstance(names, str) or len(names) != width:
+        raise ShapeError(f"feature_names must be a list of {width} names, one for each column of the input.")
+    return [str(name) for name in names]
 
 
-def _shape(x: Tensor, free: int | None) -> Shape:
-    if free is None or x.dim() == 1:
-        return "n", *x.shape[1:]
-    return *(f"b{i}" for i in range(free)), *x.shape[free:-2], "n", x.shape[-1]
-
-
-def _metadata(model: Any, predictor: Predictor, examples: Sequence[Tensor], names: Any) -> dict[str, Any]:
-    if names is not None:
-        names, width = (
-            None if isinstance(names, str) else [str(name) for name in names],
-            as_points(examples[0]).shape[-1],
-        )
-        if names is None or len(names) != width:
-            raise ShapeError(f"feature_names must be a list of {width} names, one for each column of the input.")
+def _metadata(model: Any, predictor: Predictor) -> dict[str, Any]:
     exact = [member.model for member in predictor._members if isinstance(member.model, ExactGP)]
     sizes = [gp.train_inputs[0].shape[-2] for gp in exact if gp.train_inputs]
     likelihood = predictor._members[0].likelihood
@@ -183,17 +156,9 @@ def _metadata(model: Any, predictor: Predictor, examples: Sequence[Tensor], name
         "covary_version": covary.__version__,
         "model": type(model).__name__,
         "likelihood": likelihood and type(likelihood).__name__,
-        "feature_names": names,
+        "feature_names": None,
         "training_size": sum(sizes) if sizes else None,
     }
-
-
-def _input_names(predictor: Predictor, count: int) -> list[str]:
-    """``x``, and for any further inputs what ``forward`` calls them."""
-    parameters = inspect.signature(predictor._members[0].model.forward).parameters.values()
-    further = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:count]
-    usable = len(further) == count - 1 and not {"x", *predictor.output_names} & set(further)
-    return ["x", *(further if usable else (f"x{i}" for i in range(1, count)))]
 
 
 @contextmanager

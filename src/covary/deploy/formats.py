@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from covary._extras import missing
-from covary.deploy.recording import own_warning_filters
+from covary.conversion.exclusion import exclusively
+from covary.deploy.inputs import Shape
 
 Runner = Callable[..., Any]
 
@@ -24,7 +25,7 @@ _ONNX_LIMIT = 2**31 - 2**24  # protocol buffers hold 2 GiB, and the graph needs 
 
 class Signature(NamedTuple):
     example: tuple[Tensor, ...]
-    inputs: dict[str, tuple[int | str, ...]]
+    inputs: dict[str, Shape]
     """Shapes, with a name for each free size."""
     outputs: list[str]
     metadata: str
@@ -86,7 +87,7 @@ def _write_program(module: torch.nn.Module, signature: Signature, path: Path) ->
 def _buffered(path: Path) -> Iterator[io.BytesIO]:
     """On a full disk torch's own writer aborts the process, where Python's raises an ``OSError``."""
     yield (file := io.BytesIO())
-    path.write_bytes(file.getvalue())
+    path.write_bytes(file.getbuffer())
 
 
 def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> None:
@@ -111,9 +112,8 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
     for tidy in (passes.RemoveUnusedNodesPass(), passes.NameFixPass(), passes.ClearMetadataAndDocStringPass()):
         tidy(program.model)
     program.model.metadata_props[METADATA] = signature.metadata
-    size = sum(
-        value.const_value.nbytes for value in program.model.graph.initializers.values() if value.const_value is not None
-    )
+    stored = (value.const_value for value in program.model.graph.initializers.values())
+    size = sum(tensor.nbytes for tensor in stored if tensor is not None)
     # A name of its own, so that an older model and its data stay whole until the new one is in place.
     beside = f"{path.name}.{secrets.token_hex(4)}.data" if size > _ONNX_LIMIT else None
     onnx_ir.save(program.model, path, external_data=beside)
@@ -179,14 +179,14 @@ def format_of(path: Path) -> Format:
 def quietly() -> Iterator[None]:
     """Hide what the exporters say about themselves. What matters about the file is measured afterwards."""
     logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with own_warning_filters():
-            for category in (DeprecationWarning, FutureWarning):
-                warnings.simplefilter("ignore", category)
-            warnings.filterwarnings("ignore", module=r"torch\.(onnx|export|_export)")
-            warnings.filterwarnings("ignore", "The TorchScript type system")
+    with exclusively():
+        for category in (DeprecationWarning, FutureWarning):
+            warnings.simplefilter("ignore", category)
+        warnings.filterwarnings("ignore", module=r"torch\.(onnx|export|_export)")
+        warnings.filterwarnings("ignore", "The TorchScript type system")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
             yield
-    finally:
-        logger.setLevel(level)
+        finally:
+            logger.setLevel(level)

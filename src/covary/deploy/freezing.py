@@ -49,12 +49,13 @@ def freeze(
     predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
     with torch.inference_mode(False):
         condition(predictor.double() if dtype == torch.float64 else predictor, rank)
-    if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in predictor._posteriors()):
-        message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
-        warnings.warn(message, NumericalWarning, stacklevel=2)
-    predictor._records = not gradients
-    with torch.inference_mode(False):
-        return predictor.to(dtype=dtype)
+        if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in predictor._posteriors()):
+            message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
+            warnings.warn(message, NumericalWarning, stacklevel=2)
+        predictor.to(dtype=dtype)
+        predictor._records = not gradients
+        predictor._record()
+    return predictor
 
 
 def assembled(model: Any, likelihood: Any, head: Head, outputs: Outputs, dtype: torch.dtype | None) -> Predictor:
@@ -72,7 +73,7 @@ def assembled(model: Any, likelihood: Any, head: Head, outputs: Outputs, dtype: 
 
 
 def condition(predictor: Predictor, rank: int | None) -> int | None:
-    """Returns the rank of the variance, if it is a low one."""
+    """Condition every member. Returns the largest rank that a variance was limited to, if any was."""
     outputs, has_variance = predictor._outputs, "variance" in predictor.output_names
     if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and has_variance):
         raise ValueError(f"rank must be a positive whole number, for a GP with variance=True. It is {rank!r}.")
@@ -82,14 +83,21 @@ def condition(predictor: Predictor, rank: int | None) -> int | None:
         predictor.eval()
         if outputs.gradients and any(part.route is Route.COUPLED for _, part in predictor._posteriors()):
             raise ValueError("gradients=True needs a forward in which rows do not influence each other.")
-        known = predictor._known_points()[0]
-        ranks = [member._default_rank() if rank is None else int(rank) for member in predictor._members]
-        if any(ranks) and known and known[0].numel():
-            probes = Probes(predictor, known, known, free=0)
-            for member, own in zip(predictor._members, ranks, strict=True):
-                if own is not None:
-                    member.sketch(own)
-            if outputs.variance or outputs.covariance:
-                found = predictor(*probes.points(SIZES[-1], torch.float64))[1]
-                predictor.rank_error = max((found.cpu() - probes.expected[-1][1]).max().item(), 0.0)
+        ranks = [member.default_rank() if rank is None else int(rank) for member in predictor._members]
+        if any(ranks):
+            _sketch(predictor, ranks)
     return max(filter(None, ranks), default=None)
+
+
+def _sketch(predictor: Predictor, ranks: list[int | None]) -> None:
+    """Lower each member's variance to its rank, and measure what that costs."""
+    known = predictor._known_points()[0]
+    if not (known and known[0].numel()):
+        return
+    exact = Probes(predictor, known, known, free=0)
+    for member, rank in zip(predictor._members, ranks, strict=True):
+        if rank is not None:
+            member.sketch(rank)
+    if {"variance", "covariance"} & set(predictor.output_names):
+        found = predictor(*exact.points(SIZES[-1], torch.float64))[1]
+        predictor.rank_error = max((found.cpu() - exact.expected[-1][1]).max().item(), 0.0)

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import exporting_onnx, faking
+from covary._capture import capturing, exporting_onnx
 from covary.errors import ExportError
 
-Moments = Callable[[Sequence[Tensor]], tuple[list[Tensor], bool]]
+Predict = Callable[[Sequence[Tensor]], tuple[list[Tensor], bool]]
 
 
-def with_input_gradients(moments: Moments, points: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
+def with_input_gradients(moments: Predict, points: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
     """The moments, and then the gradients ``[..., n, (t,) d]`` of the first ``count`` in the first input."""
-    if torch.jit.is_tracing() or exporting_onnx() or (faking() and torch.compiler.is_exporting()):
+    # The last two are true of the whole process, in which another thread may be exporting.
+    if capturing() and (torch.jit.is_tracing() or exporting_onnx() or torch.compiler.is_exporting()):
         raise ExportError("An exporter cannot capture a backward pass. Use covary.export(..., gradients=True).")
     x, *others = points
     if not x.is_floating_point():
@@ -46,6 +47,7 @@ def unrolled(predictor: torch.nn.Module, example: Sequence[Tensor]) -> torch.fx.
     graph: Any = make_fx(lambda *inputs: predictor(*inputs), tracing_mode="symbolic", _allow_non_fake_inputs=True)
     module = graph(*example)
     module.graph.eliminate_dead_code()
+    _follow_the_input(module.graph)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
     for node in module.graph.nodes:
         if node.op == "placeholder":
@@ -54,3 +56,16 @@ def unrolled(predictor: torch.nn.Module, example: Sequence[Tensor]) -> torch.fx.
             node.args = (tuple(node.args[0]),)
     module.recompile()
     return module.eval()
+
+
+def _follow_the_input(graph: torch.fx.Graph) -> None:
+    """Autograd spells out the device of the zeros that it makes. Have them made on the first input's instead."""
+    aten, first = torch.ops.aten, next(iter(graph.nodes))
+    for node in graph.nodes:
+        if node.target is aten.scalar_tensor.default:
+            node.target, node.args = aten.new_full.default, (first, [], *node.args)
+        elif node.target is aten.zeros.default:
+            node.target, node.args = aten.new_zeros.default, (first, *node.args)
+        elif node.target is not aten.new_zeros.default:
+            continue
+        node.kwargs = {"dtype": node.meta["val"].dtype}

@@ -29,8 +29,9 @@ class Outputs(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        moments = ["mean", *["variance"] * self.variance]
-        return [*moments, *["covariance"] * self.covariance, *[f"{name}_gradient" for name in moments] * self.gradients]
+        moments = ["mean", "variance"] if self.variance else ["mean"]
+        gradients = [f"{name}_gradient" for name in moments] if self.gradients else []
+        return [*moments, *(["covariance"] if self.covariance else []), *gradients]
 
 
 class Head(torch.nn.Module):
@@ -66,11 +67,17 @@ def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
 
 
 class Member(torch.nn.Module):
+    """It is settled, then cast or moved, then conditioned, and perhaps sketched. After that it gives moments."""
+
     posterior: Posterior | None
 
     def __init__(self, model: GP, likelihood: Likelihood | None) -> None:
         super().__init__()
         self.model, self.likelihood, self.posterior = model, likelihood, None
+
+    @property
+    def is_gaussian(self) -> bool:
+        return isinstance(self.likelihood, _GaussianLikelihoodBase | None)
 
     def settle(self) -> None:
         for module in self.modules():
@@ -79,8 +86,7 @@ class Member(torch.nn.Module):
 
     def condition(self, outputs: Outputs) -> None:
         """Work out all that does not depend on the test points. The model must never change again."""
-        gaussian = isinstance(self.likelihood, _GaussianLikelihoodBase | None)
-        if outputs.covariance and (self.model._is_mixture or not gaussian):
+        if outputs.covariance and (self.model._is_mixture or not self.is_gaussian):
             raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
         for part in filter(None, (self.model, self.likelihood)):
             part._require_finite_parameters()
@@ -89,21 +95,24 @@ class Member(torch.nn.Module):
                 module._fold_constraints()
         self.posterior = self.model._freeze()
         # Under any other likelihood, the mean of an observation depends on the latent variance.
-        if self.posterior is not None and gaussian and not (outputs.variance or outputs.covariance):
+        if self.posterior is not None and self.is_gaussian and not (outputs.variance or outputs.covariance):
             self.posterior.conditional = self.posterior.conditional.for_mean()
 
-    def _default_rank(self) -> int | None:
-        """The rank that its variance must have before a graph can hold it, if any."""
+    def _conditionals(self) -> list[Conditional]:
         parts = () if self.posterior is None else self.posterior.modules()
-        return max(filter(None, (part._default_rank for part in parts if isinstance(part, Conditional))), default=None)
+        return [part for part in parts if isinstance(part, Conditional)]
+
+    def default_rank(self) -> int | None:
+        """The rank that its variance must have before a graph can hold it, if any."""
+        return max((part._default_rank for part in self._conditionals() if part._default_rank), default=None)
 
     def sketch(self, rank: int) -> None:
         """Keep ``rank`` directions for the variance, if it has more than that and they grow with the data."""
         if not (isinstance(self.model, ExactGP) and self.posterior and self.posterior.conditional._needs_points):
             return
-        if all(part._sketchable for part in self.posterior.modules() if isinstance(part, Conditional)):
+        if all(part._sketchable for part in self._conditionals()):
             covariance = self.model._training_covariance()
-            if rank < covariance.shape[-1] or self._default_rank():
+            if rank < covariance.shape[-1] or self.default_rank():
                 rank = min(rank, covariance.shape[-1])
                 self.posterior.conditional = Sketched(self.posterior.conditional, covariance, rank)
 

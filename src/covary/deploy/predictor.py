@@ -28,7 +28,7 @@ class Predictor(torch.nn.Module):
         super().__init__()
         self._members: Any = torch.nn.ModuleList(members)
         self._listed, self._outputs, self._head = listed, outputs, head
-        self._records, self._recording = False, Recording()
+        self._records, self._recording = False, Recording()  # `export` makes one too, and never replays
         self.train(False)
         self.register_load_state_dict_post_hook(_record_again)
 
@@ -70,9 +70,11 @@ class Predictor(torch.nn.Module):
         return joined, True
 
     def _known_points(self, like: Tensor | None = None) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        model = self._members[0].model
-        inputs, targets = model._known_points() if like is None else model._known_points_like(like)
-        return inputs, None if self._listed or type(self._head) is not Head else targets
+        """Inputs like those that it takes, and their targets if the mean is on their scale, as a rate is not."""
+        first = self._members[0]
+        inputs, targets = first.model._known_points() if like is None else first.model._known_points_like(like)
+        as_targets = first.is_gaussian and not self._listed and type(self._head) is Head
+        return inputs, targets if as_targets else None
 
     def _posteriors(self) -> list[tuple[Any, Posterior]]:
         """Each stored posterior, after the GP whose ``forward`` is its prior."""
@@ -80,6 +82,7 @@ class Predictor(torch.nn.Module):
         return [(owner.model, part) for owner in owners for part in owner.children() if isinstance(part, Posterior)]
 
     def _record(self) -> None:
+        """Record now, whenever the tensors have changed, so that no call has to wait for it."""
         quick = [posterior.conditional._quick_in_a_graph for _, posterior in self._posteriors()]
         rows = self._known_points()[0] if self._records and quick and all(quick) else None
         self._recording = Recording(self._results, rows) if rows else Recording()
@@ -92,15 +95,22 @@ class Predictor(torch.nn.Module):
         return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        dtypes = [buffer.dtype for buffer in self.buffers()]
-        super()._apply(fn, recurse)
-        _apply_to_attributes(self, fn)
-        if dtypes != [buffer.dtype for buffer in self.buffers()]:
-            # How distances are best computed depends on the dtype.
+        moved = cast = False
+
+        def applied(tensor: Tensor) -> Tensor:
+            nonlocal moved, cast
+            result = fn(tensor)
+            moved, cast = moved or result is not tensor, cast or result.dtype != tensor.dtype
+            return result
+
+        super()._apply(applied, recurse)
+        _apply_to_attributes(self, applied)
+        if cast:  # how distances are best computed depends on the dtype
             with torch.no_grad():
                 for model, posterior in self._posteriors():
                     posterior.anchor(model._prior(*posterior.train_inputs))
-        self._record()
+        if moved:
+            self._record()
         return self
 
 

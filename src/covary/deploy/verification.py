@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covary._posterior.pairing import FORWARD_ERRORS, outside
+from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import as_points
+from covary.conversion.probing import probe_points
 from covary.errors import ExportError
 
 SIZES = (1, 7, 300)
 _LEADING = {1: 3, 7: 2, 300: 1}  # the size of any free batch dimension beside each
 DEFAULT_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-6}
+# A forward may rightly fail beyond its data, as a logarithm does, or between whole numbers.
+_PLACES = ({"on", "between", "beyond"}, {"on", "between"}, {"on"})
 
 
 class Probes:
@@ -33,28 +35,24 @@ class Probes:
         else:
             pairs = zip(data or examples, examples, strict=True)
             self.rows = [_with_batch(x, as_points(like).shape[free:-2]) for x, like in pairs]
-        # A forward may rightly fail beyond its data, as a logarithm does, or between whole numbers.
-        for self.daring in (2, 1, 0):
-            with suppress(*(FORWARD_ERRORS if self.daring else ())):
+        for places in _PLACES:
+            self.places = places
+            try:
                 self.expected = [_outputs(predictor, self.points(size, torch.float64)) for size in SIZES]
-                break
+                return
+            except FORWARD_ERRORS:
+                if places is _PLACES[-1]:
+                    raise
 
     def points(self, count: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """Some of the rows, some near and between them, and two beyond. They are the same for the same count."""
+        """Inputs with ``count`` points in each batch. They are the same for the same count."""
         leading = [_LEADING.get(count, 11 + 2 * i) for i in range(self.free or 0)]
-        total, generator = count * math.prod(leading), torch.Generator().manual_seed(count)
-        first, second = torch.randint(self.rows[0].shape[-2], (2, total), generator=generator, device="cpu")
-        reach = torch.tensor([0.37, 0.01, 0], dtype=torch.float64, device="cpu").repeat(total)[:total, None]
+        places = self.places if count == SIZES[-1] else self.places - {"beyond"}
+        # Drawn in the data's own precision: a narrower file answers for what it rounds off its inputs.
+        drawn = probe_points(self.rows, count * math.prod(leading), places, spare_whole=False, seed=count)
         points = []
-        for x, like in zip(self.rows, self.examples, strict=True):
-            here, there = x.cpu()[..., first, :], x.cpu()[..., second, :]
-            if self.daring and x.dtype != torch.bool:
-                step = reach * (there - here)
-                # Drawn in the data's own precision: a narrower file answers for what it rounds off its inputs.
-                here = here + torch.where((x == x.round()).all(-2, keepdim=True).cpu(), step.round(), step).to(x.dtype)
-            if self.daring == 2 and count == SIZES[-1]:
-                here[..., -2:, :] = outside(x, ranges=1, spare_whole=False).cpu()
-            here = here.to(x.device, dtype if like.is_floating_point() else like.dtype)
+        for here, like in zip(drawn, self.examples, strict=True):
+            here = here.to(dtype if like.is_floating_point() else like.dtype)
             here = here.unflatten(-2, (-1, count)).movedim(-3, 0)
             tail = like.shape[1:] if self.free is None or like.dim() == 1 else here.shape[-1:]
             points.append(here.reshape(*leading, *here.shape[1:-1], *tail).contiguous())
@@ -62,7 +60,7 @@ class Probes:
 
 
 class Reference(Probes):
-    """Judges a file by the float64 model's outputs, which are called ``names``."""
+    """Judges a file by the float64 model's outputs."""
 
     def __init__(
         self,
@@ -74,9 +72,11 @@ class Reference(Probes):
     ) -> None:
         super().__init__(predictor, examples, data, free)
         # At a kink, rounding decides which side's slope a file gives, and either is right.
-        self.jumps = [self._jumps(predictor, size) if gradients and self.daring else None for size in SIZES]
+        kinked = gradients and "between" in self.places
+        self.jumps = [self._jumps(predictor, size) if kinked else None for size in SIZES]
 
     def _jumps(self, predictor: Callable[..., Any], size: int) -> list[Tensor]:
+        """How much each output changes across a tiny step in the first input."""
         x, *others = self.points(size, torch.float64)
         nudge = 1e-6 * x.abs() * (x != x.round())
         above, below = (_outputs(predictor, [x + step, *others]) for step in (nudge, -nudge))
@@ -113,6 +113,7 @@ class Reference(Probes):
         return errors
 
     def _spread(self, targets: Tensor | None) -> Tensor:
+        """The standard deviation of the targets, or else of the predicted means. Constant ones give their size."""
         values = self.expected[-1][0] if targets is None else targets.detach().cpu().double()
         # The points are on the dimension that grew with their number. After it come the tasks, if there are any.
         dim = -1 if self.expected[0][0].shape[-1] != self.expected[1][0].shape[-1] else -2

@@ -10,7 +10,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from covary.inspection.report import Source, Value
+
 _DEEPEST, _MOST_YIELDS, _MOST_ROWS = 6, 100, 1000
+
+
+def described(name: str, tensor: Any, source: Source | None = None) -> Value:
+    """A tensor as a report lists it. Anything else has only its name."""
+    if not isinstance(tensor, Tensor):
+        return Value(name, source=source)
+    # The tracer wraps sizes as tensors.
+    shape = tuple(str(size) if isinstance(size, torch.SymInt) else int(size) for size in tensor.shape)
+    return Value(name, shape, dtype_name(tensor.dtype), str(tensor.device), source)
+
+
+def dtype_name(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

@@ -24,6 +24,9 @@ class _Stray(NamedTuple):
     scalar: bool = True
 
 
+_NUMBER = _Stray()
+
+
 class Flow:
     """Collects a graph's values in order. A stray is reported if it meets a value that follows the inputs."""
 
@@ -39,46 +42,58 @@ class Flow:
         """Add an input."""
         self.inputs.append(value)
         if number:
-            self._strays[value.name] = _Stray()
+            self._strays[value.name] = _NUMBER
 
     def hold(self, constant: Value, moves: bool) -> None:
         """Add a constant. Only parameters and buffers move with their module."""
         if self.constants.setdefault(constant.name, constant) is constant and not moves:
-            self._strays[constant.name] = _Stray((_baked_constant(constant),), False) if constant.shape else _Stray()
+            self._strays[constant.name] = _Stray((_baked_constant(constant),), False) if constant.shape else _NUMBER
 
     def add(self, operation: Operation, device: str | None = None) -> None:
         """Add an operation, with the device that it spells out, if any."""
         self.operations.append(operation)
         operator = operation.operator
-        deciding = [name for name in operation.arguments if self._strays.get(name) != _Stray()]
-        device = operator if operator in ("cpu", "cuda") else device
         if operator in _NUMBERS:
-            self._strays[operation.name] = _Stray()
+            self._strays[operation.name] = _NUMBER
             return
-        if operator in ("to", "type_as"):
-            deciding = deciding[-1:]
-        elif operator in _FIRST_DECIDES or (operator in _INDEXING and self._follows(deciding[:1])):
-            deciding = deciding[:1]
+        deciding = self._deciding(operation)
         strays = [self._strays[name] for name in deciding if name in self._strays]
-        scalar = operation.shape == ()
-        if operation.shape is None and operator not in _FACTORIES | _GROWING:
-            scalar = all(self._strays.get(name, _Stray(scalar=False)).scalar for name in operation.arguments)
-        if operator in _FACTORIES and not self._follows(deciding) and not any(stray.leaks for stray in strays):
+        inherited = tuple(unique(leak for stray in strays for leak in stray.leaks))
+        if operator in ("cpu", "cuda"):
+            device = operator
+        elif operator in _FACTORIES and not (self._follows(deciding) or inherited):
             device = device or DEFAULT
         if device:
             leak = _baked_device(operation, device)
-            self._strays[operation.name] = _Stray((leak,), scalar)
-            self._leaks += [leak] * (device not in ("cpu", DEFAULT))  # not every machine has it
+            self._strays[operation.name] = _Stray((leak,), self._is_scalar(operation))
+            if device not in ("cpu", DEFAULT):  # not every machine has it
+                self._leaks.append(leak)
         elif self._follows(deciding) or (operator == "device" and not deciding):  # of an unknown tensor
-            self._leaks += [leak for s in strays if not s.scalar or operator in ("cat", "stack") for leak in s.leaks]
+            bound = (stray for stray in strays if not stray.scalar or operator in ("cat", "stack"))
+            self._leaks += [leak for stray in bound for leak in stray.leaks]
         else:
-            self._strays[operation.name] = _Stray(tuple(unique(leak for s in strays for leak in s.leaks)), scalar)
+            self._strays[operation.name] = _Stray(inherited, self._is_scalar(operation))
+
+    def _deciding(self, operation: Operation) -> list[str]:
+        """The arguments whose device the result takes."""
+        operator = operation.operator
+        tensors = [name for name in operation.arguments if self._strays.get(name) != _NUMBER]
+        if operator in ("to", "type_as"):
+            return tensors[-1:]
+        first_decides = operator in _FIRST_DECIDES or (operator in _INDEXING and self._follows(tensors[:1]))
+        return tensors[:1] if first_decides else tensors
+
+    def _is_scalar(self, operation: Operation) -> bool:
+        """Where the graph records no shape, most operations on scalars give one."""
+        if operation.shape is not None or operation.operator in _FACTORIES | _GROWING:
+            return operation.shape == ()
+        return all(name in self._strays and self._strays[name].scalar for name in operation.arguments)
 
     def _follows(self, names: Iterable[str]) -> bool:
         return any(name not in self._strays for name in names)
 
     def report(self, outputs: list[Value]) -> Report:
-        returned = [leak for value in outputs for leak in self._strays.get(value.name, _Stray()).leaks]
+        returned = [leak for value in outputs for leak in self._strays.get(value.name, _NUMBER).leaks]
         leaks = unique([*self._leaks, *returned])
         return Report(self.inputs, outputs, self.operations, list(self.constants.values()), leaks, self.notes)
 

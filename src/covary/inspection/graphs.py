@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from covary.inspection.contents import described, dtype_name
 from covary.inspection.flow import RNN_WEIGHTS, Flow
 from covary.inspection.report import Operation, Report, Value
 from covary.inspection.sources import recorded
@@ -33,17 +34,6 @@ def read_graph(subject: Any) -> Report | None:
     return None
 
 
-def _name(dtype: torch.dtype | None) -> str | None:
-    return None if dtype is None else str(dtype).removeprefix("torch.")
-
-
-def _value(name: str, tensor: Any, source: Any = None) -> Value:
-    if not isinstance(tensor, Tensor):
-        return Value(name, source=source)
-    shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
-    return Value(name, shape, _name(tensor.dtype), str(tensor.device), source)
-
-
 def _read_program(program: torch.fx.GraphModule, held: dict[str, bool]) -> Report:
     """``held`` names the nodes that are constants, and says of each whether it moves with the module."""
     flow, outputs = Flow(), []
@@ -51,7 +41,7 @@ def _read_program(program: torch.fx.GraphModule, held: dict[str, bool]) -> Repor
     for node in (node for graph in graphs for node in graph.nodes):
         located = next(iter(node.users), node) if node.op in ("placeholder", "get_attr") else node
         result = next(iter(tree_leaves(node.meta.get("val"))), None)
-        value = _value(node.name, result, recorded(located.meta.get("stack_trace")))
+        value = described(node.name, result, recorded(located.meta.get("stack_trace")))
         operator = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
         if node.name in held and node.graph is program.graph:
             flow.hold(value, moves=held[node.name])
@@ -62,7 +52,7 @@ def _read_program(program: torch.fx.GraphModule, held: dict[str, bool]) -> Repor
             named = (str(leaf) for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, torch.device))
             flow.add(Operation(**vars(value), operator=operator, arguments=arguments), next(named, None))
         elif node.op == "output" and node.graph is program.graph:
-            outputs = [_value(out.name, out.meta.get("val")) for out in node.all_input_nodes]
+            outputs = [described(out.name, out.meta.get("val")) for out in node.all_input_nodes]
     return flow.report(outputs)
 
 
@@ -91,7 +81,9 @@ class _Script:
             return Value(self._label(value), source=source)
         sizes, device = kind.sizes(), kind.device()
         shape = None if sizes is None else tuple(sizes)
-        return Value(self._label(value), shape, _name(kind.dtype()), None if device is None else str(device), source)
+        return Value(
+            self._label(value), shape, dtype_name(kind.dtype()), None if device is None else str(device), source
+        )
 
     def _read(self, node: Any) -> None:
         operator, source = _operator(node), recorded(node.sourceRange())
@@ -118,7 +110,7 @@ class _Script:
         """A list of tensors is shown by its first."""
         first = next(iter(found), None) if isinstance(found, list) else found
         if isinstance(first, Tensor):
-            self.flow.hold(_value(self._label(output), first, source), moves)
+            self.flow.hold(described(self._label(output), first, source), moves)
 
     def _add(self, operator: str, output: Any, inputs: list[Any], source: Any) -> None:
         given = [value for argument in inputs for value in _unpacked(argument)]

@@ -19,26 +19,16 @@ class Owners:
     """Every living module and optimiser, since a function may reach them in any way."""
 
     def __init__(self, subject: Any) -> None:
-        objects = gc.get_objects()
-        sought = torch.nn.Module | torch.optim.Optimizer | Tensor
-        types = list(map(type, objects))
-        kinds = {kind for kind in set(types) if issubclass(kind, sought)}
-        living = list(compress(objects, map(kinds.__contains__, types)))
+        living = _living(torch.nn.Module | torch.optim.Optimizer | Tensor)
         self.existing = weakref.WeakValueDictionary({id(o): o for o in living if isinstance(o, Tensor)})
         self.modules = [o for o in living if isinstance(o, torch.nn.Module) and "_modules" in vars(o)]
+        # These four go by a tensor's id.
         self.moving: dict[int, Tensor] = {}
         self.names: dict[int, str] = {}
         self.unregistered: set[int] = set()
-        self.holders: dict[int, torch.nn.Module] = {}
+        self.holders: dict[int, torch.nn.Module] = {}  # of plain attributes
         for module in self.modules:
-            for store in _stores(module):
-                for name, value in store.items():
-                    for tensor in _tensors(value) if name not in ("_parameters", "_buffers") else ():
-                        self.names[id(tensor)] = f"{type(module).__name__}.{name}"
-                        if store is vars(module):
-                            self.holders[id(tensor)] = module
-                        else:
-                            self._moves(tensor)
+            self._note(module)
         self.optimisers = [o for o in living if isinstance(o, torch.optim.Optimizer)]
         for optimiser in self.optimisers:
             for tensor in tree_leaves(list(getattr(optimiser, "state", {}).values())):
@@ -47,21 +37,28 @@ class Owners:
         if isinstance(root, torch.nn.Module):
             self._ask(root)
             for prefix, module in walk(root):
-                self.names |= {id(t): prefix + name for store in _stores(module)[:2] for name, t in store.items()}
+                self.names |= {id(tensor): prefix + name for name, tensor in _registered(module)}
             self._find_unregistered(root)
+
+    def _note(self, module: torch.nn.Module) -> None:
+        for name, tensor in _registered(module):
+            self.names[id(tensor)] = f"{type(module).__name__}.{name}"
+            self._moves(tensor)
+        for name, value in vars(module).items():
+            for tensor in _tensors(value) if name not in ("_parameters", "_buffers") else ():
+                self.names[id(tensor)] = f"{type(module).__name__}.{name}"
+                self.holders[id(tensor)] = module
 
     def _find_unregistered(self, root: torch.nn.Module) -> None:
         """Layers and parameters in a plain list or dict, where a ModuleList or ParameterList was meant."""
-        registered = {id(tensor) for tensor in (*root.parameters(), *root.buffers())}
+        registered = {id(tensor) for tensor in _state(root)}
         holders = [module for module in root.modules() if type(module)._apply is torch.nn.Module._apply]
-        for holder in holders:
-            for name, value in vars(holder).items():
-                for item in _items(value) if not name.startswith("_") else ():
-                    parts = (*item.parameters(), *item.buffers()) if isinstance(item, torch.nn.Module) else ()
-                    for tensor in (item,) if isinstance(item, torch.nn.Parameter) else parts:
-                        if id(tensor) not in registered:
-                            self.unregistered.add(id(tensor))
-                            self.names[id(tensor)] = f"{self.names.get(id(tensor))} in {name}"
+        attributes = [pair for holder in holders for pair in vars(holder).items() if not pair[0].startswith("_")]
+        for name, value in attributes:
+            for tensor in (tensor for item in _items(value) for tensor in _state(item)):
+                if id(tensor) not in registered:
+                    self.unregistered.add(id(tensor))
+                    self.names[id(tensor)] = f"{self.names.get(id(tensor))} in {name}"
 
     def _moves(self, tensor: Tensor) -> Tensor:
         self.moving[id(tensor)] = tensor
@@ -94,8 +91,24 @@ class Owners:
                     store.update(old) if isinstance(store, dict) else store.extend(old)
 
 
-def _stores(module: torch.nn.Module) -> list[Any]:
-    return [module._parameters, module._buffers, vars(module)]
+def _living(sought: Any) -> list[Any]:
+    """There are millions of objects, so only their few types go through Python."""
+    objects = gc.get_objects()
+    types = list(map(type, objects))
+    kinds = {kind for kind in set(types) if issubclass(kind, sought)}
+    return list(compress(objects, map(kinds.__contains__, types)))
+
+
+def _registered(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    """Its own parameters and buffers, without its children's."""
+    pairs = *module._parameters.items(), *module._buffers.items()
+    return [(name, tensor) for name, tensor in pairs if isinstance(tensor, Tensor)]
+
+
+def _state(item: Any) -> list[Tensor]:
+    if isinstance(item, torch.nn.Module):
+        return [*item.parameters(), *item.buffers()]
+    return [item] if isinstance(item, torch.nn.Parameter) else []
 
 
 def _items(value: Any) -> Iterable[Any]:

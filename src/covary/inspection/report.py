@@ -6,6 +6,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 Kind = Literal["device", "dtype", "baked device", "branch"]
@@ -37,12 +38,15 @@ class Value:
     source: Source | None = None
 
     def __str__(self) -> str:
-        return " ".join(filter(None, [self.name, *self._cells()[:3]]))
+        return " ".join(filter(None, [self.name, self._shape_text, self.dtype, self.device]))
+
+    @property
+    def _shape_text(self) -> str:
+        return "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
 
     def _cells(self) -> list[str]:
-        shape = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
         where = f"{ntpath.basename(self.source.file)}:{self.source.line}" if self.source else ""
-        return [shape, self.dtype or "", self.device or "", where]
+        return [self._shape_text, self.dtype or "", self.device or "", where]
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,7 @@ class Report:
         # The tables show the inputs and outputs.
         facts = {name: fact for name, fact in self.metadata.items() if name not in ("inputs", "outputs")}
         measured = {"format": self.format, "size": None if self.size is None else _bytes(self.size)}
+        # What was measured comes first, and no metadata may overrule it.
         return {
             name.replace("_", " "): ", ".join(map(str, fact)) if isinstance(fact, list) else str(fact)
             for name, fact in (measured | facts | measured).items()
@@ -156,14 +161,18 @@ def _bytes(size: int) -> str:
 def _section(title: str, values: Sequence[Value], marked: set[str], rows: int | None) -> list[str]:
     if not values:
         return []
-    body, hidden = [], 0
-    for i, value in enumerate(values):
-        if rows is None or len(values) <= rows + 1 or min(i, len(values) - 1 - i) < rows / 2 or value.name in marked:
-            body.append(["!" * (value.name in marked), _label(value), *value._cells()])
-            hidden = 0
+
+    def is_shown(position: int) -> bool:
+        near_an_end = rows is None or len(values) <= rows + 1 or min(position, len(values) - 1 - position) < rows / 2
+        return near_an_end or values[position].name in marked
+
+    body = []
+    for shown, positions in groupby(range(len(values)), is_shown):
+        run = [values[position] for position in positions]
+        if shown:
+            body += [["!" if value.name in marked else "", _label(value), *value._cells()] for value in run]
         else:
-            hidden += 1
-            body[len(body) - (hidden > 1) :] = [["", f"... {hidden} more", "", "", "", ""]]
+            body.append(["", f"... {len(run)} more", "", "", "", ""])
     table = [["", title, "shape", "dtype", "device", "source"], *body]
     filled = [i for i in range(6) if i < 2 or any(row[i] for row in body)]
     return _aligned([row[i] for i in filled] for row in table)

@@ -111,7 +111,7 @@ def is_own_check(stack: Iterable[tuple[str, int]]) -> bool:
 def placed(name: str, value: Value, target: Any) -> Leak:
     return Leak(
         "device",
-        f"{name} puts a tensor {value._cells()[0]} on {target}, wherever the inputs are.",
+        f"{name} puts a tensor {value._shape_text} on {target}, wherever the inputs are.",
         "Take device and dtype from an input: x.new_zeros(...), x.new_tensor(...), .to(x), or "
         "device=x.device, dtype=x.dtype.",
         value.source,
@@ -122,7 +122,7 @@ def placed(name: str, value: Value, target: Any) -> Leak:
 def typed(name: str, value: Value) -> Leak:
     return Leak(
         "dtype",
-        f"{name} makes a tensor {value._cells()[0]} of {value.dtype}, whatever the inputs' dtype.",
+        f"{name} makes a tensor {value._shape_text} of {value.dtype}, whatever the inputs' dtype.",
         "Take the dtype from an input: dtype=x.dtype, or .to(x.dtype).",
         value.source,
         value.name,

@@ -31,10 +31,7 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
 
     def watch(dtype: torch.dtype | None = None, **options: Any) -> Watcher:
         watcher = Watcher(owners, home, dtype, **options)
-        with (
-            forked(home),
-            nullcontext() if dtype is None else owners.shielded(),
-        ):
+        with forked(home), nullcontext() if dtype is None else owners.shielded():
             watcher.call(subject, args, kwargs, named)
         return watcher
 
@@ -47,8 +44,7 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
     leaks, notes = _without_libraries_branches(leaks, author_of(subject))
     for dtype in (torch.float32, torch.float64):
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with warnings.catch_warnings(action="ignore"):
                 found = again(dtype).leaks
         except Exception as error:  # the call worked as it was given, so this is no error of the caller's
             reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
@@ -81,7 +77,8 @@ def _without_libraries_branches(leaks: list[Leak], subject: Any) -> tuple[list[L
             foreign.append(f"{leak.source.library} ({os.path.basename(leak.source.file)}:{leak.source.line})")
         else:
             kept.append(leak)
-    return kept, [f"A trace would freeze what Python reads from tensors inside {', '.join(foreign)}."] * bool(foreign)
+    note = f"A trace would freeze what Python reads from tensors inside {', '.join(foreign)}."
+    return kept, [note] if foreign else []
 
 
 def _still_read_in_a_trace(leaks: list[Leak], watch: Callable[[], Watcher]) -> list[Leak]:
@@ -95,8 +92,7 @@ def _still_read_in_a_trace(leaks: list[Leak], watch: Callable[[], Watcher]) -> l
         return nothing
 
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             torch.jit.trace(traced, torch.zeros(()), check_trace=False)
     except Exception:  # what cannot be traced cannot be cleared
         return leaks
@@ -110,6 +106,7 @@ def _placed(leak: Leak, first: Watcher) -> Leak:
 
 
 def _scripted_parts(subject: Any) -> list[torch.nn.Module]:
-    if not isinstance(subject, torch.nn.Module) or isinstance(subject, torch.jit.ScriptModule):
-        return [subject] if isinstance(subject, torch.jit.ScriptModule) else []
-    return [part for child in subject.children() for part in _scripted_parts(child)]
+    if isinstance(subject, torch.jit.ScriptModule):
+        return [subject]
+    children = subject.children() if isinstance(subject, torch.nn.Module) else ()
+    return [part for child in children for part in _scripted_parts(child)]

@@ -1,6 +1,7 @@
 """Finding the user's line in a stack, live or as a graph recorded it."""
 
 import linecache
+import os
 import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +24,7 @@ def library_of(file: str) -> str | None:
     """The package that a file belongs to, or None for the user's own."""
     if installed := _INSTALLED.search(file):
         return installed[1]
-    if file.startswith(f"{_HERE.parent}{_HERE.anchor[-1]}"):
+    if file.startswith(f"{_HERE.parent}{os.sep}"):
         return "covary"
     return "python" if file.startswith((_STANDARD, "<frozen")) else None
 

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from covary.inspection import rules
-from covary.inspection.contents import returned, tensors_in
+from covary.inspection.contents import described, returned, tensors_in
 from covary.inspection.flow import DEFAULT
 from covary.inspection.owners import Owners
 from covary.inspection.report import Leak, Operation, Source, Value
@@ -41,11 +41,6 @@ class Trail:
     off_dtype: tuple[Leak, ...] = ()
     widened: bool = False
     """Whether it is an input in more digits, which is harmless unless it stays so."""
-
-
-def described(name: str, tensor: Tensor, source: Source | None = None, device: str | None = None) -> Value:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return Value(name, tuple(map(int, tensor.shape)), dtype, device or str(tensor.device), source)
 
 
 def _precision(tensor: Tensor) -> torch.dtype | None:
@@ -184,28 +179,33 @@ class Watcher:
                 type_name = rules.TypeName(func(*args))
                 type_name.of = args[0]
                 return type_name
-            operands = tensors_in((args, kwargs))
-            func, args, kwargs, target = rules.redirected(name, func, args, kwargs, self.home)
-            if rules.gathers_values(name, args) and (read := operands[name == "new_tensor" :]):
+            return self._operation(name, func, args, kwargs, in_python)
+
+    def _operation(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], in_python: bool) -> Any:
+        """Run it at home, and note where its result would have been."""
+        operands = tensors_in((args, kwargs))
+        func, args, kwargs, target = rules.redirected(name, func, args, kwargs, self.home)
+        if rules.gathers_values(name, args):
+            operands, read = (operands[:1], operands[1:]) if name == "new_tensor" else ([], operands)
+            if read:
                 self._check_reading(name, read)
-                operands = operands[: -len(read)]
-            if not in_python:  # here every device has been spelled out, the inputs' included
-                target = None if operands else DEFAULT if name == "empty" else self.mark
-            elif target is None and not operands:
-                target = _default_device()
-            self._check_meeting(name, args, operands)
-            result = self._computed(func, args, kwargs, operands)
-            if target is not None and any(result is operand for operand in operands):
-                result = result.clone()  # as a real move would be
-            if name == "data=":
-                self.trails[args[0]] = self.trails[args[1]]
-            elif name in rules.READS or name == "numpy":
-                self._check_reading(name, operands)
-            elif name == "__setitem__":
-                self._recorded(name, args[0], operands, None, self._source())
-            elif tensors_in(result):
-                self._recorded(name, result, operands, target, self._source())
-            return result
+        if not in_python:  # here every device has been spelled out, the inputs' included
+            target = None if operands else DEFAULT if name == "empty" else self.mark
+        elif target is None and not operands:
+            target = _default_device()
+        self._check_meeting(name, args, operands)
+        result = self._computed(func, args, kwargs, operands)
+        if target is not None and any(result is operand for operand in operands):
+            result = result.clone()  # as a real move would be
+        if name == "data=":
+            self.trails[args[0]] = self.trails[args[1]]
+        elif name in rules.READS or name == "numpy":
+            self._check_reading(name, operands)
+        elif name == "__setitem__":
+            self._recorded(name, args[0], operands, None, self._source())
+        elif tensors_in(result):
+            self._recorded(name, result, operands, target, self._source())
+        return result
 
     def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Watch the Python in a backward pass: autograd functions, hooks and checkpoints. The rest cannot leak."""
@@ -234,7 +234,8 @@ class Watcher:
     def _check_meeting(self, name: str, args: Sequence[Any], operands: list[Tensor]) -> None:
         together = rules.meeting(name, args, operands, lambda tensor: self.trails[tensor].off_device)
         meeting = [(tensor, self.trails[tensor]) for tensor in together]
-        strict = len(meeting) if name in rules.NO_SCALARS else rules.writes_in_place(name)
+        # How many of the first operands may not stay behind even as scalars.
+        strict = len(meeting) if name in rules.NO_SCALARS else 1 if rules.writes_in_place(name) else 0
         if any(not trail.off_device for _, trail in meeting):
             bound = [trail for i, (tensor, trail) in enumerate(meeting) if tensor.dim() or i < strict]
             self.leaks += [leak for trail in bound for leak in trail.off_device]
@@ -267,8 +268,9 @@ class Watcher:
     def _recorded(self, name: str, result: Any, operands: list[Tensor], target: Any, source: Source | None) -> Any:
         label, trails = f"%{len(self.operations) + 1}", [self.trails[tensor] for tensor in operands]
         tensors = tensors_in(result)
-        pinned = str(target) if isinstance(target, torch.device) and target != self.mark else None
-        value = described(label, tensors[0], source, pinned)
+        value = described(label, tensors[0], source)
+        if isinstance(target, torch.device) and target != self.mark:
+            value = replace(value, device=str(target))
         self.operations.append(Operation(**vars(value), operator=name, arguments=tuple(t.name for t in trails)))
         if not operands:
             self.constants.append(value)

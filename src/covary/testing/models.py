@@ -21,7 +21,7 @@ from covary.likelihoods import Likelihood
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import GP, ExactGP
 from covary.models.deep_gps import DeepGP
-from covary.testing.suite import check, require, require_close, require_error, require_true_gradient, seeded
+from covary.testing.suite import check, floats_as, require, require_close, require_error, require_true_gradient, seeded
 from covary.training.families import default_objective
 from covary.variational import _NaturalVariationalDistribution
 
@@ -50,14 +50,14 @@ def check_model(
 
 class ModelPromises:
     def __init__(self, model: Any, x: Any, y: Any, likelihood: Any, formats: Sequence[str]) -> None:
-        self._exact, self._formats = isinstance(model, ExactGP), formats
+        self._exact, self._formats = isinstance(model, ExactGP), [formats] if isinstance(formats, str) else formats
         if self._exact:
             inputs, y, likelihood = model.train_inputs, model.train_targets, model.likelihood
         else:
             inputs = None if x is None else [as_points(x)]
         if inputs is None or y is None or likelihood is None:
             raise TypeError("Give an exact GP with its training data, or a variational GP with x, y and likelihood=.")
-        self._inputs, self._targets = [_wide(x) for x in inputs], _wide(y)
+        self._inputs, self._targets = [floats_as(x) for x in inputs], floats_as(y)
         self._original = torch.nn.ModuleList(copy.deepcopy([model, likelihood])).double()
         # A forward may set itself up at its first call. If that fails, the promises say so.
         try:
@@ -92,7 +92,8 @@ class ModelPromises:
         """The objective's gradient matches finite differences."""
         both = self._fresh()
         natural = [q for q in both.modules() if isinstance(q, _NaturalVariationalDistribution)]  # theirs is no gradient
-        learned = [p for p in both.parameters() if p.requires_grad and all(p not in {*q.parameters()} for q in natural)]
+        exempt = {p for q in natural for p in q.parameters()}
+        learned = [p for p in both.parameters() if p.requires_grad and p not in exempt]
         require_true_gradient(lambda: self._objective(*both), learned)
 
     def prediction_gradient(self) -> None:
@@ -133,8 +134,8 @@ class ModelPromises:
             require_error(NanError, self._moments, model, [x.index_fill(0, x.new_ones(1).long(), math.nan), *others])
         if self._targets.is_floating_point():
             require_error(NanError, self._objective, model, likelihood, self._targets * math.nan)
-        for parameter in [p for p in model.parameters() if p not in {*likelihood.parameters()}][-1:]:
-            parameter.data.fill_(math.nan)
+        if own := [p for p in model.parameters() if p not in {*likelihood.parameters()}]:
+            own[-1].data.fill_(math.nan)
             require_error(NanError, self._objective, model, likelihood)
             require_error(NanError, self._moments, model.eval())
 
@@ -171,7 +172,7 @@ class ModelPromises:
         model = self._fresh()[0]
         with settings.variational_cholesky_jitter(1e-4, 1e-4):  # by default it depends on the dtype
             expected = self._moments(model)
-            found = self._moments(model.float(), [x.float() if x.is_floating_point() else x for x in self._queries()])
+            found = self._moments(model.float(), [floats_as(x, torch.float32) for x in self._queries()])
         require({moment.dtype for moment in found} == {torch.float32}, "The prediction is not in float32.")
         if not isinstance(model, DeepGP):  # one seed draws other samples in another dtype
             require_close(found, expected, 1e-2)
@@ -207,10 +208,6 @@ class ModelPromises:
         with tempfile.TemporaryDirectory() as folder:
             for ending in self._formats:
                 export(self._fresh()[0], Path(folder, f"model{ending}"), example=self._queries())
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.detach().double() if tensor.is_floating_point() else tensor
 
 
 def _has_importable_classes(model: torch.nn.Module) -> bool:

@@ -14,7 +14,7 @@ from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.models import ApproximateGP, ExactGP
 from covary.solvers import Cholesky, Solver
 from covary.testing.models import ModelPromises
-from covary.testing.suite import check, require, require_close, require_true_gradient, seeded
+from covary.testing.suite import check, floats_as, require, require_close, require_true_gradient, seeded
 
 
 def check_kernel(
@@ -76,8 +76,7 @@ def check_solver(
 
 class _KernelPromises:
     def __init__(self, kernel: kernels.Kernel, x: Tensor) -> None:
-        self._kernel, x = copy.deepcopy(kernel).double(), as_points(x).detach()
-        self._x = x.double() if x.is_floating_point() else x
+        self._kernel, self._x = copy.deepcopy(kernel).double(), floats_as(as_points(x))
 
     def _matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         return self._kernel(x1, x2).to_dense()
@@ -120,7 +119,7 @@ class _LikelihoodPromises:
     _DRAWS = 20_000
 
     def __init__(self, likelihood: likelihoods.Likelihood, y: Tensor, latents: int | None) -> None:
-        self._likelihood, self._y = copy.deepcopy(likelihood).double(), y.double() if y.is_floating_point() else y
+        self._likelihood, self._y = copy.deepcopy(likelihood).double(), floats_as(y)
         self._mean = torch.linspace(-1, 1, len(y) * (latents or 1), dtype=torch.float64, device=y.device)
         self._mean = self._mean if latents is None else self._mean.view(-1, latents)
 

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from covary import _randomness
 
 
 class ConformanceError(AssertionError):
@@ -20,6 +23,7 @@ def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
     promises = {
         name: getattr(suite, name) for suite in suites for name in vars(type(suite)) if not name.startswith("_")
     }
+    skip = [skip] if isinstance(skip, str) else skip
     if unknown := sorted(set(skip) - promises.keys()):
         raise ValueError(f"Cannot skip {', '.join(unknown)}: the promises are {', '.join(promises)}.")
     failures: dict[str, Exception] = {}
@@ -40,9 +44,16 @@ def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
 
 def seeded(function: Callable[..., Any], *args: Any) -> Any:
     """The result under a fixed seed, with torch's generators left as they were."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-        torch.manual_seed(0)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with ExitStack() as stack:
+        for device in (torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)):
+            stack.enter_context(_randomness.seeded(0, device))
         return function(*args)
+
+
+def floats_as(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Detached, and cast unless it holds labels or indices."""
+    return tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
 
 
 def require(holds: Any, complaint: str) -> None:
@@ -67,9 +78,9 @@ def require_error(kind: type[Exception], function: Callable[..., Any], *args: An
 
 def require_true_gradient(function: Callable[[], Tensor], tensors: list[Tensor], tolerance: float = 1e-4) -> None:
     """The gradient of a scalar agrees with a central difference, along a random direction for each tensor."""
-    value = seeded(function)
-    if not (tensors and value.requires_grad):
+    if not tensors:
         return
+    value = seeded(function) + 0 * tensors[0].sum()  # a function that has cut itself off claims a gradient of zero
     gradients = torch.autograd.grad(value, tensors, materialize_grads=True)
     for tensor, gradient in zip(tensors, gradients, strict=True):
         require(gradient.isfinite().all(), f"The gradient of shape {tuple(tensor.shape)} is not finite.")

@@ -45,7 +45,7 @@ class Archive:
         self._zipped = zipped
         entries = [entry for entry in zipped.infolist() if not entry.is_dir()]
         rooted = len({entry.filename.partition("/")[0] for entry in entries}) == 1
-        self._entries = {entry.filename.split("/", rooted)[-1]: entry for entry in entries}
+        self._entries = {entry.filename.split("/", 1 if rooted else 0)[-1]: entry for entry in entries}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries

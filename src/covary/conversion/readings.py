@@ -1,22 +1,18 @@
-"""Comparing a conversion with its source's exact predictions. Every module here is a copy, in eval mode."""
+"""The same numbers from a module of either library, and how far apart they are. Each is a copy, in eval mode."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covary import distributions
-from covary._posterior.pairing import outside
 from covary._tensors import as_points
 from covary.conversion.folding import is_foldable
 from covary.conversion.names import derives_from, peer
 from covary.likelihoods import _GaussianLikelihoodBase
 
-_ROWS = 9
-# A forward may rightly fail beyond its data or between whole numbers, and GPyTorch's at a repeated point.
-PLACES = (("on", "between", "beyond"), ("between", "beyond"), ("on", "between"), ("between",), ("on",))
+ROWS = 10
 
 
 class Reading(NamedTuple):
@@ -25,29 +21,6 @@ class Reading(NamedTuple):
     name: str
     value: Tensor
     scale: Tensor
-
-
-def probes(known: Sequence[Tensor], by_first: bool, places: Sequence[str]) -> list[Tensor]:
-    """Points "on", "between" or "beyond" the rows, which are on the second last dimension or else the first."""
-    rows = [x.detach().reshape(len(x), -1) if by_first else as_points(x.detach()) for x in known]
-    size = rows[0].shape[-2]
-    count = _ROWS + (size == _ROWS)  # or GPyTorch would add the training points' known noise
-    order = torch.randperm(size, generator=torch.Generator().manual_seed(0), device="cpu").repeat(count + 1)
-    first, second = order[:count], order[1 : count + 1]
-    found = []
-    for x, like in zip(rows, known, strict=True):
-        here, there = x[..., first, :], x[..., second, :]
-        if "between" in places and x.is_floating_point():
-            reach = x.new_tensor([0, 0.37, 0.01] if "on" in places else [0.2, 0.37, 0.45]).repeat(count)[:count, None]
-            whole = (x == x.round()).all(-2, keepdim=True)  # such a column may hold task numbers
-            here = torch.where(whole, here, here + reach * (there - here))
-            if "beyond" in places:
-                # One far out, and one near enough to feel the data.
-                low, high = outside(x, ranges=1, spare_whole=True).unbind(-2)
-                beyond = torch.stack([low, x.amax(-2).lerp(high, 0.1)], -2)
-                here[..., -2:, :] = torch.where(whole, here[..., -2:, :], beyond)
-        found.append(here.reshape(count, *like.shape[1:]) if by_first else here)
-    return found
 
 
 def readings(name: str, output: Any) -> Iterator[Reading]:
@@ -101,7 +74,7 @@ def observed(likelihood: Any, latent: Any, points: Sequence[Tensor]) -> Any:
 
 def on_its_own(likelihood: Any, points: Sequence[Tensor], like: Tensor) -> list[Reading]:
     """What a likelihood of either library makes of a made-up function."""
-    count = as_points(points[0]).shape[-2] if points else _ROWS
+    count = as_points(points[0]).shape[-2] if points else ROWS
     known = getattr(getattr(likelihood, "noise_covar", None), "noise", None)
     if not points and known is not None and type(likelihood.noise_covar).__name__ == "FixedGaussianNoise":
         return list(readings("known noise", [known, likelihood.noise]))
@@ -128,28 +101,3 @@ def differences(found: Sequence[Reading], expected: Sequence[Reading]) -> list[f
             alike = False
         shares.append((error / scale.clamp_min(1e-30)).nan_to_num(torch.inf).max().item() if alike else torch.inf)
     return shares
-
-
-def nudge(module: torch.nn.Module) -> None:
-    """Move each parameter by a few roundings."""
-    for parameter in module.parameters():
-        step = 4 * torch.finfo(parameter.dtype).eps * torch.randn_like(parameter)
-        parameter.add_((step * parameter.abs().clamp_min(1)).nan_to_num(0, 0, 0))
-
-
-def culprit(source: torch.nn.Module, twin_of: Callable[[Any], Any], x: Tensor) -> Any:
-    """The innermost kernel or mean that disagrees with its twin by itself, if there is one."""
-    for module in reversed(list(source.modules())):
-        if derives_from(module, "gpytorch", "Kernel", "Mean"):
-            sizes = [getattr(module, name, None) for name in ("num_dims", "ard_num_dims")]
-            for width in dict.fromkeys([x.shape[-1], *filter(None, sizes)]):
-                points = x.reshape(-1, x.shape[-1])[:_ROWS] if width == x.shape[-1] else torch.rand(_ROWS, width).to(x)
-                with suppress(Exception):
-                    want = module(points).to_dense()
-                    try:
-                        if torch.allclose(twin_of(module)(points).to_dense(), want, rtol=1e-7, atol=1e-8):
-                            break
-                    except Exception:
-                        pass
-                    return module
-    return None

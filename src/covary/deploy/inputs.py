@@ -1,0 +1,61 @@
+"""What an exported file takes: its inputs' names and shapes, and which of their sizes are free."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+
+from torch import Tensor
+
+from covary._posterior.pairing import FORWARD_ERRORS
+from covary._tensors import as_points
+from covary.deploy.predictor import Predictor
+from covary.errors import ShapeError
+
+Shape = tuple[int | str, ...]
+
+
+def checked_examples(given: Sequence[Tensor], known: Sequence[Tensor] | None) -> list[Tensor]:
+    """The user's examples, which must be as wide as the model's own points, or else those."""
+    examples = given or known
+    if not examples:
+        raise ValueError("The model holds no inputs to take their shape from. Pass some as example=x.")
+    found, wanted = ([as_points(x).shape[-1] for x in side] for side in (examples, known or examples))
+    if found != wanted or not all(x.numel() for x in examples):
+        shapes = [tuple(x.shape) for x in examples]
+        raise ShapeError(f"example must hold at least one point with {wanted} features, but has shape {shapes}.")
+    return [x.detach().cpu() for x in examples]
+
+
+def free_dimensions(predictor: Predictor, examples: Sequence[Tensor]) -> int:
+    """How many of the examples' leading dimensions the model has no batch for."""
+
+    def resized(x: Tensor, free: int, size: int) -> Tensor:
+        two_points = x[(0,) * free][..., :2, :]
+        two_points = two_points.double() if x.is_floating_point() else two_points
+        return two_points.expand(*[size] * free, *two_points.shape)
+
+    for free in range(min(x.dim() for x in examples) - 2, 0, -1):
+        with suppress(*FORWARD_ERRORS):
+            for size in (2, 3):  # a batch of the model's own refuses at least one
+                predictor._moments([resized(x, free, size) for x in examples])
+            return free
+    return 0
+
+
+def named_shapes(predictor: Predictor, examples: Sequence[Tensor], free: int | None) -> dict[str, Shape]:
+    """With a name for each free size. If ``free`` is None, the points are on the first dimension, as images are."""
+
+    def shape(x: Tensor) -> Shape:
+        if free is None or x.dim() == 1:
+            return "n", *x.shape[1:]
+        return *(f"b{i}" for i in range(free)), *x.shape[free:-2], "n", x.shape[-1]
+
+    return dict(zip(_names(predictor, len(examples)), map(shape, examples), strict=True))
+
+
+def _names(predictor: Predictor, count: int) -> list[str]:
+    """``x``, and for any further inputs what ``forward`` calls them."""
+    parameters = inspect.signature(predictor._members[0].model.forward).parameters.values()
+    further = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:count]
+    usable = len(further) == count - 1 and not {"x", *predictor.output_names} & set(further)
+    return ["x", *(further if usable else (f"x{i}" for i in range(1, count)))]

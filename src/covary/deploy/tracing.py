@@ -1,0 +1,81 @@
+"""Tracing a function into a TorchScript graph that does as little as it can at each call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._capture import for_values_only
+
+Moments = tuple[Tensor, ...]
+
+_MAX_NODES = 5000
+_FILLS = {"aten::zeros_like": 0, "aten::ones_like": 1}
+_VIEWS = {"aten::expand", "aten::expand_as", "aten::reshape"}
+_ARITHMETIC = {"aten::add", "aten::sub", "aten::mul", "aten::div"}
+
+
+def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int, checked_at: list[int]) -> Any:
+    """The graph of ``function`` at ``count`` of the ``rows``. One traced at a single point takes only single points.
+
+    It raises unless the graph agrees with the function at each number of points in ``checked_at``.
+    """
+
+    def sample(start: int, size: int) -> tuple[Tensor, ...]:
+        return tuple(x[torch.arange(start, start + size, device=x.device) % len(x)] for x in rows)
+
+    with for_values_only():
+        module = torch.jit.trace(_Plain(function).eval(), sample(0, count), check_trace=False)
+    if sum(1 for _ in module.graph.nodes()) > _MAX_NODES:
+        raise ValueError("Differences in many features make a graph that takes longer to fold than it could save.")
+    _specialise(module.graph, fixed_sizes=count == 1)
+    graph = torch.jit.freeze(module, optimize_numerics=False).forward
+    for points in (sample(-size, size) for size in checked_at):
+        found, again = (run_as_it_is(graph, points) for _ in range(2))
+        torch.testing.assert_close([found, again], [function(*points)] * 2)
+        if any(a.data_ptr() == b.data_ptr() for a, b in zip(found, again, strict=True)):
+            raise ValueError("An output is one of the graph's constants, which a caller could overwrite.")
+    return graph
+
+
+def run_as_it_is(graph: Any, inputs: Any) -> Any:
+    """TorchScript's optimiser would compile during the first calls, and change the rounding after them."""
+    before = torch._C._get_graph_executor_optimize(False)  # which sets it too, for this thread
+    try:
+        return graph(*inputs)
+    finally:
+        torch._C._set_graph_executor_optimize(before)
+
+
+class _Plain(torch.nn.Module):
+    """A module without state, so that every tensor that the function holds becomes a constant of the trace."""
+
+    def __init__(self, function: Callable[..., Moments]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Moments:
+        return self.function(*inputs)
+
+
+def _specialise(graph: Any, fixed_sizes: bool) -> None:
+    """Drop what changed nothing in a trace, and cast its numbers. With ``fixed_sizes``, fills become constants."""
+    views = {*_VIEWS, "aten::slice"} if fixed_sizes else _VIEWS
+    kinds, aliases = {*views, *_FILLS, *_ARITHMETIC}, graph.alias_db()
+    # A constant that is changed in place would carry one call's values into the next.
+    for node in [node for node in graph.nodes() if node.kind() in kinds and not aliases.has_writers(node.output())]:
+        kind, before, made = node.kind(), node.inputsAt(0), node.output().type()
+        if made.kind() != "TensorType" or made.sizes() is None:
+            continue
+        with graph.insert_point_guard(node):
+            if kind in views and before.type().sizes() == made.sizes():
+                node.output().replaceAllUsesWith(before)
+            elif kind in _FILLS and fixed_sizes:
+                filled = torch.full(made.sizes(), _FILLS[kind], dtype=made.dtype(), device=made.device())
+                node.output().replaceAllUsesWith(graph.insertConstant(filled))
+            elif kind in _ARITHMETIC and before.type().dtype() == made.dtype() in (torch.float32, torch.float64):
+                number = node.inputsAt(1).toIValue()
+                if isinstance(number, int | float):
+                    node.replaceInput(1, graph.insertConstant(torch.tensor(number, dtype=made.dtype(), device="cpu")))
+    torch._C._jit_pass_dce(graph)
