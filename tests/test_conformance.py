@@ -104,3 +104,20 @@ def test_a_wrong_closed_form_is_caught_and_the_subject_is_left_alone():
     assert likelihood.noise.dtype == torch.float32 and torch.equal(state, torch.get_rng_state())
     with pytest.raises(ValueError, match="Cannot skip speed: the promises are"):
         check_likelihood(likelihood, y, skip=["speed"])
+
+
+def test_a_likelihood_that_cuts_off_its_gradient_is_caught():
+    class Detached(likelihoods._OneDimensionalLikelihood):
+        def forward(self, function_samples):
+            return torch.distributions.Normal(function_samples.detach(), 1.0)
+
+    with pytest.raises(ConformanceError, match="latent_gradient: "):
+        check_likelihood(Detached(), torch.randn(9), formats=[], skip="leaks")
+
+
+def test_the_suites_take_few_points_any_mode_and_single_names():
+    with torch.inference_mode():
+        check_solver(covary.solvers.Cholesky(), kernels.RBFKernel(), points(4), formats=".pt", skip="leaks")
+        check_kernel(kernels.RBFKernel(), points(6), formats=[], skip="leaks")
+    with pytest.raises(TypeError, match="not the class RBFKernel"):
+        check_kernel(kernels.RBFKernel, points(6))

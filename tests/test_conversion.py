@@ -309,11 +309,14 @@ def test_what_cannot_be_converted_is_refused_by_name(build, message):
         covary.from_gpytorch(build(*data()))
 
 
-def test_a_multitask_botorch_model_is_shipped_without_its_task_column(tmp_path):
+@pytest.mark.parametrize("in_a_list", [False, True])
+def test_a_multitask_botorch_model_is_shipped_without_its_task_column(in_a_list, tmp_path):
     x, points = torch.cat([torch.rand(12, 2), torch.arange(12)[:, None] % 2], -1), torch.rand(4, 2)
     source = stirred(MultiTaskGP(x, x.sum(-1, keepdim=True).sin(), -1))
     expected = source.posterior(points, observation_noise=True)
-    covary.export(source, tmp_path / "gp.pt", likelihood=source.likelihood, example=points[:1])
+    covary.export(
+        source, tmp_path / "gp.pt", likelihood=source.likelihood, example=[points] if in_a_list else points[:1]
+    )
     for predictor in (covary.freeze(source, likelihood=source.likelihood), torch.jit.load(tmp_path / "gp.pt")):
         assert_close(predictor(points), (expected.mean, expected.variance))
 

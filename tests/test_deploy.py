@@ -1,5 +1,7 @@
 """`covary.freeze` and `covary.export`."""
 
+import gc
+
 import onnx
 import onnxruntime
 import oracles
@@ -7,6 +9,7 @@ import pytest
 import torch
 import zoo
 from oracles import close
+from torch.multiprocessing.reductions import StorageWeakRef
 from zoo import FAMILIES, Exact, Moments, data, family, points, queries
 
 import covary
@@ -52,6 +55,32 @@ def test_a_few_points_skip_the_python_forward_unless_it_branches():
         query = 200 * points(2)
         close(frozen(query), Moments(model.eval())(query))
         assert len(calls) == passes
+
+
+def test_only_a_change_of_its_tensors_makes_a_frozen_model_record(tmp_path, monkeypatch):
+    model, query = Exact(*data(9)), points(2)
+    frozen = covary.freeze(model)
+    with monkeypatch.context() as patch:
+        patch.setattr("covary.deploy.recording.traced", lambda *_, **__: pytest.fail("It traced."))
+        frozen.cpu().double().to(query)(query)
+        covary.export(model, tmp_path / "gp.pt")
+    assert frozen.float()._recording.replay([query.float()])
+
+
+def test_a_dropped_frozen_model_frees_its_tensors():
+    frozen = covary.freeze(Exact(*data(30)))
+    assert frozen._recording.graphs
+    storages = [StorageWeakRef(buffer.untyped_storage()) for buffer in frozen.buffers()]
+    del frozen
+    gc.collect()
+    assert all(storage.expired() for storage in storages)
+
+
+def test_a_frozen_model_that_was_cast_in_inference_mode_gives_gradients():
+    model, query = Exact(*data(9)).eval(), points(2).requires_grad_()
+    with torch.inference_mode():
+        frozen = covary.freeze(model).float()
+    close(zoo.gradients(sum(frozen(query.float())), [query]), zoo.gradients(sum(Moments(model)(query)), [query]), 1e-5)
 
 
 def test_a_frozen_model_takes_another_s_state_dict():
@@ -150,19 +179,6 @@ def test_an_interrupted_write_keeps_the_old_file(failure, tmp_path, monkeypatch)
     with pytest.raises(type(failure)):
         covary.export(Exact(*data(9)), path)
     assert path.read_text() == "the old file" and list(tmp_path.iterdir()) == [path]
-
-
-@pytest.mark.parametrize("suffix", [".pt", ".pt2"])
-def test_a_full_disk_is_an_os_error(suffix, tmp_path):
-    resource = pytest.importorskip("resource")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match="too large"):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-        try:
-            covary.export(Exact(*data(80)), tmp_path / f"gp{suffix}")
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_replaced_file_keeps_its_permissions_and_links(tmp_path):

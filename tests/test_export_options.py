@@ -7,6 +7,7 @@ import oracles
 import pytest
 import torch
 from oracles import close
+from second_device import DEVICE, second_device
 from test_deploy import load
 from zoo import D, Exact, Moments, data, family, points, queries, scrambled
 
@@ -60,6 +61,16 @@ def test_each_member_and_task_has_its_own_gradient(name, tmp_path):
     with torch.inference_mode():
         close(covary.freeze(model, gradients=True)(x, *rest)[2:], expected, 1e-7)
     close(load(tmp_path / "gp.pt")(x, *rest)[2:], expected, 1e-7)
+
+
+def test_a_program_with_gradients_runs_on_another_device(tmp_path):
+    model, query, path = matern().eval(), points(3), tmp_path / "gp.pt2"
+    covary.export(model, path, gradients=True, dtype=torch.float32)
+    module = load(path)
+    assert "torch.device(" not in module.code and "device(type=" not in module.code
+    with second_device():
+        found = [output.cpu() for output in module.to(DEVICE)(query.float().to(DEVICE))]
+    close(found[2:], slopes(Moments(model), query), 1e-4)
 
 
 def test_a_kink_does_not_fail_a_float32_gradient(tmp_path):
@@ -133,6 +144,7 @@ def test_a_network_of_images_that_ends_in_a_gp_is_shipped(tmp_path):
         ("rbf", {"rank": 3, "variance": False}, ValueError, "variance=True"),
         ("rbf", {"feature_names": "abcd"}, ShapeError, "list of 4 names"),
         ("rbf", {"covariance": True, "likelihood": covary.likelihoods.BernoulliLikelihood()}, ValueError, "Gaussian"),
+        ("rbf", {"example": torch.zeros(2, D).numpy()}, TypeError, "example must be a tensor"),
         ("coupled", {"gradients": True}, ValueError, "influence each other"),
     ],
 )

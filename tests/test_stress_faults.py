@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import written_for_gpytorch
 from oracles import close
 from test_fast_paths import Model, built
 
@@ -47,18 +50,26 @@ def predict(path, inputs):
     command("predict", inputs / "m.covary", inputs / "t.csv", "-o", path)
 
 
+def export(path, inputs=None):
+    """A name with "split" in it keeps its tensors in a second file."""
+    with mock.patch("covary.deploy.formats._ONNX_LIMIT", 0 if "split" in path.name else 2**30):
+        covary.export(model(), path)
+
+
 WRITERS = {
     "saved.covary": lambda path, inputs: covary.save(covary.load(inputs / "m.covary"), path),
     "fitted.covary": lambda path, inputs: command("fit", inputs / "t.csv", "--target=y", "--kernel=rbf", "-o", path),
     "checkpoint": lambda path, inputs: covary.fit(model(), checkpoint=path, max_iterations=3),
-    "exported.pt": lambda path, inputs: covary.export(model(), path),
+    **dict.fromkeys(["exported.pt", "exported.pt2", "exported.onnx", "split.onnx"], export),
     **dict.fromkeys(["predicted.csv", "predicted.csv.gz", "predicted.parquet"], predict),
 }
 
 
-@pytest.fixture(params=WRITERS)
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.slow] if name == "exported.onnx" else []) for name in WRITERS]
+)
 def writer(request, inputs, tmp_path):
-    """A call that would replace a file, which must be as it was and alone in its folder afterwards."""
+    """A call that would replace a file, whose folder must be as it was afterwards."""
     path = tmp_path / request.param
     if request.param == "checkpoint":  # a half-finished one, since any other would be refused
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -66,9 +77,15 @@ def writer(request, inputs, tmp_path):
             covary.fit(model(), checkpoint=path, max_iterations=3, checkpoint_every=0)
     else:
         path.write_bytes(b"old")
-    old = path.read_bytes()
+    if request.param == "split.onnx":
+        (tmp_path / "split.onnx.0123abcd.data").write_bytes(b"old")
+    old = files_in(tmp_path)
     yield path, lambda: WRITERS[request.param](path, inputs)
-    assert path.read_bytes() == old and list(tmp_path.iterdir()) == [path]
+    assert files_in(tmp_path) == old
+
+
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def interrupted_after_one(function):
@@ -103,6 +120,46 @@ def test_ctrl_c_at_the_last_moment_changes_nothing(writer, monkeypatch):
     with pytest.raises((KeyboardInterrupt, SystemExit)) as caught:
         writer[1]()
     assert getattr(caught.value, "code", 130) == 130
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("step", range(4))
+def test_ctrl_c_at_any_step_leaves_one_file_with_its_own_data(step, moment, tmp_path, monkeypatch):
+    def write(path, mark):
+        path.write_text(mark)
+        path.with_name(f"gp.onnx.{mark * 8}.data").write_text(mark)
+
+    def interrupting(function):
+        def call(*arguments):
+            is_due = next(steps) == step
+            if not (is_due and moment == "before"):
+                function(*arguments)
+            if is_due:
+                raise KeyboardInterrupt
+
+        return call
+
+    steps = iter(range(4))  # each of the two files is flushed and renamed
+    write(path := tmp_path / "gp.onnx", "a")
+    monkeypatch.setattr(os, "fsync", interrupting(os.fsync))
+    monkeypatch.setattr(os, "replace", interrupting(os.replace))
+    with pytest.raises(KeyboardInterrupt), replacing(path) as draft:
+        write(draft, "b")
+    mark = "b" if (step, moment) == (3, "after") else "a"
+    assert files_in(tmp_path) == dict.fromkeys(["gp.onnx", f"gp.onnx.{mark * 8}.data"], mark.encode())
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(path := tmp_path / "gp.pt")
+    with pytest.raises(OSError, match="not a regular file"):
+        export(path)
+    assert path.is_fifo()
+
+
+def test_an_error_names_the_file_and_not_its_draft(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught, replacing(tmp_path / "file") as draft:
+        draft.read_text()
+    assert caught.value.filename == str(tmp_path / "file")
 
 
 KILLED = """
@@ -155,14 +212,16 @@ def eager(inputs):
     return lambda x: [(prediction := gp.likelihood(gp(x))).mean.detach(), prediction.variance.detach()]
 
 
+def frozen(inputs):
+    return covary.freeze(model())
+
+
 def loaded(inputs):
     estimator = covary.load(inputs / "m.covary")
     return lambda x: estimator.predict(x.numpy(), return_std=True)
 
 
-PREDICTORS = pytest.mark.parametrize(
-    "make", [eager, lambda inputs: covary.freeze(model()), loaded], ids=["eager", "frozen", "loaded"]
-)
+PREDICTORS = pytest.mark.parametrize("make", [eager, frozen, loaded], ids=["eager", "frozen", "loaded"])
 
 
 @PREDICTORS
@@ -186,6 +245,25 @@ def test_eight_threads_agree_with_one_from_the_first_prediction(make, inputs):
                 close(found, [[each] * 3 for each in expected], 1e-12)
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_gradients_are_served_while_another_thread_exports(monkeypatch):
+    predictor, query = covary.freeze(model(), gradients=True), torch.rand(3, 3)
+    expected = predictor(query)
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)  # as it is for the whole process
+    close(predictor(query), expected)
+
+
+def test_threads_that_freeze_convert_and_export_leave_the_warning_filters_alone(tmp_path):
+    source = written_for_gpytorch.Plain(torch.tensor(X), torch.tensor(Y))
+    jobs = [lambda: frozen(None), lambda: covary.from_gpytorch(source), lambda: export(tmp_path / "gp.pt")]
+    for job in jobs:  # an import may add a filter
+        job()
+    filters = list(warnings.filters)
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(4):
+            list(pool.map(lambda job: job(), jobs))
+            assert warnings.filters == filters
 
 
 def growth(action, count):
@@ -215,10 +293,10 @@ def test_predictions_do_not_grow_memory(make, count, inputs):
 
 @pytest.mark.parametrize(
     "fit",
-    [lambda: covary.fit(model(), max_iterations=3), lambda: GPRegressor("linear").fit(X, Y)],
-    ids=["model", "estimator"],
+    [lambda: covary.fit(model(), max_iterations=3), lambda: GPRegressor("linear").fit(X, Y), lambda: frozen(None)],
+    ids=["model", "estimator", "freeze"],
 )
 @pytest.mark.parametrize("count", [4, pytest.param(1000, marks=pytest.mark.slow)])
-def test_fits_do_not_grow_memory(fit, count):
+def test_fits_and_freezes_do_not_grow_memory(fit, count):
     objects, resident = growth(lambda i: fit(), count)
     assert objects < min(count, 100) and resident < 2**23

@@ -142,10 +142,10 @@ def _require_room(predictor: Predictor) -> None:
 def _checked_names(names: Sequence[str] | None, x: Tensor) -> list[str] | None:
     if names is None:
         return None
-    width = as_points(x).shape[-1]
-    if isinstance(names, str) or len(names) != width:
+    found, width = [str(name) for name in names], as_points(x).shape[-1]
+    if isinstance(names, str) or len(found) != width:
         raise ShapeError(f"feature_names must be a list of {width} names, one for each column of the input.")
-    return [str(name) for name in names]
+    return found
 
 
 def _metadata(model: Any, predictor: Predictor) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def freeze(
 def assembled(model: Any, likelihood: Any, head: Head, outputs: Outputs, dtype: torch.dtype | None) -> Predictor:
     """A copy that is ready to be cast or moved, and then conditioned."""
     if dtype not in (None, torch.float32, torch.float64):
-        raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype}.")
+        raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
     with torch.inference_mode(False), torch.no_grad():
         # Apart, because members may share modules, which torch.export does not allow.
         members = [copy.deepcopy(member) for member in members_of(model, likelihood)]

@@ -94,6 +94,7 @@ class Predictor(torch.nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
+    @torch.inference_mode(False)  # or the new tensors could never be part of a gradient
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         moved = cast = False
 

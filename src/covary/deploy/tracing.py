@@ -12,7 +12,7 @@ Moments = tuple[Tensor, ...]
 
 _MAX_NODES = 5000
 _FILLS = {"aten::zeros_like": 0, "aten::ones_like": 1}
-_VIEWS = {"aten::expand", "aten::expand_as", "aten::reshape"}
+_VIEWS = {"aten::detach", "aten::expand", "aten::expand_as", "aten::reshape"}
 _ARITHMETIC = {"aten::add", "aten::sub", "aten::mul", "aten::div"}
 
 
@@ -25,18 +25,20 @@ def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int,
     def sample(start: int, size: int) -> tuple[Tensor, ...]:
         return tuple(x[torch.arange(start, start + size, device=x.device) % len(x)] for x in rows)
 
+    # Not torch.jit.trace and torch.jit.freeze: torch keeps a traced module's graph for good, and so every constant.
     with for_values_only():
-        module = torch.jit.trace(_Plain(function).eval(), sample(0, count), check_trace=False)
-    if sum(1 for _ in module.graph.nodes()) > _MAX_NODES:
+        graph, _ = torch._C._create_graph_by_tracing(function, sample(0, count), lambda tensor: "", True, False)
+    if sum(1 for _ in graph.nodes()) > _MAX_NODES:
         raise ValueError("Differences in many features make a graph that takes longer to fold than it could save.")
-    _specialise(module.graph, fixed_sizes=count == 1)
-    graph = torch.jit.freeze(module, optimize_numerics=False).forward
+    _specialise(graph, fixed_sizes=count == 1)
+    _fold(graph)
+    compiled = torch._C._create_function_from_graph("recording", graph)
     for points in (sample(-size, size) for size in checked_at):
-        found, again = (run_as_it_is(graph, points) for _ in range(2))
+        found, again = (run_as_it_is(compiled, points) for _ in range(2))
         torch.testing.assert_close([found, again], [function(*points)] * 2)
         if any(a.data_ptr() == b.data_ptr() for a, b in zip(found, again, strict=True)):
             raise ValueError("An output is one of the graph's constants, which a caller could overwrite.")
-    return graph
+    return compiled
 
 
 def run_as_it_is(graph: Any, inputs: Any) -> Any:
@@ -46,17 +48,6 @@ def run_as_it_is(graph: Any, inputs: Any) -> Any:
         return graph(*inputs)
     finally:
         torch._C._set_graph_executor_optimize(before)
-
-
-class _Plain(torch.nn.Module):
-    """A module without state, so that every tensor that the function holds becomes a constant of the trace."""
-
-    def __init__(self, function: Callable[..., Moments]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs: Tensor) -> Moments:
-        return self.function(*inputs)
 
 
 def _specialise(graph: Any, fixed_sizes: bool) -> None:
@@ -78,4 +69,16 @@ def _specialise(graph: Any, fixed_sizes: bool) -> None:
                 number = node.inputsAt(1).toIValue()
                 if isinstance(number, int | float):
                     node.replaceInput(1, graph.insertConstant(torch.tensor(number, dtype=made.dtype(), device="cpu")))
-    torch._C._jit_pass_dce(graph)
+
+
+def _fold(graph: Any) -> None:
+    """Work out whatever does not depend on the inputs, and do nothing twice."""
+    passes: Any = torch._C
+    passes._jit_pass_dce(graph)
+    passes._jit_pass_erase_shape_information(graph)  # they are those of the sample
+    for _ in range(2):  # each opens the way for the others
+        passes._jit_pass_peephole(graph, True)  # which leaves sizes alone
+        passes._jit_pass_constant_propagation(graph)
+        passes._jit_pass_constant_pooling(graph)
+        passes._jit_pass_cse(graph)
+    passes._jit_pass_dce(graph)

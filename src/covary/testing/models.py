@@ -21,13 +21,24 @@ from covary.likelihoods import Likelihood
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import GP, ExactGP
 from covary.models.deep_gps import DeepGP
-from covary.testing.suite import check, floats_as, require, require_close, require_error, require_true_gradient, seeded
+from covary.testing.suite import (
+    check,
+    floats_as,
+    require,
+    require_close,
+    require_error,
+    require_instance,
+    require_true_gradient,
+    seeded,
+    with_gradients,
+)
 from covary.training.families import default_objective
 from covary.variational import _NaturalVariationalDistribution
 
 _MANY = 3000
 
 
+@with_gradients()
 def check_model(
     model: GP,
     x: Tensor | None = None,
@@ -45,6 +56,7 @@ def check_model(
         formats: The file endings to export to.
         skip: The names of promises to leave out.
     """
+    require_instance(model, GP)
     check(model, [ModelPromises(model, x, y, likelihood, formats)], skip)
 
 

@@ -14,9 +14,19 @@ from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.models import ApproximateGP, ExactGP
 from covary.solvers import Cholesky, Solver
 from covary.testing.models import ModelPromises
-from covary.testing.suite import check, floats_as, require, require_close, require_true_gradient, seeded
+from covary.testing.suite import (
+    check,
+    floats_as,
+    require,
+    require_close,
+    require_instance,
+    require_true_gradient,
+    seeded,
+    with_gradients,
+)
 
 
+@with_gradients()
 def check_kernel(
     kernel: kernels.Kernel, x: Tensor, *, formats: Sequence[str] = (".pt",), skip: Collection[str] = ()
 ) -> None:
@@ -27,10 +37,12 @@ def check_kernel(
         x: A dozen or so distinct points ``[n, d]`` that it is meant for.
         formats, skip: As for `check_model`.
     """
+    require_instance(kernel, kernels.Kernel)
     own = _KernelPromises(kernel, x)
     check(kernel, [own, ModelPromises(_Exact(own._kernel, own._x), None, None, None, formats)], skip)
 
 
+@with_gradients()
 def check_likelihood(
     likelihood: likelihoods.Likelihood,
     y: Tensor,
@@ -47,12 +59,14 @@ def check_likelihood(
         latents: The number of function values behind each row, if it takes several.
         formats, skip: As for `check_model`.
     """
+    require_instance(likelihood, likelihoods.Likelihood)
     x = torch.linspace(0.05, 0.95, len(y), dtype=torch.float64, device=y.device).unsqueeze(-1)
     model = _Variational(x[::3], latents).to(x)
     own = _LikelihoodPromises(likelihood, y, latents)
     check(likelihood, [own, ModelPromises(model, x, y, likelihood, formats)], skip)
 
 
+@with_gradients()
 def check_solver(
     solver: Solver,
     kernel: kernels.Kernel,
@@ -70,7 +84,9 @@ def check_solver(
         tolerance: How far it may be from the dense solver, relatively.
         formats, skip: As for `check_model`.
     """
-    model = _Exact(copy.deepcopy(kernel), as_points(x), solver).double()
+    require_instance(solver, Solver)
+    require_instance(kernel, kernels.Kernel)
+    model = _Exact(copy.deepcopy(kernel), floats_as(as_points(x)), solver).double()
     check(solver, [_SolverPromises(model, tolerance), ModelPromises(model, None, None, None, formats)], skip)
 
 
@@ -166,7 +182,7 @@ class _SolverPromises:
 
         def of(model: Any) -> list[Tensor]:
             x = model.train_inputs[0]
-            prediction = model.eval()((x[:5] + x[1:6]) / 2)
+            prediction = model.eval()((x + x.roll(-1, 0))[:5] / 2)
             return [prediction.mean, prediction.covariance_matrix]
 
         require_close(of(self._models[0]), of(self._models[1]), self._tolerance)

@@ -1,8 +1,8 @@
 """A suite is a class, and each of its public methods is a promise."""
 
 import inspect
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +19,19 @@ class ConformanceError(AssertionError):
         self.failures = failures or {}
 
 
+@contextmanager
+def with_gradients() -> Iterator[None]:
+    """Whatever the caller's mode, since the promises take gradients of the copies that are made for them."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def require_instance(subject: object, kind: type) -> None:
+    if not isinstance(subject, kind):
+        found = f"the class {subject.__name__}" if isinstance(subject, type) else f"a {type(subject).__name__}"
+        raise TypeError(f"Expected an instance of covary's {kind.__name__}, not {found}.")
+
+
 def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
     promises = {
         name: getattr(suite, name) for suite in suites for name in vars(type(suite)) if not name.startswith("_")
@@ -29,8 +42,7 @@ def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
     failures: dict[str, Exception] = {}
     for name in (name for name in promises if name not in skip):
         try:
-            with torch.enable_grad():
-                seeded(promises[name])
+            seeded(promises[name])
         except Exception as error:
             failures[name] = error
     if failures:
@@ -52,8 +64,8 @@ def seeded(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def floats_as(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """Detached, and cast unless it holds labels or indices."""
-    return tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
+    """A copy, which is cast unless it holds labels or indices."""
+    return tensor.detach().to(dtype if tensor.is_floating_point() else None, copy=True)
 
 
 def require(holds: Any, complaint: str) -> None:
