@@ -152,7 +152,8 @@ class Translator(Rebinder):
         return twin
 
     def arguments(self, source: Any, base: Any) -> tuple[list[Any], dict[str, Any]]:
-        positional, named = [], {}
+        positional: list[Any] = []
+        named: dict[str, Any] = {}
         for name, parameter in _signature(base).items():
             optional = parameter.default is not parameter.empty or parameter.kind is parameter.VAR_POSITIONAL
             if optional and (name in _NOT_ARGUMENTS or name.endswith(("_prior", "_constraint"))):
@@ -252,7 +253,8 @@ def _signature(base: Any) -> dict[str, inspect.Parameter]:
 
 def _argument(source: Any, name: str) -> Any:
     """What the source's constructor was given under this name, as far as its attributes tell."""
-    for read in filter(None, (attrgetter(f"_{name}"), attrgetter(name), _ARGUMENTS.get(name))):
+    readers: list[Any] = [attrgetter(f"_{name}"), attrgetter(name), _ARGUMENTS.get(name)]
+    for read in filter(None, readers):
         with suppress(AttributeError, KeyError, RuntimeError):
             value = read(source)
             return _UNKNOWN if _is_internal(value) else value

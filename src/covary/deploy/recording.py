@@ -11,7 +11,7 @@ from torch import Tensor
 from covary import settings
 from covary._capture import plain_autograd
 from covary.conversion.exclusion import exclusively
-from covary.deploy.tracing import Moments, run_as_it_is, traced
+from covary.deploy.tracing import Moments, Traced, traced
 
 _MAX_POINTS = 64
 
@@ -23,7 +23,7 @@ class Recording:
     """
 
     def __init__(self, function: Callable[..., Moments] | None = None, rows: Sequence[Tensor] = ()) -> None:
-        self.graphs: list[Callable[..., Moments]] = []
+        self.graphs: list[Traced] = []
         """For exactly one point, and for any number."""
         self.kind = _kind([x.detach() for x in rows])
         if function is None or rows[0].dim() != 2 or plain_autograd():
@@ -45,7 +45,7 @@ class Recording:
         if not 0 < count <= _MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):
             return None
         try:
-            moments = run_as_it_is(self.graphs[count > 1], inputs)
+            moments = self.graphs[count > 1].run(inputs)
         except (RuntimeError, IndexError):
             return None
         # A graph has no checks. The function itself says what is wrong.

@@ -16,7 +16,22 @@ _VIEWS = {"aten::detach", "aten::expand", "aten::expand_as", "aten::reshape"}
 _ARITHMETIC = {"aten::add", "aten::sub", "aten::mul", "aten::div"}
 
 
-def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int, checked_at: list[int]) -> Any:
+class Traced:
+    """A graph, ready to run. Dynamo refuses a model in which it meets a bare TorchScript function."""
+
+    def __init__(self, graph: Any) -> None:
+        self._function = torch._C._create_function_from_graph("recording", graph)
+
+    def run(self, inputs: Sequence[Tensor]) -> Moments:
+        # TorchScript's optimiser would compile during the first calls, and change the rounding after them.
+        before = torch._C._get_graph_executor_optimize(False)  # which sets it too, for this thread
+        try:
+            return self._function(*inputs)
+        finally:
+            torch._C._set_graph_executor_optimize(before)
+
+
+def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int, checked_at: list[int]) -> Traced:
     """The graph of ``function`` at ``count`` of the ``rows``. One traced at a single point takes only single points.
 
     It raises unless the graph agrees with the function at each number of points in ``checked_at``.
@@ -32,22 +47,13 @@ def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int,
         raise ValueError("Differences in many features make a graph that takes longer to fold than it could save.")
     _specialise(graph, fixed_sizes=count == 1)
     _fold(graph)
-    compiled = torch._C._create_function_from_graph("recording", graph)
+    result = Traced(graph)
     for points in (sample(-size, size) for size in checked_at):
-        found, again = (run_as_it_is(compiled, points) for _ in range(2))
+        found, again = result.run(points), result.run(points)
         torch.testing.assert_close([found, again], [function(*points)] * 2)
         if any(a.data_ptr() == b.data_ptr() for a, b in zip(found, again, strict=True)):
             raise ValueError("An output is one of the graph's constants, which a caller could overwrite.")
-    return compiled
-
-
-def run_as_it_is(graph: Any, inputs: Any) -> Any:
-    """TorchScript's optimiser would compile during the first calls, and change the rounding after them."""
-    before = torch._C._get_graph_executor_optimize(False)  # which sets it too, for this thread
-    try:
-        return graph(*inputs)
-    finally:
-        torch._C._set_graph_executor_optimize(before)
+    return result
 
 
 def _specialise(graph: Any, fixed_sizes: bool) -> None:
