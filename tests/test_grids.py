@@ -343,3 +343,17 @@ def test_the_additive_strategy_sums_a_function_of_each_feature():
     assert_close(torch.cat([found.mean[:, None], found.covariance_matrix], -1), reduce(torch.add, terms))
     likelihood = covary.likelihoods.GaussianLikelihood()
     check_model(model, x, y, likelihood=likelihood, skip=["objective_gradient"])  # its gradient is the natural one
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_fit_on_a_grid_does_not_depend_on_the_units_of_the_inputs(additive):
+    x, y = sample(40, 2)
+
+    def fitted(x):
+        base = K.RBFKernel()
+        grid = K.GridInterpolationKernel(base, grid_size=12, num_dims=1 if additive else 2)
+        kernel = K.ScaleKernel(K.AdditiveStructureKernel(grid, num_dims=2) if additive else grid)
+        return covary.fit(Exact(x, y, kernel)).objective, base.lengthscale.item()
+
+    objective, length = fitted(x)
+    assert fitted(3000 * x + 180_000) == pytest.approx((objective, 3000 * length), rel=1e-3)

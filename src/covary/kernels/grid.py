@@ -249,6 +249,8 @@ class GridInterpolationKernel(GridKernel):
         if split and self.num_dims != 1:
             raise ShapeError(f"To be applied to each feature alone, the grid needs num_dims=1, not {self.num_dims}.")
         sides = [_by_feature(side) for side in sides] if split else sides
+        if self._watcher is not None:  # the base is only ever given lags, which would hide the data's scale from `fit`
+            self.base_kernel(sides[0].flatten(0, -2), diag=True, **params)
         if self.grid_is_dynamic and not faking():
             self._lay(sides)
         grid, result = self.grid, widest(self.base_kernel.dtype, *[side.dtype for side in sides])
