@@ -10,9 +10,9 @@ from oracles import close
 from zoo import Exact, Moments, data, gradients, loss, points
 
 import covary
-from covary import settings
-from covary.errors import DeviceError, NanError, NotPSDError, ShapeError
-from covary.likelihoods import FixedNoiseGaussianLikelihood
+from covary import kernels, settings
+from covary.errors import DeviceError, GPInputWarning, NanError, NotPSDError, ShapeError
+from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 
 
 def predict(model):
@@ -193,3 +193,50 @@ def test_nan_in_another_likelihood_is_named():
     likelihood.raw_noise.data.fill_(math.nan)
     with pytest.raises(NanError, match="raw_noise"):
         likelihood(Exact(*data(4)).eval()(points(2)))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: kernels.RBFKernel(lengthscale=2.0), "RBFKernel ignores lengthscale="),
+        (lambda: kernels.MaternKernel(1.5, ard_dims=2), "MaternKernel ignores ard_dims="),
+        (lambda: kernels.ScaleKernel(kernels.RQKernel(), outputscale=3.0), "ScaleKernel ignores outputscale="),
+        (lambda: GaussianLikelihood(noise=0.1), "GaussianLikelihood ignores noise="),
+    ],
+)
+def test_an_ignored_keyword_warns_at_the_caller_s_line(build, message):
+    with pytest.warns(GPInputWarning, match=message) as caught:
+        build()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_keyword_that_may_be_read_does_not_warn():
+    class Own(kernels.RBFKernel):
+        pass
+
+    Own(flavour=1)
+    assert hasattr(kernels.RQKernel(alpha_prior=covary.priors.GammaPrior(2.0, 1.0)), "alpha_prior")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: kernels.RBFKernel(2.0), "set kernel.lengthscale"),
+        (lambda m: kernels.ScaleKernel(kernels.RBFKernel), r"such as RBFKernel\(\)"),
+        (lambda m: 2 * kernels.RBFKernel(), "ScaleKernel multiplies"),
+        (lambda m: covary.models.ExactGP(None, None, m.likelihood, "vecchia"), "must be an instance"),
+        (lambda m: covary.models.ExactGP(None, None, m.likelihood, covary.solvers.Vecchia), "must be an instance"),
+        (lambda m: m.likelihood(m(points(3)), noise=0.1), "noise must be a tensor"),
+        (lambda m: m.get_fantasy_model(points(3), torch.ones(3).numpy()), "Targets must be a tensor"),
+        (lambda m: m.get_fantasy_model(points(3), torch.ones(3), noise=0.1), "noise must be a tensor"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_told_the_way_out(call, message):
+    with pytest.raises(TypeError, match=message):
+        call(Exact(*data(10), None, FixedNoiseGaussianLikelihood(torch.ones(10))).eval())
+
+
+def test_a_multitask_mean_with_a_single_task_kernel_is_reported_in_its_own_shape():
+    with pytest.raises(ShapeError, match=r"\(5, 2\) needs .* 10, 10\], not \(5, 5\).\n.*num_tasks=2"):
+        covary.distributions.MultitaskMultivariateNormal(torch.zeros(5, 2), kernels.RBFKernel()(points(5)))

@@ -374,6 +374,17 @@ def test_a_chain_that_never_moves_has_no_effective_samples():
     assert (_diagnosed(draws, "ess") > 0).tolist() == _diagnosed(draws, "rhat").isfinite().tolist() == [False, True]
 
 
+@pytest.mark.parametrize("family", ["known noise", "batch"])
+@pytest.mark.parametrize("batch", [(), (4,), (2, 4)])
+def test_known_noise_at_test_points_widens_each_draw_of_a_mixture(family, batch):
+    model, each, _ = drawn(family)
+    shape = (*batch, *each[0](torch.rand(1, 2)).batch_shape, 5)
+    x, noise = torch.rand(*shape, 2), torch.rand(shape)
+    expected = torch.stack([one(x).variance + noise for one in each], -1)
+    for options in ({}, {"likelihood": model.likelihood}):
+        torch.testing.assert_close(model.mixture(x, noise=noise, **options).component_distribution.variance, expected)
+
+
 def test_quantiles_have_gradients():
     model = drawn("saas")[0]
     assert torch.autograd.gradcheck(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary._capture import capturing, static_shape
 from covary._checks import observed_targets
-from covary.covariance import Covariance, Stack, spelled_out
+from covary.covariance import Covariance, Stack, as_covariance, spelled_out
 from covary.covariance.tasks import Kronecker
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ShapeError
@@ -36,6 +36,12 @@ class MultitaskMultivariateNormal(MultivariateNormal):
             raise ShapeError(f"A multitask mean must be [..., points, tasks], but has shape {tuple(mean.shape)}.")
         self._outputs, self._interleaved = static_shape(mean)[-1], interleaved
         self._twin: Self | None = None
+        covariance_matrix = as_covariance(covariance_matrix)
+        if not capturing() and covariance_matrix.shape[-1] != (size := mean.shape[-2] * mean.shape[-1]):
+            raise ShapeError(
+                f"A multitask mean of shape {tuple(mean.shape)} needs a covariance of shape [..., {size}, {size}], "
+                f"not {tuple(covariance_matrix.shape)}.\nUse a MultitaskKernel with num_tasks={mean.shape[-1]}."
+            )
         super().__init__(self._flat(mean), covariance_matrix)
 
     @classmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, ClassVar, Self
@@ -19,7 +20,7 @@ from covary._checks import require_one_device
 from covary._tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
 from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, expansion_centre, squared_distance
-from covary.errors import ShapeError
+from covary.errors import GPInputWarning, ShapeError
 from covary.module import Constrained, Module
 from covary.priors import Prior
 
@@ -58,6 +59,18 @@ class Kernel(Module):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        if isinstance(ard_num_dims, float):
+            raise TypeError(
+                f"ard_num_dims is a number of features, not {ard_num_dims}.\n"
+                "To start from a lengthscale, set kernel.lengthscale after building the kernel."
+            )
+        if kwargs and type(self).__module__.startswith("covary."):  # a user's subclass may have read them
+            message = (
+                f"{type(self).__name__} ignores {', '.join(f'{name}=' for name in kwargs)}. "
+                "To give a hyperparameter a value, set its attribute after building the kernel."
+            )
+            constructors = sum("__init__" in vars(kind) for kind in type(self).__mro__ if issubclass(kind, Kernel))
+            warnings.warn(message, GPInputWarning, stacklevel=1 + constructors)
         self.ard_num_dims = ard_num_dims
         self._batch_shape = torch.Size(batch_shape or ())
         self.register_buffer(
@@ -204,6 +217,9 @@ class Kernel(Module):
 
     def __mul__(self, other: Kernel) -> Kernel:
         return kernels.ProductKernel._of(self, other)
+
+    def __rmul__(self, other: Kernel) -> Kernel:
+        return kernels.ProductKernel._of(other, self)
 
     def __getitem__(self, index: Any) -> Self:
         """A copy with the parameters of some members of the batch."""

@@ -28,6 +28,8 @@ class ScaleKernel(Kernel):
         outputscale_constraint: Interval | None = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(base_kernel, Kernel):
+            raise TypeError(f"ScaleKernel takes a kernel from covary, such as RBFKernel(), not {base_kernel!r}.")
         if base_kernel.active_dims is not None:
             kwargs["active_dims"] = base_kernel.active_dims
         super().__init__(**kwargs)

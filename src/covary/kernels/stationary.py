@@ -127,8 +127,9 @@ class RQKernel(Stationary):
     _asks_for_squares = True
 
     def __init__(self, alpha_constraint: Interval | None = None, **kwargs: Any) -> None:
+        prior = kwargs.pop("alpha_prior", None)
         super().__init__(**kwargs)
-        self._declare_positive("alpha", (*self._batch_shape, 1), kwargs.get("alpha_prior"), alpha_constraint)
+        self._declare_positive("alpha", (*self._batch_shape, 1), prior, alpha_constraint)
 
     def _profile(self, dimensions: int) -> Profile:
         return Profile(_rational_quadratic)

@@ -1,6 +1,7 @@
 """Gaussian likelihoods, under which everything has a closed form."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from covary.constraints import Interval
 from covary.covariance import Covariance, as_covariance
 from covary.distributions import MultivariateNormal
 from covary.distributions.base_distributions import Normal
+from covary.errors import GPInputWarning
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise
 from covary.priors import Prior
@@ -33,6 +35,8 @@ class _GaussianLikelihoodBase(Likelihood):
         return self.noise_covar is not None and getattr(self.noise_covar, "_needs_inputs", True)
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
+        if kwargs.get("noise") is not None:
+            _require_tensor(kwargs["noise"])
         return self.noise_covar(*params, shape=base_shape, **kwargs)
 
     def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
@@ -66,6 +70,11 @@ class _GaussianLikelihoodBase(Likelihood):
         return _normal_log_density(observations, marginal, marginal._shaped(marginal.lazy_covariance_matrix.diagonal()))
 
 
+def _require_tensor(noise: Any) -> None:
+    if not isinstance(noise, Tensor):
+        raise TypeError(f"noise must be a tensor, not {type(noise).__name__}. Convert it with torch.as_tensor.")
+
+
 def _normal_log_density(
     targets: Tensor, normal: MultivariateNormal, variance: Tensor, spread: Tensor | float = 0
 ) -> Tensor:
@@ -90,6 +99,12 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
         **kwargs: Any,
     ) -> None:
         super().__init__(HomoskedasticNoise(noise_prior, noise_constraint, batch_shape))
+        if kwargs and type(self).__module__.startswith("covary."):  # a user's subclass may have read them
+            message = (
+                f"{type(self).__name__} ignores {', '.join(f'{name}=' for name in kwargs)}. "
+                "To start from a variance, set likelihood.noise. For known ones, use FixedNoiseGaussianLikelihood."
+            )
+            warnings.warn(message, GPInputWarning, stacklevel=2)
 
     @property
     def noise(self) -> Tensor:
@@ -162,6 +177,7 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
         if kwargs.get("noise") is None:
             raise RuntimeError("New observations under known noise need theirs: pass noise=.")
         old, new = self.noise_covar.noise, kwargs["noise"]
+        _require_tensor(new)
         batch = broadcast_shapes(old.shape[:-1], new.shape[:-1])
         fantasy = super().get_fantasy_likelihood()
         fantasy.noise = torch.cat([old.expand(*batch, -1), new.expand(*batch, -1)], -1)

@@ -133,7 +133,12 @@ class ExactGP(GP):
         solver: Solver | None = None,
     ) -> None:
         if not isinstance(likelihood, _GaussianLikelihoodBase):
-            raise RuntimeError(f"ExactGP needs a Gaussian likelihood from covary, not {type(likelihood).__name__}.")
+            raise RuntimeError(
+                f"ExactGP needs a Gaussian likelihood from covary, not {type(likelihood).__name__}.\n"
+                "Pass GaussianLikelihood(), or use an ApproximateGP for labels, counts and other kinds of noise."
+            )
+        if not isinstance(solver, Solver | None):
+            raise TypeError(f"solver must be an instance, such as covary.solvers.Vecchia(), not {solver!r}.")
         super().__init__()
         self.likelihood = likelihood
         self.train_inputs = self.train_targets = None
@@ -145,11 +150,7 @@ class ExactGP(GP):
     def set_train_data(self, inputs: Inputs | None = None, targets: Tensor | None = None, strict: bool = True) -> None:
         """Replace the inputs, the targets or both. If ``strict``, shapes, dtypes and devices must stay the same."""
         points = self.train_inputs if inputs is None else _as_tuple(inputs)
-        if targets is not None and not isinstance(targets, Tensor):
-            raise TypeError(
-                f"Targets must be a tensor, not {type(targets).__name__}. Convert them with torch.as_tensor."
-            )
-        targets = self.train_targets if targets is None else targets
+        targets = self.train_targets if targets is None else _as_targets(targets)
         if strict:
             old = [("inputs", x) for x in self.train_inputs or ()]
             for (name, before), after in zip(
@@ -164,7 +165,7 @@ class ExactGP(GP):
 
         Leading dimensions that the model lacks make it a batch. Under known noise, pass the new points' ``noise=``.
         """
-        new = checked_inputs(_as_tuple(inputs), "inputs")
+        new, targets = checked_inputs(_as_tuple(inputs), "inputs"), _as_targets(targets)
         event = (new[0].shape[-2], *self._task_shape())
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
@@ -192,16 +193,25 @@ class ExactGP(GP):
         """How many draws of its hyperparameters the model holds, as its first batch dimension. 0 if unsampled."""
         return 0 if self._draws is None else self._draws.count
 
-    def mixture(self, *inputs: Tensor, likelihood: _GaussianLikelihoodBase | None = None) -> NormalMixture:
+    def mixture(
+        self, *inputs: Tensor, likelihood: _GaussianLikelihoodBase | None = None, noise: Tensor | None = None
+    ) -> NormalMixture:
         """Each test point's distribution over all draws, ``[..., m]`` for any batch of points ``[..., m, d]``.
 
-        It is that of the latent function, or with a ``likelihood`` that of an observation.
+        It is that of the latent function, or with a ``likelihood`` that of an observation. Under known noise,
+        ``noise [..., m]`` gives the variances at these points, and implies the model's own likelihood.
         """
         if self.training:
             raise RuntimeError("The model is in training mode. Call model.eval() to predict.")
         points = self._spread([as_points(x) for x in inputs])
         each = self(*points)
-        each = each if likelihood is None else likelihood(each, *likelihood._beside(points))
+        if noise is not None:
+            likelihood = self.likelihood if likelihood is None else likelihood
+            if isinstance(noise, Tensor) and noise.dim() > 1:  # its batch is that of the points
+                noise = self._spread([noise.unsqueeze(-1)])[0].squeeze(-1)
+            each = likelihood(each, *likelihood._beside(points), noise=noise)
+        elif likelihood is not None:
+            each = likelihood(each, *likelihood._beside(points))
         axis, moments = self._mixture_axis(each) if self._draws else None, (each.mean, each.variance)
         return NormalMixture(*(m.unsqueeze(-1) if axis is None else m.movedim(axis, -1) for m in moments))
 
@@ -352,6 +362,12 @@ def _equal(x: Tensor, own: Tensor) -> bool:
 
 def _as_tuple(inputs: Inputs) -> tuple[Tensor, ...]:
     return tuple(as_points(x) for x in (inputs if isinstance(inputs, tuple | list) else (inputs,)))
+
+
+def _as_targets(targets: Any) -> Tensor:
+    if not isinstance(targets, Tensor):
+        raise TypeError(f"Targets must be a tensor, not {type(targets).__name__}. Convert them with torch.as_tensor.")
+    return targets
 
 
 def _require_alike(name: str, before: Tensor | None, after: Tensor | None) -> None:
