@@ -48,7 +48,7 @@ def _bordered(value: Tensor, by_a: Tensor, by_b: Tensor, by_both: Tensor) -> Ten
 
 
 class RBFKernelGrad(_WithDerivatives, RBFKernel):
-    """`RBFKernel` for a function and its gradient."""
+    """`RBFKernel` for a function and its gradient: ``1 + d`` rows for each point, the value first."""
 
     def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
         # Along one feature, p derivatives in a and q in b give k (-1)^p He_{p+q}(u) / lengthscale^{p+q}.
@@ -70,7 +70,7 @@ class RBFKernelGrad(_WithDerivatives, RBFKernel):
 
 
 class RBFKernelGradGrad(RBFKernelGrad):
-    """`RBFKernel` for a function, its gradient and the diagonal of its Hessian."""
+    """`RBFKernel` for a function, its gradient and the diagonal of its Hessian: ``1 + 2 d`` rows for each point."""
 
     _order = 2
 
@@ -92,7 +92,7 @@ class Matern52KernelGrad(_WithDerivatives, MaternKernel):
 
 
 class PolynomialKernelGrad(_WithDerivatives, PolynomialKernel):
-    """`PolynomialKernel` for a function and its gradient."""
+    """`PolynomialKernel` for a function and its gradient: ``1 + d`` rows for each point, the value first."""
 
     def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
         a, b, offset = promoted(*torch.broadcast_tensors(a, b), self.offset[..., None, None])

@@ -14,7 +14,10 @@ from covary.priors import Prior
 
 
 class MultitaskKernel(Kernel):
-    """``data_covar_module(x, x') ⊗ B``, where B is the t x t matrix of the `IndexKernel` ``task_covar_module``."""
+    """``data_covar_module(x, x') ⊗ B``, where B is the t x t matrix of the `IndexKernel` ``task_covar_module``.
+
+    It is ``[..., n t, m t]``, and row ``i * t + a`` is task a at point i. ``rank`` is that of B, less its diagonal.
+    """
 
     _lazy_forward = True
 
@@ -41,7 +44,10 @@ class MultitaskKernel(Kernel):
 
 
 class LCMKernel(Kernel):
-    """The linear model of coregionalisation: the sum of one `MultitaskKernel` for each base kernel."""
+    """The linear model of coregionalisation: ``sum_q base_kernels[q](x, x') ⊗ B_q``, of size ``[..., n t, m t]``.
+
+    Each term is a `MultitaskKernel` in ``covar_module_list``. ``rank`` is that of every B, or of each.
+    """
 
     _lazy_forward = True
 

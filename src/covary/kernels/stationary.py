@@ -66,7 +66,10 @@ def _floored(profile: Callable[[Tensor], Tensor], floor: float, r2: Tensor) -> T
 
 
 class RBFKernel(Stationary):
-    """Squared exponential: ``k = exp(-r^2 / 2)``."""
+    """Squared exponential: ``k = exp(-r^2 / 2)``, with ``r = |(x - x') / lengthscale|``.
+
+    It takes the arguments of `Kernel`, and ``lengthscale`` is ``[*batch, 1, ard_num_dims or 1]``.
+    """
 
     _asks_for_squares = True
 
@@ -85,6 +88,8 @@ def _rbf_slope(r2: Tensor) -> tuple[Tensor, Tensor, float]:
 
 class MaternKernel(Stationary):
     """Matérn: with ``s = sqrt(2 nu) r``, ``k = exp(-s)`` times 1, ``1 + s`` or ``1 + s + s^2 / 3``.
+
+    As for `RBFKernel`, ``r = |(x - x') / lengthscale|``, and further arguments are those of `Kernel`.
 
     Args:
         nu: The smoothness: 0.5, 1.5 or 2.5.
@@ -144,6 +149,8 @@ def _rational_quadratic(r2: Tensor, alpha: Tensor) -> Tensor:
 
 class PiecewisePolynomialKernel(Stationary):
     """Wendland's kernels, which are zero beyond r = 1 (Rasmussen and Williams 2006, equation 4.21).
+
+    For d features, ``k = max(1 - r, 0)^(j + q) p(r)``, with ``j = d // 2 + q + 1`` and a polynomial p of degree q.
 
     Args:
         q: How many times its samples can be differentiated: 0, 1, 2 or 3.

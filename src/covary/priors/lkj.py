@@ -15,7 +15,10 @@ from covary.priors.torch_priors import Value
 
 
 class LKJCholeskyFactorPrior(Prior):
-    """Over the Cholesky factor of an n x n correlation matrix. A larger ``eta`` favours weaker correlations."""
+    """Over the Cholesky factor of an n x n correlation matrix C, with ``p(C) ∝ det(C)^(eta - 1)``.
+
+    A larger ``eta`` favours weaker correlations.
+    """
 
     arg_constraints = {"concentration": constraints.positive}  # noqa: RUF012
     support = constraints.corr_cholesky

@@ -12,11 +12,15 @@ Value = float | Tensor
 
 
 class NormalPrior(Prior, distributions.Normal):
+    """``p(x) ∝ exp(-((x - loc) / scale)^2 / 2)``."""
+
     def __init__(self, loc: Value, scale: Value, validate_args: bool = False, transform: Transform | None = None):
         self._hold(transform, loc=loc, scale=scale)
 
 
 class GammaPrior(Prior, distributions.Gamma):
+    """``p(x) ∝ x^(concentration - 1) exp(-rate x)`` for ``x > 0``, with the mean ``concentration / rate``."""
+
     def __init__(
         self, concentration: Value, rate: Value, validate_args: bool = False, transform: Transform | None = None
     ):
@@ -24,6 +28,8 @@ class GammaPrior(Prior, distributions.Gamma):
 
 
 class UniformPrior(Prior, distributions.Uniform):
+    """``p(x) = 1 / (b - a)`` from ``a`` to ``b``, both included."""
+
     def __init__(self, a: Value, b: Value, validate_args: bool | None = None, transform: Transform | None = None):
         self._hold(transform, low=a, high=b, saved=False)  # GPyTorch's files have no keys for these
         if not (self.low < self.high).all():
@@ -37,6 +43,8 @@ class UniformPrior(Prior, distributions.Uniform):
 
 
 class LogNormalPrior(Prior, distributions.LogNormal):
+    """``log x ~ N(loc, scale^2)``, so the median is ``exp(loc)``."""
+
     _buffered_loc: Tensor
     _buffered_scale: Tensor
 
@@ -71,14 +79,20 @@ class _HalfPrior(Prior):
 
 
 class HalfNormalPrior(_HalfPrior, distributions.HalfNormal):  # type: ignore[misc, override]
+    """``p(x) ∝ exp(-(x / scale)^2 / 2)`` for ``x >= 0``."""
+
     _whole = distributions.Normal
 
 
 class HalfCauchyPrior(_HalfPrior, distributions.HalfCauchy):  # type: ignore[misc, override]
+    """``p(x) ∝ 1 / (1 + (x / scale)^2)`` for ``x >= 0``."""
+
     _whole = distributions.Cauchy
 
 
 class MultivariateNormalPrior(Prior, distributions.MultivariateNormal):
+    """``N(loc, covariance_matrix)`` over the last dimension: ``[..., k]`` and ``[..., k, k]``. Give one of the matrices."""
+
     def __init__(
         self,
         loc: Tensor,
