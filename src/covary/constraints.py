@@ -22,8 +22,9 @@ Bound = float | Tensor
 def softplus(raw: Tensor) -> Tensor:
     if not capturing():
         return torch.nn.functional.softplus(raw)
-    # ONNX Runtime has no float64 Softplus.
-    return torch.where(raw > 20, raw, log1p(torch.exp(raw.clamp_max(20))))
+    # ONNX Runtime has no float64 Softplus, and torch 2.11's ONNX exporter fails on a clamped parameter.
+    large = raw > 20
+    return torch.where(large, raw, log1p(torch.exp(raw.masked_fill(large, 0))))
 
 
 def inv_softplus(x: Tensor) -> Tensor:
