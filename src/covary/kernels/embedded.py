@@ -14,7 +14,7 @@ from covary.covariance import Covariance, Formula, Pairs, Product, Root, as_cova
 from covary.errors import OutOfBoundsError, ShapeError
 from covary.kernels.base import Kernel
 from covary.kernels.joint import Joint
-from covary.kernels.spectrum import spectral_peaks
+from covary.kernels.spectrum import resolution, spectral_peaks
 from covary.module import Constrained
 from covary.priors import Prior
 
@@ -165,7 +165,5 @@ class SpectralDeltaKernel(Joint):
 
     def initialize_from_data_simple(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
         """Draw the frequencies uniformly, up to the finest that the inputs resolve."""
-        ordered = self._selected(train_x).detach().flatten(0, -2).sort(dim=0).values.to(self.Z)
-        steps = ordered.diff(dim=0, append=ordered[-1:])
-        finest = steps.masked_fill(steps == 0, math.inf).amin(0).nan_to_num(posinf=1.0)
+        finest, _ = resolution(self._selected(train_x).to(self.Z))
         self.Z = torch.rand_like(self.Z) * 0.5 / finest * self.lengthscale

@@ -14,7 +14,7 @@ from covary.constraints import Interval
 from covary.covariance import Covariance, Formula, Pairs, Profile
 from covary.kernels.base import Kernel
 from covary.kernels.elementary import decay, of_distance
-from covary.kernels.spectrum import spectral_peaks
+from covary.kernels.spectrum import resolution, spectral_peaks
 from covary.kernels.stationary import Stationary
 from covary.module import Constrained
 from covary.priors import Prior
@@ -124,10 +124,7 @@ class SpectralMixtureKernel(Kernel):
 
     def initialize_from_data(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
         """Draw frequencies up to the finest that the inputs resolve, and lengthscales up to their range."""
-        ordered = self._selected(train_x).detach().flatten(0, -2).sort(dim=0).values.to(self.mixture_means)
-        steps = ordered.diff(dim=0, append=ordered[-1:])
-        finest = steps.masked_fill(steps == 0, math.inf).amin(0).nan_to_num(posinf=1.0)
-        span = (ordered[-1] - ordered[0]).maximum(finest)
+        finest, span = resolution(self._selected(train_x).to(self.mixture_means))
         self.mixture_scales = 1 / (torch.randn_like(self.mixture_scales) * span).abs()
         self.mixture_means = torch.rand_like(self.mixture_means) * 0.5 / finest
         self.mixture_weights = train_y.std().nan_to_num(1.0) / self.num_mixtures

@@ -8,6 +8,14 @@ _MAX_ROWS = 2000
 _OVERSAMPLING = 4
 
 
+def resolution(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The least gap between distinct values of each feature of ``x [..., n, d]``, and their range. Neither is zero."""
+    ordered = x.detach().flatten(0, -2).sort(dim=0).values
+    steps = ordered.diff(dim=0, append=ordered[-1:])
+    finest = steps.masked_fill(steps == 0, torch.inf).amin(0).nan_to_num(posinf=1.0)
+    return finest, (ordered[-1] - ordered[0]).maximum(finest)
+
+
 def spectral_peaks(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The strongest ``count`` peaks of the periodogram of ``y [..., n]`` along each feature of ``x [..., n, d]``.
 
