@@ -91,7 +91,7 @@ class HalfCauchyPrior(_HalfPrior, distributions.HalfCauchy):  # type: ignore[mis
 
 
 class MultivariateNormalPrior(Prior, distributions.MultivariateNormal):
-    """``N(loc, covariance_matrix)`` over the last dimension: ``[..., k]`` and ``[..., k, k]``. Give one of the matrices."""
+    """``N(loc, covariance_matrix)`` over the last dimension: ``[..., k]`` and ``[..., k, k]``."""
 
     def __init__(
         self,
