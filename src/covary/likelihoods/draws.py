@@ -20,7 +20,7 @@ def table(numbers: Sequence[float], like: Tensor) -> Tensor:
         return torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
     with uncaptured():
         stored = torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
-    return stored.type_as(like)
+    return stored.clone().type_as(like)  # torch 2.11 cannot convert an idle cast of a constant to ONNX
 
 
 def base_samples(count: int, shape: Sequence[int], like: Tensor) -> Tensor:
