@@ -30,7 +30,7 @@ from zoo import exactly
 
 import covary
 from covary.botorch import SaasSurrogate, StandardSurrogate, as_model, shortcut
-from covary.errors import NanError, ShapeError
+from covary.errors import GPInputWarning, NanError, ShapeError
 
 pytestmark = pytest.mark.filterwarnings("ignore::botorch.exceptions.BotorchWarning")
 D = 3
@@ -513,3 +513,12 @@ def test_a_failed_refit_keeps_the_draws():
     with pytest.raises(ValueError, match="at least 1"):
         model.fit(thinning=0)
     assert model.batch_shape == (3,)
+
+
+@pytest.mark.parametrize("kind", [StandardSurrogate, SaasSurrogate])
+def test_inputs_far_outside_the_unit_cube_are_warned_of(kind, recwarn):
+    x, y = 100 * torch.rand(8, 2), torch.randn(8, 1)
+    kind(x, y, input_transform=Normalize(2))
+    assert not recwarn
+    with pytest.warns(GPInputWarning, match="unit cube"):
+        kind(x, y)

@@ -99,6 +99,21 @@ def test_a_low_rank_never_understates_the_variance_and_says_what_it_costs(name, 
     assert report.max_error >= report.rank_error == pytest.approx(errors[0]) and "overstates" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("solver", "rank", "recorded"), [(None, 3, 3), (None, 99, None), (covary.solvers.Vecchia(5), 3, None)]
+)
+def test_a_file_records_only_a_rank_that_took_effect(solver, rank, recorded, tmp_path):
+    model = Exact(*data(20))
+    model._solver = solver
+    covary.export(model, tmp_path / "gp.pt", rank=rank)
+    assert covary.inspect(tmp_path / "gp.pt").metadata["rank"] == recorded
+
+
+def test_another_thread_s_onnx_export_does_not_keep_a_model_from_training(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    assert Exact(*data(5)).eval().train().training
+
+
 def test_a_large_onnx_file_keeps_its_tensors_beside_it(tmp_path, monkeypatch):
     monkeypatch.setattr("covary.deploy.formats._ONNX_LIMIT", 1000)
     model, query, path = Exact(*data(60)).eval(), points(3), tmp_path / "gp.onnx"

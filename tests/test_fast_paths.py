@@ -159,14 +159,27 @@ def test_a_postponed_check_raises_the_same_error(where):
 
 
 @pytest.mark.parametrize("lowered", ["autocast", "precision"])
-def test_lowered_matrix_products_reach_neither_distances_nor_the_factor(lowered, device):
+def test_lowered_matrix_products_reach_neither_a_step_nor_a_prediction(lowered, device):
     x = torch.rand(200, 4, dtype=torch.float32, device=device)
     model = Model(x, x.sum(-1), kernels.ScaleKernel(kernels.MaternKernel())).to(device, torch.float32)
-    expected = [*step(model), model.kernel(x).to_dense()]
+
+    def results():
+        trained, joint = step(model.train()), model.eval()(query)
+        return [
+            *trained,
+            model.kernel(x).to_dense(),
+            joint.mean,
+            joint.variance,
+            joint.covariance_matrix,
+            *frozen(query),
+        ]
+
+    frozen, query = covary.freeze(model), x[:40] + 0.1
+    expected = results()
     try:
         torch.set_float32_matmul_precision("medium" if lowered == "precision" else "highest")
         with torch.autocast(device, enabled=lowered == "autocast"):
-            found = [*step(model), model.kernel(x).to_dense()]
+            found = results()
     finally:
         torch.set_float32_matmul_precision("highest")
     torch.testing.assert_close(found, expected)

@@ -78,6 +78,18 @@ def test_a_period_is_found_among_timestamps(kernel):
     close(model(1.7e9 + 86400 * ahead).mean, torch.sin(2 * math.pi * ahead / 7), 0.15)
 
 
+@pytest.mark.parametrize("size", [0.5, 2])
+def test_a_small_season_is_found_beside_a_large_trend(size):
+    torch.manual_seed(1)
+    x = torch.linspace(0, 30, 300)
+    wave = (2 * math.pi * x).sin() + 0.3 * (4 * math.pi * x).cos() + 0.1 * torch.randn(300)
+    model = Exact(x, x + x**2 / 30 + size * wave)
+    season = kernels.PeriodicKernel()
+    model.covar_module = kernels.ScaleKernel(kernels.MaternKernel()) + kernels.ScaleKernel(season)
+    covary.fit(model)
+    assert season.period_length.item() == pytest.approx(1, abs=0.01) and model.likelihood.noise < 0.015 * size**2
+
+
 def test_the_user_s_values_are_the_start_and_frozen_parameters_stay():
     model = Exact(*wave())
     model.covar_module.base_kernel.lengthscale = 0.07

@@ -5,6 +5,7 @@ Most of torch's private switches that the library needs are here.
 """
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -87,6 +88,14 @@ def exporting_onnx() -> bool:
     """Whether ``torch.onnx.export`` is running, asked without paying for its import."""
     onnx = sys.modules.get("torch.onnx")
     return onnx is not None and onnx.is_in_onnx_export()
+
+
+def called_by_onnx_exporter() -> bool:
+    """Whether this very thread is inside ``torch.onnx.export``. Torch's own flag is one for the whole process."""
+    if not exporting_onnx():
+        return False
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.onnx") for name in callers)
 
 
 def stands_for(fake: Tensor, real: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The model of BoTorch's ``SingleTaskGP`` (Hvarfner et al. 2024), and a quick way to its mode."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from covary._tensors import widened
 from covary.constraints import GreaterThan
 from covary.distributions import MultivariateNormal
-from covary.errors import NotPSDError
+from covary.errors import GPInputWarning, NotPSDError
 from covary.kernels import RBFKernel
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
@@ -21,6 +22,7 @@ from covary.training.coordinates import Coordinates
 from covary.training.lbfgs import minimise
 
 _NOISE_PRIOR = -4.0, 1.0
+_WIDEST = 4
 
 
 def _lengthscale_prior(features: int) -> tuple[float, float]:
@@ -35,7 +37,13 @@ class StandardGP(ExactGP):
     """For ``x [n, d]`` in the unit cube, standardised ``y [..., n]``, and perhaps known ``noise [..., n]``."""
 
     def __init__(self, x: Tensor, y: Tensor, noise: Tensor | None) -> None:
-        batch, features = y.shape[:-1], x.shape[-1]
+        batch, features, width = y.shape[:-1], x.shape[-1], (x.amax(0) - x.amin(0)).max().item()
+        if width > _WIDEST:
+            message = (
+                f"The priors of StandardSurrogate expect inputs in the unit cube, but these span {width:.3g}. "
+                "Pass input_transform=Normalize(d)."
+            )
+            warnings.warn(message, GPInputWarning, stacklevel=4)
         learned = GaussianLikelihood(*_from_its_mode(LogNormalPrior(*_NOISE_PRIOR), 1e-4), batch)
         super().__init__(x, y, learned if noise is None else FixedNoiseGaussianLikelihood(noise))
         prior, constraint = _from_its_mode(LogNormalPrior(*_lengthscale_prior(features)), 0.025)
@@ -54,7 +62,7 @@ class StandardGP(ExactGP):
         """
         assert self.train_inputs is not None and self.train_targets is not None
         x, y, learned = self.train_inputs[0], self.train_targets, type(self.likelihood) is GaussianLikelihood
-        space, sizes = Coordinates(self, {}), [y[..., 0].numel() * k for k in (*[1] * learned, 1, x.shape[-1])]
+        space, sizes = Coordinates(self), [y[..., 0].numel() * k for k in (*[1] * learned, 1, x.shape[-1])]
         usual = type(self.covar_module) is RBFKernel and [p.numel() for p in space.parameters] == sizes
         if usual and len(x) <= MOST_POINTS and x.device.type == "cpu":
             likelihood: Any = self.likelihood

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import covary.covariance as nodes
 from covary._capture import capturing, static_shape
-from covary._tensors import broadcast_shapes, cast, constant, promoted, widest
+from covary._tensors import broadcast_shapes, cast, constant, exact_product, promoted, widest
 from covary.covariance.algebra import Algebra
 from covary.errors import ShapeError
 
@@ -402,7 +402,7 @@ def as_covariance(matrix: Any) -> Covariance:
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
-    return torch.matmul(*promoted(left, right))
+    return exact_product(*promoted(left, right))
 
 
 def _filled(tensor: Tensor, shape: torch.Size) -> Tensor:

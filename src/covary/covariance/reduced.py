@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import exporting_onnx, plain_autograd
-from covary._tensors import broadcast_shapes, cast, features, promoted
+from covary._tensors import broadcast_shapes, cast, exact_product, features, promoted
 from covary._workspace import product
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
@@ -50,7 +50,9 @@ class Reduced(Leaf):
             # The spare row keeps it from fusing the transposition into a product, which older versions cannot run.
             columns = torch.nn.functional.pad(cross.transpose(-1, -2), (0, 0, 0, 1))
             return torch.cat([panel @ columns[..., : features(panel), :] for panel in factors], -2).transpose(-1, -2)
-        return torch.cat([cross[..., : features(panel)] @ panel.transpose(-1, -2) for panel in factors], -1)
+        return torch.cat(
+            [exact_product(cross[..., : features(panel)], panel.transpose(-1, -2)) for panel in factors], -1
+        )
 
     def _explained(self) -> Tensor:
         def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
@@ -70,7 +72,7 @@ class Reduced(Leaf):
 
     def _dense(self) -> Tensor:
         left, right = self._sides()
-        return cast(self.prior._dense() - left @ right.transpose(-1, -2), self.result)
+        return cast(self.prior._dense() - exact_product(left, right.transpose(-1, -2)), self.result)
 
     def _diagonal(self) -> Tensor:
         if self.right is not None:

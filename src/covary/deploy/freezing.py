@@ -84,20 +84,17 @@ def condition(predictor: Predictor, rank: int | None) -> int | None:
         if outputs.gradients and any(part.route is Route.COUPLED for _, part in predictor._posteriors()):
             raise ValueError("gradients=True needs a forward in which rows do not influence each other.")
         ranks = [member.default_rank() if rank is None else int(rank) for member in predictor._members]
-        if any(ranks):
-            _sketch(predictor, ranks)
-    return max(filter(None, ranks), default=None)
+        return _sketch(predictor, ranks) if any(ranks) else None
 
 
-def _sketch(predictor: Predictor, ranks: list[int | None]) -> None:
-    """Lower each member's variance to its rank, and measure what that costs."""
+def _sketch(predictor: Predictor, ranks: list[int | None]) -> int | None:
+    """Lower each member's variance to its rank, and measure what that costs. Returns the largest that took effect."""
     known = predictor._known_points()[0]
     if not (known and known[0].numel()):
-        return
+        return None
     exact = Probes(predictor, known, known, free=0)
-    for member, rank in zip(predictor._members, ranks, strict=True):
-        if rank is not None:
-            member.sketch(rank)
+    applied = [rank for member, rank in zip(predictor._members, ranks, strict=True) if rank and member.sketch(rank)]
     if {"variance", "covariance"} & set(predictor.output_names):
         found = predictor(*exact.points(SIZES[-1], torch.float64))[1]
         predictor.rank_error = max((found.cpu() - exact.expected[-1][1]).max().item(), 0.0)
+    return max(applied, default=None)

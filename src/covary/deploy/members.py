@@ -106,15 +106,17 @@ class Member(torch.nn.Module):
         """The rank that its variance must have before a graph can hold it, if any."""
         return max((part._default_rank for part in self._conditionals() if part._default_rank), default=None)
 
-    def sketch(self, rank: int) -> None:
-        """Keep ``rank`` directions for the variance, if it has more than that and they grow with the data."""
+    def sketch(self, rank: int) -> bool:
+        """Keep ``rank`` directions for the variance, if it has more and they grow with the data. Tells if it did."""
         if not (isinstance(self.model, ExactGP) and self.posterior and self.posterior.conditional._needs_points):
-            return
-        if all(part._sketchable for part in self._conditionals()):
-            covariance = self.model._training_covariance()
-            if rank < covariance.shape[-1] or self.default_rank():
-                rank = min(rank, covariance.shape[-1])
-                self.posterior.conditional = Sketched(self.posterior.conditional, covariance, rank)
+            return False
+        if not all(part._sketchable for part in self._conditionals()):
+            return False
+        covariance = self.model._training_covariance()
+        if rank >= covariance.shape[-1] and not self.default_rank():
+            return False
+        self.posterior.conditional = Sketched(self.posterior.conditional, covariance, min(rank, covariance.shape[-1]))
+        return True
 
     def moments(self, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
         """The outputs but for the gradients, and whether the mean has a last dimension for tasks."""

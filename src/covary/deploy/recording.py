@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covary import settings
 from covary._capture import plain_autograd
+from covary._tensors import rounds_products
 from covary.conversion.exclusion import exclusively
 from covary.deploy.tracing import Moments, Traced, traced
 
@@ -39,7 +40,7 @@ class Recording:
         return Recording, ()
 
     def replay(self, inputs: Sequence[Tensor]) -> Moments | None:
-        if not self.graphs or plain_autograd() or _kind(inputs) != self.kind:
+        if not self.graphs or plain_autograd() or _kind(inputs) != self.kind or rounds_products(inputs[0]):
             return None
         count = inputs[0].shape[0]
         if not 0 < count <= _MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):

@@ -138,7 +138,7 @@ class Report:
         measured = {"format": self.format, "size": None if self.size is None else _bytes(self.size)}
         # What was measured comes first, and no metadata may overrule it.
         return {
-            name.replace("_", " "): ", ".join(map(str, fact)) if isinstance(fact, list) else str(fact)
+            name.replace("_", " "): _in_brief(fact)
             for name, fact in (measured | facts | measured).items()
             if fact is not None
         }
@@ -200,6 +200,13 @@ def _short(name: str) -> str:
 def printable(text: str) -> str:
     """Names come from files of any origin, and must not be able to steer a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _in_brief(fact: Any) -> str:
+    """A list as its items, and a record that has a name as that name."""
+    if isinstance(fact, list):
+        return ", ".join(map(_in_brief, fact))
+    return str(fact.get("name", fact) if isinstance(fact, dict) else fact)
 
 
 def _aligned(table: Iterable[Sequence[str]]) -> list[str]:

@@ -12,6 +12,10 @@ from torch import Tensor
 
 from covary.module import Attribute, Module
 
+Scales = Mapping[int, Tensor]
+"""By the ``id`` of a parameter."""
+
+_NONE: Scales = {}
 _MARGIN = 1e-4  # how far inside a bound to stay, relative to it: on it, the raw value is infinite
 _REACH = 25.0  # how far a logarithm may move from its start, so that nothing overflows
 
@@ -51,22 +55,23 @@ def _wide(value: object) -> Tensor:
 
 
 class _Axis:
-    """One parameter, as the logarithm of its value if that is positive, and otherwise as its value over a scale."""
+    """One parameter over a scale: the logarithm of its value if that is positive, and otherwise the value itself."""
 
-    def __init__(self, module: torch.nn.Module, raw: str, scale: Tensor | float) -> None:
-        self.parameter, self.scale = module.get_parameter(raw), scale
+    def __init__(self, module: torch.nn.Module, raw: str, scales: Scales, log_scales: Scales) -> None:
+        self.parameter = module.get_parameter(raw)
         self.constraint = module._constraint(raw) if isinstance(module, Module) else None
         self.low, self.high = allowed_range(module, raw)
         if self.constraint is not None and self.constraint.enforced and self.constraint._inv_transform is None:
             self.constraint = None  # without an inverse, only the raw value can be searched
             self.low, self.high = torch.full_like(self.low, -math.inf), torch.full_like(self.high, math.inf)
         self.logarithmic = bool((self.low >= 0).all())
+        self.scale: Tensor | float = (log_scales if self.logarithmic else scales).get(id(self.parameter), 1.0)
 
     def coordinate(self, value: Tensor) -> Tensor:
-        return value.log() if self.logarithmic else value / self.scale
+        return (value.log() if self.logarithmic else value) / self.scale
 
     def raw(self, coordinate: Tensor) -> Tensor:
-        value = coordinate.exp() if self.logarithmic else coordinate * self.scale
+        value = (coordinate * self.scale).exp() if self.logarithmic else coordinate * self.scale
         return value if self.constraint is None else self.constraint.inverse_transform(value).clamp(min=-700)
 
     def box(self) -> Tensor:
@@ -76,19 +81,22 @@ class _Axis:
             value = value.maximum(self.high.clamp(max=1) * 1e-30)
         low, here, high = map(self.coordinate, (self.low, value.clamp(self.low, self.high), self.high))
         if self.logarithmic:
-            low, high = low.maximum(here - _REACH), high.minimum(here + _REACH)
+            low, high = low.maximum(here - _REACH / self.scale), high.minimum(here + _REACH / self.scale)
         return torch.stack([low, here, high]).reshape(3, -1)
 
 
 class Coordinates:
-    """A model's trainable parameters as one vector. ``scales`` gives the natural size of unconstrained ones."""
+    """A model's trainable parameters as one vector. ``scales`` gives the natural size of unconstrained ones.
 
-    def __init__(self, model: torch.nn.Module, scales: Mapping[int, Tensor]) -> None:
+    ``log_scales`` does so for the logarithms of positive ones, for which it is otherwise 1.
+    """
+
+    def __init__(self, model: torch.nn.Module, scales: Scales = _NONE, log_scales: Scales = _NONE) -> None:
         self.axes = []
         for path, parameter in model.named_parameters():
             if parameter.requires_grad and parameter.numel():
                 parent, _, raw = path.rpartition(".")
-                self.axes.append(_Axis(model.get_submodule(parent), raw, scales.get(id(parameter), 1.0)))
+                self.axes.append(_Axis(model.get_submodule(parent), raw, scales, log_scales))
         self.parameters = [axis.parameter for axis in self.axes]
         boxes = [axis.box() for axis in self.axes] or [torch.empty(3, 0, device="cpu")]
         self.lower, self.start, self.upper = torch.cat(boxes, -1)
@@ -113,4 +121,7 @@ class Coordinates:
         """A random point around the start. Network weights and other unbounded parameters stay where they are."""
         bounded = self.lower.isfinite() | self.upper.isfinite()
         jump = torch.empty_like(self.start).normal_(std=1.5, generator=generator)
+        for axis, part in zip(self.axes, jump.split([p.numel() for p in self.parameters]), strict=True):
+            if axis.logarithmic:  # a restart is meant to leave its peak
+                part.view(axis.low.shape).div_(axis.scale)
         return (self.start + bounded * jump).clamp(self.lower, self.upper)

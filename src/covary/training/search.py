@@ -121,7 +121,7 @@ class Search:
             for guess in start.candidates():
                 self._try(partial(take, guess))
         self.restore_best()
-        space = self.space = Coordinates(self.objective, start.scales)
+        space = self.space = Coordinates(self.objective, start.scales, start.log_scales)
         if self.best == -math.inf:
             space.move_to(space.start)
             self._evaluate()  # if the user's own values fail too, this says why
@@ -184,7 +184,7 @@ class Search:
         self.progress = saved["progress"] and Progress(*saved["progress"])
         self.history.extend(saved["history"])
         restore(self.objective, saved["model"])
-        self.space = Coordinates(self.objective, {})
+        self.space = Coordinates(self.objective)
         self.space.lower, self.space.start, self.space.upper = saved["box"]
         for axis, scale in zip(self.space.axes, saved["scales"], strict=True):
             axis.scale = scale

@@ -52,6 +52,8 @@ class Start:
         }
         self.scales: dict[int, Tensor] = {}
         """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
+        self.log_scales: dict[int, Tensor] = {}
+        """For each period or frequency, the relative width of its peak. A longer step would land on another of its many optima."""
         self.multitask = len(model(*inputs).event_shape) == 2
         mixers = (module for module in self.modules if isinstance(module, LMCVariationalStrategy))
         self.mixer = next((mixer for mixer in mixers if self.multitask and mixer.lmc_coefficients.dim() == 2), None)
@@ -179,16 +181,22 @@ class Start:
         alike = all(k.has_lengthscale and not isinstance(k, kernels.PeriodicKernel) for k in (first, second))
         return alike and torch.equal(self.features[first], self.features[second])
 
+    def _keep_to_peak(self, raw: Any, relative_width: Tensor) -> None:
+        self.log_scales[id(raw)] = _averaged(relative_width.clamp_max(1), raw.shape)
+
     def _start_shape(self, kernel: Kernel, length: float) -> None:
         x = self.features[kernel]
         width = _usable(x.std(-2, correction=0, keepdim=True))
         if isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel):
             if self._is_free(kernel, "period_length"):
-                cycle = 1 / self.peaks(kernel, 1)[0]
+                frequency, peak_width, _ = self.peaks(kernel, 1)
+                cycle = 1 / frequency
+                self._keep_to_peak(kernel.raw_period_length, peak_width / frequency)
                 self._set(kernel, "period_length", cycle / 2 if isinstance(kernel, kernels.CosineKernel) else cycle)
         elif isinstance(kernel, kernels.SpectralMixtureKernel):
             frequencies, widths, _ = self.peaks(kernel, kernel.num_mixtures)
             self._set(kernel, "mixture_means", frequencies.unsqueeze(-2))
+            self._keep_to_peak(kernel.raw_mixture_means, (widths / frequencies).unsqueeze(-2))
             self._set(kernel, "mixture_scales", widths.unsqueeze(-2) / math.sqrt(length))
         elif kernel.has_lengthscale:
             # Either way, two typical points start about one and a half lengthscales apart.

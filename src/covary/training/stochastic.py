@@ -35,7 +35,10 @@ from covary.training.stepper import Stepper
 from covary.variational import _VariationalStrategy
 
 BAD_STEP = (NotPSDError, NanError, OutOfBoundsError)
-NO_DATA = "A variational GP holds no data. Pass it as tensors: fit(model, x, y, likelihood=...)."
+NO_DATA = (
+    "A variational GP holds no data, and takes it as tensors only: fit(model, x, y, likelihood=...).\n"
+    "Convert arrays with torch.as_tensor."
+)
 
 _PATIENCE, _SLOWDOWNS, _SETBACKS = 2, 2, 6
 START_ROWS = 512
