@@ -53,7 +53,7 @@ class Start:
         self.scales: dict[int, Tensor] = {}
         """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
         self.log_scales: dict[int, Tensor] = {}
-        """For each period or frequency, the relative width of its peak. A longer step would land on another of its many optima."""
+        """For each period or frequency, the relative width of its peak. A longer step would land on another."""
         self.multitask = len(model(*inputs).event_shape) == 2
         mixers = (module for module in self.modules if isinstance(module, LMCVariationalStrategy))
         self.mixer = next((mixer for mixer in mixers if self.multitask and mixer.lmc_coefficients.dim() == 2), None)
