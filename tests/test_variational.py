@@ -382,3 +382,28 @@ def test_capturing_a_likelihood_leaves_other_threads_their_validation():
     likelihood, normal = Watched(), covary.distributions.MultivariateNormal
     torch.jit.trace(lambda x: likelihood(normal(x, x.diag())).mean, torch.rand(3), check_trace=False)
     assert refused == [True]
+
+
+def seasonal(period, kernel):
+    torch.manual_seed(0)
+    x = 50 * period * torch.rand(600, 1)
+    model = Ours(x[:16].clone())
+    model.kernel = kernel
+    return model, x, torch.sin(2 * math.pi * x[:, 0] / period)
+
+
+@pytest.mark.parametrize("period", [0.02, 12])
+@pytest.mark.parametrize("mixture", [False, True])
+def test_fit_finds_a_period_and_stays_on_it(period, mixture):
+    kernel = covary.kernels.SpectralMixtureKernel(1) if mixture else covary.kernels.PeriodicKernel()
+    model, x, wave = seasonal(period, kernel)
+    covary.fit(model, x, wave + 0.1 * torch.randn(600), likelihood=gaussian(), max_iterations=60)
+    assert (model(x).mean - wave).square().mean().sqrt() < 0.06
+
+
+def test_fit_refines_the_period_that_a_classifier_is_given():
+    model, x, wave = seasonal(7, covary.kernels.PeriodicKernel().initialize(period_length=7.01))
+    labels = (wave > 0).to(x)
+    covary.fit(model, x, labels, likelihood=covary.likelihoods.BernoulliLikelihood(), max_iterations=60)
+    assert model.kernel.period_length.item() == pytest.approx(7, abs=0.005)
+    assert ((model(x).mean > 0) == labels).double().mean() > 0.95

@@ -58,11 +58,11 @@ class _OwnPrior(AsPrior):
 def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y: Tensor) -> dict[int, Tensor]:
     """Start smooth and with little noise: at inputs that are yet to be learned, the evidence calls y all noise."""
     start = Start(_OwnPrior(gp, likelihood), (x,), y)
-    if not is_additive(likelihood):
+    if is_additive(likelihood):
+        next(start.candidates(), lambda: None)()
+    else:
         start.without_targets(1.0)
-        return {}
-    next(start.candidates(), lambda: None)()
-    return start.scales
+    return start.raw_scales()
 
 
 class _OfLayers(Descent):

@@ -121,7 +121,7 @@ class Search:
             for guess in start.candidates():
                 self._try(partial(take, guess))
         self.restore_best()
-        space = self.space = Coordinates(self.objective, start.scales, start.log_scales)
+        space = self.space = Coordinates(self.objective, start.scales, start.log_scales())
         if self.best == -math.inf:
             space.move_to(space.start)
             self._evaluate()  # if the user's own values fail too, this says why

@@ -17,6 +17,7 @@ from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticN
 from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.models import SaasGP
 from covary.module import Module
+from covary.training import periods
 from covary.training.coordinates import allowed_range
 from covary.training.screening import sparse_starts
 from covary.variational import LMCVariationalStrategy
@@ -52,8 +53,6 @@ class Start:
         }
         self.scales: dict[int, Tensor] = {}
         """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
-        self.log_scales: dict[int, Tensor] = {}
-        """For each period or frequency, the relative width of its peak. A longer step would land on another."""
         self.multitask = len(model(*inputs).event_shape) == 2
         mixers = (module for module in self.modules if isinstance(module, LMCVariationalStrategy))
         self.mixer = next((mixer for mixer in mixers if self.multitask and mixer.lmc_coefficients.dim() == 2), None)
@@ -92,6 +91,14 @@ class Start:
         for kernel in self.features:
             if isinstance(kernel, Kernel) and kernel.has_lengthscale and not isinstance(kernel, kernels.PeriodicKernel):
                 self._start_shape(kernel, length)
+
+    def log_scales(self) -> dict[int, Tensor]:
+        """The natural step in the logarithm of each period and frequency, once a candidate has been chosen."""
+        return {id(peak.parameter): peak.width for peak in periods.peaks(self.features)}
+
+    def raw_scales(self) -> dict[int, Tensor]:
+        """Those steps and the `scales`, for an optimiser that moves the raw parameters."""
+        return self.scales | {id(peak.parameter): peak.raw_width() for peak in periods.peaks(self.features)}
 
     def _is_free(self, module: Module, name: str) -> bool:
         return (id(module), name) in self.free or (id(module), f"raw_{name}") in self.free
@@ -181,22 +188,16 @@ class Start:
         alike = all(k.has_lengthscale and not isinstance(k, kernels.PeriodicKernel) for k in (first, second))
         return alike and torch.equal(self.features[first], self.features[second])
 
-    def _keep_to_peak(self, raw: Any, relative_width: Tensor) -> None:
-        self.log_scales[id(raw)] = _averaged(relative_width.clamp_max(1), raw.shape)
-
     def _start_shape(self, kernel: Kernel, length: float) -> None:
         x = self.features[kernel]
         width = _usable(x.std(-2, correction=0, keepdim=True))
         if isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel):
             if self._is_free(kernel, "period_length"):
-                frequency, peak_width, _ = self.peaks(kernel, 1)
-                cycle = 1 / frequency
-                self._keep_to_peak(kernel.raw_period_length, peak_width / frequency)
+                cycle = 1 / self.peaks(kernel, 1)[0]
                 self._set(kernel, "period_length", cycle / 2 if isinstance(kernel, kernels.CosineKernel) else cycle)
         elif isinstance(kernel, kernels.SpectralMixtureKernel):
             frequencies, widths, _ = self.peaks(kernel, kernel.num_mixtures)
             self._set(kernel, "mixture_means", frequencies.unsqueeze(-2))
-            self._keep_to_peak(kernel.raw_mixture_means, (widths / frequencies).unsqueeze(-2))
             self._set(kernel, "mixture_scales", widths.unsqueeze(-2) / math.sqrt(length))
         elif kernel.has_lengthscale:
             # Either way, two typical points start about one and a half lengthscales apart.

@@ -181,13 +181,13 @@ class Descent:
         return average_gradients(self.learned, value.item(), len(rows))
 
     def _start(self) -> dict[int, Tensor]:
-        """Move parameters that are still at their defaults to the data's scale. Returns the means' step sizes."""
+        """Move parameters that are still at their defaults to the data's scale. Returns any step sizes of their own."""
         x, y, options = self._sample(START_ROWS)
         likelihood, prior = self.objective.likelihood, AsPrior(self.gp, self.objective.likelihood)
         start, latent = Start(prior, (x,), y), prior(x)
         if not is_additive(likelihood):
             start.without_targets()
-            return {}
+            return start.raw_scales()
         if len(latent.event_shape) > 1:
             tasks = latent.event_shape[-1]
             if y.shape[-2:] != latent.event_shape:
@@ -201,7 +201,7 @@ class Descent:
                 if evidence > best:
                     best, state = evidence, snapshot(self.trained)
         restore(self.trained, state)
-        return start.scales
+        return start.raw_scales()
 
     def run(self, max_steps: int, tolerance: float, learning_rate: float) -> Outcome:
         with torch.no_grad():
