@@ -47,6 +47,16 @@ def test_units_do_not_matter(dtype, x_unit, y_unit, y_offset):
     close(report.objective + math.log(y_unit), plain.objective, 1e-4)
 
 
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_a_cubic_is_found_in_any_unit(unit):
+    x = 2 * torch.rand(60, 1) - 1
+    cubic = 3 * x[:, 0] ** 3 - 2 * x[:, 0]
+    model = Exact(unit * x, cubic + 0.01 * torch.randn(60))
+    model.covar_module = kernels.ScaleKernel(kernels.PolynomialKernel(3))
+    assert covary.fit(model).converged
+    close(model(unit * x[:30]).mean, cubic[:30], 0.02)
+
+
 @pytest.mark.parametrize("name", zoo.FAMILIES)
 def test_every_family_improves(name):
     model = zoo.family(name)

@@ -199,6 +199,8 @@ class Start:
             frequencies, widths, _ = self.peaks(kernel, kernel.num_mixtures)
             self._set(kernel, "mixture_means", frequencies.unsqueeze(-2))
             self._set(kernel, "mixture_scales", widths.unsqueeze(-2) / math.sqrt(length))
+        elif isinstance(kernel, kernels.PolynomialKernel):  # so that no degree swamps the others
+            self._set(kernel, "offset", _usable(x.square().sum(-1).mean(-1, keepdim=True)))
         elif kernel.has_lengthscale:
             # Either way, two typical points start about one and a half lengthscales apart.
             shared = kernel.lengthscale.shape[-1] == 1
