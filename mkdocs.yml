@@ -23,6 +23,7 @@ markdown_extensions:
 
 plugins:
   - search
+  - autorefs  # links types to the headings that docs/hooks.py writes
   - mkdocstrings:
       handlers:
         python:
@@ -30,6 +31,7 @@ plugins:
           options:
             docstring_options: {warnings: false}  # one entry may describe several arguments
             docstring_section_style: list
+            heading_level: 3
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
@@ -37,7 +39,7 @@ plugins:
             show_labels: false
             show_if_no_docstring: true
             show_root_full_path: false
-            show_root_heading: true
+            show_root_toc_entry: false  # docs/hooks.py writes the heading
             show_source: false
 
 nav:

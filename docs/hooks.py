@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,6 +15,7 @@ ALIASES = dict(re.findall(r"^(\S+) = (\S+)$", RECORD, re.MULTILINE))
 CONTENTS = defaultdict(list)  # of each module and class
 for owner, name in re.findall(r"^(covary[\w.]*)\.(\w+)(?:\(.*)?$", RECORD, re.MULTILINE):
     CONTENTS[owner].append(name)
+SIGNATURES = dict(re.findall(r"^(covary[\w.]*)(\(.*\))$", RECORD, re.MULTILINE))
 PAGES = [module for module in MODULES if module.count(".") < 2]
 
 
@@ -26,26 +28,47 @@ def _entry(name, handler):
     path = f"{name}.{found.name}" if found.is_module else name  # a function may hide the module of its own name
     if found.is_attribute:  # a public name for an internal class
         path = found.value.canonical_path
-    members = handler.collect(path, handler.get_options({})).all_members
+    found = handler.collect(path, handler.get_options({}))
+    members = found.all_members
     described = [member for member in CONTENTS[name] if member in members and members[member].has_docstring]
-    label = name.removeprefix(f"{_page(name)}.")
-    options = {"heading": label, "toc_label": label, "members": described or False, "inherited_members": described}
-    parts = [f"[](){{#{name}}}"] * (path != name) + [f"::: {path}\n    options: {json.dumps(options)}"]
+    # The heading and the signature are the record's, because the source's may have an internal name.
+    parts = [f"[](){{#{found.canonical_path}}}"] * (found.canonical_path != name)
+    parts.append(f"## `{name.removeprefix(f'{_page(name)}.')}` {{#{name}}}")
+    if name in SIGNATURES and not name.startswith("covary.errors."):
+        parts.append(f"```python\n{textwrap.fill(_call(name), 84, subsequent_indent='    ')}\n```")
     if bases := re.findall(rf"^{re.escape(name)} is a (\S+)$", RECORD, re.MULTILINE):
         parts.append(f"Derives from {', '.join(map(_link, bases))}.")
-    if others := [f"`{member}`" for member in CONTENTS[name] if member not in described]:
-        parts.append(f"Further members: {', '.join(others)}.")
+    options = {"members": described or False, "inherited_members": described}
+    parts.append(f"::: {path}\n    options: {json.dumps(options)}")
+    if name.startswith("covary.settings.") and (default := str(found.keywords.get("default"))) != "None":
+        parts.append(f"By default `{default}`{', for float32, float64 and half precision' * default.startswith('(')}.")
+    if others := [f"`{_call(f'{name}.{member}')}`" for member in CONTENTS[name] if member not in described]:
+        label = f"Further members of `{name.split('.')[-1]}`" if described else "Members"
+        parts.append(f"{label}: {', '.join(others)}.")
     return "\n\n".join(parts)
+
+
+def _call(name):
+    return name.split(".")[-1] + SIGNATURES.get(name, "")
 
 
 def _link(name):
     return f"[`{name}`]({_page(name)}.md#{name})" if _page(name) else f"`{name}`"
 
 
+def _underscores_last(name):
+    return name.startswith("_"), name.lower()
+
+
 def _reference(page, handler):
-    names = [f"{module}.{name}" for module in MODULES for name in sorted(CONTENTS[module], key=str.lower)]
-    parts = [f"# {page}", handler.collect(page, handler.get_options({})).docstring.value]
-    parts += [_entry(name, handler) for name in names if _page(name) == page]
+    names = [f"{module}.{name}" for module in MODULES for name in sorted(CONTENTS[module], key=_underscores_last)]
+    options = handler.get_options({})
+    parts = [f"# {page}", handler.collect(page, options).docstring.value]
+    names = [name for name in names if _page(name) == page]
+    bare = [name for name in names if page == "covary.settings" and not handler.collect(name, options).has_docstring]
+    parts += [_entry(name, handler) for name in names if name not in bare]
+    if bare:
+        parts += ["## Without effect", "\n".join(f"- `{_call(name)}`" for name in bare)]
     rows = [f"| `{name}` | {_link(to)} |" for name, to in ALIASES.items() if _page(name) == page]
     if rows:
         parts += ["## Other names", "\n".join(["| Name | The same as |", "| --- | --- |", *rows])]
