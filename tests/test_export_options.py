@@ -114,6 +114,20 @@ def test_another_thread_s_onnx_export_does_not_keep_a_model_from_training(monkey
     assert Exact(*data(5)).eval().train().training
 
 
+def test_another_thread_s_onnx_export_leaves_the_curvature_at_zero_distance(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    kernel, origin = kernels.MaternKernel().initialize(lengthscale=1.0).requires_grad_(False), torch.zeros(1, 1)
+    slope = torch.func.jacfwd(lambda x: kernel(x, origin).to_dense().sum())
+    assert torch.func.jacfwd(slope)(origin).item() == pytest.approx(-5 / 3)
+
+
+def test_a_model_predicts_while_another_thread_is_importing_the_onnx_exporter(monkeypatch):
+    model, query = matern().eval(), points(3)
+    expected = Moments(model)(query)
+    monkeypatch.delattr(torch.onnx, "is_in_onnx_export")
+    close(Moments(model.train().eval())(query), expected)
+
+
 def test_a_large_onnx_file_keeps_its_tensors_beside_it(tmp_path, monkeypatch):
     monkeypatch.setattr("covary.deploy.formats._ONNX_LIMIT", 1000)
     model, query, path = Exact(*data(60)).eval(), points(3), tmp_path / "gp.onnx"

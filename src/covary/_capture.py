@@ -85,15 +85,13 @@ def may_be_differentiated() -> bool:
 
 
 def exporting_onnx() -> bool:
-    """Whether ``torch.onnx.export`` is running, asked without paying for its import."""
-    onnx = sys.modules.get("torch.onnx")
-    return onnx is not None and onnx.is_in_onnx_export()
-
-
-def called_by_onnx_exporter() -> bool:
-    """Whether this very thread is inside ``torch.onnx.export``. Torch's own flag is one for the whole process."""
-    if not exporting_onnx():
+    """Whether this very thread is inside ``torch.onnx.export``, asked without paying for its import."""
+    # Torch's own flag is one for the whole process, and is missing while another thread is still importing it.
+    flag = getattr(sys.modules.get("torch.onnx"), "is_in_onnx_export", None)
+    if flag is None or not flag():
         return False
+    if torch.compiler.is_dynamo_compiling():  # which cannot follow a walk up the stack
+        return torch.compiler.is_exporting()
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith("torch.onnx") for name in callers)
 

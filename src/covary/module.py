@@ -14,7 +14,7 @@ from torch import Tensor
 
 from covary import _random_modules
 from covary._binding import descendants, walk
-from covary._capture import called_by_onnx_exporter, capturing, uncaptured
+from covary._capture import capturing, exporting_onnx, uncaptured
 from covary._checks import all_finite, require_finite
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
@@ -89,7 +89,7 @@ class Module(torch.nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         # The older ONNX exporter ends with wrapper.train(wrapper.training), which would undo the user's eval().
-        if mode and called_by_onnx_exporter():
+        if mode and exporting_onnx():
             return self
         if mode or self.training:
             self._forget()

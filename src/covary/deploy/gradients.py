@@ -14,7 +14,7 @@ Predict = Callable[[Sequence[Tensor]], tuple[list[Tensor], bool]]
 
 def with_input_gradients(moments: Predict, points: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
     """The moments, and then the gradients ``[..., n, (t,) d]`` of the first ``count`` in the first input."""
-    # The last two are true of the whole process, in which another thread may be exporting.
+    # The last is true of the whole process, in which another thread may be exporting.
     if capturing() and (torch.jit.is_tracing() or exporting_onnx() or torch.compiler.is_exporting()):
         raise ExportError("An exporter cannot capture a backward pass. Use covary.export(..., gradients=True).")
     x, *others = points
