@@ -1,5 +1,6 @@
 """`covary.freeze` and `covary.export`."""
 
+import copy
 import gc
 
 import onnx
@@ -81,6 +82,17 @@ def test_a_frozen_model_that_was_cast_in_inference_mode_gives_gradients():
     with torch.inference_mode():
         frozen = covary.freeze(model).float()
     close(zoo.gradients(sum(frozen(query.float())), [query]), zoo.gradients(sum(Moments(model)(query)), [query]), 1e-5)
+
+
+@pytest.mark.parametrize("cast", [False, True])
+def test_a_frozen_model_that_was_loaded_in_inference_mode_predicts_and_gives_gradients(cast):
+    model, query = family("deep").eval(), points(2).requires_grad_()
+    saved, expected = covary.freeze(model), Moments(model)(query)
+    given = query.float() if cast else query
+    with torch.inference_mode():
+        frozen = copy.deepcopy(saved).to(given.dtype)  # which restores it as unpickling does
+        close(frozen(given.detach()), expected, 1e-4)
+    close(zoo.gradients(sum(frozen(given)), [query]), zoo.gradients(sum(expected), [query]), 1e-4)
 
 
 def test_a_frozen_model_takes_another_s_state_dict():

@@ -222,6 +222,19 @@ def test_a_model_made_in_inference_mode_is_fitted():
     close(covary.fit(model).objective, covary.fit(Exact(x, y)).objective)
 
 
+def test_tied_parameters_that_were_made_in_inference_mode_stay_tied():
+    def tied():
+        first, second = covary.kernels.RBFKernel(), covary.kernels.MaternKernel()
+        second.raw_lengthscale = first.raw_lengthscale
+        return Exact(x.clone(), y.clone(), first + second)
+
+    x, y = wave()
+    with torch.inference_mode():
+        model = tied()
+    close(covary.fit(model).objective, covary.fit(tied()).objective)
+    close(*[kernel.lengthscale for kernel in model.covar_module.kernels])
+
+
 def test_a_noise_floor_that_spoils_the_fit_is_reported():
     x, y = wave()
     with pytest.warns(covary.errors.GPInputWarning, match="lower bound"):

@@ -16,6 +16,7 @@ from covary.deploy.members import Head, Member, Outputs
 from covary.deploy.recording import Recording
 from covary.models.exact_gp import checked_inputs
 from covary.module import Module
+from covary.training.state import leave_inference_mode
 
 
 class Predictor(torch.nn.Module):
@@ -81,8 +82,10 @@ class Predictor(torch.nn.Module):
         owners = self.modules()
         return [(owner.model, part) for owner in owners for part in owner.children() if isinstance(part, Posterior)]
 
+    @torch.inference_mode(False)
     def _record(self) -> None:
         """Record now, whenever the tensors have changed, so that no call has to wait for it."""
+        leave_inference_mode(self)  # a parameter that was loaded there would break when it is cast or moved
         quick = [posterior.conditional._quick_in_a_graph for _, posterior in self._posteriors()]
         rows = self._known_points()[0] if self._records and quick and all(quick) else None
         self._recording = Recording(self._results, rows) if rows else Recording()
