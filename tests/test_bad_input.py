@@ -202,6 +202,7 @@ def test_nan_in_another_likelihood_is_named():
         (lambda: kernels.MaternKernel(1.5, ard_dims=2), "MaternKernel ignores ard_dims="),
         (lambda: kernels.ScaleKernel(kernels.RQKernel(), outputscale=3.0), "ScaleKernel ignores outputscale="),
         (lambda: GaussianLikelihood(noise=0.1), "GaussianLikelihood ignores noise="),
+        (lambda: covary.likelihoods.GaussianLikelihoodWithMissingObs(noise=0.1), "MissingObs ignores noise="),
     ],
 )
 def test_an_ignored_keyword_warns_at_the_caller_s_line(build, message):

@@ -104,7 +104,8 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
                 f"{type(self).__name__} ignores {', '.join(f'{name}=' for name in kwargs)}. "
                 "To start from a variance, set likelihood.noise. For known ones, use FixedNoiseGaussianLikelihood."
             )
-            warnings.warn(message, GPInputWarning, stacklevel=2)
+            kinds = [kind for kind in type(self).__mro__ if issubclass(kind, GaussianLikelihood)]
+            warnings.warn(message, GPInputWarning, stacklevel=1 + sum("__init__" in vars(kind) for kind in kinds))
 
     @property
     def noise(self) -> Tensor:
