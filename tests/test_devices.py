@@ -61,6 +61,22 @@ def test_neither_the_model_s_device_nor_the_default_one_changes_a_number(name):
 
 
 @pytest.mark.parametrize("name", EVERY)
+def test_autocast_changes_no_number(name, device, float32):
+    def found(lowered):
+        model, inputs, y, likelihood = moved(parts, device)
+        queries = [x[..., :3, :].flip(-2) for x in inputs]
+        torch.manual_seed(0)
+        with torch.autocast(device, enabled=lowered):
+            value, prediction = objective(model, inputs, y, likelihood), model.eval()(*queries)
+            moments = prediction.mean, prediction.variance, prediction.covariance_matrix, prediction.sample()
+            frozen = covary.freeze(model)(*queries)
+        return value, moments, frozen, torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+
+    parts = prepared(name)
+    torch.testing.assert_close(found(True), found(False))
+
+
+@pytest.mark.parametrize("name", EVERY)
 def test_an_exported_file_is_free_of_leaks(name, tmp_path):
     covary.export(prepared(name)[0], tmp_path / "gp.pt")
     assert covary.inspect(torch.jit.load(tmp_path / "gp.pt")).leaks == []

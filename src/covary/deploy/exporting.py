@@ -13,6 +13,7 @@ from torch import Tensor
 
 import covary
 from covary import settings
+from covary._capture import without_autocast
 from covary._files import replacing
 from covary._memory import require_memory
 from covary._tensors import as_points, widest
@@ -111,7 +112,13 @@ def export(
     # A float64 model keeps its lower floor, so that small variances are not flattened in a float32 file.
     floor = settings.min_variance.value(widest(dtype, own_dtype))
 
-    with settings.min_variance(floor, floor), replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
+    with (
+        settings.min_variance(floor, floor),
+        replacing(path) as draft,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        without_autocast(),
+    ):
         predictor.cpu().double()
         known, targets = predictor._known_points(like=given[0] if len(given) == 1 else None)
         examples = checked_examples(given, known)

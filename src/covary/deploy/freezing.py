@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from covary._capture import without_autocast
 from covary._posterior.pairing import Route
 from covary.conversion import converted
 from covary.deploy.members import Head, Outputs, members_of, packed
@@ -47,7 +48,7 @@ def freeze(
     model, head, _, _ = packed(model, likelihood, dtype)
     model, likelihood = converted(model, likelihood)
     predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), without_autocast():
         condition(predictor.double() if dtype == torch.float64 else predictor, rank)
         if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in predictor._posteriors()):
             message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."

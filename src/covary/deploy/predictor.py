@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from covary._capture import without_autocast
 from covary._posterior import Posterior
 from covary._tensors import as_points
 from covary.covariance import Dense
@@ -46,9 +47,10 @@ class Predictor(torch.nn.Module):
 
     def _results(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         points = checked_inputs(inputs, "test_inputs")
-        if self._outputs.gradients:
-            return with_input_gradients(self._moments, points, 1 + self._outputs.variance)
-        return tuple(self._moments(points)[0])
+        with without_autocast():
+            if self._outputs.gradients:
+                return with_input_gradients(self._moments, points, 1 + self._outputs.variance)
+            return tuple(self._moments(points)[0])
 
     def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
         found, tasks = self._of_members(points)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg, settings, solvers
-from covary._capture import capturing
+from covary._capture import capturing, without_autocast
 from covary._checks import Check, observed_targets, postponed, require_finite, require_one_device
 from covary._tensors import broadcast_shapes, differentiable, promoted
 from covary.covariance import Covariance, Root, as_covariance, spelled_out
@@ -108,11 +108,13 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def covariance_matrix(self) -> Tensor:
-        return self.lazy_covariance_matrix.to_dense()
+        with without_autocast():
+            return self.lazy_covariance_matrix.to_dense()
 
     @property
     def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
-        return self._covariance._factor()
+        with without_autocast():
+            return self._covariance._factor()
 
     @property
     def scale_tril(self) -> Tensor:
@@ -120,7 +122,8 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def precision_matrix(self) -> Tensor:
-        return linalg.inverse(self._covariance._whole(*linalg.FACTOR_COPIES)).expand(*self.loc.shape, -1)
+        with without_autocast():
+            return linalg.inverse(self._covariance._whole(*linalg.FACTOR_COPIES)).expand(*self.loc.shape, -1)
 
     @property
     def variance(self) -> Tensor:
@@ -130,7 +133,8 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
                 "Capturing the prior of a model in training mode. To capture predictions, call model.eval() first."
             )
             warnings.warn(message, GPInputWarning, stacklevel=2)
-        diagonal = self._covariance._diagonal()
+        with without_autocast():
+            diagonal = self._covariance._diagonal()
         require_finite({"The variance": diagonal}, "Check the kernel and the noise, and the scale of the inputs.")
         return diagonal.expand_as(self.loc).clamp_min(settings.min_variance.value(diagonal.dtype))
 
@@ -146,7 +150,8 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The exact log density ``[...]`` of ``value [..., n]``."""
-        return self._problem(value.expand_as(self.mean) if value.dim() == 0 else value, "The value").log_density()
+        with without_autocast():
+            return self._problem(value if value.dim() else value.expand_as(self.mean), "The value").log_density()
 
     def _problem(self, targets: Tensor, name: str) -> Problem:
         """What a solver needs to explain these targets, checked. ``name`` is what an error calls them."""
@@ -163,6 +168,10 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def rsample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
         """Differentiable samples ``[*sample_shape, ..., n]``, or the ones that ``base_samples [..., n]`` stand for."""
+        with without_autocast():
+            return self._drawn(sample_shape, base_samples)
+
+    def _drawn(self, sample_shape: Sequence[int], base_samples: Tensor | None) -> Tensor:
         root, own = self._low_rank() if base_samples is None else (None, None)
         loc, root = promoted(self.loc, self._covariance.root_decomposition().root.to_dense() if root is None else root)
         if base_samples is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from covary._capture import static_shape
+from covary._capture import static_shape, without_autocast
 from covary.errors import OutOfBoundsError
 from covary.likelihoods import Likelihood
 from covary.models import GP
@@ -22,6 +22,10 @@ class MarginalLogLikelihood(Module):
             )
         super().__init__()
         self.likelihood, self.model = likelihood, model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with without_autocast():
+            return super().__call__(*args, **kwargs)
 
     def _add_other_terms(self, total: Tensor, params: Any, observed: Tensor | None = None) -> Tensor:
         """Add the modules' own terms, and for each member of the batch the log density of its priors."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._capture import without_autocast
 from covary._posterior import Posterior
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
@@ -54,7 +55,8 @@ class ApproximateGP(HoldsStrategies, _PyroMixin):
         """q(f) at ``inputs [..., n, d]``, or the prior there."""
         self._require_finite_parameters()
         points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
-        return self.variational_strategy(points, prior=prior, **kwargs)
+        with without_autocast():
+            return self.variational_strategy(points, prior=prior, **kwargs)
 
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> ExactGP:
         """q(f), conditioned on ``inputs [..., k, d]`` and ``targets [..., k]`` too (Maddox et al. 2021).

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values
+from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values, without_autocast
 from covary._checks import Check, postponed, postponing, require_finite, require_one_device
 from covary._posterior import Posterior, PosteriorCache, condition, with_gradients
 from covary._posterior.pairing import join
@@ -185,7 +185,8 @@ class ExactGP(GP):
         fantasy._differentiate_data = self._differentiate_data or carries_gradient
         earlier = None if fantasy._differentiate_data or plain_autograd() else self._cache.current(self)
         if earlier is not None:
-            fantasy._cache.get(fantasy, {}, partial(fantasy._condition, {}, earlier), GP._prior)
+            with without_autocast():
+                fantasy._cache.get(fantasy, {}, partial(fantasy._condition, {}, earlier), GP._prior)
         return fantasy
 
     @property
@@ -261,8 +262,10 @@ class ExactGP(GP):
         return super()._apply(fn, recurse)
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
-        if self.training:
-            return self._training_prior(args, kwargs)
+        with without_autocast():
+            return self._training_prior(args, kwargs) if self.training else self._prediction(args, kwargs)
+
+    def _prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
         self._require_finite_parameters()
         inputs = checked_inputs(args, "test_inputs")
         if self._draws is not None and not capturing():
@@ -279,7 +282,7 @@ class ExactGP(GP):
             message = (
                 "The input matches the training data, and the model is in eval mode. To train, call model.train()."
             )
-            warnings.warn(message, GPInputWarning, stacklevel=2)
+            warnings.warn(message, GPInputWarning, stacklevel=3)
         return result._with(result.loc, covariance, Origin(at_training_inputs))
 
     def _has_data(self) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import linalg, settings
+from covary._capture import without_autocast
 from covary._extras import require
 from covary.errors import NumericalWarning
 from covary.models import ExactGP, IndependentModelList
@@ -115,6 +116,7 @@ def sample_hyperparameters(
         tqdm(desc="Sampling", total=len(members) * chains * (warmup + samples), disable=hidden, leave=False) as bar,
         settings._held_jitter(set()),
         torch.inference_mode(False),
+        without_autocast(),
         torch.enable_grad(),
     ):
         runs = {prefix: _Run(member) for prefix, member in members.items()}

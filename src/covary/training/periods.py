@@ -1,4 +1,4 @@
-"""How far a period may move in one step. The objective has a narrow peak near each, and a long step lands on another."""
+"""How far a period may move in one step. The objective's peaks are narrow, and a long step lands on another."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
