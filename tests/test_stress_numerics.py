@@ -97,7 +97,7 @@ def test_the_other_solvers_meet_the_hard_problems_too(case):
     model, query = problem("2.5", torch.float64, **USUAL | CASES[case])
     objective, *moments = precisely("2.5", model, query)
     series = [covary.solvers.StateSpace()] if query.shape[-1] == 1 else []
-    for model._solver in covary.solvers.Vecchia(10), covary.solvers.ConjugateGradients(), *series:
+    for model.solver in covary.solvers.Vecchia(10), covary.solvers.ConjugateGradients(), *series:
         close(step(model.train())[0], objective[0], 1e-6)
         found = model.eval()(query)
         close([found.mean, found.variance], moments, 1e-6)
@@ -105,15 +105,23 @@ def test_the_other_solvers_meet_the_hard_problems_too(case):
 
 @pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("noise", [1e-3, 1e-4, 4e-5, 1e-5, 1e-6, 3e-7, 1e-8])
-def test_a_float32_objective_is_right_or_reports_jitter(noise, general, monkeypatch):
+@pytest.mark.filterwarnings("error::covary.errors.NumericalWarning")
+def test_a_float32_objective_is_right_without_jitter(noise, general, monkeypatch):
     monkeypatch.setattr("covary.solvers.small.MOST_POINTS", 0 if general else 640)
     for twins, kind in itertools.product([0, 1e-4, None], ["2.5", "RBFKernel"]):
         model, _ = problem(kind, torch.float32, 1, 0.5, noise, 0, twins)
-        with warnings.catch_warnings(record=True, action="always") as jittered:
-            value = step(model)[0]
+        value = step(model)[0]
         assert value.dtype == torch.float32
-        if not jittered:
-            close(value, step(model.double())[0], 1e-3)
+        close(value, step(model.double())[0], 1e-3)
+
+
+def test_one_large_noise_does_not_send_a_float32_step_to_float64(float32):
+    x, noise = 8 * torch.rand(1500, 4), torch.full((1500,), 0.01).index_fill(0, torch.tensor([5]), 1e6)
+    model = Model(x, x.sum(-1).sin(), covary.kernels.MaternKernel(1.5))
+    model.likelihood = covary.likelihoods.FixedNoiseGaussianLikelihood(noise)
+    with covary.settings.available_memory(7 * 1500**2):  # less than one float64 matrix
+        value = step(model)[0]
+    close(value, step(model.double())[0], 1e-4)
 
 
 def singular():

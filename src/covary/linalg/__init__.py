@@ -2,7 +2,7 @@
 
 from covary.linalg.factor import (
     FACTOR_COPIES,
-    LEAST_FLOAT32_PIVOT,
+    LEAST_FLOAT32_SHARE,
     SPECTRUM_COPIES,
     Unmet,
     cholesky,
@@ -17,7 +17,7 @@ from covary.linalg.triangular import inverse_from_factor_, invert_lower_, invert
 
 __all__ = [
     "FACTOR_COPIES",
-    "LEAST_FLOAT32_PIVOT",
+    "LEAST_FLOAT32_SHARE",
     "SPECTRUM_COPIES",
     "Unmet",
     "cholesky",

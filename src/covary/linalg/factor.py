@@ -18,8 +18,8 @@ from covary.linalg.triangular import inverse_from_factor_, inverted
 FACTOR_COPIES = 2, 4
 SPECTRUM_COPIES = 3, 5
 
-LEAST_FLOAT32_PIVOT = 2**-7.5
-"""Beside the largest. Its square is then 256 roundings of the matrix, and a smaller one has no two digits right."""
+LEAST_FLOAT32_SHARE = 2**-15
+"""Of a diagonal entry, that its squared pivot must keep. That is 256 roundings, and less has no two digits right."""
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -63,17 +63,18 @@ def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype, provi
     Only the lower triangle need be filled. A failure destroys the matrix, so ``build`` may be called again.
     ``precision`` is the dtype whose rounding the entries carry, which sets the jitter. ``provisos`` are truth values
     that are read along with the outcome, so that a GPU is waited for once. If one is false, it raises `Unmet`.
-    So does a float32 factor whose smallest pivot is mostly rounding.
+    So does a float32 factorisation that fails, or leaves a pivot that is mostly rounding: jitter is the last resort.
     """
     required = list(provisos)
 
     def overwrite(matrix: Tensor) -> tuple[Tensor, Tensor]:
         # The transpose is column-major, the one layout that LAPACK takes without a copy.
         info = matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
+        diagonal = matrix.diagonal(0, -2, -1)
+        least = LEAST_FLOAT32_SHARE * diagonal if matrix.dtype == torch.float32 else None
         torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
-        if matrix.dtype == torch.float32 and matrix.numel():
-            least, most = matrix.diagonal(0, -2, -1).aminmax(dim=-1)
-            required.append(~((least < LEAST_FLOAT32_PIVOT * most) & (info == 0)).any())
+        if least is not None:
+            required.append((diagonal.square() >= least).all() & ~info.any())
         return matrix, info
 
     return _factorise(build, overwrite, precision, lambda matrix: matrix, required)

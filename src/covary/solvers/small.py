@@ -124,11 +124,12 @@ def evidence(
     held = torch.mul(kernel, scale, out=spare(kernel))
     diagonal, columns = _diagonal(held.numpy()), held.T
     diagonal += noise
+    least = linalg.LEAST_FLOAT32_SHARE * diagonal if diagonal.itemsize == 4 else None
     failed = torch.linalg.cholesky_ex(columns, upper=True, out=(columns, from_numpy(np.empty((), np.int32))))[1]
     half_logdet = np.log(diagonal).sum()
     if failed.item() or not math.isfinite(half_logdet):
         raise NotPSDError("The covariance matrix is not positive definite.")
-    if diagonal.itemsize == 4 and diagonal.min() < linalg.LEAST_FLOAT32_PIVOT * diagonal.max():
+    if least is not None and (diagonal * diagonal < least).any():
         raise linalg.Unmet
     whitened = torch.linalg.solve_triangular(held, from_numpy(residual[:, None]), upper=False)
     value = -0.5 * (np.square(whitened.numpy()).sum() + size * math.log(2 * math.pi)) - half_logdet
