@@ -16,7 +16,10 @@ RECORD = Path(__file__).with_suffix(".txt")
 
 # What `covary.__all__` leaves out, because it needs an extra or holds only what the main functions return.
 _FURTHER = "training deploy sampling inspection sklearn botorch botorch.ax"
-_SPECIAL = ("__call__", "__enter__", "__getitem__")
+_SPECIAL = "__call__ __enter__ __getitem__ __add__ __sub__ __mul__ __truediv__ __matmul__ __radd__ __rmul__"
+# Users receive these, and never construct them.
+_RESULTS = "Adapter Column ExportReport FitReport Leak NormalMixture Operation Predictor Report SamplingReport Source"
+_RESULTS += " Summary Value"
 _GENERATED = {"set_fit_request", "set_predict_request", "set_score_request"}  # by scikit-learn, and no promises
 
 
@@ -59,8 +62,9 @@ def members(kind):
     """The public members that a class, or an internal base of it, defines."""
     public = [base for base in kind.__mro__[1:] if base in main_names()]
     owners = [c for c in kind.__mro__ if c.__module__.startswith("covary") and not any(c in b.__mro__ for b in public)]
-    found = {name for owner in owners for name in (*vars(owner), *getattr(owner, "__dataclass_fields__", ()))}
-    return sorted(name for name in found - _GENERATED if name[0] != "_" or name in _SPECIAL)
+    found = {name for owner in owners for name in (*vars(owner), *inspect.get_annotations(owner))}
+    found |= {*getattr(kind, "__dataclass_fields__", ())}
+    return sorted(name for name in found - _GENERATED if name[0] != "_" or name in _SPECIAL.split())
 
 
 class _Text(str):
@@ -79,7 +83,7 @@ def signature(value):
         value = value.__init__
     if not inspect.isroutine(value) or isinstance(value, cached_property) or inspect.ismethoddescriptor(value):
         return ""
-    kept = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
+    kept = [p for p in inspect.signature(value).parameters.values() if p.name != "self" and p.name[0] != "_"]
     return str(inspect.Signature([p.replace(annotation=p.empty, default=_default(p.default)) for p in kept]))
 
 
@@ -92,7 +96,10 @@ def _python(inherited):
         if main_names()[value] != name:
             yield f"{name} = {main_names()[value]}"
             continue
-        yield f"{name} is a module" if inspect.ismodule(value) else name + (signature(value) or "()")
+        if inspect.ismodule(value):
+            yield f"{name} is a module"
+        else:
+            yield name if name.split(".")[-1] in _RESULTS.split() else name + (signature(value) or "()")
         if inspect.isclass(value):
             bases = [base for base in value.__mro__[1:] if base in main_names() or base.__module__ == "builtins"][:-1]
             nearest = [base for base in bases if not any(base in other.__mro__[1:] for other in bases)]

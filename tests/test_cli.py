@@ -81,6 +81,24 @@ assert not {"matplotlib", "numpy", "pandas", "sklearn", "torch"} & set(sys.modul
     assert re.fullmatch(r'covary: .*typer.*pip install "rich>=13" "typer>=0.16"\n', run("--help", code=1).err)
 
 
+def test_the_json_keeps_its_promised_keys(fit):
+    def has(found, keys):
+        return found.keys() >= set(keys.split())
+
+    weekly = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=40), "y": np.sin(np.arange(40) * 2 * np.pi / 7)})
+    weekly["y"] = (weekly.y + NOISE).where(weekly.index != 3)
+    facts = fit(weekly, "-t", "y", "--holdout", "0.1", "--kernel", "periodic", "--export", "m.pt")
+    assert has(facts, "table task notes rows columns evaluation holdout targets warnings model plot export")
+    assert has(facts["rows"], "read kept fitted held_out") and has(facts["columns"][0], "name type role")
+    assert has(facts["rows"]["dropped"][0], "reason column count lines") and has(facts["holdout"], "kind from")
+    assert has(facts["export"], "path errors summary") and has(facts["seasons"][0], "column period text")
+    each = "target method kernel seasons relevance log_evidence hyperparameter_rows"
+    for found in facts, facts["targets"][0]:
+        assert has(found, f"{each} noise_std rmse log_predictive_density coverage_95")
+    labels = fit(TABLE.assign(y=np.where(TABLE.y > 0, "up", "down")), "-t", "y", *QUICK)
+    assert has(labels["targets"][0], f"{each} classes accuracy log_loss")
+
+
 def test_every_row_and_column_is_accounted_for(fit, run):
     frame = TABLE.assign(same=7, sparse=TABLE.b.where(TABLE.index < 5), site=["north", "south"] * 20, junk=1)
     frame = frame.assign(id=[f"row {'x' * i}" for i in range(40)], **{"junk, too": 2, "too": B**2})

@@ -22,7 +22,7 @@ from covary.testing.models import _LargestTensor
 
 def iterative(model, **options):
     twin = copy.deepcopy(model)
-    twin._solver = ConjugateGradients(**options)
+    twin.solver = ConjugateGradients(**options)
     return twin
 
 
@@ -155,7 +155,7 @@ def test_fit_ends_near_the_exact_optimum(monkeypatch):
     exact = Exact(*sample(150, 2), covary.kernels.ScaleKernel(covary.kernels.MaternKernel(1.5)))
     model = iterative(exact, preconditioner_rank=15)
     assert covary.fit(model).converged and covary.fit(exact).converged
-    model._solver = None
+    model.solver = None
     assert loss(model.train()) > loss(exact.train()) - 1e-3
 
 

@@ -104,7 +104,7 @@ def test_a_low_rank_never_understates_the_variance_and_says_what_it_costs(name, 
 )
 def test_a_file_records_only_a_rank_that_took_effect(solver, rank, recorded, tmp_path):
     model = Exact(*data(20))
-    model._solver = solver
+    model.solver = solver
     covary.export(model, tmp_path / "gp.pt", rank=rank)
     assert covary.inspect(tmp_path / "gp.pt").metadata["rank"] == recorded
 

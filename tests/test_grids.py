@@ -42,7 +42,7 @@ def solver_of(model):
 
 def dense_twin(model):
     twin = copy.deepcopy(model)
-    twin._solver = Cholesky()
+    twin.solver = Cholesky()
     return twin
 
 

@@ -167,3 +167,24 @@ def test_whatever_forward_reads_is_watched_and_whatever_it_keeps_is_copied(chang
     model(query)
     change(model)
     close(Moments(model)(query), Moments(copy.deepcopy(model))(query))
+
+
+def test_a_solver_can_be_replaced_after_a_prediction():
+    (x, y), query = zoo.data(30), zoo.points(4)
+    model, named = zoo.Exact(x, y).eval(), zoo.Exact(x, y).eval()
+    named.solver = covary.solvers.Vecchia(2)
+    dense, approximate = model(query).mean, named(query).mean
+    assert not torch.allclose(dense, approximate)
+    model.solver, named.solver = named.solver, None
+    close([model(query).mean, named(query).mean], [approximate, dense])
+
+
+def test_a_model_may_keep_something_else_under_the_name_solver():
+    class Integrated(zoo.Exact):
+        def forward(self, x):
+            return super().forward(self.solver(x))
+
+    x, y = zoo.data(30)
+    model = Integrated(x, y)
+    model.solver = torch.nn.Tanh()
+    close(covary.fit(model).objective, covary.fit(zoo.Exact(x.tanh(), y)).objective, 1e-6)

@@ -59,7 +59,7 @@ def build(name, n=30, batch=(), gp=covary, kind=None):
 
 def dense_twin(model):
     twin = copy.deepcopy(model)
-    twin._solver = Cholesky()
+    twin.solver = Cholesky()
     return twin
 
 

@@ -19,7 +19,7 @@ MATRIX = 8 * N**2
 
 def model_of(n, kernel=None, solver=None, batch=(), features=2):
     model = Exact(torch.rand(*batch, n, features), torch.randn(*batch, n), kernel)
-    model._solver = solver
+    model.solver = solver
     return model
 
 

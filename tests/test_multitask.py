@@ -140,7 +140,7 @@ def test_structured_solvers_equal_the_dense_one(name, batch):
     found = []
     for solver in (None, covary.solvers.Cholesky()):
         model = family(name)
-        model.covar_module, model._solver = kernels.ScaleKernel(model.covar_module), solver
+        model.covar_module, model.solver = kernels.ScaleKernel(model.covar_module), solver
         model.set_train_data(targets=torch.randn(*batch, 30, 2), strict=False)
         query, parameters = points(5).requires_grad_(), list(model.parameters())
         slopes = torch.autograd.grad(loss(model).sum(), parameters, create_graph=True)

@@ -90,7 +90,7 @@ def test_with_all_neighbours_it_is_the_dense_solver(family):
 def test_the_density_and_its_gradient_are_those_of_the_product_of_conditionals(family):
     x, y = data()
     model = FAMILIES[family](x.requires_grad_(family == "ard"), y, Vecchia(4))
-    value, plan = log_density(model), model._solver._plans[()]
+    value, plan = log_density(model), model.solver._plans[()]
     observed = model.likelihood(model(*model.train_inputs))
 
     def joint(index):
@@ -177,7 +177,7 @@ def test_fit_reaches_about_the_dense_optimum_through_minibatches(monkeypatch):
     monkeypatch.setattr("covary.solvers.vecchia.solver._MINIBATCHES", (50, 120))
     ours, dense = (Model(*data(300, 3), matern(ard_num_dims=3), solver) for solver in (Vecchia(20), None))
     report, best = covary.fit(ours), covary.fit(dense)
-    assert report.converged and ours._solver == Vecchia(20)
+    assert report.converged and ours.solver == Vecchia(20)
     assert report.objective == pytest.approx(log_density(ours).item() / 300, abs=1e-12)
     dense.load_state_dict(ours.state_dict())
     assert log_density(dense).item() / 300 > best.objective - 0.01
@@ -207,7 +207,7 @@ def test_copies_float32_and_another_device_agree():
     model, test = FAMILIES["ard"](*data(), Vecchia(5)), torch.rand(9, 2)
     value, mean = log_density(model), model.eval()(test).mean
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert not other._solver._plans and torch.equal(log_density(other), value)
+        assert not other.solver._plans and torch.equal(log_density(other), value)
     close(pickle.loads(pickle.dumps(covary.freeze(model)))(test)[0], mean, 1e-12)
     narrow = copy.deepcopy(model).float()
     assert narrow(test.float()).variance.dtype == torch.float32
@@ -280,7 +280,7 @@ def test_it_works_inside_torch_func():
     model, new = Model(x, y, matern(), Vecchia(3)).eval(), torch.rand(2, 3, 2)
 
     def density(points):
-        return model._solver.log_density(model.covar_module(points).add_jitter(0.1), y)
+        return model.solver.log_density(model.covar_module(points).add_jitter(0.1), y)
 
     def mean(points):
         return model(points).mean

@@ -137,7 +137,7 @@ class ConstantMeanGrad(Mean):
 
 
 class ConstantMeanGradGrad(ConstantMeanGrad):
-    """The same with second derivatives, giving ``[..., n, 1 + 2 d]``."""
+    """`ConstantMeanGrad` with second derivatives, giving ``[..., n, 1 + 2 d]``."""
 
     _order = 2
 
@@ -154,7 +154,7 @@ class LinearMeanGrad(LinearMean):
 
 
 class LinearMeanGradGrad(LinearMeanGrad):
-    """The same with second derivatives, giving ``[..., n, 1 + 2 d]``."""
+    """`LinearMeanGrad` with second derivatives, giving ``[..., n, 1 + 2 d]``."""
 
     _order = 2
 

@@ -122,6 +122,9 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     sampled model are dimension -3 of a posterior.
     """
 
+    model: Any
+    """The covary model behind it."""
+
     _supports_batched_models = False  # Ax then fits one for each metric
 
     def __init__(

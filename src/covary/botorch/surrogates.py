@@ -24,15 +24,7 @@ from covary.training import FitReport, fit
 
 
 class Surrogate(Adapter):
-    """An adapter that builds its own model.
-
-    Args:
-        train_X: ``[n, d]``, in the unit cube once transformed.
-        train_Y: ``[n, outputs]``.
-        train_Yvar: The outcomes' noise variances, in the same shape. By default the noise is learned.
-        outcome_transform: By default, the outcomes are standardised.
-        input_transform: One without parameters to learn, such as ``Normalize``.
-    """
+    """An adapter that builds its own model. `StandardSurrogate` describes the arguments."""
 
     def __init__(
         self,
@@ -121,7 +113,14 @@ def _transformed(
 class StandardSurrogate(Surrogate):
     """The model of BoTorch's ``SingleTaskGP``: an RBF kernel whose lengthscales' prior grows with the dimension.
 
-    Several outputs are independent. It takes the arguments of `Surrogate`.
+    Several outputs are independent.
+
+    Args:
+        train_X: ``[n, d]``, in the unit cube once transformed.
+        train_Y: ``[n, outputs]``.
+        train_Yvar: The outcomes' noise variances, in the same shape. By default the noise is learned.
+        outcome_transform: By default, the outcomes are standardised.
+        input_transform: One without parameters to learn, such as ``Normalize``.
     """
 
     def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
@@ -135,7 +134,7 @@ class StandardSurrogate(Surrogate):
 
 
 class SaasSurrogate(Surrogate):
-    """A `covary.models.SaasGP`, for many dimensions of which few matter. It takes the arguments of `Surrogate`."""
+    """A `covary.models.SaasGP`, for many dimensions of which few matter. The arguments are `StandardSurrogate`'s."""
 
     def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
         if y.dim() > 1:

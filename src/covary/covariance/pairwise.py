@@ -137,8 +137,8 @@ class Formula(Pairwise):
 class Root(Pairwise):
     """``A A^T`` for ``A [..., n, r]``."""
 
-    def __init__(self, left: Any, right: Tensor | None = None) -> None:
-        super().__init__(as_covariance(left).to_dense(), right)
+    def __init__(self, root: Any, _right: Tensor | None = None) -> None:
+        super().__init__(as_covariance(root).to_dense(), _right)
 
     @property
     def root(self) -> Covariance:

@@ -21,7 +21,11 @@ from covary.training.state import leave_inference_mode
 
 
 class Predictor(torch.nn.Module):
-    """``mean, variance = predictor(x)``, or whatever ``output_names`` lists. It owns its tensors, in eval mode."""
+    """``mean, variance = predictor(x)``, or whatever ``output_names`` lists. It owns its tensors, in eval mode.
+
+    Points ``[..., n, d]`` give moments ``[..., n]``, or ``[..., n, t]`` for several outputs. A model with several
+    inputs takes them by position.
+    """
 
     rank_error = 0.0
     """The most by which ``rank=`` was measured to overstate a variance."""

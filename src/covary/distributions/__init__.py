@@ -4,9 +4,17 @@ from covary._aliases import alias_modules
 from covary.distributions import base_distributions
 from covary.distributions.base import Distribution
 from covary.distributions.delta import Delta
+from covary.distributions.mixture import NormalMixture
 from covary.distributions.multitask import MultitaskMultivariateNormal
 from covary.distributions.multivariate_normal import MultivariateNormal
 
-__all__ = ["Delta", "Distribution", "MultitaskMultivariateNormal", "MultivariateNormal", "base_distributions"]
+__all__ = [
+    "Delta",
+    "Distribution",
+    "MultitaskMultivariateNormal",
+    "MultivariateNormal",
+    "NormalMixture",
+    "base_distributions",
+]
 
 alias_modules(__name__, "distribution multitask_multivariate_normal")

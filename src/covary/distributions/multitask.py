@@ -40,7 +40,8 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         if not capturing() and covariance_matrix.shape[-1] != (size := mean.shape[-2] * mean.shape[-1]):
             raise ShapeError(
                 f"A multitask mean of shape {tuple(mean.shape)} needs a covariance of shape [..., {size}, {size}], "
-                f"not {tuple(covariance_matrix.shape)}.\nUse a MultitaskKernel with num_tasks={mean.shape[-1]}."
+                f"not {tuple(covariance_matrix.shape)}.\nUse a MultitaskKernel with num_tasks={mean.shape[-1]}, "
+                "or expand the mean to [..., points, tasks]."
             )
         super().__init__(self._flat(mean), covariance_matrix)
 

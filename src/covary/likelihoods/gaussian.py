@@ -89,7 +89,7 @@ def _normal_log_density(
 
 
 class GaussianLikelihood(_GaussianLikelihoodBase):
-    """Independent noise of one learned variance, ``noise [*batch, 1]``, by default above 1e-4."""
+    """``y = f + e`` with independent ``e ~ N(0, noise)``. ``noise [*batch, 1]`` is learned, by default above 1e-4."""
 
     def __init__(
         self,

@@ -39,7 +39,7 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
 
 
 class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
-    """The same with ``sum_i log p(y_i | all other y)`` for the evidence (Rasmussen and Williams 2006, 5.4.2)."""
+    """``sum_i log p(y_i | all other y)`` in the place of the evidence (Rasmussen and Williams 2006, 5.4.2)."""
 
     def _evidence(self, problem: Problem, postponed: list[Check]) -> Tensor:
         run(postponed)

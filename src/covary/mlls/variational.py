@@ -79,7 +79,7 @@ class VariationalELBO(_ApproximateMarginalLogLikelihood):
 
 
 class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
-    """The same with ``log E[p(y | f)]``, which tends to give better variances (Jankowiak et al. 2020)."""
+    """`VariationalELBO` with ``log E[p(y | f)]``, which tends to give better variances (Jankowiak et al. 2020)."""
 
     def _log_likelihood_term(
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any

@@ -113,7 +113,9 @@ class ExactGP(GP):
     """A GP conditioned exactly on observations with Gaussian noise.
 
     Define ``forward(*inputs)`` to return the prior. Calling the model gives that prior in training mode, and the
-    posterior of the latent function in eval mode.
+    posterior of the latent function in eval mode. With C the prior covariance plus noise at the training inputs x,
+    that has the mean ``m(z) + k(z, x) C^-1 (y - m(x))`` and the covariance ``k(z, z) - k(z, x) C^-1 k(x, z)``.
+    Test points ``z [..., m, d]`` give a normal over ``[..., m]``.
 
     Args:
         train_inputs: ``[..., n, d]`` or ``[n]``, a tuple of such tensors, or None for a model without data.
@@ -124,6 +126,9 @@ class ExactGP(GP):
 
     train_inputs: tuple[Tensor, ...] | None
     train_targets: Tensor | None
+    likelihood: _GaussianLikelihoodBase
+    solver: Solver | None
+    """It may be replaced at any time."""
 
     def __init__(
         self,
@@ -142,10 +147,20 @@ class ExactGP(GP):
         super().__init__()
         self.likelihood = likelihood
         self.train_inputs = self.train_targets = None
-        self._solver = solver
+        self.solver = solver
         self._cache = PosteriorCache()
         self._differentiate_data = False
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
+
+    @property
+    def _solver(self) -> Solver | None:
+        # A model written for GPyTorch may keep something else under that name.
+        return self.solver if isinstance(self.solver, Solver) else None
+
+    @_solver.setter
+    def _solver(self, solver: Solver | None) -> None:
+        if solver is not self._solver:
+            self.solver = solver
 
     def set_train_data(self, inputs: Inputs | None = None, targets: Tensor | None = None, strict: bool = True) -> None:
         """Replace the inputs, the targets or both. If ``strict``, shapes, dtypes and devices must stay the same."""

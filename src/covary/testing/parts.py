@@ -166,7 +166,7 @@ class _LikelihoodPromises:
 class _SolverPromises:
     def __init__(self, model: "_Exact", tolerance: float) -> None:
         self._tolerance, self._models = tolerance, [copy.deepcopy(model) for _ in range(2)]
-        self._models[1]._solver = Cholesky()
+        self._models[1].solver = Cholesky()
 
     def density(self) -> None:
         """The log density and its gradient are the dense solver's."""

@@ -14,6 +14,8 @@ from covary import _randomness
 class ConformanceError(AssertionError):
     """Some promises are broken. ``failures`` maps the name of each to its exception."""
 
+    failures: dict[str, Exception]
+
     def __init__(self, message: str, failures: dict[str, Exception] | None = None) -> None:
         super().__init__(message)
         self.failures = failures or {}

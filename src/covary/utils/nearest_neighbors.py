@@ -21,18 +21,18 @@ class NNUtil(torch.nn.Module):
     ``preferred_nnlib`` and ``device`` have no effect.
     """
 
-    points: Tensor | None
+    _points: Tensor | None
 
     def __init__(
         self, k: int, dim: int, batch_shape: Sequence[int] = (), preferred_nnlib: str = "faiss", device: Any = "cpu"
     ) -> None:
         super().__init__()
         self.k, self.dim, self.batch_shape = k, dim, torch.Size(batch_shape)
-        self.register_buffer("points", None, persistent=False)
+        self.register_buffer("_points", None, persistent=False)
 
     @property
     def train_n(self) -> int | None:
-        return None if self.points is None else self.points.shape[-2]
+        return None if self._points is None else self._points.shape[-2]
 
     def _checked(self, x: Tensor) -> Tensor:
         x = as_points(x).detach()
@@ -43,13 +43,13 @@ class NNUtil(torch.nn.Module):
 
     def set_nn_idx(self, train_x: Tensor) -> None:
         """Set the ``[..., n, dim]`` points to search among."""
-        self.points = self._checked(train_x).clone()
+        self._points = self._checked(train_x).clone()
 
     def find_nn_idx(self, test_x: Tensor, k: int | None = None) -> Tensor:
         """``[..., m, k]``, for ``test_x [..., m, dim]``."""
-        if self.points is None:
+        if self._points is None:
             raise RuntimeError("There are no points to search among. Call set_nn_idx first.")
-        return _nearest(self._checked(test_x), self.points, self.k if k is None else k, earlier_only=False)
+        return _nearest(self._checked(test_x), self._points, self.k if k is None else k, earlier_only=False)
 
     def build_sequential_nn_idx(self, x: Tensor) -> Tensor:
         """``[..., n - k, k]``: for each point after the first k, its neighbours among those before it."""

@@ -208,7 +208,11 @@ class _WhitenedStrategy(_InducingStrategy):
 
 
 class VariationalStrategy(_WhitenedStrategy):
-    """The usual strategy (Hensman et al. 2015). q is over the whitened values ``L^-1 (u - m_z)``."""
+    """The usual strategy (Hensman et al. 2015), with ``inducing_points z [..., M, d]``.
+
+    With ``L L^T = k(z, z)``, ``q = N(w, S)`` is over the whitened values ``L^-1 (u - m(z))``. With
+    ``A = k(x, z) L^-T``, points ``x [..., n, d]`` get ``q(f) = N(m(x) + A w, k(x, x) + A (S - I) A^T)``.
+    """
 
     updated_strategy: Tensor
 
