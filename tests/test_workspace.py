@@ -97,3 +97,15 @@ def test_panels_invert_as_lapack_does(shape):
     root = torch.randn(*shape, shape[-1])
     matrix = root @ root.mT + torch.eye(shape[-1])
     close(linalg.inverse_from_factor_(torch.linalg.cholesky(matrix).contiguous(), whole=True), torch.linalg.inv(matrix))
+
+
+@pytest.mark.parametrize("lapack_size", [0, 400, 1500])
+@pytest.mark.parametrize("shape", [(0, 0), (90, 90), (250, 250), (3, 90, 90), (0, 5, 5)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.preserve_format])
+def test_inverses_agree_wherever_lapack_gives_way_to_panels(lapack_size, shape, layout, monkeypatch):
+    monkeypatch.setattr("covary.linalg.triangular._LAPACK_SIZE", lapack_size)
+    root = torch.randn(shape) / 10
+    matrix = root @ root.mT + torch.eye(shape[-1])
+    factor = torch.linalg.cholesky(matrix)
+    close(linalg.invert_lower_(factor.clone(memory_format=layout)), torch.linalg.inv(factor))
+    close(linalg.inverse_from_factor_(factor.clone(memory_format=layout), whole=True), torch.linalg.inv(matrix))

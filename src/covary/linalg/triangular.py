@@ -7,7 +7,9 @@ from covary._tensors import identity_like
 from covary._workspace import copied, product
 
 _CPU_PANELS, _GPU_PANEL = (40, 160), 1024
-_LAPACK_SIZE, _LAPACK_BATCH = 400, 2
+# MKL's LAPACK is tuned for its maker's processors, where it stays ahead of the panels for longer.
+_ON_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_LAPACK_SIZE = 1500 if _ON_INTEL and torch.backends.mkl.is_available() else 400
 
 
 def solve_lower(factor: Tensor, rhs: Tensor) -> Tensor:
@@ -32,12 +34,19 @@ def _panels(matrix: Tensor) -> list[tuple[int, int]]:
     return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
+def _suits_lapack(factor: Tensor, size: int) -> bool:
+    """Whether it is no more work than one matrix of that size. LAPACK takes a batch one by one, at a loss."""
+    return factor.is_cpu and factor.numel() * min(factor.shape[:-2].numel(), 4) <= size**2
+
+
 def invert_lower_(factor: Tensor) -> Tensor:
     """Overwrite ``L`` with ``L^-1``, in n^3 / 3 operations that are nearly all matrix products.
 
     This is forward substitution on the identity, a panel of rows at a time. The solution takes the place of the
-    columns of ``L`` that have been used up.
+    columns of ``L`` that have been used up. A small matrix is quicker in one solve, for all its wasted operations.
     """
+    if _suits_lapack(factor, _LAPACK_SIZE // 2):
+        return factor.copy_(torch.linalg.solve_triangular(factor.mT, identity_like(factor), upper=True).mT)
     for start, stop in _panels(factor):
         column = factor[..., start:, start:stop]
         used = copied(column)
@@ -56,9 +65,9 @@ def invert_lower_(factor: Tensor) -> Tensor:
 def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
     """``(L L^T)^-1``, overwriting ``L``. Only the lower triangle is right, unless asked for ``whole``.
 
-    LAPACK's own is the quicker for a small matrix. It is slow to mirror a large one, and takes a batch one by one.
+    LAPACK's own is the quicker for a small matrix. It is slow to mirror a large one.
     """
-    if factor.is_cpu and factor.shape[-1] <= _LAPACK_SIZE and factor.shape[:-2].numel() <= _LAPACK_BATCH:
+    if _suits_lapack(factor, _LAPACK_SIZE):
         # The transpose is column-major, the one layout that LAPACK takes without a copy.
         return torch.cholesky_inverse(factor.mT, upper=True, out=factor.mT).mT
     invert_lower_(factor)
