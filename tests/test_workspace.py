@@ -92,15 +92,8 @@ def test_an_assembled_matrix_has_autograds_derivatives(tree, square):
     close(*found)
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (3, 41), (2, 2, 130), (750,)])
-def test_panels_invert_as_lapack_does(shape):
-    root = torch.randn(*shape, shape[-1])
-    matrix = root @ root.mT + torch.eye(shape[-1])
-    close(linalg.inverse_from_factor_(torch.linalg.cholesky(matrix).contiguous(), whole=True), torch.linalg.inv(matrix))
-
-
 @pytest.mark.parametrize("lapack_size", [0, 400, 1500])
-@pytest.mark.parametrize("shape", [(0, 0), (90, 90), (250, 250), (3, 90, 90), (0, 5, 5)])
+@pytest.mark.parametrize("shape", [(0, 0), (0, 5, 5), (3, 1, 1), (3, 41, 41), (2, 2, 130, 130), (450, 450)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.preserve_format])
 def test_inverses_agree_wherever_lapack_gives_way_to_panels(lapack_size, shape, layout, monkeypatch):
     monkeypatch.setattr("covary.linalg.triangular._LAPACK_SIZE", lapack_size)

@@ -36,7 +36,7 @@ def _panels(matrix: Tensor) -> list[tuple[int, int]]:
 
 def _suits_lapack(factor: Tensor, size: int) -> bool:
     """Whether it is no more work than one matrix of that size. LAPACK takes a batch one by one, at a loss."""
-    return factor.is_cpu and factor.numel() * min(factor.shape[:-2].numel(), 4) <= size**2
+    return factor.is_cpu and 0 < factor.numel() * min(factor.shape[:-2].numel(), 4) <= size**2
 
 
 def invert_lower_(factor: Tensor) -> Tensor:
