@@ -8,7 +8,7 @@ from covary._workspace import copied, product
 
 _CPU_PANELS, _GPU_PANEL = (40, 160), 1024
 # MKL's LAPACK is tuned for its maker's processors, where it stays ahead of the panels for longer.
-_ON_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_ON_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 _LAPACK_SIZE = 1500 if _ON_INTEL and torch.backends.mkl.is_available() else 400
 
 
