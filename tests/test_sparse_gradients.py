@@ -123,6 +123,17 @@ def test_float32_stays_near_float64_with_little_noise_and_an_ill_conditioned_kzz
         assert (found - exact).norm() < 1e-2 * exact.norm()
 
 
+@pytest.mark.parametrize("panel", [8, 96])
+def test_a_variational_step_runs_under_autocast(panel, monkeypatch):
+    monkeypatch.setattr(panels, "PANEL", panel)
+    model, x, y = built(Variational, "rough")
+    expected = gradients(model.loss(x, y), model)
+    with torch.autocast("cpu"):
+        loss = model.float().loss(x.float(), y.float())
+    for found, exact in zip(gradients(loss, model), expected, strict=True):
+        torch.testing.assert_close(found.double(), exact, atol=0.05 * exact.abs().max().item(), rtol=0)
+
+
 def test_the_objective_uses_a_divergence_that_is_set_on_the_strategy():
     model, x, y = built(Variational)
     strategy, loss = model.variational_strategy, model.loss(x, y)

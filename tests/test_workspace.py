@@ -93,7 +93,7 @@ def test_an_assembled_matrix_has_autograds_derivatives(tree, square):
 
 
 @pytest.mark.parametrize("lapack_size", [0, 400, 1500])
-@pytest.mark.parametrize("shape", [(0, 0), (0, 5, 5), (3, 1, 1), (3, 41, 41), (2, 2, 130, 130), (450, 450)])
+@pytest.mark.parametrize("shape", [(0, 0), (0, 5, 5), (3, 1, 1), (3, 41, 41), (2, 2, 130, 130), (450, 450), (750, 750)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.preserve_format])
 def test_inverses_agree_wherever_lapack_gives_way_to_panels(lapack_size, shape, layout, monkeypatch):
     monkeypatch.setattr("covary.linalg.triangular._LAPACK_SIZE", lapack_size)

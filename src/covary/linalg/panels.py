@@ -25,7 +25,7 @@ def _product(
     """``beta out + left @ right``. For some columns, ``spans`` gives the rows to fill and the terms that count."""
     size = right.shape[-1]
     if size <= PANEL and out is None:
-        return exact_product(left, right)
+        return exact_product(left, right)  # like the panels below, it keeps its dtype under autocast
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     out = empty(left, (*batch, left.shape[-2], size)) if out is None else out
     # One member at a time, because only a plain product writes into a slice without a copy.
