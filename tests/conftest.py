@@ -17,6 +17,11 @@ _PEER_SETTINGS = [
 _PEER_DEFAULTS = [setting.value() for setting in _PEER_SETTINGS]
 
 
+def pytest_make_parametrize_id(val, argname):
+    # Every worker must collect the same names, and the bytes of an archive hold the time at which it was made.
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True, scope="module")
 def fresh_start():
     for setting, default in zip(_PEER_SETTINGS, _PEER_DEFAULTS, strict=True):

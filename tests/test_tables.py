@@ -186,7 +186,7 @@ def test_a_sentinel_draws_a_warning_and_na_removes_it(read, code):
         ("", "empty"),
         ('[{"x": 1}]', "not a table"),
         (b"PK\x03\x04junk", "workbook"),
-        (gzip.compress(b"x,y\n1,2\n")[:-6], "damaged"),
+        (gzip.compress(b"x,y\n1,2\n", mtime=0)[:-6], "damaged"),
         pytest.param("1," * 10_001 + "1", "10,000 columns", id="wide"),
         pytest.param("x,y\n1," + "a" * 140_000, "characters in a cell", id="long"),
     ],
