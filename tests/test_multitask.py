@@ -10,6 +10,7 @@ import torch
 import zoo
 from oracles import close
 from shared import SHARED, needs_shared
+from test_deploy import load
 from zoo import Exact, Moments, data, family, gradients, loss, points
 
 import covary
@@ -179,6 +180,44 @@ def test_fantasies_and_missing_targets_condition_on_what_is_there(name):
     part.set_train_data(targets=y[:10].T, strict=False)
     with pytest.raises(ShapeError, match="10 points and 2 tasks"):
         loss(part)
+
+
+@both_layouts
+@pytest.mark.parametrize("shape", [(4, 1), (1, 3), (2, 4, 1), (2, 1, 3)])
+def test_a_mean_that_tasks_or_points_share_is_broadcast_as_in_gpytorch(shape, interleaved):
+    mean, matrix, y = torch.randn(shape), normal(interleaved)[0].covariance_matrix, torch.randn(4, 3)
+    ours, theirs = (
+        gp.distributions.MultitaskMultivariateNormal(mean, matrix, interleaved=interleaved) for gp in (covary, gpytorch)
+    )
+    whole = MultitaskMultivariateNormal(mean.expand(2, 4, 3), matrix, interleaved=interleaved)
+    close([ours.mean, ours.variance, ours.log_prob(y)], [theirs.mean, theirs.variance, whole.log_prob(y)])
+
+
+@pytest.mark.parametrize("shape", [(5, 1), (1, 5), (13, 1), (2, 3), (0, 1), (1, 0), (12,)])
+def test_a_mean_that_cannot_fill_the_covariance_is_refused(shape):
+    with pytest.raises(ShapeError, match=rf"multitask mean.*shape \({shape[0]},"):
+        MultitaskMultivariateNormal(torch.zeros(shape), torch.eye(12))
+
+
+@pytest.mark.parametrize("suffix", [".pt", *[pytest.param(s, marks=pytest.mark.slow) for s in (".pt2", ".onnx")]])
+@pytest.mark.parametrize("shared", ["tasks", "points"])
+def test_a_model_with_a_shared_mean_predicts_and_exports_at_any_size(shared, suffix, tmp_path):
+    class Shared(torch.nn.Module):
+        def __init__(self, expanded):
+            super().__init__()
+            self.expanded, self.level = expanded, torch.nn.Parameter(torch.tensor([[0.5, -1.0]]))
+
+        def forward(self, x):
+            mean = x[..., :2] @ self.level.T if shared == "tasks" else self.level
+            return mean.expand(len(x), 2) if self.expanded else mean
+
+    model, whole = family("kronecker"), family("kronecker")
+    model.mean_module, whole.mean_module = Shared(False), Shared(True)
+    close(*([loss(each), *gradients(loss(each), each.parameters())] for each in (model, whole)))
+    covary.export(model, tmp_path / f"gp{suffix}")
+    for predict in (Moments(model.eval()), covary.freeze(model), load(tmp_path / f"gp{suffix}")):
+        for query in map(points, (1, 2, 9)):
+            close(predict(query), Moments(whole.eval())(query))
 
 
 def test_a_model_may_return_the_other_layout():

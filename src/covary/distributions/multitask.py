@@ -17,11 +17,30 @@ from covary.errors import ShapeError
 from covary.solvers.problem import Problem
 
 
+def _for_every_output(mean: Tensor, covariance: Covariance) -> Tensor:
+    """The mean as ``[..., n, t]``. ``[1, 1]`` counts as one point: a forward that gives ``[n, 1]`` gives it there."""
+    if mean.dim() < 2:
+        raise ShapeError(f"A multitask mean must be [..., points, tasks], but has shape {tuple(mean.shape)}.")
+    *batch, points, tasks = static_shape(mean)
+    size, spread = covariance.shape[-1], mean
+    if tasks == 1 and points != 0:
+        spread = mean.expand(*[-1] * (len(batch) + 1), size // mean.shape[-2])
+    elif points == 1 and tasks != 0:
+        spread = mean.expand(*[-1] * len(batch), size // tasks, -1)
+    if not capturing() and spread.shape[-2:].numel() != size:
+        raise ShapeError(
+            f"A multitask mean of shape {tuple(mean.shape)} needs a covariance of shape "
+            f"[..., {points * tasks}, {points * tasks}], not {tuple(covariance.shape)}.\n"
+            f"Use a MultitaskKernel with num_tasks={tasks}, or expand the mean to [..., points, tasks]."
+        )
+    return spread
+
+
 class MultitaskMultivariateNormal(MultivariateNormal):
     """A normal whose mean and samples are ``[..., n, t]``.
 
     Args:
-        mean: ``[..., n, t]``.
+        mean: ``[..., n, t]``, or ``[..., n, 1]`` if the tasks share it, or ``[..., 1, t]`` if the points do.
         covariance_matrix: ``[..., n t, n t]``.
         validate_args: Accepted for compatibility.
         interleaved: Whether task a at point i is row ``i * t + a``, or else row ``a * n + i``.
@@ -32,17 +51,10 @@ class MultitaskMultivariateNormal(MultivariateNormal):
     def __init__(
         self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False, interleaved: bool = True
     ) -> None:
-        if mean.dim() < 2:
-            raise ShapeError(f"A multitask mean must be [..., points, tasks], but has shape {tuple(mean.shape)}.")
+        covariance_matrix = as_covariance(covariance_matrix)
+        mean = _for_every_output(mean, covariance_matrix)
         self._outputs, self._interleaved = static_shape(mean)[-1], interleaved
         self._twin: Self | None = None
-        covariance_matrix = as_covariance(covariance_matrix)
-        if not capturing() and covariance_matrix.shape[-1] != (size := mean.shape[-2] * mean.shape[-1]):
-            raise ShapeError(
-                f"A multitask mean of shape {tuple(mean.shape)} needs a covariance of shape [..., {size}, {size}], "
-                f"not {tuple(covariance_matrix.shape)}.\nUse a MultitaskKernel with num_tasks={mean.shape[-1]}, "
-                "or expand the mean to [..., points, tasks]."
-            )
         super().__init__(self._flat(mean), covariance_matrix)
 
     @classmethod
