@@ -94,7 +94,7 @@ def test_eager_and_frozen_predictions_are_the_dense_formula_s(case):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "count"), [(".pt", 2), *[pytest.param(s, 1, marks=pytest.mark.slow) for s in (".pt2", ".onnx")]]
+    ("suffix", "count"), [(".pt", 2), *[pytest.param(s, 10, marks=pytest.mark.slow) for s in (".pt2", ".onnx")]]
 )
 def test_exported_predictions_are_the_dense_formula_s(suffix, count):
     @settings(max_examples=count * EFFORT)
