@@ -45,6 +45,22 @@ def test_a_planted_leak_is_found_at_its_line_and_its_correction_is_clean(kind, f
     assert report.leaks == report.notes == []
 
 
+@pytest.mark.parametrize("older_torch", [False, True])
+@pytest.mark.parametrize(
+    "run", [lambda y, _: y.backward(), lambda y, _: torch.autograd.backward([y]), torch.autograd.grad]
+)
+def test_every_way_into_a_backward_pass_is_watched(run, older_torch, monkeypatch):
+    if older_torch:
+        monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
+
+    def leaks(kind):
+        report = covary.inspect(lambda x: run(kind.Function.apply(x).sum(), x), torch.rand(3, requires_grad=True))
+        return [leak.line for leak in report.leaks]
+
+    assert leaks(planted.Backward) == [marked_line("Backward")]
+    assert leaks(planted.OwnBackward) == []
+
+
 class Calling(torch.nn.Module):
     def __init__(self, function):
         super().__init__()

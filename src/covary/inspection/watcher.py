@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -160,7 +161,7 @@ class Watcher:
     def observe(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], in_python: bool) -> Any:
         if self.busy:
             return func(*args, **kwargs)
-        if func in _BACKWARD and hasattr(torch.overrides, "redispatch_function"):
+        if func in _BACKWARD:
             return self._backward(func, args, kwargs)
         with self._unwatched():
             name = rules.name_of(func)
@@ -214,7 +215,7 @@ class Watcher:
         outer, self.in_backward = self.in_backward, True
         try:
             with _Functions(self):
-                return torch.overrides.redispatch_function(func, (), tuple(args), kwargs)
+                return _past_the_modes(func, args, kwargs)
         finally:
             self.in_backward = outer
 
@@ -305,6 +306,15 @@ class Watcher:
             return replace(trail, off_dtype=inherited, widened=any(other.widened for other in alike))
         widened = tensor.dtype == torch.float64 and any(_precision(operand) for operand in operands)
         return replace(trail, off_dtype=(rules.typed(name, described(trail.name, tensor, source)),), widened=widened)
+
+
+def _past_the_modes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run one of torch's Python functions itself, while the modes still see the calls that it leads to."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(func, (), tuple(args), kwargs)
+    # Torch has that from 2.13 on. Before, a copy of the function is told that nothing overrides it.
+    names = func.__globals__ | dict.fromkeys(["has_torch_function", "has_torch_function_unary"], lambda _: False)
+    return FunctionType(func.__code__, names, argdefs=func.__defaults__)(*args, **kwargs)
 
 
 def _has_storage(tensor: Tensor) -> bool:
