@@ -173,9 +173,9 @@ def first_job(rank, folder):
 
 def second_job(rank, folder):
     torch.distributed.init_process_group("gloo")
-    before = _Parts.calls
-    resumed = minibatches(rank, checkpoint=folder / f"checkpoint-{rank}")
-    torch.save({"resumed": resumed, "calls": _Parts.calls - before}, folder / f"second-{rank}.pt")
+    with mock.patch.object(Stepper, "step", autospec=True, side_effect=Stepper.step) as step:
+        resumed = minibatches(rank, checkpoint=folder / f"checkpoint-{rank}")
+    torch.save({"resumed": resumed, "steps": step.call_count}, folder / f"second-{rank}.pt")
 
 
 def free_port():

@@ -398,7 +398,7 @@ def test_fit_finds_a_period_and_stays_on_it(period, mixture):
     kernel = covary.kernels.SpectralMixtureKernel(1) if mixture else covary.kernels.PeriodicKernel()
     model, x, wave = seasonal(period, kernel)
     covary.fit(model, x, wave + 0.1 * torch.randn(600), likelihood=gaussian(), max_iterations=60)
-    assert (model(x).mean - wave).square().mean().sqrt() < 0.06
+    assert (model(x).mean - wave).square().mean().sqrt() < 0.03
 
 
 def test_fit_refines_the_period_that_a_classifier_is_given():

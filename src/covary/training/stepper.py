@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from covary import _group
 from covary._checks import all_finite
+from covary._randomness import forked
 from covary.errors import NanError
 from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls import VariationalELBO
 from covary.module import Module
+from covary.training.inducing_steps import inducing_step
 from covary.training.natural_steps import natural_step
+from covary.training.state import restore, snapshot
 from covary.variational import CholeskyVariationalDistribution
 
 if TYPE_CHECKING:
@@ -48,13 +52,22 @@ class Stepper:
         for module in descent.trained.modules():
             if not isinstance(module, Module):  # a network's weights need far smaller steps than a kernel's
                 self.scales |= {id(p): 0.1 for p in module.parameters(recurse=False)}
-        for points in (strategy.inducing_points for strategy in descent.gp._strategies()):
-            if points.requires_grad:
-                self.scales[id(points)] = 0.3 * points.detach().std(-2, correction=0, keepdim=True).clamp_min(1e-3)
+        self.strategies = descent.gp._strategies()
         with torch.no_grad():
-            for strategy in descent.gp._strategies():
+            for strategy in self.strategies:
                 own = strategy._variational_distribution.parameters()
                 self.scales |= dict.fromkeys(map(id, own), strategy._step_scale())
+
+    def follow_the_prior(self) -> None:
+        """Size the inducing points' steps for the kernels as they now are."""
+        for strategy in self.strategies:
+            points, gp = strategy.inducing_points, strategy._owner()
+            if points.requires_grad:
+                state = snapshot(gp)  # running statistics and grids must not adapt to the trial points
+                with torch.no_grad(), forked(points.device):
+                    step = self.scales[id(points)] = inducing_step(gp._prior, points.detach())
+                restore(gp, state)
+                _group.follow_first([step])
 
     def slow_down(self, afresh: bool) -> None:
         self.natural_rate *= _SLOWDOWN

@@ -236,6 +236,8 @@ class Descent:
             batches = batches[: max_steps - course.steps]
             if saved is not None:
                 self._set_random_state(saved["random"])
+            if not course.found:  # or else it is resumed within a round, with that round's steps
+                self.stepper.follow_the_prior()
             with settings._held_jitter(added := {0.0}):
                 saved, result = None, _group.attempt(partial(self._round, batches), BAD_STEP)
             course.steps, course.found = course.steps + len(batches), []

@@ -135,8 +135,8 @@ class _VariationalStrategy(Module, ABC):
 
     def _owner(self) -> Any:
         """The GP, behind any strategies that this one builds on."""
-        inner = getattr(self, "base_variational_strategy", None)
-        return self.model if inner is None else inner._owner()
+        inner = getattr(self, "base_variational_strategy", self.model)
+        return inner._owner() if isinstance(inner, _VariationalStrategy) else inner
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         x, points = self._expand_inputs(x, self.inducing_points)
