@@ -72,6 +72,22 @@ def test_fit_learns_every_task(kind):
     assert (model(x).mean - clean).square().mean(0).sqrt().max() < 0.1
 
 
+@every_kind
+def test_fantasies_condition_every_task(kind):
+    model, x, y = zoo.scrambled(build(kind)).eval(), torch.rand(5, 1), torch.randn(2, 3)
+    model.likelihood = covary.likelihoods.MultitaskGaussianLikelihood(3, has_task_noise=False)
+    model.likelihood.noise = 0.1
+    before = model(x)
+    mean, covariance = before.mean.flatten(), before.covariance_matrix
+    if not before._interleaved:
+        covariance = covariance.reshape(3, 5, 3, 5).permute(1, 0, 3, 2).reshape(15, 15)
+    gain = covariance[6:, :6] @ torch.linalg.inv(covariance[:6, :6] + 0.1 * torch.eye(6))
+    after = model.get_fantasy_model(x[:2], y)(x[2:])
+    close(after.mean.flatten(), mean[6:] + gain @ (y.flatten() - mean[:6]), 1e-4)
+    close(after.variance.flatten(), (covariance[6:, 6:] - gain @ covariance[:6, 6:]).diagonal(), 1e-4)
+    close(model.variational_strategy.amortized_exact_gp()(x).mean, before.mean)
+
+
 def test_a_seed_gives_the_samples_that_it_does_in_gpytorch():
     x, state, draws = torch.rand(5, 1), zoo.scrambled(build("independent")).state_dict(), []
     for gp in (covary, gpytorch):

@@ -135,7 +135,7 @@ class _VariationalStrategy(Module, ABC):
 
     def _owner(self) -> Any:
         """The GP, behind any strategies that this one builds on."""
-        inner = getattr(self, "base_variational_strategy", self.model)
+        inner = self.base_variational_strategy if hasattr(self, "base_variational_strategy") else self.model
         return inner._owner() if isinstance(inner, _VariationalStrategy) else inner
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
