@@ -139,7 +139,7 @@ def test_a_job_killed_midway_resumes_to_the_same_result(jobs):
     assert [path.name for path in jobs.folder.glob("checkpoint-*")] == ["checkpoint-0"]
     for seen in jobs.seen:
         assert_identical(seen["resumed"], seen["unbroken"])
-        assert 5 < seen["steps"] < 25  # of 30
+        assert 5 < seen["steps"] <= 12  # of 30: the kill came after 18
 
 
 @forks
