@@ -4,20 +4,55 @@ Every GPyTorch setting is accepted. Those without a description have no effect: 
 make tracing work.
 """
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ClassVar, Self
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
 # The open blocks, innermost last. Holding them here and not on the instance lets threads share an instance.
 _blocks: ContextVar[tuple["_Setting", ...]] = ContextVar("covary.settings", default=())
+# Defaults that were changed for the whole process. The mapping is replaced, never edited, so a snapshot can share it.
+_Defaults = Mapping[type["_Setting"], Any]
+_process_defaults: _Defaults = MappingProxyType({})
+_restored_defaults: ContextVar[_Defaults] = ContextVar("covary.settings.defaults")
+
+
+class Snapshot(NamedTuple):
+    """The settings in force at one moment. Internal, like `snapshot` and `restored`."""
+
+    blocks: tuple["_Setting", ...]
+    defaults: _Defaults
+
+
+def snapshot() -> Snapshot:
+    """The settings in force, for work that runs later or on another thread, such as a backward pass."""
+    return Snapshot(_blocks.get(), _restored_defaults.get(_process_defaults))
+
+
+@contextmanager
+def restored(saved: Snapshot) -> Iterator[None]:
+    """Replace this thread's settings by `saved` inside the block."""
+    blocks, defaults = _blocks.set(saved.blocks), _restored_defaults.set(saved.defaults)
+    try:
+        yield
+    finally:
+        _blocks.reset(blocks)
+        _restored_defaults.reset(defaults)
+
+
+def _set_default(setting: type["_Setting"], value: Any) -> None:
+    global _process_defaults
+    _process_defaults = MappingProxyType({**_process_defaults, setting: value})
 
 
 def _current(setting: type["_Setting"]) -> Any:
     for block in reversed(_blocks.get()):
         if type(block) is setting:
             return block._value
-    return setting._default
+    return _restored_defaults.get(_process_defaults).get(setting, setting._default)
 
 
 # All that torch.compiler.assume_constant_result does, besides taking two seconds to import the compiler.
@@ -55,7 +90,7 @@ class _Value(_Setting):
     @classmethod
     def _set_value(cls, value: Any) -> None:
         """Change the default for the whole process."""
-        cls._default = value
+        _set_default(cls, value)
 
 
 class _Flag(_Setting):
@@ -73,7 +108,7 @@ class _Flag(_Setting):
     @classmethod
     def _set_state(cls, state: bool) -> None:
         """Change the default for the whole process."""
-        cls._default = state
+        _set_default(cls, state)
 
 
 class _ByDtype(_Setting):
@@ -96,7 +131,7 @@ class _ByDtype(_Setting):
     @classmethod
     def _set_value(cls, float_value: float | None, double_value: float | None, half_value: float | None) -> None:
         """Change the defaults for the whole process."""
-        cls._default = cls(float_value, double_value, half_value)._value
+        _set_default(cls, cls(float_value, double_value, half_value)._value)
 
 
 class _Group:
@@ -129,14 +164,6 @@ class cholesky_max_tries(_Value, default=3):
 
 class debug(_Flag, default=True):
     """Refuse to call an exact GP in training mode on anything but its training inputs."""
-
-
-class detach_test_caches(_Flag, default=True):
-    """Hold the conditioned weights constant in a prediction whose test inputs require gradients.
-
-    Gradients with respect to those inputs are exact either way. Turn this off to get exact gradients with respect to
-    hyperparameters in the same backward pass, at the price of one factorisation for each prediction.
-    """
 
 
 class sgpr_diagonal_correction(_Flag, default=True):
@@ -194,6 +221,7 @@ class _linalg_dtype_cholesky(_Value, default=torch.float64): ...
 class _linalg_dtype_symeig(_Value, default=torch.float64): ...
 class cg_tolerance(_Value, default=1): ...
 class ciq_samples(_Flag, default=False): ...
+class detach_test_caches(_Flag, default=True): ...
 class deterministic_probes(_Flag, default=False): ...
 class eval_cg_tolerance(_Value, default=0.01): ...
 class fast_pred_samples(_Flag, default=False): ...
