@@ -59,6 +59,11 @@ def _same(now: Any, then: Any) -> bool:
     return torch.equal(now, then) or bool(((now == then) | (now.isnan() & then.isnan())).all())
 
 
+def same_options(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two sets of keywords for ``forward`` have the same values."""
+    return first.keys() == second.keys() and all(_same(first[name], second[name]) for name in first)
+
+
 def _copied(state: State) -> State:
     def copy(value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from covary._capture import capturing, static_shape, values
 from covary._lookup import looked_up
-from covary._posterior import Posterior
 from covary._tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance, Diagonal, Root
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker
@@ -193,9 +192,6 @@ class ScaledMultitaskGP(ScaledGP):
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
         return self._by_task(partial(super().__call__, **kwargs), args)
-
-    def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        return self._by_task(lambda *points: ScaledGP._predict(self, posterior, points), inputs)
 
     def _known_points_like(self, x: Tensor) -> tuple[Sequence[Tensor] | None, Tensor | None]:
         if self.train_inputs is None or not self._lacks_tasks([x]):

@@ -69,11 +69,13 @@ def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
 class Member(torch.nn.Module):
     """It is settled, then cast or moved, then conditioned, and perhaps sketched. After that it gives moments."""
 
-    posterior: Posterior | None
-
     def __init__(self, model: GP, likelihood: Likelihood | None) -> None:
         super().__init__()
-        self.model, self.likelihood, self.posterior = model, likelihood, None
+        self.model, self.likelihood = model, likelihood
+
+    @property
+    def posterior(self) -> Posterior | None:
+        return getattr(self.model, "frozen_posterior", None)
 
     @property
     def is_gaussian(self) -> bool:
@@ -93,7 +95,7 @@ class Member(torch.nn.Module):
         for module in list(self.modules()):
             if isinstance(module, Module):
                 module._fold_constraints()
-        self.posterior = self.model._freeze()
+        self.model._freeze()
         # Under any other likelihood, the mean of an observation depends on the latent variance.
         if self.posterior is not None and self.is_gaussian and not (outputs.variance or outputs.covariance):
             self.posterior.conditional = self.posterior.conditional.for_mean()
@@ -121,7 +123,7 @@ class Member(torch.nn.Module):
     def moments(self, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
         """The outputs but for the gradients, and whether the mean has a last dimension for tasks."""
         points = self.model._spread(points)
-        latent = self.model._predict(self.posterior, points)
+        latent = self.model._predict(points)
         moments: tuple[Tensor, ...]
         if self.likelihood is None:
             moments = (latent.mean, latent.variance) if outputs.variance else (latent.mean,)

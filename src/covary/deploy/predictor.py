@@ -15,7 +15,7 @@ from covary.covariance.tasks import Kronecker
 from covary.deploy.gradients import with_input_gradients
 from covary.deploy.members import Head, Member, Outputs
 from covary.deploy.recording import Recording
-from covary.models.exact_gp import checked_inputs
+from covary.models.exact_gp import GP, checked_inputs
 from covary.module import Module
 from covary.training.state import leave_inference_mode
 
@@ -85,8 +85,8 @@ class Predictor(torch.nn.Module):
 
     def _posteriors(self) -> list[tuple[Any, Posterior]]:
         """Each stored posterior, after the GP whose ``forward`` is its prior."""
-        owners = self.modules()
-        return [(owner.model, part) for owner in owners for part in owner.children() if isinstance(part, Posterior)]
+        pairs = [(owner, part) for owner in self.modules() for part in owner.children() if isinstance(part, Posterior)]
+        return [(owner if isinstance(owner, GP) else owner.model, part) for owner, part in pairs]
 
     @torch.inference_mode(False)
     def _record(self) -> None:

@@ -140,12 +140,13 @@ class _FrozenMean(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.posterior = model, model._freeze()
-        if self.posterior is not None:
-            self.posterior.conditional = self.posterior.conditional.for_mean()
+        self.model = model
+        model._freeze()
+        if (posterior := getattr(model, "frozen_posterior", None)) is not None:
+            posterior.conditional = posterior.conditional.for_mean()
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
-        return self.model._predict(self.posterior, [as_points(x) for x in inputs])
+        return self.model._predict([as_points(x) for x in inputs])
 
 
 class FixedGaussianNoise(Noise):

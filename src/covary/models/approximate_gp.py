@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from covary._capture import without_autocast
-from covary._posterior import Posterior
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
 from covary.models.exact_gp import GP, ExactGP, checked_inputs
@@ -83,9 +82,6 @@ class ApproximateGP(HoldsStrategies, _PyroMixin):
         # A __call__ of the user's own may take other inputs than the inducing points are made of.
         return (points[:1] if points and type(self).__call__ is ApproximateGP.__call__ else None), None
 
-    def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        return self(*inputs)  # type: ignore[arg-type]
-
 
 class _UpdatedGP(ExactGP):
     """An exact GP whose prior is the q(f) of a variational one, which it takes the likelihood from."""
@@ -112,6 +108,6 @@ class _UpdatedGP(ExactGP):
     def _settle(self) -> None:
         self.approximate._settle()
 
-    def _freeze(self) -> Posterior | None:
+    def _freeze(self, **options: Any) -> None:
         self.approximate._freeze()
-        return super()._freeze()
+        super()._freeze(**options)

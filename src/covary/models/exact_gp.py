@@ -15,12 +15,13 @@ from covary import settings
 from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values, without_autocast
 from covary._checks import Check, postponed, postponing, require_finite, require_one_device
 from covary._posterior import Posterior, PosteriorCache, condition, with_gradients
+from covary._posterior.cache import same_options
 from covary._posterior.pairing import join
 from covary._tensors import as_points
 from covary.covariance import Covariance, Diagonal
 from covary.distributions.mixture import NormalMixture
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
-from covary.errors import GPInputWarning, ShapeError
+from covary.errors import ExportError, GPInputWarning, ShapeError
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
 from covary.models import draws
 from covary.module import Module
@@ -59,17 +60,16 @@ class GP(Module):
     def _settle(self) -> None:
         """Fix whatever casting would otherwise change."""
 
-    def _freeze(self) -> Posterior | None:
-        """Condition for the last time. A part that keeps a posterior of its own has its prior as ``model``."""
-        return None
+    def _freeze(self) -> None:
+        """Condition for the last time. From then on, calling the model predicts from what this stored."""
 
     def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Test points in the shapes that `_predict` and the likelihood take."""
         return inputs if self._draws is None else [self._draws.spread(x) for x in inputs]
 
-    def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        """The latent function at test points, given what `_freeze` returned."""
-        return self._prior(*inputs) if posterior is None else posterior.predict(self, GP._prior, inputs)
+    def _predict(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        """The latent function at test points, after `_freeze`."""
+        return self(*inputs)
 
     @property
     def _is_mixture(self) -> bool:
@@ -149,6 +149,8 @@ class ExactGP(GP):
         self.train_inputs = self.train_targets = None
         self.solver = solver
         self._cache = PosteriorCache()
+        self.frozen_posterior: Posterior | None = None
+        self._frozen_options: dict[str, Any] | None = None
         self._differentiate_data = False
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
 
@@ -278,6 +280,8 @@ class ExactGP(GP):
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
         with without_autocast():
+            if self._frozen_options is not None:
+                return self._frozen_prediction(args, kwargs)
             return self._training_prior(args, kwargs) if self.training else self._prediction(args, kwargs)
 
     def _prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
@@ -310,8 +314,21 @@ class ExactGP(GP):
     def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
         return self.train_inputs, self.train_targets if self._has_data() else None
 
-    def _freeze(self) -> Posterior | None:
-        return self._condition({}) if self._has_data() else None
+    def _freeze(self, **options: Any) -> None:
+        """``options`` are the keywords that every later call passes on to ``forward``."""
+        self.frozen_posterior = self._condition(options) if self._has_data() else None
+        self._frozen_options = options
+
+    def _frozen_prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+        if not same_options(kwargs, self._frozen_options or {}):
+            raise ExportError(
+                f"This frozen model was conditioned with the keywords {self._frozen_options}, not {kwargs}.\n"
+                "A keyword that changes from call to call changes the posterior, so it cannot be frozen."
+            )
+        inputs, forward = [as_points(x) for x in args], partial(GP._prior, **kwargs)
+        posterior = self.frozen_posterior
+        result = forward(self, *inputs) if posterior is None else posterior.predict(self, forward, inputs)
+        return result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
 
     def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
         if self.train_inputs is None or len(inputs) != len(self.train_inputs):

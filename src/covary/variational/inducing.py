@@ -2,23 +2,22 @@
 
 import warnings
 from abc import abstractmethod
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covary._binding import walk
 from covary._capture import plain_autograd, static_shape
 from covary._checks import require_finite
-from covary._posterior import Posterior, PosteriorCache, with_gradients
-from covary._posterior.pairing import FORWARD_ERRORS, Route, choose_route, join
-from covary._tensors import as_points, identity_like
+from covary._posterior.pairing import FORWARD_ERRORS, join
+from covary._tensors import identity_like
 from covary.covariance import Covariance, Diagonal
-from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import NotPSDError, OldVersionWarning
+from covary.solvers import Conditional
 from covary.variational.basis import whiten
 from covary.variational.distributions import _VariationalDistribution, lower_root
+from covary.variational.prediction import PredictingStrategy
 from covary.variational.projection import Factored, Projection, Whitened, factorise, project, working_precision
 from covary.variational.strategy import _VariationalStrategy
 
@@ -27,7 +26,7 @@ def _prior(model: Any, x: Tensor, /, **kwargs: Any) -> MultivariateNormal:
     return model._prior(x, **kwargs)
 
 
-class _InducingStrategy(_VariationalStrategy):
+class _InducingStrategy(PredictingStrategy):
     """Training projects q(u) afresh at each call. Eval mode stores a posterior, as an exact GP does."""
 
     has_fantasy_strategy = True
@@ -43,8 +42,6 @@ class _InducingStrategy(_VariationalStrategy):
     ) -> None:
         super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
         self._require_a_value_for_each_point()
-        self._cache = PosteriorCache()
-        self._frozen: Posterior | None = None
 
     @abstractmethod
     def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
@@ -115,57 +112,13 @@ class _InducingStrategy(_VariationalStrategy):
             raise NotPSDError("q(u) is as wide as its prior, which no finite noise explains. Train the model first.")
         return (gain @ spread @ factor.mT).to(given.mean), (gain @ q.mean.to(factor)).to(given.mean)
 
-    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
-        if self.training:
-            return super()._marginal(x, kwargs)
-        posterior = self._posterior(kwargs)
-        # If rows influence each other, then Kzz depends on the test points and nothing can be stored.
-        if posterior is None or posterior.route is Route.COUPLED:
-            result = super()._marginal(x, kwargs)
-        else:
-            result = self._predicted(posterior, as_points(x), kwargs)
-        return result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
+    def _stores_posterior(self) -> bool:
+        return type(self).forward is _InducingStrategy.forward  # a subclass's own arithmetic must run
 
-    def _posterior(self, kwargs: dict[str, Any]) -> Posterior | None:
-        if type(self).forward is not _InducingStrategy.forward:
-            return None  # a subclass's own arithmetic must run
-        if self._frozen is not None:
-            return self._frozen
-        model, options = self.model, {**kwargs, "jitter value": self.jitter_val}
-        return self._cache.get(model, options, partial(self._condition, model, kwargs), partial(_prior, **kwargs))
-
-    def _predicted(self, posterior: Posterior, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
-        forward = partial(_prior, **kwargs)
-        if self._frozen is not None or not torch.is_grad_enabled() or plain_autograd():
-            return posterior.predict(self.model, forward, [x])
-        path, kept = next(prefix for prefix, module in walk(self.model) if module is self), x.clone()
-
-        def afresh(model: Any) -> MultivariateNormal:
-            return model.get_submodule(path.removesuffix("."))._condition(model, kwargs).predict(model, forward, [kept])
-
-        if x.requires_grad:  # a backward pass is likely, and conditioning on the inducing points is cheap
-            return afresh(self.model)
-        with torch.no_grad():
-            prediction = posterior.predict(self.model, forward, [x])
-        return with_gradients(prediction, self.model, afresh)
-
-    def _condition(self, model: Any, kwargs: dict[str, Any]) -> Posterior:
-        forward, points = partial(_prior, model, **kwargs), self.inducing_points.clone()
-        prior = forward(points)
+    def _projection(self, prior: MultivariateNormal) -> Conditional:
         factored = factorise(prior._covariance, self.jitter_val)
         q = self._whitened(_as_root(*self._moments()), prior.loc, factored)
-        with torch.no_grad():
-            route = choose_route(forward, prior, [points])
-        projection = Projection(factored.factor, q, self._test_jitter, prior._covariance._like())
-        posterior = Posterior(projection, [points], route, None)
-        posterior.anchor(prior)
-        return posterior
-
-    def _freeze(self) -> None:
-        self._frozen = self._condition(self.model, {})
-
-    def _clear_cache(self) -> None:
-        self._cache.clear()
+        return Projection(factored.factor, q, self._test_jitter, prior._covariance._like())
 
 
 def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor
 from covary import settings
 from covary._binding import walk
 from covary._capture import capturing
-from covary._posterior import Posterior
 from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import as_points
 from covary.distributions import MultivariateNormal
@@ -137,7 +136,7 @@ class DeepGP(HoldsStrategies):
             trial._settle()
             for position, points in enumerate(candidates):
                 with suppress(TypeError, *FORWARD_ERRORS):
-                    trial._predict(None, [points[:2]])
+                    trial._predict([points[:2]])
                     return position
         return -1
 
@@ -148,7 +147,7 @@ class DeepGP(HoldsStrategies):
             max(setting.value(), _FROZEN_SAMPLES) if setting.is_default() else setting.value()
         )
 
-    def _predict(self, posterior: Posterior | None, inputs: Sequence[Tensor]) -> MultivariateNormal:
+    def _predict(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
         with settings.num_likelihood_samples(self._samples), fixed_draws():
             output = self(*inputs)
         if not isinstance(output, MultivariateNormal) or not len(output.batch_shape):
