@@ -221,14 +221,16 @@ def test_a_model_fitted_to_arrays_takes_columns_by_position(run, monkeypatch):
         ("fit t.csv -t y --plot p.doc", ".png"),
         ("fit t.csv -t y --export absent/m.onnx", "does not exist"),
         ("predict t.covary t.csv -o t.csv", "overwrite the input"),
-        ("predict t.covary t.csv -o out.csv", "t.covary"),
+        ("predict t.covary t.csv -o absent/../t.csv", "overwrite the input"),
+        ("predict t.covary t.csv -o out.csv", "out.csv"),
+        ("predict t.covary t.csv -o new.csv", "t.covary"),
         ("export t.covary m.zip", ".onnx"),
         ("export t.covary m.pt --rank 3 --mean-only", "Keep one"),
     ],
 )
 def test_a_mistake_gets_one_line_and_changes_no_file(capsys, tmp_path, command, cause):
-    for name in ("t.covary", "out.csv"):
-        Path(name).write_text("precious")
+    Path("t.covary").write_bytes((Path(__file__).parent / "stored/version1_series.covary").read_bytes()[:-8])
+    Path("out.csv").write_text("precious")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert main(command.split()) in (1, 2)
     out, error = capsys.readouterr()

@@ -167,14 +167,15 @@ def test_a_file_with_any_entry_changed_loads_or_is_refused(saved, position, valu
         assert str(path) in str(error)
 
 
-def test_a_kernel_with_code_of_its_own_is_refused_and_the_old_file_stays(tmp_path):
+def test_a_kernel_with_code_of_its_own_is_refused_and_the_old_file_stays(fitted, tmp_path):
     class Own(kernels.RBFKernel):
         pass
 
-    (path := tmp_path / "m.covary").write_text("old")
+    covary.save(fitted, path := tmp_path / "m.covary")
+    old = path.read_bytes()
     with pytest.raises(ModelFileError, match=r"(?s)Own.*covary\.export"):
         covary.save(GPRegressor(Own()).fit(X, Y), path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 def test_metadata_takes_numpys_and_torchs_numbers(fitted, tmp_path):

@@ -19,7 +19,7 @@ from oracles import close
 from test_fast_paths import Model, built
 
 import covary
-from covary._files import replacing
+from covary._files import FileKind, replacing
 from covary.cli import main
 from covary.sklearn import GPRegressor
 from covary.training.search import Search
@@ -27,6 +27,8 @@ from covary.training.search import Search
 resource = pytest.importorskip("resource")
 X = np.random.default_rng(0).random((40, 3))
 Y = np.sin(3 * X.sum(1)) + np.random.default_rng(1).normal(0, 0.1, 40)
+
+ANY_FILE = FileKind("a file", Path.is_file)
 
 
 def model():
@@ -76,8 +78,9 @@ def writer(request, inputs, tmp_path):
             patch.setattr("covary.training.search.Search._state", interrupted_after_one(Search._state))
             covary.fit(model(), checkpoint=path, max_iterations=3, checkpoint_every=0)
     else:
-        path.write_bytes(b"old")
+        path.touch()
     if request.param == "split.onnx":
+        path.write_bytes(b"\x08\x0a\x12 split.onnx.0123abcd.data")
         (tmp_path / "split.onnx.0123abcd.data").write_bytes(b"old")
     old = files_in(tmp_path)
     yield path, lambda: WRITERS[request.param](path, inputs)
@@ -126,7 +129,7 @@ def test_ctrl_c_at_the_last_moment_changes_nothing(writer, monkeypatch):
 @pytest.mark.parametrize("step", range(4))
 def test_ctrl_c_at_any_step_leaves_one_file_with_its_own_data(step, moment, tmp_path, monkeypatch):
     def write(path, mark):
-        path.write_text(mark)
+        path.write_text(f"gp.onnx.{mark * 8}.data")
         path.with_name(f"gp.onnx.{mark * 8}.data").write_text(mark)
 
     def interrupting(function):
@@ -143,10 +146,11 @@ def test_ctrl_c_at_any_step_leaves_one_file_with_its_own_data(step, moment, tmp_
     write(path := tmp_path / "gp.onnx", "a")
     monkeypatch.setattr(os, "fsync", interrupting(os.fsync))
     monkeypatch.setattr(os, "replace", interrupting(os.replace))
-    with pytest.raises(KeyboardInterrupt), replacing(path) as draft:
+    with pytest.raises(KeyboardInterrupt), replacing(path, ANY_FILE) as draft:
         write(draft, "b")
     mark = "b" if (step, moment) == (3, "after") else "a"
-    assert files_in(tmp_path) == dict.fromkeys(["gp.onnx", f"gp.onnx.{mark * 8}.data"], mark.encode())
+    data = f"gp.onnx.{mark * 8}.data"
+    assert files_in(tmp_path) == {"gp.onnx": data.encode(), data: mark.encode()}
 
 
 def test_a_pipe_is_not_replaced(tmp_path):
@@ -157,7 +161,7 @@ def test_a_pipe_is_not_replaced(tmp_path):
 
 
 def test_an_error_names_the_file_and_not_its_draft(tmp_path):
-    with pytest.raises(FileNotFoundError) as caught, replacing(tmp_path / "file") as draft:
+    with pytest.raises(FileNotFoundError) as caught, replacing(tmp_path / "file", ANY_FILE) as draft:
         draft.read_text()
     assert caught.value.filename == str(tmp_path / "file")
 
@@ -165,6 +169,7 @@ def test_an_error_names_the_file_and_not_its_draft(tmp_path):
 KILLED = """
 import os, signal, sys
 from pathlib import Path
+from covary._files import FileKind, replacing
 os.fsync = lambda handle: os.kill(os.getpid(), signal.SIGKILL)
 path = Path(sys.argv[1])
 """
@@ -178,12 +183,12 @@ def kill_while(code, *arguments):
 
 def test_a_killed_writer_s_draft_goes_at_the_next_write_and_a_live_one_s_stays(tmp_path):
     (path := tmp_path / "file").write_text("old")
-    with replacing(path) as live:
+    with replacing(path, ANY_FILE) as live:
         live.write_text("new")
         for _ in range(3):
-            kill_while("from covary._files import replacing\nwith replacing(path) as draft: draft.touch()", path)
+            kill_while("with replacing(path, FileKind('a file', Path.is_file)) as draft: draft.touch()", path)
             assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 3
-    with replacing(path) as draft:
+    with replacing(path, ANY_FILE) as draft:
         draft.write_text(path.read_text() + "er")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["newer"]
 
@@ -192,13 +197,13 @@ def test_a_killed_writer_s_draft_goes_at_the_next_write_and_a_live_one_s_stays(t
 def test_a_kill_changes_nothing(writer, inputs):
     code = "import torch, test_stress_faults\ntorch.set_default_dtype(torch.float64)\n"
     kill_while(code + "test_stress_faults.WRITERS[path.name](path, Path(sys.argv[2]))", writer[0], inputs)
-    with pytest.raises(KeyboardInterrupt), replacing(writer[0]):
+    with pytest.raises(KeyboardInterrupt), replacing(writer[0], ANY_FILE):
         raise KeyboardInterrupt
 
 
 def test_threads_that_write_one_file_leave_one_whole_file(tmp_path):
     def write(count):
-        with replacing(tmp_path / "file") as draft:
+        with replacing(tmp_path / "file", ANY_FILE) as draft:
             draft.write_text(f"{count:3}" * 100)
 
     with ThreadPoolExecutor(8) as pool:

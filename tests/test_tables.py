@@ -262,11 +262,11 @@ def test_no_written_cell_is_a_formula(capsys):
 
 
 def test_a_failure_leaves_the_old_output(tmp_path):
-    (out := tmp_path / "out.csv").write_text("old")
+    (out := tmp_path / "out.csv").write_text(old := "x,mean,std,lower,upper")
     with pytest.raises(KeyError), TableWriter(out) as writer:
         writer.write(pd.DataFrame({"x": ["1"]}), pd.DataFrame({"y": [1.0]}))
         raise KeyError
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == [old]
 
 
 SCRAPS = [*',;\t "\n\n\r#\0-.:%(e', "1", "1,234", "1e999", "x", "NA", "é", "\u0663", "1/2/24", "0000-01-01", "9 pm"]

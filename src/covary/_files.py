@@ -1,36 +1,101 @@
-"""Writing a file so that a failure loses nothing."""
+"""Writing a file so that nothing is lost: neither the old file in a failure, nor a file of another kind."""
 
 import errno
 import os
 import re
+import secrets
 import shutil
 import sys
-import tempfile
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple, Self
 
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _HIDDEN = ".covary-"
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the place of ``path`` in one step, and only if the block succeeds.
+class FileKind(NamedTuple):
+    """A kind of output. It is recognized by content, since any file can have any name."""
 
-    Any ``<name>.<eight hex digits>.data`` written beside the draft goes first, and replaces those of the old file.
-    """
-    target = path.resolve()
+    name: str
+    """With its article, as in "a covary model"."""
+    recognizes: Callable[[Path], bool]
+    """Whether a file is of this kind. Any error but the system's own means that it is not."""
+
+    @classmethod
+    def starting_with(cls, name: str, pattern: bytes) -> Self:
+        """Files whose first bytes match a regular expression."""
+
+        def recognizes(path: Path) -> bool:
+            with path.open("rb") as file:
+                return re.match(pattern, file.read(4096), re.DOTALL) is not None
+
+        return cls(name, recognizes)
+
+    @classmethod
+    def zip_with(cls, name: str, pattern: str) -> Self:
+        """Zip archives with an entry whose name matches a regular expression."""
+
+        def recognizes(path: Path) -> bool:
+            with zipfile.ZipFile(path) as archive:
+                return any(re.fullmatch(pattern, entry) for entry in archive.namelist())
+
+        return cls(name, recognizes)
+
+
+# These are here, and not with their writers, so that a command can check its outputs before it imports torch.
+MODEL = FileKind.starting_with("a covary model", rb'.{8}\{"__metadata__":\{("sha256":"\w*",)?"covary":')
+CHECKPOINT = FileKind.zip_with("a checkpoint", r"fit\.json")
+EXPORTS = {
+    # ONNX has no signature, but starts with its version and then another of the model's fields.
+    ".onnx": FileKind.starting_with("an ONNX file", rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"),
+    ".pt": FileKind.zip_with("a TorchScript file", r"[^/]*/constants\.pkl"),  # torch.save writes no such entry
+    ".pt2": FileKind.zip_with("a torch.export file", r"([^/]*/)?(models/[^/]*|serialized_exported_program)\.json"),
+}
+
+
+def require_replaceable(path: Path, kind: FileKind | None) -> Path:
+    """The file that ``path`` leads to. Raises an ``OSError`` unless that is absent, empty or of this kind."""
+    target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if target.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
-    if path.exists() and not path.is_file():  # renaming would put a file in the place of /dev/null
+    # Renaming would put a file in the place of /dev/null. A pipe behind /dev/stdout has no real path.
+    if (os.path.lexists(target) or path.exists()) and not target.is_file():
         raise OSError(f"Cannot write {path}: it is not a regular file.")
+    if not os.access(target.parent, os.W_OK | os.X_OK):
+        raise PermissionError(f"Cannot write {path}: the folder {target.parent} is read-only.")
+    if kind and target.exists() and target.stat().st_size and not _is_of_kind(target, kind):
+        subject = f"it leads to {target}, which" if path.is_symlink() else "it exists, and"
+        raise FileExistsError(f"Cannot write {path}: {subject} is not {kind.name}. Choose another name, or delete it.")
+    return target
+
+
+def _is_of_kind(path: Path, kind: FileKind) -> bool:
+    try:
+        return kind.recognizes(path)
+    except PermissionError:
+        raise
+    except Exception:  # a parser may trip over a foreign file in any way
+        return False
+
+
+@contextmanager
+def replacing(path: Path, kind: FileKind | None = None) -> Iterator[Path]:
+    """A draft that takes the place of ``path`` in one step, if the block succeeds and no other kind of file is there.
+
+    Any ``<name>.<eight hex digits>.data`` written beside the draft goes first, and replaces those that the old file
+    refers to.
+    """
+    target = require_replaceable(path, kind)
     with naming(path), _workspace(target) as folder:
-        draft = Path(folder, target.stem + path.suffix.lower())
+        draft = folder / (target.stem + path.suffix.lower())
         yield draft
+        require_replaceable(target, kind)  # a file may have appeared meanwhile
         _put_in_place(draft, target)
 
 
@@ -42,7 +107,8 @@ def _put_in_place(draft: Path, target: Path) -> None:
         if target.exists():  # a model holds its training inputs, so a private file stays private
             shutil.copymode(target, file)
     pattern = re.compile(re.escape(draft.name) + r"\.[0-9a-f]{8}\.data")
-    outdated = [old for old in target.parent.iterdir() if pattern.fullmatch(old.name)]
+    similar = [old for old in target.parent.iterdir() if pattern.fullmatch(old.name) and target.exists()]
+    outdated = [old for old in similar if os.fsencode(old.name) in target.read_bytes()]
     try:
         for file, destination in companions.items():
             file.replace(destination)
@@ -65,7 +131,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _workspace(target: Path) -> Iterator[str]:
+def _workspace(target: Path) -> Iterator[Path]:
     """A folder beside the target, locked while it is in use. Those that killed writers left are unlocked, and go."""
     prefix = f"{_HIDDEN}{zlib.crc32(os.fsencode(target.name)):08x}-"
     for old in target.parent.glob(prefix + "*"):
@@ -73,14 +139,18 @@ def _workspace(target: Path) -> Iterator[str]:
             if _locked(old, held, wait=False):
                 shutil.rmtree(old, ignore_errors=True)
     while True:
-        with ExitStack() as held, tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder:
+        folder = target.with_name(prefix + secrets.token_hex(8))
+        with ExitStack() as held:
+            held.callback(shutil.rmtree, folder, ignore_errors=True)
+            # On Windows a file that is renamed out of a private folder, such as mkdtemp's, stays private.
+            folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
             _locked(folder, held, wait=True)
-            if os.path.isdir(folder):  # another writer may have cleared it away before it was locked
+            if folder.is_dir():  # another writer may have cleared it away before it was locked
                 yield folder
                 return
 
 
-def _locked(folder: str | Path, held: ExitStack, wait: bool) -> bool:
+def _locked(folder: Path, held: ExitStack, wait: bool) -> bool:
     """Whether a lock was taken, which lasts as long as ``held`` and the process. Not every system has them."""
     if sys.platform != "win32":
         import fcntl

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import covary
-from covary.cli.outputs import check_output
+from covary.cli.outputs import refuse_input
 from covary.cli.scoring import Z95, moments
 from covary.cli.tables import Reading, Table, TableWriter, stream_table
 from covary.cli.terminal import Messages, messages
@@ -20,13 +20,13 @@ _LINES_KEPT = 1000
 
 
 def predict(model: Path, source: str, reading: Reading, output: Path | None) -> None:
-    if output and not (output.is_char_device() or output.is_fifo()):
-        check_output(output, [model, source], "the predictions")
+    if output:
+        refuse_input(output, [model, source], "the predictions")
     with messages() as told:
-        estimator = covary.load(model)
-        reading = replace(reading, na=(*_missing_codes(estimator.metadata_), *reading.na))
         rows, gaps, gap_lines = 0, 0, list[int]()
         with TableWriter(output) as writer:
+            estimator = covary.load(model)
+            reading = replace(reading, na=(*_missing_codes(estimator.metadata_), *reading.na))
             for table in stream_table(source, reading, list(getattr(estimator, "feature_names_in_", ()))):
                 x = _inputs(estimator, table, told)
                 complete = x.notna().all(axis=1).to_numpy()

@@ -18,7 +18,7 @@ from torch import Tensor
 
 import covary
 from covary import settings
-from covary._files import replacing
+from covary._files import MODEL, replacing
 from covary.errors import ModelFileError, NotPSDError
 from covary.kernels import Kernel
 from covary.sklearn.columns import ENCODINGS, Column
@@ -40,8 +40,11 @@ def save(
 
     Args:
         estimator: A fitted `GPRegressor` or `GPClassifier`.
-        path: By convention it ends in ``.covary``. An existing file is replaced only once the new one is whole.
+        path: By convention it ends in ``.covary``. An earlier model there is replaced once the new one is whole.
         metadata: Any JSON of your own, which `load` gives back as ``metadata_``. By default, that attribute.
+
+    Raises:
+        FileExistsError: If ``path`` holds anything but a model. It is left as it is.
     """
     if not isinstance(estimator, GPRegressor | GPClassifier):
         raise TypeError(
@@ -58,7 +61,7 @@ def save(
     arrays = {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
     own_json = _as_json(estimator.metadata_ if metadata is None else metadata)
     text = json.dumps(_description(estimator, own_json), allow_nan=False)
-    with replacing(Path(path)) as draft:
+    with replacing(Path(path), MODEL) as draft:
         draft.write_bytes(safetensors.numpy.save(arrays, {"covary": text, "sha256": _digest(text, arrays)}))
 
 

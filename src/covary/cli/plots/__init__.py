@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
 from covary._files import replacing
+from covary.cli.outputs import PLOTS
 from covary.cli.plots.checks import checks
 from covary.cli.plots.curves import curves, levels
 from covary.cli.plots.maps import maps
@@ -24,8 +25,8 @@ def draw(path: Path, estimator: Any, data: Selection, results: Sequence[Numbers 
     if len(results) > _MOST_TARGETS:
         warnings.warn(f"The plot shows only the first {_MOST_TARGETS} targets.", stacklevel=1)
     views = [View(estimator, data, index, result) for index, result in enumerate(results[:_MOST_TARGETS])]
-    panels = _suited(estimator, data)
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings(), replacing(path) as draft:  # type: ignore[arg-type]
+    panels, kind = _suited(estimator, data), PLOTS[path.suffix.lower()]
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings(), replacing(path, kind) as draft:  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # one for each letter that the font lacks
         figure = Figure(layout="constrained")
         rows = figure.subfigures(len(views), squeeze=False)[:, 0]

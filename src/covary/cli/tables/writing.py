@@ -1,6 +1,8 @@
 """Writing predictions beside the rows that they belong to."""
 
+import csv
 import gzip
+import re
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from covary._files import replacing
+from covary._files import FileKind, replacing
 from covary.cli.tables.cells import ANY_NUMBER, matching
 from covary.cli.tables.names import distinct, key
 from covary.cli.tables.numbers import plain
@@ -22,6 +24,8 @@ _TEXT = pa.large_string()
 _OTHER_FORMATS = {".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".feather", ".covary", ".zip", ".bz2", ".xz"}
 _FORMULA = r"^(?:[\t\r]|\s*[-=+@])"
 _NUMBER = rf" *(?:{ANY_NUMBER}|-[$€£][\d.,]+) ?[%€]? *"
+# How a header of predictions ends, with a line for each name. `_header` may have numbered a name.
+_ADDED = r"\n((.*_)?mean#\n(.*_)?std#\n(.*_)?lower#\n(.*_)?upper#|predicted#(\nprobability_.*){2,})\Z"
 
 
 def _joined(*parts: pa.Array | str, between: str = "") -> pa.Array:
@@ -76,12 +80,22 @@ class TableWriter:
             self._file: Any = None
             if self._path is not None:
                 device = self._path.is_char_device() or self._path.is_fifo()  # /dev/null is not ours to replace
-                draft = self._path if device else stack.enter_context(replacing(self._path))
+                kind = FileKind("an earlier table of predictions", self._holds_predictions)
+                draft = self._path if device else stack.enter_context(replacing(self._path, kind))
                 self._file = stack.enter_context(draft.open("wb"))
             if self._packed:
                 self._file = stack.enter_context(gzip.GzipFile("", "wb", 6, self._file, mtime=0))
             self._stack = stack.pop_all()
         return self
+
+    def _holds_predictions(self, path: Path) -> bool:
+        """Whether a file is in this writer's format, and its last columns are those that `covary predict` adds."""
+        with gzip.open(path) if self._packed else path.open("rb") as file:
+            if self._separator is None:
+                names = pq.read_schema(file).names
+            else:
+                names = next(csv.reader(map(bytes.decode, file), delimiter=self._separator))
+        return re.search(_ADDED.replace("#", r"(_\d+)?"), "\n".join(map(key, names))) is not None
 
     def __exit__(self, *failure: Any) -> None:
         self._stack.__exit__(*failure)
