@@ -56,10 +56,6 @@ class AddedLossTerm(ABC):
     @abstractmethod
     def loss(self, *params: Any) -> Tensor: ...
 
-    def _over(self, observed: Tensor | None, total: Tensor, params: Any) -> Tensor:
-        """The term to add to the exact objective ``total``, over the ``observed`` points."""
-        return self.loss(*params)
-
 
 class Module(torch.nn.Module):
     """The base of models, kernels, means and likelihoods."""

@@ -50,7 +50,8 @@ class Nystrom(Leaf):
     """``Kxz Kzz^-1 Kzx``, whose features are ``Kxz W`` with ``W = chol(Kzz)^-T``.
 
     With ``own``, which is ``Kxx``, the diagonal is raised to that of ``own``. A posterior stores ``W`` in the leaf's
-    anchor and hands it back as ``whitening``, so that predicting factorises nothing.
+    anchor and hands it back as ``whitening``, so that predicting factorises nothing. ``exact`` is ``Kxx`` too,
+    for the trace term of the objective. It plays no part in the entries.
     """
 
     cross: Covariance
@@ -58,6 +59,7 @@ class Nystrom(Leaf):
     own: Covariance | None
     result: torch.dtype
     whitening: Tensor | None = None
+    exact: Covariance | None = None
     # The solver and the trace term of the objective both need the features, which are most of the work.
     known: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
     # A solver that does without the features leaves the diagonal here instead.
@@ -107,8 +109,8 @@ class Nystrom(Leaf):
     def _block(self, rows: Span, columns: Span) -> Covariance:
         if self.known or not same_span(rows, columns):
             return self._settled()._take(rows, columns)
-        own = None if self.own is None else self.own._take(rows, rows)
-        return Nystrom(self.cross._take(rows, slice(None)), self.inducing, own, self.result, self.whitening)
+        own, exact = (None if part is None else part._take(rows, rows) for part in (self.own, self.exact))
+        return Nystrom(self.cross._take(rows, slice(None)), self.inducing, own, self.result, self.whitening, exact)
 
     def _dtype(self) -> torch.dtype:
         return self.result
@@ -119,19 +121,22 @@ class Nystrom(Leaf):
 
     def _with_parts(self, change: Callable[[Covariance], Covariance], tensor: Callable[[Tensor], Tensor]) -> Nystrom:
         cross, inducing, own = change(self.cross), change(self.inducing), None if self.own is None else change(self.own)
-        return Nystrom(cross, inducing, own, self.result, None if self.whitening is None else tensor(self.whitening))
+        whitening = None if self.whitening is None else tensor(self.whitening)
+        return Nystrom(cross, inducing, own, self.result, whitening, self.exact)
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         return self._with_parts(lambda part: part._map(change), change)
 
     def _detached(self) -> Covariance:
-        return self._with_parts(Covariance.detach, Tensor.detach)
+        exact = None if self.exact is None else self.exact.detach()
+        return replace(self._with_parts(Covariance.detach, Tensor.detach), exact=exact)
 
     def _converted(self, like: Tensor) -> Covariance:
         # The parts keep their digits, since W magnifies their rounding.
         here = self
         if like.device != self.device:
             here = self._with_parts(lambda part: part.to(like), lambda whitening: whitening.to(like))
+            here.exact = None if self.exact is None else self.exact.to(like)
         return replace(here, result=like.dtype)
 
     def _anchor(self) -> Anchor:

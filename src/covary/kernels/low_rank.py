@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -16,63 +17,26 @@ from covary.covariance.features import Mapped, Nystrom
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.kernels.base import Kernel
-from covary.module import AddedLossTerm
+from covary.kernels.trace_term import TraceTerm
 
 _TERM = "inducing_point_loss_term"
-
-
-class InducingPointKernelAddedLossTerm(AddedLossTerm):
-    """``-sum((diag K - diag Q) / noise) / 2``, which makes the objective a lower bound (Titsias 2009).
-
-    Args:
-        prior_dist: A distribution with the base kernel's covariance, K.
-        variational_dist: One with its approximation, Q.
-        likelihood: The model's Gaussian likelihood.
-    """
-
-    def __init__(self, prior_dist: MultivariateNormal, variational_dist: MultivariateNormal, likelihood: Any) -> None:
-        self.prior_dist, self.variational_dist, self.likelihood = prior_dist, variational_dist, likelihood
-
-    def loss(self, *params: Any) -> Tensor:
-        return self._trace(None, None, params)
-
-    def _over(self, observed: Tensor | None, total: Tensor, params: Any) -> Tensor:
-        overridden = type(self).loss is not InducingPointKernelAddedLossTerm.loss
-        return self.loss(*params) if overridden else self._trace(observed, total, params)
-
-    def _trace(self, observed: Tensor | None, total: Tensor | None, params: Any) -> Tensor:
-        dtype = (self.prior_dist._covariance if total is None else total).dtype
-        exact, approximate = (
-            dist._covariance.to(dtype).diagonal() for dist in (self.prior_dist, self.variational_dist)
-        )
-        gap = exact - approximate
-        if hasattr(self.likelihood, "_task_block"):  # a multitask likelihood, where each task pays for each point
-            # A batch dimension that the objective lacks has become the tasks, as `from_batch_mvn` makes it.
-            own = total is not None and gap.dim() > 1 and gap.shape[:-1] != total.shape[1 - gap.dim() :]
-            gap = gap.mT if own and gap.shape[-2] == self.likelihood.num_tasks else gap.unsqueeze(-1)
-            by_task = torch.broadcast_tensors(gap, self.likelihood._task_block().diagonal().unsqueeze(-2))
-            gap, noise = (tensor.flatten(-2) for tensor in by_task)
-        else:
-            noise = self.likelihood._noise_for(self.prior_dist, *params).diagonal()
-        if observed is not None:
-            gap, noise = torch.where(observed, gap, 0), torch.where(observed, noise, 1)
-        return -0.5 * (gap / noise).sum(-1)
 
 
 class InducingPointKernel(Kernel):
     """``Q = Kxz Kzz^-1 Kzx``: sparse GP regression, with the inducing points z as parameters.
 
-    In training mode it adds an `InducingPointKernelAddedLossTerm` to the objective. In eval mode, under
-    `settings.sgpr_diagonal_correction`, each point has the base kernel's own variance.
+    In training mode it adds Titsias's trace term, of the model's whole covariance, to the objective. In eval mode,
+    under `settings.sgpr_diagonal_correction`, each point has the base kernel's own variance.
 
     Args:
-        base_kernel: K, its ``ScaleKernel`` included.
+        base_kernel: K.
         inducing_points: ``[..., m, d]`` or ``[m]``, which are copied.
         likelihood: The model's Gaussian likelihood.
         active_dims: The columns of the input that the kernel sees. The inducing points have only those.
     """
 
     _lazy_forward = True
+    _approximates = True  # False in the copy from which the trace term reads K
 
     def __init__(
         self, base_kernel: Kernel, inducing_points: Tensor, likelihood: Any, active_dims: tuple[int, ...] | None = None
@@ -108,6 +72,8 @@ class InducingPointKernel(Kernel):
         return settings.sgpr_diagonal_correction.on() if self._frozen_correction is None else self._frozen_correction
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if not self._approximates:
+            return as_covariance(self.base_kernel(left, right, **params))
         # A prediction is read later, and must not change if the points do in between.
         points = self.inducing_points if self.training else self.inducing_points.clone()
         require_one_device({"the inputs": left, "the inducing points": points})
@@ -122,14 +88,13 @@ class InducingPointKernel(Kernel):
             cross = as_covariance(self.base_kernel(x, points, **params))
             return Nystrom(cross, inducing, own if corrected else None, widest(cross.dtype, inducing.dtype))
 
-        if right is not None:
-            return Root(projected(left)._features(), projected(right)._features())
-        result = projected(left, corrected=not self.training and self._corrects())
+        result = projected(left, corrected=right is None and not self.training and self._corrects())
         if self.training:
+            result = replace(result, exact=own)
             zero = own._like().expand(own.shape[-1])
             sides = MultivariateNormal(zero, own), MultivariateNormal(zero, result)
-            self.update_added_loss_term(_TERM, InducingPointKernelAddedLossTerm(*sides, self.likelihood))
-        return result
+            self.update_added_loss_term(_TERM, TraceTerm(*sides, self.likelihood))
+        return result if right is None else Root(result._features(), projected(right)._features())
 
 
 class RFFKernel(Kernel):

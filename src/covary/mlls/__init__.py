@@ -1,7 +1,7 @@
 """Training objectives. Each is to be maximised."""
 
 from covary._aliases import alias_modules
-from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
+from covary.kernels.trace_term import InducingPointKernelAddedLossTerm
 from covary.mlls.base import MarginalLogLikelihood
 from covary.mlls.deep import DeepApproximateMLL, DeepPredictiveLogLikelihood
 from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood, NoiseModelAddedLossTerm

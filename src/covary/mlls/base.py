@@ -27,10 +27,10 @@ class MarginalLogLikelihood(Module):
         with without_autocast():
             return super().__call__(*args, **kwargs)
 
-    def _add_other_terms(self, total: Tensor, params: Any, observed: Tensor | None = None) -> Tensor:
+    def _add_other_terms(self, total: Tensor, params: Any) -> Tensor:
         """Add the modules' own terms, and for each member of the batch the log density of its priors."""
         for term in self.model.added_loss_terms():
-            total = total + term._over(observed, total, params)
+            total = total + term.loss(*params)
         return sum(self._log_priors(total), total)
 
     def _log_priors(self, total: Tensor) -> Iterator[Tensor]:
@@ -43,16 +43,16 @@ class MarginalLogLikelihood(Module):
                 log_prior = prior.log_prob(value)
             except OutOfBoundsError as error:
                 raise OutOfBoundsError(f"{name.removeprefix('model.')}: {error}") from None
-            yield _by_member(log_prior, batch, static_shape(total))
+            yield by_member(log_prior, batch, static_shape(total))
 
 
-def _by_member(log_prior: Tensor, batch: tuple[int, ...], members: tuple[int, ...]) -> Tensor:
-    """Sum a log prior over all but those of its module's ``batch`` dimensions that the objective has too.
+def by_member(term: Tensor, batch: tuple[int, ...], members: tuple[int, ...]) -> Tensor:
+    """Sum a log prior or a divergence over all but those of its ``batch`` dimensions that the objective has too.
 
     The model may have made the last of them into tasks, or summed over them.
     """
-    if static_shape(log_prior)[: len(batch)] != batch:
-        return log_prior.sum()
+    if static_shape(term)[: len(batch)] != batch:
+        return term.sum()
     while len(batch) > len(members) or any(a not in (1, b) for a, b in zip(batch[::-1], members[::-1], strict=False)):
         batch = batch[:-1]
-    return log_prior.reshape(*batch, -1).sum(-1)
+    return term.reshape(*batch, -1).sum(-1)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import Likelihood
-from covary.mlls.variational import _ApproximateMarginalLogLikelihood
+from covary.mlls.variational import _ApproximateMarginalLogLikelihood, by_point
 from covary.models.deep_gps.dspp import DSPP, by_site
 
 
@@ -50,4 +50,5 @@ class DeepPredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
     ) -> Tensor:
         scores = self.likelihood.log_marginal(target, variational_dist_f, *params, **kwargs)
+        scores = by_point(scores, variational_dist_f, target)
         return (by_site(self.model.quad_weights.unsqueeze(-1), scores) + scores).logsumexp(0).sum(-1)

@@ -10,6 +10,7 @@ from covary import linalg
 from covary._checks import Check, postponing, run
 from covary._tensors import promoted
 from covary.distributions import MultivariateNormal
+from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls.base import MarginalLogLikelihood
 from covary.models import GP, ExactGP
@@ -30,9 +31,12 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
         if not isinstance(function_dist, MultivariateNormal):
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {type(function_dist).__name__}.")
         checks: list[Check] = []
-        with postponing(checks, function_dist.loc):
-            problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
-        return self._add_other_terms(self._evidence(problem, checks), params, problem.observed) / problem.count()
+        latent = function_dist._by_point()
+        with postponing(checks, latent.loc):
+            problem = self.likelihood(latent, *params, **kwargs)._problem(target, "train_targets")
+        evidence = self._evidence(problem, checks)
+        bind_trace_terms(self.model, latent, self.likelihood, problem.observed, evidence.dtype, kwargs)
+        return self._add_other_terms(evidence, params) / problem.count()
 
     def _evidence(self, problem: Problem, postponed: list[Check]) -> Tensor:
         return problem.log_density(postponed)

@@ -7,12 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._capture import static_shape
 from covary._checks import DROP_OR_MASK, masking, observed_targets, require_finite
 from covary.distributions import MultivariateNormal
+from covary.kernels.trace_term import TraceTerm
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
-from covary.mlls.base import MarginalLogLikelihood
+from covary.mlls.base import MarginalLogLikelihood, by_member
 from covary.models import GP
 from covary.models.deep_gps import DeepGP
+
+
+def by_point(scores: Tensor, latent: MultivariateNormal, target: Tensor) -> Tensor:
+    """``[..., n]``, from a likelihood's scores. One that treats each task apart gives them as ``[..., n, t]``."""
+    mean = static_shape(latent.mean)
+    has_every_axis = scores.dim() >= max(len(mean), getattr(target, "ndim", 0))
+    per_task = len(latent.event_shape) == 2 and has_every_axis and static_shape(scores)[-2:] == mean[-2:]
+    return scores.sum(-1) if per_task else scores
 
 
 class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
@@ -60,10 +70,13 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         # A deep GP's strategy, or a user's, may offer kl_divergence alone.
         beside = getattr(strategy, "_divergence_beside", lambda _: strategy.kl_divergence())
         divergence = beside(variational_dist_f) * (self.beta / self.num_data)
+        if isinstance(divergence, Tensor) and divergence.dim():  # the model may have made its batch into tasks
+            divergence = by_member(divergence, static_shape(divergence), static_shape(data))
         zero = torch.zeros_like(data)
         members = data.new_zeros(()) if isinstance(self.model, DeepGP) else data  # samples all pay every prior
         log_prior = sum(self._log_priors(members), zero) / self.num_data
-        added = [term.loss() for term in self.model.added_loss_terms()]
+        # A trace term belongs to the collapsed bound. Here an InducingPointKernel is simply the prior.
+        added = [term.loss() for term in self.model.added_loss_terms() if not isinstance(term, TraceTerm)]
         if self.combine_terms:
             return data - divergence + log_prior - sum(added)
         return (data, divergence, log_prior, sum(added, zero)) if added else (data, divergence, log_prior)
@@ -75,7 +88,8 @@ class VariationalELBO(_ApproximateMarginalLogLikelihood):
     def _log_likelihood_term(
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
     ) -> Tensor:
-        return self.likelihood.expected_log_prob(target, variational_dist_f, *params, **kwargs).sum(-1)
+        scores = self.likelihood.expected_log_prob(target, variational_dist_f, *params, **kwargs)
+        return by_point(scores, variational_dist_f, target).sum(-1)
 
 
 class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
@@ -84,7 +98,8 @@ class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
     def _log_likelihood_term(
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
     ) -> Tensor:
-        return self.likelihood.log_marginal(target, variational_dist_f, *params, **kwargs).sum(-1)
+        scores = self.likelihood.log_marginal(target, variational_dist_f, *params, **kwargs)
+        return by_point(scores, variational_dist_f, target).sum(-1)
 
 
 class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):

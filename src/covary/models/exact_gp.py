@@ -22,6 +22,7 @@ from covary.covariance import Covariance, Diagonal
 from covary.distributions.mixture import NormalMixture
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ExportError, GPInputWarning, ShapeError
+from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
 from covary.models import draws
 from covary.module import Module
@@ -345,7 +346,9 @@ class ExactGP(GP):
             inputs = checked_inputs(args, "train_inputs")
             at_training_inputs = self._require_training_inputs(inputs)
             prior = self._prior(*inputs, **kwargs)
-        return prior._with(prior.loc, prior._covariance, Origin(at_training_inputs or None, self._solver, (*checks,)))
+        prior = prior._with(prior.loc, prior._covariance, Origin(at_training_inputs or None, self._solver, (*checks,)))
+        bind_trace_terms(self, prior, self.likelihood)
+        return prior
 
     def _require_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
         assert self.train_inputs is not None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from covary._tensors import float64_device, widened_where_it_is
 from covary.errors import NanError
+from covary.kernels.trace_term import bind_trace_terms
 from covary.models import ExactGP, draws
 from covary.models.exact_gp import checked_inputs
 from covary.module import Attribute, Module
@@ -170,12 +171,11 @@ class Density:
         return total.item(), gradient.numpy()
 
     def _log_likelihood(self) -> Tensor:
-        observed = self.model.likelihood(self.model(*self.model.train_inputs), *self.params)
-        problem = observed._problem(self.targets, "train_targets")
+        latent = self.model(*self.model.train_inputs)._by_point()
+        problem = self.model.likelihood(latent, *self.params)._problem(self.targets, "train_targets")
         total = problem.log_density()
-        for term in self.model.added_loss_terms():
-            total = total + term._over(problem.observed, total, self.params)
-        return total.sum()
+        bind_trace_terms(self.model, latent, self.model.likelihood, problem.observed, total.dtype)
+        return sum((term.loss(*self.params) for term in self.model.added_loss_terms()), total).sum()
 
 
 def _call_once(model: Any) -> None:

@@ -15,7 +15,7 @@ from covary._tensors import identity_like, widened
 from covary.covariance.low_rank import rank
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning
-from covary.kernels.low_rank import InducingPointKernelAddedLossTerm
+from covary.kernels.trace_term import InducingPointKernelAddedLossTerm, bind_trace_terms
 from covary.likelihoods import FixedNoiseGaussianLikelihood
 from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from covary.models import ExactGP
@@ -131,8 +131,9 @@ class OverShards(ExactMarginalLogLikelihood):
         by_row = -(misfit.square() / 2 + spread.log() + math.log(2 * math.pi) / 2).sum((-2, -1))
         once = -weights.square().sum((-2, -1)) / 2 - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
         by_row, once = by_row.to(target.device), once.to(target.device)
+        bind_trace_terms(self.model, function_dist, self.likelihood, problem.observed, by_row.dtype, kwargs)
         for term in self.model.added_loss_terms():
-            value = term._over(problem.observed, by_row, params)
+            value = term.loss(*params)
             if isinstance(term, InducingPointKernelAddedLossTerm):
                 by_row = by_row + value
             else:

@@ -1,0 +1,203 @@
+"""The trace term of sparse GP regression (Titsias 2009).
+
+For any K whose excess over Q is positive semi-definite, and noise of covariance S,
+``log N(y | m, K + S) >= log N(y | m, Q + S) - tr(S^-1 (K - Q)) / 2``. Sums, products and Kronecker products keep that
+order. So Q is the model's whole covariance, and K is the same expression with each base kernel for its approximation.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import linalg
+from covary._binding import descendants, held_tensors, holding
+from covary._capture import capturing
+from covary._tensors import identity_like, promoted
+from covary.covariance import Constant, Covariance, Dense, Diagonal, KernelCall, Product, Root, Sum, Zero
+from covary.covariance.features import Nystrom
+from covary.covariance.leaves import Leaf
+from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
+from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.module import AddedLossTerm
+
+Pair = tuple[Covariance, Covariance]
+"""A summand of K, and the one of Q that approximates it."""
+
+
+class InducingPointKernelAddedLossTerm(AddedLossTerm):
+    """``-tr(noise^-1 (K - Q)) / 2`` over the observed points, which makes the objective a lower bound (Titsias 2009).
+
+    Args:
+        prior_dist: A distribution with the exact covariance, K.
+        variational_dist: One with its approximation, Q.
+        likelihood: The model's Gaussian likelihood.
+    """
+
+    observed: Tensor | None = None
+
+    def __init__(self, prior_dist: MultivariateNormal, variational_dist: MultivariateNormal, likelihood: Any) -> None:
+        self.prior_dist, self.variational_dist, self.likelihood = prior_dist, variational_dist, likelihood
+
+    def loss(self, *params: Any) -> Tensor:
+        sides = [dist._by_point() for dist in (self.prior_dist, self.variational_dist)]
+        if hasattr(self.likelihood, "_task_block") and len(sides[0].event_shape) == 1:  # each task pays for each point
+            ones = sides[0].loc.new_ones(self.likelihood.num_tasks)
+            block = DiagonalTaskBlock.of(ones)
+            sides = [
+                MultitaskMultivariateNormal(s.loc[..., None] * ones, Kronecker(s._covariance, block)) for s in sides
+            ]
+        exact, approximate = sides
+        noise = _noise(self.likelihood, approximate, params, {})
+        return _trace([(exact._covariance, approximate._covariance)], noise, approximate._outputs, self.observed)
+
+
+class TraceTerm(InducingPointKernelAddedLossTerm):
+    """The term that an `InducingPointKernel` registers. It covers that one call until `bind_trace_terms` widens it."""
+
+    model: weakref.ref[Any] | None = None
+    output: MultivariateNormal | None = None
+    options: dict[str, Any]
+    dtype: torch.dtype
+
+    def loss(self, *params: Any) -> Tensor:
+        if self.model is None:
+            return super().loss(*params)
+        latent = None if self.output is None else self.output._by_point()
+        pairs = [] if latent is None else _exact_and_approximate(self.model(), latent._covariance, self.dtype)
+        if latent is None or not pairs:
+            return self.prior_dist.loc.new_zeros(())
+        return _trace(pairs, _noise(self.likelihood, latent, params, self.options), latent._outputs, self.observed)
+
+
+def bind_trace_terms(
+    model: Any,
+    output: MultivariateNormal,
+    likelihood: Any,
+    observed: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    options: dict[str, Any] | None = None,
+) -> None:
+    """Make the model's trace terms add up to that of ``output``, which a kernel cannot see from inside its own call.
+
+    ``observed`` marks the rows that count, ``dtype`` is the solver's, and ``options`` go to the likelihood.
+    """
+    terms = [term for part in descendants(model) for term in getattr(part, "_added_loss_terms", {}).values()]
+    first = next((term for term in terms if isinstance(term, TraceTerm)), None)  # which takes it all
+    for term in terms:
+        if isinstance(term, InducingPointKernelAddedLossTerm):
+            term.observed = observed
+        if isinstance(term, TraceTerm):
+            term.model, term.output = weakref.ref(model), output if term is first else None
+            term.likelihood = term.likelihood if likelihood is None else likelihood
+            term.options, term.dtype = options or {}, dtype or output._covariance.dtype
+
+
+def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], options: dict[str, Any]) -> Covariance:
+    """What the likelihood adds to a function that has no variance."""
+    points = latent.loc.unsqueeze(-1)
+    marginal = likelihood(latent._with(latent.loc, Zero(points)), *params, **options)._by_point()._covariance
+    return Sum(*Sum.of(marginal)._evaluated_parts())
+
+
+# K and Q.
+
+
+def _exact_and_approximate(model: Any, covariance: Covariance, dtype: torch.dtype) -> list[Pair]:
+    covariance = covariance if all(leaf._dtype() == dtype for leaf in covariance._leaves()) else covariance.to(dtype)
+    if any(map(_may_hide_approximation, covariance._leaves())):
+        return [(_exact_by_second_call(model, covariance).to(dtype), covariance)]
+    return [(_exact(part), part) for part in Sum.of(covariance).parts if any(map(_is_approximate, part._leaves()))]
+
+
+def _is_approximate(leaf: Leaf) -> bool:
+    return isinstance(leaf, Nystrom) and leaf.exact is not None
+
+
+def _exact(node: Covariance) -> Covariance:
+    def replaced(leaf: Any) -> Covariance:
+        return _exact(leaf.exact).to(leaf.result) if _is_approximate(leaf) else leaf
+
+    return node._rewrite(replaced)
+
+
+def _may_hide_approximation(leaf: Leaf) -> bool:
+    """Whether a user's code may have evaluated an `InducingPointKernel` to make this leaf."""
+    if isinstance(leaf, KernelCall):
+        callers = [arg for arg in getattr(leaf.forward, "args", ()) if isinstance(arg, torch.nn.Module)]
+        return not callers or any(hasattr(part, "_approximates") for part in descendants(callers[0]))
+    return isinstance(leaf, Dense | Root)
+
+
+def _exact_by_second_call(model: Any, covariance: Covariance) -> Covariance:
+    """K from a copy of the model whose kernels do not approximate. Gradients reach the model's own parameters."""
+    if not capturing():
+        with torch.no_grad():
+            found, given = _called(model, approximates=True).diagonal(), covariance.diagonal()
+        if found.shape != given.shape or not torch.allclose(*promoted(found, given), rtol=1e-3, atol=0):
+            raise RuntimeError(
+                f"The trace term of {type(model).__name__}'s InducingPointKernel cannot be found: the covariance has "
+                "been evaluated, and calling the model on its training inputs again gives another one.\n"
+                "Keep the covariance lazy (no to_dense()), or take what is random out of forward."
+            )
+    return _called(model, approximates=False)
+
+
+def _called(model: Any, approximates: bool) -> Covariance:
+    # With its own buffers and loss terms, the copy leaves the model's running statistics and terms alone.
+    twin = holding(model, [tensor.clone() for tensor in held_tensors(model)])
+    for attributes in map(vars, descendants(twin)):
+        if "_added_loss_terms" in attributes:
+            attributes["_added_loss_terms"] = dict(attributes["_added_loss_terms"])
+    for part in descendants(twin):
+        if hasattr(part, "_approximates"):
+            vars(part)["_approximates"] = approximates
+    return twin(*twin.train_inputs)._by_point()._covariance
+
+
+# The trace.
+
+
+def _trace(pairs: list[Pair], noise: Covariance, tasks: int, observed: Tensor | None) -> Tensor:
+    """``-tr(noise^-1 (K - Q)) / 2`` over the ``observed [..., n t]`` rows."""
+    if _is_block_diagonal(noise, DiagonalTaskBlock):
+        gap, variance = reduce(operator.add, (k.diagonal() - q.diagonal() for k, q in pairs)), noise.diagonal()
+        if observed is not None:
+            gap, variance = torch.where(observed, gap, 0), torch.where(observed, variance, 1)
+        return -0.5 * (gap / variance).sum(-1)
+    size = tasks if _is_block_diagonal(noise, TaskBlock) else None
+    gap = reduce(operator.add, (_blocks(k, size) - _blocks(q, size) for k, q in pairs))
+    gap, blocks = promoted(gap, _blocks(noise, size))
+    if observed is not None:
+        observed = observed.unflatten(-1, (-1, gap.shape[-1]))
+        both = observed.unsqueeze(-1) & observed.unsqueeze(-2)
+        gap, blocks = torch.where(both, gap, 0), torch.where(both, blocks, identity_like(gap))
+    return -0.5 * (linalg.inverse(blocks) * gap).sum((-3, -2, -1))
+
+
+def _is_block_diagonal(node: Covariance, block: type[TaskBlock]) -> bool:
+    """Whether the node is diagonal but for task blocks of this kind."""
+    if isinstance(node, Sum | Product):
+        return (all if isinstance(node, Sum) else any)(_is_block_diagonal(part, block) for part in node.parts)
+    if isinstance(node, Kronecker):
+        return isinstance(node.points, Diagonal) and isinstance(node.block, block)
+    return isinstance(node, Diagonal)
+
+
+def _blocks(node: Covariance, tasks: int | None) -> Tensor:
+    """``[..., n or 1, t, t]``: the covariance of the tasks at each point, or for None the whole matrix as one block."""
+    if tasks is None or isinstance(node, Constant):
+        return (node._dense() if isinstance(node, Constant) else node.to_dense()).unsqueeze(-3)
+    if isinstance(node, Sum | Product):
+        return reduce(type(node)._combine, (_blocks(part, tasks) for part in node.parts))
+    if isinstance(node, Kronecker) and node.tasks == tasks and not node.per_task:
+        block = node.block._dense().unsqueeze(-3)
+        return block if isinstance(node.points, Identity) else node.points.diagonal()[..., None, None] * block
+    spans = [slice(task, None, tasks) for task in range(tasks)]
+    return torch.stack([torch.stack([node._take(a, b).diagonal() for b in spans], -1) for a in spans], -2)
