@@ -10,6 +10,7 @@ from torch import Tensor
 from covary._aliases import alias_modules
 from covary._capture import capturing
 from covary._checks import require_one_device
+from covary._overrides import warn_of_unknown
 from covary._tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
 from covary.errors import ShapeError
@@ -28,6 +29,8 @@ __all__ = [
     "ZeroMean",
 ]
 
+_SET_LATER = "To give a parameter a value, use mean.initialize(...) after building the mean."
+
 
 class Mean(Module):
     """The base of mean functions: define ``forward(x)``."""
@@ -41,6 +44,7 @@ class ZeroMean(Mean):
 
     def __init__(self, batch_shape: Sequence[int] = (), **kwargs: Any) -> None:
         super().__init__()
+        warn_of_unknown(self, kwargs, "It has no parameters. For a level other than zero, use ConstantMean.")
         self.batch_shape = torch.Size(batch_shape)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -63,9 +67,10 @@ class ConstantMean(Mean):
         super().__init__()
         self.batch_shape = torch.Size(batch_shape)
         self._declare("raw_constant", torch.zeros(self.batch_shape))
-        prior = kwargs.get("prior") if constant_prior is None else constant_prior  # the argument's older name
+        prior = kwargs.pop("prior", None) if constant_prior is None else constant_prior  # the argument's older name
+        warn_of_unknown(self, kwargs, _SET_LATER)
         if prior is not None:
-            self.register_prior("mean_prior", prior, "constant")
+            self._declare_prior("mean_prior", prior, "constant")
         if constant_constraint is not None:
             self.register_constraint("raw_constant", constant_constraint)
 
@@ -127,6 +132,7 @@ class ConstantMeanGrad(Mean):
     def __init__(self, prior: Prior | None = None, batch_shape: Sequence[int] = (), **kwargs: Any) -> None:
         super().__init__()
         self.batch_shape = torch.Size(batch_shape)
+        warn_of_unknown(self, kwargs, _SET_LATER)
         self._declare("constant", torch.zeros(*batch_shape, 1))
         if prior is not None:
             self.register_prior("mean_prior", prior, "constant")

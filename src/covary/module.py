@@ -7,7 +7,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from covary import _random_modules
 from covary._binding import descendants, walk
 from covary._capture import capturing, exporting_onnx, uncaptured
 from covary._checks import all_finite, require_finite
+from covary._overrides import is_overridden, uncalled_members
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
@@ -33,8 +34,11 @@ class Constrained(property):
         if self.fget is not None:  # a subclass has put in a getter or setter of its own
             return
         raw = f"raw_{name}"
-        property.__init__(self, lambda m: m._constrained(raw), lambda m, value: m._set_constrained(raw, value))
-        setattr(owner, f"_set_{name}", self.fset)  # users' setting closures call these
+        property.__init__(self, lambda m: m._constrained(raw), lambda m, value: getattr(m, f"_set_{name}")(value))
+        # GPyTorch's setter and prior closures, which subclasses call and override.
+        setattr(owner, f"_set_{name}", lambda m, value: m._set_constrained(raw, value))
+        setattr(owner, f"_{name}_param", lambda _, m: getattr(m, name))
+        setattr(owner, f"_{name}_closure", lambda _, m, value: setattr(m, name, value))
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,19 @@ class Attribute:
         module.initialize(**{self.name: value})
 
 
+@dataclass(frozen=True)
+class Closures:
+    """Reads and sets a hyperparameter through the prior closures that a subclass has overridden."""
+
+    name: str
+
+    def __call__(self, module: Module) -> Tensor:
+        return getattr(module, f"_{self.name}_param")(module)
+
+    def set(self, module: Module, value: Tensor) -> None:
+        getattr(module, f"_{self.name}_closure")(module, value)
+
+
 class AddedLossTerm(ABC):
     """A term that a module adds to the objective, through ``update_added_loss_term``."""
 
@@ -61,6 +78,11 @@ class Module(torch.nn.Module):
     """The base of models, kernels, means and likelihoods."""
 
     _random = False  # whether setting a parameter puts the tensor itself in its place
+    _uncalled: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._uncalled = uncalled_members(cls)
 
     def __init__(self) -> None:
         super().__init__()
@@ -113,8 +135,15 @@ class Module(torch.nn.Module):
         """Add the storage behind the `Constrained` attribute ``name``."""
         self._declare(f"raw_{name}", torch.zeros(tuple(shape)))
         if prior is not None:
-            self.register_prior(f"{name}_prior", prior, name)
+            self._declare_prior(f"{name}_prior", prior, name)
         self.register_constraint(f"raw_{name}", Positive() if constraint is None else constraint)
+
+    def _declare_prior(self, prior_name: str, prior: Prior, name: str) -> None:
+        """Put a constructor's prior on the `Constrained` attribute ``name``."""
+        if is_overridden(self, f"_{name}_param") or is_overridden(self, f"_{name}_closure"):
+            self.register_prior(prior_name, prior, Closures(name), Closures(name).set)
+        else:
+            self.register_prior(prior_name, prior, name)
 
     def register_constraint(self, param_name: str, constraint: Interval, replace: bool = True) -> None:
         """Constrain a parameter. With ``replace=False`` an existing constraint is narrowed instead."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from contextvars import ContextVar
+from functools import lru_cache, partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -17,15 +17,28 @@ import covary.kernels as kernels
 from covary._binding import held_tensors, holding
 from covary._capture import capturing, plain_autograd
 from covary._checks import require_one_device
+from covary._overrides import (
+    call_with_hooks,
+    has_custom_call,
+    has_hooks,
+    is_built_in,
+    is_overridden,
+    refuse_overrides,
+    warn_of_unknown,
+    warn_of_unused,
+)
 from covary._tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
-from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, expansion_centre, squared_distance
-from covary.errors import GPInputWarning, ShapeError
+from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, as_covariance, expansion_centre, squared_distance
+from covary.errors import ShapeError
 from covary.module import Constrained, Module
 from covary.priors import Prior
 
 # A number of features that each active_dims is known to fit. Looking again would stall a GPU at every step.
 _FITTING = WeakTensorKeyDictionary()
+# Whether a kernel further out has taken responsibility for the keywords that it passes to its parts.
+_PASSING_KEYWORDS: ContextVar[bool] = ContextVar("covary.kernels.keywords", default=False)
+_OVERRIDE_FORWARD = "Compute the covariance in a forward of your own instead."
 
 
 class Kernel(Module):
@@ -64,13 +77,11 @@ class Kernel(Module):
                 f"ard_num_dims is a number of features, not {ard_num_dims}.\n"
                 "To start from a lengthscale, set kernel.lengthscale after building the kernel."
             )
-        if kwargs and type(self).__module__.startswith("covary."):  # a user's subclass may have read them
-            message = (
-                f"{type(self).__name__} ignores {', '.join(f'{name}=' for name in kwargs)}. "
-                "To give a hyperparameter a value, set its attribute after building the kernel."
-            )
-            constructors = sum("__init__" in vars(kind) for kind in type(self).__mro__ if issubclass(kind, Kernel))
-            warnings.warn(message, GPInputWarning, stacklevel=1 + constructors)
+        warn_of_unknown(self, kwargs, "To give a hyperparameter a value, set its attribute after building the kernel.")
+        if not self.has_lengthscale:
+            given = {"lengthscale_prior": lengthscale_prior, "lengthscale_constraint": lengthscale_constraint}
+            unused = [name for name, value in given.items() if value is not None]
+            warn_of_unknown(self, unused, "It has no lengthscale. Give that to the kernel that has one.")
         self.ard_num_dims = ard_num_dims
         self._batch_shape = torch.Size(batch_shape or ())
         self.register_buffer(
@@ -126,10 +137,15 @@ class Kernel(Module):
                     f"x1 and x2 must have as many {needs}, but are {tuple(left.shape)} and {tuple(right.shape)}."
                 )
         self._require_features(left, self.ard_num_dims)
+        if params and not capturing() and not _PASSING_KEYWORDS.get() and not self._may_read_keywords():
+            warn_of_unused(self, params, "No built-in kernel takes further keywords in a call.")
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
-        covariance = self._covariance(left, right, params)
+        covariance = _passing(params, self._covariance, left, right, params)
         return covariance.diagonal() if diag else covariance
+
+    def _may_read_keywords(self) -> bool:
+        return any(not is_built_in(type(part)) or has_custom_call(part) for part in (self, *self.sub_kernels()))
 
     def _require_features(self, x: Tensor, count: int | None) -> None:
         if count is not None and not capturing() and x.shape[-1] != count:
@@ -151,10 +167,27 @@ class Kernel(Module):
         """The expression over selected features. What a subclass overrides has the last word."""
         if self._watcher is not None:
             self._watcher(self, left)
-        kind = type(self)
-        if kind.forward is Kernel.forward and kind.covar_dist is Kernel.covar_dist and "forward" not in self.__dict__:
-            return self._expression(left, right, params)
-        return self._deferred_call(left, right, params)
+        if "prediction_strategy" in self.__dict__ or hasattr(type(self), "prediction_strategy"):
+            refuse_overrides(self, ["prediction_strategy"], "Remove it, and choose how to predict with solver=.")
+        if has_hooks(self):
+            return as_covariance(
+                call_with_hooks(self, self._hooked, *[left, right][: 1 + (right is not None)], **params)
+            )
+        return self._unhooked(left, right, params)
+
+    def _hooked(self, left: Tensor, right: Tensor | None = None, /, **params: Any) -> Covariance:
+        return self._unhooked(left, right, params)
+
+    def _unhooked(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if self._uncalled and not is_overridden(self, "forward"):
+            refuse_overrides(self, self._uncalled, _OVERRIDE_FORWARD)
+        if (
+            is_overridden(self, "forward")
+            or is_overridden(self, "covar_dist")
+            or type(self).forward is not Kernel.forward
+        ):
+            return self._deferred_call(left, right, params)
+        return self._expression(left, right, params)
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         """What a built-in kernel defines instead of ``forward``."""
@@ -163,9 +196,10 @@ class Kernel(Module):
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Any:
+        refuse_overrides(self, self._uncalled, _OVERRIDE_FORWARD)
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
-        covariance = self._expression(x1, None if x2 is x1 else x2, params)
+        covariance = _passing(params, self._expression, x1, None if x2 is x1 else x2, params)
         return covariance.diagonal() if diag else covariance if self._lazy_forward else covariance.to_dense()
 
     def _finished(self, leaf: Pairwise, params: dict[str, Any]) -> Covariance:
@@ -257,7 +291,18 @@ def _by_feature(tensor: Tensor) -> Tensor:
     return tensor.transpose(-1, -2).unsqueeze(-1)
 
 
-@cache
+def _passing(params: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that hands ``params`` on to other kernels, which need not all read them."""
+    if not params or capturing() or torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    token = _PASSING_KEYWORDS.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _PASSING_KEYWORDS.reset(token)
+
+
+@lru_cache(maxsize=256)
 def _accepts_diag(forward: Callable[..., Any]) -> bool:
     parameters = inspect.signature(forward).parameters
     return "diag" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -271,5 +316,9 @@ def _call_forward(
         given is copy and copy.dtype == now.dtype and copy.device == now.device and torch.equal(copy, now)
         for given, copy, now in zip(held, copies, held_tensors(kernel), strict=False)
     )
-    options = {"diag": diag} if _accepts_diag(type(kernel).forward) else {}
-    return (kernel if unchanged else holding(kernel, held)).forward(left, right, **options, **params)
+    forward = (kernel if unchanged else holding(kernel, held)).forward
+    # A function that was patched onto one kernel stays out of the cache, which would keep that kernel alive.
+    accepts = (
+        _accepts_diag.__wrapped__(forward) if "forward" in kernel.__dict__ else _accepts_diag(type(kernel).forward)
+    )
+    return _passing(params, forward, left, right, **({"diag": diag} if accepts else {}), **params)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from covary._lookup import looked_up
-from covary._tensors import features
+from covary._overrides import is_overridden
+from covary._tensors import features, identity_mask
 from covary.constraints import Interval, Positive
-from covary.covariance import Covariance, Formula, Pairs, Root, Sum
+from covary.covariance import Covariance, Formula, Pairs, Root, Sum, as_covariance
 from covary.covariance.pairwise import Labelled
 from covary.kernels.base import Kernel
 from covary.module import Constrained
@@ -106,7 +107,7 @@ class IndexKernel(Kernel):
         self._declare("covar_factor", torch.randn(*self._batch_shape, num_tasks, rank))
         self._declare("raw_var", torch.randn(*self._batch_shape, num_tasks))
         if prior is not None:
-            self.register_prior("IndexKernelPrior", prior, IndexKernel._eval_covar_matrix)
+            self.register_prior("IndexKernelPrior", prior, _task_covariance)
         self.register_constraint("raw_var", Positive() if var_constraint is None else var_constraint)
 
     @property
@@ -114,11 +115,29 @@ class IndexKernel(Kernel):
         return Root(self.covar_factor).add_diagonal(self.var)
 
     def _eval_covar_matrix(self) -> Tensor:
-        return self.covar_matrix.to_dense()
+        # A subclass that overrides both members builds each on the plain matrix, or one on the other.
+        own = is_overridden(self, "_eval_covar_matrix")
+        return (Root(self.covar_factor).add_diagonal(self.var) if own else as_covariance(self.covar_matrix)).to_dense()
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if is_overridden(self, "_eval_covar_matrix") or is_overridden(self, "covar_matrix"):
+            return self._from_matrix(as_covariance(self._eval_covar_matrix()).to_dense(), left, right)
         var = self.var
         table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), self.covar_factor], -1)
         rows = [looked_up(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]
         shared, own = [row[..., 2:] for row in rows], [row[..., :2] for row in rows]
         return Sum(Formula(Pairs.inner, *shared), Labelled(features(var), *own))
+
+    def _from_matrix(self, matrix: Tensor, left: Tensor, right: Tensor | None) -> Covariance:
+        """The entries of any t x t matrix, as a quadratic form in one-hot rows."""
+        identity = identity_mask(matrix.new_ones(features(matrix))).to(matrix.dtype)
+        rows = [None if tasks is None else looked_up(identity, tasks, "IndexKernel") for tasks in (left, right)]
+        return Formula(_quadratic_form, *rows, matrix)
+
+
+def _quadratic_form(pairs: Pairs, matrix: Tensor) -> Tensor:
+    return pairs._replace(left=pairs.left @ matrix).inner()
+
+
+def _task_covariance(kernel: IndexKernel) -> Tensor:
+    return kernel._eval_covar_matrix()

@@ -39,8 +39,6 @@ class PeriodicKernel(Kernel):
         self._declare_positive("period_length", self._per_feature(), period_length_prior, period_length_constraint)
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        if type(self).covar_dist is not Kernel.covar_dist:
-            raise NotImplementedError("PeriodicKernel does not call covar_dist. Override its forward instead.")
         return self._finished(Formula(_periodic, left, right, self.period_length, self.lengthscale), params)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._overrides import is_overridden
 from covary._tensors import features, log1p
 from covary._workspace import spare
 from covary.constraints import Interval
@@ -32,7 +33,7 @@ class Stationary(Kernel):
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         profile = self._profile(1 if params.get("last_dim_is_batch") else features(left))
-        if type(self).covar_dist is not Kernel.covar_dist:
+        if is_overridden(self, "covar_dist"):
             # A subclass measures distances in its own way: along great circles, say.
             scale, *others = self._scales()
             options = {**params, "square_dist": True} if self._asks_for_squares else params

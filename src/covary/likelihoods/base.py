@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,7 +12,9 @@ from torch.distributions import Distribution
 
 from covary import settings
 from covary._capture import capturing, static_shape
+from covary._overrides import call_with_hooks, has_hooks, is_built_in, is_overridden, warn_of_unused
 from covary.distributions import MultivariateNormal
+from covary.distributions.multivariate_normal import Origin
 from covary.likelihoods.conditionals import unvalidated
 from covary.likelihoods.draws import base_samples
 from covary.likelihoods.pyro_sites import PyroSites, particles
@@ -39,9 +42,17 @@ class Likelihood(Module, PyroSites):
         """``p(y | f)`` for function values, or `marginal` for a distribution over them."""
         if isinstance(input, Tensor):
             return super().__call__(input, *args, **kwargs)
-        if isinstance(input, Distribution):
-            return self.marginal(input, *args, **kwargs)
-        raise TypeError(f"A likelihood takes function values or their distribution, not {type(input).__name__}.")
+        if not isinstance(input, Distribution):
+            raise TypeError(f"A likelihood takes function values or their distribution, not {type(input).__name__}.")
+        if has_hooks(self):
+            result = call_with_hooks(self, self.marginal, input, *args, **kwargs)
+        else:
+            result = self.marginal(input, *args, **kwargs)
+        both = isinstance(result, MultivariateNormal) and isinstance(input, MultivariateNormal)
+        # A distribution that an override built afresh must still go to the model's solver.
+        if both and result._origin is not input._origin and result._origin == Origin():
+            return result._with(result.loc, result._covariance, input._origin)
+        return result
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
         raise NotImplementedError(f"{type(self).__name__} must define forward(function_samples).")
@@ -54,17 +65,41 @@ class Likelihood(Module, PyroSites):
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
         """``E[log p(y | f)]`` for each observation, and zero for a missing one."""
-        return self._scores(self._expectation, observations, function_dist, args, kwargs)
+        return self._scores(observations, function_dist, args, kwargs, marginal=False)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
         """``log E[p(y | f)]`` for each observation, and zero for a missing one."""
-        return self._scores(self._log_expectation, observations, function_dist, args, kwargs)
+        return self._scores(observations, function_dist, args, kwargs, marginal=True)
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
         """The likelihood of a model that has been given further observations."""
+        if kwargs.get("noise") is not None and not is_overridden(self, "get_fantasy_likelihood"):
+            raise TypeError(
+                f"{type(self).__name__} has no known noise, so it cannot keep the noise= of new observations.\n"
+                "Leave it out, or give the model a FixedNoiseGaussianLikelihood."
+            )
         return copy.deepcopy(self)
+
+    def _fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The keywords for `get_fantasy_likelihood`, with any that follow from the new targets."""
+        return kwargs
+
+    def _nan_policy(self) -> AbstractContextManager[Any]:
+        """The block in which to compare targets with this likelihood: it may read NaN as missing."""
+        return nullcontext()
+
+    def _refuse_keywords(self, kwargs: dict[str, Any]) -> None:
+        """For a built-in method that reads no keywords. A subclass may pass on those that it has read."""
+        if not kwargs or not is_built_in(type(self)) or is_overridden(self, "forward"):
+            return
+        if kwargs.get("noise") is not None:
+            raise TypeError(
+                f"{type(self).__name__} cannot use noise=, which gives the variances of Gaussian noise.\n"
+                "Leave it out, or use a Gaussian likelihood."
+            )
+        warn_of_unused(self, [name for name in kwargs if name != "noise"], "Check the keyword's spelling.")
 
     def _beside(self, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
         """What to pass after the function's distribution: the model's inputs, if they matter here."""
@@ -131,26 +166,34 @@ class Likelihood(Module, PyroSites):
 
     def _log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
         """``log p(y | f)`` at the integration points, and how many dimensions of y make up one observation."""
-        conditional = self.forward(points, *args, **kwargs)
-        return conditional.log_prob(targets), len(getattr(conditional, "_event_shape", ()))
+        return _log_prob(self.forward(points, *args, **kwargs), targets)
 
     def _scores(
-        self,
-        integrate: Callable[[Tensor], Tensor],
-        targets: Tensor,
-        function_dist: Distribution,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
     ) -> Tensor:
         observed = self._observed(targets, function_dist)
         if observed is not None:
             # Masking the result alone would leave NaN in the gradient.
             targets = filled(targets, observed, self._typical_target)
-        points = self._integration_points(function_dist)
-        with particles(self, points, function_dist):
-            log_probs, event_rank = self._log_probs(targets, points, *args, **kwargs)
+        scores, event_rank = self._integrated(targets, function_dist, args, kwargs, marginal)
         if observed is None:
-            return integrate(log_probs)
+            return scores
         for _ in range(event_rank):
             observed = observed.all(-1)
-        return torch.where(observed, integrate(log_probs), 0)
+        return torch.where(observed, scores, 0)
+
+    def _integrated(
+        self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
+    ) -> tuple[Tensor, int]:
+        """``log E[p]`` if ``marginal`` and otherwise ``E[log p]``, with the rank of one observation."""
+        if not self._elementwise and is_overridden(self, "_draw_likelihood_samples"):
+            log_probs, event_rank = _log_prob(self._draw_likelihood_samples(function_dist, *args, **kwargs), targets)
+        else:
+            points = self._integration_points(function_dist)
+            with particles(self, points, function_dist):
+                log_probs, event_rank = self._log_probs(targets, points, *args, **kwargs)
+        return (self._log_expectation if marginal else self._expectation)(log_probs), event_rank
+
+
+def _log_prob(conditional: Distribution, targets: Tensor) -> tuple[Tensor, int]:
+    return conditional.log_prob(targets), len(getattr(conditional, "_event_shape", ()))

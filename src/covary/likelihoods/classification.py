@@ -9,6 +9,7 @@ from torch.distributions import Distribution
 
 from covary._capture import capturing, static_shape
 from covary._checks import observed_targets, require_finite, require_one_device
+from covary._overrides import is_overridden, warn_of_unused
 from covary._tensors import promoted
 from covary.distributions import MultivariateNormal
 from covary.distributions.base_distributions import Bernoulli
@@ -35,19 +36,26 @@ class BernoulliLikelihood(Univariate):
         super().__init__()
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Bernoulli:
+        self._refuse_keywords(kwargs)
         return Bernoulli(normal_cdf(function_samples), validate_args=False)
 
     def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Bernoulli:
+        self._refuse_keywords(kwargs)
         return Bernoulli(normal_cdf(_marginal_probit(function_dist)), validate_args=False)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
         observed = self._observed(observations, function_dist)
-        scores = self._log_prob(observations, _marginal_probit(function_dist))
+        if is_overridden(self, "marginal"):
+            labels = (observations > 0).to(function_dist.mean.dtype)
+            scores = self.marginal(function_dist, *args, **kwargs).log_prob(labels)
+        else:
+            scores = self._log_prob(observations, _marginal_probit(function_dist), *args, **kwargs)
         return scores if observed is None else torch.where(observed, scores, 0)
 
     def _log_prob(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._refuse_keywords(kwargs)
         # By way of the probability, a confident mistake would have no gradient.
         return torch.special.log_ndtr(torch.where(targets > 0, points, -points))
 
@@ -81,6 +89,12 @@ class SoftmaxLikelihood(Likelihood):
         self.num_classes = self.num_features = num_classes
         if not mixing_weights:
             self.mixing_weights = None
+            given = {
+                "num_features": num_features not in (None, num_classes),
+                "mixing_weights_prior": mixing_weights_prior,
+            }
+            unused = [name for name, value in given.items() if value]
+            warn_of_unused(self, unused, "Without mixing_weights, each class has one latent function of its own.")
             return
         if num_features is None:
             raise ValueError("SoftmaxLikelihood needs num_features to mix them, or else mixing_weights=False.")
@@ -90,6 +104,7 @@ class SoftmaxLikelihood(Likelihood):
             self.register_prior("mixing_weights_prior", mixing_weights_prior, "mixing_weights")
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Categorical:
+        self._refuse_keywords(kwargs)
         logits = self._features_last(function_samples)
         if self.mixing_weights is not None:
             require_one_device({"the function": logits, "the likelihood's parameters": self.mixing_weights})
@@ -140,7 +155,7 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
     Args:
         targets: ``[n]`` class numbers, from 0.
         alpha_epsilon: The concentration of a class that was not observed.
-        batch_shape: Unused: the batch is the classes.
+        batch_shape: The batch is always the classes.
         dtype: That of the noise and the transformed targets.
     """
 
@@ -158,6 +173,8 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
     ) -> None:
         noise, transformed, num_classes = self._prepare_targets(targets, alpha_epsilon, dtype)
         super().__init__(noise, learn_additional_noise, (num_classes,), **kwargs)
+        if tuple(batch_shape) not in ((), (num_classes,)):
+            warn_of_unused(self, ["batch_shape"], f"Its batch is the {num_classes} classes.")
         self.alpha_epsilon, self.num_classes = alpha_epsilon, num_classes
         self.register_buffer("targets", targets, persistent=False)
         self.register_buffer("transformed_targets", transformed.transpose(-1, -2), persistent=False)
@@ -188,16 +205,38 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
         labels = kwargs.pop("targets", None)
         if labels is not None:
+            _refuse_both(kwargs)
             kwargs["noise"] = self._prepare_more(labels)[0]
         return super()._shaped_noise_covar(base_shape, *params, **kwargs)
+
+    def _fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Transformed targets show their labels, and so their noise."""
+        if kwargs.get("noise") is not None:
+            return kwargs
+        if targets.dim() > 1 and targets.shape[-2] == self.num_classes:
+            labels = targets.argmax(-2)
+            noise, transformed, _ = self._prepare_more(labels.flatten())
+            noise, transformed = (part.reshape(*labels.shape, self.num_classes).mT for part in (noise.mT, transformed))
+            if torch.allclose(transformed.to(targets), targets, rtol=1e-4):
+                return kwargs | ({"targets": labels} if labels.dim() == 1 else {"noise": noise})
+        raise ValueError(
+            f"The new targets, of shape {tuple(targets.shape)}, are not the transformed_targets of any labels.\n"
+            "Take them from a DirichletClassificationLikelihood of the new labels, or pass their noise=."
+        )
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
         """The likelihood after new points, given by their labels as ``targets=`` or by their ``noise=``."""
         labels = kwargs.get("targets")
         if labels is None:
             return super().get_fantasy_likelihood(**kwargs)
+        _refuse_both(kwargs)
         noise, transformed, _ = self._prepare_more(labels)
         fantasy = super().get_fantasy_likelihood(noise=noise)
         fantasy.targets = torch.cat([self.targets, labels])
         fantasy.transformed_targets = torch.cat([self.transformed_targets, transformed.transpose(-1, -2)], -1)
         return fantasy
+
+
+def _refuse_both(kwargs: dict[str, Any]) -> None:
+    if kwargs.get("noise") is not None:
+        raise TypeError("The labels in targets= decide the noise, so pass either targets= or noise=, not both.")

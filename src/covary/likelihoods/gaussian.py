@@ -1,23 +1,24 @@
 """Gaussian likelihoods, under which everything has a closed form."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from covary._checks import observed_targets, require_one_device
+from covary._overrides import is_built_in, is_overridden, takes_argument, warn_of_unknown, warn_of_unused
 from covary._tensors import broadcast_shapes
 from covary.constraints import Interval
 from covary.covariance import Covariance, as_covariance
 from covary.distributions import MultivariateNormal
 from covary.distributions.base_distributions import Normal
-from covary.errors import GPInputWarning
 from covary.likelihoods.base import Likelihood
-from covary.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise
+from covary.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise, is_custom, reads_inputs
 from covary.priors import Prior
+
+_SET_LATER = "To start from a variance, set likelihood.noise. For known ones, use FixedNoiseGaussianLikelihood."
 
 
 class _GaussianLikelihoodBase(Likelihood):
@@ -25,32 +26,59 @@ class _GaussianLikelihoodBase(Likelihood):
 
     has_analytic_marginal = True
 
+    _point_axis: ClassVar[int] = -1  # the dimension of the points in known noise
+
     def __init__(self, noise_covar: Any, **kwargs: Any) -> None:
         super().__init__()
+        warn_of_unknown(self, kwargs, _SET_LATER)
         self.noise_covar = noise_covar
 
     @property
     def _needs_inputs(self) -> bool:
         """Whether the noise may depend on the points, which must then be passed along."""
-        return self.noise_covar is not None and getattr(self.noise_covar, "_needs_inputs", True)
+        methods = [getattr(self, name) for name in ("_shaped_noise_covar", "marginal") if is_overridden(self, name)]
+        if methods and all(takes_argument(method, 1) for method in methods):
+            return True
+        noise_models = self.noise_covar, getattr(self, "second_noise_covar", None)
+        return any(model is not None and reads_inputs(model) for model in noise_models)
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
-        if kwargs.get("noise") is not None:
-            _require_tensor(kwargs["noise"])
+        self._check_keywords(kwargs)
         return self.noise_covar(*params, shape=base_shape, **kwargs)
 
+    def _check_keywords(self, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("noise") is not None:
+            _require_tensor(kwargs["noise"])
+        unknown = [name for name in kwargs if name not in ("noise", "at_training_inputs")]
+        if unknown and is_built_in(type(self)) and (self.noise_covar is None or not is_custom(self.noise_covar)):
+            warn_of_unused(self, unknown, "The variances at these points go in noise=.")
+
     def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
+        """The noise to add to a distribution that has each point's outputs next to each other."""
         if not function_dist._origin.at_training_inputs:
             self._require_finite_parameters()  # the model has checked its own likelihood, and this may be another
-        if isinstance(self.noise_covar, FixedGaussianNoise):
+        known = self.noise_covar if isinstance(self.noise_covar, FixedGaussianNoise) else None
+        if known is not None:
             kwargs["at_training_inputs"] = function_dist._origin.at_training_inputs
-        noise = as_covariance(self._shaped_noise_covar(function_dist.loc.shape, *params, **kwargs))
+        noise = as_covariance(self._shaped_noise_covar(self._noise_shape(function_dist), *params, **kwargs))
         require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise._first_tensor()})
+        if known is not None and known.relative_floor:
+            return known.floored(noise, function_dist._covariance.diagonal())
         return noise
 
+    def _noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
+        return function_dist.loc.shape
+
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> torch.distributions.Normal:
-        noise = as_covariance(self._shaped_noise_covar(function_samples.shape, *params, **kwargs)).diagonal()
-        return Normal(function_samples, noise.sqrt(), validate_args=False)
+        noise = as_covariance(self._shaped_noise_covar(function_samples.shape, *params, **kwargs))
+        return Normal(function_samples, self._variances(noise, function_samples).sqrt(), validate_args=False)
+
+    def _variances(self, noise: Covariance, values: Tensor) -> Tensor:
+        """The noise's diagonal, where no prior is at hand and the scale of any floor must come from ``values``."""
+        known = self.noise_covar
+        if isinstance(known, FixedGaussianNoise) and known.relative_floor:
+            noise = known.floored(noise, values.detach().nan_to_num(0.0).square().mean(-1, keepdim=True))
+        return noise.diagonal()
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         """The distribution of observations: the function's, with the noise added to its covariance."""
@@ -60,7 +88,8 @@ class _GaussianLikelihoodBase(Likelihood):
 
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         latent = input._by_point()
-        noise = latent._shaped(self._noise_for(latent, *params, **kwargs).diagonal())
+        values = target.flatten(-2) if len(latent.event_shape) == 2 and target.dim() > 1 else target
+        noise = latent._shaped(self._variances(self._noise_for(latent, *params, **kwargs), values))
         return _normal_log_density(target, latent, noise, latent.variance)
 
     def log_marginal(
@@ -68,6 +97,18 @@ class _GaussianLikelihoodBase(Likelihood):
     ) -> Tensor:
         marginal = self.marginal(function_dist._by_point(), *params, **kwargs)
         return _normal_log_density(observations, marginal, marginal._shaped(marginal.lazy_covariance_matrix.diagonal()))
+
+    def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
+        if not isinstance(self.noise_covar, FixedGaussianNoise):
+            return super().get_fantasy_likelihood(**kwargs)
+        if kwargs.get("noise") is None:
+            raise RuntimeError("New observations under known noise need theirs: pass noise=.")
+        _require_tensor(kwargs["noise"])
+        sides, axis = (self.noise_covar.noise, kwargs["noise"]), self._point_axis
+        batch = broadcast_shapes(*[side.shape[:axis] for side in sides])
+        fantasy = super().get_fantasy_likelihood()
+        fantasy.noise_covar.set_noise(torch.cat([side.expand(*batch, *side.shape[axis:]) for side in sides], axis))
+        return fantasy
 
 
 def _require_tensor(noise: Any) -> None:
@@ -98,14 +139,7 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
         batch_shape: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
-        super().__init__(HomoskedasticNoise(noise_prior, noise_constraint, batch_shape))
-        if kwargs and type(self).__module__.startswith("covary."):  # a user's subclass may have read them
-            message = (
-                f"{type(self).__name__} ignores {', '.join(f'{name}=' for name in kwargs)}. "
-                "To start from a variance, set likelihood.noise. For known ones, use FixedNoiseGaussianLikelihood."
-            )
-            kinds = [kind for kind in type(self).__mro__ if issubclass(kind, GaussianLikelihood)]
-            warnings.warn(message, GPInputWarning, stacklevel=1 + sum("__init__" in vars(kind) for kind in kinds))
+        super().__init__(HomoskedasticNoise(noise_prior, noise_constraint, batch_shape), **kwargs)
 
     @property
     def noise(self) -> Tensor:
@@ -128,20 +162,25 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
     """Independent noise of known variances. At test points, pass theirs as ``likelihood(prediction, noise=...)``.
 
     Args:
-        noise: ``[..., n]``, one variance for each training point.
+        noise: ``[..., n]``, one variance for each training point. One near zero is raised to 1e-6 of the prior
+            variance at its point, or to 1e-10 of it if ``noise`` is float64.
         learn_additional_noise: Add one learned variance, ``second_noise``, at training and test points alike.
             ``batch_shape``, ``noise_prior`` and ``noise_constraint`` apply to it.
     """
 
+    second_noise_covar: HomoskedasticNoise | None
+
     def __init__(
         self, noise: Tensor, learn_additional_noise: bool = False, batch_shape: Sequence[int] = (), **kwargs: Any
     ) -> None:
-        super().__init__(FixedGaussianNoise(noise))
-        self.second_noise_covar = (
-            HomoskedasticNoise(kwargs.get("noise_prior"), kwargs.get("noise_constraint"), batch_shape)
-            if learn_additional_noise
-            else None
-        )
+        learned = {name: kwargs.pop(name, None) for name in ("noise_prior", "noise_constraint")}
+        super().__init__(FixedGaussianNoise(noise), **kwargs)
+        self.second_noise_covar = None
+        if learn_additional_noise:
+            self.second_noise_covar = HomoskedasticNoise(**learned, batch_shape=batch_shape)
+        else:
+            unused = [name for name, value in learned.items() if value is not None]
+            warn_of_unknown(self, unused, "That applies to the variance that learn_additional_noise=True adds.")
 
     @property
     def noise(self) -> Tensor:
@@ -152,9 +191,7 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
     def noise(self, value: Tensor | float) -> None:
         known = self.noise_covar.noise
         value = torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else known.dtype).to(known.device)
-        self.noise_covar = FixedGaussianNoise(value if value.dim() else value.expand_as(known).clone()).train(
-            self.training
-        )
+        self.noise_covar.set_noise(value if value.dim() else value.expand_as(known).clone())
 
     @property
     def second_noise(self) -> Tensor | float:
@@ -171,15 +208,6 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
             return super()._shaped_noise_covar(base_shape, *params, **kwargs)
         learned = self.second_noise_covar(*params, shape=base_shape)
         if kwargs.get("noise") is None and kwargs.get("at_training_inputs") is False:
+            self._check_keywords(kwargs)
             return learned
-        return super()._shaped_noise_covar(base_shape, *params, **kwargs) + learned
-
-    def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
-        if kwargs.get("noise") is None:
-            raise RuntimeError("New observations under known noise need theirs: pass noise=.")
-        old, new = self.noise_covar.noise, kwargs["noise"]
-        _require_tensor(new)
-        batch = broadcast_shapes(old.shape[:-1], new.shape[:-1])
-        fantasy = super().get_fantasy_likelihood()
-        fantasy.noise = torch.cat([old.expand(*batch, -1), new.expand(*batch, -1)], -1)
-        return fantasy
+        return as_covariance(super()._shaped_noise_covar(base_shape, *params, **kwargs)) + learned

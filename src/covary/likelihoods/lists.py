@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from covary._overrides import call_with_hooks
 from covary.errors import ShapeError
 from covary.likelihoods.base import Likelihood
 
@@ -15,6 +16,10 @@ def for_each(
     """Call each member's method with its own argument, or tuple of them, and its own entry of any ``noise=``."""
     if len(args) != len(members):
         raise ShapeError(f"Expected one argument for each of the {len(members)} members of the list, not {len(args)}.")
+    if kwargs.get("noise") is not None and len(kwargs["noise"]) != len(members):
+        raise ShapeError(
+            f"noise= needs an entry, or None, for each of the {len(members)} members, not {len(kwargs['noise'])}."
+        )
     results = []
     for i, (member, own) in enumerate(zip(members, args, strict=True)):
         noise = {"noise": kwargs["noise"][i]} if kwargs.get("noise") is not None else {}
@@ -30,6 +35,9 @@ class LikelihoodList(Likelihood):
         self.likelihoods = torch.nn.ModuleList(likelihoods)
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return call_with_hooks(self, self._call_each, *args, **kwargs)
+
+    def _call_each(self, *args: Any, **kwargs: Any) -> list[Any]:
         return for_each(self.likelihoods, "__call__", args, kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

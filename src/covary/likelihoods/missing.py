@@ -1,25 +1,31 @@
 """The Gaussian likelihood that reads a NaN target as missing, whatever the policy."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
 
 from covary import settings
+from covary._overrides import refuse_overrides
 from covary.likelihoods.gaussian import GaussianLikelihood
 
 
 class GaussianLikelihoodWithMissingObs(GaussianLikelihood):
-    """A NaN target scores zero. For an exact GP, use ``settings.observation_nan_policy("mask")`` instead."""
+    """A NaN target is a missing observation: it scores zero, and an exact GP is not conditioned on it."""
 
     MISSING_VALUE_FILL = -999.0  # only for code that reads it: nothing is filled in here
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
 
+    def _nan_policy(self) -> AbstractContextManager[Any]:
+        refuse_overrides(self, self._uncalled, "Set the missing targets to NaN instead.")
+        return settings.observation_nan_policy("mask")
+
     def expected_log_prob(self, *args: Any, **kwargs: Any) -> Tensor:
-        with settings.observation_nan_policy("mask"):
+        with self._nan_policy():
             return super().expected_log_prob(*args, **kwargs)
 
     def log_marginal(self, *args: Any, **kwargs: Any) -> Tensor:
-        with settings.observation_nan_policy("mask"):
+        with self._nan_policy():
             return super().log_marginal(*args, **kwargs)

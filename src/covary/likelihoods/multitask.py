@@ -7,27 +7,36 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing
-from covary._checks import require_one_device
 from covary._lookup import looked_up
+from covary._overrides import has_custom_call, is_overridden, warn_of_unused
 from covary._tensors import as_points, identity_mask
 from covary.constraints import GreaterThan, Interval
-from covary.covariance import Covariance, Diagonal
+from covary.covariance import Covariance, Diagonal, Root, as_covariance
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.distributions.base_distributions import Independent, Normal
 from covary.errors import ShapeError
 from covary.likelihoods.gaussian import GaussianLikelihood, _GaussianLikelihoodBase
-from covary.likelihoods.noise_models import HomoskedasticNoise
+from covary.likelihoods.noise_models import (
+    FixedGaussianNoise,
+    HomoskedasticNoise,
+    MultitaskHomoskedasticNoise,
+    known_noise,
+    reads_inputs,
+)
 from covary.module import Constrained
 from covary.priors import Prior
 
 
 class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
-    """Noise that is independent between points, with the same t x t covariance at each.
+    """Noise that is independent between points, with a t x t covariance at each.
 
-    Its variances are ``noise_covar.noise [*batch, t]``. If ``rank > 0``, it learns correlations too.
+    Its variances come from the noise model ``noise_covar``: ``[*batch, t]`` learned ones, or ``[..., n, t]`` that are
+    known or predicted. If ``rank > 0``, it learns correlations too. ``noise=`` gives ``[..., n, t]`` in its place.
     """
 
+    _point_axis = -2
+    has_global_noise = True
     task_noise_corr: Tensor
 
     def __init__(
@@ -47,7 +56,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
             self.register_buffer("_places", rows * num_tasks + columns, persistent=False)
             self._declare("task_noise_corr", torch.randn(*batch_shape, len(rows)))
         if task_correlation_prior is not None:
-            self.register_prior("MultitaskErrorCorrelationPrior", task_correlation_prior, type(self)._eval_corr_matrix)
+            self.register_prior("MultitaskErrorCorrelationPrior", task_correlation_prior, _task_correlations)
 
     def _eval_corr_matrix(self) -> Tensor:
         entries, size = self.task_noise_corr, self.num_tasks
@@ -58,27 +67,101 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         factor = factor / factor.square().sum(-1, keepdim=True).sqrt()
         return factor @ factor.transpose(-1, -2)
 
-    def _task_block(self) -> TaskBlock:
+    def _task_block(self, add_noise: bool = True) -> TaskBlock:
+        """The t x t covariance of noise that is the same at every point."""
         variances = self.noise_covar.noise
         variances = variances.expand(*variances.shape[:-1], self.num_tasks)
         if not self.rank:
             return DiagonalTaskBlock.of(variances)
         return TaskBlock(self._eval_corr_matrix() * (variances.unsqueeze(-1) * variances.unsqueeze(-2)).sqrt())
 
-    def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
+    def _shaped_noise_covar(
+        self, shape: torch.Size, add_noise: Any = True, interleaved: Any = True, *params: Any, **kwargs: Any
+    ) -> Any:
+        """``[..., n t, n t]`` for a mean of shape ``[..., n, t]``. ``add_noise`` includes any global noise."""
+        # GPyTorch passes the inputs by position, where they take the flags' places. `marginal` passes them by name.
+        inputs = kwargs.pop(
+            "inputs", [given for given in (add_noise, interleaved, *params) if not isinstance(given, bool)]
+        )
+        self._check_keywords(kwargs)
+        if kwargs.get("noise") is not None:
+            noise: Covariance = Diagonal(self._by_task(known_noise(kwargs["noise"], shape[-1]).diagonal(), shape))
+        elif self.noise_covar is None or (
+            isinstance(self.noise_covar, HomoskedasticNoise) and not reads_inputs(self.noise_covar)
+        ):
+            block = self._task_block(add_noise is not False)
+            noise = Kronecker(Identity(block.tensor.new_ones(shape[-2])), block)
+        else:
+            noise = self._varying_noise(shape, inputs, kwargs)
+        if interleaved is not False:
+            return noise
+        order = torch.arange(shape[-2] * shape[-1], device=noise.device).view(shape[-2:]).T.flatten()
+        return noise._take(order, order)
+
+    def _varying_noise(self, shape: torch.Size, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Covariance:
+        """The noise model's variance for each point and task, under the tasks' correlations."""
+        model = self.noise_covar
+        if isinstance(model, HomoskedasticNoise):  # it has the points last
+            variances = as_covariance(model(*inputs, shape=shape[:-1], **kwargs)).diagonal()
+            variances = (
+                variances.transpose(-1, -2)
+                if isinstance(model, MultitaskHomoskedasticNoise)
+                else variances.unsqueeze(-1)
+            )
+            variances = variances.expand(*variances.shape[:-1], self.num_tasks)
+        else:
+            variances = as_covariance(model(*inputs, shape=shape, **kwargs)).diagonal()
+            if isinstance(model, FixedGaussianNoise) and variances.dim() == 1:  # the same for each point, or none
+                variances = variances.expand(shape[-2:])
+        variances = self._by_task(variances, shape)
+        if not self.rank:
+            return Diagonal(variances)
+        correlations = TaskBlock(self._eval_corr_matrix())
+        each_point = Kronecker(Identity(correlations.tensor.new_ones(shape[-2])), correlations)
+        return each_point * Root(variances.sqrt().unsqueeze(-1))
+
+    def _by_task(self, variances: Tensor, shape: torch.Size) -> Tensor:
+        """``[..., n, t]`` variances as the interleaved ``[..., n t]``."""
+        if not capturing() and variances.shape[-2:] != shape[-2:]:
+            raise ShapeError(
+                f"The noise has shape {tuple(variances.shape)}, but there are {shape[-2]} points and {shape[-1]} "
+                "tasks.\nGive a variance for each point and task: one row for each point."
+            )
+        return variances.flatten(-2)
+
+    def _noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
         if not isinstance(function_dist, MultitaskMultivariateNormal) or function_dist.num_tasks != self.num_tasks:
             raise ShapeError(
                 f"This likelihood needs a MultitaskMultivariateNormal over {self.num_tasks} tasks, but got a "
                 f"{type(function_dist).__name__} with a mean of shape {tuple(function_dist.mean.shape)}."
             )
-        if not function_dist._origin.at_training_inputs:
-            self._require_finite_parameters()
-        block, first_task = self._task_block(), function_dist.mean[..., 0]
-        require_one_device({"the model's output": first_task, "the likelihood's noise": block.tensor})
-        return Kronecker(Identity(block.tensor.new_ones(first_task.shape[-1])), block)
+        return function_dist.mean.shape
+
+    def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
+        if params and self.noise_covar is not None and reads_inputs(self.noise_covar):
+            kwargs["inputs"] = params
+        kwargs["add_noise"] = self.has_global_noise
+        if not getattr(function_dist, "_interleaved", True) and is_overridden(self, "_shaped_noise_covar"):
+            self._require_both_layouts(function_dist, kwargs)
+        return super().marginal(function_dist, interleaved=True, **kwargs)
+
+    def _require_both_layouts(self, function_dist: MultivariateNormal, kwargs: dict[str, Any]) -> None:
+        """Solvers need interleaved noise, so an override that is written for the other layout alone would be wrong."""
+        if capturing():
+            return
+        latent = function_dist._by_point()
+        with torch.no_grad():
+            first, second = (self._noise_for(latent, interleaved=flag, **kwargs).diagonal() for flag in (True, False))
+        if not torch.allclose(latent._shaped(first), function_dist._shaped(second), atol=0, equal_nan=True):
+            raise NotImplementedError(
+                f"{type(self).__name__}._shaped_noise_covar ignores interleaved=, and this distribution is not "
+                "interleaved.\nFollow that flag, or build the distribution with from_batch_mvn."
+            )
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Any:
-        scale = self._task_block()._diagonal().sqrt().unsqueeze(-2)
+        noise = as_covariance(self._shaped_noise_covar(function_samples.shape, *params, **kwargs))
+        variances = self._variances(noise, function_samples.flatten(-2))
+        scale = variances.sqrt().reshape(*variances.shape[:-1], -1, self.num_tasks)
         return Independent(Normal(function_samples, scale, validate_args=False), 1)
 
 
@@ -118,9 +201,10 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         if has_task_noise and rank:
             self._declare("task_noise_covar_factor", torch.randn(*batch_shape, num_tasks, rank))
             if task_prior is not None:
-                self.register_prior(
-                    "MultitaskErrorCovariancePrior", task_prior, MultitaskGaussianLikelihood._eval_covar_matrix
-                )
+                self.register_prior("MultitaskErrorCovariancePrior", task_prior, _task_covariance)
+        elif not has_task_noise:
+            unused = [name for name, value in {"rank": rank, "task_prior": task_prior}.items() if value]
+            warn_of_unused(self, unused, "That applies to the term that has_task_noise=True adds.")
         variances = {"task_noises": num_tasks} if has_task_noise and not rank else {}
         for name, size in (variances | ({"noise": 1} if has_global_noise else {})).items():
             constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
@@ -138,16 +222,26 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         spectrum, basis = torch.linalg.eigh(value)
         self.initialize(task_noise_covar_factor=(basis * spectrum.clamp_min(0).sqrt().unsqueeze(-2))[..., -self.rank :])
 
-    def _task_block(self) -> TaskBlock:
-        terms = [term for term in (self.task_noises, self.noise) if term is not None]
+    def _task_block(self, add_noise: bool = True) -> TaskBlock:
+        terms = [term for term in (self.task_noises, self.noise if add_noise else None) if term is not None]
         if not terms:
-            return TaskBlock(self.task_noise_covar)
+            return TaskBlock(
+                self.task_noise_covar if self.has_task_noise else self.noise.new_zeros(2 * [self.num_tasks])
+            )
         diagonal = sum(terms[1:], terms[0])
         block = DiagonalTaskBlock.of(diagonal.expand(*diagonal.shape[:-1], self.num_tasks))
         return TaskBlock(block.tensor + self.task_noise_covar) if self.has_task_noise and self.rank else block
 
     def _eval_covar_matrix(self) -> Tensor:
         return self._task_block().tensor
+
+
+def _task_correlations(likelihood: _MultitaskGaussianLikelihoodBase) -> Tensor:
+    return likelihood._eval_corr_matrix()
+
+
+def _task_covariance(likelihood: MultitaskGaussianLikelihood) -> Tensor:
+    return likelihood._eval_covar_matrix()
 
 
 class HadamardGaussianLikelihood(GaussianLikelihood):
@@ -170,12 +264,14 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         task_feature_index: int | None = None,
         **kwargs: Any,
     ) -> None:
-        _GaussianLikelihoodBase.__init__(
-            self, HomoskedasticNoise(noise_prior, noise_constraint, batch_shape, num_tasks)
-        )
+        noise_covar = MultitaskHomoskedasticNoise(num_tasks, noise_prior, noise_constraint, batch_shape)
+        _GaussianLikelihoodBase.__init__(self, noise_covar, **kwargs)
         self.num_tasks, self.task_feature_index = num_tasks, task_feature_index
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Covariance:
+        self._check_keywords(kwargs)
+        if kwargs.get("noise") is not None:
+            return known_noise(kwargs["noise"], base_shape[-1])
         inputs = list(params[0]) if params and isinstance(params[0], tuple | list) else list(params)
         if not inputs:
             raise ValueError(
@@ -185,4 +281,8 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         tasks = as_points(inputs[-1]) if column is None else as_points(inputs[0])[..., column, None]
         if not capturing() and tasks.shape[-2] != base_shape[-1]:
             raise ShapeError(f"There are {base_shape[-1]} points, but {tasks.shape[-2]} task numbers.")
-        return Diagonal(looked_up(self.noise.unsqueeze(-1), tasks, type(self).__name__).squeeze(-1))
+        if not has_custom_call(self.noise_covar):
+            return Diagonal(looked_up(self.noise.unsqueeze(-1), tasks, type(self).__name__).squeeze(-1))
+        every_task = as_covariance(self.noise_covar(*inputs, shape=base_shape, **kwargs)).diagonal()
+        identity = identity_mask(every_task.new_ones(self.num_tasks)).to(every_task.dtype)
+        return Diagonal((every_task.transpose(-1, -2) * looked_up(identity, tasks, type(self).__name__)).sum(-1))

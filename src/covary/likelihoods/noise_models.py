@@ -10,7 +10,8 @@ from torch import Tensor
 from covary import settings
 from covary._capture import capturing
 from covary._checks import masking, require_finite
-from covary._tensors import as_points
+from covary._overrides import has_custom_call, is_built_in
+from covary._tensors import as_points, constant, promoted
 from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal
 from covary.errors import ExportError, GPInputWarning, NumericalWarning, OutOfBoundsError, ShapeError
@@ -24,6 +25,15 @@ class Noise(Module):
     """The base of noise models."""
 
     _needs_inputs = True  # whether the noise may depend on the points, which must then be passed along
+
+
+def is_custom(noise_model: torch.nn.Module) -> bool:
+    """Whether a noise model may do anything that a built-in one does not."""
+    return not is_built_in(type(noise_model)) or has_custom_call(noise_model)
+
+
+def reads_inputs(noise_model: torch.nn.Module) -> bool:
+    return getattr(noise_model, "_needs_inputs", True) or has_custom_call(noise_model)
 
 
 class HomoskedasticNoise(Noise):
@@ -48,7 +58,7 @@ class HomoskedasticNoise(Noise):
     def forward(self, *params: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Covariance:
         count = _count(params, shape)
         given = kwargs.get("noise")
-        return _spread(self.noise, count) if given is None else _known(given, count)
+        return _spread(self.noise, count) if given is None else known_noise(given, count)
 
 
 _HomoskedasticNoiseBase = HomoskedasticNoise
@@ -67,7 +77,9 @@ class MultitaskHomoskedasticNoise(HomoskedasticNoise):
         super().__init__(noise_prior, noise_constraint, batch_shape, num_tasks)
 
     def forward(self, *params: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Covariance:
-        return _spread(self.noise.unsqueeze(-1), _count(params, shape))
+        count = _count(params, shape)
+        given = kwargs.get("noise")
+        return _spread(self.noise.unsqueeze(-1), count) if given is None else known_noise(given, count)
 
 
 class HeteroskedasticNoise(Noise):
@@ -96,7 +108,7 @@ class HeteroskedasticNoise(Noise):
         **kwargs: Any,
     ) -> Covariance:
         if noise is not None:
-            return _known(noise, noise.shape[-1] if shape is None else shape[-1])
+            return known_noise(noise, noise.shape[-1] if shape is None else shape[-1])
         inputs = params[0] if len(params) == 1 and isinstance(params[0], tuple | list) else params
         if not inputs:
             raise ValueError(
@@ -118,12 +130,10 @@ class HeteroskedasticNoise(Noise):
                 "A graph would hold the noise model's posterior constant, so it could not train it.\n"
                 "To capture predictions, call likelihood.eval() first."
             )
-        # In training the gradient is sure to be wanted, so condition once, under autograd.
-        detached = settings.detach_test_caches.on() and not training
         try:
             for module in training:
                 module.training = False
-            with settings.debug(False), settings.detach_test_caches(detached):
+            with settings.debug(False):
                 return self.noise_model(*inputs)
         finally:
             for module in training:
@@ -154,10 +164,37 @@ class FixedGaussianNoise(Noise):
 
     _needs_inputs = False
     noise: Tensor
+    relative_floor = 0.0
+    """The least noise, as a share of the function's variance. It is 0, at no cost, if no variance is near zero."""
 
     def __init__(self, noise: Tensor) -> None:
         super().__init__()
-        self.register_buffer("noise", _floored(noise), persistent=False)
+        self.set_noise(noise)
+
+    def set_noise(self, noise: Any) -> None:
+        noise = torch.as_tensor(noise)
+        noise = torch.atleast_1d(noise if noise.is_floating_point() else noise.to(torch.get_default_dtype()))
+        if ((noise < 0) & noise.isfinite()).any():
+            raise OutOfBoundsError(f"The known noise is a variance, but its smallest value is {noise.min().item():g}.")
+        floor = settings.min_fixed_noise.value(noise.dtype)
+        small = (noise < floor) & noise.isfinite()
+        if not small.any():
+            self.relative_floor = 0.0
+        elif settings.min_fixed_noise.is_default():
+            # It stays as it is through casts, which must not change the model.
+            self.relative_floor = self.relative_floor or (1e-10 if noise.dtype == torch.float64 else 1e-6)
+        else:
+            message = f"Rounded very small noise values up to {floor:g} (settings.min_fixed_noise)."
+            warnings.warn(message, NumericalWarning, stacklevel=4)
+            noise, self.relative_floor = noise.masked_fill(small, floor), 0.0
+        self.register_buffer("noise", noise, persistent=False)
+
+    def floored(self, noise: Covariance, variance: Tensor) -> Covariance:
+        """A likelihood's noise, with no variance below `relative_floor` times the function's."""
+        floor = variance * constant(self.relative_floor, variance)
+        if isinstance(noise, Diagonal):
+            return Diagonal(torch.maximum(*promoted(noise.tensor, floor)))
+        return noise + Diagonal((floor - noise.diagonal()).clamp_min(0))
 
     def forward(
         self,
@@ -169,10 +206,10 @@ class FixedGaussianNoise(Noise):
     ) -> Covariance:
         count = _count(params, shape)
         if noise is not None:
-            return _known(noise, count)
+            return known_noise(noise, count)
         # Equal counts are evidence only for a distribution that no model has vouched for either way.
         if at_training_inputs or (at_training_inputs is None and (capturing() or self.noise.shape[-1] == count)):
-            return _known(self.noise, count)
+            return known_noise(self.noise, count)
         if not capturing():
             message = "The known noise belongs to the training points, so none was added here. Pass noise= for these."
             warnings.warn(message, GPInputWarning, stacklevel=2)
@@ -189,7 +226,7 @@ def _spread(noise: Tensor, count: int) -> Covariance:
     return Diagonal(noise.expand(*noise.shape[:-1], count))
 
 
-def _known(noise: Tensor, count: int) -> Covariance:
+def known_noise(noise: Tensor, count: int) -> Covariance:
     if not capturing():
         if noise.dim() and noise.shape[-1] != count:
             raise ShapeError(
@@ -199,18 +236,3 @@ def _known(noise: Tensor, count: int) -> Covariance:
         # A missing target's noise may be missing too. Any other NaN is still caught by the factorisation.
         require_finite({"noise": noise.masked_fill(noise.isnan(), 0) if masking() else noise}, "Drop those rows.")
     return _spread(noise, count)
-
-
-def _floored(noise: Any) -> Tensor:
-    noise = torch.as_tensor(noise)
-    noise = torch.atleast_1d(noise if noise.is_floating_point() else noise.to(torch.get_default_dtype()))
-    floor = settings.min_fixed_noise.value(noise.dtype)
-    if ((noise < 0) & noise.isfinite()).any():
-        raise OutOfBoundsError(f"The known noise is a variance, but its smallest value is {noise.min().item():g}.")
-    small = (noise < floor) & noise.isfinite()
-    if not small.any():
-        return noise
-    warnings.warn(
-        f"Rounded very small noise values up to {floor:g} (settings.min_fixed_noise).", NumericalWarning, stacklevel=4
-    )
-    return noise.masked_fill(small, floor)

@@ -1,7 +1,7 @@
 """Gauss-Hermite quadrature, and the likelihoods that it can integrate."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from covary import settings
+from covary._overrides import has_custom_call
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.draws import table
 from covary.module import Module
@@ -81,6 +82,20 @@ class _OneDimensionalLikelihood(Likelihood):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.quadrature = GaussHermiteQuadrature1D()
+
+    def _integrated(
+        self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
+    ) -> tuple[Tensor, int]:
+        if not has_custom_call(self.quadrature):
+            return super()._integrated(targets, function_dist, args, kwargs, marginal)
+
+        # The user's own rule sums values, so it cannot work with logarithms as the built-in one does.
+        def integrand(points: Tensor) -> Tensor:
+            log_probs, _ = self._log_probs(targets, points, *args, **kwargs)
+            return log_probs.exp() if marginal else log_probs
+
+        integral = self.quadrature(integrand, function_dist)
+        return integral.log() if marginal else integral, 0
 
     def _integration_points(self, function_dist: Distribution) -> Tensor:
         return self.quadrature._nodes(function_dist)

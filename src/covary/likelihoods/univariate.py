@@ -10,7 +10,9 @@ from torch.distributions import Distribution
 from covary._checks import observed_targets, require_one_device
 from covary._tensors import cast, promoted
 from covary.constraints import GreaterThan, Interval, softplus
+from covary.distributions import MultitaskMultivariateNormal
 from covary.distributions.base_distributions import Beta, Laplace, Poisson
+from covary.errors import ShapeError
 from covary.likelihoods.conditionals import NegativeBinomial, StudentT
 from covary.likelihoods.quadrature import _OneDimensionalLikelihood
 from covary.likelihoods.targets import Support
@@ -45,10 +47,23 @@ class Univariate(_OneDimensionalLikelihood):
         return promoted(function_samples, *parameters)
 
     def _observed(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
+        self._require_aligned_batch(function_dist)
         observed = observed_targets(targets, function_dist.mean, "targets")
         if self._support is not None:
             self._support.require(targets, self)
         return observed
+
+    def _function_samples(self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool) -> Tensor:
+        self._require_aligned_batch(function_dist)
+        return super()._function_samples(function_dist, leading, fixed)
+
+    def _require_aligned_batch(self, function_dist: Distribution) -> None:
+        if self.batch_shape and self.batch_shape[-1] != 1 and isinstance(function_dist, MultitaskMultivariateNormal):
+            raise ShapeError(
+                f"{type(self).__name__} has the batch shape {tuple(self.batch_shape)}, which would line up with the "
+                f"points of a function with several outputs, {tuple(function_dist.mean.shape)}.\n"
+                f"For a batch of such models, give it batch_shape={(*self.batch_shape, 1)}. The outputs share it."
+            )
 
     def _log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
         # A batch that only the targets or the parameters have must not line up with the quadrature's nodes.
@@ -76,6 +91,7 @@ class LaplaceLikelihood(Univariate):
         self._declare_positive("noise", (*batch_shape, 1), noise_prior, noise_constraint)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Laplace:
+        self._refuse_keywords(kwargs)
         f, noise = self._checked(function_samples, self.noise)
         return Laplace(f, noise.sqrt(), validate_args=False)
 
@@ -102,6 +118,7 @@ class StudentTLikelihood(Univariate):
             self.initialize(deg_free=7)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> StudentT:
+        self._refuse_keywords(kwargs)
         f, deg_free, noise = self._checked(function_samples, self.deg_free, self.noise)
         return StudentT(deg_free, f, noise.sqrt())
 
@@ -133,6 +150,7 @@ class BetaLikelihood(Univariate):
             self._declare("raw_scale", torch.ones(*batch_shape, 1))
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Beta:
+        self._refuse_keywords(kwargs)
         f, scale = self._checked(function_samples, self.scale)
         return Beta(f.sigmoid() * scale + 1, (-f).sigmoid() * scale + 1, validate_args=False)
 
@@ -146,6 +164,7 @@ class PoissonLikelihood(Univariate):
         super().__init__()
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Poisson:
+        self._refuse_keywords(kwargs)
         return Poisson(_rate(function_samples), validate_args=False)
 
 
@@ -172,6 +191,7 @@ class NegativeBinomialLikelihood(Univariate):
         self._declare_positive("probs", (*batch_shape, 1), probs_prior, constraint)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> NegativeBinomial:
+        self._refuse_keywords(kwargs)
         f, probs = self._checked(function_samples, self.probs)
         failures = _rate(f) if self.num_failures_param else _rate(f) * (1 - probs) / probs
         return NegativeBinomial(failures, probs, validate_args=False)

@@ -187,6 +187,7 @@ class ExactGP(GP):
         event = (new[0].shape[-2], *self._task_shape())
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
+        kwargs = self.likelihood._fantasy_keywords(targets, kwargs)
         carries_gradient = any(t.requires_grad for t in (*new, targets))
         if self.train_inputs is not None and self.train_targets is not None:
             if [x.shape[-1] for x in new] != [x.shape[-1] for x in self.train_inputs]:

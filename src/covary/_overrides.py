@@ -1,0 +1,108 @@
+"""What a user has changed about a built-in part, so that each override, hook and keyword is honored or refused."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from covary.errors import GPInputWarning
+
+# Members through which GPyTorch computes a result, and which have no counterpart in covary's computation.
+_UNCALLED = {
+    "ArcKernel": ("default_delta_func",),
+    "GaussianLikelihoodWithMissingObs": ("_get_masked_obs",),
+    "GridInterpolationKernel": ("_compute_grid", "_inducing_forward", "_tight_grid_bounds"),
+    "HammingIMQKernel": ("_imq",),
+    "InducingPointKernel": ("_covar_diag", "_get_covariance", "_inducing_inv_root", "_inducing_mat"),
+    "Matern52KernelGrad": ("covar_dist",),
+    "PeriodicKernel": ("covar_dist",),
+    "RBFKernelGrad": ("covar_dist",),
+    "RFFKernel": ("_featurize", "_init_weights"),
+    "SpectralMixtureKernel": ("_create_input_grid",),
+}
+
+
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("covary.")
+
+
+def is_overridden(part: object, name: str) -> bool:
+    """Whether a method or property of the part is the user's: from a subclass, or patched onto it or its class."""
+    if name in part.__dict__:
+        return True
+    member = getattr(type(part), name, None)
+    if member is None:
+        return False
+    function = member.fget if isinstance(member, property) else member
+    # Not __module__, which functools.wraps copies from the function that was replaced.
+    return not getattr(function, "__globals__", {}).get("__name__", "").startswith("covary.")
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_custom_call(module: torch.nn.Module) -> bool:
+    """Whether calling the module may give something other than what its built-in class gives."""
+    if has_hooks(module) or is_overridden(module, "forward"):
+        return True
+    return type(module).__call__ is not torch.nn.Module.__call__ and is_overridden(module, "__call__")
+
+
+def call_with_hooks(module: torch.nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """``function(*args, **kwargs)`` between the module's forward hooks, for a call that bypasses ``forward``."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (changed := hook(module, args)) is not None:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    result = function(*args, **kwargs)
+    for key, hook in list(module._forward_hooks.items()):
+        given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+        if (changed := hook(module, *given, result)) is not None:
+            result = changed
+    return result
+
+
+def uncalled_members(kind: type) -> tuple[str, ...]:
+    """The members that a subclass could override in GPyTorch, and that would have no effect here."""
+    return tuple(name for base in kind.__mro__ if is_built_in(base) for name in _UNCALLED.get(base.__name__, ()))
+
+
+def refuse_overrides(part: object, names: Iterable[str], advice: str) -> None:
+    for name in names:
+        if is_overridden(part, name):
+            raise NotImplementedError(f"{type(part).__name__} overrides {name}, which covary does not call.\n{advice}")
+
+
+def takes_argument(method: Callable[..., Any], position: int) -> bool:
+    """Whether a bound method accepts a positional argument at this index."""
+    kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]
+    positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Parameter.VAR_POSITIONAL in kinds or sum(kind in positional for kind in kinds) > position
+
+
+def warn_of_unused(part: object, names: Iterable[str], advice: str) -> None:
+    """Name the keywords that have no effect. GPyTorch ignores them too, so its scripts must still run."""
+    if listed := ", ".join(f"{name}=" for name in names):
+        warnings.warn(
+            f"{type(part).__name__} ignores {listed}. {advice}", GPInputWarning, stacklevel=_level_of_caller()
+        )
+
+
+def warn_of_unknown(part: object, names: Iterable[str], advice: str) -> None:
+    """`warn_of_unused` for a constructor's leftover keywords, unless a user's subclass may have read them."""
+    if names and is_built_in(type(part)):
+        warn_of_unused(part, names, advice)
+
+
+def _level_of_caller() -> int:
+    """The ``stacklevel`` of the nearest frame outside covary and torch."""
+    packages = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_code.co_filename.startswith(packages):
+        frame, level = frame.f_back, level + 1
+    return level
