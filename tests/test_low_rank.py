@@ -348,7 +348,7 @@ def test_each_task_pays_the_trace_term():
     cross, noise = oracles.kernel_matrix(base, x, z), model.likelihood.task_noises + model.likelihood.noise
     nystrom = cross @ torch.linalg.solve(oracles.kernel_matrix(base, z, z), cross.T)
     gram = torch.kron(nystrom, tasks.to_dense()) + torch.diag(noise.repeat(20))
-    trace = (oracles.kernel_matrix(base, x, x) - nystrom).trace() * noise.reciprocal().sum()
+    trace = (oracles.kernel_matrix(base, x, x) - nystrom).trace() * (tasks.diagonal() / noise).sum()
     close(loss(model), (oracles.log_density(gram, model.train_targets.flatten()) - trace / 2) / 60)
 
 
