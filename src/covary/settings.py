@@ -112,7 +112,9 @@ class _Flag(_Setting):
 
 
 class _ByDtype(_Setting):
-    """One value each for float32, float64 and half precision."""
+    """One value each for float32, float64 and half precision. None stands for a value that nobody has set."""
+
+    _nominal: ClassVar[tuple[float, float, float]]
 
     def __init__(
         self, float_value: float | None = None, double_value: float | None = None, half_value: float | None = None
@@ -122,16 +124,29 @@ class _ByDtype(_Setting):
             tuple(old if new is None else new for old, new in zip(_current(type(self)), given, strict=True))
         )
 
+    def __init_subclass__(cls, default: Any = None) -> None:
+        super().__init_subclass__(default=(None, None, None))
+        cls._nominal = default
+
     @classmethod
     def value(cls, dtype: torch.dtype | torch.Tensor) -> float:
-        single, double, half = _current(cls)
         dtype = dtype.dtype if isinstance(dtype, torch.Tensor) else dtype
-        return double if dtype == torch.float64 else single if dtype == torch.float32 else half
+        given = explicit(cls, dtype)
+        return _for_dtype(cls._nominal, dtype) if given is None else given
 
     @classmethod
     def _set_value(cls, float_value: float | None, double_value: float | None, half_value: float | None) -> None:
         """Change the defaults for the whole process."""
         _set_default(cls, cls(float_value, double_value, half_value)._value)
+
+
+def _for_dtype(values: tuple[Any, Any, Any], dtype: torch.dtype) -> Any:
+    return values[1 if dtype == torch.float64 else 0 if dtype == torch.float32 else 2]
+
+
+def explicit(setting: type[_ByDtype], dtype: torch.dtype) -> float | None:
+    """The floor or jitter that the user set, if any. It is absolute, whereas a default follows the model's scale."""
+    return _for_dtype(_current(setting), dtype)
 
 
 class _Group:
@@ -155,7 +170,10 @@ class available_memory(_Value, default=None):
 
 
 class cholesky_jitter(_ByDtype, default=(1e-6, 1e-8, 1e-3)):
-    """The first amount added to a diagonal after a factorisation fails."""
+    """The first amount added to a diagonal after a factorisation fails.
+
+    The default is relative to the size of that diagonal. A value that you set is absolute.
+    """
 
 
 class cholesky_max_tries(_Value, default=3):
@@ -175,7 +193,11 @@ class min_fixed_noise(_ByDtype, default=(1e-4, 1e-6, 1e-3)):
 
 
 class min_variance(_ByDtype, default=(1e-6, 1e-10, 1e-3)):
-    """The floor under a distribution's ``variance``."""
+    """The floor under a predicted variance.
+
+    The default is relative to the prior variance at the same point. A value that you set is absolute, and applies to
+    the ``variance`` of every distribution.
+    """
 
 
 class num_gauss_hermite_locs(_Value, default=20):

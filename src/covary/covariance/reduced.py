@@ -8,12 +8,20 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from covary import settings
 from covary._capture import exporting_onnx, plain_autograd
 from covary._tensors import broadcast_shapes, cast, exact_product, features, promoted
 from covary._workspace import product
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
-from covary.covariance.leaves import Dense, Leaf, same_span
+from covary.covariance.leaves import Dense, Diagonal, Leaf, same_span
+
+
+def floored(variance: Tensor, prior: Tensor) -> Tensor:
+    """Posterior variances, no lower than the share of their prior's that rounding in their dtype leaves uncertain."""
+    if settings.explicit(settings.min_variance, variance.dtype) is not None:
+        return variance
+    return torch.maximum(variance, settings.min_variance.value(variance.dtype) * prior)
 
 
 class Reduced(Leaf):
@@ -81,7 +89,10 @@ class Reduced(Leaf):
         with_grad = torch.is_grad_enabled()
         if with_grad not in self._variances:
             self._variances[with_grad] = self._explained()
-        return cast(self.prior._diagonal() - self._variances[with_grad], self.result)
+        prior = self.prior._diagonal()
+        variance = prior - self._variances[with_grad]
+        # Over a diagonal of zeros this is no posterior, but one negative term of a sum.
+        return cast(variance if isinstance(self.prior, Diagonal) else floored(variance, prior), self.result)
 
     def _parts(self) -> list[Covariance]:
         return [self.prior, self.left, *([] if self.right is None else [self.right]), *map(Dense, self.panels)]

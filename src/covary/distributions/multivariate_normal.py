@@ -21,6 +21,7 @@ from covary.errors import GPInputWarning, ShapeError
 from covary.solvers.problem import Problem
 
 _NO_SHAPE = torch.Size()
+_LEAST_POSITIVE, _LEAST_HALF = 1e-30, 1e-4  # so that the root of a variance has a finite gradient
 _DENSE_SAMPLES = 1024  # up to this many points, a seed gives the samples that it gives in GPyTorch
 
 
@@ -127,7 +128,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def variance(self) -> Tensor:
-        """The marginal variances, no lower than `settings.min_variance`. No joint covariance is formed."""
+        """The marginal variances, which are positive (see `settings.min_variance`). No joint covariance is formed."""
         if self._origin.at_training_inputs and capturing():
             message = (
                 "Capturing the prior of a model in training mode. To capture predictions, call model.eval() first."
@@ -136,7 +137,10 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         with without_autocast():
             diagonal = self._covariance._diagonal()
         require_finite({"The variance": diagonal}, "Check the kernel and the noise, and the scale of the inputs.")
-        return diagonal.expand_as(self.loc).clamp_min(settings.min_variance.value(diagonal.dtype))
+        floor = settings.explicit(settings.min_variance, diagonal.dtype)
+        if floor is None:  # a posterior has floored its own variances, in the units of its prior
+            floor = _LEAST_HALF if diagonal.dtype == torch.float16 else _LEAST_POSITIVE
+        return diagonal.expand_as(self.loc).clamp_min(floor)
 
     def confidence_region(self) -> tuple[Tensor, Tensor]:
         """The mean less and plus two standard deviations."""
@@ -178,7 +182,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             # Samples on the last dimension: the order in which GPyTorch draws, so a seed gives the same values.
             draws = loc.new_empty((*loc.shape[:-1], root.shape[-1], torch.Size(sample_shape).numel())).normal_()
             found = ((root @ draws).movedim(-1, 0) + loc).reshape((*sample_shape, *loc.shape))
-            return found if own is None else found + own.clamp_min(1e-30).sqrt() * torch.randn_like(found)
+            return found if own is None else found + own.clamp_min(_LEAST_POSITIVE).sqrt() * torch.randn_like(found)
         if not capturing() and base_samples.shape[-1] not in (root.shape[-1], loc.shape[-1]):
             raise ShapeError(f"base_samples has shape {tuple(base_samples.shape)}, but must end in {tuple(loc.shape)}.")
         if root.shape[-1] > base_samples.shape[-1]:

@@ -1,32 +1,36 @@
-"""Dense factorisations, with the one policy on finiteness and jitter. Internal."""
+"""Dense factorisations, with the one policy on finiteness, jitter and precision. Internal."""
 
 from covary.linalg.factor import (
     FACTOR_COPIES,
-    LEAST_FLOAT32_SHARE,
     SPECTRUM_COPIES,
     Unmet,
     cholesky,
     cholesky_in_place,
     inverse,
+    jitters,
     report_jitter,
     square_root,
+    try_cholesky_,
 )
+from covary.linalg.precision import NeedsFloat64, float32_suffices
 from covary.linalg.replay import must_replay, replay
 from covary.linalg.roots import inverse_square_root, pivoted
 from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_factored, solve_lower
 
 __all__ = [
     "FACTOR_COPIES",
-    "LEAST_FLOAT32_SHARE",
     "SPECTRUM_COPIES",
+    "NeedsFloat64",
     "Unmet",
     "cholesky",
     "cholesky_in_place",
+    "float32_suffices",
     "inverse",
     "inverse_from_factor_",
     "inverse_square_root",
     "invert_lower_",
     "inverted",
+    "jitters",
     "must_replay",
     "pivoted",
     "replay",
@@ -34,4 +38,5 @@ __all__ = [
     "solve_factored",
     "solve_lower",
     "square_root",
+    "try_cholesky_",
 ]

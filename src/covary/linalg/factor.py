@@ -18,43 +18,59 @@ from covary.linalg.triangular import inverse_from_factor_, inverted
 FACTOR_COPIES = 2, 4
 SPECTRUM_COPIES = 3, 5
 
-LEAST_FLOAT32_SHARE = 2**-15
-"""Of a diagonal entry, that its squared pivot must keep. That is 256 roundings, and less has no two digits right."""
-
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor of ``[..., n, n]``, differentiable."""
     if torch.jit.is_tracing() and not exporting_onnx():
         # A traced loss meets other matrices at every step, so the decision on jitter must stay in its graph.
         jitter, tries = settings.cholesky_jitter.value(matrix.dtype), settings.cholesky_max_tries.value()
-        return _scripted()(matrix, jitter, tries)
+        return _scripted()(matrix, jitter, tries, settings.explicit(settings.cholesky_jitter, matrix.dtype) is None)
     if capturing():
         return torch.linalg.cholesky(matrix)
     return _factorise(lambda: matrix, torch.linalg.cholesky_ex, matrix.dtype, Tensor.clone)
 
 
-def _with_retries(matrix: Tensor, jitter: float, tries: int) -> Tensor:
+def jitters(diagonal: Tensor, precision: torch.dtype) -> list[Tensor]:
+    """The amounts ``[..., 1]`` to try in turn on a ``diagonal [..., n]`` that carries the rounding of ``precision``."""
+    relative = settings.explicit(settings.cholesky_jitter, precision) is None
+    return _jitters(diagonal, settings.cholesky_jitter.value(precision), settings.cholesky_max_tries.value(), relative)
+
+
+def _jitters(diagonal: Tensor, first: float, tries: int, relative: bool) -> list[Tensor]:
+    size = diagonal.detach().abs().mean(-1, keepdim=True)
+    # The nearest power of 100, so that a matrix of about unit size gets the very amounts of the setting.
+    exponent = 2 * (size.log10() / 2).round().nan_to_num(0.0, 0.0, 0.0) * float(relative)
+    # A posterior's diagonal can be far below the rounding of its prior, so a small matrix gets further tries.
+    readable = exponent
+    if not torch.jit.is_scripting():
+        readable = values(exponent)
+    further = int(-readable.min().clamp_max(0).item()) if tries > 0 else 0
+    last = exponent.clamp_min(0) + (tries - 1)
+    return [first * torch.pow(10.0, torch.minimum(exponent + step, last)) for step in range(tries + further)]
+
+
+def _with_retries(matrix: Tensor, jitter: float, tries: int, relative: bool) -> Tensor:
     """`_factorise`, as far as TorchScript can say it."""
     factor, failed_at = torch.linalg.cholesky_ex(matrix)
     if bool(failed_at.any()):
         warnings.warn("The covariance matrix is numerically singular: added jitter to its diagonal.", stacklevel=2)
         added = torch.zeros_like(matrix[..., 0])
-        for power in range(tries):
-            added = added.masked_fill(failed_at.unsqueeze(-1) > 0, jitter * 10.0**power)
+        for amount in _jitters(matrix.diagonal(0, -2, -1), jitter, tries, relative):
+            added = torch.where(failed_at.unsqueeze(-1) > 0, amount, added)
             failed_at = torch.linalg.cholesky_ex(matrix.detach() + torch.diag_embed(added))[1]
         factor = torch.linalg.cholesky(matrix + torch.diag_embed(added))
     return factor
 
 
 @cache
-def _scripted() -> Callable[[Tensor, float, int], Tensor]:
+def _scripted() -> Callable[[Tensor, float, int, bool], Tensor]:
     with uncaptured(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that TorchScript is deprecated, which whoever traces has been told
         return torch.jit.script(_with_retries)
 
 
 class Unmet(Exception):
-    """A proviso of `cholesky_in_place` did not hold, or float32 had too few digits for the factor."""
+    """A proviso of a factorisation did not hold."""
 
 
 def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype, provisos: Sequence[Tensor] = ()) -> Tensor:
@@ -63,21 +79,16 @@ def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype, provi
     Only the lower triangle need be filled. A failure destroys the matrix, so ``build`` may be called again.
     ``precision`` is the dtype whose rounding the entries carry, which sets the jitter. ``provisos`` are truth values
     that are read along with the outcome, so that a GPU is waited for once. If one is false, it raises `Unmet`.
-    So does a float32 factorisation that fails, or leaves a pivot that is mostly rounding: jitter is the last resort.
     """
-    required = list(provisos)
+    return _factorise(build, try_cholesky_, precision, lambda matrix: matrix, provisos)
 
-    def overwrite(matrix: Tensor) -> tuple[Tensor, Tensor]:
-        # The transpose is column-major, the one layout that LAPACK takes without a copy.
-        info = matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
-        diagonal = matrix.diagonal(0, -2, -1)
-        least = LEAST_FLOAT32_SHARE * diagonal if matrix.dtype == torch.float32 else None
-        torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
-        if least is not None:
-            required.append((diagonal.square() >= least).all() & ~info.any())
-        return matrix, info
 
-    return _factorise(build, overwrite, precision, lambda matrix: matrix, required)
+def try_cholesky_(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """``cholesky_ex`` in place, on the lower triangle of a contiguous matrix."""
+    # The transpose is column-major, the one layout that LAPACK takes without a copy.
+    info = matrix.new_empty(matrix.shape[:-2], dtype=torch.int32)
+    torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, info))
+    return matrix, info
 
 
 def _factorise(
@@ -101,21 +112,20 @@ def _factorise(
     matrix = own(build())
     matrix = matrix.tril() if plain_autograd() else matrix.tril_()
     require_finite({"The covariance matrix": matrix}, "Check the kernel, its parameters and its inputs.")
-    jitter, amount = torch.zeros_like(matrix[..., 0]), 0.0
+    jitter, amounts = torch.zeros_like(matrix[..., 0]), jitters(matrix.diagonal(0, -2, -1), precision)
     del matrix
-    for power in range(settings.cholesky_max_tries.value()):
-        amount = settings.cholesky_jitter.value(precision) * 10**power
-        jitter = jitter.masked_fill(failed_at.unsqueeze(-1) > 0, amount)
+    for amount in amounts:
+        jitter = torch.where(failed_at.unsqueeze(-1) > 0, amount, jitter)
         jittered = own(build())
         jittered.diagonal(dim1=-2, dim2=-1).add_(jitter)
         factor, failed_at = _checked(*attempt(jittered))
         if not values(failed_at).any():
-            report_jitter(amount)
+            report_jitter(values(jitter).max().item())
             return factor
         del factor, jittered
     raise NotPSDError(
         "The covariance matrix is not positive definite: its factorisation fails at row "
-        f"{int(values(failed_at).max()) - 1}, even with jitter of {amount:.0e} on the diagonal.\n"
+        f"{int(values(failed_at).max()) - 1}, even with jitter of {values(jitter).max().item():.0e} on the diagonal.\n"
         "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +12,19 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, plain_autograd
-from covary._tensors import broadcast_shapes, cast, float64_device, rounds_products, widened, widest
+from covary._tensors import (
+    broadcast_shapes,
+    cast,
+    float64_device,
+    rounds_products,
+    widened,
+    widened_where_it_is,
+    widest,
+)
 from covary.covariance import Covariance
-from covary.errors import NotPSDError
 from covary.solvers.density import log_density
 from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.rounding import in_float64
 from covary.solvers.small import small_log_density
 from covary.solvers.tiles import lower_triangle, prepared
 from covary.solvers.weights import Weights, panels_of, too_delicate_for_float32
@@ -33,15 +42,16 @@ class Cholesky(Solver):
         precision = covariance.dtype
         dtype = widest(precision, residual.dtype)
         narrow = cast(residual, dtype)
-        try:
-            if not rounds_products(narrow):
+        if dtype == torch.float64:
+            return self._log_density(covariance, narrow, precision)
+        if capturing():  # a graph cannot check its own precision
+            wide = widened_where_it_is(narrow)
+            return cast(self._log_density(covariance, wide, precision), dtype)
+        if not rounds_products(narrow):
+            with suppress(linalg.NeedsFloat64):
                 return self._log_density(covariance, narrow, precision)
-        except (NotPSDError, linalg.Unmet):
-            if dtype == torch.float64:
-                raise
-        # What float32 cannot factorise, or only with few digits, is more often ill-conditioned than indefinite.
         wide = widened(residual)
-        return self._log_density(covariance.to(wide), wide, precision).to(dtype).to(residual.device)
+        return self._log_density(in_float64(covariance, wide), wide, precision).to(dtype).to(residual.device)
 
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
         if any(leaf._dtype() != residual.dtype for leaf in covariance._leaves()):

@@ -101,6 +101,7 @@ def evidence(
     """The log density of ``residual [n]`` at ``points [n, d]``, and if it ``learns`` its `Gradient`.
 
     That covers the points only if it ``moves`` them. No jitter is tried before `NotPSDError`.
+    Float32 arrays can raise `linalg.NeedsFloat64`.
     """
     assert profile.slope is not None
     size, count = points.shape
@@ -124,19 +125,21 @@ def evidence(
     held = torch.mul(kernel, scale, out=spare(kernel))
     diagonal, columns = _diagonal(held.numpy()), held.T
     diagonal += noise
-    least = linalg.LEAST_FLOAT32_SHARE * diagonal if diagonal.itemsize == 4 else None
+    variances = diagonal.copy() if diagonal.itemsize == 4 else None
     failed = torch.linalg.cholesky_ex(columns, upper=True, out=(columns, from_numpy(np.empty((), np.int32))))[1]
     half_logdet = np.log(diagonal).sum()
     if failed.item() or not math.isfinite(half_logdet):
         raise NotPSDError("The covariance matrix is not positive definite.")
-    if least is not None and (diagonal * diagonal < least).any():
-        raise linalg.Unmet
     whitened = torch.linalg.solve_triangular(held, from_numpy(residual[:, None]), upper=False)
     value = -0.5 * (np.square(whitened.numpy()).sum() + size * math.log(2 * math.pi)) - half_logdet
+    if not learns and variances is None:
+        return value, None
+    alpha = torch.linalg.solve_triangular(columns, whitened, upper=True)
+    if variances is not None and not linalg.float32_suffices(variances * (diagonal**-2 + alpha.numpy()[:, 0] ** 2)):
+        raise linalg.NeedsFloat64
     if not learns:
         return value, None
 
-    alpha = torch.linalg.solve_triangular(columns, whitened, upper=True)
     linalg.inverse_from_factor_(held, whole=True)
     doubled = held.addmm_(alpha, alpha.T, beta=-1)  # the gradient is sum(doubled * dK) / 2
     by_noise, by_scale = diagonal / 2, torch.dot(doubled.view(-1), kernel.view(-1)).item() / 2

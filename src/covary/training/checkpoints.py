@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from covary import _group
-from covary._files import replacing
+from covary._files import CHECKPOINT, replacing, require_replaceable
 from covary.errors import CheckpointError
 from covary.training.processes import first_difference
 from covary.training.state import digest, fixed_values, known_noise, structure
@@ -39,11 +39,11 @@ class Checkpoint:
         if not interval >= 0:
             raise ValueError(f"checkpoint_every is a number of seconds, so it cannot be {interval}.")
         first, data = _group.current()[0] == 0, b""
-        if first and not self.path.resolve().parent.is_dir():
-            raise FileNotFoundError(f"Cannot write {path}: the folder {self.path.parent} does not exist.")
-        if first and self.path.exists():
-            data = self.path.read_bytes()
-            self.fits = self._decoded(data)
+        if first:
+            if (target := self.path.resolve()).is_file():
+                data = target.read_bytes()
+                self.fits = self._decoded(data)
+            require_replaceable(self.path, CHECKPOINT)
         data = _group.gather(_from_bytes(data))[0].numpy().tobytes()
         if data and not first:
             self.fits = self._decoded(data)
@@ -87,7 +87,7 @@ class Checkpoint:
             self.written = time.monotonic()
 
     def _write(self, path: Path) -> None:
-        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        with replacing(path, CHECKPOINT) as draft, zipfile.ZipFile(draft, "w") as archive:
 
             def stored(tensor: Tensor) -> dict[str, Any]:
                 name = f"tensors/{len(archive.filelist)}"

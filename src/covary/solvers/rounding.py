@@ -1,0 +1,51 @@
+"""How much float32 rounds a covariance's entries, and how to have them in float64."""
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from covary._tensors import widened
+from covary.covariance import Covariance, Radial
+from covary.covariance.calls import KernelCall
+from covary.covariance.features import Mapped
+from covary.covariance.pairwise import Formula
+
+_USUAL_ERROR = 4 * torch.finfo(torch.float32).eps
+
+
+def _may_oscillate(leaf: Covariance) -> bool:
+    if isinstance(leaf, Radial):
+        return leaf.profile.slope is None  # the profiles with a slope all decay
+    return isinstance(leaf, Formula | Mapped | KernelCall)
+
+
+@torch.no_grad()
+def entry_error(covariance: Covariance) -> Tensor | float:
+    """The rounding of its float32 entries, as a multiple of the usual and at least 1.
+
+    A phase of a hundred periods has lost three digits before its sine is taken. One row shows that.
+    """
+    if not any(map(_may_oscillate, covariance._leaves())) or not covariance.shape.numel():
+        return 1.0
+    try:
+        row = covariance._take(slice(covariance.shape[-1] - 1, None), slice(None))
+        rounded = row.to_dense()
+    except RuntimeError:  # a user's kernel with an argument for each point cannot be split
+        return 1.0
+    exact = in_float64(row, widened(rounded)).to_dense().to(rounded)
+    return ((rounded - exact).abs().max() / (_USUAL_ERROR * exact.abs().max())).nan_to_num(1).clamp_min(1)
+
+
+def in_float64(covariance: Covariance, like: Tensor) -> Covariance:
+    """``covariance.to(like)``, in which a user's kernel gets float64 inputs too, if it can take them."""
+
+    def with_wide_inputs(leaf: Covariance) -> Covariance:
+        if isinstance(leaf, KernelCall) and leaf.left.dtype == torch.float32 and leaf.device == like.device:
+            wide = leaf._changed(left=leaf.left.double(), right=None if leaf.right is None else leaf.right.double())
+            with suppress(RuntimeError), torch.no_grad():  # a product with its float32 weights does not promote
+                wide._points(slice(2), slice(2)).to_dense()
+                return wide
+        return leaf
+
+    return covariance.to(like)._rewrite(with_wide_inputs)
