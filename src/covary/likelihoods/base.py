@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
@@ -85,10 +84,6 @@ class Likelihood(Module, PyroSites):
     def _fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for `get_fantasy_likelihood`, with any that follow from the new targets."""
         return kwargs
-
-    def _nan_policy(self) -> AbstractContextManager[Any]:
-        """The block in which to compare targets with this likelihood: it may read NaN as missing."""
-        return nullcontext()
 
     def _refuse_keywords(self, kwargs: dict[str, Any]) -> None:
         """For a built-in method that reads no keywords. A subclass may pass on those that it has read."""

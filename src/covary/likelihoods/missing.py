@@ -1,6 +1,6 @@
 """The Gaussian likelihood that reads a NaN target as missing, whatever the policy."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -18,14 +18,18 @@ class GaussianLikelihoodWithMissingObs(GaussianLikelihood):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
 
-    def _nan_policy(self) -> AbstractContextManager[Any]:
-        refuse_overrides(self, self._uncalled, "Set the missing targets to NaN instead.")
-        return settings.observation_nan_policy("mask")
-
     def expected_log_prob(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self._nan_policy():
+        with nan_policy(self):
             return super().expected_log_prob(*args, **kwargs)
 
     def log_marginal(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self._nan_policy():
+        with nan_policy(self):
             return super().log_marginal(*args, **kwargs)
+
+
+def nan_policy(likelihood: object) -> AbstractContextManager[Any]:
+    """The block in which to check and explain a model's targets, since its likelihood may read NaN as missing."""
+    if not isinstance(likelihood, GaussianLikelihoodWithMissingObs):
+        return nullcontext()
+    refuse_overrides(likelihood, likelihood._uncalled, "Set the missing targets to NaN instead.")
+    return settings.observation_nan_policy("mask")

@@ -24,6 +24,7 @@ from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ExportError, GPInputWarning, ShapeError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
+from covary.likelihoods.missing import nan_policy
 from covary.models import draws
 from covary.module import Module
 from covary.solvers import Solver
@@ -281,7 +282,7 @@ class ExactGP(GP):
         return super()._apply(fn, recurse)
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
-        with without_autocast():
+        with without_autocast(), nan_policy(getattr(self, "likelihood", None)):
             if self._frozen_options is not None:
                 return self._frozen_prediction(args, kwargs)
             return self._training_prior(args, kwargs) if self.training else self._prediction(args, kwargs)
@@ -382,7 +383,8 @@ class ExactGP(GP):
     def _condition(self, kwargs: dict[str, Any], earlier: Posterior | None = None) -> Posterior:
         assert self.train_inputs is not None and self.train_targets is not None
         inputs = checked_inputs(self.train_inputs, "train_inputs")
-        return condition(partial(self._prior, **kwargs), self._observed, inputs, self.train_targets, earlier)
+        with nan_policy(self.likelihood):
+            return condition(partial(self._prior, **kwargs), self._observed, inputs, self.train_targets, earlier)
 
     def _observed(self, prior: MultivariateNormal) -> MultivariateNormal:
         at_training_inputs = prior._with(prior.loc, prior._covariance, Origin(True, self._solver))
@@ -390,7 +392,9 @@ class ExactGP(GP):
 
     def _training_covariance(self) -> Covariance:
         assert self.train_inputs is not None and self.train_targets is not None
-        return self._observed(self._prior(*self.train_inputs))._problem(self.train_targets, "train_targets").covariance
+        with nan_policy(self.likelihood):
+            observed = self._observed(self._prior(*self.train_inputs))
+            return observed._problem(self.train_targets, "train_targets").covariance
 
 
 def _equal(x: Tensor, own: Tensor) -> bool:
