@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import close
-from second_device import DEVICE, Remote, second_device
+from second_device import DEVICE, second_device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import covary
@@ -108,8 +108,8 @@ class Waits(TorchDispatchMode):
             "_linalg_check_errors",
             "masked_select",
         )
-        to_host = name in ("_to_copy", "copy_") and not isinstance(result, Remote)
-        self.count += (reads or to_host) and any(isinstance(arg, Remote) for arg in args)
+        to_host = name in ("_to_copy", "copy_") and result.is_cpu
+        self.count += (reads or to_host) and any(getattr(arg, "device", None) == DEVICE for arg in args)
         return result
 
 

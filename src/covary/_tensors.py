@@ -12,6 +12,8 @@ from torch import Tensor
 from covary._capture import capturing, static_shape
 from covary.errors import ShapeError
 
+_WITHOUT_FLOAT64 = frozenset({"mps"})
+
 
 def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
     """``torch.broadcast_shapes``, ten times as quick in the common cases."""
@@ -66,10 +68,20 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """``tensor.to(device, dtype)``, for every cast that may also change the device.
+
+    Apple's GPU casts before it copies, and has no float64. So a tensor travels in the narrower dtype, and so does its
+    gradient on the way back.
+    """
+    if tensor.device == device:
+        return cast(tensor, dtype)
+    return tensor.to(device).to(dtype) if dtype == torch.float64 else tensor.to(dtype).to(device)
+
+
 def converted(tensor: Tensor, like: Tensor) -> Tensor:
     """On the other's device, and in its dtype unless it holds whole numbers, which float32 would round."""
-    dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
-    return cast(tensor, dtype) if tensor.device == like.device else tensor.to(like.device, dtype)
+    return moved(tensor, like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
 
 
 def promoted(*tensors: Tensor) -> list[Tensor]:
@@ -80,12 +92,12 @@ def promoted(*tensors: Tensor) -> list[Tensor]:
 
 def float64_device(device: torch.device) -> torch.device:
     """The nearest device that computes in float64, which Apple's does not."""
-    return torch.device("cpu") if device.type == "mps" else device
+    return torch.device("cpu") if device.type in _WITHOUT_FLOAT64 else device
 
 
 def widened(tensor: Tensor) -> Tensor:
     """In float64, on the nearest device that has it."""
-    return tensor.to(float64_device(tensor.device)).double()
+    return moved(tensor, float64_device(tensor.device), torch.float64)
 
 
 def widened_where_it_is(tensor: Tensor) -> Tensor:

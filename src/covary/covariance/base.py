@@ -177,7 +177,9 @@ class Covariance(Algebra):
     # Conversion.
 
     def to(self, *args: Any, **kwargs: Any) -> Covariance:
-        target = self._like().to(*args, **kwargs)
+        # Casting a scalar to find these out would have Apple's GPU widen it.
+        device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+        target = self._like().new_zeros((), device=device, dtype=dtype)
         return self._rewrite(lambda leaf: leaf._converted(target))
 
     def double(self) -> Covariance:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, uncaptured, values
-from covary._tensors import broadcast_shapes, cast, float64_device, widest
+from covary._tensors import broadcast_shapes, cast, converted, float64_device, moved, widest
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable, same_span
 from covary.covariance.pairwise import Pairs, Pairwise, Root
@@ -135,7 +135,7 @@ class Nystrom(Leaf):
         # The parts keep their digits, since W magnifies their rounding.
         here = self
         if like.device != self.device:
-            here = self._with_parts(lambda part: part.to(like), lambda whitening: whitening.to(like))
+            here = self._with_parts(lambda part: part.to(like), lambda whitening: converted(whitening, like))
             here.exact = None if self.exact is None else self.exact.to(like)
         return replace(here, result=like.dtype)
 
@@ -180,4 +180,4 @@ def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
     """``chol(Kzz)^-T``, in ``dtype`` unless it `is_delicate`, and then in float64."""
     matrix, device = inducing_matrix(inducing), inducing.device
     whitening = linalg.inverted(linalg.cholesky(matrix)).mT.contiguous()
-    return whitening if matrix.device == device and is_delicate(matrix, whitening) else whitening.to(dtype).to(device)
+    return whitening if matrix.device == device and is_delicate(matrix, whitening) else moved(whitening, device, dtype)

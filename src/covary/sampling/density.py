@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._tensors import float64_device, widened_where_it_is
+from covary._tensors import converted, float64_device, widened_where_it_is
 from covary.errors import NanError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.models import ExactGP, draws
@@ -68,7 +68,7 @@ class _Axis:
 
     def raw(self, value: Tensor) -> Tensor:
         value = value.to(float64_device(self.parameter.device))
-        return (value if self.constraint is None else self.constraint.inverse_transform(value)).to(self.parameter)
+        return converted(value if self.constraint is None else self.constraint.inverse_transform(value), self.parameter)
 
 
 @dataclass(eq=False)

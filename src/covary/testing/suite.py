@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -58,10 +58,7 @@ def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
 
 def seeded(function: Callable[..., Any], *args: Any) -> Any:
     """The result under a fixed seed, with torch's generators left as they were."""
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with ExitStack() as stack:
-        for device in (torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)):
-            stack.enter_context(_randomness.seeded(0, device))
+    with _randomness.seeded(0, *_randomness.accelerators_in_use()):
         return function(*args)
 
 

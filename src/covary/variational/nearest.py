@@ -7,7 +7,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, static_shape, transforming
-from covary._tensors import broadcast_shapes, converted, features, float64_device
+from covary._tensors import broadcast_shapes, converted, features, widened
 from covary.covariance import Pairs, squared_distance
 
 _BLOCK_ENTRIES = 2**18
@@ -26,9 +26,7 @@ def nearest_earlier(points: Tensor, k: int) -> Tensor:
 def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
     # In float64, and with ties going to the earlier point, so that every dtype and runtime picks the same neighbours.
     like = x
-    x, points = (
-        (side.cpu() if float64_device(side.device) != side.device else side).detach().double() for side in (x, points)
-    )
+    x, points = widened(x.detach()), widened(points.detach())
     centre = points.mean(-2, keepdim=True) if features(points) > 3 else None
     position = torch.ones_like(points[..., :1]).cumsum(-2).transpose(-1, -2)
     handicap, unit = 1 + position * 2.0 ** -(27 + static_shape(points)[-2].bit_length()), points.new_ones(1, 1)

@@ -215,10 +215,10 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         prior = _prior(self.model, self.inducing_points[..., : self.k, :])
         factor = factorise(prior._covariance, self.jitter_val).factor
         pivots = factor.diagonal(dim1=-2, dim2=-1)
-        weights = -(pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1).to(prior.loc)
+        weights = -converted((pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1), prior.loc)
         mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)
         spread = (weights.square() * q[..., 1].unsqueeze(-2)).sum(-1)
-        return _divergence(q, mean, spread, pivots.square().to(mean))
+        return _divergence(q, mean, spread, converted(pivots.square(), mean))
 
     def _freeze(self) -> None:
         self.nn_xinduce_idx = self.nn_xinduce_idx[..., :0, :].clone()  # only training needs them

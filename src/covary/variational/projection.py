@@ -14,7 +14,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import plain_autograd, values
-from covary._tensors import cast, float64_device
+from covary._tensors import cast, converted, float64_device
 from covary._workspace import times
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.covariance.tiling import assembled
@@ -91,7 +91,7 @@ def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitene
     if q.root is not None and not q.rotated and marginals.suit(cross, inducing.matrix, q.mean, q.root):
         shift, change = marginals.projected(cross.to(like), *inducing, q.mean, q.root, result.dtype)
         return shift, prior + change
-    basis = whiten(cross.to(like).to_dense(), *inducing).to(result)
+    basis = converted(whiten(cross.to(like).to_dense(), *inducing), result)
     covariance = prior - Root(basis)
     if q.root is not None:
         covariance = covariance + Root((torch.matmul if q.rotated else times_lower)(basis, q.root.to(result)))
@@ -109,10 +109,11 @@ class Projection(Conditional):
         super().__init__()
         like, inverse = working_precision(factor, result), linalg.inverted(factor)
         self.needs_float64 = like is factor
-        self.register_buffer("alpha", (inverse.mT @ q.mean.to(factor)).to(like))
-        self.register_buffer("spread", None if q.root is None else (q.root.to(factor).mT @ inverse).to(like))
+        self.register_buffer("alpha", converted(inverse.mT @ converted(q.mean, factor), like))
+        spread = None if q.root is None else converted(converted(q.root, factor).mT @ inverse, like)
+        self.register_buffer("spread", spread)
         self.register_buffer("jitter", like.new_full((), jitter))
-        hold(self, "panel", panels_of(inverse.to(like)))
+        hold(self, "panel", panels_of(converted(inverse, like)))
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype
