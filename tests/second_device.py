@@ -5,7 +5,7 @@ memory. Torch treats it as any other device: it can be the default one, and its 
 their own. Like CUDA it refuses CPU operands, and it can also be told to lack float64 or to be full. It shows nothing
 of a real GPU's rounding or speed.
 
-Autograd counts its devices at the first backward pass, so conftest.py imports this module before any.
+Autograd counts its devices at the first backward pass, so this module must be imported before any.
 """
 
 import ctypes

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ContextDecorator, suppress
 from pathlib import Path
 
 import torch
@@ -16,6 +16,9 @@ from covary.errors import OutOfMemoryError
 SMALL = 2**25
 """Below this many bytes nothing is checked, so small models pay nothing."""
 
+_FULL = re.compile(
+    r"(MPS backend|CUDA|CUDA error:|HIP|HIP error:|XPU) out of memory|^Invalid buffer size|_ALLOC_FAILED"
+)
 _ROOT = Path("/")
 # For cgroup v2 and v1: the controller's name, where it is mounted, its limit, its usage, and its cache's prefix.
 _CGROUPS = (
@@ -31,6 +34,35 @@ def require_memory(needed: float, device: torch.device, what: str, advice: str) 
             f"{what} needs about {_spelled(needed)} of memory, and {_spelled(left)} is available on {device}.\n"
             f"{advice}\nTo try regardless, use settings.available_memory(math.inf)."
         )
+
+
+class DeviceFullError(OutOfMemoryError, torch.OutOfMemoryError):
+    """An allocation failed on a GPU. It is torch's error too, which programs catch to try a smaller batch."""
+
+
+def is_device_full(error: BaseException | None) -> bool:
+    """Whether an allocation failed on a GPU. Apple's backend and CUDA's libraries say so only in words."""
+    if not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, torch.OutOfMemoryError) or _FULL.search(str(error)) is not None
+
+
+class explaining_full_device(ContextDecorator):
+    """Turn a failed allocation on a GPU into one line that names the way out."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if is_device_full(error) and not isinstance(error, DeviceFullError):
+            # The first sentence stays as it is, since libraries that retry look for its words.
+            first = re.split(r"\.\s|\n| \(", str(error))[0].rstrip(".")
+            asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
+            raise DeviceFullError(
+                f"{first}. The GPU has no room for {f'another {asked[1]}' if asked else 'this work'}: use fewer points "
+                "at a time, inducing points or solver=covary.solvers.Vecchia(), or move the model and its data to the "
+                'CPU with .to("cpu").'
+            ).with_traceback(traceback) from None  # type: ignore[arg-type]
 
 
 def _spelled(count: float) -> str:

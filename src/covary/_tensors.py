@@ -68,7 +68,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+def cast_to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """``tensor.to(device, dtype)``, for every cast that may also change the device.
 
     Apple's GPU casts before it copies, and has no float64. So a tensor travels in the narrower dtype, and so does its
@@ -81,7 +81,7 @@ def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 def converted(tensor: Tensor, like: Tensor) -> Tensor:
     """On the other's device, and in its dtype unless it holds whole numbers, which float32 would round."""
-    return moved(tensor, like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
+    return cast_to(tensor, like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
 
 
 def promoted(*tensors: Tensor) -> list[Tensor]:
@@ -97,7 +97,7 @@ def float64_device(device: torch.device) -> torch.device:
 
 def widened(tensor: Tensor) -> Tensor:
     """In float64, on the nearest device that has it."""
-    return moved(tensor, float64_device(tensor.device), torch.float64)
+    return cast_to(tensor, float64_device(tensor.device), torch.float64)
 
 
 def widened_where_it_is(tensor: Tensor) -> Tensor:

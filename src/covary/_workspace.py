@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import suits_numpy, unwatched
-from covary._tensors import broadcast_shapes, exact_product, rounds_products
+from covary._tensors import broadcast_shapes, cast_to, exact_product, rounds_products
 
 _LEAST_BYTES, _KEPT_BYTES, _ALIGNMENT = 2**17, 2**27, 64
 _DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
@@ -91,7 +91,7 @@ def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def moved(tensor: Tensor, like: Tensor) -> Tensor:
     """``tensor.to(like)``."""
     only_casts = tensor.dtype != like.dtype and like.is_cpu and tensor.is_cpu
-    return copied(tensor, like.dtype) if only_casts else tensor.to(like)
+    return copied(tensor, like.dtype) if only_casts else cast_to(tensor, like.device, like.dtype)
 
 
 def times(left: Tensor, right: Tensor) -> Tensor:

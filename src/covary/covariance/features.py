@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, uncaptured, values
-from covary._tensors import broadcast_shapes, cast, converted, float64_device, moved, widest
+from covary._tensors import broadcast_shapes, cast, cast_to, converted, float64_device, widest
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable, same_span
 from covary.covariance.pairwise import Pairs, Pairwise, Root
@@ -180,4 +180,6 @@ def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
     """``chol(Kzz)^-T``, in ``dtype`` unless it `is_delicate`, and then in float64."""
     matrix, device = inducing_matrix(inducing), inducing.device
     whitening = linalg.inverted(linalg.cholesky(matrix)).mT.contiguous()
-    return whitening if matrix.device == device and is_delicate(matrix, whitening) else moved(whitening, device, dtype)
+    return (
+        whitening if matrix.device == device and is_delicate(matrix, whitening) else cast_to(whitening, device, dtype)
+    )

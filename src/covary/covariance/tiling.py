@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._backward import keeps_settings
 from covary._capture import plain_autograd
 from covary._workspace import empty
 from covary.covariance.adjoints import Gradients, Place, adjoint, is_closed_form
@@ -73,6 +74,7 @@ def _in_one_piece(covariance: Covariance) -> Tiling:
     return Tiling(covariance, [(slice(0, covariance.shape[-2]), slice(0, covariance.shape[-1]))])
 
 
+@keeps_settings
 class _Assembled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, covariance: Covariance, *tensors: Tensor) -> Tensor:

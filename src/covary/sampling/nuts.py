@@ -18,6 +18,7 @@ from tqdm import tqdm
 from covary import linalg, settings
 from covary._capture import without_autocast
 from covary._extras import require
+from covary._memory import explaining_full_device
 from covary.errors import NumericalWarning
 from covary.models import ExactGP, IndependentModelList
 from covary.sampling.density import Density, LogDensity
@@ -118,6 +119,7 @@ def sample_hyperparameters(
         torch.inference_mode(False),
         without_autocast(),
         torch.enable_grad(),
+        explaining_full_device(),
     ):
         runs = {prefix: _Run(member) for prefix, member in members.items()}
         for offset, run in enumerate(runs.values()):

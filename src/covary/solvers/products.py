@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._backward import keeps_settings
 from covary._capture import plain_autograd
 from covary._tensors import broadcast_shapes, cast
 from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
@@ -89,6 +90,7 @@ class _Tiled(Rearranged):
         return _Product.apply(self, other, *self._tensors())
 
 
+@keeps_settings
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, node: _Tiled, other: Tensor, *tensors: Tensor) -> Tensor:

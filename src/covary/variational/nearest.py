@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._backward import keeps_settings
 from covary._capture import capturing, static_shape, transforming
 from covary._tensors import broadcast_shapes, converted, features, widened
 from covary.covariance import Pairs, squared_distance
@@ -63,6 +64,7 @@ def _by_factor(matrix: Tensor, column: Tensor) -> Tensor:
     return linalg.solve_factored(linalg.cholesky(matrix), column)
 
 
+@keeps_settings
 class _Solve(torch.autograd.Function):
     """Its gradient costs k^2, and that of a factorisation k^3."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from covary import _group, linalg
+from covary._backward import keeps_settings
 from covary._capture import plain_autograd, static_shape
 from covary.covariance import Covariance
 from covary.solvers.vecchia.gathering import among, block_size, by_point
@@ -35,6 +36,7 @@ def _total(factor: Tensor, whitened: Tensor) -> Tensor:
     return -0.5 * (whitened[:, -1].square().sum() + constant) - factor[:, -1, -1].log().sum()
 
 
+@keeps_settings
 class _Sum(torch.autograd.Function):
     """Works out the gradient along with the value, so that no block outlives its turn."""
 

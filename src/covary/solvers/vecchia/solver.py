@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary import _group
 from covary._capture import uncaptured
-from covary._tensors import broadcast_shapes, float64_device, moved, widest
+from covary._tensors import broadcast_shapes, cast_to, float64_device, widest
 from covary.covariance import Covariance
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.implicit import as_float64
@@ -89,7 +89,7 @@ class Vecchia(Solver):
         with uncaptured():
             batch = broadcast_shapes(wide.detach().batch_shape, column.shape[:-2])
         found = torch.stack([self._of_member(member(wide, i), at(column, i, 2)[:, 0], i) for i in positions(batch)])
-        return moved(found.reshape(batch), residual.device, widest(covariance.dtype, residual.dtype))
+        return cast_to(found.reshape(batch), residual.device, widest(covariance.dtype, residual.dtype))
 
     def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
         covariance = covariance._for_blocks()
