@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, uncaptured, values
-from covary._tensors import broadcast_shapes, cast, cast_to, converted, float64_device, widest
+from covary._tensors import broadcast_shapes, cast, cast_to, float64_device, widest
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable, same_span
 from covary.covariance.pairwise import Pairs, Pairwise, Root
@@ -80,8 +80,8 @@ class Nystrom(Leaf):
         if key not in self.known:
             whitening = self._whitening()
             dtype = widest(whitening.dtype, self.result)
-            cross = self.cross if self.cross.dtype == dtype else self.cross.to(dtype)
-            self.known[key] = cast(cross.to_dense() @ cast(whitening, dtype), self.result)
+            cross = self.cross if self.cross.dtype == dtype else self.cross.to(whitening.device, dtype)
+            self.known[key] = cast_to(cross.to_dense() @ cast(whitening, dtype), self.cross.device, self.result)
         return self.known[key]
 
     def _correction(self) -> Tensor | None:
@@ -135,7 +135,7 @@ class Nystrom(Leaf):
         # The parts keep their digits, since W magnifies their rounding.
         here = self
         if like.device != self.device:
-            here = self._with_parts(lambda part: part.to(like), lambda whitening: converted(whitening, like))
+            here = self._with_parts(lambda part: part.to(like), lambda whitening: _near(whitening, like.device))
             here.exact = None if self.exact is None else self.exact.to(like)
         return replace(here, result=like.dtype)
 
@@ -178,8 +178,11 @@ def is_delicate(matrix: Tensor, whitening: Tensor) -> bool:
 
 def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
     """``chol(Kzz)^-T``, in ``dtype`` unless it `is_delicate`, and then in float64."""
-    matrix, device = inducing_matrix(inducing), inducing.device
+    matrix = inducing_matrix(inducing)
     whitening = linalg.inverted(linalg.cholesky(matrix)).mT.contiguous()
-    return (
-        whitening if matrix.device == device and is_delicate(matrix, whitening) else cast_to(whitening, device, dtype)
-    )
+    return whitening if is_delicate(matrix, whitening) else cast_to(whitening, inducing.device, dtype)
+
+
+def _near(whitening: Tensor, device: torch.device) -> Tensor:
+    """On the device, unless that would round it."""
+    return whitening.to(float64_device(device) if whitening.dtype == torch.float64 else device)

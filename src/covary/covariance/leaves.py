@@ -224,7 +224,7 @@ class OnRequest(Leaf):
 
     def _dense(self) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.variance.requires_grad):
-            return self.joint().to(self.variance)
+            return converted(self.joint(), self.variance)
 
     def _diagonal(self) -> Tensor:
         return self.variance

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary._capture import values
 from covary._checks import require_finite
-from covary._tensors import cast, converted, promoted
+from covary._tensors import cast, promoted
 from covary.covariance import Constant, Covariance, Diagonal, Product, Reduced, Sum
 from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_times
@@ -91,8 +91,7 @@ class _Eigenvectors(ImplicitSolver):
         (spectrum, *bases), alpha = inverse.buffers(), inverse(covariance, column)
         delicate = too_delicate_for_float32(covariance.diagonal().amax(-1), noise.amin((-2, -1)), alpha, column)
         panels = [spectrum.rsqrt(), *[basis.mT for basis in bases]]
-        delicate = delicate and alpha.device == like.device
-        return _Eigenbasis([t if delicate else converted(t, like) for t in (alpha, *panels)], delicate)
+        return _Eigenbasis([cast(t, t.dtype if delicate else like.dtype) for t in (alpha, *panels)], delicate)
 
 
 class _Eigenbasis(Conditional):

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._tensors import converted, float64_device
 from covary.covariance import Covariance, Reduced
 from covary.solvers.held import as_wide_as
+from covary.solvers.host import brought
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional
 
@@ -23,16 +25,20 @@ class Sketched(Conditional):
 
     def __init__(self, exact: Conditional, covariance: Covariance, rank: int) -> None:
         super().__init__()
-        self.mean, self.needs_float64, wide = exact.for_mean(), exact.needs_float64, tiled(covariance.double())
+        self.mean, self.needs_float64 = exact.for_mean(), exact.needs_float64
+        wide = tiled(covariance.to(float64_device(covariance.device), torch.float64))
         generator = torch.Generator().manual_seed(0)
         basis = torch.randn(wide.shape[-1], rank, generator=generator, dtype=torch.float64, device="cpu")
         for _ in range(_PASSES):
             basis = torch.linalg.qr(wide.matmul(basis.to(wide.device))).Q
         rows = linalg.solve_lower(linalg.cholesky(basis.mT @ wide.matmul(basis)), basis.mT)
-        self.register_buffer("rows", (rows if self.needs_float64 else rows.to(covariance.dtype)).contiguous())
+        self.register_buffer("rows", (rows if self.needs_float64 else converted(rows, covariance._like())).contiguous())
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         shift, _ = self.mean.predict(prior, cross)
+        if self.rows.device != shift.device:
+            wide = Reduced(prior.to(self.rows), cross.to(self.rows), None, [self.rows], shift.dtype)
+            return shift, brought(wide, shift)
         prior, cross = as_wide_as(self.rows, prior, cross)
         return shift, Reduced(prior, cross, None, [self.rows], shift.dtype)
 

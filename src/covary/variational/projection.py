@@ -78,7 +78,7 @@ def factorise(inducing: Covariance, jitter: float) -> Factored:
 
 def working_precision(factor: Tensor, like: Tensor) -> Tensor:
     """``like``, unless its rounding of ``Kxz`` would show beside the smallest pivot; then the float64 factor."""
-    if like.dtype == factor.dtype or like.device != factor.device or plain_autograd():
+    if like.dtype == factor.dtype or plain_autograd():
         return like
     pivots = factor.detach().diagonal(dim1=-2, dim2=-1).square()
     return factor if values(torch.finfo(like.dtype).eps * pivots.amax(-1) > 0.1 * pivots.amin(-1)).any() else like
@@ -94,8 +94,9 @@ def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitene
     basis = converted(whiten(cross.to(like).to_dense(), *inducing), result)
     covariance = prior - Root(basis)
     if q.root is not None:
-        covariance = covariance + Root((torch.matmul if q.rotated else times_lower)(basis, q.root.to(result)))
-    return (basis @ q.mean.to(result)).squeeze(-1), covariance
+        root = converted(q.root, result)
+        covariance = covariance + Root((torch.matmul if q.rotated else times_lower)(basis, root))
+    return (basis @ converted(q.mean, result)).squeeze(-1), covariance
 
 
 class Projection(Conditional):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary import _group
 from covary._capture import uncaptured
-from covary._tensors import broadcast_shapes, cast_to, float64_device, widest
+from covary._tensors import broadcast_shapes, cast_to, widest
 from covary.covariance import Covariance
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.implicit import as_float64
@@ -122,5 +122,4 @@ class Vecchia(Solver):
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         require_pointwise(covariance)
-        conditional = Local(*as_float64(covariance, residual), self.prediction_neighbors or 4 * self.neighbors)
-        return conditional if float64_device(residual.device) == residual.device else conditional.to(residual)
+        return Local(*as_float64(covariance, residual), self.prediction_neighbors or 4 * self.neighbors)

@@ -1,0 +1,64 @@
+"""Predictions that need float64, for a model on a device without it. They are kept and computed on the CPU."""
+
+import torch
+from torch import Tensor
+
+from covary._tensors import converted, float64_device
+from covary.covariance import Covariance, OnRequest
+from covary.solvers.protocol import Conditional, Solver
+
+
+def conditioned(solver: Solver, covariance: Covariance, residual: Tensor) -> Conditional:
+    """``solver.condition``, on the nearest device that has float64, for predictions on the residual's."""
+    host = float64_device(residual.device)
+    if host == residual.device:
+        return solver.condition(covariance, residual)
+    return placed(solver.condition(covariance.to(host), residual.to(host)), residual.device)
+
+
+def placed(conditional: Conditional, device: torch.device) -> Conditional:
+    """A conditional from ``float64_device(device)``, for predictions on ``device``. It is never rounded to fit."""
+    if float64_device(device) == device:
+        return conditional
+    is_wide = any(buffer.dtype == torch.float64 for buffer in conditional.buffers())
+    return OnHost(conditional) if is_wide else conditional.to(device)
+
+
+def brought(covariance: Covariance, like: Tensor) -> Covariance:
+    """A covariance from the CPU, whose parts may be float64, in the dtype and on the device of ``like``."""
+    return OnRequest(converted(covariance.diagonal(), like), covariance.to_dense)
+
+
+class OnHost(Conditional):
+    """Brings the test points' covariances to the ``inner`` conditional's buffers, and its results back."""
+
+    def __init__(self, inner: Conditional) -> None:
+        super().__init__()
+        self.inner = inner
+        for trait in _TRAITS:
+            setattr(self, trait, getattr(inner, trait))
+
+    @property
+    def host(self) -> torch.device:
+        return next(self.inner.buffers()).device
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        if prior.device == self.host:  # a frozen predictor has been moved as a whole
+            return self.inner.predict(prior, cross)
+        shift, covariance = self.inner.predict(prior.to(self.host), cross.to(self.host))
+        shift = converted(shift, prior._like())
+        return shift, brought(covariance, shift)
+
+    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+        extended = self.inner._extended(covariance.to(self.host), residual.to(self.host))
+        return None if extended is None else placed(extended, residual.device)
+
+    def for_mean(self) -> Conditional:
+        return OnHost(self.inner.for_mean())
+
+    def _for_paired(self, prior: Covariance) -> Conditional:
+        return placed(self.inner._for_paired(prior.to(self.host)), prior.device)
+
+
+# The plain values that `Conditional` declares, such as `needs_float64`.
+_TRAITS = [name for name, value in vars(Conditional).items() if name[:2] != "__" and isinstance(value, int | None)]
