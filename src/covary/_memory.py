@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ContextDecorator, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -16,9 +16,7 @@ from covary.errors import OutOfMemoryError
 SMALL = 2**25
 """Below this many bytes nothing is checked, so small models pay nothing."""
 
-_FULL = re.compile(
-    r"(MPS backend|CUDA|CUDA error:|HIP|HIP error:|XPU) out of memory|^Invalid buffer size|_ALLOC_FAILED"
-)
+_FULL = re.compile(r"(MPS backend|(CUDA|HIP)( error:)?) out of memory|^Invalid buffer size|_STATUS_ALLOC_FAILED")
 _ROOT = Path("/")
 # For cgroup v2 and v1: the controller's name, where it is mounted, its limit, its usage, and its cache's prefix.
 _CGROUPS = (
@@ -40,29 +38,22 @@ class DeviceFullError(OutOfMemoryError, torch.OutOfMemoryError):
     """An allocation failed on a GPU. It is torch's error too, which programs catch to try a smaller batch."""
 
 
-def is_device_full(error: BaseException | None) -> bool:
+def is_device_full(error: BaseException) -> bool:
     """Whether an allocation failed on a GPU. Apple's backend and CUDA's libraries say so only in words."""
     if not isinstance(error, RuntimeError):
         return False
     return isinstance(error, torch.OutOfMemoryError) or _FULL.search(str(error)) is not None
 
 
-class explaining_full_device(ContextDecorator):
-    """Turn a failed allocation on a GPU into one line that names the way out."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if is_device_full(error) and not isinstance(error, DeviceFullError):
-            # The first sentence stays as it is, since libraries that retry look for its words.
-            first = re.split(r"\.\s|\n| \(", str(error))[0].rstrip(".")
-            asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
-            raise DeviceFullError(
-                f"{first}. The GPU has no room for {f'another {asked[1]}' if asked else 'this work'}: use fewer points "
-                "at a time, inducing points or solver=covary.solvers.Vecchia(), or move the model and its data to the "
-                'CPU with .to("cpu").'
-            ).with_traceback(traceback) from None  # type: ignore[arg-type]
+def explained(error: BaseException) -> DeviceFullError:
+    """A failed allocation on a GPU, as one line that names the way out."""
+    # The first sentence stays as it is, since libraries that retry look for its words.
+    first = re.split(r"\.\s|\n| \(", str(error))[0].rstrip(".")
+    asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
+    return DeviceFullError(
+        f"{first}. The GPU has no room for {f'another {asked[1]}' if asked else 'this work'}: use fewer points at a "
+        "time, inducing points or solver=covary.solvers.Vecchia(), or move the model and its data to the CPU."
+    )
 
 
 def _spelled(count: float) -> str:

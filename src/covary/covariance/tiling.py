@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._backward import keeps_settings
 from covary._capture import plain_autograd
+from covary._entry import keeps_settings
 from covary._workspace import empty
 from covary.covariance.adjoints import Gradients, Place, adjoint, is_closed_form
 from covary.covariance.base import Covariance

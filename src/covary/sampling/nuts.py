@@ -16,9 +16,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import linalg, settings
-from covary._capture import without_autocast
+from covary._entry import entry_point
 from covary._extras import require
-from covary._memory import explaining_full_device
 from covary.errors import NumericalWarning
 from covary.models import ExactGP, IndependentModelList
 from covary.sampling.density import Density, LogDensity
@@ -117,9 +116,8 @@ def sample_hyperparameters(
         tqdm(desc="Sampling", total=len(members) * chains * (warmup + samples), disable=hidden, leave=False) as bar,
         settings._held_jitter(set()),
         torch.inference_mode(False),
-        without_autocast(),
+        entry_point(),
         torch.enable_grad(),
-        explaining_full_device(),
     ):
         runs = {prefix: _Run(member) for prefix, member in members.items()}
         for offset, run in enumerate(runs.values()):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._backward import keeps_settings
 from covary._capture import plain_autograd
+from covary._entry import keeps_settings
 from covary._tensors import broadcast_shapes, cast
 from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
 from covary.covariance.branches import _rescales

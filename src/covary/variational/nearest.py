@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._backward import keeps_settings
 from covary._capture import capturing, static_shape, transforming
+from covary._entry import keeps_settings
 from covary._tensors import broadcast_shapes, converted, features, widened
 from covary.covariance import Pairs, squared_distance
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from covary import _group, linalg
-from covary._backward import keeps_settings
 from covary._capture import plain_autograd, static_shape
+from covary._entry import keeps_settings
 from covary.covariance import Covariance
 from covary.solvers.vecchia.gathering import among, block_size, by_point
 
