@@ -119,6 +119,7 @@ def _on_host(tensor: Tensor) -> Tensor:
 def _on_device(host: Tensor) -> Tensor:
     if host.dtype in (torch.float64, torch.complex128) and not state.has_float64:
         raise TypeError("This device has no float64.")
+    host = torch.zeros_like(host) if host._is_zerotensor() else host  # autograd's zeros have no memory
     if (size := host.untyped_storage().nbytes()) > state.largest_bytes:
         raise torch.OutOfMemoryError(
             f"CUDA out of memory. Tried to allocate {size / 2**20:.2f} MiB. GPU 0 has a total capacity of 1.00 GiB of "
