@@ -189,7 +189,10 @@ class sgpr_diagonal_correction(_Flag, default=True):
 
 
 class min_fixed_noise(_ByDtype, default=(1e-4, 1e-6, 1e-3)):
-    """The floor under known noise variances."""
+    """The floor under known noise variances.
+
+    The default is relative to the prior variance. A value that you set is absolute.
+    """
 
 
 class min_variance(_ByDtype, default=(1e-6, 1e-10, 1e-3)):
@@ -231,6 +234,10 @@ class variational_cholesky_jitter(_ByDtype, default=(1e-4, 1e-6, 1e-3)):
 
 class _show_progress(_Flag, default=True):
     """Let a solver show its own progress on a terminal."""
+
+
+class _projects_in_float64(_Flag, default=False):
+    """Make a float32 strategy with inducing points compute q(f) in float64, and round the result."""
 
 
 class _held_jitter(_Value):

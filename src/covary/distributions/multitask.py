@@ -13,6 +13,7 @@ from covary._checks import observed_targets
 from covary.covariance import Covariance, Stack, as_covariance, spelled_out
 from covary.covariance.tasks import Kronecker
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.distributions.recomputing import keeps_recomputation
 from covary.errors import ShapeError
 from covary.solvers.problem import Problem
 
@@ -58,6 +59,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         super().__init__(self._flat(mean), covariance_matrix)
 
     @classmethod
+    @keeps_recomputation
     def from_batch_mvn(cls, batch_mvn: MultivariateNormal, task_dim: int = -1) -> Self:
         """Independent tasks, from one of the batch dimensions of a normal."""
         rank = batch_mvn.loc.dim() - 1
@@ -176,6 +178,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     # Indexing and arithmetic.
 
+    @keeps_recomputation
     def __getitem__(self, idx: Any) -> Any:
         """The marginal of ``mean[idx]``: multitask if both points and tasks are left, and otherwise ordinary."""
         source, mean = self._by_point(), self.mean[idx]

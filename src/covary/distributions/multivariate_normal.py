@@ -17,6 +17,7 @@ from covary.covariance import Covariance, Root, as_covariance, spelled_out
 from covary.covariance.low_rank import Split, has_real_root, rank, split
 from covary.distributions.base import Distribution
 from covary.distributions.base_distributions import Normal
+from covary.distributions.recomputing import Recomputation, keeps_recomputation
 from covary.errors import GPInputWarning, ShapeError
 from covary.solvers.problem import Problem
 
@@ -46,6 +47,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     islazy = True
     _outputs = 1  # rows of the covariance for each point
     _validate_args = False
+    _recomputation: Recomputation | None = None
 
     def __init__(self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False) -> None:
         covariance = as_covariance(covariance_matrix)
@@ -73,6 +75,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             setattr(other, name, value)
         if loc is not self.loc or covariance is not self._covariance:
             MultivariateNormal.__init__(other, loc, covariance)
+            other._recomputation = None
         other._origin = self._origin if origin is None else origin
         return other
 
@@ -204,9 +207,11 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     # Shapes.
 
+    @keeps_recomputation
     def expand(self, batch_size: Sequence[int], _instance: Any = None) -> Self:
         return self._with(self.loc.expand(*batch_size, -1), self._covariance)
 
+    @keeps_recomputation
     def unsqueeze(self, dim: int) -> Self:
         """Add a batch dimension. A negative ``dim`` counts from the end of the batch shape."""
         dims = self.loc.dim()
@@ -214,6 +219,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             raise IndexError(f"Dimension {dim} is out of range for the batch shape {tuple(self.batch_shape)}.")
         return self._with(self.loc.unsqueeze(dim % dims), self.lazy_covariance_matrix.unsqueeze(dim % dims))
 
+    @keeps_recomputation
     def __getitem__(self, idx: Any) -> Any:
         """The marginal of ``mean[idx]``, whose last dimension is the new event. Batch members are independent."""
         loc, covariance = self.loc[idx], self.lazy_covariance_matrix
@@ -239,9 +245,11 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     # Arithmetic.
 
+    @keeps_recomputation
     def add_jitter(self, noise: float = 1e-4) -> Self:
         return self._with(self.loc, self._covariance.add_jitter(noise))
 
+    @keeps_recomputation
     def __add__(self, other: MultivariateNormal | Tensor | float) -> Self:
         """The sum with a constant, or with an independent normal."""
         if isinstance(other, MultivariateNormal):
@@ -250,6 +258,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     __radd__ = __add__
 
+    @keeps_recomputation
     def __mul__(self, other: Tensor | float) -> Self:
         """The product with a number, or with a tensor that broadcasts against the mean."""
         if not isinstance(other, Tensor | int | float):

@@ -11,7 +11,7 @@ from torch import Tensor
 from covary import settings
 from covary._capture import capturing, static_shape, uncaptured
 from covary._checks import require_one_device
-from covary._tensors import as_points, constant, features, widest
+from covary._tensors import as_points, broadcast_shapes, constant, features, float64_device, widest
 from covary.covariance import Covariance, Root, as_covariance
 from covary.covariance.features import Mapped, Nystrom
 from covary.distributions import MultivariateNormal
@@ -82,19 +82,43 @@ class InducingPointKernel(Kernel):
                 f"The inducing points have shape {tuple(points.shape)}, but the inputs have {left.shape[-1]} "
                 f"feature(s).\nPass them as [..., points, {left.shape[-1]}]."
             )
-        own, inducing = (as_covariance(self.base_kernel(x, **params)) for x in (left, points))
-
-        def projected(x: Tensor, corrected: bool = False) -> Nystrom:
-            cross = as_covariance(self.base_kernel(x, points, **params))
-            return Nystrom(cross, inducing, own if corrected else None, widest(cross.dtype, inducing.dtype))
-
-        result = projected(left, corrected=right is None and not self.training and self._corrects())
+        own = as_covariance(self.base_kernel(left, **params))
+        if self.training and right is None and _can_widen(own, left, points):
+            result = self._from_one_call(left, points, params)
+        else:
+            inducing = as_covariance(self.base_kernel(points, **params))
+            result = self._projected(left, points, inducing, params)
+            corrected = right is None and not self.training and self._corrects()
+            result = replace(result, own=own if corrected else None, exact=own if self.training else None)
         if self.training:
-            result = replace(result, exact=own)
             zero = own._like().expand(own.shape[-1])
             sides = MultivariateNormal(zero, own), MultivariateNormal(zero, result)
             self.update_added_loss_term(_TERM, TraceTerm(*sides, self.likelihood))
-        return result if right is None else Root(result._features(), projected(right)._features())
+        return (
+            result
+            if right is None
+            else Root(result._features(), self._projected(right, points, result.inducing, params)._features())
+        )
+
+    def _projected(self, x: Tensor, points: Tensor, inducing: Covariance, params: dict[str, Any]) -> Nystrom:
+        cross = as_covariance(self.base_kernel(x, points, **params))
+        return Nystrom(cross, inducing, None, widest(cross.dtype, inducing.dtype))
+
+    def _from_one_call(self, x: Tensor, points: Tensor, params: dict[str, Any]) -> Nystrom:
+        """Kzz, Kxz and Kxx over the same float64 tensors, so that their gradients cancel before they are rounded."""
+        batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), points.shape[-2]
+        joined = torch.cat([side.expand(*batch, -1, -1) for side in (points, x)], -2)
+        take = as_covariance(self.base_kernel(joined, **params)).double()._take
+        inducing, rest = slice(0, count), slice(count, None)
+        return Nystrom(take(rest, inducing), take(inducing, inducing), None, torch.float32, exact=take(rest, rest))
+
+
+def _can_widen(own: Covariance, x: Tensor, points: Tensor) -> bool:
+    """Whether this is a float32 step, with a base kernel whose blocks can be taken from one call."""
+    if not (x.dtype == points.dtype == own.dtype == torch.float32 and torch.is_grad_enabled()) or capturing():
+        return False
+    same_rows = own.shape[-1] == x.shape[-2] and x.dim() <= points.dim()
+    return same_rows and float64_device(x.device) == x.device and all(leaf._tileable for leaf in own._leaves())
 
 
 class RFFKernel(Kernel):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -19,13 +19,14 @@ from torch import Tensor
 from covary import linalg
 from covary._binding import descendants, held_tensors, holding
 from covary._capture import capturing
-from covary._tensors import identity_like, promoted
+from covary._tensors import converted, identity_like, promoted, widened
 from covary.covariance import Constant, Covariance, Dense, Diagonal, KernelCall, Product, Root, Sum, Zero
 from covary.covariance.features import Nystrom
 from covary.covariance.leaves import Leaf
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.module import AddedLossTerm
+from covary.solvers.rounding import bound_suits_float32
 
 Pair = tuple[Covariance, Covariance]
 """A summand of K, and the one of Q that approximates it."""
@@ -55,7 +56,19 @@ class InducingPointKernelAddedLossTerm(AddedLossTerm):
             ]
         exact, approximate = sides
         noise = _noise(self.likelihood, approximate, params, {})
-        return _trace([(exact._covariance, approximate._covariance)], noise, approximate._outputs, self.observed)
+        pair = exact._covariance, approximate._covariance
+        return self._accurate([pair], lambda wide: [(pair[0].to(wide), pair[1].to(wide))], noise, approximate._outputs)
+
+    def _accurate(
+        self, pairs: list[Pair], widen: Callable[[Tensor], list[Pair]], noise: Covariance, tasks: int
+    ) -> Tensor:
+        """The term from ``pairs``, or from their float64 versions if float32 would round it too much."""
+        like = pairs[0][1]._like()
+        if like.dtype != torch.float32 or bound_suits_float32([k for k, _ in pairs], noise):
+            return _trace(pairs, noise, tasks, self.observed)
+        wide = widened(like)
+        observed = None if self.observed is None else self.observed.to(wide.device)
+        return converted(_trace(widen(wide), noise.to(wide), tasks, observed), like)
 
 
 class TraceTerm(InducingPointKernelAddedLossTerm):
@@ -73,7 +86,13 @@ class TraceTerm(InducingPointKernelAddedLossTerm):
         pairs = [] if latent is None else _exact_and_approximate(self.model(), latent._covariance, self.dtype)
         if latent is None or not pairs:
             return self.prior_dist.loc.new_zeros(())
-        return _trace(pairs, _noise(self.likelihood, latent, params, self.options), latent._outputs, self.observed)
+        model, noise = self.model(), _noise(self.likelihood, latent, params, self.options)
+
+        def widen(wide: Tensor) -> list[Pair]:
+            # K and Q then share each cast tensor, so that their gradients cancel before they are rounded.
+            return _exact_and_approximate(model, latent._covariance.to(wide), wide.dtype)
+
+        return self._accurate(pairs, widen, noise, latent._outputs)
 
 
 def bind_trace_terms(
@@ -112,7 +131,7 @@ def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], o
 def _exact_and_approximate(model: Any, covariance: Covariance, dtype: torch.dtype) -> list[Pair]:
     covariance = covariance if all(leaf._dtype() == dtype for leaf in covariance._leaves()) else covariance.to(dtype)
     if any(map(_may_hide_approximation, covariance._leaves())):
-        return [(_exact_by_second_call(model, covariance).to(dtype), covariance)]
+        return [(_exact_by_second_call(model, covariance).to(covariance._like()), covariance)]
     return [(_exact(part), part) for part in Sum.of(covariance).parts if any(map(_is_approximate, part._leaves()))]
 
 

@@ -1,21 +1,26 @@
 """Objectives of exact GPs."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covary import linalg
+from covary import linalg, settings
+from covary._capture import capturing, values
 from covary._checks import Check, postponing, run
-from covary._tensors import promoted
+from covary._tensors import promoted, widened, widest
+from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
+from covary.errors import NotPSDError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls.base import MarginalLogLikelihood
 from covary.models import GP, ExactGP
 from covary.module import AddedLossTerm
 from covary.solvers.problem import Problem
+from covary.solvers.rounding import entry_error, in_float64
 
 
 class ExactMarginalLogLikelihood(MarginalLogLikelihood):
@@ -47,11 +52,24 @@ class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
 
     def _evidence(self, problem: Problem, postponed: list[Check]) -> Tensor:
         run(postponed)
-        matrix, residual = promoted(problem.covariance._whole(*linalg.FACTOR_COPIES), problem.residual)
-        precision = linalg.inverse(matrix)
-        alpha, sharpness = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)
-        terms = torch.log(sharpness / (2 * math.pi)) - alpha.square() / sharpness
-        return 0.5 * terms.sum(-1)
+        covariance, residual = problem.covariance, problem.residual
+        dtype = widest(covariance.dtype, residual.dtype)
+        if dtype == torch.float32 and not capturing():
+            with suppress(NotPSDError), settings.cholesky_max_tries(0):
+                total, sensitivity = _leave_one_out(covariance, residual)
+                if values(linalg.float32_suffices(entry_error(covariance) * sensitivity)).all():
+                    return total
+        wide = widened(residual)
+        return _leave_one_out(in_float64(covariance, wide), wide)[0].to(dtype).to(residual.device)
+
+
+def _leave_one_out(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """The pseudo-likelihood, and each point's sensitivity to rounding."""
+    matrix, residual = promoted(covariance._whole(*linalg.FACTOR_COPIES), residual)
+    precision = linalg.inverse(matrix)
+    alpha, sharpness = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)
+    terms = torch.log(sharpness / (2 * math.pi)) - alpha.square() / sharpness
+    return 0.5 * terms.sum(-1), matrix.diagonal(dim1=-2, dim2=-1) * (sharpness + alpha.square())
 
 
 class NoiseModelAddedLossTerm(AddedLossTerm):

@@ -13,6 +13,7 @@ from covary.distributions import MultivariateNormal
 from covary.kernels.trace_term import TraceTerm
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
 from covary.mlls.base import MarginalLogLikelihood, by_member
+from covary.mlls.precision import accurate
 from covary.models import GP
 from covary.models.deep_gps import DeepGP
 
@@ -63,6 +64,7 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         if not masking():
             require_finite({"targets": target}, DROP_OR_MASK)
         self.likelihood._require_finite_parameters()
+        variational_dist_f = accurate(variational_dist_f, self.model, self.likelihood, params, kwargs)
         data = (
             self._log_likelihood_term(variational_dist_f, target, *params, **kwargs) / variational_dist_f.event_shape[0]
         )

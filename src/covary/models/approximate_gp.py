@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from covary._capture import without_autocast
 from covary.distributions import MultivariateNormal
+from covary.distributions.recomputing import recomputable
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
 from covary.models.exact_gp import GP, ExactGP, checked_inputs
 from covary.models.pyro_sites import _PyroMixin
@@ -55,7 +57,7 @@ class ApproximateGP(HoldsStrategies, _PyroMixin):
         self._require_finite_parameters()
         points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
         with without_autocast():
-            return self.variational_strategy(points, prior=prior, **kwargs)
+            return recomputable(self, partial(self.variational_strategy, points, prior=prior, **kwargs))
 
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> ExactGP:
         """q(f), conditioned on ``inputs [..., k, d]`` and ``targets [..., k]`` too (Maddox et al. 2021).

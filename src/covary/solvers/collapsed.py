@@ -22,8 +22,6 @@ from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
 from covary.linalg import panels
 from covary.solvers.strips import Strips, has_strips
 
-_EPS32 = torch.finfo(torch.float32).eps
-
 
 def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
     """None unless it is one such matrix, with noise that is the same everywhere or is not learned.
@@ -79,8 +77,7 @@ class _Collapsed(torch.autograd.Function):
             explained[rows] = torch.linalg.vecdot(features, features)
             features.mul_(scale[rows])
 
-        # Float32 must not round away the identity in B.
-        wide = torch.float64 if _EPS32 * (explained / noise).sum() > 0.01 else like.dtype
+        wide = like.dtype if linalg.float32_suffices(explained / noise) else torch.float64
         gram, pulled = torch.zeros_like(matrix, dtype=wide), torch.zeros_like(matrix[:, :1])
         for rows in strips.spans:
             strip = cast(scaled[rows], wide)

@@ -17,12 +17,14 @@ from covary import linalg
 from covary._capture import capturing, plain_autograd, static_shape, values
 from covary._tensors import broadcast_shapes, cast, float64_device, identity_like, promoted, widened, widest
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
+from covary.covariance.features import Nystrom
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.errors import NotPSDError
 from covary.solvers import collapsed
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.held import as_wide_as, keeping_only
 from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.rounding import bound_suits_float32
 
 _EPS32 = torch.finfo(torch.float32).eps
 _NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of A^T A
@@ -46,22 +48,42 @@ class LowRank(Solver):
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         dtype = widest(covariance.dtype, residual.dtype)
-        if (quick := collapsed.log_density(covariance, cast(residual, dtype))) is not None:
-            return quick
-        scaled, spread, target = _scaled(covariance, cast(residual, dtype))
-        # Float32 must not round away the identity in I + A^T A.
-        if dtype != torch.float64 and not capturing() and values(_EPS32 * scaled.norm(dim=(-2, -1)) ** 2 > 0.01).any():
+        device, residual = residual.device, cast(residual, dtype)
+        if dtype == torch.float32 and not _inducing_points_suit_float32(covariance):
+            residual = widened(residual)
+        if (quick := collapsed.log_density(covariance, residual)) is not None:
+            return cast(quick, dtype)
+        scaled, spread, target = _scaled(covariance, residual)
+        if scaled.dtype != torch.float64 and (
+            capturing() or not values(linalg.float32_suffices(scaled.detach().norm(dim=-1).square())).all()
+        ):
             scaled, spread, target = (widened(t) for t in (scaled, spread, target))
         # A batch of residuals that share A would each get a copy of its gradient.
         by_hand = not plain_autograd() and broadcast_shapes(scaled.shape[:-2], target.shape[:-2]) == scaled.shape[:-2]
         evidence = _Evidence.apply(scaled, target) if by_hand else _evidence(_regressed(scaled, target))
         result = cast(evidence - spread.log().sum((-2, -1)), dtype)
-        return result if result.device == residual.device else result.to(residual.device)
+        return result if result.device == device else result.to(device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
         scaled, spread, target = _scaled(covariance, widened(residual))
         return _OverPoints(scaled, spread, _regressed(scaled, target), like)
+
+
+def _inducing_points_suit_float32(covariance: Covariance) -> bool:
+    """Asked before their features are computed, so that the trace term, which asks the same, can reuse them."""
+
+    def exact(leaf: Any) -> Covariance:
+        return leaf.exact if _approximates(leaf) else leaf
+
+    parts = Sum.of(covariance).parts
+    priors = [part._rewrite(exact) for part in parts if any(map(_approximates, part._leaves()))]
+    noises = [part for part in parts if isinstance(part, Diagonal)]
+    return not (priors and noises) or bound_suits_float32(priors, Sum.of(*noises))
+
+
+def _approximates(leaf: Covariance) -> bool:
+    return isinstance(leaf, Nystrom) and leaf.exact is not None
 
 
 def unstructured(covariance: Covariance) -> Solver:

@@ -1,10 +1,14 @@
 """How much float32 rounds a covariance's entries, and how to have them in float64."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from covary import linalg
+from covary._capture import capturing, values
 from covary._tensors import widened
 from covary.covariance import Covariance, Radial
 from covary.covariance.calls import KernelCall
@@ -35,6 +39,15 @@ def entry_error(covariance: Covariance) -> Tensor | float:
         return 1.0
     exact = in_float64(row, widened(rounded)).to_dense().to(rounded)
     return ((rounded - exact).abs().max() / (_USUAL_ERROR * exact.abs().max())).nan_to_num(1).clamp_min(1)
+
+
+@torch.no_grad()
+def bound_suits_float32(priors: Sequence[Covariance], noise: Covariance) -> bool:
+    """Whether float32 suffices for a bound in which inducing points explain nearly all of the sum of ``priors``."""
+    if capturing():
+        return False
+    variances = reduce(torch.add, [prior._diagonal() for prior in priors])
+    return bool(values(linalg.float32_suffices(variances / noise._diagonal())).all())
 
 
 def in_float64(covariance: Covariance, like: Tensor) -> Covariance:

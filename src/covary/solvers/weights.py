@@ -30,11 +30,12 @@ def panels_of(lower: Tensor) -> list[Tensor]:
 def too_delicate_for_float32(signal: Tensor, noise: Tensor, alpha: Tensor, column: Tensor) -> bool:
     """Whether rounding would move a mean by about 0.1% of the targets, or a variance by 1% of the noise.
 
+    The function's own variance falls as ``noise / n``, so from 300 points on the bound on the variance tightens.
     Smooth data fits best with a huge amplitude and little noise, and then a prediction is all cancellation.
     """
     rounding = torch.finfo(torch.float32).eps * signal
     in_mean = rounding * alpha.norm(dim=(-2, -1)) > 1e-4 * column.std((-2, -1), correction=0)
-    in_variance = rounding > 1e-3 * noise
+    in_variance = rounding > min(1e-3, 0.3 / max(alpha.shape[-2], 1)) * noise
     return bool(values((in_mean & (alpha.shape[-2] > 1)) | in_variance).any())
 
 

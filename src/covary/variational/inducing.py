@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary import settings
 from covary._capture import plain_autograd, static_shape
 from covary._checks import require_finite
 from covary._posterior.pairing import FORWARD_ERRORS, join
-from covary._tensors import identity_like
+from covary._tensors import converted, identity_like, widened
 from covary.covariance import Covariance, Diagonal
+from covary.covariance.narrowed import Narrowed
 from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import NotPSDError, OldVersionWarning
 from covary.solvers import Conditional
+from covary.solvers.rounding import in_float64
 from covary.variational.basis import whiten
 from covary.variational.distributions import _VariationalDistribution, lower_root
 from covary.variational.prediction import PredictingStrategy
@@ -66,11 +69,17 @@ class _InducingStrategy(PredictingStrategy):
         prior = joint.loc[..., inducing], take(inducing, inducing)
         if alone is not None and _same_prior(alone, *prior):
             prior = alone.loc, alone._covariance
-        factored = factorise(prior[1], self.jitter_val)
-        q = self._whitened(_as_root(inducing_values, variational_inducing_covar), prior[0], factored)
-        shift, covariance = project(
-            take(points, points).add_jitter(self._test_jitter), take(points, inducing), factored, q
-        )
+        given = _as_root(inducing_values, variational_inducing_covar)
+        blocks = prior[1], take(points, points), take(points, inducing)
+        if wide := settings._projects_in_float64.on() and joint._covariance.dtype == torch.float32:
+            given = Whitened(widened(given.mean), None if given.root is None else widened(given.root))
+            blocks = tuple(in_float64(block, given.mean) for block in blocks)  # type: ignore[assignment]
+        factored = factorise(blocks[0], self.jitter_val)
+        q = self._whitened(given, widened(prior[0]) if wide else prior[0], factored)
+        shift, covariance = project(blocks[1].add_jitter(self._test_jitter), blocks[2], factored, q)
+        if wide:
+            like = joint._covariance._like()
+            shift, covariance = converted(shift, like), Narrowed(covariance, like)
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         result = joint._with(mean, covariance)
@@ -113,6 +122,8 @@ class _InducingStrategy(PredictingStrategy):
         return (gain @ spread @ factor.mT).to(given.mean), (gain @ q.mean.to(factor)).to(given.mean)
 
     def _stores_posterior(self) -> bool:
+        if settings._projects_in_float64.on() and self._frozen is None:
+            return False
         return type(self).forward is _InducingStrategy.forward  # a subclass's own arithmetic must run
 
     def _projection(self, prior: MultivariateNormal) -> Conditional:
@@ -185,7 +196,7 @@ class VariationalStrategy(_WhitenedStrategy):
 
     def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
         projected = self._projection_behind(output, VariationalStrategy)
-        return self.kl_divergence() if projected is None else projected[0].divergence()
+        return self.kl_divergence() if projected is None else projected[0].divergence().to(output.loc)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         flag = f"{prefix}updated_strategy"

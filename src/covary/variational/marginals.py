@@ -38,11 +38,11 @@ def projected(
     cross = cross._for_blocks()
     mean, root = cast(mean, cross.dtype), cast(root, cross.dtype)
     shift, change = cast(_Marginals.apply(cross, factor.detach(), matrix, mean, root, *cross._tensors()), dtype)
-    return shift, _Change(change, cross, matrix, factor, root)
+    return shift, VarianceChange(change, cross, matrix, factor, root)
 
 
 @dataclass(eq=False, repr=False)
-class _Change(Leaf):
+class VarianceChange(Leaf):
     """``A S A^T``, of which the diagonal is at hand. The rest is worked out if it is read."""
 
     variances: Tensor
@@ -83,7 +83,7 @@ class _Change(Leaf):
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         variances, cross = change(self.variances), self.cross._map(change)
-        return _Change(variances, cross, change(self.matrix), change(self.factor), change(self.root))
+        return VarianceChange(variances, cross, change(self.matrix), change(self.factor), change(self.root))
 
     def _converted(self, like: Tensor) -> Covariance:
         if like.device != self.device:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from covary._capture import capturing
 from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import as_points
 from covary.distributions import MultivariateNormal
+from covary.distributions.recomputing import recomputable
 from covary.errors import ShapeError
 from covary.likelihoods import Likelihood
 from covary.models.approximate_gp import ApproximateGP, HoldsStrategies
@@ -121,7 +123,7 @@ class DeepGP(HoldsStrategies):
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         with fixed_draws() if capturing() and not self.training else nullcontext():
-            return super().__call__(*inputs, **kwargs)
+            return recomputable(self, partial(super().__call__, *inputs, **kwargs))
 
     def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
         points = self._inducing_points()
