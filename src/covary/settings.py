@@ -27,9 +27,19 @@ class Snapshot(NamedTuple):
     defaults: _Defaults
 
 
+def _open_blocks() -> tuple["_Setting", ...]:
+    """This thread's blocks. Autograd's thread for a GPU also has those of the thread that called ``backward``."""
+    in_backward = torch._C._current_graph_task_id() >= 0 and torch._C._is_key_in_tls("context")
+    if not in_backward or _restored_defaults.get(None) is not None:
+        return _blocks.get()
+    caller = torch._C._get_obj_in_tls("context")
+    inherited = () if caller is None else caller.get(_blocks, ())
+    return (*inherited, *_blocks.get())
+
+
 def snapshot() -> Snapshot:
     """The settings in force, for work that runs later or on another thread, such as a backward pass."""
-    return Snapshot(_blocks.get(), _restored_defaults.get(_process_defaults))
+    return Snapshot(_open_blocks(), _restored_defaults.get(_process_defaults))
 
 
 @contextmanager
@@ -49,7 +59,7 @@ def _set_default(setting: type["_Setting"], value: Any) -> None:
 
 
 def _current(setting: type["_Setting"]) -> Any:
-    for block in reversed(_blocks.get()):
+    for block in reversed(_open_blocks()):
         if type(block) is setting:
             return block._value
     return _restored_defaults.get(_process_defaults).get(setting, setting._default)
@@ -70,7 +80,7 @@ class _Setting:
 
     @classmethod
     def is_default(cls) -> bool:
-        return not any(type(block) is cls for block in _blocks.get())
+        return not any(type(block) is cls for block in _open_blocks())
 
     def __enter__(self) -> Self:
         _blocks.set((*_blocks.get(), self))

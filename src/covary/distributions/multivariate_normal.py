@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg, settings, solvers
-from covary._capture import capturing, without_autocast
+from covary._capture import capturing
 from covary._checks import Check, observed_targets, postponed, require_finite, require_one_device
+from covary._entry import entry_point
 from covary._tensors import broadcast_shapes, differentiable, promoted
 from covary.covariance import Covariance, Root, as_covariance, spelled_out
 from covary.covariance.low_rank import Split, has_real_root, rank, split
@@ -112,12 +113,12 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def covariance_matrix(self) -> Tensor:
-        with without_autocast():
+        with entry_point():
             return self.lazy_covariance_matrix.to_dense()
 
     @property
     def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
-        with without_autocast():
+        with entry_point():
             return self._covariance._factor()
 
     @property
@@ -126,7 +127,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def precision_matrix(self) -> Tensor:
-        with without_autocast():
+        with entry_point():
             return linalg.inverse(self._covariance._whole(*linalg.FACTOR_COPIES)).expand(*self.loc.shape, -1)
 
     @property
@@ -137,7 +138,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
                 "Capturing the prior of a model in training mode. To capture predictions, call model.eval() first."
             )
             warnings.warn(message, GPInputWarning, stacklevel=2)
-        with without_autocast():
+        with entry_point():
             diagonal = self._covariance._diagonal()
         require_finite({"The variance": diagonal}, "Check the kernel and the noise, and the scale of the inputs.")
         floor = settings.explicit(settings.min_variance, diagonal.dtype)
@@ -157,7 +158,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The exact log density ``[...]`` of ``value [..., n]``."""
-        with without_autocast():
+        with entry_point():
             return self._problem(value if value.dim() else value.expand_as(self.mean), "The value").log_density()
 
     def _problem(self, targets: Tensor, name: str) -> Problem:
@@ -175,7 +176,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def rsample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
         """Differentiable samples ``[*sample_shape, ..., n]``, or the ones that ``base_samples [..., n]`` stand for."""
-        with without_autocast():
+        with entry_point():
             return self._drawn(sample_shape, base_samples)
 
     def _drawn(self, sample_shape: Sequence[int], base_samples: Tensor | None) -> Tensor:

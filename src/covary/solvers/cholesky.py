@@ -12,6 +12,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, plain_autograd
+from covary._entry import keeps_settings
 from covary._tensors import (
     broadcast_shapes,
     cast,
@@ -85,10 +86,11 @@ class Cholesky(Solver):
         least = factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
         delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)
         inverse = linalg.inverted(factor) if differentiable else linalg.invert_lower_(factor)
-        like = column if delicate and column.device == device else residual.new_empty((), dtype=dtype)
+        like = column if delicate else residual.new_empty((), dtype=dtype)
         return Weights(alpha.to(like), [panel.to(like) for panel in panels_of(inverse)], delicate)
 
 
+@keeps_settings
 class FirstOrder(torch.autograd.Function):
     """Passes a gradient on to another solver's ``total``. One that is differentiated again is this one's."""
 

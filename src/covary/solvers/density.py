@@ -16,6 +16,7 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import capturing, plain_autograd, values
 from covary._checks import require_finite
+from covary._entry import keeps_settings
 from covary._workspace import times
 from covary.covariance import Covariance, Dense
 from covary.solvers.rounding import entry_error
@@ -72,6 +73,7 @@ def _require_accuracy(
         raise linalg.NeedsFloat64 if all(provisos) else linalg.Unmet
 
 
+@keeps_settings
 class _LogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, covariance: Covariance, options: Any, columns: Tensor, *tensors: Tensor) -> Tensor:

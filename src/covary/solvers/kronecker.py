@@ -12,6 +12,7 @@ from torch import Tensor
 from covary import linalg
 from covary._capture import plain_autograd, static_shape, values
 from covary._checks import require_finite
+from covary._entry import keeps_settings
 from covary._tensors import cast, promoted, widened
 from covary.covariance import Constant, Covariance, Dense, Product, Reduced, Sum, map_rows
 from covary.covariance.branches import Expansion, Rearranged
@@ -173,7 +174,7 @@ class _SharedPoints(Solver):
         largest = K.diagonal(dim1=-2, dim2=-1).amax(-1) * B.diagonal(dim1=-2, dim2=-1).amax(-1)
         delicate = too_delicate_for_float32(largest, D.diagonal(dim1=-2, dim2=-1).amin(-1), alpha, R)
         dtype = torch.promote_types(covariance.dtype, residual.dtype)
-        like = R if delicate and R.device == residual.device else residual.new_empty((), dtype=dtype)
+        like = R if delicate else residual.new_empty((), dtype=dtype)
         basis = [tensor.to(like).contiguous() for tensor in (spectrum.Q, spectrum.T, spectrum.E.rsqrt())]
         return _Eigenbasis(alpha.to(like), basis, delicate)
 
@@ -183,6 +184,7 @@ def _dense_log_density(K: Tensor, B: Tensor, D: Tensor, R: Tensor) -> Tensor:
     return Cholesky().log_density(Kronecker(Dense(K), TaskBlock(B)) + noise, R.flatten(-2))
 
 
+@keeps_settings
 class _LogDensity(torch.autograd.Function):
     # Autograd through an eigendecomposition fails where eigenvalues repeat, as a kernel's small ones do.
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, plain_autograd, static_shape, values
-from covary._tensors import broadcast_shapes, cast, float64_device, identity_like, promoted, widened, widest
+from covary._entry import keeps_settings
+from covary._tensors import broadcast_shapes, cast, converted, float64_device, identity_like, promoted, widened, widest
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.features import Nystrom
 from covary.covariance.low_rank import has_real_root, rank, split
@@ -136,6 +137,7 @@ def _evidence(fit: _Regression) -> Tensor:
     return -0.5 * (quadratic + fit.misfit.shape[-2] * math.log(2 * math.pi)) - half_logdet
 
 
+@keeps_settings
 class _Evidence(torch.autograd.Function):
     """Its gradient in A is ``misfit weights^T - A (I + A^T A)^-1``: one product, where autograd takes four."""
 
@@ -178,7 +180,7 @@ class _OverPoints(Conditional):
         self.narrow = like.dtype
         kept = {"alpha": fit.misfit / spread, "scaled": scaled, "spread": spread, "weights": fit.weights}
         for name, tensor in (kept | {"inverse": inverse, "mixing": mixing}).items():
-            self.register_buffer(name, (tensor if tensor.device == like.device else tensor.to(like)).contiguous())
+            self.register_buffer(name, tensor.contiguous())
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = widest(prior.dtype, cross.dtype)
@@ -256,7 +258,8 @@ class _OverFeatures(Conditional):
             return None
         fit = _regressed(scaled @ spread, target - scaled @ weights)
         weights, spread = weights + spread @ fit.weights, linalg.solve_lower(fit.factor, spread.mT).mT.contiguous()
-        return _OverFeatures(weights.to(self.weights), spread.to(self.weights), residual.shape[-1], self.needs_float64)
+        weights, spread = converted(weights, self.weights), converted(spread, self.weights)
+        return _OverFeatures(weights, spread, residual.shape[-1], self.needs_float64)
 
     def for_mean(self) -> Conditional:
         return _OverFeatures(self.weights, None, self.count, self.needs_float64)

@@ -17,6 +17,7 @@ from covary.errors import NanError, NumericalWarning
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.conjugate_gradients import ConjugateGradients
 from covary.solvers.full_grid import for_full_grid
+from covary.solvers.host import conditioned
 from covary.solvers.kronecker import for_tasks
 from covary.solvers.low_rank import unstructured
 from covary.solvers.nodes import for_nodes
@@ -86,7 +87,7 @@ class Problem:
             raise
 
     def condition(self) -> Conditional:
-        return self.solver.condition(self.covariance, self.residual)
+        return conditioned(self.solver, self.covariance, self.residual)
 
 
 def _without_missing(covariance: Covariance, observed: Tensor, dtype: torch.dtype) -> Covariance:

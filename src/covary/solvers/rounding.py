@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import capturing, values
-from covary._tensors import widened
+from covary._tensors import converted, widened
 from covary.covariance import Covariance, Radial
 from covary.covariance.calls import KernelCall
 from covary.covariance.features import Mapped
@@ -37,7 +37,7 @@ def entry_error(covariance: Covariance) -> Tensor | float:
         rounded = row.to_dense()
     except RuntimeError:  # a user's kernel with an argument for each point cannot be split
         return 1.0
-    exact = in_float64(row, widened(rounded)).to_dense().to(rounded)
+    exact = converted(in_float64(row, widened(rounded)).to_dense(), rounded)
     return ((rounded - exact).abs().max() / (_USUAL_ERROR * exact.abs().max())).nan_to_num(1).clamp_min(1)
 
 

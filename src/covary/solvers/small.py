@@ -14,6 +14,7 @@ from torch import Tensor, from_numpy
 
 from covary import linalg
 from covary._capture import suits_numpy, unwatched
+from covary._entry import keeps_settings
 from covary._tensors import rounds_products
 from covary._workspace import product, spare
 from covary.covariance import Constant, Covariance, Diagonal, Product, Profile, Radial, Sum
@@ -46,6 +47,7 @@ def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None
         return None
 
 
+@keeps_settings
 class _LogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, problem: Any, *tensors: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import _group, linalg, settings
-from covary._capture import without_autocast
+from covary._entry import entry_point
 from covary._randomness import seeded
 from covary.errors import GPInputWarning
 from covary.likelihoods import Likelihood
@@ -125,7 +125,7 @@ def fit(
                 settings._show_progress(not hidden),
                 torch.inference_mode(False),
                 torch.enable_grad(),
-                without_autocast(),
+                entry_point(),
             ):
                 if isinstance(member, ExactGP):
                     exact = _exact_objective(member, objective, with_data)

@@ -196,7 +196,7 @@ class VariationalStrategy(_WhitenedStrategy):
 
     def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
         projected = self._projection_behind(output, VariationalStrategy)
-        return self.kl_divergence() if projected is None else projected[0].divergence().to(output.loc)
+        return self.kl_divergence() if projected is None else converted(projected[0].divergence(), output.loc)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         flag = f"{prefix}updated_strategy"
