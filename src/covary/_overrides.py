@@ -11,10 +11,13 @@ import torch
 from covary.errors import GPInputWarning
 
 # Members through which GPyTorch computes a result, and which have no counterpart in covary's computation.
+# A class has the entry of its nearest listed base.
 _UNCALLED = {
     "ArcKernel": ("default_delta_func",),
+    "GaussHermiteQuadrature1D": ("_locs_and_weights", "locations", "weights"),
     "GaussianLikelihoodWithMissingObs": ("_get_masked_obs",),
     "GridInterpolationKernel": ("_compute_grid", "_inducing_forward", "_tight_grid_bounds"),
+    "GridKernel": ("grid",),
     "HammingIMQKernel": ("_imq",),
     "InducingPointKernel": ("_covar_diag", "_get_covariance", "_inducing_inv_root", "_inducing_mat"),
     "Matern52KernelGrad": ("covar_dist",),
@@ -69,7 +72,8 @@ def call_with_hooks(module: torch.nn.Module, function: Callable[..., Any], /, *a
 
 def uncalled_members(kind: type) -> tuple[str, ...]:
     """The members that a subclass could override in GPyTorch, and that would have no effect here."""
-    return tuple(name for base in kind.__mro__ if is_built_in(base) for name in _UNCALLED.get(base.__name__, ()))
+    listed = (base.__name__ for base in kind.__mro__ if is_built_in(base) and base.__name__ in _UNCALLED)
+    return _UNCALLED.get(next(listed, ""), ())
 
 
 def refuse_overrides(part: object, names: Iterable[str], advice: str) -> None:

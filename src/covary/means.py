@@ -55,8 +55,6 @@ class ZeroMean(Mean):
 class ConstantMean(Mean):
     """``m(x) = constant``, with one constant for each member of the batch."""
 
-    constant = Constrained()
-
     def __init__(
         self,
         constant_prior: Prior | None = None,
@@ -73,6 +71,22 @@ class ConstantMean(Mean):
             self._declare_prior("mean_prior", prior, "constant")
         if constant_constraint is not None:
             self.register_constraint("raw_constant", constant_constraint)
+
+    @Constrained
+    def constant(self) -> Tensor:
+        return self._constant_param(self)
+
+    @constant.setter
+    def constant(self, value: Tensor | float) -> None:
+        self._constant_closure(self, value)
+
+    # As in GPyTorch, the attribute goes through the prior's closures, and so follows an override of either.
+
+    def _constant_param(self, m: Module) -> Tensor:
+        return m._constrained("raw_constant")
+
+    def _constant_closure(self, m: Module, value: Tensor | float) -> None:
+        m._set_constrained("raw_constant", value)
 
     def forward(self, input: Tensor) -> Tensor:
         constant = self.constant

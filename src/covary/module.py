@@ -140,7 +140,7 @@ class Module(torch.nn.Module):
 
     def _declare_prior(self, prior_name: str, prior: Prior, name: str) -> None:
         """Put a constructor's prior on the `Constrained` attribute ``name``."""
-        if is_overridden(self, f"_{name}_param") or is_overridden(self, f"_{name}_closure"):
+        if any(is_overridden(self, member) for member in (name, f"_{name}_param", f"_{name}_closure")):
             self.register_prior(prior_name, prior, Closures(name), Closures(name).set)
         else:
             self.register_prior(prior_name, prior, name)

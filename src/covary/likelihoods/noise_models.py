@@ -180,7 +180,7 @@ class FixedGaussianNoise(Noise):
         small = (noise < floor) & noise.isfinite()
         if not small.any():
             self.relative_floor = 0.0
-        elif settings.min_fixed_noise.is_default():
+        elif settings.explicit(settings.min_fixed_noise, noise.dtype) is None:
             # It stays as it is through casts, which must not change the model.
             self.relative_floor = self.relative_floor or (1e-10 if noise.dtype == torch.float64 else 1e-6)
         else:

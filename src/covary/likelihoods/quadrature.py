@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from covary import settings
-from covary._overrides import has_custom_call
+from covary._overrides import has_custom_call, refuse_overrides
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.draws import table
 from covary.module import Module
@@ -54,6 +54,7 @@ class GaussHermiteQuadrature1D(Module):
         return self._expectation(func(self._nodes(gaussian_dists)))
 
     def _nodes(self, normals: Distribution) -> Tensor:
+        refuse_overrides(self, self._uncalled, "For other nodes and weights, override forward(func, normals).")
         spread = normals.variance.sqrt()
         return normals.mean + spread * _leading(_rule(self.num_locs)[0], spread, spread.dim() + 1)
 
