@@ -42,6 +42,11 @@ def _larger(a: Any, b: Any) -> Any:
     return b.clamp_min(a) if isinstance(b, Tensor) else max(a, b)
 
 
+def as_tensor(value: Any) -> Tensor:
+    """``torch.as_tensor``, which would move a tensor to the default device."""
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
+
+
 def as_points(inputs: Tensor) -> Tensor:
     """Inputs as ``[..., n, d]``: a flat tensor is n points with one feature."""
     if not isinstance(inputs, Tensor):

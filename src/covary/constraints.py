@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary._aliases import alias_modules
 from covary._capture import capturing
-from covary._tensors import log1p
+from covary._tensors import as_tensor, log1p
 
 __all__ = ["GreaterThan", "Interval", "LessThan", "Positive"]
 
@@ -85,7 +85,7 @@ class Interval(torch.nn.Module):
     @property
     def initial_value(self) -> Tensor | None:
         value = self._initial_value
-        return None if value is None else torch.as_tensor(value).to(self.lower_bound)
+        return None if value is None else as_tensor(value).to(self.lower_bound)
 
     def transform(self, tensor: Tensor) -> Tensor:
         """The constrained value of a raw one."""
@@ -97,7 +97,7 @@ class Interval(torch.nn.Module):
             return transformed_tensor
         if self._inv_transform is None:
             raise ValueError(f"{self!r} has a transform of its own, so it needs an inv_transform too.")
-        return self._inverse(self._inv_transform, torch.as_tensor(transformed_tensor))
+        return self._inverse(self._inv_transform, as_tensor(transformed_tensor))
 
     def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
         return transform(raw) * (self.upper_bound - self.lower_bound) + self.lower_bound

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._tensors import as_points
+from covary._tensors import as_points, as_tensor
 from covary.constraints import GreaterThan, Positive
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning, ShapeError
@@ -65,7 +65,7 @@ class _SaasKernel(MaternKernel):
 
     @lengthscale.setter
     def lengthscale(self, value: Tensor | float) -> None:
-        self.initialize(log_rho=-2 * torch.as_tensor(value).to(self.log_rho).log() - self.log_tau2)
+        self.initialize(log_rho=-2 * as_tensor(value).to(self.log_rho).log() - self.log_tau2)
 
 
 class SaasGP(ExactGP):
