@@ -55,7 +55,7 @@ def test_each_prior_and_constraint_is_registered_or_refused(part):
         assert any(found is value for found in registered), name
 
 
-@pytest.mark.parametrize("part", KERNELS)
+@pytest.mark.parametrize("part", [part for part in KERNELS if part != "task_index"])  # which is never called
 def test_a_kernel_s_active_dims_select_its_features_or_are_refused(part):
     x = built(part, covary).points(4)
     wide, columns = torch.cat([torch.full_like(x[:, :1], 0.25), x], -1), list(range(1, x.shape[-1] + 1))

@@ -1,5 +1,6 @@
 """An override, a patch or a hook changes covary's results as it changes GPyTorch's, or is refused."""
 
+import copy
 import inspect
 from functools import cache
 
@@ -191,7 +192,7 @@ def test_a_solver_that_recognizes_a_kernel_does_not_skip_a_change(structure, ada
 
     expected = results(scaled(covary.kernels.MaternKernel()))
     if structure == "state_space" and adapt is not WAYS["hook"]:
-        with pytest.raises(ValueError, match="StateSpace"):
+        with pytest.raises(TypeError, match="StateSpace"):
             results(adapt(covary.kernels.MaternKernel)())
     else:
         close(results(adapt(covary.kernels.MaternKernel)()), expected, 1e-5)
@@ -285,3 +286,30 @@ def test_a_forward_of_one_s_own_may_use_a_name_that_is_otherwise_refused():
 
     x = torch.rand(3, 2)
     close(Features(2)(x).to_dense(), 4 * x @ x.T)
+
+
+def wrap_in_a_closure(kernel):
+    original = kernel.forward
+    kernel.forward = lambda *args, **kwargs: 2 * original(*args, **kwargs)
+
+
+def wrap_through_a_default(kernel):
+    kernel.forward = lambda x1, x2, original=kernel.forward: 2 * original(x1, x2)
+
+
+def wrap_through_a_global(kernel):
+    script = {"kernel": kernel}
+    exec("original = kernel.forward\nkernel.forward = lambda *args, **kwargs: 2 * original(*args, **kwargs)", script)
+
+
+@pytest.mark.parametrize("patch", [wrap_in_a_closure, wrap_through_a_default, wrap_through_a_global])
+def test_a_patch_that_calls_the_replaced_method_acts_on_each_copy_s_own_parameters(patch):
+    model = built("rbf", covary).eval()
+    patch(model.kernel)
+    z = model.points(3)
+    expected = model(z).mean
+    frozen, twin = covary.freeze(model), copy.deepcopy(model)
+    model.kernel.lengthscale = 0.05
+    close([frozen(z)[0], twin(z).mean], [expected, expected])
+    twin.kernel.lengthscale = 0.05
+    close(twin(z).mean, model(z).mean)

@@ -17,6 +17,7 @@ from covary._binding import descendants, walk
 from covary._capture import capturing, exporting_onnx, uncaptured
 from covary._checks import all_finite, require_finite
 from covary._overrides import is_overridden, uncalled_members
+from covary._patches import with_copyable_patches
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
@@ -103,7 +104,7 @@ class Module(torch.nn.Module):
         # A tensor inside a graph cannot be copied, and a forward pass may have left some behind.
         state = {name: _without_graph(value) for name, value in super().__getstate__().items()}
         terms = {name: term if _is_standing(term) else None for name, term in self._added_loss_terms.items()}
-        return state | {"_added_loss_terms": terms}
+        return with_copyable_patches(state, self) | {"_added_loss_terms": terms}
 
     def train(self, mode: bool = True) -> Self:
         # The older ONNX exporter ends with wrapper.train(wrapper.training), which would undo the user's eval().

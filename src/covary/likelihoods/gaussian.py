@@ -1,7 +1,7 @@
 """Gaussian likelihoods, under which everything has a closed form."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -57,14 +57,16 @@ class _GaussianLikelihoodBase(Likelihood):
         """The noise to add to a distribution that has each point's outputs next to each other."""
         if not function_dist._origin.at_training_inputs:
             self._require_finite_parameters()  # the model has checked its own likelihood, and this may be another
-        known = self.noise_covar if isinstance(self.noise_covar, FixedGaussianNoise) else None
-        if known is not None:
+        if isinstance(self.noise_covar, FixedGaussianNoise):
             kwargs["at_training_inputs"] = function_dist._origin.at_training_inputs
         noise = as_covariance(self._shaped_noise_covar(self._noise_shape(function_dist), *params, **kwargs))
         require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise._first_tensor()})
-        if known is not None and known.relative_floor:
-            return known.floored(noise, function_dist._covariance.diagonal())
-        return noise
+        return self._floored(noise, function_dist._covariance.diagonal)
+
+    def _floored(self, noise: Covariance, variance: Callable[[], Tensor]) -> Covariance:
+        """The noise, above any floor. That follows the function's ``variance()``, which is computed only if needed."""
+        known = self.noise_covar
+        return known.floored(noise, variance()) if getattr(known, "relative_floor", 0) else noise
 
     def _noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
         return function_dist.loc.shape
@@ -75,10 +77,7 @@ class _GaussianLikelihoodBase(Likelihood):
 
     def _variances(self, noise: Covariance, values: Tensor) -> Tensor:
         """The noise's diagonal, where no prior is at hand and the scale of any floor must come from ``values``."""
-        known = self.noise_covar
-        if isinstance(known, FixedGaussianNoise) and known.relative_floor:
-            noise = known.floored(noise, values.detach().nan_to_num(0.0).square().mean(-1, keepdim=True))
-        return noise.diagonal()
+        return self._floored(noise, lambda: values.detach().nan_to_num(0.0).square().mean(-1, keepdim=True)).diagonal()
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         """The distribution of observations: the function's, with the noise added to its covariance."""
