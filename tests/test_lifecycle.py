@@ -84,9 +84,9 @@ def test_a_prediction_is_a_value(name, small_blocks):
 def test_an_unchanged_model_is_conditioned_once():
     model = Remembering(*data(12)).eval()
     model(points(2))
-    passes = model.passes
+    posterior = model.prediction_strategy
     model.eval()(points(3))
-    assert model.passes == passes + 1
+    assert model.prediction_strategy is posterior
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -108,8 +108,8 @@ def test_predictions_have_exact_hyperparameter_gradients(of_inputs, small_blocks
     (x, y), query = data(10), points(9).requires_grad_(of_inputs)
     model = Exact(x, y).eval()
     expected = gradients(sum(oracles.moments(model, x, y, query)), model.parameters())
-    with settings.detach_test_caches(not of_inputs):
-        for _ in range(2):
+    for detach in (True, False):
+        with settings.detach_test_caches(detach):
             close(gradients(sum(Moments(model)(query)), model.parameters()), expected)
 
 
@@ -193,14 +193,6 @@ def test_a_model_uses_the_solver_that_it_is_given():
     model = Model(*data(5), covary.likelihoods.GaussianLikelihood(), solver=solver)
     loss(model), model.eval()(points(2)), model(points(3))
     assert solver.calls == 11
-
-
-@pytest.mark.parametrize("name", ["deep", "hadamard", "opaque", "own_kernels"])
-def test_a_stored_posterior_passes_on_the_gradients_of_a_fresh_one(name, small_blocks):
-    model, query = family(name).eval(), queries(name, 9)
-    found = gradients(sum(Moments(model)(*query)), model.parameters())
-    with settings.detach_test_caches(False):
-        close(found, gradients(sum(Moments(model)(*query)), model.parameters()))
 
 
 def test_blocks_of_an_opaque_model_pass_gradients_to_fantasies_and_through_products(request):

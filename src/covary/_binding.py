@@ -1,12 +1,18 @@
-"""A module's tensors as a list, and the module as it would be with other tensors in their place."""
+"""A module's tensors as a list, and the module as it was earlier, or with other tensors in their place."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from covary._capture import own_type
+
 M = TypeVar("M", bound=torch.nn.Module)
+T = TypeVar("T")
 
 
 def walk(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
@@ -49,15 +55,101 @@ def holding(root: M, tensors: Sequence[Tensor]) -> M:
     own = held_tensors(root)
     if len(own) != len(tensors) or all(old is new for old, new in zip(own, tensors, strict=True)):
         return root  # the count changes only if forward has since cached a tensor on the module
-    modules = [module for _, module in walk(root) if not isinstance(module, torch.jit.ScriptModule)]
-    twins = {id(module): object.__new__(type(module)) for module in modules}
-    for module in modules:
-        children = {name: twins.get(id(child), child) for name, child in module._modules.items()}
-        stores = {"_parameters": dict(module._parameters), "_buffers": dict(module._buffers), "_modules": children}
-        # A variational strategy refers back to its model by a plain attribute.
-        attributes = {name: twins.get(id(value), value) for name, value in vars(module).items()}
-        vars(twins[id(module)]).update(attributes, **stores)
-    twin: Any = twins[id(root)]
-    for (store, name), tensor in zip(list(_slots(twin)), tensors, strict=True):
-        store[name] = tensor
-    return twin
+    return Snapshot(root).rebuild({id(old): new for old, new in zip(own, tensors, strict=True)})
+
+
+_CONTAINERS = {dict, OrderedDict, list, tuple}
+_ATOMS = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, set, torch.Size}
+
+
+class Snapshot(Generic[T]):
+    """What the attributes of an object refer to now, through its modules, containers and configuration objects.
+
+    It lets a user's code run later as it would have run now. Tensors are referred to, not copied.
+    """
+
+    __slots__ = ("_contents", "_root")
+
+    def __init__(self, root: T) -> None:
+        self._root = root
+        self._contents: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        pending: list[tuple[Any, bool]] = [(root, True)]
+        for holder, near in pending:
+            if id(holder) in self._contents:
+                continue
+            items = _items(holder)
+            self._contents[id(holder)] = holder, items
+            # An arbitrary object, such as a logger, can lead to the whole program. Only one in a row is entered.
+            near = _is_record(holder) or (near and type(holder) in _CONTAINERS)
+            for value in items.values():
+                kind = type(value)
+                if kind in _CONTAINERS:
+                    if value:
+                        pending.append((value, near))
+                elif kind not in _ATOMS and (_is_record(value) or (near and _is_plain_object(value))):
+                    pending.append((value, near))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self.rebuild({}),)
+
+    def is_current(self) -> bool:
+        """Whether every attribute still refers to the same object."""
+        return all(_identical(_items(holder), items) for holder, items in self._contents.values())
+
+    def rebuild(self, replacements: Mapping[int, Any]) -> T:
+        """A copy of the object as it was, with each value whose ``id`` is a key of ``replacements`` replaced."""
+        built = dict(replacements)
+        modules = [entry for entry in self._contents.values() if isinstance(entry[0], torch.nn.Module)]
+        # Modules first, since they refer to each other in circles.
+        built |= {id(module): object.__new__(own_type(module)) for module, _ in modules}
+        for module, items in modules:
+            vars(built[id(module)]).update({name: self._rebuilt(item, built) for name, item in items.items()})
+        return self._rebuilt(self._root, built)
+
+    def _rebuilt(self, value: Any, built: dict[int, Any]) -> Any:
+        key, kind = id(value), type(value)
+        if key in built:
+            return built[key]
+        if key not in self._contents:
+            return kind() if kind in _CONTAINERS else value  # such a container was empty
+        built[key] = value
+        items = {name: self._rebuilt(item, built) for name, item in self._contents[key][1].items()}
+        if kind in _CONTAINERS:
+            built[key] = kind(items.values() if kind in (list, tuple) else items)
+        elif not _identical(_items(value), items):  # an unchanged object keeps its identity
+            built[key] = kind.__new__(kind)
+            vars(built[key]).update(items)
+        return built[key]
+
+
+def _items(holder: Any) -> dict[Any, Any]:
+    kind = type(holder)
+    if kind in _CONTAINERS:
+        return dict(enumerate(holder) if kind in (list, tuple) else holder)
+    items = dict(vars(holder))
+    for owner in kind.__mro__:
+        if owner.__module__.partition(".")[0] in ("covary", "torch", "builtins"):
+            break
+        for name, value in vars(owner).items():
+            is_constant = not (hasattr(value, "__get__") or name.startswith(("__", "_abc_")))
+            if is_constant and inspect.getattr_static(kind, name) is value:
+                items.setdefault(name, value)
+    return items
+
+
+def _identical(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+    return first.keys() == second.keys() and all(value is second[name] for name, value in first.items())
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is a module or a bundle of values, whose attributes say all there is to say about it."""
+    if isinstance(value, torch.nn.Module):
+        return not isinstance(value, torch.jit.ScriptModule)
+    return type(value) is SimpleNamespace or (hasattr(value, "__dataclass_fields__") and _is_plain_object(value))
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether a new instance with the same ``__dict__`` can stand in for it."""
+    kind: Any = type(value)
+    simple = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", None) and not hasattr(kind, "__del__")
+    return simple and hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module)

@@ -6,7 +6,7 @@ Most of torch's private switches that the library needs are here.
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -61,6 +61,12 @@ def is_transformed(tensor: Tensor) -> bool:
     )
 
 
+def is_asked_for(tensors: Sequence[Tensor]) -> bool:
+    """Whether the running backward pass needs the gradient of any of these tensors."""
+    nodes = {tensor.grad_fn for tensor in tensors if tensor.requires_grad}
+    return None in nodes or any(map(torch._C._will_engine_execute_node, nodes))  # type: ignore[attr-defined]
+
+
 def values(tensor: Tensor) -> Tensor:
     """The tensor in a form that Python can read values from, even under ``vmap``."""
     return torch.func.debug_unwrap(tensor) if torch._C._are_functorch_transforms_active() else tensor
@@ -101,6 +107,27 @@ def stands_for(fake: Tensor, real: Tensor) -> bool:
     return fake.fake_mode.fake_tensor_converter._get_memo(real) is fake  # type: ignore[attr-defined]
 
 
+def is_trace_input(tensor: Tensor, is_weight: bool) -> bool:
+    """Whether the tensor was computed from an argument of the function that ``torch.jit.trace`` is recording.
+
+    The older ONNX exporter lists a module's weights among those arguments, so a weight that is one does not count.
+    """
+    try:
+        node = torch._C._get_value_trace(tensor).node()  # type: ignore[attr-defined]
+    except RuntimeError:  # the trace has not seen it, and cannot make it a constant
+        return False
+    if is_weight and node.kind() == "prim::Param" and exporting_onnx():
+        return False
+    pending, seen = [node], set()
+    for node in pending:
+        if node.kind() == "prim::Param":
+            return True
+        if node.kind() not in ("prim::TracedAttr", "prim::GetAttr"):
+            pending += [value.node() for value in node.inputs() if value.unique() not in seen]
+            seen.update(value.unique() for value in node.inputs())
+    return False
+
+
 def own_type(module: torch.nn.Module) -> type:
     """The module's class, behind the proxy that ``torch.export`` uses for models that share a sub-module."""
     kind = type(module)
@@ -129,7 +156,7 @@ def uncaptured() -> Iterator[None]:
 @contextmanager
 def untransformed() -> Iterator[None]:
     """Run a block on `values`, whose results are plain tensors even inside a ``torch.func`` transform."""
-    with torch._C._DisableFuncTorch():
+    with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
         yield
 
 

@@ -55,6 +55,17 @@ def has_custom_call(module: torch.nn.Module) -> bool:
     return type(module).__call__ is not torch.nn.Module.__call__ and is_overridden(module, "__call__")
 
 
+def runs_no_user_code(root: torch.nn.Module) -> bool:
+    """Whether a module and all below it are built in, with no hook and no patched ``forward``."""
+    modules = [root]
+    for module in modules:
+        kind = type(module)
+        if not (is_built_in(kind) or kind is torch.nn.ModuleList) or has_hooks(module) or "forward" in module.__dict__:
+            return False
+        modules += [child for child in module._modules.values() if child is not None]
+    return True
+
+
 def call_with_hooks(module: torch.nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """``function(*args, **kwargs)`` between the module's forward hooks, for a call that bypasses ``forward``."""
     for key, hook in list(module._forward_pre_hooks.items()):

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from covary import _random_modules
 from covary._binding import descendants, walk
-from covary._capture import capturing, exporting_onnx, uncaptured
+from covary._capture import capturing, exporting_onnx, is_trace_input, uncaptured
 from covary._checks import all_finite, require_finite
 from covary._overrides import is_overridden, uncalled_members
 from covary._patches import with_copyable_patches
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
-from covary.errors import OutOfBoundsError, ShapeError
+from covary.errors import ExportError, OutOfBoundsError, ShapeError
 from covary.priors import Prior
 
 Getter = Callable[[Any], Tensor]
@@ -102,7 +102,7 @@ class Module(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A tensor inside a graph cannot be copied, and a forward pass may have left some behind.
-        state = {name: _without_graph(value) for name, value in super().__getstate__().items()}
+        state = {name: without_graph(value) for name, value in super().__getstate__().items()}
         terms = {name: term if _is_standing(term) else None for name, term in self._added_loss_terms.items()}
         return with_copyable_patches(state, self) | {"_added_loss_terms": terms}
 
@@ -170,7 +170,11 @@ class Module(torch.nn.Module):
             return folded
         parameter = self._parameters[raw] if raw in self._parameters else getattr(self, raw, None)
         constraint = self._constraint(raw)
-        return parameter if parameter is None or constraint is None else constraint.transform(parameter)
+        if parameter is None or constraint is None:
+            return parameter
+        if not self.training and parameter.requires_grad and torch.is_grad_enabled() and not capturing():
+            parameter = parameter.clone()  # a prediction's gradient must not follow a later change to it
+        return constraint.transform(parameter)
 
     def _fold_constraints(self) -> None:
         """Store each constrained value, for a module whose parameters will not change again."""
@@ -212,6 +216,11 @@ class Module(torch.nn.Module):
                 continue
             target, label = getattr(module, name), f"{type(module).__name__}.{name}"
             value = _shaped_like(target, value, label)
+            if torch.jit.is_tracing() and is_trace_input(value, is_weight=False):
+                raise ExportError(
+                    f"{label} is being set from the trace's inputs, but a trace would keep their example values.\n"
+                    "Set it before tracing."
+                )
             if isinstance(module, Module):
                 constraint = module._constraint(name)
                 if constraint is not None and constraint.enforced and not constraint.check_raw(value):
@@ -397,7 +406,7 @@ def _is_standing(term: Any) -> bool:
     return hasattr(term, "__dict__") and all(isinstance(value, lasting) for value in vars(term).values())
 
 
-def _without_graph(value: Any) -> Any:
+def without_graph(value: Any) -> Any:
     """The value with what is inside a graph detached, or the very same object if nothing is."""
     if isinstance(value, Tensor):
         return value if value.is_leaf else value.detach()
@@ -407,7 +416,7 @@ def _without_graph(value: Any) -> Any:
         return value._with(value.loc.detach(), value._covariance.detach())
     if type(value) in (tuple, list, dict):
         before = list(value.values() if isinstance(value, dict) else value)
-        after = [_without_graph(item) for item in before]
+        after = [without_graph(item) for item in before]
         if any(old is not new for old, new in zip(before, after, strict=True)):
             return dict(zip(value, after, strict=True)) if isinstance(value, dict) else type(value)(after)
     return value

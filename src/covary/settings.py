@@ -7,7 +7,6 @@ make tracing work.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -16,7 +15,7 @@ import torch
 _blocks: ContextVar[tuple["_Setting", ...]] = ContextVar("covary.settings", default=())
 # Defaults that were changed for the whole process. The mapping is replaced, never edited, so a snapshot can share it.
 _Defaults = Mapping[type["_Setting"], Any]
-_process_defaults: _Defaults = MappingProxyType({})
+_process_defaults: _Defaults = {}  # replaced, never changed, so that snapshots can share it
 _restored_defaults: ContextVar[_Defaults] = ContextVar("covary.settings.defaults")
 
 
@@ -55,7 +54,7 @@ def restored(saved: Snapshot) -> Iterator[None]:
 
 def _set_default(setting: type["_Setting"], value: Any) -> None:
     global _process_defaults
-    _process_defaults = MappingProxyType({**_process_defaults, setting: value})
+    _process_defaults = {**_process_defaults, setting: value}
 
 
 def _current(setting: type["_Setting"]) -> Any:

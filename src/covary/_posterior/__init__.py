@@ -1,7 +1,8 @@
 """A posterior is a value: computed once from the training data, then set against any test points."""
 
 from covary._posterior.cache import PosteriorCache
-from covary._posterior.gradients import with_gradients
+from covary._posterior.conditioning import Conditioning
 from covary._posterior.posterior import Forward, Posterior, condition
+from covary._posterior.prediction import Current
 
-__all__ = ["Forward", "Posterior", "PosteriorCache", "condition", "with_gradients"]
+__all__ = ["Conditioning", "Current", "Forward", "Posterior", "PosteriorCache", "condition"]

@@ -1,60 +1,133 @@
-"""Gradients from a prediction back to the hyperparameters, paid for only if they are asked for."""
+"""Gradients of a prediction that was made from a stored posterior, paid for only if they are asked for.
+
+A gradient in the test points alone needs only the stored posterior. Any other needs the posterior's own gradient, so
+the backward pass conditions and predicts again under autograd.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import methodcaller
-from typing import Any
+from functools import partial, reduce
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from covary._binding import held_tensors, holding
+from covary._capture import is_asked_for
 from covary.covariance import Covariance, Leaf, Span
 from covary.distributions import MultivariateNormal
 from covary.linalg import replay
 
+Read = Callable[[Any], Any]
 
-def with_gradients(
-    prediction: MultivariateNormal, model: torch.nn.Module, afresh: Callable[[Any], MultivariateNormal]
-) -> MultivariateNormal:
-    """A prediction made without gradients, whose backward pass runs ``afresh(model)`` under autograd."""
-    held = held_tensors(model)
-    learned = [i for i, tensor in enumerate(held) if tensor.requires_grad and not tensor.is_inference()]
-    if not learned:
-        return prediction
-    inputs = [held[i] for i in learned]
 
-    def again(*tensors: Tensor) -> MultivariateNormal:
-        replaced = dict(zip(learned, tensors, strict=True))
-        return afresh(holding(model, [replaced.get(i, old) for i, old in enumerate(held)]))
+class Link(NamedTuple):
+    """What a result depends on, and how to compute it again."""
 
-    mean = _Known.apply(prediction.loc, lambda *tensors: again(*tensors).loc, *inputs)
-    return prediction._with(
-        mean, _Relinked(prediction._covariance, lambda *tensors: again(*tensors)._covariance, inputs)
-    )
+    run: Callable[[Sequence[Tensor], Sequence[Tensor], bool, Read], Tensor]
+    """``run(points, learned, condition, read)`` predicts again, from the stored posterior unless ``condition``."""
+    points: Sequence[Tensor]
+    """The tensors that the posterior does not depend on."""
+    learned: Sequence[Tensor]
+    """Those that it does."""
+    reads: tuple[Read, ...] = ()
+    """The steps from the prediction to the result."""
+
+    def then(self, read: Read) -> Link:
+        return Link(self.run, self.points, self.learned, (*self.reads, read))
+
+    def recompute(self, points: Sequence[Tensor], learned: Sequence[Tensor], condition: bool) -> Tensor:
+        return self.run(points, learned, condition, partial(reduce, lambda value, read: read(value), self.reads))
+
+    def attach(self, value: Tensor) -> Tensor:
+        """``value``, with the gradient of the recomputed result. Its own graph, if any, must lead to the points."""
+        return _Known.apply(value, self, *self.points, *self.learned)
+
+
+def with_gradients(prediction: MultivariateNormal, link: Link) -> MultivariateNormal:
+    """The prediction, whose mean and covariance have the gradients of what the link recomputes."""
+    mean = link.then(attrgetter("loc")).attach(prediction.loc)
+    return prediction._with(mean, _Linked(prediction._covariance, link.then(attrgetter("_covariance"))))
+
+
+class Pinned(torch.autograd.Function):
+    """``values``, which are copies of ``tensors``, with their gradients. Later changes to the tensors do not matter."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Sequence[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(value.detach() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *upstream
+
+
+class Recomputed(torch.autograd.Function):
+    """``function(*inputs)``, a list of tensors that is known to equal ``values``."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Sequence[Tensor], function: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.function, ctx.inputs = function, inputs
+        return tuple(value.detach() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        def flat(tensors: Sequence[Tensor]) -> Tensor:
+            return torch.cat([tensor.flatten() for tensor in tensors])
+
+        return None, None, *replay(lambda *inputs: flat(ctx.function(*inputs)), ctx.inputs, flat(upstream))
 
 
 class _Known(torch.autograd.Function):
-    """``function(*inputs)``, where that is known to be ``value``."""
-
     @staticmethod
-    def forward(ctx: Any, value: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        ctx.function, ctx.inputs = function, inputs
+    def forward(ctx: Any, value: Tensor, link: Link, *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.link = link
         return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *replay(ctx.function, ctx.inputs, upstream)
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        link = ctx.link
+        count, unasked = len(link.points), [None] * len(link.learned)
+        if upstream is not None and is_asked_for(link.learned):
+
+            def whole(*tensors: Tensor) -> Tensor:
+                return link.recompute(tensors[:count], tensors[count:], True)
+
+            return None, None, *replay(whole, [*link.points, *link.learned], upstream)
+        if upstream is None or (ctx.needs_input_grad[0] and not torch.is_grad_enabled()):
+            return upstream, None, *[None] * count, *unasked
+        slopes = [_slope(link, i, upstream) if point.requires_grad else None for i, point in enumerate(link.points)]
+        return None, None, *slopes, *unasked
 
 
-class _Relinked(Leaf):
-    """The covariance ``build(*inputs)``, where that is known to equal ``known``."""
+def _slope(link: Link, position: int, upstream: Tensor) -> Tensor:
+    """The gradient in one of the points. It is itself a result with a link, so derivatives of any order are right."""
+
+    def run(points: Sequence[Tensor], learned: Sequence[Tensor], condition: bool, read: Read) -> Tensor:
+        *others, weights = points
+
+        def moved(point: Tensor) -> Tensor:
+            return link.recompute([*others[:position], point, *others[position + 1 :]], learned, condition)
+
+        (slope,) = replay(moved, [others[position]], weights)
+        return read(torch.zeros_like(others[position]) if slope is None else slope)
+
+    again = Link(run, [*link.points, upstream], link.learned)
+    value = again.recompute(again.points, again.learned, False)
+    return again.attach(value) if torch.is_grad_enabled() else value
+
+
+class _Linked(Leaf):
+    """The covariance that ``link`` recomputes, which is known to equal ``known``."""
 
     _tileable = False
 
-    def __init__(self, known: Covariance, build: Callable[..., Covariance], inputs: Sequence[Tensor]) -> None:
-        self.known, self.build, self.inputs = known, build, inputs
+    def __init__(self, known: Covariance, link: Link, has_graph: bool = True) -> None:
+        self.known, self.link = known, link
+        self.has_graph = has_graph and any(point.requires_grad for point in link.points)
 
     def __reduce__(self) -> Any:
         return Covariance.detach, (self.known,)
@@ -63,9 +136,9 @@ class _Relinked(Leaf):
         return self.known.shape
 
     def _read(self, read: Callable[[Covariance], Tensor]) -> Tensor:
-        with torch.no_grad():
+        with torch.set_grad_enabled(self.has_graph and torch.is_grad_enabled()):
             value = read(self.known)
-        return _Known.apply(value, lambda *inputs: read(self.build(*inputs)), *self.inputs)
+        return self.link.then(read).attach(value if self.has_graph else value.detach())
 
     def _dense(self) -> Tensor:
         return self._read(Covariance.to_dense)
@@ -74,7 +147,8 @@ class _Relinked(Leaf):
         return self._read(Covariance.diagonal)
 
     def _after(self, change: Callable[[Covariance], Covariance]) -> Covariance:
-        return _Relinked(change(self.known), lambda *inputs: change(self.build(*inputs)), self.inputs)
+        with torch.set_grad_enabled(self.has_graph):
+            return _Linked(change(self.known), self.link.then(change), self.has_graph)
 
     def _block(self, rows: Span, columns: Span) -> Covariance:
         return self._after(methodcaller("_take", rows, columns))
@@ -95,8 +169,9 @@ class _Relinked(Leaf):
         return self.known._first_tensor()
 
     def _own_tensors(self) -> list[Tensor]:
-        return [self._first_tensor(), *self.inputs]
+        return [self._first_tensor().detach(), *self.link.points, *self.link.learned]
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        _, *inputs = map(change, self._own_tensors())
-        return _Relinked(self.known, self.build, inputs)
+        _, *tensors = map(change, self._own_tensors())
+        count = len(self.link.points)
+        return _Linked(self.known, self.link._replace(points=tensors[:count], learned=tensors[count:]), False)

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from covary import solvers
-from covary._binding import held_tensors, holding
+from covary import settings, solvers
+from covary._binding import Snapshot, held_tensors, holding
 from covary._capture import capturing, static_shape
 from covary._checks import require_finite, require_one_device
 from covary._posterior.pairing import Forward, Route, choose_route, joined, paired
@@ -18,6 +18,9 @@ from covary.covariance import Anchor, Formula, NotPairable, OnRequest, Pairs, ma
 from covary.covariance.grids import laying_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
+from covary.solvers.implicit import condition_by_solves
+from covary.solvers.inverse import StoredInverse
+from covary.solvers.weights import Extensible
 
 _JOINED_BLOCK = 1024
 _KEPT_POINTS = 3
@@ -29,10 +32,12 @@ def condition(
     inputs: Sequence[Tensor],
     targets: Tensor,
     earlier: Posterior | None = None,
+    known: Posterior | None = None,
 ) -> Posterior:
     """The posterior of the prior ``forward`` given targets that are distributed as ``observe(prior)``.
 
-    ``earlier`` is the same model's posterior given the first of these observations.
+    ``earlier`` is the same model's posterior given the first of these observations. ``known`` is this very posterior
+    without a graph, whose factor can give the gradients in O(n^2).
     """
     inputs = [x.clone() for x in inputs]  # the posterior must outlive any change to the user's tensors
     with laying_grids() as moved:
@@ -48,6 +53,8 @@ def condition(
     conditional, observed = None, problem.observed
     if earlier is not None and Route.COUPLED not in (route, earlier.route):
         conditional = earlier.conditional._extended(problem.covariance, problem.residual)
+    if known is not None and isinstance(known.conditional, Extensible):
+        conditional = condition_by_solves(StoredInverse(known.conditional.solve), problem.covariance, problem.residual)
     if conditional is None:
         conditional = problem.condition()
     if route is Route.COUPLED and not all(getattr(part, "_reads_columns", True) for part in conditional.modules()):
@@ -149,12 +156,16 @@ class Posterior(torch.nn.Module):
         return prior._with(mean, covariance)
 
     def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        own, held = held_tensors(self), [tensor.clone() for tensor in held_tensors(model)]
-        everything, first, second = [*inputs, *own, *held], len(inputs), len(inputs) + len(own)
+        own, held = held_tensors(self), held_tensors(model)
+        everything = [*inputs, *own, *(tensor.clone() for tensor in held)]
+        first, second = len(inputs), len(inputs) + len(own)
+        snapshot, options = Snapshot((model, forward)), settings.snapshot()  # the joint covariance is computed later
 
         def at(rows: slice, *tensors: Tensor) -> MultivariateNormal:
-            posterior, bound = holding(self, tensors[first:second]), partial(forward, holding(model, tensors[second:]))
-            return posterior._at_once(bound, [x[..., rows, :] for x in tensors[:first]])
+            twin, prior = snapshot.rebuild({id(old): new for old, new in zip(held, tensors[second:], strict=True)})
+            with settings.restored(options):
+                posterior = holding(self, tensors[first:second])
+                return posterior._at_once(partial(prior, twin), [x[..., rows, :] for x in tensors[:first]])
 
         def moments(rows: slice, *tensors: Tensor) -> Tensor:
             block = at(rows, *tensors)

@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from covary import settings
 from covary._capture import plain_autograd
 from covary._checks import all_finite
+from covary._overrides import runs_no_user_code
 from covary._posterior import Posterior
 from covary._posterior.pairing import Route
 from covary._tensors import broadcast_shapes
@@ -27,6 +28,7 @@ from covary.distributions import MultivariateNormal
 from covary.linalg import must_replay, replay
 from covary.means import ConstantMean
 from covary.models import ExactGP, SaasGP
+from covary.models.exact_gp import ExactConditioning
 from covary.solvers.weights import Weights
 
 _MOST_OBSERVATIONS = 1024  # beyond that, arithmetic is most of the time either way
@@ -40,13 +42,14 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     """``model(x)``, or None if the general way must give it, or raise its error."""
     if not isinstance(model, ExactGP) or type(model).__call__ is not ExactGP.__call__ or plain_autograd():
         return None
-    if torch.is_grad_enabled() and not x.requires_grad:  # then any gradient is for the hyperparameters
+    if settings.prior_mode.on() or settings.skip_posterior_variances.on() or not model._has_data():
         return None
-    if settings.prior_mode.on() or settings.skip_posterior_variances.on() or settings.detach_test_caches.off():
+    # Only of our own models is it known that forward does nothing else, wherever the points lie.
+    built_in = type(model) in (StandardGP, SaasGP) and runs_no_user_code(model)
+    current = model._cache.current(ExactConditioning(model, {}), run_forward=not built_in)
+    if current is None or not current.is_replayable():
         return None
-    posterior = None if model._differentiate_data else model._cache.current(model)
-    if posterior is None:
-        return None
+    posterior = current.posterior
     if posterior not in _tables:
         with torch.inference_mode(False), torch.no_grad():
             _tables[posterior] = _Tables.of(model, posterior)
@@ -54,7 +57,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     if tables is None or not tables.suit(x):
         return None
     mean, features = tables.constant, x
-    if mean is None:
+    if mean is None or not built_in:
         prior = model._prior(x)
         leaf, _ = scaled_radial(prior._covariance)
         if leaf is None:
@@ -62,7 +65,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
         mean, features = prior.loc, leaf.left
     shift, covariance = _Moments.apply(features, tables)
     mean = mean + shift
-    return MultivariateNormal(mean, Dense(covariance)) if all_finite(mean.detach(), x) else None
+    return current.linked(MultivariateNormal(mean, Dense(covariance)), [x]) if all_finite(mean.detach(), x) else None
 
 
 def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float]:
@@ -90,11 +93,7 @@ class _Tables:
             return None
         if not x.dtype == leaf.dtype == weights.alpha.dtype:
             return None
-        # Only of our own models is it known that forward does nothing else, wherever the points lie.
-        bare = type(model) in (StandardGP, SaasGP) and type(model.mean_module) is ConstantMean and leaf.left is x
-        bare = bare and not any(
-            m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in model.modules()
-        )
+        bare = type(getattr(model, "mean_module", None)) is ConstantMean and leaf.left is x
         return cls(x, leaf, scale, weights, prior.loc[..., :1].clone() if bare else None)
 
     def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: Weights, constant: Tensor | None) -> None:

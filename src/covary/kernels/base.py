@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import covary.kernels as kernels
-from covary._binding import held_tensors, holding
+from covary import settings
+from covary._binding import Snapshot, held_tensors, holding
 from covary._capture import capturing, plain_autograd
 from covary._checks import require_one_device
 from covary._overrides import (
@@ -212,13 +213,13 @@ class Kernel(Module):
         held, columns = held_tensors(self), left if right is None else right
         dtypes = [tensor.dtype for tensor in (left, columns, *self.parameters()) if tensor.is_floating_point()]
         outputs = self.num_outputs_per_input(left, columns)
-        # A prediction is read later, and must not change if the parameters do in between.
-        copies = [] if self.training or plain_autograd() else [tensor.clone() for tensor in held]
+        # A prediction is read later, and must not change if the kernel does in between.
+        kept = None if self.training or plain_autograd() else _KeptKernel(self, held)
         return KernelCall(
-            partial(_call_forward, self, params, copies),
+            partial(_call_forward, self, params, kept),
             left,
             right,
-            *(copies or held),
+            *(held if kept is None else kept.copies),
             name=type(self).__name__,
             batch=self.batch_shape,
             outputs=outputs if isinstance(outputs, tuple) else (outputs, outputs),
@@ -308,15 +309,39 @@ def _accepts_diag(forward: Callable[..., Any]) -> bool:
     return "diag" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
+class _KeptKernel:
+    """A kernel and the settings as they are now, with copies of its tensors."""
+
+    def __init__(self, kernel: Kernel, held: list[Tensor]) -> None:
+        self.kernel, self.held, self.copies = kernel, held, [tensor.clone() for tensor in held]
+        self.snapshot, self.settings = Snapshot(kernel), settings.snapshot()
+
+    def holding(self, tensors: Sequence[Tensor]) -> Kernel:
+        # While nothing has changed, run the kernel itself, which may want to store something on itself.
+        unchanged = self.snapshot.is_current() and all(
+            given is copy and copy.dtype == now.dtype and copy.device == now.device and torch.equal(copy, now)
+            for given, copy, now in zip(tensors, self.copies, self.held, strict=True)
+        )
+        return self.kernel if unchanged else self.snapshot.rebuild(dict(zip(map(id, self.held), tensors, strict=True)))
+
+
 def _call_forward(
-    kernel: Kernel, params: dict[str, Any], copies: list[Tensor], left: Tensor, right: Tensor, diag: bool, *held: Tensor
+    kernel: Kernel,
+    params: dict[str, Any],
+    kept: _KeptKernel | None,
+    left: Tensor,
+    right: Tensor,
+    diag: bool,
+    *held: Tensor,
 ) -> Any:
-    # While nothing has changed, run the kernel itself, which may want to store something on itself.
-    unchanged = copies and all(
-        given is copy and copy.dtype == now.dtype and copy.device == now.device and torch.equal(copy, now)
-        for given, copy, now in zip(held, copies, held_tensors(kernel), strict=False)
-    )
-    forward = (kernel if unchanged else holding(kernel, held)).forward
+    if kept is None:
+        return _run_forward(holding(kernel, held), params, left, right, diag)
+    with settings.restored(kept.settings):
+        return _run_forward(kept.holding(held), params, left, right, diag)
+
+
+def _run_forward(kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool) -> Any:
+    forward = kernel.forward
     # A function that was patched onto one kernel stays out of the cache, which would keep that kernel alive.
     accepts = (
         _accepts_diag.__wrapped__(forward) if "forward" in kernel.__dict__ else _accepts_diag(type(kernel).forward)

@@ -14,7 +14,7 @@ from covary.linalg.factor import (
 )
 from covary.linalg.precision import NeedsFloat64, float32_suffices
 from covary.linalg.replay import must_replay, replay
-from covary.linalg.roots import inverse_square_root, pivoted
+from covary.linalg.roots import inverse_square_root, pivoted, symmetric_root
 from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_factored, solve_lower
 
 __all__ = [
@@ -38,5 +38,6 @@ __all__ = [
     "solve_factored",
     "solve_lower",
     "square_root",
+    "symmetric_root",
     "try_cholesky_",
 ]

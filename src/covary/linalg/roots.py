@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from covary._checks import require_finite
 from covary.errors import NotPSDError
@@ -40,26 +39,46 @@ def pivoted(diagonal: Tensor, column: Callable[[Tensor], Tensor], rank: int, tol
 def inverse_square_root(matrix: Tensor) -> Tensor:
     """The symmetric ``K^-1/2`` of a positive definite ``[..., n, n]``."""
     require_finite({"The covariance matrix": matrix}, _ADVICE)
-    return _InverseSquareRoot.apply(matrix)
+    spectrum, basis = torch.linalg.eigh(matrix.detach())
+    if (spectrum <= 0).any():
+        raise NotPSDError(
+            f"The covariance matrix is not positive definite: it has the eigenvalue {spectrum.min().item():.1e}.\n"
+            "Add noise or jitter to its diagonal, or use float64."
+        )
+    return torch.linalg.inv(symmetric_root(matrix, spectrum.sqrt(), basis))
 
 
-class _InverseSquareRoot(torch.autograd.Function):
-    # The gradient of eigh divides by the gaps between eigenvalues. This root's own gradient has no such poles.
+def symmetric_root(matrix: Tensor, roots: Tensor, basis: Tensor) -> Tensor:
+    """``K^1/2``, given the roots ``[..., n]`` of K's eigenvalues and its eigenvectors, both without a graph.
+
+    The gradient of ``eigh`` divides by the gaps between eigenvalues. This root's derivatives have no such poles.
+    """
+    return _SymmetricRoot.apply(matrix, roots.unsqueeze(-2), basis)
+
+
+class _SymmetricRoot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, roots: Tensor, basis: Tensor) -> Tensor:
+        root = (basis * roots) @ basis.mT
+        ctx.save_for_backward(root, roots, basis)
+        return root
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        spectrum, basis = torch.linalg.eigh(matrix)
-        if (spectrum <= 0).any():
-            raise NotPSDError(
-                f"The covariance matrix is not positive definite: it has the eigenvalue {spectrum.min().item():.1e}.\n"
-                "Add noise or jitter to its diagonal, or use float64."
-            )
-        roots = spectrum.sqrt().unsqueeze(-2)
-        ctx.save_for_backward(roots, basis)
-        return (basis / roots) @ basis.mT
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _Sylvester.apply(upstream, *ctx.saved_tensors), None, None
+
+
+class _Sylvester(torch.autograd.Function):
+    """The Y with ``S Y + Y S = G``, for a symmetric S whose eigenvalues and eigenvectors are given."""
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        roots, basis = ctx.saved_tensors
-        return -basis @ (basis.mT @ upstream @ basis / (roots * roots.mT * (roots + roots.mT))) @ basis.mT
+    def forward(ctx: Any, given: Tensor, matrix: Tensor, spectrum: Tensor, basis: Tensor) -> Tensor:
+        solution = basis @ (basis.mT @ given @ basis / (spectrum + spectrum.mT)) @ basis.mT
+        ctx.save_for_backward(solution, matrix, spectrum, basis)
+        return solution
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        solution, *others = ctx.saved_tensors
+        pulled = _Sylvester.apply(upstream, *others)
+        return pulled, -(pulled @ solution.mT + solution.mT @ pulled), None, None

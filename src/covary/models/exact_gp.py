@@ -14,9 +14,10 @@ from torch import Tensor
 from covary import settings
 from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values, without_autocast
 from covary._checks import Check, postponed, postponing, require_finite, require_one_device
-from covary._posterior import Posterior, PosteriorCache, condition, with_gradients
-from covary._posterior.cache import same_options
+from covary._overrides import runs_no_user_code
+from covary._posterior import Conditioning, Posterior, PosteriorCache, condition
 from covary._posterior.pairing import join
+from covary._posterior.state import same_options
 from covary._tensors import as_points
 from covary.covariance import Covariance, Diagonal
 from covary.distributions.mixture import NormalMixture
@@ -153,7 +154,7 @@ class ExactGP(GP):
         self._cache = PosteriorCache()
         self.frozen_posterior: Posterior | None = None
         self._frozen_options: dict[str, Any] | None = None
-        self._differentiate_data = False
+        self._has_loaded_weights = False
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
 
     @property
@@ -189,7 +190,6 @@ class ExactGP(GP):
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
         kwargs = self.likelihood._fantasy_keywords(targets, kwargs)
-        carries_gradient = any(t.requires_grad for t in (*new, targets))
         if self.train_inputs is not None and self.train_targets is not None:
             if [x.shape[-1] for x in new] != [x.shape[-1] for x in self.train_inputs]:
                 shapes = [[tuple(x.shape) for x in side] for side in (new, self.train_inputs)]
@@ -202,11 +202,9 @@ class ExactGP(GP):
             targets = join(*sides) if len(event) == 2 else join(*(side.unsqueeze(-1) for side in sides)).squeeze(-1)
         fantasy = copy.deepcopy(self, {id(self.likelihood): self.likelihood.get_fantasy_likelihood(**kwargs)})
         fantasy.train_inputs, fantasy.train_targets = tuple(new), targets
-        fantasy._differentiate_data = self._differentiate_data or carries_gradient
-        earlier = None if fantasy._differentiate_data or plain_autograd() else self._cache.current(self)
-        if earlier is not None:
-            with without_autocast():
-                fantasy._cache.get(fantasy, {}, partial(fantasy._condition, {}, earlier), GP._prior)
+        with without_autocast():
+            if not plain_autograd() and (earlier := self._cache.current(ExactConditioning(self, {}))):
+                fantasy._cache.get(ExactConditioning(fantasy, {}), partial(fantasy._condition, {}, earlier.posterior))
         return fantasy
 
     @property
@@ -252,6 +250,7 @@ class ExactGP(GP):
         saved = {name: state_dict[prefix + name] for name, _ in self.named_parameters() if prefix + name in state_dict}
         draws.restore(self, state_dict.pop(f"{prefix}draws", None), saved)
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._has_loaded_weights = self._has_loaded_weights or bool(saved)
 
     def _task_shape(self) -> tuple[int, ...]:
         """``(t,)`` if the targets have a column for each task."""
@@ -293,9 +292,11 @@ class ExactGP(GP):
         if self._draws is not None and not capturing():
             self._draws.require_room([*inputs, *(self.train_inputs or ())])
         if settings.prior_mode.on() or not self._has_data():
+            if settings.prior_mode.off():
+                self._warn_if_data_is_missing()
             result = self._prior(*inputs, **kwargs)
         else:
-            result = self._conditioned(inputs, kwargs)
+            result = self._cache.get(ExactConditioning(self, kwargs)).predict(inputs)
         covariance = result._covariance
         if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
             covariance = Diagonal(torch.zeros_like(result.loc))
@@ -306,6 +307,15 @@ class ExactGP(GP):
             )
             warnings.warn(message, GPInputWarning, stacklevel=3)
         return result._with(result.loc, covariance, Origin(at_training_inputs))
+
+    def _warn_if_data_is_missing(self) -> None:
+        if self._has_loaded_weights and (self.train_inputs is None or self.train_targets is None):
+            message = (
+                "A state dict was loaded into this model, but it has no training data, so it predicts its prior: a "
+                "state dict does not hold the data.\n"
+                "Call set_train_data(x, y, strict=False), or predict under settings.prior_mode() if you want the prior."
+            )
+            warnings.warn(message, GPInputWarning, stacklevel=4)
 
     def _has_data(self) -> bool:
         return (
@@ -319,6 +329,7 @@ class ExactGP(GP):
 
     def _freeze(self, **options: Any) -> None:
         """``options`` are the keywords that every later call passes on to ``forward``."""
+        self._warn_if_data_is_missing()
         self.frozen_posterior = self._condition(options) if self._has_data() else None
         self._frozen_options = options
 
@@ -364,27 +375,13 @@ class ExactGP(GP):
             )
         return at_training_inputs
 
-    def _conditioned(self, inputs: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-        forward, with_grad = partial(GP._prior, **kwargs), torch.is_grad_enabled() and not capturing()
-        if with_grad and (self._differentiate_data or settings.detach_test_caches.off()):
-            return self._condition(kwargs).predict(self, forward, inputs)
-        posterior = self._cache.get(self, kwargs, partial(self._condition, kwargs), forward)
-        # Whoever asks for gradients at the test points should not pay for another factorisation in backward().
-        if (
-            not with_grad
-            or plain_autograd()
-            or any(getattr(x, "requires_grad", False) for x in (*inputs, *kwargs.values()))
-        ):
-            return posterior.predict(self, forward, inputs)
-        with torch.no_grad():
-            prediction, kept = posterior.predict(self, forward, inputs), [x.clone() for x in inputs]
-        return with_gradients(prediction, self, lambda model: model._condition(kwargs).predict(model, forward, kept))
-
-    def _condition(self, kwargs: dict[str, Any], earlier: Posterior | None = None) -> Posterior:
+    def _condition(
+        self, kwargs: dict[str, Any], earlier: Posterior | None = None, known: Posterior | None = None
+    ) -> Posterior:
         assert self.train_inputs is not None and self.train_targets is not None
         inputs = checked_inputs(self.train_inputs, "train_inputs")
         with nan_policy(self.likelihood):
-            return condition(partial(self._prior, **kwargs), self._observed, inputs, self.train_targets, earlier)
+            return condition(partial(self._prior, **kwargs), self._observed, inputs, self.train_targets, earlier, known)
 
     def _observed(self, prior: MultivariateNormal) -> MultivariateNormal:
         at_training_inputs = prior._with(prior.loc, prior._covariance, Origin(True, self._solver))
@@ -395,6 +392,25 @@ class ExactGP(GP):
         with nan_policy(self.likelihood):
             observed = self._observed(self._prior(*self.train_inputs))
             return observed._problem(self.train_targets, "train_targets").covariance
+
+
+class ExactConditioning(Conditioning):
+    """How an `ExactGP` gets its posterior."""
+
+    def condition(self, known: Posterior | None = None) -> Posterior:
+        return self.model._condition(self.options, known=known)
+
+    def points(self) -> Sequence[Tensor]:
+        return self.model.train_inputs
+
+    def data(self) -> Sequence[Tensor]:
+        return *self.model.train_inputs, self.model.train_targets
+
+    def probe(self, points: Sequence[Tensor]) -> list[MultivariateNormal]:
+        prior, likelihood = self.forward(self.model, *points), self.model.likelihood
+        if runs_no_user_code(likelihood):
+            return [prior]
+        return [likelihood(prior._with(prior.loc, prior._covariance, Origin(True)), list(points))]
 
 
 def _equal(x: Tensor, own: Tensor) -> bool:

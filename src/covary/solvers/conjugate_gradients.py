@@ -17,7 +17,8 @@ from covary.covariance import Covariance, KernelCall, Span, as_covariance
 from covary.covariance.nodal import noise_of
 from covary.errors import NotPSDError, NumericalWarning
 from covary.solvers.cholesky import Cholesky
-from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
+from covary.solvers.implicit import Implicit, ImplicitSolver
+from covary.solvers.inverse import Inverse
 from covary.solvers.products import can_be_tiled, tiled
 from covary.solvers.protocol import Conditional, Solver
 

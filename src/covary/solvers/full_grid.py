@@ -17,7 +17,8 @@ from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_times
 from covary.errors import NotPSDError
 from covary.solvers.held import as_wide_as, held, hold
-from covary.solvers.implicit import Implicit, ImplicitSolver, Inverse
+from covary.solvers.implicit import Implicit, ImplicitSolver
+from covary.solvers.inverse import Inverse
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.weights import too_delicate_for_float32
 

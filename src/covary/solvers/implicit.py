@@ -17,22 +17,16 @@ from covary.covariance.grids import Gathered, has_grid
 from covary.covariance.interpolation import gathered, scattered
 from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
+from covary.covariance.reduced import floored
 from covary.errors import ExportError
 from covary.solvers.cholesky import Cholesky, FirstOrder
 from covary.solvers.held import held_covariance, hold_covariance, keeping_only
+from covary.solvers.inverse import DensityInverse, Inverse, has_hidden_gradient, solve
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional, Solver
 
 _BLOCK_ENTRIES = 2**21
-
-
-class Inverse(torch.nn.Module):
-    """``forward(covariance, rhs [..., n, c])`` gives ``K^-1 rhs``. It is called without gradients."""
-
-    def __init__(self, **buffers: Tensor) -> None:
-        super().__init__()
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor.detach().contiguous().clone())
+_DENSE_GRADIENT = 2048  # up to this many points, a dense factor is quicker than a density for each test point
 
 
 class ImplicitSolver(Solver):
@@ -59,30 +53,30 @@ class ImplicitSolver(Solver):
         return value.to(widest(covariance.dtype, residual.dtype)).to(residual.device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
-        if plain_autograd():
+        if plain_autograd() or has_hidden_gradient(covariance):
             return Cholesky().condition(covariance, residual)
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
         conditional = self._condition(*as_float64(covariance, residual), like)
         return conditional if float64_device(like.device) == like.device else conditional.to(like)
 
 
+def condition_by_solves(inverse: Inverse, covariance: Covariance, residual: Tensor) -> Conditional:
+    """A differentiable conditional that factorizes nothing, given a way to apply the covariance's inverse."""
+    if plain_autograd() or has_hidden_gradient(covariance) or float64_device(residual.device) != residual.device:
+        return Cholesky().condition(covariance, residual)
+    return Implicit(*as_float64(covariance, residual), inverse)
+
+
+def condition_by_density(solver: Solver, covariance: Covariance, residual: Tensor) -> Conditional:
+    """A differentiable conditional, for a solver whose own has no gradient."""
+    if covariance.shape[-1] <= _DENSE_GRADIENT:
+        return Cholesky().condition(covariance, residual)
+    return condition_by_solves(DensityInverse(solver), covariance, residual)
+
+
 def as_float64(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
     column = widened(residual).unsqueeze(-1)
     return covariance.to(column), column
-
-
-class _Solve(torch.autograd.Function):
-    """Zero, with the gradient of ``K^-1 misfit`` for a fixed K: the step that a solution takes as its problem moves."""
-
-    @staticmethod
-    def forward(ctx: Any, misfit: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.solve = solve
-        return torch.zeros_like(misfit)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return ctx.solve(upstream), None
 
 
 class Implicit(Conditional):
@@ -106,11 +100,8 @@ class Implicit(Conditional):
         means: Tensor | None = None,
     ) -> None:
         super().__init__()
-        fixed = covariance.detach()
-        with torch.no_grad():
-            alpha = inverse(fixed, column)
+        alpha = solve(inverse, covariance, column)
         if torch.is_grad_enabled():
-            alpha = alpha + _Solve.apply(column - tiled(covariance).matmul(alpha), lambda rhs: inverse(fixed, rhs))
             spread = means = None  # they have no gradient
         nodal = Nodal.of(covariance) if has_grid(covariance) else None
         self.layout = None if nodal is None or nodal.size > 2**26 or nodal.width > 1024 else nodal.layout
@@ -165,8 +156,8 @@ def _times(cross: Covariance, alpha: Tensor) -> Tensor:
 class _Solved(Leaf):
     """``prior - c s - s^T c^T + s^T K s`` with ``s = K^-1 c^T``, for the covariance c with the observations.
 
-    That is the error of the predictor ``s^T y`` for any s. So a rough s can only overstate it, and its first
-    derivatives need none of s. ``right`` is None when it is ``left``.
+    That is the error of the predictor ``s^T y`` for any s, so a rough s can only overstate it. ``right`` is None when
+    it is ``left``.
     """
 
     prior: Covariance
@@ -191,9 +182,11 @@ class _Solved(Leaf):
                 "Capture covary.freeze(model) or use covary.export, whose variance has a low rank instead."
             )
         column = cross.to_dense().mT
+        solved = solve(self.inverse, self.training, column)
+        if self.inverse.is_exact:
+            return column, solved, torch.zeros_like(solved)
         with torch.no_grad():
-            solved = self.inverse(self.training, column.detach()).detach()
-        return column, solved, column - tiled(self.training).matmul(solved)
+            return column, solved, column - tiled(self.training).matmul(solved)
 
     def _dense(self) -> Tensor:
         first = self._solved(self.left)
@@ -213,7 +206,8 @@ class _Solved(Leaf):
         if with_grad not in self.variances:
             step = _step(self.training)
             self.variances[with_grad] = map_blocks(block, self._own_tensors(), self.shape[-1], step, dim=-1)
-        return cast(self.prior._diagonal() - self.variances[with_grad], self.result)
+        prior = self.prior._diagonal()
+        return cast(floored(prior - self.variances[with_grad], prior), self.result)
 
     def _parts(self) -> list[Covariance]:
         return [self.prior, self.left, self.training, *([] if self.right is None else [self.right])]

@@ -20,6 +20,7 @@ from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.solvers.cholesky import Cholesky, FirstOrder
+from covary.solvers.implicit import condition_by_density
 from covary.solvers.kronecker import as_products, signal_and_noise, task_factors
 from covary.solvers.protocol import Conditional, Solver
 
@@ -48,7 +49,7 @@ class Rotated(Solver):
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled():  # eigenvectors have no usable gradient
-            return Cholesky().condition(covariance, residual)
+            return condition_by_density(self, covariance, residual)
         points, B, D, R = task_factors(covariance, residual)
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
         u, T = _basis(B, D)

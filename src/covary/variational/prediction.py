@@ -1,24 +1,23 @@
 """How a strategy with inducing points predicts in eval mode: from a stored posterior, as an exact GP does."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covary._binding import walk
-from covary._capture import plain_autograd
-from covary._posterior import Posterior, PosteriorCache, with_gradients
+from covary._binding import held_tensors
+from covary._overrides import runs_no_user_code
+from covary._posterior import Conditioning, Posterior, PosteriorCache
 from covary._posterior.pairing import Route, choose_route
 from covary._tensors import as_points
+from covary.covariance import Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.solvers import Conditional
 from covary.variational.strategy import _VariationalStrategy
-
-
-def _prior(model: Any, x: Tensor, /, **kwargs: Any) -> MultivariateNormal:
-    return model._prior(x, **kwargs)
 
 
 class PredictingStrategy(_VariationalStrategy):
@@ -40,48 +39,52 @@ class PredictingStrategy(_VariationalStrategy):
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.training:
             return super()._marginal(x, kwargs)
-        posterior = self._posterior(kwargs)
-        # If rows influence each other, then Kzz depends on the test points and nothing can be stored.
-        if posterior is None or posterior.route is Route.COUPLED:
+        result = self._predicted(as_points(x), kwargs) if self._stores_posterior() else None
+        if result is None:
             result = super()._marginal(x, kwargs)
-        else:
-            result = self._predicted(posterior, as_points(x), kwargs)
         return result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
 
-    def _posterior(self, kwargs: dict[str, Any]) -> Posterior | None:
-        if not self._stores_posterior():
-            return None
-        if self._frozen is not None:
-            return self._frozen
-        model, options = self.model, {**kwargs, "jitter value": self.jitter_val}
-        return self._cache.get(model, options, partial(self._condition, model, kwargs), partial(_prior, **kwargs))
-
-    def _predicted(self, posterior: Posterior, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
-        forward = partial(_prior, **kwargs)
-        if self._frozen is not None or not torch.is_grad_enabled() or plain_autograd():
-            return posterior.predict(self.model, forward, [x])
-        path, kept = next(prefix for prefix, module in walk(self.model) if module is self), x.clone()
-
-        def afresh(model: Any) -> MultivariateNormal:
-            return model.get_submodule(path.removesuffix("."))._condition(model, kwargs).predict(model, forward, [kept])
-
-        if x.requires_grad:  # a backward pass is likely, and conditioning on the inducing points is cheap
-            return afresh(self.model)
-        with torch.no_grad():
-            prediction = posterior.predict(self.model, forward, [x])
-        return with_gradients(prediction, self.model, afresh)
-
-    def _condition(self, model: Any, kwargs: dict[str, Any]) -> Posterior:
-        forward, points = partial(_prior, model, **kwargs), self.inducing_points.clone()
-        prior = forward(points)
-        with torch.no_grad():
-            route = choose_route(forward, prior, [points])
-        posterior = Posterior(self._projection(prior), [points], route, None)
-        posterior.anchor(prior)
-        return posterior
+    def _predicted(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
+        """None if rows influence each other: then Kzz depends on the test points, and nothing can be stored."""
+        conditioning = _InducingConditioning(self.model, kwargs, self)
+        if self._frozen is not None and not kwargs:
+            frozen = self._frozen
+            return None if frozen.route is Route.COUPLED else frozen.predict(self.model, conditioning.forward, [x])
+        current = self._cache.get(conditioning)
+        return None if current.posterior.route is Route.COUPLED else current.predict([x])
 
     def _freeze(self) -> None:
-        self._frozen = self._condition(self.model, {})
+        self._frozen = _InducingConditioning(self.model, {}, self).condition()
 
     def _clear_cache(self) -> None:
         self._cache.clear()
+
+
+@dataclass
+class _InducingConditioning(Conditioning):
+    strategy: PredictingStrategy
+
+    def condition(self, known: Posterior | None = None) -> Posterior:
+        forward, points = partial(self.forward, self.model), self.strategy.inducing_points.clone()
+        prior = forward(points)
+        with torch.no_grad():
+            route = choose_route(forward, prior, [points])
+        posterior = Posterior(self.strategy._projection(prior), [points], route, None)
+        posterior.anchor(prior)
+        return posterior
+
+    def points(self) -> Sequence[Tensor]:
+        return [self.strategy.inducing_points]
+
+    def data(self) -> Sequence[Tensor]:
+        return held_tensors(self.strategy._variational_distribution)
+
+    def probe(self, points: Sequence[Tensor]) -> list[MultivariateNormal]:
+        found = super().probe(points)
+        if not runs_no_user_code(self.strategy):
+            mean, covariance = self.strategy._moments()
+            found.append(MultivariateNormal(mean, Diagonal(mean) if covariance is None else covariance))
+        return found
+
+    def constants(self) -> tuple[Any, ...]:
+        return (self.strategy.jitter_val,)

@@ -16,8 +16,7 @@ from covary._checks import require_finite
 from covary._extras import require
 from covary._tensors import broadcast_shapes
 from covary.covariance import Covariance, Radial
-from covary.solvers.cholesky import Cholesky
-from covary.solvers.implicit import ImplicitSolver
+from covary.solvers.implicit import ImplicitSolver, condition_by_density
 from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.state_space.posterior import Smoothed
@@ -65,7 +64,7 @@ class StateSpace(ImplicitSolver):
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled() and (covariance.requires_grad or residual.requires_grad):
-            return Cholesky().condition(covariance, residual)
+            return condition_by_density(self, covariance, residual)
         return super().condition(covariance, residual)
 
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:

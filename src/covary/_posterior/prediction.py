@@ -1,0 +1,167 @@
+"""A prediction as a value: its gradient is that of the call, whatever happens to the model afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import has_torch_function
+
+from covary import settings
+from covary._binding import Snapshot, descendants, held_tensors, holding
+from covary._capture import capturing, transforming, untransformed, without_autocast
+from covary._posterior.conditioning import Conditioning
+from covary._posterior.gradients import Link, Pinned, Read, Recomputed, with_gradients
+from covary._posterior.operands import ReplaceOperands
+from covary._posterior.posterior import Posterior
+from covary._posterior.state import Key, State
+from covary._posterior.witness import Witness
+from covary.distributions import MultivariateNormal
+from covary.module import without_graph
+
+
+class Stored(NamedTuple):
+    """What the cache keeps beside a posterior, for the sake of its gradients."""
+
+    witness: Witness
+    copies: dict[Key, Tensor]
+    """The model's tensors by value, in tensors that never change."""
+    leftovers: frozenset[Key]
+    """Attributes that hold results of earlier computations, with their graphs, and that ``forward`` does not read."""
+
+
+@dataclass
+class Current:
+    """A posterior that holds for a model in this ``state``. One that is not ``stored`` has its own graph."""
+
+    conditioning: Conditioning
+    posterior: Posterior
+    state: State
+    stored: Stored | None
+
+    def predict(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        """The posterior at test points, differentiable in everything that it depends on."""
+        model, forward = self.conditioning.model, self.conditioning.forward
+        learned = self._learned()
+        if not learned:
+            return self.posterior.predict(model, forward, inputs)
+        if not self.is_replayable():
+            known = None if self.stored is None or self.stored.witness.is_random else self.posterior
+            return self.conditioning.condition(known).predict(model, forward, inputs)
+        if transforming():
+            with untransformed():
+                posterior = _Call(self, learned).linked_posterior()
+            return posterior.predict(model, forward, inputs)
+        call = _Call(self, learned)
+        with torch.set_grad_enabled(any(x.requires_grad for x in inputs)):
+            return call.linked(self.posterior.predict(model, forward, inputs), inputs)
+
+    def is_replayable(self) -> bool:
+        """Whether a backward pass can run ``forward`` again. Neither chance nor a scripted module lets it."""
+        scripted = any(map(_is_learned_script, descendants(self.conditioning.model)))
+        return self.stored is not None and not self.stored.witness.is_random and not scripted
+
+    def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        """What `predict` gives, from a prediction with the same values, and with the same gradient in the inputs."""
+        learned = self._learned()
+        return _Call(self, learned).linked(prediction, inputs) if learned else prediction
+
+    def _learned(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """By its id, each tensor that a gradient may have to reach through the posterior, and its copy."""
+        if self.stored is None or not torch.is_grad_enabled() or capturing():
+            return {}
+        _, copies, leftovers = self.stored
+        pairs = ((self.state[key], copy) for key, copy in copies.items() if key not in leftovers)
+        return {id(now): (now, copy) for now, copy in pairs if now.requires_grad and not now.is_inference()}
+
+
+def _is_learned_script(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and any(p.requires_grad for p in module.parameters())
+
+
+class _Call:
+    """A model, its data and the settings as they were when it was called."""
+
+    def __init__(self, current: Current, learned: dict[int, tuple[Tensor, Tensor]]) -> None:
+        assert current.stored is not None
+        state, (self.witness, copies, leftovers) = current.state, current.stored
+        self.posterior, self.settings = current.posterior, settings.snapshot()
+        self.originals = [original for original, _ in learned.values()]
+        self.copies = {id(state[key]): copy for key, copy in copies.items() if key not in leftovers}
+        # Under a mode that replaces operands, only an operation is given the replacement.
+        inputs = [t.view_as(t) for t in self.originals] if has_torch_function(self.originals) else self.originals
+        self.learned = Pinned.apply([copy for _, copy in learned.values()], *inputs)
+        self.snapshot = Snapshot(current.conditioning)
+        if leftovers:  # or each prediction would keep all those before it alive
+            values = [state[key] for key in leftovers if key in state and id(state[key]) not in learned]
+            self.snapshot = Snapshot(self.snapshot.rebuild({id(value): without_graph(value) for value in values}))
+
+    def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        with torch.enable_grad():
+            return with_gradients(prediction, Link(self._predict, [x.clone() for x in inputs], self.learned))
+
+    def _predict(self, points: Sequence[Tensor], learned: Sequence[Tensor], condition: bool, read: Read) -> Tensor:
+        with self._restored(learned) as conditioning:
+            posterior = conditioning.condition(self.posterior) if condition else self.posterior
+            result = read(posterior.predict(conditioning.model, conditioning.forward, points))
+        _require_closed([result], [*points, *learned], conditioning)
+        return result
+
+    def linked_posterior(self) -> Posterior:
+        """The stored posterior, with the gradients of its tensors. A ``torch.func`` transform can predict from this."""
+        stored = held_tensors(self.posterior)
+        floats = [i for i, tensor in enumerate(stored) if tensor.is_floating_point()]
+
+        def recompute(*learned: Tensor) -> list[Tensor]:
+            with self._restored(learned) as conditioning:
+                posterior = conditioning.condition()
+            if _layout(posterior) != _layout(self.posterior):
+                raise RuntimeError(
+                    "This model's stored posterior has no gradient in its hyperparameters under a torch.func transform "
+                    "or forward-mode differentiation.\n"
+                    "Use torch.autograd.grad(..., create_graph=True), or pass them in with torch.func.functional_call."
+                )
+            found = held_tensors(posterior)
+            _require_closed(found, learned, conditioning)
+            return [found[i] for i in floats]
+
+        linked = dict(zip(floats, Recomputed.apply([stored[i] for i in floats], recompute, *self.learned), strict=True))
+        return holding(self.posterior, [linked.get(i, tensor) for i, tensor in enumerate(stored)])
+
+    @contextmanager
+    def _restored(self, learned: Sequence[Tensor]) -> Iterator[Conditioning]:
+        """A copy of the model as it was, with these for its learned tensors."""
+        replacements = {id(old): new for old, new in zip(self.originals, learned, strict=True)}
+        conditioning = self.snapshot.rebuild(self.copies | replacements)
+        with settings.restored(self.settings), without_autocast(), ReplaceOperands(replacements):
+            if not self.witness.holds_for(conditioning):
+                raise RuntimeError(
+                    f"Something that {type(conditioning.model).__name__}.forward reads from outside the model, such as "
+                    "a global or a closure's variable, has been modified since this prediction was made.\n"
+                    "Take the gradient before changing it, or make it an attribute of the model."
+                )
+            yield conditioning
+
+
+def _layout(posterior: Posterior) -> list[Any]:
+    return [*map(type, posterior.modules()), *((tensor.shape, tensor.dtype) for tensor in held_tensors(posterior))]
+
+
+def _require_closed(results: Sequence[Tensor], inputs: Sequence[Tensor], conditioning: Conditioning) -> None:
+    """Refuse results that depend on a learned tensor besides the inputs, whose gradient would be lost."""
+    seen = {get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad}
+    pending = [result.grad_fn for result in results]
+    for node in pending:
+        if node is not None and node not in seen:
+            if hasattr(node, "variable"):
+                raise RuntimeError(
+                    f"{type(conditioning.model).__name__}.forward reads a tensor that requires a gradient, and that a "
+                    "prediction cannot pass one to.\nMake it a parameter of the model, or detach it."
+                )
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]

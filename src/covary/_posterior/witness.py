@@ -1,0 +1,94 @@
+"""Checking a posterior by its result: what ``forward`` gives on a few training rows must be what it gave before.
+
+That notices a change to anything that ``forward`` reads, whether or not the model holds it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._capture import values
+from covary._posterior.conditioning import Conditioning
+from covary._posterior.operands import RecordOperands
+from covary._posterior.pairing import FORWARD_ERRORS
+from covary._randomness import seeded
+from covary.covariance.calls import KernelCall
+
+_SPACED_ROWS, _ROWS = 4, 16
+_ROUNDING = 16  # in units of the last place: the same arithmetic can round otherwise on another number of threads
+
+
+class Witness:
+    """Some rows of a model's points, and its prior there."""
+
+    is_random: bool
+    """Whether ``forward`` gives another result at each call, as it does under dropout."""
+
+    def __init__(self, conditioning: Conditioning) -> None:
+        points = conditioning.points()
+        rows = _representative_rows(points)
+        self._points, self.is_random = [x.index_select(-2, rows) for x in points], False
+        try:
+            first = self._read(conditioning)
+        except FORWARD_ERRORS:  # it has something for each training row, such as known noise
+            self._points = [x.clone() for x in points]
+            first = self._read(conditioning)
+        self._expected = [tensor.clone() for tensor in first]
+        if not self.holds_for(conditioning):
+            self.is_random = True
+            self._expected = [tensor.clone() for tensor in self._read(conditioning)]
+
+    def holds_for(self, conditioning: Conditioning) -> bool:
+        try:
+            found = self._read(conditioning)
+        except FORWARD_ERRORS:  # conditioning again will raise it, if it is a real fault
+            return False
+        return len(found) == len(self._expected) and all(map(_agree, found, self._expected))
+
+    def operands(self, conditioning: Conditioning) -> tuple[bool, list[Tensor]]:
+        """`holds_for`, and the tensors that the model read on the way."""
+        with RecordOperands() as record:
+            holds = self.holds_for(conditioning)
+        return holds, list(record.operands.values())
+
+    def _read(self, conditioning: Conditioning) -> list[Tensor]:
+        found, corner = [], slice(_ROWS)
+        chance = seeded(0, self._points[0].device) if self.is_random else nullcontext()
+        with torch.no_grad(), settings.debug(False), chance:
+            for normal in conditioning.probe([x.clone() for x in self._points]):
+                covariance = normal._covariance
+                whole = self._points[0].shape[-2] <= _ROWS and covariance.shape[-1] <= _ROWS**2
+                # Both features and entries: between distant points, the entries are zero whatever the features.
+                leaves = [leaf for leaf in covariance._leaves() if not isinstance(leaf, KernelCall)]
+                found += [normal.loc, *(tensor for leaf in leaves for tensor in leaf._own_tensors())]
+                found.append((covariance if whole else covariance._take(corner, corner))._dense())
+        return found
+
+
+def _representative_rows(points: Sequence[Tensor]) -> Tensor:
+    """All rows of a small table. Otherwise some that are evenly spaced, and those at the ends of each column."""
+    count = points[0].shape[-2]
+    rows = list(range(count))
+    if count > _ROWS:
+        rows = [(count - 1) * i // (_SPACED_ROWS - 1) for i in range(_SPACED_ROWS)]
+        for x in points:
+            if x.dtype != torch.bool and x.numel():
+                table = x[(0,) * (x.dim() - 2)][:, :_ROWS]
+                rows += torch.stack([table.argmin(0), table.argmax(0)], -1).flatten().cpu().tolist()
+    return torch.tensor(list(dict.fromkeys(rows))[:_ROWS], dtype=torch.long, device=points[0].device)
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    found = values(found)
+    if found.shape != expected.shape or found.dtype != expected.dtype or found.device != expected.device:
+        return False
+    if torch.equal(found, expected):
+        return True
+    rounding = _ROUNDING * torch.finfo(found.dtype).eps if found.is_floating_point() else 0
+    slack = rounding * float(expected.nan_to_num(0, 0, 0).abs().max()) if rounding else 0
+    return torch.allclose(found, expected, rtol=0, atol=slack, equal_nan=True)
