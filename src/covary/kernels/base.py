@@ -170,23 +170,16 @@ class Kernel(Module):
             self._watcher(self, left)
         if "prediction_strategy" in self.__dict__ or hasattr(type(self), "prediction_strategy"):
             refuse_overrides(self, ["prediction_strategy"], "Remove it, and choose how to predict with solver=.")
-        if has_hooks(self):
-            return as_covariance(
-                call_with_hooks(self, self._hooked, *[left, right][: 1 + (right is not None)], **params)
-            )
-        return self._unhooked(left, right, params)
+        if not has_hooks(self):
+            return self._unhooked(left, right, **params)
+        sides = [left] if right is None else [left, right]
+        return as_covariance(call_with_hooks(self, self._unhooked, *sides, **params))
 
-    def _hooked(self, left: Tensor, right: Tensor | None = None, /, **params: Any) -> Covariance:
-        return self._unhooked(left, right, params)
-
-    def _unhooked(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        if self._uncalled and not is_overridden(self, "forward"):
-            refuse_overrides(self, self._uncalled, _OVERRIDE_FORWARD)
-        if (
-            is_overridden(self, "forward")
-            or is_overridden(self, "covar_dist")
-            or type(self).forward is not Kernel.forward
-        ):
+    def _unhooked(self, left: Tensor, right: Tensor | None = None, /, **params: Any) -> Covariance:
+        if is_overridden(self, "forward"):
+            return self._deferred_call(left, right, params)
+        refuse_overrides(self, self._uncalled, _OVERRIDE_FORWARD)
+        if type(self).forward is not Kernel.forward or is_overridden(self, "covar_dist"):
             return self._deferred_call(left, right, params)
         return self._expression(left, right, params)
 

@@ -73,6 +73,8 @@ class DistributionalInputKernel(Joint):
         self.distance_function = distance_function
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, *args: Any, **params: Any) -> Tensor:
+        if params.get("last_dim_is_batch") or any(args):
+            raise self._not_by_feature()
         # The function has no diagonal form. Ignoring diag lets the caller ask for a block of points at a time.
         return decay(-self.distance_function(x1, x2) / self.lengthscale)
 

@@ -15,11 +15,14 @@ class Joint(Kernel):
     def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         raise NotImplementedError
 
+    def _not_by_feature(self) -> NotImplementedError:
+        return NotImplementedError(
+            f"{type(self).__name__} cannot be split by feature with last_dim_is_batch.\n"
+            "Make one kernel for each group of features with active_dims, and add or multiply them."
+        )
+
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if params.get("last_dim_is_batch"):
-            raise NotImplementedError(
-                f"{type(self).__name__} cannot be split by feature with last_dim_is_batch.\n"
-                "Make one kernel for each group of features with active_dims, and add or multiply them."
-            )
+            raise self._not_by_feature()
         require_one_device({"the inputs": left, "the kernel's parameters": next(self.parameters(), left)})
         return self._of_points(left, right, params)

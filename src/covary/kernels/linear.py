@@ -120,6 +120,10 @@ class IndexKernel(Kernel):
         return (Root(self.covar_factor).add_diagonal(self.var) if own else as_covariance(self.covar_matrix)).to_dense()
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        matrix = self._looked_up(left, right)
+        return matrix.unsqueeze(-3) if params.get("last_dim_is_batch") else matrix
+
+    def _looked_up(self, left: Tensor, right: Tensor | None) -> Covariance:
         if is_overridden(self, "_eval_covar_matrix") or is_overridden(self, "covar_matrix"):
             return self._from_matrix(as_covariance(self._eval_covar_matrix()).to_dense(), left, right)
         var = self.var

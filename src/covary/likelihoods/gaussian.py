@@ -47,6 +47,8 @@ class _GaussianLikelihoodBase(Likelihood):
         return self.noise_covar(*params, shape=base_shape, **kwargs)
 
     def _check_keywords(self, kwargs: dict[str, Any]) -> None:
+        if not kwargs:
+            return
         if kwargs.get("noise") is not None:
             _require_tensor(kwargs["noise"])
         unknown = [name for name in kwargs if name not in ("noise", "at_training_inputs")]
@@ -66,7 +68,7 @@ class _GaussianLikelihoodBase(Likelihood):
     def _floored(self, noise: Covariance, variance: Callable[[], Tensor]) -> Covariance:
         """The noise, above any floor. That follows the function's ``variance()``, which is computed only if needed."""
         known = self.noise_covar
-        return known.floored(noise, variance()) if getattr(known, "relative_floor", 0) else noise
+        return known.floored(noise, variance()) if isinstance(known, FixedGaussianNoise) and known.relative_floor else noise
 
     def _noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
         return function_dist.loc.shape

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing
-from covary._checks import masking, require_finite
+from covary._capture import capturing, values
+from covary._checks import all_finite, masking, require_finite
 from covary._overrides import has_custom_call, is_built_in
 from covary._tensors import as_points, constant, promoted
 from covary.constraints import GreaterThan, Interval
@@ -174,8 +174,7 @@ class FixedGaussianNoise(Noise):
     def set_noise(self, noise: Any) -> None:
         noise = torch.as_tensor(noise)
         noise = torch.atleast_1d(noise if noise.is_floating_point() else noise.to(torch.get_default_dtype()))
-        if ((noise < 0) & noise.isfinite()).any():
-            raise OutOfBoundsError(f"The known noise is a variance, but its smallest value is {noise.min().item():g}.")
+        _require_variances(noise)
         floor = settings.min_fixed_noise.value(noise.dtype)
         small = (noise < floor) & noise.isfinite()
         if not small.any():
@@ -216,6 +215,13 @@ class FixedGaussianNoise(Noise):
         return _spread(self.noise.new_zeros(1), count)
 
 
+def _require_variances(noise: Tensor) -> None:
+    negative = (noise < 0) & noise.isfinite()
+    if negative.any():
+        smallest = noise.where(negative, 0).min().item()
+        raise OutOfBoundsError(f"The known noise is a variance, but its smallest value is {smallest:g}.")
+
+
 def _count(params: Sequence[Any], shape: Sequence[int] | None) -> int:
     if shape is not None:
         return shape[-1]
@@ -234,5 +240,8 @@ def known_noise(noise: Tensor, count: int) -> Covariance:
                 "Give one variance for each point, through likelihood.noise or the noise= argument."
             )
         # A missing target's noise may be missing too. Any other NaN is still caught by the factorisation.
-        require_finite({"noise": noise.masked_fill(noise.isnan(), 0) if masking() else noise}, "Drop those rows.")
+        checked = (noise.masked_fill(noise.isnan(), 0) if masking() else noise).detach()
+        if not all_finite(checked.sqrt()):  # one read of the device screens for both faults
+            require_finite({"noise": checked}, "Drop those rows.")
+            _require_variances(values(checked))
     return _spread(noise, count)

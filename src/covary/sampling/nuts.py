@@ -19,6 +19,7 @@ from covary import linalg, settings
 from covary._entry import entry_point
 from covary._extras import require
 from covary.errors import NumericalWarning
+from covary.likelihoods.missing import nan_policy
 from covary.models import ExactGP, IndependentModelList
 from covary.sampling.density import Density, LogDensity
 from covary.sampling.saas import quickest
@@ -119,9 +120,13 @@ def sample_hyperparameters(
         entry_point(),
         torch.enable_grad(),
     ):
-        runs = {prefix: _Run(member) for prefix, member in members.items()}
-        for offset, run in enumerate(runs.values()):
-            run.sample(bar.update, thinning, seed=seed + offset, target_accept=target_acceptance, **options)
+        runs = {}
+        for prefix, member in members.items():
+            with nan_policy(member.likelihood):
+                runs[prefix] = _Run(member)
+        for offset, (prefix, run) in enumerate(runs.items()):
+            with nan_policy(members[prefix].likelihood):
+                run.sample(bar.update, thinning, seed=seed + offset, target_accept=target_acceptance, **options)
     draws = {prefix + name: value for prefix, run in runs.items() for name, value in run.draws.items()}
     report = SamplingReport(
         draws,
