@@ -90,6 +90,28 @@ def test_a_keyword_reaches_the_user_s_kernel_among_built_in_ones():
     close((Tilted() + kernels.RBFKernel())(x, tilt=2.0).to_dense(), 3 * kernels.RBFKernel()(x).to_dense())
 
 
+@pytest.mark.parametrize("part", KERNELS)
+def test_a_kernel_is_split_by_feature_or_refuses(part):
+    model = built(part, covary)
+    x = model.points(3)
+    try:
+        each = model.kernel(x, last_dim_is_batch=True).to_dense()
+    except RuntimeError as error:
+        assert "last_dim_is_batch" in str(error)
+    else:
+        assert each.shape[:-2] == (x.shape[-1] if model.kernel.active_dims is None else len(model.kernel.active_dims),)
+        assert len(each) == 1 or part == "constant" or not torch.allclose(each[0], each[1])
+
+
+def test_a_forward_that_ignores_the_split_by_feature_is_refused():
+    class Dot(kernels.Kernel):
+        def forward(self, x1, x2, **params):
+            return x1 @ x2.mT
+
+    with pytest.raises(NotImplementedError, match="ignores last_dim_is_batch"):
+        kernels.AdditiveStructureKernel(Dot(), 2)(torch.rand(3, 2)).to_dense()
+
+
 @pytest.mark.parametrize("part", MEANS)
 def test_a_mean_refuses_keywords_in_a_call(part):
     with pytest.raises(TypeError, match="flavor"):
@@ -162,7 +184,7 @@ def test_a_keyword_that_the_other_arguments_leave_idle_is_named(build, name):
         build()
 
 
-def test_noise_of_the_wrong_shape_or_given_twice_is_refused():
+def test_noise_of_the_wrong_shape_or_sign_or_given_twice_is_refused():
     two_tasks, one = (
         MultitaskMultivariateNormal(torch.zeros(3, 2), torch.eye(6)),
         MultivariateNormal(torch.zeros(3), torch.eye(3)),
@@ -170,6 +192,8 @@ def test_noise_of_the_wrong_shape_or_given_twice_is_refused():
     for shape in [(2,), (3,), (6,), (4, 2)]:
         with pytest.raises(ShapeError):
             likelihoods.MultitaskGaussianLikelihood(2)(two_tasks, noise=torch.ones(shape))
+    with pytest.raises(covary.errors.OutOfBoundsError, match="smallest value is -1"):
+        likelihoods.GaussianLikelihood()(one, noise=-torch.ones(3))
     with pytest.raises(ShapeError, match="each of the 1 members"):
         likelihoods.LikelihoodList(likelihoods.GaussianLikelihood())(one, noise=[torch.ones(3)] * 2)
     with pytest.raises(TypeError, match="not both"):

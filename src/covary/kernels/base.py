@@ -339,4 +339,12 @@ def _run_forward(kernel: Kernel, params: dict[str, Any], left: Tensor, right: Te
     accepts = (
         _accepts_diag.__wrapped__(forward) if "forward" in kernel.__dict__ else _accepts_diag(type(kernel).forward)
     )
-    return _passing(params, forward, left, right, **({"diag": diag} if accepts else {}), **params)
+    found = _passing(params, forward, left, right, **({"diag": diag} if accepts else {}), **params)
+    split = params.get("last_dim_is_batch") and not diag and not capturing() and left.shape[-1] > 1
+    # One matrix would broadcast, and so count once for every feature.
+    if split and (len(found.shape) <= left.dim() or found.shape[-3] != left.shape[-1]):
+        raise NotImplementedError(
+            f"{type(kernel).__name__}.forward ignores last_dim_is_batch, which asks for a matrix for each feature.\n"
+            "Return [..., d, n, m] then, or make one kernel for each feature with active_dims."
+        )
+    return found
