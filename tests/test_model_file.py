@@ -16,6 +16,7 @@ from test_estimators import mixed, smooth
 
 import covary
 from covary import kernels
+from covary.cli import main
 from covary.errors import ExportError, ModelFileError
 from covary.sklearn import GPClassifier, GPRegressor
 from covary.sklearn.storage import _digest
@@ -118,6 +119,39 @@ def test_files_of_version_one_still_predict_what_they_did(name):
     estimator = covary.load(STORED / f"version1_{name}.covary")
     query = pd.DataFrame(estimator.metadata_["query"])
     np.testing.assert_allclose(outputs(estimator, query), estimator.metadata_["expected"], rtol=1e-7)
+
+
+@pytest.mark.parametrize("method", ["dense", "vecchia", "variational"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: kernels.RBFKernel(active_dims=[0, 2]),
+        lambda: kernels.ScaleKernel(kernels.RBFKernel(active_dims=[2])) + kernels.MaternKernel(active_dims=[0]),
+    ],
+)
+def test_a_column_that_the_kernel_leaves_out_is_not_in_the_file(build, method, tmp_path):
+    """Then the file is the same whatever the column held."""
+    stored = []
+    for secret in (X[:12, 0] ** 2, 1e6 + Y[:12]):
+        x = np.c_[X[:12, 0], secret, X[:12, 1]]
+        covary.save(estimator := GPRegressor(build(), method=method).fit(x, Y[:12]), tmp_path / "m.covary")
+        stored.append(safetensors.numpy.load_file(tmp_path / "m.covary"))
+    np.testing.assert_equal(*stored)
+    np.testing.assert_array_equal(stored[0]["inputs"], x * [1, 0, 1])
+    np.testing.assert_array_equal(covary.load(tmp_path / "m.covary").predict(x), estimator.predict(x * [1, 0, 1]))
+
+
+def test_the_command_saves_no_held_out_row_no_ignored_column_and_no_path(tmp_path):
+    table = pd.DataFrame({"when": pd.date_range("2020-01-01", periods=30), "salary": 1e3 * X[:, 0], "y": Y})
+    stored = []
+    for name, frame in {"private": table, "secret": table.assign(salary=Y, y=np.r_[Y[:24], -Y[24:]])}.items():
+        frame.to_csv(source := tmp_path / f"{name}.csv", index=False)
+        path, flags = source.with_suffix(".covary"), ["--ignore=salary", "--holdout=0.2", "--kernel=rbf", "-ty", "-o"]
+        assert main(["fit", str(source), *flags, str(path)]) == 0
+        with safetensors.safe_open(path, "np") as file:
+            stored.append(file.metadata())  # with the digest of the tensors
+        assert b"salary" not in path.read_bytes() and tmp_path.name.encode() not in path.read_bytes()
+    assert stored[0] == stored[1]
 
 
 def rewritten(source, target, change):

@@ -22,8 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141  # as a shell reports a program that the closed pipe ended
     except KeyboardInterrupt:
         return 130
-    except (CovaryError, ImportError, MemoryError, OSError, ValueError) as error:
-        if isinstance(error, OSError) and error.filename:
+    except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
+        if _is_device_full(error):
+            _complain("The GPU is out of memory. Free some, or use --device cpu.")
+        elif isinstance(error, RuntimeError) and not isinstance(error, CovaryError):
+            raise
+        elif isinstance(error, OSError) and error.filename:
             _complain(f"{error.filename}: {error.strerror}.")
         else:
             _complain(str(error) or type(error).__name__)
@@ -45,6 +49,14 @@ def _run(arguments: list[str]) -> int:
         _complain(f"{error.format_message().rstrip('.')}. See `{where} --help`.")
         return 2
     return 0
+
+
+def _is_device_full(error: Exception) -> bool:
+    if "torch" not in sys.modules:  # slow to import, and then no GPU was used
+        return False
+    from covary._memory import is_device_full
+
+    return is_device_full(error)
 
 
 def _complain(message: str) -> None:

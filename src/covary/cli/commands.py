@@ -130,6 +130,7 @@ def predict(
     output: Annotated[
         Path | None, _flag("--output -o", "OUT.csv", "A .csv, .tsv, .gz or .parquet file, in place of standard output.")
     ] = None,
+    device: Annotated[str, _flag("--device", "NAME", "Where to predict: cpu (the default), cuda, ...")] = "cpu",
     na: Marks = None,
     separator: Separator = None,
     decimal: Decimal = None,
@@ -140,7 +141,7 @@ def predict(
 ) -> None:
     """Write a table's rows with predictions beside them: mean, std and a 95% interval, or class probabilities."""
     reading = _part("tables").Reading(separator, decimal, encoding, header, sheet, dayfirst, tuple(na or ()))
-    _part("predicting").predict(model, table, reading, None if str(output) == "-" else output)
+    _part("predicting").predict(model, table, reading, None if str(output) == "-" else output, device)
 
 
 @app.command()

@@ -19,13 +19,13 @@ from covary.errors import TableError
 _LINES_KEPT = 1000
 
 
-def predict(model: Path, source: str, reading: Reading, output: Path | None) -> None:
+def predict(model: Path, source: str, reading: Reading, output: Path | None, device: str) -> None:
     if output:
         refuse_input(output, [model, source], "the predictions")
     with messages() as told:
         rows, gaps, gap_lines = 0, 0, list[int]()
         with TableWriter(output) as writer:
-            estimator = covary.load(model)
+            estimator = covary.load(model, device)
             reading = replace(reading, na=(*_missing_codes(estimator.metadata_), *reading.na))
             for table in stream_table(source, reading, list(getattr(estimator, "feature_names_in_", ()))):
                 x = _inputs(estimator, table, told)

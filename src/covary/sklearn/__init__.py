@@ -2,7 +2,7 @@
 
 from covary._extras import require
 
-for _module in ("sklearn", "pandas", "safetensors"):
+for _module in ("sklearn", "pandas", "narwhals", "safetensors"):
     require(_module, "sklearn", "covary.sklearn")
 
 from covary.sklearn.columns import Column

@@ -41,6 +41,22 @@ def _from_object(kernel: Kernel) -> Kernel:
     return own if any(isinstance(part, kernels.ScaleKernel) for part in own.modules()) else _scaled(own)
 
 
+def unused_columns(kernel: Any, columns: Sequence[Column]) -> list[int]:
+    """The number and date columns that the ``active_dims`` of a kernel object leave out."""
+    numbers = [i for i, column in enumerate(columns) if column.kind != "category"]
+    return sorted(set(numbers) - _columns_read(kernel, numbers)) if isinstance(kernel, Kernel) else []
+
+
+def _columns_read(kernel: Any, given: list[int]) -> set[int]:
+    if kernel.active_dims is not None:  # one that is out of range gets its error from the kernel
+        given = [given[i] for i in kernel.active_dims.reshape(-1).tolist() if -len(given) <= i < len(given)]
+    while type(kernel) is kernels.ScaleKernel:  # it has taken over its base's active_dims
+        kernel = kernel.base_kernel
+    if type(kernel) in (kernels.AdditiveKernel, kernels.ProductKernel):
+        return {column for part in kernel.kernels for column in _columns_read(part, given)}
+    return set(given)
+
+
 class Builder:
     """Makes kernels over the number and date columns, and then joins them with one over the categories."""
 

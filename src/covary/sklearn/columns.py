@@ -1,5 +1,6 @@
 """From a table's columns to raw numbers: dates become Unix seconds, times hours, and categories their codes."""
 
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from pandas.api import types
-from sklearn.utils import check_array
 
 from covary.errors import GPInputWarning, NanError, TableError
 
@@ -35,13 +35,6 @@ class Column:
     """A category's code is its position here. Any other whole number is a category that was never seen."""
 
 
-def as_table(x: Any) -> Any:
-    """A DataFrame as it is, an array of dates as a DataFrame, and anything else as a checked float64 matrix."""
-    if isinstance(x, np.ndarray) and x.dtype.kind == "M" and x.ndim == 2:
-        return pd.DataFrame(x)
-    return x if isinstance(x, pd.DataFrame) else check_array(x, dtype=np.float64, input_name="X")
-
-
 def columns_of(table: Any) -> tuple[Column, ...]:
     if not 1 <= table.shape[1] <= MAX_COLUMNS:
         raise TableError(f"X has {table.shape[1]:,} columns, and must have from 1 to {MAX_COLUMNS:,}.")
@@ -61,7 +54,9 @@ def _column(name: str, cells: pd.Series) -> Column:
     if held != "categorical" and any(isinstance(cell, Real) for cell in present):
         word = next(cell for cell in present if not isinstance(cell, Real))
         raise TableError(f"Column {name!r} mixes numbers with {word!r}. Correct that, or give it the dtype 'category'.")
-    categories = tuple(sorted(set(_labels(present))))
+    if any(isinstance(cell, list | dict | np.ndarray) for cell in present):
+        raise TableError(f"Column {name!r} holds several values in a cell. Give each a column of its own.")
+    categories = tuple(sorted(set(map(_composed, _labels(present)))))
     if len(categories) > MAX_CATEGORIES:
         raise TableError(f"Column {name!r} has {len(categories):,} categories, over the limit of {MAX_CATEGORIES:,}.")
     spelled = pd.Series(categories, dtype=object).str.fullmatch(r"[-+]?\.?\d[-+.:\deETZ /]*")
@@ -74,6 +69,11 @@ def _column(name: str, cells: pd.Series) -> Column:
 def _labels(cells: pd.Series) -> pd.Series:
     # One missing cell makes pandas hold whole numbers as floats, and 3.0 is still the category 3.
     return cells.astype(object).map(lambda c: str(int(c) if isinstance(c, float) and c.is_integer() else c))
+
+
+def _composed(label: str) -> str:
+    """An accented letter may be one character or two, and is the same letter either way."""
+    return unicodedata.normalize("NFC", label)
 
 
 def encoded(table: Any, columns: Sequence[Column]) -> np.ndarray:
@@ -102,35 +102,41 @@ def _numbers(cells: pd.Series, column: Column) -> np.ndarray:
     _refuse(cells.isna().to_numpy(), cells, column, "missing")
     if column.kind == "category":
         labels = _labels(cells)
-        codes = pd.Index(column.categories).get_indexer(labels)
+        # An older model file may have its categories decomposed, or in both spellings.
+        exact = {name: code for code, name in enumerate(column.categories)}
+        composed = {_composed(name): code for name, code in exact.items()}
+        positions, distinct = pd.factorize(labels)
+        codes = np.array([exact.get(label, composed.get(_composed(label), -1)) for label in distinct])[positions]
         if (codes < 0).any():
             unseen = ", ".join(map(repr, labels[codes < 0].unique()[:3]))
             message = f"Column {column.name!r} has categories that the fit never saw, such as {unseen}."
             warnings.warn(f"{message} They are predicted as new ones.", GPInputWarning, stacklevel=2)
         return codes.astype(np.float64)
     try:
-        numbers = _seconds(cells) if column.kind == "date" else _plain(cells)
+        numbers = _converted(cells, column.kind)
     except (TypeError, ValueError) as error:
         raise TableError(f"Column {column.name!r} must hold {column.kind}s: {str(error).splitlines()[0]}") from None
     _refuse(~np.isfinite(numbers), cells, column, "infinite or NaN")
     return numbers
 
 
-def _seconds(cells: pd.Series) -> np.ndarray:
-    if types.infer_dtype(cells) in _NUMBERS:
-        return _plain(cells)
-    cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
-    moments = pd.to_datetime(cells, utc=True, format="ISO8601").dt.tz_localize(None).dt.as_unit("us")
-    return moments.to_numpy().astype(np.int64) / 1e6
-
-
-def _plain(cells: pd.Series) -> np.ndarray:
-    if types.is_complex_dtype(cells) or types.is_datetime64_any_dtype(cells):
-        raise TypeError(f"its dtype is {cells.dtype}.")
-    held = types.infer_dtype(cells)
-    if held == "time":
+def _converted(cells: pd.Series, kind: str) -> np.ndarray:
+    """Cells in the encoding of their ``kind``. Plain numbers are taken to be in it already."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        cells = cells.astype(cells.cat.categories.dtype)
+    inferred = types.infer_dtype(cells)
+    if inferred in _DURATIONS and kind != "date":
+        seconds = pd.to_timedelta(cells).dt.total_seconds().to_numpy(np.float64)
+        return seconds / 3600 if kind == "time" else seconds
+    if inferred == kind == "time":
         return np.array([t.hour + t.minute / 60 + (t.second + t.microsecond / 1e6) / 3600 for t in cells])
-    return (pd.to_timedelta(cells).dt.total_seconds() if held in _DURATIONS else cells).to_numpy(np.float64)
+    if kind == "date" and inferred not in {*_NUMBERS, "time"}:
+        cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
+        moments = pd.to_datetime(cells, utc=True, format="ISO8601").dt.tz_localize(None).dt.as_unit("us")
+        return moments.to_numpy().astype(np.int64) / 1e6
+    if inferred in {*_DATES, *_DURATIONS, "time", "complex"}:
+        raise TypeError(f"its values are of the type {inferred}.")
+    return cells.to_numpy(np.float64)
 
 
 def _refuse(bad: np.ndarray, cells: pd.Series, column: Column, what: str) -> None:

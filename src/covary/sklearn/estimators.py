@@ -14,12 +14,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from covary._memory import is_device_full
 from covary.deploy.members import Outputs, Packed
 from covary.errors import ExportError, TableError
 from covary.kernels import Kernel
 from covary.models import IndependentModelList
-from covary.sklearn.building import NOISE_FLOOR
-from covary.sklearn.columns import ENCODINGS, Column, as_table, columns_of, encoded, instructions
+from covary.sklearn.building import NOISE_FLOOR, unused_columns
+from covary.sklearn.columns import ENCODINGS, Column, columns_of, encoded, instructions
+from covary.sklearn.frames import as_table, as_targets
 from covary.sklearn.heads import Probabilities, Units
 from covary.sklearn.models import Data, TableGP
 from covary.sklearn.selection import Selection
@@ -56,10 +58,10 @@ class _Estimator(BaseEstimator):
         before = vars(self).copy()
         try:
             table = as_table(X)
-            validate_data(self, X if hasattr(X, "columns") else table, y, skip_check_array=True)
+            validate_data(self, table, y, skip_check_array=True)
             self.columns_, self.metadata_ = columns_of(table), {}
             with torch.inference_mode(False):
-                yield torch.tensor(encoded(table, self.columns_), device=_device(self.device))
+                yield torch.tensor(encoded(table, self.columns_), device=checked_device(self.device))
         except BaseException:
             self.__dict__ = dict(before)
             raise
@@ -67,6 +69,7 @@ class _Estimator(BaseEstimator):
     def _learn(self, x: Tensor, targets: list[tuple[Tensor, Tensor | None, float]]) -> None:
         """One GP for each standardised target, given with its known noise and its spread."""
         random, coded = check_random_state(self.random_state), [c.kind == "category" for c in self.columns_]
+        x[:, unused_columns(self.kernel, self.columns_)] = 0  # so that no saved or exported file holds them
         centre, scale = _standard(x)
         centre[coded], scale[coded] = 0, 1
         self._models, self.summaries_ = [], ()
@@ -79,7 +82,7 @@ class _Estimator(BaseEstimator):
     def _points(self, X: Any) -> Tensor:
         check_is_fitted(self)
         table = as_table(X)
-        validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
+        validate_data(self, table, reset=False, skip_check_array=True)
         return torch.tensor(encoded(table, self.columns_), device=self._models[0].centre.device)
 
     def _packed(self, dtype: torch.dtype | None) -> Packed:
@@ -142,6 +145,7 @@ class GPRegressor(RegressorMixin, _Estimator):
         ``noise`` takes the place of the constructor's, and may be ``[n]`` or ``[n, t]``. Cross-validation splits it
         along with the rows. New observations are then taken to have its mean.
         """
+        y = as_targets(y)
         with self._fitting(X, y) as x:
             values = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
             check_consistent_length(x, values)
@@ -199,9 +203,10 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from ``X [n, d]`` and the labels ``y [n]``."""
+        y = as_targets(y)
         with self._fitting(X, y) as x:
             # scikit-learn would turn pandas's nullable integers and booleans into floats.
-            given = y.to_numpy() if isinstance(y, pd.Series) and not y.hasnans else y
+            given = y.to_numpy() if isinstance(y, pd.Series) else y
             labels = check_array(column_or_1d(given, warn=True), dtype=None, ensure_2d=False, input_name="y")
             check_consistent_length(x, labels)
             check_classification_targets(labels)
@@ -241,10 +246,13 @@ class GPClassifier(ClassifierMixin, _Estimator):
         return packed._replace(metadata=packed.metadata | {"classes": classes}, notes=[*packed.notes, note])
 
 
-def _device(name: Any) -> torch.device:
+def checked_device(name: Any) -> torch.device:
+    """The device of that name, if it exists and computes in float64."""
     try:
         return torch.zeros((), dtype=torch.float64, device=name).add(1).cpu().to(name).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        if is_device_full(error):
+            raise
         reason = str(error).splitlines()[0][:200]
         raise ValueError(f"The device {name!r} cannot compute in float64 here: {reason}") from None
 

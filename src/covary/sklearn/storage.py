@@ -19,10 +19,11 @@ from torch import Tensor
 import covary
 from covary import settings
 from covary._files import MODEL, replacing
+from covary._memory import is_device_full
 from covary.errors import ModelFileError, NotPSDError
 from covary.kernels import Kernel
 from covary.sklearn.columns import ENCODINGS, Column
-from covary.sklearn.estimators import GPClassifier, GPRegressor
+from covary.sklearn.estimators import GPClassifier, GPRegressor, checked_device
 from covary.sklearn.heads import Probabilities, Units
 from covary.sklearn.kernel_records import rebuilt, recorded
 from covary.sklearn.models import Data, Method, TableGP
@@ -111,12 +112,17 @@ def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The estimator that `save` or ``covary fit`` wrote, on the CPU. Nothing in the file is run.
+def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Any:
+    """The estimator that `save` or ``covary fit`` wrote. Nothing in the file is run.
+
+    Args:
+        path: A ``.covary`` file.
+        device: Where it predicts, such as ``"cuda"``, wherever it was fitted. It must have float64.
 
     Raises:
         ModelFileError: If the file is truncated, damaged, not covary's, or from a newer release.
     """
+    destination = checked_device(device)
     with open(path, "rb"):  # for the system's own words about a file that is missing or closed to us
         pass
     try:
@@ -136,12 +142,15 @@ def load(path: str | os.PathLike[str]) -> Any:
         if not all(array.dtype == np.float64 and np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("its tensors are not all finite float64")
         with torch.inference_mode(False):
-            return _estimator(description, {name: torch.tensor(array, device="cpu") for name, array in arrays.items()})
+            tensors = {name: torch.tensor(array, device=destination) for name, array in arrays.items()}
+            return _estimator(description, tensors).set_params(device=device)
     except ModelFileError:
         raise
     except (SafetensorError, OSError) as error:
         raise ModelFileError(f"{path} is truncated, or is not a covary model file ({error}).") from None
     except _MALFORMED as error:
+        if isinstance(error, MemoryError) or is_device_full(error):  # no fault of the file
+            raise
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         raise ModelFileError(f"{path} is damaged: {reason[:200].rstrip('.')}.") from None
 

@@ -1,6 +1,7 @@
 """What one cell can spell. The patterns serve both Python's `re` and Arrow's RE2, and ignore letter case."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
@@ -102,10 +103,17 @@ def present(cells: pa.Array, missing: str, marks: Iterable[str]) -> pa.Array:
     return only(cells, pc.invert(pc.or_(matching(cells, missing), marked)))
 
 
+def normalized(cells: pa.Array, form: Literal["NFC", "NFKC"]) -> pa.Array:
+    """The cells in a normal form of Unicode. Up to pyarrow 25, ``utf8_normalize`` leaves accents decomposed."""
+    coded = cells.dictionary_encode()
+    distinct = [unicodedata.normalize(form, cell) for cell in coded.dictionary.to_pylist()]
+    return pa.array(distinct, cells.type).take(coded.indices)
+
+
 def narrowed(cells: pa.Array) -> pa.Array:
     """With ASCII for full-width digits, no-break spaces and typographic signs."""
     if count(pc.string_is_ascii(cells)) == filled(cells):
         return cells
     raised = pc.match_substring_regex(cells, r"\p{No}")  # normalising would turn ten squared into 102
-    cells = pc.if_else(raised, cells, pc.utf8_normalize(cells, "NFKC"))
+    cells = pc.if_else(raised, cells, normalized(cells, "NFKC"))
     return pc.replace_substring(pc.replace_substring_regex(cells, "[\u2010-\u2013\u2212]", "-"), "\u2019", "'")

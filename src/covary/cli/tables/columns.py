@@ -24,6 +24,7 @@ from covary.cli.tables.cells import (
     flags,
     matching,
     narrowed,
+    normalized,
     number,
     only,
     present,
@@ -153,7 +154,7 @@ class Parser:
 
     def _categories(self) -> np.ndarray:
         coded = self.raw.dictionary_encode()
-        cells = pc.utf8_normalize(present(coded.dictionary, NO_CATEGORY, self.reading.na), "NFC")
+        cells = normalized(present(coded.dictionary, NO_CATEGORY, self.reading.na), "NFC")
         if count(pc.equal(cells, "NA")):
             if self.survey.answer("codes", self.position, borrow=False) is False:
                 cells = only(cells, pc.not_equal(cells, "NA"))
