@@ -238,7 +238,10 @@ class skip_posterior_variances(_Flag, default=False):
 
 
 class variational_cholesky_jitter(_ByDtype, default=(1e-4, 1e-6, 1e-3)):
-    """What a variational strategy without a ``jitter_val`` adds to the diagonal of its prior."""
+    """What a variational strategy without a ``jitter_val`` adds to the diagonal of its prior.
+
+    For small targets, `fit` scales the default down and gives the strategy that value.
+    """
 
 
 class _show_progress(_Flag, default=True):

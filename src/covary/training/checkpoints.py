@@ -2,6 +2,9 @@
 
 The file is a zip archive. ``fit.json`` holds the format's version, and for each fit begun (a list has several) what it
 is a fit of and how far it got. A tensor appears there as its dtype, its shape and the member that holds its bytes.
+
+Beside its ``identity`` and ``state``, a fit may have ``changed``, the buffers that it has written to, and ``notes``.
+The earliest files of version 1 have neither.
 """
 
 import io
@@ -21,7 +24,7 @@ from covary import _group
 from covary._files import CHECKPOINT, replacing, require_replaceable
 from covary.errors import CheckpointError
 from covary.training.processes import first_difference
-from covary.training.state import digest, fixed_values, known_noise, structure
+from covary.training.state import State, digest, fixed_values, held, known_noise, structure, untrained
 
 _FORMAT, _VERSION = "covary checkpoint", 1
 _WAY_OUT = "It is left as it is. To start afresh, delete it or name another file."
@@ -48,6 +51,11 @@ class Checkpoint:
         if data and not first:
             self.fits = self._decoded(data)
 
+    def began_with(self, trained: torch.nn.Module) -> bool:
+        """Whether the next fit in the file is of a model with these very parts and dtypes."""
+        following = self.fits[self.position + 1 : self.position + 2]
+        return any(fit["identity"]["another model"] == structure(trained) for fit in following)
+
     def begin(self, trained: torch.nn.Module, data: Sequence[Tensor], options: dict[str, Any]) -> None:
         """Turn to the next fit, which must be the one that the file has in that place, if it has any."""
         if self.path is None:
@@ -60,11 +68,29 @@ class Checkpoint:
             "a model with other fixed values": _group.gather_values(fixed_values(trained))[0],
         }
         self.position += 1
+        self.trained, self.initial = trained, untrained(trained)
         if self.position == len(self.fits):
             self.fits.append({"identity": identity, "state": None})
         for what, now in identity.items():
             if (name := first_difference(now, self.fits[self.position]["identity"][what])) is not None:
                 raise self.mismatch(what, name)
+
+    def require_same_buffers(self, state: State, *earlier: State) -> None:
+        """Before ``state`` is restored, check that it differs only in what the fit changes.
+
+        Call this after the model's first evaluation, which shows the buffers that it updates, such as running
+        statistics. So do the file's record and its ``earlier`` states.
+        """
+        stored, changed = untrained(self.trained, state), self._changed()
+        for other in earlier:
+            changed |= _differing(stored, untrained(self.trained, other))
+        shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (held(self.trained), state)]
+        names = sorted(_differing(*shapes) | (_differing(stored, untrained(self.trained)) - changed))
+        if names := _group.gather_values(names)[0]:  # the other processes take rank 0's values
+            raise self.mismatch("a model with other fixed values", _as_the_user_names_it(names[0]))
+
+    def _changed(self) -> set[str]:
+        return _differing(self.initial, untrained(self.trained)) | {*self.fits[self.position].get("changed", ())}
 
     def mismatch(self, what: str, name: str) -> CheckpointError:
         return CheckpointError(f"{self.path} is the checkpoint of a fit with {what}: {name} differs.\n{_WAY_OUT}")
@@ -74,14 +100,22 @@ class Checkpoint:
         """How far the present fit had got. Its tensors are on the CPU."""
         return self.fits[self.position]["state"] if self.fits else None
 
-    def offer(self, state: Callable[[], dict[str, Any]], last: bool = False) -> None:
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What was kept beside `saved`."""
+        return self.fits[self.position].get("notes", {})
+
+    def offer(
+        self, state: Callable[[], dict[str, Any]], last: bool = False, notes: Callable[[], dict[str, Any]] = dict
+    ) -> None:
         """Write the state if that is due, by rank 0's clock. Every process must call this."""
-        if self.path is None:
+        # A fit with another after it is finished, and that other may yet be refused.
+        if self.path is None or self.position < len(self.fits) - 1:
             return
         due = torch.tensor(last or time.monotonic() - self.written >= self.interval, device="cpu")
         _group.follow_first([due])
         if due:
-            self.fits[self.position]["state"] = state()
+            self.fits[self.position] |= {"state": state(), "changed": sorted(self._changed()), "notes": notes()}
             if _group.current()[0] == 0:
                 self._write(self.path)
             self.written = time.monotonic()
@@ -116,6 +150,20 @@ class Checkpoint:
             f"{self.path} has version {header['version']} of the format, and this covary reads version {_VERSION}. "
             f"Upgrade covary to resume from it.\n{_WAY_OUT}"
         )
+
+
+def _differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    return {name for name in (*one, *other) if one.get(name) != other.get(name)}
+
+
+def _as_the_user_names_it(name: str) -> str:
+    """Without the path from the objective to the model."""
+    return name.removeprefix("0.").removeprefix("1.").removeprefix("model.")
+
+
+def tolerance_for(trained: torch.nn.Module) -> float:
+    """How far apart, relatively, one model's results may be on two machines."""
+    return 1e-6 if all(parameter.dtype == torch.float64 for parameter in trained.parameters()) else 1e-4
 
 
 def _from_bytes(data: bytes) -> Tensor:

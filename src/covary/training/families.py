@@ -38,6 +38,14 @@ def count_rows(model: torch.nn.Module, x: Tensor | None) -> int:
     return points.shape[-2 if isinstance(model, ApproximateGP | DeepGP) else 0]
 
 
+def call_on_two_rows(model: torch.nn.Module, x: Tensor | None) -> list[Tensor]:
+    """The variances of q(f) there, and of the prior, whose inputs are not promoted by joining the inducing points."""
+    points: Any = model.sample_latent_variable() if isinstance(model, BayesianGPLVM) else x
+    rows = as_points(points)[..., :2, :] if isinstance(model, ApproximateGP | DeepGP) else points[:2]
+    outputs = [model(rows, prior=True), model(rows)] if isinstance(model, ApproximateGP) else [model(rows)]
+    return [output.variance for output in outputs]
+
+
 def default_objective(gp: ApproximateGP | DeepGP, likelihood: Likelihood, count: int) -> MarginalLogLikelihood:
     if isinstance(gp, DSPP):
         return DeepPredictiveLogLikelihood(likelihood, gp, count)

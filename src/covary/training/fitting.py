@@ -3,9 +3,10 @@
 import os
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from tqdm import tqdm
 from covary import _group, linalg, settings
 from covary._entry import entry_point
 from covary._randomness import seeded
-from covary.errors import GPInputWarning
+from covary.errors import CheckpointError, GPInputWarning
 from covary.likelihoods import Likelihood
+from covary.likelihoods.missing import nan_policy
 from covary.likelihoods.noise_models import HomoskedasticNoise
 from covary.mlls import (
     DeepApproximateMLL,
@@ -30,13 +32,15 @@ from covary.models.deep_gps import DeepGP
 from covary.models.gplvm import BayesianGPLVM
 from covary.training.checkpoints import Checkpoint
 from covary.training.coordinates import allowed_range
-from covary.training.families import count_rows, default_objective, descent_for, variational_part
+from covary.training.families import call_on_two_rows, count_rows, default_objective, descent_for, variational_part
 from covary.training.lbfgs import Outcome
 from covary.training.processes import OPT_OUT, joined, require_alike, same_everywhere
+from covary.training.promotion import promote
 from covary.training.search import Search
 from covary.training.shards import Rows, divided
 from covary.training.state import follow_first, leave_inference_mode, structure
 from covary.training.stochastic import NO_DATA, Descent
+from covary.training.undo import Undo
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,7 @@ def fit(
 
     Parameters still at their defaults start from the scale of the data; the others start where they are; those with
     ``requires_grad=False`` stay. However the fit ends, Ctrl-C included, the model holds the best parameters seen.
+    With float64 data, float32 parameters become float64.
 
     Args:
         model: An exact GP with its training data, a list of them, a variational GP, a deep GP, a GPLVM, or a module
@@ -107,7 +112,7 @@ def fit(
         distributed: Whether, under ``torchrun``, all processes fit this one model together. Variational and SGPR
             models take a shard of the data each, and Vecchia models all of it.
     """
-    with joined(model) if distributed else nullcontext():
+    with joined(model) if distributed else nullcontext(), _undone_if_refused(checkpoint, model, likelihood, objective):
         if _group.current()[1] > 1:
             require_alike("their options", {"whether to checkpoint": checkpoint is not None})
         members, with_data = _members(model), any(given is not None for given in (x, y, likelihood))
@@ -126,6 +131,7 @@ def fit(
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 entry_point(),
+                nan_policy(likelihood or getattr(objective, "likelihood", None) or getattr(member, "likelihood", None)),
             ):
                 if isinstance(member, ExactGP):
                     exact = _exact_objective(member, objective, with_data)
@@ -164,6 +170,18 @@ class _Options:
         return replace(self, max_iterations=steps, tolerance=tolerance if self.tolerance is None else self.tolerance)
 
 
+@contextmanager
+def _undone_if_refused(checkpoint: str | os.PathLike[str] | None, *modules: Any) -> Iterator[None]:
+    """Some checks of a checkpoint need its parameters in the model."""
+    undo = Undo(*modules) if checkpoint is not None else None
+    try:
+        yield
+    except CheckpointError:
+        if undo is not None:
+            undo()
+        raise
+
+
 def _members(model: torch.nn.Module) -> list[torch.nn.Module]:
     if not isinstance(model, IndependentModelList):
         return [model]
@@ -186,9 +204,17 @@ def _variational_gp(model: torch.nn.Module) -> ApproximateGP | DeepGP | None:
     return gp
 
 
-def _begin(trained: torch.nn.Module, data: Sequence[Tensor], options: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """Check that the other processes, and any checkpoint, are about this very fit."""
+def _begin(
+    trained: torch.nn.Module,
+    data: Sequence[Tensor],
+    options: dict[str, Any],
+    checkpoint: Checkpoint,
+    call: Callable[[], object],
+) -> None:
+    """Give the model the data's precision. Check that the other processes, and any checkpoint, are about this fit."""
     leave_inference_mode(trained)
+    if not checkpoint.began_with(trained):  # a fit goes on in the dtype that it began in
+        promote(trained, data, call)
     options = {name: repr(value) for name, value in options.items()}
     if _group.current()[1] > 1:
         require_alike("their options", options)
@@ -202,7 +228,11 @@ def _fit_exact(
     draws.unload(model)
     # A repr that is not a dataclass's may hold an address.
     solver = model._solver if is_dataclass(model._solver) else type(model._solver).__name__
-    _begin(objective, Rows.of(model).tensors, asdict(options) | {"solver": solver}, checkpoint)
+
+    def call() -> Tensor:
+        return model.train()(*model.train_inputs or ()).variance
+
+    _begin(objective, Rows.of(model).tensors, asdict(options) | {"solver": solver}, checkpoint, call)
     with divided(model.train(), objective) as (own, sample):
         search = Search(model, own, bar, checkpoint)
         try:
@@ -242,7 +272,7 @@ def _fit_variational(
     objective = _variational_objective(model, gp, objective, likelihood, max(total, 1))
     trained = torch.nn.ModuleList([objective, model]).train()
     try:
-        _begin(trained, data, asdict(options), checkpoint)
+        _begin(trained, data, asdict(options), checkpoint, partial(call_on_two_rows, model, x))
         with seeded(options.seed + _group.current()[0], y.device):
             descent = descent_for(model)(model, objective, x, y, options.batch_size, bar, checkpoint, total)
             outcome = descent.run(options.max_iterations, options.tolerance, options.learning_rate)

@@ -15,7 +15,7 @@ from covary.errors import NanError
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ExactGP
 from covary.solvers import Solver
-from covary.training.checkpoints import Checkpoint
+from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.coordinates import Coordinates
 from covary.training.lbfgs import Outcome, Progress, minimise, no_history
 from covary.training.shards import Sample
@@ -172,13 +172,17 @@ class Search:
 
     @torch.no_grad()
     def _resume(self, saved: dict[str, Any]) -> None:
+        self.checkpoint.require_same_buffers(saved["model"], saved["best_state"], *saved["opening"][:1])
         value = None
         for state in saved["opening"]:
             restore(self.objective, state)
             value = _group.attempt(self._value, BAD_STEP)
-        first = saved["first_value"]
-        if first is not None and (value is None or not math.isclose(value, first, rel_tol=1e-4, abs_tol=1e-6)):
-            raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
+        if saved["first_value"] is not None:
+            self._require_value(value, saved["first_value"], tolerance_for(self.objective))
+        # A change to forward may not show at the start, where a weight can be zero. Rounding is larger at the best.
+        if math.isfinite(saved["best"]) and not saved.get("jitter"):
+            restore(self.objective, saved["best_state"])
+            self._require_value(_group.attempt(self._value, BAD_STEP), saved["best"], 1e-4)
         vars(self).update({name: saved[name] for name in self._STORED})
         self.outcomes, self.jitter = [Outcome(*outcome) for outcome in saved["outcomes"]], saved.get("jitter", 0.0)
         self.progress = saved["progress"] and Progress(*saved["progress"])
@@ -188,3 +192,7 @@ class Search:
         self.space.lower, self.space.start, self.space.upper = saved["box"]
         for axis, scale in zip(self.space.axes, saved["scales"], strict=True):
             axis.scale = scale
+
+    def _require_value(self, value: Tensor | None, stored: float, tolerance: float) -> None:
+        if value is None or not math.isclose(value, stored, rel_tol=tolerance, abs_tol=tolerance):
+            raise self.checkpoint.mismatch("another model", "the objective at the same parameters")

@@ -28,6 +28,13 @@ def held(root: torch.nn.Module) -> State:
     }
 
 
+def untrained(root: torch.nn.Module, state: State | None = None) -> dict[str, str]:
+    """A digest of each buffer and fixed parameter, or of its entry in ``state``."""
+    tensors = held(root)
+    trainable = {name for name, t in tensors.items() if isinstance(t, torch.nn.Parameter) and t.requires_grad}
+    return {name: digest([t]) for name, t in (tensors if state is None else state).items() if name not in trainable}
+
+
 def known_noise(root: torch.nn.Module) -> list[Tensor]:
     return [module.noise for module in root.modules() if isinstance(module, FixedGaussianNoise)]
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from covary import _group, settings
 from covary._checks import masking, require_finite, require_one_device
-from covary._randomness import generators
+from covary._randomness import generators, seeded
 from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, NotPSDError, OutOfBoundsError, ShapeError
@@ -25,7 +25,8 @@ from covary.likelihoods import (
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
 from covary.models.exact_gp import checked_inputs
-from covary.training.checkpoints import Checkpoint
+from covary.training.checkpoints import Checkpoint, tolerance_for
+from covary.training.jitter import scale_jitter
 from covary.training.lbfgs import Outcome
 from covary.training.natural_steps import held_by_roots
 from covary.training.processes import average_gradients, concatenated
@@ -41,7 +42,7 @@ NO_DATA = (
 )
 
 _PATIENCE, _SLOWDOWNS, _SETBACKS = 2, 2, 6
-START_ROWS = 512
+START_ROWS, _PROBE_ROWS = 512, 64
 
 
 class AsPrior(torch.nn.Module):
@@ -207,6 +208,7 @@ class Descent:
         with torch.no_grad():
             follow_first(self.trained)
             scales = self._start()
+            scale_jitter(self.gp)
             # What fails before any step is the user's to mend. This also starts q(u).
             self.evaluations, first = 1, self._evaluate(self._order().tensor_split(self.batches)[0]).item()
             self.best = average_gradients([], first, len(self.share))
@@ -242,14 +244,14 @@ class Descent:
                 saved, result = None, _group.attempt(partial(self._round, batches), BAD_STEP)
             course.steps, course.found = course.steps + len(batches), []
             self._back_off() if result is None else self._judge(*result, max(added), tolerance)
-        self.checkpoint.offer(self._state, last=True)
+        self.checkpoint.offer(self._state, last=True, notes=self._notes)
         return Outcome(-self.best, course.steps, *(course.ending or (False, "it reached max_iterations")))
 
     def _round(self, batches: list[Tensor]) -> tuple[float, State]:
         """The mean objective over the round or its last epoch, and the last state known to give a finite one."""
         found, state = self.course.found, self.best_state
         for rows in batches[len(found) :]:
-            self.checkpoint.offer(self._state)
+            self.checkpoint.offer(self._state, notes=self._notes)
             found.append(self._measure(rows))
             if rows is batches[-1]:
                 state = snapshot(self.trained)
@@ -299,9 +301,54 @@ class Descent:
             "random": [_group.gather(state) for state in self._random_state()],
         }
 
+    def _notes(self) -> dict[str, Any]:
+        jitters = [strategy._fitted_jitter for strategy in self._all_strategies()]
+        return {"jitters": jitters, "probe": self._probe(0), "device": self.y.device.type}
+
+    def _all_strategies(self) -> list[_VariationalStrategy]:
+        return [module for module in self.gp.modules() if isinstance(module, _VariationalStrategy)]
+
+    @torch.no_grad()
+    def _probe(self, seed: int) -> list[Tensor] | None:
+        """The objective and q(f) at a few fixed rows, on rank 0, which tell this model's code from another's."""
+        if _group.current()[0]:
+            return None
+        rows = torch.arange(0, self.count, math.ceil(self.count / _PROBE_ROWS), device=self.x.device)
+        state = snapshot(self.trained)
+        try:
+            with seeded(seed, self.y.device), settings._held_jitter(set()):
+                value = self._evaluate(rows)
+                for strategy in self.gp._strategies():
+                    strategy._announce(rows)
+                output = self._output(rows)
+                return [found.cpu().double() for found in (value.reshape(1), output.mean, output.variance)]
+        except BAD_STEP:
+            return None
+        finally:
+            restore(self.trained, state)
+
+    def _gives(self, stored: list[Tensor], device: str) -> bool:
+        """Whether the probe gives what it gave when the checkpoint was written on a device of that type."""
+        found, tolerance = self._probe(0), 10 * tolerance_for(self.trained)
+
+        def alike(other: list[Tensor] | None) -> bool:
+            if found is None or other is None or [t.shape for t in found] != [t.shape for t in other]:
+                return False
+            scales = other[0].abs().max().clamp_min(1), other[1].abs().max(), other[2].max()
+            return all((a - b).abs().max() <= tolerance * s for a, b, s in zip(found, other, scales, strict=True))
+
+        # Another device draws other samples from the same seed.
+        return alike(stored) or (device != self.y.device.type and found is not None and not alike(self._probe(1)))
+
     def _resume(self, saved: dict[str, Any]) -> None:
+        self.checkpoint.require_same_buffers(saved["model"], saved["best_state"])
+        restore(self.trained, saved["model"])
+        notes, strategies = self.checkpoint.notes, self._all_strategies()
+        for strategy, jitter in zip(strategies, notes.get("jitters", [None] * len(strategies)), strict=True):
+            strategy._fitted_jitter = jitter
+        if notes.get("probe") and not _group.gather_values(self._gives(notes["probe"], notes["device"]))[0]:
+            raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
         self.course, self.evaluations = _Course(**saved["course"]), saved["evaluations"]
         self.best, self.best_state = saved["best"], saved["best_state"]
-        restore(self.trained, saved["model"])
         self.stepper.resume(saved["stepper"])
         self._set_random_state(saved["shuffled_from"])

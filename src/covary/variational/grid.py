@@ -36,7 +36,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         bounds = list(grid_bounds)
         grid = torch.stack(checked_grid([grid_size] * len(bounds), bounds), -1)
         # GPyTorch's prior has this much jitter in any dtype.
-        super().__init__(model, _nodes(grid), variational_distribution, learn_inducing_locations=False, jitter_val=1e-3)
+        super().__init__(model, _nodes(grid), variational_distribution, learn_inducing_locations=False)
         count, size = len(self.inducing_points), variational_distribution.num_inducing_points
         if count != size:
             raise ShapeError(
@@ -49,6 +49,9 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
         self.inducing_points.copy_(_nodes(self.grid))  # GPyTorch lists them in another order than its weights use
+
+    def _default_jitter(self) -> float:
+        return 1e-3
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
@@ -126,6 +129,9 @@ class AdditiveGridInterpolationVariationalStrategy(GridInterpolationVariationalS
         self.num_dim, self.sum_output = num_dim, sum_output
         if mixing_params:
             self._declare("mixing_params", torch.full((num_dim,), 1 / num_dim))
+
+    def _default_jitter(self) -> float:
+        return 1e-3
 
     @property
     def prior_distribution(self) -> MultivariateNormal:

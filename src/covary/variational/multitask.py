@@ -114,8 +114,11 @@ class LMCVariationalStrategy(_OverLatents):
             raise ShapeError(f"Expected {num_latents} latents on dimension {latent_dim} of the batch {tuple(batch)}.")
         batch[latent_dim] = num_latents
         self.num_latents, self.latent_dim, self._jitter_val = num_latents, latent_dim, jitter_val
-        self.jitter_val = self.jitter_val  # casting must not change the model
+        self._first_default = super()._default_jitter()
         self._declare("lmc_coefficients", torch.randn(*batch, num_tasks))
+
+    def _default_jitter(self) -> float:
+        return self._first_default  # casting must not change the model
 
     def __call__(  # type: ignore[override]
         self, x: Tensor, task_indices: Tensor | None = None, prior: bool = False, **kwargs: Any

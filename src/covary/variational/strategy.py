@@ -31,6 +31,7 @@ class _VariationalStrategy(Module, ABC):
 
     has_fantasy_strategy = False
     _takes_natural_steps = True  # whether the covariance of q(u) is a guide to the curvature in its mean
+    _fitted_jitter: float | None = None  # what `fit` chose in place of the default. State dicts keep it.
 
     model: Any
     inducing_points: Tensor
@@ -68,13 +69,27 @@ class _VariationalStrategy(Module, ABC):
     def jitter_val(self) -> float:
         if self._jitter_val is not None:
             return self._jitter_val
-        points = self.inducing_points
-        dtype = points.dtype if points.is_floating_point() else self._variational_distribution.dtype
-        return settings.variational_cholesky_jitter.value(dtype)
+        return self._default_jitter() if self._fitted_jitter is None else self._fitted_jitter
 
     @jitter_val.setter
     def jitter_val(self, value: float | None) -> None:
         self._jitter_val = value
+
+    def _default_jitter(self) -> float:
+        points = self.inducing_points
+        dtype = points.dtype if points.is_floating_point() else self._variational_distribution.dtype
+        return settings.variational_cholesky_jitter.value(dtype)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._fitted_jitter is not None:
+            destination[f"{prefix}fitted_jitter"] = torch.tensor(self._fitted_jitter, dtype=torch.float64, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        jitter = state_dict.pop(f"{prefix}fitted_jitter", None)
+        if jitter is not None or any(key.startswith(prefix) for key in state_dict):
+            self._fitted_jitter = None if jitter is None else float(jitter)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property
     @abstractmethod

@@ -1,0 +1,47 @@
+"""A variational jitter in the units of the targets.
+
+The whitened q(u) means something else under another jitter. So it cannot follow the kernel's scale from call to call
+without changing what stored state dicts predict. `fit` chooses it once, and the state dict keeps the choice.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary import _group, settings
+from covary._randomness import forked
+from covary.training.state import restore, snapshot
+from covary.variational import LMCVariationalStrategy, _VariationalStrategy
+
+_SMALL_VARIANCE = 0.03
+
+
+def has_default_jitter(module: Any) -> bool:
+    return isinstance(module, _VariationalStrategy) and getattr(module, "_jitter_val", 0.0) is None
+
+
+def trains_q(strategy: _VariationalStrategy) -> bool:
+    return any(parameter.requires_grad for parameter in strategy.parameters())
+
+
+def scale_jitter(gp: torch.nn.Module) -> None:
+    """Where the prior variance is far below 1, take the default jitter as a share of it."""
+    state = snapshot(gp)
+    for strategy in filter(trains_q, filter(has_default_jitter, gp.modules())):
+        points = strategy.inducing_points
+        if settings.explicit(settings.variational_cholesky_jitter, points.dtype) is None:
+            with forked(points.device):
+                variance = _group.gather_values(_prior_variances(strategy).min().item())[0]
+            jitter = strategy._default_jitter() * variance
+            if 0 < jitter < _SMALL_VARIANCE * strategy.jitter_val and variance < _SMALL_VARIANCE:
+                strategy._fitted_jitter = jitter
+    restore(gp, state)  # running statistics must not adapt to the inducing points
+
+
+def _prior_variances(strategy: Any) -> Tensor:
+    """One for each member of the batch, or for each task that it mixes."""
+    variances = strategy._owner()._prior(strategy.inducing_points).variance
+    if isinstance(strategy, LMCVariationalStrategy):
+        return strategy.lmc_coefficients.square().sum(strategy.latent_dim - 1) * variances.mean()
+    return variances.mean(-1)
