@@ -11,6 +11,7 @@ from torch import Tensor
 
 from covary import _group, settings
 from covary._randomness import forked
+from covary._tensors import widened
 from covary.training.state import restore, snapshot
 from covary.variational import LMCVariationalStrategy, _VariationalStrategy
 
@@ -25,8 +26,11 @@ def trains_q(strategy: _VariationalStrategy) -> bool:
     return any(parameter.requires_grad for parameter in strategy.parameters())
 
 
-def scale_jitter(gp: torch.nn.Module) -> None:
-    """Where the prior variance is far below 1, take the default jitter as a share of it."""
+def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
+    """For small ``targets [..., n]``, take the default jitter as a share of the prior variance."""
+    deviations = widened(targets) - widened(targets).nanmean(-1, keepdim=True)
+    if not any(_group.gather_values(bool((deviations.square().nanmean(-1) < 2 * _SMALL_VARIANCE).any()))):
+        return
     state = snapshot(gp)
     for strategy in filter(trains_q, filter(has_default_jitter, gp.modules())):
         points = strategy.inducing_points

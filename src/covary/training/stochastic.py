@@ -208,7 +208,8 @@ class Descent:
         with torch.no_grad():
             follow_first(self.trained)
             scales = self._start()
-            scale_jitter(self.gp)
+            if is_additive(self.objective.likelihood):
+                scale_jitter(self.gp, self.y.movedim(self.axis, -1))
             # What fails before any step is the user's to mend. This also starts q(u).
             self.evaluations, first = 1, self._evaluate(self._order().tensor_split(self.batches)[0]).item()
             self.best = average_gradients([], first, len(self.share))
