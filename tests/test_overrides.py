@@ -220,6 +220,14 @@ def test_a_fantasy_is_conditioned_wholly_under_its_own_likelihood(part):
     close(fantasy(z).mean, fantasy.train().eval()(z).mean)
 
 
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_hook_on_the_noise_model_of_task_numbers_applies(tasks):
+    likelihood, numbers = zoo.scrambled(covary.likelihoods.HadamardGaussianLikelihood(tasks)), torch.arange(4) % tasks
+    likelihood.noise_covar.register_forward_hook(lambda _, args, noise: noise * 2)
+    found = likelihood(covary.distributions.MultivariateNormal(torch.zeros(4), torch.eye(4)), [numbers])
+    close(found.variance, 1 + 2 * likelihood.noise[numbers])
+
+
 def test_a_noise_model_keeps_its_class_when_its_noise_is_replaced():
     likelihood = built("known_noise", covary, by_subclass("forward", False)).likelihood
     likelihood.noise = torch.ones(2)

@@ -14,7 +14,7 @@ from covary._overrides import warn_of_unknown
 from covary._tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
 from covary.errors import ShapeError
-from covary.module import Constrained, Module
+from covary.module import Module
 from covary.priors import Prior
 
 __all__ = [
@@ -72,13 +72,16 @@ class ConstantMean(Mean):
         if constant_constraint is not None:
             self.register_constraint("raw_constant", constant_constraint)
 
-    @Constrained
+    @property
     def constant(self) -> Tensor:
         return self._constant_param(self)
 
     @constant.setter
     def constant(self, value: Tensor | float) -> None:
         self._constant_closure(self, value)
+
+    def _set_constant(self, value: Tensor | float) -> None:
+        self.constant = value
 
     # As in GPyTorch, the attribute goes through the prior's closures, and so follows an override of either.
 

@@ -135,8 +135,8 @@ class IndexKernel(Kernel):
     def _from_matrix(self, matrix: Tensor, left: Tensor, right: Tensor | None) -> Covariance:
         """The entries of any t x t matrix, as a quadratic form in one-hot rows."""
         identity = identity_mask(matrix.new_ones(features(matrix))).to(matrix.dtype)
-        rows = [None if tasks is None else looked_up(identity, tasks, "IndexKernel") for tasks in (left, right)]
-        return Formula(_quadratic_form, *rows, matrix)
+        columns = None if right is None else looked_up(identity, right, "IndexKernel")
+        return Formula(_quadratic_form, looked_up(identity, left, "IndexKernel"), columns, matrix)
 
 
 def _quadratic_form(pairs: Pairs, matrix: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ from covary.likelihoods.gaussian import GaussianLikelihood, _GaussianLikelihoodB
 from covary.likelihoods.noise_models import (
     FixedGaussianNoise,
     HomoskedasticNoise,
-    MultitaskHomoskedasticNoise,
     known_noise,
     reads_inputs,
 )
@@ -75,7 +74,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
             return DiagonalTaskBlock.of(variances)
         return TaskBlock(self._eval_corr_matrix() * (variances.unsqueeze(-1) * variances.unsqueeze(-2)).sqrt())
 
-    def _shaped_noise_covar(
+    def _shaped_noise_covar(  # type: ignore[override]
         self, shape: torch.Size, add_noise: Any = True, interleaved: Any = True, *params: Any, **kwargs: Any
     ) -> Any:
         """``[..., n t, n t]`` for a mean of shape ``[..., n, t]``. ``add_noise`` includes any global noise."""
@@ -103,11 +102,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         model = self.noise_covar
         if isinstance(model, HomoskedasticNoise):  # it has the points last
             variances = as_covariance(model(*inputs, shape=shape[:-1], **kwargs)).diagonal()
-            variances = (
-                variances.transpose(-1, -2)
-                if isinstance(model, MultitaskHomoskedasticNoise)
-                else variances.unsqueeze(-1)
-            )
+            variances = variances.transpose(-1, -2) if model._by_task else variances.unsqueeze(-1)
             variances = variances.expand(*variances.shape[:-1], self.num_tasks)
         else:
             variances = as_covariance(model(*inputs, shape=shape, **kwargs)).diagonal()
@@ -140,7 +135,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         if params and self.noise_covar is not None and reads_inputs(self.noise_covar):
             kwargs["inputs"] = params
-        kwargs["add_noise"] = self.has_global_noise
+        kwargs.setdefault("add_noise", self.has_global_noise)
         if not getattr(function_dist, "_interleaved", True) and is_overridden(self, "_shaped_noise_covar"):
             self._require_both_layouts(function_dist, kwargs)
         return super().marginal(function_dist, interleaved=True, **kwargs)
@@ -264,7 +259,7 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         task_feature_index: int | None = None,
         **kwargs: Any,
     ) -> None:
-        noise_covar = MultitaskHomoskedasticNoise(num_tasks, noise_prior, noise_constraint, batch_shape)
+        noise_covar = HomoskedasticNoise(noise_prior, noise_constraint, batch_shape, num_tasks)
         _GaussianLikelihoodBase.__init__(self, noise_covar, **kwargs)
         self.num_tasks, self.task_feature_index = num_tasks, task_feature_index
 
@@ -284,5 +279,6 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         if not has_custom_call(self.noise_covar):
             return Diagonal(looked_up(self.noise.unsqueeze(-1), tasks, type(self).__name__).squeeze(-1))
         every_task = as_covariance(self.noise_covar(*inputs, shape=base_shape, **kwargs)).diagonal()
+        every_task = every_task if getattr(self.noise_covar, "_by_task", True) else every_task.unsqueeze(-2)
         identity = identity_mask(every_task.new_ones(self.num_tasks)).to(every_task.dtype)
         return Diagonal((every_task.transpose(-1, -2) * looked_up(identity, tasks, type(self).__name__)).sum(-1))

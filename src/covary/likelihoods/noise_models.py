@@ -42,6 +42,7 @@ class HomoskedasticNoise(Noise):
     _needs_inputs = False
     noise = Constrained()
     raw_noise: Tensor
+    num_tasks = 1
 
     def __init__(
         self,
@@ -51,14 +52,20 @@ class HomoskedasticNoise(Noise):
         num_tasks: int = 1,
     ) -> None:
         super().__init__()
-        self.batch_shape = torch.Size(batch_shape)
+        self.batch_shape, self.num_tasks = torch.Size(batch_shape), num_tasks
         constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
         self._declare_positive("noise", (*batch_shape, num_tasks), noise_prior, constraint)
 
     def forward(self, *params: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Covariance:
         count = _count(params, shape)
-        given = kwargs.get("noise")
-        return _spread(self.noise, count) if given is None else known_noise(given, count)
+        if kwargs.get("noise") is not None:
+            return known_noise(kwargs["noise"], count)
+        return _spread(self.noise.unsqueeze(-1) if self._by_task else self.noise, count)
+
+    @property
+    def _by_task(self) -> bool:
+        """Whether the covariance has a dimension for the tasks."""
+        return self.num_tasks > 1
 
 
 _HomoskedasticNoiseBase = HomoskedasticNoise
@@ -76,10 +83,9 @@ class MultitaskHomoskedasticNoise(HomoskedasticNoise):
     ) -> None:
         super().__init__(noise_prior, noise_constraint, batch_shape, num_tasks)
 
-    def forward(self, *params: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Covariance:
-        count = _count(params, shape)
-        given = kwargs.get("noise")
-        return _spread(self.noise.unsqueeze(-1), count) if given is None else known_noise(given, count)
+    @property
+    def _by_task(self) -> bool:
+        return True
 
 
 class HeteroskedasticNoise(Noise):
