@@ -18,6 +18,7 @@ from covary.covariance import Anchor, Formula, NotPairable, OnRequest, Pairs, ma
 from covary.covariance.grids import laying_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
+from covary.solvers.host import conditioned
 from covary.solvers.implicit import condition_by_solves
 from covary.solvers.inverse import StoredInverse
 from covary.solvers.weights import Extensible
@@ -58,7 +59,7 @@ def condition(
     if conditional is None:
         conditional = problem.condition()
     if route is Route.COUPLED and not all(getattr(part, "_reads_columns", True) for part in conditional.modules()):
-        conditional = solvers.Cholesky().condition(problem.covariance, problem.residual)
+        conditional = conditioned(solvers.Cholesky(), problem.covariance, problem.residual)
     if route is Route.PAIRED:
         conditional = conditional._for_paired(prior._covariance)
     if not conditional._needs_points:  # a few are left, to stand for their shape

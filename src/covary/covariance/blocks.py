@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covary import settings
 from covary._capture import capturing, transforming
+from covary._entry import keeps_settings
 from covary._workspace import empty
 from covary.covariance.base import Covariance
 from covary.linalg import replay
@@ -28,6 +29,7 @@ def map_blocks(function: Callable[..., Tensor], tensors: Sequence[Tensor], count
     return _Blocks.apply(function, spans, dim, *tensors)
 
 
+@keeps_settings
 class _Blocks(torch.autograd.Function):
     # Torch's checkpoint leaves small allocations between the large ones, and the fragmented heap grows without bound.
 

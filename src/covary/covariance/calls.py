@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing
-from covary._tensors import broadcast_shapes, cast, diagonal_of
+from covary._tensors import broadcast_shapes, cast, converted, diagonal_of
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.blocks import map_blocks
 from covary.covariance.leaves import Dense
@@ -133,7 +133,9 @@ class KernelCall(Pairwise):
 
     def _converted(self, like: Tensor) -> Covariance:
         # The kernel's own parameters stay as they are, so its inputs must too.
-        return self._changed(result=like.dtype) if like.device == self.device else Dense(self.to_dense().to(like))
+        return (
+            self._changed(result=like.dtype) if like.device == self.device else Dense(converted(self.to_dense(), like))
+        )
 
     def _detached(self) -> Self:
         return self._with_tensors(Tensor.detach)._changed(with_grad=False)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values, without_autocast
+from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values
 from covary._checks import Check, postponed, postponing, require_finite, require_one_device
+from covary._entry import entry_point
 from covary._overrides import runs_no_user_code
 from covary._posterior import Conditioning, Posterior, PosteriorCache, condition
 from covary._posterior.pairing import join
@@ -202,7 +203,7 @@ class ExactGP(GP):
             targets = join(*sides) if len(event) == 2 else join(*(side.unsqueeze(-1) for side in sides)).squeeze(-1)
         fantasy = copy.deepcopy(self, {id(self.likelihood): self.likelihood.get_fantasy_likelihood(**kwargs)})
         fantasy.train_inputs, fantasy.train_targets = tuple(new), targets
-        with without_autocast():
+        with entry_point():
             if not plain_autograd() and (earlier := self._cache.current(ExactConditioning(self, {}))):
                 fantasy._cache.get(ExactConditioning(fantasy, {}), partial(fantasy._condition, {}, earlier.posterior))
         return fantasy
@@ -281,7 +282,7 @@ class ExactGP(GP):
         return super()._apply(fn, recurse)
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
-        with without_autocast(), nan_policy(getattr(self, "likelihood", None)):
+        with entry_point(), nan_policy(getattr(self, "likelihood", None)):
             if self._frozen_options is not None:
                 return self._frozen_prediction(args, kwargs)
             return self._training_prior(args, kwargs) if self.training else self._prediction(args, kwargs)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing, plain_autograd
-from covary._tensors import broadcast_shapes, cast, float64_device, widened, widest
+from covary._tensors import broadcast_shapes, cast, converted, float64_device, widened, widest
 from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
 from covary.covariance.grids import Gathered, has_grid
 from covary.covariance.interpolation import gathered, scattered
@@ -56,8 +56,7 @@ class ImplicitSolver(Solver):
         if plain_autograd() or has_hidden_gradient(covariance):
             return Cholesky().condition(covariance, residual)
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
-        conditional = self._condition(*as_float64(covariance, residual), like)
-        return conditional if float64_device(like.device) == like.device else conditional.to(like)
+        return self._condition(*as_float64(covariance, residual), like)
 
 
 def condition_by_solves(inverse: Inverse, covariance: Covariance, residual: Tensor) -> Conditional:
@@ -226,7 +225,9 @@ class _Solved(Leaf):
         return self._with_parts(Covariance.detach)
 
     def _converted(self, like: Tensor) -> Covariance:
-        return replace(self, result=like.dtype) if like.device == self.device else Dense(self.to_dense().to(like))
+        return (
+            replace(self, result=like.dtype) if like.device == self.device else Dense(converted(self.to_dense(), like))
+        )
 
     def _dtype(self) -> torch.dtype:
         return self.result

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from covary import linalg
 from covary._capture import plain_autograd
 from covary._checks import require_finite
-from covary._tensors import broadcast_shapes, cast, widest
+from covary._tensors import broadcast_shapes, cast, converted, widest
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.solvers.cholesky import Cholesky, FirstOrder
@@ -43,7 +43,9 @@ class Rotated(Solver):
         points, *factors = task_factors(covariance, residual)
         like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
         batch = broadcast_shapes(covariance.batch_shape, residual.shape[:-1])
-        u, rotated, half_logdet = (t.to(like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors)))
+        u, rotated, half_logdet = (
+            converted(t, like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors))
+        )
         total = sum((self.pick(K).log_density(K, r) for K, r in _problems(points, u, rotated)), -half_logdet)
         return FirstOrder.apply(total, covariance, residual, *covariance._tensors())
 
@@ -128,7 +130,7 @@ class _EachColumn(Conditional):
         if signal_and_noise(covariance) is None:
             return None
         points, _, _, R = task_factors(covariance, residual)
-        problems = _problems(points, self.u, (R @ self.T.to(R)).to(self.u))
+        problems = _problems(points, self.u, converted(R @ converted(self.T, R), self.u))
         parts = [part._extended(*problem) for part, problem in zip(self.parts, problems, strict=True)]
         return None if None in parts else self._with(parts)
 
