@@ -2,6 +2,7 @@ import gc
 
 import gpytorch
 import pytest
+import second_device  # noqa: F401  (it must be registered before the first backward pass)
 import torch
 from hypothesis import HealthCheck, settings
 

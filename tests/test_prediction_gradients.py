@@ -342,3 +342,43 @@ def test_the_inverse_root_has_second_derivatives_at_repeated_eigenvalues():
         return covary.sqrt_inv_matmul(torch.eye(3) + a @ a.mT, torch.ones(3, 1))
 
     assert torch.autograd.gradgradcheck(root, torch.rand(3, 1, requires_grad=True))
+
+
+def test_parameters_that_are_untied_at_equal_values_get_their_own_gradients():
+    kernel = kernels.RBFKernel() + kernels.MaternKernel()
+    first, second = kernel.kernels
+    second.raw_lengthscale = first.raw_lengthscale
+    (x, y), query = zoo.data(9), zoo.points(3)
+    model = zoo.Exact(x, y, kernel).eval()
+    model(query)
+    second.raw_lengthscale = torch.nn.Parameter(first.raw_lengthscale.detach().clone())
+    found, expected = zoo.Moments(model)(query), oracles.moments(model, x, y, query)
+    close(zoo.gradients(sum(found), model.parameters()), zoo.gradients(sum(expected), model.parameters()))
+
+
+def test_what_forward_stores_does_not_join_the_next_gradient():
+    class Storing(zoo.Exact):
+        def forward(self, x):
+            self.scale = self.covar_module.outputscale.square()
+            return super().forward(self.scale * x)
+
+    model, query = Storing(*zoo.data(9)).eval(), zoo.points(3).requires_grad_()
+    first, second = (zoo.gradients(model(query).mean, [query, *model.parameters()]) for _ in range(2))
+    close(first, second)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_an_acquisition_function_has_the_hyperparameters_gradient_too(own):
+    from covary.botorch import StandardSurrogate, as_model
+
+    (x, y), query = zoo.data(12), zoo.points(2).requires_grad_()
+    surrogate = as_model(zoo.Exact(x, y)) if own else StandardSurrogate(x, y.unsqueeze(-1))
+
+    def value():
+        surrogate.posterior(query)  # from the second call on, a shorter path is taken
+        posterior = surrogate.posterior(query)
+        return (posterior.mean + posterior.variance.sqrt()).sum()
+
+    tensors = [query, *surrogate.parameters()]
+    along = directions(tensors)
+    close(dot(zoo.gradients(value(), tensors)[1:], along), difference(value, tensors, along), 1e-6)

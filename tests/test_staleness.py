@@ -234,3 +234,25 @@ def test_weights_without_data_do_not_pass_for_a_posterior():
     empty.set_train_data(x, y, strict=False)
     with warnings.catch_warnings(action="error"):
         close(moments(empty, query), moments(trained, query))
+
+
+class Plain(zoo.Exact):
+    """It reads nothing from outside itself."""
+
+    factor = 1.0
+
+    def forward(self, x):
+        return super().forward(self.factor * x * (2 if covary.settings.fast_pred_var.on() else 1))
+
+
+def test_a_self_contained_model_follows_its_class_and_the_settings(monkeypatch):
+    (x, y), query = zoo.data(20), zoo.points(3)
+    model = Plain(x, y).eval()
+    model(query)
+    with covary.settings.fast_pred_var():
+        close(moments(model, query), oracles.moments(model, 2 * x, y, 2 * query))
+    close(moments(model, query), oracles.moments(model, x, y, query))
+    monkeypatch.setattr(Plain, "factor", 3.0)
+    close(moments(model, query), oracles.moments(model, 3 * x, y, 3 * query))
+    monkeypatch.setattr(zoo.Exact, "forward", lambda self, x, own=zoo.Exact.forward: own(self, x / 6))
+    close(moments(model, query), oracles.moments(model, x / 2, y, query / 2))

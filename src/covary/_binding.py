@@ -3,13 +3,15 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from functools import partial
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from covary._capture import own_type
+from covary._patches import rebound
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
@@ -58,6 +60,7 @@ def holding(root: M, tensors: Sequence[Tensor]) -> M:
     return Snapshot(root).rebuild({id(old): new for old, new in zip(own, tensors, strict=True)})
 
 
+_LIBRARIES = "covary.", "torch.", "builtins", "abc"
 _CONTAINERS = {dict, OrderedDict, list, tuple}
 _ATOMS = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, set, torch.Size}
 
@@ -103,13 +106,20 @@ class Snapshot(Generic[T]):
         # Modules first, since they refer to each other in circles.
         built |= {id(module): object.__new__(own_type(module)) for module, _ in modules}
         for module, items in modules:
-            vars(built[id(module)]).update({name: self._rebuilt(item, built) for name, item in items.items()})
+            attributes = vars(built[id(module)])
+            for name, item in items.items():
+                if isinstance(item, (FunctionType, MethodType, partial)) and hasattr(type(module), name):
+                    attributes[name] = rebound(item, lambda other: built.get(id(other), other))  # a patched method
+                else:
+                    attributes[name] = self._rebuilt(item, built)
         return self._rebuilt(self._root, built)
 
     def _rebuilt(self, value: Any, built: dict[int, Any]) -> Any:
         key, kind = id(value), type(value)
         if key in built:
             return built[key]
+        if kind is MethodType and id(value.__self__) in built:
+            return MethodType(value.__func__, built[id(value.__self__)])
         if key not in self._contents:
             return kind() if kind in _CONTAINERS else value  # such a container was empty
         built[key] = value
@@ -122,14 +132,19 @@ class Snapshot(Generic[T]):
         return built[key]
 
 
+def user_classes(kind: type) -> list[type]:
+    """The class and its bases, without those of covary, torch and Python."""
+    if kind.__module__.startswith(_LIBRARIES):
+        return []
+    return [base for base in kind.__mro__ if not base.__module__.startswith(_LIBRARIES)]
+
+
 def _items(holder: Any) -> dict[Any, Any]:
     kind = type(holder)
     if kind in _CONTAINERS:
         return dict(enumerate(holder) if kind in (list, tuple) else holder)
     items = dict(vars(holder))
-    for owner in kind.__mro__:
-        if owner.__module__.partition(".")[0] in ("covary", "torch", "builtins"):
-            break
+    for owner in user_classes(kind):
         for name, value in vars(owner).items():
             is_constant = not (hasattr(value, "__get__") or name.startswith(("__", "_abc_")))
             if is_constant and inspect.getattr_static(kind, name) is value:

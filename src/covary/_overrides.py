@@ -26,6 +26,10 @@ _UNCALLED = {
     "RFFKernel": ("_featurize", "_init_weights"),
     "SpectralMixtureKernel": ("_create_input_grid",),
 }
+_PATCHABLE = {
+    *("forward", "marginal", "_shaped_noise_covar", "get_fantasy_likelihood"),
+    *("covar_dist", "_eval_covar_matrix", "_eval_corr_matrix", "embedding", "kuma"),
+}
 
 
 def is_built_in(kind: type) -> bool:
@@ -56,11 +60,13 @@ def has_custom_call(module: torch.nn.Module) -> bool:
 
 
 def runs_no_user_code(root: torch.nn.Module) -> bool:
-    """Whether a module and all below it are built in, with no hook and no patched ``forward``."""
+    """Whether a module and all below it are built in, with no hook and no patched method."""
     modules = [root]
     for module in modules:
         kind = type(module)
-        if not (is_built_in(kind) or kind is torch.nn.ModuleList) or has_hooks(module) or "forward" in module.__dict__:
+        if not (is_built_in(kind) or kind is torch.nn.ModuleList) or has_hooks(module):
+            return False
+        if not _PATCHABLE.isdisjoint(module.__dict__):
             return False
         modules += [child for child in module._modules.values() if child is not None]
     return True

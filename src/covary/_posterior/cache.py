@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._binding import Snapshot
+from covary import settings
+from covary._binding import Snapshot, descendants
 from covary._capture import faking, is_fake, is_trace_input, is_transformed, stands_for, transforming, uncaptured
 from covary._checks import masking
 from covary._posterior.conditioning import Conditioning
+from covary._posterior.containment import is_self_contained
 from covary._posterior.posterior import Posterior
 from covary._posterior.prediction import Current, Stored
 from covary._posterior.state import Key, NotState, State, copied, same, state_of
@@ -29,47 +31,58 @@ class _Entry:
     def __init__(self, conditioning: Conditioning, posterior: Posterior) -> None:
         self.posterior = posterior
         before = copied(state_of(conditioning))
-        witness = self.witness = Witness(conditioning)
-        _, operands = self.witness.operands(conditioning)
-        outside = _outside(state_of(conditioning), operands)
+        witness, probed = Witness(conditioning), state_of(conditioning)
+        _, operands = witness.operands(conditioning)
+        outside = _outside(probed, operands)
         before |= copied(outside)
         posterior.rehearse(conditioning.model, conditioning.forward)
-        self.originals, self.reads_outside = state_of(conditioning) | outside, bool(outside)
+        self.originals = state_of(conditioning) | outside
         after = copied(self.originals)
         # What forward writes every time, such as a counter or its last features, is an output and not an input.
         self.outputs = {key[:2] for key in after if key not in before or not same(after[key], before[key])}
         self.copies = {key: value for key, value in after.items() if key[:2] not in self.outputs}
-        self.outside_keys = outside.keys() - self.outputs
+        self.reads_outside, self.outside_keys = bool(outside), outside.keys() - self.outputs
         tensors = {key: copy for key, copy in self.copies.items() if isinstance(copy, Tensor)}
-        self.stored = Stored(witness, tensors, _leftovers(conditioning, self.originals, operands))
+        leftovers = _leftovers(conditioning, probed, self.originals, operands)
+        self.stored = Stored(witness, tensors, leftovers, len({id(self.originals[key]) for key in tensors}))
+        self.checked_under = _settings_in_force()
+        if not (outside or self.outputs or witness.is_random) and is_self_contained(conditioning.model, self.originals):
+            self.stored.contained = _detached_copy(conditioning, self.originals, tensors)
 
-    def matches(self, state: State) -> bool:
+    def matches(self, state: State, captured: bool) -> bool:
         """Whether these values, which need not be all, are the stored ones."""
-        copies, outputs = self.copies, self.outputs  # most are not copies at all, but the very numbers and strings
-        return all(
-            value is copies.get(key, self) or key[:2] in outputs or same(self.real(key, value), copies.get(key, self))
-            for key, value in state.items()
-        )
+        for key, value in state.items():
+            copy = self.copies.get(key, self)
+            # Most are not copies at all, but the very numbers and strings.
+            agrees = value is copy or same(self.real(key, value) if captured else value, copy)
+            if not agrees and key[:2] not in self.outputs:
+                return False
+        return True
 
-    def current(self, conditioning: Conditioning, state: State, run_forward: bool, captured: bool) -> Current | None:
-        """The posterior if it still holds. ``state`` gains the tensors that the model reads from outside itself."""
+    def current(self, conditioning: Conditioning, state: State, captured: bool) -> Current | None:
+        """The posterior, if it still holds."""
         count = sum(key[:2] not in self.outputs for key in state) if self.outputs else len(state)
-        if count + len(self.outside_keys) != len(self.copies) or not self.matches(state):
+        if count + len(self.outside_keys) != len(self.copies) or not self.matches(state, captured):
             return None
         if self.posterior.observed is not None and not masking():
             return None
-        if captured and any(map(is_fake, state.values())):
+        witness, in_force = self.stored.witness, _settings_in_force()
+        if self.stored.contained is not None and in_force == self.checked_under:
+            holds = True
+        elif captured and any(map(is_fake, state.values())):
             real = {id(value): self.originals.get(key) for key, value in state.items() if is_fake(value)}
-            holds = self.witness.holds_for(Snapshot(conditioning).rebuild(real))
+            holds = witness.holds_for(Snapshot(conditioning).rebuild(real))
         elif self.reads_outside or captured or transforming():
-            holds, operands = self.witness.operands(conditioning)
+            holds, operands = witness.operands(conditioning)
             outside = _outside(state, operands)
-            state |= outside
             holds = holds and outside.keys() - self.outputs == self.outside_keys and not _is_transformed(outside)
-            holds = holds and self.matches(outside)
+            holds, state = holds and self.matches(outside, captured), state | outside
         else:
-            holds = not run_forward or self.witness.holds_for(conditioning)
-        return self.lookup(conditioning, state) if holds else None
+            holds = witness.holds_for(conditioning)
+        if not holds:
+            return None
+        self.checked_under = in_force
+        return self.lookup(conditioning, state)
 
     def lookup(self, conditioning: Conditioning, state: State) -> Current:
         return Current(conditioning, self.posterior, state, self.stored)
@@ -87,19 +100,34 @@ def _outside(state: State, operands: Sequence[Tensor]) -> State:
     return {(_OUTSIDE, i): tensor for i, tensor in enumerate(t for t in operands if id(t) not in held)}
 
 
-def _leftovers(conditioning: Conditioning, state: State, operands: Sequence[Tensor]) -> frozenset[Key]:
-    """Where the model holds a result with a graph, such as a loss or a prediction, that conditioning does not read."""
-    tensors = {
-        key: value.loc if isinstance(value, MultivariateNormal) else value
-        for key, value in state.items()
-        if key[0] not in (None, _OUTSIDE)
-    }
-    results = {key: value for key, value in tensors.items() if isinstance(value, Tensor) and value.grad_fn is not None}
+def _leftovers(conditioning: Conditioning, before: State, after: State, operands: Sequence[Tensor]) -> frozenset[Key]:
+    """Where the model holds a result that conditioning does not read: a loss, a prediction, or what forward stores."""
+    results = {}
+    for key, value in before.items():
+        tensor = value.loc if isinstance(value, MultivariateNormal) else value
+        is_attribute = key[0] is not None and isinstance(tensor, Tensor)
+        if is_attribute and (tensor.grad_fn is not None or after.get(key) is not value):
+            results[key] = tensor
     if not results:
         return frozenset()
     model = conditioning.model
     read = {id(tensor) for tensor in (*operands, *conditioning.data(), *model.parameters(), *model.buffers())}
-    return frozenset(key for key, value in results.items() if id(value) not in read)
+    return frozenset(key for key, tensor in results.items() if id(tensor) not in read)
+
+
+def _detached_copy(conditioning: Conditioning, state: State, copies: dict[Key, Tensor]) -> Snapshot[Conditioning]:
+    """The model over copies of its tensors, with no way back to itself or its cache, which can then be freed."""
+    modules = descendants(conditioning.model)
+    caches = [value for module in modules for value in vars(module).values() if isinstance(value, PosteriorCache)]
+    replacements = {id(state[key]): copy for key, copy in copies.items()} | {id(c): PosteriorCache() for c in caches}
+    return Snapshot(Snapshot(conditioning).rebuild(replacements))
+
+
+def _settings_in_force() -> tuple[Any, ...]:
+    """Something that is equal for equal settings, which ``forward`` may read."""
+    blocks, defaults = settings.snapshot()
+    changed = [(type(block), block._value) for block in blocks if not isinstance(block, settings.debug)]
+    return changed, defaults, torch.get_default_dtype()
 
 
 def _is_transformed(state: State) -> bool:
@@ -126,10 +154,10 @@ class PosteriorCache(NotState):
     def clear(self) -> None:
         self._entry = None
 
-    def current(self, conditioning: Conditioning, run_forward: bool = True) -> Current | None:
-        """The stored posterior, if it still holds. ``forward`` need not run if it reads only the model."""
+    def current(self, conditioning: Conditioning) -> Current | None:
+        """The stored posterior, if it still holds."""
         entry = self._entry
-        return None if entry is None else entry.current(conditioning, state_of(conditioning), run_forward, False)
+        return None if entry is None else entry.current(conditioning, state_of(conditioning), False)
 
     def get(self, conditioning: Conditioning, build: Callable[[], Posterior] | None = None) -> Current:
         """The posterior of the model as it is now. ``build`` is a quicker way to what ``condition`` gives."""
@@ -145,7 +173,7 @@ class PosteriorCache(NotState):
         self, conditioning: Conditioning, state: State, build: Callable[[], Posterior], fake: bool, tracing: bool
     ) -> Current:
         entry = None if _is_transformed(state) else self._entry
-        if entry is not None and (found := entry.current(conditioning, dict(state), True, fake or tracing)):
+        if entry is not None and (found := entry.current(conditioning, state, fake or tracing)):
             return found
         if fake:
             raise ExportError(
@@ -156,7 +184,7 @@ class PosteriorCache(NotState):
             return Current(conditioning, build(), state, None)
         with self._lock, torch.inference_mode(False), torch.no_grad():
             newer = None if self._entry is entry else self._entry  # from a thread that held the lock
-            if newer is not None and (found := newer.current(conditioning, dict(state), True, tracing)):
+            if newer is not None and (found := newer.current(conditioning, state, tracing)):
                 return found
             entry = newer = self._entry = None  # frees the old factor before the new one is built
             self._entry = entry = _Entry(conditioning, build())

@@ -48,6 +48,8 @@ def condition(
     problem = observe(prior)._problem(targets, "train_targets")
     if earlier is not None and not earlier.conditional._needs_points:
         route = earlier.route  # probing again would cost as much as starting over
+    elif known is not None and (known.route is not Route.PAIRED or _has_anchors(prior)):
+        route = known.route
     else:
         with torch.no_grad():
             route = choose_route(forward, prior, inputs)
@@ -69,6 +71,14 @@ def condition(
     posterior = Posterior(conditional, inputs, route, observed)
     posterior.anchor(prior)
     return posterior
+
+
+def _has_anchors(prior: MultivariateNormal) -> bool:
+    """Whether its leaves can be paired. A prior that is another GP's prediction may lose that under autograd."""
+    try:
+        return bool([leaf._anchor() for leaf in prior._covariance._leaves()])
+    except NotPairable:
+        return False
 
 
 class Posterior(torch.nn.Module):

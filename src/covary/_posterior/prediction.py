@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from torch.overrides import has_torch_function
 
 from covary import settings
 from covary._binding import Snapshot, descendants, held_tensors, holding
-from covary._capture import capturing, transforming, untransformed, without_autocast
+from covary._capture import capturing, transforming, untransformed
+from covary._entry import entry_point
 from covary._posterior.conditioning import Conditioning
 from covary._posterior.gradients import Link, Pinned, Read, Recomputed, with_gradients
 from covary._posterior.operands import ReplaceOperands
@@ -25,7 +26,8 @@ from covary.distributions import MultivariateNormal
 from covary.module import without_graph
 
 
-class Stored(NamedTuple):
+@dataclass
+class Stored:
     """What the cache keeps beside a posterior, for the sake of its gradients."""
 
     witness: Witness
@@ -33,6 +35,10 @@ class Stored(NamedTuple):
     """The model's tensors by value, in tensors that never change."""
     leftovers: frozenset[Key]
     """Attributes that hold results of earlier computations, with their graphs, and that ``forward`` does not read."""
+    distinct: int
+    """How many different tensors those are copies of."""
+    contained: Snapshot[Conditioning] | None = None
+    """The model over the copies, if it is sure to read nothing else."""
 
 
 @dataclass
@@ -63,8 +69,11 @@ class Current:
 
     def is_replayable(self) -> bool:
         """Whether a backward pass can run ``forward`` again. Neither chance nor a scripted module lets it."""
-        scripted = any(map(_is_learned_script, descendants(self.conditioning.model)))
-        return self.stored is not None and not self.stored.witness.is_random and not scripted
+        if self.stored is None or self.stored.witness.is_random:
+            return False
+        return self.stored.contained is not None or not any(
+            map(_is_learned_script, descendants(self.conditioning.model))
+        )
 
     def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:
         """What `predict` gives, from a prediction with the same values, and with the same gradient in the inputs."""
@@ -75,7 +84,7 @@ class Current:
         """By its id, each tensor that a gradient may have to reach through the posterior, and its copy."""
         if self.stored is None or not torch.is_grad_enabled() or capturing():
             return {}
-        _, copies, leftovers = self.stored
+        copies, leftovers = self.stored.copies, self.stored.leftovers
         pairs = ((self.state[key], copy) for key, copy in copies.items() if key not in leftovers)
         return {id(now): (now, copy) for now, copy in pairs if now.requires_grad and not now.is_inference()}
 
@@ -89,16 +98,22 @@ class _Call:
 
     def __init__(self, current: Current, learned: dict[int, tuple[Tensor, Tensor]]) -> None:
         assert current.stored is not None
-        state, (self.witness, copies, leftovers) = current.state, current.stored
+        state, stored = current.state, current.stored
         self.posterior, self.settings = current.posterior, settings.snapshot()
-        self.originals = [original for original, _ in learned.values()]
-        self.copies = {id(state[key]): copy for key, copy in copies.items() if key not in leftovers}
+        originals = [original for original, _ in learned.values()]
         # Under a mode that replaces operands, only an operation is given the replacement.
-        inputs = [t.view_as(t) for t in self.originals] if has_torch_function(self.originals) else self.originals
+        inputs = [tensor.view_as(tensor) for tensor in originals] if has_torch_function(originals) else originals
         self.learned = Pinned.apply([copy for _, copy in learned.values()], *inputs)
+        self.originals, self.stored = originals, stored
+        self.copies = {id(state[key]): copy for key, copy in stored.copies.items() if key not in stored.leftovers}
+        self.places = {key: id(state[key]) for key in stored.copies}
+        # Parameters may have been tied or untied since the stored copy was made, without a change in any value.
+        self.contained = stored.contained if len(self.copies) == stored.distinct else None
+        if self.contained is not None:
+            return
         self.snapshot = Snapshot(current.conditioning)
-        if leftovers:  # or each prediction would keep all those before it alive
-            values = [state[key] for key in leftovers if key in state and id(state[key]) not in learned]
+        if stored.leftovers:  # or each prediction would keep all those before it alive
+            values = [state[key] for key in stored.leftovers if key in state and id(state[key]) not in learned]
             self.snapshot = Snapshot(self.snapshot.rebuild({id(value): without_graph(value) for value in values}))
 
     def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:
@@ -137,9 +152,15 @@ class _Call:
     def _restored(self, learned: Sequence[Tensor]) -> Iterator[Conditioning]:
         """A copy of the model as it was, with these for its learned tensors."""
         replacements = {id(old): new for old, new in zip(self.originals, learned, strict=True)}
+        if self.contained is not None:
+            copies = self.stored.copies
+            by_copy = {id(copies[key]): replacements[old] for key, old in self.places.items() if old in replacements}
+            with settings.restored(self.settings), entry_point():
+                yield self.contained.rebuild(by_copy)
+            return
         conditioning = self.snapshot.rebuild(self.copies | replacements)
-        with settings.restored(self.settings), without_autocast(), ReplaceOperands(replacements):
-            if not self.witness.holds_for(conditioning):
+        with settings.restored(self.settings), entry_point(), ReplaceOperands(replacements):
+            if not self.stored.witness.holds_for(conditioning):
                 raise RuntimeError(
                     f"Something that {type(conditioning.model).__name__}.forward reads from outside the model, such as "
                     "a global or a closure's variable, has been modified since this prediction was made.\n"

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from covary import settings
-from covary._binding import walk
+from covary._binding import user_classes, walk
 from covary._capture import own_type
 from covary._posterior.conditioning import Conditioning
 from covary.module import Module
@@ -19,6 +20,10 @@ Key = tuple[Any, ...]
 State = dict[Key, Any]
 
 _BOOKKEEPING = vars(Module()).keys() - {"training"}
+_CLASS_BOOKKEEPING = {
+    *("__init__", "__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slotnames__"),
+    *("__abstractmethods__", "_abc_impl", "__firstlineno__", "__static_attributes__", "_uncalled"),
+}
 _PLAIN = (numbers.Number, str)
 
 
@@ -30,9 +35,14 @@ class NotState:
 
 def state_of(conditioning: Conditioning) -> State:
     state: State = {(None,): settings.sgpr_diagonal_correction.on()}
+    _add(state, (None, "hooks"), [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()])
     for path, module in walk(conditioning.model):
         attributes = vars(module)
-        state[path,] = own_type(module)
+        kind = state[path,] = own_type(module)
+        for depth, base in enumerate(user_classes(kind)):
+            for name, value in vars(base).items():
+                if name not in _CLASS_BOOKKEEPING:
+                    _add(state, (path, f"class {depth}: {name}"), value)
         if module._forward_hooks or module._forward_pre_hooks:
             _add(state, (path, "_forward_hooks"), [*module._forward_pre_hooks, *module._forward_hooks])
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):

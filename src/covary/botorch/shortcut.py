@@ -44,9 +44,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
         return None
     if settings.prior_mode.on() or settings.skip_posterior_variances.on() or not model._has_data():
         return None
-    # Only of our own models is it known that forward does nothing else, wherever the points lie.
-    built_in = type(model) in (StandardGP, SaasGP) and runs_no_user_code(model)
-    current = model._cache.current(ExactConditioning(model, {}), run_forward=not built_in)
+    current = model._cache.current(ExactConditioning(model, {}))
     if current is None or not current.is_replayable():
         return None
     posterior = current.posterior
@@ -57,7 +55,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     if tables is None or not tables.suit(x):
         return None
     mean, features = tables.constant, x
-    if mean is None or not built_in:
+    if mean is None:
         prior = model._prior(x)
         leaf, _ = scaled_radial(prior._covariance)
         if leaf is None:
@@ -93,7 +91,9 @@ class _Tables:
             return None
         if not x.dtype == leaf.dtype == weights.alpha.dtype:
             return None
-        bare = type(getattr(model, "mean_module", None)) is ConstantMean and leaf.left is x
+        # Only of our own models is it known that forward does nothing else, wherever the points lie.
+        bare = type(model) in (StandardGP, SaasGP) and type(model.mean_module) is ConstantMean and leaf.left is x
+        bare = bare and runs_no_user_code(model)
         return cls(x, leaf, scale, weights, prior.loc[..., :1].clone() if bare else None)
 
     def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: Weights, constant: Tensor | None) -> None:

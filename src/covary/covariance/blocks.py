@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import settings
 from covary._capture import capturing, transforming
 from covary._entry import keeps_settings
 from covary._workspace import empty
@@ -42,7 +41,6 @@ class _Blocks(torch.autograd.Function):
         ctx.function, ctx.spans, ctx.dim, ctx.step = function, spans, dim, first.shape[dim]
         for span, place in zip(spans, result.split(ctx.step, dim), strict=True):
             place.copy_(first if span is spans[0] else function(span, *tensors))
-        ctx.settings = settings.snapshot()  # a device runs its backward pass on another thread
         ctx.tensors = tensors  # not saved for backward, which inference tensors cannot be
         return result
 
@@ -50,8 +48,7 @@ class _Blocks(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         totals: list[Tensor | None] = [None] * len(ctx.tensors)
         for span, part in zip(ctx.spans, upstream.split(ctx.step, ctx.dim), strict=True):
-            with settings.restored(ctx.settings):
-                found = replay(partial(ctx.function, span), ctx.tensors, part)
+            found = replay(partial(ctx.function, span), ctx.tensors, part)
             totals = [
                 new if old is None else old if new is None else old + new
                 for old, new in zip(totals, found, strict=True)

@@ -204,7 +204,12 @@ class ExactGP(GP):
         fantasy = copy.deepcopy(self, {id(self.likelihood): self.likelihood.get_fantasy_likelihood(**kwargs)})
         fantasy.train_inputs, fantasy.train_targets = tuple(new), targets
         with entry_point():
-            if not plain_autograd() and (earlier := self._cache.current(ExactConditioning(self, {}))):
+            # A user's likelihood may give the old rows other noise too.
+            if (
+                not plain_autograd()
+                and runs_no_user_code(self.likelihood)
+                and (earlier := self._cache.current(ExactConditioning(self, {})))
+            ):
                 fantasy._cache.get(ExactConditioning(fantasy, {}), partial(fantasy._condition, {}, earlier.posterior))
         return fantasy
 

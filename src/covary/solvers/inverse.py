@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._entry import keeps_settings
 from covary.covariance import Covariance, KernelCall
 from covary.linalg import replay
 from covary.solvers.products import tiled
@@ -84,6 +85,7 @@ def solve(inverse: Inverse, covariance: Covariance, rhs: Tensor) -> Tensor:
     return _Solve.apply(inverse, covariance, rhs, *covariance._tensors())
 
 
+@keeps_settings
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inverse: Inverse, covariance: Covariance, rhs: Tensor, *tensors: Tensor) -> Tensor:
