@@ -382,3 +382,25 @@ def test_an_acquisition_function_has_the_hyperparameters_gradient_too(own):
     tensors = [query, *surrogate.parameters()]
     along = directions(tensors)
     close(dot(zoo.gradients(value(), tensors)[1:], along), difference(value, tensors, along), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["kronecker", "sgpr", "rff", "ski", "full_grid", "vecchia", "state_space", "plain"])
+def test_the_objective_has_second_derivatives_under_every_solver(name):
+    model, x, y, likelihood = MODELS[name]()
+    tensors = list(model.parameters())
+    weights = directions(tensors)
+
+    def slope(**options):
+        value = zoo.loss(model) if x is None else covary.mlls.VariationalELBO(likelihood, model, 50)(model(x), y)
+        return dot(torch.autograd.grad(value.sum(), tensors, materialize_grads=True, **options), weights)
+
+    found = zoo.gradients(slope(create_graph=True), tensors)[1:]
+    close(dot(found, weights), difference(slope, tensors, weights), 1e-4)
+
+
+def test_blocks_that_are_computed_again_refuse_an_input_that_has_changed_in_place(small_blocks):
+    x, kernel = zoo.points(9), kernels.RBFKernel()
+    total = (kernel(x, zoo.points(3)) @ torch.ones(3)).sum()
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()

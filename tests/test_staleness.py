@@ -256,3 +256,22 @@ def test_a_self_contained_model_follows_its_class_and_the_settings(monkeypatch):
     close(moments(model, query), oracles.moments(model, 3 * x, y, 3 * query))
     monkeypatch.setattr(zoo.Exact, "forward", lambda self, x, own=zoo.Exact.forward: own(self, x / 6))
     close(moments(model, query), oracles.moments(model, x / 2, y, query / 2))
+
+
+@pytest.mark.parametrize("with_grad", [False, True])
+def test_a_variance_that_is_read_late_is_that_of_the_call_or_refused(with_grad):
+    outside = [1.0]
+
+    class Scaled(covary.kernels.RBFKernel):
+        def forward(self, x1, x2, **params):
+            return self.config.scale * outside[0] * super().forward(x1, x2, **params)
+
+    model, query = zoo.Exact(*zoo.data(20), Scaled()).eval(), zoo.points(3)
+    model.covar_module.config = types.SimpleNamespace(scale=1.0)
+    with torch.set_grad_enabled(with_grad):
+        expected, first, second = model(query).variance, model(query), model(query)
+        model.covar_module.config.scale = 2.0
+        close(first.variance, expected)
+        outside[0] = 2.0
+        with pytest.raises(RuntimeError, match="outside the model"):
+            second.confidence_region()

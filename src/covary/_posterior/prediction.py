@@ -55,7 +55,7 @@ class Current:
         model, forward = self.conditioning.model, self.conditioning.forward
         learned = self._learned()
         if not learned:
-            return self.posterior.predict(model, forward, inputs)
+            return self._from_stored(inputs)
         if not self.is_replayable():
             known = None if self.stored is None or self.stored.witness.is_random else self.posterior
             return self.conditioning.condition(known).predict(model, forward, inputs)
@@ -65,7 +65,13 @@ class Current:
             return posterior.predict(model, forward, inputs)
         call = _Call(self, learned)
         with torch.set_grad_enabled(any(x.requires_grad for x in inputs)):
-            return call.linked(self.posterior.predict(model, forward, inputs), inputs)
+            return call.linked(self._from_stored(inputs), inputs)
+
+    def _from_stored(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        prediction = self.posterior.predict(self.conditioning.model, self.conditioning.forward, inputs)
+        if self.stored is None or self.stored.contained is not None:
+            return prediction
+        return self.stored.witness.guarded(prediction)
 
     def is_replayable(self) -> bool:
         """Whether a backward pass can run ``forward`` again. Neither chance nor a scripted module lets it."""

@@ -7,17 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import values
+from covary._capture import plain_autograd, uncaptured, values
 from covary._posterior.conditioning import Conditioning
+from covary._posterior.guarded import Guarded
 from covary._posterior.operands import RecordOperands
 from covary._posterior.pairing import FORWARD_ERRORS
 from covary._randomness import seeded
+from covary.covariance import Covariance
 from covary.covariance.calls import KernelCall
+from covary.distributions import MultivariateNormal
 
 _SPACED_ROWS, _ROWS = 4, 16
 _ROUNDING = 16  # in units of the last place: the same arithmetic can round otherwise on another number of threads
@@ -30,6 +34,7 @@ class Witness:
     """Whether ``forward`` gives another result at each call, as it does under dropout."""
 
     def __init__(self, conditioning: Conditioning) -> None:
+        self._calls: list[tuple[Covariance, Tensor]] = []
         points = conditioning.points()
         rows = _representative_rows(points)
         self._points, self.is_random = [x.index_select(-2, rows) for x in points], False
@@ -42,6 +47,12 @@ class Witness:
         if not self.holds_for(conditioning):
             self.is_random = True
             self._expected = [tensor.clone() for tensor in self._read(conditioning)]
+
+    def guarded(self, prediction: MultivariateNormal) -> MultivariateNormal:
+        """The prediction, which refuses a later read if a kernel would by then give other values."""
+        if not self._calls or self.is_random or plain_autograd():
+            return prediction
+        return prediction._with(prediction.loc, Guarded(prediction._covariance, partial(_require_same, self._calls)))
 
     def holds_for(self, conditioning: Conditioning) -> bool:
         try:
@@ -57,7 +68,7 @@ class Witness:
         return holds, list(record.operands.values())
 
     def _read(self, conditioning: Conditioning) -> list[Tensor]:
-        found, corner = [], slice(_ROWS)
+        found, calls, corner = [], [], slice(_ROWS)
         chance = seeded(0, self._points[0].device) if self.is_random else nullcontext()
         with torch.no_grad(), settings.debug(False), chance:
             for normal in conditioning.probe([x.clone() for x in self._points]):
@@ -66,8 +77,22 @@ class Witness:
                 # Both features and entries: between distant points, the entries are zero whatever the features.
                 leaves = [leaf for leaf in covariance._leaves() if not isinstance(leaf, KernelCall)]
                 found += [normal.loc, *(tensor for leaf in leaves for tensor in leaf._own_tensors())]
-                found.append((covariance if whole else covariance._take(corner, corner))._dense())
+                block = covariance if whole else covariance._take(corner, corner)
+                found.append(block._dense())
+                calls += [(block, found[-1])] if len(leaves) < len(list(covariance._leaves())) else []
+        self._calls = self._calls or calls
         return found
+
+
+def _require_same(calls: Sequence[tuple[Covariance, Tensor]]) -> None:
+    with torch.no_grad(), uncaptured():
+        if all(_agree(covariance._dense(), expected) for covariance, expected in calls):
+            return
+    raise RuntimeError(
+        "Something that a kernel's forward reads from outside the model, such as a global or a closure's variable, has "
+        "been modified since this prediction was made.\n"
+        "Read the variance before changing it, or make it an attribute of the kernel."
+    )
 
 
 def _representative_rows(points: Sequence[Tensor]) -> Tensor:

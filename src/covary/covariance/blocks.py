@@ -11,7 +11,7 @@ from covary._capture import capturing, transforming
 from covary._entry import keeps_settings
 from covary._workspace import empty
 from covary.covariance.base import Covariance
-from covary.linalg import replay
+from covary.linalg import KeptInputs, replay
 
 _BLOCK_ENTRIES = 2**19
 _MIN_ROWS = 512  # fewer would starve the matrix products
@@ -41,14 +41,15 @@ class _Blocks(torch.autograd.Function):
         ctx.function, ctx.spans, ctx.dim, ctx.step = function, spans, dim, first.shape[dim]
         for span, place in zip(spans, result.split(ctx.step, dim), strict=True):
             place.copy_(first if span is spans[0] else function(span, *tensors))
-        ctx.tensors = tensors  # not saved for backward, which inference tensors cannot be
+        ctx.inputs = KeptInputs(*tensors)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        totals: list[Tensor | None] = [None] * len(ctx.tensors)
+        tensors = ctx.inputs.unchanged()
+        totals: list[Tensor | None] = [None] * len(tensors)
         for span, part in zip(ctx.spans, upstream.split(ctx.step, ctx.dim), strict=True):
-            found = replay(partial(ctx.function, span), ctx.tensors, part)
+            found = replay(partial(ctx.function, span), tensors, part)
             totals = [
                 new if old is None else old if new is None else old + new
                 for old, new in zip(totals, found, strict=True)

@@ -68,7 +68,11 @@ class _GaussianLikelihoodBase(Likelihood):
     def _floored(self, noise: Covariance, variance: Callable[[], Tensor]) -> Covariance:
         """The noise, above any floor. That follows the function's ``variance()``, which is computed only if needed."""
         known = self.noise_covar
-        return known.floored(noise, variance()) if isinstance(known, FixedGaussianNoise) and known.relative_floor else noise
+        return (
+            known.floored(noise, variance())
+            if isinstance(known, FixedGaussianNoise) and known.relative_floor
+            else noise
+        )
 
     def _noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
         return function_dist.loc.shape

@@ -13,13 +13,14 @@ from covary.linalg.factor import (
     try_cholesky_,
 )
 from covary.linalg.precision import NeedsFloat64, float32_suffices
-from covary.linalg.replay import must_replay, replay
+from covary.linalg.replay import KeptInputs, must_replay, replay
 from covary.linalg.roots import inverse_square_root, pivoted, symmetric_root
 from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_factored, solve_lower
 
 __all__ = [
     "FACTOR_COPIES",
     "SPECTRUM_COPIES",
+    "KeptInputs",
     "NeedsFloat64",
     "Unmet",
     "cholesky",

@@ -9,6 +9,25 @@ from covary._capture import is_transformed
 from covary._tensors import differentiable
 
 
+class KeptInputs:
+    """Inputs that a backward pass reads again. Unlike ``save_for_backward``, it takes inference tensors too."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors, self._versions = tensors, self._versions_of(tensors)
+
+    @staticmethod
+    def _versions_of(tensors: Sequence[Tensor]) -> list[int]:
+        return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+    def unchanged(self) -> tuple[Tensor, ...]:
+        if self._versions_of(self._tensors) != self._versions:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an inplace operation.\n"
+                "Call backward() before an optimizer's step, or any other change to a parameter or an input."
+            )
+        return self._tensors
+
+
 def must_replay(upstream: Tensor) -> bool:
     """Whether the running backward pass is itself being differentiated or vectorised."""
     return torch.is_grad_enabled() or is_transformed(upstream)

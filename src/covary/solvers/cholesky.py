@@ -96,15 +96,15 @@ class FirstOrder(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, total: Tensor, covariance: Covariance, *inputs: Tensor) -> Tensor:
-        ctx.covariance, ctx.inputs = covariance, inputs
+        ctx.covariance, ctx.inputs = covariance, linalg.KeptInputs(*inputs)
         return total.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if not linalg.must_replay(upstream):
-            return upstream, None, *[None] * len(ctx.inputs)
+            return upstream, None, *[None] * len(ctx.needs_input_grad[2:])
 
         def dense(residual: Tensor, *tensors: Tensor) -> Tensor:
             return Cholesky().log_density(ctx.covariance._over(tensors), residual)
 
-        return None, None, *linalg.replay(dense, ctx.inputs, upstream)
+        return None, None, *linalg.replay(dense, ctx.inputs.unchanged(), upstream)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary._entry import keeps_settings
 from covary.covariance import Covariance, KernelCall
-from covary.linalg import replay
+from covary.linalg import KeptInputs, replay
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Solver
 
@@ -90,22 +90,21 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inverse: Inverse, covariance: Covariance, rhs: Tensor, *tensors: Tensor) -> Tensor:
         solved = inverse(covariance.detach(), rhs.detach()).detach()
-        # The tensors are not saved for backward, which inference tensors cannot be.
-        ctx.inverse, ctx.covariance, ctx.rhs, ctx.tensors = inverse, covariance, rhs, tensors
+        ctx.inverse, ctx.covariance, ctx.inputs = inverse, covariance, KeptInputs(rhs, *tensors)
         ctx.save_for_backward(solved)
         return solved
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inverse, covariance = ctx.inverse, ctx.covariance
+        inverse, covariance, (rhs, *inputs) = ctx.inverse, ctx.covariance, ctx.inputs.unchanged()
         pulled = solve(inverse, covariance, upstream)
         if not any(ctx.needs_input_grad[3:]):
-            return None, None, pulled, *[None] * len(ctx.tensors)
-        rhs, solved = ctx.rhs, ctx.saved_tensors[0]
+            return None, None, pulled, *[None] * len(inputs)
+        (solved,) = ctx.saved_tensors
         if not torch.is_grad_enabled():
             rhs, solved = rhs.detach(), solved.detach()
 
         def form(*tensors: Tensor) -> Tensor:
             return inverse.bilinear(covariance._over(tensors), (upstream, rhs), (pulled, solved))
 
-        return None, None, pulled, *replay(form, ctx.tensors, solved.new_ones(()))
+        return None, None, pulled, *replay(form, inputs, solved.new_ones(()))

@@ -94,7 +94,7 @@ class _Tiled(Rearranged):
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, node: _Tiled, other: Tensor, *tensors: Tensor) -> Tensor:
-        ctx.node, ctx.inputs = node, (other, *tensors)  # not saved for backward, which inference tensors cannot be
+        ctx.node, ctx.inputs = node, linalg.KeptInputs(other, *tensors)
         result = other.new_zeros(*broadcast_shapes(node.batch_shape, other.shape[:-2]), *other.shape[-2:])
         for rows, columns, tile in node.tiles():
             tile = cast(tile, other.dtype)
@@ -105,9 +105,10 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        other, inner = ctx.inputs[0], ctx.node.inner
+        inputs = ctx.inputs.unchanged()
+        other, inner = inputs[0], ctx.node.inner
         if linalg.must_replay(upstream):
-            return None, *linalg.replay(lambda right, *rest: inner._over(rest).matmul(right), ctx.inputs, upstream)
+            return None, *linalg.replay(lambda right, *rest: inner._over(rest).matmul(right), inputs, upstream)
 
         def doubled(rows: slice, columns: slice) -> Tensor:
             weights = upstream[..., rows, :] @ other[..., columns, :].mT

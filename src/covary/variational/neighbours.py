@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._binding import held_tensors, holding
+from covary._binding import Snapshot, held_tensors
 from covary._capture import capturing, plain_autograd, static_shape
 from covary._checks import require_finite
 from covary._tensors import broadcast_shapes, constant, converted, features, float64_device, identity_mask
@@ -184,10 +184,13 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         if count <= step:
             return function(self.model, slice(None), *tensors)
 
-        def block(rows: slice, *held: Tensor) -> Tensor:
-            return function(holding(self.model, held[len(tensors) :]), rows, *held[: len(tensors)])
+        own, snapshot = held_tensors(self.model), Snapshot(self.model)  # a backward pass runs each block again
 
-        return map_blocks(block, [*tensors, *held_tensors(self.model)], count, step, dim=-1)
+        def block(rows: slice, *given: Tensor) -> Tensor:
+            model = snapshot.rebuild(dict(zip(map(id, own), given[len(tensors) :], strict=True)))
+            return function(model, rows, *given[: len(tensors)])
+
+        return map_blocks(block, [*tensors, *(t if self.training else t.clone() for t in own)], count, step, dim=-1)
 
     # The divergence: a sum over inducing points, each against its conditional given earlier neighbours.
 
