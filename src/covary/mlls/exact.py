@@ -20,7 +20,7 @@ from covary.mlls.base import MarginalLogLikelihood
 from covary.models import GP, ExactGP
 from covary.module import AddedLossTerm
 from covary.solvers.problem import Problem
-from covary.solvers.rounding import entry_error, in_float64
+from covary.solvers.rounding import entry_errors, in_float64
 
 
 class ExactMarginalLogLikelihood(MarginalLogLikelihood):
@@ -57,7 +57,7 @@ class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
         if dtype == torch.float32 and not capturing():
             with suppress(NotPSDError), settings.cholesky_max_tries(0):
                 total, sensitivity = _leave_one_out(covariance, residual)
-                if values(linalg.float32_suffices(entry_error(covariance) * sensitivity)).all():
+                if any(values(linalg.float32_suffices(e * sensitivity)).all() for e in entry_errors(covariance)):
                     return total
         wide = widened(residual)
         return _leave_one_out(in_float64(covariance, wide), wide)[0].to(dtype).to(residual.device)

@@ -5,7 +5,7 @@ built, inverted and contracted in one n x n matrix, at n^3 operations in all.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
@@ -19,7 +19,7 @@ from covary._checks import require_finite
 from covary._entry import keeps_settings
 from covary._workspace import times
 from covary.covariance import Covariance, Dense
-from covary.solvers.rounding import entry_error
+from covary.solvers.rounding import entry_errors
 from covary.solvers.tiles import Triangle, lower_triangle, prepared
 
 _AUTOGRAD_COPIES = 22  # at the peak of a second derivative
@@ -30,13 +30,13 @@ def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype)
 
     In float32 it adds no jitter, and raises `linalg.NeedsFloat64` unless the result is accurate.
     """
-    error = entry_error(covariance) if columns.dtype == torch.float32 and not capturing() else None
+    checked = columns.dtype == torch.float32 and not capturing()
     if plain_autograd():
-        return by_autograd(covariance, columns, error)
+        return by_autograd(covariance, columns, checked)
 
     def computed(provisos: list[Tensor] | None) -> Tensor:
         ready = prepared(covariance, 1.1, provisos)
-        options = precision, torch.is_grad_enabled(), provisos or (), error
+        options = precision, torch.is_grad_enabled(), provisos or (), entry_errors(covariance) if checked else None
         return _LogDensity.apply(ready, options, columns, *ready._tensors())
 
     if columns.device.type != "cpu":  # where each value that is read stalls the device
@@ -51,50 +51,59 @@ def _from_factor(factor: Tensor, whitened: Tensor) -> Tensor:
     return -0.5 * ((whitened * whitened).sum(-2) + factor.shape[-1] * math.log(2 * math.pi)) - half_logdet
 
 
-def by_autograd(covariance: Covariance, columns: Tensor, error: Tensor | float | None = None) -> Tensor:
-    """With the `entry_error` of a float32 covariance, its precision is checked."""
+def by_autograd(covariance: Covariance, columns: Tensor, checked: bool = False) -> Tensor:
+    """If it is ``checked``, it adds no jitter and can raise `linalg.NeedsFloat64`."""
     matrix = covariance._whole(_AUTOGRAD_COPIES, _AUTOGRAD_COPIES)
-    factor, failed = (linalg.cholesky(matrix), None) if error is None else torch.linalg.cholesky_ex(matrix)
+    factor, failed = torch.linalg.cholesky_ex(matrix) if checked else (linalg.cholesky(matrix), None)
     whitened = linalg.solve_lower(factor, columns)
-    if error is not None:
+    if checked:
         alpha = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)
-        _require_accuracy(error * matrix.diagonal(0, -2, -1), factor, failed, alpha)
+        _require_accuracy(entry_errors(covariance), matrix.diagonal(0, -2, -1), factor, failed, alpha)
     return _from_factor(factor, whitened)
 
 
 def _require_accuracy(
-    variances: Tensor, factor: Tensor, failed: Any, alpha: Tensor, provisos: Sequence[Tensor] = ()
+    errors: Iterable[Tensor | float],
+    variances: Tensor,
+    factor: Tensor,
+    failed: Any,
+    alpha: Tensor,
+    provisos: Sequence[Tensor] = (),
 ) -> None:
-    """Judge a float32 factorisation and its ``provisos`` with one read of the device."""
+    """Judge a float32 factorisation and its ``provisos``, with one read of the device for each of the ``errors``."""
     # A squared pivot is the variance given the earlier points, so its reciprocal is near the diagonal of K^-1.
     precisions = torch.addcmul(factor.diagonal(0, -2, -1).pow(-2).unsqueeze(-2), alpha.mT, alpha.mT)
-    accurate = linalg.float32_suffices(variances.unsqueeze(-2) * precisions) & ~failed.any()
-    if not values(reduce(torch.logical_and, provisos, accurate)).all():
-        raise linalg.NeedsFloat64 if all(provisos) else linalg.Unmet
+    sensitivity, succeeded = variances.unsqueeze(-2) * precisions, ~failed.any()
+    for error in errors:
+        if values(reduce(torch.logical_and, provisos, linalg.float32_suffices(error * sensitivity) & succeeded)).all():
+            return
+        if not all(provisos):
+            raise linalg.Unmet
+    raise linalg.NeedsFloat64
 
 
 @keeps_settings
 class _LogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, covariance: Covariance, options: Any, columns: Tensor, *tensors: Tensor) -> Tensor:
-        precision, with_grad, provisos, error = options
+        precision, with_grad, provisos, errors = options
         learns, whole = with_grad and any(tensor.requires_grad for tensor in tensors), isinstance(covariance, Dense)
         tiles = None if whole else Triangle(covariance)
         build = (
             partial(lower_triangle, covariance) if tiles is None else partial(tiles.matrix, learns * tiles.affordable)
         )
-        if error is None:
+        if errors is None:
             factor = linalg.cholesky_in_place(build, precision, provisos)
         else:
             matrix = build()
-            variances = error * matrix.diagonal(0, -2, -1)
+            variances = matrix.diagonal(0, -2, -1).clone()
             factor, failed = linalg.try_cholesky_(matrix)
         whitened = linalg.solve_lower(factor, columns)
         result = _from_factor(factor, whitened)
-        if with_grad or error is not None:
+        if with_grad or errors is not None:
             alpha = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)
-        if error is not None:
-            _require_accuracy(variances, factor, failed, alpha, provisos)
+        if errors is not None:
+            _require_accuracy(errors, variances, factor, failed, alpha, provisos)
         if with_grad:
             # Saved tensors are freed by the backward pass; attributes would live as long as the loss does.
             inverse = linalg.inverse_from_factor_(factor, whole) if learns else None

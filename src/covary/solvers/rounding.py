@@ -1,6 +1,6 @@
 """How much float32 rounds a covariance's entries, and how to have them in float64."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 
@@ -16,6 +16,7 @@ from covary.covariance.features import Mapped
 from covary.covariance.pairwise import Formula
 
 _USUAL_ERROR = 4 * torch.finfo(torch.float32).eps
+_LARGE_MULTIPLE = 256.0  # covers thousands of periods, since the errors of different entries mostly cancel
 
 
 def _may_oscillate(leaf: Covariance) -> bool:
@@ -24,14 +25,20 @@ def _may_oscillate(leaf: Covariance) -> bool:
     return isinstance(leaf, Formula | Mapped | KernelCall)
 
 
-@torch.no_grad()
-def entry_error(covariance: Covariance) -> Tensor | float:
-    """The rounding of its float32 entries, as a multiple of the usual and at least 1.
+def entry_errors(covariance: Covariance) -> Iterator[Tensor | float]:
+    """The rounding of its float32 entries, as a multiple of the usual: a cheap bound, then any closer one.
 
     A phase of a hundred periods has lost three digits before its sine is taken. One row shows that.
     """
-    if not any(map(_may_oscillate, covariance._leaves())) or not covariance.shape.numel():
-        return 1.0
+    if any(map(_may_oscillate, covariance._leaves())) and covariance.shape.numel():
+        yield _LARGE_MULTIPLE
+        yield _measured_error(covariance)
+    else:
+        yield 1.0
+
+
+@torch.no_grad()
+def _measured_error(covariance: Covariance) -> Tensor | float:
     try:
         row = covariance._take(slice(covariance.shape[-1] - 1, None), slice(None))
         rounded = row.to_dense()

@@ -111,6 +111,8 @@ class Start:
             constraint is not None and constraint.enforced and constraint._inv_transform is None
         ):
             return
+        if getattr(getattr(type(module), name, None), "fset", True) is None:  # a subclass derives it in its own way
+            return
         value = _averaged(value, module.get_parameter(raw).shape).clamp(*allowed_range(module, raw))
         if value.isfinite().all():
             default = module._defaults[raw]
