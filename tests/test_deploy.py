@@ -160,10 +160,10 @@ def ill_conditioned():
 @pytest.mark.parametrize("build", [timestamps, ill_conditioned])
 def test_too_inexact_a_float32_names_the_remedy_and_keeps_the_old_file(build, tmp_path):
     model, path = build(), tmp_path / "gp.pt"
-    path.write_text("the old file")
+    old = covary.export(Exact(*data(9)), path).path.read_bytes()
     with pytest.raises(ExportError, match=r"dtype=torch\.float64"):
         covary.export(model, path, dtype=torch.float32, example=torch.zeros(1, 1))
-    assert path.read_text() == "the old file" and list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == old and list(tmp_path.iterdir()) == [path]
     assert covary.export(model, path, dtype=torch.float64).max_error < 1e-8
 
 
@@ -186,11 +186,11 @@ def test_an_interrupted_write_keeps_the_old_file(failure, tmp_path, monkeypatch)
         raise failure
 
     path = tmp_path / "gp.pt"
-    path.write_text("the old file")
+    old = covary.export(Exact(*data(9)), path).path.read_bytes()
     monkeypatch.setattr(torch.jit, "save", fail)
     with pytest.raises(type(failure)):
         covary.export(Exact(*data(9)), path)
-    assert path.read_text() == "the old file" and list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == old and list(tmp_path.iterdir()) == [path]
 
 
 def test_a_replaced_file_keeps_its_permissions_and_links(tmp_path):

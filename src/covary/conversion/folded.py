@@ -119,7 +119,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
         return torch.distributions.Normal(function_samples, scale if self.outputs > 1 else scale.squeeze(-1))
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
-        fantasy = super().get_fantasy_likelihood()
+        fantasy = super().get_fantasy_likelihood(**kwargs if self.known is None else {})
         if self.known is not None:
             if kwargs.get("noise") is None:
                 raise RuntimeError("New observations under known noise need theirs: pass noise=.")

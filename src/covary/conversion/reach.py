@@ -39,22 +39,22 @@ def _is_innocent_package(package: str, loaded: int) -> bool:
     return not any(issubclass(type(item), type | ModuleType | FunctionType) and is_peer(item) for item in found)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from codes_in(constant)
 
 
 def names_in(function: FunctionType) -> set[str]:
     """The globals and attributes that it may read, by name or through ``getattr``."""
-    words = (word for code in _codes(function.__code__) for word in (*code.co_names, *code.co_consts))
+    words = (word for code in codes_in(function.__code__) for word in (*code.co_names, *code.co_consts))
     return {word for word in words if isinstance(word, str) and word.isidentifier() and not word.startswith("__")}
 
 
 def imports_of(function: FunctionType) -> Iterator[str]:
     """The modules that it imports when it runs, each after its package."""
-    for code in _codes(function.__code__):
+    for code in codes_in(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for level, step in zip(steps, steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covary import distributions
+from covary._randomness import generators
 from covary._tensors import as_points
 from covary.conversion.folding import is_foldable
 from covary.conversion.names import derives_from, peer
@@ -54,7 +55,8 @@ def readings(name: str, output: Any) -> Iterator[Reading]:
 
 def predictions(model: Any, likelihood: Any, points: Sequence[Tensor]) -> list[Reading]:
     """The same list for a model of either library. Whatever samples, as a deep GP does, draws the same numbers."""
-    torch.default_generator.manual_seed(0)
+    for generator in generators(*[x.device for x in points]):
+        generator.manual_seed(0)
     if is_foldable(model):
         latent, noisy = (model.posterior(*points, observation_noise=noise).distribution for noise in (False, True))
         own = likelihood is model.likelihood

@@ -110,9 +110,12 @@ class Rebinder(Copier):
                 self.view(sys.modules[path], value)
         return result
 
-    def rebuilt_class(self, value: type) -> Any:
+    def kept_bases(self, value: type) -> list[type]:
         # BoTorch's mixins serve its own posterior(), which a covary model does not have.
-        kept = [base for base in value.__bases__ if not is_botorch_mixin(base)]
+        return [base for base in value.__bases__ if not is_botorch_mixin(base)]
+
+    def rebuilt_class(self, value: type) -> Any:
+        kept = self.kept_bases(value)
         bases = tuple(dict.fromkeys(self(base) for base in kept))
         if id(value) in self.memo:  # a base's method has named this class
             return self(value)
@@ -130,8 +133,11 @@ class Rebinder(Copier):
         slots = vars(value).get("__slots__", ())
         for name, member in vars(value).items():
             if name not in _MADE_BY_PYTHON and name not in slots:
-                setattr(result, name, self.named(member))
+                setattr(result, name, self.member(name, member))
         return abc.update_abstractmethods(result)
+
+    def member(self, name: str, value: Any) -> Any:
+        return self.named(value)
 
 
 def is_botorch_mixin(kind: type) -> bool:

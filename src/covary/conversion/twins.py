@@ -48,6 +48,8 @@ _LEFT_BEHIND = {
     *("_constraints", "_load_strict_shapes", "_strict_init", "_Kernel__pdist_supports_batch", "distance_module"),
     *("_priors", "_added_loss_terms", "_train_targets", "prediction_strategy", "correlation_prior", "_beta"),
     "train_neighbors",
+    # A GPyTorch module calls its forward directly, so hooks on it have never run.
+    *("_forward_hooks", "_forward_pre_hooks"),
     *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_pre_hooks"),
 }
 _PARTS = {

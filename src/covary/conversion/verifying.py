@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from covary._randomness import generators
 from covary._tensors import as_points, float64_device
 from covary.conversion.copying import Copier
 from covary.conversion.folding import Folder
@@ -183,7 +184,8 @@ def _allowed(
 def _nudged(reference: Roots, seed: int) -> Roots:
     """A copy with each parameter moved by a few roundings."""
     nudged = Copier()(reference)
-    torch.default_generator.manual_seed(seed)
+    for generator in generators(*[each.device for each in torch.nn.ModuleDict(nudged).parameters()]):
+        generator.manual_seed(seed)
     for parameter in torch.nn.ModuleDict(nudged).parameters():
         step = 4 * torch.finfo(parameter.dtype).eps * torch.randn_like(parameter)
         parameter.add_((step * parameter.abs().clamp_min(1)).nan_to_num(0, 0, 0))

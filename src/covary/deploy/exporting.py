@@ -12,20 +12,24 @@ import torch
 from torch import Tensor
 
 import covary
-from covary import settings
-from covary._capture import without_autocast
-from covary._files import replacing
+from covary._entry import entry_point
+from covary._files import EXPORTS, replacing, require_replaceable
 from covary._memory import require_memory
-from covary._tensors import as_points, widest
+from covary._tensors import as_points
 from covary.conversion import converted, listed
+from covary.conversion.isolating import CopiedTensors, Isolator
+from covary.deploy.flat import Flat
 from covary.deploy.formats import Format, Signature, format_of, quietly
-from covary.deploy.freezing import assembled, condition
+from covary.deploy.freezing import Source, condition, lower_rank
 from covary.deploy.gradients import unrolled
-from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named_shapes
-from covary.deploy.members import Outputs, dtype_of, is_network, packed
+from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named_shapes, rows_to_probe
+from covary.deploy.members import Outputs, packed
+from covary.deploy.observations import innermost
 from covary.deploy.predictor import Predictor
-from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Reference
+from covary.deploy.trimming import training_data_in, trim
+from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
+from covary.likelihoods import Likelihood
 from covary.models import ExactGP
 
 _CAPTURED_AT = 5
@@ -49,6 +53,10 @@ class ExportReport:
     """The part of the variance's error that comes from ``rank=``, all of it upwards."""
     notes: tuple[str, ...] = ()
     """For an estimator, how its inputs must be encoded."""
+    arithmetic: torch.dtype | None = None
+    """What the file computes in. It is float64, between float32 inputs and outputs, where float32 was too inexact."""
+    training_data: str = ""
+    """What the file holds of the training data, in words. Empty if it holds none."""
 
     @property
     def max_error(self) -> float:
@@ -58,9 +66,13 @@ class ExportReport:
         inputs = ", ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
         errors = ", ".join(f"{error:.1e} in the {name}" for name, error in self.errors.items())
         lines = [
-            f"Wrote {self.path} ({str(self.dtype).removeprefix('torch.')}): {inputs} -> {', '.join(self.errors)}.",
+            f"Wrote {self.path} ({_name(self.dtype)}): {inputs} -> {', '.join(self.errors)}.",
             f"In {self.runtime}, at {', '.join(map(str, self.sizes))} points, the largest error is {errors}.",
         ]
+        if self.arithmetic not in (None, self.dtype):
+            lines.append("It computes in float64, since float32 would be too inexact. The runtime must support that.")
+        if self.training_data:
+            lines.append(f"It holds training data: {self.training_data}.")
         if self.rank_error:
             lines.append(f"The low rank overstates variances by up to {self.rank_error:.1e}.")
         return "\n".join([*lines, *self.notes])
@@ -82,13 +94,16 @@ def export(
 ) -> ExportReport:
     """Write a model's predictions to a file that takes any number of test points, and check that file.
 
-    The file is reloaded in its runtime and compared with the float64 model. Only then does it replace ``path``.
+    The file is reloaded in its runtime and compared with the model's own call in float64, overrides and hooks
+    included. Only then does it replace ``path``.
 
     Args:
         model: The model, in either mode and on any device. It is left as it is. It may be GPyTorch's or BoTorch's,
             or a fitted estimator from `covary.sklearn`.
         path: Its ending picks the format: ``.onnx``, ``.pt`` (TorchScript) or ``.pt2`` (``torch.export``).
-        likelihood, variance, covariance, gradients, rank, dtype: As for `freeze`.
+        likelihood, variance, covariance, gradients, rank: As for `freeze`.
+        dtype: That of the file's inputs, outputs and arithmetic. By default the model's, but a float32 model's file
+            then computes in float64 where float32 would miss the tolerance.
         example: Inputs shaped as the file's will be. By default the training inputs or inducing points, ``[n, d]``.
             Leading dimensions that the model has no batch for may have any size in the file.
         feature_names: One for each column of the first input, for the file's metadata.
@@ -97,47 +112,79 @@ def export(
 
     Raises:
         ExportError: If the model cannot be captured, or the file is too inexact. Nothing is written.
+        FileExistsError: If ``path`` holds a file of another format, such as weights from ``torch.save``.
     """
     path = Path(path)
     file_format = format_of(path)
+    require_replaceable(path, kind := EXPORTS[path.suffix.lower()])
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
-    model, head, described, notes = packed(model, likelihood, dtype)
+    model, head, described, notes, likelihood = packed(model, likelihood, dtype)
     given = listed(example)
-    model, likelihood = converted(model, likelihood, given)
-    predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
-    own_dtype = widest(*[dtype_of(member.model) for member in predictor._members])
-    dtype = dtype or own_dtype
-    tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
-    # A float64 model keeps its lower floor, so that small variances are not flattened in a float32 file.
-    floor = settings.min_variance.value(widest(dtype, own_dtype))
-
+    source = Source(*converted(model, likelihood, given), head, Outputs(variance, covariance, gradients))
     with (
-        settings.min_variance(floor, floor),
-        replacing(path) as draft,
+        replacing(path, kind) as draft,
         torch.inference_mode(False),
         torch.no_grad(),
-        without_autocast(),
+        torch.device("cpu"),
+        entry_point(),
     ):
-        predictor.cpu().double()
+        predictor = source.assembled(dtype, rank).cpu().double()
+        may_widen, dtype = dtype is None and source.dtype == torch.float32, dtype or source.dtype
+        tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
         known, targets = predictor._known_points(like=given[0] if len(given) == 1 else None)
-        examples = checked_examples(given, known)
-        metadata = _metadata(model, predictor) | described
+        examples = checked_examples(given, known, predictor._is_custom)
+        metadata = _metadata(source.model, predictor) | described
         metadata["feature_names"] = _checked_names(feature_names, examples[0]) or described.get("feature_names")
-        metadata["rank"] = condition(predictor, rank)
+        condition(predictor, [x.double() if x.is_floating_point() else x for x in examples])
+        if not any(member.sketchable(rank) for member in predictor._members):
+            _require_room(predictor)
+
+        free = None if source.least_free(examples) is None else free_dimensions(predictor, examples)
+        probing = examples, rows_to_probe(predictor, examples, known), free
+        reference = Reference(source.original(torch.float64, "cpu"), *probing, gradients, torch.float64)
+        source.verify(predictor, reference)
+        metadata["rank"] = lower_rank(predictor, rank, *probing, torch.float64)
+        if metadata["rank"] is not None:  # what that changes has been measured, and is added to the errors
+            reference = Reference(predictor, *probing, gradients, torch.float64)
+        held = training_data_in(predictor, trim(predictor), source.model)
         _require_room(predictor)
 
-        free = None if is_network(model) and examples[0].dim() > 2 else free_dimensions(predictor, examples)
         inputs, names = named_shapes(predictor, examples, free), predictor.output_names
-        metadata |= {"dtype": str(dtype).removeprefix("torch."), "inputs": inputs, "outputs": names}
-        reference = Reference(predictor, examples, known if known and known[0].numel() else None, free, gradients)
+        metadata |= {"dtype": _name(dtype), "inputs": inputs, "outputs": names}
         sample = reference.points(_CAPTURED_AT, dtype)
-        with _blaming_the_model(file_format), quietly():
-            module = unrolled(predictor.to(dtype), sample) if gradients else predictor.to(dtype)
-            file_format.write(module, Signature(sample, inputs, names, json.dumps(metadata)), draft)
-            errors = reference.errors(file_format.load(draft), names, targets, dtype, tolerance)
+        metadata["input_dtypes"] = [_name(x.dtype) for x in sample]
+
+        def write(module: Flat, arithmetic: torch.dtype) -> dict[str, float]:
+            signature = Signature(sample, inputs, names, json.dumps(metadata | {"arithmetic": _name(arithmetic)}))
+            for stale in draft.parent.iterdir():
+                stale.unlink()
+            with _blaming_the_model(file_format), quietly():
+                file_format.write(unrolled(module, sample) if gradients else module, signature, draft)
+                return reference.errors(file_format.load(draft), names, targets, dtype, tolerance)
+
+        try:
+            arithmetic = dtype
+            errors = write(Flat((_copy(predictor) if may_widen else predictor).to(dtype), widened=False), dtype)
+        except Inexact:
+            if not may_widen:
+                raise
+            arithmetic = torch.float64
+            errors = write(Flat(predictor, widened=True), arithmetic)
     errors |= {name: errors[name] + predictor.rank_error for name in ("variance", "covariance") if name in errors}
-    return ExportReport(path, file_format.runtime, dtype, inputs, errors, SIZES, predictor.rank_error, tuple(notes))
+    return ExportReport(
+        path, file_format.runtime, dtype, inputs, errors, SIZES, predictor.rank_error, tuple(notes), arithmetic, held
+    )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _copy(predictor: Predictor) -> Predictor:
+    copy = (isolator := Isolator())(predictor)
+    copy._copied = CopiedTensors(isolator)
+    return copy
 
 
 def _require_room(predictor: Predictor) -> None:
@@ -156,9 +203,10 @@ def _checked_names(names: Sequence[str] | None, x: Tensor) -> list[str] | None:
 
 
 def _metadata(model: Any, predictor: Predictor) -> dict[str, Any]:
-    exact = [member.model for member in predictor._members if isinstance(member.model, ExactGP)]
+    noise = {gp for part in predictor.modules() if isinstance(part, Likelihood) for gp in part.modules()}
+    exact = [gp for gp in predictor.modules() if isinstance(gp, ExactGP) and gp not in noise]
     sizes = [gp.train_inputs[0].shape[-2] for gp in exact if gp.train_inputs]
-    likelihood = predictor._members[0].likelihood
+    likelihood = innermost(predictor._members[0].likelihood)
     return {
         "covary_version": covary.__version__,
         "model": type(model).__name__,

@@ -5,6 +5,7 @@ import io
 import logging
 import secrets
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from covary._extras import missing
 from covary.conversion.exclusion import exclusively
@@ -20,6 +22,7 @@ from covary.deploy.inputs import Shape
 Runner = Callable[..., Any]
 
 METADATA = "covary"
+_PROVENANCE = {"stack_trace", "nn_module_stack", "source_fn_stack", "from_node"}
 _ONNX_LIMIT = 2**31 - 2**24  # protocol buffers hold 2 GiB, and the graph needs some of it
 
 
@@ -34,7 +37,7 @@ class Signature(NamedTuple):
         free = {size: torch.export.Dim(size) for shape in self.inputs.values() for size in shape if type(size) is str}
         shapes = tuple({i: free[s] for i, s in enumerate(shape) if s in free} for shape in self.inputs.values())
         flat = len(shapes) <= 3 or isinstance(module, torch.fx.GraphModule)
-        return shapes if flat else (*shapes[:3], shapes[3:])  # as Predictor.forward takes them
+        return shapes if flat else (*shapes[:3], shapes[3:])  # as Flat.forward takes them
 
 
 class Format(NamedTuple):
@@ -48,9 +51,24 @@ def _write_torchscript(module: torch.nn.Module, signature: Signature, path: Path
     if isinstance(module, torch.fx.GraphModule):  # it reads its sizes in a way that the tracer would not see
         script = torch.jit.script(_scriptable(module))
     else:
-        script = torch.jit.trace(module, signature.example, check_trace=False)
-    with _buffered(path) as file:
-        torch.jit.save(script, file, _extra_files={METADATA: signature.metadata})
+        script = _traced(module, signature.example)
+        read = {node.s("name") for node in script.graph.findAllNodes("prim::GetAttr")}
+        for name in module._buffers.keys() - read:
+            delattr(module, name)
+        script = _traced(module, signature.example)
+    torch.jit.save(script, saved := io.BytesIO(), _extra_files={METADATA: signature.metadata})
+    # The debug records are the Python source, and stack traces with the paths of this machine.
+    with zipfile.ZipFile(saved) as archive, _buffered(path) as file:
+        writer = torch._C.PyTorchFileWriter(file)  # which aligns the tensors as torch's reader expects
+        for entry in archive.infolist():
+            name = entry.filename.partition("/")[2]
+            if not name.endswith((".debug_pkl", "serialization_id")):
+                writer.write_record(name, archive.read(entry), entry.file_size)
+        writer.write_end_of_file()
+
+
+def _traced(module: torch.nn.Module, example: tuple[Tensor, ...]) -> Any:
+    return torch.jit.trace(module, example, check_trace=False, _store_inputs=False)
 
 
 def _scriptable(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
@@ -78,9 +96,26 @@ def _write_program(module: torch.nn.Module, signature: Signature, path: Path) ->
     # Each cast comes with an assertion that its tensor is on the device that it was captured on.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         program.graph.erase_node(node)
-    program.graph_module.recompile()
+    _keep_only_what_is_read(program)
     with _buffered(path) as file:
         torch.export.save(program, file, extra_files={METADATA: signature.metadata})
+
+
+def _keep_only_what_is_read(program: Any) -> None:
+    """Drop the example's values, the stack traces, and every tensor that no output depends on."""
+    program.example_inputs = tree_map_only(Tensor, torch.zeros_like, program.example_inputs)  # compilers need some
+    program.graph.eliminate_dead_code()
+    nodes, specs = program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
+    for node, spec in list(zip(nodes, specs, strict=True)):
+        if spec.target is not None and not node.users:
+            program.graph.erase_node(node)
+            specs.remove(spec)
+            for store in (program.state_dict, program.constants):
+                store.pop(spec.target, None)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            node.meta = {key: value for key, value in node.meta.items() if key not in _PROVENANCE}
+        module.recompile()
 
 
 @contextmanager

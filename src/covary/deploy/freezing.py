@@ -1,20 +1,26 @@
 """`freeze`: a trained model as a self-contained module."""
 
-import copy
 import warnings
+from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from covary._capture import without_autocast
-from covary._posterior.pairing import Route
-from covary.conversion import converted
-from covary.deploy.members import Head, Outputs, members_of, packed
+from covary._entry import entry_point
+from covary._posterior.pairing import FORWARD_ERRORS, Route
+from covary._randomness import seeded
+from covary.conversion import converted, listed
+from covary.conversion.isolating import CopiedTensors, Isolator
+from covary.deploy.inputs import checked_examples, rows_to_probe
+from covary.deploy.members import Head, Member, Outputs, dtype_of, packed, parts_to_serve, settle, sketch
+from covary.deploy.original import Original, require_same_copy
 from covary.deploy.predictor import Predictor
-from covary.deploy.verification import SIZES, Probes
-from covary.errors import NumericalWarning
-from covary.models import IndependentModelList
+from covary.deploy.trimming import trim
+from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
+from covary.errors import ExportError, NumericalWarning
+from covary.models import GP, ExactGP, IndependentModelList
 
 
 def freeze(
@@ -26,10 +32,12 @@ def freeze(
     gradients: bool = False,
     rank: int | None = None,
     dtype: torch.dtype | None = None,
+    example: Tensor | Sequence[Tensor] | None = None,
 ) -> Predictor:
     """A self-contained copy of a model, conditioned on its data, that any exporter can capture at once.
 
-    It returns the mean, and then in this order whichever of the others are asked for.
+    It gives what ``model(x)`` or ``likelihood(model(x))`` gives in eval mode, with any overridden ``__call__`` and any
+    hooks. It returns the mean, and then in this order whichever of the others are asked for.
 
     Args:
         model: The model, in either mode. It is left as it is. The members of a list become tasks. A GPyTorch
@@ -44,12 +52,37 @@ def freeze(
             ``rank_error`` says by how much it was too large. The mean stays exact. `ConjugateGradients` always
             needs one, by default up to 512.
         dtype: By default, the model's. The data is conditioned on in float64 either way.
+        example: Some inputs, for a model that takes others than it holds. None of them is kept.
+
+    Raises:
+        ExportError: If a model with a call of its own, or with hooks, predicts differently once it is frozen.
     """
-    model, head, _, _ = packed(model, likelihood, dtype)
-    model, likelihood = converted(model, likelihood)
-    predictor = assembled(model, likelihood, head, Outputs(variance, covariance, gradients), dtype)
-    with torch.inference_mode(False), without_autocast():
-        condition(predictor.double() if dtype == torch.float64 else predictor, rank)
+    model, head, _, _, likelihood = packed(model, likelihood, dtype)
+    given = listed(example)
+    source = Source(*converted(model, likelihood, given), head, Outputs(variance, covariance, gradients))
+    with torch.inference_mode(False), torch.no_grad(), entry_point():
+        predictor = source.assembled(dtype, rank)
+        wide = dtype if dtype == torch.float64 else None
+        known = predictor.to(dtype=wide)._known_points(like=given[0] if len(given) == 1 else None)[0]
+        examples = checked_examples(given, known, predictor._is_custom) if given else known
+        examples = [x.to(source.device, wide if x.is_floating_point() else None) for x in examples or ()]
+        examples = examples if examples and examples[0].numel() else []
+        own_dtype = wide or next((x.dtype for x in known or examples if x.is_floating_point()), source.dtype)
+        condition(predictor, examples)
+        rows, free = rows_to_probe(predictor, examples, known), source.least_free(examples)
+        reference = None
+        # Any other model makes the very calls that it made before, so it need not be conditioned a second time.
+        if examples and predictor._is_custom:
+            try:
+                reference = Reference(source.original(wide, None), examples, rows, free, gradients, own_dtype)
+            except (TypeError, *FORWARD_ERRORS) as error:
+                if given or isinstance(error, ExportError):
+                    raise
+                examples = []  # it takes other inputs than it holds
+        if reference is not None:
+            source.verify(predictor, reference)
+        lower_rank(predictor, rank, examples, rows, free, own_dtype)
+        trim(predictor)
         if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in predictor._posteriors()):
             message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
             warnings.warn(message, NumericalWarning, stacklevel=2)
@@ -59,43 +92,93 @@ def freeze(
     return predictor
 
 
-def assembled(model: Any, likelihood: Any, head: Head, outputs: Outputs, dtype: torch.dtype | None) -> Predictor:
-    """A copy that is ready to be cast or moved, and then conditioned."""
-    if dtype not in (None, torch.float32, torch.float64):
-        raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
-    with torch.inference_mode(False), torch.no_grad():
-        # Apart, because members may share modules, which torch.export does not allow.
-        members = [copy.deepcopy(member) for member in members_of(model, likelihood)]
-        predictor = Predictor(members, isinstance(model, IndependentModelList), outputs, copy.deepcopy(head))
-        predictor.requires_grad_(False).zero_grad()
+class Source(NamedTuple):
+    """The user's model and likelihood, which are never changed, and what to make of them."""
+
+    model: Any
+    likelihood: Any
+    head: Head
+    outputs: Outputs
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtype_of(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        data = (x for gp in self.model.modules() if isinstance(gp, ExactGP) for x in gp.train_inputs or ())
+        return next((t.device for t in (*data, *self.model.parameters(), *self.model.buffers())), torch.device("cpu"))
+
+    def least_free(self, examples: Sequence[Tensor]) -> int | None:
+        """None if the points are on the first dimension, as a network's images are, and otherwise 0."""
+        return None if examples and not isinstance(self.model, GP) and examples[0].dim() > 2 else 0
+
+    def assembled(self, dtype: torch.dtype | None, rank: int | None) -> Predictor:
+        """A copy that is ready to be cast or moved, and then conditioned."""
+        if dtype not in (None, torch.float32, torch.float64):
+            raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
+        has_variance = "variance" in self.head.names(self.outputs)
+        if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and has_variance):
+            raise ValueError(f"rank must be a positive whole number, for a GP with variance=True. It is {rank!r}.")
+        # Apart, because conditioning one member may change a module that it shares, such as a kernel's grid.
+        copies = [(isolator := Isolator(), isolator(part)) for part in parts_to_serve(self.model, self.likelihood)]
+        members = [Member(*part) for _, part in copies]
         for member in members:
-            member.settle()
-    return predictor
+            settle(member)
+        listed, copied = (
+            isinstance(self.model, IndependentModelList),
+            CopiedTensors(*(isolator for isolator, _ in copies)),
+        )
+        return Predictor(members, listed, self.outputs, Isolator()(self.head), copied)
+
+    def original(self, dtype: torch.dtype | None, device: str | None) -> Original:
+        return Original(*self, dtype, device)
+
+    def verify(self, predictor: Predictor, reference: Reference) -> None:
+        """Refuse a predictor that does not give what the model's own call does, in the same precision."""
+        dtype = reference.dtype
+        try:
+            reference.errors(predictor, predictor.output_names, None, dtype, DEFAULT_TOLERANCE[dtype])
+        except Inexact as error:
+            raise ExportError(
+                f"Once frozen, this {type(self.model).__name__} gives another {error.name}, by {error.size:.1e}.\n"
+                "Its __call__ and hooks must not draw at random, count calls, or change its parameters or data."
+            ) from None
+        if not predictor._is_custom:
+            return
+        for own in dict.fromkeys((self.dtype, torch.float32)):  # a network may be narrower than the targets
+            points = [x.to(self.device) for x in reference.points(SIZES[1], own)]
+            if require_same_copy(self.model, self.likelihood, points):
+                return
 
 
-def condition(predictor: Predictor, rank: int | None) -> int | None:
-    """Condition every member. Returns the largest rank that a variance was limited to, if any was."""
-    outputs, has_variance = predictor._outputs, "variance" in predictor.output_names
-    if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and has_variance):
-        raise ValueError(f"rank must be a positive whole number, for a GP with variance=True. It is {rank!r}.")
-    with torch.inference_mode(False), torch.no_grad():
+def condition(predictor: Predictor, examples: Sequence[Tensor]) -> None:
+    """Condition every member. ``examples`` may be empty."""
+    with seeded(0, next(predictor.buffers(), torch.empty(0, device="cpu")).device):  # a first call may draw features
         for member in predictor._members:
-            member.condition(outputs)
-        predictor.eval()
-        if outputs.gradients and any(part.route is Route.COUPLED for _, part in predictor._posteriors()):
-            raise ValueError("gradients=True needs a forward in which rows do not influence each other.")
-        ranks = [member.default_rank() if rank is None else int(rank) for member in predictor._members]
-        return _sketch(predictor, ranks) if any(ranks) else None
+            member.condition(predictor._outputs, examples)
+    predictor.eval()
+    if predictor._outputs.gradients and any(part.route is Route.COUPLED for _, part in predictor._posteriors()):
+        raise ValueError("gradients=True needs a forward in which rows do not influence each other.")
 
 
-def _sketch(predictor: Predictor, ranks: list[int | None]) -> int | None:
-    """Lower each member's variance to its rank, and measure what that costs. Returns the largest that took effect."""
-    known = predictor._known_points()[0]
-    if not (known and known[0].numel()):
+def lower_rank(
+    predictor: Predictor,
+    rank: int | None,
+    examples: Sequence[Tensor],
+    rows: Sequence[Tensor] | None,
+    free: int | None,
+    dtype: torch.dtype,
+) -> int | None:
+    """Lower each variance to its rank, and measure what that costs. Returns the largest rank that took effect."""
+    wanted = [pair for member in predictor._members for pair in member.sketchable(rank and int(rank))]
+    if not wanted:
         return None
-    exact = Probes(predictor, known, known, free=0)
-    applied = [rank for member, rank in zip(predictor._members, ranks, strict=True) if rank and member.sketch(rank)]
+    if not examples:
+        raise ValueError("The error of a low rank is measured at inputs like the model's. Pass some as example=x.")
+    exact = Probes(predictor, rows or examples, rows, None if free is None else 0, dtype)
+    applied = [own for gp, own in wanted if sketch(gp, own)]
     if {"variance", "covariance"} & set(predictor.output_names):
-        found = predictor(*exact.points(SIZES[-1], torch.float64))[1]
+        found = predictor(*exact.points(SIZES[-1], dtype))[1]
         predictor.rank_error = max((found.cpu() - exact.expected[-1][1]).max().item(), 0.0)
     return max(applied, default=None)

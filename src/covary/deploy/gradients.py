@@ -18,6 +18,8 @@ def with_input_gradients(moments: Predict, points: Sequence[Tensor], count: int)
     if capturing() and (torch.jit.is_tracing() or exporting_onnx() or torch.compiler.is_exporting()):
         raise ExportError("An exporter cannot capture a backward pass. Use covary.export(..., gradients=True).")
     x, *others = points
+    if x.dim() == 1:
+        return with_input_gradients(lambda p: moments([p[0].squeeze(-1), *p[1:]]), [x.unsqueeze(-1), *others], count)
     if not x.is_floating_point():
         raise TypeError(f"gradients=True needs floating-point inputs, not {x.dtype}.")
     with torch.inference_mode(False), torch.enable_grad():
@@ -47,6 +49,9 @@ def unrolled(predictor: torch.nn.Module, example: Sequence[Tensor]) -> torch.fx.
     graph: Any = make_fx(lambda *inputs: predictor(*inputs), tracing_mode="symbolic", _allow_non_fake_inputs=True)
     module = graph(*example)
     module.graph.eliminate_dead_code()
+    read = {node.target for node in module.graph.find_nodes(op="get_attr")}
+    for name in (module._buffers.keys() | module._parameters.keys()) - read:
+        delattr(module, name)
     _follow_the_input(module.graph)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
     for node in module.graph.nodes:

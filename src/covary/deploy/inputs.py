@@ -14,16 +14,30 @@ from covary.errors import ShapeError
 Shape = tuple[int | str, ...]
 
 
-def checked_examples(given: Sequence[Tensor], known: Sequence[Tensor] | None) -> list[Tensor]:
-    """The user's examples, which must be as wide as the model's own points, or else those."""
+def checked_examples(given: Sequence[Tensor], known: Sequence[Tensor] | None, is_custom: bool) -> list[Tensor]:
+    """The user's examples, or else the model's own points. Only a call of the user's own may take other widths."""
     examples = given or known
     if not examples:
         raise ValueError("The model holds no inputs to take their shape from. Pass some as example=x.")
-    found, wanted = ([as_points(x).shape[-1] for x in side] for side in (examples, known or examples))
+    found, wanted = _widths(examples), _widths(known if known and not is_custom else examples)
     if found != wanted or not all(x.numel() for x in examples):
         shapes = [tuple(x.shape) for x in examples]
         raise ShapeError(f"example must hold at least one point with {wanted} features, but has shape {shapes}.")
     return [x.detach().cpu() for x in examples]
+
+
+def _widths(inputs: Sequence[Tensor]) -> list[int]:
+    return [as_points(x).shape[-1] for x in inputs]
+
+
+def rows_to_probe(
+    predictor: Predictor, examples: Sequence[Tensor], known: Sequence[Tensor] | None
+) -> Sequence[Tensor] | None:
+    """The model's own points, or None for the examples, which a call of the user's own may take in other units."""
+    if not (known and known[0].numel() and _widths(known) == _widths(examples)):
+        return None
+    rows = as_points(examples[0])
+    return None if predictor._is_custom and (rows != rows[..., :1, :]).any() else known
 
 
 def free_dimensions(predictor: Predictor, examples: Sequence[Tensor]) -> int:
@@ -55,7 +69,8 @@ def named_shapes(predictor: Predictor, examples: Sequence[Tensor], free: int | N
 
 def _names(predictor: Predictor, count: int) -> list[str]:
     """``x``, and for any further inputs what ``forward`` calls them."""
-    parameters = inspect.signature(predictor._members[0].model.forward).parameters.values()
+    model = predictor._members[0].model
+    parameters = inspect.signature(model.forward).parameters.values()
     further = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:count]
     usable = len(further) == count - 1 and not {"x", *predictor.output_names} & set(further)
     return ["x", *(further if usable else (f"x{i}" for i in range(1, count)))]

@@ -1,23 +1,32 @@
-"""One GP inside a predictor, with its likelihood."""
+"""One model inside a predictor, with its likelihood."""
 
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
+from covary import settings
+from covary._overrides import is_overridden
 from covary._posterior import Posterior
+from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import common_dtype
-from covary.deploy.observations import observed, observed_moments
-from covary.distributions import MultivariateNormal
-from covary.errors import GPInputWarning
-from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, LikelihoodList, _GaussianLikelihoodBase
+from covary.deploy import calling
+from covary.deploy.observations import at_test_points, is_gaussian, observed_moments, with_nodes
+from covary.deploy.user_code import changes_own_call, changes_the_call
+from covary.errors import GPInputWarning, ShapeError
+from covary.likelihoods import FixedNoiseGaussianLikelihood, HeteroskedasticNoise, Likelihood, LikelihoodList
+from covary.likelihoods.conditionals import unvalidated
 from covary.models import GP, ExactGP, IndependentModelList
-from covary.models.approximate_gp import HoldsStrategies
 from covary.module import Module
 from covary.solvers import Conditional
 from covary.solvers.sketch import Sketched
+from covary.variational import _VariationalStrategy
+
+KnownPoints = tuple[Sequence[Tensor] | None, Tensor | None]
 
 
 class Outputs(NamedTuple):
@@ -56,125 +65,185 @@ class Packed(NamedTuple):
     head: Head
     metadata: dict[str, Any]
     notes: list[str]
+    likelihood: Any = None
+    """One that is still to be applied to the model's output."""
 
 
 def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
-    if not hasattr(model, "_packed"):
-        return Packed(model, Head(), {}, [])
-    if likelihood is not None:
-        raise TypeError("An estimator predicts observations already. Leave likelihood out.")
-    return model._packed(dtype)
+    if hasattr(model, "_packed"):
+        if likelihood is not None:
+            raise TypeError("An estimator predicts observations already. Leave likelihood out.")
+        return model._packed(dtype)
+    return Packed(model, Head(), {}, [], likelihood)
 
 
 class Member(torch.nn.Module):
-    """It is settled, then cast or moved, then conditioned, and perhaps sketched. After that it gives moments."""
+    """It is settled, then cast or moved, then conditioned, and perhaps sketched. After that it gives moments.
 
-    def __init__(self, model: GP, likelihood: Likelihood | None) -> None:
+    It predicts by calling the model and the likelihood as their user does. Only the GPs inside know that they are
+    frozen, so overrides and hooks run as they always did.
+    """
+
+    def __init__(self, model: torch.nn.Module, likelihood: Likelihood | None) -> None:
         super().__init__()
-        self.model, self.likelihood = model, likelihood
+        self.is_custom = not isinstance(model, GP) or changes_the_call(model, likelihood)
+        self.has_layers = calling.has_layers(model)
+        self.model, self.likelihood = model, with_nodes(likelihood)
 
     @property
     def posterior(self) -> Posterior | None:
         return getattr(self.model, "frozen_posterior", None)
 
-    @property
-    def is_gaussian(self) -> bool:
-        return isinstance(self.likelihood, _GaussianLikelihoodBase | None)
+    def known_points(self, like: Tensor | None = None) -> KnownPoints:
+        """Inputs like those that it takes, and their targets if the mean is on their scale, as a rate is not."""
+        model = self.model
+        while isinstance(model, IndependentModelList):
+            model = model.models[0]
+        if not isinstance(model, GP):
+            return None, None
+        inputs, targets = model._known_points() if like is None else model._known_points_like(like)
+        if inputs is None and (posterior := getattr(model, "frozen_posterior", None)) is not None:
+            inputs = [x.nan_to_num(0) for x in posterior.train_inputs]  # after trimming
+        return inputs, targets if is_gaussian(self.likelihood) and not self.is_custom else None
 
-    def settle(self) -> None:
-        for module in self.modules():
-            if isinstance(module, GP):
-                module._settle()
-
-    def condition(self, outputs: Outputs) -> None:
+    def condition(self, outputs: Outputs, points: Sequence[Tensor] | None) -> None:
         """Work out all that does not depend on the test points. The model must never change again."""
-        if outputs.covariance and (self.model._is_mixture or not self.is_gaussian):
+        if outputs.covariance and not (is_gaussian(self.likelihood) and calling.mixture_in(self.model) is None):
             raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
-        for part in filter(None, (self.model, self.likelihood)):
+        modules = list(self.modules())
+        for part in (*calling.gps_in(self.model), *([] if self.likelihood is None else [self.likelihood])):
             part._require_finite_parameters()
-        for module in list(self.modules()):
+        for module in modules:
             if isinstance(module, Module):
                 module._fold_constraints()
-        self.model._freeze()
+        keywords = self._keywords(points) if self.is_custom and points else {}
+        for module in reversed(modules):  # an inner GP may be part of an outer one's prior or noise
+            if isinstance(module, ExactGP):
+                module._freeze(**keywords.get(module, {}))
+            elif isinstance(module, _VariationalStrategy) and "_variational_distribution" in module._modules:
+                module._freeze()
+        if self.is_custom:  # its mean may be made from any variance
+            return
+        means_only = [module.noise_model for module in modules if isinstance(module, HeteroskedasticNoise)]
         # Under any other likelihood, the mean of an observation depends on the latent variance.
-        if self.posterior is not None and self.is_gaussian and not (outputs.variance or outputs.covariance):
-            self.posterior.conditional = self.posterior.conditional.for_mean()
+        if is_gaussian(self.likelihood) and not (outputs.variance or outputs.covariance):
+            means_only.append(self.model)
+        for gp in means_only:
+            if (posterior := getattr(gp, "frozen_posterior", None)) is not None:
+                posterior.conditional = posterior.conditional.for_mean()
 
-    def _conditionals(self) -> list[Conditional]:
-        parts = () if self.posterior is None else self.posterior.modules()
-        return [part for part in parts if isinstance(part, Conditional)]
+    def _keywords(self, points: Sequence[Tensor]) -> dict[torch.nn.Module, dict[str, Any]]:
+        """Those that the user's call passes on to each exact GP's ``forward``, and so to its conditioning."""
+        found: dict[torch.nn.Module, dict[str, Any]] = {}
 
-    def default_rank(self) -> int | None:
-        """The rank that its variance must have before a graph can hold it, if any."""
-        return max((part._default_rank for part in self._conditionals() if part._default_rank), default=None)
+        def note(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            found.setdefault(module, dict(kwargs))
 
-    def sketch(self, rank: int) -> bool:
-        """Keep ``rank`` directions for the variance, if it has more and they grow with the data. Tells if it did."""
-        if not (isinstance(self.model, ExactGP) and self.posterior and self.posterior.conditional._needs_points):
-            return False
-        if not all(part._sketchable for part in self._conditionals()):
-            return False
-        covariance = self.model._training_covariance()
-        if rank >= covariance.shape[-1] and not self.default_rank():
-            return False
-        self.posterior.conditional = Sketched(self.posterior.conditional, covariance, min(rank, covariance.shape[-1]))
-        return True
+        with ExitStack() as stack, settings.prior_mode(True), suppress(TypeError, *FORWARD_ERRORS):
+            for gp in (gp for gp in calling.gps_in(self.model) if isinstance(gp, ExactGP)):
+                stack.enter_context(gp.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
+            self.model(*calling.arguments(self.model, points))
+        return found
 
-    def moments(self, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
-        """The outputs but for the gradients, and whether the mean has a last dimension for tasks."""
-        points = self.model._spread(points)
-        latent = self.model._predict(points)
-        moments: tuple[Tensor, ...]
-        if self.likelihood is None:
-            moments = (latent.mean, latent.variance) if outputs.variance else (latent.mean,)
-        else:
-            moments = observed_moments(self.likelihood, latent, points, outputs.variance)
-        found = list(self.model._mixed(moments, latent))
-        if outputs.covariance:
-            found.append((observed(self.likelihood, latent, points) if self.likelihood else latent).covariance_matrix)
-        return found, len(latent.event_shape) > 1
+    def sketchable(self, rank: int | None) -> list[tuple[ExactGP, int]]:
+        """Each GP whose variance grows with its data, with the rank to keep: by default, only what a graph needs."""
+        noise = {gp for part in self.modules() if isinstance(part, HeteroskedasticNoise) for gp in part.modules()}
+        found = []
+        for gp in calling.gps_in(self.model):
+            if not isinstance(gp, ExactGP) or gp.frozen_posterior is None or gp in noise:
+                continue
+            parts = [part for part in gp.frozen_posterior.modules() if isinstance(part, Conditional)]
+            wanted = rank or _default_rank(gp.frozen_posterior)
+            if wanted and parts[0]._needs_points and all(part._sketchable for part in parts):
+                found.append((gp, wanted))
+        return found
+
+    def moments(self, points: Sequence[Tensor], outputs: Outputs) -> list[tuple[list[Tensor], bool]]:
+        """For each distribution that it gives: the outputs but for the gradients, and whether it has tasks."""
+        model, likelihood = self.model, self.likelihood
+        arguments = calling.arguments(model, points)
+        with calling.same_draws(self.has_layers):
+            output = model(*arguments)
+        calling.require_normal(model, output)
+        given = output
+        if likelihood is not None:
+            inputs = points if isinstance(model, IndependentModelList) else arguments
+            marked = tree_map(at_test_points, output) if isinstance(output, list | tuple) else at_test_points(output)
+            with unvalidated():
+                given = likelihood(*calling.likelihood_arguments(likelihood, marked, inputs))
+        latents, each = calling.flattened(output), []
+        models, likelihoods = (calling.listed_parts(root, len(latents)) for root in (model, likelihood))
+        for gp, own, latent, observed in zip(models, likelihoods, latents, calling.flattened(given), strict=True):
+            with nullcontext() if own is None else unvalidated():
+                found = observed_moments(own, observed, latent, outputs.variance)
+            mixture = calling.mixture_in(gp)
+            if mixture is not None and calling.has_components(mixture, latent):
+                found = mixture._mixed(found, latent)
+            elif mixture is not None and not self.is_custom:
+                raise ShapeError(f"{type(gp).__name__}.forward must return its last layer's output, samples and all.")
+            joint = [observed._by_point().covariance_matrix] if outputs.covariance else []
+            each.append(([*found, *joint], len(latent.event_shape) > 1))
+        return each
 
 
-class _Network(HoldsStrategies):
-    """Any module that ends in a variational GP."""
-
-    def __init__(self, network: torch.nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, *inputs: Tensor) -> MultivariateNormal:
-        return self.network(*inputs)
+def _default_rank(posterior: Posterior) -> int:
+    return max(part._default_rank or 0 for part in posterior.modules() if isinstance(part, Conditional))
 
 
-def is_network(model: Any) -> bool:
-    parts = model.modules() if isinstance(model, torch.nn.Module) and not isinstance(model, GP) else ()
-    return any(isinstance(part, HoldsStrategies) for part in parts)
+def sketch(gp: ExactGP, rank: int) -> bool:
+    """Keep ``rank`` directions for the variance, if it has more. Tells if it did."""
+    posterior, covariance = gp.frozen_posterior, gp._training_covariance(**gp._frozen_options or {})
+    assert posterior is not None
+    if rank >= covariance.shape[-1] and not _default_rank(posterior):
+        return False
+    posterior.conditional = Sketched(posterior.conditional, covariance, min(rank, covariance.shape[-1]))
+    return True
 
 
-def members_of(model: Any, likelihood: Any) -> list[Member]:
-    model = _Network(model) if is_network(model) else model
-    if not isinstance(model, GP):
+def settle(root: torch.nn.Module) -> None:
+    """Put a copy in eval mode, and fix what casting or chance would otherwise change."""
+    root.eval()
+    for gp in calling.gps_in(root):
+        gp._settle()
+
+
+def parts_to_serve(model: Any, likelihood: Any) -> list[tuple[Any, Any]]:
+    """Each model with its likelihood. A list is taken apart, unless a call of its own needs it whole."""
+    if not (isinstance(model, torch.nn.Module) and calling.gps_in(model)):
         raise TypeError(
-            "Expected a GP, or a module that ends in a variational one, "
-            f"not {type(model).__module__}.{type(model).__name__}."
+            f"Expected a GP, or a module that holds one, not {type(model).__module__}.{type(model).__name__}."
         )
     if not isinstance(likelihood, Likelihood | None):
         raise TypeError(f"likelihood must be a likelihood, such as model.likelihood, not {type(likelihood).__name__}.")
     if isinstance(model, IndependentModelList):
+        whole = changes_own_call(model) or (likelihood is not None and changes_own_call(likelihood))
         each = likelihood.likelihoods if isinstance(likelihood, LikelihoodList) else [None] * len(model.models)
+        if whole:
+            return [(model, likelihood)]
         if len(each) != len(model.models) or not isinstance(likelihood, LikelihoodList | None):
             raise TypeError("A list of models takes one likelihood for each: pass likelihood=model.likelihood.")
-        return [member for pair in zip(model.models, each, strict=True) for member in members_of(*pair)]
-    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.second_noise_covar is None:
+        return [part for pair in zip(model.models, each, strict=True) for part in parts_to_serve(*pair)]
+    if _adds_nothing(likelihood):
         message = "This likelihood knows the noise at the training points only, so the variance is the function's."
         warnings.warn(message, GPInputWarning, stacklevel=4)
         likelihood = None
-    return [Member(model, getattr(likelihood, "base_likelihood", likelihood))]  # a DeepLikelihood predicts as its base
+    return [(model, likelihood)]
 
 
-def dtype_of(model: GP) -> torch.dtype:
+def _adds_nothing(likelihood: Any) -> bool:
+    if not isinstance(likelihood, FixedNoiseGaussianLikelihood) or likelihood.second_noise_covar is not None:
+        return False
+    noise = likelihood.noise_covar
+    own_noise = is_overridden(likelihood, "_shaped_noise_covar") or is_overridden(noise, "forward")
+    return not (own_noise or changes_the_call(likelihood))
+
+
+def dtype_of(model: torch.nn.Module) -> torch.dtype:
     """The dtype that a model predicts in."""
-    inputs, targets = model._known_points()
-    tensors = [*model.parameters(), *(inputs or ()), targets]
+    exact = [gp for gp in calling.gps_in(model) if isinstance(gp, ExactGP)]
+    points = [
+        part.inducing_points for part in model.modules() if isinstance(getattr(part, "inducing_points", 0), Tensor)
+    ]
+    tensors = [*model.parameters(), *points, *(t for gp in exact for t in (*(gp.train_inputs or ()), gp.train_targets))]
     floating = [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
     return common_dtype(*floating) if floating else torch.get_default_dtype()

@@ -1,46 +1,118 @@
 """The moments of observations under any likelihood, without drawing at random."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
+import torch
 from torch import Tensor, distributions
 
+from covary._capture import static_shape
+from covary._overrides import is_overridden
+from covary._patches import rebound
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
-from covary.likelihoods import Likelihood
-from covary.likelihoods.conditionals import Categorical, unvalidated
+from covary.likelihoods import Likelihood, LikelihoodList, _GaussianLikelihoodBase
+from covary.likelihoods.conditionals import Categorical
 from covary.likelihoods.quadrature import GaussHermiteQuadrature1D
+from covary.models.deep_gps import DeepLikelihood
 
 _RULE, _SAMPLES = GaussHermiteQuadrature1D(32), 256
 
 
-def observed(likelihood: Likelihood, latent: MultivariateNormal, inputs: Sequence[Tensor]) -> Any:
-    """The likelihood's own marginal at test points."""
-    at_test_points = latent._with(latent.loc, latent._covariance, Origin(at_training_inputs=False))
-    return likelihood(at_test_points, *likelihood._beside(inputs))
+def innermost(likelihood: Any) -> Any:
+    """A `DeepLikelihood` predicts as its base does."""
+    return innermost(likelihood.base_likelihood) if isinstance(likelihood, DeepLikelihood) else likelihood
+
+
+def is_gaussian(likelihood: Likelihood | None) -> bool:
+    if isinstance(likelihood, LikelihoodList):
+        return all(map(is_gaussian, likelihood.likelihoods))  # type: ignore[arg-type]
+    return isinstance(innermost(likelihood), _GaussianLikelihoodBase | None)
+
+
+class Nodes:
+    """Takes the place of a likelihood's random samples of the function, so that its own call can be integrated."""
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        self.likelihood = likelihood
+
+    def __call__(self, latent: MultivariateNormal, leading: Sequence[int] | None, fixed: bool) -> Tensor:
+        if self._by_quadrature(latent):
+            points = _RULE._nodes(latent)
+        else:
+            points = type(self.likelihood)._function_samples(self.likelihood, latent, [_SAMPLES], fixed=True)
+        while points.dim() <= self.likelihood._rank():  # a batch that only the parameters have
+            points = points.unsqueeze(1)
+        return points
+
+    def average(self, values: Tensor, latent: MultivariateNormal) -> Tensor:
+        return _RULE._expectation(values) if self._by_quadrature(latent) else values.mean(0)
+
+    def are_in(self, mean: Tensor, latent: MultivariateNormal) -> bool:
+        """Whether that mean has an entry for each node. A ``marginal`` of the user's may have averaged them itself."""
+        if not is_overridden(self.likelihood, "marginal"):
+            return True
+        found, own = static_shape(mean), static_shape(latent.mean)
+        leading = [sum(1 for _ in takewhile(partial(has_size, size=_SAMPLES), shape)) for shape in (found, own)]
+        return leading[0] > leading[1]
+
+    def _by_quadrature(self, latent: MultivariateNormal) -> bool:
+        # The user's own code knows nothing of weights.
+        if any(is_overridden(self.likelihood, name) for name in ("marginal", "_draw_likelihood_samples")):
+            return False
+        # Quadrature moves all function values together, which is right only if no observation depends on two.
+        return self.likelihood._elementwise or latent.mean.dim() == 1
+
+
+def has_size(found: int, size: int) -> bool:
+    """False for a size that a graph leaves free, which a comparison would fix."""
+    return isinstance(found, int) and found == size
+
+
+def with_nodes(likelihood: Any) -> Any:
+    """The likelihood, or if its marginal may be sampled, a twin that shares its state and draws `Nodes` instead."""
+    if is_gaussian(likelihood):
+        return likelihood
+    sampled = type(likelihood).marginal is Likelihood.marginal or is_overridden(likelihood, "marginal")
+    if not (sampled or isinstance(likelihood, DeepLikelihood)):
+        return likelihood
+    twin = object.__new__(type(likelihood))
+    for name, value in vars(likelihood).items():
+        is_patch = callable(value) and hasattr(type(twin), name)
+        vars(twin)[name] = rebound(value, lambda part: twin if part is likelihood else part) if is_patch else value
+    twin._modules = dict(likelihood._modules)
+    if isinstance(twin, LikelihoodList):
+        twin.likelihoods = torch.nn.ModuleList(map(with_nodes, twin.likelihoods))
+    elif isinstance(twin, DeepLikelihood):
+        twin.base_likelihood = with_nodes(twin.base_likelihood)
+    else:
+        twin._function_samples = Nodes(likelihood)
+    return twin
+
+
+def nodes_of(likelihood: Likelihood | None) -> Nodes | None:
+    found = getattr(innermost(likelihood), "_function_samples", None)
+    return found if isinstance(found, Nodes) else None
+
+
+def at_test_points(latent: MultivariateNormal) -> MultivariateNormal:
+    """Marked so that no likelihood adds the known noise of the training points."""
+    return latent._with(latent.loc, latent._covariance, Origin(at_training_inputs=False))
+
+
+def with_moments(given: Any) -> Any:
+    """Torch's own distribution over classes has NaN for a mean."""
+    return Categorical(logits=given.logits, validate_args=False) if type(given) is distributions.Categorical else given
 
 
 def observed_moments(
-    likelihood: Likelihood, latent: MultivariateNormal, inputs: Sequence[Tensor], variance: bool
+    likelihood: Likelihood | None, given: Any, latent: MultivariateNormal, variance: bool
 ) -> tuple[Tensor, ...]:
-    """The mean of the observations at test points, and their variance if asked for."""
-    with unvalidated():
-        if type(likelihood).marginal is not Likelihood.marginal:
-            result = _with_moments(observed(likelihood, latent, inputs))
-            return (result.mean, result.variance) if variance else (result.mean,)
-        average: Callable[[Tensor], Tensor]
-        # Quadrature moves all function values together, which is right only if no observation depends on two.
-        if likelihood._elementwise or latent.mean.dim() == 1:
-            points, average = _RULE._nodes(latent), _RULE._expectation
-        else:
-            points, average = likelihood._function_samples(latent, [_SAMPLES], fixed=True), likelihood._expectation
-        while points.dim() <= likelihood._rank():  # a batch that only the parameters have
-            points = points.unsqueeze(1)
-        given = _with_moments(likelihood(points, *likelihood._beside(inputs)))
-        means = given.mean
-        mean = average(means)
-        return (mean, average(given.variance + (means - mean).square())) if variance else (mean,)
-
-
-def _with_moments(given: Any) -> Any:
-    """Torch's own distribution over classes has NaN for a mean."""
-    return Categorical(logits=given.logits, validate_args=False) if type(given) is distributions.Categorical else given
+    """The mean, and the variance if asked for, from what the likelihood has ``given`` for ``latent``."""
+    given, nodes = with_moments(given), nodes_of(likelihood)
+    if nodes is None or not nodes.are_in(given.mean, latent):
+        return (given.mean, given.variance) if variance else (given.mean,)
+    means = given.mean
+    mean = nodes.average(means, latent)
+    return (mean, nodes.average(given.variance + (means - mean).square(), latent)) if variance else (mean,)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from covary._capture import without_autocast
+from covary._entry import entry_point
 from covary._posterior import Posterior
 from covary._tensors import as_points
+from covary.conversion.isolating import CopiedTensors
 from covary.covariance import Dense
 from covary.covariance.tasks import Kronecker
 from covary.deploy.gradients import with_input_gradients
-from covary.deploy.members import Head, Member, Outputs
+from covary.deploy.members import Head, KnownPoints, Member, Outputs
 from covary.deploy.recording import Recording
 from covary.models.exact_gp import GP, checked_inputs
 from covary.module import Module
@@ -30,10 +31,13 @@ class Predictor(torch.nn.Module):
     rank_error = 0.0
     """The most by which ``rank=`` was measured to overstate a variance."""
 
-    def __init__(self, members: Sequence[Member], listed: bool, outputs: Outputs, head: Head) -> None:
+    def __init__(
+        self, members: Sequence[Member], listed: bool, outputs: Outputs, head: Head, copied: CopiedTensors
+    ) -> None:
         super().__init__()
         self._members: Any = torch.nn.ModuleList(members)
         self._listed, self._outputs, self._head = listed, outputs, head
+        self._is_custom, self._copied = any(member.is_custom for member in members), copied
         self._records, self._recording = False, Recording()  # `export` makes one too, and never replays
         self.train(False)
         self.register_load_state_dict_post_hook(_record_again)
@@ -46,12 +50,14 @@ class Predictor(torch.nn.Module):
         # With *inputs alone, torch.export would want its dynamic_shapes in a nested tuple.
         given = [x] if second is None else [tensor for tensor in (x, second, third, *others) if tensor is not None]
         points = [tensor if type(tensor) is Tensor and tensor.dim() == 2 else as_points(tensor) for tensor in given]
+        if self._is_custom:  # a call of the user's own gets its inputs as they came
+            points = given
         results = self._recording.replay(points) or self._results(*points)
         return results if len(results) > 1 else results[0]
 
     def _results(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        points = checked_inputs(inputs, "test_inputs")
-        with without_autocast():
+        points = inputs if self._is_custom else checked_inputs(inputs, "test_inputs")
+        with entry_point():
             if self._outputs.gradients:
                 return with_input_gradients(self._moments, points, 1 + self._outputs.variance)
             return tuple(self._moments(points)[0])
@@ -61,9 +67,13 @@ class Predictor(torch.nn.Module):
         return self._head(found, self._outputs), tasks
 
     def _of_members(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
-        """As `Member.moments`. The members of a list are independent tasks."""
-        each = [member.moments(points, self._outputs) for member in self._members]
-        if not self._listed:
+        """The outputs but for the gradients, and whether they have tasks. A list's members are independent tasks."""
+        each = [
+            part
+            for member in self._members
+            for part in member.moments(points if member.is_custom else [*map(as_points, points)], self._outputs)
+        ]
+        if len(each) == 1 and (each[0][1] or not self._listed):
             return each[0]
         joined = [
             torch.cat([found[i] if tasks else found[i].unsqueeze(-1) for found, tasks in each], -1)
@@ -76,12 +86,9 @@ class Predictor(torch.nn.Module):
             joined.append(Kronecker.independent(Dense(blocks), blocks.new_ones(len(each))).to_dense())
         return joined, True
 
-    def _known_points(self, like: Tensor | None = None) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        """Inputs like those that it takes, and their targets if the mean is on their scale, as a rate is not."""
-        first = self._members[0]
-        inputs, targets = first.model._known_points() if like is None else first.model._known_points_like(like)
-        as_targets = first.is_gaussian and not self._listed and type(self._head) is Head
-        return inputs, targets if as_targets else None
+    def _known_points(self, like: Tensor | None = None) -> KnownPoints:
+        inputs, targets = self._members[0].known_points(like)
+        return inputs, targets if not self._listed and type(self._head) is Head else None
 
     def _posteriors(self) -> list[tuple[Any, Posterior]]:
         """Each stored posterior, after the GP whose ``forward`` is its prior."""
@@ -114,11 +121,11 @@ class Predictor(torch.nn.Module):
             return result
 
         super()._apply(applied, recurse)
-        _apply_to_attributes(self, applied)
+        apply_to_the_rest(self, self._copied, applied)
         if cast:  # how distances are best computed depends on the dtype
             with torch.no_grad():
                 for model, posterior in self._posteriors():
-                    posterior.anchor(model._prior(*posterior.train_inputs))
+                    posterior.anchor(model._prior(*posterior.train_inputs, **getattr(model, "_frozen_options", {})))
         if moved:
             self._record()
         return self
@@ -128,11 +135,12 @@ def _record_again(predictor: Predictor, keys: object) -> None:
     predictor._record()
 
 
-def _apply_to_attributes(root: torch.nn.Module, fn: Callable[[Tensor], Tensor]) -> None:
-    """Cast or move the tensors that a user's modules keep as plain attributes, which torch leaves behind."""
+def apply_to_the_rest(root: torch.nn.Module, copied: CopiedTensors, fn: Callable[[Tensor], Tensor]) -> None:
+    """Cast or move the tensors that torch leaves behind: plain attributes, and whatever else an isolator has copied."""
     internal = vars(Module()).keys()
     for module in root.modules():
         for name in vars(module).keys() - internal:
             value = getattr(module, name)
             if isinstance(value, Tensor | list | tuple | dict):
                 vars(module)[name] = tree_map_only(Tensor, fn, value)
+    copied.apply(fn)

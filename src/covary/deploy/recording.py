@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -61,5 +62,5 @@ def _total(tensor: Tensor) -> float:
 
 def _kind(inputs: Sequence[Tensor]) -> list[object]:
     """All that a recording takes for granted about a call."""
-    floor = settings.min_variance.value
+    floor = partial(settings.explicit, settings.min_variance)
     return [(type(x), x.dtype, x.device, x.shape[1:], x.requires_grad, floor(x.dtype)) for x in inputs]

@@ -1,4 +1,4 @@
-"""Comparing an exported file with the float64 model, at points that it was not captured on."""
+"""Comparing a file or a predictor with the model, at points that it was not captured on."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +19,13 @@ DEFAULT_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-6}
 _PLACES = ({"on", "between", "beyond"}, {"on", "between"}, {"on"})
 
 
+class Inexact(ExportError):
+    """An output misses its tolerance."""
+
+    name: str
+    size: float
+
+
 class Probes:
     """Test points like the data and laid out like the examples, with a predictor's outputs there.
 
@@ -27,9 +34,14 @@ class Probes:
     """
 
     def __init__(
-        self, predictor: Callable[..., Any], examples: Sequence[Tensor], data: Sequence[Tensor] | None, free: int | None
+        self,
+        predictor: Callable[..., Any],
+        examples: Sequence[Tensor],
+        data: Sequence[Tensor] | None,
+        free: int | None,
+        dtype: torch.dtype,
     ) -> None:
-        self.examples, self.free = examples, free
+        self.examples, self.free, self.dtype = examples, free, dtype
         if free is None:
             self.rows = [x.detach().flatten(1) for x in examples]
         else:
@@ -38,7 +50,7 @@ class Probes:
         for places in _PLACES:
             self.places = places
             try:
-                self.expected = [_outputs(predictor, self.points(size, torch.float64)) for size in SIZES]
+                self.expected = [_outputs(predictor, self.points(size, self.dtype)) for size in SIZES]
                 return
             except FORWARD_ERRORS:
                 if places is _PLACES[-1]:
@@ -60,7 +72,7 @@ class Probes:
 
 
 class Reference(Probes):
-    """Judges a file by the float64 model's outputs."""
+    """Judges a file or a predictor by another function's outputs."""
 
     def __init__(
         self,
@@ -69,15 +81,16 @@ class Reference(Probes):
         data: Sequence[Tensor] | None,
         free: int | None,
         gradients: bool,
+        dtype: torch.dtype,
     ) -> None:
-        super().__init__(predictor, examples, data, free)
+        super().__init__(predictor, examples, data, free, dtype)
         # At a kink, rounding decides which side's slope a file gives, and either is right.
         kinked = gradients and "between" in self.places
         self.jumps = [self._jumps(predictor, size) if kinked else None for size in SIZES]
 
     def _jumps(self, predictor: Callable[..., Any], size: int) -> list[Tensor]:
         """How much each output changes across a tiny step in the first input."""
-        x, *others = self.points(size, torch.float64)
+        x, *others = self.points(size, self.dtype)
         nudge = 1e-6 * x.abs() * (x != x.round())
         above, below = (_outputs(predictor, [x + step, *others]) for step in (nudge, -nudge))
         return [(a - b).abs() for a, b in zip(above, below, strict=True)]
@@ -105,10 +118,12 @@ class Reference(Probes):
                     error = error.masked_fill((jumps[position] > allowed) & (error <= jumps[position] + allowed), 0)
                 largest, share = max(largest, error.max().item()), max(share, (error / allowed).max().item())
             if share > 1:
-                raise ExportError(
+                refusal = Inexact(
                     f"The exported {name} is off by {largest:.1e}, {share:.1f} times what tolerance={tolerance:g} "
                     f"allows. Nothing was written.\n{_REMEDIES[dtype]}"
                 )
+                refusal.name, refusal.size = name, largest
+                raise refusal
             errors[name] = largest
         return errors
 

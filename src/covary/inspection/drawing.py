@@ -4,11 +4,18 @@ import os
 from html import escape
 from pathlib import Path
 
-from covary._files import replacing
+from covary._files import FileKind, replacing
 from covary.inspection.report import Operation, Report, Value, printable
 
 _ROW, _MARGIN, _LETTER = 22, 150, 7.4
 _INK, _FAINT, _ALARM, _ALARM_BACK = "#1f2933", "#9aa5b1", "#c81e1e", "#fde8e8"
+
+_KINDS = {
+    ".svg": FileKind.starting_with(
+        "an earlier drawing", rb'<svg [^>]*font-family="monospace" font-size="12" xml:space'
+    ),
+    ".dot": FileKind.starting_with("an earlier drawing", rb'digraph \{ node \[shape=box, fontname="monospace"\];'),
+}
 
 
 def draw(report: Report, path: str | os.PathLike[str]) -> None:
@@ -16,7 +23,7 @@ def draw(report: Report, path: str | os.PathLike[str]) -> None:
     write = {".svg": _svg, ".dot": _dot}.get(path.suffix.lower())
     if write is None:
         raise ValueError(f"Cannot draw to {path.name!r}: the name must end in .svg or .dot.")
-    with replacing(path) as draft:
+    with replacing(path, _KINDS[path.suffix.lower()]) as draft:
         draft.write_text(write(report), encoding="utf-8")
 
 

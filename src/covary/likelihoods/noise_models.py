@@ -103,7 +103,6 @@ class HeteroskedasticNoise(Noise):
         super().__init__()
         self.noise_model, self._noise_indices = noise_model, noise_indices
         self._noise_constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
-        self._frozen: Any = None
 
     def forward(
         self,
@@ -120,7 +119,7 @@ class HeteroskedasticNoise(Noise):
             raise ValueError(
                 "HeteroskedasticNoise needs the points: call likelihood(model(x), x) or objective(model(x), y, x)."
             )
-        mean = self._predicted(inputs).mean if self._frozen is None else self._frozen(inputs).mean
+        mean = self._predicted(inputs).mean
         mean = mean if self._noise_indices is None else mean[..., self._noise_indices]
         if shape is not None and not capturing() and mean.shape[-1] != shape[-1]:
             raise ShapeError(
@@ -144,25 +143,6 @@ class HeteroskedasticNoise(Noise):
         finally:
             for module in training:
                 module.training = True
-
-    def _fold_constraints(self) -> None:
-        if hasattr(self.noise_model, "_freeze"):
-            self._frozen = _FrozenMean(self.noise_model)
-            del self.noise_model  # torch.export fails on a module that is registered twice
-
-
-class _FrozenMean(torch.nn.Module):
-    """A GP that will not change again, and keeps only what its mean needs."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-        model._freeze()
-        if (posterior := getattr(model, "frozen_posterior", None)) is not None:
-            posterior.conditional = posterior.conditional.for_mean()
-
-    def forward(self, inputs: Sequence[Tensor]) -> Any:
-        return self.model._predict([as_points(x) for x in inputs])
 
 
 class FixedGaussianNoise(Noise):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import without_autocast
+from covary._entry import entry_point
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputable
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
@@ -33,10 +33,6 @@ class HoldsStrategies(GP):
         for strategy in self._strategies():
             strategy._settle()
 
-    def _freeze(self) -> None:
-        for strategy in self._strategies():
-            strategy._freeze()
-
 
 class ApproximateGP(HoldsStrategies, _PyroMixin):
     """A GP whose posterior is learned, so that it takes any likelihood and any amount of data, and holds neither.
@@ -56,7 +52,7 @@ class ApproximateGP(HoldsStrategies, _PyroMixin):
         """q(f) at ``inputs [..., n, d]``, or the prior there."""
         self._require_finite_parameters()
         points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
-        with without_autocast():
+        with entry_point():
             return recomputable(self, partial(self.variational_strategy, points, prior=prior, **kwargs))
 
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> ExactGP:
@@ -106,10 +102,3 @@ class _UpdatedGP(ExactGP):
 
     def forward(self, x: Tensor, **kwargs: Any) -> MultivariateNormal:
         return self.approximate(x, **kwargs)
-
-    def _settle(self) -> None:
-        self.approximate._settle()
-
-    def _freeze(self, **options: Any) -> None:
-        self.approximate._freeze()
-        super()._freeze(**options)

@@ -64,21 +64,18 @@ class GP(Module):
     def _settle(self) -> None:
         """Fix whatever casting would otherwise change."""
 
-    def _freeze(self) -> None:
-        """Condition for the last time. From then on, calling the model predicts from what this stored."""
-
     def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Test points in the shapes that `_predict` and the likelihood take."""
+        """Test points in the shapes that the model and the likelihood take."""
         return inputs if self._draws is None else [self._draws.spread(x) for x in inputs]
-
-    def _predict(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        """The latent function at test points, after `_freeze`."""
-        return self(*inputs)
 
     @property
     def _is_mixture(self) -> bool:
-        """Whether `_predict` gives the components of a mixture."""
+        """Whether a call gives the components of a mixture."""
         return self._draws is not None
+
+    @property
+    def _mixture_size(self) -> int:
+        return 1 if self._draws is None else self._draws.count
 
     def _mixture_axis(self, latent: MultivariateNormal) -> int:
         """The dimension of those components in its mean."""
@@ -86,7 +83,7 @@ class GP(Module):
         return -1 - self._draws.rank - len(latent.event_shape)
 
     def _mixed(self, moments: tuple[Tensor, ...], latent: MultivariateNormal) -> tuple[Tensor, ...]:
-        """The mean, and perhaps the variance, of the whole, from the moments of what `_predict` gave."""
+        """The mean, and perhaps the variance, of the whole, from the moments of what a call gave."""
         if not self._is_mixture:
             return moments
         axis = self._mixture_axis(latent)
@@ -334,7 +331,7 @@ class ExactGP(GP):
         return self.train_inputs, self.train_targets if self._has_data() else None
 
     def _freeze(self, **options: Any) -> None:
-        """``options`` are the keywords that every later call passes on to ``forward``."""
+        """Condition for the last time. ``options`` are the keywords that every later call passes on to ``forward``."""
         self._warn_if_data_is_missing()
         self.frozen_posterior = self._condition(options) if self._has_data() else None
         self._frozen_options = options
@@ -393,10 +390,10 @@ class ExactGP(GP):
         at_training_inputs = prior._with(prior.loc, prior._covariance, Origin(True, self._solver))
         return self.likelihood(at_training_inputs, list(self.train_inputs or ()))
 
-    def _training_covariance(self) -> Covariance:
+    def _training_covariance(self, **options: Any) -> Covariance:
         assert self.train_inputs is not None and self.train_targets is not None
         with nan_policy(self.likelihood):
-            observed = self._observed(self._prior(*self.train_inputs))
+            observed = self._observed(self._prior(*self.train_inputs, **options))
             return observed._problem(self.train_targets, "train_targets").covariance
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
+from covary._overrides import call_with_hooks
 from covary.likelihoods import Likelihood, LikelihoodList
 from covary.likelihoods.lists import for_each
 from covary.models.exact_gp import GP
@@ -41,6 +42,9 @@ class IndependentModelList(AbstractModelList):
         return len({*self.parameters()}) < sum(len({*member.parameters()}) for member in self.models)
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return call_with_hooks(self, self._call_each, *args, **kwargs)
+
+    def _call_each(self, *args: Any, **kwargs: Any) -> list[Any]:
         return for_each(self.models, "__call__", args, kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> list[Any]:

@@ -100,6 +100,8 @@ def _described(report: Report, metadata: dict[str, Any]) -> Report:
         if isinstance(old, str)
     }
 
+    kinds = metadata.get("input_dtypes", [None] * len(shapes))
+
     def named(value: V) -> V:
         shape = value.shape and tuple(
             re.sub(r"\w+", lambda word: sizes.get(word[0], word[0]), size) if isinstance(size, str) else size
@@ -109,7 +111,10 @@ def _described(report: Report, metadata: dict[str, Any]) -> Report:
 
     return replace(
         report,
-        inputs=[replace(named(x), shape=tuple(shape)) for x, shape in zip(report.inputs, shapes.values(), strict=True)],
+        inputs=[
+            replace(named(x), shape=tuple(shape), dtype=x.dtype or (kind and str(kind)))
+            for x, shape, kind in zip(report.inputs, shapes.values(), kinds, strict=True)
+        ],
         outputs=[replace(named(value), dtype=value.dtype or (dtype and str(dtype))) for value in report.outputs],
         operations=[
             replace(named(operation), arguments=tuple(names.get(name, name) for name in operation.arguments))

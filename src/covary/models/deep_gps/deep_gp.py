@@ -122,6 +122,9 @@ class DeepGP(HoldsStrategies):
         self._samples = 0  # of a frozen copy
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._samples:
+            with settings.num_likelihood_samples(self._samples), fixed_draws():
+                return super().__call__(*inputs, **kwargs)
         with fixed_draws() if capturing() and not self.training else nullcontext():
             return recomputable(self, partial(super().__call__, *inputs, **kwargs))
 
@@ -138,7 +141,7 @@ class DeepGP(HoldsStrategies):
             trial._settle()
             for position, points in enumerate(candidates):
                 with suppress(TypeError, *FORWARD_ERRORS):
-                    trial._predict([points[:2]])
+                    trial(points[:2])
                     return position
         return -1
 
@@ -149,16 +152,13 @@ class DeepGP(HoldsStrategies):
             max(setting.value(), _FROZEN_SAMPLES) if setting.is_default() else setting.value()
         )
 
-    def _predict(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        with settings.num_likelihood_samples(self._samples), fixed_draws():
-            output = self(*inputs)
-        if not isinstance(output, MultivariateNormal) or not len(output.batch_shape):
-            raise ShapeError(f"{type(self).__name__}.forward must return its last layer's output, samples and all.")
-        return output._by_point()
-
     @property
     def _is_mixture(self) -> bool:
         return True
+
+    @property
+    def _mixture_size(self) -> int:
+        return self._samples
 
     def _mixture_axis(self, latent: MultivariateNormal) -> int:
         return 0

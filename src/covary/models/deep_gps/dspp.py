@@ -59,6 +59,10 @@ class DSPP(DeepGP):
         """The logarithms of the mixture's weights, ``[Q]``."""
         return self.raw_quad_weights.log_softmax(-1)
 
+    @property
+    def _mixture_size(self) -> int:
+        return self.num_quad_sites
+
     def _average(self, components: Tensor) -> Tensor:
         return (by_site(self.quad_weights.exp().unsqueeze(-1), components) * components).sum(0)
 

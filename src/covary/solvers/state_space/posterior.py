@@ -14,6 +14,7 @@ from covary._capture import capturing
 from covary._memory import require_memory
 from covary._tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, OnRequest, map_blocks
+from covary.covariance.reduced import floored
 from covary.solvers.held import keeping_only
 from covary.solvers.protocol import Conditional
 from covary.solvers.state_space.sweeps import Sweep
@@ -94,7 +95,8 @@ class Smoothed(Conditional):
             return cast(found[0], dtype), prior
         prior = prior.to(self.h)
         joint = partial(self._two_sided, partial(self._joint, prior), times)
-        return cast(found[0], dtype), OnRequest(cast(prior._diagonal() - found[1], dtype), joint)
+        before = prior._diagonal()
+        return cast(found[0], dtype), OnRequest(floored(cast(before - found[1], dtype), cast(before, dtype)), joint)
 
     def for_mean(self) -> Conditional:
         return keeping_only(self, self._buffers.keys() - {"S", "N", "gains"})

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary import linalg, settings
+from covary import linalg
 from covary._memory import require_memory
 from covary.errors import NotPSDError
 from covary.solvers.state_space.system import System
@@ -56,9 +56,14 @@ class Sweep:
         self.shape = form(layout.h.tolist()), form([0.0] * layout.width), layout.start
         self.value = self._with_jitter()
 
+    def _jitters(self) -> Iterator[float]:
+        yield 0.0
+        diagonal = torch.from_numpy(self.p @ self.layout.h + self.noise)
+        yield from (amount.item() for amount in linalg.jitters(diagonal, torch.float64))
+
     def _with_jitter(self) -> float:
-        least = settings.cholesky_jitter.value(torch.float64)
-        for self.jitter in (0.0, *(least * 10**power for power in range(settings.cholesky_max_tries.value()))):
+        for jitter in self._jitters():
+            self.jitter = jitter
             state, total, self.states = self._no_state(), 0.0, []
             for rows in self.chunks:
                 self.states.append(state.copy())

@@ -1,0 +1,161 @@
+"""A copy of a model that no later change to the original, or to what its code reads, can reach."""
+
+import copy
+import dis
+import weakref
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property, partial, update_wrapper
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary.conversion.copying import Copier, contents
+from covary.conversion.names import is_peer, package_of
+from covary.conversion.reach import attributes_of, codes_in, is_innocent, names_in, referred_to
+from covary.conversion.rebinding import Rebinder
+
+_CONTAINERS = dict | list | tuple | set | weakref.WeakKeyDictionary | SimpleNamespace | Namespace
+_DATA = Tensor | np.ndarray | np.generic | torch.nn.Module | int | float | complex | str | _CONTAINERS
+_WRAPPERS = property | cached_property | staticmethod | classmethod | MethodType | partial
+
+
+class Isolator(Rebinder):
+    """``Isolator()(model)`` also copies the closures, globals and class attributes that the user's code reads.
+
+    A class or function that reads any is rebuilt around the copies. `copy.deepcopy` would share them, so that a hook
+    such as ``lambda *_: model.scale`` would go on reading the original.
+    """
+
+    def affects(self, thing: Any) -> bool:
+        """Whether it is data, or code that leads to any."""
+        seen, pending = {id(thing): thing}, [thing]
+        while pending:
+            item = pending.pop()
+            if isinstance(item, type | FunctionType | ModuleType | _WRAPPERS):
+                fresh = {id(part): part for part in _read_by(item) if id(part) not in seen}
+                seen |= fresh
+                pending += [part for key, part in fresh.items() if key not in self.unaffected]
+            elif isinstance(item, _DATA) or not (is_innocent(item) or is_peer(item)):
+                return True
+        self.unaffected |= seen
+        return False
+
+    def renamed(self, value: Any) -> Any:
+        return value
+
+    def made(self, value: Any) -> Any:
+        if isinstance(value, weakref.WeakKeyDictionary):
+            return weakref.WeakKeyDictionary({self(key): self(item) for key, item in value.items()})
+        if isinstance(value, torch.fx.GraphModule):  # its class is generated from its graph
+            return copy.deepcopy(value)
+        return super().made(value)
+
+    def tensor(self, value: Tensor) -> Tensor:
+        return super().tensor(value).requires_grad_(False)
+
+    def module(self, value: torch.nn.Module) -> torch.nn.Module:
+        # Torch's classes rebuild what they derive from their state. A user's __getstate__ may leave out anything.
+        if package_of(type(value).__getstate__) == "torch" and not torch.nn.utils.parametrize.is_parametrized(value):
+            result = self.keep(value, object.__new__(self(type(value))))
+            state = {name: item for name, item in value.__getstate__().items() if name != "_memoize_cache"}
+            owner = next(k for k in type(value).__mro__ if "__setstate__" in vars(k) and is_innocent(k))
+            owner.__setstate__(result, {name: self(item) for name, item in state.items()})  # type: ignore[attr-defined]
+        else:
+            result = Copier.module(self, value)
+            vars(result).pop("_compiled_call_impl", None)
+        for store in ("_forward_hooks", "_forward_pre_hooks", "__dict__"):
+            old, new = getattr(value, store), getattr(result, store)
+            new.update({key: _picklable(new[key], old[key]) for key in new.keys() & old.keys()})
+        return result
+
+    def rebuilt_function(self, value: FunctionType) -> FunctionType:
+        if is_innocent(value):  # a decorator's wrapper
+            return self.function(value, value.__globals__)
+        scope = {name: item for name, item in value.__globals__.items() if name.startswith("__")}
+        result = self.function(value, scope)
+        scope.update({name: self.named(item, value) for name, item in _globals_of(value).items()})
+        return result
+
+    def kept_bases(self, value: type) -> list[type]:
+        return list(value.__bases__)
+
+    def member(self, name: str, value: Any) -> Any:
+        # The constructor has run already, and often names the whole data set.
+        return value if name == "__init__" else self.named(value)
+
+
+class CopiedTensors:
+    """The tensors that isolators made. Torch casts and moves only those that a module registers."""
+
+    def __init__(self, *isolators: Isolator) -> None:
+        copies = [made for isolator in isolators for _, made in isolator.memo.values() if isinstance(made, Tensor)]
+        # Training data must be free to go. Torch cannot move a parameter that has a weak reference.
+        self.parameters = [made for made in copies if isinstance(made, torch.nn.Parameter)]
+        self.others = [weakref.ref(made) for made in copies if not isinstance(made, torch.nn.Parameter)]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return CopiedTensors, ()
+
+    def apply(self, fn: Callable[[Tensor], Tensor]) -> None:
+        for tensor in (*self.parameters, *(reference() for reference in self.others)):
+            if tensor is not None and (result := fn(tensor)) is not tensor and type(result) is type(tensor.data):
+                with suppress(RuntimeError):  # not every device's data fits into another's tensor
+                    tensor.data = result
+
+
+def _globals_of(function: FunctionType) -> dict[str, Any]:
+    steps = (step for code in codes_in(function.__code__) for step in dis.get_instructions(code))
+    names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+
+
+def _read_by(code: Any) -> Iterable[Any]:
+    """What a class, a function or a wrapper of one may read when the model is called."""
+    if is_peer(code) or isinstance(code, ModuleType):
+        return ()
+    if isinstance(code, type):
+        members = {} if is_innocent(code) else vars(code)
+        # Of the dunder members, only the methods that run after construction count.
+        special = {name for name in members if name.startswith("__") and not callable(members[name])}
+        special |= {"__init__", "_abc_impl", "_converted_with", "_uncalled"}
+        return [*code.__bases__, *(members[name] for name in members.keys() - special)]
+    if not isinstance(code, FunctionType):
+        return [part for part in referred_to(code) if part is not None]
+    found = [item for cell in code.__closure__ or () for item in contents(cell)]
+    if is_innocent(code):
+        return [item for item in found if callable(item)]
+    found += _globals_of(code).values()
+    modules = [item for item in found if isinstance(item, ModuleType) and not is_peer(item)]
+    found += [item for module in modules for item in attributes_of(module, names_in(code)).values()]
+    defaults = (*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values())
+    return [*found, *(item for item in defaults if not isinstance(item, int | float | str | tuple))]
+
+
+def _picklable(made: Any, source: Any) -> Any:
+    """Pickle saves a function by name, and refuses a rebuilt one, since the name leads to its source."""
+    if isinstance(made, partial) and isinstance(source, partial):
+        return partial(_picklable(made.func, source.func), *made.args, **made.keywords)
+    named = isinstance(made, FunctionType) and made is not source and "<" not in made.__qualname__
+    return _Rebuilt(made, source) if named else made
+
+
+class _Rebuilt:
+    """A rebuilt function, which is pickled as its source."""
+
+    def __init__(self, function: FunctionType, source: FunctionType) -> None:
+        update_wrapper(self, function)
+        self.function, self.source = function, source
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self.source,)
+
+    def __deepcopy__(self, memo: object) -> "_Rebuilt":
+        return self

@@ -1,0 +1,163 @@
+"""What the user's own model gives, for a frozen copy or a file to be compared with.
+
+Nothing here is frozen, conditioned by hand, trimmed or recorded: the model is called whole, in eval mode.
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from covary import settings
+from covary._posterior import PosteriorCache
+from covary._posterior.pairing import FORWARD_ERRORS
+from covary._randomness import seeded
+from covary.conversion.exclusion import exclusively
+from covary.conversion.isolating import CopiedTensors, Isolator
+from covary.deploy import calling
+from covary.deploy.gradients import with_input_gradients
+from covary.deploy.members import Head, Outputs, settle
+from covary.deploy.observations import at_test_points, nodes_of, with_moments, with_nodes
+from covary.deploy.predictor import apply_to_the_rest
+from covary.errors import ExportError
+from covary.likelihoods import Likelihood
+from covary.models import IndependentModelList
+
+
+class Original:
+    """The model's outputs by its own call, in a predictor's order.
+
+    To run in another precision, and to draw the same samples as a predictor, it calls a copy. `require_same_copy`
+    compares such a copy with the very object.
+    """
+
+    def __init__(self, model: Any, likelihood: Any, head: Head, outputs: Outputs, dtype: Any, device: Any) -> None:
+        isolator = Isolator()
+        parts = torch.nn.ModuleList(isolator([model, likelihood, head]))
+        settle(parts)
+        parts.to(device=device).to(dtype=dtype)
+        apply_to_the_rest(
+            parts, CopiedTensors(isolator), lambda t: t.to(device, dtype if t.is_floating_point() else None)
+        )
+        for part in parts.modules():
+            if isinstance(part, Likelihood):
+                part._frozen = True
+        self.model, self.likelihood, self.head, self.outputs = parts[0], with_nodes(parts[1]), parts[2], outputs
+
+    def __call__(self, *points: Tensor) -> Sequence[Tensor]:
+        with predicting(points[0].device):
+            if self.outputs.gradients:
+                return with_input_gradients(self._moments, points, 1 + self.outputs.variance)
+            return self._moments(points)[0]
+
+    def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+        latents, observations = called(self.model, self.likelihood, points)
+        models, likelihoods = (calling.listed_parts(root, len(latents)) for root in (self.model, self.likelihood))
+        each = [self._reduced(*row) for row in zip(models, likelihoods, latents, observations, strict=True)]
+        tasks = [len(latent.event_shape) > 1 for latent in latents]
+        listed = len(each) > 1 or isinstance(self.model, IndependentModelList)
+        if listed:
+            columns = [[m if has else m[..., None] for m in own] for own, has in zip(each, tasks, strict=True)]
+            found = [torch.cat(moments, -1) for moments in zip(*columns, strict=True)]
+        else:
+            found = each[0]
+        if self.outputs.covariance:
+            blocks = torch.stack([given._by_point().covariance_matrix for given in observations], -1)
+            found.append(torch.diag_embed(blocks).transpose(-2, -3).flatten(-2).flatten(-3, -2))
+        return self.head(found, self.outputs), listed or tasks[0]
+
+    def _reduced(self, model: Any, likelihood: Any, latent: Any, given: Any) -> list[Tensor]:
+        """The moments over the likelihood's nodes and the mixture's components, by the law of total variance."""
+        given, averages = with_moments(given), []
+        moments = [given.mean, given.variance] if self.outputs.variance else [given.mean]
+        if (nodes := nodes_of(likelihood)) is not None and nodes.are_in(given.mean, latent):
+            averages.append((0, lambda values: nodes.average(values, latent)))
+        if (mixture := calling.mixture_in(model)) is not None and calling.has_components(mixture, latent):
+            averages.append((mixture._mixture_axis(latent), mixture._average))
+        for axis, average in averages:
+            means, *variances = (moment.movedim(axis, 0) for moment in moments)
+            mean = average(means)
+            moments = [mean, *(average(variance) + average((means - mean) ** 2) for variance in variances)]
+        return moments
+
+
+def called(model: Any, likelihood: Any, points: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+    """Each distribution of ``model(x)``, and of ``likelihood(model(x))``."""
+    arguments = calling.arguments(model, points)
+    with calling.same_draws(calling.has_layers(model)):
+        given = output = model(*arguments)
+    calling.require_normal(model, output)
+    if likelihood is not None:
+        inputs = points if isinstance(model, IndependentModelList) else arguments
+        given = likelihood(*calling.likelihood_arguments(likelihood, tree_map(at_test_points, output), inputs))
+    return calling.flattened(output), calling.flattened(given)
+
+
+@contextmanager
+def predicting(device: torch.device) -> Iterator[None]:
+    """Plain predictions, with no effect on random numbers and no warning about our own calls."""
+    with exclusively(), seeded(0, device), settings.prior_mode(False), settings.skip_posterior_variances(False):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def require_same_copy(model: Any, likelihood: Any, points: Sequence[Tensor]) -> bool:
+    """Refuse a model that predicts differently once copied, as one does that looks its state up by identity.
+
+    Tells whether the model took the points at all.
+    """
+
+    def moments(model: Any, likelihood: Any) -> list[Tensor]:
+        with predicting(points[0].device):
+            for root in (model, likelihood):
+                if root is not None and any(module.training for module in root.modules()):
+                    root.eval()
+            found = map(with_moments, called(model, likelihood, [x.clone() for x in points])[1])
+            return [moment for given in found for moment in (given.mean, given.variance)]
+
+    copy = Isolator()((model, likelihood))
+    with _restored([model, likelihood]):
+        try:
+            expected = moments(model, likelihood)
+        except FORWARD_ERRORS:
+            return False
+    for got, want in zip(moments(*copy), expected, strict=True):
+        allowed = torch.finfo(want.dtype).eps ** 0.5 * want.abs().max().item()
+        if got.shape != want.shape or not torch.allclose(got, want, rtol=0, atol=allowed, equal_nan=True):
+            raise ExportError(
+                f"A copy of this {type(model).__name__} does not predict what the model itself does.\n"
+                "Keep whatever its __call__ and hooks read in attributes, parameters or buffers."
+            )
+    return True
+
+
+@contextmanager
+def _restored(roots: Sequence[torch.nn.Module | None]) -> Iterator[None]:
+    """Undo what a call does to these modules: modes, caches, first-call initialization and the user's own notes."""
+    stores = [vars(module) for root in roots if root is not None for module in root.modules()]
+    values = [value for store in stores for value in store.values()]
+    containers = [(each, each.copy()) for each in (*stores, *values) if isinstance(each, dict | list | set)]
+    values += [value for each, _ in containers if isinstance(each, dict) for value in each.values()]
+    tensors = {id(value): (value, value.detach().clone()) for value in values if isinstance(value, Tensor)}
+    empty = [value for value in values if isinstance(value, PosteriorCache) and value.posterior is None]
+    try:
+        yield
+    finally:
+        for cache in empty:
+            cache.clear()
+        # Only what has changed is written, since another thread may be predicting.
+        for tensor, before in tensors.values():
+            if not tensor.is_sparse and not (tensor.shape == before.shape and tensor.allclose(before, 0, 0, True)):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.data.copy_(before) if tensor.shape == before.shape else before
+        for container, saved in containers:
+            if isinstance(container, list):
+                container[:] = saved
+            else:
+                for key in set(container) - set(saved):
+                    container.pop(key) if isinstance(container, dict) else container.remove(key)
+                container.update(saved)

@@ -1,0 +1,196 @@
+"""Dropping from a conditioned copy whatever no prediction reads, and saying what training data is left."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from covary._posterior import Posterior
+from covary._posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
+from covary.conversion.folded import ScaledLikelihood
+from covary.covariance import KernelCall
+from covary.deploy.user_code import is_library, names_in_library, names_read
+from covary.kernels import InducingPointKernel
+from covary.likelihoods import DirichletClassificationLikelihood
+from covary.likelihoods.noise_models import FixedGaussianNoise
+from covary.models import ExactGP
+from covary.module import Module
+from covary.variational import GridInterpolationVariationalStrategy, _VariationalStrategy
+
+# What the library's modules need only until they are conditioned. Others declare it as `_training_only`.
+_TRAINING_ONLY: dict[type, tuple[str, ...]] = {
+    ExactGP: ("train_inputs", "train_targets", "likelihood"),
+    FixedGaussianNoise: ("noise",),
+    DirichletClassificationLikelihood: ("targets", "transformed_targets"),
+    ScaledLikelihood: ("known",),
+}
+_BY_COMPUTED_NAME = {"getattr", "attrgetter", "vars", "__dict__", "_buffers", "buffers", "named_buffers", "state_dict"}
+_FEW_ROWS, _MOST_ENTRIES = 8, 2**22
+
+TrainingData = tuple[ExactGP, Any, Any]
+"""An exact GP, with the inputs and the targets that it was conditioned on."""
+
+
+def trim(root: torch.nn.Module) -> list[TrainingData]:
+    """Drop the training data, and any attribute of the user's that no code of a prediction names. Returns the data."""
+    data = []
+    for gp in [module for module in root.modules() if isinstance(module, ExactGP)]:
+        if gp.frozen_posterior is not None:
+            data.append((gp, gp.train_inputs, gp.train_targets))
+            _trim_inputs(gp.frozen_posterior, partial(gp._prior, **gp._frozen_options or {}))
+    read, modules = names_read(root), list(root.modules())
+    bookkeeping = vars(Module()).keys()
+    for module in modules:
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        if isinstance(module, Module):
+            module._added_loss_terms = dict.fromkeys(module._added_loss_terms)  # they hold the last training step
+        declared = (name for kind, names in _TRAINING_ONLY.items() if isinstance(module, kind) for name in names)
+        drawn = {"likelihood"} if getattr(module, "_draws", None) else set()  # its tensors are looked up by path
+        for name in {*declared, *getattr(module, "_training_only", ())} - read - drawn:
+            value = module._buffers.get(name)
+            setattr(module, name, None if value is None else value.new_empty(0))
+        if not read & _BY_COMPUTED_NAME and not is_library(type(module)):
+            needed = read | bookkeeping | names_in_library(module)
+            for store in (vars(module), module._buffers):
+                for name in [name for name in store.keys() - needed if _may_hold_data(store[name])]:
+                    del store[name]
+    for module in root.modules():
+        for name, buffer in module._buffers.items():
+            # A view is saved with the whole of its parent.
+            if buffer is not None and not buffer.is_sparse and buffer.untyped_storage().nbytes() > buffer.nbytes:
+                module._buffers[name] = buffer.clone()
+    return data
+
+
+def _may_hold_data(value: Any) -> bool:
+    return not (callable(value) or isinstance(value, int | float | str | torch.Size | torch.dtype | None))
+
+
+def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
+    """Blank the stored training inputs, or those of their columns that do not reach the covariance."""
+    inputs = posterior.train_inputs
+    if not posterior.conditional._needs_points:
+        options: Iterator[list[Tensor]] = _made_up(inputs)
+    else:
+        blanked = _without_unused_columns(inputs, forward, posterior.route)
+        options = iter([blanked] if any(new is not old for new, old in zip(blanked, inputs, strict=True)) else [])
+    for rows in options:
+        with suppress(*FORWARD_ERRORS):
+            prior = forward(*rows)
+            if posterior.conditional._needs_points or prior.variance.isfinite().all():
+                posterior.anchor(prior)
+                for i, x in enumerate(rows):
+                    posterior.register_buffer(f"input_{i}", x)
+                return
+
+
+def _made_up(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Rows of the same shape that are not the data, for a ``forward`` that may accept only part of the space."""
+    for value in (0, 1, 0.5):
+        yield [torch.full_like(x, value) for x in inputs]
+    # Whole numbers may be indices, so those must be values that the data has.
+    for bits in (4, 12, 20):
+        rows = []
+        for x in inputs:
+            mantissa, exponent = np.frexp(x.cpu().double().mean(-2, keepdim=True).numpy())
+            rounded = torch.from_numpy(np.ldexp(np.round(mantissa * 2**bits), exponent - bits)).to(x)
+            rows.append(torch.where((x == x.long()).all(-2, keepdim=True), x.amin(-2, True), rounded).expand_as(x))
+        yield [x.clone() for x in rows]
+
+
+def _without_unused_columns(inputs: list[Tensor], forward: Forward, route: Route) -> list[Tensor]:
+    if sum(x.shape[-1] for x in inputs) < 2:
+        return inputs
+    count = inputs[0].shape[-2]
+    few = _spaced(inputs, _FEW_ROWS)
+    opaque = route is not Route.PAIRED or any(isinstance(k, KernelCall) for k in forward(*few)._covariance._leaves())
+
+    def features(rows: Sequence[Tensor], against: Sequence[Tensor]) -> list[Tensor]:
+        """All that a prediction takes from these training rows."""
+        if opaque:
+            prior, cross = joined(forward, rows, against)
+            return [prior.loc, prior.variance, cross.to_dense()]
+        anchors = [leaf._anchor() for leaf in forward(*rows)._covariance._leaves()]
+        return [anchor.inputs for anchor in anchors if anchor.inputs is not None]
+
+    def comparison(rows: list[Tensor], against: list[Tensor]) -> Callable[[list[Tensor]], bool]:
+        expected = features(rows, against)
+
+        def is_same(changed: list[Tensor]) -> bool:
+            with suppress(*FORWARD_ERRORS):
+                return all(torch.equal(a, b) for a, b in zip(features(changed, against), expected, strict=True))
+            return False
+
+        return is_same
+
+    # NaN makes itself known if it is read after all. Zero also serves a mask, where equal features prove it unread.
+    blanks, unused, is_same = (math.nan,) if opaque else (math.nan, 0.0), {}, comparison(few, few)
+    for column in _without_gradient(few, partial(features, against=few)):
+        fitting = (blank for blank in blanks if is_same(_blanked(few, {column: blank})))
+        if (blank := next(fitting, None)) is not None:
+            unused[column] = blank
+    if not unused:
+        return inputs
+    blanked = _blanked(inputs, unused)
+    return blanked if comparison(inputs, _spaced(inputs, min(max(_MOST_ENTRIES // count, 2), 256)))(blanked) else inputs
+
+
+def _spaced(inputs: Sequence[Tensor], count: int) -> list[Tensor]:
+    return [x[..., :: -(-x.shape[-2] // count), :].clone() for x in inputs]
+
+
+def _blanked(inputs: Sequence[Tensor], blanks: dict[tuple[int, int], float]) -> list[Tensor]:
+    """``blanks`` has the new value for some columns, by their input's position and their own."""
+    result = [x.clone() for x in inputs]
+    for (position, column), blank in blanks.items():
+        result[position][..., column] = blank if result[position].is_floating_point() else 0
+    return result
+
+
+def _without_gradient(inputs: list[Tensor], function: Callable[[list[Tensor]], list[Tensor]]) -> list[tuple[int, int]]:
+    """The columns that may be unused. One backward pass spares a wide model a trial for each."""
+    leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    with suppress(*FORWARD_ERRORS), torch.enable_grad():
+        torch.stack([(output + 1).square().sum() for output in function(leaves)]).sum().backward()
+    slopes = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+    flags = [(slope == 0).flatten(0, -2).all(0).cpu().tolist() for slope in slopes]
+    return [(position, column) for position, each in enumerate(flags) for column, flat in enumerate(each) if flat]
+
+
+def training_data_in(root: torch.nn.Module, data: Sequence[TrainingData], original: torch.nn.Module) -> str:
+    """What a trimmed copy of ``original`` still holds of its training data, in words. Empty if nothing."""
+    found, modules = [], set(root.modules())
+    stored = {module for part in modules if isinstance(part, Posterior) for module in part.modules()}
+    values = [(*vars(module).values(), *module._buffers.values()) for module in modules - stored]
+    held = [
+        leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not isinstance(leaf, torch.nn.Parameter)
+    ]
+    for gp, inputs, targets in data:
+        count = inputs[0].shape[-2]
+        if gp not in modules or gp.frozen_posterior is None:  # a noise model whose likelihood is not served
+            continue
+        if gp.frozen_posterior.conditional._needs_points:
+            found.append(f"the inputs or features of {count:,} rows, and weights that give their targets away")
+        elif any(t.numel() >= count and _among(x.flatten()[:_FEW_ROWS], t) for t in held for x in (*inputs, targets)):
+            found.append(f"data of {count:,} rows that the model's own code reads")
+    rows = [x for _, inputs, _ in data for x in inputs]
+    for module in original.modules():
+        if isinstance(module, InducingPointKernel | _VariationalStrategy) and hasattr(module, "inducing_points"):
+            points = module.inducing_points
+            if any(_among(points.detach().cpu(), x) for x in rows):
+                found.append("inducing points that are training rows")
+            elif not (points.requires_grad or isinstance(module, GridInterpolationVariationalStrategy)):
+                found.append("inducing points that were not learned, which are training rows if they began as such")
+    return "; ".join(dict.fromkeys(found))
+
+
+def _among(rows: Tensor, tensor: Tensor) -> bool:
+    """Whether every entry of some row occurs in the tensor."""
+    return not tensor.is_sparse and bool(torch.isin(rows.double(), tensor.double()).all(-1).any())
