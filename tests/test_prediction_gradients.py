@@ -404,3 +404,14 @@ def test_blocks_that_are_computed_again_refuse_an_input_that_has_changed_in_plac
     x.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         total.backward()
+
+
+@pytest.mark.parametrize("name", ["rbf", "own_kernels", "kronecker", "sgpr", "plain"])
+def test_a_vectorized_backward_pass_gives_each_row_of_the_jacobian(name):
+    case = Case(name)
+    tensors, prediction = [*case.learned, case.query[0].requires_grad_()], case.predict()
+    values = (prediction.mean + prediction.variance).flatten()[:2]
+    grad = partial(torch.autograd.grad, values, retain_graph=True, allow_unused=True)
+    for wanted in (tensors, tensors[-1:]):
+        found = grad(wanted, torch.eye(2), is_grads_batched=True)
+        close([None if rows is None else rows[1] for rows in found], grad(wanted, torch.eye(2)[1]))

@@ -30,9 +30,11 @@ class _Entry:
 
     def __init__(self, conditioning: Conditioning, posterior: Posterior) -> None:
         self.posterior = posterior
-        before = copied(state_of(conditioning))
-        witness, probed = Witness(conditioning), state_of(conditioning)
-        _, operands = witness.operands(conditioning)
+        first = state_of(conditioning)
+        before, witness, probed = copied(first), Witness(conditioning), state_of(conditioning)
+        contained = not witness.is_random and is_self_contained(conditioning.model, probed)
+        # Recording operands takes as long as conditioning on a hundred points.
+        operands = [] if contained and not _results(first, probed) else witness.operands(conditioning)[1]
         outside = _outside(probed, operands)
         before |= copied(outside)
         posterior.rehearse(conditioning.model, conditioning.forward)
@@ -43,10 +45,10 @@ class _Entry:
         self.copies = {key: value for key, value in after.items() if key[:2] not in self.outputs}
         self.reads_outside, self.outside_keys = bool(outside), outside.keys() - self.outputs
         tensors = {key: copy for key, copy in self.copies.items() if isinstance(copy, Tensor)}
-        leftovers = _leftovers(conditioning, probed, self.originals, operands)
+        leftovers = _leftovers(conditioning, _results(probed, self.originals), operands)
         self.stored = Stored(witness, tensors, leftovers, len({id(self.originals[key]) for key in tensors}))
         self.checked_under = _settings_in_force()
-        if not (outside or self.outputs or witness.is_random) and is_self_contained(conditioning.model, self.originals):
+        if contained and not (outside or self.outputs):
             self.stored.contained = _detached_copy(conditioning, self.originals, tensors)
 
     def matches(self, state: State, captured: bool) -> bool:
@@ -100,14 +102,19 @@ def _outside(state: State, operands: Sequence[Tensor]) -> State:
     return {(_OUTSIDE, i): tensor for i, tensor in enumerate(t for t in operands if id(t) not in held)}
 
 
-def _leftovers(conditioning: Conditioning, before: State, after: State, operands: Sequence[Tensor]) -> frozenset[Key]:
-    """Where the model holds a result that conditioning does not read: a loss, a prediction, or what forward stores."""
-    results = {}
-    for key, value in before.items():
-        tensor = value.loc if isinstance(value, MultivariateNormal) else value
-        is_attribute = key[0] is not None and isinstance(tensor, Tensor)
-        if is_attribute and (tensor.grad_fn is not None or after.get(key) is not value):
-            results[key] = tensor
+def _results(before: State, after: State) -> dict[Key, Tensor]:
+    """The model's attributes that hold a result: one with a graph, or one that forward has just replaced."""
+    tensors = {key: value.loc if isinstance(value, MultivariateNormal) else value for key, value in before.items()}
+    return {
+        key: tensor
+        for key, tensor in tensors.items()
+        if key[0] is not None and isinstance(tensor, Tensor)
+        if tensor.grad_fn is not None or after.get(key) is not before[key]
+    }
+
+
+def _leftovers(conditioning: Conditioning, results: dict[Key, Tensor], operands: Sequence[Tensor]) -> frozenset[Key]:
+    """The results that conditioning does not read, such as a loss, a prediction, or what forward stores."""
     if not results:
         return frozenset()
     model = conditioning.model

@@ -7,6 +7,7 @@ the backward pass conditions and predicts again under autograd.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from functools import partial, reduce
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._capture import is_asked_for
+from covary._capture import is_asked_for, is_transformed
 from covary.covariance import Covariance, Leaf, Span
 from covary.distributions import MultivariateNormal
 from covary.linalg import replay
@@ -22,11 +23,22 @@ from covary.linalg import replay
 Read = Callable[[Any], Any]
 
 
+class Reuse(Enum):
+    """How much of the stored posterior a prediction uses when it is computed again."""
+
+    POSTERIOR = auto()
+    """All of it, as constants."""
+    FACTOR = auto()
+    """Its factor, to solve with."""
+    NOTHING = auto()
+    """A vectorized backward pass can follow only torch's own operations."""
+
+
 class Link(NamedTuple):
     """What a result depends on, and how to compute it again."""
 
-    run: Callable[[Sequence[Tensor], Sequence[Tensor], bool, Read], Tensor]
-    """``run(points, learned, condition, read)`` predicts again, from the stored posterior unless ``condition``."""
+    run: Callable[[Sequence[Tensor], Sequence[Tensor], Reuse, Read], Tensor]
+    """``run(points, learned, reuse, read)`` predicts again, and gives ``read(prediction)``."""
     points: Sequence[Tensor]
     """The tensors that the posterior does not depend on."""
     learned: Sequence[Tensor]
@@ -37,8 +49,8 @@ class Link(NamedTuple):
     def then(self, read: Read) -> Link:
         return Link(self.run, self.points, self.learned, (*self.reads, read))
 
-    def recompute(self, points: Sequence[Tensor], learned: Sequence[Tensor], condition: bool) -> Tensor:
-        return self.run(points, learned, condition, partial(reduce, lambda value, read: read(value), self.reads))
+    def recompute(self, points: Sequence[Tensor], learned: Sequence[Tensor], reuse: Reuse) -> Tensor:
+        return self.run(points, learned, reuse, partial(reduce, lambda value, read: read(value), self.reads))
 
     def attach(self, value: Tensor) -> Tensor:
         """``value``, with the gradient of the recomputed result. Its own graph, if any, must lead to the points."""
@@ -92,9 +104,10 @@ class _Known(torch.autograd.Function):
         link = ctx.link
         count, unasked = len(link.points), [None] * len(link.learned)
         if upstream is not None and is_asked_for(link.learned):
+            reuse = Reuse.NOTHING if is_transformed(upstream) else Reuse.FACTOR
 
             def whole(*tensors: Tensor) -> Tensor:
-                return link.recompute(tensors[:count], tensors[count:], True)
+                return link.recompute(tensors[:count], tensors[count:], reuse)
 
             return None, None, *replay(whole, [*link.points, *link.learned], upstream)
         if upstream is None or (ctx.needs_input_grad[0] and not torch.is_grad_enabled()):
@@ -106,17 +119,17 @@ class _Known(torch.autograd.Function):
 def _slope(link: Link, position: int, upstream: Tensor) -> Tensor:
     """The gradient in one of the points. It is itself a result with a link, so derivatives of any order are right."""
 
-    def run(points: Sequence[Tensor], learned: Sequence[Tensor], condition: bool, read: Read) -> Tensor:
+    def run(points: Sequence[Tensor], learned: Sequence[Tensor], reuse: Reuse, read: Read) -> Tensor:
         *others, weights = points
 
         def moved(point: Tensor) -> Tensor:
-            return link.recompute([*others[:position], point, *others[position + 1 :]], learned, condition)
+            return link.recompute([*others[:position], point, *others[position + 1 :]], learned, reuse)
 
         (slope,) = replay(moved, [others[position]], weights)
         return read(torch.zeros_like(others[position]) if slope is None else slope)
 
     again = Link(run, [*link.points, upstream], link.learned)
-    value = again.recompute(again.points, again.learned, False)
+    value = again.recompute(again.points, again.learned, Reuse.POSTERIOR)
     return again.attach(value) if torch.is_grad_enabled() else value
 
 

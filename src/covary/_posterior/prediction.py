@@ -17,7 +17,7 @@ from covary._binding import Snapshot, descendants, held_tensors, holding
 from covary._capture import capturing, transforming, untransformed
 from covary._entry import entry_point
 from covary._posterior.conditioning import Conditioning
-from covary._posterior.gradients import Link, Pinned, Read, Recomputed, with_gradients
+from covary._posterior.gradients import Link, Pinned, Read, Recomputed, Reuse, with_gradients
 from covary._posterior.operands import ReplaceOperands
 from covary._posterior.posterior import Posterior
 from covary._posterior.state import Key, State
@@ -126,9 +126,11 @@ class _Call:
         with torch.enable_grad():
             return with_gradients(prediction, Link(self._predict, [x.clone() for x in inputs], self.learned))
 
-    def _predict(self, points: Sequence[Tensor], learned: Sequence[Tensor], condition: bool, read: Read) -> Tensor:
+    def _predict(self, points: Sequence[Tensor], learned: Sequence[Tensor], reuse: Reuse, read: Read) -> Tensor:
         with self._restored(learned) as conditioning:
-            posterior = conditioning.condition(self.posterior) if condition else self.posterior
+            posterior = self.posterior
+            if reuse is not Reuse.POSTERIOR:
+                posterior = conditioning.condition(posterior if reuse is Reuse.FACTOR else None)
             result = read(posterior.predict(conditioning.model, conditioning.forward, points))
         _require_closed([result], [*points, *learned], conditioning)
         return result
