@@ -115,7 +115,8 @@ class Snapshot(Generic[T]):
         return self._rebuilt(self._root, built)
 
     def _rebuilt(self, value: Any, built: dict[int, Any]) -> Any:
-        key, kind = id(value), type(value)
+        key = id(value)
+        kind: Any = type(value)
         if key in built:
             return built[key]
         if kind is MethodType and id(value.__self__) in built:

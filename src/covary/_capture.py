@@ -64,7 +64,7 @@ def is_transformed(tensor: Tensor) -> bool:
 def is_asked_for(tensors: Sequence[Tensor]) -> bool:
     """Whether the running backward pass needs the gradient of any of these tensors."""
     nodes = {tensor.grad_fn for tensor in tensors if tensor.requires_grad}
-    return None in nodes or any(map(torch._C._will_engine_execute_node, nodes))  # type: ignore[attr-defined]
+    return any(node is None or torch._C._will_engine_execute_node(node) for node in nodes)
 
 
 def values(tensor: Tensor) -> Tensor:
@@ -118,7 +118,8 @@ def is_trace_input(tensor: Tensor, is_weight: bool) -> bool:
         return False
     if is_weight and node.kind() == "prim::Param" and exporting_onnx():
         return False
-    pending, seen = [node], set()
+    pending = [node]
+    seen: set[int] = set()
     for node in pending:
         if node.kind() == "prim::Param":
             return True
