@@ -4,7 +4,7 @@ The whitened q(u) means something else under another jitter. So it cannot follow
 without changing what stored state dicts predict. `fit` chooses it once, and the state dict keeps the choice.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from covary.variational import LMCVariationalStrategy, _VariationalStrategy
 _SMALL_VARIANCE = 0.03
 
 
-def has_default_jitter(module: Any) -> bool:
+def has_default_jitter(module: torch.nn.Module) -> TypeGuard[_VariationalStrategy]:
     return isinstance(module, _VariationalStrategy) and getattr(module, "_jitter_val", 0.0) is None
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,9 +28,7 @@ def promote(trained: torch.nn.Module, data: Sequence[Tensor], call: Callable[[],
     ]
     for modules in everything, own:
         if _runs(trained, modules, call, data[0].device):
-            strategies: dict[Any, float] = {
-                module: module.jitter_val for module in modules if has_default_jitter(module)
-            }
+            strategies = {module: module.jitter_val for module in modules if has_default_jitter(module)}
             _cast(modules)
             for strategy, jitter in strategies.items():
                 if strategy.jitter_val != jitter:  # a model that loads the state dict may be in float32 again
