@@ -20,7 +20,7 @@ from covary.deploy.predictor import Predictor
 from covary.deploy.trimming import trim
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
 from covary.errors import ExportError, NumericalWarning
-from covary.models import GP, ExactGP, IndependentModelList
+from covary.models import GP, ExactGP
 
 
 def freeze(
@@ -120,13 +120,14 @@ class Source(NamedTuple):
         has_variance = "variance" in self.head.names(self.outputs)
         if rank is not None and not (isinstance(rank, Integral) and int(rank) > 0 and has_variance):
             raise ValueError(f"rank must be a positive whole number, for a GP with variance=True. It is {rank!r}.")
+        parts = parts_to_serve(self.model, self.likelihood)
         # Apart, because conditioning one member may change a module that it shares, such as a kernel's grid.
-        copies = [(isolator := Isolator(), isolator(part)) for part in parts_to_serve(self.model, self.likelihood)]
+        copies = [(isolator := Isolator(), isolator(part)) for part in parts]
         members = [Member(*part) for _, part in copies]
         for member in members:
             settle(member)
         listed, copied = (
-            isinstance(self.model, IndependentModelList),
+            parts[0][0] is not self.model,
             CopiedTensors(*(isolator for isolator, _ in copies)),
         )
         return Predictor(members, listed, self.outputs, Isolator()(self.head), copied)

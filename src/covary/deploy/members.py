@@ -183,6 +183,9 @@ class Member(torch.nn.Module):
                 raise ShapeError(f"{type(gp).__name__}.forward must return its last layer's output, samples and all.")
             joint = [observed._by_point().covariance_matrix] if outputs.covariance else []
             each.append(([*found, *joint], len(latent.event_shape) > 1))
+        if isinstance(output, list | tuple) and len(each) == 1 and not each[0][1]:  # a list of one is one task
+            moments, count = each[0][0], 1 + outputs.variance
+            return [([*(moment.unsqueeze(-1) for moment in moments[:count]), *moments[count:]], True)]
         return each
 
 

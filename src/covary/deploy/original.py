@@ -55,11 +55,12 @@ class Original:
             return self._moments(points)[0]
 
     def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
-        latents, observations = called(self.model, self.likelihood, points)
+        output, given = called(self.model, self.likelihood, points)
+        latents, observations = calling.flattened(output), calling.flattened(given)
         models, likelihoods = (calling.listed_parts(root, len(latents)) for root in (self.model, self.likelihood))
         each = [self._reduced(*row) for row in zip(models, likelihoods, latents, observations, strict=True)]
         tasks = [len(latent.event_shape) > 1 for latent in latents]
-        listed = len(each) > 1 or isinstance(self.model, IndependentModelList)
+        listed = isinstance(output, list | tuple)
         if listed:
             columns = [[m if has else m[..., None] for m in own] for own, has in zip(each, tasks, strict=True)]
             found = [torch.cat(moments, -1) for moments in zip(*columns, strict=True)]
@@ -85,8 +86,8 @@ class Original:
         return moments
 
 
-def called(model: Any, likelihood: Any, points: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-    """Each distribution of ``model(x)``, and of ``likelihood(model(x))``."""
+def called(model: Any, likelihood: Any, points: Sequence[Tensor]) -> tuple[Any, Any]:
+    """``model(x)`` and ``likelihood(model(x))``."""
     arguments = calling.arguments(model, points)
     with calling.same_draws(calling.has_layers(model)):
         given = output = model(*arguments)
@@ -94,7 +95,7 @@ def called(model: Any, likelihood: Any, points: Sequence[Tensor]) -> tuple[list[
     if likelihood is not None:
         inputs = points if isinstance(model, IndependentModelList) else arguments
         given = likelihood(*calling.likelihood_arguments(likelihood, tree_map(at_test_points, output), inputs))
-    return calling.flattened(output), calling.flattened(given)
+    return output, given
 
 
 @contextmanager
@@ -116,7 +117,7 @@ def require_same_copy(model: Any, likelihood: Any, points: Sequence[Tensor]) -> 
             for root in (model, likelihood):
                 if root is not None and any(module.training for module in root.modules()):
                     root.eval()
-            found = map(with_moments, called(model, likelihood, [x.clone() for x in points])[1])
+            found = map(with_moments, calling.flattened(called(model, likelihood, [x.clone() for x in points])[1]))
             return [moment for given in found for moment in (given.mean, given.variance)]
 
     copy = Isolator()((model, likelihood))
