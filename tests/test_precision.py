@@ -375,3 +375,11 @@ def test_samples_of_small_targets_have_the_predicted_spread():
     with torch.no_grad():
         prediction = model.eval()(torch.linspace(0, 1, 60))
         torch.testing.assert_close(prediction.sample((2000,)).std(0), prediction.stddev, rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("name", ["whitened", "unwhitened", "lmc"])
+def test_the_floor_leaves_a_selection_of_a_variational_prediction_alone(name):
+    model, rows = VARIATIONAL[name]().eval(), torch.tensor([3, 0, 2])
+    with torch.no_grad():
+        prediction = model(torch.rand(5, 1))
+        torch.testing.assert_close(prediction[rows].variance, prediction.variance[rows])

@@ -14,7 +14,7 @@ from covary._tensors import broadcast_shapes, cast, exact_product, features, pro
 from covary._workspace import product
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
-from covary.covariance.leaves import Dense, Diagonal, Leaf, same_span
+from covary.covariance.leaves import Dense, Leaf, same_span
 
 
 def floored(variance: Tensor, prior: Tensor) -> Tensor:
@@ -28,6 +28,7 @@ class Reduced(Leaf):
     """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
 
     _tileable = False
+    _is_posterior = True
 
     def __init__(
         self,
@@ -91,8 +92,8 @@ class Reduced(Leaf):
             self._variances[with_grad] = self._explained()
         prior = self.prior._diagonal()
         variance = prior - self._variances[with_grad]
-        # Over a diagonal of zeros this is no posterior, but one negative term of a sum.
-        return cast(variance if isinstance(self.prior, Diagonal) else floored(variance, prior), self.result)
+        variance = torch.where(prior > 0, floored(variance, prior), variance) if self._is_posterior else variance
+        return cast(variance, self.result)
 
     def _parts(self) -> list[Covariance]:
         return [self.prior, self.left, *([] if self.right is None else [self.right]), *map(Dense, self.panels)]
@@ -134,3 +135,9 @@ class Reduced(Leaf):
         return (
             self if self.right is None else type(self)(self.prior.mT, self.right, self.left, self.panels, self.result)
         )
+
+
+class Reduction(Reduced):
+    """The same over a prior of zeros. It is one negative term of a sum, so its diagonal has no floor."""
+
+    _is_posterior = False
