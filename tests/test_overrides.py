@@ -321,3 +321,43 @@ def test_a_patch_that_calls_the_replaced_method_acts_on_each_copy_s_own_paramete
     close([frozen(z)[0], twin(z).mean], [expected, expected])
     twin.kernel.lengthscale = 0.05
     close(twin(z).mean, model(z).mean)
+
+
+@pytest.mark.parametrize("kind", ["base", "tasks", "override"])
+def test_noise_stays_with_its_row_when_fit_shuffles_them(kind):
+    likelihoods, tasks = covary.likelihoods, [2] if kind == "tasks" else []
+    known, y = torch.logspace(-2, 1, 6 * 2 ** len(tasks)).view(6, *tasks), torch.randn(6, *tasks)
+
+    class Stored(likelihoods.GaussianLikelihood):
+        def _shaped_noise_covar(self, base_shape, *params, **kwargs):
+            return covary.operators.DiagLinearOperator(known * self.noise)
+
+    noise_model = likelihoods.noise_models.FixedGaussianNoise(known)
+    likelihood = {
+        "base": likelihoods._GaussianLikelihoodBase(noise_model),
+        "tasks": likelihoods._MultitaskGaussianLikelihoodBase(2, noise_model),
+        "override": Stored(),
+    }[kind]
+    model = overriding.variational(covary, likelihood, y, tasks)
+    model.requires_grad_(False).mean.raw_constant.requires_grad_()
+    report = covary.fit(model, model.x, y, max_iterations=1, learning_rate=1e-9)
+    close(report.objective, overriding.objective(covary, model).item(), 1e-6)
+
+
+def test_fit_trains_a_hyperparameter_whose_property_has_no_setter():
+    class Stretched(covary.kernels.RBFKernel):
+        @property
+        def lengthscale(self):
+            return 2 * super().lengthscale
+
+    x = torch.linspace(0, 1, 15)[:, None]
+    y = torch.sin(6 * x[:, 0]) + 0.1 * torch.randn(15)
+    models = [zoo.Exact(x, y, kind()) for kind in (Stretched, covary.kernels.RBFKernel)]
+    close(*[covary.fit(model).objective for model in models], 1e-4)
+
+
+@pytest.mark.parametrize("part", ["student", "poisson"])
+def test_a_frozen_model_averages_over_the_samples_of_an_overridden_marginal(part):
+    changed, plain = built(part, covary, by_subclass("marginal", False)), built(part, covary)
+    found, expected = (covary.freeze(m.eval(), likelihood=m.likelihood)(m.points(3))[0] for m in (changed, plain))
+    close(found, overriding.FACTOR * expected, 2e-3)  # fixed samples against quadrature

@@ -12,16 +12,17 @@ from tqdm import tqdm
 
 from covary import _group, settings
 from covary._checks import masking, require_finite, require_one_device
+from covary._overrides import runs_no_user_code
 from covary._randomness import generators, seeded
 from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, NotPSDError, OutOfBoundsError, ShapeError
 from covary.likelihoods import (
-    FixedNoiseGaussianLikelihood,
     LaplaceLikelihood,
     StudentTLikelihood,
     _GaussianLikelihoodBase,
 )
+from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
 from covary.models.exact_gp import checked_inputs
@@ -148,20 +149,25 @@ class Descent:
 
     def _order(self) -> Tensor:
         order = torch.randperm(len(self.share), device="cpu")
+        # A user's likelihood may hold something for each row. Smaller batches would fail on its shape.
+        if self.batches == 1 and not runs_no_user_code(self.objective.likelihood):
+            order = order.sort().values
         return (self.share.start + self.share.step * order).to(self.x.device)
 
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         likelihood: Any = self.objective.likelihood
-        known = isinstance(likelihood, FixedNoiseGaussianLikelihood)
-        if known and likelihood.noise_covar.noise.shape[-1] != self.count:
-            raise ShapeError(f"The likelihood must hold one known noise for each of the {self.count} rows of x.")
-        options = {"noise": likelihood.noise_covar.noise[..., rows]} if known else {}
+        known, options = getattr(likelihood, "noise_covar", None), {}
+        if isinstance(known, FixedGaussianNoise):
+            if known.noise.shape[likelihood._point_axis] != self.count:
+                raise ShapeError(f"The likelihood must hold one known noise for each of the {self.count} rows of x.")
+            options["noise"] = known.noise.index_select(likelihood._point_axis, rows)
         return self.x[..., rows, :], self.y.index_select(self.axis, rows), options
 
     def _sample(self, count: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """A batch of about that many rows from all the processes, since one shard may be unlike the rest."""
         x, y, options = self._batch(self._order()[: math.ceil(count * len(self.share) / self.total)])
-        return concatenated(x, -2), concatenated(y, self.axis), {k: concatenated(t, -1) for k, t in options.items()}
+        axis = getattr(self.objective.likelihood, "_point_axis", -1)
+        return concatenated(x, -2), concatenated(y, self.axis), {k: concatenated(t, axis) for k, t in options.items()}
 
     def _evaluate(self, rows: Tensor) -> Tensor:
         x, y, options = self._batch(rows)
