@@ -379,7 +379,7 @@ def test_samples_of_small_targets_have_the_predicted_spread():
 
 @pytest.mark.parametrize("name", ["whitened", "unwhitened", "lmc"])
 def test_the_floor_leaves_a_selection_of_a_variational_prediction_alone(name):
-    model, rows = VARIATIONAL[name]().eval(), torch.tensor([3, 0, 2])
+    model, rows = VARIATIONAL[name]().double().eval(), torch.tensor([3, 0, 2])
     with torch.no_grad():
-        prediction = model(torch.rand(5, 1))
+        prediction = model(torch.rand(5, 1).double())
         torch.testing.assert_close(prediction[rows].variance, prediction.variance[rows])
