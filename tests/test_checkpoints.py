@@ -34,7 +34,7 @@ def test_a_state_dict_of_version_1_predicts_as_it_did(name, version1):
     )
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_checkpoint_of_version_1_resumes_to_the_result_of_its_day(name, version1, tmp_path):
     path, arguments = shutil.copy(STORED / f"version1_{name}.checkpoint", tmp_path), built(name)
     report = fit(name, arguments, checkpoint=path)

@@ -95,7 +95,7 @@ class Mixed(covary.models.ApproximateGP):
         return covary.distributions.MultivariateNormal(torch.zeros_like(x[..., 0]), self.kernel(x))
 
 
-@pytest.mark.parametrize("tasks", [False, True])
+@pytest.mark.parametrize("tasks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_variational_fit_to_small_targets_is_as_sure_as_one_to_large(tasks):
     found = []
     with default_dtype(torch.float32):
