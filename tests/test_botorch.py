@@ -5,11 +5,17 @@ import math
 import pickle
 import subprocess
 import sys
+from functools import partial
+from operator import attrgetter
 
 import gpytorch
+import onnxruntime
 import pytest
 import torch
 from botorch import acquisition
+from botorch.acquisition.active_learning import qNegIntegratedPosteriorVariance
+from botorch.acquisition.input_constructors import get_acqf_input_constructor
+from botorch.acquisition.joint_entropy_search import qJointEntropySearch
 from botorch.acquisition.multi_objective import qLogNoisyExpectedHypervolumeImprovement
 from botorch.acquisition.objective import LinearMCObjective, ScalarizedPosteriorTransform
 from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
@@ -25,12 +31,13 @@ from botorch.models.transforms.input import Warp
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 from botorch.sampling.pathwise import get_matheron_path_model
+from botorch.sampling.pathwise.utils import get_train_inputs, get_train_targets
 from second_device import second_device
 from zoo import exactly
 
 import covary
 from covary.botorch import SaasSurrogate, StandardSurrogate, as_model, shortcut
-from covary.errors import GPInputWarning, NanError, ShapeError
+from covary.errors import ConversionError, ExportError, GPInputWarning, NanError, ShapeError
 
 pytestmark = pytest.mark.filterwarnings("ignore::botorch.exceptions.BotorchWarning")
 D = 3
@@ -82,7 +89,7 @@ def exact(gp, kind, *mixins):
 
         def __init__(self):
             noise = gp.likelihoods.GaussianLikelihood if kind == "sum" else gp.likelihoods.MultitaskGaussianLikelihood
-            super().__init__(x, y.squeeze(-1) - 3, noise(num_tasks=2))
+            super().__init__(x, y.squeeze(-1) - 3, noise() if kind == "sum" else noise(num_tasks=2))
             self.mean_module = gp.means.ConstantMean(batch_shape=batch)
             self.covar_module = k.ScaleKernel(k.MaternKernel(ard_num_dims=D, batch_shape=batch), batch_shape=batch)
             if kind == "sum":
@@ -522,3 +529,189 @@ def test_inputs_far_outside_the_unit_cube_are_warned_of(kind, recwarn):
     assert not recwarn
     with pytest.warns(GPInputWarning, match="unit cube"):
         kind(x, y)
+
+
+def training_data(model):
+    found = [model.train_inputs, model.train_targets]
+    return [*found, get_train_inputs(model), get_train_inputs(model, True), get_train_targets(model)]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in PAIRS if kind not in ("variational", "sampled", "multitask")])
+def test_the_training_data_is_botorch_s_in_either_mode_and_after_conditioning(kind):
+    found, x = [], torch.rand(2, 3, D)
+    for model in PAIRS[kind]():
+        y, listed = torch.ones(4, 3, model.num_outputs).cumsum(1), kind == "list"
+        noise = {"noise": torch.full_like(y[0], 0.1)} if "known" in kind else {}
+        model.posterior(x)
+        models = [model, model.fantasize(x, sampler(2))]
+        if not listed:
+            models += [model.condition_on_observations(x[0], y[0], **noise)]
+            models += [models[-1].condition_on_observations(x[1], y[1], **noise)]
+        if "two" in kind:
+            models += [model.subset_output([1]), model.subset_output([1, 0])]
+        read = training_data if model.num_outputs == 1 or listed else attrgetter("train_inputs", "train_targets")
+        found.append([read(each) for each in models] + [read(copy.deepcopy(model).train())[0]])
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("kind", ["multitask", "independent"])
+def test_a_multitask_model_lists_its_further_observations_by_point(kind):
+    (x, y), new, seen = data(2), torch.rand(2, D), torch.rand(5, 2, 2)
+    more = written(kind)[0].condition_on_observations(new, seen)
+    assert_same(more.train_inputs, (torch.cat([x, new]).expand(5, -1, -1),))
+    assert_same(more.train_targets, torch.cat([y.expand(5, -1, -1) - 3, seen], 1))
+
+
+def test_a_new_surrogate_lists_its_inputs_as_they_were_given_until_it_is_fitted():
+    x, y = data()
+    ours, theirs = (kind(5 * x, y, input_transform=Normalize(D)) for kind in (StandardSurrogate, SingleTaskGP))
+    assert_same(training_data(ours), training_data(theirs))
+    ours.fit(max_iterations=1)
+    assert_same(training_data(ours), training_data(theirs.eval()))
+
+
+def test_a_sampled_surrogate_lists_its_data_and_a_variational_model_has_none():
+    (ours, theirs), x = sampled(), torch.rand(2, D)
+    assert_same(training_data(ours), training_data(theirs))
+    more = ours.condition_on_observations(x, x[:, :1])
+    assert_same([get_train_inputs(more)[0][12:], get_train_targets(more)[12:]], [x, x[:, 0]])
+    assert not any(hasattr(variational()[0], name) for name in ("train_inputs", "train_targets"))
+
+
+@pytest.mark.parametrize("kind", ["normalised", "two outputs"])
+def test_an_acquisition_function_that_reads_the_last_point_is_botorch_s(kind):
+    found, x = [], torch.rand(4, 1, D)
+    for model in PAIRS[kind]():
+        model.posterior(x)
+        model = model.condition_on_observations(x[0], torch.ones(1, model.num_outputs))
+        scalar = ScalarizedPosteriorTransform(torch.ones(model.num_outputs))
+        improvement = acquisition.ExpectedImprovement(model, 0.0, scalar)
+        found.append(acquisition.ProximalAcquisitionFunction(improvement, torch.ones(D))(x))
+    assert_same(*found)
+
+
+def test_botorch_builds_the_inputs_of_acquisition_functions_that_ask_for_the_targets():
+    for kind, options in ((qNegIntegratedPosteriorVariance, {}), (qJointEntropySearch, {"num_optima": 2})):
+        inputs = get_acqf_input_constructor(kind)(model=standard()[0], bounds=[(0.0, 1.0)] * D, **options)
+        assert kind(**inputs)(torch.rand(3, 1, D)).isfinite().all()
+
+
+@pytest.mark.parametrize("way", ["plain", "with gradients", "in a list"])
+@pytest.mark.parametrize(("outputs", "known"), [(1, False), (1, True), (2, False), (2, True)])
+def test_a_conditioned_surrogate_refits_on_all_its_data_and_leaves_its_parent_alone(outputs, known, way):
+    (x, y), test = data(outputs, 20), torch.rand(3, D)
+    x, y, noise = 5 * x, y + 0.2 * torch.randn_like(y), 0.05 + 0.1 * torch.rand_like(y) if known else None
+    inputs = Normalize(D, bounds=torch.tensor([[0.0] * D, [5.0] * D]))
+    parent = StandardSurrogate(x[:12], y[:12], noise[:12] if known else None, input_transform=inputs)
+    before, (scaled, scaled_noise) = moments(parent.posterior(test)), parent.outcome_transform(y, noise)
+    if way == "in a list" and outputs == 1:
+        given = {"noise": noise[12:]} if known else {}
+        (more,) = ModelListGP(parent).condition_on_observations([x[12:]], y[12:], **given).models
+    else:
+        new = x[12:].clone().requires_grad_(way != "plain")
+        more = parent.condition_on_observations(new, y[12:], scaled_noise[12:] if known else None)
+    whole = StandardSurrogate(x, scaled, scaled_noise, None, inputs)
+    more.fit(), whole.fit()
+    assert type(more) is StandardSurrogate
+    assert_same(more.posterior(test).mean, parent.outcome_transform.untransform(whole.posterior(test).mean)[0])
+    assert_same((more.train_X, more.train_Y, getattr(more, "train_Yvar", None)), (x, y, noise))
+    assert_same(moments(parent.posterior(test)), before)
+
+
+def test_a_conditioned_surrogate_outlives_a_refit_of_its_parent_and_samples_on_all_its_data():
+    (x, y), test = data(), torch.rand(3, D)
+    parent = StandardSurrogate(x[:8], y[:8])
+    more = parent.condition_on_observations(x[8:], y[8:])
+    before = moments(more.posterior(test))
+    parent.fit()
+    assert_same(moments(more.posterior(test)), before)
+    more = sampled()[0].condition_on_observations(test, y[:3])
+    more.fit(warmup=5, samples=2, thinning=1)
+    assert more.batch_shape == (2,) and more.model.train_targets.shape == (15,)
+
+
+def test_observations_that_cannot_be_training_data_are_not_passed_over_in_a_fit():
+    model, x = standard()[0], torch.rand(2, D)
+    with pytest.raises(NotImplementedError, match="batch of fantasies"):
+        model.fantasize(x, sampler(2)).fit()
+    with pytest.raises(NotImplementedError, match="known noise"):
+        model.condition_on_observations(x, x[:, :1], noise=x[:, 1:2]).fit()
+
+
+def conditioned(kind):
+    model, x = PAIRS[kind]()[0], torch.rand(2, D)
+    return model.condition_on_observations(x, x[:, : model.num_outputs])
+
+
+def with_own_call():
+    model, call = exact(covary, "sum"), covary.models.ExactGP.__call__
+    model.__class__ = type("Shifted", (type(model),), {"__call__": lambda self, x: call(self, x) + 300})
+    return as_model(model)
+
+
+SERVED = {
+    "own call": with_own_call,
+    **{kind: lambda kind=kind: PAIRS[kind]()[0] for kind in PAIRS},
+    **{f"{kind}, conditioned": partial(conditioned, kind) for kind in ("known noise", "two outputs", "multitask")},
+    "independent tasks": lambda: written("independent")[0],
+    "second output": lambda: standard(2)[0].subset_output([1]),
+    "outputs reversed": lambda: standard(2)[0].subset_output([1, 0]),
+    "list of surrogates": lambda: ModelListGP(standard()[0], standard(stretch=9, input_transform=Normalize(D))[0]),
+}
+
+
+def summary(model, x, noisy=False):
+    posterior = model.posterior(x, observation_noise=noisy)
+    names = ("mixture_mean", "mixture_variance") if hasattr(posterior, "mixture_mean") else ("mean", "variance")
+    return tuple(getattr(posterior, name).detach().squeeze(-1) for name in names)
+
+
+@pytest.mark.parametrize("noisy", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("kind", SERVED)
+def test_a_frozen_model_gives_its_posterior_and_needs_no_botorch(kind, noisy):
+    model = SERVED[kind]()
+    predictor = covary.freeze(model, likelihood=model.likelihood if noisy else None)
+    for x in (torch.rand(1, D), torch.rand(70, D), torch.rand(2, 4, D)):
+        assert_same(predictor(x), summary(model, x, noisy))
+    assert not [part for part in predictor.modules() if type(part).__module__.startswith(("botorch", "gpytorch"))]
+
+
+def test_a_pickled_surrogate_predictor_holds_no_outcome():
+    model, x = PAIRS["normalised"]()[0], torch.rand(2, D)
+    stored = pickle.dumps(covary.freeze(model))
+    assert_same(pickle.loads(stored)(x), summary(model, x))
+    assert not [y for y in (*model.train_Y, *model.train_targets) if y.numpy().tobytes() in stored]
+
+
+@pytest.mark.parametrize("suffix", [".pt", *(pytest.param(s, marks=pytest.mark.slow) for s in (".pt2", ".onnx"))])
+@pytest.mark.parametrize("kind", ["normalised", "two outputs, known noise", "sampled", "list of surrogates"])
+def test_an_exported_surrogate_gives_its_posterior(kind, suffix, tmp_path):
+    model, x, path = SERVED[kind](), torch.rand(7, D), tmp_path / f"model{suffix}"
+    covary.export(model, path, likelihood=model.likelihood)
+    if suffix == ".onnx":
+        found = map(torch.from_numpy, onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()}))
+    else:
+        found = (torch.jit.load(path) if suffix == ".pt" else torch.export.load(path).module())(x)
+    assert_same(tuple(found), summary(model, x, noisy=True))
+
+
+@pytest.mark.parametrize("kind", ["normalised", "two outputs"])
+def test_a_surrogate_freezes_with_every_option_as_botorch_s_model_does(kind):
+    x = torch.rand(4, D)
+    for options in ({"covariance": True, "gradients": True}, {"variance": False}):
+        assert_same(*[covary.freeze(model, **options)(x) for model in PAIRS[kind]()])
+    assert covary.freeze(PAIRS[kind]()[0], rank=2).rank_error > 0
+
+
+def test_a_posterior_that_cannot_be_frozen_is_refused():
+    model, x = standard()[0], torch.rand(2, D)
+    with pytest.raises(ConversionError, match="Standardize"):
+        covary.freeze(standard(outcome_transform=Log())[0])
+    for other in (model.fantasize(x, sampler(2)), conditioned("variational")):
+        with pytest.raises(NotImplementedError, match="further observations"):
+            covary.freeze(other)
+    shifted = type("Shifted", (StandardSurrogate,), {"posterior": lambda self, X: model.posterior(X + 1)})
+    with pytest.raises(ExportError, match="of its own"):
+        covary.freeze(shifted(*data()))
+    with pytest.raises(TypeError, match="own noise"):
+        covary.freeze(model, likelihood=covary.likelihoods.GaussianLikelihood())

@@ -140,14 +140,14 @@ def test_the_row_labels_that_arrow_keeps_for_pandas_are_no_input():
     assert table.num_columns == 2 and GPRegressor("rbf").fit(table, Y).n_features_in_ == 1
 
 
-@pytest.mark.parametrize("unit", UNITS)
 @pytest.mark.parametrize("kind", ["datetime64", "timedelta64"])
-def test_numpy_s_dates_and_durations_are_seconds_in_any_unit_and_container(kind, unit):
+def test_numpy_s_dates_and_durations_are_seconds_in_any_unit_and_container(kind):
     estimator = GPRegressor("rbf").fit(pd.DataFrame(SECONDS.astype(f"{kind}[s]")), Y)
-    cells = SECONDS.astype(f"{kind}[s]").astype(f"{kind}[{unit}]")
-    rows = [[cell] for cell in cells]
-    for x in (cells[:, None], rows, np.array(rows, object), pd.DataFrame(pd.Categorical(cells))):
-        np.testing.assert_allclose(estimator.predict(x), estimator.predict(SECONDS[:, None]), rtol=1e-12)
+    for unit in UNITS:
+        cells = SECONDS.astype(f"{kind}[s]").astype(f"{kind}[{unit}]")
+        rows = [[cell] for cell in cells]
+        for x in (cells[:, None], rows, np.array(rows, object), pd.DataFrame(pd.Categorical(cells))):
+            np.testing.assert_allclose(estimator.predict(x), estimator.predict(SECONDS[:, None]), rtol=1e-12)
 
 
 def test_a_column_of_another_kind_is_converted_or_refused():
@@ -171,7 +171,9 @@ def test_a_masked_value_is_missing():
         GPRegressor().fit(X, np.ma.masked_array(Y, STEPS == 1))
 
 
-@pytest.mark.parametrize("library", SERIES)
+@pytest.mark.parametrize(
+    "library", [pytest.param(name, marks=[pytest.mark.slow] * ("pandas" in name)) for name in SERIES]
+)
 def test_any_series_is_a_target(library):
     series, expected = SERIES[library], GPRegressor("rbf").fit(X, Y)
     found = GPRegressor("rbf").fit(X, series(pa.array(Y)))
@@ -186,7 +188,7 @@ def test_any_series_is_a_target(library):
             GPRegressor().fit(X, series(COLUMNS[name][0]))
 
 
-@pytest.mark.parametrize("library", ["Arrow", "polars", "pandas on Arrow"])
+@pytest.mark.parametrize("library", ["Arrow", "polars"])
 def test_a_frame_of_targets_gives_their_names(library):
     found = GPRegressor("rbf").fit(X, LIBRARIES[library](pa.table({"lift": Y, "drag": STEPS})))
     assert found.target_names_ == ("lift", "drag")

@@ -212,6 +212,24 @@ def test_a_kernel_with_code_of_its_own_is_refused_and_the_old_file_stays(fitted,
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
+def test_a_kernel_with_a_hook_is_refused(tmp_path):
+    (kernel := kernels.RBFKernel()).register_forward_hook(lambda module, inputs, matrix: matrix * 2)
+    with pytest.raises(ModelFileError, match="hooks"):
+        covary.save(GPRegressor(kernel).fit(X[:9], Y[:9]), tmp_path / "m.covary")
+
+
+def test_a_subclass_with_predictions_of_its_own_is_neither_saved_nor_frozen(tmp_path):
+    class Shifted(GPRegressor):
+        def predict(self, X):
+            return super().predict(X) + 300
+
+    estimator = Shifted("rbf").fit(X[:9], Y[:9])
+    with pytest.raises(ModelFileError, match="overrides predict"):
+        covary.save(estimator, tmp_path / "m.covary")
+    with pytest.raises(ExportError, match="overrides predict"):
+        covary.freeze(estimator)
+
+
 def test_metadata_takes_numpys_and_torchs_numbers(fitted, tmp_path):
     given = {"score": np.float32(0.5), "rows": np.int64(3), "kept": [np.True_, np.arange(2)], "loss": torch.tensor(2.0)}
     covary.save(fitted, tmp_path / "m.covary", given)

@@ -57,7 +57,7 @@ EXPORTS = {
 }
 
 
-def require_replaceable(path: Path, kind: FileKind | None) -> Path:
+def require_replaceable(path: Path, kind: FileKind) -> Path:
     """The file that ``path`` leads to. Raises an ``OSError`` unless that is absent, empty or of this kind."""
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
@@ -69,7 +69,7 @@ def require_replaceable(path: Path, kind: FileKind | None) -> Path:
         raise OSError(f"Cannot write {path}: it is not a regular file.")
     if not os.access(target.parent, os.W_OK | os.X_OK):
         raise PermissionError(f"Cannot write {path}: the folder {target.parent} is read-only.")
-    if kind and target.exists() and target.stat().st_size and not _is_of_kind(target, kind):
+    if target.exists() and target.stat().st_size and not _is_of_kind(target, kind):
         subject = f"it leads to {target}, which" if path.is_symlink() else "it exists, and"
         raise FileExistsError(f"Cannot write {path}: {subject} is not {kind.name}. Choose another name, or delete it.")
     return target
@@ -85,7 +85,7 @@ def _is_of_kind(path: Path, kind: FileKind) -> bool:
 
 
 @contextmanager
-def replacing(path: Path, kind: FileKind | None = None) -> Iterator[Path]:
+def replacing(path: Path, kind: FileKind) -> Iterator[Path]:
     """A draft that takes the place of ``path`` in one step, if the block succeeds and no other kind of file is there.
 
     Any ``<name>.<eight hex digits>.data`` written beside the draft goes first, and replaces those that the old file

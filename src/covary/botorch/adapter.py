@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform
@@ -18,18 +20,21 @@ from torch import Tensor
 
 from covary import settings
 from covary._checks import require_finite
+from covary._overrides import is_overridden
 from covary._posterior.pairing import join
 from covary._tensors import broadcast_shapes
 from covary.botorch import shortcut
 from covary.botorch.distributions import translated
 from covary.botorch.fantasies import Fantasies
+from covary.botorch.layout import Layout, layout_of
+from covary.botorch.serving import served
 from covary.covariance import Covariance, Diagonal
+from covary.deploy.members import Head, Packed
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
-from covary.errors import ShapeError
+from covary.errors import ExportError, ShapeError
 from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, _GaussianLikelihoodBase
-from covary.models import ApproximateGP, ExactGP, IndependentModelList
-from covary.models.deep_gps import DeepGP
+from covary.models import ExactGP, IndependentModelList
 
 DROP_FAILED = "Drop the rows of failed trials, or give them a pessimistic value."
 
@@ -56,63 +61,12 @@ def as_model(
             raise TypeError("For options of their own, wrap the members: ModelListGP(as_model(first, ...), ...).")
         members, start = [], 0
         for member in model.eval().models:
-            layout = _layout(member, False)
+            layout = layout_of(member, False)
             columns, start = list(range(start, start + layout.outputs)), start + layout.outputs
             own = None if outcome_transform is None else outcome_transform.subset_output(columns)
             members.append(Adapter(member, layout, None, input_transform, own))
         return ModelListGP(*members).eval()
-    return Adapter(model, _layout(model, outputs_in_batch), likelihood, input_transform, outcome_transform)
-
-
-class Layout(NamedTuple):
-    """How a model's predictions map to BoTorch's ``[..., q, outputs]``."""
-
-    batch: tuple[int, ...] = ()
-    """Without the draws, which the model may gain or lose after it is wrapped."""
-    outputs: int = 1
-    multitask: bool = False
-    """Whether it returns a multitask normal."""
-    in_batch: bool = False
-    """Whether it returns a batch of normals, the last dimension of which counts the outputs."""
-    spare: int = 0
-    """How many of the inputs' last batch dimensions become outputs."""
-
-    def spread(self, X: Tensor) -> Tensor:
-        return X[(..., *[None] * self.spare, slice(None), slice(None))] if self.spare else X
-
-    def arranged(self, values: Tensor) -> Tensor:
-        """``[..., q, outputs]`` in the shape of the model's mean."""
-        return values if self.multitask else values.mT if self.in_batch else values.squeeze(-1)
-
-    def flat(self, values: Tensor) -> Tensor:
-        """The same, with one value for each row of its covariance."""
-        return values.flatten(-2) if self.multitask else self.arranged(values)
-
-
-def _layout(model: Any, outputs_in_batch: bool) -> Layout:
-    if not isinstance(model, ExactGP | ApproximateGP) or isinstance(model, DeepGP):
-        raise TypeError(
-            f"as_model takes a covary ExactGP, ApproximateGP or IndependentModelList, not {type(model).__name__}.\n"
-            "Convert a GPyTorch model with covary.from_gpytorch. A deep GP has no Gaussian posterior to offer."
-        )
-    points, _ = model.eval()._known_points()
-    if points is None or len(points) != 1:
-        raise ValueError("BoTorch needs a model with data or inducing points, which takes one tensor of inputs.")
-    x = points[0].flatten(0, -2)[:2].detach()
-    with torch.no_grad(), settings.debug(False):
-        found = model(x)
-        batch = list(found.batch_shape)
-        if model._draws is not None:
-            del batch[-1 - model._draws.rank]
-        if isinstance(found, MultitaskMultivariateNormal) and not outputs_in_batch:
-            # Tasks may come from a batch of kernels, which would otherwise meet BoTorch's batch of candidates.
-            rank = len(found.batch_shape) + 3
-            return Layout(tuple(batch), found.num_tasks, True, spare=rank - len(model(x[(None,) * rank]).batch_shape))
-    if not outputs_in_batch:
-        return Layout(tuple(batch))
-    if len(found.event_shape) > 1 or not batch:
-        raise ShapeError(f"outputs_in_batch needs a batch of single-output GPs, but the prediction is a {found}.")
-    return Layout(tuple(batch[:-1]), batch[-1], in_batch=True, spare=1)
+    return Adapter(model, layout_of(model, outputs_in_batch), likelihood, input_transform, outcome_transform)
 
 
 class Adapter(GPyTorchModel, FantasizeMixin):
@@ -184,17 +138,66 @@ class Adapter(GPyTorchModel, FantasizeMixin):
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
-        """The model's own, before the input transform."""
+        """``[..., n, d]``, or ``[..., outputs, n, d]`` for independent outputs, with any further observations last.
+
+        As in BoTorch's own models, they have been through the input transform in eval mode, and not in training mode.
+        """
+        if self.training and (original := self._original_train_inputs) is not None:
+            return (original,)
         x = self.model.train_inputs[0]
-        return (self.input_transform.untransform(x) if hasattr(self, "input_transform") else x,)
+        x = x if self.fantasies is None else join(x, self.fantasies.inputs)
+        return (self._expanded(x, self._all_targets().shape[: -1 - self._layout.multitask]),)
+
+    @property
+    def train_targets(self) -> Tensor:
+        """``[..., n]``, ``[..., outputs, n]`` or a multitask model's ``[..., n, tasks]``, once transformed."""
+        return self._chosen_part(self._all_targets(), -1 if self._layout.multitask else -2)
+
+    @property
+    def _original_train_inputs(self) -> Tensor | None:
+        if not hasattr(self, "input_transform"):
+            return None
+        x = self._untransformed_inputs()
+        x = x if self.fantasies is None else join(x, self.fantasies.points)
+        return self._expanded(x, (self._layout.outputs,) if self._layout.in_batch else ())
+
+    @property
+    def _has_transformed_inputs(self) -> bool:
+        return hasattr(self, "input_transform") and not self.training
+
+    def _untransformed_inputs(self) -> Tensor:
+        return self.input_transform.untransform(self.model.train_inputs[0])
+
+    def _all_targets(self) -> Tensor:
+        y, layout = self.model.train_targets, self._layout
+        if self.fantasies is None:
+            return y
+        if not layout.multitask:
+            return join(y.unsqueeze(-1), self.fantasies.targets).squeeze(-1)
+        return join(y, self.fantasies.targets.squeeze(-1).unflatten(-1, (-1, layout.outputs)))
+
+    def _expanded(self, x: Tensor, batch: tuple[int, ...]) -> Tensor:
+        """Inputs as the model takes them, in BoTorch's layout and with at least this batch."""
+        layout = self._layout
+        if layout.multitask and layout.spare and self.fantasies is not None:
+            x = x.squeeze(tuple(range(-2 - layout.spare, -2)))
+        x = x.expand(*broadcast_shapes(x.shape[:-2], batch), -1, -1)
+        return self._chosen_part(x, -3) if layout.in_batch else x
+
+    def _chosen_part(self, tensor: Tensor, dim: int) -> Tensor:
+        if self._chosen is None:
+            return tensor
+        return torch.stack([tensor.select(dim, i) for i in self._chosen], dim).squeeze(dim)
 
     def _set_transformed_inputs(self) -> None:
         """The model holds transformed inputs in either mode, so there is nothing to swap."""
 
+    _revert_to_original_inputs = _set_transformed_inputs
+
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         return torch.nn.Module.load_state_dict(self, state_dict, strict, assign)
 
-    def subset_output(self, idcs: list[int]) -> Adapter:
+    def subset_output(self, idcs: list[int]) -> Self:
         view = self._view()
         view._chosen = self._outputs_at(idcs)
         return view
@@ -215,11 +218,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         """
         if self.training or self.model.training:
             self.eval()
-        if self._sampled and self.model._draws.rank > self._layout.in_batch:
-            raise ShapeError(
-                "BoTorch needs the draws last in a batch, but this model has a batch of its own after them.\n"
-                "If that counts outputs, pass outputs_in_batch=True to as_model."
-            )
+        self._layout.require_draws_last(self.model)
         X = self.transform_inputs(X)
         x = self._layout.spread(X.unsqueeze(-3) if self._sampled else X)
         normal = self._latent(x)
@@ -275,7 +274,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
 
     # Conditioning.
 
-    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any) -> Adapter:
+    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any) -> Self:
         """A view of the same model that has also seen ``Y [..., k, outputs]`` at ``X [..., k, d]``."""
         if Y.shape[-2:] != (X.shape[-2], self.num_outputs):
             raise ShapeError(f"Y has shape {tuple(Y.shape)}, which must end in {(X.shape[-2], self.num_outputs)}.")
@@ -286,33 +285,73 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             Y, _ = self.outcome_transform(Y, X=X)
         return self._given(X, Y, noise)
 
-    def fantasize(self, *args: Any, **kwargs: Any) -> Adapter:
+    def fantasize(self, *args: Any, **kwargs: Any) -> Self:
         fantasy = super().fantasize(*args, **kwargs)
         fantasy._imagined = True  # the knowledge gradient averages over draws, so its inner function must not
         return fantasy
 
-    def get_fantasy_model(self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None) -> Adapter:
+    def get_fantasy_model(self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None) -> Self:
         """How a `ModelListGP` conditions its members: on ``targets [..., k]`` that it has transformed."""
         if self._layout.outputs > 1:
             raise NotImplementedError("A list can only condition members with one output each.")
         return self._given(inputs, targets.unsqueeze(-1), None if noise is None else noise.unsqueeze(-1))
 
-    def _given(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Adapter:
+    def _given(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Self:
         require_finite({"X": X, "Y": Y}, DROP_FAILED)
-        X = self.transform_inputs(X)
-        x = self._layout.spread(X.unsqueeze(-3) if self._sampled and X.dim() < Y.dim() else X)
+        points, x = (
+            self._layout.spread(each.unsqueeze(-3) if self._sampled and each.dim() < Y.dim() else each)
+            for each in (X, self.transform_inputs(X))
+        )
         kind = MultitaskMultivariateNormal if self._layout.multitask else MultivariateNormal
         zeros = Y.new_zeros(Y.shape[-2:] if self._layout.multitask else Y.shape[-2])
         covariance = self._noise(x, kind(zeros, Diagonal(zeros.flatten())), noise).to_dense()
-        view, new = self._view(), Fantasies(x, self._layout.flat(Y).unsqueeze(-1), covariance)
+        view = self._view()
+        new = Fantasies(points, x, self._layout.flat(Y).unsqueeze(-1), covariance, noise is not None)
         view.fantasies = new if self.fantasies is None else self.fantasies.then(new)
         return view
 
-    def _view(self) -> Adapter:
-        transforms = [self._modules.get(name) for name in ("input_transform", "outcome_transform")]
-        view = Adapter(self.model, self._layout, self._likelihood, *transforms)
-        view.fantasies, view._chosen, view._imagined = self.fantasies, self._chosen, self._imagined
+    def _view(self) -> Self:
+        """A copy that shares its modules and tensors."""
+        view = copy.copy(self)
+        vars(view).update({name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | set)})
         return view
+
+    def _why_fantasies_stay_apart(self) -> str | None:
+        """What keeps the further observations from becoming training data of a copy of the model."""
+        assert self.fantasies is not None
+        if not isinstance(self.model, ExactGP) or self.likelihood is not self.model.likelihood:
+            return "only an exact GP under its own likelihood takes further training data"
+        batch = broadcast_shapes(self.fantasies.inputs.shape[:-2], self.fantasies.targets.shape[:-2])
+        if math.prod(batch) != (self._layout.outputs if self._layout.in_batch else 1):
+            return "they are a batch of fantasies. Condition on X [k, d] and Y [k, outputs]"
+        if self.fantasies.has_own_noise and not isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
+            return "they came with a known noise, and the model learns its own. Leave out noise="
+        return None
+
+    def _conditioned_model(self) -> Any:
+        """The model, or a copy of it that has the further observations among its training data."""
+        if self.fantasies is None:
+            return self.model
+        if reason := self._why_fantasies_stay_apart():
+            raise NotImplementedError(f"This model cannot be fitted or frozen with its further observations: {reason}.")
+        layout, x = self._layout, self.fantasies.inputs.detach().flatten(0, -2)
+        outputs = (layout.outputs,) if layout.in_batch or layout.multitask else ()
+        shape = (len(x), *outputs) if layout.multitask else (*outputs, len(x))
+        known = {}
+        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
+            known["noise"] = self.fantasies.noise.detach().diagonal(0, -2, -1).reshape(shape)
+        return self.model.get_fantasy_model(x, self.fantasies.targets.detach().reshape(shape), **known)
+
+    def _packed(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
+        """What `covary.freeze` and `covary.export` take an adapter for."""
+        if is_overridden(self, "posterior") or type(self).transform_inputs is not GPyTorchModel.transform_inputs:
+            raise ExportError(
+                f"{type(self).__name__} has a posterior or transform_inputs of its own, which cannot be frozen.\n"
+                "Put that code in the __call__ of the covary model, or around the frozen one."
+            )
+        if likelihood is not None and likelihood is not self.likelihood:
+            raise TypeError("A BoTorch model predicts under its own noise. Pass likelihood=model.likelihood, or none.")
+        return Packed(served(self, noisy=likelihood is not None), Head(), {"model": type(self).__name__}, [])
 
     def _outputs_at(self, indices: list[int] | None) -> list[int] | None:
         """The model's outputs at these indices of the adapter's, or None for all in their order."""

@@ -17,21 +17,28 @@ from covary.distributions import MultivariateNormal
 
 
 class Fantasies(torch.nn.Module):
-    """``inputs [..., k, d]``, ``targets [..., k t, 1]`` point by point, and their ``noise [..., k t, k t]``."""
+    """``inputs [..., k, d]``, ``targets [..., k t, 1]`` point by point, and their ``noise [..., k t, k t]``.
 
+    ``points`` are the inputs before any transform. ``has_own_noise`` is whether the caller gave any of the noise.
+    """
+
+    points: Tensor
     inputs: Tensor
     targets: Tensor
     noise: Tensor
 
-    def __init__(self, inputs: Tensor, targets: Tensor, noise: Tensor) -> None:
+    def __init__(self, points: Tensor, inputs: Tensor, targets: Tensor, noise: Tensor, has_own_noise: bool) -> None:
         super().__init__()
-        for name, tensor in (("inputs", inputs), ("targets", targets), ("noise", noise)):
+        self.has_own_noise = has_own_noise
+        for name, tensor in (("points", points), ("inputs", inputs), ("targets", targets), ("noise", noise)):
             self.register_buffer(name, tensor.clone(), persistent=False)
 
     def then(self, later: Fantasies) -> Fantasies:
         first, second = self.noise.shape[-1], later.noise.shape[-1]
         noise = pad(self.noise, (0, second, 0, second)) + pad(later.noise, (first, 0, first, 0))
-        return Fantasies(join(self.inputs, later.inputs), join(self.targets, later.targets), noise)
+        points, inputs = join(self.points, later.points), join(self.inputs, later.inputs)
+        has_own_noise = self.has_own_noise or later.has_own_noise
+        return Fantasies(points, inputs, join(self.targets, later.targets), noise, has_own_noise)
 
     def given(self, joint: MultivariateNormal) -> MultivariateNormal:
         """From the posterior at ``inputs`` followed by other points, that of the others given ``targets``."""

@@ -19,6 +19,7 @@ from covary.botorch.adapter import Adapter
 from covary.botorch.shortcut import scaled_radial
 from covary.distributions import MultivariateNormal
 from covary.kernels.stationary import _matern, _rbf
+from covary.likelihoods.missing import nan_policy
 from covary.models import GP, ExactGP
 from covary.variational import UnwhitenedVariationalStrategy, VariationalStrategy
 
@@ -43,7 +44,9 @@ def _draw(adapter: Adapter, *, sample_shape: torch.Size, **strategies: Any) -> G
     # What the path should pass through: the targets less a draw of their noise, or a draw of the inducing values.
     if exact:
         observed = model._observed(prior)
-        covariance, seen = observed.covariance_matrix, observed._problem(model.train_targets, "train_targets").observed
+        with nan_policy(model.likelihood):
+            seen = observed._problem(model.train_targets, "train_targets").observed
+        covariance = observed.covariance_matrix
         residual = (model.train_targets - prior.mean).nan_to_num()
         values = MultivariateNormal(residual, covariance - prior.covariance_matrix).sample(sample_shape)
     else:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Mapping
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
+from botorch.models.gpytorch import BatchedMultiOutputGPyTorchModel
 from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform, Standardize
 from botorch.utils.datasets import SupervisedDataset
@@ -15,7 +17,8 @@ from torch import Tensor
 
 from covary._checks import require_finite
 from covary._tensors import common_dtype
-from covary.botorch.adapter import DROP_FAILED, Adapter, Layout
+from covary.botorch.adapter import DROP_FAILED, Adapter
+from covary.botorch.layout import Layout
 from covary.botorch.standard import StandardGP
 from covary.errors import ShapeError
 from covary.models import ExactGP, SaasGP
@@ -23,8 +26,11 @@ from covary.sampling import sample_hyperparameters
 from covary.training import FitReport, fit
 
 
+@BatchedMultiOutputGPyTorchModel.register  # which tells BoTorch that `train_inputs` has a dimension for outputs
 class Surrogate(Adapter):
     """An adapter that builds its own model. `StandardSurrogate` describes the arguments."""
+
+    _training_only = ("train_X", "train_Y", "train_Yvar")
 
     def __init__(
         self,
@@ -49,6 +55,7 @@ class Surrogate(Adapter):
         super().__init__(model, layout, None, input_transform, outcomes)
         for name, tensor in data.items():
             self.register_buffer(name, tensor.detach().clone(), persistent=False)
+        self.training = True  # like BoTorch's models, until it is fitted or predicts
 
     def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
         """The model of ``y [n]``, or of ``y [outputs, n]``."""
@@ -61,9 +68,42 @@ class Surrogate(Adapter):
         inputs, outcomes = [self._modules.get(name) for name in ("input_transform", "outcome_transform")]
         return _transformed(inputs, outcomes, self.train_X, self.train_Y, self._buffers.get("train_Yvar"))
 
-    @property
-    def train_inputs(self) -> tuple[Tensor]:
-        return (self.train_X,)
+    def _untransformed_inputs(self) -> Tensor:
+        return self.train_X
+
+    def _given(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Self:
+        """Plain observations give a surrogate of its own. Batches of fantasies, and their gradients, need a view."""
+        view = super()._given(X, Y, noise)
+        new: Any = view.fantasies
+        plain = new.targets.dim() == 2 + self._layout.in_batch >= new.inputs.dim()
+        if plain and not any(t.requires_grad for t in (X, Y, noise, new.inputs, new.targets) if t is not None):
+            return view if view._why_fantasies_stay_apart() else view._separate()
+        return view
+
+    def subset_output(self, idcs: list[int]) -> Self:
+        view = super().subset_output(idcs)
+        return view._separate() if view.fantasies is None else view
+
+    def _separate(self) -> Self:
+        """Stop sharing the model and the transforms, and make any further observations training data."""
+        new, model = self.fantasies, self._conditioned_model()
+        if new is not None:
+            count = len(self.train_X)
+            rows = {"train_X": new.points.detach().flatten(0, -2)}
+            y = self._layout.by_point(model.train_targets)[count:]
+            noise = self._layout.by_point(model.likelihood.noise)[count:] if "train_Yvar" in self._buffers else None
+            if hasattr(self, "outcome_transform"):
+                y, noise = self.outcome_transform.untransform(y, noise, X=rows["train_X"])
+            for name, tensor in (rows | {"train_Y": y} | ({} if noise is None else {"train_Yvar": noise})).items():
+                setattr(self, name, torch.cat([getattr(self, name), tensor]))
+        for name in {"input_transform", "outcome_transform"} & self._modules.keys():
+            setattr(self, name, copy.deepcopy(self._modules[name]))
+        self.model, self.fantasies = copy.deepcopy(model) if new is None else model, None
+        return self
+
+    def _prepare_fit(self) -> None:
+        if self.eval().fantasies is not None:
+            self._separate()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load the hyperparameters, and put the data through the transforms that they were fitted under."""
@@ -128,6 +168,7 @@ class StandardSurrogate(Surrogate):
 
     def fit(self, **options: Any) -> FitReport:
         """Maximise the posterior of the hyperparameters, with the options of `covary.fit`."""
+        self._prepare_fit()
         if "max_iterations" not in options:
             self.model.approach_mode()
         return fit(self.model, **{"progress": False, "distributed": False, **options})
@@ -143,6 +184,7 @@ class SaasSurrogate(Surrogate):
 
     def fit(self, **options: Any) -> Any:
         """Sample the hyperparameters, with the options of `covary.sample_hyperparameters`."""
+        self._prepare_fit()
         model = self._build(*self._data()).to(self.train_X) if self._sampled else self.model
         report = sample_hyperparameters(model, **{"progress": False, **options})
         self.model = model  # only now, so that an error or Ctrl-C leaves the earlier draws

@@ -14,6 +14,7 @@ from covary._overrides import is_overridden
 from covary._posterior import Posterior
 from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import common_dtype
+from covary.conversion.names import package_of
 from covary.deploy import calling
 from covary.deploy.observations import at_test_points, is_gaussian, observed_moments, with_nodes
 from covary.deploy.user_code import changes_own_call, changes_the_call
@@ -70,11 +71,18 @@ class Packed(NamedTuple):
 
 
 def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
+    """Estimators and BoTorch adapters pack themselves, with any noise that they add."""
     if hasattr(model, "_packed"):
-        if likelihood is not None:
-            raise TypeError("An estimator predicts observations already. Leave likelihood out.")
-        return model._packed(dtype)
-    return Packed(model, Head(), {}, [], likelihood)
+        return model._packed(dtype, likelihood)
+    members = getattr(model, "models", None)
+    if not (isinstance(members, torch.nn.ModuleList) and {hasattr(member, "_packed") for member in members} == {True}):
+        return Packed(model, Head(), {}, [], likelihood)
+    if package_of(model) != "botorch":
+        raise TypeError(f"A {type(model).__name__} may change its members' posteriors. Freeze a ModelListGP of them.")
+    if likelihood is not None and likelihood is not model.likelihood:
+        raise TypeError("A list of models takes one likelihood for each: pass likelihood=model.likelihood.")
+    each = [member._packed(dtype, None if likelihood is None else member.likelihood).model for member in members]
+    return Packed(IndependentModelList(*each), Head(), {}, [])
 
 
 class Member(torch.nn.Module):

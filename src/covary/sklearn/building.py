@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from covary import kernels
+from covary._overrides import has_custom_call, is_overridden
 from covary.constraints import GreaterThan, Interval
 from covary.kernels import Kernel
 from covary.kernels.stationary import Stationary
@@ -48,11 +49,14 @@ def unused_columns(kernel: Any, columns: Sequence[Column]) -> list[int]:
 
 
 def _columns_read(kernel: Any, given: list[int]) -> set[int]:
+    if is_overridden(kernel, "__call__"):  # it may ignore active_dims
+        return set(given)
     if kernel.active_dims is not None:  # one that is out of range gets its error from the kernel
         given = [given[i] for i in kernel.active_dims.reshape(-1).tolist() if -len(given) <= i < len(given)]
-    while type(kernel) is kernels.ScaleKernel:  # it has taken over its base's active_dims
+    # A ScaleKernel has taken over its base's active_dims.
+    while type(kernel) is kernels.ScaleKernel and not has_custom_call(kernel):
         kernel = kernel.base_kernel
-    if type(kernel) in (kernels.AdditiveKernel, kernels.ProductKernel):
+    if type(kernel) in (kernels.AdditiveKernel, kernels.ProductKernel) and not has_custom_call(kernel):
         return {column for part in kernel.kernels for column in _columns_read(part, given)}
     return set(given)
 

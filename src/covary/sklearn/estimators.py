@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from covary._memory import is_device_full
+from covary._overrides import is_overridden
 from covary.deploy.members import Outputs, Packed
 from covary.errors import ExportError, TableError
 from covary.kernels import Kernel
@@ -85,9 +86,12 @@ class _Estimator(BaseEstimator):
         validate_data(self, table, reset=False, skip_check_array=True)
         return torch.tensor(encoded(table, self.columns_), device=self._models[0].centre.device)
 
-    def _packed(self, dtype: torch.dtype | None) -> Packed:
+    def _packed(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
         """What `covary.freeze` and `covary.export` take an estimator for."""
+        if likelihood is not None:
+            raise TypeError("An estimator predicts observations already. Leave likelihood out.")
         check_is_fitted(self)
+        require_plain_predictions(self, ExportError)
         model = self._models[0] if len(self._models) == 1 else IndependentModelList(*self._models)
         dates = [column.name for column in self.columns_ if column.kind == "date"]
         if dates and dtype == torch.float32:
@@ -240,10 +244,20 @@ class GPClassifier(ClassifierMixin, _Estimator):
         check_is_fitted(self)
         return self._head.of_observations(*self._models[0].leave_one_out()).cpu().numpy()
 
-    def _packed(self, dtype: torch.dtype | None) -> Packed:
-        packed, classes = super()._packed(dtype), self.classes_.tolist()
+    def _packed(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
+        packed, classes = super()._packed(dtype, likelihood), self.classes_.tolist()
         note = f"The probabilities are those of {', '.join(map(repr, classes))}."
         return packed._replace(metadata=packed.metadata | {"classes": classes}, notes=[*packed.notes, note])
+
+
+def require_plain_predictions(estimator: _Estimator, error: type[Exception]) -> None:
+    """A file holds the GPs, and not what a subclass makes of their predictions."""
+    name = "predict_proba" if isinstance(estimator, GPClassifier) else "predict"
+    if is_overridden(estimator, name):
+        raise error(
+            f"{type(estimator).__name__} overrides {name}, which a saved or exported model would pass over.\n"
+            "Fit a plain estimator, and apply your own step to its predictions."
+        )
 
 
 def checked_device(name: Any) -> torch.device:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from covary import kernels
+from covary._overrides import has_custom_call, is_overridden
 from covary.constraints import GreaterThan
 from covary.errors import ModelFileError
 from covary.kernels import Kernel
@@ -46,6 +47,11 @@ def recorded(kernel: Kernel) -> dict[str, Any]:
         raise ModelFileError(
             f"A model file holds no code, so it cannot hold a {type(kernel).__name__}. It takes "
             f"{', '.join(kind.__name__ for kind in _NAMES if kind is not CategoriesKernel)}.\n"
+            "covary.export writes a model with any kernel."
+        )
+    if has_custom_call(kernel) or is_overridden(kernel, "covar_dist"):
+        raise ModelFileError(
+            f"A model file holds no code, so it cannot hold the hooks or patches of a {type(kernel).__name__}.\n"
             "covary.export writes a model with any kernel."
         )
     name, held = _NAMES[type(kernel)], kernel._modules

@@ -23,7 +23,7 @@ from covary._memory import is_device_full
 from covary.errors import ModelFileError, NotPSDError
 from covary.kernels import Kernel
 from covary.sklearn.columns import ENCODINGS, Column
-from covary.sklearn.estimators import GPClassifier, GPRegressor, checked_device
+from covary.sklearn.estimators import GPClassifier, GPRegressor, checked_device, require_plain_predictions
 from covary.sklearn.heads import Probabilities, Units
 from covary.sklearn.kernel_records import rebuilt, recorded
 from covary.sklearn.models import Data, Method, TableGP
@@ -53,6 +53,7 @@ def save(
             "For any other model, use its state_dict or covary.export."
         )
     check_is_fitted(estimator)
+    require_plain_predictions(estimator, ModelFileError)
     data = estimator._models[0].data
     tensors = {"inputs": data.x, "centre": data.centre, "scale": data.scale}
     tensors |= {f"head.{name}": tensor for name, tensor in estimator._head.named_buffers()}

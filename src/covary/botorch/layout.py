@@ -1,0 +1,74 @@
+"""Where a model keeps its outputs, which BoTorch has on the last dimension."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary.distributions import MultitaskMultivariateNormal
+from covary.errors import ShapeError
+from covary.models import ApproximateGP, ExactGP
+from covary.models.deep_gps import DeepGP
+
+
+class Layout(NamedTuple):
+    """How a model's predictions map to BoTorch's ``[..., q, outputs]``."""
+
+    batch: tuple[int, ...] = ()
+    """Without the draws, which the model may gain or lose after it is wrapped."""
+    outputs: int = 1
+    multitask: bool = False
+    """Whether it returns a multitask normal."""
+    in_batch: bool = False
+    """Whether it returns a batch of normals, the last dimension of which counts the outputs."""
+    spare: int = 0
+    """How many of the inputs' last batch dimensions become outputs."""
+
+    def require_draws_last(self, model: Any) -> None:
+        if model._draws is not None and model._draws.rank > self.in_batch:
+            raise ShapeError(
+                "BoTorch needs the draws last in a batch, but this model has a batch of its own after them.\n"
+                "If that counts outputs, pass outputs_in_batch=True to as_model."
+            )
+
+    def spread(self, X: Tensor) -> Tensor:
+        return X[(..., *[None] * self.spare, slice(None), slice(None))] if self.spare else X
+
+    def arranged(self, values: Tensor) -> Tensor:
+        """``[..., q, outputs]`` in the shape of the model's mean."""
+        return values if self.multitask else values.mT if self.in_batch else values.squeeze(-1)
+
+    def by_point(self, values: Tensor) -> Tensor:
+        """The inverse of `arranged`."""
+        return values if self.multitask else values.transpose(-1, -2) if self.in_batch else values.unsqueeze(-1)
+
+    def flat(self, values: Tensor) -> Tensor:
+        """The same, with one value for each row of its covariance."""
+        return values.flatten(-2) if self.multitask else self.arranged(values)
+
+
+def layout_of(model: Any, outputs_in_batch: bool) -> Layout:
+    if not isinstance(model, ExactGP | ApproximateGP) or isinstance(model, DeepGP):
+        raise TypeError(
+            f"as_model takes a covary ExactGP, ApproximateGP or IndependentModelList, not {type(model).__name__}.\n"
+            "Convert a GPyTorch model with covary.from_gpytorch. A deep GP has no Gaussian posterior to offer."
+        )
+    points, _ = model.eval()._known_points()
+    if points is None or len(points) != 1:
+        raise ValueError("BoTorch needs a model with data or inducing points, which takes one tensor of inputs.")
+    x = points[0].flatten(0, -2)[:2].detach()
+    with torch.no_grad(), settings.debug(False):
+        found = model(x)
+        batch = list(found.batch_shape)
+        if model._draws is not None:
+            del batch[-1 - model._draws.rank]
+        if isinstance(found, MultitaskMultivariateNormal) and not outputs_in_batch:
+            # Tasks may come from a batch of kernels, which would otherwise meet BoTorch's batch of candidates.
+            rank = len(found.batch_shape) + 3
+            return Layout(tuple(batch), found.num_tasks, True, spare=rank - len(model(x[(None,) * rank]).batch_shape))
+    if not outputs_in_batch:
+        return Layout(tuple(batch))
+    if len(found.event_shape) > 1 or not batch:
+        raise ShapeError(f"outputs_in_batch needs a batch of single-output GPs, but the prediction is a {found}.")
+    return Layout(tuple(batch[:-1]), batch[-1], in_batch=True, spare=1)

@@ -1,0 +1,106 @@
+"""An adapter's posterior as a GP that needs nothing of BoTorch, so that it can be frozen and exported."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covary._tensors import as_points
+from covary.botorch.layout import Layout
+from covary.conversion.folded import Affine, Table
+from covary.conversion.folding import Folder
+from covary.covariance import Diagonal, Root
+from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
+from covary.models import GP
+
+
+def served(adapter: Any, noisy: bool) -> ServedGP:
+    """It shares the adapter's model. The transforms become constants, as those of BoTorch's own models do."""
+    model, layout, folder = adapter._conditioned_model(), adapter._layout, Folder({"model": adapter})
+    layout.require_draws_last(model)
+    x = model._known_points()[0][0].detach().flatten(0, -2)
+    settled = torch.nn.Module()
+    for name in {"input_transform", "outcome_transform"} & adapter._modules.keys():
+        setattr(settled, name, copy.deepcopy(adapter._modules[name]).eval())
+    steps = folder.inputs(getattr(adapter, "input_transform", None), getattr(settled, "input_transform", None), x)
+    offset, scale = folder.outcome(adapter, settled, x, layout.outputs)
+    likelihood = adapter.likelihood if noisy else None
+    if noisy and not isinstance(likelihood, _GaussianLikelihoodBase):
+        raise TypeError(f"Observation noise needs a Gaussian likelihood, not {type(likelihood).__name__}.")
+    return ServedGP(model, layout, steps, offset, scale, likelihood, adapter._chosen)
+
+
+class ServedGP(GP):
+    """``offset + scale * model(steps(x))``, with outputs as tasks, and with a likelihood's noise if one is given.
+
+    Under known noise, a new observation's is the average. ``chosen`` are the outputs to give, or None for all.
+    """
+
+    likelihood = None  # a list asks its members for theirs
+    usual_noise: Tensor | None
+
+    def __init__(
+        self,
+        model: Any,
+        layout: Layout,
+        steps: Sequence[Affine],
+        offset: Table,
+        scale: Table,
+        likelihood: Any,
+        chosen: list[int] | None,
+    ) -> None:
+        super().__init__()
+        self.model, self.layout, self.chosen = model, layout, chosen
+        self.steps, self.offset, self.scale = torch.nn.Sequential(*steps), offset, scale
+        known = isinstance(likelihood, FixedNoiseGaussianLikelihood)
+        self.register_buffer("usual_noise", likelihood.noise.detach().mean(-1, keepdim=True) if known else None)
+        self.noise_model = None if known else likelihood
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        features = self.steps(as_points(x))
+        points = self.layout.spread(features.unsqueeze(-3) if self._is_mixture else features)
+        normal = self.model(points)._by_point()
+        if self.noise_model is not None:
+            normal = self.noise_model(normal, points)._by_point()
+        covariance = normal._covariance
+        if self.usual_noise is not None:
+            covariance = covariance + Diagonal(self.usual_noise + torch.zeros_like(normal.loc))
+        scale = self.scale(features)
+        mean = self.offset(features) + scale * self.layout.by_point(normal.mean)
+        covariance = covariance * Root(self.layout.flat(scale.expand_as(mean)).unsqueeze(-1))
+        if self.layout.in_batch:
+            normal = MultitaskMultivariateNormal._independent(mean, covariance)
+        elif self.layout.multitask:
+            normal = MultitaskMultivariateNormal(mean, covariance)
+        else:
+            return MultivariateNormal(mean.squeeze(-1), covariance)
+        return normal if self.chosen is None else normal[..., self.chosen[0] if len(self.chosen) == 1 else self.chosen]
+
+    @property
+    def frozen_posterior(self) -> Any:
+        return getattr(self.model, "frozen_posterior", None)
+
+    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
+        inputs, _ = self.model._known_points()
+        if inputs is None:
+            return None, None
+        x = inputs[0].detach().flatten(0, -2)
+        for step in reversed(self.steps):
+            x = step.offset + step.scale * x
+        return [x], None
+
+    @property
+    def _is_mixture(self) -> bool:
+        return self.model._is_mixture
+
+    @property
+    def _mixture_size(self) -> int:
+        return self.model._mixture_size
+
+    def _mixture_axis(self, latent: MultivariateNormal) -> int:
+        return -1 - len(latent.event_shape)
