@@ -16,6 +16,7 @@ from covary.constraints import Interval
 from covary.distributions.base import Distribution, load_pyro
 from covary.errors import OutOfBoundsError, ShapeError
 from covary.priors import Prior
+from covary.priors.jacobians import ValueDistribution, interval
 
 _REDRAWS = 1000
 _TRACED_REDRAWS = 30  # a graph cannot stop once it has succeeded
@@ -153,22 +154,26 @@ def _site(prior: Prior, shape: torch.Size, constraint: Interval | None) -> Distr
         batch = shape[: len(shape) - len(event)] if event and shape[-len(event) :] == event else shape
         batch = broadcast_shapes(batch, tuple(map(int, prior.batch_shape)))
     site = prior.expand(batch)
-    support: Any = constraints.real if site._transform is not None else site.support
-    support = getattr(support, "base_constraint", support)
+    if site._needs_jacobian():
+        with uncaptured():
+            bounds: Any = None if constraint is None else tuple(_like_site(end, shape, site) for end in constraint)
+        return ValueDistribution(site, bounds)
+    support: Any = getattr(site.support, "base_constraint", site.support)
     if constraint is None or not (support is constraints.real or hasattr(support, "lower_bound")):
         return site
     with uncaptured(), torch.no_grad():
-        lower, upper = (bound.expand(shape).reshape(site.shape()) if bound.dim() else bound for bound in constraint)
+        lower, upper = (_like_site(bound, shape, site) for bound in constraint)
         own = getattr(support, "lower_bound", -torch.inf), getattr(support, "upper_bound", torch.inf)
         if (lower <= own[0]).all() and (upper >= own[1]).all():
             return site
         lower, upper = lower.clamp(min=own[0]), upper.clamp(max=own[1])
         if not (lower < upper).all():
             raise OutOfBoundsError(f"A {type(prior).__name__} has no mass within its constraint, {constraint!r}.")
-        bounded = lower.isfinite().all().item(), upper.isfinite().all().item()
-    if all(bounded):
-        return _Within(site, constraints.interval(lower, upper))
-    return _Within(site, constraints.greater_than(lower) if bounded[0] else constraints.less_than(upper))
+        return _Within(site, interval(lower, upper))
+
+
+def _like_site(bound: Tensor, shape: torch.Size, site: Prior) -> Tensor:
+    return bound.expand(shape).reshape(site.shape()) if bound.dim() else bound
 
 
 class _Within(Distribution):

@@ -312,7 +312,8 @@ class Module(torch.nn.Module):
         _, setter = self._priors[prior_name]
         if setter is None:
             raise RuntimeError(f"{prior_name} was registered without a setting_closure, so it cannot set its value.")
-        setter(self, getattr(self, prior_name).sample())
+        prior = getattr(self, prior_name)
+        setter(self, prior().detach() if isinstance(prior, Prior) else prior.sample())
 
     # Pyro.
 

@@ -9,7 +9,11 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from covary import linalg
+from covary._capture import uncaptured
+from covary._tensors import as_tensor
 from covary.errors import ShapeError
+from covary.priors.jacobians import Bounds, interval
+from covary.priors.matrices import CovarianceMatrices, log_det_of_squaring
 from covary.priors.prior import Prior, Transform
 from covary.priors.torch_priors import Value
 
@@ -21,11 +25,11 @@ class LKJCholeskyFactorPrior(Prior):
     """
 
     arg_constraints = {"concentration": constraints.positive}  # noqa: RUF012
-    support = constraints.corr_cholesky
+    _density_support = constraints.corr_cholesky
     concentration: Tensor
 
     def __init__(self, n: int, eta: Value, validate_args: bool = False, transform: Transform | None = None):
-        concentration = torch.as_tensor(eta)
+        concentration = as_tensor(eta)
         self._hold(transform, concentration.shape, (n, n), saved=False, concentration=concentration)
         self.n = self.dim = n
 
@@ -47,6 +51,21 @@ class LKJCholeskyFactorPrior(Prior):
     def log_prob(self, x: Tensor) -> Tensor:
         return self._factors().log_prob(self._checked(x))
 
+    def _value_support(self, bounds: Bounds) -> Any:
+        self._require_untransformed()
+        return self._density_support
+
+    def _draw_value(self, sample_shape: torch.Size, bounds: Bounds) -> Tensor:
+        self._require_untransformed()
+        return self.sample(sample_shape)
+
+    def _require_untransformed(self) -> None:
+        if self._transform is not None:
+            raise ValueError(
+                f"A {type(self).__name__} with a transform gives its hyperparameter no distribution to sample.\n"
+                "Register the prior with a closure and a setting_closure."
+            )
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self._factors().sample(torch.Size(sample_shape))
 
@@ -54,7 +73,13 @@ class LKJCholeskyFactorPrior(Prior):
 class LKJPrior(LKJCholeskyFactorPrior):
     """Over an n x n correlation matrix. As in GPyTorch, the density is that of its Cholesky factor."""
 
-    support = constraints.positive_definite  # type: ignore[assignment]
+    _density_support = CovarianceMatrices(None)  # type: ignore[assignment]
+
+    def _needs_jacobian(self) -> bool:
+        return True
+
+    def _log_jacobian(self, x: Tensor) -> Tensor:
+        return -log_det_of_squaring(x, with_deviations=False)
 
     def log_prob(self, X: Tensor) -> Tensor:
         return self._factors().log_prob(linalg.cholesky(self._checked(X)))
@@ -82,9 +107,23 @@ class LKJCovariancePrior(LKJPrior):
         of_deviations = of_deviations if self.sd_prior.event_shape else of_deviations.sum(-1)
         return super().log_prob(X / deviations.unsqueeze(-1) / deviations.unsqueeze(-2)) + of_deviations
 
+    def _log_jacobian(self, x: Tensor) -> Tensor:
+        deviations = x.diagonal(dim1=-2, dim2=-1).sqrt()
+        of_transform = self.sd_prior._log_jacobian(deviations)
+        of_transform = of_transform if self.sd_prior.event_shape else of_transform.sum(-1)
+        return of_transform - log_det_of_squaring(x, with_deviations=True)
+
+    def _value_support(self, bounds: Bounds) -> Any:
+        zero = self.concentration.new_zeros((), dtype=torch.get_default_dtype())
+        support = self.sd_prior._value_support((zero, zero + torch.inf))
+        support = getattr(support, "base_constraint", support)
+        lower, upper = zero + getattr(support, "lower_bound", 0), zero + getattr(support, "upper_bound", torch.inf)
+        with uncaptured():
+            return CovarianceMatrices(interval(lower.clamp_min(0), upper))
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         correlations = super().sample(sample_shape)
         shape = correlations.shape[:-1]
         one_each = (self.sd_prior.batch_shape + self.sd_prior.event_shape).numel() == 1
-        deviations = self.sd_prior.sample(shape if one_each else shape[:-1]).reshape(shape)
+        deviations = self.sd_prior(shape if one_each else shape[:-1]).detach().reshape(shape)
         return correlations * deviations.unsqueeze(-1) * deviations.unsqueeze(-2)

@@ -2,21 +2,26 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from covary._binding import held_tensors
 from covary._capture import capturing, uncaptured, values
 from covary.distributions import Distribution
 from covary.errors import OutOfBoundsError
+from covary.priors.jacobians import Bounds, Monotonic, SupportWithJacobian, log_slope
 
 Transform = Callable[[Tensor], Tensor]
 
 
 class Prior(Distribution, torch.nn.Module):
-    """A distribution over a hyperparameter's constrained value, or over ``transform(value)``. No Jacobian is added.
+    """A distribution over a hyperparameter's constrained value, or over ``transform(value)``.
+
+    ``log_prob``, which objectives add, has no Jacobian. Samplers supply it.
 
     A subclass lists `Prior` before the torch distribution that supplies its density, or defines ``log_prob``.
     """
@@ -71,11 +76,46 @@ class Prior(Distribution, torch.nn.Module):
         self._require_support(value)
         return super().log_prob(value)
 
+    @property
+    def support(self) -> Any:
+        return SupportWithJacobian(self) if self._needs_jacobian() else self._density_support
+
+    @property
+    def _density_support(self) -> Any:
+        """The support of ``transform(value)``."""
+        return super().support
+
+    def __call__(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """A draw of the value, as Pyro asks for one. ``sample`` gives one of ``transform(value)``."""
+        return self._draw_value(torch.Size(sample_shape), None)
+
+    # The distribution of the value itself. ``bounds`` are those of its constraint, if they are known.
+
+    def _needs_jacobian(self) -> bool:
+        return self._transform is not None
+
+    def _log_jacobian(self, x: Tensor) -> Tensor:
+        """What turns ``log_prob(x)`` into the log density of x."""
+        each = torch.zeros_like(x) if self._transform is None else log_slope(self._transform, x)
+        return each.flatten(-self.event_dim).sum(-1) if self.event_dim else each
+
+    def _value_support(self, bounds: Bounds) -> Any:
+        if self._transform is None:
+            return self._density_support
+        support = Monotonic(self, bounds).preimage(self._density_support)
+        return constraints.independent(support, self.event_dim) if self.event_dim else support
+
+    def _draw_value(self, sample_shape: torch.Size, bounds: Bounds) -> Tensor:
+        if self._transform is None:
+            return super().__call__(sample_shape)
+        return Monotonic(self, bounds).drawn(partial(super().__call__, sample_shape))
+
     def _require_support(self, value: Tensor) -> None:
-        if capturing() or self.support is None or values(self.support.check(value)).all():
+        support = None if capturing() else self._density_support
+        if support is None or values(support.check(value)).all():
             return
         raise OutOfBoundsError(
-            f"A value lies outside the support of its {type(self).__name__}, which is {self.support}.\n"
+            f"A value lies outside the support of its {type(self).__name__}, which is {support}.\n"
             "Give the hyperparameter a constraint within that support."
         )._about(value)
 

@@ -19,7 +19,7 @@ class HorseshoePrior(Prior):
     """
 
     arg_constraints = {"scale": constraints.positive}  # noqa: RUF012
-    support = constraints.real
+    _density_support = constraints.real
     has_rsample = True
     scale: Tensor
 
@@ -39,7 +39,7 @@ class SmoothedBoxPrior(Prior):
     """Flat between ``a`` and ``b``, with Gaussian tails of width ``sigma``. The last dimension is the event."""
 
     arg_constraints = {"sigma": constraints.positive, "a": constraints.real, "b": constraints.real}  # noqa: RUF012
-    support = constraints.real
+    _density_support = constraints.real
     has_rsample = True
     a: Tensor
     b: Tensor

@@ -1,0 +1,187 @@
+"""The distribution of a hyperparameter's own value, for samplers.
+
+A prior's ``log_prob`` is the term that it adds to an objective: the density of ``transform(value)``, or of a matrix's
+Cholesky factor. A sampler that moves the value needs the Jacobian of that change of variables too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import Transform, biject_to, constraints, transform_to
+
+from covary._capture import capturing, uncaptured
+from covary._tensors import widened_where_it_is
+from covary.distributions.base import Distribution
+from covary.errors import OutOfBoundsError
+
+Bounds = tuple[Tensor, Tensor] | None
+
+_REACH, _BISECTIONS, _REDRAWS = 30.0, 60, 200
+
+
+class ValueDistribution(Distribution):
+    """A prior with its Jacobian. ``bounds`` are those of the value's constraint, if it has one."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, prior: Any, bounds: Bounds = None) -> None:
+        self.prior, self.bounds, self.has_rsample = prior, bounds, prior.has_rsample
+        super().__init__(prior.batch_shape, prior.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self.prior._value_support(self.bounds)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> ValueDistribution:
+        return ValueDistribution(self.prior.expand(batch_shape), self.bounds)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.prior.log_prob(value) + self.prior._log_jacobian(value)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.prior._draw_value(torch.Size(sample_shape), self.bounds)
+
+
+class SupportWithJacobian(constraints.Constraint):
+    """The support of a prior that is itself given to ``pyro.sample``. Its bijection brings the missing Jacobian."""
+
+    def __init__(self, prior: Any) -> None:
+        self.prior, self.event_dim = prior, len(prior.event_shape)
+
+    def check(self, value: Tensor) -> Tensor:
+        return self.prior._value_support(None).check(value)
+
+
+class _WithJacobian(Transform):
+    bijective = True
+
+    def __init__(self, support: SupportWithJacobian) -> None:
+        super().__init__()
+        self.prior, self.inner = support.prior, biject_to(support.prior._value_support(None))
+        self.domain, self.codomain = self.inner.domain, self.inner.codomain
+
+    def _call(self, x: Tensor) -> Any:
+        return self.inner(x)
+
+    def _inverse(self, y: Tensor) -> Any:
+        return self.inner.inv(y)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.inner.log_abs_det_jacobian(x, y) + self.prior._log_jacobian(y)
+
+    def forward_shape(self, shape: Any) -> Any:
+        return self.inner.forward_shape(shape)
+
+    def inverse_shape(self, shape: Any) -> Any:
+        return self.inner.inverse_shape(shape)
+
+
+biject_to.register(SupportWithJacobian, _WithJacobian)
+transform_to.register(SupportWithJacobian, _WithJacobian)
+
+
+def log_slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """``log |f'(x)|`` for an elementwise f. It can be differentiated in turn."""
+    return _slope(function, x).abs().log()
+
+
+def _slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if capturing():  # a trace cannot record a backward pass. In float64 a central difference keeps ten digits.
+        wide = widened_where_it_is(x)
+        step = torch.finfo(wide.dtype).eps ** (1 / 3) * torch.where(wide == 0, 1, wide.detach().abs())
+        return ((function(wide + step) - function(wide - step)) / (2 * step)).to(x.dtype)
+    wanted = torch.is_grad_enabled() and x.requires_grad
+    with torch.inference_mode(False), torch.enable_grad():
+        at = x if wanted else x.detach().clone().requires_grad_()
+        return torch.autograd.grad(function(at).sum(), at, create_graph=wanted)[0]
+
+
+class Monotonic:
+    """A prior's elementwise, monotonic ``transform``, within ``bounds``, or else on the line or its positive half."""
+
+    def __init__(self, prior: Any, bounds: Bounds) -> None:
+        self.function, like = prior.transform, next(prior.buffers(), torch.zeros(()))
+        infinity = like.new_full((), math.inf)
+        lower, upper = (-infinity, infinity) if bounds is None else (bound.to(like) for bound in bounds)
+        with uncaptured(), torch.no_grad():
+            shape = torch.broadcast_shapes(prior.shape(), lower.shape, upper.shape)
+            for start in (lower, lower.clamp_min(0)) if bounds is None else (lower,):
+                self.lower, self.upper = start, upper
+                if self._is_invertible(like.new_zeros(shape)):
+                    return
+        raise ValueError(
+            f"The transform of a {type(prior).__name__} is not elementwise and monotonic, so it gives its "
+            "hyperparameter no distribution to sample.\nRegister the prior with a closure and a setting_closure."
+        )
+
+    def _at(self, z: Tensor) -> Tensor:
+        """The point of the domain for an unbounded coordinate, with which it rises."""
+        low, high = self.lower.isfinite(), self.upper.isfinite()
+        between = self.lower + (self.upper - self.lower) * z.sigmoid()
+        one_sided = torch.where(low, self.lower + z.exp(), self.upper - (-z).exp())
+        return torch.where(low & high, between, torch.where(low | high, one_sided, z.sinh()))
+
+    def _is_invertible(self, zeros: Tensor) -> bool:
+        grid = torch.linspace(-8, 8, 65, dtype=zeros.dtype, device=zeros.device).view(-1, *[1] * zeros.dim())
+        points = self._at(grid + zeros)
+        try:
+            images, nudged = self.function(points), points[32].clone()
+            nudged.view(-1)[0] = points[33].reshape(-1)[0]
+            if images.shape != points.shape or images.isnan().any():
+                return False
+            apart = torch.allclose(self.function(nudged).reshape(-1)[1:], images[32].reshape(-1)[1:])
+        except (RuntimeError, IndexError):
+            return False
+        self.rises = images[-1] > images[0]
+        ordered = torch.where(self.rises, images[1:] >= images[:-1], images[1:] <= images[:-1])
+        return apart and bool(ordered.all() and (images[-1] != images[0]).all())
+
+    def _bisected(self, y: Tensor) -> Tensor:
+        z, step = torch.zeros_like(y + self.lower + self.upper), _REACH
+        for _ in range(_BISECTIONS):
+            step /= 2
+            z = z + torch.where((self.function(self._at(z)) < y) == self.rises, step, -step)
+        return z
+
+    def inverse(self, y: Tensor) -> Tensor:
+        """NaN where no point of the domain has this image."""
+        with torch.no_grad():
+            z = self._bisected(y)
+            x = self._at(z)
+            reached = (z.abs() < 0.999 * _REACH) & (x > self.lower) & (x < self.upper)
+        if y.requires_grad:
+            x = x + (y - y.detach()) / torch.where(reached, _slope(self.function, x), 1)
+        return torch.where(reached, x, torch.nan)
+
+    def drawn(self, draw: Callable[[], Tensor]) -> Tensor:
+        """The inverse of a draw, repeated wherever it has none."""
+        value = self.inverse(draw())
+        for _ in range(_REDRAWS):
+            if capturing() or not value.isnan().any():
+                return value
+            value = torch.where(value.isnan(), self.inverse(draw()), value)
+        raise OutOfBoundsError("A prior has next to no mass where its transform takes the hyperparameter's values.")
+
+    def preimage(self, support: Any) -> constraints.Constraint:
+        """The part of the domain that maps into a prior's support."""
+        support = getattr(support, "base_constraint", support)
+        lower, upper = self.lower, self.upper
+        with uncaptured(), torch.no_grad():
+            for name, from_below in (("lower_bound", self.rises), ("upper_bound", ~self.rises)):
+                if hasattr(support, name):
+                    end = self.inverse(self.lower.new_zeros(self.rises.shape) + getattr(support, name))
+                    lower = torch.where(from_below & end.isfinite(), end, lower)
+                    upper = torch.where(~from_below & end.isfinite(), end, upper)
+            return interval(lower, upper)
+
+
+def interval(lower: Tensor, upper: Tensor) -> constraints.Constraint:
+    """Torch's constraint between bounds that may be infinite."""
+    if lower.isfinite().all():
+        return constraints.interval(lower, upper) if upper.isfinite().all() else constraints.greater_than(lower)
+    return constraints.less_than(upper) if upper.isfinite().all() else constraints.real
