@@ -224,6 +224,36 @@ def test_it_is_chosen_for_long_matern_series_only(chosen_early):
     assert not is_smoothed(Model(*series(40), RBFKernel(), None))
 
 
+def on_columns(*columns):
+    return ScaleKernel(MaternKernel(0.5, active_dims=columns[:1])) + MaternKernel(1.5, active_dims=columns[1:])
+
+
+class WithMagnitude(Model):
+    def forward(self, x):
+        return super().forward(torch.cat([x[..., :1], x[..., :1].abs()], -1))
+
+
+@pytest.mark.parametrize("kind", [Model, WithMagnitude])
+def test_features_that_only_agree_in_training_are_not_merged(kind, chosen_early):
+    (t, y), query = series(40), torch.tensor([[-1.5, 4.7], [2.0, 2.0]])
+    automatic, dense = pair(t.expand(-1, 2), y, lambda: on_columns(0, 1), None, kind=kind)
+    found, expected = automatic.eval()(query), dense.eval()(query)
+    torch.testing.assert_close((found.mean, found.variance), (expected.mean, expected.variance))
+    named = pair(t.expand(-1, 2), y, lambda: on_columns(0, 1), kind=kind)[0].eval().requires_grad_(False)
+    torch.testing.assert_close(named(query[1:]).mean, expected.mean[1:])
+    with pytest.raises(ValueError, match="the same feature"):
+        named(query)
+    assert torch.jit.trace(lambda x: named(x).mean, query[1:], check_trace=False)(query).isnan().tolist() == [
+        True,
+        False,
+    ]
+
+
+def test_it_is_chosen_for_terms_that_select_the_same_column(chosen_early):
+    t, y = series(40)
+    assert is_smoothed(Model(torch.cat([torch.rand_like(t), t], -1), y, on_columns(1, -1), None))
+
+
 def test_what_the_dense_solver_does_still_works_once_it_is_chosen(chosen_early):
     x, y = series(40)
 

@@ -31,6 +31,7 @@ from covary._overrides import (
 from covary._tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
 from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, as_covariance, expansion_centre, squared_distance
+from covary.covariance.provenance import select_columns
 from covary.errors import ShapeError
 from covary.module import Constrained, Module
 from covary.priors import Prior
@@ -162,7 +163,7 @@ class Kernel(Module):
                     f"{type(self).__name__} has active_dims {active.cpu().tolist()}, but got {x.shape[-1]} features."
                 )
             _FITTING[active] = x.shape[-1]
-        return x[..., active.reshape(-1)]
+        return select_columns(x, active.reshape(-1))
 
     def _covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         """The expression over selected features. What a subclass overrides has the last word."""

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary._capture import capturing, values
 from covary.covariance import Constant, Covariance, Diagonal, Expansion, Formula, Product, Radial, Rearranged, Sum
 from covary.covariance.pairwise import Presence
+from covary.covariance.provenance import is_same_feature
 from covary.errors import NotPSDError
 
 _POLYNOMIALS = {0.5: (1,), 1.5: (1, 1), 2.5: (1, 1, 1 / 3)}
@@ -68,15 +70,27 @@ def _timed(covariance: Covariance) -> list[Any]:
 
 
 def times_of(covariance: Covariance) -> Tensor:
-    """The feature ``[..., n]`` of the rows."""
-    return _timed(covariance)[0].left.squeeze(-1)
+    """The feature ``[..., n]`` of the rows, which every kernel must see. A graph cannot raise, so it gives NaN."""
+    times, *others = (leaf.left for leaf in _timed(covariance))
+    for other in [other for other in others if other is not times]:
+        if capturing():
+            times = torch.where(other == times, times if times.is_floating_point() else times.double(), torch.nan)
+        elif not values(other == times).all():
+            raise ValueError(
+                "StateSpace needs every kernel to see the same feature. Here they agree at the training points, but "
+                "not at these.\nUse another solver, such as covary.solvers.Vecchia(), or leave solver= out."
+            )
+    return times.squeeze(-1)
 
 
 def is_matern_sum(covariance: Covariance) -> bool:
+    """Whether it has an exact state-space form, at these points and at any others."""
     timed = _timed(covariance)
     if not all(_name(leaf) == "_matern" and leaf.left.shape[-1] == 1 for leaf in timed):
         return False
-    # Equal values may come from different parameters, and a product cannot share its gradient out among them.
+    if not all(is_same_feature(leaf.left, timed[0].left) for leaf in timed):
+        return False
+    # A product cannot share its gradient out among several tensors.
     plain = all(leaf.left is timed[0].left or not leaf.left.requires_grad for leaf in timed)
     return plain and obstacle(covariance) is None
 
