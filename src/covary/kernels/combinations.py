@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
 
 from covary._checks import require_one_device
+from covary._overrides import has_custom_call, warn_of_unused
+from covary._tensors import features
 from covary.constraints import Interval
 from covary.covariance import Constant, Covariance, Product, Sum, as_covariance
 from covary.kernels.base import Kernel
+from covary.kernels.product_rule import ProductRule, common_order, has_derivatives, require_same_derivatives
 from covary.module import Constrained
 from covary.priors import Prior
 
@@ -31,6 +34,12 @@ class ScaleKernel(Kernel):
         if not isinstance(base_kernel, Kernel):
             raise TypeError(f"ScaleKernel takes a kernel from covary, such as RBFKernel(), not {base_kernel!r}.")
         if base_kernel.active_dims is not None:
+            own = kwargs.get("active_dims")
+            if (
+                own is not None
+                and torch.as_tensor(own).flatten().tolist() != base_kernel.active_dims.flatten().tolist()
+            ):
+                warn_of_unused(self, ["active_dims"], "It takes those of its base kernel.")
             kwargs["active_dims"] = base_kernel.active_dims
         super().__init__(**kwargs)
         self.base_kernel = base_kernel
@@ -64,7 +73,12 @@ class _Combination(Kernel):
     def _of(cls, *kernels: Kernel) -> Self:
         if not all(isinstance(kernel, Kernel) for kernel in kernels):
             raise TypeError("A kernel can only be combined with another kernel. ScaleKernel multiplies by a number.")
-        return cls(*[part for k in kernels for part in (k._parts() if isinstance(k, cls) else (k,))])
+
+        def parts(kernel: Any) -> Iterable[Kernel]:
+            is_plain = type(kernel) is cls and kernel.active_dims is None and not has_custom_call(kernel)
+            return kernel._parts() if is_plain else (kernel,)
+
+        return cls(*[part for kernel in kernels for part in parts(kernel)])
 
     def _parts(self) -> Iterator[Kernel]:
         return (cast(Kernel, kernel) for kernel in self.kernels)
@@ -74,7 +88,8 @@ class _Combination(Kernel):
         return all(kernel.is_stationary for kernel in self._parts())
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
-        return next(self._parts()).num_outputs_per_input(x1, x2)
+        first = next(self._parts())
+        return first.num_outputs_per_input(first._selected(x1), first._selected(x2))
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return self._node.of(*[as_covariance(kernel(left, right, **params)) for kernel in self._parts()])
@@ -85,8 +100,19 @@ class AdditiveKernel(_Combination):
 
     _node = Sum
 
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if has_derivatives(self):
+            require_same_derivatives(list(self._parts()), features(left))
+        return super()._expression(left, right, params)
+
 
 class ProductKernel(_Combination):
-    """The entrywise product of its ``kernels``, which ``a * b`` builds."""
+    """The product of its ``kernels``, which ``a * b`` builds. Rows of derivatives follow the product rule."""
 
     _node = Product
+
+    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        parts = list(self._parts())
+        if len(parts) < 2 or not has_derivatives(self):
+            return super()._expression(left, right, params)
+        return ProductRule(parts, common_order(parts, features(left)), self.training)._covariance(left, right, params)

@@ -27,6 +27,11 @@ class _WithDerivatives(Kernel):
         raise NotImplementedError
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:  # type: ignore[override]
+        if params.get("last_dim_is_batch"):
+            raise NotImplementedError(
+                f"{type(self).__name__} cannot be split by feature with last_dim_is_batch.\n"
+                "Use one kernel over all the features, with ard_num_dims."
+            )
         blocks = self._blocks(x1.unsqueeze(-2), x2.unsqueeze(-2 if diag else -3))
         if diag:
             return (blocks * _eye(blocks[..., 0])).sum(-1).flatten(-3)
@@ -79,6 +84,8 @@ class Matern52KernelGrad(_WithDerivatives, MaternKernel):
     """`MaternKernel` with ``nu=2.5`` for a function and its gradient."""
 
     def __init__(self, **kwargs: Any) -> None:
+        if kwargs.get("nu", 2.5) != 2.5:
+            raise ValueError(f"Matern52KernelGrad has nu=2.5, not {kwargs['nu']}. Leave nu out.")
         super().__init__(**kwargs | {"nu": 2.5})
 
     def _blocks(self, a: Tensor, b: Tensor) -> Tensor:

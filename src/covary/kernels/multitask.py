@@ -34,7 +34,8 @@ class MultitaskKernel(Kernel):
         self.data_covar_module, self.num_tasks = data_covar_module, num_tasks
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return self.num_tasks
+        data = self.data_covar_module
+        return self.num_tasks * data.num_outputs_per_input(data._selected(x1), data._selected(x2))
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if params.get("last_dim_is_batch"):
@@ -71,7 +72,7 @@ class LCMKernel(Kernel):
         )
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return self.num_tasks
+        return self.covar_module_list[0].num_outputs_per_input(x1, x2)  # type: ignore[operator]
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return Sum.of(*[kernel(left, right, **params) for kernel in self.covar_module_list])
