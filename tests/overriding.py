@@ -415,6 +415,8 @@ def changed(value):
     """Something of the same kind with other numbers, or the value itself if it holds none."""
     if isinstance(value, gpytorch.distributions.MultivariateNormal | covary.distributions.MultivariateNormal):
         return type(value)(value.mean + 0.1, value.lazy_covariance_matrix * FACTOR)
+    if isinstance(value, gpytorch.distributions.Delta | covary.distributions.Delta):
+        return type(value)(value.mean * FACTOR)
     if isinstance(value, torch.distributions.Bernoulli):
         return torch.distributions.Bernoulli(value.probs**FACTOR)
     if isinstance(value, torch.distributions.Categorical):
@@ -433,7 +435,7 @@ def changed(value):
 
 
 def _changed_call(name, method, *args, **kwargs):
-    if name.startswith("_set_") or name.endswith("_closure"):
+    if args and (name.startswith("_set_") or name.endswith("_closure")):
         return method(*args[:-1], 1.1 * torch.as_tensor(args[-1]), **kwargs)
     result = method(*args, **kwargs)
     if name == "get_fantasy_likelihood":

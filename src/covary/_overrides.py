@@ -15,16 +15,20 @@ from covary.errors import GPInputWarning
 _UNCALLED = {
     "ArcKernel": ("default_delta_func",),
     "GaussHermiteQuadrature1D": ("_locs_and_weights", "locations", "weights"),
+    "CiqVariationalStrategy": ("_ngd",),
     "GaussianLikelihoodWithMissingObs": ("_get_masked_obs",),
     "GridInterpolationKernel": ("_compute_grid", "_inducing_forward", "_tight_grid_bounds"),
     "GridKernel": ("grid",),
+    "GridInterpolationVariationalStrategy": ("_expand_inputs",),
     "HammingIMQKernel": ("_imq",),
     "InducingPointKernel": ("_covar_diag", "_get_covariance", "_inducing_inv_root", "_inducing_mat"),
     "Matern52KernelGrad": ("covar_dist",),
+    "NNVariationalStrategy": ("_cholesky_factor", "_firstk_kl_helper", "_kl_divergence", "_stochastic_kl_helper"),
     "PeriodicKernel": ("covar_dist",),
     "RBFKernelGrad": ("covar_dist",),
     "RFFKernel": ("_featurize", "_init_weights"),
     "SpectralMixtureKernel": ("_create_input_grid",),
+    "VariationalStrategy": ("_compute_predictive_updates",),
 }
 _PATCHABLE = {
     *("forward", "marginal", "_shaped_noise_covar", "get_fantasy_likelihood"),

@@ -122,7 +122,8 @@ def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], o
     """What the likelihood adds to a function that has no variance."""
     points = latent.loc.unsqueeze(-1)
     marginal = likelihood(latent._with(latent.loc, Zero(points)), *params, **options)._by_point()._covariance
-    return Sum(*Sum.of(marginal)._evaluated_parts())
+    # The floor under known noise follows the function's variance.
+    return likelihood._floored(Sum(*Sum.of(marginal)._evaluated_parts()), latent._covariance.diagonal)
 
 
 # K and Q.

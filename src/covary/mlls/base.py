@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from covary._capture import static_shape, without_autocast
+from covary._capture import static_shape
+from covary._entry import entry_point
 from covary.errors import OutOfBoundsError
 from covary.likelihoods import Likelihood
+from covary.likelihoods.missing import nan_policy
 from covary.models import GP
 from covary.module import Module
 
@@ -24,12 +26,12 @@ class MarginalLogLikelihood(Module):
         self.likelihood, self.model = likelihood, model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with without_autocast():
+        with entry_point(), nan_policy(self.likelihood):
             return super().__call__(*args, **kwargs)
 
     def _add_other_terms(self, total: Tensor, params: Any) -> Tensor:
         """Add the modules' own terms, and for each member of the batch the log density of its priors."""
-        for term in self.model.added_loss_terms():
+        for term in list(self.model.added_loss_terms()):  # one may call kernels that replace the others
             total = total + term.loss(*params)
         return sum(self._log_priors(total), total)
 

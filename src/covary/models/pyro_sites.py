@@ -24,6 +24,8 @@ class _PyroMixin:
         # Whitened values start where they are, but for a little noise, which GPyTorch draws after u.
         for strategy in self._strategies():
             if not isinstance(strategy, _WhitenedStrategy):
+                if strategy.training:
+                    strategy._note_training_call(input, {})
                 strategy._initialize({})
         q = self.variational_strategy.variational_distribution
         if isinstance(q, MultivariateNormal) and isinstance(q._covariance, LowerRoot):

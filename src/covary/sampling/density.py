@@ -175,7 +175,7 @@ class Density:
         problem = self.model.likelihood(latent, *self.params)._problem(self.targets, "train_targets")
         total = problem.log_density()
         bind_trace_terms(self.model, latent, self.model.likelihood, problem.observed, total.dtype)
-        return sum((term.loss(*self.params) for term in self.model.added_loss_terms()), total).sum()
+        return sum((term.loss(*self.params) for term in list(self.model.added_loss_terms())), total).sum()
 
 
 def _call_once(model: Any) -> None:

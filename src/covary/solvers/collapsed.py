@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._entry import keeps_settings
 from covary._memory import require_memory
 from covary._tensors import cast, identity_like, rounds_products
 from covary._workspace import empty, product
@@ -62,6 +63,7 @@ def _by_autograd(template: Covariance, noise: Tensor, residual: Tensor, matrix: 
     return torch.cat([_evidence(factor, weights, target - scaled @ weights, noise), features.square().sum(-1)])
 
 
+@keeps_settings
 class _Collapsed(torch.autograd.Function):
     """``[1 + n]`` in float64: the log density, and then the diagonal of ``Kxz Kzz^-1 Kzx``."""
 

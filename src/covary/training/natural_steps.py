@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from covary._overrides import has_custom_call
 from covary._tensors import identity_like, widened
 from covary.errors import NotPSDError
 from covary.variational import (
@@ -23,6 +24,7 @@ _NATURAL = (NaturalVariationalDistribution, TrilNaturalVariationalDistribution)
 def held_by_roots(strategies: Sequence[_VariationalStrategy]) -> Iterator[None]:
     """Let a Cholesky distribution stand in for each natural one, whose gradients would suit only NGD."""
     swapped = [(s, s._variational_distribution) for s in strategies if type(s._variational_distribution) in _NATURAL]
+    swapped = [(strategy, own) for strategy, own in swapped if not has_custom_call(own)]
     swapped = [(strategy, own) for strategy, own in swapped if all(p.requires_grad for p in own.parameters())]
     try:
         with torch.no_grad():
@@ -36,7 +38,7 @@ def held_by_roots(strategies: Sequence[_VariationalStrategy]) -> Iterator[None]:
         with torch.no_grad():
             for strategy, own in swapped:
                 if strategy._variational_distribution is not own:
-                    q, strategy._variational_distribution = strategy.variational_distribution, own
+                    q, strategy._variational_distribution = strategy._variational_distribution(), own
                     own._assign(q.loc, lower_root(q._covariance))
 
 

@@ -132,7 +132,7 @@ class OverShards(ExactMarginalLogLikelihood):
         once = -weights.square().sum((-2, -1)) / 2 - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
         by_row, once = by_row.to(target.device), once.to(target.device)
         bind_trace_terms(self.model, function_dist, self.likelihood, problem.observed, by_row.dtype, kwargs)
-        for term in self.model.added_loss_terms():
+        for term in list(self.model.added_loss_terms()):
             value = term.loss(*params)
             if isinstance(term, InducingPointKernelAddedLossTerm):
                 by_row = by_row + value

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import plain_autograd
+from covary._entry import keeps_settings
+from covary._tensors import converted
 from covary._workspace import copied, moved
 from covary.linalg import panels
 
@@ -37,9 +39,10 @@ def _folded(function: Callable[[Tensor], Tensor], rows: Tensor, rank: int) -> Te
 
 
 def _solved(factor: Tensor, cross: Tensor) -> Tensor:
-    return linalg.solve_lower(factor.to(cross), cross.mT).mT
+    return linalg.solve_lower(converted(factor, cross), cross.mT).mT
 
 
+@keeps_settings
 class _Whiten(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, cross: Tensor, factor: Tensor) -> Tensor:
@@ -57,7 +60,7 @@ class _Whiten(torch.autograd.Function):
         of_matrix = None
         if ctx.needs_input_grad[0]:
             moment = panels.lower_half(upstream.mT, basis).sum_to_size(inverse.shape)
-            of_matrix = panels.through_whitening(moment, inverse).to(matrix)
+            of_matrix = converted(panels.through_whitening(moment, inverse), matrix)
         return of_matrix, panels.with_lower(upstream, inverse) if ctx.needs_input_grad[1] else None, None
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._capture import plain_autograd
+from covary._tensors import converted
 from covary.variational.inducing import _WhitenedStrategy
 from covary.variational.natural import NaturalVariationalDistribution
 from covary.variational.projection import Factored, Whitened
@@ -22,9 +23,11 @@ class CiqVariationalStrategy(_WhitenedStrategy):
 
     def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         matrix, factor = inducing
+        if (own := self._own_whitened_prior()) is not None:  # GPyTorch measures these values from its mean
+            q = q._replace(mean=q.mean - converted(own.loc, q.mean).unsqueeze(-1))
         rotation = linalg.solve_lower(factor, _root(matrix)[0] if plain_autograd() else _SymmetricRoot.apply(matrix))
-        root = None if q.root is None else rotation.to(q.root) @ q.root
-        return Whitened(rotation.to(q.mean) @ q.mean, root, rotated=True)
+        root = None if q.root is None else converted(rotation, q.root) @ q.root
+        return Whitened(converted(rotation, q.mean) @ q.mean, root, rotated=True)
 
 
 def _root(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import static_shape
+from covary._overrides import is_overridden
 from covary._posterior.pairing import join
 from covary._tensors import as_points
 from covary.covariance import Covariance, Diagonal
@@ -54,6 +55,10 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
         return Whitened(_with_pair(q.mean, self._dim), None if q.root is None else _with_pair(q.root, self._dim))
 
     def kl_divergence(self) -> Tensor:
+        if (prior := self._own_whitened_prior()) is not None:
+            q = self.variational_distribution
+            spread = MultivariateNormal(torch.zeros_like(q.loc), q._covariance)
+            return torch.distributions.kl_divergence(spread, prior) - prior.log_prob(q.loc)
         # The mean counts as a point mass, whose density under the prior has this constant.
         return super().kl_divergence() + 0.5 * math.log(2 * math.pi) * self._variational_distribution.shape()[-1]
 
@@ -92,7 +97,7 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
-        return self.model(self.inducing_points).add_jitter(self.jitter_val)
+        return self.model(self.inducing_points, **self._options).add_jitter(self.jitter_val)
 
     def _step_scale(self) -> Tensor:
         return 1 / self.prior_distribution.stddev.mean()
@@ -118,5 +123,7 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
 
     def kl_divergence(self) -> Tensor:
         weights = self._moments()[0].unsqueeze(-1)
-        norm = (weights * self.model(self.inducing_points)._covariance.matmul(weights)).sum((-2, -1))
+        own = is_overridden(self, "prior_distribution")
+        prior = self.prior_distribution if own else self.model(self.inducing_points, **self._options)
+        norm = (weights * prior._covariance.matmul(weights)).sum((-2, -1))
         return self.model.kl_divergence() + 0.5 * norm

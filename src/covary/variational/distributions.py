@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._overrides import warn_of_unknown
 from covary.covariance import Covariance, Diagonal, Root, Span
 from covary.distributions import Delta, MultivariateNormal
 from covary.module import Module
+
+KEYWORDS = "It takes num_inducing_points, batch_shape and mean_init_std."
 
 
 class LowerRoot(Root):
@@ -78,6 +81,7 @@ class DeltaVariationalDistribution(_VariationalDistribution):
         self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
     ) -> None:
         super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        warn_of_unknown(self, kwargs, KEYWORDS)
         self.variational_mean = torch.nn.Parameter(torch.zeros(self.shape()))
 
     def forward(self) -> Delta:
@@ -94,6 +98,7 @@ class MeanFieldVariationalDistribution(_VariationalDistribution):
         self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
     ) -> None:
         super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        warn_of_unknown(self, kwargs, KEYWORDS)
         self.variational_mean = torch.nn.Parameter(torch.zeros(self.shape()))
         self._variational_stddev = torch.nn.Parameter(torch.ones(self.shape()))
 
@@ -121,6 +126,7 @@ class CholeskyVariationalDistribution(_VariationalDistribution):
         self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
     ) -> None:
         super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        warn_of_unknown(self, kwargs, KEYWORDS)
         self.variational_mean = torch.nn.Parameter(torch.zeros(self.shape()))
         self.chol_variational_covar = torch.nn.Parameter(torch.diag_embed(torch.ones(self.shape())))
 

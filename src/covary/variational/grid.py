@@ -13,7 +13,6 @@ from covary.covariance.interpolation import crossed, gathered, stencil
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ShapeError
 from covary.kernels.grid import Bounds, checked_grid, create_data_from_grid, positions, within
-from covary.module import Module
 from covary.variational.distributions import LowerRoot, _VariationalDistribution, lower_root
 from covary.variational.inducing import divergence_of_values
 from covary.variational.strategy import _VariationalStrategy
@@ -58,7 +57,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         return self.model._prior(self.inducing_points).add_jitter(self.jitter_val)
 
     def kl_divergence(self) -> Tensor:
-        return divergence_of_values(self)
+        return divergence_of_values(self, self.jitter_val)
 
     def _compute_grid(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """W, as an index and a weight."""
@@ -86,7 +85,12 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         frozen: Any = self._frozen
         moments = self._moments() if frozen is None else (frozen.mean, LowerRoot(frozen.root))
-        result = Module.__call__(self, as_points(x), self.inducing_points, *moments, **kwargs)
+        if kwargs and not self._has_custom_forward():
+            raise TypeError(
+                f"{type(self).__name__} predicts without calling the model's forward, so it cannot pass on "
+                f"{', '.join(f'{name}=' for name in kwargs)}.\nKeep such options as attributes of the model."
+            )
+        result = self._call_forward(as_points(x), self.inducing_points, *moments, **kwargs)
         return result if self.training else result._with(result.loc, result._covariance, Origin(False))
 
     def _freeze(self) -> None:

@@ -7,22 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import settings
-from covary._capture import plain_autograd, static_shape
+from covary import linalg, settings
+from covary._capture import capturing, faking, plain_autograd, static_shape, uncaptured, values
 from covary._checks import require_finite
+from covary._overrides import is_overridden
 from covary._posterior.pairing import FORWARD_ERRORS, join
-from covary._tensors import converted, identity_like, widened
-from covary.covariance import Covariance, Diagonal
+from covary._tensors import as_points, converted, identity_like, widened
+from covary.covariance import Covariance, Dense, Diagonal, Triangular, as_covariance
 from covary.covariance.narrowed import Narrowed
 from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import NotPSDError, OldVersionWarning
 from covary.solvers import Conditional
+from covary.solvers.host import placed
 from covary.solvers.rounding import in_float64
 from covary.variational.basis import whiten
 from covary.variational.distributions import _VariationalDistribution, lower_root
 from covary.variational.prediction import PredictingStrategy
 from covary.variational.projection import Factored, Projection, Whitened, factorise, project, working_precision
 from covary.variational.strategy import _VariationalStrategy
+
+# On a dense set of points Kzz is nearly singular, and with less jitter Adam's steps on q(u) swamp the divergence.
+_OWN_POINTS_JITTER = 1e-3
 
 
 def _prior(model: Any, x: Tensor, /, **kwargs: Any) -> MultivariateNormal:
@@ -50,6 +55,27 @@ class _InducingStrategy(PredictingStrategy):
     def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         """q(u) in the coordinates in which its prior, ``N(prior_mean, Kzz)``, is a standard normal."""
 
+    def _cholesky_factor(self, induc_induc_covar: Covariance) -> Covariance:
+        """The lower Cholesky factor, in float64, of ``Kzz`` with its jitter."""
+        return Triangular(factorise(as_covariance(induc_induc_covar), 0.0).factor)
+
+    def _factored(self, inducing: Covariance) -> Factored:
+        """``Kzz`` with its jitter, and its factor, which a subclass may supply."""
+        plain = factorise(inducing, self.jitter_val)
+        if not is_overridden(self, "_cholesky_factor"):
+            return plain
+        factor = converted(as_covariance(self._cholesky_factor(Dense(plain.matrix))).to_dense(), plain.factor)
+        if not capturing() and values((factor.triu(1) != 0) | (factor.diagonal(0, -2, -1) <= 0).unsqueeze(-1)).any():
+            raise NotImplementedError(
+                f"{type(self).__name__}._cholesky_factor must be lower triangular, with a positive diagonal.\n"
+                "For another root of Kzz, override forward."
+            )
+        return Factored(factor @ factor.mT, factor)
+
+    @property
+    def _prior_jitter(self) -> float:
+        return self.jitter_val
+
     @property
     def _test_jitter(self) -> float:
         return self.jitter_val if self._jitters_test_points else 0.0
@@ -74,24 +100,34 @@ class _InducingStrategy(PredictingStrategy):
         if wide := settings._projects_in_float64.on() and joint._covariance.dtype == torch.float32:
             given = Whitened(widened(given.mean), None if given.root is None else widened(given.root))
             blocks = tuple(in_float64(block, given.mean) for block in blocks)  # type: ignore[assignment]
-        factored = factorise(blocks[0], self.jitter_val)
+        factored = self._factored(blocks[0])
         q = self._whitened(given, widened(prior[0]) if wide else prior[0], factored)
         shift, covariance = project(blocks[1].add_jitter(self._test_jitter), blocks[2], factored, q)
+        if (own := self._own_whitened_prior()) is not None:
+            # As in GPyTorch, the inducing values then explain A P A^T of the prior's covariance, and not A A^T.
+            root = converted(lower_root(own._covariance), given.mean)
+            explained = self._whitened(Whitened(torch.zeros_like(given.mean), root), prior[0], factored)
+            covariance = covariance - project(Diagonal(torch.zeros_like(shift)), blocks[2], factored, explained)[1]
         if wide:
             like = joint._covariance._like()
             shift, covariance = converted(shift, like), Narrowed(covariance, like)
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         result = joint._with(mean, covariance)
-        if self.training and not kwargs and static_shape(inducing_points) == static_shape(self.inducing_points):
+        if self.training and static_shape(inducing_points) == static_shape(self.inducing_points):
             vars(result)["_projected"] = id(self), q, factored  # the objective's divergence may reuse these
         return result
+
+    def _own_whitened_prior(self) -> MultivariateNormal | None:
+        """``N(., P)``, if a subclass has put that in place of the standard normal."""
+        return None
 
     def _projection_behind(self, output: MultivariateNormal, kind: type) -> tuple[Whitened, Factored] | None:
         """What `forward` worked out for this output, unless some of the arithmetic of ``kind`` is overridden."""
         owner, *projected = vars(output).get("_projected", (None,))
-        names = "forward", "kl_divergence", "prior_distribution"
+        names = "forward", "kl_divergence", "prior_distribution", "_cholesky_factor"
         plain = all(getattr(type(self), name) is getattr(kind, name) and name not in vars(self) for name in names)
+        plain = plain and not self._forward_pre_hooks and not is_overridden(self, "_expand_inputs")
         return tuple(projected) if owner == id(self) and plain else None
 
     def _unexpanded(self, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
@@ -112,24 +148,28 @@ class _InducingStrategy(PredictingStrategy):
         """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""
         self._initialize({})
         prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
-        factored = factorise(prior._covariance, self.jitter_val)
+        factored = self._factored(prior._covariance.add_jitter(self._prior_jitter - self.jitter_val))
         q, factor = self._whitened(given, prior.loc, factored), factored.factor
-        spread = torch.zeros_like(factor) if q.root is None else q.root.to(factor) @ q.root.to(factor).mT
+        spread = (
+            torch.zeros_like(factor) if q.root is None else converted(q.root, factor) @ converted(q.root, factor).mT
+        )
         explained = identity_like(spread) - spread
         gain, failed = torch.linalg.solve_ex(explained, factor, left=False)
         if failed.any():
             raise NotPSDError("q(u) is as wide as its prior, which no finite noise explains. Train the model first.")
-        return (gain @ spread @ factor.mT).to(given.mean), (gain @ q.mean.to(factor)).to(given.mean)
+        return converted(gain @ spread @ factor.mT, given.mean), converted(gain @ converted(q.mean, factor), given.mean)
 
     def _stores_posterior(self) -> bool:
         if settings._projects_in_float64.on() and self._frozen is None:
             return False
-        return type(self).forward is _InducingStrategy.forward  # a subclass's own arithmetic must run
+        custom = self._has_custom_forward() or is_overridden(self, "_expand_inputs")  # the user's own must run
+        return not custom and self._own_whitened_prior() is None
 
     def _projection(self, prior: MultivariateNormal) -> Conditional:
-        factored = factorise(prior._covariance, self.jitter_val)
+        factored = self._factored(prior._covariance)
         q = self._whitened(_as_root(*self._moments()), prior.loc, factored)
-        return Projection(factored.factor, q, self._test_jitter, prior._covariance._like())
+        like = prior._covariance._like()
+        return placed(Projection(factored.factor, q, self._test_jitter, like), like.device)
 
 
 def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:
@@ -150,7 +190,7 @@ def _against_prior(q: Whitened, prior_mean: Tensor, inducing: Factored) -> White
     rows = rows if q.root is None else join(rows, q.root.mT)
     # Without gradients this is about to be stored, and is worth every digit.
     like = working_precision(inducing.factor, rows) if rows.requires_grad else inducing.factor
-    rows = whiten(rows.to(like), *inducing)
+    rows = whiten(converted(rows, like), *inducing)
     return Whitened(rows[..., :1, :].mT, None if q.root is None else rows[..., 1:, :].mT)
 
 
@@ -165,8 +205,11 @@ class _WhitenedStrategy(_InducingStrategy):
         zeros = next(q.parameters()).new_zeros(q.shape())
         return MultivariateNormal(zeros, Diagonal(zeros + 1))
 
+    def _own_whitened_prior(self) -> MultivariateNormal | None:
+        return self.prior_distribution if is_overridden(self, "prior_distribution") else None
+
     def kl_divergence(self) -> Tensor:
-        if type(self).prior_distribution is not _WhitenedStrategy.prior_distribution:
+        if is_overridden(self, "prior_distribution"):
             return super().kl_divergence()
         return _as_root(*self._moments()).divergence()
 
@@ -213,7 +256,7 @@ class VariationalStrategy(_WhitenedStrategy):
         # Not while loading, when the kernel may not have its parameters yet.
         if not self.updated_strategy.item():
             prior = _prior(self.model, self.inducing_points, **kwargs)
-            factored = factorise(prior._covariance, self.jitter_val)
+            factored = self._factored(prior._covariance)
             q = _against_prior(_as_root(*self._moments()), prior.loc, factored)
             self._variational_distribution._assign(q.mean.squeeze(-1), factored.factor if q.root is None else q.root)
             self.updated_strategy.data.fill_(True)
@@ -224,46 +267,84 @@ class LargeBatchVariationalStrategy(VariationalStrategy):
 
 
 class UnwhitenedVariationalStrategy(_InducingStrategy):
-    """q is over the inducing values themselves. That suits inducing points that are fixed at the training inputs."""
+    """q is over the inducing values themselves. That suits inducing points that are fixed at the training inputs.
+
+    Trained on those very points, q(f) is q(u), and p(u) has a jitter of 1e-3 unless ``jitter_val`` is given.
+    """
 
     _jitters_test_points = False
+    _at_own_points = False  # whether the last training call was at the inducing points
+
+    @property
+    def _prior_jitter(self) -> float:
+        """The one jitter of p(u): in `prior_distribution`, in the divergence, and at the start."""
+        is_default = self._jitter_val is None and self._fitted_jitter is None and not is_overridden(self, "jitter_val")
+        return max(self.jitter_val, _OWN_POINTS_JITTER) if self._at_own_points and is_default else self.jitter_val
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
-        return _prior(self.model, self.inducing_points).add_jitter(self.jitter_val)
+        return _prior(self.model, self.inducing_points, **self._options).add_jitter(self._prior_jitter)
+
+    def _note_training_call(self, x: Tensor, kwargs: dict[str, Any]) -> None:
+        super()._note_training_call(x, kwargs)
+        if x is not None and not faking():
+            with uncaptured():
+                self._at_own_points = _same_points(as_points(x), self.inducing_points)
 
     def _step_scale(self) -> Tensor:
         return self.prior_distribution.stddev.mean()
 
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
-        # GPyTorch starts from this much jitter, and the same seed should give the same run.
-        return _prior(self.model, self.inducing_points, **kwargs).add_jitter(1e-3)
+        if is_overridden(self, "prior_distribution"):
+            return self.prior_distribution
+        prior, excess = _prior(self.model, self.inducing_points, **kwargs), _OWN_POINTS_JITTER - self._prior_jitter
+        # GPyTorch always starts from 1e-3. Where that is as good as the prior, the same seed gives the same run.
+        inverse = linalg.inverted(factorise(prior._covariance, self._prior_jitter).factor)
+        most_divergence = (excess * (inverse.mT @ inverse)).square().sum((-2, -1)).max() / 4
+        return prior.add_jitter(_OWN_POINTS_JITTER if most_divergence < 0.01 else self._prior_jitter)
 
     def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return _against_prior(q, prior_mean, inducing)
 
-    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
-        if self.training and not plain_autograd():
-            x, points = self._expand_inputs(x, self.inducing_points)
-            if x.shape == points.shape and bool((x == points).all()):
-                mean, covariance = self._moments()
-                if covariance is not None:
-                    return MultivariateNormal(mean + torch.zeros_like(x[..., 0]), covariance)
-        return super()._marginal(x, kwargs)
+    def forward(
+        self,
+        x: Tensor,
+        inducing_points: Tensor,
+        inducing_values: Tensor,
+        variational_inducing_covar: Covariance | None = None,
+        diag: bool = True,
+        **kwargs: Any,
+    ) -> MultivariateNormal:
+        may_be_q = self.training and self._at_own_points and variational_inducing_covar is not None
+        if may_be_q and not capturing() and _same_points(x, inducing_points):
+            return MultivariateNormal(inducing_values + torch.zeros_like(x[..., 0]), variational_inducing_covar)
+        return super().forward(x, inducing_points, inducing_values, variational_inducing_covar, diag, **kwargs)
 
     def kl_divergence(self) -> Tensor:
-        return divergence_of_values(self)
+        return divergence_of_values(self, self._prior_jitter)
 
     def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
+        if self._at_own_points and capturing():  # a graph projects even there, but the prior stays the same
+            return self.kl_divergence()
         projected = self._projection_behind(output, UnwhitenedVariationalStrategy)
-        return self.kl_divergence() if projected is None else _unwhitened_divergence(*projected).to(output.loc)
+        return self.kl_divergence() if projected is None else converted(_unwhitened_divergence(*projected), output.loc)
 
 
-def divergence_of_values(strategy: _VariationalStrategy) -> Tensor:
+def _same_points(x: Tensor, points: Tensor) -> bool:
+    if x.shape[-2:] != points.shape[-2:] or x.device != points.device:
+        return False
+    fits = all(1 in (a, b) or a == b for a, b in zip(x.shape[::-1], points.shape[::-1], strict=False))
+    return fits and bool(values(x == points).all())
+
+
+def divergence_of_values(strategy: _VariationalStrategy, jitter: float) -> Tensor:
     """``KL(q || p)`` for a strategy whose q is over the inducing values themselves."""
-    prior, given = _prior(strategy.model, strategy.inducing_points), _as_root(*strategy._moments())
-    factored = factorise(prior._covariance, strategy.jitter_val)
-    return _unwhitened_divergence(_against_prior(given, prior.loc, factored), factored).to(given.mean)
+    if is_overridden(strategy, "prior_distribution"):
+        prior, jitter = strategy.prior_distribution, 0.0
+    else:
+        prior = _prior(strategy.model, strategy.inducing_points, **strategy._options)
+    given, factored = _as_root(*strategy._moments()), factorise(prior._covariance, jitter)
+    return converted(_unwhitened_divergence(_against_prior(given, prior.loc, factored), factored), given.mean)
 
 
 def _unwhitened_divergence(q: Whitened, inducing: Factored) -> Tensor:

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._tensors import cast
+from covary._entry import keeps_settings
+from covary._tensors import cast, converted
 from covary._workspace import copied, empty, moved, product, times
 from covary.covariance import Covariance, Root, Span
 from covary.covariance.leaves import Leaf
@@ -88,7 +89,7 @@ class VarianceChange(Leaf):
     def _converted(self, like: Tensor) -> Covariance:
         if like.device != self.device:
             return self._settled().to(like)
-        return replace(self, variances=self.variances.to(like), known={})
+        return replace(self, variances=converted(self.variances, like), known={})
 
 
 def _by_autograd(template: Covariance, matrix: Tensor, mean: Tensor, root: Tensor, *tensors: Tensor) -> Tensor:
@@ -96,6 +97,7 @@ def _by_autograd(template: Covariance, matrix: Tensor, mean: Tensor, root: Tenso
     return torch.stack([(basis @ mean).squeeze(-1), (basis @ root).square().sum(-1) - basis.square().sum(-1)])
 
 
+@keeps_settings
 class _Marginals(torch.autograd.Function):
     """``[2, n]``: how far the means and the variances move from the prior's."""
 

@@ -1,6 +1,8 @@
 """Strategies that turn a batch of latent functions into several tasks."""
 
 import warnings
+from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from covary._capture import static_shape
 from covary._lookup import looked_up
+from covary._overrides import call_with_hooks
 from covary._tensors import as_points
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -45,11 +48,23 @@ class _OverLatents(_VariationalStrategy):
         return self.base_variational_strategy.variational_distribution
 
     def kl_divergence(self) -> Tensor:
-        divergence = self.base_variational_strategy.kl_divergence()
-        return divergence.sum(self._dim) if divergence.dim() >= -self._dim else divergence
+        divergence = (super() if self._has_custom_sides() else self.base_variational_strategy).kl_divergence()
+        # Latents that share one q(u) are still independent functions, and each pays for it.
+        count = getattr(self, "num_latents", self.num_tasks)
+        each = divergence * divergence.new_ones(count, *[1] * (-self._dim - 1))
+        return each.sum(self._dim)
 
     def forward(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
         return self.base_variational_strategy.forward(*args, **kwargs)
+
+    def __call__(  # type: ignore[override]
+        self, x: Tensor, task_indices: Tensor | None = None, prior: bool = False, **kwargs: Any
+    ) -> MultivariateNormal:
+        return call_with_hooks(self, partial(self._tasks, task_indices=task_indices, prior=prior), x, **kwargs)
+
+    @abstractmethod
+    def _tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
+        """The tasks, from the latent functions."""
 
     def _one_task_each(self, latent: MultivariateNormal, mixing: Tensor, task_indices: Tensor) -> MultivariateNormal:
         """The sum of the latents, each weighted at each point by its task's entry of ``mixing [..., t]``."""
@@ -68,9 +83,7 @@ class IndependentMultitaskVariationalStrategy(_OverLatents):
         super().__init__(base_variational_strategy, num_tasks, task_dim)
         self.task_dim = task_dim
 
-    def __call__(  # type: ignore[override]
-        self, x: Tensor, task_indices: Tensor | None = None, prior: bool = False, **kwargs: Any
-    ) -> MultivariateNormal:
+    def _tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
         latent = self.base_variational_strategy(x, prior=prior, **kwargs)
         batch = static_shape(latent.loc)[:-1]
         if len(batch) < -self._dim and task_indices is None:
@@ -120,9 +133,7 @@ class LMCVariationalStrategy(_OverLatents):
     def _default_jitter(self) -> float:
         return self._first_default  # casting must not change the model
 
-    def __call__(  # type: ignore[override]
-        self, x: Tensor, task_indices: Tensor | None = None, prior: bool = False, **kwargs: Any
-    ) -> MultivariateNormal:
+    def _tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
         latent, mixing = self.base_variational_strategy(x, prior=prior, **kwargs), self.lmc_coefficients
         if task_indices is not None:
             return self._one_task_each(latent, mixing, task_indices).add_jitter(self.jitter_val)

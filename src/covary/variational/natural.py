@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from covary import linalg
+from covary._overrides import warn_of_unknown
 from covary._tensors import widened
 from covary.distributions import MultivariateNormal
 from covary.errors import NotPSDError
-from covary.variational.distributions import LowerRoot, _VariationalDistribution, lower_root
+from covary.variational.distributions import KEYWORDS, LowerRoot, _VariationalDistribution, lower_root
 
 
 def reversed_cholesky(matrix: Tensor) -> Tensor:
@@ -36,11 +36,10 @@ class _Moments(torch.autograd.Function):
         factor = widened(matrix).tril() if triangular else reversed_cholesky(-2 * widened(matrix))
         root = linalg.inverted(factor)
         mean = root @ (root.mT @ widened(vector).unsqueeze(-1))
-        ctx.moments, ctx.triangular = (mean, root, factor), triangular
+        ctx.moments, ctx.triangular, ctx.parameters = (mean, root, factor), triangular, (vector, matrix)
         return mean.squeeze(-1).to(vector, copy=True), root.to(vector, copy=True)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, for_mean: Tensor, for_root: Tensor) -> tuple[Tensor, Tensor, None]:
         mean, root, factor = ctx.moments
         whitened = whitened_gradient(root, widened(for_root))
@@ -50,7 +49,26 @@ class _Moments(torch.autograd.Function):
             for_matrix = -(whitened.tril() + whitened.tril(-1)) @ factor
         else:
             for_matrix = factor.mT @ whitened @ factor
-        return for_vector.to(for_mean), for_matrix.to(for_root), None
+        for_vector, for_matrix = for_vector.to(for_mean), for_matrix.to(for_root)
+        if torch.is_grad_enabled():  # these are linear in what came in, so only the moments' part would be lost
+            zero = _NoCurvature.apply(*ctx.parameters)
+            return for_vector + zero, for_matrix + zero, None
+        return for_vector, for_matrix, None
+
+
+class _NoCurvature(torch.autograd.Function):
+    """A zero that depends on the natural parameters, and raises if a derivative goes through it to them."""
+
+    @staticmethod
+    def forward(ctx: Any, vector: Tensor, matrix: Tensor) -> Tensor:
+        return vector.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> None:
+        raise NotImplementedError(
+            "A natural variational distribution gives natural gradients, which have no derivative in its parameters.\n"
+            "For second derivatives, use CholeskyVariationalDistribution."
+        )
 
 
 class _NaturalVariationalDistribution(_VariationalDistribution):
@@ -72,6 +90,7 @@ class NaturalVariationalDistribution(_NaturalVariationalDistribution):
         self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
     ) -> None:
         super().__init__(num_inducing_points, batch_shape, mean_init_std)
+        warn_of_unknown(self, kwargs, KEYWORDS)
         self.natural_vec = torch.nn.Parameter(torch.zeros(self.shape()))
         self.natural_mat = torch.nn.Parameter(-0.5 * torch.diag_embed(torch.ones(self.shape())))
 

@@ -11,6 +11,7 @@ from covary import linalg
 from covary._binding import Snapshot, held_tensors
 from covary._capture import capturing, plain_autograd, static_shape
 from covary._checks import require_finite
+from covary._overrides import is_overridden
 from covary._tensors import broadcast_shapes, constant, converted, features, float64_device, identity_mask
 from covary.covariance import Covariance, Diagonal, map_blocks
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
@@ -101,23 +102,21 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
     # q(f).
 
     def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
-        mean = _prior(self.model, self.inducing_points, **kwargs).loc
+        own = is_overridden(self, "prior_distribution")
+        mean = (self.prior_distribution if own else _prior(self.model, self.inducing_points, **kwargs)).loc
         return MultivariateNormal(mean, Diagonal(torch.full_like(mean, _START_VARIANCE)))
 
     def _marginal(self, x: Tensor | None, kwargs: dict[str, Any]) -> MultivariateNormal:
         if x is None and not self.training:
             raise TypeError("x=None asks for a training minibatch, but the model is in eval mode. Pass test inputs.")
         if x is None:
-            return self._at(self._get_training_indices().to(self.inducing_points.device))
-        rows = self._rows_of(x) if self.training and not plain_autograd() else None
-        if rows is not None:
-            return self._at(rows)
+            return self._call_forward(None, self.inducing_points, *self._moments(), **kwargs)
         result = _VariationalStrategy._marginal(self, x, kwargs)
         return result if self.training else result._with(result.loc, result._covariance, Origin(False))
 
-    def _rows_of(self, x: Tensor) -> Tensor | None:
+    def _rows_of(self, x: Tensor, points: Tensor) -> Tensor | None:
         """Which inducing points these are, if they all are. This also picks the minibatch of the divergence."""
-        (x, points), rows, self._announced = self._expand_inputs(x, self.inducing_points), self._announced, None
+        rows, self._announced = self._announced, None
         if rows is not None and len(rows) == x.shape[-2] and bool((points[..., rows, :] == x).all()):
             self.current_training_indices = rows.cpu()
             return rows
@@ -125,26 +124,29 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         rows = nearest(x, points, 1)
         return rows.squeeze(-1) if bool((_picked(points, rows).squeeze(-2) == x).all()) else None
 
-    def _at(self, rows: Tensor) -> MultivariateNormal:
-        q = self.variational_distribution
-        mean, variance = _picked(_paired(q.loc, q._covariance), rows.unsqueeze(-1)).squeeze(-2).unbind(-1)
-        return MultivariateNormal(mean, Diagonal(variance))
-
     def forward(
         self,
-        x: Tensor,
+        x: Any,
         inducing_points: Tensor,
         inducing_values: Tensor,
         variational_inducing_covar: Covariance | None = None,
         diag: bool = True,
         **kwargs: Any,
     ) -> MultivariateNormal:
+        q, own = _paired(inducing_values, variational_inducing_covar), None
+        if x is None:
+            own = self._get_training_indices().to(inducing_points.device)
+        elif self.training and not plain_autograd():
+            own = self._rows_of(x, inducing_points)
+        if own is not None:
+            mean, variance = _picked(q, own.unsqueeze(-1)).squeeze(-2).unbind(-1)
+            return MultivariateNormal(mean, Diagonal(variance))
+
         def moments(model: Any, rows: slice, x: Tensor, points: Tensor, q: Tensor) -> Tensor:
             near = nearest(x[..., rows, :], points, self.k)
             mean, spread, left = self._given(partial(_prior, model, **kwargs), x[..., rows, :], points, q, near, True)
             return torch.stack([mean, spread + left])
 
-        q = _paired(inducing_values, variational_inducing_covar)
         mean, variance = self._in_blocks(moments, x.shape[-2], x, inducing_points, q).unbind()
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         return MultivariateNormal(mean, Diagonal(variance))
@@ -205,7 +207,9 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
 
         def of_later(model: Any, span: slice, points: Tensor, q: Tensor) -> Tensor:
             own, near = later[span], self.nn_xinduce_idx[..., later[span] - self.k, :]
-            mean, spread, left = self._given(partial(_prior, model), points[..., own, :], points, q, near, False)
+            mean, spread, left = self._given(
+                partial(_prior, model, **self._options), points[..., own, :], points, q, near, False
+            )
             return _divergence(q[..., own, :], mean, spread, left + self.jitter_val)
 
         terms = [self._in_blocks(of_later, len(later), points, q)] if len(later) else []
@@ -215,7 +219,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
 
     def _of_first(self, q: Tensor) -> Tensor:
         """The terms of the first k points, whose neighbours are all the points before them."""
-        prior = _prior(self.model, self.inducing_points[..., : self.k, :])
+        prior = _prior(self.model, self.inducing_points[..., : self.k, :], **self._options)
         factor = factorise(prior._covariance, self.jitter_val).factor
         pivots = factor.diagonal(dim1=-2, dim2=-1)
         weights = -converted((pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1), prior.loc)

@@ -1,14 +1,17 @@
 """What every variational strategy shares."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, faking, uncaptured
+from covary._capture import capturing, faking, static_shape, uncaptured
 from covary._checks import require_finite, require_one_device
+from covary._overrides import call_with_hooks, has_hooks, is_overridden, refuse_overrides
 from covary._randomness import forked
 from covary._tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance
@@ -32,6 +35,7 @@ class _VariationalStrategy(Module, ABC):
     has_fantasy_strategy = False
     _takes_natural_steps = True  # whether the covariance of q(u) is a guide to the curvature in its mean
     _fitted_jitter: float | None = None  # what `fit` chose in place of the default. State dicts keep it.
+    _options: Mapping[str, Any] = MappingProxyType({})  # the last training call's keywords, on which p(u) may depend
 
     model: Any
     inducing_points: Tensor
@@ -74,6 +78,10 @@ class _VariationalStrategy(Module, ABC):
     @jitter_val.setter
     def jitter_val(self, value: float | None) -> None:
         self._jitter_val = value
+
+    def _pin_jitter(self) -> None:
+        """Store the jitter, so that a cast does not change it. A subclass's own property still has the last word."""
+        self._jitter_val = _VariationalStrategy.jitter_val.__get__(self)  # type: ignore[attr-defined]
 
     def _default_jitter(self) -> float:
         points = self.inducing_points
@@ -125,14 +133,35 @@ class _VariationalStrategy(Module, ABC):
         """q(f) at ``x``, or the prior there. ``diag`` has no effect: a joint covariance is formed only if read."""
         if prior:
             return self.model.forward(x, **kwargs)
+        refuse_overrides(self, self._uncalled, "Override forward or kl_divergence instead.")
         if self.training:
             self._forget()  # a user's strategy may have cached what the last step has changed
+            self._note_training_call(x, kwargs)
         self._initialize(kwargs)
         return self._marginal(x, kwargs)
+
+    def _note_training_call(self, x: Tensor, kwargs: dict[str, Any]) -> None:
+        """Keep what the divergence of this step depends on."""
+        if kwargs or self._options:
+            self._options = kwargs
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            vars(self).pop("_options", None)  # they may be training data
+        return super().train(mode)
+
+    def _has_custom_forward(self) -> bool:
+        return has_hooks(self) or is_overridden(self, "forward")
+
+    def _has_custom_sides(self) -> bool:
+        """Whether the user has changed either side of the divergence."""
+        return is_overridden(self, "prior_distribution") or is_overridden(self, "variational_distribution")
 
     def amortized_exact_gp(self, mean_module: Module | None = None, covar_module: Module | None = None) -> Any:
         """An `ExactGP` without data, whose prior is a copy of q(f). The model's ``forward`` says what its parts are."""
         model = self._owner()
+        for strategy in model._strategies():
+            refuse_overrides(strategy, ["pseudo_points"], "A fantasy conditions q(f) itself, so override forward.")
         if not {mean_module, covar_module} <= {None, *model.modules()}:
             raise ValueError("mean_module and covar_module must be the model's own, or be left out.")
         return model._as_exact()
@@ -154,10 +183,17 @@ class _VariationalStrategy(Module, ABC):
         return inner._owner() if isinstance(inner, _VariationalStrategy) else inner
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
-        x, points = self._expand_inputs(x, self.inducing_points)
+        x, points = as_points(x), self.inducing_points
+        # As in GPyTorch, a subclass's own expansion is only for batches that differ.
+        if not is_overridden(self, "_expand_inputs") or static_shape(x)[:-2] != static_shape(points)[:-2]:
+            x, points = self._expand_inputs(x, points)
+        return self._call_forward(x, points, *self._moments(), **kwargs)
+
+    def _call_forward(self, /, *args: Any, **kwargs: Any) -> MultivariateNormal:
         # TorchScript cannot load a sub-module's method that calls its parent, so a trace must not see one.
-        call = self.forward if torch.jit.is_tracing() else super().__call__
-        return call(x, points, *self._moments(), **kwargs)
+        if torch.jit.is_tracing():
+            return call_with_hooks(self, self.forward, *args, **kwargs)
+        return Module.__call__(self, *args, **kwargs)
 
     def _moments(self) -> tuple[Tensor, Covariance | None]:
         q = self.variational_distribution
@@ -208,9 +244,9 @@ class _VariationalStrategy(Module, ABC):
 
     def _settle(self) -> None:
         """Fix what depends on the dtype or on chance, in a copy that is about to be cast and frozen."""
-        self.jitter_val = self.jitter_val
+        self._pin_jitter()
         self._variational_distribution.mean_init_std = 0.0
-        with forked():
+        with forked(*[parameter.device for parameter in self.parameters()]):
             self._initialize({})
 
     def _freeze(self) -> None:
