@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import operator
 from functools import cache
 
 import gpytorch
@@ -361,3 +362,12 @@ def test_a_frozen_model_averages_over_the_samples_of_an_overridden_marginal(part
     changed, plain = built(part, covary, by_subclass("marginal", False)), built(part, covary)
     found, expected = (covary.freeze(m.eval(), likelihood=m.likelihood)(m.points(3))[0] for m in (changed, plain))
     close(found, overriding.FACTOR * expected, 2e-3)  # fixed samples against quadrature
+
+
+@each_way
+@pytest.mark.parametrize(("kind", "combine"), [("AdditiveKernel", operator.add), ("ProductKernel", operator.mul)])
+def test_a_changed_sum_or_product_stays_whole_in_a_longer_one(kind, combine, adapt):
+    rbf, x = covary.kernels.RBFKernel(), torch.rand(3, 2)
+    each = rbf(x).to_dense()
+    longer = combine(adapt(getattr(covary.kernels, kind))(rbf, rbf), rbf)
+    close(longer(x).to_dense(), combine(overriding.FACTOR * combine(each, each), each))
