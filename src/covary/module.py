@@ -18,6 +18,7 @@ from covary._capture import capturing, exporting_onnx, is_trace_input, uncapture
 from covary._checks import all_finite, require_finite
 from covary._overrides import is_overridden, uncalled_members
 from covary._patches import with_copyable_patches
+from covary._tensors import cast_to
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
@@ -424,7 +425,8 @@ def without_graph(value: Any) -> Any:
 
 
 def _shaped_like(target: Tensor, value: Any, label: str) -> Tensor:
-    tensor = torch.as_tensor(value, dtype=target.dtype).detach().to(target.device)
+    given = value.detach() if isinstance(value, Tensor) else torch.as_tensor(value, dtype=target.dtype, device="cpu")
+    tensor = cast_to(given, target.device, target.dtype)
     if tensor.numel() == target.numel():
         return tensor.reshape(target.shape)
     try:

@@ -195,7 +195,7 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
     @noise.setter
     def noise(self, value: Tensor | float) -> None:
         known = self.noise_covar.noise
-        value = torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else known.dtype).to(known.device)
+        value = torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else known.dtype, device=known.device)
         self.noise_covar.set_noise(value if value.dim() else value.expand_as(known).clone())
 
     @property

@@ -11,7 +11,7 @@ from covary import settings
 from covary._capture import capturing, values
 from covary._checks import all_finite, masking, require_finite
 from covary._overrides import has_custom_call, is_built_in
-from covary._tensors import as_points, constant, promoted
+from covary._tensors import as_points, as_tensor, constant, promoted
 from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal
 from covary.errors import ExportError, GPInputWarning, NumericalWarning, OutOfBoundsError, ShapeError
@@ -158,7 +158,7 @@ class FixedGaussianNoise(Noise):
         self.set_noise(noise)
 
     def set_noise(self, noise: Any) -> None:
-        noise = torch.as_tensor(noise)
+        noise = as_tensor(noise)
         noise = torch.atleast_1d(noise if noise.is_floating_point() else noise.to(torch.get_default_dtype()))
         _require_variances(noise)
         floor = settings.min_fixed_noise.value(noise.dtype)
