@@ -34,6 +34,7 @@ FAMILIES = families.EVERY | {
     "state_space": partial(_solved_by, solvers.StateSpace, 1),
     "vecchia": partial(_solved_by, partial(solvers.Vecchia, 3, 4), 2),
     "iterative": partial(_solved_by, partial(solvers.ConjugateGradients, prediction_tolerance=1e-12), 2),
+    "large_ski": partial(families.exact, families.on_a_grid, 1200, families.ski),
     "list": _listed,
     "sampled": _sampled,
 }

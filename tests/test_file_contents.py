@@ -21,7 +21,7 @@ from covary.sklearn import GPClassifier, GPRegressor
 
 slow = pytest.mark.slow
 ROUTES = ["pickle", ".pt", pytest.param(".pt2", marks=slow), pytest.param(".onnx", marks=slow)]
-SPARSE = {"sgpr", "rff", "own_base", "sgpr_tasks", "ski"}
+SPARSE = {"sgpr", "rff", "own_base", "sgpr_tasks", "large_ski"}
 SOURCE = re.compile(rb"\w\.py\b|site-packages|, line \d+")
 
 
@@ -193,9 +193,29 @@ def test_a_file_with_gradients_ships_no_more(route, tmp_path):
     assert found_in(blob, model.train_inputs[0]) == found_in(blob, x[:, 0]) == 0 and not SOURCE.search(blob)
 
 
+class Noting(torch.nn.Linear):
+    def forward(self, x):
+        self.last_inputs = x
+        return super().forward(self.last_inputs)
+
+
+def test_a_subclass_keeps_the_tensors_that_its_library_base_reads():
+    class Grid(kernels.GridInterpolationKernel):
+        pass
+
+    class Layer(torch.nn.Linear):
+        pass
+
+    model, query = zoo.family("deep", 9).eval(), zoo.points(3)
+    model.net[0] = torch.nn.utils.spectral_norm(Layer(zoo.D, 8)).eval()
+    model.covar_module = Grid(kernels.RBFKernel(), 6, grid_bounds=[(-9, 9)] * 3).eval()
+    close(covary.freeze(model)(query), Moments(model)(query))
+
+
 @pytest.mark.parametrize("route", ROUTES[:3])
 def test_a_network_keeps_no_row_of_its_example(route, tmp_path):
-    network, example = torch.nn.Sequential(torch.nn.Linear(5, 2), built("plain")[0]), torch.rand(20, 5)
+    network, example = torch.nn.Sequential(Noting(5, 2), built("plain")[0]), torch.rand(20, 5)
+    network(example)
     assert found_in(written(route, network, tmp_path, example=example)[0], example) == 0
 
 

@@ -117,6 +117,17 @@ def test_a_low_rank_reports_its_error_in_the_units_of_the_call(route, tmp_path):
     assert (found[1] - 2500 * variance).min() > 0 and error / 3 < (found[1] - 2500 * variance).max() < 3 * error
 
 
+@slow
+@pytest.mark.parametrize("gradients", [False, True])
+def test_an_onnx_file_keeps_every_digit_of_the_call_s_numbers(gradients, tmp_path):
+    class Kelvin(Exact):
+        def __call__(self, x):
+            return super().__call__((1990.1 - x).clamp(-0.3, 0.7) / 0.3) * 0.123 + 273.15
+
+    model, query = Kelvin(*data(9)).eval(), 1990 - points(5)
+    close(served(".onnx", model, tmp_path, example=query, gradients=gradients)(query)[:2], Moments(model)(query), 1e-12)
+
+
 def doubled(module, inputs, output):
     return output * 2.0
 
@@ -236,6 +247,13 @@ def test_a_converted_model_keeps_what_ran_in_gpytorch(route, tmp_path):
         observed = model.likelihood(model(query))
         expected = observed.mean, observed.variance
     close(served(route, model, tmp_path, likelihood=model.likelihood)(query), expected)
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+def test_a_predictor_inside_a_model_keeps_its_posterior(route, tmp_path):
+    model, query = Exact(*data(9)).eval(), points(3)
+    model.mean_module = covary.freeze(Exact(*data(7)), variance=False)
+    close(served(route, model, tmp_path)(query), Moments(model)(query))
 
 
 def scaled_by_global(module, inputs, output):

@@ -23,7 +23,7 @@ def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
     if torch.jit.is_tracing():
         # Sizes are tensors here. Torch's own version would leave a CPU device in the graph.
         columns = zip_longest(*[shape[::-1] for shape in present])
-        return torch.Size([reduce(_larger, [size for size in sizes if size is not None]) for sizes in columns][::-1])
+        return torch.Size([reduce(_broadcast, [size for size in sizes if size is not None]) for sizes in columns][::-1])
     if capturing():
         return torch.broadcast_shapes(*present)
     result = [1] * max(map(len, present))
@@ -36,10 +36,12 @@ def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
     return torch.Size(result)
 
 
-def _larger(a: Any, b: Any) -> Any:
-    if isinstance(a, Tensor):
-        return a.clamp_min(b)
-    return b.clamp_min(a) if isinstance(b, Tensor) else max(a, b)
+def _broadcast(a: Any, b: Any) -> Any:
+    """The larger of two sizes, or zero if either is."""
+    a, b = (a, b) if isinstance(a, Tensor) else (b, a)
+    if not isinstance(a, Tensor):
+        return a * b and max(a, b)
+    return a.clamp_min(b) * (a * b).clamp_max(1)
 
 
 def as_tensor(value: Any) -> Tensor:

@@ -6,7 +6,7 @@ import weakref
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property, partial, update_wrapper
+from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -40,7 +40,7 @@ class Isolator(Rebinder):
                 fresh = {id(part): part for part in _read_by(item) if id(part) not in seen}
                 seen |= fresh
                 pending += [part for key, part in fresh.items() if key not in self.unaffected]
-            elif isinstance(item, _DATA) or not (is_innocent(item) or is_peer(item)):
+            elif _is_data(item):
                 return True
         self.unaffected |= seen
         return False
@@ -49,6 +49,8 @@ class Isolator(Rebinder):
         return value
 
     def made(self, value: Any) -> Any:
+        if isinstance(value, _Rebuilt):
+            return _Rebuilt(self(value.__wrapped__), value.source)
         if isinstance(value, weakref.WeakKeyDictionary):
             return weakref.WeakKeyDictionary({self(key): self(item) for key, item in value.items()})
         if isinstance(value, torch.fx.GraphModule):  # its class is generated from its graph
@@ -81,6 +83,12 @@ class Isolator(Rebinder):
         scope.update({name: self.named(item, value) for name, item in _globals_of(value).items()})
         return result
 
+    def rebuilt_class(self, value: type) -> Any:
+        result = super().rebuilt_class(value)
+        if "<locals>" not in value.__qualname__ and value.__reduce_ex__ in (object.__reduce_ex__, _reduced):
+            result._rebuilt_from, result.__reduce_ex__ = _Rebuilt(result, value), _reduced
+        return result
+
     def kept_bases(self, value: type) -> list[type]:
         return list(value.__bases__)
 
@@ -108,6 +116,13 @@ class CopiedTensors:
                     tensor.data = result
 
 
+def _is_data(thing: Any) -> bool:
+    """Another library's object counts if it holds arrays, as a fitted scaler does. A logger or a lock is shared."""
+    if isinstance(thing, _DATA) or not (is_innocent(thing) or is_peer(thing)) or hasattr(type(thing), "__array__"):
+        return True
+    return any(isinstance(value, Tensor | np.ndarray) for value in getattr(thing, "__dict__", {}).values())
+
+
 def _globals_of(function: FunctionType) -> dict[str, Any]:
     steps = (step for code in codes_in(function.__code__) for step in dis.get_instructions(code))
     names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -122,7 +137,7 @@ def _read_by(code: Any) -> Iterable[Any]:
         members = {} if is_innocent(code) else vars(code)
         # Of the dunder members, only the methods that run after construction count.
         special = {name for name in members if name.startswith("__") and not callable(members[name])}
-        special |= {"__init__", "_abc_impl", "_converted_with", "_uncalled"}
+        special |= {"__init__", "_abc_impl", "_converted_with", "_rebuilt_from", "_uncalled"}
         return [*code.__bases__, *(members[name] for name in members.keys() - special)]
     if not isinstance(code, FunctionType):
         return [part for part in referred_to(code) if part is not None]
@@ -145,17 +160,29 @@ def _picklable(made: Any, source: Any) -> Any:
 
 
 class _Rebuilt:
-    """A rebuilt function, which is pickled as its source."""
+    """A rebuilt function or class. It is pickled as its source, so that no copy of a global goes along."""
 
-    def __init__(self, function: FunctionType, source: FunctionType) -> None:
-        update_wrapper(self, function)
-        self.function, self.source = function, source
+    def __init__(self, made: Any, source: Any) -> None:
+        self.__wrapped__, self.source = made, source
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return copy.copy, (self.source,)
 
     def __deepcopy__(self, memo: object) -> "_Rebuilt":
         return self
+
+
+def _reduced(instance: Any, protocol: int) -> Any:
+    """``__reduce_ex__`` for the instances of a rebuilt class."""
+    make, arguments, *rest = recipe = object.__reduce_ex__(instance, max(protocol, 2))
+    kind = vars(type(instance)).get("_rebuilt_from")
+    plain = getattr(make, "__name__", "") == "__newobj__"
+    return (_blank, (kind, *arguments[1:]), *rest) if plain and kind is not None else recipe
+
+
+def _blank(kind: Any, *arguments: Any) -> Any:
+    kind = kind.__wrapped__ if isinstance(kind, _Rebuilt) else kind
+    return kind.__new__(kind, *arguments)

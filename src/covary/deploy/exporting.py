@@ -147,7 +147,7 @@ def export(
         metadata["rank"] = lower_rank(predictor, rank, *probing, torch.float64)
         if metadata["rank"] is not None:  # what that changes has been measured, and is added to the errors
             reference = Reference(predictor, *probing, gradients, torch.float64)
-        held = training_data_in(predictor, trim(predictor), source.model)
+        held = training_data_in(predictor, trim(predictor, for_graph=True), source.model)
         _require_room(predictor)
 
         inputs, names = named_shapes(predictor, examples, free), predictor.output_names

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,13 +12,15 @@ from torch import Tensor
 from covary._entry import entry_point
 from covary._posterior.pairing import FORWARD_ERRORS, Route
 from covary._randomness import seeded
+from covary._tensors import as_points
 from covary.conversion import converted, listed
 from covary.conversion.isolating import CopiedTensors, Isolator
+from covary.deploy.calling import gps_in
 from covary.deploy.inputs import checked_examples, rows_to_probe
 from covary.deploy.members import Head, Member, Outputs, dtype_of, packed, parts_to_serve, settle, sketch
 from covary.deploy.original import Original, require_same_copy
 from covary.deploy.predictor import Predictor
-from covary.deploy.trimming import trim
+from covary.deploy.trimming import made_up, trim
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
 from covary.errors import ExportError, NumericalWarning
 from covary.models import GP, ExactGP
@@ -64,7 +67,7 @@ def freeze(
         predictor = source.assembled(dtype, rank)
         wide = dtype if dtype == torch.float64 else None
         known = predictor.to(dtype=wide)._known_points(like=given[0] if len(given) == 1 else None)[0]
-        examples = checked_examples(given, known, predictor._is_custom) if given else known
+        examples = checked_examples(given, known, predictor._is_custom) if given else known or _held_inside(predictor)
         examples = [x.to(source.device, wide if x.is_floating_point() else None) for x in examples or ()]
         examples = examples if examples and examples[0].numel() else []
         own_dtype = wide or next((x.dtype for x in known or examples if x.is_floating_point()), source.dtype)
@@ -75,14 +78,16 @@ def freeze(
         if examples and predictor._is_custom:
             try:
                 reference = Reference(source.original(wide, None), examples, rows, free, gradients, own_dtype)
-            except (TypeError, *FORWARD_ERRORS) as error:
+            except Exception as error:
                 if given or isinstance(error, ExportError):
                     raise
                 examples = []  # it takes other inputs than it holds
         if reference is not None:
             source.verify(predictor, reference)
         lower_rank(predictor, rank, examples, rows, free, own_dtype)
-        trim(predictor)
+        trim(predictor, for_graph=False)
+        if examples:
+            _overwrite_last_inputs(predictor, [x[:2] if free is None else as_points(x)[..., :2, :] for x in examples])
         if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in predictor._posteriors()):
             message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
             warnings.warn(message, NumericalWarning, stacklevel=2)
@@ -90,6 +95,20 @@ def freeze(
         predictor._records = not gradients
         predictor._record()
     return predictor
+
+
+def _held_inside(predictor: Predictor) -> Sequence[Tensor] | None:
+    """The inputs of an exact GP in a module of the user's, which often takes the same."""
+    held = (gp.train_inputs for gp in gps_in(predictor._members[0].model) if isinstance(gp, ExactGP))
+    return next((inputs for inputs in held if inputs and inputs[0].dim() == 2), None)
+
+
+def _overwrite_last_inputs(predictor: Predictor, like: Sequence[Tensor]) -> None:
+    """A ``forward`` may store its last inputs or features on the model, and those must not be the user's."""
+    for inputs in made_up(like):
+        with suppress(*FORWARD_ERRORS):
+            predictor(*inputs)
+            return
 
 
 class Source(NamedTuple):
@@ -115,6 +134,8 @@ class Source(NamedTuple):
 
     def assembled(self, dtype: torch.dtype | None, rank: int | None) -> Predictor:
         """A copy that is ready to be cast or moved, and then conditioned."""
+        if isinstance(self.model, Predictor):
+            raise TypeError("This is a frozen predictor already. Pass the model that it was made from.")
         if dtype not in (None, torch.float32, torch.float64):
             raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
         has_variance = "variance" in self.head.names(self.outputs)

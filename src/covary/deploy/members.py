@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map
 from covary import settings
 from covary._overrides import is_overridden
 from covary._posterior import Posterior
-from covary._posterior.pairing import FORWARD_ERRORS
 from covary._tensors import common_dtype
 from covary.conversion.names import package_of
 from covary.deploy import calling
@@ -126,7 +125,7 @@ class Member(torch.nn.Module):
                 module._fold_constraints()
         keywords = self._keywords(points) if self.is_custom and points else {}
         for module in reversed(modules):  # an inner GP may be part of an outer one's prior or noise
-            if isinstance(module, ExactGP):
+            if isinstance(module, ExactGP) and module._frozen_options is None:  # or it is part of another predictor
                 module._freeze(**keywords.get(module, {}))
             elif isinstance(module, _VariationalStrategy) and "_variational_distribution" in module._modules:
                 module._freeze()
@@ -147,7 +146,7 @@ class Member(torch.nn.Module):
         def note(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             found.setdefault(module, dict(kwargs))
 
-        with ExitStack() as stack, settings.prior_mode(True), suppress(TypeError, *FORWARD_ERRORS):
+        with ExitStack() as stack, settings.prior_mode(True), suppress(Exception):  # it may take other inputs
             for gp in (gp for gp in calling.gps_in(self.model) if isinstance(gp, ExactGP)):
                 stack.enter_context(gp.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
             self.model(*calling.arguments(self.model, points))
@@ -158,7 +157,7 @@ class Member(torch.nn.Module):
         noise = {gp for part in self.modules() if isinstance(part, HeteroskedasticNoise) for gp in part.modules()}
         found = []
         for gp in calling.gps_in(self.model):
-            if not isinstance(gp, ExactGP) or gp.frozen_posterior is None or gp in noise:
+            if not isinstance(gp, ExactGP) or gp.frozen_posterior is None or gp in noise or not gp._has_data():
                 continue
             parts = [part for part in gp.frozen_posterior.modules() if isinstance(part, Conditional)]
             wanted = rank or _default_rank(gp.frozen_posterior)

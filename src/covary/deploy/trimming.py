@@ -15,12 +15,14 @@ from covary._posterior import Posterior
 from covary._posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
 from covary.conversion.folded import ScaledLikelihood
 from covary.covariance import KernelCall
-from covary.deploy.user_code import is_library, names_in_library, names_read
+from covary.deploy.user_code import names_read, unread_attributes
 from covary.kernels import InducingPointKernel
 from covary.likelihoods import DirichletClassificationLikelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.models import ExactGP
 from covary.module import Module
+from covary.solvers.held import keeping_only
+from covary.solvers.implicit import Implicit
 from covary.variational import GridInterpolationVariationalStrategy, _VariationalStrategy
 
 # What the library's modules need only until they are conditioned. Others declare it as `_training_only`.
@@ -30,22 +32,24 @@ _TRAINING_ONLY: dict[type, tuple[str, ...]] = {
     DirichletClassificationLikelihood: ("targets", "transformed_targets"),
     ScaledLikelihood: ("known",),
 }
-_BY_COMPUTED_NAME = {"getattr", "attrgetter", "vars", "__dict__", "_buffers", "buffers", "named_buffers", "state_dict"}
 _FEW_ROWS, _MOST_ENTRIES = 8, 2**22
 
 TrainingData = tuple[ExactGP, Any, Any]
 """An exact GP, with the inputs and the targets that it was conditioned on."""
 
 
-def trim(root: torch.nn.Module) -> list[TrainingData]:
+def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
     """Drop the training data, and any attribute of the user's that no code of a prediction names. Returns the data."""
     data = []
     for gp in [module for module in root.modules() if isinstance(module, ExactGP)]:
         if gp.frozen_posterior is not None:
-            data.append((gp, gp.train_inputs, gp.train_targets))
+            inputs = gp.train_inputs or gp.frozen_posterior.train_inputs  # it may be part of another predictor
+            data.append((gp, inputs, inputs[0] if gp.train_targets is None else gp.train_targets))
+            # Beyond a dynamic grid's margin a predictor goes back to the training points, which a graph cannot.
+            if for_graph or not any(getattr(part, "grid_is_dynamic", False) for part in gp.modules()):
+                _keep_only_tables(gp.frozen_posterior)
             _trim_inputs(gp.frozen_posterior, partial(gp._prior, **gp._frozen_options or {}))
     read, modules = names_read(root), list(root.modules())
-    bookkeeping = vars(Module()).keys()
     for module in modules:
         if isinstance(module, torch.jit.ScriptModule):
             continue
@@ -56,11 +60,10 @@ def trim(root: torch.nn.Module) -> list[TrainingData]:
         for name in {*declared, *getattr(module, "_training_only", ())} - read - drawn:
             value = module._buffers.get(name)
             setattr(module, name, None if value is None else value.new_empty(0))
-        if not read & _BY_COMPUTED_NAME and not is_library(type(module)):
-            needed = read | bookkeeping | names_in_library(module)
-            for store in (vars(module), module._buffers):
-                for name in [name for name in store.keys() - needed if _may_hold_data(store[name])]:
-                    del store[name]
+        for name in unread_attributes(module, read):
+            store = module._buffers if name in module._buffers else vars(module)
+            if _may_hold_data(store[name]):
+                del store[name]
     for module in root.modules():
         for name, buffer in module._buffers.items():
             # A view is saved with the whole of its parent.
@@ -73,11 +76,21 @@ def _may_hold_data(value: Any) -> bool:
     return not (callable(value) or isinstance(value, int | float | str | torch.Size | torch.dtype | None))
 
 
+def _keep_only_tables(posterior: Posterior) -> None:
+    """On a grid, the posterior at the nodes may be all that is needed."""
+    whole = posterior.conditional
+    if posterior.route is not Route.PAIRED or not isinstance(whole, Implicit) or whole.means is None:
+        return
+    if whole.layout is not None and (whole.spread is not None or whole.inverse is None):
+        tables = posterior.conditional = keeping_only(whole, ["means", "spread"])
+        tables.template, tables.inverse, tables._needs_points = None, None, False
+
+
 def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
     """Blank the stored training inputs, or those of their columns that do not reach the covariance."""
     inputs = posterior.train_inputs
     if not posterior.conditional._needs_points:
-        options: Iterator[list[Tensor]] = _made_up(inputs)
+        options = made_up(inputs if posterior.observed is not None else [x[..., :_FEW_ROWS, :] for x in inputs])
     else:
         blanked = _without_unused_columns(inputs, forward, posterior.route)
         options = iter([blanked] if any(new is not old for new, old in zip(blanked, inputs, strict=True)) else [])
@@ -91,7 +104,7 @@ def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
                 return
 
 
-def _made_up(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def made_up(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Rows of the same shape that are not the data, for a ``forward`` that may accept only part of the space."""
     for value in (0, 1, 0.5):
         yield [torch.full_like(x, value) for x in inputs]
