@@ -155,7 +155,8 @@ def export(
         sample = reference.points(_CAPTURED_AT, dtype)
         metadata["input_dtypes"] = [_name(x.dtype) for x in sample]
 
-        def write(module: Flat, arithmetic: torch.dtype) -> dict[str, float]:
+        def write(predictor: Predictor, arithmetic: torch.dtype) -> dict[str, float]:
+            module = Flat(predictor.to(arithmetic), arithmetic != dtype, file_format.rounds_numbers)
             signature = Signature(sample, inputs, names, json.dumps(metadata | {"arithmetic": _name(arithmetic)}))
             for stale in draft.parent.iterdir():
                 stale.unlink()
@@ -165,12 +166,12 @@ def export(
 
         try:
             arithmetic = dtype
-            errors = write(Flat((_copy(predictor) if may_widen else predictor).to(dtype), widened=False), dtype)
+            errors = write(_copy(predictor) if may_widen else predictor, dtype)
         except Inexact:
             if not may_widen:
                 raise
             arithmetic = torch.float64
-            errors = write(Flat(predictor, widened=True), arithmetic)
+            errors = write(predictor, arithmetic)
     errors |= {name: errors[name] + predictor.rank_error for name in ("variance", "covariance") if name in errors}
     return ExportReport(
         path, file_format.runtime, dtype, inputs, errors, SIZES, predictor.rank_error, tuple(notes), arithmetic, held

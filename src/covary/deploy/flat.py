@@ -1,12 +1,22 @@
 """A predictor as the exporters see it: one module, with a flat list of tensors."""
 
+import math
 import re
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from covary._binding import walk
+
+# Operations that take a tensor wherever they take a number, and those that fill a tensor with their last argument.
+_ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "pow", "where"}
+_ARITHMETIC |= {"clamp", "clip", "clamp_min", "clamp_max", "lt", "le", "gt", "ge", "eq", "ne"}
+_FILLS = {"new_full", "full_like"}
 
 
 class Flat(torch.nn.Module):
@@ -17,10 +27,12 @@ class Flat(torch.nn.Module):
 
     Args:
         widened: Whether to take and return float32, around a predictor in float64.
+        rounds_numbers: Whether the exporter rounds Python's numbers to float32, so that they must become tensors.
     """
 
-    def __init__(self, predictor: torch.nn.Module, widened: bool) -> None:
+    def __init__(self, predictor: torch.nn.Module, widened: bool, rounds_numbers: bool) -> None:
         super().__init__()
+        self.rounds_numbers = rounds_numbers
         self.predict, self.widened = lambda inputs: predictor(*inputs), widened
         slots: list[tuple[dict[str, Any], str, str]] = []
         names: dict[int, str] = {}
@@ -48,10 +60,35 @@ class Flat(torch.nn.Module):
             for store, key, name in self.slots():
                 if name in self._buffers:
                     store[key] = getattr(self, name)
-            result = self.predict(inputs)
+            with _NumbersAsTensors() if self.rounds_numbers else nullcontext():
+                result = self.predict(inputs)
         finally:
             for store, key, tensor in before:
                 store[key] = tensor
         if not self.widened:
             return result
         return result.float() if isinstance(result, Tensor) else tuple(output.float() for output in result)
+
+
+class _NumbersAsTensors(TorchFunctionMode):
+    """Keeps every digit of a number such as 273.15 that meets a float64 tensor."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
+        like = next((x for x in args if isinstance(x, Tensor) and x.dtype == torch.float64), None)
+        if like is None or not any(map(_is_rounded, (*args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        if name in _FILLS and not kwargs:
+            return func(*args[:-1], 1.0) * like.new_tensor(args[-1])
+        if name in _ARITHMETIC and "alpha" not in kwargs:
+
+            def exact(value: Any) -> Any:
+                return like.new_tensor(value) if isinstance(value, int | float) else value
+
+            args, kwargs = [exact(value) for value in args], {key: exact(value) for key, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def _is_rounded(value: Any) -> bool:
+    with np.errstate(over="ignore"):
+        return isinstance(value, int | float) and math.isfinite(value) and float(np.float32(value)) != value

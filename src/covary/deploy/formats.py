@@ -45,6 +45,7 @@ class Format(NamedTuple):
     write: Callable[[torch.nn.Module, Signature, Path], None]
     load: Callable[[Path], Runner]
     needs: Sequence[str] = ()
+    rounds_numbers: bool = False
 
 
 def _write_torchscript(module: torch.nn.Module, signature: Signature, path: Path) -> None:
@@ -192,7 +193,9 @@ def _load_onnx(path: Path) -> Runner:
 
 
 _FORMATS = {
-    ".onnx": Format("ONNX Runtime", _write_onnx, _load_onnx, needs=("onnx", "onnxscript", "onnxruntime")),
+    ".onnx": Format(
+        "ONNX Runtime", _write_onnx, _load_onnx, ("onnx", "onnxscript", "onnxruntime"), rounds_numbers=True
+    ),
     ".pt": Format("TorchScript", _write_torchscript, lambda path: torch.jit.load(str(path))),
     ".pt2": Format("torch.export", _write_program, lambda path: torch.export.load(path).module()),
 }
