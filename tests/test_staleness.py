@@ -275,3 +275,11 @@ def test_a_variance_that_is_read_late_is_that_of_the_call_or_refused(with_grad):
         outside[0] = 2.0
         with pytest.raises(RuntimeError, match="outside the model"):
             second.confidence_region()
+
+
+def test_a_traced_function_may_close_over_a_model_whose_used_parameters_are_fixed():
+    model, query = zoo.Exact(*zoo.data(9)).eval(), zoo.points(3)
+    with pytest.raises(RuntimeError, match="requires grad as a constant"):
+        torch.jit.trace(lambda x: model(x).mean, query)
+    model.requires_grad_(False).likelihood.requires_grad_()
+    close(torch.jit.trace(lambda x: model(x).mean, query)(query[:2]), model(query[:2]).mean)

@@ -112,9 +112,11 @@ def is_trace_input(tensor: Tensor, is_weight: bool) -> bool:
 
     The older ONNX exporter lists a module's weights among those arguments, so a weight that is one does not count.
     """
+    state = torch._C._get_tracing_state()
     try:
         node = torch._C._get_value_trace(tensor).node()  # type: ignore[attr-defined]
     except RuntimeError:  # the trace has not seen it, and cannot make it a constant
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]  # torch ends the trace before it raises
         return False
     if is_weight and node.kind() == "prim::Param" and exporting_onnx():
         return False
