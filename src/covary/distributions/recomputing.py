@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 import torch
 
 from covary import settings
-from covary._capture import capturing, without_autocast
+from covary._capture import capturing
+from covary._entry import entry_point
 from covary._randomness import forked
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,7 +50,7 @@ def _in_float64(
         settings.restored(saved),
         settings._projects_in_float64(),
         torch.set_grad_enabled(with_grad),
-        without_autocast(),
+        entry_point(),
         forked(device),
     ):
         output = call()
