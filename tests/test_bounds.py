@@ -353,6 +353,62 @@ def test_fit_learns_each_task_under_an_elementwise_likelihood(name):
     assert (model(x).mean.sign() == f.sign()).double().mean() > 0.9
 
 
+def on_points(kind):
+    return lambda model, z: kind(model, z, V.CholeskyVariationalDistribution(len(z)), False)
+
+
+def orthogonal(kind):
+    return lambda model, z: V.OrthogonallyDecoupledVariationalStrategy(
+        on_points(kind)(model, z), z + 0.1, V.DeltaVariationalDistribution(len(z))
+    )
+
+
+PLAIN = V.VariationalStrategy, V.UnwhitenedVariationalStrategy, V.CiqVariationalStrategy
+TIGHT = {kind.__name__: on_points(kind) for kind in PLAIN} | {f"over {k.__name__}": orthogonal(k) for k in PLAIN}
+
+
+@pytest.mark.parametrize("name", TIGHT)
+def test_the_best_bound_with_every_point_inducing_is_the_evidence(name):
+    class Full(covary.models.ApproximateGP):
+        def __init__(self):
+            super().__init__(TIGHT[name](self, x))
+            self.kernel = K.MaternKernel(1.5)
+
+        def forward(self, x):
+            return plainly(self.kernel, x)
+
+    def closure():
+        search.zero_grad()
+        loss = -5 * bound(model(x.flip(0)), y.flip(0))
+        loss.backward()
+        return loss
+
+    x = torch.linspace(0, 3, 5)[:, None]
+    model, likelihood, y = Full(), L.GaussianLikelihood(), 3 * torch.sin(2 * x[:, 0])
+    bound = covary.mlls.VariationalELBO(likelihood, model, 5)
+    search = torch.optim.LBFGS(model.variational_parameters(), max_iter=40, line_search_fn="strong_wolfe")
+    model(x.flip(0))
+    search.step(closure)
+    evidence = oracles.log_density(matrix(model.kernel, x, False) + likelihood.noise * torch.eye(5), y)
+    assert evidence - 0.02 < -closure() < evidence + 1e-4
+
+
+def test_a_gplvm_over_tasks_pays_as_much_as_one_over_a_batch():
+    class Embedded(Latents):
+        def __init__(self, mixing):
+            super().__init__(torch.eye(D), mixing)
+            prior = covary.priors.NormalPrior(torch.zeros(N, D), torch.ones(N, D))
+            self.X = covary.models.gplvm.VariationalLatentVariable(N, T, D, torch.ones(N, D), prior)
+
+    found, y = [], torch.randn(N, T)
+    for mixing in ("independent", "batch"):
+        torch.manual_seed(0)
+        model = Embedded(mixing)
+        bound = covary.mlls.VariationalELBO(L.GaussianLikelihood(), model, N)
+        found.append(bound(model(model.X()), y.T if mixing == "batch" else y).sum())
+    close(*found)
+
+
 # The unwhitened prior.
 
 

@@ -93,6 +93,17 @@ def exact_quadrature():
         yield
 
 
+def overlap_of_the_means(model):
+    """What GPyTorch leaves out of the orthogonally decoupled divergence."""
+    outer, kernel = model.variational_strategy, model.covar_module
+    base, a = outer.base_variational_strategy, outer.variational_distribution.mean
+    z, q = base.inducing_points, base.variational_distribution
+    factor = torch.linalg.cholesky(kernel(z).to_dense() + 1e-6 * torch.eye(len(z)))
+    b = torch.linalg.solve(factor, kernel(z, outer.inducing_points).to_dense() @ a)
+    shift = q.covariance_matrix @ b
+    return shift @ (q.mean + (shift - b) / 2)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", RARE)
 def test_objectives_gradients_and_predictions_are_gpytorch_s(name):
@@ -106,6 +117,8 @@ def test_objectives_gradients_and_predictions_are_gpytorch_s(name):
             value = torch.stack([mll(model(None), y[strategy.current_training_indices]) for _ in steps])
         else:
             value = mll(model(x), y)
+        if name == "orthogonal" and model.library is gpytorch:
+            value = value - overlap_of_the_means(model) / 50
         value.sum().backward()
         if name == "ciq natural":  # GPyTorch reports no divergence there, but does follow its gradient
             value = value + strategy.kl_divergence() / 50

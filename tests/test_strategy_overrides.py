@@ -54,7 +54,8 @@ def over_latents(name, *args):
 
 
 def orthogonal(v, model, adapt):
-    base, q = inducing("")(v, model, unchanged), v.DeltaVariationalDistribution(3)
+    """Over a point mass, where the two libraries have the same divergence."""
+    base, q = inducing("", "Delta")(v, model, unchanged), v.DeltaVariationalDistribution(3)
     return adapt(v.OrthogonallyDecoupledVariationalStrategy)(base, 3 * uniform(1, 3, 1), q)
 
 

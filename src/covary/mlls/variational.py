@@ -16,6 +16,7 @@ from covary.mlls.base import MarginalLogLikelihood, by_member
 from covary.mlls.precision import accurate
 from covary.models import GP
 from covary.models.deep_gps import DeepGP
+from covary.models.gplvm import KLGaussianAddedLossTerm
 
 
 def by_point(scores: Tensor, latent: MultivariateNormal, target: Tensor) -> Tensor:
@@ -24,6 +25,12 @@ def by_point(scores: Tensor, latent: MultivariateNormal, target: Tensor) -> Tens
     has_every_axis = scores.dim() >= max(len(mean), getattr(target, "ndim", 0))
     per_task = len(latent.event_shape) == 2 and has_every_axis and static_shape(scores)[-2:] == mean[-2:]
     return scores.sum(-1) if per_task else scores
+
+
+def _added_loss(term: Any, latent: MultivariateNormal) -> Tensor:
+    """A GPLVM's outputs each pay a share of its divergence. As tasks they have one objective, which pays them all."""
+    shares = isinstance(term, KLGaussianAddedLossTerm) and latent._outputs == term.data_dim
+    return term.loss() * term.data_dim if shares else term.loss()
 
 
 class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
@@ -78,7 +85,8 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         members = data.new_zeros(()) if isinstance(self.model, DeepGP) else data  # samples all pay every prior
         log_prior = sum(self._log_priors(members), zero) / self.num_data
         # A trace term belongs to the collapsed bound. Here an InducingPointKernel is simply the prior.
-        added = [term.loss() for term in self.model.added_loss_terms() if not isinstance(term, TraceTerm)]
+        terms = [term for term in self.model.added_loss_terms() if not isinstance(term, TraceTerm)]
+        added = [_added_loss(term, variational_dist_f) for term in terms]
         if self.combine_terms:
             return data - divergence + log_prior - sum(added)
         return (data, divergence, log_prior, sum(added, zero)) if added else (data, divergence, log_prior)

@@ -9,6 +9,7 @@ from covary import linalg
 from covary.distributions import MultivariateNormal
 from covary.distributions.base import load_pyro
 from covary.distributions.base_distributions import Normal
+from covary.kernels.trace_term import TraceTerm
 from covary.variational.distributions import LowerRoot, lower_root
 from covary.variational.inducing import _WhitenedStrategy
 
@@ -40,7 +41,8 @@ class _PyroMixin:
         function_dist, zero = self(input, prior=True), prior.loc.new_zeros(())
         log_priors = (density.log_prob(value(owner)).sum() for _, owner, density, value, _ in self.named_priors())
         pyro.factor(f"{name_prefix}.log_prior", sum(log_priors, zero))
-        pyro.factor(f"{name_prefix}.added_loss", sum((term.loss().sum() for term in self.added_loss_terms()), zero))
+        terms = [term for term in self.added_loss_terms() if not isinstance(term, TraceTerm)]  # as in the ELBO
+        pyro.factor(f"{name_prefix}.added_loss", sum((term.loss().sum() for term in terms), zero))
         return _marginals(function_dist)
 
 

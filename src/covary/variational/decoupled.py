@@ -9,11 +9,12 @@ from torch import Tensor
 from covary._capture import static_shape
 from covary._overrides import is_overridden
 from covary._posterior.pairing import join
-from covary._tensors import as_points
+from covary._tensors import as_points, converted
 from covary.covariance import Covariance, Diagonal
 from covary.distributions import MultivariateNormal
 from covary.variational.distributions import DeltaVariationalDistribution, _VariationalDistribution
-from covary.variational.inducing import VariationalStrategy
+from covary.variational.inducing import VariationalStrategy, _InducingStrategy
+from covary.variational.neighbours import NNVariationalStrategy
 from covary.variational.projection import Factored, Whitened
 from covary.variational.strategy import _VariationalStrategy
 
@@ -73,8 +74,9 @@ def _with_pair(matrix: Tensor, dim: int) -> Tensor:
 class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
     """Another strategy's q(f), with many more inducing points for the mean alone (Salimbeni et al. 2018).
 
-    With C the covariance of that q(f), and a the point mass at these points Z, the mean gains ``C(x, Z) a`` and the
-    divergence ``a^T C(Z, Z) a / 2``.
+    With C the covariance of that q(f), and a the point mass at these points Z, the mean gains ``C(x, Z) a``. That shift
+    is not orthogonal to the other strategy's whitened ``N(w, S)``: with ``b = L^-1 k(z, Z) a`` it moves w by ``S b``.
+    So the divergence gains ``a^T C(Z, Z) a / 2 + w^T S b + b^T (S - I) S b / 2``.
     """
 
     def __init__(
@@ -126,4 +128,21 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
         own = is_overridden(self, "prior_distribution")
         prior = self.prior_distribution if own else self.model(self.inducing_points, **self._options)
         norm = (weights * prior._covariance.matmul(weights)).sum((-2, -1))
-        return self.model.kl_divergence() + 0.5 * norm
+        return self.model.kl_divergence() + 0.5 * norm + converted(self._overlap(weights), norm)
+
+    def _overlap(self, weights: Tensor) -> Tensor:
+        """``w^T S b + b^T (S - I) S b / 2``, without which the objective can exceed the evidence."""
+        base = self.model
+        if not isinstance(base, _InducingStrategy) or isinstance(
+            base, BatchDecoupledVariationalStrategy | NNVariationalStrategy
+        ):
+            raise NotImplementedError(
+                f"{type(self).__name__} has no KL divergence over a {type(base).__name__}.\n"
+                "Build it on VariationalStrategy, UnwhitenedVariationalStrategy or CiqVariationalStrategy."
+            )
+        q, basis = base._whitened_basis(self.inducing_points, self._options)
+        if q.root is None:
+            return basis.new_zeros(())
+        b, mean, root = basis.mT @ converted(weights, basis), converted(q.mean, basis), converted(q.root, basis)
+        shift = root @ (root.mT @ b)
+        return (shift * (mean + (shift - b) / 2)).sum((-2, -1))

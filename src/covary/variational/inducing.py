@@ -2,6 +2,7 @@
 
 import warnings
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -117,6 +118,14 @@ class _InducingStrategy(PredictingStrategy):
         if self.training and static_shape(inducing_points) == static_shape(self.inducing_points):
             vars(result)["_projected"] = id(self), q, factored  # the objective's divergence may reuse these
         return result
+
+    def _whitened_basis(self, x: Tensor, kwargs: Mapping[str, Any]) -> tuple[Whitened, Tensor]:
+        """q(u) in whitened coordinates, and ``k(x, z) L^-T`` in float64."""
+        joint = _prior(self.model, join(self.inducing_points, x), **kwargs)
+        count, take = static_shape(self.inducing_points)[-2], joint._covariance._take
+        inducing, factored = slice(0, count), self._factored(take(slice(0, count), slice(0, count)))
+        q = self._whitened(_as_root(*self._moments()), joint.loc[..., inducing], factored)
+        return q, whiten(take(slice(count, None), inducing).to(factored.factor).to_dense(), *factored)
 
     def _own_whitened_prior(self) -> MultivariateNormal | None:
         """``N(., P)``, if a subclass has put that in place of the standard normal."""
