@@ -177,7 +177,8 @@ class _Rebuilt:
 
 def _reduced(instance: Any, protocol: int) -> Any:
     """``__reduce_ex__`` for the instances of a rebuilt class."""
-    make, arguments, *rest = recipe = object.__reduce_ex__(instance, max(protocol, 2))
+    recipe: Any = object.__reduce_ex__(instance, max(protocol, 2))
+    make, arguments, *rest = recipe
     kind = vars(type(instance)).get("_rebuilt_from")
     plain = getattr(make, "__name__", "") == "__newobj__"
     return (_blank, (kind, *arguments[1:]), *rest) if plain and kind is not None else recipe

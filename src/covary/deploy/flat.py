@@ -42,7 +42,7 @@ class Flat(torch.nn.Module):
                 self.add_module(f"script_{label}", module)
                 continue
             for store in (module._parameters, module._buffers, vars(module)):
-                for key, tensor in [item for item in store.items() if isinstance(item[1], Tensor)]:
+                for key, tensor in [(key, value) for key, value in store.items() if isinstance(value, Tensor)]:
                     if id(tensor) not in names:
                         name = re.sub(r"\W+", "_", f"gp_{label}{key}", flags=re.ASCII)
                         names[id(tensor)] = name + f"_{len(names)}" * hasattr(self, name)

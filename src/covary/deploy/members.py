@@ -251,9 +251,7 @@ def _adds_nothing(likelihood: Any) -> bool:
 def dtype_of(model: torch.nn.Module) -> torch.dtype:
     """The dtype that a model predicts in."""
     exact = [gp for gp in calling.gps_in(model) if isinstance(gp, ExactGP)]
-    points = [
-        part.inducing_points for part in model.modules() if isinstance(getattr(part, "inducing_points", 0), Tensor)
-    ]
+    points = [x for part in model.modules() if isinstance(x := getattr(part, "inducing_points", None), Tensor)]
     tensors = [*model.parameters(), *points, *(t for gp in exact for t in (*(gp.train_inputs or ()), gp.train_targets))]
     floating = [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
     return common_dtype(*floating) if floating else torch.get_default_dtype()

@@ -41,7 +41,9 @@ class Original:
         settle(parts)
         parts.to(device=device).to(dtype=dtype)
         apply_to_the_rest(
-            parts, CopiedTensors(isolator), lambda t: t.to(device, dtype if t.is_floating_point() else None)
+            parts,
+            CopiedTensors(isolator),
+            lambda t: t.to(device=device).to(dtype=dtype if t.is_floating_point() else None),
         )
         for part in parts.modules():
             if isinstance(part, Likelihood):

@@ -50,9 +50,9 @@ class ApproximateGP(HoldsStrategies, _PyroMixin):
 
     def __call__(self, inputs: Tensor | None, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
         """q(f) at ``inputs [..., n, d]``, or the prior there."""
-        self._require_finite_parameters()
-        points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
         with entry_point():
+            self._require_finite_parameters()
+            points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
             return recomputable(self, partial(self.variational_strategy, points, prior=prior, **kwargs))
 
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> ExactGP:

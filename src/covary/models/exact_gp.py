@@ -344,7 +344,7 @@ class ExactGP(GP):
             )
         inputs, forward = [as_points(x) for x in args], partial(GP._prior, **kwargs)
         posterior = self.frozen_posterior
-        result = forward(self, *inputs) if posterior is None else posterior.predict(self, forward, inputs)
+        result = self._prior(*inputs, **kwargs) if posterior is None else posterior.predict(self, forward, inputs)
         return result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
 
     def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:

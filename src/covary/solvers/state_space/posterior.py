@@ -96,7 +96,7 @@ class Smoothed(Conditional):
         prior = prior.to(self.h)
         joint = partial(self._two_sided, partial(self._joint, prior), times)
         before = prior._diagonal()
-        return cast(found[0], dtype), OnRequest(floored(cast(before - found[1], dtype), cast(before, dtype)), joint)
+        return cast(found[0], dtype), OnRequest(cast(floored(before - found[1], before), dtype), joint)
 
     def for_mean(self) -> Conditional:
         return keeping_only(self, self._buffers.keys() - {"S", "N", "gains"})
