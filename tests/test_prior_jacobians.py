@@ -90,6 +90,23 @@ def test_a_transformed_prior_is_cut_to_the_constraint():
         assert ((program() - 1.25).abs() < 0.25).all()
 
 
+def test_a_prior_of_the_user_s_own_may_declare_its_support():
+    class Decaying(priors.Prior):
+        support, arg_constraints = T.constraints.positive, {}
+
+        def __init__(self):
+            T.Distribution.__init__(self, validate_args=False)
+            self._transform = torch.log
+
+        def log_prob(self, x):
+            return -self.transform(x)
+
+        def sample(self, sample_shape=()):
+            return torch.empty(self.shape(sample_shape)).exponential_()
+
+    assert_density(through_a_module(Decaying()), T.Pareto(1.0, 1.0).log_prob)
+
+
 def test_sample_from_prior_sets_the_value_and_not_its_transform():
     kernel = covary.kernels.RBFKernel(lengthscale_prior=priors.NormalPrior(-3.0, 1e-4, transform=torch.log))
     kernel.sample_from_prior("lengthscale_prior")

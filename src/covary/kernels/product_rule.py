@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covary._binding import descendants
 from covary._capture import capturing, static_shape
-from covary._tensors import broadcast_shapes, promoted
+from covary._tensors import broadcast_shapes
 from covary.covariance import as_covariance
 from covary.errors import ShapeError
 from covary.kernels.base import Kernel
@@ -78,7 +78,7 @@ class ProductRule(Kernel):
             x1, x2 = (x[(None,) * (rank + 3 - x.dim())].transpose(0, -2) for x in (x1, x2))
         result, *others = (_by_pair(factor(x1, x2, **params), outputs) for factor in self.factors)
         for other in others:
-            result = _leibniz(*promoted(result, other), (outputs - 1) // self.order, self.order)
+            result = _leibniz(result, other, (outputs - 1) // self.order, self.order)
         if diag:
             variances = torch.stack([result[..., 0, i, i] for i in range(outputs)], -1)
             return variances.transpose(0, -2)[0].flatten(-2)

@@ -160,7 +160,7 @@ def _exact_by_second_call(model: Any, covariance: Covariance) -> Covariance:
     if not capturing():
         with torch.no_grad():
             found, given = _called(model, approximates=True).diagonal(), covariance.diagonal()
-        if found.shape != given.shape or not torch.allclose(*promoted(found, given), rtol=1e-3, atol=0):
+        if found.shape != given.shape or not torch.allclose(converted(found, given), given, rtol=1e-3, atol=0):
             raise RuntimeError(
                 f"The trace term of {type(model).__name__}'s InducingPointKernel cannot be found: the covariance has "
                 "been evaluated, and calling the model on its training inputs again gives another one.\n"

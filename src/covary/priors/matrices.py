@@ -50,13 +50,13 @@ class _ToMatrices(Transform):
     def _call(self, x: Tensor) -> Tensor:
         angles, scales = self._split(x)
         factor: Any = self.to_factor(angles)
-        factor = factor if self.to_deviations is None else factor * self.to_deviations(scales)[..., None]  # type: ignore[index]
+        factor = factor if self.to_deviations is None else factor * self.to_deviations(scales)[..., None]
         return factor @ factor.mT
 
     def _inverse(self, y: Tensor) -> Any:
         deviations = y.diagonal(dim1=-2, dim2=-1).sqrt()
         angles: Any = self.to_factor.inv(linalg.cholesky(y) / deviations.unsqueeze(-1))
-        return angles if self.to_deviations is None else torch.cat([angles, self.to_deviations.inv(deviations)], -1)  # type: ignore[list-item]
+        return angles if self.to_deviations is None else torch.cat([angles, self.to_deviations.inv(deviations)], -1)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         angles, scales = self._split(x)

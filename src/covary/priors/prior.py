@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -76,14 +76,17 @@ class Prior(Distribution, torch.nn.Module):
         self._require_support(value)
         return super().log_prob(value)
 
-    @property
-    def support(self) -> Any:
-        return SupportWithJacobian(self) if self._needs_jacobian() else self._density_support
+    if not TYPE_CHECKING:  # to type checkers, some of torch's distributions have it as a writable attribute
+
+        @property
+        def support(self) -> Any:
+            return SupportWithJacobian(self) if self._needs_jacobian() else self._density_support
 
     @property
     def _density_support(self) -> Any:
         """The support of ``transform(value)``."""
-        return super().support
+        own = type(self).support  # a subclass may declare it, as torch's distributions do
+        return super().support if isinstance(own, property) else own
 
     def __call__(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A draw of the value, as Pyro asks for one. ``sample`` gives one of ``transform(value)``."""

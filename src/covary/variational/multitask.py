@@ -48,7 +48,9 @@ class _OverLatents(_VariationalStrategy):
         return self.base_variational_strategy.variational_distribution
 
     def kl_divergence(self) -> Tensor:
-        divergence = (super() if self._has_custom_sides() else self.base_variational_strategy).kl_divergence()
+        divergence = (
+            super().kl_divergence() if self._has_custom_sides() else self.base_variational_strategy.kl_divergence()
+        )
         # Latents that share one q(u) are still independent functions, and each pays for it.
         count = getattr(self, "num_latents", self.num_tasks)
         each = divergence * divergence.new_ones(count, *[1] * (-self._dim - 1))

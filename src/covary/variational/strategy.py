@@ -81,7 +81,7 @@ class _VariationalStrategy(Module, ABC):
 
     def _pin_jitter(self) -> None:
         """Store the jitter, so that a cast does not change it. A subclass's own property still has the last word."""
-        self._jitter_val = _VariationalStrategy.jitter_val.__get__(self)  # type: ignore[attr-defined]
+        self._jitter_val = _VariationalStrategy.jitter_val.__get__(self)
 
     def _default_jitter(self) -> float:
         points = self.inducing_points
