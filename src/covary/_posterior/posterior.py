@@ -13,7 +13,7 @@ from covary._binding import Snapshot, held_tensors, holding
 from covary._capture import capturing, static_shape
 from covary._checks import require_finite, require_one_device
 from covary._posterior.pairing import Forward, Route, choose_route, joined, paired
-from covary._tensors import broadcast_shapes, cast
+from covary._tensors import broadcast_shapes, cast, float64_device
 from covary.covariance import Anchor, Formula, NotPairable, OnRequest, Pairs, map_blocks
 from covary.covariance.grids import laying_grids
 from covary.distributions import MultivariateNormal
@@ -56,7 +56,8 @@ def condition(
     conditional, observed = None, problem.observed
     if earlier is not None and Route.COUPLED not in (route, earlier.route):
         conditional = earlier.conditional._extended(problem.covariance, problem.residual)
-    if known is not None and isinstance(known.conditional, Extensible):
+    has_float64 = float64_device(targets.device) == targets.device
+    if known is not None and isinstance(known.conditional, Extensible) and has_float64:
         conditional = condition_by_solves(StoredInverse(known.conditional.solve), problem.covariance, problem.residual)
     if conditional is None:
         conditional = problem.condition()

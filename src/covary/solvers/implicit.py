@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from covary._capture import capturing, plain_autograd
-from covary._tensors import broadcast_shapes, cast, converted, float64_device, widened, widest
+from covary._tensors import broadcast_shapes, cast, converted, widened, widest
 from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
 from covary.covariance.grids import Gathered, has_grid
 from covary.covariance.interpolation import gathered, scattered
@@ -61,7 +61,7 @@ class ImplicitSolver(Solver):
 
 def condition_by_solves(inverse: Inverse, covariance: Covariance, residual: Tensor) -> Conditional:
     """A differentiable conditional that factorizes nothing, given a way to apply the covariance's inverse."""
-    if plain_autograd() or has_hidden_gradient(covariance) or float64_device(residual.device) != residual.device:
+    if plain_autograd() or has_hidden_gradient(covariance):
         return Cholesky().condition(covariance, residual)
     return Implicit(*as_float64(covariance, residual), inverse)
 
