@@ -125,6 +125,46 @@ KINDS = {
 }
 
 
+def tiny_noise(y):
+    return likelihoods.FixedNoiseGaussianLikelihood(torch.ones_like(y) / 2**24, learn_additional_noise=True)
+
+
+def scaled_sgpr(x, y):
+    model = Exact(x, y)
+    model.kernel.base_kernel = kernels.InducingPointKernel(kernels.RBFKernel(), x[:6], model.likelihood)
+    return model
+
+
+def sgpr_tasks(x, y):
+    model = Tasks(x, y)
+    model.kernel = kernels.MultitaskKernel(kernels.InducingPointKernel(kernels.RBFKernel(), x[:6], model.likelihood), 2)
+    return model
+
+
+def several_outputs(likelihood):
+    def strategy(model, z, _):
+        q = variational.CholeskyVariationalDistribution(len(z), torch.Size([2]))
+        return variational.IndependentMultitaskVariationalStrategy(variational.VariationalStrategy(model, z, q), 2)
+
+    return lambda x, y: (Variational(x[:6], likelihood(), strategy=strategy), x, (x > 0.5).to(y))
+
+
+def unwhitened(x, y):
+    return Variational(x[:6], strategy=variational.UnwhitenedVariationalStrategy), x, y
+
+
+CORRECTED = {  # their objectives were wrong when the checkpoints were written
+    "tiny_noise": Kind(lambda x, y: Exact(x, y / 256, likelihood=tiny_noise(y)), _SEARCH, 12, torch.float32),
+    "variational_tiny_noise": Kind(lambda x, y: (Variational(x[:6], tiny_noise(y)), x, y), _DESCENT, 22),
+    "scaled_sgpr": Kind(scaled_sgpr, _SEARCH, 12),
+    "sgpr_tasks": Kind(sgpr_tasks, _SEARCH, 12),
+    "several_labels": Kind(several_outputs(likelihoods.BernoulliLikelihood), _DESCENT, 22),
+    "several_counts": Kind(several_outputs(likelihoods.PoissonLikelihood), _DESCENT, 22),
+    "unwhitened": Kind(unwhitened, _DESCENT, 22),
+}
+_EVERY = KINDS | CORRECTED
+
+
 @contextmanager
 def default_dtype(dtype):
     before = torch.get_default_dtype()
@@ -138,18 +178,18 @@ def default_dtype(dtype):
 def built(name):
     """The arguments of `fit`: a new model, and any data."""
     torch.manual_seed(0)
-    with default_dtype(KINDS[name].dtype):
-        found = KINDS[name].build(*data())
+    with default_dtype(_EVERY[name].dtype):
+        found = _EVERY[name].build(*data())
     return found if isinstance(found, tuple) else (found,)
 
 
 def fit(name, arguments, **options):
-    with default_dtype(KINDS[name].dtype):
-        return covary.fit(*arguments, **KINDS[name].options | options)
+    with default_dtype(_EVERY[name].dtype):
+        return covary.fit(*arguments, **_EVERY[name].options | options)
 
 
 def interrupt(name, arguments, path):
-    stop = [*[mock.DEFAULT] * KINDS[name].stop, KeyboardInterrupt]
+    stop = [*[mock.DEFAULT] * _EVERY[name].stop, KeyboardInterrupt]
     with mock.patch("tqdm.tqdm.update", side_effect=stop), suppress(KeyboardInterrupt):
         fit(name, arguments, checkpoint=path, checkpoint_every=0)
         raise AssertionError(f"The fit of {name} ended before its interruption.")
@@ -158,13 +198,17 @@ def interrupt(name, arguments, path):
 def prediction(name, model):
     """Means and variances at a few points."""
     torch.manual_seed(0)
-    with default_dtype(KINDS[name].dtype), torch.no_grad():
+    with default_dtype(_EVERY[name].dtype), torch.no_grad():
         x = data()[0][:4] + 1 / 128
         found = model.eval()(x, x)[1] if name == "list" else model.eval()(x.double() if "64" in name else x)
         return torch.stack([found.mean, found.variance]).double()
 
 
 if __name__ == "__main__":
+    for name in CORRECTED:
+        path = STORED / f"version1_{name}.checkpoint"
+        assert not path.exists()
+        interrupt(name, built(name), path)
     results = {}
     for name in KINDS:
         path = STORED / f"version1_{name}.checkpoint"

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from unittest import mock
 
 import pytest
 import stored_fits
@@ -11,6 +12,7 @@ from stored_fits import KINDS, STORED, Exact, Network, Pair, Variational, built,
 import covary
 from covary import kernels
 from covary.errors import CheckpointError
+from covary.training.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::covary.errors.GPInputWarning")
 QUICK = ["restarts", "float64_data", "ski", "random_features", "list", "variational", "small_targets", "network"]
@@ -53,6 +55,30 @@ def test_a_fit_resumes_bit_for_bit_in_a_new_model_or_the_same_one(name, tmp_path
     for arguments, path in (stopped, tmp_path / "same"), (fresh, tmp_path / "new"), (built(name), tmp_path / "new"):
         assert fit(name, arguments, checkpoint=path).objective == expected
         torch.testing.assert_close(arguments[0].state_dict(), unbroken[0].state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", stored_fits.CORRECTED)
+def test_one_whose_objective_was_wrong_starts_a_new_search_from_its_parameters(name, tmp_path):
+    path, arguments = shutil.copy(STORED / f"version1_{name}.checkpoint", tmp_path), built(name)
+    stored = Checkpoint(path, 0).fits[0]["state"]
+    (key,) = (key for key in stored["model"] if key.endswith("raw_lengthscale"))
+    (kernel,) = (part for part in arguments[0].modules() if getattr(part, "has_lengthscale", False))
+    seen = []
+    with mock.patch("tqdm.tqdm.update", side_effect=lambda: seen.append(kernel.raw_lengthscale.detach().clone())):
+        report = fit(name, arguments, checkpoint=path)
+    exact = len(arguments) == 1
+    # A variational fit reports after its first step, which Adam keeps to about the learning rate.
+    torch.testing.assert_close(
+        seen[0], stored["best_state" if exact else "model"][key], rtol=0, atol=1e-6 if exact else 0.06
+    )
+    assert report.objective > fit(name, built(name)).objective - 0.1
+    assert fit(name, built(name), checkpoint=path).objective == report.objective
+
+
+def test_another_forward_is_refused_by_a_file_of_version_1(tmp_path):
+    path, (model,) = tmp_path / "fit", built("restarts")
+    shutil.copy(STORED / "version1_restarts.checkpoint", path)
+    assert_refused(path, lambda: fit("restarts", [with_attribute(model, 2.0)], checkpoint=path), model)
 
 
 def assert_refused(path, run, model, words=None):

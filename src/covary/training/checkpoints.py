@@ -23,6 +23,7 @@ from torch import Tensor
 from covary import _group
 from covary._files import CHECKPOINT, replacing, require_replaceable
 from covary.errors import CheckpointError
+from covary.training.earlier_objectives import as_first_stored
 from covary.training.processes import first_difference
 from covary.training.state import State, digest, fixed_values, held, known_noise, structure, untrained
 
@@ -60,20 +61,31 @@ class Checkpoint:
         """Turn to the next fit, which must be the one that the file has in that place, if it has any."""
         if self.path is None:
             return
-        shards = _group.gather_values(digest([*data, *known_noise(trained)]))
+        self.position += 1
+        tensors = [*data, *known_noise(trained)]
+        shards = _group.gather_values(digest(tensors))
         identity = {
             "other options": options | {"the number of processes": len(shards)},
             "another model": structure(trained),
             "other data": {f"the data of process {rank}": shard for rank, shard in enumerate(shards)},
             "a model with other fixed values": _group.gather_values(fixed_values(trained))[0],
         }
-        self.position += 1
         self.trained, self.initial = trained, untrained(trained)
         if self.position == len(self.fits):
             self.fits.append({"identity": identity, "state": None})
+        stored = self.fits[self.position]["identity"]
+        if self.is_from_first_release:
+            earlier = _group.gather_values(digest(as_first_stored(tensors, trained)))
+            if earlier == [*stored["other data"].values()]:
+                stored["other data"] = identity["other data"]
         for what, now in identity.items():
-            if (name := first_difference(now, self.fits[self.position]["identity"][what])) is not None:
+            if (name := first_difference(now, stored[what])) is not None:
                 raise self.mismatch(what, name)
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """Whether the present fit was saved by it."""
+        return self.saved is not None and "changed" not in self.fits[self.position]
 
     def require_same_buffers(self, state: State, *earlier: State) -> None:
         """Before ``state`` is restored, check that it differs only in what the fit changes.

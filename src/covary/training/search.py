@@ -17,6 +17,7 @@ from covary.models import ExactGP
 from covary.solvers import Solver
 from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.coordinates import Coordinates
+from covary.training.earlier_objectives import exact_may_differ
 from covary.training.lbfgs import Outcome, Progress, minimise, no_history
 from covary.training.shards import Sample
 from covary.training.start import Start
@@ -88,7 +89,9 @@ class Search:
         stages: list[Solver | None] = [own] if own is None else [*own._stages(self.inputs[0].shape[-2])]
         try:
             self.model._solver = stages[0 if saved is None else saved["stage"]]
-            self._start(restarts, seed, sample) if saved is None else self._resume(saved)
+            if saved is None or not self._resume(saved):
+                self.model._solver = stages[0]
+                self._start(restarts, seed, sample)
             if not self.space.parameters:
                 self.outcomes, self.stage = [Outcome(-self.best, 0, True, "there is nothing to train")], len(stages) - 1
             while self.space.parameters:
@@ -171,18 +174,15 @@ class Search:
         }
 
     @torch.no_grad()
-    def _resume(self, saved: dict[str, Any]) -> None:
+    def _resume(self, saved: dict[str, Any]) -> bool:
+        """False if only the saved parameters are of use, as the start of a new search."""
         self.checkpoint.require_same_buffers(saved["model"], saved["best_state"], *saved["opening"][:1])
-        value = None
-        for state in saved["opening"]:
-            restore(self.objective, state)
-            value = _group.attempt(self._value, BAD_STEP)
-        if saved["first_value"] is not None:
-            self._require_value(value, saved["first_value"], tolerance_for(self.objective))
-        # A change to forward may not show at the start, where a weight can be zero. Rounding is larger at the best.
-        if math.isfinite(saved["best"]) and not saved.get("jitter"):
+        if not self._reproduces(saved):
+            if not (self.checkpoint.is_from_first_release and exact_may_differ(self.objective, self._solver())):
+                raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
             restore(self.objective, saved["best_state"])
-            self._require_value(_group.attempt(self._value, BAD_STEP), saved["best"], 1e-4)
+            self.best_state = snapshot(self.objective)
+            return False
         vars(self).update({name: saved[name] for name in self._STORED})
         self.outcomes, self.jitter = [Outcome(*outcome) for outcome in saved["outcomes"]], saved.get("jitter", 0.0)
         self.progress = saved["progress"] and Progress(*saved["progress"])
@@ -192,7 +192,28 @@ class Search:
         self.space.lower, self.space.start, self.space.upper = saved["box"]
         for axis, scale in zip(self.space.axes, saved["scales"], strict=True):
             axis.scale = scale
+        return True
 
-    def _require_value(self, value: Tensor | None, stored: float, tolerance: float) -> None:
-        if value is None or not math.isclose(value, stored, rel_tol=tolerance, abs_tol=tolerance):
-            raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
+    def _solver(self) -> Solver:
+        marginal = self.model.likelihood(self.model(*self.inputs), *self.params)
+        return marginal._problem(self.targets, "train_targets").solver
+
+    def _reproduces(self, saved: dict[str, Any]) -> bool:
+        """Whether the objective has the saved values at the saved parameters."""
+        value = None
+        for state in saved["opening"]:
+            restore(self.objective, state)
+            value = _group.attempt(self._value, BAD_STEP)
+        if saved["first_value"] is not None and not _is_close(
+            value, saved["first_value"], tolerance_for(self.objective)
+        ):
+            return False
+        if not math.isfinite(saved["best"]) or saved.get("jitter"):
+            return True
+        # A change to forward may not show at the start, where a weight can be zero. Rounding is larger at the best.
+        restore(self.objective, saved["best_state"])
+        return _is_close(_group.attempt(self._value, BAD_STEP), saved["best"], 1e-4)
+
+
+def _is_close(value: Tensor | None, stored: float, tolerance: float) -> bool:
+    return value is not None and math.isclose(value, stored, rel_tol=tolerance, abs_tol=tolerance)

@@ -27,6 +27,7 @@ from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
 from covary.models.exact_gp import checked_inputs
 from covary.training.checkpoints import Checkpoint, tolerance_for
+from covary.training.earlier_objectives import variational_differs
 from covary.training.jitter import scale_jitter
 from covary.training.lbfgs import Outcome
 from covary.training.natural_steps import held_by_roots
@@ -235,8 +236,8 @@ class Descent:
     def _descend(self, max_steps: int, tolerance: float) -> Outcome:
         saved = self.checkpoint.saved
         self.shuffled_from = self._random_state()
-        if saved is not None:
-            self._resume(saved)
+        if saved is not None and not self._resume(saved):
+            saved = None
         course = self.course
         while course.ending is None and course.steps < max_steps:
             self.shuffled_from = self._random_state()
@@ -347,7 +348,8 @@ class Descent:
         # Another device draws other samples from the same seed.
         return alike(stored) or (device != self.y.device.type and found is not None and not alike(self._probe(1)))
 
-    def _resume(self, saved: dict[str, Any]) -> None:
+    def _resume(self, saved: dict[str, Any]) -> bool:
+        """False if only the saved parameters are of use, as the start of a new descent."""
         self.checkpoint.require_same_buffers(saved["model"], saved["best_state"])
         restore(self.trained, saved["model"])
         notes, strategies = self.checkpoint.notes, self._all_strategies()
@@ -355,7 +357,12 @@ class Descent:
             strategy._fitted_jitter = jitter
         if notes.get("probe") and not _group.gather_values(self._gives(notes["probe"], notes["device"]))[0]:
             raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
+        corrected = variational_differs(self.trained, self.objective.likelihood, self.axis == -2)
+        if self.checkpoint.is_from_first_release and any(_group.gather_values(corrected)):
+            self.best_state = snapshot(self.trained)
+            return False
         self.course, self.evaluations = _Course(**saved["course"]), saved["evaluations"]
         self.best, self.best_state = saved["best"], saved["best_state"]
         self.stepper.resume(saved["stepper"])
         self._set_random_state(saved["shuffled_from"])
+        return True

@@ -1,0 +1,46 @@
+"""The models for which a checkpoint of the first release may record an objective that has since been corrected.
+
+Such a file gives its parameters as the start of a new search. Its values and the optimizer's state would mislead.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from covary import kernels, variational
+from covary._overrides import is_built_in
+from covary.kernels.derivatives import _WithDerivatives
+from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
+from covary.likelihoods.noise_models import FixedGaussianNoise
+from covary.solvers import Solver, StateSpace
+from covary.training.state import known_noise
+
+
+def as_first_stored(tensors: Sequence[Tensor], trained: torch.nn.Module) -> list[Tensor]:
+    """The tensors, with any known noise among them raised to the absolute floor that it had then."""
+    noises = {noise.data_ptr() for noise in known_noise(trained)}
+    return [_floored(tensor) if tensor.data_ptr() in noises else tensor for tensor in tensors]
+
+
+def _floored(noise: Tensor) -> Tensor:
+    floor = 1e-6 if noise.dtype == torch.float64 else 1e-4
+    return noise.masked_fill((noise < floor) & noise.isfinite(), floor)
+
+
+def exact_may_differ(objective: torch.nn.Module, solver: Solver) -> bool:
+    """If not, another value at the same parameters means another model."""
+    corrected = kernels.InducingPointKernel | _WithDerivatives | FixedGaussianNoise
+    return isinstance(solver, StateSpace) or any(
+        isinstance(part, corrected) or (isinstance(part, kernels.Kernel | Likelihood) and not is_built_in(type(part)))
+        for part in objective.modules()
+    )
+
+
+def variational_differs(trained: torch.nn.Module, likelihood: torch.nn.Module, several_outputs: bool) -> bool:
+    corrected = variational.UnwhitenedVariationalStrategy | variational.OrthogonallyDecoupledVariationalStrategy
+    return (
+        (several_outputs and not isinstance(likelihood, _GaussianLikelihoodBase))
+        or any(isinstance(part, corrected) for part in trained.modules())
+        or any((_floored(noise) > noise).any() for noise in known_noise(trained))
+    )
