@@ -630,6 +630,14 @@ def test_a_conditioned_surrogate_outlives_a_refit_of_its_parent_and_samples_on_a
     assert more.batch_shape == (2,) and more.model.train_targets.shape == (15,)
 
 
+def test_no_further_observation_changes_nothing_but_the_batch():
+    model, x = standard()[0], torch.rand(3, D)
+    expected = moments(model.posterior(x))
+    assert_same(moments(model.condition_on_observations(x[:0], x[:0, :1]).posterior(x)), expected)
+    fantasies = model.fantasize(x[:0], sampler(2))
+    assert_same(moments(fantasies.posterior(x)), [moment.expand(2, -1, -1) for moment in expected])
+
+
 def test_observations_that_cannot_be_training_data_are_not_passed_over_in_a_fit():
     model, x = standard()[0], torch.rand(2, D)
     with pytest.raises(NotImplementedError, match="batch of fantasies"):

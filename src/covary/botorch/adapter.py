@@ -313,7 +313,9 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     def _view(self) -> Self:
         """A copy that shares its modules and tensors."""
         view = copy.copy(self)
-        vars(view).update({name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | set)})
+        view.__dict__.update(
+            {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | set)}
+        )
         return view
 
     def _why_fantasies_stay_apart(self) -> str | None:
@@ -335,6 +337,8 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         if reason := self._why_fantasies_stay_apart():
             raise NotImplementedError(f"This model cannot be fitted or frozen with its further observations: {reason}.")
         layout, x = self._layout, self.fantasies.inputs.detach().flatten(0, -2)
+        if not len(x):
+            return copy.deepcopy(self.model)
         outputs = (layout.outputs,) if layout.in_batch or layout.multitask else ()
         shape = (len(x), *outputs) if layout.multitask else (*outputs, len(x))
         known = {}

@@ -42,6 +42,8 @@ class Fantasies(torch.nn.Module):
 
     def given(self, joint: MultivariateNormal) -> MultivariateNormal:
         """From the posterior at ``inputs`` followed by other points, that of the others given ``targets``."""
+        if not self.noise.shape[-1]:  # as for a member of a list that is not evaluated: only the batch grows
+            return joint._with(joint.loc + self.targets.sum(-2), joint._covariance)
         seen, rest = slice(0, self.noise.shape[-1]), slice(self.noise.shape[-1], None)
         columns = joint._covariance._take(slice(None), seen).to_dense()
         columns, noise, residual = promoted(columns, self.noise, self.targets - joint.loc[..., seen, None])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary._tensors import as_points
 from covary.botorch.layout import Layout
-from covary.conversion.folded import Affine, Table
+from covary.conversion.folded import Table
 from covary.conversion.folding import Folder
 from covary.covariance import Diagonal, Root
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -48,7 +48,7 @@ class ServedGP(GP):
         self,
         model: Any,
         layout: Layout,
-        steps: Sequence[Affine],
+        steps: Sequence[torch.nn.Module],
         offset: Table,
         scale: Table,
         likelihood: Any,

@@ -80,7 +80,8 @@ def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
         raise TypeError(f"A {type(model).__name__} may change its members' posteriors. Freeze a ModelListGP of them.")
     if likelihood is not None and likelihood is not model.likelihood:
         raise TypeError("A list of models takes one likelihood for each: pass likelihood=model.likelihood.")
-    each = [member._packed(dtype, None if likelihood is None else member.likelihood).model for member in members]
+    adapters: list[Any] = list(members)
+    each = [adapter._packed(dtype, None if likelihood is None else adapter.likelihood).model for adapter in adapters]
     return Packed(IndependentModelList(*each), Head(), {}, [])
 
 
