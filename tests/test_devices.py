@@ -1,63 +1,54 @@
 """Every family gives the same numbers and the same errors wherever it is, and a file runs wherever it is loaded."""
 
-import copy
 import math
 
 import pytest
 import torch
+from device_uses import (
+    MODELS,
+    PLACES,
+    USES,
+    export_a_program,
+    fantasize,
+    freeze,
+    moved,
+    objective,
+    outcome,
+    place,
+    predict,
+    prepared,
+    step,
+)
 from families import EVERY
 from oracles import close
 from second_device import DEVICE, second_device
 
 import covary
 from covary.errors import NanError
-from covary.training.families import default_objective
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::covary.errors.NumericalWarning")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+WITHOUT_FANTASIES = {"deep_gp", "dspp", "grid_strategy", "neighbours"}
 
 
-def prepared(name):
-    """The parts after a first call, which may draw starting values."""
-    model, x, y, likelihood = EVERY[name]()
-    if x is None:
-        return model, model.train_inputs, model.train_targets, model.likelihood
-    model(x)
-    return model, [x], y, likelihood
+def cases():
+    """Every combination. The quick ones are a step and one other use of each model, in places that take turns."""
+    for i, name in enumerate(MODELS):
+        quick = {(step, PLACES[i % 4]), (USES[1 + i % (len(USES) - 1)], PLACES[(i + 1) % 4])}
+        for use in USES:
+            for where in () if use is fantasize and name in WITHOUT_FANTASIES else PLACES:
+                yield pytest.param(name, use, where, marks=() if (use, where) in quick else pytest.mark.slow)
+    for name in ("rbf", "sgpr", "plain"):
+        yield from (pytest.param(name, export_a_program, where, marks=pytest.mark.slow) for where in PLACES)
 
 
-def moved(parts, device):
-    model, inputs, y, likelihood = copy.deepcopy(parts)
-    return model.to(device), [x.to(device) for x in inputs], y.to(device), likelihood.to(device)
-
-
-def objective(model, inputs, y, likelihood):
-    if isinstance(model, covary.models.ExactGP):
-        params = [inputs] if likelihood._needs_inputs else []
-        return covary.ExactMarginalLogLikelihood(likelihood, model)(model(*inputs), y, *params).sum()
-    for strategy in model._strategies():
-        strategy._announce(torch.arange(inputs[0].shape[-2], device=y.device))
-    return default_objective(model, likelihood, 10)(model(*inputs), y).sum()
-
-
-def results(model, inputs, y, likelihood):
-    torch.manual_seed(0)
-    value, queries = objective(model, inputs, y, likelihood), [x[..., :3, :].flip(-2) for x in inputs]
-    gradients = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
-    prediction = model.eval()(*queries)
-    found = value, *gradients, prediction.mean, prediction.covariance_matrix
-    return [tensor.detach().cpu() for tensor in found]
-
-
-@pytest.mark.parametrize("name", EVERY)
-def test_neither_the_model_s_device_nor_the_default_one_changes_a_number(name):
+@pytest.mark.parametrize(("name", "use", "where"), list(cases()))
+def test_neither_the_model_s_device_nor_the_default_one_changes_a_number(name, use, where, tmp_path):
+    torch.set_default_dtype(torch.float32 if where == "apple" else torch.float64)
     parts = prepared(name)
-    expected, here = results(*moved(parts, "cpu")), moved(parts, "cpu")
-    with second_device():
-        close(results(*moved(parts, DEVICE)), expected)
-        torch.set_default_dtype(torch.float32)
-        with torch.device(DEVICE):
-            close(results(*here), expected)
+    expected = outcome(use, parts, "cpu", tmp_path)
+    with place(where) as device:
+        close(outcome(use, parts, device, tmp_path), expected, 2e-3 if where == "apple" else 1e-7)
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -96,10 +87,11 @@ def test_an_exported_program_runs_on_another_device(name, tmp_path):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", [name for name in EVERY if name != "deep_gp"])  # a GPU draws other samples
-def test_cuda_gives_the_cpu_s_numbers(name):
+@pytest.mark.parametrize("use", [step, predict, freeze])
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "deep_gp"])  # a GPU draws other samples
+def test_cuda_gives_the_cpu_s_numbers(name, use, tmp_path):
     parts = prepared(name)
-    close(results(*moved(parts, "cuda")), results(*moved(parts, "cpu")), 1e-7)
+    close(outcome(use, parts, "cuda:0", tmp_path), outcome(use, parts, "cpu", tmp_path), 1e-7)
 
 
 @needs_gpu
