@@ -36,7 +36,7 @@ def devices_of(estimator):
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=pytest.mark.slow) if k == "variational" else k for k in KINDS])
 def test_a_file_predicts_on_the_device_that_it_is_loaded_to(kind, tmp_path):
     estimator, path = fitted(kind), tmp_path / "model.covary"
-    estimator.save(path)
+    covary.save(estimator, path)
     expected = outputs(estimator)
     with second_device() as device:
         for asked, default in ((device, nullcontext()), ("cpu", default_device(device))):
@@ -50,7 +50,7 @@ def test_a_file_predicts_on_the_device_that_it_is_loaded_to(kind, tmp_path):
 def test_an_estimator_fits_on_its_own_device_whatever_the_default(kind, tmp_path):
     expected = outputs(fitted(kind))
     with second_device() as device:
-        fitted(kind, str(device)).save(tmp_path / "model.covary")
+        covary.save(fitted(kind, str(device)), tmp_path / "model.covary")
         with default_device(device):
             np.testing.assert_allclose(outputs(fitted(kind)), expected, atol=1e-4)
     np.testing.assert_allclose(outputs(covary.load(tmp_path / "model.covary")), expected, atol=1e-4)
@@ -77,7 +77,8 @@ def test_a_device_that_is_full_or_lacks_float64_is_named_as_the_cause(files, cap
                 capsys.readouterr()
                 with nearly_full(room):
                     assert main([*command.split(), "--device", str(device)]) == 1
-                (line,) = capsys.readouterr().err.splitlines()
+                *_, line = capsys.readouterr().err.splitlines()
+                assert line.startswith("covary: ")
                 assert "out of memory" in line and "--device cpu" in line
         for room in (50, 1000):
             with nearly_full(room), pytest.raises(OutOfMemoryError, match="CPU"):

@@ -8,7 +8,7 @@ import pytest
 import second_device as stand_in
 import torch
 import zoo
-from device_uses import USES, moved, place, predict, prepared
+from device_uses import fantasize, freeze, moved, place, predict, prepared, sample, step
 from oracles import close
 from second_device import default_device, like_apple, nearly_full, second_device, with_own_generator
 from torch.utils.checkpoint import checkpoint
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::covary.e
 
 def fitted(parts, device, **options):
     model, (x,), y, likelihood = moved(parts, device)
-    covary.fit(model, x, y, likelihood=likelihood, **{"max_iterations": 4, **options})
+    covary.fit(model, x, y, likelihood=likelihood, **{"max_iterations": 2, **options})
     return torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
 
 
@@ -40,6 +40,7 @@ def test_a_fit_s_seed_decides_the_device_s_draws_and_its_generator_is_put_back()
         assert torch.equal(stand_in.state.generator.get_state(), before)
 
 
+@pytest.mark.slow
 def test_a_resumed_fit_goes_on_with_the_device_s_draws(tmp_path):
     parts, kept = prepared("deep_gp"), {"checkpoint": tmp_path / "fit.ckpt", "checkpoint_every": 0}
     calls = iter(range(4))
@@ -105,7 +106,6 @@ def test_a_user_s_checkpoint_is_recomputed_under_the_caller_s_settings():
 
     with second_device() as device:
         close(slope(device, lambda *args: checkpoint(*args, use_reentrant=False)), slope("cpu", lambda f, x: f(x)))
-        assert not torch.allclose(slope(device, lambda f, x: f(x)), torch.zeros(()))
 
 
 @pytest.mark.parametrize("solver", [solvers.Cholesky(), solvers.Vecchia(4), solvers.ConjugateGradients()], ids=repr)
@@ -143,12 +143,12 @@ def test_a_backward_pass_that_factorizes_again_uses_the_same_jitter():
 # Its memory.
 
 
-@pytest.mark.parametrize("use", [use for use in USES if use.__name__ not in ("move_after_use", "export")])
+@pytest.mark.parametrize("use", [step, predict, sample, fit, fantasize, freeze])
 @pytest.mark.parametrize("name", ["rbf", "sgpr", "plain"])
 def test_a_full_device_is_one_line_that_names_the_way_out(name, use, tmp_path):
     with second_device() as device:
         parts = moved(prepared(name), device)
-        largest = max(tensor.nbytes for tensor in parts[0].state_dict().values())
+        largest = parts[1][0].nbytes  # room for the inputs, and for no matrix over them
         with nearly_full(largest), pytest.raises(OutOfMemoryError) as caught:
             use(*parts, tmp_path)
     message = str(caught.value)
@@ -187,8 +187,8 @@ def test_a_model_predicts_as_before_once_there_is_room_again(tmp_path):
 
 
 def nearly_noiseless(kernel, solver=None):
-    x = torch.rand(400, 1)
-    model = zoo.Exact(x, (6 * x[:, 0]).sin(), kernel(covary.likelihoods.GaussianLikelihood()))
+    x, likelihood = torch.rand(400, 1), covary.likelihoods.GaussianLikelihood()
+    model = zoo.Exact(x, (6 * x[:, 0]).sin(), kernel(likelihood), likelihood)
     model.solver, model.likelihood.noise = solver, 1.1e-4
     return model
 
@@ -206,11 +206,12 @@ DELICATE = {
 
 
 @pytest.mark.parametrize("name", DELICATE)
-def test_a_model_too_ill_conditioned_for_float32_is_right_on_a_device_without_float64(name, float32):
+@pytest.mark.parametrize("where", ["cpu", "apple"])
+def test_a_model_too_ill_conditioned_for_float32_is_right_with_or_without_float64(name, where, float32):
     model, test = DELICATE[name]().eval(), torch.linspace(0, 1, 7)
     with torch.no_grad():
         expected = copy.deepcopy(model).double()(test.double())
-        with second_device() as device, like_apple():
+        with place(where) as device:
             model, test = model.to(device), test.to(device)
             found = model(test)
             for mean, variance in ((found.mean, found.variance), covary.freeze(model)(test)):

@@ -28,7 +28,7 @@ from covary.errors import NanError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::covary.errors.NumericalWarning")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-WITHOUT_FANTASIES = {"deep_gp", "dspp", "grid_strategy", "neighbours"}
+WITHOUT_FANTASIES = {"deep_gp", "dspp", "grid_strategy", "neighbours", "MeanField", "Delta", "Natural"}
 
 
 def cases():

@@ -62,6 +62,7 @@ class Nystrom(Leaf):
     exact: Covariance | None = None
     # The solver and the trace term of the objective both need the features, which are most of the work.
     known: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
+    corrections: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
     # A solver that does without the features leaves the diagonal here instead.
     explained: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
 
@@ -81,15 +82,20 @@ class Nystrom(Leaf):
             whitening = self._whitening()
             dtype = widest(whitening.dtype, self.result)
             cross = self.cross if self.cross.dtype == dtype else self.cross.to(whitening.device, dtype)
-            self.known[key] = cast_to(cross.to_dense() @ cast(whitening, dtype), self.cross.device, self.result)
+            features = cross.to_dense() @ cast(whitening, dtype)
+            self.known[key] = cast_to(features, self.cross.device, self.result)
+            if self.own is not None:  # a small difference, which is taken before the features are rounded
+                own = self.own if self.own.dtype == dtype else self.own.to(whitening.device, dtype)
+                unexplained = (own._diagonal() - (features * features).sum(-1)).clamp_min(0)
+                self.corrections[key] = cast_to(unexplained, self.cross.device, self.result)
         return self.known[key]
 
     def _correction(self) -> Tensor | None:
         """The ``[..., n]`` variance that the inducing points leave unexplained, if it is to be added."""
         if self.own is None:
             return None
-        own, features = self.own if self.own.dtype == self.result else self.own.to(self.result), self._features()
-        return (own._diagonal() - (features * features).sum(-1)).clamp_min(0)
+        self._features()
+        return self.corrections[self.result, torch.is_grad_enabled()]
 
     def _settled(self) -> Any:
         root, correction = Root(self._features()), self._correction()
@@ -143,7 +149,9 @@ class Nystrom(Leaf):
         return Anchor("Nystrom", self._features(), self._whitening())
 
     def _given(self, anchor: Anchor) -> Leaf:
-        return replace(self, whitening=anchor.centre, known={}, explained={}) if anchor.kind == "Nystrom" else self
+        if anchor.kind != "Nystrom":
+            return self
+        return replace(self, whitening=anchor.centre, known={}, corrections={}, explained={})
 
     def _against(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Nystrom":

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from covary._tensors import converted, float64_device
-from covary.covariance import Covariance, OnRequest
+from covary.covariance import Covariance
+from covary.covariance.narrowed import Narrowed
 from covary.solvers.protocol import Conditional, Solver
 
 
@@ -24,11 +25,6 @@ def placed(conditional: Conditional, device: torch.device) -> Conditional:
     return OnHost(conditional) if is_wide else conditional.to(device)
 
 
-def brought(covariance: Covariance, like: Tensor) -> Covariance:
-    """A covariance from the CPU, whose parts may be float64, in the dtype and on the device of ``like``."""
-    return OnRequest(converted(covariance.diagonal(), like), covariance.to_dense)
-
-
 class OnHost(Conditional):
     """Brings the test points' covariances to the ``inner`` conditional's buffers, and its results back."""
 
@@ -46,8 +42,8 @@ class OnHost(Conditional):
         if prior.device == self.host:  # a frozen predictor has been moved as a whole
             return self.inner.predict(prior, cross)
         shift, covariance = self.inner.predict(prior.to(self.host), cross.to(self.host))
-        shift = converted(shift, prior._like())
-        return shift, brought(covariance, shift)
+        like = prior._like()
+        return converted(shift, like), Narrowed(covariance, like)
 
     def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         extended = self.inner._extended(covariance.to(self.host), residual.to(self.host))

@@ -10,8 +10,8 @@ from torch import Tensor
 from covary import linalg
 from covary._tensors import converted, float64_device
 from covary.covariance import Covariance, Reduced
+from covary.covariance.narrowed import Narrowed
 from covary.solvers.held import as_wide_as
-from covary.solvers.host import brought
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional
 
@@ -38,7 +38,7 @@ class Sketched(Conditional):
         shift, _ = self.mean.predict(prior, cross)
         if self.rows.device != shift.device:
             wide = Reduced(prior.to(self.rows), cross.to(self.rows), None, [self.rows], shift.dtype)
-            return shift, brought(wide, shift)
+            return shift, Narrowed(wide, prior._like())
         prior, cross = as_wide_as(self.rows, prior, cross)
         return shift, Reduced(prior, cross, None, [self.rows], shift.dtype)
 
