@@ -274,6 +274,8 @@ def _register():
         library.impl(name, kernel, "PrivateUse1")
     for lazy_flag in ("Conjugate", "Negative"):  # resolving one is itself a copy
         library.impl("_copy_from", torch.library.fallthrough_kernel, lazy_flag)
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # so that ``tensor.data =`` crosses devices, as it does for CUDA
+        library.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key)
     _teach_storages()
     return library
 

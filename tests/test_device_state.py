@@ -8,7 +8,7 @@ import pytest
 import second_device as stand_in
 import torch
 import zoo
-from device_uses import fantasize, freeze, moved, place, predict, prepared, sample, step
+from device_uses import fantasize, fit, freeze, moved, place, predict, prepared, sample, step
 from oracles import close
 from second_device import default_device, like_apple, nearly_full, second_device, with_own_generator
 from torch.utils.checkpoint import checkpoint

@@ -18,6 +18,13 @@ def test_it_takes_cpu_scalars_and_indices_but_no_other_cpu_operand():
             x.numpy()
 
 
+def test_a_module_that_moves_there_keeps_its_parameter_objects():
+    layer = torch.nn.Linear(2, 2)
+    weight = layer.weight
+    with second_device() as device:
+        assert layer.to(device).weight is weight and weight.device == device
+
+
 def test_its_backward_pass_runs_on_another_thread():
     with second_device() as device:
         x, threads = torch.ones(2, device=device, requires_grad=True), []

@@ -14,6 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from covary._entry import entry_point
 from covary._memory import is_device_full
 from covary._overrides import is_overridden
 from covary.deploy.members import Outputs, Packed
@@ -61,7 +62,7 @@ class _Estimator(BaseEstimator):
             table = as_table(X)
             validate_data(self, table, y, skip_check_array=True)
             self.columns_, self.metadata_ = columns_of(table), {}
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), entry_point():
                 yield torch.tensor(encoded(table, self.columns_), device=checked_device(self.device))
         except BaseException:
             self.__dict__ = dict(before)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 import covary
 from covary import settings
+from covary._entry import entry_point
 from covary._files import MODEL, replacing
 from covary._memory import is_device_full
 from covary.errors import ModelFileError, NotPSDError
@@ -142,7 +143,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> An
             raise ValueError("its checksum does not match")
         if not all(array.dtype == np.float64 and np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("its tensors are not all finite float64")
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), entry_point():
             tensors = {name: torch.tensor(array, device=destination) for name, array in arrays.items()}
             return _estimator(description, tensors).set_params(device=device)
     except ModelFileError:
