@@ -95,6 +95,26 @@ def sample(model, inputs, y, likelihood, folder):
     return draws, gradients(draws.sum(), model.parameters()), observed.mean, observed.sample().shape
 
 
+def score(model, inputs, y, likelihood, folder):
+    test, found = queries(inputs), []
+    if isinstance(model, covary.models.ExactGP):
+        params = [inputs] if likelihood._needs_inputs else []
+        value = covary.mlls.LeaveOneOutPseudoLikelihood(likelihood, model)(model(*inputs), y, *params).sum()
+        found = [value, gradients(value, model.parameters())]
+    normal = model.eval()(*test).add_jitter(0.1)
+    divergence = torch.distributions.kl_divergence(normal, normal * 2 + 1)
+    return found, normal.log_prob(normal.mean + 0.1), normal.entropy(), divergence, normal.confidence_region()
+
+
+def do_algebra(model, inputs, y, likelihood, folder):
+    matrix = model.eval()(*queries(inputs)).lazy_covariance_matrix.add_jitter(0.1)
+    column = torch.ones_like(matrix.diagonal()).unsqueeze(-1)
+    found = [matrix @ column, matrix.solve(column), matrix.logdet(), matrix.cholesky().to_dense()]
+    if len(inputs) == 1 and isinstance(model, zoo.Exact) and type(model).forward is zoo.Exact.forward:
+        found.append(model.covar_module(*queries(inputs), *inputs).to_dense())
+    return found, matrix[..., :2, 1:].to_dense(), matrix.cpu().double().to_dense().to(y.dtype).to(y.device)
+
+
 def differentiate_twice(model, inputs, y, likelihood, folder):
     first = gradients(objective(model, inputs, y, likelihood), model.parameters(), create_graph=True)
     return gradients(sum(each.square().sum() for each in first), model.parameters())
@@ -146,7 +166,20 @@ def export_a_program(*parts):
     return export(*parts, suffix=".pt2")
 
 
-USES = [step, predict, sample, differentiate_twice, fit, fantasize, freeze, freeze_at_low_rank, move_after_use, export]
+USES = [
+    step,
+    predict,
+    sample,
+    score,
+    do_algebra,
+    differentiate_twice,
+    fit,
+    fantasize,
+    freeze,
+    freeze_at_low_rank,
+    move_after_use,
+    export,
+]
 PLACES = ["device", "default_device", "cpu_under_a_default_device", "apple"]
 
 

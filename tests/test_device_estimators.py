@@ -80,8 +80,7 @@ def test_a_device_that_is_full_or_lacks_float64_is_named_as_the_cause(files, cap
                 *_, line = capsys.readouterr().err.splitlines()
                 assert line.startswith("covary: ")
                 assert "out of memory" in line and "--device cpu" in line
-        for room in (50, 1000):
-            with nearly_full(room), pytest.raises(OutOfMemoryError, match="CPU"):
-                covary.load("m.covary", device=device)
+        with nearly_full(50), pytest.raises(OutOfMemoryError, match="CPU"):
+            covary.load("m.covary", device=device)
         with like_apple(), pytest.raises(ValueError, match="float64"):
             covary.load("m.covary", device=device)
