@@ -92,7 +92,7 @@ class Reduced(Leaf):
             self._variances[with_grad] = self._explained()
         prior = self.prior._diagonal()
         variance = prior - self._variances[with_grad]
-        variance = torch.where(prior > 0, floored(variance, prior), variance) if self._is_posterior else variance
+        variance = floored(variance, prior) if self._is_posterior else variance
         return cast(variance, self.result)
 
     def _parts(self) -> list[Covariance]:

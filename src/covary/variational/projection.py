@@ -17,6 +17,7 @@ from covary._capture import plain_autograd, values
 from covary._tensors import cast, converted, float64_device
 from covary._workspace import times
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
+from covary.covariance.reduced import Reduction
 from covary.covariance.tiling import assembled
 from covary.solvers import Conditional
 from covary.solvers.held import as_wide_as, held, hold
@@ -124,5 +125,5 @@ class Projection(Conditional):
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
         covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, held(self, "panel"), dtype)
         if self.spread is not None:
-            covariance = covariance - Reduced(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
+            covariance = covariance - Reduction(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
         return shift, covariance
