@@ -56,6 +56,7 @@ nav:
   - Models:
       - fitting.md
       - scaling.md
+      - devices.md
       - multitask.md
       - sparse.md
       - grids.md
