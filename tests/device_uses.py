@@ -158,7 +158,8 @@ def move_after_use(model, inputs, y, likelihood, folder):
 
 def export(model, inputs, y, likelihood, folder, suffix=".pt"):
     covary.export(model, path := folder / f"gp{suffix}")
-    module = torch.jit.load(path) if suffix == ".pt" else torch.export.load(path).module()
+    with torch.device("cpu"):  # torch cannot read a program under another default device
+        module = torch.jit.load(path) if suffix == ".pt" else torch.export.load(path).module()
     return [each.to(y.device) for each in module(*[x.cpu() for x in queries(inputs)])]
 
 
