@@ -14,6 +14,7 @@ from second_device import default_device, like_apple, nearly_full, second_device
 from torch.utils.checkpoint import checkpoint
 
 import covary
+import covary.testing
 from covary import kernels, settings, solvers
 from covary.errors import OutOfMemoryError
 
@@ -220,6 +221,15 @@ def test_a_model_too_ill_conditioned_for_float32_is_right_with_or_without_float6
 
 
 # The default device.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["device", "default_device", "cpu_under_a_default_device"])
+def test_the_conformance_suites_run_where_their_subject_is(where):
+    model, labels = zoo.Exact(*zoo.data(10)), torch.tensor([0.0, 1, 1, 0, 1, 0])
+    with place(where) as device:
+        covary.testing.check_model(model.to(device), skip=["memory", "exporting"])
+        covary.testing.check_likelihood(covary.likelihoods.BernoulliLikelihood(), labels.to(device))
 
 
 @pytest.mark.parametrize("name", zoo.KERNELS)

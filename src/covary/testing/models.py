@@ -208,7 +208,7 @@ class ModelPromises:
         """`covary.inspect` finds no leak in training, in prediction or in a frozen copy."""
         model, likelihood = self._fresh()
         reports = [
-            inspect(lambda: self._objective(model, likelihood)),
+            inspect(lambda _: self._objective(model, likelihood), self._queries()[0]),  # which tells it the device
             inspect(model.eval(), *self._queries()),
             inspect(freeze(model), *self._queries()),
         ]
