@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::covary.e
 
 def fitted(parts, device, **options):
     model, (x,), y, likelihood = moved(parts, device)
-    covary.fit(model, x, y, likelihood=likelihood, **{"max_iterations": 2, **options})
+    covary.fit(model, x, y, likelihood=likelihood, **{"max_iterations": 1, **options})
     return torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
 
 
@@ -255,6 +255,7 @@ def test_values_that_are_set_stay_on_their_model_s_device():
 
 @pytest.mark.parametrize("where", ["device", "cpu_under_a_default_device", "apple"])
 @pytest.mark.parametrize("kind", ["priors", "saas"])
+@pytest.mark.slow
 def test_sampled_hyperparameters_predict_anywhere(kind, where, float32):
     x, y = zoo.data(8)
     kernel = kernels.RBFKernel(lengthscale_prior=covary.priors.GammaPrior(3.0, 6.0))

@@ -208,9 +208,10 @@ class ModelPromises:
         """`covary.inspect` finds no leak in training, in prediction or in a frozen copy."""
         model, likelihood = self._fresh()
         reports = [
-            inspect(lambda _: self._objective(model, likelihood), self._queries()[0]),  # which tells it the device
+            # The data tell it which device is home.
+            inspect(lambda *_: self._objective(model, likelihood), self._targets, *self._inputs),
             inspect(model.eval(), *self._queries()),
-            inspect(freeze(model), *self._queries()),
+            inspect(freeze(model), *self._queries(100)),  # too many for its traces, which it renews when it moves
         ]
         found = [str(problem) for report in reports for problem in (*report.leaks, *report.notes)]
         require(not found, " ".join(found[:3]))
