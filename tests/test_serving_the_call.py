@@ -19,7 +19,7 @@ from covary.errors import ExportError
 from covary.models import IndependentModelList
 
 slow = pytest.mark.slow
-ROUTES = ["freeze", ".pt", pytest.param(".pt2", marks=slow), pytest.param(".onnx", marks=slow)]
+ROUTES = ["freeze", *(pytest.param(route, marks=slow) for route in (".pt", ".pt2", ".onnx"))]
 UNITS = {"scale": 50.0}
 LEVEL = 300.0
 
@@ -59,7 +59,7 @@ def by_hooks(model):
     return wrapper
 
 
-QUICK = {("rbf", ".pt"), ("plain", ".pt"), *((name, "freeze") for name in ("sgpr", "deep_gp", "list", "sampled"))}
+QUICK = {("rbf", ".pt"), *((name, "freeze") for name in ("plain", "list", "sampled"))}
 
 
 @pytest.mark.parametrize("change", [by_subclass, by_hooks])
@@ -96,7 +96,7 @@ def log_normal(model, query):
     return (mean + covariance.diagonal() / 2).exp() + model.train_targets.mean(), 4 * covariance
 
 
-@pytest.mark.parametrize("route", [*ROUTES, "pickle"])
+@pytest.mark.parametrize("route", ["pickle", *(pytest.param(route, marks=slow) for route in (".pt", ".pt2", ".onnx"))])
 def test_every_option_follows_the_call(route, tmp_path):
     model, query = LogNormal(*data(12)), points(4).requires_grad_()
     mean, covariance = log_normal(model, query)

@@ -47,6 +47,8 @@ def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int,
         raise ValueError("Differences in many features make a graph that takes longer to fold than it could save.")
     _specialise(graph, fixed_sizes=count == 1)
     _fold(graph)
+    if count == 1:
+        _drop_idle_floors(graph)
     result = Traced(graph)
     for points in (sample(-size, size) for size in checked_at):
         found, again = result.run(points), result.run(points)
@@ -88,3 +90,18 @@ def _fold(graph: Any) -> None:
         passes._jit_pass_constant_pooling(graph)
         passes._jit_pass_cse(graph)
     passes._jit_pass_dce(graph)
+
+
+def _drop_idle_floors(graph: Any) -> None:
+    """At one point a stationary prior's variance is a constant, which settles all but one of the floors."""
+    for node in graph.findAllNodes("aten::where"):
+        condition = node.inputsAt(0).toIValue()
+        is_floor = isinstance(condition, Tensor) and node.inputsAt(1).node().kind() == "aten::maximum"
+        if is_floor and condition.shape == (1,) and condition.item():
+            node.output().replaceAllUsesWith(node.inputsAt(1))
+    for node in graph.findAllNodes("aten::clamp_min"):
+        earlier, lower = node.inputsAt(0).node(), node.inputsAt(1).toIValue()
+        higher = earlier.inputsAt(1).toIValue() if earlier.kind() == "aten::maximum" else None
+        if isinstance(higher, Tensor) and isinstance(lower, float) and (higher >= lower).all():
+            node.output().replaceAllUsesWith(earlier.output())
+    torch._C._jit_pass_dce(graph)
