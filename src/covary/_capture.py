@@ -7,7 +7,7 @@ Most of torch's private switches that the library needs are here.
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -161,11 +161,6 @@ def untransformed() -> Iterator[None]:
     """Run a block on `values`, whose results are plain tensors even inside a ``torch.func`` transform."""
     with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
         yield
-
-
-def without_autocast() -> AbstractContextManager[None]:
-    """Keep every digit of the products in a block, on any device. A variance is a small difference of large ones."""
-    return nullcontext() if torch.compiler.is_dynamo_compiling() else torch._C._DisableAutocast()
 
 
 def static_shape(tensor: Tensor) -> torch.Size:
