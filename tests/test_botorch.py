@@ -723,3 +723,10 @@ def test_a_posterior_that_cannot_be_frozen_is_refused():
         covary.freeze(shifted(*data()))
     with pytest.raises(TypeError, match="own noise"):
         covary.freeze(model, likelihood=covary.likelihoods.GaussianLikelihood())
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_surrogate_s_variance_follows_the_units_of_small_targets(outputs):
+    x, y, query = torch.rand(9, 2), torch.randn(9, outputs), torch.rand(3, 2)
+    plain, small = (StandardSurrogate(x, scale * y).posterior(query).variance for scale in (1, 1e-6))
+    torch.testing.assert_close(small * 1e12, plain)

@@ -379,3 +379,26 @@ def test_independent_tasks_each_pay_their_own_trace_term():
     close([moment.T for moment in Moments(tasks.eval())(z + 0.1)], list(Moments(batch.eval())(z + 0.1)))
     assert not tasks.prediction_strategy.conditional._needs_points  # it was solved at low rank
     close(torch.jit.trace(Moments(tasks), z[:2], check_trace=False)(z), Moments(tasks)(z))
+
+
+@pytest.mark.parametrize("terms", [1, 2])
+def test_a_sparse_model_of_tasks_with_missing_targets_keeps_no_training_row(terms, tmp_path):
+    noise, kernels = covary.likelihoods.MultitaskGaussianLikelihood(2), covary.kernels
+    sparse = [kernels.InducingPointKernel(kernels.RBFKernel(), torch.rand(3, 2), noise) for _ in range(terms)]
+
+    class Tasks(Exact):
+        def forward(self, x):
+            return covary.distributions.MultitaskMultivariateNormal(0 * x, self.covar_module(x))
+
+    x, y, query = torch.rand(40, 2), torch.randn(40, 2), torch.rand(4, 2)
+    y[3, 0] = y[7, 1] = torch.nan
+    model = Tasks(x, y, kernels.ScaleKernel(kernels.LCMKernel(sparse, 2)), noise).eval()
+    with covary.settings.observation_nan_policy("mask"):
+        found, frozen = model(query), covary.freeze(model)
+        covary.export(model, tmp_path / "tasks.onnx")
+        model.solver = covary.solvers.Cholesky()
+        expected = model(query)
+    close((found.mean, found.covariance_matrix), (expected.mean, expected.covariance_matrix))
+    close(frozen(query), (expected.mean, expected.variance))
+    assert max(tensor.numel() for tensor in frozen.buffers()) <= (6 * terms) ** 2
+    assert not any(row.numpy().tobytes() in (tmp_path / "tasks.onnx").read_bytes() for row in x)

@@ -79,6 +79,7 @@ def files(tmp_path_factory):
         TABLE.to_csv("table.csv", index=False)
         TABLE.assign(mean=1.0, std=2.0).to_csv("table.tsv", sep="\t", index=False)
         pd.read_csv("../new.csv").assign(remark="checked").to_csv("annotated.csv", index=False)
+        TABLE.assign(mean=1.0, std=1.0, lower=-0.96, upper=2.96).to_csv("summary.csv", index=False)
         TABLE.to_parquet("table.parquet")
         Path("table.csv.gz").write_bytes(gzip.compress(Path("table.csv").read_bytes()))
         torch.save({"weight": torch.ones(2)}, "weights.pt")

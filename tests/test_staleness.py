@@ -283,3 +283,33 @@ def test_a_traced_function_may_close_over_a_model_whose_used_parameters_are_fixe
         torch.jit.trace(lambda x: model(x).mean, query)
     model.requires_grad_(False).likelihood.requires_grad_()
     close(torch.jit.trace(lambda x: model(x).mean, query)(query[:2]), model(query[:2]).mean)
+
+
+@pytest.mark.parametrize("lookup", ["by category", "by row"])
+def test_one_entry_of_a_python_list_counts(lookup):
+    offsets = [0.0] * 300
+
+    class Offset(covary.means.Mean):
+        def forward(self, x):
+            if lookup == "by row":
+                return torch.tensor(offsets)[x[..., 0].long()]
+            return sum((x[..., 0] == label) * offsets[label] for label in range(50))
+
+    x = torch.arange(300.0) % (300 if lookup == "by row" else 50)
+    model, query = zoo.Exact(x, torch.randn(300)).eval(), torch.tensor([[30.0]])
+    model.mean_module = Offset()
+    before = moments(model, query)
+    offsets[31] = 5.0
+    found = moments(model, query)
+    close(found, afresh(model, query))
+    assert not torch.allclose(found[0], before[0])
+
+
+def test_a_constraint_of_the_noise_may_read_a_closure():
+    scale = [1.0]
+    constraint = covary.constraints.Positive(lambda raw: raw.exp() * scale[0], lambda noise: (noise / scale[0]).log())
+    (x, y), query = zoo.data(20), zoo.points(3)
+    model = zoo.Exact(x, y, None, covary.likelihoods.GaussianLikelihood(noise_constraint=constraint)).eval()
+    model(query)
+    scale[0] = 0.01
+    close(moments(model, query), oracles.moments(model, x, y, query))

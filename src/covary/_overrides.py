@@ -4,6 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -29,10 +30,6 @@ _UNCALLED = {
     "RFFKernel": ("_featurize", "_init_weights"),
     "SpectralMixtureKernel": ("_create_input_grid",),
     "VariationalStrategy": ("_compute_predictive_updates",),
-}
-_PATCHABLE = {
-    *("forward", "marginal", "_shaped_noise_covar", "get_fantasy_likelihood"),
-    *("covar_dist", "_eval_covar_matrix", "_eval_corr_matrix", "embedding", "kuma"),
 }
 
 
@@ -64,16 +61,22 @@ def has_custom_call(module: torch.nn.Module) -> bool:
 
 
 def runs_no_user_code(root: torch.nn.Module) -> bool:
-    """Whether a module and all below it are built in, with no hook and no patched method."""
+    """Whether a module and all below it are built in, with no hook, patched method or function of the user's."""
     modules = [root]
     for module in modules:
         kind = type(module)
         if not (is_built_in(kind) or kind is torch.nn.ModuleList) or has_hooks(module):
             return False
-        if not _PATCHABLE.isdisjoint(module.__dict__):
+        if any(map(_is_user_function, module.__dict__.values())):
             return False
         modules += [child for child in module._modules.values() if child is not None]
     return True
+
+
+def _is_user_function(value: Any) -> bool:
+    if not callable(value) or isinstance(value, torch.nn.Module | BuiltinFunctionType):
+        return False
+    return not getattr(value, "__globals__", {}).get("__name__", "").startswith(("covary.", "torch."))
 
 
 def call_with_hooks(module: torch.nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
@@ -181,8 +181,12 @@ class _Linked(Leaf):
     def _first_tensor(self) -> Tensor:
         return self.known._first_tensor()
 
+    @cached_property
+    def like(self) -> Tensor:
+        return self._first_tensor().detach()
+
     def _own_tensors(self) -> list[Tensor]:
-        return [self._first_tensor().detach(), *self.link.points, *self.link.learned]
+        return [self.like, *self.link.points, *self.link.learned]
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         _, *tensors = map(change, self._own_tensors())

@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+_CONSTRUCTORS = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
+_SMALL_TABLE = 4  # fewer numbers are constants that every row reads
+
 
 class RecordOperands(TorchFunctionMode):
     """Collects the tensors that operations in its block read, other than the results of those operations."""
@@ -27,6 +30,9 @@ class RecordOperands(TorchFunctionMode):
             if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or not _is_library(sys._getframe(1)):
                 self.operands[id(tensor)] = tensor
         result = func(*args, **(kwargs or {}))
+        is_table = func in _CONSTRUCTORS and result.numel() > _SMALL_TABLE and not _tensors(args[-1:])
+        if is_table and not _is_library(sys._getframe(1)):  # the user keeps it as a list, an array or a frame
+            self.operands[id(result)] = result
         self._results.update((id(tensor), tensor) for tensor in _tensors(result))
         return result
 

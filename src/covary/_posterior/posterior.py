@@ -18,6 +18,7 @@ from covary.covariance import Anchor, Formula, NotPairable, OnRequest, Pairs, ma
 from covary.covariance.grids import laying_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
+from covary.solvers.compressed import compressed
 from covary.solvers.host import conditioned
 from covary.solvers.implicit import condition_by_solves
 from covary.solvers.inverse import StoredInverse
@@ -45,7 +46,8 @@ def condition(
         prior = forward(*inputs)
     if any(moved.values()):  # a kernel that ran twice has left its first grid, and so has the earlier posterior
         prior, earlier = forward(*inputs), None
-    problem = observe(prior)._problem(targets, "train_targets")
+    noisy = observe(prior)
+    problem = noisy._problem(targets, "train_targets")
     if earlier is not None and not earlier.conditional._needs_points:
         route = earlier.route  # probing again would cost as much as starting over
     elif known is not None and (known.route is not Route.PAIRED or _has_anchors(prior)):
@@ -65,6 +67,8 @@ def condition(
         conditional = conditioned(solvers.Cholesky(), problem.covariance, problem.residual)
     if route is Route.PAIRED:
         conditional = conditional._for_paired(prior._covariance)
+        if has_float64 and noisy._origin.solver is None:
+            conditional = compressed(conditional, prior._covariance, observed)
     if not conditional._needs_points:  # a few are left, to stand for their shape
         inputs = [x[..., :_KEPT_POINTS, :].clone() for x in inputs]
         prior = forward(*inputs)

@@ -5,10 +5,11 @@ That notices a change to anything that ``forward`` reads, whether or not the mod
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ from covary.covariance import Covariance
 from covary.covariance.calls import KernelCall
 from covary.distributions import MultivariateNormal
 
-_SPACED_ROWS, _ROWS = 4, 16
+_SPACED_ROWS, _ROWS, _CATEGORIES, _COLUMNS = 4, 16, 256, 64
 _ROUNDING = 16  # in units of the last place: the same arithmetic can round otherwise on another number of threads
 
 
@@ -68,18 +69,19 @@ class Witness:
         return holds, list(record.operands.values())
 
     def _read(self, conditioning: Conditioning) -> list[Tensor]:
-        found, calls, corner = [], [], slice(_ROWS)
+        found, calls = [], []
         chance = seeded(0, self._points[0].device) if self.is_random else nullcontext()
         with torch.no_grad(), settings.debug(False), chance:
             for normal in conditioning.probe([x.clone() for x in self._points]):
                 covariance = normal._covariance
-                whole = self._points[0].shape[-2] <= _ROWS and covariance.shape[-1] <= _ROWS**2
                 # Both features and entries: between distant points, the entries are zero whatever the features.
                 leaves = [leaf for leaf in covariance._leaves() if not isinstance(leaf, KernelCall)]
                 found += [normal.loc, *(tensor for leaf in leaves for tensor in leaf._own_tensors())]
-                block = covariance if whole else covariance._take(corner, corner)
+                has_calls = len(leaves) < len(list(covariance._leaves()))
+                corner = slice((_ROWS + _CATEGORIES * has_calls) * normal._outputs)
+                block = covariance if covariance.shape[-1] <= corner.stop else covariance._take(corner, corner)
                 found.append(block._dense())
-                calls += [(block, found[-1])] if len(leaves) < len(list(covariance._leaves())) else []
+                calls += [(block, found[-1])] if has_calls else []
         self._calls = self._calls or calls
         return found
 
@@ -96,16 +98,25 @@ def _require_same(calls: Sequence[tuple[Covariance, Tensor]]) -> None:
 
 
 def _representative_rows(points: Sequence[Tensor]) -> Tensor:
-    """All rows of a small table. Otherwise some that are evenly spaced, and those at the ends of each column."""
+    """All rows of a small table. Otherwise some evenly spaced ones, each column's ends, and one of each category."""
     count = points[0].shape[-2]
     rows = list(range(count))
     if count > _ROWS:
+        tables = [x.detach()[(0,) * (x.dim() - 2)][:, :_COLUMNS].cpu().double() for x in points if x.numel()]
         rows = [(count - 1) * i // (_SPACED_ROWS - 1) for i in range(_SPACED_ROWS)]
-        for x in points:
-            if x.dtype != torch.bool and x.numel():
-                table = x[(0,) * (x.dim() - 2)][:, :_ROWS]
-                rows += torch.stack([table.argmin(0), table.argmax(0)], -1).flatten().cpu().tolist()
-    return torch.tensor(list(dict.fromkeys(rows))[:_ROWS], dtype=torch.long, device=points[0].device)
+        for table in tables:
+            rows += torch.stack([table.argmin(0), table.argmax(0)], -1).flatten().tolist()
+        categories = [row for table in tables for row in _first_of_each_category(table)]
+        rows = [*list(dict.fromkeys(rows))[:_ROWS], *list(dict.fromkeys(categories))[:_CATEGORIES]]
+    return torch.tensor(list(dict.fromkeys(rows)), dtype=torch.long, device=points[0].device)
+
+
+def _first_of_each_category(table: Tensor) -> Iterator[int]:
+    """A row for each value of each column that holds labels: whole numbers, most of them repeated."""
+    for column in table[:, (table == table.round()).all(0)].T.numpy():
+        labels, first = np.unique(column, return_index=True)
+        if len(labels) <= min(len(column) // 2, _CATEGORIES):
+            yield from first.tolist()
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

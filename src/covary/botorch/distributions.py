@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from gpytorch import distributions as theirs
+from gpytorch.settings import min_variance
 from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator, LinearOperator
 from torch import Tensor
 
@@ -36,8 +37,28 @@ def translated(
             matrix = matrix * (scale * scale).unsqueeze(-1)
     operator = _Dense(matrix) if few else _Lazy.of(matrix)
     if outputs_in_batch:
-        return theirs.MultitaskMultivariateNormal(mean.mT, BlockDiagLinearOperator(operator), interleaved=False)
-    return (theirs.MultitaskMultivariateNormal if multitask else theirs.MultivariateNormal)(mean, operator)
+        result = _MultitaskNormal(mean.mT, BlockDiagLinearOperator(operator), interleaved=False)
+    else:
+        result = (_MultitaskNormal if multitask else _Normal)(mean, operator)
+    result.unit = None if affine is None else affine[0]
+    return result
+
+
+class _Normal(theirs.MultivariateNormal):
+    """GPyTorch's floor under a variance suits standardized targets. This one keeps it in those units."""
+
+    unit: Tensor | None = None
+
+    @property
+    def variance(self) -> Tensor:
+        if self.unit is None:
+            return super().variance
+        diagonal = self.lazy_covariance_matrix.diagonal(dim1=-1, dim2=-2).expand_as(self.loc)
+        return diagonal.clamp_min(min_variance.value(diagonal.dtype) * self.unit.amin().square().clamp_max(1))
+
+
+class _MultitaskNormal(theirs.MultitaskMultivariateNormal, _Normal):
+    pass
 
 
 class _Dense(DenseLinearOperator):

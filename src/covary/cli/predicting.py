@@ -10,8 +10,9 @@ import pandas as pd
 
 import covary
 from covary.cli.outputs import refuse_input
-from covary.cli.scoring import Z95, moments
+from covary.cli.scoring import moments
 from covary.cli.tables import Reading, Table, TableWriter, stream_table
+from covary.cli.tables.writing import Z95
 from covary.cli.terminal import Messages, messages
 from covary.cli.wording import at_lines, counted
 from covary.errors import TableError

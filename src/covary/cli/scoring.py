@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from covary.cli.selection import Selection
-
-Z95 = 1.959963984540054
+from covary.cli.tables.writing import Z95
 
 
 def moments(estimator: Any, x: pd.DataFrame | np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,8 @@ from scipy.stats import binom, binomtest, norm
 
 from covary.cli.plots.style import BLUE, GUIDE, INK, dots, label, name_ticks
 from covary.cli.plots.view import View
-from covary.cli.scoring import Z95, Classes, Numbers
+from covary.cli.scoring import Classes, Numbers
+from covary.cli.tables.writing import Z95
 
 _MOST_BARS = 15
 

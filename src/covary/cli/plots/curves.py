@@ -9,7 +9,7 @@ from matplotlib.figure import SubFigure
 
 from covary.cli.plots.style import COLOURS, GUIDE, INK, ORANGE, between, dots, label, legend, name_ticks
 from covary.cli.plots.view import View
-from covary.cli.scoring import Z95
+from covary.cli.tables.writing import Z95
 
 _FORECAST, _MARGIN = 0.15, 0.015  # of the record's length
 _STEPS_A_SEASON, _CROWDED = 24, 25

@@ -2,9 +2,11 @@
 
 import csv
 import gzip
+import math
 import re
 import sys
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +27,8 @@ _OTHER_FORMATS = {".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".feather
 _FORMULA = r"^(?:[\t\r]|\s*[-=+@])"
 _NUMBER = rf" *(?:{ANY_NUMBER}|-[$€£][\d.,]+) ?[%€]? *"
 # How a header of predictions ends, with a line for each name. `_header` may have numbered a name.
+Z95 = 1.959963984540054
+_SAMPLE = 20
 _ADDED = r"\n((.*_)?mean#\n(.*_)?std#\n(.*_)?lower#\n(.*_)?upper#|predicted#(\nprobability_.*){2,})\Z"
 
 
@@ -63,6 +67,12 @@ def _header(own: list[str], added: list[str]) -> list[str]:
     return own + [name + new.removeprefix(key(name)) for name, new in zip(added, keys, strict=True)]
 
 
+def _is_interval(*cells: Any) -> bool:
+    """Whether a mean, a deviation and two bounds are a normal 95% interval to the last digits, or are missing."""
+    mean, std, lower, upper = (math.nan if cell in ("", None) else float(cell) for cell in cells)
+    return math.isnan(mean) or abs(upper - lower - 2 * Z95 * std) <= 1e-6 * std + 3e-7 * abs(mean)
+
+
 class TableWriter:
     """CSV, or by the path's suffix TSV, gzip or Parquet. The file appears only if the whole block succeeds."""
 
@@ -92,10 +102,15 @@ class TableWriter:
         """Whether a file is in this writer's format, and its last columns are those that `covary predict` adds."""
         with gzip.open(path) if self._packed else path.open("rb") as file:
             if self._separator is None:
-                names = pq.read_schema(file).names
+                book = pq.ParquetFile(file)
+                names = book.schema_arrow.names
+                rows = [[*row.values()] for batch in islice(book.iter_batches(_SAMPLE), 1) for row in batch.to_pylist()]
             else:
-                names = next(csv.reader(map(bytes.decode, file), delimiter=self._separator))
-        return re.search(_ADDED.replace("#", r"(_\d+)?"), "\n".join(map(key, names))) is not None
+                names, *rows = islice(csv.reader(map(bytes.decode, file), delimiter=self._separator), _SAMPLE)
+        if re.search(_ADDED.replace("#", r"(_\d+)?"), "\n".join(map(key, names))) is None:
+            return False
+        # A summary table may have the same headings.
+        return "probability_" in key(names[-1]) or all(_is_interval(*row[-4:]) for row in rows)
 
     def __exit__(self, *failure: Any) -> None:
         self._stack.__exit__(*failure)
