@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import types
 import zipfile
 
 import cloudpickle
@@ -106,6 +107,11 @@ class Masked(Exact):
         return super().forward(x * x.new_tensor([1.0, 1.0, 0.0]))
 
 
+class Configured(Exact):
+    def forward(self, x):
+        return super().forward(x * self.config.scale) + self.config.extra["level"]
+
+
 class Opaque(Exact):
     def forward(self, x):
         return MultivariateNormal(x[..., 2], self.covar_module(x[..., :2]).to_dense())
@@ -175,6 +181,18 @@ def test_a_sparse_model_keeps_no_known_noise_and_admits_to_rows_among_its_induci
     blob, report = written(route, model, tmp_path, likelihood=likelihood)
     assert found_in(blob, x[4:]) == found_in(blob, y) == found_in(blob, noise) == 0
     assert report is None or "inducing points that are training rows" in str(report)
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+def test_training_data_that_the_user_has_put_anywhere_stays_behind(route, tmp_path):
+    x, y, query = torch.rand(30, 2), torch.randn(30), torch.rand(100, 2)
+    model = Configured(x, y, kernels.RFFKernel(4, 2)).eval()
+    model.config = types.SimpleNamespace(scale=2.0, train_x=x, extra={"level": torch.ones(()), "y": y.numpy()})
+    model.data, model.covar_module.stash, model.likelihood.stash = (x, y), x, y
+    blob, report = written(route, model, tmp_path, likelihood=model.likelihood)
+    assert found_in(blob, x) == found_in(blob, y) == 0 and not (report and report.training_data)
+    close((pickle.loads(blob) if report is None else load(report.path))(query)[0], model(query).mean)
+    assert model.config.train_x is x
 
 
 def test_the_report_admits_to_data_that_the_call_reads(tmp_path):

@@ -354,3 +354,118 @@ def test_a_fault_in_the_freezing_cannot_vouch_for_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(covary.models.ExactGP, "_freeze", faulty)
     with pytest.raises(ExportError, match="another mean"):
         covary.export(Exact(*data(9)), tmp_path / "gp.pt")
+
+
+class Frugal(Exact):
+    @torch.no_grad()
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+class FixedFeatures(Exact):
+    def forward(self, x):
+        with torch.no_grad():
+            features = x.sin()
+        return super().forward(features)
+
+
+class Detached(Exact):
+    def forward(self, x):
+        return super().forward(torch.cat([x[..., :1].detach(), x[..., 1:]], -1))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("kind", [Frugal, FixedFeatures])
+def test_gradients_are_the_slopes_of_a_model_that_uses_no_grad(kind, route, tmp_path):
+    model, query, steps = kind(*data(9)).eval(), points(3), 1e-6 * torch.eye(D)
+    slopes = torch.stack([(model(query + step).mean - model(query - step).mean) / 2e-6 for step in steps], -1)
+    close(served(route, model, tmp_path, gradients=True)(query)[2], slopes, 1e-7)
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+def test_gradients_that_are_not_slopes_are_refused(route, tmp_path):
+    with pytest.raises(ExportError, match="not the slopes"):
+        served(route, Detached(*data(9)), tmp_path, gradients=True)
+
+
+def checked_only(x):
+    assert x.isfinite().all()
+    UNITS.get(x.max().item())
+    return x
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda x: x / 100 if x.max() > 50 else x,
+        lambda x: x.clamp(max=50) if x.max().item() > 50 else x,
+        lambda x: torch.from_numpy(2 * x.detach().numpy()),
+        checked_only,
+    ],
+)
+def test_a_file_never_bakes_in_a_value_of_its_example(prepare, tmp_path):
+    class Prepared(Exact):
+        def __call__(self, x):
+            return super().__call__(prepare(x))
+
+    model, query = Prepared(*data(9)).eval(), 100 * points(3)
+    if prepare is checked_only:
+        with pytest.warns(torch.jit.TracerWarning):
+            close(served(".pt", model, tmp_path)(query), Moments(model)(query))
+    else:
+        with pytest.raises(ExportError, match="out of torch, in <lambda>"):
+            covary.export(model, tmp_path / "gp.pt")
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_fixed_number_of_rows_is_named(tmp_path):
+    class Counted(Exact):
+        def forward(self, x):
+            return MultivariateNormal(x.new_zeros(len(x)), self.covar_module(x))
+
+    with pytest.raises(ExportError, match=r"len\(x\)") as refusal:
+        covary.export(Counted(*data(9)), tmp_path / "gp.pt")
+    assert "Traceback" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", ["rbf", "kronecker"])
+def test_a_call_that_returns_its_moments_is_served(name, route, tmp_path):
+    model, _, (x,) = built(name)
+
+    class Pair(type(model)):
+        def __call__(self, x):
+            return Moments(super().__call__)(x)[0] + 300, 4 * super().__call__(x).variance
+
+    model.__class__ = Pair
+    close(served(route, model, tmp_path)(x), model(x))
+    with pytest.raises(ExportError, match="gives a tuple"):
+        served(route, model, tmp_path, likelihood=model.likelihood)
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+def test_settings_that_the_call_enters_are_honored(route, tmp_path):
+    class Update(Exact):
+        def __call__(self, x):
+            with covary.settings.observation_nan_policy("mask"), covary.settings.sgpr_diagonal_correction(False):
+                with covary.settings.prior_mode(True):
+                    prior = super().__call__(x)
+                return super().__call__(x) + -prior.mean
+
+    (x, y), likelihood, query = data(12), likelihoods.GaussianLikelihood(), points(100)
+    y[2] = torch.nan
+    model = Update(
+        x, y, covary.kernels.InducingPointKernel(covary.kernels.RBFKernel(), points(2), likelihood), likelihood
+    )
+    predict, expected = served(route, zoo.scrambled(model).eval(), tmp_path), Moments(model)(query)
+    with covary.settings.prior_mode(True):  # the caller's own do not reach it
+        close(predict(query), expected)
+
+
+def test_a_botorch_model_of_tiny_targets_converts():
+    from botorch.models import SingleTaskGP
+
+    (x, y), query = data(12), points(3) / 2
+    source = SingleTaskGP(x / 2, 1e-6 * y[:, None]).eval()
+    variance = source.posterior(query).distribution.covariance_matrix.diagonal()
+    torch.testing.assert_close(covary.freeze(source)(query)[1], variance, rtol=1e-8, atol=0)

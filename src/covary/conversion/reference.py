@@ -37,6 +37,8 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
             theirs.fast_computations(False, False, False),
             theirs.fast_pred_var(False),
             theirs.fast_pred_samples(False),
+            # GPyTorch's floor is absolute, and would hide the variances of small targets.
+            *(library.min_variance(1e-30, 1e-200) for library in (theirs, settings)),
             *(library.prior_mode(False) for library in (theirs, settings)),
             *(library.skip_posterior_variances(False) for library in (theirs, settings)),
             settings.num_likelihood_samples(theirs.num_likelihood_samples.value()),

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -57,13 +57,40 @@ def flattened(output: Any) -> list[Any]:
     return [leaf for item in output for leaf in flattened(item)] if isinstance(output, list | tuple) else [output]
 
 
-def require_normal(model: torch.nn.Module, output: Any) -> None:
-    for item in flattened(output):
-        if not isinstance(item, MultivariateNormal):
-            raise ExportError(
-                f"Calling {type(model).__name__} gives a {type(item).__name__}, and not a MultivariateNormal.\n"
-                "Freeze the GP inside, and capture your own module around the result with torch's exporters."
-            )
+class Marginals:
+    """What a call of the user's own has returned as ``mean, variance``, or as a mean alone."""
+
+    batch_shape = ()
+
+    def __init__(self, name: str, moments: Sequence[Tensor], x: Tensor) -> None:
+        self.name, self.moments, self.mean = name, moments, moments[0]
+        self.event_shape = self.mean.shape[-2 if self.mean.dim() >= max(x.dim(), 2) else -1 :]
+
+    @property
+    def variance(self) -> Tensor:
+        if len(self.moments) == 1:
+            raise ExportError(f"Calling {self.name} gives a Tensor, which is taken as the mean. Pass variance=False.")
+        return self.moments[1]
+
+    def _by_point(self) -> NoReturn:
+        raise ExportError(f"Calling {self.name} gives no joint covariance. Leave covariance out.")
+
+
+def checked(model: torch.nn.Module, output: Any, points: Sequence[Tensor], likelihood: Any) -> Any:
+    """A call's result as distributions, or as `Marginals`, in any lists that they came in."""
+    if isinstance(output, MultivariateNormal):
+        return output
+    name, parts = type(model).__name__, output if isinstance(output, list | tuple) else [output]
+    if all(isinstance(part, Tensor) for part in parts) and len(parts) in (1, 2) and likelihood is None:
+        return Marginals(name, parts, points[0])
+    if parts is output and not any(isinstance(part, Tensor) for part in parts):
+        return [checked(model, part, points, likelihood) for part in parts]
+    wanted = "a MultivariateNormal" + (", or a mean and a variance" if likelihood is None else ", for the likelihood")
+    raise ExportError(f"Calling {name} gives a {type(output).__name__}. To be frozen it must give {wanted}.")
+
+
+def moments_of(given: Any) -> Sequence[Tensor]:
+    return given.moments if isinstance(given, Marginals) else (given.mean, given.variance)
 
 
 def mixture_in(model: torch.nn.Module) -> GP | None:

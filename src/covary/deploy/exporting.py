@@ -26,8 +26,9 @@ from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named
 from covary.deploy.members import Outputs, packed
 from covary.deploy.observations import innermost
 from covary.deploy.predictor import Predictor
+from covary.deploy.reads import operands_of, require_one_path
 from covary.deploy.trimming import training_data_in, trim
-from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Reference
+from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
 from covary.likelihoods import Likelihood
 from covary.models import ExactGP
@@ -142,12 +143,19 @@ def export(
 
         free = None if source.least_free(examples) is None else free_dimensions(predictor, examples)
         probing = examples, rows_to_probe(predictor, examples, known), free
+        if gradients:
+            source = source.with_true_gradients(predictor, Probes(predictor, *probing, torch.float64))
         reference = Reference(source.original(torch.float64, "cpu"), *probing, gradients, torch.float64)
         source.verify(predictor, reference)
         metadata["rank"] = lower_rank(predictor, rank, *probing, torch.float64)
         if metadata["rank"] is not None:  # what that changes has been measured, and is added to the errors
             reference = Reference(predictor, *probing, gradients, torch.float64)
-        held = training_data_in(predictor, trim(predictor, for_graph=True), source.model)
+        data, points = trim(predictor, for_graph=True), reference.points(_CAPTURED_AT, torch.float64)
+        with _blaming_the_model(file_format):
+            require_one_path(lambda *inputs: predictor._moments(inputs)[0], points)
+        held = training_data_in(
+            predictor, data, source.model, operands_of(lambda *inputs: predictor._moments(inputs), points)
+        )
         _require_room(predictor)
 
         inputs, names = named_shapes(predictor, examples, free), predictor.output_names
@@ -228,8 +236,11 @@ def _blaming_the_model(file_format: Format) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
+        lines = str(cause).strip().splitlines()
+        # TorchScript lists its graph before it says what went wrong.
+        reason = lines[-1] if lines and "TorchScript interpreter" in lines[0] else "\n".join(lines)
         raise ExportError(
-            f"The model does not run in {file_format.runtime}: {type(cause).__name__}: {str(cause).strip()[:500]}\n"
+            f"The model does not run in {file_format.runtime}: {type(cause).__name__}: {reason[:500]}\n"
             "Its forward, and any kernel or mean of your own, must not branch on values or sizes, and may use only "
-            "operations that the format has."
+            "operations that the format has. len(x) fixes the number of rows, so write x.shape[0]."
         ) from error

@@ -16,11 +16,13 @@ from covary._tensors import as_points
 from covary.conversion import converted, listed
 from covary.conversion.isolating import CopiedTensors, Isolator
 from covary.deploy.calling import gps_in
+from covary.deploy.gradients import match_differences
 from covary.deploy.inputs import checked_examples, rows_to_probe
 from covary.deploy.members import Head, Member, Outputs, dtype_of, packed, parts_to_serve, settle, sketch
 from covary.deploy.original import Original, require_same_copy
 from covary.deploy.predictor import Predictor
 from covary.deploy.trimming import made_up, trim
+from covary.deploy.user_code import names_read
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
 from covary.errors import ExportError, NumericalWarning
 from covary.models import GP, ExactGP
@@ -73,6 +75,10 @@ def freeze(
         own_dtype = wide or next((x.dtype for x in known or examples if x.is_floating_point()), source.dtype)
         condition(predictor, examples)
         rows, free = rows_to_probe(predictor, examples, known), source.least_free(examples)
+        if gradients:
+            source = source.with_true_gradients(
+                predictor, _probes(predictor, examples, rows, free, own_dtype, bool(given))
+            )
         reference = None
         # Any other model makes the very calls that it made before, so it need not be conditioned a second time.
         if examples and predictor._is_custom:
@@ -95,6 +101,18 @@ def freeze(
         predictor._records = not gradients
         predictor._record()
     return predictor
+
+
+def _probes(
+    predictor: Predictor, examples: Sequence[Tensor], rows: Any, free: int | None, dtype: torch.dtype, given: bool
+) -> Probes | None:
+    """None if there are no examples, or if the model takes other inputs than it holds."""
+    try:
+        return Probes(predictor, examples, rows, free, dtype) if examples else None
+    except Exception as error:
+        if given or isinstance(error, ExportError):
+            raise
+        return None
 
 
 def _held_inside(predictor: Predictor) -> Sequence[Tensor] | None:
@@ -155,6 +173,26 @@ class Source(NamedTuple):
 
     def original(self, dtype: torch.dtype | None, device: str | None) -> Original:
         return Original(*self, dtype, device)
+
+    def with_true_gradients(self, predictor: Predictor, probes: Probes | None) -> "Source":
+        """Have the predictor differentiate through ``torch.no_grad`` if it must. Refuses gradients that stay wrong."""
+        forced = self._replace(outputs=self.outputs._replace(past_no_grad=True))
+        if probes is None:
+            if names_read(predictor) & {"detach", "data", "numpy", "inference_mode"}:
+                raise ValueError(
+                    "This model's gradients must be checked at inputs like its own. Pass some as example=x."
+                )
+            predictor._outputs = forced.outputs
+            return forced
+        points, count = probes.points(30, probes.dtype), 1 + self.outputs.variance
+        for source in (self, forced):
+            predictor._outputs = source.outputs
+            if match_differences(predictor, points, count, by_first=probes.free is None):
+                return source
+        raise ExportError(
+            f"The gradients of this {type(self.model).__name__} are not the slopes of its predictions.\n"
+            "Its inputs must reach them without detach, inference_mode or NumPy. Remove those, or leave out gradients."
+        )
 
     def verify(self, predictor: Predictor, reference: Reference) -> None:
         """Refuse a predictor that does not give what the model's own call does, in the same precision."""

@@ -5,11 +5,58 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from covary._capture import capturing, exporting_onnx
+from covary._tensors import as_points
 from covary.errors import ExportError
 
 Predict = Callable[[Sequence[Tensor]], tuple[list[Tensor], bool]]
+
+
+class _KeepingGradients(TorchFunctionMode):
+    """``torch.no_grad`` in a model's own code saves memory, and does not mean that its slope is zero."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return None if func is torch._C._set_grad_enabled else func(*args, **kwargs or {})
+
+
+def past_no_grad(moments: Predict) -> Predict:
+    def recorded(points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+        with _KeepingGradients():
+            return moments(points)
+
+    return recorded
+
+
+def match_differences(
+    predict: Callable[..., Sequence[Tensor]], points: Sequence[Tensor], count: int, by_first: bool
+) -> bool:
+    """Whether the gradients that follow the outputs are the slopes of the first ``count``, along one direction.
+
+    Most points must agree, to within the curvature and the rounding that a second difference shows.
+    """
+    x, *others = points
+    rows = x.flatten(1) if by_first else as_points(x).flatten(0, -2)
+    weights = torch.cos(torch.arange(rows.shape[-1], device="cpu") * 2.4).to(rows)
+    step = torch.finfo(x.dtype).eps ** 0.3 * rows.std(0) * weights * (rows != rows.round()).any(0)
+    if not step.any():  # whole numbers may be indices
+        return True
+    step = step.reshape(x.shape[1:]) if by_first else step
+    # Powers of two, or the sum would round off part of the step.
+    step = step.sign() * step.abs().log2().round().exp2()
+    here, above, below = (predict(x + sign * step, *others) for sign in (0, 1, -1))
+    for value, up, down, gradient in zip(here[:count], above, below, here[-count:], strict=False):
+        found, change = (gradient * step).flatten(-step.dim()).sum(-1), (up - down) / 2
+        if found.shape != value.shape:
+            return False
+        rounding = torch.finfo(x.dtype).eps * (
+            30 * value.abs() + (gradient.abs() * x.abs().max()).flatten(-step.dim()).sum(-1)
+        )
+        allowed = 2 * (up + down - 2 * value).abs() + torch.finfo(x.dtype).eps ** 0.2 * change.abs().mean() + rounding
+        if ((found - change).abs() > allowed).float().mean() > 0.5:
+            return False
+    return True
 
 
 def with_input_gradients(moments: Predict, points: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:

@@ -35,6 +35,8 @@ class Outputs(NamedTuple):
     variance: bool
     covariance: bool
     gradients: bool
+    past_no_grad: bool = False
+    """Whether the gradients need the model's own ``torch.no_grad`` to be ignored."""
 
     @property
     def names(self) -> list[str]:
@@ -95,7 +97,7 @@ class Member(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, likelihood: Likelihood | None) -> None:
         super().__init__()
         self.is_custom = not isinstance(model, GP) or changes_the_call(model, likelihood)
-        self.has_layers = calling.has_layers(model)
+        self.has_layers, self.asks_prior = calling.has_layers(model), False
         self.model, self.likelihood = model, with_nodes(likelihood)
 
     @property
@@ -121,13 +123,17 @@ class Member(torch.nn.Module):
         modules = list(self.modules())
         for part in (*calling.gps_in(self.model), *([] if self.likelihood is None else [self.likelihood])):
             part._require_finite_parameters()
-        for module in modules:
-            if isinstance(module, Module):
-                module._fold_constraints()
-        keywords = self._keywords(points) if self.is_custom and points else {}
+        calls = self._rehearsed(points) if self.is_custom and points else {}
+        for root, (_, inside) in (*calls.items(), (self, ({}, settings.snapshot()))):
+            with settings.restored(inside):
+                for module in root.modules():
+                    if isinstance(module, Module):
+                        module._fold_constraints()
         for module in reversed(modules):  # an inner GP may be part of an outer one's prior or noise
             if isinstance(module, ExactGP) and module._frozen_options is None:  # or it is part of another predictor
-                module._freeze(**keywords.get(module, {}))
+                keywords, inside = calls.get(module, ({}, settings.snapshot()))
+                with settings.restored(inside):
+                    module._freeze(**keywords)
             elif isinstance(module, _VariationalStrategy) and "_variational_distribution" in module._modules:
                 module._freeze()
         if self.is_custom:  # its mean may be made from any variance
@@ -140,14 +146,22 @@ class Member(torch.nn.Module):
             if (posterior := getattr(gp, "frozen_posterior", None)) is not None:
                 posterior.conditional = posterior.conditional.for_mean()
 
-    def _keywords(self, points: Sequence[Tensor]) -> dict[torch.nn.Module, dict[str, Any]]:
-        """Those that the user's call passes on to each exact GP's ``forward``, and so to its conditioning."""
-        found: dict[torch.nn.Module, dict[str, Any]] = {}
+    def _rehearsed(self, points: Sequence[Tensor]) -> dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]]:
+        """The keywords and the settings with which the user's call asks each exact GP for its posterior."""
+        found: dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]] = {}
+        outside = settings.snapshot()
 
-        def note(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            found.setdefault(module, dict(kwargs))
+        def note(gp: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            entered = settings.snapshot().blocks[len(outside.blocks) + 1 :]
+            inside = outside._replace(blocks=(*outside.blocks, settings.prior_mode(False), *entered))
+            with settings.restored(inside):
+                if settings.prior_mode.on():
+                    self.asks_prior = gp._heeds_prior_mode = True
+                else:
+                    found.setdefault(gp, (dict(kwargs), inside))
 
-        with ExitStack() as stack, settings.prior_mode(True), suppress(Exception):  # it may take other inputs
+        # Priors cost no conditioning. The call may fail, if it takes other inputs.
+        with ExitStack() as stack, settings.prior_mode(True), suppress(Exception):
             for gp in (gp for gp in calling.gps_in(self.model) if isinstance(gp, ExactGP)):
                 stack.enter_context(gp.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
             self.model(*calling.arguments(self.model, points))
@@ -170,9 +184,8 @@ class Member(torch.nn.Module):
         """For each distribution that it gives: the outputs but for the gradients, and whether it has tasks."""
         model, likelihood = self.model, self.likelihood
         arguments = calling.arguments(model, points)
-        with calling.same_draws(self.has_layers):
-            output = model(*arguments)
-        calling.require_normal(model, output)
+        with calling.same_draws(self.has_layers), settings.prior_mode(False) if self.asks_prior else nullcontext():
+            output = calling.checked(model, model(*arguments), points, likelihood)
         given = output
         if likelihood is not None:
             inputs = points if isinstance(model, IndependentModelList) else arguments

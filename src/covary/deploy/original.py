@@ -19,7 +19,7 @@ from covary._randomness import seeded
 from covary.conversion.exclusion import exclusively
 from covary.conversion.isolating import CopiedTensors, Isolator
 from covary.deploy import calling
-from covary.deploy.gradients import with_input_gradients
+from covary.deploy.gradients import past_no_grad, with_input_gradients
 from covary.deploy.members import Head, Outputs, settle
 from covary.deploy.observations import at_test_points, nodes_of, with_moments, with_nodes
 from covary.deploy.predictor import apply_to_the_rest
@@ -53,7 +53,8 @@ class Original:
     def __call__(self, *points: Tensor) -> Sequence[Tensor]:
         with predicting(points[0].device):
             if self.outputs.gradients:
-                return with_input_gradients(self._moments, points, 1 + self.outputs.variance)
+                moments = past_no_grad(self._moments) if self.outputs.past_no_grad else self._moments
+                return with_input_gradients(moments, points, 1 + self.outputs.variance)
             return self._moments(points)[0]
 
     def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
@@ -92,8 +93,7 @@ def called(model: Any, likelihood: Any, points: Sequence[Tensor]) -> tuple[Any, 
     """``model(x)`` and ``likelihood(model(x))``."""
     arguments = calling.arguments(model, points)
     with calling.same_draws(calling.has_layers(model)):
-        given = output = model(*arguments)
-    calling.require_normal(model, output)
+        given = output = calling.checked(model, model(*arguments), points, likelihood)
     if likelihood is not None:
         inputs = points if isinstance(model, IndependentModelList) else arguments
         given = likelihood(*calling.likelihood_arguments(likelihood, tree_map(at_test_points, output), inputs))
@@ -120,7 +120,7 @@ def require_same_copy(model: Any, likelihood: Any, points: Sequence[Tensor]) -> 
                 if root is not None and any(module.training for module in root.modules()):
                     root.eval()
             found = map(with_moments, calling.flattened(called(model, likelihood, [x.clone() for x in points])[1]))
-            return [moment for given in found for moment in (given.mean, given.variance)]
+            return [moment for given in found for moment in calling.moments_of(given)]
 
     copy = Isolator()((model, likelihood))
     with _restored([model, likelihood]):

@@ -13,7 +13,7 @@ from covary._tensors import as_points
 from covary.conversion.isolating import CopiedTensors
 from covary.covariance import Dense
 from covary.covariance.tasks import Kronecker
-from covary.deploy.gradients import with_input_gradients
+from covary.deploy.gradients import past_no_grad, with_input_gradients
 from covary.deploy.members import Head, KnownPoints, Member, Outputs
 from covary.deploy.recording import Recording
 from covary.models.exact_gp import GP, checked_inputs
@@ -59,7 +59,8 @@ class Predictor(torch.nn.Module):
         points = inputs if self._is_custom else checked_inputs(inputs, "test_inputs")
         with entry_point():
             if self._outputs.gradients:
-                return with_input_gradients(self._moments, points, 1 + self._outputs.variance)
+                moments = past_no_grad(self._moments) if self._outputs.past_no_grad else self._moments
+                return with_input_gradients(moments, points, 1 + self._outputs.variance)
             return tuple(self._moments(points)[0])
 
     def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:

@@ -1,21 +1,24 @@
 """Dropping from a conditioned copy whatever no prediction reads, and saying what training data is left."""
 
+import copy
 import math
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from covary._posterior import Posterior
 from covary._posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
 from covary.conversion.folded import ScaledLikelihood
+from covary.conversion.reach import is_innocent
 from covary.covariance import KernelCall
-from covary.deploy.user_code import names_read, unread_attributes
+from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
 from covary.kernels import InducingPointKernel
 from covary.likelihoods import DirichletClassificationLikelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise
@@ -64,12 +67,47 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
             store = module._buffers if name in module._buffers else vars(module)
             if _may_hold_data(store[name]):
                 del store[name]
+        if not computes_names(read):
+            tensors = [tensor for _, inputs, targets in data for tensor in (*inputs, targets)]
+            for name in vars(module).keys() & read - vars(Module()).keys():
+                vars(module)[name] = _trimmed(vars(module)[name], read, tensors)
     for module in root.modules():
         for name, buffer in module._buffers.items():
             # A view is saved with the whole of its parent.
             if buffer is not None and not buffer.is_sparse and buffer.untyped_storage().nbytes() > buffer.nbytes:
                 module._buffers[name] = buffer.clone()
     return data
+
+
+def _trimmed(value: Any, read: set[str], data: Sequence[Tensor], depth: int = 3) -> Any:
+    """A configuration object without its unread arrays, or a dict without the training data under unread keys."""
+    is_record = isinstance(value, SimpleNamespace | Namespace) or not (is_library(value) or is_innocent(value))
+    entries = value if type(value) is dict else getattr(value, "__dict__", None) if is_record else None
+    if not depth or not entries or callable(value) or (entries is value and read & {"items", "keys", "values"}):
+        return value
+
+    def is_unread(key: Any, item: Any) -> bool:
+        if not isinstance(key, str) or key in read or not isinstance(item, Tensor | np.ndarray):
+            return False
+        # A dict's keys are often computed.
+        return entries is not value or any(_is_same(item, tensor) for tensor in data)
+
+    kept = {key: _trimmed(item, read, data, depth - 1) for key, item in entries.items() if not is_unread(key, item)}
+    if len(kept) == len(entries) and all(kept[key] is entries[key] for key in kept):
+        return value
+    if entries is value:
+        return kept
+    result = copy.copy(value)
+    vars(result).clear()
+    vars(result).update(kept)
+    return result
+
+
+def _is_same(array: Tensor | np.ndarray, tensor: Tensor) -> bool:
+    if math.prod(array.shape) != tensor.numel():
+        return False
+    array = array.cpu() if isinstance(array, Tensor) else array
+    return array.reshape(-1).tolist() == tensor.cpu().reshape(-1).tolist()
 
 
 def _may_hold_data(value: Any) -> bool:
@@ -177,14 +215,12 @@ def _without_gradient(inputs: list[Tensor], function: Callable[[list[Tensor]], l
     return [(position, column) for position, each in enumerate(flags) for column, flat in enumerate(each) if flat]
 
 
-def training_data_in(root: torch.nn.Module, data: Sequence[TrainingData], original: torch.nn.Module) -> str:
-    """What a trimmed copy of ``original`` still holds of its training data, in words. Empty if nothing."""
+def training_data_in(
+    root: torch.nn.Module, data: Sequence[TrainingData], original: torch.nn.Module, operands: Sequence[Tensor]
+) -> str:
+    """What a file holds of the training data, in words, from a trimmed copy and the tensors that it computes with."""
     found, modules = [], set(root.modules())
-    stored = {module for part in modules if isinstance(part, Posterior) for module in part.modules()}
-    values = [(*vars(module).values(), *module._buffers.values()) for module in modules - stored]
-    held = [
-        leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not isinstance(leaf, torch.nn.Parameter)
-    ]
+    held = [tensor for tensor in operands if not isinstance(tensor, torch.nn.Parameter)]
     for gp, inputs, targets in data:
         count = inputs[0].shape[-2]
         if gp not in modules or gp.frozen_posterior is None:  # a noise model whose likelihood is not served

@@ -4,6 +4,8 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from covary._overrides import has_hooks, is_overridden
 from covary.conversion.names import package_of
-from covary.conversion.reach import codes_in, names_in, referred_to
+from covary.conversion.reach import codes_in, referred_to
 from covary.likelihoods import Likelihood
 from covary.models import GP
 from covary.module import Module
@@ -20,6 +22,7 @@ from covary.variational import _VariationalStrategy
 
 _LIBRARIES = {"covary", "torch", "numpy", "scipy", *sys.stdlib_module_names} - {"__main__"}
 _BY_COMPUTED_NAME = {"getattr", "attrgetter", "vars", "__dict__", "_buffers", "buffers", "named_buffers", "state_dict"}
+_BY_COMPUTED_NAME |= {"asdict", "astuple"}
 _NOT_PREDICTING = {"__init__", "__repr__", "__getstate__", "__setstate__", "extra_repr", "set_train_data"}
 
 
@@ -41,6 +44,10 @@ def changes_the_call(*roots: torch.nn.Module | None) -> bool:
 
 def is_library(thing: Any) -> bool:
     return package_of(thing) in _LIBRARIES
+
+
+def is_library_module(name: str) -> bool:
+    return name.partition(".")[0] in _LIBRARIES
 
 
 def names_read(root: torch.nn.Module) -> set[str]:
@@ -80,7 +87,8 @@ def _leads_to(item: Any, root: torch.nn.Module) -> Iterator[Any]:
         own = any(item is part or (isinstance(item, type) and isinstance(part, item)) for part in root.modules())
         if own:
             return
-    yield from referred_to(item)
+    idle = [vars(item).get(name) for name in (*_NOT_PREDICTING, "__eq__", "__hash__")] if isinstance(item, type) else []
+    yield from (part for part in referred_to(item) if not any(part is each for each in idle))
     yield getattr(item, "__wrapped__", None) if callable(item) and is_library(item) else None
 
 
@@ -97,18 +105,47 @@ def _strings_in(function: FunctionType) -> set[str]:
     return {word for word in words if isinstance(word, str)}
 
 
-def unread_attributes(module: torch.nn.Module, read: set[str]) -> list[str]:
-    """The attributes and buffers that a class of the user's has added, and that nothing is seen to read."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    # Names may be computed, as torch's own hooks for pruning and for normalizing weights compute them.
-    if is_library(type(module)) or read & _BY_COMPUTED_NAME or any(map(is_library, hooks)):
-        return []
-    members = [member for kind in type(module).__mro__ if is_library(kind) for member in vars(kind).values()]
+def _of_self(function: FunctionType) -> set[str]:
+    """The attributes of ``self`` that it reads or sets."""
+    steps = [step for code in codes_in(function.__code__) for step in dis.get_instructions(code)]
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    return {
+        step.argval
+        for before, step in pairwise(steps)
+        if step.opcode in dis.hasname and "self" in tree_leaves(before.argval)
+    }
+
+
+def computes_names(read: set[str]) -> bool:
+    return bool(read & _BY_COMPUTED_NAME)
+
+
+@cache
+def _used_by_library(kind: type) -> tuple[frozenset[str], frozenset[str]]:
+    """The attributes that a library class declares or uses, and the strings in its code."""
+    members = list(vars(kind).values())
     members += [part for member in members if isinstance(member, property) for part in referred_to(member)]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
-    known = read | vars(Module()).keys() | {name for function in functions for name in names_in(function)}
+    functions = [function for function in functions if isinstance(function, FunctionType)]
+    strings = frozenset(word for function in functions for word in _strings_in(function) if word.isidentifier())
+    declared = (*vars(kind), *vars(kind).get("__annotations__", ()))
+    return strings.union(declared, *map(_of_self, functions)), strings
+
+
+def unread_attributes(module: torch.nn.Module, read: set[str]) -> list[str]:
+    """The attributes and buffers that the user has added, and that nothing is seen to read."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    # Names may be computed, as torch's own hooks for pruning and for normalizing weights compute them.
+    if computes_names(read) or any(map(is_library, hooks)):
+        return []
+    used = [_used_by_library(kind) for kind in type(module).__mro__ if is_library(kind)]
+    known = read.union(vars(Module()), *(names for names, _ in used))
+    if is_library(type(module)):  # other parts of the library give it buffers and private attributes
+        if not isinstance(module, Module | torch.nn.Sequential | torch.nn.ModuleList):
+            return []
+        known |= {*module._buffers, *(name for name in vars(module) if name.startswith("_"))}
     # The library builds some names from a stem, such as grid_0 and raw_noise_folded.
-    stems = [word for function in functions for word in _strings_in(function) if word.isidentifier() and len(word) > 2]
+    stems = [word for _, strings in used for word in strings if len(word) > 2]
     starts, ends = tuple(w for w in stems if w.endswith("_")), tuple(w for w in stems if w.startswith("_"))
     names = (vars(module).keys() | module._buffers.keys()) - known
     return [name for name in names if not (name.startswith(starts) or name.endswith(ends))]

@@ -131,6 +131,8 @@ class ExactGP(GP):
     solver: Solver | None
     """It may be replaced at any time."""
 
+    _heeds_prior_mode = False  # once frozen: only if the user's own call switches it on
+
     def __init__(
         self,
         train_inputs: Inputs | None,
@@ -343,7 +345,7 @@ class ExactGP(GP):
                 "A keyword that changes from call to call changes the posterior, so it cannot be frozen."
             )
         inputs, forward = [as_points(x) for x in args], partial(GP._prior, **kwargs)
-        posterior = self.frozen_posterior
+        posterior = None if self._heeds_prior_mode and settings.prior_mode.on() else self.frozen_posterior
         result = self._prior(*inputs, **kwargs) if posterior is None else posterior.predict(self, forward, inputs)
         return result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
 
