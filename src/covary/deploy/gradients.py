@@ -38,11 +38,15 @@ def match_differences(
     """
     x, *others = points
     rows = x.flatten(1) if by_first else as_points(x).flatten(0, -2)
+    # A tenth of the way to the middle, so that no step leaves the range in which the model is defined.
+    middle, varies = rows.mean(0), (rows != rows.round()).any(0)
+    shape = x.shape[1:] if by_first else middle.shape
+    x = torch.where(varies.reshape(shape), x.lerp(middle.reshape(shape), 0.1), x)
     weights = torch.cos(torch.arange(rows.shape[-1], device="cpu") * 2.4).to(rows)
-    step = torch.finfo(x.dtype).eps ** 0.3 * rows.std(0) * weights * (rows != rows.round()).any(0)
+    step = torch.finfo(x.dtype).eps ** 0.3 * rows.std(0) * weights * varies
     if not step.any():  # whole numbers may be indices
         return True
-    step = step.reshape(x.shape[1:]) if by_first else step
+    step = step.reshape(shape)
     # Powers of two, or the sum would round off part of the step.
     step = step.sign() * step.abs().log2().round().exp2()
     here, above, below = (predict(x + sign * step, *others) for sign in (0, 1, -1))

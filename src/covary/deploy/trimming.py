@@ -242,4 +242,6 @@ def training_data_in(
 
 def _among(rows: Tensor, tensor: Tensor) -> bool:
     """Whether every entry of some row occurs in the tensor."""
-    return not tensor.is_sparse and bool(torch.isin(rows.double(), tensor.double()).all(-1).any())
+    return not tensor.is_sparse and bool(
+        torch.isin(rows.double().contiguous(), tensor.double().flatten()).all(-1).any()
+    )
