@@ -52,7 +52,7 @@ class PositiveIndexKernel(IndexKernel):
         return super()._expression(left, right, params) * self._unit()
 
 
-class BetaPrior(Prior, torch.distributions.Beta):  # type: ignore[override]
+class BetaPrior(Prior, torch.distributions.Beta):
     _buffered_concentration1: Tensor
     _buffered_concentration0: Tensor
     _mean_carrier_measure = 0.0  # torch's raises, and tracing reads every attribute
