@@ -122,6 +122,8 @@ def main() -> None:
         names, _ = (pipe.recv() for pipe in pipes)
         rows = (row(name, pipes, options.seconds) for name in names if options.only in name)
         table(machine(), ["work", f"{options.commit}, ms", "now, ms", "change"], rows)
+        for pipe in pipes:
+            pipe.send(None)
 
 
 if __name__ == "__main__":
