@@ -16,7 +16,7 @@ from common import HEADER, Ratio, chosen_device, markdown
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from covary._files import replacing
+from covary._runtime.files import replacing
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 PEERS = "torch", "gpytorch", "botorch", "scikit-learn", "pylibkriging"

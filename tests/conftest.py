@@ -55,7 +55,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("covary.covariance.blocks._BLOCK_ENTRIES", 1)
     monkeypatch.setattr("covary.covariance.blocks._MIN_ROWS", 4)
     monkeypatch.setattr("covary.covariance.calls._DIAGONAL_BLOCK", 4)
-    monkeypatch.setattr("covary._posterior.posterior._JOINED_BLOCK", 4)
+    monkeypatch.setattr("covary.posterior.posterior._JOINED_BLOCK", 4)
 
 
 @pytest.fixture(

@@ -17,8 +17,9 @@ from unittest import mock
 import torch
 
 import covary
-from covary import _group, kernels, likelihoods, variational
-from covary.training.shards import divided
+from covary import kernels, likelihoods, variational
+from covary._runtime import processes
+from covary.training.distributed.shards import divided
 from covary.training.stepper import Stepper
 
 SHARDS = slice(0, 83), slice(83, None)
@@ -99,10 +100,10 @@ def slope(model, objective):
 
 def shared_slope(model):
     usual = covary.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    with _group.sharing(), divided(model, usual) as (objective, _):
+    with processes.sharing(), divided(model, usual) as (objective, _):
         found = slope(model, objective)
-        _group.add_up([found])
-        return found / _group.current()[1]
+        processes.add_up([found])
+        return found / processes.current()[1]
 
 
 def first_variational_slope(rows):
@@ -203,9 +204,9 @@ if __name__ == "__main__":
     gc.freeze()
     for job in first_job, second_job:
         port, fork = free_port(), multiprocessing.get_context("fork")
-        processes = [fork.Process(target=_as_rank, args=(job, rank, port, folder)) for rank in range(2)]
-        for process in processes:
+        workers = [fork.Process(target=_as_rank, args=(job, rank, port, folder)) for rank in range(2)]
+        for process in workers:
             process.start()
-        for process in processes:
+        for process in workers:
             process.join()
         print(*(process.exitcode for process in processes))

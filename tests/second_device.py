@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from covary import _tensors
+from covary._runtime import tensors
 
 # Torch has one accelerator at a time, so the stand-in would displace a real one.
 _REGISTERED = not torch.cuda.is_available()
@@ -66,8 +66,8 @@ def nearly_full(largest_bytes):
 
 @contextmanager
 def _changed(without_float64=(), **fields) -> Iterator[None]:
-    kinds = _tensors._WITHOUT_FLOAT64 | set(without_float64)
-    with mock.patch.multiple(state, **fields), mock.patch.object(_tensors, "_WITHOUT_FLOAT64", kinds):
+    kinds = tensors._WITHOUT_FLOAT64 | set(without_float64)
+    with mock.patch.multiple(state, **fields), mock.patch.object(tensors, "_WITHOUT_FLOAT64", kinds):
         yield
 
 

@@ -8,7 +8,8 @@ import torch
 from zoo import Exact, Moments, family, loss
 
 import covary
-from covary import _memory, settings
+from covary import settings
+from covary._runtime import memory
 from covary.errors import CovaryError, OutOfMemoryError
 from covary.solvers import Cholesky, ConjugateGradients
 from covary.testing.models import _LargestTensor
@@ -105,7 +106,7 @@ def test_conjugate_gradients_run_where_the_dense_solver_is_refused():
 
 
 def test_small_models_never_ask_the_system(monkeypatch):
-    monkeypatch.setattr(_memory, "available", None)
+    monkeypatch.setattr(memory, "available", None)
     loss(model_of(600)).backward()
 
 
@@ -147,11 +148,11 @@ def test_the_tightest_of_linux_s_limits_counts(name, tmp_path, monkeypatch):
     for path, text in files.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
-    monkeypatch.setattr(_memory, "_ROOT", tmp_path)
-    assert min(_memory._on_linux(), default=math.inf) == expected
+    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    assert min(memory._on_linux(), default=math.inf) == expected
 
 
 def test_a_gpu_has_what_is_free_and_what_torch_has_cached(monkeypatch):
     for name, answer in {"mem_get_info": (100, 999), "memory_reserved": 50, "memory_allocated": 30}.items():
         monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer)
-    assert _memory.available(torch.device("cuda")) == 120
+    assert memory.available(torch.device("cuda")) == 120

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 import covary
-from covary._files import MODEL, replacing
+from covary._runtime.files import MODEL, replacing
 from covary.cli import main
 from covary.errors import CheckpointError
 from covary.models import SaasGP

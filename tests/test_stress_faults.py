@@ -19,7 +19,7 @@ from oracles import close
 from test_fast_paths import Model, built
 
 import covary
-from covary._files import FileKind, replacing
+from covary._runtime.files import FileKind, replacing
 from covary.cli import main
 from covary.sklearn import GPRegressor
 from covary.training.search import Search
@@ -169,7 +169,7 @@ def test_an_error_names_the_file_and_not_its_draft(tmp_path):
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from covary._files import FileKind, replacing
+from covary._runtime.files import FileKind, replacing
 os.fsync = lambda handle: os.kill(os.getpid(), signal.SIGKILL)
 path = Path(sys.argv[1])
 """

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from oracles import close
 from test_fast_paths import TREES, Model, built, plain_step, shaken, step
 
-from covary import _workspace, kernels, linalg
+from covary import kernels, linalg
+from covary._runtime import workspace
 from covary.covariance.tiling import assembled
 
 LIKE = torch.empty(0, dtype=torch.float64)
@@ -19,31 +20,31 @@ LIKE = torch.empty(0, dtype=torch.float64)
 
 @pytest.fixture
 def blocks(monkeypatch):
-    monkeypatch.setattr(_workspace, "_blocks", _workspace._Blocks())
-    return _workspace._blocks
+    monkeypatch.setattr(workspace, "_blocks", workspace._Blocks())
+    return workspace._blocks
 
 
 @pytest.mark.parametrize("hold", [lambda t: t[3:, 1], torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.storage])
 @pytest.mark.filterwarnings("ignore:TypedStorage")
 def test_a_block_is_lent_again_only_when_its_last_view_is_gone(hold, blocks):
-    first = _workspace.empty(LIKE, (200, 200))
+    first = workspace.empty(LIKE, (200, 200))
     address, view = first.data_ptr(), hold(first)
     del first
-    second = _workspace.empty(LIKE, (200, 200))
+    second = workspace.empty(LIKE, (200, 200))
     assert second.data_ptr() != address
     del view
-    assert _workspace.empty(LIKE, (190, 200)).data_ptr() == address
+    assert workspace.empty(LIKE, (190, 200)).data_ptr() == address
 
 
 @given(st.lists(st.tuples(st.integers(1, 3000), st.booleans()), max_size=40))
 def test_loans_never_overlap_and_what_is_kept_is_bounded(requests):
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"_blocks": _workspace._Blocks(), "_LEAST_BYTES": 8, "_KEPT_BYTES": 64_000}.items():
-            patch.setattr(_workspace, name, value)
+        for name, value in {"_blocks": workspace._Blocks(), "_LEAST_BYTES": 8, "_KEPT_BYTES": 64_000}.items():
+            patch.setattr(workspace, name, value)
         held = {}
         for mark, (size, keep) in enumerate(requests):
-            held[mark if keep else -1] = mark, _workspace.empty(LIKE, (size,)).fill_(mark)
-            assert sum(len(block.memory) for block in _workspace._blocks.kept) <= 64_000
+            held[mark if keep else -1] = mark, workspace.empty(LIKE, (size,)).fill_(mark)
+            assert sum(len(block.memory) for block in workspace._blocks.kept) <= 64_000
         assert all((tensor == mark).all() for mark, tensor in held.values())
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._aliases import alias_modules
-from covary._capture import capturing
-from covary._tensors import as_tensor, log1p
+from covary._runtime.aliases import alias_modules
+from covary._runtime.capture import capturing
+from covary._runtime.tensors import as_tensor, log1p
 
 __all__ = ["GreaterThan", "Interval", "LessThan", "Positive"]
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from covary import operators
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.covariance import Covariance, Formula, KernelCall, Radial
 from covary.kernels import Kernel
 

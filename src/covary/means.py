@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._aliases import alias_modules
-from covary._capture import capturing
-from covary._checks import require_one_device
-from covary._overrides import warn_of_unknown
-from covary._tensors import as_points, broadcast_shapes, promoted
+from covary._runtime.aliases import alias_modules
+from covary._runtime.capture import capturing
+from covary._runtime.checks import require_one_device
+from covary._runtime.overrides import warn_of_unknown
+from covary._runtime.tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
 from covary.errors import ShapeError
 from covary.module import Module

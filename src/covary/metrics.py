@@ -6,8 +6,8 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from covary._aliases import alias_modules
-from covary._checks import observed_targets
+from covary._runtime.aliases import alias_modules
+from covary._runtime.checks import observed_targets
 from covary.distributions import MultivariateNormal
 from covary.distributions.mixture import NormalMixture
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing
+from covary._runtime.capture import capturing
 from covary.covariance import Covariance, Dense, Diagonal, Formula, Pairs, Root, Triangular, Zero, as_covariance
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.errors import ShapeError

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 
 __all__ = ["NGD"]
 

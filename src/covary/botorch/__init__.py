@@ -1,6 +1,6 @@
 """covary's models in BoTorch. `covary.botorch.ax` takes them on to Ax, which this package does not import."""
 
-from covary._extras import require
+from covary._runtime.extras import require
 
 require("botorch", "botorch", "covary.botorch")
 

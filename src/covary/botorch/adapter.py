@@ -19,10 +19,9 @@ from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
 from torch import Tensor
 
 from covary import settings
-from covary._checks import require_finite
-from covary._overrides import is_overridden
-from covary._posterior.pairing import join
-from covary._tensors import broadcast_shapes
+from covary._runtime.checks import require_finite
+from covary._runtime.overrides import is_overridden
+from covary._runtime.tensors import broadcast_shapes
 from covary.botorch import shortcut
 from covary.botorch.distributions import translated
 from covary.botorch.fantasies import Fantasies
@@ -35,6 +34,7 @@ from covary.distributions.multivariate_normal import Origin
 from covary.errors import ExportError, ShapeError
 from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, _GaussianLikelihoodBase
 from covary.models import ExactGP, IndependentModelList
+from covary.posterior.pairing import join
 
 DROP_FAILED = "Drop the rows of failed trials, or give them a pessimistic value."
 

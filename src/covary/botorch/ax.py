@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from covary._extras import require
+from covary._runtime.extras import require
 
 require("ax", "ax", "covary.botorch.ax")
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import linalg
-from covary._posterior.pairing import join
-from covary._tensors import promoted
+from covary._runtime.tensors import promoted
 from covary.covariance import Dense, Reduced
 from covary.distributions import MultivariateNormal
+from covary.posterior.pairing import join
 
 
 class Fantasies(torch.nn.Module):

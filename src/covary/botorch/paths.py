@@ -14,13 +14,13 @@ from botorch.sampling.pathwise.utils import get_input_transform, get_output_tran
 from torch import Tensor
 
 from covary import linalg
-from covary._posterior.pairing import Route, choose_route
 from covary.botorch.adapter import Adapter
 from covary.botorch.shortcut import scaled_radial
 from covary.distributions import MultivariateNormal
 from covary.kernels.stationary import _matern, _rbf
 from covary.likelihoods.missing import nan_policy
 from covary.models import GP, ExactGP
+from covary.posterior.pairing import Route, choose_route
 from covary.variational import UnwhitenedVariationalStrategy, VariationalStrategy
 
 _FREQUENCIES = 512

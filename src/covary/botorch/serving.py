@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._tensors import as_points
+from covary._runtime.tensors import as_points
 from covary.botorch.layout import Layout
 from covary.conversion.folded import Table
 from covary.conversion.folding import Folder

@@ -16,12 +16,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import settings
-from covary._capture import plain_autograd
-from covary._checks import all_finite
-from covary._overrides import runs_no_user_code
-from covary._posterior import Posterior
-from covary._posterior.pairing import Route
-from covary._tensors import broadcast_shapes
+from covary._runtime.capture import plain_autograd
+from covary._runtime.checks import all_finite
+from covary._runtime.overrides import runs_no_user_code
+from covary._runtime.tensors import broadcast_shapes
 from covary.botorch.standard import StandardGP
 from covary.covariance import Constant, Covariance, Dense, Product, Radial
 from covary.distributions import MultivariateNormal
@@ -29,6 +27,8 @@ from covary.linalg import must_replay, replay
 from covary.means import ConstantMean
 from covary.models import ExactGP, SaasGP
 from covary.models.exact_gp import ExactConditioning
+from covary.posterior import Posterior
+from covary.posterior.pairing import Route
 from covary.solvers.weights import Weights
 
 _MOST_OBSERVATIONS = 1024  # beyond that, arithmetic is most of the time either way

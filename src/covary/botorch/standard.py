@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._tensors import widened
+from covary._runtime.tensors import widened
 from covary.constraints import GreaterThan
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning, NotPSDError

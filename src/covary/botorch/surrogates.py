@@ -15,8 +15,8 @@ from botorch.models.transforms.outcome import OutcomeTransform, Standardize
 from botorch.utils.datasets import SupervisedDataset
 from torch import Tensor
 
-from covary._checks import require_finite
-from covary._tensors import common_dtype
+from covary._runtime.checks import require_finite
+from covary._runtime.tensors import common_dtype
 from covary.botorch.adapter import DROP_FAILED, Adapter
 from covary.botorch.layout import Layout
 from covary.botorch.standard import StandardGP

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from covary._extras import require
+from covary._runtime.extras import require
 from covary.errors import CovaryError
 from covary.inspection.report import printable
 
@@ -54,7 +54,7 @@ def _run(arguments: list[str]) -> int:
 def _is_device_full(error: Exception) -> bool:
     if "torch" not in sys.modules:  # slow to import, and then no GPU was used
         return False
-    from covary._memory import is_device_full
+    from covary._runtime.memory import is_device_full
 
     return is_device_full(error)
 

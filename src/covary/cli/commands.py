@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import covary
-from covary._extras import require
+from covary._runtime.extras import require
 from covary.inspection.files import read_file
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import covary
-from covary._extras import require
+from covary._runtime.extras import require
 from covary.cli import report
 from covary.cli.facts import as_json, gather
 from covary.cli.outputs import Outputs

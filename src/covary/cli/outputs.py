@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from covary._extras import require
-from covary._files import EXPORTS, MODEL, FileKind, require_replaceable
+from covary._runtime.extras import require
+from covary._runtime.files import EXPORTS, MODEL, FileKind, require_replaceable
 
 # Each looks for Matplotlib's mark, since a photograph or a paper is not an earlier plot.
 PLOTS = {

@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, static_shape, values
-from covary._lookup import looked_up
-from covary._tensors import as_points, broadcast_shapes
+from covary._runtime.capture import capturing, static_shape, values
+from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance, Diagonal, Root
+from covary.covariance.task_lookup import looked_up
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import OutOfBoundsError, ShapeError

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from covary._posterior.pairing import outside
+from covary.posterior.pairing import outside
 
 
 def probe_points(

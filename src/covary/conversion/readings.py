@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from covary import distributions
-from covary._randomness import generators
-from covary._tensors import as_points
+from covary._runtime.randomness import generators
+from covary._runtime.tensors import as_points
 from covary.conversion.folding import is_foldable
 from covary.conversion.names import derives_from, peer
 from covary.likelihoods import _GaussianLikelihoodBase

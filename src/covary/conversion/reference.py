@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covary import settings
-from covary._randomness import forked
+from covary._runtime.randomness import forked
 from covary.conversion.copying import Copier
 from covary.conversion.exclusion import exclusively
 from covary.conversion.names import parts_of, peer

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._randomness import generators
-from covary._tensors import as_points, float64_device
+from covary._runtime.randomness import generators
+from covary._runtime.tensors import as_points, float64_device
 from covary.conversion.copying import Copier
 from covary.conversion.folding import Folder
 from covary.conversion.names import derives_from, parts_of

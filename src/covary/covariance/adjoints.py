@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._tensors import cast, common_dtype
-from covary._workspace import product, times
+from covary._runtime.tensors import cast, common_dtype
+from covary._runtime.workspace import product, times
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
 from covary.covariance.distance import (

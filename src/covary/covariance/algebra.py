@@ -10,8 +10,8 @@ from torch import Tensor
 
 import covary.covariance as nodes
 from covary import linalg
-from covary._capture import capturing
-from covary._tensors import broadcast_shapes, promoted
+from covary._runtime.capture import capturing
+from covary._runtime.tensors import broadcast_shapes, promoted
 from covary.errors import ShapeError
 
 

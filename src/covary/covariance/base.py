@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import covary.covariance as nodes
-from covary._capture import capturing, static_shape
-from covary._tensors import broadcast_shapes, cast, constant, exact_product, promoted, widest
+from covary._runtime.capture import capturing, static_shape
+from covary._runtime.tensors import broadcast_shapes, cast, constant, exact_product, promoted, widest
 from covary.covariance.algebra import Algebra
 from covary.errors import ShapeError
 

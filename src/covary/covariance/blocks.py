@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, transforming
-from covary._entry import keeps_settings
-from covary._workspace import empty
+from covary._runtime.capture import capturing, transforming
+from covary._runtime.entry import keeps_settings
+from covary._runtime.workspace import empty
 from covary.covariance.base import Covariance
 from covary.linalg import KeptInputs, replay
 

@@ -11,9 +11,9 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
-from covary._tensors import broadcast_shapes
-from covary._workspace import times
+from covary._runtime.capture import static_shape
+from covary._runtime.tensors import broadcast_shapes
+from covary._runtime.workspace import times
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Constant, Leaf
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._capture import capturing
-from covary._tensors import broadcast_shapes, cast, converted, diagonal_of
+from covary._runtime.capture import capturing
+from covary._runtime.tensors import broadcast_shapes, cast, converted, diagonal_of
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.blocks import map_blocks
 from covary.covariance.leaves import Dense

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, plain_autograd, values
-from covary._tensors import cast, common_dtype, exact_product, features
-from covary._workspace import product, spare, times
+from covary._runtime.capture import capturing, plain_autograd, values
+from covary._runtime.tensors import cast, common_dtype, exact_product, features
+from covary._runtime.workspace import product, spare, times
 from covary.covariance.pairwise import Pairs
 from covary.linalg import must_replay, replay
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, uncaptured, values
-from covary._tensors import broadcast_shapes, cast, cast_to, float64_device, widest
+from covary._runtime.capture import capturing, uncaptured, values
+from covary._runtime.tensors import broadcast_shapes, cast, cast_to, float64_device, widest
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable, same_span
 from covary.covariance.pairwise import Pairs, Pairwise, Root

@@ -12,8 +12,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, transforming
-from covary._tensors import cast, converted, features, float64_device, widest
+from covary._runtime.capture import capturing, transforming
+from covary._runtime.tensors import cast, converted, features, float64_device, widest
 from covary.covariance.base import Covariance
 from covary.covariance.blocks import map_blocks
 from covary.covariance.branches import Fold, Rearranged

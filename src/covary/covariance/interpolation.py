@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from covary._capture import capturing, plain_autograd, static_shape
-from covary._tensors import broadcast_shapes, features, promoted
+from covary._runtime.capture import capturing, plain_autograd, static_shape
+from covary._runtime.tensors import broadcast_shapes, features, promoted
 from covary.linalg import must_replay, replay
 
 _FFT_SIZE = 512  # from here on, a Toeplitz product is quicker by transform

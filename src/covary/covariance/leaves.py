@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import covary.covariance as nodes
-from covary._capture import capturing
-from covary._tensors import converted, diagonal_of, identity_mask, promoted
+from covary._runtime.capture import capturing
+from covary._runtime.tensors import converted, diagonal_of, identity_mask, promoted
 from covary.covariance.base import Covariance, Span
 
 

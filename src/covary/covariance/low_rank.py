@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from covary._capture import values
-from covary._tensors import broadcast_shapes, cast, features, promoted
+from covary._runtime.capture import values
+from covary._runtime.tensors import broadcast_shapes, cast, features, promoted
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
 from covary.covariance.features import Mapped, Nystrom

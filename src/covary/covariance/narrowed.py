@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from covary._tensors import converted
+from covary._runtime.tensors import converted
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Leaf
 

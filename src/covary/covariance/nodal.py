@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, static_shape
-from covary._tensors import broadcast_shapes, features, promoted
+from covary._runtime.capture import capturing, static_shape
+from covary._runtime.tensors import broadcast_shapes, features, promoted
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Expansion, Fold, Product, Rearranged, Sum
 from covary.covariance.grids import Interpolated

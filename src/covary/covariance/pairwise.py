@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from covary._capture import plain_autograd, static_shape
-from covary._tensors import broadcast_shapes, cast, common_dtype, float64_device
+from covary._runtime.capture import plain_autograd, static_shape
+from covary._runtime.tensors import broadcast_shapes, cast, common_dtype, float64_device
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.leaves import Anchor, Dense, Leaf, NotPairable, same_span
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from covary._capture import plain_autograd
+from covary._runtime.capture import plain_autograd
 
 _SOURCES = WeakTensorKeyDictionary()
 

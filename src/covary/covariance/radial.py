@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from covary._tensors import cast, converted
+from covary._runtime.tensors import cast, converted
 from covary.covariance.distance import Slope, expansion_centre, proposed_centre, squared_distance
 from covary.covariance.leaves import Anchor
 from covary.covariance.pairwise import Pairs, Pairwise

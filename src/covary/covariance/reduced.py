@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import exporting_onnx, plain_autograd
-from covary._tensors import broadcast_shapes, cast, exact_product, features, promoted
-from covary._workspace import product
+from covary._runtime.capture import exporting_onnx, plain_autograd
+from covary._runtime.tensors import broadcast_shapes, cast, exact_product, features, promoted
+from covary._runtime.workspace import product
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
 from covary.covariance.leaves import Dense, Leaf, same_span

@@ -10,8 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from covary._capture import capturing, transforming
-from covary._memory import SMALL, available, require_memory
+from covary._runtime.capture import capturing, transforming
+from covary._runtime.memory import SMALL, available, require_memory
 from covary.covariance.base import Covariance
 from covary.covariance.calls import KernelCall
 from covary.covariance.leaves import Constant, Dense, OnRequest

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
-from covary._tensors import broadcast_shapes, diagonal_of, identity_mask
+from covary._runtime.capture import static_shape
+from covary._runtime.tensors import broadcast_shapes, diagonal_of, identity_mask
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Constant, Diagonal, Leaf, same_span
 from covary.covariance.pairwise import Formula, Pairs

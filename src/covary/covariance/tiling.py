@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import plain_autograd
-from covary._entry import keeps_settings
-from covary._workspace import empty
+from covary._runtime.capture import plain_autograd
+from covary._runtime.entry import keeps_settings
+from covary._runtime.workspace import empty
 from covary.covariance.adjoints import Gradients, Place, adjoint, is_closed_form
 from covary.covariance.base import Covariance
 from covary.linalg import must_replay, replay

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
+from covary._runtime.capture import static_shape
 from covary.deploy.observations import has_size, innermost
 from covary.distributions import MultivariateNormal
 from covary.errors import ExportError

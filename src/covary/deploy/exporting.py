@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 import covary
-from covary._entry import entry_point
-from covary._files import EXPORTS, replacing, require_replaceable
-from covary._memory import require_memory
-from covary._tensors import as_points
+from covary._runtime.entry import entry_point
+from covary._runtime.files import EXPORTS, replacing, require_replaceable
+from covary._runtime.memory import require_memory
+from covary._runtime.tensors import as_points
 from covary.conversion import converted, listed
 from covary.conversion.isolating import CopiedTensors, Isolator
 from covary.deploy.flat import Flat

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from covary._binding import walk
+from covary._runtime.binding import walk
 
 # Operations that take a tensor wherever they take a number, and those that fill a tensor with their last argument.
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "pow", "where"}

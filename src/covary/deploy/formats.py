@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from covary._extras import missing
+from covary._runtime.extras import missing
 from covary.conversion.exclusion import exclusively
 from covary.deploy.inputs import Shape
 

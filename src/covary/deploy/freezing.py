@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._entry import entry_point
-from covary._posterior.pairing import FORWARD_ERRORS, Route
-from covary._randomness import seeded
-from covary._tensors import as_points
+from covary._runtime.entry import entry_point
+from covary._runtime.randomness import seeded
+from covary._runtime.tensors import as_points
 from covary.conversion import converted, listed
 from covary.conversion.isolating import CopiedTensors, Isolator
 from covary.deploy.calling import gps_in
@@ -26,6 +25,7 @@ from covary.deploy.user_code import names_read
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
 from covary.errors import ExportError, NumericalWarning
 from covary.models import GP, ExactGP
+from covary.posterior.pairing import FORWARD_ERRORS, Route
 
 
 def freeze(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from covary._capture import capturing, exporting_onnx
-from covary._tensors import as_points
+from covary._runtime.capture import capturing, exporting_onnx
+from covary._runtime.tensors import as_points
 from covary.errors import ExportError
 
 Predict = Callable[[Sequence[Tensor]], tuple[list[Tensor], bool]]

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from torch import Tensor
 
-from covary._posterior.pairing import FORWARD_ERRORS
-from covary._tensors import as_points
+from covary._runtime.tensors import as_points
 from covary.deploy.predictor import Predictor
 from covary.errors import ShapeError
+from covary.posterior.pairing import FORWARD_ERRORS
 
 Shape = tuple[int | str, ...]
 

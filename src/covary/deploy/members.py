@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from covary import settings
-from covary._overrides import is_overridden
-from covary._posterior import Posterior
-from covary._tensors import common_dtype
+from covary._runtime.overrides import is_overridden
+from covary._runtime.tensors import common_dtype
 from covary.conversion.names import package_of
 from covary.deploy import calling
 from covary.deploy.observations import at_test_points, is_gaussian, observed_moments, with_nodes
@@ -22,6 +21,7 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, HeteroskedasticNois
 from covary.likelihoods.conditionals import unvalidated
 from covary.models import GP, ExactGP, IndependentModelList
 from covary.module import Module
+from covary.posterior import Posterior
 from covary.solvers import Conditional
 from covary.solvers.sketch import Sketched
 from covary.variational import _VariationalStrategy

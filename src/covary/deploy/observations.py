@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
-from covary._capture import static_shape
-from covary._overrides import is_overridden
-from covary._patches import rebound
+from covary._runtime.capture import static_shape
+from covary._runtime.overrides import is_overridden
+from covary._runtime.patches import rebound
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.likelihoods import Likelihood, LikelihoodList, _GaussianLikelihoodBase
 from covary.likelihoods.conditionals import Categorical

@@ -13,9 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from covary import settings
-from covary._posterior import PosteriorCache
-from covary._posterior.pairing import FORWARD_ERRORS
-from covary._randomness import seeded
+from covary._runtime.randomness import seeded
 from covary.conversion.exclusion import exclusively
 from covary.conversion.isolating import CopiedTensors, Isolator
 from covary.deploy import calling
@@ -26,6 +24,8 @@ from covary.deploy.predictor import apply_to_the_rest
 from covary.errors import ExportError
 from covary.likelihoods import Likelihood
 from covary.models import IndependentModelList
+from covary.posterior import PosteriorCache
+from covary.posterior.pairing import FORWARD_ERRORS
 
 
 class Original:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from covary._entry import entry_point
-from covary._posterior import Posterior
-from covary._tensors import as_points
+from covary._runtime.entry import entry_point
+from covary._runtime.tensors import as_points
 from covary.conversion.isolating import CopiedTensors
 from covary.covariance import Dense
 from covary.covariance.tasks import Kronecker
@@ -18,6 +17,7 @@ from covary.deploy.members import Head, KnownPoints, Member, Outputs
 from covary.deploy.recording import Recording
 from covary.models.exact_gp import GP, checked_inputs
 from covary.module import Module
+from covary.posterior import Posterior
 from covary.training.state import leave_inference_mode
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import plain_autograd
-from covary._tensors import rounds_products
+from covary._runtime.capture import plain_autograd
+from covary._runtime.tensors import rounds_products
 from covary.conversion.exclusion import exclusively
 from covary.deploy.tracing import Moments, Traced, traced
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import for_values_only
+from covary._runtime.capture import for_values_only
 
 Moments = tuple[Tensor, ...]
 

@@ -13,8 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._posterior import Posterior
-from covary._posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
 from covary.conversion.folded import ScaledLikelihood
 from covary.conversion.reach import is_innocent
 from covary.covariance import KernelCall
@@ -24,6 +22,8 @@ from covary.likelihoods import DirichletClassificationLikelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.models import ExactGP
 from covary.module import Module
+from covary.posterior import Posterior
+from covary.posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
 from covary.solvers.held import keeping_only
 from covary.solvers.implicit import Implicit
 from covary.variational import GridInterpolationVariationalStrategy, _VariationalStrategy

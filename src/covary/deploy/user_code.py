@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from covary._overrides import has_hooks, is_overridden
+from covary._runtime.overrides import has_hooks, is_overridden
 from covary.conversion.names import package_of
 from covary.conversion.reach import codes_in, referred_to
 from covary.likelihoods import Likelihood

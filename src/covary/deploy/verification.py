@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._posterior.pairing import FORWARD_ERRORS
-from covary._tensors import as_points
+from covary._runtime.tensors import as_points
 from covary.conversion.probing import probe_points
 from covary.errors import ExportError
+from covary.posterior.pairing import FORWARD_ERRORS
 
 SIZES = (1, 7, 300)
 _LEADING = {1: 3, 7: 2, 300: 1}  # the size of any free batch dimension beside each

@@ -1,6 +1,6 @@
 """Distributions over function values."""
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.distributions import base_distributions
 from covary.distributions.base import Distribution
 from covary.distributions.delta import Delta

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._extras import require, when_imported
+from covary._runtime.extras import require, when_imported
 from covary.errors import CovaryError
 
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, static_shape
-from covary._checks import observed_targets
+from covary._runtime.capture import capturing, static_shape
+from covary._runtime.checks import observed_targets
 from covary.covariance import Covariance, Stack, as_covariance, spelled_out
 from covary.covariance.tasks import Kronecker
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin

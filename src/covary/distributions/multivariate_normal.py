@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg, settings, solvers
-from covary._capture import capturing
-from covary._checks import Check, observed_targets, postponed, require_finite, require_one_device
-from covary._entry import entry_point
-from covary._tensors import broadcast_shapes, differentiable, promoted
+from covary._runtime.capture import capturing
+from covary._runtime.checks import Check, observed_targets, postponed, require_finite, require_one_device
+from covary._runtime.entry import entry_point
+from covary._runtime.tensors import broadcast_shapes, differentiable, promoted
 from covary.covariance import Covariance, Root, as_covariance, spelled_out
 from covary.covariance.low_rank import Split, has_real_root, rank, split
 from covary.distributions.base import Distribution

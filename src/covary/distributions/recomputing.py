@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 
 from covary import settings
-from covary._capture import capturing
-from covary._entry import entry_point
-from covary._randomness import forked
+from covary._runtime.capture import capturing
+from covary._runtime.entry import entry_point
+from covary._runtime.randomness import forked
 
 F = TypeVar("F", bound=Callable[..., Any])
 

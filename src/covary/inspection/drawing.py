@@ -4,7 +4,7 @@ import os
 from html import escape
 from pathlib import Path
 
-from covary._files import FileKind, replacing
+from covary._runtime.files import FileKind, replacing
 from covary.inspection.report import Operation, Report, Value, printable
 
 _ROW, _MARGIN, _LETTER = 22, 150, 7.4

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from covary._binding import walk
+from covary._runtime.binding import walk
 
 
 class Owners:

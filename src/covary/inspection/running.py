@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._randomness import forked
+from covary._runtime.randomness import forked
 from covary.inspection.contents import given
 from covary.inspection.graphs import read_graph
 from covary.inspection.owners import Owners

@@ -1,6 +1,6 @@
 """Covariance functions. Calling one returns a lazy matrix and evaluates nothing."""
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.kernels import keops
 from covary.kernels import kernel as kernel
 from covary.kernels.base import Kernel

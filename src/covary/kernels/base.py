@@ -15,10 +15,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 import covary.kernels as kernels
 from covary import settings
-from covary._binding import Snapshot, held_tensors, holding
-from covary._capture import capturing, plain_autograd
-from covary._checks import require_one_device
-from covary._overrides import (
+from covary._runtime.binding import Snapshot, held_tensors, holding
+from covary._runtime.capture import capturing, plain_autograd
+from covary._runtime.checks import require_one_device
+from covary._runtime.overrides import (
     call_with_hooks,
     has_custom_call,
     has_hooks,
@@ -28,7 +28,7 @@ from covary._overrides import (
     warn_of_unknown,
     warn_of_unused,
 )
-from covary._tensors import as_points, broadcast_shapes, promoted
+from covary._runtime.tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
 from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, as_covariance, expansion_centre, squared_distance
 from covary.covariance.provenance import select_columns

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor
 
-from covary._checks import require_one_device
-from covary._overrides import has_custom_call, warn_of_unused
-from covary._tensors import features
+from covary._runtime.checks import require_one_device
+from covary._runtime.overrides import has_custom_call, warn_of_unused
+from covary._runtime.tensors import features
 from covary.constraints import Interval
 from covary.covariance import Constant, Covariance, Product, Sum, as_covariance
 from covary.kernels.base import Kernel

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from covary._tensors import features, identity_mask, promoted
+from covary._runtime.tensors import features, identity_mask, promoted
 from covary.kernels.base import Kernel
 from covary.kernels.elementary import decay, decay_limit, of_distance
 from covary.kernels.linear import PolynomialKernel

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from covary._capture import may_be_differentiated
+from covary._runtime.capture import may_be_differentiated
 
 
 def decay_limit(like: Tensor) -> float:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, values
-from covary._tensors import constant, features, promoted
+from covary._runtime.capture import capturing, values
+from covary._runtime.tensors import constant, features, promoted
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Product, Root, as_covariance
 from covary.errors import OutOfBoundsError, ShapeError

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._tensors import constant, features
+from covary._runtime.tensors import constant, features
 from covary.constraints import Interval
 from covary.covariance import Covariance, Formula, Pairs
 from covary.errors import ShapeError

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, faking, uncaptured, values
-from covary._checks import require_finite, require_one_device
-from covary._tensors import cast, features, float64_device, widest
+from covary._runtime.capture import capturing, faking, uncaptured, values
+from covary._runtime.checks import require_finite, require_one_device
+from covary._runtime.tensors import cast, features, float64_device, widest
 from covary.covariance import Covariance, as_covariance
 from covary.covariance.grids import FullGrid, Interpolated, laying
 from covary.covariance.interpolation import counting

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from covary._checks import require_one_device
+from covary._runtime.checks import require_one_device
 from covary.covariance import Covariance
 from covary.kernels.base import Kernel
 

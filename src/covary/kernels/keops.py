@@ -1,6 +1,6 @@
 """The kernels that GPyTorch runs on KeOps. Here they are the ordinary ones, which are evaluated in tiles already."""
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.kernels import periodic, stationary
 from covary.kernels.base import Kernel
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._lookup import looked_up
-from covary._overrides import is_overridden
-from covary._tensors import features, identity_mask
+from covary._runtime.overrides import is_overridden
+from covary._runtime.tensors import features, identity_mask
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Root, Sum, as_covariance
 from covary.covariance.pairwise import Labelled
+from covary.covariance.task_lookup import looked_up
 from covary.kernels.base import Kernel
 from covary.module import Constrained
 from covary.priors import Prior

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, static_shape, uncaptured
-from covary._checks import require_one_device
-from covary._tensors import as_points, broadcast_shapes, constant, features, float64_device, widest
+from covary._runtime.capture import capturing, static_shape, uncaptured
+from covary._runtime.checks import require_one_device
+from covary._runtime.tensors import as_points, broadcast_shapes, constant, features, float64_device, widest
 from covary.covariance import Covariance, Root, as_covariance
 from covary.covariance.features import Mapped, Nystrom
 from covary.distributions import MultivariateNormal

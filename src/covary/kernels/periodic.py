@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._tensors import constant
+from covary._runtime.tensors import constant
 from covary.constraints import Interval
 from covary.covariance import Covariance, Formula, Pairs, Profile
 from covary.kernels.base import Kernel

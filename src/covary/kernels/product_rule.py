@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._binding import descendants
-from covary._capture import capturing, static_shape
-from covary._tensors import broadcast_shapes
+from covary._runtime.binding import descendants
+from covary._runtime.capture import capturing, static_shape
+from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import as_covariance
 from covary.errors import ShapeError
 from covary.kernels.base import Kernel

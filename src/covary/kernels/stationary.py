@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._overrides import is_overridden
-from covary._tensors import features, log1p
-from covary._workspace import spare
+from covary._runtime.overrides import is_overridden
+from covary._runtime.tensors import features, log1p
+from covary._runtime.workspace import spare
 from covary.constraints import Interval
 from covary.covariance import Covariance, Dense, Profile, Radial
 from covary.kernels.base import Kernel

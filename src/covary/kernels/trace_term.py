@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._binding import descendants, held_tensors, holding
-from covary._capture import capturing
-from covary._tensors import converted, identity_like, promoted, widened
+from covary._runtime.binding import descendants, held_tensors, holding
+from covary._runtime.capture import capturing
+from covary._runtime.tensors import converted, identity_like, promoted, widened
 from covary.covariance import Constant, Covariance, Dense, Diagonal, KernelCall, Product, Root, Sum, Zero
 from covary.covariance.features import Nystrom
 from covary.covariance.leaves import Leaf

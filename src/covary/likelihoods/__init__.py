@@ -1,6 +1,6 @@
 """Likelihoods: how observations arise from the latent function."""
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.classification import BernoulliLikelihood, DirichletClassificationLikelihood, SoftmaxLikelihood
 from covary.likelihoods.gaussian import FixedNoiseGaussianLikelihood, GaussianLikelihood, _GaussianLikelihoodBase

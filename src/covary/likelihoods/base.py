@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from covary import settings
-from covary._capture import capturing, static_shape
-from covary._overrides import call_with_hooks, has_hooks, is_built_in, is_overridden, warn_of_unused
+from covary._runtime.capture import capturing, static_shape
+from covary._runtime.overrides import call_with_hooks, has_hooks, is_built_in, is_overridden, warn_of_unused
 from covary.distributions import MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
 from covary.likelihoods.conditionals import unvalidated

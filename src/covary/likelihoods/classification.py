@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from covary._capture import capturing, static_shape
-from covary._checks import observed_targets, require_finite, require_one_device
-from covary._overrides import is_overridden, warn_of_unused
-from covary._tensors import promoted
+from covary._runtime.capture import capturing, static_shape
+from covary._runtime.checks import observed_targets, require_finite, require_one_device
+from covary._runtime.overrides import is_overridden, warn_of_unused
+from covary._runtime.tensors import promoted
 from covary.distributions import MultivariateNormal
 from covary.distributions.base_distributions import Bernoulli
 from covary.errors import ShapeError

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions.utils import broadcast_all
 
-from covary._capture import capturing
-from covary._tensors import constant
+from covary._runtime.capture import capturing
+from covary._runtime.tensors import constant
 from covary.distributions import Distribution
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from covary._capture import capturing, uncaptured
+from covary._runtime.capture import capturing, uncaptured
 
 _COLUMNS = 64
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from covary._checks import observed_targets, require_one_device
-from covary._overrides import is_built_in, is_overridden, takes_argument, warn_of_unknown, warn_of_unused
-from covary._tensors import broadcast_shapes
+from covary._runtime.checks import observed_targets, require_one_device
+from covary._runtime.overrides import is_built_in, is_overridden, takes_argument, warn_of_unknown, warn_of_unused
+from covary._runtime.tensors import broadcast_shapes
 from covary.constraints import Interval
 from covary.covariance import Covariance, as_covariance
 from covary.distributions import MultivariateNormal

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from covary._overrides import call_with_hooks
+from covary._runtime.overrides import call_with_hooks
 from covary.errors import ShapeError
 from covary.likelihoods.base import Likelihood
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from covary import settings
-from covary._overrides import refuse_overrides
+from covary._runtime.overrides import refuse_overrides
 from covary.likelihoods.gaussian import GaussianLikelihood
 
 

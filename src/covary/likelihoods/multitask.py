@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing
-from covary._lookup import looked_up
-from covary._overrides import has_custom_call, is_overridden, warn_of_unused
-from covary._tensors import as_points, identity_mask
+from covary._runtime.capture import capturing
+from covary._runtime.overrides import has_custom_call, is_overridden, warn_of_unused
+from covary._runtime.tensors import as_points, identity_mask
 from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal, Root, as_covariance
+from covary.covariance.task_lookup import looked_up
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.distributions.base_distributions import Independent, Normal

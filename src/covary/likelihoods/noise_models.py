@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, values
-from covary._checks import all_finite, masking, require_finite
-from covary._overrides import has_custom_call, is_built_in
-from covary._tensors import as_points, as_tensor, constant, promoted
+from covary._runtime.capture import capturing, values
+from covary._runtime.checks import all_finite, masking, require_finite
+from covary._runtime.overrides import has_custom_call, is_built_in
+from covary._runtime.tensors import as_points, as_tensor, constant, promoted
 from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal
 from covary.errors import ExportError, GPInputWarning, NumericalWarning, OutOfBoundsError, ShapeError

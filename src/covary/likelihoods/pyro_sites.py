@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution
 
-from covary._capture import capturing
+from covary._runtime.capture import capturing
 from covary.distributions.base import load_pyro
 from covary.errors import ShapeError
 from covary.likelihoods.targets import filled, observed_entries

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from covary import settings
-from covary._overrides import has_custom_call, refuse_overrides
+from covary._runtime.overrides import has_custom_call, refuse_overrides
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.draws import table
 from covary.module import Module

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, values
-from covary._checks import DROP_OR_MASK, masking, require_finite
+from covary._runtime.capture import capturing, values
+from covary._runtime.checks import DROP_OR_MASK, masking, require_finite
 from covary.errors import OutOfBoundsError
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from covary._checks import observed_targets, require_one_device
-from covary._tensors import cast, promoted
+from covary._runtime.checks import observed_targets, require_one_device
+from covary._runtime.tensors import cast, promoted
 from covary.constraints import GreaterThan, Interval, softplus
 from covary.distributions import MultitaskMultivariateNormal
 from covary.distributions.base_distributions import Beta, Laplace, Poisson

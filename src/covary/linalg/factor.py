@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, exporting_onnx, plain_autograd, uncaptured, values
-from covary._checks import require_finite
+from covary._runtime.capture import capturing, exporting_onnx, plain_autograd, uncaptured, values
+from covary._runtime.checks import require_finite
 from covary.errors import NotPSDError, NumericalWarning
 from covary.linalg.triangular import inverse_from_factor_, inverted
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from covary._tensors import broadcast_shapes, exact_product
-from covary._workspace import empty
+from covary._runtime.tensors import broadcast_shapes, exact_product
+from covary._runtime.workspace import empty
 
 PANEL = 96
 _ALL = slice(None)

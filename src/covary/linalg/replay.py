@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from covary._capture import is_transformed
-from covary._tensors import differentiable
+from covary._runtime.capture import is_transformed
+from covary._runtime.tensors import differentiable
 
 
 class KeptInputs:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._checks import require_finite
+from covary._runtime.checks import require_finite
 from covary.errors import NotPSDError
 
 _ADVICE = "Check the kernel, its parameters and its inputs."

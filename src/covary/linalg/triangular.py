@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from covary._tensors import identity_like
-from covary._workspace import copied, product
+from covary._runtime.tensors import identity_like
+from covary._runtime.workspace import copied, product
 
 _CPU_PANELS, _GPU_PANEL = (40, 160), 1024
 # MKL's LAPACK is tuned for its maker's processors, where it stays ahead of the panels for longer.

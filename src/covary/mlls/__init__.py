@@ -1,6 +1,6 @@
 """Training objectives. Each is to be maximised."""
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.kernels.trace_term import InducingPointKernelAddedLossTerm
 from covary.mlls.base import MarginalLogLikelihood
 from covary.mlls.deep import DeepApproximateMLL, DeepPredictiveLogLikelihood

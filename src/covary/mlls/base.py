@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from covary._capture import static_shape
-from covary._entry import entry_point
+from covary._runtime.capture import static_shape
+from covary._runtime.entry import entry_point
 from covary.errors import OutOfBoundsError
 from covary.likelihoods import Likelihood
 from covary.likelihoods.missing import nan_policy

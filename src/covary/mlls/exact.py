@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg, settings
-from covary._capture import capturing, values
-from covary._checks import Check, postponing, run
-from covary._tensors import promoted, widened, widest
+from covary._runtime.capture import capturing, values
+from covary._runtime.checks import Check, postponing, run
+from covary._runtime.tensors import promoted, widened, widest
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
 from covary.errors import NotPSDError

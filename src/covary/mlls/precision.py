@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import values
+from covary._runtime.capture import values
 from covary.covariance import Constant, Covariance, Diagonal
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputed

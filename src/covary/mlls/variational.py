@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
-from covary._checks import DROP_OR_MASK, masking, observed_targets, require_finite
+from covary._runtime.capture import static_shape
+from covary._runtime.checks import DROP_OR_MASK, masking, observed_targets, require_finite
 from covary.distributions import MultivariateNormal
 from covary.kernels.trace_term import TraceTerm
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase

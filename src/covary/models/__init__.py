@@ -1,6 +1,6 @@
 """Gaussian-process models."""
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.models import deep_gps, gplvm, pyro
 from covary.models.approximate_gp import ApproximateGP
 from covary.models.exact_gp import GP, ExactGP

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._entry import entry_point
+from covary._runtime.entry import entry_point
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputable
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase

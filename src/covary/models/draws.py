@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._binding import held_tensors, holding
-from covary._posterior.pairing import FORWARD_ERRORS, agree
-from covary._tensors import broadcast_shapes
+from covary._runtime.binding import held_tensors, holding
+from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Stack
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.kernels import Kernel
+from covary.posterior.pairing import FORWARD_ERRORS, agree
 
 _PROBED_POINTS = 5
 

@@ -12,14 +12,11 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values
-from covary._checks import Check, postponed, postponing, require_finite, require_one_device
-from covary._entry import entry_point
-from covary._overrides import runs_no_user_code
-from covary._posterior import Conditioning, Posterior, PosteriorCache, condition
-from covary._posterior.pairing import join
-from covary._posterior.state import same_options
-from covary._tensors import as_points
+from covary._runtime.capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values
+from covary._runtime.checks import Check, postponed, postponing, require_finite, require_one_device
+from covary._runtime.entry import entry_point
+from covary._runtime.overrides import runs_no_user_code
+from covary._runtime.tensors import as_points
 from covary.covariance import Covariance, Diagonal
 from covary.distributions.mixture import NormalMixture
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
@@ -29,6 +26,9 @@ from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikeli
 from covary.likelihoods.missing import nan_policy
 from covary.models import draws
 from covary.module import Module
+from covary.posterior import Conditioning, Posterior, PosteriorCache, condition
+from covary.posterior.pairing import join
+from covary.posterior.state import same_options
 from covary.solvers import Solver
 
 Inputs = Tensor | Sequence[Tensor]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, kl_divergence
 
-from covary._aliases import alias_modules
-from covary._checks import require_finite
+from covary._runtime.aliases import alias_modules
+from covary._runtime.checks import require_finite
 from covary.errors import ShapeError
 from covary.models.approximate_gp import ApproximateGP
 from covary.module import AddedLossTerm, Module

@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from covary._overrides import call_with_hooks
+from covary._runtime.overrides import call_with_hooks
 from covary.likelihoods import Likelihood, LikelihoodList
 from covary.likelihoods.lists import for_each
 from covary.models.exact_gp import GP

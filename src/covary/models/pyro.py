@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.distributions.base import load_pyro
 from covary.likelihoods import Likelihood
 from covary.models.approximate_gp import ApproximateGP

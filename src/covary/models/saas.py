@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._tensors import as_points, as_tensor
+from covary._runtime.tensors import as_points, as_tensor
 from covary.constraints import GreaterThan, Positive
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning, ShapeError

@@ -1,6 +1,6 @@
 """Priors over hyperparameters. Each is a distribution and a module, so it is cast, moved and saved with its model."""
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.priors import utils as utils
 from covary.priors.lkj import LKJCholeskyFactorPrior, LKJCovariancePrior, LKJPrior
 from covary.priors.prior import Prior

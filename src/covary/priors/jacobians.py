@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
-from covary._capture import capturing, uncaptured
-from covary._tensors import widened_where_it_is
+from covary._runtime.capture import capturing, uncaptured
+from covary._runtime.tensors import widened_where_it_is
 from covary.distributions.base import Distribution
 from covary.errors import OutOfBoundsError
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from covary import linalg
-from covary._capture import uncaptured
-from covary._tensors import as_tensor
+from covary._runtime.capture import uncaptured
+from covary._runtime.tensors import as_tensor
 from covary.errors import ShapeError
 from covary.priors.jacobians import Bounds, interval
 from covary.priors.matrices import CovarianceMatrices, log_det_of_squaring

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from covary import linalg
-from covary._capture import static_shape
+from covary._runtime.capture import static_shape
 
 
 class CovarianceMatrices(constraints.Constraint):

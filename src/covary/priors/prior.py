@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from covary._binding import held_tensors
-from covary._capture import capturing, uncaptured, values
+from covary._runtime.binding import held_tensors
+from covary._runtime.capture import capturing, uncaptured, values
 from covary.distributions import Distribution
 from covary.errors import OutOfBoundsError
 from covary.priors.jacobians import Bounds, Monotonic, SupportWithJacobian, log_slope

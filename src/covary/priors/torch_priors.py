@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, distributions
 
-from covary._tensors import constant
+from covary._runtime.tensors import constant
 from covary.priors.prior import Prior, Transform
 
 Value = float | Tensor

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._tensors import converted, float64_device, widened_where_it_is
+from covary._runtime.tensors import converted, float64_device, widened_where_it_is
 from covary.errors import NanError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.models import ExactGP, draws

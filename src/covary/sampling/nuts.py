@@ -16,8 +16,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import linalg, settings
-from covary._entry import entry_point
-from covary._extras import require
+from covary._runtime.entry import entry_point
+from covary._runtime.extras import require
 from covary.errors import NumericalWarning
 from covary.likelihoods.missing import nan_policy
 from covary.models import ExactGP, IndependentModelList

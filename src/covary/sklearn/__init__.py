@@ -1,6 +1,6 @@
 """scikit-learn estimators that need no tuning, and the file that stores them."""
 
-from covary._extras import require
+from covary._runtime.extras import require
 
 for _module in ("sklearn", "pandas", "narwhals", "safetensors"):
     require(_module, "sklearn", "covary.sklearn")

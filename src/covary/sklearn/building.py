@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from covary import kernels
-from covary._overrides import has_custom_call, is_overridden
+from covary._runtime.overrides import has_custom_call, is_overridden
 from covary.constraints import GreaterThan, Interval
 from covary.kernels import Kernel
 from covary.kernels.stationary import Stationary

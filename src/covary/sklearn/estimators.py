@@ -14,9 +14,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from covary._entry import entry_point
-from covary._memory import is_device_full
-from covary._overrides import is_overridden
+from covary._runtime.entry import entry_point
+from covary._runtime.memory import is_device_full
+from covary._runtime.overrides import is_overridden
 from covary.deploy.members import Outputs, Packed
 from covary.errors import ExportError, TableError
 from covary.kernels import Kernel

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from covary import kernels
-from covary._overrides import has_custom_call, is_overridden
+from covary._runtime.overrides import has_custom_call, is_overridden
 from covary.constraints import GreaterThan
 from covary.errors import ModelFileError
 from covary.kernels import Kernel

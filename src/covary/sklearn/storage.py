@@ -18,9 +18,9 @@ from torch import Tensor
 
 import covary
 from covary import settings
-from covary._entry import entry_point
-from covary._files import MODEL, replacing
-from covary._memory import is_device_full
+from covary._runtime.entry import entry_point
+from covary._runtime.files import MODEL, replacing
+from covary._runtime.memory import is_device_full
 from covary.errors import ModelFileError, NotPSDError
 from covary.kernels import Kernel
 from covary.sklearn.columns import ENCODINGS, Column

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, plain_autograd
-from covary._entry import keeps_settings
-from covary._tensors import (
+from covary._runtime.capture import capturing, plain_autograd
+from covary._runtime.entry import keeps_settings
+from covary._runtime.tensors import (
     broadcast_shapes,
     cast,
     float64_device,

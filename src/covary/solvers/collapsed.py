@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._entry import keeps_settings
-from covary._memory import require_memory
-from covary._tensors import cast, identity_like, rounds_products
-from covary._workspace import empty, product
+from covary._runtime.entry import keeps_settings
+from covary._runtime.memory import require_memory
+from covary._runtime.tensors import cast, identity_like, rounds_products
+from covary._runtime.workspace import empty, product
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
 from covary.linalg import panels

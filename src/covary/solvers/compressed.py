@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from covary._tensors import broadcast_shapes, cast, identity_like, promoted
+from covary._runtime.tensors import broadcast_shapes, cast, identity_like, promoted
 from covary.covariance import Constant, Covariance, Dense, Product, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.covariance.tasks import Kronecker

@@ -11,8 +11,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import linalg, settings
-from covary._checks import require_finite
-from covary._tensors import broadcast_shapes
+from covary._runtime.checks import require_finite
+from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, KernelCall, Span, as_covariance
 from covary.covariance.nodal import noise_of
 from covary.errors import NotPSDError, NumericalWarning

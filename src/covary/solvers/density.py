@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, plain_autograd, values
-from covary._checks import require_finite
-from covary._entry import keeps_settings
-from covary._workspace import times
+from covary._runtime.capture import capturing, plain_autograd, values
+from covary._runtime.checks import require_finite
+from covary._runtime.entry import keeps_settings
+from covary._runtime.workspace import times
 from covary.covariance import Covariance, Dense
 from covary.solvers.rounding import entry_errors
 from covary.solvers.tiles import Triangle, lower_triangle, prepared

@@ -9,9 +9,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from covary._capture import values
-from covary._checks import require_finite
-from covary._tensors import cast, promoted
+from covary._runtime.capture import values
+from covary._runtime.checks import require_finite
+from covary._runtime.tensors import cast, promoted
 from covary.covariance import Constant, Covariance, Diagonal, Product, Reduced, Sum
 from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_times

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from covary._tensors import converted, float64_device
+from covary._runtime.tensors import converted, float64_device
 from covary.covariance import Covariance
 from covary.covariance.narrowed import Narrowed
 from covary.solvers.protocol import Conditional, Solver

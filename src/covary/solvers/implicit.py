@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, plain_autograd
-from covary._tensors import broadcast_shapes, cast, converted, widened, widest
+from covary._runtime.capture import capturing, plain_autograd
+from covary._runtime.tensors import broadcast_shapes, cast, converted, widened, widest
 from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
 from covary.covariance.grids import Gathered, has_grid
 from covary.covariance.interpolation import gathered, scattered

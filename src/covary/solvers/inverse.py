@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._entry import keeps_settings
+from covary._runtime.entry import keeps_settings
 from covary.covariance import Covariance, KernelCall
 from covary.linalg import KeptInputs, replay
 from covary.solvers.products import tiled

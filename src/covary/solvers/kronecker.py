@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import plain_autograd, static_shape, values
-from covary._checks import require_finite
-from covary._entry import keeps_settings
-from covary._tensors import cast, promoted, widened
+from covary._runtime.capture import plain_autograd, static_shape, values
+from covary._runtime.checks import require_finite
+from covary._runtime.entry import keeps_settings
+from covary._runtime.tensors import cast, promoted, widened
 from covary.covariance import Constant, Covariance, Dense, Product, Reduced, Sum, map_rows
 from covary.covariance.branches import Expansion, Rearranged
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock

@@ -14,9 +14,18 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, plain_autograd, static_shape, values
-from covary._entry import keeps_settings
-from covary._tensors import broadcast_shapes, cast, converted, float64_device, identity_like, promoted, widened, widest
+from covary._runtime.capture import capturing, plain_autograd, static_shape, values
+from covary._runtime.entry import keeps_settings
+from covary._runtime.tensors import (
+    broadcast_shapes,
+    cast,
+    converted,
+    float64_device,
+    identity_like,
+    promoted,
+    widened,
+    widest,
+)
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.features import Nystrom
 from covary.covariance.low_rank import has_real_root, rank, split

@@ -5,7 +5,7 @@ from itertools import product
 
 from torch import Tensor
 
-from covary._capture import static_shape
+from covary._runtime.capture import static_shape
 
 
 def positions(batch: Sequence[int]) -> Iterator[tuple[int, ...]]:

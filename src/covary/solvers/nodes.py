@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import linalg
-from covary._capture import values
-from covary._checks import require_finite
-from covary._tensors import features, float64_device
+from covary._runtime.capture import values
+from covary._runtime.checks import require_finite
+from covary._runtime.tensors import features, float64_device
 from covary.covariance import Covariance
 from covary.covariance.interpolation import Axis, counting, gathered, sampled, scattered, square
 from covary.covariance.nodal import Nodal

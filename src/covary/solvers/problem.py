@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from covary._capture import plain_autograd
-from covary._checks import Check, run
+from covary._runtime.capture import plain_autograd
+from covary._runtime.checks import Check, run
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.grids import has_grid
 from covary.covariance.pairwise import Presence

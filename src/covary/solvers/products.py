@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import plain_autograd
-from covary._entry import keeps_settings
-from covary._tensors import broadcast_shapes, cast
+from covary._runtime.capture import plain_autograd
+from covary._runtime.entry import keeps_settings
+from covary._runtime.tensors import broadcast_shapes, cast
 from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
 from covary.covariance.branches import _rescales
 from covary.covariance.tasks import Kronecker

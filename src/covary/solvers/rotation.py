@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from covary import linalg
-from covary._capture import plain_autograd
-from covary._checks import require_finite
-from covary._tensors import broadcast_shapes, cast, converted, widest
+from covary._runtime.capture import plain_autograd
+from covary._runtime.checks import require_finite
+from covary._runtime.tensors import broadcast_shapes, cast, converted, widest
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.solvers.cholesky import Cholesky, FirstOrder

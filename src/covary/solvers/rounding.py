@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, values
-from covary._tensors import converted, widened
+from covary._runtime.capture import capturing, values
+from covary._runtime.tensors import converted, widened
 from covary.covariance import Covariance, Radial
 from covary.covariance.calls import KernelCall
 from covary.covariance.features import Mapped

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._tensors import converted, float64_device
+from covary._runtime.tensors import converted, float64_device
 from covary.covariance import Covariance, Reduced
 from covary.covariance.narrowed import Narrowed
 from covary.solvers.held import as_wide_as

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, from_numpy
 
 from covary import linalg
-from covary._capture import suits_numpy, unwatched
-from covary._entry import keeps_settings
-from covary._tensors import rounds_products
-from covary._workspace import product, spare
+from covary._runtime.capture import suits_numpy, unwatched
+from covary._runtime.entry import keeps_settings
+from covary._runtime.tensors import rounds_products
+from covary._runtime.workspace import product, spare
 from covary.covariance import Constant, Covariance, Diagonal, Product, Profile, Radial, Sum
 from covary.covariance.distance import by_differences, expandable_reach, moments_by_differences, vanishing
 from covary.errors import NotPSDError

@@ -1,7 +1,7 @@
 """A tall covariance as strips of rows, each small enough to stay in cache."""
 
-from covary._capture import plain_autograd
-from covary._tensors import float64_device, rounds_products
+from covary._runtime.capture import plain_autograd
+from covary._runtime.tensors import float64_device, rounds_products
 from covary.covariance import Covariance
 from covary.covariance.tiling import Tiling, entries_in_cache, spans
 

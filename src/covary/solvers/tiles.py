@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from covary._workspace import copied
+from covary._runtime.workspace import copied
 from covary.covariance import Covariance, Dense, require_room
 from covary.covariance.adjoints import Gradients, is_closed_form
 from covary.covariance.tiling import Tiling, entries_in_cache, spans

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import linalg
-from covary._capture import values
-from covary._tensors import cast, float64_device, identity_like
+from covary._runtime.capture import values
+from covary._runtime.tensors import cast, float64_device, identity_like
 from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
 from covary.solvers.held import as_wide_as, held, hold
 from covary.solvers.protocol import Conditional

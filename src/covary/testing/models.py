@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covary import settings
-from covary._tensors import as_points
+from covary._runtime.tensors import as_points
 from covary.deploy import export, freeze
 from covary.errors import NanError, ShapeError
 from covary.inspection import inspect

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import kernels, likelihoods, settings, variational
-from covary._tensors import as_points
+from covary._runtime.tensors import as_points
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.models import ApproximateGP, ExactGP
 from covary.solvers import Cholesky, Solver

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import _randomness
+from covary._runtime import randomness
 
 
 class ConformanceError(AssertionError):
@@ -58,7 +58,7 @@ def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
 
 def seeded(function: Callable[..., Any], *args: Any) -> Any:
     """The result under a fixed seed, with torch's generators left as they were."""
-    with _randomness.seeded(0, *_randomness.accelerators_in_use()):
+    with randomness.seeded(0, *randomness.accelerators_in_use()):
         return function(*args)
 
 

@@ -20,11 +20,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import _group
-from covary._files import CHECKPOINT, replacing, require_replaceable
+from covary._runtime import processes
+from covary._runtime.files import CHECKPOINT, replacing, require_replaceable
 from covary.errors import CheckpointError
+from covary.training.distributed.job import first_difference
 from covary.training.earlier_objectives import as_first_stored
-from covary.training.processes import first_difference
 from covary.training.state import State, digest, fixed_values, held, known_noise, structure, untrained
 
 _FORMAT, _VERSION = "covary checkpoint", 1
@@ -42,13 +42,13 @@ class Checkpoint:
             return
         if not interval >= 0:
             raise ValueError(f"checkpoint_every is a number of seconds, so it cannot be {interval}.")
-        first, data = _group.current()[0] == 0, b""
+        first, data = processes.current()[0] == 0, b""
         if first:
             if (target := self.path.resolve()).is_file():
                 data = target.read_bytes()
                 self.fits = self._decoded(data)
             require_replaceable(self.path, CHECKPOINT)
-        data = _group.gather(_from_bytes(data))[0].numpy().tobytes()
+        data = processes.gather(_from_bytes(data))[0].numpy().tobytes()
         if data and not first:
             self.fits = self._decoded(data)
 
@@ -63,19 +63,19 @@ class Checkpoint:
             return
         self.position += 1
         tensors = [*data, *known_noise(trained)]
-        shards = _group.gather_values(digest(tensors))
+        shards = processes.gather_values(digest(tensors))
         identity = {
             "other options": options | {"the number of processes": len(shards)},
             "another model": structure(trained),
             "other data": {f"the data of process {rank}": shard for rank, shard in enumerate(shards)},
-            "a model with other fixed values": _group.gather_values(fixed_values(trained))[0],
+            "a model with other fixed values": processes.gather_values(fixed_values(trained))[0],
         }
         self.trained, self.initial = trained, untrained(trained)
         if self.position == len(self.fits):
             self.fits.append({"identity": identity, "state": None})
         stored = self.fits[self.position]["identity"]
         if self.is_from_first_release:
-            earlier = _group.gather_values(digest(as_first_stored(tensors, trained)))
+            earlier = processes.gather_values(digest(as_first_stored(tensors, trained)))
             if earlier == [*stored["other data"].values()]:
                 stored["other data"] = identity["other data"]
         for what, now in identity.items():
@@ -98,7 +98,7 @@ class Checkpoint:
             changed |= _differing(stored, untrained(self.trained, other))
         shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (held(self.trained), state)]
         names = sorted(_differing(*shapes) | (_differing(stored, untrained(self.trained)) - changed))
-        if names := _group.gather_values(names)[0]:  # the other processes take rank 0's values
+        if names := processes.gather_values(names)[0]:  # the other processes take rank 0's values
             raise self.mismatch("a model with other fixed values", _as_the_user_names_it(names[0]))
 
     def _changed(self) -> set[str]:
@@ -125,10 +125,10 @@ class Checkpoint:
         if self.path is None or self.position < len(self.fits) - 1:
             return
         due = torch.tensor(last or time.monotonic() - self.written >= self.interval, device="cpu")
-        _group.follow_first([due])
+        processes.follow_first([due])
         if due:
             self.fits[self.position] |= {"state": state(), "changed": sorted(self._changed()), "notes": notes()}
-            if _group.current()[0] == 0:
+            if processes.current()[0] == 0:
                 self._write(self.path)
             self.written = time.monotonic()
 
@@ -137,7 +137,7 @@ class Checkpoint:
 
             def stored(tensor: Tensor) -> dict[str, Any]:
                 name = f"tensors/{len(archive.filelist)}"
-                archive.writestr(name, _group.as_bytes(tensor).cpu().numpy().tobytes())
+                archive.writestr(name, processes.as_bytes(tensor).cpu().numpy().tobytes())
                 return {"$tensor": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
 
             contents = {"format": _FORMAT, "version": _VERSION, "fits": self.fits}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import kernels, variational
-from covary._overrides import is_built_in
+from covary._runtime.overrides import is_built_in
 from covary.kernels.derivatives import _WithDerivatives
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
 from covary.likelihoods.noise_models import FixedGaussianNoise

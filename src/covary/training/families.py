@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._tensors import as_points
+from covary._runtime.tensors import as_points
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.likelihoods import Likelihood

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import _group, linalg, settings
-from covary._entry import entry_point
-from covary._randomness import seeded
+from covary import linalg, settings
+from covary._runtime import processes
+from covary._runtime.entry import entry_point
+from covary._runtime.randomness import seeded
 from covary.errors import CheckpointError, GPInputWarning
 from covary.likelihoods import Likelihood
 from covary.likelihoods.missing import nan_policy
@@ -32,12 +33,12 @@ from covary.models.deep_gps import DeepGP
 from covary.models.gplvm import BayesianGPLVM
 from covary.training.checkpoints import Checkpoint
 from covary.training.coordinates import allowed_range
+from covary.training.distributed.job import OPT_OUT, joined, require_alike, same_everywhere
+from covary.training.distributed.shards import Rows, divided
 from covary.training.families import call_on_two_rows, count_rows, default_objective, descent_for, variational_part
 from covary.training.lbfgs import Outcome
-from covary.training.processes import OPT_OUT, joined, require_alike, same_everywhere
 from covary.training.promotion import promote
 from covary.training.search import Search
-from covary.training.shards import Rows, divided
 from covary.training.state import follow_first, leave_inference_mode, structure
 from covary.training.stochastic import NO_DATA, Descent
 from covary.training.undo import Undo
@@ -113,14 +114,14 @@ def fit(
             models take a shard of the data each, and Vecchia models all of it.
     """
     with joined(model) if distributed else nullcontext(), _undone_if_refused(checkpoint, model, likelihood, objective):
-        if _group.current()[1] > 1:
+        if processes.current()[1] > 1:
             require_alike("their options", {"whether to checkpoint": checkpoint is not None})
         members, with_data = _members(model), any(given is not None for given in (x, y, likelihood))
         if isinstance(model, IndependentModelList) and (with_data or objective is not None):
             raise TypeError("The members of a list hold their own data and likelihoods: call fit(model).")
         options = _Options(restarts, max_iterations, tolerance, batch_size, learning_rate, seed, len(members))
         kept, reports = Checkpoint(checkpoint, checkpoint_every), []
-        hidden = True if _group.current()[0] else None if progress is None else not progress
+        hidden = True if processes.current()[0] else None if progress is None else not progress
         for member in members:
             began, gp = time.perf_counter(), _variational_gp(member)
             search: Search | Descent
@@ -216,7 +217,7 @@ def _begin(
     if not checkpoint.began_with(trained):  # a fit goes on in the dtype that it began in
         promote(trained, data, call)
     options = {name: repr(value) for name, value in options.items()}
-    if _group.current()[1] > 1:
+    if processes.current()[1] > 1:
         require_alike("their options", options)
         require_alike("their models", structure(trained))
     checkpoint.begin(trained, data, options)
@@ -266,14 +267,14 @@ def _fit_variational(
     if not same_everywhere(data):
         if isinstance(model, BayesianGPLVM):
             raise ValueError(f"A GPLVM has parameters for each row, so give each process all the data.\n{OPT_OUT}")
-        total = sum(_group.gather_values(count))
+        total = sum(processes.gather_values(count))
         if getattr(getattr(objective, "base_mll", objective), "num_data", None) == count != total:
             raise ValueError(f"The objective's num_data must count all {total} rows, not this shard's {count}.")
     objective = _variational_objective(model, gp, objective, likelihood, max(total, 1))
     trained = torch.nn.ModuleList([objective, model]).train()
     try:
         _begin(trained, data, asdict(options), checkpoint, partial(call_on_two_rows, model, x))
-        with seeded(options.seed + _group.current()[0], y.device):
+        with seeded(options.seed + processes.current()[0], y.device):
             descent = descent_for(model)(model, objective, x, y, options.batch_size, bar, checkpoint, total)
             outcome = descent.run(options.max_iterations, options.tolerance, options.learning_rate)
     finally:

@@ -6,8 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from covary._posterior.pairing import FORWARD_ERRORS
 from covary.distributions import MultivariateNormal
+from covary.posterior.pairing import FORWARD_ERRORS
 
 _PROBES, _HALVINGS = 16, 16
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from covary._overrides import has_custom_call
-from covary._tensors import identity_like, widened
+from covary._runtime.overrides import has_custom_call
+from covary._runtime.tensors import identity_like, widened
 from covary.errors import NotPSDError
 from covary.variational import (
     CholeskyVariationalDistribution,

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from covary._randomness import forked
+from covary._runtime.randomness import forked
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.training.jitter import has_default_jitter, trains_q
 from covary.training.state import held

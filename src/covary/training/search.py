@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import _group, settings
-from covary._tensors import widened_where_it_is
+from covary import settings
+from covary._runtime import processes
+from covary._runtime.tensors import widened_where_it_is
 from covary.errors import NanError
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ExactGP
 from covary.solvers import Solver
 from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.coordinates import Coordinates
+from covary.training.distributed.shards import Sample
 from covary.training.earlier_objectives import exact_may_differ
 from covary.training.lbfgs import Outcome, Progress, minimise, no_history
-from covary.training.shards import Sample
 from covary.training.start import Start
 from covary.training.state import State, follow_first, restore, snapshot
 from covary.training.stochastic import BAD_STEP
@@ -57,7 +58,7 @@ class Search:
 
     def _value(self) -> Tensor:
         value = self.objective(self.model(*self.inputs), self.targets, *self.params).sum()
-        _group.follow_first([value])  # machines may round differently, and must decide alike
+        processes.follow_first([value])  # machines may round differently, and must decide alike
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors and the scale of the data.")
         return value
@@ -81,7 +82,7 @@ class Search:
             prepare()
             return self._evaluate()
 
-        return _group.attempt(action, BAD_STEP)
+        return processes.attempt(action, BAD_STEP)
 
     def run(self, restarts: int, max_iterations: int, tolerance: float, seed: int, sample: Sample | None) -> Outcome:
         """The start is taken from the ``sample``, or else from the model's own data."""
@@ -151,12 +152,12 @@ class Search:
         if value is None:
             return None
         gradient = self.space.gradient(value, point)
-        _group.add_up([gradient])
+        processes.add_up([gradient])
         if not gradient.isfinite().all():
             return None
         if value.item() >= self.best:
             self.best_point = point
-        return -value.item(), gradient / -_group.current()[1]
+        return -value.item(), gradient / -processes.current()[1]
 
     # Checkpoints. These names are stored in files.
 
@@ -203,7 +204,7 @@ class Search:
         value = None
         for state in saved["opening"]:
             restore(self.objective, state)
-            value = _group.attempt(self._value, BAD_STEP)
+            value = processes.attempt(self._value, BAD_STEP)
         if saved["first_value"] is not None and not _is_close(
             value, saved["first_value"], tolerance_for(self.objective)
         ):
@@ -212,7 +213,7 @@ class Search:
             return True
         # A change to forward may not show at the start, where a weight can be zero. Rounding is larger at the best.
         restore(self.objective, saved["best_state"])
-        return _is_close(_group.attempt(self._value, BAD_STEP), saved["best"], 1e-4)
+        return _is_close(processes.attempt(self._value, BAD_STEP), saved["best"], 1e-4)
 
 
 def _is_close(value: Tensor | None, stored: float, tolerance: float) -> bool:

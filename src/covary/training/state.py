@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import _group
+from covary._runtime import processes
 from covary.constraints import Interval
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.priors import Prior
@@ -52,15 +52,15 @@ def restore(root: torch.nn.Module, state: State) -> None:
 
 def follow_first(root: torch.nn.Module) -> None:
     """Take rank 0's parameters and buffers."""
-    if _group.current()[1] > 1:
-        _group.follow_first([*held(root).values()])
+    if processes.current()[1] > 1:
+        processes.follow_first([*held(root).values()])
 
 
 def digest(tensors: Iterable[Tensor], description: Any = None) -> str:
     found = hashlib.sha256(json.dumps(description).encode())
     for tensor in tensors:
         found.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        found.update(_group.as_bytes(tensor).cpu().numpy().data)
+        found.update(processes.as_bytes(tensor).cpu().numpy().data)
     return found.hexdigest()
 
 

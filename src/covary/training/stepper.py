@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from covary import _group
-from covary._checks import all_finite
-from covary._randomness import forked
+from covary._runtime import processes
+from covary._runtime.checks import all_finite
+from covary._runtime.randomness import forked
 from covary.errors import NanError
 from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls import VariationalELBO
@@ -67,7 +67,7 @@ class Stepper:
                 with torch.no_grad(), forked(points.device):
                     step = self.scales[id(points)] = inducing_step(gp._prior, points.detach())
                 restore(gp, state)
-                _group.follow_first([step])
+                processes.follow_first([step])
 
     def slow_down(self, afresh: bool) -> None:
         self.natural_rate *= _SLOWDOWN

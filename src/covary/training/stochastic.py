@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import _group, settings
-from covary._checks import masking, require_finite, require_one_device
-from covary._overrides import runs_no_user_code
-from covary._randomness import generators, seeded
+from covary import settings
+from covary._runtime import processes
+from covary._runtime.checks import masking, require_finite, require_one_device
+from covary._runtime.overrides import runs_no_user_code
+from covary._runtime.randomness import generators, seeded
 from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, NotPSDError, OutOfBoundsError, ShapeError
@@ -27,11 +28,11 @@ from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
 from covary.models.exact_gp import checked_inputs
 from covary.training.checkpoints import Checkpoint, tolerance_for
+from covary.training.distributed.job import average_gradients, concatenated
 from covary.training.earlier_objectives import variational_differs
 from covary.training.jitter import scale_jitter
 from covary.training.lbfgs import Outcome
 from covary.training.natural_steps import held_by_roots
-from covary.training.processes import average_gradients, concatenated
 from covary.training.start import Start
 from covary.training.state import State, follow_first, restore, snapshot
 from covary.training.stepper import Stepper
@@ -122,7 +123,7 @@ class Descent:
             raise ShapeError(f"y has shape {tuple(y.shape)}. Flatten that column with .squeeze(-1).")
         self.axis = -2 if y.shape[-1] != self.count or (several and y.shape[-2:-1] == (self.count,)) else -1
         self.batches = math.ceil(total / batch_size)
-        rank, size = _group.current()
+        rank, size = processes.current()
         self.share = range(rank, total, size) if size <= total == self.count else range(self.count)
         self.evaluations, self.best = 0, -math.inf
 
@@ -222,7 +223,7 @@ class Descent:
             self.best = average_gradients([], first, len(self.share))
             follow_first(self.trained)
             scales = {key: scale.clone() for key, scale in scales.items()}
-            _group.follow_first([*scales.values()])
+            processes.follow_first([*scales.values()])
         with held_by_roots(self.gp._strategies()):
             self.best_state, self.course = snapshot(self.trained), _Course()
             self.learned = [p for p in self.trained.parameters() if p.requires_grad]
@@ -249,7 +250,7 @@ class Descent:
             if not course.found:  # or else it is resumed within a round, with that round's steps
                 self.stepper.follow_the_prior()
             with settings._held_jitter(added := {0.0}):
-                saved, result = None, _group.attempt(partial(self._round, batches), BAD_STEP)
+                saved, result = None, processes.attempt(partial(self._round, batches), BAD_STEP)
             course.steps, course.found = course.steps + len(batches), []
             self._back_off() if result is None else self._judge(*result, max(added), tolerance)
         self.checkpoint.offer(self._state, last=True, notes=self._notes)
@@ -295,7 +296,7 @@ class Descent:
 
     def _set_random_state(self, saved: list[list[Tensor]]) -> None:
         for generator, by_rank in zip(generators(self.y.device), saved, strict=False):
-            generator.set_state(by_rank[_group.current()[0]])
+            generator.set_state(by_rank[processes.current()[0]])
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -305,8 +306,8 @@ class Descent:
             "best_state": self.best_state,
             "model": snapshot(self.trained),
             "stepper": self.stepper.state(),
-            "shuffled_from": [_group.gather(state) for state in self.shuffled_from],
-            "random": [_group.gather(state) for state in self._random_state()],
+            "shuffled_from": [processes.gather(state) for state in self.shuffled_from],
+            "random": [processes.gather(state) for state in self._random_state()],
         }
 
     def _notes(self) -> dict[str, Any]:
@@ -319,7 +320,7 @@ class Descent:
     @torch.no_grad()
     def _probe(self, seed: int) -> list[Tensor] | None:
         """The objective and q(f) at a few fixed rows, on rank 0, which tell this model's code from another's."""
-        if _group.current()[0]:
+        if processes.current()[0]:
             return None
         rows = torch.arange(0, self.count, math.ceil(self.count / _PROBE_ROWS), device=self.x.device)
         state = snapshot(self.trained)
@@ -355,10 +356,10 @@ class Descent:
         notes, strategies = self.checkpoint.notes, self._all_strategies()
         for strategy, jitter in zip(strategies, notes.get("jitters", [None] * len(strategies)), strict=True):
             strategy._fitted_jitter = jitter
-        if notes.get("probe") and not _group.gather_values(self._gives(notes["probe"], notes["device"]))[0]:
+        if notes.get("probe") and not processes.gather_values(self._gives(notes["probe"], notes["device"]))[0]:
             raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
         corrected = variational_differs(self.trained, self.objective.likelihood, self.axis == -2)
-        if self.checkpoint.is_from_first_release and any(_group.gather_values(corrected)):
+        if self.checkpoint.is_from_first_release and any(processes.gather_values(corrected)):
             self.best_state = snapshot(self.trained)
             return False
         self.course, self.evaluations = _Course(**saved["course"]), saved["evaluations"]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from covary._tensors import as_points, features
+from covary._runtime.tensors import as_points, features
 from covary.covariance.interpolation import crossed, gathered, scattered, stencil
 from covary.kernels.grid import convert_legacy_grid, positions, within
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._checks import require_finite
-from covary._tensors import as_points, promoted
+from covary._runtime.checks import require_finite
+from covary._runtime.tensors import as_points, promoted
 from covary.errors import ShapeError
 
 __all__ = ["NNUtil"]

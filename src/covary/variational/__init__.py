@@ -1,6 +1,6 @@
 """Variational inference: a distribution over inducing values, and a strategy that carries it to other points."""
 
-from covary._aliases import alias_modules
+from covary._runtime.aliases import alias_modules
 from covary.variational.ciq import CiqVariationalStrategy
 from covary.variational.decoupled import BatchDecoupledVariationalStrategy, OrthogonallyDecoupledVariationalStrategy
 from covary.variational.distributions import (

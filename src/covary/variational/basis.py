@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import plain_autograd
-from covary._entry import keeps_settings
-from covary._tensors import converted
-from covary._workspace import copied, moved
+from covary._runtime.capture import plain_autograd
+from covary._runtime.entry import keeps_settings
+from covary._runtime.tensors import converted
+from covary._runtime.workspace import copied, moved
 from covary.linalg import panels
 
 

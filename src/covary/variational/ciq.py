@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import plain_autograd
-from covary._tensors import converted
+from covary._runtime.capture import plain_autograd
+from covary._runtime.tensors import converted
 from covary.variational.inducing import _WhitenedStrategy
 from covary.variational.natural import NaturalVariationalDistribution
 from covary.variational.projection import Factored, Whitened

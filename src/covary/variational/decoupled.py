@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
-from covary._overrides import is_overridden
-from covary._posterior.pairing import join
-from covary._tensors import as_points, converted
+from covary._runtime.capture import static_shape
+from covary._runtime.overrides import is_overridden
+from covary._runtime.tensors import as_points, converted
 from covary.covariance import Covariance, Diagonal
 from covary.distributions import MultivariateNormal
+from covary.posterior.pairing import join
 from covary.variational.distributions import DeltaVariationalDistribution, _VariationalDistribution
 from covary.variational.inducing import VariationalStrategy, _InducingStrategy
 from covary.variational.neighbours import NNVariationalStrategy

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._overrides import warn_of_unknown
+from covary._runtime.overrides import warn_of_unknown
 from covary.covariance import Covariance, Diagonal, Root, Span
 from covary.distributions import Delta, MultivariateNormal
 from covary.module import Module

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing
-from covary._tensors import as_points, features
+from covary._runtime.capture import capturing
+from covary._runtime.tensors import as_points, features
 from covary.covariance import Covariance
 from covary.covariance.grids import Gathered
 from covary.covariance.interpolation import crossed, gathered, stencil

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from covary import linalg, settings
-from covary._capture import capturing, faking, plain_autograd, static_shape, uncaptured, values
-from covary._checks import require_finite
-from covary._overrides import is_overridden
-from covary._posterior.pairing import FORWARD_ERRORS, join
-from covary._tensors import as_points, converted, identity_like, widened
+from covary._runtime.capture import capturing, faking, plain_autograd, static_shape, uncaptured, values
+from covary._runtime.checks import require_finite
+from covary._runtime.overrides import is_overridden
+from covary._runtime.tensors import as_points, converted, identity_like, widened
 from covary.covariance import Covariance, Dense, Diagonal, Triangular, as_covariance
 from covary.covariance.narrowed import Narrowed
 from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import NotPSDError, OldVersionWarning
+from covary.posterior.pairing import FORWARD_ERRORS, join
 from covary.solvers import Conditional
 from covary.solvers.host import placed
 from covary.solvers.rounding import in_float64

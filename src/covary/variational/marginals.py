@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._entry import keeps_settings
-from covary._tensors import cast, converted
-from covary._workspace import copied, empty, moved, product, times
+from covary._runtime.entry import keeps_settings
+from covary._runtime.tensors import cast, converted
+from covary._runtime.workspace import copied, empty, moved, product, times
 from covary.covariance import Covariance, Root, Span
 from covary.covariance.leaves import Leaf
 from covary.linalg import panels

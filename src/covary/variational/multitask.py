@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape
-from covary._lookup import looked_up
-from covary._overrides import call_with_hooks
-from covary._tensors import as_points
+from covary._runtime.capture import static_shape
+from covary._runtime.overrides import call_with_hooks
+from covary._runtime.tensors import as_points
+from covary.covariance.task_lookup import looked_up
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import ShapeError

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._overrides import warn_of_unknown
-from covary._tensors import widened
+from covary._runtime.overrides import warn_of_unknown
+from covary._runtime.tensors import widened
 from covary.distributions import MultivariateNormal
 from covary.errors import NotPSDError
 from covary.variational.distributions import KEYWORDS, LowerRoot, _VariationalDistribution, lower_root

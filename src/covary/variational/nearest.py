@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, static_shape, transforming
-from covary._entry import keeps_settings
-from covary._tensors import broadcast_shapes, converted, features, widened
+from covary._runtime.capture import capturing, static_shape, transforming
+from covary._runtime.entry import keeps_settings
+from covary._runtime.tensors import broadcast_shapes, converted, features, widened
 from covary.covariance import Pairs, squared_distance
 
 _BLOCK_ENTRIES = 2**18

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._binding import Snapshot, held_tensors
-from covary._capture import capturing, plain_autograd, static_shape
-from covary._checks import require_finite
-from covary._overrides import is_overridden
-from covary._tensors import broadcast_shapes, constant, converted, features, float64_device, identity_mask
+from covary._runtime.binding import Snapshot, held_tensors
+from covary._runtime.capture import capturing, plain_autograd, static_shape
+from covary._runtime.checks import require_finite
+from covary._runtime.overrides import is_overridden
+from covary._runtime.tensors import broadcast_shapes, constant, converted, features, float64_device, identity_mask
 from covary.covariance import Covariance, Diagonal, map_blocks
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.variational.distributions import MeanFieldVariationalDistribution, _VariationalDistribution

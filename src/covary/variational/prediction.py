@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._binding import held_tensors
-from covary._overrides import runs_no_user_code
-from covary._posterior import Conditioning, Posterior, PosteriorCache
-from covary._posterior.pairing import Route, choose_route
-from covary._tensors import as_points
+from covary._runtime.binding import held_tensors
+from covary._runtime.overrides import runs_no_user_code
+from covary._runtime.tensors import as_points
 from covary.covariance import Diagonal
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.posterior import Conditioning, Posterior, PosteriorCache
+from covary.posterior.pairing import Route, choose_route
 from covary.solvers import Conditional
 from covary.variational.strategy import _VariationalStrategy
 

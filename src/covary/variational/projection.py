@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import plain_autograd, values
-from covary._tensors import cast, converted, float64_device
-from covary._workspace import times
+from covary._runtime.capture import plain_autograd, values
+from covary._runtime.tensors import cast, converted, float64_device
+from covary._runtime.workspace import times
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.covariance.reduced import Reduction
 from covary.covariance.tiling import assembled

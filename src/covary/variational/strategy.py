@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, faking, static_shape, uncaptured
-from covary._checks import require_finite, require_one_device
-from covary._overrides import call_with_hooks, has_hooks, is_overridden, refuse_overrides
-from covary._randomness import forked
-from covary._tensors import as_points, broadcast_shapes
+from covary._runtime.capture import capturing, faking, static_shape, uncaptured
+from covary._runtime.checks import require_finite, require_one_device
+from covary._runtime.overrides import call_with_hooks, has_hooks, is_overridden, refuse_overrides
+from covary._runtime.randomness import forked
+from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance
 from covary.distributions import Delta, MultivariateNormal
 from covary.errors import ShapeError

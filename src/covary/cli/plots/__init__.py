@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
-from covary._files import replacing
+from covary._runtime.files import replacing
 from covary.cli.outputs import PLOTS
 from covary.cli.plots.checks import checks
 from covary.cli.plots.curves import curves, levels

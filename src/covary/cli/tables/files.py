@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from covary._files import naming
+from covary._runtime.files import naming
 from covary.cli.tables.options import Limits, limit
 from covary.errors import TableError
 

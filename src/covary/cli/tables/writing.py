@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from covary._files import FileKind, replacing
+from covary._runtime.files import FileKind, replacing
 from covary.cli.tables.cells import ANY_NUMBER, matching
 from covary.cli.tables.names import distinct, key
 from covary.cli.tables.numbers import plain

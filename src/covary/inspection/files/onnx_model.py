@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from covary._extras import require
+from covary._runtime.extras import require
 from covary.inspection.files.archive import Unreadable
 from covary.inspection.flow import Flow
 from covary.inspection.report import Operation, Report, Value

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._binding import walk
-from covary._capture import capturing
-from covary._posterior.pairing import FORWARD_ERRORS
-from covary._tensors import as_points
+from covary._runtime.binding import walk
+from covary._runtime.capture import capturing
+from covary._runtime.tensors import as_points
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputable
 from covary.errors import ShapeError
@@ -21,6 +20,7 @@ from covary.likelihoods import Likelihood
 from covary.models.approximate_gp import ApproximateGP, HoldsStrategies
 from covary.models.deep_gps.folding import can_fold, folded
 from covary.models.deep_gps.outputs import LayerMultitaskNormal, LayerNormal, fixed_draws, marginal_draws
+from covary.posterior.pairing import FORWARD_ERRORS
 from covary.variational import _VariationalStrategy
 
 _FROZEN_SAMPLES = 32  # their error is the same at every call, so it cannot be averaged away

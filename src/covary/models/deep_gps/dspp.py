@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from covary._capture import capturing
+from covary._runtime.capture import capturing
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.models.deep_gps.deep_gp import DeepGP, DeepGPLayer

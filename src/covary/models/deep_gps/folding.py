@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from covary._posterior.pairing import Route, choose_route
-from covary._randomness import forked
+from covary._runtime.randomness import forked
 from covary.covariance import Covariance, Leaf, Span, Stack
 from covary.distributions import MultivariateNormal
 from covary.models.approximate_gp import ApproximateGP
+from covary.posterior.pairing import Route, choose_route
 from covary.variational import UnwhitenedVariationalStrategy, VariationalStrategy
 
 

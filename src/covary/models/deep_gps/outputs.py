@@ -11,7 +11,7 @@ from typing import Self
 
 from torch import Tensor
 
-from covary._capture import static_shape
+from covary._runtime.capture import static_shape
 from covary.covariance import Covariance
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.likelihoods.draws import base_samples

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._capture import capturing
-from covary._memory import require_memory
-from covary._tensors import broadcast_shapes, cast, widest
+from covary._runtime.capture import capturing
+from covary._runtime.memory import require_memory
+from covary._runtime.tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, OnRequest, map_blocks
 from covary.covariance.reduced import floored
 from covary.solvers.held import keeping_only

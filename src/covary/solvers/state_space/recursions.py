@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from covary._extras import require
+from covary._runtime.extras import require
 
 numba = require("numba", "state-space", "The StateSpace solver")
 

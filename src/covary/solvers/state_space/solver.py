@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._capture import plain_autograd
-from covary._checks import require_finite
-from covary._extras import require
-from covary._tensors import broadcast_shapes
+from covary._runtime.capture import plain_autograd
+from covary._runtime.checks import require_finite
+from covary._runtime.extras import require
+from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, Radial
 from covary.solvers.implicit import ImplicitSolver, condition_by_density
 from covary.solvers.members import at, positions

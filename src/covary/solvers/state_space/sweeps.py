@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._memory import require_memory
+from covary._runtime.memory import require_memory
 from covary.errors import NotPSDError
 from covary.solvers.state_space.system import System
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._tensors import broadcast_shapes
+from covary._runtime.tensors import broadcast_shapes
 from covary.solvers.state_space.terms import Term
 
 

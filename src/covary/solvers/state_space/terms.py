@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, values
+from covary._runtime.capture import capturing, values
 from covary.covariance import Constant, Covariance, Diagonal, Expansion, Formula, Product, Radial, Rearranged, Sum
 from covary.covariance.pairwise import Presence
 from covary.covariance.provenance import is_same_feature

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import _group, linalg
-from covary._capture import plain_autograd, static_shape
-from covary._entry import keeps_settings
+from covary import linalg
+from covary._runtime import processes
+from covary._runtime.capture import plain_autograd, static_shape
+from covary._runtime.entry import keeps_settings
 from covary.covariance import Covariance
 from covary.solvers.vecchia.gathering import among, block_size, by_point
 
@@ -45,7 +46,7 @@ class _Sum(torch.autograd.Function):
         value, device = tensors[0].new_zeros(()), tensors[0].device
         totals = [torch.zeros_like(t) if with_grad and t.requires_grad else None for t in tensors]
         step = block_size(blocks.shape[-1], device)
-        with _group.summing([value, *(total for total in totals if total is not None)]), torch.enable_grad():
+        with processes.summing([value, *(total for total in totals if total is not None)]), torch.enable_grad():
             for start in range(0, len(blocks), step):
                 value += _conditionals(covariance, tensors, totals, blocks[start : start + step].to(device).long())
         ctx.covariance, ctx.blocks, ctx.tensors, ctx.totals = covariance, blocks, tensors, totals

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from covary._capture import uncaptured, untransformed, values
+from covary._runtime.capture import uncaptured, untransformed, values
 from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
 from covary.covariance.pairwise import Presence
 from covary.solvers.members import at

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._checks import require_finite
+from covary._runtime.checks import require_finite
 from covary.covariance import Covariance, Formula, Pairs, Pairwise, Radial, Root, Zero, matching
 
 _STEPS = 4  # for each doubling. Weights are rounded, so that training seldom has to search again.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._capture import capturing, plain_autograd, static_shape, values
-from covary._tensors import broadcast_shapes, cast, widest
+from covary._runtime.capture import capturing, plain_autograd, static_shape, values
+from covary._runtime.tensors import broadcast_shapes, cast, widest
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary import _group
-from covary._capture import uncaptured
-from covary._tensors import broadcast_shapes, cast_to, widest
+from covary._runtime import processes
+from covary._runtime.capture import uncaptured
+from covary._runtime.tensors import broadcast_shapes, cast_to, widest
 from covary.covariance import Covariance
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.implicit import as_float64
@@ -100,7 +100,7 @@ class Vecchia(Solver):
         return head + plan.weight * sum_of_conditionals(covariance, residual, plan.blocks)
 
     def _plan(self, covariance: Covariance, position: tuple[int, ...]) -> _Plan:
-        plan, group, count = self._plans.get(position), _group.current(), covariance.shape[-1]
+        plan, group, count = self._plans.get(position), processes.current(), covariance.shape[-1]
         plan = plan if plan is not None and (len(plan.points), plan.group) == (count, group) else None
         if plan is not None and self._holds:
             return plan

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, static_shape
+from covary._runtime.capture import capturing, static_shape
 from covary.errors import ShapeError
 
 _WITHOUT_FLOAT64 = frozenset({"mps"})

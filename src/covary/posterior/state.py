@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from covary import settings
-from covary._binding import user_classes, walk
-from covary._capture import own_type
-from covary._posterior.conditioning import Conditioning
+from covary._runtime.binding import user_classes, walk
+from covary._runtime.capture import own_type
 from covary.module import Module
+from covary.posterior.conditioning import Conditioning
 
 Key = tuple[Any, ...]
 """A module's path, an attribute's name, and any positions in it. What is not in a module has None for its path."""

@@ -13,17 +13,17 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import has_torch_function
 
 from covary import settings
-from covary._binding import Snapshot, descendants, held_tensors, holding
-from covary._capture import capturing, transforming, untransformed
-from covary._entry import entry_point
-from covary._posterior.conditioning import Conditioning
-from covary._posterior.gradients import Link, Pinned, Read, Recomputed, Reuse, with_gradients
-from covary._posterior.operands import ReplaceOperands
-from covary._posterior.posterior import Posterior
-from covary._posterior.state import Key, State
-from covary._posterior.witness import Witness
+from covary._runtime.binding import Snapshot, descendants, held_tensors, holding
+from covary._runtime.capture import capturing, transforming, untransformed
+from covary._runtime.entry import entry_point
 from covary.distributions import MultivariateNormal
 from covary.module import without_graph
+from covary.posterior.conditioning import Conditioning
+from covary.posterior.gradients import Link, Pinned, Read, Recomputed, Reuse, with_gradients
+from covary.posterior.operands import ReplaceOperands
+from covary.posterior.posterior import Posterior
+from covary.posterior.state import Key, State
+from covary.posterior.witness import Witness
 
 
 @dataclass

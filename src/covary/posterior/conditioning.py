@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from covary._posterior.posterior import Posterior
 from covary.distributions import MultivariateNormal
+from covary.posterior.posterior import Posterior
 
 
 @dataclass

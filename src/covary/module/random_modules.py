@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from covary._binding import descendants, held_tensors, walk
-from covary._capture import capturing, static_shape, uncaptured
-from covary._tensors import broadcast_shapes
+from covary._runtime.binding import descendants, held_tensors, walk
+from covary._runtime.capture import capturing, static_shape, uncaptured
+from covary._runtime.tensors import broadcast_shapes
 from covary.constraints import Interval
 from covary.distributions.base import Distribution, load_pyro
 from covary.errors import OutOfBoundsError, ShapeError

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform
 
-from covary._binding import descendants, user_classes
-from covary._posterior.state import State
+from covary._runtime.binding import descendants, user_classes
+from covary.posterior.state import State
 
 _LIBRARIES = {"covary", "torch", "math"}
 _VALUES = (Tensor, numbers.Number, str, type(None), enum.Enum, torch.dtype, torch.device)

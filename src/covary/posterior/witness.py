@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import plain_autograd, uncaptured, values
-from covary._posterior.conditioning import Conditioning
-from covary._posterior.guarded import Guarded
-from covary._posterior.operands import RecordOperands
-from covary._posterior.pairing import FORWARD_ERRORS
-from covary._randomness import seeded
+from covary._runtime.capture import plain_autograd, uncaptured, values
+from covary._runtime.randomness import seeded
 from covary.covariance import Covariance
 from covary.covariance.calls import KernelCall
 from covary.distributions import MultivariateNormal
+from covary.posterior.conditioning import Conditioning
+from covary.posterior.guarded import Guarded
+from covary.posterior.operands import RecordOperands
+from covary.posterior.pairing import FORWARD_ERRORS
 
 _SPACED_ROWS, _ROWS, _CATEGORIES, _COLUMNS = 4, 16, 256, 64
 _ROUNDING = 16  # in units of the last place: the same arithmetic can round otherwise on another number of threads

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from covary import settings, solvers
-from covary._binding import Snapshot, held_tensors, holding
-from covary._capture import capturing, static_shape
-from covary._checks import require_finite, require_one_device
-from covary._posterior.pairing import Forward, Route, choose_route, joined, paired
-from covary._tensors import broadcast_shapes, cast, float64_device
+from covary._runtime.binding import Snapshot, held_tensors, holding
+from covary._runtime.capture import capturing, static_shape
+from covary._runtime.checks import require_finite, require_one_device
+from covary._runtime.tensors import broadcast_shapes, cast, float64_device
 from covary.covariance import Anchor, Formula, NotPairable, OnRequest, Pairs, map_blocks
 from covary.covariance.grids import laying_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
+from covary.posterior.pairing import Forward, Route, choose_route, joined, paired
 from covary.solvers.compressed import compressed
 from covary.solvers.host import conditioned
 from covary.solvers.implicit import condition_by_solves

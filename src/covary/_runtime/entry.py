@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from covary import settings
-from covary._memory import DeviceFullError, explained, is_device_full
+from covary._runtime.memory import DeviceFullError, explained, is_device_full
 
 F = TypeVar("F", bound=type[torch.autograd.Function])
 

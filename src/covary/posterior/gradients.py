@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._capture import is_asked_for, is_transformed
+from covary._runtime.capture import is_asked_for, is_transformed
 from covary.covariance import Covariance, Leaf, Span
 from covary.distributions import MultivariateNormal
 from covary.linalg import replay

@@ -10,17 +10,25 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._binding import Snapshot, descendants
-from covary._capture import faking, is_fake, is_trace_input, is_transformed, stands_for, transforming, uncaptured
-from covary._checks import masking
-from covary._posterior.conditioning import Conditioning
-from covary._posterior.containment import is_self_contained
-from covary._posterior.posterior import Posterior
-from covary._posterior.prediction import Current, Stored
-from covary._posterior.state import Key, NotState, State, copied, same, state_of
-from covary._posterior.witness import Witness
+from covary._runtime.binding import Snapshot, descendants
+from covary._runtime.capture import (
+    faking,
+    is_fake,
+    is_trace_input,
+    is_transformed,
+    stands_for,
+    transforming,
+    uncaptured,
+)
+from covary._runtime.checks import masking
 from covary.distributions import MultivariateNormal
 from covary.errors import ExportError
+from covary.posterior.conditioning import Conditioning
+from covary.posterior.containment import is_self_contained
+from covary.posterior.posterior import Posterior
+from covary.posterior.prediction import Current, Stored
+from covary.posterior.state import Key, NotState, State, copied, same, state_of
+from covary.posterior.witness import Witness
 
 _OUTSIDE = "outside"  # in the place of a module's path, for tensors that forward reads and no module holds
 

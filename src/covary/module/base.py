@@ -12,13 +12,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from covary import _random_modules
-from covary._binding import descendants, walk
-from covary._capture import capturing, exporting_onnx, is_trace_input, uncaptured
-from covary._checks import all_finite, require_finite
-from covary._overrides import is_overridden, uncalled_members
-from covary._patches import with_copyable_patches
-from covary._tensors import cast_to
+import covary.module.random_modules as random_modules
+from covary._runtime.binding import descendants, walk
+from covary._runtime.capture import capturing, exporting_onnx, is_trace_input, uncaptured
+from covary._runtime.checks import all_finite, require_finite
+from covary._runtime.overrides import is_overridden, uncalled_members
+from covary._runtime.patches import with_copyable_patches
+from covary._runtime.tensors import cast_to
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
@@ -188,7 +188,7 @@ class Module(torch.nn.Module):
         if getattr(self, raw, None) is None:
             raise RuntimeError(f"There is no {label} to set.")
         if self._random:
-            _random_modules.rebind(self, raw, value, self._constraint(raw))
+            random_modules.rebind(self, raw, value, self._constraint(raw))
             return
         value, constraint = _shaped_like(getattr(self, raw), value, label), self._constraint(raw)
         require_finite({f"The new {label}": value}, "A hyperparameter must be finite.")
@@ -213,7 +213,7 @@ class Module(torch.nn.Module):
                 setattr(module, name, value)
                 continue
             if self._random:
-                _random_modules.rebind(module, name, value)
+                random_modules.rebind(module, name, value)
                 continue
             target, label = getattr(module, name), f"{type(module).__name__}.{name}"
             value = _shaped_like(target, value, label)
@@ -320,24 +320,24 @@ class Module(torch.nn.Module):
 
     def to_random_module(self) -> Self:
         """A copy in which setting a hyperparameter keeps the graph, so that gradients reach what it was set to."""
-        return _random_modules.random_copy(self, shared=False)
+        return random_modules.random_copy(self, shared=False)
 
     to_pyro_random_module = to_random_module
 
     def pyro_sample_from_prior(self) -> Self:
         """A copy in which each hyperparameter that has a prior is a ``pyro.sample`` site, named as the prior is."""
-        return _random_modules.sampled_from_priors(self._without_draws())
+        return random_modules.sampled_from_priors(self._without_draws())
 
     def pyro_load_from_samples(self, samples_dict: Mapping[str, Tensor]) -> None:
         """Become a batch of S draws, given ``[S, ...]`` for each site of `pyro_sample_from_prior`."""
-        values = _random_modules.raw_draws(self._without_draws(), samples_dict)
+        values = random_modules.raw_draws(self._without_draws(), samples_dict)
         if not values:
             raise RuntimeError(f"{type(self).__name__} has no priors, so there is nothing to load.")
         self._load_draws(values)
 
     def local_load_samples(self, samples_dict: Mapping[str, Tensor], memo: Any, prefix: str) -> None:
         """`pyro_load_from_samples` for this module's own priors alone, whose sites are named ``prefix.name``."""
-        if values := _random_modules.raw_draws(self._without_draws(), samples_dict, prefix and f"{prefix}.", own=True):
+        if values := random_modules.raw_draws(self._without_draws(), samples_dict, prefix and f"{prefix}.", own=True):
             self._load_draws(values)
 
     def _without_draws(self) -> Self:
@@ -356,7 +356,7 @@ class Module(torch.nn.Module):
 
     def _load_draws(self, values: Mapping[str, Tensor]) -> None:
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
-        _random_modules.load_draws(self, values)
+        random_modules.load_draws(self, values)
 
     # Terms that a module adds to the objective.
 

@@ -11,8 +11,8 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from covary._capture import static_shape, values
-from covary._tensors import broadcast_shapes
+from covary._runtime.capture import static_shape, values
+from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Anchor, Covariance, NotPairable
 from covary.distributions import MultivariateNormal
 

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._capture import suits_numpy, unwatched
-from covary._tensors import broadcast_shapes, cast_to, exact_product, rounds_products
+from covary._runtime.capture import suits_numpy, unwatched
+from covary._runtime.tensors import broadcast_shapes, cast_to, exact_product, rounds_products
 
 _LEAST_BYTES, _KEPT_BYTES, _ALIGNMENT = 2**17, 2**27, 64
 _DTYPES = {torch.float32: np.float32, torch.float64: np.float64}

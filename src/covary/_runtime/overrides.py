@@ -129,7 +129,7 @@ def warn_of_unknown(part: object, names: Iterable[str], advice: str) -> None:
 
 def _level_of_caller() -> int:
     """The ``stacklevel`` of the nearest frame outside covary and torch."""
-    packages = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+    packages = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), torch.__file__))
     frame, level = inspect.currentframe(), 0
     while frame is not None and frame.f_code.co_filename.startswith(packages):
         frame, level = frame.f_back, level + 1

@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from covary._capture import own_type
-from covary._patches import rebound
+from covary._runtime.capture import own_type
+from covary._runtime.patches import rebound
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")

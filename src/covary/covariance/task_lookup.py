@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from covary._capture import capturing, static_shape, values
-from covary._checks import require_one_device
+from covary._runtime.capture import capturing, static_shape, values
+from covary._runtime.checks import require_one_device
 from covary.errors import OutOfBoundsError, ShapeError
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import _group, linalg, settings
-from covary._tensors import identity_like, widened
+from covary import linalg, settings
+from covary._runtime import processes
+from covary._runtime.tensors import identity_like, widened
 from covary.covariance.low_rank import rank
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning
@@ -22,7 +23,7 @@ from covary.models import ExactGP
 from covary.solvers import LowRank, Vecchia
 from covary.solvers.low_rank import _scaled
 from covary.solvers.problem import Problem
-from covary.training.processes import OPT_OUT, concatenated, same_everywhere
+from covary.training.distributed.job import OPT_OUT, concatenated, same_everywhere
 from covary.training.state import follow_first
 
 _START_ROWS = 20_000
@@ -70,7 +71,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
 
     A model that was divided by rows ends with all of them, so that it is an ordinary model of the whole data.
     """
-    own, size = _group.current()
+    own, size = processes.current()
     if size == 1:
         yield objective, None
         return
@@ -82,7 +83,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
         follow_first(objective)
         by_rows, splits = usual and _adds_up(model, problem, rows), usual and isinstance(problem.solver, Vecchia)
         del problem
-    by_rows, copies = all(_group.gather_values(by_rows)), same_everywhere(rows.tensors)
+    by_rows, copies = all(processes.gather_values(by_rows)), same_everywhere(rows.tensors)
     if by_rows and not (copies and len(rows) < size):
         whole = rows if copies else rows.gathered()
         try:
@@ -147,5 +148,5 @@ class OverShards(ExactMarginalLogLikelihood):
 def _totals(*parts: Tensor) -> list[Tensor]:
     """Sums over the processes, with the gradient of this one's part times their number."""
     sums = [part.detach().clone() for part in parts]
-    _group.add_up(sums)
-    return [total + _group.current()[1] * (part - part.detach()) for total, part in zip(sums, parts, strict=True)]
+    processes.add_up(sums)
+    return [total + processes.current()[1] * (part - part.detach()) for total, part in zip(sums, parts, strict=True)]

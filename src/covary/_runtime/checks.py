@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._capture import capturing, plain_autograd, values
+from covary._runtime.capture import capturing, plain_autograd, values
 from covary.errors import DeviceError, NanError, ShapeError
 
 DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'

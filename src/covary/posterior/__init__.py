@@ -1,0 +1,8 @@
+"""A posterior is a value: computed once from the training data, then set against any test points."""
+
+from covary.posterior.cache import PosteriorCache
+from covary.posterior.conditioning import Conditioning
+from covary.posterior.posterior import Forward, Posterior, condition
+from covary.posterior.prediction import Current
+
+__all__ = ["Conditioning", "Current", "Forward", "Posterior", "PosteriorCache", "condition"]
