@@ -91,7 +91,7 @@ def add_up(tensors: Sequence[Tensor]) -> None:
             tensor.data.copy_(part.view(tensor.shape))
 
 
-def follow_first(tensors: Sequence[Tensor]) -> None:
+def broadcast_from_rank0(tensors: Sequence[Tensor]) -> None:
     """Give each tensor the value that it has on rank 0."""
     group = _CURRENT.get()
     if group.size > 1 and tensors:

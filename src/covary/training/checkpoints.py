@@ -125,7 +125,7 @@ class Checkpoint:
         if self.path is None or self.position < len(self.fits) - 1:
             return
         due = torch.tensor(last or time.monotonic() - self.written >= self.interval, device="cpu")
-        processes.follow_first([due])
+        processes.broadcast_from_rank0([due])
         if due:
             self.fits[self.position] |= {"state": state(), "changed": sorted(self._changed()), "notes": notes()}
             if processes.current()[0] == 0:

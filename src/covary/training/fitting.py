@@ -39,7 +39,7 @@ from covary.training.families import call_on_two_rows, count_rows, default_objec
 from covary.training.lbfgs import Outcome
 from covary.training.promotion import promote
 from covary.training.search import Search
-from covary.training.state import follow_first, leave_inference_mode, structure
+from covary.training.state import broadcast_from_rank0, leave_inference_mode, structure
 from covary.training.stochastic import NO_DATA, Descent
 from covary.training.undo import Undo
 
@@ -241,7 +241,7 @@ def _fit_exact(
         finally:
             search.restore_best()
             model.eval()
-    follow_first(objective)
+    broadcast_from_rank0(objective)
     return search, outcome
 
 
@@ -279,7 +279,7 @@ def _fit_variational(
             outcome = descent.run(options.max_iterations, options.tolerance, options.learning_rate)
     finally:
         trained.eval()
-    follow_first(trained)
+    broadcast_from_rank0(trained)
     return descent, outcome
 
 

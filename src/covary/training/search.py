@@ -22,7 +22,7 @@ from covary.training.distributed.shards import Sample
 from covary.training.earlier_objectives import exact_may_differ
 from covary.training.lbfgs import Outcome, Progress, minimise, no_history
 from covary.training.start import Start
-from covary.training.state import State, follow_first, restore, snapshot
+from covary.training.state import State, broadcast_from_rank0, restore, snapshot
 from covary.training.stochastic import BAD_STEP
 
 _ROUGH = 1e-5  # the tolerance of any stage but the last
@@ -58,7 +58,7 @@ class Search:
 
     def _value(self) -> Tensor:
         value = self.objective(self.model(*self.inputs), self.targets, *self.params).sum()
-        processes.follow_first([value])  # machines may round differently, and must decide alike
+        processes.broadcast_from_rank0([value])  # machines may round differently, and must decide alike
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors and the scale of the data.")
         return value
@@ -118,7 +118,7 @@ class Search:
     def _start(self, restarts: int, seed: int, sample: Sample | None) -> None:
         def take(guess: Callable[[], None]) -> None:
             guess()
-            follow_first(self.objective)
+            broadcast_from_rank0(self.objective)
 
         with settings.debug(sample is None and settings.debug.on()):  # a sample is not the training inputs
             start = Start(self.model, *(sample or (self.inputs, self.targets)))

@@ -50,10 +50,10 @@ def restore(root: torch.nn.Module, state: State) -> None:
             tensor.data.copy_(saved)
 
 
-def follow_first(root: torch.nn.Module) -> None:
+def broadcast_from_rank0(root: torch.nn.Module) -> None:
     """Take rank 0's parameters and buffers."""
     if processes.current()[1] > 1:
-        processes.follow_first([*held(root).values()])
+        processes.broadcast_from_rank0([*held(root).values()])
 
 
 def digest(tensors: Iterable[Tensor], description: Any = None) -> str:

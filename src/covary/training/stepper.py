@@ -67,7 +67,7 @@ class Stepper:
                 with torch.no_grad(), forked(points.device):
                     step = self.scales[id(points)] = inducing_step(gp._prior, points.detach())
                 restore(gp, state)
-                processes.follow_first([step])
+                processes.broadcast_from_rank0([step])
 
     def slow_down(self, afresh: bool) -> None:
         self.natural_rate *= _SLOWDOWN

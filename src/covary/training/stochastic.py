@@ -34,7 +34,7 @@ from covary.training.jitter import scale_jitter
 from covary.training.lbfgs import Outcome
 from covary.training.natural_steps import held_by_roots
 from covary.training.start import Start
-from covary.training.state import State, follow_first, restore, snapshot
+from covary.training.state import State, broadcast_from_rank0, restore, snapshot
 from covary.training.stepper import Stepper
 from covary.variational import _VariationalStrategy
 
@@ -214,16 +214,16 @@ class Descent:
 
     def run(self, max_steps: int, tolerance: float, learning_rate: float) -> Outcome:
         with torch.no_grad():
-            follow_first(self.trained)
+            broadcast_from_rank0(self.trained)
             scales = self._start()
             if is_additive(self.objective.likelihood):
                 scale_jitter(self.gp, self.y.movedim(self.axis, -1))
             # What fails before any step is the user's to mend. This also starts q(u).
             self.evaluations, first = 1, self._evaluate(self._order().tensor_split(self.batches)[0]).item()
             self.best = average_gradients([], first, len(self.share))
-            follow_first(self.trained)
+            broadcast_from_rank0(self.trained)
             scales = {key: scale.clone() for key, scale in scales.items()}
-            processes.follow_first([*scales.values()])
+            processes.broadcast_from_rank0([*scales.values()])
         with held_by_roots(self.gp._strategies()):
             self.best_state, self.course = snapshot(self.trained), _Course()
             self.learned = [p for p in self.trained.parameters() if p.requires_grad]

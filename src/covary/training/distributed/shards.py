@@ -24,7 +24,7 @@ from covary.solvers import LowRank, Vecchia
 from covary.solvers.low_rank import _scaled
 from covary.solvers.problem import Problem
 from covary.training.distributed.job import OPT_OUT, concatenated, same_everywhere
-from covary.training.state import follow_first
+from covary.training.state import broadcast_from_rank0
 
 _START_ROWS = 20_000
 
@@ -80,7 +80,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
     with torch.no_grad():
         inputs, targets = rows.sample()
         problem = model._observed(model(*inputs))._problem(targets, "train_targets")
-        follow_first(objective)
+        broadcast_from_rank0(objective)
         by_rows, splits = usual and _adds_up(model, problem, rows), usual and isinstance(problem.solver, Vecchia)
         del problem
     by_rows, copies = all(processes.gather_values(by_rows)), same_everywhere(rows.tensors)
