@@ -19,7 +19,7 @@ from covary.models import ExactGP
 from covary.priors import LogNormalPrior
 from covary.solvers.small import MOST_POINTS, evidence
 from covary.training.coordinates import Coordinates
-from covary.training.lbfgs import minimise
+from covary.training.lbfgs import minimize
 
 _NOISE_PRIOR = -4.0, 1.0
 _WIDEST = 4
@@ -67,7 +67,7 @@ class StandardGP(ExactGP):
         if usual and len(x) <= MOST_POINTS and x.device.type == "cpu":
             likelihood: Any = self.likelihood
             loss = _Loss(x, y, None if learned else likelihood.noise)
-            if math.isfinite(minimise(loss, space.start, space.lower, space.upper, 1000, 1e-8).loss):
+            if math.isfinite(minimize(loss, space.start, space.lower, space.upper, 1000, 1e-8).loss):
                 space.move_to(loss.best[1])
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from covary.deploy.members import Head, Outputs
-from covary.training.lbfgs import minimise
+from covary.training.lbfgs import minimize
 
 
 class Units(Head):
@@ -82,7 +82,7 @@ class Probabilities(Head):
             return value.item(), torch.autograd.grad(value, point)[0]
 
         start = usual.new_zeros(1 + len(counts))
-        minimise(loss, start, start - math.inf, start + math.inf, max_iterations=200, tolerance=1e-9)
+        minimize(loss, start, start - math.inf, start + math.inf, max_iterations=200, tolerance=1e-9)
         best = min(tried, key=lambda each: each[0])[1]
         return cls(best[0].exp(), usual + best[1:], noise, best.new_tensor(1 / (len(labels) + 2))).to(mean.device)
 

@@ -53,7 +53,7 @@ def no_history() -> History:
     return deque(maxlen=_MEMORY)
 
 
-def minimise(
+def minimize(
     loss: Loss,
     start: Tensor | Progress,
     lower: Tensor,

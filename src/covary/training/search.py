@@ -20,7 +20,7 @@ from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.coordinates import Coordinates
 from covary.training.distributed.shards import Sample
 from covary.training.earlier_objectives import exact_may_differ
-from covary.training.lbfgs import Outcome, Progress, minimise, no_history
+from covary.training.lbfgs import Outcome, Progress, minimize, no_history
 from covary.training.start import Start
 from covary.training.state import State, broadcast_from_rank0, restore, snapshot
 from covary.training.stochastic import BAD_STEP
@@ -141,7 +141,7 @@ class Search:
         bounds = self.space.lower, self.space.upper
         origin, resolution = self.progress or start, (self.model._solver or Solver)._resolution
         self.outcomes.append(
-            minimise(self._loss, origin, *bounds, max_iterations, tolerance, self.history, tell, resolution)
+            minimize(self._loss, origin, *bounds, max_iterations, tolerance, self.history, tell, resolution)
         )
         self.progress = None
         if len(self.points) > 1:

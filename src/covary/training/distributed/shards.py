@@ -126,7 +126,7 @@ class OverShards(ExactMarginalLogLikelihood):
         scaled, spread, column = _scaled(problem.covariance, widened(problem.residual))
         gram, projected = _totals(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
         factor = linalg.cholesky(gram + identity_like(gram))
-        # The weights minimise the two sums of squares, so the gradient needs none of theirs.
+        # The weights minimize the two sums of squares, so the gradient needs none of theirs.
         weights = linalg.solve_factored(factor.detach(), projected)
         misfit = column - (weights.mT @ scaled.mT).mT
         by_row = -(misfit.square() / 2 + spread.log() + math.log(2 * math.pi) / 2).sum((-2, -1))
