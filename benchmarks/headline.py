@@ -16,7 +16,7 @@ from common import HEADER, Ratio, chosen_device, markdown
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from covary._runtime.files import replacing
+from covary._runtime.files import atomic_write
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 PEERS = "torch", "gpytorch", "botorch", "scikit-learn", "pylibkriging"
@@ -54,7 +54,7 @@ def chart(ratios: list[Ratio], path: Path) -> None:
     axes.set(xlabel="times as fast as the peer", ylim=(len(ratios) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper right")
-    with replacing(path) as draft, rc_context({"svg.fonttype": "none", "svg.hashsalt": "covary"}):
+    with atomic_write(path) as draft, rc_context({"svg.fonttype": "none", "svg.hashsalt": "covary"}):
         figure.savefig(draft, metadata={"Date": None, "Creator": None})
 
 
@@ -75,7 +75,7 @@ def main(device: str) -> None:
     ]
     opening, closing = f"<!-- make bench: {kind} -->\n", "<!-- end -->"
     before, _, rest = PAGE.read_text().partition(opening)
-    with replacing(PAGE) as draft:
+    with atomic_write(PAGE) as draft:
         draft.write_text(before + opening + "\n\n".join(parts) + "\n" + rest[rest.index(closing) :])
 
 

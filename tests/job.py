@@ -100,10 +100,10 @@ def slope(model, objective):
 
 def shared_slope(model):
     usual = covary.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    with processes.sharing(), divided(model, usual) as (objective, _):
+    with processes.across_processes(), divided(model, usual) as (objective, _):
         found = slope(model, objective)
-        processes.add_up([found])
-        return found / processes.current()[1]
+        processes.all_reduce_sum([found])
+        return found / processes.rank_and_size()[1]
 
 
 def first_variational_slope(rows):

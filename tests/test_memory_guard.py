@@ -155,4 +155,4 @@ def test_the_tightest_of_linux_s_limits_counts(name, tmp_path, monkeypatch):
 def test_a_gpu_has_what_is_free_and_what_torch_has_cached(monkeypatch):
     for name, answer in {"mem_get_info": (100, 999), "memory_reserved": 50, "memory_allocated": 30}.items():
         monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer)
-    assert memory.available(torch.device("cuda")) == 120
+    assert memory.available_bytes(torch.device("cuda")) == 120

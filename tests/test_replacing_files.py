@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 import covary
-from covary._runtime.files import MODEL, replacing
+from covary._runtime.files import MODEL, atomic_write
 from covary.cli import main
 from covary.errors import CheckpointError
 from covary.models import SaasGP
@@ -173,7 +173,7 @@ def test_two_outputs_of_one_fit_may_not_be_one_file(no_work, capsys):
 
 
 def test_a_table_that_appears_during_the_work_is_kept():
-    with pytest.raises(FileExistsError), replacing(Path("new"), MODEL) as draft:
+    with pytest.raises(FileExistsError), atomic_write(Path("new"), MODEL) as draft:
         shutil.copy("m.covary", draft)
         shutil.copy("t.csv", "new")
     assert Path("new").read_bytes() == Path("t.csv").read_bytes()
@@ -191,7 +191,7 @@ def test_a_draft_s_folder_is_private_except_where_the_file_would_stay_so(system,
     try:
         with monkeypatch.context() as patch:
             patch.setattr(sys, "platform", system)
-            with replacing(Path("new"), MODEL) as draft:
+            with atomic_write(Path("new"), MODEL) as draft:
                 draft.touch()
                 mode = draft.parent.stat().st_mode & 0o777
     finally:

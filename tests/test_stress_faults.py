@@ -19,7 +19,7 @@ from oracles import close
 from test_fast_paths import Model, built
 
 import covary
-from covary._runtime.files import FileKind, replacing
+from covary._runtime.files import FileKind, atomic_write
 from covary.cli import main
 from covary.sklearn import GPRegressor
 from covary.training.search import Search
@@ -146,7 +146,7 @@ def test_ctrl_c_at_any_step_leaves_one_file_with_its_own_data(step, moment, tmp_
     write(path := tmp_path / "gp.onnx", "a")
     monkeypatch.setattr(os, "fsync", interrupting(os.fsync))
     monkeypatch.setattr(os, "replace", interrupting(os.replace))
-    with pytest.raises(KeyboardInterrupt), replacing(path, ANY_FILE) as draft:
+    with pytest.raises(KeyboardInterrupt), atomic_write(path, ANY_FILE) as draft:
         write(draft, "b")
     mark = "b" if (step, moment) == (3, "after") else "a"
     data = f"gp.onnx.{mark * 8}.data"
@@ -161,7 +161,7 @@ def test_a_pipe_is_not_replaced(tmp_path):
 
 
 def test_an_error_names_the_file_and_not_its_draft(tmp_path):
-    with pytest.raises(FileNotFoundError) as caught, replacing(tmp_path / "file", ANY_FILE) as draft:
+    with pytest.raises(FileNotFoundError) as caught, atomic_write(tmp_path / "file", ANY_FILE) as draft:
         draft.read_text()
     assert caught.value.filename == str(tmp_path / "file")
 
@@ -183,12 +183,12 @@ def kill_while(code, *arguments):
 
 def test_a_killed_writer_s_draft_goes_at_the_next_write_and_a_live_one_s_stays(tmp_path):
     (path := tmp_path / "file").write_text("old")
-    with replacing(path, ANY_FILE) as live:
+    with atomic_write(path, ANY_FILE) as live:
         live.write_text("new")
         for _ in range(3):
             kill_while("with replacing(path, FileKind('a file', Path.is_file)) as draft: draft.touch()", path)
             assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 3
-    with replacing(path, ANY_FILE) as draft:
+    with atomic_write(path, ANY_FILE) as draft:
         draft.write_text(path.read_text() + "er")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["newer"]
 
@@ -197,13 +197,13 @@ def test_a_killed_writer_s_draft_goes_at_the_next_write_and_a_live_one_s_stays(t
 def test_a_kill_changes_nothing(writer, inputs):
     code = "import torch, test_stress_faults\ntorch.set_default_dtype(torch.float64)\n"
     kill_while(code + "test_stress_faults.WRITERS[path.name](path, Path(sys.argv[2]))", writer[0], inputs)
-    with pytest.raises(KeyboardInterrupt), replacing(writer[0], ANY_FILE):
+    with pytest.raises(KeyboardInterrupt), atomic_write(writer[0], ANY_FILE):
         raise KeyboardInterrupt
 
 
 def test_threads_that_write_one_file_leave_one_whole_file(tmp_path):
     def write(count):
-        with replacing(tmp_path / "file", ANY_FILE) as draft:
+        with atomic_write(tmp_path / "file", ANY_FILE) as draft:
             draft.write_text(f"{count:3}" * 100)
 
     with ThreadPoolExecutor(8) as pool:

@@ -27,13 +27,13 @@ def blocks(monkeypatch):
 @pytest.mark.parametrize("hold", [lambda t: t[3:, 1], torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.storage])
 @pytest.mark.filterwarnings("ignore:TypedStorage")
 def test_a_block_is_lent_again_only_when_its_last_view_is_gone(hold, blocks):
-    first = workspace.empty(LIKE, (200, 200))
+    first = workspace.pooled_empty(LIKE, (200, 200))
     address, view = first.data_ptr(), hold(first)
     del first
-    second = workspace.empty(LIKE, (200, 200))
+    second = workspace.pooled_empty(LIKE, (200, 200))
     assert second.data_ptr() != address
     del view
-    assert workspace.empty(LIKE, (190, 200)).data_ptr() == address
+    assert workspace.pooled_empty(LIKE, (190, 200)).data_ptr() == address
 
 
 @given(st.lists(st.tuples(st.integers(1, 3000), st.booleans()), max_size=40))
@@ -43,7 +43,7 @@ def test_loans_never_overlap_and_what_is_kept_is_bounded(requests):
             patch.setattr(workspace, name, value)
         held = {}
         for mark, (size, keep) in enumerate(requests):
-            held[mark if keep else -1] = mark, workspace.empty(LIKE, (size,)).fill_(mark)
+            held[mark if keep else -1] = mark, workspace.pooled_empty(LIKE, (size,)).fill_(mark)
             assert sum(len(block.memory) for block in workspace._blocks.kept) <= 64_000
         assert all((tensor == mark).all() for mark, tensor in held.values())
 

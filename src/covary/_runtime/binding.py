@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import own_type
-from covary._runtime.patches import rebound
+from covary._runtime.patches import rebind_modules
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
 
 
-def walk(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+def prefixed_modules(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     """``named_modules`` with a dot after each name, at a fraction of its cost: every step and prediction needs it."""
     found, seen, pending = [], set(), [("", root)]
     while pending:
@@ -32,7 +32,7 @@ def walk(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
 
 
 def descendants(root: torch.nn.Module) -> list[torch.nn.Module]:
-    """Every module at or below the root, in no order and perhaps repeated: quicker still than `walk`."""
+    """Every module at or below the root, in no order and perhaps repeated: quicker still than `prefixed_modules`."""
     found = [root]
     for module in found:
         if module._modules:
@@ -41,20 +41,20 @@ def descendants(root: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _slots(root: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    for _, module in walk(root):
+    for _, module in prefixed_modules(root):
         if not isinstance(module, torch.jit.ScriptModule):
             for store in (module._parameters, module._buffers, vars(module)):
                 yield from ((store, name) for name, value in store.items() if isinstance(value, Tensor))
 
 
-def held_tensors(root: torch.nn.Module) -> list[Tensor]:
+def module_tensors(root: torch.nn.Module) -> list[Tensor]:
     """The parameters, buffers and tensor attributes of a module and all below it."""
     return [store[name] for store, name in _slots(root)]
 
 
-def holding(root: M, tensors: Sequence[Tensor]) -> M:
-    """The module with these for its `held_tensors`. Unlike ``functional_call``, it is safe among threads."""
-    own = held_tensors(root)
+def with_module_tensors(root: M, tensors: Sequence[Tensor]) -> M:
+    """The module with these for its `module_tensors`. Unlike ``functional_call``, it is safe among threads."""
+    own = module_tensors(root)
     if len(own) != len(tensors) or all(old is new for old, new in zip(own, tensors, strict=True)):
         return root  # the count changes only if forward has since cached a tensor on the module
     return Snapshot(root).rebuild({id(old): new for old, new in zip(own, tensors, strict=True)})
@@ -109,7 +109,9 @@ class Snapshot(Generic[T]):
             attributes = vars(built[id(module)])
             for name, item in items.items():
                 if isinstance(item, (FunctionType, MethodType, partial)) and hasattr(type(module), name):
-                    attributes[name] = rebound(item, lambda other: built.get(id(other), other))  # a patched method
+                    attributes[name] = rebind_modules(
+                        item, lambda other: built.get(id(other), other)
+                    )  # a patched method
                 else:
                     attributes[name] = self._rebuilt(item, built)
         return self._rebuilt(self._root, built)

@@ -20,10 +20,10 @@ def capturing() -> bool:
     """Whether ``torch.jit.trace``, ``torch.export`` or an ONNX exporter is recording this thread."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    return torch._C._is_tracing() or faking()
+    return torch._C._is_tracing() or in_fake_mode()
 
 
-def faking() -> bool:
+def in_fake_mode() -> bool:
     """Whether tensors are stand-ins without values, as they are under ``torch.export``."""
     # torch.compiler.is_exporting is process-wide, and would switch off the checks of every other thread.
     any_mode = torch._C._len_torch_dispatch_stack() > 0
@@ -35,12 +35,12 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def plain_autograd() -> bool:
+def needs_plain_autograd() -> bool:
     """Whether hand-written gradients and in-place tricks must give way to ordinary operations."""
     return capturing() or transforming()
 
 
-def unwatched() -> bool:
+def is_plain_eager() -> bool:
     """Whether nothing records or redirects torch's operations, so that NumPy may do some of them unseen."""
     modes = torch._C._len_torch_dispatch_stack
     return not (torch.compiler.is_compiling() or torch._C._is_tracing() or modes() or transforming())
@@ -61,13 +61,13 @@ def is_transformed(tensor: Tensor) -> bool:
     )
 
 
-def is_asked_for(tensors: Sequence[Tensor]) -> bool:
+def backward_needs(tensors: Sequence[Tensor]) -> bool:
     """Whether the running backward pass needs the gradient of any of these tensors."""
     nodes = {tensor.grad_fn for tensor in tensors if tensor.requires_grad}
     return any(node is None or torch._C._will_engine_execute_node(node) for node in nodes)
 
 
-def values(tensor: Tensor) -> Tensor:
+def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor in a form that Python can read values from, even under ``vmap``."""
     return torch.func.debug_unwrap(tensor) if torch._C._are_functorch_transforms_active() else tensor
 
@@ -87,7 +87,7 @@ def for_values_only() -> Iterator[None]:
 
 def may_be_differentiated() -> bool:
     """Whether derivatives may be taken of tensors that do not require gradients now."""
-    return plain_autograd() and not (exporting_onnx() or (torch.jit.is_tracing() and _values_only.get()))
+    return needs_plain_autograd() and not (exporting_onnx() or (torch.jit.is_tracing() and _values_only.get()))
 
 
 def exporting_onnx() -> bool:
@@ -102,7 +102,7 @@ def exporting_onnx() -> bool:
     return any(name.startswith("torch.onnx") for name in callers)
 
 
-def stands_for(fake: Tensor, real: Tensor) -> bool:
+def is_fake_of(fake: Tensor, real: Tensor) -> bool:
     """Whether ``torch.export`` made this stand-in from that tensor."""
     return fake.fake_mode.fake_tensor_converter._get_memo(real) is fake  # type: ignore[attr-defined]
 
@@ -144,7 +144,7 @@ def is_fake(value: Any) -> bool:
 @contextmanager
 def uncaptured() -> Iterator[None]:
     """Run a block on real values, without leaving a mark in the graph being recorded."""
-    if faking():
+    if in_fake_mode():
         with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
             yield
         return
@@ -158,7 +158,7 @@ def uncaptured() -> Iterator[None]:
 
 @contextmanager
 def untransformed() -> Iterator[None]:
-    """Run a block on `values`, whose results are plain tensors even inside a ``torch.func`` transform."""
+    """Run a block on `unwrapped`, whose results are plain tensors even inside a ``torch.func`` transform."""
     with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
         yield
 

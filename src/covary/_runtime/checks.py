@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import capturing, plain_autograd, values
+from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
 from covary.errors import DeviceError, NanError, ShapeError
 
 DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'
@@ -22,21 +22,23 @@ _postponed: ContextVar[list[Check] | None] = ContextVar("postponed", default=Non
 def all_finite(*tensors: Tensor) -> bool:
     """A quick screen that waits for each device once. A sum that overflows fails it too."""
     if len(tensors) == 1:
-        total = values(tensors[0]).sum()
+        total = unwrapped(tensors[0]).sum()
         return (total.is_meta and type(total) is Tensor) or math.isfinite(total.item())
     groups: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
-        flat = values(tensor).data.reshape(-1)
+        flat = unwrapped(tensor).data.reshape(-1)
         groups.setdefault(tensor.device, []).append(flat if flat.numel() < 4096 else flat.sum(0, keepdim=True))
     return all(all_finite(torch.cat(group)) for group in groups.values())
 
 
-def postponing(checks: list[Check], like: Tensor) -> AbstractContextManager[None]:
+def deferring_checks(checks: list[Check], like: Tensor) -> AbstractContextManager[None]:
     """Off the CPU, collect the block's checks instead of running them, since each would stall the device.
 
     The caller must run them, unless it finds in another way that all is finite. If the block fails, they run first.
     """
-    return nullcontext() if like.is_cpu or plain_autograd() or torch.compiler.is_compiling() else _collecting(checks)
+    return (
+        nullcontext() if like.is_cpu or needs_plain_autograd() or torch.compiler.is_compiling() else _collecting(checks)
+    )
 
 
 @contextmanager
@@ -46,21 +48,21 @@ def _collecting(checks: list[Check]) -> Iterator[None]:
         yield
     except Exception:
         _postponed.set(None)
-        run(checks)
+        run_checks(checks)
         raise
     finally:
         _postponed.reset(token)
 
 
-def postponed(check: Check, like: Tensor) -> bool:
-    """Hand a check to `postponing`, if that is collecting those for this tensor's device."""
+def defer_check(check: Check, like: Tensor) -> bool:
+    """Hand a check to `deferring_checks`, if that is collecting those for this tensor's device."""
     checks = None if like.is_cpu else _postponed.get()
     if checks is not None:
         checks.append(check)
     return checks is not None
 
 
-def run(checks: Iterable[Check]) -> None:
+def run_checks(checks: Iterable[Check]) -> None:
     for check in checks:
         check()
 
@@ -70,12 +72,12 @@ def require_finite(tensors: Mapping[str, Tensor], advice: str, can_wait: bool = 
 
     It ``can_wait`` if such an entry would reach the objective.
     """
-    if can_wait and postponed(partial(require_finite, tensors, advice), next(iter(tensors.values()))):
+    if can_wait and defer_check(partial(require_finite, tensors, advice), next(iter(tensors.values()))):
         return
     if capturing() or all_finite(*tensors.values()):
         return
     for name, tensor in tensors.items():
-        found = values(tensor).detach().cpu()
+        found = unwrapped(tensor).detach().cpu()
         bad = ~found.isfinite()
         if not bad.any():
             continue
@@ -98,7 +100,7 @@ def require_one_device(tensors: Mapping[str, Tensor]) -> None:
         )
 
 
-def masking() -> bool:
+def nan_is_missing() -> bool:
     """Whether NaN targets count as missing."""
     return settings.observation_nan_policy.value() != "ignore"
 
@@ -106,7 +108,7 @@ def masking() -> bool:
 def observed_targets(targets: Tensor, mean: Tensor, name: str) -> Tensor | None:
     """Check targets against the ``[..., n]`` mean that models them; return which are observed, or None for all."""
     if capturing():
-        return ~targets.isnan() if masking() else None
+        return ~targets.isnan() if nan_is_missing() else None
     require_one_device({"the model": mean, name: targets})
     count = mean.shape[-1]
     if targets.shape[-1:] != (count,):
@@ -118,9 +120,9 @@ def observed_targets(targets: Tensor, mean: Tensor, name: str) -> Tensor | None:
         )
     if any(a != b and 1 not in (a, b) for a, b in zip(targets.shape[::-1], mean.shape[::-1], strict=False)):
         raise ShapeError(f"{name} has shape {tuple(targets.shape)}, but the model's batch has {tuple(mean.shape)}.")
-    if not masking():
+    if not nan_is_missing():
         require_finite({name: targets}, DROP_OR_MASK, can_wait=True)
         return None
     missing = targets.isnan()
     require_finite({name: targets.masked_fill(missing, 0)}, "Only NaN marks a missing target. Drop those rows.")
-    return ~missing if values(missing).any() else None
+    return ~missing if unwrapped(missing).any() else None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from covary import settings
-from covary._runtime.memory import DeviceFullError, explained, is_device_full
+from covary._runtime.memory import DeviceFullError, explain_device_full, is_device_full
 
 F = TypeVar("F", bound=type[torch.autograd.Function])
 
@@ -29,7 +29,7 @@ class _EntryPoint:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.autocast.__exit__(kind, error, traceback)
         if error is not None and is_device_full(error) and not isinstance(error, DeviceFullError):
-            raise explained(error).with_traceback(traceback) from None
+            raise explain_device_full(error).with_traceback(traceback) from None
 
 
 def keeps_settings(function: F) -> F:

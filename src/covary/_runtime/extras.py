@@ -12,10 +12,10 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise missing(error.name or module, extra, purpose) from None
+        raise missing_extra(error.name or module, extra, purpose) from None
 
 
-def missing(module: str, extra: str, purpose: str) -> ModuleNotFoundError:
+def missing_extra(module: str, extra: str, purpose: str) -> ModuleNotFoundError:
     """The command names the extra's packages: there may be no clone, and on PyPI "covary" is not this project."""
     from importlib import metadata  # slow to import
 

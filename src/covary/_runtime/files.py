@@ -85,14 +85,14 @@ def _is_of_kind(path: Path, kind: FileKind) -> bool:
 
 
 @contextmanager
-def replacing(path: Path, kind: FileKind) -> Iterator[Path]:
+def atomic_write(path: Path, kind: FileKind) -> Iterator[Path]:
     """A draft that takes the place of ``path`` in one step, if the block succeeds and no other kind of file is there.
 
     Any ``<name>.<eight hex digits>.data`` written beside the draft goes first, and replaces those that the old file
     refers to.
     """
     target = require_replaceable(path, kind)
-    with naming(path), _workspace(target) as folder:
+    with naming_write_errors(path), _workspace(target) as folder:
         draft = folder / (target.stem + path.suffix.lower())
         yield draft
         require_replaceable(target, kind)  # a file may have appeared meanwhile
@@ -119,7 +119,7 @@ def _put_in_place(draft: Path, target: Path) -> None:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming_write_errors(path: Path) -> Iterator[None]:
     """Say which file could not be written. A full disk names none, and a draft's name would mean nothing."""
     try:
         yield

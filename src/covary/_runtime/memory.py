@@ -27,7 +27,7 @@ _CGROUPS = (
 
 def require_memory(needed: float, device: torch.device, what: str, advice: str) -> None:
     """Raise `OutOfMemoryError` unless ``needed`` more bytes fit on the device."""
-    if needed >= SMALL and needed > (left := available(device)):
+    if needed >= SMALL and needed > (left := available_bytes(device)):
         raise OutOfMemoryError(
             f"{what} needs about {_spelled(needed)} of memory, and {_spelled(left)} is available on {device}.\n"
             f"{advice}\nTo try regardless, use settings.available_memory(math.inf)."
@@ -45,7 +45,7 @@ def is_device_full(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or _FULL.search(str(error)) is not None
 
 
-def explained(error: BaseException) -> DeviceFullError:
+def explain_device_full(error: BaseException) -> DeviceFullError:
     """A failed allocation on a GPU, as one line that names the way out."""
     # The first sentence stays as it is, since libraries that retry look for its words.
     first = re.split(r"\.\s|\n| \(", str(error))[0].rstrip(".")
@@ -61,7 +61,7 @@ def _spelled(count: float) -> str:
     return f"{count / 1000**power:,.1f} {'MGT'[power - 2]}B"
 
 
-def available(device: torch.device) -> float:
+def available_bytes(device: torch.device) -> float:
     """The bytes that can still be had. Swap does not count, and what cannot be found out is no limit."""
     if (stated := settings.available_memory.value()) is not None:
         return stated

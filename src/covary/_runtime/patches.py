@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 
-def rebound(value: Any, counterpart: Callable[[torch.nn.Module], Any], _depth: int = 3) -> Any:
+def rebind_modules(value: Any, counterpart: Callable[[torch.nn.Module], Any], _depth: int = 3) -> Any:
     """A method or function that refers to ``counterpart(module)`` wherever this one refers to a module.
 
     A patch usually calls the method that it replaced, through a closure, a default or a global. Any value that refers
@@ -23,7 +23,7 @@ def rebound(value: Any, counterpart: Callable[[torch.nn.Module], Any], _depth: i
     changes = []
 
     def follow(item: Any) -> Any:
-        result = rebound(item, counterpart, _depth - 1)
+        result = rebind_modules(item, counterpart, _depth - 1)
         changes.append(result is not item)
         return result
 
@@ -71,7 +71,7 @@ class Patch:
         def counterpart(module: torch.nn.Module) -> Any:
             return copy.deepcopy(module, memo) if id(module) in own else memo.get(id(module), module)
 
-        return rebound(self.__wrapped__, counterpart)
+        return rebind_modules(self.__wrapped__, counterpart)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return copy.copy, (self.__wrapped__,)

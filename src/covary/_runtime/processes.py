@@ -1,4 +1,4 @@
-"""The processes that share the work of one objective. Outside `sharing` there is only this one.
+"""The processes that share the work of one objective. Outside `across_processes` there is only this one.
 
 Every exchange opens with a roll call of one fixed size. A process that has failed answers the next one with its error,
 whichever exchange the others have reached, and all of them raise it. So none is left waiting.
@@ -31,61 +31,61 @@ _CURRENT = ContextVar("group", default=_ALONE)
 _KNOWN = "_known_to_every_process"  # marks an error that needs no roll call
 
 
-def current() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     """This process's rank, and how many there are."""
     return _CURRENT.get()[:2]
 
 
 @contextmanager
-def sharing(device: torch.device | None = None) -> Iterator[None]:
+def across_processes(device: torch.device | None = None) -> Iterator[None]:
     """Share work, which is on ``device``, among the processes of ``torch.distributed``. All must run the same block."""
     backends = distributed.get_backend_config()
     if device is None or device.type != "cuda" or "nccl" not in backends:
         device = torch.device("cpu") if "cpu:" in backends else torch.device("cuda", torch.cuda.current_device())
     token = _CURRENT.set(_Group(distributed.get_rank(), distributed.get_world_size(), device))
     try:
-        with together():
+        with failing_together():
             yield
     finally:
         _CURRENT.reset(token)
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def failing_together() -> Iterator[None]:
     """If the block fails on any process, it fails on all, with the same kind of error."""
     try:
         yield
     except Exception as error:
         if not hasattr(error, _KNOWN):
-            _roll_call(error=error)
+            _sync_errors(error=error)
         raise
-    _roll_call()
+    _sync_errors()
 
 
-def attempt(action: Callable[[], T], tolerated: tuple[type[Exception], ...]) -> T | None:
+def attempt_on_all(action: Callable[[], T], tolerated: tuple[type[Exception], ...]) -> T | None:
     """The action's result, or None on every process if any met a tolerated error."""
-    _roll_call()  # a failure from before the action is not to be tolerated
+    _sync_errors()  # a failure from before the action is not to be tolerated
     try:
-        with together():
+        with failing_together():
             return action()
     except tolerated:
         return None
 
 
 @contextmanager
-def summing(tensors: Sequence[Tensor]) -> Iterator[None]:
+def all_reducing(tensors: Sequence[Tensor]) -> Iterator[None]:
     """After the block, each tensor holds its sum over the processes."""
-    with together():
+    with failing_together():
         yield
-    add_up(tensors)
+    all_reduce_sum(tensors)
 
 
-def add_up(tensors: Sequence[Tensor]) -> None:
+def all_reduce_sum(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the processes, which is taken in float64."""
     group = _CURRENT.get()
     if group.size > 1 and tensors:
         flat = torch.cat([tensor.detach().to(group.wire).double().flatten() for tensor in tensors])
-        _roll_call(len(flat))
+        _sync_errors(len(flat))
         _exchange(distributed.all_reduce, flat)
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.data.copy_(part.view(tensor.shape))
@@ -97,23 +97,23 @@ def broadcast_from_rank0(tensors: Sequence[Tensor]) -> None:
     if group.size > 1 and tensors:
         parts = [as_bytes(tensor).to(group.wire) for tensor in tensors]
         flat = torch.cat(parts)
-        _roll_call(-len(flat))
+        _sync_errors(-len(flat))
         _exchange(distributed.broadcast, flat, 0)
         for tensor, part in zip(tensors, flat.split([len(part) for part in parts]), strict=True):
             tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
 
 
-def gather(vector: Tensor) -> list[Tensor]:
+def all_gather(vector: Tensor) -> list[Tensor]:
     """Each process's vector. They have one dtype, and any lengths."""
-    if current()[1] == 1:
+    if rank_and_size()[1] == 1:
         return [vector]
-    _roll_call(0.5)
+    _sync_errors(0.5)
     return _gather(vector)
 
 
-def gather_values(value: Any) -> list[Any]:
+def all_gather_objects(value: Any) -> list[Any]:
     """Each process's value, by way of JSON."""
-    return [_decoded(each) for each in gather(_encoded(value))]
+    return [_decoded(each) for each in all_gather(_encoded(value))]
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -151,11 +151,11 @@ def _exchange(collective: Callable[..., Any], *args: Any) -> None:
     try:
         collective(*args)
     except RuntimeError as error:
-        message = f"Process {current()[0]} has lost touch with the others, of which one may have died: {error}"
+        message = f"Process {rank_and_size()[0]} has lost touch with the others, of which one may have died: {error}"
         raise _known(RuntimeError(message)) from error
 
 
-def _roll_call(purpose: float = 0, error: Exception | None = None) -> None:
+def _sync_errors(purpose: float = 0, error: Exception | None = None) -> None:
     """Raise any process's error. ``purpose`` tells apart the exchanges that may follow."""
     group = _CURRENT.get()
     if group.size == 1:
@@ -178,7 +178,7 @@ def _agreed(own: Exception | None) -> Exception:
     }
     name = next((kind.__name__ for kind in type(own).__mro__ if kind in kinds.values()), None)
     text = str(own) if name == type(own).__name__ else f"{type(own).__name__}: {own}"
-    rank = current()[0]
+    rank = rank_and_size()[0]
     reports = _gather(_encoded(None if own is None else [isinstance(own, errors.CovaryError), rank, name, text]))
     _, source, name, text = min(filter(None, map(_decoded, reports)))
     return own if own is not None and source == rank else kinds.get(name, RuntimeError)(f"On process {source}: {text}")

@@ -41,7 +41,7 @@ def accelerators_in_use() -> list[torch.device]:
 
 
 @contextmanager
-def forked(*devices: torch.device) -> Iterator[None]:
+def forked_rng(*devices: torch.device) -> Iterator[None]:
     """Put the CPU's generator back afterwards, and those of these devices."""
     saved = [(generator, generator.get_state()) for generator in generators(*devices)]
     try:
@@ -54,7 +54,7 @@ def forked(*devices: torch.device) -> Iterator[None]:
 @contextmanager
 def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
     """Seed the CPU's generator and those of these devices, for the length of the block."""
-    with forked(*devices):
+    with forked_rng(*devices):
         for generator in generators(*devices):
             generator.manual_seed(seed)
         yield

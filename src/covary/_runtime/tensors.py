@@ -63,12 +63,12 @@ def differentiable(tensor: Tensor) -> Tensor:
     return tensor.clone() if not capturing() and torch.is_grad_enabled() and tensor.is_inference() else tensor
 
 
-def widest(*dtypes: torch.dtype) -> torch.dtype:
+def widest_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return dtypes[0] if dtypes.count(dtypes[0]) == len(dtypes) else reduce(torch.promote_types, dtypes)
 
 
 def common_dtype(*tensors: Tensor) -> torch.dtype:
-    return widest(*[tensor.dtype for tensor in tensors])
+    return widest_dtype(*[tensor.dtype for tensor in tensors])
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -86,7 +86,7 @@ def cast_to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return tensor.to(device).to(dtype) if dtype == torch.float64 else tensor.to(dtype).to(device)
 
 
-def converted(tensor: Tensor, like: Tensor) -> Tensor:
+def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
     """On the other's device, and in its dtype unless it holds whole numbers, which float32 would round."""
     return cast_to(tensor, like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
 
@@ -102,12 +102,12 @@ def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type in _WITHOUT_FLOAT64 else device
 
 
-def widened(tensor: Tensor) -> Tensor:
+def to_float64(tensor: Tensor) -> Tensor:
     """In float64, on the nearest device that has it."""
     return cast_to(tensor, float64_device(tensor.device), torch.float64)
 
 
-def widened_where_it_is(tensor: Tensor) -> Tensor:
+def to_float64_if_supported(tensor: Tensor) -> Tensor:
     """In float64 if its own device has that, and otherwise as it is."""
     return tensor.double() if float64_device(tensor.device) == tensor.device else tensor
 
@@ -127,7 +127,7 @@ def exact_product(left: Tensor, right: Tensor) -> Tensor:
     return (left.double() @ right.double()).float() if rounds_products(left) else left @ right
 
 
-def constant(value: float, like: Tensor) -> Tensor | float:
+def exact_constant(value: float, like: Tensor) -> Tensor | float:
     """A number that keeps its digits in a graph: the ONNX exporter rounds Python floats to float32."""
     if like.dtype != torch.float64 or not capturing():
         return value
@@ -140,7 +140,7 @@ def constant(value: float, like: Tensor) -> Tensor | float:
     return result * 2.0 ** (exponent - 54)
 
 
-def features(inputs: Tensor) -> int:
+def feature_count(inputs: Tensor) -> int:
     return static_shape(inputs)[-1]
 
 

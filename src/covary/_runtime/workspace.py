@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import suits_numpy, unwatched
+from covary._runtime.capture import is_plain_eager, suits_numpy
 from covary._runtime.tensors import broadcast_shapes, cast_to, exact_product, rounds_products
 
 _LEAST_BYTES, _KEPT_BYTES, _ALIGNMENT = 2**17, 2**27, 64
@@ -67,47 +67,47 @@ def _aligned(size: int) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
 
-def spare(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor | None:
+def pooled_out(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor | None:
     """A contiguous tensor for the ``out=`` of an operation on ``like``, or None if torch should allocate its own."""
     shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
-    if not unwatched() or (size := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
+    if not is_plain_eager() or (size := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
         return None
     if dtype not in _DTYPES or not suits_numpy(like) or (like.requires_grad and torch.is_grad_enabled()):
         return None
     return torch.from_numpy(_blocks.lend(shape, _DTYPES[dtype], size))
 
 
-def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
+def pooled_empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """``like.new_empty``, by default in its own shape."""
-    found = spare(like, shape, dtype)
+    found = pooled_out(like, shape, dtype)
     return like.new_empty(like.shape if shape is None else shape, dtype=dtype) if found is None else found
 
 
-def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def pooled_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous copy."""
-    return empty(tensor, dtype=dtype).copy_(tensor)
+    return pooled_empty(tensor, dtype=dtype).copy_(tensor)
 
 
-def moved(tensor: Tensor, like: Tensor) -> Tensor:
+def pooled_to(tensor: Tensor, like: Tensor) -> Tensor:
     """``tensor.to(like)``."""
     only_casts = tensor.dtype != like.dtype and like.is_cpu and tensor.is_cpu
-    return copied(tensor, like.dtype) if only_casts else cast_to(tensor, like.device, like.dtype)
+    return pooled_copy(tensor, like.dtype) if only_casts else cast_to(tensor, like.device, like.dtype)
 
 
-def times(left: Tensor, right: Tensor) -> Tensor:
+def pooled_mul(left: Tensor, right: Tensor) -> Tensor:
     """``left * right``."""
     if not _are_plain(left, right):
         return left * right
-    return torch.mul(left, right, out=spare(left, broadcast_shapes(left.shape, right.shape)))
+    return torch.mul(left, right, out=pooled_out(left, broadcast_shapes(left.shape, right.shape)))
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def pooled_matmul(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` for matrices, with every digit of their dtype."""
     if not _are_plain(left, right) or left.shape[:-2] != right.shape[:-2] or rounds_products(left):
         return exact_product(left, right)
-    return torch.matmul(left, right, out=spare(left, (*left.shape[:-1], right.shape[-1])))
+    return torch.matmul(left, right, out=pooled_out(left, (*left.shape[:-1], right.shape[-1])))
 
 
 def _are_plain(left: Tensor, right: Tensor) -> bool:
     recorded = right.requires_grad and torch.is_grad_enabled()
-    return left.dtype == right.dtype and not recorded and unwatched() and suits_numpy(right)
+    return left.dtype == right.dtype and not recorded and is_plain_eager() and suits_numpy(right)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import settings
-from covary._runtime.capture import plain_autograd
+from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import all_finite
 from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.tensors import broadcast_shapes
@@ -40,7 +40,7 @@ _tables: WeakKeyDictionary[Posterior, _Tables | None] = WeakKeyDictionary()
 
 def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     """``model(x)``, or None if the general way must give it, or raise its error."""
-    if not isinstance(model, ExactGP) or type(model).__call__ is not ExactGP.__call__ or plain_autograd():
+    if not isinstance(model, ExactGP) or type(model).__call__ is not ExactGP.__call__ or needs_plain_autograd():
         return None
     if settings.prior_mode.on() or settings.skip_posterior_variances.on() or not model._has_data():
         return None

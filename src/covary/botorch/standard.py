@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import widened
+from covary._runtime.tensors import to_float64
 from covary.constraints import GreaterThan
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning, NotPSDError
@@ -75,8 +75,8 @@ class _Loss:
     """Minus the objective and its gradient, over each output's log noise (unless known), mean and log lengthscales."""
 
     def __init__(self, x: Tensor, y: Tensor, known: Tensor | None) -> None:
-        self.x, self.y = widened(x.detach()).numpy(), widened(y.detach()).reshape(-1, len(x)).numpy()
-        self.known = None if known is None else np.broadcast_to(widened(known.detach()).numpy(), self.y.shape)
+        self.x, self.y = to_float64(x.detach()).numpy(), to_float64(y.detach()).reshape(-1, len(x)).numpy()
+        self.known = None if known is None else np.broadcast_to(to_float64(known.detach()).numpy(), self.y.shape)
         self.profile = RBFKernel()._profile(x.shape[-1])
         outputs, (loc, scale) = len(self.y), _lengthscale_prior(x.shape[-1])
         sizes = outputs * (known is None), outputs, outputs * x.shape[-1]

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, static_shape, values
+from covary._runtime.capture import capturing, static_shape, unwrapped
 from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance, Diagonal, Root
 from covary.covariance.task_lookup import looked_up
@@ -51,7 +51,7 @@ class Table(torch.nn.Module):
             raise ValueError("The noise depends on the task, so pass the points too: likelihood(model(x), x).")
         tasks = x[..., self.column, None]
         rows = looked_up(self.entries, tasks, "This model")
-        if not capturing() and values(rows).isnan().any():
+        if not capturing() and unwrapped(rows).isnan().any():
             known = self.entries.isfinite().all(-1).nonzero()[:, -1].unique().tolist()
             raise OutOfBoundsError(f"This model has the tasks {known}, but got {tasks.unique().tolist()}.")
         return rows

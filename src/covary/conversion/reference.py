@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covary import settings
-from covary._runtime.randomness import forked
+from covary._runtime.randomness import forked_rng
 from covary.conversion.copying import Copier
 from covary.conversion.exclusion import exclusively
 from covary.conversion.names import parts_of, peer
@@ -30,7 +30,7 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
     with exclusively(), ExitStack() as stack:
         warnings.simplefilter("ignore")
         contexts: list[Any] = [
-            forked(*[tensor.device for tensor in tensors]),
+            forked_rng(*[tensor.device for tensor in tensors]),
             torch.inference_mode(False),
             torch.no_grad(),
             theirs.max_cholesky_size(2**62),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.tensors import cast, common_dtype
-from covary._runtime.workspace import product, times
+from covary._runtime.workspace import pooled_matmul, pooled_mul
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
 from covary.covariance.distance import (
@@ -101,7 +101,7 @@ def _total(first: Tensor, second: Tensor) -> Tensor:
     """``[..., 1, 1]``: the sum of the entrywise product."""
     if first.dim() == 2 and first.shape == second.shape and first.dtype == second.dtype:
         return torch.dot(first.reshape(-1), second.reshape(-1)).view(1, 1)
-    return times(first, second).sum((-2, -1), keepdim=True)
+    return pooled_mul(first, second).sum((-2, -1), keepdim=True)
 
 
 def _rows(tensor: Tensor, span: slice) -> Tensor:
@@ -109,7 +109,7 @@ def _rows(tensor: Tensor, span: slice) -> Tensor:
 
 
 def _times(tensor: Tensor, scale: Tensor | None) -> Tensor:
-    return tensor if scale is None else times(tensor, scale)
+    return tensor if scale is None else pooled_mul(tensor, scale)
 
 
 class _Sum(Adjoint):
@@ -150,7 +150,7 @@ class _Product(Adjoint):
 
     def _unscaled(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
         memo = [factor.entries(place, learns) for factor in self.factors]
-        return reduce(times, [tile for tile, _ in memo]), memo
+        return reduce(pooled_mul, [tile for tile, _ in memo]), memo
 
     def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
         tile, memo = self._unscaled(place, learns)
@@ -169,7 +169,7 @@ class _Product(Adjoint):
     def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
         self.scale, inner = scale, scale if self.amplitude is None else _times(self.amplitude, scale)
         for i, (factor, (tile, own)) in enumerate(zip(self.factors, memo, strict=True)):
-            others = reduce(times, [other for j, (other, _) in enumerate(memo) if j != i], weights)
+            others = reduce(pooled_mul, [other for j, (other, _) in enumerate(memo) if j != i], weights)
             if i == 0 and self.learns_amplitude:
                 self.total = self.total + _total(others, tile)
             factor.pull(place, own, others, inner)
@@ -235,7 +235,7 @@ class _Radial(Adjoint):
         if self.sides is None:
             r2 = by_differences(_rows(self.left, rows), _rows(self.right, columns), self.lengthscale)
         else:
-            r2 = product(_rows(self.sides[0], rows), _rows(self.sides[1], columns).mT)
+            r2 = pooled_matmul(_rows(self.sides[0], rows), _rows(self.sides[1], columns).mT)
             if self.leaf.right is None and rows == columns:
                 r2.diagonal(0, -2, -1).zero_()
         tile, slope, factor = self.slope(r2)
@@ -249,7 +249,7 @@ class _Radial(Adjoint):
         (rows, columns), (slope, factor, unshared) = place, memo
         self.factor = factor if scale is None else scale * factor
         in_place = unshared and slope.shape == weights.shape
-        weight = cast(slope.mul_(weights) if in_place else times(slope, weights), self.dtype)
+        weight = cast(slope.mul_(weights) if in_place else pooled_mul(slope, weights), self.dtype)
         if self.sides is None:
             left, right = _rows(self.left, rows), _rows(self.right, columns)
             squares, by_row, by_column = moments_by_differences(

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import covary.covariance as nodes
 from covary._runtime.capture import capturing, static_shape
-from covary._runtime.tensors import broadcast_shapes, cast, constant, exact_product, promoted, widest
+from covary._runtime.tensors import broadcast_shapes, cast, exact_constant, exact_product, promoted, widest_dtype
 from covary.covariance.algebra import Algebra
 from covary.errors import ShapeError
 
@@ -98,7 +98,7 @@ class Covariance(Algebra):
 
     @property
     def dtype(self) -> torch.dtype:
-        return widest(*[leaf._dtype() for leaf in self._leaves()])
+        return widest_dtype(*[leaf._dtype() for leaf in self._leaves()])
 
     @property
     def device(self) -> torch.device:
@@ -294,7 +294,7 @@ class Covariance(Algebra):
         """Both sides of an elementwise operation as nodes with the same rows and columns."""
         if not hasattr(other, "to_dense"):
             like = self._like()
-            other = like + constant(other, like) if isinstance(other, int | float) else like.new_tensor(other)
+            other = like + exact_constant(other, like) if isinstance(other, int | float) else like.new_tensor(other)
         if isinstance(other, Tensor):
             if all(size == 1 for size in static_shape(other)[-2:]):
                 other = other if other.dim() else other.to(self.dtype)
@@ -343,7 +343,9 @@ class Covariance(Algebra):
 
     def add_jitter(self, jitter_val: Any = 1e-3) -> Covariance:
         like = self._like()
-        return self.add_diagonal(like + (jitter_val if isinstance(jitter_val, Tensor) else constant(jitter_val, like)))
+        return self.add_diagonal(
+            like + (jitter_val if isinstance(jitter_val, Tensor) else exact_constant(jitter_val, like))
+        )
 
     def matmul(self, other: Any) -> Any:
         """The matrix product, by structure or a block of rows at a time. It is a tensor unless ``other`` is lazy."""
@@ -352,7 +354,7 @@ class Covariance(Algebra):
         if other.dim() == 1:
             return self.matmul(other.unsqueeze(-1)).squeeze(-1)
         if not capturing() and self._is_quick() and other.shape[-2] == self.shape[-1] and other.numel():
-            return self._times(cast(other, widest(self.dtype, other.dtype)))
+            return self._times(cast(other, widest_dtype(self.dtype, other.dtype)))
         return nodes.map_rows(self, _matmul, other)
 
     def rmatmul(self, other: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing, transforming
 from covary._runtime.entry import keeps_settings
-from covary._runtime.workspace import empty
+from covary._runtime.workspace import pooled_empty
 from covary.covariance.base import Covariance
 from covary.linalg import KeptInputs, replay
 
@@ -37,7 +37,7 @@ class _Blocks(torch.autograd.Function):
         first = function(spans[0], *tensors)
         shape, width = list(first.shape), first.shape[dim] // spans[0].stop
         shape[dim] = spans[-1].stop * width
-        result = empty(first, shape)
+        result = pooled_empty(first, shape)
         ctx.function, ctx.spans, ctx.dim, ctx.step = function, spans, dim, first.shape[dim]
         for span, place in zip(spans, result.split(ctx.step, dim), strict=True):
             place.copy_(first if span is spans[0] else function(span, *tensors))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covary._runtime.capture import static_shape
 from covary._runtime.tensors import broadcast_shapes
-from covary._runtime.workspace import times
+from covary._runtime.workspace import pooled_mul
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Constant, Leaf
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero
@@ -72,7 +72,7 @@ class Sum(_Elementwise):
 
 
 class Product(_Elementwise):
-    _combine = times
+    _combine = pooled_mul
 
     def _is_quick(self) -> bool:
         main = [part for part in self.parts if not _rescales(part)]

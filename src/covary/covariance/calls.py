@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import capturing
-from covary._runtime.tensors import broadcast_shapes, cast, converted, diagonal_of
+from covary._runtime.tensors import broadcast_shapes, cast, cast_like, diagonal_of
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.blocks import map_blocks
 from covary.covariance.leaves import Dense
@@ -134,7 +134,7 @@ class KernelCall(Pairwise):
     def _converted(self, like: Tensor) -> Covariance:
         # The kernel's own parameters stay as they are, so its inputs must too.
         return (
-            self._changed(result=like.dtype) if like.device == self.device else Dense(converted(self.to_dense(), like))
+            self._changed(result=like.dtype) if like.device == self.device else Dense(cast_like(self.to_dense(), like))
         )
 
     def _detached(self) -> Self:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, plain_autograd, values
-from covary._runtime.tensors import cast, common_dtype, exact_product, features
-from covary._runtime.workspace import product, spare, times
+from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
+from covary._runtime.tensors import cast, common_dtype, exact_product, feature_count
+from covary._runtime.workspace import pooled_matmul, pooled_mul, pooled_out
 from covary.covariance.pairwise import Pairs
 from covary.linalg import must_replay, replay
 
@@ -24,12 +24,12 @@ def expansion_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor
     for points many lengthscales from their centre. With few features, differences are as quick.
     """
     proposed = proposed_centre(points, lengthscale, rough)
-    return proposed[0] if proposed is not None and values(proposed[1]).all() else None
+    return proposed[0] if proposed is not None and unwrapped(proposed[1]).all() else None
 
 
 def proposed_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> tuple[Tensor, Tensor] | None:
     """What `expansion_centre` can tell without reading a value: the centre, and whether it is near enough."""
-    limit = expandable_reach(features(points), rough, common_dtype(points, lengthscale))
+    limit = expandable_reach(feature_count(points), rough, common_dtype(points, lengthscale))
     if limit < 0 or capturing() or not points.numel() or not points.is_floating_point():
         return None
     with torch.no_grad():
@@ -55,7 +55,7 @@ def squared_distance(
     if pairs.matched:
         return profile(((pairs.left - pairs.right) / lengthscale).square().sum(-1, keepdim=True))
     inputs = pairs.left, pairs.right, lengthscale
-    if plain_autograd():
+    if needs_plain_autograd():
         return profile(_distance(*inputs, centre))
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
         r2 = _distance(*inputs, centre)
@@ -95,15 +95,15 @@ def augmented(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor) 
 
 
 def _by_product(sides: Sequence[Tensor], symmetric: bool) -> Tensor:
-    total = product(sides[0], sides[1].transpose(-1, -2))
-    if symmetric and not plain_autograd():
+    total = pooled_matmul(sides[0], sides[1].transpose(-1, -2))
+    if symmetric and not needs_plain_autograd():
         total.diagonal(dim1=-2, dim2=-1).zero_()
     return total
 
 
 def vanishing(slope: Tensor) -> Tensor:
     """Zero where a kernel's decay was held constant, since differences may multiply a slope by any distance."""
-    return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0, out=spare(slope))
+    return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0, out=pooled_out(slope))
 
 
 class Moments(NamedTuple):
@@ -125,7 +125,7 @@ def moments_by_differences(weight: Tensor, left: Tensor, right: Tensor, lengthsc
     squares, by_row, by_column = [], [], []
     for gap, scale in Pairs(left, right, matched=False).gaps(lengthscale.reciprocal()):
         gap = gap * scale
-        weighted = times(weight, gap)
+        weighted = pooled_mul(weight, gap)
         if full:
             by_row.append(weighted.sum(-1))
             by_column.append(weighted.sum(-2))
@@ -175,7 +175,7 @@ class _Distance(torch.autograd.Function):
 
             return *replay(plain, (left, right, lengthscale), upstream), None, None, None
         shape = shape if sides or shape is None else vanishing(shape)
-        weight, full = upstream if shape is None else times(upstream, shape), any(ctx.needs_input_grad[:2])
+        weight, full = upstream if shape is None else pooled_mul(upstream, shape), any(ctx.needs_input_grad[:2])
         if sides:
             moments = moments_by_product(*weighted_sides(weight, *sides), sides, full)
         else:

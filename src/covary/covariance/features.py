@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import capturing, uncaptured, values
-from covary._runtime.tensors import broadcast_shapes, cast, cast_to, float64_device, widest
+from covary._runtime.capture import capturing, uncaptured, unwrapped
+from covary._runtime.tensors import broadcast_shapes, cast, cast_to, float64_device, widest_dtype
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable, same_span
 from covary.covariance.pairwise import Pairs, Pairwise, Root
@@ -80,7 +80,7 @@ class Nystrom(Leaf):
         key = self.result, torch.is_grad_enabled()
         if key not in self.known:
             whitening = self._whitening()
-            dtype = widest(whitening.dtype, self.result)
+            dtype = widest_dtype(whitening.dtype, self.result)
             cross = self.cross if self.cross.dtype == dtype else self.cross.to(whitening.device, dtype)
             features = cross.to_dense() @ cast(whitening, dtype)
             self.known[key] = cast_to(features, self.cross.device, self.result)
@@ -166,7 +166,7 @@ def lifted(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
     """
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
     least, fixed = floor * diagonal.mean(-1, keepdim=True).expand_as(diagonal), matrix.detach().nan_to_num(0, 0, 0)
-    if not capturing() and not values(torch.linalg.cholesky_ex(fixed - torch.diag_embed(least.detach())).info).any():
+    if not capturing() and not unwrapped(torch.linalg.cholesky_ex(fixed - torch.diag_embed(least.detach())).info).any():
         return matrix
     return matrix + torch.diag_embed((least - torch.linalg.eigvalsh(fixed)[..., :1].clamp_min(0)).clamp_min(0))
 
@@ -181,7 +181,7 @@ def inducing_matrix(inducing: Covariance) -> Tensor:
 def is_delicate(matrix: Tensor, whitening: Tensor) -> bool:
     """Whether ``chol(matrix)^-T`` would magnify the rounding of a float32 ``Kxz`` too much."""
     scale = matrix.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)
-    return bool(values(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any())
+    return bool(unwrapped(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any())
 
 
 def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:

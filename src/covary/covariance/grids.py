@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import capturing, transforming
-from covary._runtime.tensors import cast, converted, features, float64_device, widest
+from covary._runtime.tensors import cast, cast_like, feature_count, float64_device, widest_dtype
 from covary.covariance.base import Covariance
 from covary.covariance.blocks import map_blocks
 from covary.covariance.branches import Fold, Rearranged
@@ -75,14 +75,14 @@ class Interpolated(Pairwise):
     @property
     def _tileable(self) -> bool:  # type: ignore[override]
         """Each tile would spell out the factors again, which pays only where the whole would take much memory."""
-        return self.shape.numel() > 2**22 or max(map(features, self.parameters)) <= _FEW_NODES
+        return self.shape.numel() > 2**22 or max(map(feature_count, self.parameters)) <= _FEW_NODES
 
     def _changed(self, **fields: Any) -> Self:
         return super()._changed(**fields, known={})
 
     def axes(self, positions: Tensor) -> list[Axis]:
         axes = zip(cast(positions, self.result).unbind(-1), self.margins, self.parameters, strict=True)
-        return [Axis(*stencil(side + cells if cells else side, features(row)), row) for side, cells, row in axes]
+        return [Axis(*stencil(side + cells if cells else side, feature_count(row)), row) for side, cells, row in axes]
 
     def _evaluate(self, matched: bool) -> Tensor:
         left = self.axes(self.left)
@@ -92,10 +92,10 @@ class Interpolated(Pairwise):
         return reduce(torch.mul, [_entries(a, b, matched) for a, b in zip(left, right, strict=True)])
 
     def _is_quick(self) -> bool:
-        return math.prod(map(features, self.parameters)) <= min(_MAX_NODES, self.matrix_shape.numel())
+        return math.prod(map(feature_count, self.parameters)) <= min(_MAX_NODES, self.matrix_shape.numel())
 
     def _times(self, other: Tensor) -> Tensor:
-        sizes = [features(row) for row in self.parameters]
+        sizes = [feature_count(row) for row in self.parameters]
         known = {} if torch.is_grad_enabled() or transforming() else self.known
         if not known:
             known["sides"] = [
@@ -105,13 +105,13 @@ class Interpolated(Pairwise):
             ]
         left, right = known["sides"][0], known["sides"][-1]
         at_nodes = kronecker_times(self.parameters, scattered(right[0], right[1], other, math.prod(sizes), known))
-        return gathered(left[0], left[1], cast(at_nodes, widest(self.result, other.dtype)))
+        return gathered(left[0], left[1], cast(at_nodes, widest_dtype(self.result, other.dtype)))
 
     def _dtype(self) -> torch.dtype:
         return self.result
 
     def _converted(self, like: Tensor) -> Self:
-        moved = self if like.device == self.device else self._with_tensors(lambda t: converted(t, _widest_on(like)))
+        moved = self if like.device == self.device else self._with_tensors(lambda t: cast_like(t, _widest_on(like)))
         return moved._changed(result=like.dtype)
 
     def _anchor(self) -> Anchor:
@@ -125,7 +125,7 @@ def _widest_on(like: Tensor) -> Tensor:
 
 
 def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
-    row, size = cast(left.factor, left.weight.dtype), features(left.factor)
+    row, size = cast(left.factor, left.weight.dtype), feature_count(left.factor)
     if (
         not matched
         and size <= _FEW_NODES
@@ -160,9 +160,9 @@ class Gathered(Mapped):
 
     @classmethod
     def of(cls, index: Tensor, weight: Tensor, root: Tensor) -> Self:
-        weight = cast(weight, widest(weight.dtype, root.dtype))
+        weight = cast(weight, widest_dtype(weight.dtype, root.dtype))
         packed = torch.cat(torch.broadcast_tensors(weight, index.to(weight.dtype)), -1)
-        return cls(_unpacked, features(root), packed, None, root)
+        return cls(_unpacked, feature_count(root), packed, None, root)
 
     def _diagonal(self) -> Tensor:
         step = 1 if capturing() else max(_BLOCK_ENTRIES // (self.rank * self.batch_shape.numel() or 1), 256)
@@ -176,7 +176,7 @@ class Gathered(Mapped):
 
 
 def _unpacked(packed: Tensor, root: Tensor) -> Tensor:
-    width = features(packed) // 2
+    width = feature_count(packed) // 2
     return gathered(packed[..., width:].detach().long(), packed[..., :width], root)
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from covary._runtime.capture import capturing, plain_autograd, static_shape
-from covary._runtime.tensors import broadcast_shapes, features, promoted
+from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
+from covary._runtime.tensors import broadcast_shapes, feature_count, promoted
 from covary.linalg import must_replay, replay
 
 _FFT_SIZE = 512  # from here on, a Toeplitz product is quicker by transform
@@ -58,7 +58,7 @@ def gathered(index: Tensor, weight: Tensor, table: Tensor) -> Tensor:
     """``W @ table [..., M, c]``."""
     weight, table = promoted(weight, table)
     index, rows = _in_one_table(index, table), table.flatten(0, -2)
-    if plain_autograd():
+    if needs_plain_autograd():
         return _plainly_gathered(index, weight, rows)
     index, weight = torch.broadcast_tensors(index, weight)
     found = _Gather.apply(index.flatten(0, -2), weight.flatten(0, -2), rows.contiguous())
@@ -105,7 +105,7 @@ def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int, known: d
     index, weight = index.flatten(0, -2), weight.flatten(0, -2)
     if values.shape[-1] == 1:
         return rows.flatten().index_add(0, index.flatten(), (weight * values).flatten()).view(result.shape)
-    if plain_autograd() or (torch.is_grad_enabled() and (weight.requires_grad or values.requires_grad)):
+    if needs_plain_autograd() or (torch.is_grad_enabled() and (weight.requires_grad or values.requires_grad)):
         for nodes, share in zip(index.unbind(-1), weight.unsqueeze(-1).unbind(-2), strict=True):
             rows = rows.index_add(0, nodes, values * share)
         return rows.view(result.shape)
@@ -121,14 +121,14 @@ def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int, known: d
 
 def square(factor: Tensor) -> Tensor:
     """A factor's matrix. A factor is ``[..., m, m]``, or the ``[..., 1, m]`` first row of a symmetric Toeplitz one."""
-    if static_shape(factor)[-2] == features(factor):
+    if static_shape(factor)[-2] == feature_count(factor):
         return factor
-    nodes = counting(factor.flatten()[: features(factor)])
+    nodes = counting(factor.flatten()[: feature_count(factor)])
     return looked_up(factor, (nodes.unsqueeze(-1) - nodes).abs())
 
 
 def _factor_times(factor: Tensor, other: Tensor) -> Tensor:
-    size = features(factor)
+    size = feature_count(factor)
     if static_shape(factor)[-2] == size or size < _FFT_SIZE:
         return square(factor) @ other
     length = 2 ** math.ceil(math.log2(2 * size))
@@ -139,9 +139,9 @@ def _factor_times(factor: Tensor, other: Tensor) -> Tensor:
 def kronecker_times(factors: Sequence[Tensor], other: Tensor) -> Tensor:
     """``(factors[0] ⊗ factors[1] ⊗ ...) @ other [..., M, c]``."""
     other, *factors = promoted(other, *factors)
-    size = math.prod(map(features, factors))
+    size = math.prod(map(feature_count, factors))
     for factor in factors:  # each takes the slowest dimension, and leaves it as the fastest
-        other = _factor_times(factor, other.reshape(*other.shape[:-2], features(factor), -1)).transpose(-1, -2)
+        other = _factor_times(factor, other.reshape(*other.shape[:-2], feature_count(factor), -1)).transpose(-1, -2)
     return other.reshape(*other.shape[:-2], -1, size).transpose(-1, -2)
 
 
@@ -153,7 +153,7 @@ class Axis(NamedTuple):
     factor: Tensor
 
     def diagonal(self) -> Tensor:
-        width = features(self.weight)
+        width = feature_count(self.weight)
         weight, corner = promoted(self.weight, square(self.factor[..., :width]))
         return (weight @ corner * weight).sum(-1)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import covary.covariance as nodes
 from covary._runtime.capture import capturing
-from covary._runtime.tensors import converted, diagonal_of, identity_mask, promoted
+from covary._runtime.tensors import cast_like, diagonal_of, identity_mask, promoted
 from covary.covariance.base import Covariance, Span
 
 
@@ -73,7 +73,7 @@ class Leaf(Covariance):
         return self._own_tensors()[0].dtype
 
     def _converted(self, like: Tensor) -> Covariance:
-        return self._with_tensors(lambda tensor: converted(tensor, like))
+        return self._with_tensors(lambda tensor: cast_like(tensor, like))
 
     def _detached(self) -> Covariance:
         return self._with_tensors(Tensor.detach)
@@ -224,7 +224,7 @@ class OnRequest(Leaf):
 
     def _dense(self) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.variance.requires_grad):
-            return converted(self.joint(), self.variance)
+            return cast_like(self.joint(), self.variance)
 
     def _diagonal(self) -> Tensor:
         return self.variance

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import values
-from covary._runtime.tensors import broadcast_shapes, cast, features, promoted
+from covary._runtime.capture import unwrapped
+from covary._runtime.tensors import broadcast_shapes, cast, feature_count, promoted
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
 from covary.covariance.features import Mapped, Nystrom
@@ -37,7 +37,7 @@ def rank(node: Covariance) -> int | None:
     if isinstance(node, Nystrom) or (isinstance(node, Mapped | Labelled) and node.right is None):
         return node.rank
     if isinstance(node, Root) or (isinstance(node, Formula) and node.function is Pairs.inner):
-        return features(node.left) if node.right is None else None
+        return feature_count(node.left) if node.right is None else None
     return None
 
 
@@ -45,9 +45,9 @@ def has_real_root(node: Covariance) -> bool:
     """Whether no term of an expression that has a `rank` is subtracted. A zero scale's root has no derivative."""
     for leaf in node._leaves():
         scales = [leaf.tensor] if isinstance(leaf, Constant) else leaf.parameters if isinstance(leaf, Formula) else []
-        if any(values(scale <= 0).any() for scale in ([leaf.left] if isinstance(leaf, Labelled) else scales)):
+        if any(unwrapped(scale <= 0).any() for scale in ([leaf.left] if isinstance(leaf, Labelled) else scales)):
             return False
-        if isinstance(leaf, Diagonal) and values(leaf.tensor < 0).any():
+        if isinstance(leaf, Diagonal) and unwrapped(leaf.tensor < 0).any():
             return False
     return True
 

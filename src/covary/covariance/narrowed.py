@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import converted
+from covary._runtime.tensors import cast_like
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Leaf
 
@@ -24,10 +24,10 @@ class Narrowed(Leaf):
         return self.wide.shape
 
     def _dense(self) -> Tensor:
-        return converted(self.wide._dense(), self.like)
+        return cast_like(self.wide._dense(), self.like)
 
     def _diagonal(self) -> Tensor:
-        return converted(self.wide._diagonal(), self.like)
+        return cast_like(self.wide._diagonal(), self.like)
 
     def _block(self, rows: Span, columns: Span) -> Covariance:
         return Narrowed(self.wide._take(rows, columns), self.like)

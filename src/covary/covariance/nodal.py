@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import capturing, static_shape
-from covary._runtime.tensors import broadcast_shapes, features, promoted
+from covary._runtime.tensors import broadcast_shapes, feature_count, promoted
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Expansion, Fold, Product, Rearranged, Sum
 from covary.covariance.grids import Interpolated
@@ -43,7 +43,7 @@ class Nodal(NamedTuple):
     @property
     def layout(self) -> list[list[int]]:
         """The number of nodes along each axis of each term."""
-        return [[features(axis.factor) for axis in term] for term in self.terms]
+        return [[feature_count(axis.factor) for axis in term] for term in self.terms]
 
     @property
     def size(self) -> int:
@@ -52,7 +52,7 @@ class Nodal(NamedTuple):
     @property
     def width(self) -> int:
         """The number of nodes that a point touches."""
-        return sum(math.prod(features(axis.weight) for axis in term) for term in self.terms)
+        return sum(math.prod(feature_count(axis.weight) for axis in term) for term in self.terms)
 
     def weights(self) -> tuple[Tensor, Tensor]:
         """W, as an index and a weight."""
@@ -108,7 +108,7 @@ def _terms(node: Covariance) -> list[Term]:
     root, diagonal = split(node) if rank(node) and (capturing() or has_real_root(node)) else (None, None)
     if root is None or diagonal is not None:
         raise _NotNodal
-    first = counting(root.new_ones((1, features(root)))) == 0
+    first = counting(root.new_ones((1, feature_count(root)))) == 0
     return [[_whole(root, first.to(root.dtype))]]
 
 

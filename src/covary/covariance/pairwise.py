@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import plain_autograd, static_shape
+from covary._runtime.capture import needs_plain_autograd, static_shape
 from covary._runtime.tensors import broadcast_shapes, cast, common_dtype, float64_device
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.leaves import Anchor, Dense, Leaf, NotPairable, same_span
@@ -154,7 +154,7 @@ class Root(Pairwise):
         return cast(self.left, other.dtype) @ (cast(self._columns, other.dtype).mT @ other)
 
     def _diagonal(self) -> Tensor:
-        plain = self.right is not None or not self.left.requires_grad or plain_autograd()
+        plain = self.right is not None or not self.left.requires_grad or needs_plain_autograd()
         return super()._diagonal() if plain else _RowSquares.apply(self.left)
 
     def root_decomposition(self, method: str | None = None) -> Root:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from covary._runtime.capture import plain_autograd
+from covary._runtime.capture import needs_plain_autograd
 
 _SOURCES = WeakTensorKeyDictionary()
 
@@ -12,7 +12,7 @@ _SOURCES = WeakTensorKeyDictionary()
 def select_columns(points: Tensor, columns: Tensor) -> Tensor:
     """``points[..., columns]``. A single column is remembered as a copy of its source."""
     selected = points[..., columns]
-    if not (torch.compiler.is_compiling() or plain_autograd()) and len(columns) == 1:
+    if not (torch.compiler.is_compiling() or needs_plain_autograd()) and len(columns) == 1:
         _SOURCES[selected] = points, columns
     return selected
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import cast, converted
+from covary._runtime.tensors import cast, cast_like
 from covary.covariance.distance import Slope, expansion_centre, proposed_centre, squared_distance
 from covary.covariance.leaves import Anchor
 from covary.covariance.pairwise import Pairs, Pairwise
@@ -62,7 +62,7 @@ class Radial(Pairwise):
 
     def _converted(self, like: Tensor) -> Self:
         # What suited one dtype may not suit the next.
-        return self._with_tensors(lambda tensor: converted(tensor, like))._changed(decided=False, centre=None)
+        return self._with_tensors(lambda tensor: cast_like(tensor, like))._changed(decided=False, centre=None)
 
     def _anchor(self) -> Anchor:
         return super()._anchor()._replace(centre=self._settled().centre)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import exporting_onnx, plain_autograd
-from covary._runtime.tensors import broadcast_shapes, cast, exact_product, features, promoted
-from covary._runtime.workspace import product
+from covary._runtime.capture import exporting_onnx, needs_plain_autograd
+from covary._runtime.tensors import broadcast_shapes, cast, exact_product, feature_count, promoted
+from covary._runtime.workspace import pooled_matmul
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
 from covary.covariance.leaves import Dense, Leaf, same_span
@@ -58,17 +58,19 @@ class Reduced(Leaf):
             # In float64, ONNX Runtime copies the right operand at each call. For few points that is most of the work.
             # The spare row keeps it from fusing the transposition into a product, which older versions cannot run.
             columns = torch.nn.functional.pad(cross.transpose(-1, -2), (0, 0, 0, 1))
-            return torch.cat([panel @ columns[..., : features(panel), :] for panel in factors], -2).transpose(-1, -2)
+            return torch.cat([panel @ columns[..., : feature_count(panel), :] for panel in factors], -2).transpose(
+                -1, -2
+            )
         return torch.cat(
-            [exact_product(cross[..., : features(panel)], panel.transpose(-1, -2)) for panel in factors], -1
+            [exact_product(cross[..., : feature_count(panel)], panel.transpose(-1, -2)) for panel in factors], -1
         )
 
     def _explained(self) -> Tensor:
         def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
-            recorded = plain_autograd() or any(tensor.requires_grad for tensor in (cross, *panels))
+            recorded = needs_plain_autograd() or any(tensor.requires_grad for tensor in (cross, *panels))
             if not recorded and type(self)._whiten is Reduced._whiten:  # each panel's product is summed while in cache
                 cross, *factors = promoted(cross, *panels)
-                parts = (product(cross[..., : panel.shape[-1]], panel.mT) for panel in factors)
+                parts = (pooled_matmul(cross[..., : panel.shape[-1]], panel.mT) for panel in factors)
                 return reduce(torch.add, (torch.linalg.vector_norm(p, dim=-1, keepdim=True).square_() for p in parts))
             whitened = self._whiten(cross, *panels)
             return (whitened * whitened).sum(-1, keepdim=True)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from covary._runtime.capture import capturing, transforming
-from covary._runtime.memory import SMALL, available, require_memory
+from covary._runtime.memory import SMALL, available_bytes, require_memory
 from covary.covariance.base import Covariance
 from covary.covariance.calls import KernelCall
 from covary.covariance.leaves import Constant, Dense, OnRequest
@@ -35,7 +35,7 @@ def require_room(matrix: Covariance, copies: float, with_gradient: float | None 
     if capturing() or matrix.shape.numel() < SMALL // 8:
         return
     size = matrix.shape.numel() * matrix.dtype.itemsize
-    if _PLENTY * size < available(matrix.device) and not any(isinstance(x, KernelCall) for x in matrix._leaves()):
+    if _PLENTY * size < available_bytes(matrix.device) and not any(isinstance(x, KernelCall) for x in matrix._leaves()):
         return
     learns = torch.is_grad_enabled() and matrix.requires_grad
     if learns and with_gradient is not None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, static_shape, values
+from covary._runtime.capture import capturing, static_shape, unwrapped
 from covary._runtime.checks import require_one_device
 from covary.errors import OutOfBoundsError, ShapeError
 
@@ -15,7 +15,7 @@ def looked_up(table: Tensor, tasks: Tensor, owner: str) -> Tensor:
         if tasks.shape[-1] != 1:
             raise ShapeError(f"{owner} takes one column of task numbers, but got {tasks.shape[-1]} features.")
         # On CUDA a bad index is a fatal assertion, not an exception.
-        found, count = values(tasks), table.shape[-2]
+        found, count = unwrapped(tasks), table.shape[-2]
         bad = (found < 0) | (found >= count) | (found != found.long())
         if bad.any():
             raise OutOfBoundsError(f"{owner} has the tasks 0 to {count - 1}, but got {found[bad][0].item()}.")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import plain_autograd
+from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.entry import keeps_settings
-from covary._runtime.workspace import empty
+from covary._runtime.workspace import pooled_empty
 from covary.covariance.adjoints import Gradients, Place, adjoint, is_closed_form
 from covary.covariance.base import Covariance
 from covary.linalg import must_replay, replay
@@ -44,7 +44,7 @@ class Tiling:
 
     def matrix(self, keep: int) -> Tensor:
         """A new contiguous matrix with every place filled. What `pull` needs is kept for the first few."""
-        matrix = empty(self.covariance._like(), self.covariance.shape)
+        matrix = pooled_empty(self.covariance._like(), self.covariance.shape)
         for position, place in enumerate(self.places):
             memo = self.adjoint.write(place, position < keep, matrix[(..., *place)] if self.places[1:] else matrix)
             if position < keep:
@@ -63,7 +63,7 @@ class Tiling:
 
 def assembled(covariance: Covariance) -> Tensor:
     """`to_dense` for a matrix that is about to be differentiated, in fewer passes where it has a closed form."""
-    learns = torch.is_grad_enabled() and not plain_autograd() and covariance.requires_grad
+    learns = torch.is_grad_enabled() and not needs_plain_autograd() and covariance.requires_grad
     if not (learns and covariance.numel() and is_closed_form(covariance)):
         return covariance.to_dense()
     settled = covariance._for_blocks()

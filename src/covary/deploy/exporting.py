@@ -13,7 +13,7 @@ from torch import Tensor
 
 import covary
 from covary._runtime.entry import entry_point
-from covary._runtime.files import EXPORTS, replacing, require_replaceable
+from covary._runtime.files import EXPORTS, atomic_write, require_replaceable
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import as_points
 from covary.conversion import converted, listed
@@ -124,7 +124,7 @@ def export(
     given = listed(example)
     source = Source(*converted(model, likelihood, given), head, Outputs(variance, covariance, gradients))
     with (
-        replacing(path, kind) as draft,
+        atomic_write(path, kind) as draft,
         torch.inference_mode(False),
         torch.no_grad(),
         torch.device("cpu"),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from covary._runtime.binding import walk
+from covary._runtime.binding import prefixed_modules
 
 # Operations that take a tensor wherever they take a number, and those that fill a tensor with their last argument.
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "pow", "where"}
@@ -36,7 +36,7 @@ class Flat(torch.nn.Module):
         self.predict, self.widened = lambda inputs: predictor(*inputs), widened
         slots: list[tuple[dict[str, Any], str, str]] = []
         names: dict[int, str] = {}
-        for path, module in walk(predictor):
+        for path, module in prefixed_modules(predictor):
             label = re.sub(r"\W+", "_", re.sub(r"^_members\.(0\.)?", "", path), flags=re.ASCII)
             if isinstance(module, torch.jit.ScriptModule):  # a trace can call only those that it owns
                 self.add_module(f"script_{label}", module)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from covary._runtime.extras import missing
+from covary._runtime.extras import missing_extra
 from covary.conversion.exclusion import exclusively
 from covary.deploy.inputs import Shape
 
@@ -209,7 +209,7 @@ def format_of(path: Path) -> Format:
         raise ValueError(f"No runtime opens {str(path)!a}, whose path is not valid UTF-8. Choose another.")
     for name in found.needs:
         if importlib.util.find_spec(name) is None:
-            raise missing(name, "onnx", f"Exporting to {path.suffix}")
+            raise missing_extra(name, "onnx", f"Exporting to {path.suffix}")
     return found
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, distributions
 
 from covary._runtime.capture import static_shape
 from covary._runtime.overrides import is_overridden
-from covary._runtime.patches import rebound
+from covary._runtime.patches import rebind_modules
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.likelihoods import Likelihood, LikelihoodList, _GaussianLikelihoodBase
 from covary.likelihoods.conditionals import Categorical
@@ -80,7 +80,9 @@ def with_nodes(likelihood: Any) -> Any:
     twin = object.__new__(type(likelihood))
     for name, value in vars(likelihood).items():
         is_patch = callable(value) and hasattr(type(twin), name)
-        vars(twin)[name] = rebound(value, lambda part: twin if part is likelihood else part) if is_patch else value
+        vars(twin)[name] = (
+            rebind_modules(value, lambda part: twin if part is likelihood else part) if is_patch else value
+        )
     twin._modules = dict(likelihood._modules)
     if isinstance(twin, LikelihoodList):
         twin.likelihoods = torch.nn.ModuleList(map(with_nodes, twin.likelihoods))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import plain_autograd
+from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.tensors import rounds_products
 from covary.conversion.exclusion import exclusively
 from covary.deploy.tracing import Moments, Traced, traced
@@ -28,7 +28,7 @@ class Recording:
         self.graphs: list[Traced] = []
         """For exactly one point, and for any number."""
         self.kind = _kind([x.detach() for x in rows])
-        if function is None or rows[0].dim() != 2 or plain_autograd():
+        if function is None or rows[0].dim() != 2 or needs_plain_autograd():
             return
         # A user's forward can fail to trace in any number of ways, and still works without.
         with suppress(Exception), exclusively(), torch.no_grad():
@@ -41,7 +41,7 @@ class Recording:
         return Recording, ()
 
     def replay(self, inputs: Sequence[Tensor]) -> Moments | None:
-        if not self.graphs or plain_autograd() or _kind(inputs) != self.kind or rounds_products(inputs[0]):
+        if not self.graphs or needs_plain_autograd() or _kind(inputs) != self.kind or rounds_products(inputs[0]):
             return None
         count = inputs[0].shape[0]
         if not 0 < count <= _MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg, settings, solvers
 from covary._runtime.capture import capturing
-from covary._runtime.checks import Check, observed_targets, postponed, require_finite, require_one_device
+from covary._runtime.checks import Check, defer_check, observed_targets, require_finite, require_one_device
 from covary._runtime.entry import entry_point
 from covary._runtime.tensors import broadcast_shapes, differentiable, promoted
 from covary.covariance import Covariance, Root, as_covariance, spelled_out
@@ -164,7 +164,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     def _problem(self, targets: Tensor, name: str) -> Problem:
         """What a solver needs to explain these targets, checked. ``name`` is what an error calls them."""
         for check in self._origin.checks:
-            if not postponed(check, self.loc):
+            if not defer_check(check, self.loc):
                 check()
         observed = observed_targets(targets, self.loc, name)
         require_finite({"The mean": self.loc}, "Check the mean function, its parameters and its inputs.", can_wait=True)

@@ -12,7 +12,7 @@ import torch
 from covary import settings
 from covary._runtime.capture import capturing
 from covary._runtime.entry import entry_point
-from covary._runtime.randomness import forked
+from covary._runtime.randomness import forked_rng
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,7 +51,7 @@ def _in_float64(
         settings._projects_in_float64(),
         torch.set_grad_enabled(with_grad),
         entry_point(),
-        forked(device),
+        forked_rng(device),
     ):
         output = call()
     for buffer, value in buffers:

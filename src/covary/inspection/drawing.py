@@ -4,7 +4,7 @@ import os
 from html import escape
 from pathlib import Path
 
-from covary._runtime.files import FileKind, replacing
+from covary._runtime.files import FileKind, atomic_write
 from covary.inspection.report import Operation, Report, Value, printable
 
 _ROW, _MARGIN, _LETTER = 22, 150, 7.4
@@ -23,7 +23,7 @@ def draw(report: Report, path: str | os.PathLike[str]) -> None:
     write = {".svg": _svg, ".dot": _dot}.get(path.suffix.lower())
     if write is None:
         raise ValueError(f"Cannot draw to {path.name!r}: the name must end in .svg or .dot.")
-    with replacing(path, _KINDS[path.suffix.lower()]) as draft:
+    with atomic_write(path, _KINDS[path.suffix.lower()]) as draft:
         draft.write_text(write(report), encoding="utf-8")
 
 

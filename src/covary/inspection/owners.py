@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from covary._runtime.binding import walk
+from covary._runtime.binding import prefixed_modules
 
 
 class Owners:
@@ -36,7 +36,7 @@ class Owners:
         root = getattr(subject, "__self__", subject)
         if isinstance(root, torch.nn.Module):
             self._ask(root)
-            for prefix, module in walk(root):
+            for prefix, module in prefixed_modules(root):
                 self.names |= {id(tensor): prefix + name for name, tensor in _registered(module)}
             self._find_unregistered(root)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.randomness import forked
+from covary._runtime.randomness import forked_rng
 from covary.inspection.contents import given
 from covary.inspection.graphs import read_graph
 from covary.inspection.owners import Owners
@@ -31,7 +31,7 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
 
     def watch(dtype: torch.dtype | None = None, **options: Any) -> Watcher:
         watcher = Watcher(owners, home, dtype, **options)
-        with forked(home), nullcontext() if dtype is None else owners.shielded():
+        with forked_rng(home), nullcontext() if dtype is None else owners.shielded():
             watcher.call(subject, args, kwargs, named)
         return watcher
 

@@ -15,8 +15,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 import covary.kernels as kernels
 from covary import settings
-from covary._runtime.binding import Snapshot, held_tensors, holding
-from covary._runtime.capture import capturing, plain_autograd
+from covary._runtime.binding import Snapshot, module_tensors, with_module_tensors
+from covary._runtime.capture import capturing, needs_plain_autograd
 from covary._runtime.checks import require_one_device
 from covary._runtime.overrides import (
     call_with_hooks,
@@ -204,11 +204,11 @@ class Kernel(Module):
         return leaf._with_tensors(_by_feature) if params.get("last_dim_is_batch") else leaf
 
     def _deferred_call(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        held, columns = held_tensors(self), left if right is None else right
+        held, columns = module_tensors(self), left if right is None else right
         dtypes = [tensor.dtype for tensor in (left, columns, *self.parameters()) if tensor.is_floating_point()]
         outputs = self.num_outputs_per_input(left, columns)
         # A prediction is read later, and must not change if the kernel does in between.
-        kept = None if self.training or plain_autograd() else _KeptKernel(self, held)
+        kept = None if self.training or needs_plain_autograd() else _KeptKernel(self, held)
         return KernelCall(
             partial(_call_forward, self, params, kept),
             left,
@@ -329,7 +329,7 @@ def _call_forward(
     *held: Tensor,
 ) -> Any:
     if kept is None:
-        return _run_forward(holding(kernel, held), params, left, right, diag)
+        return _run_forward(with_module_tensors(kernel, held), params, left, right, diag)
     with settings.restored(kept.settings):
         return _run_forward(kept.holding(held), params, left, right, diag)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary._runtime.checks import require_one_device
 from covary._runtime.overrides import has_custom_call, warn_of_unused
-from covary._runtime.tensors import features
+from covary._runtime.tensors import feature_count
 from covary.constraints import Interval
 from covary.covariance import Constant, Covariance, Product, Sum, as_covariance
 from covary.kernels.base import Kernel
@@ -102,7 +102,7 @@ class AdditiveKernel(_Combination):
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if has_derivatives(self):
-            require_same_derivatives(list(self._parts()), features(left))
+            require_same_derivatives(list(self._parts()), feature_count(left))
         return super()._expression(left, right, params)
 
 
@@ -115,4 +115,6 @@ class ProductKernel(_Combination):
         parts = list(self._parts())
         if len(parts) < 2 or not has_derivatives(self):
             return super()._expression(left, right, params)
-        return ProductRule(parts, common_order(parts, features(left)), self.training)._covariance(left, right, params)
+        return ProductRule(parts, common_order(parts, feature_count(left)), self.training)._covariance(
+            left, right, params
+        )

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import features, identity_mask, promoted
+from covary._runtime.tensors import feature_count, identity_mask, promoted
 from covary.kernels.base import Kernel
 from covary.kernels.elementary import decay, decay_limit, of_distance
 from covary.kernels.linear import PolynomialKernel
@@ -20,7 +20,7 @@ class _WithDerivatives(Kernel):
     _order: ClassVar[int] = 1
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return 1 + self._order * features(x1)
+        return 1 + self._order * feature_count(x1)
 
     def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
         """``[..., n, m, outputs, outputs]``, from points that broadcast to ``[..., n, m, d]``."""
@@ -39,7 +39,7 @@ class _WithDerivatives(Kernel):
 
 
 def _eye(like: Tensor) -> Tensor:
-    return identity_mask(like.new_ones(features(like))).to(like.dtype)
+    return identity_mask(like.new_ones(feature_count(like))).to(like.dtype)
 
 
 def _outer(rows: Tensor, columns: Tensor) -> Tensor:

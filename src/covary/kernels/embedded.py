@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, values
-from covary._runtime.tensors import constant, features, promoted
+from covary._runtime.capture import capturing, unwrapped
+from covary._runtime.tensors import exact_constant, feature_count, promoted
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Product, Root, as_covariance
 from covary.errors import OutOfBoundsError, ShapeError
@@ -55,7 +55,7 @@ class ArcKernel(Joint):
         """``[..., n, 2 d]``."""
         reach = self.radius * self.delta_func(x)
         x, rate = promoted(x, self.angle / self.lengthscale)
-        phase = x * (rate * constant(math.pi, rate))
+        phase = x * (rate * exact_constant(math.pi, rate))
         return torch.cat([reach * phase.sin(), reach * phase.cos()], -1)
 
     def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
@@ -101,14 +101,14 @@ class CylindricalKernel(Joint):
     def kuma(self, x: Tensor) -> Tensor:
         """The Kumaraswamy distribution function of radii ``[..., n, 1]``."""
         x, alpha, beta = promoted(x, self.alpha.unsqueeze(-1), self.beta.unsqueeze(-1))
-        return 1 - (constant(1 + self.eps, x) - x.pow(alpha)).pow(beta)
+        return 1 - (exact_constant(1 + self.eps, x) - x.pow(alpha)).pow(beta)
 
     def _polar(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        radius = (x + (x == 0).to(x.dtype) * constant(self.eps, x)).square().sum(-1, keepdim=True).sqrt()
+        radius = (x + (x == 0).to(x.dtype) * exact_constant(self.eps, x)).square().sum(-1, keepdim=True).sqrt()
         # Points that were normalised onto the sphere may be a rounding error outside it.
-        if not capturing() and (values(radius) > 1 + 1e-6).any():
+        if not capturing() and (unwrapped(radius) > 1 + 1e-6).any():
             raise OutOfBoundsError(
-                f"CylindricalKernel needs inputs in the unit ball, but one has the norm {values(radius).max():g}.\n"
+                f"CylindricalKernel needs inputs in the unit ball, but one has the norm {unwrapped(radius).max():g}.\n"
                 "Centre the inputs, and divide them by their largest possible norm."
             )
         return x / radius, self.kuma(radius.clamp_max(1))
@@ -149,12 +149,14 @@ class SpectralDeltaKernel(Joint):
 
     def _waves(self, x: Tensor) -> Tensor:
         x, frequencies = promoted(x, self.Z / self.lengthscale)
-        phase = x @ (frequencies * constant(2 * math.pi, x)).transpose(-1, -2)
-        return torch.cat([phase.cos(), phase.sin()], -1) * constant(self.num_deltas**-0.5, x)
+        phase = x @ (frequencies * exact_constant(2 * math.pi, x)).transpose(-1, -2)
+        return torch.cat([phase.cos(), phase.sin()], -1) * exact_constant(self.num_deltas**-0.5, x)
 
     def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        if features(left) != self.num_dims:
-            raise ShapeError(f"SpectralDeltaKernel has num_dims={self.num_dims}, but got {features(left)} features.")
+        if feature_count(left) != self.num_dims:
+            raise ShapeError(
+                f"SpectralDeltaKernel has num_dims={self.num_dims}, but got {feature_count(left)} features."
+            )
         return Root(self._waves(left), None if right is None else self._waves(right))
 
     def initialize_from_data(self, train_x: Tensor, train_y: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import constant, features
+from covary._runtime.tensors import exact_constant, feature_count
 from covary.constraints import Interval
 from covary.covariance import Covariance, Formula, Pairs
 from covary.errors import ShapeError
@@ -44,10 +44,10 @@ class HammingIMQKernel(Joint):
         self._declare_positive("beta", (*batch_shape, 1), beta_prior, beta_constraint)
 
     def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        length, rest = divmod(features(left), self.vocab_size)
+        length, rest = divmod(feature_count(left), self.vocab_size)
         if rest:
             raise ShapeError(
-                f"HammingIMQKernel got {features(left)} features, which vocab_size={self.vocab_size} does not divide.\n"
+                f"HammingIMQKernel got {feature_count(left)} features, which vocab_size={self.vocab_size} does not divide.\n"
                 "Encode the sequences as one_hot(tokens, vocab_size).flatten(-2)."
             )
         return Formula(partial(_hamming_imq, length), left, right, self.alpha.unsqueeze(-1), self.beta.unsqueeze(-1))
@@ -88,9 +88,9 @@ class GaussianSymmetrizedKLKernel(DistributionalInputKernel):
         super().__init__(_divergence_matrix, **kwargs)
 
     def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        if features(left) % 2:
+        if feature_count(left) % 2:
             raise ShapeError(
-                f"GaussianSymmetrizedKLKernel got {features(left)} features, an odd number.\n"
+                f"GaussianSymmetrizedKLKernel got {feature_count(left)} features, an odd number.\n"
                 "Give torch.cat([means, log_variances], -1)."
             )
         return Formula(_symmetrized_kl, left, right, self.lengthscale)
@@ -105,7 +105,7 @@ def _divergence_matrix(x1: Tensor, x2: Tensor) -> Tensor:
 
 
 def _divergence(pairs: Pairs) -> Tensor:
-    sides, floor, terms = list(pairs.sides()), constant(1e-8, pairs.left), []
+    sides, floor, terms = list(pairs.sides()), exact_constant(1e-8, pairs.left), []
     for (mean, other_mean), logs in zip(sides, sides[len(sides) // 2 :], strict=False):
         v, w = (torch.exp(log) + floor for log in logs)
         terms.append((mean - other_mean).square() * (1 / v + 1 / w) + (v - w) / v * ((v - w) / w))

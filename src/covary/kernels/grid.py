@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, faking, uncaptured, values
+from covary._runtime.capture import capturing, in_fake_mode, uncaptured, unwrapped
 from covary._runtime.checks import require_finite, require_one_device
-from covary._runtime.tensors import cast, features, float64_device, widest
+from covary._runtime.tensors import cast, feature_count, float64_device, widest_dtype
 from covary.covariance import Covariance, as_covariance
 from covary.covariance.grids import FullGrid, Interpolated, laying
 from covary.covariance.interpolation import counting
@@ -65,7 +65,7 @@ def spacing(grid: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]
     """The first node and the step of each axis, as ``[d]``."""
     first, last = (torch.stack([cast(axis, dtype)[end] for axis in grid]) for end in (0, -1))
     return first, torch.stack(
-        [span / (features(axis) - 1) for span, axis in zip((last - first).unbind(), grid, strict=True)]
+        [span / (feature_count(axis) - 1) for span, axis in zip((last - first).unbind(), grid, strict=True)]
     )
 
 
@@ -77,20 +77,20 @@ def positions(x: Tensor, grid: Sequence[Tensor]) -> Tensor:
             raise ShapeError(f"The grid has {len(grid)} dimension(s), but the inputs have shape {tuple(x.shape)}.")
         require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
     # Whole numbers may be timestamps, whose digits float32 does not have.
-    dtype = widest(x.dtype, grid[0].dtype) if x.is_floating_point() else _exact_dtype(x)
+    dtype = widest_dtype(x.dtype, grid[0].dtype) if x.is_floating_point() else _exact_dtype(x)
     first, step = spacing(grid, dtype)
     return (cast(x, dtype).reshape(*x.shape[:-1], len(grid)) - first) / step
 
 
 def within(position: Tensor, grid: Sequence[Tensor]) -> Tensor:
     """The positions, which must lie on the grid. A graph cannot raise, so there it gives NaN."""
-    outside = _outside(position, [features(axis) for axis in grid], [2**-10] * len(grid))
+    outside = _outside(position, [feature_count(axis) for axis in grid], [2**-10] * len(grid))
     if capturing():
         return position.masked_fill(outside, torch.nan)
-    if values(outside).any():
-        axis = int(values(outside).nonzero()[0, -1])
+    if unwrapped(outside).any():
+        axis = int(unwrapped(outside).nonzero()[0, -1])
         first, step = (float(part[axis]) for part in spacing(grid, position.dtype))
-        found = first + step * float(values(position).detach()[values(outside)][0])
+        found = first + step * float(unwrapped(position).detach()[unwrapped(outside)][0])
         raise OutOfBoundsError(
             f"Received data that was out of bounds for the grid: feature {axis} is {found:.6g}, and the grid covers "
             f"{first:.6g} to {first + step * (len(grid[axis]) - 1):.6g}.\n"
@@ -173,7 +173,7 @@ class GridKernel(Kernel):
         # Each point's gradient is its own, which the factors cannot tell apart.
         if x.requires_grad or x.shape[-2:] != (math.prod(map(len, self.grid)), self.num_dims):
             return False
-        return bool(values(x == create_data_from_grid(self.grid).to(x)).all())
+        return bool(unwrapped(x == create_data_from_grid(self.grid).to(x)).all())
 
 
 class GridInterpolationKernel(GridKernel):
@@ -230,14 +230,14 @@ class GridInterpolationKernel(GridKernel):
             if not x.numel() or x.shape[-1] != self.num_dims:
                 return
             require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
-            ends = list(zip(*(values(end).cpu().tolist() for end in x.aminmax(dim=0)), strict=True))
+            ends = list(zip(*(unwrapped(end).cpu().tolist() for end in x.aminmax(dim=0)), strict=True))
             if moved is not None and id(self) in moved and self._range is not None:
                 ends = [(min(*a, *b), max(*a, *b)) for a, b in zip(ends, self._range, strict=True)]
             # GPyTorch's margin, which keeps the points two cells from the bounds.
             pads = [2.01 * (high - low or 1) / (m - 4.02) for (low, high), m in zip(ends, self.grid_sizes, strict=True)]
             self._range, old = ends, self.grid
             self.grid_bounds = tuple((low - pad, high + pad) for (low, high), pad in zip(ends, pads, strict=True))
-            dtype = widest(x.dtype, old[0].dtype) if x.is_floating_point() else _exact_dtype(x)
+            dtype = widest_dtype(x.dtype, old[0].dtype) if x.is_floating_point() else _exact_dtype(x)
             self.update_grid(create_grid(self.grid_sizes, self.grid_bounds, device=old[0].device, dtype=dtype))
             if moved is not None:
                 same = all(bool((before == now).all()) for before, now in zip(old, self.grid, strict=True))
@@ -251,10 +251,10 @@ class GridInterpolationKernel(GridKernel):
         sides = [_by_feature(side) for side in sides] if split else sides
         if self._watcher is not None:  # the base is only ever given lags, which would hide the data's scale from `fit`
             self.base_kernel(sides[0].flatten(0, -2), diag=True, **params)
-        if self.grid_is_dynamic and not faking():
+        if self.grid_is_dynamic and not in_fake_mode():
             self._lay(sides)
-        grid, result = self.grid, widest(self.base_kernel.dtype, *[side.dtype for side in sides])
-        sides, sizes = [positions(side, grid) for side in sides], [features(axis) for axis in grid]
+        grid, result = self.grid, widest_dtype(self.base_kernel.dtype, *[side.dtype for side in sides])
+        sides, sizes = [positions(side, grid) for side in sides], [feature_count(axis) for axis in grid]
         margins = spare = _spare(sizes) if self.grid_is_dynamic and self._frozen else [0] * len(sizes)
         if not self.grid_is_dynamic:
             sides = [within(side, grid) for side in sides]
@@ -288,7 +288,7 @@ def _continued(sides: Sequence[Tensor], sizes: list[int], least: list[int]) -> l
     found = torch.cat([side.detach().flatten(0, -2) for side in sides])
     if not found.numel():
         return least
-    low, high = (values(end).reshape(-1, len(sizes)).cpu() for end in found.aminmax(dim=0))
+    low, high = (unwrapped(end).reshape(-1, len(sizes)).cpu() for end in found.aminmax(dim=0))
     axes = zip(low.amin(0).tolist(), high.amax(0).tolist(), sizes, least, strict=True)
     margins = [max(math.ceil(1 - first), math.ceil(last + 2 - size), cells) for first, last, size, cells in axes]
     if max(margins) > _MAX_MARGIN:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.overrides import is_overridden
-from covary._runtime.tensors import features, identity_mask
+from covary._runtime.tensors import feature_count, identity_mask
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Root, Sum, as_covariance
 from covary.covariance.pairwise import Labelled
@@ -130,11 +130,11 @@ class IndexKernel(Kernel):
         table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), self.covar_factor], -1)
         rows = [looked_up(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]
         shared, own = [row[..., 2:] for row in rows], [row[..., :2] for row in rows]
-        return Sum(Formula(Pairs.inner, *shared), Labelled(features(var), *own))
+        return Sum(Formula(Pairs.inner, *shared), Labelled(feature_count(var), *own))
 
     def _from_matrix(self, matrix: Tensor, left: Tensor, right: Tensor | None) -> Covariance:
         """The entries of any t x t matrix, as a quadratic form in one-hot rows."""
-        identity = identity_mask(matrix.new_ones(features(matrix))).to(matrix.dtype)
+        identity = identity_mask(matrix.new_ones(feature_count(matrix))).to(matrix.dtype)
         columns = None if right is None else looked_up(identity, right, "IndexKernel")
         return Formula(_quadratic_form, looked_up(identity, left, "IndexKernel"), columns, matrix)
 

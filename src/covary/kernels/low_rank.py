@@ -11,7 +11,14 @@ from torch import Tensor
 from covary import settings
 from covary._runtime.capture import capturing, static_shape, uncaptured
 from covary._runtime.checks import require_one_device
-from covary._runtime.tensors import as_points, broadcast_shapes, constant, features, float64_device, widest
+from covary._runtime.tensors import (
+    as_points,
+    broadcast_shapes,
+    exact_constant,
+    feature_count,
+    float64_device,
+    widest_dtype,
+)
 from covary.covariance import Covariance, Root, as_covariance
 from covary.covariance.features import Mapped, Nystrom
 from covary.distributions import MultivariateNormal
@@ -102,7 +109,7 @@ class InducingPointKernel(Kernel):
 
     def _projected(self, x: Tensor, points: Tensor, inducing: Covariance, params: dict[str, Any]) -> Nystrom:
         cross = as_covariance(self.base_kernel(x, points, **params))
-        return Nystrom(cross, inducing, None, widest(cross.dtype, inducing.dtype))
+        return Nystrom(cross, inducing, None, widest_dtype(cross.dtype, inducing.dtype))
 
     def _from_one_call(self, x: Tensor, points: Tensor, params: dict[str, Any]) -> Nystrom:
         """Kzz, Kxz and Kxx over the same float64 tensors, so that their gradients cancel before they are rounded."""
@@ -157,7 +164,7 @@ class RFFKernel(Kernel):
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if "randn_weights" not in self._buffers:
-            self._draw(features(left))
+            self._draw(feature_count(left))
         drawn = static_shape(self.randn_weights)[-2]
         if not capturing() and left.shape[-1] != drawn:
             raise ShapeError(
@@ -171,4 +178,4 @@ class RFFKernel(Kernel):
 
 def _fourier(points: Tensor, frequencies: Tensor, lengthscale: Tensor) -> Tensor:
     phase = points @ (frequencies / lengthscale).transpose(-1, -2)
-    return torch.cat([phase.cos(), phase.sin()], -1) * constant(static_shape(frequencies)[-2] ** -0.5, phase)
+    return torch.cat([phase.cos(), phase.sin()], -1) * exact_constant(static_shape(frequencies)[-2] ** -0.5, phase)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import constant
+from covary._runtime.tensors import exact_constant
 from covary.constraints import Interval
 from covary.covariance import Covariance, Formula, Pairs, Profile
 from covary.kernels.base import Kernel
@@ -43,7 +43,7 @@ class PeriodicKernel(Kernel):
 
 
 def _periodic(pairs: Pairs, period: Tensor, lengthscale: Tensor) -> Tensor:
-    gaps = pairs.gaps(constant(math.pi, period) / period, -2 / lengthscale)
+    gaps = pairs.gaps(exact_constant(math.pi, period) / period, -2 / lengthscale)
     return decay(reduce(operator.add, (torch.sin(gap * rate).square() * weight for gap, rate, weight in gaps)))
 
 
@@ -73,7 +73,7 @@ class CosineKernel(Stationary):
 
 
 def _cosine(r2: Tensor) -> Tensor:
-    return of_distance(torch.cos, constant(math.pi**2, r2) * r2, curvature=(-1, 2))
+    return of_distance(torch.cos, exact_constant(math.pi**2, r2) * r2, curvature=(-1, 2))
 
 
 class SpectralMixtureKernel(Kernel):
@@ -136,7 +136,7 @@ class SpectralMixtureKernel(Kernel):
 
 
 def _spectral_mixture(pairs: Pairs, weights: Tensor, means: Tensor, scales: Tensor) -> Tensor:
-    two_pi = constant(2 * math.pi, means)
+    two_pi = exact_constant(2 * math.pi, means)
     factors = []
     for gap, weight, mean, scale in pairs.gaps(weights, two_pi * means, two_pi * scales):
         gap, weight, mean, scale = gap.unsqueeze(-3), weight[..., None], mean[..., None], scale[..., None]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from covary._runtime.overrides import is_overridden
-from covary._runtime.tensors import features, log1p
-from covary._runtime.workspace import spare
+from covary._runtime.tensors import feature_count, log1p
+from covary._runtime.workspace import pooled_out
 from covary.constraints import Interval
 from covary.covariance import Covariance, Dense, Profile, Radial
 from covary.kernels.base import Kernel
@@ -32,7 +32,7 @@ class Stationary(Kernel):
         return (self.lengthscale,)
 
     def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        profile = self._profile(1 if params.get("last_dim_is_batch") else features(left))
+        profile = self._profile(1 if params.get("last_dim_is_batch") else feature_count(left))
         if is_overridden(self, "covar_dist"):
             # A subclass measures distances in its own way: along great circles, say.
             scale, *others = self._scales()
@@ -116,8 +116,8 @@ def _matern(nu: float, r2: Tensor) -> Tensor:
 
 def _matern_slope(nu: float, r2: Tensor) -> tuple[Tensor, Tensor, float]:
     s2 = r2.mul_(2 * nu).clamp_(0, decay_limit(r2) ** 2)
-    s = torch.sqrt(s2, out=spare(s2))
-    e = torch.neg(s, out=spare(s)).exp_()
+    s = torch.sqrt(s2, out=pooled_out(s2))
+    e = torch.neg(s, out=pooled_out(s)).exp_()
     if nu == 0.5:
         return e, torch.div(e, s, out=s).nan_to_num_(torch.nan, 0), -0.5  # at the kink, take the slope as zero
     first_order = torch.addcmul(e, s, e, out=s)

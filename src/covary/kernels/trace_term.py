@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.binding import descendants, held_tensors, holding
+from covary._runtime.binding import descendants, module_tensors, with_module_tensors
 from covary._runtime.capture import capturing
-from covary._runtime.tensors import converted, identity_like, promoted, widened
+from covary._runtime.tensors import cast_like, identity_like, promoted, to_float64
 from covary.covariance import Constant, Covariance, Dense, Diagonal, KernelCall, Product, Root, Sum, Zero
 from covary.covariance.features import Nystrom
 from covary.covariance.leaves import Leaf
@@ -66,9 +66,9 @@ class InducingPointKernelAddedLossTerm(AddedLossTerm):
         like = pairs[0][1]._like()
         if like.dtype != torch.float32 or bound_suits_float32([k for k, _ in pairs], noise):
             return _trace(pairs, noise, tasks, self.observed)
-        wide = widened(like)
+        wide = to_float64(like)
         observed = None if self.observed is None else self.observed.to(wide.device)
-        return converted(_trace(widen(wide), noise.to(wide), tasks, observed), like)
+        return cast_like(_trace(widen(wide), noise.to(wide), tasks, observed), like)
 
 
 class TraceTerm(InducingPointKernelAddedLossTerm):
@@ -160,7 +160,7 @@ def _exact_by_second_call(model: Any, covariance: Covariance) -> Covariance:
     if not capturing():
         with torch.no_grad():
             found, given = _called(model, approximates=True).diagonal(), covariance.diagonal()
-        if found.shape != given.shape or not torch.allclose(converted(found, given), given, rtol=1e-3, atol=0):
+        if found.shape != given.shape or not torch.allclose(cast_like(found, given), given, rtol=1e-3, atol=0):
             raise RuntimeError(
                 f"The trace term of {type(model).__name__}'s InducingPointKernel cannot be found: the covariance has "
                 "been evaluated, and calling the model on its training inputs again gives another one.\n"
@@ -171,7 +171,7 @@ def _exact_by_second_call(model: Any, covariance: Covariance) -> Covariance:
 
 def _called(model: Any, approximates: bool) -> Covariance:
     # With its own buffers and loss terms, the copy leaves the model's running statistics and terms alone.
-    twin = holding(model, [tensor.clone() for tensor in held_tensors(model)])
+    twin = with_module_tensors(model, [tensor.clone() for tensor in module_tensors(model)])
     for attributes in map(vars, descendants(twin)):
         if "_added_loss_terms" in attributes:
             attributes["_added_loss_terms"] = dict(attributes["_added_loss_terms"])

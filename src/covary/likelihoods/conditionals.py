@@ -9,7 +9,7 @@ from torch import Tensor, distributions
 from torch.distributions.utils import broadcast_all
 
 from covary._runtime.capture import capturing
-from covary._runtime.tensors import constant
+from covary._runtime.tensors import exact_constant
 from covary.distributions import Distribution
 
 
@@ -34,7 +34,7 @@ def unvalidated() -> Iterator[None]:
 
 def normal_cdf(z: Tensor) -> Tensor:
     """``Phi(z)``, with its relative accuracy kept in the lower tail."""
-    x = z * constant(-math.sqrt(0.5), z)
+    x = z * exact_constant(-math.sqrt(0.5), z)
     if not capturing():
         return 0.5 * torch.erfc(x)
     # ONNX Runtime has no float64 Erf. This is the midpoint rule, at step 1/2, for erfc's integral over the real line,
@@ -42,8 +42,8 @@ def normal_cdf(z: Tensor) -> Tensor:
     x = x.clamp(-30, 30)
     nodes = (0.5 * z.new_ones(13).cumsum(0) - 0.25).square()
     rule = (torch.exp(-nodes) / (nodes + x.square().unsqueeze(-1))).sum(-1)
-    residue = 1 / (1 + torch.exp((constant(4 * math.pi, z) * x).clamp_max(80)))
-    return x * torch.exp(-x.square()) * rule / constant(2 * math.pi, z) + residue.masked_fill(x > 6.25, 0)
+    residue = 1 / (1 + torch.exp((exact_constant(4 * math.pi, z) * x).clamp_max(80)))
+    return x * torch.exp(-x.square()) * rule / exact_constant(2 * math.pi, z) + residue.masked_fill(x > 6.25, 0)
 
 
 class StudentT(distributions.StudentT, Distribution):

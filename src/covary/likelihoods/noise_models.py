@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import capturing, values
-from covary._runtime.checks import all_finite, masking, require_finite
+from covary._runtime.capture import capturing, unwrapped
+from covary._runtime.checks import all_finite, nan_is_missing, require_finite
 from covary._runtime.overrides import has_custom_call, is_built_in
-from covary._runtime.tensors import as_points, as_tensor, constant, promoted
+from covary._runtime.tensors import as_points, as_tensor, exact_constant, promoted
 from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal
 from covary.errors import ExportError, GPInputWarning, NumericalWarning, OutOfBoundsError, ShapeError
@@ -176,7 +176,7 @@ class FixedGaussianNoise(Noise):
 
     def floored(self, noise: Covariance, variance: Tensor) -> Covariance:
         """A likelihood's noise, with no variance below `relative_floor` times the function's."""
-        floor = variance * constant(self.relative_floor, variance)
+        floor = variance * exact_constant(self.relative_floor, variance)
         if isinstance(noise, Diagonal):
             return Diagonal(torch.maximum(*promoted(noise.tensor, floor)))
         return noise + Diagonal((floor - noise.diagonal()).clamp_min(0))
@@ -226,8 +226,8 @@ def known_noise(noise: Tensor, count: int) -> Covariance:
                 "Give one variance for each point, through likelihood.noise or the noise= argument."
             )
         # A missing target's noise may be missing too. Any other NaN is still caught by the factorisation.
-        checked = (noise.masked_fill(noise.isnan(), 0) if masking() else noise).detach()
+        checked = (noise.masked_fill(noise.isnan(), 0) if nan_is_missing() else noise).detach()
         if not all_finite(checked.sqrt()):  # one read of the device screens for both faults
             require_finite({"noise": checked}, "Drop those rows.")
-            _require_variances(values(checked))
+            _require_variances(unwrapped(checked))
     return _spread(noise, count)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, values
-from covary._runtime.checks import DROP_OR_MASK, masking, require_finite
+from covary._runtime.capture import capturing, unwrapped
+from covary._runtime.checks import DROP_OR_MASK, nan_is_missing, require_finite
 from covary.errors import OutOfBoundsError
 
 
@@ -22,7 +22,7 @@ class Support(NamedTuple):
         """Raise for a target outside the support. A NaN is left to the policy on missing targets."""
         if capturing():
             return
-        found = values(targets).detach()
+        found = unwrapped(targets).detach()
         outside = ~(self.contains(found) | found.isnan())
         if not outside.any():
             return
@@ -47,7 +47,7 @@ def observed_entries(targets: Tensor) -> Tensor | None:
     """Which targets are observed, or None for all, when nothing is known of their shape or support."""
     if not isinstance(targets, Tensor) or not targets.is_floating_point():
         return None
-    if masking():
+    if nan_is_missing():
         return ~targets.isnan()
     # A user's likelihood may give infinity a meaning, as the open end of a censored observation for instance.
     require_finite(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import capturing, exporting_onnx, plain_autograd, uncaptured, values
+from covary._runtime.capture import capturing, exporting_onnx, needs_plain_autograd, uncaptured, unwrapped
 from covary._runtime.checks import require_finite
 from covary.errors import NotPSDError, NumericalWarning
 from covary.linalg.triangular import inverse_from_factor_, inverted
@@ -43,7 +43,7 @@ def _jitters(diagonal: Tensor, first: float, tries: int, relative: bool) -> list
     # A posterior's diagonal can be far below the rounding of its prior, so a small matrix gets further tries.
     readable = exponent
     if not torch.jit.is_scripting():
-        readable = values(exponent)
+        readable = unwrapped(exponent)
     further = int(-readable.min().clamp_max(0).item()) if tries > 0 else 0
     last = exponent.clamp_min(0) + (tries - 1)
     return [first * torch.pow(10.0, torch.minimum(exponent + step, last)) for step in range(tries + further)]
@@ -103,14 +103,14 @@ def _factorise(
     ``own`` makes what ``build`` returns safe to overwrite. A factorisation in place never holds a second matrix.
     """
     factor, failed_at = _checked(*attempt(build()))
-    failed = values(failed_at).any()
+    failed = unwrapped(failed_at).any()
     if not reduce(torch.logical_or, map(torch.logical_not, provisos), failed):
         return factor
     if not all(provisos):
         raise Unmet
     del factor
     matrix = own(build())
-    matrix = matrix.tril() if plain_autograd() else matrix.tril_()
+    matrix = matrix.tril() if needs_plain_autograd() else matrix.tril_()
     require_finite({"The covariance matrix": matrix}, "Check the kernel, its parameters and its inputs.")
     jitter, amounts = torch.zeros_like(matrix[..., 0]), jitters(matrix.diagonal(0, -2, -1), precision)
     del matrix
@@ -119,13 +119,13 @@ def _factorise(
         jittered = own(build())
         jittered.diagonal(dim1=-2, dim2=-1).add_(jitter)
         factor, failed_at = _checked(*attempt(jittered))
-        if not values(failed_at).any():
-            report_jitter(values(jitter).max().item())
+        if not unwrapped(failed_at).any():
+            report_jitter(unwrapped(jitter).max().item())
             return factor
         del factor, jittered
     raise NotPSDError(
         "The covariance matrix is not positive definite: its factorisation fails at row "
-        f"{int(values(failed_at).max()) - 1}, even with jitter of {values(jitter).max().item():.0e} on the diagonal.\n"
+        f"{int(unwrapped(failed_at).max()) - 1}, even with jitter of {unwrapped(jitter).max().item():.0e} on the diagonal.\n"
         "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
     )
 
@@ -152,7 +152,7 @@ def square_root(matrix: Tensor) -> Tensor:
     except NotPSDError:
         spectrum, basis = torch.linalg.eigh(matrix)
         # A posterior covariance is a small difference of large matrices, so its rounding errors are large too.
-        if values(spectrum[..., 0] < -0.1 * spectrum[..., -1]).any():
+        if unwrapped(spectrum[..., 0] < -0.1 * spectrum[..., -1]).any():
             raise
         warnings.warn(
             "Rounded the covariance matrix's negative eigenvalues up to zero.", NumericalWarning, stacklevel=2
@@ -162,7 +162,7 @@ def square_root(matrix: Tensor) -> Tensor:
 
 def inverse(matrix: Tensor) -> Tensor:
     """The inverse of a positive definite ``[..., n, n]``."""
-    if plain_autograd():
+    if needs_plain_autograd():
         root = inverted(cholesky(matrix))
         return root.mT @ root
     return _Inverse.apply(matrix)

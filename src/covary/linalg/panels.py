@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from covary._runtime.tensors import broadcast_shapes, exact_product
-from covary._runtime.workspace import empty
+from covary._runtime.workspace import pooled_empty
 
 PANEL = 96
 _ALL = slice(None)
@@ -27,7 +27,7 @@ def _product(
     if size <= PANEL and out is None:
         return exact_product(left, right)  # like the panels below, it keeps its dtype under autocast
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    out = empty(left, (*batch, left.shape[-2], size)) if out is None else out
+    out = pooled_empty(left, (*batch, left.shape[-2], size)) if out is None else out
     # One member at a time, because only a plain product writes into a slice without a copy.
     sides = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1), out
     for member in itertools.product(*map(range, batch)):

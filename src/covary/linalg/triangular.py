@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.tensors import identity_like
-from covary._runtime.workspace import copied, product
+from covary._runtime.workspace import pooled_copy, pooled_matmul
 
 _CPU_PANELS, _GPU_PANEL = (40, 160), 1024
 # MKL's LAPACK is tuned for its maker's processors, where it stays ahead of the panels for longer.
@@ -50,7 +50,7 @@ def invert_lower_(factor: Tensor) -> Tensor:
         return factor.copy_(torch.linalg.solve_triangular(factor.mT, identity_like(factor), upper=True).mT)
     for start, stop in _panels(factor):
         column = factor[..., start:, start:stop]
-        used = copied(column)
+        used = pooled_copy(column)
         column.zero_().diagonal(dim1=-2, dim2=-1).fill_(1)
         pivot, below = used[..., : stop - start, :], used[..., stop - start :, :]
         solved = factor[..., start:stop, :stop]
@@ -59,7 +59,7 @@ def invert_lower_(factor: Tensor) -> Tensor:
         if rest.dim() == 2:
             rest.addmm_(below, solved, alpha=-1)
         else:
-            rest.sub_(product(below, solved))
+            rest.sub_(pooled_matmul(below, solved))
     return factor
 
 
@@ -75,7 +75,7 @@ def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
     for start, stop in _panels(factor):
         # L^-1 is zero above the diagonal, so the rows above this panel add nothing, and are free to overwrite.
         below = factor[..., start:, :stop]
-        panel = factor[..., start:stop, :stop] = product(below[..., start:].mT, below)
+        panel = factor[..., start:stop, :stop] = pooled_matmul(below[..., start:].mT, below)
         if whole:
             factor[..., :start, start:stop] = panel[..., :start].mT
     return factor

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg, settings
-from covary._runtime.capture import capturing, values
-from covary._runtime.checks import Check, postponing, run
-from covary._runtime.tensors import promoted, widened, widest
+from covary._runtime.capture import capturing, unwrapped
+from covary._runtime.checks import Check, deferring_checks, run_checks
+from covary._runtime.tensors import promoted, to_float64, widest_dtype
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
 from covary.errors import NotPSDError
@@ -37,7 +37,7 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {type(function_dist).__name__}.")
         checks: list[Check] = []
         latent = function_dist._by_point()
-        with postponing(checks, latent.loc):
+        with deferring_checks(checks, latent.loc):
             problem = self.likelihood(latent, *params, **kwargs)._problem(target, "train_targets")
         evidence = self._evidence(problem, checks)
         bind_trace_terms(self.model, latent, self.likelihood, problem.observed, evidence.dtype, kwargs)
@@ -51,15 +51,15 @@ class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
     """``sum_i log p(y_i | all other y)`` in the place of the evidence (Rasmussen and Williams 2006, 5.4.2)."""
 
     def _evidence(self, problem: Problem, postponed: list[Check]) -> Tensor:
-        run(postponed)
+        run_checks(postponed)
         covariance, residual = problem.covariance, problem.residual
-        dtype = widest(covariance.dtype, residual.dtype)
+        dtype = widest_dtype(covariance.dtype, residual.dtype)
         if dtype == torch.float32 and not capturing():
             with suppress(NotPSDError), settings.cholesky_max_tries(0):
                 total, sensitivity = _leave_one_out(covariance, residual)
-                if any(values(linalg.float32_suffices(e * sensitivity)).all() for e in entry_errors(covariance)):
+                if any(unwrapped(linalg.float32_suffices(e * sensitivity)).all() for e in entry_errors(covariance)):
                     return total
-        wide = widened(residual)
+        wide = to_float64(residual)
         return _leave_one_out(in_float64(covariance, wide), wide)[0].to(dtype).to(residual.device)
 
 

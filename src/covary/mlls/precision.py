@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import values
+from covary._runtime.capture import unwrapped
 from covary.covariance import Constant, Covariance, Diagonal
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputed
@@ -31,7 +31,7 @@ def accurate(
 def _suffices(latent: MultivariateNormal, likelihood: Any, params: Any, options: dict[str, Any]) -> bool:
     # What cancels is the prior variance and about as much again.
     variances = latent._covariance._rewrite(_unsigned)._diagonal() / 2
-    return bool(values(linalg.float32_suffices(variances * _precisions(likelihood, latent, params, options))).all())
+    return bool(unwrapped(linalg.float32_suffices(variances * _precisions(likelihood, latent, params, options))).all())
 
 
 def _unsigned(leaf: Covariance) -> Covariance:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import static_shape
-from covary._runtime.checks import DROP_OR_MASK, masking, observed_targets, require_finite
+from covary._runtime.checks import DROP_OR_MASK, nan_is_missing, observed_targets, require_finite
 from covary.distributions import MultivariateNormal
 from covary.kernels.trace_term import TraceTerm
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
@@ -68,7 +68,7 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         if not isinstance(variational_dist_f, MultivariateNormal):
             kind = type(variational_dist_f).__name__
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {kind}.")
-        if not masking():
+        if not nan_is_missing():
             require_finite({"targets": target}, DROP_OR_MASK)
         self.likelihood._require_finite_parameters()
         variational_dist_f = accurate(variational_dist_f, self.model, self.likelihood, params, kwargs)

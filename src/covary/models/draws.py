@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.binding import held_tensors, holding
+from covary._runtime.binding import module_tensors, with_module_tensors
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Stack
 from covary.distributions import MultivariateNormal
@@ -57,13 +57,13 @@ class Draws:
         """The batch of priors, from ``forward(model, *inputs)`` at each draw."""
         names = [name + suffix for name in self.shapes for suffix in ("", "_folded")]
         drawn = {id(_tensor(model, name)) for name in names}
-        held, axis = held_tensors(model), -3 - self.rank
+        held, axis = module_tensors(model), -3 - self.rank
         inputs = [
             x.expand(*x.shape[:axis], self.count, *x.shape[axis + 1 :]) if x.dim() >= -axis else x for x in inputs
         ]
         priors = [
             forward(
-                holding(model, [tensor[i] if id(tensor) in drawn else tensor for tensor in held]),
+                with_module_tensors(model, [tensor[i] if id(tensor) in drawn else tensor for tensor in held]),
                 *[x.select(axis, i) if x.dim() >= -axis else x for x in inputs],
             )
             for i in range(self.count)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import capturing, is_fake, plain_autograd, static_shape, uncaptured, values
-from covary._runtime.checks import Check, postponed, postponing, require_finite, require_one_device
+from covary._runtime.capture import capturing, is_fake, needs_plain_autograd, static_shape, uncaptured, unwrapped
+from covary._runtime.checks import Check, defer_check, deferring_checks, require_finite, require_one_device
 from covary._runtime.entry import entry_point
 from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.tensors import as_points
@@ -205,7 +205,7 @@ class ExactGP(GP):
         with entry_point():
             # A user's likelihood may give the old rows other noise too.
             if (
-                not plain_autograd()
+                not needs_plain_autograd()
                 and runs_no_user_code(self.likelihood)
                 and (earlier := self._cache.current(ExactConditioning(self, {})))
             ):
@@ -305,7 +305,7 @@ class ExactGP(GP):
         covariance = result._covariance
         if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
             covariance = Diagonal(torch.zeros_like(result.loc))
-        at_training_inputs = not plain_autograd() and self._are_training_inputs(inputs)
+        at_training_inputs = not needs_plain_autograd() and self._are_training_inputs(inputs)
         if at_training_inputs and settings.debug.on() and settings.prior_mode.off():
             message = (
                 "The input matches the training data, and the model is in eval mode. To train, call model.train()."
@@ -358,8 +358,8 @@ class ExactGP(GP):
         if self.train_inputs is None:
             raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
         checks: list[Check] = []
-        with postponing(checks, self.train_inputs[0]):
-            if not postponed(self._require_finite_parameters, self.train_inputs[0]):
+        with deferring_checks(checks, self.train_inputs[0]):
+            if not defer_check(self._require_finite_parameters, self.train_inputs[0]):
                 self._require_finite_parameters()
             inputs = checked_inputs(args, "train_inputs")
             at_training_inputs = self._require_training_inputs(inputs)
@@ -421,7 +421,7 @@ class ExactConditioning(Conditioning):
 def _equal(x: Tensor, own: Tensor) -> bool:
     if str(x.shape) != str(own.shape) or x.device != own.device:  # comparing a free size would fix it
         return False
-    return is_fake(x) or is_fake(own) or bool(values(x.to(own.dtype) == own).all())
+    return is_fake(x) or is_fake(own) or bool(unwrapped(x.to(own.dtype) == own).all())
 
 
 def _as_tuple(inputs: Inputs) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import covary.module.random_modules as random_modules
-from covary._runtime.binding import descendants, walk
+from covary._runtime.binding import descendants, prefixed_modules
 from covary._runtime.capture import capturing, exporting_onnx, is_trace_input, uncaptured
 from covary._runtime.checks import all_finite, require_finite
 from covary._runtime.overrides import is_overridden, uncalled_members
@@ -298,7 +298,7 @@ class Module(torch.nn.Module):
         """Our modules, with their prefixes. Most have no priors or terms, and then no names need be made."""
         if not any(module.__dict__.get(having) for module in descendants(self)):
             return []
-        return [(prefix, module) for prefix, module in walk(self) if isinstance(module, Module)]
+        return [(prefix, module) for prefix, module in prefixed_modules(self) if isinstance(module, Module)]
 
     def named_priors(self) -> Iterator[tuple[str, Module, Prior, Getter, Setter | None]]:
         """Each prior's name, its module, the prior, and the closures that read and set its value."""

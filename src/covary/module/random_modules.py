@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from covary._runtime.binding import descendants, held_tensors, walk
+from covary._runtime.binding import descendants, module_tensors, prefixed_modules
 from covary._runtime.capture import capturing, static_shape, uncaptured
 from covary._runtime.tensors import broadcast_shapes
 from covary.constraints import Interval
@@ -135,9 +135,9 @@ def _fix_unregistered_parameters(twin: torch.nn.Module) -> None:
 
 def _constraint_behind(owner: torch.nn.Module, setter: Any, current: Tensor) -> Interval | None:
     """The constraint on what a prior is about. Closures are opaque, so this sets the value and sees what changes."""
-    before = {id(tensor): tensor for tensor in held_tensors(owner)}
+    before = {id(tensor): tensor for tensor in module_tensors(owner)}
     setter(owner, current.clone())
-    for _, part in walk(owner):
+    for _, part in prefixed_modules(owner):
         for name, raw in part._buffers.items():
             constraint = part._modules.get(f"{name}_constraint")
             if raw is not None and id(raw) not in before and isinstance(constraint, Interval) and constraint.enforced:

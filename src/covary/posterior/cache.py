@@ -12,15 +12,15 @@ from torch import Tensor
 from covary import settings
 from covary._runtime.binding import Snapshot, descendants
 from covary._runtime.capture import (
-    faking,
+    in_fake_mode,
     is_fake,
+    is_fake_of,
     is_trace_input,
     is_transformed,
-    stands_for,
     transforming,
     uncaptured,
 )
-from covary._runtime.checks import masking
+from covary._runtime.checks import nan_is_missing
 from covary.distributions import MultivariateNormal
 from covary.errors import ExportError
 from covary.posterior.conditioning import Conditioning
@@ -74,7 +74,7 @@ class _Entry:
         count = sum(key[:2] not in self.outputs for key in state) if self.outputs else len(state)
         if count + len(self.outside_keys) != len(self.copies) or not self.matches(state, captured):
             return None
-        if self.posterior.observed is not None and not masking():
+        if self.posterior.observed is not None and not nan_is_missing():
             return None
         witness, in_force = self.stored.witness, _settings_in_force()
         if self.stored.contained is not None and in_force == self.checked_under:
@@ -102,7 +102,7 @@ class _Entry:
         if not is_fake(value):
             return value
         original = self.originals.get(key)
-        return original if isinstance(original, Tensor) and stands_for(value, original) else None
+        return original if isinstance(original, Tensor) and is_fake_of(value, original) else None
 
 
 def _outside(state: State, operands: Sequence[Tensor]) -> State:
@@ -176,7 +176,7 @@ class PosteriorCache(NotState):
 
     def get(self, conditioning: Conditioning, build: Callable[[], Posterior] | None = None) -> Current:
         """The posterior of the model as it is now. ``build`` is a quicker way to what ``condition`` gives."""
-        without_values, tracing = faking(), torch.jit.is_tracing()
+        without_values, tracing = in_fake_mode(), torch.jit.is_tracing()
         with uncaptured():
             state = state_of(conditioning)
             found = self._get(conditioning, state, build or conditioning.condition, without_values, tracing)

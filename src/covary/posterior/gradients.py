@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import is_asked_for, is_transformed
+from covary._runtime.capture import backward_needs, is_transformed
 from covary.covariance import Covariance, Leaf, Span
 from covary.distributions import MultivariateNormal
 from covary.linalg import replay
@@ -103,7 +103,7 @@ class _Known(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         link = ctx.link
         count, unasked = len(link.points), [None] * len(link.learned)
-        if upstream is not None and is_asked_for(link.learned):
+        if upstream is not None and backward_needs(link.learned):
             reuse = Reuse.NOTHING if is_transformed(upstream) else Reuse.FACTOR
 
             def whole(*tensors: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import static_shape, values
+from covary._runtime.capture import static_shape, unwrapped
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Anchor, Covariance, NotPairable
 from covary.distributions import MultivariateNormal
@@ -81,7 +81,7 @@ def _probes(forward: Forward, train_inputs: Sequence[Tensor]) -> Iterator[tuple[
         ]
         with suppress(*FORWARD_ERRORS):
             moments = _moments(joined(forward, train_inputs, mixed))
-            if all(values(moment).isfinite().all() for moment in moments):
+            if all(unwrapped(moment).isfinite().all() for moment in moments):
                 yield mixed, moments
                 return
     yield inside, _moments(joined(forward, train_inputs, inside))
@@ -106,6 +106,6 @@ def _moments(prior: Prior) -> list[Tensor]:
 def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     for a, b in zip(found, expected, strict=True):
         tolerance = torch.finfo(b.dtype).eps ** 0.6 * b.abs().amax(-1, keepdim=True)
-        if a.shape != b.shape or not values((a - b).abs() <= tolerance).all():
+        if a.shape != b.shape or not unwrapped((a - b).abs() <= tolerance).all():
             return False
     return True

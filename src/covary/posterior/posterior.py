@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import settings, solvers
-from covary._runtime.binding import Snapshot, held_tensors, holding
+from covary._runtime.binding import Snapshot, module_tensors, with_module_tensors
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.checks import require_finite, require_one_device
 from covary._runtime.tensors import broadcast_shapes, cast, float64_device
@@ -172,7 +172,7 @@ class Posterior(torch.nn.Module):
         return prior._with(mean, covariance)
 
     def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        own, held = held_tensors(self), held_tensors(model)
+        own, held = module_tensors(self), module_tensors(model)
         everything = [*inputs, *own, *(tensor.clone() for tensor in held)]
         first, second = len(inputs), len(inputs) + len(own)
         snapshot, options = Snapshot((model, forward)), settings.snapshot()  # the joint covariance is computed later
@@ -180,7 +180,7 @@ class Posterior(torch.nn.Module):
         def at(rows: slice, *tensors: Tensor) -> MultivariateNormal:
             twin, prior = snapshot.rebuild({id(old): new for old, new in zip(held, tensors[second:], strict=True)})
             with settings.restored(options):
-                posterior = holding(self, tensors[first:second])
+                posterior = with_module_tensors(self, tensors[first:second])
                 return posterior._at_once(partial(prior, twin), [x[..., rows, :] for x in tensors[:first]])
 
         def moments(rows: slice, *tensors: Tensor) -> Tensor:

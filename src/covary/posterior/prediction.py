@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import has_torch_function
 
 from covary import settings
-from covary._runtime.binding import Snapshot, descendants, held_tensors, holding
+from covary._runtime.binding import Snapshot, descendants, module_tensors, with_module_tensors
 from covary._runtime.capture import capturing, transforming, untransformed
 from covary._runtime.entry import entry_point
 from covary.distributions import MultivariateNormal
@@ -137,7 +137,7 @@ class _Call:
 
     def linked_posterior(self) -> Posterior:
         """The stored posterior, with the gradients of its tensors. A ``torch.func`` transform can predict from this."""
-        stored = held_tensors(self.posterior)
+        stored = module_tensors(self.posterior)
         floats = [i for i, tensor in enumerate(stored) if tensor.is_floating_point()]
 
         def recompute(*learned: Tensor) -> list[Tensor]:
@@ -149,12 +149,12 @@ class _Call:
                     "or forward-mode differentiation.\n"
                     "Use torch.autograd.grad(..., create_graph=True), or pass them in with torch.func.functional_call."
                 )
-            found = held_tensors(posterior)
+            found = module_tensors(posterior)
             _require_closed(found, learned, conditioning)
             return [found[i] for i in floats]
 
         linked = dict(zip(floats, Recomputed.apply([stored[i] for i in floats], recompute, *self.learned), strict=True))
-        return holding(self.posterior, [linked.get(i, tensor) for i, tensor in enumerate(stored)])
+        return with_module_tensors(self.posterior, [linked.get(i, tensor) for i, tensor in enumerate(stored)])
 
     @contextmanager
     def _restored(self, learned: Sequence[Tensor]) -> Iterator[Conditioning]:
@@ -178,7 +178,7 @@ class _Call:
 
 
 def _layout(posterior: Posterior) -> list[Any]:
-    return [*map(type, posterior.modules()), *((tensor.shape, tensor.dtype) for tensor in held_tensors(posterior))]
+    return [*map(type, posterior.modules()), *((tensor.shape, tensor.dtype) for tensor in module_tensors(posterior))]
 
 
 def _require_closed(results: Sequence[Tensor], inputs: Sequence[Tensor], conditioning: Conditioning) -> None:

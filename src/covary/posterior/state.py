@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from covary import settings
-from covary._runtime.binding import user_classes, walk
+from covary._runtime.binding import prefixed_modules, user_classes
 from covary._runtime.capture import own_type
 from covary.module import Module
 from covary.posterior.conditioning import Conditioning
@@ -36,7 +36,7 @@ class NotState:
 def state_of(conditioning: Conditioning) -> State:
     state: State = {(None,): settings.sgpr_diagonal_correction.on()}
     _add(state, (None, "hooks"), [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()])
-    for path, module in walk(conditioning.model):
+    for path, module in prefixed_modules(conditioning.model):
         attributes = vars(module)
         kind = state[path,] = own_type(module)
         for depth, base in enumerate(user_classes(kind)):

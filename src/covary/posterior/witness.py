@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import plain_autograd, uncaptured, values
+from covary._runtime.capture import needs_plain_autograd, uncaptured, unwrapped
 from covary._runtime.randomness import seeded
 from covary.covariance import Covariance
 from covary.covariance.calls import KernelCall
@@ -51,7 +51,7 @@ class Witness:
 
     def guarded(self, prediction: MultivariateNormal) -> MultivariateNormal:
         """The prediction, which refuses a later read if a kernel would by then give other values."""
-        if not self._calls or self.is_random or plain_autograd():
+        if not self._calls or self.is_random or needs_plain_autograd():
             return prediction
         return prediction._with(prediction.loc, Guarded(prediction._covariance, partial(_require_same, self._calls)))
 
@@ -120,7 +120,7 @@ def _first_of_each_category(table: Tensor) -> Iterator[int]:
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
-    found = values(found)
+    found = unwrapped(found)
     if found.shape != expected.shape or found.dtype != expected.dtype or found.device != expected.device:
         return False
     if torch.equal(found, expected):

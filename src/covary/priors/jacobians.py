@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from covary._runtime.capture import capturing, uncaptured
-from covary._runtime.tensors import widened_where_it_is
+from covary._runtime.tensors import to_float64_if_supported
 from covary.distributions.base import Distribution
 from covary.errors import OutOfBoundsError
 
@@ -92,7 +92,7 @@ def log_slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def _slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if capturing():  # a trace cannot record a backward pass. In float64 a central difference keeps ten digits.
-        wide = widened_where_it_is(x)
+        wide = to_float64_if_supported(x)
         step = torch.finfo(wide.dtype).eps ** (1 / 3) * torch.where(wide == 0, 1, wide.detach().abs())
         return ((function(wide + step) - function(wide - step)) / (2 * step)).to(x.dtype)
     wanted = torch.is_grad_enabled() and x.requires_grad

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from covary._runtime.binding import held_tensors
-from covary._runtime.capture import capturing, uncaptured, values
+from covary._runtime.binding import module_tensors
+from covary._runtime.capture import capturing, uncaptured, unwrapped
 from covary.distributions import Distribution
 from covary.errors import OutOfBoundsError
 from covary.priors.jacobians import Bounds, Monotonic, SupportWithJacobian, log_slope
@@ -115,7 +115,7 @@ class Prior(Distribution, torch.nn.Module):
 
     def _require_support(self, value: Tensor) -> None:
         support = None if capturing() else self._density_support
-        if support is None or values(support.check(value)).all():
+        if support is None or unwrapped(support.check(value)).all():
             return
         raise OutOfBoundsError(
             f"A value lies outside the support of its {type(self).__name__}, which is {support}.\n"
@@ -124,7 +124,7 @@ class Prior(Distribution, torch.nn.Module):
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         with uncaptured():  # the tensors may be in a graph, where they cannot be copied
-            other = copy.deepcopy(self, {id(tensor): tensor for tensor in held_tensors(self)})
+            other = copy.deepcopy(self, {id(tensor): tensor for tensor in module_tensors(self)})
         for module in other.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 event = buffer.shape[len(self.batch_shape) :] if self.event_shape else ()

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, distributions
 
-from covary._runtime.tensors import constant
+from covary._runtime.tensors import exact_constant
 from covary.priors.prior import Prior, Transform
 
 Value = float | Tensor
@@ -61,7 +61,7 @@ class LogNormalPrior(Prior, distributions.LogNormal):
         value = self.transform(x)
         self._require_support(value)
         logarithm, scale = value.log(), self._buffered_scale
-        normaliser = torch.log(scale * constant(math.sqrt(2 * math.pi), scale))
+        normaliser = torch.log(scale * exact_constant(math.sqrt(2 * math.pi), scale))
         return -0.5 * ((logarithm - self._buffered_loc) / scale).square() - logarithm - normaliser
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import converted, float64_device, widened_where_it_is
+from covary._runtime.tensors import cast_like, float64_device, to_float64_if_supported
 from covary.errors import NanError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.models import ExactGP, draws
@@ -68,7 +68,7 @@ class _Axis:
 
     def raw(self, value: Tensor) -> Tensor:
         value = value.to(float64_device(self.parameter.device))
-        return converted(value if self.constraint is None else self.constraint.inverse_transform(value), self.parameter)
+        return cast_like(value if self.constraint is None else self.constraint.inverse_transform(value), self.parameter)
 
 
 @dataclass(eq=False)
@@ -127,7 +127,7 @@ class Density:
         self.sizes = [axis.start.numel() for axis in self.axes]
         self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes]).numpy()
         targets = self.model.train_targets.detach()
-        self.targets = widened_where_it_is(targets)
+        self.targets = to_float64_if_supported(targets)
         self.params = [self.model.train_inputs] if self.model.likelihood._needs_inputs else []
 
     def _changes_of_variables(self, reach: list[set[str]]) -> Iterator[tuple[list[_Belief], list[int]]]:

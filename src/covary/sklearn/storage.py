@@ -19,7 +19,7 @@ from torch import Tensor
 import covary
 from covary import settings
 from covary._runtime.entry import entry_point
-from covary._runtime.files import MODEL, replacing
+from covary._runtime.files import MODEL, atomic_write
 from covary._runtime.memory import is_device_full
 from covary.errors import ModelFileError, NotPSDError
 from covary.kernels import Kernel
@@ -64,7 +64,7 @@ def save(
     arrays = {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in tensors.items()}
     own_json = _as_json(estimator.metadata_ if metadata is None else metadata)
     text = json.dumps(_description(estimator, own_json), allow_nan=False)
-    with replacing(Path(path), MODEL) as draft:
+    with atomic_write(Path(path), MODEL) as draft:
         draft.write_bytes(safetensors.numpy.save(arrays, {"covary": text, "sha256": _digest(text, arrays)}))
 
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import capturing, plain_autograd
+from covary._runtime.capture import capturing, needs_plain_autograd
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import (
     broadcast_shapes,
     cast,
     float64_device,
     rounds_products,
-    widened,
-    widened_where_it_is,
-    widest,
+    to_float64,
+    to_float64_if_supported,
+    widest_dtype,
 )
 from covary.covariance import Covariance
 from covary.solvers.density import log_density
@@ -41,17 +41,17 @@ class Cholesky(Solver):
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         precision = covariance.dtype
-        dtype = widest(precision, residual.dtype)
+        dtype = widest_dtype(precision, residual.dtype)
         narrow = cast(residual, dtype)
         if dtype == torch.float64:
             return self._log_density(covariance, narrow, precision)
         if capturing():  # a graph cannot check its own precision
-            wide = widened_where_it_is(narrow)
+            wide = to_float64_if_supported(narrow)
             return cast(self._log_density(covariance, wide, precision), dtype)
         if not rounds_products(narrow):
             with suppress(linalg.NeedsFloat64):
                 return self._log_density(covariance, narrow, precision)
-        wide = widened(residual)
+        wide = to_float64(residual)
         return self._log_density(in_float64(covariance, wide), wide, precision).to(dtype).to(residual.device)
 
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
@@ -75,7 +75,7 @@ class Cholesky(Solver):
         dtype, device = torch.promote_types(covariance.dtype, residual.dtype), residual.device
         column = residual.to(float64_device(device)).double().unsqueeze(-1)
         wide = covariance.to(column)
-        differentiable = torch.is_grad_enabled() or plain_autograd()
+        differentiable = torch.is_grad_enabled() or needs_plain_autograd()
         if differentiable:
             factor = linalg.cholesky(wide._whole(*_RECORDED_COPIES))
         else:

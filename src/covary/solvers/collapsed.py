@@ -17,7 +17,7 @@ from covary import linalg
 from covary._runtime.entry import keeps_settings
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import cast, identity_like, rounds_products
-from covary._runtime.workspace import empty, product
+from covary._runtime.workspace import pooled_empty, pooled_matmul
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
 from covary.linalg import panels
@@ -72,7 +72,7 @@ class _Collapsed(torch.autograd.Function):
         noise, residual, matrix, *_ = inputs
         strips, like, precision = Strips(cross), cross._like(), noise.rsqrt().expand_as(residual).unsqueeze(-1)
         require_memory(cross.numel() * like.itemsize, like.device, "Sparse regression", "Use fewer inducing points.")
-        scaled, explained = empty(like, cross.shape), matrix.new_empty(residual.shape)
+        scaled, explained = pooled_empty(like, cross.shape), matrix.new_empty(residual.shape)
         whitening, scale, target = inverse.mT.to(like), precision.to(like), residual.unsqueeze(-1) * precision
         for position, rows in enumerate(strips.spans):
             features = panels.with_upper(strips.entries(position, keep=False), whitening, out=scaled[rows])
@@ -115,6 +115,6 @@ class _Collapsed(torch.autograd.Function):
         onward, alpha, pull = (cast(t, dtype) for t in (panels.with_lower(mixing, inverse), weights.mT @ inverse, pull))
         strips = Strips(ctx.template._over(tensors))
         for position, rows in enumerate(strips.spans if any(ctx.needs_input_grad[5:]) else ()):
-            of_strip = product(cast(scaled[rows], dtype), onward).addcmul_(pull[rows], alpha).mul_(scale[rows])
+            of_strip = pooled_matmul(cast(scaled[rows], dtype), onward).addcmul_(pull[rows], alpha).mul_(scale[rows])
             strips.pull(position, cast(of_strip, scaled.dtype))
         return None, None, of_noise if len(noise) == 1 else None, of_residual, of_matrix, *strips.gradients()

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import capturing, plain_autograd, values
+from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.entry import keeps_settings
-from covary._runtime.workspace import times
+from covary._runtime.workspace import pooled_mul
 from covary.covariance import Covariance, Dense
 from covary.solvers.rounding import entry_errors
 from covary.solvers.tiles import Triangle, lower_triangle, prepared
@@ -31,7 +31,7 @@ def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype)
     In float32 it adds no jitter, and raises `linalg.NeedsFloat64` unless the result is accurate.
     """
     checked = columns.dtype == torch.float32 and not capturing()
-    if plain_autograd():
+    if needs_plain_autograd():
         return by_autograd(covariance, columns, checked)
 
     def computed(provisos: list[Tensor] | None) -> Tensor:
@@ -75,7 +75,9 @@ def _require_accuracy(
     precisions = torch.addcmul(factor.diagonal(0, -2, -1).pow(-2).unsqueeze(-2), alpha.mT, alpha.mT)
     sensitivity, succeeded = variances.unsqueeze(-2) * precisions, ~failed.any()
     for error in errors:
-        if values(reduce(torch.logical_and, provisos, linalg.float32_suffices(error * sensitivity) & succeeded)).all():
+        if unwrapped(
+            reduce(torch.logical_and, provisos, linalg.float32_suffices(error * sensitivity) & succeeded)
+        ).all():
             return
         if not all(provisos):
             raise linalg.Unmet
@@ -127,7 +129,7 @@ class _LogDensity(torch.autograd.Function):
             return None, None, of_columns, *[None] * len(tensors)
 
         def doubled(rows: slice, columns: slice) -> Tensor:
-            result = times(inverse[..., rows, columns], total)
+            result = pooled_mul(inverse[..., rows, columns], total)
             left, right = of_columns[..., rows, :], alpha[..., columns, :].mT
             return result.addcmul_(left, right, value=-1) if alpha.shape[-1] == 1 else result.sub_(left @ right)
 

@@ -9,7 +9,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import values
+from covary._runtime.capture import unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import cast, promoted
 from covary.covariance import Constant, Covariance, Diagonal, Product, Reduced, Sum
@@ -36,7 +36,7 @@ def _split(covariance: Covariance) -> tuple[FullGrid, list[Covariance], Tensor] 
 
 def for_full_grid(covariance: Covariance) -> Solver | None:
     found = _split(covariance)
-    return _Eigenvectors() if found is not None and values(found[2] == found[2][..., :1]).all() else None
+    return _Eigenvectors() if found is not None and unwrapped(found[2] == found[2][..., :1]).all() else None
 
 
 def _outer(vectors: list[Tensor]) -> Tensor:
@@ -64,7 +64,7 @@ class _Eigenvectors(ImplicitSolver):
         require_finite({f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel.")
         spectra, bases = zip(*[torch.linalg.eigh(factor.detach()) for factor in factors], strict=True)
         spectrum = _outer(list(spectra)) + noise
-        if values(spectrum <= 0).any():
+        if unwrapped(spectrum <= 0).any():
             raise NotPSDError(
                 "The covariance matrix is not positive definite.\n"
                 "Check that the kernel is valid for these inputs, or raise the noise's lower bound."

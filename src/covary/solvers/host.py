@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import converted, float64_device
+from covary._runtime.tensors import cast_like, float64_device
 from covary.covariance import Covariance
 from covary.covariance.narrowed import Narrowed
 from covary.solvers.protocol import Conditional, Solver
@@ -43,7 +43,7 @@ class OnHost(Conditional):
             return self.inner.predict(prior, cross)
         shift, covariance = self.inner.predict(prior.to(self.host), cross.to(self.host))
         like = prior._like()
-        return converted(shift, like), Narrowed(covariance, like)
+        return cast_like(shift, like), Narrowed(covariance, like)
 
     def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         extended = self.inner._extended(covariance.to(self.host), residual.to(self.host))

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, plain_autograd
-from covary._runtime.tensors import broadcast_shapes, cast, converted, widened, widest
+from covary._runtime.capture import capturing, needs_plain_autograd
+from covary._runtime.tensors import broadcast_shapes, cast, cast_like, to_float64, widest_dtype
 from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
 from covary.covariance.grids import Gathered, has_grid
 from covary.covariance.interpolation import gathered, scattered
@@ -41,7 +41,7 @@ class ImplicitSolver(Solver):
         """The conditional, for predictions in the dtype of ``like``."""
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        if plain_autograd() or not residual.numel():
+        if needs_plain_autograd() or not residual.numel():
             return Cholesky().log_density(covariance, residual)
         learns = torch.is_grad_enabled() and (
             residual.requires_grad or covariance.requires_grad or covariance[..., :1, :1].to_dense().requires_grad
@@ -50,18 +50,18 @@ class ImplicitSolver(Solver):
         value, stand_in = self._density(wide, column, learns)
         if stand_in is not None:
             value = FirstOrder.apply(value + (stand_in - stand_in.detach()), wide, column.squeeze(-1), *wide._tensors())
-        return value.to(widest(covariance.dtype, residual.dtype)).to(residual.device)
+        return value.to(widest_dtype(covariance.dtype, residual.dtype)).to(residual.device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
-        if plain_autograd() or has_hidden_gradient(covariance):
+        if needs_plain_autograd() or has_hidden_gradient(covariance):
             return Cholesky().condition(covariance, residual)
-        like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
+        like = residual.new_empty((), dtype=widest_dtype(covariance.dtype, residual.dtype))
         return self._condition(*as_float64(covariance, residual), like)
 
 
 def condition_by_solves(inverse: Inverse, covariance: Covariance, residual: Tensor) -> Conditional:
     """A differentiable conditional that factorizes nothing, given a way to apply the covariance's inverse."""
-    if plain_autograd() or has_hidden_gradient(covariance):
+    if needs_plain_autograd() or has_hidden_gradient(covariance):
         return Cholesky().condition(covariance, residual)
     return Implicit(*as_float64(covariance, residual), inverse)
 
@@ -74,7 +74,7 @@ def condition_by_density(solver: Solver, covariance: Covariance, residual: Tenso
 
 
 def as_float64(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
-    column = widened(residual).unsqueeze(-1)
+    column = to_float64(residual).unsqueeze(-1)
     return covariance.to(column), column
 
 
@@ -115,7 +115,7 @@ class Implicit(Conditional):
         self.template: Any = hold_covariance(self, covariance)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        dtype, nodal = widest(prior.dtype, cross.dtype), None if self.layout is None else Nodal.of(prior)
+        dtype, nodal = widest_dtype(prior.dtype, cross.dtype), None if self.layout is None else Nodal.of(prior)
         if nodal is not None and nodal.layout == self.layout and self.means is not None:
             index, weight = nodal.weights()
             shift = cast(gathered(index, weight, self.means).squeeze(-1), dtype)
@@ -226,7 +226,7 @@ class _Solved(Leaf):
 
     def _converted(self, like: Tensor) -> Covariance:
         return (
-            replace(self, result=like.dtype) if like.device == self.device else Dense(converted(self.to_dense(), like))
+            replace(self, result=like.dtype) if like.device == self.device else Dense(cast_like(self.to_dense(), like))
         )
 
     def _dtype(self) -> torch.dtype:

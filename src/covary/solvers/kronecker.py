@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import plain_autograd, static_shape, values
+from covary._runtime.capture import needs_plain_autograd, static_shape, unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.entry import keeps_settings
-from covary._runtime.tensors import cast, promoted, widened
+from covary._runtime.tensors import cast, promoted, to_float64
 from covary.covariance import Constant, Covariance, Dense, Product, Reduced, Sum, map_rows
 from covary.covariance.branches import Expansion, Rearranged
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
@@ -71,7 +71,7 @@ def task_factors(covariance: Covariance, residual: Tensor) -> tuple[Covariance, 
     found = signal_and_noise(covariance)
     assert found is not None
     signal, noise = found
-    R = by_task(widened(residual), signal.tasks)
+    R = by_task(to_float64(residual), signal.tasks)
     return signal.points, signal.block.to(R).to_dense(), noise.to(R).to_dense(), R
 
 
@@ -139,7 +139,7 @@ class _Spectrum(NamedTuple):
         whitener = linalg.inverted(factor)
         (s, Q), (u, U) = torch.linalg.eigh(K), torch.linalg.eigh(whitener @ B @ whitener.mT)
         E = s.unsqueeze(-1) * u.unsqueeze(-2) + 1
-        if values(E <= 0).any():
+        if unwrapped(E <= 0).any():
             raise NotPSDError(
                 "The covariance matrix is not positive definite.\n"
                 "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
@@ -160,7 +160,7 @@ class _SharedPoints(Solver):
         return [points.to(R)._whole(*linalg.SPECTRUM_COPIES), B, D, R]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        if plain_autograd():
+        if needs_plain_autograd():
             return Cholesky().log_density(covariance, residual)
         dtype = torch.promote_types(covariance.dtype, residual.dtype)
         return _LogDensity.apply(*self._factors(covariance, residual)).to(dtype).to(residual.device)

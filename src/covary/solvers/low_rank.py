@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import capturing, plain_autograd, static_shape, values
+from covary._runtime.capture import capturing, needs_plain_autograd, static_shape, unwrapped
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import (
     broadcast_shapes,
     cast,
-    converted,
+    cast_like,
     float64_device,
     identity_like,
     promoted,
-    widened,
-    widest,
+    to_float64,
+    widest_dtype,
 )
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.features import Nystrom
@@ -54,29 +54,31 @@ class LowRank(Solver):
         if not noises:
             return False
         noise = sum(noises[1:], noises[0])
-        return not values(noise.amin(-1) * _NOISE_RANGE <= noise.amax(-1)).any()
+        return not unwrapped(noise.amin(-1) * _NOISE_RANGE <= noise.amax(-1)).any()
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        dtype = widest(covariance.dtype, residual.dtype)
+        dtype = widest_dtype(covariance.dtype, residual.dtype)
         device, residual = residual.device, cast(residual, dtype)
         if dtype == torch.float32 and not _inducing_points_suit_float32(covariance):
-            residual = widened(residual)
+            residual = to_float64(residual)
         if (quick := collapsed.log_density(covariance, residual)) is not None:
             return cast(quick, dtype)
         scaled, spread, target = _scaled(covariance, residual)
         if scaled.dtype != torch.float64 and (
-            capturing() or not values(linalg.float32_suffices(scaled.detach().norm(dim=-1).square())).all()
+            capturing() or not unwrapped(linalg.float32_suffices(scaled.detach().norm(dim=-1).square())).all()
         ):
-            scaled, spread, target = (widened(t) for t in (scaled, spread, target))
+            scaled, spread, target = (to_float64(t) for t in (scaled, spread, target))
         # A batch of residuals that share A would each get a copy of its gradient.
-        by_hand = not plain_autograd() and broadcast_shapes(scaled.shape[:-2], target.shape[:-2]) == scaled.shape[:-2]
+        by_hand = (
+            not needs_plain_autograd() and broadcast_shapes(scaled.shape[:-2], target.shape[:-2]) == scaled.shape[:-2]
+        )
         evidence = _Evidence.apply(scaled, target) if by_hand else _evidence(_regressed(scaled, target))
         result = cast(evidence - spread.log().sum((-2, -1)), dtype)
         return result if result.device == device else result.to(device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
-        like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
-        scaled, spread, target = _scaled(covariance, widened(residual))
+        like = residual.new_empty((), dtype=widest_dtype(covariance.dtype, residual.dtype))
+        scaled, spread, target = _scaled(covariance, to_float64(residual))
         return _OverPoints(scaled, spread, _regressed(scaled, target), like)
 
 
@@ -112,7 +114,7 @@ def _scaled(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor, T
         covariance = covariance.to(residual)
     root, diagonal = split(covariance)
     assert root is not None
-    if diagonal is None or not (capturing() or (has_real_root(covariance) and not values(diagonal <= 0).any())):
+    if diagonal is None or not (capturing() or (has_real_root(covariance) and not unwrapped(diagonal <= 0).any())):
         raise NotPSDError(
             "solvers.LowRank needs positive noise at every point, and no subtracted term.\n"
             "Leave solver= out, and the dense solver takes over where it must."
@@ -192,7 +194,7 @@ class _OverPoints(Conditional):
             self.register_buffer(name, tensor.contiguous())
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        dtype = widest(prior.dtype, cross.dtype)
+        dtype = widest_dtype(prior.dtype, cross.dtype)
         prior, cross = as_wide_as(self.alpha, prior, cross)
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
         if self.mixing is None:
@@ -209,7 +211,7 @@ class _OverPoints(Conditional):
             # Whether rounding would move a mean by about 0.1% of the signal, or a deviation by 0.1% of the noise's.
             root = self.scaled * self.spread
             signal, terms = (root @ self.weights).std((-2, -1)), (root.abs() @ self.weights.abs()).amax((-2, -1))
-            delicate = bool(values((_EPS32 * terms > 1e-4 * signal) | _too_precise(self.scaled)).any())
+            delicate = bool(unwrapped((_EPS32 * terms > 1e-4 * signal) | _too_precise(self.scaled)).any())
         dtype = self.weights.dtype if delicate else self.narrow
         return _OverFeatures(cast(self.weights, dtype), cast(self.inverse, dtype), self.scaled.shape[-2], delicate)
 
@@ -246,7 +248,7 @@ class _OverFeatures(Conditional):
                 "The model's forward gives another kind of covariance at these points than at the training points.\n"
                 "Pass solver=covary.solvers.Cholesky() to the model."
             )
-        dtype = prior.dtype if self.needs_float64 else widest(prior.dtype, self.weights.dtype)
+        dtype = prior.dtype if self.needs_float64 else widest_dtype(prior.dtype, self.weights.dtype)
         root, diagonal = split(prior.double() if self.weights.dtype == torch.float64 != prior.dtype else prior)
         assert root is not None
         shift = cast((root @ cast(self.weights, root.dtype)).squeeze(-1), dtype)
@@ -267,7 +269,7 @@ class _OverFeatures(Conditional):
             return None
         fit = _regressed(scaled @ spread, target - scaled @ weights)
         weights, spread = weights + spread @ fit.weights, linalg.solve_lower(fit.factor, spread.mT).mT.contiguous()
-        weights, spread = converted(weights, self.weights), converted(spread, self.weights)
+        weights, spread = cast_like(weights, self.weights), cast_like(spread, self.weights)
         return _OverFeatures(weights, spread, residual.shape[-1], self.needs_float64)
 
     def for_mean(self) -> Conditional:

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import linalg
-from covary._runtime.capture import values
+from covary._runtime.capture import unwrapped
 from covary._runtime.checks import require_finite
-from covary._runtime.tensors import features, float64_device
+from covary._runtime.tensors import feature_count, float64_device
 from covary.covariance import Covariance
 from covary.covariance.interpolation import Axis, counting, gathered, sampled, scattered, square
 from covary.covariance.nodal import Nodal
@@ -45,7 +45,7 @@ def _member(tensor: Tensor, member: Member) -> Tensor:
 
 def _root(factor: Tensor, max_rank: int) -> Tensor | None:
     """``[m, r]`` with the factor as its square, unless that is indefinite or needs more columns than allowed."""
-    size = features(factor)
+    size = feature_count(factor)
     if size <= _EIGEN_SIZE or len(factor) == size:
         spectrum, basis = torch.linalg.eigh(square(factor))
         kept = (spectrum > _ROUNDING * spectrum[-1]) | (counting(spectrum) == size - 1)
@@ -114,7 +114,7 @@ def for_nodes(covariance: Covariance, rival: float) -> Solver | None:
         count, width, size = covariance.shape[-1], nodal.width, nodal.size
         max_rank = int(min(_MAX_ENTRIES // size, math.sqrt(rival / (4 * size))))
         noise = nodal.noise
-        if not max_rank or width > 1024 or not values(noise.amin(-1) * _NOISE_RANGE > noise.amax(-1)).all():
+        if not max_rank or width > 1024 or not unwrapped(noise.amin(-1) * _NOISE_RANGE > noise.amax(-1)).all():
             return None
         factors = [axis.factor for term in nodal.terms for axis in term]
         require_finite({f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel.")
@@ -250,6 +250,6 @@ def _stacked(parts: tuple[Tensor, ...], batch: torch.Size) -> Tensor:
     if not batch:
         return parts[0]
     if parts[0].dim():
-        rows, columns = max(map(len, parts)), max(map(features, parts))
-        parts = tuple(pad(part, (0, columns - features(part), 0, rows - len(part))) for part in parts)
+        rows, columns = max(map(len, parts)), max(map(feature_count, parts))
+        parts = tuple(pad(part, (0, columns - feature_count(part), 0, rows - len(part))) for part in parts)
     return torch.stack(parts).unflatten(0, batch)

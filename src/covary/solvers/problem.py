@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import plain_autograd
-from covary._runtime.checks import Check, run
+from covary._runtime.capture import needs_plain_autograd
+from covary._runtime.checks import Check, run_checks
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.grids import has_grid
 from covary.covariance.pairwise import Presence
@@ -35,7 +35,9 @@ def choose(covariance: Covariance, requested: Solver | None) -> Solver:
     if _ROTATED._suits(covariance):
         return _ROTATED
     by_task = for_tasks(covariance)
-    on_grid = _for_grids(covariance, by_task is not None) if has_grid(covariance) and not plain_autograd() else None
+    on_grid = (
+        _for_grids(covariance, by_task is not None) if has_grid(covariance) and not needs_plain_autograd() else None
+    )
     return on_grid or by_task or for_time_series(covariance) or unstructured(covariance)
 
 
@@ -79,11 +81,11 @@ class Problem:
     def log_density(self, postponed: Sequence[Check] = ()) -> Tensor:
         """The dense solver notices all that is not finite, so its ``postponed`` checks run only to name the cause."""
         if type(self.solver) is not Cholesky:
-            run(postponed)
+            run_checks(postponed)
         try:
             return self.solver.log_density(self.covariance, self.residual)
         except NanError:
-            run(postponed)
+            run_checks(postponed)
             raise
 
     def condition(self) -> Conditional:

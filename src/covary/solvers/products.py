@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import plain_autograd
+from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import broadcast_shapes, cast
 from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
@@ -22,7 +22,7 @@ _TRIED_POINTS, _KEPT_TILES = 16, 9
 
 def tiled(node: Covariance) -> Covariance:
     """The same symmetric matrix, whose `matmul` goes by structure where there is any, and by tiles elsewhere."""
-    if plain_autograd() or isinstance(node, Constant):
+    if needs_plain_autograd() or isinstance(node, Constant):
         return node
     quick = node._is_quick()
     if isinstance(node, Sum):

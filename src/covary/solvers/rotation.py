@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from covary import linalg
-from covary._runtime.capture import plain_autograd
+from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import require_finite
-from covary._runtime.tensors import broadcast_shapes, cast, converted, widest
+from covary._runtime.tensors import broadcast_shapes, cast, cast_like, widest_dtype
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.solvers.cholesky import Cholesky, FirstOrder
@@ -38,13 +38,13 @@ class Rotated(Solver):
         return not isinstance(self.pick(found[0].points.add_jitter(1.0)), Cholesky)
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        if plain_autograd():
+        if needs_plain_autograd():
             return Cholesky().log_density(covariance, residual)
         points, *factors = task_factors(covariance, residual)
-        like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
+        like = residual.new_empty((), dtype=widest_dtype(covariance.dtype, residual.dtype))
         batch = broadcast_shapes(covariance.batch_shape, residual.shape[:-1])
         u, rotated, half_logdet = (
-            converted(t, like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors))
+            cast_like(t, like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors))
         )
         total = sum((self.pick(K).log_density(K, r) for K, r in _problems(points, u, rotated)), -half_logdet)
         return FirstOrder.apply(total, covariance, residual, *covariance._tensors())
@@ -53,7 +53,7 @@ class Rotated(Solver):
         if torch.is_grad_enabled():  # eigenvectors have no usable gradient
             return condition_by_density(self, covariance, residual)
         points, B, D, R = task_factors(covariance, residual)
-        like = residual.new_empty((), dtype=widest(covariance.dtype, residual.dtype))
+        like = residual.new_empty((), dtype=widest_dtype(covariance.dtype, residual.dtype))
         u, T = _basis(B, D)
         parts = [self.pick(K).condition(K, r) for K, r in _problems(points, u.to(like), (R @ T).to(like))]
         return _EachColumn(parts, u.to(like), T.to(like), (T.mT @ D).to(like))
@@ -130,7 +130,7 @@ class _EachColumn(Conditional):
         if signal_and_noise(covariance) is None:
             return None
         points, _, _, R = task_factors(covariance, residual)
-        problems = _problems(points, self.u, converted(R @ converted(self.T, R), self.u))
+        problems = _problems(points, self.u, cast_like(R @ cast_like(self.T, R), self.u))
         parts = [part._extended(*problem) for part, problem in zip(self.parts, problems, strict=True)]
         return None if None in parts else self._with(parts)
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import capturing, values
-from covary._runtime.tensors import converted, widened
+from covary._runtime.capture import capturing, unwrapped
+from covary._runtime.tensors import cast_like, to_float64
 from covary.covariance import Covariance, Radial
 from covary.covariance.calls import KernelCall
 from covary.covariance.features import Mapped
@@ -44,7 +44,7 @@ def _measured_error(covariance: Covariance) -> Tensor | float:
         rounded = row.to_dense()
     except RuntimeError:  # a user's kernel with an argument for each point cannot be split
         return 1.0
-    exact = converted(in_float64(row, widened(rounded)).to_dense(), rounded)
+    exact = cast_like(in_float64(row, to_float64(rounded)).to_dense(), rounded)
     return ((rounded - exact).abs().max() / (_USUAL_ERROR * exact.abs().max())).nan_to_num(1).clamp_min(1)
 
 
@@ -54,7 +54,7 @@ def bound_suits_float32(priors: Sequence[Covariance], noise: Covariance) -> bool
     if capturing():
         return False
     variances = reduce(torch.add, [prior._diagonal() for prior in priors])
-    return bool(values(linalg.float32_suffices(variances / noise._diagonal())).all())
+    return bool(unwrapped(linalg.float32_suffices(variances / noise._diagonal())).all())
 
 
 def in_float64(covariance: Covariance, like: Tensor) -> Covariance:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.tensors import converted, float64_device
+from covary._runtime.tensors import cast_like, float64_device
 from covary.covariance import Covariance, Reduced
 from covary.covariance.narrowed import Narrowed
 from covary.solvers.held import as_wide_as
@@ -32,7 +32,7 @@ class Sketched(Conditional):
         for _ in range(_PASSES):
             basis = torch.linalg.qr(wide.matmul(basis.to(wide.device))).Q
         rows = linalg.solve_lower(linalg.cholesky(basis.mT @ wide.matmul(basis)), basis.mT)
-        self.register_buffer("rows", (rows if self.needs_float64 else converted(rows, covariance._like())).contiguous())
+        self.register_buffer("rows", (rows if self.needs_float64 else cast_like(rows, covariance._like())).contiguous())
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         shift, _ = self.mean.predict(prior, cross)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, from_numpy
 
 from covary import linalg
-from covary._runtime.capture import suits_numpy, unwatched
+from covary._runtime.capture import is_plain_eager, suits_numpy
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import rounds_products
-from covary._runtime.workspace import product, spare
+from covary._runtime.workspace import pooled_matmul, pooled_out
 from covary.covariance import Constant, Covariance, Diagonal, Product, Profile, Radial, Sum
 from covary.covariance.distance import by_differences, expandable_reach, moments_by_differences, vanishing
 from covary.errors import NotPSDError
@@ -27,7 +27,7 @@ MOST_POINTS = 640
 
 def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
     """None for any other problem, and for one that needs jitter or is not finite."""
-    if type(covariance) is not Sum or len(covariance.parts) != 2 or residual.dim() != 1 or not unwatched():
+    if type(covariance) is not Sum or len(covariance.parts) != 2 or residual.dim() != 1 or not is_plain_eager():
         return None
     signal, noise = covariance.parts
     leaf, *scales = signal.parts if type(signal) is Product else (signal,)
@@ -116,7 +116,7 @@ def evidence(
     sides[1, :count], sides[1, -1] = a * -2, (a * a).sum(0, out=norms)
     expands = norms.max() <= expandable_reach(count, profile.rough, left.dtype)
     if expands:
-        r2 = product(left.T, right)
+        r2 = pooled_matmul(left.T, right)
         _diagonal(r2.numpy())[:] = 0
     else:
         arguments = from_numpy(points), from_numpy(points), from_numpy(lengthscale[None])
@@ -124,7 +124,7 @@ def evidence(
     kernel, slope, factor = profile.slope(r2)
 
     # Its transpose is the same matrix in the layout that LAPACK overwrites: with its factor, and then its inverse.
-    held = torch.mul(kernel, scale, out=spare(kernel))
+    held = torch.mul(kernel, scale, out=pooled_out(kernel))
     diagonal, columns = _diagonal(held.numpy()), held.T
     diagonal += noise
     variances = diagonal.copy() if diagonal.itemsize == 4 else None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from covary._runtime.workspace import copied
+from covary._runtime.workspace import pooled_copy
 from covary.covariance import Covariance, Dense, require_room
 from covary.covariance.adjoints import Gradients, is_closed_form
 from covary.covariance.tiling import Tiling, entries_in_cache, spans
@@ -42,7 +42,7 @@ def prepared(covariance: Covariance, copies: float, provisos: list[Tensor] | Non
 def lower_triangle(covariance: Covariance) -> Tensor:
     """A new contiguous matrix whose lower triangle is that of a `prepared` covariance."""
     if isinstance(covariance, Dense):
-        return copied(covariance.tensor)
+        return pooled_copy(covariance.tensor)
     return Triangle(covariance).matrix(keep=0)
 
 

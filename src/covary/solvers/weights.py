@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import linalg
-from covary._runtime.capture import values
+from covary._runtime.capture import unwrapped
 from covary._runtime.tensors import cast, float64_device, identity_like
 from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
 from covary.solvers.held import as_wide_as, held, hold
@@ -36,7 +36,7 @@ def too_delicate_for_float32(signal: Tensor, noise: Tensor, alpha: Tensor, colum
     rounding = torch.finfo(torch.float32).eps * signal
     in_mean = rounding * alpha.norm(dim=(-2, -1)) > 1e-4 * column.std((-2, -1), correction=0)
     in_variance = rounding > min(1e-3, 0.3 / max(alpha.shape[-2], 1)) * noise
-    return bool(values((in_mean & (alpha.shape[-2] > 1)) | in_variance).any())
+    return bool(unwrapped((in_mean & (alpha.shape[-2] > 1)) | in_variance).any())
 
 
 class Extensible(Conditional):

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime import processes
-from covary._runtime.files import CHECKPOINT, replacing, require_replaceable
+from covary._runtime.files import CHECKPOINT, atomic_write, require_replaceable
 from covary.errors import CheckpointError
 from covary.training.distributed.job import first_difference
 from covary.training.earlier_objectives import as_first_stored
@@ -42,13 +42,13 @@ class Checkpoint:
             return
         if not interval >= 0:
             raise ValueError(f"checkpoint_every is a number of seconds, so it cannot be {interval}.")
-        first, data = processes.current()[0] == 0, b""
+        first, data = processes.rank_and_size()[0] == 0, b""
         if first:
             if (target := self.path.resolve()).is_file():
                 data = target.read_bytes()
                 self.fits = self._decoded(data)
             require_replaceable(self.path, CHECKPOINT)
-        data = processes.gather(_from_bytes(data))[0].numpy().tobytes()
+        data = processes.all_gather(_from_bytes(data))[0].numpy().tobytes()
         if data and not first:
             self.fits = self._decoded(data)
 
@@ -63,19 +63,19 @@ class Checkpoint:
             return
         self.position += 1
         tensors = [*data, *known_noise(trained)]
-        shards = processes.gather_values(digest(tensors))
+        shards = processes.all_gather_objects(digest(tensors))
         identity = {
             "other options": options | {"the number of processes": len(shards)},
             "another model": structure(trained),
             "other data": {f"the data of process {rank}": shard for rank, shard in enumerate(shards)},
-            "a model with other fixed values": processes.gather_values(fixed_values(trained))[0],
+            "a model with other fixed values": processes.all_gather_objects(fixed_values(trained))[0],
         }
         self.trained, self.initial = trained, untrained(trained)
         if self.position == len(self.fits):
             self.fits.append({"identity": identity, "state": None})
         stored = self.fits[self.position]["identity"]
         if self.is_from_first_release:
-            earlier = processes.gather_values(digest(as_first_stored(tensors, trained)))
+            earlier = processes.all_gather_objects(digest(as_first_stored(tensors, trained)))
             if earlier == [*stored["other data"].values()]:
                 stored["other data"] = identity["other data"]
         for what, now in identity.items():
@@ -98,7 +98,7 @@ class Checkpoint:
             changed |= _differing(stored, untrained(self.trained, other))
         shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (held(self.trained), state)]
         names = sorted(_differing(*shapes) | (_differing(stored, untrained(self.trained)) - changed))
-        if names := processes.gather_values(names)[0]:  # the other processes take rank 0's values
+        if names := processes.all_gather_objects(names)[0]:  # the other processes take rank 0's values
             raise self.mismatch("a model with other fixed values", _as_the_user_names_it(names[0]))
 
     def _changed(self) -> set[str]:
@@ -128,12 +128,12 @@ class Checkpoint:
         processes.broadcast_from_rank0([due])
         if due:
             self.fits[self.position] |= {"state": state(), "changed": sorted(self._changed()), "notes": notes()}
-            if processes.current()[0] == 0:
+            if processes.rank_and_size()[0] == 0:
                 self._write(self.path)
             self.written = time.monotonic()
 
     def _write(self, path: Path) -> None:
-        with replacing(path, CHECKPOINT) as draft, zipfile.ZipFile(draft, "w") as archive:
+        with atomic_write(path, CHECKPOINT) as draft, zipfile.ZipFile(draft, "w") as archive:
 
             def stored(tensor: Tensor) -> dict[str, Any]:
                 name = f"tensors/{len(archive.filelist)}"

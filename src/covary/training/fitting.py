@@ -114,14 +114,14 @@ def fit(
             models take a shard of the data each, and Vecchia models all of it.
     """
     with joined(model) if distributed else nullcontext(), _undone_if_refused(checkpoint, model, likelihood, objective):
-        if processes.current()[1] > 1:
+        if processes.rank_and_size()[1] > 1:
             require_alike("their options", {"whether to checkpoint": checkpoint is not None})
         members, with_data = _members(model), any(given is not None for given in (x, y, likelihood))
         if isinstance(model, IndependentModelList) and (with_data or objective is not None):
             raise TypeError("The members of a list hold their own data and likelihoods: call fit(model).")
         options = _Options(restarts, max_iterations, tolerance, batch_size, learning_rate, seed, len(members))
         kept, reports = Checkpoint(checkpoint, checkpoint_every), []
-        hidden = True if processes.current()[0] else None if progress is None else not progress
+        hidden = True if processes.rank_and_size()[0] else None if progress is None else not progress
         for member in members:
             began, gp = time.perf_counter(), _variational_gp(member)
             search: Search | Descent
@@ -217,7 +217,7 @@ def _begin(
     if not checkpoint.began_with(trained):  # a fit goes on in the dtype that it began in
         promote(trained, data, call)
     options = {name: repr(value) for name, value in options.items()}
-    if processes.current()[1] > 1:
+    if processes.rank_and_size()[1] > 1:
         require_alike("their options", options)
         require_alike("their models", structure(trained))
     checkpoint.begin(trained, data, options)
@@ -267,14 +267,14 @@ def _fit_variational(
     if not same_everywhere(data):
         if isinstance(model, BayesianGPLVM):
             raise ValueError(f"A GPLVM has parameters for each row, so give each process all the data.\n{OPT_OUT}")
-        total = sum(processes.gather_values(count))
+        total = sum(processes.all_gather_objects(count))
         if getattr(getattr(objective, "base_mll", objective), "num_data", None) == count != total:
             raise ValueError(f"The objective's num_data must count all {total} rows, not this shard's {count}.")
     objective = _variational_objective(model, gp, objective, likelihood, max(total, 1))
     trained = torch.nn.ModuleList([objective, model]).train()
     try:
         _begin(trained, data, asdict(options), checkpoint, partial(call_on_two_rows, model, x))
-        with seeded(options.seed + processes.current()[0], y.device):
+        with seeded(options.seed + processes.rank_and_size()[0], y.device):
             descent = descent_for(model)(model, objective, x, y, options.batch_size, bar, checkpoint, total)
             outcome = descent.run(options.max_iterations, options.tolerance, options.learning_rate)
     finally:

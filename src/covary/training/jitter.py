@@ -11,8 +11,8 @@ from torch import Tensor
 
 from covary import settings
 from covary._runtime import processes
-from covary._runtime.randomness import forked
-from covary._runtime.tensors import widened
+from covary._runtime.randomness import forked_rng
+from covary._runtime.tensors import to_float64
 from covary.training.state import restore, snapshot
 from covary.variational import LMCVariationalStrategy, _VariationalStrategy
 
@@ -29,15 +29,15 @@ def trains_q(strategy: _VariationalStrategy) -> bool:
 
 def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
     """For small ``targets [..., n]``, take the default jitter as a share of the prior variance."""
-    deviations = widened(targets) - widened(targets).nanmean(-1, keepdim=True)
-    if not any(processes.gather_values(bool((deviations.square().nanmean(-1) < 2 * _SMALL_VARIANCE).any()))):
+    deviations = to_float64(targets) - to_float64(targets).nanmean(-1, keepdim=True)
+    if not any(processes.all_gather_objects(bool((deviations.square().nanmean(-1) < 2 * _SMALL_VARIANCE).any()))):
         return
     state = snapshot(gp)
     for strategy in filter(trains_q, filter(has_default_jitter, gp.modules())):
         points = strategy.inducing_points
         if settings.explicit(settings.variational_cholesky_jitter, points.dtype) is None:
-            with forked(points.device):
-                variance = processes.gather_values(_prior_variances(strategy).min().item())[0]
+            with forked_rng(points.device):
+                variance = processes.all_gather_objects(_prior_variances(strategy).min().item())[0]
             jitter = strategy._default_jitter() * variance
             if 0 < jitter < _SMALL_VARIANCE * strategy.jitter_val and variance < _SMALL_VARIANCE:
                 strategy._fitted_jitter = jitter

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from covary._runtime.overrides import has_custom_call
-from covary._runtime.tensors import identity_like, widened
+from covary._runtime.tensors import identity_like, to_float64
 from covary.errors import NotPSDError
 from covary.variational import (
     CholeskyVariationalDistribution,
@@ -49,15 +49,15 @@ def natural_step(q: CholeskyVariationalDistribution, rate: float, reach: float) 
     """
     mean, held = q.variational_mean, q.chol_variational_covar
     assert mean.grad is not None and held.grad is not None
-    root = widened(held).tril()
-    curvature, identity = whitened_gradient(root, widened(held.grad)), identity_like(root)
+    root = to_float64(held).tril()
+    curvature, identity = whitened_gradient(root, to_float64(held.grad)), identity_like(root)
     for _ in range(20):
         # Factorised back to front, so that the new root is lower triangular too.
         factor, failed = torch.linalg.cholesky_ex((identity + 2 * rate * curvature).flip(-1, -2))
         if not failed.any():
             root = torch.linalg.solve_triangular(factor.flip(-1, -2).mT, root, upper=False, left=False)
-            shift = rate * (root @ (root.mT @ widened(mean.grad).unsqueeze(-1))).squeeze(-1)
-            q._assign(widened(mean) - shift / (shift.norm(dim=-1, keepdim=True) / reach).clamp_min(1), root)
+            shift = rate * (root @ (root.mT @ to_float64(mean.grad).unsqueeze(-1))).squeeze(-1)
+            q._assign(to_float64(mean) - shift / (shift.norm(dim=-1, keepdim=True) / reach).clamp_min(1), root)
             return
         rate /= 4  # a likelihood that is not log-concave can ask for a negative precision
     raise NotPSDError("No natural-gradient step keeps the variational covariance positive definite.")

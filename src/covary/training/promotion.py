@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from covary._runtime.randomness import forked
+from covary._runtime.randomness import forked_rng
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.training.jitter import has_default_jitter, trains_q
 from covary.training.state import held
@@ -42,7 +42,7 @@ def _runs(
     undo = Undo(trained)
     try:
         _cast(modules)
-        with torch.no_grad(), forked(device):
+        with torch.no_grad(), forked_rng(device):
             call()
     except Exception as error:  # any other fault is for the fit to report, in its own words
         return not re.search(r"dtype|double|float(32|64)", str(error), re.IGNORECASE)

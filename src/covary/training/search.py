@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from covary import settings
 from covary._runtime import processes
-from covary._runtime.tensors import widened_where_it_is
+from covary._runtime.tensors import to_float64_if_supported
 from covary.errors import NanError
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ExactGP
@@ -36,7 +36,7 @@ class Search:
         self.model, self.objective, self.bar, self.checkpoint = model, objective, bar, checkpoint
         self.inputs, targets = model.train_inputs, model.train_targets
         # Float64 targets promote the whole computation. A line search drowns in the rounding of float32.
-        self.targets = widened_where_it_is(targets)
+        self.targets = to_float64_if_supported(targets)
         with torch.no_grad():
             model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
         self.params = [self.inputs] if model.likelihood._needs_inputs else []
@@ -82,7 +82,7 @@ class Search:
             prepare()
             return self._evaluate()
 
-        return processes.attempt(action, BAD_STEP)
+        return processes.attempt_on_all(action, BAD_STEP)
 
     def run(self, restarts: int, max_iterations: int, tolerance: float, seed: int, sample: Sample | None) -> Outcome:
         """The start is taken from the ``sample``, or else from the model's own data."""
@@ -152,12 +152,12 @@ class Search:
         if value is None:
             return None
         gradient = self.space.gradient(value, point)
-        processes.add_up([gradient])
+        processes.all_reduce_sum([gradient])
         if not gradient.isfinite().all():
             return None
         if value.item() >= self.best:
             self.best_point = point
-        return -value.item(), gradient / -processes.current()[1]
+        return -value.item(), gradient / -processes.rank_and_size()[1]
 
     # Checkpoints. These names are stored in files.
 
@@ -204,7 +204,7 @@ class Search:
         value = None
         for state in saved["opening"]:
             restore(self.objective, state)
-            value = processes.attempt(self._value, BAD_STEP)
+            value = processes.attempt_on_all(self._value, BAD_STEP)
         if saved["first_value"] is not None and not _is_close(
             value, saved["first_value"], tolerance_for(self.objective)
         ):
@@ -213,7 +213,7 @@ class Search:
             return True
         # A change to forward may not show at the start, where a weight can be zero. Rounding is larger at the best.
         restore(self.objective, saved["best_state"])
-        return _is_close(processes.attempt(self._value, BAD_STEP), saved["best"], 1e-4)
+        return _is_close(processes.attempt_on_all(self._value, BAD_STEP), saved["best"], 1e-4)
 
 
 def _is_close(value: Tensor | None, stored: float, tolerance: float) -> bool:

@@ -52,7 +52,7 @@ def restore(root: torch.nn.Module, state: State) -> None:
 
 def broadcast_from_rank0(root: torch.nn.Module) -> None:
     """Take rank 0's parameters and buffers."""
-    if processes.current()[1] > 1:
+    if processes.rank_and_size()[1] > 1:
         processes.broadcast_from_rank0([*held(root).values()])
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covary._runtime import processes
 from covary._runtime.checks import all_finite
-from covary._runtime.randomness import forked
+from covary._runtime.randomness import forked_rng
 from covary.errors import NanError
 from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls import VariationalELBO
@@ -64,7 +64,7 @@ class Stepper:
             points, gp = strategy.inducing_points, strategy._owner()
             if points.requires_grad:
                 state = snapshot(gp)  # running statistics and grids must not adapt to the trial points
-                with torch.no_grad(), forked(points.device):
+                with torch.no_grad(), forked_rng(points.device):
                     step = self.scales[id(points)] = inducing_step(gp._prior, points.detach())
                 restore(gp, state)
                 processes.broadcast_from_rank0([step])

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from covary import settings
 from covary._runtime import processes
-from covary._runtime.checks import masking, require_finite, require_one_device
+from covary._runtime.checks import nan_is_missing, require_finite, require_one_device
 from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.randomness import generators, seeded
 from covary.covariance import Diagonal
@@ -123,7 +123,7 @@ class Descent:
             raise ShapeError(f"y has shape {tuple(y.shape)}. Flatten that column with .squeeze(-1).")
         self.axis = -2 if y.shape[-1] != self.count or (several and y.shape[-2:-1] == (self.count,)) else -1
         self.batches = math.ceil(total / batch_size)
-        rank, size = processes.current()
+        rank, size = processes.rank_and_size()
         self.share = range(rank, total, size) if size <= total == self.count else range(self.count)
         self.evaluations, self.best = 0, -math.inf
 
@@ -135,7 +135,7 @@ class Descent:
         if not isinstance(x, Tensor):
             raise TypeError(NO_DATA)
         require_one_device({"x": x, "y": y})
-        if not masking():
+        if not nan_is_missing():
             require_finite({"The targets y": y}, "Drop those rows.")
         return checked_inputs([x], "x")[0].detach(), y.detach()
 
@@ -250,7 +250,7 @@ class Descent:
             if not course.found:  # or else it is resumed within a round, with that round's steps
                 self.stepper.follow_the_prior()
             with settings._held_jitter(added := {0.0}):
-                saved, result = None, processes.attempt(partial(self._round, batches), BAD_STEP)
+                saved, result = None, processes.attempt_on_all(partial(self._round, batches), BAD_STEP)
             course.steps, course.found = course.steps + len(batches), []
             self._back_off() if result is None else self._judge(*result, max(added), tolerance)
         self.checkpoint.offer(self._state, last=True, notes=self._notes)
@@ -296,7 +296,7 @@ class Descent:
 
     def _set_random_state(self, saved: list[list[Tensor]]) -> None:
         for generator, by_rank in zip(generators(self.y.device), saved, strict=False):
-            generator.set_state(by_rank[processes.current()[0]])
+            generator.set_state(by_rank[processes.rank_and_size()[0]])
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -306,8 +306,8 @@ class Descent:
             "best_state": self.best_state,
             "model": snapshot(self.trained),
             "stepper": self.stepper.state(),
-            "shuffled_from": [processes.gather(state) for state in self.shuffled_from],
-            "random": [processes.gather(state) for state in self._random_state()],
+            "shuffled_from": [processes.all_gather(state) for state in self.shuffled_from],
+            "random": [processes.all_gather(state) for state in self._random_state()],
         }
 
     def _notes(self) -> dict[str, Any]:
@@ -320,7 +320,7 @@ class Descent:
     @torch.no_grad()
     def _probe(self, seed: int) -> list[Tensor] | None:
         """The objective and q(f) at a few fixed rows, on rank 0, which tell this model's code from another's."""
-        if processes.current()[0]:
+        if processes.rank_and_size()[0]:
             return None
         rows = torch.arange(0, self.count, math.ceil(self.count / _PROBE_ROWS), device=self.x.device)
         state = snapshot(self.trained)
@@ -356,10 +356,10 @@ class Descent:
         notes, strategies = self.checkpoint.notes, self._all_strategies()
         for strategy, jitter in zip(strategies, notes.get("jitters", [None] * len(strategies)), strict=True):
             strategy._fitted_jitter = jitter
-        if notes.get("probe") and not processes.gather_values(self._gives(notes["probe"], notes["device"]))[0]:
+        if notes.get("probe") and not processes.all_gather_objects(self._gives(notes["probe"], notes["device"]))[0]:
             raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
         corrected = variational_differs(self.trained, self.objective.likelihood, self.axis == -2)
-        if self.checkpoint.is_from_first_release and any(processes.gather_values(corrected)):
+        if self.checkpoint.is_from_first_release and any(processes.all_gather_objects(corrected)):
             self.best_state = snapshot(self.trained)
             return False
         self.course, self.evaluations = _Course(**saved["course"]), saved["evaluations"]

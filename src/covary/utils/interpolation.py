@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from covary._runtime.tensors import as_points, features
+from covary._runtime.tensors import as_points, feature_count
 from covary.covariance.interpolation import crossed, gathered, scattered, stencil
 from covary.kernels.grid import convert_legacy_grid, positions, within
 
@@ -23,7 +23,7 @@ class Interpolation:
     ) -> tuple[Tensor, Tensor]:
         """The ``4 ** d`` nodes and weights of each point, on evenly spaced axes. The last axis varies fastest."""
         grid = convert_legacy_grid(x_grid) if isinstance(x_grid, Tensor) else x_grid
-        sizes = [features(axis) for axis in grid]
+        sizes = [feature_count(axis) for axis in grid]
         if list(interp_points) != [-2, -1, 0, 1] or min(sizes) < 4:
             raise ValueError("Cubic weights need four nodes or more on each axis, and interp_points=range(-2, 2).")
         position = within(positions(as_points(x_target), grid), grid)

@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import plain_autograd
+from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.entry import keeps_settings
-from covary._runtime.tensors import converted
-from covary._runtime.workspace import copied, moved
+from covary._runtime.tensors import cast_like
+from covary._runtime.workspace import pooled_copy, pooled_to
 from covary.linalg import panels
 
 
 def whiten(cross: Tensor, matrix: Tensor, factor: Tensor) -> Tensor:
     """``cross L^-T`` in the dtype of ``cross [..., n, M]``, where ``factor`` is the L of ``matrix``."""
-    if plain_autograd():
+    if needs_plain_autograd():
         return _solved(factor, cross)
     return _folded(lambda rows: _Whiten.apply(matrix, rows, factor.detach()), cross, factor.dim())
 
 
 def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
     """``rows @ lower``. Only the lower triangle of ``lower`` is sure to get its gradient."""
-    if plain_autograd():
+    if needs_plain_autograd():
         return rows @ lower
     product = _TimesLower.apply if lower.shape[-1] > panels.PANEL else torch.matmul
     return _folded(lambda folded: product(folded, lower), rows, lower.dim())
@@ -39,7 +39,7 @@ def _folded(function: Callable[[Tensor], Tensor], rows: Tensor, rank: int) -> Te
 
 
 def _solved(factor: Tensor, cross: Tensor) -> Tensor:
-    return linalg.solve_lower(converted(factor, cross), cross.mT).mT
+    return linalg.solve_lower(cast_like(factor, cross), cross.mT).mT
 
 
 @keeps_settings
@@ -47,7 +47,7 @@ class _Whiten(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, cross: Tensor, factor: Tensor) -> Tensor:
         # Matrix products are much quicker than triangular solves, and the inverse serves for four of them.
-        inverse = moved(linalg.invert_lower_(copied(factor)), cross)
+        inverse = pooled_to(linalg.invert_lower_(pooled_copy(factor)), cross)
         basis = panels.with_upper(cross, inverse.mT)
         ctx.save_for_backward(matrix, cross, inverse, basis)
         return basis
@@ -60,7 +60,7 @@ class _Whiten(torch.autograd.Function):
         of_matrix = None
         if ctx.needs_input_grad[0]:
             moment = panels.lower_half(upstream.mT, basis).sum_to_size(inverse.shape)
-            of_matrix = converted(panels.through_whitening(moment, inverse), matrix)
+            of_matrix = cast_like(panels.through_whitening(moment, inverse), matrix)
         return of_matrix, panels.with_lower(upstream, inverse) if ctx.needs_input_grad[1] else None, None
 
 

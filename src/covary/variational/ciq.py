@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import plain_autograd
-from covary._runtime.tensors import converted
+from covary._runtime.capture import needs_plain_autograd
+from covary._runtime.tensors import cast_like
 from covary.variational.inducing import _WhitenedStrategy
 from covary.variational.natural import NaturalVariationalDistribution
 from covary.variational.projection import Factored, Whitened
@@ -24,10 +24,12 @@ class CiqVariationalStrategy(_WhitenedStrategy):
     def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         matrix, factor = inducing
         if (own := self._own_whitened_prior()) is not None:  # GPyTorch measures these values from its mean
-            q = q._replace(mean=q.mean - converted(own.loc, q.mean).unsqueeze(-1))
-        rotation = linalg.solve_lower(factor, _root(matrix)[0] if plain_autograd() else _SymmetricRoot.apply(matrix))
-        root = None if q.root is None else converted(rotation, q.root) @ q.root
-        return Whitened(converted(rotation, q.mean) @ q.mean, root, rotated=True)
+            q = q._replace(mean=q.mean - cast_like(own.loc, q.mean).unsqueeze(-1))
+        rotation = linalg.solve_lower(
+            factor, _root(matrix)[0] if needs_plain_autograd() else _SymmetricRoot.apply(matrix)
+        )
+        root = None if q.root is None else cast_like(rotation, q.root) @ q.root
+        return Whitened(cast_like(rotation, q.mean) @ q.mean, root, rotated=True)
 
 
 def _root(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covary._runtime.capture import static_shape
 from covary._runtime.overrides import is_overridden
-from covary._runtime.tensors import as_points, converted
+from covary._runtime.tensors import as_points, cast_like
 from covary.covariance import Covariance, Diagonal
 from covary.distributions import MultivariateNormal
 from covary.posterior.pairing import join
@@ -128,7 +128,7 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
         own = is_overridden(self, "prior_distribution")
         prior = self.prior_distribution if own else self.model(self.inducing_points, **self._options)
         norm = (weights * prior._covariance.matmul(weights)).sum((-2, -1))
-        return self.model.kl_divergence() + 0.5 * norm + converted(self._overlap(weights), norm)
+        return self.model.kl_divergence() + 0.5 * norm + cast_like(self._overlap(weights), norm)
 
     def _overlap(self, weights: Tensor) -> Tensor:
         """``w^T S b + b^T (S - I) S b / 2``, without which the objective can exceed the evidence."""
@@ -143,6 +143,6 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
         q, basis = base._whitened_basis(self.inducing_points, self._options)
         if q.root is None:
             return basis.new_zeros(())
-        b, mean, root = basis.mT @ converted(weights, basis), converted(q.mean, basis), converted(q.root, basis)
+        b, mean, root = basis.mT @ cast_like(weights, basis), cast_like(q.mean, basis), cast_like(q.root, basis)
         shift = root @ (root.mT @ b)
         return (shift * (mean + (shift - b) / 2)).sum((-2, -1))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import capturing
-from covary._runtime.tensors import as_points, features
+from covary._runtime.tensors import as_points, feature_count
 from covary.covariance import Covariance
 from covary.covariance.grids import Gathered
 from covary.covariance.interpolation import crossed, gathered, stencil
@@ -62,7 +62,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
     def _compute_grid(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """W, as an index and a weight."""
         axes = self.grid.unbind(-1)
-        sizes = [features(axis) for axis in axes]
+        sizes = [feature_count(axis) for axis in axes]
         return crossed(list(map(stencil, within(positions(inputs, axes), axes).unbind(-1), sizes)), sizes)
 
     def forward(
@@ -125,10 +125,10 @@ class AdditiveGridInterpolationVariationalStrategy(GridInterpolationVariationalS
         sum_output: bool = True,
     ) -> None:
         super().__init__(model, grid_size, grid_bounds, variational_distribution)
-        if features(self.grid) != 1 or variational_distribution.batch_shape[-1:] != (num_dim,):
+        if feature_count(self.grid) != 1 or variational_distribution.batch_shape[-1:] != (num_dim,):
             raise ShapeError(
                 f"Expected one pair of grid_bounds and a variational distribution with batch_shape=[{num_dim}], not "
-                f"{features(self.grid)} and {list(variational_distribution.batch_shape)}."
+                f"{feature_count(self.grid)} and {list(variational_distribution.batch_shape)}."
             )
         self.num_dim, self.sum_output = num_dim, sum_output
         if mixing_params:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg, settings
-from covary._runtime.capture import capturing, faking, plain_autograd, static_shape, uncaptured, values
+from covary._runtime.capture import capturing, in_fake_mode, needs_plain_autograd, static_shape, uncaptured, unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.overrides import is_overridden
-from covary._runtime.tensors import as_points, converted, identity_like, widened
+from covary._runtime.tensors import as_points, cast_like, identity_like, to_float64
 from covary.covariance import Covariance, Dense, Diagonal, Triangular, as_covariance
 from covary.covariance.narrowed import Narrowed
 from covary.distributions.multivariate_normal import MultivariateNormal
@@ -65,8 +65,8 @@ class _InducingStrategy(PredictingStrategy):
         plain = factorise(inducing, self.jitter_val)
         if not is_overridden(self, "_cholesky_factor"):
             return plain
-        factor = converted(as_covariance(self._cholesky_factor(Dense(plain.matrix))).to_dense(), plain.factor)
-        if not capturing() and values((factor.triu(1) != 0) | (factor.diagonal(0, -2, -1) <= 0).unsqueeze(-1)).any():
+        factor = cast_like(as_covariance(self._cholesky_factor(Dense(plain.matrix))).to_dense(), plain.factor)
+        if not capturing() and unwrapped((factor.triu(1) != 0) | (factor.diagonal(0, -2, -1) <= 0).unsqueeze(-1)).any():
             raise NotImplementedError(
                 f"{type(self).__name__}._cholesky_factor must be lower triangular, with a positive diagonal.\n"
                 "For another root of Kzz, override forward."
@@ -99,19 +99,19 @@ class _InducingStrategy(PredictingStrategy):
         given = _as_root(inducing_values, variational_inducing_covar)
         blocks = prior[1], take(points, points), take(points, inducing)
         if wide := settings._projects_in_float64.on() and joint._covariance.dtype == torch.float32:
-            given = Whitened(widened(given.mean), None if given.root is None else widened(given.root))
+            given = Whitened(to_float64(given.mean), None if given.root is None else to_float64(given.root))
             blocks = tuple(in_float64(block, given.mean) for block in blocks)  # type: ignore[assignment]
         factored = self._factored(blocks[0])
-        q = self._whitened(given, widened(prior[0]) if wide else prior[0], factored)
+        q = self._whitened(given, to_float64(prior[0]) if wide else prior[0], factored)
         shift, covariance = project(blocks[1].add_jitter(self._test_jitter), blocks[2], factored, q)
         if (own := self._own_whitened_prior()) is not None:
             # As in GPyTorch, the inducing values then explain A P A^T of the prior's covariance, and not A A^T.
-            root = converted(lower_root(own._covariance), given.mean)
+            root = cast_like(lower_root(own._covariance), given.mean)
             explained = self._whitened(Whitened(torch.zeros_like(given.mean), root), prior[0], factored)
             covariance = covariance - project(Diagonal(torch.zeros_like(shift)), blocks[2], factored, explained)[1]
         if wide:
             like = joint._covariance._like()
-            shift, covariance = converted(shift, like), Narrowed(covariance, like)
+            shift, covariance = cast_like(shift, like), Narrowed(covariance, like)
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         result = joint._with(mean, covariance)
@@ -141,7 +141,7 @@ class _InducingStrategy(PredictingStrategy):
 
     def _unexpanded(self, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
         """p(u) without the batch dimensions that only the inputs have, whose members can share one factor."""
-        if plain_autograd() or points.numel() <= self.inducing_points.numel():
+        if needs_plain_autograd() or points.numel() <= self.inducing_points.numel():
             return None
         try:
             return _prior(self.model, self.inducing_points, **kwargs)
@@ -160,13 +160,13 @@ class _InducingStrategy(PredictingStrategy):
         factored = self._factored(prior._covariance.add_jitter(self._prior_jitter - self.jitter_val))
         q, factor = self._whitened(given, prior.loc, factored), factored.factor
         spread = (
-            torch.zeros_like(factor) if q.root is None else converted(q.root, factor) @ converted(q.root, factor).mT
+            torch.zeros_like(factor) if q.root is None else cast_like(q.root, factor) @ cast_like(q.root, factor).mT
         )
         explained = identity_like(spread) - spread
         gain, failed = torch.linalg.solve_ex(explained, factor, left=False)
         if failed.any():
             raise NotPSDError("q(u) is as wide as its prior, which no finite noise explains. Train the model first.")
-        return converted(gain @ spread @ factor.mT, given.mean), converted(gain @ converted(q.mean, factor), given.mean)
+        return cast_like(gain @ spread @ factor.mT, given.mean), cast_like(gain @ cast_like(q.mean, factor), given.mean)
 
     def _stores_posterior(self) -> bool:
         if settings._projects_in_float64.on() and self._frozen is None:
@@ -199,7 +199,7 @@ def _against_prior(q: Whitened, prior_mean: Tensor, inducing: Factored) -> White
     rows = rows if q.root is None else join(rows, q.root.mT)
     # Without gradients this is about to be stored, and is worth every digit.
     like = working_precision(inducing.factor, rows) if rows.requires_grad else inducing.factor
-    rows = whiten(converted(rows, like), *inducing)
+    rows = whiten(cast_like(rows, like), *inducing)
     return Whitened(rows[..., :1, :].mT, None if q.root is None else rows[..., 1:, :].mT)
 
 
@@ -248,7 +248,7 @@ class VariationalStrategy(_WhitenedStrategy):
 
     def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
         projected = self._projection_behind(output, VariationalStrategy)
-        return self.kl_divergence() if projected is None else converted(projected[0].divergence(), output.loc)
+        return self.kl_divergence() if projected is None else cast_like(projected[0].divergence(), output.loc)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         flag = f"{prefix}updated_strategy"
@@ -296,7 +296,7 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
 
     def _note_training_call(self, x: Tensor, kwargs: dict[str, Any]) -> None:
         super()._note_training_call(x, kwargs)
-        if x is not None and not faking():
+        if x is not None and not in_fake_mode():
             with uncaptured():
                 self._at_own_points = _same_points(as_points(x), self.inducing_points)
 
@@ -336,14 +336,14 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
         if self._at_own_points and capturing():  # a graph projects even there, but the prior stays the same
             return self.kl_divergence()
         projected = self._projection_behind(output, UnwhitenedVariationalStrategy)
-        return self.kl_divergence() if projected is None else converted(_unwhitened_divergence(*projected), output.loc)
+        return self.kl_divergence() if projected is None else cast_like(_unwhitened_divergence(*projected), output.loc)
 
 
 def _same_points(x: Tensor, points: Tensor) -> bool:
     if x.shape[-2:] != points.shape[-2:] or x.device != points.device:
         return False
     fits = all(1 in (a, b) or a == b for a, b in zip(x.shape[::-1], points.shape[::-1], strict=False))
-    return fits and bool(values(x == points).all())
+    return fits and bool(unwrapped(x == points).all())
 
 
 def divergence_of_values(strategy: _VariationalStrategy, jitter: float) -> Tensor:
@@ -353,7 +353,7 @@ def divergence_of_values(strategy: _VariationalStrategy, jitter: float) -> Tenso
     else:
         prior = _prior(strategy.model, strategy.inducing_points, **strategy._options)
     given, factored = _as_root(*strategy._moments()), factorise(prior._covariance, jitter)
-    return converted(_unwhitened_divergence(_against_prior(given, prior.loc, factored), factored), given.mean)
+    return cast_like(_unwhitened_divergence(_against_prior(given, prior.loc, factored), factored), given.mean)
 
 
 def _unwhitened_divergence(q: Whitened, inducing: Factored) -> Tensor:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.entry import keeps_settings
-from covary._runtime.tensors import cast, converted
-from covary._runtime.workspace import copied, empty, moved, product, times
+from covary._runtime.tensors import cast, cast_like
+from covary._runtime.workspace import pooled_copy, pooled_empty, pooled_matmul, pooled_mul, pooled_to
 from covary.covariance import Covariance, Root, Span
 from covary.covariance.leaves import Leaf
 from covary.linalg import panels
@@ -89,7 +89,7 @@ class VarianceChange(Leaf):
     def _converted(self, like: Tensor) -> Covariance:
         if like.device != self.device:
             return self._settled().to(like)
-        return replace(self, variances=converted(self.variances, like), known={})
+        return replace(self, variances=cast_like(self.variances, like), known={})
 
 
 def _by_autograd(template: Covariance, matrix: Tensor, mean: Tensor, root: Tensor, *tensors: Tensor) -> Tensor:
@@ -104,15 +104,15 @@ class _Marginals(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cross: Covariance, factor: Tensor, *inputs: Tensor) -> Tensor:
         _, mean, root, *_ = inputs
-        inverse, excess = moved(linalg.invert_lower_(copied(factor)), root), panels.squared(root)
+        inverse, excess = pooled_to(linalg.invert_lower_(pooled_copy(factor)), root), panels.squared(root)
         excess.diagonal().sub_(1)
         onward, strips = panels.with_lower(excess, inverse), Strips(cross)
         result, held = root.new_empty(2, cross.shape[0]), []
         for position, rows in enumerate(strips.spans):
             strip = strips.entries(position, keep=True)
             basis = panels.with_upper(strip, inverse.mT)
-            slope = product(basis, onward)
-            result[0, rows], result[1, rows] = basis @ mean[:, 0], times(slope, strip).sum(-1)
+            slope = pooled_matmul(basis, onward)
+            result[0, rows], result[1, rows] = basis @ mean[:, 0], pooled_mul(slope, strip).sum(-1)
             held += [basis, slope]
         ctx.save_for_backward(*inputs, inverse, excess, *held)
         ctx.template, ctx.strips, ctx.count = cross, strips, len(inputs)
@@ -127,17 +127,17 @@ class _Marginals(torch.autograd.Function):
         matrix, mean, root, *tensors = inputs
         strips, ctx.strips = ctx.strips or Strips(ctx.template._over(tensors)), None
         of_means, doubled, alpha = upstream[0].unsqueeze(-1), 2 * upstream[1].unsqueeze(-1), mean.mT @ inverse
-        gram, of_mean = empty(excess).zero_(), torch.zeros_like(mean)
+        gram, of_mean = pooled_empty(excess).zero_(), torch.zeros_like(mean)
         for position, (rows, basis, slope) in enumerate(zip(strips.spans, held[::2], held[1::2], strict=True)):
             of_mean.addmm_(basis.mT, of_means[rows])
-            weights = times(basis, doubled[rows])
+            weights = pooled_mul(basis, doubled[rows])
             panels.lower_half(weights.mT, basis, onto=gram)
             strips.pull(position, torch.mul(slope, doubled[rows], out=weights).addcmul_(of_means[rows], alpha))
         panels.mirrored_(gram)
         of_matrix = of_root = None
         if ctx.needs_input_grad[2]:
-            moment = panels.lower_half(excess, gram, times(mean, of_mean.mT))
-            of_matrix = moved(panels.through_whitening(moment, inverse), matrix)
+            moment = panels.lower_half(excess, gram, pooled_mul(mean, of_mean.mT))
+            of_matrix = pooled_to(panels.through_whitening(moment, inverse), matrix)
         if ctx.needs_input_grad[4]:
             of_root = panels.lower_half_with_lower(gram, root).tril_()
         return None, None, of_matrix, of_mean, of_root, *strips.gradients()

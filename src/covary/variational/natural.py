@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.overrides import warn_of_unknown
-from covary._runtime.tensors import widened
+from covary._runtime.tensors import to_float64
 from covary.distributions import MultivariateNormal
 from covary.errors import NotPSDError
 from covary.variational.distributions import KEYWORDS, LowerRoot, _VariationalDistribution, lower_root
@@ -33,17 +33,17 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, vector: Tensor, matrix: Tensor, triangular: bool) -> tuple[Tensor, Tensor]:
-        factor = widened(matrix).tril() if triangular else reversed_cholesky(-2 * widened(matrix))
+        factor = to_float64(matrix).tril() if triangular else reversed_cholesky(-2 * to_float64(matrix))
         root = linalg.inverted(factor)
-        mean = root @ (root.mT @ widened(vector).unsqueeze(-1))
+        mean = root @ (root.mT @ to_float64(vector).unsqueeze(-1))
         ctx.moments, ctx.triangular, ctx.parameters = (mean, root, factor), triangular, (vector, matrix)
         return mean.squeeze(-1).to(vector, copy=True), root.to(vector, copy=True)
 
     @staticmethod
     def backward(ctx: Any, for_mean: Tensor, for_root: Tensor) -> tuple[Tensor, Tensor, None]:
         mean, root, factor = ctx.moments
-        whitened = whitened_gradient(root, widened(for_root))
-        for_vector = widened(for_mean) - 2 * (factor.mT @ (whitened @ (factor @ mean))).squeeze(-1)
+        whitened = whitened_gradient(root, to_float64(for_root))
+        for_vector = to_float64(for_mean) - 2 * (factor.mT @ (whitened @ (factor @ mean))).squeeze(-1)
         if ctx.triangular:
             # The change of C that moves -C^T C / 2 along the natural gradient, to first order.
             for_matrix = -(whitened.tril() + whitened.tril(-1)) @ factor
@@ -105,9 +105,9 @@ class NaturalVariationalDistribution(_NaturalVariationalDistribution):
         return MultivariateNormal(mean, LowerRoot(root))
 
     def _assign(self, mean: Tensor, root: Tensor) -> None:
-        factor = linalg.inverted(widened(root))
+        factor = linalg.inverted(to_float64(root))
         precision = factor.mT @ factor
-        self.natural_vec.data.copy_((precision @ widened(mean).unsqueeze(-1)).squeeze(-1))
+        self.natural_vec.data.copy_((precision @ to_float64(mean).unsqueeze(-1)).squeeze(-1))
         self.natural_mat.data.copy_(-0.5 * precision)
 
 
@@ -124,6 +124,6 @@ class TrilNaturalVariationalDistribution(_NaturalVariationalDistribution):
         return MultivariateNormal(mean, LowerRoot(root))
 
     def _assign(self, mean: Tensor, root: Tensor) -> None:
-        factor = linalg.inverted(widened(root))
-        self.natural_vec.data.copy_((factor.mT @ (factor @ widened(mean).unsqueeze(-1))).squeeze(-1))
+        factor = linalg.inverted(to_float64(root))
+        self.natural_vec.data.copy_((factor.mT @ (factor @ to_float64(mean).unsqueeze(-1))).squeeze(-1))
         self.natural_tril_mat.data.copy_(factor)

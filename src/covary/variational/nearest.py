@@ -8,7 +8,7 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.capture import capturing, static_shape, transforming
 from covary._runtime.entry import keeps_settings
-from covary._runtime.tensors import broadcast_shapes, converted, features, widened
+from covary._runtime.tensors import broadcast_shapes, cast_like, feature_count, to_float64
 from covary.covariance import Pairs, squared_distance
 
 _BLOCK_ENTRIES = 2**18
@@ -27,13 +27,13 @@ def nearest_earlier(points: Tensor, k: int) -> Tensor:
 def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
     # In float64, and with ties going to the earlier point, so that every dtype and runtime picks the same neighbours.
     like = x
-    x, points = widened(x.detach()), widened(points.detach())
-    centre = points.mean(-2, keepdim=True) if features(points) > 3 else None
+    x, points = to_float64(x.detach()), to_float64(points.detach())
+    centre = points.mean(-2, keepdim=True) if feature_count(points) > 3 else None
     position = torch.ones_like(points[..., :1]).cumsum(-2).transpose(-1, -2)
     handicap, unit = 1 + position * 2.0 ** -(27 + static_shape(points)[-2].bit_length()), points.new_ones(1, 1)
     if capturing():
         distance = squared_distance(Pairs(x, points, False), unit, centre) * handicap
-        return converted(distance.topk(k, largest=False).indices, like)
+        return cast_like(distance.topk(k, largest=False).indices, like)
     batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), x.shape[-2]
     found = x.new_empty((*batch, count, k), dtype=torch.long)
     step = max(_BLOCK_ENTRIES // max(batch.numel() * points.shape[-2], 1), 16)
@@ -45,7 +45,7 @@ def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
             ahead = distance[..., start + k :]
             ahead.masked_fill_(torch.ones_like(ahead, dtype=torch.bool).triu(), torch.inf)
         found[..., rows, :] = distance.topk(k, largest=False).indices
-    return converted(found, like)
+    return cast_like(found, like)
 
 
 def solved(matrix: Tensor, column: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def solved(matrix: Tensor, column: Tensor) -> Tensor:
         return _by_factor(matrix, column) if transforming() else _Solve.apply(matrix, column)
     # Gauss-Jordan elimination, unrolled. Each step moves its pivot's row to the end, and drops its column.
     work = torch.cat([matrix, column], -1)
-    for _ in range(features(matrix)):
+    for _ in range(feature_count(matrix)):
         row = work[..., :1, 1:] / work[..., :1, :1]
         work = torch.cat([work[..., 1:, 1:] - work[..., 1:, :1] * row, row], -2)
     return work

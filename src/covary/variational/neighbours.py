@@ -8,11 +8,18 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.binding import Snapshot, held_tensors
-from covary._runtime.capture import capturing, plain_autograd, static_shape
+from covary._runtime.binding import Snapshot, module_tensors
+from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
 from covary._runtime.checks import require_finite
 from covary._runtime.overrides import is_overridden
-from covary._runtime.tensors import broadcast_shapes, constant, converted, features, float64_device, identity_mask
+from covary._runtime.tensors import (
+    broadcast_shapes,
+    cast_like,
+    exact_constant,
+    feature_count,
+    float64_device,
+    identity_mask,
+)
 from covary.covariance import Covariance, Diagonal, map_blocks
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.variational.distributions import MeanFieldVariationalDistribution, _VariationalDistribution
@@ -136,7 +143,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         q, own = _paired(inducing_values, variational_inducing_covar), None
         if x is None:
             own = self._get_training_indices().to(inducing_points.device)
-        elif self.training and not plain_autograd():
+        elif self.training and not needs_plain_autograd():
             own = self._rows_of(x, inducing_points)
         if own is not None:
             mean, variance = _picked(q, own.unsqueeze(-1)).squeeze(-2).unbind(-1)
@@ -167,14 +174,14 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
             covariance = covariance.to(float64_device(like.device), torch.float64)
         matrix, last = covariance.to_dense().split([self.k, 1], -2)
         cross = last[..., 0, :-1]
-        jitter = identity_mask(cross.new_ones(self.k)).to(cross.dtype) * constant(self.jitter_val, cross)
+        jitter = identity_mask(cross.new_ones(self.k)).to(cross.dtype) * exact_constant(self.jitter_val, cross)
         weights = solved(matrix[..., :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
         left = (last[..., 0, -1] - (weights * cross).sum(-1)).clamp_min(0)
         mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(len(batch), 0).unbind(-1)
-        weights = converted(weights, like)
+        weights = cast_like(weights, like)
         shifted = prior.loc[..., -1] + (weights * (mean - prior.loc[..., :-1])).sum(-1)
         spread = (weights * weights * variance).sum(-1)
-        moments = torch.stack([shifted, spread, converted(left, like).expand_as(spread)])
+        moments = torch.stack([shifted, spread, cast_like(left, like).expand_as(spread)])
         return moments.movedim(1, moments.dim() - 1).unbind()
 
     def _in_blocks(self, function: Callable[..., Tensor], count: int, *tensors: Tensor) -> Tensor:
@@ -186,7 +193,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         if count <= step:
             return function(self.model, slice(None), *tensors)
 
-        own, snapshot = held_tensors(self.model), Snapshot(self.model)  # a backward pass runs each block again
+        own, snapshot = module_tensors(self.model), Snapshot(self.model)  # a backward pass runs each block again
 
         def block(rows: slice, *given: Tensor) -> Tensor:
             model = snapshot.rebuild(dict(zip(map(id, own), given[len(tensors) :], strict=True)))
@@ -222,10 +229,10 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         prior = _prior(self.model, self.inducing_points[..., : self.k, :], **self._options)
         factor = factorise(prior._covariance, self.jitter_val).factor
         pivots = factor.diagonal(dim1=-2, dim2=-1)
-        weights = -converted((pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1), prior.loc)
+        weights = -cast_like((pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1), prior.loc)
         mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)
         spread = (weights.square() * q[..., 1].unsqueeze(-2)).sum(-1)
-        return _divergence(q, mean, spread, converted(pivots.square(), mean))
+        return _divergence(q, mean, spread, cast_like(pivots.square(), mean))
 
     def _freeze(self) -> None:
         self.nn_xinduce_idx = self.nn_xinduce_idx[..., :0, :].clone()  # only training needs them
@@ -240,7 +247,7 @@ def _picked(table: Tensor, rows: Tensor) -> Tensor:
     """``[..., n, k, c]`` from ``table [..., M, c]`` and ``rows [..., n, k]``."""
     if rows.dim() == 2:
         return table[..., rows, :]
-    batch, width = broadcast_shapes(table.shape[:-2], rows.shape[:-2]), features(table)
+    batch, width = broadcast_shapes(table.shape[:-2], rows.shape[:-2]), feature_count(table)
     flat = rows.flatten(-2).unsqueeze(-1).expand(*batch, -1, width)
     return table.expand(*batch, -1, -1).gather(-2, flat).reshape(*batch, rows.shape[-2], static_shape(rows)[-1], width)
 

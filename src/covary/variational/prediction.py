@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.binding import held_tensors
+from covary._runtime.binding import module_tensors
 from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.tensors import as_points
 from covary.covariance import Diagonal
@@ -77,7 +77,7 @@ class _InducingConditioning(Conditioning):
         return [self.strategy.inducing_points]
 
     def data(self) -> Sequence[Tensor]:
-        return held_tensors(self.strategy._variational_distribution)
+        return module_tensors(self.strategy._variational_distribution)
 
     def probe(self, points: Sequence[Tensor]) -> list[MultivariateNormal]:
         found = super().probe(points)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import plain_autograd, values
-from covary._runtime.tensors import cast, converted, float64_device
-from covary._runtime.workspace import times
+from covary._runtime.capture import needs_plain_autograd, unwrapped
+from covary._runtime.tensors import cast, cast_like, float64_device
+from covary._runtime.workspace import pooled_mul
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.covariance.reduced import Reduction
 from covary.covariance.tiling import assembled
@@ -38,12 +38,12 @@ class Whitened(NamedTuple):
         size, distance = self.mean.shape[-2], self.mean.square().sum((-2, -1))
         if self.root is None:
             return 0.5 * (distance + size * math.log(2 * math.pi))
-        return 0.5 * (distance - size) + (_width(self.root) if plain_autograd() else _Width.apply(self.root))
+        return 0.5 * (distance - size) + (_width(self.root) if needs_plain_autograd() else _Width.apply(self.root))
 
 
 def _width(root: Tensor) -> Tensor:
     """The part of the divergence that depends on R."""
-    return 0.5 * times(root, root).sum((-2, -1)) - root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
+    return 0.5 * pooled_mul(root, root).sum((-2, -1)) - root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
 
 
 class _Width(torch.autograd.Function):
@@ -59,7 +59,7 @@ class _Width(torch.autograd.Function):
         (root,) = ctx.saved_tensors
         if linalg.must_replay(upstream):
             return linalg.replay(_width, [root], upstream)[0]
-        result = times(root, upstream[..., None, None])
+        result = pooled_mul(root, upstream[..., None, None])
         result.diagonal(dim1=-2, dim2=-1).sub_(upstream.unsqueeze(-1) / root.diagonal(dim1=-2, dim2=-1))
         return result
 
@@ -79,10 +79,10 @@ def factorise(inducing: Covariance, jitter: float) -> Factored:
 
 def working_precision(factor: Tensor, like: Tensor) -> Tensor:
     """``like``, unless its rounding of ``Kxz`` would show beside the smallest pivot; then the float64 factor."""
-    if like.dtype == factor.dtype or plain_autograd():
+    if like.dtype == factor.dtype or needs_plain_autograd():
         return like
     pivots = factor.detach().diagonal(dim1=-2, dim2=-1).square()
-    return factor if values(torch.finfo(like.dtype).eps * pivots.amax(-1) > 0.1 * pivots.amin(-1)).any() else like
+    return factor if unwrapped(torch.finfo(like.dtype).eps * pivots.amax(-1) > 0.1 * pivots.amin(-1)).any() else like
 
 
 def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitened) -> tuple[Tensor, Covariance]:
@@ -92,12 +92,12 @@ def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitene
     if q.root is not None and not q.rotated and marginals.suit(cross, inducing.matrix, q.mean, q.root):
         shift, change = marginals.projected(cross.to(like), *inducing, q.mean, q.root, result.dtype)
         return shift, prior + change
-    basis = converted(whiten(cross.to(like).to_dense(), *inducing), result)
+    basis = cast_like(whiten(cross.to(like).to_dense(), *inducing), result)
     covariance = prior - Root(basis)
     if q.root is not None:
-        root = converted(q.root, result)
+        root = cast_like(q.root, result)
         covariance = covariance + Root((torch.matmul if q.rotated else times_lower)(basis, root))
-    return (basis @ converted(q.mean, result)).squeeze(-1), covariance
+    return (basis @ cast_like(q.mean, result)).squeeze(-1), covariance
 
 
 class Projection(Conditional):
@@ -111,11 +111,11 @@ class Projection(Conditional):
         super().__init__()
         like, inverse = working_precision(factor, result), linalg.inverted(factor)
         self.needs_float64 = like is factor
-        self.register_buffer("alpha", converted(inverse.mT @ converted(q.mean, factor), like))
-        spread = None if q.root is None else converted(converted(q.root, factor).mT @ inverse, like)
+        self.register_buffer("alpha", cast_like(inverse.mT @ cast_like(q.mean, factor), like))
+        spread = None if q.root is None else cast_like(cast_like(q.root, factor).mT @ inverse, like)
         self.register_buffer("spread", spread)
         self.register_buffer("jitter", like.new_full((), jitter))
-        hold(self, "panel", panels_of(converted(inverse, like)))
+        hold(self, "panel", panels_of(cast_like(inverse, like)))
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype

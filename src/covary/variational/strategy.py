@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import capturing, faking, static_shape, uncaptured
+from covary._runtime.capture import capturing, in_fake_mode, static_shape, uncaptured
 from covary._runtime.checks import require_finite, require_one_device
 from covary._runtime.overrides import call_with_hooks, has_hooks, is_overridden, refuse_overrides
-from covary._runtime.randomness import forked
+from covary._runtime.randomness import forked_rng
 from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance
 from covary.distributions import Delta, MultivariateNormal
@@ -216,7 +216,7 @@ class _VariationalStrategy(Module, ABC):
 
     def _initialize(self, kwargs: dict[str, Any]) -> None:
         """Start q(u) at the prior, on the first call: the model had no kernel yet when this was built."""
-        if faking():
+        if in_fake_mode():
             return
         with uncaptured(), torch.no_grad():
             self._convert(kwargs)
@@ -246,7 +246,7 @@ class _VariationalStrategy(Module, ABC):
         """Fix what depends on the dtype or on chance, in a copy that is about to be cast and frozen."""
         self._pin_jitter()
         self._variational_distribution.mean_init_std = 0.0
-        with forked(*[parameter.device for parameter in self.parameters()]):
+        with forked_rng(*[parameter.device for parameter in self.parameters()]):
             self._initialize({})
 
     def _freeze(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
-from covary._runtime.files import replacing
+from covary._runtime.files import atomic_write
 from covary.cli.outputs import PLOTS
 from covary.cli.plots.checks import checks
 from covary.cli.plots.curves import curves, levels
@@ -26,7 +26,7 @@ def draw(path: Path, estimator: Any, data: Selection, results: Sequence[Numbers 
         warnings.warn(f"The plot shows only the first {_MOST_TARGETS} targets.", stacklevel=1)
     views = [View(estimator, data, index, result) for index, result in enumerate(results[:_MOST_TARGETS])]
     panels, kind = _suited(estimator, data), PLOTS[path.suffix.lower()]
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings(), replacing(path, kind) as draft:  # type: ignore[arg-type]
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings(), atomic_write(path, kind) as draft:  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # one for each letter that the font lacks
         figure = Figure(layout="constrained")
         rows = figure.subfigures(len(views), squeeze=False)[:, 0]

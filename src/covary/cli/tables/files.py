@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from covary._runtime.files import naming
+from covary._runtime.files import naming_write_errors
 from covary.cli.tables.options import Limits, limit
 from covary.errors import TableError
 
@@ -72,7 +72,7 @@ class File:
         return Path(folder, "table")
 
     def _copied(self, stream: IO[bytes]) -> Path:
-        with naming(path := self.scratch()), path.open("wb") as copy:
+        with naming_write_errors(path := self.scratch()), path.open("wb") as copy:
             copy.writelines(self.blocks(stream))
         return path
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from covary._runtime.files import FileKind, replacing
+from covary._runtime.files import FileKind, atomic_write
 from covary.cli.tables.cells import ANY_NUMBER, matching
 from covary.cli.tables.names import distinct, key
 from covary.cli.tables.numbers import plain
@@ -91,7 +91,7 @@ class TableWriter:
             if self._path is not None:
                 device = self._path.is_char_device() or self._path.is_fifo()  # /dev/null is not ours to replace
                 kind = FileKind("an earlier table of predictions", self._holds_predictions)
-                draft = self._path if device else stack.enter_context(replacing(self._path, kind))
+                draft = self._path if device else stack.enter_context(atomic_write(self._path, kind))
                 self._file = stack.enter_context(draft.open("wb"))
             if self._packed:
                 self._file = stack.enter_context(gzip.GzipFile("", "wb", 6, self._file, mtime=0))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.binding import walk
+from covary._runtime.binding import prefixed_modules
 from covary._runtime.capture import capturing
 from covary._runtime.tensors import as_points
 from covary.distributions import MultivariateNormal
@@ -103,7 +103,11 @@ class _DeepGPVariationalStrategy:
 
     @property
     def sub_variational_strategies(self) -> list[_VariationalStrategy]:
-        return [module.variational_strategy for _, module in walk(self.model) if isinstance(module, ApproximateGP)]
+        return [
+            module.variational_strategy
+            for _, module in prefixed_modules(self.model)
+            if isinstance(module, ApproximateGP)
+        ]
 
     def kl_divergence(self) -> Any:
         return sum(strategy.kl_divergence().sum() for strategy in self.sub_variational_strategies)

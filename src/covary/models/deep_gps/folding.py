@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from covary._runtime.randomness import forked
+from covary._runtime.randomness import forked_rng
 from covary.covariance import Covariance, Leaf, Span, Stack
 from covary.distributions import MultivariateNormal
 from covary.models.approximate_gp import ApproximateGP
@@ -19,7 +19,7 @@ def can_fold(layer: ApproximateGP) -> bool:
     if type(strategy) not in (VariationalStrategy, UnwhitenedVariationalStrategy):  # others may read the batch
         return False
     points = strategy.inducing_points.detach()
-    with torch.no_grad(), forked(points.device):
+    with torch.no_grad(), forked_rng(points.device):
         prior = layer._prior(points)
         return prior._outputs == 1 and choose_route(layer._prior, prior, [points]) is Route.PAIRED
 

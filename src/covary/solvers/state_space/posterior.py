@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing
 from covary._runtime.memory import require_memory
-from covary._runtime.tensors import broadcast_shapes, cast, widest
+from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
 from covary.covariance import Covariance, OnRequest, map_blocks
 from covary.covariance.reduced import floored
 from covary.solvers.held import keeping_only
@@ -83,7 +83,7 @@ class Smoothed(Conditional):
         self.register_buffer("frequencies", system.frequencies.detach().clone() if layout.turns else None)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        dtype, times = widest(prior.dtype, cross.dtype), times_of(cross)
+        dtype, times = widest_dtype(prior.dtype, cross.dtype), times_of(cross)
         times = cast(times, self.edges.dtype if self.edges.is_floating_point() else torch.float64)
         times = times.expand(broadcast_shapes(cross.shape[:-1], self.first.shape))
         step = 0 if capturing() else max(_BLOCK_ENTRIES // max(times.shape[:-1].numel() * self.size**2, 1), 1)

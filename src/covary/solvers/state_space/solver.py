@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import plain_autograd
+from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import require_finite
 from covary._runtime.extras import require
 from covary._runtime.tensors import broadcast_shapes
@@ -74,7 +74,7 @@ class StateSpace(ImplicitSolver):
 
 def for_time_series(covariance: Covariance) -> Solver | None:
     """The solver for a long series under a sum of Matérn kernels, where it is exact and pays."""
-    count = 0 if plain_autograd() else covariance.shape[-1]
+    count = 0 if needs_plain_autograd() else covariance.shape[-1]
     if count < _PAYS_ON_CPU or (count < _PAYS_ELSEWHERE and covariance.device.type != "cpu"):
         return None
     return StateSpace() if is_matern_sum(covariance) and find_spec("numba") is not None else None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, values
+from covary._runtime.capture import capturing, unwrapped
 from covary.covariance import Constant, Covariance, Diagonal, Expansion, Formula, Product, Radial, Rearranged, Sum
 from covary.covariance.pairwise import Presence
 from covary.covariance.provenance import is_same_feature
@@ -75,7 +75,7 @@ def times_of(covariance: Covariance) -> Tensor:
     for other in [other for other in others if other is not times]:
         if capturing():
             times = torch.where(other == times, times if times.is_floating_point() else times.double(), torch.nan)
-        elif not values(other == times).all():
+        elif not unwrapped(other == times).all():
             raise ValueError(
                 "StateSpace needs every kernel to see the same feature. Here they agree at the training points, but "
                 "not at these.\nUse another solver, such as covary.solvers.Vecchia(), or leave solver= out."

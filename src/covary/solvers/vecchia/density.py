@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime import processes
-from covary._runtime.capture import plain_autograd, static_shape
+from covary._runtime.capture import needs_plain_autograd, static_shape
 from covary._runtime.entry import keeps_settings
 from covary.covariance import Covariance
 from covary.solvers.vecchia.gathering import among, block_size, by_point
@@ -21,7 +21,7 @@ from covary.solvers.vecchia.gathering import among, block_size, by_point
 
 def sum_of_conditionals(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
     """The log density of the last point of each row of ``blocks [b, k]`` given the others, over all processes."""
-    if plain_autograd():
+    if needs_plain_autograd():
         return _by_autograd(covariance, residual, blocks)
     return _Sum.apply(covariance, blocks, torch.is_grad_enabled(), residual, *covariance._tensors())
 
@@ -46,7 +46,7 @@ class _Sum(torch.autograd.Function):
         value, device = tensors[0].new_zeros(()), tensors[0].device
         totals = [torch.zeros_like(t) if with_grad and t.requires_grad else None for t in tensors]
         step = block_size(blocks.shape[-1], device)
-        with processes.summing([value, *(total for total in totals if total is not None)]), torch.enable_grad():
+        with processes.all_reducing([value, *(total for total in totals if total is not None)]), torch.enable_grad():
             for start in range(0, len(blocks), step):
                 value += _conditionals(covariance, tensors, totals, blocks[start : start + step].to(device).long())
         ctx.covariance, ctx.blocks, ctx.tensors, ctx.totals = covariance, blocks, tensors, totals

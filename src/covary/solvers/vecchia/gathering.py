@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import uncaptured, untransformed, values
+from covary._runtime.capture import uncaptured, untransformed, unwrapped
 from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
 from covary.covariance.pairwise import Presence
 from covary.solvers.members import at
@@ -49,7 +49,7 @@ def member(covariance: Covariance, position: tuple[int, ...]) -> Covariance:
 def for_search(covariance: Covariance) -> Iterator[Covariance]:
     """Its plain values. What the block makes of them can serve any later step, with gradients or not."""
     with uncaptured():
-        tensors = [values(tensor) for tensor in covariance._tensors()]
+        tensors = [unwrapped(tensor) for tensor in covariance._tensors()]
         if any(plain.dim() != own.dim() for plain, own in zip(tensors, covariance._tensors(), strict=True)):
             raise TypeError("Vecchia cannot be vmapped over its parameters or training inputs. Use a batch_shape.")
         with untransformed(), torch.inference_mode(False), torch.no_grad():

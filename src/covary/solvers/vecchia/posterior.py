@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.capture import capturing, plain_autograd, static_shape, values
-from covary._runtime.tensors import broadcast_shapes, cast, widest
+from covary._runtime.capture import capturing, needs_plain_autograd, static_shape, unwrapped
+from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
@@ -45,10 +45,10 @@ class Local(Conditional):
         each = (_Neighbourhoods(member(covariance, i), at(column, i, 2), count) for i in positions(self.batch))
         self.members: Any = torch.nn.ModuleList(each)
         noise, rounding = noise_of(covariance), torch.finfo(torch.float32).eps * covariance.diagonal()
-        self.needs_float64 = noise is None or bool(values(rounding > 1e-3 * noise).any())
+        self.needs_float64 = noise is None or bool(unwrapped(rounding > 1e-3 * noise).any())
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        dtype, like = widest(prior.dtype, cross.dtype), self.members[0].column
+        dtype, like = widest_dtype(prior.dtype, cross.dtype), self.members[0].column
         prior, cross, shape = prior.to(like), cross.to(like), cross.shape
         shape = torch.Size((*broadcast_shapes(shape[:-2], self.batch), shape[-2]))
         free = len(shape) - 1 - len(self.batch)
@@ -124,7 +124,7 @@ class _Neighbourhoods(torch.nn.Module):
     def _neighbours(self, cross: Covariance) -> Tensor:
         features = side_by_side(cross).detach()
         queries = (torch.stack([features[:, j] for j in self.columns], -1) - self.centre) * self.weights
-        if plain_autograd():
+        if needs_plain_autograd():
             distances = squared_distance(Pairs(queries, self.places, False), torch.ones_like(self.weights[None]), None)
             return self.rows[distances.neg().topk(self.count).indices]
         if self._search is None or self._search[0] is not self.places:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary._runtime import processes
 from covary._runtime.capture import uncaptured
-from covary._runtime.tensors import broadcast_shapes, cast_to, widest
+from covary._runtime.tensors import broadcast_shapes, cast_to, widest_dtype
 from covary.covariance import Covariance
 from covary.solvers.cholesky import Cholesky
 from covary.solvers.implicit import as_float64
@@ -89,7 +89,7 @@ class Vecchia(Solver):
         with uncaptured():
             batch = broadcast_shapes(wide.detach().batch_shape, column.shape[:-2])
         found = torch.stack([self._of_member(member(wide, i), at(column, i, 2)[:, 0], i) for i in positions(batch)])
-        return cast_to(found.reshape(batch), residual.device, widest(covariance.dtype, residual.dtype))
+        return cast_to(found.reshape(batch), residual.device, widest_dtype(covariance.dtype, residual.dtype))
 
     def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
         covariance = covariance._for_blocks()
@@ -100,7 +100,7 @@ class Vecchia(Solver):
         return head + plan.weight * sum_of_conditionals(covariance, residual, plan.blocks)
 
     def _plan(self, covariance: Covariance, position: tuple[int, ...]) -> _Plan:
-        plan, group, count = self._plans.get(position), processes.current(), covariance.shape[-1]
+        plan, group, count = self._plans.get(position), processes.rank_and_size(), covariance.shape[-1]
         plan = plan if plan is not None and (len(plan.points), plan.group) == (count, group) else None
         if plan is not None and self._holds:
             return plan

@@ -25,7 +25,7 @@ def joined(model: object) -> AbstractContextManager[None]:
         on_gpu = device is not None and device.type == "cuda" and distributed.is_nccl_available()
         distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
         atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
-    return processes.sharing(device)
+    return processes.across_processes(device)
 
 
 def first_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
@@ -33,7 +33,7 @@ def first_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
 
 
 def require_alike(what: str, description: dict[str, Any]) -> None:
-    first, *others = processes.gather_values(description)
+    first, *others = processes.all_gather_objects(description)
     for rank, other in enumerate(others, 1):
         if (name := first_difference(first, other)) is not None:
             raise ValueError(
@@ -43,26 +43,26 @@ def require_alike(what: str, description: dict[str, Any]) -> None:
 
 
 def same_everywhere(data: Sequence[Tensor]) -> bool:
-    return processes.current()[1] == 1 or len({*processes.gather_values(digest(data))}) == 1
+    return processes.rank_and_size()[1] == 1 or len({*processes.all_gather_objects(digest(data))}) == 1
 
 
 def concatenated(tensor: Tensor, dim: int) -> Tensor:
     """All the processes' tensors, joined along the dimension of their rows."""
-    if processes.current()[1] == 1:
+    if processes.rank_and_size()[1] == 1:
         return tensor
     rows = tensor.movedim(dim, 0)
     require_alike("their shards", {"a row": f"{rows.dtype} {list(rows.shape[1:])}"})
-    return torch.cat(processes.gather(rows.flatten())).view(-1, *rows.shape[1:]).movedim(0, dim)
+    return torch.cat(processes.all_gather(rows.flatten())).view(-1, *rows.shape[1:]).movedim(0, dim)
 
 
 def average_gradients(parameters: Sequence[Tensor], value: float, weight: int) -> float:
     """Replace each ``.grad`` by its weighted mean over the processes, and return that of the value."""
-    if processes.current()[1] == 1:
+    if processes.rank_and_size()[1] == 1:
         return value
     present = [p.grad is not None for p in parameters]
     totals = torch.tensor([weight, weight * value, *present], dtype=torch.float64, device="cpu")
     gradients = [torch.zeros_like(p) if p.grad is None else weight * p.grad for p in parameters]
-    processes.add_up([totals, *gradients])
+    processes.all_reduce_sum([totals, *gradients])
     count, total, *used = totals.tolist()
     for parameter, gradient, anywhere in zip(parameters, gradients, used, strict=True):
         parameter.grad = gradient / count if anywhere else None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covary import linalg, settings
 from covary._runtime import processes
-from covary._runtime.tensors import identity_like, widened
+from covary._runtime.tensors import identity_like, to_float64
 from covary.covariance.low_rank import rank
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning
@@ -71,7 +71,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
 
     A model that was divided by rows ends with all of them, so that it is an ordinary model of the whole data.
     """
-    own, size = processes.current()
+    own, size = processes.rank_and_size()
     if size == 1:
         yield objective, None
         return
@@ -83,7 +83,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
         broadcast_from_rank0(objective)
         by_rows, splits = usual and _adds_up(model, problem, rows), usual and isinstance(problem.solver, Vecchia)
         del problem
-    by_rows, copies = all(processes.gather_values(by_rows)), same_everywhere(rows.tensors)
+    by_rows, copies = all(processes.all_gather_objects(by_rows)), same_everywhere(rows.tensors)
     if by_rows and not (copies and len(rows) < size):
         whole = rows if copies else rows.gathered()
         try:
@@ -123,7 +123,7 @@ class OverShards(ExactMarginalLogLikelihood):
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
         problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
-        scaled, spread, column = _scaled(problem.covariance, widened(problem.residual))
+        scaled, spread, column = _scaled(problem.covariance, to_float64(problem.residual))
         gram, projected = _totals(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
         factor = linalg.cholesky(gram + identity_like(gram))
         # The weights minimize the two sums of squares, so the gradient needs none of theirs.
@@ -148,5 +148,7 @@ class OverShards(ExactMarginalLogLikelihood):
 def _totals(*parts: Tensor) -> list[Tensor]:
     """Sums over the processes, with the gradient of this one's part times their number."""
     sums = [part.detach().clone() for part in parts]
-    processes.add_up(sums)
-    return [total + processes.current()[1] * (part - part.detach()) for total, part in zip(sums, parts, strict=True)]
+    processes.all_reduce_sum(sums)
+    return [
+        total + processes.rank_and_size()[1] * (part - part.detach()) for total, part in zip(sums, parts, strict=True)
+    ]
