@@ -29,7 +29,7 @@ def iterative(model, **options):
 @pytest.mark.parametrize("name", [*MODELS, "full"])
 def test_a_product_by_structure_is_the_dense_product(name):
     model = scrambled(on_full_grid() if name == "full" else MODELS[name](*sample(30, 2)))
-    covariance = model.likelihood(model(*model.train_inputs))._covariance
+    covariance = model.likelihood(model(*model.train_inputs)).lazy_covariance
     covariance = covariance * covary.operators.RootLinearOperator(torch.randn(covariance.shape[-1], 2)) + 0.3
     other = torch.randn(3, 1, covariance.shape[-1], 2)
     assert covariance._is_quick()
@@ -73,7 +73,7 @@ class Unsplittable(Own):
 def test_a_tiled_product_and_its_gradient_are_the_dense_ones(name, small_blocks):
     own = {"white noise": Own, "unsplittable": Unsplittable}
     model = Exact(*sample(70, 2), own[name]()) if name in own else family(name, 70)
-    covariance = model.likelihood(model(*model.train_inputs))._covariance
+    covariance = model.likelihood(model(*model.train_inputs)).lazy_covariance
     other, weights = torch.randn(2, 3, 1, covariance.shape[-1], 2)
     wanted = [other.requires_grad_(), *model.parameters()]
 

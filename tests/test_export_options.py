@@ -144,7 +144,7 @@ def test_a_list_is_fitted_and_shipped_as_tasks(tmp_path):
     models = covary.models.IndependentModelList(*members)
     assert covary.fit(models).converged and not models.training
     each = [member.likelihood(member(query)) for member in members]
-    joint = covary.distributions.MultitaskMultivariateNormal.from_independent_mvns(each)._by_point()
+    joint = covary.distributions.MultitaskMultivariateNormal.from_independent_mvns(each).as_interleaved()
     covary.export(models, tmp_path / "gp.pt", likelihood=models.likelihood, covariance=True)
     close(load(tmp_path / "gp.pt")(query), (joint.mean, joint.variance, joint.covariance_matrix))
 

@@ -37,7 +37,7 @@ def sample(*shape):
 
 
 def solver_of(model):
-    return type(choose(model.likelihood(model.train()(*model.train_inputs))._covariance, None)).__name__
+    return type(choose(model.likelihood(model.train()(*model.train_inputs)).lazy_covariance, None)).__name__
 
 
 def dense_twin(model):

@@ -118,7 +118,7 @@ def test_the_dense_solver_keeps_what_is_not_safely_low_rank():
 def test_a_model_is_the_same_under_either_solver(name, batch):
     model, query = build(name, batch=batch), points(3, 1, 7)
     twin = dense_twin(model)
-    assert choose(model.likelihood(model(*model.train_inputs))._covariance, None) == LowRank()
+    assert choose(model.likelihood(model(*model.train_inputs)).lazy_covariance, None) == LowRank()
     close(*[gradients(loss(m), by_name(m)) for m in (model, twin)])
     close(prediction(model, query), prediction(twin, query))
     close(*[gradients(m(query).mean + m(query).variance, by_name(m)) for m in (model, twin)])

@@ -68,8 +68,8 @@ def standardized_mean_squared_error(pred_dist: MultivariateNormal, test_y: Tenso
 def negative_log_predictive_density(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
     """The negative joint log density, for each test point."""
     _points(pred_dist)
-    problem = pred_dist._problem(test_y, "test_y")
-    return -problem.log_density() / (problem.count() / pred_dist._outputs)
+    problem = pred_dist.problem_for(test_y, "test_y")
+    return -problem.log_density() / (problem.count() / pred_dist.outputs_per_point)
 
 
 def mean_standardized_log_loss(pred_dist: MultivariateNormal, test_y: Tensor, train_y: Tensor | None = None) -> Tensor:

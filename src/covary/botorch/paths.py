@@ -45,7 +45,7 @@ def _draw(adapter: Adapter, *, sample_shape: torch.Size, **strategies: Any) -> G
     if exact:
         observed = model._observed(prior)
         with nan_policy(model.likelihood):
-            seen = observed._problem(model.train_targets, "train_targets").observed
+            seen = observed.problem_for(model.train_targets, "train_targets").observed
         covariance = observed.covariance_matrix
         residual = (model.train_targets - prior.mean).nan_to_num()
         values = MultivariateNormal(residual, covariance - prior.covariance_matrix).sample(sample_shape)
@@ -70,7 +70,7 @@ class _Basis(torch.nn.Module):
 
     def __init__(self, model: GP, points: Tensor, prior: MultivariateNormal) -> None:
         super().__init__()
-        leaf, _ = scaled_radial(prior._covariance)
+        leaf, _ = scaled_radial(prior.lazy_covariance)
         profile: Any = None if leaf is None else leaf.profile.value
         known = getattr(profile, "func", profile) in (_rbf, _matern)
         if leaf is None or not known or choose_route(model._prior, prior, [points]) is not Route.PAIRED:
@@ -86,7 +86,7 @@ class _Basis(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         leaf: Any
-        leaf, scale = scaled_radial(self.model._prior(x)._covariance)
+        leaf, scale = scaled_radial(self.model._prior(x).lazy_covariance)
         angles, cross = leaf.left @ self.frequencies, leaf._changed(right=self.features).to_dense() * scale
         waves = torch.cat([angles.sin(), angles.cos()], -1) * (scale**0.5 / math.sqrt(_FREQUENCIES))
         return torch.cat([waves, cross.expand(*waves.shape[:-1], -1)], -1)

@@ -64,17 +64,17 @@ class ServedGP(GP):
     def forward(self, x: Tensor) -> MultivariateNormal:
         features = self.steps(as_points(x))
         points = self.layout.spread(features.unsqueeze(-3) if self._is_mixture else features)
-        normal = self.model(points)._by_point()
+        normal = self.model(points).as_interleaved()
         if self.noise_model is not None:
-            normal = self.noise_model(normal, points)._by_point()
-        covariance = normal._covariance
+            normal = self.noise_model(normal, points).as_interleaved()
+        covariance = normal.lazy_covariance
         if self.usual_noise is not None:
             covariance = covariance + Diagonal(self.usual_noise + torch.zeros_like(normal.loc))
         scale = self.scale(features)
         mean = self.offset(features) + scale * self.layout.by_point(normal.mean)
         covariance = covariance * Root(self.layout.flat(scale.expand_as(mean)).unsqueeze(-1))
         if self.layout.in_batch:
-            normal = MultitaskMultivariateNormal._independent(mean, covariance)
+            normal = MultitaskMultivariateNormal.from_task_covariances(mean, covariance)
         elif self.layout.multitask:
             normal = MultitaskMultivariateNormal(mean, covariance)
         else:

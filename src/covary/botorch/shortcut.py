@@ -57,7 +57,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     mean, features = tables.constant, x
     if mean is None:
         prior = model._prior(x)
-        leaf, _ = scaled_radial(prior._covariance)
+        leaf, _ = scaled_radial(prior.lazy_covariance)
         if leaf is None:
             return None
         mean, features = prior.loc, leaf.left
@@ -86,7 +86,7 @@ class _Tables:
         if posterior.route is not Route.PAIRED or posterior.observed is not None or type(weights) is not Weights:
             return None
         prior = model._prior(x, *others)
-        leaf, scale = scaled_radial(prior._covariance)
+        leaf, scale = scaled_radial(prior.lazy_covariance)
         if leaf is None or leaf.profile.slope is None or not 0 < weights.count <= _MOST_OBSERVATIONS or others:
             return None
         if not x.dtype == leaf.dtype == weights.alpha.dtype:

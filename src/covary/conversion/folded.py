@@ -99,7 +99,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
         mean = function_dist.mean if self.outputs > 1 else function_dist.loc.unsqueeze(-1)
         if kwargs.get("noise") is not None:
             variances = kwargs["noise"].expand_as(function_dist.mean).reshape(mean.shape)
-        elif self.known is not None and function_dist._origin.at_training_inputs:
+        elif self.known is not None and function_dist.origin.at_training_inputs:
             variances = self.known
         elif self.tasks is not None and len(function_dist.event_shape) == 2:
             points = function_dist.mean[..., :1].new_zeros(*function_dist.mean.shape[:-1], self.tasks.features)
@@ -154,7 +154,7 @@ class ScaledGP(ExactGP):
         covariance = covariance * (scale.square() if self.scale.column is None else Root(scale))
         if self.outputs == 1:
             return MultivariateNormal(mean.squeeze(-1), covariance)
-        return MultitaskMultivariateNormal._independent(mean, covariance)
+        return MultitaskMultivariateNormal.from_task_covariances(mean, covariance)
 
 
 class _Tasks(torch.nn.Module):
@@ -206,8 +206,8 @@ class ScaledMultitaskGP(ScaledGP):
         if not self._lacks_tasks(inputs):
             return predict(*inputs)
         flat, count = predict(self.tasks.for_each(as_points(inputs[0]))), static_shape(self.tasks.numbers)[0]
-        result = MultitaskMultivariateNormal(flat.loc.reshape(*flat.loc.shape[:-1], -1, count), flat._covariance)
-        return result._with(result.loc, result._covariance, flat._origin)
+        result = MultitaskMultivariateNormal(flat.loc.reshape(*flat.loc.shape[:-1], -1, count), flat.lazy_covariance)
+        return result._with(result.loc, result.lazy_covariance, flat.origin)
 
 
 class ScaledLikelihoodList(LikelihoodList):
@@ -216,10 +216,10 @@ class ScaledLikelihoodList(LikelihoodList):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not args or not isinstance(args[0], MultitaskMultivariateNormal) or not all(map(torch.is_tensor, args[1:])):
             return super().__call__(*args, **kwargs)
-        joint, x = args[0]._by_point(), as_points(args[1]) if args[1:] else None
+        joint, x = args[0].as_interleaved(), as_points(args[1]) if args[1:] else None
         members: Any = self.likelihoods
         noise = torch.cat([each.variances(x).expand_as(joint.mean[..., :1]) for each in members], -1)
-        return joint._with(joint.loc, joint._covariance + Diagonal(noise.flatten(-2)))
+        return joint._with(joint.loc, joint.lazy_covariance + Diagonal(noise.flatten(-2)))
 
 
 class ScaledList(IndependentModelList):

@@ -72,7 +72,7 @@ class Marginals:
             raise ExportError(f"Calling {self.name} gives a Tensor, which is taken as the mean. Pass variance=False.")
         return self.moments[1]
 
-    def _by_point(self) -> NoReturn:
+    def as_interleaved(self) -> NoReturn:
         raise ExportError(f"Calling {self.name} gives no joint covariance. Leave covariance out.")
 
 

@@ -202,7 +202,7 @@ class Member(torch.nn.Module):
                 found = mixture._mixed(found, latent)
             elif mixture is not None and not self.is_custom:
                 raise ShapeError(f"{type(gp).__name__}.forward must return its last layer's output, samples and all.")
-            joint = [observed._by_point().covariance_matrix] if outputs.covariance else []
+            joint = [observed.as_interleaved().covariance_matrix] if outputs.covariance else []
             each.append(([*found, *joint], len(latent.event_shape) > 1))
         if isinstance(output, list | tuple) and len(each) == 1 and not each[0][1]:  # a list of one is one task
             moments, count = each[0][0], 1 + outputs.variance

@@ -100,7 +100,7 @@ def nodes_of(likelihood: Likelihood | None) -> Nodes | None:
 
 def at_test_points(latent: MultivariateNormal) -> MultivariateNormal:
     """Marked so that no likelihood adds the known noise of the training points."""
-    return latent._with(latent.loc, latent._covariance, Origin(at_training_inputs=False))
+    return latent._with(latent.loc, latent.lazy_covariance, Origin(at_training_inputs=False))
 
 
 def with_moments(given: Any) -> Any:

@@ -70,7 +70,7 @@ class Original:
         else:
             found = each[0]
         if self.outputs.covariance:
-            blocks = torch.stack([given._by_point().covariance_matrix for given in observations], -1)
+            blocks = torch.stack([given.as_interleaved().covariance_matrix for given in observations], -1)
             found.append(torch.diag_embed(blocks).transpose(-2, -3).flatten(-2).flatten(-3, -2))
         return self.head(found, self.outputs), listed or tasks[0]
 

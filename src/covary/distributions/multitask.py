@@ -54,7 +54,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
     ) -> None:
         covariance_matrix = as_covariance(covariance_matrix)
         mean = _for_every_output(mean, covariance_matrix)
-        self._outputs, self._interleaved = static_shape(mean)[-1], interleaved
+        self.outputs_per_point, self._interleaved = static_shape(mean)[-1], interleaved
         self._twin: Self | None = None
         super().__init__(self._flat(mean), covariance_matrix)
 
@@ -67,7 +67,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
             raise ValueError(f"task_dim={task_dim} is not in the batch shape {tuple(batch_mvn.batch_shape)}.")
         order = [*(dim for dim in range(rank) if dim != task_dim % rank), task_dim % rank]
         mean = batch_mvn.loc.permute(*order[:-1], rank, order[-1])
-        return cls._independent(mean, batch_mvn.lazy_covariance_matrix.permute(*order, rank, rank + 1))
+        return cls.from_task_covariances(mean, batch_mvn.lazy_covariance_matrix.permute(*order, rank, rank + 1))
 
     @classmethod
     def from_independent_mvns(cls, mvns: Sequence[MultivariateNormal]) -> Self:
@@ -77,7 +77,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
                 f"Expected two or more normals over as many points, not {[tuple(m.event_shape) for m in mvns]}."
             )
         mean = torch.stack(torch.broadcast_tensors(*[mvn.loc for mvn in mvns]), -1)
-        return cls._independent(mean, Stack(*[mvn._covariance for mvn in mvns]))._relaid()
+        return cls.from_task_covariances(mean, Stack(*[mvn.lazy_covariance for mvn in mvns])).in_other_layout()
 
     @classmethod
     def from_repeated_mvn(cls, mvn: MultivariateNormal, num_tasks: int) -> Self:
@@ -85,7 +85,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         return cls.from_batch_mvn(mvn.expand((num_tasks, *mvn.batch_shape)), task_dim=0)
 
     @classmethod
-    def _independent(cls, mean: Tensor, covariances: Covariance) -> Self:
+    def from_task_covariances(cls, mean: Tensor, covariances: Covariance) -> Self:
         return cls(mean, Kronecker.independent(covariances, mean.new_ones(static_shape(mean)[-1])))
 
     # The two layouts.
@@ -93,42 +93,42 @@ class MultitaskMultivariateNormal(MultivariateNormal):
     def _flat(self, tensor: Tensor) -> Tensor:
         return (tensor if self._interleaved else tensor.transpose(-1, -2)).flatten(-2)
 
-    def _shaped(self, flat: Tensor) -> Tensor:
+    def shaped_like_mean(self, flat: Tensor) -> Tensor:
         *batch, size = flat.shape
         if self._interleaved:
-            return flat.reshape(*batch, size // self._outputs, self._outputs)
-        return flat.reshape(*batch, self._outputs, size // self._outputs).transpose(-1, -2)
+            return flat.reshape(*batch, size // self.outputs_per_point, self.outputs_per_point)
+        return flat.reshape(*batch, self.outputs_per_point, size // self.outputs_per_point).transpose(-1, -2)
 
     def _with(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
         other = super()._with(loc, covariance, origin)
-        twin = self._twin if loc is self.loc and covariance is self._covariance else None
-        other._twin = None if twin is None else twin._with(twin.loc, twin._covariance, origin)
+        twin = self._twin if loc is self.loc and covariance is self.lazy_covariance else None
+        other._twin = None if twin is None else twin._with(twin.loc, twin.lazy_covariance, origin)
         return other
 
-    def _relaid(self) -> Self:
+    def in_other_layout(self) -> Self:
         """The same distribution in the other layout. It remembers the interleaved one, which has the structure."""
         if self._twin is not None:
             return self._twin
-        order = self._shaped(
+        order = self.shaped_like_mean(
             torch.ones_like(self.loc.flatten(0, -2)[0] if self.loc.dim() > 1 else self.loc, dtype=torch.long).cumsum(0)
             - 1
         )
         order = (order.transpose(0, 1) if self._interleaved else order).flatten()
-        other = self._with(self.loc[..., order], self._covariance._take(order, order))
+        other = self._with(self.loc[..., order], self.lazy_covariance._take(order, order))
         other._interleaved, other._twin = not self._interleaved, self if self._interleaved else None
         return other
 
-    def _by_point(self) -> Self:
-        return self if self._interleaved else self._relaid()
+    def as_interleaved(self) -> Self:
+        return self if self._interleaved else self.in_other_layout()
 
-    def _laid_out_as(self, other: MultitaskMultivariateNormal) -> Self:
-        return self if self._interleaved == other._interleaved else self._relaid()
+    def in_layout_of(self, other: MultitaskMultivariateNormal) -> Self:
+        return self if self._interleaved == other._interleaved else self.in_other_layout()
 
     # Moments.
 
     @property
     def num_tasks(self) -> int:
-        return self._outputs
+        return self.outputs_per_point
 
     @property
     def event_shape(self) -> torch.Size:
@@ -136,55 +136,57 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     @property
     def mean(self) -> Tensor:
-        return self._shaped(self.loc) if self._twin is None else self._twin.mean
+        return self.shaped_like_mean(self.loc) if self._twin is None else self._twin.mean
 
     mode = mean
 
     @property
     def variance(self) -> Tensor:
-        return self._shaped(super().variance) if self._twin is None else self._twin.variance
+        return self.shaped_like_mean(super().variance) if self._twin is None else self._twin.variance
 
     def to_data_independent_dist(self, jitter_val: float = 1e-4) -> MultivariateNormal:  # type: ignore[override]
         """A batch of n normals, each over the tasks at one point."""
         covariance, spans = (
-            self._by_point().lazy_covariance_matrix,
-            [slice(a, None, self._outputs) for a in range(self._outputs)],
+            self.as_interleaved().lazy_covariance_matrix,
+            [slice(a, None, self.outputs_per_point) for a in range(self.outputs_per_point)],
         )
         blocks = [torch.stack([covariance._take(rows, columns).diagonal() for columns in spans], -1) for rows in spans]
         return MultivariateNormal(self.mean, torch.stack(blocks, -2)).add_jitter(jitter_val)
 
     # Density and samples.
 
-    def _problem(self, targets: Tensor, name: str) -> Problem:
+    def problem_for(self, targets: Tensor, name: str) -> Problem:
         if not capturing() and targets.shape[-2:] != self.event_shape:
             raise ShapeError(
                 f"{name} has shape {tuple(targets.shape)}, but there are {self.event_shape[0]} points and "
-                f"{self._outputs} tasks.\nGive one row for each point and one column for each task."
+                f"{self.outputs_per_point} tasks.\nGive one row for each point and one column for each task."
             )
         observed_targets(targets, self.mean, name)  # so that an error gives the row and the task
-        by_point = self._by_point()
-        return MultivariateNormal._problem(by_point, targets.flatten(-2), name)
+        by_point = self.as_interleaved()
+        return MultivariateNormal.problem_for(by_point, targets.flatten(-2), name)
 
     def get_base_samples(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return super().get_base_samples(sample_shape).unflatten(-1, self.event_shape)
 
     def rsample(self, sample_shape: Sequence[int] = (), base_samples: Tensor | None = None) -> Tensor:
-        covariance = (self if self._twin is None else self._twin)._covariance
+        covariance = (self if self._twin is None else self._twin).lazy_covariance
         if base_samples is None and isinstance(covariance, Kronecker) and covariance.per_task:
             # Independent tasks cost t n^3 as a batch, which is also the order in which GPyTorch draws them.
             each = MultivariateNormal(self.mean.transpose(-1, -2), covariance.points)
             return each.rsample(sample_shape).transpose(-1, -2)
-        return self._shaped(super().rsample(sample_shape, None if base_samples is None else base_samples.flatten(-2)))
+        return self.shaped_like_mean(
+            super().rsample(sample_shape, None if base_samples is None else base_samples.flatten(-2))
+        )
 
     # Indexing and arithmetic.
 
     @keeps_recomputation
     def __getitem__(self, idx: Any) -> Any:
         """The marginal of ``mean[idx]``: multitask if both points and tasks are left, and otherwise ordinary."""
-        source, mean = self._by_point(), self.mean[idx]
+        source, mean = self.as_interleaved(), self.mean[idx]
         *batch, points, tasks = parts = spelled_out(idx, self.loc.dim() + 1)
-        flat = MultivariateNormal(source.loc, source._covariance)
-        flat._origin = self._origin
+        flat = MultivariateNormal(source.loc, source.lazy_covariance)
+        flat.origin = self.origin
         position = torch.arange(source.loc.numel(), device=mean.device).view(self.mean.shape)
         plain = all(isinstance(part, slice | int) for part in batch) and points is not None and tasks is not None
         both_left = mean.dim() >= 2 and not any(isinstance(part, int) for part in (points, tasks))
@@ -198,13 +200,13 @@ class MultitaskMultivariateNormal(MultivariateNormal):
             part = flat[torch.unravel_index(chosen, source.loc.shape)]
         if not both_left:
             return part
-        result = type(self)(mean, part._covariance)
-        result._origin = part._origin
-        return result._laid_out_as(self)
+        result = type(self)(mean, part.lazy_covariance)
+        result.origin = part.origin
+        return result.in_layout_of(self)
 
     def _operand(self, other: Any) -> Any:
         if isinstance(other, MultitaskMultivariateNormal):
-            return other._laid_out_as(self)
+            return other.in_layout_of(self)
         if isinstance(other, Tensor) and other.dim():
             return self._flat(other.expand(*other.shape[:-2], *self.event_shape))
         return other
@@ -220,5 +222,5 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
 @torch.distributions.kl.register_kl(MultitaskMultivariateNormal, MultitaskMultivariateNormal)
 def _kl_divergence(p: MultitaskMultivariateNormal, q: MultitaskMultivariateNormal) -> Tensor:
-    first, second = (MultivariateNormal(d.loc, d._covariance) for d in (p, q._laid_out_as(p)))
+    first, second = (MultivariateNormal(d.loc, d.lazy_covariance) for d in (p, q.in_layout_of(p)))
     return torch.distributions.kl_divergence(first, second)

@@ -46,9 +46,9 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     """
 
     islazy = True
-    _outputs = 1  # rows of the covariance for each point
+    outputs_per_point = 1  # rows of the covariance for each point
     _validate_args = False
-    _recomputation: Recomputation | None = None
+    recomputation: Recomputation | None = None
 
     def __init__(self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False) -> None:
         covariance = as_covariance(covariance_matrix)
@@ -66,28 +66,28 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             mean = mean.expand(*broadcast_shapes(mean.shape[:-1], shape[:-2]), -1)
         self.loc = mean
         # Left unexpanded, so that a batch of means shares one factorisation.
-        self._covariance = covariance
-        self._origin = Origin()
+        self.lazy_covariance = covariance
+        self.origin = Origin()
 
     def _with(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
         """A distribution of the same kind with other moments."""
         other = object.__new__(type(self))
         for name, value in self.__dict__.items():
             setattr(other, name, value)
-        if loc is not self.loc or covariance is not self._covariance:
+        if loc is not self.loc or covariance is not self.lazy_covariance:
             MultivariateNormal.__init__(other, loc, covariance)
-            other._recomputation = None
-        other._origin = self._origin if origin is None else origin
+            other.recomputation = None
+        other.origin = self.origin if origin is None else origin
         return other
 
-    def _by_point(self) -> Self:
+    def as_interleaved(self) -> Self:
         """The distribution with each point's outputs next to each other."""
         return self
 
-    def _laid_out_as(self, other: Any) -> Self:
+    def in_layout_of(self, other: Any) -> Self:
         return self
 
-    def _shaped(self, flat: Tensor) -> Tensor:
+    def shaped_like_mean(self, flat: Tensor) -> Tensor:
         """One value for each row of the covariance, in the shape of the mean."""
         return flat
 
@@ -107,9 +107,9 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def lazy_covariance_matrix(self) -> Covariance:
-        if self.loc.dim() == 1 or (not capturing() and self._covariance.batch_shape == self.loc.shape[:-1]):
-            return self._covariance
-        return self._covariance.expand(*self.loc.shape[:-1], -1, -1)
+        if self.loc.dim() == 1 or (not capturing() and self.lazy_covariance.batch_shape == self.loc.shape[:-1]):
+            return self.lazy_covariance
+        return self.lazy_covariance.expand(*self.loc.shape[:-1], -1, -1)
 
     @property
     def covariance_matrix(self) -> Tensor:
@@ -119,7 +119,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     @property
     def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
         with entry_point():
-            return self._covariance._factor()
+            return self.lazy_covariance._factor()
 
     @property
     def scale_tril(self) -> Tensor:
@@ -128,18 +128,18 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     @property
     def precision_matrix(self) -> Tensor:
         with entry_point():
-            return linalg.inverse(self._covariance._whole(*linalg.FACTOR_COPIES)).expand(*self.loc.shape, -1)
+            return linalg.inverse(self.lazy_covariance._whole(*linalg.FACTOR_COPIES)).expand(*self.loc.shape, -1)
 
     @property
     def variance(self) -> Tensor:
         """The marginal variances, which are positive (see `settings.min_variance`). No joint covariance is formed."""
-        if self._origin.at_training_inputs and capturing():
+        if self.origin.at_training_inputs and capturing():
             message = (
                 "Capturing the prior of a model in training mode. To capture predictions, call model.eval() first."
             )
             warnings.warn(message, GPInputWarning, stacklevel=2)
         with entry_point():
-            diagonal = self._covariance._diagonal()
+            diagonal = self.lazy_covariance._diagonal()
         require_finite({"The variance": diagonal}, "Check the kernel and the noise, and the scale of the inputs.")
         floor = settings.explicit(settings.min_variance, diagonal.dtype)
         if floor is None:  # a posterior has floored its own variances, in the units of its prior
@@ -159,16 +159,16 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         """The exact log density ``[...]`` of ``value [..., n]``."""
         with entry_point():
-            return self._problem(value if value.dim() else value.expand_as(self.mean), "The value").log_density()
+            return self.problem_for(value if value.dim() else value.expand_as(self.mean), "The value").log_density()
 
-    def _problem(self, targets: Tensor, name: str) -> Problem:
+    def problem_for(self, targets: Tensor, name: str) -> Problem:
         """What a solver needs to explain these targets, checked. ``name`` is what an error calls them."""
-        for check in self._origin.checks:
+        for check in self.origin.checks:
             if not defer_check(check, self.loc):
                 check()
         observed = observed_targets(targets, self.loc, name)
         require_finite({"The mean": self.loc}, "Check the mean function, its parameters and its inputs.", can_wait=True)
-        return Problem(self._covariance, differentiable(targets) - self.loc, observed, self._origin.solver)
+        return Problem(self.lazy_covariance, differentiable(targets) - self.loc, observed, self.origin.solver)
 
     def get_base_samples(self, sample_shape: Sequence[int] = _NO_SHAPE) -> Tensor:
         """Standard normal draws, to pass to `rsample` as ``base_samples``."""
@@ -181,7 +181,9 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def _drawn(self, sample_shape: Sequence[int], base_samples: Tensor | None) -> Tensor:
         root, own = self._low_rank() if base_samples is None else (None, None)
-        loc, root = promoted(self.loc, self._covariance.root_decomposition().root.to_dense() if root is None else root)
+        loc, root = promoted(
+            self.loc, self.lazy_covariance.root_decomposition().root.to_dense() if root is None else root
+        )
         if base_samples is None:
             # Samples on the last dimension: the order in which GPyTorch draws, so a seed gives the same values.
             draws = loc.new_empty((*loc.shape[:-1], root.shape[-1], torch.Size(sample_shape).numel())).normal_()
@@ -198,7 +200,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         """The covariance as a root and a diagonal, if it is large and has that form."""
         if capturing() or self.loc.shape[-1] <= _DENSE_SAMPLES:
             return Split(None, None)
-        covariance = self._covariance if torch.is_grad_enabled() else self._covariance.detach()
+        covariance = self.lazy_covariance if torch.is_grad_enabled() else self.lazy_covariance.detach()
         suits = 0 < (rank(covariance) or 0) < self.loc.shape[-1] and has_real_root(covariance)
         return split(covariance) if suits else Split(None, None)
 
@@ -210,7 +212,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @keeps_recomputation
     def expand(self, batch_size: Sequence[int], _instance: Any = None) -> Self:
-        return self._with(self.loc.expand(*batch_size, -1), self._covariance)
+        return self._with(self.loc.expand(*batch_size, -1), self.lazy_covariance)
 
     @keeps_recomputation
     def unsqueeze(self, dim: int) -> Self:
@@ -237,25 +239,25 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             entries = covariance.to_dense().reshape(-1, size, size)[member, point, point.mT]
             part = as_covariance(entries * (member == member.mT))
         whole = isinstance(points, slice) and points == slice(None)
-        at_training_inputs = self._origin.at_training_inputs
+        at_training_inputs = self.origin.at_training_inputs
         return self._with(
             loc,
             part,
-            self._origin._replace(at_training_inputs=at_training_inputs if whole else at_training_inputs and None),
+            self.origin._replace(at_training_inputs=at_training_inputs if whole else at_training_inputs and None),
         )
 
     # Arithmetic.
 
     @keeps_recomputation
     def add_jitter(self, noise: float = 1e-4) -> Self:
-        return self._with(self.loc, self._covariance.add_jitter(noise))
+        return self._with(self.loc, self.lazy_covariance.add_jitter(noise))
 
     @keeps_recomputation
     def __add__(self, other: MultivariateNormal | Tensor | float) -> Self:
         """The sum with a constant, or with an independent normal."""
         if isinstance(other, MultivariateNormal):
-            return self._with(self.loc + other.loc, self._covariance + other._covariance)
-        return self._with(self.loc + other, self._covariance)
+            return self._with(self.loc + other.loc, self.lazy_covariance + other.lazy_covariance)
+        return self._with(self.loc + other, self.lazy_covariance)
 
     __radd__ = __add__
 
@@ -265,9 +267,9 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         if not isinstance(other, Tensor | int | float):
             return NotImplemented
         if not isinstance(other, Tensor) or other.dim() == 0:
-            return self._with(self.loc * other, self._covariance * other**2)
+            return self._with(self.loc * other, self.lazy_covariance * other**2)
         scale = other.expand(*other.shape[:-1], self.loc.shape[-1]).unsqueeze(-1)
-        return self._with(self.loc * other, self._covariance * Root(scale))
+        return self._with(self.loc * other, self.lazy_covariance * Root(scale))
 
     __rmul__ = __mul__
 

@@ -37,7 +37,7 @@ def recomputable(model: torch.nn.Module, call: Callable[[], Any]) -> Any:
     output = call()
     if isinstance(output, torch.distributions.MultivariateNormal) and output.loc.dtype == torch.float32:
         again = partial(_in_float64, model, call, settings.snapshot(), torch.is_grad_enabled(), output.loc.device)
-        vars(output)["_recomputation"] = Recomputation(again)
+        vars(output)["recomputation"] = Recomputation(again)
     return output
 
 
@@ -65,13 +65,13 @@ def keeps_recomputation(function: F) -> F:
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if result is not NotImplemented and any(getattr(arg, "_recomputation", None) for arg in args):
-            result._recomputation = Recomputation(lambda: function(*map(recomputed, args), **kwargs))
+        if result is not NotImplemented and any(getattr(arg, "recomputation", None) for arg in args):
+            result.recomputation = Recomputation(lambda: function(*map(recomputed, args), **kwargs))
         return result
 
     return cast(F, wrapper)
 
 
 def recomputed(value: Any) -> Any:
-    recomputation = getattr(value, "_recomputation", None)
+    recomputation = getattr(value, "recomputation", None)
     return value if recomputation is None else recomputation.call()

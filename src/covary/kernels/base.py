@@ -143,7 +143,7 @@ class Kernel(Module):
             warn_of_unused(self, params, "No built-in kernel takes further keywords in a call.")
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
-        covariance = _passing(params, self._covariance, left, right, params)
+        covariance = _passing(params, self._covary_covariance, left, right, params)
         return covariance.diagonal() if diag else covariance
 
     def _may_read_keywords(self) -> bool:
@@ -165,7 +165,7 @@ class Kernel(Module):
             _FITTING[active] = x.shape[-1]
         return select_columns(x, active.reshape(-1))
 
-    def _covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def _covary_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         """The expression over selected features. What a subclass overrides has the last word."""
         if self._watcher is not None:
             self._watcher(self, left)

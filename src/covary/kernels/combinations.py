@@ -58,7 +58,7 @@ class ScaleKernel(Kernel):
         require_one_device({"the inputs": left, "the kernel's parameters": scale})
         scale = scale.unsqueeze(-1) if params.get("last_dim_is_batch") else scale
         # This kernel took over the base's active_dims, so the features are selected already.
-        return Product.of(self.base_kernel._covariance(left, right, params), Constant(scale))
+        return Product.of(self.base_kernel._covary_covariance(left, right, params), Constant(scale))
 
 
 class _Combination(Kernel):
@@ -115,6 +115,6 @@ class ProductKernel(_Combination):
         parts = list(self._parts())
         if len(parts) < 2 or not has_derivatives(self):
             return super()._expression(left, right, params)
-        return ProductRule(parts, common_order(parts, feature_count(left)), self.training)._covariance(
+        return ProductRule(parts, common_order(parts, feature_count(left)), self.training).lazy_covariance(
             left, right, params
         )

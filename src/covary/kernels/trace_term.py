@@ -47,17 +47,19 @@ class InducingPointKernelAddedLossTerm(AddedLossTerm):
         self.prior_dist, self.variational_dist, self.likelihood = prior_dist, variational_dist, likelihood
 
     def loss(self, *params: Any) -> Tensor:
-        sides = [dist._by_point() for dist in (self.prior_dist, self.variational_dist)]
+        sides = [dist.as_interleaved() for dist in (self.prior_dist, self.variational_dist)]
         if hasattr(self.likelihood, "_task_block") and len(sides[0].event_shape) == 1:  # each task pays for each point
             ones = sides[0].loc.new_ones(self.likelihood.num_tasks)
             block = DiagonalTaskBlock.of(ones)
             sides = [
-                MultitaskMultivariateNormal(s.loc[..., None] * ones, Kronecker(s._covariance, block)) for s in sides
+                MultitaskMultivariateNormal(s.loc[..., None] * ones, Kronecker(s.lazy_covariance, block)) for s in sides
             ]
         exact, approximate = sides
         noise = _noise(self.likelihood, approximate, params, {})
-        pair = exact._covariance, approximate._covariance
-        return self._accurate([pair], lambda wide: [(pair[0].to(wide), pair[1].to(wide))], noise, approximate._outputs)
+        pair = exact.lazy_covariance, approximate.lazy_covariance
+        return self._accurate(
+            [pair], lambda wide: [(pair[0].to(wide), pair[1].to(wide))], noise, approximate.outputs_per_point
+        )
 
     def _accurate(
         self, pairs: list[Pair], widen: Callable[[Tensor], list[Pair]], noise: Covariance, tasks: int
@@ -82,17 +84,17 @@ class TraceTerm(InducingPointKernelAddedLossTerm):
     def loss(self, *params: Any) -> Tensor:
         if self.model is None:
             return super().loss(*params)
-        latent = None if self.output is None else self.output._by_point()
-        pairs = [] if latent is None else _exact_and_approximate(self.model(), latent._covariance, self.dtype)
+        latent = None if self.output is None else self.output.as_interleaved()
+        pairs = [] if latent is None else _exact_and_approximate(self.model(), latent.lazy_covariance, self.dtype)
         if latent is None or not pairs:
             return self.prior_dist.loc.new_zeros(())
         model, noise = self.model(), _noise(self.likelihood, latent, params, self.options)
 
         def widen(wide: Tensor) -> list[Pair]:
             # K and Q then share each cast tensor, so that their gradients cancel before they are rounded.
-            return _exact_and_approximate(model, latent._covariance.to(wide), wide.dtype)
+            return _exact_and_approximate(model, latent.lazy_covariance.to(wide), wide.dtype)
 
-        return self._accurate(pairs, widen, noise, latent._outputs)
+        return self._accurate(pairs, widen, noise, latent.outputs_per_point)
 
 
 def bind_trace_terms(
@@ -115,15 +117,15 @@ def bind_trace_terms(
         if isinstance(term, TraceTerm):
             term.model, term.output = weakref.ref(model), output if term is first else None
             term.likelihood = term.likelihood if likelihood is None else likelihood
-            term.options, term.dtype = options or {}, dtype or output._covariance.dtype
+            term.options, term.dtype = options or {}, dtype or output.lazy_covariance.dtype
 
 
 def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], options: dict[str, Any]) -> Covariance:
     """What the likelihood adds to a function that has no variance."""
     points = latent.loc.unsqueeze(-1)
-    marginal = likelihood(latent._with(latent.loc, Zero(points)), *params, **options)._by_point()._covariance
+    marginal = likelihood(latent._with(latent.loc, Zero(points)), *params, **options).as_interleaved().lazy_covariance
     # The floor under known noise follows the function's variance.
-    return likelihood._floored(Sum(*Sum.of(marginal)._evaluated_parts()), latent._covariance.diagonal)
+    return likelihood._floored(Sum(*Sum.of(marginal)._evaluated_parts()), latent.lazy_covariance.diagonal)
 
 
 # K and Q.
@@ -178,7 +180,7 @@ def _called(model: Any, approximates: bool) -> Covariance:
     for part in descendants(twin):
         if hasattr(part, "_approximates"):
             vars(part)["_approximates"] = approximates
-    return twin(*twin.train_inputs)._by_point()._covariance
+    return twin(*twin.train_inputs).as_interleaved().lazy_covariance
 
 
 # The trace.

@@ -49,8 +49,8 @@ class Likelihood(Module, PyroSites):
             result = self.marginal(input, *args, **kwargs)
         both = isinstance(result, MultivariateNormal) and isinstance(input, MultivariateNormal)
         # A distribution that an override built afresh must still go to the model's solver.
-        if both and result._origin is not input._origin and result._origin == Origin():
-            return result._with(result.loc, result._covariance, input._origin)
+        if both and result.origin is not input.origin and result.origin == Origin():
+            return result._with(result.loc, result.lazy_covariance, input.origin)
         return result
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:

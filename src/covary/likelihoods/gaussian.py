@@ -57,13 +57,13 @@ class _GaussianLikelihoodBase(Likelihood):
 
     def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
         """The noise to add to a distribution that has each point's outputs next to each other."""
-        if not function_dist._origin.at_training_inputs:
+        if not function_dist.origin.at_training_inputs:
             self._require_finite_parameters()  # the model has checked its own likelihood, and this may be another
         if isinstance(self.noise_covar, FixedGaussianNoise):
-            kwargs["at_training_inputs"] = function_dist._origin.at_training_inputs
+            kwargs["at_training_inputs"] = function_dist.origin.at_training_inputs
         noise = as_covariance(self._shaped_noise_covar(self._noise_shape(function_dist), *params, **kwargs))
         require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise._first_tensor()})
-        return self._floored(noise, function_dist._covariance.diagonal)
+        return self._floored(noise, function_dist.lazy_covariance.diagonal)
 
     def _floored(self, noise: Covariance, variance: Callable[[], Tensor]) -> Covariance:
         """The noise, above any floor. That follows the function's ``variance()``, which is computed only if needed."""
@@ -87,21 +87,23 @@ class _GaussianLikelihoodBase(Likelihood):
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         """The distribution of observations: the function's, with the noise added to its covariance."""
-        latent = function_dist._by_point()
+        latent = function_dist.as_interleaved()
         noise = self._noise_for(latent, *params, **kwargs)
-        return latent._with(latent.loc, latent._covariance + noise)._laid_out_as(function_dist)
+        return latent._with(latent.loc, latent.lazy_covariance + noise).in_layout_of(function_dist)
 
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        latent = input._by_point()
+        latent = input.as_interleaved()
         values = target.flatten(-2) if len(latent.event_shape) == 2 and target.dim() > 1 else target
-        noise = latent._shaped(self._variances(self._noise_for(latent, *params, **kwargs), values))
+        noise = latent.shaped_like_mean(self._variances(self._noise_for(latent, *params, **kwargs), values))
         return _normal_log_density(target, latent, noise, latent.variance)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *params: Any, **kwargs: Any
     ) -> Tensor:
-        marginal = self.marginal(function_dist._by_point(), *params, **kwargs)
-        return _normal_log_density(observations, marginal, marginal._shaped(marginal.lazy_covariance_matrix.diagonal()))
+        marginal = self.marginal(function_dist.as_interleaved(), *params, **kwargs)
+        return _normal_log_density(
+            observations, marginal, marginal.shaped_like_mean(marginal.lazy_covariance_matrix.diagonal())
+        )
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
         if not isinstance(self.noise_covar, FixedGaussianNoise):

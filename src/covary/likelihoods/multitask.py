@@ -144,10 +144,12 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         """Solvers need interleaved noise, so an override that is written for the other layout alone would be wrong."""
         if capturing():
             return
-        latent = function_dist._by_point()
+        latent = function_dist.as_interleaved()
         with torch.no_grad():
             first, second = (self._noise_for(latent, interleaved=flag, **kwargs).diagonal() for flag in (True, False))
-        if not torch.allclose(latent._shaped(first), function_dist._shaped(second), atol=0, equal_nan=True):
+        if not torch.allclose(
+            latent.shaped_like_mean(first), function_dist.shaped_like_mean(second), atol=0, equal_nan=True
+        ):
             raise NotImplementedError(
                 f"{type(self).__name__}._shaped_noise_covar ignores interleaved=, and this distribution is not "
                 "interleaved.\nFollow that flag, or build the distribution with from_batch_mvn."

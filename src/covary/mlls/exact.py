@@ -36,9 +36,9 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
         if not isinstance(function_dist, MultivariateNormal):
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {type(function_dist).__name__}.")
         checks: list[Check] = []
-        latent = function_dist._by_point()
+        latent = function_dist.as_interleaved()
         with deferring_checks(checks, latent.loc):
-            problem = self.likelihood(latent, *params, **kwargs)._problem(target, "train_targets")
+            problem = self.likelihood(latent, *params, **kwargs).problem_for(target, "train_targets")
         evidence = self._evidence(problem, checks)
         bind_trace_terms(self.model, latent, self.likelihood, problem.observed, evidence.dtype, kwargs)
         return self._add_other_terms(evidence, params) / problem.count()

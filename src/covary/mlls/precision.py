@@ -19,10 +19,10 @@ def accurate(
     latent: MultivariateNormal, model: torch.nn.Module, likelihood: Any, params: Any, options: dict[str, Any]
 ) -> MultivariateNormal:
     """``latent``, computed again in float64 if its rounding would show in the data term."""
-    if latent._recomputation is None:
+    if latent.recomputation is None:
         return latent
     # Eval mode predicts from a stored float32 posterior, whose terms cannot be told apart.
-    if model.training and _suffices(latent._by_point(), likelihood, params, options):
+    if model.training and _suffices(latent.as_interleaved(), likelihood, params, options):
         return latent
     return recomputed(latent) if any(isinstance(part, _InducingStrategy) for part in model.modules()) else latent
 
@@ -30,7 +30,7 @@ def accurate(
 @torch.no_grad()
 def _suffices(latent: MultivariateNormal, likelihood: Any, params: Any, options: dict[str, Any]) -> bool:
     # What cancels is the prior variance and about as much again.
-    variances = latent._covariance._rewrite(_unsigned)._diagonal() / 2
+    variances = latent.lazy_covariance._rewrite(_unsigned)._diagonal() / 2
     return bool(unwrapped(linalg.float32_suffices(variances * _precisions(likelihood, latent, params, options))).all())
 
 

@@ -29,7 +29,7 @@ def by_point(scores: Tensor, latent: MultivariateNormal, target: Tensor) -> Tens
 
 def _added_loss(term: Any, latent: MultivariateNormal) -> Tensor:
     """A GPLVM's outputs each pay a share of its divergence. As tasks they have one objective, which pays them all."""
-    shares = isinstance(term, KLGaussianAddedLossTerm) and latent._outputs == term.data_dim
+    shares = isinstance(term, KLGaussianAddedLossTerm) and latent.outputs_per_point == term.data_dim
     return term.loss() * term.data_dim if shares else term.loss()
 
 
@@ -130,9 +130,9 @@ class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):
     def _log_likelihood_term(
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
     ) -> Tensor:
-        latent, power, likelihood = variational_dist_f._by_point(), self.gamma - 1, self.likelihood
+        latent, power, likelihood = variational_dist_f.as_interleaved(), self.gamma - 1, self.likelihood
         assert isinstance(likelihood, _GaussianLikelihoodBase)
-        noise = latent._shaped(likelihood._noise_for(latent, *params, **kwargs).diagonal())
+        noise = latent.shaped_like_mean(likelihood._noise_for(latent, *params, **kwargs).diagonal())
         observed = observed_targets(target, latent.mean, "targets")
         error = (target if observed is None else torch.where(observed, target, latent.mean)) - latent.mean
         spread, log_width = noise + power * latent.variance, (2 * math.pi * noise).log()

@@ -68,7 +68,7 @@ class Draws:
             )
             for i in range(self.count)
         ]
-        locs, covariances = [p.loc for p in priors], [p._covariance for p in priors]
+        locs, covariances = [p.loc for p in priors], [p.lazy_covariance for p in priors]
         while locs[0].dim() <= self.rank:  # only the targets or the noise have this batch dimension
             locs, covariances = [loc.unsqueeze(0) for loc in locs], [part.unsqueeze(0) for part in covariances]
         loc, covariance = torch.stack(locs, axis + 1), Stack(*covariances)
@@ -194,7 +194,7 @@ def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
 def _probe(model: Any) -> list[Tensor]:
     """The mean of the training targets, and the corner of their covariance, with any batch that only they have."""
     observed = model.eval()._observed(model._prior(*model.train_inputs))
-    corner = slice(0, _PROBED_POINTS * observed._outputs)
+    corner = slice(0, _PROBED_POINTS * observed.outputs_per_point)
     loc, matrix = observed.loc, observed.lazy_covariance_matrix._take(corner, corner).to_dense()
     batch = broadcast_shapes(loc.shape[:-1], model.train_targets.shape[: -len(observed.event_shape)])
     return [loc.expand(*batch, -1), matrix.expand(*batch, -1, -1)]

@@ -49,7 +49,7 @@ class GP(Module):
         if not isinstance(prior, MultivariateNormal):
             kind = f"{type(prior).__module__}.{type(prior).__name__}"
             raise TypeError(f"{type(self).__name__}.forward must return covary's MultivariateNormal, not {kind}.")
-        return prior if self.training else prior._by_point()
+        return prior if self.training else prior.as_interleaved()
 
     # What `freeze` and `export` ask of a model. They call all but the first on a copy.
 
@@ -302,7 +302,7 @@ class ExactGP(GP):
             result = self._prior(*inputs, **kwargs)
         else:
             result = self._cache.get(ExactConditioning(self, kwargs)).predict(inputs)
-        covariance = result._covariance
+        covariance = result.lazy_covariance
         if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
             covariance = Diagonal(torch.zeros_like(result.loc))
         at_training_inputs = not needs_plain_autograd() and self._are_training_inputs(inputs)
@@ -347,7 +347,7 @@ class ExactGP(GP):
         inputs, forward = [as_points(x) for x in args], partial(GP._prior, **kwargs)
         posterior = None if self._heeds_prior_mode and settings.prior_mode.on() else self.frozen_posterior
         result = self._prior(*inputs, **kwargs) if posterior is None else posterior.predict(self, forward, inputs)
-        return result._with(result.loc, result._covariance, Origin(at_training_inputs=False))
+        return result._with(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
 
     def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
         if self.train_inputs is None or len(inputs) != len(self.train_inputs):
@@ -364,7 +364,9 @@ class ExactGP(GP):
             inputs = checked_inputs(args, "train_inputs")
             at_training_inputs = self._require_training_inputs(inputs)
             prior = self._prior(*inputs, **kwargs)
-        prior = prior._with(prior.loc, prior._covariance, Origin(at_training_inputs or None, self._solver, (*checks,)))
+        prior = prior._with(
+            prior.loc, prior.lazy_covariance, Origin(at_training_inputs or None, self._solver, (*checks,))
+        )
         bind_trace_terms(self, prior, self.likelihood)
         return prior
 
@@ -389,14 +391,14 @@ class ExactGP(GP):
             return condition(partial(self._prior, **kwargs), self._observed, inputs, self.train_targets, earlier, known)
 
     def _observed(self, prior: MultivariateNormal) -> MultivariateNormal:
-        at_training_inputs = prior._with(prior.loc, prior._covariance, Origin(True, self._solver))
+        at_training_inputs = prior._with(prior.loc, prior.lazy_covariance, Origin(True, self._solver))
         return self.likelihood(at_training_inputs, list(self.train_inputs or ()))
 
     def _training_covariance(self, **options: Any) -> Covariance:
         assert self.train_inputs is not None and self.train_targets is not None
         with nan_policy(self.likelihood):
             observed = self._observed(self._prior(*self.train_inputs, **options))
-            return observed._problem(self.train_targets, "train_targets").covariance
+            return observed.problem_for(self.train_targets, "train_targets").covariance
 
 
 class ExactConditioning(Conditioning):
@@ -415,7 +417,7 @@ class ExactConditioning(Conditioning):
         prior, likelihood = self.forward(self.model, *points), self.model.likelihood
         if runs_no_user_code(likelihood):
             return [prior]
-        return [likelihood(prior._with(prior.loc, prior._covariance, Origin(True)), list(points))]
+        return [likelihood(prior._with(prior.loc, prior.lazy_covariance, Origin(True)), list(points))]
 
 
 def _equal(x: Tensor, own: Tensor) -> bool:

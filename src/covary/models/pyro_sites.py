@@ -29,8 +29,8 @@ class _PyroMixin:
                     strategy._note_training_call(input, {})
                 strategy._initialize({})
         q = self.variational_strategy.variational_distribution
-        if isinstance(q, MultivariateNormal) and isinstance(q._covariance, LowerRoot):
-            q = _Factored(q.loc, q._covariance)
+        if isinstance(q, MultivariateNormal) and isinstance(q.lazy_covariance, LowerRoot):
+            q = _Factored(q.loc, q.lazy_covariance)
         _sample_inducing_values(q, beta, name_prefix)
         return _marginals(self(input))
 
@@ -62,7 +62,7 @@ class _Factored(MultivariateNormal):
 
     @property
     def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
-        root = lower_root(self._covariance)
+        root = lower_root(self.lazy_covariance)
         return root * root.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
     def log_prob(self, value: Tensor) -> Tensor:

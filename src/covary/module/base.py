@@ -415,7 +415,7 @@ def without_graph(value: Any) -> Any:
     if isinstance(value, Covariance):
         return value.detach()
     if isinstance(value, MultivariateNormal):
-        return value._with(value.loc.detach(), value._covariance.detach())
+        return value._with(value.loc.detach(), value.lazy_covariance.detach())
     if type(value) in (tuple, list, dict):
         before = list(value.values() if isinstance(value, dict) else value)
         after = [without_graph(item) for item in before]

@@ -32,18 +32,20 @@ class Route(Enum):
 
 def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]) -> Prior:
     prior = forward(*inputs)
-    if sum(1 for _ in prior._covariance._leaves()) != len(anchors):
+    if sum(1 for _ in prior.lazy_covariance._leaves()) != len(anchors):
         raise NotPairable
     remaining = iter([*anchors, *anchors])
-    prior = prior._with(prior.loc, prior._covariance._rewrite(lambda leaf: leaf._given(next(remaining))))
-    return prior, prior._covariance._rewrite(lambda leaf: leaf._against(next(remaining)))
+    prior = prior._with(prior.loc, prior.lazy_covariance._rewrite(lambda leaf: leaf._given(next(remaining))))
+    return prior, prior.lazy_covariance._rewrite(lambda leaf: leaf._against(next(remaining)))
 
 
 def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Prior:
     joint = forward(*[join(old, new) for old, new in zip(train_inputs, inputs, strict=True)])
-    count = static_shape(train_inputs[0])[-2] * joint._outputs
+    count = static_shape(train_inputs[0])[-2] * joint.outputs_per_point
     train, test = slice(0, count), slice(count, None)
-    return joint._with(joint.loc[..., test], joint._covariance._take(test, test)), joint._covariance._take(test, train)
+    return joint._with(joint.loc[..., test], joint.lazy_covariance._take(test, test)), joint.lazy_covariance._take(
+        test, train
+    )
 
 
 def join(first: Tensor, second: Tensor) -> Tensor:
@@ -56,14 +58,14 @@ def choose_route(forward: Forward, prior: MultivariateNormal, train_inputs: Sequ
     """The cheapest route that agrees with joining on a few probe points."""
     probes = list(_probes(forward, train_inputs))
     try:
-        anchors = [leaf._anchor() for leaf in prior._covariance._leaves()]
+        anchors = [leaf._anchor() for leaf in prior.lazy_covariance._leaves()]
         if all(agree(_moments(paired(forward, anchors, inputs)), expected) for inputs, expected in probes):
             return Route.PAIRED
     except (NotPairable, ValueError):  # batch norm, for one, refuses a single row
         pass
     inputs, together = probes[-1]
     alone = _moments(joined(forward, train_inputs, [x[..., :1, :] for x in inputs]))
-    (mean, covariance, cross), rows = together, prior._outputs
+    (mean, covariance, cross), rows = together, prior.outputs_per_point
     independent = agree(alone, [mean[..., :rows], covariance[..., :rows, :rows], cross[..., :rows, :]])
     return Route.JOINED if independent else Route.COUPLED
 
@@ -100,7 +102,7 @@ def outside(points: Tensor, ranges: int, spare_whole: bool) -> Tensor:
 
 def _moments(prior: Prior) -> list[Tensor]:
     test, cross = prior
-    return [test.loc, test._covariance.to_dense(), cross.to_dense()]
+    return [test.loc, test.lazy_covariance.to_dense(), cross.to_dense()]
 
 
 def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

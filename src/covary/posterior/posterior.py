@@ -47,7 +47,7 @@ def condition(
     if any(moved.values()):  # a kernel that ran twice has left its first grid, and so has the earlier posterior
         prior, earlier = forward(*inputs), None
     noisy = observe(prior)
-    problem = noisy._problem(targets, "train_targets")
+    problem = noisy.problem_for(targets, "train_targets")
     if earlier is not None and not earlier.conditional._needs_points:
         route = earlier.route  # probing again would cost as much as starting over
     elif known is not None and (known.route is not Route.PAIRED or _has_anchors(prior)):
@@ -66,9 +66,9 @@ def condition(
     if route is Route.COUPLED and not all(getattr(part, "_reads_columns", True) for part in conditional.modules()):
         conditional = conditioned(solvers.Cholesky(), problem.covariance, problem.residual)
     if route is Route.PAIRED:
-        conditional = conditional._for_paired(prior._covariance)
-        if has_float64 and noisy._origin.solver is None:
-            conditional = compressed(conditional, prior._covariance, observed)
+        conditional = conditional._for_paired(prior.lazy_covariance)
+        if has_float64 and noisy.origin.solver is None:
+            conditional = compressed(conditional, prior.lazy_covariance, observed)
     if not conditional._needs_points:  # a few are left, to stand for their shape
         inputs = [x[..., :_KEPT_POINTS, :].clone() for x in inputs]
         prior = forward(*inputs)
@@ -81,7 +81,7 @@ def condition(
 def _has_anchors(prior: MultivariateNormal) -> bool:
     """Whether its leaves can be paired. A prior that is another GP's prediction may lose that under autograd."""
     try:
-        return bool([leaf._anchor() for leaf in prior._covariance._leaves()])
+        return bool([leaf._anchor() for leaf in prior.lazy_covariance._leaves()])
     except NotPairable:
         return False
 
@@ -107,7 +107,7 @@ class Posterior(torch.nn.Module):
 
     def anchor(self, prior: MultivariateNormal) -> None:
         """Keep the features of each leaf of the prior at the training inputs."""
-        anchors = [leaf._anchor() for leaf in prior._covariance._leaves()] if self.route is Route.PAIRED else []
+        anchors = [leaf._anchor() for leaf in prior.lazy_covariance._leaves()] if self.route is Route.PAIRED else []
         self.kinds = [anchor.kind for anchor in anchors]
         for i, anchor in enumerate(anchors):
             # Copies, because torch.export refuses buffers that share memory.
@@ -166,7 +166,7 @@ class Posterior(torch.nn.Module):
             prior, cross = joined(forward, self.train_inputs, inputs)
         if self.observed is not None:
             cross = cross * Formula(Pairs.inner, torch.ones_like(prior.loc).unsqueeze(-1), self.observed.unsqueeze(-1))
-        shift, covariance = self.conditional.predict(prior._covariance, cross)
+        shift, covariance = self.conditional.predict(prior.lazy_covariance, cross)
         mean = prior.loc + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those test inputs.")
         return prior._with(mean, covariance)

@@ -53,7 +53,9 @@ class Witness:
         """The prediction, which refuses a later read if a kernel would by then give other values."""
         if not self._calls or self.is_random or needs_plain_autograd():
             return prediction
-        return prediction._with(prediction.loc, Guarded(prediction._covariance, partial(_require_same, self._calls)))
+        return prediction._with(
+            prediction.loc, Guarded(prediction.lazy_covariance, partial(_require_same, self._calls))
+        )
 
     def holds_for(self, conditioning: Conditioning) -> bool:
         try:
@@ -73,12 +75,12 @@ class Witness:
         chance = seeded(0, self._points[0].device) if self.is_random else nullcontext()
         with torch.no_grad(), settings.debug(False), chance:
             for normal in conditioning.probe([x.clone() for x in self._points]):
-                covariance = normal._covariance
+                covariance = normal.lazy_covariance
                 # Both features and entries: between distant points, the entries are zero whatever the features.
                 leaves = [leaf for leaf in covariance._leaves() if not isinstance(leaf, KernelCall)]
                 found += [normal.loc, *(tensor for leaf in leaves for tensor in leaf._own_tensors())]
                 has_calls = len(leaves) < len(list(covariance._leaves()))
-                corner = slice((_ROWS + _CATEGORIES * has_calls) * normal._outputs)
+                corner = slice((_ROWS + _CATEGORIES * has_calls) * normal.outputs_per_point)
                 block = covariance if covariance.shape[-1] <= corner.stop else covariance._take(corner, corner)
                 found.append(block._dense())
                 calls += [(block, found[-1])] if has_calls else []

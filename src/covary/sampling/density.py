@@ -171,8 +171,8 @@ class Density:
         return total.item(), gradient.numpy()
 
     def _log_likelihood(self) -> Tensor:
-        latent = self.model(*self.model.train_inputs)._by_point()
-        problem = self.model.likelihood(latent, *self.params)._problem(self.targets, "train_targets")
+        latent = self.model(*self.model.train_inputs).as_interleaved()
+        problem = self.model.likelihood(latent, *self.params).problem_for(self.targets, "train_targets")
         total = problem.log_density()
         bind_trace_terms(self.model, latent, self.model.likelihood, problem.observed, total.dtype)
         return sum((term.loss(*self.params) for term in list(self.model.added_loss_terms())), total).sum()

@@ -126,7 +126,7 @@ class ModelPromises:
 
     def joint_covariance(self) -> None:
         """The predicted covariance is symmetric, positive semi-definite, and has the variances on its diagonal."""
-        prediction = self._fresh()[0](*self._queries())._by_point()
+        prediction = self._fresh()[0](*self._queries()).as_interleaved()
         matrix = prediction.covariance_matrix.detach()
         require_close(matrix.mT, matrix)
         require_close(matrix.diagonal(dim1=-2, dim2=-1).reshape(prediction.mean.shape), prediction.variance)

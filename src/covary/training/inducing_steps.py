@@ -45,7 +45,7 @@ def _reach(prior: Callable[[Tensor], MultivariateNormal], points: Tensor, step: 
 def _correlations(prior: Callable[[Tensor], MultivariateNormal], origins: Tensor, moved: list[Tensor]) -> Tensor:
     """``[..., k, n]``: between each of the ``[..., n, d]`` origins and its place in each of the k moved copies."""
     count = origins.shape[-2]
-    covariance = prior(torch.cat([origins, *moved], -2))._covariance
+    covariance = prior(torch.cat([origins, *moved], -2)).lazy_covariance
     spread = covariance.diagonal().sqrt().unflatten(-1, (len(moved) + 1, count))
     cross = covariance._take(slice(0, count), slice(count, None)).to_dense().unflatten(-1, (len(moved), count))
     return cross.diagonal(dim1=-3, dim2=-1) / (spread[..., :1, :] * spread[..., 1:, :])

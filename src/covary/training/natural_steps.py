@@ -31,7 +31,7 @@ def held_by_roots(strategies: Sequence[_VariationalStrategy]) -> Iterator[None]:
             for strategy, own in swapped:
                 q = own()
                 stand_in = CholeskyVariationalDistribution(own.num_inducing_points, own.batch_shape).to(q.loc)
-                stand_in._assign(q.loc, lower_root(q._covariance))
+                stand_in._assign(q.loc, lower_root(q.lazy_covariance))
                 strategy._variational_distribution = stand_in
         yield
     finally:
@@ -39,7 +39,7 @@ def held_by_roots(strategies: Sequence[_VariationalStrategy]) -> Iterator[None]:
             for strategy, own in swapped:
                 if strategy._variational_distribution is not own:
                     q, strategy._variational_distribution = strategy._variational_distribution(), own
-                    own._assign(q.loc, lower_root(q._covariance))
+                    own._assign(q.loc, lower_root(q.lazy_covariance))
 
 
 def natural_step(q: CholeskyVariationalDistribution, rate: float, reach: float) -> None:

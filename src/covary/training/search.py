@@ -38,7 +38,7 @@ class Search:
         # Float64 targets promote the whole computation. A line search drowns in the rounding of float32.
         self.targets = to_float64_if_supported(targets)
         with torch.no_grad():
-            model(*self.inputs)._problem(self.targets, "train_targets")  # bad data is an error, not a bad step
+            model(*self.inputs).problem_for(self.targets, "train_targets")  # bad data is an error, not a bad step
         self.params = [self.inputs] if model.likelihood._needs_inputs else []
         self.evaluations, self.best, self.best_state = 0, -math.inf, snapshot(objective)
         self.jitter = 0.0
@@ -197,7 +197,7 @@ class Search:
 
     def _solver(self) -> Solver:
         marginal = self.model.likelihood(self.model(*self.inputs), *self.params)
-        return marginal._problem(self.targets, "train_targets").solver
+        return marginal.problem_for(self.targets, "train_targets").solver
 
     def _reproduces(self, saved: dict[str, Any]) -> bool:
         """Whether the objective has the saved values at the saved parameters."""

@@ -277,7 +277,7 @@ class Start:
             return one
         with torch.no_grad():
             x = self.features[base].to(base.dtype).to(self.inputs[0].device)
-            return _usable(base._covariance(x, None, {}).diagonal().mean(-1).cpu().double())
+            return _usable(base._covary_covariance(x, None, {}).diagonal().mean(-1).cpu().double())
 
 
 def _features_seen(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:

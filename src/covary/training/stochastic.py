@@ -68,7 +68,7 @@ def _as_normal(likelihood: Any, latent: MultivariateNormal, x: Tensor, options: 
     """The distribution of the targets, with normal noise in place of any with heavier tails."""
     if isinstance(likelihood, _GaussianLikelihoodBase):
         return likelihood(latent, *likelihood._beside([x]), **options)
-    return latent._with(latent.loc, latent._covariance + Diagonal(likelihood.noise + torch.zeros_like(latent.loc)))
+    return latent._with(latent.loc, latent.lazy_covariance + Diagonal(likelihood.noise + torch.zeros_like(latent.loc)))
 
 
 @dataclass

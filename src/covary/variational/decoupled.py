@@ -58,7 +58,7 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
     def kl_divergence(self) -> Tensor:
         if (prior := self._own_whitened_prior()) is not None:
             q = self.variational_distribution
-            spread = MultivariateNormal(torch.zeros_like(q.loc), q._covariance)
+            spread = MultivariateNormal(torch.zeros_like(q.loc), q.lazy_covariance)
             return torch.distributions.kl_divergence(spread, prior) - prior.log_prob(q.loc)
         # The mean counts as a point mass, whose density under the prior has this constant.
         return super().kl_divergence() + 0.5 * math.log(2 * math.pi) * self._variational_distribution.shape()[-1]
@@ -119,7 +119,7 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
         **kwargs: Any,
     ) -> MultivariateNormal:
         joint, count = self.model(join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
-        inducing, points, take = slice(0, count), slice(count, None), joint._covariance._take
+        inducing, points, take = slice(0, count), slice(count, None), joint.lazy_covariance._take
         shift = take(points, inducing).matmul(inducing_values.unsqueeze(-1)).squeeze(-1)
         return joint._with(joint.loc[..., points] + shift, take(points, points))
 
@@ -127,7 +127,7 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
         weights = self._moments()[0].unsqueeze(-1)
         own = is_overridden(self, "prior_distribution")
         prior = self.prior_distribution if own else self.model(self.inducing_points, **self._options)
-        norm = (weights * prior._covariance.matmul(weights)).sum((-2, -1))
+        norm = (weights * prior.lazy_covariance.matmul(weights)).sum((-2, -1))
         return self.model.kl_divergence() + 0.5 * norm + cast_like(self._overlap(weights), norm)
 
     def _overlap(self, weights: Tensor) -> Tensor:

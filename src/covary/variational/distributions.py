@@ -67,7 +67,7 @@ class _VariationalDistribution(Module, ABC):
         """Start as near to the prior as this family allows."""
         with torch.no_grad():
             mean = prior_dist.mean + self.mean_init_std * torch.randn_like(prior_dist.mean)
-            self._assign(mean, lower_root(prior_dist._covariance))
+            self._assign(mean, lower_root(prior_dist.lazy_covariance))
 
     def _assign(self, mean: Tensor, root: Tensor) -> None:
         """Become ``N(mean, root root^T)``, for a lower triangular ``root``, as far as this family can."""
@@ -112,7 +112,7 @@ class MeanFieldVariationalDistribution(_VariationalDistribution):
     def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
         with torch.no_grad():  # from the variances alone, as there may be an inducing point for every observation
             mean = prior_dist.mean + self.mean_init_std * torch.randn_like(prior_dist.mean)
-            self._assign(mean, prior_dist._covariance.diagonal().sqrt().unsqueeze(-1))
+            self._assign(mean, prior_dist.lazy_covariance.diagonal().sqrt().unsqueeze(-1))
 
     def _assign(self, mean: Tensor, root: Tensor) -> None:
         self.variational_mean.data.copy_(mean)

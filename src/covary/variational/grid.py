@@ -91,7 +91,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
                 f"{', '.join(f'{name}=' for name in kwargs)}.\nKeep such options as attributes of the model."
             )
         result = self._call_forward(as_points(x), self.inducing_points, *moments, **kwargs)
-        return result if self.training else result._with(result.loc, result._covariance, Origin(False))
+        return result if self.training else result._with(result.loc, result.lazy_covariance, Origin(False))
 
     def _freeze(self) -> None:
         mean, covariance = self._moments()

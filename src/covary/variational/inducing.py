@@ -92,13 +92,13 @@ class _InducingStrategy(PredictingStrategy):
     ) -> MultivariateNormal:
         alone = self._unexpanded(inducing_points, kwargs)
         joint, count = _prior(self.model, join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
-        inducing, points, take = slice(0, count), slice(count, None), joint._covariance._take
+        inducing, points, take = slice(0, count), slice(count, None), joint.lazy_covariance._take
         prior = joint.loc[..., inducing], take(inducing, inducing)
         if alone is not None and _same_prior(alone, *prior):
-            prior = alone.loc, alone._covariance
+            prior = alone.loc, alone.lazy_covariance
         given = _as_root(inducing_values, variational_inducing_covar)
         blocks = prior[1], take(points, points), take(points, inducing)
-        if wide := settings._projects_in_float64.on() and joint._covariance.dtype == torch.float32:
+        if wide := settings._projects_in_float64.on() and joint.lazy_covariance.dtype == torch.float32:
             given = Whitened(to_float64(given.mean), None if given.root is None else to_float64(given.root))
             blocks = tuple(in_float64(block, given.mean) for block in blocks)  # type: ignore[assignment]
         factored = self._factored(blocks[0])
@@ -106,11 +106,11 @@ class _InducingStrategy(PredictingStrategy):
         shift, covariance = project(blocks[1].add_jitter(self._test_jitter), blocks[2], factored, q)
         if (own := self._own_whitened_prior()) is not None:
             # As in GPyTorch, the inducing values then explain A P A^T of the prior's covariance, and not A A^T.
-            root = cast_like(lower_root(own._covariance), given.mean)
+            root = cast_like(lower_root(own.lazy_covariance), given.mean)
             explained = self._whitened(Whitened(torch.zeros_like(given.mean), root), prior[0], factored)
             covariance = covariance - project(Diagonal(torch.zeros_like(shift)), blocks[2], factored, explained)[1]
         if wide:
-            like = joint._covariance._like()
+            like = joint.lazy_covariance._like()
             shift, covariance = cast_like(shift, like), Narrowed(covariance, like)
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
@@ -122,7 +122,7 @@ class _InducingStrategy(PredictingStrategy):
     def _whitened_basis(self, x: Tensor, kwargs: Mapping[str, Any]) -> tuple[Whitened, Tensor]:
         """q(u) in whitened coordinates, and ``k(x, z) L^-T`` in float64."""
         joint = _prior(self.model, join(self.inducing_points, x), **kwargs)
-        count, take = static_shape(self.inducing_points)[-2], joint._covariance._take
+        count, take = static_shape(self.inducing_points)[-2], joint.lazy_covariance._take
         inducing, factored = slice(0, count), self._factored(take(slice(0, count), slice(0, count)))
         q = self._whitened(_as_root(*self._moments()), joint.loc[..., inducing], factored)
         return q, whiten(take(slice(count, None), inducing).to(factored.factor).to_dense(), *factored)
@@ -157,7 +157,7 @@ class _InducingStrategy(PredictingStrategy):
         """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""
         self._initialize({})
         prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
-        factored = self._factored(prior._covariance.add_jitter(self._prior_jitter - self.jitter_val))
+        factored = self._factored(prior.lazy_covariance.add_jitter(self._prior_jitter - self.jitter_val))
         q, factor = self._whitened(given, prior.loc, factored), factored.factor
         spread = (
             torch.zeros_like(factor) if q.root is None else cast_like(q.root, factor) @ cast_like(q.root, factor).mT
@@ -175,16 +175,16 @@ class _InducingStrategy(PredictingStrategy):
         return not custom and self._own_whitened_prior() is None
 
     def _projection(self, prior: MultivariateNormal) -> Conditional:
-        factored = self._factored(prior._covariance)
+        factored = self._factored(prior.lazy_covariance)
         q = self._whitened(_as_root(*self._moments()), prior.loc, factored)
-        like = prior._covariance._like()
+        like = prior.lazy_covariance._like()
         return placed(Projection(factored.factor, q, self._test_jitter, like), like.device)
 
 
 def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:
     """Whether joining the inputs left p(u) as it was, going by its mean and one row. Batch norm, for one, does not."""
     with torch.no_grad():
-        rows = [matrix._take(slice(1), slice(None)).to_dense() for matrix in (alone._covariance, covariance)]
+        rows = [matrix._take(slice(1), slice(None)).to_dense() for matrix in (alone.lazy_covariance, covariance)]
         pairs = (alone.loc, mean), rows
         return all(((a - b).abs() <= torch.finfo(a.dtype).eps ** 0.6 * b.abs().max()).all() for a, b in pairs)
 
@@ -265,7 +265,7 @@ class VariationalStrategy(_WhitenedStrategy):
         # Not while loading, when the kernel may not have its parameters yet.
         if not self.updated_strategy.item():
             prior = _prior(self.model, self.inducing_points, **kwargs)
-            factored = self._factored(prior._covariance)
+            factored = self._factored(prior.lazy_covariance)
             q = _against_prior(_as_root(*self._moments()), prior.loc, factored)
             self._variational_distribution._assign(q.mean.squeeze(-1), factored.factor if q.root is None else q.root)
             self.updated_strategy.data.fill_(True)
@@ -308,7 +308,7 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
             return self.prior_distribution
         prior, excess = _prior(self.model, self.inducing_points, **kwargs), _OWN_POINTS_JITTER - self._prior_jitter
         # GPyTorch always starts from 1e-3. Where that is as good as the prior, the same seed gives the same run.
-        inverse = linalg.inverted(factorise(prior._covariance, self._prior_jitter).factor)
+        inverse = linalg.inverted(factorise(prior.lazy_covariance, self._prior_jitter).factor)
         most_divergence = (excess * (inverse.mT @ inverse)).square().sum((-2, -1)).max() / 4
         return prior.add_jitter(_OWN_POINTS_JITTER if most_divergence < 0.01 else self._prior_jitter)
 
@@ -352,7 +352,7 @@ def divergence_of_values(strategy: _VariationalStrategy, jitter: float) -> Tenso
         prior, jitter = strategy.prior_distribution, 0.0
     else:
         prior = _prior(strategy.model, strategy.inducing_points, **strategy._options)
-    given, factored = _as_root(*strategy._moments()), factorise(prior._covariance, jitter)
+    given, factored = _as_root(*strategy._moments()), factorise(prior.lazy_covariance, jitter)
     return cast_like(_unwhitened_divergence(_against_prior(given, prior.loc, factored), factored), given.mean)
 
 

@@ -140,5 +140,5 @@ class LMCVariationalStrategy(_OverLatents):
         if task_indices is not None:
             return self._one_task_each(latent, mixing, task_indices).add_jitter(self.jitter_val)
         mean = (latent.loc.unsqueeze(-1) * mixing.unsqueeze(-2)).sum(self._dim - 2)
-        each = Kronecker(latent._covariance, TaskBlock(mixing.unsqueeze(-1) * mixing.unsqueeze(-2)))
+        each = Kronecker(latent.lazy_covariance, TaskBlock(mixing.unsqueeze(-1) * mixing.unsqueeze(-2)))
         return MultitaskMultivariateNormal(mean, each.sum(self._dim - 2).add_jitter(self.jitter_val))

@@ -78,7 +78,7 @@ class _NaturalVariationalDistribution(_VariationalDistribution):
 
     def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
         with torch.no_grad():
-            self._assign(prior_dist.mean, lower_root(prior_dist._covariance))
+            self._assign(prior_dist.mean, lower_root(prior_dist.lazy_covariance))
             # The noise goes where GPyTorch puts it, so that the same seed gives the same run.
             self.natural_vec.data.add_(self.mean_init_std * torch.randn_like(prior_dist.mean))
 

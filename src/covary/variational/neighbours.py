@@ -119,7 +119,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         if x is None:
             return self._call_forward(None, self.inducing_points, *self._moments(), **kwargs)
         result = _VariationalStrategy._marginal(self, x, kwargs)
-        return result if self.training else result._with(result.loc, result._covariance, Origin(False))
+        return result if self.training else result._with(result.loc, result.lazy_covariance, Origin(False))
 
     def _rows_of(self, x: Tensor, points: Tensor) -> Tensor | None:
         """Which inducing points these are, if they all are. This also picks the minibatch of the divergence."""
@@ -168,7 +168,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         local = torch.cat([_picked(points, near), x.unsqueeze(-2)], -2).expand(*batch, -1, -1, -1)
         # The n sets go first, because the kernel's own batch must stay last.
         prior = forward(local.movedim(len(batch), 0))
-        covariance, like = prior._covariance, prior._covariance._like()
+        covariance, like = prior.lazy_covariance, prior.lazy_covariance._like()
         # Training stays in float32 while its rounding is far below the jitter.
         if wide or (torch.finfo(like.dtype).eps * covariance.diagonal() > 0.01 * self.jitter_val).any():
             covariance = covariance.to(float64_device(like.device), torch.float64)
@@ -210,7 +210,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
             rows = torch.arange(self.M, device="cpu")
         first, later = rows[rows < self.k], rows[rows >= self.k].to(self.inducing_points.device)
         distribution, points = self.variational_distribution, self.inducing_points
-        q = _paired(distribution.loc, distribution._covariance)
+        q = _paired(distribution.loc, distribution.lazy_covariance)
 
         def of_later(model: Any, span: slice, points: Tensor, q: Tensor) -> Tensor:
             own, near = later[span], self.nn_xinduce_idx[..., later[span] - self.k, :]
@@ -227,7 +227,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
     def _of_first(self, q: Tensor) -> Tensor:
         """The terms of the first k points, whose neighbours are all the points before them."""
         prior = _prior(self.model, self.inducing_points[..., : self.k, :], **self._options)
-        factor = factorise(prior._covariance, self.jitter_val).factor
+        factor = factorise(prior.lazy_covariance, self.jitter_val).factor
         pivots = factor.diagonal(dim1=-2, dim2=-1)
         weights = -cast_like((pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1), prior.loc)
         mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)

@@ -199,7 +199,7 @@ class _VariationalStrategy(Module, ABC):
         q = self.variational_distribution
         if not isinstance(q, Delta | MultivariateNormal):
             raise TypeError(f"q(u) must be covary's MultivariateNormal or Delta, not {type(q).__name__}.")
-        return q.mean, None if isinstance(q, Delta) else q._covariance
+        return q.mean, None if isinstance(q, Delta) else q.lazy_covariance
 
     def _expand_inputs(self, x: Tensor, inducing_points: Tensor) -> tuple[Tensor, Tensor]:
         """Both sets of points, with the same batch dimensions."""

@@ -64,13 +64,15 @@ class DeepGPLayer(ApproximateGP):
         if not are_samples:
             output = output.expand((self._sample_count(), *output.batch_shape))
         if self.output_dims is not None:
-            result: Any = LayerMultitaskNormal._independent(output.loc.transpose(-1, -2), output._covariance)
+            result: Any = LayerMultitaskNormal.from_task_covariances(
+                output.loc.transpose(-1, -2), output.lazy_covariance
+            )
         elif len(output.event_shape) == 2:  # a multitask strategy has made the tasks itself
-            result = LayerMultitaskNormal(output.mean, output._by_point()._covariance)
+            result = LayerMultitaskNormal(output.mean, output.as_interleaved().lazy_covariance)
         else:
-            result = LayerNormal(output.loc, output._covariance)
-        result._origin = output._origin
-        return result if self.output_dims is None else result._relaid()
+            result = LayerNormal(output.loc, output.lazy_covariance)
+        result.origin = output.origin
+        return result if self.output_dims is None else result.in_other_layout()
 
     def _require_width(self, x: Tensor) -> None:
         if not capturing() and x.shape[-1] != self.input_dims:

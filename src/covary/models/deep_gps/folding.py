@@ -21,14 +21,14 @@ def can_fold(layer: ApproximateGP) -> bool:
     points = strategy.inducing_points.detach()
     with torch.no_grad(), forked_rng(points.device):
         prior = layer._prior(points)
-        return prior._outputs == 1 and choose_route(layer._prior, prior, [points]) is Route.PAIRED
+        return prior.outputs_per_point == 1 and choose_route(layer._prior, prior, [points]) is Route.PAIRED
 
 
 def folded(function: Callable[[Tensor], MultivariateNormal], samples: Tensor) -> MultivariateNormal:
     """``function(samples)`` for ``samples [S, ..., n, d]``, by one call on ``[..., S n, d]``."""
     count, rows = samples.shape[0], samples.shape[-2]
     joint = function(samples.movedim(0, -3).flatten(-3, -2))
-    return joint._with(_unfolded(joint.loc, count, rows), _BySample(joint._covariance, count, rows))
+    return joint._with(_unfolded(joint.loc, count, rows), _BySample(joint.lazy_covariance, count, rows))
 
 
 def _unfolded(flat: Tensor, count: int, rows: int) -> Tensor:

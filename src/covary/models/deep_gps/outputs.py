@@ -39,7 +39,7 @@ def marginal_draws(output: MultivariateNormal, sample_shape: Sequence[int] = ())
     if used is None:
         return mean + output.stddev * mean.new_empty((*sample_shape, *mean.shape)).normal_()
     # Points share the base samples, so that a graph takes any number of them.
-    leading, width = (*sample_shape, static_shape(mean)[0]), output._outputs
+    leading, width = (*sample_shape, static_shape(mean)[0]), output.outputs_per_point
     draws = base_samples(math.prod(leading), [used + width], mean)[:, used:]
     _used.set(used + width)
     return mean + output.stddev * draws.reshape(*leading, *[1] * (mean.dim() - 2), width)
@@ -57,15 +57,15 @@ class LayerNormal(MultivariateNormal):
 class LayerMultitaskNormal(LayerNormal, MultitaskMultivariateNormal):
     """A layer's several outputs, which do not covary."""
 
-    def _relaid(self) -> Self:
+    def in_other_layout(self) -> Self:
         if not self._interleaved:
-            return super()._relaid()
+            return super().in_other_layout()
         # Reordering the covariance copies its features t times, and the next layer reads only the moments.
         other = object.__new__(type(self))
         vars(other).update(vars(self), loc=self.mean.transpose(-1, -2).flatten(-2), _interleaved=False, _twin=self)
-        del other._covariance
+        del other.lazy_covariance
         return other
 
     @cached_property
-    def _covariance(self) -> Covariance:  # type: ignore[override]
-        return MultitaskMultivariateNormal._relaid(self._by_point())._covariance
+    def lazy_covariance(self) -> Covariance:  # type: ignore[override]
+        return MultitaskMultivariateNormal.in_other_layout(self.as_interleaved()).lazy_covariance

@@ -79,7 +79,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
     usual = type(objective) is ExactMarginalLogLikelihood
     with torch.no_grad():
         inputs, targets = rows.sample()
-        problem = model._observed(model(*inputs))._problem(targets, "train_targets")
+        problem = model._observed(model(*inputs)).problem_for(targets, "train_targets")
         broadcast_from_rank0(objective)
         by_rows, splits = usual and _adds_up(model, problem, rows), usual and isinstance(problem.solver, Vecchia)
         del problem
@@ -122,7 +122,7 @@ class OverShards(ExactMarginalLogLikelihood):
     """The objective of all the processes' rows. Its gradient is the mean of those that they find."""
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
-        problem = self.likelihood(function_dist, *params, **kwargs)._problem(target, "train_targets")
+        problem = self.likelihood(function_dist, *params, **kwargs).problem_for(target, "train_targets")
         scaled, spread, column = _scaled(problem.covariance, to_float64(problem.residual))
         gram, projected = _totals(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
         factor = linalg.cholesky(gram + identity_like(gram))
