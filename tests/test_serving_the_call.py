@@ -349,7 +349,7 @@ def test_a_fault_in_the_freezing_cannot_vouch_for_itself(tmp_path, monkeypatch):
 
     def faulty(model):
         freeze(model)
-        model.frozen_posterior.conditional.alpha.mul_(1.01)
+        model._covary_posterior.conditional.alpha.mul_(1.01)
 
     monkeypatch.setattr(covary.models.ExactGP, "_freeze", faulty)
     with pytest.raises(ExportError, match="another mean"):

@@ -186,7 +186,7 @@ def test_with_every_earlier_neighbour_the_divergence_is_the_dense_one(monkeypatc
 
 @pytest.mark.parametrize("name", KINDS)
 def test_eval_mode_in_blocks_has_the_values_and_gradients_of_training_mode(name, small_blocks, monkeypatch):
-    monkeypatch.setattr("covary.variational.neighbours._PREDICTING_ENTRIES", 50)
+    monkeypatch.setattr("covary.variational.neighbors._PREDICTING_ENTRIES", 50)
     model, x, found = stirred(name), data(11)[0], []
     for mode in (True, False, False):
         value = torch.mul(*Moments(model.train(mode))(x))

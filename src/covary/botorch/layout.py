@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     """How many of the inputs' last batch dimensions become outputs."""
 
     def require_draws_last(self, model: Any) -> None:
-        if model._draws is not None and model._draws.rank > self.in_batch:
+        if model._covary_draws is not None and model._covary_draws.rank > self.in_batch:
             raise ShapeError(
                 "BoTorch needs the draws last in a batch, but this model has a batch of its own after them.\n"
                 "If that counts outputs, pass outputs_in_batch=True to as_model."
@@ -61,8 +61,8 @@ def layout_of(model: Any, outputs_in_batch: bool) -> Layout:
     with torch.no_grad(), settings.debug(False):
         found = model(x)
         batch = list(found.batch_shape)
-        if model._draws is not None:
-            del batch[-1 - model._draws.rank]
+        if model._covary_draws is not None:
+            del batch[-1 - model._covary_draws.rank]
         if isinstance(found, MultitaskMultivariateNormal) and not outputs_in_batch:
             # Tasks may come from a batch of kernels, which would otherwise meet BoTorch's batch of candidates.
             rank = len(found.batch_shape) + 3

@@ -82,8 +82,8 @@ class ServedGP(GP):
         return normal if self.chosen is None else normal[..., self.chosen[0] if len(self.chosen) == 1 else self.chosen]
 
     @property
-    def frozen_posterior(self) -> Any:
-        return getattr(self.model, "frozen_posterior", None)
+    def _covary_posterior(self) -> Any:
+        return getattr(self.model, "_covary_posterior", None)
 
     def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
         inputs, _ = self.model._known_points()

@@ -44,7 +44,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
         return None
     if settings.prior_mode.on() or settings.skip_posterior_variances.on() or not model._has_data():
         return None
-    current = model._cache.current(ExactConditioning(model, {}))
+    current = model._covary_cache.current(ExactConditioning(model, {}))
     if current is None or not current.is_replayable():
         return None
     posterior = current.posterior

@@ -102,7 +102,7 @@ class Member(torch.nn.Module):
 
     @property
     def posterior(self) -> Posterior | None:
-        return getattr(self.model, "frozen_posterior", None)
+        return getattr(self.model, "_covary_posterior", None)
 
     def known_points(self, like: Tensor | None = None) -> KnownPoints:
         """Inputs like those that it takes, and their targets if the mean is on their scale, as a rate is not."""
@@ -112,7 +112,7 @@ class Member(torch.nn.Module):
         if not isinstance(model, GP):
             return None, None
         inputs, targets = model._known_points() if like is None else model._known_points_like(like)
-        if inputs is None and (posterior := getattr(model, "frozen_posterior", None)) is not None:
+        if inputs is None and (posterior := getattr(model, "_covary_posterior", None)) is not None:
             inputs = [x.nan_to_num(0) for x in posterior.train_inputs]  # after trimming
         return inputs, targets if is_gaussian(self.likelihood) and not self.is_custom else None
 
@@ -130,7 +130,9 @@ class Member(torch.nn.Module):
                     if isinstance(module, Module):
                         module._fold_constraints()
         for module in reversed(modules):  # an inner GP may be part of an outer one's prior or noise
-            if isinstance(module, ExactGP) and module._frozen_options is None:  # or it is part of another predictor
+            if (
+                isinstance(module, ExactGP) and module._covary_frozen_options is None
+            ):  # or it is part of another predictor
                 keywords, inside = calls.get(module, ({}, settings.snapshot()))
                 with settings.restored(inside):
                     module._freeze(**keywords)
@@ -143,7 +145,7 @@ class Member(torch.nn.Module):
         if is_gaussian(self.likelihood) and not (outputs.variance or outputs.covariance):
             means_only.append(self.model)
         for gp in means_only:
-            if (posterior := getattr(gp, "frozen_posterior", None)) is not None:
+            if (posterior := getattr(gp, "_covary_posterior", None)) is not None:
                 posterior.conditional = posterior.conditional.for_mean()
 
     def _rehearsed(self, points: Sequence[Tensor]) -> dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]]:
@@ -172,10 +174,10 @@ class Member(torch.nn.Module):
         noise = {gp for part in self.modules() if isinstance(part, HeteroskedasticNoise) for gp in part.modules()}
         found = []
         for gp in calling.gps_in(self.model):
-            if not isinstance(gp, ExactGP) or gp.frozen_posterior is None or gp in noise or not gp._has_data():
+            if not isinstance(gp, ExactGP) or gp._covary_posterior is None or gp in noise or not gp._has_data():
                 continue
-            parts = [part for part in gp.frozen_posterior.modules() if isinstance(part, Conditional)]
-            wanted = rank or _default_rank(gp.frozen_posterior)
+            parts = [part for part in gp._covary_posterior.modules() if isinstance(part, Conditional)]
+            wanted = rank or _default_rank(gp._covary_posterior)
             if wanted and parts[0]._needs_points and all(part._sketchable for part in parts):
                 found.append((gp, wanted))
         return found
@@ -216,7 +218,7 @@ def _default_rank(posterior: Posterior) -> int:
 
 def sketch(gp: ExactGP, rank: int) -> bool:
     """Keep ``rank`` directions for the variance, if it has more. Tells if it did."""
-    posterior, covariance = gp.frozen_posterior, gp._training_covariance(**gp._frozen_options or {})
+    posterior, covariance = gp._covary_posterior, gp._training_covariance(**gp._covary_frozen_options or {})
     assert posterior is not None
     if rank >= covariance.shape[-1] and not _default_rank(posterior):
         return False

@@ -126,7 +126,9 @@ class Predictor(torch.nn.Module):
         if cast:  # how distances are best computed depends on the dtype
             with torch.no_grad():
                 for model, posterior in self._posteriors():
-                    posterior.anchor(model._prior(*posterior.train_inputs, **getattr(model, "_frozen_options", {})))
+                    posterior.anchor(
+                        model._prior(*posterior.train_inputs, **getattr(model, "_covary_frozen_options", {}))
+                    )
         if moved:
             self._record()
         return self

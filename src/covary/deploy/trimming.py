@@ -45,13 +45,13 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
     """Drop the training data, and any attribute of the user's that no code of a prediction names. Returns the data."""
     data = []
     for gp in [module for module in root.modules() if isinstance(module, ExactGP)]:
-        if gp.frozen_posterior is not None:
-            inputs = gp.train_inputs or gp.frozen_posterior.train_inputs  # it may be part of another predictor
+        if gp._covary_posterior is not None:
+            inputs = gp.train_inputs or gp._covary_posterior.train_inputs  # it may be part of another predictor
             data.append((gp, inputs, inputs[0] if gp.train_targets is None else gp.train_targets))
             # Beyond a dynamic grid's margin a predictor goes back to the training points, which a graph cannot.
             if for_graph or not any(getattr(part, "grid_is_dynamic", False) for part in gp.modules()):
-                _keep_only_tables(gp.frozen_posterior)
-            _trim_inputs(gp.frozen_posterior, partial(gp._prior, **gp._frozen_options or {}))
+                _keep_only_tables(gp._covary_posterior)
+            _trim_inputs(gp._covary_posterior, partial(gp._prior, **gp._covary_frozen_options or {}))
     read, modules = names_read(root), list(root.modules())
     for module in modules:
         if isinstance(module, torch.jit.ScriptModule):
@@ -59,7 +59,7 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
         if isinstance(module, Module):
             module._added_loss_terms = dict.fromkeys(module._added_loss_terms)  # they hold the last training step
         declared = (name for kind, names in _TRAINING_ONLY.items() if isinstance(module, kind) for name in names)
-        drawn = {"likelihood"} if getattr(module, "_draws", None) else set()  # its tensors are looked up by path
+        drawn = {"likelihood"} if getattr(module, "_covary_draws", None) else set()  # its tensors are looked up by path
         for name in {*declared, *getattr(module, "_training_only", ())} - read - drawn:
             value = module._buffers.get(name)
             setattr(module, name, None if value is None else value.new_empty(0))
@@ -225,9 +225,9 @@ def training_data_in(
     held = [tensor for tensor in operands if not isinstance(tensor, torch.nn.Parameter)]
     for gp, inputs, targets in data:
         count = inputs[0].shape[-2]
-        if gp not in modules or gp.frozen_posterior is None:  # a noise model whose likelihood is not served
+        if gp not in modules or gp._covary_posterior is None:  # a noise model whose likelihood is not served
             continue
-        if gp.frozen_posterior.conditional._needs_points:
+        if gp._covary_posterior.conditional._needs_points:
             found.append(f"the inputs or features of {count:,} rows, and weights that give their targets away")
         elif any(t.numel() >= count and _among(x.flatten()[:_FEW_ROWS], t) for t in held for x in (*inputs, targets)):
             found.append(f"data of {count:,} rows that the model's own code reads")

@@ -124,17 +124,17 @@ def adopt(model: Any) -> None:
     """Take the one batch dimension that all of a model's parameters have for its draws."""
     shapes = {name: parameter.shape[1:] for name, parameter in model.named_parameters()}
     batches = {path: batch[1:] for path, module in model.named_modules() if (batch := _own_batch(module))}
-    model._draws = Draws(len(next(model.parameters())), 0, shapes, batches, apart=False)
+    model._covary_draws = Draws(len(next(model.parameters())), 0, shapes, batches, apart=False)
 
 
 def unload(model: Any) -> None:
     """Keep only the last draw, in the shapes that the model had before."""
-    draws: Draws | None = model._draws
+    draws: Draws | None = model._covary_draws
     if draws is not None:
         _assign(model, {name: _tensor(model, name)[-1].reshape(shape) for name, shape in draws.shapes.items()})
         for path, batch in draws.batches.items():
             model.get_submodule(path).batch_shape = batch
-        model._draws = None
+        model._covary_draws = None
 
 
 def _batched(model: Any, values: Mapping[str, Tensor], draws: Draws) -> Any:
@@ -161,7 +161,7 @@ def _batched(model: Any, values: Mapping[str, Tensor], draws: Draws) -> Any:
         if path in batches:
             families[path].batch_shape = torch.Size((draws.count, *room, *batches[path]))
     _assign(model, values)
-    model._draws = replace(draws, shapes=shapes, batches=batches)
+    model._covary_draws = replace(draws, shapes=shapes, batches=batches)
     return model
 
 

@@ -37,11 +37,11 @@ Inputs = Tensor | Sequence[Tensor]
 class GP(Module):
     """The base of models. ``forward`` returns the prior at its inputs."""
 
-    _draws: draws.Draws | None = None
+    _covary_draws: draws.Draws | None = None
 
     def _prior(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
-        if self._draws is not None and self._draws.apart:
-            return self._draws.stacked(self, partial(GP._one_prior, **kwargs), inputs)
+        if self._covary_draws is not None and self._covary_draws.apart:
+            return self._covary_draws.stacked(self, partial(GP._one_prior, **kwargs), inputs)
         return self._one_prior(*inputs, **kwargs)
 
     def _one_prior(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
@@ -66,21 +66,21 @@ class GP(Module):
 
     def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Test points in the shapes that the model and the likelihood take."""
-        return inputs if self._draws is None else [self._draws.spread(x) for x in inputs]
+        return inputs if self._covary_draws is None else [self._covary_draws.spread(x) for x in inputs]
 
     @property
     def _is_mixture(self) -> bool:
         """Whether a call gives the components of a mixture."""
-        return self._draws is not None
+        return self._covary_draws is not None
 
     @property
     def _mixture_size(self) -> int:
-        return 1 if self._draws is None else self._draws.count
+        return 1 if self._covary_draws is None else self._covary_draws.count
 
     def _mixture_axis(self, latent: MultivariateNormal) -> int:
         """The dimension of those components in its mean."""
-        assert self._draws is not None
-        return -1 - self._draws.rank - len(latent.event_shape)
+        assert self._covary_draws is not None
+        return -1 - self._covary_draws.rank - len(latent.event_shape)
 
     def _mixed(self, moments: tuple[Tensor, ...], latent: MultivariateNormal) -> tuple[Tensor, ...]:
         """The mean, and perhaps the variance, of the whole, from the moments of what a call gave."""
@@ -151,9 +151,9 @@ class ExactGP(GP):
         self.likelihood = likelihood
         self.train_inputs = self.train_targets = None
         self.solver = solver
-        self._cache = PosteriorCache()
-        self.frozen_posterior: Posterior | None = None
-        self._frozen_options: dict[str, Any] | None = None
+        self._covary_cache = PosteriorCache()
+        self._covary_posterior: Posterior | None = None
+        self._covary_frozen_options: dict[str, Any] | None = None
         self._has_loaded_weights = False
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
 
@@ -178,7 +178,7 @@ class ExactGP(GP):
             ):
                 _require_alike(name, before, after)
         self.train_inputs, self.train_targets = points, targets
-        self._cache.clear()
+        self._covary_cache.clear()
 
     def get_fantasy_model(self, inputs: Inputs, targets: Tensor, **kwargs: Any) -> Self:
         """A copy of the model that has also seen ``inputs [..., k, d]`` and ``targets [..., k]``.
@@ -207,15 +207,17 @@ class ExactGP(GP):
             if (
                 not needs_plain_autograd()
                 and runs_no_user_code(self.likelihood)
-                and (earlier := self._cache.current(ExactConditioning(self, {})))
+                and (earlier := self._covary_cache.current(ExactConditioning(self, {})))
             ):
-                fantasy._cache.get(ExactConditioning(fantasy, {}), partial(fantasy._condition, {}, earlier.posterior))
+                fantasy._covary_cache.get(
+                    ExactConditioning(fantasy, {}), partial(fantasy._condition, {}, earlier.posterior)
+                )
         return fantasy
 
     @property
     def num_draws(self) -> int:
         """How many draws of its hyperparameters the model holds, as its first batch dimension. 0 if unsampled."""
-        return 0 if self._draws is None else self._draws.count
+        return 0 if self._covary_draws is None else self._covary_draws.count
 
     def mixture(
         self, *inputs: Tensor, likelihood: _GaussianLikelihoodBase | None = None, noise: Tensor | None = None
@@ -236,7 +238,7 @@ class ExactGP(GP):
             each = likelihood(each, *likelihood._beside(points), noise=noise)
         elif likelihood is not None:
             each = likelihood(each, *likelihood._beside(points))
-        axis, moments = self._mixture_axis(each) if self._draws else None, (each.mean, each.variance)
+        axis, moments = self._mixture_axis(each) if self._covary_draws else None, (each.mean, each.variance)
         return NormalMixture(*(m.unsqueeze(-1) if axis is None else m.movedim(axis, -1) for m in moments))
 
     def _load_draws(self, values: Mapping[str, Tensor]) -> None:
@@ -248,8 +250,8 @@ class ExactGP(GP):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._draws is not None and not capturing():
-            destination[f"{prefix}draws"] = draws.described(self._draws)
+        if self._covary_draws is not None and not capturing():
+            destination[f"{prefix}draws"] = draws.described(self._covary_draws)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         saved = {name: state_dict[prefix + name] for name, _ in self.named_parameters() if prefix + name in state_dict}
@@ -267,16 +269,16 @@ class ExactGP(GP):
         return () if last == self.train_inputs[0].shape[-2] else (last,)
 
     def _clear_cache(self) -> None:
-        self._cache.clear()
+        self._covary_cache.clear()
 
     @property
     def prediction_strategy(self) -> Posterior | None:
         """The stored posterior, if any. Scripts set it to None to clear it, which is never needed here."""
-        return self._cache.posterior
+        return self._covary_cache.posterior
 
     @prediction_strategy.setter
     def prediction_strategy(self, value: None) -> None:
-        self._cache.clear()
+        self._covary_cache.clear()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.train_inputs is not None:
@@ -287,21 +289,21 @@ class ExactGP(GP):
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
         with entry_point(), nan_policy(getattr(self, "likelihood", None)):
-            if self._frozen_options is not None:
+            if self._covary_frozen_options is not None:
                 return self._frozen_prediction(args, kwargs)
             return self._training_prior(args, kwargs) if self.training else self._prediction(args, kwargs)
 
     def _prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
         self._require_finite_parameters()
         inputs = checked_inputs(args, "test_inputs")
-        if self._draws is not None and not capturing():
-            self._draws.require_room([*inputs, *(self.train_inputs or ())])
+        if self._covary_draws is not None and not capturing():
+            self._covary_draws.require_room([*inputs, *(self.train_inputs or ())])
         if settings.prior_mode.on() or not self._has_data():
             if settings.prior_mode.off():
                 self._warn_if_data_is_missing()
             result = self._prior(*inputs, **kwargs)
         else:
-            result = self._cache.get(ExactConditioning(self, kwargs)).predict(inputs)
+            result = self._covary_cache.get(ExactConditioning(self, kwargs)).predict(inputs)
         covariance = result.lazy_covariance
         if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
             covariance = Diagonal(torch.zeros_like(result.loc))
@@ -335,17 +337,17 @@ class ExactGP(GP):
     def _freeze(self, **options: Any) -> None:
         """Condition for the last time. ``options`` are the keywords that every later call passes on to ``forward``."""
         self._warn_if_data_is_missing()
-        self.frozen_posterior = self._condition(options) if self._has_data() else None
-        self._frozen_options = options
+        self._covary_posterior = self._condition(options) if self._has_data() else None
+        self._covary_frozen_options = options
 
     def _frozen_prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-        if not same_options(kwargs, self._frozen_options or {}):
+        if not same_options(kwargs, self._covary_frozen_options or {}):
             raise ExportError(
-                f"This frozen model was conditioned with the keywords {self._frozen_options}, not {kwargs}.\n"
+                f"This frozen model was conditioned with the keywords {self._covary_frozen_options}, not {kwargs}.\n"
                 "A keyword that changes from call to call changes the posterior, so it cannot be frozen."
             )
         inputs, forward = [as_points(x) for x in args], partial(GP._prior, **kwargs)
-        posterior = None if self._heeds_prior_mode and settings.prior_mode.on() else self.frozen_posterior
+        posterior = None if self._heeds_prior_mode and settings.prior_mode.on() else self._covary_posterior
         result = self._prior(*inputs, **kwargs) if posterior is None else posterior.predict(self, forward, inputs)
         return result._with(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
 

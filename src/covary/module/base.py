@@ -342,7 +342,7 @@ class Module(torch.nn.Module):
 
     def _without_draws(self) -> Self:
         """The module, or if any part of it holds draws, a copy with only the last of them."""
-        if not any(vars(part).get("_draws") for part in descendants(self)):
+        if not any(vars(part).get("_covary_draws") for part in descendants(self)):
             return self
         with uncaptured():
             single = copy.deepcopy(self)

@@ -3,6 +3,6 @@
 from covary.posterior.cache import PosteriorCache
 from covary.posterior.conditioning import Conditioning
 from covary.posterior.posterior import Forward, Posterior, condition
-from covary.posterior.prediction import Current
+from covary.posterior.prediction import CachedPosterior
 
-__all__ = ["Conditioning", "Current", "Forward", "Posterior", "PosteriorCache", "condition"]
+__all__ = ["CachedPosterior", "Conditioning", "Forward", "Posterior", "PosteriorCache", "condition"]

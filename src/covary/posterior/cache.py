@@ -26,9 +26,9 @@ from covary.errors import ExportError
 from covary.posterior.conditioning import Conditioning
 from covary.posterior.containment import is_self_contained
 from covary.posterior.posterior import Posterior
-from covary.posterior.prediction import Current, Stored
+from covary.posterior.prediction import CachedPosterior, GradientState
+from covary.posterior.probe import ForwardProbe
 from covary.posterior.state import Key, NotState, State, copied, same, state_of
-from covary.posterior.witness import Witness
 
 _OUTSIDE = "outside"  # in the place of a module's path, for tensors that forward reads and no module holds
 
@@ -39,10 +39,10 @@ class _Entry:
     def __init__(self, conditioning: Conditioning, posterior: Posterior) -> None:
         self.posterior = posterior
         first = state_of(conditioning)
-        before, witness, probed = copied(first), Witness(conditioning), state_of(conditioning)
-        contained = not witness.is_random and is_self_contained(conditioning.model, probed)
+        before, probe, probed = copied(first), ForwardProbe(conditioning), state_of(conditioning)
+        contained = not probe.is_random and is_self_contained(conditioning.model, probed)
         # Recording operands takes as long as conditioning on a hundred points.
-        operands = [] if contained and not _results(first, probed) else witness.operands(conditioning)[1]
+        operands = [] if contained and not _results(first, probed) else probe.operands(conditioning)[1]
         outside = _outside(probed, operands)
         before |= copied(outside)
         posterior.rehearse(conditioning.model, conditioning.forward)
@@ -54,7 +54,7 @@ class _Entry:
         self.reads_outside, self.outside_keys = bool(outside), outside.keys() - self.outputs
         tensors = {key: copy for key, copy in self.copies.items() if isinstance(copy, Tensor)}
         leftovers = _leftovers(conditioning, _results(probed, self.originals), operands)
-        self.stored = Stored(witness, tensors, leftovers, len({id(self.originals[key]) for key in tensors}))
+        self.stored = GradientState(probe, tensors, leftovers, len({id(self.originals[key]) for key in tensors}))
         self.checked_under = _settings_in_force()
         if contained and not (outside or self.outputs):
             self.stored.contained = _detached_copy(conditioning, self.originals, tensors)
@@ -69,33 +69,33 @@ class _Entry:
                 return False
         return True
 
-    def current(self, conditioning: Conditioning, state: State, captured: bool) -> Current | None:
+    def current(self, conditioning: Conditioning, state: State, captured: bool) -> CachedPosterior | None:
         """The posterior, if it still holds."""
         count = sum(key[:2] not in self.outputs for key in state) if self.outputs else len(state)
         if count + len(self.outside_keys) != len(self.copies) or not self.matches(state, captured):
             return None
         if self.posterior.observed is not None and not nan_is_missing():
             return None
-        witness, in_force = self.stored.witness, _settings_in_force()
+        probe, in_force = self.stored.probe, _settings_in_force()
         if self.stored.contained is not None and in_force == self.checked_under:
             holds = True
         elif captured and any(map(is_fake, state.values())):
             real = {id(value): self.originals.get(key) for key, value in state.items() if is_fake(value)}
-            holds = witness.holds_for(Snapshot(conditioning).rebuild(real))
+            holds = probe.holds_for(Snapshot(conditioning).rebuild(real))
         elif self.reads_outside or captured or transforming():
-            holds, operands = witness.operands(conditioning)
+            holds, operands = probe.operands(conditioning)
             outside = _outside(state, operands)
             holds = holds and outside.keys() - self.outputs == self.outside_keys and not _is_transformed(outside)
             holds, state = holds and self.matches(outside, captured), state | outside
         else:
-            holds = witness.holds_for(conditioning)
+            holds = probe.holds_for(conditioning)
         if not holds:
             return None
         self.checked_under = in_force
         return self.lookup(conditioning, state)
 
-    def lookup(self, conditioning: Conditioning, state: State) -> Current:
-        return Current(conditioning, self.posterior, state, self.stored)
+    def lookup(self, conditioning: Conditioning, state: State) -> CachedPosterior:
+        return CachedPosterior(conditioning, self.posterior, state, self.stored)
 
     def real(self, key: Key, value: Any) -> Any:
         """The value, or the tensor behind it if ``torch.export`` has put a stand-in there."""
@@ -169,12 +169,12 @@ class PosteriorCache(NotState):
     def clear(self) -> None:
         self._entry = None
 
-    def current(self, conditioning: Conditioning) -> Current | None:
+    def current(self, conditioning: Conditioning) -> CachedPosterior | None:
         """The stored posterior, if it still holds."""
         entry = self._entry
         return None if entry is None else entry.current(conditioning, state_of(conditioning), False)
 
-    def get(self, conditioning: Conditioning, build: Callable[[], Posterior] | None = None) -> Current:
+    def get(self, conditioning: Conditioning, build: Callable[[], Posterior] | None = None) -> CachedPosterior:
         """The posterior of the model as it is now. ``build`` is a quicker way to what ``condition`` gives."""
         without_values, tracing = in_fake_mode(), torch.jit.is_tracing()
         with uncaptured():
@@ -186,7 +186,7 @@ class PosteriorCache(NotState):
 
     def _get(
         self, conditioning: Conditioning, state: State, build: Callable[[], Posterior], fake: bool, tracing: bool
-    ) -> Current:
+    ) -> CachedPosterior:
         entry = None if _is_transformed(state) else self._entry
         if entry is not None and (found := entry.current(conditioning, state, fake or tracing)):
             return found
@@ -196,7 +196,7 @@ class PosteriorCache(NotState):
                 "Call the model once in eval mode after its last change, or export covary.freeze(model)."
             )
         if transforming():  # its tensors belong to the transform, and must not outlive it
-            return Current(conditioning, build(), state, None)
+            return CachedPosterior(conditioning, build(), state, None)
         with self._lock, torch.inference_mode(False), torch.no_grad():
             newer = None if self._entry is entry else self._entry  # from a thread that held the lock
             if newer is not None and (found := newer.current(conditioning, state, tracing)):

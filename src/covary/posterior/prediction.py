@@ -22,15 +22,15 @@ from covary.posterior.conditioning import Conditioning
 from covary.posterior.gradients import Link, Pinned, Read, Recomputed, Reuse, with_gradients
 from covary.posterior.operands import ReplaceOperands
 from covary.posterior.posterior import Posterior
+from covary.posterior.probe import ForwardProbe
 from covary.posterior.state import Key, State
-from covary.posterior.witness import Witness
 
 
 @dataclass
-class Stored:
+class GradientState:
     """What the cache keeps beside a posterior, for the sake of its gradients."""
 
-    witness: Witness
+    probe: ForwardProbe
     copies: dict[Key, Tensor]
     """The model's tensors by value, in tensors that never change."""
     leftovers: frozenset[Key]
@@ -42,13 +42,13 @@ class Stored:
 
 
 @dataclass
-class Current:
+class CachedPosterior:
     """A posterior that holds for a model in this ``state``. One that is not ``stored`` has its own graph."""
 
     conditioning: Conditioning
     posterior: Posterior
     state: State
-    stored: Stored | None
+    stored: GradientState | None
 
     def predict(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
         """The posterior at test points, differentiable in everything that it depends on."""
@@ -57,7 +57,7 @@ class Current:
         if not learned:
             return self._from_stored(inputs)
         if not self.is_replayable():
-            known = None if self.stored is None or self.stored.witness.is_random else self.posterior
+            known = None if self.stored is None or self.stored.probe.is_random else self.posterior
             return self.conditioning.condition(known).predict(model, forward, inputs)
         if transforming():
             with untransformed():
@@ -71,11 +71,11 @@ class Current:
         prediction = self.posterior.predict(self.conditioning.model, self.conditioning.forward, inputs)
         if self.stored is None or self.stored.contained is not None:
             return prediction
-        return self.stored.witness.guarded(prediction)
+        return self.stored.probe.guarded(prediction)
 
     def is_replayable(self) -> bool:
         """Whether a backward pass can run ``forward`` again. Neither chance nor a scripted module lets it."""
-        if self.stored is None or self.stored.witness.is_random:
+        if self.stored is None or self.stored.probe.is_random:
             return False
         return self.stored.contained is not None or not any(
             map(_is_learned_script, descendants(self.conditioning.model))
@@ -102,7 +102,7 @@ def _is_learned_script(module: torch.nn.Module) -> bool:
 class _Call:
     """A model, its data and the settings as they were when it was called."""
 
-    def __init__(self, current: Current, learned: dict[int, tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, current: CachedPosterior, learned: dict[int, tuple[Tensor, Tensor]]) -> None:
         assert current.stored is not None
         state, stored = current.state, current.stored
         self.posterior, self.settings = current.posterior, settings.snapshot()
@@ -168,7 +168,7 @@ class _Call:
             return
         conditioning = self.snapshot.rebuild(self.copies | replacements)
         with settings.restored(self.settings), entry_point(), ReplaceOperands(replacements):
-            if not self.stored.witness.holds_for(conditioning):
+            if not self.stored.probe.holds_for(conditioning):
                 raise RuntimeError(
                     f"Something that {type(conditioning.model).__name__}.forward reads from outside the model, such as "
                     "a global or a closure's variable, has been modified since this prediction was made.\n"

@@ -40,7 +40,7 @@ def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
                 variance = processes.all_gather_objects(_prior_variances(strategy).min().item())[0]
             jitter = strategy._default_jitter() * variance
             if 0 < jitter < _SMALL_VARIANCE * strategy.jitter_val and variance < _SMALL_VARIANCE:
-                strategy._fitted_jitter = jitter
+                strategy._covary_fitted_jitter = jitter
     restore(gp, state)  # running statistics must not adapt to the inducing points
 
 

@@ -31,7 +31,7 @@ def held_by_roots(strategies: Sequence[_VariationalStrategy]) -> Iterator[None]:
             for strategy, own in swapped:
                 q = own()
                 stand_in = CholeskyVariationalDistribution(own.num_inducing_points, own.batch_shape).to(q.loc)
-                stand_in._assign(q.loc, lower_root(q.lazy_covariance))
+                stand_in._covary_assign(q.loc, lower_root(q.lazy_covariance))
                 strategy._variational_distribution = stand_in
         yield
     finally:
@@ -39,7 +39,7 @@ def held_by_roots(strategies: Sequence[_VariationalStrategy]) -> Iterator[None]:
             for strategy, own in swapped:
                 if strategy._variational_distribution is not own:
                     q, strategy._variational_distribution = strategy._variational_distribution(), own
-                    own._assign(q.loc, lower_root(q.lazy_covariance))
+                    own._covary_assign(q.loc, lower_root(q.lazy_covariance))
 
 
 def natural_step(q: CholeskyVariationalDistribution, rate: float, reach: float) -> None:
@@ -57,7 +57,7 @@ def natural_step(q: CholeskyVariationalDistribution, rate: float, reach: float) 
         if not failed.any():
             root = torch.linalg.solve_triangular(factor.flip(-1, -2).mT, root, upper=False, left=False)
             shift = rate * (root @ (root.mT @ to_float64(mean.grad).unsqueeze(-1))).squeeze(-1)
-            q._assign(to_float64(mean) - shift / (shift.norm(dim=-1, keepdim=True) / reach).clamp_min(1), root)
+            q._covary_assign(to_float64(mean) - shift / (shift.norm(dim=-1, keepdim=True) / reach).clamp_min(1), root)
             return
         rate /= 4  # a likelihood that is not log-concave can ask for a negative precision
     raise NotPSDError("No natural-gradient step keeps the variational covariance positive definite.")

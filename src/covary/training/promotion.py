@@ -32,7 +32,7 @@ def promote(trained: torch.nn.Module, data: Sequence[Tensor], call: Callable[[],
             _cast(modules)
             for strategy, jitter in strategies.items():
                 if strategy.jitter_val != jitter:  # a model that loads the state dict may be in float32 again
-                    strategy._fitted_jitter = strategy.jitter_val if trains_q(strategy) else jitter
+                    strategy._covary_fitted_jitter = strategy.jitter_val if trains_q(strategy) else jitter
             return
 
 

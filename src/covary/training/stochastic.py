@@ -311,7 +311,7 @@ class Descent:
         }
 
     def _notes(self) -> dict[str, Any]:
-        jitters = [strategy._fitted_jitter for strategy in self._all_strategies()]
+        jitters = [strategy._covary_fitted_jitter for strategy in self._all_strategies()]
         return {"jitters": jitters, "probe": self._probe(0), "device": self.y.device.type}
 
     def _all_strategies(self) -> list[_VariationalStrategy]:
@@ -355,7 +355,7 @@ class Descent:
         restore(self.trained, saved["model"])
         notes, strategies = self.checkpoint.notes, self._all_strategies()
         for strategy, jitter in zip(strategies, notes.get("jitters", [None] * len(strategies)), strict=True):
-            strategy._fitted_jitter = jitter
+            strategy._covary_fitted_jitter = jitter
         if notes.get("probe") and not processes.all_gather_objects(self._gives(notes["probe"], notes["device"]))[0]:
             raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
         corrected = variational_differs(self.trained, self.objective.likelihood, self.axis == -2)

@@ -25,7 +25,7 @@ from covary.variational.natural import (
     TrilNaturalVariationalDistribution,
     _NaturalVariationalDistribution,
 )
-from covary.variational.neighbours import NNVariationalStrategy
+from covary.variational.neighbors import NNVariationalStrategy
 from covary.variational.strategy import _VariationalStrategy
 
 __all__ = [

@@ -14,7 +14,7 @@ from covary.distributions import MultivariateNormal
 from covary.posterior.pairing import join
 from covary.variational.distributions import DeltaVariationalDistribution, _VariationalDistribution
 from covary.variational.inducing import VariationalStrategy, _InducingStrategy
-from covary.variational.neighbours import NNVariationalStrategy
+from covary.variational.neighbors import NNVariationalStrategy
 from covary.variational.projection import Factored, Whitened
 from covary.variational.strategy import _VariationalStrategy
 

@@ -67,9 +67,9 @@ class _VariationalDistribution(Module, ABC):
         """Start as near to the prior as this family allows."""
         with torch.no_grad():
             mean = prior_dist.mean + self.mean_init_std * torch.randn_like(prior_dist.mean)
-            self._assign(mean, lower_root(prior_dist.lazy_covariance))
+            self._covary_assign(mean, lower_root(prior_dist.lazy_covariance))
 
-    def _assign(self, mean: Tensor, root: Tensor) -> None:
+    def _covary_assign(self, mean: Tensor, root: Tensor) -> None:
         """Become ``N(mean, root root^T)``, for a lower triangular ``root``, as far as this family can."""
         raise NotImplementedError(f"{type(self).__name__} must define initialize_variational_distribution(prior_dist).")
 
@@ -87,7 +87,7 @@ class DeltaVariationalDistribution(_VariationalDistribution):
     def forward(self) -> Delta:
         return Delta(self.variational_mean)
 
-    def _assign(self, mean: Tensor, root: Tensor) -> None:
+    def _covary_assign(self, mean: Tensor, root: Tensor) -> None:
         self.variational_mean.data.copy_(mean)
 
 
@@ -112,9 +112,9 @@ class MeanFieldVariationalDistribution(_VariationalDistribution):
     def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
         with torch.no_grad():  # from the variances alone, as there may be an inducing point for every observation
             mean = prior_dist.mean + self.mean_init_std * torch.randn_like(prior_dist.mean)
-            self._assign(mean, prior_dist.lazy_covariance.diagonal().sqrt().unsqueeze(-1))
+            self._covary_assign(mean, prior_dist.lazy_covariance.diagonal().sqrt().unsqueeze(-1))
 
-    def _assign(self, mean: Tensor, root: Tensor) -> None:
+    def _covary_assign(self, mean: Tensor, root: Tensor) -> None:
         self.variational_mean.data.copy_(mean)
         self._variational_stddev.data.copy_(root.norm(dim=-1))
 
@@ -133,6 +133,6 @@ class CholeskyVariationalDistribution(_VariationalDistribution):
     def forward(self) -> MultivariateNormal:
         return MultivariateNormal(self.variational_mean, LowerRoot(self.chol_variational_covar.tril()))
 
-    def _assign(self, mean: Tensor, root: Tensor) -> None:
+    def _covary_assign(self, mean: Tensor, root: Tensor) -> None:
         self.variational_mean.data.copy_(mean)
         self.chol_variational_covar.data.copy_(root)

@@ -43,7 +43,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
                 f"Build it with num_inducing_points={count}."
             )
         self.register_buffer("grid", grid)
-        self._frozen: torch.nn.Module | None = None
+        self._covary_posterior: torch.nn.Module | None = None
 
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
@@ -83,7 +83,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         return MultivariateNormal(gathered(index, weight, mean).squeeze(-1), Gathered.of(index, weight, root))
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
-        frozen: Any = self._frozen
+        frozen: Any = self._covary_posterior
         moments = self._moments() if frozen is None else (frozen.mean, LowerRoot(frozen.root))
         if kwargs and not self._has_custom_forward():
             raise TypeError(
@@ -96,9 +96,9 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
     def _freeze(self) -> None:
         mean, covariance = self._moments()
         if covariance is not None:  # a natural distribution factorises to get these, which no graph should
-            self._frozen = torch.nn.Module()
-            self._frozen.register_buffer("mean", mean.detach().clone())
-            self._frozen.register_buffer("root", lower_root(covariance).detach().clone())
+            self._covary_posterior = torch.nn.Module()
+            self._covary_posterior.register_buffer("mean", mean.detach().clone())
+            self._covary_posterior.register_buffer("root", lower_root(covariance).detach().clone())
 
 
 def _nodes(grid: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from covary.solvers.rounding import in_float64
 from covary.variational.basis import whiten
 from covary.variational.distributions import _VariationalDistribution, lower_root
 from covary.variational.prediction import PredictingStrategy
-from covary.variational.projection import Factored, Projection, Whitened, factorise, project, working_precision
+from covary.variational.projection import Factored, Projection, Whitened, factorize, project, working_precision
 from covary.variational.strategy import _VariationalStrategy
 
 # On a dense set of points Kzz is nearly singular, and with less jitter Adam's steps on q(u) swamp the divergence.
@@ -58,11 +58,11 @@ class _InducingStrategy(PredictingStrategy):
 
     def _cholesky_factor(self, induc_induc_covar: Covariance) -> Covariance:
         """The lower Cholesky factor, in float64, of ``Kzz`` with its jitter."""
-        return Triangular(factorise(as_covariance(induc_induc_covar), 0.0).factor)
+        return Triangular(factorize(as_covariance(induc_induc_covar), 0.0).factor)
 
     def _factored(self, inducing: Covariance) -> Factored:
         """``Kzz`` with its jitter, and its factor, which a subclass may supply."""
-        plain = factorise(inducing, self.jitter_val)
+        plain = factorize(inducing, self.jitter_val)
         if not is_overridden(self, "_cholesky_factor"):
             return plain
         factor = cast_like(as_covariance(self._cholesky_factor(Dense(plain.matrix))).to_dense(), plain.factor)
@@ -169,7 +169,7 @@ class _InducingStrategy(PredictingStrategy):
         return cast_like(gain @ spread @ factor.mT, given.mean), cast_like(gain @ cast_like(q.mean, factor), given.mean)
 
     def _stores_posterior(self) -> bool:
-        if settings._projects_in_float64.on() and self._frozen is None:
+        if settings._projects_in_float64.on() and self._covary_posterior is None:
             return False
         custom = self._has_custom_forward() or is_overridden(self, "_expand_inputs")  # the user's own must run
         return not custom and self._own_whitened_prior() is None
@@ -267,7 +267,9 @@ class VariationalStrategy(_WhitenedStrategy):
             prior = _prior(self.model, self.inducing_points, **kwargs)
             factored = self._factored(prior.lazy_covariance)
             q = _against_prior(_as_root(*self._moments()), prior.loc, factored)
-            self._variational_distribution._assign(q.mean.squeeze(-1), factored.factor if q.root is None else q.root)
+            self._variational_distribution._covary_assign(
+                q.mean.squeeze(-1), factored.factor if q.root is None else q.root
+            )
             self.updated_strategy.data.fill_(True)
 
 
@@ -287,7 +289,9 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
     @property
     def _prior_jitter(self) -> float:
         """The one jitter of p(u): in `prior_distribution`, in the divergence, and at the start."""
-        is_default = self._jitter_val is None and self._fitted_jitter is None and not is_overridden(self, "jitter_val")
+        is_default = (
+            self._jitter_val is None and self._covary_fitted_jitter is None and not is_overridden(self, "jitter_val")
+        )
         return max(self.jitter_val, _OWN_POINTS_JITTER) if self._at_own_points and is_default else self.jitter_val
 
     @property
@@ -308,7 +312,7 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
             return self.prior_distribution
         prior, excess = _prior(self.model, self.inducing_points, **kwargs), _OWN_POINTS_JITTER - self._prior_jitter
         # GPyTorch always starts from 1e-3. Where that is as good as the prior, the same seed gives the same run.
-        inverse = linalg.inverted(factorise(prior.lazy_covariance, self._prior_jitter).factor)
+        inverse = linalg.inverted(factorize(prior.lazy_covariance, self._prior_jitter).factor)
         most_divergence = (excess * (inverse.mT @ inverse)).square().sum((-2, -1)).max() / 4
         return prior.add_jitter(_OWN_POINTS_JITTER if most_divergence < 0.01 else self._prior_jitter)
 
@@ -352,7 +356,7 @@ def divergence_of_values(strategy: _VariationalStrategy, jitter: float) -> Tenso
         prior, jitter = strategy.prior_distribution, 0.0
     else:
         prior = _prior(strategy.model, strategy.inducing_points, **strategy._options)
-    given, factored = _as_root(*strategy._moments()), factorise(prior.lazy_covariance, jitter)
+    given, factored = _as_root(*strategy._moments()), factorize(prior.lazy_covariance, jitter)
     return cast_like(_unwhitened_divergence(_against_prior(given, prior.loc, factored), factored), given.mean)
 
 

@@ -78,7 +78,7 @@ class _NaturalVariationalDistribution(_VariationalDistribution):
 
     def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
         with torch.no_grad():
-            self._assign(prior_dist.mean, lower_root(prior_dist.lazy_covariance))
+            self._covary_assign(prior_dist.mean, lower_root(prior_dist.lazy_covariance))
             # The noise goes where GPyTorch puts it, so that the same seed gives the same run.
             self.natural_vec.data.add_(self.mean_init_std * torch.randn_like(prior_dist.mean))
 
@@ -104,7 +104,7 @@ class NaturalVariationalDistribution(_NaturalVariationalDistribution):
             ) from None
         return MultivariateNormal(mean, LowerRoot(root))
 
-    def _assign(self, mean: Tensor, root: Tensor) -> None:
+    def _covary_assign(self, mean: Tensor, root: Tensor) -> None:
         factor = linalg.inverted(to_float64(root))
         precision = factor.mT @ factor
         self.natural_vec.data.copy_((precision @ to_float64(mean).unsqueeze(-1)).squeeze(-1))
@@ -123,7 +123,7 @@ class TrilNaturalVariationalDistribution(_NaturalVariationalDistribution):
         mean, root = _Moments.apply(self.natural_vec, self.natural_tril_mat, True)
         return MultivariateNormal(mean, LowerRoot(root))
 
-    def _assign(self, mean: Tensor, root: Tensor) -> None:
+    def _covary_assign(self, mean: Tensor, root: Tensor) -> None:
         factor = linalg.inverted(to_float64(root))
         self.natural_vec.data.copy_((factor.mT @ (factor @ to_float64(mean).unsqueeze(-1))).squeeze(-1))
         self.natural_tril_mat.data.copy_(factor)

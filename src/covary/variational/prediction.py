@@ -25,8 +25,8 @@ class PredictingStrategy(_VariationalStrategy):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._cache = PosteriorCache()
-        self._frozen: Posterior | None = None
+        self._covary_cache = PosteriorCache()
+        self._covary_posterior: Posterior | None = None
 
     @abstractmethod
     def _stores_posterior(self) -> bool:
@@ -47,17 +47,17 @@ class PredictingStrategy(_VariationalStrategy):
     def _predicted(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
         """None if rows influence each other: then Kzz depends on the test points, and nothing can be stored."""
         conditioning = _InducingConditioning(self.model, kwargs, self)
-        if self._frozen is not None and not kwargs:
-            frozen = self._frozen
+        if self._covary_posterior is not None and not kwargs:
+            frozen = self._covary_posterior
             return None if frozen.route is Route.COUPLED else frozen.predict(self.model, conditioning.forward, [x])
-        current = self._cache.get(conditioning)
+        current = self._covary_cache.get(conditioning)
         return None if current.posterior.route is Route.COUPLED else current.predict([x])
 
     def _freeze(self) -> None:
-        self._frozen = _InducingConditioning(self.model, {}, self).condition()
+        self._covary_posterior = _InducingConditioning(self.model, {}, self).condition()
 
     def _clear_cache(self) -> None:
-        self._cache.clear()
+        self._covary_cache.clear()
 
 
 @dataclass

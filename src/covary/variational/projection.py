@@ -71,7 +71,7 @@ class Factored(NamedTuple):
     factor: Tensor
 
 
-def factorise(inducing: Covariance, jitter: float) -> Factored:
+def factorize(inducing: Covariance, jitter: float) -> Factored:
     """In float64 from the kernel's features on: the rounding of float32 entries can exceed the jitter."""
     matrix = assembled(inducing.to(float64_device(inducing.device), torch.float64).add_jitter(jitter))
     return Factored(matrix, linalg.cholesky(matrix))

@@ -34,7 +34,7 @@ class _VariationalStrategy(Module, ABC):
 
     has_fantasy_strategy = False
     _takes_natural_steps = True  # whether the covariance of q(u) is a guide to the curvature in its mean
-    _fitted_jitter: float | None = None  # what `fit` chose in place of the default. State dicts keep it.
+    _covary_fitted_jitter: float | None = None  # what `fit` chose in place of the default. State dicts keep it.
     _options: Mapping[str, Any] = MappingProxyType({})  # the last training call's keywords, on which p(u) may depend
 
     model: Any
@@ -73,7 +73,7 @@ class _VariationalStrategy(Module, ABC):
     def jitter_val(self) -> float:
         if self._jitter_val is not None:
             return self._jitter_val
-        return self._default_jitter() if self._fitted_jitter is None else self._fitted_jitter
+        return self._default_jitter() if self._covary_fitted_jitter is None else self._covary_fitted_jitter
 
     @jitter_val.setter
     def jitter_val(self, value: float | None) -> None:
@@ -90,13 +90,15 @@ class _VariationalStrategy(Module, ABC):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._fitted_jitter is not None:
-            destination[f"{prefix}fitted_jitter"] = torch.tensor(self._fitted_jitter, dtype=torch.float64, device="cpu")
+        if self._covary_fitted_jitter is not None:
+            destination[f"{prefix}fitted_jitter"] = torch.tensor(
+                self._covary_fitted_jitter, dtype=torch.float64, device="cpu"
+            )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         jitter = state_dict.pop(f"{prefix}fitted_jitter", None)
         if jitter is not None or any(key.startswith(prefix) for key in state_dict):
-            self._fitted_jitter = None if jitter is None else float(jitter)
+            self._covary_fitted_jitter = None if jitter is None else float(jitter)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property

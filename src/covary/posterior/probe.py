@@ -28,7 +28,7 @@ _SPACED_ROWS, _ROWS, _CATEGORIES, _COLUMNS = 4, 16, 256, 64
 _ROUNDING = 16  # in units of the last place: the same arithmetic can round otherwise on another number of threads
 
 
-class Witness:
+class ForwardProbe:
     """Some rows of a model's points, and its prior there."""
 
     is_random: bool

@@ -25,7 +25,7 @@ from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.variational.distributions import MeanFieldVariationalDistribution, _VariationalDistribution
 from covary.variational.inducing import UnwhitenedVariationalStrategy, _prior
 from covary.variational.nearest import nearest, nearest_earlier, solved
-from covary.variational.projection import factorise
+from covary.variational.projection import factorize
 from covary.variational.strategy import _VariationalStrategy
 
 _TRAINING_ENTRIES, _PREDICTING_ENTRIES = 2**25, 2**20  # a minibatch in blocks would be evaluated twice
@@ -227,7 +227,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
     def _of_first(self, q: Tensor) -> Tensor:
         """The terms of the first k points, whose neighbours are all the points before them."""
         prior = _prior(self.model, self.inducing_points[..., : self.k, :], **self._options)
-        factor = factorise(prior.lazy_covariance, self.jitter_val).factor
+        factor = factorize(prior.lazy_covariance, self.jitter_val).factor
         pivots = factor.diagonal(dim1=-2, dim2=-1)
         weights = -cast_like((pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1), prior.loc)
         mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)
