@@ -51,7 +51,7 @@ def moved(parts, device):
 
 def objective(model, inputs, y, likelihood):
     if isinstance(model, covary.models.ExactGP):
-        params = [inputs] if likelihood._needs_inputs else []
+        params = [inputs] if likelihood.noise_needs_inputs else []
         return covary.ExactMarginalLogLikelihood(likelihood, model)(model(*inputs), y, *params).sum()
     for strategy in model._strategies():
         strategy._announce(torch.arange(inputs[0].shape[-2], device=y.device))
@@ -91,14 +91,14 @@ def sample(model, inputs, y, likelihood, folder):
     test = queries(inputs)
     latent = model.eval()(*test)
     draws = latent.rsample(torch.Size([2]))
-    observed = likelihood(latent, *([test] if getattr(likelihood, "_needs_inputs", False) else []))
+    observed = likelihood(latent, *([test] if getattr(likelihood, "noise_needs_inputs", False) else []))
     return draws, gradients(draws.sum(), model.parameters()), observed.mean, observed.sample().shape
 
 
 def score(model, inputs, y, likelihood, folder):
     test, found = queries(inputs), []
     if isinstance(model, covary.models.ExactGP):
-        params = [inputs] if likelihood._needs_inputs else []
+        params = [inputs] if likelihood.noise_needs_inputs else []
         value = covary.mlls.LeaveOneOutPseudoLikelihood(likelihood, model)(model(*inputs), y, *params).sum()
         found = [value, gradients(value, model.parameters())]
     normal = model.eval()(*test).add_jitter(0.1)

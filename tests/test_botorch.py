@@ -137,7 +137,7 @@ def sampled():
     theirs, ours = SaasFullyBayesianSingleTaskGP(x, y, outcome_transform=Standardize(1)), SaasSurrogate(x, y)
     draws = {"mean": torch.randn(4), "outputscale": 1 + torch.rand(4), "lengthscale": 0.3 + torch.rand(4, D)}
     theirs.load_mcmc_samples(draws | {"noise": 0.01 + 0.1 * torch.rand(4)})
-    ours.model._load_draws(
+    ours.model._covary_load_draws(
         {
             "mean_module.raw_constant": draws["mean"],
             "covar_module.raw_outputscale": draws["outputscale"].log(),
@@ -494,7 +494,7 @@ def test_an_adapter_follows_a_model_that_loses_its_draws():
 
 def test_draws_before_a_batch_of_the_model_s_own_are_refused():
     gp = StandardSurrogate(*data(2)).model
-    gp._load_draws({"mean_module.raw_constant": torch.randn(2, 2)})
+    gp._covary_load_draws({"mean_module.raw_constant": torch.randn(2, 2)})
     with pytest.raises(ShapeError, match="outputs_in_batch"):
         as_model(gp).posterior(torch.rand(2, 1, D))
     assert as_model(gp, outputs_in_batch=True).posterior(torch.rand(3, 1, D)).mean.shape == (3, 2, 1, 2)
@@ -516,7 +516,7 @@ def test_a_surrogate_takes_counts_and_has_gradients_if_it_was_built_under_infere
 
 def test_a_failed_refit_keeps_the_draws():
     model = SaasSurrogate(*data())
-    model.model._load_draws({"mean_module.raw_constant": torch.randn(3)})
+    model.model._covary_load_draws({"mean_module.raw_constant": torch.randn(3)})
     with pytest.raises(ValueError, match="at least 1"):
         model.fit(thinning=0)
     assert model.batch_shape == (3,)

@@ -299,7 +299,7 @@ def drawn(family):
         copy.deepcopy(plain).initialize(**{name: value[i] for name, value in values.items()}).eval() for i in range(4)
     ]
     model = copy.deepcopy(plain)
-    model._load_draws(values)
+    model._covary_load_draws(values)
     return model.eval(), each, plain
 
 

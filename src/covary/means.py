@@ -64,7 +64,7 @@ class ConstantMean(Mean):
     ) -> None:
         super().__init__()
         self.batch_shape = torch.Size(batch_shape)
-        self._declare("raw_constant", torch.zeros(self.batch_shape))
+        self.register_default_parameter("raw_constant", torch.zeros(self.batch_shape))
         prior = kwargs.pop("prior", None) if constant_prior is None else constant_prior  # the argument's older name
         warn_of_unknown(self, kwargs, _SET_LATER)
         if prior is not None:
@@ -111,9 +111,9 @@ class LinearMean(Mean):
     def __init__(self, input_size: int, batch_shape: Sequence[int] = (), bias: bool = True) -> None:
         super().__init__()
         self.batch_shape = torch.Size(batch_shape)
-        self._declare("weights", torch.randn(*batch_shape, input_size, 1))
+        self.register_default_parameter("weights", torch.randn(*batch_shape, input_size, 1))
         if bias:
-            self._declare("bias", torch.randn(*batch_shape, 1))
+            self.register_default_parameter("bias", torch.randn(*batch_shape, 1))
         else:
             self.register_parameter("bias", None)
 
@@ -150,7 +150,7 @@ class ConstantMeanGrad(Mean):
         super().__init__()
         self.batch_shape = torch.Size(batch_shape)
         warn_of_unknown(self, kwargs, _SET_LATER)
-        self._declare("constant", torch.zeros(*batch_shape, 1))
+        self.register_default_parameter("constant", torch.zeros(*batch_shape, 1))
         if prior is not None:
             self.register_prior("mean_prior", prior, "constant")
 

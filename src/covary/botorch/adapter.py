@@ -226,7 +226,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             given = None if observation_noise is True else observation_noise
             if given is not None and self._sampled and given.dim() == X.dim():
                 given = given.unsqueeze(-3)
-            normal = normal._with(normal.loc, normal.lazy_covariance + self._noise(x, normal, given))
+            normal = normal.with_moments(normal.loc, normal.lazy_covariance + self._noise(x, normal, given))
         transform, chosen = self._modules.get("outcome_transform"), self._outputs_at(output_indices)
         layout = self._layout
         if chosen is not None:
@@ -270,7 +270,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             )
         if isinstance(likelihood, FixedNoiseGaussianLikelihood):
             return Diagonal(likelihood.noise.mean(-1, keepdim=True) + zeros)
-        return likelihood(like._with(like.loc, Diagonal(zeros), Origin(False)), x).lazy_covariance
+        return likelihood(like.with_moments(like.loc, Diagonal(zeros), Origin(False)), x).lazy_covariance
 
     # Conditioning.
 

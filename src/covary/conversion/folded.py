@@ -81,7 +81,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
         self.register_buffer("known", known, persistent=False)
 
     @property
-    def _needs_inputs(self) -> bool:
+    def noise_needs_inputs(self) -> bool:
         return any(table is not None and table.column is not None for table in (self.scale, self.usual))
 
     def variances(self, x: Tensor | None) -> Tensor:
@@ -94,7 +94,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
             noise = self.usual(x) @ self.noise_covar.noise.unsqueeze(-1)
         return self.scale(x).square() * noise
 
-    def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
+    def noise_covariance_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
         x = (params[0][0] if isinstance(params[0], tuple | list) else params[0]) if params else None
         mean = function_dist.mean if self.outputs > 1 else function_dist.loc.unsqueeze(-1)
         if kwargs.get("noise") is not None:
@@ -106,7 +106,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
             variances = self.variances(self.tasks.for_each(points))
         else:
             variances = self.variances(x if x is None else as_points(x))
-            if self.outputs > 1 and not self._needs_inputs:  # which keeps the outputs apart for the solver
+            if self.outputs > 1 and not self.noise_needs_inputs:  # which keeps the outputs apart for the solver
                 return Kronecker(
                     Identity(variances.new_ones(mean.shape[-2])), DiagonalTaskBlock.of(variances.squeeze(-2))
                 )
@@ -207,7 +207,7 @@ class ScaledMultitaskGP(ScaledGP):
             return predict(*inputs)
         flat, count = predict(self.tasks.for_each(as_points(inputs[0]))), static_shape(self.tasks.numbers)[0]
         result = MultitaskMultivariateNormal(flat.loc.reshape(*flat.loc.shape[:-1], -1, count), flat.lazy_covariance)
-        return result._with(result.loc, result.lazy_covariance, flat.origin)
+        return result.with_moments(result.loc, result.lazy_covariance, flat.origin)
 
 
 class ScaledLikelihoodList(LikelihoodList):
@@ -219,7 +219,7 @@ class ScaledLikelihoodList(LikelihoodList):
         joint, x = args[0].as_interleaved(), as_points(args[1]) if args[1:] else None
         members: Any = self.likelihoods
         noise = torch.cat([each.variances(x).expand_as(joint.mean[..., :1]) for each in members], -1)
-        return joint._with(joint.loc, joint.lazy_covariance + Diagonal(noise.flatten(-2)))
+        return joint.with_moments(joint.loc, joint.lazy_covariance + Diagonal(noise.flatten(-2)))
 
 
 class ScaledList(IndependentModelList):

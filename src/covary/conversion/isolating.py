@@ -137,7 +137,7 @@ def _read_by(code: Any) -> Iterable[Any]:
         members = {} if is_innocent(code) else vars(code)
         # Of the dunder members, only the methods that run after construction count.
         special = {name for name in members if name.startswith("__") and not callable(members[name])}
-        special |= {"__init__", "_abc_impl", "_converted_with", "_rebuilt_from", "_uncalled"}
+        special |= {"__init__", "_abc_impl", "_converted_with", "_rebuilt_from", "_covary_uncalled"}
         return [*code.__bases__, *(members[name] for name in members.keys() - special)]
     if not isinstance(code, FunctionType):
         return [part for part in referred_to(code) if part is not None]

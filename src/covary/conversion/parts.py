@@ -28,8 +28,8 @@ class PositiveIndexKernel(IndexKernel):
     def __init__(self, num_tasks: int, target_task_index: int = 0, unit_scale_for_target: bool = True, **kwargs: Any):
         Kernel.__init__(self, **kwargs)
         self.target_task_index, self.unit_scale_for_target = target_task_index, unit_scale_for_target
-        self._declare_positive("var", (*self._batch_shape, num_tasks))
-        self._declare_positive("covar_factor", (*self._batch_shape, num_tasks, num_tasks))
+        self.register_constrained_parameter("var", (*self._batch_shape, num_tasks))
+        self.register_constrained_parameter("covar_factor", (*self._batch_shape, num_tasks, num_tasks))
 
     def _unit(self) -> Tensor:
         variances = self.covar_factor.square().sum(-1) + self.var
@@ -48,8 +48,8 @@ class PositiveIndexKernel(IndexKernel):
         rows, columns = torch.tril_indices(matrix.shape[-1], matrix.shape[-1], -1, device=matrix.device)
         return matrix[..., rows, columns] / (deviations[..., rows] * deviations[..., columns])
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return super()._expression(left, right, params) * self._unit()
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return super().build_covariance(left, right, params) * self._unit()
 
 
 class BetaPrior(Prior, torch.distributions.Beta):

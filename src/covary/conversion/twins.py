@@ -196,7 +196,7 @@ class Translator(Rebinder):
                 store = twin._buffers if name in twin._buffers else own
                 store[name] = self(value)
         if isinstance(twin, Module):
-            twin._defaults, twin._priors = {}, {}  # `fit` starts from these values, whatever they are
+            twin._covary_defaults, twin._priors = {}, {}  # `fit` starts from these values, whatever they are
             for name, term in vars(source).get("_added_loss_terms", {}).items():
                 twin._added_loss_terms[name] = self.loss_term(term)
 

@@ -128,7 +128,7 @@ class Member(torch.nn.Module):
             with settings.restored(inside):
                 for module in root.modules():
                     if isinstance(module, Module):
-                        module._fold_constraints()
+                        module._covary_freeze()
         for module in reversed(modules):  # an inner GP may be part of an outer one's prior or noise
             if (
                 isinstance(module, ExactGP) and module._covary_frozen_options is None

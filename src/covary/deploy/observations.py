@@ -41,7 +41,7 @@ class Nodes:
         if self._by_quadrature(latent):
             points = _RULE._nodes(latent)
         else:
-            points = type(self.likelihood)._function_samples(self.likelihood, latent, [_SAMPLES], fixed=True)
+            points = type(self.likelihood)._covary_function_samples(self.likelihood, latent, [_SAMPLES], fixed=True)
         while points.dim() <= self.likelihood._rank():  # a batch that only the parameters have
             points = points.unsqueeze(1)
         return points
@@ -62,7 +62,7 @@ class Nodes:
         if any(is_overridden(self.likelihood, name) for name in ("marginal", "_draw_likelihood_samples")):
             return False
         # Quadrature moves all function values together, which is right only if no observation depends on two.
-        return self.likelihood._elementwise or latent.mean.dim() == 1
+        return self.likelihood._covary_elementwise or latent.mean.dim() == 1
 
 
 def has_size(found: int, size: int) -> bool:
@@ -89,18 +89,18 @@ def with_nodes(likelihood: Any) -> Any:
     elif isinstance(twin, DeepLikelihood):
         twin.base_likelihood = with_nodes(twin.base_likelihood)
     else:
-        twin._function_samples = Nodes(likelihood)
+        twin._covary_function_samples = Nodes(likelihood)
     return twin
 
 
 def nodes_of(likelihood: Likelihood | None) -> Nodes | None:
-    found = getattr(innermost(likelihood), "_function_samples", None)
+    found = getattr(innermost(likelihood), "_covary_function_samples", None)
     return found if isinstance(found, Nodes) else None
 
 
 def at_test_points(latent: MultivariateNormal) -> MultivariateNormal:
     """Marked so that no likelihood adds the known noise of the training points."""
-    return latent._with(latent.loc, latent.lazy_covariance, Origin(at_training_inputs=False))
+    return latent.with_moments(latent.loc, latent.lazy_covariance, Origin(at_training_inputs=False))
 
 
 def with_moments(given: Any) -> Any:

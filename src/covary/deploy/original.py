@@ -47,7 +47,7 @@ class Original:
         )
         for part in parts.modules():
             if isinstance(part, Likelihood):
-                part._frozen = True
+                part._covary_frozen = True
         self.model, self.likelihood, self.head, self.outputs = parts[0], with_nodes(parts[1]), parts[2], outputs
 
     def __call__(self, *points: Tensor) -> Sequence[Tensor]:

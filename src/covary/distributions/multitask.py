@@ -99,10 +99,10 @@ class MultitaskMultivariateNormal(MultivariateNormal):
             return flat.reshape(*batch, size // self.outputs_per_point, self.outputs_per_point)
         return flat.reshape(*batch, self.outputs_per_point, size // self.outputs_per_point).transpose(-1, -2)
 
-    def _with(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
-        other = super()._with(loc, covariance, origin)
+    def with_moments(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
+        other = super().with_moments(loc, covariance, origin)
         twin = self._twin if loc is self.loc and covariance is self.lazy_covariance else None
-        other._twin = None if twin is None else twin._with(twin.loc, twin.lazy_covariance, origin)
+        other._twin = None if twin is None else twin.with_moments(twin.loc, twin.lazy_covariance, origin)
         return other
 
     def in_other_layout(self) -> Self:
@@ -114,7 +114,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
             - 1
         )
         order = (order.transpose(0, 1) if self._interleaved else order).flatten()
-        other = self._with(self.loc[..., order], self.lazy_covariance._take(order, order))
+        other = self.with_moments(self.loc[..., order], self.lazy_covariance._take(order, order))
         other._interleaved, other._twin = not self._interleaved, self if self._interleaved else None
         return other
 

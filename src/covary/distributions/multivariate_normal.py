@@ -69,7 +69,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         self.lazy_covariance = covariance
         self.origin = Origin()
 
-    def _with(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
+    def with_moments(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
         """A distribution of the same kind with other moments."""
         other = object.__new__(type(self))
         for name, value in self.__dict__.items():
@@ -212,7 +212,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @keeps_recomputation
     def expand(self, batch_size: Sequence[int], _instance: Any = None) -> Self:
-        return self._with(self.loc.expand(*batch_size, -1), self.lazy_covariance)
+        return self.with_moments(self.loc.expand(*batch_size, -1), self.lazy_covariance)
 
     @keeps_recomputation
     def unsqueeze(self, dim: int) -> Self:
@@ -220,7 +220,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         dims = self.loc.dim()
         if not -dims <= dim < dims:
             raise IndexError(f"Dimension {dim} is out of range for the batch shape {tuple(self.batch_shape)}.")
-        return self._with(self.loc.unsqueeze(dim % dims), self.lazy_covariance_matrix.unsqueeze(dim % dims))
+        return self.with_moments(self.loc.unsqueeze(dim % dims), self.lazy_covariance_matrix.unsqueeze(dim % dims))
 
     @keeps_recomputation
     def __getitem__(self, idx: Any) -> Any:
@@ -240,7 +240,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             part = as_covariance(entries * (member == member.mT))
         whole = isinstance(points, slice) and points == slice(None)
         at_training_inputs = self.origin.at_training_inputs
-        return self._with(
+        return self.with_moments(
             loc,
             part,
             self.origin._replace(at_training_inputs=at_training_inputs if whole else at_training_inputs and None),
@@ -250,14 +250,14 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @keeps_recomputation
     def add_jitter(self, noise: float = 1e-4) -> Self:
-        return self._with(self.loc, self.lazy_covariance.add_jitter(noise))
+        return self.with_moments(self.loc, self.lazy_covariance.add_jitter(noise))
 
     @keeps_recomputation
     def __add__(self, other: MultivariateNormal | Tensor | float) -> Self:
         """The sum with a constant, or with an independent normal."""
         if isinstance(other, MultivariateNormal):
-            return self._with(self.loc + other.loc, self.lazy_covariance + other.lazy_covariance)
-        return self._with(self.loc + other, self.lazy_covariance)
+            return self.with_moments(self.loc + other.loc, self.lazy_covariance + other.lazy_covariance)
+        return self.with_moments(self.loc + other, self.lazy_covariance)
 
     __radd__ = __add__
 
@@ -267,9 +267,9 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         if not isinstance(other, Tensor | int | float):
             return NotImplemented
         if not isinstance(other, Tensor) or other.dim() == 0:
-            return self._with(self.loc * other, self.lazy_covariance * other**2)
+            return self.with_moments(self.loc * other, self.lazy_covariance * other**2)
         scale = other.expand(*other.shape[:-1], self.loc.shape[-1]).unsqueeze(-1)
-        return self._with(self.loc * other, self.lazy_covariance * Root(scale))
+        return self.with_moments(self.loc * other, self.lazy_covariance * Root(scale))
 
     __rmul__ = __mul__
 

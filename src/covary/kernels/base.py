@@ -61,8 +61,8 @@ class Kernel(Module):
     """``[*batch, 1, d or 1]``, or None for a kernel without one."""
 
     active_dims: Tensor | None
-    _lazy_forward: ClassVar[bool] = False  # whether forward returns a lazy matrix, as it does in GPyTorch
-    _watcher: Callable[[Kernel, Tensor], None] | None = None  # lets `fit` see the features that reach a kernel
+    _covary_lazy_forward: ClassVar[bool] = False  # whether forward returns a lazy matrix, as it does in GPyTorch
+    _covary_watcher: Callable[[Kernel, Tensor], None] | None = None  # lets `fit` see the features that reach a kernel
 
     def __init__(
         self,
@@ -90,7 +90,9 @@ class Kernel(Module):
             "active_dims", None if active_dims is None else torch.as_tensor(active_dims).long().clone()
         )
         if self.has_lengthscale:
-            self._declare_positive("lengthscale", self._per_feature(), lengthscale_prior, lengthscale_constraint)
+            self.register_constrained_parameter(
+                "lengthscale", self._per_feature(), lengthscale_prior, lengthscale_constraint
+            )
 
     def _per_feature(self) -> tuple[int, ...]:
         return *self._batch_shape, 1, self.ard_num_dims or 1
@@ -167,8 +169,8 @@ class Kernel(Module):
 
     def _covary_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         """The expression over selected features. What a subclass overrides has the last word."""
-        if self._watcher is not None:
-            self._watcher(self, left)
+        if self._covary_watcher is not None:
+            self._covary_watcher(self, left)
         if "prediction_strategy" in self.__dict__ or hasattr(type(self), "prediction_strategy"):
             refuse_overrides(self, ["prediction_strategy"], "Remove it, and choose how to predict with solver=.")
         if not has_hooks(self):
@@ -179,23 +181,23 @@ class Kernel(Module):
     def _unhooked(self, left: Tensor, right: Tensor | None = None, /, **params: Any) -> Covariance:
         if is_overridden(self, "forward"):
             return self._deferred_call(left, right, params)
-        refuse_overrides(self, self._uncalled, _OVERRIDE_FORWARD)
+        refuse_overrides(self, self._covary_uncalled, _OVERRIDE_FORWARD)
         if type(self).forward is not Kernel.forward or is_overridden(self, "covar_dist"):
             return self._deferred_call(left, right, params)
-        return self._expression(left, right, params)
+        return self.build_covariance(left, right, params)
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         """What a built-in kernel defines instead of ``forward``."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(x1, x2, diag=False, **params).")
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Any:
-        refuse_overrides(self, self._uncalled, _OVERRIDE_FORWARD)
+        refuse_overrides(self, self._covary_uncalled, _OVERRIDE_FORWARD)
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
-        covariance = _passing(params, self._expression, x1, None if x2 is x1 else x2, params)
-        return covariance.diagonal() if diag else covariance if self._lazy_forward else covariance.to_dense()
+        covariance = _passing(params, self.build_covariance, x1, None if x2 is x1 else x2, params)
+        return covariance.diagonal() if diag else covariance if self._covary_lazy_forward else covariance.to_dense()
 
     def _finished(self, leaf: Pairwise, params: dict[str, Any]) -> Covariance:
         """A built-in kernel's leaf, checked, and split into one matrix for each feature if that was asked for."""
@@ -263,7 +265,7 @@ class Kernel(Module):
         shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
         return self._rebatched(torch.arange(self.batch_shape.numel()).view(self.batch_shape).expand(shape))
 
-    def _batched_tensors(self) -> list[Tensor]:
+    def _covary_batched_tensors(self) -> list[Tensor]:
         """Its own tensors that start with its batch dimensions."""
         return list(self.parameters(recurse=False))
 
@@ -272,7 +274,7 @@ class Kernel(Module):
         result, whole = copy.deepcopy(self), self.batch_shape
         family: list[Kernel] = [result, *result.sub_kernels()]
         for kernel in family:
-            for parameter in kernel._batched_tensors():
+            for parameter in kernel._covary_batched_tensors():
                 tail = parameter.shape[len(kernel._batch_shape) :]
                 parameter.data = (
                     parameter.data.expand((*whole, *tail)).reshape(-1, *tail)[members.to(parameter.device)].clone()

@@ -44,7 +44,7 @@ class ScaleKernel(Kernel):
         super().__init__(**kwargs)
         self.base_kernel = base_kernel
         self._batch_shape = self.batch_shape
-        self._declare_positive("outputscale", self._batch_shape, outputscale_prior, outputscale_constraint)
+        self.register_constrained_parameter("outputscale", self._batch_shape, outputscale_prior, outputscale_constraint)
 
     @property
     def is_stationary(self) -> bool:
@@ -53,7 +53,7 @@ class ScaleKernel(Kernel):
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
         return self.base_kernel.num_outputs_per_input(x1, x2)
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         scale = self.outputscale[..., None, None]
         require_one_device({"the inputs": left, "the kernel's parameters": scale})
         scale = scale.unsqueeze(-1) if params.get("last_dim_is_batch") else scale
@@ -62,7 +62,7 @@ class ScaleKernel(Kernel):
 
 
 class _Combination(Kernel):
-    _lazy_forward = True
+    _covary_lazy_forward = True
     _node: ClassVar[type[Sum | Product]]
 
     def __init__(self, *kernels: Kernel) -> None:
@@ -91,7 +91,7 @@ class _Combination(Kernel):
         first = next(self._parts())
         return first.num_outputs_per_input(first._selected(x1), first._selected(x2))
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return self._node.of(*[as_covariance(kernel(left, right, **params)) for kernel in self._parts()])
 
 
@@ -100,10 +100,10 @@ class AdditiveKernel(_Combination):
 
     _node = Sum
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if has_derivatives(self):
             require_same_derivatives(list(self._parts()), feature_count(left))
-        return super()._expression(left, right, params)
+        return super().build_covariance(left, right, params)
 
 
 class ProductKernel(_Combination):
@@ -111,10 +111,10 @@ class ProductKernel(_Combination):
 
     _node = Product
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         parts = list(self._parts())
         if len(parts) < 2 or not has_derivatives(self):
-            return super()._expression(left, right, params)
+            return super().build_covariance(left, right, params)
         return ProductRule(parts, common_order(parts, feature_count(left)), self.training).lazy_covariance(
             left, right, params
         )

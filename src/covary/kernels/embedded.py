@@ -45,8 +45,8 @@ class ArcKernel(Joint):
     ) -> None:
         super().__init__(**kwargs)
         self.delta_func = torch.ones_like if delta_func is None else delta_func
-        self._declare_positive("angle", self._per_feature(), angle_prior, Interval(0.1, 0.9))
-        self._declare_positive("radius", self._per_feature(), radius_prior)
+        self.register_constrained_parameter("angle", self._per_feature(), angle_prior, Interval(0.1, 0.9))
+        self.register_constrained_parameter("radius", self._per_feature(), radius_prior)
         self.base_kernel = base_kernel
         if base_kernel.has_lengthscale:
             base_kernel.initialize(lengthscale=1).get_parameter("raw_lengthscale").requires_grad_(False)
@@ -92,11 +92,11 @@ class CylindricalKernel(Joint):
         super().__init__(**kwargs)
         self.num_angular_weights, self.radial_base_kernel, self.eps = num_angular_weights, radial_base_kernel, eps
         batch = self._batch_shape = self.batch_shape
-        self._declare_positive(
+        self.register_constrained_parameter(
             "angular_weights", (*batch, num_angular_weights), angular_weights_prior, angular_weights_constraint
         )
-        self._declare_positive("alpha", (*batch, 1), alpha_prior, alpha_constraint)
-        self._declare_positive("beta", (*batch, 1), beta_prior, beta_constraint)
+        self.register_constrained_parameter("alpha", (*batch, 1), alpha_prior, alpha_constraint)
+        self.register_constrained_parameter("beta", (*batch, 1), beta_prior, beta_constraint)
 
     def kuma(self, x: Tensor) -> Tensor:
         """The Kumaraswamy distribution function of radii ``[..., n, 1]``."""
@@ -131,7 +131,7 @@ class SpectralDeltaKernel(Joint):
     """``k = mean_s cos(2 pi Z_s . (x - x') / lengthscale)``, with frequencies ``Z [*batch, num_deltas, num_dims]``."""
 
     has_lengthscale = True
-    _lazy_forward = True
+    _covary_lazy_forward = True
     Z = Constrained()
 
     def __init__(
@@ -144,7 +144,7 @@ class SpectralDeltaKernel(Joint):
     ) -> None:
         super().__init__(batch_shape=batch_shape, **kwargs)
         self.num_dims, self.num_deltas = num_dims, num_deltas
-        self._declare("raw_Z", torch.rand(*self._batch_shape, num_deltas, num_dims))
+        self.register_default_parameter("raw_Z", torch.rand(*self._batch_shape, num_deltas, num_dims))
         self.register_constraint("raw_Z", Positive() if Z_constraint is None else Z_constraint)
 
     def _waves(self, x: Tensor) -> Tensor:

@@ -40,8 +40,8 @@ class HammingIMQKernel(Joint):
     ) -> None:
         super().__init__(batch_shape=batch_shape, **kwargs)
         self.vocab_size = vocab_size
-        self._declare_positive("alpha", (*batch_shape, 1), alpha_prior, alpha_constraint)
-        self._declare_positive("beta", (*batch_shape, 1), beta_prior, beta_constraint)
+        self.register_constrained_parameter("alpha", (*batch_shape, 1), alpha_prior, alpha_constraint)
+        self.register_constrained_parameter("beta", (*batch_shape, 1), beta_prior, beta_constraint)
 
     def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         length, rest = divmod(feature_count(left), self.vocab_size)

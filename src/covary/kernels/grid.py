@@ -119,7 +119,7 @@ class GridKernel(Kernel):
     """
 
     is_stationary = True
-    _lazy_forward = True
+    _covary_lazy_forward = True
     full_grid: Tensor
 
     def __init__(
@@ -161,7 +161,7 @@ class GridKernel(Kernel):
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
         return self.base_kernel.num_outputs_per_input(x1, x2)
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if params.get("last_dim_is_batch") or self.num_dims == 1:
             return as_covariance(self.base_kernel(left, right, **params))
         each = as_covariance(self.base_kernel(left, right, **params, last_dim_is_batch=True))
@@ -216,8 +216,8 @@ class GridInterpolationKernel(GridKernel):
     def grid_sizes(self) -> list[int]:
         return [len(axis) for axis in self.grid]
 
-    def _fold_constraints(self) -> None:
-        super()._fold_constraints()
+    def _covary_freeze(self) -> None:
+        super()._covary_freeze()
         self._frozen = True
 
     def _lay(self, sides: Sequence[Tensor]) -> None:
@@ -243,13 +243,15 @@ class GridInterpolationKernel(GridKernel):
                 same = all(bool((before == now).all()) for before, now in zip(old, self.grid, strict=True))
                 moved[id(self)] = moved.get(id(self), False) or not same
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         params = dict(params)
         split, sides = params.pop("last_dim_is_batch", False), [left] if right is None else [left, right]
         if split and self.num_dims != 1:
             raise ShapeError(f"To be applied to each feature alone, the grid needs num_dims=1, not {self.num_dims}.")
         sides = [_by_feature(side) for side in sides] if split else sides
-        if self._watcher is not None:  # the base is only ever given lags, which would hide the data's scale from `fit`
+        if (
+            self._covary_watcher is not None
+        ):  # the base is only ever given lags, which would hide the data's scale from `fit`
             self.base_kernel(sides[0].flatten(0, -2), diag=True, **params)
         if self.grid_is_dynamic and not in_fake_mode():
             self._lay(sides)

@@ -21,7 +21,7 @@ class Joint(Kernel):
             "Make one kernel for each group of features with active_dims, and add or multiply them."
         )
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if params.get("last_dim_is_batch"):
             raise self._not_by_feature()
         require_one_device({"the inputs": left, "the kernel's parameters": next(self.parameters(), left)})

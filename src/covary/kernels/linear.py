@@ -22,7 +22,7 @@ class LinearKernel(Kernel):
     """``k = sum_d variance_d x_d x'_d``, with ``variance [*batch, 1, d or 1]``."""
 
     variance = Constrained()
-    _lazy_forward = True
+    _covary_lazy_forward = True
 
     def __init__(
         self,
@@ -32,9 +32,9 @@ class LinearKernel(Kernel):
         **kwargs: Any,
     ) -> None:
         super().__init__(ard_num_dims=ard_num_dims, **kwargs)
-        self._declare_positive("variance", self._per_feature(), variance_prior, variance_constraint)
+        self.register_constrained_parameter("variance", self._per_feature(), variance_prior, variance_constraint)
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return self._finished(Formula(Pairs.inner, left, right, self.variance), params)
 
 
@@ -48,9 +48,9 @@ class PolynomialKernel(Kernel):
     ) -> None:
         super().__init__(**kwargs)
         self.power = power.item() if isinstance(power, Tensor) else power
-        self._declare_positive("offset", (*self._batch_shape, 1), offset_prior, offset_constraint)
+        self.register_constrained_parameter("offset", (*self._batch_shape, 1), offset_prior, offset_constraint)
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return self._finished(Formula(partial(_polynomial, self.power), left, right, self.offset.unsqueeze(-1)), params)
 
 
@@ -71,9 +71,9 @@ class ConstantKernel(Kernel):
         active_dims: Sequence[int] | None = None,
     ) -> None:
         super().__init__(batch_shape=batch_shape, active_dims=active_dims)
-        self._declare_positive("constant", (*self._batch_shape, 1), constant_prior, constant_constraint)
+        self.register_constrained_parameter("constant", (*self._batch_shape, 1), constant_prior, constant_constraint)
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return self._finished(Formula(_constant, left, right, self.constant.unsqueeze(-1)), params)
 
 
@@ -104,8 +104,8 @@ class IndexKernel(Kernel):
         if rank > num_tasks:
             raise RuntimeError(f"The rank, {rank}, cannot exceed the number of tasks, {num_tasks}.")
         super().__init__(**kwargs)
-        self._declare("covar_factor", torch.randn(*self._batch_shape, num_tasks, rank))
-        self._declare("raw_var", torch.randn(*self._batch_shape, num_tasks))
+        self.register_default_parameter("covar_factor", torch.randn(*self._batch_shape, num_tasks, rank))
+        self.register_default_parameter("raw_var", torch.randn(*self._batch_shape, num_tasks))
         if prior is not None:
             self.register_prior("IndexKernelPrior", prior, _task_covariance)
         self.register_constraint("raw_var", Positive() if var_constraint is None else var_constraint)
@@ -119,7 +119,7 @@ class IndexKernel(Kernel):
         own = is_overridden(self, "_eval_covar_matrix")
         return (Root(self.covar_factor).add_diagonal(self.var) if own else as_covariance(self.covar_matrix)).to_dense()
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         matrix = self._looked_up(left, right)
         return matrix.unsqueeze(-3) if params.get("last_dim_is_batch") else matrix
 

@@ -42,14 +42,14 @@ class InducingPointKernel(Kernel):
         active_dims: The columns of the input that the kernel sees. The inducing points have only those.
     """
 
-    _lazy_forward = True
+    _covary_lazy_forward = True
     _approximates = True  # False in the copy from which the trace term reads K
 
     def __init__(
         self, base_kernel: Kernel, inducing_points: Tensor, likelihood: Any, active_dims: tuple[int, ...] | None = None
     ) -> None:
         super().__init__(active_dims=active_dims)
-        if not hasattr(likelihood, "_noise_for"):
+        if not hasattr(likelihood, "noise_covariance_for"):
             raise TypeError(f"InducingPointKernel needs a Gaussian likelihood, not {type(likelihood).__name__}.")
         points = as_points(inducing_points).detach().clone()
         if not points.shape[-2]:
@@ -71,14 +71,14 @@ class InducingPointKernel(Kernel):
             self.update_added_loss_term(_TERM, None)  # it belongs to the last training step
         return self
 
-    def _fold_constraints(self) -> None:
-        super()._fold_constraints()
+    def _covary_freeze(self) -> None:
+        super()._covary_freeze()
         self._frozen_correction = self._corrects()
 
     def _corrects(self) -> bool:
         return settings.sgpr_diagonal_correction.on() if self._frozen_correction is None else self._frozen_correction
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if not self._approximates:
             return as_covariance(self.base_kernel(left, right, **params))
         # A prediction is read later, and must not change if the points do in between.
@@ -137,7 +137,7 @@ class RFFKernel(Kernel):
     """
 
     has_lengthscale = True
-    _lazy_forward = True
+    _covary_lazy_forward = True
     randn_weights: Tensor
 
     def __init__(self, num_samples: int, num_dims: int | None = None, **kwargs: Any) -> None:
@@ -159,10 +159,10 @@ class RFFKernel(Kernel):
             self.register_buffer("randn_weights", self.lengthscale.new_zeros(*saved.shape[:-1], self.num_samples))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _batched_tensors(self) -> list[Tensor]:
-        return [*super()._batched_tensors(), *([self.randn_weights] if "randn_weights" in self._buffers else [])]
+    def _covary_batched_tensors(self) -> list[Tensor]:
+        return [*super()._covary_batched_tensors(), *([self.randn_weights] if "randn_weights" in self._buffers else [])]
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if "randn_weights" not in self._buffers:
             self._draw(feature_count(left))
         drawn = static_shape(self.randn_weights)[-2]

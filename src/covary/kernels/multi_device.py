@@ -13,7 +13,7 @@ from covary.kernels.base import Kernel
 class MultiDeviceKernel(Kernel):
     """``base_kernel`` itself, evaluated on the device that holds the model. The other arguments have no effect."""
 
-    _lazy_forward = True
+    _covary_lazy_forward = True
 
     def __init__(
         self,
@@ -38,5 +38,5 @@ class MultiDeviceKernel(Kernel):
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
         return self.module.num_outputs_per_input(x1, x2)
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return as_covariance(self.module(left, right, **params))

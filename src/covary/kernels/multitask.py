@@ -19,7 +19,7 @@ class MultitaskKernel(Kernel):
     It is ``[..., n t, m t]``, and row ``i * t + a`` is task a at point i. ``rank`` is that of B, less its diagonal.
     """
 
-    _lazy_forward = True
+    _covary_lazy_forward = True
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class MultitaskKernel(Kernel):
         data = self.data_covar_module
         return self.num_tasks * data.num_outputs_per_input(data._selected(x1), data._selected(x2))
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if params.get("last_dim_is_batch"):
             raise RuntimeError("MultitaskKernel does not take last_dim_is_batch.")
         points = as_covariance(self.data_covar_module(left, right, **params))
@@ -50,7 +50,7 @@ class LCMKernel(Kernel):
     Each term is a `MultitaskKernel` in ``covar_module_list``. ``rank`` is that of every B, or of each.
     """
 
-    _lazy_forward = True
+    _covary_lazy_forward = True
 
     def __init__(
         self,
@@ -74,5 +74,5 @@ class LCMKernel(Kernel):
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return self.covar_module_list[0].num_outputs_per_input(x1, x2)  # type: ignore[operator]
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return Sum.of(*[kernel(left, right, **params) for kernel in self.covar_module_list])

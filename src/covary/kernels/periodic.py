@@ -36,9 +36,11 @@ class PeriodicKernel(Kernel):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._declare_positive("period_length", self._per_feature(), period_length_prior, period_length_constraint)
+        self.register_constrained_parameter(
+            "period_length", self._per_feature(), period_length_prior, period_length_constraint
+        )
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return self._finished(Formula(_periodic, left, right, self.period_length, self.lengthscale), params)
 
 
@@ -61,7 +63,7 @@ class CosineKernel(Stationary):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._declare_positive(
+        self.register_constrained_parameter(
             "period_length", (*self._batch_shape, 1, 1), period_length_prior, period_length_constraint
         )
 
@@ -107,15 +109,17 @@ class SpectralMixtureKernel(Kernel):
         super().__init__(ard_num_dims=ard_num_dims, batch_shape=batch_shape, **kwargs)
         self.num_mixtures = num_mixtures
         mixtures = (*batch_shape, num_mixtures)
-        self._declare_positive("mixture_weights", mixtures, mixture_weights_prior, mixture_weights_constraint)
-        self._declare_positive(
+        self.register_constrained_parameter(
+            "mixture_weights", mixtures, mixture_weights_prior, mixture_weights_constraint
+        )
+        self.register_constrained_parameter(
             "mixture_means", (*mixtures, 1, ard_num_dims), mixture_means_prior, mixture_means_constraint
         )
-        self._declare_positive(
+        self.register_constrained_parameter(
             "mixture_scales", (*mixtures, 1, ard_num_dims), mixture_scales_prior, mixture_scales_constraint
         )
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         self._require_features(left, self.ard_num_dims)
         mixture = self.mixture_weights.unsqueeze(-1), self.mixture_means.squeeze(-2), self.mixture_scales.squeeze(-2)
         return self._finished(Formula(_spectral_mixture, left, right, *mixture), params)

@@ -31,7 +31,7 @@ class Stationary(Kernel):
         """The lengthscale, and any further ``[*batch, 1, 1]`` arguments of the profile."""
         return (self.lengthscale,)
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         profile = self._profile(1 if params.get("last_dim_is_batch") else feature_count(left))
         if is_overridden(self, "covar_dist"):
             # A subclass measures distances in its own way: along great circles, say.
@@ -135,7 +135,7 @@ class RQKernel(Stationary):
     def __init__(self, alpha_constraint: Interval | None = None, **kwargs: Any) -> None:
         prior = kwargs.pop("alpha_prior", None)
         super().__init__(**kwargs)
-        self._declare_positive("alpha", (*self._batch_shape, 1), prior, alpha_constraint)
+        self.register_constrained_parameter("alpha", (*self._batch_shape, 1), prior, alpha_constraint)
 
     def _profile(self, dimensions: int) -> Profile:
         return Profile(_rational_quadratic)

@@ -39,7 +39,7 @@ class _ByFeature(Joint):
 class AdditiveStructureKernel(_ByFeature):
     """``k = sum_d base_kernel(x_d, x'_d)``."""
 
-    _lazy_forward = True
+    _covary_lazy_forward = True
 
     def _combined(self, each: Covariance) -> Covariance:
         return each.sum(-3)
@@ -48,7 +48,7 @@ class AdditiveStructureKernel(_ByFeature):
 class ProductStructureKernel(_ByFeature):
     """``k = prod_d base_kernel(x_d, x'_d)``."""
 
-    _lazy_forward = True
+    _covary_lazy_forward = True
 
     def _combined(self, each: Covariance) -> Covariance:
         return each.prod(-3)
@@ -76,7 +76,7 @@ class NewtonGirardAdditiveKernel(_ByFeature):
         if self.max_degree < 1:
             raise ValueError(f"num_dims and max_degree must be at least 1, not {num_dims} and {max_degree}.")
         self._batch_shape = self.batch_shape
-        self._declare_positive("outputscale", (*self._batch_shape, self.max_degree))
+        self.register_constrained_parameter("outputscale", (*self._batch_shape, self.max_degree))
         self.initialize(outputscale=1 / self.max_degree)
 
     @property

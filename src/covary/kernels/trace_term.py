@@ -123,7 +123,9 @@ def bind_trace_terms(
 def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], options: dict[str, Any]) -> Covariance:
     """What the likelihood adds to a function that has no variance."""
     points = latent.loc.unsqueeze(-1)
-    marginal = likelihood(latent._with(latent.loc, Zero(points)), *params, **options).as_interleaved().lazy_covariance
+    marginal = (
+        likelihood(latent.with_moments(latent.loc, Zero(points)), *params, **options).as_interleaved().lazy_covariance
+    )
     # The floor under known noise follows the function's variance.
     return likelihood._floored(Sum(*Sum.of(marginal)._evaluated_parts()), latent.lazy_covariance.diagonal)
 

@@ -29,9 +29,9 @@ class Likelihood(Module, PyroSites):
 
     has_analytic_marginal = False
 
-    _elementwise: ClassVar[bool] = False  # whether an observation depends on one function value only
+    _covary_elementwise: ClassVar[bool] = False  # whether an observation depends on one function value only
     _typical_target: ClassVar[float] = 0.0  # stands in when every target is missing
-    _frozen = False
+    _covary_frozen = False
 
     def __init__(self, max_plate_nesting: int = 1) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Likelihood(Module, PyroSites):
         both = isinstance(result, MultivariateNormal) and isinstance(input, MultivariateNormal)
         # A distribution that an override built afresh must still go to the model's solver.
         if both and result.origin is not input.origin and result.origin == Origin():
-            return result._with(result.loc, result.lazy_covariance, input.origin)
+            return result.with_moments(result.loc, result.lazy_covariance, input.origin)
         return result
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
@@ -81,7 +81,7 @@ class Likelihood(Module, PyroSites):
             )
         return copy.deepcopy(self)
 
-    def _fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _covary_fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for `get_fantasy_likelihood`, with any that follow from the new targets."""
         return kwargs
 
@@ -98,13 +98,13 @@ class Likelihood(Module, PyroSites):
 
     def _beside(self, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
         """What to pass after the function's distribution: the model's inputs, if they matter here."""
-        return [inputs] if getattr(self, "_needs_inputs", False) else []
+        return [inputs] if getattr(self, "noise_needs_inputs", False) else []
 
     # Samples of the function.
 
-    def _fold_constraints(self) -> None:
-        super()._fold_constraints()
-        self._frozen = True  # a frozen predictor must give what its exported graph does
+    def _covary_freeze(self) -> None:
+        super()._covary_freeze()
+        self._covary_frozen = True  # a frozen predictor must give what its exported graph does
 
     def _draw_likelihood_samples(
         self, function_dist: Distribution, *args: Any, sample_shape: Sequence[int] | None = None, **kwargs: Any
@@ -112,17 +112,19 @@ class Likelihood(Module, PyroSites):
         # As in GPyTorch, sample_shape includes the dimensions of the batch and the points.
         leading = None if sample_shape is None else sample_shape[: -len(function_dist.batch_shape) - 1]
         with unvalidated():
-            samples = self._function_samples(function_dist, leading, fixed=capturing())
+            samples = self._covary_function_samples(function_dist, leading, fixed=capturing())
             with particles(self, samples, function_dist):
                 return self.forward(samples, *args, **kwargs)
 
-    def _function_samples(self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool) -> Tensor:
+    def _covary_function_samples(
+        self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool
+    ) -> Tensor:
         """``[*leading, ..., n]``. They are joint in eval mode; training needs only the marginals."""
         if leading is None:
             padding = max(self.max_plate_nesting, self._rank()) - len(function_dist.batch_shape) - 1
             leading = [settings.num_likelihood_samples.value(), *[1] * padding]
         mean = function_dist.mean
-        if fixed or self._frozen:
+        if fixed or self._covary_frozen:
             shape = self._distinct_draws(function_dist)
             draws = base_samples(math.prod(leading), shape, mean).reshape(*leading, *shape)
         elif self.training:
@@ -135,7 +137,7 @@ class Likelihood(Module, PyroSites):
         """The shape of one fixed draw. Points share it, so that a graph takes any number of them."""
         sizes, points = static_shape(function_dist.mean), len(function_dist.batch_shape)
         return [
-            1 if self._elementwise or axis == points or not isinstance(size, int) else size
+            1 if self._covary_elementwise or axis == points or not isinstance(size, int) else size
             for axis, size in enumerate(sizes)
         ]
 
@@ -147,7 +149,7 @@ class Likelihood(Module, PyroSites):
 
     def _integration_points(self, function_dist: Distribution) -> Tensor:
         # A traced objective must draw afresh at each step.
-        return self._function_samples(function_dist, None, fixed=capturing() and not self.training)
+        return self._covary_function_samples(function_dist, None, fixed=capturing() and not self.training)
 
     def _expectation(self, at_points: Tensor) -> Tensor:
         return at_points.mean(0)
@@ -181,7 +183,7 @@ class Likelihood(Module, PyroSites):
         self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
     ) -> tuple[Tensor, int]:
         """``log E[p]`` if ``marginal`` and otherwise ``E[log p]``, with the rank of one observation."""
-        if not self._elementwise and is_overridden(self, "_draw_likelihood_samples"):
+        if not self._covary_elementwise and is_overridden(self, "_draw_likelihood_samples"):
             log_probs, event_rank = _log_prob(self._draw_likelihood_samples(function_dist, *args, **kwargs), targets)
         else:
             points = self._integration_points(function_dist)

@@ -125,9 +125,13 @@ class SoftmaxLikelihood(Likelihood):
             "Give the model that many outputs, or change num_features."
         )
 
-    def _function_samples(self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool) -> Tensor:
+    def _covary_function_samples(
+        self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool
+    ) -> Tensor:
         # The distribution says which dimension is which, even when there are as many points as features.
-        return self._features_last(super()._function_samples(function_dist, leading, fixed), _is_batch(function_dist))
+        return self._features_last(
+            super()._covary_function_samples(function_dist, leading, fixed), _is_batch(function_dist)
+        )
 
     def _observed(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
         points = self._features_last(function_dist.mean, _is_batch(function_dist))[..., 0]
@@ -209,7 +213,7 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
             kwargs["noise"] = self._prepare_more(labels)[0]
         return super()._shaped_noise_covar(base_shape, *params, **kwargs)
 
-    def _fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _covary_fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Transformed targets show their labels, and so their noise."""
         if kwargs.get("noise") is not None:
             return kwargs

@@ -26,7 +26,7 @@ class _GaussianLikelihoodBase(Likelihood):
 
     has_analytic_marginal = True
 
-    _point_axis: ClassVar[int] = -1  # the dimension of the points in known noise
+    _covary_point_axis: ClassVar[int] = -1  # the dimension of the points in known noise
 
     def __init__(self, noise_covar: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class _GaussianLikelihoodBase(Likelihood):
         self.noise_covar = noise_covar
 
     @property
-    def _needs_inputs(self) -> bool:
+    def noise_needs_inputs(self) -> bool:
         """Whether the noise may depend on the points, which must then be passed along."""
         methods = [getattr(self, name) for name in ("_shaped_noise_covar", "marginal") if is_overridden(self, name)]
         if methods and all(takes_argument(method, 1) for method in methods):
@@ -55,7 +55,7 @@ class _GaussianLikelihoodBase(Likelihood):
         if unknown and is_built_in(type(self)) and (self.noise_covar is None or not is_custom(self.noise_covar)):
             warn_of_unused(self, unknown, "The variances at these points go in noise=.")
 
-    def _noise_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
+    def noise_covariance_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
         """The noise to add to a distribution that has each point's outputs next to each other."""
         if not function_dist.origin.at_training_inputs:
             self._require_finite_parameters()  # the model has checked its own likelihood, and this may be another
@@ -88,13 +88,13 @@ class _GaussianLikelihoodBase(Likelihood):
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         """The distribution of observations: the function's, with the noise added to its covariance."""
         latent = function_dist.as_interleaved()
-        noise = self._noise_for(latent, *params, **kwargs)
-        return latent._with(latent.loc, latent.lazy_covariance + noise).in_layout_of(function_dist)
+        noise = self.noise_covariance_for(latent, *params, **kwargs)
+        return latent.with_moments(latent.loc, latent.lazy_covariance + noise).in_layout_of(function_dist)
 
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         latent = input.as_interleaved()
         values = target.flatten(-2) if len(latent.event_shape) == 2 and target.dim() > 1 else target
-        noise = latent.shaped_like_mean(self._variances(self._noise_for(latent, *params, **kwargs), values))
+        noise = latent.shaped_like_mean(self._variances(self.noise_covariance_for(latent, *params, **kwargs), values))
         return _normal_log_density(target, latent, noise, latent.variance)
 
     def log_marginal(
@@ -111,7 +111,7 @@ class _GaussianLikelihoodBase(Likelihood):
         if kwargs.get("noise") is None:
             raise RuntimeError("New observations under known noise need theirs: pass noise=.")
         _require_tensor(kwargs["noise"])
-        sides, axis = (self.noise_covar.noise, kwargs["noise"]), self._point_axis
+        sides, axis = (self.noise_covar.noise, kwargs["noise"]), self._covary_point_axis
         batch = broadcast_shapes(*[side.shape[:axis] for side in sides])
         fantasy = super().get_fantasy_likelihood()
         fantasy.noise_covar.set_noise(torch.cat([side.expand(*batch, *side.shape[axis:]) for side in sides], axis))

@@ -31,5 +31,5 @@ def nan_policy(likelihood: object) -> AbstractContextManager[Any]:
     """The block in which to check and explain a model's targets, since its likelihood may read NaN as missing."""
     if not isinstance(likelihood, GaussianLikelihoodWithMissingObs):
         return nullcontext()
-    refuse_overrides(likelihood, likelihood._uncalled, "Set the missing targets to NaN instead.")
+    refuse_overrides(likelihood, likelihood._covary_uncalled, "Set the missing targets to NaN instead.")
     return settings.observation_nan_policy("mask")

@@ -34,7 +34,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
     known or predicted. If ``rank > 0``, it learns correlations too. ``noise=`` gives ``[..., n, t]`` in its place.
     """
 
-    _point_axis = -2
+    _covary_point_axis = -2
     has_global_noise = True
     task_noise_corr: Tensor
 
@@ -53,7 +53,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         if rank:
             rows, columns = torch.tril_indices(num_tasks, rank)[:, 1:]
             self.register_buffer("_places", rows * num_tasks + columns, persistent=False)
-            self._declare("task_noise_corr", torch.randn(*batch_shape, len(rows)))
+            self.register_default_parameter("task_noise_corr", torch.randn(*batch_shape, len(rows)))
         if task_correlation_prior is not None:
             self.register_prior("MultitaskErrorCorrelationPrior", task_correlation_prior, _task_correlations)
 
@@ -146,7 +146,9 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
             return
         latent = function_dist.as_interleaved()
         with torch.no_grad():
-            first, second = (self._noise_for(latent, interleaved=flag, **kwargs).diagonal() for flag in (True, False))
+            first, second = (
+                self.noise_covariance_for(latent, interleaved=flag, **kwargs).diagonal() for flag in (True, False)
+            )
         if not torch.allclose(
             latent.shaped_like_mean(first), function_dist.shaped_like_mean(second), atol=0, equal_nan=True
         ):
@@ -196,7 +198,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         self.rank, self.batch_shape = rank, torch.Size(batch_shape)
         self.has_global_noise, self.has_task_noise = has_global_noise, has_task_noise
         if has_task_noise and rank:
-            self._declare("task_noise_covar_factor", torch.randn(*batch_shape, num_tasks, rank))
+            self.register_default_parameter("task_noise_covar_factor", torch.randn(*batch_shape, num_tasks, rank))
             if task_prior is not None:
                 self.register_prior("MultitaskErrorCovariancePrior", task_prior, _task_covariance)
         elif not has_task_noise:
@@ -205,7 +207,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         variances = {"task_noises": num_tasks} if has_task_noise and not rank else {}
         for name, size in (variances | ({"noise": 1} if has_global_noise else {})).items():
             constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
-            self._declare_positive(name, (*batch_shape, size), constraint=constraint)
+            self.register_constrained_parameter(name, (*batch_shape, size), constraint=constraint)
             if noise_prior is not None:
                 self.register_prior(f"raw_{name}_prior", noise_prior, name)
 
@@ -250,7 +252,7 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         task_feature_index: The column of the first input that holds the task. By default it is the last input tensor.
     """
 
-    _needs_inputs = True
+    noise_needs_inputs = True
 
     def __init__(
         self,

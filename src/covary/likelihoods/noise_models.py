@@ -24,7 +24,7 @@ __all__ = ["FixedGaussianNoise", "HeteroskedasticNoise", "HomoskedasticNoise", "
 class Noise(Module):
     """The base of noise models."""
 
-    _needs_inputs = True  # whether the noise may depend on the points, which must then be passed along
+    noise_needs_inputs = True  # whether the noise may depend on the points, which must then be passed along
 
 
 def is_custom(noise_model: torch.nn.Module) -> bool:
@@ -33,13 +33,13 @@ def is_custom(noise_model: torch.nn.Module) -> bool:
 
 
 def reads_inputs(noise_model: torch.nn.Module) -> bool:
-    return getattr(noise_model, "_needs_inputs", True) or has_custom_call(noise_model)
+    return getattr(noise_model, "noise_needs_inputs", True) or has_custom_call(noise_model)
 
 
 class HomoskedasticNoise(Noise):
     """One learned variance, ``noise [*batch, 1]``, by default above 1e-4."""
 
-    _needs_inputs = False
+    noise_needs_inputs = False
     noise = Constrained()
     raw_noise: Tensor
     num_tasks = 1
@@ -54,7 +54,7 @@ class HomoskedasticNoise(Noise):
         super().__init__()
         self.batch_shape, self.num_tasks = torch.Size(batch_shape), num_tasks
         constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
-        self._declare_positive("noise", (*batch_shape, num_tasks), noise_prior, constraint)
+        self.register_constrained_parameter("noise", (*batch_shape, num_tasks), noise_prior, constraint)
 
     def forward(self, *params: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Covariance:
         count = _count(params, shape)
@@ -148,7 +148,7 @@ class HeteroskedasticNoise(Noise):
 class FixedGaussianNoise(Noise):
     """Known variances ``noise [..., n]``, one for each training point."""
 
-    _needs_inputs = False
+    noise_needs_inputs = False
     noise: Tensor
     relative_floor = 0.0
     """The least noise, as a share of the function's variance. It is 0, at no cost, if no variance is near zero."""

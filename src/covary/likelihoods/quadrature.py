@@ -54,7 +54,7 @@ class GaussHermiteQuadrature1D(Module):
         return self._expectation(func(self._nodes(gaussian_dists)))
 
     def _nodes(self, normals: Distribution) -> Tensor:
-        refuse_overrides(self, self._uncalled, "For other nodes and weights, override forward(func, normals).")
+        refuse_overrides(self, self._covary_uncalled, "For other nodes and weights, override forward(func, normals).")
         spread = normals.variance.sqrt()
         return normals.mean + spread * _leading(_rule(self.num_locs)[0], spread, spread.dim() + 1)
 
@@ -78,7 +78,7 @@ class _OneDimensionalLikelihood(Likelihood):
     Its expectations come from quadrature, and so carry no sampling noise.
     """
 
-    _elementwise = True
+    _covary_elementwise = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -53,9 +53,11 @@ class Univariate(_OneDimensionalLikelihood):
             self._support.require(targets, self)
         return observed
 
-    def _function_samples(self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool) -> Tensor:
+    def _covary_function_samples(
+        self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool
+    ) -> Tensor:
         self._require_aligned_batch(function_dist)
-        return super()._function_samples(function_dist, leading, fixed)
+        return super()._covary_function_samples(function_dist, leading, fixed)
 
     def _require_aligned_batch(self, function_dist: Distribution) -> None:
         if self.batch_shape and self.batch_shape[-1] != 1 and isinstance(function_dist, MultitaskMultivariateNormal):
@@ -88,7 +90,7 @@ class LaplaceLikelihood(Univariate):
         noise_constraint: Interval | None = None,
     ) -> None:
         super().__init__(batch_shape)
-        self._declare_positive("noise", (*batch_shape, 1), noise_prior, noise_constraint)
+        self.register_constrained_parameter("noise", (*batch_shape, 1), noise_prior, noise_constraint)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Laplace:
         self._refuse_keywords(kwargs)
@@ -112,8 +114,8 @@ class StudentTLikelihood(Univariate):
     ) -> None:
         super().__init__(batch_shape)
         constraint = GreaterThan(2) if deg_free_constraint is None else deg_free_constraint
-        self._declare_positive("deg_free", (*batch_shape, 1), deg_free_prior, constraint)
-        self._declare_positive("noise", (*batch_shape, 1), noise_prior, noise_constraint)
+        self.register_constrained_parameter("deg_free", (*batch_shape, 1), deg_free_prior, constraint)
+        self.register_constrained_parameter("noise", (*batch_shape, 1), noise_prior, noise_constraint)
         if constraint.initial_value is None and all((gap > 0).all() for gap in _margins(constraint, 7)):
             self.initialize(deg_free=7)
 
@@ -145,9 +147,9 @@ class BetaLikelihood(Univariate):
         scale_constraint: Interval | None = None,
     ) -> None:
         super().__init__(batch_shape)
-        self._declare_positive("scale", (*batch_shape, 1), scale_prior, scale_constraint)
+        self.register_constrained_parameter("scale", (*batch_shape, 1), scale_prior, scale_constraint)
         if scale_constraint is None or scale_constraint.initial_value is None:
-            self._declare("raw_scale", torch.ones(*batch_shape, 1))
+            self.register_default_parameter("raw_scale", torch.ones(*batch_shape, 1))
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Beta:
         self._refuse_keywords(kwargs)
@@ -188,7 +190,7 @@ class NegativeBinomialLikelihood(Univariate):
         super().__init__(batch_shape)
         self.num_failures_param = num_failures_param
         constraint = Interval(0, 1) if probs_constraint is None else probs_constraint
-        self._declare_positive("probs", (*batch_shape, 1), probs_prior, constraint)
+        self.register_constrained_parameter("probs", (*batch_shape, 1), probs_prior, constraint)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> NegativeBinomial:
         self._refuse_keywords(kwargs)

@@ -43,7 +43,7 @@ def _unsigned(leaf: Covariance) -> Covariance:
 def _precisions(likelihood: Any, latent: MultivariateNormal, params: Any, options: dict[str, Any]) -> Tensor | float:
     """About the most that the log likelihood of each row curves in f."""
     if isinstance(likelihood, _GaussianLikelihoodBase):
-        return likelihood._noise_for(latent, *params, **options).diagonal().reciprocal()
+        return likelihood.noise_covariance_for(latent, *params, **options).diagonal().reciprocal()
     if isinstance(likelihood, LaplaceLikelihood | StudentTLikelihood):
         return likelihood.noise.min().reciprocal()
     return likelihood.scale.max() / 4 if isinstance(likelihood, BetaLikelihood) else 1.0

@@ -132,7 +132,7 @@ class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):
     ) -> Tensor:
         latent, power, likelihood = variational_dist_f.as_interleaved(), self.gamma - 1, self.likelihood
         assert isinstance(likelihood, _GaussianLikelihoodBase)
-        noise = latent.shaped_like_mean(likelihood._noise_for(latent, *params, **kwargs).diagonal())
+        noise = latent.shaped_like_mean(likelihood.noise_covariance_for(latent, *params, **kwargs).diagonal())
         observed = observed_targets(target, latent.mean, "targets")
         error = (target if observed is None else torch.where(observed, target, latent.mean)) - latent.mean
         spread, log_width = noise + power * latent.variance, (2 * math.pi * noise).log()

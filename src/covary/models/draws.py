@@ -74,7 +74,7 @@ class Draws:
         loc, covariance = torch.stack(locs, axis + 1), Stack(*covariances)
         for dim in range(-3, axis, -1):
             covariance = covariance.transpose(dim, dim - 1)  # type: ignore[assignment]
-        return priors[0]._with(loc, covariance)
+        return priors[0].with_moments(loc, covariance)
 
 
 def load(model: Any, values: Mapping[str, Tensor]) -> None:
@@ -147,7 +147,9 @@ def _batched(model: Any, values: Mapping[str, Tensor], draws: Draws) -> Any:
     for path, module in families.items():
         if path in ranks:  # all of its parameters share its batch shape
             batches[path] = _own_batch(module)
-            together = module._batched_tensors() if isinstance(module, Kernel) else module.parameters(recurse=False)
+            together = (
+                module._covary_batched_tensors() if isinstance(module, Kernel) else module.parameters(recurse=False)
+            )
             for name in (name for tensor in together for name in _names_of(tensor, model) if name not in values):
                 shapes[name] = _tensor(model, name).shape
                 values[name] = _tensor(model, name).expand(draws.count, *shapes[name])
@@ -187,7 +189,7 @@ def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
         new = torch.nn.Parameter(new, old.requires_grad) if own in module._parameters else new
         for store in (store for part in model.modules() for store in (part._parameters, part._buffers)):
             store.update({key: new for key, held in store.items() if held is old})
-        getattr(module, "_defaults", {}).pop(own, None)
+        getattr(module, "_covary_defaults", {}).pop(own, None)
     return model
 
 

@@ -189,7 +189,7 @@ class ExactGP(GP):
         event = (new[0].shape[-2], *self._task_shape())
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
-        kwargs = self.likelihood._fantasy_keywords(targets, kwargs)
+        kwargs = self.likelihood._covary_fantasy_keywords(targets, kwargs)
         if self.train_inputs is not None and self.train_targets is not None:
             if [x.shape[-1] for x in new] != [x.shape[-1] for x in self.train_inputs]:
                 shapes = [[tuple(x.shape) for x in side] for side in (new, self.train_inputs)]
@@ -241,11 +241,11 @@ class ExactGP(GP):
         axis, moments = self._mixture_axis(each) if self._covary_draws else None, (each.mean, each.variance)
         return NormalMixture(*(m.unsqueeze(-1) if axis is None else m.movedim(axis, -1) for m in moments))
 
-    def _load_draws(self, values: Mapping[str, Tensor]) -> None:
+    def _covary_load_draws(self, values: Mapping[str, Tensor]) -> None:
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
         draws.load(self, values)
 
-    def _unload_draws(self) -> None:
+    def _covary_unload_draws(self) -> None:
         draws.unload(self)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -313,7 +313,7 @@ class ExactGP(GP):
                 "The input matches the training data, and the model is in eval mode. To train, call model.train()."
             )
             warnings.warn(message, GPInputWarning, stacklevel=3)
-        return result._with(result.loc, covariance, Origin(at_training_inputs))
+        return result.with_moments(result.loc, covariance, Origin(at_training_inputs))
 
     def _warn_if_data_is_missing(self) -> None:
         if self._has_loaded_weights and (self.train_inputs is None or self.train_targets is None):
@@ -349,7 +349,7 @@ class ExactGP(GP):
         inputs, forward = [as_points(x) for x in args], partial(GP._prior, **kwargs)
         posterior = None if self._heeds_prior_mode and settings.prior_mode.on() else self._covary_posterior
         result = self._prior(*inputs, **kwargs) if posterior is None else posterior.predict(self, forward, inputs)
-        return result._with(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
+        return result.with_moments(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
 
     def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
         if self.train_inputs is None or len(inputs) != len(self.train_inputs):
@@ -366,7 +366,7 @@ class ExactGP(GP):
             inputs = checked_inputs(args, "train_inputs")
             at_training_inputs = self._require_training_inputs(inputs)
             prior = self._prior(*inputs, **kwargs)
-        prior = prior._with(
+        prior = prior.with_moments(
             prior.loc, prior.lazy_covariance, Origin(at_training_inputs or None, self._solver, (*checks,))
         )
         bind_trace_terms(self, prior, self.likelihood)
@@ -393,7 +393,7 @@ class ExactGP(GP):
             return condition(partial(self._prior, **kwargs), self._observed, inputs, self.train_targets, earlier, known)
 
     def _observed(self, prior: MultivariateNormal) -> MultivariateNormal:
-        at_training_inputs = prior._with(prior.loc, prior.lazy_covariance, Origin(True, self._solver))
+        at_training_inputs = prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True, self._solver))
         return self.likelihood(at_training_inputs, list(self.train_inputs or ()))
 
     def _training_covariance(self, **options: Any) -> Covariance:
@@ -419,7 +419,7 @@ class ExactConditioning(Conditioning):
         prior, likelihood = self.forward(self.model, *points), self.model.likelihood
         if runs_no_user_code(likelihood):
             return [prior]
-        return [likelihood(prior._with(prior.loc, prior.lazy_covariance, Origin(True)), list(points))]
+        return [likelihood(prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True)), list(points))]
 
 
 def _equal(x: Tensor, own: Tensor) -> bool:

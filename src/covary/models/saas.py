@@ -54,8 +54,8 @@ class _SaasKernel(MaternKernel):
 
     def __init__(self, dimensions: int) -> None:
         super().__init__(ard_num_dims=dimensions)
-        self._declare("log_tau2", torch.full((1, 1), math.log(TAU2_SCALE)))
-        self._declare("log_rho", torch.zeros(1, dimensions))
+        self.register_default_parameter("log_tau2", torch.full((1, 1), math.log(TAU2_SCALE)))
+        self.register_default_parameter("log_rho", torch.zeros(1, dimensions))
         self.register_prior("tau2_prior", _LogOfHalfCauchy(TAU2_SCALE), "log_tau2")
         self.register_prior("rho_prior", _LogOfHalfCauchy(1.0), "log_rho")
 

@@ -79,20 +79,20 @@ class AddedLossTerm(ABC):
 class Module(torch.nn.Module):
     """The base of models, kernels, means and likelihoods."""
 
-    _random = False  # whether setting a parameter puts the tensor itself in its place
-    _uncalled: ClassVar[tuple[str, ...]] = ()
+    _covary_random = False  # whether setting a parameter puts the tensor itself in its place
+    _covary_uncalled: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._uncalled = uncalled_members(cls)
+        cls._covary_uncalled = uncalled_members(cls)
 
     def __init__(self) -> None:
         super().__init__()
         self._priors: dict[str, tuple[Getter, Setter | None]] = {}
         self._added_loss_terms: dict[str, Any] = {}
         # What the library's own parameters started at, until the user sets them. `fit` may choose a better start.
-        self._defaults: dict[str, Tensor] = {}
-        self._strict_shapes = True
+        self._covary_defaults: dict[str, Tensor] = {}
+        self._covary_strict_shapes = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Torch would register a Parameter under this name instead of calling the setter.
@@ -127,15 +127,15 @@ class Module(torch.nn.Module):
     def register_parameter(self, name: str, parameter: torch.nn.Parameter | None = None, **torch_style: Any) -> None:  # type: ignore[override]
         super().register_parameter(name, torch_style.get("param", parameter))
 
-    def _declare(self, name: str, start: Tensor) -> None:
+    def register_default_parameter(self, name: str, start: Tensor) -> None:
         self.register_parameter(name, torch.nn.Parameter(start))
-        self._defaults[name] = start.clone()
+        self._covary_defaults[name] = start.clone()
 
-    def _declare_positive(
+    def register_constrained_parameter(
         self, name: str, shape: Sequence[int], prior: Prior | None = None, constraint: Interval | None = None
     ) -> None:
         """Add the storage behind the `Constrained` attribute ``name``."""
-        self._declare(f"raw_{name}", torch.zeros(tuple(shape)))
+        self.register_default_parameter(f"raw_{name}", torch.zeros(tuple(shape)))
         if prior is not None:
             self._declare_prior(f"{name}_prior", prior, name)
         self.register_constraint(f"raw_{name}", Positive() if constraint is None else constraint)
@@ -177,7 +177,7 @@ class Module(torch.nn.Module):
             parameter = parameter.clone()  # a prediction's gradient must not follow a later change to it
         return constraint.transform(parameter)
 
-    def _fold_constraints(self) -> None:
+    def _covary_freeze(self) -> None:
         """Store each constrained value, for a module whose parameters will not change again."""
         for raw in self._parameters:
             if self._constraint(raw) is not None:
@@ -187,7 +187,7 @@ class Module(torch.nn.Module):
         label = f"{type(self).__name__}.{raw.removeprefix('raw_')}"
         if getattr(self, raw, None) is None:
             raise RuntimeError(f"There is no {label} to set.")
-        if self._random:
+        if self._covary_random:
             random_modules.rebind(self, raw, value, self._constraint(raw))
             return
         value, constraint = _shaped_like(getattr(self, raw), value, label), self._constraint(raw)
@@ -212,7 +212,7 @@ class Module(torch.nn.Module):
             if name not in module._parameters and name not in module._buffers:
                 setattr(module, name, value)
                 continue
-            if self._random:
+            if self._covary_random:
                 random_modules.rebind(module, name, value)
                 continue
             target, label = getattr(module, name), f"{type(module).__name__}.{name}"
@@ -226,7 +226,7 @@ class Module(torch.nn.Module):
                 constraint = module._constraint(name)
                 if constraint is not None and constraint.enforced and not constraint.check_raw(value):
                     raise _out_of_bounds(label, name, constraint)
-                module._defaults.pop(name, None)
+                module._covary_defaults.pop(name, None)
             target.data.copy_(value)
         return self
 
@@ -249,7 +249,7 @@ class Module(torch.nn.Module):
 
     def named_variational_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
         for prefix, module in self.named_modules():
-            if getattr(module, "_is_variational", False):
+            if getattr(module, "_covary_is_variational", False):
                 yield from module.named_parameters(prefix, recurse=False)
 
     def variational_parameters(self) -> Iterator[torch.nn.Parameter]:
@@ -333,12 +333,12 @@ class Module(torch.nn.Module):
         values = random_modules.raw_draws(self._without_draws(), samples_dict)
         if not values:
             raise RuntimeError(f"{type(self).__name__} has no priors, so there is nothing to load.")
-        self._load_draws(values)
+        self._covary_load_draws(values)
 
     def local_load_samples(self, samples_dict: Mapping[str, Tensor], memo: Any, prefix: str) -> None:
         """`pyro_load_from_samples` for this module's own priors alone, whose sites are named ``prefix.name``."""
         if values := random_modules.raw_draws(self._without_draws(), samples_dict, prefix and f"{prefix}.", own=True):
-            self._load_draws(values)
+            self._covary_load_draws(values)
 
     def _without_draws(self) -> Self:
         """The module, or if any part of it holds draws, a copy with only the last of them."""
@@ -348,13 +348,13 @@ class Module(torch.nn.Module):
             single = copy.deepcopy(self)
             for part in descendants(single):
                 if isinstance(part, Module):
-                    part._unload_draws()
+                    part._covary_unload_draws()
         return single
 
-    def _unload_draws(self) -> None:
+    def _covary_unload_draws(self) -> None:
         """For a model that can hold draws to keep only the last."""
 
-    def _load_draws(self, values: Mapping[str, Tensor]) -> None:
+    def _covary_load_draws(self, values: Mapping[str, Tensor]) -> None:
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
         random_modules.load_draws(self, values)
 
@@ -383,11 +383,11 @@ class Module(torch.nn.Module):
         """With False, loading a state dict may change the shapes of parameters, to a batch for instance."""
         for module in self.modules():
             if isinstance(module, Module):
-                module._strict_shapes = value
+                module._covary_strict_shapes = value
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for name, tensor in (*self._parameters.items(), *self._buffers.items()):
-            if tensor is not None and not self._strict_shapes and prefix + name in state_dict:
+            if tensor is not None and not self._covary_strict_shapes and prefix + name in state_dict:
                 tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
         self._forget()
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -396,7 +396,7 @@ class Module(torch.nn.Module):
 class RandomModuleMixin(Module):
     """Listed before a module's class, it makes that behave as the result of `Module.to_random_module` does."""
 
-    _random = True
+    _covary_random = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -415,7 +415,7 @@ def without_graph(value: Any) -> Any:
     if isinstance(value, Covariance):
         return value.detach()
     if isinstance(value, MultivariateNormal):
-        return value._with(value.loc.detach(), value.lazy_covariance.detach())
+        return value.with_moments(value.loc.detach(), value.lazy_covariance.detach())
     if type(value) in (tuple, list, dict):
         before = list(value.values() if isinstance(value, dict) else value)
         after = [without_graph(item) for item in before]

@@ -32,8 +32,8 @@ def random_copy(module: Any, shared: bool) -> Any:
             memo |= {id(part): part for part in descendants(module) if isinstance(part, Prior | Interval)}
         twin = copy.deepcopy(module, memo)
     for part in descendants(twin):
-        if hasattr(part, "_random"):
-            part._random = True  # type: ignore[assignment]
+        if hasattr(part, "_covary_random"):
+            part._covary_random = True  # type: ignore[assignment]
     return twin
 
 
@@ -111,7 +111,7 @@ def load_draws(module: torch.nn.Module, values: Mapping[str, Tensor]) -> None:
     for name, child in module.named_children():
         part = {path.partition(".")[2]: value for path, value in values.items() if path.startswith(f"{name}.")}
         if part:
-            getattr(child, "_load_draws", partial(load_draws, child))(part)
+            getattr(child, "_covary_load_draws", partial(load_draws, child))(part)
     for name in values.keys() & module._parameters.keys():
         module._parameters[name] = torch.nn.Parameter(values[name], getattr(module, name).requires_grad)
 

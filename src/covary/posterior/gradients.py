@@ -60,7 +60,7 @@ class Link(NamedTuple):
 def with_gradients(prediction: MultivariateNormal, link: Link) -> MultivariateNormal:
     """The prediction, whose mean and covariance have the gradients of what the link recomputes."""
     mean = link.then(attrgetter("loc")).attach(prediction.loc)
-    return prediction._with(mean, _Linked(prediction.lazy_covariance, link.then(attrgetter("lazy_covariance"))))
+    return prediction.with_moments(mean, _Linked(prediction.lazy_covariance, link.then(attrgetter("lazy_covariance"))))
 
 
 class Pinned(torch.autograd.Function):

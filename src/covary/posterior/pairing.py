@@ -35,7 +35,7 @@ def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]
     if sum(1 for _ in prior.lazy_covariance._leaves()) != len(anchors):
         raise NotPairable
     remaining = iter([*anchors, *anchors])
-    prior = prior._with(prior.loc, prior.lazy_covariance._rewrite(lambda leaf: leaf._given(next(remaining))))
+    prior = prior.with_moments(prior.loc, prior.lazy_covariance._rewrite(lambda leaf: leaf._given(next(remaining))))
     return prior, prior.lazy_covariance._rewrite(lambda leaf: leaf._against(next(remaining)))
 
 
@@ -43,9 +43,9 @@ def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Te
     joint = forward(*[join(old, new) for old, new in zip(train_inputs, inputs, strict=True)])
     count = static_shape(train_inputs[0])[-2] * joint.outputs_per_point
     train, test = slice(0, count), slice(count, None)
-    return joint._with(joint.loc[..., test], joint.lazy_covariance._take(test, test)), joint.lazy_covariance._take(
-        test, train
-    )
+    return joint.with_moments(
+        joint.loc[..., test], joint.lazy_covariance._take(test, test)
+    ), joint.lazy_covariance._take(test, train)
 
 
 def join(first: Tensor, second: Tensor) -> Tensor:

@@ -169,7 +169,7 @@ class Posterior(torch.nn.Module):
         shift, covariance = self.conditional.predict(prior.lazy_covariance, cross)
         mean = prior.loc + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those test inputs.")
-        return prior._with(mean, covariance)
+        return prior.with_moments(mean, covariance)
 
     def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
         own, held = module_tensors(self), module_tensors(model)
@@ -188,6 +188,6 @@ class Posterior(torch.nn.Module):
             return torch.stack([block.loc, block.lazy_covariance_matrix.diagonal()])
 
         mean, variance = map_blocks(moments, everything, inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
-        return at(slice(1), *everything)._with(
+        return at(slice(1), *everything).with_moments(
             mean, OnRequest(variance, lambda: at(slice(None), *everything).covariance_matrix)
         )

@@ -53,7 +53,7 @@ class ForwardProbe:
         """The prediction, which refuses a later read if a kernel would by then give other values."""
         if not self._calls or self.is_random or needs_plain_autograd():
             return prediction
-        return prediction._with(
+        return prediction.with_moments(
             prediction.loc, Guarded(prediction.lazy_covariance, partial(_require_same, self._calls))
         )
 

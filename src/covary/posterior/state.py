@@ -22,7 +22,7 @@ State = dict[Key, Any]
 _BOOKKEEPING = vars(Module()).keys() - {"training"}
 _CLASS_BOOKKEEPING = {
     *("__init__", "__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slotnames__"),
-    *("__abstractmethods__", "_abc_impl", "__firstlineno__", "__static_attributes__", "_uncalled"),
+    *("__abstractmethods__", "_abc_impl", "__firstlineno__", "__static_attributes__", "_covary_uncalled"),
 }
 _PLAIN = (numbers.Number, str)
 

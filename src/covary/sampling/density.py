@@ -128,7 +128,7 @@ class Density:
         self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes]).numpy()
         targets = self.model.train_targets.detach()
         self.targets = to_float64_if_supported(targets)
-        self.params = [self.model.train_inputs] if self.model.likelihood._needs_inputs else []
+        self.params = [self.model.train_inputs] if self.model.likelihood.noise_needs_inputs else []
 
     def _changes_of_variables(self, reach: list[set[str]]) -> Iterator[tuple[list[_Belief], list[int]]]:
         """Groups of priors on functions of parameters, with their axes, that describe as many numbers as those hold.

@@ -221,7 +221,7 @@ class _Run:
 
     def load(self, thinning: int) -> None:
         kept = {axis: self.draws[axis.label][:, ::thinning].flatten(0, 1) for axis in self.density.axes}
-        self.model._load_draws({axis.name: axis.raw(value) for axis, value in kept.items()})
+        self.model._covary_load_draws({axis.name: axis.raw(value) for axis, value in kept.items()})
 
 
 def _diagnosed(draws: Tensor, statistic: str) -> Tensor:

@@ -33,7 +33,7 @@ class CategoriesKernel(Kernel):
 
     has_lengthscale = True
 
-    def _expression(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         return self._finished(Formula(_overlap, left, right, self.lengthscale), params)
 
 

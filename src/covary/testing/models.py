@@ -92,7 +92,7 @@ class ModelPromises:
             strategy._announce(torch.arange(self._inputs[0].shape[-2], device=targets.device))
         output = model.train()(*(model.train_inputs if self._exact else self._inputs))
         if self._exact:
-            params = [model.train_inputs] if likelihood._needs_inputs else []
+            params = [model.train_inputs] if likelihood.noise_needs_inputs else []
             return ExactMarginalLogLikelihood(likelihood.train(), model)(output, targets, *params).sum()
         return default_objective(model, likelihood.train(), self._inputs[0].shape[-2])(output, targets).sum()
 

@@ -105,8 +105,8 @@ class _OfLayers(Descent):
         with ExitStack() as undo:
             for layer in self.model.modules():
                 if isinstance(layer, DeepGPLayer):
-                    layer._watcher = seen.__setitem__
-                    undo.callback(delattr, layer, "_watcher")
+                    layer._covary_watcher = seen.__setitem__
+                    undo.callback(delattr, layer, "_covary_watcher")
             self.model(x)
         return seen
 

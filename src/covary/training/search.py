@@ -39,7 +39,7 @@ class Search:
         self.targets = to_float64_if_supported(targets)
         with torch.no_grad():
             model(*self.inputs).problem_for(self.targets, "train_targets")  # bad data is an error, not a bad step
-        self.params = [self.inputs] if model.likelihood._needs_inputs else []
+        self.params = [self.inputs] if model.likelihood.noise_needs_inputs else []
         self.evaluations, self.best, self.best_state = 0, -math.inf, snapshot(objective)
         self.jitter = 0.0
         """What the best value needed."""

@@ -47,7 +47,7 @@ class Start:
         self.free = {
             (id(module), raw)
             for module in self.modules
-            for raw, default in getattr(module, "_defaults", {}).items()
+            for raw, default in getattr(module, "_covary_defaults", {}).items()
             if (now := getattr(module, raw)).requires_grad
             and torch.equal(now.detach().cpu(), default.cpu().to(now.dtype))
         }
@@ -115,9 +115,9 @@ class Start:
             return
         value = _averaged(value, module.get_parameter(raw).shape).clamp(*allowed_range(module, raw))
         if value.isfinite().all():
-            default = module._defaults[raw]
+            default = module._covary_defaults[raw]
             setattr(module, name, value) if raw != name else module.initialize(**{raw: value})
-            module._defaults[raw] = default  # should the fit be abandoned, the parameter is still at its default
+            module._covary_defaults[raw] = default  # should the fit be abandoned, the parameter is still at its default
 
     def _centre(self) -> Tensor:
         """Start the mean functions, and return the variance ``[...]`` that they leave unexplained."""
@@ -146,7 +146,7 @@ class Start:
             return None
         mixing = self.mixer.lmc_coefficients
         size = self.scales[id(mixing)] = _averaged(spread.unsqueeze(-2) / self.mixer.num_latents**0.5, mixing.shape)
-        self._set(self.mixer, "lmc_coefficients", size * self.mixer._defaults["lmc_coefficients"].cpu())
+        self._set(self.mixer, "lmc_coefficients", size * self.mixer._covary_defaults["lmc_coefficients"].cpu())
         relative = (mixing.detach().cpu().double() / spread.unsqueeze(-2)).mT
         return (torch.linalg.pinv(relative) @ (level / spread).unsqueeze(-1)).squeeze(-1)
 
@@ -268,7 +268,7 @@ class Start:
                 (variances / factor.shape[-1]).sqrt().unsqueeze(-1), factor.shape
             )
             if self._is_free(module, name):
-                self._set(module, name, size * module._defaults[name].cpu())
+                self._set(module, name, size * module._covary_defaults[name].cpu())
 
     def _variance(self, base: Kernel, one: Tensor) -> Tensor:
         """The mean prior variance of a ScaleKernel's base, once that has been started at about one."""
@@ -290,8 +290,8 @@ def _features_seen(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[A
     with ExitStack() as undo, torch.no_grad():
         for module in model.modules():
             if isinstance(module, Kernel):
-                module._watcher = watch
-                undo.callback(delattr, module, "_watcher")
+                module._covary_watcher = watch
+                undo.callback(delattr, module, "_covary_watcher")
             elif isinstance(module, LinearMean):
                 undo.enter_context(module.register_forward_pre_hook(lambda mean, args: watch(mean, args[0])))
         model(*inputs).lazy_covariance_matrix.diagonal()  # a user's kernel calls its parts only when it is evaluated

@@ -68,7 +68,9 @@ def _as_normal(likelihood: Any, latent: MultivariateNormal, x: Tensor, options: 
     """The distribution of the targets, with normal noise in place of any with heavier tails."""
     if isinstance(likelihood, _GaussianLikelihoodBase):
         return likelihood(latent, *likelihood._beside([x]), **options)
-    return latent._with(latent.loc, latent.lazy_covariance + Diagonal(likelihood.noise + torch.zeros_like(latent.loc)))
+    return latent.with_moments(
+        latent.loc, latent.lazy_covariance + Diagonal(likelihood.noise + torch.zeros_like(latent.loc))
+    )
 
 
 @dataclass
@@ -160,15 +162,15 @@ class Descent:
         likelihood: Any = self.objective.likelihood
         known, options = getattr(likelihood, "noise_covar", None), {}
         if isinstance(known, FixedGaussianNoise):
-            if known.noise.shape[likelihood._point_axis] != self.count:
+            if known.noise.shape[likelihood._covary_point_axis] != self.count:
                 raise ShapeError(f"The likelihood must hold one known noise for each of the {self.count} rows of x.")
-            options["noise"] = known.noise.index_select(likelihood._point_axis, rows)
+            options["noise"] = known.noise.index_select(likelihood._covary_point_axis, rows)
         return self.x[..., rows, :], self.y.index_select(self.axis, rows), options
 
     def _sample(self, count: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """A batch of about that many rows from all the processes, since one shard may be unlike the rest."""
         x, y, options = self._batch(self._order()[: math.ceil(count * len(self.share) / self.total)])
-        axis = getattr(self.objective.likelihood, "_point_axis", -1)
+        axis = getattr(self.objective.likelihood, "_covary_point_axis", -1)
         return concatenated(x, -2), concatenated(y, self.axis), {k: concatenated(t, axis) for k, t in options.items()}
 
     def _evaluate(self, rows: Tensor) -> Tensor:

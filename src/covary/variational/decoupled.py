@@ -50,7 +50,7 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
         both = super().__call__(_with_pair(as_points(x), self._dim), prior, diag, **kwargs)
         last = static_shape(both.loc)[self._dim - 1] - 1  # a prior that the two share has one member
         covariance = both.lazy_covariance_matrix._rearranged("select", self._dim - 2, last)
-        return both._with(both.loc.select(self._dim - 1, 0), covariance)
+        return both.with_moments(both.loc.select(self._dim - 1, 0), covariance)
 
     def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return Whitened(_with_pair(q.mean, self._dim), None if q.root is None else _with_pair(q.root, self._dim))
@@ -121,7 +121,7 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
         joint, count = self.model(join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
         inducing, points, take = slice(0, count), slice(count, None), joint.lazy_covariance._take
         shift = take(points, inducing).matmul(inducing_values.unsqueeze(-1)).squeeze(-1)
-        return joint._with(joint.loc[..., points] + shift, take(points, points))
+        return joint.with_moments(joint.loc[..., points] + shift, take(points, points))
 
     def kl_divergence(self) -> Tensor:
         weights = self._moments()[0].unsqueeze(-1)

@@ -40,7 +40,7 @@ class _VariationalDistribution(Module, ABC):
         mean_init_std: The noise that is added to the prior's mean to start q's.
     """
 
-    _is_variational = True
+    _covary_is_variational = True
 
     def __init__(self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3) -> None:
         super().__init__()

@@ -91,7 +91,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
                 f"{', '.join(f'{name}=' for name in kwargs)}.\nKeep such options as attributes of the model."
             )
         result = self._call_forward(as_points(x), self.inducing_points, *moments, **kwargs)
-        return result if self.training else result._with(result.loc, result.lazy_covariance, Origin(False))
+        return result if self.training else result.with_moments(result.loc, result.lazy_covariance, Origin(False))
 
     def _freeze(self) -> None:
         mean, covariance = self._moments()
@@ -132,7 +132,7 @@ class AdditiveGridInterpolationVariationalStrategy(GridInterpolationVariationalS
             )
         self.num_dim, self.sum_output = num_dim, sum_output
         if mixing_params:
-            self._declare("mixing_params", torch.full((num_dim,), 1 / num_dim))
+            self.register_default_parameter("mixing_params", torch.full((num_dim,), 1 / num_dim))
 
     def _default_jitter(self) -> float:
         return 1e-3

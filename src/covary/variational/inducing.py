@@ -114,7 +114,7 @@ class _InducingStrategy(PredictingStrategy):
             shift, covariance = cast_like(shift, like), Narrowed(covariance, like)
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
-        result = joint._with(mean, covariance)
+        result = joint.with_moments(mean, covariance)
         if self.training and static_shape(inducing_points) == static_shape(self.inducing_points):
             vars(result)["_projected"] = id(self), q, factored  # the objective's divergence may reuse these
         return result

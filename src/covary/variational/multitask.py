@@ -130,7 +130,7 @@ class LMCVariationalStrategy(_OverLatents):
         batch[latent_dim] = num_latents
         self.num_latents, self.latent_dim, self._jitter_val = num_latents, latent_dim, jitter_val
         self._first_default = super()._default_jitter()
-        self._declare("lmc_coefficients", torch.randn(*batch, num_tasks))
+        self.register_default_parameter("lmc_coefficients", torch.randn(*batch, num_tasks))
 
     def _default_jitter(self) -> float:
         return self._first_default  # casting must not change the model

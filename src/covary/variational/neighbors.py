@@ -119,7 +119,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         if x is None:
             return self._call_forward(None, self.inducing_points, *self._moments(), **kwargs)
         result = _VariationalStrategy._marginal(self, x, kwargs)
-        return result if self.training else result._with(result.loc, result.lazy_covariance, Origin(False))
+        return result if self.training else result.with_moments(result.loc, result.lazy_covariance, Origin(False))
 
     def _rows_of(self, x: Tensor, points: Tensor) -> Tensor | None:
         """Which inducing points these are, if they all are. This also picks the minibatch of the divergence."""

@@ -42,7 +42,7 @@ class PredictingStrategy(_VariationalStrategy):
         result = self._predicted(as_points(x), kwargs) if self._stores_posterior() else None
         if result is None:
             result = super()._marginal(x, kwargs)
-        return result._with(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
+        return result.with_moments(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
 
     def _predicted(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
         """None if rows influence each other: then Kzz depends on the test points, and nothing can be stored."""

@@ -135,7 +135,7 @@ class _VariationalStrategy(Module, ABC):
         """q(f) at ``x``, or the prior there. ``diag`` has no effect: a joint covariance is formed only if read."""
         if prior:
             return self.model.forward(x, **kwargs)
-        refuse_overrides(self, self._uncalled, "Override forward or kl_divergence instead.")
+        refuse_overrides(self, self._covary_uncalled, "Override forward or kl_divergence instead.")
         if self.training:
             self._forget()  # a user's strategy may have cached what the last step has changed
             self._note_training_call(x, kwargs)

@@ -35,7 +35,7 @@ class DeepGPLayer(ApproximateGP):
         output_dims: t, or None for one output without a dimension of its own.
     """
 
-    _watcher: Callable[["DeepGPLayer", Tensor], None] | None = None  # how `fit` learns what reaches a layer
+    _covary_watcher: Callable[["DeepGPLayer", Tensor], None] | None = None  # how `fit` learns what reaches a layer
 
     def __init__(self, variational_strategy: _VariationalStrategy, input_dims: int, output_dims: int | None) -> None:
         super().__init__(variational_strategy)
@@ -57,8 +57,8 @@ class DeepGPLayer(ApproximateGP):
         self._require_width(x)
         if self.output_dims is not None:
             x = x.unsqueeze(-3).expand(*x.shape[:-2], self.output_dims, -1, -1)
-        if self._watcher is not None:
-            self._watcher(self, x[0] if are_samples and inputs.dim() > 2 else x)
+        if self._covary_watcher is not None:
+            self._covary_watcher(self, x[0] if are_samples and inputs.dim() > 2 else x)
         fold = are_samples and inputs.dim() > 2 and not kwargs and self._should_fold()
         output = folded(super().__call__, x) if fold else super().__call__(x, **kwargs)
         if not are_samples:

@@ -28,7 +28,7 @@ def folded(function: Callable[[Tensor], MultivariateNormal], samples: Tensor) ->
     """``function(samples)`` for ``samples [S, ..., n, d]``, by one call on ``[..., S n, d]``."""
     count, rows = samples.shape[0], samples.shape[-2]
     joint = function(samples.movedim(0, -3).flatten(-3, -2))
-    return joint._with(_unfolded(joint.loc, count, rows), _BySample(joint.lazy_covariance, count, rows))
+    return joint.with_moments(_unfolded(joint.loc, count, rows), _BySample(joint.lazy_covariance, count, rows))
 
 
 def _unfolded(flat: Tensor, count: int, rows: int) -> Tensor:
