@@ -51,7 +51,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("covary.covariance.tiling._CPU_ENTRIES", 1)
     monkeypatch.setattr("covary.linalg.triangular._CPU_PANELS", (24, 24))
     monkeypatch.setattr("covary.linalg.triangular._LAPACK_SIZE", 24)
-    monkeypatch.setattr("covary.solvers.small.MOST_POINTS", 0)
+    monkeypatch.setattr("covary.solvers.cholesky.small.MAX_SMALL_POINTS", 0)
     monkeypatch.setattr("covary.covariance.blocks._BLOCK_ENTRIES", 1)
     monkeypatch.setattr("covary.covariance.blocks._MIN_ROWS", 4)
     monkeypatch.setattr("covary.covariance.calls._DIAGONAL_BLOCK", 4)

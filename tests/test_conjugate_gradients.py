@@ -14,8 +14,8 @@ import covary
 from covary.errors import ExportError, NotPSDError, NumericalWarning
 from covary.operators import to_linear_operator
 from covary.solvers import ConjugateGradients
+from covary.solvers.conditionals.sketch import Sketched
 from covary.solvers.products import tiled
-from covary.solvers.sketch import Sketched
 from covary.testing import check_solver
 from covary.testing.models import _LargestTensor
 
@@ -87,7 +87,7 @@ def test_a_tiled_product_and_its_gradient_are_the_dense_ones(name, small_blocks)
 @pytest.mark.parametrize("kernel", [covary.kernels.RBFKernel, Own])
 def test_it_never_stores_the_matrix(kernel, monkeypatch):
     monkeypatch.setattr("covary.covariance.tiling._CPU_ENTRIES", 160**2)
-    monkeypatch.setattr("covary.solvers.implicit._BLOCK_ENTRIES", 160**2)
+    monkeypatch.setattr("covary.solvers.implicit.solver._BLOCK_ENTRIES", 160**2)
     monkeypatch.setattr("covary.covariance.calls._DIAGONAL_BLOCK", 160)
     model = iterative(Exact(*sample(400, 1), kernel()), preconditioner_rank=12, prediction_tolerance=1e-3)
     with _LargestTensor() as largest:
@@ -132,7 +132,7 @@ def test_it_keeps_a_solver_s_promises():
 
 
 def test_a_long_solve_shows_progress_on_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr("covary.solvers.conjugate_gradients._QUIET_SECONDS", 0)
+    monkeypatch.setattr("covary.solvers.conjugate_gradients.solver._QUIET_SECONDS", 0)
     model = iterative(family("rbf"), preconditioner_rank=0)
     loss(model)
     assert not capsys.readouterr().err
@@ -151,7 +151,7 @@ def test_a_missed_solve_warns_and_variances_only_err_upwards():
 
 
 def test_fit_ends_near_the_exact_optimum(monkeypatch):
-    monkeypatch.setattr("covary.solvers.conjugate_gradients._SUBSET", 40)
+    monkeypatch.setattr("covary.solvers.conjugate_gradients.solver._SUBSET", 40)
     exact = Exact(*sample(150, 2), covary.kernels.ScaleKernel(covary.kernels.MaternKernel(1.5)))
     model = iterative(exact, preconditioner_rank=15)
     assert covary.fit(model).converged and covary.fit(exact).converged
@@ -161,7 +161,7 @@ def test_fit_ends_near_the_exact_optimum(monkeypatch):
 
 @pytest.mark.parametrize("suffix", [".pt", *(pytest.param(s, marks=pytest.mark.slow) for s in (".pt2", ".onnx"))])
 def test_export_needs_no_option_and_reports_what_the_low_rank_costs(suffix, tmp_path, monkeypatch):
-    monkeypatch.setattr("covary.solvers.conjugate_gradients._FACTOR_ENTRIES", 0)
+    monkeypatch.setattr("covary.solvers.conjugate_gradients.solver._FACTOR_ENTRIES", 0)
     model = Exact(*sample(130, 2), covary.kernels.MaternKernel(0.5))
     report = covary.export(iterative(model), tmp_path / f"gp{suffix}")
     assert 0 < report.rank_error < 0.1 and report.errors["mean"] < 1e-9

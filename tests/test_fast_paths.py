@@ -14,7 +14,7 @@ import covary
 from covary import kernels
 from covary.covariance import tiling
 from covary.errors import NanError
-from covary.solvers import small, tiles
+from covary.solvers.cholesky import small, tiles
 
 
 class Model(covary.models.ExactGP):
@@ -72,7 +72,7 @@ def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
     torch.manual_seed(0)
     model = shaken(Model(torch.rand(n, d), torch.randn(n), built(tree, d), torch.nn.Linear(d, d) if deep else None))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(small, "MOST_POINTS", 0)
+        patch.setattr(small, "MAX_SMALL_POINTS", 0)
         patch.setattr(tiling, "_CPU_ENTRIES", 1)
         patch.setattr(tiles, "_KEPT_ENTRIES", keep)
         close(step(model), plain_step(model))
@@ -84,7 +84,7 @@ def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
 )
 @pytest.mark.parametrize("deep", [False, True])
 def test_a_small_model_gives_autograds_gradient(kind, d, spread, ard, scaled, deep, monkeypatch):
-    monkeypatch.setattr("covary.solvers.cholesky.log_density", None)  # so that the general way cannot be taken
+    monkeypatch.setattr("covary.solvers.cholesky.solver.log_density", None)  # so that the general way cannot be taken
     x, kernel = torch.rand(12, d) + spread * (torch.arange(12) % 2)[:, None], built((kind, ard, ()), d)
     network = torch.nn.Linear(d, d) if deep else None
     model = shaken(Model(x, torch.randn(12), kernels.ScaleKernel(kernel) if scaled else kernel, network))

@@ -219,7 +219,7 @@ def test_many_points_need_no_matrix_over_them_in_float32(float32):
 
 
 def test_what_is_too_large_for_any_exact_solver_says_so(over_nodes, monkeypatch):
-    monkeypatch.setattr("covary.solvers.nodes._MAX_ENTRIES", 100)
+    monkeypatch.setattr("covary.solvers.grid.nodes._MAX_ENTRIES", 100)
     with pytest.warns(NumericalWarning, match="conjugate gradients approximate"):
         assert solver_of(Exact(*sample(30, 2), ski())) == "ConjugateGradients"
 

@@ -9,7 +9,7 @@ import covary
 from covary import kernels
 from covary.covariance import tiling
 from covary.linalg import panels
-from covary.solvers import collapsed
+from covary.solvers.low_rank import collapsed
 from covary.variational import marginals
 
 KERNELS = {

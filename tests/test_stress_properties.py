@@ -121,6 +121,6 @@ def test_the_tuned_gradient_is_autograd_s_in_any_dtypes(case, tiled):
     expected = [value, *torch.autograd.grad(value, list(wide.parameters()))]
     with pytest.MonkeyPatch.context() as patch:
         if tiled:
-            patch.setattr("covary.solvers.small.MOST_POINTS", 0)
+            patch.setattr("covary.solvers.cholesky.small.MAX_SMALL_POINTS", 0)
             patch.setattr("covary.covariance.tiling._CPU_ENTRIES", 1)
         torch.testing.assert_close(step(model), expected, atol=tolerance, rtol=tolerance, check_dtype=False)

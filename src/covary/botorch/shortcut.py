@@ -29,7 +29,7 @@ from covary.models import ExactGP, SaasGP
 from covary.models.exact_gp import ExactConditioning
 from covary.posterior import Posterior
 from covary.posterior.pairing import Route
-from covary.solvers.weights import Weights
+from covary.solvers.conditionals.factored import Weights
 
 _MOST_OBSERVATIONS = 1024  # beyond that, arithmetic is most of the time either way
 _MOST_POINTS = 64

@@ -17,7 +17,7 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models import ExactGP
 from covary.priors import LogNormalPrior
-from covary.solvers.small import MOST_POINTS, evidence
+from covary.solvers.cholesky.small import MAX_SMALL_POINTS, evidence
 from covary.training.coordinates import Coordinates
 from covary.training.lbfgs import minimize
 
@@ -64,7 +64,7 @@ class StandardGP(ExactGP):
         x, y, learned = self.train_inputs[0], self.train_targets, type(self.likelihood) is GaussianLikelihood
         space, sizes = Coordinates(self), [y[..., 0].numel() * k for k in (*[1] * learned, 1, x.shape[-1])]
         usual = type(self.covar_module) is RBFKernel and [p.numel() for p in space.parameters] == sizes
-        if usual and len(x) <= MOST_POINTS and x.device.type == "cpu":
+        if usual and len(x) <= MAX_SMALL_POINTS and x.device.type == "cpu":
             likelihood: Any = self.likelihood
             loss = _Loss(x, y, None if learned else likelihood.noise)
             if math.isfinite(minimize(loss, space.start, space.lower, space.upper, 1000, 1e-8).loss):

@@ -23,7 +23,7 @@ from covary.models import GP, ExactGP, IndependentModelList
 from covary.module import Module
 from covary.posterior import Posterior
 from covary.solvers import Conditional
-from covary.solvers.sketch import Sketched
+from covary.solvers.conditionals.sketch import Sketched
 from covary.variational import _VariationalStrategy
 
 KnownPoints = tuple[Sequence[Tensor] | None, Tensor | None]
@@ -177,8 +177,8 @@ class Member(torch.nn.Module):
             if not isinstance(gp, ExactGP) or gp._covary_posterior is None or gp in noise or not gp._has_data():
                 continue
             parts = [part for part in gp._covary_posterior.modules() if isinstance(part, Conditional)]
-            wanted = rank or _default_rank(gp._covary_posterior)
-            if wanted and parts[0]._needs_points and all(part._sketchable for part in parts):
+            wanted = rank or default_rank(gp._covary_posterior)
+            if wanted and parts[0].needs_points and all(part.sketchable for part in parts):
                 found.append((gp, wanted))
         return found
 
@@ -212,15 +212,15 @@ class Member(torch.nn.Module):
         return each
 
 
-def _default_rank(posterior: Posterior) -> int:
-    return max(part._default_rank or 0 for part in posterior.modules() if isinstance(part, Conditional))
+def default_rank(posterior: Posterior) -> int:
+    return max(part.default_rank or 0 for part in posterior.modules() if isinstance(part, Conditional))
 
 
 def sketch(gp: ExactGP, rank: int) -> bool:
     """Keep ``rank`` directions for the variance, if it has more. Tells if it did."""
     posterior, covariance = gp._covary_posterior, gp._training_covariance(**gp._covary_frozen_options or {})
     assert posterior is not None
-    if rank >= covariance.shape[-1] and not _default_rank(posterior):
+    if rank >= covariance.shape[-1] and not default_rank(posterior):
         return False
     posterior.conditional = Sketched(posterior.conditional, covariance, min(rank, covariance.shape[-1]))
     return True

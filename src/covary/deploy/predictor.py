@@ -100,7 +100,7 @@ class Predictor(torch.nn.Module):
     def _record(self) -> None:
         """Record now, whenever the tensors have changed, so that no call has to wait for it."""
         leave_inference_mode(self)  # a parameter that was loaded there would break when it is cast or moved
-        quick = [posterior.conditional._quick_in_a_graph for _, posterior in self._posteriors()]
+        quick = [posterior.conditional.quick_in_a_graph for _, posterior in self._posteriors()]
         rows = self._known_points()[0] if self._records and quick and all(quick) else None
         self._recording = Recording(self._results, rows) if rows else Recording()
 

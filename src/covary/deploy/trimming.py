@@ -24,8 +24,8 @@ from covary.models import ExactGP
 from covary.module import Module
 from covary.posterior import Posterior
 from covary.posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
-from covary.solvers.held import keeping_only
-from covary.solvers.implicit import Implicit
+from covary.solvers.conditionals.buffers import with_only_buffers
+from covary.solvers.implicit.solver import Implicit
 from covary.variational import GridInterpolationVariationalStrategy, _VariationalStrategy
 
 # What the library's modules need only until they are conditioned. Others declare it as `_training_only`.
@@ -120,14 +120,14 @@ def _keep_only_tables(posterior: Posterior) -> None:
     if posterior.route is not Route.PAIRED or not isinstance(whole, Implicit) or whole.means is None:
         return
     if whole.layout is not None and (whole.spread is not None or whole.inverse is None):
-        tables = posterior.conditional = keeping_only(whole, ["means", "spread"])
-        tables.template, tables.inverse, tables._needs_points = None, None, False
+        tables = posterior.conditional = with_only_buffers(whole, ["means", "spread"])
+        tables.template, tables.inverse, tables.needs_points = None, None, False
 
 
 def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
     """Blank the stored training inputs, or those of their columns that do not reach the covariance."""
     inputs = posterior.train_inputs
-    if not posterior.conditional._needs_points:
+    if not posterior.conditional.needs_points:
         options = made_up(inputs if posterior.observed is not None else [x[..., :_FEW_ROWS, :] for x in inputs])
     else:
         blanked = _without_unused_columns(inputs, forward, posterior.route)
@@ -135,7 +135,7 @@ def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
     for rows in options:
         with suppress(*FORWARD_ERRORS):
             prior = forward(*rows)
-            if posterior.conditional._needs_points or prior.variance.isfinite().all():
+            if posterior.conditional.needs_points or prior.variance.isfinite().all():
                 posterior.anchor(prior)
                 for i, x in enumerate(rows):
                     posterior.register_buffer(f"input_{i}", x)
@@ -227,7 +227,7 @@ def training_data_in(
         count = inputs[0].shape[-2]
         if gp not in modules or gp._covary_posterior is None:  # a noise model whose likelihood is not served
             continue
-        if gp._covary_posterior.conditional._needs_points:
+        if gp._covary_posterior.conditional.needs_points:
             found.append(f"the inputs or features of {count:,} rows, and weights that give their targets away")
         elif any(t.numel() >= count and _among(x.flatten()[:_FEW_ROWS], t) for t in held for x in (*inputs, targets)):
             found.append(f"data of {count:,} rows that the model's own code reads")

@@ -18,11 +18,11 @@ from covary.covariance.grids import laying_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.posterior.pairing import Forward, Route, choose_route, joined, paired
-from covary.solvers.compressed import compressed
-from covary.solvers.host import conditioned
-from covary.solvers.implicit import condition_by_solves
-from covary.solvers.inverse import StoredInverse
-from covary.solvers.weights import Extensible
+from covary.solvers.conditionals.factored import Extensible
+from covary.solvers.conditionals.host import condition_on_host
+from covary.solvers.implicit.inverse import StoredInverse
+from covary.solvers.implicit.solver import condition_by_solves
+from covary.solvers.low_rank.compressed import compressed
 
 _JOINED_BLOCK = 1024
 _KEPT_POINTS = 3
@@ -48,7 +48,7 @@ def condition(
         prior, earlier = forward(*inputs), None
     noisy = observe(prior)
     problem = noisy.problem_for(targets, "train_targets")
-    if earlier is not None and not earlier.conditional._needs_points:
+    if earlier is not None and not earlier.conditional.needs_points:
         route = earlier.route  # probing again would cost as much as starting over
     elif known is not None and (known.route is not Route.PAIRED or _has_anchors(prior)):
         route = known.route
@@ -57,19 +57,19 @@ def condition(
             route = choose_route(forward, prior, inputs)
     conditional, observed = None, problem.observed
     if earlier is not None and Route.COUPLED not in (route, earlier.route):
-        conditional = earlier.conditional._extended(problem.covariance, problem.residual)
+        conditional = earlier.conditional.with_observations(problem.covariance, problem.residual)
     has_float64 = float64_device(targets.device) == targets.device
     if known is not None and isinstance(known.conditional, Extensible) and has_float64:
         conditional = condition_by_solves(StoredInverse(known.conditional.solve), problem.covariance, problem.residual)
     if conditional is None:
         conditional = problem.condition()
-    if route is Route.COUPLED and not all(getattr(part, "_reads_columns", True) for part in conditional.modules()):
-        conditional = conditioned(solvers.Cholesky(), problem.covariance, problem.residual)
+    if route is Route.COUPLED and not all(getattr(part, "reads_columns", True) for part in conditional.modules()):
+        conditional = condition_on_host(solvers.Cholesky(), problem.covariance, problem.residual)
     if route is Route.PAIRED:
-        conditional = conditional._for_paired(prior.lazy_covariance)
+        conditional = conditional.for_paired(prior.lazy_covariance)
         if has_float64 and noisy.origin.solver is None:
             conditional = compressed(conditional, prior.lazy_covariance, observed)
-    if not conditional._needs_points:  # a few are left, to stand for their shape
+    if not conditional.needs_points:  # a few are left, to stand for their shape
         inputs = [x[..., :_KEPT_POINTS, :].clone() for x in inputs]
         prior = forward(*inputs)
         observed = None if observed is None else observed[..., : prior.loc.shape[-1]].clone()

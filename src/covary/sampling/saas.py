@@ -11,7 +11,7 @@ from covary.kernels import MaternKernel
 from covary.likelihoods import GaussianLikelihood
 from covary.models.saas import LEAST_NOISE, NOISE_PRIOR, OUTPUTSCALE_PRIOR, TAU2_SCALE, SaasGP
 from covary.sampling.density import Density, LogDensity
-from covary.solvers.small import evidence
+from covary.solvers.cholesky.small import evidence
 
 
 def quickest(density: Density) -> LogDensity:

@@ -17,7 +17,7 @@ from covary.kernels.elementary import decay
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models import ExactGP
-from covary.solvers.weights import Weights
+from covary.solvers.conditionals.factored import Weights
 
 SOLVERS: dict[str, Any] = {
     "dense": solvers.Cholesky,

@@ -14,15 +14,15 @@ from covary.covariance.grids import has_grid
 from covary.covariance.pairwise import Presence
 from covary.covariance.tasks import Identity
 from covary.errors import NanError, NumericalWarning
-from covary.solvers.cholesky import Cholesky
-from covary.solvers.conjugate_gradients import ConjugateGradients
-from covary.solvers.full_grid import for_full_grid
-from covary.solvers.host import conditioned
-from covary.solvers.kronecker import for_tasks
-from covary.solvers.low_rank import unstructured
-from covary.solvers.nodes import for_nodes
+from covary.solvers.cholesky.solver import Cholesky
+from covary.solvers.conditionals.host import condition_on_host
+from covary.solvers.conjugate_gradients.solver import ConjugateGradients
+from covary.solvers.grid.full_grid import for_full_grid
+from covary.solvers.grid.nodes import for_nodes
+from covary.solvers.low_rank.solver import unstructured
+from covary.solvers.multitask.kronecker import for_tasks
+from covary.solvers.multitask.rotation import Rotated
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.rotation import Rotated
 from covary.solvers.state_space import for_time_series
 
 _MAX_DENSE_ENTRIES = 2**27  # 1 GB in float64
@@ -89,7 +89,7 @@ class Problem:
             raise
 
     def condition(self) -> Conditional:
-        return conditioned(self.solver, self.covariance, self.residual)
+        return condition_on_host(self.solver, self.covariance, self.residual)
 
 
 def _without_missing(covariance: Covariance, observed: Tensor, dtype: torch.dtype) -> Covariance:

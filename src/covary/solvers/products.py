@@ -15,7 +15,7 @@ from covary._runtime.tensors import broadcast_shapes, cast
 from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
 from covary.covariance.branches import _rescales
 from covary.covariance.tasks import Kronecker
-from covary.solvers.tiles import Triangle, fits_one_tile
+from covary.solvers.cholesky.tiles import Triangle, fits_one_tile
 
 _TRIED_POINTS, _KEPT_TILES = 16, 9
 

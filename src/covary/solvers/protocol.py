@@ -14,19 +14,19 @@ class Conditional(torch.nn.Module, ABC):
     needs_float64 = False
     """Whether float32 would be too inexact, so that the buffers are float64 whatever the model's dtype."""
 
-    _needs_points = True
+    needs_points = True
     """Whether `predict` reads ``cross``. If not, the posterior forgets the training inputs."""
 
-    _reads_columns = True
+    reads_columns = True
     """Whether `predict` takes the observations' features from ``cross``, as it must where test points move them."""
 
-    _quick_in_a_graph = True
+    quick_in_a_graph = True
     """Whether the arithmetic that survives capture is as cheap as what runs otherwise."""
 
-    _sketchable = True
+    sketchable = True
     """Whether ``rank=`` may replace its variance. Not if that is O(n) numbers already: a sketch takes O(n^2) time."""
 
-    _default_rank: int | None = None
+    default_rank: int | None = None
     """If no graph can hold its variance, the ``rank=`` with which `freeze` replaces it unless told another."""
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Conditional(torch.nn.Module, ABC):
         The arithmetic must survive capture with m left free.
         """
 
-    def _extended(self, covariance: Covariance, residual: Tensor) -> "Conditional | None":
+    def with_observations(self, covariance: Covariance, residual: Tensor) -> "Conditional | None":
         """The conditional for a problem that starts with this one's observations, if that beats starting over."""
         return None
 
@@ -45,7 +45,7 @@ class Conditional(torch.nn.Module, ABC):
         """A conditional, if any, without what only the covariance needs. Its covariance may be meaningless."""
         return self
 
-    def _for_paired(self, prior: Covariance) -> "Conditional":
+    def for_paired(self, prior: Covariance) -> "Conditional":
         """A leaner conditional, if any, for test priors that are the expression ``prior`` over other points."""
         return self
 
@@ -53,7 +53,7 @@ class Conditional(torch.nn.Module, ABC):
 class Solver(ABC):
     """An algorithm for ``residual ~ N(0, covariance)``. It holds options, never data."""
 
-    _resolution = 0.0
+    fit_tolerance = 0.0
     """If its value and gradient are estimates, the gain for each point below which `fit` should not trust them."""
 
     @abstractmethod
@@ -64,6 +64,6 @@ class Solver(ABC):
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         """The conditional given ``residual [..., n]``, differentiable if gradients are enabled."""
 
-    def _stages(self, count: int) -> "list[Solver]":
+    def fit_stages(self, count: int) -> "list[Solver]":
         """The solvers with which `fit` converges in turn, on ``count`` points. Rough ones may lead up to this one."""
         return [self]

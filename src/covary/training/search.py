@@ -87,7 +87,7 @@ class Search:
     def run(self, restarts: int, max_iterations: int, tolerance: float, seed: int, sample: Sample | None) -> Outcome:
         """The start is taken from the ``sample``, or else from the model's own data."""
         own, saved = self.model._solver, self.checkpoint.saved
-        stages: list[Solver | None] = [own] if own is None else [*own._stages(self.inputs[0].shape[-2])]
+        stages: list[Solver | None] = [own] if own is None else [*own.fit_stages(self.inputs[0].shape[-2])]
         try:
             self.model._solver = stages[0 if saved is None else saved["stage"]]
             if saved is None or not self._resume(saved):
@@ -139,7 +139,7 @@ class Search:
             self.checkpoint.offer(self._state)
 
         bounds = self.space.lower, self.space.upper
-        origin, resolution = self.progress or start, (self.model._solver or Solver)._resolution
+        origin, resolution = self.progress or start, (self.model._solver or Solver).fit_tolerance
         self.outcomes.append(
             minimize(self._loss, origin, *bounds, max_iterations, tolerance, self.history, tell, resolution)
         )

@@ -19,7 +19,7 @@ from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import NotPSDError, OldVersionWarning
 from covary.posterior.pairing import FORWARD_ERRORS, join
 from covary.solvers import Conditional
-from covary.solvers.host import placed
+from covary.solvers.conditionals.host import place_conditional
 from covary.solvers.rounding import in_float64
 from covary.variational.basis import whiten
 from covary.variational.distributions import _VariationalDistribution, lower_root
@@ -178,7 +178,7 @@ class _InducingStrategy(PredictingStrategy):
         factored = self._factored(prior.lazy_covariance)
         q = self._whitened(_as_root(*self._moments()), prior.loc, factored)
         like = prior.lazy_covariance._like()
-        return placed(Projection(factored.factor, q, self._test_jitter, like), like.device)
+        return place_conditional(Projection(factored.factor, q, self._test_jitter, like), like.device)
 
 
 def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:

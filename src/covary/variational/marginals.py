@@ -22,7 +22,7 @@ from covary._runtime.workspace import pooled_copy, pooled_empty, pooled_matmul, 
 from covary.covariance import Covariance, Root, Span
 from covary.covariance.leaves import Leaf
 from covary.linalg import panels
-from covary.solvers.strips import Strips, has_strips
+from covary.solvers.low_rank.strips import Strips, has_strips
 from covary.variational.basis import times_lower, whiten
 
 

@@ -20,8 +20,8 @@ from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_o
 from covary.covariance.reduced import Reduction
 from covary.covariance.tiling import assembled
 from covary.solvers import Conditional
-from covary.solvers.held import as_wide_as, held, hold
-from covary.solvers.weights import panels_of
+from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
+from covary.solvers.conditionals.factored import row_panels
 from covary.variational import marginals
 from covary.variational.basis import times_lower, whiten
 
@@ -115,15 +115,15 @@ class Projection(Conditional):
         spread = None if q.root is None else cast_like(cast_like(q.root, factor).mT @ inverse, like)
         self.register_buffer("spread", spread)
         self.register_buffer("jitter", like.new_full((), jitter))
-        hold(self, "panel", panels_of(cast_like(inverse, like)))
+        register_buffer_list(self, "panel", row_panels(cast_like(inverse, like)))
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype
-        prior, cross = as_wide_as(self.alpha, prior, cross)
+        prior, cross = widen_to_match(self.alpha, prior, cross)
         if fits_one_block(cross):
             cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
-        covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, held(self, "panel"), dtype)
+        covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, buffer_list(self, "panel"), dtype)
         if self.spread is not None:
             covariance = covariance - Reduction(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
         return shift, covariance

@@ -15,7 +15,7 @@ from covary._runtime.memory import require_memory
 from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
 from covary.covariance import Covariance, OnRequest, map_blocks
 from covary.covariance.reduced import floored
-from covary.solvers.held import keeping_only
+from covary.solvers.conditionals.buffers import with_only_buffers
 from covary.solvers.protocol import Conditional
 from covary.solvers.state_space.sweeps import Sweep
 from covary.solvers.state_space.system import System, entries
@@ -40,8 +40,8 @@ class Smoothed(Conditional):
     earlier observations; at its end, ``future [D]`` and ``N [D, D]`` the later ones, of which the first has ``gains``.
     """
 
-    _reads_columns = False
-    _sketchable = False
+    reads_columns = False
+    sketchable = False
 
     edges: Tensor
     first: Tensor
@@ -99,7 +99,7 @@ class Smoothed(Conditional):
         return cast(found[0], dtype), OnRequest(cast(floored(before - found[1], before), dtype), joint)
 
     def for_mean(self) -> Conditional:
-        return keeping_only(self, self._buffers.keys() - {"S", "N", "gains"})
+        return with_only_buffers(self, self._buffers.keys() - {"S", "N", "gains"})
 
     def _block(self, span: slice, times: Tensor) -> Tensor:
         return self._two_sided(self._moments, times[..., span])

@@ -16,7 +16,7 @@ from covary._runtime.checks import require_finite
 from covary._runtime.extras import require
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, Radial
-from covary.solvers.implicit import ImplicitSolver, condition_by_density
+from covary.solvers.implicit.solver import ImplicitSolver, condition_by_density
 from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.state_space.posterior import Smoothed

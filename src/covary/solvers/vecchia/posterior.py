@@ -14,7 +14,7 @@ from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
 from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
-from covary.solvers.held import held_covariance, hold_covariance
+from covary.solvers.conditionals.buffers import register_covariance, stored_covariance
 from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional
 from covary.solvers.vecchia.gathering import (
@@ -36,8 +36,8 @@ _FAR = 1e100  # where a squared distance overflows, the tree finds no neighbour
 class Local(Conditional):
     """One `_Neighbourhoods` for each member of a batch, since each has its own metric. It holds float64."""
 
-    _quick_in_a_graph = False
-    _sketchable = False
+    quick_in_a_graph = False
+    sketchable = False
 
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
         super().__init__()
@@ -112,14 +112,14 @@ class _Neighbourhoods(torch.nn.Module):
         kept = {"column": column, "places": places, "centre": points.mean(0) / weights, "weights": weights}
         for name, tensor in kept.items():
             self.register_buffer(name, tensor.to(column).clone())
-        self.template = hold_covariance(self, covariance)
+        self.template = register_covariance(self, covariance)
         self._search: tuple[Tensor, Search] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_search": None}
 
     def _training(self) -> Covariance:
-        return held_covariance(self, self.template).to(self.column)
+        return stored_covariance(self, self.template).to(self.column)
 
     def _neighbours(self, cross: Covariance) -> Tensor:
         features = side_by_side(cross).detach()

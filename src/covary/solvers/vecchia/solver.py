@@ -12,8 +12,8 @@ from covary._runtime import processes
 from covary._runtime.capture import uncaptured
 from covary._runtime.tensors import broadcast_shapes, cast_to, widest_dtype
 from covary.covariance import Covariance
-from covary.solvers.cholesky import Cholesky
-from covary.solvers.implicit import as_float64
+from covary.solvers.cholesky.solver import Cholesky
+from covary.solvers.implicit.solver import as_float64
 from covary.solvers.members import at, positions
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.vecchia.density import sum_of_conditionals
@@ -67,7 +67,7 @@ class Vecchia(Solver):
 
     neighbors: int = 30
     prediction_neighbors: int | None = None
-    _resolution: float = field(default=0.0, repr=False, kw_only=True)
+    fit_tolerance: float = field(default=0.0, repr=False, kw_only=True)
     _minibatch: int | None = field(default=None, repr=False, kw_only=True)
     _holds: bool = field(default=False, repr=False, kw_only=True)
     _plans: _Plans = field(default_factory=_Plans, init=False, repr=False, compare=False)
@@ -77,10 +77,10 @@ class Vecchia(Solver):
         if any(not isinstance(count, int) or count < 1 for count in counts):
             raise ValueError(f"The numbers of neighbours must be positive whole numbers, in {self}.")
 
-    def _stages(self, count: int) -> list[Solver]:
+    def fit_stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all points. Each stage keeps its first neighbours, or its objective would jump."""
         sizes: list[Any] = [size for size in _MINIBATCHES if 2 * size <= count] or [None]
-        held = replace(self, _holds=True, _resolution=_RESOLUTION if sizes[0] else 0.0)
+        held = replace(self, _holds=True, fit_tolerance=_RESOLUTION if sizes[0] else 0.0)
         return [replace(held, _minibatch=size) for size in (sizes[0], *sizes, None)]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood
 from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from covary.models import ExactGP
 from covary.solvers import LowRank, Vecchia
-from covary.solvers.low_rank import _scaled
+from covary.solvers.low_rank.solver import scaled_features
 from covary.solvers.problem import Problem
 from covary.training.distributed.job import OPT_OUT, concatenated, same_everywhere
 from covary.training.state import broadcast_from_rank0
@@ -123,7 +123,7 @@ class OverShards(ExactMarginalLogLikelihood):
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
         problem = self.likelihood(function_dist, *params, **kwargs).problem_for(target, "train_targets")
-        scaled, spread, column = _scaled(problem.covariance, to_float64(problem.residual))
+        scaled, spread, column = scaled_features(problem.covariance, to_float64(problem.residual))
         gram, projected = _totals(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
         factor = linalg.cholesky(gram + identity_like(gram))
         # The weights minimize the two sums of squares, so the gradient needs none of theirs.

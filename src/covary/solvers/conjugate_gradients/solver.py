@@ -16,9 +16,9 @@ from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, KernelCall, Span, as_covariance
 from covary.covariance.nodal import noise_of
 from covary.errors import NotPSDError, NumericalWarning
-from covary.solvers.cholesky import Cholesky
-from covary.solvers.implicit import Implicit, ImplicitSolver
-from covary.solvers.inverse import Inverse
+from covary.solvers.cholesky.solver import Cholesky
+from covary.solvers.implicit.inverse import Inverse
+from covary.solvers.implicit.solver import Implicit, ImplicitSolver
 from covary.solvers.products import can_be_tiled, tiled
 from covary.solvers.protocol import Conditional, Solver
 
@@ -54,7 +54,7 @@ class ConjugateGradients(ImplicitSolver):
     seed: int = 0
     _pivots: list[int] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
-    _resolution = 1e-6
+    fit_tolerance = 1e-6
 
     def __post_init__(self) -> None:
         counts = (
@@ -66,7 +66,7 @@ class ConjugateGradients(ImplicitSolver):
         if any(not isinstance(c, int) or c < 1 for c in counts) or not all(0 < t < 1 for t in tolerances):
             raise ValueError(f"Tolerances must lie between 0 and 1, and counts be positive whole numbers, in {self}.")
 
-    def _stages(self, count: int) -> list[Solver]:
+    def fit_stages(self, count: int) -> list[Solver]:
         """A cheap subset, then all points. The pivots are then kept, or the estimate would jump."""
         return [_Subset(self), replace(self, _pivots=[])]
 
@@ -105,7 +105,7 @@ class ConjugateGradients(ImplicitSolver):
         with torch.no_grad():
             inverse = self._iteration(covariance, self.prediction_tolerance)
         conditional = Implicit(covariance, column, inverse)
-        conditional._default_rank = _affordable(512, covariance)
+        conditional.default_rank = _affordable(512, covariance)
         return conditional
 
 

@@ -21,7 +21,7 @@ from covary._runtime.workspace import pooled_empty, pooled_matmul
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
 from covary.linalg import panels
-from covary.solvers.strips import Strips, has_strips
+from covary.solvers.low_rank.strips import Strips, has_strips
 
 
 def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:

@@ -14,8 +14,8 @@ from covary._runtime.tensors import broadcast_shapes, cast, identity_like, promo
 from covary.covariance import Constant, Covariance, Dense, Product, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.covariance.tasks import Kronecker
+from covary.solvers.conditionals.factored import Weights
 from covary.solvers.protocol import Conditional
-from covary.solvers.weights import Weights
 
 
 def compressed(conditional: Conditional, prior: Covariance, observed: Tensor | None) -> Conditional:
@@ -33,7 +33,7 @@ def compressed(conditional: Conditional, prior: Covariance, observed: Tensor | N
 
 
 class _Compressed(Conditional):
-    _needs_points = False
+    needs_points = False
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from covary import linalg
 from covary._runtime.tensors import cast_like, float64_device
 from covary.covariance import Covariance, Reduced
 from covary.covariance.narrowed import Narrowed
-from covary.solvers.held import as_wide_as
+from covary.solvers.conditionals.buffers import widen_to_match
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional
 
@@ -39,7 +39,7 @@ class Sketched(Conditional):
         if self.rows.device != shift.device:
             wide = Reduced(prior.to(self.rows), cross.to(self.rows), None, [self.rows], shift.dtype)
             return shift, Narrowed(wide, prior._like())
-        prior, cross = as_wide_as(self.rows, prior, cross)
+        prior, cross = widen_to_match(self.rows, prior, cross)
         return shift, Reduced(prior, cross, None, [self.rows], shift.dtype)
 
     def for_mean(self) -> Conditional:

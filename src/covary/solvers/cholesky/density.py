@@ -19,8 +19,8 @@ from covary._runtime.checks import require_finite
 from covary._runtime.entry import keeps_settings
 from covary._runtime.workspace import pooled_mul
 from covary.covariance import Covariance, Dense
+from covary.solvers.cholesky.tiles import Triangle, lower_triangle, prepared
 from covary.solvers.rounding import entry_errors
-from covary.solvers.tiles import Triangle, lower_triangle, prepared
 
 _AUTOGRAD_COPIES = 22  # at the peak of a second derivative
 

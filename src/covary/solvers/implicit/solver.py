@@ -19,9 +19,9 @@ from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
 from covary.covariance.reduced import floored
 from covary.errors import ExportError
-from covary.solvers.cholesky import Cholesky, FirstOrder
-from covary.solvers.held import held_covariance, hold_covariance, keeping_only
-from covary.solvers.inverse import DensityInverse, Inverse, has_hidden_gradient, solve
+from covary.solvers.cholesky.solver import Cholesky, FirstOrder
+from covary.solvers.conditionals.buffers import register_covariance, stored_covariance, with_only_buffers
+from covary.solvers.implicit.inverse import DensityInverse, Inverse, has_hidden_gradient, solve
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional, Solver
 
@@ -112,7 +112,7 @@ class Implicit(Conditional):
         for name, tensor in kept.items():
             self.register_buffer(name, None if tensor is None else tensor.contiguous())
         self.inverse: Inverse | None = inverse
-        self.template: Any = hold_covariance(self, covariance)
+        self.template: Any = register_covariance(self, covariance)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype, nodal = widest_dtype(prior.dtype, cross.dtype), None if self.layout is None else Nodal.of(prior)
@@ -127,11 +127,11 @@ class Implicit(Conditional):
         if self.inverse is None:
             return shift, prior
         prior, cross = prior.to(self.alpha), cross.to(self.alpha)
-        return shift, _Solved(prior, cross, None, held_covariance(self, self.template), self.inverse, dtype)
+        return shift, _Solved(prior, cross, None, stored_covariance(self, self.template), self.inverse, dtype)
 
     def for_mean(self) -> Conditional:
-        other = keeping_only(self, ["alpha", "means"])
-        other.template = other._default_rank = None
+        other = with_only_buffers(self, ["alpha", "means"])
+        other.template = other.default_rank = None
         return other
 
 

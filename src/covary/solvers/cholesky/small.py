@@ -20,9 +20,9 @@ from covary._runtime.workspace import pooled_matmul, pooled_out
 from covary.covariance import Constant, Covariance, Diagonal, Product, Profile, Radial, Sum
 from covary.covariance.distance import by_differences, expandable_reach, moments_by_differences, vanishing
 from covary.errors import NotPSDError
-from covary.solvers.density import by_autograd
+from covary.solvers.cholesky.density import by_autograd
 
-MOST_POINTS = 640
+MAX_SMALL_POINTS = 640
 
 
 def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
@@ -36,7 +36,7 @@ def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None
     if len(scales) > 1 or any(type(scale) is not Constant for scale in scales) or len(covariance.shape) > 2:
         return None
     tensors, size = covariance._tensors(), residual.shape[0]
-    if not 1 < size <= MOST_POINTS or not leaf.left.numel() or rounds_products(residual):
+    if not 1 < size <= MAX_SMALL_POINTS or not leaf.left.numel() or rounds_products(residual):
         return None
     if not all(t.dtype == residual.dtype and suits_numpy(t) for t in (residual, *tensors)):
         return None

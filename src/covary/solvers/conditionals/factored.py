@@ -14,13 +14,13 @@ from covary import linalg
 from covary._runtime.capture import unwrapped
 from covary._runtime.tensors import cast, float64_device, identity_like
 from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
-from covary.solvers.held import as_wide_as, held, hold
+from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
 from covary.solvers.protocol import Conditional
 
 _MIN_PANEL, _KEPT_ENTRIES = 256, 2**22
 
 
-def panels_of(lower: Tensor) -> list[Tensor]:
+def row_panels(lower: Tensor) -> list[Tensor]:
     """A triangular matrix as up to eight panels of rows, cut off at the diagonal. That nearly halves work and size."""
     size = lower.shape[-1]
     step = max(-(-size // 8), _MIN_PANEL)
@@ -50,7 +50,7 @@ class Extensible(Conditional):
     def solve(self, columns: Tensor) -> Tensor:
         """``K^-1 columns``, for float64 ``[..., n, k]``."""
 
-    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+    def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         stored = next(self.buffers())
         if float64_device(stored.device) != stored.device:
             return None
@@ -77,16 +77,16 @@ class Weights(Extensible):
     def __init__(self, alpha: Tensor, panels: Sequence[Tensor], needs_float64: bool) -> None:
         super().__init__(alpha.shape[-2], needs_float64)
         self.register_buffer("alpha", alpha)
-        hold(self, "panel", panels)
+        register_buffer_list(self, "panel", panels)
 
     @property
     def panels(self) -> list[Tensor]:
-        return held(self, "panel")
+        return buffer_list(self, "panel")
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype
         if self.needs_float64:
-            prior, cross = as_wide_as(self.alpha, prior, cross)
+            prior, cross = widen_to_match(self.alpha, prior, cross)
         if fits_one_block(cross) or (cross.shape.numel() <= _KEPT_ENTRIES and not cross.requires_grad):
             cross = Dense(map_rows(cross, lambda rows: rows))  # evaluated once, for the mean and the variance
         shift, panels = cross.matmul(self.alpha).squeeze(-1), self.panels

@@ -16,11 +16,11 @@ from covary.covariance import Constant, Covariance, Diagonal, Product, Reduced, 
 from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_times
 from covary.errors import NotPSDError
-from covary.solvers.held import as_wide_as, held, hold
-from covary.solvers.implicit import Implicit, ImplicitSolver
-from covary.solvers.inverse import Inverse
+from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
+from covary.solvers.conditionals.factored import too_delicate_for_float32
+from covary.solvers.implicit.inverse import Inverse
+from covary.solvers.implicit.solver import Implicit, ImplicitSolver
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.weights import too_delicate_for_float32
 
 
 def _split(covariance: Covariance) -> tuple[FullGrid, list[Covariance], Tensor] | None:
@@ -101,17 +101,17 @@ class _Eigenbasis(Conditional):
     def __init__(self, tensors: list[Tensor], needs_float64: bool) -> None:
         super().__init__()
         self.needs_float64 = needs_float64
-        hold(self, "part", (tensor.contiguous() for tensor in tensors))
+        register_buffer_list(self, "part", (tensor.contiguous() for tensor in tensors))
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        alpha, *panels = held(self, "part")
+        alpha, *panels = buffer_list(self, "part")
         dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, alpha.dtype)
-        prior, cross = as_wide_as(alpha, prior, cross)
+        prior, cross = widen_to_match(alpha, prior, cross)
         shift = cast(cross.matmul(alpha).squeeze(-1), dtype)
         return shift, _InEigenbasis(prior, cross, None, panels, dtype) if panels else prior
 
     def for_mean(self) -> Conditional:
-        return _Eigenbasis(held(self, "part")[:1], self.needs_float64)
+        return _Eigenbasis(buffer_list(self, "part")[:1], self.needs_float64)
 
 
 class _InEigenbasis(Reduced):

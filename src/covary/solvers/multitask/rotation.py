@@ -19,9 +19,9 @@ from covary._runtime.checks import require_finite
 from covary._runtime.tensors import broadcast_shapes, cast, cast_like, widest_dtype
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
 from covary.covariance.tasks import Kronecker, TaskBlock
-from covary.solvers.cholesky import Cholesky, FirstOrder
-from covary.solvers.implicit import condition_by_density
-from covary.solvers.kronecker import as_products, signal_and_noise, task_factors
+from covary.solvers.cholesky.solver import Cholesky, FirstOrder
+from covary.solvers.implicit.solver import condition_by_density
+from covary.solvers.multitask.kronecker import as_products, signal_and_noise, task_factors
 from covary.solvers.protocol import Conditional, Solver
 
 
@@ -111,7 +111,7 @@ class _EachColumn(Conditional):
         super().__init__()
         self.parts: Any = torch.nn.ModuleList(parts)
         self.needs_float64 = any(part.needs_float64 for part in parts)
-        self._needs_points = any(part._needs_points for part in parts)
+        self.needs_points = any(part.needs_points for part in parts)
         for name, tensor in {"u": u, "T": T, "inverse": inverse}.items():
             self.register_buffer(name, tensor.contiguous())
 
@@ -126,17 +126,17 @@ class _EachColumn(Conditional):
         blocks = (TaskBlock(row.unsqueeze(-1) * row.unsqueeze(-2)) for row in inverse.unbind(-2))
         return (torch.stack(shifts, -1) @ inverse).flatten(-2), Sum(*map(Kronecker, covariances, blocks))
 
-    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+    def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         if signal_and_noise(covariance) is None:
             return None
         points, _, _, R = task_factors(covariance, residual)
         problems = _problems(points, self.u, cast_like(R @ cast_like(self.T, R), self.u))
-        parts = [part._extended(*problem) for part, problem in zip(self.parts, problems, strict=True)]
+        parts = [part.with_observations(*problem) for part, problem in zip(self.parts, problems, strict=True)]
         return None if None in parts else self._with(parts)
 
     def for_mean(self) -> Conditional:
         return self._with([part.for_mean() for part in self.parts])
 
-    def _for_paired(self, prior: Covariance) -> Conditional:
+    def for_paired(self, prior: Covariance) -> Conditional:
         priors = _scaled(as_products(prior)[0].points, self.u)
-        return self._with([part._for_paired(own) for part, own in zip(self.parts, priors, strict=True)])
+        return self._with([part.for_paired(own) for part, own in zip(self.parts, priors, strict=True)])

@@ -18,11 +18,11 @@ from covary.covariance import Constant, Covariance, Dense, Product, Reduced, Sum
 from covary.covariance.branches import Expansion, Rearranged
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.errors import NotPSDError
-from covary.solvers.cholesky import Cholesky
-from covary.solvers.held import as_wide_as, held, hold
-from covary.solvers.low_rank import unstructured
+from covary.solvers.cholesky.solver import Cholesky
+from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
+from covary.solvers.conditionals.factored import Extensible, too_delicate_for_float32
+from covary.solvers.low_rank.solver import unstructured
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.weights import Extensible, too_delicate_for_float32
 
 
 def _as_kronecker(node: Covariance) -> Kronecker | None:
@@ -98,28 +98,28 @@ class _IndependentTasks(Solver):
 class _EachTask(Conditional):
     def __init__(self, batch: Conditional) -> None:
         super().__init__()
-        self.batch, self.needs_float64, self._needs_points = batch, batch.needs_float64, batch._needs_points
+        self.batch, self.needs_float64, self.needs_points = batch, batch.needs_float64, batch.needs_points
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         test, mixed = as_products(prior, cross)
         points = test.points
-        while not self._needs_points and isinstance(points, Rearranged) and isinstance(points.operation, Expansion):
+        while not self.needs_points and isinstance(points, Rearranged) and isinstance(points.operation, Expansion):
             points = points.inner  # a graph always expands the batch, which hides a low rank
         shift, covariance = self.batch.predict(points, mixed.points)
         return shift.transpose(-1, -2).flatten(-2), Kronecker(covariance, test.block, per_task=True)
 
-    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+    def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         solver = for_tasks(covariance)
         if type(solver) is not _IndependentTasks:
             return None
-        batch = self.batch._extended(*solver._batch(covariance, residual))
+        batch = self.batch.with_observations(*solver._batch(covariance, residual))
         return None if batch is None else _EachTask(batch)
 
     def for_mean(self) -> Conditional:
         return _EachTask(self.batch.for_mean())
 
-    def _for_paired(self, prior: Covariance) -> Conditional:
-        return _EachTask(self.batch._for_paired(as_products(prior)[0].points))
+    def for_paired(self, prior: Covariance) -> Conditional:
+        return _EachTask(self.batch.for_paired(as_products(prior)[0].points))
 
 
 class _Spectrum(NamedTuple):
@@ -221,21 +221,21 @@ class _Eigenbasis(Extensible):
     def __init__(self, alpha: Tensor, basis: list[Tensor], needs_float64: bool) -> None:
         super().__init__(alpha.shape[-2:].numel(), needs_float64)
         self.register_buffer("alpha", alpha)
-        hold(self, "basis", basis)
+        register_buffer_list(self, "basis", basis)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, self.alpha.dtype)
-        prior, cross = as_wide_as(self.alpha, prior, cross)
+        prior, cross = widen_to_match(self.alpha, prior, cross)
         mixed = _as_kronecker(cross)
         if mixed is None:
             shift = cross.matmul(self.alpha.flatten(-2).unsqueeze(-1)).squeeze(-1)
         else:
             shift = mixed.points.matmul(torch.matmul(*promoted(self.alpha, mixed.block._dense()))).flatten(-2)
-        basis = held(self, "basis")
+        basis = buffer_list(self, "basis")
         return cast(shift, dtype), _InEigenbasis(prior, cross, None, basis, dtype) if basis else prior
 
     def solve(self, columns: Tensor) -> Tensor:
-        Q, T, scale = (cast(part, columns.dtype).unsqueeze(-3) for part in held(self, "basis"))
+        Q, T, scale = (cast(part, columns.dtype).unsqueeze(-3) for part in buffer_list(self, "basis"))
         return (Q @ (Q.mT @ by_task(columns.mT, T.shape[-1]) @ T * scale.square()) @ T.mT).flatten(-2).mT
 
     def for_mean(self) -> Conditional:

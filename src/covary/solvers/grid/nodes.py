@@ -23,8 +23,8 @@ from covary._runtime.tensors import feature_count, float64_device
 from covary.covariance import Covariance
 from covary.covariance.interpolation import Axis, counting, gathered, sampled, scattered, square
 from covary.covariance.nodal import Nodal
-from covary.solvers.implicit import Implicit, ImplicitSolver
-from covary.solvers.inverse import Inverse
+from covary.solvers.implicit.inverse import Inverse
+from covary.solvers.implicit.solver import Implicit, ImplicitSolver
 from covary.solvers.protocol import Conditional, Solver
 
 _ROUNDING = 2e-15  # relative to the largest, a variance below this is rounding

@@ -11,27 +11,29 @@ from covary.covariance import Covariance
 M = TypeVar("M", bound=torch.nn.Module)
 
 
-def hold(module: torch.nn.Module, name: str, tensors: Iterable[Tensor]) -> None:
+def register_buffer_list(module: torch.nn.Module, name: str, tensors: Iterable[Tensor]) -> None:
     """Keep a list of tensors as the buffers ``name_0``, ``name_1`` and so on."""
     for i, tensor in enumerate(tensors):
         module.register_buffer(f"{name}_{i}", tensor)
 
 
-def held(module: torch.nn.Module, name: str) -> list[Tensor]:
+def buffer_list(module: torch.nn.Module, name: str) -> list[Tensor]:
     return [tensor for key, tensor in module._buffers.items() if key.startswith(f"{name}_") and tensor is not None]
 
 
-def hold_covariance(module: torch.nn.Module, covariance: Covariance) -> Covariance:
-    """Keep copies of its tensors. The result is the template for `held_covariance`."""
-    hold(module, "held", (tensor.clone(memory_format=torch.contiguous_format) for tensor in covariance._tensors()))
-    return held_covariance(module, covariance)
+def register_covariance(module: torch.nn.Module, covariance: Covariance) -> Covariance:
+    """Keep copies of its tensors. The result is the template for `stored_covariance`."""
+    register_buffer_list(
+        module, "held", (tensor.clone(memory_format=torch.contiguous_format) for tensor in covariance._tensors())
+    )
+    return stored_covariance(module, covariance)
 
 
-def held_covariance(module: torch.nn.Module, template: Covariance) -> Covariance:
-    return template._over(held(module, "held"))
+def stored_covariance(module: torch.nn.Module, template: Covariance) -> Covariance:
+    return template._over(buffer_list(module, "held"))
 
 
-def keeping_only(module: M, names: Iterable[str]) -> M:
+def with_only_buffers(module: M, names: Iterable[str]) -> M:
     """A twin that shares the named buffers, with None for the others and no sub-modules."""
     twin = torch.nn.Module.__new__(type(module))
     buffers = dict.fromkeys(module._buffers) | {name: module._buffers[name] for name in names}
@@ -39,6 +41,6 @@ def keeping_only(module: M, names: Iterable[str]) -> M:
     return twin
 
 
-def as_wide_as(stored: Tensor, prior: Covariance, cross: Covariance) -> tuple[Covariance, Covariance]:
+def widen_to_match(stored: Tensor, prior: Covariance, cross: Covariance) -> tuple[Covariance, Covariance]:
     """The covariances at test points, in float64 if what is stored is."""
     return (prior.double(), cross.double()) if stored.dtype == torch.float64 != cross.dtype else (prior, cross)

@@ -30,9 +30,9 @@ from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.features import Nystrom
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.errors import NotPSDError
-from covary.solvers import collapsed
-from covary.solvers.cholesky import Cholesky
-from covary.solvers.held import as_wide_as, keeping_only
+from covary.solvers.cholesky.solver import Cholesky
+from covary.solvers.conditionals.buffers import widen_to_match, with_only_buffers
+from covary.solvers.low_rank import collapsed
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rounding import bound_suits_float32
 
@@ -63,7 +63,7 @@ class LowRank(Solver):
             residual = to_float64(residual)
         if (quick := collapsed.log_density(covariance, residual)) is not None:
             return cast(quick, dtype)
-        scaled, spread, target = _scaled(covariance, residual)
+        scaled, spread, target = scaled_features(covariance, residual)
         if scaled.dtype != torch.float64 and (
             capturing() or not unwrapped(linalg.float32_suffices(scaled.detach().norm(dim=-1).square())).all()
         ):
@@ -78,7 +78,7 @@ class LowRank(Solver):
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         like = residual.new_empty((), dtype=widest_dtype(covariance.dtype, residual.dtype))
-        scaled, spread, target = _scaled(covariance, to_float64(residual))
+        scaled, spread, target = scaled_features(covariance, to_float64(residual))
         return _OverPoints(scaled, spread, _regressed(scaled, target), like)
 
 
@@ -103,7 +103,7 @@ def unstructured(covariance: Covariance) -> Solver:
     return LowRank() if LowRank._suits(covariance) else Cholesky()
 
 
-def _scaled(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """``A [..., n, m]``, and as columns ``sqrt(d)`` and the residual over it, all in the residual's dtype."""
     if not rank(covariance):
         raise ValueError(
@@ -195,16 +195,16 @@ class _OverPoints(Conditional):
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = widest_dtype(prior.dtype, cross.dtype)
-        prior, cross = as_wide_as(self.alpha, prior, cross)
+        prior, cross = widen_to_match(self.alpha, prior, cross)
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
         if self.mixing is None:
             return shift, prior
         return shift, _ReducedOverPoints(prior, cross, None, [self.mixing, self.spread, self.scaled], dtype)
 
     def for_mean(self) -> Conditional:
-        return keeping_only(self, ["alpha"])
+        return with_only_buffers(self, ["alpha"])
 
-    def _for_paired(self, prior: Covariance) -> Conditional:
+    def for_paired(self, prior: Covariance) -> Conditional:
         if rank(prior) != self.scaled.shape[-1]:  # the noise has features of its own
             return self
         with torch.no_grad():
@@ -232,7 +232,7 @@ class _ReducedOverPoints(Reduced):
 class _OverFeatures(Conditional):
     """``w ~ N(weights, spread spread^T)``. A test point costs O(m^2), however many observations there were."""
 
-    _needs_points = False
+    needs_points = False
     weights: Tensor
     spread: Tensor | None
 
@@ -258,13 +258,13 @@ class _OverFeatures(Conditional):
         rest = torch.zeros_like(root[..., 0]) if diagonal is None else diagonal
         return shift, Sum(Root(cast(root @ cast(self.spread, root.dtype), dtype)), Diagonal(cast(rest, dtype)))
 
-    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+    def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         """Regress the k new observations, with this as the prior of w: O(m^2 (m + k))."""
         if self.spread is None or rank(covariance) != self.weights.shape[-2] or not LowRank._suits(covariance):
             return None
         new, device = slice(self.count, None), float64_device(residual.device)
         weights, spread, added = (t.to(device).double() for t in (self.weights, self.spread, residual[..., new]))
-        scaled, _, target = _scaled(covariance._take(new, new), added)
+        scaled, _, target = scaled_features(covariance._take(new, new), added)
         if self.weights.dtype != torch.float64 and _too_precise(scaled).any():
             return None
         fit = _regressed(scaled @ spread, target - scaled @ weights)

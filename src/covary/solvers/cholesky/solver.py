@@ -23,12 +23,12 @@ from covary._runtime.tensors import (
     widest_dtype,
 )
 from covary.covariance import Covariance
-from covary.solvers.density import log_density
+from covary.solvers.cholesky.density import log_density
+from covary.solvers.cholesky.small import small_log_density
+from covary.solvers.cholesky.tiles import lower_triangle, prepared
+from covary.solvers.conditionals.factored import Weights, row_panels, too_delicate_for_float32
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rounding import in_float64
-from covary.solvers.small import small_log_density
-from covary.solvers.tiles import lower_triangle, prepared
-from covary.solvers.weights import Weights, panels_of, too_delicate_for_float32
 
 # Conditioning holds the factor and its panels, and those again if it narrows them. Autograd holds far more.
 _COPIES = {True: 1.6, False: 1.9}
@@ -87,7 +87,7 @@ class Cholesky(Solver):
         delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)
         inverse = linalg.inverted(factor) if differentiable else linalg.invert_lower_(factor)
         like = column if delicate else residual.new_empty((), dtype=dtype)
-        return Weights(alpha.to(like), [panel.to(like) for panel in panels_of(inverse)], delicate)
+        return Weights(alpha.to(like), [panel.to(like) for panel in row_panels(inverse)], delicate)
 
 
 @keeps_settings

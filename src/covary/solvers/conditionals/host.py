@@ -9,15 +9,15 @@ from covary.covariance.narrowed import Narrowed
 from covary.solvers.protocol import Conditional, Solver
 
 
-def conditioned(solver: Solver, covariance: Covariance, residual: Tensor) -> Conditional:
+def condition_on_host(solver: Solver, covariance: Covariance, residual: Tensor) -> Conditional:
     """``solver.condition``, on the nearest device that has float64, for predictions on the residual's."""
     host = float64_device(residual.device)
     if host == residual.device:
         return solver.condition(covariance, residual)
-    return placed(solver.condition(covariance.to(host), residual.to(host)), residual.device)
+    return place_conditional(solver.condition(covariance.to(host), residual.to(host)), residual.device)
 
 
-def placed(conditional: Conditional, device: torch.device) -> Conditional:
+def place_conditional(conditional: Conditional, device: torch.device) -> Conditional:
     """A conditional from ``float64_device(device)``, for predictions on ``device``. It is never rounded to fit."""
     if float64_device(device) == device:
         return conditional
@@ -45,15 +45,15 @@ class OnHost(Conditional):
         like = prior._like()
         return cast_like(shift, like), Narrowed(covariance, like)
 
-    def _extended(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
-        extended = self.inner._extended(covariance.to(self.host), residual.to(self.host))
-        return None if extended is None else placed(extended, residual.device)
+    def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
+        extended = self.inner.with_observations(covariance.to(self.host), residual.to(self.host))
+        return None if extended is None else place_conditional(extended, residual.device)
 
     def for_mean(self) -> Conditional:
         return OnHost(self.inner.for_mean())
 
-    def _for_paired(self, prior: Covariance) -> Conditional:
-        return placed(self.inner._for_paired(prior.to(self.host)), prior.device)
+    def for_paired(self, prior: Covariance) -> Conditional:
+        return place_conditional(self.inner.for_paired(prior.to(self.host)), prior.device)
 
 
 # The plain values that `Conditional` declares, such as `needs_float64`.

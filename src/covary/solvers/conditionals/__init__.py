@@ -1,0 +1,1 @@
+"""Conditionals, and helpers for them, that several solvers share."""

@@ -1,0 +1,1 @@
+"""Exact solvers for kernels on a grid, or interpolated from one."""

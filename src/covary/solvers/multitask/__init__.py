@@ -1,0 +1,1 @@
+"""Solvers for several tasks observed at the same points."""
