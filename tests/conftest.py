@@ -2,9 +2,9 @@ import gc
 
 import gpytorch
 import pytest
-import second_device  # noqa: F401  (it must be registered before the first backward pass)
 import torch
 from hypothesis import HealthCheck, settings
+from support import second_device  # noqa: F401  (it must be registered before the first backward pass)
 
 settings.register_profile(
     "quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)

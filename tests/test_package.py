@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from shared import ROOT, SHARED, needs_shared
+from support.shared import ROOT, SHARED, needs_shared
 
 
 def python(*arguments, cwd=None):

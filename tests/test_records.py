@@ -3,10 +3,9 @@
 import json
 from importlib import import_module
 
-import families
 import pytest
-import recorded_numbers
 import torch
+from support import families, recorded_numbers
 
 import covary
 

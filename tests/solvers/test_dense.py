@@ -1,0 +1,205 @@
+"""The dense solver's quick ways agree with autograd through a dense matrix, and wait for a GPU once."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.oracles import close
+from support.second_device import DEVICE, second_device
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import covary
+from covary import kernels
+from covary.covariance import tiling
+from covary.errors import NanError
+from covary.solvers.cholesky import small, tiles
+
+
+class Model(covary.models.ExactGP):
+    def __init__(self, x, y, kernel, network=None):
+        super().__init__(x, y, covary.likelihoods.GaussianLikelihood())
+        self.mean, self.kernel, self.network = covary.means.ConstantMean(), kernel, network or torch.nn.Identity()
+
+    def forward(self, x):
+        return covary.distributions.MultivariateNormal(self.mean(x), self.kernel(self.network(x)))
+
+
+def step(model):
+    objective = covary.ExactMarginalLogLikelihood(model.likelihood, model)
+    value = objective(model(*model.train_inputs), model.train_targets).sum()
+    return [value, *torch.autograd.grad(value, list(model.parameters()))]
+
+
+def plain_step(model):
+    prior, y = model.likelihood(model(*model.train_inputs)), model.train_targets
+    value = torch.distributions.MultivariateNormal(prior.mean, prior.covariance_matrix).log_prob(y).sum() / y.shape[-1]
+    return [value, *torch.autograd.grad(value, list(model.parameters()))]
+
+
+def shaken(model):
+    for parameter in model.parameters():
+        parameter.data.add_(0.3 * torch.randn_like(parameter))
+    return model
+
+
+def built(tree, d):
+    kind, *parts = tree
+    if kind in "+*":
+        return (kernels.AdditiveKernel if kind == "+" else kernels.ProductKernel)(*[built(part, d) for part in parts])
+    batch = {"batch_shape": parts[-1]}
+    if kind == "scale":
+        return kernels.ScaleKernel(built(parts[0], d), **batch)
+    options = batch | {"ard_num_dims": d if parts[0] else None}
+    return kernels.MaternKernel(float(kind), **options) if kind[0].isdigit() else getattr(kernels, kind)(**options)
+
+
+BATCHES = st.sampled_from([(), (), (2,), (3, 1)])
+LEAVES = st.tuples(
+    st.sampled_from(["0.5", "1.5", "2.5", "RBFKernel", "RQKernel", "LinearKernel"]), st.booleans(), BATCHES
+)
+TREES = st.recursive(
+    LEAVES,
+    lambda tree: st.tuples(st.sampled_from("+*"), tree, tree) | st.tuples(st.just("scale"), tree, BATCHES),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=60)
+@given(TREES, st.sampled_from([1, 4]), st.sampled_from([5, 70]), st.booleans(), st.sampled_from([0, 2**15, 2**30]))
+def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
+    torch.manual_seed(0)
+    model = shaken(Model(torch.rand(n, d), torch.randn(n), built(tree, d), torch.nn.Linear(d, d) if deep else None))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(small, "MAX_SMALL_POINTS", 0)
+        patch.setattr(tiling, "_CPU_ENTRIES", 1)
+        patch.setattr(tiles, "_KEPT_ENTRIES", keep)
+        close(step(model), plain_step(model))
+
+
+@pytest.mark.parametrize("kind", ["0.5", "1.5", "2.5", "RBFKernel"])
+@pytest.mark.parametrize(
+    ("d", "spread", "ard", "scaled"), [(1, 1, False, True), (4, 1, True, True), (4, 300, False, False)]
+)
+@pytest.mark.parametrize("deep", [False, True])
+def test_a_small_model_gives_autograds_gradient(kind, d, spread, ard, scaled, deep, monkeypatch):
+    monkeypatch.setattr("covary.solvers.cholesky.solver.log_density", None)  # so that the general way cannot be taken
+    x, kernel = torch.rand(12, d) + spread * (torch.arange(12) % 2)[:, None], built((kind, ard, ()), d)
+    network = torch.nn.Linear(d, d) if deep else None
+    model = shaken(Model(x, torch.randn(12), kernels.ScaleKernel(kernel) if scaled else kernel, network))
+    expected = plain_step(model)
+    close(step(model), expected)
+    torch.testing.assert_close(step(model.float()), [each.float() for each in expected], atol=2e-3, rtol=1e-3)
+
+
+class Waits(TorchDispatchMode):
+    """Counts what makes the host wait for a device."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
+        reads = name in (
+            "_local_scalar_dense",
+            "equal",
+            "nonzero",
+            "is_nonzero",
+            "_linalg_check_errors",
+            "masked_select",
+        )
+        to_host = name in ("_to_copy", "copy_") and result.is_cpu
+        self.count += (reads or to_host) and any(getattr(arg, "device", None) == DEVICE for arg in args)
+        return result
+
+
+def usual(n=150, spread=1.0):
+    x, each = spread * torch.rand(n, 4), {"ard_num_dims": 4}
+    kernel = (
+        kernels.ScaleKernel(kernels.MaternKernel(**each))
+        + kernels.RBFKernel(active_dims=[0, 1, 2]) * kernels.RQKernel()
+    )
+    return shaken(Model(x, torch.randn(n), kernel, torch.nn.Linear(4, 4)))
+
+
+@pytest.mark.parametrize("entries", [1, 2**24])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_step_waits_for_its_device_once(entries, dtype, monkeypatch):
+    monkeypatch.setattr(tiling, "_GPU_ENTRIES", entries)
+    model = usual().to(dtype)
+    expected = step(model)
+    with second_device():
+        step(model.to(DEVICE))
+        with Waits() as waits:
+            found = step(model)
+        torch.testing.assert_close([each.cpu() for each in found], expected)
+    assert waits.count == 1
+
+
+def test_points_too_far_apart_for_the_product_are_noticed_in_that_wait():
+    model = usual(20, spread=1e7)
+    model.train_inputs[0][10:] = model.train_inputs[0][:10] + 0.3
+    expected = step(model)
+    with second_device():
+        close([each.cpu() for each in step(model.to(DEVICE))], expected)
+
+
+@pytest.mark.parametrize("where", ["train_inputs", "train_targets", "raw_noise", "raw_constant", "raw_outputscale"])
+def test_a_postponed_check_raises_the_same_error(where):
+    model = usual(10)
+    named = {name.rpartition(".")[2]: parameter for name, parameter in model.named_parameters()}
+    (named | {"train_inputs": model.train_inputs[0], "train_targets": model.train_targets})[where].data.view(-1)[-1] = (
+        math.nan
+    )
+    with pytest.raises(NanError, match=where) as here:
+        step(model)
+    with second_device(), pytest.raises(NanError) as there:
+        step(model.to(DEVICE))
+    assert str(there.value) == str(here.value)
+
+
+@pytest.mark.parametrize("lowered", ["autocast", "precision"])
+def test_lowered_matrix_products_reach_neither_a_step_nor_a_prediction(lowered, device):
+    x = torch.rand(200, 4, dtype=torch.float32, device=device)
+    model = Model(x, x.sum(-1), kernels.ScaleKernel(kernels.MaternKernel())).to(device, torch.float32)
+
+    def results():
+        trained, joint = step(model.train()), model.eval()(query)
+        return [
+            *trained,
+            model.kernel(x).to_dense(),
+            joint.mean,
+            joint.variance,
+            joint.covariance_matrix,
+            *frozen(query),
+        ]
+
+    frozen, query = covary.freeze(model), x[:40] + 0.1
+    expected = results()
+    try:
+        torch.set_float32_matmul_precision("medium" if lowered == "precision" else "highest")
+        with torch.autocast(device, enabled=lowered == "autocast"):
+            found = results()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(found, expected)
+
+
+def _summed_in_place(x):
+    return torch.zeros_like(x).add_(x)
+
+
+def _masked_in_place(x):
+    shift = torch.ones_like(x)
+    shift[:, 0][x[:, 0] > 2] = -2.0  # nowhere near the training inputs, which a recording is checked on
+    return x + shift
+
+
+@pytest.mark.parametrize("network", [_summed_in_place, _masked_in_place])
+def test_a_frozen_model_carries_nothing_from_one_call_to_the_next(network):
+    model = Model(torch.rand(20, 2), torch.randn(20), kernels.RBFKernel(), network).eval()
+    predictor = covary.freeze(model)
+    assert predictor._recording.graphs
+    with torch.no_grad():
+        for x in torch.rand(1, 2), torch.rand(1, 2) + 2, torch.rand(1, 2):
+            close(predictor(x), (model(x).mean, model(x).variance))

@@ -1,0 +1,1 @@
+"""The builders, oracles and stand-ins that several test files share."""

@@ -1,0 +1,409 @@
+"""Variational GPs, against GPyTorch and dense formulas."""
+
+import copy
+import io
+import math
+import pickle
+import threading
+
+import gpytorch
+import onnxruntime
+import pytest
+import torch
+from support.second_device import DEVICE, second_device
+from torch.testing import assert_close
+
+import covary
+from covary.errors import NanError, NotPSDError, ShapeError
+
+FAMILIES = ["Cholesky", "MeanField", "Delta", "Natural", "TrilNatural"]
+
+
+class Parts:
+    def build(self, gp, z, family, strategy, batch, **options):
+        shape = {"batch_shape": torch.Size(batch)}
+        q = getattr(gp.variational, f"{family}VariationalDistribution")(z.shape[-2], **shape)
+        super().__init__(getattr(gp.variational, f"{strategy}VariationalStrategy")(self, z, q, **options))
+        self.mean = gp.means.ConstantMean(**shape)
+        self.kernel = gp.kernels.ScaleKernel(gp.kernels.MaternKernel(ard_num_dims=z.shape[-1], **shape), **shape)
+
+
+class Ours(Parts, covary.models.ApproximateGP):
+    def __init__(self, z, family="Cholesky", strategy="", batch=(), **options):
+        self.build(covary, z, family, strategy, batch, **options)
+
+    def forward(self, x):
+        return covary.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+
+class Theirs(Parts, gpytorch.models.ApproximateGP):
+    def __init__(self, z, family="Cholesky", strategy="", batch=(), **options):
+        self.build(gpytorch, z, family, strategy, batch, **options)
+
+    def forward(self, x):
+        return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+
+class Moments(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        out = self.model(x)
+        return out.mean, out.variance
+
+
+class Counts(covary.likelihoods.Likelihood):
+    def forward(self, f):
+        return torch.distributions.Poisson(f.exp())
+
+
+def data(n=30):
+    x = 3 * torch.rand(n, 2)
+    return x, torch.sin(2 * x[:, 0]) + 0.1 * torch.randn(n)
+
+
+def stirred(*args, kind=Ours, **options):
+    """A model with nothing at its starting value."""
+    z = 3 * torch.rand(6, 2)
+    model = kind(z, *args, **options)
+    model(z)
+    for name, parameter in model.named_parameters():
+        step = 0.2 * torch.rand_like(parameter)
+        parameter.data.add_(
+            -step @ step.mT if name.endswith("natural_mat") else step.tril() if "tril" in name else step
+        )
+    return model
+
+
+def gaussian(gp=covary):
+    return gp.likelihoods.GaussianLikelihood()
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("strategy", ["", "Unwhitened"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_objectives_gradients_and_predictions_are_gpytorch_s(family, strategy, batch):
+    (x, y), ours = data(), stirred(family, strategy, batch)
+    theirs = Theirs(x[:6], family, strategy, batch)
+    theirs.load_state_dict(ours.state_dict(), strict=True)
+    ours.load_state_dict(theirs.state_dict(), strict=True)
+    for objective in ("VariationalELBO", "PredictiveLogLikelihood"):
+        found = []
+        for gp, model in ((covary, ours), (gpytorch, theirs)):
+            model.zero_grad()
+            value = getattr(gp.mlls, objective)(gaussian(gp), model, num_data=100, beta=0.7)(model(x), y)
+            value.sum().backward()
+            found.append((value, {name: p.grad for name, p in model.named_parameters()}))
+        assert_close(*found, atol=1e-9, rtol=1e-7)
+    for points in (x, x.view(3, 1, 10, 2)):
+        got, want = ours.eval()(points), theirs.eval()(points)
+        assert_close((got.mean, got.variance), (want.mean, want.variance))
+        assert_close(got.covariance_matrix, want.covariance_matrix)
+
+
+@pytest.mark.parametrize("strategy", ["", "Unwhitened"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_same_seed_starts_where_gpytorch_does(family, strategy):
+    (x, _), states = data(), []
+    for kind in (Ours, Theirs):
+        torch.manual_seed(1)
+        model = kind(x[:6], family, strategy)
+        model(x)
+        states.append(model.state_dict())
+    assert_close(*states, atol=1e-8, rtol=1e-6)
+
+
+def test_training_an_unwhitened_model_at_its_inducing_points_sees_q_itself():
+    strategy = stirred("Cholesky", "Unwhitened").variational_strategy
+    got, q = strategy.model(strategy.inducing_points.detach()), strategy.variational_distribution
+    assert_close((got.mean, got.covariance_matrix), (q.mean, q.covariance_matrix), atol=1e-14, rtol=0)
+
+
+def test_one_full_natural_step_at_the_data_gives_the_exact_evidence():
+    x, y = data(12)
+    model, likelihood = Ours(x, "Natural", jitter_val=1e-12), gaussian()
+    elbo = covary.mlls.VariationalELBO(likelihood, model, num_data=12)
+    (-elbo(model(x), y)).backward()
+    covary.optim.NGD(model.variational_parameters(), num_data=12, lr=1).step()
+    covariance = model.kernel(x).to_dense() + likelihood.noise * torch.eye(12)
+    assert_close(12 * elbo(model(x), y), torch.distributions.MultivariateNormal(0 * y, covariance).log_prob(y))
+
+
+def test_each_member_pays_its_own_prior():
+    (x, y), model = data(), stirred(batch=(2,))
+    model.kernel.register_prior("prior", covary.priors.GammaPrior(2.0, 3.0), "outputscale")
+    fit, divergence, prior = covary.mlls.VariationalELBO(gaussian(), model, 50, combine_terms=False)(model(x), y)
+    assert_close(prior, torch.distributions.Gamma(2.0, 3.0).log_prob(model.kernel.outputscale) / 50)
+    assert_close(covary.mlls.VariationalELBO(gaussian(), model, 50)(model(x), y), fit - divergence + prior)
+
+
+def test_a_point_mass_has_all_its_density_at_its_point():
+    point = covary.distributions.Delta(torch.tensor([1.0, 2.0]), -3.0, event_dim=1).expand([2])
+    assert point.log_prob(torch.tensor([[1.0, 2.0], [1.0, 0.0]])).tolist() == [-3, -math.inf]
+    assert point.sample([4]).shape == (4, 2, 2)
+
+
+class Coupled(Ours):
+    def forward(self, x):
+        return super().forward(x - x.mean(-2, keepdim=True) * x)
+
+
+class Opaque(Ours):
+    def forward(self, x):
+        return covary.distributions.MultivariateNormal(self.mean(x), self.kernel(x).to_dense())
+
+
+@pytest.mark.parametrize("kind", [Ours, Coupled, Opaque])
+@pytest.mark.parametrize("strategy", ["", "Unwhitened"])
+def test_eval_mode_has_the_values_and_gradients_of_training_mode(kind, strategy, small_blocks):
+    model, x, found = stirred("Cholesky", strategy, kind=kind), data(11)[0].requires_grad_(), []
+    for mode in (True, False, False):
+        out = model.train(mode)(x)
+        found.append((out.mean, torch.autograd.grad((out.mean * out.variance).sum(), [x, *model.parameters()])))
+    assert_close(found[1:], [found[0]] * 2)
+
+
+def test_no_change_leaves_a_prediction_stale():
+    (x, _), model = data(), stirred().eval()
+    for parameter in [*model.parameters(), None]:
+        before = model(x).mean + model(x).variance
+        if parameter is None:
+            model.variational_strategy.jitter_val = 0.1
+        else:
+            parameter.data.mul_(1.1)
+        assert not torch.allclose(model(x).mean + model(x).variance, before)
+        assert_close(Moments(model)(x), Moments(copy.deepcopy(model).train())(x))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_variances_need_no_joint_covariance(training):
+    model, x = stirred().train(training), data(200_000)[0]
+    assert_close(model(x).variance[-3:], model(x[-3:]).covariance_matrix.diagonal())
+
+
+def test_a_copy_or_a_pickle_stands_alone():
+    (x, _), model = data(), stirred("Natural").eval()
+    want, copies = Moments(model)(x), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    copies.append(pickle.loads(pickle.dumps(covary.freeze(model))))
+    model.kernel.outputscale = 9.0
+    assert_close([Moments(copies[0])(x), Moments(copies[1])(x), copies[2](x)], [want] * 3)
+
+
+def test_a_strategy_of_one_s_own_runs_in_both_modes():
+    class Shifted(covary.variational.VariationalStrategy):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs) + 5.0
+
+    (x, _), model = data(), stirred()
+    want = model(x).mean + 5
+    model.variational_strategy.__class__ = Shifted
+    assert_close([model(x).mean, model.eval()(x).mean], [want] * 2)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_bad_input_is_named(training):
+    (x, y), model = data(), stirred("Natural").train(training)
+    with pytest.raises(NanError, match=r"^targets holds 1 NaN"):
+        covary.mlls.VariationalELBO(Counts(), model, 30)(model(x), y.index_fill(0, torch.tensor(3), math.nan))
+    with pytest.raises(NanError, match=r"^inputs"):
+        model(x / 0)
+    with pytest.raises(ShapeError, match="2 feature"):
+        model(x[:, :1])
+    with pytest.raises(ShapeError, match="squeeze"):
+        covary.mlls.VariationalELBO(gaussian(), model, 30)(model(x), y[:, None])
+    model.variational_strategy._variational_distribution.natural_mat.data.neg_()
+    with pytest.raises(NotPSDError, match="NGD"):
+        model(x)
+    model.variational_strategy.inducing_points.data[0] = math.nan
+    with pytest.raises(NanError, match="inducing_points"):
+        model(x)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_float32_parameters_follow_float64_data_and_survive_a_large_amplitude(training, float32):
+    x, model = data()[0], stirred(jitter_val=1e-4).train(training)
+    assert model(x.double()).variance.dtype == torch.float64
+    model.kernel.outputscale, model.kernel.base_kernel.lengthscale = 1e6, 300.0
+    got, want = Moments(model)(x), Moments(copy.deepcopy(model).double())(x.double())
+    assert_close(got, tuple(t.float() for t in want), rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.parametrize(("family", "strategy"), [("Cholesky", ""), ("Natural", "Unwhitened"), ("MeanField", "")])
+def test_a_second_device_gives_the_same_numbers(family, strategy):
+    def results(model, device):
+        model.to(device)
+        value = covary.mlls.VariationalELBO(gaussian().to(device), model, 30)(model(x.to(device)), y.to(device))
+        found = (*torch.autograd.grad(value, list(model.parameters())), *Moments(model.eval())(x.to(device)))
+        return [t.detach().cpu() for t in found]
+
+    (x, y), model = data(), stirred(family, strategy)
+    want = results(copy.deepcopy(model), "cpu")
+    with second_device():
+        got = results(model, DEVICE)
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize(("family", "strategy", "batch"), [("Natural", "", ()), ("Delta", "Unwhitened", (2,))])
+def test_a_wrapper_is_captured_without_a_solve(family, strategy, batch):
+    module, (x, _), blob = Moments(stirred(family, strategy, batch)).eval(), data(), io.BytesIO()
+    example, want = (x[:4].clone(),), module(x)
+    assert_close(torch.jit.trace(module, example)(x), want)
+    program = torch.export.export(module, example, dynamic_shapes=({0: torch.export.Dim("n")},))
+    assert_close(program.module()(x), want)
+    assert "linalg" not in str(program.graph)
+    torch.onnx.export(module, example, blob, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "n"}})
+    got = onnxruntime.InferenceSession(blob.getvalue()).run(None, {"x": x.numpy()})
+    assert_close(tuple(map(torch.from_numpy, got)), want)
+
+
+def test_freezing_in_float64_keeps_the_jitter_that_was_trained_with(float32):
+    x, model = data()[0].double(), stirred()
+    predictor = covary.freeze(model, dtype=torch.float64)
+    assert model.training and predictor._recording.graphs
+    model.variational_strategy.jitter_val = 1e-4
+    assert_close(predictor(x), Moments(model.double())(x), atol=1e-12, rtol=0)
+
+
+def test_a_likelihood_without_a_closed_form_is_integrated():
+    x, model = data()[0], stirred().eval()
+    mean, variance = Moments(model)(x)
+    rate = torch.exp(mean + variance / 2)
+    assert_close(covary.freeze(model, likelihood=Counts())(x), (rate, rate + rate.square() * variance.expm1()))
+    assert_close(covary.freeze(model, likelihood=Counts(), variance=False)(x), rate)
+
+
+class Votes(covary.likelihoods.Likelihood):
+    def marginal(self, f):
+        return torch.distributions.Bernoulli(torch.sigmoid(f.mean / (1 + f.variance).sqrt()))
+
+
+@pytest.mark.parametrize(("suffix", "likelihood"), [("onnx", Votes), ("pt", gaussian), ("pt2", Counts)])
+def test_export_writes_a_checked_file(suffix, likelihood, tmp_path, float32):
+    report = covary.export(stirred(), tmp_path / f"gp.{suffix}", likelihood=likelihood())
+    assert report.max_error < 1e-3 and report.inputs == {"x": ("n", 2)}
+
+
+def test_fit_finds_the_noise_in_unscaled_data(float32):
+    x, y = data(600)
+    x, y = 100 * x, 1000 * y + 5000
+    model, likelihood = Ours(x[:24], "TrilNatural"), gaussian()
+    keys = list(model.state_dict())
+    covary.fit(model, x, y, likelihood=likelihood, batch_size=300, max_iterations=100)
+    assert not model.training and not likelihood.training and list(model.state_dict()) == keys
+    assert 85 < likelihood.noise.sqrt() < 125
+    assert (model(x).mean - y).square().mean().sqrt() < 115
+
+
+def test_fit_stops_early_near_the_exact_evidence():
+    x, y = data(25)
+    model = Ours(x, learn_inducing_locations=False)
+    model.kernel.requires_grad_(False)
+    likelihood = covary.likelihoods.FixedNoiseGaussianLikelihood(0.1 + torch.rand(25))
+    report = covary.fit(model, x, y, likelihood=likelihood)
+    exact = torch.distributions.MultivariateNormal(model.mean(x), model.kernel(x).to_dense() + likelihood.noise.diag())
+    assert report.converged and report.iterations < 300
+    assert report.objective == pytest.approx(exact.log_prob(y).item() / 25, abs=1e-3)
+
+
+def test_fit_is_seeded_and_learns_counts():
+    x, _ = data(200)
+    rate, found = torch.exp(4 + torch.sin(2 * x[:, 0])), []
+    counts = torch.poisson(rate)
+    for _ in range(2):
+        model, state = Ours(x[:12]), torch.get_rng_state()
+        covary.fit(model, x, counts, likelihood=Counts(), batch_size=100, max_iterations=60)
+        assert torch.equal(state, torch.get_rng_state())
+        found.append(model(x).mean)
+        torch.rand(1)
+    assert torch.equal(*found)
+    assert (found[0] - rate.log()).abs().mean() < 0.3
+
+
+def test_fit_never_leaves_nan():
+    class Fragile(covary.likelihoods.GaussianLikelihood):
+        calls = 0
+
+        def expected_log_prob(self, *args):
+            self.calls += 1
+            return super().expected_log_prob(*args) * (1 if self.calls < 25 else math.nan)
+
+    x, y = data()
+    model = Ours(x[:6], "MeanField")
+    report = covary.fit(model, x, y, likelihood=Fragile())
+    assert not report.converged and math.isfinite(report.objective) and model(x).variance.isfinite().all()
+
+
+def test_fit_refuses_what_it_cannot_use():
+    x, y = data()
+    model = Ours(x[:6])
+    with pytest.raises(TypeError, match="holds no data"):
+        covary.fit(model)
+    with pytest.raises(TypeError, match="likelihood="):
+        covary.fit(model, x, y)
+    with pytest.raises(ShapeError, match="30 rows"):
+        covary.fit(model, x, y[:9], likelihood=gaussian())
+    with pytest.raises(NanError, match="targets"):
+        covary.fit(model, x, y / 0, likelihood=gaussian())
+
+
+def test_fit_gives_the_points_to_a_likelihood_that_needs_them():
+    x, y = data(80)
+    x[:, 1] = torch.arange(80) % 2
+    likelihood = covary.likelihoods.HadamardGaussianLikelihood(2, task_feature_index=1)
+    covary.fit(Ours(x[:12]), x, y + x[:, 1] * torch.randn(80), likelihood=likelihood, max_iterations=40)
+    assert likelihood.noise[1] > 3 * likelihood.noise[0]
+
+
+@pytest.mark.parametrize("kind", [covary.likelihoods.LaplaceLikelihood, covary.likelihoods.StudentTLikelihood])
+def test_fit_starts_heavy_tailed_noise_at_the_scale_of_the_targets(kind):
+    x, y = data(60)
+    model, y = Ours(x[:16]), 5000 + 200 * y
+    covary.fit(model, x, y, likelihood=kind(), max_iterations=20)
+    assert (model(x).mean - y).abs().mean() < 50
+
+
+def test_capturing_a_likelihood_leaves_other_threads_their_validation():
+    refused = []
+
+    def elsewhere():
+        with pytest.raises(ValueError, match="rate"):
+            torch.distributions.Poisson(-torch.ones(1))
+        refused.append(True)
+
+    class Watched(Counts):
+        def forward(self, f):
+            thread = threading.Thread(target=elsewhere)
+            thread.start()
+            thread.join()
+            return super().forward(f)
+
+    likelihood, normal = Watched(), covary.distributions.MultivariateNormal
+    torch.jit.trace(lambda x: likelihood(normal(x, x.diag())).mean, torch.rand(3), check_trace=False)
+    assert refused == [True]
+
+
+def seasonal(period, kernel):
+    torch.manual_seed(0)
+    x = 50 * period * torch.rand(600, 1)
+    model = Ours(x[:16].clone())
+    model.kernel = kernel
+    return model, x, torch.sin(2 * math.pi * x[:, 0] / period)
+
+
+@pytest.mark.parametrize("period", [0.02, 12])
+@pytest.mark.parametrize("mixture", [False, True])
+def test_fit_finds_a_period_and_stays_on_it(period, mixture):
+    kernel = covary.kernels.SpectralMixtureKernel(1) if mixture else covary.kernels.PeriodicKernel()
+    model, x, wave = seasonal(period, kernel)
+    covary.fit(model, x, wave + 0.1 * torch.randn(600), likelihood=gaussian(), max_iterations=60)
+    assert (model(x).mean - wave).square().mean().sqrt() < 0.03
+
+
+def test_fit_refines_the_period_that_a_classifier_is_given():
+    model, x, wave = seasonal(7, covary.kernels.PeriodicKernel().initialize(period_length=7.01))
+    labels = (wave > 0).to(x)
+    covary.fit(model, x, labels, likelihood=covary.likelihoods.BernoulliLikelihood(), max_iterations=60)
+    assert model.kernel.period_length.item() == pytest.approx(7, abs=0.005)
+    assert ((model(x).mean > 0) == labels).double().mean() > 0.95
