@@ -45,7 +45,9 @@ def names():
 
 
 def _is_main_function(value):
-    return inspect.isfunction(value) and value.__module__.split(".")[1] in ("conversion", *_FURTHER.split())
+    return inspect.isfunction(value) and (
+        value.__name__ == "from_gpytorch" or value.__module__.split(".")[1] in _FURTHER.split()
+    )
 
 
 @cache

@@ -3,34 +3,33 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from covary.compat.finder import install_finder as _install_finder
+
 __version__ = "0.1.0"
+
+_install_finder()
 
 if TYPE_CHECKING:
     from covary import (
-        beta_features,
         constraints,
         distributions,
         errors,
-        functions,
         kernels,
-        lazy,
         likelihoods,
         means,
         metrics,
         mlls,
         models,
-        operators,
         optim,
         priors,
         settings,
         solvers,
         testing,
-        utils,
         variational,
     )
-    from covary.conversion import from_gpytorch
-    from covary.deploy import export, freeze
-    from covary.functions import (
+    from covary.compat import beta_features, functions, lazy, operators, utils
+    from covary.compat.conversion import from_gpytorch
+    from covary.compat.functions import (
         add_diag,
         add_diagonal,
         add_jitter,
@@ -48,8 +47,9 @@ if TYPE_CHECKING:
         solve,
         sqrt_inv_matmul,
     )
+    from covary.compat.lazy import delazify, lazify
+    from covary.deploy import export, freeze
     from covary.inspection import inspect
-    from covary.lazy import delazify, lazify
     from covary.mlls import ExactMarginalLogLikelihood
     from covary.module import Module
     from covary.sampling import sample_hyperparameters
@@ -117,7 +117,7 @@ _HOMES = {
     "export": "deploy",
     "fit": "training",
     "freeze": "deploy",
-    "from_gpytorch": "conversion",
+    "from_gpytorch": "compat.conversion",
     "lazify": "lazy",
     "inspect": "inspection",
     "load": "sklearn",

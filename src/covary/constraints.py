@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.aliases import alias_modules
 from covary._runtime.capture import capturing
 from covary._runtime.tensors import as_tensor, log1p
 
@@ -195,6 +194,3 @@ class LessThan(Interval):
 
     def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
         return -inverse(self.upper_bound.to(value.device) - value)
-
-
-alias_modules(__name__, "constraints")

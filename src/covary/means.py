@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.aliases import alias_modules
 from covary._runtime.capture import capturing
 from covary._runtime.checks import require_one_device
 from covary._runtime.overrides import warn_of_unknown
@@ -180,7 +179,3 @@ class LinearMeanGradGrad(LinearMeanGrad):
     """`LinearMeanGrad` with second derivatives, giving ``[..., n, 1 + 2 d]``."""
 
     _order = 2
-
-
-alias_modules(__name__, "constant_mean linear_mean mean multitask_mean zero_mean")
-alias_modules(__name__, "constant_mean_grad constant_mean_gradgrad linear_mean_grad linear_mean_gradgrad")

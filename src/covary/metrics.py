@@ -6,7 +6,6 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from covary._runtime.aliases import alias_modules
 from covary._runtime.checks import observed_targets
 from covary.distributions import MultivariateNormal
 from covary.distributions.mixture import NormalMixture
@@ -88,6 +87,3 @@ def quantile_coverage_error(pred_dist: MultivariateNormal, test_y: Tensor, quant
     errors = _errors(pred_dist, test_y)
     inside = errors.abs() < NormalDist().inv_cdf(0.5 + quantile / 200) * pred_dist.stddev
     return (_average(inside.to(errors.dtype), pred_dist, test_y) - quantile / 100).abs()
-
-
-alias_modules(__name__, "metrics")

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from covary._runtime.aliases import alias_modules
-
 __all__ = ["NGD"]
 
 
@@ -37,6 +35,3 @@ class NGD(torch.optim.Optimizer):
                     if parameter.grad is not None:
                         parameter.sub_(parameter.grad, alpha=group["lr"] * self.num_data)
         return loss
-
-
-alias_modules(__name__, "ngd")

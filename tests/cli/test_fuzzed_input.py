@@ -15,11 +15,11 @@ import pandas as pd
 import pytest
 
 import covary
+from covary.automatic.kernel_text import KERNELS, parse
 from covary.cli import main
 from covary.cli.tables import Reading, read_table
 from covary.errors import CovaryError, KernelTextError, ModelFileError, TableError
 from covary.sklearn import GPRegressor
-from covary.sklearn.kernel_text import KERNELS, parse
 from tests.cli.test_tables import SCRAPS
 from tests.sklearn.test_model_file import CASES, outputs, places, rewritten
 

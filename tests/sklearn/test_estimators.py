@@ -20,10 +20,10 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 from support.shared import SHARED, needs_shared
 
 import covary
+from covary.automatic.kernel_text import KERNELS, parse
+from covary.automatic.seasons import DAY, YEAR, seasons
 from covary.errors import GPInputWarning, NanError, TableError
 from covary.sklearn import GPClassifier, GPRegressor, methods, selection
-from covary.sklearn.kernel_text import KERNELS, parse
-from covary.sklearn.seasons import DAY, YEAR, seasons
 
 
 def smooth(n=60, d=2, seed=0):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from covary.operators import to_linear_operator
 from support.builders import FAMILIES, Exact, Moments, family, gradients, loss, queries, scrambled
 from support.second_device import DEVICE, second_device
 from torch.testing import assert_close
@@ -11,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import covary
 from covary.errors import ExportError, NotPSDError, NumericalWarning
-from covary.operators import to_linear_operator
 from covary.solvers import ConjugateGradients
 from covary.solvers.conditionals.sketch import Sketched
 from covary.solvers.products import tiled

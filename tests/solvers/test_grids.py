@@ -7,6 +7,8 @@ from functools import reduce
 import gpytorch
 import pytest
 import torch
+from covary.utils import grid as grids
+from covary.utils import interpolation
 from support.builders import Exact, Moments, PeerExact, exactly, gradients, loss, scrambled
 from support.second_device import second_device
 from torch.testing import assert_close
@@ -18,8 +20,6 @@ from covary.solvers import Cholesky
 from covary.solvers.problem import choose
 from covary.testing import check_model
 from covary.testing.models import _LargestTensor
-from covary.utils import grid as grids
-from covary.utils import interpolation
 
 UNIT = [(0.0, 1.0)]
 TWO = torch.Size([2])

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from covary._runtime.tensors import as_points
 from covary.botorch.layout import Layout
-from covary.conversion.folded import Table
-from covary.conversion.folding import Folder
+from covary.compat.conversion.folded import Table
+from covary.compat.conversion.folding import Folder
 from covary.covariance import Diagonal, Root
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase

@@ -16,13 +16,13 @@ from covary._runtime.entry import entry_point
 from covary._runtime.files import EXPORTS, atomic_write, require_replaceable
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import as_points
-from covary.conversion import converted, listed
-from covary.conversion.isolating import CopiedTensors, Isolator
+from covary.compat.conversion import converted, listed
 from covary.deploy.flat import Flat
 from covary.deploy.formats import Format, Signature, format_of, quietly
 from covary.deploy.freezing import Source, condition, lower_rank
 from covary.deploy.gradients import unrolled
 from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named_shapes, rows_to_probe
+from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Outputs, packed
 from covary.deploy.observations import innermost
 from covary.deploy.predictor import Predictor

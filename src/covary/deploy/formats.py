@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from covary._runtime.exclusion import exclusively
 from covary._runtime.extras import missing_extra
-from covary.conversion.exclusion import exclusively
 from covary.deploy.inputs import Shape
 
 Runner = Callable[..., Any]

@@ -12,11 +12,11 @@ from torch import Tensor
 from covary._runtime.entry import entry_point
 from covary._runtime.randomness import seeded
 from covary._runtime.tensors import as_points
-from covary.conversion import converted, listed
-from covary.conversion.isolating import CopiedTensors, Isolator
+from covary.compat.conversion import converted, listed
 from covary.deploy.calling import gps_in
 from covary.deploy.gradients import match_differences
 from covary.deploy.inputs import checked_examples, rows_to_probe
+from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Head, Member, Outputs, dtype_of, packed, parts_to_serve, settle, sketch
 from covary.deploy.original import Original, require_same_copy
 from covary.deploy.predictor import Predictor

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from covary import settings
+from covary._runtime.copying.origins import package_of
 from covary._runtime.overrides import is_overridden
 from covary._runtime.tensors import common_dtype
-from covary.conversion.names import package_of
 from covary.deploy import calling
 from covary.deploy.observations import at_test_points, is_gaussian, observed_moments, with_nodes
 from covary.deploy.user_code import changes_own_call, changes_the_call

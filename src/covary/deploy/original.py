@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from covary import settings
+from covary._runtime.exclusion import exclusively
 from covary._runtime.randomness import seeded
-from covary.conversion.exclusion import exclusively
-from covary.conversion.isolating import CopiedTensors, Isolator
 from covary.deploy import calling
 from covary.deploy.gradients import past_no_grad, with_input_gradients
+from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Head, Outputs, settle
 from covary.deploy.observations import at_test_points, nodes_of, with_moments, with_nodes
 from covary.deploy.predictor import apply_to_the_rest

@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_map_only
 
 from covary._runtime.entry import entry_point
 from covary._runtime.tensors import as_points
-from covary.conversion.isolating import CopiedTensors
 from covary.covariance import Dense
 from covary.covariance.tasks import Kronecker
 from covary.deploy.gradients import past_no_grad, with_input_gradients
+from covary.deploy.isolating import CopiedTensors
 from covary.deploy.members import Head, KnownPoints, Member, Outputs
 from covary.deploy.recording import Recording
 from covary.models.exact_gp import GP, checked_inputs

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from covary import settings
 from covary._runtime.capture import needs_plain_autograd
+from covary._runtime.exclusion import exclusively
 from covary._runtime.tensors import rounds_products
-from covary.conversion.exclusion import exclusively
 from covary.deploy.tracing import Moments, Traced, traced
 
 _MAX_POINTS = 64

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary.conversion.folded import ScaledLikelihood
-from covary.conversion.reach import is_innocent
+from covary._runtime.copying.reach import is_innocent
+from covary.compat.conversion.folded import ScaledLikelihood
 from covary.covariance import KernelCall
 from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
 from covary.kernels import InducingPointKernel

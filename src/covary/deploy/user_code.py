@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from covary._runtime.copying.origins import package_of
+from covary._runtime.copying.reach import codes_in, referred_to
 from covary._runtime.overrides import has_hooks, is_overridden
-from covary.conversion.names import package_of
-from covary.conversion.reach import codes_in, referred_to
 from covary.likelihoods import Likelihood
 from covary.models import GP
 from covary.module import Module

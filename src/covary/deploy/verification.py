@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.tensors import as_points
-from covary.conversion.probing import probe_points
+from covary.deploy.probing import probe_points
 from covary.errors import ExportError
 from covary.posterior.pairing import FORWARD_ERRORS
 

@@ -1,6 +1,5 @@
 """Distributions over function values."""
 
-from covary._runtime.aliases import alias_modules
 from covary.distributions import base_distributions
 from covary.distributions.base import Distribution
 from covary.distributions.delta import Delta
@@ -16,5 +15,3 @@ __all__ = [
     "NormalMixture",
     "base_distributions",
 ]
-
-alias_modules(__name__, "distribution multitask_multivariate_normal")

@@ -1,6 +1,5 @@
 """Likelihoods: how observations arise from the latent function."""
 
-from covary._runtime.aliases import alias_modules
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.classification import BernoulliLikelihood, DirichletClassificationLikelihood, SoftmaxLikelihood
 from covary.likelihoods.gaussian import FixedNoiseGaussianLikelihood, GaussianLikelihood, _GaussianLikelihoodBase
@@ -45,10 +44,3 @@ __all__ = [
 ]
 
 _Likelihood = Likelihood
-
-alias_modules(
-    __name__,
-    """bernoulli_likelihood beta_likelihood gaussian_likelihood hadamard_gaussian_likelihood laplace_likelihood
-    likelihood likelihood_list multitask_gaussian_likelihood negative_binomial_likelihood poisson_likelihood
-    softmax_likelihood student_t_likelihood""",
-)

@@ -1,6 +1,5 @@
 """Gaussian-process models."""
 
-from covary._runtime.aliases import alias_modules
 from covary.models import deep_gps, gplvm, pyro
 from covary.models.approximate_gp import ApproximateGP
 from covary.models.exact_gp import GP, ExactGP
@@ -12,7 +11,6 @@ __all__ = ["GP", "AbstractModelList", "ApproximateGP", "ExactGP", "IndependentMo
 
 __all__ += ["PyroGP", "pyro"]
 
-alias_modules(__name__, "gp")
 
 # Earlier names.
 AbstractVariationalGP = PyroVariationalGP = VariationalGP = ApproximateGP

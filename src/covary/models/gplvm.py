@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, kl_divergence
 
-from covary._runtime.aliases import alias_modules
 from covary._runtime.checks import require_finite
 from covary.errors import ShapeError
 from covary.models.approximate_gp import ApproximateGP
@@ -99,6 +98,3 @@ class BayesianGPLVM(ApproximateGP):
     def sample_latent_variable(self, *args: Any, **kwargs: Any) -> Tensor:
         """The latent points ``[n, latent_dim]``, or one draw of them."""
         return self.X(*args, **kwargs)
-
-
-alias_modules(__name__, "bayesian_gplvm latent_variable")

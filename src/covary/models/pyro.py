@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from covary._runtime.aliases import alias_modules
 from covary.distributions.base import load_pyro
 from covary.likelihoods import Likelihood
 from covary.models.approximate_gp import ApproximateGP
@@ -47,6 +46,3 @@ class PyroGP(ApproximateGP):
         load_pyro().module(f"{self.name_prefix}.gp", self)
         function_dist = self.pyro_model(input, beta=self.beta, name_prefix=self.name_prefix)
         return self.likelihood.pyro_model(function_dist, target, *args, **kwargs)
-
-
-alias_modules(__name__, "_pyro_mixin pyro_gp")

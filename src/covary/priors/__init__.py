@@ -1,7 +1,5 @@
 """Priors over hyperparameters. Each is a distribution and a module, so it is cast, moved and saved with its model."""
 
-from covary._runtime.aliases import alias_modules
-from covary.priors import utils as utils
 from covary.priors.lkj import LKJCholeskyFactorPrior, LKJCovariancePrior, LKJPrior
 from covary.priors.prior import Prior
 from covary.priors.shrinkage import HorseshoePrior, SmoothedBoxPrior
@@ -30,5 +28,3 @@ __all__ = [
     "SmoothedBoxPrior",
     "UniformPrior",
 ]
-
-alias_modules(__name__, "horseshoe_prior lkj_prior smoothed_box_prior")

@@ -5,9 +5,9 @@ from covary._runtime.extras import require
 for _module in ("sklearn", "pandas", "narwhals", "safetensors"):
     require(_module, "sklearn", "covary.sklearn")
 
-from covary.sklearn.columns import Column
+from covary.automatic.columns import Column
+from covary.automatic.summary import Summary
 from covary.sklearn.estimators import GPClassifier, GPRegressor
 from covary.sklearn.storage import load, save
-from covary.sklearn.summary import Summary
 
 __all__ = ["Column", "GPClassifier", "GPRegressor", "Summary", "load", "save"]

@@ -17,17 +17,17 @@ from torch import Tensor
 from covary._runtime.entry import entry_point
 from covary._runtime.memory import is_device_full
 from covary._runtime.overrides import is_overridden
+from covary.automatic.building import NOISE_FLOOR, unused_columns
+from covary.automatic.columns import ENCODINGS, Column, columns_of, encoded, instructions
+from covary.automatic.heads import Probabilities, Units
+from covary.automatic.models import Data, TableGP
+from covary.automatic.selection import Selection
+from covary.automatic.summary import Summary, summarised
 from covary.deploy.members import Outputs, Packed
 from covary.errors import ExportError, TableError
 from covary.kernels import Kernel
 from covary.models import IndependentModelList
-from covary.sklearn.building import NOISE_FLOOR, unused_columns
-from covary.sklearn.columns import ENCODINGS, Column, columns_of, encoded, instructions
 from covary.sklearn.frames import as_table, as_targets
-from covary.sklearn.heads import Probabilities, Units
-from covary.sklearn.models import Data, TableGP
-from covary.sklearn.selection import Selection
-from covary.sklearn.summary import Summary, summarised
 
 log = logging.getLogger("covary.sklearn")
 MAX_CLASSES = 100

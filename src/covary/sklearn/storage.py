@@ -21,14 +21,14 @@ from covary import settings
 from covary._runtime.entry import entry_point
 from covary._runtime.files import MODEL, atomic_write
 from covary._runtime.memory import is_device_full
+from covary.automatic.columns import ENCODINGS, Column
+from covary.automatic.heads import Probabilities, Units
+from covary.automatic.kernel_records import rebuilt, recorded
+from covary.automatic.models import Data, Method, TableGP
+from covary.automatic.summary import Summary
 from covary.errors import ModelFileError, NotPSDError
 from covary.kernels import Kernel
-from covary.sklearn.columns import ENCODINGS, Column
 from covary.sklearn.estimators import GPClassifier, GPRegressor, checked_device, require_plain_predictions
-from covary.sklearn.heads import Probabilities, Units
-from covary.sklearn.kernel_records import rebuilt, recorded
-from covary.sklearn.models import Data, Method, TableGP
-from covary.sklearn.summary import Summary
 
 VERSION = 1
 _ESTIMATORS: dict[str, Any] = {"GPRegressor": GPRegressor, "GPClassifier": GPClassifier}

@@ -1,6 +1,5 @@
 """The kernels that GPyTorch runs on KeOps. Here they are the ordinary ones, which are evaluated in tiles already."""
 
-from covary._runtime.aliases import alias_modules
 from covary.kernels import periodic, stationary
 from covary.kernels.base import Kernel
 
@@ -21,6 +20,3 @@ class MaternKernel(stationary.MaternKernel, KeOpsKernel):
 
 class PeriodicKernel(periodic.PeriodicKernel, KeOpsKernel):
     """`covary.kernels.PeriodicKernel`."""
-
-
-alias_modules(__name__, "keops_kernel matern_kernel periodic_kernel rbf_kernel")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from covary.automatic.columns import Column
+from covary.automatic.kernel_text import as_text
+from covary.automatic.models import TableGP
 from covary.kernels import PeriodicKernel
-from covary.sklearn.columns import Column
-from covary.sklearn.kernel_text import as_text
-from covary.sklearn.models import TableGP
 
 _SHUFFLED_ROWS, _MOST_PREDICTIONS = 200, 10_000
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from covary.conversion.copying import Copier
-from covary.conversion.folded import (
+from covary._runtime.copying.copier import Copier
+from covary._runtime.copying.origins import derives_from, package_of
+from covary.compat.conversion.folded import (
     Affine,
     ScaledGP,
     ScaledLikelihood,
@@ -17,9 +18,8 @@ from covary.conversion.folded import (
     _Tasks,
     by_point,
 )
-from covary.conversion.names import derives_from, package_of
-from covary.conversion.rebinding import is_botorch_mixin
-from covary.conversion.twins import Translator
+from covary.compat.conversion.rebinding import is_botorch_mixin
+from covary.compat.conversion.twins import Translator
 from covary.models import draws
 
 _ENSEMBLES = ("FullyBayesianSingleTaskGP", "SaasFullyBayesianMultiTaskGP", "EnsembleMapSaasSingleTaskGP")

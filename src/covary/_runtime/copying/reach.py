@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from covary.conversion.copying import contents
-from covary.conversion.names import Missing, is_peer, is_peer_path, package_of
+from covary._runtime.copying.copier import contents
+from covary._runtime.copying.origins import Missing, is_peer, is_peer_path, package_of
 
 _INNOCENT = {"covary", "numpy", "scipy", "torch"}
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from covary.automatic.kernel_text import as_text
+from covary.automatic.models import CategoriesKernel, Data, Method
 from covary.kernels import Kernel
-from covary.sklearn.kernel_text import as_text
-from covary.sklearn.models import CategoriesKernel, Data, Method
 from covary.solvers.state_space.terms import obstacle
 
 _OPTIONS: dict[str, dict[str, Any]] = {

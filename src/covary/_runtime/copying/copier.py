@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary.conversion.names import derives_from
+from covary._runtime.copying.origins import derives_from
 
 
 def contents(cell: CellType) -> list[Any]:

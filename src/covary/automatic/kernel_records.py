@@ -6,10 +6,10 @@ import torch
 
 from covary import kernels
 from covary._runtime.overrides import has_custom_call, is_overridden
+from covary.automatic.models import CategoriesKernel
 from covary.constraints import GreaterThan
 from covary.errors import ModelFileError
 from covary.kernels import Kernel
-from covary.sklearn.models import CategoriesKernel
 
 
 class _Kind(NamedTuple):

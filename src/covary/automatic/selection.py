@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from covary import settings
+from covary.automatic.building import Builder, noise_model
+from covary.automatic.columns import Column
+from covary.automatic.kernel_text import as_text
+from covary.automatic.methods import method_for
+from covary.automatic.models import SOLVERS, Data, Method, TableGP
+from covary.automatic.subsets import sample, without_copies
 from covary.errors import NotPSDError
 from covary.kernels import Kernel
-from covary.sklearn.building import Builder, noise_model
-from covary.sklearn.columns import Column
-from covary.sklearn.kernel_text import as_text
-from covary.sklearn.methods import method_for
-from covary.sklearn.models import SOLVERS, Data, Method, TableGP
-from covary.sklearn.subsets import sample, without_copies
 from covary.training import fit
 
 log = logging.getLogger("covary.sklearn")

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._runtime.copying.copier import contents, is_cache
+from covary._runtime.copying.origins import derives_from, home_of, is_peer, package_of
+from covary.compat.conversion.names import counterpart
+from covary.compat.conversion.parts import BetaPrior, GridInterpolationKernel, PositiveIndexKernel
+from covary.compat.conversion.rebinding import Rebinder
 from covary.constraints import softplus
-from covary.conversion.copying import contents, is_cache
-from covary.conversion.names import counterpart, derives_from, home_of, is_peer, package_of
-from covary.conversion.parts import BetaPrior, GridInterpolationKernel, PositiveIndexKernel
-from covary.conversion.rebinding import Rebinder
 from covary.covariance import Dense
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import ConversionError

@@ -1,6 +1,6 @@
 """Only the names that GPyTorch users import from its ``utils``."""
 
-from covary.utils import (
+from covary.compat.utils import (
     cholesky,
     errors,
     grid,
@@ -11,9 +11,9 @@ from covary.utils import (
     transforms,
     warnings,
 )
-from covary.utils.memoize import cached
-from covary.utils.nearest_neighbors import NNUtil
-from covary.utils.sum_interaction_terms import sum_interaction_terms
+from covary.compat.utils.memoize import cached
+from covary.compat.utils.nearest_neighbors import NNUtil
+from covary.compat.utils.sum_interaction_terms import sum_interaction_terms
 
 __all__ = [
     "NNUtil",

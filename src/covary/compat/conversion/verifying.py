@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from covary._runtime.copying.copier import Copier
+from covary._runtime.copying.origins import derives_from, parts_of
 from covary._runtime.randomness import generators
 from covary._runtime.tensors import as_points, float64_device
-from covary.conversion.copying import Copier
-from covary.conversion.folding import Folder
-from covary.conversion.names import derives_from, parts_of
-from covary.conversion.probing import probe_points
-from covary.conversion.readings import ROWS, Reading, differences, on_its_own, predictions
-from covary.conversion.reference import kept_rows, reference_for, released, summing_widely
-from covary.conversion.twins import WAY_OUT, refusal
+from covary.compat.conversion.folding import Folder
+from covary.compat.conversion.readings import ROWS, Reading, differences, on_its_own, predictions
+from covary.compat.conversion.reference import kept_rows, reference_for, released, summing_widely
+from covary.compat.conversion.twins import WAY_OUT, refusal
+from covary.deploy.probing import probe_points
 from covary.errors import ConversionError
 from covary.models import GP, ExactGP, IndependentModelList
 

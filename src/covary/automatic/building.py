@@ -9,15 +9,15 @@ import torch
 
 from covary import kernels
 from covary._runtime.overrides import has_custom_call, is_overridden
+from covary.automatic.columns import Column
+from covary.automatic.kernel_text import KERNELS, Terms, parse
+from covary.automatic.models import CategoriesKernel, Data
+from covary.automatic.seasons import Season, seasons
 from covary.constraints import GreaterThan, Interval
 from covary.kernels import Kernel
 from covary.kernels.stationary import Stationary
 from covary.likelihoods import GaussianLikelihood
 from covary.priors import LogNormalPrior
-from covary.sklearn.columns import Column
-from covary.sklearn.kernel_text import KERNELS, Terms, parse
-from covary.sklearn.models import CategoriesKernel, Data
-from covary.sklearn.seasons import Season, seasons
 
 NOISE_FLOOR = 1e-6
 _SHARPEST_SEASON = 0.05  # sharper ones take the state-space solver too many harmonics

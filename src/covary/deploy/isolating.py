@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary.conversion.copying import Copier, contents
-from covary.conversion.names import is_peer, package_of
-from covary.conversion.reach import attributes_of, codes_in, is_innocent, names_in, referred_to
-from covary.conversion.rebinding import Rebinder
+from covary._runtime.copying.copier import Copier, contents
+from covary._runtime.copying.origins import is_peer, package_of
+from covary._runtime.copying.reach import attributes_of, codes_in, is_innocent, names_in, referred_to
+from covary.compat.conversion.rebinding import Rebinder
 
 _CONTAINERS = dict | list | tuple | set | weakref.WeakKeyDictionary | SimpleNamespace | Namespace
 _DATA = Tensor | np.ndarray | np.generic | torch.nn.Module | int | float | complex | str | _CONTAINERS

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covary import settings
+from covary._runtime.copying.copier import Copier
+from covary._runtime.copying.origins import parts_of
+from covary._runtime.exclusion import exclusively
 from covary._runtime.randomness import forked_rng
-from covary.conversion.copying import Copier
-from covary.conversion.exclusion import exclusively
-from covary.conversion.names import parts_of, peer
+from covary.compat.conversion.names import peer
 from covary.covariance.features import lifted
 from covary.kernels.grid import create_grid
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from sklearn.neighbors import NearestNeighbors
 
-from covary.sklearn.models import Data
+from covary.automatic.models import Data
 
 _COMPANIONS = 2
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from covary import operators
-from covary._runtime.aliases import alias_modules
+from covary.compat import operators
 from covary.covariance import Covariance, Formula, KernelCall, Radial
 from covary.kernels import Kernel
 
@@ -37,5 +36,3 @@ globals().update(_RENAMED)
 
 __all__ = ["LazyEvaluatedKernelTensor", "NonLazyTensor", "cat", "delazify", "lazify"]
 __all__ += _RENAMED
-
-alias_modules(__name__, "lazy_evaluated_kernel_tensor")

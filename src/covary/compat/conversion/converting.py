@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary.conversion.folding import Folder
-from covary.conversion.names import derives_from, parts_of
-from covary.conversion.reference import exactly
-from covary.conversion.verifying import verify
+from covary._runtime.copying.origins import derives_from, parts_of
+from covary.compat.conversion.folding import Folder
+from covary.compat.conversion.reference import exactly
+from covary.compat.conversion.verifying import verify
 
 Example = Tensor | Sequence[Tensor] | None
 

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from covary import kernels
+from covary.automatic.models import CategoriesKernel
 from covary.errors import KernelTextError
 from covary.kernels import Kernel
-from covary.sklearn.models import CategoriesKernel
 
 KERNELS: dict[str, Any] = {
     "matern12": partial(kernels.MaternKernel, 0.5),

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from covary import distributions
+from covary._runtime.copying.origins import derives_from
 from covary._runtime.randomness import generators
 from covary._runtime.tensors import as_points
-from covary.conversion.folding import is_foldable
-from covary.conversion.names import derives_from, peer
+from covary.compat.conversion.folding import is_foldable
+from covary.compat.conversion.names import peer
 from covary.likelihoods import _GaussianLikelihoodBase
 
 ROWS = 10

@@ -14,11 +14,12 @@ from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
 
-from covary.conversion.copying import Copier
-from covary.conversion.names import Missing, counterpart, home_of, importing, is_peer, is_peer_path
-from covary.conversion.reach import attributes_of, imports_of, is_innocent, names_in, referred_to
+from covary._runtime.copying.copier import Copier
+from covary._runtime.copying.origins import Missing, home_of, is_peer, is_peer_path
+from covary._runtime.copying.reach import attributes_of, imports_of, is_innocent, names_in, referred_to
+from covary.compat.conversion.names import counterpart, importing
+from covary.compat.utils.memoize import cached
 from covary.errors import ConversionError
-from covary.utils.memoize import cached
 
 _MADE_BY_PYTHON = {"__dict__", "__weakref__", "__slots__", "__abstractmethods__", "_abc_impl", "_converted_with"}
 

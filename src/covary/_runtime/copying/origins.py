@@ -1,0 +1,53 @@
+"""Which package an object comes from. GPyTorch is recognized by name, and is never imported."""
+
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+from covary.errors import ConversionError
+
+_PEERS = ("gpytorch", "linear_operator")
+
+
+def home_of(thing: Any) -> str:
+    """The name of the Python module that defines a module, function or class, or an object's class."""
+    if isinstance(thing, ModuleType):
+        return thing.__name__
+    if isinstance(thing, FunctionType):  # __module__ is the wrapped function's, under a decorator
+        return thing.__globals__.get("__name__") or ""
+    return (thing if isinstance(thing, type) else type(thing)).__module__ or ""
+
+
+def package_of(thing: Any) -> str:
+    return home_of(thing).partition(".")[0]
+
+
+def is_peer(thing: Any) -> bool:
+    return package_of(thing) in _PEERS
+
+
+def is_peer_path(name: str) -> bool:
+    return name.partition(".")[0] in _PEERS
+
+
+def derives_from(thing: Any, package: str, *names: str) -> bool:
+    """Whether an object is an instance of one of these classes of a package, or of any if none is named."""
+    return any(package_of(base) == package and (not names or base.__name__ in names) for base in type(thing).__mro__)
+
+
+def parts_of(roots: Iterable[Any], package: str, *names: str) -> list[Any]:
+    """The modules in these models that derive from such a class."""
+    return [module for root in roots for module in root.modules() if derives_from(module, package, *names)]
+
+
+class Missing:
+    """Stands for what has no counterpart, so that only code which runs is refused."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConversionError(self._message)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else ConversionError(self._message)

@@ -1,0 +1,1 @@
+"""The choice of a model for a table: columns, kernel, solver and output transform. `covary.sklearn` wraps it."""

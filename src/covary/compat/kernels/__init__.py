@@ -1,0 +1,1 @@
+"""Kernels and helpers that only code written for GPyTorch needs."""
