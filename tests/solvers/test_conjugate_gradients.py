@@ -32,7 +32,7 @@ def test_a_product_by_structure_is_the_dense_product(name):
     covariance = model.likelihood(model(*model.train_inputs)).lazy_covariance
     covariance = covariance * covary.operators.RootLinearOperator(torch.randn(covariance.shape[-1], 2)) + 0.3
     other = torch.randn(3, 1, covariance.shape[-1], 2)
-    assert covariance._is_quick()
+    assert covariance.has_fast_matmul()
     with torch.no_grad():
         assert_close(covariance @ other, covariance.to_dense() @ other)
 

@@ -79,12 +79,12 @@ class _Lazy(LinearOperator):
 
     def __init__(self, *tensors: Tensor, template: Covariance) -> None:
         super().__init__(*tensors, template=template)
-        same = all(new is old for new, old in zip(tensors, template._tensors(), strict=True))
-        self.covariance = template if same else template._over(tensors)
+        same = all(new is old for new, old in zip(tensors, template.tensors(), strict=True))
+        self.covariance = template if same else template.with_tensors(tensors)
 
     @classmethod
     def of(cls, covariance: Covariance) -> _Lazy:
-        return cls(*covariance._tensors(), template=covariance)
+        return cls(*covariance.tensors(), template=covariance)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -106,7 +106,7 @@ class _Lazy(LinearOperator):
         return self.of(self.covariance.mT)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> _Lazy:
-        return self.of(self.covariance[(*batch_indices, slice(None), slice(None))]._take(row_index, col_index))
+        return self.of(self.covariance[(*batch_indices, slice(None), slice(None))].submatrix(row_index, col_index))
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
         return self.to_dense()[(*batch_indices, row_index, col_index)]

@@ -45,10 +45,10 @@ class Fantasies(torch.nn.Module):
         if not self.noise.shape[-1]:  # as for a member of a list that is not evaluated: only the batch grows
             return joint.with_moments(joint.loc + self.targets.sum(-2), joint.lazy_covariance)
         seen, rest = slice(0, self.noise.shape[-1]), slice(self.noise.shape[-1], None)
-        columns = joint.lazy_covariance._take(slice(None), seen).to_dense()
+        columns = joint.lazy_covariance.submatrix(slice(None), seen).to_dense()
         columns, noise, residual = promoted(columns, self.noise, self.targets - joint.loc[..., seen, None])
         inverse, cross = linalg.inverted(linalg.cholesky(columns[..., seen, :] + noise)), columns[..., rest, :]
         mean = joint.loc[..., rest] + (cross @ inverse.mT @ (inverse @ residual)).squeeze(-1)
         return joint.with_moments(
-            mean, Reduced(joint.lazy_covariance._take(rest, rest), Dense(cross), None, [inverse], mean.dtype)
+            mean, Reduced(joint.lazy_covariance.submatrix(rest, rest), Dense(cross), None, [inverse], mean.dtype)
         )

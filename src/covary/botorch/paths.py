@@ -87,7 +87,7 @@ class _Basis(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         leaf: Any
         leaf, scale = scaled_radial(self.model._prior(x).lazy_covariance)
-        angles, cross = leaf.left @ self.frequencies, leaf._changed(right=self.features).to_dense() * scale
+        angles, cross = leaf.left @ self.frequencies, leaf.replace(right=self.features).to_dense() * scale
         waves = torch.cat([angles.sin(), angles.cos()], -1) * (scale**0.5 / math.sqrt(_FREQUENCIES))
         return torch.cat([waves, cross.expand(*waves.shape[:-1], -1)], -1)
 

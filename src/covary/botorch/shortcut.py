@@ -74,7 +74,7 @@ def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float
     if any(type(factor) is not Constant for factor in factors):
         return None, 1.0
     leaf, scale = scaled_radial(inner)
-    return leaf, math.prod((factor._dense() for factor in factors), start=scale)
+    return leaf, math.prod((factor.compute_dense() for factor in factors), start=scale)
 
 
 class _Tables:
@@ -99,7 +99,7 @@ class _Tables:
     def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: Weights, constant: Tensor | None) -> None:
         self.like, self.constant, self.scale = (x.shape[-1], x.dtype, x.device), constant, scale
         self.profile, self.lengthscale = leaf.profile, leaf.parameters[0].detach()
-        self.points, self.centre = leaf.left, leaf._settled().centre
+        self.points, self.centre = leaf.left, leaf.prepared().centre
         if self.centre is not None:
             self.scaled = (self.points - self.centre) / self.lengthscale
             self.norms = self.scaled.square().sum(-1).unsqueeze(-2)

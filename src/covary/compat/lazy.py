@@ -14,7 +14,7 @@ lazify, delazify = operators.to_linear_operator, operators.to_dense
 
 class _OfKernels(type):
     def __instancecheck__(cls, matrix: Any) -> bool:
-        leaves = matrix._leaves() if isinstance(matrix, Covariance) else ()
+        leaves = matrix.leaves() if isinstance(matrix, Covariance) else ()
         return any(isinstance(leaf, Radial | Formula | KernelCall) for leaf in leaves)
 
 

@@ -62,7 +62,7 @@ def KroneckerProductLinearOperator(first: Any, *others: Any) -> Covariance:
     """``first ⊗ others[0] ⊗ ...``. The first factor stays lazy; the others are evaluated, and must be square."""
     product = as_covariance(first)
     for other in map(as_covariance, others):
-        other._require_square("Each factor after the first")
+        other.require_square("Each factor after the first")
         product = Kronecker(product, TaskBlock(other.to_dense()))
     return product
 
@@ -79,7 +79,7 @@ def _blocks(base_linear_op: Any, block_dim: int) -> Covariance:
 def BlockInterleavedLinearOperator(base_linear_op: Any, block_dim: int = -3) -> Covariance:
     """The t matrices along one batch dimension as one, in which row i of block a is row ``i * t + a``."""
     blocks = _blocks(base_linear_op, block_dim)
-    return Kronecker.independent(blocks, blocks._like().expand(blocks.shape[-3]))
+    return Kronecker.independent(blocks, blocks.zero_scalar().expand(blocks.shape[-3]))
 
 
 def BlockDiagLinearOperator(base_linear_op: Any, block_dim: int = -3) -> Covariance:
@@ -87,7 +87,7 @@ def BlockDiagLinearOperator(base_linear_op: Any, block_dim: int = -3) -> Covaria
     blocks = _blocks(base_linear_op, block_dim)
     count, *sizes = blocks.shape[-3:]
     rows, columns = (torch.arange(size * count, device=blocks.device).view(size, count).T.flatten() for size in sizes)
-    return BlockInterleavedLinearOperator(blocks)._take(rows, columns)
+    return BlockInterleavedLinearOperator(blocks).submatrix(rows, columns)
 
 
 def SumBatchLinearOperator(base_linear_op: Any, block_dim: int = -3) -> Covariance:
@@ -164,7 +164,7 @@ KroneckerProductDiagLinearOperator = KroneckerProductLinearOperator
 
 def MaskedLinearOperator(base: Any, row_mask: Tensor, col_mask: Tensor) -> Covariance:
     """The rows and columns at which the masks are true."""
-    return as_covariance(base)._take(row_mask.nonzero().squeeze(-1), col_mask.nonzero().squeeze(-1))
+    return as_covariance(base).submatrix(row_mask.nonzero().squeeze(-1), col_mask.nonzero().squeeze(-1))
 
 
 def cat(inputs: Sequence[Any], dim: int = 0, output_device: Any = None) -> Any:

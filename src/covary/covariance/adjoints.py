@@ -70,7 +70,7 @@ class Adjoint(ABC):
 
     @abstractmethod
     def gradients(self) -> Gradients:
-        """The total for each of the node's `_tensors`, in a shape that sums down to that tensor's."""
+        """The total for each of the node's `tensors`, in a shape that sums down to that tensor's."""
 
 
 def adjoint(node: Covariance) -> Adjoint:
@@ -94,7 +94,7 @@ def is_closed_form(node: Covariance) -> bool:
 def _has_slope(node: Covariance) -> bool:
     if type(node) is not Radial or node.profile.slope is None:
         return False
-    return node.left.is_floating_point() and node._columns.is_floating_point() and node.left.shape[-1] > 0
+    return node.left.is_floating_point() and node.column_points.is_floating_point() and node.left.shape[-1] > 0
 
 
 def _total(first: Tensor, second: Tensor) -> Tensor:
@@ -217,8 +217,8 @@ class _Radial(Adjoint):
 
     def __init__(self, leaf: Radial) -> None:
         self.leaf, self.slope = leaf, leaf.profile.slope
-        self.wanted = [tensor.requires_grad for tensor in leaf._own_tensors()]
-        self.dtype = dtype = common_dtype(*leaf._own_tensors())
+        self.wanted = [tensor.requires_grad for tensor in leaf.tensors()]
+        self.dtype = dtype = common_dtype(*leaf.tensors())
         self.left, self.lengthscale = cast(leaf.left, dtype), cast(leaf.parameters[0], dtype)
         self.right = self.left if leaf.right is None else cast(leaf.right, dtype)
         self.sides: tuple[Tensor, Tensor] | None = None
@@ -283,12 +283,12 @@ def _joined(pieces: dict[int, Tensor]) -> Any:
 
 class _Recorded(Adjoint):
     def __init__(self, node: Covariance) -> None:
-        self.node = node._map(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
-        self.held = sum(leaf._held_for_gradient for leaf in node._leaves())
+        self.node = node.map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
+        self.held = sum(leaf.autograd_copies for leaf in node.leaves())
 
     def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
         with torch.set_grad_enabled(learns):
-            tile = self.node._take(*place)._dense()
+            tile = self.node.submatrix(*place).compute_dense()
         return tile.detach(), tile
 
     def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
@@ -296,4 +296,4 @@ class _Recorded(Adjoint):
             memo.backward(_times(weights, scale).sum_to_size(memo.shape))
 
     def gradients(self) -> Gradients:
-        return [tensor.grad for tensor in self.node._tensors()]
+        return [tensor.grad for tensor in self.node.tensors()]

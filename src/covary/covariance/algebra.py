@@ -26,33 +26,33 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
     def to_dense(self) -> Tensor: ...
 
     @abstractmethod
-    def _whole(self, copies: float, with_gradient: float) -> Tensor:
+    def to_dense_checked(self, copies: float, with_gradient: float) -> Tensor:
         """`to_dense`, if there is room for this many further matrices, without autograd and with it."""
 
     # By the Cholesky factor.
 
-    def _require_square(self, operation: str) -> None:
+    def require_square(self, operation: str) -> None:
         if not capturing() and self.shape[-1] != self.shape[-2]:
             raise ShapeError(f"{operation} needs a square matrix, but this one has shape {tuple(self.shape)}.")
 
-    def _factor(self) -> Tensor:
-        self._require_square("A factorisation")
-        return linalg.cholesky(self._whole(*linalg.FACTOR_COPIES))
+    def cholesky_factor(self) -> Tensor:
+        self.require_square("A factorisation")
+        return linalg.cholesky(self.to_dense_checked(*linalg.FACTOR_COPIES))
 
     def cholesky(self, upper: bool = False) -> nodes.Covariance:
-        factor = nodes.Triangular(self._factor(), upper=False)
+        factor = nodes.Triangular(self.cholesky_factor(), upper=False)
         return factor.mT if upper else factor
 
     def root_decomposition(self, method: str | None = None) -> nodes.Root:
         """The same matrix as ``A A^T``, with ``A`` in its ``root``."""
-        self._require_square("root_decomposition")
-        return nodes.Root(linalg.square_root(self._whole(*linalg.FACTOR_COPIES)))
+        self.require_square("root_decomposition")
+        return nodes.Root(linalg.square_root(self.to_dense_checked(*linalg.FACTOR_COPIES)))
 
     def root_inv_decomposition(
         self, initial_vectors: Any = None, test_vectors: Any = None, method: str | None = None
     ) -> nodes.Root:
         """The inverse as ``A A^T``, with ``A`` in its ``root``."""
-        factor = self._factor()
+        factor = self.cholesky_factor()
         return nodes.Root(linalg.inverted(factor).mT)
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
@@ -65,14 +65,14 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
     inv_matmul = solve
 
     def _solve(self, rhs: Tensor) -> Tensor:
-        rhs, factor = promoted(rhs, self._factor())
+        rhs, factor = promoted(rhs, self.cholesky_factor())
         return torch.cholesky_solve(rhs, factor)
 
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Any, Any]:
         """``B^T K^-1 B`` for each column of ``B``, summed unless told otherwise, and ``log |K|``; None if not asked."""
-        factor, quadratic = self._factor(), None
+        factor, quadratic = self.cholesky_factor(), None
         if inv_quad_rhs is not None:
             rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
             quadratic = linalg.solve_lower(*promoted(factor, rhs)).square().sum((-2, -1) if reduce_inv_quad else -2)
@@ -94,14 +94,14 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
 
         It stops before ``rank`` once the trace of the error is below ``error_tol`` (1e-3) of the largest variance.
         """
-        self._require_square("pivoted_cholesky")
+        self.require_square("pivoted_cholesky")
         if rank < 1:
             raise ValueError(f"rank must be at least 1, not {rank}.")
         matrix = nodes.as_covariance(self)
 
         def columns(pivot: Tensor) -> Tensor:
             own = torch.arange(pivot.numel(), device=pivot.device).view(*pivot.shape, 1)
-            return matrix._take(slice(None), pivot.flatten()).to_dense().take_along_dim(own, -1)
+            return matrix.submatrix(slice(None), pivot.flatten()).to_dense().take_along_dim(own, -1)
 
         root, order = linalg.pivoted(matrix.diagonal(), columns, rank, 1e-3 if error_tol is None else error_tol)
         return (root, order) if return_pivots else root
@@ -110,26 +110,26 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
 
     def eigh(self) -> tuple[Tensor, nodes.Covariance]:
         """The eigenvalues ``[..., n]`` in rising order, and the eigenvectors as columns."""
-        self._require_square("eigh")
-        spectrum, basis = torch.linalg.eigh(self._whole(*linalg.SPECTRUM_COPIES))
+        self.require_square("eigh")
+        spectrum, basis = torch.linalg.eigh(self.to_dense_checked(*linalg.SPECTRUM_COPIES))
         return spectrum, nodes.Dense(basis)
 
     def diagonalization(self, method: str | None = None) -> tuple[Tensor, nodes.Covariance]:
         return self.eigh()
 
     def eigvalsh(self) -> Tensor:
-        self._require_square("eigvalsh")
-        return torch.linalg.eigvalsh(self._whole(*linalg.FACTOR_COPIES))
+        self.require_square("eigvalsh")
+        return torch.linalg.eigvalsh(self.to_dense_checked(*linalg.FACTOR_COPIES))
 
     def svd(self) -> tuple[nodes.Covariance, Tensor, nodes.Covariance]:
         """``U, S, V`` with ``K = U diag(S) V^T``, and S in falling order."""
-        left, values, right = torch.linalg.svd(self._whole(*linalg.SPECTRUM_COPIES), full_matrices=False)
+        left, values, right = torch.linalg.svd(self.to_dense_checked(*linalg.SPECTRUM_COPIES), full_matrices=False)
         return nodes.Dense(left), values, nodes.Dense(right.mT)
 
     def sqrt_inv_matmul(self, rhs: Tensor, lhs: Tensor | None = None) -> Any:
         """``K^-1/2 rhs`` with the symmetric root; or ``lhs K^-1/2 rhs`` and the diagonal of ``lhs K^-1 lhs^T``."""
-        self._require_square("sqrt_inv_matmul")
-        root = linalg.inverse_square_root(self._whole(*linalg.SPECTRUM_COPIES))
+        self.require_square("sqrt_inv_matmul")
+        root = linalg.inverse_square_root(self.to_dense_checked(*linalg.SPECTRUM_COPIES))
         if lhs is None:
             return torch.matmul(*promoted(root, rhs))
         lhs, root, rhs = promoted(lhs, root, rhs)

@@ -31,60 +31,60 @@ class Covariance(Algebra):
     # The protocol.
 
     @abstractmethod
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         """The shape."""
 
     @abstractmethod
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         """The entries, in a shape that broadcasts to `shape`."""
 
     @abstractmethod
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         """The diagonal of a square node, in a shape that broadcasts to ``shape[:-1]``."""
 
     @abstractmethod
-    def _leaves(self) -> Iterator[nodes.Leaf]:
+    def leaves(self) -> Iterator[nodes.Leaf]:
         """The leaves, left to right."""
 
     @abstractmethod
-    def _rewrite(self, change: Callable[[nodes.Leaf], Covariance]) -> Covariance:
+    def map_leaves(self, change: Callable[[nodes.Leaf], Covariance]) -> Covariance:
         """The same expression over changed leaves, visited left to right."""
 
     @abstractmethod
-    def _take(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         """Some of the rows and columns."""
 
-    def _is_quick(self) -> bool:
-        """Whether it has a `_times` that is cheaper than evaluating its entries."""
+    def has_fast_matmul(self) -> bool:
+        """Whether it has a `fast_matmul` that is cheaper than evaluating its entries."""
         return False
 
-    def _times(self, other: Tensor) -> Tensor:
+    def fast_matmul(self, other: Tensor) -> Tensor:
         """The product with ``[..., m, k]``. Only `matmul` calls it, and only on a quick node."""
         raise NotImplementedError
 
     # What follows from it.
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Covariance:
-        return self._rewrite(lambda leaf: leaf._with_tensors(change))
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Covariance:
+        return self.map_leaves(lambda leaf: leaf.map_tensors(change))
 
-    def _for_blocks(self) -> Covariance:
+    def prepared(self) -> Covariance:
         """The same matrix, with what all its blocks must share worked out once."""
-        return self._rewrite(lambda leaf: leaf._settled())
+        return self.map_leaves(lambda leaf: leaf.prepared())
 
-    def _over(self, tensors: Sequence[Tensor]) -> Covariance:
-        """The same expression with these in the place of its `_tensors`."""
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Covariance:
+        """The same expression with these in the place of its `tensors`."""
         remaining = iter(tensors)
-        return self._map(lambda _: next(remaining))
+        return self.map_tensors(lambda _: next(remaining))
 
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for leaf in self._leaves() for tensor in leaf._own_tensors()]
+    def tensors(self) -> list[Tensor]:
+        return [tensor for leaf in self.leaves() for tensor in leaf.tensors()]
 
-    def _first_tensor(self) -> Tensor:
-        return next(self._leaves())._own_tensors()[0]
+    def first_tensor(self) -> Tensor:
+        return next(self.leaves()).tensors()[0]
 
-    def _like(self) -> Tensor:
+    def zero_scalar(self) -> Tensor:
         """A scalar zero with this matrix's dtype and device."""
-        return self._first_tensor().new_zeros((), dtype=self.dtype)
+        return self.first_tensor().new_zeros((), dtype=self.dtype)
 
     # Description.
 
@@ -93,20 +93,20 @@ class Covariance(Algebra):
     @property
     def shape(self) -> torch.Size:
         if self._shape is None:
-            self._shape = self._measure()
+            self._shape = self.compute_shape()
         return self._shape
 
     @property
     def dtype(self) -> torch.dtype:
-        return widest_dtype(*[leaf._dtype() for leaf in self._leaves()])
+        return widest_dtype(*[leaf.compute_dtype() for leaf in self.leaves()])
 
     @property
     def device(self) -> torch.device:
-        return self._first_tensor().device
+        return self.first_tensor().device
 
     @property
     def requires_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in self._tensors())
+        return any(tensor.requires_grad for tensor in self.tensors())
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -145,11 +145,11 @@ class Covariance(Algebra):
     # Evaluation.
 
     def to_dense(self) -> Tensor:
-        return self._whole(0, 0)
+        return self.to_dense_checked(0, 0)
 
-    def _whole(self, copies: float, with_gradient: float) -> Tensor:
+    def to_dense_checked(self, copies: float, with_gradient: float) -> Tensor:
         nodes.require_room(self, copies, with_gradient)
-        return _filled(self._dense(), self.shape)
+        return _filled(self.compute_dense(), self.shape)
 
     evaluate = to_dense
 
@@ -166,8 +166,8 @@ class Covariance(Algebra):
             return self.to_dense().diagonal(offset, dim1, dim2)
         if not capturing() and shape[-1] != shape[-2]:
             square = slice(min(shape[-2:]))
-            return self._take(square, square).diagonal()
-        return _filled(self._diagonal(), shape[:-1])
+            return self.submatrix(square, square).diagonal()
+        return _filled(self.compute_diagonal(), shape[:-1])
 
     diag = diagonal
 
@@ -179,8 +179,8 @@ class Covariance(Algebra):
     def to(self, *args: Any, **kwargs: Any) -> Covariance:
         # Casting a scalar to find these out would have Apple's GPU widen it.
         device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
-        target = self._like().new_zeros((), device=device, dtype=dtype)
-        return self._rewrite(lambda leaf: leaf._converted(target))
+        target = self.zero_scalar().new_zeros((), device=device, dtype=dtype)
+        return self.map_leaves(lambda leaf: leaf.converted_like(target))
 
     def double(self) -> Covariance:
         return self.to(torch.float64)
@@ -192,24 +192,24 @@ class Covariance(Algebra):
         return self.to(torch.device("cuda", device))  # type: ignore[arg-type]
 
     def detach(self) -> Covariance:
-        return self._rewrite(lambda leaf: leaf._detached())
+        return self.map_leaves(lambda leaf: leaf.detach())
 
     def requires_grad_(self, val: bool = True) -> Covariance:
-        for tensor in self._tensors():
+        for tensor in self.tensors():
             if tensor.is_leaf and tensor.is_floating_point():
                 tensor.requires_grad_(val)
         return self
 
     def clone(self) -> Covariance:
-        return self._map(Tensor.clone)
+        return self.map_tensors(Tensor.clone)
 
     # Batch operations. They act on what the node evaluates to, because a kernel's parameters have batches too.
 
-    def _under(self, operation: Callable[[Tensor], Tensor]) -> Covariance:
+    def with_batch_op(self, operation: Callable[[Tensor], Tensor]) -> Covariance:
         return nodes.Rearranged(self, operation)
 
-    def _rearranged(self, method: str, *args: Any) -> Covariance:
-        return self._under(methodcaller(method, *args))
+    def with_batch_method(self, method: str, *args: Any) -> Covariance:
+        return self.with_batch_op(methodcaller(method, *args))
 
     def _axis(self, dim: int, extra: int = 0) -> int:
         """A dimension counted from the end."""
@@ -220,7 +220,7 @@ class Covariance(Algebra):
 
     @property
     def mT(self) -> Covariance:
-        return self._rewrite(lambda leaf: leaf._transposed())
+        return self.map_leaves(lambda leaf: leaf.transposed())
 
     def t(self) -> Covariance:
         return self.permute(1, 0)
@@ -234,7 +234,7 @@ class Covariance(Algebra):
         if min(axes[-2:]) < -2:
             return nodes.Dense(self.to_dense().permute(axes))
         matrix = self if axes[-1] == -1 else self.mT
-        return matrix if axes[:-2] == sorted(axes[:-2]) else matrix._rearranged("permute", *axes[:-2], -2, -1)
+        return matrix if axes[:-2] == sorted(axes[:-2]) else matrix.with_batch_method("permute", *axes[:-2], -2, -1)
 
     def _permute_batch(self, *dims: int) -> Covariance:
         return self.permute(*(dim % len(dims) for dim in dims), -2, -1)
@@ -248,13 +248,13 @@ class Covariance(Algebra):
     def expand(self, *sizes: Any) -> Covariance:
         *batch, rows, columns = _listed(sizes)
         if capturing() or (rows in (-1, self.shape[-2]) and columns in (-1, self.shape[-1])):
-            return self._under(nodes.Expansion(batch))
+            return self.with_batch_op(nodes.Expansion(batch))
         return nodes.Dense(self.to_dense().expand(*batch, rows, columns))
 
     def repeat(self, *sizes: Any) -> Covariance:
         counts = _listed(sizes)
         return (
-            self._rearranged("repeat", *counts)
+            self.with_batch_method("repeat", *counts)
             if counts[-2:] == [1, 1]
             else nodes.Dense(self.to_dense().repeat(counts))
         )
@@ -263,11 +263,11 @@ class Covariance(Algebra):
         shape = torch.empty(self.shape, device="meta").reshape(*sizes).shape
         if shape[-2:] != self.matrix_shape:
             return self.to_dense().reshape(shape)
-        return self._under(partial(_with_batch, batch=shape[:-2]))
+        return self.with_batch_op(partial(_with_batch, batch=shape[:-2]))
 
     def unsqueeze(self, dim: int) -> Covariance:
         axis = self._axis(dim, extra=1)
-        return self._rearranged("unsqueeze", axis) if axis < -2 else nodes.Dense(self.to_dense().unsqueeze(axis))
+        return self.with_batch_method("unsqueeze", axis) if axis < -2 else nodes.Dense(self.to_dense().unsqueeze(axis))
 
     def squeeze(self, dim: int | None = None) -> Any:
         if dim is None:
@@ -275,11 +275,11 @@ class Covariance(Algebra):
         axis = self._axis(dim)
         if self.shape[axis] != 1:
             return self
-        return self._rearranged("squeeze", axis) if axis < -2 else self.to_dense().squeeze(axis)
+        return self.with_batch_method("squeeze", axis) if axis < -2 else self.to_dense().squeeze(axis)
 
     def _reduced(self, method: str, dim: Any, keepdim: bool) -> Any:
         if isinstance(dim, int) and self._axis(dim) < -2:
-            return self._under(nodes.Fold(method, self._axis(dim), keepdim))
+            return self.with_batch_op(nodes.Fold(method, self._axis(dim), keepdim))
         return getattr(self.to_dense(), method)(*(() if dim is None else (dim, keepdim)))
 
     def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Any:
@@ -293,7 +293,7 @@ class Covariance(Algebra):
     def _operands(self, other: Any) -> tuple[Covariance, Covariance]:
         """Both sides of an elementwise operation as nodes with the same rows and columns."""
         if not hasattr(other, "to_dense"):
-            like = self._like()
+            like = self.zero_scalar()
             other = like + exact_constant(other, like) if isinstance(other, int | float) else like.new_tensor(other)
         if isinstance(other, Tensor):
             if all(size == 1 for size in static_shape(other)[-2:]):
@@ -337,12 +337,12 @@ class Covariance(Algebra):
 
     def add_diagonal(self, diag: Tensor) -> Covariance:
         """Add a scalar, a ``[..., 1]`` or a ``[..., n]`` tensor to the diagonal."""
-        self._require_square("add_diagonal")
+        self.require_square("add_diagonal")
         diag = diag if diag.dim() else diag.to(self.dtype)
         return self.add(nodes.Diagonal(diag.expand(*diag.shape[:-1], self.shape[-1])))
 
     def add_jitter(self, jitter_val: Any = 1e-3) -> Covariance:
-        like = self._like()
+        like = self.zero_scalar()
         return self.add_diagonal(
             like + (jitter_val if isinstance(jitter_val, Tensor) else exact_constant(jitter_val, like))
         )
@@ -353,8 +353,8 @@ class Covariance(Algebra):
             return nodes.Dense(self.matmul(other.to_dense()))
         if other.dim() == 1:
             return self.matmul(other.unsqueeze(-1)).squeeze(-1)
-        if not capturing() and self._is_quick() and other.shape[-2] == self.shape[-1] and other.numel():
-            return self._times(cast(other, widest_dtype(self.dtype, other.dtype)))
+        if not capturing() and self.has_fast_matmul() and other.shape[-2] == self.shape[-1] and other.numel():
+            return self.fast_matmul(cast(other, widest_dtype(self.dtype, other.dtype)))
         return nodes.map_rows(self, _matmul, other)
 
     def rmatmul(self, other: Tensor) -> Tensor:

@@ -66,17 +66,17 @@ def _block_rows(matrix: Covariance) -> int:
 def fits_one_block(matrix: Covariance) -> bool:
     if capturing() or matrix.shape[-2] <= _block_rows(matrix):
         return True
-    return matrix.is_square and not all(leaf._splittable for leaf in matrix._leaves())
+    return matrix.is_square and not all(leaf.is_splittable for leaf in matrix.leaves())
 
 
 def map_rows(matrix: Covariance, function: Callable[..., Tensor], *others: Tensor) -> Tensor:
     """``function(matrix.to_dense(), *others)``, for one from ``[..., r, m]`` to ``[..., r, k]``, row by row."""
     if fits_one_block(matrix):
         return function(matrix.to_dense(), *others)
-    settled = matrix._for_blocks()
+    settled = matrix.prepared()
 
     def block(rows: slice, *tensors: Tensor) -> Tensor:
-        part = settled._over(tensors[len(others) :])._take(rows, slice(None))
+        part = settled.with_tensors(tensors[len(others) :]).submatrix(rows, slice(None))
         return function(part.to_dense(), *tensors[: len(others)])
 
-    return map_blocks(block, [*others, *settled._tensors()], matrix.shape[-2], _block_rows(matrix), dim=-2)
+    return map_blocks(block, [*others, *settled.tensors()], matrix.shape[-2], _block_rows(matrix), dim=-2)

@@ -20,7 +20,7 @@ from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero
 
 
 class _Elementwise(Covariance):
-    _combine: ClassVar[Callable[[Tensor, Tensor], Tensor]]
+    combine: ClassVar[Callable[[Tensor, Tensor], Tensor]]
 
     def __init__(self, *parts: Covariance) -> None:
         self.parts = parts
@@ -30,41 +30,41 @@ class _Elementwise(Covariance):
         """One flat node over the parts, however they were nested."""
         return cls(*[inner for part in parts for inner in (part.parts if isinstance(part, cls) else (part,))])
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         shapes = [part.shape for part in self.parts]
         # The first part is never a bare constant, so it has the full rows and columns.
         return torch.Size((*broadcast_shapes(*[shape[:-2] for shape in shapes]), *shapes[0][-2:]))
 
-    def _dense(self) -> Tensor:
-        return reduce(type(self)._combine, (part._dense() for part in self._evaluated_parts()))
+    def compute_dense(self) -> Tensor:
+        return reduce(type(self).combine, (part.compute_dense() for part in self.evaluated_parts()))
 
-    def _diagonal(self) -> Tensor:
-        return reduce(type(self)._combine, (part._diagonal() for part in self._evaluated_parts()))
+    def compute_diagonal(self) -> Tensor:
+        return reduce(type(self).combine, (part.compute_diagonal() for part in self.evaluated_parts()))
 
-    def _evaluated_parts(self) -> tuple[Covariance, ...]:
+    def evaluated_parts(self) -> tuple[Covariance, ...]:
         return self.parts
 
-    def _leaves(self) -> Iterator[Leaf]:
+    def leaves(self) -> Iterator[Leaf]:
         for part in self.parts:
-            yield from part._leaves()
+            yield from part.leaves()
 
-    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
-        return type(self)(*[part._rewrite(change) for part in self.parts])
+    def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        return type(self)(*[part.map_leaves(change) for part in self.parts])
 
-    def _take(self, rows: Span, columns: Span) -> Covariance:
-        return type(self)(*[part._take(rows, columns) for part in self.parts])
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return type(self)(*[part.submatrix(rows, columns) for part in self.parts])
 
 
 class Sum(_Elementwise):
-    _combine = operator.add
+    combine = operator.add
 
-    def _evaluated_parts(self) -> tuple[Covariance, ...]:
+    def evaluated_parts(self) -> tuple[Covariance, ...]:
         return tuple(part for part in self.parts if not isinstance(part, Zero)) or self.parts
 
-    def _is_quick(self) -> bool:
-        return any(part._is_quick() for part in self.parts)
+    def has_fast_matmul(self) -> bool:
+        return any(part.has_fast_matmul() for part in self.parts)
 
-    def _times(self, other: Tensor) -> Tensor:
+    def fast_matmul(self, other: Tensor) -> Tensor:
         def of_part(part: Covariance) -> Tensor:
             return part.tensor * other.sum(-2, keepdim=True) if isinstance(part, Constant) else part.matmul(other)
 
@@ -72,22 +72,22 @@ class Sum(_Elementwise):
 
 
 class Product(_Elementwise):
-    _combine = pooled_mul
+    combine = pooled_mul
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         main = [part for part in self.parts if not _rescales(part)]
-        return len(main) == 1 and main[0]._is_quick()
+        return len(main) == 1 and main[0].has_fast_matmul()
 
-    def _times(self, other: Tensor) -> Tensor:
+    def fast_matmul(self, other: Tensor) -> Tensor:
         factor = next(filter(_rescales, self.parts), None)
         if factor is None:
             return self.parts[0].matmul(other)
         at = next(i for i, part in enumerate(self.parts) if part is factor)
         rest = Product(*self.parts[:at], *self.parts[at + 1 :])
         if not isinstance(factor, Pairwise):
-            return factor._dense() * rest._times(other)
-        sides = zip(factor.left.split(1, -1), factor._columns.split(1, -1), strict=True)
-        return reduce(operator.add, (left * rest._times(right * other) for left, right in sides))
+            return factor.compute_dense() * rest.fast_matmul(other)
+        sides = zip(factor.left.split(1, -1), factor.column_points.split(1, -1), strict=True)
+        return reduce(operator.add, (left * rest.fast_matmul(right * other) for left, right in sides))
 
 
 def _rescales(node: Covariance) -> bool:
@@ -101,14 +101,14 @@ def _rescales(node: Covariance) -> bool:
 class Stack(_Elementwise):
     """Its parts along a new last batch dimension."""
 
-    def _measure(self) -> torch.Size:
-        shape = super()._measure()
+    def compute_shape(self) -> torch.Size:
+        shape = super().compute_shape()
         return torch.Size((*shape[:-2], len(self.parts), *shape[-2:]))
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         return torch.stack(torch.broadcast_tensors(*[part.to_dense() for part in self.parts]), -3)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return torch.stack(torch.broadcast_tensors(*[part.diagonal() for part in self.parts]), -2)
 
 
@@ -142,34 +142,34 @@ class Rearranged(Covariance):
 
     def __init__(self, inner: Covariance, operation: Callable[[Tensor], Tensor]) -> None:
         self.inner, self.operation = inner, operation
-        self._shape = self._measure()  # at once, so that a bad argument raises torch's own error here
+        self._shape = self.compute_shape()  # at once, so that a bad argument raises torch's own error here
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         shape = self.inner.shape
-        batch = self.operation(self.inner._like().expand(*shape[:-2], 1, 1)).shape[:-2]
+        batch = self.operation(self.inner.zero_scalar().expand(*shape[:-2], 1, 1)).shape[:-2]
         return torch.Size((*batch, *shape[-2:]))
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         return self.operation(self.inner.to_dense())
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return self.operation(self.inner.diagonal().unsqueeze(-1)).squeeze(-1)
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         linear = isinstance(self.operation, Expansion) or self.operation == Fold("sum", -3)
-        return linear and self.inner._is_quick()
+        return linear and self.inner.has_fast_matmul()
 
-    def _times(self, other: Tensor) -> Tensor:
+    def fast_matmul(self, other: Tensor) -> Tensor:
         if isinstance(self.operation, Expansion):
             product = self.inner.matmul(other)
             return product.expand(*broadcast_shapes(self.batch_shape, product.shape[:-2]), -1, -1).contiguous()
         return self.inner.matmul(other.unsqueeze(-3)).sum(-3)
 
-    def _leaves(self) -> Iterator[Leaf]:
-        return self.inner._leaves()
+    def leaves(self) -> Iterator[Leaf]:
+        return self.inner.leaves()
 
-    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
-        return Rearranged(self.inner._rewrite(change), self.operation)
+    def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        return Rearranged(self.inner.map_leaves(change), self.operation)
 
-    def _take(self, rows: Span, columns: Span) -> Covariance:
-        return Rearranged(self.inner._take(rows, columns), self.operation)
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return Rearranged(self.inner.submatrix(rows, columns), self.operation)

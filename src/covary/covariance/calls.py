@@ -34,8 +34,8 @@ class KernelCall(Pairwise):
     for each feature, and ``result`` the dtype to return.
     """
 
-    _splittable = False  # white noise is often written with torch.equal
-    _tileable = False  # forward may read tensors that are not among its parameters
+    is_splittable = False  # white noise is often written with torch.equal
+    is_tileable = False  # forward may read tensors that are not among its parameters
 
     def __init__(
         self,
@@ -56,26 +56,28 @@ class KernelCall(Pairwise):
         self.with_grad = torch.is_grad_enabled()
         self.flipped = False
 
-    def _measure(self) -> torch.Size:
-        batch = broadcast_shapes(self.batch, self.left.shape[:-2], self._columns.shape[:-2])
+    def compute_shape(self) -> torch.Size:
+        batch = broadcast_shapes(self.batch, self.left.shape[:-2], self.column_points.shape[:-2])
         batch = torch.Size((*batch, self.left.shape[-1])) if self.split else batch
-        return torch.Size((*batch, self.left.shape[-2] * self.outputs[0], self._columns.shape[-2] * self.outputs[1]))
+        return torch.Size(
+            (*batch, self.left.shape[-2] * self.outputs[0], self.column_points.shape[-2] * self.outputs[1])
+        )
 
     def _call(self, diag: bool) -> Any:
-        sides = (self._columns, self.left) if self.flipped else (self.left, self._columns)
+        sides = (self.column_points, self.left) if self.flipped else (self.left, self.column_points)
         if self.with_grad or not torch.is_grad_enabled():
             return self.forward(*sides, diag, *self.parameters)
         with torch.no_grad():
             return self.forward(*sides, diag, *self.parameters).to_dense()
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         matrix = as_covariance(self._call(diag=False)).to_dense()
         return self._checked(matrix.transpose(-1, -2) if self.flipped else matrix, self.shape)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         count = self.left.shape[-2]
         if not capturing() and count > _DIAGONAL_BLOCK and self._ignores_diag():
-            return map_blocks(self._diagonal_block, self._own_tensors(), count, _DIAGONAL_BLOCK, dim=-1)
+            return map_blocks(self._diagonal_block, self.tensors(), count, _DIAGONAL_BLOCK, dim=-1)
         found, shape = self._call(diag=True), self.shape
         if not isinstance(found, Tensor):
             found = as_covariance(found).diagonal()
@@ -84,7 +86,7 @@ class KernelCall(Pairwise):
         return self._checked(found, shape[:-1])
 
     def _ignores_diag(self) -> bool:
-        pair: Any = self._points(slice(2), slice(2))
+        pair: Any = self.take_points(slice(2), slice(2))
         try:
             with torch.no_grad():
                 found = pair._call(diag=True)
@@ -93,7 +95,7 @@ class KernelCall(Pairwise):
         return isinstance(found, Tensor) and found.dim() == pair.dim()
 
     def _diagonal_block(self, rows: slice, *tensors: Tensor) -> Tensor:
-        return self._over(tensors)._points(rows, rows).diagonal()  # type: ignore[attr-defined]
+        return self.with_tensors(tensors).take_points(rows, rows).diagonal()  # type: ignore[attr-defined]
 
     def _checked(self, found: Tensor, shape: torch.Size) -> Tensor:
         if not capturing() and (
@@ -106,44 +108,44 @@ class KernelCall(Pairwise):
             )
         return cast(found, self.result)
 
-    def _points(self, rows: Span, columns: Span) -> Covariance:
-        return super()._block(rows, columns)
+    def take_points(self, rows: Span, columns: Span) -> Covariance:
+        return super().submatrix(rows, columns)
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         if self.outputs == (1, 1):
-            return self._points(rows, columns)
+            return self.take_points(rows, columns)
         if capturing() or not all(isinstance(span, slice) and span.step in (None, 1) for span in (rows, columns)):
-            return Dense(self.to_dense())._block(rows, columns)
+            return Dense(self.to_dense()).submatrix(rows, columns)
         # Evaluate the points that the spans touch, and trim what is left over at the ends.
         (first, top), (second, side) = map(_covering, (rows, columns), self.matrix_shape, self.outputs)
-        points = self._points(first, second)
+        points = self.take_points(first, second)
         exact = points.matrix_shape == (top.stop - top.start, side.stop - side.start)
         return points if exact else Dense(points.to_dense()[..., top, side])
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         if self.right is None:
-            return self._changed(flipped=not self.flipped)
-        return self._changed(left=self.right, right=self.left, outputs=self.outputs[::-1], flipped=not self.flipped)
+            return self.replace(flipped=not self.flipped)
+        return self.replace(left=self.right, right=self.left, outputs=self.outputs[::-1], flipped=not self.flipped)
 
     def _kind(self) -> str:
         return self.name
 
-    def _dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         return self.result
 
-    def _converted(self, like: Tensor) -> Covariance:
+    def converted_like(self, like: Tensor) -> Covariance:
         # The kernel's own parameters stay as they are, so its inputs must too.
         return (
-            self._changed(result=like.dtype) if like.device == self.device else Dense(cast_like(self.to_dense(), like))
+            self.replace(result=like.dtype) if like.device == self.device else Dense(cast_like(self.to_dense(), like))
         )
 
-    def _detached(self) -> Self:
-        return self._with_tensors(Tensor.detach)._changed(with_grad=False)
+    def detach(self) -> Self:
+        return self.map_tensors(Tensor.detach).replace(with_grad=False)
 
-    def _against(self, anchor: Any) -> Self:
-        paired = super()._against(anchor)
+    def cross_with(self, anchor: Any) -> Self:
+        paired = super().cross_with(anchor)
         if self.left.dtype == anchor.inputs.dtype:
             return paired
         dtype = torch.promote_types(self.left.dtype, anchor.inputs.dtype)
         sides = {"left": cast(self.left, dtype), "right": cast(anchor.inputs, dtype)}
-        return paired._changed(**sides, result=torch.promote_types(dtype, self.result))
+        return paired.replace(**sides, result=torch.promote_types(dtype, self.result))

@@ -24,7 +24,7 @@ _FLOAT32_GAIN = 250.0
 class Mapped(Pairwise):
     """``f(a) . f(b)``, for ``f = function(points, *parameters)`` from ``[..., n, d]`` to ``[..., n, rank]``."""
 
-    _tileable = False  # each tile would compute its features again
+    is_tileable = False  # each tile would compute its features again
 
     def __init__(
         self, function: Callable[..., Tensor], rank: int, left: Tensor, right: Tensor | None, *parameters: Tensor
@@ -32,8 +32,8 @@ class Mapped(Pairwise):
         super().__init__(left, right, *parameters)
         self.function, self.rank = function, rank
 
-    def _features(self) -> Tensor:
-        dtype = self._dtype()
+    def feature_matrix(self) -> Tensor:
+        dtype = self.compute_dtype()
         return self.function(*[cast(tensor, dtype) for tensor in (self.left, *self.parameters)])
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class Nystrom(Leaf):
     # A solver that does without the features leaves the diagonal here instead.
     explained: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
 
-    _tileable = False
+    is_tileable = False
 
     @property
     def rank(self) -> int:
@@ -76,7 +76,7 @@ class Nystrom(Leaf):
     def _whitening(self) -> Tensor:
         return _whitening(self.inducing, self.result) if self.whitening is None else self.whitening
 
-    def _features(self) -> Tensor:
+    def feature_matrix(self) -> Tensor:
         key = self.result, torch.is_grad_enabled()
         if key not in self.known:
             whitening = self._whitening()
@@ -86,7 +86,7 @@ class Nystrom(Leaf):
             self.known[key] = cast_to(features, self.cross.device, self.result)
             if self.own is not None:  # a small difference, which is taken before the features are rounded
                 own = self.own if self.own.dtype == dtype else self.own.to(whitening.device, dtype)
-                unexplained = (own._diagonal() - (features * features).sum(-1)).clamp_min(0)
+                unexplained = (own.compute_diagonal() - (features * features).sum(-1)).clamp_min(0)
                 self.corrections[key] = cast_to(unexplained, self.cross.device, self.result)
         return self.known[key]
 
@@ -94,50 +94,50 @@ class Nystrom(Leaf):
         """The ``[..., n]`` variance that the inducing points leave unexplained, if it is to be added."""
         if self.own is None:
             return None
-        self._features()
+        self.feature_matrix()
         return self.corrections[self.result, torch.is_grad_enabled()]
 
-    def _settled(self) -> Any:
-        root, correction = Root(self._features()), self._correction()
+    def prepared(self) -> Any:
+        root, correction = Root(self.feature_matrix()), self._correction()
         return root if correction is None else root + Diagonal(correction)
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         shape = self.cross.shape
         return torch.Size((*broadcast_shapes(shape[:-2], self.inducing.batch_shape), shape[-2], shape[-2]))
 
-    def _dense(self) -> Tensor:
-        return self._settled()._dense()
+    def compute_dense(self) -> Tensor:
+        return self.prepared().compute_dense()
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         explained = self.explained.get((self.result, torch.is_grad_enabled()))
-        return self._settled()._diagonal() if explained is None else explained
+        return self.prepared().compute_diagonal() if explained is None else explained
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         if self.known or not same_span(rows, columns):
-            return self._settled()._take(rows, columns)
-        own, exact = (None if part is None else part._take(rows, rows) for part in (self.own, self.exact))
-        return Nystrom(self.cross._take(rows, slice(None)), self.inducing, own, self.result, self.whitening, exact)
+            return self.prepared().submatrix(rows, columns)
+        own, exact = (None if part is None else part.submatrix(rows, rows) for part in (self.own, self.exact))
+        return Nystrom(self.cross.submatrix(rows, slice(None)), self.inducing, own, self.result, self.whitening, exact)
 
-    def _dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         return self.result
 
-    def _own_tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         parts = [self.cross, self.inducing, *([] if self.own is None else [self.own])]
-        return [t for part in parts for t in part._tensors()] + ([] if self.whitening is None else [self.whitening])
+        return [t for part in parts for t in part.tensors()] + ([] if self.whitening is None else [self.whitening])
 
     def _with_parts(self, change: Callable[[Covariance], Covariance], tensor: Callable[[Tensor], Tensor]) -> Nystrom:
         cross, inducing, own = change(self.cross), change(self.inducing), None if self.own is None else change(self.own)
         whitening = None if self.whitening is None else tensor(self.whitening)
         return Nystrom(cross, inducing, own, self.result, whitening, self.exact)
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return self._with_parts(lambda part: part._map(change), change)
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return self._with_parts(lambda part: part.map_tensors(change), change)
 
-    def _detached(self) -> Covariance:
+    def detach(self) -> Covariance:
         exact = None if self.exact is None else self.exact.detach()
         return replace(self._with_parts(Covariance.detach, Tensor.detach), exact=exact)
 
-    def _converted(self, like: Tensor) -> Covariance:
+    def converted_like(self, like: Tensor) -> Covariance:
         # The parts keep their digits, since W magnifies their rounding.
         here = self
         if like.device != self.device:
@@ -145,18 +145,18 @@ class Nystrom(Leaf):
             here.exact = None if self.exact is None else self.exact.to(like)
         return replace(here, result=like.dtype)
 
-    def _anchor(self) -> Anchor:
-        return Anchor("Nystrom", self._features(), self._whitening())
+    def anchor(self) -> Anchor:
+        return Anchor("Nystrom", self.feature_matrix(), self._whitening())
 
-    def _given(self, anchor: Anchor) -> Leaf:
+    def with_anchor(self, anchor: Anchor) -> Leaf:
         if anchor.kind != "Nystrom":
             return self
         return replace(self, whitening=anchor.centre, known={}, corrections={}, explained={})
 
-    def _against(self, anchor: Anchor) -> Covariance:
+    def cross_with(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Nystrom":
             raise NotPairable
-        return Root(self._features(), anchor.inputs)
+        return Root(self.feature_matrix(), anchor.inputs)
 
 
 def lifted(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
@@ -175,7 +175,7 @@ def inducing_matrix(inducing: Covariance) -> Tensor:
     """``Kzz`` in float64, `lifted`."""
     matrix = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
     # A user's kernel computes in the model's dtype. Float64 gets the same floor, or casting would change W.
-    return lifted(matrix, _FLOOR if all(leaf._tileable for leaf in inducing._leaves()) else _OPAQUE_FLOOR)
+    return lifted(matrix, _FLOOR if all(leaf.is_tileable for leaf in inducing.leaves()) else _OPAQUE_FLOOR)
 
 
 def is_delicate(matrix: Tensor, whitening: Tensor) -> bool:

@@ -57,7 +57,7 @@ class Interpolated(Pairwise):
     nodes added at each end of each axis. If ``continued``, some were added to reach these very points.
     """
 
-    _held_for_gradient = 3
+    autograd_copies = 3
 
     def __init__(
         self,
@@ -73,12 +73,12 @@ class Interpolated(Pairwise):
         self.known: dict[Any, Any] = {}  # an iterative solver takes many products with the same weights
 
     @property
-    def _tileable(self) -> bool:  # type: ignore[override]
+    def is_tileable(self) -> bool:  # type: ignore[override]
         """Each tile would spell out the factors again, which pays only where the whole would take much memory."""
         return self.shape.numel() > 2**22 or max(map(feature_count, self.parameters)) <= _FEW_NODES
 
-    def _changed(self, **fields: Any) -> Self:
-        return super()._changed(**fields, known={})
+    def replace(self, **fields: Any) -> Self:
+        return super().replace(**fields, known={})
 
     def axes(self, positions: Tensor) -> list[Axis]:
         axes = zip(cast(positions, self.result).unbind(-1), self.margins, self.parameters, strict=True)
@@ -91,10 +91,10 @@ class Interpolated(Pairwise):
         right = left if self.right is None else self.axes(self.right)
         return reduce(torch.mul, [_entries(a, b, matched) for a, b in zip(left, right, strict=True)])
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         return math.prod(map(feature_count, self.parameters)) <= min(_MAX_NODES, self.matrix_shape.numel())
 
-    def _times(self, other: Tensor) -> Tensor:
+    def fast_matmul(self, other: Tensor) -> Tensor:
         sizes = [feature_count(row) for row in self.parameters]
         known = {} if torch.is_grad_enabled() or transforming() else self.known
         if not known:
@@ -107,17 +107,17 @@ class Interpolated(Pairwise):
         at_nodes = kronecker_times(self.parameters, scattered(right[0], right[1], other, math.prod(sizes), known))
         return gathered(left[0], left[1], cast(at_nodes, widest_dtype(self.result, other.dtype)))
 
-    def _dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         return self.result
 
-    def _converted(self, like: Tensor) -> Self:
-        moved = self if like.device == self.device else self._with_tensors(lambda t: cast_like(t, _widest_on(like)))
-        return moved._changed(result=like.dtype)
+    def converted_like(self, like: Tensor) -> Self:
+        moved = self if like.device == self.device else self.map_tensors(lambda t: cast_like(t, _widest_on(like)))
+        return moved.replace(result=like.dtype)
 
-    def _anchor(self) -> Anchor:
+    def anchor(self) -> Anchor:
         if self.continued:  # the grid of other points might not reach these
             raise NotPairable
-        return super()._anchor()
+        return super().anchor()
 
 
 def _widest_on(like: Tensor) -> Tensor:
@@ -164,15 +164,15 @@ class Gathered(Mapped):
         packed = torch.cat(torch.broadcast_tensors(weight, index.to(weight.dtype)), -1)
         return cls(_unpacked, feature_count(root), packed, None, root)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         step = 1 if capturing() else max(_BLOCK_ENTRIES // (self.rank * self.batch_shape.numel() or 1), 256)
         if capturing() or self.right is not None or self.shape[-1] <= 8 * step:
-            return super()._diagonal()
+            return super().compute_diagonal()
 
         def block(rows: slice, packed: Tensor, root: Tensor) -> Tensor:
             return _unpacked(packed[..., rows, :], root).square().sum(-1)
 
-        return map_blocks(block, self._own_tensors(), self.shape[-1], step, dim=-1)
+        return map_blocks(block, self.tensors(), self.shape[-1], step, dim=-1)
 
 
 def _unpacked(packed: Tensor, root: Tensor) -> Tensor:
@@ -191,17 +191,17 @@ class FullGrid(Rearranged):
         """Its Kronecker factors, slowest first."""
         strides = [math.prod(self.sizes[:axis]) for axis in range(len(self.sizes) + 1)]
         lines = [slice(0, strides[axis + 1], strides[axis]) for axis in range(len(self.sizes))]
-        return [self.inner._take(line, line).to_dense().select(-3, axis) for axis, line in enumerate(lines)][::-1]
+        return [self.inner.submatrix(line, line).to_dense().select(-3, axis) for axis, line in enumerate(lines)][::-1]
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         return len(self.sizes) > 1
 
-    def _times(self, other: Tensor) -> Tensor:
+    def fast_matmul(self, other: Tensor) -> Tensor:
         return kronecker_times(self.factors(), other)
 
-    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
-        inner = self.inner._rewrite(change)
-        paired = any(isinstance(leaf, Pairwise) and leaf.right is not None for leaf in inner._leaves())
+    def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        inner = self.inner.map_leaves(change)
+        paired = any(isinstance(leaf, Pairwise) and leaf.right is not None for leaf in inner.leaves())
         return Rearranged(inner, self.operation) if paired else FullGrid(inner, self.sizes)
 
 

@@ -46,11 +46,15 @@ def index(matrix: Covariance, key: Any) -> Covariance | Tensor:
     in_step = sum(isinstance(part, Tensor | bool) for part in parts) > 1
     if spans[0] is None or spans[1] is None or (in_step and any(isinstance(p, Tensor) for p in (rows, columns))):
         return matrix.to_dense()[key]
-    block = matrix._take(spans[0], spans[1])
+    block = matrix.submatrix(spans[0], spans[1])
     rest = (*batch, *(0 if isinstance(part, int) else _ALL for part in (rows, columns)))
     if isinstance(rows, int) or isinstance(columns, int):
         return block.to_dense()[rest]
-    return block if all(isinstance(part, slice) and part == _ALL for part in batch) else block._under(itemgetter(rest))
+    return (
+        block
+        if all(isinstance(part, slice) and part == _ALL for part in batch)
+        else block.with_batch_op(itemgetter(rest))
+    )
 
 
 def _span(part: Any, matrix: Covariance, dim: int) -> Span | None:

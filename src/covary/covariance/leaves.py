@@ -28,63 +28,60 @@ class NotPairable(Exception):
 
 
 class Leaf(Covariance):
-    _tileable: ClassVar[bool] = True
-    """Whether a block is cheap to take, and depends on nothing but `_own_tensors`."""
+    is_tileable: ClassVar[bool] = True
+    """Whether a block is cheap to take, and depends on nothing but `tensors`."""
 
-    _splittable: ClassVar[bool] = True
+    is_splittable: ClassVar[bool] = True
     """Whether a square matrix is sure to equal its blocks of rows."""
 
-    _held_for_gradient: ClassVar[int] = 0
+    autograd_copies: ClassVar[int] = 0
     """About how many matrices of its own size autograd keeps when it is evaluated."""
 
     @abstractmethod
-    def _own_tensors(self) -> list[Tensor]: ...
+    def tensors(self) -> list[Tensor]: ...
 
     @abstractmethod
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        """The same leaf over changed tensors, visited in the order of `_own_tensors`."""
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        """The same leaf over changed tensors, visited in the order of `tensors`."""
 
     @abstractmethod
-    def _block(self, rows: Span, columns: Span) -> Covariance: ...
+    def submatrix(self, rows: Span, columns: Span) -> Covariance: ...
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return self
 
-    def _settled(self) -> Leaf:
+    def prepared(self) -> Leaf:
         """The leaf ready to be taken apart: what all its blocks must share is worked out once."""
         return self
 
-    def _presumed(self, provisos: list[Tensor]) -> Leaf:
-        """`_settled` without waiting for a device. It is right if the truth values that it adds all hold."""
-        return self._settled()
+    def prepared_without_sync(self, provisos: list[Tensor]) -> Leaf:
+        """`prepared` without waiting for a device. It is right if the truth values that it adds all hold."""
+        return self.prepared()
 
-    def _anchor(self) -> Anchor:
+    def anchor(self) -> Anchor:
         raise NotPairable
 
-    def _given(self, anchor: Anchor) -> Leaf:
+    def with_anchor(self, anchor: Anchor) -> Leaf:
         """The same matrix, reusing what the anchor holds that is costly or cannot be captured."""
         return self
 
-    def _against(self, anchor: Anchor) -> Covariance:
+    def cross_with(self, anchor: Anchor) -> Covariance:
         """The covariance of this leaf's points, as rows, with the anchor's."""
         raise NotPairable
 
-    def _dtype(self) -> torch.dtype:
-        return self._own_tensors()[0].dtype
+    def compute_dtype(self) -> torch.dtype:
+        return self.tensors()[0].dtype
 
-    def _converted(self, like: Tensor) -> Covariance:
-        return self._with_tensors(lambda tensor: cast_like(tensor, like))
+    def converted_like(self, like: Tensor) -> Covariance:
+        return self.map_tensors(lambda tensor: cast_like(tensor, like))
 
-    def _detached(self) -> Covariance:
-        return self._with_tensors(Tensor.detach)
+    def detach(self) -> Covariance:
+        return self.map_tensors(Tensor.detach)
 
-    def _take(self, rows: Span, columns: Span) -> Covariance:
-        return self._block(rows, columns)
-
-    def _leaves(self) -> Iterator[Leaf]:
+    def leaves(self) -> Iterator[Leaf]:
         yield self
 
-    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+    def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
         return change(self)
 
 
@@ -96,31 +93,31 @@ class _Stored(Leaf):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         return self.tensor.shape
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         return self.tensor
 
-    def _own_tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [self.tensor]
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         return type(self)(change(self.tensor))
 
 
 class Dense(_Stored):
     """A ``[..., n, m]`` tensor."""
 
-    _tileable = False  # the gradient of each block would be as large as the whole
+    is_tileable = False  # the gradient of each block would be as large as the whole
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return diagonal_of(self.tensor)
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         return Dense(self.tensor[..., rows, :][..., columns])
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return Dense(self.tensor.transpose(-1, -2))
 
 
@@ -131,17 +128,17 @@ class Triangular(Dense):
         super().__init__(tensor)
         self.upper = upper
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         return type(self)(change(self.tensor), self.upper)
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return Triangular(self.tensor.transpose(-1, -2), not self.upper)
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        return self if same_span(rows, columns) and same_span(rows, slice(None)) else super()._block(rows, columns)
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return self if same_span(rows, columns) and same_span(rows, slice(None)) else super().submatrix(rows, columns)
 
-    def _under(self, operation: Callable[[Tensor], Tensor]) -> Covariance:
-        return self._with_tensors(operation)
+    def with_batch_op(self, operation: Callable[[Tensor], Tensor]) -> Covariance:
+        return self.map_tensors(operation)
 
     def _solve(self, rhs: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(*promoted(self.tensor, rhs), upper=self.upper)
@@ -159,16 +156,16 @@ class Triangular(Dense):
 class Constant(_Stored):
     """A ``[..., 1, 1]`` factor or term. It only ever follows a node that has rows and columns."""
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return self.tensor[..., 0]
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         return self
 
-    def _anchor(self) -> Anchor:
+    def anchor(self) -> Anchor:
         return Anchor("Constant")
 
-    def _against(self, anchor: Anchor) -> Covariance:
+    def cross_with(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Constant":
             raise NotPairable
         return self
@@ -177,35 +174,35 @@ class Constant(_Stored):
 class Diagonal(_Stored):
     """A ``[..., n]`` tensor on the diagonal: noise or jitter, which no two points share."""
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         return torch.Size((*self.tensor.shape, self.tensor.shape[-1]))
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         if capturing():
             return self.tensor.unsqueeze(-1) * identity_mask(self.tensor).to(self.tensor.dtype)
         return torch.diag_embed(self.tensor)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return self.tensor
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         return True
 
-    def _times(self, other: Tensor) -> Tensor:
+    def fast_matmul(self, other: Tensor) -> Tensor:
         return self.tensor.unsqueeze(-1) * other
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         if isinstance(rows, slice) and same_span(rows, columns):
             return Diagonal(self.tensor[..., rows])
         if _precedes(rows, columns) or _precedes(columns, rows):
             return nodes.Zero(self.tensor[..., rows, None], self.tensor[..., columns, None])
         labelled = torch.stack([torch.ones_like(self.tensor).cumsum(-1), self.tensor], -1)
-        return nodes.Formula(nodes.matching, labelled)._block(rows, columns)
+        return nodes.Formula(nodes.matching, labelled).submatrix(rows, columns)
 
-    def _anchor(self) -> Anchor:
+    def anchor(self) -> Anchor:
         return Anchor("Diagonal", self.tensor.unsqueeze(-1))
 
-    def _against(self, anchor: Anchor) -> Covariance:
+    def cross_with(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Diagonal":
             raise NotPairable
         return nodes.Zero(self.tensor.unsqueeze(-1), anchor.inputs)
@@ -214,32 +211,32 @@ class Diagonal(_Stored):
 class OnRequest(Leaf):
     """A covariance whose diagonal is known, and whose other entries cost a pass over all the points together."""
 
-    _tileable = False
+    is_tileable = False
 
     def __init__(self, variance: Tensor, joint: Callable[[], Tensor]) -> None:
         self.variance, self.joint = variance, joint
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         return torch.Size((*self.variance.shape, self.variance.shape[-1]))
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.variance.requires_grad):
             return cast_like(self.joint(), self.variance)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return self.variance
 
-    def _own_tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [self.variance]
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         return OnRequest(change(self.variance), self.joint)
 
-    def _settled(self) -> Leaf:
-        return Dense(self._dense())
+    def prepared(self) -> Leaf:
+        return Dense(self.compute_dense())
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        return self._settled()._block(rows, columns)
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return self.prepared().submatrix(rows, columns)
 
 
 def _precedes(first: Span, second: Span) -> bool:

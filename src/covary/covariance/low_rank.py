@@ -43,7 +43,7 @@ def rank(node: Covariance) -> int | None:
 
 def has_real_root(node: Covariance) -> bool:
     """Whether no term of an expression that has a `rank` is subtracted. A zero scale's root has no derivative."""
-    for leaf in node._leaves():
+    for leaf in node.leaves():
         scales = [leaf.tensor] if isinstance(leaf, Constant) else leaf.parameters if isinstance(leaf, Formula) else []
         if any(unwrapped(scale <= 0).any() for scale in ([leaf.left] if isinstance(leaf, Labelled) else scales)):
             return False
@@ -61,9 +61,9 @@ def split(node: Covariance) -> Split:
     if isinstance(node, Constant):
         return Split(node.tensor.sqrt(), None)
     if isinstance(node, Nystrom | Mapped | Labelled):
-        return Split(node._features(), node._correction() if isinstance(node, Nystrom) else None)
+        return Split(node.feature_matrix(), node._correction() if isinstance(node, Nystrom) else None)
     assert isinstance(node, Root | Formula)
-    return Split(reduce(torch.mul, map(torch.sqrt, node.parameters), cast(node.left, node._dtype())), None)
+    return Split(reduce(torch.mul, map(torch.sqrt, node.parameters), cast(node.left, node.compute_dtype())), None)
 
 
 def _total(*terms: Tensor | None) -> Tensor | None:

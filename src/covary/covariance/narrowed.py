@@ -15,35 +15,35 @@ from covary.covariance.leaves import Leaf
 class Narrowed(Leaf):
     """The entries of ``wide``, in the dtype and on the device of ``like``."""
 
-    _tileable = False
+    is_tileable = False
 
     def __init__(self, wide: Covariance, like: Tensor) -> None:
         self.wide, self.like = wide, like
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         return self.wide.shape
 
-    def _dense(self) -> Tensor:
-        return cast_like(self.wide._dense(), self.like)
+    def compute_dense(self) -> Tensor:
+        return cast_like(self.wide.compute_dense(), self.like)
 
-    def _diagonal(self) -> Tensor:
-        return cast_like(self.wide._diagonal(), self.like)
+    def compute_diagonal(self) -> Tensor:
+        return cast_like(self.wide.compute_diagonal(), self.like)
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        return Narrowed(self.wide._take(rows, columns), self.like)
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return Narrowed(self.wide.submatrix(rows, columns), self.like)
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return Narrowed(self.wide.mT, self.like)
 
-    def _own_tensors(self) -> list[Tensor]:
-        return [self.like, *self.wide._tensors()]
+    def tensors(self) -> list[Tensor]:
+        return [self.like, *self.wide.tensors()]
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         like = change(self.like)
-        return Narrowed(self.wide._map(change), like)
+        return Narrowed(self.wide.map_tensors(change), like)
 
-    def _converted(self, like: Tensor) -> Covariance:
+    def converted_like(self, like: Tensor) -> Covariance:
         return Narrowed(self.wide, like)
 
-    def _detached(self) -> Covariance:
+    def detach(self) -> Covariance:
         return Narrowed(self.wide.detach(), self.like)

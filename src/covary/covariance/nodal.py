@@ -130,12 +130,12 @@ def _members(node: Covariance) -> Iterator[list[Term]]:
     def member(tensor: Tensor, i: int) -> Tensor:
         return tensor.select(-3, min(i, static_shape(tensor)[-3] - 1)) if tensor.dim() > 2 else tensor
 
-    for i in range(static_shape(node._like().expand(node.batch_shape))[-1]):
+    for i in range(static_shape(node.zero_scalar().expand(node.batch_shape))[-1]):
         yield [[Axis(*(member(tensor, i) for tensor in axis)) for axis in term] for term in terms]
 
 
 def _with_tasks(node: Kronecker) -> list[Term]:
-    block, points = node.block._dense(), node.points.shape[-1]
+    block, points = node.block.compute_dense(), node.points.shape[-1]
     tasks = counting(block.new_ones(node.tasks))
     one_hot = (tasks.unsqueeze(-1) == tasks).to(block.dtype).expand(points, -1, -1).flatten(0, 1)
 

@@ -52,7 +52,7 @@ class Pairwise(Leaf):
     ``right`` is None when rows and columns are the same points: no graph can find that out by comparing values.
     """
 
-    _held_for_gradient = 6
+    autograd_copies = 6
 
     def __init__(self, left: Tensor, right: Tensor | None = None, *parameters: Tensor) -> None:
         self.left, self.right, self.parameters = left, right, parameters
@@ -60,64 +60,66 @@ class Pairwise(Leaf):
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _changed(self, **fields: Any) -> Self:
+    def replace(self, **fields: Any) -> Self:
         other = object.__new__(type(self))
         for name, value in {**self.__dict__, "_shape": None, **fields}.items():
             setattr(other, name, value)
         return other
 
     @property
-    def _columns(self) -> Tensor:
+    def column_points(self) -> Tensor:
         return self.left if self.right is None else self.right
 
-    def _measure(self) -> torch.Size:
-        batch = broadcast_shapes(*[tensor.shape[:-2] for tensor in self._own_tensors()])
-        return torch.Size((*batch, self.left.shape[-2], self._columns.shape[-2]))
+    def compute_shape(self) -> torch.Size:
+        batch = broadcast_shapes(*[tensor.shape[:-2] for tensor in self.tensors()])
+        return torch.Size((*batch, self.left.shape[-2], self.column_points.shape[-2]))
 
     def _evaluate(self, matched: bool) -> Tensor:
         # Whole numbers may be timestamps, whose digits float32 does not have.
-        whole = not (self.left.is_floating_point() and self._columns.is_floating_point())
-        result = self._dtype()
+        whole = not (self.left.is_floating_point() and self.column_points.is_floating_point())
+        result = self.compute_dtype()
         dtype = torch.float64 if whole and float64_device(self.left.device) == self.left.device else result
         left = cast(self.left, dtype)
         pairs = Pairs(left, left if self.right is None else cast(self.right, dtype), matched)
         return cast(self._entries(pairs, *[cast(parameter, dtype) for parameter in self.parameters]), result)
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         return self._evaluate(matched=False)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return self._evaluate(matched=True).squeeze(-1)
 
-    def _dtype(self) -> torch.dtype:
-        return common_dtype(*self._own_tensors())
+    def compute_dtype(self) -> torch.dtype:
+        return common_dtype(*self.tensors())
 
-    def _own_tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [self.left, *([] if self.right is None else [self.right]), *self.parameters]
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         left, right = change(self.left), None if self.right is None else change(self.right)
-        return self._changed(left=left, right=right, parameters=tuple(change(p) for p in self.parameters))
+        return self.replace(left=left, right=right, parameters=tuple(change(p) for p in self.parameters))
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         symmetric = self.right is None and same_span(rows, columns)
-        return self._changed(left=self.left[..., rows, :], right=None if symmetric else self._columns[..., columns, :])
+        return self.replace(
+            left=self.left[..., rows, :], right=None if symmetric else self.column_points[..., columns, :]
+        )
 
-    def _transposed(self) -> Covariance:
-        return self if self.right is None else self._changed(left=self.right, right=self.left)
+    def transposed(self) -> Covariance:
+        return self if self.right is None else self.replace(left=self.right, right=self.left)
 
     def _kind(self) -> str:
         return type(self).__name__
 
-    def _anchor(self) -> Anchor:
+    def anchor(self) -> Anchor:
         if self.right is not None:
             raise NotPairable
         return Anchor(self._kind(), self.left)
 
-    def _against(self, anchor: Anchor) -> Self:
+    def cross_with(self, anchor: Anchor) -> Self:
         if self.right is not None or anchor.kind != self._kind():
             raise NotPairable
-        return self._changed(right=anchor.inputs)
+        return self.replace(right=anchor.inputs)
 
 
 class Formula(Pairwise):
@@ -147,15 +149,15 @@ class Root(Pairwise):
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         return pairs.inner()
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         return True
 
-    def _times(self, other: Tensor) -> Tensor:
-        return cast(self.left, other.dtype) @ (cast(self._columns, other.dtype).mT @ other)
+    def fast_matmul(self, other: Tensor) -> Tensor:
+        return cast(self.left, other.dtype) @ (cast(self.column_points, other.dtype).mT @ other)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         plain = self.right is not None or not self.left.requires_grad or needs_plain_autograd()
-        return super()._diagonal() if plain else _RowSquares.apply(self.left)
+        return super().compute_diagonal() if plain else _RowSquares.apply(self.left)
 
     def root_decomposition(self, method: str | None = None) -> Root:
         return self if self.right is None else super().root_decomposition()
@@ -198,6 +200,6 @@ class Labelled(Formula):
         super().__init__(matching, left, right)
         self.rank = rank
 
-    def _features(self) -> Tensor:
+    def feature_matrix(self) -> Tensor:
         label, value = self.left[..., :1], self.left[..., 1:]
         return (label == label.new_ones(self.rank).cumsum(0)).to(value.dtype) * value.sqrt()

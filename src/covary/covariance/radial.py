@@ -28,7 +28,7 @@ class Profile(NamedTuple):
 class Radial(Pairwise):
     """``profile(|(a - b) / lengthscale|^2, *others)``, with the lengthscale as the first parameter."""
 
-    _held_for_gradient = 3
+    autograd_copies = 3
 
     def __init__(self, profile: Profile, left: Tensor, right: Tensor | None, *parameters: Tensor) -> None:
         super().__init__(left, right, *parameters)
@@ -36,39 +36,39 @@ class Radial(Pairwise):
         self.decided = False
         self.centre: Tensor | None = None
 
-    def _settled(self) -> Self:
+    def prepared(self) -> Self:
         if self.decided:
             return self
-        return self._changed(
-            decided=True, centre=expansion_centre(self._columns, self.parameters[0], self.profile.rough)
+        return self.replace(
+            decided=True, centre=expansion_centre(self.column_points, self.parameters[0], self.profile.rough)
         )
 
-    def _presumed(self, provisos: list[Tensor]) -> Self:
-        proposed = None if self.decided else proposed_centre(self._columns, self.parameters[0], self.profile.rough)
+    def prepared_without_sync(self, provisos: list[Tensor]) -> Self:
+        proposed = None if self.decided else proposed_centre(self.column_points, self.parameters[0], self.profile.rough)
         if proposed is None:
-            return self._settled()
+            return self.prepared()
         provisos.append(proposed[1])
-        return self._changed(decided=True, centre=proposed[0])
+        return self.replace(decided=True, centre=proposed[0])
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         lengthscale, *others = parameters
         if pairs.matched and self.right is None:
             return torch.ones_like(pairs.left[..., :1])
-        centre = None if pairs.matched else self._settled().centre
+        centre = None if pairs.matched else self.prepared().centre
         centre = None if centre is None else cast(centre, lengthscale.dtype)
         return squared_distance(
             pairs, lengthscale, centre, lambda r2: self.profile.value(r2, *others), self.profile.slope
         )
 
-    def _converted(self, like: Tensor) -> Self:
+    def converted_like(self, like: Tensor) -> Self:
         # What suited one dtype may not suit the next.
-        return self._with_tensors(lambda tensor: cast_like(tensor, like))._changed(decided=False, centre=None)
+        return self.map_tensors(lambda tensor: cast_like(tensor, like)).replace(decided=False, centre=None)
 
-    def _anchor(self) -> Anchor:
-        return super()._anchor()._replace(centre=self._settled().centre)
+    def anchor(self) -> Anchor:
+        return super().anchor()._replace(centre=self.prepared().centre)
 
-    def _against(self, anchor: Anchor) -> Self:
+    def cross_with(self, anchor: Anchor) -> Self:
         centre = anchor.centre
         # The centre cancels, so it has no gradient.
         centre = centre.detach() if centre is not None and centre.requires_grad else centre
-        return super()._against(anchor)._changed(decided=True, centre=centre)
+        return super().cross_with(anchor).replace(decided=True, centre=centre)

@@ -27,7 +27,7 @@ def floored(variance: Tensor, prior: Tensor) -> Tensor:
 class Reduced(Leaf):
     """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
 
-    _tileable = False
+    is_tileable = False
     _is_posterior = True
 
     def __init__(
@@ -41,7 +41,7 @@ class Reduced(Leaf):
         self.prior, self.left, self.right, self.panels, self.result = prior, left, right, panels, result
         self._variances: dict[bool, Tensor] = {}
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         shape = self.prior.shape
         return torch.Size(
             (
@@ -51,7 +51,7 @@ class Reduced(Leaf):
         )
 
     @staticmethod
-    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+    def whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         """``cross L^-T``."""
         cross, *factors = promoted(cross, *panels)
         if cross.dtype == torch.float64 and exporting_onnx():
@@ -65,34 +65,34 @@ class Reduced(Leaf):
             [exact_product(cross[..., : feature_count(panel)], panel.transpose(-1, -2)) for panel in factors], -1
         )
 
-    def _explained(self) -> Tensor:
+    def explained_variance(self) -> Tensor:
         def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
             recorded = needs_plain_autograd() or any(tensor.requires_grad for tensor in (cross, *panels))
-            if not recorded and type(self)._whiten is Reduced._whiten:  # each panel's product is summed while in cache
+            if not recorded and type(self).whiten is Reduced.whiten:  # each panel's product is summed while in cache
                 cross, *factors = promoted(cross, *panels)
                 parts = (pooled_matmul(cross[..., : panel.shape[-1]], panel.mT) for panel in factors)
                 return reduce(torch.add, (torch.linalg.vector_norm(p, dim=-1, keepdim=True).square_() for p in parts))
-            whitened = self._whiten(cross, *panels)
+            whitened = self.whiten(cross, *panels)
             return (whitened * whitened).sum(-1, keepdim=True)
 
         return map_rows(self.left, of_rows, *self.panels).squeeze(-1)
 
     def _sides(self) -> tuple[Tensor, Tensor]:
-        left = map_rows(self.left, self._whiten, *self.panels)
-        return left, left if self.right is None else map_rows(self.right, self._whiten, *self.panels)
+        left = map_rows(self.left, self.whiten, *self.panels)
+        return left, left if self.right is None else map_rows(self.right, self.whiten, *self.panels)
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         left, right = self._sides()
-        return cast(self.prior._dense() - exact_product(left, right.transpose(-1, -2)), self.result)
+        return cast(self.prior.compute_dense() - exact_product(left, right.transpose(-1, -2)), self.result)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         if self.right is not None:
-            return cast(self.prior._diagonal() - torch.mul(*self._sides()).sum(-1), self.result)
+            return cast(self.prior.compute_diagonal() - torch.mul(*self._sides()).sum(-1), self.result)
         # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
         with_grad = torch.is_grad_enabled()
         if with_grad not in self._variances:
-            self._variances[with_grad] = self._explained()
-        prior = self.prior._diagonal()
+            self._variances[with_grad] = self.explained_variance()
+        prior = self.prior.compute_diagonal()
         variance = prior - self._variances[with_grad]
         variance = floored(variance, prior) if self._is_posterior else variance
         return cast(variance, self.result)
@@ -105,35 +105,35 @@ class Reduced(Leaf):
         right = None if self.right is None else rest.pop(0)
         return type(self)(prior, left, right, [panel.to_dense() for panel in rest], self.result)
 
-    def _first_tensor(self) -> Tensor:
+    def first_tensor(self) -> Tensor:
         return self.panels[0]
 
-    def _own_tensors(self) -> list[Tensor]:
-        return [tensor for part in self._parts() for tensor in part._tensors()]
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self._parts() for tensor in part.tensors()]
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return self._with_parts(lambda part: part._map(change))
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return self._with_parts(lambda part: part.map_tensors(change))
 
-    def _converted(self, like: Tensor) -> Covariance:
+    def converted_like(self, like: Tensor) -> Covariance:
         moved = self._with_parts(lambda part: part.to(like.device, torch.promote_types(part.dtype, like.dtype)))
         moved.result = like.dtype
         return moved
 
-    def _detached(self) -> Covariance:
+    def detach(self) -> Covariance:
         return self._with_parts(Covariance.detach)
 
-    def _dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         return self.result
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         everything = slice(None)
         symmetric = self.right is None and same_span(rows, columns)
-        right = None if symmetric else (self.left if self.right is None else self.right)._take(columns, everything)
+        right = None if symmetric else (self.left if self.right is None else self.right).submatrix(columns, everything)
         return type(self)(
-            self.prior._take(rows, columns), self.left._take(rows, everything), right, self.panels, self.result
+            self.prior.submatrix(rows, columns), self.left.submatrix(rows, everything), right, self.panels, self.result
         )
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return (
             self if self.right is None else type(self)(self.prior.mT, self.right, self.left, self.panels, self.result)
         )

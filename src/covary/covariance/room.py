@@ -35,7 +35,7 @@ def require_room(matrix: Covariance, copies: float, with_gradient: float | None 
     if capturing() or matrix.shape.numel() < SMALL // 8:
         return
     size = matrix.shape.numel() * matrix.dtype.itemsize
-    if _PLENTY * size < available_bytes(matrix.device) and not any(isinstance(x, KernelCall) for x in matrix._leaves()):
+    if _PLENTY * size < available_bytes(matrix.device) and not any(isinstance(x, KernelCall) for x in matrix.leaves()):
         return
     learns = torch.is_grad_enabled() and matrix.requires_grad
     if learns and with_gradient is not None:
@@ -55,7 +55,7 @@ def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
     """
     if isinstance(matrix, Dense):
         return 0, 0
-    leaves = list(matrix._leaves())
+    leaves = list(matrix.leaves())
     tasks = [leaf.shape[-1] for leaf in leaves if isinstance(leaf, Constant)]
     side = _POINTS * math.lcm(*tasks, *(leaf.outputs[0] for leaf in leaves if isinstance(leaf, KernelCall)))
     recorded = transforming() or torch.compiler.is_compiling()
@@ -64,13 +64,13 @@ def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
     with suppress(
         RuntimeError, ValueError, IndexError, AssertionError
     ):  # a kernel with an argument for each point has no corner
-        corner = matrix._for_blocks()._take(slice(side), slice(side))
-        corner = corner._map(lambda t: t.detach().requires_grad_(learns and t.requires_grad))
+        corner = matrix.prepared().submatrix(slice(side), slice(side))
+        corner = corner.map_tensors(lambda t: t.detach().requires_grad_(learns and t.requires_grad))
         with _Meter() as meter:
             found = corner.to_dense()
             held = meter.held()
             if learns and found.requires_grad:
-                learned = [tensor for tensor in corner._tensors() if tensor.requires_grad]
+                learned = [tensor for tensor in corner.tensors() if tensor.requires_grad]
                 torch.autograd.grad(found, learned, torch.ones_like(found), allow_unused=True)
         return meter.peak / found.nbytes, held / found.nbytes
     return _UNMEASURED

@@ -21,12 +21,12 @@ class Identity(Diagonal):
 class TaskBlock(Constant):
     """The ``[..., t, t]`` covariance between tasks, which is the same at every pair of points."""
 
-    _tileable = False
+    is_tileable = False
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return diagonal_of(self.tensor)
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return type(self)(self.tensor.transpose(-1, -2))
 
 
@@ -43,57 +43,57 @@ class Kronecker(Covariance):
 
     def __init__(self, points: Covariance, block: Covariance, per_task: bool = False) -> None:
         self.points, self.block, self.per_task = points, block, per_task
-        self.tasks = static_shape(block._first_tensor())[-1]
+        self.tasks = static_shape(block.first_tensor())[-1]
 
     @classmethod
     def independent(cls, points: Covariance, like: Tensor) -> Kronecker:
         """Tasks that do not covary, from ``points [..., t, n, m]``. ``like`` is any ``[t]`` tensor."""
         return cls(points, DiagonalTaskBlock.of(torch.ones_like(like)), per_task=True)
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         *batch, rows, columns = self.points.shape
         batch = batch[:-1] if self.per_task else batch
         return torch.Size((*broadcast_shapes(batch, self.block.batch_shape), rows * self.tasks, columns * self.tasks))
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         points = self.points.to_dense()
         points = points.transpose(-3, -2) if self.per_task else points.unsqueeze(-2)
-        entries = points.unsqueeze(-1) * self.block._dense()[..., None, :, None, :]
+        entries = points.unsqueeze(-1) * self.block.compute_dense()[..., None, :, None, :]
         return entries.flatten(-2).flatten(-3, -2)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         points = self.points.diagonal()
         points = points.transpose(-2, -1) if self.per_task else points.unsqueeze(-1)
-        return (points * self.block._diagonal().unsqueeze(-2)).flatten(-2)
+        return (points * self.block.compute_diagonal().unsqueeze(-2)).flatten(-2)
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         return not self.per_task or isinstance(self.block, DiagonalTaskBlock)
 
-    def _times(self, other: Tensor) -> Tensor:
-        mixed = self.block._dense().to(other.dtype).unsqueeze(-3) @ other.unflatten(-2, (-1, self.tasks))
+    def fast_matmul(self, other: Tensor) -> Tensor:
+        mixed = self.block.compute_dense().to(other.dtype).unsqueeze(-3) @ other.unflatten(-2, (-1, self.tasks))
         if self.per_task:
             return self.points.matmul(mixed.transpose(-3, -2)).transpose(-3, -2).flatten(-3, -2)
         return self.points.matmul(mixed.flatten(-2)).unflatten(-1, (self.tasks, -1)).flatten(-3, -2)
 
-    def _leaves(self) -> Iterator[Leaf]:
-        yield from self.points._leaves()
-        yield from self.block._leaves()
+    def leaves(self) -> Iterator[Leaf]:
+        yield from self.points.leaves()
+        yield from self.block.leaves()
 
-    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
-        return Kronecker(self.points._rewrite(change), self.block._rewrite(change), self.per_task)
+    def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        return Kronecker(self.points.map_leaves(change), self.block.map_leaves(change), self.per_task)
 
-    def _take(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         whole_rows, whole_columns = self._whole_points(rows), self._whole_points(columns)
         if whole_rows is not None and whole_columns is not None:
-            return Kronecker(self.points._take(whole_rows, whole_columns), self.block, self.per_task)
+            return Kronecker(self.points.submatrix(whole_rows, whole_columns), self.block, self.per_task)
         # Any other choice is an entrywise product of repeated points and looked-up tasks.
-        block = self.block._dense()
+        block = self.block.compute_dense()
         left, right = (
             torch.arange(size, device=block.device)[span]
             for size, span in zip(self.matrix_shape, (rows, columns), strict=True)
         )
         points = left // self.tasks
-        entries = self.points._take(points, points if same_span(rows, columns) else right // self.tasks)
+        entries = self.points.submatrix(points, points if same_span(rows, columns) else right // self.tasks)
         one_hot = torch.eye(self.tasks, dtype=block.dtype, device=block.device)
         row_tasks, column_tasks = one_hot[left % self.tasks], one_hot[right % self.tasks]
         if self.per_task:

@@ -44,7 +44,7 @@ class Tiling:
 
     def matrix(self, keep: int) -> Tensor:
         """A new contiguous matrix with every place filled. What `pull` needs is kept for the first few."""
-        matrix = pooled_empty(self.covariance._like(), self.covariance.shape)
+        matrix = pooled_empty(self.covariance.zero_scalar(), self.covariance.shape)
         for position, place in enumerate(self.places):
             memo = self.adjoint.write(place, position < keep, matrix[(..., *place)] if self.places[1:] else matrix)
             if position < keep:
@@ -66,8 +66,8 @@ def assembled(covariance: Covariance) -> Tensor:
     learns = torch.is_grad_enabled() and not needs_plain_autograd() and covariance.requires_grad
     if not (learns and covariance.numel() and is_closed_form(covariance)):
         return covariance.to_dense()
-    settled = covariance._for_blocks()
-    return _Assembled.apply(settled, *settled._tensors())
+    settled = covariance.prepared()
+    return _Assembled.apply(settled, *settled.tensors())
 
 
 def _in_one_piece(covariance: Covariance) -> Tiling:
@@ -86,7 +86,7 @@ class _Assembled(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         if must_replay(upstream):
-            return None, *replay(lambda *given: ctx.template._over(given).to_dense(), tensors, upstream)
-        tiling, ctx.tiling = ctx.tiling or _in_one_piece(ctx.template._over(tensors)), None
+            return None, *replay(lambda *given: ctx.template.with_tensors(given).to_dense(), tensors, upstream)
+        tiling, ctx.tiling = ctx.tiling or _in_one_piece(ctx.template.with_tensors(tensors)), None
         tiling.pull(0, upstream)
         return None, *tiling.gradients()

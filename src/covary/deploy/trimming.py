@@ -161,16 +161,14 @@ def _without_unused_columns(inputs: list[Tensor], forward: Forward, route: Route
         return inputs
     count = inputs[0].shape[-2]
     few = _spaced(inputs, _FEW_ROWS)
-    opaque = route is not Route.PAIRED or any(
-        isinstance(k, KernelCall) for k in forward(*few).lazy_covariance._leaves()
-    )
+    opaque = route is not Route.PAIRED or any(isinstance(k, KernelCall) for k in forward(*few).lazy_covariance.leaves())
 
     def features(rows: Sequence[Tensor], against: Sequence[Tensor]) -> list[Tensor]:
         """All that a prediction takes from these training rows."""
         if opaque:
             prior, cross = joined(forward, rows, against)
             return [prior.loc, prior.variance, cross.to_dense()]
-        anchors = [leaf._anchor() for leaf in forward(*rows).lazy_covariance._leaves()]
+        anchors = [leaf.anchor() for leaf in forward(*rows).lazy_covariance.leaves()]
         return [anchor.inputs for anchor in anchors if anchor.inputs is not None]
 
     def comparison(rows: list[Tensor], against: list[Tensor]) -> Callable[[list[Tensor]], bool]:

@@ -114,7 +114,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
             - 1
         )
         order = (order.transpose(0, 1) if self._interleaved else order).flatten()
-        other = self.with_moments(self.loc[..., order], self.lazy_covariance._take(order, order))
+        other = self.with_moments(self.loc[..., order], self.lazy_covariance.submatrix(order, order))
         other._interleaved, other._twin = not self._interleaved, self if self._interleaved else None
         return other
 
@@ -150,7 +150,9 @@ class MultitaskMultivariateNormal(MultivariateNormal):
             self.as_interleaved().lazy_covariance_matrix,
             [slice(a, None, self.outputs_per_point) for a in range(self.outputs_per_point)],
         )
-        blocks = [torch.stack([covariance._take(rows, columns).diagonal() for columns in spans], -1) for rows in spans]
+        blocks = [
+            torch.stack([covariance.submatrix(rows, columns).diagonal() for columns in spans], -1) for rows in spans
+        ]
         return MultivariateNormal(self.mean, torch.stack(blocks, -2)).add_jitter(jitter_val)
 
     # Density and samples.

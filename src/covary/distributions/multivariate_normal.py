@@ -61,7 +61,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
                     f"A mean of shape {tuple(mean.shape)} does not fit a covariance of shape {tuple(shape)}: "
                     "they must be [..., n] and [..., n, n]."
                 )
-            require_one_device({"the mean": mean, "the covariance": covariance._first_tensor()})
+            require_one_device({"the mean": mean, "the covariance": covariance.first_tensor()})
         if len(shape) > 2:
             mean = mean.expand(*broadcast_shapes(mean.shape[:-1], shape[:-2]), -1)
         self.loc = mean
@@ -119,7 +119,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     @property
     def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
         with entry_point():
-            return self.lazy_covariance._factor()
+            return self.lazy_covariance.cholesky_factor()
 
     @property
     def scale_tril(self) -> Tensor:
@@ -128,7 +128,9 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     @property
     def precision_matrix(self) -> Tensor:
         with entry_point():
-            return linalg.inverse(self.lazy_covariance._whole(*linalg.FACTOR_COPIES)).expand(*self.loc.shape, -1)
+            return linalg.inverse(self.lazy_covariance.to_dense_checked(*linalg.FACTOR_COPIES)).expand(
+                *self.loc.shape, -1
+            )
 
     @property
     def variance(self) -> Tensor:
@@ -139,7 +141,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             )
             warnings.warn(message, GPInputWarning, stacklevel=2)
         with entry_point():
-            diagonal = self.lazy_covariance._diagonal()
+            diagonal = self.lazy_covariance.compute_diagonal()
         require_finite({"The variance": diagonal}, "Check the kernel and the noise, and the scale of the inputs.")
         floor = settings.explicit(settings.min_variance, diagonal.dtype)
         if floor is None:  # a posterior has floored its own variances, in the units of its prior
@@ -231,7 +233,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         *batch, points = spelled_out(idx, self.loc.dim())
         listed = isinstance(points, Tensor) and points.dim() == 1 and not any(isinstance(p, Tensor) for p in batch)
         if isinstance(points, slice) or listed:
-            part = covariance._take(points, points)[(*batch, slice(None), slice(None))]
+            part = covariance.submatrix(points, points)[(*batch, slice(None), slice(None))]
         else:
             size = self.loc.shape[-1]
             position = torch.arange(self.loc.numel(), device=loc.device).view(self.loc.shape)[idx]

@@ -202,8 +202,8 @@ class Kernel(Module):
     def _finished(self, leaf: Pairwise, params: dict[str, Any]) -> Covariance:
         """A built-in kernel's leaf, checked, and split into one matrix for each feature if that was asked for."""
         self._require_features(leaf.left, None if self.ard_num_dims == 1 else self.ard_num_dims)
-        require_one_device({"the inputs": leaf.left, "the kernel's parameters": leaf._own_tensors()[-1]})
-        return leaf._with_tensors(_by_feature) if params.get("last_dim_is_batch") else leaf
+        require_one_device({"the inputs": leaf.left, "the kernel's parameters": leaf.tensors()[-1]})
+        return leaf.map_tensors(_by_feature) if params.get("last_dim_is_batch") else leaf
 
     def _deferred_call(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         held, columns = module_tensors(self), left if right is None else right

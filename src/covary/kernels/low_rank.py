@@ -98,13 +98,13 @@ class InducingPointKernel(Kernel):
             corrected = right is None and not self.training and self._corrects()
             result = replace(result, own=own if corrected else None, exact=own if self.training else None)
         if self.training:
-            zero = own._like().expand(own.shape[-1])
+            zero = own.zero_scalar().expand(own.shape[-1])
             sides = MultivariateNormal(zero, own), MultivariateNormal(zero, result)
             self.update_added_loss_term(_TERM, TraceTerm(*sides, self.likelihood))
         return (
             result
             if right is None
-            else Root(result._features(), self._projected(right, points, result.inducing, params)._features())
+            else Root(result.feature_matrix(), self._projected(right, points, result.inducing, params).feature_matrix())
         )
 
     def _projected(self, x: Tensor, points: Tensor, inducing: Covariance, params: dict[str, Any]) -> Nystrom:
@@ -115,7 +115,7 @@ class InducingPointKernel(Kernel):
         """Kzz, Kxz and Kxx over the same float64 tensors, so that their gradients cancel before they are rounded."""
         batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), points.shape[-2]
         joined = torch.cat([side.expand(*batch, -1, -1) for side in (points, x)], -2)
-        take = as_covariance(self.base_kernel(joined, **params)).double()._take
+        take = as_covariance(self.base_kernel(joined, **params)).double().submatrix
         inducing, rest = slice(0, count), slice(count, None)
         return Nystrom(take(rest, inducing), take(inducing, inducing), None, torch.float32, exact=take(rest, rest))
 
@@ -125,7 +125,7 @@ def _can_widen(own: Covariance, x: Tensor, points: Tensor) -> bool:
     if not (x.dtype == points.dtype == own.dtype == torch.float32 and torch.is_grad_enabled()) or capturing():
         return False
     same_rows = own.shape[-1] == x.shape[-2] and x.dim() <= points.dim()
-    return same_rows and float64_device(x.device) == x.device and all(leaf._tileable for leaf in own._leaves())
+    return same_rows and float64_device(x.device) == x.device and all(leaf.is_tileable for leaf in own.leaves())
 
 
 class RFFKernel(Kernel):

@@ -65,7 +65,7 @@ class InducingPointKernelAddedLossTerm(AddedLossTerm):
         self, pairs: list[Pair], widen: Callable[[Tensor], list[Pair]], noise: Covariance, tasks: int
     ) -> Tensor:
         """The term from ``pairs``, or from their float64 versions if float32 would round it too much."""
-        like = pairs[0][1]._like()
+        like = pairs[0][1].zero_scalar()
         if like.dtype != torch.float32 or bound_suits_float32([k for k, _ in pairs], noise):
             return _trace(pairs, noise, tasks, self.observed)
         wide = to_float64(like)
@@ -127,17 +127,19 @@ def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], o
         likelihood(latent.with_moments(latent.loc, Zero(points)), *params, **options).as_interleaved().lazy_covariance
     )
     # The floor under known noise follows the function's variance.
-    return likelihood._floored(Sum(*Sum.of(marginal)._evaluated_parts()), latent.lazy_covariance.diagonal)
+    return likelihood._floored(Sum(*Sum.of(marginal).evaluated_parts()), latent.lazy_covariance.diagonal)
 
 
 # K and Q.
 
 
 def _exact_and_approximate(model: Any, covariance: Covariance, dtype: torch.dtype) -> list[Pair]:
-    covariance = covariance if all(leaf._dtype() == dtype for leaf in covariance._leaves()) else covariance.to(dtype)
-    if any(map(_may_hide_approximation, covariance._leaves())):
-        return [(_exact_by_second_call(model, covariance).to(covariance._like()), covariance)]
-    return [(_exact(part), part) for part in Sum.of(covariance).parts if any(map(_is_approximate, part._leaves()))]
+    covariance = (
+        covariance if all(leaf.compute_dtype() == dtype for leaf in covariance.leaves()) else covariance.to(dtype)
+    )
+    if any(map(_may_hide_approximation, covariance.leaves())):
+        return [(_exact_by_second_call(model, covariance).to(covariance.zero_scalar()), covariance)]
+    return [(_exact(part), part) for part in Sum.of(covariance).parts if any(map(_is_approximate, part.leaves()))]
 
 
 def _is_approximate(leaf: Leaf) -> bool:
@@ -148,7 +150,7 @@ def _exact(node: Covariance) -> Covariance:
     def replaced(leaf: Any) -> Covariance:
         return _exact(leaf.exact).to(leaf.result) if _is_approximate(leaf) else leaf
 
-    return node._rewrite(replaced)
+    return node.map_leaves(replaced)
 
 
 def _may_hide_approximation(leaf: Leaf) -> bool:
@@ -217,11 +219,11 @@ def _is_block_diagonal(node: Covariance, block: type[TaskBlock]) -> bool:
 def _blocks(node: Covariance, tasks: int | None) -> Tensor:
     """``[..., n or 1, t, t]``: the covariance of the tasks at each point, or for None the whole matrix as one block."""
     if tasks is None or isinstance(node, Constant):
-        return (node._dense() if isinstance(node, Constant) else node.to_dense()).unsqueeze(-3)
+        return (node.compute_dense() if isinstance(node, Constant) else node.to_dense()).unsqueeze(-3)
     if isinstance(node, Sum | Product):
-        return reduce(type(node)._combine, (_blocks(part, tasks) for part in node.parts))
+        return reduce(type(node).combine, (_blocks(part, tasks) for part in node.parts))
     if isinstance(node, Kronecker) and node.tasks == tasks and not node.per_task:
-        block = node.block._dense().unsqueeze(-3)
+        block = node.block.compute_dense().unsqueeze(-3)
         return block if isinstance(node.points, Identity) else node.points.diagonal()[..., None, None] * block
     spans = [slice(task, None, tasks) for task in range(tasks)]
-    return torch.stack([torch.stack([node._take(a, b).diagonal() for b in spans], -1) for a in spans], -2)
+    return torch.stack([torch.stack([node.submatrix(a, b).diagonal() for b in spans], -1) for a in spans], -2)

@@ -62,7 +62,7 @@ class _GaussianLikelihoodBase(Likelihood):
         if isinstance(self.noise_covar, FixedGaussianNoise):
             kwargs["at_training_inputs"] = function_dist.origin.at_training_inputs
         noise = as_covariance(self._shaped_noise_covar(self._noise_shape(function_dist), *params, **kwargs))
-        require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise._first_tensor()})
+        require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise.first_tensor()})
         return self._floored(noise, function_dist.lazy_covariance.diagonal)
 
     def _floored(self, noise: Covariance, variance: Callable[[], Tensor]) -> Covariance:

@@ -95,7 +95,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         if interleaved is not False:
             return noise
         order = torch.arange(shape[-2] * shape[-1], device=noise.device).view(shape[-2:]).T.flatten()
-        return noise._take(order, order)
+        return noise.submatrix(order, order)
 
     def _varying_noise(self, shape: torch.Size, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Covariance:
         """The noise model's variance for each point and task, under the tasks' correlations."""

@@ -3,7 +3,7 @@
 from covary.linalg.factor import (
     FACTOR_COPIES,
     SPECTRUM_COPIES,
-    Unmet,
+    NeedsSaferPath,
     cholesky,
     cholesky_in_place,
     inverse,
@@ -22,7 +22,7 @@ __all__ = [
     "SPECTRUM_COPIES",
     "KeptInputs",
     "NeedsFloat64",
-    "Unmet",
+    "NeedsSaferPath",
     "cholesky",
     "cholesky_in_place",
     "float32_suffices",

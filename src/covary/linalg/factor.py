@@ -69,7 +69,7 @@ def _scripted() -> Callable[[Tensor, float, int, bool], Tensor]:
         return torch.jit.script(_with_retries)
 
 
-class Unmet(Exception):
+class NeedsSaferPath(Exception):
     """A proviso of a factorisation did not hold."""
 
 
@@ -78,7 +78,7 @@ def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype, provi
 
     Only the lower triangle need be filled. A failure destroys the matrix, so ``build`` may be called again.
     ``precision`` is the dtype whose rounding the entries carry, which sets the jitter. ``provisos`` are truth values
-    that are read along with the outcome, so that a GPU is waited for once. If one is false, it raises `Unmet`.
+    that are read along with the outcome, so that a GPU is waited for once. If one is false, it raises `NeedsSaferPath`.
     """
     return _factorise(build, try_cholesky_, precision, lambda matrix: matrix, provisos)
 
@@ -107,7 +107,7 @@ def _factorise(
     if not reduce(torch.logical_or, map(torch.logical_not, provisos), failed):
         return factor
     if not all(provisos):
-        raise Unmet
+        raise NeedsSaferPath
     del factor
     matrix = own(build())
     matrix = matrix.tril() if needs_plain_autograd() else matrix.tril_()

@@ -65,7 +65,7 @@ class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
 
 def _leave_one_out(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor]:
     """The pseudo-likelihood, and each point's sensitivity to rounding."""
-    matrix, residual = promoted(covariance._whole(*linalg.FACTOR_COPIES), residual)
+    matrix, residual = promoted(covariance.to_dense_checked(*linalg.FACTOR_COPIES), residual)
     precision = linalg.inverse(matrix)
     alpha, sharpness = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)
     terms = torch.log(sharpness / (2 * math.pi)) - alpha.square() / sharpness

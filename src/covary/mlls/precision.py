@@ -30,7 +30,7 @@ def accurate(
 @torch.no_grad()
 def _suffices(latent: MultivariateNormal, likelihood: Any, params: Any, options: dict[str, Any]) -> bool:
     # What cancels is the prior variance and about as much again.
-    variances = latent.lazy_covariance._rewrite(_unsigned)._diagonal() / 2
+    variances = latent.lazy_covariance.map_leaves(_unsigned).compute_diagonal() / 2
     return bool(unwrapped(linalg.float32_suffices(variances * _precisions(likelihood, latent, params, options))).all())
 
 

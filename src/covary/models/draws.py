@@ -197,6 +197,6 @@ def _probe(model: Any) -> list[Tensor]:
     """The mean of the training targets, and the corner of their covariance, with any batch that only they have."""
     observed = model.eval()._observed(model._prior(*model.train_inputs))
     corner = slice(0, _PROBED_POINTS * observed.outputs_per_point)
-    loc, matrix = observed.loc, observed.lazy_covariance_matrix._take(corner, corner).to_dense()
+    loc, matrix = observed.loc, observed.lazy_covariance_matrix.submatrix(corner, corner).to_dense()
     batch = broadcast_shapes(loc.shape[:-1], model.train_targets.shape[: -len(observed.event_shape)])
     return [loc.expand(*batch, -1), matrix.expand(*batch, -1, -1)]

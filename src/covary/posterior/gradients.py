@@ -136,7 +136,7 @@ def _slope(link: Link, position: int, upstream: Tensor) -> Tensor:
 class _Linked(Leaf):
     """The covariance that ``link`` recomputes, which is known to equal ``known``."""
 
-    _tileable = False
+    is_tileable = False
 
     def __init__(self, known: Covariance, link: Link, has_graph: bool = True) -> None:
         self.known, self.link = known, link
@@ -145,7 +145,7 @@ class _Linked(Leaf):
     def __reduce__(self) -> Any:
         return Covariance.detach, (self.known,)
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         return self.known.shape
 
     def _read(self, read: Callable[[Covariance], Tensor]) -> Tensor:
@@ -153,42 +153,42 @@ class _Linked(Leaf):
             value = read(self.known)
         return self.link.then(read).attach(value if self.has_graph else value.detach())
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         return self._read(Covariance.to_dense)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return self._read(Covariance.diagonal)
 
     def _after(self, change: Callable[[Covariance], Covariance]) -> Covariance:
         with torch.set_grad_enabled(self.has_graph):
             return _Linked(change(self.known), self.link.then(change), self.has_graph)
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        return self._after(methodcaller("_take", rows, columns))
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return self._after(methodcaller("submatrix", rows, columns))
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return self._after(methodcaller("transpose", -1, -2))
 
-    def _converted(self, like: Tensor) -> Covariance:
+    def converted_like(self, like: Tensor) -> Covariance:
         return self._after(methodcaller("to", like))
 
-    def _detached(self) -> Covariance:
+    def detach(self) -> Covariance:
         return self.known.detach()
 
-    def _dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         return self.known.dtype
 
-    def _first_tensor(self) -> Tensor:
-        return self.known._first_tensor()
+    def first_tensor(self) -> Tensor:
+        return self.known.first_tensor()
 
     @cached_property
     def like(self) -> Tensor:
-        return self._first_tensor().detach()
+        return self.first_tensor().detach()
 
-    def _own_tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [self.like, *self.link.points, *self.link.learned]
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        _, *tensors = map(change, self._own_tensors())
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        _, *tensors = map(change, self.tensors())
         count = len(self.link.points)
         return _Linked(self.known, self.link._replace(points=tensors[:count], learned=tensors[count:]), False)

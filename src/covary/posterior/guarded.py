@@ -19,42 +19,42 @@ class Guarded(Leaf):
     inner: Covariance
     check: Callable[[], None]
 
-    _tileable = False
+    is_tileable = False
 
     def __reduce__(self) -> Any:
         return Covariance.detach, (self.inner,)
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         return self.inner.shape
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         self.check()
-        return self.inner._dense()
+        return self.inner.compute_dense()
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         self.check()
-        return self.inner._diagonal()
+        return self.inner.compute_diagonal()
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        return replace(self, inner=self.inner._take(rows, columns))
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return replace(self, inner=self.inner.submatrix(rows, columns))
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return replace(self, inner=self.inner.mT)
 
-    def _converted(self, like: Tensor) -> Covariance:
+    def converted_like(self, like: Tensor) -> Covariance:
         return replace(self, inner=self.inner.to(like))
 
-    def _detached(self) -> Covariance:
+    def detach(self) -> Covariance:
         return replace(self, inner=self.inner.detach())
 
-    def _dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         return self.inner.dtype
 
-    def _first_tensor(self) -> Tensor:
-        return self.inner._first_tensor()
+    def first_tensor(self) -> Tensor:
+        return self.inner.first_tensor()
 
-    def _own_tensors(self) -> list[Tensor]:
-        return self.inner._tensors()
+    def tensors(self) -> list[Tensor]:
+        return self.inner.tensors()
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return replace(self, inner=self.inner._map(change))
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return replace(self, inner=self.inner.map_tensors(change))

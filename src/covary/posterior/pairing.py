@@ -32,11 +32,13 @@ class Route(Enum):
 
 def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]) -> Prior:
     prior = forward(*inputs)
-    if sum(1 for _ in prior.lazy_covariance._leaves()) != len(anchors):
+    if sum(1 for _ in prior.lazy_covariance.leaves()) != len(anchors):
         raise NotPairable
     remaining = iter([*anchors, *anchors])
-    prior = prior.with_moments(prior.loc, prior.lazy_covariance._rewrite(lambda leaf: leaf._given(next(remaining))))
-    return prior, prior.lazy_covariance._rewrite(lambda leaf: leaf._against(next(remaining)))
+    prior = prior.with_moments(
+        prior.loc, prior.lazy_covariance.map_leaves(lambda leaf: leaf.with_anchor(next(remaining)))
+    )
+    return prior, prior.lazy_covariance.map_leaves(lambda leaf: leaf.cross_with(next(remaining)))
 
 
 def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Prior:
@@ -44,8 +46,8 @@ def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Te
     count = static_shape(train_inputs[0])[-2] * joint.outputs_per_point
     train, test = slice(0, count), slice(count, None)
     return joint.with_moments(
-        joint.loc[..., test], joint.lazy_covariance._take(test, test)
-    ), joint.lazy_covariance._take(test, train)
+        joint.loc[..., test], joint.lazy_covariance.submatrix(test, test)
+    ), joint.lazy_covariance.submatrix(test, train)
 
 
 def join(first: Tensor, second: Tensor) -> Tensor:
@@ -58,7 +60,7 @@ def choose_route(forward: Forward, prior: MultivariateNormal, train_inputs: Sequ
     """The cheapest route that agrees with joining on a few probe points."""
     probes = list(_probes(forward, train_inputs))
     try:
-        anchors = [leaf._anchor() for leaf in prior.lazy_covariance._leaves()]
+        anchors = [leaf.anchor() for leaf in prior.lazy_covariance.leaves()]
         if all(agree(_moments(paired(forward, anchors, inputs)), expected) for inputs, expected in probes):
             return Route.PAIRED
     except (NotPairable, ValueError):  # batch norm, for one, refuses a single row

@@ -81,7 +81,7 @@ def condition(
 def _has_anchors(prior: MultivariateNormal) -> bool:
     """Whether its leaves can be paired. A prior that is another GP's prediction may lose that under autograd."""
     try:
-        return bool([leaf._anchor() for leaf in prior.lazy_covariance._leaves()])
+        return bool([leaf.anchor() for leaf in prior.lazy_covariance.leaves()])
     except NotPairable:
         return False
 
@@ -107,7 +107,7 @@ class Posterior(torch.nn.Module):
 
     def anchor(self, prior: MultivariateNormal) -> None:
         """Keep the features of each leaf of the prior at the training inputs."""
-        anchors = [leaf._anchor() for leaf in prior.lazy_covariance._leaves()] if self.route is Route.PAIRED else []
+        anchors = [leaf.anchor() for leaf in prior.lazy_covariance.leaves()] if self.route is Route.PAIRED else []
         self.kinds = [anchor.kind for anchor in anchors]
         for i, anchor in enumerate(anchors):
             # Copies, because torch.export refuses buffers that share memory.

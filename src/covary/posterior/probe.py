@@ -77,12 +77,12 @@ class ForwardProbe:
             for normal in conditioning.probe([x.clone() for x in self._points]):
                 covariance = normal.lazy_covariance
                 # Both features and entries: between distant points, the entries are zero whatever the features.
-                leaves = [leaf for leaf in covariance._leaves() if not isinstance(leaf, KernelCall)]
-                found += [normal.loc, *(tensor for leaf in leaves for tensor in leaf._own_tensors())]
-                has_calls = len(leaves) < len(list(covariance._leaves()))
+                leaves = [leaf for leaf in covariance.leaves() if not isinstance(leaf, KernelCall)]
+                found += [normal.loc, *(tensor for leaf in leaves for tensor in leaf.tensors())]
+                has_calls = len(leaves) < len(list(covariance.leaves()))
                 corner = slice((_ROWS + _CATEGORIES * has_calls) * normal.outputs_per_point)
-                block = covariance if covariance.shape[-1] <= corner.stop else covariance._take(corner, corner)
-                found.append(block._dense())
+                block = covariance if covariance.shape[-1] <= corner.stop else covariance.submatrix(corner, corner)
+                found.append(block.compute_dense())
                 calls += [(block, found[-1])] if has_calls else []
         self._calls = self._calls or calls
         return found
@@ -90,7 +90,7 @@ class ForwardProbe:
 
 def _require_same(calls: Sequence[tuple[Covariance, Tensor]]) -> None:
     with torch.no_grad(), uncaptured():
-        if all(_agree(covariance._dense(), expected) for covariance, expected in calls):
+        if all(_agree(covariance.compute_dense(), expected) for covariance, expected in calls):
             return
     raise RuntimeError(
         "Something that a kernel's forward reads from outside the model, such as a global or a closure's variable, has "

@@ -43,7 +43,7 @@ def choose(covariance: Covariance, requested: Solver | None) -> Solver:
 
 def _for_grids(covariance: Covariance, by_task: bool) -> Solver | None:
     """None where a dense factor, which is over the points alone if taken ``by_task``, is the quickest exact way."""
-    rows = next(leaf for leaf in covariance._leaves() if isinstance(leaf, Identity)) if by_task else covariance
+    rows = next(leaf for leaf in covariance.leaves() if isinstance(leaf, Identity)) if by_task else covariance
     size = rows.shape[-1]
     too_large = size**2 > _MAX_DENSE_ENTRIES
     exact = for_full_grid(covariance) or for_nodes(covariance, math.inf if too_large else size**3)

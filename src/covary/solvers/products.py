@@ -24,7 +24,7 @@ def tiled(node: Covariance) -> Covariance:
     """The same symmetric matrix, whose `matmul` goes by structure where there is any, and by tiles elsewhere."""
     if needs_plain_autograd() or isinstance(node, Constant):
         return node
-    quick = node._is_quick()
+    quick = node.has_fast_matmul()
     if isinstance(node, Sum):
         return Sum(*map(tiled, node.parts))
     if isinstance(node, Product) and (quick or _is_scaled(node)):
@@ -43,7 +43,7 @@ def _is_scaled(product: Product) -> bool:
 
 def can_be_tiled(node: Covariance) -> bool:
     """Whether its blocks can be evaluated apart, and gain by it."""
-    leaves = list(node._leaves())
+    leaves = list(node.leaves())
     calls = (leaf for leaf in leaves if isinstance(leaf, KernelCall))
     return not any(isinstance(leaf, Dense) for leaf in leaves) and all(map(_is_pairwise, calls))
 
@@ -52,26 +52,26 @@ def _is_pairwise(call: KernelCall) -> bool:
     """Whether a user's kernel gives the same blocks apart as together, and learns nothing but its own tensors."""
     half = min(_TRIED_POINTS, call.left.shape[-2]) // 2
     both, halves = slice(0, 2 * half), (slice(0, half), slice(half, 2 * half))
-    fixed: Any = call._map(Tensor.detach)
+    fixed: Any = call.map_tensors(Tensor.detach)
     try:
-        together = fixed._points(both, both).to_dense()
-        rows = [torch.cat([fixed._points(first, second).to_dense() for second in halves], -1) for first in halves]
+        together = fixed.take_points(both, both).to_dense()
+        rows = [torch.cat([fixed.take_points(first, second).to_dense() for second in halves], -1) for first in halves]
     except RuntimeError:  # it has an argument for each point
         return False
     return not together.requires_grad and bool((torch.cat(rows, -2) - together).abs().max() <= 1e-3 * together.max())
 
 
 class _Whole(Dense):
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         return True
 
-    def _times(self, other: Tensor) -> Tensor:
+    def fast_matmul(self, other: Tensor) -> Tensor:
         return cast(self.tensor, other.dtype) @ other
 
 
 class _Tiled(Rearranged):
     def __init__(self, inner: Covariance) -> None:
-        super().__init__(inner._for_blocks(), lambda tensor: tensor)
+        super().__init__(inner.prepared(), lambda tensor: tensor)
         self.triangle = Triangle(self.inner)
         self.kept: dict[int, Tensor] = {}
 
@@ -83,11 +83,11 @@ class _Tiled(Rearranged):
                 self.kept[position] = tile
             yield *place, tile
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         return True
 
-    def _times(self, other: Tensor) -> Tensor:
-        return _Product.apply(self, other, *self._tensors())
+    def fast_matmul(self, other: Tensor) -> Tensor:
+        return _Product.apply(self, other, *self.tensors())
 
 
 @keeps_settings
@@ -108,11 +108,11 @@ class _Product(torch.autograd.Function):
         inputs = ctx.inputs.unchanged()
         other, inner = inputs[0], ctx.node.inner
         if linalg.must_replay(upstream):
-            return None, *linalg.replay(lambda right, *rest: inner._over(rest).matmul(right), inputs, upstream)
+            return None, *linalg.replay(lambda right, *rest: inner.with_tensors(rest).matmul(right), inputs, upstream)
 
         def doubled(rows: slice, columns: slice) -> Tensor:
             weights = upstream[..., rows, :] @ other[..., columns, :].mT
             return weights.add_(other[..., rows, :] @ upstream[..., columns, :].mT)
 
         found = Triangle(inner).pull_all(doubled)
-        return None, ctx.node._times(upstream) if ctx.needs_input_grad[1] else None, *found
+        return None, ctx.node.fast_matmul(upstream) if ctx.needs_input_grad[1] else None, *found

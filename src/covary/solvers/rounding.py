@@ -30,7 +30,7 @@ def entry_errors(covariance: Covariance) -> Iterator[Tensor | float]:
 
     A phase of a hundred periods has lost three digits before its sine is taken. One row shows that.
     """
-    if any(map(_may_oscillate, covariance._leaves())) and covariance.shape.numel():
+    if any(map(_may_oscillate, covariance.leaves())) and covariance.shape.numel():
         yield _LARGE_MULTIPLE
         yield _measured_error(covariance)
     else:
@@ -40,7 +40,7 @@ def entry_errors(covariance: Covariance) -> Iterator[Tensor | float]:
 @torch.no_grad()
 def _measured_error(covariance: Covariance) -> Tensor | float:
     try:
-        row = covariance._take(slice(covariance.shape[-1] - 1, None), slice(None))
+        row = covariance.submatrix(slice(covariance.shape[-1] - 1, None), slice(None))
         rounded = row.to_dense()
     except RuntimeError:  # a user's kernel with an argument for each point cannot be split
         return 1.0
@@ -53,8 +53,8 @@ def bound_suits_float32(priors: Sequence[Covariance], noise: Covariance) -> bool
     """Whether float32 suffices for a bound in which inducing points explain nearly all of the sum of ``priors``."""
     if capturing():
         return False
-    variances = reduce(torch.add, [prior._diagonal() for prior in priors])
-    return bool(unwrapped(linalg.float32_suffices(variances / noise._diagonal())).all())
+    variances = reduce(torch.add, [prior.compute_diagonal() for prior in priors])
+    return bool(unwrapped(linalg.float32_suffices(variances / noise.compute_diagonal())).all())
 
 
 def in_float64(covariance: Covariance, like: Tensor) -> Covariance:
@@ -62,10 +62,10 @@ def in_float64(covariance: Covariance, like: Tensor) -> Covariance:
 
     def with_wide_inputs(leaf: Covariance) -> Covariance:
         if isinstance(leaf, KernelCall) and leaf.left.dtype == torch.float32 and leaf.device == like.device:
-            wide = leaf._changed(left=leaf.left.double(), right=None if leaf.right is None else leaf.right.double())
+            wide = leaf.replace(left=leaf.left.double(), right=None if leaf.right is None else leaf.right.double())
             with suppress(RuntimeError), torch.no_grad():  # a product with its float32 weights does not promote
-                wide._points(slice(2), slice(2)).to_dense()
+                wide.take_points(slice(2), slice(2)).to_dense()
                 return wide
         return leaf
 
-    return covariance.to(like)._rewrite(with_wide_inputs)
+    return covariance.to(like).map_leaves(with_wide_inputs)

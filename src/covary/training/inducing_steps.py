@@ -47,5 +47,5 @@ def _correlations(prior: Callable[[Tensor], MultivariateNormal], origins: Tensor
     count = origins.shape[-2]
     covariance = prior(torch.cat([origins, *moved], -2)).lazy_covariance
     spread = covariance.diagonal().sqrt().unflatten(-1, (len(moved) + 1, count))
-    cross = covariance._take(slice(0, count), slice(count, None)).to_dense().unflatten(-1, (len(moved), count))
+    cross = covariance.submatrix(slice(0, count), slice(count, None)).to_dense().unflatten(-1, (len(moved), count))
     return cross.diagonal(dim1=-3, dim2=-1) / (spread[..., :1, :] * spread[..., 1:, :])

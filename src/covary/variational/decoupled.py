@@ -49,7 +49,7 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
     def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
         both = super().__call__(_with_pair(as_points(x), self._dim), prior, diag, **kwargs)
         last = static_shape(both.loc)[self._dim - 1] - 1  # a prior that the two share has one member
-        covariance = both.lazy_covariance_matrix._rearranged("select", self._dim - 2, last)
+        covariance = both.lazy_covariance_matrix.with_batch_method("select", self._dim - 2, last)
         return both.with_moments(both.loc.select(self._dim - 1, 0), covariance)
 
     def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
@@ -119,7 +119,7 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
         **kwargs: Any,
     ) -> MultivariateNormal:
         joint, count = self.model(join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
-        inducing, points, take = slice(0, count), slice(count, None), joint.lazy_covariance._take
+        inducing, points, take = slice(0, count), slice(count, None), joint.lazy_covariance.submatrix
         shift = take(points, inducing).matmul(inducing_values.unsqueeze(-1)).squeeze(-1)
         return joint.with_moments(joint.loc[..., points] + shift, take(points, points))
 

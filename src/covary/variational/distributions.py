@@ -18,8 +18,8 @@ KEYWORDS = "It takes num_inducing_points, batch_shape and mean_init_std."
 class LowerRoot(Root):
     """``L L^T`` for a lower triangular ``L``, which therefore needs no factorising."""
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        return Root(self.left)._block(rows, columns)
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return Root(self.left).submatrix(rows, columns)
 
 
 def lower_root(covariance: Covariance) -> Tensor:
@@ -28,7 +28,7 @@ def lower_root(covariance: Covariance) -> Tensor:
         return covariance.left
     if isinstance(covariance, Diagonal):
         return torch.diag_embed(covariance.tensor.sqrt())
-    return covariance._factor()
+    return covariance.cholesky_factor()
 
 
 class _VariationalDistribution(Module, ABC):

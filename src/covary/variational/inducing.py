@@ -92,7 +92,7 @@ class _InducingStrategy(PredictingStrategy):
     ) -> MultivariateNormal:
         alone = self._unexpanded(inducing_points, kwargs)
         joint, count = _prior(self.model, join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
-        inducing, points, take = slice(0, count), slice(count, None), joint.lazy_covariance._take
+        inducing, points, take = slice(0, count), slice(count, None), joint.lazy_covariance.submatrix
         prior = joint.loc[..., inducing], take(inducing, inducing)
         if alone is not None and _same_prior(alone, *prior):
             prior = alone.loc, alone.lazy_covariance
@@ -110,7 +110,7 @@ class _InducingStrategy(PredictingStrategy):
             explained = self._whitened(Whitened(torch.zeros_like(given.mean), root), prior[0], factored)
             covariance = covariance - project(Diagonal(torch.zeros_like(shift)), blocks[2], factored, explained)[1]
         if wide:
-            like = joint.lazy_covariance._like()
+            like = joint.lazy_covariance.zero_scalar()
             shift, covariance = cast_like(shift, like), Narrowed(covariance, like)
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
@@ -122,7 +122,7 @@ class _InducingStrategy(PredictingStrategy):
     def _whitened_basis(self, x: Tensor, kwargs: Mapping[str, Any]) -> tuple[Whitened, Tensor]:
         """q(u) in whitened coordinates, and ``k(x, z) L^-T`` in float64."""
         joint = _prior(self.model, join(self.inducing_points, x), **kwargs)
-        count, take = static_shape(self.inducing_points)[-2], joint.lazy_covariance._take
+        count, take = static_shape(self.inducing_points)[-2], joint.lazy_covariance.submatrix
         inducing, factored = slice(0, count), self._factored(take(slice(0, count), slice(0, count)))
         q = self._whitened(_as_root(*self._moments()), joint.loc[..., inducing], factored)
         return q, whiten(take(slice(count, None), inducing).to(factored.factor).to_dense(), *factored)
@@ -177,14 +177,14 @@ class _InducingStrategy(PredictingStrategy):
     def _projection(self, prior: MultivariateNormal) -> Conditional:
         factored = self._factored(prior.lazy_covariance)
         q = self._whitened(_as_root(*self._moments()), prior.loc, factored)
-        like = prior.lazy_covariance._like()
+        like = prior.lazy_covariance.zero_scalar()
         return place_conditional(Projection(factored.factor, q, self._test_jitter, like), like.device)
 
 
 def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:
     """Whether joining the inputs left p(u) as it was, going by its mean and one row. Batch norm, for one, does not."""
     with torch.no_grad():
-        rows = [matrix._take(slice(1), slice(None)).to_dense() for matrix in (alone.lazy_covariance, covariance)]
+        rows = [matrix.submatrix(slice(1), slice(None)).to_dense() for matrix in (alone.lazy_covariance, covariance)]
         pairs = (alone.loc, mean), rows
         return all(((a - b).abs() <= torch.finfo(a.dtype).eps ** 0.6 * b.abs().max()).all() for a, b in pairs)
 

@@ -36,9 +36,9 @@ def projected(
     cross: Covariance, matrix: Tensor, factor: Tensor, mean: Tensor, root: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Covariance]:
     """``A w`` and ``A S A^T``, computed in the dtype of ``cross`` and returned in ``dtype``."""
-    cross = cross._for_blocks()
+    cross = cross.prepared()
     mean, root = cast(mean, cross.dtype), cast(root, cross.dtype)
-    shift, change = cast(_Marginals.apply(cross, factor.detach(), matrix, mean, root, *cross._tensors()), dtype)
+    shift, change = cast(_Marginals.apply(cross, factor.detach(), matrix, mean, root, *cross.tensors()), dtype)
     return shift, VarianceChange(change, cross, matrix, factor, root)
 
 
@@ -53,47 +53,47 @@ class VarianceChange(Leaf):
     root: Tensor
     known: dict[bool, Covariance] = field(default_factory=dict)
 
-    _tileable = False
+    is_tileable = False
 
-    def _settled(self) -> Any:
+    def prepared(self) -> Any:
         if (key := torch.is_grad_enabled()) not in self.known:
             basis = whiten(self.cross.to_dense(), self.matrix, self.factor).to(self.variances)
             self.known[key] = Root(times_lower(basis, self.root.to(basis))) - Root(basis)
         return self.known[key]
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         return self.variances.shape * 2
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return self.variances
 
-    def _dense(self) -> Tensor:
-        return self._settled()._dense()
+    def compute_dense(self) -> Tensor:
+        return self.prepared().compute_dense()
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
-        return self._settled()._take(rows, columns)
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return self.prepared().submatrix(rows, columns)
 
-    def _is_quick(self) -> bool:
+    def has_fast_matmul(self) -> bool:
         return True
 
-    def _times(self, other: Tensor) -> Tensor:
-        return self._settled().matmul(other)
+    def fast_matmul(self, other: Tensor) -> Tensor:
+        return self.prepared().matmul(other)
 
-    def _own_tensors(self) -> list[Tensor]:
-        return [self.variances, *self.cross._tensors(), self.matrix, self.factor, self.root]
+    def tensors(self) -> list[Tensor]:
+        return [self.variances, *self.cross.tensors(), self.matrix, self.factor, self.root]
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        variances, cross = change(self.variances), self.cross._map(change)
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        variances, cross = change(self.variances), self.cross.map_tensors(change)
         return VarianceChange(variances, cross, change(self.matrix), change(self.factor), change(self.root))
 
-    def _converted(self, like: Tensor) -> Covariance:
+    def converted_like(self, like: Tensor) -> Covariance:
         if like.device != self.device:
-            return self._settled().to(like)
+            return self.prepared().to(like)
         return replace(self, variances=cast_like(self.variances, like), known={})
 
 
 def _by_autograd(template: Covariance, matrix: Tensor, mean: Tensor, root: Tensor, *tensors: Tensor) -> Tensor:
-    basis = linalg.solve_lower(linalg.cholesky(matrix).to(mean), template._over(tensors).to_dense().mT).mT
+    basis = linalg.solve_lower(linalg.cholesky(matrix).to(mean), template.with_tensors(tensors).to_dense().mT).mT
     return torch.stack([(basis @ mean).squeeze(-1), (basis @ root).square().sum(-1) - basis.square().sum(-1)])
 
 
@@ -125,7 +125,7 @@ class _Marginals(torch.autograd.Function):
         if linalg.must_replay(upstream):
             return None, None, *linalg.replay(partial(_by_autograd, ctx.template), inputs, upstream)
         matrix, mean, root, *tensors = inputs
-        strips, ctx.strips = ctx.strips or Strips(ctx.template._over(tensors)), None
+        strips, ctx.strips = ctx.strips or Strips(ctx.template.with_tensors(tensors)), None
         of_means, doubled, alpha = upstream[0].unsqueeze(-1), 2 * upstream[1].unsqueeze(-1), mean.mT @ inverse
         gram, of_mean = pooled_empty(excess).zero_(), torch.zeros_like(mean)
         for position, (rows, basis, slope) in enumerate(zip(strips.spans, held[::2], held[1::2], strict=True)):

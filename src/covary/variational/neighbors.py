@@ -168,7 +168,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         local = torch.cat([_picked(points, near), x.unsqueeze(-2)], -2).expand(*batch, -1, -1, -1)
         # The n sets go first, because the kernel's own batch must stay last.
         prior = forward(local.movedim(len(batch), 0))
-        covariance, like = prior.lazy_covariance, prior.lazy_covariance._like()
+        covariance, like = prior.lazy_covariance, prior.lazy_covariance.zero_scalar()
         # Training stays in float32 while its rounding is far below the jitter.
         if wide or (torch.finfo(like.dtype).eps * covariance.diagonal() > 0.01 * self.jitter_val).any():
             covariance = covariance.to(float64_device(like.device), torch.float64)

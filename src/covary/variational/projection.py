@@ -87,7 +87,7 @@ def working_precision(factor: Tensor, like: Tensor) -> Tensor:
 
 def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitened) -> tuple[Tensor, Covariance]:
     """The shift of the mean and the covariance, for a single use."""
-    result = cross._like()
+    result = cross.zero_scalar()
     like = working_precision(inducing.factor, result)
     if q.root is not None and not q.rotated and marginals.suit(cross, inducing.matrix, q.mean, q.root):
         shift, change = marginals.projected(cross.to(like), *inducing, q.mean, q.root, result.dtype)

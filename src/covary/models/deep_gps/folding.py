@@ -41,25 +41,27 @@ class _BySample(Covariance):
     def __init__(self, joint: Covariance, count: int, rows: int) -> None:
         self.joint, self.count, self.rows = joint, count, rows
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         return torch.Size((self.count, *self.joint.batch_shape, self.rows, self.rows))
 
     def _blocks(self) -> Covariance:
         spans = [slice(i * self.rows, (i + 1) * self.rows) for i in range(self.count)]
         rank = len(self.joint.batch_shape)
-        return Stack(*[self.joint._take(span, span) for span in spans]).permute(rank, *range(rank), rank + 1, rank + 2)
+        return Stack(*[self.joint.submatrix(span, span) for span in spans]).permute(
+            rank, *range(rank), rank + 1, rank + 2
+        )
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         return self._blocks().to_dense()
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         return _unfolded(self.joint.diagonal(), self.count, self.rows)
 
-    def _leaves(self) -> Iterator[Leaf]:
-        return self.joint._leaves()
+    def leaves(self) -> Iterator[Leaf]:
+        return self.joint.leaves()
 
-    def _rewrite(self, change: Callable[[Leaf], Covariance]) -> Covariance:
-        return _BySample(self.joint._rewrite(change), self.count, self.rows)
+    def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        return _BySample(self.joint.map_leaves(change), self.count, self.rows)
 
-    def _take(self, rows: Span, columns: Span) -> Covariance:
-        return self._blocks()._take(rows, columns)
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        return self._blocks().submatrix(rows, columns)

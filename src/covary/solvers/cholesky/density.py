@@ -37,10 +37,10 @@ def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype)
     def computed(provisos: list[Tensor] | None) -> Tensor:
         ready = prepared(covariance, 1.1, provisos)
         options = precision, torch.is_grad_enabled(), provisos or (), entry_errors(covariance) if checked else None
-        return _LogDensity.apply(ready, options, columns, *ready._tensors())
+        return _LogDensity.apply(ready, options, columns, *ready.tensors())
 
     if columns.device.type != "cpu":  # where each value that is read stalls the device
-        with suppress(linalg.Unmet):
+        with suppress(linalg.NeedsSaferPath):
             return computed([columns.detach().sum().isfinite()])
         require_finite({"The residual": columns}, "Check the targets and the mean.")
     return computed(None)
@@ -53,7 +53,7 @@ def _from_factor(factor: Tensor, whitened: Tensor) -> Tensor:
 
 def by_autograd(covariance: Covariance, columns: Tensor, checked: bool = False) -> Tensor:
     """If it is ``checked``, it adds no jitter and can raise `linalg.NeedsFloat64`."""
-    matrix = covariance._whole(_AUTOGRAD_COPIES, _AUTOGRAD_COPIES)
+    matrix = covariance.to_dense_checked(_AUTOGRAD_COPIES, _AUTOGRAD_COPIES)
     factor, failed = torch.linalg.cholesky_ex(matrix) if checked else (linalg.cholesky(matrix), None)
     whitened = linalg.solve_lower(factor, columns)
     if checked:
@@ -80,7 +80,7 @@ def _require_accuracy(
         ).all():
             return
         if not all(provisos):
-            raise linalg.Unmet
+            raise linalg.NeedsSaferPath
     raise linalg.NeedsFloat64
 
 
@@ -118,7 +118,7 @@ class _LogDensity(torch.autograd.Function):
         inverse, alpha, columns, *tensors = ctx.saved_tensors
 
         def rebuilt(*tensors: Tensor) -> Covariance:
-            return Dense(*tensors) if ctx.template is None else ctx.template._over(tensors)
+            return Dense(*tensors) if ctx.template is None else ctx.template.with_tensors(tensors)
 
         if linalg.must_replay(upstream):
             found = linalg.replay(lambda c, *rest: by_autograd(rebuilt(*rest), c), (columns, *tensors), upstream)

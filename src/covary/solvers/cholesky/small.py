@@ -35,7 +35,7 @@ def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None
         return None
     if len(scales) > 1 or any(type(scale) is not Constant for scale in scales) or len(covariance.shape) > 2:
         return None
-    tensors, size = covariance._tensors(), residual.shape[0]
+    tensors, size = covariance.tensors(), residual.shape[0]
     if not 1 < size <= MAX_SMALL_POINTS or not leaf.left.numel() or rounds_products(residual):
         return None
     if not all(t.dtype == residual.dtype and suits_numpy(t) for t in (residual, *tensors)):
@@ -72,7 +72,7 @@ class _LogDensity(torch.autograd.Function):
         if linalg.must_replay(upstream):
 
             def plain(residual: Tensor, *rest: Tensor) -> Tensor:
-                return by_autograd(ctx.covariance._over(rest), residual.unsqueeze(-1)).squeeze(-1)
+                return by_autograd(ctx.covariance.with_tensors(rest), residual.unsqueeze(-1)).squeeze(-1)
 
             return None, *linalg.replay(plain, tensors, upstream)
         weight = upstream.item()

@@ -55,7 +55,7 @@ class Cholesky(Solver):
         return self._log_density(in_float64(covariance, wide), wide, precision).to(dtype).to(residual.device)
 
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
-        if any(leaf._dtype() != residual.dtype for leaf in covariance._leaves()):
+        if any(leaf.compute_dtype() != residual.dtype for leaf in covariance.leaves()):
             covariance = covariance.to(residual.dtype)
         if (found := small_log_density(covariance, residual)) is not None:
             return found
@@ -77,7 +77,7 @@ class Cholesky(Solver):
         wide = covariance.to(column)
         differentiable = torch.is_grad_enabled() or needs_plain_autograd()
         if differentiable:
-            factor = linalg.cholesky(wide._whole(*_RECORDED_COPIES))
+            factor = linalg.cholesky(wide.to_dense_checked(*_RECORDED_COPIES))
         else:
             factor = linalg.cholesky_in_place(
                 partial(lower_triangle, prepared(wide, _COPIES[dtype == wide.dtype])), covariance.dtype
@@ -105,6 +105,6 @@ class FirstOrder(torch.autograd.Function):
             return upstream, None, *[None] * len(ctx.needs_input_grad[2:])
 
         def dense(residual: Tensor, *tensors: Tensor) -> Tensor:
-            return Cholesky().log_density(ctx.covariance._over(tensors), residual)
+            return Cholesky().log_density(ctx.covariance.with_tensors(tensors), residual)
 
         return None, None, *linalg.replay(dense, ctx.inputs.unchanged(), upstream)

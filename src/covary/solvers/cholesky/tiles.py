@@ -29,14 +29,16 @@ def prepared(covariance: Covariance, copies: float, provisos: list[Tensor] | Non
     It is refused unless there is room for the ``copies`` of it that the caller will hold. Given ``provisos``,
     its leaves are only presumed.
     """
-    tileable = covariance.shape.numel() and all(leaf._tileable for leaf in covariance._leaves())
+    tileable = covariance.shape.numel() and all(leaf.is_tileable for leaf in covariance.leaves())
     if tileable:
-        covariance = covariance._rewrite(lambda leaf: leaf._settled() if provisos is None else leaf._presumed(provisos))
+        covariance = covariance.map_leaves(
+            lambda leaf: leaf.prepared() if provisos is None else leaf.prepared_without_sync(provisos)
+        )
     if tileable and (is_closed_form(covariance) or not fits_one_tile(covariance)):
         # Inverting a batch takes a product that a single matrix has in place.
         require_room(covariance, copies + 0.25 * bool(covariance.batch_shape), whole=False)
         return covariance
-    return Dense(covariance._whole(copies, copies))
+    return Dense(covariance.to_dense_checked(copies, copies))
 
 
 def lower_triangle(covariance: Covariance) -> Tensor:

@@ -24,13 +24,13 @@ def buffer_list(module: torch.nn.Module, name: str) -> list[Tensor]:
 def register_covariance(module: torch.nn.Module, covariance: Covariance) -> Covariance:
     """Keep copies of its tensors. The result is the template for `stored_covariance`."""
     register_buffer_list(
-        module, "held", (tensor.clone(memory_format=torch.contiguous_format) for tensor in covariance._tensors())
+        module, "held", (tensor.clone(memory_format=torch.contiguous_format) for tensor in covariance.tensors())
     )
     return stored_covariance(module, covariance)
 
 
 def stored_covariance(module: torch.nn.Module, template: Covariance) -> Covariance:
-    return template._over(buffer_list(module, "held"))
+    return template.with_tensors(buffer_list(module, "held"))
 
 
 def with_only_buffers(module: M, names: Iterable[str]) -> M:

@@ -55,7 +55,11 @@ class Extensible(Conditional):
         if float64_device(stored.device) != stored.device:
             return None
         old, new, wide = slice(0, self.count), slice(self.count, None), covariance.double()
-        cross, own, column = wide._take(old, new).to_dense(), wide._take(new, new), residual.double().unsqueeze(-1)
+        cross, own, column = (
+            wide.submatrix(old, new).to_dense(),
+            wide.submatrix(new, new),
+            residual.double().unsqueeze(-1),
+        )
         solved = self.solve(cross)
         factor = linalg.cholesky(own.to_dense() - cross.mT @ solved)
         identity = identity_like(factor)
@@ -120,7 +124,7 @@ class _Extended(Extensible):
         self.others = others
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        shift, covariance = self.first.predict(prior, cross._take(slice(None), slice(0, self.first.count)))
+        shift, covariance = self.first.predict(prior, cross.submatrix(slice(None), slice(0, self.first.count)))
         further, covariance = self.others.predict(covariance, cross)
         return shift + further, covariance
 

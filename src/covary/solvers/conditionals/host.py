@@ -42,7 +42,7 @@ class OnHost(Conditional):
         if prior.device == self.host:  # a frozen predictor has been moved as a whole
             return self.inner.predict(prior, cross)
         shift, covariance = self.inner.predict(prior.to(self.host), cross.to(self.host))
-        like = prior._like()
+        like = prior.zero_scalar()
         return cast_like(shift, like), Narrowed(covariance, like)
 
     def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:

@@ -32,13 +32,15 @@ class Sketched(Conditional):
         for _ in range(_PASSES):
             basis = torch.linalg.qr(wide.matmul(basis.to(wide.device))).Q
         rows = linalg.solve_lower(linalg.cholesky(basis.mT @ wide.matmul(basis)), basis.mT)
-        self.register_buffer("rows", (rows if self.needs_float64 else cast_like(rows, covariance._like())).contiguous())
+        self.register_buffer(
+            "rows", (rows if self.needs_float64 else cast_like(rows, covariance.zero_scalar())).contiguous()
+        )
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         shift, _ = self.mean.predict(prior, cross)
         if self.rows.device != shift.device:
             wide = Reduced(prior.to(self.rows), cross.to(self.rows), None, [self.rows], shift.dtype)
-            return shift, Narrowed(wide, prior._like())
+            return shift, Narrowed(wide, prior.zero_scalar())
         prior, cross = widen_to_match(self.rows, prior, cross)
         return shift, Reduced(prior, cross, None, [self.rows], shift.dtype)
 

@@ -74,7 +74,7 @@ class ConjugateGradients(ImplicitSolver):
         rank = self.preconditioner_rank
         if rank is None:  # it then costs about as much as a product or two, whatever the size
             rank = _affordable(4 * math.isqrt(covariance.shape[-1]), covariance)
-        parts = _pivoted(covariance._for_blocks(), rank, self._pivots)
+        parts = _pivoted(covariance.prepared(), rank, self._pivots)
         return _Iteration(*parts, tolerance, self.max_iterations)
 
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
@@ -111,7 +111,7 @@ class ConjugateGradients(ImplicitSolver):
 
 def _has_rows(covariance: Covariance) -> bool:
     """Whether some rows can be had without the others. A user's kernel may not allow that."""
-    return all(can_be_tiled(leaf) for leaf in covariance._leaves() if isinstance(leaf, KernelCall))
+    return all(can_be_tiled(leaf) for leaf in covariance.leaves() if isinstance(leaf, KernelCall))
 
 
 def _affordable(rank: int, covariance: Covariance) -> int:
@@ -129,9 +129,9 @@ class _Subset(Solver):
         if count <= _SUBSET or not _has_rows(covariance):
             return Cholesky().log_density(covariance, residual)
         some: Span = torch.randperm(count, generator=generator, device="cpu")[:_SUBSET].to(residual.device)
-        if any(isinstance(leaf, KernelCall) and leaf.outputs != (1, 1) for leaf in covariance._leaves()):
+        if any(isinstance(leaf, KernelCall) and leaf.outputs != (1, 1) for leaf in covariance.leaves()):
             some = slice(0, _SUBSET)  # it would be evaluated whole for any other choice
-        return Cholesky().log_density(covariance._take(some, some), residual[..., some]) * (count / _SUBSET)
+        return Cholesky().log_density(covariance.submatrix(some, some), residual[..., some]) * (count / _SUBSET)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         return self.final.condition(covariance, residual)
@@ -160,7 +160,7 @@ def _pivoted(covariance: Covariance, rank: int, kept: list[int] | None) -> tuple
                 break
             pivots.append(pivot)
         here = slice(pivots[i], pivots[i] + 1)
-        row = covariance._take(here, slice(None)).to_dense() - rows[..., :i, here].mT @ rows[..., :i, :]
+        row = covariance.submatrix(here, slice(None)).to_dense() - rows[..., :i, here].mT @ rows[..., :i, :]
         row[..., 0, here] = left[..., here]
         rows[..., i, :] = torch.where(useful[..., here], row[..., 0, :] / left[..., here].sqrt(), 0)
         left = left - rows[..., i, :].square()

@@ -31,7 +31,7 @@ def _split(covariance: Covariance) -> tuple[FullGrid, list[Covariance], Tensor] 
         return None
     if not others or not all(isinstance(part, Diagonal) for part in others):
         return None
-    return grid, scales, reduce(torch.add, [part._diagonal() for part in others])
+    return grid, scales, reduce(torch.add, [part.compute_diagonal() for part in others])
 
 
 def for_full_grid(covariance: Covariance) -> Solver | None:
@@ -60,7 +60,7 @@ class _Eigenvectors(ImplicitSolver):
         found = _split(covariance)
         assert found is not None
         (first, *others), noise = found[0].factors(), found[2].unsqueeze(-1)
-        factors = [reduce(torch.mul, [scale._dense() for scale in found[1]], first), *others]
+        factors = [reduce(torch.mul, [scale.compute_dense() for scale in found[1]], first), *others]
         require_finite({f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel.")
         spectra, bases = zip(*[torch.linalg.eigh(factor.detach()) for factor in factors], strict=True)
         spectrum = _outer(list(spectra)) + noise
@@ -116,6 +116,6 @@ class _Eigenbasis(Conditional):
 
 class _InEigenbasis(Reduced):
     @staticmethod
-    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+    def whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         cross, scale, *bases = promoted(cross, *panels)
         return (kronecker_times(bases, cross.transpose(-1, -2)) * scale).transpose(-1, -2)

@@ -74,15 +74,17 @@ class DensityInverse(Inverse):
 
 def has_hidden_gradient(covariance: Covariance) -> bool:
     """Whether a user's kernel reads a tensor that needs a gradient, and that is not among the covariance's own."""
-    calls = (leaf for leaf in covariance._leaves() if isinstance(leaf, KernelCall))
-    return torch.is_grad_enabled() and any(call._map(Tensor.detach)._diagonal().requires_grad for call in calls)
+    calls = (leaf for leaf in covariance.leaves() if isinstance(leaf, KernelCall))
+    return torch.is_grad_enabled() and any(
+        call.map_tensors(Tensor.detach).compute_diagonal().requires_grad for call in calls
+    )
 
 
 def solve(inverse: Inverse, covariance: Covariance, rhs: Tensor) -> Tensor:
     """``K^-1 rhs``, differentiable in both."""
     if not torch.is_grad_enabled():
         return inverse(covariance.detach(), rhs).detach()
-    return _Solve.apply(inverse, covariance, rhs, *covariance._tensors())
+    return _Solve.apply(inverse, covariance, rhs, *covariance.tensors())
 
 
 @keeps_settings
@@ -105,6 +107,6 @@ class _Solve(torch.autograd.Function):
             rhs, solved = rhs.detach(), solved.detach()
 
         def form(*tensors: Tensor) -> Tensor:
-            return inverse.bilinear(covariance._over(tensors), (upstream, rhs), (pulled, solved))
+            return inverse.bilinear(covariance.with_tensors(tensors), (upstream, rhs), (pulled, solved))
 
         return None, None, pulled, *replay(form, inputs, solved.new_ones(()))

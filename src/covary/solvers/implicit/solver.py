@@ -49,7 +49,7 @@ class ImplicitSolver(Solver):
         wide, column = as_float64(covariance, residual)
         value, stand_in = self._density(wide, column, learns)
         if stand_in is not None:
-            value = FirstOrder.apply(value + (stand_in - stand_in.detach()), wide, column.squeeze(-1), *wide._tensors())
+            value = FirstOrder.apply(value + (stand_in - stand_in.detach()), wide, column.squeeze(-1), *wide.tensors())
         return value.to(widest_dtype(covariance.dtype, residual.dtype)).to(residual.device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
@@ -142,13 +142,13 @@ def _step(matrix: Covariance) -> int:
 
 def _times(cross: Covariance, alpha: Tensor) -> Tensor:
     """``cross @ alpha``. Left to itself, a user's kernel is evaluated whole where it happens to be square."""
-    if capturing() or cross._is_quick() or cross.shape[-2] <= _step(cross):
+    if capturing() or cross.has_fast_matmul() or cross.shape[-2] <= _step(cross):
         return cross.matmul(alpha)
 
     def block(rows: slice, alpha: Tensor, *tensors: Tensor) -> Tensor:
-        return cross._over(tensors)._take(rows, slice(None)).matmul(alpha)
+        return cross.with_tensors(tensors).submatrix(rows, slice(None)).matmul(alpha)
 
-    return map_blocks(block, [alpha, *cross._tensors()], cross.shape[-2], _step(cross), dim=-2)
+    return map_blocks(block, [alpha, *cross.tensors()], cross.shape[-2], _step(cross), dim=-2)
 
 
 @dataclass(eq=False, repr=False)
@@ -167,9 +167,9 @@ class _Solved(Leaf):
     result: torch.dtype
     variances: dict[bool, Tensor] = field(default_factory=dict, init=False)
 
-    _tileable = False
+    is_tileable = False
 
-    def _measure(self) -> torch.Size:
+    def compute_shape(self) -> torch.Size:
         batch = broadcast_shapes(*[part.batch_shape for part in self._parts()])
         return torch.Size((*batch, *self.prior.shape[-2:]))
 
@@ -187,25 +187,25 @@ class _Solved(Leaf):
         with torch.no_grad():
             return column, solved, column - tiled(self.training).matmul(solved)
 
-    def _dense(self) -> Tensor:
+    def compute_dense(self) -> Tensor:
         first = self._solved(self.left)
         (column, solved, _), (_, other, lacking) = first, first if self.right is None else self._solved(self.right)
-        return cast(self.prior._dense() - column.mT @ other - solved.mT @ lacking, self.result)
+        return cast(self.prior.compute_dense() - column.mT @ other - solved.mT @ lacking, self.result)
 
-    def _diagonal(self) -> Tensor:
+    def compute_diagonal(self) -> Tensor:
         if capturing() or self.right is not None or not self.shape[-1]:
-            return self._dense().diagonal(dim1=-2, dim2=-1)
+            return self.compute_dense().diagonal(dim1=-2, dim2=-1)
 
         def block(rows: slice, *tensors: Tensor) -> Tensor:
-            leaf: Any = self._over(tensors)
-            column, solved, lacking = leaf._solved(leaf.left._take(rows, slice(None)))
+            leaf: Any = self.with_tensors(tensors)
+            column, solved, lacking = leaf._solved(leaf.left.submatrix(rows, slice(None)))
             return (solved * (column + lacking)).sum(-2)
 
         with_grad = torch.is_grad_enabled()
         if with_grad not in self.variances:
             step = _step(self.training)
-            self.variances[with_grad] = map_blocks(block, self._own_tensors(), self.shape[-1], step, dim=-1)
-        prior = self.prior._diagonal()
+            self.variances[with_grad] = map_blocks(block, self.tensors(), self.shape[-1], step, dim=-1)
+        prior = self.prior.compute_diagonal()
         return cast(floored(prior - self.variances[with_grad], prior), self.result)
 
     def _parts(self) -> list[Covariance]:
@@ -215,28 +215,28 @@ class _Solved(Leaf):
         prior, left, training, *right = map(change, self._parts())
         return replace(self, prior=prior, left=left, training=training, right=right[0] if right else None)
 
-    def _own_tensors(self) -> list[Tensor]:
-        return [tensor for part in self._parts() for tensor in part._tensors()]
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self._parts() for tensor in part.tensors()]
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return self._with_parts(lambda part: part._map(change))
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return self._with_parts(lambda part: part.map_tensors(change))
 
-    def _detached(self) -> Covariance:
+    def detach(self) -> Covariance:
         return self._with_parts(Covariance.detach)
 
-    def _converted(self, like: Tensor) -> Covariance:
+    def converted_like(self, like: Tensor) -> Covariance:
         return (
             replace(self, result=like.dtype) if like.device == self.device else Dense(cast_like(self.to_dense(), like))
         )
 
-    def _dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         return self.result
 
-    def _block(self, rows: Span, columns: Span) -> Covariance:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
         symmetric = self.right is None and same_span(rows, columns)
         right = self.left if self.right is None else self.right
-        sides = self.left._take(rows, slice(None)), None if symmetric else right._take(columns, slice(None))
-        return replace(self, prior=self.prior._take(rows, columns), left=sides[0], right=sides[1])
+        sides = self.left.submatrix(rows, slice(None)), None if symmetric else right.submatrix(columns, slice(None))
+        return replace(self, prior=self.prior.submatrix(rows, columns), left=sides[0], right=sides[1])
 
-    def _transposed(self) -> Covariance:
+    def transposed(self) -> Covariance:
         return self if self.right is None else replace(self, prior=self.prior.mT, left=self.right, right=self.left)

@@ -42,8 +42,8 @@ def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
         return None
     matrix = inducing_matrix(leaf.inducing)
     inverse = linalg.invert_lower_(linalg.cholesky(matrix.detach()))
-    cross = leaf.cross.to(torch.float64 if is_delicate(matrix, inverse.mT) else dtype)._for_blocks()
-    found = _Collapsed.apply(cross, inverse, noise.double(), residual, matrix, *cross._tensors())
+    cross = leaf.cross.to(torch.float64 if is_delicate(matrix, inverse.mT) else dtype).prepared()
+    found = _Collapsed.apply(cross, inverse, noise.double(), residual, matrix, *cross.tensors())
     leaf.explained[dtype, torch.is_grad_enabled()] = cast(found[1:], dtype)
     return cast(found[0], dtype)
 
@@ -55,7 +55,7 @@ def _evidence(factor: Tensor, weights: Tensor, misfit: Tensor, noise: Tensor) ->
 
 
 def _by_autograd(template: Covariance, noise: Tensor, residual: Tensor, matrix: Tensor, *tensors: Tensor) -> Tensor:
-    features = linalg.solve_lower(linalg.cholesky(matrix), template._over(tensors).to_dense().double().mT).mT
+    features = linalg.solve_lower(linalg.cholesky(matrix), template.with_tensors(tensors).to_dense().double().mT).mT
     spread = noise.sqrt().unsqueeze(-1)
     scaled, target = features / spread, residual.unsqueeze(-1) / spread
     factor = linalg.cholesky(scaled.mT @ scaled + identity_like(matrix))
@@ -70,7 +70,7 @@ class _Collapsed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cross: Covariance, inverse: Tensor, *inputs: Tensor) -> Tensor:
         noise, residual, matrix, *_ = inputs
-        strips, like, precision = Strips(cross), cross._like(), noise.rsqrt().expand_as(residual).unsqueeze(-1)
+        strips, like, precision = Strips(cross), cross.zero_scalar(), noise.rsqrt().expand_as(residual).unsqueeze(-1)
         require_memory(cross.numel() * like.itemsize, like.device, "Sparse regression", "Use fewer inducing points.")
         scaled, explained = pooled_empty(like, cross.shape), matrix.new_empty(residual.shape)
         whitening, scale, target = inverse.mT.to(like), precision.to(like), residual.unsqueeze(-1) * precision
@@ -113,7 +113,7 @@ class _Collapsed(torch.autograd.Function):
         # Beside a multiple of A, whose own rounding is larger, that of A B^-1 does not show.
         dtype = scaled.dtype if multiple.abs() > 0.5 * of_density.abs() else ctx.wide
         onward, alpha, pull = (cast(t, dtype) for t in (panels.with_lower(mixing, inverse), weights.mT @ inverse, pull))
-        strips = Strips(ctx.template._over(tensors))
+        strips = Strips(ctx.template.with_tensors(tensors))
         for position, rows in enumerate(strips.spans if any(ctx.needs_input_grad[5:]) else ()):
             of_strip = pooled_matmul(cast(scaled[rows], dtype), onward).addcmul_(pull[rows], alpha).mul_(scale[rows])
             strips.pull(position, cast(of_strip, scaled.dtype))

@@ -47,7 +47,7 @@ class _Compressed(Conditional):
 
 
 def _width(node: Covariance) -> int | None:
-    """The number of `_features`, or None if it has none."""
+    """The number of `feature_matrix`, or None if it has none."""
     if (width := rank(node)) is not None:
         return width if has_real_root(node) else None
     if isinstance(node, Kronecker):
@@ -87,5 +87,5 @@ def _features(node: Covariance, of_test_points: bool) -> Tensor:
         return torch.cat([part.expand(*rows, -1) for part in parts], -1)
     features = _features(node.parts[0], of_test_points)
     for scale in node.parts[1:] if of_test_points else ():
-        features = features * scale._dense()
+        features = features * scale.compute_dense()
     return features

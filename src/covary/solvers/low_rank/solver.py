@@ -89,7 +89,7 @@ def _inducing_points_suit_float32(covariance: Covariance) -> bool:
         return leaf.exact if _approximates(leaf) else leaf
 
     parts = Sum.of(covariance).parts
-    priors = [part._rewrite(exact) for part in parts if any(map(_approximates, part._leaves()))]
+    priors = [part.map_leaves(exact) for part in parts if any(map(_approximates, part.leaves()))]
     noises = [part for part in parts if isinstance(part, Diagonal)]
     return not (priors and noises) or bound_suits_float32(priors, Sum.of(*noises))
 
@@ -110,7 +110,9 @@ def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, T
             "solvers.LowRank needs a covariance made of low-rank terms and noise, as InducingPointKernel, RFFKernel "
             "and LinearKernel give.\nLeave solver= out, and one that suits the model is chosen."
         )
-    if covariance.device != residual.device or any(leaf._dtype() != residual.dtype for leaf in covariance._leaves()):
+    if covariance.device != residual.device or any(
+        leaf.compute_dtype() != residual.dtype for leaf in covariance.leaves()
+    ):
         covariance = covariance.to(residual)
     root, diagonal = split(covariance)
     assert root is not None
@@ -222,7 +224,7 @@ def _too_precise(scaled: Tensor) -> Tensor:
 
 class _ReducedOverPoints(Reduced):
     @staticmethod
-    def _whiten(cross: Tensor, *panels: Tensor) -> Tensor:
+    def whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         """``cross S``."""
         cross, mixing, spread, scaled = promoted(cross, *panels)
         cross = cross / spread.transpose(-1, -2)
@@ -264,7 +266,7 @@ class _OverFeatures(Conditional):
             return None
         new, device = slice(self.count, None), float64_device(residual.device)
         weights, spread, added = (t.to(device).double() for t in (self.weights, self.spread, residual[..., new]))
-        scaled, _, target = scaled_features(covariance._take(new, new), added)
+        scaled, _, target = scaled_features(covariance.submatrix(new, new), added)
         if self.weights.dtype != torch.float64 and _too_precise(scaled).any():
             return None
         fit = _regressed(scaled @ spread, target - scaled @ weights)

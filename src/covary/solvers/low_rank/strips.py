@@ -10,7 +10,7 @@ def has_strips(cross: Covariance) -> bool:
     """Whether it is a single matrix that `Strips` may take apart, on a device that has float64."""
     if needs_plain_autograd() or cross.dim() != 2 or not cross.numel() or float64_device(cross.device) != cross.device:
         return False
-    return all(leaf._tileable for leaf in cross._leaves()) and not rounds_products(cross._like())
+    return all(leaf.is_tileable for leaf in cross.leaves()) and not rounds_products(cross.zero_scalar())
 
 
 class Strips(Tiling):

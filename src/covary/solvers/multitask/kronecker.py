@@ -32,7 +32,7 @@ def _as_kronecker(node: Covariance) -> Kronecker | None:
         return None
     points = first.points
     for factor in factors:
-        points = Product.of(points, Constant(factor._dense().unsqueeze(-3)) if first.per_task else factor)
+        points = Product.of(points, Constant(factor.compute_dense().unsqueeze(-3)) if first.per_task else factor)
     return Kronecker(points, first.block, first.per_task)
 
 
@@ -84,7 +84,7 @@ class _IndependentTasks(Solver):
         assert found is not None
         signal, noise = found
         each = by_task(residual, signal.tasks).transpose(-1, -2)
-        return signal.points.add_diagonal(noise._diagonal().unsqueeze(-1)), each
+        return signal.points.add_diagonal(noise.compute_diagonal().unsqueeze(-1)), each
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         batch = self._batch(covariance, residual)
@@ -157,7 +157,7 @@ class _SharedPoints(Solver):
 
     def _factors(self, covariance: Covariance, residual: Tensor) -> list[Tensor]:
         points, B, D, R = task_factors(covariance, residual)
-        return [points.to(R)._whole(*linalg.SPECTRUM_COPIES), B, D, R]
+        return [points.to(R).to_dense_checked(*linalg.SPECTRUM_COPIES), B, D, R]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         if needs_plain_autograd():
@@ -230,7 +230,7 @@ class _Eigenbasis(Extensible):
         if mixed is None:
             shift = cross.matmul(self.alpha.flatten(-2).unsqueeze(-1)).squeeze(-1)
         else:
-            shift = mixed.points.matmul(torch.matmul(*promoted(self.alpha, mixed.block._dense()))).flatten(-2)
+            shift = mixed.points.matmul(torch.matmul(*promoted(self.alpha, mixed.block.compute_dense()))).flatten(-2)
         basis = buffer_list(self, "basis")
         return cast(shift, dtype), _InEigenbasis(prior, cross, None, basis, dtype) if basis else prior
 
@@ -244,17 +244,17 @@ class _Eigenbasis(Extensible):
 
 class _InEigenbasis(Reduced):
     @staticmethod
-    def _whiten(cross: Tensor, *basis: Tensor) -> Tensor:
+    def whiten(cross: Tensor, *basis: Tensor) -> Tensor:
         cross, Q, T, scale = (tensor.unsqueeze(-3) if i else tensor for i, tensor in enumerate(promoted(cross, *basis)))
         return (Q.transpose(-1, -2) @ by_task(cross, static_shape(T)[-1]) @ T * scale).flatten(-2)
 
-    def _explained(self) -> Tensor:
+    def explained_variance(self) -> Tensor:
         mixed = _as_kronecker(self.left)
         if mixed is None:
-            return super()._explained()
+            return super().explained_variance()
 
         def of_points(k: Tensor, *factors: Tensor) -> Tensor:
             k, B, Q, T, scale = promoted(k, *factors)
             return (k @ Q).square() @ scale.square() @ (B @ T).square().transpose(-1, -2)
 
-        return map_rows(mixed.points, of_points, mixed.block._dense(), *self.panels).flatten(-2)
+        return map_rows(mixed.points, of_points, mixed.block.compute_dense(), *self.panels).flatten(-2)

@@ -47,7 +47,7 @@ class Rotated(Solver):
             cast_like(t, like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors))
         )
         total = sum((self.pick(K).log_density(K, r) for K, r in _problems(points, u, rotated)), -half_logdet)
-        return FirstOrder.apply(total, covariance, residual, *covariance._tensors())
+        return FirstOrder.apply(total, covariance, residual, *covariance.tensors())
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled():  # eigenvectors have no usable gradient

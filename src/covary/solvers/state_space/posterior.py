@@ -95,7 +95,7 @@ class Smoothed(Conditional):
             return cast(found[0], dtype), prior
         prior = prior.to(self.h)
         joint = partial(self._two_sided, partial(self._joint, prior), times)
-        before = prior._diagonal()
+        before = prior.compute_diagonal()
         return cast(found[0], dtype), OnRequest(cast(floored(before - found[1], before), dtype), joint)
 
     def for_mean(self) -> Conditional:

@@ -87,7 +87,7 @@ class _Problem:
         self.series, self.residual = Series.of(covariance, tolerance), column.squeeze(-1)
         self.system = System.of(self.series.terms)
         self.shape = broadcast_shapes(covariance.shape[:-1], self.residual.shape)
-        self.is_rough = any(isinstance(leaf, Radial) and leaf.profile.rough for leaf in covariance._leaves())
+        self.is_rough = any(isinstance(leaf, Radial) and leaf.profile.rough for leaf in covariance.leaves())
         parts = {"The kernel's feature": self.series.times, "The noise": self.series.noise}
         parts["The kernel's state-space form"] = torch.cat([tensor.flatten() for tensor in self.system[1:]])
         require_finite(parts, "Check the kernel, its parameters and its inputs.")

@@ -51,11 +51,11 @@ class Series(NamedTuple):
                 "Choose the feature with active_dims, or use another solver, such as covary.solvers.Vecchia()."
             )
         signal, noise = _signal_and_noise(covariance)
-        leaves: list[Any] = list(covariance._leaves())
+        leaves: list[Any] = list(covariance.leaves())
         # In a product, the factors' errors add up.
         share = tolerance / max(sum(_name(leaf) in _APPROXIMATED for leaf in leaves), 1)
         present = next((leaf.left[..., 0] for leaf in leaves if isinstance(leaf, Presence)), None)
-        diagonal = reduce(operator.add, [part._diagonal() for part in noise] or [covariance._like()])
+        diagonal = reduce(operator.add, [part.compute_diagonal() for part in noise] or [covariance.zero_scalar()])
         return cls([term for part in signal for term in _terms(part, share)], times_of(covariance), diagonal, present)
 
 
@@ -66,7 +66,7 @@ def _name(leaf: Covariance) -> str:
 
 
 def _timed(covariance: Covariance) -> list[Any]:
-    return [leaf for leaf in covariance._leaves() if _name(leaf) in _EXACT | _APPROXIMATED]
+    return [leaf for leaf in covariance.leaves() if _name(leaf) in _EXACT | _APPROXIMATED]
 
 
 def times_of(covariance: Covariance) -> Tensor:
@@ -138,7 +138,7 @@ def obstacle(covariance: Covariance) -> str | None:
     for leaf in timed:
         if leaf.left.shape[-1] != 1:
             return f"a kernel here sees {leaf.left.shape[-1]} features"
-        if not all(x is first or bool((x == first).all()) for x in (leaf.left, leaf._columns)):
+        if not all(x is first or bool((x == first).all()) for x in (leaf.left, leaf.column_points)):
             return "the kernels here see different features"
     return None
 
@@ -151,7 +151,7 @@ def _terms(node: Any, tolerance: float) -> list[Term]:
         return reduce(_products, [_terms(part, tolerance) for part in node.parts if not isinstance(part, Presence)])
     name = _name(node)
     if isinstance(node, Constant) or name == "_constant":
-        level = node._own_tensors()[-1][..., 0, 0]
+        level = node.tensors()[-1][..., 0, 0]
         return [Term([level], level.new_zeros(()))]
     scale, *others = (parameter[..., 0, 0] for parameter in node.parameters)
     one, zero = scale.new_ones(()), scale.new_zeros(())

@@ -23,7 +23,7 @@ def sum_of_conditionals(covariance: Covariance, residual: Tensor, blocks: Tensor
     """The log density of the last point of each row of ``blocks [b, k]`` given the others, over all processes."""
     if needs_plain_autograd():
         return _by_autograd(covariance, residual, blocks)
-    return _Sum.apply(covariance, blocks, torch.is_grad_enabled(), residual, *covariance._tensors())
+    return _Sum.apply(covariance, blocks, torch.is_grad_enabled(), residual, *covariance.tensors())
 
 
 def _by_autograd(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class _Sum(torch.autograd.Function):
             return None, None, None, *(None if total is None else upstream * total for total in ctx.totals)
 
         def plain(residual: Tensor, *tensors: Tensor) -> Tensor:
-            return _by_autograd(ctx.covariance._over(tensors), residual, ctx.blocks)
+            return _by_autograd(ctx.covariance.with_tensors(tensors), residual, ctx.blocks)
 
         return None, None, None, *linalg.replay(plain, ctx.tensors, upstream)
 
@@ -72,7 +72,7 @@ def _conditionals(
     learned = [i for i, total in enumerate(totals) if total is not None]
     for i in learned:
         pieces[i].requires_grad_()
-    matrix = covariance._over(pieces[1:]).to_dense()
+    matrix = covariance.with_tensors(pieces[1:]).to_dense()
     with torch.no_grad():
         factor = linalg.cholesky(matrix)
         whitened = linalg.solve_lower(factor, pieces[0].unsqueeze(-1))

@@ -39,26 +39,26 @@ def member(covariance: Covariance, position: tuple[int, ...]) -> Covariance:
     def of_leaf(leaf: Covariance) -> Covariance:
         if isinstance(leaf, KernelCall):  # its parameters have any shape, and no batch
             right = None if leaf.right is None else at(leaf.right, position, 2)
-            return leaf._changed(left=at(leaf.left, position, 2), right=right)
-        return leaf._map(lambda tensor: at(tensor, position, 1 if isinstance(leaf, Diagonal) else 2))
+            return leaf.replace(left=at(leaf.left, position, 2), right=right)
+        return leaf.map_tensors(lambda tensor: at(tensor, position, 1 if isinstance(leaf, Diagonal) else 2))
 
-    return covariance._rewrite(of_leaf) if position else covariance
+    return covariance.map_leaves(of_leaf) if position else covariance
 
 
 @contextmanager
 def for_search(covariance: Covariance) -> Iterator[Covariance]:
     """Its plain values. What the block makes of them can serve any later step, with gradients or not."""
     with uncaptured():
-        tensors = [unwrapped(tensor) for tensor in covariance._tensors()]
-        if any(plain.dim() != own.dim() for plain, own in zip(tensors, covariance._tensors(), strict=True)):
+        tensors = [unwrapped(tensor) for tensor in covariance.tensors()]
+        if any(plain.dim() != own.dim() for plain, own in zip(tensors, covariance.tensors(), strict=True)):
             raise TypeError("Vecchia cannot be vmapped over its parameters or training inputs. Use a batch_shape.")
         with untransformed(), torch.inference_mode(False), torch.no_grad():
-            yield covariance._over([tensor.detach() for tensor in tensors])
+            yield covariance.with_tensors([tensor.detach() for tensor in tensors])
 
 
 def observed_rows(covariance: Covariance) -> Tensor:
     """The points, on the CPU, that can be neighbours: those with a target, or all if none has one."""
-    present = next((leaf.left[:, 0] for leaf in covariance._leaves() if isinstance(leaf, Presence)), None)
+    present = next((leaf.left[:, 0] for leaf in covariance.leaves() if isinstance(leaf, Presence)), None)
     if present is None or not present.any():
         return torch.arange(covariance.shape[-1], device="cpu")
     return present.cpu().nonzero().flatten()
@@ -67,16 +67,16 @@ def observed_rows(covariance: Covariance) -> Tensor:
 def by_point(covariance: Covariance) -> list[bool]:
     """For each tensor of a matrix with no batch, whether its first dimension runs over the points."""
     found = []
-    for leaf in covariance._leaves():
+    for leaf in covariance.leaves():
         sides = 1 + (leaf.right is not None) if isinstance(leaf, Pairwise) else isinstance(leaf, Diagonal)
-        found += [i < sides for i in range(len(leaf._own_tensors()))]
+        found += [i < sides for i in range(len(leaf.tensors()))]
     return found
 
 
 def among(covariance: Covariance, index: Tensor) -> Covariance:
     """The ``[b, k, k]`` covariances among the points ``index [b, k]``."""
-    pairs = zip(covariance._tensors(), by_point(covariance), strict=True)
-    return covariance._over([tensor[index] if gathered else tensor for tensor, gathered in pairs])
+    pairs = zip(covariance.tensors(), by_point(covariance), strict=True)
+    return covariance.with_tensors([tensor[index] if gathered else tensor for tensor, gathered in pairs])
 
 
 def between(cross: Covariance, rows: Tensor | slice, index: Tensor) -> Tensor:
@@ -85,16 +85,16 @@ def between(cross: Covariance, rows: Tensor | slice, index: Tensor) -> Tensor:
     def of_leaf(leaf: Covariance) -> Covariance:
         if not isinstance(leaf, Pairwise):
             return leaf
-        return leaf._changed(left=leaf.left[rows].unsqueeze(-2), right=leaf._columns[index])
+        return leaf.replace(left=leaf.left[rows].unsqueeze(-2), right=leaf.column_points[index])
 
-    return cross._rewrite(of_leaf)._dense().squeeze(-2)
+    return cross.map_leaves(of_leaf).compute_dense().squeeze(-2)
 
 
 def require_batches(covariance: Covariance) -> None:
     """A user's kernel must give for a batch of blocks what it gives for each."""
     index = torch.arange(6, device=covariance.device).remainder(covariance.shape[-1]).view(2, 3)
-    for leaf in (leaf for leaf in covariance._leaves() if isinstance(leaf, KernelCall)):
-        each, cause = torch.stack([leaf._take(rows, rows).to_dense() for rows in index]), None
+    for leaf in (leaf for leaf in covariance.leaves() if isinstance(leaf, KernelCall)):
+        each, cause = torch.stack([leaf.submatrix(rows, rows).to_dense() for rows in index]), None
         try:
             if torch.allclose(among(leaf, index).to_dense(), each, 1e-3, 1e-4 * each.abs().max().item(), True):
                 continue

@@ -54,7 +54,7 @@ def side_by_side(covariance: Covariance) -> Tensor:
 
 def _located(covariance: Covariance) -> list[Pairwise]:
     """The leaves whose features are places. They are the same in a training covariance and in a test point's."""
-    leaves = (leaf for leaf in covariance._leaves() if isinstance(leaf, Pairwise) and not isinstance(leaf, Root | Zero))
+    leaves = (leaf for leaf in covariance.leaves() if isinstance(leaf, Pairwise) and not isinstance(leaf, Root | Zero))
     return [leaf for leaf in leaves if not (isinstance(leaf, Formula) and leaf.function in (Pairs.inner, matching))]
 
 
@@ -72,7 +72,7 @@ def _rates(leaf: Pairwise) -> Tensor:
         there = here.clone()
         there[:, j] = onward[:, j]
         own, other, shared = (
-            leaf._changed(left=a, right=b).diagonal() for a, b in [(here, here), (there, there), (here, there)]
+            leaf.replace(left=a, right=b).diagonal() for a, b in [(here, here), (there, there), (here, there)]
         )
         lost = (2 - 2 * shared / (own * other).sqrt()).nan_to_num(0).clamp_min(0)
         rates.append((lost.sum() / (there - here).square().sum()).sqrt())

@@ -62,7 +62,7 @@ class Local(Conditional):
             ]
             stacked = torch.stack([each.reshape(2, *shape[:free], shape[-1]) for each in found], -2)
             shift, explained = stacked.reshape(2, *shape).unbind()
-        variance = cast(prior._diagonal() - explained, dtype)
+        variance = cast(prior.compute_diagonal() - explained, dtype)
         return cast(shift, dtype), OnRequest(variance, partial(self._joint, prior, cross, shape))
 
     def _member(self, position: tuple[int, ...]) -> Any:
@@ -84,11 +84,11 @@ def _flattened(cross: Covariance, shape: torch.Size, position: tuple[int, ...]) 
             return member(leaf, position)
         own: Any = (..., *position, slice(None), slice(None))
         left = leaf.left.expand(*shape, -1)[own].flatten(0, -2)
-        right = leaf._columns[(0,) * max(leaf._columns.dim() - 2 - len(position), 0)]
+        right = leaf.column_points[(0,) * max(leaf.column_points.dim() - 2 - len(position), 0)]
         shared = leaf.parameters if isinstance(leaf, KernelCall) else tuple(at(p, position, 2) for p in leaf.parameters)
-        return leaf._changed(left=left, right=at(right, position, 2), parameters=shared)
+        return leaf.replace(left=left, right=at(right, position, 2), parameters=shared)
 
-    return cross if len(shape) == 1 else cross._rewrite(of_leaf)
+    return cross if len(shape) == 1 else cross.map_leaves(of_leaf)
 
 
 class _Neighbourhoods(torch.nn.Module):
@@ -136,16 +136,16 @@ class _Neighbourhoods(torch.nn.Module):
     def moments(self, cross: Covariance) -> Tensor:
         """``[2, m]``: each row's shift of the mean, and the variance that its neighbours explain."""
         training = self._training()
-        size = len(training._tensors())
+        size = len(training.tensors())
 
         def block(rows: slice, column: Tensor, *tensors: Tensor) -> Tensor:
-            part = cross._over(tensors[size:])
-            part = part if capturing() else part._take(rows, slice(None))
+            part = cross.with_tensors(tensors[size:])
+            part = part if capturing() else part.submatrix(rows, slice(None))
             index = self._neighbours(part)
             sides = torch.cat([column[index], between(part, slice(None), index).unsqueeze(-1)], -1)
-            return _quadratic(among(training._over(tensors[:size]), index).to_dense(), sides).transpose(0, 1)
+            return _quadratic(among(training.with_tensors(tensors[:size]), index).to_dense(), sides).transpose(0, 1)
 
-        tensors, step = [self.column, *training._tensors(), *cross._tensors()], block_size(self.count, cross.device)
+        tensors, step = [self.column, *training.tensors(), *cross.tensors()], block_size(self.count, cross.device)
         if capturing() or cross.shape[-2] <= step:
             return block(slice(None), *tensors)
         return map_blocks(block, tensors, cross.shape[-2], step, dim=-1)
@@ -163,7 +163,7 @@ class _Neighbourhoods(torch.nn.Module):
         ]
         used, places = index.unique(return_inverse=True)
         spread = self.column.new_zeros(len(index), len(used)).scatter(-1, places, torch.cat(weights).squeeze(-1)).T
-        shared = cross._take(slice(None), used).matmul(spread)
+        shared = cross.submatrix(slice(None), used).matmul(spread)
         return shared + shared.T - spread.T @ among(training, used).matmul(spread)
 
 

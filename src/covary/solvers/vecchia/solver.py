@@ -92,7 +92,7 @@ class Vecchia(Solver):
         return cast_to(found.reshape(batch), residual.device, widest_dtype(covariance.dtype, residual.dtype))
 
     def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
-        covariance = covariance._for_blocks()
+        covariance = covariance.prepared()
         with for_search(covariance) as plain:
             plan = self._plan(plain, position)
         first = plan.first.to(residual.device)
