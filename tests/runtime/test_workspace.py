@@ -12,7 +12,7 @@ from support.oracles import close
 
 from covary import kernels, linalg
 from covary._runtime import workspace
-from covary.covariance.tiling import assembled
+from covary.covariance.tiling import dense_with_adjoint
 from tests.solvers.test_dense import TREES, Model, built, plain_step, shaken, step
 
 LIKE = torch.empty(0, dtype=torch.float64)
@@ -85,7 +85,7 @@ def test_an_assembled_matrix_has_autograds_derivatives(tree, square):
     torch.manual_seed(0)
     kernel, x, z = shaken(built(tree, 4)), torch.rand(6, 4, requires_grad=True), torch.rand(5, 4)
     found, inputs = [], [x, *kernel.parameters()]
-    for evaluate in assembled, lambda covariance: covariance.to_dense():
+    for evaluate in dense_with_adjoint, lambda covariance: covariance.to_dense():
         total = evaluate(kernel(x).add_jitter(0.1) if square else kernel(x, z)).sin().sum()
         first, again = (torch.autograd.grad(total, inputs, retain_graph=True) for _ in range(2))
         recorded = torch.autograd.grad(total, inputs, create_graph=True)

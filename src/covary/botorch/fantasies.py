@@ -47,7 +47,7 @@ class Fantasies(torch.nn.Module):
         seen, rest = slice(0, self.noise.shape[-1]), slice(self.noise.shape[-1], None)
         columns = joint.lazy_covariance.submatrix(slice(None), seen).to_dense()
         columns, noise, residual = promoted(columns, self.noise, self.targets - joint.loc[..., seen, None])
-        inverse, cross = linalg.inverted(linalg.cholesky(columns[..., seen, :] + noise)), columns[..., rest, :]
+        inverse, cross = linalg.invert_lower(linalg.cholesky(columns[..., seen, :] + noise)), columns[..., rest, :]
         mean = joint.loc[..., rest] + (cross @ inverse.mT @ (inverse @ residual)).squeeze(-1)
         return joint.with_moments(
             mean, Reduced(joint.lazy_covariance.submatrix(rest, rest), Dense(cross), None, [inverse], mean.dtype)

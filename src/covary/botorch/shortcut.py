@@ -99,7 +99,7 @@ class _Tables:
     def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: Weights, constant: Tensor | None) -> None:
         self.like, self.constant, self.scale = (x.shape[-1], x.dtype, x.device), constant, scale
         self.profile, self.lengthscale = leaf.profile, leaf.parameters[0].detach()
-        self.points, self.centre = leaf.left, leaf.prepared().centre
+        self.points, self.centre = leaf.left, leaf.prepared().center
         if self.centre is not None:
             self.scaled = (self.points - self.centre) / self.lengthscale
             self.norms = self.scaled.square().sum(-1).unsqueeze(-2)

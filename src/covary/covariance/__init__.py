@@ -7,13 +7,13 @@ from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.blocks import fits_one_block, map_blocks, map_rows
 from covary.covariance.branches import Expansion, Fold, Product, Rearranged, Stack, Sum
 from covary.covariance.calls import KernelCall
-from covary.covariance.distance import expansion_centre, squared_distance
-from covary.covariance.indexing import index, spelled_out
-from covary.covariance.leaves import Anchor, Constant, Dense, Diagonal, Leaf, NotPairable, OnRequest, Triangular
+from covary.covariance.distance import expansion_center, squared_distance
+from covary.covariance.indexing import expand_index, index
+from covary.covariance.leaves import Anchor, Constant, Dense, Diagonal, LazyJoint, Leaf, NotPairable, Triangular
+from covary.covariance.memory import require_dense_memory
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero, matching
 from covary.covariance.radial import Profile, Radial
 from covary.covariance.reduced import Reduced
-from covary.covariance.room import require_room
 
 __all__ = [
     "Anchor",
@@ -25,9 +25,9 @@ __all__ = [
     "Fold",
     "Formula",
     "KernelCall",
+    "LazyJoint",
     "Leaf",
     "NotPairable",
-    "OnRequest",
     "Pairs",
     "Pairwise",
     "Product",
@@ -42,13 +42,13 @@ __all__ = [
     "Triangular",
     "Zero",
     "as_covariance",
-    "expansion_centre",
+    "expand_index",
+    "expansion_center",
     "fits_one_block",
     "index",
     "map_blocks",
     "map_rows",
     "matching",
-    "require_room",
-    "spelled_out",
+    "require_dense_memory",
     "squared_distance",
 ]

@@ -21,11 +21,11 @@ from covary.covariance.branches import Product, Sum
 from covary.covariance.distance import (
     Moments,
     augmented,
-    by_differences,
     moments_by_differences,
     moments_by_product,
-    vanishing,
+    r2_by_differences,
     weighted_sides,
+    zero_clamped_slopes,
 )
 from covary.covariance.leaves import Constant, Diagonal
 from covary.covariance.radial import Radial
@@ -222,8 +222,8 @@ class _Radial(Adjoint):
         self.left, self.lengthscale = cast(leaf.left, dtype), cast(leaf.parameters[0], dtype)
         self.right = self.left if leaf.right is None else cast(leaf.right, dtype)
         self.sides: tuple[Tensor, Tensor] | None = None
-        if leaf.centre is not None:
-            self.sides = augmented(self.left, self.right, self.lengthscale, cast(leaf.centre, dtype))
+        if leaf.center is not None:
+            self.sides = augmented(self.left, self.right, self.lengthscale, cast(leaf.center, dtype))
         self.squares: Any = 0
         self.by_row: dict[int, Tensor] = {}
         self.by_column: dict[int, Tensor] = {}
@@ -233,14 +233,14 @@ class _Radial(Adjoint):
         assert self.slope is not None
         rows, columns = place
         if self.sides is None:
-            r2 = by_differences(_rows(self.left, rows), _rows(self.right, columns), self.lengthscale)
+            r2 = r2_by_differences(_rows(self.left, rows), _rows(self.right, columns), self.lengthscale)
         else:
             r2 = pooled_matmul(_rows(self.sides[0], rows), _rows(self.sides[1], columns).mT)
             if self.leaf.right is None and rows == columns:
                 r2.diagonal(0, -2, -1).zero_()
         tile, slope, factor = self.slope(r2)
         if learns and self.sides is None:
-            slope = vanishing(slope)
+            slope = zero_clamped_slopes(slope)
         return tile, (slope, factor, slope is not tile)
 
     def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:

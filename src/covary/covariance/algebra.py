@@ -53,7 +53,7 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
     ) -> nodes.Root:
         """The inverse as ``A A^T``, with ``A`` in its ``root``."""
         factor = self.cholesky_factor()
-        return nodes.Root(linalg.inverted(factor).mT)
+        return nodes.Root(linalg.invert_lower(factor).mT)
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
         """``K^-1 right``, or ``left K^-1 right``."""
@@ -103,7 +103,9 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
             own = torch.arange(pivot.numel(), device=pivot.device).view(*pivot.shape, 1)
             return matrix.submatrix(slice(None), pivot.flatten()).to_dense().take_along_dim(own, -1)
 
-        root, order = linalg.pivoted(matrix.diagonal(), columns, rank, 1e-3 if error_tol is None else error_tol)
+        root, order = linalg.pivoted_cholesky(
+            matrix.diagonal(), columns, rank, 1e-3 if error_tol is None else error_tol
+        )
         return (root, order) if return_pivots else root
 
     # By the spectrum.

@@ -148,7 +148,7 @@ class Covariance(Algebra):
         return self.to_dense_checked(0, 0)
 
     def to_dense_checked(self, copies: float, with_gradient: float) -> Tensor:
-        nodes.require_room(self, copies, with_gradient)
+        nodes.require_dense_memory(self, copies, with_gradient)
         return _filled(self.compute_dense(), self.shape)
 
     evaluate = to_dense

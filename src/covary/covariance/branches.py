@@ -75,11 +75,11 @@ class Product(_Elementwise):
     combine = pooled_mul
 
     def has_fast_matmul(self) -> bool:
-        main = [part for part in self.parts if not _rescales(part)]
+        main = [part for part in self.parts if not is_rescaling(part)]
         return len(main) == 1 and main[0].has_fast_matmul()
 
     def fast_matmul(self, other: Tensor) -> Tensor:
-        factor = next(filter(_rescales, self.parts), None)
+        factor = next(filter(is_rescaling, self.parts), None)
         if factor is None:
             return self.parts[0].matmul(other)
         at = next(i for i, part in enumerate(self.parts) if part is factor)
@@ -90,7 +90,7 @@ class Product(_Elementwise):
         return reduce(operator.add, (left * rest.fast_matmul(right * other) for left, right in sides))
 
 
-def _rescales(node: Covariance) -> bool:
+def is_rescaling(node: Covariance) -> bool:
     """Whether multiplying by its entries is a sum of a few rescalings of rows and columns, as a mask's is."""
     inner = isinstance(node, Root) or (isinstance(node, Formula) and node.function is Pairs.inner)
     return isinstance(node, Constant) or (

@@ -17,37 +17,37 @@ Slope = Callable[[Tensor], tuple[Tensor, Tensor, float]]
 """From ``r2``, which it may overwrite, to ``(k, s, c)`` with ``dk / dr2 = c * s`` and s not negative. It may be k."""
 
 
-def expansion_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor | None:
+def expansion_center(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor | None:
     """The point around which to expand ``|a - b|^2`` into a matrix product, or None to take differences.
 
     The product is quicker, but is off by about ``eps |a|^2``. That is too much for a kernel with a kink at zero, and
-    for points many lengthscales from their centre. With few features, differences are as quick.
+    for points many lengthscales from their center. With few features, differences are as quick.
     """
-    proposed = proposed_centre(points, lengthscale, rough)
+    proposed = proposed_center(points, lengthscale, rough)
     return proposed[0] if proposed is not None and unwrapped(proposed[1]).all() else None
 
 
-def proposed_centre(points: Tensor, lengthscale: Tensor, rough: bool) -> tuple[Tensor, Tensor] | None:
-    """What `expansion_centre` can tell without reading a value: the centre, and whether it is near enough."""
-    limit = expandable_reach(feature_count(points), rough, common_dtype(points, lengthscale))
+def proposed_center(points: Tensor, lengthscale: Tensor, rough: bool) -> tuple[Tensor, Tensor] | None:
+    """What `expansion_center` can tell without reading a value: the center, and whether it is near enough."""
+    limit = max_expandable_r2(feature_count(points), rough, common_dtype(points, lengthscale))
     if limit < 0 or capturing() or not points.numel() or not points.is_floating_point():
         return None
     with torch.no_grad():
         points = cast(points, common_dtype(points, lengthscale))
-        centre = points.mean(-2, keepdim=True)
-        reach = torch.linalg.vector_norm((points - centre) / lengthscale, dim=-1).max()
-    return centre, reach <= math.sqrt(limit)
+        center = points.mean(-2, keepdim=True)
+        reach = torch.linalg.vector_norm((points - center) / lengthscale, dim=-1).max()
+    return center, reach <= math.sqrt(limit)
 
 
-def expandable_reach(count: int, rough: bool, dtype: torch.dtype) -> float:
-    """The largest squared distance from their centre at which points with ``count`` features may be expanded."""
+def max_expandable_r2(count: int, rough: bool, dtype: torch.dtype) -> float:
+    """The largest squared distance from their center at which points with ``count`` features may be expanded."""
     return -1 if rough or count <= 2 else max(count, 8) * (256 if dtype == torch.float64 else 8)
 
 
 def squared_distance(
     pairs: Pairs,
     lengthscale: Tensor,
-    centre: Tensor | None,
+    center: Tensor | None,
     profile: Callable[[Tensor], Tensor] = lambda r2: r2,
     slope: Slope | None = None,
 ) -> Tensor:
@@ -56,22 +56,22 @@ def squared_distance(
         return profile(((pairs.left - pairs.right) / lengthscale).square().sum(-1, keepdim=True))
     inputs = pairs.left, pairs.right, lengthscale
     if needs_plain_autograd():
-        return profile(_distance(*inputs, centre))
+        return profile(_distance(*inputs, center))
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
-        r2 = _distance(*inputs, centre)
+        r2 = _distance(*inputs, center)
         return profile(r2) if slope is None else slope(r2)[0]  # which works in place
     if slope is None:
-        return profile(_Distance.apply(*inputs, centre, None, None))
-    return _Distance.apply(*inputs, centre, profile, slope)
+        return profile(_Distance.apply(*inputs, center, None, None))
+    return _Distance.apply(*inputs, center, profile, slope)
 
 
-def _distance(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor | None) -> Tensor:
-    if centre is None:
-        return by_differences(left, right, lengthscale)
-    return _by_product(augmented(left, right, lengthscale, centre), right is left)
+def _distance(left: Tensor, right: Tensor, lengthscale: Tensor, center: Tensor | None) -> Tensor:
+    if center is None:
+        return r2_by_differences(left, right, lengthscale)
+    return _by_product(augmented(left, right, lengthscale, center), right is left)
 
 
-def by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
+def r2_by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
     pairs, total = Pairs(left, right, matched=False), None
     # Scaling after subtracting keeps every digit that the inputs have.
     for gap, scale in pairs.gaps(lengthscale.reciprocal()):
@@ -80,10 +80,10 @@ def by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
     return pairs.inner() if total is None else total
 
 
-def augmented(left: Tensor, right: Tensor, lengthscale: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+def augmented(left: Tensor, right: Tensor, lengthscale: Tensor, center: Tensor) -> tuple[Tensor, Tensor]:
     """``[a, |a|^2, 1]`` and ``[-2 b, 1, |b|^2]`` for the scaled points, whose inner products are ``r2``."""
-    a = (left - centre) / lengthscale
-    b = a if right is left else (right - centre) / lengthscale
+    a = (left - center) / lengthscale
+    b = a if right is left else (right - center) / lengthscale
 
     def extras(z: Tensor) -> tuple[Tensor, Tensor]:
         norm = (z * z).sum(-1, keepdim=True)
@@ -101,7 +101,7 @@ def _by_product(sides: Sequence[Tensor], symmetric: bool) -> Tensor:
     return total
 
 
-def vanishing(slope: Tensor) -> Tensor:
+def zero_clamped_slopes(slope: Tensor) -> Tensor:
     """Zero where a kernel's decay was held constant, since differences may multiply a slope by any distance."""
     return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0, out=pooled_out(slope))
 
@@ -154,14 +154,14 @@ class _Distance(torch.autograd.Function):
         left: Tensor,
         right: Tensor,
         lengthscale: Tensor,
-        centre: Tensor | None,
+        center: Tensor | None,
         profile: Callable[[Tensor], Tensor] | None,
         slope: Slope | None,
     ) -> Tensor:
-        sides = () if centre is None else augmented(left, right, lengthscale, centre)
-        r2 = _by_product(sides, right is left) if sides else by_differences(left, right, lengthscale)
+        sides = () if center is None else augmented(left, right, lengthscale, center)
+        r2 = _by_product(sides, right is left) if sides else r2_by_differences(left, right, lengthscale)
         result, shape, ctx.factor = (r2, None, 1.0) if slope is None else slope(r2)
-        ctx.profile, ctx.centre = profile or (lambda r2: r2), centre
+        ctx.profile, ctx.center = profile or (lambda r2: r2), center
         ctx.save_for_backward(shape, left, right, lengthscale, *sides)
         return result
 
@@ -171,10 +171,10 @@ class _Distance(torch.autograd.Function):
         if must_replay(upstream):
 
             def plain(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
-                return ctx.profile(_distance(left, right, lengthscale, ctx.centre))
+                return ctx.profile(_distance(left, right, lengthscale, ctx.center))
 
             return *replay(plain, (left, right, lengthscale), upstream), None, None, None
-        shape = shape if sides or shape is None else vanishing(shape)
+        shape = shape if sides or shape is None else zero_clamped_slopes(shape)
         weight, full = upstream if shape is None else pooled_mul(upstream, shape), any(ctx.needs_input_grad[:2])
         if sides:
             moments = moments_by_product(*weighted_sides(weight, *sides), sides, full)

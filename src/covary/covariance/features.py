@@ -151,7 +151,7 @@ class Nystrom(Leaf):
     def with_anchor(self, anchor: Anchor) -> Leaf:
         if anchor.kind != "Nystrom":
             return self
-        return replace(self, whitening=anchor.centre, known={}, corrections={}, explained={})
+        return replace(self, whitening=anchor.center, known={}, corrections={}, explained={})
 
     def cross_with(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Nystrom":
@@ -159,7 +159,7 @@ class Nystrom(Leaf):
         return Root(self.feature_matrix(), anchor.inputs)
 
 
-def lifted(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
+def floor_eigenvalues(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
     """With just enough jitter to raise the least eigenvalue to ``floor`` times the mean diagonal.
 
     Unlike jitter after a failed factorisation, this leaves no step in the objective.
@@ -172,23 +172,23 @@ def lifted(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
 
 
 def inducing_matrix(inducing: Covariance) -> Tensor:
-    """``Kzz`` in float64, `lifted`."""
+    """``Kzz`` in float64, `floor_eigenvalues`."""
     matrix = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
     # A user's kernel computes in the model's dtype. Float64 gets the same floor, or casting would change W.
-    return lifted(matrix, _FLOOR if all(leaf.is_tileable for leaf in inducing.leaves()) else _OPAQUE_FLOOR)
+    return floor_eigenvalues(matrix, _FLOOR if all(leaf.is_tileable for leaf in inducing.leaves()) else _OPAQUE_FLOOR)
 
 
-def is_delicate(matrix: Tensor, whitening: Tensor) -> bool:
+def whitening_needs_float64(matrix: Tensor, whitening: Tensor) -> bool:
     """Whether ``chol(matrix)^-T`` would magnify the rounding of a float32 ``Kxz`` too much."""
     scale = matrix.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)
     return bool(unwrapped(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any())
 
 
 def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
-    """``chol(Kzz)^-T``, in ``dtype`` unless it `is_delicate`, and then in float64."""
+    """``chol(Kzz)^-T``, in ``dtype`` unless it `whitening_needs_float64`, and then in float64."""
     matrix = inducing_matrix(inducing)
-    whitening = linalg.inverted(linalg.cholesky(matrix)).mT.contiguous()
-    return whitening if is_delicate(matrix, whitening) else cast_to(whitening, inducing.device, dtype)
+    whitening = linalg.invert_lower(linalg.cholesky(matrix)).mT.contiguous()
+    return whitening if whitening_needs_float64(matrix, whitening) else cast_to(whitening, inducing.device, dtype)
 
 
 def _near(whitening: Tensor, device: torch.device) -> Tensor:

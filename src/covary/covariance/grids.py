@@ -20,13 +20,13 @@ from covary.covariance.branches import Fold, Rearranged
 from covary.covariance.features import Mapped
 from covary.covariance.interpolation import (
     Axis,
-    counting,
-    crossed,
-    gathered,
-    kronecker_times,
-    looked_up,
-    scattered,
-    square,
+    arange_like,
+    factor_matrix,
+    gather_entries,
+    grid_weights,
+    kronecker_matmul,
+    sparse_matmul,
+    sparse_transposed_matmul,
     stencil,
 )
 from covary.covariance.leaves import Anchor, Leaf, NotPairable
@@ -36,18 +36,18 @@ _BLOCK_ENTRIES = 2**19
 _MAX_NODES = 2**26
 _FEW_NODES = 128  # up to here, a block of entries is quickest as a product of dense matrices
 
-laying: ContextVar[dict[int, bool] | None] = ContextVar("laying", default=None)
+moved_grids: ContextVar[dict[int, bool] | None] = ContextVar("laying", default=None)
 """While a model runs on its training points: whether each grid that follows its data has moved, by its kernel's id."""
 
 
 @contextmanager
-def laying_grids() -> Iterator[dict[int, bool]]:
+def fitting_grids() -> Iterator[dict[int, bool]]:
     moved: dict[int, bool] = {}
-    token = laying.set(moved)
+    token = moved_grids.set(moved)
     try:
         yield moved
     finally:
-        laying.reset(token)
+        moved_grids.reset(token)
 
 
 class Interpolated(Pairwise):
@@ -99,13 +99,15 @@ class Interpolated(Pairwise):
         known = {} if torch.is_grad_enabled() or transforming() else self.known
         if not known:
             known["sides"] = [
-                crossed([axis[:2] for axis in self.axes(side)], sizes)
+                grid_weights([axis[:2] for axis in self.axes(side)], sizes)
                 for side in (self.left, self.right)
                 if side is not None
             ]
         left, right = known["sides"][0], known["sides"][-1]
-        at_nodes = kronecker_times(self.parameters, scattered(right[0], right[1], other, math.prod(sizes), known))
-        return gathered(left[0], left[1], cast(at_nodes, widest_dtype(self.result, other.dtype)))
+        at_nodes = kronecker_matmul(
+            self.parameters, sparse_transposed_matmul(right[0], right[1], other, math.prod(sizes), known)
+        )
+        return sparse_matmul(left[0], left[1], cast(at_nodes, widest_dtype(self.result, other.dtype)))
 
     def compute_dtype(self) -> torch.dtype:
         return self.result
@@ -131,11 +133,11 @@ def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
         and size <= _FEW_NODES
         and (capturing() or size <= 2 * min(left.nodes.shape[-2], right.nodes.shape[-2]))
     ):
-        nodes = counting(row.flatten()[:size])
+        nodes = arange_like(row.flatten()[:size])
         first, second = (_spread_out(axis, nodes) for axis in (left, right))
-        return first @ square(row) @ second.transpose(-1, -2)
+        return first @ factor_matrix(row) @ second.transpose(-1, -2)
     if not (matched or capturing()) and size**2 <= 4 * left.nodes.shape[-2] * right.nodes.shape[-2]:
-        return gathered(left.nodes, left.weight, gathered(right.nodes, right.weight, square(row)).mT)
+        return sparse_matmul(left.nodes, left.weight, sparse_matmul(right.nodes, right.weight, factor_matrix(row)).mT)
     # The sixteen pairs of nodes are only seven distances apart.
     gap = (
         left.nodes[..., :1] + (size - 4) - (right.nodes[..., :1] if matched else right.nodes[..., :1].transpose(-1, -2))
@@ -145,7 +147,7 @@ def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
     def at(lag: int) -> Tensor:
         ahead, behind = slice(max(lag, 0), 4 + min(lag, 0)), slice(max(-lag, 0), 4 - max(lag, 0))
         shares = Pairs(left.weight[..., ahead], right.weight[..., behind], matched).inner()
-        return looked_up(mirrored[..., 3 + lag :], gap) * shares
+        return gather_entries(mirrored[..., 3 + lag :], gap) * shares
 
     return reduce(torch.add, map(at, range(-3, 4)))
 
@@ -155,7 +157,7 @@ def _spread_out(axis: Axis, nodes: Tensor) -> Tensor:
     return (axis.weight.unsqueeze(-2) @ (axis.nodes.unsqueeze(-1) == nodes).to(axis.weight.dtype)).squeeze(-2)
 
 
-class Gathered(Mapped):
+class InterpolatedRoot(Mapped):
     """``(W root) (W root)^T``, for a ``root [..., M, r]`` over the nodes."""
 
     @classmethod
@@ -177,7 +179,7 @@ class Gathered(Mapped):
 
 def _unpacked(packed: Tensor, root: Tensor) -> Tensor:
     width = feature_count(packed) // 2
-    return gathered(packed[..., width:].detach().long(), packed[..., :width], root)
+    return sparse_matmul(packed[..., width:].detach().long(), packed[..., :width], root)
 
 
 class FullGrid(Rearranged):
@@ -197,7 +199,7 @@ class FullGrid(Rearranged):
         return len(self.sizes) > 1
 
     def fast_matmul(self, other: Tensor) -> Tensor:
-        return kronecker_times(self.factors(), other)
+        return kronecker_matmul(self.factors(), other)
 
     def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
         inner = self.inner.map_leaves(change)

@@ -13,7 +13,7 @@ from covary.covariance.base import Covariance, Span
 _ALL = slice(None)
 
 
-def spelled_out(key: Any, rank: int) -> list[Any]:
+def expand_index(key: Any, rank: int) -> list[Any]:
     """An index with its ellipsis and trailing dimensions written as slices, and lists and arrays as tensors."""
     parts = [_normalised(part) for part in (key if isinstance(key, tuple) else (key,))]
     spare = rank - sum(_dimensions_used(part) for part in parts)
@@ -39,7 +39,7 @@ def _dimensions_used(part: Any) -> int:
 
 def index(matrix: Covariance, key: Any) -> Covariance | Tensor:
     """``matrix[key]``: lazy while rows and columns stay the last two dimensions, and a tensor otherwise."""
-    parts = spelled_out(key, matrix.dim())
+    parts = expand_index(key, matrix.dim())
     *batch, rows, columns = parts
     spans = _span(rows, matrix, -2), _span(columns, matrix, -1)
     # Several tensor indices are walked in step, which is no longer a choice of rows and columns.

@@ -21,7 +21,7 @@ from covary.linalg import must_replay, replay
 _FFT_SIZE = 512  # from here on, a Toeplitz product is quicker by transform
 
 
-def counting(like: Tensor) -> Tensor:
+def arange_like(like: Tensor) -> Tensor:
     """0, 1, 2, ... along the last dimension, on a device that follows the tensor through a graph."""
     return torch.ones_like(like, dtype=torch.long).cumsum(-1) - 1
 
@@ -45,16 +45,16 @@ def _in_one_table(index: Tensor, table: Tensor) -> Tensor:
     if table.dim() == 2:
         return index
     corner = table[..., :1, :1]
-    return index + counting(corner.flatten()).reshape(corner.shape) * static_shape(table)[-2]
+    return index + arange_like(corner.flatten()).reshape(corner.shape) * static_shape(table)[-2]
 
 
-def looked_up(column: Tensor, index: Tensor) -> Tensor:
+def gather_entries(column: Tensor, index: Tensor) -> Tensor:
     """The entries of ``column [..., 1, m]`` at ``index [..., n, k]``."""
     index, flat = _in_one_table(index, column.transpose(-1, -2)), column.flatten()
     return flat[index] if capturing() else flat.index_select(0, index.flatten()).view(index.shape)
 
 
-def gathered(index: Tensor, weight: Tensor, table: Tensor) -> Tensor:
+def sparse_matmul(index: Tensor, weight: Tensor, table: Tensor) -> Tensor:
     """``W @ table [..., M, c]``."""
     weight, table = promoted(weight, table)
     index, rows = _in_one_table(index, table), table.flatten(0, -2)
@@ -69,7 +69,7 @@ def _plainly_gathered(index: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
     return (weight.unsqueeze(-2) @ rows[index]).squeeze(-2)
 
 
-def sampled(index: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def sampled_matmul(index: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """The entries of ``left [n, c] @ right [M, c]^T`` at ``index [n, k]``, without gradients."""
     with torch.inference_mode(False), torch.enable_grad():  # torch has it only as this gradient
         weight = left.new_zeros(index.shape).requires_grad_()
@@ -91,11 +91,17 @@ class _Gather(torch.autograd.Function):
         index, weight, rows = ctx.saved_tensors
         if must_replay(upstream):
             return None, *replay(partial(_plainly_gathered, index), (weight, rows), upstream)
-        of_weight = sampled(index, upstream, rows) if ctx.needs_input_grad[1] else None
-        return None, of_weight, scattered(index, weight, upstream, len(rows)) if ctx.needs_input_grad[2] else None
+        of_weight = sampled_matmul(index, upstream, rows) if ctx.needs_input_grad[1] else None
+        return (
+            None,
+            of_weight,
+            sparse_transposed_matmul(index, weight, upstream, len(rows)) if ctx.needs_input_grad[2] else None,
+        )
 
 
-def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int, known: dict[Any, Any] | None = None) -> Tensor:
+def sparse_transposed_matmul(
+    index: Tensor, weight: Tensor, values: Tensor, size: int, known: dict[Any, Any] | None = None
+) -> Tensor:
     """``W^T @ values [..., n, c]``, which is ``[..., size, c]``. ``known`` keeps what serves the same W again."""
     weight, values = promoted(weight, values)
     batch = broadcast_shapes(index.shape[:-2], weight.shape[:-2], values.shape[:-2])
@@ -113,30 +119,34 @@ def scattered(index: Tensor, weight: Tensor, values: Tensor, size: int, known: d
     known, key = {} if known is None else known, (batch, weight.dtype)
     if key not in known:
         nodes, order = index.flatten().sort(stable=True)
-        known[key] = order // index.shape[-1], torch.searchsorted(nodes, counting(rows[:, 0])), weight.flatten()[order]
+        known[key] = (
+            order // index.shape[-1],
+            torch.searchsorted(nodes, arange_like(rows[:, 0])),
+            weight.flatten()[order],
+        )
     points, starts, shares = known[key]
     rows = embedding_bag(points, values.contiguous(), starts, mode="sum", per_sample_weights=shares)
     return rows.view(result.shape)
 
 
-def square(factor: Tensor) -> Tensor:
+def factor_matrix(factor: Tensor) -> Tensor:
     """A factor's matrix. A factor is ``[..., m, m]``, or the ``[..., 1, m]`` first row of a symmetric Toeplitz one."""
     if static_shape(factor)[-2] == feature_count(factor):
         return factor
-    nodes = counting(factor.flatten()[: feature_count(factor)])
-    return looked_up(factor, (nodes.unsqueeze(-1) - nodes).abs())
+    nodes = arange_like(factor.flatten()[: feature_count(factor)])
+    return gather_entries(factor, (nodes.unsqueeze(-1) - nodes).abs())
 
 
 def _factor_times(factor: Tensor, other: Tensor) -> Tensor:
     size = feature_count(factor)
     if static_shape(factor)[-2] == size or size < _FFT_SIZE:
-        return square(factor) @ other
+        return factor_matrix(factor) @ other
     length = 2 ** math.ceil(math.log2(2 * size))
     circle = torch.cat([pad(factor, (0, length - 2 * size + 1)), factor[..., 1:].flip(-1)], -1)
     return torch.fft.irfft(torch.fft.rfft(circle).real * torch.fft.rfft(other.mT, length), length)[..., :size].mT
 
 
-def kronecker_times(factors: Sequence[Tensor], other: Tensor) -> Tensor:
+def kronecker_matmul(factors: Sequence[Tensor], other: Tensor) -> Tensor:
     """``(factors[0] ⊗ factors[1] ⊗ ...) @ other [..., M, c]``."""
     other, *factors = promoted(other, *factors)
     size = math.prod(map(feature_count, factors))
@@ -154,11 +164,11 @@ class Axis(NamedTuple):
 
     def diagonal(self) -> Tensor:
         width = feature_count(self.weight)
-        weight, corner = promoted(self.weight, square(self.factor[..., :width]))
+        weight, corner = promoted(self.weight, factor_matrix(self.factor[..., :width]))
         return (weight @ corner * weight).sum(-1)
 
 
-def crossed(stencils: Sequence[tuple[Tensor, Tensor]], sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+def grid_weights(stencils: Sequence[tuple[Tensor, Tensor]], sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The weights on a grid from those along each of its axes, of which the first varies most slowly."""
     index, weight = stencils[0]
     for (nodes, share), size in zip(stencils[1:], sizes[1:], strict=True):

@@ -20,7 +20,7 @@ class Anchor(NamedTuple):
 
     kind: str
     inputs: Tensor | None = None
-    centre: Tensor | None = None
+    center: Tensor | None = None
 
 
 class NotPairable(Exception):
@@ -208,7 +208,7 @@ class Diagonal(_Stored):
         return nodes.Zero(self.tensor.unsqueeze(-1), anchor.inputs)
 
 
-class OnRequest(Leaf):
+class LazyJoint(Leaf):
     """A covariance whose diagonal is known, and whose other entries cost a pass over all the points together."""
 
     is_tileable = False
@@ -230,7 +230,7 @@ class OnRequest(Leaf):
         return [self.variance]
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return OnRequest(change(self.variance), self.joint)
+        return LazyJoint(change(self.variance), self.joint)
 
     def prepared(self) -> Leaf:
         return Dense(self.compute_dense())

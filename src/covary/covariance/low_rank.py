@@ -13,7 +13,7 @@ from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
 from covary.covariance.features import Mapped, Nystrom
 from covary.covariance.leaves import Constant, Diagonal
-from covary.covariance.pairwise import Formula, Labelled, Pairs, Root
+from covary.covariance.pairwise import Formula, Labeled, Pairs, Root
 
 
 class Split(NamedTuple):
@@ -34,7 +34,7 @@ def rank(node: Covariance) -> int | None:
         return sum(ranks) if isinstance(node, Sum) else math.prod(ranks)
     if isinstance(node, Diagonal | Constant):
         return int(isinstance(node, Constant))
-    if isinstance(node, Nystrom) or (isinstance(node, Mapped | Labelled) and node.right is None):
+    if isinstance(node, Nystrom) or (isinstance(node, Mapped | Labeled) and node.right is None):
         return node.rank
     if isinstance(node, Root) or (isinstance(node, Formula) and node.function is Pairs.inner):
         return feature_count(node.left) if node.right is None else None
@@ -45,7 +45,7 @@ def has_real_root(node: Covariance) -> bool:
     """Whether no term of an expression that has a `rank` is subtracted. A zero scale's root has no derivative."""
     for leaf in node.leaves():
         scales = [leaf.tensor] if isinstance(leaf, Constant) else leaf.parameters if isinstance(leaf, Formula) else []
-        if any(unwrapped(scale <= 0).any() for scale in ([leaf.left] if isinstance(leaf, Labelled) else scales)):
+        if any(unwrapped(scale <= 0).any() for scale in ([leaf.left] if isinstance(leaf, Labeled) else scales)):
             return False
         if isinstance(leaf, Diagonal) and unwrapped(leaf.tensor < 0).any():
             return False
@@ -60,7 +60,7 @@ def split(node: Covariance) -> Split:
         return Split(None, node.tensor)
     if isinstance(node, Constant):
         return Split(node.tensor.sqrt(), None)
-    if isinstance(node, Nystrom | Mapped | Labelled):
+    if isinstance(node, Nystrom | Mapped | Labeled):
         return Split(node.feature_matrix(), node._correction() if isinstance(node, Nystrom) else None)
     assert isinstance(node, Root | Formula)
     return Split(reduce(torch.mul, map(torch.sqrt, node.parameters), cast(node.left, node.compute_dtype())), None)

@@ -19,7 +19,7 @@ from covary._runtime.tensors import broadcast_shapes, feature_count, promoted
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Expansion, Fold, Product, Rearranged, Sum
 from covary.covariance.grids import Interpolated
-from covary.covariance.interpolation import Axis, counting, crossed, kronecker_times
+from covary.covariance.interpolation import Axis, arange_like, grid_weights, kronecker_matmul
 from covary.covariance.leaves import Constant, Diagonal
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.covariance.tasks import DiagonalTaskBlock, Kronecker
@@ -58,7 +58,7 @@ class Nodal(NamedTuple):
         """W, as an index and a weight."""
         indices, weights, start = [], [], 0
         for term, sizes in zip(self.terms, self.layout, strict=True):
-            index, weight = crossed([axis[:2] for axis in term], sizes)
+            index, weight = grid_weights([axis[:2] for axis in term], sizes)
             indices.append(index + start)
             weights.append(weight)
             start += math.prod(sizes)
@@ -69,7 +69,7 @@ class Nodal(NamedTuple):
     def times(self, other: Tensor) -> Tensor:
         """``Kuu @ other [..., M, c]``."""
         parts = zip(self.terms, other.split([math.prod(sizes) for sizes in self.layout], -2), strict=True)
-        blocks = [kronecker_times([axis.factor for axis in term], part) for term, part in parts]
+        blocks = [kronecker_matmul([axis.factor for axis in term], part) for term, part in parts]
         batch = broadcast_shapes(*[block.shape[:-2] for block in blocks])
         return torch.cat([block.expand(*batch, -1, -1) for block in blocks], -2)
 
@@ -108,13 +108,13 @@ def _terms(node: Covariance) -> list[Term]:
     root, diagonal = split(node) if rank(node) and (capturing() or has_real_root(node)) else (None, None)
     if root is None or diagonal is not None:
         raise _NotNodal
-    first = counting(root.new_ones((1, feature_count(root)))) == 0
+    first = arange_like(root.new_ones((1, feature_count(root)))) == 0
     return [[_whole(root, first.to(root.dtype))]]
 
 
 def _whole(weight: Tensor, factor: Tensor) -> Axis:
     """An axis on which every point touches every node."""
-    return Axis(counting(weight), weight, factor)
+    return Axis(arange_like(weight), weight, factor)
 
 
 def _multiplied(first: list[Term], second: list[Term]) -> list[Term]:
@@ -136,7 +136,7 @@ def _members(node: Covariance) -> Iterator[list[Term]]:
 
 def _with_tasks(node: Kronecker) -> list[Term]:
     block, points = node.block.compute_dense(), node.points.shape[-1]
-    tasks = counting(block.new_ones(node.tasks))
+    tasks = arange_like(block.new_ones(node.tasks))
     one_hot = (tasks.unsqueeze(-1) == tasks).to(block.dtype).expand(points, -1, -1).flatten(0, 1)
 
     def repeated(tensor: Tensor) -> Tensor:

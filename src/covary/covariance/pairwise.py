@@ -163,7 +163,7 @@ class Root(Pairwise):
         return self if self.right is None else super().root_decomposition()
 
 
-class Presence(Root):
+class ObservedMask(Root):
     """A column of ones, with zeros where a target is missing. Solvers can tell it from a kernel's features."""
 
 
@@ -193,7 +193,7 @@ def matching(pairs: Pairs) -> Tensor:
     return (label == other_label).to(value.dtype) * value
 
 
-class Labelled(Formula):
+class Labeled(Formula):
     """`matching` for labels that are known to run from 1 to ``rank``."""
 
     def __init__(self, rank: int, left: Tensor, right: Tensor | None = None) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.tensors import cast, cast_like
-from covary.covariance.distance import Slope, expansion_centre, proposed_centre, squared_distance
+from covary.covariance.distance import Slope, expansion_center, proposed_center, squared_distance
 from covary.covariance.leaves import Anchor
 from covary.covariance.pairwise import Pairs, Pairwise
 
@@ -34,41 +34,41 @@ class Radial(Pairwise):
         super().__init__(left, right, *parameters)
         self.profile = profile
         self.decided = False
-        self.centre: Tensor | None = None
+        self.center: Tensor | None = None
 
     def prepared(self) -> Self:
         if self.decided:
             return self
         return self.replace(
-            decided=True, centre=expansion_centre(self.column_points, self.parameters[0], self.profile.rough)
+            decided=True, center=expansion_center(self.column_points, self.parameters[0], self.profile.rough)
         )
 
     def prepared_without_sync(self, provisos: list[Tensor]) -> Self:
-        proposed = None if self.decided else proposed_centre(self.column_points, self.parameters[0], self.profile.rough)
+        proposed = None if self.decided else proposed_center(self.column_points, self.parameters[0], self.profile.rough)
         if proposed is None:
             return self.prepared()
         provisos.append(proposed[1])
-        return self.replace(decided=True, centre=proposed[0])
+        return self.replace(decided=True, center=proposed[0])
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         lengthscale, *others = parameters
         if pairs.matched and self.right is None:
             return torch.ones_like(pairs.left[..., :1])
-        centre = None if pairs.matched else self.prepared().centre
-        centre = None if centre is None else cast(centre, lengthscale.dtype)
+        center = None if pairs.matched else self.prepared().center
+        center = None if center is None else cast(center, lengthscale.dtype)
         return squared_distance(
-            pairs, lengthscale, centre, lambda r2: self.profile.value(r2, *others), self.profile.slope
+            pairs, lengthscale, center, lambda r2: self.profile.value(r2, *others), self.profile.slope
         )
 
     def converted_like(self, like: Tensor) -> Self:
         # What suited one dtype may not suit the next.
-        return self.map_tensors(lambda tensor: cast_like(tensor, like)).replace(decided=False, centre=None)
+        return self.map_tensors(lambda tensor: cast_like(tensor, like)).replace(decided=False, center=None)
 
     def anchor(self) -> Anchor:
-        return super().anchor()._replace(centre=self.prepared().centre)
+        return super().anchor()._replace(center=self.prepared().center)
 
     def cross_with(self, anchor: Anchor) -> Self:
-        centre = anchor.centre
-        # The centre cancels, so it has no gradient.
-        centre = centre.detach() if centre is not None and centre.requires_grad else centre
-        return super().cross_with(anchor).replace(decided=True, centre=centre)
+        center = anchor.center
+        # The center cancels, so it has no gradient.
+        center = center.detach() if center is not None and center.requires_grad else center
+        return super().cross_with(anchor).replace(decided=True, center=center)

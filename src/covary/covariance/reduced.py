@@ -17,7 +17,7 @@ from covary.covariance.blocks import map_rows
 from covary.covariance.leaves import Dense, Leaf, same_span
 
 
-def floored(variance: Tensor, prior: Tensor) -> Tensor:
+def floor_variance(variance: Tensor, prior: Tensor) -> Tensor:
     """Posterior variances, no lower than the share of their prior's that rounding in their dtype leaves uncertain."""
     if settings.explicit(settings.min_variance, variance.dtype) is not None:
         return variance
@@ -94,7 +94,7 @@ class Reduced(Leaf):
             self._variances[with_grad] = self.explained_variance()
         prior = self.prior.compute_diagonal()
         variance = prior - self._variances[with_grad]
-        variance = floored(variance, prior) if self._is_posterior else variance
+        variance = floor_variance(variance, prior) if self._is_posterior else variance
         return cast(variance, self.result)
 
     def _parts(self) -> list[Covariance]:

@@ -8,7 +8,7 @@ from covary._runtime.checks import require_one_device
 from covary.errors import OutOfBoundsError, ShapeError
 
 
-def looked_up(table: Tensor, tasks: Tensor, owner: str) -> Tensor:
+def lookup_tasks(table: Tensor, tasks: Tensor, owner: str) -> Tensor:
     """The rows ``[..., n, k]`` of ``table [..., t, k]`` for ``tasks [..., n, 1]``."""
     require_one_device({"the task numbers": tasks, f"the parameters of {owner}": table})
     if not capturing():

@@ -61,7 +61,7 @@ class Tiling:
         return self.adjoint.gradients()
 
 
-def assembled(covariance: Covariance) -> Tensor:
+def dense_with_adjoint(covariance: Covariance) -> Tensor:
     """`to_dense` for a matrix that is about to be differentiated, in fewer passes where it has a closed form."""
     learns = torch.is_grad_enabled() and not needs_plain_autograd() and covariance.requires_grad
     if not (learns and covariance.numel() and is_closed_form(covariance)):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.checks import observed_targets
-from covary.covariance import Covariance, Stack, as_covariance, spelled_out
+from covary.covariance import Covariance, Stack, as_covariance, expand_index
 from covary.covariance.tasks import Kronecker
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.distributions.recomputing import keeps_recomputation
@@ -186,7 +186,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
     def __getitem__(self, idx: Any) -> Any:
         """The marginal of ``mean[idx]``: multitask if both points and tasks are left, and otherwise ordinary."""
         source, mean = self.as_interleaved(), self.mean[idx]
-        *batch, points, tasks = parts = spelled_out(idx, self.loc.dim() + 1)
+        *batch, points, tasks = parts = expand_index(idx, self.loc.dim() + 1)
         flat = MultivariateNormal(source.loc, source.lazy_covariance)
         flat.origin = self.origin
         position = torch.arange(source.loc.numel(), device=mean.device).view(self.mean.shape)

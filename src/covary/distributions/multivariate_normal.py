@@ -14,7 +14,7 @@ from covary._runtime.capture import capturing
 from covary._runtime.checks import Check, defer_check, observed_targets, require_finite, require_one_device
 from covary._runtime.entry import entry_point
 from covary._runtime.tensors import broadcast_shapes, differentiable, promoted
-from covary.covariance import Covariance, Root, as_covariance, spelled_out
+from covary.covariance import Covariance, Root, as_covariance, expand_index
 from covary.covariance.low_rank import Split, has_real_root, rank, split
 from covary.distributions.base import Distribution
 from covary.distributions.base_distributions import Normal
@@ -230,7 +230,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         loc, covariance = self.loc[idx], self.lazy_covariance_matrix
         if loc.dim() == 0:
             return _Point(loc, self.stddev[idx], validate_args=False)
-        *batch, points = spelled_out(idx, self.loc.dim())
+        *batch, points = expand_index(idx, self.loc.dim())
         listed = isinstance(points, Tensor) and points.dim() == 1 and not any(isinstance(p, Tensor) for p in batch)
         if isinstance(points, slice) or listed:
             part = covariance.submatrix(points, points)[(*batch, slice(None), slice(None))]

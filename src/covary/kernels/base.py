@@ -30,7 +30,7 @@ from covary._runtime.overrides import (
 )
 from covary._runtime.tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
-from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, as_covariance, expansion_centre, squared_distance
+from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, as_covariance, expansion_center, squared_distance
 from covary.covariance.provenance import select_columns
 from covary.errors import ShapeError
 from covary.module import Constrained, Module
@@ -235,7 +235,7 @@ class Kernel(Module):
         """Euclidean distances ``[..., n, m]``, or ``[..., n]`` if ``diag``, with finite gradients at zero."""
         left, right = promoted(*((_by_feature(x1), _by_feature(x2)) if last_dim_is_batch else (x1, x2)))
         unit = left.new_ones((1, 1))
-        centre = None if diag else expansion_centre(right, unit, rough=not square_dist)
+        centre = None if diag else expansion_center(right, unit, rough=not square_dist)
         squared = squared_distance(Pairs(left, right, matched=diag), unit, centre)
         squared = squared.squeeze(-1) if diag else squared
         # Lifting what rounding left below zero must not cut off its derivatives.

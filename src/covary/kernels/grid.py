@@ -13,8 +13,8 @@ from covary._runtime.capture import capturing, in_fake_mode, uncaptured, unwrapp
 from covary._runtime.checks import require_finite, require_one_device
 from covary._runtime.tensors import cast, feature_count, float64_device, widest_dtype
 from covary.covariance import Covariance, as_covariance
-from covary.covariance.grids import FullGrid, Interpolated, laying
-from covary.covariance.interpolation import counting
+from covary.covariance.grids import FullGrid, Interpolated, moved_grids
+from covary.covariance.interpolation import arange_like
 from covary.errors import OutOfBoundsError, ShapeError
 from covary.kernels.base import Kernel, _by_feature
 
@@ -222,7 +222,7 @@ class GridInterpolationKernel(GridKernel):
 
     def _lay(self, sides: Sequence[Tensor]) -> None:
         """Lay the grid over the points, if they are training points or the first that it meets."""
-        moved = laying.get()
+        moved = moved_grids.get()
         if self._range is not None and (capturing() or (moved is None and not self.training)):
             return
         with uncaptured(), torch.inference_mode(False):
@@ -272,7 +272,7 @@ class GridInterpolationKernel(GridKernel):
     def _rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
         """The covariance ``[..., 1, m]`` of each axis's first node with all its nodes."""
         step = spacing(self.grid, _exact_dtype(self.grid[0]))[1]
-        lags = counting(step.new_ones(max(sizes))).to(step.dtype).unsqueeze(-1) * step
+        lags = arange_like(step.new_ones(max(sizes))).to(step.dtype).unsqueeze(-1) * step
         if self.num_dims == 1:
             return [self.base_kernel(lags[:1], lags, **params).to_dense()]
         each = self.base_kernel(lags[:1], lags, **params, last_dim_is_batch=True).to_dense()

@@ -11,8 +11,8 @@ from covary._runtime.overrides import is_overridden
 from covary._runtime.tensors import feature_count, identity_mask
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Root, Sum, as_covariance
-from covary.covariance.pairwise import Labelled
-from covary.covariance.task_lookup import looked_up
+from covary.covariance.pairwise import Labeled
+from covary.covariance.task_lookup import lookup_tasks
 from covary.kernels.base import Kernel
 from covary.module import Constrained
 from covary.priors import Prior
@@ -128,15 +128,15 @@ class IndexKernel(Kernel):
             return self._from_matrix(as_covariance(self._eval_covar_matrix()).to_dense(), left, right)
         var = self.var
         table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), self.covar_factor], -1)
-        rows = [looked_up(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]
+        rows = [lookup_tasks(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]
         shared, own = [row[..., 2:] for row in rows], [row[..., :2] for row in rows]
-        return Sum(Formula(Pairs.inner, *shared), Labelled(feature_count(var), *own))
+        return Sum(Formula(Pairs.inner, *shared), Labeled(feature_count(var), *own))
 
     def _from_matrix(self, matrix: Tensor, left: Tensor, right: Tensor | None) -> Covariance:
         """The entries of any t x t matrix, as a quadratic form in one-hot rows."""
         identity = identity_mask(matrix.new_ones(feature_count(matrix))).to(matrix.dtype)
-        columns = None if right is None else looked_up(identity, right, "IndexKernel")
-        return Formula(_quadratic_form, looked_up(identity, left, "IndexKernel"), columns, matrix)
+        columns = None if right is None else lookup_tasks(identity, right, "IndexKernel")
+        return Formula(_quadratic_form, lookup_tasks(identity, left, "IndexKernel"), columns, matrix)
 
 
 def _quadratic_form(pairs: Pairs, matrix: Tensor) -> Tensor:

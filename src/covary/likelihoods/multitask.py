@@ -11,7 +11,7 @@ from covary._runtime.overrides import has_custom_call, is_overridden, warn_of_un
 from covary._runtime.tensors import as_points, identity_mask
 from covary.constraints import GreaterThan, Interval
 from covary.covariance import Covariance, Diagonal, Root, as_covariance
-from covary.covariance.task_lookup import looked_up
+from covary.covariance.task_lookup import lookup_tasks
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.distributions.base_distributions import Independent, Normal
@@ -281,8 +281,8 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         if not capturing() and tasks.shape[-2] != base_shape[-1]:
             raise ShapeError(f"There are {base_shape[-1]} points, but {tasks.shape[-2]} task numbers.")
         if not has_custom_call(self.noise_covar):
-            return Diagonal(looked_up(self.noise.unsqueeze(-1), tasks, type(self).__name__).squeeze(-1))
+            return Diagonal(lookup_tasks(self.noise.unsqueeze(-1), tasks, type(self).__name__).squeeze(-1))
         every_task = as_covariance(self.noise_covar(*inputs, shape=base_shape, **kwargs)).diagonal()
         every_task = every_task if getattr(self.noise_covar, "_by_task", True) else every_task.unsqueeze(-2)
         identity = identity_mask(every_task.new_ones(self.num_tasks)).to(every_task.dtype)
-        return Diagonal((every_task.transpose(-1, -2) * looked_up(identity, tasks, type(self).__name__)).sum(-1))
+        return Diagonal((every_task.transpose(-1, -2) * lookup_tasks(identity, tasks, type(self).__name__)).sum(-1))

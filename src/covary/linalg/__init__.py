@@ -14,8 +14,8 @@ from covary.linalg.factor import (
 )
 from covary.linalg.precision import NeedsFloat64, float32_suffices
 from covary.linalg.replay import KeptInputs, must_replay, replay
-from covary.linalg.roots import inverse_square_root, pivoted, symmetric_root
-from covary.linalg.triangular import inverse_from_factor_, invert_lower_, inverted, solve_factored, solve_lower
+from covary.linalg.roots import inverse_square_root, pivoted_cholesky, symmetric_root
+from covary.linalg.triangular import inverse_from_factor_, invert_lower, invert_lower_, solve_factored, solve_lower
 
 __all__ = [
     "FACTOR_COPIES",
@@ -29,11 +29,11 @@ __all__ = [
     "inverse",
     "inverse_from_factor_",
     "inverse_square_root",
+    "invert_lower",
     "invert_lower_",
-    "inverted",
     "jitters",
     "must_replay",
-    "pivoted",
+    "pivoted_cholesky",
     "replay",
     "report_jitter",
     "solve_factored",

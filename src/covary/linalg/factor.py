@@ -12,7 +12,7 @@ from covary import settings
 from covary._runtime.capture import capturing, exporting_onnx, needs_plain_autograd, uncaptured, unwrapped
 from covary._runtime.checks import require_finite
 from covary.errors import NotPSDError, NumericalWarning
-from covary.linalg.triangular import inverse_from_factor_, inverted
+from covary.linalg.triangular import inverse_from_factor_, invert_lower
 
 # The further matrices that a decomposition holds at its peak, without autograd and with it. Jitter takes one.
 FACTOR_COPIES = 2, 4
@@ -163,7 +163,7 @@ def square_root(matrix: Tensor) -> Tensor:
 def inverse(matrix: Tensor) -> Tensor:
     """The inverse of a positive definite ``[..., n, n]``."""
     if needs_plain_autograd():
-        root = inverted(cholesky(matrix))
+        root = invert_lower(cholesky(matrix))
         return root.mT @ root
     return _Inverse.apply(matrix)
 

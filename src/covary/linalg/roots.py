@@ -12,7 +12,9 @@ from covary.errors import NotPSDError
 _ADVICE = "Check the kernel, its parameters and its inputs."
 
 
-def pivoted(diagonal: Tensor, column: Callable[[Tensor], Tensor], rank: int, tolerance: float) -> tuple[Tensor, Tensor]:
+def pivoted_cholesky(
+    diagonal: Tensor, column: Callable[[Tensor], Tensor], rank: int, tolerance: float
+) -> tuple[Tensor, Tensor]:
     """The greedy factor ``[..., n, r]`` of a matrix, and the order ``[..., n]`` in which it takes the rows.
 
     ``column`` gives each member's column ``[..., n, 1]`` at positions ``[..., 1]``.

@@ -22,7 +22,7 @@ def solve_factored(factor: Tensor, rhs: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.mT, solve_lower(factor, rhs), upper=True)
 
 
-def inverted(factor: Tensor) -> Tensor:
+def invert_lower(factor: Tensor) -> Tensor:
     """``L^-1`` as a new tensor, differentiable."""
     return solve_lower(factor, identity_like(factor))
 
@@ -46,7 +46,7 @@ def invert_lower_(factor: Tensor) -> Tensor:
     columns of ``L`` that have been used up. A small matrix is quicker in one solve, for all its wasted operations.
     """
     if _suits_lapack(factor, _LAPACK_SIZE // 2):
-        # This is `inverted`, solved as its transpose so that the copy back runs along rows.
+        # This is `invert_lower`, solved as its transpose so that the copy back runs along rows.
         return factor.copy_(torch.linalg.solve_triangular(factor.mT, identity_like(factor), upper=True).mT)
     for start, stop in _panels(factor):
         column = factor[..., start:, start:stop]

@@ -13,8 +13,8 @@ from covary._runtime.binding import Snapshot, module_tensors, with_module_tensor
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.checks import require_finite, require_one_device
 from covary._runtime.tensors import broadcast_shapes, cast, float64_device
-from covary.covariance import Anchor, Formula, NotPairable, OnRequest, Pairs, map_blocks
-from covary.covariance.grids import laying_grids
+from covary.covariance import Anchor, Formula, LazyJoint, NotPairable, Pairs, map_blocks
+from covary.covariance.grids import fitting_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.posterior.pairing import Forward, Route, choose_route, joined, paired
@@ -42,7 +42,7 @@ def condition(
     without a graph, whose factor can give the gradients in O(n^2).
     """
     inputs = [x.clone() for x in inputs]  # the posterior must outlive any change to the user's tensors
-    with laying_grids() as moved:
+    with fitting_grids() as moved:
         prior = forward(*inputs)
     if any(moved.values()):  # a kernel that ran twice has left its first grid, and so has the earlier posterior
         prior, earlier = forward(*inputs), None
@@ -112,7 +112,7 @@ class Posterior(torch.nn.Module):
         for i, anchor in enumerate(anchors):
             # Copies, because torch.export refuses buffers that share memory.
             self.register_buffer(f"features_{i}", None if anchor.inputs is None else anchor.inputs.clone())
-            self.register_buffer(f"centre_{i}", anchor.centre)
+            self.register_buffer(f"centre_{i}", anchor.center)
 
     @property
     def train_inputs(self) -> list[Tensor]:
@@ -189,5 +189,5 @@ class Posterior(torch.nn.Module):
 
         mean, variance = map_blocks(moments, everything, inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
         return at(slice(1), *everything).with_moments(
-            mean, OnRequest(variance, lambda: at(slice(None), *everything).covariance_matrix)
+            mean, LazyJoint(variance, lambda: at(slice(None), *everything).covariance_matrix)
         )

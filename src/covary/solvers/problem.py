@@ -11,7 +11,7 @@ from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import Check, run_checks
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.grids import has_grid
-from covary.covariance.pairwise import Presence
+from covary.covariance.pairwise import ObservedMask
 from covary.covariance.tasks import Identity
 from covary.errors import NanError, NumericalWarning
 from covary.solvers.cholesky.solver import Cholesky
@@ -102,7 +102,7 @@ def _without_missing(covariance: Covariance, observed: Tensor, dtype: torch.dtyp
     terms = [
         Diagonal(torch.where(observed, term.tensor, 0))
         if isinstance(term, Diagonal)
-        else term * Presence(present[..., None])
+        else term * ObservedMask(present[..., None])
         for term in Sum.of(covariance).parts
     ]
     return Sum.of(*terms, Diagonal((1 - present) / (2 * math.pi)))

@@ -13,7 +13,7 @@ from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import broadcast_shapes, cast
 from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
-from covary.covariance.branches import _rescales
+from covary.covariance.branches import is_rescaling
 from covary.covariance.tasks import Kronecker
 from covary.solvers.cholesky.tiles import Triangle, fits_one_tile
 
@@ -28,7 +28,7 @@ def tiled(node: Covariance) -> Covariance:
     if isinstance(node, Sum):
         return Sum(*map(tiled, node.parts))
     if isinstance(node, Product) and (quick or _is_scaled(node)):
-        return Product(*[part if _rescales(part) else tiled(part) for part in node.parts])
+        return Product(*[part if is_rescaling(part) else tiled(part) for part in node.parts])
     if not quick:
         return _Tiled(node) if not fits_one_tile(node) and can_be_tiled(node) else _Whole(node.to_dense())
     if isinstance(node, Kronecker):
@@ -38,7 +38,7 @@ def tiled(node: Covariance) -> Covariance:
 
 def _is_scaled(product: Product) -> bool:
     first, *others = product.parts
-    return not _rescales(first) and all(isinstance(part, Constant) for part in others)
+    return not is_rescaling(first) and all(isinstance(part, Constant) for part in others)
 
 
 def can_be_tiled(node: Covariance) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 from covary._runtime.capture import capturing
 from covary._runtime.tensors import as_points, feature_count
 from covary.covariance import Covariance
-from covary.covariance.grids import Gathered
-from covary.covariance.interpolation import crossed, gathered, stencil
+from covary.covariance.grids import InterpolatedRoot
+from covary.covariance.interpolation import grid_weights, sparse_matmul, stencil
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ShapeError
 from covary.kernels.grid import Bounds, checked_grid, create_data_from_grid, positions, within
@@ -63,7 +63,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         """W, as an index and a weight."""
         axes = self.grid.unbind(-1)
         sizes = [feature_count(axis) for axis in axes]
-        return crossed(list(map(stencil, within(positions(inputs, axes), axes).unbind(-1), sizes)), sizes)
+        return grid_weights(list(map(stencil, within(positions(inputs, axes), axes).unbind(-1), sizes)), sizes)
 
     def forward(
         self,
@@ -80,7 +80,9 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         if not self.training:  # a prediction is read later, and must not change if the parameters do in between
             root = root.clone()
         index, weight = self._compute_grid(x)
-        return MultivariateNormal(gathered(index, weight, mean).squeeze(-1), Gathered.of(index, weight, root))
+        return MultivariateNormal(
+            sparse_matmul(index, weight, mean).squeeze(-1), InterpolatedRoot.of(index, weight, root)
+        )
 
     def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         frozen: Any = self._covary_posterior

@@ -14,7 +14,7 @@ from covary._runtime.checks import require_finite
 from covary._runtime.overrides import is_overridden
 from covary._runtime.tensors import as_points, cast_like, identity_like, to_float64
 from covary.covariance import Covariance, Dense, Diagonal, Triangular, as_covariance
-from covary.covariance.narrowed import Narrowed
+from covary.covariance.downcast import Downcast
 from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import NotPSDError, OldVersionWarning
 from covary.posterior.pairing import FORWARD_ERRORS, join
@@ -111,7 +111,7 @@ class _InducingStrategy(PredictingStrategy):
             covariance = covariance - project(Diagonal(torch.zeros_like(shift)), blocks[2], factored, explained)[1]
         if wide:
             like = joint.lazy_covariance.zero_scalar()
-            shift, covariance = cast_like(shift, like), Narrowed(covariance, like)
+            shift, covariance = cast_like(shift, like), Downcast(covariance, like)
         mean = joint.loc[..., points] + shift
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         result = joint.with_moments(mean, covariance)
@@ -312,7 +312,7 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
             return self.prior_distribution
         prior, excess = _prior(self.model, self.inducing_points, **kwargs), _OWN_POINTS_JITTER - self._prior_jitter
         # GPyTorch always starts from 1e-3. Where that is as good as the prior, the same seed gives the same run.
-        inverse = linalg.inverted(factorize(prior.lazy_covariance, self._prior_jitter).factor)
+        inverse = linalg.invert_lower(factorize(prior.lazy_covariance, self._prior_jitter).factor)
         most_divergence = (excess * (inverse.mT @ inverse)).square().sum((-2, -1)).max() / 4
         return prior.add_jitter(_OWN_POINTS_JITTER if most_divergence < 0.01 else self._prior_jitter)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from covary._runtime.capture import static_shape
 from covary._runtime.overrides import call_with_hooks
 from covary._runtime.tensors import as_points
-from covary.covariance.task_lookup import looked_up
+from covary.covariance.task_lookup import lookup_tasks
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import ShapeError
@@ -70,7 +70,7 @@ class _OverLatents(_VariationalStrategy):
 
     def _one_task_each(self, latent: MultivariateNormal, mixing: Tensor, task_indices: Tensor) -> MultivariateNormal:
         """The sum of the latents, each weighted at each point by its task's entry of ``mixing [..., t]``."""
-        weights = looked_up(mixing.unsqueeze(-1), as_points(task_indices.unsqueeze(-1)), type(self).__name__)
+        weights = lookup_tasks(mixing.unsqueeze(-1), as_points(task_indices.unsqueeze(-1)), type(self).__name__)
         weighted = latent * weights.squeeze(-1)
         return MultivariateNormal(weighted.loc.sum(self._dim - 1), weighted.lazy_covariance_matrix.sum(self._dim - 2))
 

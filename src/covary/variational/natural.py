@@ -34,7 +34,7 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, vector: Tensor, matrix: Tensor, triangular: bool) -> tuple[Tensor, Tensor]:
         factor = to_float64(matrix).tril() if triangular else reversed_cholesky(-2 * to_float64(matrix))
-        root = linalg.inverted(factor)
+        root = linalg.invert_lower(factor)
         mean = root @ (root.mT @ to_float64(vector).unsqueeze(-1))
         ctx.moments, ctx.triangular, ctx.parameters = (mean, root, factor), triangular, (vector, matrix)
         return mean.squeeze(-1).to(vector, copy=True), root.to(vector, copy=True)
@@ -105,7 +105,7 @@ class NaturalVariationalDistribution(_NaturalVariationalDistribution):
         return MultivariateNormal(mean, LowerRoot(root))
 
     def _covary_assign(self, mean: Tensor, root: Tensor) -> None:
-        factor = linalg.inverted(to_float64(root))
+        factor = linalg.invert_lower(to_float64(root))
         precision = factor.mT @ factor
         self.natural_vec.data.copy_((precision @ to_float64(mean).unsqueeze(-1)).squeeze(-1))
         self.natural_mat.data.copy_(-0.5 * precision)
@@ -124,6 +124,6 @@ class TrilNaturalVariationalDistribution(_NaturalVariationalDistribution):
         return MultivariateNormal(mean, LowerRoot(root))
 
     def _covary_assign(self, mean: Tensor, root: Tensor) -> None:
-        factor = linalg.inverted(to_float64(root))
+        factor = linalg.invert_lower(to_float64(root))
         self.natural_vec.data.copy_((factor.mT @ (factor @ to_float64(mean).unsqueeze(-1))).squeeze(-1))
         self.natural_tril_mat.data.copy_(factor)

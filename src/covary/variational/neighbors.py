@@ -229,7 +229,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         prior = _prior(self.model, self.inducing_points[..., : self.k, :], **self._options)
         factor = factorize(prior.lazy_covariance, self.jitter_val).factor
         pivots = factor.diagonal(dim1=-2, dim2=-1)
-        weights = -cast_like((pivots.unsqueeze(-1) * linalg.inverted(factor)).tril(-1), prior.loc)
+        weights = -cast_like((pivots.unsqueeze(-1) * linalg.invert_lower(factor)).tril(-1), prior.loc)
         mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)
         spread = (weights.square() * q[..., 1].unsqueeze(-2)).sum(-1)
         return _divergence(q, mean, spread, cast_like(pivots.square(), mean))

@@ -18,7 +18,7 @@ from covary._runtime.tensors import cast, cast_like, float64_device
 from covary._runtime.workspace import pooled_mul
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.covariance.reduced import Reduction
-from covary.covariance.tiling import assembled
+from covary.covariance.tiling import dense_with_adjoint
 from covary.solvers import Conditional
 from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
 from covary.solvers.conditionals.factored import row_panels
@@ -73,7 +73,7 @@ class Factored(NamedTuple):
 
 def factorize(inducing: Covariance, jitter: float) -> Factored:
     """In float64 from the kernel's features on: the rounding of float32 entries can exceed the jitter."""
-    matrix = assembled(inducing.to(float64_device(inducing.device), torch.float64).add_jitter(jitter))
+    matrix = dense_with_adjoint(inducing.to(float64_device(inducing.device), torch.float64).add_jitter(jitter))
     return Factored(matrix, linalg.cholesky(matrix))
 
 
@@ -109,7 +109,7 @@ class Projection(Conditional):
 
     def __init__(self, factor: Tensor, q: Whitened, jitter: float, result: Tensor) -> None:
         super().__init__()
-        like, inverse = working_precision(factor, result), linalg.inverted(factor)
+        like, inverse = working_precision(factor, result), linalg.invert_lower(factor)
         self.needs_float64 = like is factor
         self.register_buffer("alpha", cast_like(inverse.mT @ cast_like(q.mean, factor), like))
         spread = None if q.root is None else cast_like(cast_like(q.root, factor).mT @ inverse, like)

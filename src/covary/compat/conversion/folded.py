@@ -10,7 +10,7 @@ from torch import Tensor
 from covary._runtime.capture import capturing, static_shape, unwrapped
 from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance, Diagonal, Root
-from covary.covariance.task_lookup import looked_up
+from covary.covariance.task_lookup import lookup_tasks
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import OutOfBoundsError, ShapeError
@@ -50,7 +50,7 @@ class Table(torch.nn.Module):
         if x is None:
             raise ValueError("The noise depends on the task, so pass the points too: likelihood(model(x), x).")
         tasks = x[..., self.column, None]
-        rows = looked_up(self.entries, tasks, "This model")
+        rows = lookup_tasks(self.entries, tasks, "This model")
         if not capturing() and unwrapped(rows).isnan().any():
             known = self.entries.isfinite().all(-1).nonzero()[:, -1].unique().tolist()
             raise OutOfBoundsError(f"This model has the tasks {known}, but got {tasks.unique().tolist()}.")

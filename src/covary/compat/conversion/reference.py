@@ -17,7 +17,7 @@ from covary._runtime.copying.origins import parts_of
 from covary._runtime.exclusion import exclusively
 from covary._runtime.randomness import forked_rng
 from covary.compat.conversion.names import peer
-from covary.covariance.features import lifted
+from covary.covariance.features import floor_eigenvalues
 from covary.kernels.grid import create_grid
 
 _MOST_POINTS = 2000
@@ -80,7 +80,7 @@ def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
         root.eval()
     # It adds jitter only once a factorisation has failed, and until then keeps directions that are all rounding.
     for kernel in parts_of(copies, "gpytorch", "InducingPointKernel"):
-        kernel._cached_kernel_mat = lifted(kernel.base_kernel(kernel.inducing_points).to_dense())
+        kernel._cached_kernel_mat = floor_eigenvalues(kernel.base_kernel(kernel.inducing_points).to_dense())
     _hold_grids(copies)
     return reference
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from covary._runtime.tensors import as_points, feature_count
-from covary.covariance.interpolation import crossed, gathered, scattered, stencil
+from covary.covariance.interpolation import grid_weights, sparse_matmul, sparse_transposed_matmul, stencil
 from covary.kernels.grid import convert_legacy_grid, positions, within
 
 __all__ = ["Interpolation", "left_interp", "left_t_interp"]
@@ -27,16 +27,16 @@ class Interpolation:
         if list(interp_points) != [-2, -1, 0, 1] or min(sizes) < 4:
             raise ValueError("Cubic weights need four nodes or more on each axis, and interp_points=range(-2, 2).")
         position = within(positions(as_points(x_target), grid), grid)
-        return crossed(list(map(stencil, position.unbind(-1), sizes)), sizes)
+        return grid_weights(list(map(stencil, position.unbind(-1), sizes)), sizes)
 
 
 def left_interp(interp_indices: Tensor, interp_values: Tensor, rhs: Tensor) -> Tensor:
     """``W @ rhs``, for ``rhs [M]`` or ``[..., M, c]``."""
-    result = gathered(interp_indices, interp_values, as_points(rhs))
+    result = sparse_matmul(interp_indices, interp_values, as_points(rhs))
     return result.squeeze(-1) if rhs.dim() == 1 else result
 
 
 def left_t_interp(interp_indices: Tensor, interp_values: Tensor, rhs: Tensor, output_dim: int) -> Tensor:
     """``W^T @ rhs``, for ``rhs [n]`` or ``[..., n, c]`` and a W with ``output_dim`` columns."""
-    result = scattered(interp_indices, interp_values, as_points(rhs), output_dim)
+    result = sparse_transposed_matmul(interp_indices, interp_values, as_points(rhs), output_dim)
     return result.squeeze(-1) if rhs.dim() == 1 else result

@@ -18,7 +18,7 @@ from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import rounds_products
 from covary._runtime.workspace import pooled_matmul, pooled_out
 from covary.covariance import Constant, Covariance, Diagonal, Product, Profile, Radial, Sum
-from covary.covariance.distance import by_differences, expandable_reach, moments_by_differences, vanishing
+from covary.covariance.distance import max_expandable_r2, moments_by_differences, r2_by_differences, zero_clamped_slopes
 from covary.errors import NotPSDError
 from covary.solvers.cholesky.density import by_autograd
 
@@ -114,13 +114,13 @@ def evidence(
     a -= a.sum(1, keepdims=True) / size
     a /= lengthscale[:, None]
     sides[1, :count], sides[1, -1] = a * -2, (a * a).sum(0, out=norms)
-    expands = norms.max() <= expandable_reach(count, profile.rough, left.dtype)
+    expands = norms.max() <= max_expandable_r2(count, profile.rough, left.dtype)
     if expands:
         r2 = pooled_matmul(left.T, right)
         _diagonal(r2.numpy())[:] = 0
     else:
         arguments = from_numpy(points), from_numpy(points), from_numpy(lengthscale[None])
-        r2 = by_differences(*arguments)
+        r2 = r2_by_differences(*arguments)
     kernel, slope, factor = profile.slope(r2)
 
     # Its transpose is the same matrix in the layout that LAPACK overwrites: with its factor, and then its inverse.
@@ -150,7 +150,7 @@ def evidence(
         pulls = a * sums[-1] - sums[:count]
         squares, by_row = 2 * (a * pulls).sum(1), pulls.T
     else:
-        moments = moments_by_differences(doubled.mul_(vanishing(slope)), *arguments, moves)
+        moments = moments_by_differences(doubled.mul_(zero_clamped_slopes(slope)), *arguments, moves)
         squares, by_row = moments.squares.numpy()[0], moments.by_row
     rate = -scale * factor / lengthscale
     by_points = np.asarray(by_row) * (-2 * rate) if moves else None

@@ -85,7 +85,7 @@ class Cholesky(Solver):
         alpha = linalg.solve_factored(factor, column)
         least = factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
         delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)
-        inverse = linalg.inverted(factor) if differentiable else linalg.invert_lower_(factor)
+        inverse = linalg.invert_lower(factor) if differentiable else linalg.invert_lower_(factor)
         like = column if delicate else residual.new_empty((), dtype=dtype)
         return Weights(alpha.to(like), [panel.to(like) for panel in row_panels(inverse)], delicate)
 

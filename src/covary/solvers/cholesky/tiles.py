@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from covary._runtime.workspace import pooled_copy
-from covary.covariance import Covariance, Dense, require_room
+from covary.covariance import Covariance, Dense, require_dense_memory
 from covary.covariance.adjoints import Gradients, is_closed_form
 from covary.covariance.tiling import Tiling, entries_in_cache, spans
 
@@ -36,7 +36,7 @@ def prepared(covariance: Covariance, copies: float, provisos: list[Tensor] | Non
         )
     if tileable and (is_closed_form(covariance) or not fits_one_tile(covariance)):
         # Inverting a batch takes a product that a single matrix has in place.
-        require_room(covariance, copies + 0.25 * bool(covariance.batch_shape), whole=False)
+        require_dense_memory(covariance, copies + 0.25 * bool(covariance.batch_shape), whole=False)
         return covariance
     return Dense(covariance.to_dense_checked(copies, copies))
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from covary._runtime.tensors import cast_like, float64_device
 from covary.covariance import Covariance
-from covary.covariance.narrowed import Narrowed
+from covary.covariance.downcast import Downcast
 from covary.solvers.protocol import Conditional, Solver
 
 
@@ -43,7 +43,7 @@ class OnHost(Conditional):
             return self.inner.predict(prior, cross)
         shift, covariance = self.inner.predict(prior.to(self.host), cross.to(self.host))
         like = prior.zero_scalar()
-        return cast_like(shift, like), Narrowed(covariance, like)
+        return cast_like(shift, like), Downcast(covariance, like)
 
     def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         extended = self.inner.with_observations(covariance.to(self.host), residual.to(self.host))

@@ -10,7 +10,7 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.tensors import cast_like, float64_device
 from covary.covariance import Covariance, Reduced
-from covary.covariance.narrowed import Narrowed
+from covary.covariance.downcast import Downcast
 from covary.solvers.conditionals.buffers import widen_to_match
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional
@@ -40,7 +40,7 @@ class Sketched(Conditional):
         shift, _ = self.mean.predict(prior, cross)
         if self.rows.device != shift.device:
             wide = Reduced(prior.to(self.rows), cross.to(self.rows), None, [self.rows], shift.dtype)
-            return shift, Narrowed(wide, prior.zero_scalar())
+            return shift, Downcast(wide, prior.zero_scalar())
         prior, cross = widen_to_match(self.rows, prior, cross)
         return shift, Reduced(prior, cross, None, [self.rows], shift.dtype)
 

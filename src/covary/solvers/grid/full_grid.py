@@ -14,7 +14,7 @@ from covary._runtime.checks import require_finite
 from covary._runtime.tensors import cast, promoted
 from covary.covariance import Constant, Covariance, Diagonal, Product, Reduced, Sum
 from covary.covariance.grids import FullGrid
-from covary.covariance.interpolation import kronecker_times
+from covary.covariance.interpolation import kronecker_matmul
 from covary.errors import NotPSDError
 from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
 from covary.solvers.conditionals.factored import too_delicate_for_float32
@@ -49,7 +49,7 @@ class _Spectrum(Inverse):
 
     def forward(self, covariance: Covariance, rhs: Tensor) -> Tensor:
         spectrum, *bases = self.buffers()
-        return kronecker_times(bases, kronecker_times([basis.mT for basis in bases], rhs) / spectrum)
+        return kronecker_matmul(bases, kronecker_matmul([basis.mT for basis in bases], rhs) / spectrum)
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,10 @@ class _Eigenvectors(ImplicitSolver):
             return value, None
         # To first order, an eigenvalue moves as its fixed eigenvector's Rayleigh quotient does.
         moved = _outer([(basis * (factor @ basis)).sum(-2) for factor, basis in zip(factors, bases, strict=True)])
-        fitted = kronecker_times(factors, alpha) + noise * alpha
+        fitted = kronecker_matmul(factors, alpha) + noise * alpha
         logdet = moved / spectrum
         if noise.requires_grad:  # each point's own share, since their noises may be equal only for now
-            logdet = logdet + noise * kronecker_times([basis.square() for basis in bases], 1 / spectrum)
+            logdet = logdet + noise * kronecker_matmul([basis.square() for basis in bases], 1 / spectrum)
         return value, (alpha * (0.5 * fitted - column) - 0.5 * logdet).sum((-2, -1))
 
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
@@ -118,4 +118,4 @@ class _InEigenbasis(Reduced):
     @staticmethod
     def whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         cross, scale, *bases = promoted(cross, *panels)
-        return (kronecker_times(bases, cross.transpose(-1, -2)) * scale).transpose(-1, -2)
+        return (kronecker_matmul(bases, cross.transpose(-1, -2)) * scale).transpose(-1, -2)

@@ -21,7 +21,14 @@ from covary._runtime.capture import unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import feature_count, float64_device
 from covary.covariance import Covariance
-from covary.covariance.interpolation import Axis, counting, gathered, sampled, scattered, square
+from covary.covariance.interpolation import (
+    Axis,
+    arange_like,
+    factor_matrix,
+    sampled_matmul,
+    sparse_matmul,
+    sparse_transposed_matmul,
+)
 from covary.covariance.nodal import Nodal
 from covary.solvers.implicit.inverse import Inverse
 from covary.solvers.implicit.solver import Implicit, ImplicitSolver
@@ -47,12 +54,12 @@ def _root(factor: Tensor, max_rank: int) -> Tensor | None:
     """``[m, r]`` with the factor as its square, unless that is indefinite or needs more columns than allowed."""
     size = feature_count(factor)
     if size <= _EIGEN_SIZE or len(factor) == size:
-        spectrum, basis = torch.linalg.eigh(square(factor))
-        kept = (spectrum > _ROUNDING * spectrum[-1]) | (counting(spectrum) == size - 1)
+        spectrum, basis = torch.linalg.eigh(factor_matrix(factor))
+        kept = (spectrum > _ROUNDING * spectrum[-1]) | (arange_like(spectrum) == size - 1)
         return None if spectrum[0] < -1e-6 * spectrum[-1] else basis[:, kept] * spectrum[kept].clamp_min(0).sqrt()
     # A pivoted factorisation stops at the rank. A rough kernel shows in its first few nodes that there is no stopping.
     row, scale = factor[0], float(factor[0, 0])
-    corner, failed = torch.linalg.cholesky_ex(square(factor[:, :32]))
+    corner, failed = torch.linalg.cholesky_ex(factor_matrix(factor[:, :32]))
     if failed or corner[-1, -1] ** 2 < 1e-12 * scale:
         mirrored, left = torch.cat([row[1:].flip(0), row]), torch.full_like(row, scale)
         rows = row.new_empty(min(max_rank, size), size)
@@ -68,8 +75,8 @@ def _root(factor: Tensor, max_rank: int) -> Tensor | None:
             left.addcmul_(column, column, value=-1)
     if size > max_rank:
         return None
-    whole, failed = torch.linalg.cholesky_ex(square(factor))
-    return _root(square(factor), max_rank) if failed else whole
+    whole, failed = torch.linalg.cholesky_ex(factor_matrix(factor))
+    return _root(factor_matrix(factor), max_rank) if failed else whole
 
 
 class _Block(NamedTuple):
@@ -159,7 +166,9 @@ def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, learns: boo
             gram.index_add_(0, pairs(nodes), (share.unsqueeze(-1) * over.unsqueeze(-2)).flatten())
         pulled = gram.view(size, size) @ root
     else:
-        pulled = reduce(Tensor.add_, (scattered(i, over, gathered(i, w, root), size) for i, w, over in blocks))
+        pulled = reduce(
+            Tensor.add_, (sparse_transposed_matmul(i, over, sparse_matmul(i, w, root), size) for i, w, over in blocks)
+        )
     precision = root.T @ pulled
     precision.diagonal().add_(1)
     factor = linalg.cholesky(precision)
@@ -173,7 +182,7 @@ def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, learns: boo
             (joint.index_select(0, pairs(i)).view(-1, width, width) * w.unsqueeze(-2)).sum(-1) for i, w, _ in blocks
         ]
     else:
-        local = [sampled(i, gathered(i, w, spread), spread) for i, w, _ in blocks]
+        local = [sampled_matmul(i, sparse_matmul(i, w, spread), spread) for i, w, _ in blocks]
     return _Fit(spread, inverse, half_logdet, linalg.solve_lower(factor, pulled.T).T, torch.cat(local))
 
 
@@ -186,11 +195,11 @@ class _Woodbury(Inverse):
     def means(self, rhs: Tensor) -> Tensor:
         """The posterior mean of the nodes, had ``rhs`` been observed."""
         return self.spread @ (
-            self.spread.mT @ scattered(self.index, self.weight, rhs / self.noise, self.spread.shape[-2])
+            self.spread.mT @ sparse_transposed_matmul(self.index, self.weight, rhs / self.noise, self.spread.shape[-2])
         )
 
     def forward(self, covariance: Covariance, rhs: Tensor) -> Tensor:
-        return (rhs - gathered(self.index, self.weight, self.means(rhs))) / self.noise
+        return (rhs - sparse_matmul(self.index, self.weight, self.means(rhs))) / self.noise
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,12 +228,12 @@ class _OverNodes(ImplicitSolver):
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
         nodal, index, weight, noise, fit = self._fitted(covariance, learns)
         with torch.no_grad():
-            whitened = fit.spread.mT @ scattered(index, weight, column / noise, nodal.size)
+            whitened = fit.spread.mT @ sparse_transposed_matmul(index, weight, column / noise, nodal.size)
             means, coefficients = fit.spread @ whitened, fit.inverse.mT @ whitened
-        misfit = column - gathered(index, weight, means)
+        misfit = column - sparse_matmul(index, weight, means)
         in_points = -0.5 * (misfit.square() / noise + torch.log(2 * math.pi * noise)).sum((-2, -1))
         with torch.no_grad():
-            pull = scattered(index, weight, misfit / noise, nodal.size)
+            pull = sparse_transposed_matmul(index, weight, misfit / noise, nodal.size)
             # Two sums of squares, where the textbook form is a difference of large numbers.
             value = in_points - 0.5 * coefficients.square().sum((-2, -1)) - fit.half_logdet
         if not learns:

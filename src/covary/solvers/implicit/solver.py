@@ -13,11 +13,11 @@ from torch import Tensor
 from covary._runtime.capture import capturing, needs_plain_autograd
 from covary._runtime.tensors import broadcast_shapes, cast, cast_like, to_float64, widest_dtype
 from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
-from covary.covariance.grids import Gathered, has_grid
-from covary.covariance.interpolation import gathered, scattered
+from covary.covariance.grids import InterpolatedRoot, has_grid
+from covary.covariance.interpolation import sparse_matmul, sparse_transposed_matmul
 from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
-from covary.covariance.reduced import floored
+from covary.covariance.reduced import floor_variance
 from covary.errors import ExportError
 from covary.solvers.cholesky.solver import Cholesky, FirstOrder
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance, with_only_buffers
@@ -105,7 +105,7 @@ class Implicit(Conditional):
         nodal = Nodal.of(covariance) if has_grid(covariance) else None
         self.layout = None if nodal is None or nodal.size > 2**26 or nodal.width > 1024 else nodal.layout
         if nodal is not None and self.layout is not None and means is None:
-            means = nodal.times(scattered(*nodal.weights(), alpha, nodal.size))
+            means = nodal.times(sparse_transposed_matmul(*nodal.weights(), alpha, nodal.size))
         # Alpha is of the order of 1 / noise, and cancels down to the order of the targets. The tables are past that.
         self.needs_float64 = self.layout is None
         kept = {"alpha": alpha, "means": means, "spread": spread}
@@ -118,9 +118,9 @@ class Implicit(Conditional):
         dtype, nodal = widest_dtype(prior.dtype, cross.dtype), None if self.layout is None else Nodal.of(prior)
         if nodal is not None and nodal.layout == self.layout and self.means is not None:
             index, weight = nodal.weights()
-            shift = cast(gathered(index, weight, self.means).squeeze(-1), dtype)
+            shift = cast(sparse_matmul(index, weight, self.means).squeeze(-1), dtype)
             if self.spread is not None:
-                posterior = Gathered.of(index, weight, cast(self.spread, dtype))
+                posterior = InterpolatedRoot.of(index, weight, cast(self.spread, dtype))
                 return shift, posterior if nodal.noise is None else posterior + Diagonal(nodal.noise)
         else:
             shift = cast(_times(cross.to(self.alpha), self.alpha).squeeze(-1), dtype)
@@ -206,7 +206,7 @@ class _Solved(Leaf):
             step = _step(self.training)
             self.variances[with_grad] = map_blocks(block, self.tensors(), self.shape[-1], step, dim=-1)
         prior = self.prior.compute_diagonal()
-        return cast(floored(prior - self.variances[with_grad], prior), self.result)
+        return cast(floor_variance(prior - self.variances[with_grad], prior), self.result)
 
     def _parts(self) -> list[Covariance]:
         return [self.prior, self.left, self.training, *([] if self.right is None else [self.right])]

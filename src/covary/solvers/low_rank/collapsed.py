@@ -19,7 +19,7 @@ from covary._runtime.memory import require_memory
 from covary._runtime.tensors import cast, identity_like, rounds_products
 from covary._runtime.workspace import pooled_empty, pooled_matmul
 from covary.covariance import Covariance, Diagonal, Sum
-from covary.covariance.features import Nystrom, inducing_matrix, is_delicate
+from covary.covariance.features import Nystrom, inducing_matrix, whitening_needs_float64
 from covary.linalg import panels
 from covary.solvers.low_rank.strips import Strips, has_strips
 
@@ -42,7 +42,7 @@ def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
         return None
     matrix = inducing_matrix(leaf.inducing)
     inverse = linalg.invert_lower_(linalg.cholesky(matrix.detach()))
-    cross = leaf.cross.to(torch.float64 if is_delicate(matrix, inverse.mT) else dtype).prepared()
+    cross = leaf.cross.to(torch.float64 if whitening_needs_float64(matrix, inverse.mT) else dtype).prepared()
     found = _Collapsed.apply(cross, inverse, noise.double(), residual, matrix, *cross.tensors())
     leaf.explained[dtype, torch.is_grad_enabled()] = cast(found[1:], dtype)
     return cast(found[0], dtype)

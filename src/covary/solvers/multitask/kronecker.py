@@ -136,7 +136,7 @@ class _Spectrum(NamedTuple):
     def of(cls, K: Tensor, B: Tensor, D: Tensor) -> _Spectrum:
         require_finite({"The covariance matrix": K, "The task covariance": B}, "Check the kernel and its inputs.")
         factor = linalg.cholesky(D)
-        whitener = linalg.inverted(factor)
+        whitener = linalg.invert_lower(factor)
         (s, Q), (u, U) = torch.linalg.eigh(K), torch.linalg.eigh(whitener @ B @ whitener.mT)
         E = s.unsqueeze(-1) * u.unsqueeze(-2) + 1
         if unwrapped(E <= 0).any():

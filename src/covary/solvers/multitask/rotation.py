@@ -61,7 +61,7 @@ class Rotated(Solver):
 
 def _basis(B: Tensor, D: Tensor) -> tuple[Tensor, Tensor]:
     require_finite({"The task covariance": B}, "Check the kernel.")
-    whitener = linalg.inverted(linalg.cholesky(D))
+    whitener = linalg.invert_lower(linalg.cholesky(D))
     u, U = torch.linalg.eigh(whitener @ B @ whitener.mT)
     rounding = 1e-14 * u[..., -1:].detach()  # a singular B must not come out negative
     return u + 2 * rounding * (u.abs() < rounding), whitener.mT @ U

@@ -13,8 +13,8 @@ from torch import Tensor
 from covary._runtime.capture import capturing
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
-from covary.covariance import Covariance, OnRequest, map_blocks
-from covary.covariance.reduced import floored
+from covary.covariance import Covariance, LazyJoint, map_blocks
+from covary.covariance.reduced import floor_variance
 from covary.solvers.conditionals.buffers import with_only_buffers
 from covary.solvers.protocol import Conditional
 from covary.solvers.state_space.sweeps import Sweep
@@ -96,7 +96,7 @@ class Smoothed(Conditional):
         prior = prior.to(self.h)
         joint = partial(self._two_sided, partial(self._joint, prior), times)
         before = prior.compute_diagonal()
-        return cast(found[0], dtype), OnRequest(cast(floored(before - found[1], before), dtype), joint)
+        return cast(found[0], dtype), LazyJoint(cast(floor_variance(before - found[1], before), dtype), joint)
 
     def for_mean(self) -> Conditional:
         return with_only_buffers(self, self._buffers.keys() - {"S", "N", "gains"})

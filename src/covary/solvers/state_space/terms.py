@@ -14,7 +14,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing, unwrapped
 from covary.covariance import Constant, Covariance, Diagonal, Expansion, Formula, Product, Radial, Rearranged, Sum
-from covary.covariance.pairwise import Presence
+from covary.covariance.pairwise import ObservedMask
 from covary.covariance.provenance import is_same_feature
 from covary.errors import NotPSDError
 
@@ -54,7 +54,7 @@ class Series(NamedTuple):
         leaves: list[Any] = list(covariance.leaves())
         # In a product, the factors' errors add up.
         share = tolerance / max(sum(_name(leaf) in _APPROXIMATED for leaf in leaves), 1)
-        present = next((leaf.left[..., 0] for leaf in leaves if isinstance(leaf, Presence)), None)
+        present = next((leaf.left[..., 0] for leaf in leaves if isinstance(leaf, ObservedMask)), None)
         diagonal = reduce(operator.add, [part.compute_diagonal() for part in noise] or [covariance.zero_scalar()])
         return cls([term for part in signal for term in _terms(part, share)], times_of(covariance), diagonal, present)
 
@@ -120,7 +120,7 @@ def _unknown(node: Covariance) -> Covariance | None:
     node = _unwrapped(node)
     if isinstance(node, Sum | Product):
         return next((found for found in map(_unknown, node.parts) if found is not None), None)
-    known = isinstance(node, Constant | Presence) or _name(node) in {"_constant", *_EXACT, *_APPROXIMATED}
+    known = isinstance(node, Constant | ObservedMask) or _name(node) in {"_constant", *_EXACT, *_APPROXIMATED}
     return None if known else node
 
 
@@ -148,7 +148,7 @@ def _terms(node: Any, tolerance: float) -> list[Term]:
     if isinstance(node, Sum):
         return [term for part in node.parts for term in _terms(part, tolerance)]
     if isinstance(node, Product):
-        return reduce(_products, [_terms(part, tolerance) for part in node.parts if not isinstance(part, Presence)])
+        return reduce(_products, [_terms(part, tolerance) for part in node.parts if not isinstance(part, ObservedMask)])
     name = _name(node)
     if isinstance(node, Constant) or name == "_constant":
         level = node.tensors()[-1][..., 0, 0]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covary._runtime.capture import uncaptured, untransformed, unwrapped
 from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
-from covary.covariance.pairwise import Presence
+from covary.covariance.pairwise import ObservedMask
 from covary.solvers.members import at
 
 _CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25
@@ -58,7 +58,7 @@ def for_search(covariance: Covariance) -> Iterator[Covariance]:
 
 def observed_rows(covariance: Covariance) -> Tensor:
     """The points, on the CPU, that can be neighbours: those with a target, or all if none has one."""
-    present = next((leaf.left[:, 0] for leaf in covariance.leaves() if isinstance(leaf, Presence)), None)
+    present = next((leaf.left[:, 0] for leaf in covariance.leaves() if isinstance(leaf, ObservedMask)), None)
     if present is None or not present.any():
         return torch.arange(covariance.shape[-1], device="cpu")
     return present.cpu().nonzero().flatten()

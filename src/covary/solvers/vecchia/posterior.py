@@ -11,7 +11,7 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape, unwrapped
 from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
-from covary.covariance import Covariance, KernelCall, OnRequest, Pairs, Pairwise, map_blocks, squared_distance
+from covary.covariance import Covariance, KernelCall, LazyJoint, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance
@@ -63,7 +63,7 @@ class Local(Conditional):
             stacked = torch.stack([each.reshape(2, *shape[:free], shape[-1]) for each in found], -2)
             shift, explained = stacked.reshape(2, *shape).unbind()
         variance = cast(prior.compute_diagonal() - explained, dtype)
-        return cast(shift, dtype), OnRequest(variance, partial(self._joint, prior, cross, shape))
+        return cast(shift, dtype), LazyJoint(variance, partial(self._joint, prior, cross, shape))
 
     def _member(self, position: tuple[int, ...]) -> Any:
         numbers = torch.arange(len(self.members), device="cpu").view(self.batch)

@@ -14,7 +14,7 @@ from covary._runtime.capture import capturing, transforming
 from covary._runtime.memory import SMALL, available_bytes, require_memory
 from covary.covariance.base import Covariance
 from covary.covariance.calls import KernelCall
-from covary.covariance.leaves import Constant, Dense, OnRequest
+from covary.covariance.leaves import Constant, Dense, LazyJoint
 
 _POINTS = 61  # a prime, so that the tensors with an entry for each pair of points can be told by their size
 _PLENTY = 100  # with room for this many matrices, built-in kernels are spared the trial
@@ -26,7 +26,9 @@ _ADVICE = (
 )
 
 
-def require_room(matrix: Covariance, copies: float, with_gradient: float | None = None, whole: bool = True) -> None:
+def require_dense_memory(
+    matrix: Covariance, copies: float, with_gradient: float | None = None, whole: bool = True
+) -> None:
     """Refuse work that holds this many ``copies`` of the matrix at once, unless they fit.
 
     If it is evaluated ``whole``, what that takes is measured, and the copies come on top of the result. There are
@@ -59,7 +61,7 @@ def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
     tasks = [leaf.shape[-1] for leaf in leaves if isinstance(leaf, Constant)]
     side = _POINTS * math.lcm(*tasks, *(leaf.outputs[0] for leaf in leaves if isinstance(leaf, KernelCall)))
     recorded = transforming() or torch.compiler.is_compiling()
-    if recorded or 8 * side > min(matrix.matrix_shape) or any(isinstance(leaf, OnRequest) for leaf in leaves):
+    if recorded or 8 * side > min(matrix.matrix_shape) or any(isinstance(leaf, LazyJoint) for leaf in leaves):
         return _UNMEASURED
     with suppress(
         RuntimeError, ValueError, IndexError, AssertionError

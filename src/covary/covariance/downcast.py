@@ -12,7 +12,7 @@ from covary.covariance.base import Covariance, Span
 from covary.covariance.leaves import Leaf
 
 
-class Narrowed(Leaf):
+class Downcast(Leaf):
     """The entries of ``wide``, in the dtype and on the device of ``like``."""
 
     is_tileable = False
@@ -30,20 +30,20 @@ class Narrowed(Leaf):
         return cast_like(self.wide.compute_diagonal(), self.like)
 
     def submatrix(self, rows: Span, columns: Span) -> Covariance:
-        return Narrowed(self.wide.submatrix(rows, columns), self.like)
+        return Downcast(self.wide.submatrix(rows, columns), self.like)
 
     def transposed(self) -> Covariance:
-        return Narrowed(self.wide.mT, self.like)
+        return Downcast(self.wide.mT, self.like)
 
     def tensors(self) -> list[Tensor]:
         return [self.like, *self.wide.tensors()]
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         like = change(self.like)
-        return Narrowed(self.wide.map_tensors(change), like)
+        return Downcast(self.wide.map_tensors(change), like)
 
     def converted_like(self, like: Tensor) -> Covariance:
-        return Narrowed(self.wide, like)
+        return Downcast(self.wide, like)
 
     def detach(self) -> Covariance:
-        return Narrowed(self.wide.detach(), self.like)
+        return Downcast(self.wide.detach(), self.like)
