@@ -115,6 +115,6 @@ class ProductKernel(_Combination):
         parts = list(self._parts())
         if len(parts) < 2 or not has_derivatives(self):
             return super().build_covariance(left, right, params)
-        return ProductRule(parts, common_order(parts, feature_count(left)), self.training).lazy_covariance(
+        return ProductRule(parts, common_order(parts, feature_count(left)), self.training)._covary_covariance(
             left, right, params
         )
