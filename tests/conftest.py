@@ -1,10 +1,12 @@
 import gc
+from contextlib import ExitStack
 
 import gpytorch
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import second_device  # noqa: F401  (it must be registered before the first backward pass)
+from support.sizes import changed_sizes
 
 settings.register_profile(
     "quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -46,16 +48,25 @@ def float32(seeded_float64):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
+def set_sizes():
+    """`set_sizes(NAME=value, ...)` changes entries of `covary._runtime.sizes` for the rest of the test."""
+    with ExitStack() as stack:
+        yield lambda **values: stack.enter_context(changed_sizes(**values))
+
+
+@pytest.fixture
+def small_blocks(set_sizes):
     """Send small problems down the paths that large ones take."""
-    monkeypatch.setattr("covary.covariance.tiling._CPU_ENTRIES", 1)
-    monkeypatch.setattr("covary.linalg.triangular._CPU_PANELS", (24, 24))
-    monkeypatch.setattr("covary.linalg.triangular._LAPACK_SIZE", 24)
-    monkeypatch.setattr("covary.solvers.cholesky.small.MAX_SMALL_POINTS", 0)
-    monkeypatch.setattr("covary.covariance.blocks._BLOCK_ENTRIES", 1)
-    monkeypatch.setattr("covary.covariance.blocks._MIN_ROWS", 4)
-    monkeypatch.setattr("covary.covariance.calls._DIAGONAL_BLOCK", 4)
-    monkeypatch.setattr("covary.posterior.posterior._JOINED_BLOCK", 4)
+    set_sizes(
+        CPU_TILE_ENTRIES=1,
+        CPU_PANEL_RANGE=(24, 24),
+        LAPACK_MAX_SIZE=24,
+        MAX_SMALL_POINTS=0,
+        ROW_BLOCK_ENTRIES=1,
+        MIN_BLOCK_ROWS=4,
+        DIAGONAL_BLOCK_POINTS=4,
+        JOINED_BLOCK_POINTS=4,
+    )
 
 
 @pytest.fixture(

@@ -226,8 +226,8 @@ def test_workbooks_and_parquet_equal_the_text(read):
         read(saved.getvalue(), sheet="Data")
 
 
-def test_a_later_piece_decides_for_the_earlier_ones(monkeypatch):
-    monkeypatch.setattr("covary.cli.tables.pieces.PIECE_ROWS", 40)
+def test_a_later_piece_decides_for_the_earlier_ones(monkeypatch, set_sizes):
+    set_sizes(TABLE_PIECE_ROWS=40)
     content = "d;x\n" + "01/02/2024;1.234\n" * 100 + "31/01/2024;0,5\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
     pieces = list(stream_table("-", Reading(), ["d", "x"]))

@@ -144,8 +144,8 @@ def test_interaction_terms_are_the_products_over_subsets(degree):
     assert_close(covary.utils.sum_interaction_terms(each, degree, dim=-4), sum(map(math.prod, subsets)))
 
 
-def test_neighbours_agree_with_a_tree(monkeypatch):
-    monkeypatch.setattr("covary.compat.utils.nearest_neighbors._BLOCK_ENTRIES", 200)
+def test_neighbours_agree_with_a_tree(set_sizes):
+    set_sizes(NN_UTIL_BLOCK_ENTRIES=200)
     x, queries, search = torch.rand(2, 20, 2), torch.rand(7, 2), covary.utils.NNUtil(3, 2, (2,))
     search.set_nn_idx(x)
     assert search.find_nn_idx(queries)[1].tolist() == scipy.spatial.KDTree(x[1]).query(queries, 3)[1].tolist()

@@ -128,8 +128,8 @@ def test_a_model_predicts_while_another_thread_is_importing_the_onnx_exporter(mo
     close(Moments(model.train().eval())(query), expected)
 
 
-def test_a_large_onnx_file_keeps_its_tensors_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("covary.deploy.formats._ONNX_LIMIT", 1000)
+def test_a_large_onnx_file_keeps_its_tensors_beside_it(tmp_path, set_sizes):
+    set_sizes(ONNX_INLINE_BYTES=1000)
     model, query, path = Exact(*data(60)).eval(), points(3), tmp_path / "gp.onnx"
     path.write_bytes(b"\x08\x0a\x12 gp.onnx.0123abcd.data")  # an ONNX file's first bytes, and its data's name
     (tmp_path / "gp.onnx.0123abcd.data").write_text("an older model's")

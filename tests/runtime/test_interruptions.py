@@ -9,13 +9,13 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from support import written_for_gpytorch
 from support.oracles import close
+from support.sizes import changed_sizes
 
 import covary
 from covary._runtime.files import FileKind, atomic_write
@@ -54,7 +54,7 @@ def predict(path, inputs):
 
 def export(path, inputs=None):
     """A name with "split" in it keeps its tensors in a second file."""
-    with mock.patch("covary.deploy.formats._ONNX_LIMIT", 0 if "split" in path.name else 2**30):
+    with changed_sizes(ONNX_INLINE_BYTES=0 if "split" in path.name else 2**30):
         covary.export(model(), path)
 
 

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.oracles import close
+from support.sizes import changed_sizes
 
 from covary import kernels, linalg
 from covary._runtime import workspace
@@ -38,9 +39,8 @@ def test_a_block_is_lent_again_only_when_its_last_view_is_gone(hold, blocks):
 
 @given(st.lists(st.tuples(st.integers(1, 3000), st.booleans()), max_size=40))
 def test_loans_never_overlap_and_what_is_kept_is_bounded(requests):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"_blocks": workspace._Blocks(), "_LEAST_BYTES": 8, "_KEPT_BYTES": 64_000}.items():
-            patch.setattr(workspace, name, value)
+    with pytest.MonkeyPatch.context() as patch, changed_sizes(POOL_MIN_BYTES=8, POOL_MAX_BYTES=64_000):
+        patch.setattr(workspace, "_blocks", workspace._Blocks())
         held = {}
         for mark, (size, keep) in enumerate(requests):
             held[mark if keep else -1] = mark, workspace.pooled_empty(LIKE, (size,)).fill_(mark)
@@ -96,8 +96,8 @@ def test_an_assembled_matrix_has_autograds_derivatives(tree, square):
 @pytest.mark.parametrize("lapack_size", [0, 400, 1500])
 @pytest.mark.parametrize("shape", [(0, 0), (0, 5, 5), (3, 1, 1), (3, 41, 41), (2, 2, 130, 130), (450, 450), (750, 750)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.preserve_format])
-def test_inverses_agree_wherever_lapack_gives_way_to_panels(lapack_size, shape, layout, monkeypatch):
-    monkeypatch.setattr("covary.linalg.triangular._LAPACK_SIZE", lapack_size)
+def test_inverses_agree_wherever_lapack_gives_way_to_panels(lapack_size, shape, layout, set_sizes):
+    set_sizes(LAPACK_MAX_SIZE=lapack_size)
     root = torch.randn(shape) / 10
     matrix = root @ root.mT + torch.eye(shape[-1])
     factor = torch.linalg.cholesky(matrix)

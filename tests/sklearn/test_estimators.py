@@ -23,7 +23,7 @@ import covary
 from covary.automatic.kernel_text import KERNELS, parse
 from covary.automatic.seasons import DAY, YEAR, seasons
 from covary.errors import GPInputWarning, NanError, TableError
-from covary.sklearn import GPClassifier, GPRegressor, methods, selection
+from covary.sklearn import GPClassifier, GPRegressor
 
 
 def smooth(n=60, d=2, seed=0):
@@ -86,10 +86,9 @@ def test_each_method_learns_and_leaves_one_out(method):
     ("width", "kernel", "method"),
     [(1, "matern32", "state-space"), (1, "rq", "vecchia"), (2, "rbf", "vecchia"), (4, "rbf", "variational")],
 )
-def test_the_method_follows_size_and_dimension(monkeypatch, width, kernel, method):
-    for name, value in {"_SERIES_ROWS": 30, "_DENSE_ROWS": 40, "_VECCHIA_COLUMNS": 3}.items():
-        monkeypatch.setattr(methods, name, value)
-    monkeypatch.setitem(selection._COMPARED_ROWS, "dense", 30)
+def test_the_method_follows_size_and_dimension(set_sizes, width, kernel, method):
+    set_sizes(AUTO_STATE_SPACE_ROWS=30, AUTO_DENSE_ROWS=40, AUTO_VECCHIA_COLUMNS=3)
+    set_sizes(AUTO_COMPARED_ROWS={"dense": 30, "state-space": 10_000})
     x, y = smooth(50, width)
     fitted = GPRegressor(kernel).fit(x, y)
     assert fitted.summaries_[0].method == method and fitted.score(x, y) > 0.9

@@ -106,8 +106,8 @@ def test_the_other_solvers_meet_the_hard_problems_too(case):
 @pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("noise", [1e-3, 1e-4, 4e-5, 1e-5, 1e-6, 3e-7, 1e-8])
 @pytest.mark.filterwarnings("error::covary.errors.NumericalWarning")
-def test_a_float32_objective_is_right_without_jitter(noise, general, monkeypatch):
-    monkeypatch.setattr("covary.solvers.cholesky.small.MAX_SMALL_POINTS", 0 if general else 640)
+def test_a_float32_objective_is_right_without_jitter(noise, general, set_sizes):
+    set_sizes(MAX_SMALL_POINTS=0 if general else 640)
     for twins, kind in itertools.product([0, 1e-4, None], ["2.5", "RBFKernel"]):
         model, _ = problem(kind, torch.float32, 1, 0.5, noise, 0, twins)
         value = step(model)[0]

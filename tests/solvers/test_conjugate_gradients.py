@@ -85,10 +85,8 @@ def test_a_tiled_product_and_its_gradient_are_the_dense_ones(name, small_blocks)
 
 
 @pytest.mark.parametrize("kernel", [covary.kernels.RBFKernel, Own])
-def test_it_never_stores_the_matrix(kernel, monkeypatch):
-    monkeypatch.setattr("covary.covariance.tiling._CPU_ENTRIES", 160**2)
-    monkeypatch.setattr("covary.solvers.implicit.solver._BLOCK_ENTRIES", 160**2)
-    monkeypatch.setattr("covary.covariance.calls._DIAGONAL_BLOCK", 160)
+def test_it_never_stores_the_matrix(kernel, set_sizes):
+    set_sizes(CPU_TILE_ENTRIES=160**2, SOLVE_BLOCK_ENTRIES=160**2, DIAGONAL_BLOCK_POINTS=160)
     model = iterative(Exact(*sample(400, 1), kernel()), preconditioner_rank=12, prediction_tolerance=1e-3)
     with _LargestTensor() as largest:
         loss(model).backward()
@@ -150,8 +148,8 @@ def test_a_missed_solve_warns_and_variances_only_err_upwards():
     assert excess[0] > -1e-10 and excess[-1] > 1e-4
 
 
-def test_fit_ends_near_the_exact_optimum(monkeypatch):
-    monkeypatch.setattr("covary.solvers.conjugate_gradients.solver._SUBSET", 40)
+def test_fit_ends_near_the_exact_optimum(set_sizes):
+    set_sizes(CG_SUBSET_POINTS=40)
     exact = Exact(*sample(150, 2), covary.kernels.ScaleKernel(covary.kernels.MaternKernel(1.5)))
     model = iterative(exact, preconditioner_rank=15)
     assert covary.fit(model).converged and covary.fit(exact).converged
@@ -160,8 +158,8 @@ def test_fit_ends_near_the_exact_optimum(monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", [".pt", *(pytest.param(s, marks=pytest.mark.slow) for s in (".pt2", ".onnx"))])
-def test_export_needs_no_option_and_reports_what_the_low_rank_costs(suffix, tmp_path, monkeypatch):
-    monkeypatch.setattr("covary.solvers.conjugate_gradients.solver._FACTOR_ENTRIES", 0)
+def test_export_needs_no_option_and_reports_what_the_low_rank_costs(suffix, tmp_path, set_sizes):
+    set_sizes(CG_FACTOR_ENTRIES=0)
     model = Exact(*sample(130, 2), covary.kernels.MaternKernel(0.5))
     report = covary.export(iterative(model), tmp_path / f"gp{suffix}")
     assert 0 < report.rank_error < 0.1 and report.errors["mean"] < 1e-9

@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.oracles import close
 from support.second_device import DEVICE, second_device
+from support.sizes import changed_sizes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import covary
 from covary import kernels
-from covary.covariance import tiling
 from covary.errors import NanError
-from covary.solvers.cholesky import small, tiles
 
 
 class Model(covary.models.ExactGP):
@@ -71,10 +70,7 @@ TREES = st.recursive(
 def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
     torch.manual_seed(0)
     model = shaken(Model(torch.rand(n, d), torch.randn(n), built(tree, d), torch.nn.Linear(d, d) if deep else None))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(small, "MAX_SMALL_POINTS", 0)
-        patch.setattr(tiling, "_CPU_ENTRIES", 1)
-        patch.setattr(tiles, "_KEPT_ENTRIES", keep)
+    with changed_sizes(MAX_SMALL_POINTS=0, CPU_TILE_ENTRIES=1, KEPT_TILE_ENTRIES=keep):
         close(step(model), plain_step(model))
 
 
@@ -124,8 +120,8 @@ def usual(n=150, spread=1.0):
 
 @pytest.mark.parametrize("entries", [1, 2**24])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_step_waits_for_its_device_once(entries, dtype, monkeypatch):
-    monkeypatch.setattr(tiling, "_GPU_ENTRIES", entries)
+def test_a_step_waits_for_its_device_once(entries, dtype, set_sizes):
+    set_sizes(GPU_TILE_ENTRIES=entries)
     model = usual().to(dtype)
     expected = step(model)
     with second_device():

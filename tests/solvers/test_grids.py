@@ -26,9 +26,9 @@ TWO = torch.Size([2])
 
 
 @pytest.fixture
-def over_nodes(monkeypatch):
+def over_nodes(set_sizes):
     """Send small problems to the solver that large ones get."""
-    monkeypatch.setattr("covary.solvers.problem._MAX_DENSE_ENTRIES", 0)
+    set_sizes(MAX_DENSE_ENTRIES=0)
 
 
 def sample(*shape):
@@ -218,8 +218,8 @@ def test_many_points_need_no_matrix_over_them_in_float32(float32):
     assert largest.entries < 20_000 * 16**2 / 2
 
 
-def test_what_is_too_large_for_any_exact_solver_says_so(over_nodes, monkeypatch):
-    monkeypatch.setattr("covary.solvers.grid.nodes._MAX_ENTRIES", 100)
+def test_what_is_too_large_for_any_exact_solver_says_so(over_nodes, set_sizes):
+    set_sizes(NODES_MAX_ENTRIES=100)
     with pytest.warns(NumericalWarning, match="conjugate gradients approximate"):
         assert solver_of(Exact(*sample(30, 2), ski())) == "ConjugateGradients"
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import tempfile
+from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.oracles import kernel_matrix, log_density
+from support.sizes import changed_sizes
 
 import covary
 from covary import kernels
@@ -119,8 +121,5 @@ def test_the_tuned_gradient_is_autograd_s_in_any_dtypes(case, tiled):
     gram = kernel_matrix(wide.kernel, x, x) + wide.likelihood.noise * torch.eye(x.shape[-2])
     value = log_density(gram, y - wide.mean.constant).sum() / y.shape[-1]
     expected = [value, *torch.autograd.grad(value, list(wide.parameters()))]
-    with pytest.MonkeyPatch.context() as patch:
-        if tiled:
-            patch.setattr("covary.solvers.cholesky.small.MAX_SMALL_POINTS", 0)
-            patch.setattr("covary.covariance.tiling._CPU_ENTRIES", 1)
+    with changed_sizes(MAX_SMALL_POINTS=0, CPU_TILE_ENTRIES=1) if tiled else nullcontext():
         torch.testing.assert_close(step(model), expected, atol=tolerance, rtol=tolerance, check_dtype=False)

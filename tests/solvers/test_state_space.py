@@ -14,8 +14,6 @@ from covary.constraints import GreaterThan
 from covary.errors import NotPSDError, NumericalWarning, OutOfMemoryError
 from covary.kernels import CosineKernel, MaternKernel, PeriodicKernel, RBFKernel, ScaleKernel
 from covary.solvers import Cholesky, StateSpace
-from covary.solvers.state_space import solver as choosing
-from covary.solvers.state_space import sweeps
 from covary.solvers.state_space.posterior import Smoothed
 from covary.testing import check_solver
 
@@ -95,8 +93,8 @@ APPROXIMATED = {
 
 
 @pytest.fixture
-def chosen_early(monkeypatch):
-    monkeypatch.setattr(choosing, "_PAYS_ON_CPU", 30)
+def chosen_early(set_sizes):
+    set_sizes(STATE_SPACE_MIN_POINTS=30)
 
 
 @pytest.mark.parametrize("name", EXACT | APPROXIMATED)
@@ -120,9 +118,8 @@ def test_the_tolerance_is_met(name, tolerance):
 
 
 @pytest.mark.parametrize("unrolled", [False, True])
-def test_long_series_go_by_chunks(monkeypatch, unrolled):
-    monkeypatch.setattr(sweeps, "_CHUNK_ENTRIES", 1)
-    monkeypatch.setattr(sweeps, "_UNROLLED_POINTS", 1 if unrolled else math.inf)
+def test_long_series_go_by_chunks(set_sizes, unrolled):
+    set_sizes(STATE_SPACE_CHUNK_ENTRIES=1, UNROLL_MIN_POINTS=1 if unrolled else math.inf)
     x, y = series(300)
     x = x.sort(0).values.requires_grad_()
     assert_same(pair(x, y, EXACT["3/2"]), lambda model: everything(model, x))

@@ -63,8 +63,8 @@ FAMILIES = {
 
 
 @pytest.fixture(autouse=True)
-def masked_and_in_blocks(monkeypatch):
-    monkeypatch.setattr("covary.solvers.vecchia.gathering._CPU_ENTRIES", 2**11)
+def masked_and_in_blocks(set_sizes):
+    set_sizes(VECCHIA_CPU_ENTRIES=2**11)
     with covary.settings.observation_nan_policy("mask"):
         yield
 
@@ -172,9 +172,8 @@ def test_it_conforms():
         check_solver(Vecchia(16), matern(ard_num_dims=2), data(16)[0])
 
 
-def test_fit_reaches_about_the_dense_optimum_through_minibatches(monkeypatch):
-    monkeypatch.setattr("covary.solvers.vecchia.gathering._CPU_ENTRIES", 2**18)
-    monkeypatch.setattr("covary.solvers.vecchia.solver._MINIBATCHES", (50, 120))
+def test_fit_reaches_about_the_dense_optimum_through_minibatches(set_sizes):
+    set_sizes(VECCHIA_CPU_ENTRIES=2**18, VECCHIA_MINIBATCHES=(50, 120))
     ours, dense = (Model(*data(300, 3), matern(ard_num_dims=3), solver) for solver in (Vecchia(20), None))
     report, best = covary.fit(ours), covary.fit(dense)
     assert report.converged and ours.solver == Vecchia(20)

@@ -7,8 +7,6 @@ import torch
 
 import covary
 from covary import kernels
-from covary.covariance import tiling
-from covary.linalg import panels
 from covary.solvers.low_rank import collapsed
 from covary.variational import marginals
 
@@ -20,10 +18,9 @@ KERNELS = {
 
 
 @pytest.fixture(autouse=True)
-def several_panels_and_strips(monkeypatch):
+def several_panels_and_strips(set_sizes):
     torch.manual_seed(0)
-    monkeypatch.setattr(panels, "PANEL", 8)
-    monkeypatch.setattr(tiling, "_CPU_ENTRIES", 1)
+    set_sizes(PRODUCT_PANEL=8, CPU_TILE_ENTRIES=1)
 
 
 class Collapsed(covary.models.ExactGP):
@@ -124,8 +121,8 @@ def test_float32_stays_near_float64_with_little_noise_and_an_ill_conditioned_kzz
 
 
 @pytest.mark.parametrize("panel", [8, 96])
-def test_a_variational_step_runs_under_autocast(panel, monkeypatch):
-    monkeypatch.setattr(panels, "PANEL", panel)
+def test_a_variational_step_runs_under_autocast(panel, set_sizes):
+    set_sizes(PRODUCT_PANEL=panel)
     model, x, y = built(Variational, "rough")
     expected = gradients(model.loss(x, y), model)
     with torch.autocast("cpu"):

@@ -138,8 +138,8 @@ def test_the_symmetric_root_has_a_gradient_where_eigenvalues_repeat():
 
 
 @pytest.mark.parametrize("name", ["plain", "unwhitened"])
-def test_panels_and_folded_batches_have_the_derivatives_of_plain_autograd(name, monkeypatch):
-    monkeypatch.setattr("covary.linalg.panels.PANEL", 4)
+def test_panels_and_folded_batches_have_the_derivatives_of_plain_autograd(name, monkeypatch, set_sizes):
+    set_sizes(PRODUCT_PANEL=4)
     model, x, found = stirred(name), 3 * torch.rand(2, 3, 5, 2, requires_grad=True), []
     for plain in (False, True):
         monkeypatch.setattr("covary.variational.basis.needs_plain_autograd", lambda plain=plain: plain)
@@ -166,8 +166,8 @@ def test_the_divergence_that_the_objective_shares_is_the_strategy_s():
         assert_close(objective(output, y)[1], model.variational_strategy.kl_divergence())
 
 
-def test_neighbours_are_the_nearest_in_any_blocks(monkeypatch):
-    monkeypatch.setattr("covary.variational.nearest._BLOCK_ENTRIES", 1)
+def test_neighbours_are_the_nearest_in_any_blocks(set_sizes):
+    set_sizes(NEAREST_BLOCK_ENTRIES=1)
     z = torch.rand(60, 5)
     strategy = Ours(z, inducing("NN", "MeanField", k=4)).variational_strategy
     want = [(z[:i] - z[i]).norm(dim=-1).argsort()[:4] for i in range(4, 60)]
@@ -185,8 +185,8 @@ def test_with_every_earlier_neighbour_the_divergence_is_the_dense_one(monkeypatc
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_eval_mode_in_blocks_has_the_values_and_gradients_of_training_mode(name, small_blocks, monkeypatch):
-    monkeypatch.setattr("covary.variational.neighbors._PREDICTING_ENTRIES", 50)
+def test_eval_mode_in_blocks_has_the_values_and_gradients_of_training_mode(name, small_blocks, set_sizes):
+    set_sizes(VNNGP_PREDICTION_ENTRIES=50)
     model, x, found = stirred(name), data(11)[0], []
     for mode in (True, False, False):
         value = torch.mul(*Moments(model.train(mode))(x))

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from covary import settings
+from covary._runtime import sizes
 from covary.errors import OutOfMemoryError
 
-SMALL = 2**25
 """Below this many bytes nothing is checked, so small models pay nothing."""
 
 _FULL = re.compile(r"(MPS backend|(CUDA|HIP)( error:)?) out of memory|^Invalid buffer size|_STATUS_ALLOC_FAILED")
@@ -27,7 +27,7 @@ _CGROUPS = (
 
 def require_memory(needed: float, device: torch.device, what: str, advice: str) -> None:
     """Raise `OutOfMemoryError` unless ``needed`` more bytes fit on the device."""
-    if needed >= SMALL and needed > (left := available_bytes(device)):
+    if needed >= sizes.UNCHECKED_BYTES and needed > (left := available_bytes(device)):
         raise OutOfMemoryError(
             f"{what} needs about {_spelled(needed)} of memory, and {_spelled(left)} is available on {device}.\n"
             f"{advice}\nTo try regardless, use settings.available_memory(math.inf)."

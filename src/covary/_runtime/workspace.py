@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import is_plain_eager, suits_numpy
 from covary._runtime.tensors import broadcast_shapes, cast_to, exact_product, rounds_products
 
-_LEAST_BYTES, _KEPT_BYTES, _ALIGNMENT = 2**17, 2**27, 64
+_ALIGNMENT = 64
 _DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 
@@ -49,9 +50,9 @@ class _Blocks(threading.local):
         return array
 
     def _make_room(self, size: int) -> bool:
-        if size > _KEPT_BYTES // 4:  # the work on it dwarfs its first touch, and it would crowd out the others
+        if size > sizes.POOL_MAX_BYTES // 4:  # the work on it dwarfs its first touch, and it would crowd out the others
             return False
-        excess = size + sum(len(block.memory) for block in self.kept) - _KEPT_BYTES
+        excess = size + sum(len(block.memory) for block in self.kept) - sizes.POOL_MAX_BYTES
         for block in [block for block in self.kept if block.loan() is None]:
             if excess > 0:
                 self.kept.remove(block)
@@ -70,7 +71,7 @@ def _aligned(size: int) -> np.ndarray:
 def pooled_out(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor | None:
     """A contiguous tensor for the ``out=`` of an operation on ``like``, or None if torch should allocate its own."""
     shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
-    if not is_plain_eager() or (size := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
+    if not is_plain_eager() or (size := math.prod(shape) * dtype.itemsize) < sizes.POOL_MIN_BYTES:
         return None
     if dtype not in _DTYPES or not suits_numpy(like) or (like.requires_grad and torch.is_grad_enabled()):
         return None

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from covary._runtime import sizes
 from covary.automatic.kernel_text import as_text
 from covary.automatic.models import CategoriesKernel, Data, Method
 from covary.kernels import Kernel
@@ -14,7 +15,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "state-space": {"tolerance": 1e-7},
     "vecchia": {"neighbors": 30, "prediction_neighbors": 100},
 }
-_SERIES_ROWS, _DENSE_ROWS, _VECCHIA_COLUMNS, _INDUCING = 500, 10_000, 32, 1000
+_INDUCING = 1000
 
 
 def method_for(name: str, data: Data, kernel: Kernel, given: bool, random: np.random.RandomState) -> Method:
@@ -33,11 +34,15 @@ def method_for(name: str, data: Data, kernel: Kernel, given: bool, random: np.ra
 
 def _suitable(data: Data, kernel: Kernel) -> str:
     rows, width = data.x.shape
-    if rows > _SERIES_ROWS and _obstacle("state-space", data, kernel) is None:
+    if rows > sizes.AUTO_STATE_SPACE_ROWS and _obstacle("state-space", data, kernel) is None:
         return "state-space"
-    if rows <= _DENSE_ROWS:
+    if rows <= sizes.AUTO_DENSE_ROWS:
         return "dense"
-    return "vecchia" if width <= _VECCHIA_COLUMNS and _obstacle("vecchia", data, kernel) is None else "variational"
+    return (
+        "vecchia"
+        if width <= sizes.AUTO_VECCHIA_COLUMNS and _obstacle("vecchia", data, kernel) is None
+        else "variational"
+    )
 
 
 def _obstacle(name: str, data: Data, kernel: Kernel) -> str | None:

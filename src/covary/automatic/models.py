@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import settings, solvers
+from covary._runtime import sizes
 from covary.constraints import GreaterThan
 from covary.covariance import Covariance, Formula, Pairs
 from covary.distributions import MultivariateNormal
@@ -25,7 +26,6 @@ SOLVERS: dict[str, Any] = {
     "vecchia": solvers.Vecchia,
     "variational": lambda: None,  # inducing points make the covariance low-rank, which picks its own solver
 }
-_BLOCK = 4096
 
 
 class CategoriesKernel(Kernel):
@@ -123,7 +123,7 @@ class TableGP(ExactGP):
     def moments(self, x: Tensor, variance: bool = True, covariance: bool = False) -> list[Tensor]:
         """The latent mean, and then whichever of the others are asked for."""
         with settings.debug(False):  # predicting at the training inputs is no mistake here
-            blocks = (self(rows) for rows in x.split(len(x) if covariance else _BLOCK))
+            blocks = (self(rows) for rows in x.split(len(x) if covariance else sizes.ESTIMATOR_BLOCK_ROWS))
             wanted = ["mean", *["variance"] * variance, *["covariance_matrix"] * covariance]
             found = [[getattr(block, name) for name in wanted] for block in blocks]
         return [torch.cat(parts, -1) for parts in zip(*found, strict=True)]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from covary import settings
+from covary._runtime import sizes
 from covary.automatic.building import Builder, noise_model
 from covary.automatic.columns import Column
 from covary.automatic.kernel_text import as_text
@@ -25,10 +26,6 @@ from covary.training import fit
 log = logging.getLogger("covary.sklearn")
 
 _DENSE = Method("dense", {})
-# The most rows for a first rough fit, for comparing kernels, and for the last fit under each method.
-_FIRST_ROWS = 250
-_COMPARED_ROWS = {"dense": 1500, "state-space": 10_000}
-_LAST_ROWS = {"dense": 3000, "state-space": 100_000, "vecchia": 100_000, "variational": 10_000}
 _NATS = 0.05  # a step that gains less evidence than this has converged
 _CLEAR = 3.0  # nats
 
@@ -69,11 +66,11 @@ class Selection:
 
     def run(self) -> tuple[TableGP, float, int]:
         """The model of all the rows, its log evidence for each of those that it was learned on, and their number."""
-        method = self.method if self.method.name in _COMPARED_ROWS else _DENSE
-        compared = sample(self.distinct, _COMPARED_ROWS[method.name], self.random)
+        method = self.method if self.method.name in sizes.AUTO_COMPARED_ROWS else _DENSE
+        compared = sample(self.distinct, sizes.AUTO_COMPARED_ROWS[method.name], self.random)
         best = self.start
-        if len(compared) > 2 * _FIRST_ROWS and self.build.time is None:
-            best = self._fitted(best, sample(compared, _FIRST_ROWS, self.random), method)
+        if len(compared) > 2 * sizes.AUTO_FIRST_FIT_ROWS and self.build.time is None:
+            best = self._fitted(best, sample(compared, sizes.AUTO_FIRST_FIT_ROWS, self.random), method)
             self.build.reopen(best.terms if self.free else [], best.likelihood)
         best = self._fitted(best, compared, method)
         ranked = [best]
@@ -87,7 +84,7 @@ class Selection:
 
     def _finished(self, best: _Candidate, refit: bool) -> tuple[TableGP, float, int]:
         if refit:
-            last = sample(self.distinct, _LAST_ROWS[self.method.name], self.random)
+            last = sample(self.distinct, sizes.AUTO_LAST_FIT_ROWS[self.method.name], self.random)
             best = self._fitted(best, last, self.method)
         assert best.level is not None
         log.info("Conditioning on all %s rows (%s)", f"{len(self.data):,}", self.method.name)

@@ -11,10 +11,9 @@ from gpytorch.settings import min_variance
 from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator, LinearOperator
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary.covariance import Covariance, Root
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
-
-_EAGER_ROWS = 64  # an acquisition function asks about fewer, and reads their covariance
 
 
 def translated(
@@ -24,7 +23,7 @@ def translated(
 
     ``affine`` is a scale and a shift for each output, which broadcast against the mean.
     """
-    mean, covariance, few = normal.mean, normal.lazy_covariance_matrix, normal.loc.shape[-1] <= _EAGER_ROWS
+    mean, covariance, few = normal.mean, normal.lazy_covariance_matrix, normal.loc.shape[-1] <= sizes.BOTORCH_EAGER_ROWS
     multitask = isinstance(normal, MultitaskMultivariateNormal)
     matrix: Any = covariance.to_dense() if few else covariance
     if affine is not None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import settings
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import all_finite
 from covary._runtime.overrides import runs_no_user_code
@@ -30,10 +31,6 @@ from covary.models.exact_gp import ExactConditioning
 from covary.posterior import Posterior
 from covary.posterior.pairing import Route
 from covary.solvers.conditionals.factored import Weights
-
-_MOST_OBSERVATIONS = 1024  # beyond that, arithmetic is most of the time either way
-_MOST_POINTS = 64
-_MOST_ENTRIES = 2**22
 
 _tables: WeakKeyDictionary[Posterior, _Tables | None] = WeakKeyDictionary()
 
@@ -87,7 +84,12 @@ class _Tables:
             return None
         prior = model._prior(x, *others)
         leaf, scale = scaled_radial(prior.lazy_covariance)
-        if leaf is None or leaf.profile.slope is None or not 0 < weights.count <= _MOST_OBSERVATIONS or others:
+        if (
+            leaf is None
+            or leaf.profile.slope is None
+            or not 0 < weights.count <= sizes.SHORTCUT_MAX_OBSERVATIONS
+            or others
+        ):
             return None
         if not x.dtype == leaf.dtype == weights.alpha.dtype:
             return None
@@ -110,7 +112,11 @@ class _Tables:
         self.width = self.rows[..., 0].numel() * (self.points.shape[-1] if self.centre is None else 1)
 
     def suit(self, x: Tensor) -> bool:
-        few = x.dim() > 1 and x.shape[-2] <= _MOST_POINTS and x.shape[:-1].numel() * self.width <= _MOST_ENTRIES
+        few = (
+            x.dim() > 1
+            and x.shape[-2] <= sizes.SHORTCUT_MAX_POINTS
+            and x.shape[:-1].numel() * self.width <= sizes.SHORTCUT_MAX_ENTRIES
+        )
         return few and (x.shape[-1], x.dtype, x.device) == self.like
 
     def moments(self, features: Tensor, profile: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:

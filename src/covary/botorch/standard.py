@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.tensors import to_float64
 from covary.constraints import GreaterThan
 from covary.distributions import MultivariateNormal
@@ -17,7 +18,7 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models import ExactGP
 from covary.priors import LogNormalPrior
-from covary.solvers.cholesky.small import MAX_SMALL_POINTS, evidence
+from covary.solvers.cholesky.small import evidence
 from covary.training.coordinates import Coordinates
 from covary.training.lbfgs import minimize
 
@@ -62,9 +63,9 @@ class StandardGP(ExactGP):
         """
         assert self.train_inputs is not None and self.train_targets is not None
         x, y, learned = self.train_inputs[0], self.train_targets, type(self.likelihood) is GaussianLikelihood
-        space, sizes = Coordinates(self), [y[..., 0].numel() * k for k in (*[1] * learned, 1, x.shape[-1])]
-        usual = type(self.covar_module) is RBFKernel and [p.numel() for p in space.parameters] == sizes
-        if usual and len(x) <= MAX_SMALL_POINTS and x.device.type == "cpu":
+        space, widths = Coordinates(self), [y[..., 0].numel() * k for k in (*[1] * learned, 1, x.shape[-1])]
+        usual = type(self.covar_module) is RBFKernel and [p.numel() for p in space.parameters] == widths
+        if usual and len(x) <= sizes.MAX_SMALL_POINTS and x.device.type == "cpu":
             likelihood: Any = self.likelihood
             loss = _Loss(x, y, None if learned else likelihood.noise)
             if math.isfinite(minimize(loss, space.start, space.lower, space.upper, 1000, 1e-8).loss):
@@ -79,11 +80,11 @@ class _Loss:
         self.known = None if known is None else np.broadcast_to(to_float64(known.detach()).numpy(), self.y.shape)
         self.profile = RBFKernel()._profile(x.shape[-1])
         outputs, (loc, scale) = len(self.y), _lengthscale_prior(x.shape[-1])
-        sizes = outputs * (known is None), outputs, outputs * x.shape[-1]
-        self.cuts = np.cumsum(sizes[:2])
+        widths = outputs * (known is None), outputs, outputs * x.shape[-1]
+        self.cuts = np.cumsum(widths[:2])
         # Each prior as a parabola in its coordinate: a log-normal's peaks at loc - scale^2, and the mean has none.
-        self.peak = np.repeat([_NOISE_PRIOR[0] - _NOISE_PRIOR[1] ** 2, 0.0, loc - scale**2], sizes)
-        self.sharpness = np.repeat([_NOISE_PRIOR[1] ** -2, 0.0, scale**-2], sizes)
+        self.peak = np.repeat([_NOISE_PRIOR[0] - _NOISE_PRIOR[1] ** 2, 0.0, loc - scale**2], widths)
+        self.sharpness = np.repeat([_NOISE_PRIOR[1] ** -2, 0.0, scale**-2], widths)
         self.best = math.inf, torch.from_numpy(self.peak)
 
     @torch.inference_mode()

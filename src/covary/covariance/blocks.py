@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, transforming
 from covary._runtime.entry import keeps_settings
 from covary._runtime.workspace import pooled_empty
 from covary.covariance.base import Covariance
 from covary.linalg import KeptInputs, replay
-
-_BLOCK_ENTRIES = 2**19
-_MIN_ROWS = 512  # fewer would starve the matrix products
 
 
 def map_blocks(function: Callable[..., Tensor], tensors: Sequence[Tensor], count: int, step: int, dim: int) -> Tensor:
@@ -60,7 +58,7 @@ class _Blocks(torch.autograd.Function):
 def _block_rows(matrix: Covariance) -> int:
     *batch, _, columns = matrix.shape
     members = max(torch.Size(batch).numel(), 1)
-    return max(_BLOCK_ENTRIES // max(members * columns, 1), _MIN_ROWS // members, 1)
+    return max(sizes.ROW_BLOCK_ENTRIES // max(members * columns, 1), sizes.MIN_BLOCK_ROWS // members, 1)
 
 
 def fits_one_block(matrix: Covariance) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import capturing
 from covary._runtime.tensors import broadcast_shapes, cast, cast_like, diagonal_of
 from covary.covariance.base import Covariance, Span, as_covariance
@@ -15,9 +16,6 @@ from covary.covariance.blocks import map_blocks
 from covary.covariance.leaves import Dense
 from covary.covariance.pairwise import Pairwise
 from covary.errors import ShapeError
-
-# A kernel may ignore diag=True and build the whole matrix, and is then asked about this many points at a time.
-_DIAGONAL_BLOCK = 512
 
 
 def _covering(span: Any, size: int, outputs: int) -> tuple[slice, slice]:
@@ -76,8 +74,8 @@ class KernelCall(Pairwise):
 
     def compute_diagonal(self) -> Tensor:
         count = self.left.shape[-2]
-        if not capturing() and count > _DIAGONAL_BLOCK and self._ignores_diag():
-            return map_blocks(self._diagonal_block, self.tensors(), count, _DIAGONAL_BLOCK, dim=-1)
+        if not capturing() and count > sizes.DIAGONAL_BLOCK_POINTS and self._ignores_diag():
+            return map_blocks(self._diagonal_block, self.tensors(), count, sizes.DIAGONAL_BLOCK_POINTS, dim=-1)
         found, shape = self._call(diag=True), self.shape
         if not isinstance(found, Tensor):
             found = as_covariance(found).diagonal()

@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, transforming
 from covary._runtime.tensors import cast, cast_like, feature_count, float64_device, widest_dtype
 from covary.covariance.base import Covariance
@@ -31,10 +32,6 @@ from covary.covariance.interpolation import (
 )
 from covary.covariance.leaves import Anchor, Leaf, NotPairable
 from covary.covariance.pairwise import Pairs, Pairwise
-
-_BLOCK_ENTRIES = 2**19
-_MAX_NODES = 2**26
-_FEW_NODES = 128  # up to here, a block of entries is quickest as a product of dense matrices
 
 moved_grids: ContextVar[dict[int, bool] | None] = ContextVar("laying", default=None)
 """While a model runs on its training points: whether each grid that follows its data has moved, by its kernel's id."""
@@ -75,7 +72,7 @@ class Interpolated(Pairwise):
     @property
     def is_tileable(self) -> bool:  # type: ignore[override]
         """Each tile would spell out the factors again, which pays only where the whole would take much memory."""
-        return self.shape.numel() > 2**22 or max(map(feature_count, self.parameters)) <= _FEW_NODES
+        return self.shape.numel() > 2**22 or max(map(feature_count, self.parameters)) <= sizes.GRID_DENSE_NODES
 
     def replace(self, **fields: Any) -> Self:
         return super().replace(**fields, known={})
@@ -92,7 +89,7 @@ class Interpolated(Pairwise):
         return reduce(torch.mul, [_entries(a, b, matched) for a, b in zip(left, right, strict=True)])
 
     def has_fast_matmul(self) -> bool:
-        return math.prod(map(feature_count, self.parameters)) <= min(_MAX_NODES, self.matrix_shape.numel())
+        return math.prod(map(feature_count, self.parameters)) <= min(sizes.GRID_MAX_NODES, self.matrix_shape.numel())
 
     def fast_matmul(self, other: Tensor) -> Tensor:
         sizes = [feature_count(row) for row in self.parameters]
@@ -130,7 +127,7 @@ def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
     row, size = cast(left.factor, left.weight.dtype), feature_count(left.factor)
     if (
         not matched
-        and size <= _FEW_NODES
+        and size <= sizes.GRID_DENSE_NODES
         and (capturing() or size <= 2 * min(left.nodes.shape[-2], right.nodes.shape[-2]))
     ):
         nodes = arange_like(row.flatten()[:size])
@@ -167,7 +164,7 @@ class InterpolatedRoot(Mapped):
         return cls(_unpacked, feature_count(root), packed, None, root)
 
     def compute_diagonal(self) -> Tensor:
-        step = 1 if capturing() else max(_BLOCK_ENTRIES // (self.rank * self.batch_shape.numel() or 1), 256)
+        step = 1 if capturing() else max(sizes.GRID_BLOCK_ENTRIES // (self.rank * self.batch_shape.numel() or 1), 256)
         if capturing() or self.right is not None or self.shape[-1] <= 8 * step:
             return super().compute_diagonal()
 

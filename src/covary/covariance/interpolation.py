@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
 from covary._runtime.tensors import broadcast_shapes, feature_count, promoted
 from covary.linalg import must_replay, replay
-
-_FFT_SIZE = 512  # from here on, a Toeplitz product is quicker by transform
 
 
 def arange_like(like: Tensor) -> Tensor:
@@ -139,7 +138,7 @@ def factor_matrix(factor: Tensor) -> Tensor:
 
 def _factor_times(factor: Tensor, other: Tensor) -> Tensor:
     size = feature_count(factor)
-    if static_shape(factor)[-2] == size or size < _FFT_SIZE:
+    if static_shape(factor)[-2] == size or size < sizes.TOEPLITZ_FFT_SIZE:
         return factor_matrix(factor) @ other
     length = 2 ** math.ceil(math.log2(2 * size))
     circle = torch.cat([pad(factor, (0, length - 2 * size + 1)), factor[..., 1:].flip(-1)], -1)

@@ -10,8 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, transforming
-from covary._runtime.memory import SMALL, available_bytes, require_memory
+from covary._runtime.memory import available_bytes, require_memory
 from covary.covariance.base import Covariance
 from covary.covariance.calls import KernelCall
 from covary.covariance.leaves import Constant, Dense, LazyJoint
@@ -34,7 +35,7 @@ def require_dense_memory(
     If it is evaluated ``whole``, what that takes is measured, and the copies come on top of the result. There are
     ``with_gradient`` of them if autograd records the work.
     """
-    if capturing() or matrix.shape.numel() < SMALL // 8:
+    if capturing() or matrix.shape.numel() < sizes.UNCHECKED_BYTES // 8:
         return
     size = matrix.shape.numel() * matrix.dtype.itemsize
     if _PLENTY * size < available_bytes(matrix.device) and not any(isinstance(x, KernelCall) for x in matrix.leaves()):

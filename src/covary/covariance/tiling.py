@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.entry import keeps_settings
 from covary._runtime.workspace import pooled_empty
@@ -13,13 +14,10 @@ from covary.covariance.adjoints import Gradients, Place, adjoint, is_closed_form
 from covary.covariance.base import Covariance
 from covary.linalg import must_replay, replay
 
-_CPU_ENTRIES = 2**18
-_GPU_ENTRIES = 2**24
-
 
 def entries_in_cache(covariance: Covariance) -> int:
     """How many entries to work on at once."""
-    return _CPU_ENTRIES if covariance.device.type == "cpu" else _GPU_ENTRIES
+    return sizes.CPU_TILE_ENTRIES if covariance.device.type == "cpu" else sizes.GPU_TILE_ENTRIES
 
 
 def spans(size: int, step: int) -> list[slice]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from covary._runtime import sizes
 from covary._runtime.exclusion import exclusively
 from covary._runtime.extras import missing_extra
 from covary.deploy.inputs import Shape
@@ -23,7 +24,6 @@ Runner = Callable[..., Any]
 
 METADATA = "covary"
 _PROVENANCE = {"stack_trace", "nn_module_stack", "source_fn_stack", "from_node"}
-_ONNX_LIMIT = 2**31 - 2**24  # protocol buffers hold 2 GiB, and the graph needs some of it
 
 
 class Signature(NamedTuple):
@@ -151,7 +151,7 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
     stored = (value.const_value for value in program.model.graph.initializers.values())
     size = sum(tensor.nbytes for tensor in stored if tensor is not None)
     # A name of its own, so that an older model and its data stay whole until the new one is in place.
-    beside = f"{path.name}.{secrets.token_hex(4)}.data" if size > _ONNX_LIMIT else None
+    beside = f"{path.name}.{secrets.token_hex(4)}.data" if size > sizes.ONNX_INLINE_BYTES else None
     onnx_ir.save(program.model, path, external_data=beside)
 
 

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from covary import settings
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.exclusion import exclusively
 from covary._runtime.tensors import rounds_products
 from covary.deploy.tracing import Moments, Traced, traced
-
-_MAX_POINTS = 64
 
 
 class Recording:
@@ -44,7 +43,7 @@ class Recording:
         if not self.graphs or needs_plain_autograd() or _kind(inputs) != self.kind or rounds_products(inputs[0]):
             return None
         count = inputs[0].shape[0]
-        if not 0 < count <= _MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):
+        if not 0 < count <= sizes.REPLAY_MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):
             return None
         try:
             moments = self.graphs[count > 1].run(inputs)
@@ -55,7 +54,7 @@ class Recording:
 
 
 def _total(tensor: Tensor) -> float:
-    if not 0 < tensor.dim() <= 2 or tensor.numel() > _MAX_POINTS:
+    if not 0 < tensor.dim() <= 2 or tensor.numel() > sizes.REPLAY_MAX_POINTS:
         return tensor.sum().item()
     return sum(tensor.tolist() if tensor.dim() == 1 else map(sum, tensor.tolist()))  # quicker for a few numbers
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg, settings, solvers
+from covary._runtime import sizes
 from covary._runtime.capture import capturing
 from covary._runtime.checks import Check, defer_check, observed_targets, require_finite, require_one_device
 from covary._runtime.entry import entry_point
@@ -24,7 +25,6 @@ from covary.solvers.problem import Problem
 
 _NO_SHAPE = torch.Size()
 _LEAST_POSITIVE, _LEAST_HALF = 1e-30, 1e-4  # so that the root of a variance has a finite gradient
-_DENSE_SAMPLES = 1024  # up to this many points, a seed gives the samples that it gives in GPyTorch
 
 
 class Origin(NamedTuple):
@@ -200,7 +200,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     def _low_rank(self) -> Split:
         """The covariance as a root and a diagonal, if it is large and has that form."""
-        if capturing() or self.loc.shape[-1] <= _DENSE_SAMPLES:
+        if capturing() or self.loc.shape[-1] <= sizes.DENSE_SAMPLING_POINTS:
             return Split(None, None)
         covariance = self.lazy_covariance if torch.is_grad_enabled() else self.lazy_covariance.detach()
         suits = 0 < (rank(covariance) or 0) < self.loc.shape[-1] and has_real_root(covariance)

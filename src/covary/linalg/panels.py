@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.tensors import broadcast_shapes, exact_product
 from covary._runtime.workspace import pooled_empty
 
-PANEL = 96
 _ALL = slice(None)
 
 
 def _panels(size: int) -> list[slice]:
-    return [slice(start, start + PANEL) for start in range(0, size, PANEL)]
+    return [slice(start, start + sizes.PRODUCT_PANEL) for start in range(0, size, sizes.PRODUCT_PANEL)]
 
 
 def _product(
@@ -24,7 +24,7 @@ def _product(
 ) -> Tensor:
     """``beta out + left @ right``. For some columns, ``spans`` gives the rows to fill and the terms that count."""
     size = right.shape[-1]
-    if size <= PANEL and out is None:
+    if size <= sizes.PRODUCT_PANEL and out is None:
         return exact_product(left, right)  # like the panels below, it keeps its dtype under autocast
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     out = pooled_empty(left, (*batch, left.shape[-2], size)) if out is None else out

@@ -3,13 +3,9 @@
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.tensors import identity_like
 from covary._runtime.workspace import pooled_copy, pooled_matmul
-
-_CPU_PANELS, _GPU_PANEL = (40, 160), 1024
-# MKL's LAPACK is tuned for its maker's processors, where it stays ahead of the panels for longer.
-_ON_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-_LAPACK_SIZE = 1500 if _ON_INTEL and torch.backends.mkl.is_available() else 400
 
 
 def solve_lower(factor: Tensor, rhs: Tensor) -> Tensor:
@@ -29,8 +25,8 @@ def invert_lower(factor: Tensor) -> Tensor:
 
 def _panels(matrix: Tensor) -> list[tuple[int, int]]:
     # Narrow panels waste less on the diagonal's zeros, and wide ones make quicker products.
-    size, (narrowest, widest) = matrix.shape[-1], _CPU_PANELS
-    step = min(max(size // 128 * 16, narrowest), widest) if matrix.is_cpu else _GPU_PANEL
+    size, (narrowest, widest) = matrix.shape[-1], sizes.CPU_PANEL_RANGE
+    step = min(max(size // 128 * 16, narrowest), widest) if matrix.is_cpu else sizes.GPU_PANEL
     return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
@@ -45,7 +41,7 @@ def invert_lower_(factor: Tensor) -> Tensor:
     This is forward substitution on the identity, a panel of rows at a time. The solution takes the place of the
     columns of ``L`` that have been used up. A small matrix is quicker in one solve, for all its wasted operations.
     """
-    if _suits_lapack(factor, _LAPACK_SIZE // 2):
+    if _suits_lapack(factor, sizes.LAPACK_MAX_SIZE // 2):
         # This is `invert_lower`, solved as its transpose so that the copy back runs along rows.
         return factor.copy_(torch.linalg.solve_triangular(factor.mT, identity_like(factor), upper=True).mT)
     for start, stop in _panels(factor):
@@ -68,7 +64,7 @@ def inverse_from_factor_(factor: Tensor, whole: bool) -> Tensor:
 
     LAPACK's own is the quicker for a small matrix. It is slow to mirror a large one.
     """
-    if _suits_lapack(factor, _LAPACK_SIZE):
+    if _suits_lapack(factor, sizes.LAPACK_MAX_SIZE):
         # The transpose is column-major, the one layout that LAPACK takes without a copy.
         return torch.cholesky_inverse(factor.mT, upper=True, out=factor.mT).mT
     invert_lower_(factor)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import settings, solvers
+from covary._runtime import sizes
 from covary._runtime.binding import Snapshot, module_tensors, with_module_tensors
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.checks import require_finite, require_one_device
@@ -24,7 +25,6 @@ from covary.solvers.implicit.inverse import StoredInverse
 from covary.solvers.implicit.solver import condition_by_solves
 from covary.solvers.low_rank.compressed import compressed
 
-_JOINED_BLOCK = 1024
 _KEPT_POINTS = 3
 
 
@@ -121,7 +121,7 @@ class Posterior(torch.nn.Module):
     def predict(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
         """The posterior at test points, whose prior is ``forward(model, *inputs)``."""
         inputs = self._conformed(inputs)
-        if self.route is Route.JOINED and not capturing() and inputs[0].shape[-2] > _JOINED_BLOCK:
+        if self.route is Route.JOINED and not capturing() and inputs[0].shape[-2] > sizes.JOINED_BLOCK_POINTS:
             return self._in_blocks(model, forward, inputs)
         return self._at_once(partial(forward, model), inputs)
 
@@ -187,7 +187,7 @@ class Posterior(torch.nn.Module):
             block = at(rows, *tensors)
             return torch.stack([block.loc, block.lazy_covariance_matrix.diagonal()])
 
-        mean, variance = map_blocks(moments, everything, inputs[0].shape[-2], _JOINED_BLOCK, dim=-1)
+        mean, variance = map_blocks(moments, everything, inputs[0].shape[-2], sizes.JOINED_BLOCK_POINTS, dim=-1)
         return at(slice(1), *everything).with_moments(
             mean, LazyJoint(variance, lambda: at(slice(None), *everything).covariance_matrix)
         )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import Check, run_checks
 from covary.covariance import Covariance, Diagonal, Sum
@@ -24,8 +25,6 @@ from covary.solvers.multitask.kronecker import for_tasks
 from covary.solvers.multitask.rotation import Rotated
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.state_space import for_time_series
-
-_MAX_DENSE_ENTRIES = 2**27  # 1 GB in float64
 
 
 def choose(covariance: Covariance, requested: Solver | None) -> Solver:
@@ -45,7 +44,7 @@ def _for_grids(covariance: Covariance, by_task: bool) -> Solver | None:
     """None where a dense factor, which is over the points alone if taken ``by_task``, is the quickest exact way."""
     rows = next(leaf for leaf in covariance.leaves() if isinstance(leaf, Identity)) if by_task else covariance
     size = rows.shape[-1]
-    too_large = size**2 > _MAX_DENSE_ENTRIES
+    too_large = size**2 > sizes.MAX_DENSE_ENTRIES
     exact = for_full_grid(covariance) or for_nodes(covariance, math.inf if too_large else size**3)
     if exact is not None or not too_large:
         return exact

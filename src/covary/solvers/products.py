@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import broadcast_shapes, cast
@@ -17,7 +18,7 @@ from covary.covariance.branches import is_rescaling
 from covary.covariance.tasks import Kronecker
 from covary.solvers.cholesky.tiles import Triangle, fits_one_tile
 
-_TRIED_POINTS, _KEPT_TILES = 16, 9
+_TRIED_POINTS = 16
 
 
 def tiled(node: Covariance) -> Covariance:
@@ -79,7 +80,7 @@ class _Tiled(Rearranged):
         """Each tile with its rows and columns. The first few are kept for the next product."""
         for position, place in enumerate(self.triangle.places):
             tile = self.kept[position] if position in self.kept else self.triangle.entries(position, keep=False)
-            if position < _KEPT_TILES:
+            if position < sizes.KEPT_PRODUCT_TILES:
                 self.kept[position] = tile
             yield *place, tile
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import cast_like
@@ -25,7 +26,7 @@ def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
     """``rows @ lower``. Only the lower triangle of ``lower`` is sure to get its gradient."""
     if needs_plain_autograd():
         return rows @ lower
-    product = _TimesLower.apply if lower.shape[-1] > panels.PANEL else torch.matmul
+    product = _TimesLower.apply if lower.shape[-1] > sizes.PRODUCT_PANEL else torch.matmul
     return _folded(lambda folded: product(folded, lower), rows, lower.dim())
 
 

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, static_shape, transforming
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import broadcast_shapes, cast_like, feature_count, to_float64
 from covary.covariance import Pairs, squared_distance
-
-_BLOCK_ENTRIES = 2**18
 
 
 def nearest(x: Tensor, points: Tensor, k: int) -> Tensor:
@@ -36,7 +35,7 @@ def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
         return cast_like(distance.topk(k, largest=False).indices, like)
     batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), x.shape[-2]
     found = x.new_empty((*batch, count, k), dtype=torch.long)
-    step = max(_BLOCK_ENTRIES // max(batch.numel() * points.shape[-2], 1), 16)
+    step = max(sizes.NEAREST_BLOCK_ENTRIES // max(batch.numel() * points.shape[-2], 1), 16)
     for start in range(0, count, step):
         rows, seen = slice(start, start + step), slice(start + step + k if earlier else None)
         pairs = Pairs(x[..., rows, :], points[..., seen, :], False)

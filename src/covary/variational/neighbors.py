@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.binding import Snapshot, module_tensors
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
 from covary._runtime.checks import require_finite
@@ -28,7 +29,6 @@ from covary.variational.nearest import nearest, nearest_earlier, solved
 from covary.variational.projection import factorize
 from covary.variational.strategy import _VariationalStrategy
 
-_TRAINING_ENTRIES, _PREDICTING_ENTRIES = 2**25, 2**20  # a minibatch in blocks would be evaluated twice
 _START_VARIANCE = 1e-4
 
 
@@ -189,7 +189,11 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         if capturing():
             return function(self.model, slice(None), *tensors)
         members = broadcast_shapes(*[tensor.shape[:-2] for tensor in tensors]).numel()
-        step = max((_TRAINING_ENTRIES if self.training else _PREDICTING_ENTRIES) // (members * (self.k + 1) ** 2), 1)
+        step = max(
+            (sizes.VNNGP_TRAINING_ENTRIES if self.training else sizes.VNNGP_PREDICTION_ENTRIES)
+            // (members * (self.k + 1) ** 2),
+            1,
+        )
         if count <= step:
             return function(self.model, slice(None), *tensors)
 

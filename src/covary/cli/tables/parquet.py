@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from covary.cli.tables.pieces import PIECE_ROWS, PIECE_SIZE, Piece
+from covary._runtime import sizes
+from covary.cli.tables.pieces import Piece
 
 
 def describe(path: Path) -> tuple[list[str], int]:
@@ -23,7 +24,7 @@ def describe(path: Path) -> tuple[list[str], int]:
 
 def pieces(path: Path) -> Iterator[Piece]:
     with pq.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as stored:
-        done, rows = 0, min(PIECE_ROWS, PIECE_SIZE // (16 * len(stored.schema_arrow) + 1))
+        done, rows = 0, min(sizes.TABLE_PIECE_ROWS, sizes.TABLE_PIECE_BYTES // (16 * len(stored.schema_arrow) + 1))
         described = (stored.schema_arrow.pandas_metadata or {}).get("columns", [])
         periods = {each["field_name"]: each["numpy_type"] for each in described if "period[" in each["numpy_type"]}
         for batch in stored.iter_batches(rows, use_threads=False):

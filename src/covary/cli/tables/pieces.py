@@ -8,13 +8,13 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
+from covary._runtime import sizes
 from covary.cli.tables.layout import Layout
 from covary.cli.tables.options import shown
 from covary.cli.tables.sheets import Sheet, unit
 from covary.cli.tables.text import COMMENT, Row
 from covary.errors import TableError
 
-PIECE_ROWS, PIECE_SIZE = 50_000, 2**23
 _FOOTER = 30  # rows held back from each piece, in case they are the last
 
 
@@ -46,7 +46,7 @@ def gather(sheet: Sheet, layout: Layout) -> Iterator[Piece]:
             last.append(row)
             size += len(content) + 8 * layout.width
             if len(last) > _FOOTER:
-                if draft.lines and (size > PIECE_SIZE or len(draft.lines) >= PIECE_ROWS):
+                if draft.lines and (size > sizes.TABLE_PIECE_BYTES or len(draft.lines) >= sizes.TABLE_PIECE_ROWS):
                     yield draft.finished()
                     draft, size = _Draft(sheet, layout.width), 0
                 draft.keep(*last.popleft())

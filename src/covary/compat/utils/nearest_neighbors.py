@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import as_points, promoted
 from covary.errors import ShapeError
 
 __all__ = ["NNUtil"]
-
-_BLOCK_ENTRIES = 2**22
 
 
 class NNUtil(torch.nn.Module):
@@ -61,7 +60,7 @@ def _nearest(queries: Tensor, points: Tensor, k: int, earlier_only: bool) -> Ten
     count, (queries, points) = points.shape[-2], promoted(queries, points)
     if not 0 < k <= count:
         raise ValueError(f"k must be between 1 and the number of points, {count}, not {k}.")
-    step, found = max(_BLOCK_ENTRIES // points[..., 0].numel(), 1), []
+    step, found = max(sizes.NN_UTIL_BLOCK_ENTRIES // points[..., 0].numel(), 1), []
     for i, block in enumerate(queries.split(step, -2)):
         # The matrix product would lose the digits that tell near points apart.
         distances = torch.cdist(block, points, compute_mode="donot_use_mm_for_euclid_dist")

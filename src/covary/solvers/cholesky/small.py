@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.capture import is_plain_eager, suits_numpy
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import rounds_products
@@ -21,8 +22,6 @@ from covary.covariance import Constant, Covariance, Diagonal, Product, Profile, 
 from covary.covariance.distance import max_expandable_r2, moments_by_differences, r2_by_differences, zero_clamped_slopes
 from covary.errors import NotPSDError
 from covary.solvers.cholesky.density import by_autograd
-
-MAX_SMALL_POINTS = 640
 
 
 def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
@@ -36,7 +35,7 @@ def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None
     if len(scales) > 1 or any(type(scale) is not Constant for scale in scales) or len(covariance.shape) > 2:
         return None
     tensors, size = covariance.tensors(), residual.shape[0]
-    if not 1 < size <= MAX_SMALL_POINTS or not leaf.left.numel() or rounds_products(residual):
+    if not 1 < size <= sizes.MAX_SMALL_POINTS or not leaf.left.numel() or rounds_products(residual):
         return None
     if not all(t.dtype == residual.dtype and suits_numpy(t) for t in (residual, *tensors)):
         return None

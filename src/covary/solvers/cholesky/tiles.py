@@ -5,12 +5,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.workspace import pooled_copy
 from covary.covariance import Covariance, Dense, require_dense_memory
 from covary.covariance.adjoints import Gradients, is_closed_form
 from covary.covariance.tiling import Tiling, entries_in_cache, spans
-
-_KEPT_ENTRIES = 2**23
 
 
 def _tile_side(covariance: Covariance) -> int:
@@ -55,7 +54,7 @@ class Triangle(Tiling):
         side = _tile_side(covariance)
         parts = spans(covariance.shape[-1], side)
         super().__init__(covariance, [(rows, columns) for i, rows in enumerate(parts) for columns in parts[: i + 1]])
-        room = min(_KEPT_ENTRIES, max(3 * covariance.shape.numel() // 4, _KEPT_ENTRIES // 4))
+        room = min(sizes.KEPT_TILE_ENTRIES, max(3 * covariance.shape.numel() // 4, sizes.KEPT_TILE_ENTRIES // 4))
         each = max(self.adjoint.held * covariance.batch_shape.numel() * side**2, 1)
         self.affordable = max(room // each, len(parts) == 1)
         """For how many tiles there is room to keep the derivatives."""

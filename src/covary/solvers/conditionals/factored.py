@@ -11,19 +11,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.capture import unwrapped
 from covary._runtime.tensors import cast, float64_device, identity_like
 from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
 from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
 from covary.solvers.protocol import Conditional
 
-_MIN_PANEL, _KEPT_ENTRIES = 256, 2**22
-
 
 def row_panels(lower: Tensor) -> list[Tensor]:
     """A triangular matrix as up to eight panels of rows, cut off at the diagonal. That nearly halves work and size."""
     size = lower.shape[-1]
-    step = max(-(-size // 8), _MIN_PANEL)
+    step = max(-(-size // 8), sizes.MIN_WHITENER_PANEL)
     return [lower[..., start : start + step, : start + step].clone() for start in range(0, size, step)]
 
 
@@ -91,7 +90,7 @@ class Weights(Extensible):
         dtype = cross.dtype
         if self.needs_float64:
             prior, cross = widen_to_match(self.alpha, prior, cross)
-        if fits_one_block(cross) or (cross.shape.numel() <= _KEPT_ENTRIES and not cross.requires_grad):
+        if fits_one_block(cross) or (cross.shape.numel() <= sizes.KEPT_CROSS_ENTRIES and not cross.requires_grad):
             cross = Dense(map_rows(cross, lambda rows: rows))  # evaluated once, for the mean and the variance
         shift, panels = cross.matmul(self.alpha).squeeze(-1), self.panels
         dtype = dtype if self.needs_float64 else shift.dtype
@@ -107,7 +106,7 @@ class Weights(Extensible):
 
     def _with_rows(self, alpha: Tensor, rows: Tensor) -> Weights:
         panels, added = self.panels, (0, rows.shape[-2])
-        if panels[-1].shape[-2] < _MIN_PANEL:  # or one point at a time would leave a panel for each
+        if panels[-1].shape[-2] < sizes.MIN_WHITENER_PANEL:  # or one point at a time would leave a panel for each
             rows = torch.cat([pad(panels.pop(), added).expand(*rows.shape[:-2], -1, -1), rows], -2)
         return Weights(pad(self.alpha, (0, 0, *added)) + alpha, [*panels, rows], self.needs_float64)
 

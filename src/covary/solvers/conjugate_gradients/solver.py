@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from covary import linalg, settings
+from covary._runtime import sizes
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, KernelCall, Span, as_covariance
@@ -23,9 +24,7 @@ from covary.solvers.products import can_be_tiled, tiled
 from covary.solvers.protocol import Conditional, Solver
 
 _FLOOR = 1e-8  # of the preconditioner's diagonal, relative to the covariance's
-_FACTOR_ENTRIES = 2**25  # the most in a preconditioner or a frozen variance of the default rank
 _LANCZOS_STEPS = 500  # the quadrature has converged long before a solve that takes more
-_SUBSET = 2000
 _QUIET_SECONDS = 2
 _ADVICE = "Check the kernel, its parameters and its inputs."
 
@@ -115,7 +114,7 @@ def _has_rows(covariance: Covariance) -> bool:
 
 
 def _affordable(rank: int, covariance: Covariance) -> int:
-    return max(min(rank, _FACTOR_ENTRIES // covariance.shape[:-1].numel()), 100)
+    return max(min(rank, sizes.CG_FACTOR_ENTRIES // covariance.shape[:-1].numel()), 100)
 
 
 @dataclass(frozen=True)
@@ -126,12 +125,16 @@ class _Subset(Solver):
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         count, generator = covariance.shape[-1], torch.Generator().manual_seed(self.final.seed)
-        if count <= _SUBSET or not _has_rows(covariance):
+        if count <= sizes.CG_SUBSET_POINTS or not _has_rows(covariance):
             return Cholesky().log_density(covariance, residual)
-        some: Span = torch.randperm(count, generator=generator, device="cpu")[:_SUBSET].to(residual.device)
+        some: Span = torch.randperm(count, generator=generator, device="cpu")[: sizes.CG_SUBSET_POINTS].to(
+            residual.device
+        )
         if any(isinstance(leaf, KernelCall) and leaf.outputs != (1, 1) for leaf in covariance.leaves()):
-            some = slice(0, _SUBSET)  # it would be evaluated whole for any other choice
-        return Cholesky().log_density(covariance.submatrix(some, some), residual[..., some]) * (count / _SUBSET)
+            some = slice(0, sizes.CG_SUBSET_POINTS)  # it would be evaluated whole for any other choice
+        return Cholesky().log_density(covariance.submatrix(some, some), residual[..., some]) * (
+            count / sizes.CG_SUBSET_POINTS
+        )
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         return self.final.condition(covariance, residual)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.capture import unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import feature_count, float64_device
@@ -36,10 +37,6 @@ from covary.solvers.protocol import Conditional, Solver
 
 _ROUNDING = 2e-15  # relative to the largest, a variance below this is rounding
 _NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of G
-_MAX_ENTRIES = 2**26  # of the largest matrix, of which about five are held
-_BLOCK_ENTRIES = 2**21
-_EIGEN_SIZE = 160
-_OVERHEAD = 300**3  # what the dense solver gets done while this one sets out
 
 Member = tuple[int, ...]
 
@@ -53,7 +50,7 @@ def _member(tensor: Tensor, member: Member) -> Tensor:
 def _root(factor: Tensor, max_rank: int) -> Tensor | None:
     """``[m, r]`` with the factor as its square, unless that is indefinite or needs more columns than allowed."""
     size = feature_count(factor)
-    if size <= _EIGEN_SIZE or len(factor) == size:
+    if size <= sizes.NODES_EIGEN_SIZE or len(factor) == size:
         spectrum, basis = torch.linalg.eigh(factor_matrix(factor))
         kept = (spectrum > _ROUNDING * spectrum[-1]) | (arange_like(spectrum) == size - 1)
         return None if spectrum[0] < -1e-6 * spectrum[-1] else basis[:, kept] * spectrum[kept].clamp_min(0).sqrt()
@@ -106,20 +103,20 @@ def _gram_costs(count: int, width: int, size: int, rank: int) -> tuple[float, fl
     """Going through the points, and forming G, in units of a matrix product's operations."""
     return (
         40 * count * width * rank,
-        3 * size**2 * rank + 300 * count * width**2 if size**2 <= _MAX_ENTRIES else math.inf,
+        3 * size**2 * rank + 300 * count * width**2 if size**2 <= sizes.NODES_MAX_ENTRIES else math.inf,
     )
 
 
 def for_nodes(covariance: Covariance, rival: float) -> Solver | None:
     """This solver, if it applies, fits in memory, and takes fewer operations than the ``rival``."""
-    if rival <= _OVERHEAD:
+    if rival <= sizes.NODES_SETUP_COST:
         return None
     with torch.no_grad():
         nodal = Nodal.of(covariance.to(float64_device(covariance.device), torch.float64))
         if nodal is None or nodal.noise is None:
             return None
         count, width, size = covariance.shape[-1], nodal.width, nodal.size
-        max_rank = int(min(_MAX_ENTRIES // size, math.sqrt(rival / (4 * size))))
+        max_rank = int(min(sizes.NODES_MAX_ENTRIES // size, math.sqrt(rival / (4 * size))))
         noise = nodal.noise
         if not max_rank or width > 1024 or not unwrapped(noise.amin(-1) * _NOISE_RANGE > noise.amax(-1)).all():
             return None
@@ -154,7 +151,11 @@ def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, learns: boo
     """One member of the batch, whose ``noise`` is a column."""
     (count, width), (size, rank), scaled = index.shape, root.shape, weight / noise
     by_points, by_nodes = _gram_costs(count, width, size, rank)
-    step = max(_BLOCK_ENTRIES // width**2, 1) if by_nodes < by_points else max(_BLOCK_ENTRIES // rank, size)
+    step = (
+        max(sizes.NODES_BLOCK_ENTRIES // width**2, 1)
+        if by_nodes < by_points
+        else max(sizes.NODES_BLOCK_ENTRIES // rank, size)
+    )
     blocks = list(zip(index.split(step), weight.split(step), scaled.split(step), strict=True))
 
     def pairs(nodes: Tensor) -> Tensor:

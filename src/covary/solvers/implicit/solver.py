@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd
 from covary._runtime.tensors import broadcast_shapes, cast, cast_like, to_float64, widest_dtype
 from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
@@ -24,9 +25,6 @@ from covary.solvers.conditionals.buffers import register_covariance, stored_cova
 from covary.solvers.implicit.inverse import DensityInverse, Inverse, has_hidden_gradient, solve
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional, Solver
-
-_BLOCK_ENTRIES = 2**21
-_DENSE_GRADIENT = 2048  # up to this many points, a dense factor is quicker than a density for each test point
 
 
 class ImplicitSolver(Solver):
@@ -68,7 +66,7 @@ def condition_by_solves(inverse: Inverse, covariance: Covariance, residual: Tens
 
 def condition_by_density(solver: Solver, covariance: Covariance, residual: Tensor) -> Conditional:
     """A differentiable conditional, for a solver whose own has no gradient."""
-    if covariance.shape[-1] <= _DENSE_GRADIENT:
+    if covariance.shape[-1] <= sizes.DENSE_GRADIENT_POINTS:
         return Cholesky().condition(covariance, residual)
     return condition_by_solves(DensityInverse(solver), covariance, residual)
 
@@ -137,7 +135,7 @@ class Implicit(Conditional):
 
 def _step(matrix: Covariance) -> int:
     """How many of its rows to take at a time."""
-    return max(_BLOCK_ENTRIES // max(matrix.batch_shape.numel() * matrix.shape[-1], 1), 16)
+    return max(sizes.SOLVE_BLOCK_ENTRIES // max(matrix.batch_shape.numel() * matrix.shape[-1], 1), 16)
 
 
 def _times(cross: Covariance, alpha: Tensor) -> Tensor:

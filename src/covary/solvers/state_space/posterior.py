@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import capturing
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
@@ -21,7 +22,6 @@ from covary.solvers.state_space.sweeps import Sweep
 from covary.solvers.state_space.system import System, entries
 from covary.solvers.state_space.terms import times_of
 
-_BLOCK_ENTRIES = 2**18
 _STATES = ("past", "S", "future", "N", "gains")
 
 
@@ -86,7 +86,11 @@ class Smoothed(Conditional):
         dtype, times = widest_dtype(prior.dtype, cross.dtype), times_of(cross)
         times = cast(times, self.edges.dtype if self.edges.is_floating_point() else torch.float64)
         times = times.expand(broadcast_shapes(cross.shape[:-1], self.first.shape))
-        step = 0 if capturing() else max(_BLOCK_ENTRIES // max(times.shape[:-1].numel() * self.size**2, 1), 1)
+        step = (
+            0
+            if capturing()
+            else max(sizes.STATE_SPACE_QUERY_ENTRIES // max(times.shape[:-1].numel() * self.size**2, 1), 1)
+        )
         if capturing() or times.shape[-1] <= step:
             found = self._two_sided(self._moments, times)
         else:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import require_finite
 from covary._runtime.extras import require
@@ -23,10 +24,6 @@ from covary.solvers.state_space.posterior import Smoothed
 from covary.solvers.state_space.sweeps import Gradients, Sweep
 from covary.solvers.state_space.system import System
 from covary.solvers.state_space.terms import Series, is_matern_sum
-
-# Loading Numba takes a second or two, and its first compilation several more. From these sizes on, so do the first few
-# dense steps. Whether it is loaded already plays no part, or a result's last digits would depend on what ran before.
-_PAYS_ON_CPU, _PAYS_ELSEWHERE = 3000, 10_000
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,9 @@ class StateSpace(ImplicitSolver):
 def for_time_series(covariance: Covariance) -> Solver | None:
     """The solver for a long series under a sum of Matérn kernels, where it is exact and pays."""
     count = 0 if needs_plain_autograd() else covariance.shape[-1]
-    if count < _PAYS_ON_CPU or (count < _PAYS_ELSEWHERE and covariance.device.type != "cpu"):
+    if count < sizes.STATE_SPACE_MIN_POINTS or (
+        count < sizes.STATE_SPACE_MIN_POINTS_ON_GPU and covariance.device.type != "cpu"
+    ):
         return None
     return StateSpace() if is_matern_sum(covariance) and find_spec("numba") is not None else None
 

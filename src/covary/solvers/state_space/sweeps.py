@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.memory import require_memory
 from covary.errors import NotPSDError
 from covary.solvers.state_space.system import System
-
-_CHUNK_ENTRIES = 2**16
-_UNROLLED_POINTS, _UNROLLED_STATES = 50_000, 6  # from and up to which a compilation for this size of state pays
 
 
 class Gradients(NamedTuple):
@@ -46,13 +44,13 @@ class Sweep:
             self.order = torch.sort(times, stable=True).indices.numpy()
             self.times, self.noise, self.residual = (x[self.order] for x in (self.times, self.noise, self.residual))
         layout, count, size = self.layout, len(self.times), self.layout.size
-        step = min(max(_CHUNK_ENTRIES // size**2, 128), count)
+        step = min(max(sizes.STATE_SPACE_CHUNK_ENTRIES // size**2, 128), count)
         self.chunks = [slice(start, min(start + step, count)) for start in range(0, count, step)]
         needed, what = 8 * (step + len(self.chunks) + 8) * size**2, f"A Kalman filter with a state of {size:,} numbers"
         require_memory(needed, times.device, what, "Raise StateSpace's tolerance, or multiply fewer kernels.")
         self.kept = np.empty((step, size + 2, size)), np.empty((step, 2))
         self.table = np.zeros((layout.zero + 1, step))
-        form: Any = tuple if count >= _UNROLLED_POINTS and size <= _UNROLLED_STATES else np.array
+        form: Any = tuple if count >= sizes.UNROLL_MIN_POINTS and size <= sizes.UNROLL_MAX_STATES else np.array
         self.shape = form(layout.h.tolist()), form([0.0] * layout.width), layout.start
         self.value = self._with_jitter()
 

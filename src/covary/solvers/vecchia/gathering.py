@@ -6,17 +6,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import uncaptured, untransformed, unwrapped
 from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
 from covary.covariance.pairwise import ObservedMask
 from covary.solvers.members import at
 
-_CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25
-
 
 def block_size(side: int, device: torch.device) -> int:
     """How many small matrices to work on at once."""
-    return max((_CPU_ENTRIES if device.type == "cpu" else _GPU_ENTRIES) // side**2, 4)
+    return max((sizes.VECCHIA_CPU_ENTRIES if device.type == "cpu" else sizes.VECCHIA_GPU_ENTRIES) // side**2, 4)
 
 
 def require_pointwise(covariance: Covariance) -> None:

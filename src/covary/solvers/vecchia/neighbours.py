@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MOST_TREE_DIMENSIONS = 16  # beyond, a k-d tree visits most points anyway, and more slowly than a product does
-_BLOCK_ENTRIES = 2**22
+from covary._runtime import sizes
+
 _GROWTH = 1.3
 
 
@@ -69,14 +69,19 @@ class Search:
         from scipy.spatial import KDTree  # slow to import
 
         self.points = points
-        self.tree = KDTree(points.numpy(), balanced_tree=False) if points.shape[-1] <= _MOST_TREE_DIMENSIONS else None
+        self.tree = (
+            KDTree(points.numpy(), balanced_tree=False) if points.shape[-1] <= sizes.KD_TREE_MAX_DIMENSIONS else None
+        )
 
     def nearest(self, queries: Tensor, count: int) -> Tensor:
         """``[len(queries), count]`` positions, the nearest first."""
         if self.tree is not None:
             found = self.tree.query(queries.numpy(), count, workers=torch.get_num_threads())[1]
             return torch.from_numpy(found).reshape(-1, count)
-        blocks, norms = queries.split(max(_BLOCK_ENTRIES // len(self.points), 16)), self.points.square().sum(-1)
+        blocks, norms = (
+            queries.split(max(sizes.VECCHIA_SEARCH_ENTRIES // len(self.points), 16)),
+            self.points.square().sum(-1),
+        )
         return torch.cat(
             [torch.addmm(norms, block, self.points.T, alpha=-2).topk(count, largest=False)[1] for block in blocks]
         )
@@ -89,7 +94,9 @@ def nearest_earlier(points: Tensor, rows: Tensor, count: int) -> Tensor:
         # Among the points up to a little beyond a row, most of the nearest do come before it.
         size = min(math.ceil(_GROWTH * int(rows[start])) + 1, len(points))
         stop, search = int(torch.searchsorted(rows, size)), Search(points[:size])
-        for pending in torch.arange(start, stop, device="cpu").split(max(_BLOCK_ENTRIES // (8 * count), 1)):
+        for pending in torch.arange(start, stop, device="cpu").split(
+            max(sizes.VECCHIA_SEARCH_ENTRIES // (8 * count), 1)
+        ):
             asked = math.ceil(_GROWTH * count) + 4
             while len(pending):
                 near = search.nearest(points[rows[pending]], min(asked, size))

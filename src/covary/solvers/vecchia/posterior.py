@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape, unwrapped
 from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
 from covary.covariance import Covariance, KernelCall, LazyJoint, Pairs, Pairwise, map_blocks, squared_distance
@@ -29,7 +30,6 @@ from covary.solvers.vecchia.gathering import (
 from covary.solvers.vecchia.metric import Metric, side_by_side
 from covary.solvers.vecchia.neighbours import Search, untied
 
-_PANEL = 16
 _FAR = 1e100  # where a squared distance overflows, the tree finds no neighbour
 
 
@@ -176,8 +176,8 @@ def _quadratic(matrix: Tensor, sides: Tensor) -> Tensor:
     # longest for slices: with the test points last, a step needs seven, and rows that are done go only now and then.
     last = torch.cat([sides[..., 1:].transpose(-1, -2), torch.zeros_like(sides[:, :1])], -1)
     rest, count = torch.cat([torch.cat([matrix, sides], -1), last], -2).permute(1, 2, 0), static_shape(matrix)[-1]
-    for start in range(0, count, _PANEL):
-        steps = min(_PANEL, count - start)
+    for start in range(0, count, sizes.VECCHIA_PANEL):
+        steps = min(sizes.VECCHIA_PANEL, count - start)
         for j in range(steps):
             row = rest[j]
             rest = rest - (rest.select(1, j) / row[j]).unsqueeze(1) * row

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._runtime import processes
+from covary._runtime import processes, sizes
 from covary._runtime.capture import uncaptured
 from covary._runtime.tensors import broadcast_shapes, cast_to, widest_dtype
 from covary.covariance import Covariance
@@ -29,7 +29,6 @@ from covary.solvers.vecchia.metric import Metric
 from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier, untied
 from covary.solvers.vecchia.posterior import Local
 
-_MINIBATCHES = (1000, 4000, 16_000, 64_000)
 _RESOLUTION = 1e-5  # for each point. A new search for neighbours moves the objective by more than that.
 
 
@@ -79,9 +78,9 @@ class Vecchia(Solver):
 
     def fit_stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all points. Each stage keeps its first neighbours, or its objective would jump."""
-        sizes: list[Any] = [size for size in _MINIBATCHES if 2 * size <= count] or [None]
-        held = replace(self, _holds=True, fit_tolerance=_RESOLUTION if sizes[0] else 0.0)
-        return [replace(held, _minibatch=size) for size in (sizes[0], *sizes, None)]
+        batches: list[Any] = [size for size in sizes.VECCHIA_MINIBATCHES if 2 * size <= count] or [None]
+        held = replace(self, _holds=True, fit_tolerance=_RESOLUTION if batches[0] else 0.0)
+        return [replace(held, _minibatch=size) for size in (batches[0], *batches, None)]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         require_pointwise(covariance)

@@ -1,0 +1,166 @@
+"""Every block size, and every size at which covary changes from one algorithm to another.
+
+Read one as ``sizes.NAME`` where it is used, and never copy it at import: the tests shrink these to send small problems
+down the paths that large ones take. "Entries" are a tensor's elements, whatever its dtype.
+"""
+
+import torch
+
+_ON_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+# --- Memory ---
+
+# A smaller allocation is not worth asking how much memory is free.
+UNCHECKED_BYTES = 2**25
+# The allocator reuses smaller buffers by itself, so they are not pooled.
+POOL_MIN_BYTES = 2**17
+# The most that the buffer pool keeps between steps.
+POOL_MAX_BYTES = 2**27
+
+# --- Triangular matrices ---
+
+# The narrowest and widest panel of a triangular inverse. Narrow ones skip more zeros, and wide ones multiply faster.
+CPU_PANEL_RANGE = (40, 160)
+# A GPU needs wide panels to be kept busy.
+GPU_PANEL = 1024
+# Up to this order, LAPACK inverts faster than the panels do. MKL stays ahead for longer on its maker's processors.
+LAPACK_MAX_SIZE = 1500 if _ON_INTEL and torch.backends.mkl.is_available() else 400
+# The rows in a panel of a triangular product, which skips the zeros beyond each panel.
+PRODUCT_PANEL = 96
+
+# --- Evaluating covariances ---
+
+# A tile of a kernel matrix, with its temporaries, should stay in the CPU's cache.
+CPU_TILE_ENTRIES = 2**18
+# On a GPU, a tile must be large enough to hide the cost of launching its kernels.
+GPU_TILE_ENTRIES = 2**24
+# Bounds the memory of a block of rows, so that it does not grow with the number of rows.
+ROW_BLOCK_ENTRIES = 2**19
+# Fewer rows would starve the matrix products.
+MIN_BLOCK_ROWS = 512
+# A kernel may ignore diag=True and build the whole matrix, and is then asked about this many points at a time.
+DIAGONAL_BLOCK_POINTS = 512
+# Bounds the memory of a block of features interpolated from a grid.
+GRID_BLOCK_ENTRIES = 2**19
+# Bounds the memory of a vector with an entry for each node of a grid.
+GRID_MAX_NODES = 2**26
+# Up to this many nodes on an axis, a block of entries is quickest as a product of dense matrices.
+GRID_DENSE_NODES = 128
+# From this order on, a Toeplitz product is quicker by FFT.
+TOEPLITZ_FFT_SIZE = 512
+
+# --- Dense solver ---
+
+# Up to here, Python's overhead matters enough for the objective to be one fused autograd node.
+MAX_SMALL_POINTS = 640
+# Bounds the tiles that the forward pass keeps so that the backward pass need not evaluate them again.
+KEPT_TILE_ENTRIES = 2**23
+# 1 GB in float64. A structured covariance with more entries is too large to be solved as a dense one.
+MAX_DENSE_ENTRIES = 2**27
+# The fewest rows in a panel of a stored inverse factor. Fewer would starve the matrix products.
+MIN_WHITENER_PANEL = 256
+# A cross-covariance up to this size is evaluated once, for the mean and the variance together.
+KEPT_CROSS_ENTRIES = 2**22
+
+# --- Iterative and grid solvers ---
+
+# Bounds the tiles that are cached between matrix-vector products.
+KEPT_PRODUCT_TILES = 9
+# Bounds the memory of the right-hand sides that are solved for together.
+SOLVE_BLOCK_ENTRIES = 2**21
+# Up to this many points, a dense factor is quicker than a density for each test point.
+DENSE_GRADIENT_POINTS = 2048
+# The most in a preconditioner, or in a frozen variance of the default rank.
+CG_FACTOR_ENTRIES = 2**25
+# A rough objective comes from this many points, which Cholesky factorizes quickly.
+CG_SUBSET_POINTS = 2000
+# Of the largest matrix over a grid's nodes, of which about five are held.
+NODES_MAX_ENTRIES = 2**26
+# Bounds the memory of the points that are accumulated onto the nodes together.
+NODES_BLOCK_ENTRIES = 2**21
+# Up to this many nodes on an axis, a full eigendecomposition is cheap.
+NODES_EIGEN_SIZE = 160
+# The operations that the dense solver gets done while the solver over nodes sets up.
+NODES_SETUP_COST = 300**3
+
+# --- State-space solver ---
+
+# Loading Numba takes a second or two, and its first compilation several more. From here on, so do the first few dense
+# steps. Whether it is loaded already plays no part, or a result's last digits would depend on what ran before.
+STATE_SPACE_MIN_POINTS = 3000
+# The recursions run on the CPU, so a GPU's dense solver stays ahead for longer.
+STATE_SPACE_MIN_POINTS_ON_GPU = 10_000
+# Bounds the transition matrices that a sweep holds at once.
+STATE_SPACE_CHUNK_ENTRIES = 2**16
+# From this many points, compiling the recursions for one size of state pays.
+UNROLL_MIN_POINTS = 50_000
+# With a larger state, such a compilation does not pay.
+UNROLL_MAX_STATES = 6
+# Bounds the state covariances of the test points that are predicted together.
+STATE_SPACE_QUERY_ENTRIES = 2**18
+
+# --- Nearest neighbors ---
+
+# A block of neighborhood covariances should stay in the CPU's cache.
+VECCHIA_CPU_ENTRIES = 2**18
+# On a GPU, that block must be large enough to hide the cost of launching its kernels.
+VECCHIA_GPU_ENTRIES = 2**25
+# A fit converges on each of these numbers of terms in turn, so that few steps need all the data.
+VECCHIA_MINIBATCHES = (1000, 4000, 16_000, 64_000)
+# The columns that an exportable elimination takes between two updates of the rest.
+VECCHIA_PANEL = 16
+# Beyond, a k-d tree visits most points anyway, and more slowly than a matrix product does.
+KD_TREE_MAX_DIMENSIONS = 16
+# Bounds the distances that Vecchia's search holds at once.
+VECCHIA_SEARCH_ENTRIES = 2**22
+# Bounds the distances to inducing points that are held at once.
+NEAREST_BLOCK_ENTRIES = 2**18
+# Bounds the distances that NNUtil holds at once.
+NN_UTIL_BLOCK_ENTRIES = 2**22
+# Large, since a minibatch in several blocks would be evaluated twice.
+VNNGP_TRAINING_ENTRIES = 2**25
+# Bounds the neighborhood covariances of the test points that are predicted together.
+VNNGP_PREDICTION_ENTRIES = 2**20
+
+# --- Predictions and exports ---
+
+# Up to this many points, a seed gives the samples that it gives in GPyTorch.
+DENSE_SAMPLING_POINTS = 1024
+# Where `forward` must see training and test points together, this many test points bound the joint matrix.
+JOINED_BLOCK_POINTS = 1024
+# Up to here, Python's overhead dominates a frozen prediction, and replaying a trace pays.
+REPLAY_MAX_POINTS = 64
+# Protocol buffers hold 2 GiB, and the graph needs some of it. Larger tensors go in a file beside the model.
+ONNX_INLINE_BYTES = 2**31 - 2**24
+
+# --- BoTorch ---
+
+# An acquisition function asks about fewer points than this, and reads their covariance.
+BOTORCH_EAGER_ROWS = 64
+# Beyond this, arithmetic is most of a posterior's time, with the shortcut or without.
+SHORTCUT_MAX_OBSERVATIONS = 1024
+# The shortcut forms the full covariance of each set of candidates, so they must be few.
+SHORTCUT_MAX_POINTS = 64
+# The shortcut does not work in blocks, so this bounds its memory.
+SHORTCUT_MAX_ENTRIES = 2**22
+
+# --- Estimators and tables ---
+
+# With more rows, an estimator takes the state-space solver where the kernel allows.
+AUTO_STATE_SPACE_ROWS = 500
+# With more rows, an exact fit is too slow, and an estimator approximates.
+AUTO_DENSE_ROWS = 10_000
+# With more columns, neighbors say too little, and an estimator takes inducing points.
+AUTO_VECCHIA_COLUMNS = 32
+# The most rows for a first rough fit, which only has to give a start.
+AUTO_FIRST_FIT_ROWS = 250
+# The most rows on which kernels are compared, since each candidate costs a fit.
+AUTO_COMPARED_ROWS = {"dense": 1500, "state-space": 10_000}
+# The most rows from which each method learns its final hyperparameters, which bounds the time of a fit.
+AUTO_LAST_FIT_ROWS = {"dense": 3000, "state-space": 100_000, "vecchia": 100_000, "variational": 10_000}
+# Bounds the memory of an estimator's prediction.
+ESTIMATOR_BLOCK_ROWS = 4096
+# A table is streamed in pieces of at most this many rows, so that memory does not grow with the file.
+TABLE_PIECE_ROWS = 50_000
+# The same bound for a table with long rows.
+TABLE_PIECE_BYTES = 2**23

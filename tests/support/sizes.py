@@ -1,0 +1,13 @@
+"""The one way in which tests change covary's block sizes and thresholds."""
+
+from unittest import mock
+
+from covary._runtime import sizes
+
+
+def changed_sizes(**values):
+    """A context in which the named sizes have these values. An unknown name raises.
+
+    Most tests ask for the `set_sizes` fixture, which stays in this context until they end.
+    """
+    return mock.patch.multiple(sizes, **values)
