@@ -7,14 +7,17 @@ make tracing work.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import torch
 
+if TYPE_CHECKING:  # at run time, covary.compat.finder adds these
+    from covary.compat.settings import *  # noqa: F403
+
 # The open blocks, innermost last. Holding them here and not on the instance lets threads share an instance.
-_blocks: ContextVar[tuple["_Setting", ...]] = ContextVar("covary.settings", default=())
+_blocks: ContextVar[tuple["Setting", ...]] = ContextVar("covary.settings", default=())
 # Defaults that were changed for the whole process. The mapping is replaced, never edited, so a snapshot can share it.
-_Defaults = Mapping[type["_Setting"], Any]
+_Defaults = Mapping[type["Setting"], Any]
 _process_defaults: _Defaults = {}  # replaced, never changed, so that snapshots can share it
 _restored_defaults: ContextVar[_Defaults] = ContextVar("covary.settings.defaults")
 
@@ -22,11 +25,11 @@ _restored_defaults: ContextVar[_Defaults] = ContextVar("covary.settings.defaults
 class Snapshot(NamedTuple):
     """The settings in force at one moment. Internal, like `snapshot` and `restored`."""
 
-    blocks: tuple["_Setting", ...]
+    blocks: tuple["Setting", ...]
     defaults: _Defaults
 
 
-def _open_blocks() -> tuple["_Setting", ...]:
+def _open_blocks() -> tuple["Setting", ...]:
     """This thread's blocks. Autograd's thread for a GPU also has those of the thread that called ``backward``."""
     in_backward = torch._C._current_graph_task_id() >= 0 and torch._C._is_key_in_tls("context")
     if not in_backward or _restored_defaults.get(None) is not None:
@@ -52,12 +55,12 @@ def restored(saved: Snapshot) -> Iterator[None]:
         _restored_defaults.reset(defaults)
 
 
-def _set_default(setting: type["_Setting"], value: Any) -> None:
+def _set_default(setting: type["Setting"], value: Any) -> None:
     global _process_defaults
     _process_defaults = {**_process_defaults, setting: value}
 
 
-def _current(setting: type["_Setting"]) -> Any:
+def _current(setting: type["Setting"]) -> Any:
     for block in reversed(_open_blocks()):
         if type(block) is setting:
             return block._value
@@ -68,7 +71,7 @@ def _current(setting: type["_Setting"]) -> Any:
 _current._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-class _Setting:
+class Setting:
     _default: ClassVar[Any]
 
     def __init__(self, value: Any) -> None:
@@ -91,7 +94,7 @@ class _Setting:
         _blocks.set(blocks[:last] + blocks[last + 1 :])
 
 
-class _Value(_Setting):
+class ValueSetting(Setting):
     @classmethod
     def value(cls) -> Any:
         return _current(cls)
@@ -102,7 +105,7 @@ class _Value(_Setting):
         _set_default(cls, value)
 
 
-class _Flag(_Setting):
+class FlagSetting(Setting):
     def __init__(self, state: bool = True) -> None:
         super().__init__(state)
 
@@ -120,7 +123,7 @@ class _Flag(_Setting):
         _set_default(cls, state)
 
 
-class _ByDtype(_Setting):
+class DtypeSetting(Setting):
     """One value each for float32, float64 and half precision. None stands for a value that nobody has set."""
 
     _nominal: ClassVar[tuple[float, float, float]]
@@ -153,58 +156,42 @@ def _for_dtype(values: tuple[Any, Any, Any], dtype: torch.dtype) -> Any:
     return values[1 if dtype == torch.float64 else 0 if dtype == torch.float32 else 2]
 
 
-def explicit(setting: type[_ByDtype], dtype: torch.dtype) -> float | None:
+def explicit(setting: type[DtypeSetting], dtype: torch.dtype) -> float | None:
     """The floor or jitter that the user set, if any. It is absolute, whereas a default follows the model's scale."""
     return _for_dtype(_current(setting), dtype)
 
 
-class _Group:
-    """Several settings entered as one."""
-
-    def __init__(self, *members: _Setting) -> None:
-        self._members = members
-
-    def __enter__(self) -> Self:
-        for member in self._members:
-            member.__enter__()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for member in self._members:
-            member.__exit__()
-
-
-class available_memory(_Value, default=None):
+class available_memory(ValueSetting, default=None):
     """The bytes that dense work may take before it is refused. By default, what the system has left."""
 
 
-class cholesky_jitter(_ByDtype, default=(1e-6, 1e-8, 1e-3)):
+class cholesky_jitter(DtypeSetting, default=(1e-6, 1e-8, 1e-3)):
     """The first amount added to a diagonal after a factorisation fails.
 
     The default is relative to the size of that diagonal. A value that you set is absolute.
     """
 
 
-class cholesky_max_tries(_Value, default=3):
+class cholesky_max_tries(ValueSetting, default=3):
     """How many amounts of jitter are tried, each ten times the last."""
 
 
-class debug(_Flag, default=True):
+class debug(FlagSetting, default=True):
     """Refuse to call an exact GP in training mode on anything but its training inputs."""
 
 
-class sgpr_diagonal_correction(_Flag, default=True):
+class sgpr_diagonal_correction(FlagSetting, default=True):
     """In eval mode, give each point the variance that an InducingPointKernel's base kernel gives it."""
 
 
-class min_fixed_noise(_ByDtype, default=(1e-4, 1e-6, 1e-3)):
+class min_fixed_noise(DtypeSetting, default=(1e-4, 1e-6, 1e-3)):
     """The floor under known noise variances.
 
     The default is relative to the prior variance. A value that you set is absolute.
     """
 
 
-class min_variance(_ByDtype, default=(1e-6, 1e-10, 1e-3)):
+class min_variance(DtypeSetting, default=(1e-6, 1e-10, 1e-3)):
     """The floor under a predicted variance.
 
     The default is relative to the prior variance at the same point. A value that you set is absolute, and applies to
@@ -212,15 +199,15 @@ class min_variance(_ByDtype, default=(1e-6, 1e-10, 1e-3)):
     """
 
 
-class num_gauss_hermite_locs(_Value, default=20):
+class num_gauss_hermite_locs(ValueSetting, default=20):
     """How many quadrature nodes a likelihood built inside the block integrates over."""
 
 
-class num_likelihood_samples(_Value, default=10):
+class num_likelihood_samples(ValueSetting, default=10):
     """How many function samples a likelihood without closed forms draws."""
 
 
-class observation_nan_policy(_Value, default="ignore"):
+class observation_nan_policy(ValueSetting, default="ignore"):
     """What a NaN target means: an error (``"ignore"``), or a missing observation (``"mask"`` or ``"fill"``)."""
 
     def __init__(self, value: str) -> None:
@@ -229,100 +216,35 @@ class observation_nan_policy(_Value, default="ignore"):
         super().__init__(value)
 
 
-class prior_mode(_Flag, default=False):
+class prior_mode(FlagSetting, default=False):
     """Make a model in eval mode return its prior."""
 
 
-class skip_posterior_variances(_Flag, default=False):
+class skip_posterior_variances(FlagSetting, default=False):
     """Give predictions a zero covariance. Rarely needed: a variance is only computed when it is read."""
 
 
-class variational_cholesky_jitter(_ByDtype, default=(1e-4, 1e-6, 1e-3)):
+class variational_cholesky_jitter(DtypeSetting, default=(1e-4, 1e-6, 1e-3)):
     """What a variational strategy without a ``jitter_val`` adds to the diagonal of its prior.
 
     For small targets, `fit` scales the default down and gives the strategy that value.
     """
 
 
-class _show_progress(_Flag, default=True):
+class _show_progress(FlagSetting, default=True):
     """Let a solver show its own progress on a terminal."""
 
 
-class _projects_in_float64(_Flag, default=False):
+class _projects_in_float64(FlagSetting, default=False):
     """Make a float32 strategy with inducing points compute q(f) in float64, and round the result."""
 
 
-class _held_jitter(_Value):
+class _held_jitter(ValueSetting):
     """A set that takes amounts of jitter in place of warnings. Unlike a warning filter, it belongs to one thread."""
-
-
-# No effect.
-# fmt: off
-class _linalg_dtype_cholesky(_Value, default=torch.float64): ...
-class _linalg_dtype_symeig(_Value, default=torch.float64): ...
-class cg_tolerance(_Value, default=1): ...
-class ciq_samples(_Flag, default=False): ...
-class detach_test_caches(_Flag, default=True): ...
-class deterministic_probes(_Flag, default=False): ...
-class eval_cg_tolerance(_Value, default=0.01): ...
-class fast_pred_samples(_Flag, default=False): ...
-class lazily_evaluate_kernels(_Flag, default=True): ...
-class max_cg_iterations(_Value, default=1000): ...
-class max_cholesky_size(_Value, default=800): ...
-class max_eager_kernel_size(_Value, default=512): ...
-class max_lanczos_quadrature_iterations(_Value, default=20): ...
-class max_preconditioner_size(_Value, default=15): ...
-class max_root_decomposition_size(_Value, default=100): ...
-class memory_efficient(_Flag, default=False): ...
-class min_preconditioning_size(_Value, default=2000): ...
-class minres_tolerance(_Value, default=1e-4): ...
-class num_contour_quadrature(_Value, default=15): ...
-class num_trace_samples(_Value, default=10): ...
-class preconditioner_tolerance(_Value, default=1e-3): ...
-class skip_logdet_forward(_Flag, default=False): ...
-class terminate_cg_by_size(_Flag, default=False): ...
-class trace_mode(_Flag, default=False): ...
-class tridiagonal_jitter(_Value, default=1e-6): ...
-class use_keops(_Flag, default=True): ...
-class use_toeplitz(_Flag, default=True): ...
-class verbose_linalg(_Flag, default=False): ...
-# fmt: on
-
-
-class fast_pred_var(_Flag, default=False):
-    def __init__(self, state: bool = True, num_probe_vectors: int = 1) -> None:
-        super().__init__(state)
-
-    @classmethod
-    def num_probe_vectors(cls) -> int:
-        return 1
-
-
-class fast_computations(_Group):
-    class covar_root_decomposition(_Flag, default=True): ...
-
-    class log_prob(_Flag, default=True): ...
-
-    class solves(_Flag, default=True): ...
-
-    def __init__(self, covar_root_decomposition: bool = True, log_prob: bool = True, solves: bool = True) -> None:
-        super().__init__(
-            self.covar_root_decomposition(covar_root_decomposition), self.log_prob(log_prob), self.solves(solves)
-        )
-
-
-class linalg_dtypes(_Group):
-    def __init__(
-        self,
-        default: torch.dtype = torch.float64,
-        symeig: torch.dtype | None = None,
-        cholesky: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(_linalg_dtype_symeig(symeig or default), _linalg_dtype_cholesky(cholesky or default))
 
 
 __all__ = [
     name
     for name, value in globals().items()
-    if name.islower() and name[0] != "_" and isinstance(value, type) and issubclass(value, _Setting | _Group)
+    if name.islower() and name[0] != "_" and isinstance(value, type) and issubclass(value, Setting)
 ]

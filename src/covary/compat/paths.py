@@ -68,7 +68,17 @@ _FILES = {
 # From the path of such a file to its package, all of whose public names it offers.
 VIEWS = {f"{package}.{name}": package for package, names in _FILES.items() for name in names.split()}
 
+_INERT_SETTINGS = """
+_linalg_dtype_cholesky _linalg_dtype_symeig cg_tolerance ciq_samples detach_test_caches deterministic_probes
+eval_cg_tolerance fast_computations fast_pred_samples fast_pred_var lazily_evaluate_kernels linalg_dtypes
+max_cg_iterations max_cholesky_size max_eager_kernel_size max_lanczos_quadrature_iterations max_preconditioner_size
+max_root_decomposition_size memory_efficient min_preconditioning_size minres_tolerance num_contour_quadrature
+num_trace_samples preconditioner_tolerance skip_logdet_forward terminate_cg_by_size trace_mode tridiagonal_jitter
+use_keops use_toeplitz verbose_linalg
+"""
+
 # From a module of the core to the names that it gains, each with the module in compat/ that defines it.
 ADDED_NAMES = {
     "covary.kernels": {"MultiDeviceKernel": "covary.compat.kernels.multi_device"},
+    "covary.settings": dict.fromkeys(_INERT_SETTINGS.split(), "covary.compat.settings"),
 }
