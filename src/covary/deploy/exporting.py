@@ -16,8 +16,8 @@ from covary._runtime.entry import entry_point
 from covary._runtime.files import EXPORTS, atomic_write, require_replaceable
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import as_points
-from covary.compat.conversion import converted, listed
 from covary.deploy.flat import Flat
+from covary.deploy.foreign import as_native, example_inputs
 from covary.deploy.formats import Format, Signature, format_of, quietly
 from covary.deploy.freezing import Source, condition, lower_rank
 from covary.deploy.gradients import unrolled
@@ -121,8 +121,8 @@ def export(
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
     model, head, described, notes, likelihood = packed(model, likelihood, dtype)
-    given = listed(example)
-    source = Source(*converted(model, likelihood, given), head, Outputs(variance, covariance, gradients))
+    given = example_inputs(example)
+    source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients))
     with (
         atomic_write(path, kind) as draft,
         torch.inference_mode(False),

@@ -12,8 +12,8 @@ from torch import Tensor
 from covary._runtime.entry import entry_point
 from covary._runtime.randomness import seeded
 from covary._runtime.tensors import as_points
-from covary.compat.conversion import converted, listed
 from covary.deploy.calling import gps_in
+from covary.deploy.foreign import as_native, example_inputs
 from covary.deploy.gradients import match_differences
 from covary.deploy.inputs import checked_examples, rows_to_probe
 from covary.deploy.isolating import CopiedTensors, Isolator
@@ -63,8 +63,8 @@ def freeze(
         ExportError: If a model with a call of its own, or with hooks, predicts differently once it is frozen.
     """
     model, head, _, _, likelihood = packed(model, likelihood, dtype)
-    given = listed(example)
-    source = Source(*converted(model, likelihood, given), head, Outputs(variance, covariance, gradients))
+    given = example_inputs(example)
+    source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients))
     with torch.inference_mode(False), torch.no_grad(), entry_point():
         predictor = source.assembled(dtype, rank)
         wide = dtype if dtype == torch.float64 else None

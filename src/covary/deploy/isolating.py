@@ -17,14 +17,14 @@ from torch import Tensor
 from covary._runtime.copying.copier import Copier, contents
 from covary._runtime.copying.origins import is_peer, package_of
 from covary._runtime.copying.reach import attributes_of, codes_in, is_innocent, names_in, referred_to
-from covary.compat.conversion.rebinding import Rebinder
+from covary._runtime.copying.rebuilder import Rebuilder
 
 _CONTAINERS = dict | list | tuple | set | weakref.WeakKeyDictionary | SimpleNamespace | Namespace
 _DATA = Tensor | np.ndarray | np.generic | torch.nn.Module | int | float | complex | str | _CONTAINERS
 _WRAPPERS = property | cached_property | staticmethod | classmethod | MethodType | partial
 
 
-class Isolator(Rebinder):
+class Isolator(Rebuilder):
     """``Isolator()(model)`` also copies the closures, globals and class attributes that the user's code reads.
 
     A class or function that reads any is rebuilt around the copies. `copy.deepcopy` would share them, so that a hook
@@ -44,9 +44,6 @@ class Isolator(Rebinder):
                 return True
         self.unaffected |= seen
         return False
-
-    def renamed(self, value: Any) -> Any:
-        return value
 
     def made(self, value: Any) -> Any:
         if isinstance(value, _Rebuilt):
@@ -88,9 +85,6 @@ class Isolator(Rebinder):
         if "<locals>" not in value.__qualname__ and value.__reduce_ex__ in (object.__reduce_ex__, _reduced):
             result._rebuilt_from, result.__reduce_ex__ = _Rebuilt(result, value), _reduced
         return result
-
-    def kept_bases(self, value: type) -> list[type]:
-        return list(value.__bases__)
 
     def member(self, name: str, value: Any) -> Any:
         # The constructor has run already, and often names the whole data set.

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from covary._runtime.copying.reach import is_innocent
-from covary.compat.conversion.folded import ScaledLikelihood
 from covary.covariance import KernelCall
 from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
 from covary.kernels import InducingPointKernel
@@ -33,7 +32,6 @@ _TRAINING_ONLY: dict[type, tuple[str, ...]] = {
     ExactGP: ("train_inputs", "train_targets", "likelihood"),
     FixedGaussianNoise: ("noise",),
     DirichletClassificationLikelihood: ("targets", "transformed_targets"),
-    ScaledLikelihood: ("known",),
 }
 _FEW_ROWS, _MOST_ENTRIES = 8, 2**22
 

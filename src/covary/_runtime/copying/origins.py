@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
+import torch
+
 from covary.errors import ConversionError
 
 _PEERS = ("gpytorch", "linear_operator")
@@ -38,6 +40,11 @@ def derives_from(thing: Any, package: str, *names: str) -> bool:
 def parts_of(roots: Iterable[Any], package: str, *names: str) -> list[Any]:
     """The modules in these models that derive from such a class."""
     return [module for root in roots for module in root.modules() if derives_from(module, package, *names)]
+
+
+def is_foreign(module: Any) -> bool:
+    """Whether it is a torch module with a GPyTorch module anywhere inside."""
+    return isinstance(module, torch.nn.Module) and bool(parts_of([module], "gpytorch"))
 
 
 class Missing:

@@ -1,5 +1,5 @@
 """Live GPyTorch and BoTorch models as covary models."""
 
-from covary.compat.conversion.converting import converted, from_gpytorch, listed
+from covary.compat.conversion.converting import converted, from_gpytorch
 
-__all__ = ["converted", "from_gpytorch", "listed"]
+__all__ = ["converted", "from_gpytorch"]

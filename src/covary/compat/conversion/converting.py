@@ -1,17 +1,14 @@
 """`from_gpytorch`: translate, and refuse unless the translation predicts as its source does."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from covary._runtime.copying.origins import derives_from, parts_of
+from covary._runtime.copying.origins import derives_from, is_foreign
 from covary.compat.conversion.folding import Folder
 from covary.compat.conversion.reference import exactly
 from covary.compat.conversion.verifying import verify
-
-Example = Tensor | Sequence[Tensor] | None
+from covary.deploy.foreign import Example, example_inputs
 
 
 def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
@@ -32,25 +29,10 @@ def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
     return converted(None, model, example)[1] if alone else converted(model, None, example)[0]
 
 
-def is_foreign(module: Any) -> bool:
-    return isinstance(module, torch.nn.Module) and bool(parts_of([module], "gpytorch"))
-
-
-def listed(example: Example) -> list[Tensor]:
-    if isinstance(example, Tensor):
-        return [example]
-    given = [] if example is None else list(example)
-    if not all(isinstance(x, Tensor) for x in given):
-        raise TypeError("example must be a tensor, or one for each input. Convert it with torch.as_tensor.")
-    return given
-
-
 def converted(model: Any, likelihood: Any, example: Example = None) -> tuple[Any, Any]:
     """Both as they are, but for what is GPyTorch's. What they shared, they still do."""
     roots = {name: part for name, part in (("model", model), ("likelihood", likelihood)) if is_foreign(part)}
-    if not roots:
-        return model, likelihood
     with exactly(list(roots.values())):
         twins = Folder(roots).translate()
-        verify(roots, twins, listed(example))
+        verify(roots, twins, example_inputs(example))
     return twins.get("model", model), twins.get("likelihood", likelihood)

@@ -73,6 +73,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
     """
 
     known: Tensor | None
+    _training_only = ("known",)
 
     def __init__(self, noise_covar: Any, scale: Table, usual: Table | None, known: Tensor | None) -> None:
         super().__init__(noise_covar)
