@@ -54,8 +54,8 @@ def _is_main_function(value):
 def main_names():
     """From each public class, function and module to the name under which it is described."""
 
-    def remoteness(name):  # older names last; then its own name, or else the shortest
-        return "laz" in name, not name.endswith(f".{names()[name].__name__}") and len(name)
+    def remoteness(name):  # its own name, or else the shortest
+        return not name.endswith(f".{names()[name].__name__}") and len(name)
 
     return {names()[name]: name for name in sorted(names(), key=remoteness)[::-1]}
 

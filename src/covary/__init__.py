@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from covary.compat import beta_features, functions, lazy, operators, utils
     from covary.compat.conversion import from_gpytorch
     from covary.compat.functions import (
-        add_diag,
         add_diagonal,
         add_jitter,
         diagonalization,
@@ -47,7 +46,6 @@ if TYPE_CHECKING:
         solve,
         sqrt_inv_matmul,
     )
-    from covary.compat.lazy import delazify, lazify
     from covary.deploy import export, freeze
     from covary.inspection import inspect
     from covary.mlls import ExactMarginalLogLikelihood
@@ -60,12 +58,10 @@ if TYPE_CHECKING:
 __all__ = [
     "ExactMarginalLogLikelihood",
     "Module",
-    "add_diag",
     "add_diagonal",
     "add_jitter",
     "beta_features",
     "constraints",
-    "delazify",
     "diagonalization",
     "distributions",
     "dsmm",
@@ -80,7 +76,6 @@ __all__ = [
     "inv_quad",
     "inv_quad_logdet",
     "kernels",
-    "lazify",
     "lazy",
     "likelihoods",
     "log_normal_cdf",
@@ -106,19 +101,17 @@ __all__ = [
     "variational",
 ]
 
-_FUNCTIONS = """add_diag add_diagonal add_jitter diagonalization dsmm inv_matmul inv_quad inv_quad_logdet
+_FUNCTIONS = """add_diagonal add_jitter diagonalization dsmm inv_matmul inv_quad inv_quad_logdet
 log_normal_cdf logdet matmul pivoted_cholesky root_decomposition root_inv_decomposition solve sqrt_inv_matmul"""
 
 _HOMES = {
     **dict.fromkeys(_FUNCTIONS.split(), "functions"),
     "ExactMarginalLogLikelihood": "mlls",
     "Module": "module",
-    "delazify": "lazy",
     "export": "deploy",
     "fit": "training",
     "freeze": "deploy",
     "from_gpytorch": "compat.conversion",
-    "lazify": "lazy",
     "inspect": "inspection",
     "load": "sklearn",
     "save": "sklearn",

@@ -121,12 +121,11 @@ def test_an_operator_has_the_entries_of_its_namesake(name):
         assert OPERATORS[name](operators, a.to(device)).to_dense().device == a.to(device).device
 
 
-def test_older_names_build_the_same_matrices():
+def test_a_lazy_kernel_tensor_is_any_matrix_that_is_still_to_be_computed_from_points():
     x, kernel = torch.rand(4, 2), covary.kernels.RBFKernel()
     assert isinstance(kernel(x), covary.lazy.LazyEvaluatedKernelTensor)
-    assert not isinstance(covary.lazify(torch.eye(2)), covary.lazy.LazyEvaluatedKernelTensor)
-    assert_close(covary.delazify(covary.lazy.LazyEvaluatedKernelTensor(x, x[:2], kernel)), kernel(x, x[:2]).to_dense())
-    assert_close(covary.lazy.DiagLazyTensor(x[0]).evaluate(), x[0].diag())
+    assert not isinstance(operators.to_linear_operator(torch.eye(2)), covary.lazy.LazyEvaluatedKernelTensor)
+    assert_close(covary.lazy.LazyEvaluatedKernelTensor(x, x[:2], kernel).to_dense(), kernel(x, x[:2]).to_dense())
 
 
 def test_distances_and_the_normal_cdf_agree_with_scipy():

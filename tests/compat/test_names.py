@@ -215,6 +215,12 @@ def test_the_migration_guide_lists_nothing_that_is_here():
     assert not needless, " ".join(needless)
 
 
+def test_names_that_gpytorch_has_dropped_are_not_offered():
+    for ours, theirs in (covary.lazy, gpytorch.lazy), (covary.functions, gpytorch.functions):
+        assert all(hasattr(theirs, name) for name in ours.__all__)
+    assert not any(hasattr(covary, name) for name in ("add_diag", "delazify", "lazify"))
+
+
 def test_every_name_that_covary_declares_resolves():
     packages = [covary, *(getattr(covary, name) for name in covary.__all__)]
     assert all(hasattr(package, name) for package in packages for name in getattr(package, "__all__", ()))

@@ -8,7 +8,6 @@ from torch import Tensor
 from covary.covariance import Covariance, as_covariance
 
 __all__ = [
-    "add_diag",
     "add_diagonal",
     "add_jitter",
     "diagonalization",
@@ -30,9 +29,6 @@ __all__ = [
 def add_diagonal(input: Any, diag: Tensor) -> Covariance:
     """``input + diag(diag)``, as a lazy matrix."""
     return as_covariance(input).add_diagonal(diag)
-
-
-add_diag = add_diagonal
 
 
 def add_jitter(input: Any, jitter_val: float = 1e-3) -> Any:

@@ -1,15 +1,13 @@
-"""`covary.operators` under the names that older GPyTorch scripts use: ``DiagLazyTensor`` for ``DiagLinearOperator``."""
+"""GPyTorch's class for a kernel matrix that has not been evaluated. Other lazy matrices are in `covary.operators`."""
 
 from typing import Any
 
 from torch import Tensor
 
-from covary.compat import operators
 from covary.covariance import Covariance, Formula, KernelCall, Radial
 from covary.kernels import Kernel
 
-NonLazyTensor, cat = operators.DenseLinearOperator, operators.cat
-lazify, delazify = operators.to_linear_operator, operators.to_dense
+__all__ = ["LazyEvaluatedKernelTensor"]
 
 
 class _OfKernels(type):
@@ -25,14 +23,3 @@ class LazyEvaluatedKernelTensor(metaclass=_OfKernels):
         # As in GPyTorch, the features have been selected already.
         params |= {"last_dim_is_batch": True} if last_dim_is_batch else {}
         return kernel._covary_covariance(x1, None if x2 is x1 else x2, params)
-
-
-_RENAMED = {
-    name.replace("LinearOperator", "LazyTensor"): getattr(operators, name)
-    for name in operators.__all__
-    if name.endswith("LinearOperator") and name != "DenseLinearOperator"
-}
-globals().update(_RENAMED)
-
-__all__ = ["LazyEvaluatedKernelTensor", "NonLazyTensor", "cat", "delazify", "lazify"]
-__all__ += _RENAMED

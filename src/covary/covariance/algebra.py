@@ -62,8 +62,6 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
         solved = solved if left_tensor is None else torch.matmul(*promoted(left_tensor, solved))
         return solved.squeeze(-1) if flat else solved
 
-    inv_matmul = solve
-
     def _solve(self, rhs: Tensor) -> Tensor:
         rhs, factor = promoted(rhs, self.cholesky_factor())
         return torch.cholesky_solve(rhs, factor)

@@ -169,8 +169,6 @@ class Covariance(Algebra):
             return self.submatrix(square, square).diagonal()
         return _filled(self.compute_diagonal(), shape[:-1])
 
-    diag = diagonal
-
     def __getitem__(self, key: Any) -> Any:
         return nodes.index(self, key)
 
