@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from support.model_files import CASES, outputs, places, rewritten
+from support.tables import SCRAPS
 
 import covary
 from covary.automatic.kernel_text import KERNELS, parse
@@ -20,8 +22,6 @@ from covary.cli import main
 from covary.cli.tables import Reading, read_table
 from covary.errors import CovaryError, KernelTextError, ModelFileError, TableError
 from covary.sklearn import GPRegressor
-from tests.cli.test_tables import SCRAPS
-from tests.sklearn.test_model_file import CASES, outputs, places, rewritten
 
 resource = pytest.importorskip("resource")
 EFFORT = int(os.environ.get("STRESS", "1"))

@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.shared import SHARED, needs_shared
+from support.tables import SCRAPS
 
 from covary.cli.tables import Reading, TableWriter, options, read_table, stream_table
 from covary.errors import TableError
@@ -269,7 +270,6 @@ def test_a_failure_leaves_the_old_output(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == [old]
 
 
-SCRAPS = [*',;\t "\n\n\r#\0-.:%(e', "1", "1,234", "1e999", "x", "NA", "é", "\u0663", "1/2/24", "0000-01-01", "9 pm"]
 scraps = st.lists(st.sampled_from(SCRAPS), max_size=30).map(lambda parts: "".join(parts).encode())
 signs = st.sampled_from([b"", b"", b"", b"", b"\xff\xfe", b"\x1f\x8b", b"PAR1\x15", b"x,y\n"])
 

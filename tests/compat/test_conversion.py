@@ -13,13 +13,12 @@ from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.transforms import Log, Normalize, Warp
 from botorch.models.transforms.outcome import StratifiedStandardize
 from gpytorch import kernels, likelihoods, priors, variational
-from support import builders, deep_models
+from support import builders, deep_models, strategies
 from support import written_for_gpytorch as theirs
 from torch.testing import assert_close
 
 import covary
 from covary.errors import ConversionError, OutOfBoundsError
-from tests.variational import test_strategies as test_strategies
 
 pytestmark = pytest.mark.filterwarnings("ignore:::gpytorch", "ignore:::botorch", "ignore:::linear_operator")
 
@@ -145,7 +144,7 @@ def test_ski_converts_with_its_axes_as_gpytorch_took_them(grid):
 
 @pytest.mark.parametrize("name", ["plain", "unwhitened", "orthogonal", "decoupled kernels"])
 def test_variational_strategies_convert(name):
-    source = test_strategies.Theirs(torch.rand(8, 2), *test_strategies.STRATEGIES[name])
+    source = strategies.Theirs(torch.rand(8, 2), *strategies.STRATEGIES[name])
     source(torch.rand(3, 2))
     assert_converts(stirred(source), torch.rand(5, 2))
 

@@ -4,28 +4,16 @@ import copy
 import gc
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 from support import builders, oracles
 from support.builders import FAMILIES, Exact, Moments, data, family, points, queries
+from support.exporters import load
 from support.oracles import close
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import covary
 from covary.errors import ExportError, GPInputWarning
-
-
-def load(path):
-    if path.suffix == ".onnx":
-        session = onnxruntime.InferenceSession(path)
-        return lambda *xs: tuple(
-            map(
-                torch.from_numpy,
-                session.run(None, {s.name: x.numpy() for s, x in zip(session.get_inputs(), xs, strict=True)}),
-            )
-        )
-    return torch.jit.load(path) if path.suffix == ".pt" else torch.export.load(path).module()
 
 
 @pytest.mark.parametrize("name", FAMILIES)

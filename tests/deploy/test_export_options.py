@@ -7,13 +7,13 @@ import pytest
 import torch
 from support import oracles
 from support.builders import D, Exact, Moments, data, family, points, queries, scrambled
+from support.exporters import load
 from support.oracles import close
 from support.second_device import DEVICE, second_device
 
 import covary
 from covary import kernels, variational
 from covary.errors import ExportError, ShapeError
-from tests.deploy.test_export import load
 
 
 def matern(n=20):

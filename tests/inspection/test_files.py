@@ -14,10 +14,10 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 from support import leaky
+from support.leak_subjects import Calling, marked_line, subject
 
 import covary
 from covary.cli import main
-from tests.inspection.test_leaks import Calling, marked_line, subject
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 

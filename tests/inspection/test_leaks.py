@@ -1,13 +1,13 @@
 """`inspect` finds each leak at its line, and nothing in clean code."""
 
 import copy
-import inspect
 from xml.etree import ElementTree
 
 import gpytorch
 import pytest
 import torch
 from support import leaky
+from support.leak_subjects import Calling, marked_line, subject
 from support.oracles import close
 
 import covary
@@ -22,16 +22,6 @@ PAIRS = [
 @pytest.fixture(autouse=True)
 def visible_weights(monkeypatch):
     monkeypatch.setattr(leaky, "WEIGHTS", leaky.WEIGHTS.clone())  # the original is hidden by gc.freeze
-
-
-def subject(name):
-    found = getattr(leaky, name)
-    return found() if inspect.isclass(found) else found
-
-
-def marked_line(name):
-    lines, start = inspect.getsourcelines(getattr(leaky, name))
-    return next(start + i for i, line in enumerate(lines) if line.endswith("# leak\n"))
 
 
 @pytest.mark.parametrize("default", [torch.float32, torch.float64])
@@ -59,15 +49,6 @@ def test_every_way_into_a_backward_pass_is_watched(run, older_torch, monkeypatch
 
     assert leaks(leaky.Backward) == [marked_line("Backward")]
     assert leaks(leaky.OwnBackward) == []
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def traced(function):

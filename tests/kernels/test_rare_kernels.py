@@ -8,13 +8,13 @@ import gpytorch
 import pytest
 import torch
 from support.builders import Exact, Moments, scrambled
+from support.exporters import by_export, by_legacy_onnx
 from support.oracles import close
 from support.second_device import second_device
 
 import covary
 from covary import kernels
 from covary.errors import OutOfBoundsError, ShapeError
-from tests.deploy.test_capture import by_export, by_legacy_onnx
 
 D = 4
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy import integrate, special, stats
 from support.builders import Exact, PeerExact, scrambled
+from support.exporters import by_dynamo_onnx, by_legacy_onnx, by_trace
 from support.oracles import close
 from support.second_device import second_device
 
@@ -17,7 +18,6 @@ import covary
 from covary import likelihoods, settings
 from covary.errors import DeviceError, NanError, OutOfBoundsError, ShapeError
 from covary.likelihoods.conditionals import normal_cdf
-from tests.deploy.test_capture import by_dynamo_onnx, by_legacy_onnx, by_trace
 
 N = 5
 REALS, COUNTS = [0.3, -1.2, 2.0, 0.1, 0.7], [0.0, 3.0, 1.0, 7.0, 2.0]

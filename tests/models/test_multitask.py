@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import builders, oracles
 from support.builders import Exact, Moments, data, family, gradients, loss, points
+from support.exporters import load
 from support.oracles import close
 from support.shared import SHARED, needs_shared
 
@@ -16,7 +17,6 @@ from covary import kernels, likelihoods, priors
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import NanError, ShapeError
 from covary.testing.models import _LargestTensor
-from tests.deploy.test_export import load
 
 both_layouts = pytest.mark.parametrize("interleaved", [True, False])
 structured = pytest.mark.parametrize("name", ["kronecker", "separate_tasks"])

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 from support.builders import Moments, family, points
+from support.low_rank_models import build as low_rank
 from support.oracles import close
 
 import covary
 from covary.solvers.problem import Problem
-from tests.solvers.test_low_rank import build as low_rank
 
 EXACT = ["rbf", "batch", "kronecker", "lcm", "separate_tasks", "opaque"]
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from support import written_for_gpytorch
+from support.dense_models import Model, built
 from support.oracles import close
 from support.sizes import changed_sizes
 
@@ -22,7 +23,6 @@ from covary._runtime.files import FileKind, atomic_write
 from covary.cli import main
 from covary.sklearn import GPRegressor
 from covary.training.search import Search
-from tests.solvers.test_dense import Model, built
 
 resource = pytest.importorskip("resource")
 X = np.random.default_rng(0).random((40, 3))

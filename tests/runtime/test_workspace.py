@@ -8,13 +8,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.dense_models import TREES, Model, built, plain_step, shaken, step
 from support.oracles import close
 from support.sizes import changed_sizes
 
 from covary import kernels, linalg
 from covary._runtime import workspace
 from covary.covariance.tiling import dense_with_adjoint
-from tests.solvers.test_dense import TREES, Model, built, plain_step, shaken, step
 
 LIKE = torch.empty(0, dtype=torch.float64)
 

@@ -18,25 +18,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
 from support.shared import SHARED, needs_shared
+from support.tables import mixed, smooth
 
 import covary
 from covary.automatic.kernel_text import KERNELS, parse
 from covary.automatic.seasons import DAY, YEAR, seasons
 from covary.errors import GPInputWarning, NanError, TableError
 from covary.sklearn import GPClassifier, GPRegressor
-
-
-def smooth(n=60, d=2, seed=0):
-    random = np.random.default_rng(seed)
-    x = random.uniform(0, 3, (n, d))
-    return x, np.sin(2 * x[:, 0]) + 0.1 * random.normal(size=n)
-
-
-def mixed(n=60, seed=0):
-    x, y = smooth(n, seed=seed)
-    site = np.random.default_rng(seed).choice(["north", "south", "west"], n)
-    when = pd.Timestamp("2020-01-01") + pd.to_timedelta(x[:, 1] * 30, "D")
-    return pd.DataFrame({"dose": 1e3 * x[:, 0], "site": site, "when": when}), 50 + 10 * y + 20 * (site == "south")
 
 
 def rmse(a, b):

@@ -8,13 +8,13 @@ import mpmath as mp
 import numpy as np
 import pytest
 import torch
+from support.dense_models import Model, built, step
 from support.oracles import close
 
 import covary
 from covary.constraints import GreaterThan
 from covary.errors import NumericalWarning
 from covary.sklearn import GPRegressor
-from tests.solvers.test_dense import Model, built, step
 
 USUAL = {"d": 3, "lengthscale": 0.5, "noise": 1e-2, "offset": 0, "twins": None}
 CASES = {

@@ -6,6 +6,7 @@ import pytest
 import torch
 from covary.operators import to_linear_operator
 from support.builders import FAMILIES, Exact, Moments, family, gradients, loss, queries, scrambled
+from support.grid_models import MODELS, everything, on_full_grid, sample
 from support.second_device import DEVICE, second_device
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +18,6 @@ from covary.solvers.conditionals.sketch import Sketched
 from covary.solvers.products import tiled
 from covary.testing import check_solver
 from covary.testing.models import _LargestTensor
-from tests.solvers.test_grids import MODELS, everything, on_full_grid, sample
 
 
 def iterative(model, **options):

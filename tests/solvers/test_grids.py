@@ -10,6 +10,16 @@ import torch
 from covary.utils import grid as grids
 from covary.utils import interpolation
 from support.builders import Exact, Moments, PeerExact, exactly, gradients, loss, scrambled
+from support.grid_models import (
+    MODELS,
+    TWO,
+    UNIT,
+    everything,
+    known_noise,
+    on_full_grid,
+    sample,
+    ski,
+)
 from support.second_device import second_device
 from torch.testing import assert_close
 
@@ -21,19 +31,11 @@ from covary.solvers.problem import choose
 from covary.testing import check_model
 from covary.testing.models import _LargestTensor
 
-UNIT = [(0.0, 1.0)]
-TWO = torch.Size([2])
-
 
 @pytest.fixture
 def over_nodes(set_sizes):
     """Send small problems to the solver that large ones get."""
     set_sizes(MAX_DENSE_ENTRIES=0)
-
-
-def sample(*shape):
-    x = torch.rand(shape)
-    return x, torch.sin(5 * x).sum(-1) + 0.1 * torch.randn(shape[:-1])
 
 
 def solver_of(model):
@@ -44,15 +46,6 @@ def dense_twin(model):
     twin = copy.deepcopy(model)
     twin.solver = Cholesky()
     return twin
-
-
-def everything(model, test):
-    """The objective, a prediction, and the gradients of both."""
-    found = gradients(loss(model.train()), model.parameters())
-    posterior, at = model.eval()(test), test.clone().requires_grad_()
-    found += [posterior.mean, posterior.variance, posterior.covariance_matrix]
-    found += gradients(posterior.mean.sum() + posterior.variance.sum(), model.parameters())
-    return found + gradients(model(at).mean.sum() + model(at).variance.sum(), [at])
 
 
 def test_the_utilities_give_gpytorch_s_numbers():
@@ -116,62 +109,6 @@ def test_a_model_gives_gpytorch_s_numbers_from_its_state_dict(name, over_nodes):
             found.append([*objective, posterior.mean, posterior.covariance_matrix])
     assert_close(*found, atol=2e-6, rtol=0)  # its grid is float32
     theirs.load_state_dict(ours.state_dict())
-
-
-def ski(base=None, size=9, features=2, **options):
-    return K.GridInterpolationKernel(base or K.RBFKernel(), size, grid_bounds=UNIT * features, **options)
-
-
-class Deep(Exact):
-    def __init__(self, x, y):
-        super().__init__(x, y, K.ScaleKernel(K.GridInterpolationKernel(K.RBFKernel(), 12, grid_bounds=[(-1, 1)] * 2)))
-        self.net, self.bounds = torch.nn.Linear(2, 2), grids.ScaleToBounds(-1, 1)
-
-    def forward(self, x):
-        return super().forward(self.bounds(self.net(x)))
-
-
-class Tasks(Exact):
-    def __init__(self, x, y, covar, rank=0):
-        likelihood = covary.likelihoods.MultitaskGaussianLikelihood(2, rank)
-        super().__init__(x, torch.stack([y, y * y], -1), covar, likelihood)
-
-    def forward(self, x):
-        covariance, normal = self.covar_module(x), covary.distributions.MultitaskMultivariateNormal
-        if self.covar_module.batch_shape:
-            return normal.from_batch_mvn(covary.distributions.MultivariateNormal(self.mean_module(x), covariance))
-        return normal(self.mean_module(x).unsqueeze(-1).expand(-1, 2), covariance)
-
-
-class Hadamard(Exact):
-    def __init__(self, x, y, covar):
-        super().__init__(x, y, covar)
-        self.tasks = K.IndexKernel(2)
-
-    def forward(self, x):
-        covariance = self.covar_module(x) * self.tasks((x[..., :1] > 0.5).long())
-        return covary.distributions.MultivariateNormal(self.mean_module(x), covariance)
-
-
-def known_noise(y):
-    return covary.likelihoods.FixedNoiseGaussianLikelihood(0.05 + torch.rand_like(y), True)
-
-
-MODELS = {
-    "ard": lambda x, y: Exact(x, y, K.ScaleKernel(ski(K.RBFKernel(ard_num_dims=2), [8, 13]))),
-    "long_smooth": lambda x, y: Exact(x, y, ski(size=700, features=1, active_dims=[0])),
-    "long_rough": lambda x, y: Exact(x, y, ski(K.MaternKernel(0.5), 170, 1, active_dims=[0])),
-    "dynamic": lambda x, y: Exact(x, y, K.GridInterpolationKernel(K.MaternKernel(), 10, 2), known_noise(y)),
-    "batch": lambda x, y: Exact(x, torch.stack([y, -y]), K.ScaleKernel(ski(K.RBFKernel(batch_shape=TWO))), batch=[2]),
-    "sum": lambda x, y: Exact(x, y, ski(size=6) + K.LinearKernel() * ski(features=1, active_dims=[1])),
-    "additive": lambda x, y: Exact(x, y, K.AdditiveStructureKernel(K.ScaleKernel(ski(features=1)), 2)),
-    "product": lambda x, y: Exact(x, y, K.ScaleKernel(K.ProductStructureKernel(ski(features=1), 2))),
-    "deep": Deep,
-    "hadamard": lambda x, y: Hadamard(x, y, ski(size=6)),
-    "kronecker": lambda x, y: Tasks(x, y, K.MultitaskKernel(ski(), 2), rank=1),
-    "lcm": lambda x, y: Tasks(x, y, K.LCMKernel([ski(size=5), ski(K.MaternKernel(), 6)], 2)),
-    "separate_tasks": lambda x, y: Tasks(x, y, ski(K.RBFKernel(batch_shape=TWO), 6)),
-}
 
 
 @pytest.mark.filterwarnings("error::covary.errors.NumericalWarning")
@@ -252,13 +189,6 @@ def test_bad_grids_and_points_are_refused():
         ski(size=3)
     with pytest.raises(ValueError, match="for each axis"):
         K.GridInterpolationKernel(K.RBFKernel(), 9, grid_bounds=(0, 1))
-
-
-def on_full_grid(gp=covary, likelihood=None):
-    axes = [torch.linspace(0, 1, 5), torch.linspace(0, 2, 4), torch.linspace(0, 1, 3)]
-    x = grids.create_data_from_grid(axes)
-    kernel = gp.kernels.ScaleKernel(gp.kernels.GridKernel(gp.kernels.RBFKernel(ard_num_dims=3), axes))
-    return (Exact if gp is covary else PeerExact)(x, x.sum(-1).sin(), kernel, likelihood)
 
 
 def test_a_full_grid_is_solved_by_its_eigenvectors():

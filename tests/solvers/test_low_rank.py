@@ -8,7 +8,9 @@ import gpytorch
 import pytest
 import torch
 from support import oracles
-from support.builders import D, Exact, Moments, PeerExact, data, exactly, gradients, loss, points, scrambled
+from support.builders import D, Exact, Moments, data, exactly, gradients, loss, points, scrambled
+from support.exporters import by_dynamo_onnx, by_export, by_legacy_onnx, by_trace
+from support.low_rank_models import KERNELS, build, over_tasks, sgpr
 from support.oracles import close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -20,41 +22,8 @@ from covary.errors import NotPSDError, ShapeError
 from covary.solvers import Cholesky, LowRank
 from covary.solvers.problem import choose
 from covary.testing.models import _LargestTensor
-from tests.deploy.test_capture import by_dynamo_onnx, by_export, by_legacy_onnx, by_trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-class Laplace(kernels.Kernel):
-    has_lengthscale = True
-
-    def forward(self, x1, x2, **params):
-        return torch.exp(-((x1.unsqueeze(-2) - x2.unsqueeze(-3)) / self.lengthscale).abs().sum(-1))
-
-
-def sgpr(k, likelihood, **b):
-    return k.InducingPointKernel(k.ScaleKernel(k.MaternKernel(ard_num_dims=D, **b), **b), points(6), likelihood)
-
-
-KERNELS = {
-    "sgpr": sgpr,
-    "rff": lambda k, likelihood, **b: k.ScaleKernel(k.RFFKernel(5, D, ard_num_dims=D, **b), **b),
-    "linear": lambda k, likelihood, **b: k.LinearKernel(ard_num_dims=D, **b),
-    "sum": lambda k, likelihood, **b: k.ScaleKernel(sgpr(k, likelihood, **b), **b) + k.RFFKernel(2, D),
-    "product": lambda k, likelihood, **b: sgpr(k, likelihood, **b) * k.LinearKernel(active_dims=[0, 1]),
-    "own_points": lambda k, likelihood, **b: k.InducingPointKernel(
-        k.RBFKernel(), torch.rand(*b["batch_shape"], 5, 2), likelihood, active_dims=(0, 2)
-    ),
-    "own_base": lambda k, likelihood, **b: k.InducingPointKernel(Laplace(), points(5), likelihood),
-}
-
-
-def build(name, n=30, batch=(), gp=covary, kind=None):
-    torch.manual_seed(1)
-    batch = torch.Size(batch)
-    likelihood = gp.likelihoods.GaussianLikelihood(batch_shape=batch)
-    kernel = KERNELS[name](gp.kernels, likelihood, batch_shape=batch)
-    return scrambled((kind or (Exact if gp is covary else PeerExact))(*data(*batch, n), kernel, likelihood, batch))
 
 
 def dense_twin(model):
@@ -303,19 +272,6 @@ def test_a_wrapper_is_captured_without_a_factorisation(route):
     assert not any(word in str(getattr(captured, "code", "")) for word in ("cholesky", "solve"))
     for query in (torch.rand(1, 1), torch.rand(70, 1)):
         close(captured(query), wrapper(query), 1e-9)
-
-
-def over_tasks(n=20, batch=(), rank=0, gp=covary):
-    torch.manual_seed(1)
-    batch = torch.Size(batch)
-    likelihood = gp.likelihoods.MultitaskGaussianLikelihood(3, rank, batch)
-    kernel = gp.kernels.MultitaskKernel(sgpr(gp.kernels, likelihood), 3, batch_shape=batch)
-
-    class Tasks(Exact if gp is covary else PeerExact):
-        def forward(self, x):
-            return gp.distributions.MultitaskMultivariateNormal(x[..., :3] * 0, self.covar_module(x))
-
-    return Tasks(points(n), torch.randn(n, 3), kernel, likelihood)
 
 
 @pytest.mark.parametrize(("batch", "rank", "alike"), [((), 0, True), ((), 2, False), ((2,), 0, False)])

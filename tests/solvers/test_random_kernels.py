@@ -12,13 +12,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.dense_models import Model, built, shaken, step
 from support.oracles import kernel_matrix, log_density
 from support.sizes import changed_sizes
 
 import covary
 from covary import kernels
 from covary.deploy.formats import format_of
-from tests.solvers.test_dense import Model, built, shaken, step
 
 EFFORT = int(os.environ.get("STRESS", "1"))
 SINGLE, DOUBLE = torch.float32, torch.float64

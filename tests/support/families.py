@@ -6,11 +6,7 @@ import torch
 
 import covary
 from covary import likelihoods
-from support import builders, deep_models
-from tests.solvers import test_low_rank as test_low_rank
-from tests.variational import test_multitask as test_variational_multitask
-from tests.variational import test_strategies as test_strategies
-from tests.variational import test_svgp as test_variational
+from support import builders, deep_models, low_rank_models, multitask_svgp, strategies, svgp
 
 
 def exact(build, *args):
@@ -18,14 +14,14 @@ def exact(build, *args):
 
 
 def strategy(name):
-    model = test_strategies.stirred(name)
+    model = strategies.stirred(name)
     x = model.variational_strategy.inducing_points.detach().reshape(-1, 2)[:10] if "neighbours" in name else None
     return model, 3 * torch.rand(10, 2) if x is None else x, torch.randn(10), model.likelihood
 
 
 def classifier(family):
     return (
-        test_variational.stirred(family),
+        svgp.stirred(family),
         3 * torch.rand(9, 2),
         torch.rand(9).round(),
         likelihoods.BernoulliLikelihood(),
@@ -33,7 +29,7 @@ def classifier(family):
 
 
 def tasks(kind):
-    model = builders.scrambled(test_variational_multitask.build(kind))
+    model = builders.scrambled(multitask_svgp.build(kind))
     return model, torch.rand(8, 1), torch.randn(8, 3), likelihoods.MultitaskGaussianLikelihood(3)
 
 
@@ -79,7 +75,7 @@ def grid_strategy():
         q = v.CholeskyVariationalDistribution(8)
         return v.GridInterpolationVariationalStrategy(model, 8, [(-0.2, 1.2)], q)
 
-    model = test_strategies.Ours(None, build)
+    model = strategies.Ours(None, build)
     return model, torch.rand(9, 1), torch.randn(9), model.likelihood
 
 
@@ -90,15 +86,15 @@ def heteroskedastic():
 
 EVERY = {
     **{name: partial(exact, builders.family, name, 12) for name in builders.FAMILIES},
-    **{name: partial(exact, test_low_rank.build, name) for name in ("sgpr", "rff", "own_base")},
-    "sgpr_tasks": partial(exact, test_low_rank.over_tasks),
+    **{name: partial(exact, low_rank_models.build, name) for name in ("sgpr", "rff", "own_base")},
+    "sgpr_tasks": partial(exact, low_rank_models.over_tasks),
     "ski": partial(exact, on_a_grid, 300, ski),
     "additive_ski": partial(exact, on_a_grid, 12, additive_ski),
     "full_grid": partial(exact, full_grid),
     "grid_strategy": grid_strategy,
     "derivatives": partial(exact, derivatives),
     "heteroskedastic": partial(exact, heteroskedastic),
-    **{name: partial(strategy, name) for name in ("plain", "unwhitened", *test_strategies.KINDS)},
+    **{name: partial(strategy, name) for name in ("plain", "unwhitened", *strategies.KINDS)},
     **{family: partial(classifier, family) for family in ("MeanField", "Delta", "Natural")},
     **{kind: partial(tasks, kind) for kind in ("independent", "lmc")},
     "deep_gp": partial(deep, tasks=2),

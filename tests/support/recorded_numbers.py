@@ -1,4 +1,7 @@
-"""What each family of models computes from a seed. Run this file to rewrite the record, after correcting a result."""
+"""What each family of models computes from a seed.
+
+After correcting a result, rewrite the record with `PYTHONPATH=tests python -m support.recorded_numbers`.
+"""
 
 import json
 import warnings

@@ -6,12 +6,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.svgp import Ours, gaussian
 from torch.testing import assert_close
 
 import covary
 from covary import kernels
 from covary.training.inducing_steps import inducing_step
-from tests.variational.test_svgp import Ours, gaussian
 
 
 def prior_of(kernel, features=lambda x: x):

@@ -11,29 +11,13 @@ import onnxruntime
 import pytest
 import torch
 from support.second_device import DEVICE, second_device
+from support.svgp import Coupled, Moments, Ours, Parts, data, gaussian, stirred
 from torch.testing import assert_close
 
 import covary
 from covary.errors import NanError, NotPSDError, ShapeError
 
 FAMILIES = ["Cholesky", "MeanField", "Delta", "Natural", "TrilNatural"]
-
-
-class Parts:
-    def build(self, gp, z, family, strategy, batch, **options):
-        shape = {"batch_shape": torch.Size(batch)}
-        q = getattr(gp.variational, f"{family}VariationalDistribution")(z.shape[-2], **shape)
-        super().__init__(getattr(gp.variational, f"{strategy}VariationalStrategy")(self, z, q, **options))
-        self.mean = gp.means.ConstantMean(**shape)
-        self.kernel = gp.kernels.ScaleKernel(gp.kernels.MaternKernel(ard_num_dims=z.shape[-1], **shape), **shape)
-
-
-class Ours(Parts, covary.models.ApproximateGP):
-    def __init__(self, z, family="Cholesky", strategy="", batch=(), **options):
-        self.build(covary, z, family, strategy, batch, **options)
-
-    def forward(self, x):
-        return covary.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
 
 
 class Theirs(Parts, gpytorch.models.ApproximateGP):
@@ -44,41 +28,9 @@ class Theirs(Parts, gpytorch.models.ApproximateGP):
         return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
 
 
-class Moments(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, x):
-        out = self.model(x)
-        return out.mean, out.variance
-
-
 class Counts(covary.likelihoods.Likelihood):
     def forward(self, f):
         return torch.distributions.Poisson(f.exp())
-
-
-def data(n=30):
-    x = 3 * torch.rand(n, 2)
-    return x, torch.sin(2 * x[:, 0]) + 0.1 * torch.randn(n)
-
-
-def stirred(*args, kind=Ours, **options):
-    """A model with nothing at its starting value."""
-    z = 3 * torch.rand(6, 2)
-    model = kind(z, *args, **options)
-    model(z)
-    for name, parameter in model.named_parameters():
-        step = 0.2 * torch.rand_like(parameter)
-        parameter.data.add_(
-            -step @ step.mT if name.endswith("natural_mat") else step.tril() if "tril" in name else step
-        )
-    return model
-
-
-def gaussian(gp=covary):
-    return gp.likelihoods.GaussianLikelihood()
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
@@ -143,11 +95,6 @@ def test_a_point_mass_has_all_its_density_at_its_point():
     point = covary.distributions.Delta(torch.tensor([1.0, 2.0]), -3.0, event_dim=1).expand([2])
     assert point.log_prob(torch.tensor([[1.0, 2.0], [1.0, 0.0]])).tolist() == [-3, -math.inf]
     assert point.sample([4]).shape == (4, 2, 2)
-
-
-class Coupled(Ours):
-    def forward(self, x):
-        return super().forward(x - x.mean(-2, keepdim=True) * x)
 
 
 class Opaque(Ours):
