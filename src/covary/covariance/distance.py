@@ -11,7 +11,7 @@ from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
 from covary._runtime.tensors import cast, common_dtype, exact_product, feature_count
 from covary._runtime.workspace import pooled_matmul, pooled_mul, pooled_out
 from covary.covariance.pairwise import Pairs
-from covary.linalg import must_replay, replay
+from covary.linalg import ClosedForm
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor, float]]
 """From ``r2``, which it may overwrite, to ``(k, s, c)`` with ``dk / dr2 = c * s`` and s not negative. It may be k."""
@@ -44,11 +44,15 @@ def max_expandable_r2(count: int, rough: bool, dtype: torch.dtype) -> float:
     return -1 if rough or count <= 2 else max(count, 8) * (256 if dtype == torch.float64 else 8)
 
 
+def _identity(r2: Tensor) -> Tensor:
+    return r2
+
+
 def squared_distance(
     pairs: Pairs,
     lengthscale: Tensor,
     center: Tensor | None,
-    profile: Callable[[Tensor], Tensor] = lambda r2: r2,
+    profile: Callable[[Tensor], Tensor] = _identity,
     slope: Slope | None = None,
 ) -> Tensor:
     """``profile(|(a - b) / lengthscale|^2)``. Give ``slope`` with a profile: it lets the gradient keep one matrix."""
@@ -61,8 +65,8 @@ def squared_distance(
         r2 = _distance(*inputs, center)
         return profile(r2) if slope is None else slope(r2)[0]  # which works in place
     if slope is None:
-        return profile(_Distance.apply(*inputs, center, None, None))
-    return _Distance.apply(*inputs, center, profile, slope)
+        return profile(_Distance.apply((center, _identity, None), *inputs))
+    return _Distance.apply((center, profile, slope), *inputs)
 
 
 def _distance(left: Tensor, right: Tensor, lengthscale: Tensor, center: Tensor | None) -> Tensor:
@@ -147,37 +151,30 @@ def moments_by_product(row_sums: Tensor, column_sums: Tensor, sides: Sequence[Te
     return Moments(squares, by_row, by_column) if full else Moments(squares)
 
 
-class _Distance(torch.autograd.Function):
+class _Distance(ClosedForm):
+    """``profile(r2)``, for ``fixed = (center, profile, slope)``. Without a slope, the profile is the identity."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        left: Tensor,
-        right: Tensor,
-        lengthscale: Tensor,
-        center: Tensor | None,
-        profile: Callable[[Tensor], Tensor] | None,
-        slope: Slope | None,
-    ) -> Tensor:
+    def reference(fixed: Any, left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
+        center, profile, _ = fixed
+        return profile(_distance(left, right, lengthscale, center))
+
+    @staticmethod
+    def forward(ctx: Any, fixed: Any, left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
+        center, _, slope = fixed
         sides = () if center is None else augmented(left, right, lengthscale, center)
         r2 = _by_product(sides, right is left) if sides else r2_by_differences(left, right, lengthscale)
-        result, shape, ctx.factor = (r2, None, 1.0) if slope is None else slope(r2)
-        ctx.profile, ctx.center = profile or (lambda r2: r2), center
-        ctx.save_for_backward(shape, left, right, lengthscale, *sides)
+        result, slopes, ctx.factor = (r2, None, 1.0) if slope is None else slope(r2)
+        ctx.save_for_backward(slopes, *sides)
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        shape, left, right, lengthscale, *sides = ctx.saved_tensors
-        if must_replay(upstream):
-
-            def plain(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
-                return ctx.profile(_distance(left, right, lengthscale, ctx.center))
-
-            return *replay(plain, (left, right, lengthscale), upstream), None, None, None
-        shape = shape if sides or shape is None else zero_clamped_slopes(shape)
-        weight, full = upstream if shape is None else pooled_mul(upstream, shape), any(ctx.needs_input_grad[:2])
+    def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Any]) -> Sequence[Tensor | None]:
+        (left, right, lengthscale), (slopes, *sides) = inputs, saved
+        slopes = slopes if sides or slopes is None else zero_clamped_slopes(slopes)
+        weight, full = upstream if slopes is None else pooled_mul(upstream, slopes), any(ctx.needs_input_grad[1:3])
         if sides:
             moments = moments_by_product(*weighted_sides(weight, *sides), sides, full)
         else:
             moments = moments_by_differences(weight, left, right, lengthscale, full)
-        return *moments.gradients(ctx.factor, lengthscale), None, None, None
+        return moments.gradients(ctx.factor, lengthscale)

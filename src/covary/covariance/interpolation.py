@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch.nn.functional import embedding_bag, pad
 from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
 from covary._runtime.tensors import broadcast_shapes, feature_count, promoted
-from covary.linalg import must_replay, replay
+from covary.linalg import ClosedForm
 
 
 def arange_like(like: Tensor) -> Tensor:
@@ -58,14 +57,10 @@ def sparse_matmul(index: Tensor, weight: Tensor, table: Tensor) -> Tensor:
     weight, table = promoted(weight, table)
     index, rows = _in_one_table(index, table), table.flatten(0, -2)
     if needs_plain_autograd():
-        return _plainly_gathered(index, weight, rows)
+        return _Gather.reference(index, weight, rows)
     index, weight = torch.broadcast_tensors(index, weight)
     found = _Gather.apply(index.flatten(0, -2), weight.flatten(0, -2), rows.contiguous())
     return found.view(*index.shape[:-1], rows.shape[-1])
-
-
-def _plainly_gathered(index: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
-    return (weight.unsqueeze(-2) @ rows[index]).squeeze(-2)
 
 
 def sampled_matmul(index: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -77,25 +72,22 @@ def sampled_matmul(index: Tensor, left: Tensor, right: Tensor) -> Tensor:
         )[0]
 
 
-class _Gather(torch.autograd.Function):
-    # Torch's own gradient of embedding_bag cannot be differentiated again.
+class _Gather(ClosedForm):
+    """``W @ rows`` by ``embedding_bag``, whose own gradient cannot be differentiated again."""
+
+    @staticmethod
+    def reference(index: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
+        return (weight.unsqueeze(-2) @ rows[index]).squeeze(-2)
 
     @staticmethod
     def forward(ctx: Any, index: Tensor, weight: Tensor, rows: Tensor) -> Tensor:
-        ctx.save_for_backward(index, weight, rows)
         return embedding_bag(index, rows.detach(), mode="sum", per_sample_weights=weight.detach())
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        index, weight, rows = ctx.saved_tensors
-        if must_replay(upstream):
-            return None, *replay(partial(_plainly_gathered, index), (weight, rows), upstream)
-        of_weight = sampled_matmul(index, upstream, rows) if ctx.needs_input_grad[1] else None
-        return (
-            None,
-            of_weight,
-            sparse_transposed_matmul(index, weight, upstream, len(rows)) if ctx.needs_input_grad[2] else None,
-        )
+    def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]) -> list[Tensor | None]:
+        index, (weight, rows), (_, for_weight, for_rows) = ctx.fixed, inputs, ctx.needs_input_grad
+        of_weight = sampled_matmul(index, upstream, rows) if for_weight else None
+        return [of_weight, sparse_transposed_matmul(index, weight, upstream, len(rows)) if for_rows else None]
 
 
 def sparse_transposed_matmul(

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
-from covary._runtime.entry import keeps_settings
 from covary._runtime.workspace import pooled_empty
 from covary.covariance.adjoints import Gradients, Place, adjoint, is_closed_form
 from covary.covariance.base import Covariance
-from covary.linalg import must_replay, replay
+from covary.linalg import ClosedForm
 
 
 def entries_in_cache(covariance: Covariance) -> int:
@@ -72,19 +71,20 @@ def _in_one_piece(covariance: Covariance) -> Tiling:
     return Tiling(covariance, [(slice(0, covariance.shape[-2]), slice(0, covariance.shape[-1]))])
 
 
-@keeps_settings
-class _Assembled(torch.autograd.Function):
+class _Assembled(ClosedForm):
+    """``covariance.to_dense()`` as a function of the covariance's tensors."""
+
+    @staticmethod
+    def reference(covariance: Covariance, *tensors: Tensor) -> Tensor:
+        return covariance.with_tensors(tensors).to_dense()
+
     @staticmethod
     def forward(ctx: Any, covariance: Covariance, *tensors: Tensor) -> Tensor:
-        ctx.template, ctx.tiling = covariance, _in_one_piece(covariance)
-        ctx.save_for_backward(*tensors)
+        ctx.tiling = _in_one_piece(covariance)
         return ctx.tiling.matrix(keep=1)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        if must_replay(upstream):
-            return None, *replay(lambda *given: ctx.template.with_tensors(given).to_dense(), tensors, upstream)
-        tiling, ctx.tiling = ctx.tiling or _in_one_piece(ctx.template.with_tensors(tensors)), None
+    def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]) -> Gradients:
+        tiling, ctx.tiling = ctx.tiling or _in_one_piece(ctx.fixed.with_tensors(inputs)), None
         tiling.pull(0, upstream)
-        return None, *tiling.gradients()
+        return tiling.gradients()

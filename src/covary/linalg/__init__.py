@@ -13,13 +13,14 @@ from covary.linalg.factor import (
     try_cholesky_,
 )
 from covary.linalg.precision import NeedsFloat64, float32_suffices
-from covary.linalg.replay import KeptInputs, must_replay, replay
+from covary.linalg.closed_form import ClosedForm, KeptInputs, must_replay, replay
 from covary.linalg.roots import inverse_square_root, pivoted_cholesky, symmetric_root
 from covary.linalg.triangular import inverse_from_factor_, invert_lower, invert_lower_, solve_factored, solve_lower
 
 __all__ = [
     "FACTOR_COPIES",
     "SPECTRUM_COPIES",
+    "ClosedForm",
     "KeptInputs",
     "NeedsFloat64",
     "NeedsSaferPath",
