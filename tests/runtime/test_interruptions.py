@@ -1,22 +1,15 @@
-"""A full disk, Ctrl-C and a kill lose no file; threads agree; long use does not grow memory."""
+"""A full disk, Ctrl-C, a kill or a second writer loses no file."""
 
-import gc
 import os
 import signal
 import subprocess
 import sys
-import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from support import written_for_gpytorch
-from support.dense_models import Model, built
-from support.oracles import close
-from support.sizes import changed_sizes
+from support.small_fits import X, Y, export, model, resource
 
 import covary
 from covary._runtime.files import FileKind, atomic_write
@@ -24,15 +17,7 @@ from covary.cli import main
 from covary.sklearn import GPRegressor
 from covary.training.search import Search
 
-resource = pytest.importorskip("resource")
-X = np.random.default_rng(0).random((40, 3))
-Y = np.sin(3 * X.sum(1)) + np.random.default_rng(1).normal(0, 0.1, 40)
-
 ANY_FILE = FileKind("a file", Path.is_file)
-
-
-def model():
-    return Model(torch.tensor(X), torch.tensor(Y), built(("scale", ("2.5", True, ()), ()), 3))
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +35,6 @@ def command(*arguments):
 
 def predict(path, inputs):
     command("predict", inputs / "m.covary", inputs / "t.csv", "-o", path)
-
-
-def export(path, inputs=None):
-    """A name with "split" in it keeps its tensors in a second file."""
-    with changed_sizes(ONNX_INLINE_BYTES=0 if "split" in path.name else 2**30):
-        covary.export(model(), path)
 
 
 WRITERS = {
@@ -210,98 +189,3 @@ def test_threads_that_write_one_file_leave_one_whole_file(tmp_path):
         list(pool.map(write, range(100)))
     (text,) = [file.read_text() for file in tmp_path.iterdir()]
     assert text == text[:3] * 100
-
-
-def eager(inputs):
-    gp = model().eval()
-    return lambda x: [(prediction := gp.likelihood(gp(x))).mean.detach(), prediction.variance.detach()]
-
-
-def frozen(inputs):
-    return covary.freeze(model())
-
-
-def loaded(inputs):
-    estimator = covary.load(inputs / "m.covary")
-    return lambda x: estimator.predict(x.numpy(), return_std=True)
-
-
-PREDICTORS = pytest.mark.parametrize("make", [eager, frozen, loaded], ids=["eager", "frozen", "loaded"])
-
-
-@PREDICTORS
-def test_eight_threads_agree_with_one_from_the_first_prediction(make, inputs):
-    queries, alone, interval = (
-        [torch.rand(size, 3) for size in (1, 2, 5, 70) * 2],
-        make(inputs),
-        sys.getswitchinterval(),
-    )
-    expected, together = [alone(query) for query in queries], threading.Barrier(8)
-
-    def work(predictor, query):
-        together.wait(60)
-        return [predictor(query) for _ in range(3)]
-
-    sys.setswitchinterval(1e-5)
-    try:
-        with ThreadPoolExecutor(8) as pool:
-            for _ in range(3):
-                found = list(pool.map(work, [make(inputs)] * 8, queries))
-                close(found, [[each] * 3 for each in expected], 1e-12)
-    finally:
-        sys.setswitchinterval(interval)
-
-
-def test_gradients_are_served_while_another_thread_exports(monkeypatch):
-    predictor, query = covary.freeze(model(), gradients=True), torch.rand(3, 3)
-    expected = predictor(query)
-    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)  # as it is for the whole process
-    close(predictor(query), expected)
-
-
-def test_threads_that_freeze_convert_and_export_leave_the_warning_filters_alone(tmp_path):
-    source = written_for_gpytorch.Plain(torch.tensor(X), torch.tensor(Y))
-    jobs = [lambda: frozen(None), lambda: covary.from_gpytorch(source), lambda: export(tmp_path / "gp.pt")]
-    for job in jobs:  # an import may add a filter
-        job()
-    filters = list(warnings.filters)
-    with ThreadPoolExecutor(3) as pool:
-        for _ in range(4):
-            list(pool.map(lambda job: job(), jobs))
-            assert warnings.filters == filters
-
-
-def growth(action, count):
-    """Live objects and resident bytes that ``count`` calls add, after a tenth as many."""
-
-    def after(calls):
-        for i in range(calls):
-            action(i)
-        gc.collect()
-        pages = Path("/proc/self/statm")
-        resident = int(pages.read_text().split()[1]) * resource.getpagesize() if pages.exists() else 0
-        return np.array([len(gc.get_objects()), resident])
-
-    before = after(max(count // 10, 3))
-    objects, resident = after(count) - before
-    print(f"{count} calls added {objects} objects and {resident / 2**20:.1f} MiB")
-    return objects, resident
-
-
-@PREDICTORS
-@pytest.mark.parametrize("count", [60, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_predictions_do_not_grow_memory(make, count, inputs):
-    predictor = make(inputs)
-    objects, resident = growth(lambda i: predictor(torch.rand((1, 5, 70)[i % 3], 3)), count)
-    assert objects < min(count, 100) and resident < 2**23
-
-
-@pytest.mark.parametrize(
-    "fit",
-    [lambda: covary.fit(model(), max_iterations=3), lambda: GPRegressor("linear").fit(X, Y), lambda: frozen(None)],
-    ids=["model", "estimator", "freeze"],
-)
-@pytest.mark.parametrize("count", [4, pytest.param(1000, marks=pytest.mark.slow)])
-def test_fits_and_freezes_do_not_grow_memory(fit, count):
-    objects, resident = growth(lambda i: fit(), count)
-    assert objects < min(count, 100) and resident < 2**23

@@ -1,18 +1,13 @@
-"""Grid kernels, their solvers and the variational strategies on grids."""
+"""Exact GPs on grids, against GPyTorch and the dense solver."""
 
 import copy
-import math
-from functools import reduce
 
 import gpytorch
 import pytest
 import torch
-from covary.utils import grid as grids
-from covary.utils import interpolation
 from support.builders import Exact, Moments, PeerExact, exactly, gradients, loss, scrambled
 from support.grid_models import (
     MODELS,
-    TWO,
     UNIT,
     everything,
     known_noise,
@@ -25,7 +20,7 @@ from torch.testing import assert_close
 
 import covary
 from covary import kernels as K
-from covary.errors import NumericalWarning, OutOfBoundsError, ShapeError
+from covary.errors import NumericalWarning
 from covary.solvers import Cholesky
 from covary.solvers.problem import choose
 from covary.testing import check_model
@@ -46,45 +41,6 @@ def dense_twin(model):
     twin = copy.deepcopy(model)
     twin.solver = Cholesky()
     return twin
-
-
-def test_the_utilities_give_gpytorch_s_numbers():
-    axes, x = [torch.linspace(0, 1, 6), torch.linspace(-1, 1, 9)], torch.rand(200, 2)
-    x[:2] = torch.tensor([[0.0, -1], [1, 1]])
-    theirs = gpytorch.utils
-    index, weight = interpolation.Interpolation().interpolate(axes, x)
-    assert_close((index, weight), theirs.interpolation.Interpolation().interpolate(axes, x))
-    matrix, nodes, points = torch.zeros(200, 54).scatter(1, index, weight), torch.randn(2, 54, 3), torch.randn(200, 3)
-    assert_close(interpolation.left_interp(index, weight, nodes), matrix @ nodes)
-    assert_close(interpolation.left_t_interp(index, weight, points, 54), matrix.T @ points)
-    assert_close(interpolation.left_t_interp(index, weight, points[:, 0], 54), matrix.T @ points[:, 0])
-    for name, *arguments in [
-        ("create_grid", [6, 5], [(0, 1), (2, 4)]),
-        ("create_grid", [6], UNIT, False),
-        ("create_data_from_grid", axes),
-        ("scale_to_bounds", x, -1, 3),
-        ("choose_grid_size", x, 0.7),
-        ("choose_grid_size", x, 0.5, False),
-    ]:
-        assert_close(getattr(grids, name)(*arguments), getattr(theirs.grid, name)(*arguments))
-
-
-def test_the_kernel_is_its_definition_whatever_the_axes_and_lengthscales():
-    base = K.MaternKernel(1.5, ard_num_dims=2).initialize(lengthscale=torch.tensor([0.3, 1.0]))
-    kernel = K.GridInterpolationKernel(base, [7, 600], grid_bounds=[(0, 1), (-1, 2)])
-    a, b, other = torch.rand(80, 2), torch.rand(70, 2), torch.randn(70, 3)
-
-    def along(axis, length):
-        nodes = kernel.grid[axis]
-        sides = [gpytorch.utils.interpolation.Interpolation().interpolate([nodes], x[:, [axis]]) for x in (a, b)]
-        left, right = (torch.zeros(len(i), len(nodes)).scatter(1, i, w) for i, w in sides)
-        r = math.sqrt(3) * (nodes[:, None] - nodes).abs() / length
-        return left @ ((1 + r) * (-r).exp()) @ right.T
-
-    expected = along(0, 0.3) * along(1, 1.0)
-    assert_close(kernel(a, b).to_dense(), expected)
-    assert_close(kernel(a[:70], b, diag=True), expected.diagonal())
-    assert_close(kernel(a, b) @ other, expected @ other)
 
 
 PEERS = {
@@ -161,36 +117,6 @@ def test_what_is_too_large_for_any_exact_solver_says_so(over_nodes, set_sizes):
         assert solver_of(Exact(*sample(30, 2), ski())) == "ConjugateGradients"
 
 
-def test_a_dynamic_grid_continues_beyond_its_data_and_moves_for_new_data(over_nodes):
-    (x, y), beyond = sample(40, 1), torch.tensor([-0.4, 0.5, 1.0, 3.0])
-    x[0] = 0.995
-    model, exact = Exact(x, y, K.GridInterpolationKernel(K.RBFKernel(), 100, 1)).eval(), Exact(x, y, K.RBFKernel())
-    assert_close(Moments(model)(beyond), Moments(exact.eval())(beyond), atol=1e-4, rtol=0)
-    assert_close(model(beyond).mean[1:2], model(beyond[1:2]).mean)
-    for new in (x[:3] / 2 + 0.2, x[:3] + 2):
-        whole = Exact(torch.cat([x, new]), torch.cat([y, y[:3]]), K.GridInterpolationKernel(K.RBFKernel(), 100, 1))
-        assert_close(Moments(model.get_fantasy_model(new, y[:3]))(beyond), Moments(whole.eval())(beyond))
-    predictor = covary.freeze(model)
-    assert_close(predictor(beyond), Moments(model)(beyond))
-    assert model.prediction_strategy.route.name == predictor._members[0].posterior.route.name == "PAIRED"
-    for moment, expected in zip(torch.jit.trace(predictor, x[:2, 0])(beyond), predictor(beyond), strict=True):
-        assert_close(moment[:3], expected[:3])
-        assert moment[3].isnan()
-
-
-def test_bad_grids_and_points_are_refused():
-    with pytest.raises(OutOfBoundsError, match="feature 1 is 2"):
-        ski()(torch.tensor([[0.5, 2]]))
-    with pytest.raises(ShapeError, match="2 dimension"):
-        ski()(torch.rand(4, 3))
-    with pytest.raises(RuntimeError, match="stationary"):
-        ski(K.LinearKernel())
-    with pytest.raises(ValueError, match="4 or more"):
-        ski(size=3)
-    with pytest.raises(ValueError, match="for each axis"):
-        K.GridInterpolationKernel(K.RBFKernel(), 9, grid_bounds=(0, 1))
-
-
 def test_a_full_grid_is_solved_by_its_eigenvectors():
     theirs, model, test = scrambled(on_full_grid(gpytorch)), on_full_grid(), torch.rand(5, 3)
     model.load_state_dict(theirs.state_dict())
@@ -218,61 +144,6 @@ def test_a_model_stays_on_its_device(over_nodes):
         value = loss(model)
         value.backward()
         assert_close([t.cpu() for t in (value, *Moments(model.eval())(test.to(device)))], expected)
-
-
-def variational(strategy, gp=covary):
-    class Model(gp.models.ApproximateGP):
-        def __init__(self):
-            super().__init__(strategy(self, gp.variational))
-            self.mean, self.kernel = gp.means.ConstantMean(), gp.kernels.ScaleKernel(gp.kernels.RBFKernel())
-
-        def forward(self, x):
-            return gp.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
-
-    return Model()
-
-
-def plane(model, V):
-    return V.GridInterpolationVariationalStrategy(model, 6, UNIT * 2, V.CholeskyVariationalDistribution(36))
-
-
-def layer(model, V):
-    each = V.GridInterpolationVariationalStrategy(model, 8, UNIT, V.CholeskyVariationalDistribution(8, TWO))
-    return V.IndependentMultitaskVariationalStrategy(each, 2)
-
-
-def additive(model, V):
-    q = V.NaturalVariationalDistribution(8, TWO)
-    return V.AdditiveGridInterpolationVariationalStrategy(model, 8, UNIT, 2, q, mixing_params=True)
-
-
-@pytest.mark.parametrize(("strategy", "shape"), [(plane, (9, 2)), (layer, (2, 9, 1))])
-def test_a_strategy_gives_gpytorch_s_numbers(strategy, shape):
-    theirs, ours, x = variational(strategy, gpytorch), variational(strategy), torch.rand(shape)
-    theirs(x)
-    ours.load_state_dict(scrambled(theirs).state_dict())
-    found = []
-    with exactly():
-        for model in (ours, theirs):
-            q, divergence = model(x), model.variational_strategy.kl_divergence()
-            total = q.mean.sum() + q.variance.sum() + 1e-3 * divergence
-            found.append([q.mean, q.variance, *gradients(total, [p for _, p in sorted(model.named_parameters())])])
-    assert_close(*found)
-    theirs.load_state_dict(ours.state_dict())
-
-
-def test_the_additive_strategy_sums_a_function_of_each_feature():
-    model, (x, y) = variational(additive), sample(20, 2)
-    model.load_state_dict(variational(additive, gpytorch).state_dict())
-    found, strategy = model(x), model.variational_strategy
-    q, terms = strategy.variational_distribution, []
-    for i in range(2):
-        index, weight = gpytorch.utils.interpolation.Interpolation().interpolate([strategy.grid[:, 0]], x[:, [i]])
-        matrix = torch.zeros(20, 8).scatter(1, index, weight) / 2
-        terms.append(torch.cat([matrix @ q.mean[i, :, None], matrix @ q.covariance_matrix[i] @ matrix.T], -1))
-    assert_close(torch.cat([found.mean[:, None], found.covariance_matrix], -1), reduce(torch.add, terms))
-    likelihood = covary.likelihoods.GaussianLikelihood()
-    check_model(model, x, y, likelihood=likelihood, skip=["objective_gradient"])  # its gradient is the natural one
 
 
 @pytest.mark.parametrize("additive", [False, True])

@@ -57,3 +57,8 @@ def gaussian(gp=covary):
 class Coupled(Ours):
     def forward(self, x):
         return super().forward(x - x.mean(-2, keepdim=True) * x)
+
+
+class Counts(covary.likelihoods.Likelihood):
+    def forward(self, f):
+        return torch.distributions.Poisson(f.exp())
