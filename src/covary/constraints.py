@@ -88,7 +88,7 @@ class Interval(torch.nn.Module):
 
     def transform(self, tensor: Tensor) -> Tensor:
         """The constrained value of a raw one."""
-        return tensor if self._transform is None else self._forward(self._transform, tensor)
+        return tensor if self._transform is None else self._covary_forward(self._transform, tensor)
 
     def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
         """The raw value of a constrained one."""
@@ -96,12 +96,12 @@ class Interval(torch.nn.Module):
             return transformed_tensor
         if self._inv_transform is None:
             raise ValueError(f"{self!r} has a transform of its own, so it needs an inv_transform too.")
-        return self._inverse(self._inv_transform, as_tensor(transformed_tensor))
+        return self._covary_inverse(self._inv_transform, as_tensor(transformed_tensor))
 
-    def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
+    def _covary_forward(self, transform: Transform, raw: Tensor) -> Tensor:
         return transform(raw) * (self.upper_bound - self.lower_bound) + self.lower_bound
 
-    def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
+    def _covary_inverse(self, inverse: Transform, value: Tensor) -> Tensor:
         lower, upper = self.lower_bound.to(value.device), self.upper_bound.to(value.device)
         return inverse((value - lower) / (upper - lower))
 
@@ -124,10 +124,10 @@ class Interval(torch.nn.Module):
         return iter((self.lower_bound, self.upper_bound))
 
     def __repr__(self) -> str:
-        bounds = [f"{b.item():.3E}" if b.numel() == 1 else str(b.tolist()) for b in self._shown_bounds()]
+        bounds = [f"{b.item():.3E}" if b.numel() == 1 else str(b.tolist()) for b in self._covary_shown_bounds()]
         return f"{type(self).__name__}({', '.join(bounds)})"
 
-    def _shown_bounds(self) -> list[Tensor]:
+    def _covary_shown_bounds(self) -> list[Tensor]:
         return [bound.cpu() for bound in self if bound.isfinite().any()]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -149,10 +149,10 @@ class GreaterThan(Interval):
     ) -> None:
         super().__init__(lower_bound, math.inf, transform, inv_transform, initial_value)
 
-    def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
+    def _covary_forward(self, transform: Transform, raw: Tensor) -> Tensor:
         return transform(raw) + self.lower_bound
 
-    def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
+    def _covary_inverse(self, inverse: Transform, value: Tensor) -> Tensor:
         return inverse(value - self.lower_bound.to(value.device))
 
 
@@ -167,14 +167,14 @@ class Positive(GreaterThan):
     ) -> None:
         super().__init__(0.0, transform, inv_transform, initial_value)
 
-    def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
+    def _covary_forward(self, transform: Transform, raw: Tensor) -> Tensor:
         return transform(raw)
 
-    def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
+    def _covary_inverse(self, inverse: Transform, value: Tensor) -> Tensor:
         return inverse(value)
 
-    def _shown_bounds(self) -> list[Tensor]:
-        return [bound for bound in super()._shown_bounds() if bound.any()]
+    def _covary_shown_bounds(self) -> list[Tensor]:
+        return [bound for bound in super()._covary_shown_bounds() if bound.any()]
 
 
 class LessThan(Interval):
@@ -189,8 +189,8 @@ class LessThan(Interval):
     ) -> None:
         super().__init__(-math.inf, upper_bound, transform, inv_transform, initial_value)
 
-    def _forward(self, transform: Transform, raw: Tensor) -> Tensor:
+    def _covary_forward(self, transform: Transform, raw: Tensor) -> Tensor:
         return self.upper_bound - transform(-raw)
 
-    def _inverse(self, inverse: Transform, value: Tensor) -> Tensor:
+    def _covary_inverse(self, inverse: Transform, value: Tensor) -> Tensor:
         return -inverse(self.upper_bound.to(value.device) - value)

@@ -14,6 +14,7 @@ from covary._runtime.tensors import as_points, broadcast_shapes, promoted
 from covary.constraints import Interval
 from covary.errors import ShapeError
 from covary.module import Module
+from covary.module.base import constrained_value, register_constructor_prior, set_constrained
 from covary.priors import Prior
 
 __all__ = [
@@ -67,7 +68,7 @@ class ConstantMean(Mean):
         prior = kwargs.pop("prior", None) if constant_prior is None else constant_prior  # the argument's older name
         warn_of_unknown(self, kwargs, _SET_LATER)
         if prior is not None:
-            self._declare_prior("mean_prior", prior, "constant")
+            register_constructor_prior(self, "mean_prior", prior, "constant")
         if constant_constraint is not None:
             self.register_constraint("raw_constant", constant_constraint)
 
@@ -85,10 +86,10 @@ class ConstantMean(Mean):
     # As in GPyTorch, the attribute goes through the prior's closures, and so follows an override of either.
 
     def _constant_param(self, m: Module) -> Tensor:
-        return m._constrained("raw_constant")
+        return constrained_value(m, "raw_constant")
 
     def _constant_closure(self, m: Module, value: Tensor | float) -> None:
-        m._set_constrained("raw_constant", value)
+        set_constrained(m, "raw_constant", value)
 
     def forward(self, input: Tensor) -> Tensor:
         constant = self.constant
@@ -142,7 +143,7 @@ class MultitaskMean(Mean):
 class ConstantMeanGrad(Mean):
     """``constant [*batch, 1]`` and its gradient, giving ``[..., n, 1 + d]``."""
 
-    _order = 1
+    _covary_order = 1
     constant: Tensor
 
     def __init__(self, prior: Prior | None = None, batch_shape: Sequence[int] = (), **kwargs: Any) -> None:
@@ -155,27 +156,27 @@ class ConstantMeanGrad(Mean):
 
     def forward(self, input: Tensor) -> Tensor:
         zeros = torch.zeros_like(input) + torch.zeros_like(self.constant).unsqueeze(-1)
-        return torch.cat([zeros[..., :1] + self.constant.unsqueeze(-1), *[zeros] * self._order], -1)
+        return torch.cat([zeros[..., :1] + self.constant.unsqueeze(-1), *[zeros] * self._covary_order], -1)
 
 
 class ConstantMeanGradGrad(ConstantMeanGrad):
     """`ConstantMeanGrad` with second derivatives, giving ``[..., n, 1 + 2 d]``."""
 
-    _order = 2
+    _covary_order = 2
 
 
 class LinearMeanGrad(LinearMean):
     """`LinearMean` and its gradient, giving ``[..., n, 1 + d]``."""
 
-    _order = 1
+    _covary_order = 1
 
     def forward(self, x: Tensor) -> Tensor:
         value = super().forward(x).unsqueeze(-1)
         slope = torch.zeros_like(value) + self.weights.transpose(-1, -2)
-        return torch.cat([value, slope, *[torch.zeros_like(slope)] * (self._order - 1)], -1)
+        return torch.cat([value, slope, *[torch.zeros_like(slope)] * (self._covary_order - 1)], -1)
 
 
 class LinearMeanGradGrad(LinearMeanGrad):
     """`LinearMeanGrad` with second derivatives, giving ``[..., n, 1 + 2 d]``."""
 
-    _order = 2
+    _covary_order = 2

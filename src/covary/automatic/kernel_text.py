@@ -69,9 +69,9 @@ def as_text(kernel: Kernel) -> str:
     if isinstance(kernel, kernels.ScaleKernel):
         return as_text(kernel.base_kernel)
     if isinstance(kernel, kernels.AdditiveKernel):
-        return " + ".join(map(as_text, kernel._parts()))
+        return " + ".join(map(as_text, kernel.kernels))
     if isinstance(kernel, kernels.ProductKernel):
-        parts = [as_text(part) for part in kernel._parts() if not isinstance(part, CategoriesKernel)]
+        parts = [as_text(part) for part in kernel.kernels if not isinstance(part, CategoriesKernel)]
         return " * ".join(f"({part})" if "+" in part and len(parts) > 1 else part for part in parts)
     if type(kernel) is kernels.MaternKernel:
         return f"matern{round(2 * kernel.nu)}2"

@@ -14,6 +14,7 @@ from covary.constraints import GreaterThan
 from covary.covariance import Covariance, Formula, Pairs
 from covary.distributions import MultivariateNormal
 from covary.kernels import InducingPointKernel, Kernel
+from covary.kernels.base import checked_leaf
 from covary.kernels.elementary import decay
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
@@ -34,7 +35,7 @@ class CategoriesKernel(Kernel):
     has_lengthscale = True
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return self._finished(Formula(_overlap, left, right, self.lengthscale), params)
+        return checked_leaf(self, Formula(_overlap, left, right, self.lengthscale), params)
 
 
 def _overlap(pairs: Pairs, lengthscale: Tensor) -> Tensor:

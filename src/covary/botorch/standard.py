@@ -78,7 +78,7 @@ class _Loss:
     def __init__(self, x: Tensor, y: Tensor, known: Tensor | None) -> None:
         self.x, self.y = to_float64(x.detach()).numpy(), to_float64(y.detach()).reshape(-1, len(x)).numpy()
         self.known = None if known is None else np.broadcast_to(to_float64(known.detach()).numpy(), self.y.shape)
-        self.profile = RBFKernel()._profile(x.shape[-1])
+        self.profile = RBFKernel()._covary_profile(x.shape[-1])
         outputs, (loc, scale) = len(self.y), _lengthscale_prior(x.shape[-1])
         widths = outputs * (known is None), outputs, outputs * x.shape[-1]
         self.cuts = np.cumsum(widths[:2])

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from covary.covariance import Covariance, Formula, KernelCall, Radial
 from covary.kernels import Kernel
+from covary.kernels.base import kernel_covariance
 
 __all__ = ["LazyEvaluatedKernelTensor"]
 
@@ -22,4 +23,4 @@ class LazyEvaluatedKernelTensor(metaclass=_OfKernels):
     def __new__(cls, x1: Tensor, x2: Tensor, kernel: Kernel, last_dim_is_batch: bool = False, **params: Any) -> Any:
         # As in GPyTorch, the features have been selected already.
         params |= {"last_dim_is_batch": True} if last_dim_is_batch else {}
-        return kernel._covary_covariance(x1, None if x2 is x1 else x2, params)
+        return kernel_covariance(kernel, x1, None if x2 is x1 else x2, params)

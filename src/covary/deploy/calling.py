@@ -13,6 +13,7 @@ from covary.deploy.observations import has_size, innermost
 from covary.distributions import MultivariateNormal
 from covary.errors import ExportError
 from covary.likelihoods import LikelihoodList
+from covary.likelihoods.base import extra_arguments
 from covary.models import GP, IndependentModelList
 from covary.models.deep_gps import DeepGPLayer
 from covary.models.deep_gps.outputs import fixed_draws
@@ -36,7 +37,7 @@ def arguments(model: Any, points: Sequence[Tensor]) -> Sequence[Any]:
 
 def likelihood_arguments(likelihood: Any, output: Any, points: Sequence[Tensor]) -> Sequence[Any]:
     if not (isinstance(likelihood, LikelihoodList) and isinstance(output, list | tuple)):
-        return output, *innermost(likelihood)._beside(points)
+        return output, *extra_arguments(innermost(likelihood), points)
     each = [likelihood_arguments(*pair, points) for pair in zip(likelihood.likelihoods, output, strict=True)]
     return [own[0] if len(own) == 1 else tuple(own) for own in each]
 

@@ -21,6 +21,7 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, HeteroskedasticNois
 from covary.likelihoods.conditionals import unvalidated
 from covary.models import GP, ExactGP, IndependentModelList
 from covary.module import Module
+from covary.module.base import require_finite_parameters
 from covary.posterior import Posterior
 from covary.solvers import Conditional
 from covary.solvers.conditionals.sketch import Sketched
@@ -122,7 +123,7 @@ class Member(torch.nn.Module):
             raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
         modules = list(self.modules())
         for part in (*calling.gps_in(self.model), *([] if self.likelihood is None else [self.likelihood])):
-            part._require_finite_parameters()
+            require_finite_parameters(part)
         calls = self._rehearsed(points) if self.is_custom and points else {}
         for root, (_, inside) in (*calls.items(), (self, ({}, settings.snapshot()))):
             with settings.restored(inside):

@@ -14,7 +14,7 @@ from covary._runtime.patches import rebind_modules
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.likelihoods import Likelihood, LikelihoodList, _GaussianLikelihoodBase
 from covary.likelihoods.conditionals import Categorical
-from covary.likelihoods.quadrature import GaussHermiteQuadrature1D
+from covary.likelihoods.quadrature import GaussHermiteQuadrature1D, quadrature_nodes, weighted_sum
 from covary.models.deep_gps import DeepLikelihood
 
 _RULE, _SAMPLES = GaussHermiteQuadrature1D(32), 256
@@ -39,15 +39,15 @@ class Nodes:
 
     def __call__(self, latent: MultivariateNormal, leading: Sequence[int] | None, fixed: bool) -> Tensor:
         if self._by_quadrature(latent):
-            points = _RULE._nodes(latent)
+            points = quadrature_nodes(_RULE, latent)
         else:
             points = type(self.likelihood)._covary_function_samples(self.likelihood, latent, [_SAMPLES], fixed=True)
-        while points.dim() <= self.likelihood._rank():  # a batch that only the parameters have
+        while points.dim() <= self.likelihood._covary_parameter_ndim():  # a batch that only the parameters have
             points = points.unsqueeze(1)
         return points
 
     def average(self, values: Tensor, latent: MultivariateNormal) -> Tensor:
-        return _RULE._expectation(values) if self._by_quadrature(latent) else values.mean(0)
+        return weighted_sum(_RULE, values) if self._by_quadrature(latent) else values.mean(0)
 
     def are_in(self, mean: Tensor, latent: MultivariateNormal) -> bool:
         """Whether that mean has an entry for each node. A ``marginal`` of the user's may have averaged them itself."""

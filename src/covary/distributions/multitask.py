@@ -55,8 +55,8 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         covariance_matrix = as_covariance(covariance_matrix)
         mean = _for_every_output(mean, covariance_matrix)
         self.outputs_per_point, self._interleaved = static_shape(mean)[-1], interleaved
-        self._twin: Self | None = None
-        super().__init__(self._flat(mean), covariance_matrix)
+        self._covary_interleaved: Self | None = None
+        super().__init__(_flatten(self, mean), covariance_matrix)
 
     @classmethod
     @keeps_recomputation
@@ -90,9 +90,6 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     # The two layouts.
 
-    def _flat(self, tensor: Tensor) -> Tensor:
-        return (tensor if self._interleaved else tensor.transpose(-1, -2)).flatten(-2)
-
     def shaped_like_mean(self, flat: Tensor) -> Tensor:
         *batch, size = flat.shape
         if self._interleaved:
@@ -101,21 +98,21 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     def with_moments(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
         other = super().with_moments(loc, covariance, origin)
-        twin = self._twin if loc is self.loc and covariance is self.lazy_covariance else None
-        other._twin = None if twin is None else twin.with_moments(twin.loc, twin.lazy_covariance, origin)
+        twin = self._covary_interleaved if loc is self.loc and covariance is self.lazy_covariance else None
+        other._covary_interleaved = None if twin is None else twin.with_moments(twin.loc, twin.lazy_covariance, origin)
         return other
 
     def in_other_layout(self) -> Self:
         """The same distribution in the other layout. It remembers the interleaved one, which has the structure."""
-        if self._twin is not None:
-            return self._twin
+        if self._covary_interleaved is not None:
+            return self._covary_interleaved
         order = self.shaped_like_mean(
             torch.ones_like(self.loc.flatten(0, -2)[0] if self.loc.dim() > 1 else self.loc, dtype=torch.long).cumsum(0)
             - 1
         )
         order = (order.transpose(0, 1) if self._interleaved else order).flatten()
         other = self.with_moments(self.loc[..., order], self.lazy_covariance.submatrix(order, order))
-        other._interleaved, other._twin = not self._interleaved, self if self._interleaved else None
+        other._interleaved, other._covary_interleaved = not self._interleaved, self if self._interleaved else None
         return other
 
     def as_interleaved(self) -> Self:
@@ -136,13 +133,17 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     @property
     def mean(self) -> Tensor:
-        return self.shaped_like_mean(self.loc) if self._twin is None else self._twin.mean
+        return self.shaped_like_mean(self.loc) if self._covary_interleaved is None else self._covary_interleaved.mean
 
     mode = mean
 
     @property
     def variance(self) -> Tensor:
-        return self.shaped_like_mean(super().variance) if self._twin is None else self._twin.variance
+        return (
+            self.shaped_like_mean(super().variance)
+            if self._covary_interleaved is None
+            else self._covary_interleaved.variance
+        )
 
     def to_data_independent_dist(self, jitter_val: float = 1e-4) -> MultivariateNormal:  # type: ignore[override]
         """A batch of n normals, each over the tasks at one point."""
@@ -171,7 +172,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         return super().get_base_samples(sample_shape).unflatten(-1, self.event_shape)
 
     def rsample(self, sample_shape: Sequence[int] = (), base_samples: Tensor | None = None) -> Tensor:
-        covariance = (self if self._twin is None else self._twin).lazy_covariance
+        covariance = (self if self._covary_interleaved is None else self._covary_interleaved).lazy_covariance
         if base_samples is None and isinstance(covariance, Kronecker) and covariance.per_task:
             # Independent tasks cost t n^3 as a batch, which is also the order in which GPyTorch draws them.
             each = MultivariateNormal(self.mean.transpose(-1, -2), covariance.points)
@@ -206,18 +207,11 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         result.origin = part.origin
         return result.in_layout_of(self)
 
-    def _operand(self, other: Any) -> Any:
-        if isinstance(other, MultitaskMultivariateNormal):
-            return other.in_layout_of(self)
-        if isinstance(other, Tensor) and other.dim():
-            return self._flat(other.expand(*other.shape[:-2], *self.event_shape))
-        return other
-
     def __add__(self, other: MultivariateNormal | Tensor | float) -> Self:
-        return super().__add__(self._operand(other))
+        return super().__add__(_as_operand(self, other))
 
     def __mul__(self, other: Tensor | float) -> Self:
-        return super().__mul__(self._operand(other))
+        return super().__mul__(_as_operand(self, other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -226,3 +220,15 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 def _kl_divergence(p: MultitaskMultivariateNormal, q: MultitaskMultivariateNormal) -> Tensor:
     first, second = (MultivariateNormal(d.loc, d.lazy_covariance) for d in (p, q.in_layout_of(p)))
     return torch.distributions.kl_divergence(first, second)
+
+
+def _flatten(normal: MultitaskMultivariateNormal, tensor: Tensor) -> Tensor:
+    return (tensor if normal._interleaved else tensor.transpose(-1, -2)).flatten(-2)
+
+
+def _as_operand(normal: MultitaskMultivariateNormal, other: Any) -> Any:
+    if isinstance(other, MultitaskMultivariateNormal):
+        return other.in_layout_of(normal)
+    if isinstance(other, Tensor) and other.dim():
+        return _flatten(normal, other.expand(*other.shape[:-2], *normal.event_shape))
+    return other

@@ -179,32 +179,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     def rsample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
         """Differentiable samples ``[*sample_shape, ..., n]``, or the ones that ``base_samples [..., n]`` stand for."""
         with entry_point():
-            return self._drawn(sample_shape, base_samples)
-
-    def _drawn(self, sample_shape: Sequence[int], base_samples: Tensor | None) -> Tensor:
-        root, own = self._low_rank() if base_samples is None else (None, None)
-        loc, root = promoted(
-            self.loc, self.lazy_covariance.root_decomposition().root.to_dense() if root is None else root
-        )
-        if base_samples is None:
-            # Samples on the last dimension: the order in which GPyTorch draws, so a seed gives the same values.
-            draws = loc.new_empty((*loc.shape[:-1], root.shape[-1], torch.Size(sample_shape).numel())).normal_()
-            found = ((root @ draws).movedim(-1, 0) + loc).reshape((*sample_shape, *loc.shape))
-            return found if own is None else found + own.clamp_min(_LEAST_POSITIVE).sqrt() * torch.randn_like(found)
-        if not capturing() and base_samples.shape[-1] not in (root.shape[-1], loc.shape[-1]):
-            raise ShapeError(f"base_samples has shape {tuple(base_samples.shape)}, but must end in {tuple(loc.shape)}.")
-        if root.shape[-1] > base_samples.shape[-1]:
-            root = linalg.square_root(root @ root.transpose(-1, -2))
-        draws, root = promoted(base_samples[..., : root.shape[-1]], root)
-        return loc + torch.einsum("...ij,...j->...i", root, draws)
-
-    def _low_rank(self) -> Split:
-        """The covariance as a root and a diagonal, if it is large and has that form."""
-        if capturing() or self.loc.shape[-1] <= sizes.DENSE_SAMPLING_POINTS:
-            return Split(None, None)
-        covariance = self.lazy_covariance if torch.is_grad_enabled() else self.lazy_covariance.detach()
-        suits = 0 < (rank(covariance) or 0) < self.loc.shape[-1] and has_real_root(covariance)
-        return split(covariance) if suits else Split(None, None)
+            return _draw(self, sample_shape, base_samples)
 
     def sample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
         with torch.no_grad():
@@ -307,3 +282,30 @@ class _Point(Normal):
 def _two_sigma(distribution: torch.distributions.Distribution) -> tuple[Tensor, Tensor]:
     margin = 2 * distribution.stddev
     return distribution.mean - margin, distribution.mean + margin
+
+
+def _draw(normal: MultivariateNormal, sample_shape: Sequence[int], base_samples: Tensor | None) -> Tensor:
+    root, own = _low_rank_parts(normal) if base_samples is None else (None, None)
+    loc, root = promoted(
+        normal.loc, normal.lazy_covariance.root_decomposition().root.to_dense() if root is None else root
+    )
+    if base_samples is None:
+        # Samples on the last dimension: the order in which GPyTorch draws, so a seed gives the same values.
+        draws = loc.new_empty((*loc.shape[:-1], root.shape[-1], torch.Size(sample_shape).numel())).normal_()
+        found = ((root @ draws).movedim(-1, 0) + loc).reshape((*sample_shape, *loc.shape))
+        return found if own is None else found + own.clamp_min(_LEAST_POSITIVE).sqrt() * torch.randn_like(found)
+    if not capturing() and base_samples.shape[-1] not in (root.shape[-1], loc.shape[-1]):
+        raise ShapeError(f"base_samples has shape {tuple(base_samples.shape)}, but must end in {tuple(loc.shape)}.")
+    if root.shape[-1] > base_samples.shape[-1]:
+        root = linalg.square_root(root @ root.transpose(-1, -2))
+    draws, root = promoted(base_samples[..., : root.shape[-1]], root)
+    return loc + torch.einsum("...ij,...j->...i", root, draws)
+
+
+def _low_rank_parts(normal: MultivariateNormal) -> Split:
+    """The covariance as a root and a diagonal, if it is large and has that form."""
+    if capturing() or normal.loc.shape[-1] <= sizes.DENSE_SAMPLING_POINTS:
+        return Split(None, None)
+    covariance = normal.lazy_covariance if torch.is_grad_enabled() else normal.lazy_covariance.detach()
+    suits = 0 < (rank(covariance) or 0) < normal.loc.shape[-1] and has_real_root(covariance)
+    return split(covariance) if suits else Split(None, None)

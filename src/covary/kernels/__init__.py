@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from covary.kernels.base import Kernel
-from covary.kernels.combinations import AdditiveKernel, ProductKernel, ScaleKernel
+from covary.kernels.base import AdditiveKernel, Kernel, ProductKernel
 from covary.kernels.derivatives import Matern52KernelGrad, PolynomialKernelGrad, RBFKernelGrad, RBFKernelGradGrad
 from covary.kernels.embedded import ArcKernel, CylindricalKernel, SpectralDeltaKernel
 from covary.kernels.encoded import DistributionalInputKernel, GaussianSymmetrizedKLKernel, HammingIMQKernel
@@ -12,6 +11,7 @@ from covary.kernels.linear import ConstantKernel, IndexKernel, LinearKernel, Pol
 from covary.kernels.low_rank import InducingPointKernel, RFFKernel
 from covary.kernels.multitask import LCMKernel, MultitaskKernel
 from covary.kernels.periodic import CosineKernel, PeriodicKernel, SpectralMixtureKernel
+from covary.kernels.scale import ScaleKernel
 from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel, StationaryKernel
 from covary.kernels.structure import AdditiveStructureKernel, NewtonGirardAdditiveKernel, ProductStructureKernel
 

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import copy
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from functools import lru_cache, partial
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-import covary.kernels as kernels
-from covary import settings
-from covary._runtime.binding import Snapshot, module_tensors, with_module_tensors
-from covary._runtime.capture import capturing, needs_plain_autograd
+from covary._runtime.capture import capturing
 from covary._runtime.checks import require_one_device
 from covary._runtime.overrides import (
     call_with_hooks,
@@ -28,18 +23,33 @@ from covary._runtime.overrides import (
     warn_of_unknown,
     warn_of_unused,
 )
-from covary._runtime.tensors import as_points, broadcast_shapes, promoted
+from covary._runtime.tensors import as_points, broadcast_shapes, feature_count, promoted
 from covary.constraints import Interval
-from covary.covariance import Covariance, KernelCall, Pairs, Pairwise, as_covariance, expansion_center, squared_distance
+from covary.covariance import (
+    Covariance,
+    Pairs,
+    Pairwise,
+    Product,
+    Sum,
+    as_covariance,
+    expansion_center,
+    squared_distance,
+)
 from covary.covariance.provenance import select_columns
 from covary.errors import ShapeError
+from covary.kernels.deferred import PASSING_KEYWORDS, deferred_forward, passing_keywords
+from covary.kernels.product_rule import (
+    common_order,
+    has_derivatives,
+    product_with_derivatives,
+    require_same_derivatives,
+)
 from covary.module import Constrained, Module
 from covary.priors import Prior
 
 # A number of features that each active_dims is known to fit. Looking again would stall a GPU at every step.
 _FITTING = WeakTensorKeyDictionary()
-# Whether a kernel further out has taken responsibility for the keywords that it passes to its parts.
-_PASSING_KEYWORDS: ContextVar[bool] = ContextVar("covary.kernels.keywords", default=False)
+K = TypeVar("K", bound="Kernel")
 _OVERRIDE_FORWARD = "Compute the covariance in a forward of your own instead."
 
 
@@ -91,11 +101,8 @@ class Kernel(Module):
         )
         if self.has_lengthscale:
             self.register_constrained_parameter(
-                "lengthscale", self._per_feature(), lengthscale_prior, lengthscale_constraint
+                "lengthscale", ard_shape(self), lengthscale_prior, lengthscale_constraint
             )
-
-    def _per_feature(self) -> tuple[int, ...]:
-        return *self._batch_shape, 1, self.ard_num_dims or 1
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -132,7 +139,7 @@ class Kernel(Module):
         self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Any:
         """The lazy ``[..., n, m]`` covariance between two sets of points, or its ``[..., n]`` diagonal as a tensor."""
-        left, right = self._selected(x1), None if x2 is None or x2 is x1 else self._selected(x2)
+        left, right = active_features(self, x1), None if x2 is None or x2 is x1 else active_features(self, x2)
         if right is not None and not capturing():
             require_one_device({"x1": left, "x2": right})
             if left.shape[-1] != right.shape[-1] or (diag and left.shape[-2] != right.shape[-2]):
@@ -140,51 +147,16 @@ class Kernel(Module):
                 raise ShapeError(
                     f"x1 and x2 must have as many {needs}, but are {tuple(left.shape)} and {tuple(right.shape)}."
                 )
-        self._require_features(left, self.ard_num_dims)
-        if params and not capturing() and not _PASSING_KEYWORDS.get() and not self._may_read_keywords():
+        require_features(self, left, self.ard_num_dims)
+        if params and not capturing() and not PASSING_KEYWORDS.get() and not _may_read_keywords(self):
             warn_of_unused(self, params, "No built-in kernel takes further keywords in a call.")
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
-        covariance = _passing(params, self._covary_covariance, left, right, params)
+        if params:
+            covariance = passing_keywords(params, kernel_covariance, self, left, right, params)
+        else:
+            covariance = kernel_covariance(self, left, right, params)
         return covariance.diagonal() if diag else covariance
-
-    def _may_read_keywords(self) -> bool:
-        return any(not is_built_in(type(part)) or has_custom_call(part) for part in (self, *self.sub_kernels()))
-
-    def _require_features(self, x: Tensor, count: int | None) -> None:
-        if count is not None and not capturing() and x.shape[-1] != count:
-            raise ShapeError(f"{type(self).__name__} has ard_num_dims={count}, but got {x.shape[-1]} features.")
-
-    def _selected(self, x: Tensor) -> Tensor:
-        x, active = as_points(x), self.active_dims
-        if active is None:
-            return x
-        if not capturing() and (torch.compiler.is_compiling() or _FITTING.get(active) != x.shape[-1]):
-            if ((active >= x.shape[-1]) | (active < -x.shape[-1])).any():
-                raise ShapeError(
-                    f"{type(self).__name__} has active_dims {active.cpu().tolist()}, but got {x.shape[-1]} features."
-                )
-            _FITTING[active] = x.shape[-1]
-        return select_columns(x, active.reshape(-1))
-
-    def _covary_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        """The expression over selected features. What a subclass overrides has the last word."""
-        if self._covary_watcher is not None:
-            self._covary_watcher(self, left)
-        if "prediction_strategy" in self.__dict__ or hasattr(type(self), "prediction_strategy"):
-            refuse_overrides(self, ["prediction_strategy"], "Remove it, and choose how to predict with solver=.")
-        if not has_hooks(self):
-            return self._unhooked(left, right, **params)
-        sides = [left] if right is None else [left, right]
-        return as_covariance(call_with_hooks(self, self._unhooked, *sides, **params))
-
-    def _unhooked(self, left: Tensor, right: Tensor | None = None, /, **params: Any) -> Covariance:
-        if is_overridden(self, "forward"):
-            return self._deferred_call(left, right, params)
-        refuse_overrides(self, self._covary_uncalled, _OVERRIDE_FORWARD)
-        if type(self).forward is not Kernel.forward or is_overridden(self, "covar_dist"):
-            return self._deferred_call(left, right, params)
-        return self.build_covariance(left, right, params)
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         """What a built-in kernel defines instead of ``forward``."""
@@ -196,32 +168,8 @@ class Kernel(Module):
         refuse_overrides(self, self._covary_uncalled, _OVERRIDE_FORWARD)
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
-        covariance = _passing(params, self.build_covariance, x1, None if x2 is x1 else x2, params)
+        covariance = passing_keywords(params, self.build_covariance, x1, None if x2 is x1 else x2, params)
         return covariance.diagonal() if diag else covariance if self._covary_lazy_forward else covariance.to_dense()
-
-    def _finished(self, leaf: Pairwise, params: dict[str, Any]) -> Covariance:
-        """A built-in kernel's leaf, checked, and split into one matrix for each feature if that was asked for."""
-        self._require_features(leaf.left, None if self.ard_num_dims == 1 else self.ard_num_dims)
-        require_one_device({"the inputs": leaf.left, "the kernel's parameters": leaf.tensors()[-1]})
-        return leaf.map_tensors(_by_feature) if params.get("last_dim_is_batch") else leaf
-
-    def _deferred_call(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        held, columns = module_tensors(self), left if right is None else right
-        dtypes = [tensor.dtype for tensor in (left, columns, *self.parameters()) if tensor.is_floating_point()]
-        outputs = self.num_outputs_per_input(left, columns)
-        # A prediction is read later, and must not change if the kernel does in between.
-        kept = None if self.training or needs_plain_autograd() else _KeptKernel(self, held)
-        return KernelCall(
-            partial(_call_forward, self, params, kept),
-            left,
-            right,
-            *(held if kept is None else kept.copies),
-            name=type(self).__name__,
-            batch=self.batch_shape,
-            outputs=outputs if isinstance(outputs, tuple) else (outputs, outputs),
-            split=params.get("last_dim_is_batch", False),
-            result=max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype()),
-        )
 
     def covar_dist(
         self,
@@ -233,7 +181,7 @@ class Kernel(Module):
         **params: Any,
     ) -> Tensor:
         """Euclidean distances ``[..., n, m]``, or ``[..., n]`` if ``diag``, with finite gradients at zero."""
-        left, right = promoted(*((_by_feature(x1), _by_feature(x2)) if last_dim_is_batch else (x1, x2)))
+        left, right = promoted(*((features_as_batch(x1), features_as_batch(x2)) if last_dim_is_batch else (x1, x2)))
         unit = left.new_ones((1, 1))
         centre = None if diag else expansion_center(right, unit, rough=not square_dist)
         squared = squared_distance(Pairs(left, right, matched=diag), unit, centre)
@@ -244,110 +192,182 @@ class Kernel(Module):
     # Other kernels from this one.
 
     def __add__(self, other: Kernel) -> Kernel:
-        return kernels.AdditiveKernel._of(self, other)
+        return _flattened(AdditiveKernel, self, other)
 
     def __mul__(self, other: Kernel) -> Kernel:
-        return kernels.ProductKernel._of(self, other)
+        return _flattened(ProductKernel, self, other)
 
     def __rmul__(self, other: Kernel) -> Kernel:
-        return kernels.ProductKernel._of(other, self)
+        return _flattened(ProductKernel, other, self)
 
     def __getitem__(self, index: Any) -> Self:
         """A copy with the parameters of some members of the batch."""
         if not self.batch_shape:
             return self
-        return self._rebatched(torch.arange(self.batch_shape.numel()).view(self.batch_shape)[index])
+        return _with_batch_members(self, torch.arange(self.batch_shape.numel()).view(self.batch_shape)[index])
 
     __iter__ = None  # an unbatched kernel answers every index, so iterating would never end
 
     def expand_batch(self, *sizes: Any) -> Self:
         """A copy whose parameters are repeated to fill a larger batch shape."""
         shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
-        return self._rebatched(torch.arange(self.batch_shape.numel()).view(self.batch_shape).expand(shape))
+        return _with_batch_members(self, torch.arange(self.batch_shape.numel()).view(self.batch_shape).expand(shape))
 
     def _covary_batched_tensors(self) -> list[Tensor]:
         """Its own tensors that start with its batch dimensions."""
         return list(self.parameters(recurse=False))
 
-    def _rebatched(self, members: Tensor) -> Self:
-        """A copy whose batch holds the given members, numbered in row-major order."""
-        result, whole = copy.deepcopy(self), self.batch_shape
-        family: list[Kernel] = [result, *result.sub_kernels()]
-        for kernel in family:
-            for parameter in kernel._covary_batched_tensors():
-                tail = parameter.shape[len(kernel._batch_shape) :]
-                parameter.data = (
-                    parameter.data.expand((*whole, *tail)).reshape(-1, *tail)[members.to(parameter.device)].clone()
-                )
-                parameter.grad = None
-            kernel._batch_shape = members.shape
-        return result
 
-
-def _by_feature(tensor: Tensor) -> Tensor:
+def features_as_batch(tensor: Tensor) -> Tensor:
     return tensor.transpose(-1, -2).unsqueeze(-1)
 
 
-def _passing(params: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that hands ``params`` on to other kernels, which need not all read them."""
-    if not params or capturing() or torch.compiler.is_compiling():
-        return function(*args, **kwargs)
-    token = _PASSING_KEYWORDS.set(True)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _PASSING_KEYWORDS.reset(token)
+class _Combination(Kernel):
+    _covary_lazy_forward = True
+    _covary_node: ClassVar[type[Sum | Product]]
+
+    def __init__(self, *kernels: Kernel) -> None:
+        super().__init__()
+        self.kernels: Any = torch.nn.ModuleList(kernels)
+
+    @property
+    def is_stationary(self) -> bool:
+        return all(kernel.is_stationary for kernel in self.kernels)
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
+        first = next(iter(self.kernels))
+        return first.num_outputs_per_input(active_features(first, x1), active_features(first, x2))
+
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        return self._covary_node.of(*[as_covariance(kernel(left, right, **params)) for kernel in self.kernels])
 
 
-@lru_cache(maxsize=256)
-def _accepts_diag(forward: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(forward).parameters
-    return "diag" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+class AdditiveKernel(_Combination):
+    """The sum of its ``kernels``, which ``a + b`` builds."""
+
+    _covary_node = Sum
+
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if has_derivatives(self):
+            require_same_derivatives(list(self.kernels), feature_count(left))
+        return super().build_covariance(left, right, params)
 
 
-class _KeptKernel:
-    """A kernel and the settings as they are now, with copies of its tensors."""
+class ProductKernel(_Combination):
+    """The product of its ``kernels``, which ``a * b`` builds. Rows of derivatives follow the product rule."""
 
-    def __init__(self, kernel: Kernel, held: list[Tensor]) -> None:
-        self.kernel, self.held, self.copies = kernel, held, [tensor.clone() for tensor in held]
-        self.snapshot, self.settings = Snapshot(kernel), settings.snapshot()
+    _covary_node = Product
 
-    def holding(self, tensors: Sequence[Tensor]) -> Kernel:
-        # While nothing has changed, run the kernel itself, which may want to store something on itself.
-        unchanged = self.snapshot.is_current() and all(
-            given is copy and copy.dtype == now.dtype and copy.device == now.device and torch.equal(copy, now)
-            for given, copy, now in zip(tensors, self.copies, self.held, strict=True)
-        )
-        return self.kernel if unchanged else self.snapshot.rebuild(dict(zip(map(id, self.held), tensors, strict=True)))
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        parts = list(self.kernels)
+        if len(parts) < 2 or not has_derivatives(self):
+            return super().build_covariance(left, right, params)
+        rule = _ProductRule(parts, common_order(parts, feature_count(left)), self.training)
+        return kernel_covariance(rule, left, right, params)
 
 
-def _call_forward(
-    kernel: Kernel,
-    params: dict[str, Any],
-    kept: _KeptKernel | None,
-    left: Tensor,
-    right: Tensor,
-    diag: bool,
-    *held: Tensor,
-) -> Any:
-    if kept is None:
-        return _run_forward(with_module_tensors(kernel, held), params, left, right, diag)
-    with settings.restored(kept.settings):
-        return _run_forward(kept.holding(held), params, left, right, diag)
+class _ProductRule(Kernel):
+    """The covariance of ``f g`` and its derivatives, for independent f and g, by Leibniz's rule on each side."""
+
+    def __init__(self, factors: list[Kernel], order: int, training: bool) -> None:
+        super().__init__()
+        self.factors, self.order, self.training = torch.nn.ModuleList(factors), order, training
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        first: Any = self.factors[0]
+        return first.num_outputs_per_input(active_features(first, x1), active_features(first, x2))
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:  # type: ignore[override]
+        outputs = int(self.num_outputs_per_input(x1, x2))
+        return product_with_derivatives(self.factors, self.order, outputs, self.batch_shape, x1, x2, diag, params)
 
 
-def _run_forward(kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool) -> Any:
-    forward = kernel.forward
-    # A function that was patched onto one kernel stays out of the cache, which would keep that kernel alive.
-    accepts = (
-        _accepts_diag.__wrapped__(forward) if "forward" in kernel.__dict__ else _accepts_diag(type(kernel).forward)
-    )
-    found = _passing(params, forward, left, right, **({"diag": diag} if accepts else {}), **params)
-    split = params.get("last_dim_is_batch") and not diag and not capturing() and left.shape[-1] > 1
-    # One matrix would broadcast, and so count once for every feature.
-    if split and (len(found.shape) <= left.dim() or found.shape[-3] != left.shape[-1]):
+def _flattened(kind: type[_Combination], *kernels: Kernel) -> Kernel:
+    """A sum or product of the kernels, in which ``(a + b) + c`` has three parts unless that would lose anything."""
+    if not all(isinstance(kernel, Kernel) for kernel in kernels):
+        raise TypeError("A kernel can only be combined with another kernel. ScaleKernel multiplies by a number.")
+
+    def parts(kernel: Any) -> Iterable[Kernel]:
+        is_plain = type(kernel) is kind and kernel.active_dims is None and not has_custom_call(kernel)
+        return kernel.kernels if is_plain else (kernel,)
+
+    return kind(*[part for kernel in kernels for part in parts(kernel)])
+
+
+def ard_shape(kernel: Kernel) -> tuple[int, ...]:
+    return *kernel._batch_shape, 1, kernel.ard_num_dims or 1
+
+
+def active_features(kernel: Kernel, x: Tensor) -> Tensor:
+    x, active = as_points(x), kernel.active_dims
+    if active is None:
+        return x
+    if not capturing() and (torch.compiler.is_compiling() or _FITTING.get(active) != x.shape[-1]):
+        if ((active >= x.shape[-1]) | (active < -x.shape[-1])).any():
+            raise ShapeError(
+                f"{type(kernel).__name__} has active_dims {active.cpu().tolist()}, but got {x.shape[-1]} features."
+            )
+        _FITTING[active] = x.shape[-1]
+    return select_columns(x, active.reshape(-1))
+
+
+def require_features(kernel: Kernel, x: Tensor, count: int | None) -> None:
+    if count is not None and not capturing() and x.shape[-1] != count:
+        raise ShapeError(f"{type(kernel).__name__} has ard_num_dims={count}, but got {x.shape[-1]} features.")
+
+
+def kernel_covariance(kernel: Kernel, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    """The expression over selected features. What a subclass overrides has the last word."""
+    if kernel._covary_watcher is not None:
+        kernel._covary_watcher(kernel, left)
+    if "prediction_strategy" in kernel.__dict__ or hasattr(type(kernel), "prediction_strategy"):
+        refuse_overrides(kernel, ["prediction_strategy"], "Remove it, and choose how to predict with solver=.")
+    if not has_hooks(kernel):
+        return _without_hooks(kernel, left, right, **params)
+    sides = [left] if right is None else [left, right]
+    return as_covariance(call_with_hooks(kernel, partial(_without_hooks, kernel), *sides, **params))
+
+
+def _without_hooks(kernel: Kernel, left: Tensor, right: Tensor | None = None, /, **params: Any) -> Covariance:
+    if is_overridden(kernel, "forward"):
+        return deferred_forward(kernel, left, right, params)
+    refuse_overrides(kernel, kernel._covary_uncalled, _OVERRIDE_FORWARD)
+    if type(kernel).forward is not Kernel.forward or is_overridden(kernel, "covar_dist"):
+        return deferred_forward(kernel, left, right, params)
+    return kernel.build_covariance(left, right, params)
+
+
+def checked_leaf(kernel: Kernel, leaf: Pairwise, params: dict[str, Any]) -> Covariance:
+    """A built-in kernel's leaf, checked, and split into one matrix for each feature if that was asked for."""
+    require_features(kernel, leaf.left, None if kernel.ard_num_dims == 1 else kernel.ard_num_dims)
+    require_one_device({"the inputs": leaf.left, "the kernel's parameters": leaf.tensors()[-1]})
+    return leaf.map_tensors(features_as_batch) if params.get("last_dim_is_batch") else leaf
+
+
+def _may_read_keywords(kernel: Kernel) -> bool:
+    return any(not is_built_in(type(part)) or has_custom_call(part) for part in (kernel, *kernel.sub_kernels()))
+
+
+def _with_batch_members(kernel: K, members: Tensor) -> K:
+    """A copy whose batch holds the given members, numbered in row-major order."""
+    result, whole = copy.deepcopy(kernel), kernel.batch_shape
+    family: list[Kernel] = [result, *result.sub_kernels()]
+    for part in family:
+        for parameter in part._covary_batched_tensors():
+            tail = parameter.shape[len(part._batch_shape) :]
+            parameter.data = (
+                parameter.data.expand((*whole, *tail)).reshape(-1, *tail)[members.to(parameter.device)].clone()
+            )
+            parameter.grad = None
+        part._batch_shape = members.shape
+    return result
+
+
+def require_all_features(kernel: Kernel, x: Tensor, params: dict[str, Any]) -> None:
+    """The checks of a kernel that has no meaning for one feature at a time."""
+    if params.get("last_dim_is_batch"):
         raise NotImplementedError(
-            f"{type(kernel).__name__}.forward ignores last_dim_is_batch, which asks for a matrix for each feature.\n"
-            "Return [..., d, n, m] then, or make one kernel for each feature with active_dims."
+            f"{type(kernel).__name__} cannot be split by feature with last_dim_is_batch.\n"
+            "Make one kernel for each group of features with active_dims, and add or multiply them."
         )
-    return found
+    require_one_device({"the inputs": x, "the kernel's parameters": next(kernel.parameters(), x)})

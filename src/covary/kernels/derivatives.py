@@ -17,12 +17,12 @@ from covary.kernels.stationary import MaternKernel, RBFKernel
 
 
 class _WithDerivatives(Kernel):
-    _order: ClassVar[int] = 1
+    _covary_order: ClassVar[int] = 1
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return 1 + self._order * feature_count(x1)
+        return 1 + self._covary_order * feature_count(x1)
 
-    def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
+    def _covary_blocks(self, a: Tensor, b: Tensor) -> Tensor:
         """``[..., n, m, outputs, outputs]``, from points that broadcast to ``[..., n, m, d]``."""
         raise NotImplementedError
 
@@ -32,7 +32,7 @@ class _WithDerivatives(Kernel):
                 f"{type(self).__name__} cannot be split by feature with last_dim_is_batch.\n"
                 "Use one kernel over all the features, with ard_num_dims."
             )
-        blocks = self._blocks(x1.unsqueeze(-2), x2.unsqueeze(-2 if diag else -3))
+        blocks = self._covary_blocks(x1.unsqueeze(-2), x2.unsqueeze(-2 if diag else -3))
         if diag:
             return (blocks * _eye(blocks[..., 0])).sum(-1).flatten(-3)
         return blocks.transpose(-3, -2).flatten(-2).flatten(-3, -2)
@@ -55,21 +55,24 @@ def _bordered(value: Tensor, by_a: Tensor, by_b: Tensor, by_both: Tensor) -> Ten
 class RBFKernelGrad(_WithDerivatives, RBFKernel):
     """`RBFKernel` for a function and its gradient: ``1 + d`` rows for each point, the value first."""
 
-    def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
+    def _covary_blocks(self, a: Tensor, b: Tensor) -> Tensor:
         # Along one feature, p derivatives in a and q in b give k (-1)^p He_{p+q}(u) / lengthscale^{p+q}.
         scale = self.lengthscale.unsqueeze(-2)
         u = (a - b) / scale
         hermite = [torch.ones_like(u), u]
-        for degree in range(1, 2 * self._order):
+        for degree in range(1, 2 * self._covary_order):
             hermite.append(u * hermite[-1] - degree * hermite[-2])
         along = [polynomial / scale**degree for degree, polynomial in enumerate(hermite)]
-        orders, eye = range(1, self._order + 1), _eye(u)
+        orders, eye = range(1, self._covary_order + 1), _eye(u)
         rows = [
             torch.cat([_outer(along[p], along[q]) * (1 - eye) + along[p + q].unsqueeze(-1) * eye for q in orders], -1)
             * (-1) ** p
             for p in orders
         ]
-        by_a, by_b = torch.cat([along[p] * (-1) ** p for p in orders], -1), torch.cat(along[1 : self._order + 1], -1)
+        by_a, by_b = (
+            torch.cat([along[p] * (-1) ** p for p in orders], -1),
+            torch.cat(along[1 : self._covary_order + 1], -1),
+        )
         k = decay(-0.5 * (u * u).sum(-1, keepdim=True))
         return k.unsqueeze(-1) * _bordered(torch.ones_like(k), by_a, by_b, torch.cat(rows, -2))
 
@@ -77,7 +80,7 @@ class RBFKernelGrad(_WithDerivatives, RBFKernel):
 class RBFKernelGradGrad(RBFKernelGrad):
     """`RBFKernel` for a function, its gradient and the diagonal of its Hessian: ``1 + 2 d`` rows for each point."""
 
-    _order = 2
+    _covary_order = 2
 
 
 class Matern52KernelGrad(_WithDerivatives, MaternKernel):
@@ -88,7 +91,7 @@ class Matern52KernelGrad(_WithDerivatives, MaternKernel):
             raise ValueError(f"Matern52KernelGrad has nu=2.5, not {kwargs['nu']}. Leave nu out.")
         super().__init__(**kwargs | {"nu": 2.5})
 
-    def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
+    def _covary_blocks(self, a: Tensor, b: Tensor) -> Tensor:
         scale = self.lengthscale.unsqueeze(-2)
         u = (a - b) / scale
         s = of_distance(lambda s: s, 5 * (u * u).sum(-1, keepdim=True), None, limit=decay_limit(u))
@@ -101,7 +104,7 @@ class Matern52KernelGrad(_WithDerivatives, MaternKernel):
 class PolynomialKernelGrad(_WithDerivatives, PolynomialKernel):
     """`PolynomialKernel` for a function and its gradient: ``1 + d`` rows for each point, the value first."""
 
-    def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
+    def _covary_blocks(self, a: Tensor, b: Tensor) -> Tensor:
         a, b, offset = promoted(*torch.broadcast_tensors(a, b), self.offset[..., None, None])
         base, power = (a * b).sum(-1, keepdim=True) + offset, self.power
         first, second = power * base ** (power - 1), power * (power - 1) * base ** max(power - 2, 0)

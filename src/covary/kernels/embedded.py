@@ -12,8 +12,7 @@ from covary._runtime.tensors import exact_constant, feature_count, promoted
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Product, Root, as_covariance
 from covary.errors import OutOfBoundsError, ShapeError
-from covary.kernels.base import Kernel
-from covary.kernels.joint import Joint
+from covary.kernels.base import Kernel, active_features, ard_shape, require_all_features
 from covary.kernels.spectrum import resolution, spectral_peaks
 from covary.module import Constrained
 from covary.priors import Prior
@@ -21,7 +20,7 @@ from covary.priors import Prior
 _MAX_PEAKS = 8
 
 
-class ArcKernel(Joint):
+class ArcKernel(Kernel):
     """``base_kernel`` between points on arcs, for conditional search spaces (Swersky and others, 2014).
 
     An active feature goes to ``radius * (sin, cos)(pi angle x / lengthscale)``, and an inactive one to the origin.
@@ -45,8 +44,8 @@ class ArcKernel(Joint):
     ) -> None:
         super().__init__(**kwargs)
         self.delta_func = torch.ones_like if delta_func is None else delta_func
-        self.register_constrained_parameter("angle", self._per_feature(), angle_prior, Interval(0.1, 0.9))
-        self.register_constrained_parameter("radius", self._per_feature(), radius_prior)
+        self.register_constrained_parameter("angle", ard_shape(self), angle_prior, Interval(0.1, 0.9))
+        self.register_constrained_parameter("radius", ard_shape(self), radius_prior)
         self.base_kernel = base_kernel
         if base_kernel.has_lengthscale:
             base_kernel.initialize(lengthscale=1).get_parameter("raw_lengthscale").requires_grad_(False)
@@ -58,11 +57,12 @@ class ArcKernel(Joint):
         phase = x * (rate * exact_constant(math.pi, rate))
         return torch.cat([reach * phase.sin(), reach * phase.cos()], -1)
 
-    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        require_all_features(self, left, params)
         return as_covariance(self.base_kernel(self.embedding(left), None if right is None else self.embedding(right)))
 
 
-class CylindricalKernel(Joint):
+class CylindricalKernel(Kernel):
     """``k = radial_base_kernel(kuma(|x|), kuma(|x'|)) sum_p angular_weights_p cos^p(x, x')`` (Oh and others, 2018).
 
     Inputs must lie in the unit ball.
@@ -103,19 +103,10 @@ class CylindricalKernel(Joint):
         x, alpha, beta = promoted(x, self.alpha.unsqueeze(-1), self.beta.unsqueeze(-1))
         return 1 - (exact_constant(1 + self.eps, x) - x.pow(alpha)).pow(beta)
 
-    def _polar(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        radius = (x + (x == 0).to(x.dtype) * exact_constant(self.eps, x)).square().sum(-1, keepdim=True).sqrt()
-        # Points that were normalised onto the sphere may be a rounding error outside it.
-        if not capturing() and (unwrapped(radius) > 1 + 1e-6).any():
-            raise OutOfBoundsError(
-                f"CylindricalKernel needs inputs in the unit ball, but one has the norm {unwrapped(radius).max():g}.\n"
-                "Centre the inputs, and divide them by their largest possible norm."
-            )
-        return x / radius, self.kuma(radius.clamp_max(1))
-
-    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        direction, radius = self._polar(left)
-        other_direction, other_radius = (None, None) if right is None else self._polar(right)
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        require_all_features(self, left, params)
+        direction, radius = _polar(self, left)
+        other_direction, other_radius = (None, None) if right is None else _polar(self, right)
         angular = Formula(_power_series, direction, other_direction, self.angular_weights.unsqueeze(-2))
         return Product.of(as_covariance(self.radial_base_kernel(radius, other_radius, **params)), angular)
 
@@ -127,7 +118,7 @@ def _power_series(pairs: Pairs, weights: Tensor) -> Tensor:
     return total
 
 
-class SpectralDeltaKernel(Joint):
+class SpectralDeltaKernel(Kernel):
     """``k = mean_s cos(2 pi Z_s . (x - x') / lengthscale)``, with frequencies ``Z [*batch, num_deltas, num_dims]``."""
 
     has_lengthscale = True
@@ -147,25 +138,40 @@ class SpectralDeltaKernel(Joint):
         self.register_default_parameter("raw_Z", torch.rand(*self._batch_shape, num_deltas, num_dims))
         self.register_constraint("raw_Z", Positive() if Z_constraint is None else Z_constraint)
 
-    def _waves(self, x: Tensor) -> Tensor:
-        x, frequencies = promoted(x, self.Z / self.lengthscale)
-        phase = x @ (frequencies * exact_constant(2 * math.pi, x)).transpose(-1, -2)
-        return torch.cat([phase.cos(), phase.sin()], -1) * exact_constant(self.num_deltas**-0.5, x)
-
-    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        require_all_features(self, left, params)
         if feature_count(left) != self.num_dims:
             raise ShapeError(
                 f"SpectralDeltaKernel has num_dims={self.num_dims}, but got {feature_count(left)} features."
             )
-        return Root(self._waves(left), None if right is None else self._waves(right))
+        return Root(_fourier_features(self, left), None if right is None else _fourier_features(self, right))
 
     def initialize_from_data(self, train_x: Tensor, train_y: Tensor) -> None:
         """Draw the frequencies around the peaks of the data's periodogram, in proportion to their power."""
-        centres, widths, shares = spectral_peaks(self._selected(train_x), train_y, min(self.num_deltas, _MAX_PEAKS))
+        centres, widths, shares = spectral_peaks(
+            active_features(self, train_x), train_y, min(self.num_deltas, _MAX_PEAKS)
+        )
         peak = torch.multinomial(shares.nan_to_num(1.0), self.num_deltas, replacement=True)
         self.Z = torch.normal(centres[peak], widths[peak]).abs().to(self.Z) * self.lengthscale
 
     def initialize_from_data_simple(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
         """Draw the frequencies uniformly, up to the finest that the inputs resolve."""
-        finest, _ = resolution(self._selected(train_x).to(self.Z))
+        finest, _ = resolution(active_features(self, train_x).to(self.Z))
         self.Z = torch.rand_like(self.Z) * 0.5 / finest * self.lengthscale
+
+
+def _polar(kernel: CylindricalKernel, x: Tensor) -> tuple[Tensor, Tensor]:
+    radius = (x + (x == 0).to(x.dtype) * exact_constant(kernel.eps, x)).square().sum(-1, keepdim=True).sqrt()
+    # Points that were normalised onto the sphere may be a rounding error outside it.
+    if not capturing() and (unwrapped(radius) > 1 + 1e-6).any():
+        raise OutOfBoundsError(
+            f"CylindricalKernel needs inputs in the unit ball, but one has the norm {unwrapped(radius).max():g}.\n"
+            "Centre the inputs, and divide them by their largest possible norm."
+        )
+    return x / radius, kernel.kuma(radius.clamp_max(1))
+
+
+def _fourier_features(kernel: SpectralDeltaKernel, x: Tensor) -> Tensor:
+    x, frequencies = promoted(x, kernel.Z / kernel.lengthscale)
+    phase = x @ (frequencies * exact_constant(2 * math.pi, x)).transpose(-1, -2)
+    return torch.cat([phase.cos(), phase.sin()], -1) * exact_constant(kernel.num_deltas**-0.5, x)

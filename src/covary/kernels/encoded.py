@@ -12,14 +12,13 @@ from covary._runtime.tensors import exact_constant, feature_count
 from covary.constraints import Interval
 from covary.covariance import Covariance, Formula, Pairs
 from covary.errors import ShapeError
-from covary.kernels.base import Kernel
+from covary.kernels.base import Kernel, require_all_features
 from covary.kernels.elementary import decay
-from covary.kernels.joint import Joint
 from covary.module import Constrained
 from covary.priors import Prior
 
 
-class HammingIMQKernel(Joint):
+class HammingIMQKernel(Kernel):
     """``k = ((1 + alpha) / (alpha + h))^beta``, where h is the Hamming distance between two sequences.
 
     A row of the inputs is a sequence's flattened one-hot encoding, of ``length * vocab_size`` features.
@@ -43,12 +42,13 @@ class HammingIMQKernel(Joint):
         self.register_constrained_parameter("alpha", (*batch_shape, 1), alpha_prior, alpha_constraint)
         self.register_constrained_parameter("beta", (*batch_shape, 1), beta_prior, beta_constraint)
 
-    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        require_all_features(self, left, params)
         length, rest = divmod(feature_count(left), self.vocab_size)
         if rest:
             raise ShapeError(
-                f"HammingIMQKernel got {feature_count(left)} features, which vocab_size={self.vocab_size} does not divide.\n"
-                "Encode the sequences as one_hot(tokens, vocab_size).flatten(-2)."
+                f"HammingIMQKernel got {feature_count(left)} features, which vocab_size={self.vocab_size} "
+                "does not divide.\nEncode the sequences as one_hot(tokens, vocab_size).flatten(-2)."
             )
         return Formula(partial(_hamming_imq, length), left, right, self.alpha.unsqueeze(-1), self.beta.unsqueeze(-1))
 
@@ -57,7 +57,7 @@ def _hamming_imq(length: int, pairs: Pairs, alpha: Tensor, beta: Tensor) -> Tens
     return ((1 + alpha) / (alpha + (length - pairs.inner()).clamp_min(0))).pow(beta)
 
 
-class DistributionalInputKernel(Joint):
+class DistributionalInputKernel(Kernel):
     """``k = exp(-distance_function(x, x') / lengthscale)``, for rows that hold the parameters of distributions.
 
     Args:
@@ -74,7 +74,7 @@ class DistributionalInputKernel(Joint):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, *args: Any, **params: Any) -> Tensor:
         if params.get("last_dim_is_batch") or any(args):
-            raise self._not_by_feature()
+            require_all_features(self, x1, {"last_dim_is_batch": True})
         # The function has no diagonal form. Ignoring diag lets the caller ask for a block of points at a time.
         return decay(-self.distance_function(x1, x2) / self.lengthscale)
 
@@ -87,7 +87,8 @@ class GaussianSymmetrizedKLKernel(DistributionalInputKernel):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(_divergence_matrix, **kwargs)
 
-    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        require_all_features(self, left, params)
         if feature_count(left) % 2:
             raise ShapeError(
                 f"GaussianSymmetrizedKLKernel got {feature_count(left)} features, an odd number.\n"

@@ -16,7 +16,7 @@ from covary.covariance import Covariance, as_covariance
 from covary.covariance.grids import FullGrid, Interpolated, moved_grids
 from covary.covariance.interpolation import arange_like
 from covary.errors import OutOfBoundsError, ShapeError
-from covary.kernels.base import Kernel, _by_feature
+from covary.kernels.base import Kernel, features_as_batch
 
 Bounds = Sequence[tuple[float, float]]
 
@@ -165,15 +165,9 @@ class GridKernel(Kernel):
         if params.get("last_dim_is_batch") or self.num_dims == 1:
             return as_covariance(self.base_kernel(left, right, **params))
         each = as_covariance(self.base_kernel(left, right, **params, last_dim_is_batch=True))
-        if right is None and not capturing() and self._is_whole(left):
+        if right is None and not capturing() and _is_full_grid(self, left):
             return FullGrid(each, [len(axis) for axis in self.grid])
         return each.prod(-3)
-
-    def _is_whole(self, x: Tensor) -> bool:
-        # Each point's gradient is its own, which the factors cannot tell apart.
-        if x.requires_grad or x.shape[-2:] != (math.prod(map(len, self.grid)), self.num_dims):
-            return False
-        return bool(unwrapped(x == create_data_from_grid(self.grid).to(x)).all())
 
 
 class GridInterpolationKernel(GridKernel):
@@ -209,8 +203,10 @@ class GridInterpolationKernel(GridKernel):
         super().__init__(base_kernel, checked_grid(sizes, grid_bounds, 4 + dynamic), True, active_dims)
         self.grid_is_dynamic, self.grid_bounds = dynamic, grid_bounds
         self.register_buffer("has_initialized_grid", torch.tensor(not dynamic))
-        self._range: list[tuple[float, float]] | None = None  # of the points that a dynamic grid was last laid over
-        self._frozen = False
+        self._covary_data_range: list[tuple[float, float]] | None = (
+            None  # of the points that a dynamic grid was last laid over
+        )
+        self._covary_frozen = False
 
     @property
     def grid_sizes(self) -> list[int]:
@@ -218,46 +214,23 @@ class GridInterpolationKernel(GridKernel):
 
     def _covary_freeze(self) -> None:
         super()._covary_freeze()
-        self._frozen = True
-
-    def _lay(self, sides: Sequence[Tensor]) -> None:
-        """Lay the grid over the points, if they are training points or the first that it meets."""
-        moved = moved_grids.get()
-        if self._range is not None and (capturing() or (moved is None and not self.training)):
-            return
-        with uncaptured(), torch.inference_mode(False):
-            x = torch.cat([side.detach().flatten(0, -2) for side in sides])
-            if not x.numel() or x.shape[-1] != self.num_dims:
-                return
-            require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
-            ends = list(zip(*(unwrapped(end).cpu().tolist() for end in x.aminmax(dim=0)), strict=True))
-            if moved is not None and id(self) in moved and self._range is not None:
-                ends = [(min(*a, *b), max(*a, *b)) for a, b in zip(ends, self._range, strict=True)]
-            # GPyTorch's margin, which keeps the points two cells from the bounds.
-            pads = [2.01 * (high - low or 1) / (m - 4.02) for (low, high), m in zip(ends, self.grid_sizes, strict=True)]
-            self._range, old = ends, self.grid
-            self.grid_bounds = tuple((low - pad, high + pad) for (low, high), pad in zip(ends, pads, strict=True))
-            dtype = widest_dtype(x.dtype, old[0].dtype) if x.is_floating_point() else _exact_dtype(x)
-            self.update_grid(create_grid(self.grid_sizes, self.grid_bounds, device=old[0].device, dtype=dtype))
-            if moved is not None:
-                same = all(bool((before == now).all()) for before, now in zip(old, self.grid, strict=True))
-                moved[id(self)] = moved.get(id(self), False) or not same
+        self._covary_frozen = True
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         params = dict(params)
         split, sides = params.pop("last_dim_is_batch", False), [left] if right is None else [left, right]
         if split and self.num_dims != 1:
             raise ShapeError(f"To be applied to each feature alone, the grid needs num_dims=1, not {self.num_dims}.")
-        sides = [_by_feature(side) for side in sides] if split else sides
+        sides = [features_as_batch(side) for side in sides] if split else sides
         if (
             self._covary_watcher is not None
         ):  # the base is only ever given lags, which would hide the data's scale from `fit`
             self.base_kernel(sides[0].flatten(0, -2), diag=True, **params)
         if self.grid_is_dynamic and not in_fake_mode():
-            self._lay(sides)
+            _fit_grid(self, sides)
         grid, result = self.grid, widest_dtype(self.base_kernel.dtype, *[side.dtype for side in sides])
         sides, sizes = [positions(side, grid) for side in sides], [feature_count(axis) for axis in grid]
-        margins = spare = _spare(sizes) if self.grid_is_dynamic and self._frozen else [0] * len(sizes)
+        margins = spare = _spare(sizes) if self.grid_is_dynamic and self._covary_frozen else [0] * len(sizes)
         if not self.grid_is_dynamic:
             sides = [within(side, grid) for side in sides]
         elif capturing():  # cubic weights need a node beyond the point
@@ -265,11 +238,11 @@ class GridInterpolationKernel(GridKernel):
         else:
             margins = _continued(sides, sizes, spare)
         sizes = [size + 2 * cells for size, cells in zip(sizes, margins, strict=True)]
-        rows = [row.unsqueeze(-3) if split else row for row in self._rows(sizes, params)]
+        rows = [row.unsqueeze(-3) if split else row for row in self._covary_first_rows(sizes, params)]
         other = None if right is None else sides[1]
         return Interpolated(sides[0], other, *rows, result=result, margins=margins, continued=margins != spare)
 
-    def _rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
+    def _covary_first_rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
         """The covariance ``[..., 1, m]`` of each axis's first node with all its nodes."""
         step = spacing(self.grid, _exact_dtype(self.grid[0]))[1]
         lags = arange_like(step.new_ones(max(sizes))).to(step.dtype).unsqueeze(-1) * step
@@ -299,3 +272,34 @@ def _continued(sides: Sequence[Tensor], sizes: list[int], least: list[int]) -> l
             "Check its units, or give grid_bounds that cover every point."
         )
     return margins
+
+
+def _is_full_grid(kernel: GridKernel, x: Tensor) -> bool:
+    # Each point's gradient is its own, which the factors cannot tell apart.
+    if x.requires_grad or x.shape[-2:] != (math.prod(map(len, kernel.grid)), kernel.num_dims):
+        return False
+    return bool(unwrapped(x == create_data_from_grid(kernel.grid).to(x)).all())
+
+
+def _fit_grid(kernel: GridInterpolationKernel, sides: Sequence[Tensor]) -> None:
+    """Lay the grid over the points, if they are training points or the first that it meets."""
+    moved = moved_grids.get()
+    if kernel._covary_data_range is not None and (capturing() or (moved is None and not kernel.training)):
+        return
+    with uncaptured(), torch.inference_mode(False):
+        x = torch.cat([side.detach().flatten(0, -2) for side in sides])
+        if not x.numel() or x.shape[-1] != kernel.num_dims:
+            return
+        require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
+        ends = list(zip(*(unwrapped(end).cpu().tolist() for end in x.aminmax(dim=0)), strict=True))
+        if moved is not None and id(kernel) in moved and kernel._covary_data_range is not None:
+            ends = [(min(*a, *b), max(*a, *b)) for a, b in zip(ends, kernel._covary_data_range, strict=True)]
+        # GPyTorch's margin, which keeps the points two cells from the bounds.
+        pads = [2.01 * (high - low or 1) / (m - 4.02) for (low, high), m in zip(ends, kernel.grid_sizes, strict=True)]
+        kernel._covary_data_range, old = ends, kernel.grid
+        kernel.grid_bounds = tuple((low - pad, high + pad) for (low, high), pad in zip(ends, pads, strict=True))
+        dtype = widest_dtype(x.dtype, old[0].dtype) if x.is_floating_point() else _exact_dtype(x)
+        kernel.update_grid(create_grid(kernel.grid_sizes, kernel.grid_bounds, device=old[0].device, dtype=dtype))
+        if moved is not None:
+            same = all(bool((before == now).all()) for before, now in zip(old, kernel.grid, strict=True))
+            moved[id(kernel)] = moved.get(id(kernel), False) or not same

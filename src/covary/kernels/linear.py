@@ -13,7 +13,7 @@ from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Root, Sum, as_covariance
 from covary.covariance.pairwise import Labeled
 from covary.covariance.task_lookup import lookup_tasks
-from covary.kernels.base import Kernel
+from covary.kernels.base import Kernel, ard_shape, checked_leaf
 from covary.module import Constrained
 from covary.priors import Prior
 
@@ -32,10 +32,10 @@ class LinearKernel(Kernel):
         **kwargs: Any,
     ) -> None:
         super().__init__(ard_num_dims=ard_num_dims, **kwargs)
-        self.register_constrained_parameter("variance", self._per_feature(), variance_prior, variance_constraint)
+        self.register_constrained_parameter("variance", ard_shape(self), variance_prior, variance_constraint)
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return self._finished(Formula(Pairs.inner, left, right, self.variance), params)
+        return checked_leaf(self, Formula(Pairs.inner, left, right, self.variance), params)
 
 
 class PolynomialKernel(Kernel):
@@ -51,7 +51,9 @@ class PolynomialKernel(Kernel):
         self.register_constrained_parameter("offset", (*self._batch_shape, 1), offset_prior, offset_constraint)
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return self._finished(Formula(partial(_polynomial, self.power), left, right, self.offset.unsqueeze(-1)), params)
+        return checked_leaf(
+            self, Formula(partial(_polynomial, self.power), left, right, self.offset.unsqueeze(-1)), params
+        )
 
 
 def _polynomial(power: float, pairs: Pairs, offset: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class ConstantKernel(Kernel):
         self.register_constrained_parameter("constant", (*self._batch_shape, 1), constant_prior, constant_constraint)
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return self._finished(Formula(_constant, left, right, self.constant.unsqueeze(-1)), params)
+        return checked_leaf(self, Formula(_constant, left, right, self.constant.unsqueeze(-1)), params)
 
 
 def _constant(pairs: Pairs, constant: Tensor) -> Tensor:
@@ -120,23 +122,8 @@ class IndexKernel(Kernel):
         return (Root(self.covar_factor).add_diagonal(self.var) if own else as_covariance(self.covar_matrix)).to_dense()
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        matrix = self._looked_up(left, right)
+        matrix = _task_entries(self, left, right)
         return matrix.unsqueeze(-3) if params.get("last_dim_is_batch") else matrix
-
-    def _looked_up(self, left: Tensor, right: Tensor | None) -> Covariance:
-        if is_overridden(self, "_eval_covar_matrix") or is_overridden(self, "covar_matrix"):
-            return self._from_matrix(as_covariance(self._eval_covar_matrix()).to_dense(), left, right)
-        var = self.var
-        table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), self.covar_factor], -1)
-        rows = [lookup_tasks(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]
-        shared, own = [row[..., 2:] for row in rows], [row[..., :2] for row in rows]
-        return Sum(Formula(Pairs.inner, *shared), Labeled(feature_count(var), *own))
-
-    def _from_matrix(self, matrix: Tensor, left: Tensor, right: Tensor | None) -> Covariance:
-        """The entries of any t x t matrix, as a quadratic form in one-hot rows."""
-        identity = identity_mask(matrix.new_ones(feature_count(matrix))).to(matrix.dtype)
-        columns = None if right is None else lookup_tasks(identity, right, "IndexKernel")
-        return Formula(_quadratic_form, lookup_tasks(identity, left, "IndexKernel"), columns, matrix)
 
 
 def _quadratic_form(pairs: Pairs, matrix: Tensor) -> Tensor:
@@ -145,3 +132,20 @@ def _quadratic_form(pairs: Pairs, matrix: Tensor) -> Tensor:
 
 def _task_covariance(kernel: IndexKernel) -> Tensor:
     return kernel._eval_covar_matrix()
+
+
+def _task_entries(kernel: IndexKernel, left: Tensor, right: Tensor | None) -> Covariance:
+    if is_overridden(kernel, "_eval_covar_matrix") or is_overridden(kernel, "covar_matrix"):
+        return _matrix_entries(as_covariance(kernel._eval_covar_matrix()).to_dense(), left, right)
+    var = kernel.var
+    table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), kernel.covar_factor], -1)
+    rows = [lookup_tasks(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]
+    shared, own = [row[..., 2:] for row in rows], [row[..., :2] for row in rows]
+    return Sum(Formula(Pairs.inner, *shared), Labeled(feature_count(var), *own))
+
+
+def _matrix_entries(matrix: Tensor, left: Tensor, right: Tensor | None) -> Covariance:
+    """The entries of any t x t matrix, as a quadratic form in one-hot rows."""
+    identity = identity_mask(matrix.new_ones(feature_count(matrix))).to(matrix.dtype)
+    columns = None if right is None else lookup_tasks(identity, right, "IndexKernel")
+    return Formula(_quadratic_form, lookup_tasks(identity, left, "IndexKernel"), columns, matrix)

@@ -23,7 +23,7 @@ from covary.covariance import Covariance, Root, as_covariance
 from covary.covariance.features import Mapped, Nystrom
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
-from covary.kernels.base import Kernel
+from covary.kernels.base import Kernel, checked_leaf
 from covary.kernels.trace_term import TraceTerm
 
 _TERM = "inducing_point_loss_term"
@@ -43,7 +43,7 @@ class InducingPointKernel(Kernel):
     """
 
     _covary_lazy_forward = True
-    _approximates = True  # False in the copy from which the trace term reads K
+    _covary_approximates = True  # False in the copy from which the trace term reads K
 
     def __init__(
         self, base_kernel: Kernel, inducing_points: Tensor, likelihood: Any, active_dims: tuple[int, ...] | None = None
@@ -60,7 +60,7 @@ class InducingPointKernel(Kernel):
             points if points.is_floating_point() else points.to(base_kernel.dtype)
         )
         self.register_added_loss_term(_TERM)
-        self._frozen_correction: bool | None = None
+        self._covary_frozen_correction: bool | None = None
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
         return self.base_kernel.num_outputs_per_input(x1, x2)
@@ -73,13 +73,10 @@ class InducingPointKernel(Kernel):
 
     def _covary_freeze(self) -> None:
         super()._covary_freeze()
-        self._frozen_correction = self._corrects()
-
-    def _corrects(self) -> bool:
-        return settings.sgpr_diagonal_correction.on() if self._frozen_correction is None else self._frozen_correction
+        self._covary_frozen_correction = _corrects_diagonal(self)
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        if not self._approximates:
+        if not self._covary_approximates:
             return as_covariance(self.base_kernel(left, right, **params))
         # A prediction is read later, and must not change if the points do in between.
         points = self.inducing_points if self.training else self.inducing_points.clone()
@@ -91,11 +88,11 @@ class InducingPointKernel(Kernel):
             )
         own = as_covariance(self.base_kernel(left, **params))
         if self.training and right is None and _can_widen(own, left, points):
-            result = self._from_one_call(left, points, params)
+            result = _nystrom_in_float64(self, left, points, params)
         else:
             inducing = as_covariance(self.base_kernel(points, **params))
-            result = self._projected(left, points, inducing, params)
-            corrected = right is None and not self.training and self._corrects()
+            result = _nystrom(self, left, points, inducing, params)
+            corrected = right is None and not self.training and _corrects_diagonal(self)
             result = replace(result, own=own if corrected else None, exact=own if self.training else None)
         if self.training:
             zero = own.zero_scalar().expand(own.shape[-1])
@@ -104,20 +101,8 @@ class InducingPointKernel(Kernel):
         return (
             result
             if right is None
-            else Root(result.feature_matrix(), self._projected(right, points, result.inducing, params).feature_matrix())
+            else Root(result.feature_matrix(), _nystrom(self, right, points, result.inducing, params).feature_matrix())
         )
-
-    def _projected(self, x: Tensor, points: Tensor, inducing: Covariance, params: dict[str, Any]) -> Nystrom:
-        cross = as_covariance(self.base_kernel(x, points, **params))
-        return Nystrom(cross, inducing, None, widest_dtype(cross.dtype, inducing.dtype))
-
-    def _from_one_call(self, x: Tensor, points: Tensor, params: dict[str, Any]) -> Nystrom:
-        """Kzz, Kxz and Kxx over the same float64 tensors, so that their gradients cancel before they are rounded."""
-        batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), points.shape[-2]
-        joined = torch.cat([side.expand(*batch, -1, -1) for side in (points, x)], -2)
-        take = as_covariance(self.base_kernel(joined, **params)).double().submatrix
-        inducing, rest = slice(0, count), slice(count, None)
-        return Nystrom(take(rest, inducing), take(inducing, inducing), None, torch.float32, exact=take(rest, rest))
 
 
 def _can_widen(own: Covariance, x: Tensor, points: Tensor) -> bool:
@@ -146,12 +131,7 @@ class RFFKernel(Kernel):
         super().__init__(**kwargs)
         self.num_samples = num_samples
         if num_dims is not None:
-            self._draw(num_dims)
-
-    def _draw(self, dimensions: int) -> None:
-        with uncaptured(), torch.inference_mode(False):
-            weights = self.get_parameter("raw_lengthscale").new_empty(*self._batch_shape, dimensions, self.num_samples)
-            self.register_buffer("randn_weights", weights.normal_())
+            _draw_frequencies(self, num_dims)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         saved = state_dict.get(f"{prefix}randn_weights")
@@ -164,7 +144,7 @@ class RFFKernel(Kernel):
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if "randn_weights" not in self._buffers:
-            self._draw(feature_count(left))
+            _draw_frequencies(self, feature_count(left))
         drawn = static_shape(self.randn_weights)[-2]
         if not capturing() and left.shape[-1] != drawn:
             raise ShapeError(
@@ -173,9 +153,41 @@ class RFFKernel(Kernel):
             )
         frequencies = self.randn_weights.transpose(-1, -2).clone()
         leaf = Mapped(_fourier, 2 * self.num_samples, left, right, frequencies, self.lengthscale)
-        return self._finished(leaf, params)
+        return checked_leaf(self, leaf, params)
 
 
 def _fourier(points: Tensor, frequencies: Tensor, lengthscale: Tensor) -> Tensor:
     phase = points @ (frequencies / lengthscale).transpose(-1, -2)
     return torch.cat([phase.cos(), phase.sin()], -1) * exact_constant(static_shape(frequencies)[-2] ** -0.5, phase)
+
+
+def _corrects_diagonal(kernel: InducingPointKernel) -> bool:
+    return (
+        settings.sgpr_diagonal_correction.on()
+        if kernel._covary_frozen_correction is None
+        else kernel._covary_frozen_correction
+    )
+
+
+def _nystrom(
+    kernel: InducingPointKernel, x: Tensor, points: Tensor, inducing: Covariance, params: dict[str, Any]
+) -> Nystrom:
+    cross = as_covariance(kernel.base_kernel(x, points, **params))
+    return Nystrom(cross, inducing, None, widest_dtype(cross.dtype, inducing.dtype))
+
+
+def _nystrom_in_float64(kernel: InducingPointKernel, x: Tensor, points: Tensor, params: dict[str, Any]) -> Nystrom:
+    """Kzz, Kxz and Kxx over the same float64 tensors, so that their gradients cancel before they are rounded."""
+    batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), points.shape[-2]
+    joined = torch.cat([side.expand(*batch, -1, -1) for side in (points, x)], -2)
+    take = as_covariance(kernel.base_kernel(joined, **params)).double().submatrix
+    inducing, rest = slice(0, count), slice(count, None)
+    return Nystrom(take(rest, inducing), take(inducing, inducing), None, torch.float32, exact=take(rest, rest))
+
+
+def _draw_frequencies(kernel: RFFKernel, dimensions: int) -> None:
+    with uncaptured(), torch.inference_mode(False):
+        weights = kernel.get_parameter("raw_lengthscale").new_empty(
+            *kernel._batch_shape, dimensions, kernel.num_samples
+        )
+        kernel.register_buffer("randn_weights", weights.normal_())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covary.covariance import Covariance, Sum, as_covariance
 from covary.covariance.tasks import Kronecker, TaskBlock
-from covary.kernels.base import Kernel
+from covary.kernels.base import Kernel, active_features
 from covary.kernels.linear import IndexKernel
 from covary.priors import Prior
 
@@ -35,7 +35,7 @@ class MultitaskKernel(Kernel):
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         data = self.data_covar_module
-        return self.num_tasks * data.num_outputs_per_input(data._selected(x1), data._selected(x2))
+        return self.num_tasks * data.num_outputs_per_input(active_features(data, x1), active_features(data, x2))
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if params.get("last_dim_is_batch"):

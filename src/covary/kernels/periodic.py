@@ -12,7 +12,7 @@ from torch import Tensor
 from covary._runtime.tensors import exact_constant
 from covary.constraints import Interval
 from covary.covariance import Covariance, Formula, Pairs, Profile
-from covary.kernels.base import Kernel
+from covary.kernels.base import Kernel, active_features, ard_shape, checked_leaf, require_features
 from covary.kernels.elementary import decay, of_distance
 from covary.kernels.spectrum import resolution, spectral_peaks
 from covary.kernels.stationary import Stationary
@@ -37,11 +37,11 @@ class PeriodicKernel(Kernel):
     ) -> None:
         super().__init__(**kwargs)
         self.register_constrained_parameter(
-            "period_length", self._per_feature(), period_length_prior, period_length_constraint
+            "period_length", ard_shape(self), period_length_prior, period_length_constraint
         )
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return self._finished(Formula(_periodic, left, right, self.period_length, self.lengthscale), params)
+        return checked_leaf(self, Formula(_periodic, left, right, self.period_length, self.lengthscale), params)
 
 
 def _periodic(pairs: Pairs, period: Tensor, lengthscale: Tensor) -> Tensor:
@@ -67,10 +67,10 @@ class CosineKernel(Stationary):
             "period_length", (*self._batch_shape, 1, 1), period_length_prior, period_length_constraint
         )
 
-    def _profile(self, dimensions: int) -> Profile:
+    def _covary_profile(self, dimensions: int) -> Profile:
         return Profile(_cosine)
 
-    def _scales(self) -> tuple[Tensor, ...]:
+    def _covary_scales(self) -> tuple[Tensor, ...]:
         return (self.period_length,)
 
 
@@ -120,20 +120,20 @@ class SpectralMixtureKernel(Kernel):
         )
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        self._require_features(left, self.ard_num_dims)
+        require_features(self, left, self.ard_num_dims)
         mixture = self.mixture_weights.unsqueeze(-1), self.mixture_means.squeeze(-2), self.mixture_scales.squeeze(-2)
-        return self._finished(Formula(_spectral_mixture, left, right, *mixture), params)
+        return checked_leaf(self, Formula(_spectral_mixture, left, right, *mixture), params)
 
     def initialize_from_data(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
         """Draw frequencies up to the finest that the inputs resolve, and lengthscales up to their range."""
-        finest, span = resolution(self._selected(train_x).to(self.mixture_means))
+        finest, span = resolution(active_features(self, train_x).to(self.mixture_means))
         self.mixture_scales = 1 / (torch.randn_like(self.mixture_scales) * span).abs()
         self.mixture_means = torch.rand_like(self.mixture_means) * 0.5 / finest
         self.mixture_weights = train_y.std().nan_to_num(1.0) / self.num_mixtures
 
     def initialize_from_data_empspect(self, train_x: Tensor, train_y: Tensor) -> None:
         """Put the components on the strongest peaks of the data's periodogram."""
-        x = self._selected(train_x)
+        x = active_features(self, train_x)
         frequencies, widths, shares = spectral_peaks(x, train_y, self.num_mixtures)
         self.mixture_means, self.mixture_scales = frequencies.unsqueeze(-2), widths.unsqueeze(-2)
         self.mixture_weights = shares * train_y.var().nan_to_num(1.0).item() ** (1 / x.shape[-1])

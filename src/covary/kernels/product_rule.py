@@ -1,7 +1,10 @@
 """Sums and products of kernels whose rows are a function's value and derivatives."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
 from math import comb
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,14 +14,16 @@ from covary._runtime.capture import capturing, static_shape
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import as_covariance
 from covary.errors import ShapeError
-from covary.kernels.base import Kernel
+
+if TYPE_CHECKING:
+    from covary.kernels.base import Kernel
 
 Layout = tuple[int, tuple[int, ...]]
 """The order of a kernel's derivatives, and the columns along which they are taken."""
 
 
 def has_derivatives(kernel: Kernel) -> bool:
-    return any(hasattr(type(part), "_order") for part in descendants(kernel))
+    return any(hasattr(type(part), "_covary_order") for part in descendants(kernel))
 
 
 def require_same_derivatives(parts: list[Kernel], columns: int) -> set[Layout | None]:
@@ -51,38 +56,13 @@ def _layouts(kernel: Any, columns: list[int], select: bool = True) -> list[Layou
     """That of each kernel with derivatives in here, and None for any other kernel."""
     if select and kernel.active_dims is not None and not capturing():
         columns = [columns[i] for i in kernel.active_dims.reshape(-1).tolist()]
-    if hasattr(type(kernel), "_order"):
-        return [(kernel._order, () if capturing() else tuple(columns))]
-    if hasattr(kernel, "_parts"):
-        return [layout for part in kernel._parts() for layout in _layouts(part, columns)]
+    if hasattr(type(kernel), "_covary_order"):
+        return [(kernel._covary_order, () if capturing() else tuple(columns))]
+    if hasattr(kernel, "_covary_node"):
+        return [layout for part in kernel.kernels for layout in _layouts(part, columns)]
     if hasattr(kernel, "base_kernel"):  # a ScaleKernel has taken over its base's active_dims
         return _layouts(kernel.base_kernel, columns, select=not hasattr(kernel, "raw_outputscale"))
     return [None]
-
-
-class ProductRule(Kernel):
-    """The covariance of ``f g`` and its derivatives, for independent f and g, by Leibniz's rule on each side."""
-
-    def __init__(self, factors: list[Kernel], order: int, training: bool) -> None:
-        super().__init__()
-        self.factors, self.order, self.training = torch.nn.ModuleList(factors), order, training
-
-    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        first: Any = self.factors[0]
-        return first.num_outputs_per_input(first._selected(x1), first._selected(x2))
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:  # type: ignore[override]
-        outputs = int(self.num_outputs_per_input(x1, x2))
-        if diag:  # each point is a member of a new first batch dimension
-            rank = len(broadcast_shapes(self.batch_shape, static_shape(x1)[:-2], static_shape(x2)[:-2]))
-            x1, x2 = (x[(None,) * (rank + 3 - x.dim())].transpose(0, -2) for x in (x1, x2))
-        result, *others = (_by_pair(factor(x1, x2, **params), outputs) for factor in self.factors)
-        for other in others:
-            result = _leibniz(result, other, (outputs - 1) // self.order, self.order)
-        if diag:
-            variances = torch.stack([result[..., 0, i, i] for i in range(outputs)], -1)
-            return variances.transpose(0, -2)[0].flatten(-2)
-        return result.transpose(-3, -2).flatten(-2).flatten(-3, -2)
 
 
 def _by_pair(covariance: Any, outputs: int) -> Tensor:
@@ -105,3 +85,26 @@ def _leibniz(first: Tensor, second: Tensor, size: int, order: int) -> Tensor:
         return sum(terms[1:], terms[0])
 
     return torch.cat([torch.cat([block(p, q) for q in range(order + 1)], -1) for p in range(order + 1)], -2)
+
+
+def product_with_derivatives(
+    factors: Iterable[Any],
+    order: int,
+    outputs: int,
+    batch: torch.Size,
+    x1: Tensor,
+    x2: Tensor,
+    diag: bool,
+    params: dict[str, Any],
+) -> Tensor:
+    """The product's ``[..., n outputs, m outputs]`` matrix, or its diagonal. ``batch`` is that of the parameters."""
+    if diag:  # each point is a member of a new first batch dimension
+        rank = len(broadcast_shapes(batch, static_shape(x1)[:-2], static_shape(x2)[:-2]))
+        x1, x2 = (x[(None,) * (rank + 3 - x.dim())].transpose(0, -2) for x in (x1, x2))
+    result, *others = (_by_pair(factor(x1, x2, **params), outputs) for factor in factors)
+    for other in others:
+        result = _leibniz(result, other, (outputs - 1) // order, order)
+    if diag:
+        variances = torch.stack([result[..., 0, i, i] for i in range(outputs)], -1)
+        return variances.transpose(0, -2)[0].flatten(-2)
+    return result.transpose(-3, -2).flatten(-2).flatten(-3, -2)

@@ -13,7 +13,7 @@ from covary._runtime.tensors import feature_count, log1p
 from covary._runtime.workspace import pooled_out
 from covary.constraints import Interval
 from covary.covariance import Covariance, Dense, Profile, Radial
-from covary.kernels.base import Kernel
+from covary.kernels.base import Kernel, checked_leaf
 from covary.kernels.elementary import decay, decay_limit, of_distance
 from covary.module import Constrained
 
@@ -22,24 +22,24 @@ class Stationary(Kernel):
     """A kernel given by its `Profile`. Distances, batching, tiling and export are taken care of elsewhere."""
 
     has_lengthscale = True
-    _asks_for_squares = False  # what an overridden covar_dist is asked for, as in GPyTorch
+    _covary_asks_for_squares = False  # what an overridden covar_dist is asked for, as in GPyTorch
 
-    def _profile(self, dimensions: int) -> Profile:
+    def _covary_profile(self, dimensions: int) -> Profile:
         raise NotImplementedError
 
-    def _scales(self) -> tuple[Tensor, ...]:
+    def _covary_scales(self) -> tuple[Tensor, ...]:
         """The lengthscale, and any further ``[*batch, 1, 1]`` arguments of the profile."""
         return (self.lengthscale,)
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        profile = self._profile(1 if params.get("last_dim_is_batch") else feature_count(left))
+        profile = self._covary_profile(1 if params.get("last_dim_is_batch") else feature_count(left))
         if is_overridden(self, "covar_dist"):
             # A subclass measures distances in its own way: along great circles, say.
-            scale, *others = self._scales()
-            options = {**params, "square_dist": True} if self._asks_for_squares else params
+            scale, *others = self._covary_scales()
+            options = {**params, "square_dist": True} if self._covary_asks_for_squares else params
             found = self.covar_dist(left / scale, (left if right is None else right) / scale, **options)
-            return Dense(profile.value(found if self._asks_for_squares else found * found, *others))
-        return self._finished(Radial(profile, left, right, *self._scales()), params)
+            return Dense(profile.value(found if self._covary_asks_for_squares else found * found, *others))
+        return checked_leaf(self, Radial(profile, left, right, *self._covary_scales()), params)
 
 
 class StationaryKernel(Stationary):
@@ -53,7 +53,7 @@ class StationaryKernel(Stationary):
         """The kernel at each entry of ``r2``, and 1 at zero. A kernel with further parameters defines ``forward``."""
         raise NotImplementedError("A StationaryKernel must define the static method profile(r2).")
 
-    def _profile(self, dimensions: int) -> Profile:
+    def _covary_profile(self, dimensions: int) -> Profile:
         if hasattr(self.profile, "__self__"):  # parameters that it read from self would get no gradient
             raise TypeError(
                 f"{type(self).__name__}.profile must be a @staticmethod of r2 alone.\n"
@@ -72,9 +72,9 @@ class RBFKernel(Stationary):
     It takes the arguments of `Kernel`, and ``lengthscale`` is ``[*batch, 1, ard_num_dims or 1]``.
     """
 
-    _asks_for_squares = True
+    _covary_asks_for_squares = True
 
-    def _profile(self, dimensions: int) -> Profile:
+    def _covary_profile(self, dimensions: int) -> Profile:
         return Profile(_rbf, _rbf_slope)
 
 
@@ -102,7 +102,7 @@ class MaternKernel(Stationary):
         super().__init__(**kwargs)
         self.nu = nu
 
-    def _profile(self, dimensions: int) -> Profile:
+    def _covary_profile(self, dimensions: int) -> Profile:
         return Profile(partial(_matern, self.nu), partial(_matern_slope, self.nu), rough=self.nu == 0.5)
 
 
@@ -130,17 +130,17 @@ class RQKernel(Stationary):
     """Rational quadratic: ``k = (1 + r^2 / (2 alpha))^-alpha``, with ``alpha [*batch, 1]``."""
 
     alpha = Constrained()
-    _asks_for_squares = True
+    _covary_asks_for_squares = True
 
     def __init__(self, alpha_constraint: Interval | None = None, **kwargs: Any) -> None:
         prior = kwargs.pop("alpha_prior", None)
         super().__init__(**kwargs)
         self.register_constrained_parameter("alpha", (*self._batch_shape, 1), prior, alpha_constraint)
 
-    def _profile(self, dimensions: int) -> Profile:
+    def _covary_profile(self, dimensions: int) -> Profile:
         return Profile(_rational_quadratic)
 
-    def _scales(self) -> tuple[Tensor, ...]:
+    def _covary_scales(self) -> tuple[Tensor, ...]:
         return self.lengthscale, self.alpha.unsqueeze(-1)
 
 
@@ -163,7 +163,7 @@ class PiecewisePolynomialKernel(Stationary):
         super().__init__(**kwargs)
         self.q = q
 
-    def _profile(self, dimensions: int) -> Profile:
+    def _covary_profile(self, dimensions: int) -> Profile:
         j = dimensions // 2 + self.q + 1
         coefficients = [
             (1,),

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from covary.covariance import Constant, Covariance, Product, Rearranged, as_covariance
-from covary.kernels.base import Kernel
-from covary.kernels.joint import Joint
+from covary.kernels.base import Kernel, require_all_features
 from covary.module import Constrained
+from covary.module.base import constraint_of
 
 
-class _ByFeature(Joint):
+class _ByFeature(Kernel):
     def __init__(
         self, base_kernel: Kernel, num_dims: int, active_dims: Sequence[int] | None = None, **kwargs: Any
     ) -> None:
@@ -28,12 +28,15 @@ class _ByFeature(Joint):
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
         return self.base_kernel.num_outputs_per_input(x1, x2)
 
-    def _combined(self, each: Covariance) -> Covariance:
+    def _covary_combine(self, each: Covariance) -> Covariance:
         """``[..., n, m]``, from the ``[..., d, n, m]`` of the features."""
         raise NotImplementedError
 
-    def _of_points(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return self._combined(as_covariance(self.base_kernel(left, right, **{**params, "last_dim_is_batch": True})))
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        require_all_features(self, left, params)
+        return self._covary_combine(
+            as_covariance(self.base_kernel(left, right, **{**params, "last_dim_is_batch": True}))
+        )
 
 
 class AdditiveStructureKernel(_ByFeature):
@@ -41,7 +44,7 @@ class AdditiveStructureKernel(_ByFeature):
 
     _covary_lazy_forward = True
 
-    def _combined(self, each: Covariance) -> Covariance:
+    def _covary_combine(self, each: Covariance) -> Covariance:
         return each.sum(-3)
 
 
@@ -50,7 +53,7 @@ class ProductStructureKernel(_ByFeature):
 
     _covary_lazy_forward = True
 
-    def _combined(self, each: Covariance) -> Covariance:
+    def _covary_combine(self, each: Covariance) -> Covariance:
         return each.prod(-3)
 
 
@@ -81,7 +84,7 @@ class NewtonGirardAdditiveKernel(_ByFeature):
 
     @property
     def outputscale_constraint(self) -> Any:
-        return self._constraint("raw_outputscale")
+        return constraint_of(self, "raw_outputscale")
 
     # GPyTorch saves the constraint under both of its names. One module registered twice would break torch.export.
 
@@ -94,7 +97,7 @@ class NewtonGirardAdditiveKernel(_ByFeature):
             state_dict.pop(f"{prefix}outputscale_constraint.{bound}", None)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _combined(self, each: Covariance) -> Covariance:
+    def _covary_combine(self, each: Covariance) -> Covariance:
         orders = Rearranged(each, partial(_elementary_symmetric, self.max_degree))
         return Product.of(orders, Constant(self.outputscale[..., None, None])).sum(-3)
 

@@ -48,7 +48,9 @@ class InducingPointKernelAddedLossTerm(AddedLossTerm):
 
     def loss(self, *params: Any) -> Tensor:
         sides = [dist.as_interleaved() for dist in (self.prior_dist, self.variational_dist)]
-        if hasattr(self.likelihood, "_task_block") and len(sides[0].event_shape) == 1:  # each task pays for each point
+        if (
+            hasattr(self.likelihood, "_covary_task_block") and len(sides[0].event_shape) == 1
+        ):  # each task pays for each point
             ones = sides[0].loc.new_ones(self.likelihood.num_tasks)
             block = DiagonalTaskBlock.of(ones)
             sides = [
@@ -127,7 +129,7 @@ def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], o
         likelihood(latent.with_moments(latent.loc, Zero(points)), *params, **options).as_interleaved().lazy_covariance
     )
     # The floor under known noise follows the function's variance.
-    return likelihood._floored(Sum(*Sum.of(marginal).evaluated_parts()), latent.lazy_covariance.diagonal)
+    return likelihood._covary_floored(Sum(*Sum.of(marginal).evaluated_parts()), latent.lazy_covariance.diagonal)
 
 
 # K and Q.
@@ -157,7 +159,7 @@ def _may_hide_approximation(leaf: Leaf) -> bool:
     """Whether a user's code may have evaluated an `InducingPointKernel` to make this leaf."""
     if isinstance(leaf, KernelCall):
         callers = [arg for arg in getattr(leaf.forward, "args", ()) if isinstance(arg, torch.nn.Module)]
-        return not callers or any(hasattr(part, "_approximates") for part in descendants(callers[0]))
+        return not callers or any(hasattr(part, "_covary_approximates") for part in descendants(callers[0]))
     return isinstance(leaf, Dense | Root)
 
 
@@ -182,8 +184,8 @@ def _called(model: Any, approximates: bool) -> Covariance:
         if "_added_loss_terms" in attributes:
             attributes["_added_loss_terms"] = dict(attributes["_added_loss_terms"])
     for part in descendants(twin):
-        if hasattr(part, "_approximates"):
-            vars(part)["_approximates"] = approximates
+        if hasattr(part, "_covary_approximates"):
+            vars(part)["_covary_approximates"] = approximates
     return twin(*twin.train_inputs).as_interleaved().lazy_covariance
 
 

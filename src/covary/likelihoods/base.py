@@ -30,7 +30,7 @@ class Likelihood(Module, PyroSites):
     has_analytic_marginal = False
 
     _covary_elementwise: ClassVar[bool] = False  # whether an observation depends on one function value only
-    _typical_target: ClassVar[float] = 0.0  # stands in when every target is missing
+    _covary_typical_target: ClassVar[float] = 0.0  # stands in when every target is missing
     _covary_frozen = False
 
     def __init__(self, max_plate_nesting: int = 1) -> None:
@@ -64,13 +64,13 @@ class Likelihood(Module, PyroSites):
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
         """``E[log p(y | f)]`` for each observation, and zero for a missing one."""
-        return self._scores(observations, function_dist, args, kwargs, marginal=False)
+        return _integrate_observed(self, observations, function_dist, args, kwargs, marginal=False)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
         """``log E[p(y | f)]`` for each observation, and zero for a missing one."""
-        return self._scores(observations, function_dist, args, kwargs, marginal=True)
+        return _integrate_observed(self, observations, function_dist, args, kwargs, marginal=True)
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
         """The likelihood of a model that has been given further observations."""
@@ -84,21 +84,6 @@ class Likelihood(Module, PyroSites):
     def _covary_fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for `get_fantasy_likelihood`, with any that follow from the new targets."""
         return kwargs
-
-    def _refuse_keywords(self, kwargs: dict[str, Any]) -> None:
-        """For a built-in method that reads no keywords. A subclass may pass on those that it has read."""
-        if not kwargs or not is_built_in(type(self)) or is_overridden(self, "forward"):
-            return
-        if kwargs.get("noise") is not None:
-            raise TypeError(
-                f"{type(self).__name__} cannot use noise=, which gives the variances of Gaussian noise.\n"
-                "Leave it out, or use a Gaussian likelihood."
-            )
-        warn_of_unused(self, [name for name in kwargs if name != "noise"], "Check the keyword's spelling.")
-
-    def _beside(self, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        """What to pass after the function's distribution: the model's inputs, if they matter here."""
-        return [inputs] if getattr(self, "noise_needs_inputs", False) else []
 
     # Samples of the function.
 
@@ -121,11 +106,11 @@ class Likelihood(Module, PyroSites):
     ) -> Tensor:
         """``[*leading, ..., n]``. They are joint in eval mode; training needs only the marginals."""
         if leading is None:
-            padding = max(self.max_plate_nesting, self._rank()) - len(function_dist.batch_shape) - 1
+            padding = max(self.max_plate_nesting, self._covary_parameter_ndim()) - len(function_dist.batch_shape) - 1
             leading = [settings.num_likelihood_samples.value(), *[1] * padding]
         mean = function_dist.mean
         if fixed or self._covary_frozen:
-            shape = self._distinct_draws(function_dist)
+            shape = _fixed_draw_shape(self, function_dist)
             draws = base_samples(math.prod(leading), shape, mean).reshape(*leading, *shape)
         elif self.training:
             draws = mean.new_empty((*leading, *mean.shape)).normal_()
@@ -133,64 +118,81 @@ class Likelihood(Module, PyroSites):
             return function_dist.rsample(torch.Size(leading))
         return mean + function_dist.variance.sqrt() * draws
 
-    def _distinct_draws(self, function_dist: Distribution) -> list[int]:
-        """The shape of one fixed draw. Points share it, so that a graph takes any number of them."""
-        sizes, points = static_shape(function_dist.mean), len(function_dist.batch_shape)
-        return [
-            1 if self._covary_elementwise or axis == points or not isinstance(size, int) else size
-            for axis, size in enumerate(sizes)
-        ]
-
-    def _rank(self) -> int:
+    def _covary_parameter_ndim(self) -> int:
         """How many trailing dimensions of f the parameters broadcast against."""
         return 1
 
-    # Integrals over the function. Quadrature replaces the first three.
+    # Integrals over the function.
 
-    def _integration_points(self, function_dist: Distribution) -> Tensor:
-        # A traced objective must draw afresh at each step.
-        return self._covary_function_samples(function_dist, None, fixed=capturing() and not self.training)
-
-    def _expectation(self, at_points: Tensor) -> Tensor:
-        return at_points.mean(0)
-
-    def _log_expectation(self, logs_at_points: Tensor) -> Tensor:
-        return logs_at_points.logsumexp(0) - math.log(static_shape(logs_at_points)[0])
-
-    def _observed(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
+    def _covary_check_targets(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
         """Check the targets, and return which are observed, or None for all."""
         return observed_entries(targets)
 
-    def _log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
+    def _covary_log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
         """``log p(y | f)`` at the integration points, and how many dimensions of y make up one observation."""
         return _log_prob(self.forward(points, *args, **kwargs), targets)
 
-    def _scores(
-        self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
-    ) -> Tensor:
-        observed = self._observed(targets, function_dist)
-        if observed is not None:
-            # Masking the result alone would leave NaN in the gradient.
-            targets = filled(targets, observed, self._typical_target)
-        scores, event_rank = self._integrated(targets, function_dist, args, kwargs, marginal)
-        if observed is None:
-            return scores
-        for _ in range(event_rank):
-            observed = observed.all(-1)
-        return torch.where(observed, scores, 0)
-
-    def _integrated(
+    def _covary_integrate(
         self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
     ) -> tuple[Tensor, int]:
         """``log E[p]`` if ``marginal`` and otherwise ``E[log p]``, with the rank of one observation."""
-        if not self._covary_elementwise and is_overridden(self, "_draw_likelihood_samples"):
+        if is_overridden(self, "_draw_likelihood_samples"):
             log_probs, event_rank = _log_prob(self._draw_likelihood_samples(function_dist, *args, **kwargs), targets)
         else:
-            points = self._integration_points(function_dist)
+            # A traced objective must draw afresh at each step.
+            points = self._covary_function_samples(function_dist, None, fixed=capturing() and not self.training)
             with particles(self, points, function_dist):
-                log_probs, event_rank = self._log_probs(targets, points, *args, **kwargs)
-        return (self._log_expectation if marginal else self._expectation)(log_probs), event_rank
+                log_probs, event_rank = self._covary_log_probs(targets, points, *args, **kwargs)
+        if marginal:
+            return log_probs.logsumexp(0) - math.log(static_shape(log_probs)[0]), event_rank
+        return log_probs.mean(0), event_rank
 
 
 def _log_prob(conditional: Distribution, targets: Tensor) -> tuple[Tensor, int]:
     return conditional.log_prob(targets), len(getattr(conditional, "_event_shape", ()))
+
+
+def extra_arguments(likelihood: Likelihood, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """What to pass after the function's distribution: the model's inputs, if they matter here."""
+    return [inputs] if getattr(likelihood, "noise_needs_inputs", False) else []
+
+
+def refuse_keywords(likelihood: Likelihood, kwargs: dict[str, Any]) -> None:
+    """For a built-in method that reads no keywords. A subclass may pass on those that it has read."""
+    if not kwargs or not is_built_in(type(likelihood)) or is_overridden(likelihood, "forward"):
+        return
+    if kwargs.get("noise") is not None:
+        raise TypeError(
+            f"{type(likelihood).__name__} cannot use noise=, which gives the variances of Gaussian noise.\n"
+            "Leave it out, or use a Gaussian likelihood."
+        )
+    warn_of_unused(likelihood, [name for name in kwargs if name != "noise"], "Check the keyword's spelling.")
+
+
+def _fixed_draw_shape(likelihood: Likelihood, function_dist: Distribution) -> list[int]:
+    """The shape of one fixed draw. Points share it, so that a graph takes any number of them."""
+    sizes, points = static_shape(function_dist.mean), len(function_dist.batch_shape)
+    return [
+        1 if likelihood._covary_elementwise or axis == points or not isinstance(size, int) else size
+        for axis, size in enumerate(sizes)
+    ]
+
+
+def _integrate_observed(
+    likelihood: Likelihood,
+    targets: Tensor,
+    function_dist: Distribution,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    marginal: bool,
+) -> Tensor:
+    observed = likelihood._covary_check_targets(targets, function_dist)
+    if observed is not None:
+        # Masking the result alone would leave NaN in the gradient.
+        targets = filled(targets, observed, likelihood._covary_typical_target)
+    scores, event_rank = likelihood._covary_integrate(targets, function_dist, args, kwargs, marginal)
+    if observed is None:
+        return scores
+    for _ in range(event_rank):
+        observed = observed.all(-1)
+    return torch.where(observed, scores, 0)

@@ -14,11 +14,12 @@ from covary._runtime.tensors import promoted
 from covary.distributions import MultivariateNormal
 from covary.distributions.base_distributions import Bernoulli
 from covary.errors import ShapeError
-from covary.likelihoods.base import Likelihood
+from covary.likelihoods.base import Likelihood, refuse_keywords
 from covary.likelihoods.conditionals import Categorical, normal_cdf
 from covary.likelihoods.gaussian import FixedNoiseGaussianLikelihood
 from covary.likelihoods.targets import Support, class_labels
 from covary.likelihoods.univariate import Univariate
+from covary.module.base import require_finite_parameters
 from covary.priors import Prior
 
 
@@ -26,7 +27,7 @@ class BernoulliLikelihood(Univariate):
     """Two classes, with ``p(y = 1 | f) = Phi(f)``. Labels are 0 and 1, or -1 and 1."""
 
     has_analytic_marginal = True
-    _support = Support(
+    _covary_support = Support(
         "0 and 1 (or -1 and 1)",
         lambda y: (y == 1) | (y == torch.where((y == 0).any(), 0, -1)),
         "Recode two classes as (labels == positive).float(). For more, use SoftmaxLikelihood.",
@@ -36,26 +37,26 @@ class BernoulliLikelihood(Univariate):
         super().__init__()
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Bernoulli:
-        self._refuse_keywords(kwargs)
+        refuse_keywords(self, kwargs)
         return Bernoulli(normal_cdf(function_samples), validate_args=False)
 
     def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Bernoulli:
-        self._refuse_keywords(kwargs)
+        refuse_keywords(self, kwargs)
         return Bernoulli(normal_cdf(_marginal_probit(function_dist)), validate_args=False)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
-        observed = self._observed(observations, function_dist)
+        observed = self._covary_check_targets(observations, function_dist)
         if is_overridden(self, "marginal"):
             labels = (observations > 0).to(function_dist.mean.dtype)
             scores = self.marginal(function_dist, *args, **kwargs).log_prob(labels)
         else:
-            scores = self._log_prob(observations, _marginal_probit(function_dist), *args, **kwargs)
+            scores = self._covary_log_density(observations, _marginal_probit(function_dist), *args, **kwargs)
         return scores if observed is None else torch.where(observed, scores, 0)
 
-    def _log_prob(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._refuse_keywords(kwargs)
+    def _covary_log_density(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        refuse_keywords(self, kwargs)
         # By way of the probability, a confident mistake would have no gradient.
         return torch.special.log_ndtr(torch.where(targets > 0, points, -points))
 
@@ -104,45 +105,34 @@ class SoftmaxLikelihood(Likelihood):
             self.register_prior("mixing_weights_prior", mixing_weights_prior, "mixing_weights")
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Categorical:
-        self._refuse_keywords(kwargs)
-        logits = self._features_last(function_samples)
+        refuse_keywords(self, kwargs)
+        logits = _features_last(self, function_samples)
         if self.mixing_weights is not None:
             require_one_device({"the function": logits, "the likelihood's parameters": self.mixing_weights})
-            self._require_finite_parameters()
+            require_finite_parameters(self)
             logits, weights = promoted(logits, self.mixing_weights)
             logits = logits @ weights.transpose(-1, -2)
         # Torch normalises by logsumexp, which overflows in ONNX unless the logits are already small.
         return Categorical(logits=logits - logits.detach().amax(-1, keepdim=True), validate_args=False)
 
-    def _features_last(self, f: Tensor, batched: bool = False) -> Tensor:
-        shape = static_shape(f)
-        if not batched and shape[-1] == self.num_features:
-            return f
-        if len(shape) > 1 and shape[-2] == self.num_features:
-            return f.transpose(-1, -2)
-        raise ShapeError(
-            f"SoftmaxLikelihood expects {self.num_features} latent functions, but got values of shape {tuple(shape)}.\n"
-            "Give the model that many outputs, or change num_features."
-        )
-
     def _covary_function_samples(
         self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool
     ) -> Tensor:
         # The distribution says which dimension is which, even when there are as many points as features.
-        return self._features_last(
-            super()._covary_function_samples(function_dist, leading, fixed), _is_batch(function_dist)
+        return _features_last(
+            self, super()._covary_function_samples(function_dist, leading, fixed), _is_batch(function_dist)
         )
 
-    def _observed(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
-        points = self._features_last(function_dist.mean, _is_batch(function_dist))[..., 0]
+    def _covary_check_targets(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
+        points = _features_last(self, function_dist.mean, _is_batch(function_dist))[..., 0]
         observed = observed_targets(targets, points, "targets")
         class_labels(self.num_classes).require(targets, self)
         return observed
 
-    def _log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
+    def _covary_log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
         while points.dim() <= targets.dim() + 1:
             points = points.unsqueeze(1)
-        return super()._log_probs(targets, points, *args, **kwargs)
+        return super()._covary_log_probs(targets, points, *args, **kwargs)
 
 
 def _is_batch(function_dist: Distribution) -> bool:
@@ -203,14 +193,11 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
         noise = (1 / alpha + 1).log()
         return noise.transpose(-1, -2), alpha.log() - noise / 2, num_classes
 
-    def _prepare_more(self, targets: Tensor) -> tuple[Tensor, Tensor, int]:
-        return self._prepare_targets(targets, self.alpha_epsilon, self.transformed_targets.dtype, self.num_classes)
-
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
         labels = kwargs.pop("targets", None)
         if labels is not None:
             _refuse_both(kwargs)
-            kwargs["noise"] = self._prepare_more(labels)[0]
+            kwargs["noise"] = _prepare_new_labels(self, labels)[0]
         return super()._shaped_noise_covar(base_shape, *params, **kwargs)
 
     def _covary_fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -219,7 +206,7 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
             return kwargs
         if targets.dim() > 1 and targets.shape[-2] == self.num_classes:
             labels = targets.argmax(-2)
-            noise, transformed, _ = self._prepare_more(labels.flatten())
+            noise, transformed, _ = _prepare_new_labels(self, labels.flatten())
             noise, transformed = (part.reshape(*labels.shape, self.num_classes).mT for part in (noise.mT, transformed))
             if torch.allclose(transformed.to(targets), targets, rtol=1e-4):
                 return kwargs | ({"targets": labels} if labels.dim() == 1 else {"noise": noise})
@@ -234,7 +221,7 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
         if labels is None:
             return super().get_fantasy_likelihood(**kwargs)
         _refuse_both(kwargs)
-        noise, transformed, _ = self._prepare_more(labels)
+        noise, transformed, _ = _prepare_new_labels(self, labels)
         fantasy = super().get_fantasy_likelihood(noise=noise)
         fantasy.targets = torch.cat([self.targets, labels])
         fantasy.transformed_targets = torch.cat([self.transformed_targets, transformed.transpose(-1, -2)], -1)
@@ -244,3 +231,21 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
 def _refuse_both(kwargs: dict[str, Any]) -> None:
     if kwargs.get("noise") is not None:
         raise TypeError("The labels in targets= decide the noise, so pass either targets= or noise=, not both.")
+
+
+def _features_last(likelihood: SoftmaxLikelihood, f: Tensor, batched: bool = False) -> Tensor:
+    shape = static_shape(f)
+    if not batched and shape[-1] == likelihood.num_features:
+        return f
+    if len(shape) > 1 and shape[-2] == likelihood.num_features:
+        return f.transpose(-1, -2)
+    raise ShapeError(
+        f"SoftmaxLikelihood expects {likelihood.num_features} latent functions, but got the shape {tuple(shape)}.\n"
+        "Give the model that many outputs, or change num_features."
+    )
+
+
+def _prepare_new_labels(likelihood: DirichletClassificationLikelihood, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+    return likelihood._prepare_targets(
+        targets, likelihood.alpha_epsilon, likelihood.transformed_targets.dtype, likelihood.num_classes
+    )

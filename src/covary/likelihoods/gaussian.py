@@ -16,6 +16,7 @@ from covary.distributions import MultivariateNormal
 from covary.distributions.base_distributions import Normal
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise, is_custom, reads_inputs
+from covary.module.base import require_finite_parameters
 from covary.priors import Prior
 
 _SET_LATER = "To start from a variance, set likelihood.noise. For known ones, use FixedNoiseGaussianLikelihood."
@@ -43,29 +44,20 @@ class _GaussianLikelihoodBase(Likelihood):
         return any(model is not None and reads_inputs(model) for model in noise_models)
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
-        self._check_keywords(kwargs)
+        check_noise_keywords(self, kwargs)
         return self.noise_covar(*params, shape=base_shape, **kwargs)
-
-    def _check_keywords(self, kwargs: dict[str, Any]) -> None:
-        if not kwargs:
-            return
-        if kwargs.get("noise") is not None:
-            _require_tensor(kwargs["noise"])
-        unknown = [name for name in kwargs if name not in ("noise", "at_training_inputs")]
-        if unknown and is_built_in(type(self)) and (self.noise_covar is None or not is_custom(self.noise_covar)):
-            warn_of_unused(self, unknown, "The variances at these points go in noise=.")
 
     def noise_covariance_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
         """The noise to add to a distribution that has each point's outputs next to each other."""
         if not function_dist.origin.at_training_inputs:
-            self._require_finite_parameters()  # the model has checked its own likelihood, and this may be another
+            require_finite_parameters(self)  # the model has checked its own likelihood, and this may be another
         if isinstance(self.noise_covar, FixedGaussianNoise):
             kwargs["at_training_inputs"] = function_dist.origin.at_training_inputs
-        noise = as_covariance(self._shaped_noise_covar(self._noise_shape(function_dist), *params, **kwargs))
+        noise = as_covariance(self._shaped_noise_covar(self._covary_noise_shape(function_dist), *params, **kwargs))
         require_one_device({"the model's output": function_dist.loc, "the likelihood's noise": noise.first_tensor()})
-        return self._floored(noise, function_dist.lazy_covariance.diagonal)
+        return self._covary_floored(noise, function_dist.lazy_covariance.diagonal)
 
-    def _floored(self, noise: Covariance, variance: Callable[[], Tensor]) -> Covariance:
+    def _covary_floored(self, noise: Covariance, variance: Callable[[], Tensor]) -> Covariance:
         """The noise, above any floor. That follows the function's ``variance()``, which is computed only if needed."""
         known = self.noise_covar
         return (
@@ -74,16 +66,12 @@ class _GaussianLikelihoodBase(Likelihood):
             else noise
         )
 
-    def _noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
+    def _covary_noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
         return function_dist.loc.shape
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> torch.distributions.Normal:
         noise = as_covariance(self._shaped_noise_covar(function_samples.shape, *params, **kwargs))
-        return Normal(function_samples, self._variances(noise, function_samples).sqrt(), validate_args=False)
-
-    def _variances(self, noise: Covariance, values: Tensor) -> Tensor:
-        """The noise's diagonal, where no prior is at hand and the scale of any floor must come from ``values``."""
-        return self._floored(noise, lambda: values.detach().nan_to_num(0.0).square().mean(-1, keepdim=True)).diagonal()
+        return Normal(function_samples, noise_variances(self, noise, function_samples).sqrt(), validate_args=False)
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         """The distribution of observations: the function's, with the noise added to its covariance."""
@@ -94,7 +82,9 @@ class _GaussianLikelihoodBase(Likelihood):
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         latent = input.as_interleaved()
         values = target.flatten(-2) if len(latent.event_shape) == 2 and target.dim() > 1 else target
-        noise = latent.shaped_like_mean(self._variances(self.noise_covariance_for(latent, *params, **kwargs), values))
+        noise = latent.shaped_like_mean(
+            noise_variances(self, self.noise_covariance_for(latent, *params, **kwargs), values)
+        )
         return _normal_log_density(target, latent, noise, latent.variance)
 
     def log_marginal(
@@ -215,6 +205,27 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
             return super()._shaped_noise_covar(base_shape, *params, **kwargs)
         learned = self.second_noise_covar(*params, shape=base_shape)
         if kwargs.get("noise") is None and kwargs.get("at_training_inputs") is False:
-            self._check_keywords(kwargs)
+            check_noise_keywords(self, kwargs)
             return learned
         return as_covariance(super()._shaped_noise_covar(base_shape, *params, **kwargs)) + learned
+
+
+def check_noise_keywords(likelihood: _GaussianLikelihoodBase, kwargs: dict[str, Any]) -> None:
+    if not kwargs:
+        return
+    if kwargs.get("noise") is not None:
+        _require_tensor(kwargs["noise"])
+    unknown = [name for name in kwargs if name not in ("noise", "at_training_inputs")]
+    if (
+        unknown
+        and is_built_in(type(likelihood))
+        and (likelihood.noise_covar is None or not is_custom(likelihood.noise_covar))
+    ):
+        warn_of_unused(likelihood, unknown, "The variances at these points go in noise=.")
+
+
+def noise_variances(likelihood: _GaussianLikelihoodBase, noise: Covariance, values: Tensor) -> Tensor:
+    """The noise's diagonal, where no prior is at hand and the scale of any floor must come from ``values``."""
+    return likelihood._covary_floored(
+        noise, lambda: values.detach().nan_to_num(0.0).square().mean(-1, keepdim=True)
+    ).diagonal()

@@ -35,10 +35,10 @@ class LikelihoodList(Likelihood):
         self.likelihoods = torch.nn.ModuleList(likelihoods)
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
-        return call_with_hooks(self, self._call_each, *args, **kwargs)
+        def call_each(*args: Any, **kwargs: Any) -> list[Any]:
+            return for_each(self.likelihoods, "__call__", args, kwargs)
 
-    def _call_each(self, *args: Any, **kwargs: Any) -> list[Any]:
-        return for_each(self.likelihoods, "__call__", args, kwargs)
+        return call_with_hooks(self, call_each, *args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return for_each(self.likelihoods, "forward", args, kwargs)

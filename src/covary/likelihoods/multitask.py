@@ -16,7 +16,12 @@ from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, Task
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.distributions.base_distributions import Independent, Normal
 from covary.errors import ShapeError
-from covary.likelihoods.gaussian import GaussianLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods.gaussian import (
+    GaussianLikelihood,
+    _GaussianLikelihoodBase,
+    check_noise_keywords,
+    noise_variances,
+)
 from covary.likelihoods.noise_models import (
     FixedGaussianNoise,
     HomoskedasticNoise,
@@ -52,7 +57,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         self.num_tasks, self.rank = num_tasks, rank
         if rank:
             rows, columns = torch.tril_indices(num_tasks, rank)[:, 1:]
-            self.register_buffer("_places", rows * num_tasks + columns, persistent=False)
+            self.register_buffer("_covary_corr_indices", rows * num_tasks + columns, persistent=False)
             self.register_default_parameter("task_noise_corr", torch.randn(*batch_shape, len(rows)))
         if task_correlation_prior is not None:
             self.register_prior("MultitaskErrorCorrelationPrior", task_correlation_prior, _task_correlations)
@@ -60,13 +65,13 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
     def _eval_corr_matrix(self) -> Tensor:
         entries, size = self.task_noise_corr, self.num_tasks
         identity = identity_mask(entries.new_ones(size)).to(entries.dtype).flatten().expand(*entries.shape[:-1], -1)
-        factor = identity.scatter(-1, self.get_buffer("_places").expand_as(entries), entries).unflatten(
+        factor = identity.scatter(-1, self.get_buffer("_covary_corr_indices").expand_as(entries), entries).unflatten(
             -1, (size, size)
         )
         factor = factor / factor.square().sum(-1, keepdim=True).sqrt()
         return factor @ factor.transpose(-1, -2)
 
-    def _task_block(self, add_noise: bool = True) -> TaskBlock:
+    def _covary_task_block(self, add_noise: bool = True) -> TaskBlock:
         """The t x t covariance of noise that is the same at every point."""
         variances = self.noise_covar.noise
         variances = variances.expand(*variances.shape[:-1], self.num_tasks)
@@ -82,49 +87,22 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         inputs = kwargs.pop(
             "inputs", [given for given in (add_noise, interleaved, *params) if not isinstance(given, bool)]
         )
-        self._check_keywords(kwargs)
+        check_noise_keywords(self, kwargs)
         if kwargs.get("noise") is not None:
-            noise: Covariance = Diagonal(self._by_task(known_noise(kwargs["noise"], shape[-1]).diagonal(), shape))
+            noise: Covariance = Diagonal(_interleave(known_noise(kwargs["noise"], shape[-1]).diagonal(), shape))
         elif self.noise_covar is None or (
             isinstance(self.noise_covar, HomoskedasticNoise) and not reads_inputs(self.noise_covar)
         ):
-            block = self._task_block(add_noise is not False)
+            block = self._covary_task_block(add_noise is not False)
             noise = Kronecker(Identity(block.tensor.new_ones(shape[-2])), block)
         else:
-            noise = self._varying_noise(shape, inputs, kwargs)
+            noise = _pointwise_noise(self, shape, inputs, kwargs)
         if interleaved is not False:
             return noise
         order = torch.arange(shape[-2] * shape[-1], device=noise.device).view(shape[-2:]).T.flatten()
         return noise.submatrix(order, order)
 
-    def _varying_noise(self, shape: torch.Size, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Covariance:
-        """The noise model's variance for each point and task, under the tasks' correlations."""
-        model = self.noise_covar
-        if isinstance(model, HomoskedasticNoise):  # it has the points last
-            variances = as_covariance(model(*inputs, shape=shape[:-1], **kwargs)).diagonal()
-            variances = variances.transpose(-1, -2) if model._by_task else variances.unsqueeze(-1)
-            variances = variances.expand(*variances.shape[:-1], self.num_tasks)
-        else:
-            variances = as_covariance(model(*inputs, shape=shape, **kwargs)).diagonal()
-            if isinstance(model, FixedGaussianNoise) and variances.dim() == 1:  # the same for each point, or none
-                variances = variances.expand(shape[-2:])
-        variances = self._by_task(variances, shape)
-        if not self.rank:
-            return Diagonal(variances)
-        correlations = TaskBlock(self._eval_corr_matrix())
-        each_point = Kronecker(Identity(correlations.tensor.new_ones(shape[-2])), correlations)
-        return each_point * Root(variances.sqrt().unsqueeze(-1))
-
-    def _by_task(self, variances: Tensor, shape: torch.Size) -> Tensor:
-        """``[..., n, t]`` variances as the interleaved ``[..., n t]``."""
-        if not capturing() and variances.shape[-2:] != shape[-2:]:
-            raise ShapeError(
-                f"The noise has shape {tuple(variances.shape)}, but there are {shape[-2]} points and {shape[-1]} "
-                "tasks.\nGive a variance for each point and task: one row for each point."
-            )
-        return variances.flatten(-2)
-
-    def _noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
+    def _covary_noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
         if not isinstance(function_dist, MultitaskMultivariateNormal) or function_dist.num_tasks != self.num_tasks:
             raise ShapeError(
                 f"This likelihood needs a MultitaskMultivariateNormal over {self.num_tasks} tasks, but got a "
@@ -137,29 +115,12 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
             kwargs["inputs"] = params
         kwargs.setdefault("add_noise", self.has_global_noise)
         if not getattr(function_dist, "_interleaved", True) and is_overridden(self, "_shaped_noise_covar"):
-            self._require_both_layouts(function_dist, kwargs)
+            _require_both_layouts(self, function_dist, kwargs)
         return super().marginal(function_dist, interleaved=True, **kwargs)
-
-    def _require_both_layouts(self, function_dist: MultivariateNormal, kwargs: dict[str, Any]) -> None:
-        """Solvers need interleaved noise, so an override that is written for the other layout alone would be wrong."""
-        if capturing():
-            return
-        latent = function_dist.as_interleaved()
-        with torch.no_grad():
-            first, second = (
-                self.noise_covariance_for(latent, interleaved=flag, **kwargs).diagonal() for flag in (True, False)
-            )
-        if not torch.allclose(
-            latent.shaped_like_mean(first), function_dist.shaped_like_mean(second), atol=0, equal_nan=True
-        ):
-            raise NotImplementedError(
-                f"{type(self).__name__}._shaped_noise_covar ignores interleaved=, and this distribution is not "
-                "interleaved.\nFollow that flag, or build the distribution with from_batch_mvn."
-            )
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Any:
         noise = as_covariance(self._shaped_noise_covar(function_samples.shape, *params, **kwargs))
-        variances = self._variances(noise, function_samples.flatten(-2))
+        variances = noise_variances(self, noise, function_samples.flatten(-2))
         scale = variances.sqrt().reshape(*variances.shape[:-1], -1, self.num_tasks)
         return Independent(Normal(function_samples, scale, validate_args=False), 1)
 
@@ -221,7 +182,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         spectrum, basis = torch.linalg.eigh(value)
         self.initialize(task_noise_covar_factor=(basis * spectrum.clamp_min(0).sqrt().unsqueeze(-2))[..., -self.rank :])
 
-    def _task_block(self, add_noise: bool = True) -> TaskBlock:
+    def _covary_task_block(self, add_noise: bool = True) -> TaskBlock:
         terms = [term for term in (self.task_noises, self.noise if add_noise else None) if term is not None]
         if not terms:
             return TaskBlock(
@@ -232,7 +193,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         return TaskBlock(block.tensor + self.task_noise_covar) if self.has_task_noise and self.rank else block
 
     def _eval_covar_matrix(self) -> Tensor:
-        return self._task_block().tensor
+        return self._covary_task_block().tensor
 
 
 def _task_correlations(likelihood: _MultitaskGaussianLikelihoodBase) -> Tensor:
@@ -268,7 +229,7 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         self.num_tasks, self.task_feature_index = num_tasks, task_feature_index
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Covariance:
-        self._check_keywords(kwargs)
+        check_noise_keywords(self, kwargs)
         if kwargs.get("noise") is not None:
             return known_noise(kwargs["noise"], base_shape[-1])
         inputs = list(params[0]) if params and isinstance(params[0], tuple | list) else list(params)
@@ -283,6 +244,57 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         if not has_custom_call(self.noise_covar):
             return Diagonal(lookup_tasks(self.noise.unsqueeze(-1), tasks, type(self).__name__).squeeze(-1))
         every_task = as_covariance(self.noise_covar(*inputs, shape=base_shape, **kwargs)).diagonal()
-        every_task = every_task if getattr(self.noise_covar, "_by_task", True) else every_task.unsqueeze(-2)
+        every_task = every_task if getattr(self.noise_covar, "_covary_per_task", True) else every_task.unsqueeze(-2)
         identity = identity_mask(every_task.new_ones(self.num_tasks)).to(every_task.dtype)
         return Diagonal((every_task.transpose(-1, -2) * lookup_tasks(identity, tasks, type(self).__name__)).sum(-1))
+
+
+def _pointwise_noise(
+    likelihood: _MultitaskGaussianLikelihoodBase, shape: torch.Size, inputs: Sequence[Any], kwargs: dict[str, Any]
+) -> Covariance:
+    """The noise model's variance for each point and task, under the tasks' correlations."""
+    model = likelihood.noise_covar
+    if isinstance(model, HomoskedasticNoise):  # it has the points last
+        variances = as_covariance(model(*inputs, shape=shape[:-1], **kwargs)).diagonal()
+        variances = variances.transpose(-1, -2) if model._covary_per_task else variances.unsqueeze(-1)
+        variances = variances.expand(*variances.shape[:-1], likelihood.num_tasks)
+    else:
+        variances = as_covariance(model(*inputs, shape=shape, **kwargs)).diagonal()
+        if isinstance(model, FixedGaussianNoise) and variances.dim() == 1:  # the same for each point, or none
+            variances = variances.expand(shape[-2:])
+    variances = _interleave(variances, shape)
+    if not likelihood.rank:
+        return Diagonal(variances)
+    correlations = TaskBlock(likelihood._eval_corr_matrix())
+    each_point = Kronecker(Identity(correlations.tensor.new_ones(shape[-2])), correlations)
+    return each_point * Root(variances.sqrt().unsqueeze(-1))
+
+
+def _interleave(variances: Tensor, shape: torch.Size) -> Tensor:
+    """``[..., n, t]`` variances as the interleaved ``[..., n t]``."""
+    if not capturing() and variances.shape[-2:] != shape[-2:]:
+        raise ShapeError(
+            f"The noise has shape {tuple(variances.shape)}, but there are {shape[-2]} points and {shape[-1]} "
+            "tasks.\nGive a variance for each point and task: one row for each point."
+        )
+    return variances.flatten(-2)
+
+
+def _require_both_layouts(
+    likelihood: _MultitaskGaussianLikelihoodBase, function_dist: MultivariateNormal, kwargs: dict[str, Any]
+) -> None:
+    """Solvers need interleaved noise, so an override that is written for the other layout alone would be wrong."""
+    if capturing():
+        return
+    latent = function_dist.as_interleaved()
+    with torch.no_grad():
+        first, second = (
+            likelihood.noise_covariance_for(latent, interleaved=flag, **kwargs).diagonal() for flag in (True, False)
+        )
+    if not torch.allclose(
+        latent.shaped_like_mean(first), function_dist.shaped_like_mean(second), atol=0, equal_nan=True
+    ):
+        raise NotImplementedError(
+            f"{type(likelihood).__name__}._shaped_noise_covar ignores interleaved=, and this distribution is not "
+            "interleaved.\nFollow that flag, or build the distribution with from_batch_mvn."
+        )

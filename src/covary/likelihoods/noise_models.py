@@ -60,10 +60,10 @@ class HomoskedasticNoise(Noise):
         count = _count(params, shape)
         if kwargs.get("noise") is not None:
             return known_noise(kwargs["noise"], count)
-        return _spread(self.noise.unsqueeze(-1) if self._by_task else self.noise, count)
+        return _spread(self.noise.unsqueeze(-1) if self._covary_per_task else self.noise, count)
 
     @property
-    def _by_task(self) -> bool:
+    def _covary_per_task(self) -> bool:
         """Whether the covariance has a dimension for the tasks."""
         return self.num_tasks > 1
 
@@ -84,7 +84,7 @@ class MultitaskHomoskedasticNoise(HomoskedasticNoise):
         super().__init__(noise_prior, noise_constraint, batch_shape, num_tasks)
 
     @property
-    def _by_task(self) -> bool:
+    def _covary_per_task(self) -> bool:
         return True
 
 
@@ -119,7 +119,7 @@ class HeteroskedasticNoise(Noise):
             raise ValueError(
                 "HeteroskedasticNoise needs the points: call likelihood(model(x), x) or objective(model(x), y, x)."
             )
-        mean = self._predicted(inputs).mean
+        mean = _predict_in_eval_mode(self.noise_model, inputs).mean
         mean = mean if self._noise_indices is None else mean[..., self._noise_indices]
         if shape is not None and not capturing() and mean.shape[-1] != shape[-1]:
             raise ShapeError(
@@ -127,22 +127,6 @@ class HeteroskedasticNoise(Noise):
                 "Give the likelihood the same inputs as the model, and choose among outputs with noise_indices."
             )
         return Diagonal(self._noise_constraint.transform(mean))
-
-    def _predicted(self, inputs: Sequence[Tensor]) -> Any:
-        training = [module for module in self.noise_model.modules() if module.training]
-        if training and capturing():
-            raise ExportError(
-                "A graph would hold the noise model's posterior constant, so it could not train it.\n"
-                "To capture predictions, call likelihood.eval() first."
-            )
-        try:
-            for module in training:
-                module.training = False
-            with settings.debug(False):
-                return self.noise_model(*inputs)
-        finally:
-            for module in training:
-                module.training = True
 
 
 class FixedGaussianNoise(Noise):
@@ -231,3 +215,20 @@ def known_noise(noise: Tensor, count: int) -> Covariance:
             require_finite({"noise": checked}, "Drop those rows.")
             _require_variances(unwrapped(checked))
     return _spread(noise, count)
+
+
+def _predict_in_eval_mode(noise_model: Any, inputs: Sequence[Tensor]) -> Any:
+    training = [module for module in noise_model.modules() if module.training]
+    if training and capturing():
+        raise ExportError(
+            "A graph would hold the noise model's posterior constant, so it could not train it.\n"
+            "To capture predictions, call likelihood.eval() first."
+        )
+    try:
+        for module in training:
+            module.training = False
+        with settings.debug(False):
+            return noise_model(*inputs)
+    finally:
+        for module in training:
+            module.training = True

@@ -31,7 +31,7 @@ class PyroSites:
         """Draw f from what the model's ``pyro_model`` returned, and observe the targets. ``forward`` gets the rest."""
         pyro = load_pyro()
         if target is not None:
-            self._observed(target, function_dist)
+            self._covary_check_targets(target, function_dist)
         with pyro.plate(f"{self.name_prefix}.data_plate", dim=-1):
             function_samples = pyro.sample(f"{self.name_prefix}.f", function_dist)
             return self.sample_target(self(function_samples, *args, **kwargs), target)
@@ -45,7 +45,7 @@ class PyroSites:
             raise ShapeError(f"targets has shape {tuple(target.shape)}. Flatten that column with .squeeze(-1).")
         observed, mask = observed_entries(target), nullcontext()
         if observed is not None:
-            target = filled(target, observed, self._typical_target)
+            target = filled(target, observed, self._covary_typical_target)
             mask = pyro.poutine.mask(mask=observed.flatten(-event_rank).all(-1) if event_rank else observed)
         # In a trace the count is a tensor, so the scale follows the size of each minibatch.
         scale = self.num_data / (count.double() if isinstance(count, Tensor) else count) if self.num_data else 1.0

@@ -14,6 +14,7 @@ from covary import settings
 from covary._runtime.overrides import has_custom_call, refuse_overrides
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.draws import table
+from covary.likelihoods.pyro_sites import particles
 from covary.module import Module
 
 # The smallest weights of a longer rule are beyond float64.
@@ -51,21 +52,7 @@ class GaussHermiteQuadrature1D(Module):
 
     def forward(self, func: Callable[[Tensor], Tensor], gaussian_dists: Distribution) -> Tensor:
         """``E[func(f)]`` under each marginal. ``func`` gets the nodes on a new leading dimension, and keeps it."""
-        return self._expectation(func(self._nodes(gaussian_dists)))
-
-    def _nodes(self, normals: Distribution) -> Tensor:
-        refuse_overrides(self, self._covary_uncalled, "For other nodes and weights, override forward(func, normals).")
-        spread = normals.variance.sqrt()
-        return normals.mean + spread * _leading(_rule(self.num_locs)[0], spread, spread.dim() + 1)
-
-    def _log_weights(self, at_nodes: Tensor) -> Tensor:
-        return _leading(_rule(self.num_locs)[1], at_nodes, at_nodes.dim())
-
-    def _expectation(self, at_nodes: Tensor) -> Tensor:
-        return (at_nodes * self._log_weights(at_nodes).exp()).sum(0)
-
-    def _log_expectation(self, logs_at_nodes: Tensor) -> Tensor:
-        return (logs_at_nodes + self._log_weights(logs_at_nodes)).logsumexp(0)
+        return weighted_sum(self, func(quadrature_nodes(self, gaussian_dists)))
 
 
 def _leading(numbers: list[float], like: Tensor, rank: int) -> Tensor:
@@ -84,25 +71,37 @@ class _OneDimensionalLikelihood(Likelihood):
         super().__init__(*args, **kwargs)
         self.quadrature = GaussHermiteQuadrature1D()
 
-    def _integrated(
+    def _covary_integrate(
         self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
     ) -> tuple[Tensor, int]:
         if not has_custom_call(self.quadrature):
-            return super()._integrated(targets, function_dist, args, kwargs, marginal)
+            points = quadrature_nodes(self.quadrature, function_dist)
+            with particles(self, points, function_dist):
+                log_probs, event_rank = self._covary_log_probs(targets, points, *args, **kwargs)
+            return (_log_weighted_sum if marginal else weighted_sum)(self.quadrature, log_probs), event_rank
 
         # The user's own rule sums values, so it cannot work with logarithms as the built-in one does.
         def integrand(points: Tensor) -> Tensor:
-            log_probs, _ = self._log_probs(targets, points, *args, **kwargs)
+            log_probs, _ = self._covary_log_probs(targets, points, *args, **kwargs)
             return log_probs.exp() if marginal else log_probs
 
         integral = self.quadrature(integrand, function_dist)
         return integral.log() if marginal else integral, 0
 
-    def _integration_points(self, function_dist: Distribution) -> Tensor:
-        return self.quadrature._nodes(function_dist)
 
-    def _expectation(self, at_points: Tensor) -> Tensor:
-        return self.quadrature._expectation(at_points)
+def quadrature_nodes(rule: GaussHermiteQuadrature1D, normals: Distribution) -> Tensor:
+    refuse_overrides(rule, rule._covary_uncalled, "For other nodes and weights, override forward(func, normals).")
+    spread = normals.variance.sqrt()
+    return normals.mean + spread * _leading(_rule(rule.num_locs)[0], spread, spread.dim() + 1)
 
-    def _log_expectation(self, logs_at_points: Tensor) -> Tensor:
-        return self.quadrature._log_expectation(logs_at_points)
+
+def _log_weights(rule: GaussHermiteQuadrature1D, at_nodes: Tensor) -> Tensor:
+    return _leading(_rule(rule.num_locs)[1], at_nodes, at_nodes.dim())
+
+
+def weighted_sum(rule: GaussHermiteQuadrature1D, at_nodes: Tensor) -> Tensor:
+    return (at_nodes * _log_weights(rule, at_nodes).exp()).sum(0)
+
+
+def _log_weighted_sum(rule: GaussHermiteQuadrature1D, logs_at_nodes: Tensor) -> Tensor:
+    return (logs_at_nodes + _log_weights(rule, logs_at_nodes)).logsumexp(0)

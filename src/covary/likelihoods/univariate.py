@@ -13,10 +13,12 @@ from covary.constraints import GreaterThan, Interval, softplus
 from covary.distributions import MultitaskMultivariateNormal
 from covary.distributions.base_distributions import Beta, Laplace, Poisson
 from covary.errors import ShapeError
+from covary.likelihoods.base import refuse_keywords
 from covary.likelihoods.conditionals import NegativeBinomial, StudentT
 from covary.likelihoods.quadrature import _OneDimensionalLikelihood
 from covary.likelihoods.targets import Support
 from covary.module import Constrained
+from covary.module.base import require_finite_parameters
 from covary.priors import Prior
 
 _COUNTS = Support(
@@ -32,49 +34,36 @@ class Univariate(_OneDimensionalLikelihood):
     It checks targets and parameters itself. Torch's validation reads values, and so would stop an exporter.
     """
 
-    _support: ClassVar[Support | None] = None
+    _covary_support: ClassVar[Support | None] = None
 
     def __init__(self, batch_shape: Sequence[int] = ()) -> None:
         super().__init__()
         self.batch_shape = torch.Size(batch_shape)
 
-    def _rank(self) -> int:
+    def _covary_parameter_ndim(self) -> int:
         return len(self.batch_shape) + 1
 
-    def _checked(self, function_samples: Tensor, *parameters: Tensor) -> list[Tensor]:
-        require_one_device({"the function": function_samples, "the likelihood's parameters": parameters[0]})
-        self._require_finite_parameters()
-        return promoted(function_samples, *parameters)
-
-    def _observed(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
-        self._require_aligned_batch(function_dist)
+    def _covary_check_targets(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
+        _require_aligned_batch(self, function_dist)
         observed = observed_targets(targets, function_dist.mean, "targets")
-        if self._support is not None:
-            self._support.require(targets, self)
+        if self._covary_support is not None:
+            self._covary_support.require(targets, self)
         return observed
 
     def _covary_function_samples(
         self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool
     ) -> Tensor:
-        self._require_aligned_batch(function_dist)
+        _require_aligned_batch(self, function_dist)
         return super()._covary_function_samples(function_dist, leading, fixed)
 
-    def _require_aligned_batch(self, function_dist: Distribution) -> None:
-        if self.batch_shape and self.batch_shape[-1] != 1 and isinstance(function_dist, MultitaskMultivariateNormal):
-            raise ShapeError(
-                f"{type(self).__name__} has the batch shape {tuple(self.batch_shape)}, which would line up with the "
-                f"points of a function with several outputs, {tuple(function_dist.mean.shape)}.\n"
-                f"For a batch of such models, give it batch_shape={(*self.batch_shape, 1)}. The outputs share it."
-            )
-
-    def _log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
+    def _covary_log_probs(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, int]:
         # A batch that only the targets or the parameters have must not line up with the quadrature's nodes.
-        while points.dim() <= max(targets.dim(), self._rank()):
+        while points.dim() <= max(targets.dim(), self._covary_parameter_ndim()):
             points = points.unsqueeze(1)
         targets = targets if targets.is_floating_point() else cast(targets, points.dtype)
-        return self._log_prob(targets, points, *args, **kwargs), 0
+        return self._covary_log_density(targets, points, *args, **kwargs), 0
 
-    def _log_prob(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _covary_log_density(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self.forward(points, *args, **kwargs).log_prob(targets)
 
 
@@ -93,8 +82,8 @@ class LaplaceLikelihood(Univariate):
         self.register_constrained_parameter("noise", (*batch_shape, 1), noise_prior, noise_constraint)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Laplace:
-        self._refuse_keywords(kwargs)
-        f, noise = self._checked(function_samples, self.noise)
+        refuse_keywords(self, kwargs)
+        f, noise = _checked(self, function_samples, self.noise)
         return Laplace(f, noise.sqrt(), validate_args=False)
 
 
@@ -120,8 +109,8 @@ class StudentTLikelihood(Univariate):
             self.initialize(deg_free=7)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> StudentT:
-        self._refuse_keywords(kwargs)
-        f, deg_free, noise = self._checked(function_samples, self.deg_free, self.noise)
+        refuse_keywords(self, kwargs)
+        f, deg_free, noise = _checked(self, function_samples, self.deg_free, self.noise)
         return StudentT(deg_free, f, noise.sqrt())
 
 
@@ -133,8 +122,8 @@ class BetaLikelihood(Univariate):
     """``y ~ Beta(m scale + 1, (1 - m) scale + 1)``, whose mode is ``m = sigmoid(f)``."""
 
     scale = Constrained()
-    _typical_target = 0.5
-    _support = Support(
+    _covary_typical_target = 0.5
+    _covary_support = Support(
         "strictly between 0 and 1",
         lambda y: (y > 0) & (y < 1),
         "Give proportions, and move exact zeros and ones inside with targets.clamp(1e-6, 1 - 1e-6).",
@@ -152,21 +141,21 @@ class BetaLikelihood(Univariate):
             self.register_default_parameter("raw_scale", torch.ones(*batch_shape, 1))
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Beta:
-        self._refuse_keywords(kwargs)
-        f, scale = self._checked(function_samples, self.scale)
+        refuse_keywords(self, kwargs)
+        f, scale = _checked(self, function_samples, self.scale)
         return Beta(f.sigmoid() * scale + 1, (-f).sigmoid() * scale + 1, validate_args=False)
 
 
 class PoissonLikelihood(Univariate):
     """``y ~ Poisson(softplus(f))``."""
 
-    _support = _COUNTS
+    _covary_support = _COUNTS
 
     def __init__(self) -> None:
         super().__init__()
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Poisson:
-        self._refuse_keywords(kwargs)
+        refuse_keywords(self, kwargs)
         return Poisson(_rate(function_samples), validate_args=False)
 
 
@@ -178,7 +167,7 @@ class NegativeBinomialLikelihood(Univariate):
     """
 
     probs = Constrained()
-    _support = _COUNTS
+    _covary_support = _COUNTS
 
     def __init__(
         self,
@@ -193,8 +182,8 @@ class NegativeBinomialLikelihood(Univariate):
         self.register_constrained_parameter("probs", (*batch_shape, 1), probs_prior, constraint)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> NegativeBinomial:
-        self._refuse_keywords(kwargs)
-        f, probs = self._checked(function_samples, self.probs)
+        refuse_keywords(self, kwargs)
+        f, probs = _checked(self, function_samples, self.probs)
         failures = _rate(f) if self.num_failures_param else _rate(f) * (1 - probs) / probs
         return NegativeBinomial(failures, probs, validate_args=False)
 
@@ -202,3 +191,22 @@ class NegativeBinomialLikelihood(Univariate):
 def _rate(f: Tensor) -> Tensor:
     # The outermost nodes of a wide marginal underflow, and a rate of zero would make the whole integral infinite.
     return softplus(f).clamp_min(torch.finfo(f.dtype).tiny ** 0.5)
+
+
+def _checked(likelihood: Univariate, function_samples: Tensor, *parameters: Tensor) -> list[Tensor]:
+    require_one_device({"the function": function_samples, "the likelihood's parameters": parameters[0]})
+    require_finite_parameters(likelihood)
+    return promoted(function_samples, *parameters)
+
+
+def _require_aligned_batch(likelihood: Univariate, function_dist: Distribution) -> None:
+    if (
+        likelihood.batch_shape
+        and likelihood.batch_shape[-1] != 1
+        and isinstance(function_dist, MultitaskMultivariateNormal)
+    ):
+        raise ShapeError(
+            f"{type(likelihood).__name__} has the batch shape {tuple(likelihood.batch_shape)}, which would line up "
+            f"with the points of a function with several outputs, {tuple(function_dist.mean.shape)}.\n"
+            f"For a batch of such models, give it batch_shape={(*likelihood.batch_shape, 1)}. The outputs share it."
+        )

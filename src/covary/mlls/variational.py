@@ -17,6 +17,7 @@ from covary.mlls.precision import accurate
 from covary.models import GP
 from covary.models.deep_gps import DeepGP
 from covary.models.gplvm import KLGaussianAddedLossTerm
+from covary.module.base import require_finite_parameters
 
 
 def by_point(scores: Tensor, latent: MultivariateNormal, target: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {kind}.")
         if not nan_is_missing():
             require_finite({"targets": target}, DROP_OR_MASK)
-        self.likelihood._require_finite_parameters()
+        require_finite_parameters(self.likelihood)
         variational_dist_f = accurate(variational_dist_f, self.model, self.likelihood, params, kwargs)
         data = (
             self._log_likelihood_term(variational_dist_f, target, *params, **kwargs) / variational_dist_f.event_shape[0]

@@ -14,6 +14,7 @@ from covary.distributions.recomputing import recomputable
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
 from covary.models.exact_gp import GP, ExactGP, checked_inputs
 from covary.models.pyro_sites import _PyroMixin
+from covary.module.base import require_finite_parameters
 from covary.variational import _VariationalStrategy
 
 
@@ -51,7 +52,7 @@ class ApproximateGP(HoldsStrategies, _PyroMixin):
     def __call__(self, inputs: Tensor | None, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
         """q(f) at ``inputs [..., n, d]``, or the prior there."""
         with entry_point():
-            self._require_finite_parameters()
+            require_finite_parameters(self)
             points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
             return recomputable(self, partial(self.variational_strategy, points, prior=prior, **kwargs))
 

@@ -23,9 +23,11 @@ from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ExportError, GPInputWarning, ShapeError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
+from covary.likelihoods.base import extra_arguments
 from covary.likelihoods.missing import nan_policy
 from covary.models import draws
 from covary.module import Module
+from covary.module.base import require_finite_parameters
 from covary.posterior import Conditioning, Posterior, PosteriorCache, condition
 from covary.posterior.pairing import join
 from covary.posterior.state import same_options
@@ -235,9 +237,9 @@ class ExactGP(GP):
             likelihood = self.likelihood if likelihood is None else likelihood
             if isinstance(noise, Tensor) and noise.dim() > 1:  # its batch is that of the points
                 noise = self._spread([noise.unsqueeze(-1)])[0].squeeze(-1)
-            each = likelihood(each, *likelihood._beside(points), noise=noise)
+            each = likelihood(each, *extra_arguments(likelihood, points), noise=noise)
         elif likelihood is not None:
-            each = likelihood(each, *likelihood._beside(points))
+            each = likelihood(each, *extra_arguments(likelihood, points))
         axis, moments = self._mixture_axis(each) if self._covary_draws else None, (each.mean, each.variance)
         return NormalMixture(*(m.unsqueeze(-1) if axis is None else m.movedim(axis, -1) for m in moments))
 
@@ -294,7 +296,7 @@ class ExactGP(GP):
             return self._training_prior(args, kwargs) if self.training else self._prediction(args, kwargs)
 
     def _prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-        self._require_finite_parameters()
+        require_finite_parameters(self)
         inputs = checked_inputs(args, "test_inputs")
         if self._covary_draws is not None and not capturing():
             self._covary_draws.require_room([*inputs, *(self.train_inputs or ())])
@@ -361,8 +363,8 @@ class ExactGP(GP):
             raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
         checks: list[Check] = []
         with deferring_checks(checks, self.train_inputs[0]):
-            if not defer_check(self._require_finite_parameters, self.train_inputs[0]):
-                self._require_finite_parameters()
+            if not defer_check(partial(require_finite_parameters, self), self.train_inputs[0]):
+                require_finite_parameters(self)
             inputs = checked_inputs(args, "train_inputs")
             at_training_inputs = self._require_training_inputs(inputs)
             prior = self._prior(*inputs, **kwargs)

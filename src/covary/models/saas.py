@@ -17,6 +17,7 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models.exact_gp import ExactGP, checked_inputs
 from covary.priors import GammaPrior, NormalPrior, Prior
+from covary.priors.prior import store_parameters
 
 LEAST_NOISE = 1e-4
 NOISE_PRIOR, OUTPUTSCALE_PRIOR, TAU2_SCALE = (0.9, 10.0), (2.0, 0.15), 0.1
@@ -34,7 +35,7 @@ class _LogOfHalfCauchy(Prior):
     scale: Tensor
 
     def __init__(self, scale: float) -> None:
-        self._hold(None, scale=scale)
+        store_parameters(self, None, scale=scale)
 
     def log_prob(self, x: Tensor) -> Tensor:
         gap = x - self.scale.log()

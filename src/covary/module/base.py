@@ -36,9 +36,9 @@ class Constrained(property):
         if self.fget is not None:  # a subclass has put in a getter or setter of its own
             return
         raw = f"raw_{name}"
-        property.__init__(self, lambda m: m._constrained(raw), lambda m, value: getattr(m, f"_set_{name}")(value))
+        property.__init__(self, lambda m: constrained_value(m, raw), lambda m, value: getattr(m, f"_set_{name}")(value))
         # GPyTorch's setter and prior closures, which subclasses call and override.
-        setattr(owner, f"_set_{name}", lambda m, value: m._set_constrained(raw, value))
+        setattr(owner, f"_set_{name}", lambda m, value: set_constrained(m, raw, value))
         setattr(owner, f"_{name}_param", lambda _, m: getattr(m, name))
         setattr(owner, f"_{name}_closure", lambda _, m, value: setattr(m, name, value))
 
@@ -112,15 +112,11 @@ class Module(torch.nn.Module):
         if mode and exporting_onnx():
             return self
         if mode or self.training:
-            self._forget()
+            drop_caches(self)
         return super().train(mode)
 
     def _clear_cache(self) -> None:
         """For a subclass to drop what it has stored. Called by ``train``, on leaving training mode, and on loading."""
-
-    def _forget(self) -> None:
-        vars(self).pop("_memoize_cache", None)  # where `utils.memoize.cached` keeps its results
-        self._clear_cache()
 
     # Parameters and constraints.
 
@@ -137,15 +133,8 @@ class Module(torch.nn.Module):
         """Add the storage behind the `Constrained` attribute ``name``."""
         self.register_default_parameter(f"raw_{name}", torch.zeros(tuple(shape)))
         if prior is not None:
-            self._declare_prior(f"{name}_prior", prior, name)
+            register_constructor_prior(self, f"{name}_prior", prior, name)
         self.register_constraint(f"raw_{name}", Positive() if constraint is None else constraint)
-
-    def _declare_prior(self, prior_name: str, prior: Prior, name: str) -> None:
-        """Put a constructor's prior on the `Constrained` attribute ``name``."""
-        if any(is_overridden(self, member) for member in (name, f"_{name}_param", f"_{name}_closure")):
-            self.register_prior(prior_name, prior, Closures(name), Closures(name).set)
-        else:
-            self.register_prior(prior_name, prior, name)
 
     def register_constraint(self, param_name: str, constraint: Interval, replace: bool = True) -> None:
         """Constrain a parameter. With ``replace=False`` an existing constraint is narrowed instead."""
@@ -155,52 +144,18 @@ class Module(torch.nn.Module):
             raise TypeError(
                 f"A constraint must come from covary.constraints, and {type(constraint).__name__} does not."
             )
-        current = self._constraint(param_name)
+        current = constraint_of(self, param_name)
         self.add_module(
             f"{param_name}_constraint", constraint if replace or current is None else current.intersect(constraint)
         )
         if constraint._initial_value is not None:
-            self._set_constrained(param_name, constraint._initial_value)
-
-    def _constraint(self, raw: str) -> Interval | None:
-        return self._modules.get(f"{raw}_constraint")  # type: ignore[return-value]
-
-    def _constrained(self, raw: str) -> Any:
-        folded = self._buffers.get(f"{raw}_folded")
-        if folded is not None:
-            return folded
-        parameter = self._parameters[raw] if raw in self._parameters else getattr(self, raw, None)
-        constraint = self._constraint(raw)
-        if parameter is None or constraint is None:
-            return parameter
-        if not self.training and parameter.requires_grad and torch.is_grad_enabled() and not capturing():
-            parameter = parameter.clone()  # a prediction's gradient must not follow a later change to it
-        return constraint.transform(parameter)
+            set_constrained(self, param_name, constraint._initial_value)
 
     def _covary_freeze(self) -> None:
         """Store each constrained value, for a module whose parameters will not change again."""
         for raw in self._parameters:
-            if self._constraint(raw) is not None:
-                self.register_buffer(f"{raw}_folded", self._constrained(raw).detach().clone())
-
-    def _set_constrained(self, raw: str, value: Any) -> None:
-        label = f"{type(self).__name__}.{raw.removeprefix('raw_')}"
-        if getattr(self, raw, None) is None:
-            raise RuntimeError(f"There is no {label} to set.")
-        if self._covary_random:
-            random_modules.rebind(self, raw, value, self._constraint(raw))
-            return
-        value, constraint = _shaped_like(getattr(self, raw), value, label), self._constraint(raw)
-        require_finite({f"The new {label}": value}, "A hyperparameter must be finite.")
-        if constraint is not None and constraint.enforced:
-            lower, upper = (bound.to(value) for bound in constraint)
-            inside = value.clamp(lower, upper)
-            # Bounds are often stored in float32, and a value on one must not fail for that rounding.
-            if ((value - inside).abs() > 2e-7 * inside.abs()).any():
-                raise _out_of_bounds(label, raw, constraint)
-            # A value on a bound has an infinite raw value; a large one gives the same result and stays finite.
-            value = constraint.inverse_transform(inside).nan_to_num(torch.nan, 80.0, -80.0)
-        self.initialize(**{raw: value})
+            if constraint_of(self, raw) is not None:
+                self.register_buffer(f"{raw}_folded", constrained_value(self, raw).detach().clone())
 
     def initialize(self, **kwargs: Any) -> Self:
         """Set parameters by name: raw ones, constrained ones, or those of sub-modules as ``"child.name"``."""
@@ -223,7 +178,7 @@ class Module(torch.nn.Module):
                     "Set it before tracing."
                 )
             if isinstance(module, Module):
-                constraint = module._constraint(name)
+                constraint = constraint_of(module, name)
                 if constraint is not None and constraint.enforced and not constraint.check_raw(value):
                     raise _out_of_bounds(label, name, constraint)
                 module._covary_defaults.pop(name, None)
@@ -233,7 +188,7 @@ class Module(torch.nn.Module):
     def constraint_for_parameter_name(self, param_name: str) -> Interval | None:
         parent, _, name = param_name.rpartition(".")
         module = self.get_submodule(parent)
-        return module._constraint(name) if isinstance(module, Module) else None
+        return constraint_of(module, name) if isinstance(module, Module) else None
 
     def named_parameters_and_constraints(self) -> Iterator[tuple[str, torch.nn.Parameter, Interval | None]]:
         for name, parameter in self.named_parameters():
@@ -262,15 +217,6 @@ class Module(torch.nn.Module):
     def hyperparameters(self) -> Iterator[torch.nn.Parameter]:
         return (parameter for _, parameter in self.named_hyperparameters())
 
-    def _require_finite_parameters(self) -> None:
-        if capturing() or all_finite(*[p for m in descendants(self) for p in m._parameters.values() if p is not None]):
-            return
-        for name, parameter, constraint in self.named_parameters_and_constraints():
-            # GPyTorch stores a value on its bound as an infinite raw value, which is harmless.
-            if constraint is None or not all_finite(constraint.transform(parameter)):
-                advice = "Training has probably diverged. Reload or reset it, and lower the learning rate."
-                require_finite({f"The parameter {name}": parameter}, advice)
-
     # Priors.
 
     def register_prior(
@@ -294,15 +240,9 @@ class Module(torch.nn.Module):
         self.add_module(name, prior)
         self._priors[name] = closures
 
-    def _named_own_modules(self, having: str) -> list[tuple[str, Module]]:
-        """Our modules, with their prefixes. Most have no priors or terms, and then no names need be made."""
-        if not any(module.__dict__.get(having) for module in descendants(self)):
-            return []
-        return [(prefix, module) for prefix, module in prefixed_modules(self) if isinstance(module, Module)]
-
     def named_priors(self) -> Iterator[tuple[str, Module, Prior, Getter, Setter | None]]:
         """Each prior's name, its module, the prior, and the closures that read and set its value."""
-        for prefix, module in self._named_own_modules("_priors"):
+        for prefix, module in _modules_having(self, "_priors"):
             for name, closures in module._priors.items():
                 yield prefix + name, module, getattr(module, name), *closures
 
@@ -326,30 +266,19 @@ class Module(torch.nn.Module):
 
     def pyro_sample_from_prior(self) -> Self:
         """A copy in which each hyperparameter that has a prior is a ``pyro.sample`` site, named as the prior is."""
-        return random_modules.sampled_from_priors(self._without_draws())
+        return random_modules.sampled_from_priors(_without_draws(self))
 
     def pyro_load_from_samples(self, samples_dict: Mapping[str, Tensor]) -> None:
         """Become a batch of S draws, given ``[S, ...]`` for each site of `pyro_sample_from_prior`."""
-        values = random_modules.raw_draws(self._without_draws(), samples_dict)
+        values = random_modules.raw_draws(_without_draws(self), samples_dict)
         if not values:
             raise RuntimeError(f"{type(self).__name__} has no priors, so there is nothing to load.")
         self._covary_load_draws(values)
 
     def local_load_samples(self, samples_dict: Mapping[str, Tensor], memo: Any, prefix: str) -> None:
         """`pyro_load_from_samples` for this module's own priors alone, whose sites are named ``prefix.name``."""
-        if values := random_modules.raw_draws(self._without_draws(), samples_dict, prefix and f"{prefix}.", own=True):
+        if values := random_modules.raw_draws(_without_draws(self), samples_dict, prefix and f"{prefix}.", own=True):
             self._covary_load_draws(values)
-
-    def _without_draws(self) -> Self:
-        """The module, or if any part of it holds draws, a copy with only the last of them."""
-        if not any(vars(part).get("_covary_draws") for part in descendants(self)):
-            return self
-        with uncaptured():
-            single = copy.deepcopy(self)
-            for part in descendants(single):
-                if isinstance(part, Module):
-                    part._covary_unload_draws()
-        return single
 
     def _covary_unload_draws(self) -> None:
         """For a model that can hold draws to keep only the last."""
@@ -371,7 +300,7 @@ class Module(torch.nn.Module):
         self._added_loss_terms[name] = added_loss_term
 
     def named_added_loss_terms(self) -> Iterator[tuple[str, Any]]:
-        for prefix, module in self._named_own_modules("_added_loss_terms"):
+        for prefix, module in _modules_having(self, "_added_loss_terms"):
             yield from ((prefix + name, term) for name, term in module._added_loss_terms.items() if term is not None)
 
     def added_loss_terms(self) -> Iterator[Any]:
@@ -389,7 +318,7 @@ class Module(torch.nn.Module):
         for name, tensor in (*self._parameters.items(), *self._buffers.items()):
             if tensor is not None and not self._covary_strict_shapes and prefix + name in state_dict:
                 tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
-        self._forget()
+        drop_caches(self)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -442,3 +371,82 @@ def _out_of_bounds(label: str, raw: str, constraint: Interval) -> OutOfBoundsErr
         f"The new {label} is out of bounds of its constraint, {constraint!r}.\n"
         f"Widen that first: pass a constraint to the constructor, or call register_constraint({raw!r}, ...)."
     )
+
+
+def constraint_of(module: Module, raw: str) -> Interval | None:
+    return module._modules.get(f"{raw}_constraint")  # type: ignore[return-value]
+
+
+def constrained_value(module: Module, raw: str) -> Any:
+    folded = module._buffers.get(f"{raw}_folded")
+    if folded is not None:
+        return folded
+    parameter = module._parameters[raw] if raw in module._parameters else getattr(module, raw, None)
+    constraint = constraint_of(module, raw)
+    if parameter is None or constraint is None:
+        return parameter
+    if not module.training and parameter.requires_grad and torch.is_grad_enabled() and not capturing():
+        parameter = parameter.clone()  # a prediction's gradient must not follow a later change to it
+    return constraint.transform(parameter)
+
+
+def set_constrained(module: Module, raw: str, value: Any) -> None:
+    label = f"{type(module).__name__}.{raw.removeprefix('raw_')}"
+    if getattr(module, raw, None) is None:
+        raise RuntimeError(f"There is no {label} to set.")
+    if module._covary_random:
+        random_modules.rebind(module, raw, value, constraint_of(module, raw))
+        return
+    value, constraint = _shaped_like(getattr(module, raw), value, label), constraint_of(module, raw)
+    require_finite({f"The new {label}": value}, "A hyperparameter must be finite.")
+    if constraint is not None and constraint.enforced:
+        lower, upper = (bound.to(value) for bound in constraint)
+        inside = value.clamp(lower, upper)
+        # Bounds are often stored in float32, and a value on one must not fail for that rounding.
+        if ((value - inside).abs() > 2e-7 * inside.abs()).any():
+            raise _out_of_bounds(label, raw, constraint)
+        # A value on a bound has an infinite raw value; a large one gives the same result and stays finite.
+        value = constraint.inverse_transform(inside).nan_to_num(torch.nan, 80.0, -80.0)
+    module.initialize(**{raw: value})
+
+
+def register_constructor_prior(module: Module, prior_name: str, prior: Prior, name: str) -> None:
+    """Put a constructor's prior on the `Constrained` attribute ``name``."""
+    if any(is_overridden(module, member) for member in (name, f"_{name}_param", f"_{name}_closure")):
+        module.register_prior(prior_name, prior, Closures(name), Closures(name).set)
+    else:
+        module.register_prior(prior_name, prior, name)
+
+
+def require_finite_parameters(module: Module) -> None:
+    if capturing() or all_finite(*[p for m in descendants(module) for p in m._parameters.values() if p is not None]):
+        return
+    for name, parameter, constraint in module.named_parameters_and_constraints():
+        # GPyTorch stores a value on its bound as an infinite raw value, which is harmless.
+        if constraint is None or not all_finite(constraint.transform(parameter)):
+            advice = "Training has probably diverged. Reload or reset it, and lower the learning rate."
+            require_finite({f"The parameter {name}": parameter}, advice)
+
+
+def drop_caches(module: Module) -> None:
+    vars(module).pop("_memoize_cache", None)  # where `utils.memoize.cached` keeps its results
+    module._clear_cache()
+
+
+def _modules_having(root: Module, having: str) -> list[tuple[str, Module]]:
+    """Our modules, with their prefixes. Most have no priors or terms, and then no names need be made."""
+    if not any(module.__dict__.get(having) for module in descendants(root)):
+        return []
+    return [(prefix, module) for prefix, module in prefixed_modules(root) if isinstance(module, Module)]
+
+
+def _without_draws(module: Module) -> Module:
+    """The module, or if any part of it holds draws, a copy with only the last of them."""
+    if not any(vars(part).get("_covary_draws") for part in descendants(module)):
+        return module
+    with uncaptured():
+        single = copy.deepcopy(module)
+        for part in descendants(single):
+            if isinstance(part, Module):
+                part._covary_unload_draws()
+    return single

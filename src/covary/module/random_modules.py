@@ -154,7 +154,7 @@ def _site(prior: Prior, shape: torch.Size, constraint: Interval | None) -> Distr
         batch = shape[: len(shape) - len(event)] if event and shape[-len(event) :] == event else shape
         batch = broadcast_shapes(batch, tuple(map(int, prior.batch_shape)))
     site = prior.expand(batch)
-    if site._needs_jacobian():
+    if site._covary_needs_jacobian():
         with uncaptured():
             bounds: Any = None if constraint is None else tuple(_like_site(end, shape, site) for end in constraint)
         return ValueDistribution(site, bounds)

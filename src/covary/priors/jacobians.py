@@ -35,16 +35,16 @@ class ValueDistribution(Distribution):
 
     @property
     def support(self) -> Any:
-        return self.prior._value_support(self.bounds)
+        return self.prior._covary_value_support(self.bounds)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> ValueDistribution:
         return ValueDistribution(self.prior.expand(batch_shape), self.bounds)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.prior.log_prob(value) + self.prior._log_jacobian(value)
+        return self.prior.log_prob(value) + self.prior._covary_log_jacobian(value)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.prior._draw_value(torch.Size(sample_shape), self.bounds)
+        return self.prior._covary_draw_value(torch.Size(sample_shape), self.bounds)
 
 
 class SupportWithJacobian(constraints.Constraint):
@@ -54,7 +54,7 @@ class SupportWithJacobian(constraints.Constraint):
         self.prior, self.event_dim = prior, len(prior.event_shape)
 
     def check(self, value: Tensor) -> Tensor:
-        return self.prior._value_support(None).check(value)
+        return self.prior._covary_value_support(None).check(value)
 
 
 class _WithJacobian(Transform):
@@ -62,7 +62,7 @@ class _WithJacobian(Transform):
 
     def __init__(self, support: SupportWithJacobian) -> None:
         super().__init__()
-        self.prior, self.inner = support.prior, biject_to(support.prior._value_support(None))
+        self.prior, self.inner = support.prior, biject_to(support.prior._covary_value_support(None))
         self.domain, self.codomain = self.inner.domain, self.inner.codomain
 
     def _call(self, x: Tensor) -> Any:
@@ -72,7 +72,7 @@ class _WithJacobian(Transform):
         return self.inner.inv(y)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.inner.log_abs_det_jacobian(x, y) + self.prior._log_jacobian(y)
+        return self.inner.log_abs_det_jacobian(x, y) + self.prior._covary_log_jacobian(y)
 
     def forward_shape(self, shape: Any) -> Any:
         return self.inner.forward_shape(shape)

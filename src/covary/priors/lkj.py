@@ -14,7 +14,7 @@ from covary._runtime.tensors import as_tensor
 from covary.errors import ShapeError
 from covary.priors.jacobians import Bounds, interval
 from covary.priors.matrices import CovarianceMatrices, log_det_of_squaring
-from covary.priors.prior import Prior, Transform
+from covary.priors.prior import Prior, Transform, store_parameters
 from covary.priors.torch_priors import Value
 
 
@@ -25,64 +25,46 @@ class LKJCholeskyFactorPrior(Prior):
     """
 
     arg_constraints = {"concentration": constraints.positive}  # noqa: RUF012
-    _density_support = constraints.corr_cholesky
+    _covary_density_support = constraints.corr_cholesky
     concentration: Tensor
 
     def __init__(self, n: int, eta: Value, validate_args: bool = False, transform: Transform | None = None):
         concentration = as_tensor(eta)
-        self._hold(transform, concentration.shape, (n, n), saved=False, concentration=concentration)
+        store_parameters(self, transform, concentration.shape, (n, n), saved=False, concentration=concentration)
         self.n = self.dim = n
 
     @property
     def eta(self) -> Tensor:
         return self.concentration
 
-    def _factors(self) -> torch.distributions.LKJCholesky:
-        return torch.distributions.LKJCholesky(self.n, self.concentration, validate_args=False)
-
-    def _checked(self, x: Tensor) -> Tensor:
-        matrix = self.transform(x)
-        if matrix.shape[-2:] != self.event_shape:
-            raise ShapeError(
-                f"This {type(self).__name__} is over {self.n} x {self.n} matrices, not {tuple(matrix.shape)}."
-            )
-        return matrix
-
     def log_prob(self, x: Tensor) -> Tensor:
-        return self._factors().log_prob(self._checked(x))
+        return _lkj_cholesky(self).log_prob(_transformed_matrix(self, x))
 
-    def _value_support(self, bounds: Bounds) -> Any:
-        self._require_untransformed()
-        return self._density_support
+    def _covary_value_support(self, bounds: Bounds) -> Any:
+        _require_untransformed(self)
+        return self._covary_density_support
 
-    def _draw_value(self, sample_shape: torch.Size, bounds: Bounds) -> Tensor:
-        self._require_untransformed()
+    def _covary_draw_value(self, sample_shape: torch.Size, bounds: Bounds) -> Tensor:
+        _require_untransformed(self)
         return self.sample(sample_shape)
 
-    def _require_untransformed(self) -> None:
-        if self._transform is not None:
-            raise ValueError(
-                f"A {type(self).__name__} with a transform gives its hyperparameter no distribution to sample.\n"
-                "Register the prior with a closure and a setting_closure."
-            )
-
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._factors().sample(torch.Size(sample_shape))
+        return _lkj_cholesky(self).sample(torch.Size(sample_shape))
 
 
 class LKJPrior(LKJCholeskyFactorPrior):
     """Over an n x n correlation matrix. As in GPyTorch, the density is that of its Cholesky factor."""
 
-    _density_support = CovarianceMatrices(None)  # type: ignore[assignment]
+    _covary_density_support = CovarianceMatrices(None)  # type: ignore[assignment]
 
-    def _needs_jacobian(self) -> bool:
+    def _covary_needs_jacobian(self) -> bool:
         return True
 
-    def _log_jacobian(self, x: Tensor) -> Tensor:
+    def _covary_log_jacobian(self, x: Tensor) -> Tensor:
         return -log_det_of_squaring(x, with_deviations=False)
 
     def log_prob(self, X: Tensor) -> Tensor:
-        return self._factors().log_prob(linalg.cholesky(self._checked(X)))
+        return _lkj_cholesky(self).log_prob(linalg.cholesky(_transformed_matrix(self, X)))
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         factor = super().sample(sample_shape)
@@ -102,20 +84,20 @@ class LKJCovariancePrior(LKJPrior):
         return other
 
     def log_prob(self, X: Tensor) -> Tensor:
-        deviations = self._checked(X).diagonal(dim1=-2, dim2=-1).sqrt()
+        deviations = _transformed_matrix(self, X).diagonal(dim1=-2, dim2=-1).sqrt()
         of_deviations = self.sd_prior.log_prob(deviations)
         of_deviations = of_deviations if self.sd_prior.event_shape else of_deviations.sum(-1)
         return super().log_prob(X / deviations.unsqueeze(-1) / deviations.unsqueeze(-2)) + of_deviations
 
-    def _log_jacobian(self, x: Tensor) -> Tensor:
+    def _covary_log_jacobian(self, x: Tensor) -> Tensor:
         deviations = x.diagonal(dim1=-2, dim2=-1).sqrt()
-        of_transform = self.sd_prior._log_jacobian(deviations)
+        of_transform = self.sd_prior._covary_log_jacobian(deviations)
         of_transform = of_transform if self.sd_prior.event_shape else of_transform.sum(-1)
         return of_transform - log_det_of_squaring(x, with_deviations=True)
 
-    def _value_support(self, bounds: Bounds) -> Any:
+    def _covary_value_support(self, bounds: Bounds) -> Any:
         zero = self.concentration.new_zeros((), dtype=torch.get_default_dtype())
-        support = self.sd_prior._value_support((zero, zero + torch.inf))
+        support = self.sd_prior._covary_value_support((zero, zero + torch.inf))
         support = getattr(support, "base_constraint", support)
         lower, upper = zero + getattr(support, "lower_bound", 0), zero + getattr(support, "upper_bound", torch.inf)
         with uncaptured():
@@ -127,3 +109,24 @@ class LKJCovariancePrior(LKJPrior):
         one_each = (self.sd_prior.batch_shape + self.sd_prior.event_shape).numel() == 1
         deviations = self.sd_prior(shape if one_each else shape[:-1]).detach().reshape(shape)
         return correlations * deviations.unsqueeze(-1) * deviations.unsqueeze(-2)
+
+
+def _lkj_cholesky(prior: LKJCholeskyFactorPrior) -> torch.distributions.LKJCholesky:
+    return torch.distributions.LKJCholesky(prior.n, prior.concentration, validate_args=False)
+
+
+def _transformed_matrix(prior: LKJCholeskyFactorPrior, x: Tensor) -> Tensor:
+    matrix = prior.transform(x)
+    if matrix.shape[-2:] != prior.event_shape:
+        raise ShapeError(
+            f"This {type(prior).__name__} is over {prior.n} x {prior.n} matrices, not {tuple(matrix.shape)}."
+        )
+    return matrix
+
+
+def _require_untransformed(prior: LKJCholeskyFactorPrior) -> None:
+    if prior._transform is not None:
+        raise ValueError(
+            f"A {type(prior).__name__} with a transform gives its hyperparameter no distribution to sample.\n"
+            "Register the prior with a closure and a setting_closure."
+        )

@@ -33,29 +33,6 @@ class Prior(Distribution, torch.nn.Module):
         torch.nn.Module.__init__(prior)  # torch's distributions do not pass __init__ along
         return prior
 
-    def _hold(
-        self,
-        transform: Transform | None,
-        batch_shape: Sequence[int] | None = None,
-        event_shape: Sequence[int] = (),
-        *,
-        saved: bool = True,
-        **parameters: Any,
-    ) -> None:
-        """Keep the parameters as buffers. They are broadcast together unless ``batch_shape`` is given."""
-        tensors = list(parameters.values())
-        if batch_shape is None:
-            tensors = list(torch.distributions.utils.broadcast_all(*tensors))
-            batch_shape = tensors[0].shape[: tensors[0].dim() - len(event_shape)]
-        for name, tensor in zip(parameters, tensors, strict=True):
-            kept = tensor.clone() if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
-            self.register_buffer(name, kept, persistent=saved)
-        self._batch_shape, self._event_shape = torch.Size(batch_shape), torch.Size(event_shape)
-        self._transform, self._validate_args = transform, False
-        for name, rule in () if capturing() else self.arg_constraints.items():
-            if name in ("scale", "sigma", "concentration", "rate") and not rule.check(getattr(self, name)).all():
-                raise ValueError(f"The {name} of a {type(self).__name__} must be positive.")
-
     def __setattr__(self, name: str, value: Any) -> None:
         stored = f"_buffered_{name}"
         if stored in self.__dict__.get("_buffers", ()):
@@ -73,54 +50,45 @@ class Prior(Distribution, torch.nn.Module):
 
     def log_prob(self, x: Tensor) -> Tensor:
         value = self.transform(x)
-        self._require_support(value)
+        require_support(self, value)
         return super().log_prob(value)
 
     if not TYPE_CHECKING:  # to type checkers, some of torch's distributions have it as a writable attribute
 
         @property
         def support(self) -> Any:
-            return SupportWithJacobian(self) if self._needs_jacobian() else self._density_support
+            return SupportWithJacobian(self) if self._covary_needs_jacobian() else self._covary_density_support
 
     @property
-    def _density_support(self) -> Any:
+    def _covary_density_support(self) -> Any:
         """The support of ``transform(value)``."""
         own = type(self).support  # a subclass may declare it, as torch's distributions do
         return super().support if isinstance(own, property) else own
 
     def __call__(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A draw of the value, as Pyro asks for one. ``sample`` gives one of ``transform(value)``."""
-        return self._draw_value(torch.Size(sample_shape), None)
+        return self._covary_draw_value(torch.Size(sample_shape), None)
 
     # The distribution of the value itself. ``bounds`` are those of its constraint, if they are known.
 
-    def _needs_jacobian(self) -> bool:
+    def _covary_needs_jacobian(self) -> bool:
         return self._transform is not None
 
-    def _log_jacobian(self, x: Tensor) -> Tensor:
+    def _covary_log_jacobian(self, x: Tensor) -> Tensor:
         """What turns ``log_prob(x)`` into the log density of x."""
         each = torch.zeros_like(x) if self._transform is None else log_slope(self._transform, x)
         return each.flatten(-self.event_dim).sum(-1) if self.event_dim else each
 
-    def _value_support(self, bounds: Bounds) -> Any:
+    def _covary_value_support(self, bounds: Bounds) -> Any:
         if self._transform is None:
-            return self._density_support
-        support = Monotonic(self, bounds).preimage(self._density_support)
+            return self._covary_density_support
+        support = Monotonic(self, bounds).preimage(self._covary_density_support)
         return constraints.independent(support, self.event_dim) if self.event_dim else support
 
-    def _draw_value(self, sample_shape: torch.Size, bounds: Bounds) -> Tensor:
+    def _covary_draw_value(self, sample_shape: torch.Size, bounds: Bounds) -> Tensor:
         if self._transform is None:
             return super().__call__(sample_shape)
         return Monotonic(self, bounds).drawn(partial(super().__call__, sample_shape))
-
-    def _require_support(self, value: Tensor) -> None:
-        support = None if capturing() else self._density_support
-        if support is None or unwrapped(support.check(value)).all():
-            return
-        raise OutOfBoundsError(
-            f"A value lies outside the support of its {type(self).__name__}, which is {support}.\n"
-            "Give the hyperparameter a constraint within that support."
-        )._about(value)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         with uncaptured():  # the tensors may be in a graph, where they cannot be copied
@@ -141,3 +109,37 @@ class Prior(Distribution, torch.nn.Module):
             if older in state_dict:
                 state_dict[prefix + name] = state_dict.pop(older)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def store_parameters(
+    prior: Prior,
+    transform: Transform | None,
+    batch_shape: Sequence[int] | None = None,
+    event_shape: Sequence[int] = (),
+    *,
+    saved: bool = True,
+    **parameters: Any,
+) -> None:
+    """Keep the parameters as buffers. They are broadcast together unless ``batch_shape`` is given."""
+    tensors = list(parameters.values())
+    if batch_shape is None:
+        tensors = list(torch.distributions.utils.broadcast_all(*tensors))
+        batch_shape = tensors[0].shape[: tensors[0].dim() - len(event_shape)]
+    for name, tensor in zip(parameters, tensors, strict=True):
+        kept = tensor.clone() if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+        prior.register_buffer(name, kept, persistent=saved)
+    prior._batch_shape, prior._event_shape = torch.Size(batch_shape), torch.Size(event_shape)
+    prior._transform, prior._validate_args = transform, False
+    for name, rule in () if capturing() else prior.arg_constraints.items():
+        if name in ("scale", "sigma", "concentration", "rate") and not rule.check(getattr(prior, name)).all():
+            raise ValueError(f"The {name} of a {type(prior).__name__} must be positive.")
+
+
+def require_support(prior: Prior, value: Tensor) -> None:
+    support = None if capturing() else prior._covary_density_support
+    if support is None or unwrapped(support.check(value)).all():
+        return
+    raise OutOfBoundsError(
+        f"A value lies outside the support of its {type(prior).__name__}, which is {support}.\n"
+        "Give the hyperparameter a constraint within that support."
+    )._about(value)

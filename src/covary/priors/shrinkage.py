@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from covary.priors.prior import Prior, Transform
+from covary.priors.prior import Prior, Transform, store_parameters
 from covary.priors.torch_priors import NormalPrior, Value
 
 
@@ -19,12 +19,12 @@ class HorseshoePrior(Prior):
     """
 
     arg_constraints = {"scale": constraints.positive}  # noqa: RUF012
-    _density_support = constraints.real
+    _covary_density_support = constraints.real
     has_rsample = True
     scale: Tensor
 
     def __init__(self, scale: Value, validate_args: bool = False, transform: Transform | None = None):
-        self._hold(transform, scale=scale)
+        store_parameters(self, transform, scale=scale)
 
     def log_prob(self, X: Tensor) -> Tensor:
         t = (self.scale / self.transform(X)).square()
@@ -39,7 +39,7 @@ class SmoothedBoxPrior(Prior):
     """Flat between ``a`` and ``b``, with Gaussian tails of width ``sigma``. The last dimension is the event."""
 
     arg_constraints = {"sigma": constraints.positive, "a": constraints.real, "b": constraints.real}  # noqa: RUF012
-    _density_support = constraints.real
+    _covary_density_support = constraints.real
     has_rsample = True
     a: Tensor
     b: Tensor
@@ -51,18 +51,19 @@ class SmoothedBoxPrior(Prior):
         low, high, width = torch.atleast_1d(*torch.distributions.utils.broadcast_all(a, b, sigma))
         if not (low < high).all():
             raise ValueError(f"The interval from {a} to {b} is empty.")
-        self._hold(transform, event_shape=low.shape[-1:], a=low, b=high, sigma=width)
+        store_parameters(self, transform, event_shape=low.shape[-1:], a=low, b=high, sigma=width)
         self.tails = NormalPrior(torch.zeros_like(self.sigma), self.sigma)
-
-    def _area(self) -> Tensor:
-        return self.b - self.a + math.sqrt(2 * math.pi) * self.sigma
 
     def log_prob(self, x: Tensor) -> Tensor:
         value = self.transform(x)
         outside = (self.a - value).clamp_min(0) + (value - self.b).clamp_min(0)
-        return (-0.5 * (outside / self.sigma).square() - self._area().log()).sum(-1)
+        return (-0.5 * (outside / self.sigma).square() - _normalizer(self).log()).sum(-1)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        along = self.a + self._area() * self.a.new_empty(self._extended_shape(torch.Size(sample_shape))).uniform_()
+        along = self.a + _normalizer(self) * self.a.new_empty(self._extended_shape(torch.Size(sample_shape))).uniform_()
         tail = self.sigma * torch.randn_like(along)
         return torch.where(along < self.b, along, tail + torch.where(tail < 0, self.a, self.b))
+
+
+def _normalizer(prior: SmoothedBoxPrior) -> Tensor:
+    return prior.b - prior.a + math.sqrt(2 * math.pi) * prior.sigma

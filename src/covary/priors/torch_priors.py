@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, distributions
 
 from covary._runtime.tensors import exact_constant
-from covary.priors.prior import Prior, Transform
+from covary.priors.prior import Prior, Transform, require_support, store_parameters
 
 Value = float | Tensor
 
@@ -15,7 +15,7 @@ class NormalPrior(Prior, distributions.Normal):
     """``p(x) ∝ exp(-((x - loc) / scale)^2 / 2)``."""
 
     def __init__(self, loc: Value, scale: Value, validate_args: bool = False, transform: Transform | None = None):
-        self._hold(transform, loc=loc, scale=scale)
+        store_parameters(self, transform, loc=loc, scale=scale)
 
 
 class GammaPrior(Prior, distributions.Gamma):
@@ -24,21 +24,21 @@ class GammaPrior(Prior, distributions.Gamma):
     def __init__(
         self, concentration: Value, rate: Value, validate_args: bool = False, transform: Transform | None = None
     ):
-        self._hold(transform, concentration=concentration, rate=rate)
+        store_parameters(self, transform, concentration=concentration, rate=rate)
 
 
 class UniformPrior(Prior, distributions.Uniform):
     """``p(x) = 1 / (b - a)`` from ``a`` to ``b``, both included."""
 
     def __init__(self, a: Value, b: Value, validate_args: bool | None = None, transform: Transform | None = None):
-        self._hold(transform, low=a, high=b, saved=False)  # GPyTorch's files have no keys for these
+        store_parameters(self, transform, low=a, high=b, saved=False)  # GPyTorch's files have no keys for these
         if not (self.low < self.high).all():
             raise ValueError(f"The interval from {a} to {b} is empty.")
 
     def log_prob(self, x: Tensor) -> Tensor:
         # Torch leaves out the upper end, where an optimiser with bounds may well stop.
         value = self.transform(x)
-        self._require_support(value)
+        require_support(self, value)
         return 0 * value - torch.log(self.high - self.low)
 
 
@@ -50,7 +50,7 @@ class LogNormalPrior(Prior, distributions.LogNormal):
 
     def __init__(self, loc: Value, scale: Value, validate_args: bool | None = None, transform: Transform | None = None):
         self.transforms = [distributions.ExpTransform()]
-        self._hold(transform, _buffered_loc=loc, _buffered_scale=scale)
+        store_parameters(self, transform, _buffered_loc=loc, _buffered_scale=scale)
 
     @property
     def base_dist(self) -> distributions.Normal:  # type: ignore[override]
@@ -59,35 +59,35 @@ class LogNormalPrior(Prior, distributions.LogNormal):
     def log_prob(self, x: Tensor) -> Tensor:
         # Torch's goes through a base distribution and a transform, which takes longer than a small GP's arithmetic.
         value = self.transform(x)
-        self._require_support(value)
+        require_support(self, value)
         logarithm, scale = value.log(), self._buffered_scale
         normaliser = torch.log(scale * exact_constant(math.sqrt(2 * math.pi), scale))
         return -0.5 * ((logarithm - self._buffered_loc) / scale).square() - logarithm - normaliser
 
 
 class _HalfPrior(Prior):
-    _whole: type[distributions.Normal] | type[distributions.Cauchy]
+    _covary_unfolded: type[distributions.Normal] | type[distributions.Cauchy]
     _buffered_scale: Tensor
 
     def __init__(self, scale: Value, validate_args: bool | None = None, transform: Transform | None = None):
         self.transforms = [distributions.AbsTransform()]
-        self._hold(transform, _buffered_scale=scale)
+        store_parameters(self, transform, _buffered_scale=scale)
 
     @property
     def base_dist(self) -> distributions.Distribution:
-        return self._whole(torch.zeros_like(self._buffered_scale), self._buffered_scale, validate_args=False)
+        return self._covary_unfolded(torch.zeros_like(self._buffered_scale), self._buffered_scale, validate_args=False)
 
 
 class HalfNormalPrior(_HalfPrior, distributions.HalfNormal):  # type: ignore[misc, override]
     """``p(x) ∝ exp(-(x / scale)^2 / 2)`` for ``x >= 0``."""
 
-    _whole = distributions.Normal
+    _covary_unfolded = distributions.Normal
 
 
 class HalfCauchyPrior(_HalfPrior, distributions.HalfCauchy):  # type: ignore[misc, override]
     """``p(x) ∝ 1 / (1 + (x / scale)^2)`` for ``x >= 0``."""
 
-    _whole = distributions.Cauchy
+    _covary_unfolded = distributions.Cauchy
 
 
 class MultivariateNormalPrior(Prior, distributions.MultivariateNormal):
@@ -104,7 +104,9 @@ class MultivariateNormalPrior(Prior, distributions.MultivariateNormal):
     ):
         normal = distributions.MultivariateNormal(loc, covariance_matrix, precision_matrix, scale_tril)
         factor = normal._unbroadcasted_scale_tril
-        self._hold(transform, normal.batch_shape, normal.event_shape, loc=normal.loc, _unbroadcasted_scale_tril=factor)
+        store_parameters(
+            self, transform, normal.batch_shape, normal.event_shape, loc=normal.loc, _unbroadcasted_scale_tril=factor
+        )
 
     @property
     def scale_tril(self) -> Tensor:

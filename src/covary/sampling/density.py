@@ -16,6 +16,7 @@ from covary.kernels.trace_term import bind_trace_terms
 from covary.models import ExactGP, draws
 from covary.models.exact_gp import checked_inputs
 from covary.module import Attribute, Module
+from covary.module.base import constraint_of
 from covary.training.coordinates import allowed_range, bounds_of
 from covary.training.state import leave_inference_mode
 
@@ -37,7 +38,7 @@ class _Axis:
         self.slots: list[tuple[dict[str, Any], str]] = [
             (m._parameters, key) for m in model.modules() for key, p in m._parameters.items() if p is self.parameter
         ]
-        self.constraint = module._constraint(raw) if isinstance(module, Module) else None
+        self.constraint = constraint_of(module, raw) if isinstance(module, Module) else None
         (low, high), inside = bounds_of(module, raw), allowed_range(module, raw)
         self.is_raw = bool(self.constraint and self.constraint.enforced and self.constraint._inv_transform is None)
         if self.is_raw:

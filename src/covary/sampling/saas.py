@@ -40,7 +40,7 @@ class _ClosedForm:
     def __init__(self, model: Any) -> None:
         x, y = (t.detach().cpu().double() for t in (model.train_inputs[0], model.train_targets))
         seen = ~y.isnan()
-        self.x, self.y, self.profile = x[seen].numpy(), y[seen].numpy(), MaternKernel(2.5)._profile(x.shape[-1])
+        self.x, self.y, self.profile = x[seen].numpy(), y[seen].numpy(), MaternKernel(2.5)._covary_profile(x.shape[-1])
         self.learns_noise = isinstance(model.likelihood, GaussianLikelihood)
         self.known = None if self.learns_noise else model.likelihood.noise.detach().cpu().double()[seen].numpy()
         self.size = self.learns_noise + 3 + x.shape[-1]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from covary.module import Attribute, Module
+from covary.module.base import constraint_of
 
 Scales = Mapping[int, Tensor]
 """By the ``id`` of a parameter."""
@@ -25,7 +26,7 @@ def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
     shape = module.get_parameter(raw).shape
     bounds: list[tuple[object, object]] = [(-math.inf, math.inf)]
     if isinstance(module, Module):
-        constraint = module._constraint(raw)
+        constraint = constraint_of(module, raw)
         bounds += [] if constraint is None else [(constraint.lower_bound, constraint.upper_bound)]
         for name, (read, _) in module._priors.items():
             prior = getattr(module, name)
@@ -59,7 +60,7 @@ class _Axis:
 
     def __init__(self, module: torch.nn.Module, raw: str, scales: Scales, log_scales: Scales) -> None:
         self.parameter = module.get_parameter(raw)
-        self.constraint = module._constraint(raw) if isinstance(module, Module) else None
+        self.constraint = constraint_of(module, raw) if isinstance(module, Module) else None
         self.low, self.high = allowed_range(module, raw)
         if self.constraint is not None and self.constraint.enforced and self.constraint._inv_transform is None:
             self.constraint = None  # without an inverse, only the raw value can be searched

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from covary import kernels
 from covary.kernels.spectrum import resolution
+from covary.module.base import constrained_value
 
 
 class Peak(NamedTuple):
@@ -24,7 +25,7 @@ class Peak(NamedTuple):
     def raw_width(self) -> Tensor:
         """The same change, in the raw parameter."""
         with torch.enable_grad():
-            value = self.kernel._constrained(self.raw)
+            value = constrained_value(self.kernel, self.raw)
             (slope,) = torch.autograd.grad(value.sum(), self.parameter)
         most = self.parameter.detach().abs().clamp_min(1)  # beside a bound, the slope vanishes
         return (self.width.to(value) * value.detach() / slope).abs().fmin(most)

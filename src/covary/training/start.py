@@ -11,12 +11,14 @@ from torch import Tensor
 
 from covary import kernels
 from covary.kernels import Kernel
+from covary.kernels.base import kernel_covariance
 from covary.kernels.spectrum import spectral_peaks
 from covary.likelihoods import LaplaceLikelihood, MultitaskGaussianLikelihood, StudentTLikelihood
 from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticNoise
 from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.models import SaasGP
 from covary.module import Module
+from covary.module.base import constraint_of
 from covary.training import periods
 from covary.training.coordinates import allowed_range
 from covary.training.screening import sparse_starts
@@ -106,7 +108,7 @@ class Start:
     def _set(self, module: Module, name: str, value: Tensor) -> None:
         """Set a free hyperparameter, averaging over dimensions that it does not have and keeping within bounds."""
         raw = name if name in module._parameters else f"raw_{name}"
-        constraint = module._constraint(raw)
+        constraint = constraint_of(module, raw)
         if not self._is_free(module, name) or (
             constraint is not None and constraint.enforced and constraint._inv_transform is None
         ):
@@ -232,7 +234,7 @@ class Start:
             for part in kernel.kernels:
                 self._start_amplitude(part, variance / len(kernel.kernels))
         elif isinstance(kernel, kernels.ProductKernel):
-            for position, part in enumerate(part for part in kernel._parts() if self._has_amplitude(part)):
+            for position, part in enumerate(part for part in kernel.kernels if self._has_amplitude(part)):
                 self._start_amplitude(part, one if position else variance)
         elif isinstance(kernel, kernels.ConstantKernel):
             self._set(kernel, "constant", variance.unsqueeze(-1))
@@ -277,7 +279,7 @@ class Start:
             return one
         with torch.no_grad():
             x = self.features[base].to(base.dtype).to(self.inputs[0].device)
-            return _usable(base._covary_covariance(x, None, {}).diagonal().mean(-1).cpu().double())
+            return _usable(kernel_covariance(base, x, None, {}).diagonal().mean(-1).cpu().double())
 
 
 def _features_seen(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:

@@ -23,6 +23,7 @@ from covary.likelihoods import (
     StudentTLikelihood,
     _GaussianLikelihoodBase,
 )
+from covary.likelihoods.base import extra_arguments
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
@@ -67,7 +68,7 @@ def is_additive(likelihood: torch.nn.Module | None) -> bool:
 def _as_normal(likelihood: Any, latent: MultivariateNormal, x: Tensor, options: dict[str, Tensor]) -> Any:
     """The distribution of the targets, with normal noise in place of any with heavier tails."""
     if isinstance(likelihood, _GaussianLikelihoodBase):
-        return likelihood(latent, *likelihood._beside([x]), **options)
+        return likelihood(latent, *extra_arguments(likelihood, [x]), **options)
     return latent.with_moments(
         latent.loc, latent.lazy_covariance + Diagonal(likelihood.noise + torch.zeros_like(latent.loc))
     )
@@ -177,7 +178,7 @@ class Descent:
         x, y, options = self._batch(rows)
         for strategy in self.gp._strategies():
             strategy._announce(rows)
-        value = self.objective(self._output(rows), y, *self.objective.likelihood._beside([x]), **options).sum()
+        value = self.objective(self._output(rows), y, *extra_arguments(self.objective.likelihood, [x]), **options).sum()
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
         return value

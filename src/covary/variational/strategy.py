@@ -18,6 +18,7 @@ from covary.covariance import Covariance
 from covary.distributions import Delta, MultivariateNormal
 from covary.errors import ShapeError
 from covary.module import Module
+from covary.module.base import drop_caches
 from covary.variational.distributions import _VariationalDistribution
 
 
@@ -137,7 +138,7 @@ class _VariationalStrategy(Module, ABC):
             return self.model.forward(x, **kwargs)
         refuse_overrides(self, self._covary_uncalled, "Override forward or kl_divergence instead.")
         if self.training:
-            self._forget()  # a user's strategy may have cached what the last step has changed
+            drop_caches(self)  # a user's strategy may have cached what the last step has changed
             self._note_training_call(x, kwargs)
         self._initialize(kwargs)
         return self._marginal(x, kwargs)

@@ -11,13 +11,14 @@ from covary.covariance import Covariance
 from covary.kernels import IndexKernel, Kernel
 from covary.module import Constrained
 from covary.priors import Prior
+from covary.priors.prior import store_parameters
 
 
 class GridInterpolationKernel(kernels.GridInterpolationKernel):
     """Each axis has the lengthscale and spacing of its mirror image, as in GPyTorch: that is what was trained."""
 
-    def _rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
-        return super()._rows(sizes[::-1], params)[::-1]
+    def _covary_first_rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
+        return super()._covary_first_rows(sizes[::-1], params)[::-1]
 
 
 class PositiveIndexKernel(IndexKernel):
@@ -58,7 +59,9 @@ class BetaPrior(Prior, torch.distributions.Beta):
     _mean_carrier_measure = 0.0  # torch's raises, and tracing reads every attribute
 
     def __init__(self, concentration1: Any, concentration0: Any, transform: Any = None) -> None:
-        self._hold(transform, _buffered_concentration1=concentration1, _buffered_concentration0=concentration0)
+        store_parameters(
+            self, transform, _buffered_concentration1=concentration1, _buffered_concentration0=concentration0
+        )
 
     @property
     def _dirichlet(self) -> torch.distributions.Dirichlet:  # type: ignore[override]

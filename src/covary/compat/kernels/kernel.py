@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from covary.kernels.base import Kernel
-from covary.kernels.combinations import AdditiveKernel, ProductKernel
+from covary.kernels.base import AdditiveKernel, Kernel, ProductKernel
 
 __all__ = ["AdditiveKernel", "Distance", "Kernel", "ProductKernel", "dist", "sq_dist"]
 

@@ -1,0 +1,107 @@
+"""Wraps a kernel's own ``forward`` in a `KernelCall` node, which runs it only when entries are read."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from covary import settings
+from covary._runtime.binding import Snapshot, module_tensors, with_module_tensors
+from covary._runtime.capture import capturing, needs_plain_autograd
+from covary.covariance import Covariance, KernelCall
+
+if TYPE_CHECKING:
+    from covary.kernels.base import Kernel
+
+# Whether an enclosing kernel is passing its call's keywords on to its parts, and so has checked them already.
+PASSING_KEYWORDS: ContextVar[bool] = ContextVar("covary.kernels.keywords", default=False)
+
+
+def passing_keywords(params: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that hands ``params`` on to other kernels, which need not all read them."""
+    if not params or capturing() or torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    token = PASSING_KEYWORDS.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        PASSING_KEYWORDS.reset(token)
+
+
+def deferred_forward(kernel: Kernel, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    held, columns = module_tensors(kernel), left if right is None else right
+    dtypes = [tensor.dtype for tensor in (left, columns, *kernel.parameters()) if tensor.is_floating_point()]
+    outputs = kernel.num_outputs_per_input(left, columns)
+    # A prediction is read later, and must not change if the kernel does in between.
+    kept = None if kernel.training or needs_plain_autograd() else _KernelSnapshot(kernel, held)
+    return KernelCall(
+        partial(_call_forward, kernel, params, kept),
+        left,
+        right,
+        *(held if kept is None else kept.copies),
+        name=type(kernel).__name__,
+        batch=kernel.batch_shape,
+        outputs=outputs if isinstance(outputs, tuple) else (outputs, outputs),
+        split=params.get("last_dim_is_batch", False),
+        result=max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype()),
+    )
+
+
+class _KernelSnapshot:
+    """A kernel and the settings as they are now, with copies of its tensors."""
+
+    def __init__(self, kernel: Kernel, held: list[Tensor]) -> None:
+        self.kernel, self.held, self.copies = kernel, held, [tensor.clone() for tensor in held]
+        self.snapshot, self.settings = Snapshot(kernel), settings.snapshot()
+
+    def holding(self, tensors: Sequence[Tensor]) -> Kernel:
+        # While nothing has changed, run the kernel itself, which may want to store something on itself.
+        unchanged = self.snapshot.is_current() and all(
+            given is copy and copy.dtype == now.dtype and copy.device == now.device and torch.equal(copy, now)
+            for given, copy, now in zip(tensors, self.copies, self.held, strict=True)
+        )
+        return self.kernel if unchanged else self.snapshot.rebuild(dict(zip(map(id, self.held), tensors, strict=True)))
+
+
+def _call_forward(
+    kernel: Kernel,
+    params: dict[str, Any],
+    kept: _KernelSnapshot | None,
+    left: Tensor,
+    right: Tensor,
+    diag: bool,
+    *held: Tensor,
+) -> Any:
+    if kept is None:
+        return _run_forward(with_module_tensors(kernel, held), params, left, right, diag)
+    with settings.restored(kept.settings):
+        return _run_forward(kept.holding(held), params, left, right, diag)
+
+
+def _run_forward(kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool) -> Any:
+    forward = kernel.forward
+    # A function that was patched onto one kernel stays out of the cache, which would keep that kernel alive.
+    accepts = (
+        _accepts_diag.__wrapped__(forward) if "forward" in kernel.__dict__ else _accepts_diag(type(kernel).forward)
+    )
+    found = passing_keywords(params, forward, left, right, **({"diag": diag} if accepts else {}), **params)
+    split = params.get("last_dim_is_batch") and not diag and not capturing() and left.shape[-1] > 1
+    # One matrix would broadcast, and so count once for every feature.
+    if split and (len(found.shape) <= left.dim() or found.shape[-3] != left.shape[-1]):
+        raise NotImplementedError(
+            f"{type(kernel).__name__}.forward ignores last_dim_is_batch, which asks for a matrix for each feature.\n"
+            "Return [..., d, n, m] then, or make one kernel for each feature with active_dims."
+        )
+    return found
+
+
+@lru_cache(maxsize=256)
+def _accepts_diag(forward: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(forward).parameters
+    return "diag" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
