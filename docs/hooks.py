@@ -8,6 +8,8 @@ from pathlib import Path
 
 from mkdocs.structure.files import File
 
+from covary.compat.paths import ADDED_NAMES, MOVED
+
 ROOT = Path(__file__).parent.parent
 RECORD = (ROOT / "tests" / "surface.txt").read_text()
 MODULES = re.findall(r"^(\S+) is a module$", RECORD, re.MULTILINE)
@@ -23,9 +25,16 @@ def _page(name):
     return ".".join(name.split(".")[:-1][:2])
 
 
+def _source(name):
+    """Where the source has a name, which differs for those that covary's import finder serves."""
+    module, _, last = name.rpartition(".")
+    return MOVED.get(name) or f"{ADDED_NAMES.get(module, {}).get(last) or MOVED.get(module, module)}.{last}".lstrip(".")
+
+
 def _entry(name, handler):
-    found = handler.collect(name, handler.get_options({}))
-    path = f"{name}.{found.name}" if found.is_module else name  # a function may hide the module of its own name
+    path = _source(name)
+    found = handler.collect(path, handler.get_options({}))
+    path = f"{path}.{found.name}" if found.is_module else path  # a function may hide the module of its own name
     if found.is_attribute:  # a public name for an internal class
         path = found.value.canonical_path
     found = handler.collect(path, handler.get_options({}))
@@ -63,9 +72,9 @@ def _underscores_last(name):
 def _reference(page, handler):
     names = [f"{module}.{name}" for module in MODULES for name in sorted(CONTENTS[module], key=_underscores_last)]
     options = handler.get_options({})
-    parts = [f"# {page}", handler.collect(page, options).docstring.value]
+    parts = [f"# {page}", handler.collect(_source(page), options).docstring.value]
     names = [name for name in names if _page(name) == page]
-    bare = [name for name in names if page == "covary.settings" and not handler.collect(name, options).has_docstring]
+    bare = [name for name in names if _source(name).startswith("covary.compat.settings.")]
     parts += [_entry(name, handler) for name in names if name not in bare]
     if bare:
         parts += ["## Without effect", "\n".join(f"- `{_call(name)}`" for name in bare)]

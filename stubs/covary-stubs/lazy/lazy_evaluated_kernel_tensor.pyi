@@ -1,0 +1,1 @@
+from covary.lazy import *

@@ -1,0 +1,1 @@
+from covary.models.gplvm import *

@@ -1,0 +1,1 @@
+from covary.compat.prior_utils import *

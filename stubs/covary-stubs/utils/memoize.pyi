@@ -1,0 +1,1 @@
+from covary.compat.utils.memoize import *

@@ -1,0 +1,1 @@
+from covary.compat.utils.nearest_neighbors import *

@@ -1,0 +1,1 @@
+from covary.compat.utils.sum_interaction_terms import *
