@@ -22,7 +22,7 @@ import covary
 from covary import kernels as K
 from covary.errors import NumericalWarning
 from covary.solvers import Cholesky
-from covary.solvers.problem import choose
+from covary.solvers.choice import choose
 from covary.testing import check_model
 from covary.testing.models import _LargestTensor
 
@@ -71,7 +71,7 @@ def test_a_model_gives_gpytorch_s_numbers_from_its_state_dict(name, over_nodes):
 @pytest.mark.parametrize("name", MODELS)
 def test_solving_over_the_nodes_equals_the_dense_solver(name, over_nodes):
     model, test = scrambled(MODELS[name](*sample(40, 2))), 0.1 + 0.8 * torch.rand(5, 2)
-    assert solver_of(model) in ("_OverNodes", "Rotated")
+    assert solver_of(model) in ("GridWoodbury", "RotatedTasks")
     assert_close(everything(model, test), everything(dense_twin(model), test), atol=1e-7, rtol=1e-6)
 
 
@@ -87,7 +87,7 @@ def test_missing_targets_are_as_if_dropped(over_nodes):
     expected = everything(Exact(x[7:], y[7:], ski()), test)
     y[:7] = torch.nan
     with covary.settings.observation_nan_policy("mask"):
-        assert solver_of(Exact(x, y, ski())) == "_OverNodes"
+        assert solver_of(Exact(x, y, ski())) == "GridWoodbury"
         assert_close(everything(Exact(x, y, ski()), test), expected)
 
 
@@ -123,7 +123,7 @@ def test_a_full_grid_is_solved_by_its_eigenvectors():
     plain = Exact(*model.train_inputs, model.train_targets, K.ScaleKernel(model.covar_module.base_kernel.base_kernel))
     for ours, given in zip(plain.parameters(), model.parameters(), strict=True):
         ours.data = given.data
-    assert solver_of(model) == "_Eigenvectors"
+    assert solver_of(model) == "GridEigenvectors"
     assert_close(everything(model, test), everything(plain, test))
     assert_close(covary.freeze(model)(test), Moments(plain)(test))
     with exactly():

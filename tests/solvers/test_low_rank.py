@@ -20,7 +20,7 @@ from covary import kernels, settings
 from covary.covariance import Diagonal, Root
 from covary.errors import NotPSDError, ShapeError
 from covary.solvers import Cholesky, LowRank
-from covary.solvers.problem import choose
+from covary.solvers.choice import choose
 from covary.testing.models import _LargestTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,64 +1,19 @@
 """A covariance and a residual on their way to a solver."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from covary._runtime import sizes
-from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import Check, run_checks
 from covary.covariance import Covariance, Diagonal, Sum
-from covary.covariance.grids import has_grid
 from covary.covariance.pairwise import ObservedMask
-from covary.covariance.tasks import Identity
-from covary.errors import NanError, NumericalWarning
+from covary.errors import NanError
+from covary.solvers.choice import choose
 from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.conditionals.host import condition_on_host
-from covary.solvers.conjugate_gradients.solver import ConjugateGradients
-from covary.solvers.grid.full_grid import for_full_grid
-from covary.solvers.grid.nodes import for_nodes
-from covary.solvers.low_rank.solver import unstructured
-from covary.solvers.multitask.kronecker import for_tasks
-from covary.solvers.multitask.rotation import Rotated
 from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.state_space import for_time_series
-
-
-def choose(covariance: Covariance, requested: Solver | None) -> Solver:
-    """The one place that picks a solver. It is exact unless the model names another, or a grid model is too large."""
-    if requested is not None:
-        return requested
-    if _ROTATED._suits(covariance):
-        return _ROTATED
-    by_task = for_tasks(covariance)
-    on_grid = (
-        _for_grids(covariance, by_task is not None) if has_grid(covariance) and not needs_plain_autograd() else None
-    )
-    return on_grid or by_task or for_time_series(covariance) or unstructured(covariance)
-
-
-def _for_grids(covariance: Covariance, by_task: bool) -> Solver | None:
-    """None where a dense factor, which is over the points alone if taken ``by_task``, is the quickest exact way."""
-    rows = next(leaf for leaf in covariance.leaves() if isinstance(leaf, Identity)) if by_task else covariance
-    size = rows.shape[-1]
-    too_large = size**2 > sizes.MAX_DENSE_ENTRIES
-    exact = for_full_grid(covariance) or for_nodes(covariance, math.inf if too_large else size**3)
-    if exact is not None or not too_large:
-        return exact
-    message = (
-        f"This model has too many points ({size}) for the dense solver, and its grid has no exact solver that fits in "
-        "memory, so conjugate gradients approximate it.\n"
-        "Use a smaller grid, or name a solver: solver=covary.solvers.ConjugateGradients() or Cholesky()."
-    )
-    # Always from this line, so that Python shows it once.
-    warnings.warn(message, NumericalWarning, stacklevel=1)
-    return ConjugateGradients()
-
-
-_ROTATED = Rotated(lambda covariance: choose(covariance, None))
 
 
 class Problem:

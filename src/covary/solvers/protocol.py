@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from covary.covariance import Covariance
+from covary.covariance.structure import Structure
 
 
 class Conditional(torch.nn.Module, ABC):
@@ -63,6 +64,10 @@ class Solver(ABC):
     @abstractmethod
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         """The conditional given ``residual [..., n]``, differentiable if gradients are enabled."""
+
+    def accepts(self, structure: Structure) -> bool:
+        """Whether `choose` may pick it for this covariance. A solver that a model names is used without asking."""
+        return True
 
     def fit_stages(self, count: int) -> "list[Solver]":
         """The solvers with which `fit` converges in turn, on ``count`` points. Rough ones may lead up to this one."""

@@ -18,30 +18,31 @@ from covary._runtime.capture import is_plain_eager, suits_numpy
 from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import rounds_products
 from covary._runtime.workspace import pooled_matmul, pooled_out
-from covary.covariance import Constant, Covariance, Diagonal, Product, Profile, Radial, Sum
+from covary.covariance import Covariance, Diagonal, Profile, Radial
 from covary.covariance.distance import max_expandable_r2, moments_by_differences, r2_by_differences, zero_clamped_slopes
+from covary.covariance.structure import analyze
 from covary.errors import NotPSDError
 from covary.solvers.cholesky.density import by_autograd
 
 
 def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
     """None for any other problem, and for one that needs jitter or is not finite."""
-    if type(covariance) is not Sum or len(covariance.parts) != 2 or residual.dim() != 1 or not is_plain_eager():
+    if residual.dim() != 1 or not is_plain_eager():
         return None
-    signal, noise = covariance.parts
-    leaf, *scales = signal.parts if type(signal) is Product else (signal,)
-    if not (type(leaf) is Radial and leaf.profile.slope and leaf.right is None and type(noise) is Diagonal):
+    _, leaf, scales, noise, *_ = analyze(covariance)
+    if type(leaf) is not Radial or not leaf.profile.slope or leaf.right is not None or not leaf.left.numel():
         return None
-    if len(scales) > 1 or any(type(scale) is not Constant for scale in scales) or len(covariance.shape) > 2:
+    if len(scales) > 1 or len(noise) > 1 or type(noise[0]) is not Diagonal or len(covariance.shape) > 2:
         return None
-    tensors, size = covariance.tensors(), residual.shape[0]
-    if not 1 < size <= sizes.MAX_SMALL_POINTS or not leaf.left.numel() or rounds_products(residual):
+    if not 1 < residual.shape[0] <= sizes.MAX_SMALL_POINTS or rounds_products(residual):
         return None
-    if not all(t.dtype == residual.dtype and suits_numpy(t) for t in (residual, *tensors)):
-        return None
+    tensors, with_gradient = (residual, *covariance.tensors()), False
+    for tensor in tensors:
+        if tensor.dtype != residual.dtype or not suits_numpy(tensor):
+            return None
+        with_gradient |= tensor.requires_grad
     try:
-        learns = torch.is_grad_enabled() and any(t.requires_grad for t in (residual, *tensors))
-        return _LogDensity.apply((covariance, leaf.profile, learns), residual, *tensors)
+        return _LogDensity.apply((covariance, leaf.profile, with_gradient and torch.is_grad_enabled()), *tensors)
     except NotPSDError:
         return None
 

@@ -55,10 +55,12 @@ class Cholesky(Solver):
         return self._log_density(in_float64(covariance, wide), wide, precision).to(dtype).to(residual.device)
 
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
-        if any(leaf.compute_dtype() != residual.dtype for leaf in covariance.leaves()):
-            covariance = covariance.to(residual.dtype)
         if (found := small_log_density(covariance, residual)) is not None:
             return found
+        if any(leaf.compute_dtype() != residual.dtype for leaf in covariance.leaves()):
+            covariance = covariance.to(residual.dtype)
+            if (found := small_log_density(covariance, residual)) is not None:
+                return found
         own = covariance.batch_shape
         batch = broadcast_shapes(own, residual.shape[:-1])
         if not batch:

@@ -12,31 +12,21 @@ from torch import Tensor
 from covary._runtime.capture import unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import cast, promoted
-from covary.covariance import Constant, Covariance, Diagonal, Product, Reduced, Sum
+from covary.covariance import Covariance, Reduced
 from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_matmul
+from covary.covariance.structure import Structure, analyze
 from covary.errors import NotPSDError
 from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
 from covary.solvers.conditionals.factored import too_delicate_for_float32
 from covary.solvers.implicit.inverse import Inverse
 from covary.solvers.implicit.solver import Implicit, ImplicitSolver
-from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.protocol import Conditional
 
 
-def _split(covariance: Covariance) -> tuple[FullGrid, list[Covariance], Tensor] | None:
-    """The grid, its constant factors, and the ``[..., n]`` noise."""
-    signal, *others = Sum.of(covariance).parts
-    grid, *scales = Product.of(signal).parts
-    if not isinstance(grid, FullGrid) or any(type(scale) is not Constant for scale in scales):
-        return None
-    if not others or not all(isinstance(part, Diagonal) for part in others):
-        return None
-    return grid, scales, reduce(torch.add, [part.compute_diagonal() for part in others])
-
-
-def for_full_grid(covariance: Covariance) -> Solver | None:
-    found = _split(covariance)
-    return _Eigenvectors() if found is not None and unwrapped(found[2] == found[2][..., :1]).all() else None
+def _total_noise(structure: Structure) -> Tensor:
+    """``[..., n]``."""
+    return reduce(torch.add, [term.compute_diagonal() for term in structure.noise])
 
 
 def _outer(vectors: list[Tensor]) -> Tensor:
@@ -53,14 +43,20 @@ class _Spectrum(Inverse):
 
 
 @dataclass(frozen=True)
-class _Eigenvectors(ImplicitSolver):
+class GridEigenvectors(ImplicitSolver):
     """It takes ``sum m_d^3 + n sum m_d`` operations."""
 
+    def accepts(self, structure: Structure) -> bool:
+        if not isinstance(structure.kernel, FullGrid):
+            return False
+        noise = _total_noise(structure)
+        return bool(unwrapped(noise == noise[..., :1]).all())
+
     def _decomposed(self, covariance: Covariance) -> tuple[list[Tensor], Tensor, _Spectrum]:
-        found = _split(covariance)
-        assert found is not None
-        (first, *others), noise = found[0].factors(), found[2].unsqueeze(-1)
-        factors = [reduce(torch.mul, [scale.compute_dense() for scale in found[1]], first), *others]
+        structure = analyze(covariance)
+        assert isinstance(structure.kernel, FullGrid)
+        (first, *others), noise = structure.kernel.factors(), _total_noise(structure).unsqueeze(-1)
+        factors = [reduce(torch.mul, [scale.compute_dense() for scale in structure.scales], first), *others]
         require_finite({f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel.")
         spectra, bases = zip(*[torch.linalg.eigh(factor.detach()) for factor in factors], strict=True)
         spectrum = _outer(list(spectra)) + noise

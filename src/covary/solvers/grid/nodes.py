@@ -33,7 +33,7 @@ from covary.covariance.interpolation import (
 from covary.covariance.nodal import Nodal
 from covary.solvers.implicit.inverse import Inverse
 from covary.solvers.implicit.solver import Implicit, ImplicitSolver
-from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.protocol import Conditional
 
 _ROUNDING = 2e-15  # relative to the largest, a variance below this is rounding
 _NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of G
@@ -107,33 +107,6 @@ def _gram_costs(count: int, width: int, size: int, rank: int) -> tuple[float, fl
     )
 
 
-def for_nodes(covariance: Covariance, rival: float) -> Solver | None:
-    """This solver, if it applies, fits in memory, and takes fewer operations than the ``rival``."""
-    if rival <= sizes.NODES_SETUP_COST:
-        return None
-    with torch.no_grad():
-        nodal = Nodal.of(covariance.to(float64_device(covariance.device), torch.float64))
-        if nodal is None or nodal.noise is None:
-            return None
-        count, width, size = covariance.shape[-1], nodal.width, nodal.size
-        max_rank = int(min(sizes.NODES_MAX_ENTRIES // size, math.sqrt(rival / (4 * size))))
-        noise = nodal.noise
-        if not max_rank or width > 1024 or not unwrapped(noise.amin(-1) * _NOISE_RANGE > noise.amax(-1)).all():
-            return None
-        factors = [axis.factor for term in nodal.terms for axis in term]
-        require_finite({f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel.")
-        blocks = {}
-        for member in product(*map(range, covariance.batch_shape)):
-            found = [_Block.of([_member(axis.factor, member) for axis in term], max_rank) for term in nodal.terms]
-            if any(block is None for block in found):
-                return None
-            blocks[member] = [block for block in found if block is not None]
-            rank = sum(len(block.columns[0]) for block in blocks[member])
-            if rank > max_rank or 4 * size * rank**2 + min(_gram_costs(count, width, size, rank)) > rival:
-                return None
-    return _OverNodes(blocks) if blocks else None
-
-
 class _Fit(NamedTuple):
     spread: Tensor
     """Z."""
@@ -204,10 +177,39 @@ class _Woodbury(Inverse):
 
 
 @dataclass(frozen=True, eq=False)
-class _OverNodes(ImplicitSolver):
+class GridWoodbury(ImplicitSolver):
     """It serves only the covariance that it was chosen for: choosing took the roots, which it keeps."""
 
     blocks: dict[Member, list[_Block]]
+
+    @classmethod
+    def within_budget(cls, covariance: Covariance, budget: float) -> GridWoodbury | None:
+        """This solver, if it applies, fits in memory, and takes fewer operations than the ``budget``."""
+        if budget <= sizes.NODES_SETUP_COST:
+            return None
+        with torch.no_grad():
+            nodal = Nodal.of(covariance.to(float64_device(covariance.device), torch.float64))
+            if nodal is None or nodal.noise is None:
+                return None
+            count, width, size = covariance.shape[-1], nodal.width, nodal.size
+            max_rank = int(min(sizes.NODES_MAX_ENTRIES // size, math.sqrt(budget / (4 * size))))
+            noise = nodal.noise
+            if not max_rank or width > 1024 or not unwrapped(noise.amin(-1) * _NOISE_RANGE > noise.amax(-1)).all():
+                return None
+            factors = [axis.factor for term in nodal.terms for axis in term]
+            require_finite(
+                {f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel."
+            )
+            blocks = {}
+            for member in product(*map(range, covariance.batch_shape)):
+                found = [_Block.of([_member(axis.factor, member) for axis in term], max_rank) for term in nodal.terms]
+                if any(block is None for block in found):
+                    return None
+                blocks[member] = [block for block in found if block is not None]
+                rank = sum(len(block.columns[0]) for block in blocks[member])
+                if rank > max_rank or 4 * size * rank**2 + min(_gram_costs(count, width, size, rank)) > budget:
+                    return None
+        return cls(blocks) if blocks else None
 
     def _fitted(self, covariance: Covariance, learns: bool) -> tuple[Nodal, Tensor, Tensor, Tensor, _Fit]:
         nodal = Nodal.of(covariance)

@@ -18,8 +18,9 @@ from covary._runtime.entry import keeps_settings
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import cast, identity_like, rounds_products
 from covary._runtime.workspace import pooled_empty, pooled_matmul
-from covary.covariance import Covariance, Diagonal, Sum
+from covary.covariance import Covariance, Diagonal
 from covary.covariance.features import Nystrom, inducing_matrix, whitening_needs_float64
+from covary.covariance.structure import analyze
 from covary.linalg import panels
 from covary.solvers.low_rank.strips import Strips, has_strips
 
@@ -29,8 +30,9 @@ def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
 
     The diagonal that the trace term will ask for is left in the `Nystrom` leaf.
     """
-    leaf, *others = Sum.of(covariance).parts
-    if type(leaf) is not Nystrom or len(others) != 1 or type(others[0]) is not Diagonal:
+    structure = analyze(covariance)
+    leaf, others = structure.kernel, structure.noise
+    if type(leaf) is not Nystrom or structure.scales or len(others) != 1 or type(others[0]) is not Diagonal:
         return None
     noise, dtype = others[0].tensor, residual.dtype
     if leaf.own is not None or leaf.whitening is not None or not has_strips(leaf.cross) or rounds_products(residual):

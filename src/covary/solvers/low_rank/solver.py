@@ -29,8 +29,8 @@ from covary._runtime.tensors import (
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
 from covary.covariance.features import Nystrom
 from covary.covariance.low_rank import has_real_root, rank, split
+from covary.covariance.structure import Structure, analyze
 from covary.errors import NotPSDError
-from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.conditionals.buffers import widen_to_match, with_only_buffers
 from covary.solvers.low_rank import collapsed
 from covary.solvers.protocol import Conditional, Solver
@@ -44,10 +44,9 @@ _NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of 
 class LowRank(Solver):
     """The Woodbury identity, for sums, products and multiples of low-rank terms, with positive noise."""
 
-    @staticmethod
-    def _suits(covariance: Covariance) -> bool:
+    def accepts(self, structure: Structure) -> bool:
         """Whether it is quicker than the dense solver for this covariance, and as accurate."""
-        width = rank(covariance)
+        covariance, width = structure.covariance, structure.rank
         if not width or capturing() or width >= covariance.shape[-1] or not has_real_root(covariance):
             return False
         noises = [part.tensor for part in Sum.of(covariance).parts if isinstance(part, Diagonal)]
@@ -96,11 +95,6 @@ def _inducing_points_suit_float32(covariance: Covariance) -> bool:
 
 def _approximates(leaf: Covariance) -> bool:
     return isinstance(leaf, Nystrom) and leaf.exact is not None
-
-
-def unstructured(covariance: Covariance) -> Solver:
-    """The solver for a covariance with neither tasks nor a grid."""
-    return LowRank() if LowRank._suits(covariance) else Cholesky()
 
 
 def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -262,7 +256,8 @@ class _OverFeatures(Conditional):
 
     def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         """Regress the k new observations, with this as the prior of w: O(m^2 (m + k))."""
-        if self.spread is None or rank(covariance) != self.weights.shape[-2] or not LowRank._suits(covariance):
+        structure = analyze(covariance)
+        if self.spread is None or structure.rank != self.weights.shape[-2] or not LowRank().accepts(structure):
             return None
         new, device = slice(self.count, None), float64_device(residual.device)
         weights, spread, added = (t.to(device).double() for t in (self.weights, self.spread, residual[..., new]))

@@ -13,113 +13,16 @@ from covary import linalg
 from covary._runtime.capture import needs_plain_autograd, static_shape, unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.entry import keeps_settings
-from covary._runtime.tensors import cast, promoted, to_float64
-from covary.covariance import Constant, Covariance, Dense, Product, Reduced, Sum, map_rows
-from covary.covariance.branches import Expansion, Rearranged
-from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
+from covary._runtime.tensors import cast, promoted
+from covary.covariance import Covariance, Dense, Reduced, map_rows
+from covary.covariance.structure import Structure, as_kronecker
+from covary.covariance.tasks import Identity, Kronecker, TaskBlock
 from covary.errors import NotPSDError
 from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
 from covary.solvers.conditionals.factored import Extensible, too_delicate_for_float32
-from covary.solvers.low_rank.solver import unstructured
+from covary.solvers.multitask.factors import by_task, task_factors
 from covary.solvers.protocol import Conditional, Solver
-
-
-def _as_kronecker(node: Covariance) -> Kronecker | None:
-    """The node as one Kronecker product, with any constant factors moved inside."""
-    first, *factors = Product.of(node).parts
-    if not isinstance(first, Kronecker) or not all(type(factor) is Constant for factor in factors):
-        return None
-    points = first.points
-    for factor in factors:
-        points = Product.of(points, Constant(factor.compute_dense().unsqueeze(-3)) if first.per_task else factor)
-    return Kronecker(points, first.block, first.per_task)
-
-
-def as_products(*nodes: Covariance) -> list[Kronecker]:
-    """Covariances at test points, for a conditional that can work with nothing but Kronecker products."""
-    found = [product for product in map(_as_kronecker, nodes) if product is not None]
-    if len(found) != len(nodes):
-        raise RuntimeError("forward must build its covariance in the same way at training and at test points.")
-    return found
-
-
-def signal_and_noise(covariance: Covariance) -> tuple[Kronecker, Covariance] | None:
-    """``(signal, D)`` if the covariance is ``signal + I ⊗ D``."""
-    parts = [_as_kronecker(part) for part in Sum.of(covariance).parts]
-    if len(parts) != 2 or parts[0] is None or parts[1] is None or not isinstance(parts[1].points, Identity):
-        return None
-    return parts[0], parts[1].block
-
-
-def for_tasks(covariance: Covariance) -> Solver | None:
-    """The solver that the structure of a multitask covariance allows, if any."""
-    found = signal_and_noise(covariance)
-    if found is None:
-        return None
-    if found[0].per_task:
-        return _IndependentTasks() if isinstance(found[1], DiagonalTaskBlock) else None
-    return _SharedPoints()
-
-
-def by_task(flat: Tensor, tasks: int) -> Tensor:
-    return flat.reshape(*flat.shape[:-1], -1, tasks)
-
-
-def task_factors(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor, Tensor, Tensor]:
-    """K, and in float64 B, D and the residual as ``[..., n, t]``."""
-    found = signal_and_noise(covariance)
-    assert found is not None
-    signal, noise = found
-    R = by_task(to_float64(residual), signal.tasks)
-    return signal.points, signal.block.to(R).to_dense(), noise.to(R).to_dense(), R
-
-
-@dataclass(frozen=True)
-class _IndependentTasks(Solver):
-    """Tasks that share nothing are a batch of ordinary problems: t n^3, or t n m^2 at low rank."""
-
-    def _batch(self, covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
-        found = signal_and_noise(covariance)
-        assert found is not None
-        signal, noise = found
-        each = by_task(residual, signal.tasks).transpose(-1, -2)
-        return signal.points.add_diagonal(noise.compute_diagonal().unsqueeze(-1)), each
-
-    def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        batch = self._batch(covariance, residual)
-        return unstructured(batch[0]).log_density(*batch).sum(-1)
-
-    def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
-        batch = self._batch(covariance, residual)
-        return _EachTask(unstructured(batch[0]).condition(*batch))
-
-
-class _EachTask(Conditional):
-    def __init__(self, batch: Conditional) -> None:
-        super().__init__()
-        self.batch, self.needs_float64, self.needs_points = batch, batch.needs_float64, batch.needs_points
-
-    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        test, mixed = as_products(prior, cross)
-        points = test.points
-        while not self.needs_points and isinstance(points, Rearranged) and isinstance(points.operation, Expansion):
-            points = points.inner  # a graph always expands the batch, which hides a low rank
-        shift, covariance = self.batch.predict(points, mixed.points)
-        return shift.transpose(-1, -2).flatten(-2), Kronecker(covariance, test.block, per_task=True)
-
-    def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
-        solver = for_tasks(covariance)
-        if type(solver) is not _IndependentTasks:
-            return None
-        batch = self.batch.with_observations(*solver._batch(covariance, residual))
-        return None if batch is None else _EachTask(batch)
-
-    def for_mean(self) -> Conditional:
-        return _EachTask(self.batch.for_mean())
-
-    def for_paired(self, prior: Covariance) -> Conditional:
-        return _EachTask(self.batch.for_paired(as_products(prior)[0].points))
 
 
 class _Spectrum(NamedTuple):
@@ -152,8 +55,11 @@ class _Spectrum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _SharedPoints(Solver):
+class KroneckerTasks(Solver):
     """``K ⊗ B + I ⊗ D`` from the eigenvectors of its factors: n^3 + t^3. It works in float64."""
+
+    def accepts(self, structure: Structure) -> bool:
+        return structure.tasks is not None and not structure.tasks.signal.per_task
 
     def _factors(self, covariance: Covariance, residual: Tensor) -> list[Tensor]:
         points, B, D, R = task_factors(covariance, residual)
@@ -226,7 +132,7 @@ class _Eigenbasis(Extensible):
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, self.alpha.dtype)
         prior, cross = widen_to_match(self.alpha, prior, cross)
-        mixed = _as_kronecker(cross)
+        mixed = as_kronecker(cross)
         if mixed is None:
             shift = cross.matmul(self.alpha.flatten(-2).unsqueeze(-1)).squeeze(-1)
         else:
@@ -249,7 +155,7 @@ class _InEigenbasis(Reduced):
         return (Q.transpose(-1, -2) @ by_task(cross, static_shape(T)[-1]) @ T * scale).flatten(-2)
 
     def explained_variance(self) -> Tensor:
-        mixed = _as_kronecker(self.left)
+        mixed = as_kronecker(self.left)
         if mixed is None:
             return super().explained_variance()
 

@@ -18,24 +18,25 @@ from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import broadcast_shapes, cast, cast_like, widest_dtype
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
+from covary.covariance.structure import Structure, analyze
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.solvers.cholesky.solver import Cholesky, FirstOrder
 from covary.solvers.implicit.solver import condition_by_density
-from covary.solvers.multitask.kronecker import as_products, signal_and_noise, task_factors
+from covary.solvers.multitask.factors import as_products, task_factors
 from covary.solvers.protocol import Conditional, Solver
 
 
 @dataclass(frozen=True)
-class Rotated(Solver):
-    """``pick`` gives the solver for each of the t problems."""
+class RotatedTasks(Solver):
+    """``choose`` gives the solver for each of the t problems."""
 
-    pick: Callable[[Covariance], Solver]
+    choose: Callable[[Covariance], Solver]
 
-    def _suits(self, covariance: Covariance) -> bool:
-        found = signal_and_noise(covariance)
-        if found is None or found[0].per_task:
+    def accepts(self, structure: Structure) -> bool:
+        """Only where K has a solver of its own. Over a dense K, one eigendecomposition beats t factorizations."""
+        if structure.tasks is None or structure.tasks.signal.per_task:
             return False
-        return not isinstance(self.pick(found[0].points.add_jitter(1.0)), Cholesky)
+        return not isinstance(self.choose(structure.tasks.signal.points.add_jitter(1.0)), Cholesky)
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         if needs_plain_autograd():
@@ -46,7 +47,7 @@ class Rotated(Solver):
         u, rotated, half_logdet = (
             cast_like(t, like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors))
         )
-        total = sum((self.pick(K).log_density(K, r) for K, r in _problems(points, u, rotated)), -half_logdet)
+        total = sum((self.choose(K).log_density(K, r) for K, r in _problems(points, u, rotated)), -half_logdet)
         return FirstOrder.apply(total, covariance, residual, *covariance.tensors())
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
@@ -55,7 +56,7 @@ class Rotated(Solver):
         points, B, D, R = task_factors(covariance, residual)
         like = residual.new_empty((), dtype=widest_dtype(covariance.dtype, residual.dtype))
         u, T = _basis(B, D)
-        parts = [self.pick(K).condition(K, r) for K, r in _problems(points, u.to(like), (R @ T).to(like))]
+        parts = [self.choose(K).condition(K, r) for K, r in _problems(points, u.to(like), (R @ T).to(like))]
         return _EachColumn(parts, u.to(like), T.to(like), (T.mT @ D).to(like))
 
 
@@ -127,7 +128,7 @@ class _EachColumn(Conditional):
         return (torch.stack(shifts, -1) @ inverse).flatten(-2), Sum(*map(Kronecker, covariances, blocks))
 
     def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
-        if signal_and_noise(covariance) is None:
+        if analyze(covariance).tasks is None:
             return None
         points, _, _, R = task_factors(covariance, residual)
         problems = _problems(points, self.u, cast_like(R @ cast_like(self.T, R), self.u))

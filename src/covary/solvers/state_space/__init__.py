@@ -1,5 +1,5 @@
 """Linear-time inference over one feature, by a Kalman filter and its smoother."""
 
-from covary.solvers.state_space.solver import StateSpace, for_time_series
+from covary.solvers.state_space.solver import StateSpace
 
-__all__ = ["StateSpace", "for_time_series"]
+__all__ = ["StateSpace"]

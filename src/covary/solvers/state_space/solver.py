@@ -11,15 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._runtime import sizes
-from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.checks import require_finite
 from covary._runtime.extras import require
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, Radial
+from covary.covariance.structure import Structure
 from covary.solvers.implicit.solver import ImplicitSolver, condition_by_density
 from covary.solvers.members import at, positions
-from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.protocol import Conditional
 from covary.solvers.state_space.posterior import Smoothed
 from covary.solvers.state_space.sweeps import Gradients, Sweep
 from covary.solvers.state_space.system import System
@@ -45,6 +44,10 @@ class StateSpace(ImplicitSolver):
         if find_spec("numba") is None:  # importing it can wait
             require("numba", "state-space", "The StateSpace solver")
 
+    def accepts(self, structure: Structure) -> bool:
+        """Only for sums and products of Matérn kernels on one feature, for which it is exact."""
+        return is_matern_sum(structure.covariance)
+
     def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
         problem = _Problem(covariance, column, self.tolerance)
         in_time = any(term.times is not None and term.times.requires_grad for term in problem.series.terms)
@@ -67,16 +70,6 @@ class StateSpace(ImplicitSolver):
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
         problem = _Problem(covariance, column, self.tolerance)
         return Smoothed(problem.system, problem.sweeps(), problem.shape, problem.series.times, problem.is_rough)
-
-
-def for_time_series(covariance: Covariance) -> Solver | None:
-    """The solver for a long series under a sum of Matérn kernels, where it is exact and pays."""
-    count = 0 if needs_plain_autograd() else covariance.shape[-1]
-    if count < sizes.STATE_SPACE_MIN_POINTS or (
-        count < sizes.STATE_SPACE_MIN_POINTS_ON_GPU and covariance.device.type != "cpu"
-    ):
-        return None
-    return StateSpace() if is_matern_sum(covariance) and find_spec("numba") is not None else None
 
 
 class _Problem:

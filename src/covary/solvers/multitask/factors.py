@@ -1,0 +1,31 @@
+"""Taking apart a multitask covariance ``K ⊗ B + I ⊗ D`` and its residual."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from covary._runtime.tensors import to_float64
+from covary.covariance import Covariance
+from covary.covariance.structure import analyze, as_kronecker
+from covary.covariance.tasks import Kronecker
+
+
+def as_products(*nodes: Covariance) -> list[Kronecker]:
+    """Covariances at test points, for a conditional that can work with nothing but Kronecker products."""
+    found = [product for product in map(as_kronecker, nodes) if product is not None]
+    if len(found) != len(nodes):
+        raise RuntimeError("forward must build its covariance in the same way at training and at test points.")
+    return found
+
+
+def by_task(flat: Tensor, tasks: int) -> Tensor:
+    return flat.reshape(*flat.shape[:-1], -1, tasks)
+
+
+def task_factors(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor, Tensor, Tensor]:
+    """K, and in float64 B, D and the residual as ``[..., n, t]``."""
+    found = analyze(covariance).tasks
+    assert found is not None
+    signal, noise = found
+    R = by_task(to_float64(residual), signal.tasks)
+    return signal.points, signal.block.to(R).to_dense(), noise.to(R).to_dense(), R
