@@ -16,6 +16,7 @@ from covary import likelihoods
 from covary.distributions import MultivariateNormal
 from covary.errors import ExportError
 from covary.models import IndependentModelList
+from covary.models.exact_conditioning import ExactServing
 
 slow = pytest.mark.slow
 ROUTES = ["freeze", *(pytest.param(route, marks=slow) for route in (".pt", ".pt2", ".onnx"))]
@@ -344,13 +345,13 @@ def test_a_call_that_cannot_be_kept_is_refused(kind, words, route, tmp_path, mon
 
 
 def test_a_fault_in_the_freezing_cannot_vouch_for_itself(tmp_path, monkeypatch):
-    freeze = covary.models.ExactGP._freeze
+    freeze = ExactServing.freeze
 
-    def faulty(model):
-        freeze(model)
-        model._covary_posterior.conditional.alpha.mul_(1.01)
+    def faulty(self, options):
+        freeze(self, options)
+        self.posterior.conditional.alpha.mul_(1.01)
 
-    monkeypatch.setattr(covary.models.ExactGP, "_freeze", faulty)
+    monkeypatch.setattr(ExactServing, "freeze", faulty)
     with pytest.raises(ExportError, match="another mean"):
         covary.export(Exact(*data(9)), tmp_path / "gp.pt")
 

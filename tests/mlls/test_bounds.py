@@ -17,6 +17,7 @@ from covary import likelihoods as L
 from covary import settings
 from covary import variational as V
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.variational.strategy import strategies_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -266,7 +267,7 @@ class Dense(NamedTuple):
 
 
 def densely(model, x):
-    (strategy,) = model._strategies()
+    (strategy,) = strategies_of(model)
     z, q = strategy.inducing_points, strategy._variational_distribution
     kzz, kxz, kxx = (oracles.kernel_matrix(model.kernel, a, b) for a, b in ((z, z), (x, z), (x, x)))
     mean, root = q.variational_mean.unsqueeze(-1), q.chol_variational_covar.tril()
@@ -462,7 +463,7 @@ def test_second_derivatives_of_a_natural_gradient_are_right_or_refused(family):
     model, x = Unwhitened(torch.linspace(0, 3, 4), family, V.VariationalStrategy), 3 * torch.rand(9)
     bound, q = (
         covary.mlls.VariationalELBO(L.GaussianLikelihood(), model, 9),
-        model._strategies()[0]._variational_distribution,
+        strategies_of(model)[0]._variational_distribution,
     )
     scale = model.kernel.base_kernel.raw_lengthscale
 

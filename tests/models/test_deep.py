@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import covary
 from covary.errors import ShapeError
 from covary.models.deep_gps import DeepGP, DeepGPLayer, DeepLikelihood
+from covary.models.serving import serving
 
 KINDS = {
     "deep": {"hidden": (2, 3)},
@@ -77,7 +78,7 @@ def test_samples_share_one_factorisation_and_keep_their_own_covariances(monkeypa
 
 def test_samples_stay_apart_in_a_layer_whose_rows_influence_each_other():
     layer, samples = trained().last, torch.randn(4, 5, 2)
-    layer._folds, forward = None, layer.forward
+    layer._covary_folds, forward = None, layer.forward
     layer.forward = lambda x: forward(x / x.norm(dim=-2, keepdim=True))
     assert_close(layer(samples, are_samples=True).mean[2], layer(samples[2]).mean[0])
 
@@ -167,7 +168,8 @@ def test_no_two_layers_share_base_samples():
 
     with covary.settings.num_likelihood_samples(200):
         predictor = covary.freeze(Difference(trained()))
-    assert predictor._members[0].model._known_points()[0][0].shape == (6, 3)  # although the last layer was made first
+    inputs, _ = serving(predictor._members[0].model).example_data()
+    assert inputs[0].shape == (6, 3)  # although the last layer was made first
     predictor(torch.randn(70, 3))
     assert_close(predictor._members[0].model.gap, torch.full((70, 2), math.sqrt(2)), atol=0.15, rtol=0)
 

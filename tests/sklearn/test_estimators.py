@@ -24,6 +24,7 @@ import covary
 from covary.automatic.kernel_text import KERNELS, parse
 from covary.automatic.seasons import DAY, YEAR, seasons
 from covary.errors import GPInputWarning, NanError, TableError
+from covary.models.exact_conditioning import training_covariance
 from covary.sklearn import GPClassifier, GPRegressor
 
 
@@ -63,7 +64,7 @@ def test_each_method_learns_and_leaves_one_out(method):
     assert fitted.summaries_[0].method == method
     assert rmse(fitted.predict(x), np.sin(2 * x[:, 0])) < 0.06
     model = fitted._models[0]
-    precision = np.linalg.inv(model._training_covariance().to_dense().numpy())
+    precision = np.linalg.inv(training_covariance(model).to_dense().numpy())
     mean, std = fitted.leave_one_out()
     residual = (y - y.mean()) / y.std() - model.level
     np.testing.assert_allclose(mean, y - y.std() * (precision @ residual) / precision.diagonal(), atol=1e-6)

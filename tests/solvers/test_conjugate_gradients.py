@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import covary
 from covary.errors import ExportError, NotPSDError, NumericalWarning
+from covary.models.exact_conditioning import training_covariance
 from covary.solvers import ConjugateGradients
 from covary.solvers.conditionals.sketch import Sketched
 from covary.solvers.products import tiled
@@ -93,7 +94,7 @@ def test_it_never_stores_the_matrix(kernel, set_sizes):
         model.eval()(torch.rand(400, 1))
         model(torch.rand(5, 1)).variance.sum().backward()
         with torch.no_grad():
-            Sketched(model.prediction_strategy.conditional, model._training_covariance(), 8)
+            Sketched(model.prediction_strategy.conditional, training_covariance(model), 8)
     assert largest.entries < 400**2 / 2
 
 

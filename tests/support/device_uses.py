@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import covary
 from covary import kernels, solvers
 from covary.training.families import default_objective
+from covary.variational.fitting import set_minibatch
+from covary.variational.strategy import strategies_of
 from support import builders
 from support.families import EVERY, exact
 from support.second_device import DEVICE, default_device, like_apple, second_device
@@ -53,8 +55,8 @@ def objective(model, inputs, y, likelihood):
     if isinstance(model, covary.models.ExactGP):
         params = [inputs] if likelihood.noise_needs_inputs else []
         return covary.ExactMarginalLogLikelihood(likelihood, model)(model(*inputs), y, *params).sum()
-    for strategy in model._strategies():
-        strategy._announce(torch.arange(inputs[0].shape[-2], device=y.device))
+    for strategy in strategies_of(model):
+        set_minibatch(strategy, torch.arange(inputs[0].shape[-2], device=y.device))
     return default_objective(model, likelihood, 10)(model(*inputs), y).sum()
 
 

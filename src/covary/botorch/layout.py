@@ -10,6 +10,7 @@ from covary.distributions import MultitaskMultivariateNormal
 from covary.errors import ShapeError
 from covary.models import ApproximateGP, ExactGP
 from covary.models.deep_gps import DeepGP
+from covary.models.serving import serving
 
 
 class Layout(NamedTuple):
@@ -54,7 +55,7 @@ def layout_of(model: Any, outputs_in_batch: bool) -> Layout:
             f"as_model takes a covary ExactGP, ApproximateGP or IndependentModelList, not {type(model).__name__}.\n"
             "Convert a GPyTorch model with covary.from_gpytorch. A deep GP has no Gaussian posterior to offer."
         )
-    points, _ = model.eval()._known_points()
+    points, _ = serving(model.eval()).example_data()
     if points is None or len(points) != 1:
         raise ValueError("BoTorch needs a model with data or inducing points, which takes one tensor of inputs.")
     x = points[0].flatten(0, -2)[:2].detach()

@@ -5,6 +5,7 @@ A path is a draw from the prior in random Fourier features, plus a kernel expans
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from covary.distributions import MultivariateNormal
 from covary.kernels.stationary import _matern, _rbf
 from covary.likelihoods.missing import nan_policy
 from covary.models import GP, ExactGP
+from covary.models.exact_conditioning import with_noise
 from covary.posterior.pairing import Route, choose_route
+from covary.posterior.prior import prior_at
 from covary.variational import UnwhitenedVariationalStrategy, VariationalStrategy
 
 _FREQUENCIES = 512
@@ -39,11 +42,11 @@ def _draw(adapter: Adapter, *, sample_shape: torch.Size, **strategies: Any) -> G
     if not plain or adapter.fantasies is not None or adapter._chosen is not None:
         raise NotImplementedError(_UNSUPPORTED)
     points = model.train_inputs[0] if exact else model.variational_strategy.inducing_points.detach()
-    prior = model._prior(points)
+    prior = prior_at(model, points)
     basis = _Basis(model, points, prior)
     # What the path should pass through: the targets less a draw of their noise, or a draw of the inducing values.
     if exact:
-        observed = model._observed(prior)
+        observed = with_noise(model, prior)
         with nan_policy(model.likelihood):
             seen = observed.problem_for(model.train_targets, "train_targets").observed
         covariance = observed.covariance_matrix
@@ -73,7 +76,7 @@ class _Basis(torch.nn.Module):
         leaf, _ = scaled_radial(prior.lazy_covariance)
         profile: Any = None if leaf is None else leaf.profile.value
         known = getattr(profile, "func", profile) in (_rbf, _matern)
-        if leaf is None or not known or choose_route(model._prior, prior, [points]) is not Route.PAIRED:
+        if leaf is None or not known or choose_route(partial(prior_at, model), prior, [points]) is not Route.PAIRED:
             raise NotImplementedError(_UNSUPPORTED)
         shape = (*prior.batch_shape, leaf.left.shape[-1], _FREQUENCIES)
         frequencies = leaf.left.new_empty(shape).normal_()
@@ -86,10 +89,10 @@ class _Basis(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         leaf: Any
-        leaf, scale = scaled_radial(self.model._prior(x).lazy_covariance)
+        leaf, scale = scaled_radial(prior_at(self.model, x).lazy_covariance)
         angles, cross = leaf.left @ self.frequencies, leaf.replace(right=self.features).to_dense() * scale
         waves = torch.cat([angles.sin(), angles.cos()], -1) * (scale**0.5 / math.sqrt(_FREQUENCIES))
         return torch.cat([waves, cross.expand(*waves.shape[:-1], -1)], -1)
 
     def mean(self, x: Tensor) -> Tensor:
-        return self.model._prior(x).mean
+        return prior_at(self.model, x).mean

@@ -17,13 +17,15 @@ from covary.covariance import Diagonal, Root
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
 from covary.models import GP
+from covary.models.serving import ExampleData, Mixture, Serving, serving
+from covary.posterior import Posterior
 
 
 def served(adapter: Any, noisy: bool) -> ServedGP:
     """It shares the adapter's model. The transforms become constants, as those of BoTorch's own models do."""
     model, layout, folder = adapter._conditioned_model(), adapter._layout, Folder({"model": adapter})
     layout.require_draws_last(model)
-    x = model._known_points()[0][0].detach().flatten(0, -2)
+    x = serving(model).example_data()[0][0].detach().flatten(0, -2)
     settled = torch.nn.Module()
     for name in {"input_transform", "outcome_transform"} & adapter._modules.keys():
         setattr(settled, name, copy.deepcopy(adapter._modules[name]).eval())
@@ -35,6 +37,28 @@ def served(adapter: Any, noisy: bool) -> ServedGP:
     return ServedGP(model, layout, steps, offset, scale, likelihood, adapter._chosen)
 
 
+class _AdapterServing(Serving):
+    """The answers of the model inside a `ServedGP`, in the outer one's units and layout."""
+
+    def example_data(self, like: Tensor | None = None) -> ExampleData:
+        inputs, _ = serving(self.model.model).example_data()
+        if inputs is None:
+            return None, None
+        x = inputs[0].detach().flatten(0, -2)
+        for step in reversed(self.model.steps):
+            x = step.offset + step.scale * x
+        return [x], None
+
+    @property
+    def mixture(self) -> Mixture | None:
+        inner = serving(self.model.model).mixture
+        return None if inner is None else Mixture(inner.size, 0)
+
+    @property
+    def posterior(self) -> Posterior | None:
+        return serving(self.model.model).posterior
+
+
 class ServedGP(GP):
     """``offset + scale * model(steps(x))``, with outputs as tasks, and with a likelihood's noise if one is given.
 
@@ -43,6 +67,7 @@ class ServedGP(GP):
 
     likelihood = None  # a list asks its members for theirs
     usual_noise: Tensor | None
+    _covary_serving = _AdapterServing
 
     def __init__(
         self,
@@ -63,7 +88,7 @@ class ServedGP(GP):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         features = self.steps(as_points(x))
-        points = self.layout.spread(features.unsqueeze(-3) if self._is_mixture else features)
+        points = self.layout.spread(features.unsqueeze(-3) if serving(self.model).mixture else features)
         normal = self.model(points).as_interleaved()
         if self.noise_model is not None:
             normal = self.noise_model(normal, points).as_interleaved()
@@ -80,27 +105,3 @@ class ServedGP(GP):
         else:
             return MultivariateNormal(mean.squeeze(-1), covariance)
         return normal if self.chosen is None else normal[..., self.chosen[0] if len(self.chosen) == 1 else self.chosen]
-
-    @property
-    def _covary_posterior(self) -> Any:
-        return getattr(self.model, "_covary_posterior", None)
-
-    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        inputs, _ = self.model._known_points()
-        if inputs is None:
-            return None, None
-        x = inputs[0].detach().flatten(0, -2)
-        for step in reversed(self.steps):
-            x = step.offset + step.scale * x
-        return [x], None
-
-    @property
-    def _is_mixture(self) -> bool:
-        return self.model._is_mixture
-
-    @property
-    def _mixture_size(self) -> int:
-        return self.model._mixture_size
-
-    def _mixture_axis(self, latent: MultivariateNormal) -> int:
-        return -1 - len(latent.event_shape)

@@ -27,9 +27,10 @@ from covary.distributions import MultivariateNormal
 from covary.linalg import must_replay, replay
 from covary.means import ConstantMean
 from covary.models import ExactGP, SaasGP
-from covary.models.exact_gp import ExactConditioning
+from covary.models.exact_conditioning import ExactConditioning, has_data
 from covary.posterior import Posterior
 from covary.posterior.pairing import Route
+from covary.posterior.prior import prior_at
 from covary.solvers.conditionals.factored import Weights
 
 _tables: WeakKeyDictionary[Posterior, _Tables | None] = WeakKeyDictionary()
@@ -39,7 +40,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     """``model(x)``, or None if the general way must give it, or raise its error."""
     if not isinstance(model, ExactGP) or type(model).__call__ is not ExactGP.__call__ or needs_plain_autograd():
         return None
-    if settings.prior_mode.on() or settings.skip_posterior_variances.on() or not model._has_data():
+    if settings.prior_mode.on() or settings.skip_posterior_variances.on() or not has_data(model):
         return None
     current = model._covary_cache.current(ExactConditioning(model, {}))
     if current is None or not current.is_replayable():
@@ -53,7 +54,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
         return None
     mean, features = tables.constant, x
     if mean is None:
-        prior = model._prior(x)
+        prior = prior_at(model, x)
         leaf, _ = scaled_radial(prior.lazy_covariance)
         if leaf is None:
             return None
@@ -82,7 +83,7 @@ class _Tables:
         weights, (x, *others) = posterior.conditional, posterior.train_inputs
         if posterior.route is not Route.PAIRED or posterior.observed is not None or type(weights) is not Weights:
             return None
-        prior = model._prior(x, *others)
+        prior = prior_at(model, x, *others)
         leaf, scale = scaled_radial(prior.lazy_covariance)
         if (
             leaf is None

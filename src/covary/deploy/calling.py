@@ -17,6 +17,7 @@ from covary.likelihoods.base import extra_arguments
 from covary.models import GP, IndependentModelList
 from covary.models.deep_gps import DeepGPLayer
 from covary.models.deep_gps.outputs import fixed_draws
+from covary.models.serving import Mixture, serving
 
 
 def gps_in(model: torch.nn.Module) -> list[GP]:
@@ -26,7 +27,7 @@ def gps_in(model: torch.nn.Module) -> list[GP]:
 def arguments(model: Any, points: Sequence[Tensor]) -> Sequence[Any]:
     """A list takes the points once for each member, unless a ``__call__`` of its own takes them just once."""
     if not isinstance(model, IndependentModelList):
-        return model._spread(points) if isinstance(model, GP) else points
+        return serving(model).broadcast_inputs(points)
     each = [arguments(member, points) for member in model.models]
     try:
         inspect.signature(model.__call__).bind(*each)
@@ -94,18 +95,18 @@ def moments_of(given: Any) -> Sequence[Tensor]:
     return given.moments if isinstance(given, Marginals) else (given.mean, given.variance)
 
 
-def mixture_in(model: torch.nn.Module) -> GP | None:
-    """The deep or sampled GP whose components the model's output may hold."""
+def mixture_in(model: torch.nn.Module) -> Mixture | None:
+    """The mixture of a deep or sampled GP, whose components the model's output may hold."""
     if isinstance(model, GP) and not isinstance(model, IndependentModelList):
-        return model if model._is_mixture else None
-    return next((gp for gp in gps_in(model) if gp._is_mixture), None)
+        return serving(model).mixture
+    return next((mixture for gp in gps_in(model) if (mixture := serving(gp).mixture)), None)
 
 
-def has_components(mixture: GP, latent: MultivariateNormal) -> bool:
+def has_components(mixture: Mixture, latent: MultivariateNormal) -> bool:
     """Whether they are still there: the user's own call may have combined them."""
-    axis, shape = mixture._mixture_axis(latent), static_shape(latent.mean)
+    axis, shape = mixture.axis(latent), static_shape(latent.mean)
     axis = axis + len(shape) if axis < 0 else axis
-    return 0 <= axis < len(latent.batch_shape) and has_size(shape[axis], mixture._mixture_size)
+    return 0 <= axis < len(latent.batch_shape) and has_size(shape[axis], mixture.size)
 
 
 def has_layers(model: torch.nn.Module) -> bool:

@@ -20,12 +20,15 @@ from covary.errors import GPInputWarning, ShapeError
 from covary.likelihoods import FixedNoiseGaussianLikelihood, HeteroskedasticNoise, Likelihood, LikelihoodList
 from covary.likelihoods.conditionals import unvalidated
 from covary.models import GP, ExactGP, IndependentModelList
+from covary.models.exact_conditioning import ExactServing, has_data, training_covariance
+from covary.models.serving import serving
 from covary.module import Module
 from covary.module.base import require_finite_parameters
 from covary.posterior import Posterior
 from covary.solvers import Conditional
 from covary.solvers.conditionals.sketch import Sketched
 from covary.variational import _VariationalStrategy
+from covary.variational.serving import freeze_strategy
 
 KnownPoints = tuple[Sequence[Tensor] | None, Tensor | None]
 
@@ -103,7 +106,7 @@ class Member(torch.nn.Module):
 
     @property
     def posterior(self) -> Posterior | None:
-        return getattr(self.model, "_covary_posterior", None)
+        return serving(self.model).posterior
 
     def known_points(self, like: Tensor | None = None) -> KnownPoints:
         """Inputs like those that it takes, and their targets if the mean is on their scale, as a rate is not."""
@@ -112,8 +115,8 @@ class Member(torch.nn.Module):
             model = model.models[0]
         if not isinstance(model, GP):
             return None, None
-        inputs, targets = model._known_points() if like is None else model._known_points_like(like)
-        if inputs is None and (posterior := getattr(model, "_covary_posterior", None)) is not None:
+        inputs, targets = serving(model).example_data(like)
+        if inputs is None and (posterior := serving(model).posterior) is not None:
             inputs = [x.nan_to_num(0) for x in posterior.train_inputs]  # after trimming
         return inputs, targets if is_gaussian(self.likelihood) and not self.is_custom else None
 
@@ -132,13 +135,13 @@ class Member(torch.nn.Module):
                         module._covary_freeze()
         for module in reversed(modules):  # an inner GP may be part of an outer one's prior or noise
             if (
-                isinstance(module, ExactGP) and module._covary_frozen_options is None
+                isinstance(module, ExactGP) and ExactServing(module).options is None
             ):  # or it is part of another predictor
                 keywords, inside = calls.get(module, ({}, settings.snapshot()))
                 with settings.restored(inside):
-                    module._freeze(**keywords)
+                    ExactServing(module).freeze(keywords)
             elif isinstance(module, _VariationalStrategy) and "_variational_distribution" in module._modules:
-                module._freeze()
+                freeze_strategy(module)
         if self.is_custom:  # its mean may be made from any variance
             return
         means_only = [module.noise_model for module in modules if isinstance(module, HeteroskedasticNoise)]
@@ -146,7 +149,7 @@ class Member(torch.nn.Module):
         if is_gaussian(self.likelihood) and not (outputs.variance or outputs.covariance):
             means_only.append(self.model)
         for gp in means_only:
-            if (posterior := getattr(gp, "_covary_posterior", None)) is not None:
+            if (posterior := serving(gp).posterior) is not None:
                 posterior.conditional = posterior.conditional.for_mean()
 
     def _rehearsed(self, points: Sequence[Tensor]) -> dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]]:
@@ -159,7 +162,8 @@ class Member(torch.nn.Module):
             inside = outside._replace(blocks=(*outside.blocks, settings.prior_mode(False), *entered))
             with settings.restored(inside):
                 if settings.prior_mode.on():
-                    self.asks_prior = gp._heeds_prior_mode = True
+                    self.asks_prior = True
+                    ExactServing(gp).honor_prior_mode()
                 else:
                     found.setdefault(gp, (dict(kwargs), inside))
 
@@ -175,10 +179,10 @@ class Member(torch.nn.Module):
         noise = {gp for part in self.modules() if isinstance(part, HeteroskedasticNoise) for gp in part.modules()}
         found = []
         for gp in calling.gps_in(self.model):
-            if not isinstance(gp, ExactGP) or gp._covary_posterior is None or gp in noise or not gp._has_data():
+            if not isinstance(gp, ExactGP) or serving(gp).posterior is None or gp in noise or not has_data(gp):
                 continue
-            parts = [part for part in gp._covary_posterior.modules() if isinstance(part, Conditional)]
-            wanted = rank or default_rank(gp._covary_posterior)
+            parts = [part for part in serving(gp).posterior.modules() if isinstance(part, Conditional)]
+            wanted = rank or default_rank(serving(gp).posterior)
             if wanted and parts[0].needs_points and all(part.sketchable for part in parts):
                 found.append((gp, wanted))
         return found
@@ -202,7 +206,7 @@ class Member(torch.nn.Module):
                 found = observed_moments(own, observed, latent, outputs.variance)
             mixture = calling.mixture_in(gp)
             if mixture is not None and calling.has_components(mixture, latent):
-                found = mixture._mixed(found, latent)
+                found = mixture.moments(found, latent)
             elif mixture is not None and not self.is_custom:
                 raise ShapeError(f"{type(gp).__name__}.forward must return its last layer's output, samples and all.")
             joint = [observed.as_interleaved().covariance_matrix] if outputs.covariance else []
@@ -219,7 +223,7 @@ def default_rank(posterior: Posterior) -> int:
 
 def sketch(gp: ExactGP, rank: int) -> bool:
     """Keep ``rank`` directions for the variance, if it has more. Tells if it did."""
-    posterior, covariance = gp._covary_posterior, gp._training_covariance(**gp._covary_frozen_options or {})
+    posterior, covariance = serving(gp).posterior, training_covariance(gp, **ExactServing(gp).options or {})
     assert posterior is not None
     if rank >= covariance.shape[-1] and not default_rank(posterior):
         return False
@@ -231,7 +235,7 @@ def settle(root: torch.nn.Module) -> None:
     """Put a copy in eval mode, and fix what casting or chance would otherwise change."""
     root.eval()
     for gp in calling.gps_in(root):
-        gp._settle()
+        serving(gp).pin_defaults()
 
 
 def parts_to_serve(model: Any, likelihood: Any) -> list[tuple[Any, Any]]:

@@ -81,7 +81,7 @@ class Original:
         if (nodes := nodes_of(likelihood)) is not None and nodes.are_in(given.mean, latent):
             averages.append((0, lambda values: nodes.average(values, latent)))
         if (mixture := calling.mixture_in(model)) is not None and calling.has_components(mixture, latent):
-            averages.append((mixture._mixture_axis(latent), mixture._average))
+            averages.append((mixture.axis(latent), mixture.average))
         for axis, average in averages:
             means, *variances = (moment.movedim(axis, 0) for moment in moments)
             mean = average(means)

@@ -15,9 +15,11 @@ from covary.deploy.gradients import past_no_grad, with_input_gradients
 from covary.deploy.isolating import CopiedTensors
 from covary.deploy.members import Head, KnownPoints, Member, Outputs
 from covary.deploy.recording import Recording
-from covary.models.exact_gp import GP, checked_inputs
+from covary.models.base import GP, checked_inputs
+from covary.models.serving import serving
 from covary.module import Module
 from covary.posterior import Posterior
+from covary.posterior.prior import prior_at
 from covary.training.state import leave_inference_mode
 
 
@@ -126,9 +128,7 @@ class Predictor(torch.nn.Module):
         if cast:  # how distances are best computed depends on the dtype
             with torch.no_grad():
                 for model, posterior in self._posteriors():
-                    posterior.anchor(
-                        model._prior(*posterior.train_inputs, **getattr(model, "_covary_frozen_options", {}))
-                    )
+                    posterior.anchor(prior_at(model, *posterior.train_inputs, **getattr(serving(model), "options", {})))
         if moved:
             self._record()
         return self

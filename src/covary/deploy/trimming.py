@@ -20,9 +20,12 @@ from covary.kernels import InducingPointKernel
 from covary.likelihoods import DirichletClassificationLikelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.models import ExactGP
+from covary.models.exact_conditioning import ExactServing
+from covary.models.serving import serving
 from covary.module import Module
 from covary.posterior import Posterior
 from covary.posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
+from covary.posterior.prior import prior_at
 from covary.solvers.conditionals.buffers import with_only_buffers
 from covary.solvers.implicit.solver import Implicit
 from covary.variational import GridInterpolationVariationalStrategy, _VariationalStrategy
@@ -43,13 +46,13 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
     """Drop the training data, and any attribute of the user's that no code of a prediction names. Returns the data."""
     data = []
     for gp in [module for module in root.modules() if isinstance(module, ExactGP)]:
-        if gp._covary_posterior is not None:
-            inputs = gp.train_inputs or gp._covary_posterior.train_inputs  # it may be part of another predictor
+        if (posterior := serving(gp).posterior) is not None:
+            inputs = gp.train_inputs or posterior.train_inputs  # it may be part of another predictor
             data.append((gp, inputs, inputs[0] if gp.train_targets is None else gp.train_targets))
             # Beyond a dynamic grid's margin a predictor goes back to the training points, which a graph cannot.
             if for_graph or not any(getattr(part, "grid_is_dynamic", False) for part in gp.modules()):
-                _keep_only_tables(gp._covary_posterior)
-            _trim_inputs(gp._covary_posterior, partial(gp._prior, **gp._covary_frozen_options or {}))
+                _keep_only_tables(posterior)
+            _trim_inputs(posterior, partial(prior_at, gp, **ExactServing(gp).options or {}))
     read, modules = names_read(root), list(root.modules())
     for module in modules:
         if isinstance(module, torch.jit.ScriptModule):
@@ -221,9 +224,11 @@ def training_data_in(
     held = [tensor for tensor in operands if not isinstance(tensor, torch.nn.Parameter)]
     for gp, inputs, targets in data:
         count = inputs[0].shape[-2]
-        if gp not in modules or gp._covary_posterior is None:  # a noise model whose likelihood is not served
+        if (
+            gp not in modules or (posterior := serving(gp).posterior) is None
+        ):  # a noise model whose likelihood is not served
             continue
-        if gp._covary_posterior.conditional.needs_points:
+        if posterior.conditional.needs_points:
             found.append(f"the inputs or features of {count:,} rows, and weights that give their targets away")
         elif any(t.numel() >= count and _among(x.flatten()[:_FEW_ROWS], t) for t in held for x in (*inputs, targets)):
             found.append(f"data of {count:,} rows that the model's own code reads")

@@ -11,6 +11,7 @@ from covary.errors import OutOfBoundsError
 from covary.likelihoods import Likelihood
 from covary.likelihoods.missing import nan_policy
 from covary.models import GP
+from covary.models.gplvm import LatentVariable
 from covary.module import Module
 
 
@@ -29,24 +30,6 @@ class MarginalLogLikelihood(Module):
         with entry_point(), nan_policy(self.likelihood):
             return super().__call__(*args, **kwargs)
 
-    def _add_other_terms(self, total: Tensor, params: Any) -> Tensor:
-        """Add the modules' own terms, and for each member of the batch the log density of its priors."""
-        for term in list(self.model.added_loss_terms()):  # one may call kernels that replace the others
-            total = total + term.loss(*params)
-        return sum(self._log_priors(total), total)
-
-    def _log_priors(self, total: Tensor) -> Iterator[Tensor]:
-        for name, module, prior, read, _ in self.named_priors():
-            value = read(module)
-            batch = tuple(getattr(module, "_batch_shape", getattr(module, "batch_shape", static_shape(total))))
-            if batch and getattr(prior, "event_shape", ()) == (1,) and static_shape(value) == batch:
-                value = value.unsqueeze(-1)  # or a box would take the members for its event, and sum over them
-            try:
-                log_prior = prior.log_prob(value)
-            except OutOfBoundsError as error:
-                raise OutOfBoundsError(f"{name.removeprefix('model.')}: {error}") from None
-            yield by_member(log_prior, batch, static_shape(total))
-
 
 def by_member(term: Tensor, batch: tuple[int, ...], members: tuple[int, ...]) -> Tensor:
     """Sum a log prior or a divergence over all but those of its ``batch`` dimensions that the objective has too.
@@ -58,3 +41,20 @@ def by_member(term: Tensor, batch: tuple[int, ...], members: tuple[int, ...]) ->
     while len(batch) > len(members) or any(a not in (1, b) for a, b in zip(batch[::-1], members[::-1], strict=False)):
         batch = batch[:-1]
     return term.reshape(*batch, -1).sum(-1)
+
+
+def log_priors(objective: MarginalLogLikelihood, total: Tensor) -> Iterator[Tensor]:
+    for name, module, prior, read, _ in objective.named_priors():
+        value = read(module)
+        batch = tuple(getattr(module, "_batch_shape", getattr(module, "batch_shape", static_shape(total))))
+        if isinstance(
+            module, LatentVariable
+        ):  # or as many points as outputs would pass for a batch, and split the prior
+            batch = ()
+        if batch and getattr(prior, "event_shape", ()) == (1,) and static_shape(value) == batch:
+            value = value.unsqueeze(-1)  # or a box would take the members for its event, and sum over them
+        try:
+            log_prior = prior.log_prob(value)
+        except OutOfBoundsError as error:
+            raise OutOfBoundsError(f"{name.removeprefix('model.')}: {error}") from None
+        yield by_member(log_prior, batch, static_shape(total))

@@ -16,7 +16,7 @@ from covary.distributions import MultivariateNormal
 from covary.errors import NotPSDError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase
-from covary.mlls.base import MarginalLogLikelihood
+from covary.mlls.base import MarginalLogLikelihood, log_priors
 from covary.models import GP, ExactGP
 from covary.module import AddedLossTerm
 from covary.solvers.problem import Problem
@@ -39,18 +39,24 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
         latent = function_dist.as_interleaved()
         with deferring_checks(checks, latent.loc):
             problem = self.likelihood(latent, *params, **kwargs).problem_for(target, "train_targets")
-        evidence = self._evidence(problem, checks)
+        evidence = self._covary_data_term(problem, checks)
         bind_trace_terms(self.model, latent, self.likelihood, problem.observed, evidence.dtype, kwargs)
         return self._add_other_terms(evidence, params) / problem.count()
 
-    def _evidence(self, problem: Problem, postponed: list[Check]) -> Tensor:
+    def _add_other_terms(self, total: Tensor, params: Any) -> Tensor:
+        """Add the modules' own terms, and for each member of the batch the log density of its priors."""
+        for term in list(self.model.added_loss_terms()):  # one may call kernels that replace the others
+            total = total + term.loss(*params)
+        return sum(log_priors(self, total), total)
+
+    def _covary_data_term(self, problem: Problem, postponed: list[Check]) -> Tensor:
         return problem.log_density(postponed)
 
 
 class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
     """``sum_i log p(y_i | all other y)`` in the place of the evidence (Rasmussen and Williams 2006, 5.4.2)."""
 
-    def _evidence(self, problem: Problem, postponed: list[Check]) -> Tensor:
+    def _covary_data_term(self, problem: Problem, postponed: list[Check]) -> Tensor:
         run_checks(postponed)
         covariance, residual = problem.covariance, problem.residual
         dtype = widest_dtype(covariance.dtype, residual.dtype)

@@ -12,7 +12,7 @@ from covary._runtime.checks import DROP_OR_MASK, nan_is_missing, observed_target
 from covary.distributions import MultivariateNormal
 from covary.kernels.trace_term import TraceTerm
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
-from covary.mlls.base import MarginalLogLikelihood, by_member
+from covary.mlls.base import MarginalLogLikelihood, by_member, log_priors
 from covary.mlls.precision import accurate
 from covary.models import GP
 from covary.models.deep_gps import DeepGP
@@ -78,13 +78,13 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         )
         strategy: Any = self.model.variational_strategy
         # A deep GP's strategy, or a user's, may offer kl_divergence alone.
-        beside = getattr(strategy, "_divergence_beside", lambda _: strategy.kl_divergence())
+        beside = getattr(strategy, "_covary_kl_reusing", lambda _: strategy.kl_divergence())
         divergence = beside(variational_dist_f) * (self.beta / self.num_data)
         if isinstance(divergence, Tensor) and divergence.dim():  # the model may have made its batch into tasks
             divergence = by_member(divergence, static_shape(divergence), static_shape(data))
         zero = torch.zeros_like(data)
         members = data.new_zeros(()) if isinstance(self.model, DeepGP) else data  # samples all pay every prior
-        log_prior = sum(self._log_priors(members), zero) / self.num_data
+        log_prior = sum(log_priors(self, members), zero) / self.num_data
         # A trace term belongs to the collapsed bound. Here an InducingPointKernel is simply the prior.
         terms = [term for term in self.model.added_loss_terms() if not isinstance(term, TraceTerm)]
         added = [_added_loss(term, variational_dist_f) for term in terms]

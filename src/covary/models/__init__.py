@@ -2,7 +2,8 @@
 
 from covary.models import deep_gps, gplvm, pyro
 from covary.models.approximate_gp import ApproximateGP
-from covary.models.exact_gp import GP, ExactGP
+from covary.models.base import GP
+from covary.models.exact_gp import ExactGP
 from covary.models.model_list import AbstractModelList, IndependentModelList
 from covary.models.pyro import PyroGP
 from covary.models.saas import SaasGP

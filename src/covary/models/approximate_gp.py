@@ -1,7 +1,6 @@
 """The variational Gaussian process."""
 
 import copy
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,34 +11,36 @@ from covary._runtime.entry import entry_point
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputable
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
-from covary.models.exact_gp import GP, ExactGP, checked_inputs
+from covary.models.base import GP, checked_inputs
+from covary.models.exact_gp import ExactGP
 from covary.models.pyro_sites import _PyroMixin
+from covary.models.serving import ExampleData, Serving
 from covary.module.base import require_finite_parameters
 from covary.variational import _VariationalStrategy
+from covary.variational.serving import example_points, pin_strategy_defaults
+from covary.variational.strategy import initialize_q, strategies_of
 
 
-class HoldsStrategies(GP):
-    """A model that predicts through variational strategies, at any depth."""
+class VariationalServing(Serving):
+    """A model that predicts through variational strategies, at any depth. Those are frozen one by one."""
 
-    def _strategies(self) -> list[_VariationalStrategy]:
-        """Those that hold a q(u), and not those that only wrap another."""
-        strategies = [module for module in self.modules() if isinstance(module, _VariationalStrategy)]
-        return [strategy for strategy in strategies if "_variational_distribution" in strategy._modules]
+    def example_data(self, like: Tensor | None = None) -> ExampleData:
+        points = [example_points(strategy) for strategy in strategies_of(self.model)]
+        # A __call__ of the user's own may take other inputs than the inducing points are made of.
+        return (points[:1] if points and type(self.model).__call__ is ApproximateGP.__call__ else None), None
 
-    def _inducing_points(self) -> list[Tensor]:
-        """``[M, d]`` for each strategy: those of the first member of its batch."""
-        return [strategy._example() for strategy in self._strategies()]
-
-    def _settle(self) -> None:
-        for strategy in self._strategies():
-            strategy._settle()
+    def pin_defaults(self) -> None:
+        for strategy in strategies_of(self.model):
+            pin_strategy_defaults(strategy)
 
 
-class ApproximateGP(HoldsStrategies, _PyroMixin):
+class ApproximateGP(GP, _PyroMixin):
     """A GP whose posterior is learned, so that it takes any likelihood and any amount of data, and holds neither.
 
     Define ``forward(x)`` to return the prior. In either mode, calling the model gives q(f).
     """
+
+    _covary_serving = VariationalServing
 
     def __init__(self, variational_strategy: _VariationalStrategy) -> None:
         if not isinstance(variational_strategy, torch.nn.Module):
@@ -64,7 +65,7 @@ class ApproximateGP(HoldsStrategies, _PyroMixin):
         """
         return self.variational_strategy.get_fantasy_model(inputs, targets, **kwargs)
 
-    def _as_exact(self) -> ExactGP:
+    def _covary_as_exact(self) -> ExactGP:
         strategy, likelihood = self.variational_strategy, getattr(self, "likelihood", None)
         if not strategy.has_fantasy_strategy:
             raise NotImplementedError(f"A model with this {type(strategy).__name__} cannot take fantasies.")
@@ -72,14 +73,9 @@ class ApproximateGP(HoldsStrategies, _PyroMixin):
             raise AttributeError("Fantasies need the noise of their observations: set model.likelihood = likelihood.")
         if not isinstance(likelihood, _GaussianLikelihoodBase):
             raise NotImplementedError(f"Fantasies need a Gaussian likelihood, not {type(likelihood).__name__}.")
-        for part in self._strategies():
-            part._initialize({})
+        for part in strategies_of(self):
+            initialize_q(part, {})
         return _UpdatedGP(copy.deepcopy(self)).eval()
-
-    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        points = self._inducing_points()
-        # A __call__ of the user's own may take other inputs than the inducing points are made of.
-        return (points[:1] if points and type(self).__call__ is ApproximateGP.__call__ else None), None
 
 
 class _UpdatedGP(ExactGP):

@@ -21,7 +21,9 @@ from covary.covariance import Stack
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.kernels import Kernel
+from covary.models.exact_conditioning import with_noise
 from covary.posterior.pairing import FORWARD_ERRORS, agree
+from covary.posterior.prior import prior_at
 
 _PROBED_POINTS = 5
 
@@ -195,7 +197,7 @@ def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
 
 def _probe(model: Any) -> list[Tensor]:
     """The mean of the training targets, and the corner of their covariance, with any batch that only they have."""
-    observed = model.eval()._observed(model._prior(*model.train_inputs))
+    observed = with_noise(model.eval(), prior_at(model, *model.train_inputs))
     corner = slice(0, _PROBED_POINTS * observed.outputs_per_point)
     loc, matrix = observed.loc, observed.lazy_covariance_matrix.submatrix(corner, corner).to_dense()
     batch = broadcast_shapes(loc.shape[:-1], model.train_targets.shape[: -len(observed.event_shape)])

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import capturing, is_fake, needs_plain_autograd, static_shape, uncaptured, unwrapped
-from covary._runtime.checks import Check, defer_check, deferring_checks, require_finite, require_one_device
+from covary._runtime.capture import capturing, is_fake, needs_plain_autograd, uncaptured, unwrapped
+from covary._runtime.checks import Check, defer_check, deferring_checks, require_one_device
 from covary._runtime.entry import entry_point
 from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.tensors import as_points
-from covary.covariance import Covariance, Diagonal
+from covary.covariance import Diagonal
 from covary.distributions.mixture import NormalMixture
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ExportError, GPInputWarning, ShapeError
@@ -26,90 +26,23 @@ from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikeli
 from covary.likelihoods.base import extra_arguments
 from covary.likelihoods.missing import nan_policy
 from covary.models import draws
-from covary.module import Module
+from covary.models.base import GP, checked_inputs
+from covary.models.exact_conditioning import (
+    ExactConditioning,
+    ExactServing,
+    has_data,
+    solver_of,
+    warn_if_data_is_missing,
+)
+from covary.models.serving import serving
 from covary.module.base import require_finite_parameters
-from covary.posterior import Conditioning, Posterior, PosteriorCache, condition
+from covary.posterior import Posterior, PosteriorCache
 from covary.posterior.pairing import join
+from covary.posterior.prior import prior_at
 from covary.posterior.state import same_options
 from covary.solvers import Solver
 
 Inputs = Tensor | Sequence[Tensor]
-
-
-class GP(Module):
-    """The base of models. ``forward`` returns the prior at its inputs."""
-
-    _covary_draws: draws.Draws | None = None
-
-    def _prior(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
-        if self._covary_draws is not None and self._covary_draws.apart:
-            return self._covary_draws.stacked(self, partial(GP._one_prior, **kwargs), inputs)
-        return self._one_prior(*inputs, **kwargs)
-
-    def _one_prior(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
-        prior = torch.nn.Module.__call__(self, *inputs, **kwargs)
-        if not isinstance(prior, MultivariateNormal):
-            kind = f"{type(prior).__module__}.{type(prior).__name__}"
-            raise TypeError(f"{type(self).__name__}.forward must return covary's MultivariateNormal, not {kind}.")
-        return prior if self.training else prior.as_interleaved()
-
-    # What `freeze` and `export` ask of a model. They call all but the first on a copy.
-
-    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        """Inputs like those that it will be asked about, and their targets, as far as it holds either."""
-        return None, None
-
-    def _known_points_like(self, x: Tensor) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        """`_known_points` in the layout of ``x``, for a model that takes more than one."""
-        return self._known_points()
-
-    def _settle(self) -> None:
-        """Fix whatever casting would otherwise change."""
-
-    def _spread(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Test points in the shapes that the model and the likelihood take."""
-        return inputs if self._covary_draws is None else [self._covary_draws.spread(x) for x in inputs]
-
-    @property
-    def _is_mixture(self) -> bool:
-        """Whether a call gives the components of a mixture."""
-        return self._covary_draws is not None
-
-    @property
-    def _mixture_size(self) -> int:
-        return 1 if self._covary_draws is None else self._covary_draws.count
-
-    def _mixture_axis(self, latent: MultivariateNormal) -> int:
-        """The dimension of those components in its mean."""
-        assert self._covary_draws is not None
-        return -1 - self._covary_draws.rank - len(latent.event_shape)
-
-    def _mixed(self, moments: tuple[Tensor, ...], latent: MultivariateNormal) -> tuple[Tensor, ...]:
-        """The mean, and perhaps the variance, of the whole, from the moments of what a call gave."""
-        if not self._is_mixture:
-            return moments
-        axis = self._mixture_axis(latent)
-        means, *variances = (moment.movedim(axis % moment.dim(), 0) for moment in moments)
-        mean = self._average(means)
-        return mean, *(self._average(variance + (means - mean).square()) for variance in variances)
-
-    def _average(self, components: Tensor) -> Tensor:
-        """The mixture's expectation of something given ``[S, ...]`` for each component."""
-        return components.sum(0) / static_shape(components)[0]
-
-
-def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
-    """A model's inputs as ``[..., n, d]``: finite, equally long and on one device."""
-    points = [as_points(x) for x in inputs]
-    if not points:
-        raise TypeError("A model must be called with its inputs, as positional arguments.")
-    if not capturing():
-        named = {name if len(points) == 1 else f"{name}[{i}]": x for i, x in enumerate(points)}
-        require_one_device(named)
-        require_finite(named, "Drop those rows, or fill in the missing features.", can_wait=True)
-        if len({x.shape[-2] for x in points}) > 1:
-            raise ShapeError(f"The tensors in {name} differ in length: {[x.shape[-2] for x in points]} rows.")
-    return points
 
 
 class ExactGP(GP):
@@ -133,7 +66,8 @@ class ExactGP(GP):
     solver: Solver | None
     """It may be replaced at any time."""
 
-    _heeds_prior_mode = False  # once frozen: only if the user's own call switches it on
+    _covary_serving = ExactServing
+    _covary_honors_prior_mode = False  # once frozen: only if the user's own call switches it on
 
     def __init__(
         self,
@@ -156,18 +90,8 @@ class ExactGP(GP):
         self._covary_cache = PosteriorCache()
         self._covary_posterior: Posterior | None = None
         self._covary_frozen_options: dict[str, Any] | None = None
-        self._has_loaded_weights = False
+        self._covary_was_loaded = False
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
-
-    @property
-    def _solver(self) -> Solver | None:
-        # A model written for GPyTorch may keep something else under that name.
-        return self.solver if isinstance(self.solver, Solver) else None
-
-    @_solver.setter
-    def _solver(self, solver: Solver | None) -> None:
-        if solver is not self._solver:
-            self.solver = solver
 
     def set_train_data(self, inputs: Inputs | None = None, targets: Tensor | None = None, strict: bool = True) -> None:
         """Replace the inputs, the targets or both. If ``strict``, shapes, dtypes and devices must stay the same."""
@@ -188,7 +112,7 @@ class ExactGP(GP):
         Leading dimensions that the model lacks make it a batch. Under known noise, pass the new points' ``noise=``.
         """
         new, targets = checked_inputs(_as_tuple(inputs), "inputs"), _as_targets(targets)
-        event = (new[0].shape[-2], *self._task_shape())
+        event = (new[0].shape[-2], *self._covary_task_shape())
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
         kwargs = self.likelihood._covary_fantasy_keywords(targets, kwargs)
@@ -211,9 +135,8 @@ class ExactGP(GP):
                 and runs_no_user_code(self.likelihood)
                 and (earlier := self._covary_cache.current(ExactConditioning(self, {})))
             ):
-                fantasy._covary_cache.get(
-                    ExactConditioning(fantasy, {}), partial(fantasy._condition, {}, earlier.posterior)
-                )
+                conditioning = ExactConditioning(fantasy, {})
+                fantasy._covary_cache.get(conditioning, partial(conditioning.condition, earlier=earlier.posterior))
         return fantasy
 
     @property
@@ -231,16 +154,17 @@ class ExactGP(GP):
         """
         if self.training:
             raise RuntimeError("The model is in training mode. Call model.eval() to predict.")
-        points = self._spread([as_points(x) for x in inputs])
+        points = serving(self).broadcast_inputs([as_points(x) for x in inputs])
         each = self(*points)
         if noise is not None:
             likelihood = self.likelihood if likelihood is None else likelihood
             if isinstance(noise, Tensor) and noise.dim() > 1:  # its batch is that of the points
-                noise = self._spread([noise.unsqueeze(-1)])[0].squeeze(-1)
+                noise = serving(self).broadcast_inputs([noise.unsqueeze(-1)])[0].squeeze(-1)
             each = likelihood(each, *extra_arguments(likelihood, points), noise=noise)
         elif likelihood is not None:
             each = likelihood(each, *extra_arguments(likelihood, points))
-        axis, moments = self._mixture_axis(each) if self._covary_draws else None, (each.mean, each.variance)
+        mixture = serving(self).mixture
+        axis, moments = None if mixture is None else mixture.axis(each), (each.mean, each.variance)
         return NormalMixture(*(m.unsqueeze(-1) if axis is None else m.movedim(axis, -1) for m in moments))
 
     def _covary_load_draws(self, values: Mapping[str, Tensor]) -> None:
@@ -259,9 +183,9 @@ class ExactGP(GP):
         saved = {name: state_dict[prefix + name] for name, _ in self.named_parameters() if prefix + name in state_dict}
         draws.restore(self, state_dict.pop(f"{prefix}draws", None), saved)
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self._has_loaded_weights = self._has_loaded_weights or bool(saved)
+        self._covary_was_loaded = self._covary_was_loaded or bool(saved)
 
-    def _task_shape(self) -> tuple[int, ...]:
+    def _covary_task_shape(self) -> tuple[int, ...]:
         """``(t,)`` if the targets have a column for each task."""
         if isinstance(self.likelihood, _MultitaskGaussianLikelihoodBase):
             return (self.likelihood.num_tasks,)
@@ -292,136 +216,8 @@ class ExactGP(GP):
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
         with entry_point(), nan_policy(getattr(self, "likelihood", None)):
             if self._covary_frozen_options is not None:
-                return self._frozen_prediction(args, kwargs)
-            return self._training_prior(args, kwargs) if self.training else self._prediction(args, kwargs)
-
-    def _prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-        require_finite_parameters(self)
-        inputs = checked_inputs(args, "test_inputs")
-        if self._covary_draws is not None and not capturing():
-            self._covary_draws.require_room([*inputs, *(self.train_inputs or ())])
-        if settings.prior_mode.on() or not self._has_data():
-            if settings.prior_mode.off():
-                self._warn_if_data_is_missing()
-            result = self._prior(*inputs, **kwargs)
-        else:
-            result = self._covary_cache.get(ExactConditioning(self, kwargs)).predict(inputs)
-        covariance = result.lazy_covariance
-        if settings.skip_posterior_variances.on() and self._has_data() and settings.prior_mode.off():
-            covariance = Diagonal(torch.zeros_like(result.loc))
-        at_training_inputs = not needs_plain_autograd() and self._are_training_inputs(inputs)
-        if at_training_inputs and settings.debug.on() and settings.prior_mode.off():
-            message = (
-                "The input matches the training data, and the model is in eval mode. To train, call model.train()."
-            )
-            warnings.warn(message, GPInputWarning, stacklevel=3)
-        return result.with_moments(result.loc, covariance, Origin(at_training_inputs))
-
-    def _warn_if_data_is_missing(self) -> None:
-        if self._has_loaded_weights and (self.train_inputs is None or self.train_targets is None):
-            message = (
-                "A state dict was loaded into this model, but it has no training data, so it predicts its prior: a "
-                "state dict does not hold the data.\n"
-                "Call set_train_data(x, y, strict=False), or predict under settings.prior_mode() if you want the prior."
-            )
-            warnings.warn(message, GPInputWarning, stacklevel=4)
-
-    def _has_data(self) -> bool:
-        return (
-            self.train_inputs is not None
-            and self.train_targets is not None
-            and static_shape(self.train_inputs[0])[-2] > 0
-        )
-
-    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        return self.train_inputs, self.train_targets if self._has_data() else None
-
-    def _freeze(self, **options: Any) -> None:
-        """Condition for the last time. ``options`` are the keywords that every later call passes on to ``forward``."""
-        self._warn_if_data_is_missing()
-        self._covary_posterior = self._condition(options) if self._has_data() else None
-        self._covary_frozen_options = options
-
-    def _frozen_prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-        if not same_options(kwargs, self._covary_frozen_options or {}):
-            raise ExportError(
-                f"This frozen model was conditioned with the keywords {self._covary_frozen_options}, not {kwargs}.\n"
-                "A keyword that changes from call to call changes the posterior, so it cannot be frozen."
-            )
-        inputs, forward = [as_points(x) for x in args], partial(GP._prior, **kwargs)
-        posterior = None if self._heeds_prior_mode and settings.prior_mode.on() else self._covary_posterior
-        result = self._prior(*inputs, **kwargs) if posterior is None else posterior.predict(self, forward, inputs)
-        return result.with_moments(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
-
-    def _are_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
-        if self.train_inputs is None or len(inputs) != len(self.train_inputs):
-            return False
-        return all(x is own or _equal(x, own) for x, own in zip(inputs, self.train_inputs, strict=True))
-
-    def _training_prior(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-        if self.train_inputs is None:
-            raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
-        checks: list[Check] = []
-        with deferring_checks(checks, self.train_inputs[0]):
-            if not defer_check(partial(require_finite_parameters, self), self.train_inputs[0]):
-                require_finite_parameters(self)
-            inputs = checked_inputs(args, "train_inputs")
-            at_training_inputs = self._require_training_inputs(inputs)
-            prior = self._prior(*inputs, **kwargs)
-        prior = prior.with_moments(
-            prior.loc, prior.lazy_covariance, Origin(at_training_inputs or None, self._solver, (*checks,))
-        )
-        bind_trace_terms(self, prior, self.likelihood)
-        return prior
-
-    def _require_training_inputs(self, inputs: Sequence[Tensor]) -> bool:
-        assert self.train_inputs is not None
-        with uncaptured():
-            at_training_inputs = self._are_training_inputs(inputs)
-        if settings.debug.on() and not at_training_inputs:
-            require_one_device({"the training inputs": self.train_inputs[0], "these inputs": inputs[0]})
-            raise RuntimeError(
-                "You must train on the training inputs: the model is in training mode, and these are other points.\n"
-                "Call model.eval() to predict, or set_train_data to change the data."
-            )
-        return at_training_inputs
-
-    def _condition(
-        self, kwargs: dict[str, Any], earlier: Posterior | None = None, known: Posterior | None = None
-    ) -> Posterior:
-        assert self.train_inputs is not None and self.train_targets is not None
-        inputs = checked_inputs(self.train_inputs, "train_inputs")
-        with nan_policy(self.likelihood):
-            return condition(partial(self._prior, **kwargs), self._observed, inputs, self.train_targets, earlier, known)
-
-    def _observed(self, prior: MultivariateNormal) -> MultivariateNormal:
-        at_training_inputs = prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True, self._solver))
-        return self.likelihood(at_training_inputs, list(self.train_inputs or ()))
-
-    def _training_covariance(self, **options: Any) -> Covariance:
-        assert self.train_inputs is not None and self.train_targets is not None
-        with nan_policy(self.likelihood):
-            observed = self._observed(self._prior(*self.train_inputs, **options))
-            return observed.problem_for(self.train_targets, "train_targets").covariance
-
-
-class ExactConditioning(Conditioning):
-    """How an `ExactGP` gets its posterior."""
-
-    def condition(self, known: Posterior | None = None) -> Posterior:
-        return self.model._condition(self.options, known=known)
-
-    def points(self) -> Sequence[Tensor]:
-        return self.model.train_inputs
-
-    def data(self) -> Sequence[Tensor]:
-        return *self.model.train_inputs, self.model.train_targets
-
-    def probe(self, points: Sequence[Tensor]) -> list[MultivariateNormal]:
-        prior, likelihood = self.forward(self.model, *points), self.model.likelihood
-        if runs_no_user_code(likelihood):
-            return [prior]
-        return [likelihood(prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True)), list(points))]
+                return _frozen_prediction(self, args, kwargs)
+            return _training_prior(self, args, kwargs) if self.training else _prediction(self, args, kwargs)
 
 
 def _equal(x: Tensor, own: Tensor) -> bool:
@@ -447,3 +243,72 @@ def _require_alike(name: str, before: Tensor | None, after: Tensor | None) -> No
                 f"Cannot modify the {quality} of the {name}, from {getattr(before, quality)} to "
                 f"{getattr(after, quality)}, without strict=False."
             )
+
+
+def _training_prior(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+    if model.train_inputs is None:
+        raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
+    checks: list[Check] = []
+    with deferring_checks(checks, model.train_inputs[0]):
+        if not defer_check(partial(require_finite_parameters, model), model.train_inputs[0]):
+            require_finite_parameters(model)
+        inputs = checked_inputs(args, "train_inputs")
+        at_training_inputs = _require_training_inputs(model, inputs)
+        prior = prior_at(model, *inputs, **kwargs)
+    prior = prior.with_moments(
+        prior.loc, prior.lazy_covariance, Origin(at_training_inputs or None, solver_of(model), (*checks,))
+    )
+    bind_trace_terms(model, prior, model.likelihood)
+    return prior
+
+
+def _prediction(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+    require_finite_parameters(model)
+    inputs = checked_inputs(args, "test_inputs")
+    if model._covary_draws is not None and not capturing():
+        model._covary_draws.require_room([*inputs, *(model.train_inputs or ())])
+    if settings.prior_mode.on() or not has_data(model):
+        if settings.prior_mode.off():
+            warn_if_data_is_missing(model)
+        result = prior_at(model, *inputs, **kwargs)
+    else:
+        result = model._covary_cache.get(ExactConditioning(model, kwargs)).predict(inputs)
+    covariance = result.lazy_covariance
+    if settings.skip_posterior_variances.on() and has_data(model) and settings.prior_mode.off():
+        covariance = Diagonal(torch.zeros_like(result.loc))
+    at_training_inputs = not needs_plain_autograd() and _are_training_inputs(model, inputs)
+    if at_training_inputs and settings.debug.on() and settings.prior_mode.off():
+        message = "The input matches the training data, and the model is in eval mode. To train, call model.train()."
+        warnings.warn(message, GPInputWarning, stacklevel=3)
+    return result.with_moments(result.loc, covariance, Origin(at_training_inputs))
+
+
+def _frozen_prediction(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+    if not same_options(kwargs, model._covary_frozen_options or {}):
+        raise ExportError(
+            f"This frozen model was conditioned with the keywords {model._covary_frozen_options}, not {kwargs}.\n"
+            "A keyword that changes from call to call changes the posterior, so it cannot be frozen."
+        )
+    inputs, forward = [as_points(x) for x in args], partial(prior_at, **kwargs)
+    posterior = None if model._covary_honors_prior_mode and settings.prior_mode.on() else model._covary_posterior
+    result = prior_at(model, *inputs, **kwargs) if posterior is None else posterior.predict(model, forward, inputs)
+    return result.with_moments(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
+
+
+def _require_training_inputs(model: ExactGP, inputs: Sequence[Tensor]) -> bool:
+    assert model.train_inputs is not None
+    with uncaptured():
+        at_training_inputs = _are_training_inputs(model, inputs)
+    if settings.debug.on() and not at_training_inputs:
+        require_one_device({"the training inputs": model.train_inputs[0], "these inputs": inputs[0]})
+        raise RuntimeError(
+            "You must train on the training inputs: the model is in training mode, and these are other points.\n"
+            "Call model.eval() to predict, or set_train_data to change the data."
+        )
+    return at_training_inputs
+
+
+def _are_training_inputs(model: ExactGP, inputs: Sequence[Tensor]) -> bool:
+    if model.train_inputs is None or len(inputs) != len(model.train_inputs):
+        return False
+    return all(x is own or _equal(x, own) for x, own in zip(inputs, model.train_inputs, strict=True))

@@ -19,17 +19,9 @@ __all__ = ["BayesianGPLVM", "LatentVariable", "MAPLatentVariable", "PointLatentV
 class LatentVariable(Module):
     """The unknown inputs of n observations. Define ``forward()`` to return them, ``[n, dim]``."""
 
-    _batch_shape = ()  # or as many points as outputs would pass for a batch, and share out the prior
-
     def __init__(self, n: int, dim: int) -> None:
         super().__init__()
         self.n, self.latent_dim = n, dim
-
-    def _checked(self, start: Tensor) -> torch.nn.Parameter:
-        if start.shape[-2:] != (self.n, self.latent_dim):
-            raise ShapeError(f"X_init must be [n, latent_dim], {(self.n, self.latent_dim)}, not {tuple(start.shape)}.")
-        require_finite({"X_init": start}, "Start from principal components, or from random points.")
-        return start if isinstance(start, torch.nn.Parameter) else torch.nn.Parameter(start.detach().clone())
 
 
 class PointLatentVariable(LatentVariable):
@@ -37,7 +29,7 @@ class PointLatentVariable(LatentVariable):
 
     def __init__(self, n: int, latent_dim: int, X_init: Tensor) -> None:
         super().__init__(n, latent_dim)
-        self.X = self._checked(X_init)
+        self.X = _as_parameter(self, X_init)
 
     def forward(self) -> Tensor:
         return self.X
@@ -62,7 +54,7 @@ class VariationalLatentVariable(LatentVariable):
     def __init__(self, n: int, data_dim: int, latent_dim: int, X_init: Tensor, prior_x: Prior) -> None:
         super().__init__(n, latent_dim)
         self.data_dim, self.prior_x = data_dim, prior_x
-        self.q_mu = torch.nn.Parameter(self._checked(X_init))
+        self.q_mu = torch.nn.Parameter(_as_parameter(self, X_init))
         self.q_log_sigma = torch.nn.Parameter(torch.randn(n, latent_dim).to(X_init.device))
         self.register_added_loss_term("x_kl")
 
@@ -98,3 +90,10 @@ class BayesianGPLVM(ApproximateGP):
     def sample_latent_variable(self, *args: Any, **kwargs: Any) -> Tensor:
         """The latent points ``[n, latent_dim]``, or one draw of them."""
         return self.X(*args, **kwargs)
+
+
+def _as_parameter(latent: LatentVariable, start: Tensor) -> torch.nn.Parameter:
+    if start.shape[-2:] != (latent.n, latent.latent_dim):
+        raise ShapeError(f"X_init must be [n, latent_dim], {(latent.n, latent.latent_dim)}, not {tuple(start.shape)}.")
+    require_finite({"X_init": start}, "Start from principal components, or from random points.")
+    return start if isinstance(start, torch.nn.Parameter) else torch.nn.Parameter(start.detach().clone())

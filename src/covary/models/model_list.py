@@ -1,6 +1,7 @@
 """Several models, trained and called as one."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self, cast
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from covary._runtime.overrides import call_with_hooks
 from covary.likelihoods import Likelihood, LikelihoodList
 from covary.likelihoods.lists import for_each
-from covary.models.exact_gp import GP
+from covary.models.base import GP
 
 
 class AbstractModelList(GP):
@@ -38,14 +39,8 @@ class IndependentModelList(AbstractModelList):
     def train_targets(self) -> list[Tensor]:
         return [model.train_targets for model in self.models]
 
-    def _shares_parameters(self) -> bool:
-        return len({*self.parameters()}) < sum(len({*member.parameters()}) for member in self.models)
-
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
-        return call_with_hooks(self, self._call_each, *args, **kwargs)
-
-    def _call_each(self, *args: Any, **kwargs: Any) -> list[Any]:
-        return for_each(self.models, "__call__", args, kwargs)
+        return call_with_hooks(self, partial(_call_each, self), *args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> list[Any]:
         return for_each(self.models, "forward", args, kwargs)
@@ -59,3 +54,11 @@ class IndependentModelList(AbstractModelList):
     def get_fantasy_model(self, inputs: Sequence[Any], targets: Sequence[Tensor], **kwargs: Any) -> Self:
         """A list of the members' fantasy models, from one entry of each argument for each member."""
         return type(self)(*for_each(self.models, "get_fantasy_model", list(zip(inputs, targets, strict=True)), kwargs))
+
+
+def shares_parameters(model_list: IndependentModelList) -> bool:
+    return len({*model_list.parameters()}) < sum(len({*member.parameters()}) for member in model_list.models)
+
+
+def _call_each(model_list: IndependentModelList, /, *args: Any, **kwargs: Any) -> list[Any]:
+    return for_each(model_list.models, "__call__", args, kwargs)

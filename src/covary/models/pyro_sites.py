@@ -12,6 +12,7 @@ from covary.distributions.base_distributions import Normal
 from covary.kernels.trace_term import TraceTerm
 from covary.variational.distributions import LowerRoot, lower_root
 from covary.variational.inducing import _WhitenedStrategy
+from covary.variational.strategy import initialize_q, strategies_of
 
 
 class _PyroMixin:
@@ -23,11 +24,11 @@ class _PyroMixin:
     def pyro_guide(self: Any, input: Tensor, beta: float = 1.0, name_prefix: str = "") -> Any:
         """Draw from q(u), with the weight ``beta``, and return the marginals of q(f) at the inputs."""
         # Whitened values start where they are, but for a little noise, which GPyTorch draws after u.
-        for strategy in self._strategies():
+        for strategy in strategies_of(self):
             if not isinstance(strategy, _WhitenedStrategy):
                 if strategy.training:
-                    strategy._note_training_call(input, {})
-                strategy._initialize({})
+                    strategy._covary_note_call(input, {})
+                initialize_q(strategy, {})
         q = self.variational_strategy.variational_distribution
         if isinstance(q, MultivariateNormal) and isinstance(q.lazy_covariance, LowerRoot):
             q = _Factored(q.loc, q.lazy_covariance)

@@ -15,7 +15,8 @@ from covary.errors import GPInputWarning, ShapeError
 from covary.kernels import MaternKernel, ScaleKernel
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
-from covary.models.exact_gp import ExactGP, checked_inputs
+from covary.models.base import checked_inputs
+from covary.models.exact_gp import ExactGP
 from covary.priors import GammaPrior, NormalPrior, Prior
 from covary.priors.prior import store_parameters
 
@@ -97,15 +98,7 @@ class SaasGP(ExactGP):
             _SaasKernel(x.shape[-1]), GammaPrior(*OUTPUTSCALE_PRIOR), Positive(torch.exp, torch.log)
         )
         self.to(like)
-        self._restate_constants()
-
-    def _restate_constants(self) -> None:
-        """Under a float32 default they were rounded on their way to float64."""
-        kernel: Any = self.covar_module
-        kernel.outputscale_prior.rate, kernel.base_kernel.tau2_prior.scale = OUTPUTSCALE_PRIOR[1], TAU2_SCALE
-        if isinstance(self.likelihood, GaussianLikelihood):
-            self.likelihood.noise_covar.noise_prior.concentration = NOISE_PRIOR[0]
-            self.likelihood.noise_covar.raw_noise_constraint.lower_bound.fill_(LEAST_NOISE)
+        _restore_constants(self)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
@@ -138,3 +131,12 @@ def _warn_if_unscaled(x: Tensor, y: Tensor) -> None:
             f"Here x spans {width:.3g}, and y has mean {level:.3g} and standard deviation {spread:.3g}. Scale them."
         )
         warnings.warn(message, GPInputWarning, stacklevel=3)
+
+
+def _restore_constants(model: SaasGP) -> None:
+    """Under a float32 default they were rounded on their way to float64."""
+    kernel: Any = model.covar_module
+    kernel.outputscale_prior.rate, kernel.base_kernel.tau2_prior.scale = OUTPUTSCALE_PRIOR[1], TAU2_SCALE
+    if isinstance(model.likelihood, GaussianLikelihood):
+        model.likelihood.noise_covar.noise_prior.concentration = NOISE_PRIOR[0]
+        model.likelihood.noise_covar.raw_noise_constraint.lower_bound.fill_(LEAST_NOISE)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covary.distributions import MultivariateNormal
 from covary.posterior.posterior import Posterior
+from covary.posterior.prior import prior_at
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Conditioning(ABC):
 
     def forward(self, model: Any, *inputs: Tensor) -> MultivariateNormal:
         """The prior of the model, or of a copy of it."""
-        return model._prior(*inputs, **self.options)
+        return prior_at(model, *inputs, **self.options)
 
     @abstractmethod
     def condition(self, known: Posterior | None = None) -> Posterior:

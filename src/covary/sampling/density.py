@@ -14,9 +14,10 @@ from covary._runtime.tensors import cast_like, float64_device, to_float64_if_sup
 from covary.errors import NanError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.models import ExactGP, draws
-from covary.models.exact_gp import checked_inputs
+from covary.models.base import checked_inputs
 from covary.module import Attribute, Module
 from covary.module.base import constraint_of
+from covary.posterior.prior import prior_at
 from covary.training.coordinates import allowed_range, bounds_of
 from covary.training.state import leave_inference_mode
 
@@ -186,7 +187,7 @@ def _call_once(model: Any) -> None:
         for part in modes:
             part.training = False  # or batch norm would learn from this call
         with torch.no_grad():
-            model._prior(*checked_inputs(model.train_inputs, "train_inputs"))
+            prior_at(model, *checked_inputs(model.train_inputs, "train_inputs"))
     finally:
         for part, mode in modes.items():
             part.training = mode

@@ -21,6 +21,8 @@ from covary._runtime.extras import require
 from covary.errors import NumericalWarning
 from covary.likelihoods.missing import nan_policy
 from covary.models import ExactGP, IndependentModelList
+from covary.models.exact_conditioning import has_data
+from covary.models.model_list import shares_parameters
 from covary.sampling.density import Density, LogDensity
 from covary.sampling.saas import quickest
 from covary.training.stochastic import BAD_STEP
@@ -99,9 +101,9 @@ def sample_hyperparameters(
         if not isinstance(member, ExactGP):
             kind = f"{type(member).__module__}.{type(member).__name__}"
             raise TypeError(f"sample_hyperparameters takes a covary ExactGP, or a list of them, not {kind}.")
-        if not member._has_data():
+        if not has_data(member):
             raise ValueError("The model has no training data. Call set_train_data first.")
-    if isinstance(model, IndependentModelList) and model._shares_parameters():
+    if isinstance(model, IndependentModelList) and shares_parameters(model):
         raise ValueError("These models share parameters, so they cannot be sampled one by one.")
     counts = warmup, samples, thinning, chains, max_tree_depth
     if not all(isinstance(count, Integral) for count in (*counts, seed)):

@@ -21,6 +21,7 @@ from covary.likelihoods import Likelihood
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import GP, ExactGP
 from covary.models.deep_gps import DeepGP
+from covary.models.exact_conditioning import solver_of
 from covary.testing.suite import (
     check,
     floats_as,
@@ -34,6 +35,8 @@ from covary.testing.suite import (
 )
 from covary.training.families import default_objective
 from covary.variational import _NaturalVariationalDistribution
+from covary.variational.fitting import set_minibatch
+from covary.variational.strategy import strategies_of
 
 _MANY = 3000
 
@@ -88,8 +91,8 @@ class ModelPromises:
 
     def _objective(self, model: Any, likelihood: Any, targets: Tensor | None = None) -> Tensor:
         targets = self._targets if targets is None else targets
-        for strategy in () if self._exact else model._strategies():
-            strategy._announce(torch.arange(self._inputs[0].shape[-2], device=targets.device))
+        for strategy in () if self._exact else strategies_of(model):
+            set_minibatch(strategy, torch.arange(self._inputs[0].shape[-2], device=targets.device))
         output = model.train()(*(model.train_inputs if self._exact else self._inputs))
         if self._exact:
             params = [model.train_inputs] if likelihood.noise_needs_inputs else []
@@ -225,7 +228,13 @@ class ModelPromises:
 
 def _has_importable_classes(model: torch.nn.Module) -> bool:
     try:
-        pickle.dumps([type(part) for module in model.modules() for part in (module, getattr(module, "_solver", 0))])
+        pickle.dumps(
+            [
+                type(part)
+                for module in model.modules()
+                for part in (module, isinstance(module, ExactGP) and solver_of(module))
+            ]
+        )
     except (pickle.PicklingError, AttributeError):
         return False
     return True

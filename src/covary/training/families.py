@@ -1,6 +1,5 @@
 """How minibatch training differs for deep GPs, GPLVMs and networks that end in a GP."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,11 +11,14 @@ from covary.errors import ShapeError
 from covary.likelihoods import Likelihood
 from covary.mlls import DeepApproximateMLL, DeepPredictiveLogLikelihood, MarginalLogLikelihood, VariationalELBO
 from covary.models import ApproximateGP
-from covary.models.deep_gps import DSPP, DeepGP, DeepGPLayer
+from covary.models.deep_gps import DSPP, DeepGP
+from covary.models.deep_gps.deep_gp import layer_inputs
 from covary.models.gplvm import BayesianGPLVM, VariationalLatentVariable
+from covary.posterior.prior import prior_at
 from covary.training.start import Start
 from covary.training.stochastic import NO_DATA, START_ROWS, AsPrior, Descent, is_additive
 from covary.variational import _VariationalStrategy
+from covary.variational.strategy import strategies_of
 
 
 def variational_part(model: torch.nn.Module) -> ApproximateGP | DeepGP | None:
@@ -60,7 +62,7 @@ def descent_for(model: torch.nn.Module) -> type[Descent]:
 
 class _OwnPrior(AsPrior):
     def forward(self, x: Tensor) -> MultivariateNormal:
-        return self.model._prior(x)  # a layer's own call would sample
+        return prior_at(self.model, x)  # a layer's own call would sample
 
 
 def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y: Tensor) -> dict[int, Tensor]:
@@ -81,34 +83,23 @@ class _OfLayers(Descent):
 
     def _natural_strategies(self) -> list[_VariationalStrategy]:
         # A hidden layer meets the targets through later layers, whose curvature is no guide to a step.
-        return [] if self.last is None else self.last._strategies()
+        return [] if self.last is None else strategies_of(self.last)
 
     def _event_rank(self, x: Tensor) -> int:
         return len(self.model(x).event_shape)
 
     def _start(self) -> dict[int, Tensor]:
         x, y, _ = self._sample(START_ROWS)
-        layers = list(self._inputs_seen(x))
+        layers = list(layer_inputs(self.model, x))
         if not layers:
             return {}
         *hidden, self.last = layers
         for layer in hidden:  # each changes what the next one sees
-            _first_guess(layer, None, self._inputs_seen(x)[layer], y)
+            _first_guess(layer, None, layer_inputs(self.model, x)[layer], y)
         # Targets give the last layer its scale only if it has one function for each column of them.
         direct = self.last.output_dims == (y.shape[-1] if self.axis == -2 else None)
         likelihood = self.objective.likelihood if direct else None
-        return _first_guess(self.last, likelihood, self._inputs_seen(x)[self.last], y.movedim(self.axis, -1))
-
-    def _inputs_seen(self, x: Tensor) -> dict[Any, Tensor]:
-        """One sample of each layer's inputs, in the order of their calls."""
-        seen: dict[Any, Tensor] = {}
-        with ExitStack() as undo:
-            for layer in self.model.modules():
-                if isinstance(layer, DeepGPLayer):
-                    layer._covary_watcher = seen.__setitem__
-                    undo.callback(delattr, layer, "_covary_watcher")
-            self.model(x)
-        return seen
+        return _first_guess(self.last, likelihood, layer_inputs(self.model, x)[self.last], y.movedim(self.axis, -1))
 
 
 class _OfLatents(Descent):

@@ -30,7 +30,9 @@ from covary.mlls import (
 )
 from covary.models import ApproximateGP, ExactGP, IndependentModelList, draws
 from covary.models.deep_gps import DeepGP
+from covary.models.exact_conditioning import has_data, solver_of
 from covary.models.gplvm import BayesianGPLVM
+from covary.models.model_list import shares_parameters
 from covary.training.checkpoints import Checkpoint
 from covary.training.coordinates import allowed_range
 from covary.training.distributed.job import OPT_OUT, joined, require_alike, same_everywhere
@@ -186,7 +188,7 @@ def _undone_if_refused(checkpoint: str | os.PathLike[str] | None, *modules: Any)
 def _members(model: torch.nn.Module) -> list[torch.nn.Module]:
     if not isinstance(model, IndependentModelList):
         return [model]
-    if model._shares_parameters():
+    if shares_parameters(model):
         raise ValueError("These models share parameters. Train them with SumMarginalLogLikelihood and an optimiser.")
     return [inner for member in model.models for inner in _members(member)]
 
@@ -228,7 +230,7 @@ def _fit_exact(
 ) -> tuple[Search, Outcome]:
     draws.unload(model)
     # A repr that is not a dataclass's may hold an address.
-    solver = model._solver if is_dataclass(model._solver) else type(model._solver).__name__
+    solver = solver_of(model) if is_dataclass(solver_of(model)) else type(solver_of(model)).__name__
 
     def call() -> Tensor:
         return model.train()(*model.train_inputs or ()).variance
@@ -286,7 +288,7 @@ def _fit_variational(
 def _exact_objective(model: ExactGP, given: MarginalLogLikelihood | None, with_data: bool) -> MarginalLogLikelihood:
     if with_data:
         raise TypeError("An exact GP holds its data and likelihood: call fit(model). To change data, set_train_data.")
-    if not model._has_data():
+    if not has_data(model):
         raise ValueError("The model has no training data to fit. Call set_train_data first.")
     return ExactMarginalLogLikelihood(model.likelihood, model) if given is None else given
 

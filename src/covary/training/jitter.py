@@ -13,8 +13,11 @@ from covary import settings
 from covary._runtime import processes
 from covary._runtime.randomness import forked_rng
 from covary._runtime.tensors import to_float64
+from covary.posterior.prior import prior_at
 from covary.training.state import restore, snapshot
 from covary.variational import LMCVariationalStrategy, _VariationalStrategy
+from covary.variational.fitting import default_jitter, set_fitted_jitter
+from covary.variational.strategy import model_of
 
 _SMALL_VARIANCE = 0.03
 
@@ -38,15 +41,15 @@ def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
         if settings.explicit(settings.variational_cholesky_jitter, points.dtype) is None:
             with forked_rng(points.device):
                 variance = processes.all_gather_objects(_prior_variances(strategy).min().item())[0]
-            jitter = strategy._default_jitter() * variance
+            jitter = default_jitter(strategy) * variance
             if 0 < jitter < _SMALL_VARIANCE * strategy.jitter_val and variance < _SMALL_VARIANCE:
-                strategy._covary_fitted_jitter = jitter
+                set_fitted_jitter(strategy, jitter)
     restore(gp, state)  # running statistics must not adapt to the inducing points
 
 
 def _prior_variances(strategy: Any) -> Tensor:
     """One for each member of the batch, or for each task that it mixes."""
-    variances = strategy._owner()._prior(strategy.inducing_points).variance
+    variances = prior_at(model_of(strategy), strategy.inducing_points).variance
     if isinstance(strategy, LMCVariationalStrategy):
         return strategy.lmc_coefficients.square().sum(strategy.latent_dim - 1) * variances.mean()
     return variances.mean(-1)

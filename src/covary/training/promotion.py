@@ -13,6 +13,7 @@ from covary.training.jitter import has_default_jitter, trains_q
 from covary.training.state import held
 from covary.training.undo import Undo
 from covary.variational import _VariationalStrategy
+from covary.variational.fitting import set_fitted_jitter
 
 
 def promote(trained: torch.nn.Module, data: Sequence[Tensor], call: Callable[[], object]) -> None:
@@ -32,7 +33,7 @@ def promote(trained: torch.nn.Module, data: Sequence[Tensor], call: Callable[[],
             _cast(modules)
             for strategy, jitter in strategies.items():
                 if strategy.jitter_val != jitter:  # a model that loads the state dict may be in float32 again
-                    strategy._covary_fitted_jitter = strategy.jitter_val if trains_q(strategy) else jitter
+                    set_fitted_jitter(strategy, strategy.jitter_val if trains_q(strategy) else jitter)
             return
 
 

@@ -15,6 +15,7 @@ from covary._runtime.tensors import to_float64_if_supported
 from covary.errors import NanError
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ExactGP
+from covary.models.exact_conditioning import set_solver, solver_of
 from covary.solvers import Solver
 from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.coordinates import Coordinates
@@ -86,12 +87,12 @@ class Search:
 
     def run(self, restarts: int, max_iterations: int, tolerance: float, seed: int, sample: Sample | None) -> Outcome:
         """The start is taken from the ``sample``, or else from the model's own data."""
-        own, saved = self.model._solver, self.checkpoint.saved
+        own, saved = solver_of(self.model), self.checkpoint.saved
         stages: list[Solver | None] = [own] if own is None else [*own.fit_stages(self.inputs[0].shape[-2])]
         try:
-            self.model._solver = stages[0 if saved is None else saved["stage"]]
+            set_solver(self.model, stages[0 if saved is None else saved["stage"]])
             if saved is None or not self._resume(saved):
-                self.model._solver = stages[0]
+                set_solver(self.model, stages[0])
                 self._start(restarts, seed, sample)
             if not self.space.parameters:
                 self.outcomes, self.stage = [Outcome(-self.best, 0, True, "there is nothing to train")], len(stages) - 1
@@ -104,9 +105,10 @@ class Search:
                     break
                 # The next stage's objective is another, but much the same shape.
                 self.stage, self.best, self.points = self.stage + 1, -math.inf, [self.best_point]
-                self.model._solver, self.outcomes, self.opening, self.first_value = stages[self.stage], [], [], None
+                set_solver(self.model, stages[self.stage])
+                self.outcomes, self.opening, self.first_value = [], [], None
         finally:
-            self.model._solver = own
+            set_solver(self.model, own)
         if stages[-1] is not own:
             self.restore_best()
             self.best = -math.inf
@@ -139,7 +141,7 @@ class Search:
             self.checkpoint.offer(self._state)
 
         bounds = self.space.lower, self.space.upper
-        origin, resolution = self.progress or start, (self.model._solver or Solver).fit_tolerance
+        origin, resolution = self.progress or start, (solver_of(self.model) or Solver).fit_tolerance
         self.outcomes.append(
             minimize(self._loss, origin, *bounds, max_iterations, tolerance, self.history, tell, resolution)
         )

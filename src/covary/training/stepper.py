@@ -1,6 +1,7 @@
 """One update of a variational GP: a natural-gradient step for q(u), and Adam's for all else."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,10 +14,13 @@ from covary.errors import NanError
 from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls import VariationalELBO
 from covary.module import Module
+from covary.posterior.prior import prior_at
 from covary.training.inducing_steps import inducing_step
 from covary.training.natural_steps import natural_step
 from covary.training.state import restore, snapshot
 from covary.variational import CholeskyVariationalDistribution
+from covary.variational.fitting import step_scale, takes_natural_steps
+from covary.variational.strategy import model_of, strategies_of
 
 if TYPE_CHECKING:
     from covary.training.stochastic import Descent
@@ -32,7 +36,7 @@ class Stepper:
         # For any other objective, the natural gradient of q is no guide to the length of a step.
         self.natural = [
             q
-            for q in (s._variational_distribution for s in descent._natural_strategies() if s._takes_natural_steps)
+            for q in (s._variational_distribution for s in descent._natural_strategies() if takes_natural_steps(s))
             if type(q) is CholeskyVariationalDistribution
             and isinstance(objective, VariationalELBO)
             and all(p.requires_grad for p in q.parameters())
@@ -52,20 +56,20 @@ class Stepper:
         for module in descent.trained.modules():
             if not isinstance(module, Module):  # a network's weights need far smaller steps than a kernel's
                 self.scales |= {id(p): 0.1 for p in module.parameters(recurse=False)}
-        self.strategies = descent.gp._strategies()
+        self.strategies = strategies_of(descent.gp)
         with torch.no_grad():
             for strategy in self.strategies:
                 own = strategy._variational_distribution.parameters()
-                self.scales |= dict.fromkeys(map(id, own), strategy._step_scale())
+                self.scales |= dict.fromkeys(map(id, own), step_scale(strategy))
 
     def follow_the_prior(self) -> None:
         """Size the inducing points' steps for the kernels as they now are."""
         for strategy in self.strategies:
-            points, gp = strategy.inducing_points, strategy._owner()
+            points, gp = strategy.inducing_points, model_of(strategy)
             if points.requires_grad:
                 state = snapshot(gp)  # running statistics and grids must not adapt to the trial points
                 with torch.no_grad(), forked_rng(points.device):
-                    step = self.scales[id(points)] = inducing_step(gp._prior, points.detach())
+                    step = self.scales[id(points)] = inducing_step(partial(prior_at, gp), points.detach())
                 restore(gp, state)
                 processes.broadcast_from_rank0([step])
 

@@ -27,7 +27,7 @@ from covary.likelihoods.base import extra_arguments
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
-from covary.models.exact_gp import checked_inputs
+from covary.models.base import checked_inputs
 from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.distributed.job import average_gradients, concatenated
 from covary.training.earlier_objectives import variational_differs
@@ -38,6 +38,8 @@ from covary.training.start import Start
 from covary.training.state import State, broadcast_from_rank0, restore, snapshot
 from covary.training.stepper import Stepper
 from covary.variational import _VariationalStrategy
+from covary.variational.fitting import fitted_jitter, set_fitted_jitter, set_minibatch
+from covary.variational.strategy import strategies_of
 
 BAD_STEP = (NotPSDError, NanError, OutOfBoundsError)
 NO_DATA = (
@@ -147,7 +149,7 @@ class Descent:
 
     def _natural_strategies(self) -> list[_VariationalStrategy]:
         """Those whose q(u) may take natural steps."""
-        return self.gp._strategies()
+        return strategies_of(self.gp)
 
     def _output(self, rows: Tensor) -> MultivariateNormal:
         return self.model(self.x[..., rows, :])
@@ -176,8 +178,8 @@ class Descent:
 
     def _evaluate(self, rows: Tensor) -> Tensor:
         x, y, options = self._batch(rows)
-        for strategy in self.gp._strategies():
-            strategy._announce(rows)
+        for strategy in strategies_of(self.gp):
+            set_minibatch(strategy, rows)
         value = self.objective(self._output(rows), y, *extra_arguments(self.objective.likelihood, [x]), **options).sum()
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
@@ -227,7 +229,7 @@ class Descent:
             broadcast_from_rank0(self.trained)
             scales = {key: scale.clone() for key, scale in scales.items()}
             processes.broadcast_from_rank0([*scales.values()])
-        with held_by_roots(self.gp._strategies()):
+        with held_by_roots(strategies_of(self.gp)):
             self.best_state, self.course = snapshot(self.trained), _Course()
             self.learned = [p for p in self.trained.parameters() if p.requires_grad]
             self.stepper = Stepper(self, scales, learning_rate)
@@ -314,7 +316,7 @@ class Descent:
         }
 
     def _notes(self) -> dict[str, Any]:
-        jitters = [strategy._covary_fitted_jitter for strategy in self._all_strategies()]
+        jitters = [fitted_jitter(strategy) for strategy in self._all_strategies()]
         return {"jitters": jitters, "probe": self._probe(0), "device": self.y.device.type}
 
     def _all_strategies(self) -> list[_VariationalStrategy]:
@@ -330,8 +332,8 @@ class Descent:
         try:
             with seeded(seed, self.y.device), settings._held_jitter(set()):
                 value = self._evaluate(rows)
-                for strategy in self.gp._strategies():
-                    strategy._announce(rows)
+                for strategy in strategies_of(self.gp):
+                    set_minibatch(strategy, rows)
                 output = self._output(rows)
                 return [found.cpu().double() for found in (value.reshape(1), output.mean, output.variance)]
         except BAD_STEP:
@@ -358,7 +360,7 @@ class Descent:
         restore(self.trained, saved["model"])
         notes, strategies = self.checkpoint.notes, self._all_strategies()
         for strategy, jitter in zip(strategies, notes.get("jitters", [None] * len(strategies)), strict=True):
-            strategy._covary_fitted_jitter = jitter
+            set_fitted_jitter(strategy, jitter)
         if notes.get("probe") and not processes.all_gather_objects(self._gives(notes["probe"], notes["device"]))[0]:
             raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
         corrected = variational_differs(self.trained, self.objective.likelihood, self.axis == -2)

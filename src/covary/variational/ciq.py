@@ -8,7 +8,7 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.tensors import cast_like
-from covary.variational.inducing import _WhitenedStrategy
+from covary.variational.inducing import _WhitenedStrategy, custom_whitened_prior
 from covary.variational.natural import NaturalVariationalDistribution
 from covary.variational.projection import Factored, Whitened
 
@@ -17,13 +17,13 @@ class CiqVariationalStrategy(_WhitenedStrategy):
     """q is over ``Kzz^-1/2 (u - m_z)`` (Pleiss et al. 2020). The root is exact, and takes no quadrature."""
 
     @property
-    def _test_jitter(self) -> float:
+    def _covary_test_jitter(self) -> float:
         natural = isinstance(self._variational_distribution, NaturalVariationalDistribution)
         return self.jitter_val * (1 if natural else 2)  # as GPyTorch has it
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+    def _covary_whiten_q(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         matrix, factor = inducing
-        if (own := self._own_whitened_prior()) is not None:  # GPyTorch measures these values from its mean
+        if (own := custom_whitened_prior(self)) is not None:  # GPyTorch measures these values from its mean
             q = q._replace(mean=q.mean - cast_like(own.loc, q.mean).unsqueeze(-1))
         rotation = linalg.solve_lower(
             factor, _root(matrix)[0] if needs_plain_autograd() else _SymmetricRoot.apply(matrix)

@@ -13,10 +13,10 @@ from covary.covariance import Covariance, Diagonal
 from covary.distributions import MultivariateNormal
 from covary.posterior.pairing import join
 from covary.variational.distributions import DeltaVariationalDistribution, _VariationalDistribution
-from covary.variational.inducing import VariationalStrategy, _InducingStrategy
+from covary.variational.inducing import VariationalStrategy, _InducingStrategy, custom_whitened_prior, whitened_basis
 from covary.variational.neighbors import NNVariationalStrategy
 from covary.variational.projection import Factored, Whitened
-from covary.variational.strategy import _VariationalStrategy
+from covary.variational.strategy import _VariationalStrategy, inducing_moments, initialize_q, require_matching_size
 
 
 class BatchDecoupledVariationalStrategy(VariationalStrategy):
@@ -25,8 +25,6 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
     ``mean_var_batch_dim`` is where that batch lies, by default last. A kernel or mean with a size of 2 there has
     separate hyperparameters for the two.
     """
-
-    _takes_natural_steps = False
 
     def __init__(
         self,
@@ -44,19 +42,21 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
             raise ValueError(f"mean_var_batch_dim counts from the end of the batch, so it cannot be {dim}.")
         points = torch.cat([_with_pair(as_points(inducing_points), dim)] * 2, dim - 2)
         super().__init__(model, points, variational_distribution, learn_inducing_locations, jitter_val)
-        self.mean_var_batch_dim, self._dim = mean_var_batch_dim, dim
+        self.mean_var_batch_dim, self._covary_dim = mean_var_batch_dim, dim
 
     def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
-        both = super().__call__(_with_pair(as_points(x), self._dim), prior, diag, **kwargs)
-        last = static_shape(both.loc)[self._dim - 1] - 1  # a prior that the two share has one member
-        covariance = both.lazy_covariance_matrix.with_batch_method("select", self._dim - 2, last)
-        return both.with_moments(both.loc.select(self._dim - 1, 0), covariance)
+        both = super().__call__(_with_pair(as_points(x), self._covary_dim), prior, diag, **kwargs)
+        last = static_shape(both.loc)[self._covary_dim - 1] - 1  # a prior that the two share has one member
+        covariance = both.lazy_covariance_matrix.with_batch_method("select", self._covary_dim - 2, last)
+        return both.with_moments(both.loc.select(self._covary_dim - 1, 0), covariance)
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
-        return Whitened(_with_pair(q.mean, self._dim), None if q.root is None else _with_pair(q.root, self._dim))
+    def _covary_whiten_q(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+        return Whitened(
+            _with_pair(q.mean, self._covary_dim), None if q.root is None else _with_pair(q.root, self._covary_dim)
+        )
 
     def kl_divergence(self) -> Tensor:
-        if (prior := self._own_whitened_prior()) is not None:
+        if (prior := custom_whitened_prior(self)) is not None:
             q = self.variational_distribution
             spread = MultivariateNormal(torch.zeros_like(q.loc), q.lazy_covariance)
             return torch.distributions.kl_divergence(spread, prior) - prior.log_prob(q.loc)
@@ -90,7 +90,7 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
             kind = type(variational_distribution).__name__
             raise NotImplementedError(f"The mean's inducing values take a DeltaVariationalDistribution, not {kind}.")
         super().__init__(covar_variational_strategy, inducing_points, variational_distribution, True, jitter_val)
-        self._require_a_value_for_each_point()
+        require_matching_size(self)
         self.base_variational_strategy = covar_variational_strategy
         self.has_fantasy_strategy = covar_variational_strategy.has_fantasy_strategy
 
@@ -99,14 +99,11 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
-        return self.model(self.inducing_points, **self._options).add_jitter(self.jitter_val)
+        return self.model(self.inducing_points, **self._covary_keywords).add_jitter(self.jitter_val)
 
-    def _step_scale(self) -> Tensor:
-        return 1 / self.prior_distribution.stddev.mean()
-
-    def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
-        self.model._initialize(kwargs)
-        zeros = torch.zeros_like(self._moments()[0])  # these are weights, which the prior's mean is no guide to
+    def _covary_initial_q(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+        initialize_q(self.model, kwargs)
+        zeros = torch.zeros_like(inducing_moments(self)[0])  # these are weights, which the prior's mean is no guide to
         return MultivariateNormal(zeros, Diagonal(zeros + 1))
 
     def forward(
@@ -124,25 +121,26 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
         return joint.with_moments(joint.loc[..., points] + shift, take(points, points))
 
     def kl_divergence(self) -> Tensor:
-        weights = self._moments()[0].unsqueeze(-1)
+        weights = inducing_moments(self)[0].unsqueeze(-1)
         own = is_overridden(self, "prior_distribution")
-        prior = self.prior_distribution if own else self.model(self.inducing_points, **self._options)
+        prior = self.prior_distribution if own else self.model(self.inducing_points, **self._covary_keywords)
         norm = (weights * prior.lazy_covariance.matmul(weights)).sum((-2, -1))
-        return self.model.kl_divergence() + 0.5 * norm + cast_like(self._overlap(weights), norm)
+        return self.model.kl_divergence() + 0.5 * norm + cast_like(_overlap(self, weights), norm)
 
-    def _overlap(self, weights: Tensor) -> Tensor:
-        """``w^T S b + b^T (S - I) S b / 2``, without which the objective can exceed the evidence."""
-        base = self.model
-        if not isinstance(base, _InducingStrategy) or isinstance(
-            base, BatchDecoupledVariationalStrategy | NNVariationalStrategy
-        ):
-            raise NotImplementedError(
-                f"{type(self).__name__} has no KL divergence over a {type(base).__name__}.\n"
-                "Build it on VariationalStrategy, UnwhitenedVariationalStrategy or CiqVariationalStrategy."
-            )
-        q, basis = base._whitened_basis(self.inducing_points, self._options)
-        if q.root is None:
-            return basis.new_zeros(())
-        b, mean, root = basis.mT @ cast_like(weights, basis), cast_like(q.mean, basis), cast_like(q.root, basis)
-        shift = root @ (root.mT @ b)
-        return (shift * (mean + (shift - b) / 2)).sum((-2, -1))
+
+def _overlap(strategy: OrthogonallyDecoupledVariationalStrategy, weights: Tensor) -> Tensor:
+    """``w^T S b + b^T (S - I) S b / 2``, without which the objective can exceed the evidence."""
+    base = strategy.model
+    if not isinstance(base, _InducingStrategy) or isinstance(
+        base, BatchDecoupledVariationalStrategy | NNVariationalStrategy
+    ):
+        raise NotImplementedError(
+            f"{type(strategy).__name__} has no KL divergence over a {type(base).__name__}.\n"
+            "Build it on VariationalStrategy, UnwhitenedVariationalStrategy or CiqVariationalStrategy."
+        )
+    q, basis = whitened_basis(base, strategy.inducing_points, strategy._covary_keywords)
+    if q.root is None:
+        return basis.new_zeros(())
+    b, mean, root = basis.mT @ cast_like(weights, basis), cast_like(q.mean, basis), cast_like(q.root, basis)
+    shift = root @ (root.mT @ b)
+    return (shift * (mean + (shift - b) / 2)).sum((-2, -1))

@@ -13,9 +13,10 @@ from covary.covariance.interpolation import grid_weights, sparse_matmul, stencil
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.errors import ShapeError
 from covary.kernels.grid import Bounds, checked_grid, create_data_from_grid, positions, within
+from covary.posterior.prior import prior_at
 from covary.variational.distributions import LowerRoot, _VariationalDistribution, lower_root
 from covary.variational.inducing import divergence_of_values
-from covary.variational.strategy import _VariationalStrategy
+from covary.variational.strategy import _VariationalStrategy, call_forward, has_custom_forward, inducing_moments
 
 
 class GridInterpolationVariationalStrategy(_VariationalStrategy):
@@ -49,12 +50,12 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         super()._load_from_state_dict(*args)
         self.inducing_points.copy_(_nodes(self.grid))  # GPyTorch lists them in another order than its weights use
 
-    def _default_jitter(self) -> float:
+    def _covary_default_jitter(self) -> float:
         return 1e-3
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
-        return self.model._prior(self.inducing_points).add_jitter(self.jitter_val)
+        return prior_at(self.model, self.inducing_points).add_jitter(self.jitter_val)
 
     def kl_divergence(self) -> Tensor:
         return divergence_of_values(self, self.jitter_val)
@@ -84,23 +85,16 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
             sparse_matmul(index, weight, mean).squeeze(-1), InterpolatedRoot.of(index, weight, root)
         )
 
-    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+    def _covary_marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         frozen: Any = self._covary_posterior
-        moments = self._moments() if frozen is None else (frozen.mean, LowerRoot(frozen.root))
-        if kwargs and not self._has_custom_forward():
+        moments = inducing_moments(self) if frozen is None else (frozen.mean, LowerRoot(frozen.root))
+        if kwargs and not has_custom_forward(self):
             raise TypeError(
                 f"{type(self).__name__} predicts without calling the model's forward, so it cannot pass on "
                 f"{', '.join(f'{name}=' for name in kwargs)}.\nKeep such options as attributes of the model."
             )
-        result = self._call_forward(as_points(x), self.inducing_points, *moments, **kwargs)
+        result = call_forward(self, as_points(x), self.inducing_points, *moments, **kwargs)
         return result if self.training else result.with_moments(result.loc, result.lazy_covariance, Origin(False))
-
-    def _freeze(self) -> None:
-        mean, covariance = self._moments()
-        if covariance is not None:  # a natural distribution factorises to get these, which no graph should
-            self._covary_posterior = torch.nn.Module()
-            self._covary_posterior.register_buffer("mean", mean.detach().clone())
-            self._covary_posterior.register_buffer("root", lower_root(covariance).detach().clone())
 
 
 def _nodes(grid: Tensor) -> Tensor:
@@ -136,9 +130,6 @@ class AdditiveGridInterpolationVariationalStrategy(GridInterpolationVariationalS
         if mixing_params:
             self.register_default_parameter("mixing_params", torch.full((num_dim,), 1 / num_dim))
 
-    def _default_jitter(self) -> float:
-        return 1e-3
-
     @property
     def prior_distribution(self) -> MultivariateNormal:
         prior = super().prior_distribution
@@ -148,9 +139,6 @@ class AdditiveGridInterpolationVariationalStrategy(GridInterpolationVariationalS
         """One divergence for the sum of the functions, or one for each."""
         each = super().kl_divergence()
         return each.sum(-1) if self.sum_output else each
-
-    def _example(self) -> Tensor:
-        return super()._example().expand(-1, self.num_dim)
 
     def _compute_grid(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         if not capturing() and inputs.shape[-1] != self.num_dim:

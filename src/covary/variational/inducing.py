@@ -18,6 +18,7 @@ from covary.covariance.downcast import Downcast
 from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import NotPSDError, OldVersionWarning
 from covary.posterior.pairing import FORWARD_ERRORS, join
+from covary.posterior.prior import prior_at
 from covary.solvers import Conditional
 from covary.solvers.conditionals.host import place_conditional
 from covary.solvers.rounding import in_float64
@@ -25,21 +26,22 @@ from covary.variational.basis import whiten
 from covary.variational.distributions import _VariationalDistribution, lower_root
 from covary.variational.prediction import PredictingStrategy
 from covary.variational.projection import Factored, Projection, Whitened, factorize, project, working_precision
-from covary.variational.strategy import _VariationalStrategy
+from covary.variational.strategy import (
+    _VariationalStrategy,
+    has_custom_forward,
+    inducing_moments,
+    initialize_q,
+    require_matching_size,
+)
 
 # On a dense set of points Kzz is nearly singular, and with less jitter Adam's steps on q(u) swamp the divergence.
 _OWN_POINTS_JITTER = 1e-3
-
-
-def _prior(model: Any, x: Tensor, /, **kwargs: Any) -> MultivariateNormal:
-    return model._prior(x, **kwargs)
 
 
 class _InducingStrategy(PredictingStrategy):
     """Training projects q(u) afresh at each call. Eval mode stores a posterior, as an exact GP does."""
 
     has_fantasy_strategy = True
-    _jitters_test_points: bool
 
     def __init__(
         self,
@@ -50,36 +52,20 @@ class _InducingStrategy(PredictingStrategy):
         jitter_val: float | None = None,
     ) -> None:
         super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
-        self._require_a_value_for_each_point()
+        require_matching_size(self)
 
     @abstractmethod
-    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+    def _covary_whiten_q(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         """q(u) in the coordinates in which its prior, ``N(prior_mean, Kzz)``, is a standard normal."""
 
     def _cholesky_factor(self, induc_induc_covar: Covariance) -> Covariance:
         """The lower Cholesky factor, in float64, of ``Kzz`` with its jitter."""
         return Triangular(factorize(as_covariance(induc_induc_covar), 0.0).factor)
 
-    def _factored(self, inducing: Covariance) -> Factored:
-        """``Kzz`` with its jitter, and its factor, which a subclass may supply."""
-        plain = factorize(inducing, self.jitter_val)
-        if not is_overridden(self, "_cholesky_factor"):
-            return plain
-        factor = cast_like(as_covariance(self._cholesky_factor(Dense(plain.matrix))).to_dense(), plain.factor)
-        if not capturing() and unwrapped((factor.triu(1) != 0) | (factor.diagonal(0, -2, -1) <= 0).unsqueeze(-1)).any():
-            raise NotImplementedError(
-                f"{type(self).__name__}._cholesky_factor must be lower triangular, with a positive diagonal.\n"
-                "For another root of Kzz, override forward."
-            )
-        return Factored(factor @ factor.mT, factor)
-
     @property
-    def _prior_jitter(self) -> float:
+    def _covary_test_jitter(self) -> float:
+        """What is added to the prior variance of f."""
         return self.jitter_val
-
-    @property
-    def _test_jitter(self) -> float:
-        return self.jitter_val if self._jitters_test_points else 0.0
 
     def forward(
         self,
@@ -90,8 +76,8 @@ class _InducingStrategy(PredictingStrategy):
         diag: bool = True,
         **kwargs: Any,
     ) -> MultivariateNormal:
-        alone = self._unexpanded(inducing_points, kwargs)
-        joint, count = _prior(self.model, join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
+        alone = _unbatched_prior(self, inducing_points, kwargs)
+        joint, count = prior_at(self.model, join(inducing_points, x), **kwargs), static_shape(inducing_points)[-2]
         inducing, points, take = slice(0, count), slice(count, None), joint.lazy_covariance.submatrix
         prior = joint.loc[..., inducing], take(inducing, inducing)
         if alone is not None and _same_prior(alone, *prior):
@@ -101,13 +87,13 @@ class _InducingStrategy(PredictingStrategy):
         if wide := settings._projects_in_float64.on() and joint.lazy_covariance.dtype == torch.float32:
             given = Whitened(to_float64(given.mean), None if given.root is None else to_float64(given.root))
             blocks = tuple(in_float64(block, given.mean) for block in blocks)  # type: ignore[assignment]
-        factored = self._factored(blocks[0])
-        q = self._whitened(given, to_float64(prior[0]) if wide else prior[0], factored)
-        shift, covariance = project(blocks[1].add_jitter(self._test_jitter), blocks[2], factored, q)
-        if (own := self._own_whitened_prior()) is not None:
+        factored = _factorize_inducing(self, blocks[0])
+        q = self._covary_whiten_q(given, to_float64(prior[0]) if wide else prior[0], factored)
+        shift, covariance = project(blocks[1].add_jitter(self._covary_test_jitter), blocks[2], factored, q)
+        if (own := custom_whitened_prior(self)) is not None:
             # As in GPyTorch, the inducing values then explain A P A^T of the prior's covariance, and not A A^T.
             root = cast_like(lower_root(own.lazy_covariance), given.mean)
-            explained = self._whitened(Whitened(torch.zeros_like(given.mean), root), prior[0], factored)
+            explained = self._covary_whiten_q(Whitened(torch.zeros_like(given.mean), root), prior[0], factored)
             covariance = covariance - project(Diagonal(torch.zeros_like(shift)), blocks[2], factored, explained)[1]
         if wide:
             like = joint.lazy_covariance.zero_scalar()
@@ -119,35 +105,6 @@ class _InducingStrategy(PredictingStrategy):
             vars(result)["_projected"] = id(self), q, factored  # the objective's divergence may reuse these
         return result
 
-    def _whitened_basis(self, x: Tensor, kwargs: Mapping[str, Any]) -> tuple[Whitened, Tensor]:
-        """q(u) in whitened coordinates, and ``k(x, z) L^-T`` in float64."""
-        joint = _prior(self.model, join(self.inducing_points, x), **kwargs)
-        count, take = static_shape(self.inducing_points)[-2], joint.lazy_covariance.submatrix
-        inducing, factored = slice(0, count), self._factored(take(slice(0, count), slice(0, count)))
-        q = self._whitened(_as_root(*self._moments()), joint.loc[..., inducing], factored)
-        return q, whiten(take(slice(count, None), inducing).to(factored.factor).to_dense(), *factored)
-
-    def _own_whitened_prior(self) -> MultivariateNormal | None:
-        """``N(., P)``, if a subclass has put that in place of the standard normal."""
-        return None
-
-    def _projection_behind(self, output: MultivariateNormal, kind: type) -> tuple[Whitened, Factored] | None:
-        """What `forward` worked out for this output, unless some of the arithmetic of ``kind`` is overridden."""
-        owner, *projected = vars(output).get("_projected", (None,))
-        names = "forward", "kl_divergence", "prior_distribution", "_cholesky_factor"
-        plain = all(getattr(type(self), name) is getattr(kind, name) and name not in vars(self) for name in names)
-        plain = plain and not self._forward_pre_hooks and not is_overridden(self, "_expand_inputs")
-        return tuple(projected) if owner == id(self) and plain else None
-
-    def _unexpanded(self, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
-        """p(u) without the batch dimensions that only the inputs have, whose members can share one factor."""
-        if needs_plain_autograd() or points.numel() <= self.inducing_points.numel():
-            return None
-        try:
-            return _prior(self.model, self.inducing_points, **kwargs)
-        except FORWARD_ERRORS:  # a forward may count on those dimensions
-            return None
-
     def __dir__(self) -> list[str]:
         # torch.jit.trace reads every attribute that is listed, and this one can raise.
         return [name for name in super().__dir__() if name != "pseudo_points"]
@@ -155,10 +112,10 @@ class _InducingStrategy(PredictingStrategy):
     @property
     def pseudo_points(self) -> tuple[Tensor, Tensor]:
         """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""
-        self._initialize({})
-        prior, given = _prior(self.model, self.inducing_points), _as_root(*self._moments())
-        factored = self._factored(prior.lazy_covariance.add_jitter(self._prior_jitter - self.jitter_val))
-        q, factor = self._whitened(given, prior.loc, factored), factored.factor
+        initialize_q(self, {})
+        prior, given = prior_at(self.model, self.inducing_points), _as_root(*inducing_moments(self))
+        factored = _factorize_inducing(self, prior.lazy_covariance.add_jitter(_prior_jitter(self) - self.jitter_val))
+        q, factor = self._covary_whiten_q(given, prior.loc, factored), factored.factor
         spread = (
             torch.zeros_like(factor) if q.root is None else cast_like(q.root, factor) @ cast_like(q.root, factor).mT
         )
@@ -168,17 +125,17 @@ class _InducingStrategy(PredictingStrategy):
             raise NotPSDError("q(u) is as wide as its prior, which no finite noise explains. Train the model first.")
         return cast_like(gain @ spread @ factor.mT, given.mean), cast_like(gain @ cast_like(q.mean, factor), given.mean)
 
-    def _stores_posterior(self) -> bool:
+    def _covary_stores_posterior(self) -> bool:
         if settings._projects_in_float64.on() and self._covary_posterior is None:
             return False
-        custom = self._has_custom_forward() or is_overridden(self, "_expand_inputs")  # the user's own must run
-        return not custom and self._own_whitened_prior() is None
+        custom = has_custom_forward(self) or is_overridden(self, "_expand_inputs")  # the user's own must run
+        return not custom and custom_whitened_prior(self) is None
 
-    def _projection(self, prior: MultivariateNormal) -> Conditional:
-        factored = self._factored(prior.lazy_covariance)
-        q = self._whitened(_as_root(*self._moments()), prior.loc, factored)
+    def _covary_projection(self, prior: MultivariateNormal) -> Conditional:
+        factored = _factorize_inducing(self, prior.lazy_covariance)
+        q = self._covary_whiten_q(_as_root(*inducing_moments(self)), prior.loc, factored)
         like = prior.lazy_covariance.zero_scalar()
-        return place_conditional(Projection(factored.factor, q, self._test_jitter, like), like.device)
+        return place_conditional(Projection(factored.factor, q, self._covary_test_jitter, like), like.device)
 
 
 def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance) -> bool:
@@ -206,21 +163,16 @@ def _against_prior(q: Whitened, prior_mean: Tensor, inducing: Factored) -> White
 class _WhitenedStrategy(_InducingStrategy):
     """q is over values whose prior is a standard normal."""
 
-    _jitters_test_points = True
-
     @property
     def prior_distribution(self) -> MultivariateNormal:
         q = self._variational_distribution
         zeros = next(q.parameters()).new_zeros(q.shape())
         return MultivariateNormal(zeros, Diagonal(zeros + 1))
 
-    def _own_whitened_prior(self) -> MultivariateNormal | None:
-        return self.prior_distribution if is_overridden(self, "prior_distribution") else None
-
     def kl_divergence(self) -> Tensor:
         if is_overridden(self, "prior_distribution"):
             return super().kl_divergence()
-        return _as_root(*self._moments()).divergence()
+        return _as_root(*inducing_moments(self)).divergence()
 
 
 class VariationalStrategy(_WhitenedStrategy):
@@ -243,11 +195,11 @@ class VariationalStrategy(_WhitenedStrategy):
         super().__init__(model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val)
         self.register_buffer("updated_strategy", torch.tensor(True))  # False while q is still an old file's
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+    def _covary_whiten_q(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return q
 
-    def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
-        projected = self._projection_behind(output, VariationalStrategy)
+    def _covary_kl_reusing(self, output: MultivariateNormal) -> Tensor:
+        projected = _reusable_projection(self, output, VariationalStrategy)
         return self.kl_divergence() if projected is None else cast_like(projected[0].divergence(), output.loc)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -261,12 +213,12 @@ class VariationalStrategy(_WhitenedStrategy):
             state_dict[flag] = torch.zeros_like(self.updated_strategy)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _convert(self, kwargs: dict[str, Any]) -> None:
+    def _covary_upgrade(self, kwargs: dict[str, Any]) -> None:
         # Not while loading, when the kernel may not have its parameters yet.
         if not self.updated_strategy.item():
-            prior = _prior(self.model, self.inducing_points, **kwargs)
-            factored = self._factored(prior.lazy_covariance)
-            q = _against_prior(_as_root(*self._moments()), prior.loc, factored)
+            prior = prior_at(self.model, self.inducing_points, **kwargs)
+            factored = _factorize_inducing(self, prior.lazy_covariance)
+            q = _against_prior(_as_root(*inducing_moments(self)), prior.loc, factored)
             self._variational_distribution._covary_assign(
                 q.mean.squeeze(-1), factored.factor if q.root is None else q.root
             )
@@ -283,40 +235,29 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
     Trained on those very points, q(f) is q(u), and p(u) has a jitter of 1e-3 unless ``jitter_val`` is given.
     """
 
-    _jitters_test_points = False
-    _at_own_points = False  # whether the last training call was at the inducing points
-
-    @property
-    def _prior_jitter(self) -> float:
-        """The one jitter of p(u): in `prior_distribution`, in the divergence, and at the start."""
-        is_default = (
-            self._jitter_val is None and self._covary_fitted_jitter is None and not is_overridden(self, "jitter_val")
-        )
-        return max(self.jitter_val, _OWN_POINTS_JITTER) if self._at_own_points and is_default else self.jitter_val
+    _covary_test_jitter = 0.0
+    _covary_at_inducing_points = False  # whether the last training call was at the inducing points
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
-        return _prior(self.model, self.inducing_points, **self._options).add_jitter(self._prior_jitter)
+        return prior_at(self.model, self.inducing_points, **self._covary_keywords).add_jitter(_prior_jitter(self))
 
-    def _note_training_call(self, x: Tensor, kwargs: dict[str, Any]) -> None:
-        super()._note_training_call(x, kwargs)
+    def _covary_note_call(self, x: Tensor, kwargs: dict[str, Any]) -> None:
+        super()._covary_note_call(x, kwargs)
         if x is not None and not in_fake_mode():
             with uncaptured():
-                self._at_own_points = _same_points(as_points(x), self.inducing_points)
+                self._covary_at_inducing_points = _same_points(as_points(x), self.inducing_points)
 
-    def _step_scale(self) -> Tensor:
-        return self.prior_distribution.stddev.mean()
-
-    def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+    def _covary_initial_q(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         if is_overridden(self, "prior_distribution"):
             return self.prior_distribution
-        prior, excess = _prior(self.model, self.inducing_points, **kwargs), _OWN_POINTS_JITTER - self._prior_jitter
+        prior, excess = prior_at(self.model, self.inducing_points, **kwargs), _OWN_POINTS_JITTER - _prior_jitter(self)
         # GPyTorch always starts from 1e-3. Where that is as good as the prior, the same seed gives the same run.
-        inverse = linalg.invert_lower(factorize(prior.lazy_covariance, self._prior_jitter).factor)
+        inverse = linalg.invert_lower(factorize(prior.lazy_covariance, _prior_jitter(self)).factor)
         most_divergence = (excess * (inverse.mT @ inverse)).square().sum((-2, -1)).max() / 4
-        return prior.add_jitter(_OWN_POINTS_JITTER if most_divergence < 0.01 else self._prior_jitter)
+        return prior.add_jitter(_OWN_POINTS_JITTER if most_divergence < 0.01 else _prior_jitter(self))
 
-    def _whitened(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
+    def _covary_whiten_q(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return _against_prior(q, prior_mean, inducing)
 
     def forward(
@@ -328,18 +269,18 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
         diag: bool = True,
         **kwargs: Any,
     ) -> MultivariateNormal:
-        may_be_q = self.training and self._at_own_points and variational_inducing_covar is not None
+        may_be_q = self.training and self._covary_at_inducing_points and variational_inducing_covar is not None
         if may_be_q and not capturing() and _same_points(x, inducing_points):
             return MultivariateNormal(inducing_values + torch.zeros_like(x[..., 0]), variational_inducing_covar)
         return super().forward(x, inducing_points, inducing_values, variational_inducing_covar, diag, **kwargs)
 
     def kl_divergence(self) -> Tensor:
-        return divergence_of_values(self, self._prior_jitter)
+        return divergence_of_values(self, _prior_jitter(self))
 
-    def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
-        if self._at_own_points and capturing():  # a graph projects even there, but the prior stays the same
+    def _covary_kl_reusing(self, output: MultivariateNormal) -> Tensor:
+        if self._covary_at_inducing_points and capturing():  # a graph projects even there, but the prior stays the same
             return self.kl_divergence()
-        projected = self._projection_behind(output, UnwhitenedVariationalStrategy)
+        projected = _reusable_projection(self, output, UnwhitenedVariationalStrategy)
         return self.kl_divergence() if projected is None else cast_like(_unwhitened_divergence(*projected), output.loc)
 
 
@@ -355,8 +296,8 @@ def divergence_of_values(strategy: _VariationalStrategy, jitter: float) -> Tenso
     if is_overridden(strategy, "prior_distribution"):
         prior, jitter = strategy.prior_distribution, 0.0
     else:
-        prior = _prior(strategy.model, strategy.inducing_points, **strategy._options)
-    given, factored = _as_root(*strategy._moments()), factorize(prior.lazy_covariance, jitter)
+        prior = prior_at(strategy.model, strategy.inducing_points, **strategy._covary_keywords)
+    given, factored = _as_root(*inducing_moments(strategy)), factorize(prior.lazy_covariance, jitter)
     return cast_like(_unwhitened_divergence(_against_prior(given, prior.loc, factored), factored), given.mean)
 
 
@@ -365,3 +306,62 @@ def _unwhitened_divergence(q: Whitened, inducing: Factored) -> Tensor:
         return q.divergence()
     # A density, unlike a divergence, changes with the coordinates.
     return q.divergence() + inducing.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def _factorize_inducing(strategy: _InducingStrategy, inducing: Covariance) -> Factored:
+    """``Kzz`` with its jitter, and its factor, which a subclass may supply."""
+    plain = factorize(inducing, strategy.jitter_val)
+    if not is_overridden(strategy, "_cholesky_factor"):
+        return plain
+    factor = cast_like(as_covariance(strategy._cholesky_factor(Dense(plain.matrix))).to_dense(), plain.factor)
+    if not capturing() and unwrapped((factor.triu(1) != 0) | (factor.diagonal(0, -2, -1) <= 0).unsqueeze(-1)).any():
+        raise NotImplementedError(
+            f"{type(strategy).__name__}._cholesky_factor must be lower triangular, with a positive diagonal.\n"
+            "For another root of Kzz, override forward."
+        )
+    return Factored(factor @ factor.mT, factor)
+
+
+def whitened_basis(strategy: _InducingStrategy, x: Tensor, kwargs: Mapping[str, Any]) -> tuple[Whitened, Tensor]:
+    """q(u) in whitened coordinates, and ``k(x, z) L^-T`` in float64."""
+    joint = prior_at(strategy.model, join(strategy.inducing_points, x), **kwargs)
+    count, take = static_shape(strategy.inducing_points)[-2], joint.lazy_covariance.submatrix
+    inducing, factored = slice(0, count), _factorize_inducing(strategy, take(slice(0, count), slice(0, count)))
+    q = strategy._covary_whiten_q(_as_root(*inducing_moments(strategy)), joint.loc[..., inducing], factored)
+    return q, whiten(take(slice(count, None), inducing).to(factored.factor).to_dense(), *factored)
+
+
+def _reusable_projection(
+    strategy: _InducingStrategy, output: MultivariateNormal, kind: type
+) -> tuple[Whitened, Factored] | None:
+    """What `forward` worked out for this output, unless some of the arithmetic of ``kind`` is overridden."""
+    owner, *projected = vars(output).get("_projected", (None,))
+    names = "forward", "kl_divergence", "prior_distribution", "_cholesky_factor"
+    plain = all(getattr(type(strategy), name) is getattr(kind, name) and name not in vars(strategy) for name in names)
+    plain = plain and not strategy._forward_pre_hooks and not is_overridden(strategy, "_expand_inputs")
+    return tuple(projected) if owner == id(strategy) and plain else None
+
+
+def _unbatched_prior(strategy: _InducingStrategy, points: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
+    """p(u) without the batch dimensions that only the inputs have, whose members can share one factor."""
+    if needs_plain_autograd() or points.numel() <= strategy.inducing_points.numel():
+        return None
+    try:
+        return prior_at(strategy.model, strategy.inducing_points, **kwargs)
+    except FORWARD_ERRORS:  # a forward may count on those dimensions
+        return None
+
+
+def custom_whitened_prior(strategy: _InducingStrategy) -> MultivariateNormal | None:
+    """``N(., P)``, if a subclass of a whitened strategy has put that in place of the standard normal."""
+    is_custom = isinstance(strategy, _WhitenedStrategy) and is_overridden(strategy, "prior_distribution")
+    return strategy.prior_distribution if is_custom else None
+
+
+def _prior_jitter(strategy: _InducingStrategy) -> float:
+    """The one jitter of p(u): in `prior_distribution`, in the divergence, and at initialization."""
+    if isinstance(strategy, UnwhitenedVariationalStrategy) and strategy._covary_at_inducing_points:
+        is_unset = strategy._jitter_val is None and strategy._covary_fitted_jitter is None
+        if is_unset and not is_overridden(strategy, "jitter_val"):
+            return max(strategy.jitter_val, _OWN_POINTS_JITTER)
+    return strategy.jitter_val

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import static_shape
-from covary._runtime.overrides import call_with_hooks
+from covary._runtime.overrides import call_with_hooks, is_overridden
 from covary._runtime.tensors import as_points
 from covary.covariance.task_lookup import lookup_tasks
 from covary.covariance.tasks import Kronecker, TaskBlock
@@ -28,7 +28,7 @@ class _OverLatents(_VariationalStrategy):
             raise ValueError(
                 f"The latent functions' dimension counts from the end of the batch, so it cannot be {dim}."
             )
-        self.base_variational_strategy, self.num_tasks, self._dim = base_variational_strategy, num_tasks, dim
+        self.base_variational_strategy, self.num_tasks, self._covary_dim = base_variational_strategy, num_tasks, dim
         self._jitter_val, self.has_fantasy_strategy = None, base_variational_strategy.has_fantasy_strategy
 
     @property
@@ -48,13 +48,12 @@ class _OverLatents(_VariationalStrategy):
         return self.base_variational_strategy.variational_distribution
 
     def kl_divergence(self) -> Tensor:
-        divergence = (
-            super().kl_divergence() if self._has_custom_sides() else self.base_variational_strategy.kl_divergence()
-        )
+        is_custom = is_overridden(self, "prior_distribution") or is_overridden(self, "variational_distribution")
+        divergence = super().kl_divergence() if is_custom else self.base_variational_strategy.kl_divergence()
         # Latents that share one q(u) are still independent functions, and each pays for it.
         count = getattr(self, "num_latents", self.num_tasks)
-        each = divergence * divergence.new_ones(count, *[1] * (-self._dim - 1))
-        return each.sum(self._dim)
+        each = divergence * divergence.new_ones(count, *[1] * (-self._covary_dim - 1))
+        return each.sum(self._covary_dim)
 
     def forward(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
         return self.base_variational_strategy.forward(*args, **kwargs)
@@ -62,17 +61,11 @@ class _OverLatents(_VariationalStrategy):
     def __call__(  # type: ignore[override]
         self, x: Tensor, task_indices: Tensor | None = None, prior: bool = False, **kwargs: Any
     ) -> MultivariateNormal:
-        return call_with_hooks(self, partial(self._tasks, task_indices=task_indices, prior=prior), x, **kwargs)
+        return call_with_hooks(self, partial(self._covary_tasks, task_indices=task_indices, prior=prior), x, **kwargs)
 
     @abstractmethod
-    def _tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
+    def _covary_tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
         """The tasks, from the latent functions."""
-
-    def _one_task_each(self, latent: MultivariateNormal, mixing: Tensor, task_indices: Tensor) -> MultivariateNormal:
-        """The sum of the latents, each weighted at each point by its task's entry of ``mixing [..., t]``."""
-        weights = lookup_tasks(mixing.unsqueeze(-1), as_points(task_indices.unsqueeze(-1)), type(self).__name__)
-        weighted = latent * weights.squeeze(-1)
-        return MultivariateNormal(weighted.loc.sum(self._dim - 1), weighted.lazy_covariance_matrix.sum(self._dim - 2))
 
 
 class IndependentMultitaskVariationalStrategy(_OverLatents):
@@ -85,17 +78,21 @@ class IndependentMultitaskVariationalStrategy(_OverLatents):
         super().__init__(base_variational_strategy, num_tasks, task_dim)
         self.task_dim = task_dim
 
-    def _tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
+    def _covary_tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
         latent = self.base_variational_strategy(x, prior=prior, **kwargs)
         batch = static_shape(latent.loc)[:-1]
-        if len(batch) < -self._dim and task_indices is None:
+        if len(batch) < -self._covary_dim and task_indices is None:
             return MultitaskMultivariateNormal.from_repeated_mvn(latent, self.num_tasks)
-        if len(batch) < -self._dim or batch[self._dim] != self.num_tasks:
-            raise ShapeError(f"Expected {self.num_tasks} tasks on dimension {self._dim} of the batch {tuple(batch)}.")
+        if len(batch) < -self._covary_dim or batch[self._covary_dim] != self.num_tasks:
+            raise ShapeError(
+                f"Expected {self.num_tasks} tasks on dimension {self._covary_dim} of the batch {tuple(batch)}."
+            )
         if task_indices is None:
-            return MultitaskMultivariateNormal.from_batch_mvn(latent, self._dim)
+            return MultitaskMultivariateNormal.from_batch_mvn(latent, self._covary_dim)
         identity = torch.diag_embed(latent.loc.new_ones(self.num_tasks))
-        return self._one_task_each(latent, identity.view(-1, *[1] * (-self._dim - 1), self.num_tasks), task_indices)
+        return _one_task_each(
+            self, latent, identity.view(-1, *[1] * (-self._covary_dim - 1), self.num_tasks), task_indices
+        )
 
 
 class MultitaskVariationalStrategy(IndependentMultitaskVariationalStrategy):
@@ -129,16 +126,27 @@ class LMCVariationalStrategy(_OverLatents):
             raise ShapeError(f"Expected {num_latents} latents on dimension {latent_dim} of the batch {tuple(batch)}.")
         batch[latent_dim] = num_latents
         self.num_latents, self.latent_dim, self._jitter_val = num_latents, latent_dim, jitter_val
-        self._first_default = super()._default_jitter()
+        self._covary_initial_jitter = super()._covary_default_jitter()
         self.register_default_parameter("lmc_coefficients", torch.randn(*batch, num_tasks))
 
-    def _default_jitter(self) -> float:
-        return self._first_default  # casting must not change the model
+    def _covary_default_jitter(self) -> float:
+        return self._covary_initial_jitter  # casting must not change the model
 
-    def _tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
+    def _covary_tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
         latent, mixing = self.base_variational_strategy(x, prior=prior, **kwargs), self.lmc_coefficients
         if task_indices is not None:
-            return self._one_task_each(latent, mixing, task_indices).add_jitter(self.jitter_val)
-        mean = (latent.loc.unsqueeze(-1) * mixing.unsqueeze(-2)).sum(self._dim - 2)
+            return _one_task_each(self, latent, mixing, task_indices).add_jitter(self.jitter_val)
+        mean = (latent.loc.unsqueeze(-1) * mixing.unsqueeze(-2)).sum(self._covary_dim - 2)
         each = Kronecker(latent.lazy_covariance, TaskBlock(mixing.unsqueeze(-1) * mixing.unsqueeze(-2)))
-        return MultitaskMultivariateNormal(mean, each.sum(self._dim - 2).add_jitter(self.jitter_val))
+        return MultitaskMultivariateNormal(mean, each.sum(self._covary_dim - 2).add_jitter(self.jitter_val))
+
+
+def _one_task_each(
+    strategy: _OverLatents, latent: MultivariateNormal, mixing: Tensor, task_indices: Tensor
+) -> MultivariateNormal:
+    """The sum of the latents, each weighted at each point by its task's entry of ``mixing [..., t]``."""
+    weights = lookup_tasks(mixing.unsqueeze(-1), as_points(task_indices.unsqueeze(-1)), type(strategy).__name__)
+    weighted = latent * weights.squeeze(-1)
+    return MultivariateNormal(
+        weighted.loc.sum(strategy._covary_dim - 1), weighted.lazy_covariance_matrix.sum(strategy._covary_dim - 2)
+    )

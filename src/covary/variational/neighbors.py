@@ -23,11 +23,12 @@ from covary._runtime.tensors import (
 )
 from covary.covariance import Covariance, Diagonal, map_blocks
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.posterior.prior import prior_at
 from covary.variational.distributions import MeanFieldVariationalDistribution, _VariationalDistribution
-from covary.variational.inducing import UnwhitenedVariationalStrategy, _prior
+from covary.variational.inducing import UnwhitenedVariationalStrategy
 from covary.variational.nearest import nearest, nearest_earlier, solved
 from covary.variational.projection import factorize
-from covary.variational.strategy import _VariationalStrategy
+from covary.variational.strategy import _VariationalStrategy, call_forward, inducing_moments
 
 _START_VARIANCE = 1e-4
 
@@ -70,7 +71,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
                 f"positive, not {k} and {training_batch_size}."
             )
         self.current_training_indices: Tensor | None = None
-        self._announced: Tensor | None = None
+        self._covary_minibatch: Tensor | None = None
         self._compute_nn()
         self._set_training_iterator()
 
@@ -103,33 +104,20 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
             self._set_training_iterator()
         return rows
 
-    def _announce(self, rows: Tensor) -> None:
-        self._announced = rows if rows.max() < self.M else None
-
     # q(f).
 
-    def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+    def _covary_initial_q(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         own = is_overridden(self, "prior_distribution")
-        mean = (self.prior_distribution if own else _prior(self.model, self.inducing_points, **kwargs)).loc
+        mean = (self.prior_distribution if own else prior_at(self.model, self.inducing_points, **kwargs)).loc
         return MultivariateNormal(mean, Diagonal(torch.full_like(mean, _START_VARIANCE)))
 
-    def _marginal(self, x: Tensor | None, kwargs: dict[str, Any]) -> MultivariateNormal:
+    def _covary_marginal(self, x: Tensor | None, kwargs: dict[str, Any]) -> MultivariateNormal:
         if x is None and not self.training:
             raise TypeError("x=None asks for a training minibatch, but the model is in eval mode. Pass test inputs.")
         if x is None:
-            return self._call_forward(None, self.inducing_points, *self._moments(), **kwargs)
-        result = _VariationalStrategy._marginal(self, x, kwargs)
+            return call_forward(self, None, self.inducing_points, *inducing_moments(self), **kwargs)
+        result = _VariationalStrategy._covary_marginal(self, x, kwargs)
         return result if self.training else result.with_moments(result.loc, result.lazy_covariance, Origin(False))
-
-    def _rows_of(self, x: Tensor, points: Tensor) -> Tensor | None:
-        """Which inducing points these are, if they all are. This also picks the minibatch of the divergence."""
-        rows, self._announced = self._announced, None
-        if rows is not None and len(rows) == x.shape[-2] and bool((points[..., rows, :] == x).all()):
-            self.current_training_indices = rows.cpu()
-            return rows
-        self._get_training_indices()
-        rows = nearest(x, points, 1)
-        return rows.squeeze(-1) if bool((_picked(points, rows).squeeze(-2) == x).all()) else None
 
     def forward(
         self,
@@ -144,66 +132,21 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         if x is None:
             own = self._get_training_indices().to(inducing_points.device)
         elif self.training and not needs_plain_autograd():
-            own = self._rows_of(x, inducing_points)
+            own = _inducing_rows(self, x, inducing_points)
         if own is not None:
             mean, variance = _picked(q, own.unsqueeze(-1)).squeeze(-2).unbind(-1)
             return MultivariateNormal(mean, Diagonal(variance))
 
         def moments(model: Any, rows: slice, x: Tensor, points: Tensor, q: Tensor) -> Tensor:
             near = nearest(x[..., rows, :], points, self.k)
-            mean, spread, left = self._given(partial(_prior, model, **kwargs), x[..., rows, :], points, q, near, True)
+            mean, spread, left = _conditional_moments(
+                self, partial(prior_at, model, **kwargs), x[..., rows, :], points, q, near, True
+            )
             return torch.stack([mean, spread + left])
 
-        mean, variance = self._in_blocks(moments, x.shape[-2], x, inducing_points, q).unbind()
+        mean, variance = _in_blocks(self, moments, x.shape[-2], x, inducing_points, q).unbind()
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         return MultivariateNormal(mean, Diagonal(variance))
-
-    def _given(
-        self, forward: Callable[..., MultivariateNormal], x: Tensor, points: Tensor, q: Tensor, near: Tensor, wide: bool
-    ) -> tuple[Tensor, ...]:
-        """For f at ``x [..., n, d]`` given u at ``near [..., n, k]``, each ``[..., n]``: the mean and the variance
-        under q of its conditional mean, and its conditional variance.
-        """
-        batch = broadcast_shapes(x.shape[:-2], q.shape[:-2])
-        local = torch.cat([_picked(points, near), x.unsqueeze(-2)], -2).expand(*batch, -1, -1, -1)
-        # The n sets go first, because the kernel's own batch must stay last.
-        prior = forward(local.movedim(len(batch), 0))
-        covariance, like = prior.lazy_covariance, prior.lazy_covariance.zero_scalar()
-        # Training stays in float32 while its rounding is far below the jitter.
-        if wide or (torch.finfo(like.dtype).eps * covariance.diagonal() > 0.01 * self.jitter_val).any():
-            covariance = covariance.to(float64_device(like.device), torch.float64)
-        matrix, last = covariance.to_dense().split([self.k, 1], -2)
-        cross = last[..., 0, :-1]
-        jitter = identity_mask(cross.new_ones(self.k)).to(cross.dtype) * exact_constant(self.jitter_val, cross)
-        weights = solved(matrix[..., :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
-        left = (last[..., 0, -1] - (weights * cross).sum(-1)).clamp_min(0)
-        mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(len(batch), 0).unbind(-1)
-        weights = cast_like(weights, like)
-        shifted = prior.loc[..., -1] + (weights * (mean - prior.loc[..., :-1])).sum(-1)
-        spread = (weights * weights * variance).sum(-1)
-        moments = torch.stack([shifted, spread, cast_like(left, like).expand_as(spread)])
-        return moments.movedim(1, moments.dim() - 1).unbind()
-
-    def _in_blocks(self, function: Callable[..., Tensor], count: int, *tensors: Tensor) -> Tensor:
-        """``function(model, rows, *tensors)``, on few enough rows at a time to bound the k x k matrices."""
-        if capturing():
-            return function(self.model, slice(None), *tensors)
-        members = broadcast_shapes(*[tensor.shape[:-2] for tensor in tensors]).numel()
-        step = max(
-            (sizes.VNNGP_TRAINING_ENTRIES if self.training else sizes.VNNGP_PREDICTION_ENTRIES)
-            // (members * (self.k + 1) ** 2),
-            1,
-        )
-        if count <= step:
-            return function(self.model, slice(None), *tensors)
-
-        own, snapshot = module_tensors(self.model), Snapshot(self.model)  # a backward pass runs each block again
-
-        def block(rows: slice, *given: Tensor) -> Tensor:
-            model = snapshot.rebuild(dict(zip(map(id, own), given[len(tensors) :], strict=True)))
-            return function(model, rows, *given[: len(tensors)])
-
-        return map_blocks(block, [*tensors, *(t if self.training else t.clone() for t in own)], count, step, dim=-1)
 
     # The divergence: a sum over inducing points, each against its conditional given earlier neighbours.
 
@@ -218,28 +161,15 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
 
         def of_later(model: Any, span: slice, points: Tensor, q: Tensor) -> Tensor:
             own, near = later[span], self.nn_xinduce_idx[..., later[span] - self.k, :]
-            mean, spread, left = self._given(
-                partial(_prior, model, **self._options), points[..., own, :], points, q, near, False
+            mean, spread, left = _conditional_moments(
+                self, partial(prior_at, model, **self._covary_keywords), points[..., own, :], points, q, near, False
             )
             return _divergence(q[..., own, :], mean, spread, left + self.jitter_val)
 
-        terms = [self._in_blocks(of_later, len(later), points, q)] if len(later) else []
+        terms = [_in_blocks(self, of_later, len(later), points, q)] if len(later) else []
         if len(first):
-            terms.append(self._of_first(q[..., : self.k, :])[..., first])
+            terms.append(_first_divergences(self, q[..., : self.k, :])[..., first])
         return torch.cat(terms, -1).sum(-1) * (self.M / len(rows))
-
-    def _of_first(self, q: Tensor) -> Tensor:
-        """The terms of the first k points, whose neighbours are all the points before them."""
-        prior = _prior(self.model, self.inducing_points[..., : self.k, :], **self._options)
-        factor = factorize(prior.lazy_covariance, self.jitter_val).factor
-        pivots = factor.diagonal(dim1=-2, dim2=-1)
-        weights = -cast_like((pivots.unsqueeze(-1) * linalg.invert_lower(factor)).tril(-1), prior.loc)
-        mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)
-        spread = (weights.square() * q[..., 1].unsqueeze(-2)).sum(-1)
-        return _divergence(q, mean, spread, cast_like(pivots.square(), mean))
-
-    def _freeze(self) -> None:
-        self.nn_xinduce_idx = self.nn_xinduce_idx[..., :0, :].clone()  # only training needs them
 
 
 def _paired(mean: Tensor, covariance: Covariance | None) -> Tensor:
@@ -260,3 +190,82 @@ def _divergence(q: Tensor, mean: Tensor, spread: Tensor, variance: Tensor) -> Te
     """``E[KL(q || N(c, variance))]`` for a centre c of that mean and spread."""
     own_mean, own_variance = q.unbind(-1)
     return 0.5 * ((variance / own_variance).log() - 1 + (own_variance + spread + (own_mean - mean).square()) / variance)
+
+
+def _inducing_rows(strategy: NNVariationalStrategy, x: Tensor, points: Tensor) -> Tensor | None:
+    """Which inducing points these are, if they all are. This also picks the minibatch of the divergence."""
+    rows, strategy._covary_minibatch = strategy._covary_minibatch, None
+    if rows is not None and len(rows) == x.shape[-2] and bool((points[..., rows, :] == x).all()):
+        strategy.current_training_indices = rows.cpu()
+        return rows
+    strategy._get_training_indices()
+    rows = nearest(x, points, 1)
+    return rows.squeeze(-1) if bool((_picked(points, rows).squeeze(-2) == x).all()) else None
+
+
+def _conditional_moments(
+    strategy: NNVariationalStrategy,
+    forward: Callable[..., MultivariateNormal],
+    x: Tensor,
+    points: Tensor,
+    q: Tensor,
+    near: Tensor,
+    wide: bool,
+) -> tuple[Tensor, ...]:
+    """For f at ``x [..., n, d]`` given u at ``near [..., n, k]``, each ``[..., n]``: the mean and the variance
+    under q of its conditional mean, and its conditional variance.
+    """
+    batch = broadcast_shapes(x.shape[:-2], q.shape[:-2])
+    local = torch.cat([_picked(points, near), x.unsqueeze(-2)], -2).expand(*batch, -1, -1, -1)
+    # The n sets go first, because the kernel's own batch must stay last.
+    prior = forward(local.movedim(len(batch), 0))
+    covariance, like = prior.lazy_covariance, prior.lazy_covariance.zero_scalar()
+    # Training stays in float32 while its rounding is far below the jitter.
+    if wide or (torch.finfo(like.dtype).eps * covariance.diagonal() > 0.01 * strategy.jitter_val).any():
+        covariance = covariance.to(float64_device(like.device), torch.float64)
+    matrix, last = covariance.to_dense().split([strategy.k, 1], -2)
+    cross = last[..., 0, :-1]
+    jitter = identity_mask(cross.new_ones(strategy.k)).to(cross.dtype) * exact_constant(strategy.jitter_val, cross)
+    weights = solved(matrix[..., :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
+    left = (last[..., 0, -1] - (weights * cross).sum(-1)).clamp_min(0)
+    mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(len(batch), 0).unbind(-1)
+    weights = cast_like(weights, like)
+    shifted = prior.loc[..., -1] + (weights * (mean - prior.loc[..., :-1])).sum(-1)
+    spread = (weights * weights * variance).sum(-1)
+    moments = torch.stack([shifted, spread, cast_like(left, like).expand_as(spread)])
+    return moments.movedim(1, moments.dim() - 1).unbind()
+
+
+def _in_blocks(
+    strategy: NNVariationalStrategy, function: Callable[..., Tensor], count: int, *tensors: Tensor
+) -> Tensor:
+    """``function(model, rows, *tensors)``, on few enough rows at a time to bound the k x k matrices."""
+    if capturing():
+        return function(strategy.model, slice(None), *tensors)
+    members = broadcast_shapes(*[tensor.shape[:-2] for tensor in tensors]).numel()
+    step = max(
+        (sizes.VNNGP_TRAINING_ENTRIES if strategy.training else sizes.VNNGP_PREDICTION_ENTRIES)
+        // (members * (strategy.k + 1) ** 2),
+        1,
+    )
+    if count <= step:
+        return function(strategy.model, slice(None), *tensors)
+
+    own, snapshot = module_tensors(strategy.model), Snapshot(strategy.model)  # a backward pass runs each block again
+
+    def block(rows: slice, *given: Tensor) -> Tensor:
+        model = snapshot.rebuild(dict(zip(map(id, own), given[len(tensors) :], strict=True)))
+        return function(model, rows, *given[: len(tensors)])
+
+    return map_blocks(block, [*tensors, *(t if strategy.training else t.clone() for t in own)], count, step, dim=-1)
+
+
+def _first_divergences(strategy: NNVariationalStrategy, q: Tensor) -> Tensor:
+    """The terms of the first k points, whose neighbours are all the points before them."""
+    prior = prior_at(strategy.model, strategy.inducing_points[..., : strategy.k, :], **strategy._covary_keywords)
+    factor = factorize(prior.lazy_covariance, strategy.jitter_val).factor
+    pivots = factor.diagonal(dim1=-2, dim2=-1)
+    weights = -cast_like((pivots.unsqueeze(-1) * linalg.invert_lower(factor)).tril(-1), prior.loc)
+    mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)
+    spread = (weights.square() * q[..., 1].unsqueeze(-2)).sum(-1)
+    return _divergence(q, mean, spread, cast_like(pivots.square(), mean))

@@ -17,7 +17,7 @@ from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.posterior import Conditioning, Posterior, PosteriorCache
 from covary.posterior.pairing import Route, choose_route
 from covary.solvers import Conditional
-from covary.variational.strategy import _VariationalStrategy
+from covary.variational.strategy import _VariationalStrategy, inducing_moments
 
 
 class PredictingStrategy(_VariationalStrategy):
@@ -29,39 +29,27 @@ class PredictingStrategy(_VariationalStrategy):
         self._covary_posterior: Posterior | None = None
 
     @abstractmethod
-    def _stores_posterior(self) -> bool:
-        """Whether `_projection` gives what ``forward`` would. If not, eval mode calls ``forward``."""
+    def _covary_stores_posterior(self) -> bool:
+        """Whether `_covary_projection` gives what ``forward`` would. If not, eval mode calls ``forward``."""
 
     @abstractmethod
-    def _projection(self, prior: MultivariateNormal) -> Conditional:
+    def _covary_projection(self, prior: MultivariateNormal) -> Conditional:
         """What takes q(u) to q(f), given the prior at the inducing points."""
 
-    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+    def _covary_marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.training:
-            return super()._marginal(x, kwargs)
-        result = self._predicted(as_points(x), kwargs) if self._stores_posterior() else None
+            return super()._covary_marginal(x, kwargs)
+        result = _stored_prediction(self, as_points(x), kwargs) if self._covary_stores_posterior() else None
         if result is None:
-            result = super()._marginal(x, kwargs)
+            result = super()._covary_marginal(x, kwargs)
         return result.with_moments(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
-
-    def _predicted(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
-        """None if rows influence each other: then Kzz depends on the test points, and nothing can be stored."""
-        conditioning = _InducingConditioning(self.model, kwargs, self)
-        if self._covary_posterior is not None and not kwargs:
-            frozen = self._covary_posterior
-            return None if frozen.route is Route.COUPLED else frozen.predict(self.model, conditioning.forward, [x])
-        current = self._covary_cache.get(conditioning)
-        return None if current.posterior.route is Route.COUPLED else current.predict([x])
-
-    def _freeze(self) -> None:
-        self._covary_posterior = _InducingConditioning(self.model, {}, self).condition()
 
     def _clear_cache(self) -> None:
         self._covary_cache.clear()
 
 
 @dataclass
-class _InducingConditioning(Conditioning):
+class InducingConditioning(Conditioning):
     strategy: PredictingStrategy
 
     def condition(self, known: Posterior | None = None) -> Posterior:
@@ -69,7 +57,7 @@ class _InducingConditioning(Conditioning):
         prior = forward(points)
         with torch.no_grad():
             route = choose_route(forward, prior, [points])
-        posterior = Posterior(self.strategy._projection(prior), [points], route, None)
+        posterior = Posterior(self.strategy._covary_projection(prior), [points], route, None)
         posterior.anchor(prior)
         return posterior
 
@@ -82,9 +70,19 @@ class _InducingConditioning(Conditioning):
     def probe(self, points: Sequence[Tensor]) -> list[MultivariateNormal]:
         found = super().probe(points)
         if not runs_no_user_code(self.strategy):
-            mean, covariance = self.strategy._moments()
+            mean, covariance = inducing_moments(self.strategy)
             found.append(MultivariateNormal(mean, Diagonal(mean) if covariance is None else covariance))
         return found
 
     def constants(self) -> tuple[Any, ...]:
         return (self.strategy.jitter_val,)
+
+
+def _stored_prediction(strategy: PredictingStrategy, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
+    """None if rows influence each other: then Kzz depends on the test points, and nothing can be stored."""
+    conditioning = InducingConditioning(strategy.model, kwargs, strategy)
+    if strategy._covary_posterior is not None and not kwargs:
+        frozen = strategy._covary_posterior
+        return None if frozen.route is Route.COUPLED else frozen.predict(strategy.model, conditioning.forward, [x])
+    current = strategy._covary_cache.get(conditioning)
+    return None if current.posterior.route is Route.COUPLED else current.predict([x])

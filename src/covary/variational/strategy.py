@@ -12,7 +12,6 @@ from covary import settings
 from covary._runtime.capture import capturing, in_fake_mode, static_shape, uncaptured
 from covary._runtime.checks import require_finite, require_one_device
 from covary._runtime.overrides import call_with_hooks, has_hooks, is_overridden, refuse_overrides
-from covary._runtime.randomness import forked_rng
 from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance
 from covary.distributions import Delta, MultivariateNormal
@@ -34,9 +33,10 @@ class _VariationalStrategy(Module, ABC):
     """
 
     has_fantasy_strategy = False
-    _takes_natural_steps = True  # whether the covariance of q(u) is a guide to the curvature in its mean
     _covary_fitted_jitter: float | None = None  # what `fit` chose in place of the default. State dicts keep it.
-    _options: Mapping[str, Any] = MappingProxyType({})  # the last training call's keywords, on which p(u) may depend
+    _covary_keywords: Mapping[str, Any] = MappingProxyType(
+        {}
+    )  # the last training call's keywords, on which p(u) may depend
 
     model: Any
     inducing_points: Tensor
@@ -62,29 +62,17 @@ class _VariationalStrategy(Module, ABC):
         self.register_buffer("variational_params_initialized", torch.tensor(0))
         self._jitter_val = jitter_val
 
-    def _require_a_value_for_each_point(self) -> None:
-        count, size = self.inducing_points.shape[-2], self._variational_distribution.num_inducing_points
-        if count != size:
-            raise ShapeError(
-                f"There are {count} inducing points, of shape {tuple(self.inducing_points.shape)}, but the "
-                f"variational distribution is over {size}.\nBuild it with num_inducing_points={count}."
-            )
-
     @property
     def jitter_val(self) -> float:
         if self._jitter_val is not None:
             return self._jitter_val
-        return self._default_jitter() if self._covary_fitted_jitter is None else self._covary_fitted_jitter
+        return self._covary_default_jitter() if self._covary_fitted_jitter is None else self._covary_fitted_jitter
 
     @jitter_val.setter
     def jitter_val(self, value: float | None) -> None:
         self._jitter_val = value
 
-    def _pin_jitter(self) -> None:
-        """Store the jitter, so that a cast does not change it. A subclass's own property still has the last word."""
-        self._jitter_val = _VariationalStrategy.jitter_val.__get__(self)
-
-    def _default_jitter(self) -> float:
+    def _covary_default_jitter(self) -> float:
         points = self.inducing_points
         dtype = points.dtype if points.is_floating_point() else self._variational_distribution.dtype
         return settings.variational_cholesky_jitter.value(dtype)
@@ -128,7 +116,7 @@ class _VariationalStrategy(Module, ABC):
         q = self.variational_distribution
         return torch.distributions.kl_divergence(q, self.prior_distribution)
 
-    def _divergence_beside(self, output: MultivariateNormal) -> Tensor:
+    def _covary_kl_reusing(self, output: MultivariateNormal) -> Tensor:
         """`kl_divergence`, for an objective that also holds this output, whose work it may share."""
         return self.kl_divergence()
 
@@ -139,35 +127,28 @@ class _VariationalStrategy(Module, ABC):
         refuse_overrides(self, self._covary_uncalled, "Override forward or kl_divergence instead.")
         if self.training:
             drop_caches(self)  # a user's strategy may have cached what the last step has changed
-            self._note_training_call(x, kwargs)
-        self._initialize(kwargs)
-        return self._marginal(x, kwargs)
+            self._covary_note_call(x, kwargs)
+        initialize_q(self, kwargs)
+        return self._covary_marginal(x, kwargs)
 
-    def _note_training_call(self, x: Tensor, kwargs: dict[str, Any]) -> None:
+    def _covary_note_call(self, x: Tensor, kwargs: dict[str, Any]) -> None:
         """Keep what the divergence of this step depends on."""
-        if kwargs or self._options:
-            self._options = kwargs
+        if kwargs or self._covary_keywords:
+            self._covary_keywords = kwargs
 
     def train(self, mode: bool = True) -> Self:
         if not mode:
-            vars(self).pop("_options", None)  # they may be training data
+            vars(self).pop("_covary_keywords", None)  # they may be training data
         return super().train(mode)
-
-    def _has_custom_forward(self) -> bool:
-        return has_hooks(self) or is_overridden(self, "forward")
-
-    def _has_custom_sides(self) -> bool:
-        """Whether the user has changed either side of the divergence."""
-        return is_overridden(self, "prior_distribution") or is_overridden(self, "variational_distribution")
 
     def amortized_exact_gp(self, mean_module: Module | None = None, covar_module: Module | None = None) -> Any:
         """An `ExactGP` without data, whose prior is a copy of q(f). The model's ``forward`` says what its parts are."""
-        model = self._owner()
-        for strategy in model._strategies():
+        model = model_of(self)
+        for strategy in strategies_of(model):
             refuse_overrides(strategy, ["pseudo_points"], "A fantasy conditions q(f) itself, so override forward.")
         if not {mean_module, covar_module} <= {None, *model.modules()}:
             raise ValueError("mean_module and covar_module must be the model's own, or be left out.")
-        return model._as_exact()
+        return model._covary_as_exact()
 
     def get_fantasy_model(
         self,
@@ -180,29 +161,12 @@ class _VariationalStrategy(Module, ABC):
         """q(f), conditioned on ``inputs [..., k, d]`` and ``targets [..., k]``, as an `ExactGP` in eval mode."""
         return self.amortized_exact_gp(mean_module, covar_module).get_fantasy_model(inputs, targets, **kwargs)
 
-    def _owner(self) -> Any:
-        """The GP, behind any strategies that this one builds on."""
-        inner = self.base_variational_strategy if hasattr(self, "base_variational_strategy") else self.model
-        return inner._owner() if isinstance(inner, _VariationalStrategy) else inner
-
-    def _marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+    def _covary_marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         x, points = as_points(x), self.inducing_points
         # As in GPyTorch, a subclass's own expansion is only for batches that differ.
         if not is_overridden(self, "_expand_inputs") or static_shape(x)[:-2] != static_shape(points)[:-2]:
             x, points = self._expand_inputs(x, points)
-        return self._call_forward(x, points, *self._moments(), **kwargs)
-
-    def _call_forward(self, /, *args: Any, **kwargs: Any) -> MultivariateNormal:
-        # TorchScript cannot load a sub-module's method that calls its parent, so a trace must not see one.
-        if torch.jit.is_tracing():
-            return call_with_hooks(self, self.forward, *args, **kwargs)
-        return Module.__call__(self, *args, **kwargs)
-
-    def _moments(self) -> tuple[Tensor, Covariance | None]:
-        q = self.variational_distribution
-        if not isinstance(q, Delta | MultivariateNormal):
-            raise TypeError(f"q(u) must be covary's MultivariateNormal or Delta, not {type(q).__name__}.")
-        return q.mean, None if isinstance(q, Delta) else q.lazy_covariance
+        return call_forward(self, x, points, *inducing_moments(self), **kwargs)
 
     def _expand_inputs(self, x: Tensor, inducing_points: Tensor) -> tuple[Tensor, Tensor]:
         """Both sets of points, with the same batch dimensions."""
@@ -217,40 +181,58 @@ class _VariationalStrategy(Module, ABC):
         batch = broadcast_shapes(x.shape[:-2], inducing_points.shape[:-2])
         return x.expand(*batch, -1, -1), inducing_points.expand(*batch, -1, -1)
 
-    def _initialize(self, kwargs: dict[str, Any]) -> None:
-        """Start q(u) at the prior, on the first call: the model had no kernel yet when this was built."""
-        if in_fake_mode():
-            return
-        with uncaptured(), torch.no_grad():
-            self._convert(kwargs)
-            if not self.variational_params_initialized.item():
-                self._variational_distribution.initialize_variational_distribution(self._start(kwargs))
-                self.variational_params_initialized.data.fill_(1)
-
-    def _convert(self, kwargs: dict[str, Any]) -> None:
+    def _covary_upgrade(self, kwargs: dict[str, Any]) -> None:
         """Bring parameters that were loaded from an old file up to date."""
 
-    def _step_scale(self) -> Tensor | float:
-        """The size that the parameters of q(u) can be expected to have, for `fit`."""
-        return 1.0
-
-    def _announce(self, rows: Tensor) -> None:
-        """Hear from `fit` which rows of the training data the next call is about."""
-
-    def _start(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+    def _covary_initial_q(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         return self.prior_distribution
 
-    def _example(self) -> Tensor:
-        """Points ``[n, d]`` like those that it will be asked about."""
-        points = self.inducing_points.detach()
-        return points.reshape(-1, *points.shape[-2:])[0]
 
-    def _settle(self) -> None:
-        """Fix what depends on the dtype or on chance, in a copy that is about to be cast and frozen."""
-        self._pin_jitter()
-        self._variational_distribution.mean_init_std = 0.0
-        with forked_rng(*[parameter.device for parameter in self.parameters()]):
-            self._initialize({})
+def require_matching_size(strategy: _VariationalStrategy) -> None:
+    count, size = strategy.inducing_points.shape[-2], strategy._variational_distribution.num_inducing_points
+    if count != size:
+        raise ShapeError(
+            f"There are {count} inducing points, of shape {tuple(strategy.inducing_points.shape)}, but the "
+            f"variational distribution is over {size}.\nBuild it with num_inducing_points={count}."
+        )
 
-    def _freeze(self) -> None:
-        """Work out once whatever does not depend on the test points."""
+
+def has_custom_forward(strategy: _VariationalStrategy) -> bool:
+    return has_hooks(strategy) or is_overridden(strategy, "forward")
+
+
+def model_of(strategy: _VariationalStrategy) -> Any:
+    """The GP, behind any strategies that this one builds on."""
+    inner = strategy.base_variational_strategy if hasattr(strategy, "base_variational_strategy") else strategy.model
+    return model_of(inner) if isinstance(inner, _VariationalStrategy) else inner
+
+
+def call_forward(strategy: _VariationalStrategy, /, *args: Any, **kwargs: Any) -> MultivariateNormal:
+    # TorchScript cannot load a sub-module's method that calls its parent, so a trace must not see one.
+    if torch.jit.is_tracing():
+        return call_with_hooks(strategy, strategy.forward, *args, **kwargs)
+    return Module.__call__(strategy, *args, **kwargs)
+
+
+def inducing_moments(strategy: _VariationalStrategy) -> tuple[Tensor, Covariance | None]:
+    q = strategy.variational_distribution
+    if not isinstance(q, Delta | MultivariateNormal):
+        raise TypeError(f"q(u) must be covary's MultivariateNormal or Delta, not {type(q).__name__}.")
+    return q.mean, None if isinstance(q, Delta) else q.lazy_covariance
+
+
+def initialize_q(strategy: _VariationalStrategy, kwargs: dict[str, Any]) -> None:
+    """Start q(u) at the prior, on the first call: the model had no kernel yet when this was built."""
+    if in_fake_mode():
+        return
+    with uncaptured(), torch.no_grad():
+        strategy._covary_upgrade(kwargs)
+        if not strategy.variational_params_initialized.item():
+            strategy._variational_distribution.initialize_variational_distribution(strategy._covary_initial_q(kwargs))
+            strategy.variational_params_initialized.data.fill_(1)
+
+
+def strategies_of(model: torch.nn.Module) -> list[_VariationalStrategy]:
+    """The strategies in a model, at any depth, that hold a q(u). Those that only wrap another are left out."""
+    strategies = [module for module in model.modules() if isinstance(module, _VariationalStrategy)]
+    return [strategy for strategy in strategies if "_variational_distribution" in strategy._modules]

@@ -17,6 +17,8 @@ from covary.errors import OutOfBoundsError, ShapeError
 from covary.likelihoods import LikelihoodList, _GaussianLikelihoodBase
 from covary.means import MultitaskMean
 from covary.models import ExactGP, IndependentModelList
+from covary.models.exact_conditioning import ExactServing
+from covary.models.serving import ExampleData
 
 
 class Affine(torch.nn.Module):
@@ -140,7 +142,7 @@ class ScaledGP(ExactGP):
         self.mean_module, self.covar_module, self.input_transform = parts
         self.offset, self.scale, self.outputs = offset, scale, likelihood.outputs
 
-    def _task_shape(self) -> tuple[int, ...]:
+    def _covary_task_shape(self) -> tuple[int, ...]:
         return (self.outputs,) if self.outputs > 1 else ()
 
     def _scaled(self, x: Tensor) -> tuple[Tensor, Covariance]:
@@ -175,11 +177,21 @@ class _Tasks(torch.nn.Module):
         return torch.cat([x[..., : self.column], tasks, x[..., self.column :]], -1).flatten(-3, -2)
 
 
+class _MultitaskServing(ExactServing):
+    def example_data(self, like: Tensor | None = None) -> ExampleData:
+        model = self.model
+        if like is None or model.train_inputs is None or not model._lacks_tasks([like]):
+            return super().example_data()
+        own, column = model.train_inputs[0], model.tasks.column
+        return [torch.cat([own[..., :column], own[..., column + 1 :]], -1)], None
+
+
 class ScaledMultitaskGP(ScaledGP):
     """One column of the inputs is each point's task. Points without that column get all the output tasks."""
 
     index: Table
     tasks: _Tasks
+    _covary_serving = _MultitaskServing
 
     def _scaled(self, x: Tensor) -> tuple[Tensor, Covariance]:
         features, index, column = self.input_transform(x), self.index(x), self.tasks.column
@@ -193,12 +205,6 @@ class ScaledMultitaskGP(ScaledGP):
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
         return self._by_task(partial(super().__call__, **kwargs), args)
-
-    def _known_points_like(self, x: Tensor) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        if self.train_inputs is None or not self._lacks_tasks([x]):
-            return self._known_points()
-        own, column = self.train_inputs[0], self.tasks.column
-        return [torch.cat([own[..., :column], own[..., column + 1 :]], -1)], None
 
     def _lacks_tasks(self, inputs: Sequence[Tensor]) -> bool:
         return len(inputs) == 1 and static_shape(as_points(inputs[0]))[-1] == self.tasks.features

@@ -20,6 +20,7 @@ from covary.compat.conversion.twins import WAY_OUT, refusal
 from covary.deploy.probing import probe_points
 from covary.errors import ConversionError
 from covary.models import GP, ExactGP, IndependentModelList
+from covary.models.serving import serving
 
 Roots = dict[str, Any]
 """The "model", the "likelihood" or both."""
@@ -86,7 +87,7 @@ def _models(subject: _Subject, twins: Roots) -> Iterator[_Subject]:
 
 def _known_points(twin: Any, given: list[Tensor]) -> list[Tensor]:
     """An exact GP's training inputs, or else the user's examples, or else the inducing points."""
-    own, targets = twin._known_points() if isinstance(twin, GP) else (None, None)
+    own, targets = serving(twin).example_data() if isinstance(twin, GP) else (None, None)
     if own and isinstance(twin, ExactGP):
         own = [x[..., kept_rows(own, targets), :] for x in own]
     elif given:

@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,11 +17,15 @@ from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputable
 from covary.errors import ShapeError
 from covary.likelihoods import Likelihood
-from covary.models.approximate_gp import ApproximateGP, HoldsStrategies
+from covary.models.approximate_gp import ApproximateGP, VariationalServing
+from covary.models.base import GP
 from covary.models.deep_gps.folding import can_fold, folded
 from covary.models.deep_gps.outputs import LayerMultitaskNormal, LayerNormal, fixed_draws, marginal_draws
+from covary.models.serving import ExampleData, Mixture, Serving, serving
 from covary.posterior.pairing import FORWARD_ERRORS
 from covary.variational import _VariationalStrategy
+from covary.variational.serving import example_points
+from covary.variational.strategy import strategies_of
 
 _FROZEN_SAMPLES = 32  # their error is the same at every call, so it cannot be averaged away
 
@@ -40,7 +44,7 @@ class DeepGPLayer(ApproximateGP):
     def __init__(self, variational_strategy: _VariationalStrategy, input_dims: int, output_dims: int | None) -> None:
         super().__init__(variational_strategy)
         self.input_dims, self.output_dims = input_dims, output_dims
-        self._folds: bool | None = None
+        self._covary_folds: bool | None = None
 
     def __call__(  # type: ignore[override]
         self, inputs: Tensor | MultivariateNormal, are_samples: bool = False, **kwargs: Any
@@ -52,17 +56,17 @@ class DeepGPLayer(ApproximateGP):
             are_samples: Whether the points are ``[S, ..., n, d]`` already.
         """
         if isinstance(inputs, MultivariateNormal):
-            inputs, are_samples = self._values_of(inputs), True
+            inputs, are_samples = self._covary_inputs_from(inputs), True
         x = as_points(inputs)
-        self._require_width(x)
+        require_width(self, x)
         if self.output_dims is not None:
             x = x.unsqueeze(-3).expand(*x.shape[:-2], self.output_dims, -1, -1)
         if self._covary_watcher is not None:
             self._covary_watcher(self, x[0] if are_samples and inputs.dim() > 2 else x)
-        fold = are_samples and inputs.dim() > 2 and not kwargs and self._should_fold()
+        fold = are_samples and inputs.dim() > 2 and not kwargs and _folds_samples(self)
         output = folded(super().__call__, x) if fold else super().__call__(x, **kwargs)
         if not are_samples:
-            output = output.expand((self._sample_count(), *output.batch_shape))
+            output = output.expand((self._covary_sample_count(), *output.batch_shape))
         if self.output_dims is not None:
             result: Any = LayerMultitaskNormal.from_task_covariances(
                 output.loc.transpose(-1, -2), output.lazy_covariance
@@ -74,27 +78,13 @@ class DeepGPLayer(ApproximateGP):
         result.origin = output.origin
         return result if self.output_dims is None else result.in_other_layout()
 
-    def _require_width(self, x: Tensor) -> None:
-        if not capturing() and x.shape[-1] != self.input_dims:
-            raise ShapeError(
-                f"{type(self).__name__} has input_dims={self.input_dims}, but its inputs have shape {tuple(x.shape)}.\n"
-                "A layer takes as many features as the data has, or as the layer before it has output_dims."
-            )
-
-    def _values_of(self, previous: MultivariateNormal) -> Tensor:
+    def _covary_inputs_from(self, previous: MultivariateNormal) -> Tensor:
         """``[S, ..., n, d]``."""
         values = marginal_draws(previous)
         return values if len(previous.event_shape) == 2 else values.unsqueeze(-1)
 
-    def _sample_count(self) -> int:
+    def _covary_sample_count(self) -> int:
         return settings.num_likelihood_samples.value()
-
-    def _should_fold(self) -> bool:
-        if not self.training or capturing():  # eval mode stores the factor
-            return False
-        if self._folds is None:
-            self._folds = can_fold(self)
-        return self._folds
 
 
 class _DeepGPVariationalStrategy:
@@ -115,59 +105,58 @@ class _DeepGPVariationalStrategy:
         return sum(strategy.kl_divergence().sum() for strategy in self.sub_variational_strategies)
 
 
-class DeepGP(HoldsStrategies):
-    """Define ``forward(x)`` to pass the inputs through `DeepGPLayer` sub-modules, and return the last one's output.
+class DeepServing(VariationalServing):
+    """A deep GP. Frozen, it predicts from a fixed number of fixed base samples."""
 
-    That is a mixture of normals, with one on the first batch dimension for each of `settings.num_likelihood_samples`.
-    """
+    def example_data(self, like: Tensor | None = None) -> ExampleData:
+        model = self.model
+        points = [example_points(strategy) for strategy in strategies_of(model)]
+        if model._covary_input_layer is None:
+            model._covary_input_layer = self._first_accepted(points)
+        return (None if model._covary_input_layer < 0 else [points[model._covary_input_layer]]), None
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.variational_strategy = _DeepGPVariationalStrategy(self)
-        self._entrance: int | None = None
-        self._samples = 0  # of a frozen copy
-
-    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self._samples:
-            with settings.num_likelihood_samples(self._samples), fixed_draws():
-                return super().__call__(*inputs, **kwargs)
-        with fixed_draws() if capturing() and not self.training else nullcontext():
-            return recomputable(self, partial(super().__call__, *inputs, **kwargs))
-
-    def _known_points(self) -> tuple[Sequence[Tensor] | None, Tensor | None]:
-        points = self._inducing_points()
-        if self._entrance is None:
-            self._entrance = self._find_entrance(points)
-        return (None if self._entrance < 0 else [points[self._entrance]]), None
-
-    def _find_entrance(self, candidates: Sequence[Tensor]) -> int:
+    def _first_accepted(self, candidates: Sequence[Tensor]) -> int:
         """Which of these ``forward`` accepts, or -1: layers are made in any order, and a network may come first."""
         with torch.inference_mode(False), torch.no_grad():
-            trial = copy.deepcopy(self).eval()
-            trial._settle()
+            trial = copy.deepcopy(self.model).eval()
+            serving(trial).pin_defaults()
             for position, points in enumerate(candidates):
                 with suppress(TypeError, *FORWARD_ERRORS):
                     trial(points[:2])
                     return position
         return -1
 
-    def _settle(self) -> None:
-        super()._settle()
+    def pin_defaults(self) -> None:
+        super().pin_defaults()
         setting = settings.num_likelihood_samples
-        self._samples = self._samples or (
-            max(setting.value(), _FROZEN_SAMPLES) if setting.is_default() else setting.value()
-        )
+        count = max(setting.value(), _FROZEN_SAMPLES) if setting.is_default() else setting.value()
+        self.model._covary_frozen_samples = self.model._covary_frozen_samples or count
 
     @property
-    def _is_mixture(self) -> bool:
-        return True
+    def mixture(self) -> Mixture:
+        return Mixture(self.model._covary_frozen_samples, None)
 
-    @property
-    def _mixture_size(self) -> int:
-        return self._samples
 
-    def _mixture_axis(self, latent: MultivariateNormal) -> int:
-        return 0
+class DeepGP(GP):
+    """Define ``forward(x)`` to pass the inputs through `DeepGPLayer` sub-modules, and return the last one's output.
+
+    That is a mixture of normals, with one on the first batch dimension for each of `settings.num_likelihood_samples`.
+    """
+
+    _covary_serving: ClassVar[type[Serving]] = DeepServing
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.variational_strategy = _DeepGPVariationalStrategy(self)
+        self._covary_input_layer: int | None = None
+        self._covary_frozen_samples = 0  # of a frozen copy
+
+    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._covary_frozen_samples:
+            with settings.num_likelihood_samples(self._covary_frozen_samples), fixed_draws():
+                return super().__call__(*inputs, **kwargs)
+        with fixed_draws() if capturing() and not self.training else nullcontext():
+            return recomputable(self, partial(super().__call__, *inputs, **kwargs))
 
 
 class DeepLikelihood(Likelihood):
@@ -191,3 +180,31 @@ class DeepLikelihood(Likelihood):
         return self.base_likelihood(*args, **kwargs)
 
     marginal = forward
+
+
+def require_width(layer: DeepGPLayer, x: Tensor) -> None:
+    if not capturing() and x.shape[-1] != layer.input_dims:
+        raise ShapeError(
+            f"{type(layer).__name__} has input_dims={layer.input_dims}, but its inputs have shape {tuple(x.shape)}.\n"
+            "A layer takes as many features as the data has, or as the layer before it has output_dims."
+        )
+
+
+def _folds_samples(layer: DeepGPLayer) -> bool:
+    if not layer.training or capturing():  # eval mode stores the factor
+        return False
+    if layer._covary_folds is None:
+        layer._covary_folds = can_fold(layer)
+    return layer._covary_folds
+
+
+def layer_inputs(model: DeepGP, x: Tensor) -> dict[DeepGPLayer, Tensor]:
+    """One sample of what reaches each layer in ``model(x)``, in the order of their calls."""
+    seen: dict[DeepGPLayer, Tensor] = {}
+    with ExitStack() as undo:
+        for layer in model.modules():
+            if isinstance(layer, DeepGPLayer):
+                layer._covary_input_hook = seen.__setitem__
+                undo.callback(delattr, layer, "_covary_input_hook")
+        model(x)
+    return seen

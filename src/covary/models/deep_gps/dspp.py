@@ -1,12 +1,15 @@
 """The deep sigma point process (Jankowiak et al. 2020): a deep GP with learned quadrature in place of sampling."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from covary._runtime.capture import capturing
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
-from covary.models.deep_gps.deep_gp import DeepGP, DeepGPLayer
+from covary.models.deep_gps.deep_gp import DeepGP, DeepGPLayer, DeepServing, require_width
+from covary.models.serving import Mixture
 from covary.variational import _VariationalStrategy
 
 
@@ -37,17 +40,35 @@ class DSPPLayer(DeepGPLayer):
         else:
             self.register_buffer("quad_sites", quad_sites, persistent=False)
 
-    def _values_of(self, previous: MultivariateNormal) -> Tensor:
+    def _covary_inputs_from(self, previous: MultivariateNormal) -> Tensor:
         mean, stddev = (m if len(previous.event_shape) == 2 else m[..., None] for m in (previous.mean, previous.stddev))
-        self._require_width(mean)
+        require_width(self, mean)
         return mean + stddev * by_site(self.quad_sites, mean)
 
-    def _sample_count(self) -> int:
+    def _covary_sample_count(self) -> int:
         return self.num_quad_sites
+
+
+@dataclass(frozen=True)
+class _QuadratureMixture(Mixture):
+    """A DSPP's components, under its learned weights."""
+
+    model: "DSPP"
+
+    def average(self, components: Tensor) -> Tensor:
+        return (by_site(self.model.quad_weights.exp().unsqueeze(-1), components) * components).sum(0)
+
+
+class _DSPPServing(DeepServing):
+    @property
+    def mixture(self) -> Mixture:
+        return _QuadratureMixture(self.model.num_quad_sites, None, self.model)
 
 
 class DSPP(DeepGP):
     """A deep GP of `DSPPLayer` sub-modules. It returns ``num_quad_sites`` normals, mixed by ``quad_weights.exp()``."""
+
+    _covary_serving = _DSPPServing
 
     def __init__(self, num_quad_sites: int) -> None:
         super().__init__()
@@ -58,13 +79,6 @@ class DSPP(DeepGP):
     def quad_weights(self) -> Tensor:
         """The logarithms of the mixture's weights, ``[Q]``."""
         return self.raw_quad_weights.log_softmax(-1)
-
-    @property
-    def _mixture_size(self) -> int:
-        return self.num_quad_sites
-
-    def _average(self, components: Tensor) -> Tensor:
-        return (by_site(self.quad_weights.exp().unsqueeze(-1), components) * components).sum(0)
 
 
 def by_site(values: Tensor, components: Tensor) -> Tensor:

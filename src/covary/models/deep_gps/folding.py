@@ -1,6 +1,7 @@
 """Samples of a layer's inputs as one long set of points, for which ``Kzz`` is built and factorised once."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from covary.covariance import Covariance, Leaf, Span, Stack
 from covary.distributions import MultivariateNormal
 from covary.models.approximate_gp import ApproximateGP
 from covary.posterior.pairing import Route, choose_route
+from covary.posterior.prior import prior_at
 from covary.variational import UnwhitenedVariationalStrategy, VariationalStrategy
 
 
@@ -20,8 +22,8 @@ def can_fold(layer: ApproximateGP) -> bool:
         return False
     points = strategy.inducing_points.detach()
     with torch.no_grad(), forked_rng(points.device):
-        prior = layer._prior(points)
-        return prior.outputs_per_point == 1 and choose_route(layer._prior, prior, [points]) is Route.PAIRED
+        prior = prior_at(layer, points)
+        return prior.outputs_per_point == 1 and choose_route(partial(prior_at, layer), prior, [points]) is Route.PAIRED
 
 
 def folded(function: Callable[[Tensor], MultivariateNormal], samples: Tensor) -> MultivariateNormal:

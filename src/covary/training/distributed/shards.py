@@ -19,7 +19,9 @@ from covary.errors import GPInputWarning
 from covary.kernels.trace_term import InducingPointKernelAddedLossTerm, bind_trace_terms
 from covary.likelihoods import FixedNoiseGaussianLikelihood
 from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
+from covary.mlls.base import log_priors
 from covary.models import ExactGP
+from covary.models.exact_conditioning import solver_of, with_noise
 from covary.solvers import LowRank, Vecchia
 from covary.solvers.low_rank.solver import scaled_features
 from covary.solvers.problem import Problem
@@ -79,7 +81,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
     usual = type(objective) is ExactMarginalLogLikelihood
     with torch.no_grad():
         inputs, targets = rows.sample()
-        problem = model._observed(model(*inputs)).problem_for(targets, "train_targets")
+        problem = with_noise(model, model(*inputs)).problem_for(targets, "train_targets")
         broadcast_from_rank0(objective)
         by_rows, splits = usual and _adds_up(model, problem, rows), usual and isinstance(problem.solver, Vecchia)
         del problem
@@ -108,7 +110,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
 
 def _adds_up(model: ExactGP, problem: Problem, rows: Rows) -> bool:
     """Whether the covariance has a low rank, and ``forward`` treats each row apart from the others."""
-    if not isinstance(model._solver, LowRank | None) or model._task_shape() or not rank(problem.covariance):
+    if not isinstance(solver_of(model), LowRank | None) or model._covary_task_shape() or not rank(problem.covariance):
         return False
     few = min(len(rows), 16)
     half = (few + 1) // 2
@@ -142,7 +144,7 @@ class OverShards(ExactMarginalLogLikelihood):
         observed = torch.ones_like(problem.residual) if problem.observed is None else problem.observed
         by_row, count = _totals(by_row, observed.sum(-1, dtype=by_row.dtype))
         total = by_row + once
-        return sum(self._log_priors(total), total) / count.clamp_min(1)
+        return sum(log_priors(self, total), total) / count.clamp_min(1)
 
 
 def _totals(*parts: Tensor) -> list[Tensor]:

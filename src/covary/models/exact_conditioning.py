@@ -1,0 +1,123 @@
+"""From an exact GP's prior and data to its posterior: cached while the model may change, stored once it is frozen."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from covary._runtime.capture import static_shape
+from covary._runtime.overrides import runs_no_user_code
+from covary.covariance import Covariance
+from covary.distributions import MultivariateNormal
+from covary.distributions.multivariate_normal import Origin
+from covary.errors import GPInputWarning
+from covary.likelihoods.missing import nan_policy
+from covary.models.base import checked_inputs
+from covary.models.serving import ExampleData, Mixture, Serving
+from covary.posterior import Conditioning, Posterior, condition
+from covary.posterior.prior import prior_at
+from covary.solvers import Solver
+
+
+class ExactConditioning(Conditioning):
+    """How an `ExactGP` gets its posterior."""
+
+    def condition(self, known: Posterior | None = None, earlier: Posterior | None = None) -> Posterior:
+        """``earlier`` is the posterior given the first of the observations, whose factor may be extended."""
+        model = self.model
+        inputs, forward = checked_inputs(model.train_inputs, "train_inputs"), partial(prior_at, model, **self.options)
+        with nan_policy(model.likelihood):
+            return condition(forward, partial(with_noise, model), inputs, model.train_targets, earlier, known)
+
+    def points(self) -> Sequence[Tensor]:
+        return self.model.train_inputs
+
+    def data(self) -> Sequence[Tensor]:
+        return *self.model.train_inputs, self.model.train_targets
+
+    def probe(self, points: Sequence[Tensor]) -> list[MultivariateNormal]:
+        prior, likelihood = self.forward(self.model, *points), self.model.likelihood
+        if runs_no_user_code(likelihood):
+            return [prior]
+        return [likelihood(prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True)), list(points))]
+
+
+class ExactServing(Serving):
+    """An `ExactGP`, which alone among the models is frozen as a whole."""
+
+    def example_data(self, like: Tensor | None = None) -> ExampleData:
+        return self.model.train_inputs, self.model.train_targets if has_data(self.model) else None
+
+    def broadcast_inputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        draws = self.model._covary_draws
+        return inputs if draws is None else [draws.spread(x) for x in inputs]
+
+    @property
+    def mixture(self) -> Mixture | None:
+        draws = self.model._covary_draws
+        return None if draws is None else Mixture(draws.count, draws.rank)
+
+    @property
+    def posterior(self) -> Posterior | None:
+        return self.model._covary_posterior
+
+    @property
+    def options(self) -> dict[str, Any] | None:
+        """The keywords that the model was frozen with, or None if it is not frozen."""
+        return self.model._covary_frozen_options
+
+    def freeze(self, options: dict[str, Any]) -> None:
+        """Condition for the last time. ``options`` are the keywords that every later call passes on to ``forward``."""
+        model = self.model
+        warn_if_data_is_missing(model)
+        model._covary_posterior = ExactConditioning(model, options).condition() if has_data(model) else None
+        model._covary_frozen_options = options
+
+    def honor_prior_mode(self) -> None:
+        """Follow `settings.prior_mode` even when frozen, because the user's own call switches it on."""
+        self.model._covary_honors_prior_mode = True
+
+
+def solver_of(model: Any) -> Solver | None:
+    """The solver that the user chose. A model written for GPyTorch may keep something else under that name."""
+    return model.solver if isinstance(model.solver, Solver) else None
+
+
+def set_solver(model: Any, solver: Solver | None) -> None:
+    """Replace the solver, but leave anything else that the model calls ``solver`` if there is no change."""
+    if solver is not solver_of(model):
+        model.solver = solver
+
+
+def training_covariance(model: Any, /, **options: Any) -> Covariance:
+    """``K + noise`` at the training inputs, ``[..., n, n]``. ``options`` are the keywords for ``forward``."""
+    with nan_policy(model.likelihood):
+        observed = with_noise(model, prior_at(model, *model.train_inputs, **options))
+        return observed.problem_for(model.train_targets, "train_targets").covariance
+
+
+def has_data(model: Any) -> bool:
+    return (
+        model.train_inputs is not None
+        and model.train_targets is not None
+        and static_shape(model.train_inputs[0])[-2] > 0
+    )
+
+
+def with_noise(model: Any, prior: MultivariateNormal) -> MultivariateNormal:
+    at_training_inputs = prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True, solver_of(model)))
+    return model.likelihood(at_training_inputs, list(model.train_inputs or ()))
+
+
+def warn_if_data_is_missing(model: Any) -> None:
+    if model._covary_was_loaded and (model.train_inputs is None or model.train_targets is None):
+        message = (
+            "A state dict was loaded into this model, but it has no training data, so it predicts its prior: a "
+            "state dict does not hold the data.\n"
+            "Call set_train_data(x, y, strict=False), or predict under settings.prior_mode() if you want the prior."
+        )
+        warnings.warn(message, GPInputWarning, stacklevel=4)
