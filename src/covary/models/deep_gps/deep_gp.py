@@ -204,7 +204,7 @@ def layer_inputs(model: DeepGP, x: Tensor) -> dict[DeepGPLayer, Tensor]:
     with ExitStack() as undo:
         for layer in model.modules():
             if isinstance(layer, DeepGPLayer):
-                layer._covary_input_hook = seen.__setitem__
-                undo.callback(delattr, layer, "_covary_input_hook")
+                layer._covary_watcher = seen.__setitem__
+                undo.callback(delattr, layer, "_covary_watcher")
         model(x)
     return seen
