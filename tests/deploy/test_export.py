@@ -39,7 +39,7 @@ def test_a_few_points_skip_the_python_forward_unless_it_branches():
     for Model, passes in ((Exact, 0), (Branching, 1)):
         model, calls = Model(*data(9)), []
         frozen = covary.freeze(model)
-        frozen._members[0].model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+        frozen._pipeline.members[0].model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
         query = 200 * points(2)
         close(frozen(query), Moments(model.eval())(query))
         assert len(calls) == passes

@@ -76,7 +76,7 @@ def test_a_dynamic_grid_continues_beyond_its_data_and_moves_for_new_data(over_no
         assert_close(Moments(model.get_fantasy_model(new, y[:3]))(beyond), Moments(whole.eval())(beyond))
     predictor = covary.freeze(model)
     assert_close(predictor(beyond), Moments(model)(beyond))
-    assert model.prediction_strategy.route.name == predictor._members[0].posterior.route.name == "PAIRED"
+    assert model.prediction_strategy.route.name == predictor._pipeline.members[0].posterior.route.name == "PAIRED"
     for moment, expected in zip(torch.jit.trace(predictor, x[:2, 0])(beyond), predictor(beyond), strict=True):
         assert_close(moment[:3], expected[:3])
         assert moment[3].isnan()

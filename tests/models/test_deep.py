@@ -168,10 +168,10 @@ def test_no_two_layers_share_base_samples():
 
     with covary.settings.num_likelihood_samples(200):
         predictor = covary.freeze(Difference(trained()))
-    inputs, _ = serving(predictor._members[0].model).example_data()
+    inputs, _ = serving(predictor._pipeline.members[0].model).example_data()
     assert inputs[0].shape == (6, 3)  # although the last layer was made first
     predictor(torch.randn(70, 3))
-    assert_close(predictor._members[0].model.gap, torch.full((70, 2), math.sqrt(2)), atol=0.15, rtol=0)
+    assert_close(predictor._pipeline.members[0].model.gap, torch.full((70, 2), math.sqrt(2)), atol=0.15, rtol=0)
 
 
 def test_a_model_exports_without_an_example(tmp_path):

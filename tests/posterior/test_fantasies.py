@@ -63,5 +63,5 @@ def test_several_tasks_under_one_noise_take_fantasies():
 
 
 def test_a_low_rank_posterior_does_not_grow_with_the_data():
-    posteriors = [covary.freeze(low_rank("sgpr", n))._members[0].posterior for n in (20, 200)]
+    posteriors = [covary.freeze(low_rank("sgpr", n))._pipeline.members[0].posterior for n in (20, 200)]
     assert len({sum(buffer.numel() for buffer in posterior.buffers()) for posterior in posteriors}) == 1

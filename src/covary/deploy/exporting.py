@@ -25,7 +25,7 @@ from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named
 from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Outputs, packed
 from covary.deploy.observations import innermost
-from covary.deploy.predictor import Predictor
+from covary.deploy.pipeline import Pipeline
 from covary.deploy.reads import operands_of, require_one_path
 from covary.deploy.trimming import training_data_in, trim
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
@@ -34,7 +34,7 @@ from covary.likelihoods import Likelihood
 from covary.models import ExactGP
 
 _CAPTURED_AT = 5
-_COPIES = 3  # of the predictor's tensors, that an exporter and then the runtime hold
+_COPIES = 3  # of the pipeline's tensors, that an exporter and then the runtime hold
 
 
 @dataclass(frozen=True)
@@ -130,41 +130,41 @@ def export(
         torch.device("cpu"),
         entry_point(),
     ):
-        predictor = source.assembled(dtype, rank).cpu().double()
+        pipeline = source.assembled(dtype, rank).cpu().double()
         may_widen, dtype = dtype is None and source.dtype == torch.float32, dtype or source.dtype
         tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
-        known, targets = predictor._known_points(like=given[0] if len(given) == 1 else None)
-        examples = checked_examples(given, known, predictor._is_custom)
-        metadata = _metadata(source.model, predictor) | described
+        known, targets = pipeline.known_points(like=given[0] if len(given) == 1 else None)
+        examples = checked_examples(given, known, pipeline.is_custom)
+        metadata = _metadata(source.model, pipeline) | described
         metadata["feature_names"] = _checked_names(feature_names, examples[0]) or described.get("feature_names")
-        condition(predictor, [x.double() if x.is_floating_point() else x for x in examples])
-        if not any(member.sketchable(rank) for member in predictor._members):
-            _require_room(predictor)
+        condition(pipeline, [x.double() if x.is_floating_point() else x for x in examples])
+        if not any(member.sketchable(rank) for member in pipeline.members):
+            _require_room(pipeline)
 
-        free = None if source.least_free(examples) is None else free_dimensions(predictor, examples)
-        probing = examples, rows_to_probe(predictor, examples, known), free
+        free = None if source.least_free(examples) is None else free_dimensions(pipeline, examples)
+        probing = examples, rows_to_probe(pipeline, examples, known), free
         if gradients:
-            source = source.with_true_gradients(predictor, Probes(predictor, *probing, torch.float64))
+            source = source.with_true_gradients(pipeline, Probes(pipeline, *probing, torch.float64))
         reference = Reference(source.original(torch.float64, "cpu"), *probing, gradients, torch.float64)
-        source.verify(predictor, reference)
-        metadata["rank"] = lower_rank(predictor, rank, *probing, torch.float64)
+        source.verify(pipeline, reference)
+        metadata["rank"] = lower_rank(pipeline, rank, *probing, torch.float64)
         if metadata["rank"] is not None:  # what that changes has been measured, and is added to the errors
-            reference = Reference(predictor, *probing, gradients, torch.float64)
-        data, points = trim(predictor, for_graph=True), reference.points(_CAPTURED_AT, torch.float64)
+            reference = Reference(pipeline, *probing, gradients, torch.float64)
+        data, points = trim(pipeline, for_graph=True), reference.points(_CAPTURED_AT, torch.float64)
         with _blaming_the_model(file_format):
-            require_one_path(lambda *inputs: predictor._moments(inputs)[0], points)
+            require_one_path(lambda *inputs: pipeline.moments(inputs)[0], points)
         held = training_data_in(
-            predictor, data, source.model, operands_of(lambda *inputs: predictor._moments(inputs), points)
+            pipeline, data, source.model, operands_of(lambda *inputs: pipeline.moments(inputs), points)
         )
-        _require_room(predictor)
+        _require_room(pipeline)
 
-        inputs, names = named_shapes(predictor, examples, free), predictor.output_names
+        inputs, names = named_shapes(pipeline, examples, free), pipeline.output_names
         metadata |= {"dtype": _name(dtype), "inputs": inputs, "outputs": names}
         sample = reference.points(_CAPTURED_AT, dtype)
         metadata["input_dtypes"] = [_name(x.dtype) for x in sample]
 
-        def write(predictor: Predictor, arithmetic: torch.dtype) -> dict[str, float]:
-            module = Flat(predictor.to(arithmetic), arithmetic != dtype, file_format.rounds_numbers)
+        def write(pipeline: Pipeline, arithmetic: torch.dtype) -> dict[str, float]:
+            module = Flat(pipeline.to(arithmetic), arithmetic != dtype, file_format.rounds_numbers)
             signature = Signature(sample, inputs, names, json.dumps(metadata | {"arithmetic": _name(arithmetic)}))
             for stale in draft.parent.iterdir():
                 stale.unlink()
@@ -174,15 +174,15 @@ def export(
 
         try:
             arithmetic = dtype
-            errors = write(_copy(predictor) if may_widen else predictor, dtype)
+            errors = write(_copy(pipeline) if may_widen else pipeline, dtype)
         except Inexact:
             if not may_widen:
                 raise
             arithmetic = torch.float64
-            errors = write(predictor, arithmetic)
-    errors |= {name: errors[name] + predictor.rank_error for name in ("variance", "covariance") if name in errors}
+            errors = write(pipeline, arithmetic)
+    errors |= {name: errors[name] + pipeline.rank_error for name in ("variance", "covariance") if name in errors}
     return ExportReport(
-        path, file_format.runtime, dtype, inputs, errors, SIZES, predictor.rank_error, tuple(notes), arithmetic, held
+        path, file_format.runtime, dtype, inputs, errors, SIZES, pipeline.rank_error, tuple(notes), arithmetic, held
     )
 
 
@@ -190,14 +190,14 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _copy(predictor: Predictor) -> Predictor:
-    copy = (isolator := Isolator())(predictor)
-    copy._copied = CopiedTensors(isolator)
+def _copy(pipeline: Pipeline) -> Pipeline:
+    copy = (isolator := Isolator())(pipeline)
+    copy.copied = CopiedTensors(isolator)
     return copy
 
 
-def _require_room(predictor: Predictor) -> None:
-    needed = _COPIES * sum(buffer.nbytes for buffer in predictor.buffers())
+def _require_room(pipeline: Pipeline) -> None:
+    needed = _COPIES * sum(buffer.nbytes for buffer in pipeline.buffers())
     advice = "Export with variance=False, or with rank= for a smaller variance."
     require_memory(needed, torch.device("cpu"), "Writing and checking this file", advice)
 
@@ -211,11 +211,11 @@ def _checked_names(names: Sequence[str] | None, x: Tensor) -> list[str] | None:
     return found
 
 
-def _metadata(model: Any, predictor: Predictor) -> dict[str, Any]:
-    noise = {gp for part in predictor.modules() if isinstance(part, Likelihood) for gp in part.modules()}
-    exact = [gp for gp in predictor.modules() if isinstance(gp, ExactGP) and gp not in noise]
+def _metadata(model: Any, pipeline: Pipeline) -> dict[str, Any]:
+    noise = {gp for part in pipeline.modules() if isinstance(part, Likelihood) for gp in part.modules()}
+    exact = [gp for gp in pipeline.modules() if isinstance(gp, ExactGP) and gp not in noise]
     sizes = [gp.train_inputs[0].shape[-2] for gp in exact if gp.train_inputs]
-    likelihood = innermost(predictor._members[0].likelihood)
+    likelihood = innermost(pipeline.members[0].likelihood)
     return {
         "covary_version": covary.__version__,
         "model": type(model).__name__,

@@ -1,4 +1,4 @@
-"""A predictor as the exporters see it: one module, with a flat list of tensors."""
+"""A pipeline as the exporters see it: one module, with a flat list of tensors."""
 
 import math
 import re
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covary._runtime.binding import prefixed_modules
+from covary._runtime.registries import tensor_stores
 
 # Operations that take a tensor wherever they take a number, and those that fill a tensor with their last argument.
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "pow", "where"}
@@ -20,28 +21,28 @@ _FILLS = {"new_full", "full_like"}
 
 
 class Flat(torch.nn.Module):
-    """Owns the predictor's tensors and none of its modules.
+    """Owns the pipeline's tensors and none of its modules.
 
     So a file names no class of the user's, its unread tensors can be left out, and an exporter does not mind
     modules that are shared or that call their parents.
 
     Args:
-        widened: Whether to take and return float32, around a predictor in float64.
+        widened: Whether to take and return float32, around a pipeline in float64.
         rounds_numbers: Whether the exporter rounds Python's numbers to float32, so that they must become tensors.
     """
 
-    def __init__(self, predictor: torch.nn.Module, widened: bool, rounds_numbers: bool) -> None:
+    def __init__(self, pipeline: torch.nn.Module, widened: bool, rounds_numbers: bool) -> None:
         super().__init__()
         self.rounds_numbers = rounds_numbers
-        self.predict, self.widened = lambda inputs: predictor(*inputs), widened
+        self.predict, self.widened = lambda inputs: pipeline(*inputs), widened
         slots: list[tuple[dict[str, Any], str, str]] = []
         names: dict[int, str] = {}
-        for path, module in prefixed_modules(predictor):
-            label = re.sub(r"\W+", "_", re.sub(r"^_members\.(0\.)?", "", path), flags=re.ASCII)
+        for path, module in prefixed_modules(pipeline):
+            label = re.sub(r"\W+", "_", re.sub(r"^members\.(0\.)?", "", path), flags=re.ASCII)
             if isinstance(module, torch.jit.ScriptModule):  # a trace can call only those that it owns
                 self.add_module(f"script_{label}", module)
                 continue
-            for store in (module._parameters, module._buffers, vars(module)):
+            for store in tensor_stores(module):
                 for key, tensor in [(key, value) for key, value in store.items() if isinstance(value, Tensor)]:
                     if id(tensor) not in names:
                         name = re.sub(r"\W+", "_", f"gp_{label}{key}", flags=re.ASCII)

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from covary._runtime import sizes
 from covary._runtime.exclusion import exclusively
 from covary._runtime.extras import missing_extra
+from covary._runtime.registries import own_buffers
 from covary.deploy.inputs import Shape
 
 Runner = Callable[..., Any]
@@ -54,7 +55,7 @@ def _write_torchscript(module: torch.nn.Module, signature: Signature, path: Path
     else:
         script = _traced(module, signature.example)
         read = {node.s("name") for node in script.graph.findAllNodes("prim::GetAttr")}
-        for name in module._buffers.keys() - read:
+        for name in own_buffers(module).keys() - read:
             delattr(module, name)
         script = _traced(module, signature.example)
     torch.jit.save(script, saved := io.BytesIO(), _extra_files={METADATA: signature.metadata})

@@ -19,6 +19,7 @@ from covary.deploy.inputs import checked_examples, rows_to_probe
 from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Head, Member, Outputs, dtype_of, packed, parts_to_serve, settle, sketch
 from covary.deploy.original import Original, require_same_copy
+from covary.deploy.pipeline import Pipeline
 from covary.deploy.predictor import Predictor
 from covary.deploy.trimming import made_up, trim
 from covary.deploy.user_code import names_read
@@ -66,22 +67,22 @@ def freeze(
     given = example_inputs(example)
     source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients))
     with torch.inference_mode(False), torch.no_grad(), entry_point():
-        predictor = source.assembled(dtype, rank)
+        pipeline = source.assembled(dtype, rank)
         wide = dtype if dtype == torch.float64 else None
-        known = predictor.to(dtype=wide)._known_points(like=given[0] if len(given) == 1 else None)[0]
-        examples = checked_examples(given, known, predictor._is_custom) if given else known or _held_inside(predictor)
+        known = pipeline.to(dtype=wide).known_points(like=given[0] if len(given) == 1 else None)[0]
+        examples = checked_examples(given, known, pipeline.is_custom) if given else known or _held_inside(pipeline)
         examples = [x.to(source.device, wide if x.is_floating_point() else None) for x in examples or ()]
         examples = examples if examples and examples[0].numel() else []
         own_dtype = wide or next((x.dtype for x in known or examples if x.is_floating_point()), source.dtype)
-        condition(predictor, examples)
-        rows, free = rows_to_probe(predictor, examples, known), source.least_free(examples)
+        condition(pipeline, examples)
+        rows, free = rows_to_probe(pipeline, examples, known), source.least_free(examples)
         if gradients:
             source = source.with_true_gradients(
-                predictor, _probes(predictor, examples, rows, free, own_dtype, bool(given))
+                pipeline, _probes(pipeline, examples, rows, free, own_dtype, bool(given))
             )
         reference = None
         # Any other model makes the very calls that it made before, so it need not be conditioned a second time.
-        if examples and predictor._is_custom:
+        if examples and pipeline.is_custom:
             try:
                 reference = Reference(source.original(wide, None), examples, rows, free, gradients, own_dtype)
             except Exception as error:
@@ -89,43 +90,41 @@ def freeze(
                     raise
                 examples = []  # it takes other inputs than it holds
         if reference is not None:
-            source.verify(predictor, reference)
-        lower_rank(predictor, rank, examples, rows, free, own_dtype)
-        trim(predictor, for_graph=False)
+            source.verify(pipeline, reference)
+        lower_rank(pipeline, rank, examples, rows, free, own_dtype)
+        trim(pipeline, for_graph=False)
         if examples:
-            _overwrite_last_inputs(predictor, [x[:2] if free is None else as_points(x)[..., :2, :] for x in examples])
-        if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in predictor._posteriors()):
+            _overwrite_last_inputs(pipeline, [x[:2] if free is None else as_points(x)[..., :2, :] for x in examples])
+        if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in pipeline.posteriors()):
             message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
             warnings.warn(message, NumericalWarning, stacklevel=2)
-        predictor.to(dtype=dtype)
-        predictor._records = not gradients
-        predictor._record()
-    return predictor
+        pipeline.to(dtype=dtype)
+        return Predictor(pipeline)
 
 
 def _probes(
-    predictor: Predictor, examples: Sequence[Tensor], rows: Any, free: int | None, dtype: torch.dtype, given: bool
+    pipeline: Pipeline, examples: Sequence[Tensor], rows: Any, free: int | None, dtype: torch.dtype, given: bool
 ) -> Probes | None:
     """None if there are no examples, or if the model takes other inputs than it holds."""
     try:
-        return Probes(predictor, examples, rows, free, dtype) if examples else None
+        return Probes(pipeline, examples, rows, free, dtype) if examples else None
     except Exception as error:
         if given or isinstance(error, ExportError):
             raise
         return None
 
 
-def _held_inside(predictor: Predictor) -> Sequence[Tensor] | None:
+def _held_inside(pipeline: Pipeline) -> Sequence[Tensor] | None:
     """The inputs of an exact GP in a module of the user's, which often takes the same."""
-    held = (gp.train_inputs for gp in gps_in(predictor._members[0].model) if isinstance(gp, ExactGP))
+    held = (gp.train_inputs for gp in gps_in(pipeline.members[0].model) if isinstance(gp, ExactGP))
     return next((inputs for inputs in held if inputs and inputs[0].dim() == 2), None)
 
 
-def _overwrite_last_inputs(predictor: Predictor, like: Sequence[Tensor]) -> None:
+def _overwrite_last_inputs(pipeline: Pipeline, like: Sequence[Tensor]) -> None:
     """A ``forward`` may store its last inputs or features on the model, and those must not be the user's."""
     for inputs in made_up(like):
         with suppress(*FORWARD_ERRORS):
-            predictor(*inputs)
+            pipeline(*inputs)
             return
 
 
@@ -150,7 +149,7 @@ class Source(NamedTuple):
         """None if the points are on the first dimension, as a network's images are, and otherwise 0."""
         return None if examples and not isinstance(self.model, GP) and examples[0].dim() > 2 else 0
 
-    def assembled(self, dtype: torch.dtype | None, rank: int | None) -> Predictor:
+    def assembled(self, dtype: torch.dtype | None, rank: int | None) -> Pipeline:
         """A copy that is ready to be cast or moved, and then conditioned."""
         if isinstance(self.model, Predictor):
             raise TypeError("This is a frozen predictor already. Pass the model that it was made from.")
@@ -169,42 +168,42 @@ class Source(NamedTuple):
             parts[0][0] is not self.model,
             CopiedTensors(*(isolator for isolator, _ in copies)),
         )
-        return Predictor(members, listed, self.outputs, Isolator()(self.head), copied)
+        return Pipeline(members, listed, self.outputs, Isolator()(self.head), copied)
 
     def original(self, dtype: torch.dtype | None, device: str | None) -> Original:
         return Original(*self, dtype, device)
 
-    def with_true_gradients(self, predictor: Predictor, probes: Probes | None) -> "Source":
-        """Have the predictor differentiate through ``torch.no_grad`` if it must. Refuses gradients that stay wrong."""
+    def with_true_gradients(self, pipeline: Pipeline, probes: Probes | None) -> "Source":
+        """Have the pipeline differentiate through ``torch.no_grad`` if it must. Refuses gradients that stay wrong."""
         forced = self._replace(outputs=self.outputs._replace(past_no_grad=True))
         if probes is None:
-            if names_read(predictor) & {"detach", "data", "numpy", "inference_mode"}:
+            if names_read(pipeline) & {"detach", "data", "numpy", "inference_mode"}:
                 raise ValueError(
                     "This model's gradients must be checked at inputs like its own. Pass some as example=x."
                 )
-            predictor._outputs = forced.outputs
+            pipeline.outputs = forced.outputs
             return forced
         points, count = probes.points(30, probes.dtype), 1 + self.outputs.variance
         for source in (self, forced):
-            predictor._outputs = source.outputs
-            if match_differences(predictor, points, count, by_first=probes.free is None):
+            pipeline.outputs = source.outputs
+            if match_differences(pipeline, points, count, by_first=probes.free is None):
                 return source
         raise ExportError(
             f"The gradients of this {type(self.model).__name__} are not the slopes of its predictions.\n"
             "Its inputs must reach them without detach, inference_mode or NumPy. Remove those, or leave out gradients."
         )
 
-    def verify(self, predictor: Predictor, reference: Reference) -> None:
-        """Refuse a predictor that does not give what the model's own call does, in the same precision."""
+    def verify(self, pipeline: Pipeline, reference: Reference) -> None:
+        """Refuse a pipeline that does not give what the model's own call does, in the same precision."""
         dtype = reference.dtype
         try:
-            reference.errors(predictor, predictor.output_names, None, dtype, DEFAULT_TOLERANCE[dtype])
+            reference.errors(pipeline, pipeline.output_names, None, dtype, DEFAULT_TOLERANCE[dtype])
         except Inexact as error:
             raise ExportError(
                 f"Once frozen, this {type(self.model).__name__} gives another {error.name}, by {error.size:.1e}.\n"
                 "Its __call__ and hooks must not draw at random, count calls, or change its parameters or data."
             ) from None
-        if not predictor._is_custom:
+        if not pipeline.is_custom:
             return
         for own in dict.fromkeys((self.dtype, torch.float32)):  # a network may be narrower than the targets
             points = [x.to(self.device) for x in reference.points(SIZES[1], own)]
@@ -212,18 +211,18 @@ class Source(NamedTuple):
                 return
 
 
-def condition(predictor: Predictor, examples: Sequence[Tensor]) -> None:
+def condition(pipeline: Pipeline, examples: Sequence[Tensor]) -> None:
     """Condition every member. ``examples`` may be empty."""
-    with seeded(0, next(predictor.buffers(), torch.empty(0, device="cpu")).device):  # a first call may draw features
-        for member in predictor._members:
-            member.condition(predictor._outputs, examples)
-    predictor.eval()
-    if predictor._outputs.gradients and any(part.route is Route.COUPLED for _, part in predictor._posteriors()):
+    with seeded(0, next(pipeline.buffers(), torch.empty(0, device="cpu")).device):  # a first call may draw features
+        for member in pipeline.members:
+            member.condition(pipeline.outputs, examples)
+    pipeline.eval()
+    if pipeline.outputs.gradients and any(part.route is Route.COUPLED for _, part in pipeline.posteriors()):
         raise ValueError("gradients=True needs a forward in which rows do not influence each other.")
 
 
 def lower_rank(
-    predictor: Predictor,
+    pipeline: Pipeline,
     rank: int | None,
     examples: Sequence[Tensor],
     rows: Sequence[Tensor] | None,
@@ -231,14 +230,14 @@ def lower_rank(
     dtype: torch.dtype,
 ) -> int | None:
     """Lower each variance to its rank, and measure what that costs. Returns the largest rank that took effect."""
-    wanted = [pair for member in predictor._members for pair in member.sketchable(rank and int(rank))]
+    wanted = [pair for member in pipeline.members for pair in member.sketchable(rank and int(rank))]
     if not wanted:
         return None
     if not examples:
         raise ValueError("The error of a low rank is measured at inputs like the model's. Pass some as example=x.")
-    exact = Probes(predictor, rows or examples, rows, None if free is None else 0, dtype)
+    exact = Probes(pipeline, rows or examples, rows, None if free is None else 0, dtype)
     applied = [own for gp, own in wanted if sketch(gp, own)]
-    if {"variance", "covariance"} & set(predictor.output_names):
-        found = predictor(*exact.points(SIZES[-1], dtype))[1]
-        predictor.rank_error = max((found.cpu() - exact.expected[-1][1]).max().item(), 0.0)
+    if {"variance", "covariance"} & set(pipeline.output_names):
+        found = pipeline(*exact.points(SIZES[-1], dtype))[1]
+        pipeline.rank_error = max((found.cpu() - exact.expected[-1][1]).max().item(), 0.0)
     return max(applied, default=None)

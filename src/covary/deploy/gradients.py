@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covary._runtime.capture import capturing, exporting_onnx
+from covary._runtime.registries import own_buffers, own_parameters
 from covary._runtime.tensors import as_points
 from covary.errors import ExportError
 
@@ -101,7 +102,7 @@ def unrolled(predictor: torch.nn.Module, example: Sequence[Tensor]) -> torch.fx.
     module = graph(*example)
     module.graph.eliminate_dead_code()
     read = {node.target for node in module.graph.find_nodes(op="get_attr")}
-    for name in (module._buffers.keys() | module._parameters.keys()) - read:
+    for name in (own_buffers(module).keys() | own_parameters(module).keys()) - read:
         delattr(module, name)
     _follow_the_input(module.graph)
     module.graph.set_codegen(torch.fx.graph.CodeGen())

@@ -7,7 +7,7 @@ from contextlib import suppress
 from torch import Tensor
 
 from covary._runtime.tensors import as_points
-from covary.deploy.predictor import Predictor
+from covary.deploy.pipeline import Pipeline
 from covary.errors import ShapeError
 from covary.posterior.pairing import FORWARD_ERRORS
 
@@ -31,16 +31,16 @@ def _widths(inputs: Sequence[Tensor]) -> list[int]:
 
 
 def rows_to_probe(
-    predictor: Predictor, examples: Sequence[Tensor], known: Sequence[Tensor] | None
+    pipeline: Pipeline, examples: Sequence[Tensor], known: Sequence[Tensor] | None
 ) -> Sequence[Tensor] | None:
     """The model's own points, or None for the examples, which a call of the user's own may take in other units."""
     if not (known and known[0].numel() and _widths(known) == _widths(examples)):
         return None
     rows = as_points(examples[0])
-    return None if predictor._is_custom and (rows != rows[..., :1, :]).any() else known
+    return None if pipeline.is_custom and (rows != rows[..., :1, :]).any() else known
 
 
-def free_dimensions(predictor: Predictor, examples: Sequence[Tensor]) -> int:
+def free_dimensions(pipeline: Pipeline, examples: Sequence[Tensor]) -> int:
     """How many of the examples' leading dimensions the model has no batch for."""
 
     def resized(x: Tensor, free: int, size: int) -> Tensor:
@@ -51,12 +51,12 @@ def free_dimensions(predictor: Predictor, examples: Sequence[Tensor]) -> int:
     for free in range(min(x.dim() for x in examples) - 2, 0, -1):
         with suppress(*FORWARD_ERRORS):
             for size in (2, 3):  # a batch of the model's own refuses at least one
-                predictor._moments([resized(x, free, size) for x in examples])
+                pipeline.moments([resized(x, free, size) for x in examples])
             return free
     return 0
 
 
-def named_shapes(predictor: Predictor, examples: Sequence[Tensor], free: int | None) -> dict[str, Shape]:
+def named_shapes(pipeline: Pipeline, examples: Sequence[Tensor], free: int | None) -> dict[str, Shape]:
     """With a name for each free size. If ``free`` is None, the points are on the first dimension, as images are."""
 
     def shape(x: Tensor) -> Shape:
@@ -64,13 +64,13 @@ def named_shapes(predictor: Predictor, examples: Sequence[Tensor], free: int | N
             return "n", *x.shape[1:]
         return *(f"b{i}" for i in range(free)), *x.shape[free:-2], "n", x.shape[-1]
 
-    return dict(zip(_names(predictor, len(examples)), map(shape, examples), strict=True))
+    return dict(zip(_names(pipeline, len(examples)), map(shape, examples), strict=True))
 
 
-def _names(predictor: Predictor, count: int) -> list[str]:
+def _names(pipeline: Pipeline, count: int) -> list[str]:
     """``x``, and for any further inputs what ``forward`` calls them."""
-    model = predictor._members[0].model
+    model = pipeline.members[0].model
     parameters = inspect.signature(model.forward).parameters.values()
     further = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:count]
-    usable = len(further) == count - 1 and not {"x", *predictor.output_names} & set(further)
+    usable = len(further) == count - 1 and not {"x", *pipeline.output_names} & set(further)
     return ["x", *(further if usable else (f"x{i}" for i in range(1, count)))]

@@ -20,7 +20,7 @@ from covary.deploy.gradients import past_no_grad, with_input_gradients
 from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Head, Outputs, settle
 from covary.deploy.observations import at_test_points, nodes_of, with_moments, with_nodes
-from covary.deploy.predictor import apply_to_the_rest
+from covary.deploy.pipeline import apply_to_the_rest
 from covary.errors import ExportError
 from covary.likelihoods import Likelihood
 from covary.models import IndependentModelList

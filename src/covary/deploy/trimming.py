@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.copying.reach import is_innocent
+from covary._runtime.registries import own_buffers
 from covary.covariance import KernelCall
 from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
 from covary.kernels import InducingPointKernel
@@ -62,10 +63,10 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
         declared = (name for kind, names in _TRAINING_ONLY.items() if isinstance(module, kind) for name in names)
         drawn = {"likelihood"} if getattr(module, "_covary_draws", None) else set()  # its tensors are looked up by path
         for name in {*declared, *getattr(module, "_training_only", ())} - read - drawn:
-            value = module._buffers.get(name)
+            value = own_buffers(module).get(name)
             setattr(module, name, None if value is None else value.new_empty(0))
         for name in unread_attributes(module, read):
-            store = module._buffers if name in module._buffers else vars(module)
+            store = own_buffers(module) if name in own_buffers(module) else vars(module)
             if _may_hold_data(store[name]):
                 del store[name]
         if not computes_names(read):
@@ -73,10 +74,10 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
             for name in vars(module).keys() & read - vars(Module()).keys():
                 vars(module)[name] = _trimmed(vars(module)[name], read, tensors)
     for module in root.modules():
-        for name, buffer in module._buffers.items():
+        for name, buffer in own_buffers(module).items():
             # A view is saved with the whole of its parent.
             if buffer is not None and not buffer.is_sparse and buffer.untyped_storage().nbytes() > buffer.nbytes:
-                module._buffers[name] = buffer.clone()
+                own_buffers(module)[name] = buffer.clone()
     return data
 
 

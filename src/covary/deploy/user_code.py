@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from covary._runtime.copying.origins import package_of
 from covary._runtime.copying.reach import codes_in, referred_to
 from covary._runtime.overrides import has_hooks, is_overridden
+from covary._runtime.registries import forward_hooks, own_buffers
 from covary.likelihoods import Likelihood
 from covary.models import GP
 from covary.module import Module
@@ -58,7 +59,7 @@ def names_read(root: torch.nn.Module) -> set[str]:
     members: dict[str, list[Any]] = {}
     pending: list[Any] = []
     for module in root.modules():
-        pending += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        pending += forward_hooks(module)
         kinds = type(module).__mro__
         inherited = {name for kind in kinds if is_library(kind) for name in vars(kind)} - _NOT_PREDICTING
         for name, member in (pair for kind in kinds if not is_library(kind) for pair in vars(kind).items()):
@@ -134,7 +135,7 @@ def _used_by_library(kind: type) -> tuple[frozenset[str], frozenset[str]]:
 
 def unread_attributes(module: torch.nn.Module, read: set[str]) -> list[str]:
     """The attributes and buffers that the user has added, and that nothing is seen to read."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    hooks = forward_hooks(module)
     # Names may be computed, as torch's own hooks for pruning and for normalizing weights compute them.
     if computes_names(read) or any(map(is_library, hooks)):
         return []
@@ -143,9 +144,9 @@ def unread_attributes(module: torch.nn.Module, read: set[str]) -> list[str]:
     if is_library(type(module)):  # other parts of the library give it buffers and private attributes
         if not isinstance(module, Module | torch.nn.Sequential | torch.nn.ModuleList):
             return []
-        known |= {*module._buffers, *(name for name in vars(module) if name.startswith("_"))}
+        known |= {*own_buffers(module), *(name for name in vars(module) if name.startswith("_"))}
     # The library builds some names from a stem, such as grid_0 and raw_noise_folded.
     stems = [word for _, strings in used for word in strings if len(word) > 2]
     starts, ends = tuple(w for w in stems if w.endswith("_")), tuple(w for w in stems if w.startswith("_"))
-    names = (vars(module).keys() | module._buffers.keys()) - known
+    names = (vars(module).keys() | own_buffers(module).keys()) - known
     return [name for name in names if not (name.startswith(starts) or name.endswith(ends))]

@@ -1,0 +1,130 @@
+"""The computation behind a frozen predictor or an exported file."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from covary._runtime.entry import entry_point
+from covary._runtime.tensors import as_points
+from covary.covariance import Dense
+from covary.covariance.tasks import Kronecker
+from covary.deploy.gradients import past_no_grad, with_input_gradients
+from covary.deploy.isolating import CopiedTensors
+from covary.deploy.members import Head, KnownPoints, Member, Outputs
+from covary.models.base import GP, checked_inputs
+from covary.models.serving import serving
+from covary.module import Module
+from covary.posterior import Posterior
+from covary.posterior.prior import prior_at
+
+
+class Pipeline(torch.nn.Module):
+    """Inputs -> each member's moments -> joined as tasks -> head -> input gradients, if asked for.
+
+    `freeze` and `export` build one, condition it and trim it. `freeze` then wraps it in a `Predictor`.
+
+    Args:
+        members: Isolated copies of the models, each with its likelihood.
+        is_list: Whether they are the members of a model list, whose outputs become tasks.
+        outputs: What to return besides the mean.
+        head: The last step, such as an estimator's change of units.
+        copied: The tensors that were copied from closures and globals, which ``.to`` must reach too.
+    """
+
+    rank_error = 0.0
+    """The most by which ``rank=`` was measured to overstate a variance."""
+
+    def __init__(
+        self, members: Sequence[Member], is_list: bool, outputs: Outputs, head: Head, copied: CopiedTensors
+    ) -> None:
+        super().__init__()
+        self.members: Any = torch.nn.ModuleList(members)
+        self.is_list, self.outputs, self.head, self.copied = is_list, outputs, head, copied
+        self.is_custom = any(member.is_custom for member in members)
+        self.train(False)
+
+    @property
+    def output_names(self) -> list[str]:
+        """The name of each output, in order."""
+        return self.head.names(self.outputs)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        """The `results`, or the only one."""
+        results = self.results(*inputs)
+        return results if len(results) > 1 else results[0]
+
+    def results(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Every output, in the order of `output_names`."""
+        points = inputs if self.is_custom else checked_inputs(inputs, "test_inputs")
+        with entry_point():
+            if self.outputs.gradients:
+                moments = past_no_grad(self.moments) if self.outputs.past_no_grad else self.moments
+                return with_input_gradients(moments, points, 1 + self.outputs.variance)
+            return tuple(self.moments(points)[0])
+
+    def moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+        """Every output except the gradients, and whether they have a task dimension."""
+        found, tasks = self._joined_moments(points)
+        return self.head(found, self.outputs), tasks
+
+    def _joined_moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+        """`moments` before the head. The members of a list are joined as independent tasks."""
+        each = [
+            part
+            for member in self.members
+            for part in member.moments(points if member.is_custom else [*map(as_points, points)], self.outputs)
+        ]
+        if len(each) == 1 and (each[0][1] or not self.is_list):
+            return each[0]
+        joined = [
+            torch.cat([found[i] if tasks else found[i].unsqueeze(-1) for found, tasks in each], -1)
+            for i in range(1 + self.outputs.variance)
+        ]
+        if self.outputs.covariance:
+            if any(tasks for _, tasks in each):
+                raise ValueError("covariance=True takes a list of models with one output each. Freeze these apart.")
+            blocks = torch.stack([found[-1] for found, _ in each], -3)
+            joined.append(Kronecker.independent(Dense(blocks), blocks.new_ones(len(each))).to_dense())
+        return joined, True
+
+    def known_points(self, like: Tensor | None = None) -> KnownPoints:
+        """The first member's example inputs, and its targets if the predicted mean is on their scale."""
+        inputs, targets = self.members[0].known_points(like)
+        return inputs, targets if not self.is_list and type(self.head) is Head else None
+
+    def posteriors(self) -> list[tuple[Any, Posterior]]:
+        """Pairs of a GP and a stored posterior whose prior is that GP's ``forward``."""
+        pairs = [(owner, part) for owner in self.modules() for part in owner.children() if isinstance(part, Posterior)]
+        return [(owner if isinstance(owner, GP) else owner.model, part) for owner, part in pairs]
+
+    @torch.inference_mode(False)  # or the new tensors could never be part of a gradient
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        cast = False
+
+        def applied(tensor: Tensor) -> Tensor:
+            nonlocal cast
+            result = fn(tensor)
+            cast = cast or result.dtype != tensor.dtype
+            return result
+
+        super()._apply(applied, recurse)
+        apply_to_the_rest(self, self.copied, applied)
+        if cast:  # how distances are best computed depends on the dtype
+            with torch.no_grad():
+                for model, posterior in self.posteriors():
+                    posterior.anchor(prior_at(model, *posterior.train_inputs, **getattr(serving(model), "options", {})))
+        return self
+
+
+def apply_to_the_rest(root: torch.nn.Module, copied: CopiedTensors, fn: Callable[[Tensor], Tensor]) -> None:
+    """Cast or move the tensors that ``Module.to`` misses: plain attributes, and those of closures and globals."""
+    internal = vars(Module()).keys()
+    for module in root.modules():
+        for name in vars(module).keys() - internal:
+            value = getattr(module, name)
+            if isinstance(value, Tensor | list | tuple | dict):
+                vars(module)[name] = tree_map_only(Tensor, fn, value)
+    copied.apply(fn)
