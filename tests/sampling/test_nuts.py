@@ -19,7 +19,7 @@ from covary.errors import GPInputWarning, NanError, NumericalWarning, ShapeError
 from covary.models import ExactGP, IndependentModelList, SaasGP
 from covary.sampling.density import Density
 from covary.sampling.nuts import _diagnosed
-from covary.sampling.saas import quickest
+from covary.sampling.saas import fastest_equivalent
 
 pytestmark = pytest.mark.filterwarnings("ignore:The draws may not represent", "ignore:The noise stopped")
 QUICK = {"warmup": 24, "samples": 8, "thinning": 2, "max_tree_depth": 3}
@@ -156,7 +156,7 @@ def test_saas_has_the_published_priors_in_closed_form_too(known, default):
     x, y = data(15, 4)
     torch.set_default_dtype(default)
     density = Density(SaasGP(x, y, known))
-    closed = quickest(density)
+    closed = fastest_equivalent(density)
     assert closed is not density
 
     def expected(z):
@@ -174,21 +174,47 @@ def test_saas_has_the_published_priors_in_closed_form_too(known, default):
             + (z.sum() - mean)
         )
 
-    here, there = density.start + np.random.default_rng(1).normal(size=(2, len(density.start)))
+    here, there = density.start.numpy() + np.random.default_rng(1).normal(size=(2, len(density.start)))
     for each in (density, closed):
-        assert each(here)[0] - each(there)[0] == pytest.approx(expected(here) - expected(there), abs=1e-7)
-        np.testing.assert_allclose(each(here)[1], scipy.optimize.approx_fprime(here, expected, 1e-7), 1e-3, 1e-4)
+        (value, gradient), (other, _) = each(torch.from_numpy(here)), each(torch.from_numpy(there))
+        assert value - other == pytest.approx(expected(here) - expected(there), abs=1e-7)
+        np.testing.assert_allclose(gradient, scipy.optimize.approx_fprime(here, expected, 1e-7), 1e-3, 1e-4)
 
 
-def test_a_changed_saas_model_leaves_the_closed_form():
+SAAS_CHANGES = {
+    "a further prior": lambda m: m.covar_module.register_prior(
+        "box", priors.SmoothedBoxPrior(0.0, 20.0), "outputscale"
+    ),
+    "a second prior of a known kind": lambda m: m.covar_module.register_prior(
+        "again", priors.GammaPrior(1.0, 1e-9), "outputscale"
+    ),
+    "a noise prior without the floor": lambda m: m.likelihood.noise_covar.register_prior(
+        "noise_prior", priors.GammaPrior(0.9, 10.0), "noise"
+    ),
+    "a fixed mean": lambda m: m.mean_module.requires_grad_(False),
+    "another smoothness": lambda m: setattr(m.covar_module.base_kernel, "nu", 1.5),
+}
+
+
+@pytest.mark.parametrize("change", SAAS_CHANGES)
+def test_a_changed_saas_model_leaves_the_closed_form(change):
+    model = SaasGP(*data(15, 4))
+    SAAS_CHANGES[change](model)
+    density = Density(model)
+    assert fastest_equivalent(density) is density
+
+
+def test_the_closed_form_follows_the_model_s_own_priors():
     model = SaasGP(*data(15, 4))
     model.covar_module.base_kernel.tau2_prior.scale = 0.5
+    model.covar_module.register_prior("outputscale_prior", priors.LogNormalPrior(0.3, 0.7), "outputscale")
+    model.mean_module.mean_prior.loc = -0.4
     density = Density(model)
-    assert quickest(density) is density
-    model = SaasGP(*data(15, 4))
-    model.covar_module.register_prior("box_prior", priors.SmoothedBoxPrior(0.0, 20.0), "outputscale")
-    density = Density(model)
-    assert quickest(density) is density
+    closed, here, there = fastest_equivalent(density), density.start + 1.5, density.start - 2
+    assert closed is not density
+    assert closed(here)[0] - closed(there)[0] == pytest.approx(density(here)[0] - density(there)[0], abs=1e-8)
+    torch.testing.assert_close(closed(there)[1], density(there)[1])
+    assert closed(here + 1000)[0] == density(here + 1000)[0] == -math.inf
 
 
 def hidden(n, d, dtype=torch.float64):

@@ -2,25 +2,22 @@
 
 import math
 import warnings
-from typing import Any
+from contextlib import suppress
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from covary._runtime import sizes
-from covary._runtime.tensors import to_float64
 from covary.constraints import GreaterThan
 from covary.distributions import MultivariateNormal
-from covary.errors import GPInputWarning, NotPSDError
+from covary.errors import GPInputWarning
 from covary.kernels import RBFKernel
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models import ExactGP
 from covary.priors import LogNormalPrior
-from covary.solvers.cholesky.small import evidence
 from covary.training.coordinates import Coordinates
-from covary.training.lbfgs import minimize
+from covary.training.objective import maximize
+from covary.training.radial import RadialObjective, Unsupported
 
 _NOISE_PRIOR = -4.0, 1.0
 _WIDEST = 4
@@ -61,50 +58,10 @@ class StandardGP(ExactGP):
 
         This only gives `fit` its start, so `fit` has the last word on a model whose priors or parts were changed.
         """
-        assert self.train_inputs is not None and self.train_targets is not None
-        x, y, learned = self.train_inputs[0], self.train_targets, type(self.likelihood) is GaussianLikelihood
-        space, widths = Coordinates(self), [y[..., 0].numel() * k for k in (*[1] * learned, 1, x.shape[-1])]
-        usual = type(self.covar_module) is RBFKernel and [p.numel() for p in space.parameters] == widths
-        if usual and len(x) <= sizes.MAX_SMALL_POINTS and x.device.type == "cpu":
-            likelihood: Any = self.likelihood
-            loss = _Loss(x, y, None if learned else likelihood.noise)
-            if math.isfinite(minimize(loss, space.start, space.lower, space.upper, 1000, 1e-8).loss):
-                space.move_to(loss.best[1])
-
-
-class _Loss:
-    """Minus the objective and its gradient, over each output's log noise (unless known), mean and log lengthscales."""
-
-    def __init__(self, x: Tensor, y: Tensor, known: Tensor | None) -> None:
-        self.x, self.y = to_float64(x.detach()).numpy(), to_float64(y.detach()).reshape(-1, len(x)).numpy()
-        self.known = None if known is None else np.broadcast_to(to_float64(known.detach()).numpy(), self.y.shape)
-        self.profile = RBFKernel()._covary_profile(x.shape[-1])
-        outputs, (loc, scale) = len(self.y), _lengthscale_prior(x.shape[-1])
-        widths = outputs * (known is None), outputs, outputs * x.shape[-1]
-        self.cuts = np.cumsum(widths[:2])
-        # Each prior as a parabola in its coordinate: a log-normal's peaks at loc - scale^2, and the mean has none.
-        self.peak = np.repeat([_NOISE_PRIOR[0] - _NOISE_PRIOR[1] ** 2, 0.0, loc - scale**2], widths)
-        self.sharpness = np.repeat([_NOISE_PRIOR[1] ** -2, 0.0, scale**-2], widths)
-        self.best = math.inf, torch.from_numpy(self.peak)
-
-    @torch.inference_mode()
-    def __call__(self, point: Tensor) -> tuple[float, Tensor] | None:
-        gap = point.numpy() - self.peak
-        gradient = gap * self.sharpness
-        value = (gap * gradient).sum() / 2
-        log_noises, means, log_lengthscales = np.split(point.numpy(), self.cuts)
-        by_noise, by_mean, by_lengthscale = np.split(gradient, self.cuts)
-        for i, lengthscale in enumerate(np.exp(log_lengthscales).reshape(len(means), -1)):
-            noise = math.exp(log_noises[i]) if self.known is None else self.known[i]
-            try:
-                found, by = evidence(self.profile, self.x, lengthscale, 1.0, noise, self.y[i] - means[i])
-            except NotPSDError:
-                return None
-            value -= found
-            by_noise[i : i + 1] -= (by.noise * noise).sum()
-            by_mean[i] += by.residual.sum()
-            by_lengthscale.reshape(len(means), -1)[i] -= by.lengthscale * lengthscale
-        value = float(value) / len(self.x)
-        if value < self.best[0]:
-            self.best = value, point
-        return (value, torch.from_numpy(gradient / len(self.x))) if math.isfinite(value) else None
+        assert self.train_inputs is not None
+        x, kernel = self.train_inputs[0], self.covar_module
+        if type(kernel) is RBFKernel and len(x) <= sizes.MAX_SMALL_POINTS and x.device.type == "cpu":
+            space, profile = Coordinates(self), kernel._covary_profile(x.shape[-1])
+            with suppress(Unsupported):
+                objective = RadialObjective(self, space, space.sizes, profile, ["covar_module.raw_lengthscale"])
+                maximize(objective, max_iterations=1000, tolerance=1e-8)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,10 +18,8 @@ from covary.module import Attribute, Module
 from covary.module.base import constraint_of
 from covary.posterior.prior import prior_at
 from covary.training.coordinates import allowed_range, bounds_of
+from covary.training.objective import BAD_STEP, undefined
 from covary.training.state import leave_inference_mode
-
-LogDensity = Callable[[np.ndarray], tuple[float, np.ndarray]]
-"""From a position to the log density there, and its gradient."""
 
 
 class _Axis:
@@ -126,8 +123,9 @@ class Density:
         for name in self.held:
             trainable[name].requires_grad_(False)
         self.changes = list(self._changes_of_variables(reach))
-        self.sizes = [axis.start.numel() for axis in self.axes]
-        self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes]).numpy()
+        self.sizes = {axis.name: axis.start.numel() for axis in self.axes}
+        self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes])
+        self.bounds = self.start - math.inf, self.start + math.inf
         targets = self.model.train_targets.detach()
         self.targets = to_float64_if_supported(targets)
         self.params = [self.model.train_inputs] if self.model.likelihood.noise_needs_inputs else []
@@ -154,23 +152,34 @@ class Density:
 
     def values(self, position: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each axis's `_Axis.value` at ``position [..., k]``."""
-        parts = zip(self.axes, position.split(self.sizes, -1), strict=True)
+        parts = zip(self.axes, position.split([*self.sizes.values()], -1), strict=True)
         return [axis.value(part.reshape((*part.shape[:-1], *axis.start.shape))) for axis, part in parts]
 
-    def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:
-        at = torch.from_numpy(position.copy()).requires_grad_()
-        values, log_slopes = zip(*self.values(at), strict=True)
-        for axis, value in zip(self.axes, values, strict=True):
+    def assign(self, vector: Tensor) -> None:
+        """Put the raw values in the place of the copy's parameters, keeping their graph back to the vector."""
+        self._assigned = self.values(vector)
+        for axis, (value, _) in zip(self.axes, self._assigned, strict=True):
             raw = axis.raw(value)
             for store, key in axis.slots:
                 store[key] = raw
+
+    def __call__(self, vector: Tensor) -> tuple[float, Tensor]:
+        try:
+            return self.evaluate(vector)
+        except BAD_STEP:
+            return undefined(vector)
+
+    def evaluate(self, vector: Tensor) -> tuple[float, Tensor]:
+        """The value and the gradient. Where they are undefined, an error says why."""
+        self.assign(at := vector.clone().requires_grad_())
+        values, log_slopes = zip(*self._assigned, strict=True)
         terms = [self._log_likelihood(), *(belief.log_prob() for belief in self.beliefs)]
         jacobians = [_log_jacobian(beliefs, [values[i] for i in own]) for beliefs, own in self.changes]
         total = sum(jacobians, sum(terms[1:], terms[0]).cpu()) + torch.cat([s.reshape(-1) for s in log_slopes]).sum()
         (gradient,) = torch.autograd.grad(total, at)
         if not (total.isfinite() and gradient.isfinite().all()):
             raise NanError(f"The log posterior is {total.item()}, or has no gradient. Check the priors and the data.")
-        return total.item(), gradient.numpy()
+        return total.item(), gradient
 
     def _log_likelihood(self) -> Tensor:
         latent = self.model(*self.model.train_inputs).as_interleaved()

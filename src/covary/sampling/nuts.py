@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -23,9 +23,9 @@ from covary.likelihoods.missing import nan_policy
 from covary.models import ExactGP, IndependentModelList
 from covary.models.exact_conditioning import has_data
 from covary.models.model_list import shares_parameters
-from covary.sampling.density import Density, LogDensity
-from covary.sampling.saas import quickest
-from covary.training.stochastic import BAD_STEP
+from covary.sampling.density import Density
+from covary.sampling.saas import fastest_equivalent
+from covary.training.objective import FlatObjective
 
 _MOST_R_HAT, _MOST_DIVERGENT = 1.2, 0.1  # beyond these, a warning
 
@@ -158,14 +158,15 @@ class _Run:
 
     def __init__(self, model: Any) -> None:
         self.model, self.density = model, Density(model)
-        self.density(self.density.start)  # bad data is an error, not a rejected step
+        self.density.evaluate(self.density.start)  # bad data is an error, not a rejected step
         self.draws: dict[str, Tensor] = {}
         self.divergences = self.evaluations = 0
         self.jitter = 0.0
         """The most that a kept draw needs."""
         self.failure: BaseException | None = None
 
-    def _guarded(self, density: LogDensity) -> LogDensity:
+    def _guarded(self, objective: FlatObjective) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        """The objective as nutpie calls it. An error is kept in ``failure``, to be raised once the sampler stops."""
         context = contextvars.copy_context()  # the sampler calls from a thread of its own, which lacks our settings
         device = torch.get_default_device()
 
@@ -174,9 +175,8 @@ class _Run:
                 self.evaluations += 1
                 try:
                     with nullcontext() if device.type == "cpu" else device:
-                        return context.run(density, position)
-                except BAD_STEP:
-                    return -math.inf, np.zeros_like(position)
+                        value, gradient = context.run(objective, torch.from_numpy(position.copy()))
+                    return value, gradient.numpy()
                 except BaseException as error:
                     self.failure = error
             # An exception would make the sampler panic. On a standard normal it soon finishes.
@@ -185,14 +185,14 @@ class _Run:
         return evaluate
 
     def sample(self, step: Callable[[], Any], thinning: int, **options: Any) -> None:
-        nutpie, start = _imported("nutpie"), self.density.start
+        nutpie, start = _imported("nutpie"), self.density.start.numpy()
 
         def record(position: np.ndarray) -> dict[str, np.ndarray]:
             step()
             return {"position": position.copy()}
 
         with settings._held_jitter(tried := set[float]()):
-            evaluate = self._guarded(quickest(self.density))
+            evaluate = self._guarded(fastest_equivalent(self.density))
         compiled = _imported("nutpie.compiled_pyfunc").from_pyfunc(
             len(start),
             lambda: evaluate,
@@ -214,11 +214,11 @@ class _Run:
         if self.failure is not None:
             raise self.failure
         self.divergences = int(trace.sample_stats["diverging"].sum())
-        positions = trace.posterior["position"].to_numpy().copy()
-        with settings._held_jitter(added := {0.0}), suppress(*BAD_STEP):
+        positions = torch.from_numpy(trace.posterior["position"].to_numpy().copy())
+        with settings._held_jitter(added := {0.0}):
             for position in positions[:, ::thinning].reshape(-1, len(start)) if tried else ():
                 self.density(position)
-        found, self.jitter = self.density.values(torch.from_numpy(positions)), max(added)
+        found, self.jitter = self.density.values(positions), max(added)
         self.draws = {axis.label: value for axis, (value, _) in zip(self.density.axes, found, strict=True)}
 
     def load(self, thinning: int) -> None:

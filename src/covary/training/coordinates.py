@@ -93,21 +93,23 @@ class Coordinates:
     """
 
     def __init__(self, model: torch.nn.Module, scales: Scales = _NONE, log_scales: Scales = _NONE) -> None:
-        self.axes = []
+        self.axes, self.sizes = [], {}
         for path, parameter in model.named_parameters():
             if parameter.requires_grad and parameter.numel():
                 parent, _, raw = path.rpartition(".")
                 self.axes.append(_Axis(model.get_submodule(parent), raw, scales, log_scales))
+                self.sizes[path] = parameter.numel()
         self.parameters = [axis.parameter for axis in self.axes]
         boxes = [axis.box() for axis in self.axes] or [torch.empty(3, 0, device="cpu")]
-        self.lower, self.start, self.upper = torch.cat(boxes, -1)
+        lower, self.start, upper = torch.cat(boxes, -1)
+        self.bounds = lower, upper
 
     def _raws(self, point: Tensor) -> list[Tensor]:
-        parts = point.split([parameter.numel() for parameter in self.parameters])
+        parts = point.split([*self.sizes.values()])
         return [axis.raw(part.view(axis.parameter.shape)) for axis, part in zip(self.axes, parts, strict=True)]
 
-    def move_to(self, point: Tensor) -> None:
-        for parameter, raw in zip(self.parameters, self._raws(point), strict=True):
+    def assign(self, vector: Tensor) -> None:
+        for parameter, raw in zip(self.parameters, self._raws(vector), strict=True):
             parameter.data.copy_(raw)
 
     def gradient(self, objective: Tensor, point: Tensor) -> Tensor:
@@ -120,9 +122,9 @@ class Coordinates:
 
     def scattered(self, generator: torch.Generator) -> Tensor:
         """A random point around the start. Network weights and other unbounded parameters stay where they are."""
-        bounded = self.lower.isfinite() | self.upper.isfinite()
+        bounded = self.bounds[0].isfinite() | self.bounds[1].isfinite()
         jump = torch.empty_like(self.start).normal_(std=1.5, generator=generator)
-        for axis, part in zip(self.axes, jump.split([p.numel() for p in self.parameters]), strict=True):
+        for axis, part in zip(self.axes, jump.split([*self.sizes.values()]), strict=True):
             if axis.logarithmic:  # a restart is meant to leave its peak
                 part.view(axis.low.shape).div_(axis.scale)
-        return (self.start + bounded * jump).clamp(self.lower, self.upper)
+        return (self.start + bounded * jump).clamp(*self.bounds)

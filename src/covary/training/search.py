@@ -21,10 +21,10 @@ from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.coordinates import Coordinates
 from covary.training.distributed.shards import Sample
 from covary.training.earlier_objectives import exact_may_differ
-from covary.training.lbfgs import Outcome, Progress, minimize, no_history
+from covary.training.lbfgs import Outcome, Progress, no_history
+from covary.training.objective import BAD_STEP, maximize, undefined
 from covary.training.start import Start
 from covary.training.state import State, broadcast_from_rank0, restore, snapshot
-from covary.training.stochastic import BAD_STEP
 
 _ROUGH = 1e-5  # the tolerance of any stage but the last
 
@@ -129,7 +129,7 @@ class Search:
         self.restore_best()
         space = self.space = Coordinates(self.objective, start.scales, start.log_scales())
         if self.best == -math.inf:
-            space.move_to(space.start)
+            space.assign(space.start)
             self._evaluate()  # if the user's own values fail too, this says why
         generator = torch.Generator().manual_seed(seed)
         self.best_point = space.start
@@ -140,26 +140,37 @@ class Search:
             self.progress = progress
             self.checkpoint.offer(self._state)
 
-        bounds = self.space.lower, self.space.upper
         origin, resolution = self.progress or start, (solver_of(self.model) or Solver).fit_tolerance
-        self.outcomes.append(
-            minimize(self._loss, origin, *bounds, max_iterations, tolerance, self.history, tell, resolution)
-        )
+        options = {"history": self.history, "tell": tell, "resolution": resolution}
+        self.outcomes.append(maximize(self, max_iterations, tolerance, origin, **options))
         self.progress = None
         if len(self.points) > 1:
             self.history.clear()
 
-    def _loss(self, point: Tensor) -> tuple[float, Tensor] | None:
-        value = self._try(lambda: self.space.move_to(point))
+    # The `FlatObjective` protocol.
+
+    @property
+    def start(self) -> Tensor:
+        return self.space.start
+
+    @property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return self.space.bounds
+
+    def assign(self, vector: Tensor) -> None:
+        self.space.assign(vector)
+
+    def __call__(self, vector: Tensor) -> tuple[float, Tensor]:
+        value = self._try(lambda: self.space.assign(vector))
         if value is None:
-            return None
-        gradient = self.space.gradient(value, point)
+            return undefined(vector)
+        gradient = self.space.gradient(value, vector)
         processes.all_reduce_sum([gradient])
         if not gradient.isfinite().all():
-            return None
+            return undefined(vector)
         if value.item() >= self.best:
-            self.best_point = point
-        return -value.item(), gradient / -processes.rank_and_size()[1]
+            self.best_point = vector
+        return value.item(), gradient / processes.rank_and_size()[1]
 
     # Checkpoints. These names are stored in files.
 
@@ -171,7 +182,7 @@ class Search:
             "jitter": self.jitter,
             "progress": self.progress,
             "history": [*self.history],
-            "box": [self.space.lower, self.space.start, self.space.upper],
+            "box": [self.bounds[0], self.start, self.bounds[1]],
             "scales": [axis.scale for axis in self.space.axes],
             "model": snapshot(self.objective),
         }
@@ -192,7 +203,8 @@ class Search:
         self.history.extend(saved["history"])
         restore(self.objective, saved["model"])
         self.space = Coordinates(self.objective)
-        self.space.lower, self.space.start, self.space.upper = saved["box"]
+        lower, self.space.start, upper = saved["box"]
+        self.space.bounds = lower, upper
         for axis, scale in zip(self.space.axes, saved["scales"], strict=True):
             axis.scale = scale
         return True

@@ -17,7 +17,7 @@ from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.randomness import generators, seeded
 from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
-from covary.errors import NanError, NotPSDError, OutOfBoundsError, ShapeError
+from covary.errors import NanError, ShapeError
 from covary.likelihoods import (
     LaplaceLikelihood,
     StudentTLikelihood,
@@ -34,6 +34,7 @@ from covary.training.earlier_objectives import variational_differs
 from covary.training.jitter import scale_jitter
 from covary.training.lbfgs import Outcome
 from covary.training.natural_steps import held_by_roots
+from covary.training.objective import BAD_STEP
 from covary.training.start import Start
 from covary.training.state import State, broadcast_from_rank0, restore, snapshot
 from covary.training.stepper import Stepper
@@ -41,7 +42,6 @@ from covary.variational import _VariationalStrategy
 from covary.variational.fitting import fitted_jitter, set_fitted_jitter, set_minibatch
 from covary.variational.strategy import strategies_of
 
-BAD_STEP = (NotPSDError, NanError, OutOfBoundsError)
 NO_DATA = (
     "A variational GP holds no data, and takes it as tensors only: fit(model, x, y, likelihood=...).\n"
     "Convert arrays with torch.as_tensor."
