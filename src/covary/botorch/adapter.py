@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -19,6 +19,7 @@ from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
 from torch import Tensor
 
 from covary import settings
+from covary._runtime.binding import descendants
 from covary._runtime.checks import require_finite
 from covary._runtime.overrides import is_overridden
 from covary._runtime.tensors import broadcast_shapes
@@ -197,6 +198,11 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         return torch.nn.Module.load_state_dict(self, state_dict, strict, assign)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # BoTorch's analytic acquisition functions call to(X) at every evaluation, which nearly always changes nothing.
+        # Torch takes a tenth of the evaluation to find that out.
+        return self if recurse and _keeps_every_tensor(fn, self) else super()._apply(fn, recurse)
+
     def subset_output(self, idcs: list[int]) -> Self:
         view = self._view()
         view._chosen = self._outputs_at(idcs)
@@ -366,3 +372,21 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             raise IndexError(f"The model has {self.num_outputs} output(s), but was asked for {indices}.")
         chosen = [(self._chosen or everything)[i] for i in indices]
         return None if chosen == everything else chosen
+
+
+_KNOWN_APPLY = torch.nn.Module._apply, ExactGP._apply, Adapter._apply
+
+
+@torch.no_grad()
+def _keeps_every_tensor(fn: Callable[[Tensor], Tensor], root: torch.nn.Module) -> bool:
+    """Whether ``fn`` returns each tensor that ``root._apply`` would give it. False if those cannot be listed."""
+    tensors: list[Any] = []
+    for module in descendants(root):
+        if type(module)._apply not in _KNOWN_APPLY or "_apply" in module.__dict__:
+            return False
+        if isinstance(module, ExactGP):
+            tensors += [*(module.train_inputs or ()), module.train_targets]
+        tensors += module._buffers.values()
+        for parameter in module._parameters.values():
+            tensors += [parameter, parameter.grad if parameter is not None and parameter.is_leaf else None]
+    return all(tensor is None or fn(tensor) is tensor for tensor in tensors)
