@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,11 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
-from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import broadcast_shapes, cast
 from covary.covariance import Constant, Covariance, Dense, KernelCall, Product, Rearranged, Sum
 from covary.covariance.branches import is_rescaling
 from covary.covariance.tasks import Kronecker
-from covary.solvers.cholesky.tiles import Triangle, fits_one_tile
+from covary.solvers.tiles import Triangle, fits_one_tile
 
 _TRIED_POINTS = 16
 
@@ -91,11 +90,13 @@ class _Tiled(Rearranged):
         return _Product.apply(self, other, *self.tensors())
 
 
-@keeps_settings
-class _Product(torch.autograd.Function):
+class _Product(linalg.ClosedForm):
+    @staticmethod
+    def reference(node: _Tiled, other: Tensor, *tensors: Tensor) -> Tensor:
+        return node.inner.with_tensors(tensors).matmul(other)
+
     @staticmethod
     def forward(ctx: Any, node: _Tiled, other: Tensor, *tensors: Tensor) -> Tensor:
-        ctx.node, ctx.inputs = node, linalg.KeptInputs(other, *tensors)
         result = other.new_zeros(*broadcast_shapes(node.batch_shape, other.shape[:-2]), *other.shape[-2:])
         for rows, columns, tile in node.tiles():
             tile = cast(tile, other.dtype)
@@ -105,15 +106,14 @@ class _Product(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.inputs.unchanged()
-        other, inner = inputs[0], ctx.node.inner
-        if linalg.must_replay(upstream):
-            return None, *linalg.replay(lambda right, *rest: inner.with_tensors(rest).matmul(right), inputs, upstream)
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        other, node = inputs[0], ctx.fixed
 
         def doubled(rows: slice, columns: slice) -> Tensor:
             weights = upstream[..., rows, :] @ other[..., columns, :].mT
             return weights.add_(other[..., rows, :] @ upstream[..., columns, :].mT)
 
-        found = Triangle(inner).pull_all(doubled)
-        return None, ctx.node.fast_matmul(upstream) if ctx.needs_input_grad[1] else None, *found
+        found = Triangle(node.inner).pull_all(doubled)
+        return node.fast_matmul(upstream) if ctx.needs_input_grad[1] else None, *found

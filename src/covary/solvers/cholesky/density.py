@@ -16,11 +16,10 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
 from covary._runtime.checks import require_finite
-from covary._runtime.entry import keeps_settings
 from covary._runtime.workspace import pooled_mul
 from covary.covariance import Covariance, Dense
-from covary.solvers.cholesky.tiles import Triangle, lower_triangle, prepared
 from covary.solvers.rounding import entry_errors
+from covary.solvers.tiles import Triangle, lower_triangle, prepared
 
 _AUTOGRAD_COPIES = 22  # at the peak of a second derivative
 
@@ -37,7 +36,7 @@ def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype)
     def computed(provisos: list[Tensor] | None) -> Tensor:
         ready = prepared(covariance, 1.1, provisos)
         options = precision, torch.is_grad_enabled(), provisos or (), entry_errors(covariance) if checked else None
-        return _LogDensity.apply(ready, options, columns, *ready.tensors())
+        return _LogDensity.apply((ready, options), columns, *ready.tensors())
 
     if columns.device.type != "cpu":  # where each value that is read stalls the device
         with suppress(linalg.NeedsSaferPath):
@@ -84,10 +83,14 @@ def _require_accuracy(
     raise linalg.NeedsFloat64
 
 
-@keeps_settings
-class _LogDensity(torch.autograd.Function):
+class _LogDensity(linalg.ClosedForm):
     @staticmethod
-    def forward(ctx: Any, covariance: Covariance, options: Any, columns: Tensor, *tensors: Tensor) -> Tensor:
+    def reference(fixed: Any, columns: Tensor, *tensors: Tensor) -> Tensor:
+        return by_autograd(Dense(*tensors) if fixed[0] is None else fixed[0].with_tensors(tensors), columns)
+
+    @staticmethod
+    def forward(ctx: Any, fixed: Any, columns: Tensor, *tensors: Tensor) -> Tensor:
+        covariance, options = fixed
         precision, with_grad, provisos, errors = options
         learns, whole = with_grad and any(tensor.requires_grad for tensor in tensors), isinstance(covariance, Dense)
         tiles = None if whole else Triangle(covariance)
@@ -109,31 +112,26 @@ class _LogDensity(torch.autograd.Function):
         if with_grad:
             # Saved tensors are freed by the backward pass; attributes would live as long as the loss does.
             inverse = linalg.inverse_from_factor_(factor, whole) if learns else None
-            ctx.save_for_backward(inverse, alpha, columns, *tensors)
-            ctx.template, ctx.tiles = None if whole else covariance, tiles
+            ctx.save_for_backward(inverse, alpha)
+            ctx.fixed, ctx.tiles = (None if whole else covariance, None), tiles
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inverse, alpha, columns, *tensors = ctx.saved_tensors
-
-        def rebuilt(*tensors: Tensor) -> Covariance:
-            return Dense(*tensors) if ctx.template is None else ctx.template.with_tensors(tensors)
-
-        if linalg.must_replay(upstream):
-            found = linalg.replay(lambda c, *rest: by_autograd(rebuilt(*rest), c), (columns, *tensors), upstream)
-            return None, None, *found
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        (inverse, alpha), tensors, template = saved, inputs[1:], ctx.fixed[0]
         upstream = -upstream.unsqueeze(-2)
         of_columns, total = alpha * upstream, upstream.sum(-1, keepdim=True)
         if inverse is None:
-            return None, None, of_columns, *[None] * len(tensors)
+            return of_columns, *[None] * len(tensors)
 
         def doubled(rows: slice, columns: slice) -> Tensor:
             result = pooled_mul(inverse[..., rows, columns], total)
             left, right = of_columns[..., rows, :], alpha[..., columns, :].mT
             return result.addcmul_(left, right, value=-1) if alpha.shape[-1] == 1 else result.sub_(left @ right)
 
-        if ctx.template is None:
-            return None, None, of_columns, doubled(slice(None), slice(None)).mul_(0.5)
-        tiles, ctx.tiles = ctx.tiles or Triangle(rebuilt(*tensors)), None
-        return None, None, of_columns, *tiles.pull_all(doubled)
+        if template is None:
+            return of_columns, doubled(slice(None), slice(None)).mul_(0.5)
+        tiles, ctx.tiles = ctx.tiles or Triangle(template.with_tensors(tensors)), None
+        return of_columns, *tiles.pull_all(doubled)

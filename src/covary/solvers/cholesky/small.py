@@ -6,6 +6,7 @@ Searches and samplers that know their model call `evidence` directly, without au
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,6 @@ from torch import Tensor, from_numpy
 from covary import linalg
 from covary._runtime import sizes
 from covary._runtime.capture import is_plain_eager, suits_numpy
-from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import rounds_products
 from covary._runtime.workspace import pooled_matmul, pooled_out
 from covary.covariance import Covariance, Diagonal, Profile, Radial
@@ -47,12 +47,14 @@ def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None
         return None
 
 
-@keeps_settings
-class _LogDensity(torch.autograd.Function):
+class _LogDensity(linalg.ClosedForm):
     @staticmethod
-    def forward(ctx: Any, problem: Any, *tensors: Tensor) -> Tensor:
-        ctx.covariance, profile, learns = problem
-        ctx.save_for_backward(*tensors)
+    def reference(fixed: Any, residual: Tensor, *tensors: Tensor) -> Tensor:
+        return by_autograd(fixed[0].with_tensors(tensors), residual.unsqueeze(-1)).squeeze(-1)
+
+    @staticmethod
+    def forward(ctx: Any, fixed: Any, *tensors: Tensor) -> Tensor:
+        _, profile, learns = fixed
         residual, points, lengthscale, *scales, noise = [tensor.numpy(force=True) for tensor in tensors]
         scale, moves = scales[0].item() if scales else 1.0, tensors[1].requires_grad
         value, by = evidence(profile, points, lengthscale[0], scale, noise, residual, learns, moves)
@@ -67,16 +69,11 @@ class _LogDensity(torch.autograd.Function):
         return from_numpy(np.asarray(value, residual.dtype))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        if linalg.must_replay(upstream):
-
-            def plain(residual: Tensor, *rest: Tensor) -> Tensor:
-                return by_autograd(ctx.covariance.with_tensors(rest), residual.unsqueeze(-1)).squeeze(-1)
-
-            return None, *linalg.replay(plain, tensors, upstream)
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
         weight = upstream.item()
-        return None, *[None if gradient is None else from_numpy(gradient * weight) for gradient in ctx.gradients]
+        return [None if gradient is None else from_numpy(gradient * weight) for gradient in ctx.gradients]
 
 
 class Gradient(NamedTuple):

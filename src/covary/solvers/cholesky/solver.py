@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.capture import capturing, needs_plain_autograd
-from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import (
     broadcast_shapes,
     cast,
@@ -25,10 +25,10 @@ from covary._runtime.tensors import (
 from covary.covariance import Covariance
 from covary.solvers.cholesky.density import log_density
 from covary.solvers.cholesky.small import small_log_density
-from covary.solvers.cholesky.tiles import lower_triangle, prepared
 from covary.solvers.conditionals.factored import Weights, row_panels, too_delicate_for_float32
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rounding import in_float64
+from covary.solvers.tiles import lower_triangle, prepared
 
 # Conditioning holds the factor and its panels, and those again if it narrows them. Autograd holds far more.
 _COPIES = {True: 1.6, False: 1.9}
@@ -92,21 +92,22 @@ class Cholesky(Solver):
         return Weights(alpha.to(like), [panel.to(like) for panel in row_panels(inverse)], delicate)
 
 
-@keeps_settings
-class FirstOrder(torch.autograd.Function):
-    """Passes a gradient on to another solver's ``total``. One that is differentiated again is this one's."""
+class DenseHigherOrder(linalg.ClosedForm):
+    """Passes another solver's log density ``total`` through, as ``apply(covariance, total, residual, *tensors)``.
+
+    First derivatives come from that solver's own graph, and higher ones from the dense Cholesky factor.
+    """
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, covariance: Covariance, *inputs: Tensor) -> Tensor:
-        ctx.covariance, ctx.inputs = covariance, linalg.KeptInputs(*inputs)
+    def reference(covariance: Covariance, total: Tensor, residual: Tensor, *tensors: Tensor) -> Tensor:
+        return Cholesky().log_density(covariance.with_tensors(tensors), residual)
+
+    @staticmethod
+    def forward(ctx: Any, covariance: Covariance, total: Tensor, *inputs: Tensor) -> Tensor:
         return total.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not linalg.must_replay(upstream):
-            return upstream, None, *[None] * len(ctx.needs_input_grad[2:])
-
-        def dense(residual: Tensor, *tensors: Tensor) -> Tensor:
-            return Cholesky().log_density(ctx.covariance.with_tensors(tensors), residual)
-
-        return None, None, *linalg.replay(dense, ctx.inputs.unchanged(), upstream)
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        return upstream, *[None] * (len(inputs) - 1)

@@ -20,7 +20,7 @@ from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
 from covary.covariance.reduced import floor_variance
 from covary.errors import ExportError
-from covary.solvers.cholesky.solver import Cholesky, FirstOrder
+from covary.solvers.cholesky.solver import Cholesky, DenseHigherOrder
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance, with_only_buffers
 from covary.solvers.implicit.inverse import DensityInverse, Inverse, has_hidden_gradient, solve
 from covary.solvers.products import tiled
@@ -47,7 +47,9 @@ class ImplicitSolver(Solver):
         wide, column = as_float64(covariance, residual)
         value, stand_in = self._density(wide, column, learns)
         if stand_in is not None:
-            value = FirstOrder.apply(value + (stand_in - stand_in.detach()), wide, column.squeeze(-1), *wide.tensors())
+            value = DenseHigherOrder.apply(
+                wide, value + (stand_in - stand_in.detach()), column.squeeze(-1), *wide.tensors()
+            )
         return value.to(widest_dtype(covariance.dtype, residual.dtype)).to(residual.device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:

@@ -7,14 +7,13 @@ operations in all, where autograd takes 12, and A is the only n x m matrix.
 """
 
 import math
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.entry import keeps_settings
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import cast, identity_like, rounds_products
 from covary._runtime.workspace import pooled_empty, pooled_matmul
@@ -45,7 +44,7 @@ def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
     matrix = inducing_matrix(leaf.inducing)
     inverse = linalg.invert_lower_(linalg.cholesky(matrix.detach()))
     cross = leaf.cross.to(torch.float64 if whitening_needs_float64(matrix, inverse.mT) else dtype).prepared()
-    found = _Collapsed.apply(cross, inverse, noise.double(), residual, matrix, *cross.tensors())
+    found = _Collapsed.apply((cross, inverse), noise.double(), residual, matrix, *cross.tensors())
     leaf.explained[dtype, torch.is_grad_enabled()] = cast(found[1:], dtype)
     return cast(found[0], dtype)
 
@@ -56,22 +55,21 @@ def _evidence(factor: Tensor, weights: Tensor, misfit: Tensor, noise: Tensor) ->
     return (-0.5 * (quadratic + len(misfit) * normaliser) - factor.diagonal().log().sum()).unsqueeze(0)
 
 
-def _by_autograd(template: Covariance, noise: Tensor, residual: Tensor, matrix: Tensor, *tensors: Tensor) -> Tensor:
-    features = linalg.solve_lower(linalg.cholesky(matrix), template.with_tensors(tensors).to_dense().double().mT).mT
-    spread = noise.sqrt().unsqueeze(-1)
-    scaled, target = features / spread, residual.unsqueeze(-1) / spread
-    factor = linalg.cholesky(scaled.mT @ scaled + identity_like(matrix))
-    weights = linalg.solve_factored(factor, scaled.mT @ target)
-    return torch.cat([_evidence(factor, weights, target - scaled @ weights, noise), features.square().sum(-1)])
-
-
-@keeps_settings
-class _Collapsed(torch.autograd.Function):
+class _Collapsed(linalg.ClosedForm):
     """``[1 + n]`` in float64: the log density, and then the diagonal of ``Kxz Kzz^-1 Kzx``."""
 
     @staticmethod
-    def forward(ctx: Any, cross: Covariance, inverse: Tensor, *inputs: Tensor) -> Tensor:
-        noise, residual, matrix, *_ = inputs
+    def reference(fixed: Any, noise: Tensor, residual: Tensor, matrix: Tensor, *tensors: Tensor) -> Tensor:
+        features = linalg.solve_lower(linalg.cholesky(matrix), fixed[0].with_tensors(tensors).to_dense().double().mT).mT
+        spread = noise.sqrt().unsqueeze(-1)
+        scaled, target = features / spread, residual.unsqueeze(-1) / spread
+        factor = linalg.cholesky(scaled.mT @ scaled + identity_like(matrix))
+        weights = linalg.solve_factored(factor, scaled.mT @ target)
+        return torch.cat([_evidence(factor, weights, target - scaled @ weights, noise), features.square().sum(-1)])
+
+    @staticmethod
+    def forward(ctx: Any, fixed: Any, *inputs: Tensor) -> Tensor:
+        (cross, inverse), (noise, residual, matrix, *_) = fixed, inputs
         strips, like, precision = Strips(cross), cross.zero_scalar(), noise.rsqrt().expand_as(residual).unsqueeze(-1)
         require_memory(cross.numel() * like.itemsize, like.device, "Sparse regression", "Use fewer inducing points.")
         scaled, explained = pooled_empty(like, cross.shape), matrix.new_empty(residual.shape)
@@ -91,18 +89,20 @@ class _Collapsed(torch.autograd.Function):
         factor = linalg.cholesky(gram + identity_like(gram))
         weights = linalg.solve_factored(factor, pulled)
         misfit = target - torch.cat([cast(scaled[rows], wide) @ cast(weights, wide) for rows in strips.spans])
-        ctx.save_for_backward(scaled, scale, inverse, gram, factor, weights, misfit, *inputs)
-        ctx.template, ctx.wide = cross, wide
+        ctx.save_for_backward(scaled, scale, gram, factor, weights, misfit)
+        ctx.wide = wide
         return torch.cat([_evidence(factor, weights, misfit, noise), explained])
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        scaled, scale, inverse, gram, factor, weights, misfit, *inputs = ctx.saved_tensors
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        (template, inverse), (scaled, scale, gram, factor, weights, misfit) = ctx.fixed, saved
         noise, residual, _, *tensors = inputs
         of_density, multiples = upstream[0], 2 * upstream[1:] * noise
         multiple, rounding = multiples.mean(), 8 * torch.finfo(residual.dtype).eps
-        if linalg.must_replay(upstream) or ((multiples - multiple).abs() > rounding * multiple.abs()).any():
-            return None, None, *linalg.replay(partial(_by_autograd, ctx.template), inputs, upstream)
+        if ((multiples - multiple).abs() > rounding * multiple.abs()).any():
+            return NotImplemented  # the closed form needs the trace term to weigh every point alike
         mixing = linalg.inverse_from_factor_(factor.clone(), whole=True)
         of_noise = 0.5 * of_density * (misfit.square().sum() - len(misfit) + len(gram) - mixing.trace()) / noise[:1]
         mixing.mul_(-of_density).diagonal().add_(multiple)
@@ -115,8 +115,8 @@ class _Collapsed(torch.autograd.Function):
         # Beside a multiple of A, whose own rounding is larger, that of A B^-1 does not show.
         dtype = scaled.dtype if multiple.abs() > 0.5 * of_density.abs() else ctx.wide
         onward, alpha, pull = (cast(t, dtype) for t in (panels.with_lower(mixing, inverse), weights.mT @ inverse, pull))
-        strips = Strips(ctx.template.with_tensors(tensors))
-        for position, rows in enumerate(strips.spans if any(ctx.needs_input_grad[5:]) else ()):
+        strips = Strips(template.with_tensors(tensors))
+        for position, rows in enumerate(strips.spans if any(ctx.needs_input_grad[4:]) else ()):
             of_strip = pooled_matmul(cast(scaled[rows], dtype), onward).addcmul_(pull[rows], alpha).mul_(scale[rows])
             strips.pull(position, cast(of_strip, scaled.dtype))
-        return None, None, of_noise if len(noise) == 1 else None, of_residual, of_matrix, *strips.gradients()
+        return of_noise if len(noise) == 1 else None, of_residual, of_matrix, *strips.gradients()

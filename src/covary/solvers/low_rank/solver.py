@@ -7,6 +7,7 @@ Write ``f = F w`` with ``w ~ N(0, I)``, and ``A = F / sqrt(d)``. Given the data,
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape, unwrapped
-from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import (
     broadcast_shapes,
     cast,
@@ -71,7 +71,7 @@ class LowRank(Solver):
         by_hand = (
             not needs_plain_autograd() and broadcast_shapes(scaled.shape[:-2], target.shape[:-2]) == scaled.shape[:-2]
         )
-        evidence = _Evidence.apply(scaled, target) if by_hand else _evidence(_regressed(scaled, target))
+        evidence = _Evidence.apply(None, scaled, target) if by_hand else _evidence(_regressed(scaled, target))
         result = cast(evidence - spread.log().sum((-2, -1)), dtype)
         return result if result.device == device else result.to(device)
 
@@ -144,21 +144,24 @@ def _evidence(fit: _Regression) -> Tensor:
     return -0.5 * (quadratic + fit.misfit.shape[-2] * math.log(2 * math.pi)) - half_logdet
 
 
-@keeps_settings
-class _Evidence(torch.autograd.Function):
+class _Evidence(linalg.ClosedForm):
     """Its gradient in A is ``misfit weights^T - A (I + A^T A)^-1``: one product, where autograd takes four."""
 
     @staticmethod
-    def forward(ctx: Any, scaled: Tensor, target: Tensor) -> Tensor:
+    def reference(fixed: None, scaled: Tensor, target: Tensor) -> Tensor:
+        return _evidence(_regressed(scaled, target))
+
+    @staticmethod
+    def forward(ctx: Any, fixed: None, scaled: Tensor, target: Tensor) -> Tensor:
         fit = _regressed(scaled, target)
-        ctx.save_for_backward(scaled, target, *fit)
+        ctx.save_for_backward(*fit)
         return _evidence(fit)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        scaled, target, factor, weights, misfit = ctx.saved_tensors
-        if linalg.must_replay(upstream):
-            return tuple(linalg.replay(lambda *both: _evidence(_regressed(*both)), (scaled, target), upstream))
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        scaled, (factor, weights, misfit) = inputs[0], saved
         upstream = -upstream[..., None, None]
         for_target, inverse = upstream * misfit, linalg.inverse_from_factor_(factor.clone(), whole=True)
         return (scaled @ (upstream * inverse)).addcmul_(for_target, weights.mT, value=-1), for_target

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.capture import needs_plain_autograd, static_shape, unwrapped
 from covary._runtime.checks import require_finite
-from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import cast, promoted
 from covary.covariance import Covariance, Dense, Reduced, map_rows
 from covary.covariance.structure import Structure, as_kronecker
@@ -69,7 +69,7 @@ class KroneckerTasks(Solver):
         if needs_plain_autograd():
             return Cholesky().log_density(covariance, residual)
         dtype = torch.promote_types(covariance.dtype, residual.dtype)
-        return _LogDensity.apply(*self._factors(covariance, residual)).to(dtype).to(residual.device)
+        return _LogDensity.apply(None, *self._factors(covariance, residual)).to(dtype).to(residual.device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled():  # eigenvectors have no usable gradient
@@ -85,27 +85,26 @@ class KroneckerTasks(Solver):
         return _Eigenbasis(alpha.to(like), basis, delicate)
 
 
-def _dense_log_density(K: Tensor, B: Tensor, D: Tensor, R: Tensor) -> Tensor:
-    noise = Kronecker(Identity(torch.ones_like(K[..., 0])), TaskBlock(D))
-    return Cholesky().log_density(Kronecker(Dense(K), TaskBlock(B)) + noise, R.flatten(-2))
-
-
-@keeps_settings
-class _LogDensity(torch.autograd.Function):
+class _LogDensity(linalg.ClosedForm):
     # Autograd through an eigendecomposition fails where eigenvalues repeat, as a kernel's small ones do.
 
     @staticmethod
-    def forward(ctx: Any, K: Tensor, B: Tensor, D: Tensor, R: Tensor) -> Tensor:
+    def reference(fixed: None, K: Tensor, B: Tensor, D: Tensor, R: Tensor) -> Tensor:
+        noise = Kronecker(Identity(torch.ones_like(K[..., 0])), TaskBlock(D))
+        return Cholesky().log_density(Kronecker(Dense(K), TaskBlock(B)) + noise, R.flatten(-2))
+
+    @staticmethod
+    def forward(ctx: Any, fixed: None, K: Tensor, B: Tensor, D: Tensor, R: Tensor) -> Tensor:
         spectrum = _Spectrum.of(K, B, D)
         alpha = spectrum.solve(R)
-        ctx.save_for_backward(K, B, D, R, alpha, *spectrum)
+        ctx.save_for_backward(alpha, *spectrum)
         return -0.5 * ((R * alpha).sum((-2, -1)) + R.shape[-2:].numel() * math.log(2 * math.pi)) - spectrum.half_logdet
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        K, B, D, R, alpha, s, Q, u, T, E, _ = ctx.saved_tensors
-        if linalg.must_replay(upstream):
-            return tuple(linalg.replay(_dense_log_density, (K, B, D, R), upstream))
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        (K, B, _, _), (alpha, s, Q, u, T, E, _) = inputs, saved
 
         def sandwich(basis: Tensor, weights: Tensor) -> Tensor:
             return (basis * weights.unsqueeze(-2)) @ basis.mT

@@ -20,7 +20,7 @@ from covary._runtime.tensors import broadcast_shapes, cast, cast_like, widest_dt
 from covary.covariance import Constant, Covariance, Diagonal, Product, Sum
 from covary.covariance.structure import Structure, analyze
 from covary.covariance.tasks import Kronecker, TaskBlock
-from covary.solvers.cholesky.solver import Cholesky, FirstOrder
+from covary.solvers.cholesky.solver import Cholesky, DenseHigherOrder
 from covary.solvers.implicit.solver import condition_by_density
 from covary.solvers.multitask.factors import as_products, task_factors
 from covary.solvers.protocol import Conditional, Solver
@@ -48,7 +48,7 @@ class RotatedTasks(Solver):
             cast_like(t, like) for t in _Rotation.apply(*(t.expand(*batch, -1, -1) for t in factors))
         )
         total = sum((self.choose(K).log_density(K, r) for K, r in _problems(points, u, rotated)), -half_logdet)
-        return FirstOrder.apply(total, covariance, residual, *covariance.tensors())
+        return DenseHigherOrder.apply(covariance, total, residual, *covariance.tensors())
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled():  # eigenvectors have no usable gradient

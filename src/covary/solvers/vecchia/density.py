@@ -14,7 +14,6 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime import processes
 from covary._runtime.capture import needs_plain_autograd, static_shape
-from covary._runtime.entry import keeps_settings
 from covary.covariance import Covariance
 from covary.solvers.vecchia.gathering import among, block_size, by_point
 
@@ -23,7 +22,7 @@ def sum_of_conditionals(covariance: Covariance, residual: Tensor, blocks: Tensor
     """The log density of the last point of each row of ``blocks [b, k]`` given the others, over all processes."""
     if needs_plain_autograd():
         return _by_autograd(covariance, residual, blocks)
-    return _Sum.apply(covariance, blocks, torch.is_grad_enabled(), residual, *covariance.tensors())
+    return _Sum.apply((covariance, blocks, torch.is_grad_enabled()), residual, *covariance.tensors())
 
 
 def _by_autograd(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
@@ -37,30 +36,30 @@ def _total(factor: Tensor, whitened: Tensor) -> Tensor:
     return -0.5 * (whitened[:, -1].square().sum() + constant) - factor[:, -1, -1].log().sum()
 
 
-@keeps_settings
-class _Sum(torch.autograd.Function):
+class _Sum(linalg.ClosedForm):
     """Works out the gradient along with the value, so that no block outlives its turn."""
 
     @staticmethod
-    def forward(ctx: Any, covariance: Covariance, blocks: Tensor, with_grad: bool, *tensors: Tensor) -> Tensor:
+    def reference(fixed: Any, residual: Tensor, *tensors: Tensor) -> Tensor:
+        return _by_autograd(fixed[0].with_tensors(tensors), residual, fixed[1])
+
+    @staticmethod
+    def forward(ctx: Any, fixed: Any, *tensors: Tensor) -> Tensor:
+        covariance, blocks, with_grad = fixed
         value, device = tensors[0].new_zeros(()), tensors[0].device
         totals = [torch.zeros_like(t) if with_grad and t.requires_grad else None for t in tensors]
         step = block_size(blocks.shape[-1], device)
         with processes.all_reducing([value, *(total for total in totals if total is not None)]), torch.enable_grad():
             for start in range(0, len(blocks), step):
                 value += _conditionals(covariance, tensors, totals, blocks[start : start + step].to(device).long())
-        ctx.covariance, ctx.blocks, ctx.tensors, ctx.totals = covariance, blocks, tensors, totals
+        ctx.totals = totals
         return value
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not linalg.must_replay(upstream):
-            return None, None, None, *(None if total is None else upstream * total for total in ctx.totals)
-
-        def plain(residual: Tensor, *tensors: Tensor) -> Tensor:
-            return _by_autograd(ctx.covariance.with_tensors(tensors), residual, ctx.blocks)
-
-        return None, None, None, *linalg.replay(plain, ctx.tensors, upstream)
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        return [None if total is None else upstream * total for total in ctx.totals]
 
 
 def _conditionals(
