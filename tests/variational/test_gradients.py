@@ -59,7 +59,7 @@ def built(family, kernel="rbf", known_noise=False):
 
 def switch_off(monkeypatch):
     monkeypatch.setattr(collapsed, "log_density", lambda *_: None)
-    monkeypatch.setattr(marginals, "suit", lambda *_: False)
+    monkeypatch.setattr(marginals, "applies", lambda *_: False)
 
 
 def gradients(value, model, **options):

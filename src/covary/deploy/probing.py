@@ -38,7 +38,7 @@ def probe_points(
         points = towards(start, x[..., second, :].cpu(), share if "between" in places else 0.0)
         if "beyond" in places:
             # One far out at each end, and one near enough to feel the data.
-            ends = outside(x, ranges=1, spare_whole=spare_whole).cpu()
+            ends = outside(x, ranges=1, keep_integers=spare_whole).cpu()
             near = towards(x.amax(-2, keepdim=True).cpu(), ends[..., 1:, :], 0.1)
             points[..., -3:, :] = torch.cat([ends, near], -2)
         return torch.where(whole, start, points) if spare_whole else points

@@ -31,7 +31,7 @@ class MarginalLogLikelihood(Module):
             return super().__call__(*args, **kwargs)
 
 
-def by_member(term: Tensor, batch: tuple[int, ...], members: tuple[int, ...]) -> Tensor:
+def sum_per_member(term: Tensor, batch: tuple[int, ...], members: tuple[int, ...]) -> Tensor:
     """Sum a log prior or a divergence over all but those of its ``batch`` dimensions that the objective has too.
 
     The model may have made the last of them into tasks, or summed over them.
@@ -57,4 +57,4 @@ def log_priors(objective: MarginalLogLikelihood, total: Tensor) -> Iterator[Tens
             log_prior = prior.log_prob(value)
         except OutOfBoundsError as error:
             raise OutOfBoundsError(f"{name.removeprefix('model.')}: {error}") from None
-        yield by_member(log_prior, batch, static_shape(total))
+        yield sum_per_member(log_prior, batch, static_shape(total))

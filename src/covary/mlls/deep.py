@@ -6,8 +6,8 @@ from torch import Tensor
 
 from covary.distributions import MultivariateNormal
 from covary.likelihoods import Likelihood
-from covary.mlls.variational import _ApproximateMarginalLogLikelihood, by_point
-from covary.models.deep_gps.dspp import DSPP, by_site
+from covary.mlls.variational import _ApproximateMarginalLogLikelihood, sum_over_tasks
+from covary.models.deep_gps.dspp import DSPP, align_sites
 
 
 class DeepApproximateMLL(_ApproximateMarginalLogLikelihood):
@@ -50,5 +50,5 @@ class DeepPredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
     ) -> Tensor:
         scores = self.likelihood.log_marginal(target, variational_dist_f, *params, **kwargs)
-        scores = by_point(scores, variational_dist_f, target)
-        return (by_site(self.model.quad_weights.unsqueeze(-1), scores) + scores).logsumexp(0).sum(-1)
+        scores = sum_over_tasks(scores, variational_dist_f, target)
+        return (align_sites(self.model.quad_weights.unsqueeze(-1), scores) + scores).logsumexp(0).sum(-1)

@@ -49,15 +49,15 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
             total = total + term.loss(*params)
         return sum(log_priors(self, total), total)
 
-    def _covary_data_term(self, problem: Problem, postponed: list[Check]) -> Tensor:
-        return problem.log_density(postponed)
+    def _covary_data_term(self, problem: Problem, deferred_checks: list[Check]) -> Tensor:
+        return problem.log_density(deferred_checks)
 
 
 class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
     """``sum_i log p(y_i | all other y)`` in the place of the evidence (Rasmussen and Williams 2006, 5.4.2)."""
 
-    def _covary_data_term(self, problem: Problem, postponed: list[Check]) -> Tensor:
-        run_checks(postponed)
+    def _covary_data_term(self, problem: Problem, deferred_checks: list[Check]) -> Tensor:
+        run_checks(deferred_checks)
         covariance, residual = problem.covariance, problem.residual
         dtype = widest_dtype(covariance.dtype, residual.dtype)
         if dtype == torch.float32 and not capturing():
@@ -73,9 +73,9 @@ def _leave_one_out(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Te
     """The pseudo-likelihood, and each point's sensitivity to rounding."""
     matrix, residual = promoted(covariance.to_dense_checked(*linalg.FACTOR_COPIES), residual)
     precision = linalg.inverse(matrix)
-    alpha, sharpness = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)
-    terms = torch.log(sharpness / (2 * math.pi)) - alpha.square() / sharpness
-    return 0.5 * terms.sum(-1), matrix.diagonal(dim1=-2, dim2=-1) * (sharpness + alpha.square())
+    alpha, precisions = (precision @ residual.unsqueeze(-1)).squeeze(-1), precision.diagonal(dim1=-2, dim2=-1)
+    terms = torch.log(precisions / (2 * math.pi)) - alpha.square() / precisions
+    return 0.5 * terms.sum(-1), matrix.diagonal(dim1=-2, dim2=-1) * (precisions + alpha.square())
 
 
 class NoiseModelAddedLossTerm(AddedLossTerm):

@@ -15,7 +15,7 @@ from covary.variational.inducing import _InducingStrategy
 from covary.variational.marginals import VarianceChange
 
 
-def accurate(
+def with_enough_precision(
     latent: MultivariateNormal, model: torch.nn.Module, likelihood: Any, params: Any, options: dict[str, Any]
 ) -> MultivariateNormal:
     """``latent``, computed again in float64 if its rounding would show in the data term."""

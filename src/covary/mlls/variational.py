@@ -12,15 +12,15 @@ from covary._runtime.checks import DROP_OR_MASK, nan_is_missing, observed_target
 from covary.distributions import MultivariateNormal
 from covary.kernels.trace_term import TraceTerm
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
-from covary.mlls.base import MarginalLogLikelihood, by_member, log_priors
-from covary.mlls.precision import accurate
+from covary.mlls.base import MarginalLogLikelihood, log_priors, sum_per_member
+from covary.mlls.precision import with_enough_precision
 from covary.models import GP
 from covary.models.deep_gps import DeepGP
 from covary.models.gplvm import KLGaussianAddedLossTerm
 from covary.module.base import require_finite_parameters
 
 
-def by_point(scores: Tensor, latent: MultivariateNormal, target: Tensor) -> Tensor:
+def sum_over_tasks(scores: Tensor, latent: MultivariateNormal, target: Tensor) -> Tensor:
     """``[..., n]``, from a likelihood's scores. One that treats each task apart gives them as ``[..., n, t]``."""
     mean = static_shape(latent.mean)
     has_every_axis = scores.dim() >= max(len(mean), getattr(target, "ndim", 0))
@@ -72,7 +72,7 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         if not nan_is_missing():
             require_finite({"targets": target}, DROP_OR_MASK)
         require_finite_parameters(self.likelihood)
-        variational_dist_f = accurate(variational_dist_f, self.model, self.likelihood, params, kwargs)
+        variational_dist_f = with_enough_precision(variational_dist_f, self.model, self.likelihood, params, kwargs)
         data = (
             self._log_likelihood_term(variational_dist_f, target, *params, **kwargs) / variational_dist_f.event_shape[0]
         )
@@ -81,7 +81,7 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         beside = getattr(strategy, "_covary_kl_reusing", lambda _: strategy.kl_divergence())
         divergence = beside(variational_dist_f) * (self.beta / self.num_data)
         if isinstance(divergence, Tensor) and divergence.dim():  # the model may have made its batch into tasks
-            divergence = by_member(divergence, static_shape(divergence), static_shape(data))
+            divergence = sum_per_member(divergence, static_shape(divergence), static_shape(data))
         zero = torch.zeros_like(data)
         members = data.new_zeros(()) if isinstance(self.model, DeepGP) else data  # samples all pay every prior
         log_prior = sum(log_priors(self, members), zero) / self.num_data
@@ -100,7 +100,7 @@ class VariationalELBO(_ApproximateMarginalLogLikelihood):
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
     ) -> Tensor:
         scores = self.likelihood.expected_log_prob(target, variational_dist_f, *params, **kwargs)
-        return by_point(scores, variational_dist_f, target).sum(-1)
+        return sum_over_tasks(scores, variational_dist_f, target).sum(-1)
 
 
 class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
@@ -110,7 +110,7 @@ class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
     ) -> Tensor:
         scores = self.likelihood.log_marginal(target, variational_dist_f, *params, **kwargs)
-        return by_point(scores, variational_dist_f, target).sum(-1)
+        return sum_over_tasks(scores, variational_dist_f, target).sum(-1)
 
 
 class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):
@@ -136,8 +136,8 @@ class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):
         noise = latent.shaped_like_mean(likelihood.noise_covariance_for(latent, *params, **kwargs).diagonal())
         observed = observed_targets(target, latent.mean, "targets")
         error = (target if observed is None else torch.where(observed, target, latent.mean)) - latent.mean
-        spread, log_width = noise + power * latent.variance, (2 * math.pi * noise).log()
-        log_expected = -0.5 * (power * (log_width + error.square() / spread) + (spread / noise).log())
+        widened_noise, log_width = noise + power * latent.variance, (2 * math.pi * noise).log()
+        log_expected = -0.5 * (power * (log_width + error.square() / widened_noise) + (widened_noise / noise).log())
         log_integral = -0.5 * (power * log_width + math.log(self.gamma))
         score = self.gamma / power * (log_expected - power / self.gamma * log_integral).exp()
         return (score if observed is None else score * observed).flatten(-len(latent.event_shape)).sum(-1)

@@ -40,11 +40,11 @@ class Draws:
     apart: bool
     """Whether ``forward`` must be run for each draw."""
 
-    def spread(self, x: Tensor) -> Tensor:
+    def make_room(self, x: Tensor) -> Tensor:
         """Test points with room for the draws after any batch dimensions of their own."""
         return x.unsqueeze(-3 - self.rank) if x.dim() > 2 + self.rank else x
 
-    def require_room(self, inputs: Sequence[Tensor]) -> None:
+    def require_broadcastable(self, inputs: Sequence[Tensor]) -> None:
         """Refuse points with a batch dimension of their own where the draws are."""
         for x in inputs:
             if x.dim() > 2 + self.rank and self.count > 1 and x.shape[-3 - self.rank] not in (1, self.count):
@@ -59,13 +59,13 @@ class Draws:
         """The batch of priors, from ``forward(model, *inputs)`` at each draw."""
         names = [name + suffix for name in self.shapes for suffix in ("", "_folded")]
         drawn = {id(_tensor(model, name)) for name in names}
-        held, axis = module_tensors(model), -3 - self.rank
+        tensors, axis = module_tensors(model), -3 - self.rank
         inputs = [
             x.expand(*x.shape[:axis], self.count, *x.shape[axis + 1 :]) if x.dim() >= -axis else x for x in inputs
         ]
         priors = [
             forward(
-                with_module_tensors(model, [tensor[i] if id(tensor) in drawn else tensor for tensor in held]),
+                with_module_tensors(model, [tensor[i] if id(tensor) in drawn else tensor for tensor in tensors]),
                 *[x.select(axis, i) if x.dim() >= -axis else x for x in inputs],
             )
             for i in range(self.count)
@@ -174,7 +174,7 @@ def _own_batch(module: torch.nn.Module) -> Any:
 
 
 def _names_of(tensor: Tensor, model: torch.nn.Module) -> list[str]:
-    return [name for name, held in (*model.named_parameters(), *model.named_buffers()) if held is tensor]
+    return [name for name, own in (*model.named_parameters(), *model.named_buffers()) if own is tensor]
 
 
 def _tensor(model: torch.nn.Module, name: str) -> Any:
@@ -190,7 +190,7 @@ def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
         # A new tensor, since autograd remembers the shape of an old one. Every module that shares it gets it.
         new = torch.nn.Parameter(new, old.requires_grad) if own in module._parameters else new
         for store in (store for part in model.modules() for store in (part._parameters, part._buffers)):
-            store.update({key: new for key, held in store.items() if held is old})
+            store.update({key: new for key, tensor in store.items() if tensor is old})
         getattr(module, "_covary_defaults", {}).pop(own, None)
     return model
 

@@ -54,7 +54,7 @@ class ExactServing(Serving):
 
     def broadcast_inputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         draws = self.model._covary_draws
-        return inputs if draws is None else [draws.spread(x) for x in inputs]
+        return inputs if draws is None else [draws.make_room(x) for x in inputs]
 
     @property
     def mixture(self) -> Mixture | None:

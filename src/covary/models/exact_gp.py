@@ -266,7 +266,7 @@ def _prediction(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) 
     require_finite_parameters(model)
     inputs = checked_inputs(args, "test_inputs")
     if model._covary_draws is not None and not capturing():
-        model._covary_draws.require_room([*inputs, *(model.train_inputs or ())])
+        model._covary_draws.require_broadcastable([*inputs, *(model.train_inputs or ())])
     if settings.prior_mode.on() or not has_data(model):
         if settings.prior_mode.off():
             warn_if_data_is_missing(model)

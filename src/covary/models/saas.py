@@ -124,11 +124,11 @@ def _warn_if_unscaled(x: Tensor, y: Tensor) -> None:
     y = y[y.isfinite()].detach().cpu().double()
     if len(y) < 2:
         return
-    width, level, spread = (x.amax(0) - x.amin(0)).max().item(), y.mean().item(), y.std().item()
-    if width > 4 or abs(level) > 3 or spread > 10 or 0 < spread < 0.05:
+    width, level, deviation = (x.amax(0) - x.amin(0)).max().item(), y.mean().item(), y.std().item()
+    if width > 4 or abs(level) > 3 or deviation > 10 or 0 < deviation < 0.05:
         message = (
             "The priors of SaasGP expect x in the unit cube, and y with mean 0 and standard deviation 1. "
-            f"Here x spans {width:.3g}, and y has mean {level:.3g} and standard deviation {spread:.3g}. Scale them."
+            f"Here x spans {width:.3g}, and y has mean {level:.3g} and standard deviation {deviation:.3g}. Scale them."
         )
         warnings.warn(message, GPInputWarning, stacklevel=3)
 

@@ -53,8 +53,8 @@ class _Entry:
         self.copies = {key: value for key, value in after.items() if key[:2] not in self.outputs}
         self.reads_outside, self.outside_keys = bool(outside), outside.keys() - self.outputs
         tensors = {key: copy for key, copy in self.copies.items() if isinstance(copy, Tensor)}
-        leftovers = _leftovers(conditioning, _results(probed, self.originals), operands)
-        self.stored = GradientState(probe, tensors, leftovers, len({id(self.originals[key]) for key in tensors}))
+        unread_results = _unread_results(conditioning, _results(probed, self.originals), operands)
+        self.stored = GradientState(probe, tensors, unread_results, len({id(self.originals[key]) for key in tensors}))
         self.checked_under = _settings_in_force()
         if contained and not (outside or self.outputs):
             self.stored.contained = _detached_copy(conditioning, self.originals, tensors)
@@ -106,8 +106,8 @@ class _Entry:
 
 
 def _outside(state: State, operands: Sequence[Tensor]) -> State:
-    held = {id(value) for value in state.values()}
-    return {(_OUTSIDE, i): tensor for i, tensor in enumerate(t for t in operands if id(t) not in held)}
+    in_model = {id(value) for value in state.values()}
+    return {(_OUTSIDE, i): tensor for i, tensor in enumerate(t for t in operands if id(t) not in in_model)}
 
 
 def _results(before: State, after: State) -> dict[Key, Tensor]:
@@ -121,7 +121,9 @@ def _results(before: State, after: State) -> dict[Key, Tensor]:
     }
 
 
-def _leftovers(conditioning: Conditioning, results: dict[Key, Tensor], operands: Sequence[Tensor]) -> frozenset[Key]:
+def _unread_results(
+    conditioning: Conditioning, results: dict[Key, Tensor], operands: Sequence[Tensor]
+) -> frozenset[Key]:
     """The results that conditioning does not read, such as a loss, a prediction, or what forward stores."""
     if not results:
         return frozenset()

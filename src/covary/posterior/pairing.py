@@ -79,9 +79,9 @@ def _probes(forward: Forward, train_inputs: Sequence[Tensor]) -> Iterator[tuple[
     single = [x[..., :1, :] for x in inside]
     yield single, _moments(joined(forward, train_inputs, single))
     # Outside its range a forward may rightly fail, as a logarithm or an index does.
-    for spare_whole in (False, True):
+    for keep_integers in (False, True):
         mixed = [
-            torch.cat([rows, outside(x, 2, spare_whole)], -2) for rows, x in zip(inside, train_inputs, strict=True)
+            torch.cat([rows, outside(x, 2, keep_integers)], -2) for rows, x in zip(inside, train_inputs, strict=True)
         ]
         with suppress(*FORWARD_ERRORS):
             moments = _moments(joined(forward, train_inputs, mixed))
@@ -91,15 +91,15 @@ def _probes(forward: Forward, train_inputs: Sequence[Tensor]) -> Iterator[tuple[
     yield inside, _moments(joined(forward, train_inputs, inside))
 
 
-def outside(points: Tensor, ranges: int, spare_whole: bool) -> Tensor:
-    """A point beyond each end of the range. Whole-numbered columns can be spared, as they may serve as indices."""
+def outside(points: Tensor, ranges: int, keep_integers: bool) -> Tensor:
+    """A point beyond each end of the range. Whole-numbered columns can be kept, as they may serve as indices."""
     low, high = points.amin(-2, keepdim=True), points.amax(-2, keepdim=True)
     ends = torch.cat([low, high], -2)
     if points.dtype == torch.bool:
         return ends
     # On a GPU a bad index is a fatal assertion, not an exception.
-    spared = (points == points.round()).all(-2, keepdim=True) & (spare_whole or points.device.type != "cpu")
-    return torch.where(spared, ends, ends + ranges * torch.cat([low - high, high - low], -2))
+    kept = (points == points.round()).all(-2, keepdim=True) & (keep_integers or points.device.type != "cpu")
+    return torch.where(kept, ends, ends + ranges * torch.cat([low - high, high - low], -2))
 
 
 def _moments(prior: Prior) -> list[Tensor]:

@@ -172,13 +172,13 @@ class Posterior(torch.nn.Module):
         return prior.with_moments(mean, covariance)
 
     def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        own, held = module_tensors(self), module_tensors(model)
-        everything = [*inputs, *own, *(tensor.clone() for tensor in held)]
+        own, of_model = module_tensors(self), module_tensors(model)
+        everything = [*inputs, *own, *(tensor.clone() for tensor in of_model)]
         first, second = len(inputs), len(inputs) + len(own)
         snapshot, options = Snapshot((model, forward)), settings.snapshot()  # the joint covariance is computed later
 
         def at(rows: slice, *tensors: Tensor) -> MultivariateNormal:
-            twin, prior = snapshot.rebuild({id(old): new for old, new in zip(held, tensors[second:], strict=True)})
+            twin, prior = snapshot.rebuild({id(old): new for old, new in zip(of_model, tensors[second:], strict=True)})
             with settings.restored(options):
                 posterior = with_module_tensors(self, tensors[first:second])
                 return posterior._at_once(partial(prior, twin), [x[..., rows, :] for x in tensors[:first]])

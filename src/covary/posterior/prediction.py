@@ -33,7 +33,7 @@ class GradientState:
     probe: ForwardProbe
     copies: dict[Key, Tensor]
     """The model's tensors by value, in tensors that never change."""
-    leftovers: frozenset[Key]
+    unread_results: frozenset[Key]
     """Attributes that hold results of earlier computations, with their graphs, and that ``forward`` does not read."""
     distinct: int
     """How many different tensors those are copies of."""
@@ -90,8 +90,8 @@ class CachedPosterior:
         """By its id, each tensor that a gradient may have to reach through the posterior, and its copy."""
         if self.stored is None or not torch.is_grad_enabled() or capturing():
             return {}
-        copies, leftovers = self.stored.copies, self.stored.leftovers
-        pairs = ((self.state[key], copy) for key, copy in copies.items() if key not in leftovers)
+        copies, unread_results = self.stored.copies, self.stored.unread_results
+        pairs = ((self.state[key], copy) for key, copy in copies.items() if key not in unread_results)
         return {id(now): (now, copy) for now, copy in pairs if now.requires_grad and not now.is_inference()}
 
 
@@ -111,15 +111,15 @@ class _Call:
         inputs = [tensor.view_as(tensor) for tensor in originals] if has_torch_function(originals) else originals
         self.learned = Pinned.apply([copy for _, copy in learned.values()], *inputs)
         self.originals, self.stored = originals, stored
-        self.copies = {id(state[key]): copy for key, copy in stored.copies.items() if key not in stored.leftovers}
+        self.copies = {id(state[key]): copy for key, copy in stored.copies.items() if key not in stored.unread_results}
         self.places = {key: id(state[key]) for key in stored.copies}
         # Parameters may have been tied or untied since the stored copy was made, without a change in any value.
         self.contained = stored.contained if len(self.copies) == stored.distinct else None
         if self.contained is not None:
             return
         self.snapshot = Snapshot(current.conditioning)
-        if stored.leftovers:  # or each prediction would keep all those before it alive
-            values = [state[key] for key in stored.leftovers if key in state and id(state[key]) not in learned]
+        if stored.unread_results:  # or each prediction would keep all those before it alive
+            values = [state[key] for key in stored.unread_results if key in state and id(state[key]) not in learned]
             self.snapshot = Snapshot(self.snapshot.rebuild({id(value): without_graph(value) for value in values}))
 
     def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:

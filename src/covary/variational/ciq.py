@@ -40,7 +40,10 @@ def _root(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _SymmetricRoot(torch.autograd.Function):
-    """Its gradient divides by sums of eigenvalues. That of ``eigh`` divides by differences, which can be zero."""
+    """Its gradient divides by sums of eigenvalues. That of ``eigh`` divides by differences, which can be zero.
+
+    It is no `ClosedForm`, which would send a vectorized backward pass through ``eigh`` too.
+    """
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor) -> Tensor:

@@ -58,8 +58,8 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
     def kl_divergence(self) -> Tensor:
         if (prior := custom_whitened_prior(self)) is not None:
             q = self.variational_distribution
-            spread = MultivariateNormal(torch.zeros_like(q.loc), q.lazy_covariance)
-            return torch.distributions.kl_divergence(spread, prior) - prior.log_prob(q.loc)
+            centered = MultivariateNormal(torch.zeros_like(q.loc), q.lazy_covariance)
+            return torch.distributions.kl_divergence(centered, prior) - prior.log_prob(q.loc)
         # The mean counts as a point mass, whose density under the prior has this constant.
         return super().kl_divergence() + 0.5 * math.log(2 * math.pi) * self._variational_distribution.shape()[-1]
 

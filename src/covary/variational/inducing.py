@@ -82,7 +82,7 @@ class _InducingStrategy(PredictingStrategy):
         prior = joint.loc[..., inducing], take(inducing, inducing)
         if alone is not None and _same_prior(alone, *prior):
             prior = alone.loc, alone.lazy_covariance
-        given = _as_root(inducing_values, variational_inducing_covar)
+        given = _with_root(inducing_values, variational_inducing_covar)
         blocks = prior[1], take(points, points), take(points, inducing)
         if wide := settings._projects_in_float64.on() and joint.lazy_covariance.dtype == torch.float32:
             given = Whitened(to_float64(given.mean), None if given.root is None else to_float64(given.root))
@@ -113,17 +113,19 @@ class _InducingStrategy(PredictingStrategy):
     def pseudo_points(self) -> tuple[Tensor, Tensor]:
         """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""
         initialize_q(self, {})
-        prior, given = prior_at(self.model, self.inducing_points), _as_root(*inducing_moments(self))
+        prior, given = prior_at(self.model, self.inducing_points), _with_root(*inducing_moments(self))
         factored = _factorize_inducing(self, prior.lazy_covariance.add_jitter(_prior_jitter(self) - self.jitter_val))
         q, factor = self._covary_whiten_q(given, prior.loc, factored), factored.factor
-        spread = (
+        covariance = (
             torch.zeros_like(factor) if q.root is None else cast_like(q.root, factor) @ cast_like(q.root, factor).mT
         )
-        explained = identity_like(spread) - spread
+        explained = identity_like(covariance) - covariance
         gain, failed = torch.linalg.solve_ex(explained, factor, left=False)
         if failed.any():
             raise NotPSDError("q(u) is as wide as its prior, which no finite noise explains. Train the model first.")
-        return cast_like(gain @ spread @ factor.mT, given.mean), cast_like(gain @ cast_like(q.mean, factor), given.mean)
+        return cast_like(gain @ covariance @ factor.mT, given.mean), cast_like(
+            gain @ cast_like(q.mean, factor), given.mean
+        )
 
     def _covary_stores_posterior(self) -> bool:
         if settings._projects_in_float64.on() and self._covary_posterior is None:
@@ -133,7 +135,7 @@ class _InducingStrategy(PredictingStrategy):
 
     def _covary_projection(self, prior: MultivariateNormal) -> Conditional:
         factored = _factorize_inducing(self, prior.lazy_covariance)
-        q = self._covary_whiten_q(_as_root(*inducing_moments(self)), prior.loc, factored)
+        q = self._covary_whiten_q(_with_root(*inducing_moments(self)), prior.loc, factored)
         like = prior.lazy_covariance.zero_scalar()
         return place_conditional(Projection(factored.factor, q, self._covary_test_jitter, like), like.device)
 
@@ -146,7 +148,7 @@ def _same_prior(alone: MultivariateNormal, mean: Tensor, covariance: Covariance)
         return all(((a - b).abs() <= torch.finfo(a.dtype).eps ** 0.6 * b.abs().max()).all() for a, b in pairs)
 
 
-def _as_root(mean: Tensor, covariance: Covariance | None) -> Whitened:
+def _with_root(mean: Tensor, covariance: Covariance | None) -> Whitened:
     return Whitened(mean.unsqueeze(-1), None if covariance is None else lower_root(covariance))
 
 
@@ -172,7 +174,7 @@ class _WhitenedStrategy(_InducingStrategy):
     def kl_divergence(self) -> Tensor:
         if is_overridden(self, "prior_distribution"):
             return super().kl_divergence()
-        return _as_root(*inducing_moments(self)).divergence()
+        return _with_root(*inducing_moments(self)).divergence()
 
 
 class VariationalStrategy(_WhitenedStrategy):
@@ -218,7 +220,7 @@ class VariationalStrategy(_WhitenedStrategy):
         if not self.updated_strategy.item():
             prior = prior_at(self.model, self.inducing_points, **kwargs)
             factored = _factorize_inducing(self, prior.lazy_covariance)
-            q = _against_prior(_as_root(*inducing_moments(self)), prior.loc, factored)
+            q = _against_prior(_with_root(*inducing_moments(self)), prior.loc, factored)
             self._variational_distribution._covary_assign(
                 q.mean.squeeze(-1), factored.factor if q.root is None else q.root
             )
@@ -297,7 +299,7 @@ def divergence_of_values(strategy: _VariationalStrategy, jitter: float) -> Tenso
         prior, jitter = strategy.prior_distribution, 0.0
     else:
         prior = prior_at(strategy.model, strategy.inducing_points, **strategy._covary_keywords)
-    given, factored = _as_root(*inducing_moments(strategy)), factorize(prior.lazy_covariance, jitter)
+    given, factored = _with_root(*inducing_moments(strategy)), factorize(prior.lazy_covariance, jitter)
     return cast_like(_unwhitened_divergence(_against_prior(given, prior.loc, factored), factored), given.mean)
 
 
@@ -327,7 +329,7 @@ def whitened_basis(strategy: _InducingStrategy, x: Tensor, kwargs: Mapping[str, 
     joint = prior_at(strategy.model, join(strategy.inducing_points, x), **kwargs)
     count, take = static_shape(strategy.inducing_points)[-2], joint.lazy_covariance.submatrix
     inducing, factored = slice(0, count), _factorize_inducing(strategy, take(slice(0, count), slice(0, count)))
-    q = strategy._covary_whiten_q(_as_root(*inducing_moments(strategy)), joint.loc[..., inducing], factored)
+    q = strategy._covary_whiten_q(_with_root(*inducing_moments(strategy)), joint.loc[..., inducing], factored)
     return q, whiten(take(slice(count, None), inducing).to(factored.factor).to_dense(), *factored)
 
 

@@ -7,26 +7,24 @@ Its gradient in ``Kxz`` is a multiple of each row of ``A S L^-1``, which is also
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import cast, cast_like
 from covary._runtime.workspace import pooled_copy, pooled_empty, pooled_matmul, pooled_mul, pooled_to
 from covary.covariance import Covariance, Root, Span
 from covary.covariance.leaves import Leaf
-from covary.linalg import panels
+from covary.linalg import ClosedForm, panels
 from covary.solvers.low_rank.strips import Strips, has_strips
 from covary.variational.basis import times_lower, whiten
 
 
-def suit(cross: Covariance, *tensors: Tensor) -> bool:
+def applies(cross: Covariance, *tensors: Tensor) -> bool:
     """Whether nothing has a batch, and the points are enough to pay for the further M x M products."""
     wanted = torch.is_grad_enabled() and all(tensor.dim() == 2 for tensor in tensors)
     return wanted and has_strips(cross) and cross.shape[0] >= cross.shape[1]
@@ -38,7 +36,7 @@ def projected(
     """``A w`` and ``A S A^T``, computed in the dtype of ``cross`` and returned in ``dtype``."""
     cross = cross.prepared()
     mean, root = cast(mean, cross.dtype), cast(root, cross.dtype)
-    shift, change = cast(_Marginals.apply(cross, factor.detach(), matrix, mean, root, *cross.tensors()), dtype)
+    shift, change = cast(_Marginals.apply((cross, factor.detach()), matrix, mean, root, *cross.tensors()), dtype)
     return shift, VarianceChange(change, cross, matrix, factor, root)
 
 
@@ -92,52 +90,51 @@ class VarianceChange(Leaf):
         return replace(self, variances=cast_like(self.variances, like), known={})
 
 
-def _by_autograd(template: Covariance, matrix: Tensor, mean: Tensor, root: Tensor, *tensors: Tensor) -> Tensor:
-    basis = linalg.solve_lower(linalg.cholesky(matrix).to(mean), template.with_tensors(tensors).to_dense().mT).mT
-    return torch.stack([(basis @ mean).squeeze(-1), (basis @ root).square().sum(-1) - basis.square().sum(-1)])
-
-
-@keeps_settings
-class _Marginals(torch.autograd.Function):
+class _Marginals(ClosedForm):
     """``[2, n]``: how far the means and the variances move from the prior's."""
 
     @staticmethod
-    def forward(ctx: Any, cross: Covariance, factor: Tensor, *inputs: Tensor) -> Tensor:
-        _, mean, root, *_ = inputs
+    def reference(fixed: Any, matrix: Tensor, mean: Tensor, root: Tensor, *tensors: Tensor) -> Tensor:
+        template, _ = fixed
+        basis = linalg.solve_lower(linalg.cholesky(matrix).to(mean), template.with_tensors(tensors).to_dense().mT).mT
+        return torch.stack([(basis @ mean).squeeze(-1), (basis @ root).square().sum(-1) - basis.square().sum(-1)])
+
+    @staticmethod
+    def forward(ctx: Any, fixed: tuple[Covariance, Tensor], *inputs: Tensor) -> Tensor:
+        (cross, factor), (_, mean, root, *_) = fixed, inputs
         inverse, excess = pooled_to(linalg.invert_lower_(pooled_copy(factor)), root), panels.squared(root)
         excess.diagonal().sub_(1)
-        onward, strips = panels.with_lower(excess, inverse), Strips(cross)
-        result, held = root.new_empty(2, cross.shape[0]), []
+        excess_inverse, strips = panels.with_lower(excess, inverse), Strips(cross)
+        result, per_strip = root.new_empty(2, cross.shape[0]), []
         for position, rows in enumerate(strips.spans):
             strip = strips.entries(position, keep=True)
             basis = panels.with_upper(strip, inverse.mT)
-            slope = pooled_matmul(basis, onward)
+            slope = pooled_matmul(basis, excess_inverse)
             result[0, rows], result[1, rows] = basis @ mean[:, 0], pooled_mul(slope, strip).sum(-1)
-            held += [basis, slope]
-        ctx.save_for_backward(*inputs, inverse, excess, *held)
-        ctx.template, ctx.strips, ctx.count = cross, strips, len(inputs)
+            per_strip += [basis, slope]
+        ctx.save_for_backward(inverse, excess, *per_strip)
+        ctx.fixed, ctx.strips = (cross, None), strips
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        inputs, (inverse, excess, *held) = saved[: ctx.count], saved[ctx.count :]
-        if linalg.must_replay(upstream):
-            return None, None, *linalg.replay(partial(_by_autograd, ctx.template), inputs, upstream)
+    def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]) -> Any:
+        inverse, excess, *per_strip = saved
         matrix, mean, root, *tensors = inputs
-        strips, ctx.strips = ctx.strips or Strips(ctx.template.with_tensors(tensors)), None
+        strips, ctx.strips = ctx.strips or Strips(ctx.fixed[0].with_tensors(tensors)), None
         of_means, doubled, alpha = upstream[0].unsqueeze(-1), 2 * upstream[1].unsqueeze(-1), mean.mT @ inverse
         gram, of_mean = pooled_empty(excess).zero_(), torch.zeros_like(mean)
-        for position, (rows, basis, slope) in enumerate(zip(strips.spans, held[::2], held[1::2], strict=True)):
+        for position, (rows, basis, slope) in enumerate(
+            zip(strips.spans, per_strip[::2], per_strip[1::2], strict=True)
+        ):
             of_mean.addmm_(basis.mT, of_means[rows])
             weights = pooled_mul(basis, doubled[rows])
             panels.lower_half(weights.mT, basis, onto=gram)
             strips.pull(position, torch.mul(slope, doubled[rows], out=weights).addcmul_(of_means[rows], alpha))
         panels.mirrored_(gram)
         of_matrix = of_root = None
-        if ctx.needs_input_grad[2]:
+        if ctx.needs_input_grad[1]:
             moment = panels.lower_half(excess, gram, pooled_mul(mean, of_mean.mT))
             of_matrix = pooled_to(panels.through_whitening(moment, inverse), matrix)
-        if ctx.needs_input_grad[4]:
+        if ctx.needs_input_grad[3]:
             of_root = panels.lower_half_with_lower(gram, root).tril_()
-        return None, None, of_matrix, of_mean, of_root, *strips.gradients()
+        return of_matrix, of_mean, of_root, *strips.gradients()

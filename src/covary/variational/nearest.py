@@ -1,5 +1,6 @@
 """Finding nearest neighbours, and solving their small systems, in forms that reach every export format."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime import sizes
 from covary._runtime.capture import capturing, static_shape, transforming
-from covary._runtime.entry import keeps_settings
 from covary._runtime.tensors import broadcast_shapes, cast_like, feature_count, to_float64
 from covary.covariance import Pairs, squared_distance
+from covary.linalg import ClosedForm
 
 
 def nearest(x: Tensor, points: Tensor, k: int) -> Tensor:
@@ -50,7 +51,7 @@ def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
 def solved(matrix: Tensor, column: Tensor) -> Tensor:
     """``matrix^-1 column`` for a positive definite ``[..., k, k]`` and ``[..., k, 1]``."""
     if not capturing():
-        return _by_factor(matrix, column) if transforming() else _Solve.apply(matrix, column)
+        return _by_factor(matrix, column) if transforming() else _Solve.apply(None, matrix, column)
     # Gauss-Jordan elimination, unrolled. Each step moves its pivot's row to the end, and drops its column.
     work = torch.cat([matrix, column], -1)
     for _ in range(feature_count(matrix)):
@@ -63,21 +64,22 @@ def _by_factor(matrix: Tensor, column: Tensor) -> Tensor:
     return linalg.solve_factored(linalg.cholesky(matrix), column)
 
 
-@keeps_settings
-class _Solve(torch.autograd.Function):
-    """Its gradient costs k^2, and that of a factorisation k^3."""
+class _Solve(ClosedForm):
+    """Its gradient costs k^2, and that of a factorization k^3."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor, column: Tensor) -> Tensor:
+    def reference(fixed: None, matrix: Tensor, column: Tensor) -> Tensor:
+        return _by_factor(matrix, column)
+
+    @staticmethod
+    def forward(ctx: Any, fixed: None, matrix: Tensor, column: Tensor) -> Tensor:
         factor = linalg.cholesky(matrix)
         result = linalg.solve_factored(factor, column)
-        ctx.save_for_backward(matrix, column, factor, result)
+        ctx.save_for_backward(factor, result)
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        matrix, column, factor, result = ctx.saved_tensors
-        if linalg.must_replay(upstream):
-            return tuple(linalg.replay(_by_factor, (matrix, column), upstream))
-        pulled = linalg.solve_factored(factor, upstream)
-        return -pulled * result.mT, pulled
+    def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]) -> Any:
+        factor, result = saved
+        of_column = linalg.solve_factored(factor, upstream)
+        return -of_column * result.mT, of_column

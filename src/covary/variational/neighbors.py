@@ -139,10 +139,10 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
 
         def moments(model: Any, rows: slice, x: Tensor, points: Tensor, q: Tensor) -> Tensor:
             near = nearest(x[..., rows, :], points, self.k)
-            mean, spread, left = _conditional_moments(
+            mean, mean_variance, conditional_variance = _conditional_moments(
                 self, partial(prior_at, model, **kwargs), x[..., rows, :], points, q, near, True
             )
-            return torch.stack([mean, spread + left])
+            return torch.stack([mean, mean_variance + conditional_variance])
 
         mean, variance = _in_blocks(self, moments, x.shape[-2], x, inducing_points, q).unbind()
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
@@ -161,10 +161,10 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
 
         def of_later(model: Any, span: slice, points: Tensor, q: Tensor) -> Tensor:
             own, near = later[span], self.nn_xinduce_idx[..., later[span] - self.k, :]
-            mean, spread, left = _conditional_moments(
+            mean, mean_variance, conditional_variance = _conditional_moments(
                 self, partial(prior_at, model, **self._covary_keywords), points[..., own, :], points, q, near, False
             )
-            return _divergence(q[..., own, :], mean, spread, left + self.jitter_val)
+            return _divergence(q[..., own, :], mean, mean_variance, conditional_variance + self.jitter_val)
 
         terms = [_in_blocks(self, of_later, len(later), points, q)] if len(later) else []
         if len(first):
@@ -186,10 +186,12 @@ def _picked(table: Tensor, rows: Tensor) -> Tensor:
     return table.expand(*batch, -1, -1).gather(-2, flat).reshape(*batch, rows.shape[-2], static_shape(rows)[-1], width)
 
 
-def _divergence(q: Tensor, mean: Tensor, spread: Tensor, variance: Tensor) -> Tensor:
-    """``E[KL(q || N(c, variance))]`` for a centre c of that mean and spread."""
+def _divergence(q: Tensor, mean: Tensor, mean_variance: Tensor, variance: Tensor) -> Tensor:
+    """``E[KL(q || N(c, variance))]`` for a random center c with that ``mean`` and ``mean_variance``."""
     own_mean, own_variance = q.unbind(-1)
-    return 0.5 * ((variance / own_variance).log() - 1 + (own_variance + spread + (own_mean - mean).square()) / variance)
+    return 0.5 * (
+        (variance / own_variance).log() - 1 + (own_variance + mean_variance + (own_mean - mean).square()) / variance
+    )
 
 
 def _inducing_rows(strategy: NNVariationalStrategy, x: Tensor, points: Tensor) -> Tensor | None:
@@ -227,12 +229,12 @@ def _conditional_moments(
     cross = last[..., 0, :-1]
     jitter = identity_mask(cross.new_ones(strategy.k)).to(cross.dtype) * exact_constant(strategy.jitter_val, cross)
     weights = solved(matrix[..., :-1] + jitter, cross.unsqueeze(-1)).squeeze(-1)
-    left = (last[..., 0, -1] - (weights * cross).sum(-1)).clamp_min(0)
+    conditional_variance = (last[..., 0, -1] - (weights * cross).sum(-1)).clamp_min(0)
     mean, variance = _picked(q, near).expand(*batch, -1, -1, -1).movedim(len(batch), 0).unbind(-1)
     weights = cast_like(weights, like)
     shifted = prior.loc[..., -1] + (weights * (mean - prior.loc[..., :-1])).sum(-1)
-    spread = (weights * weights * variance).sum(-1)
-    moments = torch.stack([shifted, spread, cast_like(left, like).expand_as(spread)])
+    mean_variance = (weights * weights * variance).sum(-1)
+    moments = torch.stack([shifted, mean_variance, cast_like(conditional_variance, like).expand_as(mean_variance)])
     return moments.movedim(1, moments.dim() - 1).unbind()
 
 
@@ -267,5 +269,5 @@ def _first_divergences(strategy: NNVariationalStrategy, q: Tensor) -> Tensor:
     pivots = factor.diagonal(dim1=-2, dim2=-1)
     weights = -cast_like((pivots.unsqueeze(-1) * linalg.invert_lower(factor)).tril(-1), prior.loc)
     mean = prior.loc + (weights * (q[..., 0] - prior.loc).unsqueeze(-2)).sum(-1)
-    spread = (weights.square() * q[..., 1].unsqueeze(-2)).sum(-1)
-    return _divergence(q, mean, spread, cast_like(pivots.square(), mean))
+    mean_variance = (weights.square() * q[..., 1].unsqueeze(-2)).sum(-1)
+    return _divergence(q, mean, mean_variance, cast_like(pivots.square(), mean))

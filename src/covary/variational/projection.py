@@ -7,6 +7,7 @@ covariance ``Kxx - A A^T + (A R) (A R)^T``.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from covary._runtime.workspace import pooled_mul
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
 from covary.covariance.reduced import Reduction
 from covary.covariance.tiling import dense_with_adjoint
+from covary.linalg import ClosedForm
 from covary.solvers import Conditional
 from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
 from covary.solvers.conditionals.factored import row_panels
@@ -38,30 +40,33 @@ class Whitened(NamedTuple):
         size, distance = self.mean.shape[-2], self.mean.square().sum((-2, -1))
         if self.root is None:
             return 0.5 * (distance + size * math.log(2 * math.pi))
-        return 0.5 * (distance - size) + (_width(self.root) if needs_plain_autograd() else _Width.apply(self.root))
+        return 0.5 * (distance - size) + (
+            _root_term(self.root) if needs_plain_autograd() else _RootTerm.apply(None, self.root)
+        )
 
 
-def _width(root: Tensor) -> Tensor:
+def _root_term(root: Tensor) -> Tensor:
     """The part of the divergence that depends on R."""
     return 0.5 * pooled_mul(root, root).sum((-2, -1)) - root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
 
 
-class _Width(torch.autograd.Function):
+class _RootTerm(ClosedForm):
     """Its gradient takes one pass over R, where autograd takes six."""
 
     @staticmethod
-    def forward(ctx: Any, root: Tensor) -> Tensor:
-        ctx.save_for_backward(root)
-        return _width(root)
+    def reference(fixed: None, root: Tensor) -> Tensor:
+        return _root_term(root)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor | None:
-        (root,) = ctx.saved_tensors
-        if linalg.must_replay(upstream):
-            return linalg.replay(_width, [root], upstream)[0]
+    def forward(ctx: Any, fixed: None, root: Tensor) -> Tensor:
+        return _root_term(root)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]) -> Any:
+        (root,) = inputs
         result = pooled_mul(root, upstream[..., None, None])
         result.diagonal(dim1=-2, dim2=-1).sub_(upstream.unsqueeze(-1) / root.diagonal(dim1=-2, dim2=-1))
-        return result
+        return [result]
 
 
 class Factored(NamedTuple):
@@ -89,7 +94,7 @@ def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitene
     """The shift of the mean and the covariance, for a single use."""
     result = cross.zero_scalar()
     like = working_precision(inducing.factor, result)
-    if q.root is not None and not q.rotated and marginals.suit(cross, inducing.matrix, q.mean, q.root):
+    if q.root is not None and not q.rotated and marginals.applies(cross, inducing.matrix, q.mean, q.root):
         shift, change = marginals.projected(cross.to(like), *inducing, q.mean, q.root, result.dtype)
         return shift, prior + change
     basis = cast_like(whiten(cross.to(like).to_dense(), *inducing), result)
@@ -104,7 +109,7 @@ class Projection(Conditional):
     """The same with every solve done in advance, which leaves matrix products that export."""
 
     alpha: Tensor
-    spread: Tensor | None
+    root_weights: Tensor | None
     jitter: Tensor
 
     def __init__(self, factor: Tensor, q: Whitened, jitter: float, result: Tensor) -> None:
@@ -112,8 +117,8 @@ class Projection(Conditional):
         like, inverse = working_precision(factor, result), linalg.invert_lower(factor)
         self.needs_float64 = like is factor
         self.register_buffer("alpha", cast_like(inverse.mT @ cast_like(q.mean, factor), like))
-        spread = None if q.root is None else cast_like(cast_like(q.root, factor).mT @ inverse, like)
-        self.register_buffer("spread", spread)
+        root_weights = None if q.root is None else cast_like(cast_like(q.root, factor).mT @ inverse, like)
+        self.register_buffer("root_weights", root_weights)
         self.register_buffer("jitter", like.new_full((), jitter))
         register_buffer_list(self, "panel", row_panels(cast_like(inverse, like)))
 
@@ -124,6 +129,8 @@ class Projection(Conditional):
             cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
         shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
         covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, buffer_list(self, "panel"), dtype)
-        if self.spread is not None:
-            covariance = covariance - Reduction(Diagonal(torch.zeros_like(shift)), cross, None, [self.spread], dtype)
+        if self.root_weights is not None:
+            covariance = covariance - Reduction(
+                Diagonal(torch.zeros_like(shift)), cross, None, [self.root_weights], dtype
+            )
         return shift, covariance

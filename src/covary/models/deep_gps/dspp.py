@@ -43,7 +43,7 @@ class DSPPLayer(DeepGPLayer):
     def _covary_inputs_from(self, previous: MultivariateNormal) -> Tensor:
         mean, stddev = (m if len(previous.event_shape) == 2 else m[..., None] for m in (previous.mean, previous.stddev))
         require_width(self, mean)
-        return mean + stddev * by_site(self.quad_sites, mean)
+        return mean + stddev * align_sites(self.quad_sites, mean)
 
     def _covary_sample_count(self) -> int:
         return self.num_quad_sites
@@ -56,7 +56,7 @@ class _QuadratureMixture(Mixture):
     model: "DSPP"
 
     def average(self, components: Tensor) -> Tensor:
-        return (by_site(self.model.quad_weights.exp().unsqueeze(-1), components) * components).sum(0)
+        return (align_sites(self.model.quad_weights.exp().unsqueeze(-1), components) * components).sum(0)
 
 
 class _DSPPServing(DeepServing):
@@ -81,7 +81,7 @@ class DSPP(DeepGP):
         return self.raw_quad_weights.log_softmax(-1)
 
 
-def by_site(values: Tensor, components: Tensor) -> Tensor:
+def align_sites(values: Tensor, components: Tensor) -> Tensor:
     """``[Q, k]`` as ``[Q, 1, ..., k]``, to broadcast against ``components [Q, ...]``."""
     if not capturing() and (components.dim() < 2 or len(components) != len(values)):
         raise ShapeError(
