@@ -26,10 +26,10 @@ __all__ = [
 class CovaryError(RuntimeError):
     """The base of every error defined here."""
 
-    _of_parameters = False  # whether other parameters might avoid it, so that a sampler can try those
+    _depends_on_parameters = False  # whether other parameters might avoid it, so that a sampler can try those
 
-    def _about(self, tensor: Any) -> Self:
-        self._of_parameters = tensor.requires_grad
+    def _caused_by(self, tensor: Any) -> Self:
+        self._depends_on_parameters = tensor.requires_grad
         return self
 
 
@@ -40,7 +40,7 @@ class NanError(CovaryError, ValueError):
 class NotPSDError(CovaryError):
     """A matrix that should be a covariance is not positive definite."""
 
-    _of_parameters = True
+    _depends_on_parameters = True
 
 
 class ShapeError(CovaryError, ValueError):

@@ -239,7 +239,7 @@ class _projects_in_float64(FlagSetting, default=False):
     """Make a float32 strategy with inducing points compute q(f) in float64, and round the result."""
 
 
-class _held_jitter(ValueSetting):
+class _jitter_log(ValueSetting):
     """A set that takes amounts of jitter in place of warnings. Unlike a warning filter, it belongs to one thread."""
 
 

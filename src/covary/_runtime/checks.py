@@ -88,7 +88,7 @@ def require_finite(tensors: Mapping[str, Tensor], advice: str, can_wait: bool = 
             f"the first at index {first[0] if len(first) == 1 else tuple(first)}.\n{advice}"
         )
         # Inside a hand-written gradient, nothing shows that it requires one.
-        error._of_parameters = tensor.requires_grad or not torch.is_grad_enabled()
+        error._depends_on_parameters = tensor.requires_grad or not torch.is_grad_enabled()
         raise error
 
 

@@ -20,19 +20,19 @@ from covary.likelihoods import GaussianLikelihood
 from covary.priors import LogNormalPrior
 
 NOISE_FLOOR = 1e-6
-_SHARPEST_SEASON = 0.05  # sharper ones take the state-space solver too many harmonics
+_MIN_PERIODIC_LENGTHSCALE = 0.05  # sharper ones take the state-space solver too many harmonics
 
 
-def _weak(mode: float, spread: float) -> LogNormalPrior:
-    return LogNormalPrior(math.log(mode) + spread**2, spread)
+def _weak_prior(mode: float, log_std: float) -> LogNormalPrior:
+    return LogNormalPrior(math.log(mode) + log_std**2, log_std)
 
 
 def noise_model() -> GaussianLikelihood:
-    return GaussianLikelihood(_weak(0.05, 2.0), GreaterThan(NOISE_FLOOR)).double()
+    return GaussianLikelihood(_weak_prior(0.05, 2.0), GreaterThan(NOISE_FLOOR)).double()
 
 
-def _scaled(kernel: Kernel, variance: float = 1.0, spread: float = 3.0) -> kernels.ScaleKernel:
-    return kernels.ScaleKernel(kernel, outputscale_prior=_weak(variance, spread)).double()
+def _scaled(kernel: Kernel, variance: float = 1.0, log_std: float = 3.0) -> kernels.ScaleKernel:
+    return kernels.ScaleKernel(kernel, outputscale_prior=_weak_prior(variance, log_std)).double()
 
 
 def _from_object(kernel: Kernel) -> Kernel:
@@ -61,7 +61,7 @@ def _columns_read(kernel: Any, given: list[int]) -> set[int]:
     return set(given)
 
 
-class Builder:
+class KernelBuilder:
     """Makes kernels over the number and date columns, and then joins them with one over the categories."""
 
     def __init__(self, columns: Sequence[Column], data: Data) -> None:
@@ -90,41 +90,43 @@ class Builder:
         if along_time and self.time is not None and len(self.numbers) > 1:
             own = [self.numbers.index(self.time)]
         count = len(own or self.numbers)
-        prior = {} if name == "linear" else {"lengthscale_prior": _weak(math.sqrt(count), 1.0 if count > 1 else 2.0)}
+        prior = (
+            {} if name == "linear" else {"lengthscale_prior": _weak_prior(math.sqrt(count), 1.0 if count > 1 else 2.0)}
+        )
         return KERNELS[name](ard_num_dims=count, active_dims=own, **prior).double()
 
     def term(self, name: str) -> Kernel:
         """Alone, it explains a variance of about one. Beside a trend and seasons, its share may be any."""
-        return _scaled(self._named(name), spread=0.5 if self.time is None else 3.0)
+        return _scaled(self._named(name), log_std=0.5 if self.time is None else 3.0)
 
     def trend(self) -> Kernel:
         """Slower than the record is long, so that it carries a slope into a forecast."""
-        return _scaled(self._slow("matern52", 10.0, spread=0.7), 10.0).initialize(outputscale=10.0)
+        return _scaled(self._slow("matern52", 10.0, log_std=0.7), 10.0).initialize(outputscale=10.0)
 
     def season(self, season: Season) -> Kernel:
         """A cycle whose shape drifts as a random walk does."""
-        return _scaled(self._periodic(season) * self._slow("matern12", 30.0, spread=2.0)).initialize(outputscale=0.1)
+        return _scaled(self._periodic(season) * self._slow("matern12", 30.0, log_std=2.0)).initialize(outputscale=0.1)
 
-    def steadied(self, season: Any) -> Kernel:
+    def with_smooth_drift(self, season: Any) -> Kernel:
         """A fitted `season` whose shape drifts smoothly instead, so that a forecast carries its growth on."""
         periodic, _ = season.base_kernel.kernels
-        term = _scaled(periodic * self._slow("matern32", 10.0, spread=2.0))
+        term = _scaled(periodic * self._slow("matern32", 10.0, log_std=2.0))
         return term.initialize(outputscale=season.outputscale.detach())
 
-    def _slow(self, name: str, length: float, spread: float) -> Kernel:
+    def _slow(self, name: str, length: float, log_std: float) -> Kernel:
         kernel = self._named(name, along_time=True).initialize(lengthscale=length)
-        kernel.register_prior("lengthscale_prior", _weak(length, spread), "lengthscale")
+        kernel.register_prior("lengthscale_prior", _weak_prior(length, log_std), "lengthscale")
         return kernel
 
     def _periodic(self, season: Season | None) -> Kernel:
         kernel = self._named("periodic", along_time=True)
-        kernel.register_constraint("raw_lengthscale", GreaterThan(_SHARPEST_SEASON).double())
+        kernel.register_constraint("raw_lengthscale", GreaterThan(_MIN_PERIODIC_LENGTHSCALE).double())
         if season is not None:
-            period, leeway = season.period / self.unit, 1 + season.leeway
-            if season.leeway:  # the evidence has an optimum near every frequency
-                kernel.register_constraint("raw_period_length", Interval(period / leeway, period * leeway).double())
+            period, ratio = season.period / self.unit, 1 + season.tolerance
+            if season.tolerance:  # the evidence has an optimum near every frequency
+                kernel.register_constraint("raw_period_length", Interval(period / ratio, period * ratio).double())
             kernel.initialize(period_length=period, lengthscale=2.0)
-            kernel.get_parameter("raw_period_length").requires_grad_(bool(season.leeway))
+            kernel.get_parameter("raw_period_length").requires_grad_(bool(season.tolerance))
         return kernel
 
     def _from_text(self, terms: Terms, unused: Iterator[Season]) -> Kernel:
@@ -138,7 +140,7 @@ class Builder:
         products = [[factor(part) for part in term] for term in terms]
         return kernels.AdditiveKernel(*[_scaled(kernels.ProductKernel(*factors)) for factors in products])
 
-    def reopen(self, terms: Sequence[Kernel], likelihood: GaussianLikelihood) -> None:
+    def reset_lengthscales(self, terms: Sequence[Kernel], likelihood: GaussianLikelihood) -> None:
         """Give weak inputs another chance after a fit to few rows, which took their effects for noise.
 
         Once a lengthscale is long its gradient is flat, and more rows would not bring it back.
@@ -160,7 +162,7 @@ class Builder:
             return None
         count = len(self.categories)
         kernel = CategoriesKernel(
-            count, active_dims=self.categories, lengthscale_prior=_weak(2.0 * count, 2.0)
+            count, active_dims=self.categories, lengthscale_prior=_weak_prior(2.0 * count, 2.0)
         ).double()
         kernel.initialize(lengthscale=2.0 * count)
         return kernel if self.numbers else _scaled(kernel)

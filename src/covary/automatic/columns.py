@@ -45,13 +45,13 @@ def columns_of(table: Any) -> tuple[Column, ...]:
 
 
 def _column(name: str, cells: pd.Series) -> Column:
-    held = types.infer_dtype(cells)
-    if held in _DATES or held in _NUMBERS:
-        return Column(name, "date" if held in _DATES else "number")
-    if held == "time":
+    inferred_type = types.infer_dtype(cells)
+    if inferred_type in _DATES or inferred_type in _NUMBERS:
+        return Column(name, "date" if inferred_type in _DATES else "number")
+    if inferred_type == "time":
         return Column(name, "time")
     present = cells.dropna()
-    if held != "categorical" and any(isinstance(cell, Real) for cell in present):
+    if inferred_type != "categorical" and any(isinstance(cell, Real) for cell in present):
         word = next(cell for cell in present if not isinstance(cell, Real))
         raise TableError(f"Column {name!r} mixes numbers with {word!r}. Correct that, or give it the dtype 'category'.")
     if any(isinstance(cell, list | dict | np.ndarray) for cell in present):
@@ -60,7 +60,7 @@ def _column(name: str, cells: pd.Series) -> Column:
     if len(categories) > MAX_CATEGORIES:
         raise TableError(f"Column {name!r} has {len(categories):,} categories, over the limit of {MAX_CATEGORIES:,}.")
     spelled = pd.Series(categories, dtype=object).str.fullmatch(r"[-+]?\.?\d[-+.:\deETZ /]*")
-    if held != "categorical" and 2 * spelled.sum() > len(categories):
+    if inferred_type != "categorical" and 2 * spelled.sum() > len(categories):
         message = f"Column {name!r} holds numbers or dates as text, so each value counts as a category."
         warnings.warn(f"{message} Convert it, or give it the dtype 'category'.", GPInputWarning, stacklevel=2)
     return Column(name, "category", categories)

@@ -42,7 +42,7 @@ _NAMES = {kind.type: name for name, kind in _KINDS.items()}
 _LARGEST_OPTION = 2000
 
 
-def recorded(kernel: Kernel) -> dict[str, Any]:
+def kernel_to_record(kernel: Kernel) -> dict[str, Any]:
     if type(kernel) not in _NAMES:
         raise ModelFileError(
             f"A model file holds no code, so it cannot hold a {type(kernel).__name__}. It takes "
@@ -54,20 +54,22 @@ def recorded(kernel: Kernel) -> dict[str, Any]:
             f"A model file holds no code, so it cannot hold the hooks or patches of a {type(kernel).__name__}.\n"
             "covary.export writes a model with any kernel."
         )
-    name, held = _NAMES[type(kernel)], kernel._modules
-    parts: Any = held["kernels"] if "kernels" in held else [held["base_kernel"]] if "base_kernel" in held else []
+    name, children = _NAMES[type(kernel)], kernel._modules
+    parts: Any = (
+        children["kernels"] if "kernels" in children else [children["base_kernel"]] if "base_kernel" in children else []
+    )
     return {
         "type": name,
         "columns": None if kernel.active_dims is None else kernel.active_dims.reshape(-1).tolist(),
         "options": {option: getattr(kernel, option) for option in _KINDS[name].options},
         "values": {value: getattr(kernel, value).reshape(-1).tolist() for value in _KINDS[name].values},
-        "parts": [recorded(part) for part in parts],
+        "parts": [kernel_to_record(part) for part in parts],
     }
 
 
-def rebuilt(record: dict[str, Any], exactly: bool = True) -> Kernel:
+def kernel_from_record(record: dict[str, Any], exactly: bool = True) -> Kernel:
     """The kernel. It holds ``exactly`` the recorded values, or else nearly those under the usual constraints."""
-    kind, parts = _KINDS[record["type"]], [rebuilt(part, exactly) for part in record["parts"]]
+    kind, parts = _KINDS[record["type"]], [kernel_from_record(part, exactly) for part in record["parts"]]
     options = {option: record["options"][option] for option in kind.options}
     if any(value is not None and not 0 <= value <= _LARGEST_OPTION for value in options.values()):
         raise ValueError(f"a kernel has the options {options}")

@@ -49,16 +49,16 @@ class Data:
     x: Tensor
     y: Tensor
     noise: Tensor | None
-    centre: Tensor
+    center: Tensor
     scale: Tensor
-    """The kernel sees ``(x - centre) / scale``."""
+    """The kernel sees ``(x - center) / scale``."""
 
     def __len__(self) -> int:
         return len(self.x)
 
     @property
     def features(self) -> Tensor:
-        return (self.x - self.centre) / self.scale
+        return (self.x - self.center) / self.scale
 
     def rows(self, index: Tensor) -> Self:
         noise = None if self.noise is None else self.noise[index]
@@ -77,7 +77,7 @@ class Method:
 class TableGP(ExactGP):
     """A constant mean, a kernel, and learned or known noise."""
 
-    centre: Tensor
+    center: Tensor
     scale: Tensor
     likelihood: Any
     _training_only = ("data", "method")
@@ -87,7 +87,7 @@ class TableGP(ExactGP):
         likelihood = likelihood if data.noise is None else FixedNoiseGaussianLikelihood(data.noise)
         super().__init__(data.x, data.y, likelihood, SOLVERS[method.name](**method.options))
         self.data, self.method = data, method
-        self.register_buffer("centre", data.centre)
+        self.register_buffer("center", data.center)
         self.register_buffer("scale", data.scale)
         self.mean_module, self.covar_module = ConstantMean(), kernel
         if method.inducing is not None:
@@ -104,7 +104,7 @@ class TableGP(ExactGP):
         return model.requires_grad_(False).eval()
 
     def forward(self, x: Tensor) -> MultivariateNormal:
-        features = (x - self.centre) / self.scale
+        features = (x - self.center) / self.scale
         return MultivariateNormal(self.mean_module(features), self.covar_module(features))
 
     @property

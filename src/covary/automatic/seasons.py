@@ -8,12 +8,12 @@ import numpy as np
 DAY = 86_400.0
 YEAR = 365.2425 * DAY
 _CALENDAR = (YEAR, 7 * DAY, DAY)
-_MOST, _FEWEST_CYCLES, _MAX_GRID, _PADDING = 3, 2, 2**20, 8
+_MAX_SEASONS, _MIN_CYCLES, _MAX_GRID, _PADDING = 3, 2, 2**20, 8
 
 
 class Season(NamedTuple):
     period: float
-    leeway: float
+    tolerance: float
     """How far the true period may be from that, relatively. A calendar's has none."""
 
 
@@ -29,23 +29,23 @@ def seasons(times: np.ndarray, values: np.ndarray, dated: bool) -> list[Season]:
     found = [Season(span / cycles, 0.5 / cycles) for cycles in _fundamentals(_peaks(even))]
     if dated:
         found = list(map(_snapped, found))
-        if 3 * step < YEAR <= span / _FEWEST_CYCLES:  # a few years show their seasons to the evidence, but as no peak
+        if 3 * step < YEAR <= span / _MIN_CYCLES:  # a few years show their seasons to the evidence, but as no peak
             found.append(Season(YEAR, 0.0))
-    return list(dict.fromkeys(found))[:_MOST]
+    return list(dict.fromkeys(found))[:_MAX_SEASONS]
 
 
 def _snapped(season: Season) -> Season:
-    near = (period for period in _CALENDAR if abs(season.period / period - 1) < max(2 * season.leeway, 0.005))
+    near = (period for period in _CALENDAR if abs(season.period / period - 1) < max(2 * season.tolerance, 0.005))
     return next((Season(period, 0.0) for period in near), season)
 
 
 def _peaks(series: np.ndarray) -> list[float]:
     """The numbers of cycles at which an evenly sampled series has far more power than nearby, the strongest first."""
     position = np.linspace(-1, 1, len(series))
-    wiggles = series - np.polynomial.Polynomial.fit(position, series, deg=2)(position)
-    power = np.abs(np.fft.rfft(wiggles * np.hanning(len(series)), _PADDING * (len(series) - 1))) ** 2
+    detrended = series - np.polynomial.Polynomial.fit(position, series, deg=2)(position)
+    power = np.abs(np.fft.rfft(detrended * np.hanning(len(series)), _PADDING * (len(series) - 1))) ** 2
     tops = np.flatnonzero((power[1:-1] > power[:-2]) & (power[1:-1] >= power[2:])) + 1
-    tops = tops[(tops >= _PADDING * _FEWEST_CYCLES) & (power[tops] > 1e-3 * power.max())]
+    tops = tops[(tops >= _PADDING * _MIN_CYCLES) & (power[tops] > 1e-3 * power.max())]
 
     def stands_out(top: int) -> bool:
         # Noise has exponentially distributed power, so its largest of n is about log n times the mean.

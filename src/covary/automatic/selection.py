@@ -13,12 +13,12 @@ import torch
 
 from covary import settings
 from covary._runtime import sizes
-from covary.automatic.building import Builder, noise_model
+from covary.automatic.building import KernelBuilder, noise_model
 from covary.automatic.columns import Column
 from covary.automatic.kernel_text import as_text
 from covary.automatic.methods import method_for
 from covary.automatic.models import SOLVERS, Data, Method, TableGP
-from covary.automatic.subsets import sample, without_copies
+from covary.automatic.subsets import sample, without_duplicates
 from covary.errors import NotPSDError
 from covary.kernels import Kernel
 from covary.training import fit
@@ -26,8 +26,8 @@ from covary.training import fit
 log = logging.getLogger("covary.sklearn")
 
 _DENSE = Method("dense", {})
-_NATS = 0.05  # a step that gains less evidence than this has converged
-_CLEAR = 3.0  # nats
+_TOLERANCE_NATS = 0.05  # a step that gains less evidence than this has converged
+_MARGIN_NATS = 3.0  # nats
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Candidate:
     """How many it was fitted to."""
 
 
-class Selection:
+class ModelSelection:
     """Learns one GP. ``kernel`` and ``method`` are the estimator's arguments."""
 
     def __init__(
@@ -56,10 +56,12 @@ class Selection:
             raise ValueError(f"method must be one of auto, {', '.join(SOLVERS)}, not {method!r}.")
         if not isinstance(kernel, str | Kernel | None):
             raise TypeError(f"kernel must be text or one of covary.kernels, not {type(kernel).__name__}.")
-        self.data, self.distinct, self.random = data, without_copies(data), random
-        self.build, self.free = Builder(columns, self.distinct), kernel is None
+        self.data, self.distinct, self.random = data, without_duplicates(data), random
+        self.build, self.searches_kernel = KernelBuilder(columns, self.distinct), kernel is None
         self.start = _Candidate(self.build.first_terms(kernel), self.build.over_categories(), noise_model())
-        self.method = method_for(method, data, self._kernel(self.start).to(data.x.device), not self.free, random)
+        self.method = method_for(
+            method, data, self._kernel(self.start).to(data.x.device), not self.searches_kernel, random
+        )
 
     def _kernel(self, candidate: _Candidate) -> Kernel:
         return self.build.joined(candidate.terms, candidate.categories)
@@ -71,10 +73,10 @@ class Selection:
         best = self.start
         if len(compared) > 2 * sizes.AUTO_FIRST_FIT_ROWS and self.build.time is None:
             best = self._fitted(best, sample(compared, sizes.AUTO_FIRST_FIT_ROWS, self.random), method)
-            self.build.reopen(best.terms if self.free else [], best.likelihood)
+            self.build.reset_lengthscales(best.terms if self.searches_kernel else [], best.likelihood)
         best = self._fitted(best, compared, method)
         ranked = [best]
-        if self.free and best.terms:
+        if self.searches_kernel and best.terms:
             ranked = self._by_smoothness(self._with_seasons(best, compared, method), compared, method)
         refit = method is not self.method or compared is not self.distinct
         for candidate in ranked[:-1]:
@@ -100,8 +102,10 @@ class Selection:
         rows = f"{len(data):,} rows" if data is self.distinct else f"a sample of {len(data):,} rows"
         copies = " (identical ones count once)" if len(self.distinct) < len(self.data) else ""
         log.info("Learning the hyperparameters of %s from %s%s", as_text(model.kernel), rows, copies)
-        with settings._held_jitter(set()):  # only the chosen model's matters, and conditioning reports that
-            report = fit(model, tolerance=_NATS / len(data), max_iterations=200, progress=False, distributed=False)
+        with settings._jitter_log(set()):  # only the chosen model's matters, and conditioning reports that
+            report = fit(
+                model, tolerance=_TOLERANCE_NATS / len(data), max_iterations=200, progress=False, distributed=False
+            )
         with torch.no_grad():
             priors = sum(
                 prior.log_prob(read(module)).sum().item() for _, module, prior, read, _ in model.named_priors()
@@ -129,15 +133,17 @@ class Selection:
             trial = self._tried(replace(best, terms=kept + added), data, method)
             if trial.score > best.score:
                 best, kept = trial, trial.terms
-        return self._steadied(best, data, method)
+        return self._with_smooth_drift(best, data, method)
 
-    def _steadied(self, drifting: _Candidate, data: Data, method: Method) -> _Candidate:
+    def _with_smooth_drift(self, drifting: _Candidate, data: Data, method: Method) -> _Candidate:
         """With seasons that grow or shrink steadily, if the evidence is clear."""
         others, seasons = drifting.terms[:2], drifting.terms[2:]
         if not seasons or method.name == "state-space":  # twice the states would double the time of the whole fit
             return drifting
-        trial = self._tried(replace(drifting, terms=[*others, *map(self.build.steadied, seasons)]), data, method)
-        return trial if trial.score > drifting.score + _CLEAR else drifting
+        trial = self._tried(
+            replace(drifting, terms=[*others, *map(self.build.with_smooth_drift, seasons)]), data, method
+        )
+        return trial if trial.score > drifting.score + _MARGIN_NATS else drifting
 
     def _by_smoothness(self, first: _Candidate, data: Data, method: Method) -> list[_Candidate]:
         """The best first. From Matérn-5/2, go rougher and then smoother, each way until the evidence clearly falls."""
@@ -145,7 +151,7 @@ class Selection:
         for names in (["matern32", "matern12"], ["rbf"]):
             trial = first
             for name in names:
-                if trial.score < ranked[0].score - _CLEAR:
+                if trial.score < ranked[0].score - _MARGIN_NATS:
                     break
                 main = self.build.term(name)
                 main.load_state_dict(trial.terms[0].state_dict())

@@ -6,10 +6,10 @@ from sklearn.neighbors import NearestNeighbors
 
 from covary.automatic.models import Data
 
-_COMPANIONS = 2
+_NEIGHBORS = 2
 
 
-def without_copies(data: Data) -> Data:
+def without_duplicates(data: Data) -> Data:
     """Rows that share their inputs count once if they all share their target too.
 
     Such rows are copies far more often than repeated measurements, and as those they would prove that there is no
@@ -30,8 +30,8 @@ def sample(data: Data, size: int, random: np.random.RandomState) -> Data:
     if len(data) <= size:
         return data
     order, features = random.permutation(len(data)), data.features.cpu().numpy()
-    search = NearestNeighbors(n_neighbors=1 + _COMPANIONS).fit(features)
-    near = search.kneighbors(features[order[: size // (2 * _COMPANIONS)]], return_distance=False)
+    search = NearestNeighbors(n_neighbors=1 + _NEIGHBORS).fit(features)
+    near = search.kneighbors(features[order[: size // (2 * _NEIGHBORS)]], return_distance=False)
     wanted = np.concatenate([near.ravel(), order[:size]])
     firsts = np.sort(np.unique(wanted, return_index=True)[1])
     return data.rows(torch.from_numpy(np.sort(wanted[firsts[:size]])))

@@ -11,7 +11,7 @@ from covary.automatic.kernel_text import as_text
 from covary.automatic.models import TableGP
 from covary.kernels import PeriodicKernel
 
-_SHUFFLED_ROWS, _MOST_PREDICTIONS = 200, 10_000
+_SHUFFLED_ROWS, _MAX_PREDICTIONS = 200, 10_000
 
 
 @dataclass(frozen=True)
@@ -34,22 +34,29 @@ class Summary:
     """The rows that the hyperparameters were learned on: fewer if some are copies, or if the table is large."""
 
 
-def summarised(
-    model: TableGP, evidence: float, rows: int, columns: Sequence[Column], spread: float, random: np.random.RandomState
+def summarize(
+    model: TableGP,
+    evidence: float,
+    rows: int,
+    columns: Sequence[Column],
+    target_std: float,
+    random: np.random.RandomState,
 ) -> Summary:
     relevance, periods = _relevance(model, random), _periods(model, columns)
-    noise = model.noise**0.5 * spread
+    noise = model.noise**0.5 * target_std
     return Summary(model.method.name, as_text(model.kernel), relevance, noise, periods, evidence, len(model.data), rows)
 
 
 def _relevance(model: TableGP, random: np.random.RandomState) -> tuple[float, ...]:
     x = model.data.x
     width = x.shape[1]
-    count = min(_SHUFFLED_ROWS, max(_MOST_PREDICTIONS // width, 20))
-    here, there = x[torch.from_numpy(random.randint(len(x), size=(2, count)))]
-    (before,), changes = model.moments(here, variance=False), []
+    count = min(_SHUFFLED_ROWS, max(_MAX_PREDICTIONS // width, 20))
+    rows, shuffled = x[torch.from_numpy(random.randint(len(x), size=(2, count)))]
+    (before,), changes = model.moments(rows, variance=False), []
     for own in torch.eye(width, dtype=torch.bool, device=x.device):
-        changes.append((model.moments(torch.where(own, there, here), variance=False)[0] - before).square().sum().item())
+        changes.append(
+            (model.moments(torch.where(own, shuffled, rows), variance=False)[0] - before).square().sum().item()
+        )
     return tuple(change / sum(changes) if sum(changes) else 1 / width for change in changes)
 
 

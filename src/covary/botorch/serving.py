@@ -11,8 +11,8 @@ from torch import Tensor
 
 from covary._runtime.tensors import as_points
 from covary.botorch.layout import Layout
-from covary.compat.conversion.folded import Table
-from covary.compat.conversion.folding import Folder
+from covary.compat.conversion.botorch_models import TaskTable
+from covary.compat.conversion.botorch_translator import BoTorchTranslator
 from covary.covariance import Diagonal, Root
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
@@ -23,7 +23,7 @@ from covary.posterior import Posterior
 
 def served(adapter: Any, noisy: bool) -> ServedGP:
     """It shares the adapter's model. The transforms become constants, as those of BoTorch's own models do."""
-    model, layout, folder = adapter._conditioned_model(), adapter._layout, Folder({"model": adapter})
+    model, layout, folder = adapter._conditioned_model(), adapter._layout, BoTorchTranslator({"model": adapter})
     layout.require_draws_last(model)
     x = serving(model).example_data()[0][0].detach().flatten(0, -2)
     settled = torch.nn.Module()
@@ -74,8 +74,8 @@ class ServedGP(GP):
         model: Any,
         layout: Layout,
         steps: Sequence[torch.nn.Module],
-        offset: Table,
-        scale: Table,
+        offset: TaskTable,
+        scale: TaskTable,
         likelihood: Any,
         chosen: list[int] | None,
     ) -> None:
@@ -96,7 +96,7 @@ class ServedGP(GP):
         if self.usual_noise is not None:
             covariance = covariance + Diagonal(self.usual_noise + torch.zeros_like(normal.loc))
         scale = self.scale(features)
-        mean = self.offset(features) + scale * self.layout.by_point(normal.mean)
+        mean = self.offset(features) + scale * self.layout.outputs_last(normal.mean)
         covariance = covariance * Root(self.layout.flat(scale.expand_as(mean)).unsqueeze(-1))
         if self.layout.in_batch:
             normal = MultitaskMultivariateNormal.from_task_covariances(mean, covariance)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from covary._runtime.copying.copier import Copier, contents
-from covary._runtime.copying.origins import is_peer, package_of
-from covary._runtime.copying.reach import attributes_of, codes_in, is_innocent, names_in, referred_to
+from covary._runtime.copying.origins import is_gpytorch, package_of
+from covary._runtime.copying.reach import attributes_of, codes_in, is_plain_library, names_in, referred_to
 from covary._runtime.copying.rebuilder import Rebuilder
 
 _CONTAINERS = dict | list | tuple | set | weakref.WeakKeyDictionary | SimpleNamespace | Namespace
@@ -62,7 +62,7 @@ class Isolator(Rebuilder):
         if package_of(type(value).__getstate__) == "torch" and not torch.nn.utils.parametrize.is_parametrized(value):
             result = self.keep(value, object.__new__(self(type(value))))
             state = {name: item for name, item in value.__getstate__().items() if name != "_memoize_cache"}
-            owner = next(k for k in type(value).__mro__ if "__setstate__" in vars(k) and is_innocent(k))
+            owner = next(k for k in type(value).__mro__ if "__setstate__" in vars(k) and is_plain_library(k))
             owner.__setstate__(result, {name: self(item) for name, item in state.items()})  # type: ignore[attr-defined]
         else:
             result = Copier.module(self, value)
@@ -73,7 +73,7 @@ class Isolator(Rebuilder):
         return result
 
     def rebuilt_function(self, value: FunctionType) -> FunctionType:
-        if is_innocent(value):  # a decorator's wrapper
+        if is_plain_library(value):  # a decorator's wrapper
             return self.function(value, value.__globals__)
         scope = {name: item for name, item in value.__globals__.items() if name.startswith("__")}
         result = self.function(value, scope)
@@ -112,7 +112,11 @@ class CopiedTensors:
 
 def _is_data(thing: Any) -> bool:
     """Another library's object counts if it holds arrays, as a fitted scaler does. A logger or a lock is shared."""
-    if isinstance(thing, _DATA) or not (is_innocent(thing) or is_peer(thing)) or hasattr(type(thing), "__array__"):
+    if (
+        isinstance(thing, _DATA)
+        or not (is_plain_library(thing) or is_gpytorch(thing))
+        or hasattr(type(thing), "__array__")
+    ):
         return True
     return any(isinstance(value, Tensor | np.ndarray) for value in getattr(thing, "__dict__", {}).values())
 
@@ -125,10 +129,10 @@ def _globals_of(function: FunctionType) -> dict[str, Any]:
 
 def _read_by(code: Any) -> Iterable[Any]:
     """What a class, a function or a wrapper of one may read when the model is called."""
-    if is_peer(code) or isinstance(code, ModuleType):
+    if is_gpytorch(code) or isinstance(code, ModuleType):
         return ()
     if isinstance(code, type):
-        members = {} if is_innocent(code) else vars(code)
+        members = {} if is_plain_library(code) else vars(code)
         # Of the dunder members, only the methods that run after construction count.
         special = {name for name in members if name.startswith("__") and not callable(members[name])}
         special |= {"__init__", "_abc_impl", "_converted_with", "_rebuilt_from", "_covary_uncalled"}
@@ -136,10 +140,10 @@ def _read_by(code: Any) -> Iterable[Any]:
     if not isinstance(code, FunctionType):
         return [part for part in referred_to(code) if part is not None]
     found = [item for cell in code.__closure__ or () for item in contents(cell)]
-    if is_innocent(code):
+    if is_plain_library(code):
         return [item for item in found if callable(item)]
     found += _globals_of(code).values()
-    modules = [item for item in found if isinstance(item, ModuleType) and not is_peer(item)]
+    modules = [item for item in found if isinstance(item, ModuleType) and not is_gpytorch(item)]
     found += [item for module in modules for item in attributes_of(module, names_in(code)).values()]
     defaults = (*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values())
     return [*found, *(item for item in defaults if not isinstance(item, int | float | str | tuple))]

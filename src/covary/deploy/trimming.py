@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary._runtime.copying.reach import is_innocent
+from covary._runtime.copying.reach import is_plain_library
 from covary._runtime.registries import own_buffers
 from covary.covariance import KernelCall
 from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
@@ -83,7 +83,7 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
 
 def _trimmed(value: Any, read: set[str], data: Sequence[Tensor], depth: int = 3) -> Any:
     """A configuration object without its unread arrays, or a dict without the training data under unread keys."""
-    is_record = isinstance(value, SimpleNamespace | Namespace) or not (is_library(value) or is_innocent(value))
+    is_record = isinstance(value, SimpleNamespace | Namespace) or not (is_library(value) or is_plain_library(value))
     entries = value if type(value) is dict else getattr(value, "__dict__", None) if is_record else None
     if not depth or not entries or callable(value) or (entries is value and read & {"items", "keys", "values"}):
         return value

@@ -67,7 +67,7 @@ def _join_pyro() -> None:
 def _rejects_a_proposal(error: BaseException | None) -> bool:
     """Whether NUTS may carry on. An error in the data must stop it."""
     if isinstance(error, CovaryError):
-        return error._of_parameters
+        return error._depends_on_parameters
     return error is not None and _rejects_a_proposal(error.__cause__)  # Pyro raises some again, with the site's name
 
 

@@ -132,7 +132,7 @@ def _factorise(
 
 def report_jitter(amount: float) -> None:
     """Warn, unless a search is trying points and will report only on its result."""
-    if (held := settings._held_jitter.value()) is not None:
+    if (held := settings._jitter_log.value()) is not None:
         held.add(amount)
     elif amount:
         message = f"The covariance matrix is numerically singular: added jitter of {amount:.0e} to its diagonal."

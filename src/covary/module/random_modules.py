@@ -53,7 +53,7 @@ def rebind(module: torch.nn.Module, name: str, value: Any, constraint: Interval 
         if not capturing() and not constraint.check(value):
             label = f"{type(module).__name__}.{name.removeprefix('raw_')}"
             message = f"A draw of {label} is out of bounds of its constraint, {constraint!r}. Widen that, or its prior."
-            raise OutOfBoundsError(message)._about(value)
+            raise OutOfBoundsError(message)._caused_by(value)
         value = constraint.inverse_transform(value)
     module._parameters.pop(name, None)
     module._buffers[name] = value

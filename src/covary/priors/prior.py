@@ -142,4 +142,4 @@ def require_support(prior: Prior, value: Tensor) -> None:
     raise OutOfBoundsError(
         f"A value lies outside the support of its {type(prior).__name__}, which is {support}.\n"
         "Give the hyperparameter a constraint within that support."
-    )._about(value)
+    )._caused_by(value)

@@ -117,7 +117,7 @@ def sample_hyperparameters(
     began, hidden = time.perf_counter(), None if progress is None else not progress
     with (
         tqdm(desc="Sampling", total=len(members) * chains * (warmup + samples), disable=hidden, leave=False) as bar,
-        settings._held_jitter(set()),
+        settings._jitter_log(set()),
         torch.inference_mode(False),
         entry_point(),
         torch.enable_grad(),
@@ -191,7 +191,7 @@ class _Run:
             step()
             return {"position": position.copy()}
 
-        with settings._held_jitter(tried := set[float]()):
+        with settings._jitter_log(tried := set[float]()):
             evaluate = self._guarded(fastest_equivalent(self.density))
         compiled = _imported("nutpie.compiled_pyfunc").from_pyfunc(
             len(start),
@@ -215,7 +215,7 @@ class _Run:
             raise self.failure
         self.divergences = int(trace.sample_stats["diverging"].sum())
         positions = torch.from_numpy(trace.posterior["position"].to_numpy().copy())
-        with settings._held_jitter(added := {0.0}):
+        with settings._jitter_log(added := {0.0}):
             for position in positions[:, ::thinning].reshape(-1, len(start)) if tried else ():
                 self.density(position)
         found, self.jitter = self.density.values(positions), max(added)

@@ -21,8 +21,8 @@ from covary.automatic.building import NOISE_FLOOR, unused_columns
 from covary.automatic.columns import ENCODINGS, Column, columns_of, encoded, instructions
 from covary.automatic.heads import Probabilities, Units
 from covary.automatic.models import Data, TableGP
-from covary.automatic.selection import Selection
-from covary.automatic.summary import Summary, summarised
+from covary.automatic.selection import ModelSelection
+from covary.automatic.summary import Summary, summarize
 from covary.deploy.members import Outputs, Packed
 from covary.errors import ExportError, TableError
 from covary.kernels import Kernel
@@ -72,20 +72,20 @@ class _Estimator(BaseEstimator):
         """One GP for each standardised target, given with its known noise and its spread."""
         random, coded = check_random_state(self.random_state), [c.kind == "category" for c in self.columns_]
         x[:, unused_columns(self.kernel, self.columns_)] = 0  # so that no saved or exported file holds them
-        centre, scale = _standard(x)
-        centre[coded], scale[coded] = 0, 1
+        center, scale = _mean_and_std(x)
+        center[coded], scale[coded] = 0, 1
         self._models, self.summaries_ = [], ()
         for y, noise, spread in targets:
-            data = Data(x, y, noise, centre, scale)
-            model, evidence, rows = Selection(data, self.columns_, self.kernel, self.method, random).run()
+            data = Data(x, y, noise, center, scale)
+            model, evidence, rows = ModelSelection(data, self.columns_, self.kernel, self.method, random).run()
             self._models.append(model)
-            self.summaries_ += (summarised(model, evidence, rows, self.columns_, spread, random),)
+            self.summaries_ += (summarize(model, evidence, rows, self.columns_, spread, random),)
 
     def _points(self, X: Any) -> Tensor:
         check_is_fitted(self)
         table = as_table(X)
         validate_data(self, table, reset=False, skip_check_array=True)
-        return torch.tensor(encoded(table, self.columns_), device=self._models[0].centre.device)
+        return torch.tensor(encoded(table, self.columns_), device=self._models[0].center.device)
 
     def _packed(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
         """What `covary.freeze` and `covary.export` take an estimator for."""
@@ -155,8 +155,8 @@ class GPRegressor(RegressorMixin, _Estimator):
             values = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
             check_consistent_length(x, values)
             targets = torch.tensor(values.reshape(len(x), -1).copy(), device=x.device)
-            level, spread = _standard(targets)
-            known = _known(self.noise if noise is None else noise, targets, spread)
+            level, spread = _mean_and_std(targets)
+            known = _known_noise(self.noise if noise is None else noise, targets, spread)
             self.target_names_ = _names(y, targets.shape[1])
             standard = ((targets - level) / spread).T.contiguous()
             self._learn(x, list(zip(standard, known, spread.tolist(), strict=True)))
@@ -222,9 +222,9 @@ class GPClassifier(ClassifierMixin, _Estimator):
             codes = torch.tensor(positions, device=x.device)
             indicators = torch.nn.functional.one_hot(codes).T.double()
             indicators = indicators[1] if count == 2 else indicators  # the other would only mirror it
-            centred = indicators - indicators.mean(-1, keepdim=True)
-            spread = centred.square().mean().sqrt().item()
-            self._learn(x, [((centred / spread).contiguous(), None, spread)])
+            centered = indicators - indicators.mean(-1, keepdim=True)
+            spread = centered.square().mean().sqrt().item()
+            self._learn(x, [((centered / spread).contiguous(), None, spread)])
             log.info("Calibrating the probabilities")
             model = self._models[0]
             self._head = Probabilities.calibrated(*model.leave_one_out(), codes, x.new_tensor(model.noise))
@@ -272,7 +272,7 @@ def checked_device(name: Any) -> torch.device:
         raise ValueError(f"The device {name!r} cannot compute in float64 here: {reason}") from None
 
 
-def _standard(values: Tensor) -> tuple[Tensor, Tensor]:
+def _mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and deviation. A constant one has the size of its value for a deviation, or else one."""
     size = values.abs().amax(0)
     size = size.where(size > 0, 1)  # squares of the values themselves could overflow
@@ -280,7 +280,7 @@ def _standard(values: Tensor) -> tuple[Tensor, Tensor]:
     return level * size, (spread * size).where((values != values[0]).any(0) & (spread > 0), size)
 
 
-def _known(noise: Any, targets: Tensor, spread: Tensor) -> list[Any]:
+def _known_noise(noise: Any, targets: Tensor, spread: Tensor) -> list[Any]:
     """For each target, its standardised known variances ``[n]``, or None."""
     if noise is None:
         return [None] * len(spread)

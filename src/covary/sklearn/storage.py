@@ -23,7 +23,7 @@ from covary._runtime.files import MODEL, atomic_write
 from covary._runtime.memory import is_device_full
 from covary.automatic.columns import ENCODINGS, Column
 from covary.automatic.heads import Probabilities, Units
-from covary.automatic.kernel_records import rebuilt, recorded
+from covary.automatic.kernel_records import kernel_from_record, kernel_to_record
 from covary.automatic.models import Data, Method, TableGP
 from covary.automatic.summary import Summary
 from covary.errors import ModelFileError, NotPSDError
@@ -56,7 +56,7 @@ def save(
     check_is_fitted(estimator)
     require_plain_predictions(estimator, ModelFileError)
     data = estimator._models[0].data
-    tensors = {"inputs": data.x, "centre": data.centre, "scale": data.scale}
+    tensors = {"inputs": data.x, "centre": data.center, "scale": data.scale}
     tensors |= {f"head.{name}": tensor for name, tensor in estimator._head.named_buffers()}
     for i, model in enumerate(estimator._models):
         own = {"targets": model.data.y, "noise": model.data.noise, "inducing": model.method.inducing}
@@ -79,7 +79,7 @@ def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
 def _description(estimator: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
     classifies, kernel, seed = isinstance(estimator, GPClassifier), estimator.kernel, estimator.random_state
     parameters = {
-        "kernel": recorded(kernel) if isinstance(kernel, Kernel) else kernel,
+        "kernel": kernel_to_record(kernel) if isinstance(kernel, Kernel) else kernel,
         "method": estimator.method,
         "random_state": int(seed) if isinstance(seed, int | np.integer) else None,
     }
@@ -94,7 +94,7 @@ def _description(estimator: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
         "classes": np.array(estimator.classes_.tolist()).tolist() if classifies else None,
         "gps": [
             {
-                "kernel": recorded(model.kernel),
+                "kernel": kernel_to_record(model.kernel),
                 "mean": model.level,
                 "noise": model.noise,
                 "method": model.method.name,
@@ -160,7 +160,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> An
 def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     parameters = description["parameters"]
     kernel = parameters["kernel"]
-    kernel = rebuilt(kernel, exactly=False) if isinstance(kernel, dict) else kernel
+    kernel = kernel_from_record(kernel, exactly=False) if isinstance(kernel, dict) else kernel
     estimator = _ESTIMATORS[description["estimator"]](**parameters | {"kernel": kernel})
     columns = tuple(Column(c["name"], c["kind"], tuple(c["categories"])) for c in description["columns"])
     estimator.columns_, estimator.n_features_in_ = columns, len(columns)
@@ -199,15 +199,15 @@ def _check(estimator: Any, head: dict[str, Tensor]) -> None:
 def _model(gp: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> TableGP:
     x, y, noise = tensors["inputs"], tensors[prefix + "targets"], tensors.get(prefix + "noise")
     data = Data(x, y, noise, tensors["centre"], tensors["scale"])
-    _require(x.dim() == 2 and len(x) == y.shape[-1] > 0 and data.centre.shape == data.scale.shape == x.shape[1:])
+    _require(x.dim() == 2 and len(x) == y.shape[-1] > 0 and data.center.shape == data.scale.shape == x.shape[1:])
     _require(bool((data.scale > 0).all()) and (noise is None or noise.shape == x.shape[:1]))
     method = Method(gp["method"], gp["options"], tensors.get(prefix + "inducing"))
     _require((method.inducing is not None) == (method.name == "variational"))
     _require(method.inducing is None or (method.inducing.shape[1:] == x.shape[1:] and len(method.inducing) > 0))
-    kernel, first = rebuilt(gp["kernel"]), data.rows(torch.arange(min(len(x), 2), device="cpu"))
+    kernel, first = kernel_from_record(gp["kernel"]), data.rows(torch.arange(min(len(x), 2), device="cpu"))
     model, trial = (TableGP.at(rows, kernel, method, gp["mean"], gp["noise"]) for rows in (data, first))
     # Whether the kernel fits the columns and the method. Numerical trouble with two rows says nothing of the rest.
-    with suppress(NotPSDError), settings._held_jitter(set()):
+    with suppress(NotPSDError), settings._jitter_log(set()):
         trial.moments(first.x)
     return model
 

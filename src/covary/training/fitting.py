@@ -129,7 +129,7 @@ def fit(
             search: Search | Descent
             with (
                 tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
-                settings._held_jitter(set()),  # it would be about trial points, not about the result
+                settings._jitter_log(set()),  # it would be about trial points, not about the result
                 settings._show_progress(not hidden),
                 torch.inference_mode(False),
                 torch.enable_grad(),

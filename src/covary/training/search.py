@@ -69,7 +69,7 @@ class Search:
         self.bar.update()
         if self.first_value is None:
             self.opening.append(snapshot(self.objective))
-        with settings._held_jitter(added := {0.0}):
+        with settings._jitter_log(added := {0.0}):
             value = self._value()
         if self.first_value is None:
             self.first_value = value.item()

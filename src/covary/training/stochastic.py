@@ -254,7 +254,7 @@ class Descent:
                 self._set_random_state(saved["random"])
             if not course.found:  # or else it is resumed within a round, with that round's steps
                 self.stepper.follow_the_prior()
-            with settings._held_jitter(added := {0.0}):
+            with settings._jitter_log(added := {0.0}):
                 saved, result = None, processes.attempt_on_all(partial(self._round, batches), BAD_STEP)
             course.steps, course.found = course.steps + len(batches), []
             self._back_off() if result is None else self._judge(*result, max(added), tolerance)
@@ -330,7 +330,7 @@ class Descent:
         rows = torch.arange(0, self.count, math.ceil(self.count / _PROBE_ROWS), device=self.x.device)
         state = snapshot(self.trained)
         try:
-            with seeded(seed, self.y.device), settings._held_jitter(set()):
+            with seeded(seed, self.y.device), settings._jitter_log(set()):
                 value = self._evaluate(rows)
                 for strategy in strategies_of(self.gp):
                     set_minibatch(strategy, rows)

@@ -8,10 +8,10 @@ import torch
 
 from covary.errors import ConversionError
 
-_PEERS = ("gpytorch", "linear_operator")
+_GPYTORCH_PACKAGES = ("gpytorch", "linear_operator")
 
 
-def home_of(thing: Any) -> str:
+def module_name_of(thing: Any) -> str:
     """The name of the Python module that defines a module, function or class, or an object's class."""
     if isinstance(thing, ModuleType):
         return thing.__name__
@@ -21,15 +21,15 @@ def home_of(thing: Any) -> str:
 
 
 def package_of(thing: Any) -> str:
-    return home_of(thing).partition(".")[0]
+    return module_name_of(thing).partition(".")[0]
 
 
-def is_peer(thing: Any) -> bool:
-    return package_of(thing) in _PEERS
+def is_gpytorch(thing: Any) -> bool:
+    return package_of(thing) in _GPYTORCH_PACKAGES
 
 
-def is_peer_path(name: str) -> bool:
-    return name.partition(".")[0] in _PEERS
+def is_gpytorch_path(name: str) -> bool:
+    return name.partition(".")[0] in _GPYTORCH_PACKAGES
 
 
 def derives_from(thing: Any, package: str, *names: str) -> bool:

@@ -14,29 +14,29 @@ from typing import Any
 import torch
 
 from covary._runtime.copying.copier import contents
-from covary._runtime.copying.origins import Missing, is_peer, is_peer_path, package_of
+from covary._runtime.copying.origins import Missing, is_gpytorch, is_gpytorch_path, package_of
 
-_INNOCENT = {"covary", "numpy", "scipy", "torch"}
+_PLAIN_LIBRARIES = {"covary", "numpy", "scipy", "torch"}
 
 
-def is_innocent(thing: Any) -> bool:
+def is_plain_library(thing: Any) -> bool:
     """Whether it comes from a library that knows nothing of GPyTorch, so that its code need not be searched."""
-    return _is_innocent_package(package_of(thing), len(sys.modules))
+    return _is_plain_package(package_of(thing), len(sys.modules))
 
 
 @lru_cache(256)
-def _is_innocent_package(package: str, loaded: int) -> bool:
+def _is_plain_package(package: str, loaded: int) -> bool:
     """``loaded`` counts Python's modules, since the answer may change with each import."""
     file = None if package == "__main__" else getattr(sys.modules.get(package), "__file__", None)
     if package in sys.stdlib_module_names and package != "__main__":  # a user's file may shadow one
         return file is None or file.startswith(sysconfig.get_path("stdlib"))
-    if package in _INNOCENT:
+    if package in _PLAIN_LIBRARIES:
         return True
     if not (file and {"site-packages", "dist-packages"} & set(Path(file).parts)):  # the user's own
         return False
     own = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
     found = (item for module in own for item in list(getattr(module, "__dict__", {}).values()))
-    return not any(issubclass(type(item), type | ModuleType | FunctionType) and is_peer(item) for item in found)
+    return not any(issubclass(type(item), type | ModuleType | FunctionType) and is_gpytorch(item) for item in found)
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -64,17 +64,17 @@ def imports_of(function: FunctionType) -> Iterator[str]:
 
 
 def attributes_of(module: ModuleType, names: set[str]) -> dict[str, Any]:
-    return {} if is_innocent(module) else {name: vars(module)[name] for name in names & vars(module).keys()}
+    return {} if is_plain_library(module) else {name: vars(module)[name] for name in names & vars(module).keys()}
 
 
-def _read_by(function: FunctionType, held: list[Any]) -> list[Any]:
+def _read_by(function: FunctionType, captured: list[Any]) -> list[Any]:
     """What it holds, the globals and modules that its code names, and what it names in any of those modules."""
     names = names_in(function)
-    found = held + [function.__globals__.get(name) for name in names]
-    found += [sys.modules.get("gpytorch" if is_peer_path(path) else path) for path in imports_of(function)]
+    found = captured + [function.__globals__.get(name) for name in names]
+    found += [sys.modules.get("gpytorch" if is_gpytorch_path(path) else path) for path in imports_of(function)]
     seen = set(map(id, found))
     for item in found:  # which grows, to follow helpers.kernels.Mine
-        if isinstance(item, ModuleType) and not is_peer(item):
+        if isinstance(item, ModuleType) and not is_gpytorch(item):
             parts = [part for part in attributes_of(item, names).values() if id(part) not in seen]
             seen |= set(map(id, parts))
             found += parts
@@ -83,11 +83,11 @@ def _read_by(function: FunctionType, held: list[Any]) -> list[Any]:
 
 def referred_to(thing: Any) -> Iterable[Any]:
     if isinstance(thing, FunctionType):
-        held = [item for cell in thing.__closure__ or () for item in contents(cell)]
-        held += [thing.__defaults__, thing.__kwdefaults__]
-        return held if is_innocent(thing) else _read_by(thing, held)
+        captured = [item for cell in thing.__closure__ or () for item in contents(cell)]
+        captured += [thing.__defaults__, thing.__kwdefaults__]
+        return captured if is_plain_library(thing) else _read_by(thing, captured)
     if isinstance(thing, type):
-        return thing.__bases__ if is_innocent(thing) else (*thing.__bases__, *vars(thing).values())
+        return thing.__bases__ if is_plain_library(thing) else (*thing.__bases__, *vars(thing).values())
     if isinstance(thing, dict):
         return [*thing.keys(), *thing.values()]
     if isinstance(thing, tuple | list | set | frozenset):
@@ -97,5 +97,5 @@ def referred_to(thing: Any) -> Iterable[Any]:
         return [getattr(thing, slot, None) for slot in slots]
     if isinstance(thing, ModuleType | Missing):
         return ()
-    opened = isinstance(thing, torch.nn.Module | SimpleNamespace) or not is_innocent(thing)
+    opened = isinstance(thing, torch.nn.Module | SimpleNamespace) or not is_plain_library(thing)
     return [type(thing), *getattr(thing, "__dict__", {}).values()] if opened else ()

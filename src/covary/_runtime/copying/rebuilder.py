@@ -10,8 +10,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from covary._runtime.copying.copier import Copier
-from covary._runtime.copying.origins import Missing, home_of, is_peer
-from covary._runtime.copying.reach import attributes_of, is_innocent, names_in
+from covary._runtime.copying.origins import Missing, is_gpytorch, module_name_of
+from covary._runtime.copying.reach import attributes_of, is_plain_library, names_in
 from covary.errors import ConversionError
 
 _MADE_BY_PYTHON = {"__dict__", "__weakref__", "__slots__", "__abstractmethods__", "_abc_impl", "_converted_with"}
@@ -62,7 +62,7 @@ class Rebuilder(Copier, abc.ABC):
         return super().made(value)
 
     def named(self, value: Any, function: FunctionType | None = None) -> Any:
-        if isinstance(value, ModuleType) and not is_peer(value):
+        if isinstance(value, ModuleType) and not is_gpytorch(value):
             return value if function is None else self.view(value, function)
         try:
             return self(value) if self.affects(value) else value
@@ -72,7 +72,7 @@ class Rebuilder(Copier, abc.ABC):
 
     def view(self, module: ModuleType, function: FunctionType) -> ModuleType:
         """A user's module, with whatever this function may read from it rebuilt."""
-        if is_innocent(module):
+        if is_plain_library(module):
             return module
         if module.__name__ not in self.views:
             self.views[module.__name__] = ModuleType(module.__name__)
@@ -92,8 +92,8 @@ class Rebuilder(Copier, abc.ABC):
             return self(value)
         for old in kept:
             if not isinstance(self(old), type):
-                raise ConversionError(f"covary has no class for its base {home_of(old)}.{old.__name__}.")
-        own = type(value) if is_innocent(type(value)) else self(type(value))
+                raise ConversionError(f"covary has no class for its base {module_name_of(old)}.{old.__name__}.")
+        own = type(value) if is_plain_library(type(value)) else self(type(value))
         kinds = [kind for kind in (*map(type, bases), own) if isinstance(kind, type)]
         meta = _picklable(max(kinds, key=lambda kind: len(kind.__mro__)))
         token = self.token or vars(value).get("_converted_with")

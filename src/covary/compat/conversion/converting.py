@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from covary._runtime.copying.origins import derives_from, is_foreign
-from covary.compat.conversion.folding import Folder
-from covary.compat.conversion.reference import exactly
+from covary.compat.conversion.botorch_translator import BoTorchTranslator
+from covary.compat.conversion.reference import exact_settings
 from covary.compat.conversion.verifying import verify
 from covary.deploy.foreign import Example, example_inputs
 
@@ -32,7 +32,7 @@ def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
 def converted(model: Any, likelihood: Any, example: Example = None) -> tuple[Any, Any]:
     """Both as they are, but for what is GPyTorch's. What they shared, they still do."""
     roots = {name: part for name, part in (("model", model), ("likelihood", likelihood)) if is_foreign(part)}
-    with exactly(list(roots.values())):
-        twins = Folder(roots).translate()
+    with exact_settings(list(roots.values())):
+        twins = BoTorchTranslator(roots).translate()
         verify(roots, twins, example_inputs(example))
     return twins.get("model", model), twins.get("likelihood", likelihood)

@@ -7,22 +7,30 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from covary._runtime.copying.origins import home_of, is_peer_path
+from covary._runtime.copying.origins import is_gpytorch_path, module_name_of
 
-_FLAT_HOMES = ("operators", "functions", "settings", "errors", "utils.cholesky", "utils.memoize", "utils.interpolation")
+_LINEAR_OPERATOR_HOMES = (
+    "operators",
+    "functions",
+    "settings",
+    "errors",
+    "utils.cholesky",
+    "utils.memoize",
+    "utils.interpolation",
+)
 
 
-def peer(name: str) -> Any:
+def gpytorch_module(name: str) -> Any:
     """One of GPyTorch's modules, which whoever holds a GPyTorch model has loaded."""
     return sys.modules[f"gpytorch.{name}"]
 
 
-class _Flat(ModuleType):
+class _LinearOperatorModule(ModuleType):
     """linear_operator, and each module in it."""
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
-            for home in _FLAT_HOMES:
+            for home in _LINEAR_OPERATOR_HOMES:
                 with suppress(ImportError, AttributeError):
                     return getattr(import_module(f"covary.{home}"), name)
             if any(path.startswith("linear_operator.") and path.endswith(f".{name}") for path in list(sys.modules)):
@@ -33,12 +41,12 @@ class _Flat(ModuleType):
 def our_module(path: str) -> ModuleType:
     """Raises ImportError if there is none."""
     package, dot, rest = path.partition(".")
-    return import_module(f"covary{dot}{rest}") if package == "gpytorch" else _Flat("covary.operators")
+    return import_module(f"covary{dot}{rest}") if package == "gpytorch" else _LinearOperatorModule("covary.operators")
 
 
 def counterpart(thing: Any) -> Any:
     """Our module, class or function for one of theirs, or None."""
-    path = home_of(thing)
+    path = module_name_of(thing)
     while path:
         with suppress(ImportError, AttributeError):
             found: Any = our_module(path)
@@ -53,7 +61,7 @@ def importing(
     views: dict[str, ModuleType], name: str, scope: Any = None, _: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
     """``__import__`` for a rebuilt function. ``views`` stand in for those modules of the user's that use GPyTorch."""
-    if level == 0 and is_peer_path(name):
+    if level == 0 and is_gpytorch_path(name):
         module = our_module(name)
         return module if fromlist else our_module(name.partition(".")[0])
     module = builtins.__import__(name, scope, None, fromlist, level)

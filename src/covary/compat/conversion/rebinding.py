@@ -10,8 +10,8 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from covary._runtime.copying.origins import Missing, home_of, is_peer, is_peer_path
-from covary._runtime.copying.reach import imports_of, is_innocent, names_in, referred_to
+from covary._runtime.copying.origins import Missing, is_gpytorch, is_gpytorch_path, module_name_of
+from covary._runtime.copying.reach import imports_of, is_plain_library, names_in, referred_to
 from covary._runtime.copying.rebuilder import Rebuilder
 from covary.compat.conversion.names import counterpart, importing
 from covary.compat.utils.memoize import cached
@@ -30,7 +30,7 @@ class Rebinder(Rebuilder):
         seen, pending = {id(thing): thing}, [thing]
         while pending:
             item = pending.pop()
-            if id(item) in self.owned or is_peer(item):
+            if id(item) in self.owned or is_gpytorch(item):
                 return True
             fresh = {id(part): part for part in referred_to(item) if id(part) not in seen}
             seen |= fresh
@@ -39,21 +39,23 @@ class Rebinder(Rebuilder):
         return False
 
     def made(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType | ModuleType) and is_peer(value):
+        if isinstance(value, type | FunctionType | ModuleType) and is_gpytorch(value):
             return self.renamed(value)
         return super().made(value)
 
     def renamed(self, value: Any) -> Any:
         wrapped = getattr(value, "__wrapped__", None) if isinstance(value, FunctionType) else None
-        if wrapped is not None and home_of(value).endswith("memoize") and not is_peer(wrapped):
-            held = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            return cached(self(wrapped), name=next((cell.cell_contents for n, cell in held if n == "name"), None))
+        if wrapped is not None and module_name_of(value).endswith("memoize") and not is_gpytorch(wrapped):
+            captured = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            return cached(self(wrapped), name=next((cell.cell_contents for n, cell in captured if n == "name"), None))
         found = counterpart(value if wrapped is None else wrapped)
-        label = home_of(value) if isinstance(value, ModuleType) else f"{home_of(value)}.{value.__qualname__}"
+        label = (
+            module_name_of(value) if isinstance(value, ModuleType) else f"{module_name_of(value)}.{value.__qualname__}"
+        )
         return Missing(f"covary has no counterpart of {label}.") if found is None else found
 
     def rebuilt_function(self, value: FunctionType) -> FunctionType:
-        if is_innocent(value):  # a decorator's wrapper
+        if is_plain_library(value):  # a decorator's wrapper
             return self.function(value, value.__globals__)
         scope = {name: value.__globals__.get(name) for name in ("__name__", "__package__", "__file__")}
         scope["__builtins__"] = vars(builtins) | {"__import__": partial(importing, self.views)}
@@ -61,7 +63,7 @@ class Rebinder(Rebuilder):
         for name in names_in(value) & value.__globals__.keys():
             scope[name] = self.named(value.__globals__[name], value)
         for path in imports_of(value):
-            if path in sys.modules and not is_peer_path(path):
+            if path in sys.modules and not is_gpytorch_path(path):
                 self.view(sys.modules[path], value)
         return result
 
@@ -71,7 +73,7 @@ class Rebinder(Rebuilder):
 
 
 def is_botorch_mixin(kind: type) -> bool:
-    return home_of(kind) in ("botorch.models.model", "botorch.models.gpytorch")
+    return module_name_of(kind) in ("botorch.models.model", "botorch.models.gpytorch")
 
 
 class _Token:

@@ -16,17 +16,17 @@ from covary._runtime.copying.copier import Copier
 from covary._runtime.copying.origins import parts_of
 from covary._runtime.exclusion import exclusively
 from covary._runtime.randomness import forked_rng
-from covary.compat.conversion.names import peer
+from covary.compat.conversion.names import gpytorch_module
 from covary.covariance.features import floor_eigenvalues
 from covary.kernels.grid import create_grid
 
-_MOST_POINTS = 2000
+_MAX_POINTS = 2000
 
 
 @contextmanager
-def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
+def exact_settings(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Both libraries on their exact paths, with no effect on random numbers and no warning about our own calls."""
-    theirs = peer("settings")
+    theirs = gpytorch_module("settings")
     tensors = (tensor for root in roots for tensor in chain(root.parameters(), root.buffers()))
     with exclusively(), ExitStack() as stack:
         warnings.simplefilter("ignore")
@@ -51,16 +51,16 @@ def exactly(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
         yield
 
 
-class _WideSums(TorchFunctionMode):
+class _Float64Sums(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         wide = {"dtype": torch.float64} if func in (torch.empty, torch.zeros, torch.ones) else {}
         return func(*args, **wide | (kwargs or {}))
 
 
-def summing_widely(model: torch.nn.Module) -> Any:
+def float64_sums(model: torch.nn.Module) -> Any:
     """GPyTorch adds one kernel's terms up in the default dtype. To change that would reach other threads."""
     kernels = parts_of([model], "gpytorch", "NewtonGirardAdditiveKernel")
-    return _WideSums() if any(kernel.raw_outputscale.dtype == torch.float64 for kernel in kernels) else nullcontext()
+    return _Float64Sums() if any(kernel.raw_outputscale.dtype == torch.float64 for kernel in kernels) else nullcontext()
 
 
 def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
         for module, children in parts.items():  # a sampled model drops its draws in training mode
             module._modules.update(children)
     for model in parts_of(copies, "gpytorch", "ExactGP"):
-        _thin(model)
+        _subsample(model)
     for transform in parts_of(copies, "botorch", "Standardize"):
         transform._stdvs_sq = transform.stdvs.square()
     for root in copies:
@@ -81,7 +81,7 @@ def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
     # It adds jitter only once a factorisation has failed, and until then keeps directions that are all rounding.
     for kernel in parts_of(copies, "gpytorch", "InducingPointKernel"):
         kernel._cached_kernel_mat = floor_eigenvalues(kernel.base_kernel(kernel.inducing_points).to_dense())
-    _hold_grids(copies)
+    _fix_grids(copies)
     return reference
 
 
@@ -92,10 +92,10 @@ def kept_rows(inputs: Sequence[Tensor], targets: Tensor | None) -> Tensor:
     """
     rows = torch.arange(inputs[0].shape[-2], device=inputs[0].device)
     rows = rows[~targets.isnan()] if targets is not None and targets.shape == rows.shape else rows
-    return rows[:: max(math.ceil(len(rows) / _MOST_POINTS), 1)]
+    return rows[:: max(math.ceil(len(rows) / _MAX_POINTS), 1)]
 
 
-def _thin(model: Any) -> None:
+def _subsample(model: Any) -> None:
     if not model.train_inputs or model.train_targets is None:
         return
     count, targets = model.train_inputs[0].shape[-2], model.train_targets
@@ -107,7 +107,7 @@ def _thin(model: Any) -> None:
             known.noise = known.noise[..., kept] if known.noise.shape[-1] == count else known.noise
 
 
-def _hold_grids(copies: list[Any]) -> None:
+def _fix_grids(copies: list[Any]) -> None:
     """GPyTorch rounds a grid's nodes to float32, and moves a dynamic one to the test points."""
     kernels = parts_of(copies, "gpytorch", "GridInterpolationKernel")
     for model in parts_of(copies, "gpytorch", "ExactGP") if any(k.grid_is_dynamic for k in kernels) else ():
@@ -124,7 +124,7 @@ def _hold_grids(copies: list[Any]) -> None:
         strategy.grid = grid[0].lerp(grid[-1], steps.unsqueeze(-1))
 
 
-def released(reference: dict[str, Any]) -> dict[str, Any]:
+def with_dynamic_grids(reference: dict[str, Any]) -> dict[str, Any]:
     """The reference with its dynamic grids free again, as the source's are."""
     for kernel in parts_of(reference.values(), "gpytorch", "GridInterpolationKernel"):
         kernel.grid_is_dynamic = vars(kernel).pop("_was_dynamic")

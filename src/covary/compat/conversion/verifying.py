@@ -13,10 +13,10 @@ from covary._runtime.copying.copier import Copier
 from covary._runtime.copying.origins import derives_from, parts_of
 from covary._runtime.randomness import generators
 from covary._runtime.tensors import as_points, float64_device
-from covary.compat.conversion.folding import Folder
-from covary.compat.conversion.readings import ROWS, Reading, differences, on_its_own, predictions
-from covary.compat.conversion.reference import kept_rows, reference_for, released, summing_widely
-from covary.compat.conversion.twins import WAY_OUT, refusal
+from covary.compat.conversion.botorch_translator import BoTorchTranslator
+from covary.compat.conversion.quantities import PROBE_COUNT, Quantity, differences, likelihood_outputs, predictions
+from covary.compat.conversion.reference import float64_sums, kept_rows, reference_for, with_dynamic_grids
+from covary.compat.conversion.translator import ADVICE, conversion_error
 from covary.deploy.probing import probe_points
 from covary.errors import ConversionError
 from covary.models import GP, ExactGP, IndependentModelList
@@ -30,7 +30,7 @@ _IN_FLOAT64, _IN_FLOAT32 = (1e-8, 1e-4), (1e-4, 1e-2)
 _ROUNDINGS = 20
 # A forward may rightly fail beyond its data or between whole numbers, and GPyTorch's at a repeated point.
 _PLACES = (("on", "between", "beyond"), ("between", "beyond"), ("on", "between"), ("between",), ("on",))
-_KNOWN = {
+_KNOWN_DIFFERENCES = {
     "AdditiveGridInterpolationVariationalStrategy": "GPyTorch mixes the features of different points.",
     "GridKernel": "GPyTorch takes a grid's axes in reverse, and as evenly spaced.",
     "InducingPointKernel": "Over a kernel of your own, covary adds more jitter to nearly dependent inducing points.",
@@ -47,34 +47,34 @@ class _Subject(NamedTuple):
     def within(self, roots: Roots) -> Any:
         return reduce(lambda listed, i: listed.models[i], self.positions, roots[self.root])
 
-    def refusal(self, roots: Roots, reason: str) -> ConversionError:
-        return refusal(self.root + "".join(f".models.{i}" for i in self.positions), self.within(roots), reason)
+    def conversion_error(self, roots: Roots, reason: str) -> ConversionError:
+        return conversion_error(self.root + "".join(f".models.{i}" for i in self.positions), self.within(roots), reason)
 
-    def readings(self, roots: Roots, points: list[Tensor], observed: bool) -> list[Reading]:
+    def quantities(self, roots: Roots, points: list[Tensor], observed: bool) -> list[Quantity]:
         likelihood: Any = roots.get("likelihood")
         if self.root == "likelihood":
             members = getattr(likelihood, "likelihoods", [likelihood])
-            return [found for each in members for found in on_its_own(each, points, _like(roots))]
+            return [found for each in members for found in likelihood_outputs(each, points, _like(roots))]
         model = self.within(roots)
         for i in self.positions:
             likelihood = likelihood.likelihoods[i] if hasattr(likelihood, "likelihoods") else None
         likelihood = getattr(model, "likelihood", None) if likelihood is None else likelihood
-        with summing_widely(model):
+        with float64_sums(model):
             return predictions(model, likelihood if observed else None, points)
 
 
 def verify(roots: Roots, twins: Roots, given: list[Tensor]) -> None:
     """Check each model among the ``roots``, or else the likelihood. ``given`` are the user's example inputs."""
     if "model" not in roots:
-        _check(_Subject("likelihood"), roots, given, by_first=False)
+        _check(_Subject("likelihood"), roots, given, points_first=False)
         return
     for subject in _models(_Subject("model"), twins):
         source, twin = subject.within(roots), subject.within(twins)
-        if not (known := _known_points(twin, given)):
+        if not (known := _example_points(twin, given)):
             advice = "Pass some: covary.from_gpytorch(model, example=x)."
-            raise subject.refusal(roots, f"it holds no inputs at which to check the result.\n{advice}")
+            raise subject.conversion_error(roots, f"it holds no inputs at which to check the result.\n{advice}")
         takes_points = isinstance(twin, GP) or derives_from(source, "gpytorch", "Kernel", "Mean")
-        _check(subject, roots, known, by_first=not takes_points)
+        _check(subject, roots, known, points_first=not takes_points)
 
 
 def _models(subject: _Subject, twins: Roots) -> Iterator[_Subject]:
@@ -85,7 +85,7 @@ def _models(subject: _Subject, twins: Roots) -> Iterator[_Subject]:
         yield subject
 
 
-def _known_points(twin: Any, given: list[Tensor]) -> list[Tensor]:
+def _example_points(twin: Any, given: list[Tensor]) -> list[Tensor]:
     """An exact GP's training inputs, or else the user's examples, or else the inducing points."""
     own, targets = serving(twin).example_data() if isinstance(twin, GP) else (None, None)
     if own and isinstance(twin, ExactGP):
@@ -95,23 +95,23 @@ def _known_points(twin: Any, given: list[Tensor]) -> list[Tensor]:
     return list(own) if own and own[0].numel() else given
 
 
-def _check(subject: _Subject, roots: Roots, known: list[Tensor], by_first: bool) -> None:
+def _check(subject: _Subject, roots: Roots, known: list[Tensor], points_first: bool) -> None:
     """Compare in the first way that the source itself runs in."""
     failure: Exception | None = None
     for dtype, observed, places in _attempts(roots):
-        points = _probes(Copier(dtype)(known), by_first, places) if known else []
+        points = _probes(Copier(dtype)(known), points_first, places) if known else []
         try:
             reference = reference_for(roots, dtype)
             # A first call may draw features, or start a variational distribution.
-            subject.readings(reference, points, observed=False)
-            expected = subject.readings(reference, points, observed)
-            if not all(reading.value.isfinite().all() for reading in expected):
+            subject.quantities(reference, points, observed=False)
+            expected = subject.quantities(reference, points, observed)
+            if not all(quantity.value.isfinite().all() for quantity in expected):
                 raise ValueError("its predictions are not finite")
         except Exception as error:
             failure = error
         else:
             return _compare(subject, reference, points, observed, expected)
-    raise subject.refusal(
+    raise subject.conversion_error(
         roots,
         f"the source itself fails, so there is nothing to check against. {type(failure).__name__}: {failure}\n"
         "It must predict in eval mode from positional inputs alone. If it takes others than it holds, pass example=.",
@@ -123,8 +123,8 @@ def _attempts(roots: Roots) -> Iterator[tuple[torch.dtype | None, bool, Sequence
     device = _like(roots).device
     dtypes = [torch.float64, None] if float64_device(device) == device else [None]
     # The check holds a dynamic grid still, and in its outermost cells GPyTorch does not interpolate.
-    held = any(getattr(module, "grid_is_dynamic", False) for root in roots.values() for module in root.modules())
-    return product(dtypes, (True, False), [places for places in _PLACES if not (held and "beyond" in places)])
+    dynamic = any(getattr(module, "grid_is_dynamic", False) for root in roots.values() for module in root.modules())
+    return product(dtypes, (True, False), [places for places in _PLACES if not (dynamic and "beyond" in places)])
 
 
 def _like(roots: Roots) -> Tensor:
@@ -132,68 +132,74 @@ def _like(roots: Roots) -> Tensor:
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros((), dtype=torch.float64))
 
 
-def _probes(known: list[Tensor], by_first: bool, places: Sequence[str]) -> list[Tensor]:
-    """Points like the known ones, which lie along the second last dimension, or ``by_first`` as images do."""
-    rows = [x.detach().reshape(len(x), -1) if by_first else as_points(x.detach()) for x in known]
-    count = ROWS + (rows[0].shape[-2] == ROWS)  # or GPyTorch would add the training points' known noise
+def _probes(known: list[Tensor], points_first: bool, places: Sequence[str]) -> list[Tensor]:
+    """Points like the known ones, which lie along the second last dimension, or ``points_first`` as images do."""
+    rows = [x.detach().reshape(len(x), -1) if points_first else as_points(x.detach()) for x in known]
+    count = PROBE_COUNT + (rows[0].shape[-2] == PROBE_COUNT)  # or GPyTorch would add the training points' known noise
     points = probe_points(rows, count, places, spare_whole=True)
-    return [x.reshape(count, *like.shape[1:]) for x, like in zip(points, known, strict=True)] if by_first else points
+    return (
+        [x.reshape(count, *like.shape[1:]) for x, like in zip(points, known, strict=True)] if points_first else points
+    )
 
 
 def _compare(
-    subject: _Subject, reference: Roots, points: list[Tensor], observed: bool, expected: list[Reading]
+    subject: _Subject, reference: Roots, points: list[Tensor], observed: bool, expected: list[Quantity]
 ) -> None:
-    translator = Folder(released(reference))
+    translator = BoTorchTranslator(with_dynamic_grids(reference))
     twins, root = translator.translate(), next(iter(reference.values()))
-    read = partial(subject.readings, points=points, observed=observed)
+    read = partial(subject.quantities, points=points, observed=observed)
 
     def refused(reason: str, suspects: Sequence[Any] = ()) -> ConversionError:
-        part = _culprit(root, translator, as_points(points[0])) if points else None
+        part = _first_mismatch(root, translator, as_points(points[0])) if points else None
         part = next(iter(suspects), None) if part is None else part
-        causes = [cause for name, cause in _KNOWN.items() if suspects and derives_from(part, "gpytorch", name)]
-        reason = "\n".join([reason, *causes, WAY_OUT])
-        return subject.refusal(reference, reason) if part is None else translator.refusal(part, reason)
+        causes = [
+            cause for name, cause in _KNOWN_DIFFERENCES.items() if suspects and derives_from(part, "gpytorch", name)
+        ]
+        reason = "\n".join([reason, *causes, ADVICE])
+        return (
+            subject.conversion_error(reference, reason) if part is None else translator.conversion_error(part, reason)
+        )
 
     try:
         errors = differences(read(twins), expected)
     except Exception as error:
         cause = str(error) if isinstance(error, ConversionError) else f"{type(error).__name__}: {error}"
         raise refused(f"its code does not run on covary. {cause}") from error
-    for share, limit, reading in zip(errors, _allowed(reference, read, expected, errors), expected, strict=True):
+    for share, limit, quantity in zip(errors, _allowed(reference, read, expected, errors), expected, strict=True):
         if share > limit:
-            reason = f"the {reading.name} differs by {share:.1e} of its scale, where {limit:.0e} is allowed."
-            raise refused(reason, parts_of([root], "gpytorch", *_KNOWN))
+            reason = f"the {quantity.name} differs by {share:.1e} of its scale, where {limit:.0e} is allowed."
+            raise refused(reason, parts_of([root], "gpytorch", *_KNOWN_DIFFERENCES))
 
 
 def _allowed(
-    reference: Roots, read: Callable[[Roots], list[Reading]], expected: list[Reading], errors: list[float]
+    reference: Roots, read: Callable[[Roots], list[Quantity]], expected: list[Quantity], errors: list[float]
 ) -> list[float]:
     """The limit on each error. An ill-conditioned model agrees with nothing more closely than with itself."""
-    usual, most = _IN_FLOAT64 if all(reading.value.dtype == torch.float64 for reading in expected) else _IN_FLOAT32
+    usual, most = _IN_FLOAT64 if all(quantity.value.dtype == torch.float64 for quantity in expected) else _IN_FLOAT32
     allowed = [usual] * len(expected)
     if parts_of(reference.values(), "gpytorch", "CiqVariationalStrategy"):
         # GPyTorch has no exact path for that strategy, and with a natural distribution gives only the variances.
-        allowed = [torch.inf if "covariance" in reading.name else most for reading in expected]
+        allowed = [torch.inf if "covariance" in quantity.name else most for quantity in expected]
     for trial in range(3):
         if all(error <= limit for error, limit in zip(errors, allowed, strict=True)):
             break
-        own = differences(read(_nudged(reference, trial)), expected)
+        own = differences(read(_perturbed(reference, trial)), expected)
         allowed = [max(limit, min(_ROUNDINGS * error, most)) for limit, error in zip(allowed, own, strict=True)]
     return allowed
 
 
-def _nudged(reference: Roots, seed: int) -> Roots:
+def _perturbed(reference: Roots, seed: int) -> Roots:
     """A copy with each parameter moved by a few roundings."""
-    nudged = Copier()(reference)
-    for generator in generators(*[each.device for each in torch.nn.ModuleDict(nudged).parameters()]):
+    perturbed = Copier()(reference)
+    for generator in generators(*[each.device for each in torch.nn.ModuleDict(perturbed).parameters()]):
         generator.manual_seed(seed)
-    for parameter in torch.nn.ModuleDict(nudged).parameters():
+    for parameter in torch.nn.ModuleDict(perturbed).parameters():
         step = 4 * torch.finfo(parameter.dtype).eps * torch.randn_like(parameter)
         parameter.add_((step * parameter.abs().clamp_min(1)).nan_to_num(0, 0, 0))
-    return reference_for(nudged, None)  # only now, as it keeps matrices that must be rounded anew too
+    return reference_for(perturbed, None)  # only now, as it keeps matrices that must be rounded anew too
 
 
-def _culprit(source: torch.nn.Module, twin_of: Callable[[Any], Any], x: Tensor) -> Any:
+def _first_mismatch(source: torch.nn.Module, twin_of: Callable[[Any], Any], x: Tensor) -> Any:
     """The innermost kernel or mean that disagrees with its twin by itself, if there is one."""
     for module in reversed(list(source.modules())):
         if derives_from(module, "gpytorch", "Kernel", "Mean") and (sample := _sample(module, x)):
@@ -209,7 +215,10 @@ def _culprit(source: torch.nn.Module, twin_of: Callable[[Any], Any], x: Tensor) 
 def _sample(module: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
     """Points that a kernel or mean takes, and its values there. After a network it has other features than ``x``."""
     widths = filter(None, (getattr(module, name, None) for name in ("num_dims", "ard_num_dims")))
-    for points in (x.reshape(-1, x.shape[-1])[:ROWS], *(torch.rand(ROWS, width).to(x) for width in widths)):
+    for points in (
+        x.reshape(-1, x.shape[-1])[:PROBE_COUNT],
+        *(torch.rand(PROBE_COUNT, width).to(x) for width in widths),
+    ):
         with suppress(Exception):
             return points, module(points).to_dense()
     return None

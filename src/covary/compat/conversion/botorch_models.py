@@ -36,7 +36,7 @@ class Affine(torch.nn.Module):
         return (x - self.offset) / self.scale
 
 
-class Table(torch.nn.Module):
+class TaskTable(torch.nn.Module):
     """``entries [..., K, m]``: the one row for every point, or the row that each point's ``column`` numbers."""
 
     entries: Tensor
@@ -59,7 +59,7 @@ class Table(torch.nn.Module):
         return rows
 
 
-def by_point(tensor: Tensor, outputs: int) -> Tensor:
+def outputs_last(tensor: Tensor, outputs: int) -> Tensor:
     """``[..., m, n]``, or ``[..., n]`` for one output, as ``[..., n, m]``."""
     return tensor.unsqueeze(-1) if outputs == 1 else tensor.transpose(-1, -2)
 
@@ -77,10 +77,10 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
     known: Tensor | None
     _training_only = ("known",)
 
-    def __init__(self, noise_covar: Any, scale: Table, usual: Table | None, known: Tensor | None) -> None:
+    def __init__(self, noise_covar: Any, scale: TaskTable, usual: TaskTable | None, known: Tensor | None) -> None:
         super().__init__(noise_covar)
         self.scale, self.usual, self.outputs = scale, usual, scale.entries.shape[-1]
-        self.tasks: _Tasks | None = None
+        self.tasks: OutputTasks | None = None
         self.register_buffer("known", known, persistent=False)
 
     @property
@@ -90,7 +90,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
     def variances(self, x: Tensor | None) -> Tensor:
         """``[..., n or 1, m]``, at test points."""
         if self.usual is None:
-            noise = by_point(self.noise_covar.noise, self.outputs)
+            noise = outputs_last(self.noise_covar.noise, self.outputs)
         elif self.noise_covar is None:
             noise = self.usual(x)
         else:
@@ -136,7 +136,13 @@ class ScaledGP(ExactGP):
     """``offset + scale * f(input_transform(x))``, for a GP f. Several outputs are independent, and a batch of f."""
 
     def __init__(
-        self, x: Tensor, y: Tensor, likelihood: ScaledLikelihood, parts: Sequence[Any], offset: Table, scale: Table
+        self,
+        x: Tensor,
+        y: Tensor,
+        likelihood: ScaledLikelihood,
+        parts: Sequence[Any],
+        offset: TaskTable,
+        scale: TaskTable,
     ) -> None:
         super().__init__(x, y, likelihood)
         self.mean_module, self.covar_module, self.input_transform = parts
@@ -152,7 +158,7 @@ class ScaledGP(ExactGP):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         (mean, covariance), scale = self._scaled(x), self.scale(x)
-        mean = self.offset(x) + scale * by_point(mean, self.outputs)
+        mean = self.offset(x) + scale * outputs_last(mean, self.outputs)
         scale = scale.transpose(-1, -2).unsqueeze(-1) if self.outputs > 1 else scale
         covariance = covariance * (scale.square() if self.scale.column is None else Root(scale))
         if self.outputs == 1:
@@ -160,7 +166,7 @@ class ScaledGP(ExactGP):
         return MultitaskMultivariateNormal.from_task_covariances(mean, covariance)
 
 
-class _Tasks(torch.nn.Module):
+class OutputTasks(torch.nn.Module):
     """The tasks that a point stands for if it names none."""
 
     numbers: Tensor
@@ -189,8 +195,8 @@ class _MultitaskServing(ExactServing):
 class ScaledMultitaskGP(ScaledGP):
     """One column of the inputs is each point's task. Points without that column get all the output tasks."""
 
-    index: Table
-    tasks: _Tasks
+    index: TaskTable
+    tasks: OutputTasks
     _covary_serving = _MultitaskServing
 
     def _scaled(self, x: Tensor) -> tuple[Tensor, Covariance]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.copying.copier import contents, is_cache
-from covary._runtime.copying.origins import derives_from, home_of, is_peer, package_of
+from covary._runtime.copying.origins import derives_from, is_gpytorch, module_name_of, package_of
 from covary.compat.conversion.names import counterpart
 from covary.compat.conversion.parts import BetaPrior, GridInterpolationKernel, PositiveIndexKernel
 from covary.compat.conversion.rebinding import Rebinder
@@ -45,7 +45,7 @@ _ARGUMENTS: dict[str, Callable[[Any], Any]] = {
 }
 _NOT_ARGUMENTS = {"covariance_matrix", "precision_matrix", "validate_args", "noise_prior", "prior"}
 # GPyTorch's own bookkeeping, for which we have ours or need none.
-_LEFT_BEHIND = {
+_NOT_COPIED = {
     *("_constraints", "_load_strict_shapes", "_strict_init", "_Kernel__pdist_supports_batch", "distance_module"),
     *("_priors", "_added_loss_terms", "_train_targets", "prediction_strategy", "correlation_prior", "_beta"),
     "train_neighbors",
@@ -60,7 +60,7 @@ _PARTS = {
 }
 _UNKNOWN: Any = object()
 _REFUSED = "Cannot convert"
-WAY_OUT = "Replace that part, or write the model with covary and load the source's state_dict into it."
+ADVICE = "Replace that part, or write the model with covary and load the source's state_dict into it."
 
 
 def _first(module: torch.nn.Module, *names: str) -> Tensor:
@@ -72,7 +72,7 @@ def _part(kind: Any) -> type | None:
     return _PARTS.get((package_of(kind), kind.__name__)) if isinstance(kind, type) else None
 
 
-def refusal(path: str, module: Any, reason: str) -> ConversionError:
+def conversion_error(path: str, module: Any, reason: str) -> ConversionError:
     return ConversionError(f"{_REFUSED} {path} ({type(module).__name__}): {reason}")
 
 
@@ -105,8 +105,8 @@ class Translator(Rebinder):
             for name, (_, getter, setter) in vars(source).get("_priors", {}).items():
                 twin._priors[name] = self.closures(source, twin, name, getter, setter)
 
-    def refusal(self, module: Any, reason: str) -> ConversionError:
-        return refusal(self.paths.get(id(module), "a module that the model refers to"), module, reason)
+    def conversion_error(self, module: Any, reason: str) -> ConversionError:
+        return conversion_error(self.paths.get(id(module), "a module that the model refers to"), module, reason)
 
     def made(self, value: Any) -> Any:
         return _part(value) or super().made(value)
@@ -120,8 +120,10 @@ class Translator(Rebinder):
             )
         if derives_from(value, "gpytorch", "MultivariateNormal"):
             return MultivariateNormal(self(value.mean), self(value.lazy_covariance_matrix))
-        if is_peer(value):
-            raise ConversionError(f"it holds a {home_of(value)}.{type(value).__name__}, which has no counterpart.")
+        if is_gpytorch(value):
+            raise ConversionError(
+                f"it holds a {module_name_of(value)}.{type(value).__name__}, which has no counterpart."
+            )
         return super().other(value)
 
     def module(self, value: torch.nn.Module) -> torch.nn.Module:
@@ -131,16 +133,16 @@ class Translator(Rebinder):
             if str(error).startswith(_REFUSED):  # a part has been named already
                 raise
             cause = error if isinstance(error, ConversionError) else f"{type(error).__name__}: {error}"
-            raise self.refusal(value, f"{cause}\n{WAY_OUT}") from error
+            raise self.conversion_error(value, f"{cause}\n{ADVICE}") from error
 
     def twin(self, source: Any) -> torch.nn.Module:
         if derives_from(source, "gpytorch", "PiecewisePolynomialKernel") and source.q == 2:
-            raise self.refusal(
+            raise self.conversion_error(
                 source,
                 "for q=2, GPyTorch has a wrong coefficient and covary the textbook's, so the predictions would differ."
                 "\nUse q=1 or q=3, or build the model with covary and train it again.",
             )
-        library = next(k for k in type(source).__mro__ if is_peer(k) or _part(k))
+        library = next(k for k in type(source).__mro__ if is_gpytorch(k) or _part(k))
         base, kind = self(library), self(type(source))
         if not isinstance(base, type):
             raise ConversionError(f"covary has no {library.__name__}.")
@@ -180,7 +182,7 @@ class Translator(Rebinder):
         own, base = vars(twin), type(twin)
 
         def wanted(name: str, value: Any) -> bool:
-            if name in _LEFT_BEHIND or is_cache(source, name) or isinstance(getattr(base, name, None), property):
+            if name in _NOT_COPIED or is_cache(source, name) or isinstance(getattr(base, name, None), property):
                 return False
             return not (name in own and (name in given or _is_internal(value)))
 
@@ -203,22 +205,22 @@ class Translator(Rebinder):
 
     def loss_term(self, term: Any) -> Any:
         """Most terms are made anew by each forward pass. The others hold only modules and constants."""
-        lasting = torch.nn.Module | torch.nn.Parameter | int | float | str | None
-        if term is None or not all(isinstance(value, lasting) for value in vars(term).values()):
+        persistent = torch.nn.Module | torch.nn.Parameter | int | float | str | None
+        if term is None or not all(isinstance(value, persistent) for value in vars(term).values()):
             return None
         if derives_from(term, "gpytorch", "NoiseModelAddedLossTerm"):
             return self(type(term))(self(term.noise_mll.model))
-        return None if is_peer(term) else self(term)
+        return None if is_gpytorch(term) else self(term)
 
     def closures(self, source: Any, twin: Any, name: str, getter: Any, setter: Any) -> tuple[Any, Any]:
         """How a prior reads and sets its value. GPyTorch's own closures are known by what they return."""
         home = getattr(getter, "__func__", getter)
-        if not (is_peer(home) or (package_of(home) == "botorch" and isinstance(twin, PositiveIndexKernel))):
+        if not (is_gpytorch(home) or (package_of(home) == "botorch" and isinstance(twin, PositiveIndexKernel))):
             return self(getter), None if _is_internal(setter) else self(setter)
         value = getter(source)
         value = (value() if isinstance(value, MethodType) else value).to_dense()
-        held = [item for cell in getattr(home, "__closure__", None) or () for item in contents(cell)]
-        exact = [item for item in held if isinstance(item, str)]
+        captured = [item for cell in getattr(home, "__closure__", None) or () for item in contents(cell)]
+        exact = [item for item in captured if isinstance(item, str)]
         properties = [key for key in dir(type(twin)) if isinstance(getattr(type(twin), key, None), property)]
         likely = sorted([*properties, *twin._parameters], key=lambda key: -len(key) * (f"{key}_" in name))
         # First a name that the closure holds, then those that the prior is named after, and then all others.
@@ -229,7 +231,7 @@ class Translator(Rebinder):
                 if key in exact or (found.shape == value.shape and torch.allclose(found, value, equal_nan=True)):
                     sets = ours.set if type(ours) is Attribute and setter is not None else None
                     return ours, sets
-        raise self.refusal(source, f"covary cannot tell what {name} is a prior over.\n{WAY_OUT}")
+        raise self.conversion_error(source, f"covary cannot tell what {name} is a prior over.\n{ADVICE}")
 
 
 class _Method(Attribute):
@@ -268,5 +270,5 @@ def _is_internal(value: Any) -> bool:
     """Whether it is a function or helper of GPyTorch's with no counterpart, for which our constructor has its own."""
     if isinstance(value, MethodType | FunctionType):
         function = getattr(value, "__func__", value)
-        return is_peer(function) and counterpart(function) is None
+        return is_gpytorch(function) and counterpart(function) is None
     return type(value).__name__ == "_DeepGPVariationalStrategy"

@@ -10,14 +10,14 @@ from covary import distributions
 from covary._runtime.copying.origins import derives_from
 from covary._runtime.randomness import generators
 from covary._runtime.tensors import as_points
-from covary.compat.conversion.folding import is_foldable
-from covary.compat.conversion.names import peer
+from covary.compat.conversion.botorch_translator import is_supported_botorch_model
+from covary.compat.conversion.names import gpytorch_module
 from covary.likelihoods import _GaussianLikelihoodBase
 
-ROWS = 10
+PROBE_COUNT = 10
 
 
-class Reading(NamedTuple):
+class Quantity(NamedTuple):
     """Something predicted, and the size against which its errors are measured."""
 
     name: str
@@ -25,15 +25,15 @@ class Reading(NamedTuple):
     scale: Tensor
 
 
-def readings(name: str, output: Any) -> Iterator[Reading]:
+def quantities(name: str, output: Any) -> Iterator[Quantity]:
     """The numbers in what a model or a likelihood of either library returns."""
     if isinstance(output, Tensor):
-        yield Reading(name, output, output.abs().amax())
+        yield Quantity(name, output, output.abs().amax())
     elif hasattr(output, "to_dense"):
-        yield from readings(name, output.to_dense())
+        yield from quantities(name, output.to_dense())
     elif isinstance(output, tuple | list):
         for item in output:
-            yield from readings(name, item)
+            yield from quantities(name, item)
     elif hasattr(output, "lazy_covariance_matrix"):
         mean, variance, covariance = output.mean, output.variance, output.covariance_matrix
         if len(output.event_shape) == 1:
@@ -41,30 +41,30 @@ def readings(name: str, output: Any) -> Iterator[Reading]:
         elif not output._interleaved:
             order = torch.arange(covariance.shape[-1], device=mean.device).view(mean.shape[-1], -1).T.flatten()
             covariance = covariance[..., order, :][..., order]
-        spread = (mean - mean.mean(-2, keepdim=True)).abs()
-        scale = torch.maximum(spread, variance.sqrt()).amax(-2, keepdim=True).expand_as(spread)
-        yield Reading(f"{name} mean", mean, scale)
-        yield Reading(f"{name} variance", variance, scale.square())
-        yield Reading(f"{name} covariance", covariance, scale.flatten(-2)[..., None] * scale.flatten(-2)[..., None, :])
+        deviation = (mean - mean.mean(-2, keepdim=True)).abs()
+        scale = torch.maximum(deviation, variance.sqrt()).amax(-2, keepdim=True).expand_as(deviation)
+        yield Quantity(f"{name} mean", mean, scale)
+        yield Quantity(f"{name} variance", variance, scale.square())
+        yield Quantity(f"{name} covariance", covariance, scale.flatten(-2)[..., None] * scale.flatten(-2)[..., None, :])
     elif isinstance(output, torch.distributions.Distribution):
         categorical = isinstance(output, torch.distributions.Categorical)
         found = [getattr(output, key) for key in (["probs"] if categorical else ["mean", "variance"])]
-        yield from readings(name, [tensor.nan_to_num(0, 0, 0) for tensor in found])
+        yield from quantities(name, [tensor.nan_to_num(0, 0, 0) for tensor in found])
     else:
         raise TypeError(f"it returns a {type(output).__name__}, which is neither a distribution nor a tensor")
 
 
-def predictions(model: Any, likelihood: Any, points: Sequence[Tensor]) -> list[Reading]:
+def predictions(model: Any, likelihood: Any, points: Sequence[Tensor]) -> list[Quantity]:
     """The same list for a model of either library. Whatever samples, as a deep GP does, draws the same numbers."""
     for generator in generators(*[x.device for x in points]):
         generator.manual_seed(0)
-    if is_foldable(model):
+    if is_supported_botorch_model(model):
         latent, noisy = (model.posterior(*points, observation_noise=noise).distribution for noise in (False, True))
         own = likelihood is model.likelihood
-        return [*readings("latent", latent), *(readings("observed", noisy) if own else ())]
+        return [*quantities("latent", latent), *(quantities("observed", noisy) if own else ())]
     latent = model(*points)
-    found = list(readings("latent", latent))
-    return found if likelihood is None else [*found, *readings("observed", observed(likelihood, latent, points))]
+    found = list(quantities("latent", latent))
+    return found if likelihood is None else [*found, *quantities("observed", observed(likelihood, latent, points))]
 
 
 def observed(likelihood: Any, latent: Any, points: Sequence[Tensor]) -> Any:
@@ -75,32 +75,32 @@ def observed(likelihood: Any, latent: Any, points: Sequence[Tensor]) -> Any:
     return likelihood(latent, *([list(points)] if points else ())) if gaussian else likelihood(latent.mean)
 
 
-def on_its_own(likelihood: Any, points: Sequence[Tensor], like: Tensor) -> list[Reading]:
+def likelihood_outputs(likelihood: Any, points: Sequence[Tensor], like: Tensor) -> list[Quantity]:
     """What a likelihood of either library makes of a made-up function."""
-    count = as_points(points[0]).shape[-2] if points else ROWS
+    count = as_points(points[0]).shape[-2] if points else PROBE_COUNT
     known = getattr(getattr(likelihood, "noise_covar", None), "noise", None)
     if not points and known is not None and type(likelihood.noise_covar).__name__ == "FixedGaussianNoise":
-        return list(readings("known noise", [known, likelihood.noise]))
+        return list(quantities("known noise", [known, likelihood.noise]))
     by_input = any(kind.__name__ == "HadamardGaussianLikelihood" for kind in type(likelihood).__mro__)
     if by_input and not points:
-        return list(readings("noise", likelihood.noise))
+        return list(quantities("noise", likelihood.noise))
     tasks = None if by_input else getattr(likelihood, "num_tasks", None) or getattr(likelihood, "num_features", None)
     count += count == tasks  # or GPyTorch's softmax would transpose
     mean = torch.linspace(-1, 1.5, count * (tasks or 1)).to(like)
-    kinds: Any = peer("distributions") if derives_from(likelihood, "gpytorch") else distributions
+    kinds: Any = gpytorch_module("distributions") if derives_from(likelihood, "gpytorch") else distributions
     normal = kinds.MultitaskMultivariateNormal if tasks else kinds.MultivariateNormal
     latent = normal(mean.view(count, tasks) if tasks else mean, torch.diag(mean.exp()))
-    return list(readings("observed", observed(likelihood, latent, points)))
+    return list(quantities("observed", observed(likelihood, latent, points)))
 
 
-def differences(found: Sequence[Reading], expected: Sequence[Reading]) -> list[float]:
+def differences(found: Sequence[Quantity], expected: Sequence[Quantity]) -> list[float]:
     """The largest error in each reading, as a share of its scale."""
-    shares = []
+    errors = []
     for (_, got, _), (_, want, scale) in zip(found, expected, strict=True):
         try:
             error = ((got - want).abs() - 8 * torch.finfo(want.dtype).eps * want.abs()).clamp_min(0)
             alike = error.numel() == want.numel() == got.numel()
         except RuntimeError:
             alike = False
-        shares.append((error / scale.clamp_min(1e-30)).nan_to_num(torch.inf).max().item() if alike else torch.inf)
-    return shares
+        errors.append((error / scale.clamp_min(1e-30)).nan_to_num(torch.inf).max().item() if alike else torch.inf)
+    return errors
