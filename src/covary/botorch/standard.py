@@ -63,5 +63,5 @@ class StandardGP(ExactGP):
         if type(kernel) is RBFKernel and len(x) <= sizes.MAX_SMALL_POINTS and x.device.type == "cpu":
             space, profile = Coordinates(self), kernel._covary_profile(x.shape[-1])
             with suppress(Unsupported):
-                objective = RadialObjective(self, space, space.sizes, profile, ["covar_module.raw_lengthscale"])
+                objective = RadialObjective(self, space, space.sizes, profile, "covar_module.raw_lengthscale")
                 maximize(objective, max_iterations=1000, tolerance=1e-8)

@@ -11,7 +11,7 @@ from covary.sampling.density import Density
 from covary.training.objective import FlatObjective
 from covary.training.radial import RadialObjective, Unsupported
 
-_TERMS = "covar_module.base_kernel.log_tau2", "covar_module.base_kernel.log_rho"  # lengthscale = (tau2 rho)^-1/2
+_TAU2, _RHO = "covar_module.base_kernel.log_tau2", "covar_module.base_kernel.log_rho"
 
 
 def fastest_equivalent(density: Density) -> FlatObjective:
@@ -19,10 +19,18 @@ def fastest_equivalent(density: Density) -> FlatObjective:
     model = density.model
     if not isinstance(model, SaasGP) or density.targets.dim() != 1:
         return density
-    profile = MaternKernel(2.5)._covary_profile(density.model.train_inputs[0].shape[-1])
+    profile = MaternKernel(2.5)._covary_profile(model.train_inputs[0].shape[-1])
     try:
         closed = RadialObjective(
-            model, density, density.sizes, profile, _TERMS, power=-0.5, noise_floor=LEAST_NOISE, as_density=True
+            model,
+            density,
+            density.sizes,
+            profile,
+            _RHO,
+            shared=_TAU2,
+            power=-0.5,
+            noise_floor=LEAST_NOISE,
+            as_density=True,
         )
     except Unsupported:
         return density

@@ -6,7 +6,7 @@ On a few hundred points, autograd and the model's modules cost up to ten times t
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,8 @@ class Unsupported(Exception):
 class RadialObjective:
     r"""$\log N(y \mid m, s\,k_\ell(X, X) + \sigma^2 I) + \log p(m, s, \ell, \sigma^2)$, summed over the outputs.
 
-    The coordinates are $m$, $\log s$, $\log(\sigma^2 - \text{noise\_floor})$, and the terms of $\log \ell$. The data
+    The coordinates are $m$, $\log s$, $\log(\sigma^2 - \text{noise\_floor})$, and z and t, where
+    $\log \ell_j = \text{power} \cdot (z_j + t)$. The data
     and the priors are read from the model. Its ``forward`` and its constraints are assumed, so the caller must check
     the result against the model's own objective, or finish the search with that.
 
@@ -43,8 +44,9 @@ class RadialObjective:
         space: Its parameters in those coordinates.
         sizes: The number of coordinates of each parameter, by its name, in the order of the vector.
         profile: The kernel as a function of the squared distance.
-        lengthscale_terms: The parameters whose coordinates add up to $\log \ell$ / ``power``.
-        power: See ``lengthscale_terms``.
+        lengthscale: The name of the parameter whose coordinates are z, one for each feature.
+        shared: The name of the one whose coordinate is t. Without it, t is 0.
+        power: See above.
         noise_floor: The offset of the noise's coordinate.
         as_density: Whether to add the log Jacobian of the coordinates, as a sampler needs. If not, the value is
             divided by n, as the training objective is.
@@ -59,8 +61,9 @@ class RadialObjective:
         space: FlatSpace,
         sizes: Mapping[str, int],
         profile: Profile,
-        lengthscale_terms: Sequence[str],
+        lengthscale: str,
         *,
+        shared: str | None = None,
         power: float = 1.0,
         noise_floor: float = 0.0,
         as_density: bool = False,
@@ -75,20 +78,13 @@ class RadialObjective:
             self.known_noise = np.broadcast_to(_array(model.likelihood.noise), y.shape).compress(observed, 1)
         self.divisor = 1 if as_density else len(self.x)
 
-        scalars = [_MEAN, *[_NOISE] * (not has_known_noise), *[_OUTPUTSCALE] * (_OUTPUTSCALE in sizes)]
-        if sizes.keys() != {*scalars, *lengthscale_terms} or any(sizes[name] != len(y) for name in scalars):
-            raise Unsupported
-        widths = {sizes[name] / len(y) for name in lengthscale_terms}
-        if widths | {1} != {1, x.shape[-1]}:
+        scalars = _MEAN, None if has_known_noise else _NOISE, _OUTPUTSCALE if _OUTPUTSCALE in sizes else None, shared
+        if sizes != {name: len(y) for name in scalars if name} | {lengthscale: len(y) * x.shape[-1]}:
             raise Unsupported
         ends = np.cumsum([*sizes.values()]).tolist()
         slices = {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
-        # Where each of these begins in the vector. The outputs follow one another.
-        self.mean = slices[_MEAN].start
-        self.noise = slices[_NOISE].start if _NOISE in slices else -1
-        self.outputscale = slices[_OUTPUTSCALE].start if _OUTPUTSCALE in slices else None
-        # For each output, the coordinates of each term: d of them, or one that all the features share.
-        self.terms = [[_part(slices[name], output, len(y)) for name in lengthscale_terms] for output in range(len(y))]
+        # Where each parameter begins in the vector, or None. Its outputs follow one another.
+        self.starts: list[Any] = [slices[name].start if name else None for name in (lengthscale, *scalars)]
         self.is_log = np.ones(ends[-1])
         self.is_log[slices[_MEAN]] = 0
         self.prior = _LogPrior(model, slices, noise_floor, as_density)
@@ -101,27 +97,30 @@ class RadialObjective:
             return undefined(vector)
         exp = np.exp(logs)
         value, gradient = self.prior(z, exp)
-        for i, terms in enumerate(self.terms):
-            lengthscale = np.exp(self.power * sum((z[term] for term in terms[1:]), z[terms[0]]))
-            scale = 1.0 if self.outputscale is None else exp.item(self.outputscale + i)
-            noise = self.noise_floor + exp.item(self.noise + i) if self.known_noise is None else self.known_noise[i]
+        (first, mean, noise, scale, shared), features = self.starts, self.x.shape[-1]
+        for i, y in enumerate(self.y):
+            own = slice(first + i * features, first + (i + 1) * features)
+            lengthscale = exp[own] if shared is None else exp[own] * exp.item(shared + i)
+            lengthscale = lengthscale**self.power
+            outputscale = 1.0 if scale is None else exp.item(scale + i)
+            variance = self.noise_floor + exp.item(noise + i) if self.known_noise is None else self.known_noise[i]
             try:
-                found, by = evidence(self.profile, self.x, lengthscale, scale, noise, self.y[i] - z[self.mean + i])
+                found, by = evidence(self.profile, self.x, lengthscale, outputscale, variance, y - z.item(mean + i))
             except NotPSDError:
                 return undefined(vector)
             # The chain rule, from the hyperparameters to their coordinates.
             value += found
-            gradient[self.mean + i] -= by.residual.sum()
-            if self.outputscale is not None:
-                gradient[self.outputscale + i] += by.scale * scale
-            if self.known_noise is None:
-                gradient[self.noise + i] += by.noise.sum() * exp[self.noise + i]
-            by_term = by.lengthscale * lengthscale * self.power
-            for term in terms:
-                gradient[term] += by_term if term.stop - term.start > 1 else by_term.sum()
+            gradient[own] += (by_own := by.lengthscale * lengthscale * self.power)
+            gradient[mean + i] -= by.residual.sum()
+            if shared is not None:
+                gradient[shared + i] += by_own.sum()
+            if scale is not None:
+                gradient[scale + i] += by.scale * outputscale
+            if noise is not None:
+                gradient[noise + i] += by.noise.sum() * exp.item(noise + i)
         if not math.isfinite(value):
             return undefined(vector)
-        return float(value) / self.divisor, torch.from_numpy(gradient / self.divisor)
+        return float(value) / self.divisor, torch.from_numpy(gradient / self.divisor if self.divisor > 1 else gradient)
 
 
 class _LogPrior:
@@ -171,17 +170,11 @@ class _LogPrior:
 
     def __call__(self, z: np.ndarray, exp: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and the gradient, given ``exp(z)`` wherever b is not zero."""
-        gap, decay = z - self.mu, self.b * exp
+        gap = z - self.mu
         pull = self.c * gap
-        value = (self.a * z - decay - pull * gap * 0.5 - self.h * np.logaddexp(gap, -gap)).sum()
-        return value, self.a - decay - pull - self.h * np.tanh(gap)
+        value, gradient = self.a.dot(z) - self.b.dot(exp) - pull.dot(gap) / 2, self.a - self.b * exp - pull
+        return value - self.h.dot(np.logaddexp(gap, -gap)), gradient - self.h * np.tanh(gap)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().double().numpy()
-
-
-def _part(whole: slice, position: int, count: int) -> slice:
-    """One of ``count`` equal parts."""
-    size = (whole.stop - whole.start) // count
-    return slice(whole.start + position * size, whole.start + (position + 1) * size)
