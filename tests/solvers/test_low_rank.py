@@ -287,7 +287,7 @@ def test_several_tasks_keep_the_low_rank(batch, rank, alike):
 
     close(curvature(model), curvature(dense))
     close(prediction(model, query), prediction(dense, query))
-    assert not model.prediction_strategy.conditional.needs_points
+    assert not model.prediction_strategy.conditional.traits.needs_points
     new = points(2), torch.randn(2, 3)
     close(prediction(model.get_fantasy_model(*new), query), prediction(dense.get_fantasy_model(*new), query))
 
@@ -333,7 +333,7 @@ def test_independent_tasks_each_pay_their_own_trace_term():
     batch = Exact(x, torch.stack([y, -y]), kernels.InducingPointKernel(base, z, apart), apart, two)
     close(loss(tasks), loss(batch).mean())
     close([moment.T for moment in Moments(tasks.eval())(z + 0.1)], list(Moments(batch.eval())(z + 0.1)))
-    assert not tasks.prediction_strategy.conditional.needs_points  # it was solved at low rank
+    assert not tasks.prediction_strategy.conditional.traits.needs_points  # it was solved at low rank
     close(torch.jit.trace(Moments(tasks), z[:2], check_trace=False)(z), Moments(tasks)(z))
 
 

@@ -19,7 +19,7 @@ from covary.kernels.elementary import decay
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models import ExactGP
-from covary.solvers.conditionals.factored import Weights
+from covary.solvers.conditionals.dense import DenseConditional
 
 SOLVERS: dict[str, Any] = {
     "dense": solvers.Cholesky,
@@ -138,9 +138,9 @@ class TableGP(ExactGP):
         x, y = self.data.x, self.data.y
         self.moments(x[:1], variance=False)
         conditional = self.prediction_strategy and self.prediction_strategy.conditional
-        if isinstance(conditional, Weights):
+        if isinstance(conditional, DenseConditional):
             alpha, precision = conditional.alpha.squeeze(-1), x.new_zeros(len(x))
-            for panel in conditional.panels:
+            for panel in conditional.factors:
                 precision[: panel.shape[-1]] += panel.square().sum(-2)
         else:  # any posterior at the training inputs gives both, if with fewer digits
             (mean, variance), noise = self.moments(x), self.likelihood.noise

@@ -31,7 +31,7 @@ from covary.models.exact_conditioning import ExactConditioning, has_data
 from covary.posterior import Posterior
 from covary.posterior.pairing import Route
 from covary.posterior.prior import prior_at
-from covary.solvers.conditionals.factored import Weights
+from covary.solvers.conditionals.dense import DenseConditional
 
 _tables: WeakKeyDictionary[Posterior, _Tables | None] = WeakKeyDictionary()
 
@@ -81,7 +81,11 @@ class _Tables:
     @classmethod
     def of(cls, model: ExactGP, posterior: Posterior) -> _Tables | None:
         weights, (x, *others) = posterior.conditional, posterior.train_inputs
-        if posterior.route is not Route.PAIRED or posterior.observed is not None or type(weights) is not Weights:
+        if (
+            posterior.route is not Route.PAIRED
+            or posterior.observed is not None
+            or type(weights) is not DenseConditional
+        ):
             return None
         prior = prior_at(model, x, *others)
         leaf, scale = scaled_radial(prior.lazy_covariance)
@@ -99,14 +103,14 @@ class _Tables:
         bare = bare and runs_no_user_code(model)
         return cls(x, leaf, scale, weights, prior.loc[..., :1].clone() if bare else None)
 
-    def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: Weights, constant: Tensor | None) -> None:
+    def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: DenseConditional, constant: Tensor | None) -> None:
         self.like, self.constant, self.scale = (x.shape[-1], x.dtype, x.device), constant, scale
         self.profile, self.lengthscale = leaf.profile, leaf.parameters[0].detach()
         self.points, self.centre = leaf.left, leaf.prepared().center
         if self.centre is not None:
             self.scaled = (self.points - self.centre) / self.lengthscale
             self.norms = self.scaled.square().sum(-1).unsqueeze(-2)
-        rows = [*(pad(panel, (0, weights.count - panel.shape[-1])) for panel in weights.panels), weights.alpha.mT]
+        rows = [*(pad(panel, (0, weights.count - panel.shape[-1])) for panel in weights.factors), weights.alpha.mT]
         batch = broadcast_shapes(*[row.shape[:-2] for row in rows])
         # [..., n + 1, n]: one product with the correlations gives both their whitened form and the mean's shift.
         self.rows = torch.cat([row.expand(*batch, -1, -1) for row in rows], -2) * scale

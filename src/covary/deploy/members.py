@@ -183,7 +183,7 @@ class Member(torch.nn.Module):
                 continue
             parts = [part for part in serving(gp).posterior.modules() if isinstance(part, Conditional)]
             wanted = rank or default_rank(serving(gp).posterior)
-            if wanted and parts[0].needs_points and all(part.sketchable for part in parts):
+            if wanted and parts[0].traits.needs_points and all(part.traits.sketchable for part in parts):
                 found.append((gp, wanted))
         return found
 
@@ -218,7 +218,7 @@ class Member(torch.nn.Module):
 
 
 def default_rank(posterior: Posterior) -> int:
-    return max(part.default_rank or 0 for part in posterior.modules() if isinstance(part, Conditional))
+    return max(part.traits.default_rank or 0 for part in posterior.modules() if isinstance(part, Conditional))
 
 
 def sketch(gp: ExactGP, rank: int) -> bool:

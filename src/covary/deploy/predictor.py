@@ -57,7 +57,7 @@ class Predictor(torch.nn.Module):
         """Trace the pipeline. This runs whenever the tensors have changed, so that no call has to wait for it."""
         leave_inference_mode(self)  # a parameter that was loaded in that mode would break when it is cast or moved
         pipeline = self._pipeline
-        quick = [posterior.conditional.quick_in_a_graph for _, posterior in pipeline.posteriors()]
+        quick = [posterior.conditional.traits.quick_in_a_graph for _, posterior in pipeline.posteriors()]
         rows = pipeline.known_points()[0] if quick and all(quick) and not pipeline.outputs.gradients else None
         self._recording = Recording(pipeline.results, rows) if rows else Recording()
 

@@ -5,6 +5,7 @@ import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -123,13 +124,13 @@ def _keep_only_tables(posterior: Posterior) -> None:
         return
     if whole.layout is not None and (whole.spread is not None or whole.inverse is None):
         tables = posterior.conditional = with_only_buffers(whole, ["means", "spread"])
-        tables.template, tables.inverse, tables.needs_points = None, None, False
+        tables.template, tables.inverse, tables.traits = None, None, replace(whole.traits, needs_points=False)
 
 
 def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
     """Blank the stored training inputs, or those of their columns that do not reach the covariance."""
     inputs = posterior.train_inputs
-    if not posterior.conditional.needs_points:
+    if not posterior.conditional.traits.needs_points:
         options = made_up(inputs if posterior.observed is not None else [x[..., :_FEW_ROWS, :] for x in inputs])
     else:
         blanked = _without_unused_columns(inputs, forward, posterior.route)
@@ -137,7 +138,7 @@ def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
     for rows in options:
         with suppress(*FORWARD_ERRORS):
             prior = forward(*rows)
-            if posterior.conditional.needs_points or prior.variance.isfinite().all():
+            if posterior.conditional.traits.needs_points or prior.variance.isfinite().all():
                 posterior.anchor(prior)
                 for i, x in enumerate(rows):
                     posterior.register_buffer(f"input_{i}", x)
@@ -229,7 +230,7 @@ def training_data_in(
             gp not in modules or (posterior := serving(gp).posterior) is None
         ):  # a noise model whose likelihood is not served
             continue
-        if posterior.conditional.needs_points:
+        if posterior.conditional.traits.needs_points:
             found.append(f"the inputs or features of {count:,} rows, and weights that give their targets away")
         elif any(t.numel() >= count and _among(x.flatten()[:_FEW_ROWS], t) for t in held for x in (*inputs, targets)):
             found.append(f"data of {count:,} rows that the model's own code reads")

@@ -19,7 +19,7 @@ from covary.covariance.grids import fitting_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.posterior.pairing import Forward, Route, choose_route, joined, paired
-from covary.solvers.conditionals.factored import Extensible
+from covary.solvers.conditionals.dense import Extensible
 from covary.solvers.conditionals.host import condition_on_host
 from covary.solvers.implicit.inverse import StoredInverse
 from covary.solvers.implicit.solver import condition_by_solves
@@ -48,7 +48,7 @@ def condition(
         prior, earlier = forward(*inputs), None
     noisy = observe(prior)
     problem = noisy.problem_for(targets, "train_targets")
-    if earlier is not None and not earlier.conditional.needs_points:
+    if earlier is not None and not earlier.conditional.traits.needs_points:
         route = earlier.route  # probing again would cost as much as starting over
     elif known is not None and (known.route is not Route.PAIRED or _has_anchors(prior)):
         route = known.route
@@ -63,13 +63,15 @@ def condition(
         conditional = condition_by_solves(StoredInverse(known.conditional.solve), problem.covariance, problem.residual)
     if conditional is None:
         conditional = problem.condition()
-    if route is Route.COUPLED and not all(getattr(part, "reads_columns", True) for part in conditional.modules()):
+    if route is Route.COUPLED and not all(
+        part.traits.reads_columns for part in conditional.modules() if isinstance(part, solvers.Conditional)
+    ):
         conditional = condition_on_host(solvers.Cholesky(), problem.covariance, problem.residual)
     if route is Route.PAIRED:
         conditional = conditional.for_paired(prior.lazy_covariance)
         if has_float64 and noisy.origin.solver is None:
             conditional = compressed(conditional, prior.lazy_covariance, observed)
-    if not conditional.needs_points:  # a few are left, to stand for their shape
+    if not conditional.traits.needs_points:  # a few are left, to stand for their shape
         inputs = [x[..., :_KEPT_POINTS, :].clone() for x in inputs]
         prior = forward(*inputs)
         observed = None if observed is None else observed[..., : prior.loc.shape[-1]].clone()

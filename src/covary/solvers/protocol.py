@@ -1,6 +1,7 @@
 """What a solver promises."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,26 +10,35 @@ from covary.covariance import Covariance
 from covary.covariance.structure import Structure
 
 
+@dataclass(frozen=True)
+class Traits:
+    """How a `Conditional` may be stored and served.
+
+    Attributes:
+        needs_points: Whether `predict` reads ``cross``. If not, the posterior drops the training inputs.
+        reads_columns: Whether `predict` takes the observations' features from ``cross``, and not from a copy of its
+            own. It must, for a model in which the test points change those features.
+        quick_in_a_graph: Whether `predict` costs no more in a captured graph than it does eagerly.
+        sketchable: Whether ``freeze(rank=)`` may replace its variance by a low-rank bound. That takes O(n^2) time, so
+            it is pointless where the variance is stored in O(n) numbers already.
+        default_rank: If no graph can hold its variance, the ``rank=`` that `covary.freeze` uses unless given another.
+    """
+
+    needs_points: bool = True
+    reads_columns: bool = True
+    quick_in_a_graph: bool = True
+    sketchable: bool = True
+    default_rank: int | None = None
+
+
 class Conditional(torch.nn.Module, ABC):
     """What conditioning on n observations left behind, held as buffers. It never changes."""
 
     needs_float64 = False
     """Whether float32 would be too inexact, so that the buffers are float64 whatever the model's dtype."""
 
-    needs_points = True
-    """Whether `predict` reads ``cross``. If not, the posterior forgets the training inputs."""
-
-    reads_columns = True
-    """Whether `predict` takes the observations' features from ``cross``, as it must where test points move them."""
-
-    quick_in_a_graph = True
-    """Whether the arithmetic that survives capture is as cheap as what runs otherwise."""
-
-    sketchable = True
-    """Whether ``rank=`` may replace its variance. Not if that is O(n) numbers already: a sketch takes O(n^2) time."""
-
-    default_rank: int | None = None
-    """If no graph can hold its variance, the ``rank=`` with which `freeze` replaces it unless told another."""
+    traits = Traits()
+    """What else the posterior and `covary.freeze` may assume of it. The defaults are always safe."""
 
     @abstractmethod
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:

@@ -23,7 +23,7 @@ from covary.covariance.tiling import dense_with_adjoint
 from covary.linalg import ClosedForm
 from covary.solvers import Conditional
 from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
-from covary.solvers.conditionals.factored import row_panels
+from covary.solvers.conditionals.dense import row_panels
 from covary.variational import marginals
 from covary.variational.basis import times_lower, whiten
 

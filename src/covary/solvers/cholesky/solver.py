@@ -25,7 +25,8 @@ from covary._runtime.tensors import (
 from covary.covariance import Covariance
 from covary.solvers.cholesky.density import log_density
 from covary.solvers.cholesky.small import small_log_density
-from covary.solvers.conditionals.factored import Weights, row_panels, too_delicate_for_float32
+from covary.solvers.conditionals.dense import DenseConditional, row_panels
+from covary.solvers.conditionals.factored import too_delicate_for_float32
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rounding import in_float64
 from covary.solvers.tiles import lower_triangle, prepared
@@ -89,7 +90,7 @@ class Cholesky(Solver):
         delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)
         inverse = linalg.invert_lower(factor) if differentiable else linalg.invert_lower_(factor)
         like = column if delicate else residual.new_empty((), dtype=dtype)
-        return Weights(alpha.to(like), [panel.to(like) for panel in row_panels(inverse)], delicate)
+        return DenseConditional(alpha.to(like), [panel.to(like) for panel in row_panels(inverse)], delicate)
 
 
 class DenseHigherOrder(linalg.ClosedForm):

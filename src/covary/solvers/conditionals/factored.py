@@ -1,29 +1,65 @@
-"""The posterior of the dense solver, and how further observations are added to a factorisation."""
+"""The form that most exact posteriors take.
 
-from __future__ import annotations
+With ``alpha = K^-1 r``, any W with ``W W^T = K^-1``, and the covariance k between a test point and the observations:
 
-from abc import abstractmethod
+    mean shift = k alpha
+    variance   = prior - |k W|^2
+
+Solvers differ only in how they store W and multiply by it.
+"""
+
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from covary import linalg
-from covary._runtime import sizes
 from covary._runtime.capture import unwrapped
-from covary._runtime.tensors import cast, float64_device, identity_like
-from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
-from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
+from covary._runtime.tensors import cast
+from covary.covariance import Covariance, Reduced
+from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match, with_only_buffers
 from covary.solvers.protocol import Conditional
 
 
-def row_panels(lower: Tensor) -> list[Tensor]:
-    """A triangular matrix as up to eight panels of rows, cut off at the diagonal. That nearly halves work and size."""
-    size = lower.shape[-1]
-    step = max(-(-size // 8), sizes.MIN_WHITENER_PANEL)
-    return [lower[..., start : start + step, : start + step].clone() for start in range(0, size, step)]
+class Whitener(NamedTuple):
+    """W, as its stored ``factors`` and the covariance ``node`` whose ``whiten(k, *factors)`` computes ``k W``."""
+
+    node: type[Reduced]
+    factors: Sequence[Tensor]
+
+
+class FactoredConditional(Conditional):
+    """A posterior from ``alpha [..., n, 1]`` and a `Whitener`."""
+
+    alpha: Tensor
+
+    def __init__(self, alpha: Tensor, whitener: Whitener, needs_float64: bool) -> None:
+        super().__init__()
+        self.node, self.needs_float64 = whitener.node, needs_float64
+        self.register_buffer("alpha", alpha)
+        register_buffer_list(self, "factor", whitener.factors)
+
+    @property
+    def factors(self) -> list[Tensor]:
+        """The whitener's tensors. After `for_mean` there are none."""
+        return buffer_list(self, "factor")
+
+    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
+        dtype = cross.dtype
+        prior, cross = self._operands(prior, cross)
+        shift, factors = self._mean_shift(cross), self.factors
+        dtype = dtype if self.needs_float64 else shift.dtype
+        return cast(shift, dtype), self.node(prior, cross, None, factors, dtype) if factors else prior
+
+    def for_mean(self) -> Conditional:
+        return with_only_buffers(self, ["alpha"])
+
+    def _operands(self, prior: Covariance, cross: Covariance) -> tuple[Covariance, Covariance]:
+        """The two covariances, in the form in which the mean and the variance both use them."""
+        return widen_to_match(self.alpha, prior, cross)
+
+    def _mean_shift(self, cross: Covariance) -> Tensor:
+        return cross.matmul(self.alpha).squeeze(-1)
 
 
 def too_delicate_for_float32(signal: Tensor, noise: Tensor, alpha: Tensor, column: Tensor) -> bool:
@@ -36,102 +72,3 @@ def too_delicate_for_float32(signal: Tensor, noise: Tensor, alpha: Tensor, colum
     in_mean = rounding * alpha.norm(dim=(-2, -1)) > 1e-4 * column.std((-2, -1), correction=0)
     in_variance = rounding > min(1e-3, 0.3 / max(alpha.shape[-2], 1)) * noise
     return bool(unwrapped((in_mean & (alpha.shape[-2] > 1)) | in_variance).any())
-
-
-class Extensible(Conditional):
-    """A conditional on ``count`` observations that can solve with their covariance, and so take k more in O(n^2 k)."""
-
-    def __init__(self, count: int, needs_float64: bool) -> None:
-        super().__init__()
-        self.count, self.needs_float64 = count, needs_float64
-
-    @abstractmethod
-    def solve(self, columns: Tensor) -> Tensor:
-        """``K^-1 columns``, for float64 ``[..., n, k]``."""
-
-    def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
-        stored = next(self.buffers())
-        if float64_device(stored.device) != stored.device:
-            return None
-        old, new, wide = slice(0, self.count), slice(self.count, None), covariance.double()
-        cross, own, column = (
-            wide.submatrix(old, new).to_dense(),
-            wide.submatrix(new, new),
-            residual.double().unsqueeze(-1),
-        )
-        solved = self.solve(cross)
-        factor = linalg.cholesky(own.to_dense() - cross.mT @ solved)
-        identity = identity_like(factor)
-        rows = linalg.solve_lower(factor, torch.cat([-solved.mT.expand(*factor.shape[:-1], -1), identity], -1))
-        alpha, least = rows.mT @ (rows @ column), factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
-        if stored.dtype != torch.float64 and too_delicate_for_float32(own.diagonal().amax(-1), least, alpha, column):
-            return None
-        return self._with_rows(alpha.to(stored), rows.to(stored))
-
-    def _with_rows(self, alpha: Tensor, rows: Tensor) -> Conditional:
-        return _Extended(self, Weights(alpha, [rows], self.needs_float64))
-
-
-class Weights(Extensible):
-    """``alpha = K^-1 r`` and the panels of ``L^-1``. The inverse turns every solve into a product, which exports."""
-
-    alpha: Tensor
-
-    def __init__(self, alpha: Tensor, panels: Sequence[Tensor], needs_float64: bool) -> None:
-        super().__init__(alpha.shape[-2], needs_float64)
-        self.register_buffer("alpha", alpha)
-        register_buffer_list(self, "panel", panels)
-
-    @property
-    def panels(self) -> list[Tensor]:
-        return buffer_list(self, "panel")
-
-    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        dtype = cross.dtype
-        if self.needs_float64:
-            prior, cross = widen_to_match(self.alpha, prior, cross)
-        if fits_one_block(cross) or (cross.shape.numel() <= sizes.KEPT_CROSS_ENTRIES and not cross.requires_grad):
-            cross = Dense(map_rows(cross, lambda rows: rows))  # evaluated once, for the mean and the variance
-        shift, panels = cross.matmul(self.alpha).squeeze(-1), self.panels
-        dtype = dtype if self.needs_float64 else shift.dtype
-        return cast(shift, dtype), Reduced(prior, cross, None, panels, dtype) if panels else prior
-
-    def solve(self, columns: Tensor) -> Tensor:
-        panels = (cast(panel, columns.dtype) for panel in self.panels)
-        parts = [self._padded(panel.mT @ (panel @ columns[..., : panel.shape[-1], :])) for panel in panels]
-        return sum(parts[1:], parts[0])
-
-    def _padded(self, columns: Tensor) -> Tensor:
-        return pad(columns, (0, 0, 0, self.count - columns.shape[-2]))
-
-    def _with_rows(self, alpha: Tensor, rows: Tensor) -> Weights:
-        panels, added = self.panels, (0, rows.shape[-2])
-        if panels[-1].shape[-2] < sizes.MIN_WHITENER_PANEL:  # or one point at a time would leave a panel for each
-            rows = torch.cat([pad(panels.pop(), added).expand(*rows.shape[:-2], -1, -1), rows], -2)
-        return Weights(pad(self.alpha, (0, 0, *added)) + alpha, [*panels, rows], self.needs_float64)
-
-    def for_mean(self) -> Weights:
-        return Weights(self.alpha, [], self.needs_float64)
-
-
-class _Extended(Extensible):
-    """A structured conditional on the first observations, and the rows of ``L^-1`` that the others have added."""
-
-    def __init__(self, first: Conditional, others: Weights) -> None:
-        super().__init__(others.count, others.needs_float64)
-        self.first: Any = first
-        self.others = others
-
-    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        shift, covariance = self.first.predict(prior, cross.submatrix(slice(None), slice(0, self.first.count)))
-        further, covariance = self.others.predict(covariance, cross)
-        return shift + further, covariance
-
-    def solve(self, columns: Tensor) -> Tensor:
-        return self.others._padded(self.first.solve(columns[..., : self.first.count, :])) + self.others.solve(columns)
-
-    def _with_rows(self, alpha: Tensor, rows: Tensor) -> Conditional:
-        return _Extended(self.first, self.others._with_rows(alpha, rows))
-
-    def for_mean(self) -> Conditional:
-        return _Extended(self.first.for_mean(), self.others.for_mean())

@@ -30,9 +30,7 @@ class OnHost(Conditional):
 
     def __init__(self, inner: Conditional) -> None:
         super().__init__()
-        self.inner = inner
-        for trait in _TRAITS:
-            setattr(self, trait, getattr(inner, trait))
+        self.inner, self.needs_float64, self.traits = inner, inner.needs_float64, inner.traits
 
     @property
     def host(self) -> torch.device:
@@ -54,7 +52,3 @@ class OnHost(Conditional):
 
     def for_paired(self, prior: Covariance) -> Conditional:
         return place_conditional(self.inner.for_paired(prior.to(self.host)), prior.device)
-
-
-# The plain values that `Conditional` declares, such as `needs_float64`.
-_TRAITS = [name for name, value in vars(Conditional).items() if name[:2] != "__" and isinstance(value, int | None)]

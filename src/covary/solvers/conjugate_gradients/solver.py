@@ -21,7 +21,7 @@ from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.implicit.inverse import Inverse
 from covary.solvers.implicit.solver import Implicit, ImplicitSolver
 from covary.solvers.products import can_be_tiled, tiled
-from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.protocol import Conditional, Solver, Traits
 
 _FLOOR = 1e-8  # of the preconditioner's diagonal, relative to the covariance's
 _LANCZOS_STEPS = 500  # the quadrature has converged long before a solve that takes more
@@ -104,7 +104,7 @@ class ConjugateGradients(ImplicitSolver):
         with torch.no_grad():
             inverse = self._iteration(covariance, self.prediction_tolerance)
         conditional = Implicit(covariance, column, inverse)
-        conditional.default_rank = _affordable(512, covariance)
+        conditional.traits = Traits(default_rank=_affordable(512, covariance))
         return conditional
 
 

@@ -17,8 +17,7 @@ from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_matmul
 from covary.covariance.structure import Structure, analyze
 from covary.errors import NotPSDError
-from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
-from covary.solvers.conditionals.factored import too_delicate_for_float32
+from covary.solvers.conditionals.factored import FactoredConditional, Whitener, too_delicate_for_float32
 from covary.solvers.implicit.inverse import Inverse
 from covary.solvers.implicit.solver import Implicit, ImplicitSolver
 from covary.solvers.protocol import Conditional
@@ -88,26 +87,8 @@ class GridEigenvectors(ImplicitSolver):
         (spectrum, *bases), alpha = inverse.buffers(), inverse(covariance, column)
         delicate = too_delicate_for_float32(covariance.diagonal().amax(-1), noise.amin((-2, -1)), alpha, column)
         panels = [spectrum.rsqrt(), *[basis.mT for basis in bases]]
-        return _Eigenbasis([cast(t, t.dtype if delicate else like.dtype) for t in (alpha, *panels)], delicate)
-
-
-class _Eigenbasis(Conditional):
-    """Alpha, the eigenvalues' inverse roots, and each factor's eigenvectors as rows."""
-
-    def __init__(self, tensors: list[Tensor], needs_float64: bool) -> None:
-        super().__init__()
-        self.needs_float64 = needs_float64
-        register_buffer_list(self, "part", (tensor.contiguous() for tensor in tensors))
-
-    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        alpha, *panels = buffer_list(self, "part")
-        dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, alpha.dtype)
-        prior, cross = widen_to_match(alpha, prior, cross)
-        shift = cast(cross.matmul(alpha).squeeze(-1), dtype)
-        return shift, _InEigenbasis(prior, cross, None, panels, dtype) if panels else prior
-
-    def for_mean(self) -> Conditional:
-        return _Eigenbasis(buffer_list(self, "part")[:1], self.needs_float64)
+        alpha, *factors = (cast(t, t.dtype if delicate else like.dtype).contiguous() for t in (alpha, *panels))
+        return FactoredConditional(alpha, Whitener(_InEigenbasis, factors), delicate)
 
 
 class _InEigenbasis(Reduced):

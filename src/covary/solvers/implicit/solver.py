@@ -24,7 +24,7 @@ from covary.solvers.cholesky.solver import Cholesky, DenseHigherOrder
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance, with_only_buffers
 from covary.solvers.implicit.inverse import DensityInverse, Inverse, has_hidden_gradient, solve
 from covary.solvers.products import tiled
-from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.protocol import Conditional, Solver, Traits
 
 
 class ImplicitSolver(Solver):
@@ -131,7 +131,7 @@ class Implicit(Conditional):
 
     def for_mean(self) -> Conditional:
         other = with_only_buffers(self, ["alpha", "means"])
-        other.template = other.default_rank = None
+        other.template, other.traits = None, Traits(needs_points=self.traits.needs_points)
         return other
 
 

@@ -21,6 +21,7 @@ from covary.covariance import Covariance, Diagonal
 from covary.covariance.features import Nystrom, inducing_matrix, whitening_needs_float64
 from covary.covariance.structure import analyze
 from covary.linalg import panels
+from covary.solvers.low_rank.regression import Regression, regress
 from covary.solvers.low_rank.strips import Strips, has_strips
 
 
@@ -49,10 +50,8 @@ def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
     return cast(found[0], dtype)
 
 
-def _evidence(factor: Tensor, weights: Tensor, misfit: Tensor, noise: Tensor) -> Tensor:
-    """``[1]``. Two sums of squares, where the textbook form is a difference of large numbers."""
-    quadratic, normaliser = misfit.square().sum() + weights.square().sum(), (2 * math.pi * noise).log().mean()
-    return (-0.5 * (quadratic + len(misfit) * normaliser) - factor.diagonal().log().sum()).unsqueeze(0)
+def _outputs(fit: Regression, noise: Tensor, explained: Tensor) -> Tensor:
+    return torch.cat([fit.log_evidence((2 * math.pi * noise).log().mean()).unsqueeze(0), explained])
 
 
 class _Collapsed(linalg.ClosedForm):
@@ -62,10 +61,7 @@ class _Collapsed(linalg.ClosedForm):
     def reference(fixed: Any, noise: Tensor, residual: Tensor, matrix: Tensor, *tensors: Tensor) -> Tensor:
         features = linalg.solve_lower(linalg.cholesky(matrix), fixed[0].with_tensors(tensors).to_dense().double().mT).mT
         spread = noise.sqrt().unsqueeze(-1)
-        scaled, target = features / spread, residual.unsqueeze(-1) / spread
-        factor = linalg.cholesky(scaled.mT @ scaled + identity_like(matrix))
-        weights = linalg.solve_factored(factor, scaled.mT @ target)
-        return torch.cat([_evidence(factor, weights, target - scaled @ weights, noise), features.square().sum(-1)])
+        return _outputs(regress(features / spread, residual.unsqueeze(-1) / spread), noise, features.square().sum(-1))
 
     @staticmethod
     def forward(ctx: Any, fixed: Any, *inputs: Tensor) -> Tensor:
@@ -91,7 +87,7 @@ class _Collapsed(linalg.ClosedForm):
         misfit = target - torch.cat([cast(scaled[rows], wide) @ cast(weights, wide) for rows in strips.spans])
         ctx.save_for_backward(scaled, scale, gram, factor, weights, misfit)
         ctx.wide = wide
-        return torch.cat([_evidence(factor, weights, misfit, noise), explained])
+        return _outputs(Regression(factor, weights, misfit), noise, explained)
 
     @staticmethod
     def backward(

@@ -14,28 +14,28 @@ from covary._runtime.tensors import broadcast_shapes, cast, identity_like, promo
 from covary.covariance import Constant, Covariance, Dense, Product, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.covariance.tasks import Kronecker
-from covary.solvers.conditionals.factored import Weights
-from covary.solvers.protocol import Conditional
+from covary.solvers.conditionals.dense import DenseConditional
+from covary.solvers.protocol import Conditional, Traits
 
 
 def compressed(conditional: Conditional, prior: Covariance, observed: Tensor | None) -> Conditional:
     """The conditional without its training points, if the prior over them has fewer features than rows."""
-    width = _width(prior) if type(conditional) is Weights and not torch.is_grad_enabled() else None
+    width = _width(prior) if type(conditional) is DenseConditional and not torch.is_grad_enabled() else None
     if not width or width >= prior.shape[-1]:
         return conditional
-    assert isinstance(conditional, Weights)
+    assert isinstance(conditional, DenseConditional)
     features = _features(prior, of_test_points=False)
     features = features if observed is None else features * observed.unsqueeze(-1)
     features = cast(features, conditional.alpha.dtype)
-    whitened = torch.cat([panel @ features[..., : panel.shape[-1], :] for panel in conditional.panels], -2)
+    whitened = torch.cat([panel @ features[..., : panel.shape[-1], :] for panel in conditional.factors], -2)
     root = torch.linalg.qr(whitened, mode="r").R.contiguous()
-    return _Compressed(Weights(features.mT @ conditional.alpha, [root], conditional.needs_float64))
+    return _Compressed(DenseConditional(features.mT @ conditional.alpha, [root], conditional.needs_float64))
 
 
 class _Compressed(Conditional):
-    needs_points = False
+    traits = Traits(needs_points=False)
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: DenseConditional) -> None:
         super().__init__()
         self.weights, self.needs_float64 = weights, weights.needs_float64
 

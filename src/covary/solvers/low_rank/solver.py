@@ -6,10 +6,9 @@ Write ``f = F w`` with ``w ~ N(0, I)``, and ``A = F / sqrt(d)``. Given the data,
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,9 +30,10 @@ from covary.covariance.features import Nystrom
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.covariance.structure import Structure, analyze
 from covary.errors import NotPSDError
-from covary.solvers.conditionals.buffers import widen_to_match, with_only_buffers
+from covary.solvers.conditionals.factored import FactoredConditional, Whitener
 from covary.solvers.low_rank import collapsed
-from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.low_rank.regression import Regression, regress
+from covary.solvers.protocol import Conditional, Solver, Traits
 from covary.solvers.rounding import bound_suits_float32
 
 _EPS32 = torch.finfo(torch.float32).eps
@@ -71,14 +71,14 @@ class LowRank(Solver):
         by_hand = (
             not needs_plain_autograd() and broadcast_shapes(scaled.shape[:-2], target.shape[:-2]) == scaled.shape[:-2]
         )
-        evidence = _Evidence.apply(None, scaled, target) if by_hand else _evidence(_regressed(scaled, target))
+        evidence = _Evidence.apply(None, scaled, target) if by_hand else regress(scaled, target).log_evidence()
         result = cast(evidence - spread.log().sum((-2, -1)), dtype)
         return result if result.device == device else result.to(device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         like = residual.new_empty((), dtype=widest_dtype(covariance.dtype, residual.dtype))
         scaled, spread, target = scaled_features(covariance, to_float64(residual))
-        return _OverPoints(scaled, spread, _regressed(scaled, target), like)
+        return _OverPoints(scaled, spread, regress(scaled, target), like)
 
 
 def _inducing_points_suit_float32(covariance: Covariance) -> bool:
@@ -119,43 +119,18 @@ def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, T
     return root / spread, spread, residual.unsqueeze(-1) / spread
 
 
-class _Regression(NamedTuple):
-    factor: Tensor
-    """L."""
-    weights: Tensor
-    """The posterior mean of w, as a column."""
-    misfit: Tensor
-    """What it leaves of the scaled residual, as a column."""
-
-
-def _regressed(scaled: Tensor, target: Tensor) -> _Regression:
-    gram = scaled.mT @ scaled
-    factor = linalg.cholesky(gram + identity_like(gram))
-    # As rows, a batch of residuals meets an unbatched A in one product, without copies of it.
-    weights = linalg.solve_factored(factor, (target.mT @ scaled).mT)
-    return _Regression(factor, weights, target - (weights.mT @ scaled.mT).mT)
-
-
-def _evidence(fit: _Regression) -> Tensor:
-    """The log density of the scaled residual."""
-    # Two sums of squares, where the textbook form is a difference of large numbers.
-    quadratic = fit.misfit.square().sum((-2, -1)) + fit.weights.square().sum((-2, -1))
-    half_logdet = fit.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    return -0.5 * (quadratic + fit.misfit.shape[-2] * math.log(2 * math.pi)) - half_logdet
-
-
 class _Evidence(linalg.ClosedForm):
     """Its gradient in A is ``misfit weights^T - A (I + A^T A)^-1``: one product, where autograd takes four."""
 
     @staticmethod
     def reference(fixed: None, scaled: Tensor, target: Tensor) -> Tensor:
-        return _evidence(_regressed(scaled, target))
+        return regress(scaled, target).log_evidence()
 
     @staticmethod
     def forward(ctx: Any, fixed: None, scaled: Tensor, target: Tensor) -> Tensor:
-        fit = _regressed(scaled, target)
+        fit = regress(scaled, target)
         ctx.save_for_backward(*fit)
-        return _evidence(fit)
+        return fit.log_evidence()
 
     @staticmethod
     def backward(
@@ -167,52 +142,37 @@ class _Evidence(linalg.ClosedForm):
         return (scaled @ (upstream * inverse)).addcmul_(for_target, weights.mT, value=-1), for_target
 
 
-class _OverPoints(Conditional):
+class _OverPoints(FactoredConditional):
     """The conditional for any covariance with the observations, in O(n m) for each test point.
 
     ``K^-1 = S S^T`` with ``S = d^-1/2 (I - A L^-T (L + I)^-1 A^T)``: Andrews' square root, which squares no error.
     """
 
-    needs_float64 = True  # alpha is of the order of 1 / noise, and cancels down to the order of the targets
-
-    alpha: Tensor
-    scaled: Tensor
-    spread: Tensor
     weights: Tensor
     inverse: Tensor
-    mixing: Tensor | None
 
-    def __init__(self, scaled: Tensor, spread: Tensor, fit: _Regression, like: Tensor) -> None:
-        super().__init__()
+    def __init__(self, scaled: Tensor, spread: Tensor, fit: Regression, like: Tensor) -> None:
         identity = identity_like(fit.factor)
         inverse = linalg.solve_lower(fit.factor, identity).mT
         mixing = inverse @ linalg.solve_lower(fit.factor + identity, identity)
-        self.narrow = like.dtype
-        kept = {"alpha": fit.misfit / spread, "scaled": scaled, "spread": spread, "weights": fit.weights}
-        for name, tensor in (kept | {"inverse": inverse, "mixing": mixing}).items():
-            self.register_buffer(name, tensor.contiguous())
-
-    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        dtype = widest_dtype(prior.dtype, cross.dtype)
-        prior, cross = widen_to_match(self.alpha, prior, cross)
-        shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
-        if self.mixing is None:
-            return shift, prior
-        return shift, _ReducedOverPoints(prior, cross, None, [self.mixing, self.spread, self.scaled], dtype)
-
-    def for_mean(self) -> Conditional:
-        return with_only_buffers(self, ["alpha"])
+        whitener = Whitener(_ReducedOverPoints, [tensor.contiguous() for tensor in (mixing, spread, scaled)])
+        # Alpha is of the order of 1 / noise, and cancels down to the order of the targets.
+        super().__init__((fit.misfit / spread).contiguous(), whitener, needs_float64=True)
+        self.model_dtype = like.dtype
+        self.register_buffer("weights", fit.weights.contiguous())
+        self.register_buffer("inverse", inverse.contiguous())
 
     def for_paired(self, prior: Covariance) -> Conditional:
-        if rank(prior) != self.scaled.shape[-1]:  # the noise has features of its own
+        _, spread, scaled = self.factors
+        if rank(prior) != scaled.shape[-1]:  # the noise has features of its own
             return self
         with torch.no_grad():
             # Whether rounding would move a mean by about 0.1% of the signal, or a deviation by 0.1% of the noise's.
-            root = self.scaled * self.spread
+            root = scaled * spread
             signal, terms = (root @ self.weights).std((-2, -1)), (root.abs() @ self.weights.abs()).amax((-2, -1))
-            delicate = bool(unwrapped((_EPS32 * terms > 1e-4 * signal) | _too_precise(self.scaled)).any())
-        dtype = self.weights.dtype if delicate else self.narrow
-        return _OverFeatures(cast(self.weights, dtype), cast(self.inverse, dtype), self.scaled.shape[-2], delicate)
+            delicate = bool(unwrapped((_EPS32 * terms > 1e-4 * signal) | _too_precise(scaled)).any())
+        dtype = self.weights.dtype if delicate else self.model_dtype
+        return _OverFeatures(cast(self.weights, dtype), cast(self.inverse, dtype), scaled.shape[-2], delicate)
 
 
 def _too_precise(scaled: Tensor) -> Tensor:
@@ -231,7 +191,7 @@ class _ReducedOverPoints(Reduced):
 class _OverFeatures(Conditional):
     """``w ~ N(weights, spread spread^T)``. A test point costs O(m^2), however many observations there were."""
 
-    needs_points = False
+    traits = Traits(needs_points=False)
     weights: Tensor
     spread: Tensor | None
 
@@ -267,7 +227,7 @@ class _OverFeatures(Conditional):
         scaled, _, target = scaled_features(covariance.submatrix(new, new), added)
         if self.weights.dtype != torch.float64 and _too_precise(scaled).any():
             return None
-        fit = _regressed(scaled @ spread, target - scaled @ weights)
+        fit = regress(scaled @ spread, target - scaled @ weights)
         weights, spread = weights + spread @ fit.weights, linalg.solve_lower(fit.factor, spread.mT).mT.contiguous()
         weights, spread = cast_like(weights, self.weights), cast_like(spread, self.weights)
         return _OverFeatures(weights, spread, residual.shape[-1], self.needs_float64)

@@ -49,12 +49,14 @@ def _as_batch(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Ten
 class _EachTask(Conditional):
     def __init__(self, batch: Conditional) -> None:
         super().__init__()
-        self.batch, self.needs_float64, self.needs_points = batch, batch.needs_float64, batch.needs_points
+        self.batch, self.needs_float64, self.traits = batch, batch.needs_float64, batch.traits
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         test, mixed = as_products(prior, cross)
         points = test.points
-        while not self.needs_points and isinstance(points, Rearranged) and isinstance(points.operation, Expansion):
+        while (
+            not self.traits.needs_points and isinstance(points, Rearranged) and isinstance(points.operation, Expansion)
+        ):
             points = points.inner  # a graph always expands the batch, which hides a low rank
         shift, covariance = self.batch.predict(points, mixed.points)
         return shift.transpose(-1, -2).flatten(-2), Kronecker(covariance, test.block, per_task=True)

@@ -19,8 +19,8 @@ from covary.covariance.structure import Structure, as_kronecker
 from covary.covariance.tasks import Identity, Kronecker, TaskBlock
 from covary.errors import NotPSDError
 from covary.solvers.cholesky.solver import Cholesky
-from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
-from covary.solvers.conditionals.factored import Extensible, too_delicate_for_float32
+from covary.solvers.conditionals.dense import Extensible
+from covary.solvers.conditionals.factored import FactoredConditional, Whitener, too_delicate_for_float32
 from covary.solvers.multitask.factors import by_task, task_factors
 from covary.solvers.protocol import Conditional, Solver
 
@@ -118,33 +118,22 @@ class _LogDensity(linalg.ClosedForm):
         )
 
 
-class _Eigenbasis(Extensible):
-    """``alpha [..., n, t]``, and ``Q``, ``T`` and ``E^-1/2`` of the spectrum."""
-
-    alpha: Tensor
+class _Eigenbasis(FactoredConditional, Extensible):
+    """Its alpha is ``[..., n, t]``, and its whitener is ``(Q ⊗ T) E^-1/2``."""
 
     def __init__(self, alpha: Tensor, basis: list[Tensor], needs_float64: bool) -> None:
-        super().__init__(alpha.shape[-2:].numel(), needs_float64)
-        self.register_buffer("alpha", alpha)
-        register_buffer_list(self, "basis", basis)
+        super().__init__(alpha, Whitener(_InEigenbasis, basis), needs_float64)
+        self.count = alpha.shape[-2:].numel()
 
-    def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        dtype = cross.dtype if self.needs_float64 else torch.promote_types(cross.dtype, self.alpha.dtype)
-        prior, cross = widen_to_match(self.alpha, prior, cross)
-        mixed = as_kronecker(cross)
-        if mixed is None:
-            shift = cross.matmul(self.alpha.flatten(-2).unsqueeze(-1)).squeeze(-1)
-        else:
-            shift = mixed.points.matmul(torch.matmul(*promoted(self.alpha, mixed.block.compute_dense()))).flatten(-2)
-        basis = buffer_list(self, "basis")
-        return cast(shift, dtype), _InEigenbasis(prior, cross, None, basis, dtype) if basis else prior
+    def _mean_shift(self, cross: Covariance) -> Tensor:
+        product = as_kronecker(cross)
+        if product is None:
+            return cross.matmul(self.alpha.flatten(-2).unsqueeze(-1)).squeeze(-1)
+        return product.points.matmul(torch.matmul(*promoted(self.alpha, product.block.compute_dense()))).flatten(-2)
 
     def solve(self, columns: Tensor) -> Tensor:
-        Q, T, scale = (cast(part, columns.dtype).unsqueeze(-3) for part in buffer_list(self, "basis"))
+        Q, T, scale = (cast(part, columns.dtype).unsqueeze(-3) for part in self.factors)
         return (Q @ (Q.mT @ by_task(columns.mT, T.shape[-1]) @ T * scale.square()) @ T.mT).flatten(-2).mT
-
-    def for_mean(self) -> Conditional:
-        return _Eigenbasis(self.alpha, [], self.needs_float64)
 
 
 class _InEigenbasis(Reduced):

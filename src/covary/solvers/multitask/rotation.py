@@ -23,7 +23,7 @@ from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.solvers.cholesky.solver import Cholesky, DenseHigherOrder
 from covary.solvers.implicit.solver import condition_by_density
 from covary.solvers.multitask.factors import as_products, task_factors
-from covary.solvers.protocol import Conditional, Solver
+from covary.solvers.protocol import Conditional, Solver, Traits
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class _EachColumn(Conditional):
         super().__init__()
         self.parts: Any = torch.nn.ModuleList(parts)
         self.needs_float64 = any(part.needs_float64 for part in parts)
-        self.needs_points = any(part.needs_points for part in parts)
+        self.traits = Traits(needs_points=any(part.traits.needs_points for part in parts))
         for name, tensor in {"u": u, "T": T, "inverse": inverse}.items():
             self.register_buffer(name, tensor.contiguous())
 

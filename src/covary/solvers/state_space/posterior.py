@@ -17,7 +17,7 @@ from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
 from covary.covariance import Covariance, LazyJoint, map_blocks
 from covary.covariance.reduced import floor_variance
 from covary.solvers.conditionals.buffers import with_only_buffers
-from covary.solvers.protocol import Conditional
+from covary.solvers.protocol import Conditional, Traits
 from covary.solvers.state_space.sweeps import Sweep
 from covary.solvers.state_space.system import System, entries
 from covary.solvers.state_space.terms import times_of
@@ -40,8 +40,7 @@ class Smoothed(Conditional):
     earlier observations; at its end, ``future [D]`` and ``N [D, D]`` the later ones, of which the first has ``gains``.
     """
 
-    reads_columns = False
-    sketchable = False
+    traits = Traits(reads_columns=False, sketchable=False)
 
     edges: Tensor
     first: Tensor

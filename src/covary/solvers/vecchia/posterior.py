@@ -17,7 +17,7 @@ from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance
 from covary.solvers.members import at, positions
-from covary.solvers.protocol import Conditional
+from covary.solvers.protocol import Conditional, Traits
 from covary.solvers.vecchia.gathering import (
     among,
     between,
@@ -36,8 +36,7 @@ _FAR = 1e100  # where a squared distance overflows, the tree finds no neighbour
 class Local(Conditional):
     """One `_Neighbourhoods` for each member of a batch, since each has its own metric. It holds float64."""
 
-    quick_in_a_graph = False
-    sketchable = False
+    traits = Traits(quick_in_a_graph=False, sketchable=False)
 
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
         super().__init__()

@@ -66,7 +66,7 @@ class Vecchia(Solver):
 
     neighbors: int = 30
     prediction_neighbors: int | None = None
-    fit_tolerance: float = field(default=0.0, repr=False, kw_only=True)
+    _tolerance: float = field(default=0.0, repr=False, kw_only=True)
     _minibatch: int | None = field(default=None, repr=False, kw_only=True)
     _holds: bool = field(default=False, repr=False, kw_only=True)
     _plans: _Plans = field(default_factory=_Plans, init=False, repr=False, compare=False)
@@ -76,10 +76,15 @@ class Vecchia(Solver):
         if any(not isinstance(count, int) or count < 1 for count in counts):
             raise ValueError(f"The numbers of neighbours must be positive whole numbers, in {self}.")
 
+    @property
+    def fit_tolerance(self) -> float:  # type: ignore[override]
+        """Positive only in the stages of a fit that starts from minibatches."""
+        return self._tolerance
+
     def fit_stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all points. Each stage keeps its first neighbours, or its objective would jump."""
         batches: list[Any] = [size for size in sizes.VECCHIA_MINIBATCHES if 2 * size <= count] or [None]
-        held = replace(self, _holds=True, fit_tolerance=_RESOLUTION if batches[0] else 0.0)
+        held = replace(self, _holds=True, _tolerance=_RESOLUTION if batches[0] else 0.0)
         return [replace(held, _minibatch=size) for size in (batches[0], *batches, None)]
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
