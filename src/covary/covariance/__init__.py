@@ -3,17 +3,21 @@
 Internal, but for what `covary.operators` offers and the tensor-like methods of `Covariance`.
 """
 
+from covary.covariance import nodes
 from covary.covariance.base import Covariance, Span, as_covariance
+from covary.covariance.batch_ops import Expansion, Fold
 from covary.covariance.blocks import fits_one_block, map_blocks, map_rows
-from covary.covariance.branches import Expansion, Fold, Product, Rearranged, Stack, Sum
+from covary.covariance.branches import Product, Rearranged, Stack, Sum
 from covary.covariance.calls import KernelCall
 from covary.covariance.distance import expansion_center, squared_distance
 from covary.covariance.indexing import expand_index, index
-from covary.covariance.leaves import Anchor, Constant, Dense, Diagonal, LazyJoint, Leaf, NotPairable, Triangular
+from covary.covariance.leaf import Leaf, Wrapper
 from covary.covariance.memory import require_dense_memory
+from covary.covariance.pairing import Anchor, NotPairable, Pairable, anchors_of, pair
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero, matching
 from covary.covariance.radial import Profile, Radial
 from covary.covariance.reduced import Reduced
+from covary.covariance.stored import Constant, Dense, Diagonal, LazyJoint, Triangular
 
 __all__ = [
     "Anchor",
@@ -28,6 +32,7 @@ __all__ = [
     "LazyJoint",
     "Leaf",
     "NotPairable",
+    "Pairable",
     "Pairs",
     "Pairwise",
     "Product",
@@ -40,7 +45,9 @@ __all__ = [
     "Stack",
     "Sum",
     "Triangular",
+    "Wrapper",
     "Zero",
+    "anchors_of",
     "as_covariance",
     "expand_index",
     "expansion_center",
@@ -49,6 +56,9 @@ __all__ = [
     "map_blocks",
     "map_rows",
     "matching",
+    "pair",
     "require_dense_memory",
     "squared_distance",
 ]
+
+nodes.define(globals())

@@ -27,8 +27,8 @@ from covary.covariance.distance import (
     weighted_sides,
     zero_clamped_slopes,
 )
-from covary.covariance.leaves import Constant, Diagonal
 from covary.covariance.radial import Radial
+from covary.covariance.stored import Constant, Diagonal
 
 Place = tuple[slice, slice]
 """A tile's rows and columns. In a symmetric matrix they are the same or do not overlap."""

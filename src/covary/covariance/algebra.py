@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-import covary.covariance as nodes
 from covary import linalg
 from covary._runtime.capture import capturing
 from covary._runtime.tensors import broadcast_shapes, promoted
+from covary.covariance import nodes
 from covary.errors import ShapeError
+
+if TYPE_CHECKING:
+    from covary.covariance.base import Covariance, Span
 
 
 class Algebra:  # no ABC, whose isinstance is several times as slow
@@ -24,6 +27,12 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
 
     @abstractmethod
     def to_dense(self) -> Tensor: ...
+
+    @abstractmethod
+    def diagonal(self) -> Tensor: ...
+
+    @abstractmethod
+    def submatrix(self, rows: Span, columns: Span) -> Covariance: ...
 
     @abstractmethod
     def to_dense_checked(self, copies: float, with_gradient: float) -> Tensor:
@@ -39,7 +48,7 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
         self.require_square("A factorisation")
         return linalg.cholesky(self.to_dense_checked(*linalg.FACTOR_COPIES))
 
-    def cholesky(self, upper: bool = False) -> nodes.Covariance:
+    def cholesky(self, upper: bool = False) -> Covariance:
         factor = nodes.Triangular(self.cholesky_factor(), upper=False)
         return factor.mT if upper else factor
 
@@ -95,33 +104,30 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
         self.require_square("pivoted_cholesky")
         if rank < 1:
             raise ValueError(f"rank must be at least 1, not {rank}.")
-        matrix = nodes.as_covariance(self)
 
         def columns(pivot: Tensor) -> Tensor:
             own = torch.arange(pivot.numel(), device=pivot.device).view(*pivot.shape, 1)
-            return matrix.submatrix(slice(None), pivot.flatten()).to_dense().take_along_dim(own, -1)
+            return self.submatrix(slice(None), pivot.flatten()).to_dense().take_along_dim(own, -1)
 
-        root, order = linalg.pivoted_cholesky(
-            matrix.diagonal(), columns, rank, 1e-3 if error_tol is None else error_tol
-        )
+        root, order = linalg.pivoted_cholesky(self.diagonal(), columns, rank, 1e-3 if error_tol is None else error_tol)
         return (root, order) if return_pivots else root
 
     # By the spectrum.
 
-    def eigh(self) -> tuple[Tensor, nodes.Covariance]:
+    def eigh(self) -> tuple[Tensor, Covariance]:
         """The eigenvalues ``[..., n]`` in rising order, and the eigenvectors as columns."""
         self.require_square("eigh")
         spectrum, basis = torch.linalg.eigh(self.to_dense_checked(*linalg.SPECTRUM_COPIES))
         return spectrum, nodes.Dense(basis)
 
-    def diagonalization(self, method: str | None = None) -> tuple[Tensor, nodes.Covariance]:
+    def diagonalization(self, method: str | None = None) -> tuple[Tensor, Covariance]:
         return self.eigh()
 
     def eigvalsh(self) -> Tensor:
         self.require_square("eigvalsh")
         return torch.linalg.eigvalsh(self.to_dense_checked(*linalg.FACTOR_COPIES))
 
-    def svd(self) -> tuple[nodes.Covariance, Tensor, nodes.Covariance]:
+    def svd(self) -> tuple[Covariance, Tensor, Covariance]:
         """``U, S, V`` with ``K = U diag(S) V^T``, and S in falling order."""
         left, values, right = torch.linalg.svd(self.to_dense_checked(*linalg.SPECTRUM_COPIES), full_matrices=False)
         return nodes.Dense(left), values, nodes.Dense(right.mT)
@@ -138,11 +144,11 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
 
     # Larger matrices from this one. No factor is kept, so the options on how to update one have no effect.
 
-    def add_low_rank(self, low_rank_mat: Any, *options: Any, **named_options: Any) -> nodes.Covariance:
+    def add_low_rank(self, low_rank_mat: Any, *options: Any, **named_options: Any) -> Covariance:
         """``K + B B^T`` for ``B [..., n, r]``."""
         return nodes.Root(low_rank_mat) + self
 
-    def cat_rows(self, cross_mat: Any, new_mat: Any, *options: Any, **named_options: Any) -> nodes.Covariance:
+    def cat_rows(self, cross_mat: Any, new_mat: Any, *options: Any, **named_options: Any) -> Covariance:
         """``[[K, B^T], [B, D]]`` for ``B [..., k, n]`` and ``D [..., k, k]``."""
         parts = promoted(self.to_dense(), cross_mat.to_dense(), new_mat.to_dense())
         batch = broadcast_shapes(*[part.shape[:-2] for part in parts])

@@ -12,79 +12,103 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-import covary.covariance as nodes
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.tensors import broadcast_shapes, cast, exact_constant, exact_product, promoted, widest_dtype
+from covary.covariance import nodes
 from covary.covariance.algebra import Algebra
+from covary.covariance.batch_ops import Expansion, Fold
+from covary.covariance.blocks import map_rows
+from covary.covariance.indexing import index
 from covary.errors import ShapeError
+
+if TYPE_CHECKING:
+    from covary.covariance.leaf import Leaf
 
 Span = slice | Tensor
 """A choice of rows or columns: a slice, or a one-dimensional tensor of positions."""
 
 
 class Covariance(Algebra):
-    """A lazy ``[*batch, n, m]`` matrix. Nodes are never changed once built.
+    """A lazy ``[*batch, n, m]`` matrix: a node of an expression, which never changes once built.
 
-    Every public method gives what the same call gives on ``to_dense()``, and stays lazy where it can.
+    Each method that a tensor has too gives what the same call gives on ``to_dense()``, and stays lazy where it can.
+
+    Inside covary, a kind of node is defined by six methods:
+
+    - `compute_shape`, `compute_dense` and `compute_diagonal` evaluate it;
+    - `submatrix` selects rows and columns without evaluating it;
+    - `leaves` and `map_leaves` walk it. A `Leaf` has these two already, and lists its tensors instead.
+
+    Everything else here follows from those. A node with structure may add `has_fast_matmul` and `fast_matmul`.
+
+    Examples:
+        >>> from covary.kernels import RBFKernel
+        >>> matrix = (2 * RBFKernel()(torch.zeros(3, 1))).add_jitter(0.5)  # nothing is evaluated
+        >>> matrix[:2, :2].to_dense().detach()
+        tensor([[2.5000, 2.0000],
+                [2.0000, 2.5000]])
     """
 
     # The protocol.
 
     @abstractmethod
     def compute_shape(self) -> torch.Size:
-        """The shape."""
+        """``[*batch, n, m]``. Callers read `shape`, which caches it."""
 
     @abstractmethod
     def compute_dense(self) -> Tensor:
-        """The entries, in a shape that broadcasts to `shape`."""
+        """The entries, in a shape that broadcasts to `shape`. `to_dense` adds the memory check and the broadcast."""
 
     @abstractmethod
     def compute_diagonal(self) -> Tensor:
         """The diagonal of a square node, in a shape that broadcasts to ``shape[:-1]``."""
 
     @abstractmethod
-    def leaves(self) -> Iterator[nodes.Leaf]:
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        """``self[..., rows, :][..., columns]``. Passing one span for both says that the result is symmetric."""
+
+    @abstractmethod
+    def leaves(self) -> Iterator[Leaf]:
         """The leaves, left to right."""
 
     @abstractmethod
-    def map_leaves(self, change: Callable[[nodes.Leaf], Covariance]) -> Covariance:
-        """The same expression over changed leaves, visited left to right."""
-
-    @abstractmethod
-    def submatrix(self, rows: Span, columns: Span) -> Covariance:
-        """Some of the rows and columns."""
+    def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
+        """The same expression with each leaf replaced by ``change(leaf)``, called left to right."""
 
     def has_fast_matmul(self) -> bool:
-        """Whether it has a `fast_matmul` that is cheaper than evaluating its entries."""
+        """Whether `fast_matmul` exists and is cheaper than evaluating the entries."""
         return False
 
     def fast_matmul(self, other: Tensor) -> Tensor:
-        """The product with ``[..., m, k]``. Only `matmul` calls it, and only on a quick node."""
+        """The product with ``other [..., m, k]``, by structure. `matmul` calls it only if `has_fast_matmul`."""
         raise NotImplementedError
 
-    # What follows from it.
+    # An expression as a function of its tensors.
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that the entries depend on, leaf by leaf."""
+        return [tensor for leaf in self.leaves() for tensor in leaf.tensors()]
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Covariance:
+        """The same expression over changed tensors, visited in the order of `tensors`."""
         return self.map_leaves(lambda leaf: leaf.map_tensors(change))
 
-    def prepared(self) -> Covariance:
-        """The same matrix, with what all its blocks must share worked out once."""
-        return self.map_leaves(lambda leaf: leaf.prepared())
-
     def with_tensors(self, tensors: Sequence[Tensor]) -> Covariance:
-        """The same expression with these in the place of its `tensors`."""
+        """The same expression with these in place of its `tensors`."""
         remaining = iter(tensors)
         return self.map_tensors(lambda _: next(remaining))
 
-    def tensors(self) -> list[Tensor]:
-        return [tensor for leaf in self.leaves() for tensor in leaf.tensors()]
-
     def first_tensor(self) -> Tensor:
+        """A tensor on this matrix's device."""
         return next(self.leaves()).tensors()[0]
 
     def zero_scalar(self) -> Tensor:
         """A scalar zero with this matrix's dtype and device."""
         return self.first_tensor().new_zeros((), dtype=self.dtype)
+
+    def prepared(self) -> Covariance:
+        """The same matrix, with what its submatrices share computed once, such as the center for distances."""
+        return self.map_leaves(lambda leaf: leaf.prepared())
 
     # Description.
 
@@ -98,7 +122,7 @@ class Covariance(Algebra):
 
     @property
     def dtype(self) -> torch.dtype:
-        return widest_dtype(*[leaf.compute_dtype() for leaf in self.leaves()])
+        return widest_dtype(*[leaf.dtype for leaf in self.leaves()])
 
     @property
     def device(self) -> torch.device:
@@ -145,6 +169,7 @@ class Covariance(Algebra):
     # Evaluation.
 
     def to_dense(self) -> Tensor:
+        """The entries ``[*batch, n, m]``. It raises before allocating if they cannot fit in memory."""
         return self.to_dense_checked(0, 0)
 
     def to_dense_checked(self, copies: float, with_gradient: float) -> Tensor:
@@ -160,6 +185,7 @@ class Covariance(Algebra):
         return self.to_dense().detach().cpu().numpy()
 
     def diagonal(self, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+        """As ``Tensor.diagonal``, but of the last two dimensions by default. That evaluates no other entry."""
         shape = self.shape
         rank = len(shape)
         if offset or {dim1 % rank, dim2 % rank} != {rank - 2, rank - 1}:
@@ -170,7 +196,7 @@ class Covariance(Algebra):
         return _filled(self.compute_diagonal(), shape[:-1])
 
     def __getitem__(self, key: Any) -> Any:
-        return nodes.index(self, key)
+        return index(self, key)
 
     # Conversion.
 
@@ -204,9 +230,10 @@ class Covariance(Algebra):
     # Batch operations. They act on what the node evaluates to, because a kernel's parameters have batches too.
 
     def with_batch_op(self, operation: Callable[[Tensor], Tensor]) -> Covariance:
+        """Apply, lazily, a function of the dense matrix that touches only its batch dimensions."""
         return nodes.Rearranged(self, operation)
 
-    def with_batch_method(self, method: str, *args: Any) -> Covariance:
+    def _with_batch_method(self, method: str, *args: Any) -> Covariance:
         return self.with_batch_op(methodcaller(method, *args))
 
     def _axis(self, dim: int, extra: int = 0) -> int:
@@ -218,7 +245,7 @@ class Covariance(Algebra):
 
     @property
     def mT(self) -> Covariance:
-        return self.map_leaves(lambda leaf: leaf.transposed())
+        return self.map_leaves(lambda leaf: leaf.mT)
 
     def t(self) -> Covariance:
         return self.permute(1, 0)
@@ -232,7 +259,7 @@ class Covariance(Algebra):
         if min(axes[-2:]) < -2:
             return nodes.Dense(self.to_dense().permute(axes))
         matrix = self if axes[-1] == -1 else self.mT
-        return matrix if axes[:-2] == sorted(axes[:-2]) else matrix.with_batch_method("permute", *axes[:-2], -2, -1)
+        return matrix if axes[:-2] == sorted(axes[:-2]) else matrix._with_batch_method("permute", *axes[:-2], -2, -1)
 
     def _permute_batch(self, *dims: int) -> Covariance:
         return self.permute(*(dim % len(dims) for dim in dims), -2, -1)
@@ -246,13 +273,13 @@ class Covariance(Algebra):
     def expand(self, *sizes: Any) -> Covariance:
         *batch, rows, columns = _listed(sizes)
         if capturing() or (rows in (-1, self.shape[-2]) and columns in (-1, self.shape[-1])):
-            return self.with_batch_op(nodes.Expansion(batch))
+            return self.with_batch_op(Expansion(batch))
         return nodes.Dense(self.to_dense().expand(*batch, rows, columns))
 
     def repeat(self, *sizes: Any) -> Covariance:
         counts = _listed(sizes)
         return (
-            self.with_batch_method("repeat", *counts)
+            self._with_batch_method("repeat", *counts)
             if counts[-2:] == [1, 1]
             else nodes.Dense(self.to_dense().repeat(counts))
         )
@@ -265,7 +292,7 @@ class Covariance(Algebra):
 
     def unsqueeze(self, dim: int) -> Covariance:
         axis = self._axis(dim, extra=1)
-        return self.with_batch_method("unsqueeze", axis) if axis < -2 else nodes.Dense(self.to_dense().unsqueeze(axis))
+        return self._with_batch_method("unsqueeze", axis) if axis < -2 else nodes.Dense(self.to_dense().unsqueeze(axis))
 
     def squeeze(self, dim: int | None = None) -> Any:
         if dim is None:
@@ -273,11 +300,11 @@ class Covariance(Algebra):
         axis = self._axis(dim)
         if self.shape[axis] != 1:
             return self
-        return self.with_batch_method("squeeze", axis) if axis < -2 else self.to_dense().squeeze(axis)
+        return self._with_batch_method("squeeze", axis) if axis < -2 else self.to_dense().squeeze(axis)
 
     def _reduced(self, method: str, dim: Any, keepdim: bool) -> Any:
         if isinstance(dim, int) and self._axis(dim) < -2:
-            return self.with_batch_op(nodes.Fold(method, self._axis(dim), keepdim))
+            return self.with_batch_op(Fold(method, self._axis(dim), keepdim))
         return getattr(self.to_dense(), method)(*(() if dim is None else (dim, keepdim)))
 
     def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Any:
@@ -340,22 +367,24 @@ class Covariance(Algebra):
         return self.add(nodes.Diagonal(diag.expand(*diag.shape[:-1], self.shape[-1])))
 
     def add_jitter(self, jitter_val: Any = 1e-3) -> Covariance:
+        """``K + jitter_val I``."""
         like = self.zero_scalar()
         return self.add_diagonal(
             like + (jitter_val if isinstance(jitter_val, Tensor) else exact_constant(jitter_val, like))
         )
 
     def matmul(self, other: Any) -> Any:
-        """The matrix product, by structure or a block of rows at a time. It is a tensor unless ``other`` is lazy."""
+        """``K @ other`` for ``[..., m, k]`` or ``[m]``, by structure or in blocks. Lazy only if ``other`` is."""
         if not isinstance(other, Tensor):
             return nodes.Dense(self.matmul(other.to_dense()))
         if other.dim() == 1:
             return self.matmul(other.unsqueeze(-1)).squeeze(-1)
         if not capturing() and self.has_fast_matmul() and other.shape[-2] == self.shape[-1] and other.numel():
             return self.fast_matmul(cast(other, widest_dtype(self.dtype, other.dtype)))
-        return nodes.map_rows(self, _matmul, other)
+        return map_rows(self, _matmul, other)
 
     def rmatmul(self, other: Tensor) -> Tensor:
+        """``other @ K``, for ``other [..., k, n]`` or ``[n]``."""
         return self.mT.matmul(other) if other.dim() == 1 else self.mT.matmul(other.transpose(-1, -2)).transpose(-1, -2)
 
     __matmul__ = matmul

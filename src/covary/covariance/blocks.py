@@ -1,8 +1,10 @@
 """Going through a large matrix a block of rows at a time, so that memory stays bounded, gradients or not."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,8 +13,10 @@ from covary._runtime import sizes
 from covary._runtime.capture import capturing, transforming
 from covary._runtime.entry import keeps_settings
 from covary._runtime.workspace import pooled_empty
-from covary.covariance.base import Covariance
 from covary.linalg import KeptInputs, replay
+
+if TYPE_CHECKING:
+    from covary.covariance.base import Covariance
 
 
 def map_blocks(function: Callable[..., Tensor], tensors: Sequence[Tensor], count: int, step: int, dim: int) -> Tensor:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import static_shape
 from covary._runtime.tensors import broadcast_shapes
 from covary._runtime.workspace import pooled_mul
 from covary.covariance.base import Covariance, Span
-from covary.covariance.leaves import Constant, Leaf
+from covary.covariance.batch_ops import Expansion, Fold
+from covary.covariance.leaf import Leaf
 from covary.covariance.pairwise import Formula, Pairs, Pairwise, Root, Zero
+from covary.covariance.stored import Constant
 
 
 class _Elementwise(Covariance):
@@ -110,31 +110,6 @@ class Stack(_Elementwise):
 
     def compute_diagonal(self) -> Tensor:
         return torch.stack(torch.broadcast_tensors(*[part.diagonal() for part in self.parts]), -2)
-
-
-@dataclass(frozen=True)
-class Expansion:
-    """Broadcasting to a batch shape: an operation that solvers can see through."""
-
-    batch: Sequence[int]
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor.expand(*self.batch, -1, -1)
-
-
-@dataclass(frozen=True)
-class Fold:
-    """The ``"sum"`` or ``"prod"`` over a batch dimension: an operation that solvers can recognise."""
-
-    method: str
-    axis: int
-    keepdim: bool = False
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if self.method == "sum" or self.keepdim or not static_shape(tensor)[self.axis]:
-            return getattr(tensor, self.method)(self.axis, self.keepdim)
-        # The gradient of torch.prod divides by its factors, and distant points make their product underflow.
-        return reduce(operator.mul, tensor.unbind(self.axis))
 
 
 class Rearranged(Covariance):

@@ -13,8 +13,8 @@ from covary._runtime.capture import capturing
 from covary._runtime.tensors import broadcast_shapes, cast, cast_like, diagonal_of
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.blocks import map_blocks
-from covary.covariance.leaves import Dense
 from covary.covariance.pairwise import Pairwise
+from covary.covariance.stored import Dense
 from covary.errors import ShapeError
 
 
@@ -120,7 +120,8 @@ class KernelCall(Pairwise):
         exact = points.matrix_shape == (top.stop - top.start, side.stop - side.start)
         return points if exact else Dense(points.to_dense()[..., top, side])
 
-    def transposed(self) -> Covariance:
+    @property
+    def mT(self) -> Covariance:
         if self.right is None:
             return self.replace(flipped=not self.flipped)
         return self.replace(left=self.right, right=self.left, outputs=self.outputs[::-1], flipped=not self.flipped)
@@ -128,7 +129,8 @@ class KernelCall(Pairwise):
     def _kind(self) -> str:
         return self.name
 
-    def compute_dtype(self) -> torch.dtype:
+    @property
+    def dtype(self) -> torch.dtype:
         return self.result
 
     def converted_like(self, like: Tensor) -> Covariance:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from covary import linalg
 from covary._runtime.capture import capturing, uncaptured, unwrapped
 from covary._runtime.tensors import broadcast_shapes, cast, cast_to, float64_device, widest_dtype
 from covary.covariance.base import Covariance, Span
-from covary.covariance.leaves import Anchor, Diagonal, Leaf, NotPairable, same_span
+from covary.covariance.leaf import Leaf, same_span
+from covary.covariance.pairing import Anchor, NotPairable, Pairable
 from covary.covariance.pairwise import Pairs, Pairwise, Root
+from covary.covariance.stored import Diagonal
 
 _FLOOR = 1e-11
 _OPAQUE_FLOOR = 1e-5
@@ -33,7 +36,7 @@ class Mapped(Pairwise):
         self.function, self.rank = function, rank
 
     def feature_matrix(self) -> Tensor:
-        dtype = self.compute_dtype()
+        dtype = self.dtype
         return self.function(*[cast(tensor, dtype) for tensor in (self.left, *self.parameters)])
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
@@ -46,7 +49,7 @@ class Mapped(Pairwise):
 
 
 @dataclass(eq=False, repr=False)
-class Nystrom(Leaf):
+class Nystrom(Pairable):
     """``Kxz Kzz^-1 Kzx``, whose features are ``Kxz W`` with ``W = chol(Kzz)^-T``.
 
     With ``own``, which is ``Kxx``, the diagonal is raised to that of ``own``. A posterior stores ``W`` in the leaf's
@@ -118,7 +121,8 @@ class Nystrom(Leaf):
         own, exact = (None if part is None else part.submatrix(rows, rows) for part in (self.own, self.exact))
         return Nystrom(self.cross.submatrix(rows, slice(None)), self.inducing, own, self.result, self.whitening, exact)
 
-    def compute_dtype(self) -> torch.dtype:
+    @property
+    def dtype(self) -> torch.dtype:
         return self.result
 
     def tensors(self) -> list[Tensor]:
@@ -135,7 +139,7 @@ class Nystrom(Leaf):
 
     def detach(self) -> Covariance:
         exact = None if self.exact is None else self.exact.detach()
-        return replace(self._with_parts(Covariance.detach, Tensor.detach), exact=exact)
+        return dataclasses.replace(self._with_parts(Covariance.detach, Tensor.detach), exact=exact)
 
     def converted_like(self, like: Tensor) -> Covariance:
         # The parts keep their digits, since W magnifies their rounding.
@@ -143,7 +147,7 @@ class Nystrom(Leaf):
         if like.device != self.device:
             here = self._with_parts(lambda part: part.to(like), lambda whitening: _near(whitening, like.device))
             here.exact = None if self.exact is None else self.exact.to(like)
-        return replace(here, result=like.dtype)
+        return dataclasses.replace(here, result=like.dtype)
 
     def anchor(self) -> Anchor:
         return Anchor("Nystrom", self.feature_matrix(), self._whitening())
@@ -151,7 +155,7 @@ class Nystrom(Leaf):
     def with_anchor(self, anchor: Anchor) -> Leaf:
         if anchor.kind != "Nystrom":
             return self
-        return replace(self, whitening=anchor.center, known={}, corrections={}, explained={})
+        return dataclasses.replace(self, whitening=anchor.center, known={}, corrections={}, explained={})
 
     def cross_with(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Nystrom":

@@ -16,8 +16,9 @@ from covary._runtime import sizes
 from covary._runtime.capture import capturing, transforming
 from covary._runtime.tensors import cast, cast_like, feature_count, float64_device, widest_dtype
 from covary.covariance.base import Covariance
+from covary.covariance.batch_ops import Fold
 from covary.covariance.blocks import map_blocks
-from covary.covariance.branches import Fold, Rearranged
+from covary.covariance.branches import Rearranged
 from covary.covariance.features import Mapped
 from covary.covariance.interpolation import (
     Axis,
@@ -30,7 +31,8 @@ from covary.covariance.interpolation import (
     sparse_transposed_matmul,
     stencil,
 )
-from covary.covariance.leaves import Anchor, Leaf, NotPairable
+from covary.covariance.leaf import Leaf
+from covary.covariance.pairing import Anchor, NotPairable
 from covary.covariance.pairwise import Pairs, Pairwise
 
 moved_grids: ContextVar[dict[int, bool] | None] = ContextVar("laying", default=None)
@@ -106,7 +108,8 @@ class Interpolated(Pairwise):
         )
         return sparse_matmul(left[0], left[1], cast(at_nodes, widest_dtype(self.result, other.dtype)))
 
-    def compute_dtype(self) -> torch.dtype:
+    @property
+    def dtype(self) -> torch.dtype:
         return self.result
 
     def converted_like(self, like: Tensor) -> Self:

@@ -1,14 +1,17 @@
 """Indexing a lazy matrix as a dense tensor would be indexed."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from covary.covariance.base import Covariance, Span
+if TYPE_CHECKING:
+    from covary.covariance.base import Covariance, Span
 
 _ALL = slice(None)
 

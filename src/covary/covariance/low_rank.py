@@ -12,8 +12,8 @@ from covary._runtime.tensors import broadcast_shapes, cast, feature_count, promo
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
 from covary.covariance.features import Mapped, Nystrom
-from covary.covariance.leaves import Constant, Diagonal
 from covary.covariance.pairwise import Formula, Labeled, Pairs, Root
+from covary.covariance.stored import Constant, Diagonal
 
 
 class Split(NamedTuple):
@@ -63,7 +63,7 @@ def split(node: Covariance) -> Split:
     if isinstance(node, Nystrom | Mapped | Labeled):
         return Split(node.feature_matrix(), node._correction() if isinstance(node, Nystrom) else None)
     assert isinstance(node, Root | Formula)
-    return Split(reduce(torch.mul, map(torch.sqrt, node.parameters), cast(node.left, node.compute_dtype())), None)
+    return Split(reduce(torch.mul, map(torch.sqrt, node.parameters), cast(node.left, node.dtype)), None)
 
 
 def _total(*terms: Tensor | None) -> Tensor | None:

@@ -15,7 +15,7 @@ from covary._runtime.capture import capturing, transforming
 from covary._runtime.memory import available_bytes, require_memory
 from covary.covariance.base import Covariance
 from covary.covariance.calls import KernelCall
-from covary.covariance.leaves import Constant, Dense, LazyJoint
+from covary.covariance.stored import Constant, Dense, LazyJoint
 
 _POINTS = 61  # a prime, so that the tensors with an entry for each pair of points can be told by their size
 _PLENTY = 100  # with room for this many matrices, built-in kernels are spared the trial

@@ -11,7 +11,8 @@ from torch import Tensor
 from covary._runtime.capture import needs_plain_autograd, static_shape
 from covary._runtime.tensors import broadcast_shapes, cast, common_dtype, float64_device
 from covary.covariance.base import Covariance, Span, as_covariance
-from covary.covariance.leaves import Anchor, Dense, Leaf, NotPairable, same_span
+from covary.covariance.leaf import same_span
+from covary.covariance.pairing import Anchor, NotPairable, Pairable
 
 
 class Pairs(NamedTuple):
@@ -46,7 +47,7 @@ class Pairs(NamedTuple):
         return left + (right if self.matched else right.transpose(-1, -2))
 
 
-class Pairwise(Leaf):
+class Pairwise(Pairable):
     """Features ``left [..., n, d]`` and ``right [..., m, d]``, with parameters that are each ``[..., k, d or 1]``.
 
     ``right`` is None when rows and columns are the same points: no graph can find that out by comparing values.
@@ -60,12 +61,6 @@ class Pairwise(Leaf):
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def replace(self, **fields: Any) -> Self:
-        other = object.__new__(type(self))
-        for name, value in {**self.__dict__, "_shape": None, **fields}.items():
-            setattr(other, name, value)
-        return other
-
     @property
     def column_points(self) -> Tensor:
         return self.left if self.right is None else self.right
@@ -77,7 +72,7 @@ class Pairwise(Leaf):
     def _evaluate(self, matched: bool) -> Tensor:
         # Whole numbers may be timestamps, whose digits float32 does not have.
         whole = not (self.left.is_floating_point() and self.column_points.is_floating_point())
-        result = self.compute_dtype()
+        result = self.dtype
         dtype = torch.float64 if whole and float64_device(self.left.device) == self.left.device else result
         left = cast(self.left, dtype)
         pairs = Pairs(left, left if self.right is None else cast(self.right, dtype), matched)
@@ -89,7 +84,8 @@ class Pairwise(Leaf):
     def compute_diagonal(self) -> Tensor:
         return self._evaluate(matched=True).squeeze(-1)
 
-    def compute_dtype(self) -> torch.dtype:
+    @property
+    def dtype(self) -> torch.dtype:
         return common_dtype(*self.tensors())
 
     def tensors(self) -> list[Tensor]:
@@ -105,7 +101,8 @@ class Pairwise(Leaf):
             left=self.left[..., rows, :], right=None if symmetric else self.column_points[..., columns, :]
         )
 
-    def transposed(self) -> Covariance:
+    @property
+    def mT(self) -> Covariance:
         return self if self.right is None else self.replace(left=self.right, right=self.left)
 
     def _kind(self) -> str:
@@ -144,7 +141,7 @@ class Root(Pairwise):
 
     @property
     def root(self) -> Covariance:
-        return Dense(self.left)
+        return as_covariance(self.left)
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         return pairs.inner()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary._runtime.tensors import cast, cast_like
 from covary.covariance.distance import Slope, expansion_center, proposed_center, squared_distance
-from covary.covariance.leaves import Anchor
+from covary.covariance.pairing import Anchor
 from covary.covariance.pairwise import Pairs, Pairwise
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,20 +15,76 @@ from covary._runtime.tensors import broadcast_shapes, cast, exact_product, featu
 from covary._runtime.workspace import pooled_matmul
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
-from covary.covariance.leaves import Dense, Leaf, same_span
+from covary.covariance.leaf import Leaf, same_span
+from covary.covariance.stored import Dense
 
 
 def floor_variance(variance: Tensor, prior: Tensor) -> Tensor:
-    """Posterior variances, no lower than the share of their prior's that rounding in their dtype leaves uncertain."""
+    """Posterior variances, clamped to at least the fraction of their prior's that rounding leaves uncertain."""
     if settings.explicit(settings.min_variance, variance.dtype) is not None:
         return variance
     return torch.maximum(variance, settings.min_variance.value(variance.dtype) * prior)
 
 
-class Reduced(Leaf):
-    """``prior - (left L^-T) (right L^-T)^T``. ``right`` is None when it is ``left``."""
+class Conditioned(Leaf):
+    """A posterior covariance, ``prior - left K^-1 right^T``. A subclass says how ``K^-1`` is applied.
+
+    Args:
+        prior: The prior covariance ``[..., m, k]`` of the test points.
+        left: The covariance ``[..., m, n]`` of the rows with the observations.
+        right: That of the columns, ``[..., k, n]``, or None if it is ``left``.
+        result: The dtype of the entries.
+    """
 
     is_tileable = False
+
+    def __init__(self, prior: Covariance, left: Covariance, right: Covariance | None, result: torch.dtype) -> None:
+        self.prior, self.left, self.right, self.result = prior, left, right, result
+        # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
+        self.explained: dict[bool, Tensor] = {}  # keyed by whether gradients are enabled
+
+    def replace(self, **fields: Any) -> Self:
+        return super().replace(**fields, explained={})
+
+    def operands(self) -> list[Covariance]:
+        """The covariances that it is computed from. A subclass appends its own, here and in `map_operands`."""
+        return [self.prior, self.left, *([] if self.right is None else [self.right])]
+
+    def map_operands(self, change: Callable[[Covariance], Covariance]) -> Self:
+        """The same leaf over changed `operands`, visited in their order."""
+        prior, left = change(self.prior), change(self.left)
+        return self.replace(prior=prior, left=left, right=None if self.right is None else change(self.right))
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for operand in self.operands() for tensor in operand.tensors()]
+
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
+        return self.map_operands(lambda operand: operand.map_tensors(change))
+
+    def detach(self) -> Covariance:
+        return self.map_operands(Covariance.detach)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.result
+
+    @property
+    def mT(self) -> Covariance:
+        return self if self.right is None else self.replace(prior=self.prior.mT, left=self.right, right=self.left)
+
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        everything, symmetric = slice(None), self.right is None and same_span(rows, columns)
+        right = None if symmetric else (self.left if self.right is None else self.right).submatrix(columns, everything)
+        prior, left = self.prior.submatrix(rows, columns), self.left.submatrix(rows, everything)
+        return self.replace(prior=prior, left=left, right=right)
+
+
+class Reduced(Conditioned):
+    """``prior - (left L^-T) (right L^-T)^T`` with ``L L^T = K``, where ``panels`` are the blocks of rows of ``L^-1``.
+
+    A panel omits the zeros to the right of the diagonal. For another root of ``K^-1``, override `whiten`.
+    """
+
     _is_posterior = True
 
     def __init__(
@@ -38,8 +95,8 @@ class Reduced(Leaf):
         panels: Sequence[Tensor],
         result: torch.dtype,
     ) -> None:
-        self.prior, self.left, self.right, self.panels, self.result = prior, left, right, panels, result
-        self._variances: dict[bool, Tensor] = {}
+        super().__init__(prior, left, right, result)
+        self.panels = panels
 
     def compute_shape(self) -> torch.Size:
         shape = self.prior.shape
@@ -66,6 +123,8 @@ class Reduced(Leaf):
         )
 
     def explained_variance(self) -> Tensor:
+        """``[..., m]``: the diagonal of ``left K^-1 left^T``."""
+
         def of_rows(cross: Tensor, *panels: Tensor) -> Tensor:
             recorded = needs_plain_autograd() or any(tensor.requires_grad for tensor in (cross, *panels))
             if not recorded and type(self).whiten is Reduced.whiten:  # each panel's product is summed while in cache
@@ -88,55 +147,29 @@ class Reduced(Leaf):
     def compute_diagonal(self) -> Tensor:
         if self.right is not None:
             return cast(self.prior.compute_diagonal() - torch.mul(*self._sides()).sum(-1), self.result)
-        # People read variance, stddev and confidence_region in turn, and each would cost O(m n^2).
         with_grad = torch.is_grad_enabled()
-        if with_grad not in self._variances:
-            self._variances[with_grad] = self.explained_variance()
+        if with_grad not in self.explained:
+            self.explained[with_grad] = self.explained_variance()
         prior = self.prior.compute_diagonal()
-        variance = prior - self._variances[with_grad]
+        variance = prior - self.explained[with_grad]
         variance = floor_variance(variance, prior) if self._is_posterior else variance
         return cast(variance, self.result)
 
-    def _parts(self) -> list[Covariance]:
-        return [self.prior, self.left, *([] if self.right is None else [self.right]), *map(Dense, self.panels)]
+    def operands(self) -> list[Covariance]:
+        return [*super().operands(), *map(Dense, self.panels)]
 
-    def _with_parts(self, change: Callable[[Covariance], Covariance]) -> Reduced:
-        prior, left, *rest = map(change, self._parts())
-        right = None if self.right is None else rest.pop(0)
-        return type(self)(prior, left, right, [panel.to_dense() for panel in rest], self.result)
+    def map_operands(self, change: Callable[[Covariance], Covariance]) -> Self:
+        changed = super().map_operands(change)
+        changed.panels = [change(Dense(panel)).to_dense() for panel in self.panels]
+        return changed
 
     def first_tensor(self) -> Tensor:
         return self.panels[0]
 
-    def tensors(self) -> list[Tensor]:
-        return [tensor for part in self._parts() for tensor in part.tensors()]
-
-    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return self._with_parts(lambda part: part.map_tensors(change))
-
     def converted_like(self, like: Tensor) -> Covariance:
-        moved = self._with_parts(lambda part: part.to(like.device, torch.promote_types(part.dtype, like.dtype)))
+        moved = self.map_operands(lambda part: part.to(like.device, torch.promote_types(part.dtype, like.dtype)))
         moved.result = like.dtype
         return moved
-
-    def detach(self) -> Covariance:
-        return self._with_parts(Covariance.detach)
-
-    def compute_dtype(self) -> torch.dtype:
-        return self.result
-
-    def submatrix(self, rows: Span, columns: Span) -> Covariance:
-        everything = slice(None)
-        symmetric = self.right is None and same_span(rows, columns)
-        right = None if symmetric else (self.left if self.right is None else self.right).submatrix(columns, everything)
-        return type(self)(
-            self.prior.submatrix(rows, columns), self.left.submatrix(rows, everything), right, self.panels, self.result
-        )
-
-    def transposed(self) -> Covariance:
-        return (
-            self if self.right is None else type(self)(self.prior.mT, self.right, self.left, self.panels, self.result)
-        )
 
 
 class Reduction(Reduced):

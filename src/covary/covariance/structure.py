@@ -5,9 +5,9 @@ from typing import NamedTuple
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
 from covary.covariance.grids import has_grid
-from covary.covariance.leaves import Constant, Diagonal
 from covary.covariance.low_rank import rank
 from covary.covariance.radial import Radial
+from covary.covariance.stored import Constant, Diagonal
 from covary.covariance.tasks import Identity, Kronecker
 
 

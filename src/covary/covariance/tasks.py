@@ -10,8 +10,9 @@ from torch import Tensor
 from covary._runtime.capture import static_shape
 from covary._runtime.tensors import broadcast_shapes, diagonal_of, identity_mask
 from covary.covariance.base import Covariance, Span
-from covary.covariance.leaves import Constant, Diagonal, Leaf, same_span
+from covary.covariance.leaf import Leaf, same_span
 from covary.covariance.pairwise import Formula, Pairs
+from covary.covariance.stored import Constant, Diagonal
 
 
 class Identity(Diagonal):
@@ -26,7 +27,8 @@ class TaskBlock(Constant):
     def compute_diagonal(self) -> Tensor:
         return diagonal_of(self.tensor)
 
-    def transposed(self) -> Covariance:
+    @property
+    def mT(self) -> Covariance:
         return type(self)(self.tensor.transpose(-1, -2))
 
 

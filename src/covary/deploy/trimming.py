@@ -16,7 +16,7 @@ from torch import Tensor
 
 from covary._runtime.copying.reach import is_plain_library
 from covary._runtime.registries import own_buffers
-from covary.covariance import KernelCall
+from covary.covariance import KernelCall, anchors_of
 from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
 from covary.kernels import InducingPointKernel
 from covary.likelihoods import DirichletClassificationLikelihood
@@ -171,7 +171,7 @@ def _without_unused_columns(inputs: list[Tensor], forward: Forward, route: Route
         if opaque:
             prior, cross = joined(forward, rows, against)
             return [prior.loc, prior.variance, cross.to_dense()]
-        anchors = [leaf.anchor() for leaf in forward(*rows).lazy_covariance.leaves()]
+        anchors = anchors_of(forward(*rows).lazy_covariance)
         return [anchor.inputs for anchor in anchors if anchor.inputs is not None]
 
     def comparison(rows: list[Tensor], against: list[Tensor]) -> Callable[[list[Tensor]], bool]:

@@ -22,7 +22,7 @@ from covary._runtime.capture import capturing
 from covary._runtime.tensors import cast_like, identity_like, promoted, to_float64
 from covary.covariance import Constant, Covariance, Dense, Diagonal, KernelCall, Product, Root, Sum, Zero
 from covary.covariance.features import Nystrom
-from covary.covariance.leaves import Leaf
+from covary.covariance.leaf import Leaf
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.module import AddedLossTerm
@@ -136,9 +136,7 @@ def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], o
 
 
 def _exact_and_approximate(model: Any, covariance: Covariance, dtype: torch.dtype) -> list[Pair]:
-    covariance = (
-        covariance if all(leaf.compute_dtype() == dtype for leaf in covariance.leaves()) else covariance.to(dtype)
-    )
+    covariance = covariance if all(leaf.dtype == dtype for leaf in covariance.leaves()) else covariance.to(dtype)
     if any(map(_may_hide_approximation, covariance.leaves())):
         return [(_exact_by_second_call(model, covariance).to(covariance.zero_scalar()), covariance)]
     return [(_exact(part), part) for part in Sum.of(covariance).parts if any(map(_is_approximate, part.leaves()))]

@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cached_property, partial, reduce
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covary._runtime.capture import backward_needs, is_transformed
-from covary.covariance import Covariance, Leaf, Span
+from covary.covariance import Covariance, Leaf, Wrapper
 from covary.distributions import MultivariateNormal
 from covary.linalg import replay
 
@@ -133,24 +133,19 @@ def _slope(link: Link, position: int, upstream: Tensor) -> Tensor:
     return again.attach(value) if torch.is_grad_enabled() else value
 
 
-class _Linked(Leaf):
-    """The covariance that ``link`` recomputes, which is known to equal ``known``."""
+class _Linked(Wrapper):
+    """The covariance that ``link`` recomputes, which is known to equal ``inner``."""
 
-    is_tileable = False
-
-    def __init__(self, known: Covariance, link: Link, has_graph: bool = True) -> None:
-        self.known, self.link = known, link
+    def __init__(self, inner: Covariance, link: Link, has_graph: bool = True) -> None:
+        self.inner, self.link = inner, link
         self.has_graph = has_graph and any(point.requires_grad for point in link.points)
 
     def __reduce__(self) -> Any:
-        return Covariance.detach, (self.known,)
-
-    def compute_shape(self) -> torch.Size:
-        return self.known.shape
+        return Covariance.detach, (self.inner,)
 
     def _read(self, read: Callable[[Covariance], Tensor]) -> Tensor:
         with torch.set_grad_enabled(self.has_graph and torch.is_grad_enabled()):
-            value = read(self.known)
+            value = read(self.inner)
         return self.link.then(read).attach(value if self.has_graph else value.detach())
 
     def compute_dense(self) -> Tensor:
@@ -159,27 +154,12 @@ class _Linked(Leaf):
     def compute_diagonal(self) -> Tensor:
         return self._read(Covariance.diagonal)
 
-    def _after(self, change: Callable[[Covariance], Covariance]) -> Covariance:
+    def map_inner(self, change: Callable[[Covariance], Covariance]) -> _Linked:
         with torch.set_grad_enabled(self.has_graph):
-            return _Linked(change(self.known), self.link.then(change), self.has_graph)
-
-    def submatrix(self, rows: Span, columns: Span) -> Covariance:
-        return self._after(methodcaller("submatrix", rows, columns))
-
-    def transposed(self) -> Covariance:
-        return self._after(methodcaller("transpose", -1, -2))
-
-    def converted_like(self, like: Tensor) -> Covariance:
-        return self._after(methodcaller("to", like))
+            return _Linked(change(self.inner), self.link.then(change), self.has_graph)
 
     def detach(self) -> Covariance:
-        return self.known.detach()
-
-    def compute_dtype(self) -> torch.dtype:
-        return self.known.dtype
-
-    def first_tensor(self) -> Tensor:
-        return self.known.first_tensor()
+        return self.inner.detach()
 
     @cached_property
     def like(self) -> Tensor:
@@ -191,4 +171,4 @@ class _Linked(Leaf):
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         _, *tensors = map(change, self.tensors())
         count = len(self.link.points)
-        return _Linked(self.known, self.link._replace(points=tensors[:count], learned=tensors[count:]), False)
+        return _Linked(self.inner, self.link._replace(points=tensors[:count], learned=tensors[count:]), False)

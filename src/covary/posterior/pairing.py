@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covary._runtime.capture import static_shape, unwrapped
 from covary._runtime.tensors import broadcast_shapes
-from covary.covariance import Anchor, Covariance, NotPairable
+from covary.covariance import Anchor, Covariance, NotPairable, anchors_of, pair
 from covary.distributions import MultivariateNormal
 
 FORWARD_ERRORS = (ValueError, RuntimeError, IndexError, AssertionError)
@@ -32,13 +32,8 @@ class Route(Enum):
 
 def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]) -> Prior:
     prior = forward(*inputs)
-    if sum(1 for _ in prior.lazy_covariance.leaves()) != len(anchors):
-        raise NotPairable
-    remaining = iter([*anchors, *anchors])
-    prior = prior.with_moments(
-        prior.loc, prior.lazy_covariance.map_leaves(lambda leaf: leaf.with_anchor(next(remaining)))
-    )
-    return prior, prior.lazy_covariance.map_leaves(lambda leaf: leaf.cross_with(next(remaining)))
+    covariance, cross = pair(prior.lazy_covariance, anchors)
+    return prior.with_moments(prior.loc, covariance), cross
 
 
 def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Prior:
@@ -60,7 +55,7 @@ def choose_route(forward: Forward, prior: MultivariateNormal, train_inputs: Sequ
     """The cheapest route that agrees with joining on a few probe points."""
     probes = list(_probes(forward, train_inputs))
     try:
-        anchors = [leaf.anchor() for leaf in prior.lazy_covariance.leaves()]
+        anchors = anchors_of(prior.lazy_covariance)
         if all(agree(_moments(paired(forward, anchors, inputs)), expected) for inputs, expected in probes):
             return Route.PAIRED
     except (NotPairable, ValueError):  # batch norm, for one, refuses a single row

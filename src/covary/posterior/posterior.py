@@ -14,7 +14,7 @@ from covary._runtime.binding import Snapshot, module_tensors, with_module_tensor
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.checks import require_finite, require_one_device
 from covary._runtime.tensors import broadcast_shapes, cast, float64_device
-from covary.covariance import Anchor, Formula, LazyJoint, NotPairable, Pairs, map_blocks
+from covary.covariance import Anchor, Formula, LazyJoint, NotPairable, Pairs, anchors_of, map_blocks
 from covary.covariance.grids import fitting_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
@@ -83,7 +83,7 @@ def condition(
 def _has_anchors(prior: MultivariateNormal) -> bool:
     """Whether its leaves can be paired. A prior that is another GP's prediction may lose that under autograd."""
     try:
-        return bool([leaf.anchor() for leaf in prior.lazy_covariance.leaves()])
+        return bool(anchors_of(prior.lazy_covariance))
     except NotPairable:
         return False
 
@@ -109,7 +109,7 @@ class Posterior(torch.nn.Module):
 
     def anchor(self, prior: MultivariateNormal) -> None:
         """Keep the features of each leaf of the prior at the training inputs."""
-        anchors = [leaf.anchor() for leaf in prior.lazy_covariance.leaves()] if self.route is Route.PAIRED else []
+        anchors = anchors_of(prior.lazy_covariance) if self.route is Route.PAIRED else []
         self.kinds = [anchor.kind for anchor in anchors]
         for i, anchor in enumerate(anchors):
             # Copies, because torch.export refuses buffers that share memory.

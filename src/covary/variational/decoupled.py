@@ -1,6 +1,7 @@
 """Strategies that give the mean and the covariance inducing points of their own."""
 
 import math
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ class BatchDecoupledVariationalStrategy(VariationalStrategy):
     def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
         both = super().__call__(_with_pair(as_points(x), self._covary_dim), prior, diag, **kwargs)
         last = static_shape(both.loc)[self._covary_dim - 1] - 1  # a prior that the two share has one member
-        covariance = both.lazy_covariance_matrix.with_batch_method("select", self._covary_dim - 2, last)
+        covariance = both.lazy_covariance_matrix.with_batch_op(methodcaller("select", self._covary_dim - 2, last))
         return both.with_moments(both.loc.select(self._covary_dim - 1, 0), covariance)
 
     def _covary_whiten_q(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:

@@ -18,7 +18,7 @@ from covary import linalg
 from covary._runtime.tensors import cast, cast_like
 from covary._runtime.workspace import pooled_copy, pooled_empty, pooled_matmul, pooled_mul, pooled_to
 from covary.covariance import Covariance, Root, Span
-from covary.covariance.leaves import Leaf
+from covary.covariance.leaf import Leaf
 from covary.linalg import ClosedForm, panels
 from covary.solvers.low_rank.strips import Strips, has_strips
 from covary.variational.basis import times_lower, whiten

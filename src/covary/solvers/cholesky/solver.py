@@ -58,7 +58,7 @@ class Cholesky(Solver):
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
         if (found := small_log_density(covariance, residual)) is not None:
             return found
-        if any(leaf.compute_dtype() != residual.dtype for leaf in covariance.leaves()):
+        if any(leaf.dtype != residual.dtype for leaf in covariance.leaves()):
             covariance = covariance.to(residual.dtype)
             if (found := small_log_density(covariance, residual)) is not None:
                 return found

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,12 +12,11 @@ from torch import Tensor
 from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd
 from covary._runtime.tensors import broadcast_shapes, cast, cast_like, to_float64, widest_dtype
-from covary.covariance import Covariance, Dense, Diagonal, Leaf, Span, map_blocks
+from covary.covariance import Covariance, Dense, Diagonal, map_blocks
 from covary.covariance.grids import InterpolatedRoot, has_grid
 from covary.covariance.interpolation import sparse_matmul, sparse_transposed_matmul
-from covary.covariance.leaves import same_span
 from covary.covariance.nodal import Nodal
-from covary.covariance.reduced import floor_variance
+from covary.covariance.reduced import Conditioned, floor_variance
 from covary.errors import ExportError
 from covary.solvers.cholesky.solver import Cholesky, DenseHigherOrder
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance, with_only_buffers
@@ -127,7 +125,7 @@ class Implicit(Conditional):
         if self.inverse is None:
             return shift, prior
         prior, cross = prior.to(self.alpha), cross.to(self.alpha)
-        return shift, _Solved(prior, cross, None, stored_covariance(self, self.template), self.inverse, dtype)
+        return shift, _Solved(prior, cross, stored_covariance(self, self.template), self.inverse, dtype)
 
     def for_mean(self) -> Conditional:
         other = with_only_buffers(self, ["alpha", "means"])
@@ -151,26 +149,21 @@ def _times(cross: Covariance, alpha: Tensor) -> Tensor:
     return map_blocks(block, [alpha, *cross.tensors()], cross.shape[-2], _step(cross), dim=-2)
 
 
-@dataclass(eq=False, repr=False)
-class _Solved(Leaf):
+class _Solved(Conditioned):
     """``prior - c s - s^T c^T + s^T K s`` with ``s = K^-1 c^T``, for the covariance c with the observations.
 
     That is the error of the predictor ``s^T y`` for any s, so a rough s can only overstate it. ``right`` is None when
     it is ``left``.
     """
 
-    prior: Covariance
-    left: Covariance
-    right: Covariance | None
-    training: Covariance
-    inverse: Inverse
-    result: torch.dtype
-    variances: dict[bool, Tensor] = field(default_factory=dict, init=False)
-
-    is_tileable = False
+    def __init__(
+        self, prior: Covariance, cross: Covariance, training: Covariance, inverse: Inverse, result: torch.dtype
+    ) -> None:
+        super().__init__(prior, cross, None, result)
+        self.training, self.inverse = training, inverse
 
     def compute_shape(self) -> torch.Size:
-        batch = broadcast_shapes(*[part.batch_shape for part in self._parts()])
+        batch = broadcast_shapes(*[part.batch_shape for part in self.operands()])
         return torch.Size((*batch, *self.prior.shape[-2:]))
 
     def _solved(self, cross: Covariance) -> tuple[Tensor, Tensor, Tensor]:
@@ -202,41 +195,19 @@ class _Solved(Leaf):
             return (solved * (column + lacking)).sum(-2)
 
         with_grad = torch.is_grad_enabled()
-        if with_grad not in self.variances:
+        if with_grad not in self.explained:
             step = _step(self.training)
-            self.variances[with_grad] = map_blocks(block, self.tensors(), self.shape[-1], step, dim=-1)
+            self.explained[with_grad] = map_blocks(block, self.tensors(), self.shape[-1], step, dim=-1)
         prior = self.prior.compute_diagonal()
-        return cast(floor_variance(prior - self.variances[with_grad], prior), self.result)
+        return cast(floor_variance(prior - self.explained[with_grad], prior), self.result)
 
-    def _parts(self) -> list[Covariance]:
-        return [self.prior, self.left, self.training, *([] if self.right is None else [self.right])]
+    def operands(self) -> list[Covariance]:
+        return [*super().operands(), self.training]
 
-    def _with_parts(self, change: Callable[[Covariance], Covariance]) -> _Solved:
-        prior, left, training, *right = map(change, self._parts())
-        return replace(self, prior=prior, left=left, training=training, right=right[0] if right else None)
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for part in self._parts() for tensor in part.tensors()]
-
-    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        return self._with_parts(lambda part: part.map_tensors(change))
-
-    def detach(self) -> Covariance:
-        return self._with_parts(Covariance.detach)
+    def map_operands(self, change: Callable[[Covariance], Covariance]) -> Self:
+        return super().map_operands(change).replace(training=change(self.training))
 
     def converted_like(self, like: Tensor) -> Covariance:
-        return (
-            replace(self, result=like.dtype) if like.device == self.device else Dense(cast_like(self.to_dense(), like))
-        )
-
-    def compute_dtype(self) -> torch.dtype:
-        return self.result
-
-    def submatrix(self, rows: Span, columns: Span) -> Covariance:
-        symmetric = self.right is None and same_span(rows, columns)
-        right = self.left if self.right is None else self.right
-        sides = self.left.submatrix(rows, slice(None)), None if symmetric else right.submatrix(columns, slice(None))
-        return replace(self, prior=self.prior.submatrix(rows, columns), left=sides[0], right=sides[1])
-
-    def transposed(self) -> Covariance:
-        return self if self.right is None else replace(self, prior=self.prior.mT, left=self.right, right=self.left)
+        if like.device != self.device:
+            return Dense(cast_like(self.to_dense(), like))
+        return self.replace(result=like.dtype)

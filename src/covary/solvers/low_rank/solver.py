@@ -104,9 +104,7 @@ def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, T
             "solvers.LowRank needs a covariance made of low-rank terms and noise, as InducingPointKernel, RFFKernel "
             "and LinearKernel give.\nLeave solver= out, and one that suits the model is chosen."
         )
-    if covariance.device != residual.device or any(
-        leaf.compute_dtype() != residual.dtype for leaf in covariance.leaves()
-    ):
+    if covariance.device != residual.device or any(leaf.dtype != residual.dtype for leaf in covariance.leaves()):
         covariance = covariance.to(residual)
     root, diagonal = split(covariance)
     assert root is not None

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from covary.covariance import Covariance
-from covary.covariance.branches import Expansion, Rearranged
+from covary.covariance.batch_ops import Expansion
+from covary.covariance.branches import Rearranged
 from covary.covariance.structure import Structure, analyze
 from covary.covariance.tasks import DiagonalTaskBlock, Kronecker
 from covary.solvers.multitask.factors import as_products, by_task

@@ -1,92 +1,19 @@
-"""What a leaf must do, and the leaves that simply hold their entries."""
+"""The leaves that store their entries."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-import covary.covariance as nodes
 from covary._runtime.capture import capturing
 from covary._runtime.tensors import cast_like, diagonal_of, identity_mask, promoted
 from covary.covariance.base import Covariance, Span
-
-
-class Anchor(NamedTuple):
-    """What a leaf over the training points leaves behind, so that its twin over test points can be set against it."""
-
-    kind: str
-    inputs: Tensor | None = None
-    center: Tensor | None = None
-
-
-class NotPairable(Exception):
-    """The covariance between two sets of points cannot be had from their separate expressions."""
-
-
-class Leaf(Covariance):
-    is_tileable: ClassVar[bool] = True
-    """Whether a block is cheap to take, and depends on nothing but `tensors`."""
-
-    is_splittable: ClassVar[bool] = True
-    """Whether a square matrix is sure to equal its blocks of rows."""
-
-    autograd_copies: ClassVar[int] = 0
-    """About how many matrices of its own size autograd keeps when it is evaluated."""
-
-    @abstractmethod
-    def tensors(self) -> list[Tensor]: ...
-
-    @abstractmethod
-    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
-        """The same leaf over changed tensors, visited in the order of `tensors`."""
-
-    @abstractmethod
-    def submatrix(self, rows: Span, columns: Span) -> Covariance: ...
-
-    def transposed(self) -> Covariance:
-        return self
-
-    def prepared(self) -> Leaf:
-        """The leaf ready to be taken apart: what all its blocks must share is worked out once."""
-        return self
-
-    def prepared_without_sync(self, provisos: list[Tensor]) -> Leaf:
-        """`prepared` without waiting for a device. It is right if the truth values that it adds all hold."""
-        return self.prepared()
-
-    def anchor(self) -> Anchor:
-        raise NotPairable
-
-    def with_anchor(self, anchor: Anchor) -> Leaf:
-        """The same matrix, reusing what the anchor holds that is costly or cannot be captured."""
-        return self
-
-    def cross_with(self, anchor: Anchor) -> Covariance:
-        """The covariance of this leaf's points, as rows, with the anchor's."""
-        raise NotPairable
-
-    def compute_dtype(self) -> torch.dtype:
-        return self.tensors()[0].dtype
-
-    def converted_like(self, like: Tensor) -> Covariance:
-        return self.map_tensors(lambda tensor: cast_like(tensor, like))
-
-    def detach(self) -> Covariance:
-        return self.map_tensors(Tensor.detach)
-
-    def leaves(self) -> Iterator[Leaf]:
-        yield self
-
-    def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
-        return change(self)
-
-
-def same_span(rows: Span, columns: Span) -> bool:
-    return rows is columns or (isinstance(rows, slice) and isinstance(columns, slice) and rows == columns)
+from covary.covariance.leaf import Leaf, same_span
+from covary.covariance.pairing import Anchor, NotPairable, Pairable
+from covary.covariance.pairwise import Formula, Zero, matching
 
 
 class _Stored(Leaf):
@@ -107,7 +34,7 @@ class _Stored(Leaf):
 
 
 class Dense(_Stored):
-    """A ``[..., n, m]`` tensor."""
+    """A lazy matrix whose entries are ``tensor [..., n, m]``."""
 
     is_tileable = False  # the gradient of each block would be as large as the whole
 
@@ -117,12 +44,13 @@ class Dense(_Stored):
     def submatrix(self, rows: Span, columns: Span) -> Covariance:
         return Dense(self.tensor[..., rows, :][..., columns])
 
-    def transposed(self) -> Covariance:
+    @property
+    def mT(self) -> Covariance:
         return Dense(self.tensor.transpose(-1, -2))
 
 
 class Triangular(Dense):
-    """A triangular factor, which solves by substitution."""
+    """A lower or ``upper`` triangular ``tensor [..., n, n]``, which solves by substitution."""
 
     def __init__(self, tensor: Tensor, upper: bool = False) -> None:
         super().__init__(tensor)
@@ -131,7 +59,8 @@ class Triangular(Dense):
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         return type(self)(change(self.tensor), self.upper)
 
-    def transposed(self) -> Covariance:
+    @property
+    def mT(self) -> Covariance:
         return Triangular(self.tensor.transpose(-1, -2), not self.upper)
 
     def submatrix(self, rows: Span, columns: Span) -> Covariance:
@@ -153,8 +82,8 @@ class Triangular(Dense):
         return quadratic, self.diagonal().log().sum(-1) if logdet else None
 
 
-class Constant(_Stored):
-    """A ``[..., 1, 1]`` factor or term. It only ever follows a node that has rows and columns."""
+class Constant(_Stored, Pairable):
+    """A ``[..., 1, 1]`` factor or term. In a sum or product, it is never the first part."""
 
     def compute_diagonal(self) -> Tensor:
         return self.tensor[..., 0]
@@ -171,8 +100,8 @@ class Constant(_Stored):
         return self
 
 
-class Diagonal(_Stored):
-    """A ``[..., n]`` tensor on the diagonal: noise or jitter, which no two points share."""
+class Diagonal(_Stored, Pairable):
+    """``diag(tensor)`` for ``tensor [..., n]``: noise or jitter, which no two points share."""
 
     def compute_shape(self) -> torch.Size:
         return torch.Size((*self.tensor.shape, self.tensor.shape[-1]))
@@ -195,9 +124,9 @@ class Diagonal(_Stored):
         if isinstance(rows, slice) and same_span(rows, columns):
             return Diagonal(self.tensor[..., rows])
         if _precedes(rows, columns) or _precedes(columns, rows):
-            return nodes.Zero(self.tensor[..., rows, None], self.tensor[..., columns, None])
-        labelled = torch.stack([torch.ones_like(self.tensor).cumsum(-1), self.tensor], -1)
-        return nodes.Formula(nodes.matching, labelled).submatrix(rows, columns)
+            return Zero(self.tensor[..., rows, None], self.tensor[..., columns, None])
+        labeled = torch.stack([torch.ones_like(self.tensor).cumsum(-1), self.tensor], -1)
+        return Formula(matching, labeled).submatrix(rows, columns)
 
     def anchor(self) -> Anchor:
         return Anchor("Diagonal", self.tensor.unsqueeze(-1))
@@ -205,11 +134,11 @@ class Diagonal(_Stored):
     def cross_with(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Diagonal":
             raise NotPairable
-        return nodes.Zero(self.tensor.unsqueeze(-1), anchor.inputs)
+        return Zero(self.tensor.unsqueeze(-1), anchor.inputs)
 
 
 class LazyJoint(Leaf):
-    """A covariance whose diagonal is known, and whose other entries cost a pass over all the points together."""
+    """A covariance with the stored diagonal ``variance [..., n]``. ``joint()`` computes the whole matrix on request."""
 
     is_tileable = False
 
