@@ -11,6 +11,7 @@ from typing import get_args, get_type_hints
 import typer
 
 from covary.cli.commands import app
+from covary.covariance import Covariance
 
 RECORD = Path(__file__).with_suffix(".txt")
 
@@ -21,6 +22,11 @@ _SPECIAL = "__call__ __enter__ __getitem__ __add__ __sub__ __mul__ __truediv__ _
 _RESULTS = "Adapter Column ExportReport FitReport Leak NormalMixture Operation Predictor Report SamplingReport Source"
 _RESULTS += " Summary Value"
 _GENERATED = {"set_fit_request", "set_predict_request", "set_score_request"}  # by scikit-learn, and no promises
+# How covary's own packages work on a covariance expression. Users get only its tensor-like methods.
+_NODE_PROTOCOL = """anchor autograd_copies cholesky_factor column_points compute_dense compute_diagonal compute_shape
+converted_like cross_with fast_matmul first_tensor has_fast_matmul is_splittable is_tileable leaves map_leaves
+map_tensors prepared prepared_without_sync replace require_square submatrix tensors to_dense_checked with_anchor
+with_batch_op with_tensors zero_scalar"""
 
 
 def _modules(path):
@@ -66,6 +72,7 @@ def members(kind):
     owners = [c for c in kind.__mro__ if c.__module__.startswith("covary") and not any(c in b.__mro__ for b in public)]
     found = {name for owner in owners for name in (*vars(owner), *inspect.get_annotations(owner))}
     found |= {*getattr(kind, "__dataclass_fields__", ())}
+    found -= {*_NODE_PROTOCOL.split()} if issubclass(kind, Covariance) else set()
     return sorted(name for name in found - _GENERATED if name[0] != "_" or name in _SPECIAL.split())
 
 
