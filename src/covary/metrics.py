@@ -48,31 +48,80 @@ def _log_loss(errors: Tensor, variance: Tensor) -> Tensor:
 
 
 def mean_absolute_error(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
-    """The mean over points of ``|y - mean|``."""
+    r"""The mean absolute error, $\frac1m \sum_i |y_i - \mu_i|$.
+
+    Args:
+        pred_dist: A normal prediction at m test points, usually ``likelihood(model(test_x))``.
+        test_y: Their targets ``[..., m]``, or ``[..., m, t]`` for t tasks.
+
+    Returns:
+        ``[...]``, or ``[..., t]``.
+
+    Examples:
+        >>> prediction = MultivariateNormal(torch.zeros(2), torch.eye(2))
+        >>> mean_absolute_error(prediction, torch.tensor([1.0, -3.0])).item()
+        2.0
+    """
     return _average(_errors(pred_dist, test_y).abs(), pred_dist, test_y)
 
 
 def mean_squared_error(pred_dist: MultivariateNormal, test_y: Tensor, squared: bool = True) -> Tensor:
-    """The mean squared error, or its root if not ``squared``."""
+    r"""The mean squared error, $\frac1m \sum_i (y_i - \mu_i)^2$.
+
+    Args:
+        pred_dist: A normal prediction at m test points, usually ``likelihood(model(test_x))``.
+        test_y: Their targets ``[..., m]``, or ``[..., m, t]`` for t tasks.
+        squared: False gives its square root.
+
+    Returns:
+        ``[...]``, or ``[..., t]``.
+    """
     error = _average(_errors(pred_dist, test_y).square(), pred_dist, test_y)
     return error if squared else error.sqrt()
 
 
 def standardized_mean_squared_error(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
-    """The mean squared error over the variance of the test targets."""
+    """The mean squared error over the sample variance of the test targets. Predicting their mean scores about 1.
+
+    Args:
+        pred_dist: A normal prediction at m test points, usually ``likelihood(model(test_x))``.
+        test_y: Their targets ``[..., m]``, or ``[..., m, t]`` for t tasks.
+
+    Returns:
+        ``[...]``, or ``[..., t]``.
+    """
     dim = _points(pred_dist)
     return mean_squared_error(pred_dist, test_y) / _variance(test_y, dim).squeeze(dim)
 
 
 def negative_log_predictive_density(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
-    """The negative joint log density, for each test point."""
+    r"""The negative joint log density for each test point, $-\frac1m \log N(y \mid \mu, \Sigma)$.
+
+    Args:
+        pred_dist: A normal prediction at m test points, usually ``likelihood(model(test_x))``.
+        test_y: Their targets ``[..., m]``, or ``[..., m, t]`` for t tasks.
+
+    Returns:
+        ``[...]``. The density is joint over the tasks too.
+    """
     _points(pred_dist)
     problem = pred_dist.problem_for(test_y, "test_y")
     return -problem.log_density() / (problem.count() / pred_dist.outputs_per_point)
 
 
 def mean_standardized_log_loss(pred_dist: MultivariateNormal, test_y: Tensor, train_y: Tensor | None = None) -> Tensor:
-    """The mean negative marginal log density, less that of a normal fitted to ``train_y`` if it is given."""
+    r"""The mean negative marginal log density (Rasmussen and Williams 2006, 2.5).
+
+    $$\frac1m \sum_i \left(\frac12 \log(2 \pi \sigma_i^2) + \frac{(y_i - \mu_i)^2}{2 \sigma_i^2}\right)$$
+
+    Args:
+        pred_dist: A normal prediction at m test points, usually ``likelihood(model(test_x))``.
+        test_y: Their targets ``[..., m]``, or ``[..., m, t]`` for t tasks.
+        train_y: ``[..., n]`` or ``[..., n, t]``. If given, the loss of a normal with its moments is subtracted.
+
+    Returns:
+        ``[...]``, or ``[..., t]``.
+    """
     loss = _log_loss(_errors(pred_dist, test_y), pred_dist.variance)
     if train_y is not None:
         dim = _points(pred_dist)
@@ -81,7 +130,16 @@ def mean_standardized_log_loss(pred_dist: MultivariateNormal, test_y: Tensor, tr
 
 
 def quantile_coverage_error(pred_dist: MultivariateNormal, test_y: Tensor, quantile: float = 95.0) -> Tensor:
-    """How far the share of targets inside the central ``quantile`` percent interval is from that share."""
+    """The absolute difference between the fraction of targets inside a central interval, and that interval's level.
+
+    Args:
+        pred_dist: A normal prediction at m test points, usually ``likelihood(model(test_x))``.
+        test_y: Their targets ``[..., m]``, or ``[..., m, t]`` for t tasks.
+        quantile: The level, in percent.
+
+    Returns:
+        ``[...]``, or ``[..., t]``.
+    """
     if not 0 < quantile < 100:
         raise ValueError(f"quantile is a percentage between 0 and 100, not {quantile}.")
     errors = _errors(pred_dist, test_y)

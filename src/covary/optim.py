@@ -9,12 +9,16 @@ __all__ = ["NGD"]
 
 
 class NGD(torch.optim.Optimizer):
-    """Steps the parameters of a natural variational distribution. Give the others to another optimiser.
+    r"""Natural gradient descent, for a natural variational distribution. Give other parameters to another optimizer.
+
+    $$\theta \leftarrow \theta - \mathrm{lr} \cdot N \cdot \theta.\mathrm{grad}$$
+
+    Such a distribution's backward pass leaves the natural gradient in ``.grad``.
 
     Args:
         params: ``model.variational_parameters()``.
-        num_data: The objective's ``num_data``, which it has divided the gradient by.
-        lr: The share of a full natural step, at most 1.
+        num_data: N, the objective's ``num_data``, which it has divided the gradient by.
+        lr: The fraction of a full natural step, at most 1.
     """
 
     def __init__(self, params: Iterable[Any], num_data: int, lr: float = 0.1) -> None:
@@ -27,6 +31,7 @@ class NGD(torch.optim.Optimizer):
         return super().__getstate__() | {"num_data": self.num_data}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. A ``closure`` is called first to compute the gradients, and its loss is returned."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Training objectives. Each is to be maximised."""
+"""Training objectives. Each is to be maximized."""
 
 from covary.kernels.trace_term import InducingPointKernelAddedLossTerm
 from covary.mlls.base import MarginalLogLikelihood

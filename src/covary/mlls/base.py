@@ -16,7 +16,12 @@ from covary.module import Module
 
 
 class MarginalLogLikelihood(Module):
-    """The base of objectives: define ``forward(output, target)``."""
+    """The base of objectives, which are maximized: define ``forward(output, target)``.
+
+    Args:
+        likelihood: p(y | f).
+        model: The GP, whose priors and added loss terms are counted.
+    """
 
     def __init__(self, likelihood: Likelihood, model: GP) -> None:
         if not isinstance(model, GP):
@@ -44,15 +49,14 @@ def sum_per_member(term: Tensor, batch: tuple[int, ...], members: tuple[int, ...
 
 
 def log_priors(objective: MarginalLogLikelihood, total: Tensor) -> Iterator[Tensor]:
+    """The log density of each prior in the model and the likelihood, in a shape that can be added to ``total``."""
     for name, module, prior, read, _ in objective.named_priors():
         value = read(module)
         batch = tuple(getattr(module, "_batch_shape", getattr(module, "batch_shape", static_shape(total))))
-        if isinstance(
-            module, LatentVariable
-        ):  # or as many points as outputs would pass for a batch, and split the prior
+        if isinstance(module, LatentVariable):  # its n points are no batch, even if there are n outputs
             batch = ()
         if batch and getattr(prior, "event_shape", ()) == (1,) and static_shape(value) == batch:
-            value = value.unsqueeze(-1)  # or a box would take the members for its event, and sum over them
+            value = value.unsqueeze(-1)  # or a box prior would treat the batch as its event, and sum over it
         try:
             log_prior = prior.log_prob(value)
         except OutOfBoundsError as error:

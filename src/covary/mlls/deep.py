@@ -11,7 +11,11 @@ from covary.models.deep_gps.dspp import DSPP, align_sites
 
 
 class DeepApproximateMLL(_ApproximateMarginalLogLikelihood):
-    """A variational objective, such as `VariationalELBO`, averaged over a deep GP's samples."""
+    """A variational objective, averaged over a deep GP's samples.
+
+    Args:
+        base_mll: The objective of one sample, such as a `VariationalELBO` of the `DeepGP`.
+    """
 
     def __init__(self, base_mll: _ApproximateMarginalLogLikelihood) -> None:
         if not isinstance(base_mll, _ApproximateMarginalLogLikelihood):
@@ -32,7 +36,17 @@ class DeepApproximateMLL(_ApproximateMarginalLogLikelihood):
 
 
 class DeepPredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
-    """A DSPP's objective. Its data term is the log density of the mixture that the model predicts."""
+    r"""A DSPP's objective. Its data term is the log density of the mixture that the model predicts.
+
+    $$\frac1n \sum_i \log \sum_s \omega_s \, E_{q_s(f_i)}[p(y_i \mid f_i)] - \frac{\beta}{N} \mathrm{KL}$$
+
+    Args:
+        likelihood: p(y | f).
+        model: The DSPP. The divergence is the sum over its layers.
+        num_data: N, the number of training points in all, however few a minibatch holds.
+        beta: The weight of the KL divergence.
+        combine_terms: False returns the data term, the divergence, the log priors and any added terms apart.
+    """
 
     model: DSPP
 

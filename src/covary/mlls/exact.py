@@ -24,7 +24,26 @@ from covary.solvers.rounding import entry_errors, in_float64
 
 
 class ExactMarginalLogLikelihood(MarginalLogLikelihood):
-    """``(log p(y | X) + added terms + log priors) / n``, for each member of the batch."""
+    r"""The log evidence for each observation, with the log priors added.
+
+    $$\frac1n \left(\log N(y \mid m, K + \Sigma) + \text{added terms} + \log p(\theta)\right)$$
+
+    n counts each observed task of each point. SGPR's trace term is one of the added terms.
+
+    Args:
+        likelihood: The Gaussian noise, of covariance $\Sigma$.
+        model: The GP, whose priors are counted.
+
+    Examples:
+        >>> from covary.models import SaasGP
+        >>> x = torch.linspace(0, 1, 20).unsqueeze(-1)
+        >>> y = torch.sin(6 * x[:, 0])
+        >>> model = SaasGP(x, y)
+        >>> objective = ExactMarginalLogLikelihood(model.likelihood, model)
+        >>> loss = -objective(model(x), y)
+        >>> loss.shape  # the model's batch shape
+        torch.Size([])
+    """
 
     def __init__(self, likelihood: _GaussianLikelihoodBase, model: GP) -> None:
         if not isinstance(likelihood, _GaussianLikelihoodBase):
@@ -32,7 +51,17 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
         super().__init__(likelihood, model)
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
-        """The objective for the model's output at the training inputs, and ``target [..., n]``."""
+        """Evaluate the objective.
+
+        Args:
+            function_dist: The model's output at the training inputs, in training mode.
+            target: ``[..., n]``, or ``[..., n, t]``.
+            *params: For the likelihood and the added terms, such as the inputs if the noise depends on them.
+            **kwargs: For the likelihood, such as ``noise=``.
+
+        Returns:
+            ``[...]``, one value for each member of the batch.
+        """
         if not isinstance(function_dist, MultivariateNormal):
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {type(function_dist).__name__}.")
         checks: list[Check] = []
@@ -45,7 +74,7 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
 
     def _add_other_terms(self, total: Tensor, params: Any) -> Tensor:
         """Add the modules' own terms, and for each member of the batch the log density of its priors."""
-        for term in list(self.model.added_loss_terms()):  # one may call kernels that replace the others
+        for term in list(self.model.added_loss_terms()):  # a list, since a term may call kernels that replace terms
             total = total + term.loss(*params)
         return sum(log_priors(self, total), total)
 
@@ -54,7 +83,19 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
 
 
 class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
-    """``sum_i log p(y_i | all other y)`` in the place of the evidence (Rasmussen and Williams 2006, 5.4.2)."""
+    r"""The exact objective with leave-one-out densities for the evidence (Rasmussen and Williams 2006, 5.4.2).
+
+    With $P = (K + \Sigma)^{-1}$ and $\alpha = P (y - m)$:
+
+    $$\sum_i \log p(y_i \mid y_{-i})
+    = \frac12 \sum_i \left(\log \frac{P_{ii}}{2 \pi} - \frac{\alpha_i^2}{P_{ii}}\right)$$
+
+    It always inverts the dense matrix.
+
+    Args:
+        likelihood: The Gaussian noise.
+        model: The GP, whose priors are counted.
+    """
 
     def _covary_data_term(self, problem: Problem, deferred_checks: list[Check]) -> Tensor:
         run_checks(deferred_checks)
@@ -79,7 +120,11 @@ def _leave_one_out(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Te
 
 
 class NoiseModelAddedLossTerm(AddedLossTerm):
-    """The objective of the exact GP inside a `HeteroskedasticNoise`, on that GP's own data."""
+    """The objective of the exact GP inside a `HeteroskedasticNoise`, on that GP's own data.
+
+    Args:
+        noise_model: That GP.
+    """
 
     def __init__(self, noise_model: ExactGP) -> None:
         self.noise_mll = ExactMarginalLogLikelihood(noise_model.likelihood, noise_model)

@@ -35,13 +35,14 @@ def _suffices(latent: MultivariateNormal, likelihood: Any, params: Any, options:
 
 
 def _unsigned(leaf: Covariance) -> Covariance:
+    """A leaf with the absolute values of its variances, so that the sum measures what cancels."""
     if isinstance(leaf, Constant):
         return Constant(leaf.tensor.abs())
     return Diagonal(leaf.variances.abs()) if isinstance(leaf, VarianceChange) else leaf
 
 
 def _precisions(likelihood: Any, latent: MultivariateNormal, params: Any, options: dict[str, Any]) -> Tensor | float:
-    """About the most that the log likelihood of each row curves in f."""
+    """A rough upper bound on the curvature in f of each row's log likelihood."""
     if isinstance(likelihood, _GaussianLikelihoodBase):
         return likelihood.noise_covariance_for(latent, *params, **options).diagonal().reciprocal()
     if isinstance(likelihood, LaplaceLikelihood | StudentTLikelihood):

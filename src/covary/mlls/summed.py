@@ -13,7 +13,13 @@ from covary.models import IndependentModelList
 
 
 class SumMarginalLogLikelihood(MarginalLogLikelihood):
-    """The mean of the members' own objectives, each of the class ``mll_cls``."""
+    """The mean of the objectives of a list's members.
+
+    Args:
+        likelihood: Unused: each member's own is taken.
+        model: The list.
+        mll_cls: The class of each member's objective.
+    """
 
     def __init__(
         self, likelihood: Likelihood, model: IndependentModelList, mll_cls: Any = ExactMarginalLogLikelihood
@@ -22,6 +28,7 @@ class SumMarginalLogLikelihood(MarginalLogLikelihood):
         self.mlls = torch.nn.ModuleList(mll_cls(member.likelihood, member) for member in model.models)
 
     def forward(self, outputs: Sequence[Any], targets: Sequence[Tensor], *params: Sequence[Any]) -> Tensor:
+        """The objective, from one of ``outputs``, of ``targets`` and, if given, of ``params`` for each member."""
         extras = params or [()] * len(self.mlls)
         values = [
             mll(output, target, *extra)

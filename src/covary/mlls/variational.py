@@ -29,7 +29,7 @@ def sum_over_tasks(scores: Tensor, latent: MultivariateNormal, target: Tensor) -
 
 
 def _added_loss(term: Any, latent: MultivariateNormal) -> Tensor:
-    """A GPLVM's outputs each pay a share of its divergence. As tasks they have one objective, which pays them all."""
+    """A GPLVM's divergence is divided among its outputs. As tasks they have one objective, which gets all of it."""
     shares = isinstance(term, KLGaussianAddedLossTerm) and latent.outputs_per_point == term.data_dim
     return term.loss() * term.data_dim if shares else term.loss()
 
@@ -65,7 +65,17 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         """The data term, summed over the points."""
 
     def forward(self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Any:
-        """The objective for the output at some training points, their targets, and the points if noise needs them."""
+        """Estimate the objective from a minibatch.
+
+        Args:
+            variational_dist_f: The model's output at n training points.
+            target: Their targets ``[..., n]``, or ``[..., n, t]``.
+            *params: For the likelihood, such as the points if the noise depends on them.
+            **kwargs: For the likelihood, such as ``noise=``.
+
+        Returns:
+            ``[...]``, one value for each member of the batch. Without ``combine_terms``, a tuple of such terms.
+        """
         if not isinstance(variational_dist_f, MultivariateNormal):
             kind = type(variational_dist_f).__name__
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {kind}.")
@@ -78,12 +88,12 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         )
         strategy: Any = self.model.variational_strategy
         # A deep GP's strategy, or a user's, may offer kl_divergence alone.
-        beside = getattr(strategy, "_covary_kl_reusing", lambda _: strategy.kl_divergence())
-        divergence = beside(variational_dist_f) * (self.beta / self.num_data)
+        kl_reusing = getattr(strategy, "_covary_kl_reusing", lambda _: strategy.kl_divergence())
+        divergence = kl_reusing(variational_dist_f) * (self.beta / self.num_data)
         if isinstance(divergence, Tensor) and divergence.dim():  # the model may have made its batch into tasks
             divergence = sum_per_member(divergence, static_shape(divergence), static_shape(data))
         zero = torch.zeros_like(data)
-        members = data.new_zeros(()) if isinstance(self.model, DeepGP) else data  # samples all pay every prior
+        members = data.new_zeros(()) if isinstance(self.model, DeepGP) else data  # each sample gets all the priors
         log_prior = sum(log_priors(self, members), zero) / self.num_data
         # A trace term belongs to the collapsed bound. Here an InducingPointKernel is simply the prior.
         terms = [term for term in self.model.added_loss_terms() if not isinstance(term, TraceTerm)]
@@ -94,7 +104,20 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
 
 
 class VariationalELBO(_ApproximateMarginalLogLikelihood):
-    """The evidence lower bound for each point. Its data term is ``E[log p(y | f)]`` (Hensman et al. 2015)."""
+    r"""The evidence lower bound for each point (Hensman et al. 2015), estimated from a minibatch of n.
+
+    $$\frac1n \sum_i E_{q(f_i)}[\log p(y_i \mid f_i)] - \frac{\beta}{N} \mathrm{KL}(q(u) \,\|\, p(u))
+    + \frac1N \log p(\theta)$$
+
+    Added loss terms are subtracted. `ApproximateGP` has an example.
+
+    Args:
+        likelihood: p(y | f).
+        model: A variational GP.
+        num_data: N, the number of training points in all, however few a minibatch holds.
+        beta: The weight of the KL divergence.
+        combine_terms: False returns the data term, the divergence, the log priors and any added terms apart.
+    """
 
     def _log_likelihood_term(
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
@@ -104,7 +127,20 @@ class VariationalELBO(_ApproximateMarginalLogLikelihood):
 
 
 class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
-    """`VariationalELBO` with ``log E[p(y | f)]``, which tends to give better variances (Jankowiak et al. 2020)."""
+    r"""`VariationalELBO` with the logarithm outside the expectation (Jankowiak et al. 2020).
+
+    $$\frac1n \sum_i \log E_{q(f_i)}[p(y_i \mid f_i)] - \frac{\beta}{N} \mathrm{KL}(q(u) \,\|\, p(u))
+    + \frac1N \log p(\theta)$$
+
+    It is no bound on the evidence, and tends to give better predictive variances.
+
+    Args:
+        likelihood: p(y | f).
+        model: A variational GP.
+        num_data: N, the number of training points in all, however few a minibatch holds.
+        beta: The weight of the KL divergence.
+        combine_terms: False returns the data term, the divergence, the log priors and any added terms apart.
+    """
 
     def _log_likelihood_term(
         self, variational_dist_f: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
@@ -114,10 +150,19 @@ class PredictiveLogLikelihood(_ApproximateMarginalLogLikelihood):
 
 
 class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):
-    """The ELBO with the gamma-divergence's score, on which an outlier has a bounded effect (Knoblauch 2019).
+    r"""The ELBO with the gamma-divergence's score, on which an outlier has a bounded effect (Knoblauch 2019).
 
-    The data term is ``g / (g - 1) E[p(y | f)^(g - 1)] / (integral of p^g)^((g - 1) / g)``, for a Gaussian likelihood
-    and ``g = gamma``. As gamma falls to 1 it becomes the ELBO's, plus a constant.
+    Each point's data term is the following. As gamma falls to 1 it becomes the ELBO's, plus a constant.
+
+    $$\frac{\gamma}{\gamma - 1} \,
+    \frac{E_{q(f)}[p(y \mid f)^{\gamma - 1}]}{\left(\int p(v \mid f)^\gamma dv\right)^{(\gamma - 1) / \gamma}}$$
+
+    Args:
+        likelihood: A Gaussian likelihood.
+        model: A variational GP.
+        gamma: Above 1. The larger it is, the less an outlier counts.
+        *args: ``num_data``, ``beta`` and ``combine_terms``, as for `VariationalELBO`.
+        **kwargs: The same, by name.
     """
 
     def __init__(self, likelihood: Likelihood, model: GP, gamma: float = 1.03, *args: Any, **kwargs: Any) -> None:

@@ -35,9 +35,31 @@ class VariationalServing(Serving):
 
 
 class ApproximateGP(GP, _PyroMixin):
-    """A GP whose posterior is learned, so that it takes any likelihood and any amount of data, and holds neither.
+    r"""A GP whose posterior is learned, so that it takes any likelihood and any amount of data, and holds neither.
 
-    Define ``forward(x)`` to return the prior. In either mode, calling the model gives q(f).
+    Define ``forward(x)`` to return the prior. In either mode, calling the model gives the variational posterior, where
+    u are the function's values at the inducing points:
+
+    $$q(f) = \int p(f \mid u) \, q(u) \, du$$
+
+    Args:
+        variational_strategy: One of `covary.variational`. It holds the inducing points and q(u).
+
+    Examples:
+        >>> import covary
+        >>> class Sparse(ApproximateGP):
+        ...     def __init__(self, z):
+        ...         q = covary.variational.CholeskyVariationalDistribution(len(z))
+        ...         super().__init__(covary.variational.VariationalStrategy(self, z, q))
+        ...         self.mean_module, self.covar_module = covary.means.ZeroMean(), covary.kernels.RBFKernel()
+        ...
+        ...     def forward(self, x):
+        ...         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+        >>> x = torch.linspace(0, 1, 100)
+        >>> model, labels = Sparse(x[::20]), (x > 0.5).float()
+        >>> elbo = covary.mlls.VariationalELBO(covary.likelihoods.BernoulliLikelihood(), model, num_data=100)
+        >>> elbo(model(x[:10]), labels[:10]).shape  # from a minibatch
+        torch.Size([])
     """
 
     _covary_serving = VariationalServing
@@ -51,17 +73,28 @@ class ApproximateGP(GP, _PyroMixin):
         self.variational_strategy = variational_strategy
 
     def __call__(self, inputs: Tensor | None, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
-        """q(f) at ``inputs [..., n, d]``, or the prior there."""
+        """q(f), a normal over ``[..., n]``.
+
+        Args:
+            inputs: ``[..., n, d]`` or ``[n]``. Only `NNVariationalStrategy` takes None, for its next minibatch.
+            prior: Whether to give the prior at the inputs instead.
+            **kwargs: Passed on to the strategy, and by it to ``forward``.
+        """
         with entry_point():
             require_finite_parameters(self)
             points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
             return recomputable(self, partial(self.variational_strategy, points, prior=prior, **kwargs))
 
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> ExactGP:
-        """q(f), conditioned on ``inputs [..., k, d]`` and ``targets [..., k]`` too (Maddox et al. 2021).
+        """Condition q(f) on further observations (Maddox et al. 2021). ``model.likelihood`` must be Gaussian.
 
-        The model needs a Gaussian likelihood as its ``likelihood``. The result is an exact GP in eval mode, which
-        holds the new observations, and a copy of this model as its prior. Under known noise, pass ``noise=``.
+        Args:
+            inputs: ``[..., k, d]``.
+            targets: ``[..., k]``.
+            **kwargs: For the likelihood. Under known noise, pass ``noise=``.
+
+        Returns:
+            An exact GP in eval mode, which holds the new observations, and a copy of this model as its prior.
         """
         return self.variational_strategy.get_fantasy_model(inputs, targets, **kwargs)
 

@@ -23,7 +23,7 @@ class GP(Module):
 
 
 def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
-    """A model's inputs as ``[..., n, d]``: finite, equally long and on one device."""
+    """A model's inputs as ``[..., n, d]``: finite, equally long and on one device. Errors call them ``name``."""
     points = [as_points(x) for x in inputs]
     if not points:
         raise TypeError("A model must be called with its inputs, as positional arguments.")

@@ -30,6 +30,8 @@ _PROBED_POINTS = 5
 
 @dataclass(frozen=True)
 class Draws:
+    """How a model's parameters are laid out while it holds ``count`` draws."""
+
     count: int
     rank: int
     """How many batch dimensions the model has of its own. They follow the draws."""
@@ -140,6 +142,7 @@ def unload(model: Any) -> None:
 
 
 def _batched(model: Any, values: Mapping[str, Tensor], draws: Draws) -> Any:
+    """Give the parameters and their modules a first batch dimension for the draws, in place."""
     values, batches = dict(values), {}
     shapes = {name: _tensor(model, name).shape for name in values}
     owners = {name.rpartition(".")[0] for name in values}

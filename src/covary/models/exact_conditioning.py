@@ -101,6 +101,7 @@ def training_covariance(model: Any, /, **options: Any) -> Covariance:
 
 
 def has_data(model: Any) -> bool:
+    """Whether an exact GP holds at least one observation."""
     return (
         model.train_inputs is not None
         and model.train_targets is not None
@@ -109,11 +110,13 @@ def has_data(model: Any) -> bool:
 
 
 def with_noise(model: Any, prior: MultivariateNormal) -> MultivariateNormal:
+    """The distribution of the training targets, ``N(m, K + noise)``, from the prior at the training inputs."""
     at_training_inputs = prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True, solver_of(model)))
     return model.likelihood(at_training_inputs, list(model.train_inputs or ()))
 
 
 def warn_if_data_is_missing(model: Any) -> None:
+    """Warn if the model has loaded a state dict but has no data, and so would silently predict its prior."""
     if model._covary_was_loaded and (model.train_inputs is None or model.train_targets is None):
         message = (
             "A state dict was loaded into this model, but it has no training data, so it predicts its prior: a "

@@ -46,18 +46,36 @@ Inputs = Tensor | Sequence[Tensor]
 
 
 class ExactGP(GP):
-    """A GP conditioned exactly on observations with Gaussian noise.
+    r"""A GP conditioned exactly on observations with Gaussian noise.
 
     Define ``forward(*inputs)`` to return the prior. Calling the model gives that prior in training mode, and the
-    posterior of the latent function in eval mode. With C the prior covariance plus noise at the training inputs x,
-    that has the mean ``m(z) + k(z, x) C^-1 (y - m(x))`` and the covariance ``k(z, z) - k(z, x) C^-1 k(x, z)``.
-    Test points ``z [..., m, d]`` give a normal over ``[..., m]``.
+    posterior of the latent function in eval mode. With $C = k(X, X) + \Sigma$, the prior covariance plus the noise:
+
+    $$f(z) \mid y \sim N\left(m(z) + k(z, X) C^{-1} (y - m(X)),\; k(z, z) - k(z, X) C^{-1} k(X, z)\right)$$
+
+    Test points ``z [..., m, d]`` give a normal over ``[..., m]``. The factor of C is computed at the first prediction,
+    and again whenever the parameters or the data have changed.
 
     Args:
         train_inputs: ``[..., n, d]`` or ``[n]``, a tuple of such tensors, or None for a model without data.
-        train_targets: ``[..., n]``.
+        train_targets: ``[..., n]``, or ``[..., n, t]`` for t tasks.
         likelihood: A Gaussian likelihood.
-        solver: How to compute. By default, exactly.
+        solver: One of `covary.solvers`. By default the covariance's structure picks it.
+
+    Examples:
+        >>> import covary
+        >>> class Regression(ExactGP):
+        ...     def __init__(self, x, y):
+        ...         super().__init__(x, y, covary.likelihoods.GaussianLikelihood())
+        ...         self.mean_module = covary.means.ConstantMean()
+        ...         self.covar_module = covary.kernels.ScaleKernel(covary.kernels.RBFKernel())
+        ...
+        ...     def forward(self, x):
+        ...         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+        >>> x = torch.linspace(0, 1, 20)
+        >>> model = Regression(x, torch.sin(6 * x)).eval()
+        >>> model(torch.tensor([0.25, 0.5, 2.0])).variance.shape
+        torch.Size([3])
     """
 
     train_inputs: tuple[Tensor, ...] | None
@@ -94,7 +112,13 @@ class ExactGP(GP):
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
 
     def set_train_data(self, inputs: Inputs | None = None, targets: Tensor | None = None, strict: bool = True) -> None:
-        """Replace the inputs, the targets or both. If ``strict``, shapes, dtypes and devices must stay the same."""
+        """Replace the training data, and drop the cached posterior.
+
+        Args:
+            inputs: ``[..., n, d]`` or a tuple of such tensors. None keeps the current ones.
+            targets: ``[..., n]``. None keeps the current ones.
+            strict: Whether to raise if a shape, dtype or device would change.
+        """
         points = self.train_inputs if inputs is None else _as_tuple(inputs)
         targets = self.train_targets if targets is None else _as_targets(targets)
         if strict:
@@ -107,9 +131,15 @@ class ExactGP(GP):
         self._covary_cache.clear()
 
     def get_fantasy_model(self, inputs: Inputs, targets: Tensor, **kwargs: Any) -> Self:
-        """A copy of the model that has also seen ``inputs [..., k, d]`` and ``targets [..., k]``.
+        """Condition on further observations. A cached Cholesky factor is extended, and not computed again.
 
-        Leading dimensions that the model lacks make it a batch. Under known noise, pass the new points' ``noise=``.
+        Args:
+            inputs: ``[..., k, d]``. Leading dimensions that the model lacks make the result a batch.
+            targets: ``[..., k]``, or ``[..., k, t]``.
+            **kwargs: For the likelihood. Under known noise, pass the new points' ``noise=``.
+
+        Returns:
+            A copy of the model with n + k observations. The model itself is unchanged.
         """
         new, targets = checked_inputs(_as_tuple(inputs), "inputs"), _as_targets(targets)
         event = (new[0].shape[-2], *self._covary_task_shape())
@@ -147,10 +177,17 @@ class ExactGP(GP):
     def mixture(
         self, *inputs: Tensor, likelihood: _GaussianLikelihoodBase | None = None, noise: Tensor | None = None
     ) -> NormalMixture:
-        """Each test point's distribution over all draws, ``[..., m]`` for any batch of points ``[..., m, d]``.
+        r"""Each test point's distribution, averaged over the S draws of the hyperparameters.
 
-        It is that of the latent function, or with a ``likelihood`` that of an observation. Under known noise,
-        ``noise [..., m]`` gives the variances at these points, and implies the model's own likelihood.
+        $$p(f(z) \mid y) = \frac1S \sum_s N(\mu_s(z), \sigma_s^2(z))$$
+
+        Args:
+            *inputs: Test points ``[..., m, d]``, with any batch.
+            likelihood: If given, the result is the distribution of an observation, and not of the latent function.
+            noise: Known noise variances ``[..., m]`` at these points. It implies the model's own likelihood.
+
+        Returns:
+            Independent mixtures ``[..., m]``. For an unsampled model each has one component.
         """
         if self.training:
             raise RuntimeError("The model is in training mode. Call model.eval() to predict.")
@@ -214,6 +251,10 @@ class ExactGP(GP):
         return super()._apply(fn, recurse)
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
+        """The prior at the training inputs in training mode, or the posterior at ``[..., m, d]`` in eval mode.
+
+        Keywords are passed on to ``forward``.
+        """
         with entry_point(), nan_policy(getattr(self, "likelihood", None)):
             if self._covary_frozen_options is not None:
                 return _frozen_prediction(self, args, kwargs)
@@ -246,6 +287,7 @@ def _require_alike(name: str, before: Tensor | None, after: Tensor | None) -> No
 
 
 def _training_prior(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+    """The prior, marked with what ``log_prob`` needs later: the model's solver, and the checks that were deferred."""
     if model.train_inputs is None:
         raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
     checks: list[Check] = []
@@ -263,6 +305,7 @@ def _training_prior(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, An
 
 
 def _prediction(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+    """The posterior of a model that may still change, from a cache that notices if it has."""
     require_finite_parameters(model)
     inputs = checked_inputs(args, "test_inputs")
     if model._covary_draws is not None and not capturing():
@@ -284,6 +327,7 @@ def _prediction(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) 
 
 
 def _frozen_prediction(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+    """The posterior of a predictor's copy, which never changes, so that nothing is checked and a graph can be made."""
     if not same_options(kwargs, model._covary_frozen_options or {}):
         raise ExportError(
             f"This frozen model was conditioned with the keywords {model._covary_frozen_options}, not {kwargs}.\n"

@@ -17,7 +17,12 @@ __all__ = ["BayesianGPLVM", "LatentVariable", "MAPLatentVariable", "PointLatentV
 
 
 class LatentVariable(Module):
-    """The unknown inputs of n observations. Define ``forward()`` to return them, ``[n, dim]``."""
+    """The unknown inputs of n observations. Define ``forward()`` to return them, ``[n, dim]``.
+
+    Args:
+        n: The number of observations.
+        dim: The number of latent dimensions.
+    """
 
     def __init__(self, n: int, dim: int) -> None:
         super().__init__()
@@ -25,7 +30,13 @@ class LatentVariable(Module):
 
 
 class PointLatentVariable(LatentVariable):
-    """Points ``X``, learned by maximum likelihood."""
+    """Points ``X``, learned by maximum likelihood.
+
+    Args:
+        n: The number of observations.
+        latent_dim: The number of latent dimensions.
+        X_init: The initial points ``[n, latent_dim]``, such as principal components.
+    """
 
     def __init__(self, n: int, latent_dim: int, X_init: Tensor) -> None:
         super().__init__(n, latent_dim)
@@ -36,7 +47,14 @@ class PointLatentVariable(LatentVariable):
 
 
 class MAPLatentVariable(PointLatentVariable):
-    """Points ``X`` with a prior."""
+    """Points ``X`` with a prior, whose log density is added to the objective.
+
+    Args:
+        n: The number of observations.
+        latent_dim: The number of latent dimensions.
+        X_init: The initial points ``[n, latent_dim]``.
+        prior_x: p(X).
+    """
 
     def __init__(self, n: int, latent_dim: int, X_init: Tensor, prior_x: Prior) -> None:
         super().__init__(n, latent_dim, X_init)
@@ -47,8 +65,11 @@ class VariationalLatentVariable(LatentVariable):
     """``q(X) = N(q_mu, softplus(q_log_sigma)^2)``. A call draws from it, and adds its divergence to the objective.
 
     Args:
-        data_dim: The number of outputs, which share that divergence out among them.
-        prior_x: A `NormalPrior`.
+        n: The number of observations.
+        data_dim: The number of outputs, among which that divergence is divided.
+        latent_dim: The number of latent dimensions.
+        X_init: The initial mean ``[n, latent_dim]``.
+        prior_x: p(X), a `NormalPrior`.
     """
 
     def __init__(self, n: int, data_dim: int, latent_dim: int, X_init: Tensor, prior_x: Prior) -> None:
@@ -65,7 +86,16 @@ class VariationalLatentVariable(LatentVariable):
 
 
 class KLGaussianAddedLossTerm(AddedLossTerm):
-    """``KL(q_x || p_x)``, for each of n points and each of ``data_dim`` outputs."""
+    r"""The divergence of a GPLVM's latent points, for each point and each output.
+
+    $$\frac{1}{n D} \mathrm{KL}(q(X) \,\|\, p(X))$$
+
+    Args:
+        q_x: q(X), over ``[n, latent_dim]``.
+        p_x: p(X).
+        n: The number of points.
+        data_dim: D, the number of outputs.
+    """
 
     def __init__(self, q_x: Distribution, p_x: Distribution, n: int, data_dim: int) -> None:
         self.q_x, self.p_x, self.n, self.data_dim = q_x, p_x, n, data_dim
@@ -79,7 +109,12 @@ class KLGaussianAddedLossTerm(AddedLossTerm):
 
 
 class BayesianGPLVM(ApproximateGP):
-    """A variational GP whose inputs ``X`` are learned too. Train it on ``model(model.sample_latent_variable())``."""
+    """A variational GP whose inputs ``X`` are learned too. Train it on ``model(model.sample_latent_variable())``.
+
+    Args:
+        X: The latent points.
+        variational_strategy: Usually with one batch member for each column of the data.
+    """
 
     def __init__(self, X: LatentVariable, variational_strategy: _VariationalStrategy) -> None:
         if not isinstance(X, torch.nn.Module):

@@ -17,14 +17,23 @@ class AbstractModelList(GP):
     """The base of lists of models."""
 
     def forward_i(self, i: int, *args: Any, **kwargs: Any) -> Any:
+        """The prior of member ``i``: its ``forward``, with these arguments."""
         raise NotImplementedError
 
     def likelihood_i(self, i: int, *args: Any, **kwargs: Any) -> Any:
+        """The likelihood of member ``i``, called with these arguments."""
         raise NotImplementedError
 
 
 class IndependentModelList(AbstractModelList):
-    """Takes one input, or tuple of inputs, for each of its ``models``, and returns a list of distributions."""
+    """Independent GPs, each with its own data, that are trained and called together.
+
+    A call takes one input, or tuple of inputs, for each member, and returns a list of distributions.
+    `SumMarginalLogLikelihood` is its objective.
+
+    Args:
+        *models: The members. Each must have a ``likelihood``.
+    """
 
     def __init__(self, *models: GP) -> None:
         super().__init__()
@@ -52,11 +61,21 @@ class IndependentModelList(AbstractModelList):
         return self.likelihood.likelihoods[i](*args, **kwargs)
 
     def get_fantasy_model(self, inputs: Sequence[Any], targets: Sequence[Tensor], **kwargs: Any) -> Self:
-        """A list of the members' fantasy models, from one entry of each argument for each member."""
+        """Condition each member on further observations.
+
+        Args:
+            inputs: ``[..., k, d]`` for each member.
+            targets: ``[..., k]`` for each member.
+            **kwargs: For the members' own method.
+
+        Returns:
+            A list of the same class, of the members' fantasy models.
+        """
         return type(self)(*for_each(self.models, "get_fantasy_model", list(zip(inputs, targets, strict=True)), kwargs))
 
 
 def shares_parameters(model_list: IndependentModelList) -> bool:
+    """Whether any parameter belongs to two members, so that they cannot be fitted one at a time."""
     return len({*model_list.parameters()}) < sum(len({*member.parameters()}) for member in model_list.models)
 
 

@@ -37,12 +37,15 @@ class PyroGP(ApproximateGP):
         likelihood.num_data, likelihood.name_prefix = num_data, name_prefix
 
     def guide(self, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> None:
-        """q(u) and q(f). Further arguments go to the likelihood."""
+        """The guide, q(u) and q(f), for ``input [n, d]`` and ``target [n]``. Further arguments go to the likelihood."""
         function_dist = self.pyro_guide(input, beta=self.beta, name_prefix=self.name_prefix)
         return self.likelihood.pyro_guide(function_dist, target, *args, **kwargs)
 
     def model(self, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The joint distribution, with the targets observed. It puts the parameters in Pyro's store."""
+        """The joint distribution at ``input [n, d]``, with ``target [n]`` observed.
+
+        It puts the parameters in Pyro's store. Further arguments go to the likelihood.
+        """
         load_pyro().module(f"{self.name_prefix}.gp", self)
         function_dist = self.pyro_model(input, beta=self.beta, name_prefix=self.name_prefix)
         return self.likelihood.pyro_model(function_dist, target, *args, **kwargs)

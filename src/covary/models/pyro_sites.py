@@ -22,8 +22,17 @@ class _PyroMixin:
     """
 
     def pyro_guide(self: Any, input: Tensor, beta: float = 1.0, name_prefix: str = "") -> Any:
-        """Draw from q(u), with the weight ``beta``, and return the marginals of q(f) at the inputs."""
-        # Whitened values start where they are, but for a little noise, which GPyTorch draws after u.
+        """Sample u from q(u), in a Pyro guide.
+
+        Args:
+            input: Points ``[..., n, d]``.
+            beta: The weight of the KL divergence.
+            name_prefix: Begins the name of the site.
+
+        Returns:
+            The marginals of q(f) at the points, as independent normals.
+        """
+        # A whitened q(u) is built at its prior. Initializing it only adds noise, which GPyTorch draws after u.
         for strategy in strategies_of(self):
             if not isinstance(strategy, _WhitenedStrategy):
                 if strategy.training:
@@ -36,7 +45,16 @@ class _PyroMixin:
         return _marginals(self(input))
 
     def pyro_model(self: Any, input: Tensor, beta: float = 1.0, name_prefix: str = "") -> Any:
-        """Draw from p(u), add the priors and loss terms, and return the marginals of the prior at the inputs."""
+        """Sample u from p(u), in a Pyro model, and add the log priors and the loss terms as factors.
+
+        Args:
+            input: Points ``[..., n, d]``.
+            beta: The weight of the KL divergence, as in the guide.
+            name_prefix: Begins the name of each site, as in the guide.
+
+        Returns:
+            The marginals of the prior at the points, as independent normals.
+        """
         pyro, prior = load_pyro(), self.variational_strategy.prior_distribution
         _sample_inducing_values(prior, beta, name_prefix)
         function_dist, zero = self(input, prior=True), prior.loc.new_zeros(())
@@ -59,7 +77,7 @@ def _marginals(normal: MultivariateNormal) -> Any:
 
 
 class _Factored(MultivariateNormal):
-    """A q(u) that uses its own root. Squaring and factorising that again would lose a narrow q in float32."""
+    """A q(u) that uses its own root. Squaring and factorizing that again would lose a narrow q in float32."""
 
     @property
     def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]

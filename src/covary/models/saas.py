@@ -49,7 +49,7 @@ class _LogOfHalfCauchy(Prior):
 class _SaasKernel(MaternKernel):
     """Matérn-5/2 with ``lengthscale_i = (tau2 rho_i)^-1/2``."""
 
-    has_lengthscale = False  # of its own, that is
+    has_lengthscale = False  # no raw_lengthscale: it is computed from tau2 and rho
     is_stationary = True
     log_tau2: Tensor
     log_rho: Tensor
@@ -79,7 +79,7 @@ class SaasGP(ExactGP):
 
     Args:
         x: ``[n, d]``, scaled to the unit cube.
-        y: ``[n]`` or ``[n, 1]``, standardised.
+        y: ``[n]`` or ``[n, 1]``, standardized.
         noise: The known variance of each observation, or one for all. By default it is learned.
     """
 
@@ -134,7 +134,7 @@ def _warn_if_unscaled(x: Tensor, y: Tensor) -> None:
 
 
 def _restore_constants(model: SaasGP) -> None:
-    """Under a float32 default they were rounded on their way to float64."""
+    """Set the priors' constants again: under a float32 default they were rounded before the cast to float64."""
     kernel: Any = model.covar_module
     kernel.outputscale_prior.rate, kernel.base_kernel.tau2_prior.scale = OUTPUTSCALE_PRIOR[1], TAU2_SCALE
     if isinstance(model.likelihood, GaussianLikelihood):

@@ -34,7 +34,15 @@ _OUTSIDE = "outside"  # in the place of a module's path, for tensors that forwar
 
 
 class _Entry:
-    """A posterior, with the state of the model and the result of ``forward`` that it was computed from."""
+    """A posterior, with copies of the model's state and of the result of ``forward`` that it was computed from.
+
+    Attributes:
+        originals: The model's state, as the objects themselves.
+        copies: The same by value, which each prediction compares the model with.
+        outputs: The attributes that ``forward`` writes at every call. They are not compared.
+        reads_outside: Whether ``forward`` reads tensors that the model does not hold, such as a closure's.
+        checked_under: The settings under which the posterior was last found valid.
+    """
 
     def __init__(self, conditioning: Conditioning, posterior: Posterior) -> None:
         self.posterior = posterior
@@ -63,14 +71,14 @@ class _Entry:
         """Whether these values, which need not be all, are the stored ones."""
         for key, value in state.items():
             copy = self.copies.get(key, self)
-            # Most are not copies at all, but the very numbers and strings.
+            # Identity first: numbers and strings are stored as they are, and are most of the state.
             agrees = value is copy or same(self.real(key, value) if captured else value, copy)
             if not agrees and key[:2] not in self.outputs:
                 return False
         return True
 
     def current(self, conditioning: Conditioning, state: State, captured: bool) -> CachedPosterior | None:
-        """The posterior, if it still holds."""
+        """The posterior, if it is still valid: the state is unchanged, and ``forward`` gives what it gave."""
         count = sum(key[:2] not in self.outputs for key in state) if self.outputs else len(state)
         if count + len(self.outside_keys) != len(self.copies) or not self.matches(state, captured):
             return None
@@ -98,7 +106,7 @@ class _Entry:
         return CachedPosterior(conditioning, self.posterior, state, self.stored)
 
     def real(self, key: Key, value: Any) -> Any:
-        """The value, or the tensor behind it if ``torch.export`` has put a stand-in there."""
+        """The value, or the real tensor behind it if ``torch.export`` has put a fake one there."""
         if not is_fake(value):
             return value
         original = self.originals.get(key)
@@ -106,6 +114,7 @@ class _Entry:
 
 
 def _outside(state: State, operands: Sequence[Tensor]) -> State:
+    """The operands that are not in the model's state, as further state."""
     in_model = {id(value) for value in state.values()}
     return {(_OUTSIDE, i): tensor for i, tensor in enumerate(t for t in operands if id(t) not in in_model)}
 
@@ -172,7 +181,7 @@ class PosteriorCache(NotState):
         self._entry = None
 
     def current(self, conditioning: Conditioning) -> CachedPosterior | None:
-        """The stored posterior, if it still holds."""
+        """The cached posterior if it is still valid, or else None. It never conditions."""
         entry = self._entry
         return None if entry is None else entry.current(conditioning, state_of(conditioning), False)
 

@@ -27,6 +27,7 @@ _PURE_BUILTINS = {
 
 
 def is_self_contained(model: torch.nn.Module, state: State) -> bool:
+    """Whether the model's code provably reads nothing but its ``state``, its arguments, torch, math and covary."""
     modules = descendants(model)
     if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
         return False

@@ -47,6 +47,7 @@ class Link(NamedTuple):
     """The steps from the prediction to the result."""
 
     def then(self, read: Read) -> Link:
+        """The link of ``read(result)``."""
         return Link(self.run, self.points, self.learned, (*self.reads, read))
 
     def recompute(self, points: Sequence[Tensor], learned: Sequence[Tensor], reuse: Reuse) -> Tensor:
@@ -93,6 +94,8 @@ class Recomputed(torch.autograd.Function):
 
 
 class _Known(torch.autograd.Function):
+    """A value that is already computed. Its backward pass recomputes only as much as the requested gradients need."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, link: Link, *inputs: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)

@@ -24,19 +24,25 @@ Prior = tuple[MultivariateNormal, Covariance]
 
 
 class Route(Enum):
+    """How to get the covariance between test and training points from a ``forward``, cheapest first."""
+
     PAIRED = auto()
+    """``forward`` runs on the test points alone, and its leaves are paired with the stored training features."""
     JOINED = auto()
     """The matrix is opaque, but a test point's prior does not depend on the others, so they can come in blocks."""
     COUPLED = auto()
+    """Rows influence each other, as under batch norm, so all test points are joined at once."""
 
 
 def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]) -> Prior:
+    """Run ``forward`` on the test points alone, and pair each leaf with its stored training features."""
     prior = forward(*inputs)
     covariance, cross = pair(prior.lazy_covariance, anchors)
     return prior.with_moments(prior.loc, covariance), cross
 
 
 def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Prior:
+    """Run ``forward`` on the training and test points concatenated, and slice the result."""
     joint = forward(*[join(old, new) for old, new in zip(train_inputs, inputs, strict=True)])
     count = static_shape(train_inputs[0])[-2] * joint.outputs_per_point
     train, test = slice(0, count), slice(count, None)
@@ -87,7 +93,10 @@ def _probes(forward: Forward, train_inputs: Sequence[Tensor]) -> Iterator[tuple[
 
 
 def outside(points: Tensor, ranges: int, keep_integers: bool) -> Tensor:
-    """A point beyond each end of the range. Whole-numbered columns can be kept, as they may serve as indices."""
+    """Two points ``[..., 2, d]``, beyond each end of the points' range by ``ranges`` times its width.
+
+    With ``keep_integers``, integer-valued columns stay at the ends of their range, as they may serve as indices.
+    """
     low, high = points.amin(-2, keepdim=True), points.amax(-2, keepdim=True)
     ends = torch.cat([low, high], -2)
     if points.dtype == torch.bool:
@@ -103,6 +112,7 @@ def _moments(prior: Prior) -> list[Tensor]:
 
 
 def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Whether two lists of tensors have the same shapes, and the same values up to rounding."""
     for a, b in zip(found, expected, strict=True):
         tolerance = torch.finfo(b.dtype).eps ** 0.6 * b.abs().amax(-1, keepdim=True)
         if a.shape != b.shape or not unwrapped((a - b).abs() <= tolerance).all():

@@ -36,15 +36,20 @@ def condition(
     earlier: Posterior | None = None,
     known: Posterior | None = None,
 ) -> Posterior:
-    """The posterior of the prior ``forward`` given targets that are distributed as ``observe(prior)``.
+    """Compute a posterior.
 
-    ``earlier`` is the same model's posterior given the first of these observations. ``known`` is this very posterior
-    without a graph, whose factor can give the gradients in O(n^2).
+    Args:
+        forward: Gives the prior at any inputs.
+        observe: Gives the distribution of the targets from the prior at the training inputs, by adding the noise.
+        inputs: The training inputs, each ``[..., n, d]``.
+        targets: ``[..., n]``, or ``[..., n, t]``.
+        earlier: The same model's posterior given the first of these observations, whose factor may be extended.
+        known: This very posterior without a graph, whose factor can give the gradients in O(n^2).
     """
     inputs = [x.clone() for x in inputs]  # the posterior must outlive any change to the user's tensors
     with fitting_grids() as moved:
         prior = forward(*inputs)
-    if any(moved.values()):  # a kernel that ran twice has left its first grid, and so has the earlier posterior
+    if any(moved.values()):  # a dynamic grid moved during the call, so this prior and `earlier` are stale
         prior, earlier = forward(*inputs), None
     noisy = observe(prior)
     problem = noisy.problem_for(targets, "train_targets")
@@ -71,7 +76,7 @@ def condition(
         conditional = conditional.for_paired(prior.lazy_covariance)
         if has_float64 and noisy.origin.solver is None:
             conditional = compressed(conditional, prior.lazy_covariance, observed)
-    if not conditional.traits.needs_points:  # a few are left, to stand for their shape
+    if not conditional.traits.needs_points:  # keep a few rows, only for their shape and dtype
         inputs = [x[..., :_KEPT_POINTS, :].clone() for x in inputs]
         prior = forward(*inputs)
         observed = None if observed is None else observed[..., : prior.loc.shape[-1]].clone()
@@ -89,7 +94,14 @@ def _has_anchors(prior: MultivariateNormal) -> bool:
 
 
 class Posterior(torch.nn.Module):
-    """All that a prediction needs besides the model's ``forward``, as buffers."""
+    """All that a prediction needs besides the model's ``forward``, as buffers.
+
+    Args:
+        conditional: The solver's result, such as ``alpha = K^-1 (y - m)`` and the factor of K.
+        inputs: The training inputs, each ``[..., n, d]``.
+        route: How the covariance between test and training points is computed.
+        observed: The mask ``[..., n]`` of the targets that are not missing, or None if none is.
+    """
 
     observed: Tensor | None
 
@@ -108,7 +120,7 @@ class Posterior(torch.nn.Module):
             self.register_buffer(f"input_{i}", x)
 
     def anchor(self, prior: MultivariateNormal) -> None:
-        """Keep the features of each leaf of the prior at the training inputs."""
+        """Store each leaf's features at the training inputs, which `paired` sets against those of the test points."""
         anchors = anchors_of(prior.lazy_covariance) if self.route is Route.PAIRED else []
         self.kinds = [anchor.kind for anchor in anchors]
         for i, anchor in enumerate(anchors):
@@ -128,7 +140,7 @@ class Posterior(torch.nn.Module):
         return self._at_once(partial(forward, model), inputs)
 
     def rehearse(self, model: torch.nn.Module, forward: Forward) -> None:
-        """Run ``forward`` as a prediction would, for the sake of what it does to the model."""
+        """Predict at two training rows, so that any attribute that ``forward`` writes on the model has been written."""
         self.predict(model, forward, [torch.cat([x[..., :1, :], x[..., -1:, :]], -2) for x in self.train_inputs])
 
     def _conformed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -174,6 +186,7 @@ class Posterior(torch.nn.Module):
         return prior.with_moments(mean, covariance)
 
     def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
+        """Predict a block of test points at a time, since joining all of them would cost their number squared."""
         own, of_model = module_tensors(self), module_tensors(model)
         everything = [*inputs, *own, *(tensor.clone() for tensor in of_model)]
         first, second = len(inputs), len(inputs) + len(own)

@@ -43,7 +43,10 @@ class GradientState:
 
 @dataclass
 class CachedPosterior:
-    """A posterior that holds for a model in this ``state``. One that is not ``stored`` has its own graph."""
+    """A posterior that is valid for a model in this ``state``.
+
+    ``stored`` is None under a ``torch.func`` transform, where the posterior is not cached and has its own graph.
+    """
 
     conditioning: Conditioning
     posterior: Posterior
@@ -74,7 +77,7 @@ class CachedPosterior:
         return self.stored.probe.guarded(prediction)
 
     def is_replayable(self) -> bool:
-        """Whether a backward pass can run ``forward`` again. Neither chance nor a scripted module lets it."""
+        """Whether ``backward`` can rerun ``forward``. Not if it is random, or has a scripted, learned part."""
         if self.stored is None or self.stored.probe.is_random:
             return False
         return self.stored.contained is not None or not any(
@@ -82,7 +85,7 @@ class CachedPosterior:
         )
 
     def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        """What `predict` gives, from a prediction with the same values, and with the same gradient in the inputs."""
+        """Add the hyperparameters' gradients to a ``prediction`` at ``inputs`` that has only those of the inputs."""
         learned = self._learned()
         return _Call(self, learned).linked(prediction, inputs) if learned else prediction
 

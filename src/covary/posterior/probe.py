@@ -29,7 +29,7 @@ _ROUNDING = 16  # in units of the last place: the same arithmetic can round othe
 
 
 class ForwardProbe:
-    """Some rows of a model's points, and its prior there."""
+    """A few of a model's training rows, and what its ``forward`` gave there when the posterior was computed."""
 
     is_random: bool
     """Whether ``forward`` gives another result at each call, as it does under dropout."""
@@ -41,7 +41,7 @@ class ForwardProbe:
         self._points, self.is_random = [x.index_select(-2, rows) for x in points], False
         try:
             first = self._read(conditioning)
-        except FORWARD_ERRORS:  # it has something for each training row, such as known noise
+        except FORWARD_ERRORS:  # the model needs all the rows, as one with known noise does
             self._points = [x.clone() for x in points]
             first = self._read(conditioning)
         self._expected = [tensor.clone() for tensor in first]
@@ -58,6 +58,7 @@ class ForwardProbe:
         )
 
     def holds_for(self, conditioning: Conditioning) -> bool:
+        """Whether ``forward`` still gives the same on these rows."""
         try:
             found = self._read(conditioning)
         except FORWARD_ERRORS:  # conditioning again will raise it, if it is a real fault

@@ -28,12 +28,13 @@ _PLAIN = (numbers.Number, str)
 
 
 class NotState:
-    """The base of attributes that say nothing about a model, such as its cache."""
+    """The base of attributes that `state_of` skips, such as the cache itself."""
 
     __slots__ = ()
 
 
 def state_of(conditioning: Conditioning) -> State:
+    """Everything in the model that its posterior may depend on. The values are the objects themselves, not copies."""
     state: State = {(None,): settings.sgpr_diagonal_correction.on()}
     _add(state, (None, "hooks"), [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()])
     for path, module in prefixed_modules(conditioning.model):
@@ -63,6 +64,7 @@ def _add(state: State, key: Key, value: Any) -> None:
 
 
 def same(now: Any, then: Any) -> bool:
+    """Whether two entries of a state agree: tensors, arrays, numbers and strings by value, the rest by identity."""
     if isinstance(now, Tensor) and isinstance(then, Tensor):
         # Values, not versions: a write through .data or NumPy changes no version, and inference tensors have none.
         if now.dtype != then.dtype or now.device != then.device or now.shape != then.shape:
@@ -81,6 +83,8 @@ def same_options(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 
 def copied(state: State) -> State:
+    """The state with its tensors and arrays cloned."""
+
     def copy(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.detach().clone()

@@ -14,7 +14,17 @@ from covary.variational.projection import Factored, Whitened
 
 
 class CiqVariationalStrategy(_WhitenedStrategy):
-    """q is over ``Kzz^-1/2 (u - m_z)`` (Pleiss et al. 2020). The root is exact, and takes no quadrature."""
+    """`VariationalStrategy` with the symmetric root of $k(Z, Z)$ in place of its Cholesky factor (Pleiss et al. 2020).
+
+    q is over $k(Z, Z)^{-1/2} (u - m(Z))$. The root comes from an eigendecomposition, and takes no quadrature.
+
+    Args:
+        model: The GP whose ``forward`` is the prior. It need not be initialized yet.
+        inducing_points: Z, ``[..., M, d]`` or ``[M]``. They are copied.
+        variational_distribution: The parameters of q, over M values.
+        learn_inducing_locations: Whether the inducing points are a parameter, or else a buffer.
+        jitter_val: Added to the prior's diagonal. By default `settings.variational_cholesky_jitter`.
+    """
 
     @property
     def _covary_test_jitter(self) -> float:

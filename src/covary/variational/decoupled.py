@@ -21,10 +21,20 @@ from covary.variational.strategy import _VariationalStrategy, inducing_moments, 
 
 
 class BatchDecoupledVariationalStrategy(VariationalStrategy):
-    """A batch of two sets of inducing points: one for the mean, one for the covariance (Jankowiak et al. 2020).
+    r"""A batch of two sets of inducing points: one for the mean, one for the covariance (Jankowiak et al. 2020).
 
-    ``mean_var_batch_dim`` is where that batch lies, by default last. A kernel or mean with a size of 2 there has
-    separate hyperparameters for the two.
+    With A as in `VariationalStrategy`, computed from each set:
+
+    $$q(f) = N\left(m(X) + A_1 w,\; k(X, X) + A_2 (S - I) A_2^T\right)$$
+
+    Args:
+        model: The GP whose ``forward`` is the prior. It need not be initialized yet.
+        inducing_points: Z, ``[..., M, d]`` or ``[M]``. They are copied.
+        variational_distribution: The parameters of q, over M values.
+        learn_inducing_locations: Whether the inducing points are a parameter, or else a buffer.
+        mean_var_batch_dim: The negative batch dimension of the two sets, by default the last. A kernel or mean with a
+            size of 2 there has separate hyperparameters for them.
+        jitter_val: Added to the prior's diagonal. By default `settings.variational_cholesky_jitter`.
     """
 
     def __init__(
@@ -78,6 +88,12 @@ class OrthogonallyDecoupledVariationalStrategy(_VariationalStrategy):
     With C the covariance of that q(f), and a the point mass at these points Z, the mean gains ``C(x, Z) a``. That shift
     is not orthogonal to the other strategy's whitened ``N(w, S)``: with ``b = L^-1 k(z, Z) a`` it moves w by ``S b``.
     So the divergence gains ``a^T C(Z, Z) a / 2 + w^T S b + b^T (S - I) S b / 2``.
+
+    Args:
+        covar_variational_strategy: The other strategy, with inducing points z.
+        inducing_points: Z, ``[..., M, d]``. They are copied and learned.
+        variational_distribution: A `DeltaVariationalDistribution` over the M weights a.
+        jitter_val: Added to the prior's diagonal. By default `settings.variational_cholesky_jitter`.
     """
 
     def __init__(

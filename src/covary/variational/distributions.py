@@ -1,4 +1,4 @@
-"""Ways to parametrise q(u), the distribution of the function's values at the inducing points."""
+"""Ways to parametrize q(u), the distribution of the function's values at the inducing points."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ KEYWORDS = "It takes num_inducing_points, batch_shape and mean_init_std."
 
 
 class LowerRoot(Root):
-    """``L L^T`` for a lower triangular ``L``, which therefore needs no factorising."""
+    """``L L^T`` for a lower triangular ``L``, which therefore needs no factorizing."""
 
     def submatrix(self, rows: Span, columns: Span) -> Covariance:
         return Root(self.left).submatrix(rows, columns)
@@ -64,7 +64,7 @@ class _VariationalDistribution(Module, ABC):
         """q(u), as a `MultivariateNormal` or a `Delta`."""
 
     def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
-        """Start as near to the prior as this family allows."""
+        """Start as near to ``prior_dist``, a normal over ``[..., M]``, as this family allows."""
         with torch.no_grad():
             mean = prior_dist.mean + self.mean_init_std * torch.randn_like(prior_dist.mean)
             self._covary_assign(mean, lower_root(prior_dist.lazy_covariance))
@@ -75,7 +75,14 @@ class _VariationalDistribution(Module, ABC):
 
 
 class DeltaVariationalDistribution(_VariationalDistribution):
-    """A point mass, for MAP estimation of the inducing values."""
+    """A point mass at ``variational_mean [*batch, M]``, for MAP estimation of the inducing values.
+
+    Args:
+        num_inducing_points: M.
+        batch_shape: For a batch of independent distributions.
+        mean_init_std: The standard deviation of the noise that is added to the initial mean.
+        **kwargs: Ignored, with a warning.
+    """
 
     def __init__(
         self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
@@ -92,7 +99,16 @@ class DeltaVariationalDistribution(_VariationalDistribution):
 
 
 class MeanFieldVariationalDistribution(_VariationalDistribution):
-    """Independent normals."""
+    r"""Independent normals, $q(u) = N(\mu, \mathrm{diag}(s^2))$.
+
+    ``variational_mean`` and ``variational_stddev`` are both ``[*batch, M]``.
+
+    Args:
+        num_inducing_points: M.
+        batch_shape: For a batch of independent distributions.
+        mean_init_std: The standard deviation of the noise that is added to the initial mean.
+        **kwargs: Ignored, with a warning.
+    """
 
     def __init__(
         self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
@@ -120,7 +136,21 @@ class MeanFieldVariationalDistribution(_VariationalDistribution):
 
 
 class CholeskyVariationalDistribution(_VariationalDistribution):
-    """A normal with any covariance, held as its lower triangular root."""
+    r"""A normal with any covariance, $q(u) = N(\mu, R R^T)$.
+
+    The mean is ``variational_mean [*batch, M]``. R is the lower triangle of ``chol_variational_covar [*batch, M, M]``.
+
+    Args:
+        num_inducing_points: M.
+        batch_shape: For a batch of independent distributions.
+        mean_init_std: The standard deviation of the noise that is added to the initial mean.
+        **kwargs: Ignored, with a warning.
+
+    Examples:
+        >>> q = CholeskyVariationalDistribution(5, batch_shape=[2])
+        >>> q().covariance_matrix.shape
+        torch.Size([2, 5, 5])
+    """
 
     def __init__(
         self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any

@@ -20,11 +20,16 @@ from covary.variational.strategy import _VariationalStrategy, call_forward, has_
 
 
 class GridInterpolationVariationalStrategy(_VariationalStrategy):
-    """``f = W u``, with cubic weights W. q is over the values u at the nodes, of which the last axis varies fastest.
+    r"""Inducing points on a regular grid, from which f is interpolated with cubic weights W.
+
+    $$q(u) = N(\mu, S), \qquad q(f) = N(W \mu, W S W^T)$$
+
+    In u, the last axis of the grid varies fastest.
 
     Args:
+        model: The GP whose ``forward`` is the prior.
         grid_size: The number of nodes on every axis.
-        grid_bounds: ``(lower, upper)`` for each feature.
+        grid_bounds: ``(lower, upper)`` for each of the d features.
         variational_distribution: A Gaussian over ``grid_size ** d`` values.
     """
 
@@ -35,7 +40,6 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
     ) -> None:
         bounds = list(grid_bounds)
         grid = torch.stack(checked_grid([grid_size] * len(bounds), bounds), -1)
-        # GPyTorch's prior has this much jitter in any dtype.
         super().__init__(model, _nodes(grid), variational_distribution, learn_inducing_locations=False)
         count, size = len(self.inducing_points), variational_distribution.num_inducing_points
         if count != size:
@@ -51,7 +55,7 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         self.inducing_points.copy_(_nodes(self.grid))  # GPyTorch lists them in another order than its weights use
 
     def _covary_default_jitter(self) -> float:
-        return 1e-3
+        return 1e-3  # GPyTorch's prior has this much in any dtype
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
@@ -102,11 +106,17 @@ def _nodes(grid: Tensor) -> Tensor:
 
 
 class AdditiveGridInterpolationVariationalStrategy(GridInterpolationVariationalStrategy):
-    """``f = sum_d f_d(x_d)``, with a function on the same one-dimensional grid for each of ``num_dim`` features.
+    r"""A sum of functions of one feature each, all interpolated from the same one-dimensional grid.
+
+    $$f(x) = \sum_{j=1}^d c_j f_j(x_j)$$
 
     Args:
-        variational_distribution: A Gaussian with the batch shape ``[num_dim]``.
-        mixing_params: Whether each function has a learned weight, which starts at ``1 / num_dim``.
+        model: The GP whose ``forward`` is the prior of one function.
+        grid_size: The number of nodes.
+        grid_bounds: One pair, ``[(lower, upper)]``.
+        num_dim: d.
+        variational_distribution: A Gaussian over ``grid_size`` values, with the batch shape ``[num_dim]``.
+        mixing_params: Whether the weights c are learned, starting at ``1 / num_dim``. Otherwise they are 1.
         sum_output: False gives the functions as a batch.
     """
 

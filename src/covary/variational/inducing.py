@@ -156,7 +156,7 @@ def _against_prior(q: Whitened, prior_mean: Tensor, inducing: Factored) -> White
     """``L^-1 (m - m_z)`` and ``L^-1 R``, from one product."""
     rows = (q.mean - prior_mean.unsqueeze(-1)).mT
     rows = rows if q.root is None else join(rows, q.root.mT)
-    # Without gradients this is about to be stored, and is worth every digit.
+    # Without gradients this is about to be cached, so it is computed in float64.
     like = working_precision(inducing.factor, rows) if rows.requires_grad else inducing.factor
     rows = whiten(cast_like(rows, like), *inducing)
     return Whitened(rows[..., :1, :].mT, None if q.root is None else rows[..., 1:, :].mT)
@@ -178,10 +178,21 @@ class _WhitenedStrategy(_InducingStrategy):
 
 
 class VariationalStrategy(_WhitenedStrategy):
-    """The usual strategy (Hensman et al. 2015), with ``inducing_points z [..., M, d]``.
+    r"""The usual strategy (Hensman et al. 2015), in which q is over whitened inducing values.
 
-    With ``L L^T = k(z, z)``, ``q = N(w, S)`` is over the whitened values ``L^-1 (u - m(z))``. With
-    ``A = k(x, z) L^-T``, points ``x [..., n, d]`` get ``q(f) = N(m(x) + A w, k(x, x) + A (S - I) A^T)``.
+    With $L L^T = k(Z, Z)$, $q = N(w, S)$ is over $L^{-1} (u - m(Z))$, whose prior is a standard normal. With
+    $A = k(X, Z) L^{-T}$:
+
+    $$q(f) = N\left(m(X) + A w,\; k(X, X) + A (S - I) A^T\right)$$
+
+    A step on n points costs $O(n M^2 + M^3)$. `ApproximateGP` has an example.
+
+    Args:
+        model: The GP whose ``forward`` is the prior. It need not be initialized yet.
+        inducing_points: Z, ``[..., M, d]`` or ``[M]``. They are copied.
+        variational_distribution: The parameters of q, over M values.
+        learn_inducing_locations: Whether the inducing points are a parameter, or else a buffer.
+        jitter_val: Added to the prior's diagonal. By default `settings.variational_cholesky_jitter`.
     """
 
     updated_strategy: Tensor
@@ -228,13 +239,24 @@ class VariationalStrategy(_WhitenedStrategy):
 
 
 class LargeBatchVariationalStrategy(VariationalStrategy):
-    """`VariationalStrategy`, which already keeps the work that grows with the minibatch out of float64."""
+    """`VariationalStrategy`, with the same arguments. It already keeps the work that grows with n out of float64."""
 
 
 class UnwhitenedVariationalStrategy(_InducingStrategy):
-    """q is over the inducing values themselves. That suits inducing points that are fixed at the training inputs.
+    r"""q is over the inducing values themselves. That suits inducing points that are fixed at the training inputs.
+
+    With $q(u) = N(\mu, S)$ and $B = k(X, Z) k(Z, Z)^{-1}$:
+
+    $$q(f) = N\left(m(X) + B (\mu - m(Z)),\; k(X, X) + B (S - k(Z, Z)) B^T\right)$$
 
     Trained on those very points, q(f) is q(u), and p(u) has a jitter of 1e-3 unless ``jitter_val`` is given.
+
+    Args:
+        model: The GP whose ``forward`` is the prior. It need not be initialized yet.
+        inducing_points: Z, ``[..., M, d]`` or ``[M]``. They are copied.
+        variational_distribution: The parameters of q, over M values.
+        learn_inducing_locations: Whether the inducing points are a parameter, or else a buffer.
+        jitter_val: Added to the prior's diagonal. By default `settings.variational_cholesky_jitter`.
     """
 
     _covary_test_jitter = 0.0

@@ -42,7 +42,7 @@ def projected(
 
 @dataclass(eq=False, repr=False)
 class VarianceChange(Leaf):
-    """``A S A^T``, of which the diagonal is at hand. The rest is worked out if it is read."""
+    """``A S A^T``, whose diagonal is stored. The other entries are computed if they are read."""
 
     variances: Tensor
     cross: Covariance

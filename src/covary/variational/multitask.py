@@ -50,7 +50,7 @@ class _OverLatents(_VariationalStrategy):
     def kl_divergence(self) -> Tensor:
         is_custom = is_overridden(self, "prior_distribution") or is_overridden(self, "variational_distribution")
         divergence = super().kl_divergence() if is_custom else self.base_variational_strategy.kl_divergence()
-        # Latents that share one q(u) are still independent functions, and each pays for it.
+        # Latents that share one q(u) are still independent functions, and each adds the divergence.
         count = getattr(self, "num_latents", self.num_tasks)
         each = divergence * divergence.new_ones(count, *[1] * (-self._covary_dim - 1))
         return each.sum(self._covary_dim)
@@ -69,9 +69,14 @@ class _OverLatents(_VariationalStrategy):
 
 
 class IndependentMultitaskVariationalStrategy(_OverLatents):
-    """One independent latent function for each task, on the batch dimension ``task_dim``.
+    """One independent latent function for each task.
 
-    A call gives every task at every point, or with ``task_indices [..., n]`` one task at each.
+    A call gives every task at every point, ``[..., n, t]``, or with ``task_indices [..., n]`` one task at each.
+
+    Args:
+        base_variational_strategy: A strategy with a batch of t functions.
+        num_tasks: t.
+        task_dim: The negative batch dimension of those functions.
     """
 
     def __init__(self, base_variational_strategy: _VariationalStrategy, num_tasks: int, task_dim: int = -1) -> None:
@@ -105,9 +110,19 @@ class MultitaskVariationalStrategy(IndependentMultitaskVariationalStrategy):
 
 
 class LMCVariationalStrategy(_OverLatents):
-    """Each task is a learned mixture, ``lmc_coefficients [*batch, t]``, of the latents on ``latent_dim``.
+    r"""The linear model of coregionalization: each task is a learned combination of Q independent latent functions.
 
-    A call gives every task at every point, or with ``task_indices [..., n]`` one task at each.
+    $$f_j(x) = \sum_{q=1}^Q a_{qj} \, g_q(x)$$
+
+    The weights a are ``lmc_coefficients [*batch, t]``. A call gives every task at every point, ``[..., n, t]``, or with
+    ``task_indices [..., n]`` one task at each.
+
+    Args:
+        base_variational_strategy: A strategy with a batch of Q functions.
+        num_tasks: t.
+        num_latents: Q.
+        latent_dim: The negative batch dimension of those functions.
+        jitter_val: Added to the variances of the tasks. By default `settings.variational_cholesky_jitter`.
     """
 
     lmc_coefficients: Tensor

@@ -84,7 +84,17 @@ class _NaturalVariationalDistribution(_VariationalDistribution):
 
 
 class NaturalVariationalDistribution(_NaturalVariationalDistribution):
-    """A normal held as ``S^-1 m`` and ``-S^-1 / 2``. Under Gaussian noise, one full step reaches the optimum."""
+    r"""A normal $N(\mu, S)$ stored as its natural parameters. Train it with `covary.optim.NGD`.
+
+    ``natural_vec [*batch, M]`` is $S^{-1} \mu$, and ``natural_mat [*batch, M, M]`` is $-S^{-1} / 2$. Under Gaussian
+    noise, one full step on all the data reaches the optimum.
+
+    Args:
+        num_inducing_points: M.
+        batch_shape: For a batch of independent distributions.
+        mean_init_std: The standard deviation of the noise that is added to the initial mean.
+        **kwargs: Ignored, with a warning.
+    """
 
     def __init__(
         self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3, **kwargs: Any
@@ -112,7 +122,16 @@ class NaturalVariationalDistribution(_NaturalVariationalDistribution):
 
 
 class TrilNaturalVariationalDistribution(_NaturalVariationalDistribution):
-    """A normal held as ``S^-1 m`` and a lower triangular C with ``C^T C = S^-1``, which no step can make invalid."""
+    r"""A natural distribution whose covariance no step can make indefinite. Train it with `covary.optim.NGD`.
+
+    ``natural_vec [*batch, M]`` is $S^{-1} \mu$, and ``natural_tril_mat [*batch, M, M]`` is a lower triangular C with
+    $C^T C = S^{-1}$.
+
+    Args:
+        num_inducing_points: M.
+        batch_shape: For a batch of independent distributions.
+        mean_init_std: The standard deviation of the noise that is added to the initial mean.
+    """
 
     def __init__(self, num_inducing_points: int, batch_shape: Sequence[int] = (), mean_init_std: float = 1e-3) -> None:
         super().__init__(num_inducing_points, batch_shape, mean_init_std)

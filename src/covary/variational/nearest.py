@@ -1,4 +1,4 @@
-"""Finding nearest neighbours, and solving their small systems, in forms that reach every export format."""
+"""Finding nearest neighbors, and solving their small systems, in forms that reach every export format."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def nearest_earlier(points: Tensor, k: int) -> Tensor:
 
 
 def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
-    # In float64, and with ties going to the earlier point, so that every dtype and runtime picks the same neighbours.
+    # In float64, and with ties going to the earlier point, so that every dtype and runtime picks the same neighbors.
     like = x
     x, points = to_float64(x.detach()), to_float64(points.detach())
     centre = points.mean(-2, keepdim=True) if feature_count(points) > 3 else None

@@ -1,4 +1,4 @@
-"""The variational nearest-neighbour GP (Wu et al. 2022): each value depends on its k nearest inducing values."""
+"""The variational nearest-neighbor GP (Wu et al. 2022): each value depends on its k nearest inducing values."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,14 +34,22 @@ _START_VARIANCE = 1e-4
 
 
 class NNVariationalStrategy(UnwhitenedVariationalStrategy):
-    """Independent normals at fixed inducing points, which are usually all the training inputs.
+    r"""Independent normals at fixed inducing points, which are usually all the training inputs (Wu et al. 2022).
+
+    The prior is approximated so that each value depends on its k nearest neighbors n(j) among those before it:
+
+    $$p(u) \approx \prod_j p(u_j \mid u_{n(j)})$$
 
     In training mode, ``model(x=None)`` gives q at the next minibatch of them, ``current_training_indices``. An epoch
     is ``_total_training_batches`` calls. A step costs O(training_batch_size k^3), however many points there are.
 
     Args:
-        k: The number of neighbours. Under the prior, an inducing value has those that come before it.
+        model: The GP whose ``forward`` is the prior.
+        inducing_points: ``[..., M, d]``. They are copied, and not learned.
+        variational_distribution: A `MeanFieldVariationalDistribution` over M values.
+        k: The number of neighbors, below M.
         training_batch_size: By default, all the inducing points.
+        jitter_val: Added to the diagonal of each k x k covariance.
         compute_full_kl: Sum the divergence over all inducing points, instead of estimating it from the minibatch.
     """
 
@@ -76,7 +84,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         self._set_training_iterator()
 
     def _compute_nn(self) -> "NNVariationalStrategy":
-        """Find the neighbours ``[..., M - k, k]`` of all but the first k inducing points."""
+        """Find the neighbors ``[..., M - k, k]`` of all but the first k inducing points."""
         self.register_buffer("nn_xinduce_idx", nearest_earlier(self.inducing_points, self.k), persistent=False)
         return self
 
@@ -148,7 +156,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         return MultivariateNormal(mean, Diagonal(variance))
 
-    # The divergence: a sum over inducing points, each against its conditional given earlier neighbours.
+    # The divergence: a sum over inducing points, each against its conditional given earlier neighbors.
 
     def kl_divergence(self) -> Tensor:
         """Estimated from the current minibatch. Before there is one, or with ``compute_full_kl``, it is exact."""
@@ -214,8 +222,11 @@ def _conditional_moments(
     near: Tensor,
     wide: bool,
 ) -> tuple[Tensor, ...]:
-    """For f at ``x [..., n, d]`` given u at ``near [..., n, k]``, each ``[..., n]``: the mean and the variance
-    under q of its conditional mean, and its conditional variance.
+    """The moments of f at ``x [..., n, d]``, given u at its neighbors ``near [..., n, k]``.
+
+    Returns:
+        Each ``[..., n]``: the mean and the variance under q of f's conditional mean, and its conditional variance.
+        ``wide`` forces the k x k solves into float64.
     """
     batch = broadcast_shapes(x.shape[:-2], q.shape[:-2])
     local = torch.cat([_picked(points, near), x.unsqueeze(-2)], -2).expand(*batch, -1, -1, -1)
@@ -263,7 +274,7 @@ def _in_blocks(
 
 
 def _first_divergences(strategy: NNVariationalStrategy, q: Tensor) -> Tensor:
-    """The terms of the first k points, whose neighbours are all the points before them."""
+    """The terms of the first k points, whose neighbors are all the points before them."""
     prior = prior_at(strategy.model, strategy.inducing_points[..., : strategy.k, :], **strategy._covary_keywords)
     factor = factorize(prior.lazy_covariance, strategy.jitter_val).factor
     pivots = factor.diagonal(dim1=-2, dim2=-1)

@@ -50,6 +50,8 @@ class PredictingStrategy(_VariationalStrategy):
 
 @dataclass
 class InducingConditioning(Conditioning):
+    """How a strategy gets its posterior. The inducing points take the place of an exact GP's training inputs."""
+
     strategy: PredictingStrategy
 
     def condition(self, known: Posterior | None = None) -> Posterior:

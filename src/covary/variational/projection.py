@@ -91,7 +91,14 @@ def working_precision(factor: Tensor, like: Tensor) -> Tensor:
 
 
 def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitened) -> tuple[Tensor, Covariance]:
-    """The shift of the mean and the covariance, for a single use."""
+    """q(f) for a single use: the shift ``A w [..., n]`` of its mean, and its covariance.
+
+    Args:
+        prior: ``Kxx [..., n, n]``.
+        cross: ``Kxz [..., n, M]``.
+        inducing: ``Kzz`` and its factor.
+        q: q(u), in whitened coordinates.
+    """
     result = cross.zero_scalar()
     like = working_precision(inducing.factor, result)
     if q.root is not None and not q.rotated and marginals.applies(cross, inducing.matrix, q.mean, q.root):
@@ -106,7 +113,7 @@ def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitene
 
 
 class Projection(Conditional):
-    """The same with every solve done in advance, which leaves matrix products that export."""
+    """`project` with every solve done in advance. A prediction is then only matrix products, which can be exported."""
 
     alpha: Tensor
     root_weights: Tensor | None

@@ -25,7 +25,7 @@ class _VariationalStrategy(Module, ABC):
     """How q(u) at the inducing points gives q(f) anywhere. Define `prior_distribution` and `forward`.
 
     Args:
-        model: The GP whose ``forward`` is the prior. It need not be initialised yet.
+        model: The GP whose ``forward`` is the prior. It need not be initialized yet.
         inducing_points: ``[..., M, d]`` or ``[M]``. They are copied.
         variational_distribution: The parameters of q(u).
         learn_inducing_locations: Whether the inducing points are a parameter, or else a buffer.
@@ -33,7 +33,7 @@ class _VariationalStrategy(Module, ABC):
     """
 
     has_fantasy_strategy = False
-    _covary_fitted_jitter: float | None = None  # what `fit` chose in place of the default. State dicts keep it.
+    _covary_fitted_jitter: float | None = None  # chosen by `fit`, and kept in state dicts
     _covary_keywords: Mapping[str, Any] = MappingProxyType(
         {}
     )  # the last training call's keywords, on which p(u) may depend
@@ -109,7 +109,18 @@ class _VariationalStrategy(Module, ABC):
         variational_inducing_covar: Covariance | None = None,
         **kwargs: Any,
     ) -> MultivariateNormal:
-        """q(f) at ``x [..., n, d]``, from the mean ``[..., M]`` of q(u) and its covariance, if it has one."""
+        """Compute q(f) from q(u).
+
+        Args:
+            x: ``[..., n, d]``.
+            inducing_points: ``[..., M, d]``, with the same batch dimensions.
+            inducing_values: The mean of q(u), ``[..., M]``.
+            variational_inducing_covar: Its covariance ``[..., M, M]``, or None for a point mass.
+            **kwargs: For the model's ``forward``.
+
+        Returns:
+            A normal over ``[..., n]``.
+        """
 
     def kl_divergence(self) -> Tensor:
         """``KL(q(u) || p(u))``, for each member of the batch."""
@@ -117,7 +128,7 @@ class _VariationalStrategy(Module, ABC):
         return torch.distributions.kl_divergence(q, self.prior_distribution)
 
     def _covary_kl_reusing(self, output: MultivariateNormal) -> Tensor:
-        """`kl_divergence`, for an objective that also holds this output, whose work it may share."""
+        """`kl_divergence`, which may reuse the factor of ``Kzz`` that was computed for this output."""
         return self.kl_divergence()
 
     def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> MultivariateNormal:
@@ -142,7 +153,12 @@ class _VariationalStrategy(Module, ABC):
         return super().train(mode)
 
     def amortized_exact_gp(self, mean_module: Module | None = None, covar_module: Module | None = None) -> Any:
-        """An `ExactGP` without data, whose prior is a copy of q(f). The model's ``forward`` says what its parts are."""
+        """An `ExactGP` without data, whose prior is a copy of q(f).
+
+        Args:
+            mean_module: The model's own, or None. Its ``forward`` defines the prior in either case.
+            covar_module: Likewise.
+        """
         model = model_of(self)
         for strategy in strategies_of(model):
             refuse_overrides(strategy, ["pseudo_points"], "A fantasy conditions q(f) itself, so override forward.")
@@ -158,10 +174,19 @@ class _VariationalStrategy(Module, ABC):
         covar_module: Module | None = None,
         **kwargs: Any,
     ) -> Any:
-        """q(f), conditioned on ``inputs [..., k, d]`` and ``targets [..., k]``, as an `ExactGP` in eval mode."""
+        """q(f), conditioned on further observations, as an `ExactGP` in eval mode.
+
+        Args:
+            inputs: ``[..., k, d]``.
+            targets: ``[..., k]``.
+            mean_module: As for `amortized_exact_gp`.
+            covar_module: Likewise.
+            **kwargs: For the likelihood, such as ``noise=``.
+        """
         return self.amortized_exact_gp(mean_module, covar_module).get_fantasy_model(inputs, targets, **kwargs)
 
     def _covary_marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
+        """q(f) at ``x``, once q(u) is initialized."""
         x, points = as_points(x), self.inducing_points
         # As in GPyTorch, a subclass's own expansion is only for batches that differ.
         if not is_overridden(self, "_expand_inputs") or static_shape(x)[:-2] != static_shape(points)[:-2]:
@@ -185,10 +210,12 @@ class _VariationalStrategy(Module, ABC):
         """Bring parameters that were loaded from an old file up to date."""
 
     def _covary_initial_q(self, kwargs: dict[str, Any]) -> MultivariateNormal:
+        """The distribution that q(u) starts from."""
         return self.prior_distribution
 
 
 def require_matching_size(strategy: _VariationalStrategy) -> None:
+    """Raise unless q(u) has one value for each inducing point."""
     count, size = strategy.inducing_points.shape[-2], strategy._variational_distribution.num_inducing_points
     if count != size:
         raise ShapeError(
@@ -198,6 +225,7 @@ def require_matching_size(strategy: _VariationalStrategy) -> None:
 
 
 def has_custom_forward(strategy: _VariationalStrategy) -> bool:
+    """Whether the user has overridden ``forward`` or hooked it, so that it cannot be bypassed."""
     return has_hooks(strategy) or is_overridden(strategy, "forward")
 
 
@@ -208,6 +236,7 @@ def model_of(strategy: _VariationalStrategy) -> Any:
 
 
 def call_forward(strategy: _VariationalStrategy, /, *args: Any, **kwargs: Any) -> MultivariateNormal:
+    """``strategy.forward(*args, **kwargs)``, between the strategy's hooks."""
     # TorchScript cannot load a sub-module's method that calls its parent, so a trace must not see one.
     if torch.jit.is_tracing():
         return call_with_hooks(strategy, strategy.forward, *args, **kwargs)
@@ -215,6 +244,7 @@ def call_forward(strategy: _VariationalStrategy, /, *args: Any, **kwargs: Any) -
 
 
 def inducing_moments(strategy: _VariationalStrategy) -> tuple[Tensor, Covariance | None]:
+    """The mean ``[..., M]`` of q(u), and its covariance, which is None for a point mass."""
     q = strategy.variational_distribution
     if not isinstance(q, Delta | MultivariateNormal):
         raise TypeError(f"q(u) must be covary's MultivariateNormal or Delta, not {type(q).__name__}.")

@@ -39,7 +39,7 @@ class DeepGPLayer(ApproximateGP):
         output_dims: t, or None for one output without a dimension of its own.
     """
 
-    _covary_watcher: Callable[["DeepGPLayer", Tensor], None] | None = None  # how `fit` learns what reaches a layer
+    _covary_watcher: Callable[["DeepGPLayer", Tensor], None] | None = None  # set by `layer_inputs`
 
     def __init__(self, variational_strategy: _VariationalStrategy, input_dims: int, output_dims: int | None) -> None:
         super().__init__(variational_strategy)
@@ -79,7 +79,7 @@ class DeepGPLayer(ApproximateGP):
         return result if self.output_dims is None else result.in_other_layout()
 
     def _covary_inputs_from(self, previous: MultivariateNormal) -> Tensor:
-        """``[S, ..., n, d]``."""
+        """This layer's inputs ``[S, ..., n, d]``, from the previous layer's output."""
         values = marginal_draws(previous)
         return values if len(previous.event_shape) == 2 else values.unsqueeze(-1)
 
@@ -138,9 +138,15 @@ class DeepServing(VariationalServing):
 
 
 class DeepGP(GP):
-    """Define ``forward(x)`` to pass the inputs through `DeepGPLayer` sub-modules, and return the last one's output.
+    r"""A composition of variational GPs.
 
-    That is a mixture of normals, with one on the first batch dimension for each of `settings.num_likelihood_samples`.
+    Define ``forward(x)`` to pass the inputs through `DeepGPLayer` sub-modules, and return the last one's output. Each
+    layer is evaluated at samples $h_s$ of the one before it, so the prediction is a mixture of normals:
+
+    $$q(f(x)) \approx \frac1S \sum_{s=1}^S q(f_L(h_s))$$
+
+    A call gives these S components on the first batch dimension. S is `settings.num_likelihood_samples`.
+    Train it with `DeepApproximateMLL`.
     """
 
     _covary_serving: ClassVar[type[Serving]] = DeepServing
@@ -149,7 +155,7 @@ class DeepGP(GP):
         super().__init__()
         self.variational_strategy = _DeepGPVariationalStrategy(self)
         self._covary_input_layer: int | None = None
-        self._covary_frozen_samples = 0  # of a frozen copy
+        self._covary_frozen_samples = 0  # 0 unless this is a frozen copy
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         if self._covary_frozen_samples:
@@ -160,7 +166,11 @@ class DeepGP(GP):
 
 
 class DeepLikelihood(Likelihood):
-    """A likelihood whose scores are averaged over a deep GP's samples. `mlls.DeepApproximateMLL` replaces it."""
+    """A likelihood whose scores are averaged over a deep GP's samples. `mlls.DeepApproximateMLL` replaces it.
+
+    Args:
+        base_likelihood: p(y | f) for one sample.
+    """
 
     def __init__(self, base_likelihood: Likelihood) -> None:
         super().__init__()
@@ -191,6 +201,7 @@ def require_width(layer: DeepGPLayer, x: Tensor) -> None:
 
 
 def _folds_samples(layer: DeepGPLayer) -> bool:
+    """Whether to evaluate all samples as one long set of points, so that ``Kzz`` is factorized once."""
     if not layer.training or capturing():  # eval mode stores the factor
         return False
     if layer._covary_folds is None:

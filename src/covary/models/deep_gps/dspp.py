@@ -14,9 +14,12 @@ from covary.variational import _VariationalStrategy
 
 
 class DSPPLayer(DeepGPLayer):
-    """A layer that reads the one before it at ``mean + stddev * quad_sites``.
+    """A layer that evaluates the one before it at ``mean + stddev * quad_sites``, and not at random samples.
 
     Args:
+        variational_strategy: With the batch shape ``[output_dims]``, if there are several outputs.
+        input_dims: The number of features that it takes.
+        output_dims: t, or None for one output without a dimension of its own.
         num_quad_sites: Q, the same as the model's.
         quad_sites: ``[Q, input_dims]``, to share between layers or to fix. By default they are learned.
     """
@@ -66,7 +69,16 @@ class _DSPPServing(DeepServing):
 
 
 class DSPP(DeepGP):
-    """A deep GP of `DSPPLayer` sub-modules. It returns ``num_quad_sites`` normals, mixed by ``quad_weights.exp()``."""
+    r"""A deep GP of `DSPPLayer` sub-modules, whose prediction is a mixture with learned weights.
+
+    $$q(f(x)) = \sum_{s=1}^Q \omega_s \, q(f_L(h_s))$$
+
+    A call gives the Q normals on the first batch dimension, and ``quad_weights.exp()`` are the weights.
+    Train it with `DeepPredictiveLogLikelihood`.
+
+    Args:
+        num_quad_sites: Q.
+    """
 
     _covary_serving = _DSPPServing
 

@@ -1,4 +1,4 @@
-"""Samples of a layer's inputs as one long set of points, for which ``Kzz`` is built and factorised once."""
+"""Samples of a layer's inputs as one long set of points, for which ``Kzz`` is built and factorized once."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
