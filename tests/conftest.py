@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from support import second_device  # noqa: F401  (it must be registered before the first backward pass)
 from support.sizes import changed_sizes
 
+collect_ignore = ["support", "surface.py"]  # or they would be imported again, in search of doctests
+
 settings.register_profile(
     "quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -45,6 +47,12 @@ def seeded_float64():
 @pytest.fixture
 def float32(seeded_float64):
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
+def default_dtype(request, seeded_float64):
+    torch.set_default_dtype(request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -61,6 +61,7 @@ def test_the_demo_forecasts_plots_and_exports(tmp_path):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_the_shared_cases_pass():
     files = ["five_reports.py", "user_reports.py", "second_device.py"]
     output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, cwd=SHARED / "cases")

@@ -15,13 +15,12 @@ from botorch.models import ModelListGP
 from covary.botorch import SaasSurrogate, StandardSurrogate
 from covary.botorch.ax import generation_strategy
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 SHORT_CHAIN = {"warmup": 64, "samples": 32, "thinning": 8}
 
 
 @pytest.fixture(autouse=True)
-def quickly(monkeypatch, caplog):
-    monkeypatch.setattr("botorch.acquisition.multi_objective.logei._load_attempted", True)  # a minute of compiling
+def quietly(caplog):
     caplog.set_level(logging.WARNING, "ax.api.client")
 
 

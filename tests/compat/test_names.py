@@ -14,7 +14,7 @@ from support.shared import ROOT
 
 import covary
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 
 def imported(path):

@@ -107,7 +107,7 @@ def test_task_noise_has_gpytorch_s_correlations(rank):
     assert_close(ours(latent).covariance_matrix, torch.eye(6) + torch.block_diag(block, block))
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning", "ignore::torch.jit.TracerWarning")
 def test_a_trace_that_could_not_train_the_noise_model_is_refused():
     noise = heteroskedastic(*example()).likelihood.noise_covar
     with pytest.raises(errors.ExportError, match="eval"):

@@ -32,12 +32,6 @@ def empty_store():
         yield
 
 
-@pytest.fixture(params=[torch.float32, torch.float64], ids=str)
-def default_dtype(request, seeded_float64):
-    torch.set_default_dtype(request.param)
-    return request.param
-
-
 def sites(function, *args):
     trace = pyro.poutine.trace(function).get_trace(*args)
     trace.compute_log_prob()

@@ -14,7 +14,9 @@ from support.overriding import PARTS, built, by_hook, by_patch, by_subclass, out
 
 import covary
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::RuntimeWarning", "ignore::torch.jit.TracerWarning"
+)
 
 # They describe a part or keep its books, and carry no number into a result.
 BOOKKEEPING = {

@@ -203,7 +203,6 @@ def test_a_gradient_is_refused_once_a_closure_has_changed():
         mean.sum().backward()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("inner", ["scripted", "keyword", "another GP", "own kernel"])
 def test_gradients_reach_whatever_forward_calls(inner):
     network, other, weight = (

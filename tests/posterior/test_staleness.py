@@ -13,9 +13,7 @@ from support.oracles import close
 import covary
 from covary.errors import ExportError, GPInputWarning
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::covary.errors.GPInputWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::covary.errors.GPInputWarning", "ignore::torch.jit.TracerWarning")
 
 
 def moments(model, *query):

@@ -13,7 +13,9 @@ import covary
 from covary import priors
 from covary.constraints import Interval
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::RuntimeWarning", "ignore::torch.jit.TracerWarning"
+)
 
 # Each with the distribution of its value.
 TRANSFORMED = {

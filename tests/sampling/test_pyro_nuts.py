@@ -29,12 +29,6 @@ def empty_store():
         yield
 
 
-@pytest.fixture(params=[torch.float32, torch.float64], ids=str)
-def default_dtype(request, seeded_float64):
-    torch.set_default_dtype(request.param)
-    return request.param
-
-
 @pytest.mark.filterwarnings("ignore::covary.errors.NumericalWarning")
 def test_a_traced_density_adds_jitter_only_when_it_must():
     apart, repeated = torch.tensor([0.0, 1, 2]), torch.tensor([0.0, 0, 2])

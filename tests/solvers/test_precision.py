@@ -88,7 +88,7 @@ def test_so_does_leave_one_out():
     assert_as_in_float64(lambda model: evidence(model, mlls.LeaveOneOutPseudoLikelihood), exact("rbf", noise=5e-5))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_so_do_transformed_and_traced_densities():
     model = exact("rbf", noise=5e-5).train()
 

@@ -101,3 +101,24 @@ EVERY = {
     "dspp": partial(deep, dspp=True),
     "gplvm": decoder,
 }
+
+
+class _Objective(torch.nn.Module):
+    def __init__(self, mll, model, inputs, for_noise=()):
+        super().__init__()
+        self.mll, self.model, self.inputs, self.for_noise = mll, model.train(), inputs, for_noise
+
+    def forward(self, targets):
+        return self.mll(self.model(*self.inputs), targets, *self.for_noise)
+
+
+def objective(model, x, y, likelihood, device="cpu"):
+    """A family's usual objective as a module that takes the targets, and those targets."""
+    model.to(device)
+    if x is None:
+        evidence = covary.ExactMarginalLogLikelihood(model.likelihood, model)
+        return _Objective(evidence, model, model.train_inputs, model.train_inputs), model.train_targets
+    bound = covary.mlls.VariationalELBO(likelihood.to(device), model, num_data=len(x))
+    if isinstance(model, covary.models.deep_gps.DeepGP):
+        bound = covary.mlls.DeepApproximateMLL(bound)
+    return _Objective(bound, model, (x.to(device),)), y.to(device)

@@ -14,7 +14,9 @@ from support.overriding import by_hook, by_patch, by_subclass
 import covary
 from covary.errors import GPInputWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::RuntimeWarning", "ignore::torch.jit.TracerWarning"
+)
 
 M, N, T = 5, 7, 2
 # They carry no number into a result.
