@@ -26,9 +26,10 @@ __all__ = [
 class CovaryError(RuntimeError):
     """The base of every error defined here."""
 
-    _depends_on_parameters = False  # whether other parameters might avoid it, so that a sampler can try those
+    _depends_on_parameters = False  # if so, a sampler may reject this position and try another
 
     def _caused_by(self, tensor: Any) -> Self:
+        """Record whether the faulty tensor was computed from parameters, and return the error."""
         self._depends_on_parameters = tensor.requires_grad
         return self
 
@@ -64,7 +65,7 @@ class ExportError(CovaryError):
 
 
 class ConversionError(CovaryError):
-    """A GPyTorch model has no covary twin that gives the same predictions."""
+    """A GPyTorch model has no covary counterpart that gives the same predictions."""
 
 
 class CheckpointError(CovaryError):

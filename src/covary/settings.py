@@ -1,7 +1,14 @@
 """Settings, used as ``with`` blocks. Each belongs to the thread or task that entered it.
 
-Every GPyTorch setting is accepted. Those without a description have no effect: there, they trade accuracy for speed or
-make tracing work.
+Every GPyTorch setting is accepted. Those that trade accuracy for speed there, or make tracing work, have no effect.
+
+Examples:
+    >>> from covary import settings
+    >>> with settings.cholesky_max_tries(5):
+    ...     settings.cholesky_max_tries.value()
+    5
+    >>> settings.cholesky_max_tries.value()
+    3
 """
 
 from collections.abc import Iterator, Mapping
@@ -61,6 +68,7 @@ def _set_default(setting: type["Setting"], value: Any) -> None:
 
 
 def _current(setting: type["Setting"]) -> Any:
+    """The value of the innermost open block of a setting, or else its default."""
     for block in reversed(_open_blocks()):
         if type(block) is setting:
             return block._value
@@ -72,6 +80,8 @@ _current._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class Setting:
+    """The base of all settings. A subclass is one setting, and an instance is a ``with`` block that sets it."""
+
     _default: ClassVar[Any]
 
     def __init__(self, value: Any) -> None:
@@ -82,6 +92,7 @@ class Setting:
 
     @classmethod
     def is_default(cls) -> bool:
+        """Whether no block of this setting is open."""
         return not any(type(block) is cls for block in _open_blocks())
 
     def __enter__(self) -> Self:
@@ -95,8 +106,11 @@ class Setting:
 
 
 class ValueSetting(Setting):
+    """A setting that may hold any value."""
+
     @classmethod
     def value(cls) -> Any:
+        """The value in force."""
         return _current(cls)
 
     @classmethod
@@ -106,15 +120,19 @@ class ValueSetting(Setting):
 
 
 class FlagSetting(Setting):
+    """A setting that is on or off."""
+
     def __init__(self, state: bool = True) -> None:
         super().__init__(state)
 
     @classmethod
     def on(cls) -> bool:
+        """Whether the setting is on."""
         return bool(_current(cls))
 
     @classmethod
     def off(cls) -> bool:
+        """Whether the setting is off."""
         return not cls.on()
 
     @classmethod
@@ -142,6 +160,7 @@ class DtypeSetting(Setting):
 
     @classmethod
     def value(cls, dtype: torch.dtype | torch.Tensor) -> float:
+        """The value in force for a dtype, or for a tensor's."""
         dtype = dtype.dtype if isinstance(dtype, torch.Tensor) else dtype
         given = explicit(cls, dtype)
         return _for_dtype(cls._nominal, dtype) if given is None else given
@@ -162,53 +181,98 @@ def explicit(setting: type[DtypeSetting], dtype: torch.dtype) -> float | None:
 
 
 class available_memory(ValueSetting, default=None):
-    """The bytes that dense work may take before it is refused. By default, what the system has left."""
+    """The memory that a dense computation may take. One that needs more raises `OutOfMemoryError` before it starts.
+
+    Args:
+        value: A number of bytes. By default, what the system has left.
+    """
 
 
 class cholesky_jitter(DtypeSetting, default=(1e-6, 1e-8, 1e-3)):
-    """The first amount added to a diagonal after a factorisation fails.
+    """The first amount added to a diagonal after a Cholesky factorization fails.
 
     The default is relative to the size of that diagonal. A value that you set is absolute.
+
+    Args:
+        float_value: The value for float32.
+        double_value: The value for float64.
+        half_value: The value for half precision. Any that is None stays as it is.
     """
 
 
 class cholesky_max_tries(ValueSetting, default=3):
-    """How many amounts of jitter are tried, each ten times the last."""
+    """How many amounts of jitter are tried, each ten times the last, before `NotPSDError` is raised.
+
+    Args:
+        value: The number of tries.
+    """
 
 
 class debug(FlagSetting, default=True):
-    """Refuse to call an exact GP in training mode on anything but its training inputs."""
+    """Refuse to call an exact GP in training mode on anything but its training inputs.
+
+    Args:
+        state: Whether it is on.
+    """
 
 
 class sgpr_diagonal_correction(FlagSetting, default=True):
-    """In eval mode, give each point the variance that an InducingPointKernel's base kernel gives it."""
+    """In eval mode, give each point the variance that an `InducingPointKernel`'s base kernel gives it.
+
+    That adds ``diag(K - Q)`` to the low-rank matrix ``Q = Kxz Kzz^-1 Kzx``.
+
+    Args:
+        state: Whether it is on.
+    """
 
 
 class min_fixed_noise(DtypeSetting, default=(1e-4, 1e-6, 1e-3)):
-    """The floor under known noise variances.
+    """The lower bound on known noise variances.
 
     The default is relative to the prior variance. A value that you set is absolute.
+
+    Args:
+        float_value: The value for float32.
+        double_value: The value for float64.
+        half_value: The value for half precision. Any that is None stays as it is.
     """
 
 
 class min_variance(DtypeSetting, default=(1e-6, 1e-10, 1e-3)):
-    """The floor under a predicted variance.
+    """The lower bound on a predicted variance.
 
     The default is relative to the prior variance at the same point. A value that you set is absolute, and applies to
     the ``variance`` of every distribution.
+
+    Args:
+        float_value: The value for float32.
+        double_value: The value for float64.
+        half_value: The value for half precision. Any that is None stays as it is.
     """
 
 
 class num_gauss_hermite_locs(ValueSetting, default=20):
-    """How many quadrature nodes a likelihood built inside the block integrates over."""
+    """How many Gauss-Hermite nodes a likelihood built inside the block integrates over.
+
+    Args:
+        value: The number of nodes.
+    """
 
 
 class num_likelihood_samples(ValueSetting, default=10):
-    """How many function samples a likelihood without closed forms draws."""
+    """How many function samples a likelihood without closed forms draws.
+
+    Args:
+        value: The number of samples.
+    """
 
 
 class observation_nan_policy(ValueSetting, default="ignore"):
-    """What a NaN target means: an error (``"ignore"``), or a missing observation (``"mask"`` or ``"fill"``)."""
+    """What a NaN target means.
+
+    Args:
+        value: ``"ignore"`` for an error, and ``"mask"`` or ``"fill"`` for a missing observation.
+    """
 
     def __init__(self, value: str) -> None:
         if value not in ("ignore", "mask", "fill"):
@@ -217,17 +281,30 @@ class observation_nan_policy(ValueSetting, default="ignore"):
 
 
 class prior_mode(FlagSetting, default=False):
-    """Make a model in eval mode return its prior."""
+    """Make a model in eval mode return its prior.
+
+    Args:
+        state: Whether it is on.
+    """
 
 
 class skip_posterior_variances(FlagSetting, default=False):
-    """Give predictions a zero covariance. Rarely needed: a variance is only computed when it is read."""
+    """Give predictions a zero covariance. Rarely needed: a variance is only computed when it is read.
+
+    Args:
+        state: Whether it is on.
+    """
 
 
 class variational_cholesky_jitter(DtypeSetting, default=(1e-4, 1e-6, 1e-3)):
-    """What a variational strategy without a ``jitter_val`` adds to the diagonal of its prior.
+    """What a variational strategy without a ``jitter_val`` adds to the diagonal of its prior covariance.
 
     For small targets, `fit` scales the default down and gives the strategy that value.
+
+    Args:
+        float_value: The value for float32.
+        double_value: The value for float64.
+        half_value: The value for half precision. Any that is None stays as it is.
     """
 
 
@@ -240,7 +317,7 @@ class _projects_in_float64(FlagSetting, default=False):
 
 
 class _jitter_log(ValueSetting):
-    """A set that takes amounts of jitter in place of warnings. Unlike a warning filter, it belongs to one thread."""
+    """A set that records each amount of jitter in place of a warning. Unlike a warning filter, it is per thread."""
 
 
 __all__ = [

@@ -1,1 +1,5 @@
-"""The choice of a model for a table: columns, kernel, solver and output transform. `covary.sklearn` wraps it."""
+"""The choice of a model for a table. `covary.sklearn` wraps it as estimators.
+
+`columns` encodes the table as numbers. `selection` compares the kernels that `building` proposes, under the solver
+that `methods` picks, and returns a `models.TableGP`. `heads` maps its predictions to target units or probabilities.
+"""

@@ -20,22 +20,26 @@ from covary.likelihoods import GaussianLikelihood
 from covary.priors import LogNormalPrior
 
 NOISE_FLOOR = 1e-6
-_MIN_PERIODIC_LENGTHSCALE = 0.05  # sharper ones take the state-space solver too many harmonics
+_MIN_PERIODIC_LENGTHSCALE = 0.05  # a shorter one needs too many harmonics in the state-space solver
 
 
 def _weak_prior(mode: float, log_std: float) -> LogNormalPrior:
+    """The log-normal prior with this mode, whose logarithm has this standard deviation."""
     return LogNormalPrior(math.log(mode) + log_std**2, log_std)
 
 
 def noise_model() -> GaussianLikelihood:
+    """A Gaussian likelihood with a weak prior, for standardized targets."""
     return GaussianLikelihood(_weak_prior(0.05, 2.0), GreaterThan(NOISE_FLOOR)).double()
 
 
 def _scaled(kernel: Kernel, variance: float = 1.0, log_std: float = 3.0) -> kernels.ScaleKernel:
+    """The kernel times an outputscale whose prior has its mode at ``variance``."""
     return kernels.ScaleKernel(kernel, outputscale_prior=_weak_prior(variance, log_std)).double()
 
 
 def _from_object(kernel: Kernel) -> Kernel:
+    """A float64 copy of the user's kernel, with an outputscale if it has none."""
     if kernel.batch_shape:
         raise ValueError(f"The kernel must have no batch_shape, but has {tuple(kernel.batch_shape)}.")
     own = copy.deepcopy(kernel).double()
@@ -96,24 +100,28 @@ class KernelBuilder:
         return KERNELS[name](ard_num_dims=count, active_dims=own, **prior).double()
 
     def term(self, name: str) -> Kernel:
-        """Alone, it explains a variance of about one. Beside a trend and seasons, its share may be any."""
+        """The main term, from a key of `KERNELS`.
+
+        Alone, it should explain a variance of about one. Beside a trend and seasons, its outputscale's prior is wide.
+        """
         return _scaled(self._named(name), log_std=0.5 if self.time is None else 3.0)
 
     def trend(self) -> Kernel:
-        """Slower than the record is long, so that it carries a slope into a forecast."""
+        """A Matérn-5/2 term whose lengthscale exceeds the data's time span, so that a forecast continues the slope."""
         return _scaled(self._slow("matern52", 10.0, log_std=0.7), 10.0).initialize(outputscale=10.0)
 
     def season(self, season: Season) -> Kernel:
-        """A cycle whose shape drifts as a random walk does."""
+        """A periodic kernel times a slow Matérn-1/2: a cycle whose shape drifts like a random walk."""
         return _scaled(self._periodic(season) * self._slow("matern12", 30.0, log_std=2.0)).initialize(outputscale=0.1)
 
     def with_smooth_drift(self, season: Any) -> Kernel:
-        """A fitted `season` whose shape drifts smoothly instead, so that a forecast carries its growth on."""
+        """A fitted `season` with a Matérn-3/2 drift instead, so that a forecast continues the cycle's growth."""
         periodic, _ = season.base_kernel.kernels
         term = _scaled(periodic * self._slow("matern32", 10.0, log_std=2.0))
         return term.initialize(outputscale=season.outputscale.detach())
 
     def _slow(self, name: str, length: float, log_std: float) -> Kernel:
+        """A kernel along time, whose lengthscale starts at ``length`` and has a prior there."""
         kernel = self._named(name, along_time=True).initialize(lengthscale=length)
         kernel.register_prior("lengthscale_prior", _weak_prior(length, log_std), "lengthscale")
         return kernel
@@ -141,7 +149,7 @@ class KernelBuilder:
         return kernels.AdditiveKernel(*[_scaled(kernels.ProductKernel(*factors)) for factors in products])
 
     def reset_lengthscales(self, terms: Sequence[Kernel], likelihood: GaussianLikelihood) -> None:
-        """Give weak inputs another chance after a fit to few rows, which took their effects for noise.
+        """Cap the lengthscales and halve the noise after a fit to few rows, which may take weak effects for noise.
 
         Once a lengthscale is long its gradient is flat, and more rows would not bring it back.
         """
@@ -158,6 +166,7 @@ class KernelBuilder:
         return kernels.ProductKernel(total, categories)
 
     def over_categories(self) -> Kernel | None:
+        """The kernel over the category columns, or None if there are none."""
         if not self.categories:
             return None
         count = len(self.categories)

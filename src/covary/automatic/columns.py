@@ -27,7 +27,12 @@ _NUMBERS = {"boolean", "complex", "decimal", "empty", "floating", "integer", "mi
 
 @dataclass(frozen=True)
 class Column:
-    """One input of an estimator."""
+    """One input of an estimator, as listed in its ``columns_``.
+
+    Attributes:
+        name: The table's name for it, or else ``x0``, ``x1`` and so on.
+        kind: What it holds. Dates are encoded as Unix seconds, and times as hours since midnight.
+    """
 
     name: str
     kind: Literal["number", "date", "time", "category"]
@@ -36,6 +41,7 @@ class Column:
 
 
 def columns_of(table: Any) -> tuple[Column, ...]:
+    """The name and kind of each column of a pandas frame. All the columns of a matrix are numbers."""
     if not 1 <= table.shape[1] <= MAX_COLUMNS:
         raise TableError(f"X has {table.shape[1]:,} columns, and must have from 1 to {MAX_COLUMNS:,}.")
     if not isinstance(table, pd.DataFrame):
@@ -72,12 +78,12 @@ def _labels(cells: pd.Series) -> pd.Series:
 
 
 def _composed(label: str) -> str:
-    """An accented letter may be one character or two, and is the same letter either way."""
+    """The label in Unicode's composed form, since an accented letter may be stored as one character or as two."""
     return unicodedata.normalize("NFC", label)
 
 
 def encoded(table: Any, columns: Sequence[Column]) -> np.ndarray:
-    """``[n, d]`` in float64. A matrix is taken to be that already."""
+    """The table as a float64 matrix ``[n, d]``. A matrix is taken to be encoded already."""
     if not isinstance(table, pd.DataFrame):
         return np.ascontiguousarray(table)
     if not len(table):
@@ -99,6 +105,7 @@ def instructions(columns: Sequence[Column]) -> list[str]:
 
 
 def _numbers(cells: pd.Series, column: Column) -> np.ndarray:
+    """One column of `encoded`."""
     _refuse(cells.isna().to_numpy(), cells, column, "missing")
     if column.kind == "category":
         labels = _labels(cells)

@@ -11,7 +11,11 @@ from covary.training.lbfgs import minimize
 
 
 class Units(Head):
-    """Observations in the targets' units. Each buffer is ``[]`` for one target, or else ``[t]``."""
+    """Maps a latent mean m and variance v to an observation's: ``level + spread * m`` and ``spread^2 (v + noise)``.
+
+    ``level`` and ``spread`` are the targets' mean and standard deviation, under the names that model files give them.
+    Each buffer is ``[]`` for one target, or else ``[t]``.
+    """
 
     level: Tensor
     spread: Tensor
@@ -21,6 +25,7 @@ class Units(Head):
         super().__init__(level=level.squeeze(0), spread=spread.squeeze(0), noise=noise.squeeze(0))
 
     def of_target(self, position: int) -> "Units":
+        """The head for one of the targets alone."""
         return Units(*(each.reshape(-1)[position] for each in (self.level, self.spread, self.noise)))
 
     def forward(self, moments: list[Tensor], outputs: Outputs) -> list[Tensor]:
@@ -38,7 +43,8 @@ class Probabilities(Head):
     """``softmax(slope * mean / std + bias)``, from regression on the classes' indicators ``[classes, n]``.
 
     This is probabilistic least-squares classification (Rasmussen and Williams 2006, 6.5). Two classes need one row.
-    A share ``doubt`` is spread evenly, since n rows cannot justify odds much beyond n to one.
+    The result is mixed with the uniform distribution, with the weight ``doubt``, since n rows cannot justify odds much
+    beyond n to one.
     """
 
     slope: Tensor
@@ -58,6 +64,7 @@ class Probabilities(Head):
         return [self.of_observations(moments[0], moments[1] + self.noise)]
 
     def of_observations(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """The probabilities ``[n, classes]``, from the indicators' predictive moments with the noise included."""
         sharp = torch.softmax(self.slope * _scores(mean, variance) + self.bias, -1)
         return sharp + self.doubt * (sharp.mean(-1, keepdim=True) - sharp)
 
@@ -88,6 +95,6 @@ class Probabilities(Head):
 
 
 def _scores(mean: Tensor, variance: Tensor) -> Tensor:
-    """``[n, classes]``."""
+    """``mean / std`` as ``[n, classes]``. The one row of two classes gives a column of each sign."""
     scores = mean / variance.sqrt()
     return torch.stack([-scores, scores], -1) if scores.dim() == 1 else scores.transpose(0, 1)

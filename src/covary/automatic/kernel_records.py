@@ -13,6 +13,8 @@ from covary.kernels import Kernel
 
 
 class _Kind(NamedTuple):
+    """A kernel's class, the names of its hyperparameters, and the names of its constructor's arguments."""
+
     type: Any
     values: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
@@ -43,6 +45,7 @@ _LARGEST_OPTION = 2000
 
 
 def kernel_to_record(kernel: Kernel) -> dict[str, Any]:
+    """A kernel as a JSON object. Raises `ModelFileError` if that would lose any of the user's code."""
     if type(kernel) not in _NAMES:
         raise ModelFileError(
             f"A model file holds no code, so it cannot hold a {type(kernel).__name__}. It takes "
@@ -68,7 +71,10 @@ def kernel_to_record(kernel: Kernel) -> dict[str, Any]:
 
 
 def kernel_from_record(record: dict[str, Any], exactly: bool = True) -> Kernel:
-    """The kernel. It holds ``exactly`` the recorded values, or else nearly those under the usual constraints."""
+    """The kernel that `kernel_to_record` described.
+
+    With ``exactly``, its constraints have no transform, so no value is rounded. Otherwise it has the usual constraints.
+    """
     kind, parts = _KINDS[record["type"]], [kernel_from_record(part, exactly) for part in record["parts"]]
     options = {option: record["options"][option] for option in kind.options}
     if any(value is not None and not 0 <= value <= _LARGEST_OPTION for value in options.values()):

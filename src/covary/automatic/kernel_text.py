@@ -26,6 +26,12 @@ Terms = list[list["str | Terms"]]
 
 
 def parse(text: str) -> Terms:
+    """The sum of products that the text spells. Raises `KernelTextError` if it is not one.
+
+    Examples:
+        >>> parse("matern52 + periodic * rbf")
+        [['matern52'], ['periodic', 'rbf']]
+    """
     tokens = re.findall(r"\w+|\S", text.lower())[::-1]
 
     def refusal(problem: str) -> KernelTextError:
@@ -65,7 +71,7 @@ def parse(text: str) -> Terms:
 
 
 def as_text(kernel: Kernel) -> str:
-    """What `parse` would take, as far as the kernel's parts have names. The categories' factor goes without saying."""
+    """The text that `parse` would take, as far as the kernel's parts have names. It omits the categories' factor."""
     if isinstance(kernel, kernels.ScaleKernel):
         return as_text(kernel.base_kernel)
     if isinstance(kernel, kernels.AdditiveKernel):

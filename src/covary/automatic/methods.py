@@ -1,4 +1,4 @@
-"""The method that suits a table's size and dimension, and a kernel."""
+"""The solver that suits a table's size, its number of columns and a kernel."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ _INDUCING = 1000
 
 
 def method_for(name: str, data: Data, kernel: Kernel, given: bool, random: np.random.RandomState) -> Method:
-    """``name`` may be "auto". ``given`` is whether the kernel is the user's, and not the start of a search."""
+    """The method of this ``name``, or for ``"auto"`` the one that suits the data.
+
+    ``given`` is whether the kernel is the user's, and not the start of a search.
+    """
     name = _suitable(data, kernel) if name == "auto" else name
     if needed := _obstacle(name, data, kernel):
         raise ValueError(f"The {name} method takes {needed}. Choose another method.")

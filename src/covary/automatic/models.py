@@ -44,7 +44,14 @@ def _overlap(pairs: Pairs, lengthscale: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Data:
-    """Raw inputs ``x [n, d]``, targets ``y [n]`` or ``[classes, n]``, and any known noise variances ``[n]``."""
+    """A table's training data.
+
+    Attributes:
+        x: The encoded inputs ``[n, d]``, in their own units.
+        y: The standardized targets ``[n]``, or class indicators ``[classes, n]``.
+        noise: Known noise variances ``[n]`` of those targets, or None.
+        center: ``[d]``.
+    """
 
     x: Tensor
     y: Tensor
@@ -58,16 +65,18 @@ class Data:
 
     @property
     def features(self) -> Tensor:
+        """The standardized inputs ``[n, d]``."""
         return (self.x - self.center) / self.scale
 
     def rows(self, index: Tensor) -> Self:
+        """The same data, restricted to these rows."""
         noise = None if self.noise is None else self.noise[index]
         return replace(self, x=self.x[index], y=self.y[..., index], noise=noise)
 
 
 @dataclass(frozen=True)
 class Method:
-    """One of the `SOLVERS` with its options, and for the variational one its standardised inducing points."""
+    """A key of `SOLVERS`, that solver's arguments, and for the variational method its standardized inducing points."""
 
     name: str
     options: dict[str, Any]
@@ -97,7 +106,7 @@ class TableGP(ExactGP):
 
     @classmethod
     def at(cls, data: Data, kernel: Kernel, method: Method, mean: float, noise: float) -> Self:
-        """A model with exactly these values, which a round trip through softplus would not keep."""
+        """A fixed model in eval mode, with exactly this mean and noise, which softplus would round."""
         likelihood = GaussianLikelihood(noise_constraint=GreaterThan(0, transform=None)).double()
         model = cls(data, kernel, method, likelihood.initialize(raw_noise=noise))
         model.mean_module.constant = mean
@@ -109,10 +118,12 @@ class TableGP(ExactGP):
 
     @property
     def kernel(self) -> Kernel:
+        """The kernel, without any inducing-point approximation."""
         return self.covar_module if self.method.inducing is None else self.covar_module.base_kernel  # type: ignore[return-value]
 
     @property
     def level(self) -> float:
+        """The constant mean."""
         return self.mean_module.constant.item()
 
     @property
@@ -122,7 +133,7 @@ class TableGP(ExactGP):
 
     @torch.no_grad()
     def moments(self, x: Tensor, variance: bool = True, covariance: bool = False) -> list[Tensor]:
-        """The latent mean, and then whichever of the others are asked for."""
+        """The latent mean ``[..., m]`` at ``x [m, d]``, then if asked the variance and the covariance."""
         with settings.debug(False):  # predicting at the training inputs is no mistake here
             blocks = (self(rows) for rows in x.split(len(x) if covariance else sizes.ESTIMATOR_BLOCK_ROWS))
             wanted = ["mean", *["variance"] * variance, *["covariance_matrix"] * covariance]
@@ -142,7 +153,7 @@ class TableGP(ExactGP):
             alpha, precision = conditional.alpha.squeeze(-1), x.new_zeros(len(x))
             for panel in conditional.factors:
                 precision[: panel.shape[-1]] += panel.square().sum(-2)
-        else:  # any posterior at the training inputs gives both, if with fewer digits
+        else:  # the posterior at the training inputs determines alpha and p too, less accurately
             (mean, variance), noise = self.moments(x), self.likelihood.noise
             if self.method.inducing is not None:  # what the inducing points miss acts as further noise
                 features = self.data.features

@@ -1,4 +1,4 @@
-"""Learning one GP: its kernel by the evidence, and its hyperparameters."""
+"""Fitting one GP to a table: a greedy search over kernels by penalized evidence, and then the hyperparameters."""
 
 import copy
 import logging
@@ -27,27 +27,35 @@ log = logging.getLogger("covary.sklearn")
 
 _DENSE = Method("dense", {})
 _TOLERANCE_NATS = 0.05  # a step that gains less evidence than this has converged
-_MARGIN_NATS = 3.0  # nats
+_MARGIN_NATS = 3.0  # a difference in score that counts as decisive
 
 
 @dataclass(frozen=True)
 class _Candidate:
-    """A kernel's terms (the main one, then any trend, then any seasons), and the rest of a model."""
+    """A model in the search. ``terms`` are the main kernel, then any trend, then any seasons. ``level`` is the mean."""
 
     terms: list[Kernel]
     categories: Kernel | None
     likelihood: Any
     level: float | None = None
     evidence: float = -math.inf
-    """The log evidence for each row."""
+    """The log evidence per row."""
     score: float = -math.inf
-    """The log evidence, less Schwarz's penalty for each parameter."""
+    """The log evidence, less the BIC penalty of ``log(n) / 2`` for each parameter."""
     rows: int = 0
-    """How many it was fitted to."""
+    """How many rows it was fitted to."""
 
 
 class ModelSelection:
-    """Learns one GP. ``kernel`` and ``method`` are the estimator's arguments."""
+    """Chooses and fits the GP of one target.
+
+    Args:
+        data: The training data.
+        columns: What each input column holds.
+        kernel: The estimator's argument: text, a kernel, or None to search for one.
+        method: The estimator's argument: a key of `SOLVERS`, or ``"auto"``.
+        random: Draws the subsets on which a large table's hyperparameters are learned.
+    """
 
     def __init__(
         self, data: Data, columns: Sequence[Column], kernel: Any, method: Any, random: np.random.RandomState
@@ -67,7 +75,11 @@ class ModelSelection:
         return self.build.joined(candidate.terms, candidate.categories)
 
     def run(self) -> tuple[TableGP, float, int]:
-        """The model of all the rows, its log evidence for each of those that it was learned on, and their number."""
+        """Search and fit.
+
+        Returns:
+            The model, conditioned on all rows; its log evidence per row; and how many rows it was fitted to.
+        """
         method = self.method if self.method.name in sizes.AUTO_COMPARED_ROWS else _DENSE
         compared = sample(self.distinct, sizes.AUTO_COMPARED_ROWS[method.name], self.random)
         best = self.start
@@ -85,6 +97,7 @@ class ModelSelection:
         return self._finished(ranked[-1], refit)
 
     def _finished(self, best: _Candidate, refit: bool) -> tuple[TableGP, float, int]:
+        """What `run` returns for a candidate. With ``refit``, it is first fitted again under the final method."""
         if refit:
             last = sample(self.distinct, sizes.AUTO_LAST_FIT_ROWS[self.method.name], self.random)
             best = self._fitted(best, last, self.method)
@@ -95,6 +108,7 @@ class ModelSelection:
         return model, best.evidence, best.rows
 
     def _fitted(self, candidate: _Candidate, data: Data, method: Method) -> _Candidate:
+        """A copy of the candidate, fitted to ``data`` and scored."""
         candidate = copy.deepcopy(candidate)
         model = TableGP(data, self._kernel(candidate), method, candidate.likelihood)
         if candidate.level is not None:
@@ -118,14 +132,14 @@ class ModelSelection:
         return replace(candidate, level=model.level, evidence=evidence / len(data), score=score, rows=len(data))
 
     def _tried(self, candidate: _Candidate, data: Data, method: Method) -> _Candidate:
-        """An alternative to a kernel that works. If it cannot be factorised, it loses."""
+        """`_fitted` for an alternative to a kernel that works. It scores ``-inf`` if it cannot be factorized."""
         try:
             return self._fitted(candidate, data, method)
         except NotPSDError:
             return replace(candidate, score=-math.inf)
 
     def _with_seasons(self, plain: _Candidate, data: Data, method: Method) -> _Candidate:
-        """With a trend and each of the seasons, as far as the evidence wants them."""
+        """Add a trend and then each candidate season, keeping each addition that raises the score."""
         if not self.build.seasons and (self.build.time is None or len(self.build.numbers) > 1):
             return plain
         best, kept = plain, [*plain.terms, self.build.trend()]
@@ -136,7 +150,7 @@ class ModelSelection:
         return self._with_smooth_drift(best, data, method)
 
     def _with_smooth_drift(self, drifting: _Candidate, data: Data, method: Method) -> _Candidate:
-        """With seasons that grow or shrink steadily, if the evidence is clear."""
+        """Let the seasons' shapes drift smoothly and not as a random walk, if that raises the score by the margin."""
         others, seasons = drifting.terms[:2], drifting.terms[2:]
         if not seasons or method.name == "state-space":  # twice the states would double the time of the whole fit
             return drifting
@@ -146,7 +160,10 @@ class ModelSelection:
         return trial if trial.score > drifting.score + _MARGIN_NATS else drifting
 
     def _by_smoothness(self, first: _Candidate, data: Data, method: Method) -> list[_Candidate]:
-        """The best first. From Matérn-5/2, go rougher and then smoother, each way until the evidence clearly falls."""
+        """Candidates that differ in the main kernel's smoothness, the best first.
+
+        From Matérn-5/2 it tries rougher and then smoother kernels, each way until the score falls by the margin.
+        """
         ranked = [first]
         for names in (["matern32", "matern12"], ["rbf"]):
             trial = first

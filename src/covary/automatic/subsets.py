@@ -10,10 +10,10 @@ _NEIGHBORS = 2
 
 
 def without_duplicates(data: Data) -> Data:
-    """Rows that share their inputs count once if they all share their target too.
+    """The data with one row for each group that has the same inputs, if the whole group has the same target too.
 
-    Such rows are copies far more often than repeated measurements, and as those they would prove that there is no
-    noise, more strongly than any weak prior could deny.
+    Such rows are copies far more often than repeated measurements. As measurements, they would imply that there is
+    no noise, more strongly than a weak prior could counter.
     """
     _, first, group = np.unique(data.x.cpu().numpy(), axis=0, return_index=True, return_inverse=True)
     group, targets = group.reshape(-1), data.y.reshape(-1, len(data)).cpu().numpy()

@@ -19,17 +19,19 @@ class Summary:
     """What the GP of one target, or of all classes, chose and learned."""
 
     method: str
+    """``"dense"``, ``"state-space"``, ``"vecchia"`` or ``"variational"``."""
     kernel: str
     """Over the numbers and dates, as ``kernel=`` takes it. Any categories multiply it by a kernel of their own."""
     relevance: tuple[float, ...]
     """For each column, its share of the squared change in the predictions when it alone is shuffled."""
     noise_std: float
-    """In the target's units."""
+    """The noise's standard deviation, in the target's units."""
     periods: tuple[tuple[str, float], ...]
     """Each season's column and period, in that column's units: seconds for dates."""
     log_evidence: float
-    """For each row that the hyperparameters were learned on, of the standardised target."""
+    """The log marginal likelihood of the standardized target, per row that the hyperparameters were learned on."""
     n_train: int
+    """The number of rows that predictions are conditioned on."""
     n_learned: int | None = None
     """The rows that the hyperparameters were learned on: fewer if some are copies, or if the table is large."""
 
@@ -42,12 +44,14 @@ def summarize(
     target_std: float,
     random: np.random.RandomState,
 ) -> Summary:
+    """The summary of a fitted model. ``evidence`` and ``rows`` come from `ModelSelection.run`."""
     relevance, periods = _relevance(model, random), _periods(model, columns)
     noise = model.noise**0.5 * target_std
     return Summary(model.method.name, as_text(model.kernel), relevance, noise, periods, evidence, len(model.data), rows)
 
 
 def _relevance(model: TableGP, random: np.random.RandomState) -> tuple[float, ...]:
+    """Permutation importance: each column's share of the squared change in the mean when it alone is shuffled."""
     x = model.data.x
     width = x.shape[1]
     count = min(_SHUFFLED_ROWS, max(_MAX_PREDICTIONS // width, 20))
@@ -61,6 +65,8 @@ def _relevance(model: TableGP, random: np.random.RandomState) -> tuple[float, ..
 
 
 def _periods(model: TableGP, columns: Sequence[Column]) -> tuple[tuple[str, float], ...]:
+    """Each periodic kernel's column name and period, in that column's units."""
+
     def within(kernel: torch.nn.Module, seen: list[int]) -> list[tuple[int, float]]:
         if isinstance(kernel, PeriodicKernel):
             return list(zip(seen, kernel.period_length.expand(1, len(seen))[0].tolist(), strict=True))

@@ -18,7 +18,17 @@ class _OfKernels(type):
 
 
 class LazyEvaluatedKernelTensor(metaclass=_OfKernels):
-    """``kernel(x1, x2)``. A lazy matrix is an instance if any part of it has yet to be computed from points."""
+    """The lazy matrix ``kernel(x1, x2)``, ``[..., n, m]``.
+
+    For ``isinstance``, a lazy matrix counts as one if any part of it has yet to be computed from points.
+
+    Args:
+        x1: ``[..., n, d]``, with the kernel's ``active_dims`` selected already.
+        x2: ``[..., m, d]``, likewise.
+        kernel: The kernel.
+        last_dim_is_batch: Whether to give one matrix for each feature.
+        **params: Passed to the kernel's ``forward``.
+    """
 
     def __new__(cls, x1: Tensor, x2: Tensor, kernel: Kernel, last_dim_is_batch: bool = False, **params: Any) -> Any:
         # As in GPyTorch, the features have been selected already.

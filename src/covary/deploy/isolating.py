@@ -32,7 +32,7 @@ class Isolator(Rebuilder):
     """
 
     def affects(self, thing: Any) -> bool:
-        """Whether it is data, or code that leads to any."""
+        """Whether it is mutable data, or code that leads to any."""
         seen, pending = {id(thing): thing}, [thing]
         while pending:
             item = pending.pop()
@@ -92,7 +92,7 @@ class Isolator(Rebuilder):
 
 
 class CopiedTensors:
-    """The tensors that isolators made. Torch casts and moves only those that a module registers."""
+    """The tensors that isolators made, for a predictor to cast and move. Torch reaches only registered ones."""
 
     def __init__(self, *isolators: Isolator) -> None:
         copies = [made for isolator in isolators for _, made in isolator.memo.values() if isinstance(made, Tensor)]
@@ -104,6 +104,7 @@ class CopiedTensors:
         return CopiedTensors, ()
 
     def apply(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """Replace each tensor's data by ``fn`` of it, as ``Module._apply`` does."""
         for tensor in (*self.parameters, *(reference() for reference in self.others)):
             if tensor is not None and (result := fn(tensor)) is not tensor and type(result) is type(tensor.data):
                 with suppress(RuntimeError):  # not every device's data fits into another's tensor
@@ -111,7 +112,10 @@ class CopiedTensors:
 
 
 def _is_data(thing: Any) -> bool:
-    """Another library's object counts if it holds arrays, as a fitted scaler does. A logger or a lock is shared."""
+    """Whether an object must be copied.
+
+    Another library's object must be if it holds arrays, as a fitted scaler does. A logger or a lock is shared.
+    """
     if (
         isinstance(thing, _DATA)
         or not (is_plain_library(thing) or is_gpytorch(thing))
@@ -122,6 +126,7 @@ def _is_data(thing: Any) -> bool:
 
 
 def _globals_of(function: FunctionType) -> dict[str, Any]:
+    """The globals that a function's bytecode loads, with their values."""
     steps = (step for code in codes_in(function.__code__) for step in dis.get_instructions(code))
     names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     return {name: function.__globals__[name] for name in names & function.__globals__.keys()}
@@ -150,7 +155,7 @@ def _read_by(code: Any) -> Iterable[Any]:
 
 
 def _picklable(made: Any, source: Any) -> Any:
-    """Pickle saves a function by name, and refuses a rebuilt one, since the name leads to its source."""
+    """Wrap a rebuilt function in `_Rebuilt`. Pickle saves functions by name, and this name leads to the source."""
     if isinstance(made, partial) and isinstance(source, partial):
         return partial(_picklable(made.func, source.func), *made.args, **made.keywords)
     named = isinstance(made, FunctionType) and made is not source and "<" not in made.__qualname__

@@ -34,6 +34,8 @@ MAX_CLASSES = 100
 
 
 class _Estimator(BaseEstimator):
+    """What the regressor and the classifier share: reading tables, and fitting one `TableGP` for each target."""
+
     columns_: tuple[Column, ...]
     target_names_: tuple[str, ...]
     summaries_: tuple[Summary, ...]
@@ -56,7 +58,7 @@ class _Estimator(BaseEstimator):
 
     @contextmanager
     def _fitting(self, X: Any, y: Any) -> Iterator[Tensor]:
-        """The raw inputs. A fit that fails leaves the estimator as it was."""
+        """Yield the encoded inputs ``[n, d]``. If the block fails, the estimator is restored to its earlier state."""
         before = vars(self).copy()
         try:
             table = as_table(X)
@@ -69,7 +71,7 @@ class _Estimator(BaseEstimator):
             raise
 
     def _learn(self, x: Tensor, targets: list[tuple[Tensor, Tensor | None, float]]) -> None:
-        """One GP for each standardised target, given with its known noise and its spread."""
+        """Fit one GP for each triple of a standardized target, its known noise, and its standard deviation."""
         random, coded = check_random_state(self.random_state), [c.kind == "category" for c in self.columns_]
         x[:, unused_columns(self.kernel, self.columns_)] = 0  # so that no saved or exported file holds them
         center, scale = _mean_and_std(x)
@@ -125,6 +127,14 @@ class GPRegressor(RegressorMixin, _Estimator):
         target_names_: The names that ``y`` came with.
         summaries_: A `Summary` for each target: the method, the kernel, each column's relevance and the noise.
         metadata_: What `covary.save` was given.
+
+    Examples:
+        >>> import numpy as np
+        >>> from covary.sklearn import GPRegressor
+        >>> X = np.linspace(0, 3, 20)[:, None]
+        >>> mean, std = GPRegressor("rbf").fit(X, np.sin(X[:, 0])).predict([[1.0]], return_std=True)
+        >>> mean.round(2).tolist()
+        [0.84]
     """
 
     def __init__(
@@ -145,10 +155,16 @@ class GPRegressor(RegressorMixin, _Estimator):
         return tags
 
     def fit(self, X: Any, y: Any, noise: Any = None) -> Self:
-        """Learn from ``X [n, d]`` and ``y [n]`` or ``[n, t]``.
+        """Choose a kernel, learn its hyperparameters, and condition on all the rows.
 
-        ``noise`` takes the place of the constructor's, and may be ``[n]`` or ``[n, t]``. Cross-validation splits it
-        along with the rows. New observations are then taken to have its mean.
+        Args:
+            X: Inputs ``[n, d]``: a matrix, or a data frame, which may also hold dates, times and categories.
+            y: Targets ``[n]`` or ``[n, t]``.
+            noise: Known variances, a number, ``[n]`` or ``[n, t]``, in place of the constructor's. Cross-validation
+                splits them along with the rows. New observations are taken to have their mean.
+
+        Returns:
+            The estimator itself.
         """
         y = as_targets(y)
         with self._fitting(X, y) as x:
@@ -164,9 +180,16 @@ class GPRegressor(RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
-        """The mean ``[n]``, and if asked an observation's deviation ``[n]`` or covariance ``[n, n]``, noise included.
+        """Predict new observations. Deviations and covariances include the noise.
 
-        Several targets add a last dimension to each.
+        Args:
+            X: Inputs ``[m, d]``, with the columns that ``fit`` was given.
+            return_std: Whether to return the standard deviation too.
+            return_cov: Whether to return the covariance too. Ask for at most one of the two.
+
+        Returns:
+            The mean ``[m]``, or a pair of it and the deviation ``[m]`` or the covariance ``[m, m]``. Several targets
+            add a last dimension to each.
         """
         if return_std and return_cov:
             raise RuntimeError("Ask for at most one of return_std and return_cov.")
@@ -181,7 +204,16 @@ class GPRegressor(RegressorMixin, _Estimator):
         return (mean, spread[0]) if return_cov else mean
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
-        """Joint draws of observations: ``[n, n_samples]``, or ``[n, t, n_samples]`` for several targets."""
+        """Draw observations jointly from the posterior, with noise.
+
+        Args:
+            X: Inputs ``[m, d]``, with the columns that ``fit`` was given.
+            n_samples: The number of draws.
+            random_state: A seed or a ``RandomState``.
+
+        Returns:
+            ``[m, n_samples]``, or ``[m, t, n_samples]`` for several targets.
+        """
         mean, covariance = self.predict(X, return_cov=True)
         random, count = check_random_state(random_state), len(mean)
         spectrum, basis = np.linalg.eigh(np.moveaxis(covariance.reshape(count, count, -1), -1, 0))
@@ -189,7 +221,11 @@ class GPRegressor(RegressorMixin, _Estimator):
         return mean[..., None] + draws.swapaxes(0, 1).reshape(*mean.shape, n_samples)
 
     def leave_one_out(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and deviation of each training row's target, predicted from all the other rows."""
+        """Predict each training row's target from all the other rows, with the hyperparameters fixed.
+
+        Returns:
+            The mean and the standard deviation, each ``[n]`` or ``[n, t]``.
+        """
         check_is_fitted(self)
         level, spread = (each.reshape(-1) for each in (self._head.level, self._head.spread))
         found = [model.leave_one_out() for model in self._models]
@@ -200,14 +236,39 @@ class GPRegressor(RegressorMixin, _Estimator):
 class GPClassifier(ClassifierMixin, _Estimator):
     """Gaussian-process classification with defaults that need no tuning.
 
-    One GP regresses on the indicators of all classes, and its leave-one-out predictions calibrate the probabilities.
-    The arguments and attributes are those of `GPRegressor`, without ``noise`` and with ``classes_``.
+    One GP regresses on the indicators of all classes. With m and v its predictive mean and variance for each class, the
+    probabilities are ``softmax(a m / sqrt(v) + b)``, mixed with a little of the uniform distribution. Leave-one-out
+    predictions calibrate a and b.
+
+    Args:
+        kernel: Text or a kernel, as for `GPRegressor`.
+        method: The solver, as for `GPRegressor`.
+        device: Where to compute, such as ``"cuda"``.
+        random_state: For the subsets on which a large table's hyperparameters are learned.
+
+    Attributes:
+        classes_: The sorted labels. The other attributes are those of `GPRegressor`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from covary.sklearn import GPClassifier
+        >>> X = np.linspace(-1, 1, 20)[:, None]
+        >>> GPClassifier("rbf").fit(X, np.where(X[:, 0] > 0, "up", "down")).predict([[-0.7], [0.7]]).tolist()
+        ['down', 'up']
     """
 
     classes_: np.ndarray
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Learn from ``X [n, d]`` and the labels ``y [n]``."""
+        """Fit the GP, and calibrate its probabilities.
+
+        Args:
+            X: Inputs ``[n, d]``: a matrix, or a data frame, which may also hold dates, times and categories.
+            y: Labels ``[n]``, of 2 to 100 classes.
+
+        Returns:
+            The estimator itself.
+        """
         y = as_targets(y)
         with self._fitting(X, y) as x:
             # scikit-learn would turn pandas's nullable integers and booleans into floats.
@@ -231,12 +292,26 @@ class GPClassifier(ClassifierMixin, _Estimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """``[n, classes]``, in the order of ``classes_``."""
+        """The probability of each class.
+
+        Args:
+            X: Inputs ``[m, d]``, with the columns that ``fit`` was given.
+
+        Returns:
+            ``[m, classes]``, in the order of ``classes_``.
+        """
         x = self._points(X)
         return self._head(self._models[0].moments(x), Outputs(True, False, False))[0].cpu().numpy()
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable class of each row."""
+        """The most probable class of each row.
+
+        Args:
+            X: Inputs ``[m, d]``, with the columns that ``fit`` was given.
+
+        Returns:
+            Labels ``[m]``.
+        """
         best = self.predict_proba(X).argmax(-1)  # first, for its error if there was no fit
         return self.classes_[best]
 
@@ -252,7 +327,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
 
 def require_plain_predictions(estimator: _Estimator, error: type[Exception]) -> None:
-    """A file holds the GPs, and not what a subclass makes of their predictions."""
+    """Raise ``error`` if a subclass overrides the predicting method, since a file holds only the GPs."""
     name = "predict_proba" if isinstance(estimator, GPClassifier) else "predict"
     if is_overridden(estimator, name):
         raise error(
@@ -273,7 +348,7 @@ def checked_device(name: Any) -> torch.device:
 
 
 def _mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and deviation. A constant one has the size of its value for a deviation, or else one."""
+    """Each column's mean and standard deviation. A constant column gets its magnitude as a deviation, or else 1."""
     size = values.abs().amax(0)
     size = size.where(size > 0, 1)  # squares of the values themselves could overflow
     spread, level = torch.std_mean(values / size, 0, correction=0)

@@ -69,7 +69,7 @@ def save(
 
 
 def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """With NumPy's and torch's numbers as Python's, since scores come as those."""
+    """The metadata as plain JSON values. NumPy's and torch's numbers, which scores often are, become Python's."""
     try:
         return json.loads(json.dumps(dict(metadata), allow_nan=False, default=lambda value: value.tolist()))
     except (AttributeError, TypeError, ValueError):
@@ -77,6 +77,7 @@ def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _description(estimator: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The JSON part of the file."""
     classifies, kernel, seed = isinstance(estimator, GPClassifier), estimator.kernel, estimator.random_state
     parameters = {
         "kernel": kernel_to_record(kernel) if isinstance(kernel, Kernel) else kernel,
@@ -121,11 +122,14 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> An
         path: A ``.covary`` file.
         device: Where it predicts, such as ``"cuda"``, wherever it was fitted. It must have float64.
 
+    Returns:
+        A fitted `GPRegressor` or `GPClassifier`.
+
     Raises:
         ModelFileError: If the file is truncated, damaged, not covary's, or from a newer release.
     """
     destination = checked_device(device)
-    with open(path, "rb"):  # for the system's own words about a file that is missing or closed to us
+    with open(path, "rb"):  # so that a missing or unreadable file raises the usual OSError
         pass
     try:
         with safe_open(path, framework="np") as file:
@@ -158,6 +162,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> An
 
 
 def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+    """The fitted estimator that a file's description and tensors define."""
     parameters = description["parameters"]
     kernel = parameters["kernel"]
     kernel = kernel_from_record(kernel, exactly=False) if isinstance(kernel, dict) else kernel
@@ -179,7 +184,7 @@ def _estimator(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
 
 
 def _check(estimator: Any, head: dict[str, Tensor]) -> None:
-    """Whatever would otherwise fail only in a prediction."""
+    """Reject inconsistent shapes and names, which would otherwise fail only in a prediction."""
     columns, models, targets = estimator.columns_, estimator._models, len(estimator.target_names_)
     shapes: dict[str, tuple[int, ...]]
     if isinstance(estimator, GPClassifier):
@@ -197,6 +202,7 @@ def _check(estimator: Any, head: dict[str, Tensor]) -> None:
 
 
 def _model(gp: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> TableGP:
+    """One GP of the file. ``prefix`` starts the names of its tensors."""
     x, y, noise = tensors["inputs"], tensors[prefix + "targets"], tensors.get(prefix + "noise")
     data = Data(x, y, noise, tensors["centre"], tensors["scale"])
     _require(x.dim() == 2 and len(x) == y.shape[-1] > 0 and data.center.shape == data.scale.shape == x.shape[1:])

@@ -1,4 +1,4 @@
-"""A deep copy that any live model survives: caches and graphs are left behind, and closures follow the copy."""
+"""A deep copy that works on any live model. It drops caches and autograd graphs, and closures refer to the copies."""
 
 import copy
 from collections import OrderedDict, defaultdict
@@ -14,20 +14,27 @@ from covary._runtime.copying.origins import derives_from
 
 
 def contents(cell: CellType) -> list[Any]:
-    """What a closure's cell holds: one thing, or nothing yet."""
+    """The value in a closure's cell as a list of one, or an empty list if the cell is not filled yet."""
     with suppress(ValueError):
         return [cell.cell_contents]
     return []
 
 
 def is_cache(module: Any, name: str) -> bool:
+    """Whether a module's attribute is one of GPyTorch's caches, which a copy leaves out."""
     return name == "_memoize_cache" or (
         name in ("_cached_kernel_mat", "_cached_kernel_inv_root") and derives_from(module, "gpytorch", "Kernel")
     )
 
 
 class Copier:
-    """``Copier()(value)`` is a copy in which whatever was shared is still shared. ``dtype`` casts as it goes."""
+    """``Copier()(value)`` is a deep copy in which shared objects are still shared.
+
+    Subclasses override `made`, or the method for one kind of value.
+
+    Args:
+        dtype: What to cast floating-point tensors to. By default they keep their dtype.
+    """
 
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         self.dtype = dtype
@@ -41,10 +48,11 @@ class Copier:
         return self.memo[id(value)][1]
 
     def keep(self, value: Any, result: Any) -> Any:
-        """Note a copy before filling it, since its parts may lead back to it."""
+        """Record ``result`` as the copy of ``value``. Do so before filling it: its parts may refer back to it."""
         return self.memo.setdefault(id(value), (value, result))[1]
 
     def made(self, value: Any) -> Any:
+        """Copy a value that has not been seen yet, by dispatching on its type."""
         if isinstance(value, Tensor):
             return self.tensor(value)
         if isinstance(value, torch.jit.ScriptModule):
@@ -87,6 +95,7 @@ class Copier:
         return result
 
     def function(self, value: FunctionType, scope: dict[str, Any]) -> FunctionType:
+        """A function with the same code, the globals ``scope``, and copies of its closure and defaults."""
         cells = tuple(self.cell(cell) for cell in value.__closure__ or ())
         result = self.keep(value, FunctionType(value.__code__, scope, value.__name__, None, cells))
         for name in ("__module__", "__qualname__", "__doc__", "__annotations__"):

@@ -21,14 +21,17 @@ def module_name_of(thing: Any) -> str:
 
 
 def package_of(thing: Any) -> str:
+    """The top-level package that defines it, such as ``"torch"``."""
     return module_name_of(thing).partition(".")[0]
 
 
 def is_gpytorch(thing: Any) -> bool:
+    """Whether GPyTorch or linear_operator defines it."""
     return package_of(thing) in _GPYTORCH_PACKAGES
 
 
 def is_gpytorch_path(name: str) -> bool:
+    """Whether a dotted module name is in GPyTorch or linear_operator."""
     return name.partition(".")[0] in _GPYTORCH_PACKAGES
 
 
@@ -38,7 +41,7 @@ def derives_from(thing: Any, package: str, *names: str) -> bool:
 
 
 def parts_of(roots: Iterable[Any], package: str, *names: str) -> list[Any]:
-    """The modules in these models that derive from such a class."""
+    """The submodules of these models for which `derives_from` is true."""
     return [module for root in roots for module in root.modules() if derives_from(module, package, *names)]
 
 
@@ -48,7 +51,7 @@ def is_foreign(module: Any) -> bool:
 
 
 class Missing:
-    """Stands for what has no counterpart, so that only code which runs is refused."""
+    """A placeholder for a name that could not be rebuilt. It raises on use, so code that never runs is no error."""
 
     def __init__(self, message: str) -> None:
         self._message = message

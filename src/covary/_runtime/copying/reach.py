@@ -26,7 +26,7 @@ def is_plain_library(thing: Any) -> bool:
 
 @lru_cache(256)
 def _is_plain_package(package: str, loaded: int) -> bool:
-    """``loaded`` counts Python's modules, since the answer may change with each import."""
+    """``loaded`` counts the imported modules. It is in the cache key, since an import may change the answer."""
     file = None if package == "__main__" else getattr(sys.modules.get(package), "__file__", None)
     if package in sys.stdlib_module_names and package != "__main__":  # a user's file may shadow one
         return file is None or file.startswith(sysconfig.get_path("stdlib"))
@@ -40,6 +40,7 @@ def _is_plain_package(package: str, loaded: int) -> bool:
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """A code object, and those of the functions, lambdas and comprehensions nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -47,13 +48,13 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def names_in(function: FunctionType) -> set[str]:
-    """The globals and attributes that it may read, by name or through ``getattr``."""
+    """The names of the globals and attributes that a function may read, directly or through ``getattr``."""
     words = (word for code in codes_in(function.__code__) for word in (*code.co_names, *code.co_consts))
     return {word for word in words if isinstance(word, str) and word.isidentifier() and not word.startswith("__")}
 
 
 def imports_of(function: FunctionType) -> Iterator[str]:
-    """The modules that it imports when it runs, each after its package."""
+    """The modules that a function imports when it runs, each preceded by its top-level package."""
     for code in codes_in(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for level, step in zip(steps, steps[2:], strict=False):
@@ -64,16 +65,17 @@ def imports_of(function: FunctionType) -> Iterator[str]:
 
 
 def attributes_of(module: ModuleType, names: set[str]) -> dict[str, Any]:
+    """Those of the names that a Python module defines, with their values. None are given for a plain library."""
     return {} if is_plain_library(module) else {name: vars(module)[name] for name in names & vars(module).keys()}
 
 
 def _read_by(function: FunctionType, captured: list[Any]) -> list[Any]:
-    """What it holds, the globals and modules that its code names, and what it names in any of those modules."""
+    """A function's ``captured`` values, the globals and modules that it names, and what it names in those modules."""
     names = names_in(function)
     found = captured + [function.__globals__.get(name) for name in names]
     found += [sys.modules.get("gpytorch" if is_gpytorch_path(path) else path) for path in imports_of(function)]
     seen = set(map(id, found))
-    for item in found:  # which grows, to follow helpers.kernels.Mine
+    for item in found:  # the list grows, so that a path such as helpers.kernels.Mine is followed to its end
         if isinstance(item, ModuleType) and not is_gpytorch(item):
             parts = [part for part in attributes_of(item, names).values() if id(part) not in seen]
             seen |= set(map(id, parts))
@@ -82,6 +84,7 @@ def _read_by(function: FunctionType, captured: list[Any]) -> list[Any]:
 
 
 def referred_to(thing: Any) -> Iterable[Any]:
+    """The objects that a function, class, container or instance refers to directly."""
     if isinstance(thing, FunctionType):
         captured = [item for cell in thing.__closure__ or () for item in contents(cell)]
         captured += [thing.__defaults__, thing.__kwdefaults__]

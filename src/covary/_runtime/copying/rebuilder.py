@@ -71,7 +71,7 @@ class Rebuilder(Copier, abc.ABC):
             return Missing(str(error))
 
     def view(self, module: ModuleType, function: FunctionType) -> ModuleType:
-        """A user's module, with whatever this function may read from it rebuilt."""
+        """A stand-in for a user's Python module, in which whatever ``function`` may read is rebuilt."""
         if is_plain_library(module):
             return module
         if module.__name__ not in self.views:
@@ -86,6 +86,7 @@ class Rebuilder(Copier, abc.ABC):
         return view
 
     def rebuilt_class(self, value: type) -> Any:
+        """A new class of the same name, with rebuilt bases and members."""
         kept = self.kept_bases(value)
         bases = tuple(dict.fromkeys(self(base) for base in kept))
         if id(value) in self.memo:  # a base's method has named this class
@@ -109,6 +110,7 @@ class Rebuilder(Copier, abc.ABC):
         return abc.update_abstractmethods(result)
 
     def member(self, name: str, value: Any) -> Any:
+        """What a rebuilt class gets for its source's attribute ``name``."""
         return self.named(value)
 
 
@@ -129,6 +131,7 @@ def _picklable(meta: type) -> Any:
 
 
 def _by_name(kind: Any) -> Any:
+    """The pickle recipe for a class whose metaclass is `_picklable`."""
     if "_converted_with" not in vars(kind):  # someone's subclass of a rebuilt class
         return kind.__qualname__
     if "<locals>" in kind.__qualname__:

@@ -1,4 +1,4 @@
-"""What BoTorch's models become: exact GPs in the data's own units, whose parameters stay in the scaled ones."""
+"""What BoTorch's models become: exact GPs that take and predict the original units, with parameters in scaled units."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -37,7 +37,12 @@ class Affine(torch.nn.Module):
 
 
 class TaskTable(torch.nn.Module):
-    """``entries [..., K, m]``: the one row for every point, or the row that each point's ``column`` numbers."""
+    """A constant that may depend on the task. Called on points ``[..., n, d]``, it gives ``[..., n or 1, m]``.
+
+    Args:
+        entries: ``[..., K, m]``, with a row for each of K tasks and a column for each output. Unknown tasks have NaN.
+        column: The input column that holds each point's task. If None, there is one row, which all points share.
+    """
 
     entries: Tensor
 
@@ -65,13 +70,14 @@ def outputs_last(tensor: Tensor, outputs: int) -> Tensor:
 
 
 class ScaledLikelihood(_GaussianLikelihoodBase):
-    """Noise of variance ``scale^2 * noise``, where the noise is learned, or else is the ``usual`` one.
+    """Gaussian noise in the original units, of variance ``scale^2 * noise``.
 
     Args:
-        noise_covar: Holds the learned ``noise``, or is None.
-        usual: If the noise is learned for each task, ``[K, t]`` weights of those. If it is known, its ``[..., K, m]``
-            averages. Otherwise None.
-        known: The training points' own variances ``[..., n, m]``, in the data's units.
+        noise_covar: Holds the learned ``noise``, or is None if the noise is known.
+        scale: The outcome transform's scale.
+        usual: What gives the noise at test points. If it is learned for each task, the ``[K, t]`` weights that pick a
+            task's. If it is known, its ``[..., K, m]`` averages over the training points. Otherwise None.
+        known: The training points' own variances ``[..., n, m]``, in the original units.
     """
 
     known: Tensor | None
@@ -88,7 +94,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
         return any(table is not None and table.column is not None for table in (self.scale, self.usual))
 
     def variances(self, x: Tensor | None) -> Tensor:
-        """``[..., n or 1, m]``, at test points."""
+        """The noise variances ``[..., n or 1, m]`` at test points."""
         if self.usual is None:
             noise = outputs_last(self.noise_covar.noise, self.outputs)
         elif self.noise_covar is None:
@@ -133,7 +139,10 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
 
 
 class ScaledGP(ExactGP):
-    """``offset + scale * f(input_transform(x))``, for a GP f. Several outputs are independent, and a batch of f."""
+    """``offset + scale * f(input_transform(x))``, for a GP f. Several outputs are a batch of independent f.
+
+    ``parts`` are f's mean, its kernel, and the input transform.
+    """
 
     def __init__(
         self,
@@ -167,7 +176,7 @@ class ScaledGP(ExactGP):
 
 
 class OutputTasks(torch.nn.Module):
-    """The tasks that a point stands for if it names none."""
+    """The tasks that are predicted at a point that has no task column."""
 
     numbers: Tensor
 
@@ -177,7 +186,7 @@ class OutputTasks(torch.nn.Module):
         self.column, self.features = column, features
 
     def for_each(self, x: Tensor) -> Tensor:
-        """``[..., n, d]`` as ``[..., n t, d + 1]``."""
+        """Repeat each point for the t tasks, with a task column: ``[..., n, d]`` to ``[..., n t, d + 1]``."""
         x = x.unsqueeze(-2).expand(*x.shape[:-1], static_shape(self.numbers)[0], -1)
         tasks = self.numbers.to(x.dtype).unsqueeze(-1).expand(*x.shape[:-1], 1)
         return torch.cat([x[..., : self.column], tasks, x[..., self.column :]], -1).flatten(-3, -2)

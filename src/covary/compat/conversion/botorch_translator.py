@@ -1,4 +1,4 @@
-"""From a BoTorch model to one of `single_model`. Its transforms become constants."""
+"""Converting a BoTorch model to one of `botorch_models`. Its input and outcome transforms become constants."""
 
 import copy
 from typing import Any, NamedTuple, Self
@@ -28,7 +28,7 @@ _AFFINE = ("AffineInputTransform", "Normalize", "InputStandardize")
 
 
 def is_supported_botorch_model(model: Any) -> bool:
-    """Whether it is one of the known models, or a subclass that only builds it differently."""
+    """Whether it is one of the known BoTorch models, or a subclass that overrides none of their predicting methods."""
     known = next((k for k in type(model).__mro__ if package_of(k) == "botorch" and k.__name__ in _KINDS), None)
     methods = ("forward", "posterior", "__call__")
     return known is not None and all(getattr(type(model), name) is getattr(known, name) for name in methods)
@@ -40,7 +40,7 @@ def _name(part: Any) -> str | None:
 
 
 class _TaskColumn(NamedTuple):
-    """The column that holds the tasks, and ``0, 1, ...`` up to the largest of their numbers."""
+    """The input column that holds the tasks, and the task numbers ``0, 1, ...`` up to the largest."""
 
     column: int
     numbers: Tensor
@@ -80,6 +80,7 @@ class BoTorchTranslator(Translator):
         return super().module(value)
 
     def model_list(self, source: Any) -> Any:
+        """The twin of a ``ModelListGP``."""
         models = [self(model) for model in source.models]
         if not all(isinstance(model, ScaledGP) for model in models):
             raise self.conversion_error(
@@ -88,6 +89,7 @@ class BoTorchTranslator(Translator):
         return ScaledList(*models)
 
     def single_model(self, source: Any) -> Any:
+        """The twin of any other supported model, with its training data back in the original units."""
         if source.covar_module is None:
             raise self.conversion_error(
                 source, "it has not been fitted, or train() has since dropped its draws. Fit it first."
@@ -120,6 +122,7 @@ class BoTorchTranslator(Translator):
         return model
 
     def noise(self, source: Any, x: Tensor, scale: TaskTable, tasks: _TaskColumn | None) -> ScaledLikelihood:
+        """The twin of the likelihood ``source``, for training inputs ``x`` and the outcome transform's ``scale``."""
         scale = copy.deepcopy(scale)  # torch.export fails on a module that is registered twice
         if _name(source) == "GaussianLikelihood":
             return ScaledLikelihood(self(source.noise_covar), scale, None, None)
@@ -136,6 +139,7 @@ class BoTorchTranslator(Translator):
         )
 
     def inputs(self, source: Any, in_eval: Any, x: Tensor) -> list[torch.nn.Module]:
+        """The affine maps that equal the input transform ``source``. ``in_eval`` is its copy in eval mode."""
         if source is None:
             return []
         if _name(source) == "ChainedInputTransform":
@@ -154,7 +158,7 @@ class BoTorchTranslator(Translator):
         return [Affine(offset, scale)]
 
     def outcome(self, source: Any, in_eval: Any, x: Tensor, outputs: int) -> tuple[TaskTable, TaskTable]:
-        """The offset and the scale, read off what the transform makes of a mean of 0 and a variance of 1."""
+        """The outcome transform's offset and scale, found by untransforming a mean of 0 and a variance of 1."""
         transform = getattr(in_eval, "outcome_transform", None)
         zeros = x.new_zeros(*x.shape[:-2], 1, outputs)
         if transform is None:

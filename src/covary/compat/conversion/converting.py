@@ -12,16 +12,26 @@ from covary.deploy.foreign import Example, example_inputs
 
 
 def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
-    """A covary model with the code, parameters and data of a live GPyTorch or BoTorch one, which is left as it is.
+    """Convert a live GPyTorch or BoTorch model, with its code, parameters and data. The source is left as it is.
 
-    Its predictions are checked against the source's exact ones, in float64.
+    The result's predictions are checked against the source's exact ones, in float64.
 
     Args:
-        model: A GP, a list of them, a module that holds one, or a likelihood. BoTorch's transforms are folded in.
-        example: Some inputs, for a model that holds none of its own, and for a likelihood that needs them.
+        model: A GP, a list of them, a module that holds one, or a likelihood. BoTorch's transforms become constants.
+        example: Some inputs ``[n, d]``, or a tensor for each argument of ``forward``. Needed for a model that holds no
+            inputs of its own, and for a likelihood that takes them.
+
+    Returns:
+        A covary module that holds nothing of GPyTorch's. The user's own classes are rebuilt over covary's.
 
     Raises:
         ConversionError: If a part has no counterpart, or the predictions differ. It names the part.
+
+    Examples:
+        >>> import gpytorch, covary
+        >>> likelihood = covary.from_gpytorch(gpytorch.likelihoods.GaussianLikelihood())
+        >>> isinstance(likelihood, covary.likelihoods.GaussianLikelihood)
+        True
     """
     if not is_foreign(model):
         raise TypeError(f"Expected a module with something of GPyTorch's in it, not this {type(model).__name__}.")
@@ -30,7 +40,7 @@ def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
 
 
 def converted(model: Any, likelihood: Any, example: Example = None) -> tuple[Any, Any]:
-    """Both as they are, but for what is GPyTorch's. What they shared, they still do."""
+    """Convert whichever of the two hold GPyTorch modules, as at least one must. Shared parts stay shared."""
     roots = {name: part for name, part in (("model", model), ("likelihood", likelihood)) if is_foreign(part)}
     with exact_settings(list(roots.values())):
         twins = BoTorchTranslator(roots).translate()

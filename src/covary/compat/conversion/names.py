@@ -21,12 +21,12 @@ _LINEAR_OPERATOR_HOMES = (
 
 
 def gpytorch_module(name: str) -> Any:
-    """One of GPyTorch's modules, which whoever holds a GPyTorch model has loaded."""
+    """The Python module ``gpytorch.<name>``. It is loaded already, since the user holds a GPyTorch model."""
     return sys.modules[f"gpytorch.{name}"]
 
 
 class _LinearOperatorModule(ModuleType):
-    """linear_operator, and each module in it."""
+    """Stands in for linear_operator and each of its submodules, by looking names up in covary's matching modules."""
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
@@ -39,13 +39,13 @@ class _LinearOperatorModule(ModuleType):
 
 
 def our_module(path: str) -> ModuleType:
-    """Raises ImportError if there is none."""
+    """covary's module for a dotted path in GPyTorch or linear_operator. Raises ImportError if there is none."""
     package, dot, rest = path.partition(".")
     return import_module(f"covary{dot}{rest}") if package == "gpytorch" else _LinearOperatorModule("covary.operators")
 
 
 def counterpart(thing: Any) -> Any:
-    """Our module, class or function for one of theirs, or None."""
+    """covary's module, class or function for one of GPyTorch's or linear_operator's, or None."""
     path = module_name_of(thing)
     while path:
         with suppress(ImportError, AttributeError):

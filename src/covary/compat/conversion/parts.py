@@ -1,4 +1,4 @@
-"""Parts that only converted models have, under their sources' names."""
+"""Kernels and priors that only converted models have. Each has the name of the class that it replaces."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,10 @@ from covary.priors.prior import store_parameters
 
 
 class GridInterpolationKernel(kernels.GridInterpolationKernel):
-    """Each axis has the lengthscale and spacing of its mirror image, as in GPyTorch: that is what was trained."""
+    """Reproduces GPyTorch's reversed axes, since the source was trained with them.
+
+    Axis i of d gets the lengthscale and the spacing of axis ``d - 1 - i``.
+    """
 
     def _covary_first_rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
         return super()._covary_first_rows(sizes[::-1], params)[::-1]
@@ -33,6 +36,7 @@ class PositiveIndexKernel(IndexKernel):
         self.register_constrained_parameter("covar_factor", (*self._batch_shape, num_tasks, num_tasks))
 
     def _unit(self) -> Tensor:
+        """The factor ``[..., 1, 1]`` that makes the target task's variance 1, or else 1."""
         variances = self.covar_factor.square().sum(-1) + self.var
         unit = variances[..., self.target_task_index, None, None]
         return unit.reciprocal() if self.unit_scale_for_target else torch.ones_like(unit)
@@ -43,7 +47,7 @@ class PositiveIndexKernel(IndexKernel):
 
     @property
     def correlations(self) -> Tensor:
-        """Those below the diagonal."""
+        """The correlations between tasks, from below the diagonal: ``[..., t (t - 1) / 2]``."""
         matrix = self._eval_covar_matrix()
         deviations = matrix.diagonal(dim1=-2, dim2=-1).sqrt()
         rows, columns = torch.tril_indices(matrix.shape[-1], matrix.shape[-1], -1, device=matrix.device)
@@ -54,6 +58,8 @@ class PositiveIndexKernel(IndexKernel):
 
 
 class BetaPrior(Prior, torch.distributions.Beta):
+    """BoTorch's beta prior, with the same buffer names."""
+
     _buffered_concentration1: Tensor
     _buffered_concentration0: Tensor
     _mean_carrier_measure = 0.0  # torch's raises, and tracing reads every attribute

@@ -1,4 +1,4 @@
-"""The same numbers from a module of either library, and how far apart they are. Each is a copy, in eval mode."""
+"""The numbers by which a GPyTorch module and its twin are compared. Both are copies, in eval mode."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ PROBE_COUNT = 10
 
 
 class Quantity(NamedTuple):
-    """Something predicted, and the size against which its errors are measured."""
+    """A predicted tensor, and the scale against which its errors are measured."""
 
     name: str
     value: Tensor
@@ -26,7 +26,7 @@ class Quantity(NamedTuple):
 
 
 def quantities(name: str, output: Any) -> Iterator[Quantity]:
-    """The numbers in what a model or a likelihood of either library returns."""
+    """The means, variances, covariances or plain tensors in what a model or a likelihood of either library returns."""
     if isinstance(output, Tensor):
         yield Quantity(name, output, output.abs().amax())
     elif hasattr(output, "to_dense"):
@@ -55,7 +55,10 @@ def quantities(name: str, output: Any) -> Iterator[Quantity]:
 
 
 def predictions(model: Any, likelihood: Any, points: Sequence[Tensor]) -> list[Quantity]:
-    """The same list for a model of either library. Whatever samples, as a deep GP does, draws the same numbers."""
+    """A model's latent and observed quantities at the points, in the same order for either library.
+
+    The seed is fixed, so that models which sample, such as deep GPs, draw the same numbers.
+    """
     for generator in generators(*[x.device for x in points]):
         generator.manual_seed(0)
     if is_supported_botorch_model(model):
@@ -76,7 +79,7 @@ def observed(likelihood: Any, latent: Any, points: Sequence[Tensor]) -> Any:
 
 
 def likelihood_outputs(likelihood: Any, points: Sequence[Tensor], like: Tensor) -> list[Quantity]:
-    """What a likelihood of either library makes of a made-up function."""
+    """The quantities that a likelihood of either library gives for a fixed, synthetic latent distribution."""
     count = as_points(points[0]).shape[-2] if points else PROBE_COUNT
     known = getattr(getattr(likelihood, "noise_covar", None), "noise", None)
     if not points and known is not None and type(likelihood.noise_covar).__name__ == "FixedGaussianNoise":
@@ -94,7 +97,7 @@ def likelihood_outputs(likelihood: Any, points: Sequence[Tensor], like: Tensor) 
 
 
 def differences(found: Sequence[Quantity], expected: Sequence[Quantity]) -> list[float]:
-    """The largest error in each reading, as a share of its scale."""
+    """The largest error in each quantity, relative to its scale. It is infinite if the shapes differ."""
     errors = []
     for (_, got, _), (_, want, scale) in zip(found, expected, strict=True):
         try:

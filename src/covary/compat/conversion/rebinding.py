@@ -1,6 +1,6 @@
-"""The user's functions and classes again, with every name for something of GPyTorch's bound to ours.
+"""Rebuilding the user's functions and classes, with each name for something of GPyTorch's bound to covary's.
 
-The code objects are the same. Only what leads to GPyTorch, or to a part of the model, is rebuilt.
+The code objects stay the same. Only what leads to GPyTorch, or to a part of the model, is rebuilt.
 """
 
 import builtins
@@ -44,6 +44,7 @@ class Rebinder(Rebuilder):
         return super().made(value)
 
     def renamed(self, value: Any) -> Any:
+        """covary's counterpart of one of GPyTorch's modules, classes or functions, or a `Missing` in its place."""
         wrapped = getattr(value, "__wrapped__", None) if isinstance(value, FunctionType) else None
         if wrapped is not None and module_name_of(value).endswith("memoize") and not is_gpytorch(wrapped):
             captured = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
@@ -73,11 +74,12 @@ class Rebinder(Rebuilder):
 
 
 def is_botorch_mixin(kind: type) -> bool:
+    """Whether a class is one of the bases that give a GPyTorch model BoTorch's interface."""
     return module_name_of(kind) in ("botorch.models.model", "botorch.models.gpytorch")
 
 
 class _Token:
-    """Shared by classes that were rebuilt together. It loads as one new `Rebinder`, so that they are again."""
+    """Shared by classes that were rebuilt together. It unpickles as one new `Rebinder` for them all."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rebinder, ()

@@ -1,4 +1,4 @@
-"""The source at its most exact, as a copy to check against."""
+"""The reference that a conversion is checked against: a copy of the source, computed as exactly as GPyTorch can."""
 
 import math
 import warnings
@@ -25,7 +25,7 @@ _MAX_POINTS = 2000
 
 @contextmanager
 def exact_settings(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """Both libraries on their exact paths, with no effect on random numbers and no warning about our own calls."""
+    """Put both libraries on their exact paths, silence warnings, and restore the random state afterwards."""
     theirs = gpytorch_module("settings")
     tensors = (tensor for root in roots for tensor in chain(root.parameters(), root.buffers()))
     with exclusively(), ExitStack() as stack:
@@ -52,19 +52,24 @@ def exact_settings(roots: Sequence[torch.nn.Module]) -> Iterator[None]:
 
 
 class _Float64Sums(TorchFunctionMode):
+    """Makes ``torch.empty``, ``zeros`` and ``ones`` default to float64, on this thread only."""
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         wide = {"dtype": torch.float64} if func in (torch.empty, torch.zeros, torch.ones) else {}
         return func(*args, **wide | (kwargs or {}))
 
 
 def float64_sums(model: torch.nn.Module) -> Any:
-    """GPyTorch adds one kernel's terms up in the default dtype. To change that would reach other threads."""
+    """A context in which GPyTorch's ``NewtonGirardAdditiveKernel`` keeps float64 precision.
+
+    It accumulates in the default dtype, and changing that default would affect other threads.
+    """
     kernels = parts_of([model], "gpytorch", "NewtonGirardAdditiveKernel")
     return _Float64Sums() if any(kernel.raw_outputscale.dtype == torch.float64 for kernel in kernels) else nullcontext()
 
 
 def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    """A copy in eval mode, rid of the roundings that belong to GPyTorch's way of computing and not to the model."""
+    """A copy in eval mode, cast to ``dtype``, without the rounding errors that are GPyTorch's and not the model's."""
     reference = Copier(dtype)(roots)
     copies = list(reference.values())
     for model in parts_of(copies, "botorch", "Model"):
@@ -78,7 +83,7 @@ def reference_for(roots: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
         transform._stdvs_sq = transform.stdvs.square()
     for root in copies:
         root.eval()
-    # It adds jitter only once a factorisation has failed, and until then keeps directions that are all rounding.
+    # GPyTorch adds jitter only after a factorization fails, so it keeps eigenvalues that are pure rounding error.
     for kernel in parts_of(copies, "gpytorch", "InducingPointKernel"):
         kernel._cached_kernel_mat = floor_eigenvalues(kernel.base_kernel(kernel.inducing_points).to_dense())
     _fix_grids(copies)
@@ -96,6 +101,7 @@ def kept_rows(inputs: Sequence[Tensor], targets: Tensor | None) -> Tensor:
 
 
 def _subsample(model: Any) -> None:
+    """Keep only the `kept_rows` of an exact GP's training data and known noise."""
     if not model.train_inputs or model.train_targets is None:
         return
     count, targets = model.train_inputs[0].shape[-2], model.train_targets
@@ -108,11 +114,14 @@ def _subsample(model: Any) -> None:
 
 
 def _fix_grids(copies: list[Any]) -> None:
-    """GPyTorch rounds a grid's nodes to float32, and moves a dynamic one to the test points."""
+    """Recompute each grid in the model's dtype, and stop it from moving.
+
+    GPyTorch rounds a grid's nodes to float32, and moves a dynamic grid to the test points.
+    """
     kernels = parts_of(copies, "gpytorch", "GridInterpolationKernel")
     for model in parts_of(copies, "gpytorch", "ExactGP") if any(k.grid_is_dynamic for k in kernels) else ():
         if model.train_inputs:
-            model.forward(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel()  # which lays the grid
+            model.forward(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel()  # which fits the grid
     for kernel in kernels:
         like, dynamic = next(kernel.parameters(), kernel.grid[0]), kernel.grid_is_dynamic
         bounds = kernel.grid_bounds if dynamic else [(axis[0], axis[-1]) for axis in kernel.grid]
@@ -125,7 +134,7 @@ def _fix_grids(copies: list[Any]) -> None:
 
 
 def with_dynamic_grids(reference: dict[str, Any]) -> dict[str, Any]:
-    """The reference with its dynamic grids free again, as the source's are."""
+    """Undo the part of `_fix_grids` that stopped dynamic grids, so that the twin's move as the source's do."""
     for kernel in parts_of(reference.values(), "gpytorch", "GridInterpolationKernel"):
         kernel.grid_is_dynamic = vars(kernel).pop("_was_dynamic")
     return reference

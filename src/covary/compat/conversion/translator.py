@@ -1,4 +1,4 @@
-"""Our twin of a GPyTorch module: built from its attributes by our constructor, and then given all of its state."""
+"""Making a GPyTorch module's twin: covary's constructor builds it, and the source's state is then copied in."""
 
 import inspect
 from collections.abc import Callable
@@ -23,7 +23,8 @@ from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import ConversionError
 from covary.module import Attribute, Module
 
-# Constructor arguments that no attribute is named after. Only their shapes matter wherever the state follows.
+# How to read the constructor arguments that no attribute is named after. Where an argument only initializes a
+# parameter, its shape is all that matters, because the source's values are copied afterwards.
 _ARGUMENTS: dict[str, Callable[[Any], Any]] = {
     "a": lambda m: m.low,
     "b": lambda m: m.high,
@@ -73,11 +74,12 @@ def _part(kind: Any) -> type | None:
 
 
 def conversion_error(path: str, module: Any, reason: str) -> ConversionError:
+    """The error for the module at the dotted ``path`` in the model."""
     return ConversionError(f"{_REFUSED} {path} ({type(module).__name__}): {reason}")
 
 
 class Translator(Rebinder):
-    """Copies the modules ``roots``, by name, with our twin in the place of each GPyTorch module."""
+    """Copies the modules ``roots``, given by name, with a covary twin in the place of each GPyTorch module."""
 
     def __init__(self, roots: dict[str, torch.nn.Module]) -> None:
         named = [pair for name, root in reversed(roots.items()) for pair in root.named_modules(prefix=name)]
@@ -89,18 +91,19 @@ class Translator(Rebinder):
         """Each source, its twin, and the class of ours that built it."""
 
     def translate(self) -> dict[str, Any]:
+        """The converted roots, by name."""
         result = {name: self(root) for name, root in self.roots.items()}
         self.finish()
         return result
 
     def finish(self) -> None:
-        """Undo what constructors did to the parts that they were given, and attach the priors."""
+        """Restore the parameters that constructors have changed, rebuild derived state, and attach the priors."""
         for source, made in list(self.memo.values()):
             if isinstance(source, torch.nn.Parameter):
                 made.requires_grad_(source.requires_grad).data = source.detach().clone()
         for source, twin, base in self.twins:
             state = {name: t for name, t in (*twin._parameters.items(), *twin._buffers.items()) if t is not None}
-            # Loading is when a module of ours works out what follows from its state.
+            # A covary module recomputes its derived state when a state dict is loaded.
             base._load_from_state_dict(twin, state, "", {}, False, [], [], [])
             for name, (_, getter, setter) in vars(source).get("_priors", {}).items():
                 twin._priors[name] = self.closures(source, twin, name, getter, setter)
@@ -136,6 +139,7 @@ class Translator(Rebinder):
             raise self.conversion_error(value, f"{cause}\n{ADVICE}") from error
 
     def twin(self, source: Any) -> torch.nn.Module:
+        """The covary module for one GPyTorch module, with its parts converted too."""
         if derives_from(source, "gpytorch", "PiecewisePolynomialKernel") and source.q == 2:
             raise self.conversion_error(
                 source,
@@ -146,7 +150,7 @@ class Translator(Rebinder):
         base, kind = self(library), self(type(source))
         if not isinstance(base, type):
             raise ConversionError(f"covary has no {library.__name__}.")
-        # Until it is complete it has our class alone, so that no constructor of the user's runs.
+        # The twin gets the user's class only once it is complete, so that no constructor of the user's runs.
         blank = _concrete(base)
         twin = self.keep(source, blank.__new__(blank))
         positional, named = self.arguments(source, base)
@@ -157,6 +161,7 @@ class Translator(Rebinder):
         return twin
 
     def arguments(self, source: Any, base: Any) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and keyword arguments with which covary's class ``base`` builds a module like ``source``."""
         positional: list[Any] = []
         named: dict[str, Any] = {}
         for name, parameter in _signature(base).items():
@@ -170,7 +175,7 @@ class Translator(Rebinder):
             elif parameter.kind is parameter.VAR_POSITIONAL:
                 positional = [self(item) for item in value]
             elif type(parameter.default) is bool and isinstance(value, torch.nn.Parameter | None):
-                named[name] = value is not None  # the attribute is what the flag of its name asked for
+                named[name] = value is not None  # such as bias=True, stored as a parameter named bias
             elif type(value) is torch.nn.Softplus and (value.beta, value.threshold) == (1, 20):
                 named[name] = softplus  # the same function, but ours reaches ONNX in float64
             else:
@@ -178,7 +183,10 @@ class Translator(Rebinder):
         return positional, named
 
     def fill(self, twin: Any, source: Any, given: set[str]) -> None:
-        """Replace what the constructor made with the source's own. What only we need stays."""
+        """Replace the state that the constructor made with the source's. State that only covary has stays.
+
+        ``given`` names the attributes that the constructor has set from its arguments.
+        """
         own, base = vars(twin), type(twin)
 
         def wanted(name: str, value: Any) -> bool:
@@ -204,7 +212,10 @@ class Translator(Rebinder):
                 twin._added_loss_terms[name] = self.loss_term(term)
 
     def loss_term(self, term: Any) -> Any:
-        """Most terms are made anew by each forward pass. The others hold only modules and constants."""
+        """A converted added loss term, or None if the next forward pass makes it anew, as it does most.
+
+        A term is kept only if it holds nothing but modules, parameters and constants.
+        """
         persistent = torch.nn.Module | torch.nn.Parameter | int | float | str | None
         if term is None or not all(isinstance(value, persistent) for value in vars(term).values()):
             return None
@@ -213,7 +224,10 @@ class Translator(Rebinder):
         return None if is_gpytorch(term) else self(term)
 
     def closures(self, source: Any, twin: Any, name: str, getter: Any, setter: Any) -> tuple[Any, Any]:
-        """How a prior reads and sets its value. GPyTorch's own closures are known by what they return."""
+        """The getter and setter of the value that the prior ``name`` is over.
+
+        The user's own are rebuilt. For GPyTorch's, the twin's attribute that gives the same value is looked for.
+        """
         home = getattr(getter, "__func__", getter)
         if not (is_gpytorch(home) or (package_of(home) == "botorch" and isinstance(twin, PositiveIndexKernel))):
             return self(getter), None if _is_internal(setter) else self(setter)
@@ -235,12 +249,15 @@ class Translator(Rebinder):
 
 
 class _Method(Attribute):
+    """A prior's getter that calls a method of the module."""
+
     def __call__(self, module: Module) -> Tensor:
         return getattr(module, self.name)()
 
 
 @cache
 def _concrete(base: type) -> Any:
+    """A subclass of ``base`` that can be instantiated even if ``base`` is abstract."""
     blank: Any = type(base)(base.__name__, (base,), {"__module__": base.__module__})
     blank.__abstractmethods__ = frozenset()
     return blank

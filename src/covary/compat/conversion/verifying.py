@@ -1,4 +1,4 @@
-"""Refusing a conversion unless that of a float64 copy predicts as the copy does."""
+"""Checking a conversion: a float64 copy of the source is converted too, and the two must predict alike."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -25,7 +25,7 @@ from covary.models.serving import serving
 Roots = dict[str, Any]
 """The "model", the "likelihood" or both."""
 
-# The error allowed, as a share of the predictions' spread: always, and at most if rounding explains it.
+# Tolerances, relative to a quantity's scale: the usual one, and the largest that ill-conditioning can justify.
 _IN_FLOAT64, _IN_FLOAT32 = (1e-8, 1e-4), (1e-4, 1e-2)
 _ROUNDINGS = 20
 # A forward may rightly fail beyond its data or between whole numbers, and GPyTorch's at a repeated point.
@@ -38,7 +38,7 @@ _KNOWN_DIFFERENCES = {
 
 
 class _Subject(NamedTuple):
-    """A model that predicts by itself, or a likelihood alone, by its place in any copy of the roots."""
+    """One model or likelihood to check, identified by its position so that it can be found in any copy of the roots."""
 
     root: str
     positions: tuple[int, ...] = ()
@@ -78,6 +78,7 @@ def verify(roots: Roots, twins: Roots, given: list[Tensor]) -> None:
 
 
 def _models(subject: _Subject, twins: Roots) -> Iterator[_Subject]:
+    """The subject itself, or each member if it is a list of models."""
     if isinstance(twin := subject.within(twins), IndependentModelList):
         for i in range(len(twin.models)):
             yield from _models(subject._replace(positions=(*subject.positions, i)), twins)
@@ -96,7 +97,7 @@ def _example_points(twin: Any, given: list[Tensor]) -> list[Tensor]:
 
 
 def _check(subject: _Subject, roots: Roots, known: list[Tensor], points_first: bool) -> None:
-    """Compare in the first way that the source itself runs in."""
+    """Compare the subject with its twin, under the first of the `_attempts` in which the source itself runs."""
     failure: Exception | None = None
     for dtype, observed, places in _attempts(roots):
         points = _probes(Copier(dtype)(known), points_first, places) if known else []
@@ -119,21 +120,28 @@ def _check(subject: _Subject, roots: Roots, known: list[Tensor], points_first: b
 
 
 def _attempts(roots: Roots) -> Iterator[tuple[torch.dtype | None, bool, Sequence[str]]]:
-    """The strictest first. A forward may be written for float32 alone, and a likelihood may take further arguments."""
+    """Each dtype, whether to apply the likelihood, and where to probe. The strictest check comes first.
+
+    The looser ones exist because a forward may work in float32 alone, and a likelihood may take further arguments.
+    """
     device = _like(roots).device
     dtypes = [torch.float64, None] if float64_device(device) == device else [None]
-    # The check holds a dynamic grid still, and in its outermost cells GPyTorch does not interpolate.
+    # The check fixes a dynamic grid, and in its outermost cells GPyTorch does not interpolate.
     dynamic = any(getattr(module, "grid_is_dynamic", False) for root in roots.values() for module in root.modules())
     return product(dtypes, (True, False), [places for places in _PLACES if not (dynamic and "beyond" in places)])
 
 
 def _like(roots: Roots) -> Tensor:
+    """A tensor with the dtype and device of the roots."""
     tensors = (tensor for root in roots.values() for tensor in chain(root.parameters(), root.buffers()))
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros((), dtype=torch.float64))
 
 
 def _probes(known: list[Tensor], points_first: bool, places: Sequence[str]) -> list[Tensor]:
-    """Points like the known ones, which lie along the second last dimension, or ``points_first`` as images do."""
+    """Test points like the ``known`` ones.
+
+    Those lie along dimension -2, or with ``points_first`` along dimension 0, as images do.
+    """
     rows = [x.detach().reshape(len(x), -1) if points_first else as_points(x.detach()) for x in known]
     count = PROBE_COUNT + (rows[0].shape[-2] == PROBE_COUNT)  # or GPyTorch would add the training points' known noise
     points = probe_points(rows, count, places, spare_whole=True)
@@ -145,6 +153,7 @@ def _probes(known: list[Tensor], points_first: bool, places: Sequence[str]) -> l
 def _compare(
     subject: _Subject, reference: Roots, points: list[Tensor], observed: bool, expected: list[Quantity]
 ) -> None:
+    """Convert the reference, and raise a `ConversionError` unless its twin predicts the ``expected`` quantities."""
     translator = BoTorchTranslator(with_dynamic_grids(reference))
     twins, root = translator.translate(), next(iter(reference.values()))
     read = partial(subject.quantities, points=points, observed=observed)
@@ -174,7 +183,10 @@ def _compare(
 def _allowed(
     reference: Roots, read: Callable[[Roots], list[Quantity]], expected: list[Quantity], errors: list[float]
 ) -> list[float]:
-    """The limit on each error. An ill-conditioned model agrees with nothing more closely than with itself."""
+    """The tolerance for each quantity.
+
+    For an ill-conditioned model it grows with the change that perturbing the parameters by rounding errors causes.
+    """
     usual, most = _IN_FLOAT64 if all(quantity.value.dtype == torch.float64 for quantity in expected) else _IN_FLOAT32
     allowed = [usual] * len(expected)
     if parts_of(reference.values(), "gpytorch", "CiqVariationalStrategy"):
@@ -189,14 +201,14 @@ def _allowed(
 
 
 def _perturbed(reference: Roots, seed: int) -> Roots:
-    """A copy with each parameter moved by a few roundings."""
+    """A copy with each parameter moved at random by a few units in the last place."""
     perturbed = Copier()(reference)
     for generator in generators(*[each.device for each in torch.nn.ModuleDict(perturbed).parameters()]):
         generator.manual_seed(seed)
     for parameter in torch.nn.ModuleDict(perturbed).parameters():
         step = 4 * torch.finfo(parameter.dtype).eps * torch.randn_like(parameter)
         parameter.add_((step * parameter.abs().clamp_min(1)).nan_to_num(0, 0, 0))
-    return reference_for(perturbed, None)  # only now, as it keeps matrices that must be rounded anew too
+    return reference_for(perturbed, None)  # last, since the matrices that it caches must be perturbed too
 
 
 def _first_mismatch(source: torch.nn.Module, twin_of: Callable[[Any], Any], x: Tensor) -> Any:

@@ -11,12 +11,12 @@ class KeOpsKernel(Kernel):
 
 
 class RBFKernel(stationary.RBFKernel, KeOpsKernel):
-    """`covary.kernels.RBFKernel`."""
+    """`covary.kernels.RBFKernel`, with the same formula and arguments. KeOps is not used."""
 
 
 class MaternKernel(stationary.MaternKernel, KeOpsKernel):
-    """`covary.kernels.MaternKernel`."""
+    """`covary.kernels.MaternKernel`, with the same formula and arguments. KeOps is not used."""
 
 
 class PeriodicKernel(periodic.PeriodicKernel, KeOpsKernel):
-    """`covary.kernels.PeriodicKernel`."""
+    """`covary.kernels.PeriodicKernel`, with the same formula and arguments. KeOps is not used."""

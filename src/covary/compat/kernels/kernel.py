@@ -13,17 +13,39 @@ _ANY_KERNEL = Kernel()
 
 
 def sq_dist(x1: Tensor, x2: Tensor, x1_eq_x2: bool = False) -> Tensor:
-    """Squared Euclidean distances ``[..., n, m]``."""
+    """Squared Euclidean distances between two sets of points.
+
+    Args:
+        x1: ``[..., n, d]``.
+        x2: ``[..., m, d]``.
+        x1_eq_x2: Unused.
+
+    Returns:
+        ``[..., n, m]``.
+    """
     return _ANY_KERNEL.covar_dist(x1, x2, square_dist=True)
 
 
 def dist(x1: Tensor, x2: Tensor, x1_eq_x2: bool = False) -> Tensor:
-    """Euclidean distances ``[..., n, m]``, with finite gradients at zero."""
+    """Euclidean distances between two sets of points, with finite gradients at zero.
+
+    Args:
+        x1: ``[..., n, d]``.
+        x2: ``[..., m, d]``.
+        x1_eq_x2: Unused.
+
+    Returns:
+        ``[..., n, m]``.
+    """
     return _ANY_KERNEL.covar_dist(x1, x2)
 
 
 class Distance(torch.nn.Module):
-    """The same two, followed on request by ``postprocess``."""
+    """`sq_dist` and `dist`, as the methods ``_sq_dist`` and ``_dist`` of a module.
+
+    Args:
+        postprocess: Applied to the distances if a method is called with ``postprocess=True``.
+    """
 
     def __init__(self, postprocess: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()

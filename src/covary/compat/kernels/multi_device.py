@@ -11,7 +11,15 @@ from covary.kernels.base import Kernel
 
 
 class MultiDeviceKernel(Kernel):
-    """``base_kernel`` itself, evaluated on the device that holds the model. The other arguments have no effect."""
+    """``base_kernel`` itself, evaluated on the device that holds the model.
+
+    Args:
+        base_kernel: The kernel to evaluate.
+        device_ids: Stored, and without effect.
+        output_device: Stored, and without effect.
+        create_cuda_context: Unused.
+        **kwargs: Passed to `Kernel`.
+    """
 
     _covary_lazy_forward = True
 

@@ -16,13 +16,31 @@ __all__ = [
 
 
 def choose_grid_size(train_inputs: Tensor, ratio: float = 1.0, kronecker_structure: bool = True) -> float:
-    """The nodes for each axis that give about ``ratio ** d`` nodes for each point; or ``ratio * n`` for one axis."""
+    """A grid size for structured kernel interpolation: ``ratio * n^(1/d)`` nodes on each axis, rounded down.
+
+    Args:
+        train_inputs: ``[n]`` or ``[..., n, d]``.
+        ratio: The grid has about ``ratio^d`` nodes for each point.
+        kronecker_structure: If false, the axes are gridded separately, and each gets ``ratio * n`` nodes.
+
+    Returns:
+        The number of nodes on each axis.
+    """
     count, dimensions = (len(train_inputs), 1) if train_inputs.dim() == 1 else train_inputs.shape[-2:]
     return int(ratio * count ** (1 / dimensions)) if kronecker_structure else ratio * count
 
 
 def scale_to_bounds(x: Tensor, lower_bound: float, upper_bound: float) -> Tensor:
-    """`ScaleToBounds` without its memory: the range is always that of ``x``."""
+    """``0.95 (a + (b - a) (x - min x) / (max x - min x))``. Unlike `ScaleToBounds`, it stores no range.
+
+    Args:
+        x: A tensor of any shape. The minimum and maximum are over all its entries.
+        lower_bound: The bound a.
+        upper_bound: The bound b.
+
+    Returns:
+        A tensor of the same shape.
+    """
     return _rescaled(x, x.min(), x.max(), lower_bound, upper_bound)
 
 
@@ -31,9 +49,14 @@ def _rescaled(x: Tensor, low: Tensor, high: Tensor, lower_bound: float, upper_bo
 
 
 class ScaleToBounds(torch.nn.Module):
-    """Rescales features to start at the lower bound and fill 95% of the way to the upper.
+    """Rescales features so that they stay inside a grid: ``0.95 (a + (b - a) (x - min) / (max - min))``.
 
-    In training mode it takes the range from its input. In eval mode it clips to the last range that it took.
+    In training mode, min and max are those of the input, and are stored. In eval mode, the input is clipped to the
+    stored range. The output has the input's shape.
+
+    Args:
+        lower_bound: The bound a.
+        upper_bound: The bound b.
     """
 
     min_val: Tensor

@@ -21,7 +21,17 @@ class Interpolation:
         interp_points: Sequence[int] = range(-2, 2),
         eps: float = 1e-10,
     ) -> tuple[Tensor, Tensor]:
-        """The ``4 ** d`` nodes and weights of each point, on evenly spaced axes. The last axis varies fastest."""
+        """The sparse matrix W that interpolates from a grid to points.
+
+        Args:
+            x_grid: d evenly spaced axes, or a tensor with one in each column.
+            x_target: The points ``[..., n, d]``, inside the grid.
+            interp_points: The offsets of the nodes that are used. Only the default is supported.
+            eps: Unused.
+
+        Returns:
+            Indices into the flattened grid, whose last axis varies fastest, and weights. Both are ``[..., n, 4^d]``.
+        """
         grid = convert_legacy_grid(x_grid) if isinstance(x_grid, Tensor) else x_grid
         sizes = [feature_count(axis) for axis in grid]
         if list(interp_points) != [-2, -1, 0, 1] or min(sizes) < 4:
@@ -31,12 +41,31 @@ class Interpolation:
 
 
 def left_interp(interp_indices: Tensor, interp_values: Tensor, rhs: Tensor) -> Tensor:
-    """``W @ rhs``, for ``rhs [M]`` or ``[..., M, c]``."""
+    """``W R``: interpolate values from M grid nodes to n points.
+
+    Args:
+        interp_indices: The columns of W's nonzero entries, ``[..., n, k]``.
+        interp_values: Those entries, ``[..., n, k]``.
+        rhs: ``R [M]`` or ``[..., M, c]``.
+
+    Returns:
+        ``[..., n]`` or ``[..., n, c]``.
+    """
     result = sparse_matmul(interp_indices, interp_values, as_points(rhs))
     return result.squeeze(-1) if rhs.dim() == 1 else result
 
 
 def left_t_interp(interp_indices: Tensor, interp_values: Tensor, rhs: Tensor, output_dim: int) -> Tensor:
-    """``W^T @ rhs``, for ``rhs [n]`` or ``[..., n, c]`` and a W with ``output_dim`` columns."""
+    """``W^T R``: spread values from n points over M grid nodes.
+
+    Args:
+        interp_indices: The columns of W's nonzero entries, ``[..., n, k]``.
+        interp_values: Those entries, ``[..., n, k]``.
+        rhs: ``R [n]`` or ``[..., n, c]``.
+        output_dim: M.
+
+    Returns:
+        ``[..., M]`` or ``[..., M, c]``.
+    """
     result = sparse_transposed_matmul(interp_indices, interp_values, as_points(rhs), output_dim)
     return result.squeeze(-1) if rhs.dim() == 1 else result

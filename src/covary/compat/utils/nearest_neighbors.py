@@ -15,9 +15,14 @@ __all__ = ["NNUtil"]
 
 
 class NNUtil(torch.nn.Module):
-    """Finds the positions of the ``k`` nearest points with ``dim`` features, nearest first.
+    """An exact search for each point's nearest neighbors, by Euclidean distance. It gives indices, nearest first.
 
-    ``preferred_nnlib`` and ``device`` have no effect.
+    Args:
+        k: How many neighbors to find.
+        dim: The number of features.
+        batch_shape: The batch shape of the points.
+        preferred_nnlib: Unused.
+        device: Unused. The search runs where the points are.
     """
 
     _points: Tensor | None

@@ -10,7 +10,18 @@ __all__ = ["sum_interaction_terms"]
 
 
 def sum_interaction_terms(covars: Any, max_degree: int | None = None, dim: int = -3) -> Tensor:
-    """The sum of the products of every 1, 2, ..., ``max_degree`` (by default, all) of the matrices along ``dim``."""
+    r"""An additive kernel's matrix, with interactions between up to D features (Duvenaud et al. 2011).
+
+    $$\sum_{r=1}^{D} \; \sum_{i_1 < \dots < i_r} K_{i_1} \odot \dots \odot K_{i_r}$$
+
+    Args:
+        covars: One matrix for each feature, ``[..., d, n, m]``, a tensor or lazy.
+        max_degree: D. By default, d.
+        dim: The batch dimension that holds the d matrices.
+
+    Returns:
+        A tensor ``[..., n, m]``.
+    """
     each = covars.to_dense()
     if dim % each.dim() >= each.dim() - 2:
         raise ValueError(f"dim must be a batch dimension of the shape {tuple(each.shape)}, not {dim}.")
