@@ -205,6 +205,29 @@ def test_the_report_admits_to_data_that_the_call_reads(tmp_path):
     assert found_in(blob, x) == 0 and "30 rows" in report.training_data
 
 
+ANCHORS = {
+    "row": (lambda x, y: x[17].clone(), True),
+    "row of whole numbers": (lambda x, y: x[3].clone(), True),
+    "row as a list": (lambda x, y: x[17].tolist(), True),
+    "target as a number": (lambda x, y: y[-1].item(), True),
+    "summary": (lambda x, y: x.mean(0), False),
+}
+
+
+@pytest.mark.parametrize("name", ANCHORS)
+def test_the_report_admits_to_a_single_row_that_the_call_reads(name, tmp_path):
+    class Anchored(Exact):
+        def forward(self, x):
+            return super().forward(x - (x.new_tensor(self.anchor) if isinstance(self.anchor, list) else self.anchor))
+
+    x, y, (anchor, is_data) = torch.rand(30, 2), torch.randn(30), ANCHORS[name]
+    x[3] = torch.tensor([2.0, 1.0])
+    model = Anchored(x, y, kernels.RFFKernel(4, 2))
+    model.anchor = anchor(x, y)
+    report = written(".pt", model, tmp_path)[1]
+    assert report.training_data == ("data of 1 row that the model's own code reads" if is_data else "")
+
+
 @pytest.mark.parametrize("route", [pytest.param(route, marks=slow) for route in (".pt", ".pt2", ".onnx")])
 def test_a_file_with_gradients_ships_no_more(route, tmp_path):
     model, _, (x,) = built("sgpr")

@@ -1,15 +1,20 @@
 """How its user calls a model: a GP, a list of them, or any module that holds one."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
+from covary import settings
 from covary._runtime.capture import static_shape
-from covary.deploy.observations import has_size, innermost
+from covary._runtime.exclusion import exclusively
+from covary._runtime.randomness import seeded
+from covary.deploy.observations import at_test_points, has_size, innermost
 from covary.distributions import MultivariateNormal
 from covary.errors import ExportError
 from covary.likelihoods import LikelihoodList
@@ -115,3 +120,22 @@ def has_layers(model: torch.nn.Module) -> bool:
 
 def same_draws(needed: bool) -> AbstractContextManager[None]:
     return fixed_draws() if needed else nullcontext()
+
+
+def called(model: Any, likelihood: Any, points: Sequence[Tensor]) -> tuple[Any, Any]:
+    """``model(x)`` and ``likelihood(model(x))``."""
+    args = arguments(model, points)
+    with same_draws(has_layers(model)):
+        given = output = checked(model, model(*args), points, likelihood)
+    if likelihood is not None:
+        inputs = points if isinstance(model, IndependentModelList) else args
+        given = likelihood(*likelihood_arguments(likelihood, tree_map(at_test_points, output), inputs))
+    return output, given
+
+
+@contextmanager
+def predicting(device: torch.device) -> Iterator[None]:
+    """Plain predictions, with no effect on random numbers and no warning about our own calls."""
+    with exclusively(), seeded(0, device), settings.prior_mode(False), settings.skip_posterior_variances(False):
+        warnings.simplefilter("ignore")
+        yield

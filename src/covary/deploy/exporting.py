@@ -16,6 +16,7 @@ from covary._runtime.entry import entry_point
 from covary._runtime.files import EXPORTS, atomic_write, require_replaceable
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import as_points
+from covary.deploy.disclosure import training_data_in
 from covary.deploy.flat import Flat
 from covary.deploy.foreign import as_native, example_inputs
 from covary.deploy.formats import Format, Signature, format_of, quietly
@@ -26,8 +27,8 @@ from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Outputs, packed
 from covary.deploy.observations import innermost
 from covary.deploy.pipeline import Pipeline
-from covary.deploy.reads import operands_of, require_one_path
-from covary.deploy.trimming import training_data_in, trim
+from covary.deploy.reads import require_one_path
+from covary.deploy.trimming import trim
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
 from covary.likelihoods import Likelihood
@@ -122,7 +123,7 @@ def export(
         raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
     model, head, described, notes, likelihood = packed(model, likelihood, dtype)
     given = example_inputs(example)
-    source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients))
+    source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients), given)
     with (
         atomic_write(path, kind) as draft,
         torch.inference_mode(False),
@@ -153,9 +154,7 @@ def export(
         data, points = trim(pipeline, for_graph=True), reference.points(_CAPTURED_AT, torch.float64)
         with _blaming_the_model(file_format):
             require_one_path(lambda *inputs: pipeline.moments(inputs)[0], points)
-        held = training_data_in(
-            pipeline, data, source.model, operands_of(lambda *inputs: pipeline.moments(inputs), points)
-        )
+        disclosed = training_data_in(pipeline, data, source.model, points)
         _require_room(pipeline)
 
         inputs, names = named_shapes(pipeline, examples, free), pipeline.output_names
@@ -182,7 +181,16 @@ def export(
             errors = write(pipeline, arithmetic)
     errors |= {name: errors[name] + pipeline.rank_error for name in ("variance", "covariance") if name in errors}
     return ExportReport(
-        path, file_format.runtime, dtype, inputs, errors, SIZES, pipeline.rank_error, tuple(notes), arithmetic, held
+        path,
+        file_format.runtime,
+        dtype,
+        inputs,
+        errors,
+        SIZES,
+        pipeline.rank_error,
+        tuple(notes),
+        arithmetic,
+        disclosed,
     )
 
 

@@ -17,8 +17,9 @@ from covary.deploy.foreign import as_native, example_inputs
 from covary.deploy.gradients import match_differences
 from covary.deploy.inputs import checked_examples, rows_to_probe
 from covary.deploy.isolating import CopiedTensors, Isolator
-from covary.deploy.members import Head, Member, Outputs, dtype_of, packed, parts_to_serve, settle, sketch
+from covary.deploy.members import Head, Member, Outputs, dtype_of, packed, parts_to_serve, sketch
 from covary.deploy.original import Original, require_same_copy
+from covary.deploy.pinning import pin_defaults
 from covary.deploy.pipeline import Pipeline
 from covary.deploy.predictor import Predictor
 from covary.deploy.trimming import made_up, trim
@@ -65,7 +66,7 @@ def freeze(
     """
     model, head, _, _, likelihood = packed(model, likelihood, dtype)
     given = example_inputs(example)
-    source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients))
+    source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients), given)
     with torch.inference_mode(False), torch.no_grad(), entry_point():
         pipeline = source.assembled(dtype, rank)
         wide = dtype if dtype == torch.float64 else None
@@ -135,6 +136,8 @@ class Source(NamedTuple):
     likelihood: Any
     head: Head
     outputs: Outputs
+    examples: Sequence[Tensor]
+    """The user's ``example=``, which may be empty."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -163,7 +166,7 @@ class Source(NamedTuple):
         copies = [(isolator := Isolator(), isolator(part)) for part in parts]
         members = [Member(*part) for _, part in copies]
         for member in members:
-            settle(member)
+            pin_defaults(member.model, member.likelihood, self.examples)
         listed, copied = (
             parts[0][0] is not self.model,
             CopiedTensors(*(isolator for isolator, _ in copies)),

@@ -231,13 +231,6 @@ def sketch(gp: ExactGP, rank: int) -> bool:
     return True
 
 
-def settle(root: torch.nn.Module) -> None:
-    """Put a copy in eval mode, and fix what casting or chance would otherwise change."""
-    root.eval()
-    for gp in calling.gps_in(root):
-        serving(gp).pin_defaults()
-
-
 def parts_to_serve(model: Any, likelihood: Any) -> list[tuple[Any, Any]]:
     """Each model with its likelihood. A list is taken apart, unless a call of its own needs it whole."""
     if not (isinstance(model, torch.nn.Module) and calling.gps_in(model)):

@@ -36,12 +36,14 @@ class Nodes:
 
     def __init__(self, likelihood: Likelihood) -> None:
         self.likelihood = likelihood
+        self.samples = _SAMPLES
+        """How many fixed draws are taken where quadrature does not apply."""
 
     def __call__(self, latent: MultivariateNormal, leading: Sequence[int] | None, fixed: bool) -> Tensor:
         if self._by_quadrature(latent):
             points = quadrature_nodes(_RULE, latent)
         else:
-            points = type(self.likelihood)._covary_function_samples(self.likelihood, latent, [_SAMPLES], fixed=True)
+            points = type(self.likelihood)._covary_function_samples(self.likelihood, latent, [self.samples], fixed=True)
         while points.dim() <= self.likelihood._covary_parameter_ndim():  # a batch that only the parameters have
             points = points.unsqueeze(1)
         return points
@@ -54,7 +56,7 @@ class Nodes:
         if not is_overridden(self.likelihood, "marginal"):
             return True
         found, own = static_shape(mean), static_shape(latent.mean)
-        leading = [sum(1 for _ in takewhile(partial(has_size, size=_SAMPLES), shape)) for shape in (found, own)]
+        leading = [sum(1 for _ in takewhile(partial(has_size, size=self.samples), shape)) for shape in (found, own)]
         return leading[0] > leading[1]
 
     def _by_quadrature(self, latent: MultivariateNormal) -> bool:

@@ -3,27 +3,22 @@
 Nothing here is frozen, conditioned by hand, trimmed or recorded: the model is called whole, in eval mode.
 """
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from covary import settings
-from covary._runtime.exclusion import exclusively
-from covary._runtime.randomness import seeded
 from covary.deploy import calling
 from covary.deploy.gradients import past_no_grad, with_input_gradients
 from covary.deploy.isolating import CopiedTensors, Isolator
-from covary.deploy.members import Head, Outputs, settle
-from covary.deploy.observations import at_test_points, nodes_of, with_moments, with_nodes
+from covary.deploy.members import Head, Outputs
+from covary.deploy.observations import nodes_of, with_moments, with_nodes
+from covary.deploy.pinning import pin_defaults
 from covary.deploy.pipeline import apply_to_the_rest
 from covary.errors import ExportError
 from covary.likelihoods import Likelihood
-from covary.models import IndependentModelList
 from covary.posterior import PosteriorCache
 from covary.posterior.pairing import FORWARD_ERRORS
 
@@ -35,10 +30,21 @@ class Original:
     compares such a copy with the very object.
     """
 
-    def __init__(self, model: Any, likelihood: Any, head: Head, outputs: Outputs, dtype: Any, device: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        likelihood: Any,
+        head: Head,
+        outputs: Outputs,
+        examples: Sequence[Tensor],
+        dtype: Any,
+        device: Any,
+    ) -> None:
         isolator = Isolator()
-        parts = torch.nn.ModuleList(isolator([model, likelihood, head]))
-        settle(parts)
+        model, likelihood, head = isolator([model, likelihood, head])
+        self.model, self.likelihood, self.head, self.outputs = model, with_nodes(likelihood), head, outputs
+        pin_defaults(self.model, self.likelihood, examples)
+        parts = torch.nn.ModuleList([model, likelihood, self.likelihood, head]).eval()
         parts.to(device=device).to(dtype=dtype)
         apply_to_the_rest(
             parts,
@@ -48,17 +54,16 @@ class Original:
         for part in parts.modules():
             if isinstance(part, Likelihood):
                 part._covary_frozen = True
-        self.model, self.likelihood, self.head, self.outputs = parts[0], with_nodes(parts[1]), parts[2], outputs
 
     def __call__(self, *points: Tensor) -> Sequence[Tensor]:
-        with predicting(points[0].device):
+        with calling.predicting(points[0].device):
             if self.outputs.gradients:
                 moments = past_no_grad(self._moments) if self.outputs.past_no_grad else self._moments
                 return with_input_gradients(moments, points, 1 + self.outputs.variance)
             return self._moments(points)[0]
 
     def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
-        output, given = called(self.model, self.likelihood, points)
+        output, given = calling.called(self.model, self.likelihood, points)
         latents, observations = calling.flattened(output), calling.flattened(given)
         models, likelihoods = (calling.listed_parts(root, len(latents)) for root in (self.model, self.likelihood))
         each = [self._reduced(*row) for row in zip(models, likelihoods, latents, observations, strict=True)]
@@ -89,25 +94,6 @@ class Original:
         return moments
 
 
-def called(model: Any, likelihood: Any, points: Sequence[Tensor]) -> tuple[Any, Any]:
-    """``model(x)`` and ``likelihood(model(x))``."""
-    arguments = calling.arguments(model, points)
-    with calling.same_draws(calling.has_layers(model)):
-        given = output = calling.checked(model, model(*arguments), points, likelihood)
-    if likelihood is not None:
-        inputs = points if isinstance(model, IndependentModelList) else arguments
-        given = likelihood(*calling.likelihood_arguments(likelihood, tree_map(at_test_points, output), inputs))
-    return output, given
-
-
-@contextmanager
-def predicting(device: torch.device) -> Iterator[None]:
-    """Plain predictions, with no effect on random numbers and no warning about our own calls."""
-    with exclusively(), seeded(0, device), settings.prior_mode(False), settings.skip_posterior_variances(False):
-        warnings.simplefilter("ignore")
-        yield
-
-
 def require_same_copy(model: Any, likelihood: Any, points: Sequence[Tensor]) -> bool:
     """Refuse a model that predicts differently once copied, as one does that looks its state up by identity.
 
@@ -115,11 +101,13 @@ def require_same_copy(model: Any, likelihood: Any, points: Sequence[Tensor]) -> 
     """
 
     def moments(model: Any, likelihood: Any) -> list[Tensor]:
-        with predicting(points[0].device):
+        with calling.predicting(points[0].device):
             for root in (model, likelihood):
                 if root is not None and any(module.training for module in root.modules()):
                     root.eval()
-            found = map(with_moments, calling.flattened(called(model, likelihood, [x.clone() for x in points])[1]))
+            found = map(
+                with_moments, calling.flattened(calling.called(model, likelihood, [x.clone() for x in points])[1])
+            )
             return [moment for given in found for moment in calling.moments_of(given)]
 
     copy = Isolator()((model, likelihood))

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -23,6 +24,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.following, self.altered, self.value = {id(x): x for x in inputs}, altered, value
         self.operands: dict[int, Tensor] = {}
+        self.numbers: set[tuple[float, ...]] = set()
         self.reads: list[str] = []
         self.steps = 0
 
@@ -41,6 +43,8 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         if made:
+            plain = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, float | np.ndarray)]
+            self.numbers.update(tuple(np.ravel(each).tolist()) for each in _grouped(plain))
             self.operands |= {id(tensor): tensor for tensor in tensors}
         if follows:
             changed = [*made, *(tensors[:1] if name == "__setitem__" else ())]
@@ -49,11 +53,17 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-def operands_of(predict: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that a call computes with, and that do not come from its inputs."""
-    with _Watcher(inputs) as watcher:
+def _grouped(plain: Sequence[Any]) -> list[Any]:
+    """An operation's NumPy arrays, and its Python floats as one more, since those may be the entries of a row."""
+    return [*(each for each in plain if isinstance(each, np.ndarray)), [each for each in plain if np.isscalar(each)]]
+
+
+def operands_of(predict: Callable[..., Any], inputs: Sequence[Tensor], ignored: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors and plain numbers that a call computes with, but for what derives from ``inputs`` or ``ignored``."""
+    with _Watcher([*inputs, *ignored]) as watcher:
         predict(*inputs)
-    return [tensor for key, tensor in watcher.operands.items() if key not in watcher.following]
+    tensors = [tensor for key, tensor in watcher.operands.items() if key not in watcher.following]
+    return [*tensors, *(torch.tensor(numbers, dtype=torch.float64, device="cpu") for numbers in watcher.numbers)]
 
 
 def require_one_path(predict: Callable[..., Any], inputs: Sequence[Tensor]) -> None:

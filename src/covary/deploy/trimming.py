@@ -18,7 +18,6 @@ from covary._runtime.copying.reach import is_plain_library
 from covary._runtime.registries import own_buffers
 from covary.covariance import KernelCall, anchors_of
 from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
-from covary.kernels import InducingPointKernel
 from covary.likelihoods import DirichletClassificationLikelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.models import ExactGP
@@ -30,7 +29,6 @@ from covary.posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
 from covary.posterior.prior import prior_at
 from covary.solvers.conditionals.buffers import with_only_buffers
 from covary.solvers.implicit.solver import Implicit
-from covary.variational import GridInterpolationVariationalStrategy, _VariationalStrategy
 
 # What the library's modules need only until they are conditioned. Others declare it as `_training_only`.
 _TRAINING_ONLY: dict[type, tuple[str, ...]] = {
@@ -216,37 +214,3 @@ def _without_gradient(inputs: list[Tensor], function: Callable[[list[Tensor]], l
     slopes = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
     flags = [(slope == 0).flatten(0, -2).all(0).cpu().tolist() for slope in slopes]
     return [(position, column) for position, each in enumerate(flags) for column, flat in enumerate(each) if flat]
-
-
-def training_data_in(
-    root: torch.nn.Module, data: Sequence[TrainingData], original: torch.nn.Module, operands: Sequence[Tensor]
-) -> str:
-    """What a file holds of the training data, in words, from a trimmed copy and the tensors that it computes with."""
-    found, modules = [], set(root.modules())
-    held = [tensor for tensor in operands if not isinstance(tensor, torch.nn.Parameter)]
-    for gp, inputs, targets in data:
-        count = inputs[0].shape[-2]
-        if (
-            gp not in modules or (posterior := serving(gp).posterior) is None
-        ):  # a noise model whose likelihood is not served
-            continue
-        if posterior.conditional.traits.needs_points:
-            found.append(f"the inputs or features of {count:,} rows, and weights that give their targets away")
-        elif any(t.numel() >= count and _among(x.flatten()[:_FEW_ROWS], t) for t in held for x in (*inputs, targets)):
-            found.append(f"data of {count:,} rows that the model's own code reads")
-    rows = [x for _, inputs, _ in data for x in inputs]
-    for module in original.modules():
-        if isinstance(module, InducingPointKernel | _VariationalStrategy) and hasattr(module, "inducing_points"):
-            points = module.inducing_points
-            if any(_among(points.detach().cpu(), x) for x in rows):
-                found.append("inducing points that are training rows")
-            elif not (points.requires_grad or isinstance(module, GridInterpolationVariationalStrategy)):
-                found.append("inducing points that were not learned, which are training rows if they began as such")
-    return "; ".join(dict.fromkeys(found))
-
-
-def _among(rows: Tensor, tensor: Tensor) -> bool:
-    """Whether every entry of some row occurs in the tensor."""
-    return not tensor.is_sparse and bool(
-        torch.isin(rows.double().contiguous(), tensor.double().flatten()).all(-1).any()
-    )
