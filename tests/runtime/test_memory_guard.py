@@ -2,7 +2,9 @@
 
 import math
 import re
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from support.builders import Exact, Moments, family, loss
@@ -106,13 +108,12 @@ def test_conjugate_gradients_run_where_the_dense_solver_is_refused():
 
 
 def test_small_models_never_ask_the_system(monkeypatch):
-    monkeypatch.setattr(memory, "available", None)
+    monkeypatch.setattr(memory, "available_bytes", None)
     loss(model_of(600)).backward()
 
 
 SYSTEMS = {
-    "nothing to read": ({}, math.inf),
-    "free memory": ({"proc/meminfo": "MemFree: 1 kB\nMemAvailable:   9 kB"}, 9 * 1024),
+    "free memory alone": ({}, 9000),
     "address space": (
         {
             "proc/self/limits": "Max data size  unlimited\nMax address space  5000  6000",
@@ -122,7 +123,6 @@ SYSTEMS = {
     ),
     "a parent in cgroup v2": (
         {
-            "proc/meminfo": "MemAvailable: 9 kB",
             "proc/self/cgroup": "0::/a/b",
             "sys/fs/cgroup/a/b/memory.max": "max",
             "sys/fs/cgroup/a/memory.max": "1000",
@@ -149,7 +149,14 @@ def test_the_tightest_of_linux_s_limits_counts(name, tmp_path, monkeypatch):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
     monkeypatch.setattr(memory, "_ROOT", tmp_path)
-    assert min(memory._on_linux(), default=math.inf) == expected
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    assert memory.available_bytes(torch.device("cpu")) == expected
+
+
+def test_a_system_that_tells_nothing_sets_no_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    monkeypatch.setattr(psutil, "virtual_memory", (tmp_path / "meminfo").read_text)
+    assert memory.available_bytes(torch.device("cpu")) == math.inf
 
 
 def test_a_gpu_has_what_is_free_and_what_torch_has_cached(monkeypatch):

@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _HIDDEN = ".covary-"
+_CANNOT_LOCK = OSError, NotImplementedError  # another writer has the lock, or the file system has no locks
 
 
 class FileKind(NamedTuple):
@@ -92,7 +93,7 @@ def atomic_write(path: Path, kind: FileKind) -> Iterator[Path]:
     refers to.
     """
     target = require_replaceable(path, kind)
-    with naming_write_errors(path), _workspace(target) as folder:
+    with naming_write_errors(path), _draft_folder(target) as folder:
         draft = folder / (target.stem + path.suffix.lower())
         yield draft
         require_replaceable(target, kind)  # a file may have appeared meanwhile
@@ -131,32 +132,24 @@ def naming_write_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _workspace(target: Path) -> Iterator[Path]:
-    """A folder beside the target, locked while it is in use. Those that killed writers left are unlocked, and go."""
+def _draft_folder(target: Path) -> Iterator[Path]:
+    """An empty folder beside the target, locked while in use. Unlocked ones, which killed writers left, are removed."""
+    from filelock import FileLock  # slow to import
+
     prefix = f"{_HIDDEN}{zlib.crc32(os.fsencode(target.name)):08x}-"
+    # A writer makes "draft" only once it holds the lock, so one that is just starting is never swept away.
     for old in target.parent.glob(prefix + "*"):
-        with ExitStack() as held:
-            if _locked(old, held, wait=False):
+        with suppress(*_CANNOT_LOCK):
+            if (old / "draft").is_dir() and not old.is_symlink():
+                with FileLock(old / "lock", timeout=0):
+                    pass  # Windows cannot delete it while it is held
                 shutil.rmtree(old, ignore_errors=True)
-    while True:
-        folder = target.with_name(prefix + secrets.token_hex(8))
-        with ExitStack() as held:
-            held.callback(shutil.rmtree, folder, ignore_errors=True)
-            # On Windows a file that is renamed out of a private folder, such as mkdtemp's, stays private.
-            folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
-            _locked(folder, held, wait=True)
-            if folder.is_dir():  # another writer may have cleared it away before it was locked
-                yield folder
-                return
-
-
-def _locked(folder: Path, held: ExitStack, wait: bool) -> bool:
-    """Whether a lock was taken, which lasts as long as ``held`` and the process. Not every system has them."""
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            held.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            return True
-    return False
+    folder = target.with_name(prefix + secrets.token_hex(8))
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        # Not mkdtemp: on Windows a file that is renamed out of a private folder stays private.
+        folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+        with suppress(*_CANNOT_LOCK):
+            stack.enter_context(FileLock(folder / "lock"))
+        (folder / "draft").mkdir()
+        yield folder / "draft"

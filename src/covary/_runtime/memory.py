@@ -1,9 +1,7 @@
 """How much memory is left, so that what cannot fit is refused instead of being killed by the system."""
 
-import ctypes
 import math
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -70,8 +68,7 @@ def available_bytes(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    ask = {"darwin": _on_macos, "win32": _on_windows}.get(sys.platform, _on_linux)
-    return max(min(ask(), default=math.inf), 0) if device.type == "cpu" else math.inf
+    return max(min([*_free_ram(), *_linux_limits()], default=math.inf), 0) if device.type == "cpu" else math.inf
 
 
 def _number(path: Path, name: str = "") -> int:
@@ -82,10 +79,16 @@ def _number(path: Path, name: str = "") -> int:
     return int(found[1])
 
 
-def _on_linux() -> Iterator[int]:
+def _free_ram() -> Iterator[int]:
+    import psutil  # small models never ask
+
+    with suppress(OSError):
+        yield psutil.virtual_memory().available
+
+
+def _linux_limits() -> Iterator[int]:
+    """The bytes left under each ``ulimit`` and cgroup limit. psutil sees the whole machine, even in a container."""
     own = _ROOT / "proc/self"
-    with suppress(OSError, LookupError):
-        yield 1024 * _number(_ROOT / "proc/meminfo", "MemAvailable")
     for limit, used in (("Max address space", "VmSize"), ("Max data size", "VmData")):
         with suppress(OSError, LookupError):
             yield _number(own / "limits", limit) - 1024 * _number(own / "status", used)
@@ -111,20 +114,3 @@ def _groups(controller: str) -> list[Path]:
                 group = Path(path.lstrip("/"))
                 return [group, *group.parents]
     return []
-
-
-def _on_macos() -> Iterator[int]:
-    def sysctl(name: bytes) -> int:
-        value, size = ctypes.c_uint64(0), ctypes.c_size_t(8)
-        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-        return value.value
-
-    # Free pages say nothing there, as the system keeps few. The level is the percentage that it could give up.
-    if total := sysctl(b"hw.memsize"):
-        yield total * (sysctl(b"kern.memorystatus_level") or 100) // 100
-
-
-def _on_windows() -> Iterator[int]:
-    status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
-    if vars(ctypes)["windll"].kernel32.GlobalMemoryStatusEx(status):
-        yield from (status[2], status[4])  # physical, and left to commit

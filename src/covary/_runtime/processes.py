@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -29,6 +30,7 @@ class _Group(NamedTuple):
 _ALONE = _Group()
 _CURRENT = ContextVar("group", default=_ALONE)
 _KNOWN = "_known_to_every_process"  # marks an error that needs no roll call
+_GATHERING = 0.5  # the tag of a gather, unlike that of any other collective
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -104,16 +106,19 @@ def broadcast_from_rank0(tensors: Sequence[Tensor]) -> None:
 
 
 def all_gather(vector: Tensor) -> list[Tensor]:
-    """Each process's vector. They have one dtype, and any lengths."""
+    """Each process's vector, in order of rank. They have one dtype, and any lengths."""
     if rank_and_size()[1] == 1:
         return [vector]
-    _sync_errors(0.5)
-    return _gather(vector)
+    own = vector.detach().to("cpu", copy=True)  # a view would be sent with the whole of its parent
+    _sync_errors(_GATHERING)
+    return [part.to(vector.device) for part in _gather(own)]
 
 
 def all_gather_objects(value: Any) -> list[Any]:
-    """Each process's value, by way of JSON."""
-    return [_decoded(each) for each in all_gather(_encoded(value))]
+    """Each process's value, in order of rank, as JSON gives it back: so it compares equal to a checkpoint's."""
+    text = json.dumps(value)
+    _sync_errors(_GATHERING)
+    return [json.loads(each) for each in _gather(text)]
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -121,25 +126,13 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _gather(vector: Tensor) -> list[Tensor]:
+def _gather(own: T) -> list[T]:
     group = _CURRENT.get()
-    lengths = torch.zeros(group.size, dtype=torch.long, device=group.wire)
-    lengths[group.rank] = len(vector)
-    _exchange(distributed.all_reduce, lengths)
-    parts = [vector.new_empty(length, device=group.wire) for length in lengths.tolist()]
-    parts[group.rank].copy_(vector.detach())
-    for rank, part in enumerate(parts):
-        if len(part):
-            _exchange(distributed.broadcast, part.view(torch.uint8), rank)
-    return [part.to(vector.device) for part in parts]
-
-
-def _encoded(value: Any) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-
-
-def _decoded(data: Tensor) -> Any:
-    return json.loads(data.numpy().tobytes())
+    slots = [[own] for _ in range(group.size)]
+    # Not all_gather_object, which pads every part to the longest, and picks a GPU by itself.
+    for rank, slot in enumerate(slots if group.size > 1 else ()):
+        _exchange(partial(distributed.broadcast_object_list, device=torch.device(group.wire)), slot, rank)
+    return [slot[0] for slot in slots]
 
 
 def _known(error: Exception) -> Exception:
@@ -179,6 +172,6 @@ def _agreed(own: Exception | None) -> Exception:
     name = next((kind.__name__ for kind in type(own).__mro__ if kind in kinds.values()), None)
     text = str(own) if name == type(own).__name__ else f"{type(own).__name__}: {own}"
     rank = rank_and_size()[0]
-    reports = _gather(_encoded(None if own is None else [isinstance(own, errors.CovaryError), rank, name, text]))
-    _, source, name, text = min(filter(None, map(_decoded, reports)))
+    reports = _gather(None if own is None else [isinstance(own, errors.CovaryError), rank, name, text])
+    _, source, name, text = min(filter(None, reports))
     return own if own is not None and source == rank else kinds.get(name, RuntimeError)(f"On process {source}: {text}")
