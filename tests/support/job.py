@@ -209,4 +209,4 @@ if __name__ == "__main__":
             process.start()
         for process in workers:
             process.join()
-        print(*(process.exitcode for process in processes))
+        print(*(process.exitcode for process in workers))

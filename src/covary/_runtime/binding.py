@@ -3,7 +3,7 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from covary._runtime.capture import own_type
 from covary._runtime.patches import rebind_modules
+from covary._runtime.registries import own_buffers, own_parameters
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
@@ -58,6 +59,20 @@ def with_module_tensors(root: M, tensors: Sequence[Tensor]) -> M:
     if len(own) != len(tensors) or all(old is new for old, new in zip(own, tensors, strict=True)):
         return root  # the count changes only if forward has since cached a tensor on the module
     return Snapshot(root).rebuild({id(old): new for old, new in zip(own, tensors, strict=True)})
+
+
+def leave_inference_mode(root: torch.nn.Module) -> None:
+    """Replace parameters and buffers that were made under ``inference_mode``, which would silently get no gradient."""
+
+    @cache  # so that tied tensors stay tied
+    def fresh(tensor: Tensor) -> Tensor:
+        copy = tensor.detach().clone()
+        return torch.nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else copy
+
+    for module in root.modules():
+        for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
+            if tensor is not None and tensor.is_inference():
+                setattr(module, name, fresh(tensor))
 
 
 _LIBRARIES = "covary.", "torch.", "builtins", "abc"

@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from covary._runtime.binding import leave_inference_mode
 from covary._runtime.tensors import as_points
 from covary.deploy.pipeline import Pipeline
 from covary.deploy.recording import Recording
-from covary.training.state import leave_inference_mode
 
 
 class Predictor(torch.nn.Module):

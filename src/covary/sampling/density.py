@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from covary._runtime.binding import leave_inference_mode
 from covary._runtime.tensors import cast_like, float64_device, to_float64_if_supported
 from covary.errors import NanError
 from covary.kernels.trace_term import bind_trace_terms
@@ -19,7 +20,6 @@ from covary.module.base import constraint_of
 from covary.posterior.prior import prior_at
 from covary.training.coordinates import allowed_range, bounds_of
 from covary.training.objective import BAD_STEP, undefined
-from covary.training.state import leave_inference_mode
 
 
 class _Axis:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from covary import linalg, settings
 from covary._runtime import processes
+from covary._runtime.binding import leave_inference_mode
 from covary._runtime.entry import entry_point
 from covary._runtime.randomness import seeded
 from covary.errors import CheckpointError, GPInputWarning
@@ -41,7 +42,7 @@ from covary.training.families import call_on_two_rows, count_rows, default_objec
 from covary.training.lbfgs import Outcome
 from covary.training.promotion import promote
 from covary.training.search import Search
-from covary.training.state import broadcast_from_rank0, leave_inference_mode, structure
+from covary.training.state import broadcast_from_rank0, structure
 from covary.training.stochastic import NO_DATA, Descent
 from covary.training.undo import Undo
 

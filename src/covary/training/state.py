@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 import torch
@@ -84,17 +83,3 @@ def fixed_values(root: torch.nn.Module) -> dict[str, Any]:
             if isinstance(value := vars(module).get(key), int | float)
         }
     return found
-
-
-def leave_inference_mode(root: torch.nn.Module) -> None:
-    """Replace parameters and buffers that were made under ``inference_mode``, which would silently get no gradient."""
-
-    @cache  # so that tied tensors stay tied
-    def fresh(tensor: Tensor) -> Tensor:
-        copy = tensor.detach().clone()
-        return torch.nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else copy
-
-    for module in root.modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and tensor.is_inference():
-                setattr(module, name, fresh(tensor))
