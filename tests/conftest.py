@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from support import second_device  # noqa: F401  (it must be registered before the first backward pass)
 from support.sizes import changed_sizes
 
-collect_ignore = ["support", "surface.py"]  # or they would be imported again, in search of doctests
+collect_ignore = ["support", "stubs.py", "surface.py"]  # or they would be imported again, in search of doctests
 
 settings.register_profile(
     "quick", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)

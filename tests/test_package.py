@@ -10,6 +10,8 @@ import pytest
 import torch
 from support.shared import ROOT, SHARED, needs_shared
 
+from covary._runtime import sizes
+
 
 def python(*arguments, cwd=None):
     result = subprocess.run([sys.executable, "-B", *map(str, arguments)], capture_output=True, text=True, cwd=cwd)
@@ -58,6 +60,22 @@ def test_the_demo_forecasts_plots_and_exports(tmp_path):
     lower, upper = map(float, re.search(r"\n2002-01-01,.*,(.*),(.*)", done.stdout).groups())
     assert "1 year in date" in done.stdout and lower < 371.5 < upper  # the record's last value, three days before
     assert {"co2.onnx", "co2.png", "co2_weekly.covary"} < {path.name for path in tmp_path.iterdir()}
+
+
+def sources(folder):
+    return {path.relative_to(ROOT): path.read_text() for path in (ROOT / folder).rglob("*.py")}
+
+
+def test_every_size_is_read_where_it_is_used_so_that_a_test_can_change_it():
+    source = "".join(sources("src").values())
+    read = set(re.findall(r"\bsizes\.([A-Z]\w+)", source)) - {"NAME"}
+    assert {name for name in vars(sizes) if name[0].isupper()} == read
+    assert "sizes import" not in source and not re.findall(r"(?m)^\w.* = .*\bsizes\.[A-Z]", source)
+
+
+def test_no_test_imports_another_or_patches_covary_by_a_dotted_path():
+    tangle = re.compile(r"""^ *(from|import) (tests\b|test_)|(setattr|patch)\(\s*["']covary\.""", re.MULTILINE)
+    assert not [path for path, text in sources("tests").items() if tangle.search(text)]
 
 
 @needs_shared

@@ -98,7 +98,7 @@ def test_saasbo_finds_the_two_dimensions_of_branin():
     assert all(math.isfinite(fold.predicted.means[0]) for fold in folds)
 
 
-@pytest.mark.parametrize("surrogate", [StandardSurrogate, SaasSurrogate])
+@pytest.mark.parametrize("surrogate", [StandardSurrogate, pytest.param(SaasSurrogate, marks=pytest.mark.slow)])
 def test_failed_trials_repeated_points_and_constant_outcomes_leave_a_working_model(surrogate):
     client = start("-loss", budget=3, surrogate=surrogate)
     run(client, 2, lambda point: {"loss": 1.0})

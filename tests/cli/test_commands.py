@@ -243,7 +243,7 @@ def test_the_model_outlives_a_failed_export(run, monkeypatch, error, code):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("covary.export", fail)
+    monkeypatch.setattr(covary, "export", fail)
     facts = json.loads(run("fit", "t.csv", "-t", "y", "--export", "m.pt", "--json", *QUICK, code=code).out)
     assert facts["export"] is None and covary.load(facts["model"]).target_names_ == ("y",)
 

@@ -18,6 +18,7 @@ from support.shared import SHARED, needs_shared
 from support.tables import SCRAPS
 
 from covary.cli.tables import Reading, TableWriter, options, read_table, stream_table
+from covary.cli.tables.files import File
 from covary.errors import TableError
 
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -313,6 +314,6 @@ def test_a_full_disk_is_not_blamed_on_the_table(read, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("covary.cli.tables.files.File.blocks", full)
+    monkeypatch.setattr(File, "blocks", full)
     with pytest.raises(OSError, match="No space"):
         read(gzip.compress(pd.DataFrame({"x": [1]}).to_parquet()))

@@ -13,6 +13,7 @@ from support.oracles import close
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import covary
+from covary.deploy import recording
 from covary.errors import ExportError, GPInputWarning
 
 
@@ -49,7 +50,7 @@ def test_only_a_change_of_its_tensors_makes_a_frozen_model_record(tmp_path, monk
     model, query = Exact(*data(9)), points(2)
     frozen = covary.freeze(model)
     with monkeypatch.context() as patch:
-        patch.setattr("covary.deploy.recording.traced", lambda *_, **__: pytest.fail("It traced."))
+        patch.setattr(recording, "traced", lambda *_, **__: pytest.fail("It traced."))
         frozen.cpu().double().to(query)(query)
         covary.export(model, tmp_path / "gp.pt")
     assert frozen.float()._recording.replay([query.float()])

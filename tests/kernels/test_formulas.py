@@ -57,8 +57,15 @@ def test_gpytorch_gives_the_same_numbers_from_the_same_state_dict(name, batch):
         close([found.mean, found.covariance_matrix], [expected.mean, expected.covariance_matrix], tol)
 
 
-@pytest.mark.parametrize("name", ["matern_52", "composite"])
-@pytest.mark.parametrize("n", [600, 1100])
+@pytest.mark.parametrize(
+    ("name", "n"),
+    [
+        ("matern_52", 600),
+        ("matern_52", 1100),
+        ("composite", 600),
+        pytest.param("composite", 1100, marks=pytest.mark.slow),
+    ],
+)
 def test_the_tiled_path_is_exact_at_its_real_sizes(name, n):
     (x, y), query = data(n), points(5)
     model = Exact(x, y, builders.kernel(name))

@@ -10,13 +10,14 @@ import pytest
 import torch
 from scipy import integrate, special, stats
 from support.builders import Exact, PeerExact, scrambled
-from support.exporters import by_dynamo_onnx, by_legacy_onnx, by_trace
+from support.exporters import by_dynamo_onnx, by_export, by_legacy_onnx, by_trace
 from support.oracles import close
 from support.second_device import second_device
 
 import covary
 from covary import likelihoods, settings
 from covary.errors import DeviceError, NanError, OutOfBoundsError, ShapeError
+from covary.likelihoods import base as likelihoods_base
 from covary.likelihoods.conditionals import normal_cdf
 
 N = 5
@@ -325,14 +326,16 @@ class Observed(torch.nn.Module):
 
 # Tracing notices that eager predictions are random where the graph's are fixed.
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore:Output nr:torch.jit.TracerWarning")
-@pytest.mark.parametrize("route", [by_trace, by_dynamo_onnx, by_legacy_onnx])  # dynamo's begins with torch.export
+@pytest.mark.parametrize(
+    "route", [by_trace, by_export, by_legacy_onnx, pytest.param(by_dynamo_onnx, marks=pytest.mark.slow)]
+)
 def test_predictions_are_captured_for_any_number_of_points_without_drawing_random_numbers(route, monkeypatch):
     wrapper, example = Observed().eval(), (torch.randn(5, 3),)
     state = torch.get_rng_state()
     captured = route(wrapper, example)
     assert route is by_trace or torch.equal(state, torch.get_rng_state())  # tracing also runs it eagerly
     # An eager call on the same fixed draws. Bernoulli's needs none, and is compared with torch's own erfc.
-    monkeypatch.setattr("covary.likelihoods.base.capturing", lambda: True)
+    monkeypatch.setattr(likelihoods_base, "capturing", lambda: True)
     for size in (1, 2, 40):
         x = 3 * torch.randn(size, 3)
         outputs = captured(x)

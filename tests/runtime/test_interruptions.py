@@ -54,7 +54,7 @@ def writer(request, inputs, tmp_path):
     path = tmp_path / request.param
     if request.param == "checkpoint":  # a half-finished one, since any other would be refused
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("covary.training.search.Search._state", interrupted_after_one(Search._state))
+            patch.setattr(Search, "_state", interrupted_after_one(Search._state))
             covary.fit(model(), checkpoint=path, max_iterations=3, checkpoint_every=0)
     else:
         path.touch()

@@ -17,7 +17,7 @@ from PIL import Image
 
 import covary
 from covary._runtime.files import MODEL, atomic_write
-from covary.cli import main
+from covary.cli import fitting, main, predicting
 from covary.errors import CheckpointError
 from covary.models import SaasGP
 
@@ -106,9 +106,9 @@ def no_work(monkeypatch):
         pytest.fail("The work started.")
 
     estimator = covary.load("m.covary")
-    monkeypatch.setattr("covary.load", lambda *arguments, **options: estimator)
-    for name in ("covary.cli.fitting.read_table", "covary.cli.predicting.stream_table", "torch.linalg.cholesky_ex"):
-        monkeypatch.setattr(name, started)
+    monkeypatch.setattr(covary, "load", lambda *arguments, **options: estimator)
+    for module, name in ((fitting, "read_table"), (predicting, "stream_table"), (torch.linalg, "cholesky_ex")):
+        monkeypatch.setattr(module, name, started)
 
 
 def contents():

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import covary
 from covary import kernels
 from covary.errors import NanError
+from covary.solvers.cholesky import solver as cholesky_solver
 
 
 @settings(max_examples=60)
@@ -32,7 +33,7 @@ def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
 )
 @pytest.mark.parametrize("deep", [False, True])
 def test_a_small_model_gives_autograds_gradient(kind, d, spread, ard, scaled, deep, monkeypatch):
-    monkeypatch.setattr("covary.solvers.cholesky.solver.log_density", None)  # so that the general way cannot be taken
+    monkeypatch.setattr(cholesky_solver, "log_density", None)  # so that the general way cannot be taken
     x, kernel = torch.rand(12, d) + spread * (torch.arange(12) % 2)[:, None], built((kind, ard, ()), d)
     network = torch.nn.Linear(d, d) if deep else None
     model = shaken(Model(x, torch.randn(12), kernels.ScaleKernel(kernel) if scaled else kernel, network))

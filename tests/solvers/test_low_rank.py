@@ -262,7 +262,9 @@ def test_fit_finds_the_noise_of_unscaled_data_and_the_result_exports(name, float
     assert covary.export(model, tmp_path / "model.pt").max_error < 1e-2
 
 
-@pytest.mark.parametrize("route", [by_trace, by_export, by_dynamo_onnx, by_legacy_onnx])
+@pytest.mark.parametrize(
+    "route", [by_trace, by_export, by_legacy_onnx, pytest.param(by_dynamo_onnx, marks=pytest.mark.slow)]
+)
 def test_a_wrapper_is_captured_without_a_factorisation(route):
     model = crowded(60)
     model.covar_module += kernels.RFFKernel(3)

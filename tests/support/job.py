@@ -19,6 +19,7 @@ import torch
 import covary
 from covary import kernels, likelihoods, variational
 from covary._runtime import processes
+from covary.solvers.vecchia import density
 from covary.training.distributed.shards import divided
 from covary.training.stepper import Stepper
 
@@ -163,7 +164,7 @@ def first_job(rank, folder):
         seen["bad step"] = result(Variational(), *data(own), max_iterations=24)
     sum_up = covary.solvers.vecchia.density._conditionals
     effects = [covary.errors.NotPSDError("a bad step") if rank and i == 10 else mock.DEFAULT for i in range(999)]
-    with mock.patch("covary.solvers.vecchia.density._conditionals", wraps=sum_up, side_effect=effects):
+    with mock.patch.object(density, "_conditionals", wraps=sum_up, side_effect=effects):
         seen["bad factor"] = result(vecchia(), max_iterations=3)
 
     seen["unbroken"] = minibatches(rank)

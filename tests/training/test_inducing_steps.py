@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import covary
 from covary import kernels
+from covary.training import stepper
 from covary.training.inducing_steps import inducing_step
 
 
@@ -82,7 +83,7 @@ def test_steps_shorten_as_a_fit_learns_a_short_lengthscale(monkeypatch):
         steps.append(inducing_step(prior, points))
         return steps[-1]
 
-    monkeypatch.setattr("covary.training.stepper.inducing_step", recorded)
+    monkeypatch.setattr(stepper, "inducing_step", recorded)
     x = 10 * torch.rand(200, 1)
     model = Ours(torch.linspace(0, 10, 40).unsqueeze(-1))
     model.kernel.base_kernel.lengthscale = 1.5

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import covary
 from covary.errors import OldVersionWarning
+from covary.variational import basis
 
 RARE = list(STRATEGIES)[2:]
 
@@ -86,7 +87,7 @@ def test_panels_and_folded_batches_have_the_derivatives_of_plain_autograd(name, 
     set_sizes(PRODUCT_PANEL=4)
     model, x, found = stirred(name), 3 * torch.rand(2, 3, 5, 2, requires_grad=True), []
     for plain in (False, True):
-        monkeypatch.setattr("covary.variational.basis.needs_plain_autograd", lambda plain=plain: plain)
+        monkeypatch.setattr(basis, "needs_plain_autograd", lambda plain=plain: plain)
         inputs, value = [x, *model.variational_strategy.parameters()], torch.mul(*Moments(model)(x)).sum()
         first = torch.autograd.grad(value, inputs, retain_graph=True)
         (slope,) = torch.autograd.grad(value, x, create_graph=True)
