@@ -16,7 +16,7 @@ from covary.errors import ExportError, NotPSDError, NumericalWarning
 from covary.models.exact_conditioning import training_covariance
 from covary.solvers import ConjugateGradients
 from covary.solvers.conditionals.sketch import Sketched
-from covary.solvers.conjugate_gradients import solver as conjugate_gradients_solver
+from covary.solvers.conjugate_gradients import iteration
 from covary.solvers.products import tiled
 from covary.testing import check_solver
 from covary.testing.models import _LargestTensor
@@ -132,7 +132,7 @@ def test_it_keeps_a_solver_s_promises():
 
 
 def test_a_long_solve_shows_progress_on_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr(conjugate_gradients_solver, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(iteration, "_QUIET_SECONDS", 0)
     model = iterative(family("rbf"), preconditioner_rank=0)
     loss(model)
     assert not capsys.readouterr().err

@@ -120,8 +120,8 @@ def _keep_only_tables(posterior: Posterior) -> None:
     whole = posterior.conditional
     if posterior.route is not Route.PAIRED or not isinstance(whole, Implicit) or whole.means is None:
         return
-    if whole.layout is not None and (whole.spread is not None or whole.inverse is None):
-        tables = posterior.conditional = with_only_buffers(whole, ["means", "spread"])
+    if whole.layout is not None and (whole.node_root is not None or whole.inverse is None):
+        tables = posterior.conditional = with_only_buffers(whole, ["means", "node_root"])
         tables.template, tables.inverse, tables.traits = None, None, replace(whole.traits, needs_points=False)
 
 

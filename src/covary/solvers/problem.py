@@ -1,4 +1,4 @@
-"""A covariance and a residual on their way to a solver."""
+"""What the rest of the library asks of a solver goes through a `Problem`, which also handles missing targets."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,14 @@ from covary.solvers.protocol import Conditional, Solver
 
 
 class Problem:
-    """``residual [..., n] ~ N(0, covariance)``, of which only the ``observed`` entries count, if that is given."""
+    """``residual ~ N(0, covariance)``, and the solver for it.
+
+    Args:
+        covariance: ``[..., n, n]``, noise included.
+        residual: The targets minus the prior mean, ``[..., n]``.
+        observed: ``[..., n]``, False where a target is missing. None if none is.
+        solver: The one that the model names, or None to `choose` one.
+    """
 
     def __init__(
         self, covariance: Covariance, residual: Tensor, observed: Tensor | None, solver: Solver | None
@@ -32,17 +39,22 @@ class Problem:
         """The number of observations, for each member of the batch."""
         return self.residual.shape[-1] if self.observed is None else self.observed.sum(-1).clamp_min(1)
 
-    def log_density(self, postponed: Sequence[Check] = ()) -> Tensor:
-        """The dense solver notices all that is not finite, so its ``postponed`` checks run only to name the cause."""
+    def log_density(self, deferred_checks: Sequence[Check] = ()) -> Tensor:
+        """The log density ``[...]`` of the observed entries.
+
+        `Cholesky` notices any value that is not finite, so under it the ``deferred_checks`` of the inputs run only
+        after a failure, to name the cause. Under any other solver they run first.
+        """
         if type(self.solver) is not Cholesky:
-            run_checks(postponed)
+            run_checks(deferred_checks)
         try:
             return self.solver.log_density(self.covariance, self.residual)
         except NanError:
-            run_checks(postponed)
+            run_checks(deferred_checks)
             raise
 
     def condition(self) -> Conditional:
+        """The posterior's stored state. On a device without float64 it is computed on the CPU."""
         return condition_on_host(self.solver, self.covariance, self.residual)
 
 

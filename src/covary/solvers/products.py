@@ -1,4 +1,7 @@
-"""Products with a symmetric covariance that is never stored. Each tile of the lower triangle serves twice."""
+"""Matrix products with a symmetric covariance that is never stored.
+
+Each tile of the lower triangle is evaluated once, and also serves as its mirror image.
+"""
 
 from __future__ import annotations
 
@@ -62,6 +65,8 @@ def _is_pairwise(call: KernelCall) -> bool:
 
 
 class _Whole(Dense):
+    """A part that cannot be tiled, or is too small to gain by it. It is evaluated once."""
+
     def has_fast_matmul(self) -> bool:
         return True
 
@@ -70,6 +75,8 @@ class _Whole(Dense):
 
 
 class _Tiled(Rearranged):
+    """A part whose products go tile by tile."""
+
     def __init__(self, inner: Covariance) -> None:
         super().__init__(inner.prepared(), lambda tensor: tensor)
         self.triangle = Triangle(self.inner)
@@ -91,6 +98,8 @@ class _Tiled(Rearranged):
 
 
 class _Product(linalg.ClosedForm):
+    """``K @ other``, with neither K nor its gradient ever stored whole."""
+
     @staticmethod
     def reference(node: _Tiled, other: Tensor, *tensors: Tensor) -> Tensor:
         return node.inner.with_tensors(tensors).matmul(other)
@@ -111,9 +120,9 @@ class _Product(linalg.ClosedForm):
     ) -> Sequence[Tensor | None]:
         other, node = inputs[0], ctx.fixed
 
-        def doubled(rows: slice, columns: slice) -> Tensor:
+        def twice_w(rows: slice, columns: slice) -> Tensor:
             weights = upstream[..., rows, :] @ other[..., columns, :].mT
             return weights.add_(other[..., rows, :] @ upstream[..., columns, :].mT)
 
-        found = Triangle(node.inner).pull_all(doubled)
+        found = Triangle(node.inner).pull_all(twice_w)
         return node.fast_matmul(upstream) if ctx.needs_input_grad[1] else None, *found

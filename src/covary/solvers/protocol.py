@@ -1,4 +1,8 @@
-"""What a solver promises."""
+"""The two interfaces of this package: a `Solver` is an algorithm, and a `Conditional` is the posterior that it stores.
+
+A new solver needs `Solver.log_density`, `Solver.condition` and `Conditional.predict`. All other members are optional
+optimizations, with defaults that are always correct.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -32,7 +36,10 @@ class Traits:
 
 
 class Conditional(torch.nn.Module, ABC):
-    """What conditioning on n observations left behind, held as buffers. It never changes."""
+    r"""The posterior's stored state, such as $\alpha = K^{-1} r$. It is immutable.
+
+    Keep every tensor as a buffer, so that it moves, casts and exports with the model.
+    """
 
     needs_float64 = False
     """Whether float32 would be too inexact, so that the buffers are float64 whatever the model's dtype."""
@@ -42,43 +49,108 @@ class Conditional(torch.nn.Module, ABC):
 
     @abstractmethod
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
-        """The shift of the mean ``[..., m]`` and the posterior covariance at m test points.
+        r"""The posterior at m test points.
 
-        ``prior`` is their ``[..., m, m]`` covariance and ``cross`` the ``[..., m, n]`` one with the observations.
-        The arithmetic must survive capture with m left free.
+        $$\Delta\mu = K_{*n} K^{-1} r, \qquad \Sigma = K_{**} - K_{*n} K^{-1} K_{n*}$$
+
+        This is the only method that goes into an exported graph, so it must be traceable for any m.
+
+        Args:
+            prior: $K_{**}$, the lazy ``[..., m, m]`` prior covariance of the test points.
+            cross: $K_{*n}$, their lazy ``[..., m, n]`` covariance with the observations.
+
+        Returns:
+            The shift ``[..., m]`` to add to the prior mean, and the lazy ``[..., m, m]`` posterior covariance.
         """
 
     def with_observations(self, covariance: Covariance, residual: Tensor) -> "Conditional | None":
-        """The conditional for a problem that starts with this one's observations, if that beats starting over."""
+        """Add k observations, if an update is cheaper than conditioning again.
+
+        Args:
+            covariance: ``[..., n + k, n + k]``, noise included. This conditional's observations come first.
+            residual: ``[..., n + k]``.
+
+        Returns:
+            The new conditional, or None to have the solver start over.
+        """
         return None
 
     def for_mean(self) -> "Conditional":
-        """A conditional, if any, without what only the covariance needs. Its covariance may be meaningless."""
+        """A conditional that gives the same mean, and may store less. Its covariance may be meaningless."""
         return self
 
     def for_paired(self, prior: Covariance) -> "Conditional":
-        """A leaner conditional, if any, for test priors that are the expression ``prior`` over other points."""
+        """Specialize, once it is known that every test prior will be the same expression as the training prior.
+
+        A low-rank posterior can then keep weights over features, and drop the training points.
+
+        Args:
+            prior: The ``[..., n, n]`` training covariance, without noise.
+
+        Returns:
+            A conditional that predicts the same, and may store less.
+        """
         return self
 
 
 class Solver(ABC):
-    """An algorithm for ``residual ~ N(0, covariance)``. It holds options, never data."""
+    r"""An algorithm for $r \sim N(0, K)$. It holds options, never data. A model takes one as ``solver=``.
+
+    Examples:
+        >>> class Direct(Solver):
+        ...     def log_density(self, covariance, residual):
+        ...         matrix, zero = covariance.to_dense(), torch.zeros_like(residual)
+        ...         return torch.distributions.MultivariateNormal(zero, matrix).log_prob(residual)
+        ...
+        ...     def condition(self, covariance, residual):
+        ...         return covary.solvers.Cholesky().condition(covariance, residual)
+        >>> import covary
+        >>> covariance = covary.kernels.RBFKernel()(torch.rand(5, 2)).add_jitter(0.1)
+        >>> Direct().log_density(covariance, torch.randn(5)).shape
+        torch.Size([])
+    """
 
     fit_tolerance = 0.0
-    """If its value and gradient are estimates, the gain for each point below which `fit` should not trust them."""
+    """For a solver that only estimates: the gain in log density per point below which `covary.fit` stops."""
 
     @abstractmethod
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        """The log density ``[...]`` of ``residual [..., n]``, whose batch broadcasts with the covariance's."""
+        r"""The differentiable log marginal likelihood.
+
+        $$\log N(r \mid 0, K) = -\tfrac12 \left(r^T K^{-1} r + \log|K| + n \log 2\pi\right)$$
+
+        Args:
+            covariance: K, a lazy ``[..., n, n]`` matrix that includes the noise.
+            residual: r, the targets minus the prior mean, ``[..., n]``. The two batch shapes broadcast.
+
+        Returns:
+            ``[...]``, not divided by n.
+        """
 
     @abstractmethod
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
-        """The conditional given ``residual [..., n]``, differentiable if gradients are enabled."""
+        """Do all the work of prediction that does not depend on the test points.
+
+        Args:
+            covariance: K, a lazy ``[..., n, n]`` matrix that includes the noise.
+            residual: The targets minus the prior mean, ``[..., n]``.
+
+        Returns:
+            The posterior's stored state. It must be differentiable if gradients are enabled.
+        """
 
     def accepts(self, structure: Structure) -> bool:
-        """Whether `choose` may pick it for this covariance. A solver that a model names is used without asking."""
+        """Whether the automatic choice may pick this solver. One that a model names is used without asking.
+
+        Args:
+            structure: The forms that the covariance has, such as low rank or Kronecker.
+        """
         return True
 
     def fit_stages(self, count: int) -> "list[Solver]":
-        """The solvers with which `fit` converges in turn, on ``count`` points. Rough ones may lead up to this one."""
+        """The solvers under which `covary.fit` converges in turn. Cheap approximations may lead up to this one.
+
+        Args:
+            count: The number of training points.
+        """
         return [self]

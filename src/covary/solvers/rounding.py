@@ -1,4 +1,4 @@
-"""How much float32 rounds a covariance's entries, and how to have them in float64."""
+"""How large the float32 rounding error of a covariance's entries is, and how to evaluate them in float64."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,9 +26,10 @@ def _may_oscillate(leaf: Covariance) -> bool:
 
 
 def entry_errors(covariance: Covariance) -> Iterator[Tensor | float]:
-    """The rounding of its float32 entries, as a multiple of the usual: a cheap bound, then any closer one.
+    """Estimates of the error of its float32 entries, in units of the usual error: a cheap bound, then a tighter one.
 
-    A phase of a hundred periods has lost three digits before its sine is taken. One row shows that.
+    Only oscillating kernels exceed the usual: a phase of a hundred periods has lost three digits before its sine is
+    taken. The tighter estimate measures that, by evaluating one row in float64.
     """
     if any(map(_may_oscillate, covariance.leaves())) and covariance.shape.numel():
         yield _LARGE_MULTIPLE
@@ -50,7 +51,10 @@ def _measured_error(covariance: Covariance) -> Tensor | float:
 
 @torch.no_grad()
 def bound_suits_float32(priors: Sequence[Covariance], noise: Covariance) -> bool:
-    """Whether float32 suffices for a bound in which inducing points explain nearly all of the sum of ``priors``."""
+    """Whether float32 suffices for a sparse GP's bound, given the exact kernels ``priors`` that it approximates.
+
+    The trace term ``(Kxx - Qxx) / noise`` cancels when the inducing points explain nearly all of the prior variance.
+    """
     if capturing():
         return False
     variances = reduce(torch.add, [prior.compute_diagonal() for prior in priors])

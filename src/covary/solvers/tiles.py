@@ -19,19 +19,22 @@ def _tile_side(covariance: Covariance) -> int:
 
 
 def fits_one_tile(covariance: Covariance) -> bool:
+    """Whether the whole matrix, with its batch, fits in the cache."""
     return _tile_side(covariance) >= covariance.shape[-1]
 
 
-def prepared(covariance: Covariance, copies: float, provisos: list[Tensor] | None = None) -> Covariance:
-    """The covariance ready for `lower_triangle`. One that gains nothing from tiles is built whole, as `Dense`.
+def prepared(covariance: Covariance, copies: float, deferred_checks: list[Tensor] | None = None) -> Covariance:
+    """The covariance ready for `lower_triangle`. One that gains nothing from tiles is evaluated whole, as `Dense`.
 
-    It is refused unless there is room for the ``copies`` of it that the caller will hold. Given ``provisos``,
-    its leaves are only presumed.
+    Args:
+        covariance: ``[..., n, n]``.
+        copies: How many n x n matrices the caller will hold. If memory is short of that, this raises.
+        deferred_checks: If given, the device is not read. Flags are appended here, for the caller to check.
     """
     tileable = covariance.shape.numel() and all(leaf.is_tileable for leaf in covariance.leaves())
     if tileable:
         covariance = covariance.map_leaves(
-            lambda leaf: leaf.prepared() if provisos is None else leaf.prepared_without_sync(provisos)
+            lambda leaf: leaf.prepared() if deferred_checks is None else leaf.prepared_without_sync(deferred_checks)
         )
     if tileable and (is_closed_form(covariance) or not fits_one_tile(covariance)):
         # Inverting a batch takes a product that a single matrix has in place.
@@ -59,10 +62,10 @@ class Triangle(Tiling):
         self.affordable = max(room // each, len(parts) == 1)
         """For how many tiles there is room to keep the derivatives."""
 
-    def pull_all(self, doubled: Callable[[slice, slice], Tensor]) -> Gradients:
+    def pull_all(self, twice_w: Callable[[slice, slice], Tensor]) -> Gradients:
         """The gradient of ``sum(W * K)`` for each tensor, given ``2 W`` on the lower triangle."""
         for position, (rows, columns) in enumerate(self.places):
-            weights = doubled(rows, columns)  # each entry stands for its mirror image too, except on the diagonal
+            weights = twice_w(rows, columns)  # each entry stands for its mirror image too, except on the diagonal
             if rows == columns:
                 weights.tril_().diagonal(0, -2, -1).mul_(0.5)
             self.pull(position, weights)

@@ -1,8 +1,8 @@
-"""The dense log density of the commonest model when it is small: one scaled radial kernel and noise, on the CPU.
+"""The dense log density of the commonest model when it is small: one scaled radial kernel plus noise, on the CPU.
 
-There a step is mostly the cost of calling torch, so this does what `density` does in a third of the calls, and leaves
-the small ones to NumPy. Products stay with torch, since NumPy's would wake a second pool of threads.
-Searches and samplers that know their model call `evidence` directly, without autograd.
+At that size a step is mostly the overhead of calling torch. So this computes the formulas of `density.py` in a third of
+the calls, and leaves the small ones to NumPy. Matrix products stay with torch, since NumPy's would wake a second pool
+of threads. Optimizers and samplers that know their model call `evidence` directly, without autograd.
 """
 
 import math
@@ -26,7 +26,7 @@ from covary.solvers.cholesky.density import by_autograd
 
 
 def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
-    """None for any other problem, and for one that needs jitter or is not finite."""
+    """The log density; or None for any other model, and for a matrix that needs jitter or is not finite."""
     if residual.dim() != 1 or not is_plain_eager():
         return None
     _, leaf, scales, noise, *_ = analyze(covariance)
@@ -54,17 +54,19 @@ class _LogDensity(linalg.ClosedForm):
 
     @staticmethod
     def forward(ctx: Any, fixed: Any, *tensors: Tensor) -> Tensor:
-        _, profile, learns = fixed
+        _, profile, with_gradient = fixed
         residual, points, lengthscale, *scales, noise = [tensor.numpy(force=True) for tensor in tensors]
-        scale, moves = scales[0].item() if scales else 1.0, tensors[1].requires_grad
-        value, by = evidence(profile, points, lengthscale[0], scale, noise, residual, learns, moves)
-        if by is not None:
+        scale, with_input_gradient = scales[0].item() if scales else 1.0, tensors[1].requires_grad
+        value, grad = evidence(
+            profile, points, lengthscale[0], scale, noise, residual, with_gradient, with_input_gradient
+        )
+        if grad is not None:
             ctx.gradients = (
-                by.residual,
-                by.points,
-                by.lengthscale[None],
-                *[np.full_like(s, by.scale) for s in scales],
-                by.noise,
+                grad.residual,
+                grad.points,
+                grad.lengthscale[None],
+                *[np.full_like(s, grad.scale) for s in scales],
+                grad.noise,
             )
         return from_numpy(np.asarray(value, residual.dtype))
 
@@ -77,7 +79,7 @@ class _LogDensity(linalg.ClosedForm):
 
 
 class Gradient(NamedTuple):
-    """The lengthscales and the noise have one entry for each feature and point, even where they are shared."""
+    """Of the log density. The lengthscale has an entry per feature and the noise one per point, even if shared."""
 
     residual: np.ndarray
     points: np.ndarray | None
@@ -94,13 +96,27 @@ def evidence(
     scale: float,
     noise: np.ndarray | float,
     residual: np.ndarray,
-    learns: bool = True,
-    moves: bool = False,
+    with_gradient: bool = True,
+    with_input_gradient: bool = False,
 ) -> tuple[float, Any]:
-    """The log density of ``residual [n]`` at ``points [n, d]``, and if it ``learns`` its `Gradient`.
+    """``log N(residual | 0, scale * profile(|x - x'|^2 / lengthscale^2) + noise I)``.
 
-    That covers the points only if it ``moves`` them. No jitter is tried before `NotPSDError`.
-    Float32 arrays can raise `linalg.NeedsFloat64`.
+    Args:
+        profile: The kernel as a function of the squared distance. It must have a slope.
+        points: ``[n, d]``.
+        lengthscale: ``[d]`` or ``[1]``.
+        scale: The kernel's variance.
+        noise: A variance, or ``[n]`` of them.
+        residual: ``[n]``.
+        with_gradient: Whether to compute the gradient.
+        with_input_gradient: Whether that includes the points'.
+
+    Returns:
+        The value, and its `Gradient` or None.
+
+    Raises:
+        NotPSDError: If the factorization fails. No jitter is tried.
+        linalg.NeedsFloat64: If the arrays are float32, and the result would be inaccurate.
     """
     assert profile.slope is not None
     size, count = points.shape
@@ -111,8 +127,8 @@ def evidence(
     a -= a.sum(1, keepdims=True) / size
     a /= lengthscale[:, None]
     sides[1, :count], sides[1, -1] = a * -2, (a * a).sum(0, out=norms)
-    expands = norms.max() <= max_expandable_r2(count, profile.rough, left.dtype)
-    if expands:
+    by_matmul = norms.max() <= max_expandable_r2(count, profile.rough, left.dtype)
+    if by_matmul:
         r2 = pooled_matmul(left.T, right)
         _diagonal(r2.numpy())[:] = 0
     else:
@@ -121,37 +137,37 @@ def evidence(
     kernel, slope, factor = profile.slope(r2)
 
     # Its transpose is the same matrix in the layout that LAPACK overwrites: with its factor, and then its inverse.
-    held = torch.mul(kernel, scale, out=pooled_out(kernel))
-    diagonal, columns = _diagonal(held.numpy()), held.T
+    matrix = torch.mul(kernel, scale, out=pooled_out(kernel))
+    diagonal, columns = _diagonal(matrix.numpy()), matrix.T
     diagonal += noise
     variances = diagonal.copy() if diagonal.itemsize == 4 else None
     failed = torch.linalg.cholesky_ex(columns, upper=True, out=(columns, from_numpy(np.empty((), np.int32))))[1]
     half_logdet = np.log(diagonal).sum()
     if failed.item() or not math.isfinite(half_logdet):
         raise NotPSDError("The covariance matrix is not positive definite.")
-    whitened = torch.linalg.solve_triangular(held, from_numpy(residual[:, None]), upper=False)
+    whitened = torch.linalg.solve_triangular(matrix, from_numpy(residual[:, None]), upper=False)
     value = -0.5 * (np.square(whitened.numpy()).sum() + size * math.log(2 * math.pi)) - half_logdet
-    if not learns and variances is None:
+    if not with_gradient and variances is None:
         return value, None
     alpha = torch.linalg.solve_triangular(columns, whitened, upper=True)
     if variances is not None and not linalg.float32_suffices(variances * (diagonal**-2 + alpha.numpy()[:, 0] ** 2)):
         raise linalg.NeedsFloat64
-    if not learns:
+    if not with_gradient:
         return value, None
 
-    linalg.inverse_from_factor_(held, whole=True)
-    doubled = held.addmm_(alpha, alpha.T, beta=-1)  # the gradient is sum(doubled * dK) / 2
-    by_noise, by_scale = diagonal / 2, torch.dot(doubled.view(-1), kernel.view(-1)).item() / 2
-    if expands:
-        sums = torch.mm(left, doubled.mul_(slope)).numpy()
+    linalg.inverse_from_factor_(matrix, whole=True)
+    twice_w = matrix.addmm_(alpha, alpha.T, beta=-1)  # the gradient is sum(twice_w * dK) / 2
+    grad_noise, grad_scale = diagonal / 2, torch.dot(twice_w.view(-1), kernel.view(-1)).item() / 2
+    if by_matmul:
+        sums = torch.mm(left, twice_w.mul_(slope)).numpy()
         pulls = a * sums[-1] - sums[:count]
         squares, by_row = 2 * (a * pulls).sum(1), pulls.T
     else:
-        moments = moments_by_differences(doubled.mul_(zero_clamped_slopes(slope)), *arguments, moves)
+        moments = moments_by_differences(twice_w.mul_(zero_clamped_slopes(slope)), *arguments, with_input_gradient)
         squares, by_row = moments.squares.numpy()[0], moments.by_row
     rate = -scale * factor / lengthscale
-    by_points = np.asarray(by_row) * (-2 * rate) if moves else None
-    return value, Gradient(-alpha.numpy()[:, 0], by_points, squares * rate, by_scale, by_noise)
+    grad_points = np.asarray(by_row) * (-2 * rate) if with_input_gradient else None
+    return value, Gradient(-alpha.numpy()[:, 0], grad_points, squares * rate, grad_scale, grad_noise)
 
 
 def _diagonal(matrix: np.ndarray) -> np.ndarray:

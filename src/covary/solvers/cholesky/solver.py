@@ -1,4 +1,7 @@
-"""The dense solver: exact for any covariance, in O(n^3) time and one n x n matrix."""
+"""The dense solver (Rasmussen and Williams 2006, Algorithm 2.1). This file picks the precision and handles batches.
+
+`density.py` computes the log density and its gradient, and `small.py` does the same for the commonest small model.
+"""
 
 from __future__ import annotations
 
@@ -26,19 +29,37 @@ from covary.covariance import Covariance
 from covary.solvers.cholesky.density import log_density
 from covary.solvers.cholesky.small import small_log_density
 from covary.solvers.conditionals.dense import DenseConditional, row_panels
-from covary.solvers.conditionals.factored import too_delicate_for_float32
+from covary.solvers.conditionals.factored import posterior_needs_float64
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.rounding import in_float64
 from covary.solvers.tiles import lower_triangle, prepared
 
-# Conditioning holds the factor and its panels, and those again if it narrows them. Autograd holds far more.
+# Peak memory in n x n matrices, by whether the model is float64. Conditioning holds the factor and its panels, and a
+# float32 copy of those if it casts them down. Autograd holds far more.
 _COPIES = {True: 1.6, False: 1.9}
 _RECORDED_COPIES = 3, 7
 
 
 @dataclass(frozen=True)
 class Cholesky(Solver):
-    """Dense Cholesky factorisation."""
+    r"""Dense Cholesky factorization: exact for any covariance, in $O(n^3)$ time and one n x n matrix.
+
+    $$K = L L^T, \qquad \log p(r) = -\tfrac12 |L^{-1} r|^2 - \sum_i \log L_{ii} - \tfrac n2 \log 2\pi$$
+
+    A float32 log density is computed again in float64 if its rounding error is estimated to be too large. Conditioning
+    always factorizes in float64.
+
+    Examples:
+        >>> import covary
+        >>> kernel, x, y = covary.kernels.RBFKernel(), torch.linspace(0, 1, 20), torch.linspace(0, 1, 20).sin()
+        >>> covariance = kernel(x).add_jitter(0.01)
+        >>> Cholesky().log_density(covariance, y).shape
+        torch.Size([])
+        >>> test = torch.tensor([0.5])
+        >>> mean, _ = Cholesky().condition(covariance, y).predict(kernel(test), kernel(test, x))
+        >>> round(mean.item(), 1)
+        0.5
+    """
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         precision = covariance.dtype
@@ -56,6 +77,7 @@ class Cholesky(Solver):
         return self._log_density(in_float64(covariance, wide), wide, precision).to(dtype).to(residual.device)
 
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
+        """Computed in the residual's dtype. ``precision`` is the model's own, which sets the size of any jitter."""
         if (found := small_log_density(covariance, residual)) is not None:
             return found
         if any(leaf.dtype != residual.dtype for leaf in covariance.leaves()):
@@ -87,10 +109,10 @@ class Cholesky(Solver):
             )
         alpha = linalg.solve_factored(factor, column)
         least = factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
-        delicate = too_delicate_for_float32(wide.diagonal().amax(-1), least, alpha, column)
+        needs_float64 = posterior_needs_float64(wide.diagonal().amax(-1), least, alpha, column)
         inverse = linalg.invert_lower(factor) if differentiable else linalg.invert_lower_(factor)
-        like = column if delicate else residual.new_empty((), dtype=dtype)
-        return DenseConditional(alpha.to(like), [panel.to(like) for panel in row_panels(inverse)], delicate)
+        like = column if needs_float64 else residual.new_empty((), dtype=dtype)
+        return DenseConditional(alpha.to(like), [panel.to(like) for panel in row_panels(inverse)], needs_float64)
 
 
 class DenseHigherOrder(linalg.ClosedForm):

@@ -1,4 +1,4 @@
-"""What posteriors keep. It is all buffers, so that it moves, casts and exports with them."""
+"""Storing lists of tensors and whole covariances as buffers, so that they move, cast and export with a module."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -18,23 +18,25 @@ def register_buffer_list(module: torch.nn.Module, name: str, tensors: Iterable[T
 
 
 def buffer_list(module: torch.nn.Module, name: str) -> list[Tensor]:
+    """The tensors that `register_buffer_list` stored under ``name``, less any that have been dropped."""
     return [tensor for key, tensor in module._buffers.items() if key.startswith(f"{name}_") and tensor is not None]
 
 
 def register_covariance(module: torch.nn.Module, covariance: Covariance) -> Covariance:
     """Keep copies of its tensors. The result is the template for `stored_covariance`."""
     register_buffer_list(
-        module, "held", (tensor.clone(memory_format=torch.contiguous_format) for tensor in covariance.tensors())
+        module, "covariance", (tensor.clone(memory_format=torch.contiguous_format) for tensor in covariance.tensors())
     )
     return stored_covariance(module, covariance)
 
 
 def stored_covariance(module: torch.nn.Module, template: Covariance) -> Covariance:
-    return template.with_tensors(buffer_list(module, "held"))
+    """The expression ``template``, over the module's current buffers."""
+    return template.with_tensors(buffer_list(module, "covariance"))
 
 
 def with_only_buffers(module: M, names: Iterable[str]) -> M:
-    """A twin that shares the named buffers, with None for the others and no sub-modules."""
+    """A shallow copy that shares the named buffers. Its other buffers and its submodules are None."""
     twin = torch.nn.Module.__new__(type(module))
     buffers = dict.fromkeys(module._buffers) | {name: module._buffers[name] for name in names}
     vars(twin).update(vars(module), _buffers=buffers, _modules=dict.fromkeys(module._modules))
@@ -42,5 +44,5 @@ def with_only_buffers(module: M, names: Iterable[str]) -> M:
 
 
 def widen_to_match(stored: Tensor, prior: Covariance, cross: Covariance) -> tuple[Covariance, Covariance]:
-    """The covariances at test points, in float64 if what is stored is."""
+    """The test points' covariances, cast to float64 if the ``stored`` tensor is."""
     return (prior.double(), cross.double()) if stored.dtype == torch.float64 != cross.dtype else (prior, cross)

@@ -19,7 +19,7 @@ from covary._runtime import sizes
 from covary._runtime.tensors import cast, float64_device, identity_like
 from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
 from covary.solvers.conditionals.buffers import widen_to_match
-from covary.solvers.conditionals.factored import FactoredConditional, Whitener, too_delicate_for_float32
+from covary.solvers.conditionals.factored import FactoredConditional, Whitener, posterior_needs_float64
 from covary.solvers.protocol import Conditional
 
 
@@ -53,13 +53,14 @@ class Extensible(Conditional):
         factor = linalg.cholesky(own.to_dense() - cross.mT @ solved)
         identity = identity_like(factor)
         rows = linalg.solve_lower(factor, torch.cat([-solved.mT.expand(*factor.shape[:-1], -1), identity], -1))
-        alpha, least = rows.mT @ (rows @ column), factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
-        if stored.dtype != torch.float64 and too_delicate_for_float32(own.diagonal().amax(-1), least, alpha, column):
+        alpha, min_pivot = rows.mT @ (rows @ column), factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
+        if stored.dtype != torch.float64 and posterior_needs_float64(own.diagonal().amax(-1), min_pivot, alpha, column):
             return None
         return self._with_rows(alpha.to(stored), rows.to(stored))
 
     def _with_rows(self, alpha: Tensor, rows: Tensor) -> Conditional:
-        return _Extended(self, DenseConditional(alpha, [rows], self.needs_float64))
+        """This conditional with new ``rows [..., k, n + k]`` of ``L^-1``, and their contribution to alpha."""
+        return _WithAddedRows(self, DenseConditional(alpha, [rows], self.needs_float64))
 
 
 class DenseConditional(FactoredConditional, Extensible):
@@ -91,7 +92,7 @@ class DenseConditional(FactoredConditional, Extensible):
         return DenseConditional(pad(self.alpha, (0, 0, *added)) + alpha, [*panels, rows], self.needs_float64)
 
 
-class _Extended(Extensible):
+class _WithAddedRows(Extensible):
     """A structured conditional on the first observations, and the rows of ``L^-1`` that the others have added."""
 
     def __init__(self, first: Conditional, others: DenseConditional) -> None:
@@ -109,7 +110,7 @@ class _Extended(Extensible):
         return self.others._padded(self.first.solve(columns[..., : self.first.count, :])) + self.others.solve(columns)
 
     def _with_rows(self, alpha: Tensor, rows: Tensor) -> Conditional:
-        return _Extended(self.first, self.others._with_rows(alpha, rows))
+        return _WithAddedRows(self.first, self.others._with_rows(alpha, rows))
 
     def for_mean(self) -> Conditional:
-        return _Extended(self.first.for_mean(), self.others.for_mean())
+        return _WithAddedRows(self.first.for_mean(), self.others.for_mean())

@@ -62,11 +62,17 @@ class FactoredConditional(Conditional):
         return cross.matmul(self.alpha).squeeze(-1)
 
 
-def too_delicate_for_float32(signal: Tensor, noise: Tensor, alpha: Tensor, column: Tensor) -> bool:
-    """Whether rounding would move a mean by about 0.1% of the targets, or a variance by 1% of the noise.
+def posterior_needs_float64(signal: Tensor, noise: Tensor, alpha: Tensor, column: Tensor) -> bool:
+    """Whether float32 rounding would move a mean by about 0.1% of the targets, or a variance by 1% of the noise.
 
-    The function's own variance falls as ``noise / n``, so from 300 points on the bound on the variance tightens.
-    Smooth data fits best with a huge amplitude and little noise, and then a prediction is all cancellation.
+    The latent variance falls as ``noise / n``, so from 300 points on the bound on the variance tightens. Smooth data
+    fits best with a huge amplitude and little noise, and then a prediction is all cancellation.
+
+    Args:
+        signal: The largest prior variance, ``[...]``.
+        noise: The smallest noise variance or squared pivot, ``[...]``.
+        alpha: ``K^-1 column``.
+        column: The residual, ``[..., n, k]``.
     """
     rounding = torch.finfo(torch.float32).eps * signal
     in_mean = rounding * alpha.norm(dim=(-2, -1)) > 1e-4 * column.std((-2, -1), correction=0)

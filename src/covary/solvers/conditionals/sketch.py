@@ -1,7 +1,7 @@
-"""A variance from r directions instead of n, which is never too small.
+"""A low-rank upper bound on the posterior variance, from r directions instead of n.
 
-For any ``Q [n, r]``, ``Q (Q^T K Q)^-1 Q^T`` is at most ``K^-1``: it is the posterior of someone who has seen only
-``Q^T y``. The leading eigenvectors of K lose least.
+For any ``Q [n, r]``, ``Q (Q^T K Q)^-1 Q^T`` is at most ``K^-1``: it gives the posterior after observing only ``Q^T y``.
+The leading eigenvectors of K lose least, and randomized subspace iteration approximates them.
 """
 
 import torch
@@ -15,7 +15,7 @@ from covary.solvers.conditionals.buffers import widen_to_match
 from covary.solvers.products import tiled
 from covary.solvers.protocol import Conditional
 
-_PASSES = 3
+_POWER_ITERATIONS = 3
 
 
 class Sketched(Conditional):
@@ -29,7 +29,7 @@ class Sketched(Conditional):
         wide = tiled(covariance.to(float64_device(covariance.device), torch.float64))
         generator = torch.Generator().manual_seed(0)
         basis = torch.randn(wide.shape[-1], rank, generator=generator, dtype=torch.float64, device="cpu")
-        for _ in range(_PASSES):
+        for _ in range(_POWER_ITERATIONS):
             basis = torch.linalg.qr(wide.matmul(basis.to(wide.device))).Q
         rows = linalg.solve_lower(linalg.cholesky(basis.mT @ wide.matmul(basis)), basis.mT)
         self.register_buffer(

@@ -1,4 +1,8 @@
-"""The exact solver for a Kronecker product plus constant noise, from the eigenvectors of its factors."""
+"""The Kronecker solver for a product kernel on a full grid, plus constant noise (Saatçi 2011).
+
+With ``K_d = Q_d diag(s_d) Q_d^T`` for each axis d, the covariance ``⊗ K_d + noise I`` has the eigenvectors ``⊗ Q_d``
+and the eigenvalues ``⊗ s_d + noise``. Solves and the log determinant follow, with one small product for each axis.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from covary.covariance.grids import FullGrid
 from covary.covariance.interpolation import kronecker_matmul
 from covary.covariance.structure import Structure, analyze
 from covary.errors import NotPSDError
-from covary.solvers.conditionals.factored import FactoredConditional, Whitener, too_delicate_for_float32
+from covary.solvers.conditionals.factored import FactoredConditional, Whitener, posterior_needs_float64
 from covary.solvers.implicit.inverse import Inverse
 from covary.solvers.implicit.solver import Implicit, ImplicitSolver
 from covary.solvers.protocol import Conditional
@@ -43,7 +47,7 @@ class _Spectrum(Inverse):
 
 @dataclass(frozen=True)
 class GridEigenvectors(ImplicitSolver):
-    """It takes ``sum m_d^3 + n sum m_d`` operations."""
+    """Exact in ``sum m_d^3 + n sum m_d`` operations, for axes of ``m_d`` nodes."""
 
     def accepts(self, structure: Structure) -> bool:
         if not isinstance(structure.kernel, FullGrid):
@@ -52,6 +56,7 @@ class GridEigenvectors(ImplicitSolver):
         return bool(unwrapped(noise == noise[..., :1]).all())
 
     def _decomposed(self, covariance: Covariance) -> tuple[list[Tensor], Tensor, _Spectrum]:
+        """Each axis's ``K_d``, the noise ``[..., n, 1]``, and the inverse."""
         structure = analyze(covariance)
         assert isinstance(structure.kernel, FullGrid)
         (first, *others), noise = structure.kernel.factors(), _total_noise(structure).unsqueeze(-1)
@@ -66,11 +71,11 @@ class GridEigenvectors(ImplicitSolver):
             )
         return factors, noise, _Spectrum(spectrum=spectrum, **{f"basis_{i}": basis for i, basis in enumerate(bases)})
 
-    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+    def _density(self, covariance: Covariance, column: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
         factors, noise, inverse = self._decomposed(covariance)
         (spectrum, *bases), alpha = inverse.buffers(), inverse(covariance, column.detach())
         value = -0.5 * (column.detach() * alpha + torch.log(2 * math.pi * spectrum)).sum((-2, -1))
-        if not learns:
+        if not with_gradient:
             return value, None
         # To first order, an eigenvalue moves as its fixed eigenvector's Rayleigh quotient does.
         moved = _outer([(basis * (factor @ basis)).sum(-2) for factor, basis in zip(factors, bases, strict=True)])
@@ -85,13 +90,15 @@ class GridEigenvectors(ImplicitSolver):
         if torch.is_grad_enabled():
             return Implicit(covariance, column, inverse)
         (spectrum, *bases), alpha = inverse.buffers(), inverse(covariance, column)
-        delicate = too_delicate_for_float32(covariance.diagonal().amax(-1), noise.amin((-2, -1)), alpha, column)
+        needs_float64 = posterior_needs_float64(covariance.diagonal().amax(-1), noise.amin((-2, -1)), alpha, column)
         panels = [spectrum.rsqrt(), *[basis.mT for basis in bases]]
-        alpha, *factors = (cast(t, t.dtype if delicate else like.dtype).contiguous() for t in (alpha, *panels))
-        return FactoredConditional(alpha, Whitener(_InEigenbasis, factors), delicate)
+        alpha, *factors = (cast(t, t.dtype if needs_float64 else like.dtype).contiguous() for t in (alpha, *panels))
+        return FactoredConditional(alpha, Whitener(_InEigenbasis, factors), needs_float64)
 
 
 class _InEigenbasis(Reduced):
+    """Its factors are the eigenvalues' inverse square roots, and then each ``Q_d^T``."""
+
     @staticmethod
     def whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         cross, scale, *bases = promoted(cross, *panels)

@@ -1,7 +1,8 @@
-"""The exact solver for ``W Kuu W^T + diag(d)``, in the space of the M nodes. Its cost is linear in n.
+"""Exact inference for structured kernel interpolation (SKI), ``W Kuu W^T + diag(d)``, in time linear in n.
 
-With ``Kuu = F F^T`` at its numerical rank r, and ``G = W^T d^-1 W``, the only matrix factorised is
-``I + F^T G F = L L^T``. Given the data, the nodes have the covariance ``Z Z^T`` with ``Z = F L^-T``.
+W is the sparse n x M interpolation matrix. This is the Woodbury identity in the space of the M grid nodes: with
+``Kuu = F F^T`` at its numerical rank r, and ``G = W^T d^-1 W``, the only matrix factorized is ``I + F^T G F = L L^T``.
+Given the data, the nodes have the covariance ``Z Z^T`` with ``Z = F L^-T``.
 """
 
 from __future__ import annotations
@@ -48,28 +49,28 @@ def _member(tensor: Tensor, member: Member) -> Tensor:
 
 
 def _root(factor: Tensor, max_rank: int) -> Tensor | None:
-    """``[m, r]`` with the factor as its square, unless that is indefinite or needs more columns than allowed."""
+    """``F [m, r]`` with ``F F^T = factor``; or None if that is indefinite, or needs more columns than allowed."""
     size = feature_count(factor)
     if size <= sizes.NODES_EIGEN_SIZE or len(factor) == size:
         spectrum, basis = torch.linalg.eigh(factor_matrix(factor))
         kept = (spectrum > _ROUNDING * spectrum[-1]) | (arange_like(spectrum) == size - 1)
         return None if spectrum[0] < -1e-6 * spectrum[-1] else basis[:, kept] * spectrum[kept].clamp_min(0).sqrt()
-    # A pivoted factorisation stops at the rank. A rough kernel shows in its first few nodes that there is no stopping.
+    # Pivoted Cholesky stops at the numerical rank. It is skipped if the first 32 nodes show a rough kernel's full rank.
     row, scale = factor[0], float(factor[0, 0])
     corner, failed = torch.linalg.cholesky_ex(factor_matrix(factor[:, :32]))
     if failed or corner[-1, -1] ** 2 < 1e-12 * scale:
-        mirrored, left = torch.cat([row[1:].flip(0), row]), torch.full_like(row, scale)
+        mirrored, remaining = torch.cat([row[1:].flip(0), row]), torch.full_like(row, scale)
         rows = row.new_empty(min(max_rank, size), size)
         for rank in range(len(rows)):
-            pivot = int(left.argmax())
-            largest = float(left[pivot])
+            pivot = int(remaining.argmax())
+            largest = float(remaining[pivot])
             if rank and largest <= 10 * _ROUNDING * scale:
-                return None if left.min() < -1e-6 * scale else rows[:rank].T.clone()
+                return None if remaining.min() < -1e-6 * scale else rows[:rank].T.clone()
             if largest <= 0:
                 return None
             column = torch.addmv(mirrored[size - 1 - pivot :][:size], rows[:rank].T, rows[:rank, pivot], alpha=-1)
             rows[rank] = column.div_(math.sqrt(largest))
-            left.addcmul_(column, column, value=-1)
+            remaining.addcmul_(column, column, value=-1)
     if size > max_rank:
         return None
     whole, failed = torch.linalg.cholesky_ex(factor_matrix(factor))
@@ -100,7 +101,7 @@ class _Block(NamedTuple):
 
 
 def _gram_costs(count: int, width: int, size: int, rank: int) -> tuple[float, float]:
-    """Going through the points, and forming G, in units of a matrix product's operations."""
+    """The costs of ``G F``, point by point and by forming G, in units of a matrix product's operations."""
     return (
         40 * count * width * rank,
         3 * size**2 * rank + 300 * count * width**2 if size**2 <= sizes.NODES_MAX_ENTRIES else math.inf,
@@ -108,19 +109,19 @@ def _gram_costs(count: int, width: int, size: int, rank: int) -> tuple[float, fl
 
 
 class _Fit(NamedTuple):
-    spread: Tensor
-    """Z."""
+    node_root: Tensor
+    """Z, a root of the nodes' posterior covariance."""
     inverse: Tensor
     """``L^-1``."""
     half_logdet: Tensor
     """Of L."""
-    pulled: Tensor
+    gram_root: Tensor
     """``G Z``, if the gradient is wanted."""
-    local: Tensor
+    variance_slopes: Tensor
     """Half the gradient of each point's posterior variance with respect to its ``[n, k]`` weights, likewise."""
 
 
-def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, learns: bool) -> _Fit:
+def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, with_gradient: bool) -> _Fit:
     """One member of the batch, whose ``noise`` is a column."""
     (count, width), (size, rank), scaled = index.shape, root.shape, weight / noise
     by_points, by_nodes = _gram_costs(count, width, size, rank)
@@ -136,40 +137,47 @@ def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, learns: boo
 
     if by_nodes < by_points:
         gram = root.new_zeros(size * size)
-        for nodes, share, over in blocks:
-            gram.index_add_(0, pairs(nodes), (share.unsqueeze(-1) * over.unsqueeze(-2)).flatten())
-        pulled = gram.view(size, size) @ root
+        for nodes, weights, scaled_weights in blocks:
+            gram.index_add_(0, pairs(nodes), (weights.unsqueeze(-1) * scaled_weights.unsqueeze(-2)).flatten())
+        gram_root = gram.view(size, size) @ root
     else:
-        pulled = reduce(
-            Tensor.add_, (sparse_transposed_matmul(i, over, sparse_matmul(i, w, root), size) for i, w, over in blocks)
+        gram_root = reduce(
+            Tensor.add_,
+            (
+                sparse_transposed_matmul(i, scaled_weights, sparse_matmul(i, w, root), size)
+                for i, w, scaled_weights in blocks
+            ),
         )
-    precision = root.T @ pulled
+    precision = root.T @ gram_root
     precision.diagonal().add_(1)
     factor = linalg.cholesky(precision)
-    spread, half_logdet = linalg.solve_lower(factor, root.T).T.contiguous(), factor.diagonal().log().sum()
+    node_root, half_logdet = linalg.solve_lower(factor, root.T).T.contiguous(), factor.diagonal().log().sum()
     inverse = linalg.invert_lower_(factor.clone(memory_format=torch.contiguous_format))
-    if not learns:
-        return _Fit(spread, inverse, half_logdet, root[:, :0], weight[:, :0])
+    if not with_gradient:
+        return _Fit(node_root, inverse, half_logdet, root[:, :0], weight[:, :0])
     if by_nodes < by_points:
-        joint = (spread @ spread.T).flatten()
-        local = [
+        joint = (node_root @ node_root.T).flatten()
+        variance_slopes = [
             (joint.index_select(0, pairs(i)).view(-1, width, width) * w.unsqueeze(-2)).sum(-1) for i, w, _ in blocks
         ]
     else:
-        local = [sampled_matmul(i, sparse_matmul(i, w, spread), spread) for i, w, _ in blocks]
-    return _Fit(spread, inverse, half_logdet, linalg.solve_lower(factor, pulled.T).T, torch.cat(local))
+        variance_slopes = [sampled_matmul(i, sparse_matmul(i, w, node_root), node_root) for i, w, _ in blocks]
+    return _Fit(node_root, inverse, half_logdet, linalg.solve_lower(factor, gram_root.T).T, torch.cat(variance_slopes))
 
 
 class _Woodbury(Inverse):
+    """``K^-1 b = (b - W Z Z^T W^T d^-1 b) / d``, with W stored as the ``index`` and ``weight`` of its nonzeros."""
+
     index: Tensor
     weight: Tensor
     noise: Tensor
-    spread: Tensor
+    node_root: Tensor
 
     def means(self, rhs: Tensor) -> Tensor:
         """The posterior mean of the nodes, had ``rhs`` been observed."""
-        return self.spread @ (
-            self.spread.mT @ sparse_transposed_matmul(self.index, self.weight, rhs / self.noise, self.spread.shape[-2])
+        return self.node_root @ (
+            self.node_root.mT
+            @ sparse_transposed_matmul(self.index, self.weight, rhs / self.noise, self.node_root.shape[-2])
         )
 
     def forward(self, covariance: Covariance, rhs: Tensor) -> Tensor:
@@ -178,13 +186,13 @@ class _Woodbury(Inverse):
 
 @dataclass(frozen=True, eq=False)
 class GridWoodbury(ImplicitSolver):
-    """It serves only the covariance that it was chosen for: choosing took the roots, which it keeps."""
+    """It serves only the covariance that it was made for: `within_budget` had to compute F, and it keeps that."""
 
     blocks: dict[Member, list[_Block]]
 
     @classmethod
     def within_budget(cls, covariance: Covariance, budget: float) -> GridWoodbury | None:
-        """This solver, if it applies, fits in memory, and takes fewer operations than the ``budget``."""
+        """The solver for this covariance, if it applies, fits in memory, and needs at most ``budget`` operations."""
         if budget <= sizes.NODES_SETUP_COST:
             return None
         with torch.no_grad():
@@ -211,7 +219,7 @@ class GridWoodbury(ImplicitSolver):
                     return None
         return cls(blocks) if blocks else None
 
-    def _fitted(self, covariance: Covariance, learns: bool) -> tuple[Nodal, Tensor, Tensor, Tensor, _Fit]:
+    def _fitted(self, covariance: Covariance, with_gradient: bool) -> tuple[Nodal, Tensor, Tensor, Tensor, _Fit]:
         nodal = Nodal.of(covariance)
         assert nodal is not None and nodal.noise is not None
         (index, weight), noise, fits = nodal.weights(), nodal.noise.unsqueeze(-1), []
@@ -219,7 +227,9 @@ class GridWoodbury(ImplicitSolver):
             for member, blocks in self.blocks.items():
                 roots = [block.dense() for block in blocks]
                 root = torch.block_diag(*roots) if len(roots) > 1 else roots[0]
-                fits.append(_fit(root, _member(index, member), _member(weight, member), _member(noise, member), learns))
+                fits.append(
+                    _fit(root, _member(index, member), _member(weight, member), _member(noise, member), with_gradient)
+                )
         return (
             nodal,
             index,
@@ -228,33 +238,33 @@ class GridWoodbury(ImplicitSolver):
             _Fit(*(_stacked(parts, covariance.batch_shape) for parts in zip(*fits, strict=True))),
         )
 
-    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
-        nodal, index, weight, noise, fit = self._fitted(covariance, learns)
+    def _density(self, covariance: Covariance, column: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        nodal, index, weight, noise, fit = self._fitted(covariance, with_gradient)
         with torch.no_grad():
-            whitened = fit.spread.mT @ sparse_transposed_matmul(index, weight, column / noise, nodal.size)
-            means, coefficients = fit.spread @ whitened, fit.inverse.mT @ whitened
+            whitened = fit.node_root.mT @ sparse_transposed_matmul(index, weight, column / noise, nodal.size)
+            means, coefficients = fit.node_root @ whitened, fit.inverse.mT @ whitened
         misfit = column - sparse_matmul(index, weight, means)
         in_points = -0.5 * (misfit.square() / noise + torch.log(2 * math.pi * noise)).sum((-2, -1))
         with torch.no_grad():
-            pull = sparse_transposed_matmul(index, weight, misfit / noise, nodal.size)
+            node_alpha = sparse_transposed_matmul(index, weight, misfit / noise, nodal.size)
             # Two sums of squares, where the textbook form is a difference of large numbers.
             value = in_points - 0.5 * coefficients.square().sum((-2, -1)) - fit.half_logdet
-        if not learns:
+        if not with_gradient:
             return value, None
         # Weights and noise get the gradient of the expected log likelihood. Kuu gets (a a^T - W^T K^-1 W) / 2, where
-        # a is the pull and W^T K^-1 W = G - G Z Z^T G.
-        variances = ((2 * weight - weight.detach()) * fit.local).sum(-1, keepdim=True)
-        held = [[Axis(axis.nodes, axis.weight.detach(), axis.factor) for axis in term] for term in nodal.terms]
-        prior = reduce(torch.add, [reduce(torch.mul, map(Axis.diagonal, term)) for term in held]).unsqueeze(-1)
-        in_nodes = sum((side * nodal.times(side)).sum((-2, -1)) for side in (pull, fit.pulled))
+        # a is ``node_alpha`` and W^T K^-1 W = G - G Z Z^T G.
+        variances = ((2 * weight - weight.detach()) * fit.variance_slopes).sum(-1, keepdim=True)
+        fixed_weights = [[Axis(axis.nodes, axis.weight.detach(), axis.factor) for axis in term] for term in nodal.terms]
+        prior = reduce(torch.add, [reduce(torch.mul, map(Axis.diagonal, term)) for term in fixed_weights]).unsqueeze(-1)
+        in_nodes = sum((side * nodal.times(side)).sum((-2, -1)) for side in (node_alpha, fit.gram_root))
         return value, in_points + 0.5 * (in_nodes - (variances / noise + prior / noise.detach()).sum((-2, -1)))
 
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
         with torch.no_grad():
-            _, index, weight, noise, fit = self._fitted(covariance, learns=False)
-            inverse = _Woodbury(index=index, weight=weight, noise=noise, spread=fit.spread)
+            _, index, weight, noise, fit = self._fitted(covariance, with_gradient=False)
+            inverse = _Woodbury(index=index, weight=weight, noise=noise, node_root=fit.node_root)
             means = inverse.means(column)
-        return Implicit(covariance, column, inverse, spread=fit.spread, means=means)
+        return Implicit(covariance, column, inverse, node_root=fit.node_root, means=means)
 
 
 def _stacked(parts: tuple[Tensor, ...], batch: torch.Size) -> Tensor:

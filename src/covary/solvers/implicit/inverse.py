@@ -45,7 +45,7 @@ class StoredInverse(Inverse):
 
 
 class DensityInverse(Inverse):
-    """The inverse by a solver's log density, ``-r^T K^-1 r / 2`` plus a constant. Each column costs one."""
+    """``K^-1 r`` as minus the gradient in r of a solver's log density. Each column costs one evaluation."""
 
     is_exact = True
 
@@ -89,6 +89,8 @@ def solve(inverse: Inverse, covariance: Covariance, rhs: Tensor) -> Tensor:
 
 @keeps_settings
 class _Solve(torch.autograd.Function):
+    """For ``s = K^-1 b``, the gradient in b is another solve, and in K it is ``-(K^-1 upstream) s^T``."""
+
     @staticmethod
     def forward(ctx: Any, inverse: Inverse, covariance: Covariance, rhs: Tensor, *tensors: Tensor) -> Tensor:
         solved = inverse(covariance.detach(), rhs.detach()).detach()
@@ -99,14 +101,14 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inverse, covariance, (rhs, *inputs) = ctx.inverse, ctx.covariance, ctx.inputs.unchanged()
-        pulled = solve(inverse, covariance, upstream)
+        grad_rhs = solve(inverse, covariance, upstream)
         if not any(ctx.needs_input_grad[3:]):
-            return None, None, pulled, *[None] * len(inputs)
+            return None, None, grad_rhs, *[None] * len(inputs)
         (solved,) = ctx.saved_tensors
         if not torch.is_grad_enabled():
             rhs, solved = rhs.detach(), solved.detach()
 
         def form(*tensors: Tensor) -> Tensor:
-            return inverse.bilinear(covariance.with_tensors(tensors), (upstream, rhs), (pulled, solved))
+            return inverse.bilinear(covariance.with_tensors(tensors), (upstream, rhs), (grad_rhs, solved))
 
-        return None, None, pulled, *replay(form, inputs, solved.new_ones(()))
+        return None, None, grad_rhs, *replay(form, inputs, solved.new_ones(()))

@@ -1,4 +1,8 @@
-"""What solvers share that can apply ``K^-1`` but cannot be differentiated. They all work in float64."""
+"""The base of solvers that can apply ``K^-1``, but through which autograd cannot pass. They all work in float64.
+
+Such a solver returns its log density with a surrogate: any differentiable expression that has the same gradient at the
+current parameters. Its posterior stores K and the operator ``K^-1``, and takes one solve for each variance.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +33,8 @@ class ImplicitSolver(Solver):
     """Subclasses get the covariance in float64, and the residual as a float64 column."""
 
     @abstractmethod
-    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
-        """The log density; and if it ``learns``, anything else with the same gradient."""
+    def _density(self, covariance: Covariance, column: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        """The log density ``[...]``, and if ``with_gradient`` a surrogate ``[...]`` that has the same gradient."""
 
     @abstractmethod
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
@@ -39,14 +43,14 @@ class ImplicitSolver(Solver):
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         if needs_plain_autograd() or not residual.numel():
             return Cholesky().log_density(covariance, residual)
-        learns = torch.is_grad_enabled() and (
+        with_gradient = torch.is_grad_enabled() and (
             residual.requires_grad or covariance.requires_grad or covariance[..., :1, :1].to_dense().requires_grad
         )
         wide, column = as_float64(covariance, residual)
-        value, stand_in = self._density(wide, column, learns)
-        if stand_in is not None:
+        value, surrogate = self._density(wide, column, with_gradient)
+        if surrogate is not None:
             value = DenseHigherOrder.apply(
-                wide, value + (stand_in - stand_in.detach()), column.squeeze(-1), *wide.tensors()
+                wide, value + (surrogate - surrogate.detach()), column.squeeze(-1), *wide.tensors()
             )
         return value.to(widest_dtype(covariance.dtype, residual.dtype)).to(residual.device)
 
@@ -72,6 +76,7 @@ def condition_by_density(solver: Solver, covariance: Covariance, residual: Tenso
 
 
 def as_float64(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor]:
+    """The covariance, and the residual as ``[..., n, 1]``, in float64 on the nearest device that has it."""
     column = to_float64(residual).unsqueeze(-1)
     return covariance.to(column), column
 
@@ -80,33 +85,33 @@ class Implicit(Conditional):
     """``alpha = K^-1 r``, and K with its inverse for the variances. On a grid, tables over the nodes take their place.
 
     Args:
-        spread: ``[..., M, r]``, a root of the posterior covariance of the nodes.
+        node_root: ``[..., M, r]``, a root of the posterior covariance of the nodes.
         means: ``[..., M, 1]``, their posterior mean, if the solver has it more exactly than alpha does.
     """
 
     alpha: Tensor
     means: Tensor | None
-    spread: Tensor | None
+    node_root: Tensor | None
 
     def __init__(
         self,
         covariance: Covariance,
         column: Tensor,
         inverse: Inverse,
-        spread: Tensor | None = None,
+        node_root: Tensor | None = None,
         means: Tensor | None = None,
     ) -> None:
         super().__init__()
         alpha = solve(inverse, covariance, column)
         if torch.is_grad_enabled():
-            spread = means = None  # they have no gradient
+            node_root = means = None  # they have no gradient
         nodal = Nodal.of(covariance) if has_grid(covariance) else None
         self.layout = None if nodal is None or nodal.size > 2**26 or nodal.width > 1024 else nodal.layout
         if nodal is not None and self.layout is not None and means is None:
             means = nodal.times(sparse_transposed_matmul(*nodal.weights(), alpha, nodal.size))
-        # Alpha is of the order of 1 / noise, and cancels down to the order of the targets. The tables are past that.
+        # Alpha is of the order of 1 / noise, and cancels down to the order of the targets. Node means do not cancel.
         self.needs_float64 = self.layout is None
-        kept = {"alpha": alpha, "means": means, "spread": spread}
+        kept = {"alpha": alpha, "means": means, "node_root": node_root}
         for name, tensor in kept.items():
             self.register_buffer(name, None if tensor is None else tensor.contiguous())
         self.inverse: Inverse | None = inverse
@@ -117,8 +122,8 @@ class Implicit(Conditional):
         if nodal is not None and nodal.layout == self.layout and self.means is not None:
             index, weight = nodal.weights()
             shift = cast(sparse_matmul(index, weight, self.means).squeeze(-1), dtype)
-            if self.spread is not None:
-                posterior = InterpolatedRoot.of(index, weight, cast(self.spread, dtype))
+            if self.node_root is not None:
+                posterior = InterpolatedRoot.of(index, weight, cast(self.node_root, dtype))
                 return shift, posterior if nodal.noise is None else posterior + Diagonal(nodal.noise)
         else:
             shift = cast(_times(cross.to(self.alpha), self.alpha).squeeze(-1), dtype)

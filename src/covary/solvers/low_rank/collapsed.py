@@ -1,4 +1,4 @@
-"""The density of sparse GP regression, ``Kxz Kzz^-1 Kzx + diag(d)``, with its gradient in closed form.
+"""The log density in SGPR's collapsed bound (Titsias 2009), ``Kxz Kzz^-1 Kzx + diag(d)``, with a closed-form gradient.
 
 Write ``L L^T = Kzz``, ``A = Kxz L^-T / sqrt(d)`` and ``B = I + A^T A``, and let w be the posterior mean of the weights.
 The gradient in A is ``misfit w^T - A B^-1``. The objective's trace term adds a multiple of A, so one product with an
@@ -26,9 +26,9 @@ from covary.solvers.low_rank.strips import Strips, has_strips
 
 
 def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
-    """None unless it is one such matrix, with noise that is the same everywhere or is not learned.
+    """The log density; or None unless it is one such matrix, with noise that is the same everywhere or is not learned.
 
-    The diagonal that the trace term will ask for is left in the `Nystrom` leaf.
+    It caches the diagonal of ``Kxz Kzz^-1 Kzx`` in the `Nystrom` leaf, where the trace term will look for it.
     """
     structure = analyze(covariance)
     leaf, others = structure.kernel, structure.noise
@@ -60,8 +60,10 @@ class _Collapsed(linalg.ClosedForm):
     @staticmethod
     def reference(fixed: Any, noise: Tensor, residual: Tensor, matrix: Tensor, *tensors: Tensor) -> Tensor:
         features = linalg.solve_lower(linalg.cholesky(matrix), fixed[0].with_tensors(tensors).to_dense().double().mT).mT
-        spread = noise.sqrt().unsqueeze(-1)
-        return _outputs(regress(features / spread, residual.unsqueeze(-1) / spread), noise, features.square().sum(-1))
+        noise_std = noise.sqrt().unsqueeze(-1)
+        return _outputs(
+            regress(features / noise_std, residual.unsqueeze(-1) / noise_std), noise, features.square().sum(-1)
+        )
 
     @staticmethod
     def forward(ctx: Any, fixed: Any, *inputs: Tensor) -> Tensor:
@@ -76,14 +78,14 @@ class _Collapsed(linalg.ClosedForm):
             features.mul_(scale[rows])
 
         wide = like.dtype if linalg.float32_suffices(explained / noise) else torch.float64
-        gram, pulled = torch.zeros_like(matrix, dtype=wide), torch.zeros_like(matrix[:, :1])
+        gram, projected = torch.zeros_like(matrix, dtype=wide), torch.zeros_like(matrix[:, :1])
         for rows in strips.spans:
             strip = cast(scaled[rows], wide)
             panels.lower_half(strip.mT, strip, onto=gram)
-            pulled += strip.mT @ cast(target[rows], wide)
+            projected += strip.mT @ cast(target[rows], wide)
         gram = panels.mirrored_(gram).double()
         factor = linalg.cholesky(gram + identity_like(gram))
-        weights = linalg.solve_factored(factor, pulled)
+        weights = linalg.solve_factored(factor, projected)
         misfit = target - torch.cat([cast(scaled[rows], wide) @ cast(weights, wide) for rows in strips.spans])
         ctx.save_for_backward(scaled, scale, gram, factor, weights, misfit)
         ctx.wide = wide
@@ -95,24 +97,28 @@ class _Collapsed(linalg.ClosedForm):
     ) -> Sequence[Tensor | None]:
         (template, inverse), (scaled, scale, gram, factor, weights, misfit) = ctx.fixed, saved
         noise, residual, _, *tensors = inputs
-        of_density, multiples = upstream[0], 2 * upstream[1:] * noise
+        grad_density, multiples = upstream[0], 2 * upstream[1:] * noise
         multiple, rounding = multiples.mean(), 8 * torch.finfo(residual.dtype).eps
         if ((multiples - multiple).abs() > rounding * multiple.abs()).any():
             return NotImplemented  # the closed form needs the trace term to weigh every point alike
         mixing = linalg.inverse_from_factor_(factor.clone(), whole=True)
-        of_noise = 0.5 * of_density * (misfit.square().sum() - len(misfit) + len(gram) - mixing.trace()) / noise[:1]
-        mixing.mul_(-of_density).diagonal().add_(multiple)
-        of_matrix = panels.through_whitening(
-            panels.lower_half(mixing, gram, of_density * weights * weights.mT), inverse
+        grad_noise = 0.5 * grad_density * (misfit.square().sum() - len(misfit) + len(gram) - mixing.trace()) / noise[:1]
+        mixing.mul_(-grad_density).diagonal().add_(multiple)
+        grad_matrix = panels.through_whitening(
+            panels.lower_half(mixing, gram, grad_density * weights * weights.mT), inverse
         )
-        pull = of_density * misfit
-        of_residual = -pull.squeeze(-1) * noise.rsqrt()
+        grad_target = grad_density * misfit
+        grad_residual = -grad_target.squeeze(-1) * noise.rsqrt()
 
-        # Beside a multiple of A, whose own rounding is larger, that of A B^-1 does not show.
-        dtype = scaled.dtype if multiple.abs() > 0.5 * of_density.abs() else ctx.wide
-        onward, alpha, pull = (cast(t, dtype) for t in (panels.with_lower(mixing, inverse), weights.mT @ inverse, pull))
+        # Where the trace term's multiple of A dominates, its rounding hides that of A B^-1, and float32 will do.
+        dtype = scaled.dtype if multiple.abs() > 0.5 * grad_density.abs() else ctx.wide
+        to_cross, alpha, grad_target = (
+            cast(t, dtype) for t in (panels.with_lower(mixing, inverse), weights.mT @ inverse, grad_target)
+        )
         strips = Strips(template.with_tensors(tensors))
         for position, rows in enumerate(strips.spans if any(ctx.needs_input_grad[4:]) else ()):
-            of_strip = pooled_matmul(cast(scaled[rows], dtype), onward).addcmul_(pull[rows], alpha).mul_(scale[rows])
-            strips.pull(position, cast(of_strip, scaled.dtype))
-        return of_noise if len(noise) == 1 else None, of_residual, of_matrix, *strips.gradients()
+            grad_strip = (
+                pooled_matmul(cast(scaled[rows], dtype), to_cross).addcmul_(grad_target[rows], alpha).mul_(scale[rows])
+            )
+            strips.pull(position, cast(grad_strip, scaled.dtype))
+        return grad_noise if len(noise) == 1 else None, grad_residual, grad_matrix, *strips.gradients()

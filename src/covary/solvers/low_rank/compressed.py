@@ -1,6 +1,6 @@
 """A dense posterior as weights over features, for a sparse model whose noise the low-rank solver cannot take.
 
-That is so under a multitask kernel with missing targets, for one. The covariance between test and training points is
+A multitask kernel with missing targets is one such case. The covariance between test and training points is
 still ``L R^T``, with features L of the test points and R of the training points. So a prediction needs only
 ``R^T alpha`` and a root of ``R^T K^-1 R``, and no training row.
 """
@@ -19,7 +19,11 @@ from covary.solvers.protocol import Conditional, Traits
 
 
 def compressed(conditional: Conditional, prior: Covariance, observed: Tensor | None) -> Conditional:
-    """The conditional without its training points, if the prior over them has fewer features than rows."""
+    """The conditional without its training points, if the prior has fewer features than rows; else unchanged.
+
+    ``prior`` is the ``[..., n, n]`` training covariance without noise, and ``observed [..., n]`` marks the targets
+    that are not missing.
+    """
     width = _width(prior) if type(conditional) is DenseConditional and not torch.is_grad_enabled() else None
     if not width or width >= prior.shape[-1]:
         return conditional

@@ -1,7 +1,7 @@
-"""The solver for ``F F^T + diag(d)`` with m features: exact, in O(n m^2) time and O(n m) memory.
+"""The Woodbury solver, for ``F F^T + diag(d)`` with m features.
 
-Write ``f = F w`` with ``w ~ N(0, I)``, and ``A = F / sqrt(d)``. Given the data, w has the precision
-``I + A^T A = L L^T``, which is the only matrix factorised.
+Write ``f = F w`` with ``w ~ N(0, I)``, and ``A = F / sqrt(d)``. That is the linear regression of `regression.py`, whose
+m x m precision ``I + A^T A = L L^T`` is the only matrix factorized.
 """
 
 from __future__ import annotations
@@ -42,7 +42,20 @@ _NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of 
 
 @dataclass(frozen=True)
 class LowRank(Solver):
-    """The Woodbury identity, for sums, products and multiples of low-rank terms, with positive noise."""
+    """The Woodbury identity: exact for m features plus noise, in $O(n m^2)$ time and $O(n m)$ memory.
+
+    $$(F F^T + D)^{-1} = D^{-1} - D^{-1} F (I + F^T D^{-1} F)^{-1} F^T D^{-1}$$
+
+    It takes sums, products and multiples of low-rank terms, such as `InducingPointKernel`, `RFFKernel` and
+    `LinearKernel` give. The noise D must be diagonal and positive. It is chosen automatically when m is below n.
+
+    Examples:
+        >>> import covary
+        >>> covariance, y = covary.kernels.LinearKernel()(torch.rand(50, 3)).add_jitter(0.1), torch.randn(50)
+        >>> dense = covary.solvers.Cholesky().log_density(covariance, y)
+        >>> torch.allclose(LowRank().log_density(covariance, y), dense, rtol=1e-3)
+        True
+    """
 
     def accepts(self, structure: Structure) -> bool:
         """Whether it is quicker than the dense solver for this covariance, and as accurate."""
@@ -62,27 +75,27 @@ class LowRank(Solver):
             residual = to_float64(residual)
         if (quick := collapsed.log_density(covariance, residual)) is not None:
             return cast(quick, dtype)
-        scaled, spread, target = scaled_features(covariance, residual)
+        scaled, noise_std, target = scaled_features(covariance, residual)
         if scaled.dtype != torch.float64 and (
             capturing() or not unwrapped(linalg.float32_suffices(scaled.detach().norm(dim=-1).square())).all()
         ):
-            scaled, spread, target = (to_float64(t) for t in (scaled, spread, target))
+            scaled, noise_std, target = (to_float64(t) for t in (scaled, noise_std, target))
         # A batch of residuals that share A would each get a copy of its gradient.
         by_hand = (
             not needs_plain_autograd() and broadcast_shapes(scaled.shape[:-2], target.shape[:-2]) == scaled.shape[:-2]
         )
         evidence = _Evidence.apply(None, scaled, target) if by_hand else regress(scaled, target).log_evidence()
-        result = cast(evidence - spread.log().sum((-2, -1)), dtype)
+        result = cast(evidence - noise_std.log().sum((-2, -1)), dtype)
         return result if result.device == device else result.to(device)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         like = residual.new_empty((), dtype=widest_dtype(covariance.dtype, residual.dtype))
-        scaled, spread, target = scaled_features(covariance, to_float64(residual))
-        return _OverPoints(scaled, spread, regress(scaled, target), like)
+        scaled, noise_std, target = scaled_features(covariance, to_float64(residual))
+        return _FunctionSpace(scaled, noise_std, regress(scaled, target), like)
 
 
 def _inducing_points_suit_float32(covariance: Covariance) -> bool:
-    """Asked before their features are computed, so that the trace term, which asks the same, can reuse them."""
+    """Decided before the features are computed. The trace term decides alike, and so can reuse them."""
 
     def exact(leaf: Any) -> Covariance:
         return leaf.exact if _approximates(leaf) else leaf
@@ -98,7 +111,7 @@ def _approximates(leaf: Covariance) -> bool:
 
 
 def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """``A [..., n, m]``, and as columns ``sqrt(d)`` and the residual over it, all in the residual's dtype."""
+    """``A [..., n, m]``, ``sqrt(d) [..., n, 1]`` and ``residual / sqrt(d) [..., n, 1]``, in the residual's dtype."""
     if not rank(covariance):
         raise ValueError(
             "solvers.LowRank needs a covariance made of low-rank terms and noise, as InducingPointKernel, RFFKernel "
@@ -113,8 +126,8 @@ def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, T
             "solvers.LowRank needs positive noise at every point, and no subtracted term.\n"
             "Leave solver= out, and the dense solver takes over where it must."
         )
-    spread = diagonal.sqrt().unsqueeze(-1)
-    return root / spread, spread, residual.unsqueeze(-1) / spread
+    noise_std = diagonal.sqrt().unsqueeze(-1)
+    return root / noise_std, noise_std, residual.unsqueeze(-1) / noise_std
 
 
 class _Evidence(linalg.ClosedForm):
@@ -136,68 +149,69 @@ class _Evidence(linalg.ClosedForm):
     ) -> Sequence[Tensor | None]:
         scaled, (factor, weights, misfit) = inputs[0], saved
         upstream = -upstream[..., None, None]
-        for_target, inverse = upstream * misfit, linalg.inverse_from_factor_(factor.clone(), whole=True)
-        return (scaled @ (upstream * inverse)).addcmul_(for_target, weights.mT, value=-1), for_target
+        grad_target, inverse = upstream * misfit, linalg.inverse_from_factor_(factor.clone(), whole=True)
+        return (scaled @ (upstream * inverse)).addcmul_(grad_target, weights.mT, value=-1), grad_target
 
 
-class _OverPoints(FactoredConditional):
-    """The conditional for any covariance with the observations, in O(n m) for each test point.
+class _FunctionSpace(FactoredConditional):
+    """The posterior for any cross-covariance with the observations, in O(n m) for each test point.
 
-    ``K^-1 = S S^T`` with ``S = d^-1/2 (I - A L^-T (L + I)^-1 A^T)``: Andrews' square root, which squares no error.
+    Its whitener is Andrews' square root ``S = d^-1/2 (I - A L^-T (L + I)^-1 A^T)`` of ``K^-1``. Unlike Woodbury's
+    formula, that does not square the rounding error.
     """
 
     weights: Tensor
     inverse: Tensor
 
-    def __init__(self, scaled: Tensor, spread: Tensor, fit: Regression, like: Tensor) -> None:
+    def __init__(self, scaled: Tensor, noise_std: Tensor, fit: Regression, like: Tensor) -> None:
         identity = identity_like(fit.factor)
         inverse = linalg.solve_lower(fit.factor, identity).mT
         mixing = inverse @ linalg.solve_lower(fit.factor + identity, identity)
-        whitener = Whitener(_ReducedOverPoints, [tensor.contiguous() for tensor in (mixing, spread, scaled)])
+        whitener = Whitener(_AndrewsReduced, [tensor.contiguous() for tensor in (mixing, noise_std, scaled)])
         # Alpha is of the order of 1 / noise, and cancels down to the order of the targets.
-        super().__init__((fit.misfit / spread).contiguous(), whitener, needs_float64=True)
+        super().__init__((fit.misfit / noise_std).contiguous(), whitener, needs_float64=True)
         self.model_dtype = like.dtype
         self.register_buffer("weights", fit.weights.contiguous())
         self.register_buffer("inverse", inverse.contiguous())
 
     def for_paired(self, prior: Covariance) -> Conditional:
-        _, spread, scaled = self.factors
+        _, noise_std, scaled = self.factors
         if rank(prior) != scaled.shape[-1]:  # the noise has features of its own
             return self
         with torch.no_grad():
             # Whether rounding would move a mean by about 0.1% of the signal, or a deviation by 0.1% of the noise's.
-            root = scaled * spread
+            root = scaled * noise_std
             signal, terms = (root @ self.weights).std((-2, -1)), (root.abs() @ self.weights.abs()).amax((-2, -1))
-            delicate = bool(unwrapped((_EPS32 * terms > 1e-4 * signal) | _too_precise(scaled)).any())
-        dtype = self.weights.dtype if delicate else self.model_dtype
-        return _OverFeatures(cast(self.weights, dtype), cast(self.inverse, dtype), scaled.shape[-2], delicate)
+            needs_float64 = bool(unwrapped((_EPS32 * terms > 1e-4 * signal) | _noise_too_low_for_float32(scaled)).any())
+        dtype = self.weights.dtype if needs_float64 else self.model_dtype
+        return _WeightSpace(cast(self.weights, dtype), cast(self.inverse, dtype), scaled.shape[-2], needs_float64)
 
 
-def _too_precise(scaled: Tensor) -> Tensor:
+def _noise_too_low_for_float32(scaled: Tensor) -> Tensor:
     return _EPS32 * scaled.norm(dim=-1).amax(-1) > 1e-3
 
 
-class _ReducedOverPoints(Reduced):
+class _AndrewsReduced(Reduced):
     @staticmethod
     def whiten(cross: Tensor, *panels: Tensor) -> Tensor:
         """``cross S``."""
-        cross, mixing, spread, scaled = promoted(cross, *panels)
-        cross = cross / spread.transpose(-1, -2)
+        cross, mixing, noise_std, scaled = promoted(cross, *panels)
+        cross = cross / noise_std.transpose(-1, -2)
         return cross - cross @ scaled @ mixing @ scaled.transpose(-1, -2)
 
 
-class _OverFeatures(Conditional):
-    """``w ~ N(weights, spread spread^T)``. A test point costs O(m^2), however many observations there were."""
+class _WeightSpace(Conditional):
+    """``w ~ N(weights, weight_root weight_root^T)``. A test point costs O(m^2), whatever n was."""
 
     traits = Traits(needs_points=False)
     weights: Tensor
-    spread: Tensor | None
+    weight_root: Tensor | None
 
-    def __init__(self, weights: Tensor, spread: Tensor | None, count: int, needs_float64: bool) -> None:
+    def __init__(self, weights: Tensor, weight_root: Tensor | None, count: int, needs_float64: bool) -> None:
         super().__init__()
         self.count, self.needs_float64 = count, needs_float64
         self.register_buffer("weights", weights)
-        self.register_buffer("spread", spread)
+        self.register_buffer("weight_root", weight_root)
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         if rank(prior) != static_shape(self.weights)[-2]:
@@ -209,26 +223,31 @@ class _OverFeatures(Conditional):
         root, diagonal = split(prior.double() if self.weights.dtype == torch.float64 != prior.dtype else prior)
         assert root is not None
         shift = cast((root @ cast(self.weights, root.dtype)).squeeze(-1), dtype)
-        if self.spread is None:
+        if self.weight_root is None:
             return shift, prior
-        # Even zeros: a bare root would be sampled from m draws, where callers bring one for each point.
+        # Keep a diagonal even if it is zero: a bare root is sampled from m draws, and callers bring one for each point.
         rest = torch.zeros_like(root[..., 0]) if diagonal is None else diagonal
-        return shift, Sum(Root(cast(root @ cast(self.spread, root.dtype), dtype)), Diagonal(cast(rest, dtype)))
+        return shift, Sum(Root(cast(root @ cast(self.weight_root, root.dtype), dtype)), Diagonal(cast(rest, dtype)))
 
     def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         """Regress the k new observations, with this as the prior of w: O(m^2 (m + k))."""
         structure = analyze(covariance)
-        if self.spread is None or structure.rank != self.weights.shape[-2] or not LowRank().accepts(structure):
+        if self.weight_root is None or structure.rank != self.weights.shape[-2] or not LowRank().accepts(structure):
             return None
         new, device = slice(self.count, None), float64_device(residual.device)
-        weights, spread, added = (t.to(device).double() for t in (self.weights, self.spread, residual[..., new]))
+        weights, weight_root, added = (
+            t.to(device).double() for t in (self.weights, self.weight_root, residual[..., new])
+        )
         scaled, _, target = scaled_features(covariance.submatrix(new, new), added)
-        if self.weights.dtype != torch.float64 and _too_precise(scaled).any():
+        if self.weights.dtype != torch.float64 and _noise_too_low_for_float32(scaled).any():
             return None
-        fit = regress(scaled @ spread, target - scaled @ weights)
-        weights, spread = weights + spread @ fit.weights, linalg.solve_lower(fit.factor, spread.mT).mT.contiguous()
-        weights, spread = cast_like(weights, self.weights), cast_like(spread, self.weights)
-        return _OverFeatures(weights, spread, residual.shape[-1], self.needs_float64)
+        fit = regress(scaled @ weight_root, target - scaled @ weights)
+        weights, weight_root = (
+            weights + weight_root @ fit.weights,
+            linalg.solve_lower(fit.factor, weight_root.mT).mT.contiguous(),
+        )
+        weights, weight_root = cast_like(weights, self.weights), cast_like(weight_root, self.weights)
+        return _WeightSpace(weights, weight_root, residual.shape[-1], self.needs_float64)
 
     def for_mean(self) -> Conditional:
-        return _OverFeatures(self.weights, None, self.count, self.needs_float64)
+        return _WeightSpace(self.weights, None, self.count, self.needs_float64)

@@ -14,7 +14,7 @@ def has_strips(cross: Covariance) -> bool:
 
 
 class Strips(Tiling):
-    """The rows of a settled ``[n, m]`` covariance."""
+    """The row blocks of an ``[n, m]`` covariance whose leaves are prepared for evaluation in blocks."""
 
     def __init__(self, cross: Covariance) -> None:
         count, width = cross.shape

@@ -11,7 +11,7 @@ from covary.covariance.tasks import Kronecker
 
 
 def as_products(*nodes: Covariance) -> list[Kronecker]:
-    """Covariances at test points, for a conditional that can work with nothing but Kronecker products."""
+    """Test covariances as Kronecker products, for a conditional that can take nothing else. It raises otherwise."""
     found = [product for product in map(as_kronecker, nodes) if product is not None]
     if len(found) != len(nodes):
         raise RuntimeError("forward must build its covariance in the same way at training and at test points.")
@@ -19,11 +19,12 @@ def as_products(*nodes: Covariance) -> list[Kronecker]:
 
 
 def by_task(flat: Tensor, tasks: int) -> Tensor:
+    """Interleaved ``[..., n t]`` as ``[..., n, t]``."""
     return flat.reshape(*flat.shape[:-1], -1, tasks)
 
 
 def task_factors(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor, Tensor, Tensor]:
-    """K, and in float64 B, D and the residual as ``[..., n, t]``."""
+    """The lazy ``K [..., n, n]``; then in float64 B and ``D [..., t, t]``, and the residual as ``[..., n, t]``."""
     found = analyze(covariance).tasks
     assert found is not None
     signal, noise = found

@@ -48,6 +48,8 @@ def _as_batch(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Ten
 
 
 class _EachTask(Conditional):
+    """The conditional of the batch, with its predictions interleaved by task."""
+
     def __init__(self, batch: Conditional) -> None:
         super().__init__()
         self.batch, self.needs_float64, self.traits = batch, batch.needs_float64, batch.traits

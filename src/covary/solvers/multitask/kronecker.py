@@ -1,4 +1,12 @@
-"""Solvers for several tasks observed at the same points, which never form the nt x nt matrix."""
+"""The Kronecker solver for ``K ⊗ B + I ⊗ D``, which never forms the nt x nt matrix (Rakitsch et al. 2013).
+
+K is over n points, and B and the noise D are over t tasks. Take ``K = Q diag(s) Q^T``, and T with ``T^T D T = I`` and
+``T^T B T = diag(u)``. Then ``Q ⊗ T`` diagonalizes the covariance, with entries ``E[i, a] = s[i] u[a] + 1``. For the
+residual as an n x t matrix R:
+
+    alpha           = Q ((Q^T R T) / E) T^T
+    log determinant = sum(log E) + n log |D|
+"""
 
 from __future__ import annotations
 
@@ -20,7 +28,7 @@ from covary.covariance.tasks import Identity, Kronecker, TaskBlock
 from covary.errors import NotPSDError
 from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.conditionals.dense import Extensible
-from covary.solvers.conditionals.factored import FactoredConditional, Whitener, too_delicate_for_float32
+from covary.solvers.conditionals.factored import FactoredConditional, Whitener, posterior_needs_float64
 from covary.solvers.multitask.factors import by_task, task_factors
 from covary.solvers.protocol import Conditional, Solver
 
@@ -56,7 +64,7 @@ class _Spectrum(NamedTuple):
 
 @dataclass(frozen=True)
 class KroneckerTasks(Solver):
-    """``K ⊗ B + I ⊗ D`` from the eigenvectors of its factors: n^3 + t^3. It works in float64."""
+    """Exact in O(n^3 + t^3). It works in float64."""
 
     def accepts(self, structure: Structure) -> bool:
         return structure.tasks is not None and not structure.tasks.signal.per_task
@@ -78,11 +86,11 @@ class KroneckerTasks(Solver):
         spectrum = _Spectrum.of(K, B, D)
         alpha = spectrum.solve(R)
         largest = K.diagonal(dim1=-2, dim2=-1).amax(-1) * B.diagonal(dim1=-2, dim2=-1).amax(-1)
-        delicate = too_delicate_for_float32(largest, D.diagonal(dim1=-2, dim2=-1).amin(-1), alpha, R)
+        needs_float64 = posterior_needs_float64(largest, D.diagonal(dim1=-2, dim2=-1).amin(-1), alpha, R)
         dtype = torch.promote_types(covariance.dtype, residual.dtype)
-        like = R if delicate else residual.new_empty((), dtype=dtype)
+        like = R if needs_float64 else residual.new_empty((), dtype=dtype)
         basis = [tensor.to(like).contiguous() for tensor in (spectrum.Q, spectrum.T, spectrum.E.rsqrt())]
-        return _Eigenbasis(alpha.to(like), basis, delicate)
+        return _Eigenbasis(alpha.to(like), basis, needs_float64)
 
 
 class _LogDensity(linalg.ClosedForm):

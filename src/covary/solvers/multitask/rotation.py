@@ -1,6 +1,7 @@
-"""``K ⊗ B + I ⊗ D`` as t ordinary problems, for a K that has a structure of its own to keep.
+"""``K ⊗ B + I ⊗ D`` as t single-task problems, for a K whose own structure an eigendecomposition would lose.
 
-With ``T^T D T = I`` and ``T^T B T = diag(u)``, column a of the rotated residual ``R T`` is ``N(0, u_a K + I)``.
+Solve the generalized eigenproblem ``T^T D T = I`` and ``T^T B T = diag(u)``. For the residual as an n x t matrix R, the
+columns of ``R T`` are then independent, and column a is ``N(0, u_a K + I)``.
 """
 
 from __future__ import annotations
@@ -61,6 +62,7 @@ class RotatedTasks(Solver):
 
 
 def _basis(B: Tensor, D: Tensor) -> tuple[Tensor, Tensor]:
+    """``u [..., t]`` and ``T [..., t, t]``."""
     require_finite({"The task covariance": B}, "Check the kernel.")
     whitener = linalg.invert_lower(linalg.cholesky(D))
     u, U = torch.linalg.eigh(whitener @ B @ whitener.mT)
@@ -80,8 +82,9 @@ def _problems(points: Covariance, u: Tensor, rotated: Tensor) -> Iterator[tuple[
 class _Rotation(torch.autograd.Function):
     """u, ``R T`` and ``n log|D| / 2``, each with the whole batch.
 
-    Autograd divides by the gaps between the u, and tasks start out alike. This gradient does not: it knows that the
-    results feed Gaussian densities, whose gradient at ``R T`` is ``-alpha``.
+    Autograd through ``eigh`` divides by the gaps between eigenvalues, which are zero while tasks are alike, as they are
+    at the start. This gradient avoids that by using the fact that the results feed Gaussian log densities, whose
+    gradient in ``R T`` is ``-alpha``. It is right for no other use.
     """
 
     @staticmethod
@@ -92,18 +95,20 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, for_u: Tensor, for_rotated: Tensor, for_logdet: Tensor) -> tuple[Tensor, ...]:
-        (R, u, T), upstream = ctx.saved_tensors, -for_logdet[..., None, None]
-        rotated, alpha = R @ T, -for_rotated / upstream.masked_fill(upstream == 0, 1)
+    def backward(ctx: Any, grad_u: Tensor, grad_rotated: Tensor, grad_logdet: Tensor) -> tuple[Tensor, ...]:
+        (R, u, T), upstream = ctx.saved_tensors, -grad_logdet[..., None, None]
+        rotated, alpha = R @ T, -grad_rotated / upstream.masked_fill(upstream == 0, 1)
         fitted = alpha.mT @ (rotated - alpha)  # column b is u_b alpha^T K alpha_b
-        of_B = 0.5 * upstream * (fitted + fitted.mT) / (u.unsqueeze(-1) + u.unsqueeze(-2))
+        grad_B = 0.5 * upstream * (fitted + fitted.mT) / (u.unsqueeze(-1) + u.unsqueeze(-2))
         # Scaling a problem's residual and both its variances only shifts its density, which gives the noise's share.
-        of_noise = 0.5 * (R.shape[-2] * for_logdet.unsqueeze(-1) - (rotated * for_rotated).sum(-2)) - u * for_u
-        of_D = (0.5 * upstream * (alpha.mT @ alpha)).diagonal_scatter(of_noise, 0, -2, -1)
-        return T @ of_B.diagonal_scatter(for_u, 0, -2, -1) @ T.mT, T @ of_D @ T.mT, for_rotated @ T.mT
+        grad_noise = 0.5 * (R.shape[-2] * grad_logdet.unsqueeze(-1) - (rotated * grad_rotated).sum(-2)) - u * grad_u
+        grad_D = (0.5 * upstream * (alpha.mT @ alpha)).diagonal_scatter(grad_noise, 0, -2, -1)
+        return T @ grad_B.diagonal_scatter(grad_u, 0, -2, -1) @ T.mT, T @ grad_D @ T.mT, grad_rotated @ T.mT
 
 
 class _EachColumn(Conditional):
+    """A conditional for each rotated column, and ``inverse = T^-1`` to rotate their predictions back."""
+
     u: Tensor
     T: Tensor
     inverse: Tensor

@@ -25,8 +25,8 @@ from covary.solvers.state_space.terms import times_of
 _STATES = ("past", "S", "future", "N", "gains")
 
 
-class _Place(NamedTuple):
-    """For test points ``[..., m]``: their rows of the states, and A from the last observation and to the next."""
+class _Location(NamedTuple):
+    """For test points ``[..., m]``: their rows of the states, and the transitions from and to their neighbors."""
 
     rows: Tensor
     since: Tensor
@@ -72,9 +72,9 @@ class Smoothed(Conditional):
             edges[i] = np.pad(sweep.times, 1, "edge")
             # A variance is a difference, which float32 gets to about its rounding of the prior's.
             self.needs_float64 |= bool(torch.finfo(torch.float32).eps * (sweep.p @ layout.h) > 1e-3 * sweep.noise.min())
-        held = {name: state.reshape(-1, *state.shape[2:]) for name, state in zip(_STATES, states, strict=True)}
-        held |= {"first": np.arange(members).reshape(*batch, 1) * (count + 2), "index": layout.index.flatten()}
-        for name, array in (held | {"h": layout.h.copy()}).items():
+        arrays = {name: state.reshape(-1, *state.shape[2:]) for name, state in zip(_STATES, states, strict=True)}
+        arrays |= {"first": np.arange(members).reshape(*batch, 1) * (count + 2), "index": layout.index.flatten()}
+        for name, array in (arrays | {"h": layout.h.copy()}).items():
             self.register_buffer(name, torch.from_numpy(array).to(times.device))
         self.register_buffer("edges", torch.from_numpy(edges.reshape(-1)).to(times))  # whole numbers stay whole
         self.register_buffer("p", system.p.detach().unsqueeze(-2).clone())
@@ -107,20 +107,20 @@ class Smoothed(Conditional):
     def _block(self, span: slice, times: Tensor) -> Tensor:
         return self._two_sided(self._moments, times[..., span])
 
-    def _two_sided(self, function: Callable[[_Place], Tensor], times: Tensor) -> Tensor:
+    def _two_sided(self, function: Callable[[_Location], Tensor], times: Tensor) -> Tensor:
         """At an observation a rough kernel has two slopes, and the dense solver gives their mean."""
-        found = function(self._place(times, torch.le))
-        return (found + function(self._place(times, torch.lt))) / 2 if self.rough and times.requires_grad else found
+        found = function(self._locate(times, torch.le))
+        return (found + function(self._locate(times, torch.lt))) / 2 if self.rough and times.requires_grad else found
 
-    def _place(self, times: Tensor, precedes: Callable[[Tensor, Tensor], Tensor]) -> _Place:
-        # Bisection, spelled out: no sorted search reaches ONNX.
+    def _locate(self, times: Tensor, precedes: Callable[[Tensor, Tensor], Tensor]) -> _Location:
+        # A binary search by hand, since searchsorted does not export to ONNX.
         rows, last = self.first + torch.zeros_like(times, dtype=torch.long), self.first + self.count
         for bit in reversed(range(self.count.bit_length())):
             further = torch.minimum(rows + 2**bit, last)
             rows = torch.where(precedes(cast(self.edges[further], times.dtype), times), further, rows)
         start, end = cast(self.edges[rows], times.dtype), cast(self.edges[rows + 1], times.dtype)
         # Beyond the data a gap is negative, and the states on that side are zero.
-        return _Place(
+        return _Location(
             rows, self._transition((times - start).clamp_min(0)), self._transition((end - times).clamp_min(0))
         )
 
@@ -129,36 +129,38 @@ class Smoothed(Conditional):
         table = entries(self.rates, self.frequencies, self.powers, cast(gaps, self.h.dtype)).transpose(-1, -2)
         return table.index_select(-1, self.index).reshape(*table.shape[:-1], self.size, self.size)
 
-    def _sides(self, place: _Place) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _sides(self, location: _Location) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """u, ``S u``, v and ``N v``, where the past explains the variance ``u . S u``, and the future ``v . N v``."""
-        u = _pulled(place.since, self.h)
-        Su = _pushed(self.S[place.rows], u)
-        v = _pushed(place.until, self.p - _pushed(place.since, Su))
-        return u, Su, v, _pushed(self.N[place.rows], v)
+        u = _transposed_matvec(location.since, self.h)
+        Su = _matvec(self.S[location.rows], u)
+        v = _matvec(location.until, self.p - _matvec(location.since, Su))
+        return u, Su, v, _matvec(self.N[location.rows], v)
 
-    def _moments(self, place: _Place) -> Tensor:
+    def _moments(self, location: _Location) -> Tensor:
         """``[2, ..., m]``: the shift of the mean, and the variance that is explained, if that is kept."""
-        before, after = _pulled(place.since, self.h), _pushed(place.until, self.p)
-        found = [(before * self.past[place.rows] + after * self.future[place.rows]).sum(-1)]
+        before, after = _transposed_matvec(location.since, self.h), _matvec(location.until, self.p)
+        found = [(before * self.past[location.rows] + after * self.future[location.rows]).sum(-1)]
         if self.S is not None:
-            u, Su, v, Nv = self._sides(place)
+            u, Su, v, Nv = self._sides(location)
             found.append((u * Su + v * Nv).sum(-1))
         return torch.stack(found)
 
-    def _joint(self, prior: Covariance, place: _Place) -> Tensor:
+    def _joint(self, prior: Covariance, location: _Location) -> Tensor:
         """``[..., m, m]``. Between two intervals it is ``w . T ... T v``, with the filter's step T for each between.
 
         Intervals are merged in pairs until one is left, and each pair of points is done when its two are merged.
         """
-        u, Su, v, Nv = self._sides(place)
+        u, Su, v, Nv = self._sides(location)
         within = prior.to_dense() - u @ Su.transpose(-1, -2) - v @ Nv.transpose(-1, -2)
-        w = u - _pulled(place.since, _pulled(place.until, Nv))
-        v = v - self.gains[place.rows] * (v * self.h).sum(-1, keepdim=True)
+        w = u - _transposed_matvec(location.since, _transposed_matvec(location.until, Nv))
+        v = v - self.gains[location.rows] * (v * self.h).sum(-1, keepdim=True)
         edges = self.edges.reshape(*self.batch, self.count + 2)
         steps = self._transition(edges[..., 1:] - edges[..., :-1])
         gains = self.gains.reshape(*self.batch, self.count + 2, self.size, 1)[..., :-1, :, :]
-        steps = (steps - gains * _pulled(steps, self.h).unsqueeze(-2)).reshape(-1, self.count + 1, self.size, self.size)
-        member, node = _quotient(self.first, self.count + 2), place.rows - self.first
+        steps = (steps - gains * _transposed_matvec(steps, self.h).unsqueeze(-2)).reshape(
+            -1, self.count + 1, self.size, self.size
+        )
+        member, node = _quotient(self.first, self.count + 2), location.rows - self.first
         same, upper, length = node.unsqueeze(-1) == node.unsqueeze(-2), torch.zeros_like(within), self.count + 1
         while length > 1:
             if length % 2:  # no point lies beyond the padding
@@ -168,7 +170,7 @@ class Smoothed(Conditional):
             meet = (sibling.unsqueeze(-1) == node.unsqueeze(-2)) & ~is_second
             upper = torch.where(meet, v @ w.transpose(-1, -2), upper)
             step = steps.flatten(0, 1)[member * length + sibling]
-            v, w = torch.where(is_second, v, _pushed(step, v)), torch.where(is_second, _pulled(step, w), w)
+            v, w = torch.where(is_second, v, _matvec(step, v)), torch.where(is_second, _transposed_matvec(step, w), w)
             steps, node, length = steps[:, 1::2] @ steps[:, ::2], parent, length // 2
         return torch.where(same, within, upper + upper.transpose(-1, -2))
 
@@ -177,9 +179,9 @@ def _quotient(whole: Tensor, divisor: int) -> Tensor:
     return torch.div(whole, divisor, rounding_mode="floor")
 
 
-def _pushed(matrix: Tensor, vector: Tensor) -> Tensor:
+def _matvec(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix * vector.unsqueeze(-2)).sum(-1)
 
 
-def _pulled(matrix: Tensor, vector: Tensor) -> Tensor:
+def _transposed_matvec(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix * vector.unsqueeze(-1)).sum(-2)

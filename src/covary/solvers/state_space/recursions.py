@@ -1,4 +1,4 @@
-"""The loops over time, compiled by Numba. Nothing imports this file before it is needed.
+"""The Kalman filter and its smoother, compiled by Numba. Nothing imports this file before it is needed.
 
 Going forward, ``m`` is the state's mean given the earlier points, and ``S`` the covariance that they explain. The later
 points then have a log density whose gradient is ``b`` in m, and ``(N - b b^T) / 2`` in S. So the loop back, which
@@ -54,7 +54,7 @@ def _choose_workspace(h: Any) -> Any:
 
 
 @_inlined
-def _carry(D: int, W: int, start: Any, index: Any, table: Any, k: int, work: Any) -> None:
+def _propagate(D: int, W: int, start: Any, index: Any, table: Any, k: int, work: Any) -> None:
     """Replace the state's matrix X and vector x by ``A X A^T`` and ``A x``. The band of A is ``table[index, k]``."""
     half, band = D + 1, 2 * D + 2  # where A X and A x go, and A
     for i in range(D):
@@ -117,7 +117,7 @@ def filtered(
     for i in range(D):
         floor += 1e-15 * h[i] * p[i]
     for k in range(len(residual)):
-        _carry(D, W, start, index, table, k, work)
+        _propagate(D, W, start, index, table, k, work)
         variance, error = noise[k], residual[k]
         for i in range(D):
             shared = p[i]
@@ -155,23 +155,26 @@ def smoothed(
     of F. Then come b and N before each point. Those last three may be empty.
     """
     D, W, work, (before, innovations) = len(h), len(band), _workspace(h), kept
-    of_p, of_F, of_residual, of_noise, of_gaps, bs, Ns = out
+    grad_p, grad_F, grad_residual, grad_noise, grad_gaps, bs, Ns = out
     b, pulled, past = D, D + 1, 3 * D + 2  # rows of the workspace
     _copy(D, state, work)
     for back in range(len(gaps)):
         k = max(len(gaps) - 1 - back, 0)
-        alpha, sharpness = innovations[k, 0] * innovations[k, 1], innovations[k, 1]  # K^-1 r, and K^-1's diagonal
+        alpha, inverse_diagonal = (
+            innovations[k, 0] * innovations[k, 1],
+            innovations[k, 1],
+        )  # K^-1 r, and K^-1's diagonal
         for i in range(D):
             total = 0.0
             for j in range(D):
                 total += work[i, j] * before[k, D + 1, j]
             work[pulled, i] = total
             alpha -= before[k, D + 1, i] * work[b, i]
-            sharpness += before[k, D + 1, i] * total
-        slope = 0.5 * (alpha * alpha - sharpness)
-        of_residual[k], of_noise[k] = -alpha, slope
+            inverse_diagonal += before[k, D + 1, i] * total
+        slope = 0.5 * (alpha * alpha - inverse_diagonal)
+        grad_residual[k], grad_noise[k] = -alpha, slope
         for i in range(D):
-            of_p[i] += h[i] * slope + work[b, i] * alpha + work[pulled, i]
+            grad_p[i] += h[i] * slope + work[b, i] * alpha + work[pulled, i]
             work[b, i] += h[i] * alpha
             for j in range(D):
                 work[i, j] -= work[pulled, i] * h[j]
@@ -197,14 +200,14 @@ def smoothed(
                 total = work[b, i] * work[past, first + j]
                 for c in range(D):
                     total += work[i, c] * before[k, first + j, c]
-                of_F[i, j] += gaps[k] * total
+                grad_F[i, j] += gaps[k] * total
                 along += F[i, j] * total
-            if len(of_gaps):
-                of_gaps[k, i] = along
+            if len(grad_gaps):
+                grad_gaps[k, i] = along
         if len(bs):
             for i in range(D):
                 bs[k, i] = work[b, i]
                 for j in range(D):
                     Ns[k, i, j] = work[i, j]
-        _carry(D, W, start, index, table, k, work)
+        _propagate(D, W, start, index, table, k, work)
     _copy(D, work, state)

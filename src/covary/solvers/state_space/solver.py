@@ -1,4 +1,11 @@
-"""The state-space solver, and when it is chosen by itself."""
+"""Gaussian-process regression over one feature by Kalman filtering and smoothing (Hartikainen and Särkkä 2010).
+
+A Matérn kernel is the covariance of a linear stochastic differential equation, so the points form a Markov chain in a
+state of D numbers, and inference takes O(n D^3).
+
+`terms.py` rewrites the kernel as damped oscillations, and `system.py` stacks those into one linear system. `sweeps.py`
+runs the compiled filter and smoother of `recursions.py`, and `posterior.py` predicts from the smoothed states.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +24,7 @@ from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, Radial
 from covary.covariance.structure import Structure
 from covary.solvers.implicit.solver import ImplicitSolver, condition_by_density
-from covary.solvers.members import at, positions
+from covary.solvers.members import batch_indices, batch_member
 from covary.solvers.protocol import Conditional
 from covary.solvers.state_space.posterior import Smoothed
 from covary.solvers.state_space.sweeps import Gradients, Sweep
@@ -29,11 +36,12 @@ from covary.solvers.state_space.terms import Series, is_matern_sum
 class StateSpace(ImplicitSolver):
     """A Kalman filter over one feature, in O(n) time and memory. It needs Numba, and runs on the CPU.
 
-    It is exact for sums and products of Matérn, cosine and constant kernels, plus independent noise.
+    It is exact for sums and products of Matérn, cosine and constant kernels, plus independent noise. It approximates
+    periodic, RBF and spectral mixture kernels by a series. It is chosen automatically for long series under Matérn
+    kernels.
 
     Args:
-        tolerance: The most by which a covariance may be off, as a share of the kernel's variance, where there are
-            periodic, RBF or spectral mixture kernels.
+        tolerance: The largest error of that approximation, as a fraction of the kernel's variance.
     """
 
     tolerance: float = 1e-9
@@ -48,19 +56,19 @@ class StateSpace(ImplicitSolver):
         """Only for sums and products of Matérn kernels on one feature, for which it is exact."""
         return is_matern_sum(structure.covariance)
 
-    def _density(self, covariance: Covariance, column: Tensor, learns: bool) -> tuple[Tensor, Tensor | None]:
+    def _density(self, covariance: Covariance, column: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
         problem = _Problem(covariance, column, self.tolerance)
-        in_time = any(term.times is not None and term.times.requires_grad for term in problem.series.terms)
+        with_time_gradient = any(term.times is not None and term.times.requires_grad for term in problem.series.terms)
         values, found = [], []
         for sweep in problem.sweeps():
             values.append(sweep.value)
-            found += [sweep.gradients(in_time)] if learns else []
-        if learns and in_time and problem.is_rough:
+            found += [sweep.gradients(with_time_gradient)] if with_gradient else []
+        if with_gradient and with_time_gradient and problem.is_rough:
             # Repeated times sit on a kink. Mirroring time gives the other slope, and the dense solver takes their mean.
             for one, sweep in zip(found, problem.sweeps(mirrored=True), strict=True):
-                one.times[...] = (one.times - sweep.gradients(in_time).times) / 2
+                one.times[...] = (one.times - sweep.gradients(with_time_gradient).times) / 2
         value = torch.from_numpy(np.array(values)).to(column.device).reshape(problem.shape[:-1])
-        return value, problem.linear(found) if learns else None
+        return value, problem.surrogate(found) if with_gradient else None
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled() and (covariance.requires_grad or residual.requires_grad):
@@ -73,7 +81,7 @@ class StateSpace(ImplicitSolver):
 
 
 class _Problem:
-    """A batch of series, between the tensors that autograd knows and the arrays that Numba does."""
+    """A batch of series. It converts between autograd's tensors and Numba's arrays."""
 
     def __init__(self, covariance: Covariance, column: Tensor, tolerance: float) -> None:
         self.series, self.residual = Series.of(covariance, tolerance), column.squeeze(-1)
@@ -85,16 +93,17 @@ class _Problem:
         require_finite(parts, "Check the kernel, its parameters and its inputs.")
 
     def sweeps(self, mirrored: bool = False) -> Iterator[Sweep]:
+        """A filtered `Sweep` for each member of the batch, with time reversed if ``mirrored``."""
         _, times, noise, present = self.series
         noise = noise if present is None else torch.where(present > 0, noise, torch.inf)
         data = [x.detach().cpu().double() for x in (-times if mirrored else times, noise, self.residual)]
         parameters = [x.detach().cpu() for x in self.system[1:]]
-        for i in positions(self.shape[:-1]):
-            system = System(self.system.layout, *(at(x, i, 1) for x in parameters))
-            yield Sweep(system, *(at(x.expand(self.shape), i, 1) for x in data))
+        for i in batch_indices(self.shape[:-1]):
+            system = System(self.system.layout, *(batch_member(x, i, 1) for x in parameters))
+            yield Sweep(system, *(batch_member(x.expand(self.shape), i, 1) for x in data))
 
-    def linear(self, found: list[Gradients]) -> Tensor:
-        """``[...]``: zero, with these gradients in the tensors for each member."""
+    def surrogate(self, found: list[Gradients]) -> Tensor:
+        """Zeros ``[...]`` whose gradient, for each member, is the one that the smoother ``found``."""
 
         def paired(tensor: Tensor, each: list[np.ndarray]) -> Tensor:
             slopes = torch.from_numpy(np.stack(each) if len(each) > 1 else each[0]).to(tensor.device)

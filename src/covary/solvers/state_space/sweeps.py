@@ -1,6 +1,7 @@
-"""One member of a batch, through the recursions and back, on the CPU.
+"""The forward filter and the backward smoother for one member of a batch, on the CPU.
 
-They take a chunk of points at a time. Only the state between chunks is kept, and the way back filters each one again.
+Both take a chunk of points at a time. To bound memory, only the states between chunks are stored, and the backward pass
+filters each chunk again.
 """
 
 from __future__ import annotations
@@ -31,7 +32,10 @@ class Gradients(NamedTuple):
 
 
 class Sweep:
-    """Filters at once, with jitter if it must. All tensors are float64, on the CPU, and without a batch."""
+    """One series. The constructor runs the filter, with jitter if it must, and leaves the log density in ``value``.
+
+    ``times``, ``noise`` and ``residual`` are ``[n]``, in float64 on the CPU, and in any order.
+    """
 
     def __init__(self, system: System, times: Tensor, noise: Tensor, residual: Tensor) -> None:
         from covary.solvers.state_space import recursions
@@ -62,7 +66,7 @@ class Sweep:
     def _with_jitter(self) -> float:
         for jitter in self._jitters():
             self.jitter = jitter
-            state, total, self.states = self._no_state(), 0.0, []
+            state, total, self.states = self._zero_state(), 0.0, []
             for rows in self.chunks:
                 self.states.append(state.copy())
                 value, failed_at = self._filter(rows, state)
@@ -78,7 +82,7 @@ class Sweep:
             "Raise the noise's lower bound or, for an RBF kernel, lower StateSpace's tolerance."
         )
 
-    def _no_state(self) -> np.ndarray:
+    def _zero_state(self) -> np.ndarray:
         return np.zeros((self.layout.size + 1, self.layout.size))
 
     def _filter(self, rows: slice, state: np.ndarray) -> tuple[float, int]:
@@ -90,7 +94,7 @@ class Sweep:
 
     def _back(self, F: np.ndarray, totals: tuple[np.ndarray, ...], by_point: tuple[np.ndarray, ...]) -> Iterator[slice]:
         """Yields each chunk, last first, when it has been smoothed. It can run only once."""
-        state = self._no_state()
+        state = self._zero_state()
         for rows in self.chunks[::-1]:
             if rows is not self.chunks[-1]:
                 self._filter(rows, self.states[rows.start // self.chunks[0].stop])
@@ -98,22 +102,26 @@ class Sweep:
             self.recursions.smoothed(*self.shape, self.layout.backward, self.table, self.gaps, F, state, self.kept, out)
             yield rows
 
-    def gradients(self, in_time: bool) -> Gradients:
+    def gradients(self, with_time_gradient: bool) -> Gradients:
+        """The gradients of the log density, from one backward pass."""
         layout, count, size = self.layout, len(self.times), self.layout.size
         F = self.rates[layout.block, None] * layout.decay + self.frequencies[layout.block, None] * layout.turn
-        of_p, of_F, residual, noise = np.zeros(size), np.zeros_like(F), np.empty(count), np.empty(count)
-        gaps, unwanted = np.empty((count * in_time, size)), (np.empty((0, size)), np.empty((0, size, size)))
-        for _ in self._back(F, (of_p, of_F), (residual, noise, gaps, *unwanted)):
+        grad_p, grad_F, residual, noise = np.zeros(size), np.zeros_like(F), np.empty(count), np.empty(count)
+        gaps, unwanted = np.empty((count * with_time_gradient, size)), (np.empty((0, size)), np.empty((0, size, size)))
+        for _ in self._back(F, (grad_p, grad_F), (residual, noise, gaps, *unwanted)):
             pass
         gaps[:-1] -= gaps[1:]  # a time ends one gap and starts the next
         by_point = [residual, noise, gaps]
-        for array in by_point[: 2 + in_time] if self.order is not None else ():
+        for array in by_point[: 2 + with_time_gradient] if self.order is not None else ():
             array[self.order] = array.copy()
-        by_block = (np.bincount(layout.block, (of_F * pattern).sum(-1)) for pattern in (layout.decay, layout.turn))
-        return Gradients(next(by_block), next(by_block), of_p, residual, noise, gaps.T)
+        by_block = (np.bincount(layout.block, (grad_F * pattern).sum(-1)) for pattern in (layout.decay, layout.turn))
+        return Gradients(next(by_block), next(by_block), grad_p, residual, noise, gaps.T)
 
     def smooth(self, past: Any, S: Any, future: Any, N: Any, gains: Any) -> None:
-        """Fill these ``[n, ...]`` arrays, in the order of time. The first two count a point as past, the others not."""
+        """Fill these ``[n, ...]`` arrays for `Smoothed`, in the order of time.
+
+        At each point, ``past`` and ``S`` are the states just after it, and ``future`` and ``N`` those just before it.
+        """
         count, size, F = len(self.times), self.layout.size, np.zeros_like(self.layout.decay)
         minus_alpha = np.empty(count)
         by_point = minus_alpha, np.empty(count), np.empty((0, size)), future, N

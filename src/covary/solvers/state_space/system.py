@@ -52,7 +52,7 @@ _layout = lru_cache(64)(Layout)
 
 
 class System(NamedTuple):
-    """``rates`` and ``frequencies [..., blocks]``, and ``p [..., D]``."""
+    """The system's parameters: ``rates`` and ``frequencies [..., blocks]``, and ``p = Cov(state, f) [..., D]``."""
 
     layout: Layout
     rates: Tensor

@@ -43,6 +43,7 @@ class Series(NamedTuple):
 
     @classmethod
     def of(cls, covariance: Covariance, tolerance: float) -> Series:
+        """Rewrite a covariance to within ``tolerance``. It raises ``TypeError`` if there is no state-space form."""
         reason = obstacle(covariance)
         if reason is not None:
             raise TypeError(
@@ -65,13 +66,13 @@ def _name(leaf: Covariance) -> str:
     return getattr(getattr(function, "func", function), "__name__", "")
 
 
-def _timed(covariance: Covariance) -> list[Any]:
+def _leaves_over_time(covariance: Covariance) -> list[Any]:
     return [leaf for leaf in covariance.leaves() if _name(leaf) in _EXACT | _APPROXIMATED]
 
 
 def times_of(covariance: Covariance) -> Tensor:
     """The feature ``[..., n]`` of the rows, which every kernel must see. A graph cannot raise, so it gives NaN."""
-    times, *others = (leaf.left for leaf in _timed(covariance))
+    times, *others = (leaf.left for leaf in _leaves_over_time(covariance))
     for other in [other for other in others if other is not times]:
         if capturing():
             times = torch.where(other == times, times if times.is_floating_point() else times.double(), torch.nan)
@@ -85,7 +86,7 @@ def times_of(covariance: Covariance) -> Tensor:
 
 def is_matern_sum(covariance: Covariance) -> bool:
     """Whether it has an exact state-space form, at these points and at any others."""
-    timed = _timed(covariance)
+    timed = _leaves_over_time(covariance)
     if not all(_name(leaf) == "_matern" and leaf.left.shape[-1] == 1 for leaf in timed):
         return False
     if not all(is_same_feature(leaf.left, timed[0].left) for leaf in timed):
@@ -95,12 +96,16 @@ def is_matern_sum(covariance: Covariance) -> bool:
     return plain and obstacle(covariance) is None
 
 
-def _unwrapped(node: Covariance) -> Covariance:
-    return _unwrapped(node.inner) if isinstance(node, Rearranged) and isinstance(node.operation, Expansion) else node
+def _without_expansion(node: Covariance) -> Covariance:
+    return (
+        _without_expansion(node.inner)
+        if isinstance(node, Rearranged) and isinstance(node.operation, Expansion)
+        else node
+    )
 
 
 def _summands(node: Covariance) -> Iterator[Covariance]:
-    node = _unwrapped(node)
+    node = _without_expansion(node)
     if isinstance(node, Sum):
         for part in node.parts:
             yield from _summands(part)
@@ -116,10 +121,10 @@ def _signal_and_noise(covariance: Covariance) -> tuple[list[Covariance], list[Co
     return signal, noise
 
 
-def _unknown(node: Covariance) -> Covariance | None:
-    node = _unwrapped(node)
+def _first_unsupported(node: Covariance) -> Covariance | None:
+    node = _without_expansion(node)
     if isinstance(node, Sum | Product):
-        return next((found for found in map(_unknown, node.parts) if found is not None), None)
+        return next((found for found in map(_first_unsupported, node.parts) if found is not None), None)
     known = isinstance(node, Constant | ObservedMask) or _name(node) in {"_constant", *_EXACT, *_APPROXIMATED}
     return None if known else node
 
@@ -127,12 +132,12 @@ def _unknown(node: Covariance) -> Covariance | None:
 def obstacle(covariance: Covariance) -> str | None:
     """Why the covariance has no state-space form, if it has none."""
     signal = Sum(*_signal_and_noise(covariance)[0])
-    unknown = _unknown(signal)
+    unknown = _first_unsupported(signal)
     if unknown is not None:
         name = getattr(unknown, "name", None) or _name(unknown).strip("_").replace("_", " ")
         return f"this covariance holds {f'a kernel of the kind {name!r}' if name else repr(unknown)}"
-    timed = _timed(covariance)
-    if not _timed(signal):
+    timed = _leaves_over_time(covariance)
+    if not _leaves_over_time(signal):
         return "no kernel here depends on a feature"
     first = timed[0].left
     for leaf in timed:
@@ -144,7 +149,8 @@ def obstacle(covariance: Covariance) -> str | None:
 
 
 def _terms(node: Any, tolerance: float) -> list[Term]:
-    node = _unwrapped(node)
+    """A kernel expression as a sum of terms, to within ``tolerance`` for each approximated leaf."""
+    node = _without_expansion(node)
     if isinstance(node, Sum):
         return [term for part in node.parts for term in _terms(part, tolerance)]
     if isinstance(node, Product):
@@ -161,7 +167,7 @@ def _terms(node: Any, tolerance: float) -> list[Term]:
     elif name == "_cosine":
         found = [Term([one], zero, math.pi / scale)]
     elif name == "_rbf":
-        found = _bell(1 / scale, tolerance)
+        found = _rbf_terms(1 / scale, tolerance)
     elif name == "_periodic":
         weights = enumerate(_harmonics(others[0], tolerance).unbind(-1))
         found = [Term([weight], zero, 2 * math.pi * j / scale if j else None) for j, weight in weights]
@@ -169,13 +175,16 @@ def _terms(node: Any, tolerance: float) -> list[Term]:
         found = [
             term
             for weight, mean, width in zip(*(p[..., 0].unbind(-1) for p in node.parameters), strict=True)
-            for term in _products([Term([weight], zero, 2 * math.pi * mean)], _bell(2 * math.pi * width, tolerance))
+            for term in _products(
+                [Term([weight], zero, 2 * math.pi * mean)], _rbf_terms(2 * math.pi * width, tolerance)
+            )
         ]
     times = node.left.squeeze(-1)
     return [term._replace(times=times) for term in found]
 
 
 def _products(firsts: list[Term], seconds: list[Term]) -> list[Term]:
+    """The terms of the product of two sums of terms."""
     found = []
     for a, b in ((a, b) for a in firsts for b in seconds):
         rate, times = a.rate + b.rate, b.times if a.times is None else a.times
@@ -192,6 +201,7 @@ def _products(firsts: list[Term], seconds: list[Term]) -> list[Term]:
 
 
 def _convolved(left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
+    """The coefficients of the product of two polynomials."""
     return [
         reduce(operator.add, (c * right[power - j] for j, c in enumerate(left) if 0 <= power - j < len(right)))
         for power in range(len(left) + len(right) - 1)
@@ -218,7 +228,7 @@ def _harmonics(lengthscale: Tensor, tolerance: float) -> Tensor:
     return weights[..., :count]
 
 
-def _bell(rate: Tensor, tolerance: float) -> list[Term]:
+def _rbf_terms(rate: Tensor, tolerance: float) -> list[Term]:
     """``exp(-(rate gap)^2 / 2)``."""
     weights, poles = (torch.from_numpy(each).to(rate.device) for each in _exponentials(tolerance))
     return [Term([w], -z.real * rate, z.imag * rate) for w, z in zip(weights, poles, strict=True)]

@@ -10,7 +10,7 @@ from covary._runtime import sizes
 from covary._runtime.capture import uncaptured, untransformed, unwrapped
 from covary.covariance import Constant, Covariance, Diagonal, KernelCall, Pairwise, Product, Sum
 from covary.covariance.pairwise import ObservedMask
-from covary.solvers.members import at
+from covary.solvers.members import batch_member
 
 
 def block_size(side: int, device: torch.device) -> int:
@@ -37,9 +37,9 @@ def member(covariance: Covariance, position: tuple[int, ...]) -> Covariance:
 
     def of_leaf(leaf: Covariance) -> Covariance:
         if isinstance(leaf, KernelCall):  # its parameters have any shape, and no batch
-            right = None if leaf.right is None else at(leaf.right, position, 2)
-            return leaf.replace(left=at(leaf.left, position, 2), right=right)
-        return leaf.map_tensors(lambda tensor: at(tensor, position, 1 if isinstance(leaf, Diagonal) else 2))
+            right = None if leaf.right is None else batch_member(leaf.right, position, 2)
+            return leaf.replace(left=batch_member(leaf.left, position, 2), right=right)
+        return leaf.map_tensors(lambda tensor: batch_member(tensor, position, 1 if isinstance(leaf, Diagonal) else 2))
 
     return covariance.map_leaves(of_leaf) if position else covariance
 

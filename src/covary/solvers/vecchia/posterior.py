@@ -16,7 +16,7 @@ from covary.covariance import Covariance, KernelCall, LazyJoint, Pairs, Pairwise
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance
-from covary.solvers.members import at, positions
+from covary.solvers.members import batch_indices, batch_member
 from covary.solvers.protocol import Conditional, Traits
 from covary.solvers.vecchia.gathering import (
     among,
@@ -41,7 +41,9 @@ class Local(Conditional):
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
         super().__init__()
         self.batch = broadcast_shapes(covariance.batch_shape, column.shape[:-2])
-        each = (_Neighbourhoods(member(covariance, i), at(column, i, 2), count) for i in positions(self.batch))
+        each = (
+            _Neighbourhoods(member(covariance, i), batch_member(column, i, 2), count) for i in batch_indices(self.batch)
+        )
         self.members: Any = torch.nn.ModuleList(each)
         noise, rounding = noise_of(covariance), torch.finfo(torch.float32).eps * covariance.diagonal()
         self.needs_float64 = noise is None or bool(unwrapped(rounding > 1e-3 * noise).any())
@@ -52,12 +54,12 @@ class Local(Conditional):
         shape = torch.Size((*broadcast_shapes(shape[:-2], self.batch), shape[-2]))
         free = len(shape) - 1 - len(self.batch)
         if not capturing() and shape[free:-1] != self.batch:  # the test points fill out a dimension of size one
-            found = [self._member(i).moments(member(cross, i)) for i in positions(shape[:-1])]
+            found = [self._member(i).moments(member(cross, i)) for i in batch_indices(shape[:-1])]
             shift, explained = torch.stack(found, 1).reshape(2, *shape).unbind()
         else:
             found = [
                 part.moments(_flattened(cross, shape, i))
-                for part, i in zip(self.members, positions(self.batch), strict=True)
+                for part, i in zip(self.members, batch_indices(self.batch), strict=True)
             ]
             stacked = torch.stack([each.reshape(2, *shape[:free], shape[-1]) for each in found], -2)
             shift, explained = stacked.reshape(2, *shape).unbind()
@@ -66,12 +68,12 @@ class Local(Conditional):
 
     def _member(self, position: tuple[int, ...]) -> Any:
         numbers = torch.arange(len(self.members), device="cpu").view(self.batch)
-        return self.members[int(at(numbers, position, 0))]
+        return self.members[int(batch_member(numbers, position, 0))]
 
     def _joint(self, prior: Covariance, cross: Covariance, shape: torch.Size) -> Tensor:
         if capturing():
             raise ExportError("A Vecchia model exports its variances, but no joint covariance. Leave covariance out.")
-        found = [self._member(i).explained(member(cross, i)) for i in positions(shape[:-1])]
+        found = [self._member(i).explained(member(cross, i)) for i in batch_indices(shape[:-1])]
         return prior.to_dense() - torch.stack(found).reshape(*shape, shape[-1])
 
 
@@ -84,8 +86,12 @@ def _flattened(cross: Covariance, shape: torch.Size, position: tuple[int, ...]) 
         own: Any = (..., *position, slice(None), slice(None))
         left = leaf.left.expand(*shape, -1)[own].flatten(0, -2)
         right = leaf.column_points[(0,) * max(leaf.column_points.dim() - 2 - len(position), 0)]
-        shared = leaf.parameters if isinstance(leaf, KernelCall) else tuple(at(p, position, 2) for p in leaf.parameters)
-        return leaf.replace(left=left, right=at(right, position, 2), parameters=shared)
+        shared = (
+            leaf.parameters
+            if isinstance(leaf, KernelCall)
+            else tuple(batch_member(p, position, 2) for p in leaf.parameters)
+        )
+        return leaf.replace(left=left, right=batch_member(right, position, 2), parameters=shared)
 
     return cross if len(shape) == 1 else cross.map_leaves(of_leaf)
 
@@ -171,7 +177,7 @@ def _quadratic(matrix: Tensor, sides: Tensor) -> Tensor:
     if not capturing():
         whitened = linalg.solve_lower(linalg.cholesky(matrix), sides)
         return (whitened * whitened[..., 1:]).sum(-2)
-    # No factorisation reaches ONNX, so eliminate one neighbour at a time. Exporting takes long for each operation, and
+    # No factorization reaches ONNX, so eliminate one neighbour at a time. Exporting takes long for each operation, and
     # longest for slices: with the test points last, a step needs seven, and rows that are done go only now and then.
     last = torch.cat([sides[..., 1:].transpose(-1, -2), torch.zeros_like(sides[:, :1])], -1)
     rest, count = torch.cat([torch.cat([matrix, sides], -1), last], -2).permute(1, 2, 0), static_shape(matrix)[-1]

@@ -14,7 +14,7 @@ from covary._runtime.tensors import broadcast_shapes, cast_to, widest_dtype
 from covary.covariance import Covariance
 from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.implicit.solver import as_float64
-from covary.solvers.members import at, positions
+from covary.solvers.members import batch_indices, batch_member
 from covary.solvers.protocol import Conditional, Solver
 from covary.solvers.vecchia.density import sum_of_conditionals
 from covary.solvers.vecchia.gathering import (
@@ -92,7 +92,9 @@ class Vecchia(Solver):
         wide, column = as_float64(covariance, residual)
         with uncaptured():
             batch = broadcast_shapes(wide.detach().batch_shape, column.shape[:-2])
-        found = torch.stack([self._of_member(member(wide, i), at(column, i, 2)[:, 0], i) for i in positions(batch)])
+        found = torch.stack(
+            [self._of_member(member(wide, i), batch_member(column, i, 2)[:, 0], i) for i in batch_indices(batch)]
+        )
         return cast_to(found.reshape(batch), residual.device, widest_dtype(covariance.dtype, residual.dtype))
 
     def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
