@@ -254,3 +254,15 @@ def test_a_hook_on_the_mean_is_not_passed_over():
     gp.mean_module.register_forward_hook(lambda module, inputs, mean: mean + inputs[0].sum(-1))
     with torch.no_grad():
         torch.testing.assert_close(as_model(gp).posterior(x).mean[:, 0], gp(x).mean)
+
+
+def test_a_cast_reaches_whichever_tensor_of_an_adapter_needs_it():
+    x, y = torch.rand(8, D), torch.rand(8, 1)
+    surrogate = StandardSurrogate(x, y)
+    before = surrogate.posterior(x[:2]).mean
+    torch.testing.assert_close(surrogate.to(x).posterior(x[:2]).mean, before)
+    surrogate.model.train_targets = surrogate.model.train_targets.float()
+    assert surrogate.to(x).model.train_targets.dtype == torch.float64
+    surrogate.outcome_transform.float()
+    assert surrogate.to(x).outcome_transform.means.dtype == torch.float64
+    assert {t.dtype for t in (*surrogate.to(x.float()).parameters(), *surrogate.train_inputs)} == {torch.float32}

@@ -22,6 +22,7 @@ from covary import settings
 from covary._runtime.binding import descendants
 from covary._runtime.checks import require_finite
 from covary._runtime.overrides import is_overridden
+from covary._runtime.registries import own_buffers, own_parameters
 from covary._runtime.tensors import broadcast_shapes
 from covary.botorch import shortcut
 from covary.botorch.distributions import translated
@@ -201,7 +202,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # BoTorch's analytic acquisition functions call to(X) at every evaluation, which nearly always changes nothing.
         # Torch takes a tenth of the evaluation to find that out.
-        return self if recurse and _keeps_every_tensor(fn, self) else super()._apply(fn, recurse)
+        return self if recurse and _is_idle_cast(fn, self) else super()._apply(fn, recurse)
 
     def subset_output(self, idcs: list[int]) -> Self:
         view = self._view()
@@ -224,17 +225,17 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         """
         if self.training or self.model.training:
             self.eval()
-        self._layout.require_draws_last(self.model)
+        layout, sampled = self._layout, self._sampled
+        layout.require_draws_last(self.model)
         X = self.transform_inputs(X)
-        x = self._layout.spread(X.unsqueeze(-3) if self._sampled else X)
+        x = layout.spread(X.unsqueeze(-3) if sampled else X)
         normal = self._latent(x)
         if observation_noise is not False:
             given = None if observation_noise is True else observation_noise
-            if given is not None and self._sampled and given.dim() == X.dim():
+            if given is not None and sampled and given.dim() == X.dim():
                 given = given.unsqueeze(-3)
             normal = normal.with_moments(normal.loc, normal.lazy_covariance + self._noise(x, normal, given))
         transform, chosen = self._modules.get("outcome_transform"), self._outputs_at(output_indices)
-        layout = self._layout
         if chosen is not None:
             index = chosen[0] if len(chosen) == 1 else torch.tensor(chosen, device=X.device)
             normal = normal[..., index, :] if layout.in_batch else normal[..., index]
@@ -244,7 +245,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         if type(transform) is Standardize and transform._outputs is None:
             # Its own way is several times as slow, and evaluates the whole covariance.
             affine, transform = (layout.arranged(transform.stdvs), layout.arranged(transform.means)), None
-        kind = GaussianMixturePosterior if self._sampled else GPyTorchPosterior
+        kind = GaussianMixturePosterior if sampled else GPyTorchPosterior
         posterior = kind(translated(normal, layout.in_batch, affine))
         if transform is not None:
             posterior = transform.untransform_posterior(posterior, X=X)
@@ -377,16 +378,17 @@ class Adapter(GPyTorchModel, FantasizeMixin):
 _KNOWN_APPLY = torch.nn.Module._apply, ExactGP._apply, Adapter._apply
 
 
-@torch.no_grad()
-def _keeps_every_tensor(fn: Callable[[Tensor], Tensor], root: torch.nn.Module) -> bool:
-    """Whether ``fn`` returns each tensor that ``root._apply`` would give it. False if those cannot be listed."""
+def _is_idle_cast(fn: Callable[[Tensor], Tensor], root: torch.nn.Module) -> bool:
+    """Whether ``fn`` is the cast of ``Module.to``, and would return every tensor at or below the root as it is."""
+    if not getattr(fn, "__qualname__", "").startswith("Module.to."):
+        return False
     tensors: list[Any] = []
     for module in descendants(root):
-        if type(module)._apply not in _KNOWN_APPLY or "_apply" in module.__dict__:
+        if type(module)._apply not in _KNOWN_APPLY:  # another may cast tensors that are not listed here
             return False
         if isinstance(module, ExactGP):
             tensors += [*(module.train_inputs or ()), module.train_targets]
-        tensors += module._buffers.values()
-        for parameter in module._parameters.values():
-            tensors += [parameter, parameter.grad if parameter is not None and parameter.is_leaf else None]
-    return all(tensor is None or fn(tensor) is tensor for tensor in tensors)
+        tensors += [*own_parameters(module).values(), *own_buffers(module).values()]
+    # One tensor stands for all of its dtype and device, but a memory format concerns those of 4 or 5 dimensions.
+    kinds = {(t.dtype, t.device) if t.ndim < 4 else id(t): t for t in tensors if t is not None}
+    return all(fn(tensor) is tensor for tensor in kinds.values())

@@ -52,8 +52,12 @@ class _Normal(theirs.MultivariateNormal):
     def variance(self) -> Tensor:
         if self.unit is None:
             return super().variance
-        diagonal = self.lazy_covariance_matrix.diagonal(dim1=-1, dim2=-2).expand_as(self.loc)
-        return diagonal.clamp_min(min_variance.value(diagonal.dtype) * self.unit.amin().square().clamp_max(1))
+        diagonal = self.lazy_covariance_matrix.diagonal(dim1=-1, dim2=-2)
+        diagonal = diagonal if diagonal.shape == self.loc.shape else diagonal.expand_as(self.loc)
+        floor, unit = min_variance.value(diagonal.dtype), self.unit
+        if unit.numel() == 1 and unit.is_cpu and unit.dtype == torch.float64 and not unit.requires_grad:
+            return diagonal.clamp_min(floor * min(unit.item() ** 2, 1))  # the same, in four fewer tensor operations
+        return diagonal.clamp_min(floor * unit.amin().square().clamp_max(1))
 
 
 class _MultitaskNormal(theirs.MultitaskMultivariateNormal, _Normal):

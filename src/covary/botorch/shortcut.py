@@ -7,7 +7,7 @@ covariance expressions would cost several times the arithmetic.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,7 +24,7 @@ from covary._runtime.tensors import broadcast_shapes
 from covary.botorch.standard import StandardGP
 from covary.covariance import Constant, Covariance, Dense, Product, Radial
 from covary.distributions import MultivariateNormal
-from covary.linalg import must_replay, replay
+from covary.linalg import ClosedForm
 from covary.means import ConstantMean
 from covary.models import ExactGP, SaasGP
 from covary.models.exact_conditioning import ExactConditioning, has_data
@@ -52,16 +52,18 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     tables = _tables[posterior]
     if tables is None or not tables.suit(x):
         return None
-    mean, features = tables.constant, x
-    if mean is None:
+    if tables.constant is not None:
+        mean, covariance = _Moments.apply(tables, x)
+    else:
         prior = prior_at(model, x)
         leaf, _ = scaled_radial(prior.lazy_covariance)
         if leaf is None:
             return None
-        mean, features = prior.loc, leaf.left
-    shift, covariance = _Moments.apply(features, tables)
-    mean = mean + shift
-    return current.linked(MultivariateNormal(mean, Dense(covariance)), [x]) if all_finite(mean.detach(), x) else None
+        shift, covariance = _Moments.apply(tables, leaf.left)
+        mean = prior.loc + shift
+    if not (all_finite(mean.detach()) and all_finite(x.detach())):
+        return None
+    return current.linked(MultivariateNormal(mean, Dense(covariance)), [x])
 
 
 def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float]:
@@ -110,10 +112,12 @@ class _Tables:
         if self.centre is not None:
             self.scaled = (self.points - self.centre) / self.lengthscale
             self.norms = self.scaled.square().sum(-1).unsqueeze(-2)
+            self.scaled_t = self.scaled.mT
         rows = [*(pad(panel, (0, weights.count - panel.shape[-1])) for panel in weights.factors), weights.alpha.mT]
         batch = broadcast_shapes(*[row.shape[:-2] for row in rows])
         # [..., n + 1, n]: one product with the correlations gives both their whitened form and the mean's shift.
         self.rows = torch.cat([row.expand(*batch, -1, -1) for row in rows], -2) * scale
+        self.rows_t = self.rows.mT
         self.width = self.rows[..., 0].numel() * (self.points.shape[-1] if self.centre is None else 1)
 
     def suit(self, x: Tensor) -> bool:
@@ -131,9 +135,9 @@ class _Tables:
             r2 = (cross * cross).sum(-1)
         else:
             cross = (features - self.centre) / self.lengthscale
-            r2 = torch.add(self.norms, _times(cross, self.scaled.mT), alpha=-2).add_((cross * cross).sum(-1, True))
-        both = _times(profile(r2), self.rows.mT)
-        shift, whitened = both[..., -1], both[..., :-1]
+            r2 = torch.add(self.norms, _times(cross, self.scaled_t), alpha=-2).add_((cross * cross).sum(-1, True))
+        both = _times(profile(r2), self.rows_t)
+        shift, whitened = both.select(-1, -1), both[..., :-1]
         if features.shape[-2] == 1:
             return shift, self.scale - (whitened * whitened).sum(-1, keepdim=True), whitened, cross, None
         own = self._gaps(features, features)
@@ -143,9 +147,16 @@ class _Tables:
         return (left.unsqueeze(-2) - right.unsqueeze(-3)) / self.lengthscale.unsqueeze(-2)
 
 
-class _Moments(torch.autograd.Function):
+class _Moments(ClosedForm):
+    """`_Tables.moments` plus any constant mean, with the gradient in the test features in closed form."""
+
     @staticmethod
-    def forward(ctx: Any, features: Tensor, tables: Any) -> tuple[Tensor, Tensor]:
+    def reference(tables: Any, features: Tensor) -> tuple[Tensor, Tensor]:
+        shift, covariance, *_ = tables.moments(features, tables.profile.value)
+        return shift if tables.constant is None else tables.constant + shift, covariance
+
+    @staticmethod
+    def forward(ctx: Any, tables: Any, features: Tensor) -> tuple[Tensor, Tensor]:
         slopes = []
 
         def profile(r2: Tensor) -> Tensor:
@@ -153,21 +164,13 @@ class _Moments(torch.autograd.Function):
             slopes.append(slope)
             return value
 
-        shift, covariance, *kept = tables.moments(features, profile)
-        ctx.tables = tables
-        ctx.save_for_backward(features, *kept, *slopes)
-        return shift.clone(), covariance
+        shift, covariance, *intermediates = tables.moments(features, profile)
+        ctx.save_for_backward(*intermediates, *slopes)
+        return shift.clone() if tables.constant is None else tables.constant + shift, covariance
 
     @staticmethod
-    def backward(ctx: Any, by_shift: Tensor, by_covariance: Tensor) -> tuple[Tensor | None, None]:
-        tables, (features, whitened, cross, own, *slopes) = ctx.tables, ctx.saved_tensors
-        if must_replay(by_shift) or must_replay(by_covariance):
-
-            def plain(features: Tensor) -> Tensor:
-                shift, covariance, *_ = tables.moments(features, tables.profile.value)
-                return torch.cat([shift.unsqueeze(-1), covariance], -1)
-
-            return replay(plain, (features,), torch.cat([by_shift.unsqueeze(-1), by_covariance], -1))[0], None
+    def backward(ctx: Any, upstream: Any, inputs: Sequence[Tensor], saved: Sequence[Any]) -> list[Tensor]:
+        tables, (by_shift, by_covariance), (whitened, cross, own, *slopes) = ctx.fixed, upstream, saved
         both_sides = by_covariance + by_covariance.mT
         weight = _times(torch.cat([-both_sides @ whitened, by_shift.unsqueeze(-1)], -1), tables.rows).mul_(slopes[0])
         # Each pair pulls a point along their gap, by the weight of their squared distance.
@@ -177,7 +180,7 @@ class _Moments(torch.autograd.Function):
             pull = cross * weight.sum(-1, keepdim=True) - _times(weight, tables.scaled)
         if own is not None:
             pull += ((both_sides * slopes[1] * tables.scale).unsqueeze(-1) * own).sum(-2)
-        return pull.mul_(2 * ctx.factor).div_(tables.lengthscale), None
+        return [pull.mul_(2 * ctx.factor).div_(tables.lengthscale)]
 
 
 def _times(left: Tensor, right: Tensor) -> Tensor:

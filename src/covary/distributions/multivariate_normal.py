@@ -62,7 +62,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
                     "they must be [..., n] and [..., n, n]."
                 )
             require_one_device({"the mean": mean, "the covariance": covariance.first_tensor()})
-        if len(shape) > 2:
+        if len(shape) > 2 and (capturing() or mean.shape != shape[:-1]):
             mean = mean.expand(*broadcast_shapes(mean.shape[:-1], shape[:-2]), -1)
         self.loc = mean
         # Left unexpanded, so that a batch of means shares one factorisation.

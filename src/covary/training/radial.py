@@ -89,7 +89,6 @@ class RadialObjective:
         self.is_log[slices[_MEAN]] = 0
         self.prior = _LogPrior(model, slices, noise_floor, as_density)
 
-    @torch.inference_mode()
     def __call__(self, vector: Tensor) -> tuple[float, Tensor]:
         z = vector.numpy()
         logs = z * self.is_log
@@ -105,7 +104,8 @@ class RadialObjective:
             outputscale = 1.0 if scale is None else exp.item(scale + i)
             variance = self.noise_floor + exp.item(noise + i) if self.known_noise is None else self.known_noise[i]
             try:
-                found, by = evidence(self.profile, self.x, lengthscale, outputscale, variance, y - z.item(mean + i))
+                with torch.inference_mode():
+                    found, by = evidence(self.profile, self.x, lengthscale, outputscale, variance, y - z.item(mean + i))
             except NotPSDError:
                 return undefined(vector)
             # The chain rule, from the hyperparameters to their coordinates.
