@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
 from covary.errors import DeviceError, NanError, ShapeError
 
@@ -27,7 +28,9 @@ def all_finite(*tensors: Tensor) -> bool:
     groups: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         flat = unwrapped(tensor).data.reshape(-1)
-        groups.setdefault(tensor.device, []).append(flat if flat.numel() < 4096 else flat.sum(0, keepdim=True))
+        groups.setdefault(tensor.device, []).append(
+            flat if flat.numel() < sizes.FINITE_CHECK_ENTRIES else flat.sum(0, keepdim=True)
+        )
     return all(all_finite(torch.cat(group)) for group in groups.values())
 
 

@@ -16,6 +16,8 @@ UNCHECKED_BYTES = 2**25
 POOL_MIN_BYTES = 2**17
 # The most that the buffer pool keeps between steps.
 POOL_MAX_BYTES = 2**27
+# Smaller tensors are concatenated and checked for NaN together. A larger one is summed first, to spare the copy.
+FINITE_CHECK_ENTRIES = 4096
 
 # --- Triangular matrices ---
 
@@ -48,6 +50,10 @@ GRID_MAX_NODES = 2**26
 GRID_DENSE_NODES = 128
 # From this order on, a Toeplitz product is quicker by FFT.
 TOEPLITZ_FFT_SIZE = 512
+# Each tile over a fine grid evaluates the factors again, which pays only for a matrix with more entries than this.
+GRID_TILED_ENTRIES = 2**22
+# A product of sums over grids is expanded into at most this many terms, since their number multiplies.
+GRID_MAX_TERMS = 256
 
 # --- Dense solver ---
 
@@ -82,6 +88,8 @@ NODES_BLOCK_ENTRIES = 2**21
 NODES_EIGEN_SIZE = 160
 # The operations that the dense solver gets done while the solver over nodes sets up.
 NODES_SETUP_COST = 300**3
+# The most nodes that one point may interpolate from: the work for each point grows with their square.
+NODES_MAX_WIDTH = 1024
 
 # --- State-space solver ---
 
@@ -132,8 +140,12 @@ JOINED_BLOCK_POINTS = 1024
 REPLAY_MAX_POINTS = 64
 # Protocol buffers hold 2 GiB, and the graph needs some of it. Larger tensors go in a file beside the model.
 ONNX_INLINE_BYTES = 2**31 - 2**24
+# A longer trace takes more time to fold than replaying it could save.
+REPLAY_MAX_OPERATIONS = 5000
+# Bounds the cross-covariance that confirms that a column of the training data can be left out of a file.
+TRIM_CHECK_ENTRIES = 2**22
 
-# --- BoTorch ---
+# --- Bayesian optimization ---
 
 # An acquisition function asks about fewer points than this, and reads their covariance.
 BOTORCH_EAGER_ROWS = 64
@@ -143,6 +155,8 @@ SHORTCUT_MAX_OBSERVATIONS = 1024
 SHORTCUT_MAX_POINTS = 64
 # The shortcut does not work in blocks, so this bounds its memory.
 SHORTCUT_MAX_ENTRIES = 2**22
+# Bounds the memory of the candidate inputs that SAAS screens together, with a kernel matrix for each.
+SCREENING_BLOCK_INPUTS = 16
 
 # --- Estimators and tables ---
 

@@ -74,7 +74,10 @@ class Interpolated(Pairwise):
     @property
     def is_tileable(self) -> bool:  # type: ignore[override]
         """Each tile would spell out the factors again, which pays only where the whole would take much memory."""
-        return self.shape.numel() > 2**22 or max(map(feature_count, self.parameters)) <= sizes.GRID_DENSE_NODES
+        return (
+            self.shape.numel() > sizes.GRID_TILED_ENTRIES
+            or max(map(feature_count, self.parameters)) <= sizes.GRID_DENSE_NODES
+        )
 
     def replace(self, **fields: Any) -> Self:
         return super().replace(**fields, known={})

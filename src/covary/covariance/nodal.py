@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.tensors import broadcast_shapes, feature_count, promoted
 from covary.covariance.base import Covariance
@@ -58,18 +59,18 @@ class Nodal(NamedTuple):
     def weights(self) -> tuple[Tensor, Tensor]:
         """W, as an index and a weight."""
         indices, weights, start = [], [], 0
-        for term, sizes in zip(self.terms, self.layout, strict=True):
-            index, weight = grid_weights([axis[:2] for axis in term], sizes)
+        for term, counts in zip(self.terms, self.layout, strict=True):
+            index, weight = grid_weights([axis[:2] for axis in term], counts)
             indices.append(index + start)
             weights.append(weight)
-            start += math.prod(sizes)
+            start += math.prod(counts)
         rows = broadcast_shapes(*[tensor.shape[:-1] for tensor in (*indices, *weights)])
         index, weight = (torch.cat([t.expand(*rows, -1) for t in side], -1) for side in (indices, promoted(*weights)))
         return index, weight
 
     def times(self, other: Tensor) -> Tensor:
         """``Kuu @ other [..., M, c]``."""
-        parts = zip(self.terms, other.split([math.prod(sizes) for sizes in self.layout], -2), strict=True)
+        parts = zip(self.terms, other.split([math.prod(counts) for counts in self.layout], -2), strict=True)
         blocks = [kronecker_matmul([axis.factor for axis in term], part) for term, part in parts]
         batch = broadcast_shapes(*[block.shape[:-2] for block in blocks])
         return torch.cat([block.expand(*batch, -1, -1) for block in blocks], -2)
@@ -119,7 +120,7 @@ def _whole(weight: Tensor, factor: Tensor) -> Axis:
 
 
 def _multiplied(first: list[Term], second: list[Term]) -> list[Term]:
-    if len(first) * len(second) > 256:
+    if len(first) * len(second) > sizes.GRID_MAX_TERMS:
         raise _NotNodal
     return [[*a, *b] for a in first for b in second]
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.capture import for_values_only
 
 Moments = tuple[Tensor, ...]
 
-_MAX_NODES = 5000
 _FILLS = {"aten::zeros_like": 0, "aten::ones_like": 1}
 _VIEWS = {"aten::detach", "aten::expand", "aten::expand_as", "aten::reshape"}
 _ARITHMETIC = {"aten::add", "aten::sub", "aten::mul", "aten::div"}
@@ -43,7 +43,7 @@ def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int,
     # Not torch.jit.trace and torch.jit.freeze: torch keeps a traced module's graph for good, and so every constant.
     with for_values_only():
         graph, _ = torch._C._create_graph_by_tracing(function, sample(0, count), lambda tensor: "", True, False)
-    if sum(1 for _ in graph.nodes()) > _MAX_NODES:
+    if sum(1 for _ in graph.nodes()) > sizes.REPLAY_MAX_OPERATIONS:
         raise ValueError("Differences in many features make a graph that takes longer to fold than it could save.")
     _specialise(graph, fixed_sizes=count == 1)
     _fold(graph)

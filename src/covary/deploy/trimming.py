@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary._runtime.copying.reach import is_plain_library
 from covary._runtime.registries import own_buffers
 from covary.covariance import KernelCall, anchors_of
@@ -36,7 +37,7 @@ _TRAINING_ONLY: dict[type, tuple[str, ...]] = {
     FixedGaussianNoise: ("noise",),
     DirichletClassificationLikelihood: ("targets", "transformed_targets"),
 }
-_FEW_ROWS, _MOST_ENTRIES = 8, 2**22
+_FEW_ROWS = 8
 
 TrainingData = tuple[ExactGP, Any, Any]
 """An exact GP, with the inputs and the targets that it was conditioned on."""
@@ -191,7 +192,11 @@ def _without_unused_columns(inputs: list[Tensor], forward: Forward, route: Route
     if not unused:
         return inputs
     blanked = _blanked(inputs, unused)
-    return blanked if comparison(inputs, _spaced(inputs, min(max(_MOST_ENTRIES // count, 2), 256)))(blanked) else inputs
+    return (
+        blanked
+        if comparison(inputs, _spaced(inputs, min(max(sizes.TRIM_CHECK_ENTRIES // count, 2), 256)))(blanked)
+        else inputs
+    )
 
 
 def _spaced(inputs: Sequence[Tensor], count: int) -> list[Tensor]:

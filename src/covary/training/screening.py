@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from covary._runtime import sizes
 from covary.kernels.stationary import _matern_slope
 from covary.models import SaasGP
 
-_ROWS, _BEAM, _MOST_INPUTS, _CHUNK = 100, 3, 10, 16
+_ROWS, _BEAM, _MOST_INPUTS = 100, 3, 10
 _TRIALS = ((0.5, 0.01), (4.0, 0.01), (2.0, 0.5))  # an input's inverse squared lengthscale, and noise over signal
 _TAU2 = 1e-4
 
@@ -45,7 +46,7 @@ def _extended(choice: _Choice, x: Tensor, y: Tensor) -> Iterator[_Choice]:
     """The choice with each other input added, at the outputscale that suits it best."""
     known = x[:, list(choice.weights)] * x.new_tensor(list(choice.weights.values())).sqrt()
     base = (known.unsqueeze(1) - known).square().sum(-1)
-    for inputs in torch.arange(x.shape[-1], device="cpu").split(_CHUNK):
+    for inputs in torch.arange(x.shape[-1], device="cpu").split(sizes.SCREENING_BLOCK_INPUTS):
         gaps = (x.T[inputs, :, None] - x.T[inputs, None, :]).square()
         for weight, noise in _TRIALS:
             matrix = _matern_slope(2.5, torch.add(base, gaps, alpha=weight))[0]

@@ -202,7 +202,11 @@ class GridWoodbury(ImplicitSolver):
             count, width, size = covariance.shape[-1], nodal.width, nodal.size
             max_rank = int(min(sizes.NODES_MAX_ENTRIES // size, math.sqrt(budget / (4 * size))))
             noise = nodal.noise
-            if not max_rank or width > 1024 or not unwrapped(noise.amin(-1) * _NOISE_RANGE > noise.amax(-1)).all():
+            if (
+                not max_rank
+                or width > sizes.NODES_MAX_WIDTH
+                or not unwrapped(noise.amin(-1) * _NOISE_RANGE > noise.amax(-1)).all()
+            ):
                 return None
             factors = [axis.factor for term in nodal.terms for axis in term]
             require_finite(

@@ -106,7 +106,11 @@ class Implicit(Conditional):
         if torch.is_grad_enabled():
             node_root = means = None  # they have no gradient
         nodal = Nodal.of(covariance) if has_grid(covariance) else None
-        self.layout = None if nodal is None or nodal.size > 2**26 or nodal.width > 1024 else nodal.layout
+        self.layout = (
+            None
+            if nodal is None or nodal.size > sizes.GRID_MAX_NODES or nodal.width > sizes.NODES_MAX_WIDTH
+            else nodal.layout
+        )
         if nodal is not None and self.layout is not None and means is None:
             means = nodal.times(sparse_transposed_matmul(*nodal.weights(), alpha, nodal.size))
         # Alpha is of the order of 1 / noise, and cancels down to the order of the targets. Node means do not cancel.
