@@ -28,7 +28,7 @@ class PathFinder:
         if name in _PARENTS:
             # Only later finders are asked, since an earlier one may itself have passed the question on to us.
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-                if (spec := finder.find_spec(name, path, target)) is not None:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)) is not None:
                     spec.loader = _ParentLoader(spec.loader)
                     return spec
         return None
