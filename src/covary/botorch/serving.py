@@ -11,8 +11,8 @@ from torch import Tensor
 
 from covary._runtime.tensors import as_points
 from covary.botorch.layout import Layout
-from covary.compat.conversion.botorch_models import TaskTable
 from covary.compat.conversion.botorch_translator import BoTorchTranslator
+from covary.compat.conversion.scaled_models import TaskTable
 from covary.covariance import Diagonal, Root
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase

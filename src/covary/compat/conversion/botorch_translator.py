@@ -1,4 +1,4 @@
-"""Converting a BoTorch model to one of `botorch_models`. Its input and outcome transforms become constants."""
+"""Converting a BoTorch model to one of `scaled_models`. Its input and outcome transforms become constants."""
 
 import copy
 from typing import Any, NamedTuple, Self
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from covary._runtime.copying.copier import Copier
 from covary._runtime.copying.origins import derives_from, package_of
-from covary.compat.conversion.botorch_models import (
+from covary.compat.conversion.rebinding import is_botorch_mixin
+from covary.compat.conversion.scaled_models import (
     Affine,
     OutputTasks,
     ScaledGP,
@@ -18,7 +19,6 @@ from covary.compat.conversion.botorch_models import (
     TaskTable,
     outputs_last,
 )
-from covary.compat.conversion.rebinding import is_botorch_mixin
 from covary.compat.conversion.translator import Translator
 from covary.models import draws
 
