@@ -25,7 +25,8 @@ def served(adapter: Any, noisy: bool) -> ServedGP:
     """It shares the adapter's model. The transforms become constants, as those of BoTorch's own models do."""
     model, layout, folder = adapter._conditioned_model(), adapter._layout, BoTorchTranslator({"model": adapter})
     layout.require_draws_last(model)
-    x = serving(model).example_data()[0][0].detach().flatten(0, -2)
+    inputs: Any = serving(model).example_data()[0]
+    x = inputs[0].detach().flatten(0, -2)
     settled = torch.nn.Module()
     for name in {"input_transform", "outcome_transform"} & adapter._modules.keys():
         setattr(settled, name, copy.deepcopy(adapter._modules[name]).eval())

@@ -261,31 +261,6 @@ class ExactGP(GP):
             return _training_prior(self, args, kwargs) if self.training else _prediction(self, args, kwargs)
 
 
-def _equal(x: Tensor, own: Tensor) -> bool:
-    if str(x.shape) != str(own.shape) or x.device != own.device:  # comparing a free size would fix it
-        return False
-    return is_fake(x) or is_fake(own) or bool(unwrapped(x.to(own.dtype) == own).all())
-
-
-def _as_tuple(inputs: Inputs) -> tuple[Tensor, ...]:
-    return tuple(as_points(x) for x in (inputs if isinstance(inputs, tuple | list) else (inputs,)))
-
-
-def _as_targets(targets: Any) -> Tensor:
-    if not isinstance(targets, Tensor):
-        raise TypeError(f"Targets must be a tensor, not {type(targets).__name__}. Convert them with torch.as_tensor.")
-    return targets
-
-
-def _require_alike(name: str, before: Tensor | None, after: Tensor | None) -> None:
-    for quality in ("shape", "dtype", "device") if before is not None else ():
-        if getattr(before, quality) != getattr(after, quality):
-            raise RuntimeError(
-                f"Cannot modify the {quality} of the {name}, from {getattr(before, quality)} to "
-                f"{getattr(after, quality)}, without strict=False."
-            )
-
-
 def _training_prior(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
     """The prior, marked with what ``log_prob`` needs later: the model's solver, and the checks that were deferred."""
     if model.train_inputs is None:
@@ -356,3 +331,28 @@ def _are_training_inputs(model: ExactGP, inputs: Sequence[Tensor]) -> bool:
     if model.train_inputs is None or len(inputs) != len(model.train_inputs):
         return False
     return all(x is own or _equal(x, own) for x, own in zip(inputs, model.train_inputs, strict=True))
+
+
+def _equal(x: Tensor, own: Tensor) -> bool:
+    if str(x.shape) != str(own.shape) or x.device != own.device:  # comparing a free size would fix it
+        return False
+    return is_fake(x) or is_fake(own) or bool(unwrapped(x.to(own.dtype) == own).all())
+
+
+def _as_tuple(inputs: Inputs) -> tuple[Tensor, ...]:
+    return tuple(as_points(x) for x in (inputs if isinstance(inputs, tuple | list) else (inputs,)))
+
+
+def _as_targets(targets: Any) -> Tensor:
+    if not isinstance(targets, Tensor):
+        raise TypeError(f"Targets must be a tensor, not {type(targets).__name__}. Convert them with torch.as_tensor.")
+    return targets
+
+
+def _require_alike(name: str, before: Tensor | None, after: Tensor | None) -> None:
+    for quality in ("shape", "dtype", "device") if before is not None else ():
+        if getattr(before, quality) != getattr(after, quality):
+            raise RuntimeError(
+                f"Cannot modify the {quality} of the {name}, from {getattr(before, quality)} to "
+                f"{getattr(after, quality)}, without strict=False."
+            )

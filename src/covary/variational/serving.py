@@ -15,8 +15,9 @@ def example_points(strategy: _VariationalStrategy) -> Tensor:
     """Points ``[M, d]`` like those that it will be asked about: the inducing points of its first batch member."""
     points = strategy.inducing_points.detach()
     points = points.reshape(-1, *points.shape[-2:])[0]
-    is_additive = isinstance(strategy, AdditiveGridInterpolationVariationalStrategy)
-    return points.expand(-1, strategy.num_dim) if is_additive else points
+    if isinstance(strategy, AdditiveGridInterpolationVariationalStrategy):
+        return points.expand(-1, strategy.num_dim)
+    return points
 
 
 def pin_strategy_defaults(strategy: _VariationalStrategy) -> None:
