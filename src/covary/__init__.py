@@ -49,13 +49,14 @@ if TYPE_CHECKING:
     from covary.deploy import export, freeze
     from covary.inspection import inspect
     from covary.mlls import ExactMarginalLogLikelihood
-    from covary.module import Module
+    from covary.module import Constrained, Module
     from covary.sampling import sample_hyperparameters
     from covary.sklearn import load as load
     from covary.sklearn import save as save
     from covary.training import fit
 
 __all__ = [
+    "Constrained",
     "ExactMarginalLogLikelihood",
     "Module",
     "add_diagonal",
@@ -107,6 +108,7 @@ log_normal_cdf logdet matmul pivoted_cholesky root_decomposition root_inv_decomp
 _HOMES = {
     **dict.fromkeys(_FUNCTIONS.split(), "functions"),
     "ExactMarginalLogLikelihood": "mlls",
+    "Constrained": "module",
     "Module": "module",
     "export": "deploy",
     "fit": "training",

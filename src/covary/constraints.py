@@ -19,6 +19,7 @@ Bound = float | Tensor
 
 
 def softplus(raw: Tensor) -> Tensor:
+    """``log(1 + exp(raw))``, in a form that every exporter translates."""
     if not capturing():
         return torch.nn.functional.softplus(raw)
     # ONNX Runtime has no float64 Softplus, and torch 2.11's ONNX exporter fails on a clamped parameter.
@@ -27,11 +28,13 @@ def softplus(raw: Tensor) -> Tensor:
 
 
 def inv_softplus(x: Tensor) -> Tensor:
+    """``log(exp(x) - 1)``."""
     # Past 20, torch's softplus is the identity.
     return torch.where(x > 20, x, x + torch.log(-torch.expm1(-x)))
 
 
 def inv_sigmoid(x: Tensor) -> Tensor:
+    """``log(x / (1 - x))``."""
     return torch.log(x) - torch.log1p(-x)
 
 
@@ -44,13 +47,22 @@ _INVERSES: dict[Any, Transform] = {
 
 
 class Interval(torch.nn.Module):
-    """``lower + (upper - lower) * transform(raw)``.
+    """A value between two finite bounds: ``lower_bound + (upper_bound - lower_bound) * transform(raw)``.
+
+    It is also the base of the other constraints.
 
     Args:
-        lower_bound, upper_bound: Numbers, or tensors that broadcast against the parameter.
-        transform: From the real line to (0, 1). None stores the value itself and leaves the bounds to the optimiser.
+        lower_bound: A number, or a tensor that broadcasts against the parameter.
+        upper_bound: Likewise.
+        transform: From the real line to (0, 1). None stores the value itself and leaves the bounds to the optimizer.
         inv_transform: Its inverse. It need not be given for a sigmoid, a softplus or ``torch.exp``.
         initial_value: What a parameter is set to when it receives this constraint.
+
+    Examples:
+        >>> import torch
+        >>> from covary.constraints import Interval
+        >>> Interval(1.0, 3.0).transform(torch.zeros(())).item()
+        2.0
     """
 
     lower_bound: Tensor
@@ -79,19 +91,21 @@ class Interval(torch.nn.Module):
 
     @property
     def enforced(self) -> bool:
+        """Whether a transform keeps the value within the bounds."""
         return self._transform is not None
 
     @property
     def initial_value(self) -> Tensor | None:
+        """The constrained value that a parameter starts at, or None to leave it as it is."""
         value = self._initial_value
         return None if value is None else as_tensor(value).to(self.lower_bound)
 
     def transform(self, tensor: Tensor) -> Tensor:
-        """The constrained value of a raw one."""
+        """The constrained value of the raw ``tensor``, entry by entry."""
         return tensor if self._transform is None else self._covary_forward(self._transform, tensor)
 
     def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
-        """The raw value of a constrained one."""
+        """The raw value of the constrained ``transformed_tensor``, entry by entry."""
         if self._transform is None:
             return transformed_tensor
         if self._inv_transform is None:
@@ -106,14 +120,15 @@ class Interval(torch.nn.Module):
         return inverse((value - lower) / (upper - lower))
 
     def check(self, tensor: Tensor) -> bool:
-        """Whether every constrained value is within the bounds."""
+        """Whether every entry of the constrained ``tensor`` is within the bounds."""
         return bool(((tensor >= self.lower_bound) & (tensor <= self.upper_bound)).all())
 
     def check_raw(self, tensor: Tensor) -> bool:
+        """Whether every entry of the raw ``tensor`` is within the bounds once transformed."""
         return self.check(self.transform(tensor))
 
     def intersect(self, other: Interval) -> Interval:
-        """The constraint that both allow."""
+        """The constraint that allows what both this one and ``other`` do, with the default transform."""
         lower, upper = self.lower_bound.maximum(other.lower_bound), self.upper_bound.minimum(other.upper_bound)
         options: dict[str, Any] = {} if self.enforced or other.enforced else {"transform": None}
         if upper.isinf().all():
@@ -138,7 +153,14 @@ class Interval(torch.nn.Module):
 
 
 class GreaterThan(Interval):
-    """``lower_bound + transform(raw)``."""
+    """A value above a bound: ``lower_bound + transform(raw)``.
+
+    Args:
+        lower_bound: A number, or a tensor that broadcasts against the parameter.
+        transform: From the real line to the positive numbers. None leaves the bound to the optimizer.
+        inv_transform: Its inverse. It need not be given for a softplus or ``torch.exp``.
+        initial_value: What a parameter is set to when it receives this constraint.
+    """
 
     def __init__(
         self,
@@ -157,7 +179,13 @@ class GreaterThan(Interval):
 
 
 class Positive(GreaterThan):
-    """``transform(raw)``, above zero."""
+    """A value above zero: ``transform(raw)``. Most hyperparameters have this constraint by default.
+
+    Args:
+        transform: From the real line to the positive numbers. None leaves the bound to the optimizer.
+        inv_transform: Its inverse. It need not be given for a softplus or ``torch.exp``.
+        initial_value: What a parameter is set to when it receives this constraint.
+    """
 
     def __init__(
         self,
@@ -178,7 +206,14 @@ class Positive(GreaterThan):
 
 
 class LessThan(Interval):
-    """``upper_bound - transform(-raw)``."""
+    """A value below a bound: ``upper_bound - transform(-raw)``.
+
+    Args:
+        upper_bound: A number, or a tensor that broadcasts against the parameter.
+        transform: From the real line to the positive numbers. None leaves the bound to the optimizer.
+        inv_transform: Its inverse. It need not be given for a softplus or ``torch.exp``.
+        initial_value: What a parameter is set to when it receives this constraint.
+    """
 
     def __init__(
         self,

@@ -33,14 +33,21 @@ _SET_LATER = "To give a parameter a value, use mean.initialize(...) after buildi
 
 
 class Mean(Module):
-    """The base of mean functions: define ``forward(x)``."""
+    """The base of mean functions. A subclass defines ``forward(x)``, from ``[..., n, d]`` to ``[..., n]``.
+
+    Calling a mean reads a flat ``[n]`` as n points with one feature.
+    """
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return super().__call__(as_points(x), *args, **kwargs)
 
 
 class ZeroMean(Mean):
-    """``m(x) = 0``."""
+    """``m(x) = 0``, of shape ``[..., n]``.
+
+    Args:
+        batch_shape: The result's batch dimensions broadcast against this.
+    """
 
     def __init__(self, batch_shape: Sequence[int] = (), **kwargs: Any) -> None:
         super().__init__()
@@ -53,7 +60,21 @@ class ZeroMean(Mean):
 
 
 class ConstantMean(Mean):
-    """``m(x) = constant``, with one constant for each member of the batch."""
+    """``m(x) = constant``, of shape ``[..., n]``. ``constant [*batch]`` is learned, and starts at 0.
+
+    Args:
+        constant_prior: A prior on ``constant``.
+        constant_constraint: Its constraint, by default none.
+        batch_shape: The shape of a batch of independent constants.
+
+    Examples:
+        >>> import torch
+        >>> from covary.means import ConstantMean
+        >>> mean = ConstantMean()
+        >>> mean.constant = 1.5
+        >>> mean(torch.rand(3, 2)).tolist()
+        [1.5, 1.5, 1.5]
+    """
 
     def __init__(
         self,
@@ -103,7 +124,13 @@ class ConstantMean(Mean):
 
 
 class LinearMean(Mean):
-    """``m(x) = x @ weights + bias``, with ``weights [*batch, d, 1]`` and ``bias [*batch, 1]``."""
+    """``m(x) = x @ weights + bias``, of shape ``[..., n]``. Both parameters start at standard normal draws.
+
+    Args:
+        input_size: d, the number of features. ``weights`` is ``[*batch, d, 1]``.
+        batch_shape: The shape of a batch of independent parameters.
+        bias: Whether to learn ``bias [*batch, 1]``.
+    """
 
     weights: Tensor
     bias: Tensor | None
@@ -126,7 +153,12 @@ class LinearMean(Mean):
 
 
 class MultitaskMean(Mean):
-    """One mean for each task, giving ``[..., n, t]``. A single base mean is copied for each."""
+    """``m(x)[..., a] = base_means[a](x)``, of shape ``[..., n, t]``.
+
+    Args:
+        base_means: One mean for each task, or a single one, which is copied for each.
+        num_tasks: t.
+    """
 
     def __init__(self, base_means: Mean | Sequence[Mean], num_tasks: int) -> None:
         means = [base_means] if isinstance(base_means, torch.nn.Module) else list(base_means)
@@ -141,7 +173,12 @@ class MultitaskMean(Mean):
 
 
 class ConstantMeanGrad(Mean):
-    """``constant [*batch, 1]`` and its gradient, giving ``[..., n, 1 + d]``."""
+    """A constant and its gradient: ``m(x) = (constant, 0, ..., 0)``, of shape ``[..., n, 1 + d]``.
+
+    Args:
+        prior: A prior on ``constant [*batch, 1]``.
+        batch_shape: The shape of a batch of independent constants.
+    """
 
     _covary_order = 1
     constant: Tensor
@@ -160,13 +197,24 @@ class ConstantMeanGrad(Mean):
 
 
 class ConstantMeanGradGrad(ConstantMeanGrad):
-    """`ConstantMeanGrad` with second derivatives, giving ``[..., n, 1 + 2 d]``."""
+    """`ConstantMeanGrad` with d zero second derivatives, of shape ``[..., n, 1 + 2 d]``.
+
+    Args:
+        prior: A prior on ``constant [*batch, 1]``.
+        batch_shape: The shape of a batch of independent constants.
+    """
 
     _covary_order = 2
 
 
 class LinearMeanGrad(LinearMean):
-    """`LinearMean` and its gradient, giving ``[..., n, 1 + d]``."""
+    """`LinearMean` and its gradient: ``m(x) = (x @ weights + bias, weights)``, of shape ``[..., n, 1 + d]``.
+
+    Args:
+        input_size: d, the number of features.
+        batch_shape: The shape of a batch of independent parameters.
+        bias: Whether to learn ``bias [*batch, 1]``.
+    """
 
     _covary_order = 1
 
@@ -177,6 +225,12 @@ class LinearMeanGrad(LinearMean):
 
 
 class LinearMeanGradGrad(LinearMeanGrad):
-    """`LinearMeanGrad` with second derivatives, giving ``[..., n, 1 + 2 d]``."""
+    """`LinearMeanGrad` with d zero second derivatives, of shape ``[..., n, 1 + 2 d]``.
+
+    Args:
+        input_size: d, the number of features.
+        batch_shape: The shape of a batch of independent parameters.
+        bias: Whether to learn ``bias [*batch, 1]``.
+    """
 
     _covary_order = 2

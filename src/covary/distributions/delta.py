@@ -13,7 +13,14 @@ from covary.errors import ShapeError
 
 
 class Delta(Distribution):
-    """All mass at ``v``, whose last ``event_dim`` dimensions are one event. ``log_density`` is the value there."""
+    """A point mass: ``log_prob(x)`` is ``log_density`` at ``x == v``, and minus infinity elsewhere.
+
+    Args:
+        v: ``[*batch, *event]``, the mean and every sample.
+        log_density: A number, or ``[*batch]``.
+        event_dim: How many of the last dimensions of ``v`` make up one event.
+        validate_args: Whether torch validates the arguments.
+    """
 
     arg_constraints: ClassVar[dict[str, Any]] = {"v": constraints.real, "log_density": constraints.real}
     has_rsample = True

@@ -12,7 +12,12 @@ _TWO_SIGMA = 0.02275013194817921  # the mass of a normal beyond two standard dev
 
 
 class NormalMixture(MixtureSameFamily):
-    """Each point's marginal under S equally likely normals, whose ``means`` and ``variances`` are ``[..., S]``."""
+    """``p(y) = mean_s N(y | means_s, variances_s)`` at each point: the marginals under S equally likely normals.
+
+    Args:
+        means: ``[..., S]``.
+        variances: ``[..., S]``.
+    """
 
     def __init__(self, means: Tensor, variances: Tensor) -> None:
         weights = Categorical(logits=torch.zeros_like(means), validate_args=False)
@@ -28,6 +33,7 @@ class NormalMixture(MixtureSameFamily):
         return self.icdf(levels.reshape((*levels.shape, *[1] * len(self.batch_shape))))
 
     def icdf(self, value: Tensor) -> Tensor:
+        """The quantiles at the levels ``value``, which broadcast against the batch. Bisection finds them."""
         if not ((value > 0) & (value < 1)).all():
             raise ValueError("The level of a quantile must be between 0 and 1.")
         with torch.no_grad():

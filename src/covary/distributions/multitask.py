@@ -18,33 +18,41 @@ from covary.errors import ShapeError
 from covary.solvers.problem import Problem
 
 
-def _for_every_output(mean: Tensor, covariance: Covariance) -> Tensor:
-    """The mean as ``[..., n, t]``. ``[1, 1]`` counts as one point: a forward that gives ``[n, 1]`` gives it there."""
+def _broadcast_mean(mean: Tensor, covariance: Covariance) -> Tensor:
+    """The mean broadcast to ``[..., n, t]``. ``[1, 1]`` is read as ``[n, 1]`` at one point, as a forward gives it."""
     if mean.dim() < 2:
         raise ShapeError(f"A multitask mean must be [..., points, tasks], but has shape {tuple(mean.shape)}.")
     *batch, points, tasks = static_shape(mean)
-    size, spread = covariance.shape[-1], mean
+    size, expanded = covariance.shape[-1], mean
     if tasks == 1 and points != 0:
-        spread = mean.expand(*[-1] * (len(batch) + 1), size // mean.shape[-2])
+        expanded = mean.expand(*[-1] * (len(batch) + 1), size // mean.shape[-2])
     elif points == 1 and tasks != 0:
-        spread = mean.expand(*[-1] * len(batch), size // tasks, -1)
-    if not capturing() and spread.shape[-2:].numel() != size:
+        expanded = mean.expand(*[-1] * len(batch), size // tasks, -1)
+    if not capturing() and expanded.shape[-2:].numel() != size:
         raise ShapeError(
             f"A multitask mean of shape {tuple(mean.shape)} needs a covariance of shape "
             f"[..., {points * tasks}, {points * tasks}], not {tuple(covariance.shape)}.\n"
             f"Use a MultitaskKernel with num_tasks={tasks}, or expand the mean to [..., points, tasks]."
         )
-    return spread
+    return expanded
 
 
 class MultitaskMultivariateNormal(MultivariateNormal):
-    """A normal whose mean and samples are ``[..., n, t]``.
+    """A joint normal over t tasks at n points. Its mean, variance and samples are ``[..., n, t]``.
 
     Args:
         mean: ``[..., n, t]``, or ``[..., n, 1]`` if the tasks share it, or ``[..., 1, t]`` if the points do.
         covariance_matrix: ``[..., n t, n t]``.
         validate_args: Accepted for compatibility.
         interleaved: Whether task a at point i is row ``i * t + a``, or else row ``a * n + i``.
+
+    Examples:
+        >>> import torch
+        >>> from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+        >>> batch = MultivariateNormal(torch.zeros(2, 5), torch.eye(5))
+        >>> joint = MultitaskMultivariateNormal.from_batch_mvn(batch)
+        >>> joint.mean.shape, joint.covariance_matrix.shape
+        (torch.Size([5, 2]), torch.Size([10, 10]))
     """
 
     support = torch.distributions.constraints.independent(torch.distributions.constraints.real, 2)
@@ -53,7 +61,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False, interleaved: bool = True
     ) -> None:
         covariance_matrix = as_covariance(covariance_matrix)
-        mean = _for_every_output(mean, covariance_matrix)
+        mean = _broadcast_mean(mean, covariance_matrix)
         self.outputs_per_point, self._interleaved = static_shape(mean)[-1], interleaved
         self._covary_interleaved: Self | None = None
         super().__init__(_flatten(self, mean), covariance_matrix)
@@ -61,7 +69,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
     @classmethod
     @keeps_recomputation
     def from_batch_mvn(cls, batch_mvn: MultivariateNormal, task_dim: int = -1) -> Self:
-        """Independent tasks, from one of the batch dimensions of a normal."""
+        """Independent, interleaved tasks, from the batch dimension ``task_dim`` of the normal ``batch_mvn``."""
         rank = batch_mvn.loc.dim() - 1
         if not -rank <= task_dim < rank:
             raise ValueError(f"task_dim={task_dim} is not in the batch shape {tuple(batch_mvn.batch_shape)}.")
@@ -71,7 +79,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     @classmethod
     def from_independent_mvns(cls, mvns: Sequence[MultivariateNormal]) -> Self:
-        """Independent tasks, one from each normal. The result is not interleaved."""
+        """Independent tasks, one from each of the normals ``mvns`` over n points. The result is not interleaved."""
         if len(mvns) < 2 or (not capturing() and len({mvn.event_shape for mvn in mvns}) > 1):
             raise ShapeError(
                 f"Expected two or more normals over as many points, not {[tuple(m.event_shape) for m in mvns]}."
@@ -81,11 +89,12 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     @classmethod
     def from_repeated_mvn(cls, mvn: MultivariateNormal, num_tasks: int) -> Self:
-        """Independent tasks that all have the same distribution."""
+        """``num_tasks`` independent tasks that each have the distribution ``mvn``."""
         return cls.from_batch_mvn(mvn.expand((num_tasks, *mvn.batch_shape)), task_dim=0)
 
     @classmethod
     def from_task_covariances(cls, mean: Tensor, covariances: Covariance) -> Self:
+        """Independent, interleaved tasks, from ``mean [..., n, t]`` and lazy ``covariances [..., t, n, n]``."""
         return cls(mean, Kronecker.independent(covariances, mean.new_ones(static_shape(mean)[-1])))
 
     # The two layouts.
@@ -103,7 +112,10 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         return other
 
     def in_other_layout(self) -> Self:
-        """The same distribution in the other layout. It remembers the interleaved one, which has the structure."""
+        """The same distribution, task by task if it is interleaved, and the reverse.
+
+        A task-by-task result keeps a reference to the interleaved one, whose covariance has the Kronecker structure.
+        """
         if self._covary_interleaved is not None:
             return self._covary_interleaved
         order = self.shaped_like_mean(
@@ -125,6 +137,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     @property
     def num_tasks(self) -> int:
+        """t, the last dimension of the mean."""
         return self.outputs_per_point
 
     @property
@@ -146,7 +159,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         )
 
     def to_data_independent_dist(self, jitter_val: float = 1e-4) -> MultivariateNormal:  # type: ignore[override]
-        """A batch of n normals, each over the tasks at one point."""
+        """A batch of n normals, each over the t tasks at one point, with ``jitter_val`` added to its variances."""
         covariance, spans = (
             self.as_interleaved().lazy_covariance_matrix,
             [slice(a, None, self.outputs_per_point) for a in range(self.outputs_per_point)],
@@ -223,10 +236,12 @@ def _kl_divergence(p: MultitaskMultivariateNormal, q: MultitaskMultivariateNorma
 
 
 def _flatten(normal: MultitaskMultivariateNormal, tensor: Tensor) -> Tensor:
+    """``[..., n, t]`` as ``[..., n t]``, in the order of the covariance's rows."""
     return (tensor if normal._interleaved else tensor.transpose(-1, -2)).flatten(-2)
 
 
 def _as_operand(normal: MultitaskMultivariateNormal, other: Any) -> Any:
+    """The other operand of a sum or product, in this distribution's flat layout."""
     if isinstance(other, MultitaskMultivariateNormal):
         return other.in_layout_of(normal)
     if isinstance(other, Tensor) and other.dim():

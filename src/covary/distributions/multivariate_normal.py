@@ -28,25 +28,53 @@ _LEAST_POSITIVE, _LEAST_HALF = 1e-30, 1e-4  # so that the root of a variance has
 
 
 class Origin(NamedTuple):
-    """What the model that returned a distribution knows about it. It survives arithmetic and likelihoods."""
+    """What a model attaches to the distribution that it returns. Arithmetic and likelihoods pass it on.
+
+    Attributes:
+        at_training_inputs: Whether the points are the training inputs, or None if that is unknown.
+        solver: The solver that the model was given, or None to choose by the covariance's structure.
+        checks: Checks of the model's parameters and inputs, deferred until a density is evaluated.
+    """
 
     at_training_inputs: bool | None = None
     solver: solvers.Solver | None = None
     checks: tuple[Check, ...] = ()
-    """Of its parameters and inputs, which it has postponed until targets are explained."""
 
 
 class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
-    """``N(mean, covariance_matrix)``. Nothing is evaluated or factorised until it is read.
+    """``N(mean, K)`` over n values. K is not evaluated or factorized until something reads it.
+
+    ``log_prob(y) = -(r^T K^-1 r + log det K + n log 2 pi) / 2``, with ``r = y - mean``.
+
+    Models, likelihoods and objectives work on the flat form: ``loc``, ``lazy_covariance``, `with_moments` and
+    `problem_for`. With `as_interleaved`, `in_layout_of` and `shaped_like_mean`, the same code serves several tasks.
 
     Args:
         mean: ``[..., n]``.
         covariance_matrix: ``[..., n, n]``: a kernel's result, a tensor, or any object with ``to_dense()``.
         validate_args: Accepted for compatibility. Shapes and values are always checked.
+
+    Attributes:
+        loc: The flat mean ``[..., N]``, one entry for each row of the covariance.
+        lazy_covariance: The lazy ``[..., N, N]`` covariance as given. Unlike ``lazy_covariance_matrix`` it is not
+            expanded to the mean's batch, so a batch of means shares one factorization.
+        outputs_per_point: The rows of the covariance for each point: 1, or the number of tasks.
+        origin: What the model that made the distribution knows about it, such as its solver.
+
+    Examples:
+        >>> import torch
+        >>> from covary.distributions import MultivariateNormal
+        >>> normal = MultivariateNormal(torch.zeros(2), 4 * torch.eye(2))
+        >>> round(normal.log_prob(torch.zeros(2)).item(), 3)
+        -3.224
+        >>> [end.tolist() for end in normal.confidence_region()]
+        [[-4.0, -4.0], [4.0, 4.0]]
+        >>> normal.rsample(torch.Size([5])).shape
+        torch.Size([5, 2])
     """
 
     islazy = True
-    outputs_per_point = 1  # rows of the covariance for each point
+    outputs_per_point = 1
     _validate_args = False
     recomputation: Recomputation | None = None
 
@@ -65,12 +93,17 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         if len(shape) > 2 and (capturing() or mean.shape != shape[:-1]):
             mean = mean.expand(*broadcast_shapes(mean.shape[:-1], shape[:-2]), -1)
         self.loc = mean
-        # Left unexpanded, so that a batch of means shares one factorisation.
         self.lazy_covariance = covariance
         self.origin = Origin()
 
     def with_moments(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
-        """A distribution of the same kind with other moments."""
+        """A distribution of the same class and layout, with other moments.
+
+        Args:
+            loc: The flat mean ``[..., N]``.
+            covariance: The lazy ``[..., N, N]`` covariance.
+            origin: By default this distribution's.
+        """
         other = object.__new__(type(self))
         for name, value in self.__dict__.items():
             setattr(other, name, value)
@@ -81,14 +114,15 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         return other
 
     def as_interleaved(self) -> Self:
-        """The distribution with each point's outputs next to each other."""
+        """The same distribution with each point's outputs in adjacent rows, as solvers and likelihoods expect."""
         return self
 
     def in_layout_of(self, other: Any) -> Self:
+        """The same distribution with its rows in the order that ``other`` has: interleaved, or task by task."""
         return self
 
     def shaped_like_mean(self, flat: Tensor) -> Tensor:
-        """One value for each row of the covariance, in the shape of the mean."""
+        """``flat [..., N]``, one value for each row of the covariance, in the shape of ``mean``."""
         return flat
 
     @property
@@ -101,18 +135,21 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def base_sample_shape(self) -> torch.Size:
+        """The shape of the standard normal draws behind one sample."""
         return self.event_shape
 
     # Moments.
 
     @property
     def lazy_covariance_matrix(self) -> Covariance:
+        """The lazy ``[..., n, n]`` covariance, expanded to the batch shape."""
         if self.loc.dim() == 1 or (not capturing() and self.lazy_covariance.batch_shape == self.loc.shape[:-1]):
             return self.lazy_covariance
         return self.lazy_covariance.expand(*self.loc.shape[:-1], -1, -1)
 
     @property
     def covariance_matrix(self) -> Tensor:
+        """The dense ``[..., n, n]`` covariance."""
         with entry_point():
             return self.lazy_covariance_matrix.to_dense()
 
@@ -123,10 +160,12 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @property
     def scale_tril(self) -> Tensor:
+        """The lower Cholesky factor ``[..., n, n]`` of the covariance."""
         return self._unbroadcasted_scale_tril.expand(*self.loc.shape, -1)
 
     @property
     def precision_matrix(self) -> Tensor:
+        """The inverse ``[..., n, n]`` of the covariance."""
         with entry_point():
             return linalg.inverse(self.lazy_covariance.to_dense_checked(*linalg.FACTOR_COPIES)).expand(
                 *self.loc.shape, -1
@@ -149,7 +188,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         return diagonal.expand_as(self.loc).clamp_min(floor)
 
     def confidence_region(self) -> tuple[Tensor, Tensor]:
-        """The mean less and plus two standard deviations."""
+        """``(mean - 2 stddev, mean + 2 stddev)``, each in the shape of the mean."""
         return _two_sigma(self)
 
     def to_data_independent_dist(self) -> torch.distributions.Normal:
@@ -164,7 +203,12 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             return self.problem_for(value if value.dim() else value.expand_as(self.mean), "The value").log_density()
 
     def problem_for(self, targets: Tensor, name: str) -> Problem:
-        """What a solver needs to explain these targets, checked. ``name`` is what an error calls them."""
+        """The covariance, residual and mask of observed rows that a solver needs, after checking the inputs.
+
+        Args:
+            targets: In the shape of the mean.
+            name: What an error message calls the targets.
+        """
         for check in self.origin.checks:
             if not defer_check(check, self.loc):
                 check()
@@ -173,15 +217,21 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
         return Problem(self.lazy_covariance, differentiable(targets) - self.loc, observed, self.origin.solver)
 
     def get_base_samples(self, sample_shape: Sequence[int] = _NO_SHAPE) -> Tensor:
-        """Standard normal draws, to pass to `rsample` as ``base_samples``."""
+        """Standard normal draws ``[*sample_shape, ..., n]``, to pass to `rsample` as ``base_samples``."""
         return self.loc.new_empty((*sample_shape, *self.loc.shape)).normal_()
 
     def rsample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
-        """Differentiable samples ``[*sample_shape, ..., n]``, or the ones that ``base_samples [..., n]`` stand for."""
+        """Differentiable samples ``mean + R z``, where ``R R^T`` is the covariance and z is standard normal.
+
+        Args:
+            sample_shape: The leading dimensions of the result, ``[*sample_shape, ..., n]``.
+            base_samples: z, as ``[..., n]``. Its shape then takes the place of ``sample_shape``.
+        """
         with entry_point():
             return _draw(self, sample_shape, base_samples)
 
     def sample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
+        """`rsample` with the same ``sample_shape`` and ``base_samples``, without gradients."""
         with torch.no_grad():
             return self.rsample(sample_shape, base_samples)
 
@@ -189,6 +239,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @keeps_recomputation
     def expand(self, batch_size: Sequence[int], _instance: Any = None) -> Self:
+        """The distribution broadcast to the batch shape ``batch_size``. The members share one covariance."""
         return self.with_moments(self.loc.expand(*batch_size, -1), self.lazy_covariance)
 
     @keeps_recomputation
@@ -227,6 +278,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
     @keeps_recomputation
     def add_jitter(self, noise: float = 1e-4) -> Self:
+        """The distribution with ``noise`` added to the diagonal of its covariance."""
         return self.with_moments(self.loc, self.lazy_covariance.add_jitter(noise))
 
     @keeps_recomputation
@@ -259,13 +311,13 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
 
 @torch.distributions.kl.register_kl(MultivariateNormal, MultivariateNormal)
 def _kl_divergence(p: MultivariateNormal, q: MultivariateNormal) -> Tensor:
-    # Torch's own cannot be traced for a batch, and factorises each covariance several times.
+    # Torch's own cannot be traced for a batch, and factorizes each covariance several times.
     if not capturing() and p.event_shape != q.event_shape:
         raise ShapeError(f"Normals over {tuple(p.event_shape)} and {tuple(q.event_shape)} values have no divergence.")
     first, second, gap = promoted(p._unbroadcasted_scale_tril, q._unbroadcasted_scale_tril, (p.loc - q.loc)[..., None])
-    spread, distance = (linalg.solve_lower(second, part).square().sum((-2, -1)) for part in (first, gap))
+    trace, distance = (linalg.solve_lower(second, part).square().sum((-2, -1)) for part in (first, gap))
     ratio = second.diagonal(dim1=-2, dim2=-1) / first.diagonal(dim1=-2, dim2=-1)
-    return (ratio.log() - 0.5).sum(-1) + 0.5 * (spread + distance)
+    return (ratio.log() - 0.5).sum(-1) + 0.5 * (trace + distance)
 
 
 class _Point(Normal):

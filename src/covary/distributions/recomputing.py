@@ -1,6 +1,7 @@
-"""Computing a variational GP's float32 output again, with its arithmetic in float64.
+"""Recomputing a variational GP's float32 output with float64 arithmetic.
 
-The model makes q(f), but only the objective knows the noise, and so whether float32 is enough.
+The model makes q(f), but only the objective knows the noise, and so whether float32 is accurate enough. So the
+distribution carries the call that made it, for the objective to repeat.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Recomputation:
-    """A call that gives a distribution again. A copy or a pickle of that distribution does without it."""
+    """A call that computes a distribution again in float64. Copying or pickling the distribution drops it."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self.call = call
@@ -60,7 +61,7 @@ def _in_float64(
 
 
 def keeps_recomputation(function: F) -> F:
-    """For a function from normals to a normal, whose result can then be recomputed if an argument can."""
+    """Decorate a function from normals to a normal, so that its result can be recomputed if an argument can."""
 
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -73,5 +74,6 @@ def keeps_recomputation(function: F) -> F:
 
 
 def recomputed(value: Any) -> Any:
+    """The value computed again in float64 if it carries a `Recomputation`, and otherwise the value itself."""
     recomputation = getattr(value, "recomputation", None)
     return value if recomputation is None else recomputation.call()

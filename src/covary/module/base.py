@@ -30,7 +30,26 @@ Setter = Callable[[Any, Tensor], Any]
 
 
 class Constrained(property):
-    """A hyperparameter that is read and set on its natural scale, and stored as the parameter ``raw_<name>``."""
+    """A hyperparameter that is read and set on its natural scale, and stored unconstrained as ``raw_<name>``.
+
+    Declare it in the body of a `Module`, and create its storage in ``__init__`` with
+    `Module.register_constrained_parameter`. Reading gives ``constraint.transform(raw)``. Setting checks the bounds,
+    broadcasts the value and stores its inverse transform. The class also gains the three methods that GPyTorch has for
+    each hyperparameter: ``_set_<name>``, ``_<name>_param`` and ``_<name>_closure``.
+
+    Examples:
+        >>> import covary
+        >>> class Decay(covary.Module):
+        ...     rate = covary.Constrained()
+        ...
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.register_constrained_parameter("rate", (1,))
+        >>> decay = Decay()
+        >>> decay.rate = 2.0
+        >>> round(decay.rate.item(), 4), list(dict(decay.named_parameters()))
+        (2.0, ['raw_rate'])
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         if self.fget is not None:  # a subclass has put in a getter or setter of its own
@@ -70,16 +89,32 @@ class Closures:
 
 
 class AddedLossTerm(ABC):
-    """A term that a module adds to the objective, through ``update_added_loss_term``."""
+    """A term that a module adds to the objective, through `Module.update_added_loss_term`."""
 
     @abstractmethod
-    def loss(self, *params: Any) -> Tensor: ...
+    def loss(self, *params: Any) -> Tensor:
+        """The term's value: a scalar, or one for each member of the batch. ``params`` are the objective's extras."""
 
 
 class Module(torch.nn.Module):
-    """The base of models, kernels, means and likelihoods."""
+    """The base of models, kernels, means and likelihoods: a ``torch.nn.Module`` with constraints and priors.
 
-    _covary_random = False  # whether setting a parameter puts the tensor itself in its place
+    A hyperparameter is stored as an unconstrained parameter ``raw_<name>``, whose constraint is the submodule
+    ``raw_<name>_constraint``. A prior is a submodule too, and applies to the constrained value.
+
+    A subclass may use any attribute name that it could use in GPyTorch, apart from the documented members of its base.
+    covary's own internal attributes all begin with ``_covary_``.
+
+    Examples:
+        >>> import covary
+        >>> kernel = covary.kernels.RBFKernel()
+        >>> kernel.register_constraint("raw_lengthscale", covary.constraints.Interval(0.1, 10.0))
+        >>> kernel.register_prior("lengthscale_prior", covary.priors.GammaPrior(3.0, 6.0), "lengthscale")
+        >>> round(kernel.initialize(lengthscale=0.5).lengthscale.item(), 4)
+        0.5
+    """
+
+    _covary_random = False  # whether setting a parameter rebinds it to the given tensor, keeping the graph
     _covary_uncalled: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -90,7 +125,7 @@ class Module(torch.nn.Module):
         super().__init__()
         self._priors: dict[str, tuple[Getter, Setter | None]] = {}
         self._added_loss_terms: dict[str, Any] = {}
-        # What the library's own parameters started at, until the user sets them. `fit` may choose a better start.
+        # Initial values of the parameters that the user has not set. `fit` may choose better ones for these.
         self._covary_defaults: dict[str, Tensor] = {}
         self._covary_strict_shapes = True
 
@@ -102,12 +137,13 @@ class Module(torch.nn.Module):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A tensor inside a graph cannot be copied, and a forward pass may have left some behind.
+        # Non-leaf tensors cannot be deep-copied, and a forward pass may have stored some on the module.
         state = {name: without_graph(value) for name, value in super().__getstate__().items()}
-        terms = {name: term if _is_standing(term) else None for name, term in self._added_loss_terms.items()}
+        terms = {name: term if _outlives_forward(term) else None for name, term in self._added_loss_terms.items()}
         return with_copyable_patches(state, self) | {"_added_loss_terms": terms}
 
     def train(self, mode: bool = True) -> Self:
+        """Enter training mode, or with False eval mode, and drop the caches that depend on the parameters."""
         # The older ONNX exporter ends with wrapper.train(wrapper.training), which would undo the user's eval().
         if mode and exporting_onnx():
             return self
@@ -121,23 +157,43 @@ class Module(torch.nn.Module):
     # Parameters and constraints.
 
     def register_parameter(self, name: str, parameter: torch.nn.Parameter | None = None, **torch_style: Any) -> None:  # type: ignore[override]
+        """As in torch, with the tensor given as ``parameter`` or as torch's ``param``."""
         super().register_parameter(name, torch_style.get("param", parameter))
 
     def register_default_parameter(self, name: str, start: Tensor) -> None:
+        """Add a parameter whose initial value `covary.fit` may replace with one suited to the data, until it is set.
+
+        Args:
+            name: The parameter's name.
+            start: Its initial value, which gives its shape.
+        """
         self.register_parameter(name, torch.nn.Parameter(start))
         self._covary_defaults[name] = start.clone()
 
     def register_constrained_parameter(
         self, name: str, shape: Sequence[int], prior: Prior | None = None, constraint: Interval | None = None
     ) -> None:
-        """Add the storage behind the `Constrained` attribute ``name``."""
+        """Create the parameter ``raw_<name>``, at zero, behind the `Constrained` attribute ``name``.
+
+        Args:
+            name: The attribute, which the class declares as ``name = Constrained()``.
+            shape: The hyperparameter's shape, batch dimensions included.
+            prior: A prior on the constrained value, registered as ``<name>_prior``.
+            constraint: By default `Positive`, under which the value starts at log 2.
+        """
         self.register_default_parameter(f"raw_{name}", torch.zeros(tuple(shape)))
         if prior is not None:
             register_constructor_prior(self, f"{name}_prior", prior, name)
         self.register_constraint(f"raw_{name}", Positive() if constraint is None else constraint)
 
     def register_constraint(self, param_name: str, constraint: Interval, replace: bool = True) -> None:
-        """Constrain a parameter. With ``replace=False`` an existing constraint is narrowed instead."""
+        """Constrain a parameter, and set it to the constraint's ``initial_value`` if there is one.
+
+        Args:
+            param_name: The raw parameter, such as ``"raw_lengthscale"``.
+            constraint: The range of the constrained value.
+            replace: With False, an existing constraint is intersected with this one.
+        """
         if param_name not in self._parameters:
             raise RuntimeError(f"{type(self).__name__} has no parameter {param_name!r} to constrain.")
         if not isinstance(constraint, Interval):
@@ -152,13 +208,18 @@ class Module(torch.nn.Module):
             set_constrained(self, param_name, constraint._initial_value)
 
     def _covary_freeze(self) -> None:
-        """Store each constrained value, for a module whose parameters will not change again."""
+        """Cache each constrained value as a buffer, for a frozen copy whose parameters will not change again."""
         for raw in self._parameters:
             if constraint_of(self, raw) is not None:
                 self.register_buffer(f"{raw}_folded", constrained_value(self, raw).detach().clone())
 
     def initialize(self, **kwargs: Any) -> Self:
-        """Set parameters by name: raw ones, constrained ones, or those of sub-modules as ``"child.name"``."""
+        """Set parameters by name, and return the module.
+
+        Args:
+            **kwargs: Numbers or tensors that broadcast to each parameter's shape. A name may be raw
+                (``raw_lengthscale``), constrained (``lengthscale``) or a submodule's (``"base_kernel.lengthscale"``).
+        """
         for path, value in kwargs.items():
             parent, _, name = path.rpartition(".")
             module = self.get_submodule(parent)
@@ -186,35 +247,43 @@ class Module(torch.nn.Module):
         return self
 
     def constraint_for_parameter_name(self, param_name: str) -> Interval | None:
+        """The constraint of the parameter that ``named_parameters`` lists as ``param_name``, or None."""
         parent, _, name = param_name.rpartition(".")
         module = self.get_submodule(parent)
         return constraint_of(module, name) if isinstance(module, Module) else None
 
     def named_parameters_and_constraints(self) -> Iterator[tuple[str, torch.nn.Parameter, Interval | None]]:
+        """``(name, raw parameter, constraint or None)`` for every parameter, those of submodules included."""
         for name, parameter in self.named_parameters():
             yield name, parameter, self.constraint_for_parameter_name(name)
 
     def named_constraints(self) -> Iterator[tuple[str, Interval]]:
+        """``(name, constraint)`` for every constrained parameter."""
         for name, _, constraint in self.named_parameters_and_constraints():
             if constraint is not None:
                 yield f"{name}_constraint", constraint
 
     def constraints(self) -> Iterator[Interval]:
+        """The constraint of every constrained parameter."""
         return (constraint for _, constraint in self.named_constraints())
 
     def named_variational_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """``(name, parameter)`` for the parameters of every variational distribution q(u)."""
         for prefix, module in self.named_modules():
             if getattr(module, "_covary_is_variational", False):
                 yield from module.named_parameters(prefix, recurse=False)
 
     def variational_parameters(self) -> Iterator[torch.nn.Parameter]:
+        """The parameters of every variational distribution q(u), for a natural-gradient optimizer."""
         return (parameter for _, parameter in self.named_variational_parameters())
 
     def named_hyperparameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """``(name, parameter)`` for every parameter that is not variational."""
         variational = dict(self.named_variational_parameters())
         return ((name, parameter) for name, parameter in self.named_parameters() if name not in variational)
 
     def hyperparameters(self) -> Iterator[torch.nn.Parameter]:
+        """Every parameter that is not variational, inducing points included."""
         return (parameter for _, parameter in self.named_hyperparameters())
 
     # Priors.
@@ -222,9 +291,13 @@ class Module(torch.nn.Module):
     def register_prior(
         self, name: str, prior: Prior, param_or_closure: str | Getter, setting_closure: Setter | None = None
     ) -> None:
-        """Put a prior on an attribute given by name, or on ``closure(module)``.
+        """Put a prior on a hyperparameter. Objectives add its log density.
 
-        ``setting_closure(module, value)`` is what lets `sample_from_prior` set the latter.
+        Args:
+            name: The name of the prior, as a submodule and as a Pyro site.
+            prior: The distribution.
+            param_or_closure: The name of an attribute, or a function from the module to the value.
+            setting_closure: ``(module, value) -> None``, which lets a sampler set a value that a function gives.
         """
         if not isinstance(prior, torch.nn.Module):
             raise TypeError(f"{name} must come from covary.priors, and {type(prior).__name__} does not.")
@@ -241,13 +314,13 @@ class Module(torch.nn.Module):
         self._priors[name] = closures
 
     def named_priors(self) -> Iterator[tuple[str, Module, Prior, Getter, Setter | None]]:
-        """Each prior's name, its module, the prior, and the closures that read and set its value."""
+        """``(name, module, prior, closure, setting_closure)`` for every prior. ``closure(module)`` is the value."""
         for prefix, module in _modules_having(self, "_priors"):
             for name, closures in module._priors.items():
                 yield prefix + name, module, getattr(module, name), *closures
 
     def sample_from_prior(self, prior_name: str) -> None:
-        """Set a hyperparameter to a draw from its prior."""
+        """Set the hyperparameter of this module's prior ``prior_name`` to a draw from it."""
         if prior_name not in self._priors:
             raise RuntimeError(f"{type(self).__name__} has no prior named {prior_name!r}.")
         _, setter = self._priors[prior_name]
@@ -269,19 +342,19 @@ class Module(torch.nn.Module):
         return random_modules.sampled_from_priors(_without_draws(self))
 
     def pyro_load_from_samples(self, samples_dict: Mapping[str, Tensor]) -> None:
-        """Become a batch of S draws, given ``[S, ...]`` for each site of `pyro_sample_from_prior`."""
+        """Become a batch of S draws. ``samples_dict`` has ``[S, ...]`` for each site of `pyro_sample_from_prior`."""
         values = random_modules.raw_draws(_without_draws(self), samples_dict)
         if not values:
             raise RuntimeError(f"{type(self).__name__} has no priors, so there is nothing to load.")
         self._covary_load_draws(values)
 
     def local_load_samples(self, samples_dict: Mapping[str, Tensor], memo: Any, prefix: str) -> None:
-        """`pyro_load_from_samples` for this module's own priors alone, whose sites are named ``prefix.name``."""
+        """`pyro_load_from_samples` for this module's own priors, at the sites ``prefix.name``. ``memo`` is unused."""
         if values := random_modules.raw_draws(_without_draws(self), samples_dict, prefix and f"{prefix}.", own=True):
             self._covary_load_draws(values)
 
     def _covary_unload_draws(self) -> None:
-        """For a model that can hold draws to keep only the last."""
+        """Hook for a model that holds a batch of hyperparameter draws: keep only the last draw."""
 
     def _covary_load_draws(self, values: Mapping[str, Tensor]) -> None:
         """Become a batch, given the raw values ``[S, *shape]`` of some parameters by name."""
@@ -290,9 +363,11 @@ class Module(torch.nn.Module):
     # Terms that a module adds to the objective.
 
     def register_added_loss_term(self, name: str) -> None:
+        """Reserve ``name`` for a term of the objective, which ``forward`` supplies with `update_added_loss_term`."""
         self._added_loss_terms[name] = None
 
     def update_added_loss_term(self, name: str, added_loss_term: Any) -> None:
+        """Store ``added_loss_term``, an `AddedLossTerm` or None, under a registered ``name``."""
         if name not in self._added_loss_terms:
             raise RuntimeError(f"The loss term {name!r} was never registered with register_added_loss_term.")
         if not isinstance(added_loss_term, AddedLossTerm | None):
@@ -300,16 +375,18 @@ class Module(torch.nn.Module):
         self._added_loss_terms[name] = added_loss_term
 
     def named_added_loss_terms(self) -> Iterator[tuple[str, Any]]:
+        """``(name, term)`` for every term that is set, those of submodules included."""
         for prefix, module in _modules_having(self, "_added_loss_terms"):
             yield from ((prefix + name, term) for name, term in module._added_loss_terms.items() if term is not None)
 
     def added_loss_terms(self) -> Iterator[Any]:
+        """Every term that is set, those of submodules included."""
         return (term for _, term in self.named_added_loss_terms())
 
     # State dicts.
 
     def load_strict_shapes(self, value: bool) -> None:
-        """With False, loading a state dict may change the shapes of parameters, to a batch for instance."""
+        """With ``value=False``, loading a state dict may change the shapes of parameters, to a batch for instance."""
         for module in self.modules():
             if isinstance(module, Module):
                 module._covary_strict_shapes = value
@@ -331,14 +408,14 @@ class RandomModuleMixin(Module):
         super().__init__(*args, **kwargs)
 
 
-def _is_standing(term: Any) -> bool:
-    """Whether a loss term holds only modules and constants: then no forward pass made it, and none will renew it."""
+def _outlives_forward(term: Any) -> bool:
+    """Whether a loss term holds only modules and constants, and so does not belong to one forward pass."""
     lasting = torch.nn.Module | torch.nn.Parameter | int | float | str | None
     return hasattr(term, "__dict__") and all(isinstance(value, lasting) for value in vars(term).values())
 
 
 def without_graph(value: Any) -> Any:
-    """The value with what is inside a graph detached, or the very same object if nothing is."""
+    """The value with every non-leaf tensor in it detached, or the same object if it has none."""
     if isinstance(value, Tensor):
         return value if value.is_leaf else value.detach()
     if isinstance(value, Covariance):
@@ -354,6 +431,7 @@ def without_graph(value: Any) -> Any:
 
 
 def _shaped_like(target: Tensor, value: Any, label: str) -> Tensor:
+    """``value`` reshaped or broadcast to the target's shape, in its dtype and on its device."""
     given = value.detach() if isinstance(value, Tensor) else torch.as_tensor(value, dtype=target.dtype, device="cpu")
     tensor = cast_to(given, target.device, target.dtype)
     if tensor.numel() == target.numel():
@@ -374,10 +452,12 @@ def _out_of_bounds(label: str, raw: str, constraint: Interval) -> OutOfBoundsErr
 
 
 def constraint_of(module: Module, raw: str) -> Interval | None:
+    """The constraint of the module's own parameter ``raw``, or None."""
     return module._modules.get(f"{raw}_constraint")  # type: ignore[return-value]
 
 
 def constrained_value(module: Module, raw: str) -> Any:
+    """The constrained value of the module's own parameter ``raw``, or None if it has no such parameter."""
     folded = module._buffers.get(f"{raw}_folded")
     if folded is not None:
         return folded
@@ -391,6 +471,7 @@ def constrained_value(module: Module, raw: str) -> Any:
 
 
 def set_constrained(module: Module, raw: str, value: Any) -> None:
+    """Set the module's parameter ``raw`` from a constrained value, which must be finite and within bounds."""
     label = f"{type(module).__name__}.{raw.removeprefix('raw_')}"
     if getattr(module, raw, None) is None:
         raise RuntimeError(f"There is no {label} to set.")
@@ -419,6 +500,7 @@ def register_constructor_prior(module: Module, prior_name: str, prior: Prior, na
 
 
 def require_finite_parameters(module: Module) -> None:
+    """Raise `NanError`, naming the parameter, if any in the module or its submodules is NaN or infinite."""
     if capturing() or all_finite(*[p for m in descendants(module) for p in m._parameters.values() if p is not None]):
         return
     for name, parameter, constraint in module.named_parameters_and_constraints():
@@ -429,12 +511,13 @@ def require_finite_parameters(module: Module) -> None:
 
 
 def drop_caches(module: Module) -> None:
+    """Drop this module's memoized results, and call its ``_clear_cache``."""
     vars(module).pop("_memoize_cache", None)  # where `utils.memoize.cached` keeps its results
     module._clear_cache()
 
 
 def _modules_having(root: Module, having: str) -> list[tuple[str, Module]]:
-    """Our modules, with their prefixes. Most have no priors or terms, and then no names need be made."""
+    """The submodules whose dict ``having`` is not empty, with name prefixes. Usually none, so no names are built."""
     if not any(module.__dict__.get(having) for module in descendants(root)):
         return []
     return [(prefix, module) for prefix, module in prefixed_modules(root) if isinstance(module, Module)]

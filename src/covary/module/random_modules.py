@@ -1,4 +1,4 @@
-"""Copies of a module whose hyperparameters are drawn by Pyro, and which gradients therefore pass through."""
+"""Copies of a module whose hyperparameters are Pyro samples, so that gradients flow through them to the draws."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from covary.priors import Prior
 from covary.priors.jacobians import ValueDistribution, interval
 
 _REDRAWS = 1000
-_TRACED_REDRAWS = 30  # a graph cannot stop once it has succeeded
+_TRACED_REDRAWS = 30  # a captured graph cannot leave the rejection loop early
 
 
 def random_copy(module: Any, shared: bool) -> Any:
@@ -92,7 +92,7 @@ def raw_draws(module: Any, samples: Mapping[str, Tensor], prefix: str = "", own:
     twin, probe = copy.deepcopy(module), random_copy(module, shared=True)
     with torch.no_grad():
         for _, owner, _, getter, setter in priors(probe):
-            setter(owner, getter(owner))  # which takes each parameter that it sets off the list
+            setter(owner, getter(owner))  # rebinding removes what it sets from named_parameters()
         found: dict[str, list[Tensor]] = {name: [] for name, _ in twin.named_parameters()}
         for name, _ in probe.named_parameters():
             found.pop(name, None)
@@ -117,6 +117,7 @@ def load_draws(module: torch.nn.Module, values: Mapping[str, Tensor]) -> None:
 
 
 def _settable_priors(module: Any) -> Iterator[tuple[str, Any, Prior, Any, Any]]:
+    """``named_priors()``, checked to have setting closures."""
     for name, owner, prior, getter, setter in list(module.named_priors()):
         if setter is None:
             raise RuntimeError(f"{name} was registered without a setting_closure, so Pyro cannot set its value.")
@@ -148,7 +149,7 @@ def _constraint_behind(owner: torch.nn.Module, setter: Any, current: Tensor) -> 
 
 
 def _site(prior: Prior, shape: torch.Size, constraint: Interval | None) -> Distribution:
-    """The prior with an entry for each of a value's, and with no support outside its constraint."""
+    """The prior, expanded to the hyperparameter's shape and truncated to its constraint."""
     event = tuple(prior.event_shape)
     with uncaptured():
         batch = shape[: len(shape) - len(event)] if event and shape[-len(event) :] == event else shape
@@ -169,15 +170,16 @@ def _site(prior: Prior, shape: torch.Size, constraint: Interval | None) -> Distr
         lower, upper = lower.clamp(min=own[0]), upper.clamp(max=own[1])
         if not (lower < upper).all():
             raise OutOfBoundsError(f"A {type(prior).__name__} has no mass within its constraint, {constraint!r}.")
-        return _Within(site, interval(lower, upper))
+        return _Truncated(site, interval(lower, upper))
 
 
 def _like_site(bound: Tensor, shape: torch.Size, site: Prior) -> Tensor:
+    """A constraint's bound, in the shape of a draw at the site."""
     return bound.expand(shape).reshape(site.shape()) if bound.dim() else bound
 
 
-class _Within(Distribution):
-    """A prior cut to a constraint. It is not normalised again, so its density there is still the prior's."""
+class _Truncated(Distribution):
+    """A prior truncated to a constraint. It is not renormalized, so its density inside is still the prior's."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
@@ -189,8 +191,8 @@ class _Within(Distribution):
     def support(self) -> Any:
         return constraints.independent(self.bounds, self.event_dim) if self.event_dim else self.bounds
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "_Within":
-        return _Within(self.prior.expand(batch_shape), self.bounds)
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "_Truncated":
+        return _Truncated(self.prior.expand(batch_shape), self.bounds)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return torch.where(self.support.check(value), self.prior.log_prob(value), -torch.inf)

@@ -21,7 +21,7 @@ from covary.errors import OutOfBoundsError
 
 Bounds = tuple[Tensor, Tensor] | None
 
-_REACH, _BISECTIONS, _REDRAWS = 30.0, 60, 200
+_MAX_COORDINATE, _BISECTIONS, _REDRAWS = 30.0, 60, 200
 
 
 class ValueDistribution(Distribution):
@@ -120,7 +120,7 @@ class Monotonic:
         )
 
     def _at(self, z: Tensor) -> Tensor:
-        """The point of the domain for an unbounded coordinate, with which it rises."""
+        """The point of the domain at the unbounded coordinate z. It increases with z."""
         low, high = self.lower.isfinite(), self.upper.isfinite()
         between = self.lower + (self.upper - self.lower) * z.sigmoid()
         one_sided = torch.where(low, self.lower + z.exp(), self.upper - (-z).exp())
@@ -142,24 +142,24 @@ class Monotonic:
         return apart and bool(ordered.all() and (images[-1] != images[0]).all())
 
     def _bisected(self, y: Tensor) -> Tensor:
-        z, step = torch.zeros_like(y + self.lower + self.upper), _REACH
+        z, step = torch.zeros_like(y + self.lower + self.upper), _MAX_COORDINATE
         for _ in range(_BISECTIONS):
             step /= 2
             z = z + torch.where((self.function(self._at(z)) < y) == self.rises, step, -step)
         return z
 
     def inverse(self, y: Tensor) -> Tensor:
-        """NaN where no point of the domain has this image."""
+        """The x with ``transform(x) = y``, by bisection, or NaN if the domain has none."""
         with torch.no_grad():
             z = self._bisected(y)
             x = self._at(z)
-            reached = (z.abs() < 0.999 * _REACH) & (x > self.lower) & (x < self.upper)
+            reached = (z.abs() < 0.999 * _MAX_COORDINATE) & (x > self.lower) & (x < self.upper)
         if y.requires_grad:
             x = x + (y - y.detach()) / torch.where(reached, _slope(self.function, x), 1)
         return torch.where(reached, x, torch.nan)
 
     def drawn(self, draw: Callable[[], Tensor]) -> Tensor:
-        """The inverse of a draw, repeated wherever it has none."""
+        """The inverse of ``draw()``, drawn again wherever it has none."""
         value = self.inverse(draw())
         for _ in range(_REDRAWS):
             if capturing() or not value.isnan().any():

@@ -19,9 +19,13 @@ from covary.priors.torch_priors import Value
 
 
 class LKJCholeskyFactorPrior(Prior):
-    """Over the Cholesky factor of an n x n correlation matrix C, with ``p(C) ∝ det(C)^(eta - 1)``.
+    """Over the Cholesky factor ``[..., n, n]`` of a correlation matrix C, with ``p(C) ∝ det(C)^(eta - 1)``.
 
-    A larger ``eta`` favours weaker correlations.
+    Args:
+        n: The size of the matrix.
+        eta: The concentration, a positive number or ``[*batch]``. 1 is uniform, and more favors weaker correlations.
+        validate_args: Accepted for compatibility.
+        transform: From the hyperparameter to the factor.
     """
 
     arg_constraints = {"concentration": constraints.positive}  # noqa: RUF012
@@ -53,7 +57,16 @@ class LKJCholeskyFactorPrior(Prior):
 
 
 class LKJPrior(LKJCholeskyFactorPrior):
-    """Over an n x n correlation matrix. As in GPyTorch, the density is that of its Cholesky factor."""
+    """Over a correlation matrix ``C [..., n, n]``, whose draws follow ``p(C) ∝ det(C)^(eta - 1)``.
+
+    As in GPyTorch, ``log_prob`` is the density of the matrix's Cholesky factor.
+
+    Args:
+        n: The size of the matrix.
+        eta: The concentration, a positive number or ``[*batch]``. 1 is uniform, and more favors weaker correlations.
+        validate_args: Accepted for compatibility.
+        transform: From the hyperparameter to the matrix.
+    """
 
     _covary_density_support = CovarianceMatrices(None)  # type: ignore[assignment]
 
@@ -72,7 +85,14 @@ class LKJPrior(LKJCholeskyFactorPrior):
 
 
 class LKJCovariancePrior(LKJPrior):
-    """Over a covariance matrix: `LKJPrior` on its correlations, and ``sd_prior`` on each standard deviation."""
+    """Over a covariance matrix ``diag(s) C diag(s)``: ``log p = log LKJPrior(C) + sum_i log sd_prior(s_i)``.
+
+    Args:
+        n: The size of the matrix.
+        eta: The concentration of the `LKJPrior` on the correlations C.
+        sd_prior: The prior on each standard deviation, or on all n of them.
+        validate_args: Accepted for compatibility.
+    """
 
     def __init__(self, n: int, eta: Value, sd_prior: Prior, validate_args: bool = False):
         super().__init__(n, eta)

@@ -33,7 +33,7 @@ def log_det_of_squaring(matrix: Tensor, with_deviations: bool) -> Tensor:
 
 
 class _ToMatrices(Transform):
-    """From ``n (n - 1) / 2`` coordinates of the correlations, and then any n of the deviations."""
+    """To a matrix, from ``n (n - 1) / 2`` coordinates for the correlations, then n for any standard deviations."""
 
     bijective = True
     domain = constraints.real_vector

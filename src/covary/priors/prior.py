@@ -23,7 +23,16 @@ class Prior(Distribution, torch.nn.Module):
 
     ``log_prob``, which objectives add, has no Jacobian. Samplers supply it.
 
-    A subclass lists `Prior` before the torch distribution that supplies its density, or defines ``log_prob``.
+    A subclass lists `Prior` before the torch distribution that supplies its density, or defines ``log_prob``. A prior
+    is a module whose parameters are buffers, so it follows the model's device and dtype.
+
+    Examples:
+        >>> import torch
+        >>> from covary import kernels, priors
+        >>> kernel = kernels.RBFKernel(lengthscale_prior=priors.GammaPrior(1.0, 1.0))
+        >>> kernel.lengthscale = 2.0
+        >>> round(kernel.lengthscale_prior.log_prob(kernel.lengthscale).item(), 4)
+        -2.0
     """
 
     _transform: Transform | None = None
@@ -46,9 +55,11 @@ class Prior(Distribution, torch.nn.Module):
         return [name for name in super().__dir__() if name not in ("mean", "mode", "variance", "stddev", "support")]
 
     def transform(self, x: Tensor) -> Tensor:
+        """The quantity whose distribution this is, for the hyperparameter's value ``x``. By default ``x`` itself."""
         return x if self._transform is None else self._transform(x)
 
     def log_prob(self, x: Tensor) -> Tensor:
+        """The log density ``[...]`` of ``transform(x)``, for ``x [..., *event_shape]`` within the support."""
         value = self.transform(x)
         require_support(self, value)
         return super().log_prob(value)
@@ -91,6 +102,7 @@ class Prior(Distribution, torch.nn.Module):
         return Monotonic(self, bounds).drawn(partial(super().__call__, sample_shape))
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
+        """A copy whose parameters are broadcast to ``batch_shape``."""
         with uncaptured():  # the tensors may be in a graph, where they cannot be copied
             other = copy.deepcopy(self, {id(tensor): tensor for tensor in module_tensors(self)})
         for module in other.modules():
@@ -120,7 +132,10 @@ def store_parameters(
     saved: bool = True,
     **parameters: Any,
 ) -> None:
-    """Keep the parameters as buffers. They are broadcast together unless ``batch_shape`` is given."""
+    """Initialize a prior, with its parameters as buffers.
+
+    They are broadcast together unless ``batch_shape`` is given. ``saved`` says whether they go in the state dict.
+    """
     tensors = list(parameters.values())
     if batch_shape is None:
         tensors = list(torch.distributions.utils.broadcast_all(*tensors))
@@ -136,6 +151,7 @@ def store_parameters(
 
 
 def require_support(prior: Prior, value: Tensor) -> None:
+    """Raise `OutOfBoundsError` if the transformed ``value`` is outside the prior's support."""
     support = None if capturing() else prior._covary_density_support
     if support is None or unwrapped(support.check(value)).all():
         return

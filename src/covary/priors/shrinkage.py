@@ -12,10 +12,15 @@ from covary.priors.torch_priors import NormalPrior, Value
 
 
 class HorseshoePrior(Prior):
-    """The horseshoe of Carvalho, Polson and Scott (2010).
+    """The horseshoe of Carvalho, Polson and Scott (2010): ``x ~ N(0, (scale c)^2)``, with c half-Cauchy.
 
-    Its density has no closed form. This is the midpoint of their two bounds on it:
+    Its density has no closed form. ``log_prob`` takes the midpoint of their two bounds on it:
     ``(log(1 + 4 t) / 2 + log(1 + 2 t)) / (2 sqrt(2 pi^3))``, with ``t = (scale / x)^2``.
+
+    Args:
+        scale: A positive number, or a tensor that broadcasts against the hyperparameter.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
     """
 
     arg_constraints = {"scale": constraints.positive}  # noqa: RUF012
@@ -36,7 +41,17 @@ class HorseshoePrior(Prior):
 
 
 class SmoothedBoxPrior(Prior):
-    """Flat between ``a`` and ``b``, with Gaussian tails of width ``sigma``. The last dimension is the event."""
+    """Flat in a box, with Gaussian tails: ``p(x) ∝ exp(-(distance from x to [a, b])^2 / (2 sigma^2))``.
+
+    The last dimension is the event, so ``log_prob`` sums over it.
+
+    Args:
+        a: The lower end: a number or ``[..., k]``.
+        b: The upper end, likewise.
+        sigma: The width of the tails, likewise.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
+    """
 
     arg_constraints = {"sigma": constraints.positive, "a": constraints.real, "b": constraints.real}  # noqa: RUF012
     _covary_density_support = constraints.real

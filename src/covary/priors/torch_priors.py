@@ -12,14 +12,28 @@ Value = float | Tensor
 
 
 class NormalPrior(Prior, distributions.Normal):
-    """``p(x) ∝ exp(-((x - loc) / scale)^2 / 2)``."""
+    """``p(x) ∝ exp(-((x - loc) / scale)^2 / 2)``, for each entry.
+
+    Args:
+        loc: The mean: a number, or a tensor that broadcasts against the hyperparameter.
+        scale: The standard deviation, likewise.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
+    """
 
     def __init__(self, loc: Value, scale: Value, validate_args: bool = False, transform: Transform | None = None):
         store_parameters(self, transform, loc=loc, scale=scale)
 
 
 class GammaPrior(Prior, distributions.Gamma):
-    """``p(x) ∝ x^(concentration - 1) exp(-rate x)`` for ``x > 0``, with the mean ``concentration / rate``."""
+    """``p(x) ∝ x^(concentration - 1) exp(-rate x)`` for ``x > 0``, with the mean ``concentration / rate``.
+
+    Args:
+        concentration: The shape: a positive number, or a tensor that broadcasts against the hyperparameter.
+        rate: The inverse scale, likewise.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
+    """
 
     def __init__(
         self, concentration: Value, rate: Value, validate_args: bool = False, transform: Transform | None = None
@@ -28,7 +42,14 @@ class GammaPrior(Prior, distributions.Gamma):
 
 
 class UniformPrior(Prior, distributions.Uniform):
-    """``p(x) = 1 / (b - a)`` from ``a`` to ``b``, both included."""
+    """``p(x) = 1 / (b - a)`` from ``a`` to ``b``, both included. A value outside raises `OutOfBoundsError`.
+
+    Args:
+        a: The lower end: a number, or a tensor that broadcasts against the hyperparameter.
+        b: The upper end, likewise.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
+    """
 
     def __init__(self, a: Value, b: Value, validate_args: bool | None = None, transform: Transform | None = None):
         store_parameters(self, transform, low=a, high=b, saved=False)  # GPyTorch's files have no keys for these
@@ -36,14 +57,21 @@ class UniformPrior(Prior, distributions.Uniform):
             raise ValueError(f"The interval from {a} to {b} is empty.")
 
     def log_prob(self, x: Tensor) -> Tensor:
-        # Torch leaves out the upper end, where an optimiser with bounds may well stop.
+        # Torch leaves out the upper end, where an optimizer with bounds may well stop.
         value = self.transform(x)
         require_support(self, value)
         return 0 * value - torch.log(self.high - self.low)
 
 
 class LogNormalPrior(Prior, distributions.LogNormal):
-    """``log x ~ N(loc, scale^2)``, so the median is ``exp(loc)``."""
+    """``log x ~ N(loc, scale^2)``, so the median is ``exp(loc)``.
+
+    Args:
+        loc: The mean of ``log x``: a number, or a tensor that broadcasts against the hyperparameter.
+        scale: Its standard deviation, likewise.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
+    """
 
     _buffered_loc: Tensor
     _buffered_scale: Tensor
@@ -61,8 +89,8 @@ class LogNormalPrior(Prior, distributions.LogNormal):
         value = self.transform(x)
         require_support(self, value)
         logarithm, scale = value.log(), self._buffered_scale
-        normaliser = torch.log(scale * exact_constant(math.sqrt(2 * math.pi), scale))
-        return -0.5 * ((logarithm - self._buffered_loc) / scale).square() - logarithm - normaliser
+        normalizer = torch.log(scale * exact_constant(math.sqrt(2 * math.pi), scale))
+        return -0.5 * ((logarithm - self._buffered_loc) / scale).square() - logarithm - normalizer
 
 
 class _HalfPrior(Prior):
@@ -79,19 +107,40 @@ class _HalfPrior(Prior):
 
 
 class HalfNormalPrior(_HalfPrior, distributions.HalfNormal):  # type: ignore[misc, override]
-    """``p(x) ∝ exp(-(x / scale)^2 / 2)`` for ``x >= 0``."""
+    """``p(x) ∝ exp(-(x / scale)^2 / 2)`` for ``x >= 0``.
+
+    Args:
+        scale: A positive number, or a tensor that broadcasts against the hyperparameter.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
+    """
 
     _covary_unfolded = distributions.Normal
 
 
 class HalfCauchyPrior(_HalfPrior, distributions.HalfCauchy):  # type: ignore[misc, override]
-    """``p(x) ∝ 1 / (1 + (x / scale)^2)`` for ``x >= 0``."""
+    """``p(x) ∝ 1 / (1 + (x / scale)^2)`` for ``x >= 0``, whose median is ``scale``.
+
+    Args:
+        scale: A positive number, or a tensor that broadcasts against the hyperparameter.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
+    """
 
     _covary_unfolded = distributions.Cauchy
 
 
 class MultivariateNormalPrior(Prior, distributions.MultivariateNormal):
-    """``N(loc, covariance_matrix)`` over the last dimension: ``[..., k]`` and ``[..., k, k]``."""
+    """``N(loc, covariance_matrix)`` over the last dimension of the hyperparameter. Give one of the three matrices.
+
+    Args:
+        loc: The mean, ``[..., k]``.
+        covariance_matrix: ``[..., k, k]``.
+        precision_matrix: Its inverse.
+        scale_tril: Its lower Cholesky factor.
+        validate_args: Accepted for compatibility.
+        transform: A function of the hyperparameter, to which the prior then applies.
+    """
 
     def __init__(
         self,
