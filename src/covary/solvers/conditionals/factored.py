@@ -9,7 +9,7 @@ Solvers differ only in how they store W and multiply by it.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class FactoredConditional(Conditional):
         dtype = dtype if self.needs_float64 else shift.dtype
         return cast(shift, dtype), self.node(prior, cross, None, factors, dtype) if factors else prior
 
-    def for_mean(self) -> Conditional:
+    def for_mean(self) -> Self:
         return with_only_buffers(self, ["alpha"])
 
     def _operands(self, prior: Covariance, cross: Covariance) -> tuple[Covariance, Covariance]:

@@ -15,7 +15,7 @@ from covary import linalg
 from covary._runtime import processes
 from covary._runtime.capture import needs_plain_autograd, static_shape
 from covary.covariance import Covariance
-from covary.solvers.vecchia.gathering import among, block_size, by_point
+from covary.solvers.vecchia.gathering import block_size, blocks_among, indexed_by_point
 
 
 def sum_of_conditionals(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def sum_of_conditionals(covariance: Covariance, residual: Tensor, blocks: Tensor
 
 def _by_autograd(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
     index = blocks.to(residual.device).long()
-    factor = linalg.cholesky(among(covariance, index).to_dense())
+    factor = linalg.cholesky(blocks_among(covariance, index).to_dense())
     return _total(factor, linalg.solve_lower(factor, residual[index].unsqueeze(-1)))
 
 
@@ -37,7 +37,7 @@ def _total(factor: Tensor, whitened: Tensor) -> Tensor:
 
 
 class _Sum(linalg.ClosedForm):
-    """Works out the gradient along with the value, so that no block outlives its turn."""
+    """It accumulates the gradient during the forward pass, so that no block need be kept for the backward pass."""
 
     @staticmethod
     def reference(fixed: Any, residual: Tensor, *tensors: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def _conditionals(
     covariance: Covariance, tensors: Sequence[Tensor], totals: list[Tensor | None], index: Tensor
 ) -> Tensor:
     """The sum of the log densities of the last points in ``index [b, k]``. Its gradients are added to ``totals``."""
-    gathered = [True, *by_point(covariance)]
+    gathered = [True, *indexed_by_point(covariance)]
     pieces = [t.detach()[index] if pointwise else t.detach() for t, pointwise in zip(tensors, gathered, strict=True)]
     learned = [i for i, total in enumerate(totals) if total is not None]
     for i in learned:

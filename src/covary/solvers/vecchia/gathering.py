@@ -19,6 +19,7 @@ def block_size(side: int, device: torch.device) -> int:
 
 
 def require_pointwise(covariance: Covariance) -> None:
+    """Raise ``TypeError`` unless any block of the covariance can be had by indexing its points' features."""
     if isinstance(covariance, Sum | Product):
         for part in covariance.parts:
             require_pointwise(part)
@@ -32,7 +33,7 @@ def require_pointwise(covariance: Covariance) -> None:
         )
 
 
-def member(covariance: Covariance, position: tuple[int, ...]) -> Covariance:
+def member_of(covariance: Covariance, position: tuple[int, ...]) -> Covariance:
     """One matrix of a batch, still as an expression."""
 
     def of_leaf(leaf: Covariance) -> Covariance:
@@ -45,8 +46,8 @@ def member(covariance: Covariance, position: tuple[int, ...]) -> Covariance:
 
 
 @contextmanager
-def for_search(covariance: Covariance) -> Iterator[Covariance]:
-    """Its plain values. What the block makes of them can serve any later step, with gradients or not."""
+def detached_for_search(covariance: Covariance) -> Iterator[Covariance]:
+    """The covariance without gradients or transforms, so that what is computed from it can be cached across steps."""
     with uncaptured():
         tensors = [unwrapped(tensor) for tensor in covariance.tensors()]
         if any(plain.dim() != own.dim() for plain, own in zip(tensors, covariance.tensors(), strict=True)):
@@ -63,7 +64,7 @@ def observed_rows(covariance: Covariance) -> Tensor:
     return present.cpu().nonzero().flatten()
 
 
-def by_point(covariance: Covariance) -> list[bool]:
+def indexed_by_point(covariance: Covariance) -> list[bool]:
     """For each tensor of a matrix with no batch, whether its first dimension runs over the points."""
     found = []
     for leaf in covariance.leaves():
@@ -72,13 +73,13 @@ def by_point(covariance: Covariance) -> list[bool]:
     return found
 
 
-def among(covariance: Covariance, index: Tensor) -> Covariance:
+def blocks_among(covariance: Covariance, index: Tensor) -> Covariance:
     """The ``[b, k, k]`` covariances among the points ``index [b, k]``."""
-    pairs = zip(covariance.tensors(), by_point(covariance), strict=True)
+    pairs = zip(covariance.tensors(), indexed_by_point(covariance), strict=True)
     return covariance.with_tensors([tensor[index] if gathered else tensor for tensor, gathered in pairs])
 
 
-def between(cross: Covariance, rows: Tensor | slice, index: Tensor) -> Tensor:
+def rows_between(cross: Covariance, rows: Tensor | slice, index: Tensor) -> Tensor:
     """The ``[b, k]`` entries of b rows, each in its own columns ``index [b, k]``."""
 
     def of_leaf(leaf: Covariance) -> Covariance:
@@ -90,12 +91,12 @@ def between(cross: Covariance, rows: Tensor | slice, index: Tensor) -> Tensor:
 
 
 def require_batches(covariance: Covariance) -> None:
-    """A user's kernel must give for a batch of blocks what it gives for each."""
+    """Raise ``TypeError`` unless a user's kernel gives for a batch of blocks what it gives for each alone."""
     index = torch.arange(6, device=covariance.device).remainder(covariance.shape[-1]).view(2, 3)
     for leaf in (leaf for leaf in covariance.leaves() if isinstance(leaf, KernelCall)):
         each, cause = torch.stack([leaf.submatrix(rows, rows).to_dense() for rows in index]), None
         try:
-            if torch.allclose(among(leaf, index).to_dense(), each, 1e-3, 1e-4 * each.abs().max().item(), True):
+            if torch.allclose(blocks_among(leaf, index).to_dense(), each, 1e-3, 1e-4 * each.abs().max().item(), True):
                 continue
         except (RuntimeError, ValueError, IndexError) as error:
             cause = error

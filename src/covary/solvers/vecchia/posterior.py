@@ -1,4 +1,4 @@
-"""Predicting each test point from its nearest observations: a search, and one small solve."""
+"""Local kriging: each test point is predicted from its nearest observations, by a search and one small solve."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ from covary.solvers.conditionals.buffers import register_covariance, stored_cova
 from covary.solvers.members import batch_indices, batch_member
 from covary.solvers.protocol import Conditional, Traits
 from covary.solvers.vecchia.gathering import (
-    among,
-    between,
     block_size,
-    for_search,
-    member,
+    blocks_among,
+    detached_for_search,
+    member_of,
     observed_rows,
     require_batches,
+    rows_between,
 )
-from covary.solvers.vecchia.metric import Metric, side_by_side
+from covary.solvers.vecchia.metric import Metric, stacked_features
 from covary.solvers.vecchia.neighbours import Search, untied
 
 _FAR = 1e100  # where a squared distance overflows, the tree finds no neighbour
 
 
-class Local(Conditional):
-    """One `_Neighbourhoods` for each member of a batch, since each has its own metric. It holds float64."""
+class NeighborConditional(Conditional):
+    """One `_Neighborhoods` for each member of a batch, since each has its own metric. It holds float64."""
 
     traits = Traits(quick_in_a_graph=False, sketchable=False)
 
@@ -42,7 +42,8 @@ class Local(Conditional):
         super().__init__()
         self.batch = broadcast_shapes(covariance.batch_shape, column.shape[:-2])
         each = (
-            _Neighbourhoods(member(covariance, i), batch_member(column, i, 2), count) for i in batch_indices(self.batch)
+            _Neighborhoods(member_of(covariance, i), batch_member(column, i, 2), count)
+            for i in batch_indices(self.batch)
         )
         self.members: Any = torch.nn.ModuleList(each)
         noise, rounding = noise_of(covariance), torch.finfo(torch.float32).eps * covariance.diagonal()
@@ -54,7 +55,7 @@ class Local(Conditional):
         shape = torch.Size((*broadcast_shapes(shape[:-2], self.batch), shape[-2]))
         free = len(shape) - 1 - len(self.batch)
         if not capturing() and shape[free:-1] != self.batch:  # the test points fill out a dimension of size one
-            found = [self._member(i).moments(member(cross, i)) for i in batch_indices(shape[:-1])]
+            found = [self._member(i).moments(member_of(cross, i)) for i in batch_indices(shape[:-1])]
             shift, explained = torch.stack(found, 1).reshape(2, *shape).unbind()
         else:
             found = [
@@ -73,7 +74,7 @@ class Local(Conditional):
     def _joint(self, prior: Covariance, cross: Covariance, shape: torch.Size) -> Tensor:
         if capturing():
             raise ExportError("A Vecchia model exports its variances, but no joint covariance. Leave covariance out.")
-        found = [self._member(i).explained(member(cross, i)) for i in batch_indices(shape[:-1])]
+        found = [self._member(i).explained(member_of(cross, i)) for i in batch_indices(shape[:-1])]
         return prior.to_dense() - torch.stack(found).reshape(*shape, shape[-1])
 
 
@@ -82,7 +83,7 @@ def _flattened(cross: Covariance, shape: torch.Size, position: tuple[int, ...]) 
 
     def of_leaf(leaf: Covariance) -> Covariance:
         if not isinstance(leaf, Pairwise):
-            return member(leaf, position)
+            return member_of(leaf, position)
         own: Any = (..., *position, slice(None), slice(None))
         left = leaf.left.expand(*shape, -1)[own].flatten(0, -2)
         right = leaf.column_points[(0,) * max(leaf.column_points.dim() - 2 - len(position), 0)]
@@ -96,25 +97,25 @@ def _flattened(cross: Covariance, shape: torch.Size, position: tuple[int, ...]) 
     return cross if len(shape) == 1 else cross.map_leaves(of_leaf)
 
 
-class _Neighbourhoods(torch.nn.Module):
-    """The training covariance and residual, and the places among which a test point looks for its neighbours."""
+class _Neighborhoods(torch.nn.Module):
+    """The training covariance and residual, and the scaled coordinates (``places``) that the search runs over."""
 
     column: Tensor
     rows: Tensor
     places: Tensor
-    centre: Tensor
+    center: Tensor
     weights: Tensor
 
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
         super().__init__()
-        with for_search(covariance) as plain:
+        with detached_for_search(covariance) as plain:
             require_batches(plain)
             metric, rows = Metric.of(plain), observed_rows(plain)
             points, self.count = metric.points(plain)[rows], min(count, len(rows))
             places = untied(points)
         self.register_buffer("rows", rows.to(column.device))
         weights, self.columns = points.new_tensor(metric.weights), list(metric.columns)
-        kept = {"column": column, "places": places, "centre": points.mean(0) / weights, "weights": weights}
+        kept = {"column": column, "places": places, "center": points.mean(0) / weights, "weights": weights}
         for name, tensor in kept.items():
             self.register_buffer(name, tensor.to(column).clone())
         self.template = register_covariance(self, covariance)
@@ -126,9 +127,9 @@ class _Neighbourhoods(torch.nn.Module):
     def _training(self) -> Covariance:
         return stored_covariance(self, self.template).to(self.column)
 
-    def _neighbours(self, cross: Covariance) -> Tensor:
-        features = side_by_side(cross).detach()
-        queries = (torch.stack([features[:, j] for j in self.columns], -1) - self.centre) * self.weights
+    def _neighbors(self, cross: Covariance) -> Tensor:
+        features = stacked_features(cross).detach()
+        queries = (torch.stack([features[:, j] for j in self.columns], -1) - self.center) * self.weights
         if needs_plain_autograd():
             distances = squared_distance(Pairs(queries, self.places, False), torch.ones_like(self.weights[None]), None)
             return self.rows[distances.neg().topk(self.count).indices]
@@ -146,9 +147,11 @@ class _Neighbourhoods(torch.nn.Module):
         def block(rows: slice, column: Tensor, *tensors: Tensor) -> Tensor:
             part = cross.with_tensors(tensors[size:])
             part = part if capturing() else part.submatrix(rows, slice(None))
-            index = self._neighbours(part)
-            sides = torch.cat([column[index], between(part, slice(None), index).unsqueeze(-1)], -1)
-            return _quadratic(among(training.with_tensors(tensors[:size]), index).to_dense(), sides).transpose(0, 1)
+            index = self._neighbors(part)
+            sides = torch.cat([column[index], rows_between(part, slice(None), index).unsqueeze(-1)], -1)
+            return _quadratic(blocks_among(training.with_tensors(tensors[:size]), index).to_dense(), sides).transpose(
+                0, 1
+            )
 
         tensors, step = [self.column, *training.tensors(), *cross.tensors()], block_size(self.count, cross.device)
         if capturing() or cross.shape[-2] <= step:
@@ -156,20 +159,20 @@ class _Neighbourhoods(torch.nn.Module):
         return map_blocks(block, tensors, cross.shape[-2], step, dim=-1)
 
     def explained(self, cross: Covariance) -> Tensor:
-        """``[m, m]``: what the prior loses, so that the rest is the covariance of the predictions' errors."""
-        training, index = self._training(), self._neighbours(cross)
+        """``[m, m]``: the prior covariance minus the covariance of the predictions' errors."""
+        training, index = self._training(), self._neighbors(cross)
         steps = torch.arange(len(index), device=index.device).split(block_size(self.count, index.device))
         weights = [
             linalg.solve_factored(
-                linalg.cholesky(among(training, index[rows]).to_dense()),
-                between(cross, rows, index[rows]).unsqueeze(-1),
+                linalg.cholesky(blocks_among(training, index[rows]).to_dense()),
+                rows_between(cross, rows, index[rows]).unsqueeze(-1),
             )
             for rows in steps
         ]
         used, places = index.unique(return_inverse=True)
-        spread = self.column.new_zeros(len(index), len(used)).scatter(-1, places, torch.cat(weights).squeeze(-1)).T
-        shared = cross.submatrix(slice(None), used).matmul(spread)
-        return shared + shared.T - spread.T @ among(training, used).matmul(spread)
+        all_weights = self.column.new_zeros(len(index), len(used)).scatter(-1, places, torch.cat(weights).squeeze(-1)).T
+        shared = cross.submatrix(slice(None), used).matmul(all_weights)
+        return shared + shared.T - all_weights.T @ blocks_among(training, used).matmul(all_weights)
 
 
 def _quadratic(matrix: Tensor, sides: Tensor) -> Tensor:
