@@ -12,13 +12,21 @@ _MAX_SEASONS, _MIN_CYCLES, _MAX_GRID, _PADDING = 3, 2, 2**20, 8
 
 
 class Season(NamedTuple):
+    """A candidate period, in the time column's units."""
+
     period: float
     tolerance: float
-    """How far the true period may be from that, relatively. A calendar's has none."""
+    """The relative uncertainty of the period. It is zero for a calendar period."""
 
 
 def seasons(times: np.ndarray, values: np.ndarray, dated: bool) -> list[Season]:
-    """The strongest first. If ``dated``, the times are seconds, and calendar periods are preferred."""
+    """The candidate seasons of a series, from the peaks of its periodogram, the strongest first.
+
+    Args:
+        times: ``[n]``, in any order, and possibly repeated or unevenly spaced.
+        values: ``[n]``.
+        dated: Whether the times are Unix seconds. If so, calendar periods are preferred.
+    """
     distinct, place = np.unique(times, return_inverse=True)
     if len(distinct) < 12:
         return []
@@ -29,12 +37,13 @@ def seasons(times: np.ndarray, values: np.ndarray, dated: bool) -> list[Season]:
     found = [Season(span / cycles, 0.5 / cycles) for cycles in _fundamentals(_peaks(even))]
     if dated:
         found = list(map(_snapped, found))
-        if 3 * step < YEAR <= span / _MIN_CYCLES:  # a few years show their seasons to the evidence, but as no peak
+        if 3 * step < YEAR <= span / _MIN_CYCLES:  # the evidence can detect it in too few years for a peak
             found.append(Season(YEAR, 0.0))
     return list(dict.fromkeys(found))[:_MAX_SEASONS]
 
 
 def _snapped(season: Season) -> Season:
+    """A year, a week or a day if the season is close to one, and otherwise the season itself."""
     near = (period for period in _CALENDAR if abs(season.period / period - 1) < max(2 * season.tolerance, 0.005))
     return next((Season(period, 0.0) for period in near), season)
 
@@ -57,7 +66,7 @@ def _peaks(series: np.ndarray) -> list[float]:
 
 
 def _fundamentals(peaks: list[float]) -> list[float]:
-    """A periodic kernel covers its own first harmonics, so those are not seasons of their own."""
+    """The peaks that are not low harmonics of another. A periodic kernel covers its own harmonics."""
 
     def is_harmonic(cycles: float, of: float, highest: int) -> bool:
         multiple = round(cycles / of)
