@@ -1,4 +1,8 @@
-"""The base class of kernels: feature selection, batches, and the way from a call to a covariance expression."""
+"""The base class of kernels, their sums and products, and the path from a call to a lazy covariance.
+
+``Kernel.__call__`` selects the active features and calls `kernel_covariance`. That runs any hooks, and then either the
+kernel's ``build_covariance`` or, if a subclass overrides ``forward``, wraps that in a node (`deferred_forward`).
+"""
 
 from __future__ import annotations
 
@@ -47,23 +51,40 @@ from covary.kernels.product_rule import (
 from covary.module import Constrained, Module
 from covary.priors import Prior
 
-# A number of features that each active_dims is known to fit. Looking again would stall a GPU at every step.
-_FITTING = WeakTensorKeyDictionary()
+# The feature count that each active_dims was last checked against. Checking again would sync a GPU at every step.
+_CHECKED_ACTIVE_DIMS = WeakTensorKeyDictionary()
 K = TypeVar("K", bound="Kernel")
 _OVERRIDE_FORWARD = "Compute the covariance in a forward of your own instead."
 
 
 class Kernel(Module):
-    """The base of covariance functions.
+    """The base of covariance functions ``k(x, x')``. A call gives a lazy matrix. ``+`` and ``*`` combine kernels.
 
-    To write one, define ``forward(x1, x2, diag=False, **params)``: from ``[..., n, d]`` and ``[..., m, d]`` to
-    ``[..., n, m]``, or to ``[..., n]`` if ``diag`` (which it may ignore). Set ``has_lengthscale = True`` to get one.
+    To write one, define `forward`. Set ``has_lengthscale = True`` to get a ``lengthscale``, and declare further
+    hyperparameters with `covary.Constrained`. For a function of distance alone, derive from `StationaryKernel`.
 
     Args:
-        ard_num_dims: The number of features, to give each its own lengthscale.
+        ard_num_dims: The number of features d, to give each its own lengthscale.
         batch_shape: The shape of a batch of independent parameters.
         active_dims: The columns of the input that the kernel sees.
-        lengthscale_prior, lengthscale_constraint: By default none, and positive.
+        lengthscale_prior: A prior on ``lengthscale``.
+        lengthscale_constraint: Its constraint, by default positive.
+
+    Examples:
+        >>> import torch
+        >>> import covary
+        >>> class Brownian(covary.kernels.Kernel):
+        ...     rate = covary.Constrained()
+        ...
+        ...     def __init__(self, **kwargs):
+        ...         super().__init__(**kwargs)
+        ...         self.register_constrained_parameter("rate", (*self.batch_shape, 1, 1))
+        ...
+        ...     def forward(self, x1, x2, **params):
+        ...         return self.rate * torch.minimum(x1, x2.transpose(-1, -2))
+        >>> kernel = Brownian().initialize(rate=2.0)
+        >>> kernel(torch.tensor([1.0, 3.0])).to_dense().round().tolist()
+        [[2.0, 2.0], [2.0, 6.0]]
     """
 
     has_lengthscale: ClassVar[bool] = False
@@ -106,6 +127,7 @@ class Kernel(Module):
 
     @property
     def batch_shape(self) -> torch.Size:
+        """The batch shape of its parameters, broadcast with those of its sub-kernels."""
         return broadcast_shapes(self._batch_shape, *[kernel.batch_shape for kernel in self.sub_kernels()])
 
     @batch_shape.setter
@@ -114,23 +136,29 @@ class Kernel(Module):
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of its parameters, or the default one if it has none."""
         return next((parameter.dtype for parameter in self.parameters()), torch.get_default_dtype())
 
     @property
     def device(self) -> torch.device | None:
+        """The device of its parameters, or None if it has none."""
         return next((parameter.device for parameter in self.parameters()), None)
 
     @property
     def is_stationary(self) -> bool:
+        """Whether it depends on ``x - x'`` alone. By default, whether it has a lengthscale."""
         return self.has_lengthscale
 
     def named_sub_kernels(self) -> Iterator[tuple[str, Kernel]]:
+        """``(name, kernel)`` for every kernel inside this one, at any depth."""
         return ((name, m) for name, m in self.named_modules() if isinstance(m, Kernel) and m is not self)
 
     def sub_kernels(self) -> Iterator[Kernel]:
+        """Every kernel inside this one, at any depth."""
         return (kernel for _, kernel in self.named_sub_kernels())
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
+        """The rows of the covariance for each point of ``x1`` and ``x2``: 1, or the number of tasks or derivatives."""
         return 1
 
     # From a call to an expression.
@@ -138,7 +166,18 @@ class Kernel(Module):
     def __call__(
         self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Any:
-        """The lazy ``[..., n, m]`` covariance between two sets of points, or its ``[..., n]`` diagonal as a tensor."""
+        """The covariance between two sets of points.
+
+        Args:
+            x1: ``[..., n, d]``, or ``[n]`` for one feature.
+            x2: ``[..., m, d]``, by default ``x1``.
+            diag: Whether to return only ``k(x1_i, x2_i)``.
+            last_dim_is_batch: Whether to apply the kernel to each feature alone, which gives ``[..., d, n, m]``.
+            **params: Passed on to ``forward``.
+
+        Returns:
+            A lazy ``[..., n, m]`` matrix, or with ``diag`` a tensor ``[..., n]``.
+        """
         left, right = active_features(self, x1), None if x2 is None or x2 is x1 else active_features(self, x2)
         if right is not None and not capturing():
             require_one_device({"x1": left, "x2": right})
@@ -159,12 +198,30 @@ class Kernel(Module):
         return covariance.diagonal() if diag else covariance
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        """What a built-in kernel defines instead of ``forward``."""
+        """The lazy covariance. Built-in kernels define this instead of ``forward``, so that solvers see its structure.
+
+        Args:
+            left: ``[..., n, d]``, after ``active_dims``.
+            right: ``[..., m, d]``, or None for ``left`` itself.
+            params: The keywords of the call, with ``last_dim_is_batch`` if that is True.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward(x1, x2, diag=False, **params).")
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Any:
+        """The covariance's entries. A kernel of your own defines this, and may leave out the two flags.
+
+        Args:
+            x1: ``[..., n, d]``, after ``active_dims``.
+            x2: ``[..., m, d]``.
+            diag: Whether only the diagonal is needed. An override may ignore it.
+            last_dim_is_batch: Whether to return a matrix for each feature, ``[..., d, n, m]``.
+            **params: The further keywords of the call.
+
+        Returns:
+            ``[..., n, m]``, or ``[..., n]`` for the diagonal.
+        """
         refuse_overrides(self, self._covary_uncalled, _OVERRIDE_FORWARD)
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
@@ -180,13 +237,21 @@ class Kernel(Module):
         square_dist: bool = False,
         **params: Any,
     ) -> Tensor:
-        """Euclidean distances ``[..., n, m]``, or ``[..., n]`` if ``diag``, with finite gradients at zero."""
+        """Euclidean distances ``[..., n, m]``, with finite gradients at zero.
+
+        Args:
+            x1: ``[..., n, d]``.
+            x2: ``[..., m, d]``.
+            diag: Whether to return only the ``[..., n]`` distances between matching rows.
+            last_dim_is_batch: Whether to return the distances along each feature, ``[..., d, n, m]``.
+            square_dist: Whether to return their squares.
+        """
         left, right = promoted(*((features_as_batch(x1), features_as_batch(x2)) if last_dim_is_batch else (x1, x2)))
         unit = left.new_ones((1, 1))
-        centre = None if diag else expansion_center(right, unit, rough=not square_dist)
-        squared = squared_distance(Pairs(left, right, matched=diag), unit, centre)
+        center = None if diag else expansion_center(right, unit, rough=not square_dist)
+        squared = squared_distance(Pairs(left, right, matched=diag), unit, center)
         squared = squared.squeeze(-1) if diag else squared
-        # Lifting what rounding left below zero must not cut off its derivatives.
+        # Rounding can leave a square below zero. Clamping it directly would zero its gradient.
         return squared - squared.detach().clamp_max(0) if square_dist else squared.clamp_min(1e-30).sqrt()
 
     # Other kernels from this one.
@@ -209,16 +274,17 @@ class Kernel(Module):
     __iter__ = None  # an unbatched kernel answers every index, so iterating would never end
 
     def expand_batch(self, *sizes: Any) -> Self:
-        """A copy whose parameters are repeated to fill a larger batch shape."""
+        """A copy whose parameters are repeated to fill the batch shape ``sizes``."""
         shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
         return _with_batch_members(self, torch.arange(self.batch_shape.numel()).view(self.batch_shape).expand(shape))
 
     def _covary_batched_tensors(self) -> list[Tensor]:
-        """Its own tensors that start with its batch dimensions."""
+        """The kernel's own tensors whose leading dimensions are its batch, which indexing must follow."""
         return list(self.parameters(recurse=False))
 
 
 def features_as_batch(tensor: Tensor) -> Tensor:
+    """``[..., n, d]`` as ``[..., d, n, 1]``."""
     return tensor.transpose(-1, -2).unsqueeze(-1)
 
 
@@ -243,7 +309,18 @@ class _Combination(Kernel):
 
 
 class AdditiveKernel(_Combination):
-    """The sum of its ``kernels``, which ``a + b`` builds."""
+    """``k = sum_i kernels[i]``, which ``a + b`` builds.
+
+    Args:
+        *kernels: The terms, each with its own ``active_dims``.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import MaternKernel, RBFKernel
+        >>> kernel = RBFKernel(active_dims=[0]) + MaternKernel(active_dims=[1])
+        >>> kernel(torch.rand(3, 2), diag=True).round().tolist()
+        [2.0, 2.0, 2.0]
+    """
 
     _covary_node = Sum
 
@@ -254,7 +331,11 @@ class AdditiveKernel(_Combination):
 
 
 class ProductKernel(_Combination):
-    """The product of its ``kernels``, which ``a * b`` builds. Rows of derivatives follow the product rule."""
+    """``k = prod_i kernels[i]``, which ``a * b`` builds. Rows of derivatives follow the product rule.
+
+    Args:
+        *kernels: The factors, each with its own ``active_dims``.
+    """
 
     _covary_node = Product
 
@@ -295,29 +376,32 @@ def _flattened(kind: type[_Combination], *kernels: Kernel) -> Kernel:
 
 
 def ard_shape(kernel: Kernel) -> tuple[int, ...]:
+    """``[*batch, 1, d or 1]``: the shape of a hyperparameter that has an entry for each feature under ARD."""
     return *kernel._batch_shape, 1, kernel.ard_num_dims or 1
 
 
 def active_features(kernel: Kernel, x: Tensor) -> Tensor:
+    """The columns of ``x`` that the kernel's ``active_dims`` selects, as ``[..., n, d]``."""
     x, active = as_points(x), kernel.active_dims
     if active is None:
         return x
-    if not capturing() and (torch.compiler.is_compiling() or _FITTING.get(active) != x.shape[-1]):
+    if not capturing() and (torch.compiler.is_compiling() or _CHECKED_ACTIVE_DIMS.get(active) != x.shape[-1]):
         if ((active >= x.shape[-1]) | (active < -x.shape[-1])).any():
             raise ShapeError(
                 f"{type(kernel).__name__} has active_dims {active.cpu().tolist()}, but got {x.shape[-1]} features."
             )
-        _FITTING[active] = x.shape[-1]
+        _CHECKED_ACTIVE_DIMS[active] = x.shape[-1]
     return select_columns(x, active.reshape(-1))
 
 
 def require_features(kernel: Kernel, x: Tensor, count: int | None) -> None:
+    """Raise `ShapeError` unless ``x`` has ``count`` features. None allows any number."""
     if count is not None and not capturing() and x.shape[-1] != count:
         raise ShapeError(f"{type(kernel).__name__} has ard_num_dims={count}, but got {x.shape[-1]} features.")
 
 
 def kernel_covariance(kernel: Kernel, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-    """The expression over selected features. What a subclass overrides has the last word."""
+    """The kernel's lazy covariance over features that are already selected, with hooks and overrides applied."""
     if kernel._covary_watcher is not None:
         kernel._covary_watcher(kernel, left)
     if "prediction_strategy" in kernel.__dict__ or hasattr(type(kernel), "prediction_strategy"):

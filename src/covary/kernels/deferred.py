@@ -24,7 +24,7 @@ PASSING_KEYWORDS: ContextVar[bool] = ContextVar("covary.kernels.keywords", defau
 
 
 def passing_keywords(params: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that hands ``params`` on to other kernels, which need not all read them."""
+    """Call a function that passes the keywords ``params`` on to sub-kernels, which then do not warn of unused ones."""
     if not params or capturing() or torch.compiler.is_compiling():
         return function(*args, **kwargs)
     token = PASSING_KEYWORDS.set(True)
@@ -35,6 +35,7 @@ def passing_keywords(params: dict[str, Any], function: Callable[..., Any], /, *a
 
 
 def deferred_forward(kernel: Kernel, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+    """A lazy matrix whose entries come from ``kernel.forward``. Its tensors are the node's, so gradients reach them."""
     held, columns = module_tensors(kernel), left if right is None else right
     dtypes = [tensor.dtype for tensor in (left, columns, *kernel.parameters()) if tensor.is_floating_point()]
     outputs = kernel.num_outputs_per_input(left, columns)

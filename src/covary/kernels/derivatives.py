@@ -17,7 +17,7 @@ from covary.kernels.stationary import MaternKernel, RBFKernel
 
 
 class _WithDerivatives(Kernel):
-    _covary_order: ClassVar[int] = 1
+    _covary_order: ClassVar[int] = 1  # of the highest derivative
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return 1 + self._covary_order * feature_count(x1)
@@ -53,7 +53,16 @@ def _bordered(value: Tensor, by_a: Tensor, by_b: Tensor, by_both: Tensor) -> Ten
 
 
 class RBFKernelGrad(_WithDerivatives, RBFKernel):
-    """`RBFKernel` for a function and its gradient: ``1 + d`` rows for each point, the value first."""
+    """`RBFKernel` for a function and its gradient. It takes the arguments of `Kernel`.
+
+    The result is ``[..., n (1 + d), m (1 + d)]``, with the block ``[[k, dk/dx'], [dk/dx, d2k/dx dx']]`` for each pair.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import RBFKernelGrad
+        >>> RBFKernelGrad()(torch.rand(5, 2)).shape
+        torch.Size([15, 15])
+    """
 
     def _covary_blocks(self, a: Tensor, b: Tensor) -> Tensor:
         # Along one feature, p derivatives in a and q in b give k (-1)^p He_{p+q}(u) / lengthscale^{p+q}.
@@ -78,13 +87,20 @@ class RBFKernelGrad(_WithDerivatives, RBFKernel):
 
 
 class RBFKernelGradGrad(RBFKernelGrad):
-    """`RBFKernel` for a function, its gradient and the diagonal of its Hessian: ``1 + 2 d`` rows for each point."""
+    """`RBFKernel` for a function, its gradient and the diagonal of its Hessian. It takes the arguments of `Kernel`.
+
+    The result is ``[..., n (1 + 2 d), m (1 + 2 d)]``, with each point's rows in that order.
+    """
 
     _covary_order = 2
 
 
 class Matern52KernelGrad(_WithDerivatives, MaternKernel):
-    """`MaternKernel` with ``nu=2.5`` for a function and its gradient."""
+    """`MaternKernel` with ``nu=2.5`` for a function and its gradient, laid out as in `RBFKernelGrad`.
+
+    Args:
+        **kwargs: The arguments of `Kernel`.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         if kwargs.get("nu", 2.5) != 2.5:
@@ -102,7 +118,14 @@ class Matern52KernelGrad(_WithDerivatives, MaternKernel):
 
 
 class PolynomialKernelGrad(_WithDerivatives, PolynomialKernel):
-    """`PolynomialKernel` for a function and its gradient: ``1 + d`` rows for each point, the value first."""
+    """`PolynomialKernel` for a function and its gradient, laid out as in `RBFKernelGrad`.
+
+    Args:
+        power: The degree.
+        offset_prior: A prior on ``offset [*batch, 1]``.
+        offset_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
+    """
 
     def _covary_blocks(self, a: Tensor, b: Tensor) -> Tensor:
         a, b, offset = promoted(*torch.broadcast_tensors(a, b), self.offset[..., None, None])

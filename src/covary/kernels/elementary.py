@@ -1,4 +1,4 @@
-"""The exponential and the square root, as kernels need them: quick far away, and differentiable at zero."""
+"""The exponential and the square root as kernels need them: without underflow, and differentiable at zero."""
 
 from collections.abc import Callable
 
@@ -17,6 +17,7 @@ def decay_limit(like: Tensor) -> float:
 
 
 def decay(exponent: Tensor) -> Tensor:
+    """``exp(exponent)``, with the exponent clamped at ``-decay_limit``."""
     return torch.exp(exponent.clamp_min(-decay_limit(exponent)))
 
 
@@ -31,7 +32,7 @@ def of_distance(
     value = function(r2.clamp(floor, None if limit is None else limit**2).sqrt())
     if curvature is None:
         return value
-    # Below the floor, carry on in a straight line. It moves a value by no more than rounding does.
+    # Below the floor, extrapolate linearly. That changes a value by no more than rounding does.
     if r2.requires_grad or may_be_differentiated():
         return value + (r2.clamp_max(floor) - floor) * curvature[0] / curvature[1]
     return value

@@ -21,13 +21,16 @@ _MAX_PEAKS = 8
 
 
 class ArcKernel(Kernel):
-    """``base_kernel`` between points on arcs, for conditional search spaces (Swersky and others, 2014).
+    """``k = base_kernel(g(x), g(x'))``, for conditional search spaces (Swersky and others, 2014).
 
-    An active feature goes to ``radius * (sin, cos)(pi angle x / lengthscale)``, and an inactive one to the origin.
+    g takes an active feature to ``radius * (sin, cos)(pi angle x / lengthscale)``, and an inactive one to the origin.
 
     Args:
-        base_kernel: If it has a lengthscale, that is fixed at 1: ``radius`` does its job.
-        delta_func: From the inputs to which of their entries are active. By default, all are.
+        base_kernel: If it has a lengthscale, that is fixed at 1, since ``radius`` scales the distances.
+        delta_func: From inputs ``[..., n, d]`` to 1 where an entry is active and 0 elsewhere. By default, all 1.
+        angle_prior: A prior on ``angle [*batch, 1, d or 1]``, which lies between 0.1 and 0.9.
+        radius_prior: A prior on ``radius [*batch, 1, d or 1]``.
+        **kwargs: The arguments of `Kernel`.
     """
 
     has_lengthscale = True
@@ -51,7 +54,7 @@ class ArcKernel(Kernel):
             base_kernel.initialize(lengthscale=1).get_parameter("raw_lengthscale").requires_grad_(False)
 
     def embedding(self, x: Tensor) -> Tensor:
-        """``[..., n, 2 d]``."""
+        """g, from ``x [..., n, d]`` to ``[..., n, 2 d]``."""
         reach = self.radius * self.delta_func(x)
         x, rate = promoted(x, self.angle / self.lengthscale)
         phase = x * (rate * exact_constant(math.pi, rate))
@@ -68,8 +71,16 @@ class CylindricalKernel(Kernel):
     Inputs must lie in the unit ball.
 
     Args:
-        num_angular_weights: The number of powers p, from 0.
-        eps: Keeps the radius and its warping differentiable at the centre and on the sphere.
+        num_angular_weights: P, the number of powers p, from 0. ``angular_weights`` is ``[*batch, P]``.
+        radial_base_kernel: The kernel between warped radii.
+        eps: Keeps the radius and its warping differentiable at the center and on the sphere.
+        angular_weights_prior: A prior on ``angular_weights``.
+        angular_weights_constraint: Its constraint, by default positive.
+        alpha_prior: A prior on ``alpha``.
+        alpha_constraint: Its constraint, by default positive.
+        beta_prior: A prior on ``beta``.
+        beta_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
     """
 
     angular_weights = Constrained()
@@ -99,7 +110,7 @@ class CylindricalKernel(Kernel):
         self.register_constrained_parameter("beta", (*batch, 1), beta_prior, beta_constraint)
 
     def kuma(self, x: Tensor) -> Tensor:
-        """The Kumaraswamy distribution function of radii ``[..., n, 1]``."""
+        """``1 - (1 + eps - x^alpha)^beta``: the Kumaraswamy distribution function of radii ``x [..., n, 1]``."""
         x, alpha, beta = promoted(x, self.alpha.unsqueeze(-1), self.beta.unsqueeze(-1))
         return 1 - (exact_constant(1 + self.eps, x) - x.pow(alpha)).pow(beta)
 
@@ -119,7 +130,15 @@ def _power_series(pairs: Pairs, weights: Tensor) -> Tensor:
 
 
 class SpectralDeltaKernel(Kernel):
-    """``k = mean_s cos(2 pi Z_s . (x - x') / lengthscale)``, with frequencies ``Z [*batch, num_deltas, num_dims]``."""
+    """``k = mean_s cos(2 pi Z_s . (x - x') / lengthscale)``, of rank 2 S, with a learned ``Z [*batch, S, d]``.
+
+    Args:
+        num_dims: d, the number of features.
+        num_deltas: S, the number of frequencies.
+        Z_constraint: The constraint on Z, by default positive.
+        batch_shape: The shape of a batch of independent parameters.
+        **kwargs: The arguments of `Kernel`.
+    """
 
     has_lengthscale = True
     _covary_lazy_forward = True
@@ -147,20 +166,21 @@ class SpectralDeltaKernel(Kernel):
         return Root(_fourier_features(self, left), None if right is None else _fourier_features(self, right))
 
     def initialize_from_data(self, train_x: Tensor, train_y: Tensor) -> None:
-        """Draw the frequencies around the peaks of the data's periodogram, in proportion to their power."""
-        centres, widths, shares = spectral_peaks(
+        """Draw Z around the periodogram's peaks for ``train_y [n]`` at ``train_x [n, d]``, in proportion to power."""
+        centers, widths, shares = spectral_peaks(
             active_features(self, train_x), train_y, min(self.num_deltas, _MAX_PEAKS)
         )
         peak = torch.multinomial(shares.nan_to_num(1.0), self.num_deltas, replacement=True)
-        self.Z = torch.normal(centres[peak], widths[peak]).abs().to(self.Z) * self.lengthscale
+        self.Z = torch.normal(centers[peak], widths[peak]).abs().to(self.Z) * self.lengthscale
 
     def initialize_from_data_simple(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
-        """Draw the frequencies uniformly, up to the finest that the inputs resolve."""
+        """Draw Z uniformly, up to the highest frequency that ``train_x [n, d]`` resolves. ``train_y`` is unused."""
         finest, _ = resolution(active_features(self, train_x).to(self.Z))
         self.Z = torch.rand_like(self.Z) * 0.5 / finest * self.lengthscale
 
 
 def _polar(kernel: CylindricalKernel, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The direction ``[..., n, d]`` of each point, and its warped radius ``[..., n, 1]``."""
     radius = (x + (x == 0).to(x.dtype) * exact_constant(kernel.eps, x)).square().sum(-1, keepdim=True).sqrt()
     # Points that were normalised onto the sphere may be a rounding error outside it.
     if not capturing() and (unwrapped(radius) > 1 + 1e-6).any():

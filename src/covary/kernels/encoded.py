@@ -21,7 +21,16 @@ from covary.priors import Prior
 class HammingIMQKernel(Kernel):
     """``k = ((1 + alpha) / (alpha + h))^beta``, where h is the Hamming distance between two sequences.
 
-    A row of the inputs is a sequence's flattened one-hot encoding, of ``length * vocab_size`` features.
+    A row of the inputs is a sequence's flattened one-hot encoding. ``alpha`` and ``beta`` are ``[*batch, 1]``.
+
+    Args:
+        vocab_size: The number of symbols. The inputs have ``length * vocab_size`` features.
+        batch_shape: The shape of a batch of independent parameters.
+        alpha_prior: A prior on ``alpha``.
+        alpha_constraint: Its constraint, by default positive.
+        beta_prior: A prior on ``beta``.
+        beta_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
     """
 
     alpha = Constrained()
@@ -62,6 +71,7 @@ class DistributionalInputKernel(Kernel):
 
     Args:
         distance_function: From ``[..., n, d]`` and ``[..., m, d]`` to ``[..., n, m]``.
+        **kwargs: The arguments of `Kernel`.
     """
 
     has_lengthscale = True
@@ -80,7 +90,13 @@ class DistributionalInputKernel(Kernel):
 
 
 class GaussianSymmetrizedKLKernel(DistributionalInputKernel):
-    """``k = exp(-(KL(p, q) + KL(q, p)) / lengthscale)`` for diagonal normals: rows of means, then log variances."""
+    """``k = exp(-(KL(p, q) + KL(q, p)) / lengthscale)``, between normals with diagonal covariances.
+
+    A row of the inputs ``[..., n, 2 d]`` holds d means, then d log variances.
+
+    Args:
+        **kwargs: The arguments of `Kernel`.
+    """
 
     forward = Kernel.forward  # this distance has a diagonal form, and so a leaf of its own
 

@@ -21,7 +21,7 @@ from covary.kernels.base import Kernel, features_as_batch
 Bounds = Sequence[tuple[float, float]]
 
 _MAX_MARGIN = 2**20
-_SPARE_NODES = 2048  # that any frozen grid may have in all
+_SPARE_NODES = 2048  # a frozen grid may always grow to this many nodes in all
 
 
 def create_grid(
@@ -31,7 +31,15 @@ def create_grid(
     device: Any = "cpu",
     dtype: torch.dtype = torch.float32,
 ) -> list[Tensor]:
-    """Evenly spaced nodes for each axis. With ``extend`` they reach about one cell beyond the bounds."""
+    """Evenly spaced nodes for each axis, as a list of ``[m_d]``.
+
+    Args:
+        grid_sizes: The number of nodes on each axis.
+        grid_bounds: ``(lower, upper)`` for each axis.
+        extend: Whether the nodes reach about one cell beyond the bounds.
+        device: That of the nodes.
+        dtype: That of the nodes.
+    """
     grid = []
     for size, (low, high) in zip(grid_sizes, grid_bounds, strict=True):
         margin = float(high - low) / (size - 2) if extend else 0.0
@@ -40,7 +48,7 @@ def create_grid(
 
 
 def convert_legacy_grid(grid: Tensor) -> list[Tensor]:
-    """The columns of ``[m, d]``, one for each axis."""
+    """The columns of ``grid [m, d]``, one for each axis."""
     return list(grid.unbind(-1))
 
 
@@ -116,6 +124,7 @@ class GridKernel(Kernel):
         base_kernel: A stationary kernel. Put ``ScaleKernel`` outside, or its scale counts once for each feature.
         grid: The nodes of each axis, at any spacing: a list of ``[m_d]``, or ``[m, d]``.
         interpolation_mode: Whether to do without the buffer ``full_grid``.
+        active_dims: The columns of the input that the kernel sees.
     """
 
     is_stationary = True
@@ -138,18 +147,21 @@ class GridKernel(Kernel):
 
     @property
     def grid(self) -> list[Tensor]:
+        """The nodes ``[m_d]`` of each axis."""
         return [getattr(self, f"grid_{axis}") for axis in range(self.num_dims)]
 
     @property
     def is_ragged(self) -> bool:
+        """Whether the axes differ in their numbers of nodes."""
         return len({len(axis) for axis in self.grid}) > 1
 
     def register_buffer_list(self, base_name: str, tensors: Sequence[Tensor]) -> None:
+        """Register ``tensors`` as the buffers ``<base_name>_0``, ``<base_name>_1`` and so on."""
         for i, tensor in enumerate(tensors):
             self.register_buffer(f"{base_name}_{i}", tensor)
 
     def update_grid(self, grid: Sequence[Tensor] | Tensor) -> GridKernel:
-        """Take a copy of another grid with as many axes."""
+        """Replace the nodes with a copy of ``grid``, which has as many axes, and return the kernel."""
         axes = convert_legacy_grid(grid) if isinstance(grid, Tensor) else grid
         if len(axes) != self.num_dims or any(axis.dim() != 1 for axis in axes):
             raise ShapeError(f"Expected {self.num_dims} flat axes, but got {[tuple(axis.shape) for axis in axes]}.")
@@ -171,15 +183,23 @@ class GridKernel(Kernel):
 
 
 class GridInterpolationKernel(GridKernel):
-    """``W Kuu W^T``: structured kernel interpolation (Wilson and Nickisch 2015), with cubic weights W.
+    """``K = W Kuu W^T``: structured kernel interpolation (Wilson and Nickisch 2015), with cubic weights W.
 
     Kuu is the `GridKernel` of evenly spaced nodes.
 
     Args:
         base_kernel: A stationary kernel. Put ``ScaleKernel`` outside, or its scale counts once for each feature.
         grid_size: The number of nodes on every axis, or on each.
-        num_dims: The number of features, if there are no bounds to tell it.
-        grid_bounds: ``(lower, upper)`` for each feature. Without them, the grid is laid over the training points.
+        num_dims: The number of features, needed if there are no bounds.
+        grid_bounds: ``(lower, upper)`` for each feature. Without them, the grid is fitted to the training points.
+        active_dims: The columns of the input that the kernel sees.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import GridInterpolationKernel, RBFKernel
+        >>> kernel, x = GridInterpolationKernel(RBFKernel(), 50, grid_bounds=[(0, 1)]), torch.rand(8, 1)
+        >>> torch.allclose(kernel(x).to_dense(), kernel.base_kernel(x).to_dense(), atol=1e-3)
+        True
     """
 
     has_initialized_grid: Tensor
@@ -210,6 +230,7 @@ class GridInterpolationKernel(GridKernel):
 
     @property
     def grid_sizes(self) -> list[int]:
+        """The number of nodes on each axis."""
         return [len(axis) for axis in self.grid]
 
     def _covary_freeze(self) -> None:
@@ -222,21 +243,20 @@ class GridInterpolationKernel(GridKernel):
         if split and self.num_dims != 1:
             raise ShapeError(f"To be applied to each feature alone, the grid needs num_dims=1, not {self.num_dims}.")
         sides = [features_as_batch(side) for side in sides] if split else sides
-        if (
-            self._covary_watcher is not None
-        ):  # the base is only ever given lags, which would hide the data's scale from `fit`
+        # The base kernel only ever sees lags, which would hide the data's scale from `fit`.
+        if self._covary_watcher is not None:
             self.base_kernel(sides[0].flatten(0, -2), diag=True, **params)
         if self.grid_is_dynamic and not in_fake_mode():
             _fit_grid(self, sides)
         grid, result = self.grid, widest_dtype(self.base_kernel.dtype, *[side.dtype for side in sides])
         sides, sizes = [positions(side, grid) for side in sides], [feature_count(axis) for axis in grid]
-        margins = spare = _spare(sizes) if self.grid_is_dynamic and self._covary_frozen else [0] * len(sizes)
+        margins = spare = _frozen_margins(sizes) if self.grid_is_dynamic and self._covary_frozen else [0] * len(sizes)
         if not self.grid_is_dynamic:
             sides = [within(side, grid) for side in sides]
         elif capturing():  # cubic weights need a node beyond the point
             sides = [x.masked_fill(_outside(x, sizes, [cells - 1 for cells in margins]), torch.nan) for x in sides]
         else:
-            margins = _continued(sides, sizes, spare)
+            margins = _margins_covering(sides, sizes, spare)
         sizes = [size + 2 * cells for size, cells in zip(sizes, margins, strict=True)]
         rows = [row.unsqueeze(-3) if split else row for row in self._covary_first_rows(sizes, params)]
         other = None if right is None else sides[1]
@@ -252,14 +272,14 @@ class GridInterpolationKernel(GridKernel):
         return [each[..., axis, :, :size] for axis, size in enumerate(sizes)]
 
 
-def _spare(sizes: Sequence[int]) -> list[int]:
-    """The nodes that a frozen grid gains at each end, since a graph cannot add any: its length again, if affordable."""
+def _frozen_margins(sizes: Sequence[int]) -> list[int]:
+    """The extra nodes at each end of a frozen grid, since a graph cannot add any: up to the grid's own length."""
     growth = max(_SPARE_NODES / math.prod(sizes), 1.5) ** (1 / len(sizes))
     return [int(size * (min(growth, 3) - 1) / 2) for size in sizes]
 
 
-def _continued(sides: Sequence[Tensor], sizes: list[int], least: list[int]) -> list[int]:
-    """How many further nodes each axis needs at each end, to reach these positions."""
+def _margins_covering(sides: Sequence[Tensor], sizes: list[int], least: list[int]) -> list[int]:
+    """How many extra nodes each axis needs at each end to cover these positions, and at least ``least``."""
     found = torch.cat([side.detach().flatten(0, -2) for side in sides])
     if not found.numel():
         return least
@@ -275,14 +295,15 @@ def _continued(sides: Sequence[Tensor], sizes: list[int], least: list[int]) -> l
 
 
 def _is_full_grid(kernel: GridKernel, x: Tensor) -> bool:
-    # Each point's gradient is its own, which the factors cannot tell apart.
+    """Whether ``x`` is every point of the grid, in order, so that the Kronecker form applies."""
+    # Points share each factor's entries, so the factors cannot give each point its own gradient.
     if x.requires_grad or x.shape[-2:] != (math.prod(map(len, kernel.grid)), kernel.num_dims):
         return False
     return bool(unwrapped(x == create_data_from_grid(kernel.grid).to(x)).all())
 
 
 def _fit_grid(kernel: GridInterpolationKernel, sides: Sequence[Tensor]) -> None:
-    """Lay the grid over the points, if they are training points or the first that it meets."""
+    """Fit a dynamic grid's bounds to the points, if they are training points or the first that the kernel sees."""
     moved = moved_grids.get()
     if kernel._covary_data_range is not None and (capturing() or (moved is None and not kernel.training)):
         return

@@ -19,7 +19,14 @@ from covary.priors import Prior
 
 
 class LinearKernel(Kernel):
-    """``k = sum_d variance_d x_d x'_d``, with ``variance [*batch, 1, d or 1]``."""
+    """``k = sum_d variance_d x_d x'_d``: Bayesian linear regression through the origin.
+
+    Args:
+        ard_num_dims: d, to give each feature its own variance. ``variance`` is ``[*batch, 1, d or 1]``.
+        variance_prior: A prior on ``variance``.
+        variance_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
+    """
 
     variance = Constrained()
     _covary_lazy_forward = True
@@ -39,7 +46,14 @@ class LinearKernel(Kernel):
 
 
 class PolynomialKernel(Kernel):
-    """``k = (x . x' + offset)^power``, with ``offset [*batch, 1]``."""
+    """``k = (x . x' + offset)^power``, with a learned ``offset [*batch, 1]``.
+
+    Args:
+        power: The degree.
+        offset_prior: A prior on ``offset``.
+        offset_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
+    """
 
     offset = Constrained()
 
@@ -61,7 +75,14 @@ def _polynomial(power: float, pairs: Pairs, offset: Tensor) -> Tensor:
 
 
 class ConstantKernel(Kernel):
-    """``k = constant``, with ``constant [*batch, 1]``."""
+    """``k = constant``, with a learned ``constant [*batch, 1]``: the variance of an unknown level.
+
+    Args:
+        batch_shape: The shape of a batch of independent parameters.
+        constant_prior: A prior on ``constant``.
+        constant_constraint: Its constraint, by default positive.
+        active_dims: The columns of the input that the kernel sees.
+    """
 
     constant = Constrained()
 
@@ -90,6 +111,8 @@ class IndexKernel(Kernel):
         num_tasks: t. ``var`` is ``[*batch, t]``.
         rank: r. F is ``covar_factor [*batch, t, r]``.
         prior: A prior over the whole t x t matrix.
+        var_constraint: The constraint on ``var``, by default positive.
+        **kwargs: The arguments of `Kernel`.
     """
 
     var = Constrained()
@@ -114,6 +137,7 @@ class IndexKernel(Kernel):
 
     @property
     def covar_matrix(self) -> Covariance:
+        """The lazy ``[*batch, t, t]`` covariance between tasks."""
         return Root(self.covar_factor).add_diagonal(self.var)
 
     def _eval_covar_matrix(self) -> Tensor:
@@ -135,6 +159,7 @@ def _task_covariance(kernel: IndexKernel) -> Tensor:
 
 
 def _task_entries(kernel: IndexKernel, left: Tensor, right: Tensor | None) -> Covariance:
+    """The task covariance at these task numbers, as a low-rank part plus a part that is nonzero for equal tasks."""
     if is_overridden(kernel, "_eval_covar_matrix") or is_overridden(kernel, "covar_matrix"):
         return _matrix_entries(as_covariance(kernel._eval_covar_matrix()).to_dense(), left, right)
     var = kernel.var

@@ -1,4 +1,4 @@
-"""Kernels that stand in for another with a few features, so that n points cost O(n m^2)."""
+"""Low-rank approximations of a kernel with m features, under which n points cost O(n m^2)."""
 
 from __future__ import annotations
 
@@ -40,6 +40,14 @@ class InducingPointKernel(Kernel):
         inducing_points: ``[..., m, d]`` or ``[m]``, which are copied.
         likelihood: The model's Gaussian likelihood.
         active_dims: The columns of the input that the kernel sees. The inducing points have only those.
+
+    Examples:
+        >>> import torch
+        >>> from covary import kernels, likelihoods
+        >>> x = torch.rand(100, 2)
+        >>> kernel = kernels.InducingPointKernel(kernels.RBFKernel(), x[:10], likelihoods.GaussianLikelihood())
+        >>> kernel(x).shape, kernel.inducing_points.shape
+        (torch.Size([100, 100]), torch.Size([10, 2]))
     """
 
     _covary_lazy_forward = True
@@ -119,6 +127,7 @@ class RFFKernel(Kernel):
     Args:
         num_samples: D, the number of frequencies ``w_i ~ N(0, I)``, kept in ``randn_weights [*batch, d, D]``.
         num_dims: d, to draw them at once. Otherwise they are drawn at the first call.
+        **kwargs: The arguments of `Kernel`.
     """
 
     has_lengthscale = True
@@ -162,6 +171,7 @@ def _fourier(points: Tensor, frequencies: Tensor, lengthscale: Tensor) -> Tensor
 
 
 def _corrects_diagonal(kernel: InducingPointKernel) -> bool:
+    """`settings.sgpr_diagonal_correction`, or its value when the kernel was frozen."""
     return (
         settings.sgpr_diagonal_correction.on()
         if kernel._covary_frozen_correction is None
@@ -172,6 +182,7 @@ def _corrects_diagonal(kernel: InducingPointKernel) -> bool:
 def _nystrom(
     kernel: InducingPointKernel, x: Tensor, points: Tensor, inducing: Covariance, params: dict[str, Any]
 ) -> Nystrom:
+    """``Kxz Kzz^-1 Kzx``, given ``inducing``, which is Kzz."""
     cross = as_covariance(kernel.base_kernel(x, points, **params))
     return Nystrom(cross, inducing, None, widest_dtype(cross.dtype, inducing.dtype))
 

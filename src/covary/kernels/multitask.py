@@ -14,9 +14,22 @@ from covary.priors import Prior
 
 
 class MultitaskKernel(Kernel):
-    """``data_covar_module(x, x') ⊗ B``, where B is the t x t matrix of the `IndexKernel` ``task_covar_module``.
+    """``k = data_covar_module(x, x') ⊗ B``, where B is the t x t matrix of the `IndexKernel` ``task_covar_module``.
 
-    It is ``[..., n t, m t]``, and row ``i * t + a`` is task a at point i. ``rank`` is that of B, less its diagonal.
+    The result is ``[..., n t, m t]``, and row ``i * t + a`` is task a at point i.
+
+    Args:
+        data_covar_module: The kernel over the points.
+        num_tasks: t.
+        rank: The rank of F in ``B = F F^T + diag(var)``.
+        task_covar_prior: A prior over B.
+        **kwargs: The arguments of `Kernel`.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import MultitaskKernel, RBFKernel
+        >>> MultitaskKernel(RBFKernel(), num_tasks=3)(torch.rand(5, 2)).shape
+        torch.Size([15, 15])
     """
 
     _covary_lazy_forward = True
@@ -45,9 +58,15 @@ class MultitaskKernel(Kernel):
 
 
 class LCMKernel(Kernel):
-    """The linear model of coregionalisation: ``sum_q base_kernels[q](x, x') ⊗ B_q``, of size ``[..., n t, m t]``.
+    """The linear model of coregionalization: ``k = sum_q base_kernels[q](x, x') ⊗ B_q``, ``[..., n t, m t]``.
 
-    Each term is a `MultitaskKernel` in ``covar_module_list``. ``rank`` is that of every B, or of each.
+    Each term is a `MultitaskKernel` in ``covar_module_list``.
+
+    Args:
+        base_kernels: The kernels over the points.
+        num_tasks: t.
+        rank: The rank of F in every ``B_q = F F^T + diag(var)``, or one rank for each.
+        task_covar_prior: A prior over each ``B_q``.
     """
 
     _covary_lazy_forward = True

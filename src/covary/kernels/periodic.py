@@ -1,4 +1,4 @@
-"""Kernels that repeat."""
+"""Periodic and spectral mixture kernels."""
 
 import math
 import operator
@@ -23,7 +23,19 @@ from covary.priors import Prior
 class PeriodicKernel(Kernel):
     """``k = exp(-2 sum_d sin^2(pi (x_d - x'_d) / period_length_d) / lengthscale_d)``.
 
-    As in GPyTorch, the lengthscale is not squared.
+    As in GPyTorch, the lengthscale is not squared. Both hyperparameters are ``[*batch, 1, ard_num_dims or 1]``.
+
+    Args:
+        period_length_prior: A prior on ``period_length``.
+        period_length_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import PeriodicKernel
+        >>> kernel = PeriodicKernel().initialize(period_length=7.0)
+        >>> round(kernel(torch.tensor([0.0, 14.0])).to_dense()[0, 1].item(), 4)
+        1.0
     """
 
     has_lengthscale = True
@@ -50,7 +62,13 @@ def _periodic(pairs: Pairs, period: Tensor, lengthscale: Tensor) -> Tensor:
 
 
 class CosineKernel(Stationary):
-    """``k = cos(pi |x - x'| / period_length)``, which is a valid covariance for one feature only."""
+    """``k = cos(pi |x - x'| / period_length)``, which is a valid covariance for one feature only.
+
+    Args:
+        period_length_prior: A prior on ``period_length [*batch, 1, 1]``, which is half the period.
+        period_length_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
+    """
 
     has_lengthscale = False
     is_stationary = True
@@ -81,9 +99,19 @@ def _cosine(r2: Tensor) -> Tensor:
 class SpectralMixtureKernel(Kernel):
     """``k = prod_d sum_q w_q exp(-2 (pi t_d s_qd)^2) cos(2 pi t_d m_qd)``, with ``t = x - x'``.
 
+    The likelihood has many local optima in m, so call `initialize_from_data_empspect` before training by hand.
+
     Args:
-        num_mixtures: Q. The weights w are ``[*batch, Q]``; the means m and scales s are ``[*batch, Q, 1, d]``.
+        num_mixtures: Q, the number of Gaussian components of the spectral density.
         ard_num_dims: d, the number of features.
+        batch_shape: The shape of a batch of independent parameters.
+        mixture_scales_prior: A prior on s, ``mixture_scales [*batch, Q, 1, d]``.
+        mixture_scales_constraint: Its constraint, by default positive.
+        mixture_means_prior: A prior on the frequencies m, ``mixture_means [*batch, Q, 1, d]``.
+        mixture_means_constraint: Its constraint, by default positive.
+        mixture_weights_prior: A prior on w, ``mixture_weights [*batch, Q]``.
+        mixture_weights_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
     """
 
     is_stationary = True
@@ -125,14 +153,19 @@ class SpectralMixtureKernel(Kernel):
         return checked_leaf(self, Formula(_spectral_mixture, left, right, *mixture), params)
 
     def initialize_from_data(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
-        """Draw frequencies up to the finest that the inputs resolve, and lengthscales up to their range."""
+        """Draw frequencies up to the highest that the inputs resolve, and lengthscales of the order of their range.
+
+        Args:
+            train_x: ``[..., n, d]``.
+            train_y: ``[..., n]``, whose standard deviation the weights share.
+        """
         finest, span = resolution(active_features(self, train_x).to(self.mixture_means))
         self.mixture_scales = 1 / (torch.randn_like(self.mixture_scales) * span).abs()
         self.mixture_means = torch.rand_like(self.mixture_means) * 0.5 / finest
         self.mixture_weights = train_y.std().nan_to_num(1.0) / self.num_mixtures
 
     def initialize_from_data_empspect(self, train_x: Tensor, train_y: Tensor) -> None:
-        """Put the components on the strongest peaks of the data's periodogram."""
+        """Put the components on the strongest peaks of the periodogram of ``train_y [n]`` at ``train_x [n, d]``."""
         x = active_features(self, train_x)
         frequencies, widths, shares = spectral_peaks(x, train_y, self.num_mixtures)
         self.mixture_means, self.mixture_scales = frequencies.unsqueeze(-2), widths.unsqueeze(-2)

@@ -23,6 +23,7 @@ Layout = tuple[int, tuple[int, ...]]
 
 
 def has_derivatives(kernel: Kernel) -> bool:
+    """Whether the kernel, or any inside it, has rows for derivatives."""
     return any(hasattr(type(part), "_covary_order") for part in descendants(kernel))
 
 
@@ -53,7 +54,7 @@ def _names(kernels: list[Kernel]) -> str:
 
 
 def _layouts(kernel: Any, columns: list[int], select: bool = True) -> list[Layout | None]:
-    """That of each kernel with derivatives in here, and None for any other kernel."""
+    """The `Layout` of each derivative kernel inside this one, and None for each other kernel."""
     if select and kernel.active_dims is not None and not capturing():
         columns = [columns[i] for i in kernel.active_dims.reshape(-1).tolist()]
     if hasattr(type(kernel), "_covary_order"):

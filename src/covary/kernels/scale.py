@@ -1,4 +1,4 @@
-"""Kernels made of other kernels."""
+"""The kernel that gives another its variance."""
 
 from __future__ import annotations
 
@@ -17,7 +17,22 @@ from covary.priors import Prior
 
 
 class ScaleKernel(Kernel):
-    """``outputscale * base_kernel``, with ``outputscale [*batch]``."""
+    """``k = outputscale * base_kernel``, with a learned variance ``outputscale [*batch]``.
+
+    Args:
+        base_kernel: The kernel to scale. Its ``active_dims`` become this kernel's.
+        outputscale_prior: A prior on ``outputscale``.
+        outputscale_constraint: Its constraint, by default positive.
+        **kwargs: The arguments of `Kernel`.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import RBFKernel, ScaleKernel
+        >>> kernel = ScaleKernel(RBFKernel())
+        >>> kernel.outputscale = 3.0
+        >>> kernel(torch.rand(2, 4), diag=True).round().tolist()
+        [3.0, 3.0]
+    """
 
     outputscale = Constrained()
 

@@ -1,4 +1,4 @@
-"""Where a periodic kernel should start: the likelihood has a separate optimum near every frequency."""
+"""Initial frequencies for spectral kernels, whose likelihood has a local optimum near every frequency."""
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ def spectral_peaks(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor, Te
     """The strongest ``count`` peaks of the periodogram of ``y [..., n]`` along each feature of ``x [..., n, d]``.
 
     Returns their frequencies and widths ``[count, d]``, and their shares of the power ``[count]``. The first member
-    of a batch speaks for all.
+    of a batch is used.
     """
     inputs = x.detach().cpu().double().reshape(-1, *x.shape[-2:])[0].numpy()
     targets = y.detach().cpu().double().reshape(-1, y.shape[-1])[0].numpy()
@@ -31,25 +31,26 @@ def spectral_peaks(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor, Te
 
 
 def _peaks(times: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """Frequency, width and power ``[3, count]``, by the Lomb-Scargle periodogram, which allows uneven times."""
     from scipy import signal  # slow to import, and rarely needed
 
     distinct = np.unique(times)
     span = float(np.ptp(distinct)) if len(distinct) > 1 else 1.0
-    cycles = np.arange(1.0, count + 1)  # stand-ins, where there are too few peaks
+    cycles = np.arange(1.0, count + 1)  # defaults, in case there are too few peaks
     power = np.full(count, 1e-3)
     if len(distinct) > 4 and np.ptp(values):
         unit = (times - distinct[0]) / span
         # A trend would put the strongest peak at the lowest frequency.
-        wiggles = values - np.polynomial.Polynomial.fit(unit, values, deg=2)(unit)
+        detrended = values - np.polynomial.Polynomial.fit(unit, values, deg=2)(unit)
         grid = np.arange(1, len(distinct) / 2, 1 / _OVERSAMPLING)
         parts = np.array_split(grid, len(grid) // 256 + 1)
         spectrum = np.concatenate(
-            [np.atleast_1d(signal.lombscargle(unit, wiggles, 2 * np.pi * part)) for part in parts]
+            [np.atleast_1d(signal.lombscargle(unit, detrended, 2 * np.pi * part)) for part in parts]
         )
         found, _ = signal.find_peaks(spectrum, distance=2 * _OVERSAMPLING)
         best = found[np.argsort(-spectrum[found])[:count]]
         cycles[: len(best)], power[: len(best)] = grid[best], spectrum[best] / spectrum.max()
-        trend = 1 - wiggles.var() / values.var()
+        trend = 1 - detrended.var() / values.var()
         if count > 1 and trend > 0.2:  # the weakest peak gives way to a component that barely oscillates
             cycles[-1], power[-1] = 0.01, power[:-1].sum() * trend / max(1 - trend, 1e-6)
     return np.stack([cycles / span, np.full(count, 0.25 / span), power])

@@ -19,12 +19,13 @@ from covary.module import Constrained
 
 
 class Stationary(Kernel):
-    """A kernel given by its `Profile`. Distances, batching, tiling and export are taken care of elsewhere."""
+    """The base of the built-in kernels of distance. Each supplies a `Profile`, and the `Radial` node does the rest."""
 
     has_lengthscale = True
     _covary_asks_for_squares = False  # what an overridden covar_dist is asked for, as in GPyTorch
 
     def _covary_profile(self, dimensions: int) -> Profile:
+        """The kernel as a function of the squared scaled distance, for points with this many features."""
         raise NotImplementedError
 
     def _covary_scales(self) -> tuple[Tensor, ...]:
@@ -43,7 +44,21 @@ class Stationary(Kernel):
 
 
 class StationaryKernel(Stationary):
-    """The base of your own kernels of distance: ``k = profile(r^2)``, with r measured in lengthscales."""
+    """The base of your own kernels of distance: ``k = profile(r^2)``, with ``r = |(x - x') / lengthscale|``.
+
+    It takes the arguments of `Kernel`.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import StationaryKernel
+        >>> class Cauchy(StationaryKernel):
+        ...     @staticmethod
+        ...     def profile(r2):
+        ...         return 1 / (1 + r2)
+        >>> kernel = Cauchy().initialize(lengthscale=1.0)
+        >>> round(kernel(torch.tensor([0.0, 2.0])).to_dense()[0, 1].item(), 4)
+        0.2
+    """
 
     rough = False
     """Whether the profile takes the root of ``r2``, which is then exact near zero, and never quite zero."""
@@ -69,7 +84,22 @@ def _floored(profile: Callable[[Tensor], Tensor], floor: float, r2: Tensor) -> T
 class RBFKernel(Stationary):
     """Squared exponential: ``k = exp(-r^2 / 2)``, with ``r = |(x - x') / lengthscale|``.
 
-    It takes the arguments of `Kernel`, and ``lengthscale`` is ``[*batch, 1, ard_num_dims or 1]``.
+    Args:
+        ard_num_dims: d, to give each feature its own lengthscale. ``lengthscale`` is ``[*batch, 1, d or 1]``.
+        batch_shape: The shape of a batch of independent parameters.
+        active_dims: The columns of the input that the kernel sees.
+        lengthscale_prior: A prior on ``lengthscale``.
+        lengthscale_constraint: Its constraint, by default positive.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import RBFKernel
+        >>> kernel = RBFKernel()
+        >>> kernel.lengthscale = 2.0
+        >>> round(kernel(torch.tensor([0.0, 2.0])).to_dense()[0, 1].item(), 4)  # exp(-1 / 2)
+        0.6065
+        >>> RBFKernel(ard_num_dims=3, batch_shape=[2])(torch.rand(5, 3), torch.rand(4, 3)).shape
+        torch.Size([2, 5, 4])
     """
 
     _covary_asks_for_squares = True
@@ -83,17 +113,24 @@ def _rbf(r2: Tensor) -> Tensor:
 
 
 def _rbf_slope(r2: Tensor) -> tuple[Tensor, Tensor, float]:
+    """``(k, g, c)`` with ``dk / d(r^2) = c g``, overwriting ``r2``."""
     k = r2.mul_(-0.5).clamp_min_(-decay_limit(r2)).exp_()
     return k, k, -0.5
 
 
 class MaternKernel(Stationary):
-    """Matérn: with ``s = sqrt(2 nu) r``, ``k = exp(-s)`` times 1, ``1 + s`` or ``1 + s + s^2 / 3``.
-
-    As for `RBFKernel`, ``r = |(x - x') / lengthscale|``, and further arguments are those of `Kernel`.
+    """Matérn: ``k = p(s) exp(-s)``, with ``s = sqrt(2 nu) r`` and ``r = |(x - x') / lengthscale|``.
 
     Args:
-        nu: The smoothness: 0.5, 1.5 or 2.5.
+        nu: The smoothness: 0.5, 1.5 or 2.5, for which p is 1, ``1 + s`` or ``1 + s + s^2 / 3``.
+        **kwargs: The arguments of `Kernel`.
+
+    Examples:
+        >>> import torch
+        >>> from covary.kernels import MaternKernel
+        >>> kernel = MaternKernel(nu=0.5).initialize(lengthscale=1.0)
+        >>> round(kernel(torch.tensor([0.0, 1.0])).to_dense()[0, 1].item(), 4)  # exp(-1)
+        0.3679
     """
 
     def __init__(self, nu: float = 2.5, **kwargs: Any) -> None:
@@ -115,6 +152,7 @@ def _matern(nu: float, r2: Tensor) -> Tensor:
 
 
 def _matern_slope(nu: float, r2: Tensor) -> tuple[Tensor, Tensor, float]:
+    """``(k, g, c)`` with ``dk / d(r^2) = c g``, overwriting ``r2``."""
     s2 = r2.mul_(2 * nu).clamp_(0, decay_limit(r2) ** 2)
     s = torch.sqrt(s2, out=pooled_out(s2))
     e = torch.neg(s, out=pooled_out(s)).exp_()
@@ -127,7 +165,12 @@ def _matern_slope(nu: float, r2: Tensor) -> tuple[Tensor, Tensor, float]:
 
 
 class RQKernel(Stationary):
-    """Rational quadratic: ``k = (1 + r^2 / (2 alpha))^-alpha``, with ``alpha [*batch, 1]``."""
+    """Rational quadratic: ``k = (1 + r^2 / (2 alpha))^-alpha``, with ``r = |(x - x') / lengthscale|``.
+
+    Args:
+        alpha_constraint: The constraint on ``alpha [*batch, 1]``, by default positive.
+        **kwargs: ``alpha_prior``, and the arguments of `Kernel`.
+    """
 
     alpha = Constrained()
     _covary_asks_for_squares = True
@@ -155,6 +198,7 @@ class PiecewisePolynomialKernel(Stationary):
 
     Args:
         q: How many times its samples can be differentiated: 0, 1, 2 or 3.
+        **kwargs: The arguments of `Kernel`.
     """
 
     def __init__(self, q: int = 2, **kwargs: Any) -> None:

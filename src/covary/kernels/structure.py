@@ -40,7 +40,13 @@ class _ByFeature(Kernel):
 
 
 class AdditiveStructureKernel(_ByFeature):
-    """``k = sum_d base_kernel(x_d, x'_d)``."""
+    """``k = sum_d base_kernel(x_d, x'_d)``.
+
+    Args:
+        base_kernel: The kernel for one feature. It must accept ``last_dim_is_batch``.
+        num_dims: d, the number of features.
+        active_dims: The columns of the input that the kernel sees.
+    """
 
     _covary_lazy_forward = True
 
@@ -49,7 +55,13 @@ class AdditiveStructureKernel(_ByFeature):
 
 
 class ProductStructureKernel(_ByFeature):
-    """``k = prod_d base_kernel(x_d, x'_d)``."""
+    """``k = prod_d base_kernel(x_d, x'_d)``.
+
+    Args:
+        base_kernel: The kernel for one feature. It must accept ``last_dim_is_batch``.
+        num_dims: d, the number of features.
+        active_dims: The columns of the input that the kernel sees.
+    """
 
     _covary_lazy_forward = True
 
@@ -61,7 +73,11 @@ class NewtonGirardAdditiveKernel(_ByFeature):
     """``k = sum_r outputscale_r e_r``, where ``e_r`` sums the products of ``base_kernel`` over every r features.
 
     Args:
-        max_degree: The highest order of interaction, at most and by default ``num_dims``.
+        base_kernel: The kernel for one feature. It must accept ``last_dim_is_batch``.
+        num_dims: d, the number of features.
+        max_degree: R, the highest order of interaction, at most and by default d. ``outputscale`` is ``[*batch, R]``.
+        active_dims: The columns of the input that the kernel sees.
+        **kwargs: The arguments of `Kernel`.
     """
 
     outputscale = Constrained()
@@ -103,7 +119,7 @@ class NewtonGirardAdditiveKernel(_ByFeature):
 
 
 def _elementary_symmetric(degree: int, each: Tensor) -> Tensor:
-    # Taking in one feature at a time only adds. The Newton-Girard identities alternate in sign, and cancel.
+    # This recurrence over features only adds. The Newton-Girard identities alternate in sign, and lose digits.
     first, *others = each.unbind(-3)
     orders = [first, *[torch.zeros_like(first)] * (degree - 1)]
     for k in others:

@@ -47,10 +47,9 @@ class InducingPointKernelAddedLossTerm(AddedLossTerm):
         self.prior_dist, self.variational_dist, self.likelihood = prior_dist, variational_dist, likelihood
 
     def loss(self, *params: Any) -> Tensor:
+        """The term, one value for each member of the batch. ``params`` go to the likelihood."""
         sides = [dist.as_interleaved() for dist in (self.prior_dist, self.variational_dist)]
-        if (
-            hasattr(self.likelihood, "_covary_task_block") and len(sides[0].event_shape) == 1
-        ):  # each task pays for each point
+        if hasattr(self.likelihood, "_covary_task_block") and len(sides[0].event_shape) == 1:  # one term per task
             ones = sides[0].loc.new_ones(self.likelihood.num_tasks)
             block = DiagonalTaskBlock.of(ones)
             sides = [
@@ -76,7 +75,7 @@ class InducingPointKernelAddedLossTerm(AddedLossTerm):
 
 
 class TraceTerm(InducingPointKernelAddedLossTerm):
-    """The term that an `InducingPointKernel` registers. It covers that one call until `bind_trace_terms` widens it."""
+    """The term that an `InducingPointKernel` registers. `bind_trace_terms` extends it from one call to the model."""
 
     model: weakref.ref[Any] | None = None
     output: MultivariateNormal | None = None
@@ -112,7 +111,7 @@ def bind_trace_terms(
     ``observed`` marks the rows that count, ``dtype`` is the solver's, and ``options`` go to the likelihood.
     """
     terms = [term for part in descendants(model) for term in getattr(part, "_added_loss_terms", {}).values()]
-    first = next((term for term in terms if isinstance(term, TraceTerm)), None)  # which takes it all
+    first = next((term for term in terms if isinstance(term, TraceTerm)), None)  # it computes the whole sum
     for term in terms:
         if isinstance(term, InducingPointKernelAddedLossTerm):
             term.observed = observed
@@ -165,17 +164,18 @@ def _exact_by_second_call(model: Any, covariance: Covariance) -> Covariance:
     """K from a copy of the model whose kernels do not approximate. Gradients reach the model's own parameters."""
     if not capturing():
         with torch.no_grad():
-            found, given = _called(model, approximates=True).diagonal(), covariance.diagonal()
+            found, given = _training_covariance(model, approximates=True).diagonal(), covariance.diagonal()
         if found.shape != given.shape or not torch.allclose(cast_like(found, given), given, rtol=1e-3, atol=0):
             raise RuntimeError(
                 f"The trace term of {type(model).__name__}'s InducingPointKernel cannot be found: the covariance has "
                 "been evaluated, and calling the model on its training inputs again gives another one.\n"
                 "Keep the covariance lazy (no to_dense()), or take what is random out of forward."
             )
-    return _called(model, approximates=False)
+    return _training_covariance(model, approximates=False)
 
 
-def _called(model: Any, approximates: bool) -> Covariance:
+def _training_covariance(model: Any, approximates: bool) -> Covariance:
+    """The training covariance of a copy of the model, with its inducing-point approximations on or off."""
     # With its own buffers and loss terms, the copy leaves the model's running statistics and terms alone.
     twin = with_module_tensors(model, [tensor.clone() for tensor in module_tensors(model)])
     for attributes in map(vars, descendants(twin)):

@@ -22,23 +22,35 @@ from covary.module import Module
 
 
 class Likelihood(Module, PyroSites):
-    """``p(y | f)``. A subclass defines ``forward``; whatever has no closed form is estimated from samples of f.
+    """The base of likelihoods ``p(y | f)``. A subclass defines `forward`. Its integrals come from samples of f.
 
+    If each observation depends on one function value, derive from `_OneDimensionalLikelihood`, which uses quadrature.
     In a captured graph or a frozen predictor the samples are fixed, and follow the marginal of each entry of f.
+
+    Args:
+        max_plate_nesting: How many trailing dimensions of f are batch or points. Samples go to the left of these.
+
+    Attributes:
+        has_analytic_marginal: Whether `marginal` is exact, and so has no dimension of samples.
     """
 
     has_analytic_marginal = False
 
     _covary_elementwise: ClassVar[bool] = False  # whether an observation depends on one function value only
-    _covary_typical_target: ClassVar[float] = 0.0  # stands in when every target is missing
-    _covary_frozen = False
+    _covary_typical_target: ClassVar[float] = 0.0  # a value in the support, to fill in if all are missing
+    _covary_frozen = False  # whether the draws of f are fixed
 
     def __init__(self, max_plate_nesting: int = 1) -> None:
         super().__init__()
         self.max_plate_nesting = max_plate_nesting
 
     def __call__(self, input: Tensor | MultivariateNormal, *args: Any, **kwargs: Any) -> Any:
-        """``p(y | f)`` for function values, or `marginal` for a distribution over them."""
+        """The distribution of observations.
+
+        Args:
+            input: Function values ``[..., n]``, which go to `forward`, or their distribution, which goes to `marginal`.
+            *args: Passed on, as are ``kwargs``: the inputs, for instance, if the noise depends on them.
+        """
         if isinstance(input, Tensor):
             return super().__call__(input, *args, **kwargs)
         if not isinstance(input, Distribution):
@@ -54,26 +66,47 @@ class Likelihood(Module, PyroSites):
         return result
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
+        """``p(y | f)`` as a torch distribution, for ``function_samples [..., n]``, or ``[..., n, t]`` for t outputs."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(function_samples).")
 
     def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Any:
-        """The distribution of observations: here ``p(y | f)`` with samples of f on a new leading dimension."""
+        """``p(y) = E[p(y | f)]`` for f from ``function_dist``.
+
+        Without a closed form, the result is ``p(y | f)`` with `settings.num_likelihood_samples` draws of f on a new
+        leading dimension.
+        """
         return self._draw_likelihood_samples(function_dist, *args, **kwargs)
 
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
-        """``E[log p(y | f)]`` for each observation, and zero for a missing one."""
+        """``E[log p(y_i | f_i)]``, the data term of the ELBO.
+
+        Args:
+            observations: y, ``[..., n]``, or ``[..., n, t]`` for several tasks.
+            function_dist: The distribution of f at the same points.
+
+        Returns:
+            ``[..., n]``, with zero for a missing observation.
+        """
         return _integrate_observed(self, observations, function_dist, args, kwargs, marginal=False)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
-        """``log E[p(y | f)]`` for each observation, and zero for a missing one."""
+        """``log E[p(y_i | f_i)]``, the log predictive density of each observation alone.
+
+        Args:
+            observations: y, ``[..., n]``, or ``[..., n, t]`` for several tasks.
+            function_dist: The distribution of f at the same points.
+
+        Returns:
+            ``[..., n]``, with zero for a missing observation.
+        """
         return _integrate_observed(self, observations, function_dist, args, kwargs, marginal=True)
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
-        """The likelihood of a model that has been given further observations."""
+        """A copy for a model with further observations. Known noise takes theirs as ``noise=``."""
         if kwargs.get("noise") is not None and not is_overridden(self, "get_fantasy_likelihood"):
             raise TypeError(
                 f"{type(self).__name__} has no known noise, so it cannot keep the noise= of new observations.\n"
@@ -104,7 +137,7 @@ class Likelihood(Module, PyroSites):
     def _covary_function_samples(
         self, function_dist: Distribution, leading: Sequence[int] | None, fixed: bool
     ) -> Tensor:
-        """``[*leading, ..., n]``. They are joint in eval mode; training needs only the marginals."""
+        """Draws ``[*leading, ..., n]`` of f: joint in eval mode, and from the marginals in training or if ``fixed``."""
         if leading is None:
             padding = max(self.max_plate_nesting, self._covary_parameter_ndim()) - len(function_dist.batch_shape) - 1
             leading = [settings.num_likelihood_samples.value(), *[1] * padding]
@@ -135,7 +168,7 @@ class Likelihood(Module, PyroSites):
     def _covary_integrate(
         self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
     ) -> tuple[Tensor, int]:
-        """``log E[p]`` if ``marginal`` and otherwise ``E[log p]``, with the rank of one observation."""
+        """``log E[p]`` if ``marginal`` and otherwise ``E[log p]``, and the number of dimensions of one observation."""
         if is_overridden(self, "_draw_likelihood_samples"):
             log_probs, event_rank = _log_prob(self._draw_likelihood_samples(function_dist, *args, **kwargs), targets)
         else:
@@ -153,12 +186,12 @@ def _log_prob(conditional: Distribution, targets: Tensor) -> tuple[Tensor, int]:
 
 
 def extra_arguments(likelihood: Likelihood, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-    """What to pass after the function's distribution: the model's inputs, if they matter here."""
+    """The arguments that follow the function's distribution in a call: the model's inputs, if the noise needs them."""
     return [inputs] if getattr(likelihood, "noise_needs_inputs", False) else []
 
 
 def refuse_keywords(likelihood: Likelihood, kwargs: dict[str, Any]) -> None:
-    """For a built-in method that reads no keywords. A subclass may pass on those that it has read."""
+    """Raise or warn about keywords that a built-in likelihood would ignore. A subclass may have read them already."""
     if not kwargs or not is_built_in(type(likelihood)) or is_overridden(likelihood, "forward"):
         return
     if kwargs.get("noise") is not None:
@@ -186,6 +219,7 @@ def _integrate_observed(
     kwargs: dict[str, Any],
     marginal: bool,
 ) -> Tensor:
+    """The likelihood's integral for each observation, after checking the targets, with zero for the missing ones."""
     observed = likelihood._covary_check_targets(targets, function_dist)
     if observed is not None:
         # Masking the result alone would leave NaN in the gradient.

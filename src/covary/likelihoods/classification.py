@@ -24,7 +24,18 @@ from covary.priors import Prior
 
 
 class BernoulliLikelihood(Univariate):
-    """Two classes, with ``p(y = 1 | f) = Phi(f)``. Labels are 0 and 1, or -1 and 1."""
+    """Two classes, with ``p(y = 1 | f) = Phi(f)``. Labels ``[..., n]`` are 0 and 1, or -1 and 1.
+
+    The marginal is exact: ``p(y = 1) = Phi(mean / sqrt(1 + variance))``.
+
+    Examples:
+        >>> import torch
+        >>> from covary.distributions import MultivariateNormal
+        >>> from covary.likelihoods import BernoulliLikelihood
+        >>> latent = MultivariateNormal(torch.tensor([0.0, 2.0]), 3 * torch.eye(2))
+        >>> [round(p, 3) for p in BernoulliLikelihood()(latent).probs.tolist()]
+        [0.5, 0.841]
+    """
 
     has_analytic_marginal = True
     _covary_support = Support(
@@ -57,7 +68,7 @@ class BernoulliLikelihood(Univariate):
 
     def _covary_log_density(self, targets: Tensor, points: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         refuse_keywords(self, kwargs)
-        # By way of the probability, a confident mistake would have no gradient.
+        # Taking the log of Phi would underflow, and leave a confident mistake with no gradient.
         return torch.special.log_ndtr(torch.where(targets > 0, points, -points))
 
 
@@ -68,11 +79,15 @@ def _marginal_probit(function_dist: Distribution) -> Tensor:
 class SoftmaxLikelihood(Likelihood):
     """Several classes, with ``p(y | f) = softmax(mixing_weights @ f)`` for latent functions ``f [..., n, features]``.
 
-    A batch of ``num_features`` single-output functions, ``[..., features, n]``, is accepted too.
+    A batch of ``num_features`` single-output functions, ``[..., features, n]``, is accepted too. Labels ``[..., n]``
+    are class numbers from 0.
 
     Args:
         num_features: The number of latent functions.
-        mixing_weights: Learn a ``[num_classes, num_features]`` matrix. Without it, each class has its own function.
+        num_classes: The number of classes.
+        mixing_weights: Whether to learn a ``[num_classes, num_features]`` matrix. Without it, each class has its own
+            function.
+        mixing_weights_prior: A prior on that matrix.
     """
 
     mixing_weights: Tensor | None
@@ -112,7 +127,7 @@ class SoftmaxLikelihood(Likelihood):
             require_finite_parameters(self)
             logits, weights = promoted(logits, self.mixing_weights)
             logits = logits @ weights.transpose(-1, -2)
-        # Torch normalises by logsumexp, which overflows in ONNX unless the logits are already small.
+        # Torch normalizes by logsumexp, which overflows in ONNX unless the logits are already small.
         return Categorical(logits=logits - logits.detach().amax(-1, keepdim=True), validate_args=False)
 
     def _covary_function_samples(
@@ -143,14 +158,17 @@ def _is_batch(function_dist: Distribution) -> bool:
 class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
     """Classification as exact regression on ``transformed_targets [classes, n]`` (Milios and others, 2018).
 
-    Each label is read as a Dirichlet whose gamma components are matched by log-normals. Train a batch of
+    With ``alpha = one_hot(label) + alpha_epsilon``, the noise is ``log(1 / alpha + 1)`` and the regression target is
+    ``log(alpha) - noise / 2``: a Dirichlet whose gamma components are matched by log-normals. Train a batch of
     ``num_classes`` GPs, and take the softmax of their samples. At test points, ``targets=`` gives the labels' noise.
 
     Args:
         targets: ``[n]`` class numbers, from 0.
         alpha_epsilon: The concentration of a class that was not observed.
-        batch_shape: The batch is always the classes.
+        learn_additional_noise: Whether to add a learned variance for each class.
+        batch_shape: Accepted for compatibility. The batch is always the classes.
         dtype: That of the noise and the transformed targets.
+        **kwargs: ``noise_prior`` and ``noise_constraint``, for the learned variance.
     """
 
     targets: Tensor
@@ -201,7 +219,7 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
         return super()._shaped_noise_covar(base_shape, *params, **kwargs)
 
     def _covary_fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Transformed targets show their labels, and so their noise."""
+        """Recover the labels, and so the noise, from transformed targets."""
         if kwargs.get("noise") is not None:
             return kwargs
         if targets.dim() > 1 and targets.shape[-2] == self.num_classes:
@@ -234,6 +252,7 @@ def _refuse_both(kwargs: dict[str, Any]) -> None:
 
 
 def _features_last(likelihood: SoftmaxLikelihood, f: Tensor, batched: bool = False) -> Tensor:
+    """``f`` as ``[..., n, features]``. If ``batched``, the features are known to come before the points."""
     shape = static_shape(f)
     if not batched and shape[-1] == likelihood.num_features:
         return f

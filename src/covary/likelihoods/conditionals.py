@@ -1,4 +1,4 @@
-"""Torch's distributions and functions, where their own spelling does not survive an exporter."""
+"""Versions of torch's distributions and functions that the exporters can translate."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,11 @@ class _UnlessCapturing:
 
 @contextmanager
 def unvalidated() -> Iterator[None]:
-    """Torch's distributions branch on their arguments' values unless told not to, and no graph can."""
+    """While capturing, switch off torch's validation of distributions, which branches on values as no graph can."""
     if not (capturing() and distributions.Distribution._validate_args):
         yield
         return
-    # The switch is the whole process's, so its value asks which thread is reading it.
+    # The flag is global, so it is replaced by an object that is false only in a capturing thread.
     distributions.Distribution._validate_args = _UnlessCapturing()  # type: ignore[assignment]
     try:
         yield

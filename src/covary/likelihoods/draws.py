@@ -15,7 +15,7 @@ _COLUMNS = 64
 
 
 def table(numbers: Sequence[float], like: Tensor) -> Tensor:
-    """The numbers in another tensor's dtype and on its device, which they follow through a trace."""
+    """The numbers as a tensor with the dtype and device of ``like``, also when a trace is cast or moved."""
     if not capturing():
         return torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
     with uncaptured():
@@ -33,8 +33,8 @@ def _latin_hypercube(count: int, columns: int) -> tuple[float, ...]:
     """Every point reuses these draws, so their error would not average out. More columns leave the first alone."""
     # Quantiles get each column's first two moments exactly right, and Sobol's order spreads the columns' pairs evenly.
     quantiles = [NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)]
-    spread = math.sqrt(fmean(z * z for z in quantiles)) or 1.0
+    rms = math.sqrt(fmean(z * z for z in quantiles)) or 1.0
     with uncaptured(), torch.device("cpu"):
         engines = [SobolEngine(_COLUMNS, scramble=True, seed=first) for first in range(0, columns, _COLUMNS)]
         points = torch.cat([engine.draw(count, dtype=torch.float64) for engine in engines], -1)[:, :columns]
-        return tuple(quantiles[rank] / spread for rank in points.argsort(0).argsort(0).flatten().tolist())
+        return tuple(quantiles[rank] / rms for rank in points.argsort(0).argsort(0).flatten().tolist())

@@ -23,7 +23,11 @@ _SET_LATER = "To start from a variance, set likelihood.noise. For known ones, us
 
 
 class _GaussianLikelihoodBase(Likelihood):
-    """``y = f + e``, with the covariance of e given by the module ``noise_covar``."""
+    """The base of Gaussian likelihoods: ``y = f + e``, with e normal and independent of f.
+
+    Args:
+        noise_covar: The noise model: a module whose ``forward(*inputs, shape=)`` gives the covariance of e.
+    """
 
     has_analytic_marginal = True
 
@@ -36,7 +40,7 @@ class _GaussianLikelihoodBase(Likelihood):
 
     @property
     def noise_needs_inputs(self) -> bool:
-        """Whether the noise may depend on the points, which must then be passed along."""
+        """Whether the noise may depend on the points, which a call must then pass after the distribution."""
         methods = [getattr(self, name) for name in ("_shaped_noise_covar", "marginal") if is_overridden(self, name)]
         if methods and all(takes_argument(method, 1) for method in methods):
             return True
@@ -48,7 +52,7 @@ class _GaussianLikelihoodBase(Likelihood):
         return self.noise_covar(*params, shape=base_shape, **kwargs)
 
     def noise_covariance_for(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Covariance:
-        """The noise to add to a distribution that has each point's outputs next to each other."""
+        """The lazy ``[..., N, N]`` noise to add to an interleaved ``function_dist``. ``params`` are the inputs."""
         if not function_dist.origin.at_training_inputs:
             require_finite_parameters(self)  # the model has checked its own likelihood, and this may be another
         if isinstance(self.noise_covar, FixedGaussianNoise):
@@ -74,12 +78,17 @@ class _GaussianLikelihoodBase(Likelihood):
         return Normal(function_samples, noise_variances(self, noise, function_samples).sqrt(), validate_args=False)
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
-        """The distribution of observations: the function's, with the noise added to its covariance."""
+        """``N(mean, K + noise)``, for ``function_dist = N(mean, K)``.
+
+        ``params`` are the inputs, if the noise depends on them. ``noise=`` gives variances in the shape of the mean,
+        in place of the likelihood's own.
+        """
         latent = function_dist.as_interleaved()
         noise = self.noise_covariance_for(latent, *params, **kwargs)
         return latent.with_moments(latent.loc, latent.lazy_covariance + noise).in_layout_of(function_dist)
 
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """``log N(target_i | mean_i, noise_i) - variance_i / (2 noise_i)`` as ``[..., n]``, for f from ``input``."""
         latent = input.as_interleaved()
         values = target.flatten(-2) if len(latent.event_shape) == 2 and target.dim() > 1 else target
         noise = latent.shaped_like_mean(
@@ -90,6 +99,7 @@ class _GaussianLikelihoodBase(Likelihood):
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *params: Any, **kwargs: Any
     ) -> Tensor:
+        """``log N(observations_i | mean_i, variance_i + noise_i)`` as ``[..., n]``, for f from ``function_dist``."""
         marginal = self.marginal(function_dist.as_interleaved(), *params, **kwargs)
         return _normal_log_density(
             observations, marginal, marginal.shaped_like_mean(marginal.lazy_covariance_matrix.diagonal())
@@ -114,20 +124,36 @@ def _require_tensor(noise: Any) -> None:
 
 
 def _normal_log_density(
-    targets: Tensor, normal: MultivariateNormal, variance: Tensor, spread: Tensor | float = 0
+    targets: Tensor, normal: MultivariateNormal, variance: Tensor, f_variance: Tensor | float = 0
 ) -> Tensor:
-    """``E[log N(targets | f, variance)]`` at each point, for ``f ~ N(normal.mean, spread)``. Missing targets give 0."""
+    """``E[log N(targets | f, variance)]`` per point, for ``f ~ N(normal.mean, f_variance)``, or 0 if missing."""
     mean = normal.mean
     observed = observed_targets(targets, mean, "targets")
     if observed is not None:
         targets, variance = torch.where(observed, targets, mean), torch.where(observed, variance, 1)
-    result = -0.5 * (((targets - mean).square() + spread) / variance + variance.log() + math.log(2 * math.pi))
+    result = -0.5 * (((targets - mean).square() + f_variance) / variance + variance.log() + math.log(2 * math.pi))
     result = result if observed is None else result * observed
     return result.sum(-1) if len(normal.event_shape) == 2 else result
 
 
 class GaussianLikelihood(_GaussianLikelihoodBase):
-    """``y = f + e`` with independent ``e ~ N(0, noise)``. ``noise [*batch, 1]`` is learned, by default above 1e-4."""
+    """``y = f + e``, with independent ``e ~ N(0, noise)`` and a learned variance ``noise [*batch, 1]``.
+
+    Args:
+        noise_prior: A prior on ``noise``.
+        noise_constraint: Its constraint, by default above 1e-4.
+        batch_shape: The shape of a batch of independent variances.
+
+    Examples:
+        >>> import torch
+        >>> from covary.distributions import MultivariateNormal
+        >>> from covary.likelihoods import GaussianLikelihood
+        >>> likelihood = GaussianLikelihood()
+        >>> likelihood.noise = 0.25
+        >>> observed = likelihood(MultivariateNormal(torch.zeros(3), torch.eye(3)))
+        >>> round(observed.variance[0].item(), 4)
+        1.25
+    """
 
     def __init__(
         self,
@@ -140,6 +166,7 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
 
     @property
     def noise(self) -> Tensor:
+        """The variance, ``[*batch, 1]``. It can be set."""
         return self.noise_covar.noise
 
     @noise.setter
@@ -148,6 +175,7 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
 
     @property
     def raw_noise(self) -> Tensor:
+        """The unconstrained parameter behind ``noise``."""
         return self.noise_covar.raw_noise
 
     @raw_noise.setter
@@ -156,13 +184,24 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
 
 
 class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
-    """Independent noise of known variances. At test points, pass theirs as ``likelihood(prediction, noise=...)``.
+    """``y_i = f_i + e_i``, with independent ``e_i ~ N(0, noise_i)`` of known variances.
+
+    At test points, pass theirs as ``likelihood(prediction, noise=...)``.
 
     Args:
         noise: ``[..., n]``, one variance for each training point. One near zero is raised to 1e-6 of the prior
             variance at its point, or to 1e-10 of it if ``noise`` is float64.
-        learn_additional_noise: Add one learned variance, ``second_noise``, at training and test points alike.
-            ``batch_shape``, ``noise_prior`` and ``noise_constraint`` apply to it.
+        learn_additional_noise: Whether to add a learned variance, ``second_noise``, at training and test points alike.
+        batch_shape: That of ``second_noise [*batch, 1]``.
+        **kwargs: ``noise_prior`` and ``noise_constraint``, for ``second_noise``.
+
+    Examples:
+        >>> import torch
+        >>> from covary.distributions import MultivariateNormal
+        >>> from covary.likelihoods import FixedNoiseGaussianLikelihood
+        >>> likelihood = FixedNoiseGaussianLikelihood(torch.tensor([0.25, 0.5]))
+        >>> likelihood(MultivariateNormal(torch.zeros(2), torch.eye(2))).variance.tolist()
+        [1.25, 1.5]
     """
 
     second_noise_covar: HomoskedasticNoise | None
@@ -181,7 +220,7 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
 
     @property
     def noise(self) -> Tensor:
-        """Reads as known plus learned noise, and sets the known."""
+        """The known plus the learned variances, ``[..., n]``. Setting it replaces the known ones."""
         return self.noise_covar.noise + self.second_noise
 
     @noise.setter
@@ -192,6 +231,7 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
 
     @property
     def second_noise(self) -> Tensor | float:
+        """The learned variance ``[*batch, 1]``, or 0 without ``learn_additional_noise``."""
         return 0.0 if self.second_noise_covar is None else self.second_noise_covar.noise
 
     @second_noise.setter
@@ -211,6 +251,7 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
 
 
 def check_noise_keywords(likelihood: _GaussianLikelihoodBase, kwargs: dict[str, Any]) -> None:
+    """Check the type of ``noise=``, and warn about keywords that nothing will read."""
     if not kwargs:
         return
     if kwargs.get("noise") is not None:
@@ -225,7 +266,7 @@ def check_noise_keywords(likelihood: _GaussianLikelihoodBase, kwargs: dict[str, 
 
 
 def noise_variances(likelihood: _GaussianLikelihoodBase, noise: Covariance, values: Tensor) -> Tensor:
-    """The noise's diagonal, where no prior is at hand and the scale of any floor must come from ``values``."""
+    """The noise's diagonal. With no prior variance at hand, any floor is relative to the mean square of ``values``."""
     return likelihood._covary_floored(
         noise, lambda: values.detach().nan_to_num(0.0).square().mean(-1, keepdim=True)
     ).diagonal()

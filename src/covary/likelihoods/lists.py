@@ -28,7 +28,13 @@ def for_each(
 
 
 class LikelihoodList(Likelihood):
-    """Takes one argument for each of its ``likelihoods``, and returns a list."""
+    """One likelihood for each model of an `IndependentModelList`.
+
+    A call takes one argument, or tuple of arguments, for each member, and returns a list.
+
+    Args:
+        *likelihoods: The members, in the order of the models.
+    """
 
     def __init__(self, *likelihoods: Likelihood) -> None:
         super().__init__()

@@ -11,7 +11,11 @@ from covary.likelihoods.gaussian import GaussianLikelihood
 
 
 class GaussianLikelihoodWithMissingObs(GaussianLikelihood):
-    """A NaN target is a missing observation: it scores zero, and an exact GP is not conditioned on it."""
+    """`GaussianLikelihood` for which a NaN target is missing: it scores zero, and an exact GP is not conditioned on it.
+
+    Args:
+        **kwargs: The arguments of `GaussianLikelihood`.
+    """
 
     MISSING_VALUE_FILL = -999.0  # only for code that reads it: nothing is filled in here
 
@@ -28,7 +32,7 @@ class GaussianLikelihoodWithMissingObs(GaussianLikelihood):
 
 
 def nan_policy(likelihood: object) -> AbstractContextManager[Any]:
-    """The block in which to check and explain a model's targets, since its likelihood may read NaN as missing."""
+    """The context in which to use a model's targets: NaN is masked if the likelihood reads it as missing."""
     if not isinstance(likelihood, GaussianLikelihoodWithMissingObs):
         return nullcontext()
     refuse_overrides(likelihood, likelihood._covary_uncalled, "Set the missing targets to NaN instead.")

@@ -33,10 +33,17 @@ from covary.priors import Prior
 
 
 class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
-    """Noise that is independent between points, with a t x t covariance at each.
+    """The base of multitask noise: independent between points, with a t x t covariance at each.
 
-    Its variances come from the noise model ``noise_covar``: ``[*batch, t]`` learned ones, or ``[..., n, t]`` that are
-    known or predicted. If ``rank > 0``, it learns correlations too. ``noise=`` gives ``[..., n, t]`` in its place.
+    In a call, ``noise=`` gives variances ``[..., n, t]`` in its place.
+
+    Args:
+        num_tasks: t.
+        noise_covar: The noise model, which gives ``[*batch, t]`` learned variances, or ``[..., n, t]`` known or
+            predicted ones.
+        rank: The rank of the learned correlations between tasks, or 0 for none.
+        task_correlation_prior: A prior over the t x t correlation matrix, if ``rank > 0``.
+        batch_shape: The shape of a batch of independent correlations.
     """
 
     _covary_point_axis = -2
@@ -126,14 +133,26 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
 
 
 class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
-    """Noise that is independent between points, with the t x t covariance ``task noise + noise * I`` at each.
+    """``y_i = f_i + e_i`` for t tasks, with independent ``e_i ~ N(0, task noise + noise I)`` at each point.
 
     Args:
         num_tasks: t.
-        rank: 0 gives each task a variance, ``task_noises [*batch, t]``. More gives ``task_noise_covar``, of that rank.
+        rank: With 0, the task noise is diagonal, ``task_noises [*batch, t]``. Otherwise it is ``task_noise_covar``,
+            of this rank.
+        batch_shape: The shape of a batch of independent parameters.
         task_prior: A prior over the t x t covariance, if ``rank > 0``.
-        noise_prior, noise_constraint: For ``noise`` and ``task_noises`` alike. By default they are above 1e-4.
-        has_global_noise, has_task_noise: Which of the two terms there are.
+        noise_prior: A prior on ``noise`` and on ``task_noises``.
+        noise_constraint: The constraint on both, by default above 1e-4.
+        has_global_noise: Whether there is a shared variance ``noise [*batch, 1]``.
+        has_task_noise: Whether there is task noise.
+
+    Examples:
+        >>> import torch
+        >>> from covary.distributions import MultitaskMultivariateNormal
+        >>> from covary.likelihoods import MultitaskGaussianLikelihood
+        >>> likelihood = MultitaskGaussianLikelihood(2).initialize(noise=1.0, task_noises=[1.0, 2.0])
+        >>> likelihood(MultitaskMultivariateNormal(torch.zeros(1, 2), torch.eye(2))).variance.round().tolist()
+        [[3.0, 4.0]]
     """
 
     noise = Constrained()
@@ -174,6 +193,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
 
     @property
     def task_noise_covar(self) -> Tensor:
+        """``F F^T``, ``[*batch, t, t]``, where F is ``task_noise_covar_factor [*batch, t, rank]``."""
         return self.task_noise_covar_factor @ self.task_noise_covar_factor.transpose(-1, -2)
 
     @task_noise_covar.setter
@@ -205,11 +225,15 @@ def _task_covariance(likelihood: MultitaskGaussianLikelihood) -> Tensor:
 
 
 class HadamardGaussianLikelihood(GaussianLikelihood):
-    """One noise variance for each task, ``noise [*batch, t]``, where each observation belongs to one task.
+    """``y_i = f_i + e_i``, with ``e_i ~ N(0, noise[task_i])``, where each observation belongs to one task.
 
     Pass the inputs after the targets or the prediction: ``objective(output, y, [x, task])``.
 
     Args:
+        num_tasks: t. ``noise`` is ``[*batch, t]``.
+        noise_prior: A prior on ``noise``.
+        noise_constraint: Its constraint, by default above 1e-4.
+        batch_shape: The shape of a batch of independent parameters.
         task_feature_index: The column of the first input that holds the task. By default it is the last input tensor.
     """
 

@@ -22,9 +22,13 @@ __all__ = ["FixedGaussianNoise", "HeteroskedasticNoise", "HomoskedasticNoise", "
 
 
 class Noise(Module):
-    """The base of noise models."""
+    """The base of noise models. ``forward(*inputs, shape=)`` gives the lazy covariance to add to a mean of that shape.
 
-    noise_needs_inputs = True  # whether the noise may depend on the points, which must then be passed along
+    Attributes:
+        noise_needs_inputs: Whether the noise may depend on the points, which callers must then pass along.
+    """
+
+    noise_needs_inputs = True
 
 
 def is_custom(noise_model: torch.nn.Module) -> bool:
@@ -37,7 +41,14 @@ def reads_inputs(noise_model: torch.nn.Module) -> bool:
 
 
 class HomoskedasticNoise(Noise):
-    """One learned variance, ``noise [*batch, 1]``, by default above 1e-4."""
+    """``noise I``, with one learned variance ``noise [*batch, 1]``.
+
+    Args:
+        noise_prior: A prior on ``noise``.
+        noise_constraint: Its constraint, by default above 1e-4.
+        batch_shape: The shape of a batch of independent parameters.
+        num_tasks: More than 1 gives a variance for each task, as in `MultitaskHomoskedasticNoise`.
+    """
 
     noise_needs_inputs = False
     noise = Constrained()
@@ -60,7 +71,7 @@ class HomoskedasticNoise(Noise):
         count = _count(params, shape)
         if kwargs.get("noise") is not None:
             return known_noise(kwargs["noise"], count)
-        return _spread(self.noise.unsqueeze(-1) if self._covary_per_task else self.noise, count)
+        return _broadcast_diagonal(self.noise.unsqueeze(-1) if self._covary_per_task else self.noise, count)
 
     @property
     def _covary_per_task(self) -> bool:
@@ -72,7 +83,14 @@ _HomoskedasticNoiseBase = HomoskedasticNoise
 
 
 class MultitaskHomoskedasticNoise(HomoskedasticNoise):
-    """One learned variance for each task, ``noise [*batch, t]``. Its covariance is ``[*batch, t, n, n]``."""
+    """One learned variance for each task, ``noise [*batch, t]``. Its covariance is ``[*batch, t, n, n]``.
+
+    Args:
+        num_tasks: t.
+        noise_prior: A prior on ``noise``.
+        noise_constraint: Its constraint, by default above 1e-4.
+        batch_shape: The shape of a batch of independent parameters.
+    """
 
     def __init__(
         self,
@@ -130,18 +148,26 @@ class HeteroskedasticNoise(Noise):
 
 
 class FixedGaussianNoise(Noise):
-    """Known variances ``noise [..., n]``, one for each training point."""
+    """``diag(noise)``, for known variances.
+
+    Args:
+        noise: ``[..., n]``, one variance for each training point. It is not saved in the state dict.
+
+    Attributes:
+        relative_floor: The least noise, as a share of the function's variance. It is 0, which costs nothing, if no
+            variance is near zero.
+    """
 
     noise_needs_inputs = False
     noise: Tensor
     relative_floor = 0.0
-    """The least noise, as a share of the function's variance. It is 0, at no cost, if no variance is near zero."""
 
     def __init__(self, noise: Tensor) -> None:
         super().__init__()
         self.set_noise(noise)
 
     def set_noise(self, noise: Any) -> None:
+        """Replace the known variances with ``noise [..., n]``, none of which may be negative."""
         noise = as_tensor(noise)
         noise = torch.atleast_1d(noise if noise.is_floating_point() else noise.to(torch.get_default_dtype()))
         _require_variances(noise)
@@ -176,13 +202,13 @@ class FixedGaussianNoise(Noise):
         count = _count(params, shape)
         if noise is not None:
             return known_noise(noise, count)
-        # Equal counts are evidence only for a distribution that no model has vouched for either way.
+        # Only if no model has said whether these are the training points does an equal count decide it.
         if at_training_inputs or (at_training_inputs is None and (capturing() or self.noise.shape[-1] == count)):
             return known_noise(self.noise, count)
         if not capturing():
             message = "The known noise belongs to the training points, so none was added here. Pass noise= for these."
             warnings.warn(message, GPInputWarning, stacklevel=2)
-        return _spread(self.noise.new_zeros(1), count)
+        return _broadcast_diagonal(self.noise.new_zeros(1), count)
 
 
 def _require_variances(noise: Tensor) -> None:
@@ -198,11 +224,12 @@ def _count(params: Sequence[Any], shape: Sequence[int] | None) -> int:
     return as_points(params[0] if isinstance(params[0], Tensor) else params[0][0]).shape[-2]
 
 
-def _spread(noise: Tensor, count: int) -> Covariance:
+def _broadcast_diagonal(noise: Tensor, count: int) -> Covariance:
     return Diagonal(noise.expand(*noise.shape[:-1], count))
 
 
 def known_noise(noise: Tensor, count: int) -> Covariance:
+    """``diag(noise)`` for ``count`` points, after checking the shape and values of ``noise [..., n]``."""
     if not capturing():
         if noise.dim() and noise.shape[-1] != count:
             raise ShapeError(
@@ -211,10 +238,10 @@ def known_noise(noise: Tensor, count: int) -> Covariance:
             )
         # A missing target's noise may be missing too. Any other NaN is still caught by the factorisation.
         checked = (noise.masked_fill(noise.isnan(), 0) if nan_is_missing() else noise).detach()
-        if not all_finite(checked.sqrt()):  # one read of the device screens for both faults
+        if not all_finite(checked.sqrt()):  # one device sync finds both NaN and negative values
             require_finite({"noise": checked}, "Drop those rows.")
             _require_variances(unwrapped(checked))
-    return _spread(noise, count)
+    return _broadcast_diagonal(noise, count)
 
 
 def _predict_in_eval_mode(noise_model: Any, inputs: Sequence[Tensor]) -> Any:

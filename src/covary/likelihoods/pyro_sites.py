@@ -22,13 +22,16 @@ class PyroSites:
     name_prefix = ""
 
     def pyro_guide(self, function_dist: Distribution, target: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Draw f from what the model's ``pyro_guide`` returned."""
+        """Sample f from ``function_dist``, the result of the model's ``pyro_guide``. ``target`` is unused."""
         pyro = load_pyro()
         with pyro.plate(f"{self.name_prefix}.data_plate", dim=-1):
             pyro.sample(f"{self.name_prefix}.f", function_dist)
 
     def pyro_model(self: Any, function_dist: Distribution, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Draw f from what the model's ``pyro_model`` returned, and observe the targets. ``forward`` gets the rest."""
+        """Sample f from ``function_dist``, the result of the model's ``pyro_model``, and observe ``target [..., n]``.
+
+        Further arguments go to ``forward``.
+        """
         pyro = load_pyro()
         if target is not None:
             self._covary_check_targets(target, function_dist)
@@ -37,7 +40,7 @@ class PyroSites:
             return self.sample_target(self(function_samples, *args, **kwargs), target)
 
     def sample_target(self: Any, output_dist: Distribution, target: Tensor) -> Tensor:
-        """Observe the targets under ``p(y | f)``, whose last batch dimension is the points. None draws them."""
+        """Observe ``target`` under ``output_dist``, whose last batch dimension is the points. None draws it."""
         pyro, event_rank = load_pyro(), len(output_dist.event_shape)
         count: Any = output_dist.batch_shape[-1]
         checkable = not capturing() and isinstance(target, Tensor) and not event_rank
@@ -56,16 +59,16 @@ class PyroSites:
 def particles(likelihood: Any, samples: Tensor, function_dist: Distribution) -> AbstractContextManager[Any]:
     """A plate over the samples of f, so that a ``pyro.sample`` in a user's ``forward`` is drawn afresh for each."""
     pyro: Any = sys.modules.get("pyro")
-    if pyro is None or capturing() or not _written_with(pyro, type(likelihood)):
+    if pyro is None or capturing() or not _uses_pyro(pyro, type(likelihood)):
         return nullcontext()
     dim = max(len(function_dist.event_shape) - 1, 0) - samples.dim()
     if samples.dim() <= len(function_dist.batch_shape + function_dist.event_shape):
         return nullcontext()
-    with pyro.poutine.block():  # it is no site of the model's
+    with pyro.poutine.block():  # the plate is not one of the model's sites
         return pyro.plate(f"{likelihood.name_prefix}.num_particles_vectorized", len(samples), dim=dim)
 
 
-def _written_with(pyro: Any, kind: Any) -> bool:
-    """Plates are shared by all threads, so a likelihood whose file does not use Pyro had better do without."""
+def _uses_pyro(pyro: Any, kind: Any) -> bool:
+    """Whether the file that defines ``forward`` imports Pyro. Plates are shared by all threads, so others get none."""
     names = getattr(inspect.unwrap(kind.forward), "__globals__", {})
     return any(value is pyro or value is pyro.sample for value in list(names.values()))

@@ -29,7 +29,9 @@ def _rule(count: int) -> tuple[list[float], list[float]]:
 
 
 class GaussHermiteQuadrature1D(Module):
-    """Expectations under one-dimensional normals, exact for polynomials of degree below ``2 * num_locs``.
+    """``E[g(f)] ≈ sum_i w_i g(mean + sqrt(2 variance) x_i) / sqrt(pi)`` for a one-dimensional normal f.
+
+    It is exact for polynomials of degree below ``2 * num_locs``.
 
     Args:
         num_locs: The number of nodes. By default, `settings.num_gauss_hermite_locs` at construction.
@@ -43,15 +45,21 @@ class GaussHermiteQuadrature1D(Module):
 
     @property
     def locations(self) -> Tensor:
-        """The nodes for the weight function ``exp(-x^2)``."""
+        """The nodes ``x [num_locs]`` for the weight function ``exp(-x^2)``."""
         return torch.tensor(_rule(self.num_locs)[0]) / math.sqrt(2)
 
     @property
     def weights(self) -> Tensor:
+        """The weights ``w [num_locs]``."""
         return torch.tensor(_rule(self.num_locs)[1]).exp() * math.sqrt(math.pi)
 
     def forward(self, func: Callable[[Tensor], Tensor], gaussian_dists: Distribution) -> Tensor:
-        """``E[func(f)]`` under each marginal. ``func`` gets the nodes on a new leading dimension, and keeps it."""
+        """``E[func(f)]`` under each marginal, as ``[..., n]``.
+
+        Args:
+            func: From the nodes ``[num_locs, ..., n]`` to values of the same shape.
+            gaussian_dists: Normals whose ``mean`` and ``variance`` are ``[..., n]``.
+        """
         return weighted_sum(self, func(quadrature_nodes(self, gaussian_dists)))
 
 
@@ -60,9 +68,21 @@ def _leading(numbers: list[float], like: Tensor, rank: int) -> Tensor:
 
 
 class _OneDimensionalLikelihood(Likelihood):
-    """A likelihood under which each observation depends on one function value. A subclass defines ``forward``.
+    """The base of likelihoods under which each observation depends on one function value.
 
-    Its expectations come from quadrature, and so carry no sampling noise.
+    A subclass defines ``forward``, and declares any hyperparameters with `covary.Constrained`. Its expectations come
+    from the Gauss-Hermite rule ``quadrature``, and so carry no sampling noise.
+
+    Examples:
+        >>> import torch
+        >>> from covary.distributions import MultivariateNormal
+        >>> from covary.likelihoods import _OneDimensionalLikelihood
+        >>> class WaitingTime(_OneDimensionalLikelihood):
+        ...     def forward(self, function_samples):
+        ...         return torch.distributions.Exponential(rate=torch.exp(-function_samples))
+        >>> latent = MultivariateNormal(torch.zeros(1), torch.eye(1))
+        >>> round(WaitingTime().expected_log_prob(torch.ones(1), latent).item(), 3)  # -exp(1 / 2)
+        -1.649
     """
 
     _covary_elementwise = True
@@ -90,9 +110,10 @@ class _OneDimensionalLikelihood(Likelihood):
 
 
 def quadrature_nodes(rule: GaussHermiteQuadrature1D, normals: Distribution) -> Tensor:
+    """The function values ``[num_locs, ..., n]`` at which the rule evaluates an integrand."""
     refuse_overrides(rule, rule._covary_uncalled, "For other nodes and weights, override forward(func, normals).")
-    spread = normals.variance.sqrt()
-    return normals.mean + spread * _leading(_rule(rule.num_locs)[0], spread, spread.dim() + 1)
+    stddev = normals.variance.sqrt()
+    return normals.mean + stddev * _leading(_rule(rule.num_locs)[0], stddev, stddev.dim() + 1)
 
 
 def _log_weights(rule: GaussHermiteQuadrature1D, at_nodes: Tensor) -> Tensor:
@@ -100,6 +121,7 @@ def _log_weights(rule: GaussHermiteQuadrature1D, at_nodes: Tensor) -> Tensor:
 
 
 def weighted_sum(rule: GaussHermiteQuadrature1D, at_nodes: Tensor) -> Tensor:
+    """The expectation ``[..., n]``, from the integrand at `quadrature_nodes`."""
     return (at_nodes * _log_weights(rule, at_nodes).exp()).sum(0)
 
 

@@ -12,7 +12,7 @@ from covary.errors import OutOfBoundsError
 
 
 class Support(NamedTuple):
-    """The targets that a likelihood can explain: in words, as a test, and with the way out for any others."""
+    """The targets that a likelihood allows: a description, a test, and advice for the error message."""
 
     description: str
     contains: Callable[[Tensor], Tensor]
@@ -36,6 +36,7 @@ class Support(NamedTuple):
 
 
 def class_labels(count: int) -> Support:
+    """The support of ``count`` classes, numbered from 0."""
     return Support(
         f"class numbers from 0 to {count - 1}",
         lambda y: (y >= 0) & (y < count) & (y == y.long()),

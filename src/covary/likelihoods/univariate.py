@@ -68,7 +68,13 @@ class Univariate(_OneDimensionalLikelihood):
 
 
 class LaplaceLikelihood(Univariate):
-    """``y ~ Laplace(f, sqrt(noise))``."""
+    """``y ~ Laplace(f, sqrt(noise))``, with a learned ``noise [*batch, 1]``. It tolerates outliers.
+
+    Args:
+        batch_shape: The shape of a batch of independent parameters.
+        noise_prior: A prior on ``noise``.
+        noise_constraint: Its constraint, by default positive.
+    """
 
     noise = Constrained()
 
@@ -88,7 +94,15 @@ class LaplaceLikelihood(Univariate):
 
 
 class StudentTLikelihood(Univariate):
-    """``y ~ StudentT(deg_free, f, sqrt(noise))``. ``deg_free`` starts at 7, and by default stays above 2."""
+    """``y ~ StudentT(deg_free, f, sqrt(noise))``, with heavy tails. Both parameters are learned, and ``[*batch, 1]``.
+
+    Args:
+        batch_shape: The shape of a batch of independent parameters.
+        deg_free_prior: A prior on the degrees of freedom, which start at 7.
+        deg_free_constraint: Their constraint, by default above 2.
+        noise_prior: A prior on ``noise``.
+        noise_constraint: Its constraint, by default positive.
+    """
 
     deg_free = Constrained()
     noise = Constrained()
@@ -119,7 +133,13 @@ def _margins(constraint: Interval, value: float) -> tuple[Tensor, Tensor]:
 
 
 class BetaLikelihood(Univariate):
-    """``y ~ Beta(m scale + 1, (1 - m) scale + 1)``, whose mode is ``m = sigmoid(f)``."""
+    """Proportions: ``y ~ Beta(m scale + 1, (1 - m) scale + 1)``, whose mode is ``m = sigmoid(f)``.
+
+    Args:
+        batch_shape: The shape of a batch of independent parameters.
+        scale_prior: A prior on the concentration ``scale [*batch, 1]``.
+        scale_constraint: Its constraint, by default positive.
+    """
 
     scale = Constrained()
     _covary_typical_target = 0.5
@@ -147,7 +167,7 @@ class BetaLikelihood(Univariate):
 
 
 class PoissonLikelihood(Univariate):
-    """``y ~ Poisson(softplus(f))``."""
+    """Counts ``[..., n]``: ``y ~ Poisson(softplus(f))``. It has no parameters."""
 
     _covary_support = _COUNTS
 
@@ -160,10 +180,13 @@ class PoissonLikelihood(Univariate):
 
 
 class NegativeBinomialLikelihood(Univariate):
-    """Counts with the mean ``softplus(f)``, and that over ``1 - probs`` as their variance.
+    """Overdispersed counts, with the mean ``softplus(f)`` and the variance ``softplus(f) / (1 - probs)``.
 
     Args:
-        num_failures_param: Make ``softplus(f)`` the number of failures instead of the mean.
+        batch_shape: The shape of a batch of independent parameters.
+        probs_prior: A prior on ``probs [*batch, 1]``.
+        probs_constraint: Its constraint, by default between 0 and 1.
+        num_failures_param: Whether ``softplus(f)`` is the number of failures instead of the mean.
     """
 
     probs = Constrained()
@@ -194,6 +217,7 @@ def _rate(f: Tensor) -> Tensor:
 
 
 def _checked(likelihood: Univariate, function_samples: Tensor, *parameters: Tensor) -> list[Tensor]:
+    """The function values and parameters in one dtype, once they are on one device and the parameters are finite."""
     require_one_device({"the function": function_samples, "the likelihood's parameters": parameters[0]})
     require_finite_parameters(likelihood)
     return promoted(function_samples, *parameters)
