@@ -1,6 +1,7 @@
-"""The dicts in which ``torch.nn.Module`` keeps a module's own parameters, buffers, children and hooks.
+"""Named access to what ``torch.nn.Module`` keeps private: its dicts of parameters, buffers, children and hooks.
 
-They are private to torch. Unlike its public iterators, they can be written to, and list None and shared entries too.
+Unlike torch's public iterators, the dicts can be written to, and list None and shared entries too. The walks that run
+at every step (binding.py, overrides.py) read them directly, to save a call for each module.
 """
 
 from collections.abc import Callable
@@ -33,3 +34,24 @@ def tensor_stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """The module's forward hooks, and then its forward pre-hooks."""
     return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
+def apply_to_tensors(module: torch.nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    """Replace every tensor that ``module.to`` would reach by ``function(tensor)``."""
+    module._apply(function)
+
+
+def overrides_apply(module: torch.nn.Module) -> bool:
+    """Whether the module's class extends ``.to``, and so may move more than its parameters and buffers."""
+    return type(module)._apply is not torch.nn.Module._apply
+
+
+def script_state(module: torch.jit.ScriptModule) -> Any:
+    """The C++ object that holds a TorchScript module's attributes and methods."""
+    return module._c
+
+
+def script_methods(module: torch.jit.ScriptModule) -> dict[str, Any]:
+    """A TorchScript module's compiled methods, by name."""
+    state = script_state(module)
+    return {name: state._get_method(name) for name in state._method_names()}

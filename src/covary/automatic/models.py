@@ -89,7 +89,7 @@ class TableGP(ExactGP):
     center: Tensor
     scale: Tensor
     likelihood: Any
-    _training_only = ("data", "method")
+    _covary_training_only = ("data", "method")
 
     def __init__(self, data: Data, kernel: Kernel, method: Method, likelihood: Any = None) -> None:
         """Without known noise, the ``likelihood`` is a Gaussian one."""

@@ -353,7 +353,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             known["noise"] = self.fantasies.noise.detach().diagonal(0, -2, -1).reshape(shape)
         return self.model.get_fantasy_model(x, self.fantasies.targets.detach().reshape(shape), **known)
 
-    def _packed(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
+    def _covary_pack(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
         """What `covary.freeze` and `covary.export` take an adapter for."""
         if is_overridden(self, "posterior") or type(self).transform_inputs is not GPyTorchModel.transform_inputs:
             raise ExportError(

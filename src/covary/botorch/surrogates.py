@@ -30,7 +30,7 @@ from covary.training import FitReport, fit
 class Surrogate(Adapter):
     """An adapter that builds its own model. `StandardSurrogate` describes the arguments."""
 
-    _training_only = ("train_X", "train_Y", "train_Yvar")
+    _covary_training_only = ("train_X", "train_Y", "train_Yvar")
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from covary._runtime.extras import require
 from covary.errors import CovaryError
-from covary.inspection.report import printable
+from covary.inspection.records import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,8 +11,8 @@ def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int
     check_export(path, [model])
     if rank and not variance:
         raise ValueError("--rank shapes the variance, which --mean-only leaves out. Keep one of them.")
-    with messages() as told:
-        told.stage("Exporting", logged=False)
+    with messages() as console:
+        console.stage("Exporting", logged=False)
         import torch
 
         estimator = covary.load(model)
@@ -27,4 +27,4 @@ def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int
             )
         precision = getattr(torch, dtype) if dtype else None
         report = covary.export(estimator, path, dtype=precision, variance=variance, rank=rank)
-        told.output().say_lines(str(report))
+        console.output().say_lines(str(report))

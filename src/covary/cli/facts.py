@@ -15,7 +15,7 @@ _UNITS = {"year": 365.2425 * 86400, "week": 7 * 86400, "day": 86400, "hour": 360
 
 
 def gather(source: str, table: Table, data: Selection, estimator: Any, results: Sequence[Numbers | Classes]) -> Facts:
-    held = int(data.held.sum())
+    held_out = int(data.held_out.sum())
     targets = [
         {
             "target": name,
@@ -30,14 +30,14 @@ def gather(source: str, table: Table, data: Selection, estimator: Any, results: 
         }
         for name, summary, result in zip(data.y, estimator.summaries_, results, strict=True)
     ]
-    rows = {"read": len(table.lines), "kept": len(data.x), "fitted": len(data.x) - held, "held_out": held}
+    rows = {"read": len(table.lines), "kept": len(data.x), "fitted": len(data.x) - held_out, "held_out": held_out}
     return {
         "table": source,
         "task": "classification" if data.classifies else "regression",
         "notes": table.notes,
         "rows": rows | {"dropped": data.dropped},
         "columns": [_column(name, data) for name in table.names],
-        "evaluation": "held-out" if held else "leave-one-out",
+        "evaluation": "held-out" if held_out else "leave-one-out",
         "holdout": _holdout(data),
         **(targets[0] if len(targets) == 1 else {}),
         "targets": targets,
@@ -45,11 +45,11 @@ def gather(source: str, table: Table, data: Selection, estimator: Any, results: 
 
 
 def _holdout(data: Selection) -> Facts | None:
-    if not data.held.any():
+    if not data.held_out.any():
         return None
     if not is_series(data.x):
         return {"kind": "random"}
-    return {"kind": "latest", "from": str(data.x[data.held].iloc[:, 0].min()).removesuffix(" 00:00:00")}
+    return {"kind": "latest", "from": str(data.x[data.held_out].iloc[:, 0].min()).removesuffix(" 00:00:00")}
 
 
 def _column(name: str, data: Selection) -> Facts:

@@ -17,37 +17,37 @@ from covary.errors import TableError
 
 def fit(source: str, reading: Reading, request: Request, outputs: Outputs, options: dict[str, Any], json: bool) -> None:
     """``options`` are the estimator's."""
-    with messages() as told:
-        told.output().quiet = json
-        told.stage("Reading the table", logged=False)
+    with messages() as console:
+        console.output().quiet = json
+        console.stage("Reading the table", logged=False)
         table = read_table(source, reading)
         data = select(table, request)
-        told.stage("Loading PyTorch", logged=False)
+        console.stage("Loading PyTorch", logged=False)
         estimator = _estimator(data, options)
         for warning in data.warnings:
-            told.warn(warning)
+            console.warn(warning)
         _learn(estimator, data)
         covary.save(estimator, outputs.model, metadata={"command_line": {"na": list(reading.na)}})
-        told.stage("Scoring")
+        console.stage("Scoring")
         results = assess(estimator, data)
         facts = gather(source, table, data, estimator, results)
-        facts |= {"warnings": told.warnings, "model": str(outputs.model), "plot": None, "export": None}
-        report.show(facts, told.output())
+        facts |= {"warnings": console.warnings, "model": str(outputs.model), "plot": None, "export": None}
+        report.show(facts, console.output())
 
         try:
             if outputs.plot:
-                told.stage("Plotting")
+                console.stage("Plotting")
                 require("covary.cli.plots", "cli", "--plot").draw(outputs.plot, estimator, data, results)
                 facts["plot"] = str(outputs.plot)
-                told.output().say(f"Wrote {outputs.plot}.")
+                console.output().say(f"Wrote {outputs.plot}.")
             if outputs.export:
-                told.stage("Exporting")
+                console.stage("Exporting")
                 exported = covary.export(estimator, outputs.export)
                 facts["export"] = {"path": str(outputs.export), "errors": exported.errors, "summary": str(exported)}
-                told.output().say_lines(str(exported))
+                console.output().say_lines(str(exported))
         finally:  # the model is saved, so a script learns of it even if these fail
             if json:
-                told.pause()
+                console.pause()
                 print(as_json(facts))
 
 
@@ -63,7 +63,7 @@ def _estimator(data: Selection, options: dict[str, Any]) -> Any:
 
 
 def _learn(estimator: Any, data: Selection) -> None:
-    x, y = data.x[~data.held], data.y[~data.held]
+    x, y = data.x[~data.held_out], data.y[~data.held_out]
     estimator.fit(x.astype(dict.fromkeys(data.categorical, "category")), y.squeeze(axis="columns"))
     # Times of day went in as hours, and `predict` and exports must know that.
     estimator.columns_ = tuple(replace(column, kind=data.kinds[column.name]) for column in estimator.columns_)

@@ -23,23 +23,25 @@ _LINES_KEPT = 1000
 def predict(model: Path, source: str, reading: Reading, output: Path | None, device: str) -> None:
     if output:
         refuse_input(output, [model, source], "the predictions")
-    with messages() as told:
+    with messages() as console:
         rows, gaps, gap_lines = 0, 0, list[int]()
         with TableWriter(output) as writer:
             estimator = covary.load(model, device)
             reading = replace(reading, na=(*_missing_codes(estimator.metadata_), *reading.na))
             for table in stream_table(source, reading, list(getattr(estimator, "feature_names_in_", ()))):
-                x = _inputs(estimator, table, told)
+                x = _inputs(estimator, table, console)
                 complete = x.notna().all(axis=1).to_numpy()
                 writer.write(table.text(), _predictions(estimator, x[complete]).reindex(x.index))
                 rows, gaps = rows + len(x), gaps + int((~complete).sum())
                 gap_lines = (gap_lines + table.lines[~complete].tolist())[:_LINES_KEPT]
                 if output:
-                    told.stage(f"Predicted {counted(rows, 'row')}", logged=False)
+                    console.stage(f"Predicted {counted(rows, 'row')}", logged=False)
         if gaps:
-            told.warn(f"No prediction for {counted(gaps, 'row')} with a missing input ({at_lines(gap_lines, gaps)}).")
+            console.warn(
+                f"No prediction for {counted(gaps, 'row')} with a missing input ({at_lines(gap_lines, gaps)})."
+            )
         if output:
-            told.terminal.say(f"Wrote {counted(rows, 'row')} to {output}.")
+            console.terminal.say(f"Wrote {counted(rows, 'row')} to {output}.")
 
 
 def _missing_codes(metadata: dict[str, Any]) -> list[str]:
@@ -50,7 +52,7 @@ def _missing_codes(metadata: dict[str, Any]) -> list[str]:
     return []
 
 
-def _inputs(estimator: Any, table: Table, told: Messages) -> pd.DataFrame:
+def _inputs(estimator: Any, table: Table, console: Messages) -> pd.DataFrame:
     """The table's columns, typed and named as the estimator's were."""
     inputs, named = [column.name for column in estimator.columns_], hasattr(estimator, "feature_names_in_")
     try:
@@ -62,12 +64,12 @@ def _inputs(estimator: Any, table: Table, told: Messages) -> pd.DataFrame:
             needed = counted(len(inputs), "column")
             raise TableError(f"The model takes {needed}, and the table has {len(table.names)}.") from None
         names = list(table.names[: len(inputs)])
-        told.warn(f"The model's inputs have no names, so they are taken as {', '.join(names)}.")
+        console.warn(f"The model's inputs have no names, so they are taken as {', '.join(names)}.")
     parsed = [table.column(name, column.kind) for name, column in zip(names, estimator.columns_, strict=True)]
     for warning in chain(*(column.warnings for column in parsed)):
-        told.warn(warning)
+        console.warn(warning)
     for note in table.notes:
-        told.terminal.say(note)
+        console.terminal.say(note)
     return pd.concat([column.values for column in parsed], axis=1, keys=inputs if named else range(len(inputs)))
 
 

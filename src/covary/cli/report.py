@@ -5,7 +5,7 @@ from rich.table import Table as Grid
 from covary.cli.facts import Facts
 from covary.cli.terminal import Terminal
 from covary.cli.wording import at_lines, counted
-from covary.inspection.report import printable
+from covary.inspection.records import printable
 
 _SCORES = {
     "rmse": ("RMSE", ".4g"),

@@ -54,9 +54,11 @@ class Classes:
 
 def assess(estimator: Any, data: Selection) -> list[Numbers] | list[Classes]:
     """For each target, on the held-out rows, or else by leaving out each row in turn."""
-    held = data.held.any()
-    x, y = (data.x[data.held], data.y[data.held]) if held else (data.x, data.y)
+    held_out = data.held_out.any()
+    x, y = (data.x[data.held_out], data.y[data.held_out]) if held_out else (data.x, data.y)
     if data.classifies:
-        return [Classes.of(estimator, y.iloc[:, 0], estimator.predict_proba(x) if held else estimator.leave_one_out())]
-    mean, std = (part.reshape(y.shape) for part in (moments(estimator, x) if held else estimator.leave_one_out()))
+        return [
+            Classes.of(estimator, y.iloc[:, 0], estimator.predict_proba(x) if held_out else estimator.leave_one_out())
+        ]
+    mean, std = (part.reshape(y.shape) for part in (moments(estimator, x) if held_out else estimator.leave_one_out()))
     return [Numbers(*columns) for columns in zip(y.to_numpy().T, mean.T, std.T, strict=True)]

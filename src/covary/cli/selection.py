@@ -31,7 +31,7 @@ class Request(NamedTuple):
 class Selection:
     x: pd.DataFrame
     y: pd.DataFrame
-    held: np.ndarray
+    held_out: np.ndarray
     """Whether each kept row is held out."""
     kinds: dict[str, str]
     """Of every column that was read."""
@@ -55,10 +55,10 @@ class Selection:
 
 def select(table: Table, request: Request) -> Selection:
     targets, features = _names(table, request.targets), _names(table, request.features)
-    labelled = _names(table, request.categories) + (targets if request.classify else [])
+    labeled = _names(table, request.categories) + (targets if request.classify else [])
     left_out = _unwanted(table, targets, features, _names(table, request.ignore))
     inputs = [name for name in table.names if name not in targets and name not in left_out]
-    parsed = {name: table.column(name, "category" if name in labelled else None) for name in targets + inputs}
+    parsed = {name: table.column(name, "category" if name in labeled else None) for name in targets + inputs}
     kinds: dict[str, str] = {name: column.kind for name, column in parsed.items()}
     _check_targets(targets, kinds)
 
@@ -67,7 +67,7 @@ def select(table: Table, request: Request) -> Selection:
     frame = _complete(frame, targets, table.lines, dropped)
     date = next((frame[name] for name in inputs if kinds[name] == "date" and frame[name].notna().all()), None)
     for name in inputs:
-        if reason := _unusable(frame[name], kinds[name], name in features, name in labelled, date):
+        if reason := _unusable(frame[name], kinds[name], name in features, name in labeled, date):
             left_out[name] = reason
     frame = _complete(frame, [name for name in inputs if name not in left_out], table.lines, dropped)
     left_out |= {name: "constant" for name in inputs if name not in left_out and frame[name].nunique() == 1}
@@ -80,9 +80,9 @@ def select(table: Table, request: Request) -> Selection:
     labels = y[targets[0]] if kinds[targets[0]] == "category" else None
     if labels is not None and labels.nunique() < 2:
         raise TableError(f"The target {targets[0]!r} is {labels[0]!r} in every usable row: there is nothing to learn.")
-    held = _held_out(x, labels, request)
+    held_out = _choose_held_out(x, labels, request)
     warnings = [warning for name in targets + used for warning in parsed[name].warnings]
-    return Selection(x, y, held, kinds, left_out, dropped, [*warnings, *_doubts(x, y, labels, held)])
+    return Selection(x, y, held_out, kinds, left_out, dropped, [*warnings, *_data_warnings(x, y, labels, held_out)])
 
 
 def _names(table: Table, wanted: Sequence[str]) -> list[str]:
@@ -131,14 +131,14 @@ def _complete(frame: pd.DataFrame, names: list[str], lines: np.ndarray, dropped:
     return frame[keep]
 
 
-def _unusable(values: pd.Series, kind: str, named: bool, labelled: bool, date: pd.Series | None) -> str | None:
-    """Why an input is left out. ``named`` is whether it is in --features, and ``labelled`` in --category."""
+def _unusable(values: pd.Series, kind: str, named: bool, labeled: bool, date: pd.Series | None) -> str | None:
+    """Why an input is left out. ``named`` is whether it is in --features, and ``labeled`` in --category."""
     counts = values.value_counts()
     if counts.empty or (counts.sum() < len(values) / 2 and not named):
         return f"missing in {len(values) - counts.sum():,} of {counted(len(values), 'row')}"
     if len(counts) == 1:
         return "constant"
-    if kind == "category" and (counts == 1).sum() > counts.sum() / 2 and not (named or labelled):
+    if kind == "category" and (counts == 1).sum() > counts.sum() / 2 and not (named or labeled):
         return "identifiers: most values occur once"
     if kind == "number" and not named and date is not None and _restates(values, date):
         return f"the same as {date.name}, in other units"
@@ -162,25 +162,25 @@ def is_series(x: pd.DataFrame) -> bool:
     return [dtype.kind for dtype in x.dtypes] == ["M"]
 
 
-def _held_out(x: pd.DataFrame, labels: pd.Series | None, request: Request) -> np.ndarray:
-    held = np.zeros(len(x), bool)
+def _choose_held_out(x: pd.DataFrame, labels: pd.Series | None, request: Request) -> np.ndarray:
+    held_out = np.zeros(len(x), bool)
     if not request.holdout:
-        return held
+        return held_out
     count = max(1, round(request.holdout * len(x)))
     if is_series(x):
         dates = x.iloc[:, 0].to_numpy()
-        held = dates >= np.sort(dates)[-count]  # a date is never on both sides
+        held_out = dates >= np.sort(dates)[-count]  # a date is never on both sides
     else:
         order = np.random.default_rng(request.seed).permutation(len(x))
         if labels is not None:  # every class keeps a row to learn from
             order = order[labels.iloc[order].duplicated().to_numpy()]
-        held[order[-count:]] = True
-    if (left := (~held).sum()) < _FEWEST_ROWS:
+        held_out[order[-count:]] = True
+    if (left := (~held_out).sum()) < _FEWEST_ROWS:
         raise TableError(f"--holdout {request.holdout:g} leaves {left} of {len(x):,} rows to fit. Hold out fewer.")
-    return held
+    return held_out
 
 
-def _doubts(x: pd.DataFrame, y: pd.DataFrame, labels: pd.Series | None, held: np.ndarray) -> Iterator[str]:
+def _data_warnings(x: pd.DataFrame, y: pd.DataFrame, labels: pd.Series | None, held_out: np.ndarray) -> Iterator[str]:
     yield from (f"The target {name!r} is {y[name][0]:g} in every row." for name in y if y[name].nunique() == 1)
     copies = x.join(y).duplicated().sum()
     # Few distinct inputs with few distinct targets repeat by chance, and their scores are honest.
@@ -189,5 +189,5 @@ def _doubts(x: pd.DataFrame, y: pd.DataFrame, labels: pd.Series | None, held: np
             f"{copies:,} of {len(x):,} rows repeat another exactly. Each helps to predict its copy, so the scores may "
             "be better than on new data."
         )
-    if labels is not None and (unseen := sorted(set(labels[held]) - set(labels[~held]))):
+    if labels is not None and (unseen := sorted(set(labels[held_out]) - set(labels[~held_out]))):
         yield f"Only held-out rows have the class {unseen[0]!r}, so the model cannot predict it."

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from covary.inspection.report import printable
+from covary.inspection.records import printable
 
 
 class Terminal(Console):

@@ -142,7 +142,7 @@ def export(
         if not any(member.sketchable(rank) for member in pipeline.members):
             _require_room(pipeline)
 
-        free = None if source.least_free(examples) is None else free_dimensions(pipeline, examples)
+        free = None if source.min_free_dimensions(examples) is None else free_dimensions(pipeline, examples)
         probing = examples, rows_to_probe(pipeline, examples, known), free
         if gradients:
             source = source.with_true_gradients(pipeline, Probes(pipeline, *probing, torch.float64))
@@ -152,7 +152,7 @@ def export(
         if metadata["rank"] is not None:  # what that changes has been measured, and is added to the errors
             reference = Reference(pipeline, *probing, gradients, torch.float64)
         data, points = trim(pipeline, for_graph=True), reference.points(_CAPTURED_AT, torch.float64)
-        with _blaming_the_model(file_format):
+        with _explaining_failures(file_format):
             require_one_path(lambda *inputs: pipeline.moments(inputs)[0], points)
         disclosed = training_data_in(pipeline, data, source.model, points)
         _require_room(pipeline)
@@ -167,7 +167,7 @@ def export(
             signature = Signature(sample, inputs, names, json.dumps(metadata | {"arithmetic": _name(arithmetic)}))
             for stale in draft.parent.iterdir():
                 stale.unlink()
-            with _blaming_the_model(file_format), quietly():
+            with _explaining_failures(file_format), quietly():
                 file_format.write(unrolled(module, sample) if gradients else module, signature, draft)
                 return reference.errors(file_format.load(draft), names, targets, dtype, tolerance)
 
@@ -234,7 +234,7 @@ def _metadata(model: Any, pipeline: Pipeline) -> dict[str, Any]:
 
 
 @contextmanager
-def _blaming_the_model(file_format: Format) -> Iterator[None]:
+def _explaining_failures(file_format: Format) -> Iterator[None]:
     """Turn an exporter's or a runtime's failure into one that says what to change."""
     try:
         yield

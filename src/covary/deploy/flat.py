@@ -27,14 +27,14 @@ class Flat(torch.nn.Module):
     modules that are shared or that call their parents.
 
     Args:
-        widened: Whether to take and return float32, around a pipeline in float64.
+        float32_interface: Whether to take and return float32, around a pipeline in float64.
         rounds_numbers: Whether the exporter rounds Python's numbers to float32, so that they must become tensors.
     """
 
-    def __init__(self, pipeline: torch.nn.Module, widened: bool, rounds_numbers: bool) -> None:
+    def __init__(self, pipeline: torch.nn.Module, float32_interface: bool, rounds_numbers: bool) -> None:
         super().__init__()
         self.rounds_numbers = rounds_numbers
-        self.predict, self.widened = lambda inputs: pipeline(*inputs), widened
+        self.predict, self.float32_interface = lambda inputs: pipeline(*inputs), float32_interface
         slots: list[tuple[dict[str, Any], str, str]] = []
         names: dict[int, str] = {}
         for path, module in prefixed_modules(pipeline):
@@ -54,7 +54,7 @@ class Flat(torch.nn.Module):
 
     def forward(self, x: Tensor, second: Tensor | None = None, third: Tensor | None = None, *others: Tensor) -> Any:
         inputs = [tensor for tensor in (x, second, third, *others) if tensor is not None]
-        if self.widened:
+        if self.float32_interface:
             inputs = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
         before = [(store, key, store[key]) for store, key, _ in self.slots()]
         try:
@@ -66,7 +66,7 @@ class Flat(torch.nn.Module):
         finally:
             for store, key, tensor in before:
                 store[key] = tensor
-        if not self.widened:
+        if not self.float32_interface:
             return result
         return result.float() if isinstance(result, Tensor) else tuple(output.float() for output in result)
 

@@ -139,7 +139,7 @@ def _write_onnx(module: torch.nn.Module, signature: Signature, path: Path) -> No
         output_names=signature.outputs,
         dynamic_shapes=signature.dynamic_shapes(module),
         dynamo=True,
-        optimize=False,  # beyond folding, the optimiser drops constants that are merely close to 0 or 1
+        optimize=False,  # beyond folding, the optimizer drops constants that are merely close to 0 or 1
         verbose=False,
     )
     assert program is not None

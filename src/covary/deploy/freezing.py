@@ -22,7 +22,7 @@ from covary.deploy.original import Original, require_same_copy
 from covary.deploy.pinning import pin_defaults
 from covary.deploy.pipeline import Pipeline
 from covary.deploy.predictor import Predictor
-from covary.deploy.trimming import made_up, trim
+from covary.deploy.trimming import placeholder_rows, trim
 from covary.deploy.user_code import names_read
 from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
 from covary.errors import ExportError, NumericalWarning
@@ -71,12 +71,14 @@ def freeze(
         pipeline = source.assembled(dtype, rank)
         wide = dtype if dtype == torch.float64 else None
         known = pipeline.to(dtype=wide).known_points(like=given[0] if len(given) == 1 else None)[0]
-        examples = checked_examples(given, known, pipeline.is_custom) if given else known or _held_inside(pipeline)
+        examples = (
+            checked_examples(given, known, pipeline.is_custom) if given else known or _inner_train_inputs(pipeline)
+        )
         examples = [x.to(source.device, wide if x.is_floating_point() else None) for x in examples or ()]
         examples = examples if examples and examples[0].numel() else []
         own_dtype = wide or next((x.dtype for x in known or examples if x.is_floating_point()), source.dtype)
         condition(pipeline, examples)
-        rows, free = rows_to_probe(pipeline, examples, known), source.least_free(examples)
+        rows, free = rows_to_probe(pipeline, examples, known), source.min_free_dimensions(examples)
         if gradients:
             source = source.with_true_gradients(
                 pipeline, _probes(pipeline, examples, rows, free, own_dtype, bool(given))
@@ -115,7 +117,7 @@ def _probes(
         return None
 
 
-def _held_inside(pipeline: Pipeline) -> Sequence[Tensor] | None:
+def _inner_train_inputs(pipeline: Pipeline) -> Sequence[Tensor] | None:
     """The inputs of an exact GP in a module of the user's, which often takes the same."""
     held = (gp.train_inputs for gp in gps_in(pipeline.members[0].model) if isinstance(gp, ExactGP))
     return next((inputs for inputs in held if inputs and inputs[0].dim() == 2), None)
@@ -123,7 +125,7 @@ def _held_inside(pipeline: Pipeline) -> Sequence[Tensor] | None:
 
 def _overwrite_last_inputs(pipeline: Pipeline, like: Sequence[Tensor]) -> None:
     """A ``forward`` may store its last inputs or features on the model, and those must not be the user's."""
-    for inputs in made_up(like):
+    for inputs in placeholder_rows(like):
         with suppress(*FORWARD_ERRORS):
             pipeline(*inputs)
             return
@@ -148,7 +150,7 @@ class Source(NamedTuple):
         data = (x for gp in self.model.modules() if isinstance(gp, ExactGP) for x in gp.train_inputs or ())
         return next((t.device for t in (*data, *self.model.parameters(), *self.model.buffers())), torch.device("cpu"))
 
-    def least_free(self, examples: Sequence[Tensor]) -> int | None:
+    def min_free_dimensions(self, examples: Sequence[Tensor]) -> int | None:
         """None if the points are on the first dimension, as a network's images are, and otherwise 0."""
         return None if examples and not isinstance(self.model, GP) and examples[0].dim() > 2 else 0
 

@@ -12,10 +12,11 @@ from torch.utils._pytree import tree_map
 from covary import settings
 from covary._runtime.copying.origins import package_of
 from covary._runtime.overrides import is_overridden
+from covary._runtime.registries import own_modules
 from covary._runtime.tensors import common_dtype
 from covary.deploy import calling
 from covary.deploy.observations import at_test_points, is_gaussian, observed_moments, with_nodes
-from covary.deploy.user_code import changes_own_call, changes_the_call
+from covary.deploy.user_code import any_overrides_call, overrides_call
 from covary.errors import GPInputWarning, ShapeError
 from covary.likelihoods import FixedNoiseGaussianLikelihood, HeteroskedasticNoise, Likelihood, LikelihoodList
 from covary.likelihoods.conditionals import unvalidated
@@ -77,17 +78,21 @@ class Packed(NamedTuple):
 
 def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
     """Estimators and BoTorch adapters pack themselves, with any noise that they add."""
-    if hasattr(model, "_packed"):
-        return model._packed(dtype, likelihood)
+    if hasattr(model, "_covary_pack"):
+        return model._covary_pack(dtype, likelihood)
     members = getattr(model, "models", None)
-    if not (isinstance(members, torch.nn.ModuleList) and {hasattr(member, "_packed") for member in members} == {True}):
+    if not (
+        isinstance(members, torch.nn.ModuleList) and {hasattr(member, "_covary_pack") for member in members} == {True}
+    ):
         return Packed(model, Head(), {}, [], likelihood)
     if package_of(model) != "botorch":
         raise TypeError(f"A {type(model).__name__} may change its members' posteriors. Freeze a ModelListGP of them.")
     if likelihood is not None and likelihood is not model.likelihood:
         raise TypeError("A list of models takes one likelihood for each: pass likelihood=model.likelihood.")
     adapters: list[Any] = list(members)
-    each = [adapter._packed(dtype, None if likelihood is None else adapter.likelihood).model for adapter in adapters]
+    each = [
+        adapter._covary_pack(dtype, None if likelihood is None else adapter.likelihood).model for adapter in adapters
+    ]
     return Packed(IndependentModelList(*each), Head(), {}, [])
 
 
@@ -100,7 +105,7 @@ class Member(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, likelihood: Likelihood | None) -> None:
         super().__init__()
-        self.is_custom = not isinstance(model, GP) or changes_the_call(model, likelihood)
+        self.is_custom = not isinstance(model, GP) or any_overrides_call(model, likelihood)
         self.has_layers, self.asks_prior = calling.has_layers(model), False
         self.model, self.likelihood = model, with_nodes(likelihood)
 
@@ -127,7 +132,7 @@ class Member(torch.nn.Module):
         modules = list(self.modules())
         for part in (*calling.gps_in(self.model), *([] if self.likelihood is None else [self.likelihood])):
             require_finite_parameters(part)
-        calls = self._rehearsed(points) if self.is_custom and points else {}
+        calls = self._exact_gp_calls(points) if self.is_custom and points else {}
         for root, (_, inside) in (*calls.items(), (self, ({}, settings.snapshot()))):
             with settings.restored(inside):
                 for module in root.modules():
@@ -140,7 +145,7 @@ class Member(torch.nn.Module):
                 keywords, inside = calls.get(module, ({}, settings.snapshot()))
                 with settings.restored(inside):
                     ExactServing(module).freeze(keywords)
-            elif isinstance(module, _VariationalStrategy) and "_variational_distribution" in module._modules:
+            elif isinstance(module, _VariationalStrategy) and "_variational_distribution" in own_modules(module):
                 freeze_strategy(module)
         if self.is_custom:  # its mean may be made from any variance
             return
@@ -152,14 +157,16 @@ class Member(torch.nn.Module):
             if (posterior := serving(gp).posterior) is not None:
                 posterior.conditional = posterior.conditional.for_mean()
 
-    def _rehearsed(self, points: Sequence[Tensor]) -> dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]]:
+    def _exact_gp_calls(
+        self, points: Sequence[Tensor]
+    ) -> dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]]:
         """The keywords and the settings with which the user's call asks each exact GP for its posterior."""
         found: dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]] = {}
         outside = settings.snapshot()
 
         def note(gp: Any, args: Any, kwargs: dict[str, Any]) -> None:
             entered = settings.snapshot().blocks[len(outside.blocks) + 1 :]
-            inside = outside._replace(blocks=(*outside.blocks, settings.prior_mode(False), *entered))
+            inside = settings.Snapshot((*outside.blocks, settings.prior_mode(False), *entered), outside.defaults)
             with settings.restored(inside):
                 if settings.prior_mode.on():
                     self.asks_prior = True
@@ -240,26 +247,26 @@ def parts_to_serve(model: Any, likelihood: Any) -> list[tuple[Any, Any]]:
     if not isinstance(likelihood, Likelihood | None):
         raise TypeError(f"likelihood must be a likelihood, such as model.likelihood, not {type(likelihood).__name__}.")
     if isinstance(model, IndependentModelList):
-        whole = changes_own_call(model) or (likelihood is not None and changes_own_call(likelihood))
+        whole = overrides_call(model) or (likelihood is not None and overrides_call(likelihood))
         each = likelihood.likelihoods if isinstance(likelihood, LikelihoodList) else [None] * len(model.models)
         if whole:
             return [(model, likelihood)]
         if len(each) != len(model.models) or not isinstance(likelihood, LikelihoodList | None):
             raise TypeError("A list of models takes one likelihood for each: pass likelihood=model.likelihood.")
         return [part for pair in zip(model.models, each, strict=True) for part in parts_to_serve(*pair)]
-    if _adds_nothing(likelihood):
+    if _has_no_test_noise(likelihood):
         message = "This likelihood knows the noise at the training points only, so the variance is the function's."
         warnings.warn(message, GPInputWarning, stacklevel=4)
         likelihood = None
     return [(model, likelihood)]
 
 
-def _adds_nothing(likelihood: Any) -> bool:
+def _has_no_test_noise(likelihood: Any) -> bool:
     if not isinstance(likelihood, FixedNoiseGaussianLikelihood) or likelihood.second_noise_covar is not None:
         return False
     noise = likelihood.noise_covar
     own_noise = is_overridden(likelihood, "_shaped_noise_covar") or is_overridden(noise, "forward")
-    return not (own_noise or changes_the_call(likelihood))
+    return not (own_noise or any_overrides_call(likelihood))
 
 
 def dtype_of(model: torch.nn.Module) -> torch.dtype:

@@ -11,6 +11,7 @@ from torch import Tensor, distributions
 from covary._runtime.capture import static_shape
 from covary._runtime.overrides import is_overridden
 from covary._runtime.patches import rebind_modules
+from covary._runtime.registries import own_modules
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.likelihoods import Likelihood, LikelihoodList, _GaussianLikelihoodBase
 from covary.likelihoods.conditionals import Categorical
@@ -51,7 +52,7 @@ class Nodes:
     def average(self, values: Tensor, latent: MultivariateNormal) -> Tensor:
         return weighted_sum(_RULE, values) if self._by_quadrature(latent) else values.mean(0)
 
-    def are_in(self, mean: Tensor, latent: MultivariateNormal) -> bool:
+    def are_unaveraged(self, mean: Tensor, latent: MultivariateNormal) -> bool:
         """Whether that mean has an entry for each node. A ``marginal`` of the user's may have averaged them itself."""
         if not is_overridden(self.likelihood, "marginal"):
             return True
@@ -85,7 +86,7 @@ def with_nodes(likelihood: Any) -> Any:
         vars(twin)[name] = (
             rebind_modules(value, lambda part: twin if part is likelihood else part) if is_patch else value
         )
-    twin._modules = dict(likelihood._modules)
+    vars(twin)["_modules"] = dict(own_modules(likelihood))  # so that the twin may have other children
     if isinstance(twin, LikelihoodList):
         twin.likelihoods = torch.nn.ModuleList(map(with_nodes, twin.likelihoods))
     elif isinstance(twin, DeepLikelihood):
@@ -115,7 +116,7 @@ def observed_moments(
 ) -> tuple[Tensor, ...]:
     """The mean, and the variance if asked for, from what the likelihood has ``given`` for ``latent``."""
     given, nodes = with_moments(given), nodes_of(likelihood)
-    if nodes is None or not nodes.are_in(given.mean, latent):
+    if nodes is None or not nodes.are_unaveraged(given.mean, latent):
         return (given.mean, given.variance) if variance else (given.mean,)
     means = given.mean
     mean = nodes.average(means, latent)

@@ -83,7 +83,7 @@ class Original:
         """The moments over the likelihood's nodes and the mixture's components, by the law of total variance."""
         given, averages = with_moments(given), []
         moments = [given.mean, given.variance] if self.outputs.variance else [given.mean]
-        if (nodes := nodes_of(likelihood)) is not None and nodes.are_in(given.mean, latent):
+        if (nodes := nodes_of(likelihood)) is not None and nodes.are_unaveraged(given.mean, latent):
             averages.append((0, lambda values: nodes.average(values, latent)))
         if (mixture := calling.mixture_in(model)) is not None and calling.has_components(mixture, latent):
             averages.append((mixture.axis(latent), mixture.average))

@@ -17,7 +17,7 @@ from covary._runtime.tensors import cast_like
 from covary.deploy import calling
 from covary.deploy.isolating import Isolator
 from covary.deploy.observations import nodes_of
-from covary.deploy.user_code import changes_the_call, names_read
+from covary.deploy.user_code import any_overrides_call, names_read
 from covary.errors import ExportError
 from covary.models import GP, ApproximateGP
 from covary.models.deep_gps import DeepGP
@@ -49,7 +49,7 @@ def pin_defaults(model: torch.nn.Module, likelihood: Any, examples: Sequence[Ten
     """
     root = torch.nn.ModuleList([model, likelihood]).eval()
     modules = list(root.modules())
-    runs_user_code = not isinstance(model, GP) or calling.has_layers(model) or changes_the_call(model, likelihood)
+    runs_user_code = not isinstance(model, GP) or calling.has_layers(model) or any_overrides_call(model, likelihood)
     watched = [i for i, module in enumerate(modules) if runs_user_code and _pinned_values(module)]
     calls = _trial_calls(root, watched, examples) if watched else {}
     if calls is None and (named := names_read(root) & {setting.__name__ for setting in _PINNED}):

@@ -14,7 +14,7 @@ from covary.deploy.user_code import is_library_module
 from covary.errors import ExportError
 
 _TO_PYTHON = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy"}
-_FAR, _MOST_TRIALS = 1e9, 16
+_EXTREME, _MOST_TRIALS = 1e9, 16
 
 
 class _Watcher(TorchFunctionMode):
@@ -81,7 +81,7 @@ def require_one_path(predict: Callable[..., Any], inputs: Sequence[Tensor]) -> N
         return
     usual, expected = run()  # after anything that only a first call does
     for position, place in enumerate(usual.reads[:_MOST_TRIALS]):
-        for value in (_FAR, -_FAR):
+        for value in (_EXTREME, -_EXTREME):
             try:
                 watcher, found = run(position, value)
             except Exception:

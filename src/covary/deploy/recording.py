@@ -26,7 +26,7 @@ class Recording:
     def __init__(self, function: Callable[..., Moments] | None = None, rows: Sequence[Tensor] = ()) -> None:
         self.graphs: list[Traced] = []
         """For exactly one point, and for any number."""
-        self.kind = _kind([x.detach() for x in rows])
+        self.kind = _call_signature([x.detach() for x in rows])
         if function is None or rows[0].dim() != 2 or needs_plain_autograd():
             return
         # A user's forward can fail to trace in any number of ways, and still works without.
@@ -40,7 +40,12 @@ class Recording:
         return Recording, ()
 
     def replay(self, inputs: Sequence[Tensor]) -> Moments | None:
-        if not self.graphs or needs_plain_autograd() or _kind(inputs) != self.kind or rounds_products(inputs[0]):
+        if (
+            not self.graphs
+            or needs_plain_autograd()
+            or _call_signature(inputs) != self.kind
+            or rounds_products(inputs[0])
+        ):
             return None
         count = inputs[0].shape[0]
         if not 0 < count <= sizes.REPLAY_MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):
@@ -59,7 +64,7 @@ def _total(tensor: Tensor) -> float:
     return sum(tensor.tolist() if tensor.dim() == 1 else map(sum, tensor.tolist()))  # quicker for a few numbers
 
 
-def _kind(inputs: Sequence[Tensor]) -> list[object]:
+def _call_signature(inputs: Sequence[Tensor]) -> list[object]:
     """All that a recording takes for granted about a call."""
     floor = partial(settings.explicit, settings.min_variance)
     return [(type(x), x.dtype, x.device, x.shape[1:], x.requires_grad, floor(x.dtype)) for x in inputs]

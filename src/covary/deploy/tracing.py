@@ -23,7 +23,7 @@ class Traced:
         self._function = torch._C._create_function_from_graph("recording", graph)
 
     def run(self, inputs: Sequence[Tensor]) -> Moments:
-        # TorchScript's optimiser would compile during the first calls, and change the rounding after them.
+        # TorchScript's optimizer would compile during the first calls, and change the rounding after them.
         before = torch._C._get_graph_executor_optimize(False)  # which sets it too, for this thread
         try:
             return self._function(*inputs)
@@ -45,10 +45,10 @@ def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int,
         graph, _ = torch._C._create_graph_by_tracing(function, sample(0, count), lambda tensor: "", True, False)
     if sum(1 for _ in graph.nodes()) > sizes.REPLAY_MAX_OPERATIONS:
         raise ValueError("Differences in many features make a graph that takes longer to fold than it could save.")
-    _specialise(graph, fixed_sizes=count == 1)
+    _specialize(graph, fixed_sizes=count == 1)
     _fold(graph)
     if count == 1:
-        _drop_idle_floors(graph)
+        _drop_redundant_floors(graph)
     result = Traced(graph)
     for points in (sample(-size, size) for size in checked_at):
         found, again = result.run(points), result.run(points)
@@ -58,7 +58,7 @@ def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int,
     return result
 
 
-def _specialise(graph: Any, fixed_sizes: bool) -> None:
+def _specialize(graph: Any, fixed_sizes: bool) -> None:
     """Drop what changed nothing in a trace, and cast its numbers. With ``fixed_sizes``, fills become constants."""
     views = {*_VIEWS, "aten::slice"} if fixed_sizes else _VIEWS
     kinds, aliases = {*views, *_FILLS, *_ARITHMETIC}, graph.alias_db()
@@ -92,7 +92,7 @@ def _fold(graph: Any) -> None:
     passes._jit_pass_dce(graph)
 
 
-def _drop_idle_floors(graph: Any) -> None:
+def _drop_redundant_floors(graph: Any) -> None:
     """At one point a stationary prior's variance is a constant, which settles all but one of the floors."""
     for node in graph.findAllNodes("aten::where"):
         condition = node.inputsAt(0).toIValue()

@@ -31,7 +31,7 @@ from covary.posterior.prior import prior_at
 from covary.solvers.conditionals.buffers import with_only_buffers
 from covary.solvers.implicit.solver import Implicit
 
-# What the library's modules need only until they are conditioned. Others declare it as `_training_only`.
+# What the library's modules need only until they are conditioned. Others declare it as `_covary_training_only`.
 _TRAINING_ONLY: dict[type, tuple[str, ...]] = {
     ExactGP: ("train_inputs", "train_targets", "likelihood"),
     FixedGaussianNoise: ("noise",),
@@ -62,7 +62,7 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
             module._added_loss_terms = dict.fromkeys(module._added_loss_terms)  # they hold the last training step
         declared = (name for kind, names in _TRAINING_ONLY.items() if isinstance(module, kind) for name in names)
         drawn = {"likelihood"} if getattr(module, "_covary_draws", None) else set()  # its tensors are looked up by path
-        for name in {*declared, *getattr(module, "_training_only", ())} - read - drawn:
+        for name in {*declared, *getattr(module, "_covary_training_only", ())} - read - drawn:
             value = own_buffers(module).get(name)
             setattr(module, name, None if value is None else value.new_empty(0))
         for name in unread_attributes(module, read):
@@ -130,7 +130,9 @@ def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
     """Blank the stored training inputs, or those of their columns that do not reach the covariance."""
     inputs = posterior.train_inputs
     if not posterior.conditional.traits.needs_points:
-        options = made_up(inputs if posterior.observed is not None else [x[..., :_FEW_ROWS, :] for x in inputs])
+        options = placeholder_rows(
+            inputs if posterior.observed is not None else [x[..., :_FEW_ROWS, :] for x in inputs]
+        )
     else:
         blanked = _without_unused_columns(inputs, forward, posterior.route)
         options = iter([blanked] if any(new is not old for new, old in zip(blanked, inputs, strict=True)) else [])
@@ -144,7 +146,7 @@ def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
                 return
 
 
-def made_up(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def placeholder_rows(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Rows of the same shape that are not the data, for a ``forward`` that may accept only part of the space."""
     for value in (0, 1, 0.5):
         yield [torch.full_like(x, value) for x in inputs]

@@ -27,7 +27,7 @@ _BY_COMPUTED_NAME |= {"asdict", "astuple"}
 _NOT_PREDICTING = {"__init__", "__repr__", "__getstate__", "__setstate__", "extra_repr", "set_train_data"}
 
 
-def changes_own_call(part: torch.nn.Module) -> bool:
+def overrides_call(part: torch.nn.Module) -> bool:
     """Whether it has a hook, or is a part that handles posteriors and has a call of the user's."""
     if has_hooks(part):
         return True
@@ -37,10 +37,10 @@ def changes_own_call(part: torch.nn.Module) -> bool:
     return own_call or any(is_overridden(part, name) for name in ("marginal", "_draw_likelihood_samples"))
 
 
-def changes_the_call(*roots: torch.nn.Module | None) -> bool:
+def any_overrides_call(*roots: torch.nn.Module | None) -> bool:
     """Whether any code of the user's may stand between the caller and a posterior."""
     everywhere = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
-    return any(everywhere) or any(changes_own_call(m) for root in roots if root is not None for m in root.modules())
+    return any(everywhere) or any(overrides_call(m) for root in roots if root is not None for m in root.modules())
 
 
 def is_library(thing: Any) -> bool:

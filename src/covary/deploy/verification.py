@@ -104,7 +104,7 @@ class Reference(Probes):
         tolerance: float,
     ) -> dict[str, float]:
         """The largest error in each output. Raises if one is too large."""
-        found, spread = [_outputs(run, self.points(size, dtype)) for size in SIZES], self._spread(targets)
+        found, std = [_outputs(run, self.points(size, dtype)) for size in SIZES], self._target_std(targets)
         errors = {}
         for position, name in enumerate(names):
             largest, share = 0.0, 0.0
@@ -112,7 +112,7 @@ class Reference(Probes):
                 got, want = outputs[position].double(), expected[position]
                 error = (got - want).abs() if got.shape == want.shape else torch.full_like(want, torch.inf)
                 error = error.nan_to_num(torch.inf, torch.inf)
-                scale = self._scale(name, want, self.expected[-1][position], spread)
+                scale = self._scale(name, want, self.expected[-1][position], std)
                 allowed = tolerance * scale + 4 * torch.finfo(dtype).eps * want.abs()
                 if jumps is not None and name.endswith("gradient"):
                     error = error.masked_fill((jumps[position] > allowed) & (error <= jumps[position] + allowed), 0)
@@ -127,26 +127,26 @@ class Reference(Probes):
             errors[name] = largest
         return errors
 
-    def _spread(self, targets: Tensor | None) -> Tensor:
+    def _target_std(self, targets: Tensor | None) -> Tensor:
         """The standard deviation of the targets, or else of the predicted means. Constant ones give their size."""
         values = self.expected[-1][0] if targets is None else targets.detach().cpu().double()
         # The points are on the dimension that grew with their number. After it come the tasks, if there are any.
         dim = -1 if self.expected[0][0].shape[-1] != self.expected[1][0].shape[-1] else -2
         level = values.nanmean(dim, keepdim=True)
-        spread = (values - level).square().nanmean(dim, keepdim=True).sqrt()
-        return spread.where(spread > 1e-6 * level.abs(), level.abs().clamp_min(1).nan_to_num(1))
+        std = (values - level).square().nanmean(dim, keepdim=True).sqrt()
+        return std.where(std > 1e-6 * level.abs(), level.abs().clamp_min(1).nan_to_num(1))
 
-    def _scale(self, name: str, want: Tensor, widely: Tensor, spread: Tensor) -> Tensor:
-        """The mean is measured against the spread of the targets, and the others mostly against themselves."""
+    def _scale(self, name: str, want: Tensor, at_most_points: Tensor, std: Tensor) -> Tensor:
+        """The mean is measured against the std of the targets, and the others mostly against themselves."""
         if name in ("mean", "variance"):
-            return spread if name == "mean" else 10 * want + 0.02 * spread.square()
+            return std if name == "mean" else 10 * want + 0.02 * std.square()
         if name == "probabilities":
             return torch.ones_like(want)
         if name == "covariance":
             deviations = want.diagonal(dim1=-2, dim2=-1).abs().sqrt()
-            return 10 * deviations.unsqueeze(-1) * deviations.unsqueeze(-2) + 0.02 * spread.max().square()
+            return 10 * deviations.unsqueeze(-1) * deviations.unsqueeze(-2) + 0.02 * std.max().square()
         extent = (self.rows[0].amax(-2) - self.rows[0].amin(-2)).max().item() or 1
-        return 10 * widely.abs().max() + spread.max() ** (1 if name == "mean_gradient" else 2) / extent
+        return 10 * at_most_points.abs().max() + std.max() ** (1 if name == "mean_gradient" else 2) / extent
 
 
 _REMEDIES = {

@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from covary.inspection.report import Leak, Operation, Report, Source, Value
+from covary.inspection.records import Leak, Operation, Source, Value
+from covary.inspection.report import Report
 
 __all__ = ["Leak", "Operation", "Report", "Source", "Value", "inspect"]
 

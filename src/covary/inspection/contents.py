@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from covary.inspection.report import Source, Value
+from covary.inspection.records import Source, Value
 
 _DEEPEST, _MOST_YIELDS, _MOST_ROWS = 6, 100, 1000
 

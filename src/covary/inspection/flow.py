@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from covary.inspection.report import Leak, Operation, Report, Value, unique
+from covary.inspection.records import Leak, Operation, Value, unique
+from covary.inspection.report import Report
 
 DEFAULT = "the default device"
 RNN_WEIGHTS = "_flat_weights"
@@ -38,13 +39,13 @@ class Flow:
         self._strays: dict[str, _Stray] = {}
         self._leaks: list[Leak] = []
 
-    def take(self, value: Value, number: bool = False) -> None:
+    def add_input(self, value: Value, number: bool = False) -> None:
         """Add an input."""
         self.inputs.append(value)
         if number:
             self._strays[value.name] = _NUMBER
 
-    def hold(self, constant: Value, moves: bool) -> None:
+    def add_constant(self, constant: Value, moves: bool) -> None:
         """Add a constant. Only parameters and buffers move with their module."""
         if self.constants.setdefault(constant.name, constant) is constant and not moves:
             self._strays[constant.name] = _Stray((_baked_constant(constant),), False) if constant.shape else _NUMBER

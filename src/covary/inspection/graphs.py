@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from covary._runtime.registries import script_methods, script_state
 from covary.inspection.contents import described, dtype_name
 from covary.inspection.flow import RNN_WEIGHTS, Flow
-from covary.inspection.report import Operation, Report, Value
+from covary.inspection.records import Operation, Value
+from covary.inspection.report import Report
 from covary.inspection.sources import recorded
 
 _PLUMBING = {"Constant", "GetAttr", "ListConstruct", "TupleConstruct", "NumToTensor", "Int"}
@@ -26,9 +28,9 @@ def read_graph(subject: Any) -> Report | None:
         moving = dict(subject.named_parameters(remove_duplicate=False)) | dict(subject.named_buffers("", True, False))
         nodes = [node for node in subject.graph.find_nodes(op="get_attr") if isinstance(node.meta.get("val"), Tensor)]
         return _read_program(subject, {node.name: node.target in moving for node in nodes})
-    if isinstance(subject, torch.jit.ScriptModule) and not subject._c._has_method("forward"):
-        methods = sorted(subject._c._method_names(), key=lambda name: not name.startswith("forward"))
-        return _Script(subject._c._get_method(methods[0])).report() if methods else None
+    if isinstance(subject, torch.jit.ScriptModule) and "forward" not in (methods := script_methods(subject)):
+        names = sorted(methods, key=lambda name: not name.startswith("forward"))
+        return _Script(methods[names[0]]).report() if names else None
     if isinstance(subject, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod):
         return _Script(subject).report()
     return None
@@ -44,7 +46,7 @@ def _read_program(program: torch.fx.GraphModule, held: dict[str, bool]) -> Repor
         value = described(node.name, result, recorded(located.meta.get("stack_trace")))
         operator = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
         if node.name in held and node.graph is program.graph:
-            flow.hold(value, moves=held[node.name])
+            flow.add_constant(value, moves=held[node.name])
         elif node.op == "placeholder" and node.graph is program.graph:
             flow.inputs.append(value)
         elif node.op == "call_function" and operator != "_assert_tensor_metadata":
@@ -62,7 +64,7 @@ class _Script:
         self.objects: dict[str, tuple[str, Any]] = {}
         inputs = list(self.graph.inputs())
         if not isinstance(subject, torch.jit.ScriptFunction):
-            module = subject.owner if isinstance(subject, torch.ScriptMethod) else subject._c
+            module = subject.owner if isinstance(subject, torch.ScriptMethod) else script_state(subject)
             self.objects[inputs.pop(0).debugName()] = "", module
         self.flow.inputs += map(self._value, inputs)
 
@@ -110,7 +112,7 @@ class _Script:
         """A list of tensors is shown by its first."""
         first = next(iter(found), None) if isinstance(found, list) else found
         if isinstance(first, Tensor):
-            self.flow.hold(described(self._label(output), first, source), moves)
+            self.flow.add_constant(described(self._label(output), first, source), moves)
 
     def _add(self, operator: str, output: Any, inputs: list[Any], source: Any) -> None:
         given = [value for argument in inputs for value in _unpacked(argument)]

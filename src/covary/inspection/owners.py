@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from covary._runtime.binding import prefixed_modules
+from covary._runtime.registries import apply_to_tensors, overrides_apply, own_buffers, own_parameters
 
 
 class Owners:
-    """Every living module and optimiser, since a function may reach them in any way."""
+    """Every living module and optimizer, since a function may reach them in any way."""
 
     def __init__(self, subject: Any) -> None:
         living = _living(torch.nn.Module | torch.optim.Optimizer | Tensor)
@@ -29,9 +30,9 @@ class Owners:
         self.holders: dict[int, torch.nn.Module] = {}  # of plain attributes
         for module in self.modules:
             self._note(module)
-        self.optimisers = [o for o in living if isinstance(o, torch.optim.Optimizer)]
-        for optimiser in self.optimisers:
-            for tensor in tree_leaves(list(getattr(optimiser, "state", {}).values())):
+        self.optimizers = [o for o in living if isinstance(o, torch.optim.Optimizer)]
+        for optimizer in self.optimizers:
+            for tensor in tree_leaves(list(getattr(optimizer, "state", {}).values())):
                 self._moves(tensor)
         root = getattr(subject, "__self__", subject)
         if isinstance(root, torch.nn.Module):
@@ -52,7 +53,7 @@ class Owners:
     def _find_unregistered(self, root: torch.nn.Module) -> None:
         """Layers and parameters in a plain list or dict, where a ModuleList or ParameterList was meant."""
         registered = {id(tensor) for tensor in _state(root)}
-        holders = [module for module in root.modules() if type(module)._apply is torch.nn.Module._apply]
+        holders = [module for module in root.modules() if not overrides_apply(module)]
         attributes = [pair for holder in holders for pair in vars(holder).items() if not pair[0].startswith("_")]
         for name, value in attributes:
             for tensor in (tensor for item in _items(value) for tensor in _state(item)):
@@ -66,11 +67,11 @@ class Owners:
 
     def _ask(self, module: torch.nn.Module) -> None:
         """A module may move its plain attributes too. This is a ``.to()`` that leaves everything where it is."""
-        module._apply(self._moves)
+        apply_to_tensors(module, self._moves)
 
     def moves(self, tensor: Tensor) -> bool:
         holder = self.holders.pop(id(tensor), None)
-        if holder is not None and type(holder)._apply is not torch.nn.Module._apply:
+        if holder is not None and overrides_apply(holder):
             self._ask(holder)
         return (tensor.requires_grad or id(tensor) in self.moving) and id(tensor) not in self.unregistered
 
@@ -78,9 +79,9 @@ class Owners:
     def shielded(self) -> Iterator[None]:
         """Put back the modules' attributes, and what their lists and dicts hold, after a call on stand-ins."""
         stores = [store for module in self.modules for store in (vars(module), *vars(module).values())]
-        # An optimiser may keep its count of steps, or a decaying rate, as a plain number.
-        stores += [group for o in self.optimisers for group in getattr(o, "param_groups", ())]
-        stores += [state for o in self.optimisers for state in getattr(o, "state", {}).values()]
+        # An optimizer may keep its count of steps, or a decaying rate, as a plain number.
+        stores += [group for o in self.optimizers for group in getattr(o, "param_groups", ())]
+        stores += [state for o in self.optimizers for state in getattr(o, "state", {}).values()]
         before = [(store, store.copy()) for store in stores if isinstance(store, dict | list | deque)]
         try:
             yield
@@ -101,7 +102,7 @@ def _living(sought: Any) -> list[Any]:
 
 def _registered(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
     """Its own parameters and buffers, without its children's."""
-    pairs = *module._parameters.items(), *module._buffers.items()
+    pairs = *own_parameters(module).items(), *own_buffers(module).items()
     return [(name, tensor) for name, tensor in pairs if isinstance(tensor, Tensor)]
 
 

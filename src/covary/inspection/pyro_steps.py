@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from covary.inspection.report import Leak
+from covary.inspection.records import Leak
 from covary.inspection.sources import library_of
 
 
@@ -22,7 +22,7 @@ def author_of(subject: Any) -> Any:
     return subject if step_of(owner) is owner else getattr(owner, "model", subject)
 
 
-def is_pyro_s_own(leak: Leak) -> bool:
+def is_pyro_internal(leak: Leak) -> bool:
     """Whether Pyro chose a dtype with none of the user's lines on the stack, so that they could not mend it."""
     return leak.kind == "dtype" and leak.value.startswith("%") and library_of(leak.file or "") == "pyro"
 

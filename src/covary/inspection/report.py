@@ -1,85 +1,17 @@
 """What an inspection found, and how it prints."""
 
-import ntpath  # it knows both kinds of slash, and a file may come from either system
 import os
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
-Kind = Literal["device", "dtype", "baked device", "branch"]
+from covary.inspection.drawing import draw
+from covary.inspection.records import Leak, Operation, Value, cells, printable
 
 _ROWS_SHOWN, _WIDTH = 20, 100
-
-
-@dataclass(frozen=True)
-class Source:
-    """The user's line. ``library`` is the package that acted on its behalf, if there was one besides torch."""
-
-    file: str
-    line: int
-    code: str = ""
-    library: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-@dataclass(frozen=True)
-class Value:
-    """A tensor. What a graph does not record is None, and a free size is its name."""
-
-    name: str
-    shape: tuple[int | str, ...] | None = None
-    dtype: str | None = None
-    device: str | None = None
-    source: Source | None = None
-
-    def __str__(self) -> str:
-        return " ".join(filter(None, [self.name, self._shape_text, self.dtype, self.device]))
-
-    @property
-    def _shape_text(self) -> str:
-        return "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
-
-    def _cells(self) -> list[str]:
-        where = f"{ntpath.basename(self.source.file)}:{self.source.line}" if self.source else ""
-        return [self._shape_text, self.dtype or "", self.device or "", where]
-
-
-@dataclass(frozen=True)
-class Operation(Value):
-    """The call of ``operator`` on the values named by ``arguments``. It stands for its result, or the first of them."""
-
-    operator: str = ""
-    arguments: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Leak:
-    """Something that ties the computation to one device, one dtype or one input. ``value`` names its place."""
-
-    kind: Kind
-    message: str
-    fix: str
-    source: Source | None
-    value: str = ""
-
-    @property
-    def file(self) -> str | None:
-        return self.source.file if self.source else None
-
-    @property
-    def line(self) -> int | None:
-        return self.source.line if self.source else None
-
-    def __str__(self) -> str:
-        source = self.source
-        inside = f" (inside {source.library})" if source and source.library else ""
-        lines = [f"{source or 'unknown line'}{inside}: {self.message}", source and source.code, f"Fix: {self.fix}"]
-        return "\n    ".join(printable(line) for line in lines if line)
 
 
 @dataclass(frozen=True, repr=False)
@@ -148,9 +80,7 @@ class Report:
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Draw the graph with its leaks marked, as ``.svg`` or as Graphviz ``.dot``."""
-        from covary.inspection.drawing import draw
-
-        draw(self, path)
+        draw(self.inputs, self.constants, self.operations, self.leaks, path)
 
 
 def _bytes(size: int) -> str:
@@ -170,7 +100,7 @@ def _section(title: str, values: Sequence[Value], marked: set[str], rows: int | 
     for shown, positions in groupby(range(len(values)), is_shown):
         run = [values[position] for position in positions]
         if shown:
-            body += [["!" if value.name in marked else "", _label(value), *value._cells()] for value in run]
+            body += [["!" if value.name in marked else "", _label(value), *cells(value)] for value in run]
         else:
             body.append(["", f"... {len(run)} more", "", "", "", ""])
     table = [["", title, "shape", "dtype", "device", "source"], *body]
@@ -197,11 +127,6 @@ def _short(name: str) -> str:
     return name if len(name) <= 24 or "." not in name else f"*.{'.'.join(name.split('.')[-2:])}"
 
 
-def printable(text: str) -> str:
-    """Names come from files of any origin, and must not be able to steer a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
 def _in_brief(fact: Any) -> str:
     """A list as its items, and a record that has a name as that name."""
     if isinstance(fact, list):
@@ -213,11 +138,3 @@ def _aligned(table: Iterable[Sequence[str]]) -> list[str]:
     rows = [[printable(cell) for cell in row] for row in table]
     widths = [max(1, *map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def unique(leaks: Iterable[Leak]) -> list[Leak]:
-    """One leak for each line and kind, however often a loop ran it."""
-    found: dict[object, Leak] = {}
-    for leak in leaks:
-        found.setdefault((leak.kind, leak.source or leak.value), leak)
-    return list(found.values())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from covary.inspection.report import Leak, Source, Value
+from covary.inspection.records import Leak, Source, Value, shape_text
 from covary.inspection.sources import library_of
 
 READS = {
@@ -60,7 +60,9 @@ def writes_in_place(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__") and name != "fill_"
 
 
-def meeting(name: str, args: Sequence[Any], operands: list[Tensor], is_stray: Callable[[Tensor], Any]) -> list[Tensor]:
+def same_device_operands(
+    name: str, args: Sequence[Any], operands: list[Tensor], is_stray: Callable[[Tensor], Any]
+) -> list[Tensor]:
     """The operands that must be on one device."""
     if name == "__getitem__":  # indices may stay on the CPU, but what they index may not
         return operands if is_stray(operands[0]) else []
@@ -108,10 +110,10 @@ def is_own_check(stack: Iterable[tuple[str, int]]) -> bool:
     return library_of(next(iter(stack), ("", 0))[0]) in ("torch", "covary")
 
 
-def placed(name: str, value: Value, target: Any) -> Leak:
+def fixed_device_leak(name: str, value: Value, target: Any) -> Leak:
     return Leak(
         "device",
-        f"{name} puts a tensor {value._shape_text} on {target}, wherever the inputs are.",
+        f"{name} puts a tensor {shape_text(value)} on {target}, wherever the inputs are.",
         "Take device and dtype from an input: x.new_zeros(...), x.new_tensor(...), .to(x), or "
         "device=x.device, dtype=x.dtype.",
         value.source,
@@ -119,17 +121,17 @@ def placed(name: str, value: Value, target: Any) -> Leak:
     )
 
 
-def typed(name: str, value: Value) -> Leak:
+def fixed_dtype_leak(name: str, value: Value) -> Leak:
     return Leak(
         "dtype",
-        f"{name} makes a tensor {value._shape_text} of {value.dtype}, whatever the inputs' dtype.",
+        f"{name} makes a tensor {shape_text(value)} of {value.dtype}, whatever the inputs' dtype.",
         "Take the dtype from an input: dtype=x.dtype, or .to(x.dtype).",
         value.source,
         value.name,
     )
 
 
-def held(value: Value, kind: Literal["device", "dtype"]) -> Leak:
+def captured_tensor_leak(value: Value, kind: Literal["device", "dtype"]) -> Leak:
     return Leak(
         kind,
         f"{value} was made before the call, and keeps its {kind}: it is no input, parameter or buffer.",
@@ -139,7 +141,7 @@ def held(value: Value, kind: Literal["device", "dtype"]) -> Leak:
     )
 
 
-def needs_cpu(source: Source | None, label: str) -> Leak:
+def numpy_leak(source: Source | None, label: str) -> Leak:
     return Leak(
         "device",
         "NumPy reads a tensor that follows the inputs. That fails off the CPU, and a trace keeps the result for good.",
@@ -149,7 +151,7 @@ def needs_cpu(source: Source | None, label: str) -> Leak:
     )
 
 
-def frozen(name: str, source: Source | None, label: str) -> Leak:
+def branch_leak(name: str, source: Source | None, label: str) -> Leak:
     return Leak(
         "branch",
         f"Python reads a tensor's value through {name.strip('_')}, so a trace keeps this call's outcome for good.",

@@ -16,8 +16,9 @@ from covary._runtime.randomness import forked_rng
 from covary.inspection.contents import given
 from covary.inspection.graphs import read_graph
 from covary.inspection.owners import Owners
-from covary.inspection.pyro_steps import author_of, is_pyro_s_own
-from covary.inspection.report import Leak, Report, unique
+from covary.inspection.pyro_steps import author_of, is_pyro_internal
+from covary.inspection.records import Leak, unique
+from covary.inspection.report import Report
 from covary.inspection.sources import library_of
 from covary.inspection.watcher import Watcher
 
@@ -39,7 +40,7 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
         first = watch()
     except (RuntimeError, AssertionError, ValueError):  # it may have refused the stray that is to be found
         first = watch(lenient=True)
-    again = partial(watch, earlier=first.trails, lenient=first.lenient)
+    again = partial(watch, earlier=first.provenances, lenient=first.lenient)
     leaks = _still_read_in_a_trace(unique(first.leaks), partial(again, torch.float64))
     leaks, notes = _without_libraries_branches(leaks, author_of(subject))
     for dtype in (torch.float32, torch.float64):
@@ -52,10 +53,10 @@ def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
             continue
         explained = {leak.source for leak in leaks if leak.kind == "device"}
         leaks += [_placed(leak, first) for leak in found if leak.kind == "dtype" and leak.source not in explained]
-    if pyros := [leak for leak in unique(leaks) if is_pyro_s_own(leak)]:
+    if pyros := [leak for leak in unique(leaks) if is_pyro_internal(leak)]:
         places = ", ".join(f"{os.path.basename(leak.file or '')}:{leak.line}" for leak in pyros)
         notes.append(f"Pyro makes tensors of its own in the default dtype, at {places}.")
-        leaks = [leak for leak in leaks if not is_pyro_s_own(leak)]
+        leaks = [leak for leak in leaks if not is_pyro_internal(leak)]
     leaks += [leak for graph in map(read_graph, _scripted_parts(subject)) if graph for leak in graph.leaks]
     return Report(first.inputs, first.outputs, first.operations, first.constants, unique(leaks), notes)
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from types import FrameType
 
-from covary.inspection.report import Source
+from covary.inspection.records import Source
 
 _HERE = Path(__file__).parent
 _STANDARD = sysconfig.get_path("stdlib")
@@ -29,7 +29,7 @@ def library_of(file: str) -> str | None:
     return "python" if file.startswith((_STANDARD, "<frozen")) else None
 
 
-def chosen(stack: Iterable[tuple[str, int]], quoted: Mapping[tuple[str, int], str] | None = None) -> Source | None:
+def user_source(stack: Iterable[tuple[str, int]], quoted: Mapping[tuple[str, int], str] | None = None) -> Source | None:
     """From a stack that starts with the innermost call: the user's line, or failing that a library's.
 
     Its code is read from disk, unless the lines are ``quoted``.
@@ -43,7 +43,7 @@ def chosen(stack: Iterable[tuple[str, int]], quoted: Mapping[tuple[str, int], st
     return Source(file, line, code.strip(), frames[0][2])
 
 
-def live_stack(frame: FrameType | None, outermost: FrameType) -> Iterator[tuple[str, int]]:
+def live_stack(frame: FrameType | None, outermost: FrameType | None) -> Iterator[tuple[str, int]]:
     while frame is not None and frame is not outermost:
         if not frame.f_code.co_filename.startswith(str(_HERE)):
             yield frame.f_code.co_filename, frame.f_lineno
@@ -54,4 +54,4 @@ def recorded(text: str | None, read: bool = True) -> Source | None:
     """From the tracer's stack or a Python traceback. A file's word is no reason to ``read`` another file."""
     found = [(*frame, "") for frame in _TRACED.findall(text or "")] or _TRACEBACK.findall(text or "")[::-1]
     quoted = {(file, int(line)): code for file, line, code in found}
-    return chosen(quoted, None if read else quoted)
+    return user_source(quoted, None if read else quoted)

@@ -6,10 +6,10 @@ mark follows too. Any other remembers where it strayed, and is reported if it me
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from inspect import currentframe
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,14 +26,14 @@ from covary.inspection import rules
 from covary.inspection.contents import described, returned, tensors_in
 from covary.inspection.flow import DEFAULT
 from covary.inspection.owners import Owners
-from covary.inspection.report import Leak, Operation, Source, Value
-from covary.inspection.sources import chosen, live_stack
+from covary.inspection.records import Leak, Operation, Source, Value
+from covary.inspection.sources import live_stack, user_source
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 @dataclass(frozen=True)
-class Trail:
+class Provenance:
     """What is known of a tensor: its name, whether its values vary from call to call, and where it strayed."""
 
     name: str
@@ -55,7 +55,7 @@ class Watcher:
         owners: Who holds the tensors that exist already.
         home: The inputs' device.
         dtype: If given, the call runs in it, on copies of every tensor that exists already.
-        earlier: The trails of an earlier call, which may have left tensors behind.
+        earlier: The provenances of an earlier call, which may have left tensors behind.
         lenient: Whether strays answer ``.device`` with the mark too, for code that refuses mixed devices.
     """
 
@@ -70,42 +70,42 @@ class Watcher:
         self.owners, self.home, self.dtype, self.lenient = owners, home, dtype, lenient
         self.earlier = earlier or WeakTensorKeyDictionary()
         self.mark = torch.device("cpu", 1) if home.type == "cpu" else home
-        self.trails = WeakTensorKeyDictionary()
+        self.provenances = WeakTensorKeyDictionary()
         self.stand_ins = WeakTensorKeyDictionary()
-        self.lent: dict[int, tuple[torch.device, Trail]] = {}  # device objects that strays handed out
+        self.lent: dict[int, tuple[torch.device, Provenance]] = {}  # device objects that strays handed out
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.constants: list[Value] = []
         self.operations: list[Operation] = []
         self.leaks: list[Leak] = []
-        self.fresh: WeakKeyDictionary[Any, Trail] = WeakKeyDictionary()  # by storage, for nn.Parameter(...)
+        self.fresh: WeakKeyDictionary[Any, Provenance] = WeakKeyDictionary()  # by storage, for nn.Parameter(...)
         self.undo = ExitStack()
         self.busy = self.in_backward = False
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any, named: dict[str, Tensor]) -> None:
         """Run the function, whose arguments hold the ``named`` tensors."""
-        self.outermost = sys._getframe()
+        self.outermost = currentframe()
         with self.undo:
             for name, tensor in named.items():
                 self.inputs.append(described(name, tensor))
                 if tensor not in self.stand_ins:
-                    self._adopt(tensor, Trail(name, varies=True), follows=True)
+                    self._adopt(tensor, Provenance(name, varies=True), follows=True)
             if self.dtype is not None:  # torch.func and autograd functions take their tensors unseen
                 args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
             with _Functions(self), _Operators(self):
                 results = list(returned(function(*args, **kwargs)))
             results = list(map(self._known, results))
         for tensor in results:
-            trail = self.trails[tensor]
-            self.outputs.append(described(trail.name, tensor))
-            self.leaks += trail.off_device + trail.off_dtype
+            provenance = self.provenances[tensor]
+            self.outputs.append(described(provenance.name, tensor))
+            self.leaks += provenance.off_device + provenance.off_dtype
 
     def _source(self) -> Source | None:
-        return chosen(live_stack(sys._getframe(), self.outermost))
+        return user_source(live_stack(currentframe(), self.outermost))
 
     # Tensors from before the call.
 
-    def _adopt(self, tensor: Tensor, trail: Trail, follows: bool) -> Tensor:
+    def _adopt(self, tensor: Tensor, provenance: Provenance, follows: bool) -> Tensor:
         if self.dtype is not None:
             dtype = self.dtype.to_complex() if tensor.is_complex() else self.dtype
             with torch._C._DisableFuncTorch():
@@ -115,17 +115,17 @@ class Watcher:
                 self.undo.callback(setattr, tensor, "grad", tensor.grad)
                 tensor.grad = None
             tensor = copy
-        self.trails[tensor] = trail
+        self.provenances[tensor] = provenance
         return tensor
 
     def _known(self, tensor: Tensor, in_python: bool = True) -> Tensor:
-        """The tensor to compute with, which has a trail."""
-        if tensor in self.trails:
+        """The tensor to compute with, which has a provenance."""
+        if tensor in self.provenances:
             return tensor
         if tensor in self.stand_ins:
             return self.stand_ins[tensor]
         if in_python and id(tensor) not in self.owners.existing and tensor not in self.earlier:
-            self.trails[tensor] = self._unseen(tensor)
+            self.provenances[tensor] = self._unseen(tensor)
             return tensor
         name = self.owners.names.get(id(tensor)) or _variable_name(tensor, self.outermost)
         value = described(name or f"constant {len(self.constants) + 1}", tensor, self._source())
@@ -133,17 +133,21 @@ class Watcher:
         left_behind = tensor in self.earlier and not self.earlier[tensor].off_device
         # A function without arguments can only have its inputs in its closure.
         if left_behind or self.owners.moves(tensor) or not (self.inputs or id(tensor) in self.owners.names):
-            return self._adopt(tensor, Trail(value.name, tensor.requires_grad or not self.inputs), follows=True)
-        off_dtype = (rules.held(value, "dtype"),) if self._off(tensor) else ()
-        return self._adopt(tensor, Trail(value.name, False, (rules.held(value, "device"),), off_dtype), follows=False)
+            return self._adopt(tensor, Provenance(value.name, tensor.requires_grad or not self.inputs), follows=True)
+        off_dtype = (rules.captured_tensor_leak(value, "dtype"),) if self._off(tensor) else ()
+        return self._adopt(
+            tensor,
+            Provenance(value.name, False, (rules.captured_tensor_leak(value, "device"),), off_dtype),
+            follows=False,
+        )
 
-    def _unseen(self, tensor: Tensor) -> Trail:
+    def _unseen(self, tensor: Tensor) -> Provenance:
         """Of a tensor that no watched call made: a wrapper of ``torch.func``, a new parameter, or a gradient."""
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            return self.trails[self._known(torch._C._functorch.get_unwrapped(tensor))]
+            return self.provenances[self._known(torch._C._functorch.get_unwrapped(tensor))]
         if _has_storage(tensor) and tensor.untyped_storage() in self.fresh:
             return self.fresh[tensor.untyped_storage()]
-        return Trail("gradient" if self.in_backward else "tensor", varies=True)
+        return Provenance("gradient" if self.in_backward else "tensor", varies=True)
 
     def _off(self, tensor: Tensor) -> bool:
         return self.dtype is not None and _precision(tensor) not in (None, self.dtype)
@@ -151,7 +155,7 @@ class Watcher:
     # One call of a torch function.
 
     @contextmanager
-    def _unwatched(self) -> Iterator[None]:
+    def _paused(self) -> Iterator[None]:
         self.busy = True
         try:
             yield
@@ -163,7 +167,7 @@ class Watcher:
             return func(*args, **kwargs)
         if func in _BACKWARD:
             return self._backward(func, args, kwargs)
-        with self._unwatched():
+        with self._paused():
             name = rules.name_of(func)
             if (self.in_backward and not in_python) or any(map(torch.nn.parameter.is_lazy, tensors_in(args))):
                 return func(*args, **kwargs)
@@ -199,7 +203,7 @@ class Watcher:
         if target is not None and any(result is operand for operand in operands):
             result = result.clone()  # as a real move would be
         if name == "data=":
-            self.trails[args[0]] = self.trails[args[1]]
+            self.provenances[args[0]] = self.provenances[args[1]]
         elif name in rules.READS or name == "numpy":
             self._check_reading(name, operands)
         elif name == "__setitem__":
@@ -210,7 +214,7 @@ class Watcher:
 
     def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Watch the Python in a backward pass: autograd functions, hooks and checkpoints. The rest cannot leak."""
-        with self._unwatched():
+        with self._paused():
             args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
         outer, self.in_backward = self.in_backward, True
         try:
@@ -221,27 +225,29 @@ class Watcher:
 
     def _asked_by_a_checkpoint(self) -> bool:
         """It compares devices with those that it noted inside a call, where nothing is marked."""
-        file, _ = next(live_stack(sys._getframe(), self.outermost), ("", 0))
+        file, _ = next(live_stack(currentframe(), self.outermost), ("", 0))
         return file == torch.utils.checkpoint.__file__
 
     def _device_of(self, tensor: Tensor) -> torch.device:
-        trail = self.trails[tensor]
-        if not trail.off_device:
+        provenance = self.provenances[tensor]
+        if not provenance.off_device:
             return self.mark
         device = torch.device(self.mark if self.lenient else tensor.device)
-        self.lent[id(device)] = device, trail
+        self.lent[id(device)] = device, provenance
         return device
 
     def _check_meeting(self, name: str, args: Sequence[Any], operands: list[Tensor]) -> None:
-        together = rules.meeting(name, args, operands, lambda tensor: self.trails[tensor].off_device)
-        meeting = [(tensor, self.trails[tensor]) for tensor in together]
+        together = rules.same_device_operands(name, args, operands, lambda tensor: self.provenances[tensor].off_device)
+        meeting = [(tensor, self.provenances[tensor]) for tensor in together]
         # How many of the first operands may not stay behind even as scalars.
         strict = len(meeting) if name in rules.NO_SCALARS else 1 if rules.writes_in_place(name) else 0
-        if any(not trail.off_device for _, trail in meeting):
-            bound = [trail for i, (tensor, trail) in enumerate(meeting) if tensor.dim() or i < strict]
-            self.leaks += [leak for trail in bound for leak in trail.off_device]
-        if any(_precision(tensor) == self.dtype and not trail.off_dtype for tensor, trail in meeting):
-            self.leaks += [leak for t, trail in meeting if t.dim() and not trail.widened for leak in trail.off_dtype]
+        if any(not provenance.off_device for _, provenance in meeting):
+            bound = [provenance for i, (tensor, provenance) in enumerate(meeting) if tensor.dim() or i < strict]
+            self.leaks += [leak for provenance in bound for leak in provenance.off_device]
+        if any(_precision(tensor) == self.dtype and not provenance.off_dtype for tensor, provenance in meeting):
+            self.leaks += [
+                leak for t, provenance in meeting if t.dim() and not provenance.widened for leak in provenance.off_dtype
+            ]
 
     def _computed(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
         """The result. If mixed dtypes forbid it, that of the mended call, so that later leaks are found too."""
@@ -251,61 +257,69 @@ class Watcher:
             floating = [tensor for tensor in operands if tensor.is_floating_point()]
             if len({tensor.dtype for tensor in floating}) < 2:
                 raise
-        self.leaks += [leak for tensor in floating for leak in self.trails[tensor].off_dtype]
-        dtype = self.dtype or max(floating, key=lambda tensor: self.trails[tensor].varies).dtype
+        self.leaks += [leak for tensor in floating for leak in self.provenances[tensor].off_dtype]
+        dtype = self.dtype or max(floating, key=lambda tensor: self.provenances[tensor].varies).dtype
         args, kwargs = tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
         return func(*args, **kwargs)
 
     def _check_reading(self, name: str, operands: list[Tensor]) -> None:
-        trails = [self.trails[tensor] for tensor in operands]
+        provenances = [self.provenances[tensor] for tensor in operands]
         source, label = self._source(), f"%{len(self.operations) + 1}"
-        self.operations.append(Operation(label, None, None, None, source, name, tuple(t.name for t in trails)))
-        traced = any(trail.varies for trail in trails) and not self.in_backward
-        if name == "numpy" and not trails[0].off_device:
-            self.leaks.append(rules.needs_cpu(source, label))
-        elif traced and not rules.is_own_check(live_stack(sys._getframe(), self.outermost)):
-            self.leaks.append(rules.frozen(name, source, label))
+        self.operations.append(Operation(label, None, None, None, source, name, tuple(t.name for t in provenances)))
+        traced = any(provenance.varies for provenance in provenances) and not self.in_backward
+        if name == "numpy" and not provenances[0].off_device:
+            self.leaks.append(rules.numpy_leak(source, label))
+        elif traced and not rules.is_own_check(live_stack(currentframe(), self.outermost)):
+            self.leaks.append(rules.branch_leak(name, source, label))
 
     def _recorded(self, name: str, result: Any, operands: list[Tensor], target: Any, source: Source | None) -> Any:
-        label, trails = f"%{len(self.operations) + 1}", [self.trails[tensor] for tensor in operands]
+        label, provenances = f"%{len(self.operations) + 1}", [self.provenances[tensor] for tensor in operands]
         tensors = tensors_in(result)
         value = described(label, tensors[0], source)
         if isinstance(target, torch.device) and target != self.mark:
             value = replace(value, device=str(target))
-        self.operations.append(Operation(**vars(value), operator=name, arguments=tuple(t.name for t in trails)))
+        self.operations.append(Operation(**vars(value), operator=name, arguments=tuple(t.name for t in provenances)))
         if not operands:
             self.constants.append(value)
-        varies = any(trail.varies for trail in (trails[1:] if rules.takes_only_the_shape(name) else trails))
+        varies = any(
+            provenance.varies for provenance in (provenances[1:] if rules.takes_only_the_shape(name) else provenances)
+        )
         off_device = self._off_device(name, value, target, operands)
         for tensor in tensors:
-            trail = Trail(label, varies, off_device)
-            self.trails[tensor] = (
-                self._with_dtype(trail, name, tensor, operands, source) if self._off(tensor) else trail
+            provenance = Provenance(label, varies, off_device)
+            self.provenances[tensor] = (
+                self._with_dtype(provenance, name, tensor, operands, source) if self._off(tensor) else provenance
             )
         if not operands and _has_storage(tensors[0]):
-            self.fresh[tensors[0].untyped_storage()] = self.trails[tensors[0]]
+            self.fresh[tensors[0].untyped_storage()] = self.provenances[tensors[0]]
         return result
 
     def _off_device(self, name: str, value: Value, target: Any, operands: list[Tensor]) -> tuple[Leak, ...]:
         if isinstance(target, Tensor):
-            return self.trails[target].off_device
+            return self.provenances[target].off_device
         if id(target) in self.lent:
             return self.lent[id(target)][1].off_device
         if target is not None:
-            return () if target == self.mark else (rules.placed(name, value, target),)
-        strays = [self.trails[tensor].off_device for tensor in operands[: 1 if name in rules.FIRST_DECIDES else None]]
+            return () if target == self.mark else (rules.fixed_device_leak(name, value, target),)
+        strays = [
+            self.provenances[tensor].off_device for tensor in operands[: 1 if name in rules.FIRST_DECIDES else None]
+        ]
         return tuple(dict.fromkeys(sum(strays, ()))) if all(strays) else ()
 
     def _with_dtype(
-        self, trail: Trail, name: str, tensor: Tensor, operands: list[Tensor], source: Source | None
-    ) -> Trail:
+        self, provenance: Provenance, name: str, tensor: Tensor, operands: list[Tensor], source: Source | None
+    ) -> Provenance:
         operands = operands[:1] if name in ("__setitem__", "copy_") else operands
-        alike = [self.trails[operand] for operand in operands if _precision(operand) == _precision(tensor)]
+        alike = [self.provenances[operand] for operand in operands if _precision(operand) == _precision(tensor)]
         if alike:
             inherited = tuple(dict.fromkeys(sum((other.off_dtype for other in alike), ())))
-            return replace(trail, off_dtype=inherited, widened=any(other.widened for other in alike))
+            return replace(provenance, off_dtype=inherited, widened=any(other.widened for other in alike))
         widened = tensor.dtype == torch.float64 and any(_precision(operand) for operand in operands)
-        return replace(trail, off_dtype=(rules.typed(name, described(trail.name, tensor, source)),), widened=widened)
+        return replace(
+            provenance,
+            off_dtype=(rules.fixed_dtype_leak(name, described(provenance.name, tensor, source)),),
+            widened=widened,
+        )
 
 
 def _past_the_modes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -328,7 +342,7 @@ def _default_device() -> Any:
 
 
 def _variable_name(tensor: Tensor, outermost: Any) -> str | None:
-    frame: Any = sys._getframe()
+    frame: Any = currentframe()
     name = None
     while frame is not None and frame is not outermost and name is None:
         if next(live_stack(frame, frame.f_back), None) and "torch" not in frame.f_globals.get("__name__", ""):

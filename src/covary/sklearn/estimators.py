@@ -89,7 +89,7 @@ class _Estimator(BaseEstimator):
         validate_data(self, table, reset=False, skip_check_array=True)
         return torch.tensor(encoded(table, self.columns_), device=self._models[0].center.device)
 
-    def _packed(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
+    def _covary_pack(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
         """What `covary.freeze` and `covary.export` take an estimator for."""
         if likelihood is not None:
             raise TypeError("An estimator predicts observations already. Leave likelihood out.")
@@ -320,8 +320,8 @@ class GPClassifier(ClassifierMixin, _Estimator):
         check_is_fitted(self)
         return self._head.of_observations(*self._models[0].leave_one_out()).cpu().numpy()
 
-    def _packed(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
-        packed, classes = super()._packed(dtype, likelihood), self.classes_.tolist()
+    def _covary_pack(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
+        packed, classes = super()._covary_pack(dtype, likelihood), self.classes_.tolist()
         note = f"The probabilities are those of {', '.join(map(repr, classes))}."
         return packed._replace(metadata=packed.metadata | {"classes": classes}, notes=[*packed.notes, note])
 

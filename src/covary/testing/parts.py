@@ -38,8 +38,8 @@ def check_kernel(
         formats, skip: As for `check_model`.
     """
     require_instance(kernel, kernels.Kernel)
-    own = _KernelPromises(kernel, x)
-    check(kernel, [own, ModelPromises(_Exact(own._kernel, own._x), None, None, None, formats)], skip)
+    copied, x = copy.deepcopy(kernel).double(), floats_as(as_points(x))
+    check(kernel, [_KernelPromises(copied, x), ModelPromises(_Exact(copied, x), None, None, None, formats)], skip)
 
 
 @with_gradients()
@@ -92,7 +92,7 @@ def check_solver(
 
 class _KernelPromises:
     def __init__(self, kernel: kernels.Kernel, x: Tensor) -> None:
-        self._kernel, self._x = copy.deepcopy(kernel).double(), floats_as(as_points(x))
+        self._kernel, self._x = kernel, x
 
     def _matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         return self._kernel(x1, x2).to_dense()

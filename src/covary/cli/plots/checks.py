@@ -61,8 +61,8 @@ def _confusion(axes: Axes, result: Classes, names: list[str]) -> None:
         name_ticks(axes, names, room=24)
         axes.set_yticks(range(len(names)), names)
         for row, column in np.argwhere(counts):
-            colour, size = "white" if shares[row, column] > 0.55 else INK, min(8, 50 / len(names))
-            axes.text(column, row, f"{counts[row, column]:.0f}", ha="center", va="center", color=colour, size=size)
+            color, size = "white" if shares[row, column] > 0.55 else INK, min(8, 50 / len(names))
+            axes.text(column, row, f"{counts[row, column]:.0f}", ha="center", va="center", color=color, size=size)
 
 
 def _reliability(axes: Axes, result: Classes) -> None:

@@ -11,7 +11,7 @@ from covary.cli.plots.style import COLOURS, INK, ORANGE, between, dots, label, l
 from covary.cli.plots.view import View
 
 _MARGIN = 0.04
-_DOUBT = ListedColormap(colormaps["Blues"](np.linspace(0, 0.8, 256)))  # light enough for black dots
+_UNCERTAINTY = ListedColormap(colormaps["Blues"](np.linspace(0, 0.8, 256)))  # light enough for black dots
 _CLASSES = ListedColormap(0.7 + 0.3 * to_rgba_array(COLOURS))
 
 
@@ -24,8 +24,8 @@ def maps(figure: SubFigure, view: View) -> float:
     grid = dict(zip(names, (part.ravel() for part in np.meshgrid(across, up)), strict=True))
     left, right = figure.subplots(1, 2, sharex=True, sharey=True)
 
-    def paint(axes: Any, values: np.ndarray, bar: bool = True, **colours: Any) -> None:
-        mesh = axes.pcolormesh(across, up, values.reshape(steps, steps), rasterized=True, **colours)
+    def paint(axes: Any, values: np.ndarray, bar: bool = True, **colors: Any) -> None:
+        mesh = axes.pcolormesh(across, up, values.reshape(steps, steps), rasterized=True, **colors)
         if bar:
             figure.colorbar(mesh, axes.inset_axes([1.03, 0, 0.04, 1])).ax.spines[:].set_visible(False)
 
@@ -35,8 +35,8 @@ def maps(figure: SubFigure, view: View) -> float:
         classes = view.estimator.classes_
         probabilities = view.probabilities(grid)
         paint(left, probabilities.argmax(1), bar=False, cmap=_CLASSES, vmin=-0.5, vmax=len(COLOURS) - 0.5)
-        for value, colour in zip(classes, COLOURS, strict=False):
-            entries[label(value, 20)] = left.scatter(x[view.y == value], y[view.y == value], color=colour, **ringed)
+        for value, color in zip(classes, COLOURS, strict=False):
+            entries[label(value, 20)] = left.scatter(x[view.y == value], y[view.y == value], color=color, **ringed)
         doubt, titles = 1 - probabilities.max(1), ("Most probable class", "Probability of another class")
     else:
         mean, doubt = view.moments(grid)
@@ -45,11 +45,11 @@ def maps(figure: SubFigure, view: View) -> float:
         if len(x) <= 500:  # or they would cover the map
             left.scatter(x, y, c=view.y, cmap="viridis", norm=scale, **ringed)
         titles = ("Mean", "Standard deviation")
-    paint(right, doubt, cmap=_DOUBT)
+    paint(right, doubt, cmap=_UNCERTAINTY)
     faint = marker | {"s": marker["s"] / 2, "alpha": min(0.3, 5000 / len(x)) if many else 1}
-    entries["observed"] = right.scatter(x[~data.held], y[~data.held], color=INK, **faint)
-    if data.held.any():
-        entries["held out"] = right.scatter(x[data.held], y[data.held], color=ORANGE, **marker)
+    entries["observed"] = right.scatter(x[~data.held_out], y[~data.held_out], color=INK, **faint)
+    if data.held_out.any():
+        entries["held out"] = right.scatter(x[data.held_out], y[data.held_out], color=ORANGE, **marker)
 
     # Extents this alike are probably in one unit, as on a map.
     shape = np.ptp(y) / np.ptp(x) if {data.kinds[name] for name in names} == {"number"} else 0

@@ -7,9 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from covary.inspection.report import printable
+from covary.inspection.records import printable
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart, and three of Tol's.
+# Okabe and Ito's colors, which color-blind readers can tell apart, and three of Tol's.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#882255", "#999933", "#777777"]
 BLUE, ORANGE, INK, GUIDE = COLOURS[0], COLOURS[1], "0.15", "0.55"
 

@@ -28,7 +28,7 @@ class View:
     @property
     def title(self) -> str:
         scores = scored(self.result.scores(), "rmse", "coverage_95", "accuracy", "log_loss")
-        return f"{label(self.y.name)}: {'held-out' if self.data.held.any() else 'leave-one-out'} {scores}"
+        return f"{label(self.y.name)}: {'held-out' if self.data.held_out.any() else 'leave-one-out'} {scores}"
 
     def probabilities(self, inputs: dict[str, Any]) -> np.ndarray:
         return self.estimator.predict_proba(pd.DataFrame(inputs)[self.data.x.columns])

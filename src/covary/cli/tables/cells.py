@@ -114,6 +114,6 @@ def narrowed(cells: pa.Array) -> pa.Array:
     """With ASCII for full-width digits, no-break spaces and typographic signs."""
     if count(pc.string_is_ascii(cells)) == filled(cells):
         return cells
-    raised = pc.match_substring_regex(cells, r"\p{No}")  # normalising would turn ten squared into 102
+    raised = pc.match_substring_regex(cells, r"\p{No}")  # normalizing would turn ten squared into 102
     cells = pc.if_else(raised, cells, normalized(cells, "NFKC"))
     return pc.replace_substring(pc.replace_substring_regex(cells, "[\u2010-\u2013\u2212]", "-"), "\u2019", "'")

@@ -108,7 +108,7 @@ class Parser:
     def _numbers(self, cells: pa.Array) -> np.ndarray:
         if self.given and all_match(cells, "true|false"):  # as Python fits them
             return pc.cast(matching(cells, "true"), pa.float64()).to_numpy(zero_copy_only=False)
-        cells, units = numbers.undressed(cells)
+        cells, units = numbers.strip_units(cells)
         decimal = self._decimal(cells)
         values = numbers.to_floats(cells, decimal)
         if units is not None and filled(units):
@@ -180,7 +180,7 @@ def _find_kind(cells: pa.Array, name: str) -> Kind:
     if numbers.plain(cells) is not None:
         return "number"
     masks: dict[Kind, pa.Array] = {
-        "number": matching(numbers.undressed(cells)[0], _NUMBER),
+        "number": matching(numbers.strip_units(cells)[0], _NUMBER),
         "date": matching(cells, _ANY_DATE),
         "time": matching(cells, TIME),
     }

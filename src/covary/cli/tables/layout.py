@@ -50,7 +50,7 @@ class Layout:
             return True
         if not cells[0].startswith("#") or look(cells[0]) == "missing":
             return False
-        # Otherwise it may be a label, such as the colour #f00.
+        # Otherwise it may be a label, such as the color #f00.
         return 0 in self.valued or len(texts(cells)) == 1 < self.width
 
     def is_header(self, cells: list[str]) -> bool:

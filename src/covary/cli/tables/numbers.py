@@ -20,7 +20,7 @@ def plain(cells: pa.Array) -> pa.Array | None:
         return None
 
 
-def undressed(cells: pa.Array) -> tuple[pa.Array, pa.Array | None]:
+def strip_units(cells: pa.Array) -> tuple[pa.Array, pa.Array | None]:
     """The cells with a leading minus for an accountant's brackets or trailing minus, and then their units."""
     if plain(cells) is not None or all_match(cells, r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?"):
         return cells, None

@@ -21,7 +21,7 @@ def _code_votes(cells: pa.Array) -> tuple[int, int]:
 
 
 _VOTES: dict[Question, Callable[[pa.Array], tuple[int, int]]] = {
-    "point": lambda cells: numbers.decimal_votes(numbers.undressed(cells)[0]),
+    "point": lambda cells: numbers.decimal_votes(numbers.strip_units(cells)[0]),
     "dayfirst": dates.order_votes,
     "codes": _code_votes,
 }

@@ -81,7 +81,7 @@ class ScaledLikelihood(_GaussianLikelihoodBase):
     """
 
     known: Tensor | None
-    _training_only = ("known",)
+    _covary_training_only = ("known",)
 
     def __init__(self, noise_covar: Any, scale: TaskTable, usual: TaskTable | None, known: Tensor | None) -> None:
         super().__init__(noise_covar)

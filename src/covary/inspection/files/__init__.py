@@ -12,7 +12,8 @@ from covary.inspection.files.archive import Archive, Unreadable
 from covary.inspection.files.onnx_model import read_onnx
 from covary.inspection.files.program import programs_in, read_program
 from covary.inspection.files.torchscript import read_torchscript
-from covary.inspection.report import Report, Value, printable
+from covary.inspection.records import Value, printable
+from covary.inspection.report import Report
 
 V = TypeVar("V", bound=Value)
 

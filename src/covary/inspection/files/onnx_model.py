@@ -9,7 +9,8 @@ from typing import Any
 from covary._runtime.extras import require
 from covary.inspection.files.archive import Unreadable
 from covary.inspection.flow import Flow
-from covary.inspection.report import Operation, Report, Value
+from covary.inspection.records import Operation, Value
+from covary.inspection.report import Report
 from covary.inspection.sources import recorded
 
 
@@ -43,7 +44,7 @@ def read_onnx(path: Path) -> tuple[Report, str | None]:
             continue
         name = next(filter(None, node.output), node.name)
         if node.op_type == "Constant":
-            flow.hold(known.get(name, Value(name)), moves=True)
+            flow.add_constant(known.get(name, Value(name)), moves=True)
             continue
         stack = {entry.key: entry.value for entry in node.metadata_props}.get("pkg.torch.onnx.stack_trace")
         value = replace(known.get(name, Value(name)), source=recorded(stack or node.doc_string, read=False))
@@ -51,7 +52,7 @@ def read_onnx(path: Path) -> tuple[Report, str | None]:
             Operation(**vars(value), operator=node.op_type, arguments=tuple(filter(None, node.input)))
         )
     for name, tensor in tensors.items():
-        flow.hold(Value(name, tuple(tensor.dims), dtype(tensor.data_type)), moves=True)
+        flow.add_constant(Value(name, tuple(tensor.dims), dtype(tensor.data_type)), moves=True)
     flow.inputs += [described(info) for info in model.graph.input if info.name not in tensors]
     places = {entry.value for tensor in tensors.values() for entry in tensor.external_data if entry.key == "location"}
     size = sum(_external_size(path.parent, place, flow.notes) for place in sorted(places))

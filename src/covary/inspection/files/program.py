@@ -8,7 +8,8 @@ from typing import Any
 
 from covary.inspection.files.archive import Archive
 from covary.inspection.flow import Flow
-from covary.inspection.report import Operation, Report, Source, Value
+from covary.inspection.records import Operation, Source, Value
+from covary.inspection.report import Report
 from covary.inspection.sources import recorded
 
 _NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool bfloat16"
@@ -33,7 +34,7 @@ def read_program(archive: Archive) -> Report:
             name = spec["arg"]["name"]
             titles[name] = spec[_HELD[kind]]
             value = _value(graph, name, _source(first_use[name]) if name in first_use else None)
-            flow.hold(replace(value, name=titles[name]), moves=kind != "tensor_constant")
+            flow.add_constant(replace(value, name=titles[name]), moves=kind != "tensor_constant")
         elif kind == "user_input":
             flow.inputs += [_value(graph, name) for name in _names(spec)]
     _add_nodes(graph, flow, titles)

@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import Any
 
 from covary.inspection.files.archive import Archive
-from covary.inspection.report import Source
-from covary.inspection.sources import chosen, recorded
+from covary.inspection.records import Source
+from covary.inspection.sources import recorded, user_source
 
 # TorchScript lets an attribute be called "in". It becomes "IN", of the same length, since source lines go by offsets.
 _KEYWORDS = "|".join(keyword.kwlist)
@@ -51,4 +51,4 @@ def _scripted(text: str, file: str | None, first_line: int, start: int) -> Sourc
     if not (text and file):
         return None
     row = text.encode()[:start].count(b"\n")
-    return chosen([(file, first_line + row)], {(file, first_line + row): text.split("\n")[row].strip()})
+    return user_source([(file, first_line + row)], {(file, first_line + row): text.split("\n")[row].strip()})

@@ -8,7 +8,8 @@ from typing import Any
 from covary.inspection.files.archive import Archive, Inert, Unreadable
 from covary.inspection.files.script_code import Code
 from covary.inspection.flow import RNN_WEIGHTS, Flow
-from covary.inspection.report import Operation, Report, Source, Value
+from covary.inspection.records import Operation, Source, Value
+from covary.inspection.report import Report
 from covary.inspection.sources import library_of
 
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
@@ -29,7 +30,7 @@ class _Function:
 
 
 @dataclass(frozen=True)
-class _Held:
+class _Pickled:
     """A module, tensor or list from a pickle. A tensor becomes a constant at its first use, which gives it a line."""
 
     path: str
@@ -57,7 +58,7 @@ class _Reader:
         self.active: list[ast.FunctionDef] = []
 
     def report(self) -> Report:
-        root = _Held("", self.archive.unpickled("data.pkl"))
+        root = _Pickled("", self.archive.unpickled("data.pkl"))
         if not (isinstance(root.content, Inert) and root.content.origin.startswith("__torch__.")):
             raise Unreadable("is laid out as TorchScript, but its pickle holds no module")
         code, members = self._members(root.content)
@@ -70,7 +71,9 @@ class _Reader:
         examples = self._examples(entry)
         for i, parameter in enumerate(members[entry].args.args[1:]):
             value = _tensor(parameter.arg, examples[i] if i < len(examples) else None) or Value(parameter.arg)
-            self.flow.take(value, number=getattr(parameter.annotation, "id", "") in ("bool", "float", "int", "str"))
+            self.flow.add_input(
+                value, number=getattr(parameter.annotation, "id", "") in ("bool", "float", "int", "str")
+            )
         result = self._enter(code, members[entry], [root, *self.flow.inputs], {}, None)
         return self.flow.report([Value(v.name, v.shape, v.dtype, v.device) for v in self._values(result, None)])
 
@@ -152,7 +155,7 @@ class _Reader:
             case ast.Tuple(items) | ast.List(items) | ast.Dict(_, items):
                 return [self._evaluate(item, frame) for item in items]
             case ast.Attribute(ast.Name("CONSTANTS"), name):
-                return _Held(f"CONSTANTS.{name}", self.constants[int(name[1:])], moves=False)
+                return _Pickled(f"CONSTANTS.{name}", self.constants[int(name[1:])], moves=False)
             case ast.Attribute() if _dotted(node).startswith("__torch__."):
                 return _Function(_dotted(node))
             case ast.Attribute(owner, name):
@@ -165,7 +168,7 @@ class _Reader:
         return [self._evaluate(part, frame) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        if not (isinstance(owner, _Held) and isinstance(owner.content, Inert)):
+        if not (isinstance(owner, _Pickled) and isinstance(owner.content, Inert)):
             return owner
         state = owner.content.state
         if not isinstance(state, dict):  # a __setstate__ of its own would have to run
@@ -174,8 +177,8 @@ class _Reader:
         path = f"{owner.path}.{name}".removeprefix(".")
         members, content = self._members(owner.content)[1], _plain(state.get(name))
         if isinstance(content, list | tuple):
-            return [_Held(f"{path}[{i}]", item, name == RNN_WEIGHTS) for i, item in enumerate(content)]
-        return _Held(path, content, name in (*members.get("__parameters__", ()), *members.get("__buffers__", ())))
+            return [_Pickled(f"{path}[{i}]", item, name == RNN_WEIGHTS) for i, item in enumerate(content)]
+        return _Pickled(path, content, name in (*members.get("__parameters__", ()), *members.get("__buffers__", ())))
 
     def _call(self, call: ast.Call, frame: _Frame) -> Any:
         self.calls += 1
@@ -192,7 +195,7 @@ class _Reader:
         source = frame.code.source(call)
         if frame.caller and (source is None or library_of(source.file)):
             source = frame.caller
-        if isinstance(owner, _Held) and isinstance(owner.content, Inert) and isinstance(owner.content.state, dict):
+        if isinstance(owner, _Pickled) and isinstance(owner.content, Inert) and isinstance(owner.content.state, dict):
             code, members = self._members(owner.content)
             return self._enter(code, members[last], [owner, *args], kwargs, source)
         if root == "__torch__" and not name.startswith("__torch__.torch.classes.") and last != "__new__":
@@ -214,15 +217,15 @@ class _Reader:
         arguments = tuple(value.name for value in self._values(given, source))
         shape = () if given[1:2] == [[]] or (operator == "tensor" and isinstance(given[1], int | float)) else None
         operation = Operation(f"%{len(self.flow.operations) + 1}", shape, None, None, source, operator, arguments)
-        devices = [part.content if isinstance(part, _Held) else part for part in given]
+        devices = [part.content if isinstance(part, _Pickled) else part for part in given]
         self.flow.add(operation, next(filter(None, map(_device_name, devices)), None))
         return operation
 
     def _values(self, given: Any, source: Source | None) -> list[Value]:
         if isinstance(given, list):
             return [value for part in given for value in self._values(part, source)]
-        if isinstance(given, _Held) and (value := _tensor(given.path, given.content, source)):
-            self.flow.hold(value, given.moves)
+        if isinstance(given, _Pickled) and (value := _tensor(given.path, given.content, source)):
+            self.flow.add_constant(value, given.moves)
             return [value]
         return [given] if isinstance(given, Value) else []
 
