@@ -1,1 +1,1 @@
-"""What every layer stands on, and that knows nothing of GPs: capture, tensors, checks, memory, processes and files."""
+"""Support for every layer that knows nothing of GPs: graph capture, tensors, checks, memory, processes and files."""

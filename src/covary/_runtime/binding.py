@@ -1,4 +1,4 @@
-"""A module's tensors as a list, and the module as it was earlier, or with other tensors in their place."""
+"""Listing a module's tensors, and rebuilding the module as it was earlier or with other tensors in their place."""
 
 import inspect
 from collections import OrderedDict
@@ -33,7 +33,7 @@ def prefixed_modules(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]
 
 
 def descendants(root: torch.nn.Module) -> list[torch.nn.Module]:
-    """Every module at or below the root, in no order and perhaps repeated: quicker still than `prefixed_modules`."""
+    """Every module at or below the root, in no order and perhaps repeated. Quicker still than `prefixed_modules`."""
     found = [root]
     for module in found:
         if module._modules:
@@ -54,7 +54,10 @@ def module_tensors(root: torch.nn.Module) -> list[Tensor]:
 
 
 def with_module_tensors(root: M, tensors: Sequence[Tensor]) -> M:
-    """The module with these for its `module_tensors`. Unlike ``functional_call``, it is safe among threads."""
+    """A copy of the module with ``tensors`` as its `module_tensors`, or the module itself if it has those already.
+
+    Unlike ``functional_call`` it leaves the module untouched, so it is safe among threads.
+    """
     own = module_tensors(root)
     if len(own) != len(tensors) or all(old is new for old, new in zip(own, tensors, strict=True)):
         return root  # the count changes only if forward has since cached a tensor on the module
@@ -81,9 +84,10 @@ _ATOMS = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, set, to
 
 
 class Snapshot(Generic[T]):
-    """What the attributes of an object refer to now, through its modules, containers and configuration objects.
+    """A record of what an object's attributes refer to now, through its modules, containers and configuration objects.
 
-    It lets a user's code run later as it would have run now. Tensors are referred to, not copied.
+    `rebuild` lets a user's code run later, such as in a backward pass, as it would have run now. Tensors are referred
+    to, not copied.
     """
 
     __slots__ = ("_contents", "_root")
@@ -92,20 +96,20 @@ class Snapshot(Generic[T]):
         self._root = root
         self._contents: dict[int, tuple[Any, dict[Any, Any]]] = {}
         pending: list[tuple[Any, bool]] = [(root, True)]
-        for holder, near in pending:
+        for holder, may_enter in pending:
             if id(holder) in self._contents:
                 continue
             items = _items(holder)
             self._contents[id(holder)] = holder, items
-            # An arbitrary object, such as a logger, can lead to the whole program. Only one in a row is entered.
-            near = _is_record(holder) or (near and type(holder) in _CONTAINERS)
+            # An arbitrary object, such as a logger, can lead to the whole program. So one inside another is skipped.
+            may_enter = _is_record(holder) or (may_enter and type(holder) in _CONTAINERS)
             for value in items.values():
                 kind = type(value)
                 if kind in _CONTAINERS:
                     if value:
-                        pending.append((value, near))
-                elif kind not in _ATOMS and (_is_record(value) or (near and _is_plain_object(value))):
-                    pending.append((value, near))
+                        pending.append((value, may_enter))
+                elif kind not in _ATOMS and (_is_record(value) or (may_enter and _is_plain_object(value))):
+                    pending.append((value, may_enter))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self.rebuild({}),)
@@ -118,7 +122,7 @@ class Snapshot(Generic[T]):
         """A copy of the object as it was, with each value whose ``id`` is a key of ``replacements`` replaced."""
         built = dict(replacements)
         modules = [entry for entry in self._contents.values() if isinstance(entry[0], torch.nn.Module)]
-        # Modules first, since they refer to each other in circles.
+        # Modules first, since they may refer to each other in cycles.
         built |= {id(module): object.__new__(own_type(module)) for module, _ in modules}
         for module, items in modules:
             attributes = vars(built[id(module)])
@@ -158,6 +162,7 @@ def user_classes(kind: type) -> list[type]:
 
 
 def _items(holder: Any) -> dict[Any, Any]:
+    """A container's entries, or an object's attributes with the constants of its user-defined classes."""
     kind = type(holder)
     if kind in _CONTAINERS:
         return dict(enumerate(holder) if kind in (list, tuple) else holder)
@@ -175,7 +180,7 @@ def _identical(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether it is a module or a bundle of values, whose attributes say all there is to say about it."""
+    """Whether it is a module, namespace or dataclass, whose state is all in its attributes."""
     if isinstance(value, torch.nn.Module):
         return not isinstance(value, torch.jit.ScriptModule)
     return type(value) is SimpleNamespace or (hasattr(value, "__dataclass_fields__") and _is_plain_object(value))

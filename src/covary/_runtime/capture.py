@@ -1,7 +1,7 @@
-"""Whether the running code is being recorded or transformed, and how to step outside for a moment.
+"""Whether the running code is being traced, exported or transformed, and how to suspend that for a moment.
 
-Checks, staleness and chunking branch on values and sizes, which a graph cannot do. They all sit behind `capturing`.
-Most of torch's private switches that the library needs are here.
+Input checks, cache validation and chunking branch on values and sizes, which a graph cannot do. They are all skipped
+while `capturing`. Most of torch's private switches that the library needs are here.
 """
 
 import sys
@@ -24,7 +24,7 @@ def capturing() -> bool:
 
 
 def in_fake_mode() -> bool:
-    """Whether tensors are stand-ins without values, as they are under ``torch.export``."""
+    """Whether tensors are fake, with shapes but no values, as they are under ``torch.export``."""
     # torch.compiler.is_exporting is process-wide, and would switch off the checks of every other thread.
     any_mode = torch._C._len_torch_dispatch_stack() > 0
     return any_mode and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
@@ -36,17 +36,18 @@ def transforming() -> bool:
 
 
 def needs_plain_autograd() -> bool:
-    """Whether hand-written gradients and in-place tricks must give way to ordinary operations."""
+    """Whether a graph or transform is active, so that custom backward passes and in-place updates must not be used."""
     return capturing() or transforming()
 
 
 def is_plain_eager() -> bool:
-    """Whether nothing records or redirects torch's operations, so that NumPy may do some of them unseen."""
+    """Whether no compiler, tracer, dispatch mode or transform is active, so that NumPy may stand in for torch."""
     modes = torch._C._len_torch_dispatch_stack
     return not (torch.compiler.is_compiling() or torch._C._is_tracing() or modes() or transforming())
 
 
 def suits_numpy(tensor: Tensor) -> bool:
+    """Whether it is an ordinary dense CPU tensor of float32 or float64, whose memory NumPy can share."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
     return plain and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and tensor.layout is torch.strided
 
@@ -68,7 +69,7 @@ def backward_needs(tensors: Sequence[Tensor]) -> bool:
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The tensor in a form that Python can read values from, even under ``vmap``."""
+    """The tensor without its ``torch.func`` wrappers, so that Python can read its values even under ``vmap``."""
     return torch.func.debug_unwrap(tensor) if torch._C._are_functorch_transforms_active() else tensor
 
 
@@ -77,7 +78,7 @@ _values_only = ContextVar("values_only", default=False)
 
 @contextmanager
 def for_values_only() -> Iterator[None]:
-    """Capture a graph that nobody will differentiate."""
+    """Promise that a graph traced in this block will not be differentiated. See `may_be_differentiated`."""
     token = _values_only.set(True)
     try:
         yield
@@ -103,7 +104,7 @@ def exporting_onnx() -> bool:
 
 
 def is_fake_of(fake: Tensor, real: Tensor) -> bool:
-    """Whether ``torch.export`` made this stand-in from that tensor."""
+    """Whether ``torch.export`` made the fake tensor from the real one."""
     return fake.fake_mode.fake_tensor_converter._get_memo(real) is fake  # type: ignore[attr-defined]
 
 
@@ -138,12 +139,13 @@ def own_type(module: torch.nn.Module) -> type:
 
 
 def is_fake(value: Any) -> bool:
+    """Whether it is one of ``torch.export``'s tensors without values."""
     return isinstance(value, torch._subclasses.FakeTensor)
 
 
 @contextmanager
 def uncaptured() -> Iterator[None]:
-    """Run a block on real values, without leaving a mark in the graph being recorded."""
+    """Run a block on real values, without recording it in the graph being captured."""
     if in_fake_mode():
         with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
             yield
@@ -158,7 +160,7 @@ def uncaptured() -> Iterator[None]:
 
 @contextmanager
 def untransformed() -> Iterator[None]:
-    """Run a block on `unwrapped`, whose results are plain tensors even inside a ``torch.func`` transform."""
+    """Suspend ``torch.func`` transforms, so that operations on `unwrapped` tensors give plain tensors."""
     with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
         yield
 

@@ -21,7 +21,7 @@ _postponed: ContextVar[list[Check] | None] = ContextVar("postponed", default=Non
 
 
 def all_finite(*tensors: Tensor) -> bool:
-    """A quick screen that waits for each device once. A sum that overflows fails it too."""
+    """Whether all entries are finite, with one synchronization for each device. False too if their sum overflows."""
     if len(tensors) == 1:
         total = unwrapped(tensors[0]).sum()
         return (total.is_meta and type(total) is Tensor) or math.isfinite(total.item())
@@ -35,9 +35,9 @@ def all_finite(*tensors: Tensor) -> bool:
 
 
 def deferring_checks(checks: list[Check], like: Tensor) -> AbstractContextManager[None]:
-    """Off the CPU, collect the block's checks instead of running them, since each would stall the device.
+    """If ``like`` is off the CPU, append the block's checks to ``checks``, since running each would stall the device.
 
-    The caller must run them, unless it finds in another way that all is finite. If the block fails, they run first.
+    The caller must run them, unless it learns in another way that all is finite. If the block raises, they run first.
     """
     return (
         nullcontext() if like.is_cpu or needs_plain_autograd() or torch.compiler.is_compiling() else _collecting(checks)
@@ -58,7 +58,7 @@ def _collecting(checks: list[Check]) -> Iterator[None]:
 
 
 def defer_check(check: Check, like: Tensor) -> bool:
-    """Hand a check to `deferring_checks`, if that is collecting those for this tensor's device."""
+    """Hand a check to an enclosing `deferring_checks`. False if the caller must run it now."""
     checks = None if like.is_cpu else _postponed.get()
     if checks is not None:
         checks.append(check)
@@ -66,6 +66,7 @@ def defer_check(check: Check, like: Tensor) -> bool:
 
 
 def run_checks(checks: Iterable[Check]) -> None:
+    """Run deferred checks in order, so that the first cause is the one reported."""
     for check in checks:
         check()
 
@@ -73,7 +74,10 @@ def run_checks(checks: Iterable[Check]) -> None:
 def require_finite(tensors: Mapping[str, Tensor], advice: str, can_wait: bool = False) -> None:
     """Raise `NanError` for the first tensor with a NaN or infinite entry, giving its name, the count and where.
 
-    It ``can_wait`` if such an entry would reach the objective.
+    Args:
+        tensors: By the names that the user knows them by.
+        advice: The last line of the message.
+        can_wait: Whether the check may be deferred, because such an entry would show in the objective anyway.
     """
     if can_wait and defer_check(partial(require_finite, tensors, advice), next(iter(tensors.values()))):
         return
@@ -96,6 +100,7 @@ def require_finite(tensors: Mapping[str, Tensor], advice: str, can_wait: bool = 
 
 
 def require_one_device(tensors: Mapping[str, Tensor]) -> None:
+    """Raise `DeviceError`, with each tensor's name and device, unless all are on the same one."""
     if len({tensor.device for tensor in tensors.values()}) > 1:
         places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
         raise DeviceError(

@@ -1,4 +1,4 @@
-"""What holds whenever control enters the library, from a caller or from autograd."""
+"""The state that is set up whenever control enters the library, from a caller or from autograd."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
@@ -14,9 +14,9 @@ F = TypeVar("F", bound=type[torch.autograd.Function])
 
 
 def entry_point() -> AbstractContextManager[None]:
-    """The block around a public call: autocast is off, and a full GPU is an error of one line.
+    """The block around a public call. It turns autocast off, and shortens a GPU's out-of-memory error to one line.
 
-    Products must keep every digit, since a variance is a small difference of large ones.
+    Matrix products need full precision, since a posterior variance is a small difference of large numbers.
     """
     return nullcontext() if torch.compiler.is_dynamo_compiling() else _EntryPoint()
 

@@ -1,4 +1,4 @@
-"""Changing what belongs to the whole process: warning filters, loggers and GPyTorch's settings."""
+"""A lock for temporary changes to process-wide state: warning filters, loggers and GPyTorch's settings."""
 
 import threading
 import warnings

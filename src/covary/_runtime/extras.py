@@ -16,7 +16,10 @@ def require(module: str, extra: str, purpose: str) -> Any:
 
 
 def missing_extra(module: str, extra: str, purpose: str) -> ModuleNotFoundError:
-    """The command names the extra's packages: there may be no clone, and on PyPI "covary" is not this project."""
+    """The error for a missing optional dependency, with a pip command.
+
+    The command lists the extra's packages, since there may be no clone, and on PyPI "covary" is not this project.
+    """
     from importlib import metadata  # slow to import
 
     try:

@@ -1,4 +1,4 @@
-"""Writing a file so that nothing is lost: neither the old file in a failure, nor a file of another kind."""
+"""Atomic writes: a failure keeps the old file, and a file of another kind is never replaced."""
 
 import errno
 import os
@@ -87,10 +87,10 @@ def _is_of_kind(path: Path, kind: FileKind) -> bool:
 
 @contextmanager
 def atomic_write(path: Path, kind: FileKind) -> Iterator[Path]:
-    """A draft that takes the place of ``path`` in one step, if the block succeeds and no other kind of file is there.
+    """Yield a draft path, which replaces ``path`` in one rename if the block succeeds.
 
-    Any ``<name>.<eight hex digits>.data`` written beside the draft goes first, and replaces those that the old file
-    refers to.
+    Raises an ``OSError`` if ``path`` holds a file of another ``kind``. Files named ``<name>.<eight hex digits>.data``
+    beside the draft, which are ONNX's external data, are moved first. Those that the old file refers to are removed.
     """
     target = require_replaceable(path, kind)
     with naming_write_errors(path), _draft_folder(target) as folder:
@@ -121,7 +121,7 @@ def _put_in_place(draft: Path, target: Path) -> None:
 
 @contextmanager
 def naming_write_errors(path: Path) -> Iterator[None]:
-    """Say which file could not be written. A full disk names none, and a draft's name would mean nothing."""
+    """Make an ``OSError`` name ``path``. A full disk names no file, and a draft's name would mean nothing."""
     try:
         yield
     except OSError as error:

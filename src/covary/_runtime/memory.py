@@ -27,7 +27,8 @@ def require_memory(needed: float, device: torch.device, what: str, advice: str) 
     """Raise `OutOfMemoryError` unless ``needed`` more bytes fit on the device."""
     if needed >= sizes.UNCHECKED_BYTES and needed > (left := available_bytes(device)):
         raise OutOfMemoryError(
-            f"{what} needs about {_spelled(needed)} of memory, and {_spelled(left)} is available on {device}.\n"
+            f"{what} needs about {_format_bytes(needed)} of memory, "
+            f"and {_format_bytes(left)} is available on {device}.\n"
             f"{advice}\nTo try regardless, use settings.available_memory(math.inf)."
         )
 
@@ -37,7 +38,7 @@ class DeviceFullError(OutOfMemoryError, torch.OutOfMemoryError):
 
 
 def is_device_full(error: BaseException) -> bool:
-    """Whether an allocation failed on a GPU. Apple's backend and CUDA's libraries say so only in words."""
+    """Whether an allocation failed on a GPU. Apple's backend and CUDA's libraries say so only in the message."""
     if not isinstance(error, RuntimeError):
         return False
     return isinstance(error, torch.OutOfMemoryError) or _FULL.search(str(error)) is not None
@@ -54,13 +55,13 @@ def explain_device_full(error: BaseException) -> DeviceFullError:
     )
 
 
-def _spelled(count: float) -> str:
+def _format_bytes(count: float) -> str:
     power = min(max(int(math.log(max(count, 1), 1000)), 2), 4)
     return f"{count / 1000**power:,.1f} {'MGT'[power - 2]}B"
 
 
 def available_bytes(device: torch.device) -> float:
-    """The bytes that can still be had. Swap does not count, and what cannot be found out is no limit."""
+    """The bytes that can still be allocated on the device, without swap. Infinite if the system does not tell."""
     if (stated := settings.available_memory.value()) is not None:
         return stated
     if device.type == "cuda":  # what torch has cached is free too

@@ -34,6 +34,7 @@ _UNCALLED = {
 
 
 def is_built_in(kind: type) -> bool:
+    """Whether covary itself defines the class."""
     return kind.__module__.startswith("covary.")
 
 
@@ -50,6 +51,7 @@ def is_overridden(part: object, name: str) -> bool:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether the module has a forward hook or pre-hook."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
@@ -101,6 +103,7 @@ def uncalled_members(kind: type) -> tuple[str, ...]:
 
 
 def refuse_overrides(part: object, names: Iterable[str], advice: str) -> None:
+    """Raise ``NotImplementedError`` if the user has overridden any of these members, which covary would ignore."""
     for name in names:
         if is_overridden(part, name):
             raise NotImplementedError(f"{type(part).__name__} overrides {name}, which covary does not call.\n{advice}")

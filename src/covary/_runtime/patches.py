@@ -1,4 +1,4 @@
-"""Methods that a user has patched onto one module. In a copy of the module they must act on the copy."""
+"""Methods that a user has monkey-patched onto one module. In a copy of the module they must act on the copy."""
 
 import copy
 from collections.abc import Callable

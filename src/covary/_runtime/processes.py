@@ -1,7 +1,7 @@
-"""The processes that share the work of one objective. Outside `across_processes` there is only this one.
+"""Collectives among the processes that share one objective. Outside `across_processes` they involve only this one.
 
-Every exchange opens with a roll call of one fixed size. A process that has failed answers the next one with its error,
-whichever exchange the others have reached, and all of them raise it. So none is left waiting.
+Every collective opens with `_sync_errors`, an all-reduce of fixed size. A process that has failed joins the next one
+with its error, whichever collective the others have reached, and all of them raise it. So none is left waiting.
 """
 
 import builtins
@@ -23,13 +23,13 @@ T = TypeVar("T")
 class _Group(NamedTuple):
     rank: int = 0
     size: int = 1
-    wire: torch.device | str = "cpu"
+    device: torch.device | str = "cpu"
     """Where the backend takes its tensors."""
 
 
 _ALONE = _Group()
 _CURRENT = ContextVar("group", default=_ALONE)
-_KNOWN = "_known_to_every_process"  # marks an error that needs no roll call
+_SYNCED = "_known_to_every_process"  # marks an error that every process has raised already
 _GATHERING = 0.5  # the tag of a gather, unlike that of any other collective
 
 
@@ -58,7 +58,7 @@ def failing_together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not hasattr(error, _KNOWN):
+        if not hasattr(error, _SYNCED):
             _sync_errors(error=error)
         raise
     _sync_errors()
@@ -86,9 +86,9 @@ def all_reduce_sum(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the processes, which is taken in float64."""
     group = _CURRENT.get()
     if group.size > 1 and tensors:
-        flat = torch.cat([tensor.detach().to(group.wire).double().flatten() for tensor in tensors])
+        flat = torch.cat([tensor.detach().to(group.device).double().flatten() for tensor in tensors])
         _sync_errors(len(flat))
-        _exchange(distributed.all_reduce, flat)
+        _run_collective(distributed.all_reduce, flat)
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.data.copy_(part.view(tensor.shape))
 
@@ -97,10 +97,10 @@ def broadcast_from_rank0(tensors: Sequence[Tensor]) -> None:
     """Give each tensor the value that it has on rank 0."""
     group = _CURRENT.get()
     if group.size > 1 and tensors:
-        parts = [as_bytes(tensor).to(group.wire) for tensor in tensors]
+        parts = [as_bytes(tensor).to(group.device) for tensor in tensors]
         flat = torch.cat(parts)
         _sync_errors(-len(flat))
-        _exchange(distributed.broadcast, flat, 0)
+        _run_collective(distributed.broadcast, flat, 0)
         for tensor, part in zip(tensors, flat.split([len(part) for part in parts]), strict=True):
             tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
 
@@ -131,41 +131,44 @@ def _gather(own: T) -> list[T]:
     slots = [[own] for _ in range(group.size)]
     # Not all_gather_object, which pads every part to the longest, and picks a GPU by itself.
     for rank, slot in enumerate(slots if group.size > 1 else ()):
-        _exchange(partial(distributed.broadcast_object_list, device=torch.device(group.wire)), slot, rank)
+        _run_collective(partial(distributed.broadcast_object_list, device=torch.device(group.device)), slot, rank)
     return [slot[0] for slot in slots]
 
 
-def _known(error: Exception) -> Exception:
-    setattr(error, _KNOWN, True)
+def _mark_synced(error: Exception) -> Exception:
+    setattr(error, _SYNCED, True)
     return error
 
 
-def _exchange(collective: Callable[..., Any], *args: Any) -> None:
+def _run_collective(collective: Callable[..., Any], *args: Any) -> None:
     try:
         collective(*args)
     except RuntimeError as error:
         message = f"Process {rank_and_size()[0]} has lost touch with the others, of which one may have died: {error}"
-        raise _known(RuntimeError(message)) from error
+        raise _mark_synced(RuntimeError(message)) from error
 
 
-def _sync_errors(purpose: float = 0, error: Exception | None = None) -> None:
-    """Raise any process's error. ``purpose`` tells apart the exchanges that may follow."""
+def _sync_errors(tag: float = 0, error: Exception | None = None) -> None:
+    """Raise on every process if any has an error.
+
+    ``tag`` identifies the collective that follows. Different tags mean that the processes are out of step.
+    """
     group = _CURRENT.get()
     if group.size == 1:
         return
-    answers = torch.tensor([error is not None, purpose, -purpose], dtype=torch.float64, device=group.wire)
-    _exchange(distributed.all_reduce, answers, distributed.ReduceOp.MAX)
+    answers = torch.tensor([error is not None, tag, -tag], dtype=torch.float64, device=group.device)
+    _run_collective(distributed.all_reduce, answers, distributed.ReduceOp.MAX)
     failed, most, least = answers.tolist()
     if failed:
-        raise _known(_agreed(error))
+        raise _mark_synced(_common_error(error))
     if most != -least:
         message = "The processes are out of step. Each must fit the same model, or else pass distributed=False."
-        raise _known(RuntimeError(message))
+        raise _mark_synced(RuntimeError(message))
 
 
-def _agreed(own: Exception | None) -> Exception:
-    """One of the processes' errors. Covary's own come last, since a caller may go on after those."""
-    # These take a message alone.
+def _common_error(own: Exception | None) -> Exception:
+    """The one error that all processes raise. A `CovaryError` is chosen last, since a caller may recover from it."""
+    # These can be built from a message alone.
     kinds = {name: getattr(errors, name) for name in errors.__all__} | {
         name: getattr(builtins, name) for name in ("ValueError", "TypeError", "OSError", "MemoryError")
     }

@@ -1,4 +1,4 @@
-"""Shapes, dtypes and constants, in forms that stay right inside a captured graph."""
+"""Shapes, dtypes and constants, in forms that stay correct inside a captured graph."""
 
 import math
 from collections.abc import Sequence
@@ -59,19 +59,22 @@ def as_points(inputs: Tensor) -> Tensor:
 
 
 def differentiable(tensor: Tensor) -> Tensor:
-    """A tensor that autograd may keep, which one made under ``inference_mode`` is not."""
+    """The tensor, cloned if it was made under ``inference_mode``, since autograd cannot save such a one."""
     return tensor.clone() if not capturing() and torch.is_grad_enabled() and tensor.is_inference() else tensor
 
 
 def widest_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """The dtype that these promote to."""
     return dtypes[0] if dtypes.count(dtypes[0]) == len(dtypes) else reduce(torch.promote_types, dtypes)
 
 
 def common_dtype(*tensors: Tensor) -> torch.dtype:
+    """The dtype that these tensors promote to."""
     return widest_dtype(*[tensor.dtype for tensor in tensors])
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``tensor.to(dtype)``, without the cost of a call if it has that dtype."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
@@ -87,7 +90,7 @@ def cast_to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """On the other's device, and in its dtype unless it holds whole numbers, which float32 would round."""
+    """The tensor on ``like``'s device. It takes its dtype too unless it holds integers, which float32 would round."""
     return cast_to(tensor, like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
 
 
@@ -113,7 +116,7 @@ def to_float64_if_supported(tensor: Tensor) -> Tensor:
 
 
 def rounds_products(like: Tensor) -> bool:
-    """Whether the user lets matrix products of such tensors drop digits, by TF32, bfloat16 or autocast."""
+    """Whether the user lets matrix products of such tensors lose precision, by TF32, bfloat16 or autocast."""
     if like.dtype != torch.float32 or capturing() or torch.compiler.is_compiling():
         return False
     kind = like.device.type
@@ -123,15 +126,15 @@ def rounds_products(like: Tensor) -> bool:
 
 
 def exact_product(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right`` with every digit of their dtype. Float64 spares us switching a setting that all threads see."""
+    """``left @ right`` at the full precision of their dtype. Using float64 avoids changing a process-wide setting."""
     return (left.double() @ right.double()).float() if rounds_products(left) else left @ right
 
 
 def exact_constant(value: float, like: Tensor) -> Tensor | float:
-    """A number that keeps its digits in a graph: the ONNX exporter rounds Python floats to float32."""
+    """A Python float that keeps its precision in a graph, where the ONNX exporter would round it to float32."""
     if like.dtype != torch.float64 or not capturing():
         return value
-    # Whole numbers below 2^24 are exact, and too far from 0 and 1 for a graph optimiser to drop.
+    # Whole numbers below 2^24 are exact, and too far from 0 and 1 for a graph optimizer to drop.
     mantissa, exponent = math.frexp(value)
     result = like.new_zeros(())
     for _ in range(3):
@@ -141,10 +144,12 @@ def exact_constant(value: float, like: Tensor) -> Tensor | float:
 
 
 def feature_count(inputs: Tensor) -> int:
+    """The d of inputs ``[..., d]``, as a plain integer even in a trace."""
     return static_shape(inputs)[-1]
 
 
 def identity_like(matrix: Tensor) -> Tensor:
+    """An identity with the shape, dtype and device of ``matrix [..., n, n]``."""
     return torch.diag_embed(torch.ones_like(matrix[..., 0]))
 
 
@@ -162,7 +167,7 @@ def diagonal_of(matrix: Tensor) -> Tensor:
 
 
 def log1p(tensor: Tensor) -> Tensor:
-    """``log(1 + x)``. ONNX spells it just so and loses small values; the last term puts back what the sum drops."""
+    """``log(1 + x)``. ONNX computes it naively, so in a graph a correction restores what rounding drops from 1 + x."""
     if not capturing():
         return torch.log1p(tensor)
     total = 1 + tensor

@@ -1,9 +1,9 @@
-"""Memory for large temporaries, kept from one step to the next.
+"""A pool of CPU memory for large temporaries, kept from one step to the next.
 
-The system's allocator hands such blocks back as soon as they are freed, and touching new pages takes several times as
-long as the arithmetic on them. A GPU's allocator has its own cache.
+The system's allocator returns such blocks as soon as they are freed, and the page faults on new ones take several times
+as long as the arithmetic. A GPU's allocator has its own cache. A block is reused once the last view of it is gone.
 
-A tensor in this memory is an ordinary one, except that ``resize_`` cannot enlarge it.
+A pooled tensor is an ordinary one, except that ``resize_`` cannot enlarge it.
 """
 
 import math
@@ -79,31 +79,31 @@ def pooled_out(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dt
 
 
 def pooled_empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """``like.new_empty``, by default in its own shape."""
+    """``like.new_empty`` from the pool, by default in ``like``'s shape."""
     found = pooled_out(like, shape, dtype)
     return like.new_empty(like.shape if shape is None else shape, dtype=dtype) if found is None else found
 
 
 def pooled_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A contiguous copy."""
+    """A contiguous copy, in pooled memory."""
     return pooled_empty(tensor, dtype=dtype).copy_(tensor)
 
 
 def pooled_to(tensor: Tensor, like: Tensor) -> Tensor:
-    """``tensor.to(like)``."""
+    """``tensor.to(like)``, in pooled memory if it is a cast on the CPU."""
     only_casts = tensor.dtype != like.dtype and like.is_cpu and tensor.is_cpu
     return pooled_copy(tensor, like.dtype) if only_casts else cast_to(tensor, like.device, like.dtype)
 
 
 def pooled_mul(left: Tensor, right: Tensor) -> Tensor:
-    """``left * right``."""
+    """``left * right``, in pooled memory unless autograd records it."""
     if not _are_plain(left, right):
         return left * right
     return torch.mul(left, right, out=pooled_out(left, broadcast_shapes(left.shape, right.shape)))
 
 
 def pooled_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right`` for matrices, with every digit of their dtype."""
+    """`exact_product` for matrices, in pooled memory unless autograd records it."""
     if not _are_plain(left, right) or left.shape[:-2] != right.shape[:-2] or rounds_products(left):
         return exact_product(left, right)
     return torch.matmul(left, right, out=pooled_out(left, (*left.shape[:-1], right.shape[-1])))

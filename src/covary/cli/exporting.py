@@ -8,6 +8,7 @@ from covary.cli.terminal import messages
 
 
 def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int | None) -> None:
+    """Load a model file, export it to ``path``, and print the report."""
     check_export(path, [model])
     if rank and not variance:
         raise ValueError("--rank shapes the variance, which --mean-only leaves out. Keep one of them.")

@@ -15,6 +15,7 @@ _UNITS = {"year": 365.2425 * 86400, "week": 7 * 86400, "day": 86400, "hour": 360
 
 
 def gather(source: str, table: Table, data: Selection, estimator: Any, results: Sequence[Numbers | Classes]) -> Facts:
+    """The facts of one fit, from which both the printed report and the JSON are made."""
     held_out = int(data.held_out.sum())
     targets = [
         {

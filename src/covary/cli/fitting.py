@@ -16,7 +16,7 @@ from covary.errors import TableError
 
 
 def fit(source: str, reading: Reading, request: Request, outputs: Outputs, options: dict[str, Any], json: bool) -> None:
-    """``options`` are the estimator's."""
+    """Read the table, fit, save, score and report, and then plot and export. ``options`` go to the estimator."""
     with messages() as console:
         console.output().quiet = json
         console.stage("Reading the table", logged=False)

@@ -21,6 +21,7 @@ _LINES_KEPT = 1000
 
 
 def predict(model: Path, source: str, reading: Reading, output: Path | None, device: str) -> None:
+    """Stream the table in pieces, and write each row with its predictions. A row that lacks an input gets none."""
     if output:
         refuse_input(output, [model, source], "the predictions")
     with messages() as console:

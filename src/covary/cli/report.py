@@ -1,4 +1,4 @@
-"""The facts of a fit, for people."""
+"""Printing the facts of a fit as text."""
 
 from rich.table import Table as Grid
 

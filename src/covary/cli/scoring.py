@@ -18,7 +18,7 @@ def moments(estimator: Any, x: pd.DataFrame | np.ndarray) -> tuple[np.ndarray, n
 
 @dataclass(frozen=True)
 class Numbers:
-    """One numeric target: ``[n]`` each."""
+    """The observed values of one numeric target, and their predicted means and standard deviations, ``[n]`` each."""
 
     observed: np.ndarray
     mean: np.ndarray
@@ -38,6 +38,8 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Classes:
+    """The observed classes and their predicted probabilities, ``[n, classes]`` each."""
+
     observed: np.ndarray
     """``[n, classes]``: true at each row's class, and nowhere if the fit never saw that class."""
     probabilities: np.ndarray

@@ -29,6 +29,8 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
+    """The inputs ``x`` and targets ``y`` of the kept rows, and the reasons for all that was left out."""
+
     x: pd.DataFrame
     y: pd.DataFrame
     held_out: np.ndarray
@@ -54,6 +56,7 @@ class Selection:
 
 
 def select(table: Table, request: Request) -> Selection:
+    """Apply the flags, drop incomplete rows and unusable columns, and choose the held-out rows."""
     targets, features = _names(table, request.targets), _names(table, request.features)
     labeled = _names(table, request.categories) + (targets if request.classify else [])
     left_out = _unwanted(table, targets, features, _names(table, request.ignore))
@@ -146,7 +149,7 @@ def _unusable(values: pd.Series, kind: str, named: bool, labeled: bool, date: pd
 
 
 def _restates(values: pd.Series, date: pd.Series) -> bool:
-    """As a decimal year or a count of the rows does, which would keep the table from being taken for a series."""
+    """Whether the column is linear in the date, like a decimal year. It would hide that the table is a series."""
     known = values.notna()
     numbers, seconds = values[known].to_numpy(), (date - date.min()).dt.total_seconds()[known].to_numpy()
     steps = np.diff(np.unique(seconds))

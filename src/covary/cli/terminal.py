@@ -1,4 +1,4 @@
-"""Speaking to the user. Their own text is never markup, and cannot steer the terminal."""
+"""Output to the terminal. The user's own text is never read as markup, and its control characters are escaped."""
 
 import logging
 import warnings
@@ -13,6 +13,8 @@ from covary.inspection.records import printable
 
 
 class Terminal(Console):
+    """A Rich console for plain text."""
+
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
 
@@ -48,6 +50,7 @@ class Messages(logging.Handler):
         self.stage(record.getMessage())
 
     def stage(self, text: str, logged: bool = True) -> None:
+        """Show what is being done now. Off a terminal, it is printed only if ``logged``."""
         if self.terminal.is_interactive:
             self.progress.update(self.task, description=printable(text))
             self.progress.start()
@@ -59,7 +62,7 @@ class Messages(logging.Handler):
             self.progress.stop()
 
     def output(self) -> Terminal:
-        """Standard output, once the line of progress is out of its way."""
+        """Standard output, after clearing the progress line."""
         self.pause()
         return self._output
 
@@ -72,7 +75,7 @@ class Messages(logging.Handler):
 
 @contextmanager
 def messages() -> Iterator[Messages]:
-    """Takes over Python's warnings, and the estimators' log."""
+    """Route Python's warnings and the estimators' log to a `Messages`, for the length of the block."""
     handler, logger = Messages(), logging.getLogger("covary.sklearn")
     level = logger.level
     logger.addHandler(handler)

@@ -1,4 +1,4 @@
-"""How its user calls a model: a GP, a list of them, or any module that holds one."""
+"""Calling a model as its user does, whether it is a GP, a list of them, or any module that holds one."""
 
 import inspect
 import warnings
@@ -26,11 +26,12 @@ from covary.models.serving import Mixture, serving
 
 
 def gps_in(model: torch.nn.Module) -> list[GP]:
+    """Every GP at or below the module."""
     return [module for module in model.modules() if isinstance(module, GP)]
 
 
 def arguments(model: Any, points: Sequence[Tensor]) -> Sequence[Any]:
-    """A list takes the points once for each member, unless a ``__call__`` of its own takes them just once."""
+    """The model's positional arguments. A list takes the points once for each member, unless its own call differs."""
     if not isinstance(model, IndependentModelList):
         return serving(model).broadcast_inputs(points)
     each = [arguments(member, points) for member in model.models]
@@ -42,6 +43,7 @@ def arguments(model: Any, points: Sequence[Tensor]) -> Sequence[Any]:
 
 
 def likelihood_arguments(likelihood: Any, output: Any, points: Sequence[Tensor]) -> Sequence[Any]:
+    """The likelihood's positional arguments: the model's output, and the inputs if its noise depends on them."""
     if not (isinstance(likelihood, LikelihoodList) and isinstance(output, list | tuple)):
         return output, *extra_arguments(innermost(likelihood), points)
     each = [likelihood_arguments(*pair, points) for pair in zip(likelihood.likelihoods, output, strict=True)]
@@ -61,11 +63,12 @@ def listed_parts(root: Any, count: int) -> list[Any]:
 
 
 def flattened(output: Any) -> list[Any]:
+    """The leaves of nested lists and tuples."""
     return [leaf for item in output for leaf in flattened(item)] if isinstance(output, list | tuple) else [output]
 
 
 class Marginals:
-    """What a call of the user's own has returned as ``mean, variance``, or as a mean alone."""
+    """Gives the interface of a distribution to a user's call that returns ``mean, variance``, or a mean alone."""
 
     batch_shape = ()
 
@@ -84,7 +87,7 @@ class Marginals:
 
 
 def checked(model: torch.nn.Module, output: Any, points: Sequence[Tensor], likelihood: Any) -> Any:
-    """A call's result as distributions, or as `Marginals`, in any lists that they came in."""
+    """A call's result as distributions or `Marginals`, in any lists that they came in. Refuses anything else."""
     if isinstance(output, MultivariateNormal):
         return output
     name, parts = type(model).__name__, output if isinstance(output, list | tuple) else [output]
@@ -97,6 +100,7 @@ def checked(model: torch.nn.Module, output: Any, points: Sequence[Tensor], likel
 
 
 def moments_of(given: Any) -> Sequence[Tensor]:
+    """The mean and the variance, or as many of them as a user's call has returned."""
     return given.moments if isinstance(given, Marginals) else (given.mean, given.variance)
 
 
@@ -108,17 +112,19 @@ def mixture_in(model: torch.nn.Module) -> Mixture | None:
 
 
 def has_components(mixture: Mixture, latent: MultivariateNormal) -> bool:
-    """Whether they are still there: the user's own call may have combined them."""
+    """Whether the output still has the mixture's batch dimension. The user's own call may have averaged over it."""
     axis, shape = mixture.axis(latent), static_shape(latent.mean)
     axis = axis + len(shape) if axis < 0 else axis
     return 0 <= axis < len(latent.batch_shape) and has_size(shape[axis], mixture.size)
 
 
 def has_layers(model: torch.nn.Module) -> bool:
+    """Whether it holds a deep GP's layers, which sample."""
     return any(isinstance(module, DeepGPLayer) for module in model.modules())
 
 
 def same_draws(needed: bool) -> AbstractContextManager[None]:
+    """If ``needed``, have deep GP layers use fixed base samples."""
     return fixed_draws() if needed else nullcontext()
 
 
@@ -135,7 +141,7 @@ def called(model: Any, likelihood: Any, points: Sequence[Tensor]) -> tuple[Any, 
 
 @contextmanager
 def predicting(device: torch.device) -> Iterator[None]:
-    """Plain predictions, with no effect on random numbers and no warning about our own calls."""
+    """A block for the library's own predictions: no warnings, no effect on random state, and the full posterior."""
     with exclusively(), seeded(0, device), settings.prior_mode(False), settings.skip_posterior_variances(False):
         warnings.simplefilter("ignore")
         yield

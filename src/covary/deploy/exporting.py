@@ -44,7 +44,9 @@ class ExportReport:
 
     path: Path
     runtime: str
+    """What the file was checked in, such as "ONNX Runtime"."""
     dtype: torch.dtype
+    """That of the file's inputs and outputs."""
     inputs: dict[str, Shape]
     """Each input's shape, with ``"n"`` for the free number of points and ``"b0"``, ... for free batches."""
     errors: dict[str, float]
@@ -62,6 +64,7 @@ class ExportReport:
 
     @property
     def max_error(self) -> float:
+        """The largest of `errors`."""
         return max(self.errors.values())
 
     def __str__(self) -> str:
@@ -112,9 +115,28 @@ def export(
         tolerance: The error allowed in the mean, in standard deviations of the targets. The other outputs may be off
             by ten times this, relatively. By default 1e-3 in float32 and 1e-6 in float64.
 
+    Returns:
+        An `ExportReport`, with the measured errors and what the file holds of the training data.
+
     Raises:
         ExportError: If the model cannot be captured, or the file is too inexact. Nothing is written.
         FileExistsError: If ``path`` holds a file of another format, such as weights from ``torch.save``.
+
+    Examples:
+        >>> import covary
+        >>> class Model(covary.models.ExactGP):
+        ...     def __init__(self, x, y):
+        ...         super().__init__(x, y, covary.likelihoods.GaussianLikelihood())
+        ...         self.kernel = covary.kernels.RBFKernel()
+        ...
+        ...     def forward(self, x):
+        ...         return covary.distributions.MultivariateNormal(torch.zeros_like(x[..., 0]), self.kernel(x))
+        >>> model = Model(torch.rand(20, 2), torch.randn(20))
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report = covary.export(model, f"{folder}/gp.pt")
+        >>> report.inputs, report.max_error < 1e-3
+        ({'x': ('n', 2)}, True)
     """
     path = Path(path)
     file_format = format_of(path)
@@ -149,7 +171,7 @@ def export(
         reference = Reference(source.original(torch.float64, "cpu"), *probing, gradients, torch.float64)
         source.verify(pipeline, reference)
         metadata["rank"] = lower_rank(pipeline, rank, *probing, torch.float64)
-        if metadata["rank"] is not None:  # what that changes has been measured, and is added to the errors
+        if metadata["rank"] is not None:  # the low rank's own error has been measured, and is added below
             reference = Reference(pipeline, *probing, gradients, torch.float64)
         data, points = trim(pipeline, for_graph=True), reference.points(_CAPTURED_AT, torch.float64)
         with _explaining_failures(file_format):

@@ -27,8 +27,9 @@ class Flat(torch.nn.Module):
     modules that are shared or that call their parents.
 
     Args:
+        pipeline: Conditioned and trimmed.
         float32_interface: Whether to take and return float32, around a pipeline in float64.
-        rounds_numbers: Whether the exporter rounds Python's numbers to float32, so that they must become tensors.
+        rounds_numbers: Whether the exporter rounds Python floats to float32, so that they must become tensors.
     """
 
     def __init__(self, pipeline: torch.nn.Module, float32_interface: bool, rounds_numbers: bool) -> None:
@@ -49,7 +50,7 @@ class Flat(torch.nn.Module):
                         names[id(tensor)] = name + f"_{len(names)}" * hasattr(self, name)
                         self.register_buffer(names[id(tensor)], tensor.detach())
                     slots.append((store, key, names[id(tensor)]))
-        self.slots = lambda: slots  # out of the exporters' sight
+        self.slots = lambda: slots  # in a closure, where the exporters do not look
         self.train(False)
 
     def forward(self, x: Tensor, second: Tensor | None = None, third: Tensor | None = None, *others: Tensor) -> Any:
@@ -72,7 +73,7 @@ class Flat(torch.nn.Module):
 
 
 class _NumbersAsTensors(TorchFunctionMode):
-    """Keeps every digit of a number such as 273.15 that meets a float64 tensor."""
+    """Turns a Python float such as 273.15 into a tensor where it meets a float64 one, to keep its precision."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}

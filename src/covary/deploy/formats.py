@@ -28,6 +28,8 @@ _PROVENANCE = {"stack_trace", "nn_module_stack", "source_fn_stack", "from_node"}
 
 
 class Signature(NamedTuple):
+    """A file's interface: example inputs to trace with, their shapes, the outputs' names, and JSON metadata."""
+
     example: tuple[Tensor, ...]
     inputs: dict[str, Shape]
     """Shapes, with a name for each free size."""
@@ -35,6 +37,7 @@ class Signature(NamedTuple):
     metadata: str
 
     def dynamic_shapes(self, module: torch.nn.Module) -> tuple[Any, ...]:
+        """The free sizes, as ``torch.export`` takes them for this module."""
         free = {size: torch.export.Dim(size) for shape in self.inputs.values() for size in shape if type(size) is str}
         shapes = tuple({i: free[s] for i, s in enumerate(shape) if s in free} for shape in self.inputs.values())
         flat = len(shapes) <= 3 or isinstance(module, torch.fx.GraphModule)
@@ -42,6 +45,8 @@ class Signature(NamedTuple):
 
 
 class Format(NamedTuple):
+    """How to write and reload one kind of file, which packages that ``needs``, and whether it rounds Python floats."""
+
     runtime: str
     write: Callable[[torch.nn.Module, Signature, Path], None]
     load: Callable[[Path], Runner]
@@ -74,7 +79,7 @@ def _traced(module: torch.nn.Module, example: tuple[Tensor, ...]) -> Any:
 
 
 def _scriptable(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """TorchScript picks overloads itself, and can take a device from an input."""
+    """Rewrite an FX graph for ``torch.jit.script``, which picks overloads itself and can read an input's device."""
     graph, first = module.graph, next(iter(module.graph.nodes))
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         device = graph.call_function(getattr, (first, "device"))
@@ -122,7 +127,7 @@ def _keep_only_what_is_read(program: Any) -> None:
 
 @contextmanager
 def _buffered(path: Path) -> Iterator[io.BytesIO]:
-    """On a full disk torch's own writer aborts the process, where Python's raises an ``OSError``."""
+    """A buffer that is written to ``path`` at the end. On a full disk torch's own writer would abort the process."""
     yield (file := io.BytesIO())
     path.write_bytes(file.getbuffer())
 
@@ -203,6 +208,7 @@ _FORMATS = {
 
 
 def format_of(path: Path) -> Format:
+    """The format for the path's ending. Raises if there is none, or if a package that it needs is missing."""
     found = _FORMATS.get(path.suffix.lower())
     if found is None:
         raise ValueError(f"Cannot tell the format of {path.name!r}: the name must end in {', '.join(_FORMATS)}.")
@@ -216,7 +222,7 @@ def format_of(path: Path) -> Format:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hide what the exporters say about themselves. What matters about the file is measured afterwards."""
+    """Silence the exporters' warnings and logs. What matters about the file is measured afterwards."""
     logger = logging.getLogger("torch.onnx")
     with exclusively():
         for category in (DeprecationWarning, FutureWarning):

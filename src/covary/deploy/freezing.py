@@ -61,8 +61,25 @@ def freeze(
         dtype: By default, the model's. The data is conditioned on in float64 either way.
         example: Some inputs, for a model that takes others than it holds. None of them is kept.
 
+    Returns:
+        A `Predictor`, which maps points ``[..., n, d]`` to moments ``[..., n]``, or ``[..., n, t]`` for t tasks.
+
     Raises:
         ExportError: If a model with a call of its own, or with hooks, predicts differently once it is frozen.
+
+    Examples:
+        >>> import covary
+        >>> class Model(covary.models.ExactGP):
+        ...     def __init__(self, x, y):
+        ...         super().__init__(x, y, covary.likelihoods.GaussianLikelihood())
+        ...         self.kernel = covary.kernels.RBFKernel()
+        ...
+        ...     def forward(self, x):
+        ...         return covary.distributions.MultivariateNormal(torch.zeros_like(x[..., 0]), self.kernel(x))
+        >>> model = Model(torch.rand(20, 2), torch.randn(20))
+        >>> mean, variance = covary.freeze(model, likelihood=model.likelihood)(torch.rand(5, 2))
+        >>> mean.shape, variance.shape
+        (torch.Size([5]), torch.Size([5]))
     """
     model, head, _, _, likelihood = packed(model, likelihood, dtype)
     given = example_inputs(example)
@@ -84,7 +101,7 @@ def freeze(
                 pipeline, _probes(pipeline, examples, rows, free, own_dtype, bool(given))
             )
         reference = None
-        # Any other model makes the very calls that it made before, so it need not be conditioned a second time.
+        # Only a call of the user's is compared. Any other runs the same code frozen, and is not conditioned twice.
         if examples and pipeline.is_custom:
             try:
                 reference = Reference(source.original(wide, None), examples, rows, free, gradients, own_dtype)
@@ -132,7 +149,7 @@ def _overwrite_last_inputs(pipeline: Pipeline, like: Sequence[Tensor]) -> None:
 
 
 class Source(NamedTuple):
-    """The user's model and likelihood, which are never changed, and what to make of them."""
+    """The user's model and likelihood, which are never changed, and the outputs that are asked of them."""
 
     model: Any
     likelihood: Any
@@ -151,11 +168,11 @@ class Source(NamedTuple):
         return next((t.device for t in (*data, *self.model.parameters(), *self.model.buffers())), torch.device("cpu"))
 
     def min_free_dimensions(self, examples: Sequence[Tensor]) -> int | None:
-        """None if the points are on the first dimension, as a network's images are, and otherwise 0."""
+        """The ``free`` of `Probes` without any free batch: 0, or None if the points come first, as images do."""
         return None if examples and not isinstance(self.model, GP) and examples[0].dim() > 2 else 0
 
     def assembled(self, dtype: torch.dtype | None, rank: int | None) -> Pipeline:
-        """A copy that is ready to be cast or moved, and then conditioned."""
+        """A pipeline of isolated copies with pinned defaults, ready to be cast or moved, and then conditioned."""
         if isinstance(self.model, Predictor):
             raise TypeError("This is a frozen predictor already. Pass the model that it was made from.")
         if dtype not in (None, torch.float32, torch.float64):
@@ -176,6 +193,7 @@ class Source(NamedTuple):
         return Pipeline(members, listed, self.outputs, Isolator()(self.head), copied)
 
     def original(self, dtype: torch.dtype | None, device: str | None) -> Original:
+        """The unfrozen reference, in this dtype and on this device. None keeps the model's own."""
         return Original(*self, dtype, device)
 
     def with_true_gradients(self, pipeline: Pipeline, probes: Probes | None) -> "Source":
@@ -234,7 +252,7 @@ def lower_rank(
     free: int | None,
     dtype: torch.dtype,
 ) -> int | None:
-    """Lower each variance to its rank, and measure what that costs. Returns the largest rank that took effect."""
+    """Give each variance a low rank, and measure the error as ``rank_error``. Returns the largest rank applied."""
     wanted = [pair for member in pipeline.members for pair in member.sketchable(rank and int(rank))]
     if not wanted:
         return None

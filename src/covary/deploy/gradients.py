@@ -16,13 +16,15 @@ Predict = Callable[[Sequence[Tensor]], tuple[list[Tensor], bool]]
 
 
 class _KeepingGradients(TorchFunctionMode):
-    """``torch.no_grad`` in a model's own code saves memory, and does not mean that its slope is zero."""
+    """Ignores ``torch.no_grad``, which in a model's own code saves memory and does not mean a gradient of zero."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return None if func is torch._C._set_grad_enabled else func(*args, **kwargs or {})
 
 
 def past_no_grad(moments: Predict) -> Predict:
+    """The same function, with any ``torch.no_grad`` inside it ignored."""
+
     def recorded(points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
         with _KeepingGradients():
             return moments(points)
@@ -33,9 +35,10 @@ def past_no_grad(moments: Predict) -> Predict:
 def match_differences(
     predict: Callable[..., Sequence[Tensor]], points: Sequence[Tensor], count: int, by_first: bool
 ) -> bool:
-    """Whether the gradients that follow the outputs are the slopes of the first ``count``, along one direction.
+    """Whether the returned gradients of the first ``count`` outputs match central differences along one direction.
 
-    Most points must agree, to within the curvature and the rounding that a second difference shows.
+    Most points must agree, to within the curvature and the rounding that a second difference shows. ``by_first`` says
+    that the points are on the first dimension, as images are.
     """
     x, *others = points
     rows = x.flatten(1) if by_first else as_points(x).flatten(0, -2)
@@ -116,7 +119,7 @@ def unrolled(predictor: torch.nn.Module, example: Sequence[Tensor]) -> torch.fx.
 
 
 def _follow_the_input(graph: torch.fx.Graph) -> None:
-    """Autograd spells out the device of the zeros that it makes. Have them made on the first input's instead."""
+    """Autograd records a fixed device for the zeros that it makes. Make them on the first input's instead."""
     aten, first = torch.ops.aten, next(iter(graph.nodes))
     for node in graph.nodes:
         if node.target is aten.scalar_tensor.default:

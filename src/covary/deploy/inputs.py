@@ -33,7 +33,10 @@ def _widths(inputs: Sequence[Tensor]) -> list[int]:
 def rows_to_probe(
     pipeline: Pipeline, examples: Sequence[Tensor], known: Sequence[Tensor] | None
 ) -> Sequence[Tensor] | None:
-    """The model's own points, or None for the examples, which a call of the user's own may take in other units."""
+    """The rows from which test points are made: the model's own, or None to use the examples.
+
+    A call of the user's own may take other units than the model holds, so there the examples win if they vary.
+    """
     if not (known and known[0].numel() and _widths(known) == _widths(examples)):
         return None
     rows = as_points(examples[0])
@@ -57,7 +60,10 @@ def free_dimensions(pipeline: Pipeline, examples: Sequence[Tensor]) -> int:
 
 
 def named_shapes(pipeline: Pipeline, examples: Sequence[Tensor], free: int | None) -> dict[str, Shape]:
-    """With a name for each free size. If ``free`` is None, the points are on the first dimension, as images are."""
+    """Each input's shape by its name, with "n" for the number of points and "b0", ... for ``free`` batch dimensions.
+
+    If ``free`` is None, the points are on the first dimension, as images are.
+    """
 
     def shape(x: Tensor) -> Shape:
         if free is None or x.dim() == 1:

@@ -1,4 +1,4 @@
-"""One model inside a predictor, with its likelihood."""
+"""One model inside a pipeline, with its likelihood, and the head that follows the members."""
 
 import warnings
 from collections.abc import Sequence
@@ -45,13 +45,17 @@ class Outputs(NamedTuple):
 
     @property
     def names(self) -> list[str]:
+        """The name of each output, in order."""
         moments = ["mean", "variance"] if self.variance else ["mean"]
         gradients = [f"{name}_gradient" for name in moments] if self.gradients else []
         return [*moments, *(["covariance"] if self.covariance else []), *gradients]
 
 
 class Head(torch.nn.Module):
-    """The last step of a predictor, from the moments to its outputs. This one leaves them as they are."""
+    """The last step of a pipeline, from the moments to its outputs. This base is the identity.
+
+    An estimator's subclass restores the target's units, or gives class probabilities. ``buffers`` are its constants.
+    """
 
     def __init__(self, **buffers: Tensor) -> None:
         super().__init__()
@@ -59,6 +63,7 @@ class Head(torch.nn.Module):
             self.register_buffer(name, tensor.clone())
 
     def names(self, outputs: Outputs) -> list[str]:
+        """The name of each tensor that `forward` returns, and then of any gradients."""
         return outputs.names
 
     def forward(self, moments: list[Tensor], outputs: Outputs) -> list[Tensor]:
@@ -66,7 +71,10 @@ class Head(torch.nn.Module):
 
 
 class Packed(NamedTuple):
-    """A model with what else an estimator knows: its last step, and what a file's reader must be told."""
+    """What ``_covary_pack(dtype, likelihood)`` returns, by which an estimator or a BoTorch adapter is served.
+
+    It holds the GP to freeze, the head to apply, entries for the file's metadata, and notes for the export report.
+    """
 
     model: Any
     head: Head
@@ -77,7 +85,7 @@ class Packed(NamedTuple):
 
 
 def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
-    """Estimators and BoTorch adapters pack themselves, with any noise that they add."""
+    """Any model as a `Packed`. Estimators and BoTorch adapters pack themselves, with any noise that they add."""
     if hasattr(model, "_covary_pack"):
         return model._covary_pack(dtype, likelihood)
     members = getattr(model, "models", None)
@@ -97,10 +105,15 @@ def packed(model: Any, likelihood: Any, dtype: torch.dtype | None) -> Packed:
 
 
 class Member(torch.nn.Module):
-    """It is settled, then cast or moved, then conditioned, and perhaps sketched. After that it gives moments.
+    """An isolated copy of one model and its likelihood.
 
-    It predicts by calling the model and the likelihood as their user does. Only the GPs inside know that they are
+    Its defaults are pinned, it is cast or moved, conditioned, and perhaps given a low-rank variance, in that order.
+    `moments` then calls the model and the likelihood as their user does. Only the GPs inside know that they are
     frozen, so overrides and hooks run as they always did.
+
+    Attributes:
+        is_custom: Whether code of the user's may stand between the caller and the posterior.
+        asks_prior: Whether that code enters ``settings.prior_mode`` itself.
     """
 
     def __init__(self, model: torch.nn.Module, likelihood: Likelihood | None) -> None:
@@ -111,10 +124,11 @@ class Member(torch.nn.Module):
 
     @property
     def posterior(self) -> Posterior | None:
+        """The model's stored posterior, if it is a frozen exact GP with data."""
         return serving(self.model).posterior
 
     def known_points(self, like: Tensor | None = None) -> KnownPoints:
-        """Inputs like those that it takes, and their targets if the mean is on their scale, as a rate is not."""
+        """Example inputs, and their targets if the predicted mean is on their scale, as a Poisson rate is not."""
         model = self.model
         while isinstance(model, IndependentModelList):
             model = model.models[0]
@@ -126,7 +140,7 @@ class Member(torch.nn.Module):
         return inputs, targets if is_gaussian(self.likelihood) and not self.is_custom else None
 
     def condition(self, outputs: Outputs, points: Sequence[Tensor] | None) -> None:
-        """Work out all that does not depend on the test points. The model must never change again."""
+        """Precompute all that does not depend on the test points. The model must never change again."""
         if outputs.covariance and not (is_gaussian(self.likelihood) and calling.mixture_in(self.model) is None):
             raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
         modules = list(self.modules())
@@ -139,9 +153,8 @@ class Member(torch.nn.Module):
                     if isinstance(module, Module):
                         module._covary_freeze()
         for module in reversed(modules):  # an inner GP may be part of an outer one's prior or noise
-            if (
-                isinstance(module, ExactGP) and ExactServing(module).options is None
-            ):  # or it is part of another predictor
+            # A GP that has options is frozen already, as part of another predictor.
+            if isinstance(module, ExactGP) and ExactServing(module).options is None:
                 keywords, inside = calls.get(module, ({}, settings.snapshot()))
                 with settings.restored(inside):
                     ExactServing(module).freeze(keywords)
@@ -160,7 +173,7 @@ class Member(torch.nn.Module):
     def _exact_gp_calls(
         self, points: Sequence[Tensor]
     ) -> dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]]:
-        """The keywords and the settings with which the user's call asks each exact GP for its posterior."""
+        """Call the model once, to learn the keywords and the settings with which it calls each exact GP."""
         found: dict[torch.nn.Module, tuple[dict[str, Any], settings.Snapshot]] = {}
         outside = settings.snapshot()
 
@@ -174,7 +187,7 @@ class Member(torch.nn.Module):
                 else:
                     found.setdefault(gp, (dict(kwargs), inside))
 
-        # Priors cost no conditioning. The call may fail, if it takes other inputs.
+        # Prior mode avoids conditioning. The call may fail, if it takes other inputs.
         with ExitStack() as stack, settings.prior_mode(True), suppress(Exception):
             for gp in (gp for gp in calling.gps_in(self.model) if isinstance(gp, ExactGP)):
                 stack.enter_context(gp.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
@@ -195,7 +208,7 @@ class Member(torch.nn.Module):
         return found
 
     def moments(self, points: Sequence[Tensor], outputs: Outputs) -> list[tuple[list[Tensor], bool]]:
-        """For each distribution that it gives: the outputs but for the gradients, and whether it has tasks."""
+        """For each distribution that the model returns: its moments, and whether they have a task dimension."""
         model, likelihood = self.model, self.likelihood
         arguments = calling.arguments(model, points)
         with calling.same_draws(self.has_layers), settings.prior_mode(False) if self.asks_prior else nullcontext():
@@ -225,11 +238,12 @@ class Member(torch.nn.Module):
 
 
 def default_rank(posterior: Posterior) -> int:
+    """The rank that a posterior needs for its variance to fit in a graph, or 0 if it needs no approximation."""
     return max(part.traits.default_rank or 0 for part in posterior.modules() if isinstance(part, Conditional))
 
 
 def sketch(gp: ExactGP, rank: int) -> bool:
-    """Keep ``rank`` directions for the variance, if it has more. Tells if it did."""
+    """Replace a frozen GP's variance by an upper bound of this rank. False if the exact one is no larger."""
     posterior, covariance = serving(gp).posterior, training_covariance(gp, **ExactServing(gp).options or {})
     assert posterior is not None
     if rank >= covariance.shape[-1] and not default_rank(posterior):
@@ -239,7 +253,7 @@ def sketch(gp: ExactGP, rank: int) -> bool:
 
 
 def parts_to_serve(model: Any, likelihood: Any) -> list[tuple[Any, Any]]:
-    """Each model with its likelihood. A list is taken apart, unless a call of its own needs it whole."""
+    """Pairs of a model and its likelihood. A list is split into its members, unless it has a call of its own."""
     if not (isinstance(model, torch.nn.Module) and calling.gps_in(model)):
         raise TypeError(
             f"Expected a GP, or a module that holds one, not {type(model).__module__}.{type(model).__name__}."

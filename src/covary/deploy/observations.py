@@ -1,4 +1,8 @@
-"""The moments of observations under any likelihood, without drawing at random."""
+"""The moments of observations under any likelihood, without random sampling.
+
+With q(f) the latent prediction, E[y] = E_q[E[y | f]] and Var[y] = E_q[Var[y | f] + (E[y | f] - E[y])^2]. The outer
+expectation is by Gauss-Hermite quadrature, or else over fixed draws.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,18 +26,19 @@ _RULE, _SAMPLES = GaussHermiteQuadrature1D(32), 256
 
 
 def innermost(likelihood: Any) -> Any:
-    """A `DeepLikelihood` predicts as its base does."""
+    """The likelihood inside any `DeepLikelihood` wrappers, which predict as it does."""
     return innermost(likelihood.base_likelihood) if isinstance(likelihood, DeepLikelihood) else likelihood
 
 
 def is_gaussian(likelihood: Likelihood | None) -> bool:
+    """Whether observations are normal, as they also are without a likelihood."""
     if isinstance(likelihood, LikelihoodList):
         return all(map(is_gaussian, likelihood.likelihoods))  # type: ignore[arg-type]
     return isinstance(innermost(likelihood), _GaussianLikelihoodBase | None)
 
 
 class Nodes:
-    """Takes the place of a likelihood's random samples of the function, so that its own call can be integrated."""
+    """Replaces a likelihood's random samples of f by quadrature nodes or fixed draws, along a first dimension."""
 
     def __init__(self, likelihood: Likelihood) -> None:
         self.likelihood = likelihood
@@ -50,6 +55,7 @@ class Nodes:
         return points
 
     def average(self, values: Tensor, latent: MultivariateNormal) -> Tensor:
+        """The expectation ``[...]`` under ``latent`` of ``values [nodes, ...]``."""
         return weighted_sum(_RULE, values) if self._by_quadrature(latent) else values.mean(0)
 
     def are_unaveraged(self, mean: Tensor, latent: MultivariateNormal) -> bool:
@@ -69,12 +75,12 @@ class Nodes:
 
 
 def has_size(found: int, size: int) -> bool:
-    """False for a size that a graph leaves free, which a comparison would fix."""
+    """``found == size``, but False for a symbolic size, which a comparison would fix in the graph."""
     return isinstance(found, int) and found == size
 
 
 def with_nodes(likelihood: Any) -> Any:
-    """The likelihood, or if its marginal may be sampled, a twin that shares its state and draws `Nodes` instead."""
+    """The likelihood, or if its marginal may be sampled, a shallow copy that uses `Nodes` for its samples."""
     if is_gaussian(likelihood):
         return likelihood
     sampled = type(likelihood).marginal is Likelihood.marginal or is_overridden(likelihood, "marginal")
@@ -97,17 +103,18 @@ def with_nodes(likelihood: Any) -> Any:
 
 
 def nodes_of(likelihood: Likelihood | None) -> Nodes | None:
+    """The `Nodes` that `with_nodes` gave the likelihood, if any."""
     found = getattr(innermost(likelihood), "_covary_function_samples", None)
     return found if isinstance(found, Nodes) else None
 
 
 def at_test_points(latent: MultivariateNormal) -> MultivariateNormal:
-    """Marked so that no likelihood adds the known noise of the training points."""
+    """The same distribution, marked so that no likelihood adds the known noise of the training points."""
     return latent.with_moments(latent.loc, latent.lazy_covariance, Origin(at_training_inputs=False))
 
 
 def with_moments(given: Any) -> Any:
-    """Torch's own distribution over classes has NaN for a mean."""
+    """A distribution whose mean and variance can be read. Torch's own ``Categorical`` gives NaN for them."""
     return Categorical(logits=given.logits, validate_args=False) if type(given) is distributions.Categorical else given
 
 

@@ -1,6 +1,6 @@
-"""What the user's own model gives, for a frozen copy or a file to be compared with.
+"""The reference that a frozen copy or a file is compared with: the user's own model, called whole in eval mode.
 
-Nothing here is frozen, conditioned by hand, trimmed or recorded: the model is called whole, in eval mode.
+Nothing here is frozen, trimmed or traced, and the moments are reduced by code of its own.
 """
 
 from collections.abc import Iterator, Sequence
@@ -128,7 +128,7 @@ def require_same_copy(model: Any, likelihood: Any, points: Sequence[Tensor]) -> 
 
 @contextmanager
 def _restored(roots: Sequence[torch.nn.Module | None]) -> Iterator[None]:
-    """Undo what a call does to these modules: modes, caches, first-call initialization and the user's own notes."""
+    """Undo what a call does to these modules: modes, caches, first-call initialization and attributes that it sets."""
     stores = [vars(module) for root in roots if root is not None for module in root.modules()]
     values = [value for store in stores for value in store.values()]
     containers = [(each, each.copy()) for each in (*stores, *values) if isinstance(each, dict | list | set)]

@@ -14,9 +14,12 @@ def probe_points(
     """Points ``[..., count, d]`` for each input, in the dtype and on the device of its ``rows [..., n, d]``.
 
     Args:
-        places: Where they lie: any of "on", "between" and "beyond" the rows. The last three are those beyond.
-        spare_whole: Whether whole-numbered columns, which may hold tasks, keep to the values that the rows have.
-            Otherwise they only stay whole.
+        rows: The model's data, a tensor for each input.
+        count: How many points to make.
+        places: Where they lie: any of "on", "between" and "beyond" the rows. The last three points are those beyond.
+        spare_whole: Whether integer-valued columns, which may hold task indices, keep to the values that the rows have.
+            Otherwise they only stay integers.
+        seed: Picks the rows.
     """
     size, position = rows[0].shape[-2], torch.arange(count, device="cpu")
     order = torch.randperm(size, generator=torch.Generator().manual_seed(seed), device="cpu")

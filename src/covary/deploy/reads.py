@@ -1,4 +1,4 @@
-"""What the user's code reads during a call: tensors, and values of its inputs that a graph would bake in."""
+"""Watching a prediction: which tensors it reads, and whether it takes input values into Python, as no graph can."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -18,7 +18,10 @@ _EXTREME, _MOST_TRIALS = 1e9, 16
 
 
 class _Watcher(TorchFunctionMode):
-    """Follows the inputs' values. The user's ``altered``-th read of any is answered with ``value`` instead."""
+    """Tracks which tensors derive from the inputs, and where the user's code converts one to a Python value.
+
+    The ``altered``-th such conversion is answered with ``value``, to see whether the result depends on it.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], altered: int = -1, value: float = 0.0) -> None:
         super().__init__()

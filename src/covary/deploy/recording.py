@@ -1,4 +1,4 @@
-"""A recording of a predictor, to replay for a few points, where Python would take longer than the arithmetic."""
+"""Traces of a predictor, replayed for a few points, where Python's overhead would exceed the arithmetic."""
 
 import math
 import warnings
@@ -18,10 +18,7 @@ from covary.deploy.tracing import Moments, Traced, traced
 
 
 class Recording:
-    """The traced operations of ``function``, with everything that does not depend on its inputs worked out already.
-
-    It declines whatever it is not sure of, and then the caller runs the function itself.
-    """
+    """Constant-folded traces of ``function``, made at some input ``rows``. Empty if it cannot be traced safely."""
 
     def __init__(self, function: Callable[..., Moments] | None = None, rows: Sequence[Tensor] = ()) -> None:
         self.graphs: list[Traced] = []
@@ -40,6 +37,7 @@ class Recording:
         return Recording, ()
 
     def replay(self, inputs: Sequence[Tensor]) -> Moments | None:
+        """The outputs, or None if the caller must run the function itself."""
         if (
             not self.graphs
             or needs_plain_autograd()
@@ -65,6 +63,6 @@ def _total(tensor: Tensor) -> float:
 
 
 def _call_signature(inputs: Sequence[Tensor]) -> list[object]:
-    """All that a recording takes for granted about a call."""
+    """All that a trace assumes about a call."""
     floor = partial(settings.explicit, settings.min_variance)
     return [(type(x), x.dtype, x.device, x.shape[1:], x.requires_grad, floor(x.dtype)) for x in inputs]

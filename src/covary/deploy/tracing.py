@@ -59,7 +59,7 @@ def traced(function: Callable[..., Moments], rows: Sequence[Tensor], count: int,
 
 
 def _specialize(graph: Any, fixed_sizes: bool) -> None:
-    """Drop what changed nothing in a trace, and cast its numbers. With ``fixed_sizes``, fills become constants."""
+    """Drop views that changed nothing, and cast scalars to tensors. With ``fixed_sizes``, fills become constants."""
     views = {*_VIEWS, "aten::slice"} if fixed_sizes else _VIEWS
     kinds, aliases = {*views, *_FILLS, *_ARITHMETIC}, graph.alias_db()
     # A constant that is changed in place would carry one call's values into the next.
@@ -80,7 +80,7 @@ def _specialize(graph: Any, fixed_sizes: bool) -> None:
 
 
 def _fold(graph: Any) -> None:
-    """Work out whatever does not depend on the inputs, and do nothing twice."""
+    """Fold constants, and eliminate common subexpressions and dead code."""
     passes: Any = torch._C
     passes._jit_pass_dce(graph)
     passes._jit_pass_erase_shape_information(graph)  # they are those of the sample
@@ -93,7 +93,7 @@ def _fold(graph: Any) -> None:
 
 
 def _drop_redundant_floors(graph: Any) -> None:
-    """At one point a stationary prior's variance is a constant, which settles all but one of the floors."""
+    """At one point a stationary prior's variance is a constant, so all but one of the variance floors are redundant."""
     for node in graph.findAllNodes("aten::where"):
         condition = node.inputsAt(0).toIValue()
         is_floor = isinstance(condition, Tensor) and node.inputsAt(1).node().kind() == "aten::maximum"

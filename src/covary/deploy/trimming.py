@@ -1,4 +1,4 @@
-"""Dropping from a conditioned copy whatever no prediction reads, and saying what training data is left."""
+"""Dropping from a conditioned copy the training data, and whatever else no prediction reads."""
 
 import copy
 import math
@@ -117,7 +117,7 @@ def _may_hold_data(value: Any) -> bool:
 
 
 def _keep_only_tables(posterior: Posterior) -> None:
-    """On a grid, the posterior at the nodes may be all that is needed."""
+    """For a model on a grid, keep only the posterior at the grid's nodes if predictions need nothing else."""
     whole = posterior.conditional
     if posterior.route is not Route.PAIRED or not isinstance(whole, Implicit) or whole.means is None:
         return
@@ -147,7 +147,7 @@ def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
 
 
 def placeholder_rows(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Rows of the same shape that are not the data, for a ``forward`` that may accept only part of the space."""
+    """Candidates for rows of the same shape that are not the data, as a ``forward`` may accept only some inputs."""
     for value in (0, 1, 0.5):
         yield [torch.full_like(x, value) for x in inputs]
     # Whole numbers may be indices, so those must be values that the data has.
@@ -161,6 +161,7 @@ def placeholder_rows(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _without_unused_columns(inputs: list[Tensor], forward: Forward, route: Route) -> list[Tensor]:
+    """The training inputs, with each column blanked that is seen not to reach the covariance."""
     if sum(x.shape[-1] for x in inputs) < 2:
         return inputs
     count = inputs[0].shape[-2]
@@ -185,7 +186,8 @@ def _without_unused_columns(inputs: list[Tensor], forward: Forward, route: Route
 
         return is_same
 
-    # NaN makes itself known if it is read after all. Zero also serves a mask, where equal features prove it unread.
+    # NaN shows up if the column is read after all. A column that is multiplied by a mask needs zero instead, which is
+    # safe where equal features prove it unread.
     blanks, unused, is_same = (math.nan,) if opaque else (math.nan, 0.0), {}, comparison(few, few)
     for column in _without_gradient(few, partial(features, against=few)):
         fitting = (blank for blank in blanks if is_same(_blanked(few, {column: blank})))

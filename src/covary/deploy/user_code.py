@@ -1,4 +1,4 @@
-"""What the user's own code in a model may do: change what a call returns, and read attributes."""
+"""Static analysis of the user's code in a model: whether it changes a call's result, and what attributes it reads."""
 
 import dis
 import inspect
@@ -28,7 +28,7 @@ _NOT_PREDICTING = {"__init__", "__repr__", "__getstate__", "__setstate__", "extr
 
 
 def overrides_call(part: torch.nn.Module) -> bool:
-    """Whether it has a hook, or is a part that handles posteriors and has a call of the user's."""
+    """Whether it has a hook, or is a GP, likelihood or strategy whose call or marginal the user has overridden."""
     if has_hooks(part):
         return True
     if not isinstance(part, GP | Likelihood | _VariationalStrategy):
@@ -44,10 +44,12 @@ def any_overrides_call(*roots: torch.nn.Module | None) -> bool:
 
 
 def is_library(thing: Any) -> bool:
+    """Whether it comes from covary, torch, NumPy, SciPy or the standard library."""
     return package_of(thing) in _LIBRARIES
 
 
 def is_library_module(name: str) -> bool:
+    """`is_library`, for a module's dotted name."""
     return name.partition(".")[0] in _LIBRARIES
 
 
@@ -118,6 +120,7 @@ def _of_self(function: FunctionType) -> set[str]:
 
 
 def computes_names(read: set[str]) -> bool:
+    """Whether the code may reach attributes by computed names, so that none can be proved unread."""
     return bool(read & _BY_COMPUTED_NAME)
 
 

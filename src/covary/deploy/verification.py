@@ -72,7 +72,7 @@ class Probes:
 
 
 class Reference(Probes):
-    """Judges a file or a predictor by another function's outputs."""
+    """`Probes` whose outputs are the expected ones, against which a file or a pipeline is measured."""
 
     def __init__(
         self,
@@ -103,7 +103,15 @@ class Reference(Probes):
         dtype: torch.dtype,
         tolerance: float,
     ) -> dict[str, float]:
-        """The largest error in each output. Raises if one is too large."""
+        """The largest absolute error in each output. Raises `Inexact` if one misses the tolerance.
+
+        Args:
+            run: The file or pipeline to measure.
+            names: Its outputs, in order.
+            targets: The training targets, which give the scale. If None, the predicted means give it.
+            dtype: That of the inputs for ``run``.
+            tolerance: As for `export`.
+        """
         found, std = [_outputs(run, self.points(size, dtype)) for size in SIZES], self._target_std(targets)
         errors = {}
         for position, name in enumerate(names):
@@ -137,7 +145,7 @@ class Reference(Probes):
         return std.where(std > 1e-6 * level.abs(), level.abs().clamp_min(1).nan_to_num(1))
 
     def _scale(self, name: str, want: Tensor, at_most_points: Tensor, std: Tensor) -> Tensor:
-        """The mean is measured against the std of the targets, and the others mostly against themselves."""
+        """The scale of an error: the targets' standard deviation for the mean, and mostly the output for the rest."""
         if name in ("mean", "variance"):
             return std if name == "mean" else 10 * want + 0.02 * std.square()
         if name == "probabilities":

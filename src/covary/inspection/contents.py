@@ -1,4 +1,4 @@
-"""The tensors inside what a function takes and gives."""
+"""Finding the tensors inside a function's arguments and results."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -33,7 +33,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def given(name: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Tensor]]:
-    """An argument's tensors with their names, those on plain objects included. A module's are its own business."""
+    """An argument's tensors with their names, those on plain objects included. A module's are left to `Owners`."""
     if isinstance(value, Tensor):
         yield name, value
     elif depth and not isinstance(value, torch.nn.Module | torch.optim.Optimizer | ModuleType | type):
@@ -47,7 +47,7 @@ def given(name: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, T
 
 
 def returned(result: Any) -> Iterator[Tensor]:
-    """A result's tensors. A generator or a lazy matrix computes nothing until it is read, and a distribution little."""
+    """A result's tensors. Generators, lazy matrices and distributions are evaluated, as they defer their work."""
     for leaf in tree_leaves(result):
         if isinstance(leaf, Tensor):
             yield leaf

@@ -1,4 +1,7 @@
-"""Following devices through a graph of any format, with no need of torch."""
+"""Tracking devices through a graph of any format, without torch.
+
+A value "follows" if it moves to another device along with the inputs. One that does not is a "stray".
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -19,7 +22,7 @@ _GROWING = {"cat", "expand", "expand_as", "repeat", "reshape", "stack", "unsquee
 
 
 class _Stray(NamedTuple):
-    """A value that stays behind when the inputs move. A Python number does too, with no leak to its name."""
+    """A value that does not follow the inputs, with the leaks that caused that. A Python number is one, without any."""
 
     leaks: tuple[Leak, ...] = ()
     scalar: bool = True
@@ -51,7 +54,7 @@ class Flow:
             self._strays[constant.name] = _Stray((_baked_constant(constant),), False) if constant.shape else _NUMBER
 
     def add(self, operation: Operation, device: str | None = None) -> None:
-        """Add an operation, with the device that it spells out, if any."""
+        """Add an operation, with the device that it names explicitly, if any."""
         self.operations.append(operation)
         operator = operation.operator
         if operator in _NUMBERS:
@@ -94,6 +97,7 @@ class Flow:
         return any(name not in self._strays for name in names)
 
     def report(self, outputs: list[Value]) -> Report:
+        """The report on all that was added. A stray among the outputs is a leak too."""
         returned = [leak for value in outputs for leak in self._strays.get(value.name, _NUMBER).leaks]
         leaks = unique([*self._leaks, *returned])
         return Report(self.inputs, outputs, self.operations, list(self.constants.values()), leaks, self.notes)

@@ -17,13 +17,13 @@ from covary._runtime.registries import apply_to_tensors, overrides_apply, own_bu
 
 
 class Owners:
-    """Every living module and optimizer, since a function may reach them in any way."""
+    """Knows which existing tensors belong to a module or optimizer. It scans all, as a function may reach any."""
 
     def __init__(self, subject: Any) -> None:
         living = _living(torch.nn.Module | torch.optim.Optimizer | Tensor)
         self.existing = weakref.WeakValueDictionary({id(o): o for o in living if isinstance(o, Tensor)})
         self.modules = [o for o in living if isinstance(o, torch.nn.Module) and "_modules" in vars(o)]
-        # These four go by a tensor's id.
+        # These four are keyed by a tensor's id.
         self.moving: dict[int, Tensor] = {}
         self.names: dict[int, str] = {}
         self.unregistered: set[int] = set()
@@ -66,10 +66,11 @@ class Owners:
         return tensor
 
     def _ask(self, module: torch.nn.Module) -> None:
-        """A module may move its plain attributes too. This is a ``.to()`` that leaves everything where it is."""
+        """Note what the module's ``.to()`` would move, which may include plain attributes. Nothing is moved."""
         apply_to_tensors(module, self._moves)
 
     def moves(self, tensor: Tensor) -> bool:
+        """Whether the tensor would follow the inputs when its owner is moved."""
         holder = self.holders.pop(id(tensor), None)
         if holder is not None and overrides_apply(holder):
             self._ask(holder)
@@ -77,7 +78,7 @@ class Owners:
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
-        """Put back the modules' attributes, and what their lists and dicts hold, after a call on stand-ins."""
+        """Restore the modules' attributes, and what their lists and dicts hold, after a call on copied tensors."""
         stores = [store for module in self.modules for store in (vars(module), *vars(module).values())]
         # An optimizer may keep its count of steps, or a decaying rate, as a plain number.
         stores += [group for o in self.optimizers for group in getattr(o, "param_groups", ())]
@@ -93,7 +94,7 @@ class Owners:
 
 
 def _living(sought: Any) -> list[Any]:
-    """There are millions of objects, so only their few types go through Python."""
+    """Every live instance of ``sought``. There are millions of objects, so only their few types are tested."""
     objects = gc.get_objects()
     types = list(map(type, objects))
     kinds = {kind for kind in set(types) if issubclass(kind, sought)}

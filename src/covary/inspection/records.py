@@ -10,7 +10,13 @@ Kind = Literal["device", "dtype", "baked device", "branch"]
 
 @dataclass(frozen=True)
 class Source:
-    """The user's line. ``library`` is the package that acted on its behalf, if there was one besides torch."""
+    """A line of the user's code.
+
+    Attributes:
+        file, line: Where it is.
+        code: Its text, if known.
+        library: The package that the line called and that did the work, if there was one besides torch.
+    """
 
     file: str
     line: int
@@ -23,7 +29,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor. What a graph does not record is None, and a free size is its name."""
+    """A tensor in a report. Whatever a graph does not record is None.
+
+    Attributes:
+        name: That of an input, parameter or buffer, or a label such as "%3" for a result.
+        shape: Its sizes. A free size is given by its name.
+        dtype, device: Such as "float32" and "cpu".
+        source: The line that made it or first used it.
+    """
 
     name: str
     shape: tuple[int | str, ...] | None = None
@@ -45,7 +58,15 @@ class Operation(Value):
 
 @dataclass(frozen=True)
 class Leak:
-    """Something that ties the computation to one device, one dtype or one input. ``value`` names its place."""
+    """Something that ties the computation to one device, one dtype or one input.
+
+    Attributes:
+        kind: "device" or "dtype" for a tensor that does not follow the inputs', "baked device" for a device that a
+            graph has recorded, or "branch" for a value that Python reads, which a trace would fix.
+        message, fix: What happens, and what to write instead.
+        source: The line, if known.
+        value: The name of the `Value` at which it happens.
+    """
 
     kind: Kind
     message: str
@@ -55,10 +76,12 @@ class Leak:
 
     @property
     def file(self) -> str | None:
+        """The source's file, if known."""
         return self.source.file if self.source else None
 
     @property
     def line(self) -> int | None:
+        """The source's line number, if known."""
         return self.source.line if self.source else None
 
     def __str__(self) -> str:
@@ -80,7 +103,7 @@ def cells(value: Value) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """Names come from files of any origin, and must not be able to steer a terminal."""
+    """The text with control characters escaped, since names from any file must not be able to steer a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 

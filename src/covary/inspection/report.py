@@ -16,7 +16,10 @@ _ROWS_SHOWN, _WIDTH = 20, 100
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as tables, with the middle of a long one left out; `table` gives them whole."""
+    """What `inspect` found: the inputs, outputs, operations in order, constants and leaks.
+
+    It prints as tables, with the middle of a long one left out. `table` gives them whole.
+    """
 
     inputs: list[Value]
     outputs: list[Value]
@@ -37,7 +40,7 @@ class Report:
     def constants_by_library(self) -> dict[str | None, list[Value]]:
         """The constants that another package, such as Pyro, made for itself. The subject's own are under None."""
         found: dict[str | None, list[Value]] = {None: []}
-        marked = {leak.value for leak in self.leaks}  # a package that leaks has as a rule been handed a plain number
+        marked = {leak.value for leak in self.leaks}  # these stay with the user's, who usually passed a plain number
         for value in self.constants:
             made = value.name.startswith(("%", "constant ")) and value.name not in marked
             library = value.source.library if value.source and made else None

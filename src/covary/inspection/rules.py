@@ -1,4 +1,4 @@
-"""What torch's functions allow across devices, and what to tell whoever breaks the rules."""
+"""Which torch functions accept tensors on different devices, and the message for each kind of leak."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
@@ -76,7 +76,10 @@ def same_device_operands(
 def redirected(
     name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device
 ) -> tuple[Any, Sequence[Any], dict[str, Any], Any]:
-    """A call that stays at home, and the device, or the tensor with the device, that the original asked for."""
+    """The call rewritten to stay on ``home``, the inputs' real device.
+
+    Returns its function, arguments and keywords, and then the device, or the tensor, that the original asked to match.
+    """
     if name in ("cpu", "cuda"):
         return Tensor.to, (args[0], home), {}, torch.device(name)
     if name in ("to", "type_as") and len(args) > 1:
@@ -106,7 +109,7 @@ def _as_device(device: Any) -> torch.device:
 
 
 def is_own_check(stack: Iterable[tuple[str, int]]) -> bool:
-    """Torch and covary read values to check arguments and to choose among equal ways. A trace does without."""
+    """Whether torch or covary reads the value: to check arguments or pick among equivalent paths, as no trace needs."""
     return library_of(next(iter(stack), ("", 0))[0]) in ("torch", "covary")
 
 

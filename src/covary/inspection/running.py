@@ -24,6 +24,7 @@ from covary.inspection.watcher import Watcher
 
 
 def run(subject: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
+    """Call the subject once to find device leaks and branches, and then in each precision to find dtype leaks."""
     if not callable(subject):
         raise TypeError(f"inspect takes a function, a module, a graph or a file's path, not {type(subject).__name__}.")
     named, owners = _named(subject, args, kwargs), Owners(subject)
@@ -101,7 +102,7 @@ def _still_read_in_a_trace(leaks: list[Leak], watch: Callable[[], Watcher]) -> l
 
 
 def _placed(leak: Leak, first: Watcher) -> Leak:
-    """A leak of a later call, marked on the first call's operation from the same line."""
+    """A leak from a later call, attached to the first call's operation on the same line."""
     same = [value.name for value in (*first.constants, *first.operations) if value.source == leak.source]
     return leak if leak.value in same or not same else replace(leak, value=same[0])
 

@@ -44,6 +44,7 @@ def user_source(stack: Iterable[tuple[str, int]], quoted: Mapping[tuple[str, int
 
 
 def live_stack(frame: FrameType | None, outermost: FrameType | None) -> Iterator[tuple[str, int]]:
+    """The file and line of each frame from ``frame`` out to ``outermost``, without this package's own."""
     while frame is not None and frame is not outermost:
         if not frame.f_code.co_filename.startswith(str(_HERE)):
             yield frame.f_code.co_filename, frame.f_lineno
@@ -51,7 +52,7 @@ def live_stack(frame: FrameType | None, outermost: FrameType | None) -> Iterator
 
 
 def recorded(text: str | None, read: bool = True) -> Source | None:
-    """From the tracer's stack or a Python traceback. A file's word is no reason to ``read`` another file."""
+    """The user's line in a tracer's stack or a traceback. Pass ``read=False`` for text from an untrusted file."""
     found = [(*frame, "") for frame in _TRACED.findall(text or "")] or _TRACEBACK.findall(text or "")[::-1]
     quoted = {(file, int(line)): code for file, line, code in found}
     return user_source(quoted, None if read else quoted)

@@ -1,7 +1,8 @@
-"""Following tensors through a running function, as if its inputs were on another device.
+"""Tracking tensors through a running function, as if its inputs were on another device.
 
-Nothing really moves. A tensor that would follow the inputs answers ``.device`` with a mark, so a tensor made with that
-mark follows too. Any other remembers where it strayed, and is reported if it meets one that follows.
+Nothing really moves. A tensor that would follow the inputs answers ``.device`` with a marker device, ``cpu:1``, so a
+tensor made on that device follows too. Any other is a "stray": it remembers the line that made it, and is reported if
+one operation takes both it and a tensor that follows.
 """
 
 from __future__ import annotations
@@ -34,14 +35,14 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 @dataclass(frozen=True)
 class Provenance:
-    """What is known of a tensor: its name, whether its values vary from call to call, and where it strayed."""
+    """What is known of a tensor: its name, whether it depends on the inputs, and the leaks that it carries."""
 
     name: str
     varies: bool = False
     off_device: tuple[Leak, ...] = ()
     off_dtype: tuple[Leak, ...] = ()
     widened: bool = False
-    """Whether it is an input in more digits, which is harmless unless it stays so."""
+    """Whether it is an input cast up to float64, which is harmless if it is cast back."""
 
 
 def _precision(tensor: Tensor) -> torch.dtype | None:
@@ -56,7 +57,7 @@ class Watcher:
         home: The inputs' device.
         dtype: If given, the call runs in it, on copies of every tensor that exists already.
         earlier: The provenances of an earlier call, which may have left tensors behind.
-        lenient: Whether strays answer ``.device`` with the mark too, for code that refuses mixed devices.
+        lenient: Whether strays answer ``.device`` with the marker too, for code that refuses mixed devices.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class Watcher:
     ) -> None:
         self.owners, self.home, self.dtype, self.lenient = owners, home, dtype, lenient
         self.earlier = earlier or WeakTensorKeyDictionary()
-        self.mark = torch.device("cpu", 1) if home.type == "cpu" else home
+        self.marker = torch.device("cpu", 1) if home.type == "cpu" else home
         self.provenances = WeakTensorKeyDictionary()
         self.stand_ins = WeakTensorKeyDictionary()
         self.lent: dict[int, tuple[torch.device, Provenance]] = {}  # device objects that strays handed out
@@ -134,7 +135,7 @@ class Watcher:
         # A function without arguments can only have its inputs in its closure.
         if left_behind or self.owners.moves(tensor) or not (self.inputs or id(tensor) in self.owners.names):
             return self._adopt(tensor, Provenance(value.name, tensor.requires_grad or not self.inputs), follows=True)
-        off_dtype = (rules.captured_tensor_leak(value, "dtype"),) if self._off(tensor) else ()
+        off_dtype = (rules.captured_tensor_leak(value, "dtype"),) if self._has_other_dtype(tensor) else ()
         return self._adopt(
             tensor,
             Provenance(value.name, False, (rules.captured_tensor_leak(value, "device"),), off_dtype),
@@ -142,14 +143,14 @@ class Watcher:
         )
 
     def _unseen(self, tensor: Tensor) -> Provenance:
-        """Of a tensor that no watched call made: a wrapper of ``torch.func``, a new parameter, or a gradient."""
+        """The provenance of a tensor that no watched call made: a ``torch.func`` wrapper, parameter or gradient."""
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return self.provenances[self._known(torch._C._functorch.get_unwrapped(tensor))]
         if _has_storage(tensor) and tensor.untyped_storage() in self.fresh:
             return self.fresh[tensor.untyped_storage()]
         return Provenance("gradient" if self.in_backward else "tensor", varies=True)
 
-    def _off(self, tensor: Tensor) -> bool:
+    def _has_other_dtype(self, tensor: Tensor) -> bool:
         return self.dtype is not None and _precision(tensor) not in (None, self.dtype)
 
     # One call of a torch function.
@@ -187,15 +188,15 @@ class Watcher:
             return self._operation(name, func, args, kwargs, in_python)
 
     def _operation(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], in_python: bool) -> Any:
-        """Run it at home, and note where its result would have been."""
+        """Run the call on the inputs' real device, and note where its result would have been."""
         operands = tensors_in((args, kwargs))
         func, args, kwargs, target = rules.redirected(name, func, args, kwargs, self.home)
         if rules.gathers_values(name, args):
             operands, read = (operands[:1], operands[1:]) if name == "new_tensor" else ([], operands)
             if read:
                 self._check_reading(name, read)
-        if not in_python:  # here every device has been spelled out, the inputs' included
-            target = None if operands else DEFAULT if name == "empty" else self.mark
+        if not in_python:  # here every device is explicit, the inputs' included
+            target = None if operands else DEFAULT if name == "empty" else self.marker
         elif target is None and not operands:
             target = _default_device()
         self._check_meeting(name, args, operands)
@@ -224,15 +225,15 @@ class Watcher:
             self.in_backward = outer
 
     def _asked_by_a_checkpoint(self) -> bool:
-        """It compares devices with those that it noted inside a call, where nothing is marked."""
+        """Whether torch's checkpointing asks. It compares with devices noted earlier, so must not see the marker."""
         file, _ = next(live_stack(currentframe(), self.outermost), ("", 0))
         return file == torch.utils.checkpoint.__file__
 
     def _device_of(self, tensor: Tensor) -> torch.device:
         provenance = self.provenances[tensor]
         if not provenance.off_device:
-            return self.mark
-        device = torch.device(self.mark if self.lenient else tensor.device)
+            return self.marker
+        device = torch.device(self.marker if self.lenient else tensor.device)
         self.lent[id(device)] = device, provenance
         return device
 
@@ -250,7 +251,7 @@ class Watcher:
             ]
 
     def _computed(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
-        """The result. If mixed dtypes forbid it, that of the mended call, so that later leaks are found too."""
+        """The result. If mixed dtypes make the call fail, they are cast alike, so that later leaks are found too."""
         try:
             return func(*args, **kwargs)
         except RuntimeError:
@@ -276,7 +277,7 @@ class Watcher:
         label, provenances = f"%{len(self.operations) + 1}", [self.provenances[tensor] for tensor in operands]
         tensors = tensors_in(result)
         value = described(label, tensors[0], source)
-        if isinstance(target, torch.device) and target != self.mark:
+        if isinstance(target, torch.device) and target != self.marker:
             value = replace(value, device=str(target))
         self.operations.append(Operation(**vars(value), operator=name, arguments=tuple(t.name for t in provenances)))
         if not operands:
@@ -288,7 +289,9 @@ class Watcher:
         for tensor in tensors:
             provenance = Provenance(label, varies, off_device)
             self.provenances[tensor] = (
-                self._with_dtype(provenance, name, tensor, operands, source) if self._off(tensor) else provenance
+                self._with_dtype(provenance, name, tensor, operands, source)
+                if self._has_other_dtype(tensor)
+                else provenance
             )
         if not operands and _has_storage(tensors[0]):
             self.fresh[tensors[0].untyped_storage()] = self.provenances[tensors[0]]
@@ -300,7 +303,7 @@ class Watcher:
         if id(target) in self.lent:
             return self.lent[id(target)][1].off_device
         if target is not None:
-            return () if target == self.mark else (rules.fixed_device_leak(name, value, target),)
+            return () if target == self.marker else (rules.fixed_device_leak(name, value, target),)
         strays = [
             self.provenances[tensor].off_device for tensor in operands[: 1 if name in rules.FIRST_DECIDES else None]
         ]

@@ -55,15 +55,20 @@ def check_model(
 
     Args:
         model: An exact GP with its data, or a variational GP. A few dozen points are enough.
-        x, y, likelihood: A variational GP's data and likelihood, as for `covary.fit`.
+        x, y, likelihood: A variational GP's inputs ``[n, d]``, targets ``[n]`` and likelihood, as for `covary.fit`.
         formats: The file endings to export to.
         skip: The names of promises to leave out.
+
+    Raises:
+        ConformanceError: Listing every promise that is broken.
     """
     require_instance(model, GP)
     check(model, [ModelPromises(model, x, y, likelihood, formats)], skip)
 
 
 class ModelPromises:
+    """The suite for any model. Each public method checks one promise, which its docstring states in the error."""
+
     def __init__(self, model: Any, x: Any, y: Any, likelihood: Any, formats: Sequence[str]) -> None:
         self._exact, self._formats = isinstance(model, ExactGP), [formats] if isinstance(formats, str) else formats
         if self._exact:
@@ -106,7 +111,7 @@ class ModelPromises:
     def objective_gradient(self) -> None:
         """The objective's gradient matches finite differences."""
         both = self._fresh()
-        natural = [q for q in both.modules() if isinstance(q, _NaturalVariationalDistribution)]  # theirs is no gradient
+        natural = [q for q in both.modules() if isinstance(q, _NaturalVariationalDistribution)]  # they get natural ones
         exempt = {p for q in natural for p in q.parameters()}
         learned = [p for p in both.parameters() if p.requires_grad and p not in exempt]
         require_true_gradient(lambda: self._objective(*both), learned)
@@ -204,14 +209,14 @@ class ModelPromises:
         """A frozen copy predicts as the model does."""
         model = self._fresh()[0]
         predictor = freeze(model)
-        sampled = isinstance(model, DeepGP)  # then it has draws of its own, and must only keep to them
+        sampled = isinstance(model, DeepGP)  # then it uses fixed draws, and must only be repeatable
         require_close(predictor(*self._queries()), predictor(*self._queries()) if sampled else self._moments(model))
 
     def leaks(self) -> None:
         """`covary.inspect` finds no leak in training, in prediction or in a frozen copy."""
         model, likelihood = self._fresh()
         reports = [
-            # The data tell it which device is home.
+            # The data are passed only to tell it the inputs' device.
             inspect(lambda *_: self._objective(model, likelihood), self._targets, *self._inputs),
             inspect(model.eval(), *self._queries()),
             inspect(freeze(model), *self._queries(100)),  # too many for its traces, which it renews when it moves
@@ -241,6 +246,7 @@ def _has_importable_classes(model: torch.nn.Module) -> bool:
 
 
 def _disturbed(model: Any) -> Any:
+    """The model, with every parameter changed a little in place."""
     for parameter in model.parameters():
         parameter.data.mul_(1.01).add_(0.001)
     return model

@@ -36,6 +36,12 @@ def check_kernel(
         kernel: Any kernel.
         x: A dozen or so distinct points ``[n, d]`` that it is meant for.
         formats, skip: As for `check_model`.
+
+    Raises:
+        ConformanceError: Listing every promise that is broken.
+
+    Examples:
+        >>> check_kernel(kernels.RBFKernel(), torch.rand(12, 2), formats=(), skip=["leaks", "memory"])
     """
     require_instance(kernel, kernels.Kernel)
     copied, x = copy.deepcopy(kernel).double(), floats_as(as_points(x))
@@ -58,6 +64,9 @@ def check_likelihood(
         y: A dozen or so valid targets, one row each.
         latents: The number of function values behind each row, if it takes several.
         formats, skip: As for `check_model`.
+
+    Raises:
+        ConformanceError: Listing every promise that is broken.
     """
     require_instance(likelihood, likelihoods.Likelihood)
     x = torch.linspace(0.05, 0.95, len(y), dtype=torch.float64, device=y.device).unsqueeze(-1)
@@ -83,6 +92,9 @@ def check_solver(
         kernel, x: A kernel and points ``[n, d]`` that it is meant for.
         tolerance: How far it may be from the dense solver, relatively.
         formats, skip: As for `check_model`.
+
+    Raises:
+        ConformanceError: Listing every promise that is broken.
     """
     require_instance(solver, Solver)
     require_instance(kernel, kernels.Kernel)

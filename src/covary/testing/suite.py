@@ -1,4 +1,4 @@
-"""A suite is a class, and each of its public methods is a promise."""
+"""Running conformance suites. A suite is an object, and each public method checks one promise by raising."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
@@ -23,7 +23,7 @@ class ConformanceError(AssertionError):
 
 @contextmanager
 def with_gradients() -> Iterator[None]:
-    """Whatever the caller's mode, since the promises take gradients of the copies that are made for them."""
+    """Enable autograd whatever the caller's mode, since the checks differentiate their own copies."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
@@ -35,6 +35,7 @@ def require_instance(subject: object, kind: type) -> None:
 
 
 def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
+    """Run every promise of the suites but those to ``skip``, and raise one `ConformanceError` for all that fail."""
     promises = {
         name: getattr(suite, name) for suite in suites for name in vars(type(suite)) if not name.startswith("_")
     }
@@ -91,7 +92,7 @@ def require_true_gradient(function: Callable[[], Tensor], tensors: list[Tensor],
     """The gradient of a scalar agrees with a central difference, along a random direction for each tensor."""
     if not tensors:
         return
-    value = seeded(function) + 0 * tensors[0].sum()  # a function that has cut itself off claims a gradient of zero
+    value = seeded(function) + 0 * tensors[0].sum()  # so that a detached result has a gradient, of zero
     gradients = torch.autograd.grad(value, tensors, materialize_grads=True)
     for tensor, gradient in zip(tensors, gradients, strict=True):
         require(gradient.isfinite().all(), f"The gradient of shape {tuple(tensor.shape)} is not finite.")

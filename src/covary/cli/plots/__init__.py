@@ -36,7 +36,7 @@ def draw(path: Path, estimator: Any, data: Selection, results: Sequence[Numbers 
 
 
 def _suited(estimator: Any, data: Selection) -> Callable[[SubFigure, View], float]:
-    """What draws a row, and gives its height in inches."""
+    """The function that draws one target's row of panels, and returns its height in inches."""
     axes, groups = len(data.continuous), [data.x[name].nunique() for name in data.categorical]
     if data.classifies and (groups or len(estimator.classes_) > len(COLOURS)):
         return checks

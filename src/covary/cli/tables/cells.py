@@ -1,4 +1,4 @@
-"""What one cell can spell. The patterns serve both Python's `re` and Arrow's RE2, and ignore letter case."""
+"""Patterns for the contents of one cell. They serve both Python's `re` and Arrow's RE2, and ignore letter case."""
 
 import re
 import unicodedata
@@ -56,7 +56,7 @@ def _look(cell: str) -> Look:
 
 
 def look(cell: str) -> Look:
-    """A first impression, enough to tell a header from data."""
+    """A rough type for the cell, enough to tell a header from data."""
     cell = " ".join(cell.split())
     return "word" if len(cell) > 60 else _look(cell)
 
@@ -68,7 +68,7 @@ def usual_width(rows: list[list[Look]]) -> int:
 
 
 def matching(cells: pa.Array, pattern: str) -> pa.Array:
-    """Which cells the pattern spells in full. A null cell gives null."""
+    """Which cells match the pattern in full. A null cell gives null."""
     return pc.match_substring_regex(cells, f"(?i)^(?:{pattern})$")
 
 
@@ -81,7 +81,7 @@ def filled(cells: pa.Array) -> int:
 
 
 def all_match(cells: pa.Array, pattern: str) -> bool:
-    """Whether there are cells that are not null, and the pattern spells them all."""
+    """Whether there are cells that are not null, and all of them match the pattern."""
     return 0 < count(matching(cells, pattern)) == filled(cells)
 
 
@@ -111,7 +111,7 @@ def normalized(cells: pa.Array, form: Literal["NFC", "NFKC"]) -> pa.Array:
 
 
 def narrowed(cells: pa.Array) -> pa.Array:
-    """With ASCII for full-width digits, no-break spaces and typographic signs."""
+    """The cells with ASCII in place of full-width digits, no-break spaces and typographic signs."""
     if count(pc.string_is_ascii(cells)) == filled(cells):
         return cells
     raised = pc.match_substring_regex(cells, r"\p{No}")  # normalizing would turn ten squared into 102

@@ -37,7 +37,7 @@ from covary.cli.tables.survey import Survey
 from covary.errors import TableError
 
 _NUMBER = f"{ANY_NUMBER}|[+-]?inf(?:inity)?"
-_ANY_DATE = rf"{DATE}|\d\d?[-. ]+\pL{{3,9}}[-. ]+\d{{4}}"  # a foreign month is a fault, and no category
+_ANY_DATE = rf"{DATE}|\d\d?[-. ]+\pL{{3,9}}[-. ]+\d{{4}}"  # a foreign month is an error, not a category
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Parser:
         if self.reading.decimal:
             return self.reading.decimal
         point = self.survey.answer("point", self.position)
-        # 1.234 is as a program writes it, unless semicolons suggest a land of decimal commas.
+        # 1.234 is as a program writes it, unless semicolons suggest a locale with decimal commas.
         if point is None and (not plain or self.source.separator == ";"):
             ways = "Name the decimal mark with --decimal . or --decimal ,"
             self._refuse(int(marked.argmax()), f"could have a decimal mark or a thousands mark. {ways}")

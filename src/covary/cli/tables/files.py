@@ -1,4 +1,4 @@
-"""A table's bytes, from a file or a pipe, packed or not."""
+"""A table's bytes, from a file or a pipe, gzipped or not."""
 
 import bz2
 import gzip
@@ -24,7 +24,7 @@ _PACKED: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb
 
 
 class File:
-    """It can be read from its start any number of times. The source "-" is standard input."""
+    """A source that can be read from its start any number of times. "-" is standard input."""
 
     def __init__(self, source: str | Path, limits: Limits) -> None:
         self.limits = limits
@@ -48,7 +48,7 @@ class File:
         return self._opener(self._path, "rb")
 
     def unpacked(self) -> Path:
-        """For the formats that are not read from front to back."""
+        """The path of an uncompressed copy, for the formats that need random access."""
         if self._opener is open:
             return self._path
         with self.open() as stream:
@@ -78,7 +78,7 @@ class File:
 
     @contextmanager
     def faults(self) -> Iterator[None]:
-        """Puts the errors of the libraries that decode it in the user's terms."""
+        """Reword the errors of the decoding libraries for the user."""
         try:
             yield
         except TableError:

@@ -87,7 +87,7 @@ class _Head:
         return words > values and (_extent(cells) > 1 or self.usual == 1) and not re.match(r"#.* ", cells[0])
 
     def _merit(self, i: int) -> tuple[int, ...]:
-        """The most distinct names, then the right width, then the fewest units, then the nearest to the data."""
+        """A header's rank: most distinct names, then the right width, the fewest units, and nearness to the data."""
         names = set(texts(self.rows[i]))
         merit = min(len(names), self.width) - self.tallies[i].values, len(self.rows[i]) == self.width
         if len(self.valued) <= 1:  # with one column of values, the later row may be a faulty one

@@ -12,7 +12,7 @@ _SUMMARY = re.compile(r"(mean|average|avg|median|min|max|std|count)\W*", re.I)
 
 
 class Tally(NamedTuple):
-    """What a row has where values belong."""
+    """Counts of what a row holds in the columns where numbers, dates or times belong."""
 
     values: int
     words: int
@@ -57,7 +57,7 @@ class Layout:
         return cells == self.header and tally(cells, self.valued).words > 0
 
     def is_footer(self, cells: list[str], above: list[str]) -> bool:
-        """Of a last row. ``above`` are the cells before it, among which "Total" would be a category."""
+        """Whether a last row is a footer. If "Total" is among the cells ``above`` it, that is a category."""
         (first, *others), (values, words) = texts(cells), tally(cells, self.valued)
         if _TOTAL.fullmatch(first):
             return bool(words or values) and not any(cell in above for cell in cells if cell.strip() == first)

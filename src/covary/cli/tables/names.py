@@ -12,7 +12,7 @@ def tidy(name: str) -> str:
 
 
 def key(name: str) -> str:
-    """What the spellings of one name share."""
+    """A normal form of the name, which its different spellings share."""
     return unicodedata.normalize("NFKC", tidy(name)).casefold()
 
 

@@ -8,7 +8,9 @@ import pyarrow.compute as pc
 
 from covary.cli.tables.cells import UNIT, all_match, count, filled, matching, number, only
 
-_DRESSED = rf"(?i)^(?P<sign>[-+(]?)(?P<before>[$€£¥₹]?) ?(?P<digits>[-+(]?[\d.,][\d.,' e+-]*?\)?) ?(?P<after>{UNIT})?$"
+_WITH_UNITS = (
+    rf"(?i)^(?P<sign>[-+(]?)(?P<before>[$€£¥₹]?) ?(?P<digits>[-+(]?[\d.,][\d.,' e+-]*?\)?) ?(?P<after>{UNIT})?$"
+)
 
 
 def plain(cells: pa.Array) -> pa.Array | None:
@@ -21,12 +23,12 @@ def plain(cells: pa.Array) -> pa.Array | None:
 
 
 def strip_units(cells: pa.Array) -> tuple[pa.Array, pa.Array | None]:
-    """The cells with a leading minus for an accountant's brackets or trailing minus, and then their units."""
+    """The bare numbers and, apart, their units. An accountant's brackets or trailing minus become a leading minus."""
     if plain(cells) is not None or all_match(cells, r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?"):
         return cells, None
     cells = pc.replace_substring_regex(cells, r"(?i)^([+-]?\d*\.\d+)d([+-]\d+)$", r"\1e\2")  # Fortran
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^([^-]*\d)-$", r"-\1\2")
-    parts = pc.extract_regex(cells, _DRESSED)
+    parts = pc.extract_regex(cells, _WITH_UNITS)
     sign, before, digits, after = parts.flatten()
     nothing = pa.scalar("", cells.type)
     bare = pc.coalesce(pc.binary_join_element_wise(sign, digits, nothing), cells)
@@ -65,7 +67,10 @@ def sentinels(values: np.ndarray) -> list[float]:
 
 
 def _is_code(value: float, repeated: bool, rest: np.ndarray) -> bool:
-    """Whether it is all nines, absurdly large, repeated far out, or alone below zero. The ``rest`` are sorted."""
+    """Whether it looks like a missing-value code: all nines, huge, a repeated outlier, or the only negative value.
+
+    The ``rest`` of the values are sorted.
+    """
     lowest, highest = float(rest[0]), float(rest[-1])
     gap, spread = max(lowest - value, value - highest), highest - lowest
     if re.fullmatch(r"-?99+(\.\d+)?|-9(\.9+)?", f"{value:.10g}") and gap > (spread / 2 if repeated else spread):

@@ -16,7 +16,7 @@ MAX_WORKBOOK = 100 * 2**20
 
 
 class Limits(NamedTuple):
-    """On a table's length."""
+    """Limits on a table's length."""
 
     bytes: float
     rows: float

@@ -18,7 +18,7 @@ from covary.errors import TableError
 
 
 class Source:
-    """``separator`` is empty for the formats that store numbers as numbers, and ``header`` where a name is lacking."""
+    """An open table. ``separator`` is empty for binary formats, and ``header`` has empty strings for missing names."""
 
     _pieces: Callable[[], Iterator[Piece]]
 
@@ -53,7 +53,7 @@ class Source:
         return (layout.header + [""] * layout.width)[: layout.width]
 
     def pieces(self) -> Iterator[Piece]:
-        """At least one, since an empty batch in a pipeline still has columns."""
+        """The rows in pieces. There is at least one, since an empty batch in a pipeline still has columns."""
         rows = size = 0
         with self._file.faults():
             for piece in self._pieces():

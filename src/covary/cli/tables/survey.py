@@ -28,7 +28,7 @@ _VOTES: dict[Question, Callable[[pa.Array], tuple[int, int]]] = {
 
 
 class Survey:
-    """Each question is settled once, reading ahead as far as that takes, so that all pieces agree."""
+    """Decides each convention, such as the decimal mark, once, reading ahead as needed, so that all pieces agree."""
 
     def __init__(self, source: Source, pieces: Callable[[], Iterator[Piece]]) -> None:
         self.source = source

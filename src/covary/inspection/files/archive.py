@@ -14,7 +14,7 @@ class Unreadable(Exception):
 
 
 class Inert:
-    """Stands for any class or function that a pickle names, and only remembers what it was given."""
+    """A harmless substitute for any class or function that a pickle names. It only stores its arguments."""
 
     origin = ""
     arguments: tuple[Any, ...] = ()

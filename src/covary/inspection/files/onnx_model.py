@@ -79,7 +79,7 @@ def _graphs(graph: Any) -> list[Any]:
 def _external_size(folder: Path, place: str, notes: list[str]) -> int:
     folder = folder.resolve()
     file = Path(os.path.normpath(folder / place))
-    # By its spelling first, because resolving links would already look outside.
+    # Check the path as text first, because resolving links would already look outside.
     if not (file.is_relative_to(folder) and Path(os.path.realpath(file)).is_relative_to(folder)):
         notes.append(f"The external data {place} lies outside the model's folder, and is not counted in the size.")
     elif not os.path.isfile(file):
