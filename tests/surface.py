@@ -12,6 +12,7 @@ import typer
 
 from covary.cli.commands import app
 from covary.covariance import Covariance
+from covary.solvers import Conditional, Solver
 
 RECORD = Path(__file__).with_suffix(".txt")
 
@@ -22,6 +23,7 @@ _SPECIAL = "__call__ __enter__ __getitem__ __add__ __sub__ __mul__ __truediv__ _
 _RESULTS = "Adapter Column ExportReport FitReport Leak NormalMixture Operation Predictor Report SamplingReport Source"
 _RESULTS += " Summary Value"
 _GENERATED = {"set_fit_request", "set_predict_request", "set_score_request"}  # by scikit-learn, and no promises
+_SOLVER_INTERNALS = {"accepts", "traits"}  # their types, `Structure` and `Traits`, are internal
 # How covary's own packages work on a covariance expression. Users get only its tensor-like methods.
 _NODE_PROTOCOL = """anchor autograd_copies cholesky_factor column_points compute_dense compute_diagonal compute_shape
 converted_like cross_with fast_matmul first_tensor has_fast_matmul is_splittable is_tileable leaves map_leaves
@@ -73,6 +75,7 @@ def members(kind):
     found = {name for owner in owners for name in (*vars(owner), *inspect.get_annotations(owner))}
     found |= {*getattr(kind, "__dataclass_fields__", ())}
     found -= {*_NODE_PROTOCOL.split()} if issubclass(kind, Covariance) else set()
+    found -= _SOLVER_INTERNALS if issubclass(kind, Solver | Conditional) else set()
     return sorted(name for name in found - _GENERATED if name[0] != "_" or name in _SPECIAL.split())
 
 
