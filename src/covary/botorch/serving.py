@@ -97,7 +97,7 @@ class ServedGP(GP):
         if self.usual_noise is not None:
             covariance = covariance + Diagonal(self.usual_noise + torch.zeros_like(normal.loc))
         scale = self.scale(features)
-        mean = self.offset(features) + scale * self.layout.outputs_last(normal.mean)
+        mean = self.offset(features) + scale * self.layout.by_point(normal.mean)
         covariance = covariance * Root(self.layout.flat(scale.expand_as(mean)).unsqueeze(-1))
         if self.layout.in_batch:
             normal = MultitaskMultivariateNormal.from_task_covariances(mean, covariance)
