@@ -147,7 +147,7 @@ def test_the_density_includes_every_jacobian(case):
     here, there = density.start + 0.3, density.start - 0.9
     assert density(here)[0] - density(there)[0] == pytest.approx(expected(here) - expected(there), abs=1e-7)
     assert density(here)[1][0] == pytest.approx((density(here + 1e-5)[0] - density(here - 1e-5)[0]) / 2e-5, abs=1e-6)
-    assert density.held == ["likelihood.noise_covar.raw_noise"]
+    assert density.fixed == ["likelihood.noise_covar.raw_noise"]
 
 
 @pytest.mark.parametrize("known", [None, 0.02])

@@ -25,10 +25,10 @@ from covary._runtime.overrides import is_overridden
 from covary._runtime.registries import own_buffers, own_parameters
 from covary._runtime.tensors import broadcast_shapes
 from covary.botorch import shortcut
-from covary.botorch.distributions import translated
+from covary.botorch.distributions import to_gpytorch
 from covary.botorch.fantasies import Fantasies
 from covary.botorch.layout import Layout, layout_of
-from covary.botorch.serving import served
+from covary.botorch.serving import to_served_gp
 from covary.covariance import Covariance, Diagonal
 from covary.deploy.members import Head, Packed
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -181,8 +181,8 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     def _expanded(self, x: Tensor, batch: tuple[int, ...]) -> Tensor:
         """Inputs as the model takes them, in BoTorch's layout and with at least this batch."""
         layout = self._layout
-        if layout.multitask and layout.spare and self.fantasies is not None:
-            x = x.squeeze(tuple(range(-2 - layout.spare, -2)))
+        if layout.multitask and layout.output_dims and self.fantasies is not None:
+            x = x.squeeze(tuple(range(-2 - layout.output_dims, -2)))
         x = x.expand(*broadcast_shapes(x.shape[:-2], batch), -1, -1)
         return self._chosen_part(x, -3) if layout.in_batch else x
 
@@ -228,7 +228,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         layout, sampled = self._layout, self._sampled
         layout.require_draws_last(self.model)
         X = self.transform_inputs(X)
-        x = layout.spread(X.unsqueeze(-3) if sampled else X)
+        x = layout.with_output_dims(X.unsqueeze(-3) if sampled else X)
         normal = self._latent(x)
         if observation_noise is not False:
             given = None if observation_noise is True else observation_noise
@@ -244,9 +244,12 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         affine = None
         if type(transform) is Standardize and transform._outputs is None:
             # Its own way is several times as slow, and evaluates the whole covariance.
-            affine, transform = (layout.arranged(transform.stdvs), layout.arranged(transform.means)), None
+            affine, transform = (
+                (layout.from_outputs_last(transform.stdvs), layout.from_outputs_last(transform.means)),
+                None,
+            )
         kind = GaussianMixturePosterior if sampled else GPyTorchPosterior
-        posterior = kind(translated(normal, layout.in_batch, affine))
+        posterior = kind(to_gpytorch(normal, layout.in_batch, affine))
         if transform is not None:
             posterior = transform.untransform_posterior(posterior, X=X)
         if posterior_transform is not None:
@@ -260,7 +263,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         if normal is None:
             with settings.debug(False):  # BoTorch asks about the training points all the time
                 normal = self.model(x).as_interleaved()
-        return normal if self.fantasies is None else self.fantasies.given(normal)
+        return normal if self.fantasies is None else self.fantasies.condition(normal)
 
     def _noise(self, x: Tensor, like: MultivariateNormal, given: Tensor | None) -> Covariance:
         """The covariance of the noise at ``x``, for a normal of that shape."""
@@ -290,7 +293,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         self.eval()
         if hasattr(self, "outcome_transform"):
             Y, _ = self.outcome_transform(Y, X=X)
-        return self._given(X, Y, noise)
+        return self._with_fantasies(X, Y, noise)
 
     def fantasize(self, *args: Any, **kwargs: Any) -> Self:
         fantasy = super().fantasize(*args, **kwargs)
@@ -301,12 +304,12 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         """How a `ModelListGP` conditions its members: on ``targets [..., k]`` that it has transformed."""
         if self._layout.outputs > 1:
             raise NotImplementedError("A list can only condition members with one output each.")
-        return self._given(inputs, targets.unsqueeze(-1), None if noise is None else noise.unsqueeze(-1))
+        return self._with_fantasies(inputs, targets.unsqueeze(-1), None if noise is None else noise.unsqueeze(-1))
 
-    def _given(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Self:
+    def _with_fantasies(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Self:
         require_finite({"X": X, "Y": Y}, DROP_FAILED)
         points, x = (
-            self._layout.spread(each.unsqueeze(-3) if self._sampled and each.dim() < Y.dim() else each)
+            self._layout.with_output_dims(each.unsqueeze(-3) if self._sampled and each.dim() < Y.dim() else each)
             for each in (X, self.transform_inputs(X))
         )
         kind = MultitaskMultivariateNormal if self._layout.multitask else MultivariateNormal
@@ -314,7 +317,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         covariance = self._noise(x, kind(zeros, Diagonal(zeros.flatten())), noise).to_dense()
         view = self._view()
         new = Fantasies(points, x, self._layout.flat(Y).unsqueeze(-1), covariance, noise is not None)
-        view.fantasies = new if self.fantasies is None else self.fantasies.then(new)
+        view.fantasies = new if self.fantasies is None else self.fantasies.concatenate(new)
         return view
 
     def _view(self) -> Self:
@@ -325,7 +328,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         )
         return view
 
-    def _why_fantasies_stay_apart(self) -> str | None:
+    def _why_not_absorbable(self) -> str | None:
         """What keeps the further observations from becoming training data of a copy of the model."""
         assert self.fantasies is not None
         if not isinstance(self.model, ExactGP) or self.likelihood is not self.model.likelihood:
@@ -341,7 +344,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         """The model, or a copy of it that has the further observations among its training data."""
         if self.fantasies is None:
             return self.model
-        if reason := self._why_fantasies_stay_apart():
+        if reason := self._why_not_absorbable():
             raise NotImplementedError(f"This model cannot be fitted or frozen with its further observations: {reason}.")
         layout, x = self._layout, self.fantasies.inputs.detach().flatten(0, -2)
         if not len(x):
@@ -362,7 +365,8 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             )
         if likelihood is not None and likelihood is not self.likelihood:
             raise TypeError("A BoTorch model predicts under its own noise. Pass likelihood=model.likelihood, or none.")
-        return Packed(served(self, noisy=likelihood is not None), Head(), {"model": type(self).__name__}, [])
+        gp = to_served_gp(self, self._conditioned_model(), self._layout, self._chosen, noisy=likelihood is not None)
+        return Packed(gp, Head(), {"model": type(self).__name__}, [])
 
     def _outputs_at(self, indices: list[int] | None) -> list[int] | None:
         """The model's outputs at these indices of the adapter's, or None for all in their order."""

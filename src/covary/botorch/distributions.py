@@ -16,7 +16,7 @@ from covary.covariance import Covariance, Root
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 
 
-def translated(
+def to_gpytorch(
     normal: MultivariateNormal, outputs_in_batch: bool, affine: tuple[Tensor, Tensor] | None = None
 ) -> theirs.MultivariateNormal:
     """The same distribution, laid out as BoTorch's own models lay theirs out, so that a seed gives the same samples.

@@ -33,14 +33,14 @@ class Fantasies(torch.nn.Module):
         for name, tensor in (("points", points), ("inputs", inputs), ("targets", targets), ("noise", noise)):
             self.register_buffer(name, tensor.clone(), persistent=False)
 
-    def then(self, later: Fantasies) -> Fantasies:
+    def concatenate(self, later: Fantasies) -> Fantasies:
         first, second = self.noise.shape[-1], later.noise.shape[-1]
         noise = pad(self.noise, (0, second, 0, second)) + pad(later.noise, (first, 0, first, 0))
         points, inputs = join(self.points, later.points), join(self.inputs, later.inputs)
         has_own_noise = self.has_own_noise or later.has_own_noise
         return Fantasies(points, inputs, join(self.targets, later.targets), noise, has_own_noise)
 
-    def given(self, joint: MultivariateNormal) -> MultivariateNormal:
+    def condition(self, joint: MultivariateNormal) -> MultivariateNormal:
         """From the posterior at ``inputs`` followed by other points, that of the others given ``targets``."""
         if not self.noise.shape[-1]:  # as for a member of a list that is not evaluated: only the batch grows
             return joint.with_moments(joint.loc + self.targets.sum(-2), joint.lazy_covariance)

@@ -23,30 +23,36 @@ class Layout(NamedTuple):
     """Whether it returns a multitask normal."""
     in_batch: bool = False
     """Whether it returns a batch of normals, the last dimension of which counts the outputs."""
-    spare: int = 0
+    output_dims: int = 0
     """How many of the inputs' last batch dimensions become outputs."""
 
     def require_draws_last(self, model: Any) -> None:
-        if model._covary_draws is not None and model._covary_draws.rank > self.in_batch:
+        if (_dims_after_draws(model) or 0) > self.in_batch:
             raise ShapeError(
                 "BoTorch needs the draws last in a batch, but this model has a batch of its own after them.\n"
                 "If that counts outputs, pass outputs_in_batch=True to as_model."
             )
 
-    def spread(self, X: Tensor) -> Tensor:
-        return X[(..., *[None] * self.spare, slice(None), slice(None))] if self.spare else X
+    def with_output_dims(self, X: Tensor) -> Tensor:
+        return X[(..., *[None] * self.output_dims, slice(None), slice(None))] if self.output_dims else X
 
-    def arranged(self, values: Tensor) -> Tensor:
+    def from_outputs_last(self, values: Tensor) -> Tensor:
         """``[..., q, outputs]`` in the shape of the model's mean."""
         return values if self.multitask else values.mT if self.in_batch else values.squeeze(-1)
 
     def by_point(self, values: Tensor) -> Tensor:
-        """The inverse of `arranged`."""
+        """The inverse of `from_outputs_last`."""
         return values if self.multitask else values.transpose(-1, -2) if self.in_batch else values.unsqueeze(-1)
 
     def flat(self, values: Tensor) -> Tensor:
         """The same, with one value for each row of its covariance."""
-        return values.flatten(-2) if self.multitask else self.arranged(values)
+        return values.flatten(-2) if self.multitask else self.from_outputs_last(values)
+
+
+def _dims_after_draws(model: Any) -> int | None:
+    """How many batch dimensions follow that of the hyperparameter draws, or None if the model has no draws."""
+    draws = model._covary_draws
+    return None if draws is None else draws.rank
 
 
 def layout_of(model: Any, outputs_in_batch: bool) -> Layout:
@@ -62,14 +68,16 @@ def layout_of(model: Any, outputs_in_batch: bool) -> Layout:
     with torch.no_grad(), settings.debug(False):
         found = model(x)
         batch = list(found.batch_shape)
-        if model._covary_draws is not None:
-            del batch[-1 - model._covary_draws.rank]
+        if (after := _dims_after_draws(model)) is not None:
+            del batch[-1 - after]
         if isinstance(found, MultitaskMultivariateNormal) and not outputs_in_batch:
             # Tasks may come from a batch of kernels, which would otherwise meet BoTorch's batch of candidates.
             rank = len(found.batch_shape) + 3
-            return Layout(tuple(batch), found.num_tasks, True, spare=rank - len(model(x[(None,) * rank]).batch_shape))
+            return Layout(
+                tuple(batch), found.num_tasks, True, output_dims=rank - len(model(x[(None,) * rank]).batch_shape)
+            )
     if not outputs_in_batch:
         return Layout(tuple(batch))
     if len(found.event_shape) > 1 or not batch:
         raise ShapeError(f"outputs_in_batch needs a batch of single-output GPs, but the prediction is a {found}.")
-    return Layout(tuple(batch[:-1]), batch[-1], in_batch=True, spare=1)
+    return Layout(tuple(batch[:-1]), batch[-1], in_batch=True, output_dims=1)

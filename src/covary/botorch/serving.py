@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covary._runtime.registries import own_modules
 from covary._runtime.tensors import as_points
 from covary.botorch.layout import Layout
 from covary.compat.conversion.botorch_translator import BoTorchTranslator
@@ -21,21 +22,23 @@ from covary.models.serving import ExampleData, Mixture, Serving, serving
 from covary.posterior import Posterior
 
 
-def served(adapter: Any, noisy: bool) -> ServedGP:
+def to_served_gp(adapter: Any, model: Any, layout: Layout, chosen: list[int] | None, noisy: bool) -> ServedGP:
     """It shares the adapter's model. The transforms become constants, as those of BoTorch's own models do."""
-    model, layout, folder = adapter._conditioned_model(), adapter._layout, BoTorchTranslator({"model": adapter})
+    translator = BoTorchTranslator({"model": adapter})
     layout.require_draws_last(model)
     inputs: Any = serving(model).example_data()[0]
     x = inputs[0].detach().flatten(0, -2)
-    settled = torch.nn.Module()
-    for name in {"input_transform", "outcome_transform"} & adapter._modules.keys():
-        setattr(settled, name, copy.deepcopy(adapter._modules[name]).eval())
-    steps = folder.inputs(getattr(adapter, "input_transform", None), getattr(settled, "input_transform", None), x)
-    offset, scale = folder.outcome(adapter, settled, x, layout.outputs)
+    eval_transforms = torch.nn.Module()
+    for name in {"input_transform", "outcome_transform"} & own_modules(adapter).keys():
+        setattr(eval_transforms, name, copy.deepcopy(own_modules(adapter)[name]).eval())
+    steps = translator.inputs(
+        getattr(adapter, "input_transform", None), getattr(eval_transforms, "input_transform", None), x
+    )
+    offset, scale = translator.outcome(adapter, eval_transforms, x, layout.outputs)
     likelihood = adapter.likelihood if noisy else None
     if noisy and not isinstance(likelihood, _GaussianLikelihoodBase):
         raise TypeError(f"Observation noise needs a Gaussian likelihood, not {type(likelihood).__name__}.")
-    return ServedGP(model, layout, steps, offset, scale, likelihood, adapter._chosen)
+    return ServedGP(model, layout, steps, offset, scale, likelihood, chosen)
 
 
 class _AdapterServing(Serving):
@@ -89,7 +92,7 @@ class ServedGP(GP):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         features = self.steps(as_points(x))
-        points = self.layout.spread(features.unsqueeze(-3) if serving(self.model).mixture else features)
+        points = self.layout.with_output_dims(features.unsqueeze(-3) if serving(self.model).mixture else features)
         normal = self.model(points).as_interleaved()
         if self.noise_model is not None:
             normal = self.noise_model(normal, points).as_interleaved()

@@ -33,7 +33,7 @@ from covary.posterior.pairing import Route
 from covary.posterior.prior import prior_at
 from covary.solvers.conditionals.dense import DenseConditional
 
-_tables: WeakKeyDictionary[Posterior, _Tables | None] = WeakKeyDictionary()
+_precomputed: WeakKeyDictionary[Posterior, _Precomputed | None] = WeakKeyDictionary()
 
 
 def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
@@ -46,20 +46,20 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
     if current is None or not current.is_replayable():
         return None
     posterior = current.posterior
-    if posterior not in _tables:
+    if posterior not in _precomputed:
         with torch.inference_mode(False), torch.no_grad():
-            _tables[posterior] = _Tables.of(model, posterior)
-    tables = _tables[posterior]
-    if tables is None or not tables.suit(x):
+            _precomputed[posterior] = _Precomputed.of(model, posterior)
+    precomputed = _precomputed[posterior]
+    if precomputed is None or not precomputed.applies_to(x):
         return None
-    if tables.constant is not None:
-        mean, covariance = _Moments.apply(tables, x)
+    if precomputed.constant is not None:
+        mean, covariance = _Moments.apply(precomputed, x)
     else:
         prior = prior_at(model, x)
         leaf, _ = scaled_radial(prior.lazy_covariance)
         if leaf is None:
             return None
-        shift, covariance = _Moments.apply(tables, leaf.left)
+        shift, covariance = _Moments.apply(precomputed, leaf.left)
         mean = prior.loc + shift
     if not (all_finite(mean.detach()) and all_finite(x.detach())):
         return None
@@ -77,11 +77,11 @@ def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float
     return leaf, math.prod((factor.compute_dense() for factor in factors), start=scale)
 
 
-class _Tables:
+class _Precomputed:
     """All that does not depend on the test points."""
 
     @classmethod
-    def of(cls, model: ExactGP, posterior: Posterior) -> _Tables | None:
+    def of(cls, model: ExactGP, posterior: Posterior) -> _Precomputed | None:
         weights, (x, *others) = posterior.conditional, posterior.train_inputs
         if (
             posterior.route is not Route.PAIRED
@@ -101,16 +101,16 @@ class _Tables:
         if not x.dtype == leaf.dtype == weights.alpha.dtype:
             return None
         # Only of our own models is it known that forward does nothing else, wherever the points lie.
-        bare = type(model) in (StandardGP, SaasGP) and type(model.mean_module) is ConstantMean and leaf.left is x
-        bare = bare and runs_no_user_code(model)
-        return cls(x, leaf, scale, weights, prior.loc[..., :1].clone() if bare else None)
+        is_plain = type(model) in (StandardGP, SaasGP) and type(model.mean_module) is ConstantMean and leaf.left is x
+        is_plain = is_plain and runs_no_user_code(model)
+        return cls(x, leaf, scale, weights, prior.loc[..., :1].clone() if is_plain else None)
 
     def __init__(self, x: Tensor, leaf: Radial, scale: Any, weights: DenseConditional, constant: Tensor | None) -> None:
         self.like, self.constant, self.scale = (x.shape[-1], x.dtype, x.device), constant, scale
         self.profile, self.lengthscale = leaf.profile, leaf.parameters[0].detach()
-        self.points, self.centre = leaf.left, leaf.prepared().center
-        if self.centre is not None:
-            self.scaled = (self.points - self.centre) / self.lengthscale
+        self.points, self.center = leaf.left, leaf.prepared().center
+        if self.center is not None:
+            self.scaled = (self.points - self.center) / self.lengthscale
             self.norms = self.scaled.square().sum(-1).unsqueeze(-2)
             self.scaled_t = self.scaled.mT
         rows = [*(pad(panel, (0, weights.count - panel.shape[-1])) for panel in weights.factors), weights.alpha.mT]
@@ -118,9 +118,9 @@ class _Tables:
         # [..., n + 1, n]: one product with the correlations gives both their whitened form and the mean's shift.
         self.rows = torch.cat([row.expand(*batch, -1, -1) for row in rows], -2) * scale
         self.rows_t = self.rows.mT
-        self.width = self.rows[..., 0].numel() * (self.points.shape[-1] if self.centre is None else 1)
+        self.width = self.rows[..., 0].numel() * (self.points.shape[-1] if self.center is None else 1)
 
-    def suit(self, x: Tensor) -> bool:
+    def applies_to(self, x: Tensor) -> bool:
         few = (
             x.dim() > 1
             and x.shape[-2] <= sizes.SHORTCUT_MAX_POINTS
@@ -130,13 +130,15 @@ class _Tables:
 
     def moments(self, features: Tensor, profile: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
         """The mean's shift ``[..., q]`` and the covariance ``[..., q, q]``, and then what their gradient needs."""
-        if self.centre is None:
+        if self.center is None:
             cross = self._gaps(features, self.points)
             r2 = (cross * cross).sum(-1)
         else:
-            cross = (features - self.centre) / self.lengthscale
-            r2 = torch.add(self.norms, _times(cross, self.scaled_t), alpha=-2).add_((cross * cross).sum(-1, True))
-        both = _times(profile(r2), self.rows_t)
+            cross = (features - self.center) / self.lengthscale
+            r2 = torch.add(self.norms, _batched_matmul(cross, self.scaled_t), alpha=-2).add_(
+                (cross * cross).sum(-1, True)
+            )
+        both = _batched_matmul(profile(r2), self.rows_t)
         shift, whitened = both.select(-1, -1), both[..., :-1]
         if features.shape[-2] == 1:
             return shift, self.scale - (whitened * whitened).sum(-1, keepdim=True), whitened, cross, None
@@ -148,41 +150,43 @@ class _Tables:
 
 
 class _Moments(ClosedForm):
-    """`_Tables.moments` plus any constant mean, with the gradient in the test features in closed form."""
+    """`_Precomputed.moments` plus any constant mean, with the gradient in the test features in closed form."""
 
     @staticmethod
-    def reference(tables: Any, features: Tensor) -> tuple[Tensor, Tensor]:
-        shift, covariance, *_ = tables.moments(features, tables.profile.value)
-        return shift if tables.constant is None else tables.constant + shift, covariance
+    def reference(precomputed: Any, features: Tensor) -> tuple[Tensor, Tensor]:
+        shift, covariance, *_ = precomputed.moments(features, precomputed.profile.value)
+        return shift if precomputed.constant is None else precomputed.constant + shift, covariance
 
     @staticmethod
-    def forward(ctx: Any, tables: Any, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, precomputed: Any, features: Tensor) -> tuple[Tensor, Tensor]:
         slopes = []
 
         def profile(r2: Tensor) -> Tensor:
-            value, slope, ctx.factor = tables.profile.slope(r2)
+            value, slope, ctx.factor = precomputed.profile.slope(r2)
             slopes.append(slope)
             return value
 
-        shift, covariance, *intermediates = tables.moments(features, profile)
+        shift, covariance, *intermediates = precomputed.moments(features, profile)
         ctx.save_for_backward(*intermediates, *slopes)
-        return shift.clone() if tables.constant is None else tables.constant + shift, covariance
+        return shift.clone() if precomputed.constant is None else precomputed.constant + shift, covariance
 
     @staticmethod
     def backward(ctx: Any, upstream: Any, inputs: Sequence[Tensor], saved: Sequence[Any]) -> list[Tensor]:
-        tables, (by_shift, by_covariance), (whitened, cross, own, *slopes) = ctx.fixed, upstream, saved
+        precomputed, (by_shift, by_covariance), (whitened, cross, own, *slopes) = ctx.fixed, upstream, saved
         both_sides = by_covariance + by_covariance.mT
-        weight = _times(torch.cat([-both_sides @ whitened, by_shift.unsqueeze(-1)], -1), tables.rows).mul_(slopes[0])
+        weight = _batched_matmul(
+            torch.cat([-both_sides @ whitened, by_shift.unsqueeze(-1)], -1), precomputed.rows
+        ).mul_(slopes[0])
         # Each pair pulls a point along their gap, by the weight of their squared distance.
-        if tables.centre is None:
+        if precomputed.center is None:
             pull = (weight.unsqueeze(-1) * cross).sum(-2)
         else:
-            pull = cross * weight.sum(-1, keepdim=True) - _times(weight, tables.scaled)
+            pull = cross * weight.sum(-1, keepdim=True) - _batched_matmul(weight, precomputed.scaled)
         if own is not None:
-            pull += ((both_sides * slopes[1] * tables.scale).unsqueeze(-1) * own).sum(-2)
-        return [pull.mul_(2 * ctx.factor).div_(tables.lengthscale)]
+            pull += ((both_sides * slopes[1] * precomputed.scale).unsqueeze(-1) * own).sum(-2)
+        return [pull.mul_(2 * ctx.factor).div_(precomputed.lengthscale)]
 
 
-def _times(left: Tensor, right: Tensor) -> Tensor:
+def _batched_matmul(left: Tensor, right: Tensor) -> Tensor:
     # matmul would copy a batch of matrices on the right for each member of a larger batch on the left.
     return left @ right if right.dim() == 2 else torch.einsum("...ij,...jk->...ik", left, right)

@@ -20,7 +20,7 @@ from covary.training.objective import maximize
 from covary.training.radial import RadialObjective, Unsupported
 
 _NOISE_PRIOR = -4.0, 1.0
-_WIDEST = 4
+_MAX_INPUT_RANGE = 4
 
 
 def _lengthscale_prior(features: int) -> tuple[float, float]:
@@ -36,7 +36,7 @@ class StandardGP(ExactGP):
 
     def __init__(self, x: Tensor, y: Tensor, noise: Tensor | None) -> None:
         batch, features, width = y.shape[:-1], x.shape[-1], (x.amax(0) - x.amin(0)).max().item()
-        if width > _WIDEST:
+        if width > _MAX_INPUT_RANGE:
             message = (
                 f"The priors of StandardSurrogate expect inputs in the unit cube, but these span {width:.3g}. "
                 "Pass input_transform=Normalize(d)."

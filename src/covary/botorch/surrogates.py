@@ -49,7 +49,7 @@ class Surrogate(Adapter):
         for transform in (input_transform, outcomes):
             if transform is not None:
                 transform.to(train_X).train()
-        layout = Layout((), outputs, in_batch=outputs > 1, spare=int(outputs > 1))
+        layout = Layout((), outputs, in_batch=outputs > 1, output_dims=int(outputs > 1))
         with torch.inference_mode(False):  # gradients will pass through the parameters and the transforms' scales
             model = self._build(*_transformed(input_transform, outcomes, *data.values())).to(train_X)
         super().__init__(model, layout, None, input_transform, outcomes)
@@ -71,20 +71,20 @@ class Surrogate(Adapter):
     def _untransformed_inputs(self) -> Tensor:
         return self.train_X
 
-    def _given(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Self:
+    def _with_fantasies(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Self:
         """Plain observations give a surrogate of its own. Batches of fantasies, and their gradients, need a view."""
-        view = super()._given(X, Y, noise)
+        view = super()._with_fantasies(X, Y, noise)
         new: Any = view.fantasies
         plain = new.targets.dim() == 2 + self._layout.in_batch >= new.inputs.dim()
         if plain and not any(t.requires_grad for t in (X, Y, noise, new.inputs, new.targets) if t is not None):
-            return view if view._why_fantasies_stay_apart() else view._separate()
+            return view if view._why_not_absorbable() else view._make_standalone()
         return view
 
     def subset_output(self, idcs: list[int]) -> Self:
         view = super().subset_output(idcs)
-        return view._separate() if view.fantasies is None else view
+        return view._make_standalone() if view.fantasies is None else view
 
-    def _separate(self) -> Self:
+    def _make_standalone(self) -> Self:
         """Stop sharing the model and the transforms, and make any further observations training data."""
         new, model = self.fantasies, self._conditioned_model()
         if new is not None:
@@ -103,7 +103,7 @@ class Surrogate(Adapter):
 
     def _prepare_fit(self) -> None:
         if self.eval().fantasies is not None:
-            self._separate()
+            self._make_standalone()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load the hyperparameters, and put the data through the transforms that they were fitted under."""

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from covary._runtime.binding import leave_inference_mode
+from covary._runtime.registries import own_parameters
 from covary._runtime.tensors import cast_like, float64_device, to_float64_if_supported
 from covary.errors import NanError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.models import ExactGP, draws
 from covary.models.base import checked_inputs
-from covary.module import Attribute, Module
+from covary.module import Module
 from covary.module.base import constraint_of
 from covary.posterior.prior import prior_at
-from covary.training.coordinates import allowed_range, bounds_of
+from covary.training.coordinates import allowed_range, bounds_of, is_prior_on, lacks_inverse
 from covary.training.objective import BAD_STEP, undefined
 
 
@@ -34,36 +35,39 @@ class _Axis:
         self.name, self.label = name, name.removesuffix(raw) + raw.removeprefix("raw_")
         self.parameter = module.get_parameter(raw)
         self.slots: list[tuple[dict[str, Any], str]] = [
-            (m._parameters, key) for m in model.modules() for key, p in m._parameters.items() if p is self.parameter
+            (own_parameters(m), key)
+            for m in model.modules()
+            for key, p in own_parameters(m).items()
+            if p is self.parameter
         ]
         self.constraint = constraint_of(module, raw) if isinstance(module, Module) else None
         (low, high), inside = bounds_of(module, raw), allowed_range(module, raw)
-        self.is_raw = bool(self.constraint and self.constraint.enforced and self.constraint._inv_transform is None)
+        self.is_raw = lacks_inverse(self.constraint)
         if self.is_raw:
             self.constraint, low, high = None, torch.full_like(low, -math.inf), torch.full_like(low, math.inf)
         if not (low < high).all():
             raise ValueError(f"The constraint on {self.label} and the support of its prior have nothing in common.")
-        self.between, self.ended = low.isfinite() & high.isfinite(), low.isfinite() ^ high.isfinite()
+        self.between, self.one_sided = low.isfinite() & high.isfinite(), low.isfinite() ^ high.isfinite()
         self.origin = torch.where(low.isfinite(), low, high.nan_to_num(posinf=0))
         self.step = torch.where(self.between, high - low, torch.where(high.isfinite(), -1.0, 1.0))
-        self.any_between, self.all_ended = bool(self.between.any()), bool(self.ended.all())
+        self.any_between, self.all_one_sided = bool(self.between.any()), bool(self.one_sided.all())
         value = self.parameter if self.constraint is None else self.constraint.transform(self.parameter)
         value = value.detach().cpu().double()
         unit = ((value if self.is_raw else value.clamp(*inside)) - self.origin) / self.step
         self.start = torch.where(
-            self.between, unit.logit(1e-3), torch.where(self.ended, unit.log().clamp(min=-30), unit)
+            self.between, unit.logit(1e-3), torch.where(self.one_sided, unit.log().clamp(min=-30), unit)
         )
 
     def value(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The value at ``z [..., *shape]``, and the logarithm of its slope up to a constant."""
-        if self.all_ended:
+        if self.all_one_sided:
             return torch.addcmul(self.origin, self.step, z.exp()), z
-        log_slope = z * self.ended
-        unit = torch.where(self.ended, log_slope.exp(), z)
+        log_jacobian = z * self.one_sided
+        unit = torch.where(self.one_sided, log_jacobian.exp(), z)
         if self.any_between:
             unit = torch.where(self.between, z.sigmoid(), unit)
-            log_slope = log_slope - 2 * self.between * torch.logaddexp(z / 2, -z / 2)
-        return torch.addcmul(self.origin, self.step, unit), log_slope
+            log_jacobian = log_jacobian - 2 * self.between * torch.logaddexp(z / 2, -z / 2)
+        return torch.addcmul(self.origin, self.step, unit), log_jacobian
 
     def raw(self, value: Tensor) -> Tensor:
         value = value.to(float64_device(self.parameter.device))
@@ -71,7 +75,7 @@ class _Axis:
 
 
 @dataclass(eq=False)
-class _Belief:
+class _PriorTerm:
     """A prior, and where it applies."""
 
     module: Module
@@ -81,17 +85,16 @@ class _Belief:
     def log_prob(self) -> Tensor:
         return self.prior.log_prob(self.read(self.module)).sum()
 
-    def subject(self) -> Tensor:
+    def argument(self) -> Tensor:
         """The quantity whose distribution it is."""
         value = self.read(self.module)
         return self.prior.transform(value) if hasattr(self.prior, "transform") else value
 
     def is_on(self, axis: _Axis) -> bool:
-        untransformed = getattr(self.prior, "_transform", None) is None and not axis.is_raw
-        return untransformed and self.read == Attribute(axis.label.rpartition(".")[2])
+        return not axis.is_raw and is_prior_on(self.prior, self.read, axis.name.rpartition(".")[2])
 
     def depends_on(self, parameters: dict[str, Any]) -> set[str]:
-        total = self.subject().sum()
+        total = self.argument().sum()
         found = torch.autograd.grad(total, list(parameters.values()), allow_unused=True) if total.requires_grad else ()
         return {name for name, gradient in zip(parameters, found, strict=False) if gradient is not None}
 
@@ -111,18 +114,18 @@ class Density:
         for part in self.model.modules():  # dropout and batch norm must act as they will in predictions
             part.training = isinstance(part, Module)
         trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad and p.numel()}
-        self.beliefs = [_Belief(module, prior, read) for _, module, prior, read, _ in self.model.named_priors()]
-        reach = [belief.depends_on(trainable) for belief in self.beliefs]
-        self.held = [name for name in trainable if not any(name in names for names in reach)]
-        self.axes = [_Axis(self.model, name) for name in trainable if name not in self.held]
+        self.prior_terms = [_PriorTerm(module, prior, read) for _, module, prior, read, _ in self.model.named_priors()]
+        dependencies = [term.depends_on(trainable) for term in self.prior_terms]
+        self.fixed = [name for name in trainable if not any(name in names for names in dependencies)]
+        self.axes = [_Axis(self.model, name) for name in trainable if name not in self.fixed]
         if not self.axes:
             raise ValueError(
                 f"No trainable parameter of {type(model).__name__} has a prior, so there is nothing to sample.\n"
                 "Pass priors to its parts, as in RBFKernel(lengthscale_prior=GammaPrior(3, 6)), or use covary.fit."
             )
-        for name in self.held:
+        for name in self.fixed:
             trainable[name].requires_grad_(False)
-        self.changes = list(self._changes_of_variables(reach))
+        self.changes = list(self._changes_of_variables(dependencies))
         self.sizes = {axis.name: axis.start.numel() for axis in self.axes}
         self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes])
         self.bounds = self.start - math.inf, self.start + math.inf
@@ -130,25 +133,25 @@ class Density:
         self.targets = to_float64_if_supported(targets)
         self.params = [self.model.train_inputs] if self.model.likelihood.noise_needs_inputs else []
 
-    def _changes_of_variables(self, reach: list[set[str]]) -> Iterator[tuple[list[_Belief], list[int]]]:
+    def _changes_of_variables(self, dependencies: list[set[str]]) -> Iterator[tuple[list[_PriorTerm], list[int]]]:
         """Groups of priors on functions of parameters, with their axes, that describe as many numbers as those hold.
 
         Any other prior is just a factor in the density of the parameters' values.
         """
-        groups: list[tuple[list[_Belief], set[str]]] = []
-        for belief, names in zip(self.beliefs, reach, strict=True):
-            beliefs = [belief]
+        groups: list[tuple[list[_PriorTerm], set[str]]] = []
+        for term, names in zip(self.prior_terms, dependencies, strict=True):
+            terms = [term]
             for linked in [group for group in groups if group[1] & names]:
                 groups.remove(linked)
-                beliefs, names = beliefs + linked[0], names | linked[1]
-            groups.append((beliefs, names))
-        for beliefs, names in groups:
+                terms, names = terms + linked[0], names | linked[1]
+            groups.append((terms, names))
+        for terms, names in groups:
             own = [i for i, axis in enumerate(self.axes) if axis.name in names]
             parameters: list[Tensor] = [self.axes[i].parameter for i in own]
-            square = sum(belief.subject().numel() for belief in beliefs) == sum(p.numel() for p in parameters)
-            direct = len(beliefs) == len(own) == 1 and beliefs[0].is_on(self.axes[own[0]])
-            if square and not direct and _log_jacobian(beliefs, parameters).isfinite():
-                yield beliefs, own
+            square = sum(term.argument().numel() for term in terms) == sum(p.numel() for p in parameters)
+            direct = len(terms) == len(own) == 1 and terms[0].is_on(self.axes[own[0]])
+            if square and not direct and _log_jacobian(terms, parameters).isfinite():
+                yield terms, own
 
     def values(self, position: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each axis's `_Axis.value` at ``position [..., k]``."""
@@ -172,10 +175,10 @@ class Density:
     def evaluate(self, vector: Tensor) -> tuple[float, Tensor]:
         """The value and the gradient. Where they are undefined, an error says why."""
         self.assign(at := vector.clone().requires_grad_())
-        values, log_slopes = zip(*self._assigned, strict=True)
-        terms = [self._log_likelihood(), *(belief.log_prob() for belief in self.beliefs)]
-        jacobians = [_log_jacobian(beliefs, [values[i] for i in own]) for beliefs, own in self.changes]
-        total = sum(jacobians, sum(terms[1:], terms[0]).cpu()) + torch.cat([s.reshape(-1) for s in log_slopes]).sum()
+        values, log_jacobians = zip(*self._assigned, strict=True)
+        terms = [self._log_likelihood(), *(term.log_prob() for term in self.prior_terms)]
+        jacobians = [_log_jacobian(group, [values[i] for i in own]) for group, own in self.changes]
+        total = sum(jacobians, sum(terms[1:], terms[0]).cpu()) + torch.cat([s.reshape(-1) for s in log_jacobians]).sum()
         (gradient,) = torch.autograd.grad(total, at)
         if not (total.isfinite() and gradient.isfinite().all()):
             raise NanError(f"The log posterior is {total.item()}, or has no gradient. Check the priors and the data.")
@@ -202,7 +205,7 @@ def _call_once(model: Any) -> None:
             part.training = mode
 
 
-def _log_jacobian(beliefs: list[_Belief], inputs: list[Tensor]) -> Tensor:
-    outputs = torch.cat([belief.subject().reshape(-1) for belief in beliefs])
+def _log_jacobian(terms: list[_PriorTerm], inputs: list[Tensor]) -> Tensor:
+    outputs = torch.cat([term.argument().reshape(-1) for term in terms])
     rows = [torch.autograd.grad(y, inputs, create_graph=True, materialize_grads=True) for y in outputs]
     return torch.stack([torch.cat([g.reshape(-1) for g in row]) for row in rows]).cpu().double().slogdet().logabsdet

@@ -27,7 +27,7 @@ from covary.sampling.density import Density
 from covary.sampling.saas import fastest_equivalent
 from covary.training.objective import FlatObjective
 
-_MOST_R_HAT, _MOST_DIVERGENT = 1.2, 0.1  # beyond these, a warning
+_MAX_R_HAT, _MAX_DIVERGENT_SHARE = 1.2, 0.1  # beyond these, a warning
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def sample_hyperparameters(
         {name: _diagnosed(value, "rhat") for name, value in draws.items()},
         {name: _diagnosed(value, "ess") for name, value in draws.items()},
         sum(run.divergences for run in runs.values()),
-        tuple(prefix + name for prefix, run in runs.items() for name in run.density.held),
+        tuple(prefix + name for prefix, run in runs.items() for name in run.density.fixed),
         sum(run.evaluations for run in runs.values()),
         time.perf_counter() - began,
     )
@@ -144,7 +144,7 @@ def sample_hyperparameters(
             run.load(thinning)
     model.eval()
     linalg.report_jitter(max(run.jitter for run in runs.values()))
-    if report.divergences > _MOST_DIVERGENT * len(runs) * chains * samples or report.max_r_hat > _MOST_R_HAT:
+    if report.divergences > _MAX_DIVERGENT_SHARE * len(runs) * chains * samples or report.max_r_hat > _MAX_R_HAT:
         message = (
             f"The draws may not represent the posterior: {report.divergences} diverged, and R-hat is up to "
             f"{report.max_r_hat:.2f}. Raise warmup and samples, or target_acceptance."

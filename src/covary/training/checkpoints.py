@@ -24,8 +24,8 @@ from covary._runtime import processes
 from covary._runtime.files import CHECKPOINT, atomic_write, require_replaceable
 from covary.errors import CheckpointError
 from covary.training.distributed.job import first_difference
-from covary.training.earlier_objectives import as_first_stored
-from covary.training.state import State, digest, fixed_values, held, known_noise, structure, untrained
+from covary.training.earlier_objectives import with_first_release_noise_floor
+from covary.training.state import State, digest, fixed_values, known_noise, named_tensors, structure, untrained_digests
 
 _FORMAT, _VERSION = "covary checkpoint", 1
 _WAY_OUT = "It is left as it is. To start afresh, delete it or name another file."
@@ -70,12 +70,12 @@ class Checkpoint:
             "other data": {f"the data of process {rank}": shard for rank, shard in enumerate(shards)},
             "a model with other fixed values": processes.all_gather_objects(fixed_values(trained))[0],
         }
-        self.trained, self.initial = trained, untrained(trained)
+        self.trained, self.initial = trained, untrained_digests(trained)
         if self.position == len(self.fits):
             self.fits.append({"identity": identity, "state": None})
         stored = self.fits[self.position]["identity"]
         if self.is_from_first_release:
-            earlier = processes.all_gather_objects(digest(as_first_stored(tensors, trained)))
+            earlier = processes.all_gather_objects(digest(with_first_release_noise_floor(tensors, trained)))
             if earlier == [*stored["other data"].values()]:
                 stored["other data"] = identity["other data"]
         for what, now in identity.items():
@@ -93,16 +93,20 @@ class Checkpoint:
         Call this after the model's first evaluation, which shows the buffers that it updates, such as running
         statistics. So do the file's record and its ``earlier`` states.
         """
-        stored, changed = untrained(self.trained, state), self._changed()
+        stored, changed = untrained_digests(self.trained, state), self._changed()
         for other in earlier:
-            changed |= _differing(stored, untrained(self.trained, other))
-        shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (held(self.trained), state)]
-        names = sorted(_differing(*shapes) | (_differing(stored, untrained(self.trained)) - changed))
+            changed |= _differing(stored, untrained_digests(self.trained, other))
+        shapes = [
+            {name: tensor.shape for name, tensor in each.items()} for each in (named_tensors(self.trained), state)
+        ]
+        names = sorted(_differing(*shapes) | (_differing(stored, untrained_digests(self.trained)) - changed))
         if names := processes.all_gather_objects(names)[0]:  # the other processes take rank 0's values
             raise self.mismatch("a model with other fixed values", _as_the_user_names_it(names[0]))
 
     def _changed(self) -> set[str]:
-        return _differing(self.initial, untrained(self.trained)) | {*self.fits[self.position].get("changed", ())}
+        return _differing(self.initial, untrained_digests(self.trained)) | {
+            *self.fits[self.position].get("changed", ())
+        }
 
     def mismatch(self, what: str, name: str) -> CheckpointError:
         return CheckpointError(f"{self.path} is the checkpoint of a fit with {what}: {name} differs.\n{_WAY_OUT}")

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from covary.constraints import Interval
 from covary.module import Attribute, Module
 from covary.module.base import constraint_of
 
@@ -18,7 +19,17 @@ Scales = Mapping[int, Tensor]
 
 _NONE: Scales = {}
 _MARGIN = 1e-4  # how far inside a bound to stay, relative to it: on it, the raw value is infinite
-_REACH = 25.0  # how far a logarithm may move from its start, so that nothing overflows
+_MAX_LOG_CHANGE = 25.0  # how far a logarithm may move from its start, so that nothing overflows
+
+
+def lacks_inverse(constraint: Interval | None) -> bool:
+    """Whether a constraint transforms the raw parameter, but cannot map a value back to it."""
+    return constraint is not None and constraint.enforced and constraint._inv_transform is None
+
+
+def is_prior_on(prior: object, read: object, raw: str) -> bool:
+    """Whether a prior, whose argument comes from ``read``, is on the untransformed value of the parameter ``raw``."""
+    return read == Attribute(raw.removeprefix("raw_")) and getattr(prior, "_transform", None) is None
 
 
 def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
@@ -28,12 +39,13 @@ def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
     if isinstance(module, Module):
         constraint = constraint_of(module, raw)
         bounds += [] if constraint is None else [(constraint.lower_bound, constraint.upper_bound)]
-        for name, (read, _) in module._priors.items():
-            prior = getattr(module, name)
-            if read == Attribute(raw.removeprefix("raw_")) and getattr(prior, "_transform", None) is None:
+        for _, owner, prior, read, _ in module.named_priors():
+            if owner is module and is_prior_on(prior, read, raw):
                 support = prior.support
                 bounds.append((getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)))
-    lows, highs = (torch.stack([_wide(bound).expand(shape) for bound in side]) for side in zip(*bounds, strict=True))
+    lows, highs = (
+        torch.stack([_cpu_float64(bound).expand(shape) for bound in side]) for side in zip(*bounds, strict=True)
+    )
     return lows.amax(0), highs.amin(0)
 
 
@@ -47,7 +59,7 @@ def allowed_range(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
     return low + margin(low), high - margin(high)
 
 
-def _wide(value: object) -> Tensor:
+def _cpu_float64(value: object) -> Tensor:
     return (
         value.detach().cpu().double()
         if isinstance(value, Tensor)
@@ -62,7 +74,7 @@ class _Axis:
         self.parameter = module.get_parameter(raw)
         self.constraint = constraint_of(module, raw) if isinstance(module, Module) else None
         self.low, self.high = allowed_range(module, raw)
-        if self.constraint is not None and self.constraint.enforced and self.constraint._inv_transform is None:
+        if lacks_inverse(self.constraint):
             self.constraint = None  # without an inverse, only the raw value can be searched
             self.low, self.high = torch.full_like(self.low, -math.inf), torch.full_like(self.high, math.inf)
         self.logarithmic = bool((self.low >= 0).all())
@@ -77,12 +89,15 @@ class _Axis:
 
     def box(self) -> Tensor:
         """``[3, k]``: the lower bounds, the present position and the upper bounds."""
-        value = _wide(self.parameter if self.constraint is None else self.constraint.transform(self.parameter))
+        value = _cpu_float64(self.parameter if self.constraint is None else self.constraint.transform(self.parameter))
         if self.logarithmic:
             value = value.maximum(self.high.clamp(max=1) * 1e-30)
         low, here, high = map(self.coordinate, (self.low, value.clamp(self.low, self.high), self.high))
         if self.logarithmic:
-            low, high = low.maximum(here - _REACH / self.scale), high.minimum(here + _REACH / self.scale)
+            low, high = (
+                low.maximum(here - _MAX_LOG_CHANGE / self.scale),
+                high.minimum(here + _MAX_LOG_CHANGE / self.scale),
+            )
         return torch.stack([low, here, high]).reshape(3, -1)
 
 
@@ -118,9 +133,9 @@ class Coordinates:
             return torch.zeros_like(point)
         by_raw = torch.autograd.grad(objective, self.parameters, allow_unused=True, materialize_grads=True)
         position = point.clone().requires_grad_()
-        return torch.autograd.grad(self._raws(position), position, [_wide(g) for g in by_raw])[0]
+        return torch.autograd.grad(self._raws(position), position, [_cpu_float64(g) for g in by_raw])[0]
 
-    def scattered(self, generator: torch.Generator) -> Tensor:
+    def random_restart(self, generator: torch.Generator) -> Tensor:
         """A random point around the start. Network weights and other unbounded parameters stay where they are."""
         bounded = self.bounds[0].isfinite() | self.bounds[1].isfinite()
         jump = torch.empty_like(self.start).normal_(std=1.5, generator=generator)

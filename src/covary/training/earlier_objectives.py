@@ -17,7 +17,7 @@ from covary.solvers import Solver, StateSpace
 from covary.training.state import known_noise
 
 
-def as_first_stored(tensors: Sequence[Tensor], trained: torch.nn.Module) -> list[Tensor]:
+def with_first_release_noise_floor(tensors: Sequence[Tensor], trained: torch.nn.Module) -> list[Tensor]:
     """The tensors, with any known noise among them raised to the absolute floor that it had then."""
     noises = {noise.data_ptr() for noise in known_noise(trained)}
     return [_floored(tensor) if tensor.data_ptr() in noises else tensor for tensor in tensors]

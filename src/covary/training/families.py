@@ -15,8 +15,8 @@ from covary.models.deep_gps import DSPP, DeepGP
 from covary.models.deep_gps.deep_gp import layer_inputs
 from covary.models.gplvm import BayesianGPLVM, VariationalLatentVariable
 from covary.posterior.prior import prior_at
-from covary.training.start import Start
-from covary.training.stochastic import NO_DATA, START_ROWS, AsPrior, Descent, is_additive
+from covary.training.start import Initializer
+from covary.training.stochastic import NO_DATA, START_ROWS, PriorView, Trainer, has_additive_noise
 from covary.variational import _VariationalStrategy
 from covary.variational.strategy import strategies_of
 
@@ -55,33 +55,33 @@ def default_objective(gp: ApproximateGP | DeepGP, likelihood: Likelihood, count:
     return DeepApproximateMLL(elbo) if isinstance(gp, DeepGP) else elbo
 
 
-def descent_for(model: torch.nn.Module) -> type[Descent]:
-    kinds = {DeepGP: _OfLayers, BayesianGPLVM: _OfLatents, ApproximateGP: Descent}
-    return next((descent for kind, descent in kinds.items() if isinstance(model, kind)), _OfNetwork)
+def trainer_for(model: torch.nn.Module) -> type[Trainer]:
+    kinds = {DeepGP: _DeepTrainer, BayesianGPLVM: _LatentTrainer, ApproximateGP: Trainer}
+    return next((trainer for kind, trainer in kinds.items() if isinstance(model, kind)), _NetworkTrainer)
 
 
-class _OwnPrior(AsPrior):
+class _LayerPriorView(PriorView):
     def forward(self, x: Tensor) -> MultivariateNormal:
         return prior_at(self.model, x)  # a layer's own call would sample
 
 
 def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y: Tensor) -> dict[int, Tensor]:
     """Start smooth and with little noise: at inputs that are yet to be learned, the evidence calls y all noise."""
-    start = Start(_OwnPrior(gp, likelihood), (x,), y)
-    if is_additive(likelihood):
+    start = Initializer(_LayerPriorView(gp, likelihood), (x,), y)
+    if has_additive_noise(likelihood):
         next(start.candidates(), lambda: None)()
     else:
         start.without_targets(1.0)
     return start.raw_scales()
 
 
-class _OfLayers(Descent):
+class _DeepTrainer(Trainer):
     """A deep GP or a DSPP."""
 
-    round_steps, sampled = 100, True
+    round_steps, is_monte_carlo = 100, True
     last: Any = None
 
-    def _natural_strategies(self) -> list[_VariationalStrategy]:
+    def natural_strategies(self) -> list[_VariationalStrategy]:
         # A hidden layer meets the targets through later layers, whose curvature is no guide to a step.
         return [] if self.last is None else strategies_of(self.last)
 
@@ -97,15 +97,15 @@ class _OfLayers(Descent):
         for layer in hidden:  # each changes what the next one sees
             _first_guess(layer, None, layer_inputs(self.model, x)[layer], y)
         # Targets give the last layer its scale only if it has one function for each column of them.
-        direct = self.last.output_dims == (y.shape[-1] if self.axis == -2 else None)
+        direct = self.last.output_dims == (y.shape[-1] if self.row_axis == -2 else None)
         likelihood = self.objective.likelihood if direct else None
-        return _first_guess(self.last, likelihood, layer_inputs(self.model, x)[self.last], y.movedim(self.axis, -1))
+        return _first_guess(self.last, likelihood, layer_inputs(self.model, x)[self.last], y.movedim(self.row_axis, -1))
 
 
-class _OfLatents(Descent):
+class _LatentTrainer(Trainer):
     """A GPLVM. Its x stands in for the latent points, which are drawn at each step."""
 
-    round_steps, sampled = 100, True
+    round_steps, is_monte_carlo = 100, True
 
     def _checked(self, x: Tensor | None, y: Tensor) -> tuple[Tensor, Tensor]:
         if x is not None:
@@ -127,10 +127,10 @@ class _OfLatents(Descent):
 
     def _start(self) -> dict[int, Tensor]:
         x, y, _ = self._sample(START_ROWS)
-        return _first_guess(self.gp, self.objective.likelihood if self.axis == -1 else None, x, y)
+        return _first_guess(self.gp, self.objective.likelihood if self.row_axis == -1 else None, x, y)
 
 
-class _OfNetwork(Descent):
+class _NetworkTrainer(Trainer):
     """A module that ends in a variational GP. Its inputs, such as images, have their rows on the first dimension."""
 
     def _checked(self, x: Tensor | None, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,8 +144,8 @@ class _OfNetwork(Descent):
     def _output(self, rows: Tensor) -> MultivariateNormal:
         return self.model(self.x[rows].reshape(len(rows), *self.shape))
 
-    def _natural_strategies(self) -> list[_VariationalStrategy]:
-        return [] if isinstance(self.gp, DeepGP) else super()._natural_strategies()
+    def natural_strategies(self) -> list[_VariationalStrategy]:
+        return [] if isinstance(self.gp, DeepGP) else super().natural_strategies()
 
     def _start(self) -> dict[int, Tensor]:
         return {}  # the network adapts its features to the kernel

@@ -36,14 +36,14 @@ from covary.models.gplvm import BayesianGPLVM
 from covary.models.model_list import shares_parameters
 from covary.training.checkpoints import Checkpoint
 from covary.training.coordinates import allowed_range
-from covary.training.distributed.job import OPT_OUT, joined, require_alike, same_everywhere
+from covary.training.distributed.job import broadcast_module, joined, require_same_on_all_ranks, total_rows
 from covary.training.distributed.shards import Rows, divided
-from covary.training.families import call_on_two_rows, count_rows, default_objective, descent_for, variational_part
+from covary.training.families import call_on_two_rows, count_rows, default_objective, trainer_for, variational_part
 from covary.training.lbfgs import Outcome
 from covary.training.promotion import promote
 from covary.training.search import Search
-from covary.training.state import broadcast_from_rank0, structure
-from covary.training.stochastic import NO_DATA, Descent
+from covary.training.state import structure
+from covary.training.stochastic import NO_DATA, Trainer
 from covary.training.undo import Undo
 
 
@@ -118,7 +118,7 @@ def fit(
     """
     with joined(model) if distributed else nullcontext(), _undone_if_refused(checkpoint, model, likelihood, objective):
         if processes.rank_and_size()[1] > 1:
-            require_alike("their options", {"whether to checkpoint": checkpoint is not None})
+            require_same_on_all_ranks("their options", {"whether to checkpoint": checkpoint is not None})
         members, with_data = _members(model), any(given is not None for given in (x, y, likelihood))
         if isinstance(model, IndependentModelList) and (with_data or objective is not None):
             raise TypeError("The members of a list hold their own data and likelihoods: call fit(model).")
@@ -127,7 +127,7 @@ def fit(
         hidden = True if processes.rank_and_size()[0] else None if progress is None else not progress
         for member in members:
             began, gp = time.perf_counter(), _variational_gp(member)
-            search: Search | Descent
+            search: Search | Trainer
             with (
                 tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
                 settings._jitter_log(set()),  # it would be about trial points, not about the result
@@ -221,8 +221,8 @@ def _begin(
         promote(trained, data, call)
     options = {name: repr(value) for name, value in options.items()}
     if processes.rank_and_size()[1] > 1:
-        require_alike("their options", options)
-        require_alike("their models", structure(trained))
+        require_same_on_all_ranks("their options", options)
+        require_same_on_all_ranks("their models", structure(trained))
     checkpoint.begin(trained, data, options)
 
 
@@ -244,7 +244,7 @@ def _fit_exact(
         finally:
             search.restore_best()
             model.eval()
-    broadcast_from_rank0(objective)
+    broadcast_module(objective)
     return search, outcome
 
 
@@ -258,32 +258,26 @@ def _fit_variational(
     options: _Options,
     bar: tqdm,
     checkpoint: Checkpoint,
-) -> tuple[Descent, Outcome]:
+) -> tuple[Trainer, Outcome]:
     if isinstance(model, BayesianGPLVM) and y is None:
         x, y = None, x  # the one tensor that it is given can only be the observations
     if not isinstance(y, Tensor):
         raise TypeError(NO_DATA)
     if options.restarts or options.batch_size < 1 or options.learning_rate <= 0:
         raise ValueError("A variational GP takes no restarts, and a positive batch_size and learning_rate.")
-    total = count = count_rows(model, x)
     data = [tensor for tensor in (x, y) if isinstance(tensor, Tensor)]
-    if not same_everywhere(data):
-        if isinstance(model, BayesianGPLVM):
-            raise ValueError(f"A GPLVM has parameters for each row, so give each process all the data.\n{OPT_OUT}")
-        total = sum(processes.all_gather_objects(count))
-        if getattr(getattr(objective, "base_mll", objective), "num_data", None) == count != total:
-            raise ValueError(f"The objective's num_data must count all {total} rows, not this shard's {count}.")
+    total = total_rows(model, objective, data, count_rows(model, x))
     objective = _variational_objective(model, gp, objective, likelihood, max(total, 1))
     trained = torch.nn.ModuleList([objective, model]).train()
     try:
         _begin(trained, data, asdict(options), checkpoint, partial(call_on_two_rows, model, x))
         with seeded(options.seed + processes.rank_and_size()[0], y.device):
-            descent = descent_for(model)(model, objective, x, y, options.batch_size, bar, checkpoint, total)
-            outcome = descent.run(options.max_iterations, options.tolerance, options.learning_rate)
+            trainer = trainer_for(model)(model, objective, x, y, options.batch_size, bar, checkpoint, total)
+            outcome = trainer.run(options.max_iterations, options.tolerance, options.learning_rate)
     finally:
         trained.eval()
-    broadcast_from_rank0(trained)
-    return descent, outcome
+    broadcast_module(trained)
+    return trainer, outcome
 
 
 def _exact_objective(model: ExactGP, given: MarginalLogLikelihood | None, with_data: bool) -> MarginalLogLikelihood:

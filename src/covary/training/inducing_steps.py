@@ -16,11 +16,11 @@ def inducing_step(prior: Callable[[Tensor], MultivariateNormal], points: Tensor)
     """``[..., 1, d]``: a part of the points' spread, or less along an axis on which the prior varies faster."""
     step = 0.3 * points.std(-2, correction=0, keepdim=True).clamp_min(1e-3)
     with suppress(TypeError, *FORWARD_ERRORS):  # a forward may refuse other points, or need more arguments
-        return step * _reach(prior, points, step)
+        return step * _lengthscale_fraction(prior, points, step)
     return step
 
 
-def _reach(prior: Callable[[Tensor], MultivariateNormal], points: Tensor, step: Tensor) -> Tensor:
+def _lengthscale_fraction(prior: Callable[[Tensor], MultivariateNormal], points: Tensor, step: Tensor) -> Tensor:
     """``[d]``: the share of ``step`` that is about the prior's shortest lengthscale, and at most one.
 
     As a shift doubles, the correlation that it loses doubles at least, until the shift nears a lengthscale or half a
@@ -33,12 +33,12 @@ def _reach(prior: Callable[[Tensor], MultivariateNormal], points: Tensor, step: 
     shift = step * (group == probes.unsqueeze(-1) % groups)
     origins = points[..., probes * count // len(probes), :]
     shares = [0.0, *(2.0**power for power in range(-_HALVINGS, 3))]
-    lost = 1 - _correlations(prior, origins, [origins + share * shift for share in shares])
-    lost = lost.reshape(-1, len(shares), len(probes) // groups, groups).mean(-2)
+    decorrelation = 1 - _correlations(prior, origins, [origins + share * shift for share in shares])
+    decorrelation = decorrelation.reshape(-1, len(shares), len(probes) // groups, groups).mean(-2)
     # Rounding, white noise and dropout lose some without any shift.
-    seen = lost[:, 1:-1] > (4 * lost[:, :1]).clamp_min(1e-3)
-    levelled = (seen & (lost[:, 2:] < 1.5 * lost[:, 1:-1])).any(0)
-    doublings = (levelled.cumsum(0) == 0).sum(0)
+    seen = decorrelation[:, 1:-1] > (4 * decorrelation[:, :1]).clamp_min(1e-3)
+    saturated = (seen & (decorrelation[:, 2:] < 1.5 * decorrelation[:, 1:-1])).any(0)
+    doublings = (saturated.cumsum(0) == 0).sum(0)
     return torch.exp2((doublings - _HALVINGS - 1).clamp_max(0).to(step))[group]
 
 
@@ -46,6 +46,6 @@ def _correlations(prior: Callable[[Tensor], MultivariateNormal], origins: Tensor
     """``[..., k, n]``: between each of the ``[..., n, d]`` origins and its place in each of the k moved copies."""
     count = origins.shape[-2]
     covariance = prior(torch.cat([origins, *moved], -2)).lazy_covariance
-    spread = covariance.diagonal().sqrt().unflatten(-1, (len(moved) + 1, count))
+    std = covariance.diagonal().sqrt().unflatten(-1, (len(moved) + 1, count))
     cross = covariance.submatrix(slice(0, count), slice(count, None)).to_dense().unflatten(-1, (len(moved), count))
-    return cross.diagonal(dim1=-3, dim2=-1) / (spread[..., :1, :] * spread[..., 1:, :])
+    return cross.diagonal(dim1=-3, dim2=-1) / (std[..., :1, :] * std[..., 1:, :])

@@ -20,10 +20,10 @@ History = deque[tuple[Tensor, Tensor]]
 """Recent steps, each with the change of the gradient."""
 
 _MEMORY = 30
-_FLAT = 1e-5  # a gradient this small ends the search
-_NEARLY_FLAT = 1e-2  # a search that cannot go on has converged only if the gradient is below this
+_GRADIENT_TOLERANCE = 1e-5  # a gradient this small ends the search
+_STALLED_GRADIENT_TOLERANCE = 1e-2  # a search that cannot go on has converged only if the gradient is below this
 _LONGEST_STEP = 4.0  # in any one coordinate
-_TRIALS = 20
+_MAX_LINE_SEARCH_TRIALS = 20
 
 
 class Outcome(NamedTuple):
@@ -49,7 +49,7 @@ class Progress(NamedTuple):
     gradient: Tensor
 
 
-def no_history() -> History:
+def empty_history() -> History:
     return deque(maxlen=_MEMORY)
 
 
@@ -61,11 +61,11 @@ def minimize(
     max_iterations: int,
     tolerance: float,
     history: History | None = None,
-    tell: Callable[[Progress], None] = lambda progress: None,
+    on_step: Callable[[Progress], None] = lambda progress: None,
     resolution: float = 0.0,
 ) -> Outcome:
     """It adds to the ``history``, which may come from a search of a similar function, and tells of each step."""
-    history = no_history() if history is None else history
+    history = empty_history() if history is None else history
     if not isinstance(start, Progress):
         found = loss(start)
         if found is None:
@@ -73,13 +73,13 @@ def minimize(
         start = Progress(0, 0, start, *found)
     here, stalls = _Point(start.at, start.loss, start.gradient), start.stalls
     for iteration in range(start.iteration, max_iterations):
-        tell(Progress(iteration, stalls, *here))
+        on_step(Progress(iteration, stalls, *here))
         # A coordinate that the gradient presses against its bound sits this step out.
         free = ~(((here.at <= lower) & (here.gradient > 0)) | ((here.at >= upper) & (here.gradient < 0)))
-        steepness = (here.gradient * free).abs().max().item()
-        if steepness <= _FLAT:
+        gradient_norm = (here.gradient * free).abs().max().item()
+        if gradient_norm <= _GRADIENT_TOLERANCE:
             return Outcome(here.loss, iteration, True, "the gradient vanished")
-        if stalls >= 2 and steepness <= _NEARLY_FLAT:
+        if stalls >= 2 and gradient_norm <= _STALLED_GRADIENT_TOLERANCE:
             return Outcome(here.loss, iteration, True, "the objective stopped improving")
         there, blocked = _line_search(
             loss, here, _direction(here.gradient * free, free, history), lower, upper, resolution
@@ -88,15 +88,15 @@ def minimize(
             stalls = stalls + 1 if here.loss - there.loss <= tolerance * max(abs(here.loss), 1) else 0
             history.append((there.at - here.at, there.gradient - here.gradient))
             here = there
-        if there is None and history and steepness > _NEARLY_FLAT:
+        if there is None and history and gradient_norm > _STALLED_GRADIENT_TOLERANCE:
             history.clear()  # the curvature estimate may be to blame
-        elif there is None and steepness <= _NEARLY_FLAT:
+        elif there is None and gradient_norm <= _STALLED_GRADIENT_TOLERANCE:
             return Outcome(here.loss, iteration, True, "the objective stopped improving")
         elif there is None or stalls >= 10:
             cause = (
                 "the covariance cannot be factorised any further on" if blocked else "no step improves the objective"
             )
-            return Outcome(here.loss, iteration, False, f"{cause}, although the gradient is still {steepness:.1e}")
+            return Outcome(here.loss, iteration, False, f"{cause}, although the gradient is still {gradient_norm:.1e}")
     return Outcome(here.loss, max_iterations, False, f"reached max_iterations={max_iterations}")
 
 
@@ -138,25 +138,29 @@ def _line_search(
     longest = _LONGEST_STEP / direction.abs().max().item()
     length, too_long = min(1.0, longest), math.inf
     best, blocked = None, False
-    for _ in range(_TRIALS):
+    for _ in range(_MAX_LINE_SEARCH_TRIALS):
         at = (here.at + length * direction).clamp(lower, upper)
         step = at - here.at
-        promised = (here.gradient * step).sum().item()
-        if -max(1e-14 * max(abs(here.loss), 1), resolution) < promised <= 0:
+        predicted_change = (here.gradient * step).sum().item()
+        if -max(1e-14 * max(abs(here.loss), 1), resolution) < predicted_change <= 0:
             break  # any gain would be lost in rounding
-        found = loss(at) if promised < 0 else None  # the bounds can bend a long step uphill
-        blocked |= found is None and promised < 0
-        if found is None or found[0] > here.loss + 1e-4 * promised:
+        found = loss(at) if predicted_change < 0 else None  # the bounds can bend a long step uphill
+        blocked |= found is None and predicted_change < 0
+        if found is None or found[0] > here.loss + 1e-4 * predicted_change:
             if best is not None:
                 break
             # The minimum of the parabola through what is known, kept within reason.
-            shrink = 0.1 if found is None else min(max(-promised / (2 * (found[0] - here.loss - promised)), 0.1), 0.5)
+            shrink = (
+                0.1
+                if found is None
+                else min(max(-predicted_change / (2 * (found[0] - here.loss - predicted_change)), 0.1), 0.5)
+            )
             length, too_long = length * shrink, length
             continue
         if best is not None and found[0] >= best.loss:
             break
         best = _Point(at, *found)
-        if (best.gradient * step).sum().item() >= 0.9 * promised or length >= longest or too_long < math.inf:
+        if (best.gradient * step).sum().item() >= 0.9 * predicted_change or length >= longest or too_long < math.inf:
             break
         length = min(4 * length, longest)
     return best, blocked

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covary import kernels
+from covary._runtime.registries import own_parameters
 from covary.kernels.spectrum import resolution
 from covary.module.base import constrained_value
 
@@ -42,7 +43,7 @@ def peaks(features: Mapping[Any, Tensor]) -> Iterator[Peak]:
             raw, rate = "raw_mixture_means", kernel.mixture_means
         else:
             continue
-        if raw in kernel._parameters and kernel.get_parameter(raw).requires_grad and x.numel():
+        if raw in own_parameters(kernel) and kernel.get_parameter(raw).requires_grad and x.numel():
             span = resolution(x)[1]
             cycles = rate.detach().cpu().double().abs() * (span.max() if rate.shape[-1] == 1 else span)
             yield Peak(kernel, raw, 1 / (4 * cycles).clamp_min(1))

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from covary._runtime.randomness import forked_rng
+from covary._runtime.registries import own_buffers
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.training.jitter import has_default_jitter, trains_q
-from covary.training.state import held
+from covary.training.state import named_tensors
 from covary.training.undo import Undo
 from covary.variational import _VariationalStrategy
 from covary.variational.fitting import set_fitted_jitter
@@ -21,7 +22,9 @@ def promote(trained: torch.nn.Module, data: Sequence[Tensor], call: Callable[[],
 
     A float32 network that gets float32 inputs must stay as it is, and so must the inducing points that pass through it.
     """
-    if all(t.dtype != torch.float64 for t in data) or all(t.dtype != torch.float32 for t in held(trained).values()):
+    if all(t.dtype != torch.float64 for t in data) or all(
+        t.dtype != torch.float32 for t in named_tensors(trained).values()
+    ):
         return
     everything = [module for module in trained.modules() if not isinstance(module, FixedGaussianNoise)]
     own = [
@@ -62,4 +65,4 @@ def _cast(modules: list[torch.nn.Module]) -> None:
                 parameter.grad = None if gradient is None else gradient.double()
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             if buffer.dtype == torch.float32:
-                module._buffers[name] = wide(buffer)
+                own_buffers(module)[name] = wide(buffer)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from covary._runtime import sizes
+from covary._runtime.registries import own_parameters
 from covary.kernels.stationary import _matern_slope
 from covary.models import SaasGP
 
-_ROWS, _BEAM, _MOST_INPUTS = 100, 3, 10
+_ROWS, _BEAM, _MAX_INPUTS = 100, 3, 10
 _TRIALS = ((0.5, 0.01), (4.0, 0.01), (2.0, 0.5))  # an input's inverse squared lengthscale, and noise over signal
 _TAU2 = 1e-4
 
@@ -32,7 +33,7 @@ def sparse_starts(model: SaasGP, assign: Callable[[Any, str, Tensor], None]) -> 
         return
     x, y = (t[y.isfinite()][:: math.ceil(len(y) / _ROWS)] for t in (x, y))
     beam = [_Choice(-math.inf, {}, 1.0, 1.0)]
-    for count in range(min(_MOST_INPUTS, x.shape[-1])):
+    for count in range(min(_MAX_INPUTS, x.shape[-1])):
         longer = sorted((new for old in beam for new in _extended(old, x, y)), key=lambda choice: -choice.evidence)
         # The best of d useless inputs gains about log d. Two may matter only together, so the second is always tried.
         if not longer or (count > 1 and longer[0].evidence < beam[0].evidence + math.log(x.shape[-1])):
@@ -65,5 +66,5 @@ def _guess(model: Any, assign: Callable[[Any, str, Tensor], None], choice: _Choi
     assign(model.covar_module.base_kernel, "log_rho", log_rho)
     assign(model.covar_module.base_kernel, "log_tau2", zeros.new_tensor(math.log(_TAU2)))
     assign(model.covar_module, "outputscale", zeros.new_tensor(choice.scale))
-    if "raw_noise" in model.likelihood.noise_covar._parameters:
+    if "raw_noise" in own_parameters(model.likelihood.noise_covar):
         assign(model.likelihood.noise_covar, "noise", zeros.new_tensor(choice.noise))

@@ -19,12 +19,13 @@ from covary.models.exact_conditioning import set_solver, solver_of
 from covary.solvers import Solver
 from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.coordinates import Coordinates
+from covary.training.distributed.job import broadcast_module
 from covary.training.distributed.shards import Sample
 from covary.training.earlier_objectives import exact_may_differ
-from covary.training.lbfgs import Outcome, Progress, no_history
+from covary.training.lbfgs import Outcome, Progress, empty_history
 from covary.training.objective import BAD_STEP, maximize, undefined
-from covary.training.start import Start
-from covary.training.state import State, broadcast_from_rank0, restore, snapshot
+from covary.training.start import Initializer
+from covary.training.state import State, restore, snapshot
 
 _ROUGH = 1e-5  # the tolerance of any stage but the last
 
@@ -44,7 +45,7 @@ class Search:
         self.evaluations, self.best, self.best_state = 0, -math.inf, snapshot(objective)
         self.jitter = 0.0
         """What the best value needed."""
-        self.stage, self.history = 0, no_history()
+        self.stage, self.history = 0, empty_history()
         self.points: list[Tensor] = []
         """Where this stage's runs start."""
         self.outcomes: list[Outcome] = []
@@ -120,10 +121,10 @@ class Search:
     def _start(self, restarts: int, seed: int, sample: Sample | None) -> None:
         def take(guess: Callable[[], None]) -> None:
             guess()
-            broadcast_from_rank0(self.objective)
+            broadcast_module(self.objective)
 
         with settings.debug(sample is None and settings.debug.on()):  # a sample is not the training inputs
-            start = Start(self.model, *(sample or (self.inputs, self.targets)))
+            start = Initializer(self.model, *(sample or (self.inputs, self.targets)))
             for guess in start.candidates():
                 self._try(partial(take, guess))
         self.restore_best()
@@ -133,15 +134,15 @@ class Search:
             self._evaluate()  # if the user's own values fail too, this says why
         generator = torch.Generator().manual_seed(seed)
         self.best_point = space.start
-        self.points = [space.start, *(space.scattered(generator) for _ in range(restarts))]
+        self.points = [space.start, *(space.random_restart(generator) for _ in range(restarts))]
 
     def _descend(self, start: Tensor, max_iterations: int, tolerance: float) -> None:
-        def tell(progress: Progress) -> None:
+        def on_step(progress: Progress) -> None:
             self.progress = progress
             self.checkpoint.offer(self._state)
 
         origin, resolution = self.progress or start, (solver_of(self.model) or Solver).fit_tolerance
-        options = {"history": self.history, "tell": tell, "resolution": resolution}
+        options = {"history": self.history, "on_step": on_step, "resolution": resolution}
         self.outcomes.append(maximize(self, max_iterations, tolerance, origin, **options))
         self.progress = None
         if len(self.points) > 1:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import kernels
+from covary._runtime.registries import own_parameters
 from covary.kernels import Kernel
 from covary.kernels.base import kernel_covariance
 from covary.kernels.spectrum import spectral_peaks
@@ -20,7 +21,7 @@ from covary.models import SaasGP
 from covary.module import Module
 from covary.module.base import constraint_of
 from covary.training import periods
-from covary.training.coordinates import allowed_range
+from covary.training.coordinates import allowed_range, lacks_inverse
 from covary.training.screening import sparse_starts
 from covary.variational import LMCVariationalStrategy
 
@@ -36,12 +37,12 @@ _AMPLITUDES = (
 )
 
 
-class Start:
+class Initializer:
     """What the data suggests. Each of the `candidates` sets the model to one guess when called."""
 
     def __init__(self, model: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor) -> None:
         self.model, self.inputs = model, inputs
-        self.features = _features_seen(model, inputs)
+        self.features = _record_features(model, inputs)
         # A noise model explains other targets than these.
         noise_models = [module for module in model.modules() if isinstance(module, HeteroskedasticNoise)]
         foreign = {part for module in noise_models for part in module.modules()}
@@ -49,7 +50,7 @@ class Start:
         self.free = {
             (id(module), raw)
             for module in self.modules
-            for raw, default in getattr(module, "_covary_defaults", {}).items()
+            for raw, default in _default_values(module).items()
             if (now := getattr(module, raw)).requires_grad
             and torch.equal(now.detach().cpu(), default.cpu().to(now.dtype))
         }
@@ -70,7 +71,7 @@ class Start:
         return (tensor.mT if self.multitask else tensor).detach().cpu().double()
 
     def candidates(self) -> Iterator[Callable[[], None]]:
-        variance = self._centre()
+        variance = self._start_means()
         if not self.free:
             return
         has_length = any(raw == "raw_lengthscale" for _, raw in self.free)
@@ -107,62 +108,60 @@ class Start:
 
     def _set(self, module: Module, name: str, value: Tensor) -> None:
         """Set a free hyperparameter, averaging over dimensions that it does not have and keeping within bounds."""
-        raw = name if name in module._parameters else f"raw_{name}"
+        raw = name if name in own_parameters(module) else f"raw_{name}"
         constraint = constraint_of(module, raw)
-        if not self._is_free(module, name) or (
-            constraint is not None and constraint.enforced and constraint._inv_transform is None
-        ):
+        if not self._is_free(module, name) or lacks_inverse(constraint):
             return
         if getattr(getattr(type(module), name, None), "fset", True) is None:  # a subclass derives it in its own way
             return
-        value = _averaged(value, module.get_parameter(raw).shape).clamp(*allowed_range(module, raw))
+        value = _mean_to_shape(value, module.get_parameter(raw).shape).clamp(*allowed_range(module, raw))
         if value.isfinite().all():
-            default = module._covary_defaults[raw]
+            default = _default_values(module)[raw]
             setattr(module, name, value) if raw != name else module.initialize(**{raw: value})
-            module._covary_defaults[raw] = default  # should the fit be abandoned, the parameter is still at its default
+            _default_values(module)[raw] = default  # should the fit be abandoned, the parameter is still at its default
 
-    def _centre(self) -> Tensor:
+    def _start_means(self) -> Tensor:
         """Start the mean functions, and return the variance ``[...]`` that they leave unexplained."""
         level = self.targets.nanmean(-1).nan_to_num()
-        spread = _usable((self.targets - level.unsqueeze(-1)).square().nanmean(-1).sqrt())
+        std = _positive_or_one((self.targets - level.unsqueeze(-1)).square().nanmean(-1).sqrt())
         groups = [module for module in self.model.modules() if isinstance(module, MultitaskMean) and self.multitask]
         tasks = {mean: task for group in groups for task, mean in enumerate(group.base_means)}
-        mixed = self._start_mixing(level, spread)
+        mixed = self._start_mixing(level, std)
         for mean in self.modules:
             own = (..., tasks[mean]) if mean in tasks else (...,)
             if isinstance(mean, ConstantMean) and mixed is not None:
                 self._set(mean, "constant", mixed)
             elif isinstance(mean, ConstantMean):
                 self._set(mean, "constant", level[own])
-                self.scales[id(mean.raw_constant)] = _averaged(spread[own], mean.batch_shape)
+                self.scales[id(mean.raw_constant)] = _mean_to_shape(std[own], mean.batch_shape)
             elif isinstance(mean, LinearMean) and mean in self.features:
-                self._start_line(mean, self.targets[(*own, slice(None))], level[own], spread[own])
+                self._start_line(mean, self.targets[(*own, slice(None))], level[own], std[own])
         with torch.no_grad():
             residual = self.targets - self._tasks_as_batch(self.model(*self.inputs).mean)
         # A line through every point leaves nothing to take a scale from.
-        return _usable(residual.square().nanmean(-1).maximum(1e-8 * spread.square()))
+        return _positive_or_one(residual.square().nanmean(-1).maximum(1e-8 * std.square()))
 
-    def _start_mixing(self, level: Tensor, spread: Tensor) -> Tensor | None:
+    def _start_mixing(self, level: Tensor, std: Tensor) -> Tensor | None:
         """Let any mixture of latent functions carry the tasks' scales. Returns the latents' levels that suit it."""
         if self.mixer is None:
             return None
         mixing = self.mixer.lmc_coefficients
-        size = self.scales[id(mixing)] = _averaged(spread.unsqueeze(-2) / self.mixer.num_latents**0.5, mixing.shape)
-        self._set(self.mixer, "lmc_coefficients", size * self.mixer._covary_defaults["lmc_coefficients"].cpu())
-        relative = (mixing.detach().cpu().double() / spread.unsqueeze(-2)).mT
-        return (torch.linalg.pinv(relative) @ (level / spread).unsqueeze(-1)).squeeze(-1)
+        size = self.scales[id(mixing)] = _mean_to_shape(std.unsqueeze(-2) / self.mixer.num_latents**0.5, mixing.shape)
+        self._set(self.mixer, "lmc_coefficients", size * _default_values(self.mixer)["lmc_coefficients"].cpu())
+        relative = (mixing.detach().cpu().double() / std.unsqueeze(-2)).mT
+        return (torch.linalg.pinv(relative) @ (level / std).unsqueeze(-1)).squeeze(-1)
 
-    def _start_line(self, mean: LinearMean, targets: Tensor, level: Tensor, spread: Tensor) -> None:
+    def _start_line(self, mean: LinearMean, targets: Tensor, level: Tensor, std: Tensor) -> None:
         x = self.features[mean]
-        centre = x.mean(-2, keepdim=True) * (mean.bias is not None)
-        width = _usable((x - centre).square().mean(-2, keepdim=True).sqrt())
+        center = x.mean(-2, keepdim=True) * (mean.bias is not None)
+        width = _positive_or_one((x - center).square().mean(-2, keepdim=True).sqrt())
         y = (targets - level.unsqueeze(-1) * (mean.bias is not None)).nan_to_num().unsqueeze(-1)
-        self._set(mean, "weights", torch.linalg.pinv((x - centre) / width, rtol=1e-6) @ y / width.mT)
-        size = _usable(x.square().mean(-2, keepdim=True).sqrt())
-        self.scales[id(mean.weights)] = _averaged(spread[..., None, None] / size.mT, mean.weights.shape)
+        self._set(mean, "weights", torch.linalg.pinv((x - center) / width, rtol=1e-6) @ y / width.mT)
+        size = _positive_or_one(x.square().mean(-2, keepdim=True).sqrt())
+        self.scales[id(mean.weights)] = _mean_to_shape(std[..., None, None] / size.mT, mean.weights.shape)
         if mean.bias is not None:
-            self._set(mean, "bias", level.unsqueeze(-1) - (centre @ mean.weights.detach().cpu().double()).squeeze(-1))
-            self.scales[id(mean.bias)] = _averaged(spread.unsqueeze(-1), mean.bias.shape)
+            self._set(mean, "bias", level.unsqueeze(-1) - (center @ mean.weights.detach().cpu().double()).squeeze(-1))
+            self.scales[id(mean.bias)] = _mean_to_shape(std.unsqueeze(-1), mean.bias.shape)
 
     def _guess(self, length: float, noise: Tensor, signal: Tensor) -> None:
         for module in self.model.modules():
@@ -194,7 +193,7 @@ class Start:
 
     def _start_shape(self, kernel: Kernel, length: float) -> None:
         x = self.features[kernel]
-        width = _usable(x.std(-2, correction=0, keepdim=True))
+        width = _positive_or_one(x.std(-2, correction=0, keepdim=True))
         if isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel):
             if self._is_free(kernel, "period_length"):
                 cycle = 1 / self.peaks(kernel, 1)[0]
@@ -204,12 +203,12 @@ class Start:
             self._set(kernel, "mixture_means", frequencies.unsqueeze(-2))
             self._set(kernel, "mixture_scales", widths.unsqueeze(-2) / math.sqrt(length))
         elif isinstance(kernel, kernels.PolynomialKernel):  # so that no degree swamps the others
-            self._set(kernel, "offset", _usable(x.square().sum(-1).mean(-1, keepdim=True)))
+            self._set(kernel, "offset", _positive_or_one(x.square().sum(-1).mean(-1, keepdim=True)))
         elif kernel.has_lengthscale:
             # Either way, two typical points start about one and a half lengthscales apart.
             shared = kernel.lengthscale.shape[-1] == 1
             typical = (
-                _usable(x.var(-2, correction=0, keepdim=True).sum(-1, keepdim=True).sqrt())
+                _positive_or_one(x.var(-2, correction=0, keepdim=True).sum(-1, keepdim=True).sqrt())
                 if shared
                 else width * x.shape[-1] ** 0.5
             )
@@ -226,8 +225,8 @@ class Start:
         elif isinstance(kernel, kernels.InducingPointKernel):
             self._start_amplitude(kernel.base_kernel, variance)
             if kernel in self.features:
-                width = _usable(self.features[kernel].std(-2, correction=0, keepdim=True))
-                self.scales[id(kernel.inducing_points)] = _averaged(width, kernel.inducing_points.shape)
+                width = _positive_or_one(self.features[kernel].std(-2, correction=0, keepdim=True))
+                self.scales[id(kernel.inducing_points)] = _mean_to_shape(width, kernel.inducing_points.shape)
         elif isinstance(kernel, kernels.GridKernel):  # each axis brings a factor
             self._start_amplitude(kernel.base_kernel, variance ** (1 / kernel.num_dims))
         elif isinstance(kernel, kernels.AdditiveKernel):
@@ -242,7 +241,7 @@ class Start:
             self._set(
                 kernel,
                 "variance",
-                (variance / _usable(self.features[kernel].square().sum(-1).mean(-1)))[..., None, None],
+                (variance / _positive_or_one(self.features[kernel].square().sum(-1).mean(-1)))[..., None, None],
             )
         elif isinstance(kernel, kernels.SpectralMixtureKernel) and kernel in self.features:
             shares = self.peaks(kernel, kernel.num_mixtures)[2]
@@ -264,13 +263,13 @@ class Start:
 
     def _start_factor(self, module: Module, name: str, variances: Tensor) -> None:
         """Scale the random ``[..., t, r]`` factor of a task covariance to about these ``[..., t]`` variances."""
-        if name in module._parameters:
+        if name in own_parameters(module):
             factor = module.get_parameter(name)
-            size = self.scales[id(factor)] = _averaged(
+            size = self.scales[id(factor)] = _mean_to_shape(
                 (variances / factor.shape[-1]).sqrt().unsqueeze(-1), factor.shape
             )
             if self._is_free(module, name):
-                self._set(module, name, size * module._covary_defaults[name].cpu())
+                self._set(module, name, size * _default_values(module)[name].cpu())
 
     def _variance(self, base: Kernel, one: Tensor) -> Tensor:
         """The mean prior variance of a ScaleKernel's base, once that has been started at about one."""
@@ -279,10 +278,15 @@ class Start:
             return one
         with torch.no_grad():
             x = self.features[base].to(base.dtype).to(self.inputs[0].device)
-            return _usable(kernel_covariance(base, x, None, {}).diagonal().mean(-1).cpu().double())
+            return _positive_or_one(kernel_covariance(base, x, None, {}).diagonal().mean(-1).cpu().double())
 
 
-def _features_seen(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:
+def _default_values(module: torch.nn.Module) -> dict[str, Tensor]:
+    """The module's live record of the initial values of the parameters that the user has not set."""
+    return getattr(module, "_covary_defaults", {})
+
+
+def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:
     """What reaches each kernel and each linear mean, after any network and any choice of columns."""
     seen: dict[Any, Tensor] = {}
 
@@ -300,12 +304,12 @@ def _features_seen(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[A
     return seen
 
 
-def _usable(scale: Tensor) -> Tensor:
+def _positive_or_one(scale: Tensor) -> Tensor:
     """A scale, or one where the data has none."""
     return scale.where((scale > 0) & scale.isfinite(), 1)
 
 
-def _averaged(value: Tensor, shape: torch.Size) -> Tensor:
+def _mean_to_shape(value: Tensor, shape: torch.Size) -> Tensor:
     try:
         full = value.expand(torch.broadcast_shapes(value.shape, shape))
     except RuntimeError:  # the model arranges its batches in some way of its own

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime import processes
+from covary._runtime.registries import own_buffers, own_parameters
 from covary.constraints import Interval
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.priors import Prior
@@ -16,20 +17,20 @@ from covary.priors import Prior
 State = dict[str, Tensor]
 
 
-def held(root: torch.nn.Module) -> State:
+def named_tensors(root: torch.nn.Module) -> State:
     """Parameters and buffers by name, but for known noise, which is data."""
     return {
         f"{path}.{name}": tensor
         for path, module in root.named_modules()
         if not isinstance(module, FixedGaussianNoise)
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items())
         if tensor is not None
     }
 
 
-def untrained(root: torch.nn.Module, state: State | None = None) -> dict[str, str]:
+def untrained_digests(root: torch.nn.Module, state: State | None = None) -> dict[str, str]:
     """A digest of each buffer and fixed parameter, or of its entry in ``state``."""
-    tensors = held(root)
+    tensors = named_tensors(root)
     trainable = {name for name, t in tensors.items() if isinstance(t, torch.nn.Parameter) and t.requires_grad}
     return {name: digest([t]) for name, t in (tensors if state is None else state).items() if name not in trainable}
 
@@ -39,20 +40,14 @@ def known_noise(root: torch.nn.Module) -> list[Tensor]:
 
 
 def snapshot(root: torch.nn.Module) -> State:
-    return {name: tensor.detach().clone() for name, tensor in held(root).items()}
+    return {name: tensor.detach().clone() for name, tensor in named_tensors(root).items()}
 
 
 def restore(root: torch.nn.Module, state: State) -> None:
-    for name, tensor in held(root).items():
+    for name, tensor in named_tensors(root).items():
         saved = state.get(name)
         if saved is not None and saved.shape == tensor.shape and not torch.equal(tensor, saved.to(tensor.device)):
             tensor.data.copy_(saved)
-
-
-def broadcast_from_rank0(root: torch.nn.Module) -> None:
-    """Take rank 0's parameters and buffers."""
-    if processes.rank_and_size()[1] > 1:
-        processes.broadcast_from_rank0([*held(root).values()])
 
 
 def digest(tensors: Iterable[Tensor], description: Any = None) -> str:

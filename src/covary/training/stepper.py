@@ -19,11 +19,11 @@ from covary.training.inducing_steps import inducing_step
 from covary.training.natural_steps import natural_step
 from covary.training.state import restore, snapshot
 from covary.variational import CholeskyVariationalDistribution
-from covary.variational.fitting import step_scale, takes_natural_steps
+from covary.variational.fitting import distribution_of, step_scale, takes_natural_steps
 from covary.variational.strategy import model_of, strategies_of
 
 if TYPE_CHECKING:
-    from covary.training.stochastic import Descent
+    from covary.training.stochastic import Trainer
 
 _SLOWDOWN = 0.3
 
@@ -31,38 +31,38 @@ _SLOWDOWN = 0.3
 class Stepper:
     """One update from the gradients in place."""
 
-    def __init__(self, descent: "Descent", scales: dict[int, Tensor], learning_rate: float) -> None:
-        objective = getattr(descent.objective, "base_mll", descent.objective)
+    def __init__(self, trainer: "Trainer", scales: dict[int, Tensor], learning_rate: float) -> None:
+        objective = getattr(trainer.objective, "base_mll", trainer.objective)
         # For any other objective, the natural gradient of q is no guide to the length of a step.
         self.natural = [
             q
-            for q in (s._variational_distribution for s in descent._natural_strategies() if takes_natural_steps(s))
+            for q in (distribution_of(s) for s in trainer.natural_strategies() if takes_natural_steps(s))
             if type(q) is CholeskyVariationalDistribution
             and isinstance(objective, VariationalELBO)
             and all(p.requires_grad for p in q.parameters())
         ]
-        self.natural_rate = (0.5 if descent.batches == 1 else 0.2) * getattr(objective, "num_data", descent.total)
+        self.natural_rate = (0.5 if trainer.batches == 1 else 0.2) * getattr(objective, "num_data", trainer.total)
         self.natural_rate /= max(getattr(objective, "beta", 1), 1)
         # Far from the data, a likelihood's curvature is a poor guide, and a full step overshoots. A normal's is exact.
-        self.reach = math.inf if isinstance(objective.likelihood, _GaussianLikelihoodBase) else 1.0
-        taken = {id(p) for q in self.natural for p in q.parameters()}
-        self.parameters = [p for p in descent.trained.parameters() if p.requires_grad and id(p) not in taken]
+        self.max_mean_step = math.inf if isinstance(objective.likelihood, _GaussianLikelihoodBase) else 1.0
+        natural_ids = {id(p) for q in self.natural for p in q.parameters()}
+        self.parameters = [p for p in trainer.trained.parameters() if p.requires_grad and id(p) not in natural_ids]
         # A short memory, or the huge gradients from before q has settled would hold the steps back for long.
         self.adam = torch.optim.Adam([{"params": self.parameters}], lr=learning_rate, betas=(0.9, 0.9), eps=1e-15)
         self.constrained = {
             id(p) for _, p, constraint in objective.named_parameters_and_constraints() if constraint is not None
         }
         self.scales: dict[int, Any] = {id(p): scales[id(p)].to(p) for p in self.parameters if id(p) in scales}
-        for module in descent.trained.modules():
+        for module in trainer.trained.modules():
             if not isinstance(module, Module):  # a network's weights need far smaller steps than a kernel's
                 self.scales |= {id(p): 0.1 for p in module.parameters(recurse=False)}
-        self.strategies = strategies_of(descent.gp)
+        self.strategies = strategies_of(trainer.gp)
         with torch.no_grad():
             for strategy in self.strategies:
-                own = strategy._variational_distribution.parameters()
+                own = distribution_of(strategy).parameters()
                 self.scales |= dict.fromkeys(map(id, own), step_scale(strategy))
 
-    def follow_the_prior(self) -> None:
+    def rescale_inducing_steps(self) -> None:
         """Size the inducing points' steps for the kernels as they now are."""
         for strategy in self.strategies:
             points, gp = strategy.inducing_points, model_of(strategy)
@@ -73,10 +73,10 @@ class Stepper:
                 restore(gp, state)
                 processes.broadcast_from_rank0([step])
 
-    def slow_down(self, afresh: bool) -> None:
+    def slow_down(self, reset_moments: bool) -> None:
         self.natural_rate *= _SLOWDOWN
         self.adam.param_groups[0]["lr"] *= _SLOWDOWN
-        if afresh:
+        if reset_moments:
             self.adam.state.clear()
 
     def state(self) -> dict[str, Any]:
@@ -98,13 +98,13 @@ class Stepper:
         }
 
     def step(self) -> None:
-        held = [*self.parameters, *(p for q in self.natural for p in q.parameters())]
-        if not all_finite(*[p.grad for p in held if p.grad is not None]):
+        parameters = [*self.parameters, *(p for q in self.natural for p in q.parameters())]
+        if not all_finite(*[p.grad for p in parameters if p.grad is not None]):
             raise NanError("A gradient is not finite.")
         with torch.no_grad():
             for q in self.natural:
                 if q.variational_mean.grad is not None:
-                    natural_step(q, self.natural_rate, self.reach)
+                    natural_step(q, self.natural_rate, self.max_mean_step)
             before = [p.clone() for p in self.parameters]
             self.adam.step()
             for p, old in zip(self.parameters, before, strict=True):

@@ -29,14 +29,14 @@ from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
 from covary.models.base import checked_inputs
 from covary.training.checkpoints import Checkpoint, tolerance_for
-from covary.training.distributed.job import average_gradients, concatenated
+from covary.training.distributed.job import all_gather_rows, average_gradients, broadcast_module
 from covary.training.earlier_objectives import variational_differs
 from covary.training.jitter import scale_jitter
 from covary.training.lbfgs import Outcome
-from covary.training.natural_steps import held_by_roots
+from covary.training.natural_steps import natural_as_cholesky
 from covary.training.objective import BAD_STEP
-from covary.training.start import Start
-from covary.training.state import State, broadcast_from_rank0, restore, snapshot
+from covary.training.start import Initializer
+from covary.training.state import State, restore, snapshot
 from covary.training.stepper import Stepper
 from covary.variational import _VariationalStrategy
 from covary.variational.fitting import fitted_jitter, set_fitted_jitter, set_minibatch
@@ -47,12 +47,12 @@ NO_DATA = (
     "Convert arrays with torch.as_tensor."
 )
 
-_PATIENCE, _SLOWDOWNS, _SETBACKS = 2, 2, 6
+_PATIENCE, _MAX_SLOWDOWNS, _MAX_SETBACKS = 2, 2, 6
 START_ROWS, _PROBE_ROWS = 512, 64
 
 
-class AsPrior(torch.nn.Module):
-    """A variational GP and its likelihood, looking to `Start` like an exact GP in training mode."""
+class PriorView(torch.nn.Module):
+    """A variational GP and its likelihood, looking to `Initializer` like an exact GP in training mode."""
 
     def __init__(self, model: ApproximateGP, likelihood: torch.nn.Module | None) -> None:
         super().__init__()
@@ -62,8 +62,8 @@ class AsPrior(torch.nn.Module):
         return self.model(x, prior=True)
 
 
-def is_additive(likelihood: torch.nn.Module | None) -> bool:
-    """Whether the targets are the function plus noise, and so tell its scale."""
+def has_additive_noise(likelihood: torch.nn.Module | None) -> bool:
+    """Whether the targets are the function plus noise, and so reveal its scale."""
     return isinstance(likelihood, _GaussianLikelihoodBase | LaplaceLikelihood | StudentTLikelihood)
 
 
@@ -77,8 +77,8 @@ def _as_normal(likelihood: Any, latent: MultivariateNormal, x: Tensor, options: 
 
 
 @dataclass
-class _Course:
-    """How far a descent has come. Checkpoints store these names."""
+class _Schedule:
+    """How far a trainer has come. Checkpoints store these names."""
 
     steps: int = 0
     """In the finished rounds."""
@@ -93,12 +93,12 @@ class _Course:
     """The most that a step of the best round needed."""
 
 
-class Descent:
+class Trainer:
     """Runs the steps, and remembers the model as it was after its best round."""
 
     round_steps = 20
     """Progress is judged over whole epochs, in which the minibatches' noise cancels, and no fewer steps than this."""
-    sampled = False
+    is_monte_carlo = False
     """Whether the objective is noisy even over an epoch."""
 
     def __init__(
@@ -123,18 +123,19 @@ class Descent:
                 raise ShapeError(
                     f"x has {self.count} rows and y has shape {tuple(y.shape)}. Give a target for each row."
                 )
-            several = self._event_rank(x[..., :2, :]) > 1
-        if not several and y.shape[-1] == 1 < self.count:
+            is_multitask = self._event_rank(x[..., :2, :]) > 1
+        if not is_multitask and y.shape[-1] == 1 < self.count:
             raise ShapeError(f"y has shape {tuple(y.shape)}. Flatten that column with .squeeze(-1).")
-        self.axis = -2 if y.shape[-1] != self.count or (several and y.shape[-2:-1] == (self.count,)) else -1
+        self.row_axis = -2 if y.shape[-1] != self.count or (is_multitask and y.shape[-2:-1] == (self.count,)) else -1
+        self.noise_axis = getattr(objective.likelihood, "_covary_point_axis", -1)
         self.batches = math.ceil(total / batch_size)
         rank, size = processes.rank_and_size()
-        self.share = range(rank, total, size) if size <= total == self.count else range(self.count)
+        self.own_rows = range(rank, total, size) if size <= total == self.count else range(self.count)
         self.evaluations, self.best = 0, -math.inf
 
     @property
     def jitter(self) -> float:
-        return self.course.jitter
+        return self.schedule.jitter
 
     def _checked(self, x: Tensor | None, y: Tensor) -> tuple[Tensor, Tensor]:
         if not isinstance(x, Tensor):
@@ -147,34 +148,33 @@ class Descent:
     def _event_rank(self, x: Tensor) -> int:
         return len(self.model(x, prior=True).event_shape)
 
-    def _natural_strategies(self) -> list[_VariationalStrategy]:
+    def natural_strategies(self) -> list[_VariationalStrategy]:
         """Those whose q(u) may take natural steps."""
         return strategies_of(self.gp)
 
     def _output(self, rows: Tensor) -> MultivariateNormal:
         return self.model(self.x[..., rows, :])
 
-    def _order(self) -> Tensor:
-        order = torch.randperm(len(self.share), device="cpu")
+    def _shuffled_rows(self) -> Tensor:
+        order = torch.randperm(len(self.own_rows), device="cpu")
         # A user's likelihood may hold something for each row. Smaller batches would fail on its shape.
         if self.batches == 1 and not runs_no_user_code(self.objective.likelihood):
             order = order.sort().values
-        return (self.share.start + self.share.step * order).to(self.x.device)
+        return (self.own_rows.start + self.own_rows.step * order).to(self.x.device)
 
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        likelihood: Any = self.objective.likelihood
-        known, options = getattr(likelihood, "noise_covar", None), {}
+        known, options = getattr(self.objective.likelihood, "noise_covar", None), {}
         if isinstance(known, FixedGaussianNoise):
-            if known.noise.shape[likelihood._covary_point_axis] != self.count:
+            if known.noise.shape[self.noise_axis] != self.count:
                 raise ShapeError(f"The likelihood must hold one known noise for each of the {self.count} rows of x.")
-            options["noise"] = known.noise.index_select(likelihood._covary_point_axis, rows)
-        return self.x[..., rows, :], self.y.index_select(self.axis, rows), options
+            options["noise"] = known.noise.index_select(self.noise_axis, rows)
+        return self.x[..., rows, :], self.y.index_select(self.row_axis, rows), options
 
     def _sample(self, count: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """A batch of about that many rows from all the processes, since one shard may be unlike the rest."""
-        x, y, options = self._batch(self._order()[: math.ceil(count * len(self.share) / self.total)])
-        axis = getattr(self.objective.likelihood, "_covary_point_axis", -1)
-        return concatenated(x, -2), concatenated(y, self.axis), {k: concatenated(t, axis) for k, t in options.items()}
+        x, y, options = self._batch(self._shuffled_rows()[: math.ceil(count * len(self.own_rows) / self.total)])
+        options = {name: all_gather_rows(tensor, self.noise_axis) for name, tensor in options.items()}
+        return all_gather_rows(x, -2), all_gather_rows(y, self.row_axis), options
 
     def _evaluate(self, rows: Tensor) -> Tensor:
         x, y, options = self._batch(rows)
@@ -185,7 +185,7 @@ class Descent:
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
         return value
 
-    def _measure(self, rows: Tensor) -> float:
+    def _value_and_backward(self, rows: Tensor) -> float:
         """The objective on all the processes' minibatches. Its negative gradient is left in ``.grad``."""
         self.evaluations += 1
         self.trained.zero_grad()
@@ -197,9 +197,9 @@ class Descent:
     def _start(self) -> dict[int, Tensor]:
         """Move parameters that are still at their defaults to the data's scale. Returns any step sizes of their own."""
         x, y, options = self._sample(START_ROWS)
-        likelihood, prior = self.objective.likelihood, AsPrior(self.gp, self.objective.likelihood)
-        start, latent = Start(prior, (x,), y), prior(x)
-        if not is_additive(likelihood):
+        likelihood, prior = self.objective.likelihood, PriorView(self.gp, self.objective.likelihood)
+        start, latent = Initializer(prior, (x,), y), prior(x)
+        if not has_additive_noise(likelihood):
             start.without_targets()
             return start.raw_scales()
         if len(latent.event_shape) > 1:
@@ -219,18 +219,18 @@ class Descent:
 
     def run(self, max_steps: int, tolerance: float, learning_rate: float) -> Outcome:
         with torch.no_grad():
-            broadcast_from_rank0(self.trained)
+            broadcast_module(self.trained)
             scales = self._start()
-            if is_additive(self.objective.likelihood):
-                scale_jitter(self.gp, self.y.movedim(self.axis, -1))
+            if has_additive_noise(self.objective.likelihood):
+                scale_jitter(self.gp, self.y.movedim(self.row_axis, -1))
             # What fails before any step is the user's to mend. This also starts q(u).
-            self.evaluations, first = 1, self._evaluate(self._order().tensor_split(self.batches)[0]).item()
-            self.best = average_gradients([], first, len(self.share))
-            broadcast_from_rank0(self.trained)
+            self.evaluations, first = 1, self._evaluate(self._shuffled_rows().tensor_split(self.batches)[0]).item()
+            self.best = average_gradients([], first, len(self.own_rows))
+            broadcast_module(self.trained)
             scales = {key: scale.clone() for key, scale in scales.items()}
             processes.broadcast_from_rank0([*scales.values()])
-        with held_by_roots(strategies_of(self.gp)):
-            self.best_state, self.course = snapshot(self.trained), _Course()
+        with natural_as_cholesky(strategies_of(self.gp)):
+            self.best_state, self.schedule = snapshot(self.trained), _Schedule()
             self.learned = [p for p in self.trained.parameters() if p.requires_grad]
             self.stepper = Stepper(self, scales, learning_rate)
             try:
@@ -244,55 +244,55 @@ class Descent:
         self.shuffled_from = self._random_state()
         if saved is not None and not self._resume(saved):
             saved = None
-        course = self.course
-        while course.ending is None and course.steps < max_steps:
+        schedule = self.schedule
+        while schedule.ending is None and schedule.steps < max_steps:
             self.shuffled_from = self._random_state()
             epochs = range(math.ceil(self.round_steps / self.batches))
-            batches = [rows for _ in epochs for rows in self._order().tensor_split(self.batches)]
-            batches = batches[: max_steps - course.steps]
+            batches = [rows for _ in epochs for rows in self._shuffled_rows().tensor_split(self.batches)]
+            batches = batches[: max_steps - schedule.steps]
             if saved is not None:
                 self._set_random_state(saved["random"])
-            if not course.found:  # or else it is resumed within a round, with that round's steps
-                self.stepper.follow_the_prior()
+            if not schedule.found:  # or else it is resumed within a round, with that round's steps
+                self.stepper.rescale_inducing_steps()
             with settings._jitter_log(added := {0.0}):
                 saved, result = None, processes.attempt_on_all(partial(self._round, batches), BAD_STEP)
-            course.steps, course.found = course.steps + len(batches), []
-            self._back_off() if result is None else self._judge(*result, max(added), tolerance)
+            schedule.steps, schedule.found = schedule.steps + len(batches), []
+            self._back_off() if result is None else self._update_schedule(*result, max(added), tolerance)
         self.checkpoint.offer(self._state, last=True, notes=self._notes)
-        return Outcome(-self.best, course.steps, *(course.ending or (False, "it reached max_iterations")))
+        return Outcome(-self.best, schedule.steps, *(schedule.ending or (False, "it reached max_iterations")))
 
     def _round(self, batches: list[Tensor]) -> tuple[float, State]:
         """The mean objective over the round or its last epoch, and the last state known to give a finite one."""
-        found, state = self.course.found, self.best_state
+        found, state = self.schedule.found, self.best_state
         for rows in batches[len(found) :]:
             self.checkpoint.offer(self._state, notes=self._notes)
-            found.append(self._measure(rows))
+            found.append(self._value_and_backward(rows))
             if rows is batches[-1]:
                 state = snapshot(self.trained)
             if any(p.grad is not None for p in self.learned):
                 self.stepper.step()
             self.bar.update()
-        last = found if self.sampled else found[-self.batches :]
+        last = found if self.is_monte_carlo else found[-self.batches :]
         return sum(last) / len(last), state
 
     def _back_off(self) -> None:
         restore(self.trained, self.best_state)
-        self.course.setbacks += 1
-        if self.course.setbacks > _SETBACKS:
-            self.course.ending = False, "even small steps made the objective undefined"
-        self.stepper.slow_down(afresh=True)
+        self.schedule.setbacks += 1
+        if self.schedule.setbacks > _MAX_SETBACKS:
+            self.schedule.ending = False, "even small steps made the objective undefined"
+        self.stepper.slow_down(reset_moments=True)
 
-    def _judge(self, value: float, state: State, jitter: float, tolerance: float) -> None:
-        course = self.course
-        course.stalls = 0 if value > course.record + tolerance else course.stalls + 1
-        if value > course.record:
-            course.record, course.jitter, self.best, self.best_state = value, jitter, value, state
+    def _update_schedule(self, value: float, state: State, jitter: float, tolerance: float) -> None:
+        schedule = self.schedule
+        schedule.stalls = 0 if value > schedule.record + tolerance else schedule.stalls + 1
+        if value > schedule.record:
+            schedule.record, schedule.jitter, self.best, self.best_state = value, jitter, value, state
             self.bar.set_postfix_str(f"objective {value:.5g}", refresh=False)
-        if course.stalls == _PATIENCE:
-            if course.slowdowns == _SLOWDOWNS:
-                course.ending = True, "the objective stopped improving"
-            course.stalls, course.slowdowns = 0, course.slowdowns + 1
-            self.stepper.slow_down(afresh=False)
+        if schedule.stalls == _PATIENCE:
+            if schedule.slowdowns == _MAX_SLOWDOWNS:
+                schedule.ending = True, "the objective stopped improving"
+            schedule.stalls, schedule.slowdowns = 0, schedule.slowdowns + 1
+            self.stepper.slow_down(reset_moments=False)
 
     # Checkpoints. These names are stored in files.
 
@@ -305,7 +305,7 @@ class Descent:
 
     def _state(self) -> dict[str, Any]:
         return {
-            "course": vars(self.course),
+            "course": vars(self.schedule),
             "evaluations": self.evaluations,
             "best": self.best,
             "best_state": self.best_state,
@@ -324,7 +324,7 @@ class Descent:
 
     @torch.no_grad()
     def _probe(self, seed: int) -> list[Tensor] | None:
-        """The objective and q(f) at a few fixed rows, on rank 0, which tell this model's code from another's."""
+        """The objective and q(f) at a few fixed rows, on rank 0, which distinguish this model's code from another's."""
         if processes.rank_and_size()[0]:
             return None
         rows = torch.arange(0, self.count, math.ceil(self.count / _PROBE_ROWS), device=self.x.device)
@@ -341,7 +341,7 @@ class Descent:
         finally:
             restore(self.trained, state)
 
-    def _gives(self, stored: list[Tensor], device: str) -> bool:
+    def _probe_matches(self, stored: list[Tensor], device: str) -> bool:
         """Whether the probe gives what it gave when the checkpoint was written on a device of that type."""
         found, tolerance = self._probe(0), 10 * tolerance_for(self.trained)
 
@@ -355,19 +355,22 @@ class Descent:
         return alike(stored) or (device != self.y.device.type and found is not None and not alike(self._probe(1)))
 
     def _resume(self, saved: dict[str, Any]) -> bool:
-        """False if only the saved parameters are of use, as the start of a new descent."""
+        """False if only the saved parameters are of use, as the start of a new run."""
         self.checkpoint.require_same_buffers(saved["model"], saved["best_state"])
         restore(self.trained, saved["model"])
         notes, strategies = self.checkpoint.notes, self._all_strategies()
         for strategy, jitter in zip(strategies, notes.get("jitters", [None] * len(strategies)), strict=True):
             set_fitted_jitter(strategy, jitter)
-        if notes.get("probe") and not processes.all_gather_objects(self._gives(notes["probe"], notes["device"]))[0]:
+        if (
+            notes.get("probe")
+            and not processes.all_gather_objects(self._probe_matches(notes["probe"], notes["device"]))[0]
+        ):
             raise self.checkpoint.mismatch("another model", "the objective at the same parameters")
-        corrected = variational_differs(self.trained, self.objective.likelihood, self.axis == -2)
+        corrected = variational_differs(self.trained, self.objective.likelihood, self.row_axis == -2)
         if self.checkpoint.is_from_first_release and any(processes.all_gather_objects(corrected)):
             self.best_state = snapshot(self.trained)
             return False
-        self.course, self.evaluations = _Course(**saved["course"]), saved["evaluations"]
+        self.schedule, self.evaluations = _Schedule(**saved["course"]), saved["evaluations"]
         self.best, self.best_state = saved["best"], saved["best_state"]
         self.stepper.resume(saved["stepper"])
         self._set_random_state(saved["shuffled_from"])

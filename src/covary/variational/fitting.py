@@ -3,12 +3,24 @@
 `strategies_of` finds a model's strategies, and `model_of` leads back. A user's own strategy gets the defaults here.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from covary.variational.decoupled import BatchDecoupledVariationalStrategy, OrthogonallyDecoupledVariationalStrategy
 from covary.variational.inducing import UnwhitenedVariationalStrategy
 from covary.variational.neighbors import NNVariationalStrategy
 from covary.variational.strategy import _VariationalStrategy
+
+
+def distribution_of(strategy: _VariationalStrategy) -> Any:
+    """The module that holds the parameters of q(u)."""
+    return strategy._variational_distribution
+
+
+def set_distribution(strategy: _VariationalStrategy, distribution: Any) -> None:
+    """Replace that module."""
+    strategy._variational_distribution = distribution
 
 
 def step_scale(strategy: _VariationalStrategy) -> Tensor | float:

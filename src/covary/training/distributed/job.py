@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, distributed
 
 from covary._runtime import processes
-from covary.training.state import digest
+from covary.models.gplvm import BayesianGPLVM
+from covary.training.state import digest, named_tensors
 
 OPT_OUT = "If the processes fit unrelated models, pass distributed=False."
 
@@ -32,7 +33,7 @@ def first_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
     return next((name for name in (*one, *other) if one.get(name) != other.get(name)), None)
 
 
-def require_alike(what: str, description: dict[str, Any]) -> None:
+def require_same_on_all_ranks(what: str, description: dict[str, Any]) -> None:
     first, *others = processes.all_gather_objects(description)
     for rank, other in enumerate(others, 1):
         if (name := first_difference(first, other)) is not None:
@@ -42,16 +43,34 @@ def require_alike(what: str, description: dict[str, Any]) -> None:
             )
 
 
-def same_everywhere(data: Sequence[Tensor]) -> bool:
+def broadcast_module(root: torch.nn.Module) -> None:
+    """Overwrite the module's parameters and buffers with those of rank 0."""
+    if processes.rank_and_size()[1] > 1:
+        processes.broadcast_from_rank0([*named_tensors(root).values()])
+
+
+def total_rows(model: torch.nn.Module, objective: object, data: Sequence[Tensor], count: int) -> int:
+    """The rows of a variational fit over all processes, given this one's ``count``. Identical copies count once."""
+    if is_same_on_all_ranks(data):
+        return count
+    if isinstance(model, BayesianGPLVM):
+        raise ValueError(f"A GPLVM has parameters for each row, so give each process all the data.\n{OPT_OUT}")
+    total = sum(processes.all_gather_objects(count))
+    if getattr(getattr(objective, "base_mll", objective), "num_data", None) == count != total:
+        raise ValueError(f"The objective's num_data must count all {total} rows, not this shard's {count}.")
+    return total
+
+
+def is_same_on_all_ranks(data: Sequence[Tensor]) -> bool:
     return processes.rank_and_size()[1] == 1 or len({*processes.all_gather_objects(digest(data))}) == 1
 
 
-def concatenated(tensor: Tensor, dim: int) -> Tensor:
+def all_gather_rows(tensor: Tensor, dim: int) -> Tensor:
     """All the processes' tensors, joined along the dimension of their rows."""
     if processes.rank_and_size()[1] == 1:
         return tensor
     rows = tensor.movedim(dim, 0)
-    require_alike("their shards", {"a row": f"{rows.dtype} {list(rows.shape[1:])}"})
+    require_same_on_all_ranks("their shards", {"a row": f"{rows.dtype} {list(rows.shape[1:])}"})
     return torch.cat(processes.all_gather(rows.flatten())).view(-1, *rows.shape[1:]).movedim(0, dim)
 
 

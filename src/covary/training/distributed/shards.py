@@ -25,8 +25,7 @@ from covary.models.exact_conditioning import solver_of, with_noise
 from covary.solvers import LowRank, Vecchia
 from covary.solvers.low_rank.solver import scaled_features
 from covary.solvers.problem import Problem
-from covary.training.distributed.job import OPT_OUT, concatenated, same_everywhere
-from covary.training.state import broadcast_from_rank0
+from covary.training.distributed.job import OPT_OUT, all_gather_rows, broadcast_module, is_same_on_all_ranks
 
 _START_ROWS = 20_000
 
@@ -56,12 +55,12 @@ class Rows:
         return Rows([tensor[..., rows, :] for tensor in self.tensors], self.arity)
 
     def gathered(self) -> "Rows":
-        return Rows([concatenated(tensor, -2) for tensor in self.tensors], self.arity)
+        return Rows([all_gather_rows(tensor, -2) for tensor in self.tensors], self.arity)
 
     def sample(self) -> Sample:
         return tuple(self.tensors[: self.arity]), self.tensors[self.arity].squeeze(-1)
 
-    def give_to(self, model: ExactGP) -> None:
+    def load_into(self, model: ExactGP) -> None:
         model.set_train_data(*self.sample(), strict=False)
         for noise in self.tensors[self.arity + 1 :]:
             model.likelihood.noise_covar.noise = noise.squeeze(-1)
@@ -82,18 +81,21 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
     with torch.no_grad():
         inputs, targets = rows.sample()
         problem = with_noise(model, model(*inputs)).problem_for(targets, "train_targets")
-        broadcast_from_rank0(objective)
-        by_rows, splits = usual and _adds_up(model, problem, rows), usual and isinstance(problem.solver, Vecchia)
+        broadcast_module(objective)
+        by_rows, splits = (
+            usual and _is_separable_by_rows(model, problem, rows),
+            usual and isinstance(problem.solver, Vecchia),
+        )
         del problem
-    by_rows, copies = all(processes.all_gather_objects(by_rows)), same_everywhere(rows.tensors)
+    by_rows, copies = all(processes.all_gather_objects(by_rows)), is_same_on_all_ranks(rows.tensors)
     if by_rows and not (copies and len(rows) < size):
         whole = rows if copies else rows.gathered()
         try:
-            (rows.take(slice(own, None, size)) if copies else rows).give_to(model)
+            (rows.take(slice(own, None, size)) if copies else rows).load_into(model)
             sample = whole.take(slice(None, None, math.ceil(len(whole) / _START_ROWS))).sample()
-            yield OverShards(model.likelihood, model), sample
+            yield ShardedMarginalLogLikelihood(model.likelihood, model), sample
         finally:
-            whole.give_to(model)
+            whole.load_into(model)
         return
     if not copies:
         reason = (
@@ -108,7 +110,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
     yield objective, None
 
 
-def _adds_up(model: ExactGP, problem: Problem, rows: Rows) -> bool:
+def _is_separable_by_rows(model: ExactGP, problem: Problem, rows: Rows) -> bool:
     """Whether the covariance has a low rank, and ``forward`` treats each row apart from the others."""
     if not isinstance(solver_of(model), LowRank | None) or model._covary_task_shape() or not rank(problem.covariance):
         return False
@@ -120,18 +122,18 @@ def _adds_up(model: ExactGP, problem: Problem, rows: Rows) -> bool:
     return all(bool((a - b).abs().max() <= 1e-3 * a.abs().max()) for a, b in pairs)
 
 
-class OverShards(ExactMarginalLogLikelihood):
+class ShardedMarginalLogLikelihood(ExactMarginalLogLikelihood):
     """The objective of all the processes' rows. Its gradient is the mean of those that they find."""
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
         problem = self.likelihood(function_dist, *params, **kwargs).problem_for(target, "train_targets")
-        scaled, spread, column = scaled_features(problem.covariance, to_float64(problem.residual))
-        gram, projected = _totals(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
+        scaled, noise_std, column = scaled_features(problem.covariance, to_float64(problem.residual))
+        gram, projected = _sum_over_ranks(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
         factor = linalg.cholesky(gram + identity_like(gram))
         # The weights minimize the two sums of squares, so the gradient needs none of theirs.
         weights = linalg.solve_factored(factor.detach(), projected)
         misfit = column - (weights.mT @ scaled.mT).mT
-        by_row = -(misfit.square() / 2 + spread.log() + math.log(2 * math.pi) / 2).sum((-2, -1))
+        by_row = -(misfit.square() / 2 + noise_std.log() + math.log(2 * math.pi) / 2).sum((-2, -1))
         once = -weights.square().sum((-2, -1)) / 2 - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
         by_row, once = by_row.to(target.device), once.to(target.device)
         bind_trace_terms(self.model, function_dist, self.likelihood, problem.observed, by_row.dtype, kwargs)
@@ -142,12 +144,12 @@ class OverShards(ExactMarginalLogLikelihood):
             else:
                 once = once + value
         observed = torch.ones_like(problem.residual) if problem.observed is None else problem.observed
-        by_row, count = _totals(by_row, observed.sum(-1, dtype=by_row.dtype))
+        by_row, count = _sum_over_ranks(by_row, observed.sum(-1, dtype=by_row.dtype))
         total = by_row + once
         return sum(log_priors(self, total), total) / count.clamp_min(1)
 
 
-def _totals(*parts: Tensor) -> list[Tensor]:
+def _sum_over_ranks(*parts: Tensor) -> list[Tensor]:
     """Sums over the processes, with the gradient of this one's part times their number."""
     sums = [part.detach().clone() for part in parts]
     processes.all_reduce_sum(sums)
