@@ -57,6 +57,16 @@ def as_model(
         input_transform: From BoTorch's points to the inputs that the model was trained on.
         outcome_transform: The one that has already turned the outcomes into the model's targets.
         outputs_in_batch: Whether the last dimension of the model's batch counts independent outputs.
+
+    Returns:
+        An `Adapter`, or for a list a ``ModelListGP`` of them.
+
+    Examples:
+        >>> from covary.models import SaasGP
+        >>> x = torch.linspace(0, 1, 12, dtype=torch.float64).unsqueeze(-1)
+        >>> adapter = as_model(SaasGP(x, (6 * x).sin()))
+        >>> adapter.posterior(x.view(4, 3, 1)).mean.shape  # [batch, q, outputs]
+        torch.Size([4, 3, 1])
     """
     if isinstance(model, IndependentModelList):
         if likelihood is not None or outputs_in_batch:
@@ -72,7 +82,7 @@ def as_model(
 
 
 class Adapter(GPyTorchModel, FantasizeMixin):
-    """What `as_model` returns. ``model`` is the covary model.
+    """A covary model as a BoTorch model. Make one with `as_model`, which describes the arguments.
 
     As in BoTorch's own models, noise variances are on the scale of the transformed outcomes, and the draws of a
     sampled model are dimension -3 of a posterior.
@@ -94,8 +104,8 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         super().__init__()
         self.model, self._layout, self._likelihood = model, layout, likelihood
         self.fantasies: Fantasies | None = None
-        self._chosen: list[int] | None = None
-        self._imagined = False
+        self._chosen: list[int] | None = None  # the outputs that `subset_output` kept
+        self._imagined = False  # whether it came from `fantasize`
         self._supports_cache_root = not layout.multitask  # BoTorch can only update independent outputs' factors
         # BoTorch asks whether these attributes exist.
         if input_transform is not None:
@@ -110,10 +120,12 @@ class Adapter(GPyTorchModel, FantasizeMixin):
 
     @property
     def num_outputs(self) -> int:
+        """The size of the last dimension of a posterior."""
         return self._layout.outputs if self._chosen is None else len(self._chosen)
 
     @property
     def batch_shape(self) -> torch.Size:
+        """The model's batch, with any draws last and without the outputs, broadcast with that of any fantasies."""
         batch = (*self._layout.batch, self.model.num_draws) if self._sampled else self._layout.batch
         if self.fantasies is not None:
             batch = broadcast_shapes(batch, self.fantasies.targets.shape[: -3 if self._layout.in_batch else -2])
@@ -132,10 +144,12 @@ class Adapter(GPyTorchModel, FantasizeMixin):
 
     @property
     def likelihood(self) -> Any:
+        """The one given to `as_model`, or else the model's own, or None."""
         return getattr(self.model, "likelihood", None) if self._likelihood is None else self._likelihood
 
     @property
     def covar_module(self) -> Any:
+        """The model's kernel."""
         return self.model.covar_module
 
     @property
@@ -205,6 +219,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         return self if recurse and _is_idle_cast(fn, self) else super()._apply(fn, recurse)
 
     def subset_output(self, idcs: list[int]) -> Self:
+        """A view of the same model with only the outputs at these indices."""
         view = self._view()
         view._chosen = self._outputs_at(idcs)
         return view
@@ -218,10 +233,18 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
-        """The joint posterior at ``X [..., q, d]``.
+        """The joint posterior at q points.
 
-        ``observation_noise`` is True for the likelihood's, or variances ``[..., q, outputs]``. Where the training
-        noise is known, True means its average.
+        Args:
+            X: ``[..., q, d]``, before the input transform.
+            output_indices: The outputs to keep. By default all.
+            observation_noise: True to add the likelihood's noise, or variances ``[..., q, outputs]`` to add. Where the
+                training noise is known, True adds its average.
+            posterior_transform: Applied last.
+
+        Returns:
+            A posterior with the mean ``[..., q, outputs]``, or ``[..., draws, q, outputs]`` for a sampled model, in the
+            units of the outcomes.
         """
         if self.training or self.model.training:
             self.eval()
@@ -243,7 +266,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             layout = Layout() if len(chosen) == 1 else layout
         affine = None
         if type(transform) is Standardize and transform._outputs is None:
-            # Its own way is several times as slow, and evaluates the whole covariance.
+            # Its untransform_posterior is several times as slow, and evaluates the whole covariance.
             affine, transform = (
                 (layout.from_outputs_last(transform.stdvs), layout.from_outputs_last(transform.means)),
                 None,
@@ -254,7 +277,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
             posterior = transform.untransform_posterior(posterior, X=X)
         if posterior_transform is not None:
             posterior = posterior_transform(posterior=posterior, X=X)
-        # Scalarising forgets that the draws are a mixture.
+        # Scalarizing forgets that the draws are a mixture.
         return kind(posterior.distribution) if type(posterior) is GPyTorchPosterior is not kind else posterior
 
     def _latent(self, x: Tensor) -> MultivariateNormal:
@@ -285,7 +308,17 @@ class Adapter(GPyTorchModel, FantasizeMixin):
     # Conditioning.
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any) -> Self:
-        """A view of the same model that has also seen ``Y [..., k, outputs]`` at ``X [..., k, d]``."""
+        """A model that has also seen k further observations, under the same hyperparameters.
+
+        Args:
+            X: ``[..., k, d]``, before the input transform.
+            Y: ``[..., k, outputs]``, before the outcome transform. A batch gives a batch of models.
+            noise: Their noise variances ``[..., k, outputs]``. By default the likelihood's.
+            kwargs: Accepted for BoTorch's sake.
+
+        Returns:
+            A new adapter. This one does not change.
+        """
         if Y.shape[-2:] != (X.shape[-2], self.num_outputs):
             raise ShapeError(f"Y has shape {tuple(Y.shape)}, which must end in {(X.shape[-2], self.num_outputs)}.")
         if self._chosen is not None:
@@ -296,6 +329,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         return self._with_fantasies(X, Y, noise)
 
     def fantasize(self, *args: Any, **kwargs: Any) -> Self:
+        """BoTorch's ``fantasize``: a batch of models, each conditioned on one sample of the posterior at X."""
         fantasy = super().fantasize(*args, **kwargs)
         fantasy._imagined = True  # the knowledge gradient averages over draws, so its inner function must not
         return fantasy
@@ -329,7 +363,7 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         return view
 
     def _why_not_absorbable(self) -> str | None:
-        """What keeps the further observations from becoming training data of a copy of the model."""
+        """Why the fantasies cannot become training data of a copy of the model, or None if they can."""
         assert self.fantasies is not None
         if not isinstance(self.model, ExactGP) or self.likelihood is not self.model.likelihood:
             return "only an exact GP under its own likelihood takes further training data"

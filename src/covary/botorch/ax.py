@@ -35,6 +35,9 @@ def generation_strategy(
         surrogate: `StandardSurrogate`, `SaasSurrogate` or a subclass.
         fit_options: For the surrogate's ``fit``.
         options: Those of ``Client.configure_generation_strategy`` but ``method``, such as ``initialization_budget``.
+
+    Returns:
+        A strategy that starts as Ax's own does, and then fits the surrogate for each batch of trials.
     """
     if not (isinstance(surrogate, type) and issubclass(surrogate, Surrogate)):
         raise TypeError(f"The surrogate must be the class StandardSurrogate or SaasSurrogate, not {surrogate!r}.")

@@ -44,7 +44,7 @@ def to_gpytorch(
 
 
 class _Normal(theirs.MultivariateNormal):
-    """GPyTorch's floor under a variance suits standardized targets. This one keeps it in those units."""
+    """GPyTorch's minimum variance suits standardized targets. This scales it down for outcomes of a small ``unit``."""
 
     unit: Tensor | None = None
 

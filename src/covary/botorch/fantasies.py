@@ -1,4 +1,4 @@
-"""Further observations, taken into a joint posterior and not into the model.
+"""Further observations, applied by conditioning a joint posterior, without changing the model.
 
 For k of them that costs O(n^2 k), keeps gradients, and is the same for every kind of model.
 """
@@ -34,6 +34,7 @@ class Fantasies(torch.nn.Module):
             self.register_buffer(name, tensor.clone(), persistent=False)
 
     def concatenate(self, later: Fantasies) -> Fantasies:
+        """These observations, followed by the later ones."""
         first, second = self.noise.shape[-1], later.noise.shape[-1]
         noise = pad(self.noise, (0, second, 0, second)) + pad(later.noise, (first, 0, first, 0))
         points, inputs = join(self.points, later.points), join(self.inputs, later.inputs)

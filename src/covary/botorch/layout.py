@@ -17,14 +17,14 @@ class Layout(NamedTuple):
     """How a model's predictions map to BoTorch's ``[..., q, outputs]``."""
 
     batch: tuple[int, ...] = ()
-    """Without the draws, which the model may gain or lose after it is wrapped."""
+    """The batch shape without the draws, which the model may gain or lose after it is wrapped."""
     outputs: int = 1
     multitask: bool = False
     """Whether it returns a multitask normal."""
     in_batch: bool = False
     """Whether it returns a batch of normals, the last dimension of which counts the outputs."""
     output_dims: int = 0
-    """How many of the inputs' last batch dimensions become outputs."""
+    """How many of the inputs' last batch dimensions the model turns into outputs."""
 
     def require_draws_last(self, model: Any) -> None:
         if (_dims_after_draws(model) or 0) > self.in_batch:
@@ -34,6 +34,7 @@ class Layout(NamedTuple):
             )
 
     def with_output_dims(self, X: Tensor) -> Tensor:
+        """``X [..., q, d]`` with a dimension of size 1 before q for each of the ``output_dims``."""
         return X[(..., *[None] * self.output_dims, slice(None), slice(None))] if self.output_dims else X
 
     def from_outputs_last(self, values: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ class Layout(NamedTuple):
         return values if self.multitask else values.transpose(-1, -2) if self.in_batch else values.unsqueeze(-1)
 
     def flat(self, values: Tensor) -> Tensor:
-        """The same, with one value for each row of its covariance."""
+        """``[..., q, outputs]`` with one value for each row of the model's covariance."""
         return values.flatten(-2) if self.multitask else self.from_outputs_last(values)
 
 
@@ -56,6 +57,7 @@ def _dims_after_draws(model: Any) -> int | None:
 
 
 def layout_of(model: Any, outputs_in_batch: bool) -> Layout:
+    """Find a model's layout by predicting at two of its points."""
     if not isinstance(model, ExactGP | ApproximateGP) or isinstance(model, DeepGP):
         raise TypeError(
             f"as_model takes a covary ExactGP, ApproximateGP or IndependentModelList, not {type(model).__name__}.\n"

@@ -1,6 +1,7 @@
 """Whole functions drawn from a posterior by Matheron's rule (Wilson et al. 2020), for BoTorch's pathwise sampling.
 
-A path is a draw from the prior in random Fourier features, plus a kernel expansion that pulls it through the data.
+A path is a draw from the prior in random Fourier features, plus a kernel expansion that conditions it on the data:
+``f(x) + k(x, X) (K + noise)^-1 (y - f(X) - e)``, where e is a draw of the noise.
 """
 
 import copy
@@ -57,7 +58,7 @@ def _draw(adapter: Adapter, *, sample_shape: torch.Size, **strategies: Any) -> G
         values, seen = model(points).sample(sample_shape) - prior.mean, None
     weights = values.new_empty((*values.shape[:-1], 2 * _FREQUENCIES, 1)).normal_()
     gap = values.unsqueeze(-1) - basis(points)[..., : 2 * _FREQUENCIES] @ weights
-    if seen is not None:  # a masked target is cut off from the others, and pulls with no weight
+    if seen is not None:  # a masked target is made independent of the others, and gets a zero weight
         seen = seen.unsqueeze(-1).to(gap)
         gap, covariance = gap * seen, covariance * seen * seen.mT + torch.diag_embed(1 - seen.squeeze(-1))
     weights = torch.cat([weights, linalg.solve_factored(linalg.cholesky(covariance), gap)], -2).squeeze(-1)

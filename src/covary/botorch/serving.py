@@ -23,7 +23,7 @@ from covary.posterior import Posterior
 
 
 def to_served_gp(adapter: Any, model: Any, layout: Layout, chosen: list[int] | None, noisy: bool) -> ServedGP:
-    """It shares the adapter's model. The transforms become constants, as those of BoTorch's own models do."""
+    """The adapter as a `ServedGP` around the same model, with its transforms turned into constants."""
     translator = BoTorchTranslator({"model": adapter})
     layout.require_draws_last(model)
     inputs: Any = serving(model).example_data()[0]

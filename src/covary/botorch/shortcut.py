@@ -1,6 +1,6 @@
-"""The joint posterior of a few points under one radial kernel, in as few operations as it takes.
+"""A fast path for the joint posterior of a few points under one radial kernel.
 
-Optimising an acquisition function asks for it hundreds of times. At a few hundred observations, building and pairing
+Optimizing an acquisition function asks for it hundreds of times. At a few hundred observations, building and pairing
 covariance expressions would cost several times the arithmetic.
 """
 
@@ -37,7 +37,7 @@ _precomputed: WeakKeyDictionary[Posterior, _Precomputed | None] = WeakKeyDiction
 
 
 def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
-    """``model(x)``, or None if the general way must give it, or raise its error."""
+    """``model(x)``, or None if the fast path does not apply. The general path then gives the result or the error."""
     if not isinstance(model, ExactGP) or type(model).__call__ is not ExactGP.__call__ or needs_plain_autograd():
         return None
     if settings.prior_mode.on() or settings.skip_posterior_variances.on() or not has_data(model):
@@ -67,7 +67,7 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
 
 
 def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float]:
-    """The leaf and the factor of a covariance that is no more than a scaled radial kernel."""
+    """The leaf and the outputscale of a covariance that is a scaled radial kernel. Otherwise the leaf is None."""
     if type(covariance) is not Product:
         return covariance if type(covariance) is Radial else None, 1.0
     inner, *factors = covariance.parts
@@ -78,7 +78,7 @@ def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float
 
 
 class _Precomputed:
-    """All that does not depend on the test points."""
+    """The parts of a prediction that do not depend on the test points."""
 
     @classmethod
     def of(cls, model: ExactGP, posterior: Posterior) -> _Precomputed | None:
@@ -129,9 +129,9 @@ class _Precomputed:
         return few and (x.shape[-1], x.dtype, x.device) == self.like
 
     def moments(self, features: Tensor, profile: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
-        """The mean's shift ``[..., q]`` and the covariance ``[..., q, q]``, and then what their gradient needs."""
+        """``k alpha [..., q]``, the posterior covariance ``[..., q, q]``, and then what their gradient needs."""
         if self.center is None:
-            cross = self._gaps(features, self.points)
+            cross = self._scaled_differences(features, self.points)
             r2 = (cross * cross).sum(-1)
         else:
             cross = (features - self.center) / self.lengthscale
@@ -142,10 +142,10 @@ class _Precomputed:
         shift, whitened = both.select(-1, -1), both[..., :-1]
         if features.shape[-2] == 1:
             return shift, self.scale - (whitened * whitened).sum(-1, keepdim=True), whitened, cross, None
-        own = self._gaps(features, features)
+        own = self._scaled_differences(features, features)
         return shift, profile((own * own).sum(-1)) * self.scale - whitened @ whitened.mT, whitened, cross, own
 
-    def _gaps(self, left: Tensor, right: Tensor) -> Tensor:
+    def _scaled_differences(self, left: Tensor, right: Tensor) -> Tensor:
         return (left.unsqueeze(-2) - right.unsqueeze(-3)) / self.lengthscale.unsqueeze(-2)
 
 
@@ -177,14 +177,14 @@ class _Moments(ClosedForm):
         weight = _batched_matmul(
             torch.cat([-both_sides @ whitened, by_shift.unsqueeze(-1)], -1), precomputed.rows
         ).mul_(slopes[0])
-        # Each pair pulls a point along their gap, by the weight of their squared distance.
+        # `weight` is the gradient in each squared distance, whose own gradient is along the pair's difference.
         if precomputed.center is None:
-            pull = (weight.unsqueeze(-1) * cross).sum(-2)
+            gradient = (weight.unsqueeze(-1) * cross).sum(-2)
         else:
-            pull = cross * weight.sum(-1, keepdim=True) - _batched_matmul(weight, precomputed.scaled)
+            gradient = cross * weight.sum(-1, keepdim=True) - _batched_matmul(weight, precomputed.scaled)
         if own is not None:
-            pull += ((both_sides * slopes[1] * precomputed.scale).unsqueeze(-1) * own).sum(-2)
-        return [pull.mul_(2 * ctx.factor).div_(precomputed.lengthscale)]
+            gradient += ((both_sides * slopes[1] * precomputed.scale).unsqueeze(-1) * own).sum(-2)
+        return [gradient.mul_(2 * ctx.factor).div_(precomputed.lengthscale)]
 
 
 def _batched_matmul(left: Tensor, right: Tensor) -> Tensor:

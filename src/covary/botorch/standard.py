@@ -1,4 +1,4 @@
-"""The model of BoTorch's ``SingleTaskGP`` (Hvarfner et al. 2024), and a quick way to its mode."""
+"""The model of BoTorch's ``SingleTaskGP`` (Hvarfner et al. 2024)."""
 
 import math
 import warnings
@@ -32,7 +32,7 @@ def _from_its_mode(prior: LogNormalPrior, least: float) -> tuple[LogNormalPrior,
 
 
 class StandardGP(ExactGP):
-    """For ``x [n, d]`` in the unit cube, standardised ``y [..., n]``, and perhaps known ``noise [..., n]``."""
+    """For ``x [n, d]`` in the unit cube, standardized ``y [..., n]``, and perhaps known ``noise [..., n]``."""
 
     def __init__(self, x: Tensor, y: Tensor, noise: Tensor | None) -> None:
         batch, features, width = y.shape[:-1], x.shape[-1], (x.amax(0) - x.amin(0)).max().item()
@@ -54,9 +54,10 @@ class StandardGP(ExactGP):
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
     def approach_mode(self) -> None:
-        """Search without autograd, whose bookkeeping is most of a small fit.
+        """Move the hyperparameters to the mode of the closed-form objective, if that covers this model.
 
-        This only gives `fit` its start, so `fit` has the last word on a model whose priors or parts were changed.
+        Autograd's overhead is most of a small fit. This only gives `fit` its start, so the result is right even if the
+        user has changed the model's parts.
         """
         assert self.train_inputs is not None
         x, kernel = self.train_inputs[0], self.covar_module

@@ -62,6 +62,7 @@ class Surrogate(Adapter):
         raise NotImplementedError
 
     def fit(self, **options: Any) -> Any:
+        """Fit the hyperparameters in place, and return a report."""
         raise NotImplementedError
 
     def _data(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -72,7 +73,7 @@ class Surrogate(Adapter):
         return self.train_X
 
     def _with_fantasies(self, X: Tensor, Y: Tensor, noise: Tensor | None) -> Self:
-        """Plain observations give a surrogate of its own. Batches of fantasies, and their gradients, need a view."""
+        """Plain observations give a standalone surrogate. A batch of fantasies, or their gradients, need a view."""
         view = super()._with_fantasies(X, Y, noise)
         new: Any = view.fantasies
         plain = new.targets.dim() == 2 + self._layout.in_batch >= new.inputs.dim()
@@ -116,6 +117,7 @@ class Surrogate(Adapter):
 
     @classmethod
     def construct_inputs(cls, training_data: SupervisedDataset, **search_space: Any) -> dict[str, Any]:
+        """The constructor's keywords for a data set, as Ax asks for them."""
         if "ax" in sys.modules:  # it is about to fit this model, and must know how
             import_module("covary.botorch.ax")
         # Categories reach the model as numbers. The other things that Ax may describe need another kernel.
@@ -151,23 +153,33 @@ def _transformed(
 
 
 class StandardSurrogate(Surrogate):
-    """The model of BoTorch's ``SingleTaskGP``: an RBF kernel whose lengthscales' prior grows with the dimension.
+    r"""The model of BoTorch's ``SingleTaskGP``: an RBF kernel whose lengthscales' prior grows with the dimension.
 
-    Several outputs are independent.
+    $$\log \ell_j \sim N(\sqrt2 + \tfrac12 \log d, 3), \qquad \log \sigma^2 \sim N(-4, 1)$$
+
+    The mean is constant and the outputscale is 1. Several outputs are independent.
 
     Args:
         train_X: ``[n, d]``, in the unit cube once transformed.
         train_Y: ``[n, outputs]``.
         train_Yvar: The outcomes' noise variances, in the same shape. By default the noise is learned.
-        outcome_transform: By default, the outcomes are standardised.
+        outcome_transform: By default, the outcomes are standardized.
         input_transform: One without parameters to learn, such as ``Normalize``.
+
+    Examples:
+        >>> x = torch.linspace(0, 1, 10, dtype=torch.float64).unsqueeze(-1)
+        >>> surrogate = StandardSurrogate(x, 5 + (6 * x).sin())
+        >>> surrogate.fit().converged
+        True
+        >>> round(surrogate.posterior(x.new_tensor([[0.26]])).mean.item(), 1)
+        6.0
     """
 
     def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
         return StandardGP(x, y, noise)
 
     def fit(self, **options: Any) -> FitReport:
-        """Maximise the posterior of the hyperparameters, with the options of `covary.fit`."""
+        """Maximize the posterior of the hyperparameters, with the options and the report of `covary.fit`."""
         self._prepare_fit()
         if "max_iterations" not in options:
             self.model.approach_mode()
@@ -175,7 +187,15 @@ class StandardSurrogate(Surrogate):
 
 
 class SaasSurrogate(Surrogate):
-    """A `covary.models.SaasGP`, for many dimensions of which few matter. The arguments are `StandardSurrogate`'s."""
+    """A `covary.models.SaasGP`, for many dimensions of which few matter. It is fitted by NUTS.
+
+    Args:
+        train_X: ``[n, d]``, in the unit cube once transformed.
+        train_Y: ``[n, 1]``.
+        train_Yvar: The outcomes' noise variances ``[n, 1]``. By default the noise is learned.
+        outcome_transform: By default, the outcomes are standardized.
+        input_transform: One without parameters to learn, such as ``Normalize``.
+    """
 
     def _build(self, x: Tensor, y: Tensor, noise: Tensor | None) -> ExactGP:
         if y.dim() > 1:
@@ -183,7 +203,7 @@ class SaasSurrogate(Surrogate):
         return SaasGP(x, y, noise)
 
     def fit(self, **options: Any) -> Any:
-        """Sample the hyperparameters, with the options of `covary.sample_hyperparameters`."""
+        """Sample the hyperparameters, with the options and the report of `covary.sample_hyperparameters`."""
         self._prepare_fit()
         model = self._build(*self._data()).to(self.train_X) if self._sampled else self.model
         report = sample_hyperparameters(model, **{"progress": False, **options})
@@ -192,4 +212,5 @@ class SaasSurrogate(Surrogate):
 
     @property
     def median_lengthscale(self) -> Tensor:
+        """``[d]``, over the draws. The inputs with the shortest matter most."""
         return self.model.median_lengthscale

@@ -24,9 +24,9 @@ from covary.training.objective import BAD_STEP, undefined
 
 
 class _Axis:
-    """One parameter, by the logarithm of its value's distance from a bound, or by its logit between two.
+    """The unbounded coordinates of one parameter: the log of its distance from one bound, or its logit between two.
 
-    Raw values would do, but softplus leaves a heavy tail heavy, and knows nothing of a prior's support.
+    Raw values would be valid too, but softplus keeps a heavy tail heavy, and ignores a prior's support.
     """
 
     def __init__(self, model: ExactGP, name: str) -> None:
@@ -59,7 +59,7 @@ class _Axis:
         )
 
     def value(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The value at ``z [..., *shape]``, and the logarithm of its slope up to a constant."""
+        """The constrained value at ``z [..., *shape]``, and ``log |d value / d z|`` up to a constant."""
         if self.all_one_sided:
             return torch.addcmul(self.origin, self.step, z.exp()), z
         log_jacobian = z * self.one_sided
@@ -76,7 +76,7 @@ class _Axis:
 
 @dataclass(eq=False)
 class _PriorTerm:
-    """A prior, and where it applies."""
+    """A prior, with the module and the closure that give its argument."""
 
     module: Module
     prior: Any
@@ -86,24 +86,28 @@ class _PriorTerm:
         return self.prior.log_prob(self.read(self.module)).sum()
 
     def argument(self) -> Tensor:
-        """The quantity whose distribution it is."""
+        """The quantity whose density the prior gives, after any transform."""
         value = self.read(self.module)
         return self.prior.transform(value) if hasattr(self.prior, "transform") else value
 
     def is_on(self, axis: _Axis) -> bool:
+        """Whether that is the parameter's own value."""
         return not axis.is_raw and is_prior_on(self.prior, self.read, axis.name.rpartition(".")[2])
 
     def depends_on(self, parameters: dict[str, Any]) -> set[str]:
+        """The names of the parameters that the argument depends on."""
         total = self.argument().sum()
         found = torch.autograd.grad(total, list(parameters.values()), allow_unused=True) if total.requires_grad else ()
         return {name for name, gradient in zip(parameters, found, strict=False) if gradient is not None}
 
 
 class Density:
-    """``log p(y | hyperparameters) + log priors + log Jacobians``, on a copy of the model.
+    r"""The log posterior of a copy of the model, as a `FlatObjective` over unbounded coordinates z.
 
-    It covers the trainable parameters that a prior depends on. The others keep their values. Unlike the training
-    objective, it counts a prior once even if a batch shares it.
+    $$\log p(y \mid \theta) + \log p(\theta) + \log |\det \partial \theta / \partial z|$$
+
+    It covers the trainable parameters that a prior depends on. The others, named in ``fixed``, keep their values.
+    Unlike the training objective, it counts a prior once even if a batch shares it.
     """
 
     def __init__(self, model: ExactGP) -> None:
@@ -134,9 +138,9 @@ class Density:
         self.params = [self.model.train_inputs] if self.model.likelihood.noise_needs_inputs else []
 
     def _changes_of_variables(self, dependencies: list[set[str]]) -> Iterator[tuple[list[_PriorTerm], list[int]]]:
-        """Groups of priors on functions of parameters, with their axes, that describe as many numbers as those hold.
+        """The groups of priors on functions of parameters that need a Jacobian, each with the indices of its axes.
 
-        Any other prior is just a factor in the density of the parameters' values.
+        A group needs one if it has as many numbers as its parameters. Any other prior is just a factor in the density.
         """
         groups: list[tuple[list[_PriorTerm], set[str]]] = []
         for term, names in zip(self.prior_terms, dependencies, strict=True):
@@ -193,7 +197,7 @@ class Density:
 
 
 def _call_once(model: Any) -> None:
-    """Have parts that finish building at their first call, as random features do, be the same in every copy."""
+    """Call the model, so that parts built on first use, such as random features, are the same in every copy."""
     modes = {part: part.training for part in model.modules()}
     try:
         for part in modes:
@@ -206,6 +210,7 @@ def _call_once(model: Any) -> None:
 
 
 def _log_jacobian(terms: list[_PriorTerm], inputs: list[Tensor]) -> Tensor:
+    """``log |det|`` of the derivative of the priors' arguments in the inputs."""
     outputs = torch.cat([term.argument().reshape(-1) for term in terms])
     rows = [torch.autograd.grad(y, inputs, create_graph=True, materialize_grads=True) for y in outputs]
     return torch.stack([torch.cat([g.reshape(-1) for g in row]) for row in rows]).cpu().double().slogdet().logabsdet

@@ -32,12 +32,12 @@ _MAX_R_HAT, _MAX_DIVERGENT_SHARE = 1.2, 0.1  # beyond these, a warning
 
 @dataclass(frozen=True)
 class SamplingReport:
-    """How sampling went. The dictionaries are keyed by hyperparameter, as in ``likelihood.noise_covar.noise``."""
+    """The result of `sample_hyperparameters`. Each dictionary's keys are like ``likelihood.noise_covar.noise``."""
 
     draws: dict[str, Tensor] = field(repr=False)
     """``[chains, samples, *shape]``, before thinning."""
     r_hat: dict[str, Tensor]
-    """Rank-normalised split R-hat. Near 1 if the chains, and the halves of each, agree."""
+    """Rank-normalized split R-hat. Near 1 if the chains, and the halves of each, agree."""
     ess: dict[str, Tensor]
     """The bulk effective sample size, over all chains, before thinning."""
     divergences: int
@@ -45,14 +45,18 @@ class SamplingReport:
     held: tuple[str, ...]
     """The trainable parameters that have no prior, and so kept their values."""
     evaluations: int
+    """How often the log posterior and its gradient were computed."""
     seconds: float
+    """The wall time."""
 
     @property
     def max_r_hat(self) -> float:
+        """The largest R-hat of any hyperparameter."""
         return max(values.max().item() for values in self.r_hat.values())
 
     @property
     def min_ess(self) -> float:
+        """The smallest effective sample size of any hyperparameter."""
         return min(values.min().item() for values in self.ess.values())
 
     def __str__(self) -> str:
@@ -79,7 +83,9 @@ def sample_hyperparameters(
     seed: int = 0,
     progress: bool | None = None,
 ) -> SamplingReport:
-    """Draw an exact GP's hyperparameters from their posterior by NUTS, and leave it in eval mode as a batch of draws.
+    r"""Draw an exact GP's hyperparameters from their posterior by NUTS, and leave it in eval mode as a batch of draws.
+
+    $$\theta_s \sim p(\theta \mid y) \propto N(y \mid m_\theta, K_\theta + \sigma^2 I) \, p(\theta)$$
 
     Parameters without a prior keep their values. If sampling fails or is interrupted, the model is as it was.
 
@@ -88,11 +94,22 @@ def sample_hyperparameters(
         warmup: The steps of each chain that only tune the sampler.
         samples: The steps of each chain after that.
         thinning: The model keeps one in so many of them, from every chain.
-        chains: They start from different points, and run one after another.
+        chains: How many. They start from different points, and run one after another.
         max_tree_depth: A step takes up to ``2 ** max_tree_depth`` gradients.
         target_acceptance: Raise it towards 1 for shorter steps and fewer divergences.
-        seed: Torch's own generator is left as it was.
+        seed: For the chains. Torch's own generator is left as it was.
         progress: Whether to show a progress bar. By default, only on a terminal.
+
+    Returns:
+        A `SamplingReport`. The model's predictions gain a first batch dimension, with one entry for each kept draw.
+
+    Examples:
+        >>> from covary.models import SaasGP
+        >>> x = torch.linspace(0, 1, 12, dtype=torch.float64).unsqueeze(-1)
+        >>> model = SaasGP(x, (6 * x).sin())
+        >>> report = sample_hyperparameters(model, warmup=64, samples=64, thinning=16, progress=False)
+        >>> model(x[:3] + 0.01).mean.shape  # 4 draws at 3 points
+        torch.Size([4, 3])
     """
     members: dict[str, Any] = {"": model}
     if isinstance(model, IndependentModelList):
@@ -162,7 +179,7 @@ class _Run:
         self.draws: dict[str, Tensor] = {}
         self.divergences = self.evaluations = 0
         self.jitter = 0.0
-        """The most that a kept draw needs."""
+        """The largest jitter that a kept draw needs."""
         self.failure: BaseException | None = None
 
     def _guarded(self, objective: FlatObjective) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
@@ -185,6 +202,7 @@ class _Run:
         return evaluate
 
     def sample(self, step: Callable[[], Any], thinning: int, **options: Any) -> None:
+        """Run nutpie with these options, calling ``step`` after each draw. The model does not change."""
         nutpie, start = _imported("nutpie"), self.density.start.numpy()
 
         def record(position: np.ndarray) -> dict[str, np.ndarray]:
@@ -222,6 +240,7 @@ class _Run:
         self.draws = {axis.label: value for axis, (value, _) in zip(self.density.axes, found, strict=True)}
 
     def load(self, thinning: int) -> None:
+        """Make the model a batch of every ``thinning``-th draw."""
         kept = {axis: self.draws[axis.label][:, ::thinning].flatten(0, 1) for axis in self.density.axes}
         self.model._covary_load_draws({axis.name: axis.raw(value) for axis, value in kept.items()})
 

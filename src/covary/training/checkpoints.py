@@ -32,7 +32,12 @@ _WAY_OUT = "It is left as it is. To start afresh, delete it or name another file
 
 
 class Checkpoint:
-    """Only rank 0 touches the file, so machines need share no disk. Without a path, it does nothing."""
+    """The checkpoint of one call of `fit`. Only rank 0 touches the file, so machines need no shared disk.
+
+    Args:
+        path: The file, which is read if it exists. With None, nothing is saved.
+        interval: The seconds between writes.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None, interval: float) -> None:
         self.path, self.interval = None if path is None else Path(path), interval
@@ -53,12 +58,12 @@ class Checkpoint:
             self.fits = self._decoded(data)
 
     def began_with(self, trained: torch.nn.Module) -> bool:
-        """Whether the next fit in the file is of a model with these very parts and dtypes."""
+        """Whether the file's next fit is of a model with the same modules, shapes and dtypes."""
         following = self.fits[self.position + 1 : self.position + 2]
         return any(fit["identity"]["another model"] == structure(trained) for fit in following)
 
     def begin(self, trained: torch.nn.Module, data: Sequence[Tensor], options: dict[str, Any]) -> None:
-        """Turn to the next fit, which must be the one that the file has in that place, if it has any."""
+        """Advance to the next fit. If the file has one in that position, its options, model and data must match."""
         if self.path is None:
             return
         self.position += 1
@@ -84,7 +89,7 @@ class Checkpoint:
 
     @property
     def is_from_first_release(self) -> bool:
-        """Whether the present fit was saved by it."""
+        """Whether the first release saved the current fit."""
         return self.saved is not None and "changed" not in self.fits[self.position]
 
     def require_same_buffers(self, state: State, *earlier: State) -> None:
@@ -113,19 +118,19 @@ class Checkpoint:
 
     @property
     def saved(self) -> dict[str, Any] | None:
-        """How far the present fit had got. Its tensors are on the CPU."""
+        """The current fit's saved state, if any. Its tensors are on the CPU."""
         return self.fits[self.position]["state"] if self.fits else None
 
     @property
     def notes(self) -> dict[str, Any]:
-        """What was kept beside `saved`."""
+        """Optional details of the current fit, which the earliest files lack."""
         return self.fits[self.position].get("notes", {})
 
     def offer(
         self, state: Callable[[], dict[str, Any]], last: bool = False, notes: Callable[[], dict[str, Any]] = dict
     ) -> None:
-        """Write the state if that is due, by rank 0's clock. Every process must call this."""
-        # A fit with another after it is finished, and that other may yet be refused.
+        """Write ``state()`` if it is the ``last`` or the interval has passed on rank 0. Every rank must call this."""
+        # A fit that is not the file's last has finished. Leave the file alone: a later one may yet be refused.
         if self.path is None or self.position < len(self.fits) - 1:
             return
         due = torch.tensor(last or time.monotonic() - self.written >= self.interval, device="cpu")
@@ -178,7 +183,7 @@ def _as_the_user_names_it(name: str) -> str:
 
 
 def tolerance_for(trained: torch.nn.Module) -> float:
-    """How far apart, relatively, one model's results may be on two machines."""
+    """The relative difference allowed between one model's results on two machines."""
     return 1e-6 if all(parameter.dtype == torch.float64 for parameter in trained.parameters()) else 1e-4
 
 

@@ -1,7 +1,7 @@
-"""The space that the optimiser searches: hyperparameters' own values, on comparable scales, within their bounds.
+"""The space that L-BFGS searches: the hyperparameters' constrained values, on comparable scales, within bounds.
 
-Raw parameters serve badly. Softplus is linear in large values and flat near a bound, so the same step means too little
-for a lengthscale of 1,000, and a noise that reaches its floor never leaves it.
+Raw parameters make poor coordinates. Softplus is linear in large values and flat near a bound, so the same step is too
+small for a lengthscale of 1,000, and a noise that reaches its floor never leaves it.
 """
 
 import math
@@ -33,7 +33,7 @@ def is_prior_on(prior: object, read: object, raw: str) -> bool:
 
 
 def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
-    """The ends of a parameter's value, in float64, by its constraint and the support of its priors."""
+    """The lower and upper bounds of a parameter's value, from its constraint and its priors' support, in float64."""
     shape = module.get_parameter(raw).shape
     bounds: list[tuple[object, object]] = [(-math.inf, math.inf)]
     if isinstance(module, Module):
@@ -50,7 +50,7 @@ def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
 
 
 def allowed_range(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
-    """Where an optimiser may take a parameter's value: just inside its bounds."""
+    """`bounds_of`, narrowed slightly so that the raw parameter stays finite."""
     low, high = bounds_of(module, raw)
 
     def margin(bound: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _cpu_float64(value: object) -> Tensor:
 
 
 class _Axis:
-    """One parameter over a scale: the logarithm of its value if that is positive, and otherwise the value itself."""
+    """The coordinates of one parameter: ``log(value) / scale`` if the value is positive, or else ``value / scale``."""
 
     def __init__(self, module: torch.nn.Module, raw: str, scales: Scales, log_scales: Scales) -> None:
         self.parameter = module.get_parameter(raw)
@@ -102,9 +102,15 @@ class _Axis:
 
 
 class Coordinates:
-    """A model's trainable parameters as one vector. ``scales`` gives the natural size of unconstrained ones.
+    """A model's trainable parameters as a `FlatSpace`. It starts at their current values.
 
-    ``log_scales`` does so for the logarithms of positive ones, for which it is otherwise 1.
+    Args:
+        model: Any module.
+        scales: The typical step in each parameter that may be negative. By default 1.
+        log_scales: The typical step in the logarithm of each positive one. By default 1.
+
+    Attributes:
+        sizes: The number of coordinates of each parameter, by its name, in the order of the vector.
     """
 
     def __init__(self, model: torch.nn.Module, scales: Scales = _NONE, log_scales: Scales = _NONE) -> None:
@@ -128,7 +134,7 @@ class Coordinates:
             parameter.data.copy_(raw)
 
     def gradient(self, objective: Tensor, point: Tensor) -> Tensor:
-        """The gradient at ``point`` of an objective that was computed there."""
+        """The gradient ``[k]`` in the coordinates, of an objective that was computed after ``assign(point)``."""
         if not objective.requires_grad:
             return torch.zeros_like(point)
         by_raw = torch.autograd.grad(objective, self.parameters, allow_unused=True, materialize_grads=True)
@@ -140,6 +146,6 @@ class Coordinates:
         bounded = self.bounds[0].isfinite() | self.bounds[1].isfinite()
         jump = torch.empty_like(self.start).normal_(std=1.5, generator=generator)
         for axis, part in zip(self.axes, jump.split([*self.sizes.values()]), strict=True):
-            if axis.logarithmic:  # a restart is meant to leave its peak
+            if axis.logarithmic:  # undo a period's small scale: a restart should leave its local optimum
                 part.view(axis.low.shape).div_(axis.scale)
         return (self.start + bounded * jump).clamp(*self.bounds)

@@ -1,6 +1,6 @@
-"""The models for which a checkpoint of the first release may record an objective that has since been corrected.
+"""The models whose objective has been corrected since the first release, whose checkpoints record the old values.
 
-Such a file gives its parameters as the start of a new search. Its values and the optimizer's state would mislead.
+Only the parameters in such a file are used, as the start of a new search. Its values and optimizer state would mislead.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from covary.training.state import known_noise
 
 
 def with_first_release_noise_floor(tensors: Sequence[Tensor], trained: torch.nn.Module) -> list[Tensor]:
-    """The tensors, with any known noise among them raised to the absolute floor that it had then."""
+    """The tensors, with any known noise among them raised to the first release's absolute floor."""
     noises = {noise.data_ptr() for noise in known_noise(trained)}
     return [_floored(tensor) if tensor.data_ptr() in noises else tensor for tensor in tensors]
 
@@ -29,7 +29,7 @@ def _floored(noise: Tensor) -> Tensor:
 
 
 def exact_may_differ(objective: torch.nn.Module, solver: Solver) -> bool:
-    """If not, another value at the same parameters means another model."""
+    """Whether an exact objective may have been corrected. If not, a changed value means a changed model."""
     corrected = kernels.InducingPointKernel | _WithDerivatives | FixedGaussianNoise
     return isinstance(solver, StateSpace) or any(
         isinstance(part, corrected) or (isinstance(part, kernels.Kernel | Likelihood) and not is_built_in(type(part)))
@@ -38,6 +38,7 @@ def exact_may_differ(objective: torch.nn.Module, solver: Solver) -> bool:
 
 
 def variational_differs(trained: torch.nn.Module, likelihood: torch.nn.Module, several_outputs: bool) -> bool:
+    """Whether a variational objective has been corrected."""
     corrected = variational.UnwhitenedVariationalStrategy | variational.OrthogonallyDecoupledVariationalStrategy
     return (
         (several_outputs and not isinstance(likelihood, _GaussianLikelihoodBase))

@@ -32,6 +32,7 @@ def variational_part(model: torch.nn.Module) -> ApproximateGP | DeepGP | None:
 
 
 def count_rows(model: torch.nn.Module, x: Tensor | None) -> int:
+    """The number of data points in this process."""
     if isinstance(model, BayesianGPLVM):
         return model.X.n
     if not isinstance(x, Tensor):
@@ -41,7 +42,10 @@ def count_rows(model: torch.nn.Module, x: Tensor | None) -> int:
 
 
 def call_on_two_rows(model: torch.nn.Module, x: Tensor | None) -> list[Tensor]:
-    """The variances of q(f) there, and of the prior, whose inputs are not promoted by joining the inducing points."""
+    """Call the model on two rows, to see whether its dtypes work together.
+
+    The prior is called too, because its inputs are not promoted by being concatenated with the inducing points.
+    """
     points: Any = model.sample_latent_variable() if isinstance(model, BayesianGPLVM) else x
     rows = as_points(points)[..., :2, :] if isinstance(model, ApproximateGP | DeepGP) else points[:2]
     outputs = [model(rows, prior=True), model(rows)] if isinstance(model, ApproximateGP) else [model(rows)]
@@ -49,6 +53,7 @@ def call_on_two_rows(model: torch.nn.Module, x: Tensor | None) -> list[Tensor]:
 
 
 def default_objective(gp: ApproximateGP | DeepGP, likelihood: Likelihood, count: int) -> MarginalLogLikelihood:
+    """The objective that `fit` uses for a variational GP on ``count`` rows."""
     if isinstance(gp, DSPP):
         return DeepPredictiveLogLikelihood(likelihood, gp, count)
     elbo = VariationalELBO(likelihood, gp, count)
@@ -56,6 +61,7 @@ def default_objective(gp: ApproximateGP | DeepGP, likelihood: Likelihood, count:
 
 
 def trainer_for(model: torch.nn.Module) -> type[Trainer]:
+    """The kind of `Trainer` for this model."""
     kinds = {DeepGP: _DeepTrainer, BayesianGPLVM: _LatentTrainer, ApproximateGP: Trainer}
     return next((trainer for kind, trainer in kinds.items() if isinstance(model, kind)), _NetworkTrainer)
 
@@ -66,7 +72,10 @@ class _LayerPriorView(PriorView):
 
 
 def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y: Tensor) -> dict[int, Tensor]:
-    """Start smooth and with little noise: at inputs that are yet to be learned, the evidence calls y all noise."""
+    """Initialize with long lengthscales and little noise, and return the step sizes.
+
+    The inputs are yet to be learned, so choosing by the evidence would explain all of y as noise.
+    """
     start = Initializer(_LayerPriorView(gp, likelihood), (x,), y)
     if has_additive_noise(likelihood):
         next(start.candidates(), lambda: None)()
@@ -103,7 +112,7 @@ class _DeepTrainer(Trainer):
 
 
 class _LatentTrainer(Trainer):
-    """A GPLVM. Its x stands in for the latent points, which are drawn at each step."""
+    """A GPLVM. ``x`` only gives the shape of the latent points, which are sampled at each step."""
 
     round_steps, is_monte_carlo = 100, True
 

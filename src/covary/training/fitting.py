@@ -49,7 +49,7 @@ from covary.training.undo import Undo
 
 @dataclass(frozen=True)
 class FitReport:
-    """How a fit went."""
+    """The result of `fit`. Printing it gives a summary in one line."""
 
     objective: float
     """The objective at the result: by default the log evidence or ELBO for each point, summed over any batch."""
@@ -58,9 +58,11 @@ class FitReport:
     iterations: int
     """The steps of the run that won."""
     converged: bool
+    """Whether that run met its stopping rule, as opposed to reaching a limit or failing."""
     message: str
     """Why that run stopped."""
     seconds: float
+    """The wall time."""
 
     def __str__(self) -> str:
         return (
@@ -87,7 +89,12 @@ def fit(
     checkpoint_every: float = 60.0,
     distributed: bool = True,
 ) -> FitReport:
-    """Maximise a GP's objective, and leave the model in eval mode.
+    r"""Maximize a GP's objective over its hyperparameters, and leave the model in eval mode.
+
+    By default the objective is per observation: for an exact GP the log evidence, and for a variational one the ELBO,
+
+    $$\frac1n \left(\log p(y \mid \theta) + \log p(\theta)\right), \qquad
+    \frac1n \left(\sum_i E_q \log p(y_i \mid f_i) - KL(q(u) \,\|\, p(u)) + \log p(\theta)\right).$$
 
     An exact GP is fitted to its own data by L-BFGS. A variational GP is fitted to minibatches of ``x`` and ``y``, by
     natural gradients and Adam, whose steps shrink when the objective stalls.
@@ -115,6 +122,26 @@ def fit(
         checkpoint_every: The seconds between writes. The first step and the end are written too.
         distributed: Whether, under ``torchrun``, all processes fit this one model together. Variational and SGPR
             models take a shard of the data each, and Vecchia models all of it.
+
+    Returns:
+        A `FitReport`. For a list, it has the mean objective, the total counts, and the message of any member that did
+        not converge.
+
+    Examples:
+        >>> from covary import distributions, kernels, likelihoods, models
+        >>> class Model(models.ExactGP):
+        ...     def __init__(self, x, y):
+        ...         super().__init__(x, y, likelihoods.GaussianLikelihood())
+        ...         self.kernel = kernels.ScaleKernel(kernels.RBFKernel())
+        ...
+        ...     def forward(self, x):
+        ...         return distributions.MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))
+        >>> x = torch.linspace(0, 6, 40, dtype=torch.float64)
+        >>> model = Model(x, x.sin() + 0.1 * (50 * x).sin())
+        >>> fit(model, progress=False).converged
+        True
+        >>> round(model(x.new_tensor([1.57])).mean.item(), 1)  # the peak of the sine
+        1.0
     """
     with joined(model) if distributed else nullcontext(), _undone_if_refused(checkpoint, model, likelihood, objective):
         if processes.rank_and_size()[1] > 1:
@@ -123,15 +150,15 @@ def fit(
         if isinstance(model, IndependentModelList) and (with_data or objective is not None):
             raise TypeError("The members of a list hold their own data and likelihoods: call fit(model).")
         options = _Options(restarts, max_iterations, tolerance, batch_size, learning_rate, seed, len(members))
-        kept, reports = Checkpoint(checkpoint, checkpoint_every), []
-        hidden = True if processes.rank_and_size()[0] else None if progress is None else not progress
+        checkpointer, reports = Checkpoint(checkpoint, checkpoint_every), []
+        hide_progress = True if processes.rank_and_size()[0] else None if progress is None else not progress
         for member in members:
             began, gp = time.perf_counter(), _variational_gp(member)
             search: Search | Trainer
             with (
-                tqdm(desc="Fitting", unit=" evaluations", disable=hidden, leave=False) as bar,
-                settings._jitter_log(set()),  # it would be about trial points, not about the result
-                settings._show_progress(not hidden),
+                tqdm(desc="Fitting", unit=" evaluations", disable=hide_progress, leave=False) as bar,
+                settings._jitter_log(set()),  # no warnings of jitter at trial points: only the result's counts
+                settings._show_progress(not hide_progress),
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 entry_point(),
@@ -139,12 +166,14 @@ def fit(
             ):
                 if isinstance(member, ExactGP):
                     exact = _exact_objective(member, objective, with_data)
-                    search, outcome = _fit_exact(member, exact, options.filled(1000, 1e-8), bar, kept)
+                    search, outcome = _fit_exact(member, exact, options.with_defaults(1000, 1e-8), bar, checkpointer)
                     _warn_if_the_noise_floor_matters(member)
                 else:
                     assert gp is not None
-                    filled = options.filled(10_000, 1e-3)
-                    search, outcome = _fit_variational(member, gp, x, y, likelihood, objective, filled, bar, kept)
+                    filled = options.with_defaults(10_000, 1e-3)
+                    search, outcome = _fit_variational(
+                        member, gp, x, y, likelihood, objective, filled, bar, checkpointer
+                    )
             linalg.report_jitter(search.jitter)
             reports.append(FitReport(search.best, search.evaluations, *outcome[1:], time.perf_counter() - began))
     model.eval()
@@ -155,7 +184,7 @@ def fit(
 
 @dataclass(frozen=True)
 class _Options:
-    """Those that decide the result. Checkpoints store these names."""
+    """The options that affect the result. Checkpoints store these names."""
 
     restarts: int
     max_iterations: Any
@@ -165,7 +194,7 @@ class _Options:
     seed: int
     members: int
 
-    def filled(self, max_iterations: int, tolerance: float) -> "_Options":
+    def with_defaults(self, max_iterations: int, tolerance: float) -> "_Options":
         steps = max_iterations if self.max_iterations is None else self.max_iterations
         if self.restarts < 0 or steps < 1:
             raise ValueError(
@@ -176,7 +205,7 @@ class _Options:
 
 @contextmanager
 def _undone_if_refused(checkpoint: str | os.PathLike[str] | None, *modules: Any) -> Iterator[None]:
-    """Some checks of a checkpoint need its parameters in the model."""
+    """Restore the modules if the checkpoint is refused, since some of its checks load its parameters into them."""
     undo = Undo(*modules) if checkpoint is not None else None
     try:
         yield
@@ -187,6 +216,7 @@ def _undone_if_refused(checkpoint: str | os.PathLike[str] | None, *modules: Any)
 
 
 def _members(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The models to fit one after another: a list's members, or else the model itself."""
     if not isinstance(model, IndependentModelList):
         return [model]
     if shares_parameters(model):
@@ -195,7 +225,7 @@ def _members(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _variational_gp(model: torch.nn.Module) -> ApproximateGP | DeepGP | None:
-    """None for an exact GP."""
+    """The variational GP in the model, or None for an exact GP. Anything else is an error."""
     gp = variational_part(model) if isinstance(model, torch.nn.Module) and not isinstance(model, ExactGP) else None
     if gp is None and not isinstance(model, ExactGP):
         kind = f"{type(model).__module__}.{type(model).__name__}"
@@ -215,7 +245,7 @@ def _begin(
     checkpoint: Checkpoint,
     call: Callable[[], object],
 ) -> None:
-    """Give the model the data's precision. Check that the other processes, and any checkpoint, are about this fit."""
+    """Cast the model to the data's precision. Check that the other ranks and any checkpoint describe this fit."""
     leave_inference_mode(trained)
     if not checkpoint.began_with(trained):  # a fit goes on in the dtype that it began in
         promote(trained, data, call)

@@ -1,4 +1,4 @@
-"""How far inducing points may move in one step. One that outruns the kernel leaves its share of q(u) behind."""
+"""Step sizes for inducing points. One that moves further than a lengthscale no longer matches its part of q(u)."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +13,7 @@ _PROBES, _HALVINGS = 16, 16
 
 
 def inducing_step(prior: Callable[[Tensor], MultivariateNormal], points: Tensor) -> Tensor:
-    """``[..., 1, d]``: a part of the points' spread, or less along an axis on which the prior varies faster."""
+    """The step ``[..., 1, d]`` for ``points [..., m, d]``: 0.3 of their std, or less if the prior varies faster."""
     step = 0.3 * points.std(-2, correction=0, keepdim=True).clamp_min(1e-3)
     with suppress(TypeError, *FORWARD_ERRORS):  # a forward may refuse other points, or need more arguments
         return step * _lengthscale_fraction(prior, points, step)
@@ -21,10 +21,10 @@ def inducing_step(prior: Callable[[Tensor], MultivariateNormal], points: Tensor)
 
 
 def _lengthscale_fraction(prior: Callable[[Tensor], MultivariateNormal], points: Tensor, step: Tensor) -> Tensor:
-    """``[d]``: the share of ``step`` that is about the prior's shortest lengthscale, and at most one.
+    """``[d]``: the prior's shortest lengthscale as a fraction of ``step``, and at most one.
 
-    As a shift doubles, the correlation that it loses doubles at least, until the shift nears a lengthscale or half a
-    period. That shows a short term in a sum too, beside a far larger long one.
+    Doubling a shift at least doubles ``1 - correlation``, until the shift nears a lengthscale or half a period.
+    This finds a short term in a sum of kernels too, even beside a far larger long one.
     """
     count, width = points.shape[-2:]
     groups = max(min(width, _PROBES), 1)  # of axes that are shifted together
@@ -35,7 +35,7 @@ def _lengthscale_fraction(prior: Callable[[Tensor], MultivariateNormal], points:
     shares = [0.0, *(2.0**power for power in range(-_HALVINGS, 3))]
     decorrelation = 1 - _correlations(prior, origins, [origins + share * shift for share in shares])
     decorrelation = decorrelation.reshape(-1, len(shares), len(probes) // groups, groups).mean(-2)
-    # Rounding, white noise and dropout lose some without any shift.
+    # Rounding, white noise and dropout decorrelate even without a shift.
     seen = decorrelation[:, 1:-1] > (4 * decorrelation[:, :1]).clamp_min(1e-3)
     saturated = (seen & (decorrelation[:, 2:] < 1.5 * decorrelation[:, 1:-1])).any(0)
     doublings = (saturated.cumsum(0) == 0).sum(0)

@@ -1,7 +1,7 @@
-"""A variational jitter in the units of the targets.
+"""Scaling a variational strategy's jitter to the units of the targets.
 
-The whitened q(u) means something else under another jitter. So it cannot follow the kernel's scale from call to call
-without changing what stored state dicts predict. `fit` chooses it once, and the state dict keeps the choice.
+A whitened q(u) describes another function under another jitter. So the jitter cannot follow the kernel's scale from
+call to call without changing what stored state dicts predict. `fit` chooses it once, and the state dict keeps it.
 """
 
 from typing import Any, TypeGuard
@@ -23,6 +23,7 @@ _SMALL_VARIANCE = 0.03
 
 
 def has_default_jitter(module: torch.nn.Module) -> TypeGuard[_VariationalStrategy]:
+    """Whether the module is a strategy whose ``jitter_val`` the user has not set."""
     return isinstance(module, _VariationalStrategy) and getattr(module, "_jitter_val", 0.0) is None
 
 
@@ -31,7 +32,7 @@ def trains_q(strategy: _VariationalStrategy) -> bool:
 
 
 def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
-    """For small ``targets [..., n]``, take the default jitter as a share of the prior variance."""
+    """If the ``targets [..., n]`` have a small variance, multiply the default jitter by the prior variance."""
     deviations = to_float64(targets) - to_float64(targets).nanmean(-1, keepdim=True)
     if not any(processes.all_gather_objects(bool((deviations.square().nanmean(-1) < 2 * _SMALL_VARIANCE).any()))):
         return

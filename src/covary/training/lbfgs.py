@@ -1,7 +1,7 @@
 """L-BFGS within bounds, for a function that cannot be evaluated everywhere.
 
-SciPy's cannot back off from such a point, and wakes a second BLAS whose idle threads fight torch's: on two cores that
-made small fits five times as slow. Torch's has neither bounds nor the back-off.
+SciPy's cannot backtrack from such a point, and starts a second BLAS whose idle threads compete with torch's: on two
+cores that made small fits five times as slow. Torch's has neither bounds nor the backtracking.
 """
 
 import math
@@ -27,6 +27,8 @@ _MAX_LINE_SEARCH_TRIALS = 20
 
 
 class Outcome(NamedTuple):
+    """How a run ended. Outcomes sort by their loss."""
+
     loss: float
     iterations: int
     converged: bool
@@ -40,7 +42,7 @@ class _Point(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """With the history, all that a search needs to go on. Checkpoints store the fields in this order."""
+    """With the history, all that is needed to resume a run. Checkpoints store the fields in this order."""
 
     iteration: int
     stalls: int
@@ -64,7 +66,21 @@ def minimize(
     on_step: Callable[[Progress], None] = lambda progress: None,
     resolution: float = 0.0,
 ) -> Outcome:
-    """It adds to the ``history``, which may come from a search of a similar function, and tells of each step."""
+    """Minimize a loss within a box.
+
+    Args:
+        loss: The function.
+        start: A float64 vector ``[k]`` on the CPU, or the progress of an interrupted run.
+        lower, upper: The bounds ``[k]``, which may be infinite.
+        max_iterations: The most steps, counting those before a resumption.
+        tolerance: A step that gains less than this, relative to ``max(|loss|, 1)``, counts as a stall.
+        history: Curvature pairs, perhaps from a run on a similar function. New ones are appended to it.
+        on_step: Called before each step.
+        resolution: The numerical error of the loss. The line search does not look for smaller gains.
+
+    Returns:
+        The final loss, and why the run stopped. A caller who needs the vector records it in ``loss``.
+    """
     history = empty_history() if history is None else history
     if not isinstance(start, Progress):
         found = loss(start)
@@ -74,7 +90,7 @@ def minimize(
     here, stalls = _Point(start.at, start.loss, start.gradient), start.stalls
     for iteration in range(start.iteration, max_iterations):
         on_step(Progress(iteration, stalls, *here))
-        # A coordinate that the gradient presses against its bound sits this step out.
+        # A coordinate at a bound, with the gradient pointing outward, is fixed for this step.
         free = ~(((here.at <= lower) & (here.gradient > 0)) | ((here.at >= upper) & (here.gradient < 0)))
         gradient_norm = (here.gradient * free).abs().max().item()
         if gradient_norm <= _GRADIENT_TOLERANCE:
@@ -119,9 +135,9 @@ def _direction(gradient: Tensor, free: Tensor, history: History) -> Tensor:
 
 
 def _curvatures(pairs: list[tuple[np.ndarray, np.ndarray, float]]) -> np.ndarray:
-    """The diagonal that the recursion starts from (Gilbert and Lemaréchal 1989).
+    """The diagonal of the initial Hessian approximation (Gilbert and Lemaréchal 1989).
 
-    The usual single number suits the stiffest coordinate, and leaves the lengthscales of idle inputs to crawl.
+    The usual scalar suits the coordinate of greatest curvature, so irrelevant inputs' lengthscales move too slowly.
     """
     diagonal = np.ones_like(pairs[0][0])
     for s, y, sy in pairs:
@@ -134,7 +150,7 @@ def _curvatures(pairs: list[tuple[np.ndarray, np.ndarray, float]]) -> np.ndarray
 def _line_search(
     loss: Loss, here: _Point, direction: Tensor, lower: Tensor, upper: Tensor, resolution: float
 ) -> tuple[_Point | None, bool]:
-    """A better point that meets the weak Wolfe conditions if one does, and whether any trial had no loss at all."""
+    """A better point (meeting the weak Wolfe conditions, if one was found), and whether any trial was undefined."""
     longest = _LONGEST_STEP / direction.abs().max().item()
     length, too_long = min(1.0, longest), math.inf
     best, blocked = None, False
@@ -144,12 +160,12 @@ def _line_search(
         predicted_change = (here.gradient * step).sum().item()
         if -max(1e-14 * max(abs(here.loss), 1), resolution) < predicted_change <= 0:
             break  # any gain would be lost in rounding
-        found = loss(at) if predicted_change < 0 else None  # the bounds can bend a long step uphill
+        found = loss(at) if predicted_change < 0 else None  # clamping can turn a step uphill
         blocked |= found is None and predicted_change < 0
         if found is None or found[0] > here.loss + 1e-4 * predicted_change:
             if best is not None:
                 break
-            # The minimum of the parabola through what is known, kept within reason.
+            # The minimum of the parabola through the two values and the slope, safeguarded.
             shrink = (
                 0.1
                 if found is None

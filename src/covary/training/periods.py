@@ -1,4 +1,4 @@
-"""How far a period may move in one step. The objective's peaks are narrow, and a long step lands on another."""
+"""Step sizes for periods and frequencies. The objective's peaks in them are narrow, so a long step lands on another."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from covary.module.base import constrained_value
 
 
 class Peak(NamedTuple):
-    """A period or a frequency, and the relative change in it that shifts the last cycle in the data by a quarter."""
+    """A kernel's period or frequency. ``width`` is the relative change that shifts the last cycle by a quarter."""
 
     kernel: kernels.Kernel
     raw: str
@@ -24,7 +24,7 @@ class Peak(NamedTuple):
         return self.kernel.get_parameter(self.raw)
 
     def raw_width(self) -> Tensor:
-        """The same change, in the raw parameter."""
+        """The ``width`` as a change in the raw parameter."""
         with torch.enable_grad():
             value = constrained_value(self.kernel, self.raw)
             (slope,) = torch.autograd.grad(value.sum(), self.parameter)
@@ -33,7 +33,7 @@ class Peak(NamedTuple):
 
 
 def peaks(features: Mapping[Any, Tensor]) -> Iterator[Peak]:
-    """For each trainable period or frequency as it stands, given what reaches each kernel."""
+    """A `Peak` for each trainable period or frequency at its current value, given the inputs that reach each kernel."""
     for kernel, x in features.items():
         if isinstance(kernel, kernels.PeriodicKernel):
             raw, rate = "raw_period_length", 1 / kernel.period_length

@@ -18,7 +18,7 @@ from covary.variational.fitting import set_fitted_jitter
 
 
 def promote(trained: torch.nn.Module, data: Sequence[Tensor], call: Callable[[], object]) -> None:
-    """Cast all of the model, or else the library's own parts, whichever ``call`` can still run with.
+    """If the data is float64, cast the whole model, or else covary's own parts: the first with which ``call`` runs.
 
     A float32 network that gets float32 inputs must stay as it is, and so must the inducing points that pass through it.
     """
@@ -43,6 +43,7 @@ def promote(trained: torch.nn.Module, data: Sequence[Tensor], call: Callable[[],
 def _runs(
     trained: torch.nn.Module, modules: list[torch.nn.Module], call: Callable[[], object], device: torch.device
 ) -> bool:
+    """Whether ``call`` runs without a dtype error once these modules are cast. The model is restored afterwards."""
     undo = Undo(trained)
     try:
         _cast(modules)

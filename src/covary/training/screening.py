@@ -1,4 +1,7 @@
-"""Starts for a `SaasGP` by forward selection. Its posterior has a mode for any few inputs that could explain y."""
+"""Initial guesses for a `SaasGP`, by a beam search over which inputs are active.
+
+Its posterior has a mode for every small set of inputs that could explain y, so a local search needs a good start.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,6 +22,8 @@ _TAU2 = 1e-4
 
 
 class _Choice(NamedTuple):
+    """The active inputs, each with its inverse squared lengthscale, and the best outputscale and noise for them."""
+
     evidence: float
     weights: dict[int, float]
     scale: float
@@ -26,7 +31,7 @@ class _Choice(NamedTuple):
 
 
 def sparse_starts(model: SaasGP, assign: Callable[[Any, str, Tensor], None]) -> Iterator[Callable[[], None]]:
-    """Guesses with one more input each. ``assign(module, name, value)`` sets a hyperparameter that is free."""
+    """Guesses with one more active input each. ``assign(module, name, value)`` sets a hyperparameter if it is free."""
     assert model.train_inputs is not None and model.train_targets is not None
     x, y = (t.detach().cpu().double() for t in (model.train_inputs[0], model.train_targets))
     if y.dim() != 1 or not y.nan_to_num().any():

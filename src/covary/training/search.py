@@ -1,4 +1,7 @@
-"""Fitting an exact GP: L-BFGS from the best of a few starts, with each of its solver's stages in turn."""
+"""Fitting an exact GP: L-BFGS from the best of a few initial guesses.
+
+A solver may list cheaper approximations of itself as its ``fit_stages``. Each stage starts at the best of the last.
+"""
 
 import math
 from collections.abc import Callable
@@ -27,31 +30,40 @@ from covary.training.objective import BAD_STEP, maximize, undefined
 from covary.training.start import Initializer
 from covary.training.state import State, restore, snapshot
 
-_ROUGH = 1e-5  # the tolerance of any stage but the last
+_EARLY_STAGE_TOLERANCE = 1e-5
 
 
 class Search:
-    """Evaluates the objective, and remembers the model as it was at the best value so far."""
+    """The `FlatObjective` of any exact GP, by autograd, and the runs of L-BFGS over it.
+
+    It keeps a snapshot of the model at the best value so far, and all the progress that a checkpoint stores.
+
+    Args:
+        model: The GP, in training mode.
+        objective: What to maximize. Its parameters are those that are searched.
+        bar: Counts the evaluations.
+        checkpoint: Where progress is saved, and resumed from.
+    """
 
     def __init__(self, model: ExactGP, objective: MarginalLogLikelihood, bar: tqdm, checkpoint: Checkpoint) -> None:
         assert model.train_inputs is not None and model.train_targets is not None
         self.model, self.objective, self.bar, self.checkpoint = model, objective, bar, checkpoint
         self.inputs, targets = model.train_inputs, model.train_targets
-        # Float64 targets promote the whole computation. A line search drowns in the rounding of float32.
+        # Float64 targets promote the whole computation. Float32 rounding would defeat the line search.
         self.targets = to_float64_if_supported(targets)
         with torch.no_grad():
             model(*self.inputs).problem_for(self.targets, "train_targets")  # bad data is an error, not a bad step
         self.params = [self.inputs] if model.likelihood.noise_needs_inputs else []
         self.evaluations, self.best, self.best_state = 0, -math.inf, snapshot(objective)
         self.jitter = 0.0
-        """What the best value needed."""
+        """The jitter that the best value needed."""
         self.stage, self.history = 0, empty_history()
         self.points: list[Tensor] = []
-        """Where this stage's runs start."""
+        """The starting vectors of this stage's runs."""
         self.outcomes: list[Outcome] = []
-        """Of those that have finished."""
+        """The outcomes of the runs that have finished."""
         self.opening: list[State] = []
-        """Where this stage was evaluated, up to its first success. A solver may hold on to what it found there."""
+        """The states evaluated in this stage up to its first success. Resuming replays them: a solver may cache."""
         self.first_value: float | None = None
         self.progress: Progress | None = None
 
@@ -60,12 +72,13 @@ class Search:
 
     def _value(self) -> Tensor:
         value = self.objective(self.model(*self.inputs), self.targets, *self.params).sum()
-        processes.broadcast_from_rank0([value])  # machines may round differently, and must decide alike
+        processes.broadcast_from_rank0([value])  # machines may round differently, but must take the same steps
         if not value.isfinite():
             raise NanError(f"The objective is {value.item()}. Check the priors and the scale of the data.")
         return value
 
     def _evaluate(self) -> Tensor:
+        """The objective at the model's current parameters, which are recorded if they are the best so far."""
         self.evaluations += 1
         self.bar.update()
         if self.first_value is None:
@@ -80,6 +93,8 @@ class Search:
         return value
 
     def _try(self, prepare: Callable[[], None]) -> Tensor | None:
+        """Set the parameters by ``prepare`` and evaluate. None on every rank, if the objective is undefined on any."""
+
         def action() -> Tensor:
             prepare()
             return self._evaluate()
@@ -87,7 +102,10 @@ class Search:
         return processes.attempt_on_all(action, BAD_STEP)
 
     def run(self, restarts: int, max_iterations: int, tolerance: float, seed: int, sample: Sample | None) -> Outcome:
-        """The start is taken from the ``sample``, or else from the model's own data."""
+        """Run every stage, and return the outcome of the last one's best run.
+
+        Initial values are chosen from the ``sample``, or else from the model's own data. The rest are options of `fit`.
+        """
         own, saved = solver_of(self.model), self.checkpoint.saved
         stages: list[Solver | None] = [own] if own is None else [*own.fit_stages(self.inputs[0].shape[-2])]
         try:
@@ -100,11 +118,11 @@ class Search:
             while self.space.parameters:
                 last = self.stage == len(stages) - 1
                 for point in self.points[len(self.outcomes) :]:
-                    self._descend(point, max_iterations, tolerance if last else max(tolerance, _ROUGH))
+                    self._descend(point, max_iterations, tolerance if last else max(tolerance, _EARLY_STAGE_TOLERANCE))
                 if last:
                     self.checkpoint.offer(self._state, last=True)
                     break
-                # The next stage's objective is another, but much the same shape.
+                # The next stage's objective is similar, so the L-BFGS history is kept.
                 self.stage, self.best, self.points = self.stage + 1, -math.inf, [self.best_point]
                 set_solver(self.model, stages[self.stage])
                 self.outcomes, self.opening, self.first_value = [], [], None
@@ -119,6 +137,8 @@ class Search:
 
     @torch.no_grad()
     def _start(self, restarts: int, seed: int, sample: Sample | None) -> None:
+        """Try the initial guesses, and set up the coordinates and the restarts around the best."""
+
         def take(guess: Callable[[], None]) -> None:
             guess()
             broadcast_module(self.objective)
@@ -137,6 +157,8 @@ class Search:
         self.points = [space.start, *(space.random_restart(generator) for _ in range(restarts))]
 
     def _descend(self, start: Tensor, max_iterations: int, tolerance: float) -> None:
+        """One run of L-BFGS, or the rest of one that was resumed."""
+
         def on_step(progress: Progress) -> None:
             self.progress = progress
             self.checkpoint.offer(self._state)
@@ -190,7 +212,7 @@ class Search:
 
     @torch.no_grad()
     def _resume(self, saved: dict[str, Any]) -> bool:
-        """False if only the saved parameters are of use, as the start of a new search."""
+        """Load a checkpoint's state. False if only its parameters can be used, as the start of a new search."""
         self.checkpoint.require_same_buffers(saved["model"], saved["best_state"], *saved["opening"][:1])
         if not self._reproduces(saved):
             if not (self.checkpoint.is_from_first_release and exact_may_differ(self.objective, self._solver())):

@@ -25,7 +25,7 @@ from covary.training.coordinates import allowed_range, lacks_inverse
 from covary.training.screening import sparse_starts
 from covary.variational import LMCVariationalStrategy
 
-# From long and smooth to short, each with little noise and with much. One of them is near most data.
+# From long and smooth to short, each with little noise and with much. One of them suits most data.
 _LENGTHS = (1, 1 / 4, 1 / 16, 1 / 64)
 _NOISE_SHARES = (0.05, 0.5)
 _AMPLITUDES = (
@@ -38,12 +38,18 @@ _AMPLITUDES = (
 
 
 class Initializer:
-    """What the data suggests. Each of the `candidates` sets the model to one guess when called."""
+    """Chooses initial hyperparameters from the data. It changes only those that are trainable and at their defaults.
+
+    Args:
+        model: A module whose call gives the GP prior: an exact GP in training mode, or a `PriorView`.
+        inputs: The arguments of that call, each ``[..., n, d]``.
+        targets: ``[..., n]``, or ``[..., n, t]`` for a multitask model.
+    """
 
     def __init__(self, model: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor) -> None:
         self.model, self.inputs = model, inputs
         self.features = _record_features(model, inputs)
-        # A noise model explains other targets than these.
+        # A heteroskedastic noise model has targets of its own, so it is left alone.
         noise_models = [module for module in model.modules() if isinstance(module, HeteroskedasticNoise)]
         foreign = {part for module in noise_models for part in module.modules()}
         self.modules = [module for module in model.modules() if module not in foreign]
@@ -64,13 +70,14 @@ class Initializer:
 
     @cached_property
     def targets(self) -> Tensor:
-        """Arranged only if they are wanted: class labels have no dimension for tasks."""
+        """``[..., n]``, with any tasks as a batch. Lazy, because class labels have no dimension for tasks."""
         return self._tasks_as_batch(self._given)
 
     def _tasks_as_batch(self, tensor: Tensor) -> Tensor:
         return (tensor.mT if self.multitask else tensor).detach().cpu().double()
 
     def candidates(self) -> Iterator[Callable[[], None]]:
+        """Initialize the means, and yield functions that each set the rest to one guess. The caller keeps the best."""
         variance = self._start_means()
         if not self.free:
             return
@@ -82,7 +89,10 @@ class Initializer:
             yield from sparse_starts(self.model, self._set)
 
     def _lengths(self) -> list[float]:
-        """Dense data resolves shorter ones too, down to a few points apart. Long starts would take those for noise."""
+        """The lengthscales to try, relative to the inputs' spread.
+
+        Dense data adds shorter ones, down to a few points apart, whose signal a long start would explain as noise.
+        """
         seen = [x.shape[-2] ** (1 / max(x.shape[-1], 1)) for k, x in self.features.items() if isinstance(k, Kernel)]
         lengths = list(_LENGTHS)
         while lengths[-1] / 4 * max(seen, default=0) >= 16:
@@ -90,7 +100,7 @@ class Initializer:
         return lengths
 
     def without_targets(self, length: float = _LENGTHS[1]) -> None:
-        """Start the lengthscales alone, for targets that say nothing about the scale of the latent function."""
+        """Initialize only the lengthscales, for targets such as labels that give the latent function no scale."""
         for kernel in self.features:
             if isinstance(kernel, Kernel) and kernel.has_lengthscale and not isinstance(kernel, kernels.PeriodicKernel):
                 self._start_shape(kernel, length)
@@ -100,7 +110,7 @@ class Initializer:
         return {id(peak.parameter): peak.width for peak in periods.peaks(self.features)}
 
     def raw_scales(self) -> dict[int, Tensor]:
-        """Those steps and the `scales`, for an optimiser that moves the raw parameters."""
+        """Those steps and the `scales`, for an optimizer that moves the raw parameters."""
         return self.scales | {id(peak.parameter): peak.raw_width() for peak in periods.peaks(self.features)}
 
     def _is_free(self, module: Module, name: str) -> bool:
@@ -121,7 +131,7 @@ class Initializer:
             _default_values(module)[raw] = default  # should the fit be abandoned, the parameter is still at its default
 
     def _start_means(self) -> Tensor:
-        """Start the mean functions, and return the variance ``[...]`` that they leave unexplained."""
+        """Initialize the mean functions, and return the variance ``[...]`` that they leave unexplained."""
         level = self.targets.nanmean(-1).nan_to_num()
         std = _positive_or_one((self.targets - level.unsqueeze(-1)).square().nanmean(-1).sqrt())
         groups = [module for module in self.model.modules() if isinstance(module, MultitaskMean) and self.multitask]
@@ -138,11 +148,11 @@ class Initializer:
                 self._start_line(mean, self.targets[(*own, slice(None))], level[own], std[own])
         with torch.no_grad():
             residual = self.targets - self._tasks_as_batch(self.model(*self.inputs).mean)
-        # A line through every point leaves nothing to take a scale from.
+        # A linear mean may fit exactly, so the variance has a floor.
         return _positive_or_one(residual.square().nanmean(-1).maximum(1e-8 * std.square()))
 
     def _start_mixing(self, level: Tensor, std: Tensor) -> Tensor | None:
-        """Let any mixture of latent functions carry the tasks' scales. Returns the latents' levels that suit it."""
+        """Scale any LMC coefficients to the tasks. Returns the latents' constant means that give the tasks' levels."""
         if self.mixer is None:
             return None
         mixing = self.mixer.lmc_coefficients
@@ -152,6 +162,7 @@ class Initializer:
         return (torch.linalg.pinv(relative) @ (level / std).unsqueeze(-1)).squeeze(-1)
 
     def _start_line(self, mean: LinearMean, targets: Tensor, level: Tensor, std: Tensor) -> None:
+        """Initialize a linear mean by least squares."""
         x = self.features[mean]
         center = x.mean(-2, keepdim=True) * (mean.bias is not None)
         width = _positive_or_one((x - center).square().mean(-2, keepdim=True).sqrt())
@@ -164,6 +175,7 @@ class Initializer:
             self.scales[id(mean.bias)] = _mean_to_shape(std.unsqueeze(-1), mean.bias.shape)
 
     def _guess(self, length: float, noise: Tensor, signal: Tensor) -> None:
+        """Set one candidate: a relative lengthscale, and the noise and signal variances ``[...]``."""
         for module in self.model.modules():
             if isinstance(module, HomoskedasticNoise | LaplaceLikelihood | StudentTLikelihood):
                 self._set(module, "noise", noise.unsqueeze(-1))
@@ -173,7 +185,7 @@ class Initializer:
                 self._start_factor(module, "task_noise_covar_factor", noise / 2)
         seen = [module for module in self.features if isinstance(module, Kernel)]
         for position, kernel in enumerate(seen):
-            # Twin terms that start alike would get the same gradients, and stay twins.
+            # Identical terms that start equal would get equal gradients, and never separate.
             twins = sum(self._are_twins(other, kernel) for other in seen[:position])
             self._start_shape(kernel, length / 3**twins)
         inner = {part for kernel in seen for part in kernel.sub_kernels()}
@@ -188,10 +200,12 @@ class Initializer:
                 self._start_amplitude(kernel, signal / excess ** (1 / len(outermost)))
 
     def _are_twins(self, first: Kernel, second: Kernel) -> bool:
+        """Whether two kernels have lengthscales over the same features."""
         alike = all(k.has_lengthscale and not isinstance(k, kernels.PeriodicKernel) for k in (first, second))
         return alike and torch.equal(self.features[first], self.features[second])
 
     def _start_shape(self, kernel: Kernel, length: float) -> None:
+        """Initialize a kernel's lengthscales, periods or frequencies."""
         x = self.features[kernel]
         width = _positive_or_one(x.std(-2, correction=0, keepdim=True))
         if isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel):
@@ -287,7 +301,7 @@ def _default_values(module: torch.nn.Module) -> dict[str, Tensor]:
 
 
 def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:
-    """What reaches each kernel and each linear mean, after any network and any choice of columns."""
+    """The inputs that reach each kernel and each linear mean, after any network and any ``active_dims``."""
     seen: dict[Any, Tensor] = {}
 
     def watch(module: torch.nn.Module, x: Tensor) -> None:
@@ -305,11 +319,12 @@ def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict
 
 
 def _positive_or_one(scale: Tensor) -> Tensor:
-    """A scale, or one where the data has none."""
+    """The scale, with 1 wherever it is zero or not finite."""
     return scale.where((scale > 0) & scale.isfinite(), 1)
 
 
 def _mean_to_shape(value: Tensor, shape: torch.Size) -> Tensor:
+    """The value in that shape, averaged over the dimensions that the shape lacks."""
     try:
         full = value.expand(torch.broadcast_shapes(value.shape, shape))
     except RuntimeError:  # the model arranges its batches in some way of its own

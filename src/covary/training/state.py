@@ -1,4 +1,4 @@
-"""What a fit changes in a model, and what tells one fit from another."""
+"""Snapshots of a model's tensors, and the fingerprints by which checkpoints and processes recognize a fit."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ State = dict[str, Tensor]
 
 
 def named_tensors(root: torch.nn.Module) -> State:
-    """Parameters and buffers by name, but for known noise, which is data."""
+    """Parameters and buffers by name, except known noise, which counts as data."""
     return {
         f"{path}.{name}": tensor
         for path, module in root.named_modules()
@@ -40,10 +40,12 @@ def known_noise(root: torch.nn.Module) -> list[Tensor]:
 
 
 def snapshot(root: torch.nn.Module) -> State:
+    """Copies of the `named_tensors`."""
     return {name: tensor.detach().clone() for name, tensor in named_tensors(root).items()}
 
 
 def restore(root: torch.nn.Module, state: State) -> None:
+    """Copy a `snapshot` back in place. Entries that are missing or have another shape are skipped."""
     for name, tensor in named_tensors(root).items():
         saved = state.get(name)
         if saved is not None and saved.shape == tensor.shape and not torch.equal(tensor, saved.to(tensor.device)):
@@ -51,6 +53,7 @@ def restore(root: torch.nn.Module, state: State) -> None:
 
 
 def digest(tensors: Iterable[Tensor], description: Any = None) -> str:
+    """A SHA-256 hash of the tensors' dtypes, shapes and bytes, and of any JSON description."""
     found = hashlib.sha256(json.dumps(description).encode())
     for tensor in tensors:
         found.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
@@ -59,7 +62,7 @@ def digest(tensors: Iterable[Tensor], description: Any = None) -> str:
 
 
 def structure(root: torch.nn.Module) -> dict[str, str]:
-    """Each part's class and each parameter's form, by name. Values are left out, since they may start at random."""
+    """Each module's class and each parameter's dtype and shape, by name. Not values, which may start at random."""
     parts = {name: type(module).__name__ for name, module in root.named_modules()}
     return parts | {
         name: f"{p.dtype} {list(p.shape)}" + " fixed" * (not p.requires_grad) for name, p in root.named_parameters()
@@ -67,7 +70,7 @@ def structure(root: torch.nn.Module) -> dict[str, str]:
 
 
 def fixed_values(root: torch.nn.Module) -> dict[str, Any]:
-    """What shapes the objective and is not trained: fixed parameters, bounds, priors and the like, by name."""
+    """A fingerprint of what affects the objective but is not trained: fixed parameters, bounds, priors and options."""
     found: dict[str, Any] = {name: digest([p]) for name, p in root.named_parameters() if not p.requires_grad}
     for name, module in root.named_modules():
         if isinstance(module, Interval | Prior):

@@ -29,7 +29,13 @@ _SLOWDOWN = 0.3
 
 
 class Stepper:
-    """One update from the gradients in place."""
+    """Updates a model's parameters from their ``.grad``.
+
+    Args:
+        trainer: Has the model, the objective and the number of minibatches.
+        scales: A factor on Adam's step for some parameters, by their ``id``.
+        learning_rate: Adam's initial rate.
+    """
 
     def __init__(self, trainer: "Trainer", scales: dict[int, Tensor], learning_rate: float) -> None:
         objective = getattr(trainer.objective, "base_mll", trainer.objective)
@@ -47,7 +53,7 @@ class Stepper:
         self.max_mean_step = math.inf if isinstance(objective.likelihood, _GaussianLikelihoodBase) else 1.0
         natural_ids = {id(p) for q in self.natural for p in q.parameters()}
         self.parameters = [p for p in trainer.trained.parameters() if p.requires_grad and id(p) not in natural_ids]
-        # A short memory, or the huge gradients from before q has settled would hold the steps back for long.
+        # A low beta2, or the huge gradients from before q converges would keep the steps small for long.
         self.adam = torch.optim.Adam([{"params": self.parameters}], lr=learning_rate, betas=(0.9, 0.9), eps=1e-15)
         self.constrained = {
             id(p) for _, p, constraint in objective.named_parameters_and_constraints() if constraint is not None
@@ -63,7 +69,7 @@ class Stepper:
                 self.scales |= dict.fromkeys(map(id, own), step_scale(strategy))
 
     def rescale_inducing_steps(self) -> None:
-        """Size the inducing points' steps for the kernels as they now are."""
+        """Set the inducing points' step sizes from the kernels' current lengthscales."""
         for strategy in self.strategies:
             points, gp = strategy.inducing_points, model_of(strategy)
             if points.requires_grad:
@@ -74,12 +80,14 @@ class Stepper:
                 processes.broadcast_from_rank0([step])
 
     def slow_down(self, reset_moments: bool) -> None:
+        """Shrink both learning rates, and perhaps clear Adam's moment estimates."""
         self.natural_rate *= _SLOWDOWN
         self.adam.param_groups[0]["lr"] *= _SLOWDOWN
         if reset_moments:
             self.adam.state.clear()
 
     def state(self) -> dict[str, Any]:
+        """What a checkpoint stores, for `resume`."""
         return {
             "natural_rate": self.natural_rate,
             "learning_rate": self.adam.param_groups[0]["lr"],
@@ -98,6 +106,7 @@ class Stepper:
         }
 
     def step(self) -> None:
+        """Take one step. It raises `NanError`, and changes nothing, if a gradient is not finite."""
         parameters = [*self.parameters, *(p for q in self.natural for p in q.parameters())]
         if not all_finite(*[p.grad for p in parameters if p.grad is not None]):
             raise NanError("A gradient is not finite.")

@@ -52,7 +52,7 @@ START_ROWS, _PROBE_ROWS = 512, 64
 
 
 class PriorView(torch.nn.Module):
-    """A variational GP and its likelihood, looking to `Initializer` like an exact GP in training mode."""
+    """Wraps a variational GP so that a call gives its prior, which is what `Initializer` needs."""
 
     def __init__(self, model: ApproximateGP, likelihood: torch.nn.Module | None) -> None:
         super().__init__()
@@ -78,26 +78,42 @@ def _as_normal(likelihood: Any, latent: MultivariateNormal, x: Tensor, options: 
 
 @dataclass
 class _Schedule:
-    """How far a trainer has come. Checkpoints store these names."""
+    """The position in training, and the counts that control the learning rate. Checkpoints store these names."""
 
     steps: int = 0
-    """In the finished rounds."""
+    """The steps of the finished rounds."""
     stalls: int = 0
     slowdowns: int = 0
     setbacks: int = 0
     record: float = -math.inf
+    """The best round's objective."""
     found: list[float] = field(default_factory=list)
     """The objective at each step of this round so far."""
     ending: tuple[bool, str] | None = None
+    """Once training has ended, whether it converged, and why it ended."""
     jitter: float = 0.0
-    """The most that a step of the best round needed."""
+    """The largest jitter that a step of the best round needed."""
 
 
 class Trainer:
-    """Runs the steps, and remembers the model as it was after its best round."""
+    """Trains a variational GP on minibatches, and leaves it as it was after its best round.
+
+    A round is a whole number of epochs. After two rounds without improvement the learning rates shrink, and the third
+    time training ends. If the objective becomes undefined, training returns to the best round with smaller rates.
+    `families` has the subclasses for deep GPs, GPLVMs and networks.
+
+    Args:
+        model: The module that is called, which is or ends in the objective's GP.
+        objective: What to maximize.
+        x, y: This process's data, ``[..., n, d]`` and ``[..., n]`` or ``[..., n, t]``.
+        batch_size: The most rows in a minibatch, over all processes.
+        bar: Counts the steps.
+        checkpoint: Where progress is saved, and resumed from.
+        total: The rows of all processes. If this one has them all, it works on every world-size-th row.
+    """
 
     round_steps = 20
-    """Progress is judged over whole epochs, in which the minibatches' noise cancels, and no fewer steps than this."""
+    """The fewest steps in a round. It has whole epochs, over which the minibatches' noise cancels."""
     is_monte_carlo = False
     """Whether the objective is noisy even over an epoch."""
 
@@ -112,7 +128,6 @@ class Trainer:
         checkpoint: Checkpoint,
         total: int,
     ) -> None:
-        """``total`` counts the rows of all processes. If this one holds them all, it works on a share."""
         self.model, self.objective, self.bar, self.checkpoint, self.total = model, objective, bar, checkpoint, total
         self.gp: Any = objective.model
         self.trained = torch.nn.ModuleList([objective, model])
@@ -149,7 +164,7 @@ class Trainer:
         return len(self.model(x, prior=True).event_shape)
 
     def natural_strategies(self) -> list[_VariationalStrategy]:
-        """Those whose q(u) may take natural steps."""
+        """The strategies whose q(u) may take natural-gradient steps."""
         return strategies_of(self.gp)
 
     def _output(self, rows: Tensor) -> MultivariateNormal:
@@ -163,6 +178,7 @@ class Trainer:
         return (self.own_rows.start + self.own_rows.step * order).to(self.x.device)
 
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The inputs and the targets at these rows, and the objective's keywords: any known noise."""
         known, options = getattr(self.objective.likelihood, "noise_covar", None), {}
         if isinstance(known, FixedGaussianNoise):
             if known.noise.shape[self.noise_axis] != self.count:
@@ -189,7 +205,7 @@ class Trainer:
         """The objective on all the processes' minibatches. Its negative gradient is left in ``.grad``."""
         self.evaluations += 1
         self.trained.zero_grad()
-        value = self._evaluate(rows) if len(rows) else torch.zeros((), device="cpu")  # a small shard sits some out
+        value = self._evaluate(rows) if len(rows) else torch.zeros((), device="cpu")  # a small shard may have none
         if value.requires_grad:
             (-value).backward()
         return average_gradients(self.learned, value.item(), len(rows))
@@ -218,12 +234,13 @@ class Trainer:
         return start.raw_scales()
 
     def run(self, max_steps: int, tolerance: float, learning_rate: float) -> Outcome:
+        """Initialize the model, train it, and return how that ended. The arguments are those of `fit`."""
         with torch.no_grad():
             broadcast_module(self.trained)
             scales = self._start()
             if has_additive_noise(self.objective.likelihood):
                 scale_jitter(self.gp, self.y.movedim(self.row_axis, -1))
-            # What fails before any step is the user's to mend. This also starts q(u).
+            # An error before any step is in the model or the data, so it is raised. This also initializes q(u).
             self.evaluations, first = 1, self._evaluate(self._shuffled_rows().tensor_split(self.batches)[0]).item()
             self.best = average_gradients([], first, len(self.own_rows))
             broadcast_module(self.trained)
@@ -276,6 +293,7 @@ class Trainer:
         return sum(last) / len(last), state
 
     def _back_off(self) -> None:
+        """Recover from an undefined objective."""
         restore(self.trained, self.best_state)
         self.schedule.setbacks += 1
         if self.schedule.setbacks > _MAX_SETBACKS:
@@ -283,6 +301,7 @@ class Trainer:
         self.stepper.slow_down(reset_moments=True)
 
     def _update_schedule(self, value: float, state: State, jitter: float, tolerance: float) -> None:
+        """Record a round's result, and shrink the learning rates or stop if progress has stalled."""
         schedule = self.schedule
         schedule.stalls = 0 if value > schedule.record + tolerance else schedule.stalls + 1
         if value > schedule.record:
@@ -324,7 +343,7 @@ class Trainer:
 
     @torch.no_grad()
     def _probe(self, seed: int) -> list[Tensor] | None:
-        """The objective and q(f) at a few fixed rows, on rank 0, which distinguish this model's code from another's."""
+        """The objective and q(f) at a few fixed rows, on rank 0. They reveal a change in the model's code."""
         if processes.rank_and_size()[0]:
             return None
         rows = torch.arange(0, self.count, math.ceil(self.count / _PROBE_ROWS), device=self.x.device)
@@ -355,7 +374,7 @@ class Trainer:
         return alike(stored) or (device != self.y.device.type and found is not None and not alike(self._probe(1)))
 
     def _resume(self, saved: dict[str, Any]) -> bool:
-        """False if only the saved parameters are of use, as the start of a new run."""
+        """Load a checkpoint's state. False if only its parameters can be used, as the start of a new run."""
         self.checkpoint.require_same_buffers(saved["model"], saved["best_state"])
         restore(self.trained, saved["model"])
         notes, strategies = self.checkpoint.notes, self._all_strategies()

@@ -8,7 +8,7 @@ from covary.training.state import digest
 
 
 class Undo:
-    """Remembers the attributes, modes, tensors and gradients of these modules and all below them."""
+    """Records the attributes, modes, tensors and gradients of these module trees. A call restores them."""
 
     def __init__(self, *roots: Any) -> None:
         modules = torch.nn.ModuleList([root for root in roots if isinstance(root, torch.nn.Module)]).modules()

@@ -1,1 +1,1 @@
-"""Fitting one model in several processes."""
+"""Fitting one model in several processes. `job` has their exchanges, and `shards` divides an exact GP."""

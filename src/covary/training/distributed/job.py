@@ -1,4 +1,4 @@
-"""Joining the other processes of a job, and agreeing with them on what to fit."""
+"""Joining a job's process group, checking that all ranks fit the same model, and combining their data and gradients."""
 
 import atexit
 import os
@@ -17,7 +17,7 @@ OPT_OUT = "If the processes fit unrelated models, pass distributed=False."
 
 
 def joined(model: object) -> AbstractContextManager[None]:
-    """Share work with the job's other processes, if it has any. A group that this starts lasts until exit."""
+    """A context for working with the job's other processes, if any. A group that it starts lasts until exit."""
     launched = all(name in os.environ for name in ("RANK", "MASTER_ADDR")) and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if not distributed.is_available() or not (launched or distributed.is_initialized()):
         return nullcontext()
@@ -30,10 +30,12 @@ def joined(model: object) -> AbstractContextManager[None]:
 
 
 def first_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
+    """The first key at which two dictionaries differ, if any."""
     return next((name for name in (*one, *other) if one.get(name) != other.get(name)), None)
 
 
 def require_same_on_all_ranks(what: str, description: dict[str, Any]) -> None:
+    """Raise on every rank if any rank's description differs from rank 0's."""
     first, *others = processes.all_gather_objects(description)
     for rank, other in enumerate(others, 1):
         if (name := first_difference(first, other)) is not None:
@@ -62,11 +64,12 @@ def total_rows(model: torch.nn.Module, objective: object, data: Sequence[Tensor]
 
 
 def is_same_on_all_ranks(data: Sequence[Tensor]) -> bool:
+    """Whether every rank has these same tensors."""
     return processes.rank_and_size()[1] == 1 or len({*processes.all_gather_objects(digest(data))}) == 1
 
 
 def all_gather_rows(tensor: Tensor, dim: int) -> Tensor:
-    """All the processes' tensors, joined along the dimension of their rows."""
+    """Every rank's tensor, concatenated along ``dim``, in which their sizes may differ."""
     if processes.rank_and_size()[1] == 1:
         return tensor
     rows = tensor.movedim(dim, 0)
@@ -75,7 +78,7 @@ def all_gather_rows(tensor: Tensor, dim: int) -> Tensor:
 
 
 def average_gradients(parameters: Sequence[Tensor], value: float, weight: int) -> float:
-    """Replace each ``.grad`` by its weighted mean over the processes, and return that of the value."""
+    """Replace each ``.grad`` by its weighted mean over the ranks, and return the weighted mean of the value."""
     if processes.rank_and_size()[1] == 1:
         return value
     present = [p.grad is not None for p in parameters]

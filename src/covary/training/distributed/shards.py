@@ -1,4 +1,4 @@
-"""How processes divide an exact GP. A low-rank one goes by rows, of which the objective needs only m x m sums."""
+"""How processes divide an exact GP. A low-rank one is split by rows, since its objective needs only m x m sums."""
 
 import math
 import warnings
@@ -35,7 +35,7 @@ Sample = tuple[tuple[Tensor, ...], Tensor]
 
 @dataclass(frozen=True)
 class Rows:
-    """An exact GP's data as ``[..., n, columns]``: the inputs, the targets, and any known noise."""
+    """An exact GP's data, each ``[..., n, columns]``: the ``arity`` inputs, the targets, and any known noise."""
 
     tensors: list[Tensor]
     arity: int
@@ -61,6 +61,7 @@ class Rows:
         return tuple(self.tensors[: self.arity]), self.tensors[self.arity].squeeze(-1)
 
     def load_into(self, model: ExactGP) -> None:
+        """Make these rows the model's training data."""
         model.set_train_data(*self.sample(), strict=False)
         for noise in self.tensors[self.arity + 1 :]:
             model.likelihood.noise_covar.noise = noise.squeeze(-1)
@@ -68,9 +69,9 @@ class Rows:
 
 @contextmanager
 def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[MarginalLogLikelihood, Sample | None]]:
-    """The objective that this process computes, and if it holds only some rows, a sample of all to start from.
+    """Yield this process's objective and, if it keeps only some rows, a sample of all the rows to initialize from.
 
-    A model that was divided by rows ends with all of them, so that it is an ordinary model of the whole data.
+    A model that was split by rows gets all of them at the end, so that it is an ordinary model of the whole data.
     """
     own, size = processes.rank_and_size()
     if size == 1:
@@ -111,7 +112,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
 
 
 def _is_separable_by_rows(model: ExactGP, problem: Problem, rows: Rows) -> bool:
-    """Whether the covariance has a low rank, and ``forward`` treats each row apart from the others."""
+    """Whether the covariance has low rank, and ``forward`` treats each row independently of the others."""
     if not isinstance(solver_of(model), LowRank | None) or model._covary_task_shape() or not rank(problem.covariance):
         return False
     few = min(len(rows), 16)
@@ -123,14 +124,18 @@ def _is_separable_by_rows(model: ExactGP, problem: Problem, rows: Rows) -> bool:
 
 
 class ShardedMarginalLogLikelihood(ExactMarginalLogLikelihood):
-    """The objective of all the processes' rows. Its gradient is the mean of those that they find."""
+    """The log evidence of all ranks' rows, for a covariance $Z Z^T + D$ with D diagonal.
+
+    With $A = D^{-1/2} Z$ and $b = D^{-1/2} r$, the ranks need only sum $A^T A$, $A^T b$ and a scalar. The gradient is
+    the mean of the ranks' own gradients.
+    """
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
         problem = self.likelihood(function_dist, *params, **kwargs).problem_for(target, "train_targets")
         scaled, noise_std, column = scaled_features(problem.covariance, to_float64(problem.residual))
         gram, projected = _sum_over_ranks(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
         factor = linalg.cholesky(gram + identity_like(gram))
-        # The weights minimize the two sums of squares, so the gradient needs none of theirs.
+        # The weights minimize the two sums of squares, so the gradient through them is zero.
         weights = linalg.solve_factored(factor.detach(), projected)
         misfit = column - (weights.mT @ scaled.mT).mT
         by_row = -(misfit.square() / 2 + noise_std.log() + math.log(2 * math.pi) / 2).sum((-2, -1))
@@ -150,7 +155,7 @@ class ShardedMarginalLogLikelihood(ExactMarginalLogLikelihood):
 
 
 def _sum_over_ranks(*parts: Tensor) -> list[Tensor]:
-    """Sums over the processes, with the gradient of this one's part times their number."""
+    """Sums over the ranks. Each has the gradient of this rank's part, times the world size."""
     sums = [part.detach().clone() for part in parts]
     processes.all_reduce_sum(sums)
     return [
