@@ -144,7 +144,7 @@ def test_interaction_terms_are_the_products_over_subsets(degree):
 
 
 def test_neighbours_agree_with_a_tree(set_sizes):
-    set_sizes(NN_UTIL_BLOCK_ENTRIES=200)
+    set_sizes(NEAREST_BLOCK_ENTRIES=200)
     x, queries, search = torch.rand(2, 20, 2), torch.rand(7, 2), covary.utils.NNUtil(3, 2, (2,))
     search.set_nn_idx(x)
     assert search.find_nn_idx(queries)[1].tolist() == scipy.spatial.KDTree(x[1]).query(queries, 3)[1].tolist()

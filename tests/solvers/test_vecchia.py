@@ -15,9 +15,10 @@ import covary
 from covary import kernels, likelihoods
 from covary.distributions import MultivariateNormal
 from covary.errors import ExportError, NanError
+from covary.linalg import earlier_neighbors
 from covary.solvers import Cholesky, StateSpace, Vecchia
 from covary.solvers.vecchia.metric import Metric
-from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier, untied
+from covary.solvers.vecchia.neighbours import coarse_to_fine, untied
 from covary.testing import check_solver
 
 
@@ -133,7 +134,7 @@ def test_second_derivatives_and_traces_are_never_the_dense_solver_s():
 def test_the_neighbours_are_the_nearest_earlier_points(d):
     points, rows = torch.rand(300, d), torch.arange(5, 300)
     distances = scipy.spatial.distance.cdist(points, points) + np.triu(np.full((300, 300), np.inf))
-    assert np.array_equal(nearest_earlier(points, rows, 5), distances.argsort(-1)[5:, :5])
+    assert np.array_equal(earlier_neighbors(points, rows, 5), distances.argsort(-1)[5:, :5])
 
 
 def test_the_order_covers_the_space_early():

@@ -119,12 +119,10 @@ VECCHIA_MINIBATCHES = (1000, 4000, 16_000, 64_000)
 VECCHIA_PANEL = 16
 # Beyond, a k-d tree visits most points anyway, and more slowly than a matrix product does.
 KD_TREE_MAX_DIMENSIONS = 16
-# Bounds the distances that Vecchia's search holds at once.
-VECCHIA_SEARCH_ENTRIES = 2**22
-# Bounds the distances to inducing points that are held at once.
+# Bounds the distances that a `NeighborIndex` holds at once.
+NEIGHBOR_INDEX_ENTRIES = 2**22
+# Bounds the distances that `nearest_neighbors` holds at once.
 NEAREST_BLOCK_ENTRIES = 2**18
-# Bounds the distances that NNUtil holds at once.
-NN_UTIL_BLOCK_ENTRIES = 2**22
 # Large, since a minibatch in several blocks would be evaluated twice.
 VNNGP_TRAINING_ENTRIES = 2**25
 # Bounds the neighborhood covariances of the test points that are predicted together.

@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from sklearn.neighbors import NearestNeighbors
 
 from covary.automatic.models import Data
+from covary.linalg import NeighborIndex
 
 _NEIGHBORS = 2
 
@@ -29,9 +29,8 @@ def sample(data: Data, size: int, random: np.random.RandomState) -> Data:
     """
     if len(data) <= size:
         return data
-    order, features = random.permutation(len(data)), data.features.cpu().numpy()
-    search = NearestNeighbors(n_neighbors=1 + _NEIGHBORS).fit(features)
-    near = search.kneighbors(features[order[: size // (2 * _NEIGHBORS)]], return_distance=False)
+    order, features = random.permutation(len(data)), data.features.cpu().double()
+    near = NeighborIndex(features).query(features[order[: size // (2 * _NEIGHBORS)]], 1 + _NEIGHBORS).numpy()
     wanted = np.concatenate([near.ravel(), order[:size]])
     firsts = np.sort(np.unique(wanted, return_index=True)[1])
     return data.rows(torch.from_numpy(np.sort(wanted[firsts[:size]])))

@@ -1,5 +1,6 @@
-"""Dense factorisations, with the one policy on finiteness, jitter and precision. Internal."""
+"""Dense factorizations and their policy on jitter and precision, hand-written gradients, and neighbors. Internal."""
 
+from covary.linalg.closed_form import ClosedForm, KeptInputs, replay
 from covary.linalg.factor import (
     FACTOR_COPIES,
     SPECTRUM_COPIES,
@@ -12,8 +13,8 @@ from covary.linalg.factor import (
     square_root,
     try_cholesky_,
 )
+from covary.linalg.neighbors import NeighborIndex, earlier_neighbors, nearest_neighbors
 from covary.linalg.precision import NeedsFloat64, float32_suffices
-from covary.linalg.closed_form import ClosedForm, KeptInputs, must_replay, replay
 from covary.linalg.roots import inverse_square_root, pivoted_cholesky, symmetric_root
 from covary.linalg.triangular import inverse_from_factor_, invert_lower, invert_lower_, solve_factored, solve_lower
 
@@ -24,8 +25,10 @@ __all__ = [
     "KeptInputs",
     "NeedsFloat64",
     "NeedsSaferPath",
+    "NeighborIndex",
     "cholesky",
     "cholesky_in_place",
+    "earlier_neighbors",
     "float32_suffices",
     "inverse",
     "inverse_from_factor_",
@@ -33,7 +36,7 @@ __all__ = [
     "invert_lower",
     "invert_lower_",
     "jitters",
-    "must_replay",
+    "nearest_neighbors",
     "pivoted_cholesky",
     "replay",
     "report_jitter",

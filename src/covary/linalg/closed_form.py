@@ -93,11 +93,6 @@ class KeptInputs:
         return self._tensors
 
 
-def must_replay(upstream: Tensor) -> bool:
-    """Whether the running backward pass is itself being differentiated or vectorized."""
-    return torch.is_grad_enabled() or is_transformed(upstream)
-
-
 def replay(
     function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Tensor | Sequence[Tensor]
 ) -> list[Tensor | None]:

@@ -1,4 +1,4 @@
-"""Finding nearest neighbors, and solving their small systems, in forms that reach every export format."""
+"""Solving the small systems of nearest neighbors, in a form that reaches every export format."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,45 +7,9 @@ import torch
 from torch import Tensor
 
 from covary import linalg
-from covary._runtime import sizes
-from covary._runtime.capture import capturing, static_shape, transforming
-from covary._runtime.tensors import broadcast_shapes, cast_like, feature_count, to_float64
-from covary.covariance import Pairs, squared_distance
+from covary._runtime.capture import capturing, transforming
+from covary._runtime.tensors import feature_count
 from covary.linalg import ClosedForm
-
-
-def nearest(x: Tensor, points: Tensor, k: int) -> Tensor:
-    """The positions ``[..., n, k]`` of the ``points [..., M, d]`` nearest to each of ``x [..., n, d]``."""
-    return _search(x, points, k, earlier=False)
-
-
-def nearest_earlier(points: Tensor, k: int) -> Tensor:
-    """The same for each point after the first k, among those before it: ``[..., M - k, k]``."""
-    return _search(points[..., k:, :], points, k, earlier=True)
-
-
-def _search(x: Tensor, points: Tensor, k: int, earlier: bool) -> Tensor:
-    # In float64, and with ties going to the earlier point, so that every dtype and runtime picks the same neighbors.
-    like = x
-    x, points = to_float64(x.detach()), to_float64(points.detach())
-    centre = points.mean(-2, keepdim=True) if feature_count(points) > 3 else None
-    position = torch.ones_like(points[..., :1]).cumsum(-2).transpose(-1, -2)
-    handicap, unit = 1 + position * 2.0 ** -(27 + static_shape(points)[-2].bit_length()), points.new_ones(1, 1)
-    if capturing():
-        distance = squared_distance(Pairs(x, points, False), unit, centre) * handicap
-        return cast_like(distance.topk(k, largest=False).indices, like)
-    batch, count = broadcast_shapes(x.shape[:-2], points.shape[:-2]), x.shape[-2]
-    found = x.new_empty((*batch, count, k), dtype=torch.long)
-    step = max(sizes.NEAREST_BLOCK_ENTRIES // max(batch.numel() * points.shape[-2], 1), 16)
-    for start in range(0, count, step):
-        rows, seen = slice(start, start + step), slice(start + step + k if earlier else None)
-        pairs = Pairs(x[..., rows, :], points[..., seen, :], False)
-        distance = squared_distance(pairs, unit, centre) * handicap[..., seen]
-        if earlier:
-            ahead = distance[..., start + k :]
-            ahead.masked_fill_(torch.ones_like(ahead, dtype=torch.bool).triu(), torch.inf)
-        found[..., rows, :] = distance.topk(k, largest=False).indices
-    return cast_like(found, like)
 
 
 def solved(matrix: Tensor, column: Tensor) -> Tensor:

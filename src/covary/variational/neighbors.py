@@ -23,10 +23,11 @@ from covary._runtime.tensors import (
 )
 from covary.covariance import Covariance, Diagonal, map_blocks
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.linalg import nearest_neighbors
 from covary.posterior.prior import prior_at
 from covary.variational.distributions import MeanFieldVariationalDistribution, _VariationalDistribution
 from covary.variational.inducing import UnwhitenedVariationalStrategy
-from covary.variational.nearest import nearest, nearest_earlier, solved
+from covary.variational.nearest import solved
 from covary.variational.projection import factorize
 from covary.variational.strategy import _VariationalStrategy, call_forward, inducing_moments
 
@@ -85,7 +86,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
 
     def _compute_nn(self) -> "NNVariationalStrategy":
         """Find the neighbors ``[..., M - k, k]`` of all but the first k inducing points."""
-        self.register_buffer("nn_xinduce_idx", nearest_earlier(self.inducing_points, self.k), persistent=False)
+        self.register_buffer("nn_xinduce_idx", nearest_neighbors(None, self.inducing_points, self.k), persistent=False)
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -146,7 +147,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
             return MultivariateNormal(mean, Diagonal(variance))
 
         def moments(model: Any, rows: slice, x: Tensor, points: Tensor, q: Tensor) -> Tensor:
-            near = nearest(x[..., rows, :], points, self.k)
+            near = nearest_neighbors(x[..., rows, :], points, self.k)
             mean, mean_variance, conditional_variance = _conditional_moments(
                 self, partial(prior_at, model, **kwargs), x[..., rows, :], points, q, near, True
             )
@@ -209,7 +210,7 @@ def _inducing_rows(strategy: NNVariationalStrategy, x: Tensor, points: Tensor) -
         strategy.current_training_indices = rows.cpu()
         return rows
     strategy._get_training_indices()
-    rows = nearest(x, points, 1)
+    rows = nearest_neighbors(x, points, 1)
     return rows.squeeze(-1) if bool((_picked(points, rows).squeeze(-2) == x).all()) else None
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime import sizes
 from covary._runtime.checks import require_finite
-from covary._runtime.tensors import as_points, promoted
+from covary._runtime.tensors import as_points
 from covary.errors import ShapeError
+from covary.linalg import nearest_neighbors
 
 __all__ = ["NNUtil"]
 
@@ -53,23 +53,15 @@ class NNUtil(torch.nn.Module):
         """``[..., m, k]``, for ``test_x [..., m, dim]``."""
         if self._points is None:
             raise RuntimeError("There are no points to search among. Call set_nn_idx first.")
-        return _nearest(self._checked(test_x), self._points, self.k if k is None else k, earlier_only=False)
+        return _nearest(self._checked(test_x), self._points, self.k if k is None else k)
 
     def build_sequential_nn_idx(self, x: Tensor) -> Tensor:
         """``[..., n - k, k]``: for each point after the first k, its neighbours among those before it."""
         x = self._checked(x)
-        return _nearest(x[..., self.k :, :], x, self.k, earlier_only=True)
+        return _nearest(None, x, self.k)
 
 
-def _nearest(queries: Tensor, points: Tensor, k: int, earlier_only: bool) -> Tensor:
-    count, (queries, points) = points.shape[-2], promoted(queries, points)
-    if not 0 < k <= count:
-        raise ValueError(f"k must be between 1 and the number of points, {count}, not {k}.")
-    step, found = max(sizes.NN_UTIL_BLOCK_ENTRIES // points[..., 0].numel(), 1), []
-    for i, block in enumerate(queries.split(step, -2)):
-        # The matrix product would lose the digits that tell near points apart.
-        distances = torch.cdist(block, points, compute_mode="donot_use_mm_for_euclid_dist")
-        if earlier_only:
-            distances += torch.full_like(distances, torch.inf).triu(k + i * step)
-        found.append(distances.topk(k, largest=False).indices)
-    return torch.cat(found, -2)
+def _nearest(queries: Tensor | None, points: Tensor, k: int) -> Tensor:
+    if not 0 < k <= points.shape[-2]:
+        raise ValueError(f"k must be between 1 and the number of points, {points.shape[-2]}, not {k}.")
+    return nearest_neighbors(queries, points, k, by_differences=True)

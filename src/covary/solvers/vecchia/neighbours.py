@@ -1,4 +1,4 @@
-"""Ordering points, and finding the nearest among them. It all runs on the CPU, in float64."""
+"""Ordering points for the Vecchia approximation. It runs on the CPU, in float64."""
 
 from __future__ import annotations
 
@@ -7,10 +7,6 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-
-from covary._runtime import sizes
-
-_GROWTH = 1.3
 
 
 def untied(points: Tensor) -> Tensor:
@@ -60,50 +56,3 @@ def coarse_to_fine(points: Tensor) -> Tensor:
             for who, cell in ((waiting, cells), (chosen, chosen_cells))
         )
     return torch.from_numpy(np.concatenate([*order, shuffle.permutation(waiting)]))
-
-
-class Search:
-    """Finds the nearest of some fixed points."""
-
-    def __init__(self, points: Tensor) -> None:
-        from scipy.spatial import KDTree  # slow to import
-
-        self.points = points
-        self.tree = (
-            KDTree(points.numpy(), balanced_tree=False) if points.shape[-1] <= sizes.KD_TREE_MAX_DIMENSIONS else None
-        )
-
-    def nearest(self, queries: Tensor, count: int) -> Tensor:
-        """``[len(queries), count]`` positions, the nearest first."""
-        if self.tree is not None:
-            found = self.tree.query(queries.numpy(), count, workers=torch.get_num_threads())[1]
-            return torch.from_numpy(found).reshape(-1, count)
-        blocks, norms = (
-            queries.split(max(sizes.VECCHIA_SEARCH_ENTRIES // len(self.points), 16)),
-            self.points.square().sum(-1),
-        )
-        return torch.cat(
-            [torch.addmm(norms, block, self.points.T, alpha=-2).topk(count, largest=False)[1] for block in blocks]
-        )
-
-
-def nearest_earlier(points: Tensor, rows: Tensor, count: int) -> Tensor:
-    """For each of the ascending ``rows``, none below ``count``, the ``count`` nearest points that come before it."""
-    found, start = rows.new_empty(len(rows), count, dtype=torch.int32), 0
-    while start < len(rows):
-        # Among the points up to a little beyond a row, most of the nearest do come before it.
-        size = min(math.ceil(_GROWTH * int(rows[start])) + 1, len(points))
-        stop, search = int(torch.searchsorted(rows, size)), Search(points[:size])
-        for pending in torch.arange(start, stop, device="cpu").split(
-            max(sizes.VECCHIA_SEARCH_ENTRIES // (8 * count), 1)
-        ):
-            asked = math.ceil(_GROWTH * count) + 4
-            while len(pending):
-                near = search.nearest(points[rows[pending]], min(asked, size))
-                earlier = near < rows[pending, None]
-                rank = earlier.cumsum(-1)
-                done = rank[:, -1] >= count
-                found[pending[done]] = near[earlier & (rank <= count) & done[:, None]].view(-1, count).int()
-                pending, asked = pending[~done], 2 * asked
-        start = stop
-    return found

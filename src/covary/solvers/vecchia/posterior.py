@@ -15,6 +15,7 @@ from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
 from covary.covariance import Covariance, KernelCall, LazyJoint, Pairs, Pairwise, map_blocks, squared_distance
 from covary.covariance.nodal import noise_of
 from covary.errors import ExportError
+from covary.linalg import NeighborIndex
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance
 from covary.solvers.members import batch_indices, batch_member
 from covary.solvers.protocol import Conditional, Traits
@@ -28,7 +29,7 @@ from covary.solvers.vecchia.gathering import (
     rows_between,
 )
 from covary.solvers.vecchia.metric import Metric, stacked_features
-from covary.solvers.vecchia.neighbours import Search, untied
+from covary.solvers.vecchia.neighbours import untied
 
 _FAR = 1e100  # where a squared distance overflows, the tree finds no neighbour
 
@@ -119,7 +120,7 @@ class _Neighborhoods(torch.nn.Module):
         for name, tensor in kept.items():
             self.register_buffer(name, tensor.to(column).clone())
         self.template = register_covariance(self, covariance)
-        self._search: tuple[Tensor, Search] | None = None
+        self._search: tuple[Tensor, NeighborIndex] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_search": None}
@@ -134,9 +135,9 @@ class _Neighborhoods(torch.nn.Module):
             distances = squared_distance(Pairs(queries, self.places, False), torch.ones_like(self.weights[None]), None)
             return self.rows[distances.neg().topk(self.count).indices]
         if self._search is None or self._search[0] is not self.places:
-            self._search = self.places, Search(self.places.cpu().double())
+            self._search = self.places, NeighborIndex(self.places.cpu().double())
         # What is not finite is refused once it has reached the mean.
-        found = self._search[1].nearest(queries.cpu().double().nan_to_num(0).clamp(-_FAR, _FAR), self.count)
+        found = self._search[1].query(queries.cpu().double().nan_to_num(0).clamp(-_FAR, _FAR), self.count)
         return self.rows[found.to(queries.device)]
 
     def moments(self, cross: Covariance) -> Tensor:

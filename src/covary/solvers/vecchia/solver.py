@@ -16,6 +16,7 @@ from covary._runtime import processes, sizes
 from covary._runtime.capture import uncaptured
 from covary._runtime.tensors import broadcast_shapes, cast_to, widest_dtype
 from covary.covariance import Covariance
+from covary.linalg import earlier_neighbors
 from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.implicit.solver import as_float64
 from covary.solvers.members import batch_indices, batch_member
@@ -30,7 +31,7 @@ from covary.solvers.vecchia.gathering import (
     require_pointwise,
 )
 from covary.solvers.vecchia.metric import Metric
-from covary.solvers.vecchia.neighbours import coarse_to_fine, nearest_earlier, untied
+from covary.solvers.vecchia.neighbours import coarse_to_fine, untied
 from covary.solvers.vecchia.posterior import NeighborConditional
 
 _FIT_TOLERANCE = 1e-5  # for each point. A new search for neighbours moves the objective by more than that.
@@ -135,7 +136,7 @@ class Vecchia(Solver):
         if self._minibatch is not None:  # evenly through the order, so that every scale has its share
             rows = rows[:: max(len(rows) // self._minibatch, 1)]
         weight, rows = (count - start) / max(len(rows), 1), rows[group[0] :: group[1]].contiguous()
-        earlier = nearest_earlier(places[order], rows, start - 1) if len(rows) else rows.new_empty(0, start - 1).int()
+        earlier = earlier_neighbors(places[order], rows, start - 1)
         order = observed[order]
         blocks = order.int()[torch.cat([earlier, rows.int().unsqueeze(-1)], -1)]
         self._plans[position] = plan = _Plan(points, observed, order[:start], blocks, weight, group)
