@@ -18,7 +18,7 @@ from covary.errors import ExportError, NanError
 from covary.linalg import earlier_neighbors
 from covary.solvers import Cholesky, StateSpace, Vecchia
 from covary.solvers.vecchia.metric import Metric
-from covary.solvers.vecchia.neighbours import coarse_to_fine, untied
+from covary.solvers.vecchia.ordering import coarse_to_fine, untied
 from covary.testing import check_solver
 
 

@@ -29,7 +29,7 @@ from covary.solvers.vecchia.gathering import (
     rows_between,
 )
 from covary.solvers.vecchia.metric import Metric, stacked_features
-from covary.solvers.vecchia.neighbours import untied
+from covary.solvers.vecchia.ordering import untied
 
 _FAR = 1e100  # where a squared distance overflows, the tree finds no neighbour
 

@@ -31,7 +31,7 @@ from covary.solvers.vecchia.gathering import (
     require_pointwise,
 )
 from covary.solvers.vecchia.metric import Metric
-from covary.solvers.vecchia.neighbours import coarse_to_fine, untied
+from covary.solvers.vecchia.ordering import coarse_to_fine, untied
 from covary.solvers.vecchia.posterior import NeighborConditional
 
 _FIT_TOLERANCE = 1e-5  # for each point. A new search for neighbours moves the objective by more than that.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def untied(points: Tensor) -> Tensor:
-    """Centred points, each moved by a sliver of their spacing, so that every way of searching agrees on a grid too."""
+    """Centered points, each moved by a sliver of their spacing, so that every way of searching agrees on a grid too."""
     points = points - points.mean(0)
     sample = points[:: max(len(points) // 4096, 1)]
     gaps = torch.cdist(sample[:: max(len(sample) // 64, 1)], sample, compute_mode="donot_use_mm_for_euclid_dist")
@@ -36,10 +36,10 @@ def coarse_to_fine(points: Tensor) -> Tensor:
         count = max(cells.max(), chosen_cells.max(initial=0)) + 1
         vacant = np.bincount(chosen_cells, minlength=count)[cells] == 0
         candidates = np.flatnonzero(vacant)
-        off_centre = np.square(x[waiting[candidates]] % sides - sides / 2).sum(-1)
+        off_center = np.square(x[waiting[candidates]] % sides - sides / 2).sum(-1)
         least = np.full(count, np.inf)
-        np.minimum.at(least, cells[candidates], off_centre)
-        candidates = candidates[off_centre == least[cells[candidates]]]
+        np.minimum.at(least, cells[candidates], off_center)
+        candidates = candidates[off_center == least[cells[candidates]]]
         new = shuffle.permutation(candidates[np.unique(cells[candidates], return_index=True)[1]])
         order.append(waiting[new])
         chosen, chosen_cells = np.concatenate([chosen, waiting[new]]), np.concatenate([chosen_cells, cells[new]])
