@@ -30,7 +30,7 @@ def to_served_gp(adapter: Any, model: Any, layout: Layout, chosen: list[int] | N
     x = inputs[0].detach().flatten(0, -2)
     eval_transforms = torch.nn.Module()
     for name in {"input_transform", "outcome_transform"} & own_modules(adapter).keys():
-        setattr(eval_transforms, name, copy.deepcopy(own_modules(adapter)[name]).eval())
+        setattr(eval_transforms, name, copy.deepcopy(getattr(adapter, name)).eval())
     steps = translator.inputs(
         getattr(adapter, "input_transform", None), getattr(eval_transforms, "input_transform", None), x
     )

@@ -19,7 +19,7 @@ def fastest_equivalent(density: Density) -> FlatObjective:
     model = density.model
     if not isinstance(model, SaasGP) or density.targets.dim() != 1:
         return density
-    profile = MaternKernel(2.5)._covary_profile(model.train_inputs[0].shape[-1])
+    profile = MaternKernel(2.5)._covary_profile(density.model.train_inputs[0].shape[-1])
     try:
         closed = RadialObjective(
             model,

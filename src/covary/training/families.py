@@ -88,6 +88,7 @@ class _DeepTrainer(Trainer):
     """A deep GP or a DSPP."""
 
     round_steps, is_monte_carlo = 100, True
+    model: Any
     last: Any = None
 
     def natural_strategies(self) -> list[_VariationalStrategy]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -99,8 +100,7 @@ class RadialObjective:
         (first, mean, noise, scale, shared), features = self.starts, self.x.shape[-1]
         for i, y in enumerate(self.y):
             own = slice(first + i * features, first + (i + 1) * features)
-            lengthscale = exp[own] if shared is None else exp[own] * exp.item(shared + i)
-            lengthscale = lengthscale**self.power
+            lengthscale = np.exp((z[own] if shared is None else z[own] + z.item(shared + i)) * self.power)
             outputscale = 1.0 if scale is None else exp.item(scale + i)
             variance = self.noise_floor + exp.item(noise + i) if self.known_noise is None else self.known_noise[i]
             try:
@@ -146,7 +146,8 @@ class _LogPrior:
             transformed = getattr(prior, "transform", torch.clone)(probe + noise_floor * (name == _NOISE))
             if transformed.shape != probe.shape or not torch.allclose(transformed, probe):
                 raise Unsupported
-            self._add(prior, slices[name], model.get_parameter(name).shape, name in positive)
+            # Not get_parameter: a sampler puts plain tensors in the parameters' places.
+            self._add(prior, slices[name], attrgetter(name)(model).shape, name in positive)
         for name in positive if with_jacobian else ():
             self.a[slices[name]] += 1
 
