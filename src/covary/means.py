@@ -101,9 +101,6 @@ class ConstantMean(Mean):
     def constant(self, value: Tensor | float) -> None:
         self._constant_closure(self, value)
 
-    def _set_constant(self, value: Tensor | float) -> None:
-        self.constant = value
-
     # As in GPyTorch, the attribute goes through the prior's closures, and so follows an override of either.
 
     def _constant_param(self, m: Module) -> Tensor:

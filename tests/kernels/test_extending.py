@@ -1,4 +1,4 @@
-"""A user's own stationary kernel. `docs/extending.md` runs the conformance suites."""
+"""A user's own kernels. `docs/extending.md` runs the conformance suites."""
 
 import pytest
 import torch
@@ -33,3 +33,41 @@ def test_a_profile_that_could_read_parameters_is_refused():
 
     with pytest.raises(TypeError, match="staticmethod"):
         Bound()(torch.rand(3, 1)).to_dense()
+
+
+class Powered(covary.kernels.Kernel):
+    """``exp(-|x - x'|^2 / lengthscale^2)^weight``, with a hyperparameter of its own."""
+
+    has_lengthscale = True
+    weight = covary.Constrained()
+
+    def __init__(self, weight_prior=None, **kwargs):
+        super().__init__(**kwargs)
+        self.register_constrained_parameter("weight", (*self.batch_shape, 1, 1), weight_prior)
+
+    def forward(self, x1, x2, **params):
+        return torch.exp(-self.weight * self.covar_dist(x1 / self.lengthscale, x2 / self.lengthscale, square_dist=True))
+
+
+def test_a_declared_hyperparameter_is_set_saved_and_given_a_prior_as_a_built_in_one_is():
+    kernel, x = Powered(covary.priors.GammaPrior(2.0, 1.0), batch_shape=[2]), torch.rand(5, 3)
+    kernel.weight = 0.5
+    torch.testing.assert_close(kernel(x).to_dense(), covary.kernels.RBFKernel(batch_shape=[2])(x).to_dense())
+    assert {"raw_weight", "raw_weight_constraint.lower_bound", "weight_prior.rate"} <= kernel.state_dict().keys()
+    ((name, module, _, read, _),) = kernel.named_priors()
+    assert name == "weight_prior"
+    torch.testing.assert_close(read(module), torch.full((2, 1, 1), 0.5))
+    with pytest.raises(covary.errors.OutOfBoundsError, match=r"Powered\.weight"):
+        kernel.weight = -1.0
+
+
+def test_a_kernel_that_builds_a_low_rank_covariance_gives_the_linear_kernel_s_density():
+    class Features(covary.kernels.Kernel):
+        def build_covariance(self, left, right, params):
+            assert right is None
+            return covary.operators.RootLinearOperator(left)
+
+    x, y = torch.rand(12, 2), torch.randn(12)
+    found = covary.distributions.MultivariateNormal(torch.zeros(12), Features()(x).add_jitter(0.1)).log_prob(y)
+    expected = torch.distributions.MultivariateNormal(torch.zeros(12), x @ x.T + 0.1 * torch.eye(12)).log_prob(y)
+    torch.testing.assert_close(found, expected)

@@ -76,7 +76,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     islazy = True
     outputs_per_point = 1
     _validate_args = False
-    recomputation: Recomputation | None = None
+    _covary_recomputation: Recomputation | None = None
 
     def __init__(self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False) -> None:
         covariance = as_covariance(covariance_matrix)
@@ -109,7 +109,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             setattr(other, name, value)
         if loc is not self.loc or covariance is not self.lazy_covariance:
             MultivariateNormal.__init__(other, loc, covariance)
-            other.recomputation = None
+            other._covary_recomputation = None
         other.origin = self.origin if origin is None else origin
         return other
 

@@ -38,7 +38,7 @@ def recomputable(model: torch.nn.Module, call: Callable[[], Any]) -> Any:
     output = call()
     if isinstance(output, torch.distributions.MultivariateNormal) and output.loc.dtype == torch.float32:
         again = partial(_in_float64, model, call, settings.snapshot(), torch.is_grad_enabled(), output.loc.device)
-        vars(output)["recomputation"] = Recomputation(again)
+        vars(output)["_covary_recomputation"] = Recomputation(again)
     return output
 
 
@@ -66,8 +66,8 @@ def keeps_recomputation(function: F) -> F:
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if result is not NotImplemented and any(getattr(arg, "recomputation", None) for arg in args):
-            result.recomputation = Recomputation(lambda: function(*map(recomputed, args), **kwargs))
+        if result is not NotImplemented and any(getattr(arg, "_covary_recomputation", None) for arg in args):
+            result._covary_recomputation = Recomputation(lambda: function(*map(recomputed, args), **kwargs))
         return result
 
     return cast(F, wrapper)
@@ -75,5 +75,5 @@ def keeps_recomputation(function: F) -> F:
 
 def recomputed(value: Any) -> Any:
     """The value computed again in float64 if it carries a `Recomputation`, and otherwise the value itself."""
-    recomputation = getattr(value, "recomputation", None)
+    recomputation = getattr(value, "_covary_recomputation", None)
     return value if recomputation is None else recomputation.call()

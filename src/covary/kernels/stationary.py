@@ -46,7 +46,7 @@ class Stationary(Kernel):
 class StationaryKernel(Stationary):
     """The base of your own kernels of distance: ``k = profile(r^2)``, with ``r = |(x - x') / lengthscale|``.
 
-    It takes the arguments of `Kernel`.
+    It takes the arguments of `Kernel`. Set ``rough = True`` on the class if the profile takes the root of ``r2``.
 
     Examples:
         >>> import torch

@@ -32,6 +32,9 @@ class Univariate(_OneDimensionalLikelihood):
     """A built-in likelihood with one target for each function value, and ``[*batch, 1]`` parameters.
 
     It checks targets and parameters itself. Torch's validation reads values, and so would stop an exporter.
+
+    Attributes:
+        batch_shape: That of its parameters, and empty if it has none.
     """
 
     _covary_support: ClassVar[Support | None] = None

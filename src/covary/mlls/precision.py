@@ -19,7 +19,7 @@ def with_enough_precision(
     latent: MultivariateNormal, model: torch.nn.Module, likelihood: Any, params: Any, options: dict[str, Any]
 ) -> MultivariateNormal:
     """``latent``, computed again in float64 if its rounding would show in the data term."""
-    if latent.recomputation is None:
+    if latent._covary_recomputation is None:
         return latent
     # Eval mode predicts from a stored float32 posterior, whose terms cannot be told apart.
     if model.training and _suffices(latent.as_interleaved(), likelihood, params, options):
