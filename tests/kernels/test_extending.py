@@ -71,3 +71,7 @@ def test_a_kernel_that_builds_a_low_rank_covariance_gives_the_linear_kernel_s_de
     found = covary.distributions.MultivariateNormal(torch.zeros(12), Features()(x).add_jitter(0.1)).log_prob(y)
     expected = torch.distributions.MultivariateNormal(torch.zeros(12), x @ x.T + 0.1 * torch.eye(12)).log_prob(y)
     torch.testing.assert_close(found, expected)
+
+
+def test_a_kernel_with_a_declared_hyperparameter_conforms():
+    covary.testing.check_kernel(Powered(), torch.rand(12, 2), formats=[])

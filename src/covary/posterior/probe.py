@@ -91,7 +91,8 @@ class ForwardProbe:
 
 def _require_same(calls: Sequence[tuple[Covariance, Tensor]]) -> None:
     with torch.no_grad(), uncaptured():
-        if all(_agree(covariance.compute_dense(), expected) for covariance, expected in calls):
+        # The dtypes differ only while `inspect` runs the model in another one, which a node does not follow.
+        if all(_agree(node.compute_dense().to(expected.dtype), expected) for node, expected in calls):
             return
     raise RuntimeError(
         "Something that a kernel's forward reads from outside the model, such as a global or a closure's variable, has "
