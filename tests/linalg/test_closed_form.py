@@ -47,7 +47,7 @@ USES = {
     "botorch.shortcut._Moments": few_point_prediction,
     "covariance.distance._Distance": partial(training_step, "hadamard"),
     "covariance.interpolation._Gather": partial(training_step, "grid_strategy"),
-    "covariance.tiling._Assembled": partial(training_step, "plain"),
+    "covariance.tiling._DenseWithAdjoint": partial(training_step, "plain"),
     "solvers.cholesky.density._LogDensity": partial(training_step, "every_builtin"),
     "solvers.cholesky.small._LogDensity": partial(training_step, "rbf"),
     "solvers.cholesky.solver.DenseHigherOrder": partial(training_step, "full_grid"),

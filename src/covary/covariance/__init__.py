@@ -1,5 +1,10 @@
 """A covariance is a small expression: leaves that know their entries, under sums, products and batch operations.
 
+Start with the three protocols: `Covariance` (base.py), `Leaf` (leaf.py) and `Pairable` (pairing.py). The leaves are in
+stored.py, pairwise.py, radial.py, calls.py, features.py, grids.py and reduced.py, and the inner nodes in branches.py
+and tasks.py. structure.py, low_rank.py and nodal.py recognize structure for the solvers. adjoints.py and tiling.py
+differentiate an expression tile by tile.
+
 Internal, but for what `covary.operators` offers and the tensor-like methods of `Covariance`.
 """
 

@@ -1,7 +1,8 @@
-"""An expression one tile at a time, with the way back from weights on its entries to its tensors.
+"""Reverse-mode differentiation of an expression, one tile at a time.
 
-Sums, products, constants, noise and radial kernels with a slope do without autograd: they work in place, and gather
-their gradients in a few small accumulators. Any other node is differentiated by autograd, one tile at a time.
+Given weights W on the entries of K, an `Adjoint` computes the gradient of ``sum(W * K)`` in each of K's tensors. Sums,
+products, constants, noise and radial kernels with a slope do so in closed form: they work in place, and gather their
+gradients in a few small accumulators. Any other node is differentiated by autograd, one tile at a time.
 """
 
 from __future__ import annotations
@@ -36,36 +37,40 @@ Gradients = list[Tensor | None]
 
 
 class Adjoint(ABC):
-    """It runs without gradients enabled, and serves one pass back."""
+    """Evaluates tiles of one node, and accumulates their gradients.
 
-    held = 0
+    It runs with gradients disabled, and serves one backward pass. A tile's *memo* is whatever `accumulate` needs from
+    its evaluation.
+    """
+
+    memo_tiles = 0
     """About how many matrices of a tile's size the memo of a tile holds."""
 
     @abstractmethod
-    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
-        """Entries that broadcast to the tile and must not be changed, and if it ``learns`` a memo for `pull`."""
+    def entries(self, place: Place, with_gradient: bool) -> tuple[Tensor, Any]:
+        """The entries, which broadcast to the tile and must not be changed, and ``with_gradient`` the tile's memo."""
 
-    def write(self, place: Place, learns: bool, out: Tensor) -> Any:
-        """`entries` into ``out``."""
-        tile, memo = self.entries(place, learns)
+    def write(self, place: Place, with_gradient: bool, out: Tensor) -> Any:
+        """Copy the `entries` into ``out``, and return the memo."""
+        tile, memo = self.entries(place, with_gradient)
         out.copy_(tile)
         return memo
 
-    def add(self, place: Place, learns: bool, out: Tensor) -> Any:
-        """`entries` on top of ``out``."""
-        tile, memo = self.entries(place, learns)
+    def add(self, place: Place, with_gradient: bool, out: Tensor) -> Any:
+        """Add the `entries` to ``out``, and return the memo."""
+        tile, memo = self.entries(place, with_gradient)
         out.add_(tile)
         return memo
 
     def memo(self, place: Place) -> Any:
-        """What `entries` would have remembered."""
-        return self.entries(place, learns=True)[1]
+        """Recompute the memo of a tile."""
+        return self.entries(place, with_gradient=True)[1]
 
     @abstractmethod
-    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
-        """Count the gradient of ``sum(scale * weights * tile)``, for a ``[..., 1, 1]`` scale that all tiles share.
+    def accumulate(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+        """Add the gradient of ``sum(scale * weights * tile)``, for a ``[..., 1, 1]`` scale that all tiles share.
 
-        It uses up the memo, and leaves the weights, which have the whole matrix's batch, as they are.
+        It may overwrite the memo, but not the weights, which have the whole matrix's batch shape.
         """
 
     @abstractmethod
@@ -74,14 +79,14 @@ class Adjoint(ABC):
 
 
 def adjoint(node: Covariance) -> Adjoint:
-    """For an expression whose leaves are settled."""
+    """The `Adjoint` of a `prepared` expression."""
     if type(node) is Sum:
         return _Sum([adjoint(part) for part in node.parts])
     if type(node) is Product and not isinstance(node.parts[0], Constant):
         return _Product(node)
     if type(node) is Diagonal:
         return _Diagonal(node.tensor)
-    return _Radial(node) if _has_slope(node) else _Recorded(node)  # type: ignore[arg-type]
+    return _Radial(node) if _has_slope(node) else _Autograd(node)  # type: ignore[arg-type]
 
 
 def is_closed_form(node: Covariance) -> bool:
@@ -108,71 +113,71 @@ def _rows(tensor: Tensor, span: slice) -> Tensor:
     return tensor if span.stop - span.start == tensor.shape[-2] else tensor[..., span, :]
 
 
-def _times(tensor: Tensor, scale: Tensor | None) -> Tensor:
+def _scaled(tensor: Tensor, scale: Tensor | None) -> Tensor:
     return tensor if scale is None else pooled_mul(tensor, scale)
 
 
 class _Sum(Adjoint):
     def __init__(self, parts: list[Adjoint]) -> None:
-        self.parts, self.held = parts, sum(part.held for part in parts)
+        self.parts, self.memo_tiles = parts, sum(part.memo_tiles for part in parts)
 
-    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
-        tiles, memos = zip(*[part.entries(place, learns) for part in self.parts], strict=True)
+    def entries(self, place: Place, with_gradient: bool) -> tuple[Tensor, Any]:
+        tiles, memos = zip(*[part.entries(place, with_gradient) for part in self.parts], strict=True)
         return reduce(operator.add, tiles), memos
 
-    def write(self, place: Place, learns: bool, out: Tensor) -> Any:
+    def write(self, place: Place, with_gradient: bool, out: Tensor) -> Any:
         first, *others = self.parts
-        return first.write(place, learns, out), *[part.add(place, learns, out) for part in others]
+        return first.write(place, with_gradient, out), *[part.add(place, with_gradient, out) for part in others]
 
     def memo(self, place: Place) -> Any:
         return [part.memo(place) for part in self.parts]
 
-    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+    def accumulate(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
         for part, own in zip(self.parts, memo, strict=True):
-            part.pull(place, own, weights, scale)
+            part.accumulate(place, own, weights, scale)
 
     def gradients(self) -> Gradients:
         return [gradient for part in self.parts for gradient in part.gradients()]
 
 
 class _Product(Adjoint):
-    """Its constants are one ``amplitude``, which never multiplies a tile on the way back."""
+    """Its constants are multiplied into one ``amplitude``, which the backward pass applies to sums, never to a tile."""
 
     def __init__(self, node: Product) -> None:
         self.parts = [part.tensor if type(part) is Constant else adjoint(part) for part in node.parts]
         self.factors = [part for part in self.parts if isinstance(part, Adjoint)]
         self.constants = [part for part in self.parts if isinstance(part, Tensor)]
         self.amplitude = reduce(operator.mul, self.constants) if self.constants else None
-        self.learns_amplitude = any(constant.requires_grad for constant in self.constants)
-        self.held = sum(factor.held + 1 for factor in self.factors)
+        self.amplitude_needs_gradient = any(constant.requires_grad for constant in self.constants)
+        self.memo_tiles = sum(factor.memo_tiles + 1 for factor in self.factors)
         self.total: Any = 0
         self.scale: Tensor | None = None
 
-    def _unscaled(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
-        memo = [factor.entries(place, learns) for factor in self.factors]
+    def _unscaled(self, place: Place, with_gradient: bool) -> tuple[Tensor, Any]:
+        memo = [factor.entries(place, with_gradient) for factor in self.factors]
         return reduce(pooled_mul, [tile for tile, _ in memo]), memo
 
-    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
-        tile, memo = self._unscaled(place, learns)
-        return _times(tile, self.amplitude), memo
+    def entries(self, place: Place, with_gradient: bool) -> tuple[Tensor, Any]:
+        tile, memo = self._unscaled(place, with_gradient)
+        return _scaled(tile, self.amplitude), memo
 
-    def write(self, place: Place, learns: bool, out: Tensor) -> Any:
+    def write(self, place: Place, with_gradient: bool, out: Tensor) -> Any:
         if self.amplitude is None or out.device.type != "cpu":
-            return super().write(place, learns, out)
-        tile, memo = self._unscaled(place, learns)
+            return super().write(place, with_gradient, out)
+        tile, memo = self._unscaled(place, with_gradient)
         torch.mul(tile if tile.shape == out.shape else tile.expand_as(out), self.amplitude, out=out)
         return memo
 
     def memo(self, place: Place) -> Any:
         return [factor.entries(place, True) for factor in self.factors]
 
-    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
-        self.scale, inner = scale, scale if self.amplitude is None else _times(self.amplitude, scale)
+    def accumulate(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+        self.scale, inner = scale, scale if self.amplitude is None else _scaled(self.amplitude, scale)
         for i, (factor, (tile, own)) in enumerate(zip(self.factors, memo, strict=True)):
             others = reduce(pooled_mul, [other for j, (other, _) in enumerate(memo) if j != i], weights)
-            if i == 0 and self.learns_amplitude:
+            if i == 0 and self.amplitude_needs_gradient:
                 self.total = self.total + _total(others, tile)
-            factor.pull(place, own, others, inner)
+            factor.accumulate(place, own, others, inner)
 
     def gradients(self) -> Gradients:
         found: Gradients = []
@@ -181,7 +186,7 @@ class _Product(Adjoint):
                 found += part.gradients()
             else:
                 others = [other for j, other in enumerate(self.parts) if j != i and isinstance(other, Tensor)]
-                found.append(reduce(_times, [*others, self.scale], self.total) if part.requires_grad else None)
+                found.append(reduce(_scaled, [*others, self.scale], self.total) if part.requires_grad else None)
         return found
 
 
@@ -190,18 +195,18 @@ class _Diagonal(Adjoint):
         self.tensor = tensor
         self.pieces: dict[int, Tensor] = {}
 
-    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+    def entries(self, place: Place, with_gradient: bool) -> tuple[Tensor, Any]:
         rows, columns = place
         return torch.diag_embed(self.tensor[..., rows]) if rows == columns else self.tensor.new_zeros(1, 1), None
 
-    def add(self, place: Place, learns: bool, out: Tensor) -> None:
+    def add(self, place: Place, with_gradient: bool, out: Tensor) -> None:
         if place[0] == place[1]:
             out.diagonal(0, -2, -1).add_(self.tensor[..., place[0]])
 
     def memo(self, place: Place) -> None:
         return None
 
-    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+    def accumulate(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
         if place[0] == place[1] and self.tensor.requires_grad:
             diagonal = weights.diagonal(0, -2, -1)
             self.pieces[place[0].start] = diagonal.clone() if scale is None else diagonal * scale[..., 0]
@@ -213,7 +218,7 @@ class _Diagonal(Adjoint):
 class _Radial(Adjoint):
     """With ``w = weights * slope``, all gradients follow from the sums of ``w``, ``w b`` and ``w^T a``."""
 
-    held = 1
+    memo_tiles = 1
 
     def __init__(self, leaf: Radial) -> None:
         self.leaf, self.slope = leaf, leaf.profile.slope
@@ -229,7 +234,7 @@ class _Radial(Adjoint):
         self.by_column: dict[int, Tensor] = {}
         self.factor: Any = None
 
-    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
+    def entries(self, place: Place, with_gradient: bool) -> tuple[Tensor, Any]:
         assert self.slope is not None
         rows, columns = place
         if self.sides is None:
@@ -239,11 +244,11 @@ class _Radial(Adjoint):
             if self.leaf.right is None and rows == columns:
                 r2.diagonal(0, -2, -1).zero_()
         tile, slope, factor = self.slope(r2)
-        if learns and self.sides is None:
+        if with_gradient and self.sides is None:
             slope = zero_clamped_slopes(slope)
         return tile, (slope, factor, slope is not tile)
 
-    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+    def accumulate(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
         if not any(self.wanted):
             return
         (rows, columns), (slope, factor, unshared) = place, memo
@@ -281,19 +286,21 @@ def _joined(pieces: dict[int, Tensor]) -> Any:
     return torch.cat(ordered, -2) if ordered[1:] else next(iter(ordered), None)
 
 
-class _Recorded(Adjoint):
+class _Autograd(Adjoint):
+    """Any other node: autograd accumulates into detached copies of its tensors."""
+
     def __init__(self, node: Covariance) -> None:
         self.node = node.map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
-        self.held = sum(leaf.autograd_copies for leaf in node.leaves())
+        self.memo_tiles = sum(leaf.autograd_copies for leaf in node.leaves())
 
-    def entries(self, place: Place, learns: bool) -> tuple[Tensor, Any]:
-        with torch.set_grad_enabled(learns):
+    def entries(self, place: Place, with_gradient: bool) -> tuple[Tensor, Any]:
+        with torch.set_grad_enabled(with_gradient):
             tile = self.node.submatrix(*place).compute_dense()
         return tile.detach(), tile
 
-    def pull(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
+    def accumulate(self, place: Place, memo: Any, weights: Tensor, scale: Tensor | None) -> None:
         if memo.requires_grad:
-            memo.backward(_times(weights, scale).sum_to_size(memo.shape))
+            memo.backward(_scaled(weights, scale).sum_to_size(memo.shape))
 
     def gradients(self) -> Gradients:
         return [tensor.grad for tensor in self.node.tensors()]

@@ -1,4 +1,4 @@
-"""What scripts ask of a positive definite lazy matrix. All of it is exact, whatever ``method`` they name."""
+"""Linear algebra on a positive definite lazy matrix K. All of it is exact, whatever ``method`` is asked for."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Algebra:  # no ABC, whose isinstance is several times as slow
-    """The part of `Covariance` that factorises."""
+    """The methods of `Covariance` that factorize it. Each evaluates the dense ``K [..., n, n]`` first."""
 
     @property
     @abstractmethod
@@ -35,20 +35,23 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
     def submatrix(self, rows: Span, columns: Span) -> Covariance: ...
 
     @abstractmethod
-    def to_dense_checked(self, copies: float, with_gradient: float) -> Tensor:
-        """`to_dense`, if there is room for this many further matrices, without autograd and with it."""
+    def to_dense_checked(self, copies: float, copies_with_gradient: float) -> Tensor:
+        """`to_dense`, after checking that memory has room for this many more matrices, without autograd and with it."""
 
     # By the Cholesky factor.
 
     def require_square(self, operation: str) -> None:
+        """Raise a `ShapeError` that names the ``operation``, unless the matrix is square."""
         if not capturing() and self.shape[-1] != self.shape[-2]:
             raise ShapeError(f"{operation} needs a square matrix, but this one has shape {tuple(self.shape)}.")
 
     def cholesky_factor(self) -> Tensor:
+        """The lower Cholesky factor as a tensor, with jitter if it is needed."""
         self.require_square("A factorisation")
         return linalg.cholesky(self.to_dense_checked(*linalg.FACTOR_COPIES))
 
     def cholesky(self, upper: bool = False) -> Covariance:
+        """The triangular ``L [..., n, n]`` with ``L L^T = K``, or ``L^T`` if ``upper``."""
         factor = nodes.Triangular(self.cholesky_factor(), upper=False)
         return factor.mT if upper else factor
 
@@ -65,7 +68,7 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
         return nodes.Root(linalg.invert_lower(factor).mT)
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
-        """``K^-1 right``, or ``left K^-1 right``."""
+        """``K^-1 right`` for ``right [..., n, k]`` or ``[n]``; or ``left K^-1 right`` for ``left [..., j, n]``."""
         flat = right_tensor.dim() == 1
         solved = self._solve(right_tensor.unsqueeze(-1) if flat else right_tensor.to_dense())
         solved = solved if left_tensor is None else torch.matmul(*promoted(left_tensor, solved))
@@ -86,9 +89,11 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
         return quadratic, 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) if logdet else None
 
     def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:
+        """``tr(B^T K^-1 B)`` as ``[...]`` for ``B [..., n, k]``; or its k terms, if not ``reduce_inv_quad``."""
         return self.inv_quad_logdet(inv_quad_rhs, reduce_inv_quad=reduce_inv_quad)[0]
 
     def logdet(self) -> Tensor:
+        """``log |K|``, of shape ``[...]``."""
         return self.inv_quad_logdet(logdet=True)[1]
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
@@ -115,20 +120,22 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
     # By the spectrum.
 
     def eigh(self) -> tuple[Tensor, Covariance]:
-        """The eigenvalues ``[..., n]`` in rising order, and the eigenvectors as columns."""
+        """The eigenvalues ``[..., n]`` in ascending order, and the eigenvectors as columns."""
         self.require_square("eigh")
         spectrum, basis = torch.linalg.eigh(self.to_dense_checked(*linalg.SPECTRUM_COPIES))
         return spectrum, nodes.Dense(basis)
 
     def diagonalization(self, method: str | None = None) -> tuple[Tensor, Covariance]:
+        """The same as `eigh`."""
         return self.eigh()
 
     def eigvalsh(self) -> Tensor:
+        """The eigenvalues ``[..., n]`` in ascending order."""
         self.require_square("eigvalsh")
         return torch.linalg.eigvalsh(self.to_dense_checked(*linalg.FACTOR_COPIES))
 
     def svd(self) -> tuple[Covariance, Tensor, Covariance]:
-        """``U, S, V`` with ``K = U diag(S) V^T``, and S in falling order."""
+        """``U, S, V`` with ``K = U diag(S) V^T``, and S in descending order."""
         left, values, right = torch.linalg.svd(self.to_dense_checked(*linalg.SPECTRUM_COPIES), full_matrices=False)
         return nodes.Dense(left), values, nodes.Dense(right.mT)
 

@@ -172,8 +172,8 @@ class Covariance(Algebra):
         """The entries ``[*batch, n, m]``. It raises before allocating if they cannot fit in memory."""
         return self.to_dense_checked(0, 0)
 
-    def to_dense_checked(self, copies: float, with_gradient: float) -> Tensor:
-        nodes.require_dense_memory(self, copies, with_gradient)
+    def to_dense_checked(self, copies: float, copies_with_gradient: float) -> Tensor:
+        nodes.require_dense_memory(self, copies, copies_with_gradient)
         return _filled(self.compute_dense(), self.shape)
 
     evaluate = to_dense
@@ -437,6 +437,7 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _filled(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """The tensor broadcast to ``shape``, with memory of its own for each entry."""
     if capturing():
         return tensor.expand(shape)
     return tensor if tensor.shape == shape else tensor.expand(shape).contiguous()

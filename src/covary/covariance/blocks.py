@@ -66,19 +66,23 @@ def _block_rows(matrix: Covariance) -> int:
 
 
 def fits_one_block(matrix: Covariance) -> bool:
+    """Whether `map_rows` evaluates it whole: it is small, is being captured, or cannot be split."""
     if capturing() or matrix.shape[-2] <= _block_rows(matrix):
         return True
     return matrix.is_square and not all(leaf.is_splittable for leaf in matrix.leaves())
 
 
 def map_rows(matrix: Covariance, function: Callable[..., Tensor], *others: Tensor) -> Tensor:
-    """``function(matrix.to_dense(), *others)``, for one from ``[..., r, m]`` to ``[..., r, k]``, row by row."""
+    """``function(matrix.to_dense(), *others)``, a block of rows at a time.
+
+    The function maps ``[..., r, m]`` to ``[..., r, k]``, and must treat each row on its own.
+    """
     if fits_one_block(matrix):
         return function(matrix.to_dense(), *others)
-    settled = matrix.prepared()
+    prepared = matrix.prepared()
 
     def block(rows: slice, *tensors: Tensor) -> Tensor:
-        part = settled.with_tensors(tensors[len(others) :]).submatrix(rows, slice(None))
+        part = prepared.with_tensors(tensors[len(others) :]).submatrix(rows, slice(None))
         return function(part.to_dense(), *tensors[: len(others)])
 
-    return map_blocks(block, [*others, *settled.tensors()], matrix.shape[-2], _block_rows(matrix), dim=-2)
+    return map_blocks(block, [*others, *prepared.tensors()], matrix.shape[-2], _block_rows(matrix), dim=-2)

@@ -42,6 +42,7 @@ class _Elementwise(Covariance):
         return reduce(type(self).combine, (part.compute_diagonal() for part in self.evaluated_parts()))
 
     def evaluated_parts(self) -> tuple[Covariance, ...]:
+        """The parts that affect the entries."""
         return self.parts
 
     def leaves(self) -> Iterator[Leaf]:
@@ -56,6 +57,8 @@ class _Elementwise(Covariance):
 
 
 class Sum(_Elementwise):
+    """The sum of its ``parts``, which broadcast."""
+
     combine = operator.add
 
     def evaluated_parts(self) -> tuple[Covariance, ...]:
@@ -72,6 +75,8 @@ class Sum(_Elementwise):
 
 
 class Product(_Elementwise):
+    """The entrywise product of its ``parts``, which broadcast."""
+
     combine = pooled_mul
 
     def has_fast_matmul(self) -> bool:
@@ -91,7 +96,7 @@ class Product(_Elementwise):
 
 
 def is_rescaling(node: Covariance) -> bool:
-    """Whether multiplying by its entries is a sum of a few rescalings of rows and columns, as a mask's is."""
+    """Whether multiplying by it entrywise is a sum of a few rescalings of rows and columns, as with a mask."""
     inner = isinstance(node, Root) or (isinstance(node, Formula) and node.function is Pairs.inner)
     return isinstance(node, Constant) or (
         inner and isinstance(node, Pairwise) and not node.parameters and 0 < node.left.shape[-1] <= 16
@@ -99,7 +104,7 @@ def is_rescaling(node: Covariance) -> bool:
 
 
 class Stack(_Elementwise):
-    """Its parts along a new last batch dimension."""
+    """Its ``parts``, stacked along a new last batch dimension."""
 
     def compute_shape(self) -> torch.Size:
         shape = super().compute_shape()
@@ -113,7 +118,7 @@ class Stack(_Elementwise):
 
 
 class Rearranged(Covariance):
-    """A node under an operation that touches its batch dimensions only."""
+    """``operation(inner)``, for an operation that touches only the batch dimensions."""
 
     def __init__(self, inner: Covariance, operation: Callable[[Tensor], Tensor]) -> None:
         self.inner, self.operation = inner, operation

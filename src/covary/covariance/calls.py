@@ -1,4 +1,4 @@
-"""The leaf of a kernel whose ``forward`` someone else wrote, and of which little may be assumed."""
+"""The leaf of a kernel with a user's ``forward``, of which little can be assumed."""
 
 from __future__ import annotations
 
@@ -28,8 +28,16 @@ def _covering(span: Any, size: int, outputs: int) -> tuple[slice, slice]:
 class KernelCall(Pairwise):
     """``forward(left, right, diag, *parameters)``, called when the entries are needed.
 
-    ``batch`` is the kernel's own batch shape, ``outputs`` its rows for each point, ``split`` whether it gives a matrix
-    for each feature, and ``result`` the dtype to return.
+    Args:
+        forward: The kernel's computation.
+        left: The points ``[..., n, d]`` of the rows.
+        right: Those of the columns, or None if they are ``left``.
+        parameters: The kernel's tensors.
+        name: The kernel's class name, for errors and for pairing.
+        batch: The kernel's own batch shape.
+        outputs: The numbers of rows and of columns for each point.
+        split: Whether it gives a matrix for each feature, along a last batch dimension.
+        result: The dtype to return.
     """
 
     is_splittable = False  # white noise is often written with torch.equal
@@ -107,6 +115,7 @@ class KernelCall(Pairwise):
         return cast(found, self.result)
 
     def take_points(self, rows: Span, columns: Span) -> Covariance:
+        """`submatrix`, counting points and not their outputs."""
         return super().submatrix(rows, columns)
 
     def submatrix(self, rows: Span, columns: Span) -> Covariance:

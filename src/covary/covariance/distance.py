@@ -28,19 +28,19 @@ def expansion_center(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor
 
 
 def proposed_center(points: Tensor, lengthscale: Tensor, rough: bool) -> tuple[Tensor, Tensor] | None:
-    """What `expansion_center` can tell without reading a value: the center, and whether it is near enough."""
+    """`expansion_center` without a device read: the center, and a flag that is true if the points are near enough."""
     limit = max_expandable_r2(feature_count(points), rough, common_dtype(points, lengthscale))
     if limit < 0 or capturing() or not points.numel() or not points.is_floating_point():
         return None
     with torch.no_grad():
         points = cast(points, common_dtype(points, lengthscale))
         center = points.mean(-2, keepdim=True)
-        reach = torch.linalg.vector_norm((points - center) / lengthscale, dim=-1).max()
-    return center, reach <= math.sqrt(limit)
+        radius = torch.linalg.vector_norm((points - center) / lengthscale, dim=-1).max()
+    return center, radius <= math.sqrt(limit)
 
 
 def max_expandable_r2(count: int, rough: bool, dtype: torch.dtype) -> float:
-    """The largest squared distance from their center at which points with ``count`` features may be expanded."""
+    """The largest squared distance from the center at which the matrix product is accurate enough; -1 for none."""
     return -1 if rough or count <= 2 else max(count, 8) * (256 if dtype == torch.float64 else 8)
 
 
@@ -55,7 +55,18 @@ def squared_distance(
     profile: Callable[[Tensor], Tensor] = _identity,
     slope: Slope | None = None,
 ) -> Tensor:
-    """``profile(|(a - b) / lengthscale|^2)``. Give ``slope`` with a profile: it lets the gradient keep one matrix."""
+    """``profile(r2)`` with ``r2 = |(a - b) / lengthscale|^2``, for each of the ``pairs``.
+
+    Args:
+        pairs: The points a and b.
+        lengthscale: ``[..., 1, d or 1]``.
+        center: The `expansion_center` ``[..., 1, d]``, or None to take differences.
+        profile: A function of ``r2``, entry by entry.
+        slope: The profile with its derivative. Given that, the backward pass keeps only one matrix.
+
+    Returns:
+        ``[..., n, m]``, or ``[..., n, 1]`` if the pairs are matched.
+    """
     if pairs.matched:
         return profile(((pairs.left - pairs.right) / lengthscale).square().sum(-1, keepdim=True))
     inputs = pairs.left, pairs.right, lengthscale
@@ -76,6 +87,7 @@ def _distance(left: Tensor, right: Tensor, lengthscale: Tensor, center: Tensor |
 
 
 def r2_by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tensor:
+    """The scaled squared distances ``[..., n, m]``, summed one feature at a time."""
     pairs, total = Pairs(left, right, matched=False), None
     # Scaling after subtracting keeps every digit that the inputs have.
     for gap, scale in pairs.gaps(lengthscale.reciprocal()):
@@ -106,7 +118,7 @@ def _by_product(sides: Sequence[Tensor], symmetric: bool) -> Tensor:
 
 
 def zero_clamped_slopes(slope: Tensor) -> Tensor:
-    """Zero where a kernel's decay was held constant, since differences may multiply a slope by any distance."""
+    """Set the slopes of clamped, far-apart pairs to zero, since their huge differences would multiply them."""
     return torch.threshold(slope, 1e-60 if slope.dtype == torch.float64 else 1e-15, 0, out=pooled_out(slope))
 
 
@@ -118,23 +130,28 @@ class Moments(NamedTuple):
     by_column: Tensor | None = None
 
     def gradients(self, factor: Tensor | float, lengthscale: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
-        """Those of ``factor * sum(weight * r2)`` in both sides and the lengthscale, before summing to their shapes."""
+        """The gradients of ``factor * sum(weight * r2)`` in a, b and the lengthscale, not summed to their shapes."""
         scale = factor * -2 / lengthscale
         if self.by_row is None or self.by_column is None:
             return None, None, self.squares * scale
         return self.by_row * -scale, self.by_column * scale, self.squares * scale
 
 
-def moments_by_differences(weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, full: bool) -> Moments:
+def moments_by_differences(
+    weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, with_input_gradient: bool
+) -> Moments:
+    """The `Moments` of ``weight [..., n, m]``, one feature at a time. Only input gradients need the sums of z."""
     squares, by_row, by_column = [], [], []
     for gap, scale in Pairs(left, right, matched=False).gaps(lengthscale.reciprocal()):
         gap = gap * scale
         weighted = pooled_mul(weight, gap)
-        if full:
+        if with_input_gradient:
             by_row.append(weighted.sum(-1))
             by_column.append(weighted.sum(-2))
         squares.append(weighted.mul_(gap).sum((-2, -1), keepdim=True))
-    return Moments(torch.cat(squares, -1), *[torch.stack(sums, -1) for sums in (by_row, by_column) if full])
+    return Moments(
+        torch.cat(squares, -1), *[torch.stack(sums, -1) for sums in (by_row, by_column) if with_input_gradient]
+    )
 
 
 def weighted_sides(weight: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,13 +159,15 @@ def weighted_sides(weight: Tensor, first: Tensor, second: Tensor) -> tuple[Tenso
     return exact_product(weight, second), exact_product(first.mT, weight).mT
 
 
-def moments_by_product(row_sums: Tensor, column_sums: Tensor, sides: Sequence[Tensor], full: bool) -> Moments:
-    """From the `weighted_sides`."""
+def moments_by_product(
+    row_sums: Tensor, column_sums: Tensor, sides: Sequence[Tensor], with_input_gradient: bool
+) -> Moments:
+    """The `Moments`, from the `weighted_sides` of the `augmented` points."""
     a, b = sides[0][..., :-2], sides[1][..., :-2] * -0.5
     by_row = torch.add(a * row_sums[..., -2:-1], row_sums[..., :-2], alpha=0.5)
     by_column = column_sums[..., :-2] - b * column_sums[..., -1:]
     squares = (by_row * a).sum(-2, keepdim=True) - (by_column * b).sum(-2, keepdim=True)
-    return Moments(squares, by_row, by_column) if full else Moments(squares)
+    return Moments(squares, by_row, by_column) if with_input_gradient else Moments(squares)
 
 
 class _Distance(ClosedForm):
@@ -172,9 +191,12 @@ class _Distance(ClosedForm):
     def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Any]) -> Sequence[Tensor | None]:
         (left, right, lengthscale), (slopes, *sides) = inputs, saved
         slopes = slopes if sides or slopes is None else zero_clamped_slopes(slopes)
-        weight, full = upstream if slopes is None else pooled_mul(upstream, slopes), any(ctx.needs_input_grad[1:3])
+        weight, with_input_gradient = (
+            upstream if slopes is None else pooled_mul(upstream, slopes),
+            any(ctx.needs_input_grad[1:3]),
+        )
         if sides:
-            moments = moments_by_product(*weighted_sides(weight, *sides), sides, full)
+            moments = moments_by_product(*weighted_sides(weight, *sides), sides, with_input_gradient)
         else:
-            moments = moments_by_differences(weight, left, right, lengthscale, full)
+            moments = moments_by_differences(weight, left, right, lengthscale, with_input_gradient)
         return moments.gradients(ctx.factor, lengthscale)

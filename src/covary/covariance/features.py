@@ -1,4 +1,4 @@
-"""Leaves that are inner products of features which have yet to be computed."""
+"""Leaves that are inner products of features, which are computed on demand."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ class Mapped(Pairwise):
         self.function, self.rank = function, rank
 
     def feature_matrix(self) -> Tensor:
+        """``f(left)``, of shape ``[..., n, rank]``."""
         dtype = self.dtype
         return self.function(*[cast(tensor, dtype) for tensor in (self.left, *self.parameters)])
 
@@ -50,11 +51,15 @@ class Mapped(Pairwise):
 
 @dataclass(eq=False, repr=False)
 class Nystrom(Pairable):
-    """``Kxz Kzz^-1 Kzx``, whose features are ``Kxz W`` with ``W = chol(Kzz)^-T``.
+    """The Nystrom approximation ``Kxz Kzz^-1 Kzx``, whose features are ``Kxz W`` with ``W = chol(Kzz)^-T``.
 
-    With ``own``, which is ``Kxx``, the diagonal is raised to that of ``own``. A posterior stores ``W`` in the leaf's
-    anchor and hands it back as ``whitening``, so that predicting factorises nothing. ``exact`` is ``Kxx`` too,
-    for the trace term of the objective. It plays no part in the entries.
+    Args:
+        cross: ``Kxz [..., n, M]``.
+        inducing: ``Kzz [..., M, M]``.
+        own: ``Kxx``, if the diagonal is to be raised to that of ``Kxx``, and otherwise None.
+        result: The dtype of the entries.
+        whitening: W, if it is known. A posterior stores it in the anchor, so that predicting factorizes nothing.
+        exact: ``Kxx``, for the trace term of the objective. It plays no part in the entries.
     """
 
     cross: Covariance
@@ -64,7 +69,7 @@ class Nystrom(Pairable):
     whitening: Tensor | None = None
     exact: Covariance | None = None
     # The solver and the trace term of the objective both need the features, which are most of the work.
-    known: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
+    features: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
     corrections: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
     # A solver that does without the features leaves the diagonal here instead.
     explained: dict[tuple[torch.dtype, bool], Tensor] = field(default_factory=dict)
@@ -80,20 +85,21 @@ class Nystrom(Pairable):
         return _whitening(self.inducing, self.result) if self.whitening is None else self.whitening
 
     def feature_matrix(self) -> Tensor:
+        """``Kxz W``, of shape ``[..., n, M]``. It is cached."""
         key = self.result, torch.is_grad_enabled()
-        if key not in self.known:
+        if key not in self.features:
             whitening = self._whitening()
             dtype = widest_dtype(whitening.dtype, self.result)
             cross = self.cross if self.cross.dtype == dtype else self.cross.to(whitening.device, dtype)
             features = cross.to_dense() @ cast(whitening, dtype)
-            self.known[key] = cast_to(features, self.cross.device, self.result)
+            self.features[key] = cast_to(features, self.cross.device, self.result)
             if self.own is not None:  # a small difference, which is taken before the features are rounded
                 own = self.own if self.own.dtype == dtype else self.own.to(whitening.device, dtype)
                 unexplained = (own.compute_diagonal() - (features * features).sum(-1)).clamp_min(0)
                 self.corrections[key] = cast_to(unexplained, self.cross.device, self.result)
-        return self.known[key]
+        return self.features[key]
 
-    def _correction(self) -> Tensor | None:
+    def diagonal_correction(self) -> Tensor | None:
         """The ``[..., n]`` variance that the inducing points leave unexplained, if it is to be added."""
         if self.own is None:
             return None
@@ -101,7 +107,7 @@ class Nystrom(Pairable):
         return self.corrections[self.result, torch.is_grad_enabled()]
 
     def prepared(self) -> Any:
-        root, correction = Root(self.feature_matrix()), self._correction()
+        root, correction = Root(self.feature_matrix()), self.diagonal_correction()
         return root if correction is None else root + Diagonal(correction)
 
     def compute_shape(self) -> torch.Size:
@@ -116,7 +122,7 @@ class Nystrom(Pairable):
         return self.prepared().compute_diagonal() if explained is None else explained
 
     def submatrix(self, rows: Span, columns: Span) -> Covariance:
-        if self.known or not same_span(rows, columns):
+        if self.features or not same_span(rows, columns):
             return self.prepared().submatrix(rows, columns)
         own, exact = (None if part is None else part.submatrix(rows, rows) for part in (self.own, self.exact))
         return Nystrom(self.cross.submatrix(rows, slice(None)), self.inducing, own, self.result, self.whitening, exact)
@@ -145,7 +151,9 @@ class Nystrom(Pairable):
         # The parts keep their digits, since W magnifies their rounding.
         here = self
         if like.device != self.device:
-            here = self._with_parts(lambda part: part.to(like), lambda whitening: _near(whitening, like.device))
+            here = self._with_parts(
+                lambda part: part.to(like), lambda whitening: _moved_without_rounding(whitening, like.device)
+            )
             here.exact = None if self.exact is None else self.exact.to(like)
         return dataclasses.replace(here, result=like.dtype)
 
@@ -155,7 +163,7 @@ class Nystrom(Pairable):
     def with_anchor(self, anchor: Anchor) -> Leaf:
         if anchor.kind != "Nystrom":
             return self
-        return dataclasses.replace(self, whitening=anchor.center, known={}, corrections={}, explained={})
+        return dataclasses.replace(self, whitening=anchor.center, features={}, corrections={}, explained={})
 
     def cross_with(self, anchor: Anchor) -> Covariance:
         if anchor.kind != "Nystrom":
@@ -164,9 +172,9 @@ class Nystrom(Pairable):
 
 
 def floor_eigenvalues(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
-    """With just enough jitter to raise the least eigenvalue to ``floor`` times the mean diagonal.
+    """The matrix plus just enough jitter to raise its least eigenvalue to ``floor`` times the mean diagonal.
 
-    Unlike jitter after a failed factorisation, this leaves no step in the objective.
+    Unlike jitter after a failed factorization, this keeps the objective continuous.
     """
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
     least, fixed = floor * diagonal.mean(-1, keepdim=True).expand_as(diagonal), matrix.detach().nan_to_num(0, 0, 0)
@@ -176,7 +184,7 @@ def floor_eigenvalues(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
 
 
 def inducing_matrix(inducing: Covariance) -> Tensor:
-    """``Kzz`` in float64, `floor_eigenvalues`."""
+    """``Kzz`` in float64, after `floor_eigenvalues`."""
     matrix = inducing.to(float64_device(inducing.device), torch.float64).to_dense()
     # A user's kernel computes in the model's dtype. Float64 gets the same floor, or casting would change W.
     return floor_eigenvalues(matrix, _FLOOR if all(leaf.is_tileable for leaf in inducing.leaves()) else _OPAQUE_FLOOR)
@@ -189,12 +197,12 @@ def whitening_needs_float64(matrix: Tensor, whitening: Tensor) -> bool:
 
 
 def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:
-    """``chol(Kzz)^-T``, in ``dtype`` unless it `whitening_needs_float64`, and then in float64."""
+    """``chol(Kzz)^-T`` in ``dtype``, or in float64 if `whitening_needs_float64`."""
     matrix = inducing_matrix(inducing)
     whitening = linalg.invert_lower(linalg.cholesky(matrix)).mT.contiguous()
     return whitening if whitening_needs_float64(matrix, whitening) else cast_to(whitening, inducing.device, dtype)
 
 
-def _near(whitening: Tensor, device: torch.device) -> Tensor:
+def _moved_without_rounding(whitening: Tensor, device: torch.device) -> Tensor:
     """On the device, unless that would round it."""
     return whitening.to(float64_device(device) if whitening.dtype == torch.float64 else device)

@@ -36,11 +36,12 @@ from covary.covariance.pairing import Anchor, NotPairable
 from covary.covariance.pairwise import Pairs, Pairwise
 
 moved_grids: ContextVar[dict[int, bool] | None] = ContextVar("laying", default=None)
-"""While a model runs on its training points: whether each grid that follows its data has moved, by its kernel's id."""
+"""Inside `fitting_grids`: for each kernel whose grid adapts to the data, by id, whether the grid has moved."""
 
 
 @contextmanager
 def fitting_grids() -> Iterator[dict[int, bool]]:
+    """The block in which a model runs on its training points, so that grids may adapt. It yields `moved_grids`."""
     moved: dict[int, bool] = {}
     token = moved_grids.set(moved)
     try:
@@ -50,10 +51,16 @@ def fitting_grids() -> Iterator[dict[int, bool]]:
 
 
 class Interpolated(Pairwise):
-    """``W (T_1 ⊗ ... ⊗ T_d) W^T``. The features are positions in cells, and each parameter is a T's first row.
+    """Structured kernel interpolation: ``W (T_1 ⊗ ... ⊗ T_d) W^T``, for sparse W and symmetric Toeplitz T.
 
-    The rows stay in float64: rounding would make them indefinite, and hide their low rank. ``margins`` counts the
-    nodes added at each end of each axis. If ``continued``, some were added to reach these very points.
+    Args:
+        left: The positions ``[..., n, d]`` of the rows' points, in grid cells.
+        right: Those of the columns' points, or None if they are ``left``.
+        rows: The first row ``[..., 1, m]`` of each T. They stay in float64: rounding would make them indefinite, and
+            hide their low rank.
+        result: The dtype of the entries.
+        margins: The number of nodes added at each end of each axis.
+        continued: Whether some were added to reach these particular points. The leaf then cannot be an anchor.
     """
 
     autograd_copies = 3
@@ -73,7 +80,7 @@ class Interpolated(Pairwise):
 
     @property
     def is_tileable(self) -> bool:  # type: ignore[override]
-        """Each tile would spell out the factors again, which pays only where the whole would take much memory."""
+        """Each tile would build the factors again, which pays only where the whole would take much memory."""
         return (
             self.shape.numel() > sizes.GRID_TILED_ENTRIES
             or max(map(feature_count, self.parameters)) <= sizes.GRID_DENSE_NODES
@@ -83,6 +90,7 @@ class Interpolated(Pairwise):
         return super().replace(**fields, known={})
 
     def axes(self, positions: Tensor) -> list[Axis]:
+        """The interpolation weights and the factor along each axis, for ``positions [..., n, d]``."""
         axes = zip(cast(positions, self.result).unbind(-1), self.margins, self.parameters, strict=True)
         return [Axis(*stencil(side + cells if cells else side, feature_count(row)), row) for side, cells, row in axes]
 
@@ -137,7 +145,7 @@ def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
         and (capturing() or size <= 2 * min(left.nodes.shape[-2], right.nodes.shape[-2]))
     ):
         nodes = arange_like(row.flatten()[:size])
-        first, second = (_spread_out(axis, nodes) for axis in (left, right))
+        first, second = (_dense_weights(axis, nodes) for axis in (left, right))
         return first @ factor_matrix(row) @ second.transpose(-1, -2)
     if not (matched or capturing()) and size**2 <= 4 * left.nodes.shape[-2] * right.nodes.shape[-2]:
         return sparse_matmul(left.nodes, left.weight, sparse_matmul(right.nodes, right.weight, factor_matrix(row)).mT)
@@ -155,7 +163,7 @@ def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:
     return reduce(torch.add, map(at, range(-3, 4)))
 
 
-def _spread_out(axis: Axis, nodes: Tensor) -> Tensor:
+def _dense_weights(axis: Axis, nodes: Tensor) -> Tensor:
     """The weights as a dense matrix."""
     return (axis.weight.unsqueeze(-2) @ (axis.nodes.unsqueeze(-1) == nodes).to(axis.weight.dtype)).squeeze(-2)
 
@@ -165,6 +173,7 @@ class InterpolatedRoot(Mapped):
 
     @classmethod
     def of(cls, index: Tensor, weight: Tensor, root: Tensor) -> Self:
+        """From the sparse W, as ``index`` and ``weight [..., n, k]``."""
         weight = cast(weight, widest_dtype(weight.dtype, root.dtype))
         packed = torch.cat(torch.broadcast_tensors(weight, index.to(weight.dtype)), -1)
         return cls(_unpacked, feature_count(root), packed, None, root)

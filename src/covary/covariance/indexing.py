@@ -18,15 +18,15 @@ _ALL = slice(None)
 
 def expand_index(key: Any, rank: int) -> list[Any]:
     """An index with its ellipsis and trailing dimensions written as slices, and lists and arrays as tensors."""
-    parts = [_normalised(part) for part in (key if isinstance(key, tuple) else (key,))]
-    spare = rank - sum(_dimensions_used(part) for part in parts)
-    if spare < 0:
+    parts = [_normalized(part) for part in (key if isinstance(key, tuple) else (key,))]
+    unindexed = rank - sum(_dimensions_used(part) for part in parts)
+    if unindexed < 0:
         raise IndexError(f"Too many indices for {rank} dimensions.")
     at = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))
-    return [*parts[:at], *[_ALL] * spare, *parts[at + 1 :]]
+    return [*parts[:at], *[_ALL] * unindexed, *parts[at + 1 :]]
 
 
-def _normalised(part: Any) -> Any:
+def _normalized(part: Any) -> Any:
     if isinstance(part, np.integer):
         return int(part)
     if isinstance(part, Sequence | np.ndarray):
@@ -45,9 +45,9 @@ def index(matrix: Covariance, key: Any) -> Covariance | Tensor:
     parts = expand_index(key, matrix.dim())
     *batch, rows, columns = parts
     spans = _span(rows, matrix, -2), _span(columns, matrix, -1)
-    # Several tensor indices are walked in step, which is no longer a choice of rows and columns.
-    in_step = sum(isinstance(part, Tensor | bool) for part in parts) > 1
-    if spans[0] is None or spans[1] is None or (in_step and any(isinstance(p, Tensor) for p in (rows, columns))):
+    # Several tensor indices are zipped together, which is no longer a choice of rows and columns.
+    zipped = sum(isinstance(part, Tensor | bool) for part in parts) > 1
+    if spans[0] is None or spans[1] is None or (zipped and any(isinstance(p, Tensor) for p in (rows, columns))):
         return matrix.to_dense()[key]
     block = matrix.submatrix(spans[0], spans[1])
     rest = (*batch, *(0 if isinstance(part, int) else _ALL for part in (rows, columns)))

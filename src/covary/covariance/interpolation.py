@@ -53,7 +53,7 @@ def gather_entries(column: Tensor, index: Tensor) -> Tensor:
 
 
 def sparse_matmul(index: Tensor, weight: Tensor, table: Tensor) -> Tensor:
-    """``W @ table [..., M, c]``."""
+    """``W @ table [..., M, c]``, which is ``[..., n, c]``."""
     weight, table = promoted(weight, table)
     index, rows = _in_one_table(index, table), table.flatten(0, -2)
     if needs_plain_autograd():
@@ -65,7 +65,7 @@ def sparse_matmul(index: Tensor, weight: Tensor, table: Tensor) -> Tensor:
 
 def sampled_matmul(index: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """The entries of ``left [n, c] @ right [M, c]^T`` at ``index [n, k]``, without gradients."""
-    with torch.inference_mode(False), torch.enable_grad():  # torch has it only as this gradient
+    with torch.inference_mode(False), torch.enable_grad():  # torch offers this product only as a gradient
         weight = left.new_zeros(index.shape).requires_grad_()
         return torch.autograd.grad(
             embedding_bag(index, right.detach(), mode="sum", per_sample_weights=weight), weight, left
@@ -91,9 +91,9 @@ class _Gather(ClosedForm):
 
 
 def sparse_transposed_matmul(
-    index: Tensor, weight: Tensor, values: Tensor, size: int, known: dict[Any, Any] | None = None
+    index: Tensor, weight: Tensor, values: Tensor, size: int, cache: dict[Any, Any] | None = None
 ) -> Tensor:
-    """``W^T @ values [..., n, c]``, which is ``[..., size, c]``. ``known`` keeps what serves the same W again."""
+    """``W^T @ values [..., n, c]``, which is ``[..., size, c]``. ``cache`` serves further calls with this W."""
     weight, values = promoted(weight, values)
     batch = broadcast_shapes(index.shape[:-2], weight.shape[:-2], values.shape[:-2])
     result = values.new_zeros(*batch, size, values.shape[-1])
@@ -107,15 +107,15 @@ def sparse_transposed_matmul(
             rows = rows.index_add(0, nodes, values * share)
         return rows.view(result.shape)
     # Sorted by node it is a gather too, which is several times as quick.
-    known, key = {} if known is None else known, (batch, weight.dtype)
-    if key not in known:
+    cache, key = {} if cache is None else cache, (batch, weight.dtype)
+    if key not in cache:
         nodes, order = index.flatten().sort(stable=True)
-        known[key] = (
+        cache[key] = (
             order // index.shape[-1],
             torch.searchsorted(nodes, arange_like(rows[:, 0])),
             weight.flatten()[order],
         )
-    points, starts, shares = known[key]
+    points, starts, shares = cache[key]
     rows = embedding_bag(points, values.contiguous(), starts, mode="sum", per_sample_weights=shares)
     return rows.view(result.shape)
 
@@ -147,13 +147,17 @@ def kronecker_matmul(factors: Sequence[Tensor], other: Tensor) -> Tensor:
 
 
 class Axis(NamedTuple):
-    """``W factor W^T``, where each point's nodes are consecutive. If the factor is square, they are all its nodes."""
+    """One grid axis of ``W factor W^T``: the ``nodes`` and ``weight [..., n, k]`` of W, and the axis's factor.
+
+    Each point's nodes are consecutive. If the factor is a square matrix, every point touches all its nodes.
+    """
 
     nodes: Tensor
     weight: Tensor
     factor: Tensor
 
     def diagonal(self) -> Tensor:
+        """The diagonal ``[..., n]`` of ``W factor W^T``."""
         width = feature_count(self.weight)
         weight, corner = promoted(self.weight, factor_matrix(self.factor[..., :width]))
         return (weight @ corner * weight).sum(-1)

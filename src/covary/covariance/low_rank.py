@@ -1,4 +1,4 @@
-"""Reading an expression as ``A A^T + diag(d)``, where it is one."""
+"""Recognizing an expression as ``A A^T + diag(d)``, and computing A and d."""
 
 import math
 from functools import reduce
@@ -42,7 +42,7 @@ def rank(node: Covariance) -> int | None:
 
 
 def has_real_root(node: Covariance) -> bool:
-    """Whether no term of an expression that has a `rank` is subtracted. A zero scale's root has no derivative."""
+    """Whether no term of an expression with a `rank` is negative. Zero scales fail too: sqrt has no slope there."""
     for leaf in node.leaves():
         scales = [leaf.tensor] if isinstance(leaf, Constant) else leaf.parameters if isinstance(leaf, Formula) else []
         if any(unwrapped(scale <= 0).any() for scale in ([leaf.left] if isinstance(leaf, Labeled) else scales)):
@@ -53,7 +53,7 @@ def has_real_root(node: Covariance) -> bool:
 
 
 def split(node: Covariance) -> Split:
-    """The two parts of an expression that has a `rank`. It survives capture with the number of points left free."""
+    """A and d of an expression that has a `rank`. It can be captured with the number of points left free."""
     if isinstance(node, Sum | Product):
         return reduce(_added if isinstance(node, Sum) else _multiplied, map(split, node.parts))
     if isinstance(node, Diagonal):
@@ -61,7 +61,7 @@ def split(node: Covariance) -> Split:
     if isinstance(node, Constant):
         return Split(node.tensor.sqrt(), None)
     if isinstance(node, Nystrom | Mapped | Labeled):
-        return Split(node.feature_matrix(), node._correction() if isinstance(node, Nystrom) else None)
+        return Split(node.feature_matrix(), node.diagonal_correction() if isinstance(node, Nystrom) else None)
     assert isinstance(node, Root | Formula)
     return Split(reduce(torch.mul, map(torch.sqrt, node.parameters), cast(node.left, node.dtype)), None)
 

@@ -18,7 +18,7 @@ from covary.covariance.calls import KernelCall
 from covary.covariance.stored import Constant, Dense, LazyJoint
 
 _POINTS = 61  # a prime, so that the tensors with an entry for each pair of points can be told by their size
-_PLENTY = 100  # with room for this many matrices, built-in kernels are spared the trial
+_AMPLE_COPIES = 100  # with room for this many matrices, built-in kernels are not measured
 _UNMEASURED = 3, 1
 _ADVICE = (
     "To train on this many points, give ExactGP a solver that stores no such matrix: solver=covary.solvers.Vecchia(), "
@@ -30,31 +30,37 @@ _ADVICE = (
 def require_dense_memory(
     matrix: Covariance, copies: float, with_gradient: float | None = None, whole: bool = True
 ) -> None:
-    """Refuse work that holds this many ``copies`` of the matrix at once, unless they fit.
+    """Raise before dense work on a matrix that would not fit in memory.
 
-    If it is evaluated ``whole``, what that takes is measured, and the copies come on top of the result. There are
-    ``with_gradient`` of them if autograd records the work.
+    Args:
+        matrix: The covariance.
+        copies: How many matrices of its size the work holds at once.
+        with_gradient: That number if autograd records the work.
+        whole: Whether the matrix is evaluated in one piece. What that takes is then measured, and the copies come on
+            top of the result.
     """
     if capturing() or matrix.shape.numel() < sizes.UNCHECKED_BYTES // 8:
         return
     size = matrix.shape.numel() * matrix.dtype.itemsize
-    if _PLENTY * size < available_bytes(matrix.device) and not any(isinstance(x, KernelCall) for x in matrix.leaves()):
+    if _AMPLE_COPIES * size < available_bytes(matrix.device) and not any(
+        isinstance(x, KernelCall) for x in matrix.leaves()
+    ):
         return
-    learns = torch.is_grad_enabled() and matrix.requires_grad
-    if learns and with_gradient is not None:
+    needs_gradient = torch.is_grad_enabled() and matrix.requires_grad
+    if needs_gradient and with_gradient is not None:
         copies = with_gradient
     if whole:
-        peak, held = _evaluation(matrix, learns)
-        copies = max(peak + (learns and copies > 0), held + copies)
+        peak, retained = _measure_evaluation(matrix, needs_gradient)
+        copies = max(peak + (needs_gradient and copies > 0), retained + copies)
     shape = " x ".join(f"{size:,}" for size in matrix.shape)
     what = f"Dense work on a {shape} covariance in {str(matrix.dtype).removeprefix('torch.')}"
     require_memory(copies * size, matrix.device, what, _ADVICE)
 
 
-def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
-    """How many matrices of its own size it takes to evaluate at the peak, and how many are held afterwards.
+def _measure_evaluation(matrix: Covariance, needs_gradient: bool) -> tuple[float, float]:
+    """How many matrices of its own size evaluating it takes at the peak, and how many are retained afterwards.
 
-    Only a trial on a corner of it can say that for any kernel.
+    For an arbitrary kernel that can only be measured, which is done on a small corner of the matrix.
     """
     if isinstance(matrix, Dense):
         return 0, 0
@@ -66,21 +72,21 @@ def _evaluation(matrix: Covariance, learns: bool) -> tuple[float, float]:
         return _UNMEASURED
     with suppress(
         RuntimeError, ValueError, IndexError, AssertionError
-    ):  # a kernel with an argument for each point has no corner
+    ):  # a kernel with an argument for each point cannot be sliced
         corner = matrix.prepared().submatrix(slice(side), slice(side))
-        corner = corner.map_tensors(lambda t: t.detach().requires_grad_(learns and t.requires_grad))
+        corner = corner.map_tensors(lambda t: t.detach().requires_grad_(needs_gradient and t.requires_grad))
         with _Meter() as meter:
             found = corner.to_dense()
-            held = meter.held()
-            if learns and found.requires_grad:
+            retained = meter.retained()
+            if needs_gradient and found.requires_grad:
                 learned = [tensor for tensor in corner.tensors() if tensor.requires_grad]
                 torch.autograd.grad(found, learned, torch.ones_like(found), allow_unused=True)
-        return meter.peak / found.nbytes, held / found.nbytes
+        return meter.peak / found.nbytes, retained / found.nbytes
     return _UNMEASURED
 
 
 class _Meter(TorchDispatchMode):
-    """The most bytes that new tensors over pairs of points have held at once."""
+    """Measures the peak bytes of the new tensors that have an entry for each pair of points."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,7 +97,7 @@ class _Meter(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use imports the compiler, which takes seconds
 
-    def held(self) -> int:
+    def retained(self) -> int:
         self.live = {storage: size for storage, size in self.live.items() if not storage.expired()}
         return sum(self.live.values())
 
@@ -101,5 +107,5 @@ class _Meter(TorchDispatchMode):
             for tensor in tree_leaves(result):
                 if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.numel() % _POINTS**2:
                     self.live[StorageWeakRef(tensor.untyped_storage())] = tensor.nbytes
-        self.peak = max(self.peak, self.held())
+        self.peak = max(self.peak, self.retained())
         return result

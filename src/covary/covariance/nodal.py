@@ -30,12 +30,15 @@ Term = list[Axis]
 
 
 class Nodal(NamedTuple):
+    """``W Kuu W^T + diag(noise)``, with one block of Kuu for each of the ``terms``."""
+
     terms: list[Term]
     noise: Tensor | None
     """``[..., n]``, or None for zero."""
 
     @classmethod
     def of(cls, covariance: Covariance) -> Nodal | None:
+        """The covariance in this form, or None if it has no such form."""
         try:
             terms = [term for part in Sum.of(covariance).parts if not _is_diagonal(part) for term in _terms(part)]
         except _NotNodal:
@@ -49,6 +52,7 @@ class Nodal(NamedTuple):
 
     @property
     def size(self) -> int:
+        """M, the total number of grid nodes."""
         return sum(map(math.prod, self.layout))
 
     @property
@@ -57,7 +61,7 @@ class Nodal(NamedTuple):
         return sum(math.prod(feature_count(axis.weight) for axis in term) for term in self.terms)
 
     def weights(self) -> tuple[Tensor, Tensor]:
-        """W, as an index and a weight."""
+        """The sparse W, as an index and a weight, both ``[..., n, width]``."""
         indices, weights, start = [], [], 0
         for term, counts in zip(self.terms, self.layout, strict=True):
             index, weight = grid_weights([axis[:2] for axis in term], counts)
@@ -96,7 +100,7 @@ def _terms(node: Covariance) -> list[Term]:
     if isinstance(node, Interpolated) and node.right is None:
         return [node.axes(node.left)]
     if type(node) is Constant:
-        return [[_whole(torch.ones_like(node.tensor), node.tensor)]]
+        return [[_dense_axis(torch.ones_like(node.tensor), node.tensor)]]
     if isinstance(node, Sum):
         return [term for part in node.parts for term in _terms(part)]
     if isinstance(node, Product):
@@ -111,10 +115,10 @@ def _terms(node: Covariance) -> list[Term]:
     if root is None or diagonal is not None:
         raise _NotNodal
     first = arange_like(root.new_ones((1, feature_count(root)))) == 0
-    return [[_whole(root, first.to(root.dtype))]]
+    return [[_dense_axis(root, first.to(root.dtype))]]
 
 
-def _whole(weight: Tensor, factor: Tensor) -> Axis:
+def _dense_axis(weight: Tensor, factor: Tensor) -> Axis:
     """An axis on which every point touches every node."""
     return Axis(arange_like(weight), weight, factor)
 
@@ -148,8 +152,8 @@ def _with_tasks(node: Kronecker) -> list[Term]:
         return [[*(Axis(repeated(a.nodes), repeated(a.weight), a.factor) for a in term), last] for term in terms]
 
     if not node.per_task:
-        return joined(_terms(node.points), _whole(one_hot, block))
+        return joined(_terms(node.points), _dense_axis(one_hot, block))
     if not isinstance(node.block, DiagonalTaskBlock):
         raise _NotNodal
-    own = [_whole(one_hot[:, i : i + 1], block[..., i : i + 1, i : i + 1]) for i in range(node.tasks)]
+    own = [_dense_axis(one_hot[:, i : i + 1], block[..., i : i + 1, i : i + 1]) for i in range(node.tasks)]
     return [term for terms, last in zip(_members(node.points), own, strict=True) for term in joined(terms, last)]

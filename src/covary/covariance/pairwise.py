@@ -43,14 +43,19 @@ class Pairs(NamedTuple):
         return (left * self.right).sum(-1, keepdim=True) if self.matched else left @ self.right.transpose(-1, -2)
 
     def zeros(self) -> Tensor:
+        """Zeros, one for each pair."""
         left, right = torch.zeros_like(self.left[..., :1]), torch.zeros_like(self.right[..., :1])
         return left + (right if self.matched else right.transpose(-1, -2))
 
 
 class Pairwise(Pairable):
-    """Features ``left [..., n, d]`` and ``right [..., m, d]``, with parameters that are each ``[..., k, d or 1]``.
+    """A leaf whose entry (i, j) depends only on points i and j. A subclass writes `_entries`.
 
-    ``right`` is None when rows and columns are the same points: no graph can find that out by comparing values.
+    Args:
+        left: The features ``[..., n, d]`` of the rows.
+        right: Those of the columns, ``[..., m, d]``. None says that they are the same points as the rows, which no
+            graph could find out by comparing values.
+        parameters: Tensors ``[..., k, d or 1]``.
     """
 
     autograd_copies = 6
@@ -59,10 +64,12 @@ class Pairwise(Pairable):
         self.left, self.right, self.parameters = left, right, parameters
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
+        """The entry of each pair, in the shape that the methods of `Pairs` return."""
         raise NotImplementedError
 
     @property
     def column_points(self) -> Tensor:
+        """``right``, or ``left`` if that is None."""
         return self.left if self.right is None else self.right
 
     def compute_shape(self) -> torch.Size:
@@ -120,7 +127,18 @@ class Pairwise(Pairable):
 
 
 class Formula(Pairwise):
-    """Entries given by ``function(pairs, *parameters)``, which must be symmetric in the two points."""
+    """Entries given by ``function(pairs, *parameters)``, which must be symmetric in the two points.
+
+    The other arguments are those of `Pairwise`. The function gets `Pairs`, so it gives the diagonal too.
+
+    Examples:
+        >>> def brownian(pairs):
+        ...     ((s, t),) = pairs.sides()
+        ...     return torch.minimum(s, t)
+        >>> Formula(brownian, torch.tensor([[1.0], [2.0]])).to_dense()
+        tensor([[1., 1.],
+                [1., 2.]])
+    """
 
     def __init__(self, function: Callable[..., Tensor], left: Tensor, right: Tensor | None = None, *parameters: Tensor):
         super().__init__(left, right, *parameters)
@@ -134,13 +152,14 @@ class Formula(Pairwise):
 
 
 class Root(Pairwise):
-    """``A A^T`` for ``A [..., n, r]``."""
+    """The lazy matrix ``A A^T``, for ``root = A [..., n, r]``."""
 
     def __init__(self, root: Any, _right: Tensor | None = None) -> None:
         super().__init__(as_covariance(root).to_dense(), _right)
 
     @property
     def root(self) -> Covariance:
+        """A, as a lazy matrix."""
         return as_covariance(self.left)
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
@@ -161,11 +180,11 @@ class Root(Pairwise):
 
 
 class ObservedMask(Root):
-    """A column of ones, with zeros where a target is missing. Solvers can tell it from a kernel's features."""
+    """``m m^T`` for a column m that is 1 where a target is observed, else 0. Solvers recognize the type."""
 
 
 class _RowSquares(torch.autograd.Function):
-    """Its gradient takes one pass over the rows, where autograd takes three."""
+    """Each row's sum of squares. Its gradient takes one pass over the rows, where autograd takes three."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
@@ -178,7 +197,7 @@ class _RowSquares(torch.autograd.Function):
 
 
 class Zero(Pairwise):
-    """No covariance at all. The features only say how many points there are."""
+    """A matrix of zeros. The features only say how many rows and columns there are."""
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         return pairs.zeros()
@@ -198,5 +217,6 @@ class Labeled(Formula):
         self.rank = rank
 
     def feature_matrix(self) -> Tensor:
+        """The root ``[..., n, rank]``: one-hot labels, times the square roots of the values."""
         label, value = self.left[..., :1], self.left[..., 1:]
         return (label == label.new_ones(self.rank).cumsum(0)).to(value.dtype) * value.sqrt()

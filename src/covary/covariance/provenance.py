@@ -1,4 +1,4 @@
-"""Whether two kernels read the same feature by construction. Equal values say nothing about other points."""
+"""Whether two kernels read the same input column by construction. Equal values prove nothing about other points."""
 
 import torch
 from torch import Tensor

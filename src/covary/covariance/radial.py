@@ -26,29 +26,36 @@ class Profile(NamedTuple):
 
 
 class Radial(Pairwise):
-    """``profile(|(a - b) / lengthscale|^2, *others)``, with the lengthscale as the first parameter."""
+    """``profile(|(a - b) / lengthscale|^2, *others)``, where the ``parameters`` are the lengthscale and the others.
+
+    `prepared` chooses the `expansion_center` once, so that all submatrices compute their distances in the same way.
+    """
 
     autograd_copies = 3
 
     def __init__(self, profile: Profile, left: Tensor, right: Tensor | None, *parameters: Tensor) -> None:
         super().__init__(left, right, *parameters)
         self.profile = profile
-        self.decided = False
+        self.has_chosen_center = False
         self.center: Tensor | None = None
 
     def prepared(self) -> Self:
-        if self.decided:
+        if self.has_chosen_center:
             return self
         return self.replace(
-            decided=True, center=expansion_center(self.column_points, self.parameters[0], self.profile.rough)
+            has_chosen_center=True, center=expansion_center(self.column_points, self.parameters[0], self.profile.rough)
         )
 
-    def prepared_without_sync(self, provisos: list[Tensor]) -> Self:
-        proposed = None if self.decided else proposed_center(self.column_points, self.parameters[0], self.profile.rough)
+    def prepared_without_sync(self, deferred_checks: list[Tensor]) -> Self:
+        proposed = (
+            None
+            if self.has_chosen_center
+            else proposed_center(self.column_points, self.parameters[0], self.profile.rough)
+        )
         if proposed is None:
             return self.prepared()
-        provisos.append(proposed[1])
-        return self.replace(decided=True, center=proposed[0])
+        deferred_checks.append(proposed[1])
+        return self.replace(has_chosen_center=True, center=proposed[0])
 
     def _entries(self, pairs: Pairs, *parameters: Tensor) -> Tensor:
         lengthscale, *others = parameters
@@ -62,7 +69,7 @@ class Radial(Pairwise):
 
     def converted_like(self, like: Tensor) -> Self:
         # What suited one dtype may not suit the next.
-        return self.map_tensors(lambda tensor: cast_like(tensor, like)).replace(decided=False, center=None)
+        return self.map_tensors(lambda tensor: cast_like(tensor, like)).replace(has_chosen_center=False, center=None)
 
     def anchor(self) -> Anchor:
         return super().anchor()._replace(center=self.prepared().center)
@@ -71,4 +78,4 @@ class Radial(Pairwise):
         center = anchor.center
         # The center cancels, so it has no gradient.
         center = center.detach() if center is not None and center.requires_grad else center
-        return super().cross_with(anchor).replace(decided=True, center=center)
+        return super().cross_with(anchor).replace(has_chosen_center=True, center=center)

@@ -37,6 +37,7 @@ class DiagonalTaskBlock(TaskBlock):
 
     @classmethod
     def of(cls, diagonal: Tensor) -> TaskBlock:
+        """From its ``diagonal [..., t]``."""
         return cls(diagonal.unsqueeze(-1) * identity_mask(diagonal).to(diagonal.dtype))
 
 

@@ -1,4 +1,4 @@
-"""An expression evaluated one place at a time, and a gradient on those places carried back to its tensors."""
+"""An expression evaluated one tile at a time, and the gradients of those tiles accumulated into its tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,16 +15,17 @@ from covary.linalg import ClosedForm
 
 
 def entries_in_cache(covariance: Covariance) -> int:
-    """How many entries to work on at once."""
+    """How many entries a tile should have on the covariance's device."""
     return sizes.CPU_TILE_ENTRIES if covariance.device.type == "cpu" else sizes.GPU_TILE_ENTRIES
 
 
 def spans(size: int, step: int) -> list[slice]:
+    """Consecutive slices of length ``step`` that cover ``range(size)``."""
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 class Tiling:
-    """The ``places`` of an expression whose leaves are settled. It serves one pass back."""
+    """The tiles of a `prepared` expression at ``places``, with their `Adjoint`. It serves one backward pass."""
 
     @torch.no_grad()
     def __init__(self, covariance: Covariance, places: Sequence[Place]) -> None:
@@ -32,7 +33,7 @@ class Tiling:
         self.memos: dict[int, Any] = {}
 
     def entries(self, position: int, keep: bool) -> Tensor:
-        """The tile at a place, not to be changed. Unless told to ``keep`` what `pull` needs, that is computed again."""
+        """The tile at ``places[position]``, read-only. Unless told to ``keep`` its memo, `accumulate` recomputes it."""
         rows, columns = place = self.places[position]
         tile, memo = self.adjoint.entries(place, keep)
         if keep:
@@ -40,7 +41,7 @@ class Tiling:
         return tile.expand(*tile.shape[:-2], rows.stop - rows.start, columns.stop - columns.start)
 
     def matrix(self, keep: int) -> Tensor:
-        """A new contiguous matrix with every place filled. What `pull` needs is kept for the first few."""
+        """A new contiguous matrix with every tile filled in. The memos of the first ``keep`` tiles are kept."""
         matrix = pooled_empty(self.covariance.zero_scalar(), self.covariance.shape)
         for position, place in enumerate(self.places):
             memo = self.adjoint.write(place, position < keep, matrix[(..., *place)] if self.places[1:] else matrix)
@@ -48,30 +49,31 @@ class Tiling:
                 self.memos[position] = memo
         return matrix
 
-    def pull(self, position: int, weights: Tensor) -> None:
-        """Count the gradient of ``sum(weights * tile)``."""
+    def accumulate(self, position: int, weights: Tensor) -> None:
+        """Add the gradient of ``sum(weights * tile)``, for the tile at ``places[position]``."""
         place = self.places[position]
         memo = self.memos.pop(position) if position in self.memos else self.adjoint.memo(place)
-        self.adjoint.pull(place, memo, weights, None)
+        self.adjoint.accumulate(place, memo, weights, None)
 
     def gradients(self) -> Gradients:
+        """The accumulated gradient of each of the covariance's `tensors`."""
         return self.adjoint.gradients()
 
 
 def dense_with_adjoint(covariance: Covariance) -> Tensor:
     """`to_dense` for a matrix that is about to be differentiated, in fewer passes where it has a closed form."""
-    learns = torch.is_grad_enabled() and not needs_plain_autograd() and covariance.requires_grad
-    if not (learns and covariance.numel() and is_closed_form(covariance)):
+    with_gradient = torch.is_grad_enabled() and not needs_plain_autograd() and covariance.requires_grad
+    if not (with_gradient and covariance.numel() and is_closed_form(covariance)):
         return covariance.to_dense()
-    settled = covariance.prepared()
-    return _Assembled.apply(settled, *settled.tensors())
+    prepared = covariance.prepared()
+    return _DenseWithAdjoint.apply(prepared, *prepared.tensors())
 
 
 def _in_one_piece(covariance: Covariance) -> Tiling:
     return Tiling(covariance, [(slice(0, covariance.shape[-2]), slice(0, covariance.shape[-1]))])
 
 
-class _Assembled(ClosedForm):
+class _DenseWithAdjoint(ClosedForm):
     """``covariance.to_dense()`` as a function of the covariance's tensors."""
 
     @staticmethod
@@ -86,5 +88,5 @@ class _Assembled(ClosedForm):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]) -> Gradients:
         tiling, ctx.tiling = ctx.tiling or _in_one_piece(ctx.fixed.with_tensors(inputs)), None
-        tiling.pull(0, upstream)
+        tiling.accumulate(0, upstream)
         return tiling.gradients()

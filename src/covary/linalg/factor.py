@@ -1,4 +1,4 @@
-"""Cholesky factorisation, and what is built directly on it."""
+"""Cholesky factorization, and what is built directly on it."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,20 +14,24 @@ from covary._runtime.checks import require_finite
 from covary.errors import NotPSDError, NumericalWarning
 from covary.linalg.triangular import inverse_from_factor_, invert_lower
 
-# The further matrices that a decomposition holds at its peak, without autograd and with it. Jitter takes one.
+# The extra matrices that a decomposition holds at its peak, without autograd and with it. Jitter takes one.
 FACTOR_COPIES = 2, 4
 SPECTRUM_COPIES = 3, 5
 
 
 def cholesky(matrix: Tensor) -> Tensor:
-    """The lower factor of ``[..., n, n]``, differentiable."""
+    """The lower factor L of ``matrix [..., n, n]``, with ``L L^T = matrix``. It is differentiable.
+
+    A member of the batch that fails gets growing jitter on its diagonal, with a `NumericalWarning`. If the largest
+    jitter fails too, it raises `NotPSDError`.
+    """
     if torch.jit.is_tracing() and not exporting_onnx():
         # A traced loss meets other matrices at every step, so the decision on jitter must stay in its graph.
         jitter, tries = settings.cholesky_jitter.value(matrix.dtype), settings.cholesky_max_tries.value()
         return _scripted()(matrix, jitter, tries, settings.explicit(settings.cholesky_jitter, matrix.dtype) is None)
     if capturing():
         return torch.linalg.cholesky(matrix)
-    return _factorise(lambda: matrix, torch.linalg.cholesky_ex, matrix.dtype, Tensor.clone)
+    return _factorize(lambda: matrix, torch.linalg.cholesky_ex, matrix.dtype, Tensor.clone)
 
 
 def jitters(diagonal: Tensor, precision: torch.dtype) -> list[Tensor]:
@@ -50,7 +54,7 @@ def _jitters(diagonal: Tensor, first: float, tries: int, relative: bool) -> list
 
 
 def _with_retries(matrix: Tensor, jitter: float, tries: int, relative: bool) -> Tensor:
-    """`_factorise`, as far as TorchScript can say it."""
+    """`_factorize`, as far as TorchScript can express it."""
     factor, failed_at = torch.linalg.cholesky_ex(matrix)
     if bool(failed_at.any()):
         warnings.warn("The covariance matrix is numerically singular: added jitter to its diagonal.", stacklevel=2)
@@ -70,17 +74,22 @@ def _scripted() -> Callable[[Tensor, float, int, bool], Tensor]:
 
 
 class NeedsSaferPath(Exception):
-    """A proviso of a factorisation did not hold."""
+    """A deferred check failed, so the caller must compute again without its shortcut."""
 
 
-def cholesky_in_place(build: Callable[[], Tensor], precision: torch.dtype, provisos: Sequence[Tensor] = ()) -> Tensor:
-    """The lower factor, in the memory of the contiguous matrix that ``build`` returns.
+def cholesky_in_place(
+    build: Callable[[], Tensor], precision: torch.dtype, deferred_checks: Sequence[Tensor] = ()
+) -> Tensor:
+    """The lower Cholesky factor, in the memory of the matrix, with the jitter policy of `cholesky`.
 
-    Only the lower triangle need be filled. A failure destroys the matrix, so ``build`` may be called again.
-    ``precision`` is the dtype whose rounding the entries carry, which sets the jitter. ``provisos`` are truth values
-    that are read along with the outcome, so that a GPU is waited for once. If one is false, it raises `NeedsSaferPath`.
+    Args:
+        build: Returns a contiguous ``[..., n, n]``, of which only the lower triangle need be filled. A failure
+            destroys the matrix, so it may be called again.
+        precision: The dtype whose rounding the entries carry, which sets the jitter.
+        deferred_checks: Flags that are read along with the outcome, so that a GPU is waited for once. If one is
+            false, it raises `NeedsSaferPath`.
     """
-    return _factorise(build, try_cholesky_, precision, lambda matrix: matrix, provisos)
+    return _factorize(build, try_cholesky_, precision, lambda matrix: matrix, deferred_checks)
 
 
 def try_cholesky_(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,49 +100,50 @@ def try_cholesky_(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return matrix, info
 
 
-def _factorise(
+def _factorize(
     build: Callable[[], Tensor],
     attempt: Callable[[Tensor], tuple[Tensor, Tensor]],
     precision: torch.dtype,
-    own: Callable[[Tensor], Tensor],
-    provisos: Sequence[Tensor] = (),
+    make_writable: Callable[[Tensor], Tensor],
+    deferred_checks: Sequence[Tensor] = (),
 ) -> Tensor:
     """Try without jitter, then with growing jitter on the members of the batch that failed.
 
-    ``own`` makes what ``build`` returns safe to overwrite. A factorisation in place never holds a second matrix.
+    ``make_writable`` makes what ``build`` returns safe to overwrite. In place, no second matrix is ever held.
     """
     factor, failed_at = _checked(*attempt(build()))
     failed = unwrapped(failed_at).any()
-    if not reduce(torch.logical_or, map(torch.logical_not, provisos), failed):
+    if not reduce(torch.logical_or, map(torch.logical_not, deferred_checks), failed):
         return factor
-    if not all(provisos):
+    if not all(deferred_checks):
         raise NeedsSaferPath
     del factor
-    matrix = own(build())
+    matrix = make_writable(build())
     matrix = matrix.tril() if needs_plain_autograd() else matrix.tril_()
     require_finite({"The covariance matrix": matrix}, "Check the kernel, its parameters and its inputs.")
     jitter, amounts = torch.zeros_like(matrix[..., 0]), jitters(matrix.diagonal(0, -2, -1), precision)
     del matrix
     for amount in amounts:
         jitter = torch.where(failed_at.unsqueeze(-1) > 0, amount, jitter)
-        jittered = own(build())
+        jittered = make_writable(build())
         jittered.diagonal(dim1=-2, dim2=-1).add_(jitter)
         factor, failed_at = _checked(*attempt(jittered))
         if not unwrapped(failed_at).any():
             report_jitter(unwrapped(jitter).max().item())
             return factor
         del factor, jittered
+    row, largest = int(unwrapped(failed_at).max()) - 1, unwrapped(jitter).max().item()
     raise NotPSDError(
         "The covariance matrix is not positive definite: its factorisation fails at row "
-        f"{int(unwrapped(failed_at).max()) - 1}, even with jitter of {unwrapped(jitter).max().item():.0e} on the diagonal.\n"
+        f"{row}, even with jitter of {largest:.0e} on the diagonal.\n"
         "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
     )
 
 
 def report_jitter(amount: float) -> None:
-    """Warn, unless a search is trying points and will report only on its result."""
-    if (held := settings._jitter_log.value()) is not None:
-        held.add(amount)
+    """Warn of jitter, unless a search is collecting the amounts to report only on its result."""
+    if (collected := settings._jitter_log.value()) is not None:
+        collected.add(amount)
     elif amount:
         message = f"The covariance matrix is numerically singular: added jitter of {amount:.0e} to its diagonal."
         warnings.warn(message, NumericalWarning, stacklevel=3)

@@ -53,7 +53,7 @@ def with_upper(rows: Tensor, upper: Tensor, out: Tensor | None = None) -> Tensor
 
 
 def lower_half(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """``left @ right``, added ``onto`` a matrix if given. Above the diagonal's panels it is arbitrary."""
+    """The lower triangle of ``left @ right``, added ``onto`` a matrix if given. The rest is arbitrary."""
     return _product(left, right, lambda columns: (_onwards(columns), _ALL), onto, int(onto is not None))
 
 
@@ -63,12 +63,12 @@ def lower_half_with_lower(left: Tensor, lower: Tensor) -> Tensor:
 
 
 def squared(lower: Tensor) -> Tensor:
-    """``lower @ lower^T``."""
+    """``lower @ lower^T``, with both triangles filled."""
     return mirrored_(_product(lower, lower.mT, lambda columns: (_onwards(columns), slice(columns.stop))))
 
 
 def mirrored_(matrix: Tensor) -> Tensor:
-    """Complete the `lower_half` of a symmetric product, which has its squares along the diagonal already."""
+    """Fill in the upper triangle of a symmetric `lower_half`, whose diagonal blocks are complete already."""
     for span in _panels(matrix.shape[-1])[1:]:
         matrix[..., : span.start, span] = matrix[..., span, : span.start].mT
     return matrix

@@ -19,7 +19,7 @@ class NeedsFloat64(Exception):
 
 
 def float32_suffices(sensitivity: Any) -> Any:
-    """Whether rounding leaves each log density right to 0.1, as a scalar that has not been read from its device.
+    """Whether float32 leaves each log density right to 0.1, as a flag that has not been read from its device.
 
     Args:
         sensitivity: A tensor or array ``[..., n]``: each point's prior variance, times the precision with which the

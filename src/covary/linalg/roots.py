@@ -30,8 +30,8 @@ def pivoted_cholesky(
         rest = (column(pivot) - root @ root.take_along_dim(pivot.unsqueeze(-1), -2).mT).squeeze(-1)
         # A member of the batch may have run out before the others, and has only rounding errors left.
         height = rest.gather(-1, pivot)
-        spent = height <= torch.finfo(rest.dtype).eps * largest
-        new = rest.masked_fill(spent, 0) / height.masked_fill(spent, 1).sqrt()
+        exhausted = height <= torch.finfo(rest.dtype).eps * largest
+        new = rest.masked_fill(exhausted, 0) / height.masked_fill(exhausted, 1).sqrt()
         root, diagonal = torch.cat([root, new.unsqueeze(-1)], -1), diagonal - new.square()
         if (diagonal.abs().sum(-1, keepdim=True) <= tolerance * largest).all():
             break
@@ -82,5 +82,5 @@ class _Sylvester(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         solution, *others = ctx.saved_tensors
-        pulled = _Sylvester.apply(upstream, *others)
-        return pulled, -(pulled @ solution.mT + solution.mT @ pulled), None, None
+        adjoint = _Sylvester.apply(upstream, *others)
+        return adjoint, -(adjoint @ solution.mT + solution.mT @ adjoint), None, None

@@ -1,4 +1,4 @@
-"""Work on lower triangular factors."""
+"""Solving with lower triangular factors, and inverting them. A trailing underscore means in place."""
 
 import torch
 from torch import Tensor

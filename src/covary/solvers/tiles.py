@@ -58,7 +58,7 @@ class Triangle(Tiling):
         parts = spans(covariance.shape[-1], side)
         super().__init__(covariance, [(rows, columns) for i, rows in enumerate(parts) for columns in parts[: i + 1]])
         room = min(sizes.KEPT_TILE_ENTRIES, max(3 * covariance.shape.numel() // 4, sizes.KEPT_TILE_ENTRIES // 4))
-        each = max(self.adjoint.held * covariance.batch_shape.numel() * side**2, 1)
+        each = max(self.adjoint.memo_tiles * covariance.batch_shape.numel() * side**2, 1)
         self.affordable = max(room // each, len(parts) == 1)
         """For how many tiles there is room to keep the derivatives."""
 
@@ -68,5 +68,5 @@ class Triangle(Tiling):
             weights = twice_w(rows, columns)  # each entry stands for its mirror image too, except on the diagonal
             if rows == columns:
                 weights.tril_().diagonal(0, -2, -1).mul_(0.5)
-            self.pull(position, weights)
+            self.accumulate(position, weights)
         return self.gradients()

@@ -129,7 +129,7 @@ class _Marginals(ClosedForm):
             of_mean.addmm_(basis.mT, of_means[rows])
             weights = pooled_mul(basis, doubled[rows])
             panels.lower_half(weights.mT, basis, onto=gram)
-            strips.pull(position, torch.mul(slope, doubled[rows], out=weights).addcmul_(of_means[rows], alpha))
+            strips.accumulate(position, torch.mul(slope, doubled[rows], out=weights).addcmul_(of_means[rows], alpha))
         panels.mirrored_(gram)
         of_matrix = of_root = None
         if ctx.needs_input_grad[1]:

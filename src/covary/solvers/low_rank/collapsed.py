@@ -120,5 +120,5 @@ class _Collapsed(linalg.ClosedForm):
             grad_strip = (
                 pooled_matmul(cast(scaled[rows], dtype), to_cross).addcmul_(grad_target[rows], alpha).mul_(scale[rows])
             )
-            strips.pull(position, cast(grad_strip, scaled.dtype))
+            strips.accumulate(position, cast(grad_strip, scaled.dtype))
         return grad_noise if len(noise) == 1 else None, grad_residual, grad_matrix, *strips.gradients()
