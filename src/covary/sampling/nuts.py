@@ -107,7 +107,7 @@ def sample_hyperparameters(
         >>> from covary.models import SaasGP
         >>> x = torch.linspace(0, 1, 12, dtype=torch.float64).unsqueeze(-1)
         >>> model = SaasGP(x, (6 * x).sin())
-        >>> report = sample_hyperparameters(model, warmup=64, samples=64, thinning=16, progress=False)
+        >>> report = sample_hyperparameters(model, warmup=200, samples=200, thinning=50, progress=False)
         >>> model(x[:3] + 0.01).mean.shape  # 4 draws at 3 points
         torch.Size([4, 3])
     """
