@@ -17,6 +17,7 @@ theme:
 
 markdown_extensions:
   - attr_list
+  - pymdownx.arithmatex: {generic: true}  # docs/hooks.py typesets it
   - pymdownx.superfences
   - tables
   - toc: {permalink: true, toc_depth: 2}
@@ -72,6 +73,7 @@ nav:
   - limits.md
   - Internals:
       - architecture.md
+      - glossary.md
       - extending.md
   - API reference:  # docs/hooks.py adds a page for each module
       - public-api.md

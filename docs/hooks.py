@@ -1,11 +1,13 @@
 """MkDocs hooks: the front page is the README, and the API reference has every name in the record of the surface."""
 
+import html
 import json
 import re
 import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+from latex2mathml.converter import convert
 from mkdocs.structure.files import File
 
 from covary.compat.paths import ADDED_NAMES, MOVED
@@ -99,6 +101,14 @@ def on_files(files, config):
 def on_page_markdown(markdown, **context):
     # The site holds no examples, so it names their paths.
     return re.sub(r"\[([^\]]*)\]\((?:\.\./)?(examples[^)]*)\)", _path_of_example, markdown)
+
+
+def on_page_content(content, **context):
+    # Browsers typeset MathML themselves, so the site needs no script from the network.
+    def typeset(found):
+        return convert(html.unescape(found[2]).strip(), display="block" if found[1] == "div" else "inline")
+
+    return re.sub(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>', typeset, content, flags=re.DOTALL)
 
 
 def _path_of_example(link):
