@@ -63,7 +63,7 @@ class ClosedForm(torch.autograd.Function):
             tensors, count = ctx.saved_tensors, ctx.input_count
             inputs, given = tensors[:count] or ctx.kept_inputs.unchanged(), upstream if upstream[1:] else upstream[0]
             with settings.restored(ctx.settings), entry_point():
-                found = NotImplemented
+                found: Any = NotImplemented
                 if not (torch.is_grad_enabled() or any(map(is_transformed, upstream))):
                     found = backward(ctx, given, inputs, tensors[count:])
                 if found is NotImplemented:
