@@ -107,8 +107,12 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 
     def with_moments(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
         other = super().with_moments(loc, covariance, origin)
-        twin = self._covary_interleaved if loc is self.loc and covariance is self.lazy_covariance else None
-        other._covary_interleaved = None if twin is None else twin.with_moments(twin.loc, twin.lazy_covariance, origin)
+        interleaved = self._covary_interleaved if loc is self.loc and covariance is self.lazy_covariance else None
+        other._covary_interleaved = (
+            None
+            if interleaved is None
+            else interleaved.with_moments(interleaved.loc, interleaved.lazy_covariance, origin)
+        )
         return other
 
     def in_other_layout(self) -> Self:

@@ -36,16 +36,16 @@ def passing_keywords(params: dict[str, Any], function: Callable[..., Any], /, *a
 
 def deferred_forward(kernel: Kernel, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
     """A lazy matrix whose entries come from ``kernel.forward``. Its tensors are the node's, so gradients reach them."""
-    held, columns = module_tensors(kernel), left if right is None else right
+    tensors, columns = module_tensors(kernel), left if right is None else right
     dtypes = [tensor.dtype for tensor in (left, columns, *kernel.parameters()) if tensor.is_floating_point()]
     outputs = kernel.num_outputs_per_input(left, columns)
     # A prediction is read later, and must not change if the kernel does in between.
-    kept = None if kernel.training or needs_plain_autograd() else _KernelSnapshot(kernel, held)
+    snapshot = None if kernel.training or needs_plain_autograd() else _KernelSnapshot(kernel, tensors)
     return KernelCall(
-        partial(_call_forward, kernel, params, kept),
+        partial(_call_forward, kernel, params, snapshot),
         left,
         right,
-        *(held if kept is None else kept.copies),
+        *(tensors if snapshot is None else snapshot.copies),
         name=type(kernel).__name__,
         batch=kernel.batch_shape,
         outputs=outputs if isinstance(outputs, tuple) else (outputs, outputs),
@@ -57,32 +57,32 @@ def deferred_forward(kernel: Kernel, left: Tensor, right: Tensor | None, params:
 class _KernelSnapshot:
     """A kernel and the settings as they are now, with copies of its tensors."""
 
-    def __init__(self, kernel: Kernel, held: list[Tensor]) -> None:
-        self.kernel, self.held, self.copies = kernel, held, [tensor.clone() for tensor in held]
-        self.snapshot, self.settings = Snapshot(kernel), settings.snapshot()
+    def __init__(self, kernel: Kernel, tensors: list[Tensor]) -> None:
+        self.kernel, self.tensors, self.copies = kernel, tensors, [tensor.clone() for tensor in tensors]
+        self.state, self.settings = Snapshot(kernel), settings.snapshot()
 
-    def holding(self, tensors: Sequence[Tensor]) -> Kernel:
+    def with_tensors(self, values: Sequence[Tensor]) -> Kernel:
         # While nothing has changed, run the kernel itself, which may want to store something on itself.
-        unchanged = self.snapshot.is_current() and all(
+        unchanged = self.state.is_current() and all(
             given is copy and copy.dtype == now.dtype and copy.device == now.device and torch.equal(copy, now)
-            for given, copy, now in zip(tensors, self.copies, self.held, strict=True)
+            for given, copy, now in zip(values, self.copies, self.tensors, strict=True)
         )
-        return self.kernel if unchanged else self.snapshot.rebuild(dict(zip(map(id, self.held), tensors, strict=True)))
+        return self.kernel if unchanged else self.state.rebuild(dict(zip(map(id, self.tensors), values, strict=True)))
 
 
 def _call_forward(
     kernel: Kernel,
     params: dict[str, Any],
-    kept: _KernelSnapshot | None,
+    snapshot: _KernelSnapshot | None,
     left: Tensor,
     right: Tensor,
     diag: bool,
-    *held: Tensor,
+    *tensors: Tensor,
 ) -> Any:
-    if kept is None:
-        return _run_forward(with_module_tensors(kernel, held), params, left, right, diag)
-    with settings.restored(kept.settings):
-        return _run_forward(kept.holding(held), params, left, right, diag)
+    if snapshot is None:
+        return _run_forward(with_module_tensors(kernel, tensors), params, left, right, diag)
+    with settings.restored(snapshot.settings):
+        return _run_forward(snapshot.with_tensors(tensors), params, left, right, diag)
 
 
 def _run_forward(kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool) -> Any:

@@ -177,14 +177,14 @@ def _exact_by_second_call(model: Any, covariance: Covariance) -> Covariance:
 def _training_covariance(model: Any, approximates: bool) -> Covariance:
     """The training covariance of a copy of the model, with its inducing-point approximations on or off."""
     # With its own buffers and loss terms, the copy leaves the model's running statistics and terms alone.
-    twin = with_module_tensors(model, [tensor.clone() for tensor in module_tensors(model)])
-    for attributes in map(vars, descendants(twin)):
+    clone = with_module_tensors(model, [tensor.clone() for tensor in module_tensors(model)])
+    for attributes in map(vars, descendants(clone)):
         if "_added_loss_terms" in attributes:
             attributes["_added_loss_terms"] = dict(attributes["_added_loss_terms"])
-    for part in descendants(twin):
+    for part in descendants(clone):
         if hasattr(part, "_covary_approximates"):
             vars(part)["_covary_approximates"] = approximates
-    return twin(*twin.train_inputs).as_interleaved().lazy_covariance
+    return clone(*clone.train_inputs).as_interleaved().lazy_covariance
 
 
 # The trace.

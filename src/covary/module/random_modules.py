@@ -30,11 +30,11 @@ def random_copy(module: Any, shared: bool) -> Any:
             stores = [value for part in descendants(module) for value in vars(part).values()]
             memo = {id(item): item for store in stores for item in _items(store) if isinstance(item, Tensor)}
             memo |= {id(part): part for part in descendants(module) if isinstance(part, Prior | Interval)}
-        twin = copy.deepcopy(module, memo)
-    for part in descendants(twin):
+        clone = copy.deepcopy(module, memo)
+    for part in descendants(clone):
         if hasattr(part, "_covary_random"):
             part._covary_random = True  # type: ignore[assignment]
-    return twin
+    return clone
 
 
 def _items(value: Any) -> Iterable[Any]:
@@ -61,17 +61,17 @@ def rebind(module: torch.nn.Module, name: str, value: Any, constraint: Interval 
 
 def sampled_from_priors(module: Any) -> Any:
     """A copy that holds a ``pyro.sample`` for each prior, and the module's own tensors for all else."""
-    pyro, twin = load_pyro(), random_copy(module, shared=True)
+    pyro, clone = load_pyro(), random_copy(module, shared=True)
     if torch.jit.is_tracing():
-        _fix_unregistered_parameters(twin)
-    for name, owner, prior, getter, setter in _settable_priors(twin):
+        _fix_unregistered_parameters(clone)
+    for name, owner, prior, getter, setter in _settable_priors(clone):
         with uncaptured(), torch.no_grad():
             current = getter(owner)
             constraint = _constraint_behind(owner, setter, current)
         value = pyro.sample(name, _site(prior, static_shape(current), constraint))
         fits = static_shape(value).numel() == static_shape(current).numel()
         setter(owner, value.reshape(static_shape(current)) if fits else value)
-    return twin
+    return clone
 
 
 def raw_draws(module: Any, samples: Mapping[str, Tensor], prefix: str = "", own: bool = False) -> dict[str, Tensor]:
@@ -89,20 +89,20 @@ def raw_draws(module: Any, samples: Mapping[str, Tensor], prefix: str = "", own:
     counts = {name: len(samples[name]) if samples[name].dim() else 0 for name in names}
     if len(set(counts.values())) > 1 or 0 in counts.values():
         raise ShapeError(f"Each site needs equally many draws on its first dimension, not {counts}.")
-    twin, probe = copy.deepcopy(module), random_copy(module, shared=True)
+    clone, probe = copy.deepcopy(module), random_copy(module, shared=True)
     with torch.no_grad():
         for _, owner, _, getter, setter in priors(probe):
             setter(owner, getter(owner))  # rebinding removes what it sets from named_parameters()
-        found: dict[str, list[Tensor]] = {name: [] for name, _ in twin.named_parameters()}
+        found: dict[str, list[Tensor]] = {name: [] for name, _ in clone.named_parameters()}
         for name, _ in probe.named_parameters():
             found.pop(name, None)
-        settable = [(samples[name], owner, getter(owner), setter) for name, owner, _, getter, setter in priors(twin)]
+        settable = [(samples[name], owner, getter(owner), setter) for name, owner, _, getter, setter in priors(clone)]
         for draw in range(max(counts.values(), default=0)):  # setting closures are written for one value
             for values, owner, like, setter in settable:
                 value = values[draw].to(like)
                 setter(owner, value.reshape(like.shape) if value.numel() == like.numel() else value)
             for name, drawn in found.items():
-                drawn.append(twin.get_parameter(name).clone())
+                drawn.append(clone.get_parameter(name).clone())
     return {name: torch.stack(drawn) for name, drawn in found.items()}
 
 
@@ -124,11 +124,11 @@ def _settable_priors(module: Any) -> Iterator[tuple[str, Any, Prior, Any, Any]]:
         yield name, owner, prior, getter, setter
 
 
-def _fix_unregistered_parameters(twin: torch.nn.Module) -> None:
+def _fix_unregistered_parameters(clone: torch.nn.Module) -> None:
     """Pyro's traces take the param store as inputs. Any other parameter is a constant, which can have no gradient."""
     with uncaptured():
         stored = {id(value) for _, value in load_pyro().get_param_store().named_parameters()}
-        for part in descendants(twin):
+        for part in descendants(clone):
             for name, parameter in list(part._parameters.items()):
                 if parameter is not None and id(parameter) not in stored and not isinstance(part, Prior):
                     part._parameters[name] = torch.nn.Parameter(parameter.detach(), requires_grad=False)

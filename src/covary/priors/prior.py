@@ -141,8 +141,8 @@ def store_parameters(
         tensors = list(torch.distributions.utils.broadcast_all(*tensors))
         batch_shape = tensors[0].shape[: tensors[0].dim() - len(event_shape)]
     for name, tensor in zip(parameters, tensors, strict=True):
-        kept = tensor.clone() if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
-        prior.register_buffer(name, kept, persistent=saved)
+        buffer = tensor.clone() if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+        prior.register_buffer(name, buffer, persistent=saved)
     prior._batch_shape, prior._event_shape = torch.Size(batch_shape), torch.Size(event_shape)
     prior._transform, prior._validate_args = transform, False
     for name, rule in () if capturing() else prior.arg_constraints.items():
