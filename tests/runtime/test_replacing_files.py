@@ -1,6 +1,7 @@
 """Every writer replaces an earlier output of its own kind, and refuses any other file before it starts to work."""
 
 import gzip
+import importlib
 import os
 import shutil
 import sys
@@ -187,6 +188,7 @@ def test_a_file_that_is_only_named_like_a_model_s_data_is_kept():
 
 @pytest.mark.parametrize(("system", "private"), [("linux", True), ("win32", False)])
 def test_a_draft_s_folder_is_private_except_where_the_file_would_stay_so(system, private, monkeypatch):
+    importlib.import_module("filelock")  # which picks its kind of lock by the platform that it is imported on
     mask = os.umask(0o022)
     try:
         with monkeypatch.context() as patch:

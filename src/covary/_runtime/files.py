@@ -148,8 +148,8 @@ def _draft_folder(target: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         # Not mkdtemp: on Windows a file that is renamed out of a private folder stays private.
-        folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+        folder.mkdir(mode := 0o777 if sys.platform == "win32" else 0o700)
         with suppress(*_CANNOT_LOCK):
             stack.enter_context(FileLock(folder / "lock"))
-        (folder / "draft").mkdir()
+        (folder / "draft").mkdir(mode)
         yield folder / "draft"

@@ -172,9 +172,9 @@ def _common_error(own: Exception | None) -> Exception:
     kinds = {name: getattr(errors, name) for name in errors.__all__} | {
         name: getattr(builtins, name) for name in ("ValueError", "TypeError", "OSError", "MemoryError")
     }
-    name = next((kind.__name__ for kind in type(own).__mro__ if kind in kinds.values()), None)
+    name = next((kind.__name__ for kind in type(own).__mro__ if kind in kinds.values()), "")
     text = str(own) if name == type(own).__name__ else f"{type(own).__name__}: {own}"
     rank = rank_and_size()[0]
-    reports = _gather(None if own is None else [isinstance(own, errors.CovaryError), rank, name, text])
+    reports = _gather(None if own is None else (isinstance(own, errors.CovaryError), rank, name, text))
     _, source, name, text = min(filter(None, reports))
     return own if own is not None and source == rank else kinds.get(name, RuntimeError)(f"On process {source}: {text}")

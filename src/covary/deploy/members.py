@@ -199,10 +199,11 @@ class Member(torch.nn.Module):
         noise = {gp for part in self.modules() if isinstance(part, HeteroskedasticNoise) for gp in part.modules()}
         found = []
         for gp in calling.gps_in(self.model):
-            if not isinstance(gp, ExactGP) or serving(gp).posterior is None or gp in noise or not has_data(gp):
+            posterior = serving(gp).posterior
+            if not isinstance(gp, ExactGP) or posterior is None or gp in noise or not has_data(gp):
                 continue
-            parts = [part for part in serving(gp).posterior.modules() if isinstance(part, Conditional)]
-            wanted = rank or default_rank(serving(gp).posterior)
+            parts = [part for part in posterior.modules() if isinstance(part, Conditional)]
+            wanted = rank or default_rank(posterior)
             if wanted and parts[0].traits.needs_points and all(part.traits.sketchable for part in parts):
                 found.append((gp, wanted))
         return found

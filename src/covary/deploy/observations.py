@@ -102,7 +102,7 @@ def with_nodes(likelihood: Any) -> Any:
     return twin
 
 
-def nodes_of(likelihood: Likelihood | None) -> Nodes | None:
+def nodes_of(likelihood: torch.nn.Module | None) -> Nodes | None:
     """The `Nodes` that `with_nodes` gave the likelihood, if any."""
     found = getattr(innermost(likelihood), "_covary_function_samples", None)
     return found if isinstance(found, Nodes) else None
