@@ -63,7 +63,8 @@ def predicted(model: torch.nn.Module, x: Tensor) -> MultivariateNormal | None:
         mean = prior.loc + shift
     if not (all_finite(mean.detach()) and all_finite(x.detach())):
         return None
-    return current.linked(MultivariateNormal(mean, Dense(covariance)), [x])
+    mean, covariance = current.linked(mean, covariance, x)
+    return MultivariateNormal(mean, Dense(covariance))
 
 
 def scaled_radial(covariance: Covariance) -> tuple[Radial | None, Tensor | float]:

@@ -84,10 +84,14 @@ class CachedPosterior:
             map(_is_learned_script, descendants(self.conditioning.model))
         )
 
-    def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        """Add the hyperparameters' gradients to a ``prediction`` at ``inputs`` that has only those of the inputs."""
+    def linked(self, mean: Tensor, covariance: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Add the hyperparameters' gradients to the dense moments at ``x``, which have only the gradient in x."""
         learned = self._learned()
-        return _Call(self, learned).linked(prediction, inputs) if learned else prediction
+        if not learned:
+            return mean, covariance
+        link = _Call(self, learned).link([x])
+        covariance = covariance if x.requires_grad else covariance.detach()
+        return link.then(_read_mean).attach(mean), link.then(_read_covariance).attach(covariance)
 
     def _learned(self) -> dict[int, tuple[Tensor, Tensor]]:
         """By its id, each tensor that a gradient may have to reach through the posterior, and its copy."""
@@ -96,6 +100,14 @@ class CachedPosterior:
         copies, unread_results = self.stored.copies, self.stored.unread_results
         pairs = ((self.state[key], copy) for key, copy in copies.items() if key not in unread_results)
         return {id(now): (now, copy) for now, copy in pairs if now.requires_grad and not now.is_inference()}
+
+
+def _read_mean(prediction: MultivariateNormal) -> Tensor:
+    return prediction.loc
+
+
+def _read_covariance(prediction: MultivariateNormal) -> Tensor:
+    return prediction.lazy_covariance.to_dense()
 
 
 def _is_learned_script(module: torch.nn.Module) -> bool:
@@ -127,7 +139,10 @@ class _Call:
 
     def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:
         with torch.enable_grad():
-            return with_gradients(prediction, Link(self._predict, [x.clone() for x in inputs], self.learned))
+            return with_gradients(prediction, self.link(inputs))
+
+    def link(self, inputs: Sequence[Tensor]) -> Link:
+        return Link(self._predict, [x.clone() for x in inputs], self.learned)
 
     def _predict(self, points: Sequence[Tensor], learned: Sequence[Tensor], reuse: Reuse, read: Read) -> Tensor:
         with self._restored(learned) as conditioning:
