@@ -174,9 +174,9 @@ def test_saas_has_the_published_priors_in_closed_form_too(known, default):
             + (z.sum() - mean)
         )
 
-    here, there = density.start.numpy() + np.random.default_rng(1).normal(size=(2, len(density.start)))
+    here, there = density.start + np.random.default_rng(1).normal(size=(2, len(density.start)))
     for each in (density, closed):
-        (value, gradient), (other, _) = each(torch.from_numpy(here)), each(torch.from_numpy(there))
+        (value, gradient), (other, _) = each(here), each(there)
         assert value - other == pytest.approx(expected(here) - expected(there), abs=1e-7)
         np.testing.assert_allclose(gradient, scipy.optimize.approx_fprime(here, expected, 1e-7), 1e-3, 1e-4)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -131,7 +132,7 @@ class Density:
             trainable[name].requires_grad_(False)
         self.changes = list(self._changes_of_variables(dependencies))
         self.sizes = {axis.name: axis.start.numel() for axis in self.axes}
-        self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes])
+        self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes]).numpy()
         self.bounds = self.start - math.inf, self.start + math.inf
         targets = self.model.train_targets.detach()
         self.targets = to_float64_if_supported(targets)
@@ -162,31 +163,32 @@ class Density:
         parts = zip(self.axes, position.split([*self.sizes.values()], -1), strict=True)
         return [axis.value(part.reshape((*part.shape[:-1], *axis.start.shape))) for axis, part in parts]
 
-    def assign(self, vector: Tensor) -> None:
-        """Put the raw values in the place of the copy's parameters, keeping their graph back to the vector."""
-        self._assigned = self.values(vector)
+    def assign(self, vector: np.ndarray) -> None:
+        """Put the raw values in the place of the copy's parameters, with a graph back to the position."""
+        self._position = torch.from_numpy(vector.copy()).requires_grad_()
+        self._assigned = self.values(self._position)
         for axis, (value, _) in zip(self.axes, self._assigned, strict=True):
             raw = axis.raw(value)
             for store, key in axis.slots:
                 store[key] = raw
 
-    def __call__(self, vector: Tensor) -> tuple[float, Tensor]:
+    def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
         try:
             return self.evaluate(vector)
         except BAD_STEP:
             return undefined(vector)
 
-    def evaluate(self, vector: Tensor) -> tuple[float, Tensor]:
+    def evaluate(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and the gradient. Where they are undefined, an error says why."""
-        self.assign(at := vector.clone().requires_grad_())
+        self.assign(vector)
         values, log_jacobians = zip(*self._assigned, strict=True)
         terms = [self._log_likelihood(), *(term.log_prob() for term in self.prior_terms)]
         jacobians = [_log_jacobian(group, [values[i] for i in own]) for group, own in self.changes]
         total = sum(jacobians, sum(terms[1:], terms[0]).cpu()) + torch.cat([s.reshape(-1) for s in log_jacobians]).sum()
-        (gradient,) = torch.autograd.grad(total, at)
+        (gradient,) = torch.autograd.grad(total, self._position)
         if not (total.isfinite() and gradient.isfinite().all()):
             raise NanError(f"The log posterior is {total.item()}, or has no gradient. Check the priors and the data.")
-        return total.item(), gradient
+        return total.item(), gradient.numpy()
 
     def _log_likelihood(self) -> Tensor:
         latent = self.model(*self.model.train_inputs).as_interleaved()

@@ -192,8 +192,7 @@ class _Run:
                 self.evaluations += 1
                 try:
                     with nullcontext() if device.type == "cpu" else device:
-                        value, gradient = context.run(objective, torch.from_numpy(position.copy()))
-                    return value, gradient.numpy()
+                        return context.run(objective, position)
                 except BaseException as error:
                     self.failure = error
             # An exception would make the sampler panic. On a standard normal it soon finishes.
@@ -203,7 +202,7 @@ class _Run:
 
     def sample(self, step: Callable[[], Any], thinning: int, **options: Any) -> None:
         """Run nutpie with these options, calling ``step`` after each draw. The model does not change."""
-        nutpie, start = _imported("nutpie"), self.density.start.numpy()
+        nutpie, start = _imported("nutpie"), self.density.start
 
         def record(position: np.ndarray) -> dict[str, np.ndarray]:
             step()
@@ -232,11 +231,11 @@ class _Run:
         if self.failure is not None:
             raise self.failure
         self.divergences = int(trace.sample_stats["diverging"].sum())
-        positions = torch.from_numpy(trace.posterior["position"].to_numpy().copy())
+        positions = trace.posterior["position"].to_numpy().copy()
         with settings._jitter_log(added := {0.0}):
             for position in positions[:, ::thinning].reshape(-1, len(start)) if tried else ():
                 self.density(position)
-        found, self.jitter = self.density.values(positions), max(added)
+        found, self.jitter = self.density.values(torch.from_numpy(positions)), max(added)
         self.draws = {axis.label: value for axis, (value, _) in zip(self.density.axes, found, strict=True)}
 
     def load(self, thinning: int) -> None:

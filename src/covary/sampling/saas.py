@@ -37,8 +37,8 @@ def fastest_equivalent(density: Density) -> FlatObjective:
     # Constraints and forward can be replaced too, and each would show in the gradient.
     offsets = np.random.default_rng(0).uniform(-1, 1, (2, len(density.start)))
     tolerance = 1e-6 if density.axes[0].parameter.dtype == torch.float64 else 1e-3
-    for probe in density.start + torch.from_numpy(offsets):
+    for probe in density.start + offsets:
         (value, gradient), (_, expected) = closed(probe), density(probe)
-        if value == -math.inf or not torch.allclose(gradient, expected, tolerance, tolerance):
+        if value == -math.inf or not np.allclose(gradient, expected, tolerance, tolerance):
             return density
     return closed

@@ -7,6 +7,7 @@ small for a lengthscale of 1,000, and a noise that reaches its floor never leave
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,6 +112,7 @@ class Coordinates:
 
     Attributes:
         sizes: The number of coordinates of each parameter, by its name, in the order of the vector.
+        box: The lower bounds, the start and the upper bounds, as the tensors that a checkpoint stores.
     """
 
     def __init__(self, model: torch.nn.Module, scales: Scales = _NONE, log_scales: Scales = _NONE) -> None:
@@ -122,15 +124,22 @@ class Coordinates:
                 self.sizes[path] = parameter.numel()
         self.parameters = [axis.parameter for axis in self.axes]
         boxes = [axis.box() for axis in self.axes] or [torch.empty(3, 0, device="cpu")]
-        lower, self.start, upper = torch.cat(boxes, -1)
-        self.bounds = lower, upper
+        self.box = [*torch.cat(boxes, -1)]
+
+    @property
+    def start(self) -> np.ndarray:
+        return self.box[1].numpy()
+
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.box[0].numpy(), self.box[2].numpy()
 
     def _raws(self, point: Tensor) -> list[Tensor]:
         parts = point.split([*self.sizes.values()])
         return [axis.raw(part.view(axis.parameter.shape)) for axis, part in zip(self.axes, parts, strict=True)]
 
-    def assign(self, vector: Tensor) -> None:
-        for parameter, raw in zip(self.parameters, self._raws(vector), strict=True):
+    def assign(self, vector: np.ndarray) -> None:
+        for parameter, raw in zip(self.parameters, self._raws(torch.from_numpy(vector)), strict=True):
             parameter.data.copy_(raw)
 
     def gradient(self, objective: Tensor, point: Tensor) -> Tensor:
@@ -143,9 +152,10 @@ class Coordinates:
 
     def random_restart(self, generator: torch.Generator) -> Tensor:
         """A random point around the start. Network weights and other unbounded parameters stay where they are."""
-        bounded = self.bounds[0].isfinite() | self.bounds[1].isfinite()
-        jump = torch.empty_like(self.start).normal_(std=1.5, generator=generator)
+        lower, start, upper = self.box
+        bounded = lower.isfinite() | upper.isfinite()
+        jump = torch.empty_like(start).normal_(std=1.5, generator=generator)
         for axis, part in zip(self.axes, jump.split([*self.sizes.values()]), strict=True):
             if axis.logarithmic:  # undo a period's small scale: a restart should leave its local optimum
                 part.view(axis.low.shape).div_(axis.scale)
-        return (self.start + bounded * jump).clamp(*self.bounds)
+        return (start + bounded * jump).clamp(lower, upper)

@@ -10,7 +10,8 @@
 import math
 from typing import Any, Protocol
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, from_numpy
 
 from covary.errors import NanError, NotPSDError, OutOfBoundsError
 from covary.training.lbfgs import Outcome, Progress, minimize
@@ -20,24 +21,24 @@ BAD_STEP = (NotPSDError, NanError, OutOfBoundsError)
 
 
 class FlatSpace(Protocol):
-    """A model's hyperparameters as one vector ``[k]``, which is always float64 and on the CPU."""
+    """A model's hyperparameters as one vector ``[k]``. It is a float64 array: small tensors cost more to use."""
 
     @property
-    def start(self) -> Tensor:
+    def start(self) -> np.ndarray:
         """The vector that a search starts from."""
 
     @property
-    def bounds(self) -> tuple[Tensor, Tensor]:
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper bounds ``[k]``, which may be infinite."""
 
-    def assign(self, vector: Tensor) -> None:
+    def assign(self, vector: np.ndarray) -> None:
         """Set the model's hyperparameters to this vector."""
 
 
 class FlatObjective(FlatSpace, Protocol):
     """A function of that vector, for which higher is better."""
 
-    def __call__(self, vector: Tensor) -> tuple[float, Tensor]:
+    def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
         """The value, perhaps up to a constant, and its gradient ``[k]``.
 
         Where either is undefined, the value is ``-inf`` and the gradient is zero. A call may assign the vector to
@@ -45,9 +46,9 @@ class FlatObjective(FlatSpace, Protocol):
         """
 
 
-def undefined(vector: Tensor) -> tuple[float, Tensor]:
+def undefined(vector: np.ndarray) -> tuple[float, np.ndarray]:
     """What a `FlatObjective` returns at a vector where it cannot be evaluated."""
-    return -math.inf, vector.new_zeros(vector.shape)
+    return -math.inf, np.zeros_like(vector)
 
 
 def maximize(
@@ -71,15 +72,15 @@ def maximize(
     """
     best_value, best_vector = -math.inf, None
 
-    def loss(vector: Tensor) -> tuple[float, Tensor] | None:
+    def loss(point: Tensor) -> tuple[float, Tensor] | None:
         nonlocal best_value, best_vector
-        value, gradient = objective(vector)
+        value, gradient = objective(vector := point.numpy())
         if value > best_value:
             best_value, best_vector = value, vector
-        return None if value == -math.inf else (-value, -gradient)
+        return None if value == -math.inf else (-value, from_numpy(-gradient))
 
-    start = objective.start if start is None else start
-    outcome = minimize(loss, start, *objective.bounds, max_iterations, tolerance, **options)
+    start, (lower, upper) = from_numpy(objective.start) if start is None else start, map(from_numpy, objective.bounds)
+    outcome = minimize(loss, start, lower, upper, max_iterations, tolerance, **options)
     if best_vector is not None:
         objective.assign(best_vector)
     return outcome

@@ -90,22 +90,25 @@ class RadialObjective:
         self.is_log[slices[_MEAN]] = 0
         self.prior = _LogPrior(model, slices, noise_floor, as_density)
 
-    def __call__(self, vector: Tensor) -> tuple[float, Tensor]:
-        z = vector.numpy()
-        logs = z * self.is_log
+    def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = vector * self.is_log
         if not np.abs(logs).max() <= _MAX_LOG:
             return undefined(vector)
         exp = np.exp(logs)
-        value, gradient = self.prior(z, exp)
+        value, gradient = self.prior(vector, exp)
         (first, mean, noise, scale, shared), features = self.starts, self.x.shape[-1]
         for i, y in enumerate(self.y):
             own = slice(first + i * features, first + (i + 1) * features)
-            lengthscale = np.exp((z[own] if shared is None else z[own] + z.item(shared + i)) * self.power)
+            lengthscale = np.exp(
+                (vector[own] if shared is None else vector[own] + vector.item(shared + i)) * self.power
+            )
             outputscale = 1.0 if scale is None else exp.item(scale + i)
             variance = self.noise_floor + exp.item(noise + i) if self.known_noise is None else self.known_noise[i]
             try:
                 with torch.inference_mode():
-                    found, by = evidence(self.profile, self.x, lengthscale, outputscale, variance, y - z.item(mean + i))
+                    found, by = evidence(
+                        self.profile, self.x, lengthscale, outputscale, variance, y - vector.item(mean + i)
+                    )
             except NotPSDError:
                 return undefined(vector)
             # The chain rule, from the hyperparameters to their coordinates.
@@ -120,7 +123,7 @@ class RadialObjective:
                 gradient[noise + i] += by.noise.sum() * exp.item(noise + i)
         if not math.isfinite(value):
             return undefined(vector)
-        return float(value) / self.divisor, torch.from_numpy(gradient / self.divisor if self.divisor > 1 else gradient)
+        return float(value) / self.divisor, gradient / self.divisor if self.divisor > 1 else gradient
 
 
 class _LogPrior:

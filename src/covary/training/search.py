@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -153,8 +154,8 @@ class Search:
             space.assign(space.start)
             self._evaluate()  # if the user's own values fail too, this says why
         generator = torch.Generator().manual_seed(seed)
-        self.best_point = space.start
-        self.points = [space.start, *(space.random_restart(generator) for _ in range(restarts))]
+        self.best_point = space.box[1]
+        self.points = [self.best_point, *(space.random_restart(generator) for _ in range(restarts))]
 
     def _descend(self, start: Tensor, max_iterations: int, tolerance: float) -> None:
         """One run of L-BFGS, or the rest of one that was resumed."""
@@ -173,27 +174,27 @@ class Search:
     # The `FlatObjective` protocol.
 
     @property
-    def start(self) -> Tensor:
+    def start(self) -> np.ndarray:
         return self.space.start
 
     @property
-    def bounds(self) -> tuple[Tensor, Tensor]:
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         return self.space.bounds
 
-    def assign(self, vector: Tensor) -> None:
+    def assign(self, vector: np.ndarray) -> None:
         self.space.assign(vector)
 
-    def __call__(self, vector: Tensor) -> tuple[float, Tensor]:
+    def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
         value = self._try(lambda: self.space.assign(vector))
         if value is None:
             return undefined(vector)
-        gradient = self.space.gradient(value, vector)
+        gradient = self.space.gradient(value, point := torch.from_numpy(vector))
         processes.all_reduce_sum([gradient])
         if not gradient.isfinite().all():
             return undefined(vector)
         if value.item() >= self.best:
-            self.best_point = vector
-        return value.item(), gradient / processes.rank_and_size()[1]
+            self.best_point = point
+        return value.item(), gradient.numpy() / processes.rank_and_size()[1]
 
     # Checkpoints. These names are stored in files.
 
@@ -205,7 +206,7 @@ class Search:
             "jitter": self.jitter,
             "progress": self.progress,
             "history": [*self.history],
-            "box": [self.bounds[0], self.start, self.bounds[1]],
+            "box": self.space.box,
             "scales": [axis.scale for axis in self.space.axes],
             "model": snapshot(self.objective),
         }
@@ -226,8 +227,7 @@ class Search:
         self.history.extend(saved["history"])
         restore(self.objective, saved["model"])
         self.space = Coordinates(self.objective)
-        lower, self.space.start, upper = saved["box"]
-        self.space.bounds = lower, upper
+        self.space.box = saved["box"]
         for axis, scale in zip(self.space.axes, saved["scales"], strict=True):
             axis.scale = scale
         return True
