@@ -126,7 +126,7 @@ def test_the_symmetrized_divergence_is_torch_s():
     close(kernel(x).to_dense(), torch.exp(-divergence / kernel.lengthscale), 1e-6)
 
 
-def test_the_cylindrical_kernel_is_differentiable_at_the_centre_and_on_the_sphere():
+def test_the_cylindrical_kernel_is_differentiable_at_the_center_and_on_the_sphere():
     x = torch.tensor([[0, 0, 0, 0], [0, 0.4, 0, 0], [0.1, 0.2, 0.3, 0.4], [0.5, 0.5, 0.5, 0.5]], requires_grad=True)
     matrix = build("cylindrical")(x).to_dense()
     close(matrix, build("cylindrical", gpytorch)(x.detach().clone()).to_dense())

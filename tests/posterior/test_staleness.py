@@ -312,3 +312,21 @@ def test_a_constraint_of_the_noise_may_read_a_closure():
     model(query)
     scale[0] = 0.01
     close(moments(model, query), oracles.moments(model, x, y, query))
+
+
+def test_an_option_of_a_user_s_solver_counts():
+    class Damped(covary.solvers.Solver):
+        extra = 0.0
+
+        def log_density(self, covariance, residual):
+            return covary.solvers.Cholesky().log_density(covariance.add_jitter(self.extra), residual)
+
+        def condition(self, covariance, residual):
+            return covary.solvers.Cholesky().condition(covariance.add_jitter(self.extra), residual)
+
+    (x, y), query = builders.data(12), builders.points(3)
+    model, noisier = builders.Exact(x, y).eval(), builders.Exact(x, y)
+    model.solver, noisier.likelihood.noise = Damped(), noisier.likelihood.noise + 2
+    model(query)
+    model.solver.extra = 2.0
+    close(moments(model, query), oracles.moments(noisier, x, y, query))

@@ -30,7 +30,7 @@ class _Group(NamedTuple):
 _ALONE = _Group()
 _CURRENT = ContextVar("group", default=_ALONE)
 _SYNCED = "_known_to_every_process"  # marks an error that every process has raised already
-_GATHERING = 0.5  # the tag of a gather, unlike that of any other collective
+_GATHERING = 0.5  # the tag of a gather: those of other collectives are whole numbers, so none can collide
 
 
 def rank_and_size() -> tuple[int, int]:

@@ -24,31 +24,31 @@ def method_for(name: str, data: Data, kernel: Kernel, given: bool, random: np.ra
     ``given`` is whether the kernel is the user's, and not the start of a search.
     """
     name = _suitable(data, kernel) if name == "auto" else name
-    if needed := _obstacle(name, data, kernel):
+    if needed := _unmet_requirement(name, data, kernel):
         raise ValueError(f"The {name} method takes {needed}. Choose another method.")
     if name == "state-space" and given:  # there is no rougher kernel to fall back on
         return Method(name, {"tolerance": 1e-10})
     if name != "variational":
         return Method(name, _OPTIONS.get(name, {}))
-    places = data.features.unique(dim=0)
-    count = min(_INDUCING, len(places), max(len(data) // 2, 1))
-    return Method(name, {}, places[torch.from_numpy(random.permutation(len(places))[:count])])
+    unique_inputs = data.features.unique(dim=0)
+    count = min(_INDUCING, len(unique_inputs), max(len(data) // 2, 1))
+    return Method(name, {}, unique_inputs[torch.from_numpy(random.permutation(len(unique_inputs))[:count])])
 
 
 def _suitable(data: Data, kernel: Kernel) -> str:
     rows, width = data.x.shape
-    if rows > sizes.AUTO_STATE_SPACE_ROWS and _obstacle("state-space", data, kernel) is None:
+    if rows > sizes.AUTO_STATE_SPACE_ROWS and _unmet_requirement("state-space", data, kernel) is None:
         return "state-space"
     if rows <= sizes.AUTO_DENSE_ROWS:
         return "dense"
     return (
         "vecchia"
-        if width <= sizes.AUTO_VECCHIA_COLUMNS and _obstacle("vecchia", data, kernel) is None
+        if width <= sizes.AUTO_VECCHIA_COLUMNS and _unmet_requirement("vecchia", data, kernel) is None
         else "variational"
     )
 
 
-def _obstacle(name: str, data: Data, kernel: Kernel) -> str | None:
+def _unmet_requirement(name: str, data: Data, kernel: Kernel) -> str | None:
     """What the method needs, if the table or the kernel lacks it."""
     parts = list(kernel.modules())
     if name == "state-space":

@@ -271,6 +271,6 @@ def _explaining_failures(file_format: Format) -> Iterator[None]:
         reason = lines[-1] if lines and "TorchScript interpreter" in lines[0] else "\n".join(lines)
         raise ExportError(
             f"The model does not run in {file_format.runtime}: {type(cause).__name__}: {reason[:500]}\n"
-            "Its forward, and any kernel or mean of your own, must not branch on values or sizes, and may use only "
-            "operations that the format has. len(x) fixes the number of rows, so write x.shape[0]."
+            "Its forward, and any kernel, mean or likelihood of your own, must not branch on values or sizes, and may "
+            "use only operations that the format has. len(x) fixes the number of rows, so write x.shape[0]."
         ) from error

@@ -73,13 +73,13 @@ class Watcher:
         self.marker = torch.device("cpu", 1) if home.type == "cpu" else home
         self.provenances = WeakTensorKeyDictionary()
         self.stand_ins = WeakTensorKeyDictionary()
-        self.lent: dict[int, tuple[torch.device, Provenance]] = {}  # device objects that strays handed out
+        self.stray_devices: dict[int, tuple[torch.device, Provenance]] = {}  # device objects that strays handed out
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.constants: list[Value] = []
         self.operations: list[Operation] = []
         self.leaks: list[Leak] = []
-        self.fresh: WeakKeyDictionary[Any, Provenance] = WeakKeyDictionary()  # by storage, for nn.Parameter(...)
+        self.by_storage: WeakKeyDictionary[Any, Provenance] = WeakKeyDictionary()  # by storage, for nn.Parameter(...)
         self.undo = ExitStack()
         self.busy = self.in_backward = False
 
@@ -92,10 +92,10 @@ class Watcher:
                 if tensor not in self.stand_ins:
                     self._adopt(tensor, Provenance(name, varies=True), follows=True)
             if self.dtype is not None:  # torch.func and autograd functions take their tensors unseen
-                args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
+                args, kwargs = tree_map_only(Tensor, self._tracked, (args, kwargs))
             with _Functions(self), _Operators(self):
                 results = list(returned(function(*args, **kwargs)))
-            results = list(map(self._known, results))
+            results = list(map(self._tracked, results))
         for tensor in results:
             provenance = self.provenances[tensor]
             self.outputs.append(described(provenance.name, tensor))
@@ -119,14 +119,14 @@ class Watcher:
         self.provenances[tensor] = provenance
         return tensor
 
-    def _known(self, tensor: Tensor, in_python: bool = True) -> Tensor:
+    def _tracked(self, tensor: Tensor, in_python: bool = True) -> Tensor:
         """The tensor to compute with, which has a provenance."""
         if tensor in self.provenances:
             return tensor
         if tensor in self.stand_ins:
             return self.stand_ins[tensor]
         if in_python and id(tensor) not in self.owners.existing and tensor not in self.earlier:
-            self.provenances[tensor] = self._unseen(tensor)
+            self.provenances[tensor] = self._infer_provenance(tensor)
             return tensor
         name = self.owners.names.get(id(tensor)) or _variable_name(tensor, self.outermost)
         value = described(name or f"constant {len(self.constants) + 1}", tensor, self._source())
@@ -142,12 +142,12 @@ class Watcher:
             follows=False,
         )
 
-    def _unseen(self, tensor: Tensor) -> Provenance:
+    def _infer_provenance(self, tensor: Tensor) -> Provenance:
         """The provenance of a tensor that no watched call made: a ``torch.func`` wrapper, parameter or gradient."""
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            return self.provenances[self._known(torch._C._functorch.get_unwrapped(tensor))]
-        if _has_storage(tensor) and tensor.untyped_storage() in self.fresh:
-            return self.fresh[tensor.untyped_storage()]
+            return self.provenances[self._tracked(torch._C._functorch.get_unwrapped(tensor))]
+        if _has_storage(tensor) and tensor.untyped_storage() in self.by_storage:
+            return self.by_storage[tensor.untyped_storage()]
         return Provenance("gradient" if self.in_backward else "tensor", varies=True)
 
     def _has_other_dtype(self, tensor: Tensor) -> bool:
@@ -176,7 +176,7 @@ class Watcher:
                 self.undo.callback(generator.set_state, generator.get_state())
             if name == "lift_fresh":  # from_numpy and the constructors like FloatTensor show in no other way
                 return self._recorded("tensor", args[0], [], DEFAULT, self._source())
-            args, kwargs = tree_map_only(Tensor, lambda tensor: self._known(tensor, in_python), (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, lambda tensor: self._tracked(tensor, in_python), (args, kwargs))
             if name == "device" and args and isinstance(args[0], Tensor):
                 return func(*args) if self._asked_by_a_checkpoint() else self._device_of(args[0])
             if name == "_parse_to" and args and isinstance(args[0], Tensor):  # module.to(x)
@@ -216,7 +216,7 @@ class Watcher:
     def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Watch the Python in a backward pass: autograd functions, hooks and checkpoints. The rest cannot leak."""
         with self._paused():
-            args, kwargs = tree_map_only(Tensor, self._known, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, self._tracked, (args, kwargs))
         outer, self.in_backward = self.in_backward, True
         try:
             with _Functions(self):
@@ -234,7 +234,7 @@ class Watcher:
         if not provenance.off_device:
             return self.marker
         device = torch.device(self.marker if self.lenient else tensor.device)
-        self.lent[id(device)] = device, provenance
+        self.stray_devices[id(device)] = device, provenance
         return device
 
     def _check_meeting(self, name: str, args: Sequence[Any], operands: list[Tensor]) -> None:
@@ -294,14 +294,14 @@ class Watcher:
                 else provenance
             )
         if not operands and _has_storage(tensors[0]):
-            self.fresh[tensors[0].untyped_storage()] = self.provenances[tensors[0]]
+            self.by_storage[tensors[0].untyped_storage()] = self.provenances[tensors[0]]
         return result
 
     def _off_device(self, name: str, value: Value, target: Any, operands: list[Tensor]) -> tuple[Leak, ...]:
         if isinstance(target, Tensor):
             return self.provenances[target].off_device
-        if id(target) in self.lent:
-            return self.lent[id(target)][1].off_device
+        if id(target) in self.stray_devices:
+            return self.stray_devices[id(target)][1].off_device
         if target is not None:
             return () if target == self.marker else (rules.fixed_device_leak(name, value, target),)
         strays = [

@@ -239,6 +239,9 @@ class Kernel(Module):
     ) -> Tensor:
         """Euclidean distances ``[..., n, m]``, with finite gradients at zero.
 
+        As in GPyTorch, equal points are 1e-15 apart, so that a kernel may divide by the distance. Under a power below
+        0.5 that is not negligible: mask the entries where the squared distance is zero.
+
         Args:
             x1: ``[..., n, d]``.
             x2: ``[..., m, d]``.

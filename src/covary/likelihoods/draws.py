@@ -14,23 +14,24 @@ from covary._runtime.capture import capturing, uncaptured
 _COLUMNS = 64
 
 
-def table(numbers: Sequence[float], like: Tensor) -> Tensor:
+def constant_like(numbers: Sequence[float], like: Tensor) -> Tensor:
     """The numbers as a tensor with the dtype and device of ``like``, also when a trace is cast or moved."""
     if not capturing():
         return torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
     with uncaptured():
         stored = torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
-    return stored.clone().type_as(like)  # torch 2.11 cannot convert an idle cast of a constant to ONNX
+    return stored.clone().type_as(like)  # torch 2.11 cannot convert a no-op cast of a constant to ONNX
 
 
 def base_samples(count: int, shape: Sequence[int], like: Tensor) -> Tensor:
     """Standard normal draws ``[count, *shape]`` that are always the same, and leave torch's generator alone."""
-    return table(_latin_hypercube(count, math.prod(shape)), like).reshape(count, *shape)
+    return constant_like(_latin_hypercube(count, math.prod(shape)), like).reshape(count, *shape)
 
 
 @cache
 def _latin_hypercube(count: int, columns: int) -> tuple[float, ...]:
-    """Every point reuses these draws, so their error would not average out. More columns leave the first alone."""
+    """Latin hypercube normals ``[count, columns]``, flattened. Adding columns does not change the earlier ones."""
+    # Every point reuses these draws, so the error of random ones would not average out.
     # Quantiles get each column's first two moments exactly right, and Sobol's order spreads the columns' pairs evenly.
     quantiles = [NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)]
     rms = math.sqrt(fmean(z * z for z in quantiles)) or 1.0

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from covary import settings
 from covary._runtime.overrides import has_custom_call, refuse_overrides
 from covary.likelihoods.base import Likelihood
-from covary.likelihoods.draws import table
+from covary.likelihoods.draws import constant_like
 from covary.likelihoods.pyro_sites import particles
 from covary.module import Module
 
@@ -64,7 +64,7 @@ class GaussHermiteQuadrature1D(Module):
 
 
 def _leading(numbers: list[float], like: Tensor, rank: int) -> Tensor:
-    return table(numbers, like).reshape(-1, *[1] * (rank - 1))
+    return constant_like(numbers, like).reshape(-1, *[1] * (rank - 1))
 
 
 class _OneDimensionalLikelihood(Likelihood):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from covary._runtime.capture import static_shape
-from covary._runtime.overrides import runs_no_user_code
+from covary._runtime.overrides import is_built_in, runs_no_user_code
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
@@ -38,6 +38,10 @@ class ExactConditioning(Conditioning):
 
     def data(self) -> Sequence[Tensor]:
         return *self.model.train_inputs, self.model.train_targets
+
+    def constants(self) -> tuple[Any, ...]:
+        solver = solver_of(self.model)  # the built-in ones cannot be changed in place
+        return () if solver is None or is_built_in(type(solver)) else (getattr(solver, "__dict__", None),)
 
     def probe(self, points: Sequence[Tensor]) -> list[MultivariateNormal]:
         prior, likelihood = self.forward(self.model, *points), self.model.likelihood

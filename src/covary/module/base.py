@@ -181,6 +181,8 @@ class Module(torch.nn.Module):
             prior: A prior on the constrained value, registered as ``<name>_prior``.
             constraint: By default `Positive`, under which the value starts at log 2.
         """
+        if not hasattr(type(self), name):
+            raise AttributeError(f"{type(self).__name__} must declare {name} = covary.Constrained() in its class body.")
         self.register_default_parameter(f"raw_{name}", torch.zeros(tuple(shape)))
         if prior is not None:
             register_constructor_prior(self, f"{name}_prior", prior, name)

@@ -28,7 +28,10 @@ class Conditioning(ABC):
 
     @abstractmethod
     def condition(self, known: Posterior | None = None) -> Posterior:
-        """The posterior, differentiable if gradients are enabled. ``known`` has the same values, and may save work."""
+        """The posterior, differentiable if gradients are enabled.
+
+        ``known`` is the same posterior without a graph. Its factor is reused, if it has one.
+        """
 
     @abstractmethod
     def points(self) -> Sequence[Tensor]:

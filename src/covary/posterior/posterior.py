@@ -27,6 +27,11 @@ from covary.solvers.low_rank.compressed import compressed
 
 _KEPT_POINTS = 3
 
+_NOT_FINITE = (
+    "The model's forward is not finite at those test inputs, or its solver's result is not. "
+    "A solver of your own may need float64."
+)
+
 
 def condition(
     forward: Forward,
@@ -126,7 +131,7 @@ class Posterior(torch.nn.Module):
         for i, anchor in enumerate(anchors):
             # Copies, because torch.export refuses buffers that share memory.
             self.register_buffer(f"features_{i}", None if anchor.inputs is None else anchor.inputs.clone())
-            self.register_buffer(f"centre_{i}", anchor.center)
+            self.register_buffer(f"center_{i}", anchor.center)
 
     @property
     def train_inputs(self) -> list[Tensor]:
@@ -173,7 +178,7 @@ class Posterior(torch.nn.Module):
                 raise NotPairable
             buffers = self._buffers
             anchors = [
-                Anchor(kind, buffers[f"features_{i}"], buffers[f"centre_{i}"]) for i, kind in enumerate(self.kinds)
+                Anchor(kind, buffers[f"features_{i}"], buffers[f"center_{i}"]) for i, kind in enumerate(self.kinds)
             ]
             prior, cross = paired(forward, anchors, inputs)
         except NotPairable:
@@ -182,7 +187,7 @@ class Posterior(torch.nn.Module):
             cross = cross * Formula(Pairs.inner, torch.ones_like(prior.loc).unsqueeze(-1), self.observed.unsqueeze(-1))
         shift, covariance = self.conditional.predict(prior.lazy_covariance, cross)
         mean = prior.loc + shift
-        require_finite({"The predicted mean": mean}, "The model's forward is not finite at those test inputs.")
+        require_finite({"The predicted mean": mean}, _NOT_FINITE)
         return prior.with_moments(mean, covariance)
 
     def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:

@@ -69,7 +69,7 @@ def _series(cells: nw.Series[Any]) -> pd.Series:
 
 
 def _array(data: Any) -> Any:
-    """NumPy's cast to float would count dates in whichever unit stores them, and would drop a mask."""
+    """Wrap an array of dates, or a masked one, in pandas. NumPy's cast to float would lose the unit or the mask."""
     if not (isinstance(data, list | tuple) or hasattr(data, "__array__")):
         return data
     array, masked = np.asarray(data), np.ma.is_masked(data)

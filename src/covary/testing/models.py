@@ -17,7 +17,7 @@ from covary._runtime.tensors import as_points
 from covary.deploy import export, freeze
 from covary.errors import NanError, ShapeError
 from covary.inspection import inspect
-from covary.likelihoods import Likelihood
+from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import GP, ExactGP
 from covary.models.deep_gps import DeepGP
@@ -228,7 +228,10 @@ class ModelPromises:
         """Each file passes the verification of `export`."""
         with tempfile.TemporaryDirectory() as folder:
             for ending in self._formats:
-                export(self._fresh()[0], Path(folder, f"model{ending}"), example=self._queries())
+                model, likelihood = self._fresh()
+                # A Gaussian likelihood only adds noise, which may not be known at the test points.
+                observed = None if isinstance(likelihood, _GaussianLikelihoodBase) else likelihood
+                export(model, Path(folder, f"model{ending}"), likelihood=observed, example=self._queries())
 
 
 def _has_importable_classes(model: torch.nn.Module) -> bool:

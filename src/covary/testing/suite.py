@@ -49,10 +49,12 @@ def check(subject: object, suites: list[Any], skip: Collection[str]) -> None:
         except Exception as error:
             failures[name] = error
     if failures:
-        lines = [
-            f"- {name}: {inspect.getdoc(promises[name])}\n    {type(error).__name__}: {' '.join(str(error).split())}"
-            for name, error in failures.items()
-        ]
+        lines: list[str] = []
+        first_with: dict[str, str] = {}
+        for name, failure in failures.items():
+            text = f"{type(failure).__name__}: {' '.join(str(failure).split())}"
+            first = first_with.setdefault(text, name)
+            lines.append(f"- {name}: {inspect.getdoc(promises[name])}\n    {text if first == name else f'As {first}.'}")
         message = "\n".join([f"{type(subject).__name__} breaks {len(lines)} of {len(promises)} promises.", *lines])
         raise ConformanceError(message, failures) from next(iter(failures.values()))
 

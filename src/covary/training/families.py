@@ -78,7 +78,8 @@ def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y:
     """
     start = Initializer(_LayerPriorView(gp, likelihood), (x,), y)
     if has_additive_noise(likelihood):
-        next(start.candidates(), lambda: None)()
+        if (apply_first_guess := next(start.candidates(), None)) is not None:
+            apply_first_guess()
     else:
         start.without_targets(1.0)
     return start.raw_scales()
@@ -92,7 +93,7 @@ class _DeepTrainer(Trainer):
     last: Any = None
 
     def natural_strategies(self) -> list[_VariationalStrategy]:
-        # A hidden layer meets the targets through later layers, whose curvature is no guide to a step.
+        # Only the last layer takes natural-gradient steps: a hidden layer's curvature depends on those after it.
         return [] if self.last is None else strategies_of(self.last)
 
     def _event_rank(self, x: Tensor) -> int:

@@ -47,7 +47,7 @@ class RadialObjective:
         profile: The kernel as a function of the squared distance.
         lengthscale: The name of the parameter whose coordinates are z, one for each feature.
         shared: The name of the one whose coordinate is t. Without it, t is 0.
-        power: See above.
+        power: The factor that takes z + t to the log lengthscale.
         noise_floor: The offset of the noise's coordinate.
         as_density: Whether to add the log Jacobian of the coordinates, as a sampler needs. If not, the value is
             divided by n, as the training objective is.
@@ -106,21 +106,21 @@ class RadialObjective:
             variance = self.noise_floor + exp.item(noise + i) if self.known_noise is None else self.known_noise[i]
             try:
                 with torch.inference_mode():
-                    found, by = evidence(
+                    found, slopes = evidence(
                         self.profile, self.x, lengthscale, outputscale, variance, y - vector.item(mean + i)
                     )
             except NotPSDError:
                 return undefined(vector)
             # The chain rule, from the hyperparameters to their coordinates.
             value += found
-            gradient[own] += (by_own := by.lengthscale * lengthscale * self.power)
-            gradient[mean + i] -= by.residual.sum()
+            gradient[own] += (by_own := slopes.lengthscale * lengthscale * self.power)
+            gradient[mean + i] -= slopes.residual.sum()
             if shared is not None:
                 gradient[shared + i] += by_own.sum()
             if scale is not None:
-                gradient[scale + i] += by.scale * outputscale
+                gradient[scale + i] += slopes.scale * outputscale
             if noise is not None:
-                gradient[noise + i] += by.noise.sum() * exp.item(noise + i)
+                gradient[noise + i] += slopes.noise.sum() * exp.item(noise + i)
         if not math.isfinite(value):
             return undefined(vector)
         return float(value) / self.divisor, gradient / self.divisor if self.divisor > 1 else gradient
@@ -175,8 +175,8 @@ class _LogPrior:
     def __call__(self, z: np.ndarray, exp: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and the gradient, given ``exp(z)`` wherever b is not zero."""
         gap = z - self.mu
-        pull = self.c * gap
-        value, gradient = self.a.dot(z) - self.b.dot(exp) - pull.dot(gap) / 2, self.a - self.b * exp - pull
+        scaled_gap = self.c * gap
+        value, gradient = self.a.dot(z) - self.b.dot(exp) - scaled_gap.dot(gap) / 2, self.a - self.b * exp - scaled_gap
         return value - self.h.dot(np.logaddexp(gap, -gap)), gradient - self.h * np.tanh(gap)
 
 

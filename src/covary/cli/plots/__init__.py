@@ -13,7 +13,7 @@ from covary.cli.outputs import PLOTS
 from covary.cli.plots.checks import checks
 from covary.cli.plots.curves import curves, levels
 from covary.cli.plots.maps import maps
-from covary.cli.plots.style import COLOURS, STYLE
+from covary.cli.plots.style import COLORS, STYLE
 from covary.cli.plots.view import View
 from covary.cli.scoring import Classes, Numbers
 from covary.cli.selection import Selection
@@ -38,7 +38,7 @@ def draw(path: Path, estimator: Any, data: Selection, results: Sequence[Numbers 
 def _suited(estimator: Any, data: Selection) -> Callable[[SubFigure, View], float]:
     """The function that draws one target's row of panels, and returns its height in inches."""
     axes, groups = len(data.continuous), [data.x[name].nunique() for name in data.categorical]
-    if data.classifies and (groups or len(estimator.classes_) > len(COLOURS)):
+    if data.classifies and (groups or len(estimator.classes_) > len(COLORS)):
         return checks
     match axes, groups:
         case 1, []:

@@ -25,7 +25,7 @@ def checks(figure: SubFigure, view: View) -> float:
     calibration.set(title="Calibration", xlim=(0, 1), ylim=(0, 1))
     _relevance(relevance, np.array(view.estimator.summaries_[view.index].relevance), list(view.data.x))
     figure.suptitle(view.title)
-    return 2.7
+    return 2.7  # the height of the figure, in inches
 
 
 def _scatter(axes: Axes, result: Numbers, name: str) -> None:

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from covary.cli.plots.style import COLOURS, GUIDE, INK, ORANGE, between, dots, label, legend, name_ticks
+from covary.cli.plots.style import COLORS, GUIDE, INK, ORANGE, between, dots, label, legend, name_ticks
 from covary.cli.plots.view import View
 from covary.cli.tables.writing import Z95
 
@@ -51,8 +51,8 @@ def levels(figure: SubFigure, view: View) -> float:
     codes, names = pd.factorize(view.data.x[name], sort=True)
     at, (mean, std) = np.arange(len(names)), view.moments({name: names})
     entries: dict[str, Any] = {
-        "mean": axes.hlines(mean, at - 0.3, at + 0.3, color=COLOURS[0], linewidth=1.2, zorder=3),
-        "95% interval": axes.bar(at, 2 * Z95 * std, 0.6, mean - Z95 * std, color=COLOURS[0], alpha=0.2),
+        "mean": axes.hlines(mean, at - 0.3, at + 0.3, color=COLORS[0], linewidth=1.2, zorder=3),
+        "95% interval": axes.bar(at, 2 * Z95 * std, 0.6, mean - Z95 * std, color=COLORS[0], alpha=0.2),
     }
     x = codes + np.random.default_rng(0).uniform(-0.2, 0.2, len(codes))
     for text, rows, color in [("observed", ~held_out, INK), ("held out", held_out, ORANGE)]:
@@ -70,7 +70,7 @@ def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[s
     groups: list[tuple[dict[str, Any], Any]] = [({}, shown)]
     for group in view.data.categorical:
         groups = [({group: level}, shown & (data.x[group] == level)) for level in sorted(data.x[group].unique())]
-    for (level, rows), color in zip(groups, COLOURS, strict=False):
+    for (level, rows), color in zip(groups, COLORS, strict=False):
         mean, std = view.moments({name: grid} | level)
         band = axes.fill_between(grid, mean - Z95 * std, mean + Z95 * std, color=color, linewidth=0)
         band.set(alpha=0.2 / len(groups) ** 0.6, rasterized=len(grid) > 3000)
@@ -91,7 +91,7 @@ def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[s
 def _probabilities(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:
     (name,), data, entries = view.data.continuous, view.data, dict[str, Any]()
     probabilities = view.probabilities({name: grid})
-    for index, (value, color) in enumerate(zip(view.estimator.classes_, COLOURS, strict=False)):
+    for index, (value, color) in enumerate(zip(view.estimator.classes_, COLORS, strict=False)):
         (entries[label(value, 20)],) = axes.plot(grid, probabilities[:, index], color=color, linewidth=1.2)
         for rows, marker in [(~data.held_out, "|"), (data.held_out, "x")]:  # a rug for each class, below zero
             at = data.x[name][shown & rows & (view.y == value)]

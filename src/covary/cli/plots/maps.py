@@ -7,12 +7,12 @@ from matplotlib import colormaps
 from matplotlib.colors import ListedColormap, Normalize, to_rgba_array
 from matplotlib.figure import SubFigure
 
-from covary.cli.plots.style import COLOURS, INK, ORANGE, between, dots, label, legend
+from covary.cli.plots.style import COLORS, INK, ORANGE, between, dots, label, legend
 from covary.cli.plots.view import View
 
 _MARGIN = 0.04
 _UNCERTAINTY = ListedColormap(colormaps["Blues"](np.linspace(0, 0.8, 256)))  # light enough for black dots
-_CLASSES = ListedColormap(0.7 + 0.3 * to_rgba_array(COLOURS))
+_CLASSES = ListedColormap(0.7 + 0.3 * to_rgba_array(COLORS))
 
 
 def maps(figure: SubFigure, view: View) -> float:
@@ -34,8 +34,8 @@ def maps(figure: SubFigure, view: View) -> float:
     if data.classifies:
         classes = view.estimator.classes_
         probabilities = view.probabilities(grid)
-        paint(left, probabilities.argmax(1), bar=False, cmap=_CLASSES, vmin=-0.5, vmax=len(COLOURS) - 0.5)
-        for value, color in zip(classes, COLOURS, strict=False):
+        paint(left, probabilities.argmax(1), bar=False, cmap=_CLASSES, vmin=-0.5, vmax=len(COLORS) - 0.5)
+        for value, color in zip(classes, COLORS, strict=False):
             entries[label(value, 20)] = left.scatter(x[view.y == value], y[view.y == value], color=color, **ringed)
         doubt, titles = 1 - probabilities.max(1), ("Most probable class", "Probability of another class")
     else:

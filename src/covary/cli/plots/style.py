@@ -10,8 +10,8 @@ from matplotlib.figure import SubFigure
 from covary.inspection.records import printable
 
 # Okabe and Ito's colors, which color-blind readers can tell apart, and three of Tol's.
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#882255", "#999933", "#777777"]
-BLUE, ORANGE, INK, GUIDE = COLOURS[0], COLOURS[1], "0.15", "0.55"
+COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#882255", "#999933", "#777777"]
+BLUE, ORANGE, INK, GUIDE = COLORS[0], COLORS[1], "0.15", "0.55"
 
 STYLE = {
     "text.parse_math": False,  # names are the user's, and "$" is a currency

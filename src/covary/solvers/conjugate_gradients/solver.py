@@ -60,6 +60,7 @@ class ConjugateGradients(ImplicitSolver):
     probes: int = 16
     preconditioner_rank: int | None = None
     seed: int = 0
+    # With None, the preconditioner picks its pivots each time. An empty list is filled once, and then reused.
     _pivots: list[int] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
     fit_tolerance = 1e-6
@@ -86,6 +87,7 @@ class ConjugateGradients(ImplicitSolver):
         return Iteration(*parts, tolerance, self.max_iterations)
 
     def _density(self, covariance: Covariance, column: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        """An estimate of the log density, and if asked, a differentiable number that has its gradient."""
         with torch.no_grad():
             inverse = self._iteration(covariance, self.tolerance)
             probes = inverse.sample_probes(self.probes, self.seed)

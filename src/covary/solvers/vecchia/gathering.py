@@ -90,7 +90,7 @@ def rows_between(cross: Covariance, rows: Tensor | slice, index: Tensor) -> Tens
     return cross.map_leaves(of_leaf).compute_dense().squeeze(-2)
 
 
-def require_batches(covariance: Covariance) -> None:
+def require_batch_support(covariance: Covariance) -> None:
     """Raise ``TypeError`` unless a user's kernel gives for a batch of blocks what it gives for each alone."""
     index = torch.arange(6, device=covariance.device).remainder(covariance.shape[-1]).view(2, 3)
     for leaf in (leaf for leaf in covariance.leaves() if isinstance(leaf, KernelCall)):

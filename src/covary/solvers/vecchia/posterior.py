@@ -25,7 +25,7 @@ from covary.solvers.vecchia.gathering import (
     detached_for_search,
     member_of,
     observed_rows,
-    require_batches,
+    require_batch_support,
     rows_between,
 )
 from covary.solvers.vecchia.metric import Metric, stacked_features
@@ -110,7 +110,7 @@ class _Neighborhoods(torch.nn.Module):
     def __init__(self, covariance: Covariance, column: Tensor, count: int) -> None:
         super().__init__()
         with detached_for_search(covariance) as plain:
-            require_batches(plain)
+            require_batch_support(plain)
             metric, rows = Metric.of(plain), observed_rows(plain)
             points, self.count = metric.points(plain)[rows], min(count, len(rows))
             places = untied(points)

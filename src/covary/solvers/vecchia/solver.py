@@ -27,7 +27,7 @@ from covary.solvers.vecchia.gathering import (
     detached_for_search,
     member_of,
     observed_rows,
-    require_batches,
+    require_batch_support,
     require_pointwise,
 )
 from covary.solvers.vecchia.metric import Metric
@@ -129,7 +129,7 @@ class Vecchia(Solver):
         points, observed = Metric.of(covariance).points(covariance), observed_rows(covariance)
         if plan is not None and torch.equal(points, plan.points) and torch.equal(observed, plan.observed):
             return plan
-        require_batches(covariance)
+        require_batch_support(covariance)
         places, count = untied(points[observed]), len(observed)  # a missing target's density is one
         start = min(self.neighbors + 1, count)
         order, rows = coarse_to_fine(places), torch.arange(start, count, device="cpu")
