@@ -17,7 +17,7 @@ from support.oracles import close
 from covary import settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-KERNELS = ["rbf_ard", "matern_52", "composite"]
+KERNELS = ["rbf_ard", "matern_52", pytest.param("composite", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(autouse=True)

@@ -67,7 +67,25 @@ def test_autocast_changes_no_number(name, device, float32):
     torch.testing.assert_close(found(True), found(False))
 
 
-@pytest.mark.parametrize("name", EVERY)
+# One family for each kind of posterior. The others are slow tests.
+SEARCHED = (
+    "rbf",
+    "hadamard",
+    "kronecker",
+    "opaque",
+    "sgpr",
+    "ski",
+    "full_grid",
+    "plain",
+    "neighbours",
+    "lmc",
+    "deep_gp",
+)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in SEARCHED)) for name in EVERY]
+)
 def test_an_exported_file_is_free_of_leaks(name, tmp_path):
     covary.export(prepared(name)[0], tmp_path / "gp.pt")
     assert covary.inspect(torch.jit.load(tmp_path / "gp.pt")).leaks == []

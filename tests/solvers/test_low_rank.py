@@ -339,7 +339,7 @@ def test_independent_tasks_each_pay_their_own_trace_term():
     close(torch.jit.trace(Moments(tasks), z[:2], check_trace=False)(z), Moments(tasks)(z))
 
 
-@pytest.mark.parametrize("terms", [1, 2])
+@pytest.mark.parametrize("terms", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_sparse_model_of_tasks_with_missing_targets_keeps_no_training_row(terms, tmp_path):
     noise, kernels = covary.likelihoods.MultitaskGaussianLikelihood(2), covary.kernels
     sparse = [kernels.InducingPointKernel(kernels.RBFKernel(), torch.rand(3, 2), noise) for _ in range(terms)]

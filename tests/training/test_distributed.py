@@ -1,5 +1,6 @@
 """Fitting with two real processes on loopback."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 from support import job
 from support.job import Exact, Variational, data, result, sgpr, vecchia
 from support.oracles import close
@@ -25,11 +27,19 @@ def run(*command):
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("jobs")
-    done = run(job.__file__, folder)
-    assert len([*folder.glob("*.pt")]) == 4, done.stderr
+    """The job runs once, however many workers share these tests."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "jobs"
+    record = folder.with_suffix(".json")
+    with FileLock(folder.with_suffix(".lock")):
+        if not record.exists():
+            folder.mkdir()
+            done = run(job.__file__, folder)
+            record.write_text(json.dumps([done.stdout, done.stderr]))
+    stdout, stderr = json.loads(record.read_text())
+    assert len([*folder.glob("*.pt")]) == 4, stderr
     seen = [torch.load(folder / f"first-{rank}.pt") | torch.load(folder / f"second-{rank}.pt") for rank in range(2)]
-    return SimpleNamespace(seen=seen, folder=folder, exits=[*map(int, done.stdout.split())], stderr=done.stderr)
+    return SimpleNamespace(seen=seen, folder=folder, exits=[*map(int, stdout.split())], stderr=stderr)
 
 
 def assert_alike(found, expected):
