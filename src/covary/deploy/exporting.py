@@ -173,7 +173,8 @@ def export(
         metadata["rank"] = lower_rank(pipeline, rank, *probing, torch.float64)
         if metadata["rank"] is not None:  # the low rank's own error has been measured, and is added below
             reference = Reference(pipeline, *probing, gradients, torch.float64)
-        data, points = trim(pipeline, for_graph=True), reference.points(_CAPTURED_AT, torch.float64)
+        points = reference.points(_CAPTURED_AT, torch.float64)
+        data = trim(pipeline, points, for_graph=True)
         with _explaining_failures(file_format):
             require_one_path(lambda *inputs: pipeline.moments(inputs)[0], points)
         disclosed = training_data_in(pipeline, data, source.model, points)

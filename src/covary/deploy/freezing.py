@@ -29,6 +29,8 @@ from covary.errors import ExportError, NumericalWarning
 from covary.models import GP, ExactGP
 from covary.posterior.pairing import FORWARD_ERRORS, Route
 
+_CHECKED_ROWS = 8
+
 
 def freeze(
     model: Any,
@@ -112,9 +114,10 @@ def freeze(
         if reference is not None:
             source.verify(pipeline, reference)
         lower_rank(pipeline, rank, examples, rows, free, own_dtype)
-        trim(pipeline, for_graph=False)
+        few = [x[:_CHECKED_ROWS] if free is None else as_points(x)[..., :_CHECKED_ROWS, :] for x in examples]
+        trim(pipeline, few, for_graph=False)
         if examples:
-            _overwrite_last_inputs(pipeline, [x[:2] if free is None else as_points(x)[..., :2, :] for x in examples])
+            _overwrite_last_inputs(pipeline, few)
         if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in pipeline.posteriors()):
             message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
             warnings.warn(message, NumericalWarning, stacklevel=2)

@@ -81,7 +81,11 @@ class Isolator(Rebuilder):
         return result
 
     def rebuilt_class(self, value: type) -> Any:
-        result = super().rebuilt_class(value)
+        try:
+            result = super().rebuilt_class(value)
+        except Exception:  # its metaclass does not let it be made twice, so the copy shares it
+            self.memo.pop(id(value), None)
+            return value
         if "<locals>" not in value.__qualname__ and value.__reduce_ex__ in (object.__reduce_ex__, _reduced):
             result._rebuilt_from, result.__reduce_ex__ = _Rebuilt(result, value), _reduced
         return result

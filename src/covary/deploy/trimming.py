@@ -8,14 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from covary._runtime import sizes
 from covary._runtime.copying.reach import is_plain_library
+from covary._runtime.randomness import seeded
 from covary._runtime.registries import own_buffers
 from covary.covariance import KernelCall, anchors_of
 from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
@@ -43,8 +45,29 @@ TrainingData = tuple[ExactGP, Any, Any]
 """An exact GP, with the inputs and the targets that it was conditioned on."""
 
 
-def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
-    """Drop the training data, and any attribute of the user's that no code of a prediction names. Returns the data."""
+_ABSENT = object()
+
+
+class _Change(NamedTuple):
+    """An entry of one of a module's dicts, before and after trimming."""
+
+    store: dict[str, Any]
+    name: str
+    old: Any
+    new: Any
+
+    def set(self, value: Any) -> None:
+        if value is _ABSENT:
+            self.store.pop(self.name, None)
+        else:
+            self.store[self.name] = value
+
+
+def trim(root: torch.nn.Module, points: Sequence[Tensor], for_graph: bool) -> list[TrainingData]:
+    """Drop the training data, and any attribute of the user's that no code of a prediction names. Returns the data.
+
+    Code can compute a name, so nothing is dropped that changes ``root(*points)``. ``points`` may be empty.
+    """
     data = []
     for gp in [module for module in root.modules() if isinstance(module, ExactGP)]:
         if (posterior := serving(gp).posterior) is not None:
@@ -54,31 +77,72 @@ def trim(root: torch.nn.Module, for_graph: bool) -> list[TrainingData]:
             if for_graph or not any(getattr(part, "grid_is_dynamic", False) for part in gp.modules()):
                 _keep_only_tables(posterior)
             _trim_inputs(posterior, partial(prior_at, gp, **ExactServing(gp).options or {}))
-    read, modules = names_read(root), list(root.modules())
-    for module in modules:
-        if isinstance(module, torch.jit.ScriptModule):
-            continue
+    for module in root.modules():
         if isinstance(module, Module):
             module._added_loss_terms = dict.fromkeys(module._added_loss_terms)  # they hold the last training step
-        declared = (name for kind, names in _TRAINING_ONLY.items() if isinstance(module, kind) for name in names)
-        drawn = {"likelihood"} if getattr(module, "_covary_draws", None) else set()  # its tensors are looked up by path
-        for name in {*declared, *getattr(module, "_covary_training_only", ())} - read - drawn:
-            value = own_buffers(module).get(name)
-            setattr(module, name, None if value is None else value.new_empty(0))
-        for name in unread_attributes(module, read):
-            store = own_buffers(module) if name in own_buffers(module) else vars(module)
-            if _may_hold_data(store[name]):
-                del store[name]
-        if not computes_names(read):
-            tensors = [tensor for _, inputs, targets in data for tensor in (*inputs, targets)]
-            for name in vars(module).keys() & read - vars(Module()).keys():
-                vars(module)[name] = _trimmed(vars(module)[name], read, tensors)
+    expected = _outputs(root, points)
+    # Without a check, a dict keeps all its entries: its keys are too often computed.
+    tensors = [] if expected is None else [tensor for _, inputs, targets in data for tensor in (*inputs, targets)]
+    changes = list(_changes(root, tensors))
+    if not _apply(changes, root, points, expected):
+        for change in changes:
+            _apply([change], root, points, expected)
     for module in root.modules():
         for name, buffer in own_buffers(module).items():
             # A view is saved with the whole of its parent.
             if buffer is not None and not buffer.is_sparse and buffer.untyped_storage().nbytes() > buffer.nbytes:
                 own_buffers(module)[name] = buffer.clone()
     return data
+
+
+def _changes(root: torch.nn.Module, data: Sequence[Tensor]) -> Iterator[_Change]:
+    """What can go, judging by the names in the user's code."""
+    read = names_read(root)
+    for module in root.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        buffers, attributes = own_buffers(module), vars(module)
+        declared = (name for kind, names in _TRAINING_ONLY.items() if isinstance(module, kind) for name in names)
+        drawn = {"likelihood"} if getattr(module, "_covary_draws", None) else set()  # its tensors are looked up by path
+        for name in {*declared, *getattr(module, "_covary_training_only", ())} - read - drawn:
+            for store in (buffers, module._modules, module._parameters, attributes):
+                if (value := store.get(name)) is not None:
+                    yield _Change(store, name, value, value.new_empty(0) if store is buffers else None)
+        for name in unread_attributes(module, read):
+            store = buffers if name in buffers else attributes
+            if _may_hold_data(store[name]):
+                yield _Change(store, name, store[name], _ABSENT)
+        for name in () if computes_names(read) else attributes.keys() & read - vars(Module()).keys():
+            if (value := _trimmed(attributes[name], read, data)) is not attributes[name]:
+                yield _Change(attributes, name, attributes[name], value)
+
+
+def _outputs(root: torch.nn.Module, points: Sequence[Tensor]) -> list[Tensor] | None:
+    """None if there are no points, or if the call fails."""
+    with suppress(Exception), seeded(0, *(x.device for x in points[:1])):
+        return tree_leaves(root(*[x.clone() for x in points])) if points else None
+    return None
+
+
+def _apply(
+    changes: Sequence[_Change], root: torch.nn.Module, points: Sequence[Tensor], expected: list[Tensor] | None
+) -> bool:
+    """Make the changes, unless the outputs would differ from those ``expected``. Tells whether they were made."""
+    for change in changes:
+        change.set(change.new)
+    if expected is None:
+        return True
+    found = _outputs(root, points)
+    if found is not None and all(map(_agree, found, expected)):
+        return True
+    for change in changes:
+        change.set(change.old)
+    return False
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    rounding = 64 * torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0
+    return found.shape == expected.shape and torch.allclose(found, expected, rtol=rounding, atol=0, equal_nan=True)
 
 
 def _trimmed(value: Any, read: set[str], data: Sequence[Tensor], depth: int = 3) -> Any:

@@ -23,7 +23,7 @@ from covary.variational import _VariationalStrategy
 
 _LIBRARIES = {"covary", "torch", "numpy", "scipy", *sys.stdlib_module_names} - {"__main__"}
 _BY_COMPUTED_NAME = {"getattr", "attrgetter", "vars", "__dict__", "_buffers", "buffers", "named_buffers", "state_dict"}
-_BY_COMPUTED_NAME |= {"asdict", "astuple"}
+_BY_COMPUTED_NAME |= {"asdict", "astuple", "hasattr", "methodcaller", "get_buffer", "__getattr__", "__getattribute__"}
 _NOT_PREDICTING = {"__init__", "__repr__", "__getstate__", "__setstate__", "extra_repr", "set_train_data"}
 
 

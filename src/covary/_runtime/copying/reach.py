@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, partialmethod, singledispatchmethod
 from importlib.util import resolve_name
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -95,7 +95,11 @@ def referred_to(thing: Any) -> Iterable[Any]:
         return [*thing.keys(), *thing.values()]
     if isinstance(thing, tuple | list | set | frozenset):
         return thing
-    if isinstance(thing, property | cached_property | staticmethod | classmethod | MethodType | partial):
+    if isinstance(thing, singledispatchmethod):
+        return list(thing.dispatcher.registry.values())
+    if isinstance(
+        thing, property | cached_property | staticmethod | classmethod | MethodType | partial | partialmethod
+    ):
         slots = ("fget", "fset", "fdel", "func", "args", "keywords", "__func__", "__self__")
         return [getattr(thing, slot, None) for slot in slots]
     if isinstance(thing, ModuleType | Missing):

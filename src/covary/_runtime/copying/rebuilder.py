@@ -2,6 +2,7 @@
 
 import abc
 import copyreg
+import enum
 import pickle
 from collections.abc import Callable
 from functools import cache, cached_property, partial, reduce
@@ -10,7 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from covary._runtime.copying.copier import Copier
-from covary._runtime.copying.origins import Missing, is_gpytorch, module_name_of
+from covary._runtime.copying.origins import Missing, is_gpytorch, module_name_of, package_of
 from covary._runtime.copying.reach import attributes_of, is_plain_library, names_in
 from covary.errors import ConversionError
 
@@ -47,6 +48,8 @@ class Rebuilder(Copier, abc.ABC):
         return list(value.__bases__)
 
     def made(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum | enum.EnumType):  # constants, which are compared by identity
+            return value
         if isinstance(value, type):
             return self.rebuilt_class(value) if self.affects(value) else value
         if isinstance(value, FunctionType):
@@ -99,6 +102,9 @@ class Rebuilder(Copier, abc.ABC):
         meta = _picklable(max(kinds, key=lambda kind: len(kind.__mro__)))
         token = self.token or vars(value).get("_converted_with")
         header = {"__module__": value.__module__, "__qualname__": value.__qualname__, "_converted_with": token}
+        if any(_hears_of_subclasses(ancestor) for base in bases for ancestor in base.__mro__):
+            # It has run for the source already. A registry would count the class twice, or miss its keywords.
+            bases = type("Unannounced", (), {"__slots__": (), "__init_subclass__": lambda cls: None}), *bases
         try:
             result = self.keep(value, meta(value.__name__, bases, header))
         except TypeError as error:
@@ -112,6 +118,10 @@ class Rebuilder(Copier, abc.ABC):
     def member(self, name: str, value: Any) -> Any:
         """What a rebuilt class gets for its source's attribute ``name``."""
         return self.named(value)
+
+
+def _hears_of_subclasses(kind: type) -> bool:
+    return "__init_subclass__" in vars(kind) and package_of(kind) not in ("builtins", "covary", "torch")
 
 
 # A rebuilt class is pickled as its source's name, and is rebuilt on loading.
