@@ -8,6 +8,7 @@ from support.device_uses import (
     MODELS,
     PLACES,
     USES,
+    differentiate_twice,
     export_a_program,
     fantasize,
     freeze,
@@ -28,7 +29,10 @@ from covary.errors import NanError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::covary.errors.NumericalWarning")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-WITHOUT_FANTASIES = {"deep_gp", "dspp", "grid_strategy", "neighbours", "MeanField", "Delta", "Natural"}
+REFUSED = {
+    fantasize: {"deep_gp", "dspp", "grid_strategy", "neighbours", "MeanField", "Delta", "Natural"},
+    differentiate_twice: {"Natural"},
+}
 
 
 def cases():
@@ -36,7 +40,7 @@ def cases():
     for i, name in enumerate(MODELS):
         quick = {(step, PLACES[i % 4]), (USES[1 + i % (len(USES) - 1)], PLACES[(i + 1) % 4])}
         for use in USES:
-            for where in () if use is fantasize and name in WITHOUT_FANTASIES else PLACES:
+            for where in () if name in REFUSED.get(use, ()) else PLACES:
                 yield pytest.param(name, use, where, marks=() if (use, where) in quick else pytest.mark.slow)
     for name in ("rbf", "sgpr", "plain"):
         yield from (pytest.param(name, export_a_program, where, marks=pytest.mark.slow) for where in PLACES)
