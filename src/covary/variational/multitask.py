@@ -101,7 +101,7 @@ class IndependentMultitaskVariationalStrategy(_OverLatents):
 
 
 class MultitaskVariationalStrategy(IndependentMultitaskVariationalStrategy):
-    """The old name of `IndependentMultitaskVariationalStrategy`."""
+    """The old name of `IndependentMultitaskVariationalStrategy`, with the same arguments."""
 
     def __init__(self, base_variational_strategy: _VariationalStrategy, num_tasks: int, task_dim: int = -1) -> None:
         message = "MultitaskVariationalStrategy is now called IndependentMultitaskVariationalStrategy."
