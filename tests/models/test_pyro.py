@@ -99,7 +99,8 @@ assert ("pyro" in sys.modules) == {bool(first)}
 import pyro
 with pyro.plate("plate", 4):
     assert pyro.sample("site", prior).shape == (4,)
-assert not any("covary" in type(hook).__module__ for hook in (*sys.meta_path, pyro.__loader__))
+ours = [type(hook).__module__ for hook in (*sys.meta_path, pyro.__loader__) if "covary" in type(hook).__module__]
+assert ours == ["covary.compat.finder"], ours  # the hook that waited for Pyro is gone
 """
     subprocess.run([sys.executable, "-B", "-c", script], check=True)
 
