@@ -105,6 +105,7 @@ def _changes(root: torch.nn.Module, data: Sequence[Tensor]) -> Iterator[_Change]
         declared = (name for kind, names in _TRAINING_ONLY.items() if isinstance(module, kind) for name in names)
         drawn = {"likelihood"} if getattr(module, "_covary_draws", None) else set()  # its tensors are looked up by path
         for name in {*declared, *getattr(module, "_covary_training_only", ())} - read - drawn:
+            store: dict[str, Any]
             for store in (buffers, module._modules, module._parameters, attributes):
                 if (value := store.get(name)) is not None:
                     yield _Change(store, name, value, value.new_empty(0) if store is buffers else None)
