@@ -105,17 +105,18 @@ def _changes(root: torch.nn.Module, data: Sequence[Tensor]) -> Iterator[_Change]
         declared = (name for kind, names in _TRAINING_ONLY.items() if isinstance(module, kind) for name in names)
         drawn = {"likelihood"} if getattr(module, "_covary_draws", None) else set()  # its tensors are looked up by path
         for name in {*declared, *getattr(module, "_covary_training_only", ())} - read - drawn:
-            store: dict[str, Any]
             for store in (buffers, module._modules, module._parameters, attributes):
-                if (value := store.get(name)) is not None:
-                    yield _Change(store, name, value, value.new_empty(0) if store is buffers else None)
+                value: Any = store.get(name)
+                is_buffer = store is buffers
+                if value is not None:
+                    yield _Change(store, name, value, value.new_empty(0) if is_buffer else None)
         for name in unread_attributes(module, read):
             store = buffers if name in buffers else attributes
             if _may_hold_data(store[name]):
                 yield _Change(store, name, store[name], _ABSENT)
         for name in () if computes_names(read) else attributes.keys() & read - vars(Module()).keys():
-            if (value := _trimmed(attributes[name], read, data)) is not attributes[name]:
-                yield _Change(attributes, name, attributes[name], value)
+            if (trimmed := _trimmed(attributes[name], read, data)) is not attributes[name]:
+                yield _Change(attributes, name, attributes[name], trimmed)
 
 
 def _outputs(root: torch.nn.Module, points: Sequence[Tensor]) -> list[Tensor] | None:
