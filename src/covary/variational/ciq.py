@@ -1,7 +1,5 @@
 """Whitening by the symmetric square root of Kzz."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -35,35 +33,14 @@ class CiqVariationalStrategy(_WhitenedStrategy):
         matrix, factor = inducing
         if (own := custom_whitened_prior(self)) is not None:  # GPyTorch measures these values from its mean
             q = q._replace(mean=q.mean - cast_like(own.loc, q.mean).unsqueeze(-1))
-        rotation = linalg.solve_lower(
-            factor, _root(matrix)[0] if needs_plain_autograd() else _SymmetricRoot.apply(matrix)
-        )
+        rotation = linalg.solve_lower(factor, _root(matrix))
         root = None if q.root is None else cast_like(rotation, q.root) @ q.root
         return Whitened(cast_like(rotation, q.mean) @ q.mean, root, rotated=True)
 
 
-def _root(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The symmetric root, its eigenvalues ``[..., 1, M]`` and its eigenvectors."""
-    spectrum, basis = torch.linalg.eigh(matrix)
-    roots = spectrum.maximum(torch.finfo(matrix.dtype).eps * spectrum[..., -1:]).sqrt().unsqueeze(-2)
-    return (basis * roots) @ basis.mT, roots, basis
-
-
-class _SymmetricRoot(torch.autograd.Function):
-    """Its gradient divides by sums of eigenvalues. That of ``eigh`` divides by differences, which can be zero.
-
-    It is no `ClosedForm`, which would send a vectorized backward pass through ``eigh`` too.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        root, roots, basis = _root(matrix)
-        ctx.save_for_backward(matrix, roots, basis)
-        return root
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor | None:
-        matrix, roots, basis = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return linalg.replay(lambda given: _root(given)[0], [matrix], upstream)[0]
-        return basis @ ((basis.mT @ upstream @ basis) / (roots + roots.mT)) @ basis.mT
+def _root(matrix: Tensor) -> Tensor:
+    """The symmetric root, with eigenvalues that rounding has left near or below zero lifted."""
+    plain = needs_plain_autograd()
+    spectrum, basis = torch.linalg.eigh(matrix if plain else matrix.detach())
+    roots = spectrum.maximum(torch.finfo(matrix.dtype).eps * spectrum[..., -1:]).sqrt()
+    return (basis * roots.unsqueeze(-2)) @ basis.mT if plain else linalg.symmetric_root(matrix, roots, basis)
