@@ -6,6 +6,7 @@ optimizations, with defaults that are always correct.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -93,6 +94,25 @@ class Conditional(torch.nn.Module, ABC):
         return self
 
 
+class Tangents(NamedTuple):
+    """The derivatives of a residual and of a covariance's tensors along k directions. None stands for zero."""
+
+    residual: Tensor | None
+    """``[k, n]``."""
+    covariance: list[Tensor | None]
+    """``[k, *tensor.shape]`` for each of ``covariance.tensors()``."""
+    directions: int
+    """k."""
+
+
+class Score(NamedTuple):
+    """A log density ``[]``, and along k directions its gradient ``[k]`` and information ``[k, k]``."""
+
+    value: Tensor
+    gradient: Tensor
+    information: Tensor
+
+
 class Solver(ABC):
     r"""An algorithm for $r \sim N(0, K)$. It holds options, never data. A model takes one as ``solver=``.
 
@@ -138,6 +158,23 @@ class Solver(ABC):
         Returns:
             The posterior's stored state. It must be differentiable if gradients are enabled.
         """
+
+    def score(self, covariance: Covariance, residual: Tensor, tangents: Tangents) -> Score | None:
+        r"""The log density with its gradient and information, from which `covary.fit` takes Newton steps.
+
+        Fisher's information will do, and so will the average information, with $u_i = \partial_i K \, K^{-1} r$:
+
+        $$I_{ij} = \tfrac12 u_i^T K^{-1} u_j + \partial_i r^T K^{-1} \partial_j r$$
+
+        Args:
+            covariance: K, a lazy float64 ``[n, n]`` matrix that includes the noise.
+            residual: r, ``[n]``.
+            tangents: Their derivatives, which may be broadcast views. The points have none.
+
+        Returns:
+            All three, not divided by n and without a graph. None if the solver has no quick way to them.
+        """
+        return None
 
     def accepts(self, structure: Structure) -> bool:
         """Whether the automatic choice may pick this solver. One that a model names is used without asking.
