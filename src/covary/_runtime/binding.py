@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covary._runtime.capture import own_type
 from covary._runtime.patches import rebind_modules
-from covary._runtime.registries import own_buffers, own_parameters
+from covary._runtime.registries import own_buffers, own_parameters, tensor_stores
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
@@ -27,8 +27,8 @@ def prefixed_modules(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]
         if id(module.__dict__) not in seen:
             seen.add(id(module.__dict__))
             found.append((prefix, module))
-            if module._modules:
-                pending += [(f"{prefix}{name}.", m) for name, m in module._modules.items() if m is not None][::-1]
+            if children := module._modules:
+                pending += [(f"{prefix}{name}.", m) for name, m in children.items() if m is not None][::-1]
     return found
 
 
@@ -36,15 +36,15 @@ def descendants(root: torch.nn.Module) -> list[torch.nn.Module]:
     """Every module at or below the root, in no order and perhaps repeated. Quicker still than `prefixed_modules`."""
     found = [root]
     for module in found:
-        if module._modules:
-            found += [child for child in module._modules.values() if child is not None]
+        if children := module._modules:
+            found += [child for child in children.values() if child is not None]
     return found
 
 
 def _slots(root: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
     for _, module in prefixed_modules(root):
         if not isinstance(module, torch.jit.ScriptModule):
-            for store in (module._parameters, module._buffers, vars(module)):
+            for store in tensor_stores(module):
                 yield from ((store, name) for name, value in store.items() if isinstance(value, Tensor))
 
 

@@ -6,6 +6,7 @@ import torch
 
 from covary import kernels
 from covary._runtime.overrides import has_custom_call, is_overridden
+from covary._runtime.registries import own_modules
 from covary.automatic.models import CategoriesKernel
 from covary.constraints import GreaterThan
 from covary.errors import ModelFileError
@@ -57,7 +58,7 @@ def kernel_to_record(kernel: Kernel) -> dict[str, Any]:
             f"A model file holds no code, so it cannot hold the hooks or patches of a {type(kernel).__name__}.\n"
             "covary.export writes a model with any kernel."
         )
-    name, children = _NAMES[type(kernel)], kernel._modules
+    name, children = _NAMES[type(kernel)], own_modules(kernel)
     parts: Any = (
         children["kernels"] if "kernels" in children else [children["base_kernel"]] if "base_kernel" in children else []
     )

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from covary import settings
 from covary._runtime import sizes
+from covary._runtime.modes import jitter_log
 from covary.automatic.building import KernelBuilder, noise_model
 from covary.automatic.columns import Column
 from covary.automatic.kernel_text import as_text
@@ -116,7 +116,7 @@ class ModelSelection:
         rows = f"{len(data):,} rows" if data is self.distinct else f"a sample of {len(data):,} rows"
         copies = " (identical ones count once)" if len(self.distinct) < len(self.data) else ""
         log.info("Learning the hyperparameters of %s from %s%s", as_text(model.kernel), rows, copies)
-        with settings._jitter_log(set()):  # only the chosen model's matters, and conditioning reports that
+        with jitter_log(set()):  # only the chosen model's matters, and conditioning reports that
             report = fit(
                 model, tolerance=_TOLERANCE_NATS / len(data), max_iterations=200, progress=False, distributed=False
             )

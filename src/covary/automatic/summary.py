@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from covary._runtime.registries import own_modules
 from covary.automatic.columns import Column
 from covary.automatic.kernel_text import as_text
 from covary.automatic.models import TableGP
@@ -71,7 +72,7 @@ def _periods(model: TableGP, columns: Sequence[Column]) -> tuple[tuple[str, floa
         if isinstance(kernel, PeriodicKernel):
             return list(zip(seen, kernel.period_length.expand(1, len(seen))[0].tolist(), strict=True))
         # A ScaleKernel has taken over its base's choice of columns.
-        inherits = "base_kernel" in kernel._modules
+        inherits = "base_kernel" in own_modules(kernel)
         return [found for part in kernel.children() for found in within(part, seen if inherits else chosen(part, seen))]
 
     def chosen(kernel: torch.nn.Module, seen: list[int]) -> list[int]:

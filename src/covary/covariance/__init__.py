@@ -8,7 +8,6 @@ differentiate an expression tile by tile.
 Internal, but for what `covary.operators` offers and the tensor-like methods of `Covariance`.
 """
 
-from covary.covariance import nodes
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.batch_ops import Expansion, Fold
 from covary.covariance.blocks import fits_one_block, map_blocks, map_rows
@@ -65,5 +64,3 @@ __all__ = [
     "require_dense_memory",
     "squared_distance",
 ]
-
-nodes.define(globals())

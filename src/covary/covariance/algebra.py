@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+import covary.covariance as nodes  # the subclasses, read at call time as in base.py
 from covary import linalg
 from covary._runtime.capture import capturing
 from covary._runtime.tensors import broadcast_shapes, promoted
-from covary.covariance import nodes
 from covary.errors import ShapeError
 
 if TYPE_CHECKING:

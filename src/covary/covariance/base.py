@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+# `a + b` is a Sum, which subclasses Covariance. So the subclasses are read from the package, at call time.
+import covary.covariance as nodes
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.tensors import broadcast_shapes, cast, exact_constant, exact_product, promoted, widest_dtype
-from covary.covariance import nodes
 from covary.covariance.algebra import Algebra
 from covary.covariance.batch_ops import Expansion, Fold
 from covary.covariance.blocks import map_rows
@@ -233,9 +234,6 @@ class Covariance(Algebra):
         """Apply, lazily, a function of the dense matrix that touches only its batch dimensions."""
         return nodes.Rearranged(self, operation)
 
-    def _with_batch_method(self, method: str, *args: Any) -> Covariance:
-        return self.with_batch_op(methodcaller(method, *args))
-
     def _axis(self, dim: int, extra: int = 0) -> int:
         """A dimension counted from the end."""
         rank = self.dim() + extra
@@ -259,7 +257,11 @@ class Covariance(Algebra):
         if min(axes[-2:]) < -2:
             return nodes.Dense(self.to_dense().permute(axes))
         matrix = self if axes[-1] == -1 else self.mT
-        return matrix if axes[:-2] == sorted(axes[:-2]) else matrix._with_batch_method("permute", *axes[:-2], -2, -1)
+        return (
+            matrix
+            if axes[:-2] == sorted(axes[:-2])
+            else matrix.with_batch_op(methodcaller("permute", *axes[:-2], -2, -1))
+        )
 
     def _permute_batch(self, *dims: int) -> Covariance:
         return self.permute(*(dim % len(dims) for dim in dims), -2, -1)
@@ -279,7 +281,7 @@ class Covariance(Algebra):
     def repeat(self, *sizes: Any) -> Covariance:
         counts = _listed(sizes)
         return (
-            self._with_batch_method("repeat", *counts)
+            self.with_batch_op(methodcaller("repeat", *counts))
             if counts[-2:] == [1, 1]
             else nodes.Dense(self.to_dense().repeat(counts))
         )
@@ -292,7 +294,11 @@ class Covariance(Algebra):
 
     def unsqueeze(self, dim: int) -> Covariance:
         axis = self._axis(dim, extra=1)
-        return self._with_batch_method("unsqueeze", axis) if axis < -2 else nodes.Dense(self.to_dense().unsqueeze(axis))
+        return (
+            self.with_batch_op(methodcaller("unsqueeze", axis))
+            if axis < -2
+            else nodes.Dense(self.to_dense().unsqueeze(axis))
+        )
 
     def squeeze(self, dim: int | None = None) -> Any:
         if dim is None:
@@ -300,7 +306,7 @@ class Covariance(Algebra):
         axis = self._axis(dim)
         if self.shape[axis] != 1:
             return self
-        return self._with_batch_method("squeeze", axis) if axis < -2 else self.to_dense().squeeze(axis)
+        return self.with_batch_op(methodcaller("squeeze", axis)) if axis < -2 else self.to_dense().squeeze(axis)
 
     def _reduced(self, method: str, dim: Any, keepdim: bool) -> Any:
         if isinstance(dim, int) and self._axis(dim) < -2:

@@ -1,6 +1,9 @@
 """Reading off the structure of a covariance expression, which decides the algorithms that apply to it."""
 
+import math
 from typing import NamedTuple
+
+from torch import Tensor
 
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
@@ -43,7 +46,7 @@ class Structure(NamedTuple):
 def analyze(covariance: Covariance) -> Structure:
     """The structure of an ``[..., n, n]`` covariance, noise included. It evaluates no kernel and reads no value."""
     terms = covariance.parts if isinstance(covariance, Sum) else (covariance,)
-    (kernel, scales), noise = _without_scales(terms[0]), terms[1:]
+    (kernel, scales), noise = without_scales(terms[0]), terms[1:]
     for term in noise:
         if not isinstance(term, Diagonal):
             kernel = None
@@ -56,7 +59,7 @@ def analyze(covariance: Covariance) -> Structure:
 
 def as_kronecker(node: Covariance) -> Kronecker | None:
     """The node as one Kronecker product, with any constant factors moved inside, or None if it is not one."""
-    product, scales = _without_scales(node)
+    product, scales = without_scales(node)
     if not isinstance(product, Kronecker):
         return None
     points = product.points
@@ -65,7 +68,15 @@ def as_kronecker(node: Covariance) -> Kronecker | None:
     return Kronecker(points, product.block, product.per_task)
 
 
-def _without_scales(node: Covariance) -> tuple[Covariance | None, tuple[Covariance, ...]]:
+def scaled_radial(node: Covariance) -> tuple[Radial | None, Tensor | float]:
+    """The leaf and the outputscale of a node that is a scaled radial kernel. Otherwise the leaf is None."""
+    kernel, scales = without_scales(node)
+    if type(kernel) is not Radial:
+        return None, 1.0
+    return kernel, math.prod((scale.compute_dense() for scale in scales), start=1.0)
+
+
+def without_scales(node: Covariance) -> tuple[Covariance | None, tuple[Covariance, ...]]:
     """``(K, scales)`` for a node that is ``K * prod(scales)``. K is None unless all other factors are constants."""
     if not isinstance(node, Product):
         return node, ()

@@ -13,6 +13,7 @@ import torch
 from covary import settings
 from covary._runtime.capture import capturing
 from covary._runtime.entry import entry_point
+from covary._runtime.modes import projects_in_float64
 from covary._runtime.randomness import forked_rng
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,7 +34,7 @@ def recomputable(model: torch.nn.Module, call: Callable[[], Any]) -> Any:
     if not model.training and (capturing() or torch.compiler.is_compiling()):
         return call()
     if capturing():  # a traced loss cannot check its own precision
-        with settings._projects_in_float64():
+        with projects_in_float64():
             return call()
     output = call()
     if isinstance(output, torch.distributions.MultivariateNormal) and output.loc.dtype == torch.float32:
@@ -49,7 +50,7 @@ def _in_float64(
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if model.training else []
     with (
         settings.restored(saved),
-        settings._projects_in_float64(),
+        projects_in_float64(),
         torch.set_grad_enabled(with_grad),
         entry_point(),
         forked_rng(device),

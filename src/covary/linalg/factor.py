@@ -11,6 +11,7 @@ from torch import Tensor
 from covary import settings
 from covary._runtime.capture import capturing, exporting_onnx, needs_plain_autograd, uncaptured, unwrapped
 from covary._runtime.checks import require_finite
+from covary._runtime.modes import jitter_log
 from covary.errors import NotPSDError, NumericalWarning
 from covary.linalg.triangular import inverse_from_factor_, invert_lower
 
@@ -142,7 +143,7 @@ def _factorize(
 
 def report_jitter(amount: float) -> None:
     """Warn of jitter, unless a search is collecting the amounts to report only on its result."""
-    if (collected := settings._jitter_log.value()) is not None:
+    if (collected := jitter_log.value()) is not None:
         collected.add(amount)
     elif amount:
         message = f"The covariance matrix is numerically singular: added jitter of {amount:.0e} to its diagonal."

@@ -22,6 +22,11 @@ class GP(Module):
     _covary_serving: ClassVar[type[Serving]] = Serving
 
 
+def draws_of(model: GP) -> Any:
+    """How the model holds draws of its hyperparameters, as a `draws.Draws`; None if it holds none."""
+    return model._covary_draws
+
+
 def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     """A model's inputs as ``[..., n, d]``: finite, equally long and on one device. Errors call them ``name``."""
     points = [as_points(x) for x in inputs]

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from covary._runtime.registries import own_buffers, own_modules
 from covary.covariance import Covariance
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -19,7 +20,7 @@ def register_buffer_list(module: torch.nn.Module, name: str, tensors: Iterable[T
 
 def buffer_list(module: torch.nn.Module, name: str) -> list[Tensor]:
     """The tensors that `register_buffer_list` stored under ``name``, less any that have been dropped."""
-    return [tensor for key, tensor in module._buffers.items() if key.startswith(f"{name}_") and tensor is not None]
+    return [tensor for key, tensor in own_buffers(module).items() if key.startswith(f"{name}_") and tensor is not None]
 
 
 def register_covariance(module: torch.nn.Module, covariance: Covariance) -> Covariance:
@@ -38,8 +39,8 @@ def stored_covariance(module: torch.nn.Module, template: Covariance) -> Covarian
 def with_only_buffers(module: M, names: Iterable[str]) -> M:
     """A shallow copy that shares the named buffers. Its other buffers and its submodules are None."""
     twin = torch.nn.Module.__new__(type(module))
-    buffers = dict.fromkeys(module._buffers) | {name: module._buffers[name] for name in names}
-    vars(twin).update(vars(module), _buffers=buffers, _modules=dict.fromkeys(module._modules))
+    buffers = dict.fromkeys(own_buffers(module)) | {name: own_buffers(module)[name] for name in names}
+    vars(twin).update(vars(module), _buffers=buffers, _modules=dict.fromkeys(own_modules(module)))
     return twin
 
 

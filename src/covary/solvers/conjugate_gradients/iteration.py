@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import linalg, settings
+from covary import linalg
 from covary._runtime.checks import require_finite
+from covary._runtime.modes import show_progress
 from covary.covariance import Covariance, KernelCall, as_covariance
 from covary.covariance.nodal import noise_of
 from covary.errors import NotPSDError, NumericalWarning
@@ -97,7 +98,7 @@ class Iteration(Inverse):
         solution, residual = torch.zeros_like(direction), rhs.expand_as(direction).clone()
         start, rho = _dot(residual, residual), _dot(residual, direction)
         active, step_sizes, betas = start > 0, [], []
-        hidden = None if settings._show_progress.on() else True
+        hidden = None if show_progress.on() else True
         with tqdm(desc="Solving", unit=" products", disable=hidden, leave=False, delay=_QUIET_SECONDS) as bar:
             for _ in range(self.max_iterations):
                 product = covariance.matmul(direction)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from covary._runtime.tensors import broadcast_shapes, cast, identity_like, promoted
-from covary.covariance import Constant, Covariance, Dense, Product, Sum
+from covary.covariance import Covariance, Dense, Product, Sum
 from covary.covariance.low_rank import has_real_root, rank, split
+from covary.covariance.structure import without_scales
 from covary.covariance.tasks import Kronecker
 from covary.solvers.conditionals.dense import DenseConditional
 from covary.solvers.protocol import Conditional, Traits
@@ -51,7 +52,7 @@ class _Compressed(Conditional):
 
 
 def _width(node: Covariance) -> int | None:
-    """The number of `feature_matrix`, or None if it has none."""
+    """The number of its `_features`, or None if it has none."""
     if (width := rank(node)) is not None:
         return width if has_real_root(node) else None
     if isinstance(node, Kronecker):
@@ -60,8 +61,8 @@ def _width(node: Covariance) -> int | None:
     if isinstance(node, Sum):
         widths = [_width(part) for part in node.parts]
         return None if None in widths else sum(filter(None, widths))
-    is_scaled = isinstance(node, Product) and all(type(part) is Constant for part in node.parts[1:])
-    return _width(node.parts[0]) if is_scaled else None  # type: ignore[attr-defined]
+    kernel, scales = without_scales(node)
+    return _width(kernel) if kernel is not None and scales else None
 
 
 def _has_features(node: Covariance) -> bool:
