@@ -9,6 +9,7 @@ from covary import settings
 from covary.distributions import MultitaskMultivariateNormal
 from covary.errors import ShapeError
 from covary.models import ApproximateGP, ExactGP
+from covary.models.base import draws_of
 from covary.models.deep_gps import DeepGP
 from covary.models.serving import serving
 
@@ -52,7 +53,7 @@ class Layout(NamedTuple):
 
 def _dims_after_draws(model: Any) -> int | None:
     """How many batch dimensions follow that of the hyperparameter draws, or None if the model has no draws."""
-    draws = model._covary_draws
+    draws = draws_of(model)
     return None if draws is None else draws.rank
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary.botorch.adapter import Adapter
-from covary.botorch.shortcut import scaled_radial
+from covary.covariance.structure import scaled_radial
 from covary.distributions import MultivariateNormal
 from covary.kernels.stationary import _matern, _rbf
 from covary.likelihoods.missing import nan_policy

@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from covary._runtime.binding import module_tensors, with_module_tensors
+from covary._runtime.registries import own_buffers, own_parameters
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Stack
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.kernels import Kernel
+from covary.models.base import draws_of
 from covary.models.exact_conditioning import with_noise
 from covary.posterior.pairing import FORWARD_ERRORS, agree
 from covary.posterior.prior import prior_at
@@ -133,7 +135,7 @@ def adopt(model: Any) -> None:
 
 def unload(model: Any) -> None:
     """Keep only the last draw, in the shapes that the model had before."""
-    draws: Draws | None = model._covary_draws
+    draws: Draws | None = draws_of(model)
     if draws is not None:
         _assign(model, {name: _tensor(model, name)[-1].reshape(shape) for name, shape in draws.shapes.items()})
         for path, batch in draws.batches.items():
@@ -191,8 +193,8 @@ def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
         module, old = model.get_submodule(path), _tensor(model, name)
         new = value.detach().to(old).clone(memory_format=torch.contiguous_format)
         # A new tensor, since autograd remembers the shape of an old one. Every module that shares it gets it.
-        new = torch.nn.Parameter(new, old.requires_grad) if own in module._parameters else new
-        for store in (store for part in model.modules() for store in (part._parameters, part._buffers)):
+        new = torch.nn.Parameter(new, old.requires_grad) if own in own_parameters(module) else new
+        for store in (store for part in model.modules() for store in (own_parameters(part), own_buffers(part))):
             store.update({key: new for key, tensor in store.items() if tensor is old})
         getattr(module, "_covary_defaults", {}).pop(own, None)
     return model

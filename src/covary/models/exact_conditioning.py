@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,9 +13,8 @@ from covary._runtime.overrides import is_built_in, runs_no_user_code
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
-from covary.errors import GPInputWarning
 from covary.likelihoods.missing import nan_policy
-from covary.models.base import checked_inputs
+from covary.models.base import checked_inputs, draws_of
 from covary.models.serving import ExampleData, Mixture, Serving
 from covary.posterior import Conditioning, Posterior, condition
 from covary.posterior.prior import prior_at
@@ -57,12 +55,12 @@ class ExactServing(Serving):
         return self.model.train_inputs, self.model.train_targets if has_data(self.model) else None
 
     def broadcast_inputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        draws = self.model._covary_draws
+        draws = draws_of(self.model)
         return inputs if draws is None else [draws.make_room(x) for x in inputs]
 
     @property
     def mixture(self) -> Mixture | None:
-        draws = self.model._covary_draws
+        draws = draws_of(self.model)
         return None if draws is None else Mixture(draws.count, draws.rank)
 
     @property
@@ -76,10 +74,7 @@ class ExactServing(Serving):
 
     def freeze(self, options: dict[str, Any]) -> None:
         """Condition for the last time. ``options`` are the keywords that every later call passes on to ``forward``."""
-        model = self.model
-        warn_if_data_is_missing(model)
-        model._covary_posterior = ExactConditioning(model, options).condition() if has_data(model) else None
-        model._covary_frozen_options = options
+        self.model._covary_store_posterior(options)
 
     def honor_prior_mode(self) -> None:
         """Follow `settings.prior_mode` even when frozen, because the user's own call switches it on."""
@@ -117,14 +112,3 @@ def with_noise(model: Any, prior: MultivariateNormal) -> MultivariateNormal:
     """The distribution of the training targets, ``N(m, K + noise)``, from the prior at the training inputs."""
     at_training_inputs = prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True, solver_of(model)))
     return model.likelihood(at_training_inputs, list(model.train_inputs or ()))
-
-
-def warn_if_data_is_missing(model: Any) -> None:
-    """Warn if the model has loaded a state dict but has no data, and so would silently predict its prior."""
-    if model._covary_was_loaded and (model.train_inputs is None or model.train_targets is None):
-        message = (
-            "A state dict was loaded into this model, but it has no training data, so it predicts its prior: a "
-            "state dict does not hold the data.\n"
-            "Call set_train_data(x, y, strict=False), or predict under settings.prior_mode() if you want the prior."
-        )
-        warnings.warn(message, GPInputWarning, stacklevel=4)

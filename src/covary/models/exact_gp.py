@@ -1,9 +1,12 @@
-"""The exact Gaussian process."""
+"""The exact Gaussian process.
+
+Training: ``__call__`` gives the prior N(m, K) at X. The objective adds the noise, and a solver scores r = y - m.
+Prediction: `ExactConditioning` stores what follows from K + noise and r, and the `Posterior` applies it to test points.
+"""
 
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -12,15 +15,15 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.capture import capturing, is_fake, needs_plain_autograd, uncaptured, unwrapped
-from covary._runtime.checks import Check, defer_check, deferring_checks, require_one_device
+from covary._runtime.capture import capturing, needs_plain_autograd
+from covary._runtime.checks import Check, defer_check, deferring_checks
 from covary._runtime.entry import entry_point
 from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.tensors import as_points
 from covary.covariance import Diagonal
 from covary.distributions.mixture import NormalMixture
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
-from covary.errors import ExportError, GPInputWarning, ShapeError
+from covary.errors import ExportError, ShapeError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
 from covary.likelihoods.base import extra_arguments
@@ -32,17 +35,24 @@ from covary.models.exact_conditioning import (
     ExactServing,
     has_data,
     solver_of,
-    warn_if_data_is_missing,
 )
 from covary.models.serving import serving
+from covary.models.training_data import (
+    Inputs,
+    appended,
+    are_training_inputs,
+    as_targets,
+    as_tuple,
+    require_alike,
+    require_training_inputs,
+    warn_of_eval_mode,
+    warn_of_missing_data,
+)
 from covary.module.base import require_finite_parameters
 from covary.posterior import Posterior, PosteriorCache
-from covary.posterior.pairing import join
 from covary.posterior.prior import prior_at
 from covary.posterior.state import same_options
 from covary.solvers import Solver
-
-Inputs = Tensor | Sequence[Tensor]
 
 
 class ExactGP(GP):
@@ -111,6 +121,55 @@ class ExactGP(GP):
         self._covary_was_loaded = False
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
 
+    def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
+        """The prior at the training inputs in training mode, or the posterior at ``[..., m, d]`` in eval mode.
+
+        Keywords are passed on to ``forward``.
+        """
+        with entry_point(), nan_policy(getattr(self, "likelihood", None)):
+            if self._covary_frozen_options is not None:
+                return self._covary_frozen_prediction(args, kwargs)
+            return self._covary_training_prior(args, kwargs) if self.training else self._covary_prediction(args, kwargs)
+
+    def _covary_training_prior(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+        """The prior, marked with what ``log_prob`` needs later: the model's solver, and the deferred checks."""
+        if self.train_inputs is None:
+            raise RuntimeError("The model has no training data. Call set_train_data, or self.eval() for its prior.")
+        checks: list[Check] = []
+        with deferring_checks(checks, self.train_inputs[0]):
+            if not defer_check(partial(require_finite_parameters, self), self.train_inputs[0]):
+                require_finite_parameters(self)
+            inputs = checked_inputs(args, "train_inputs")
+            at_training_inputs = require_training_inputs(self, inputs)
+            prior = prior_at(self, *inputs, **kwargs)
+        origin = Origin(at_training_inputs or None, solver_of(self), (*checks,))
+        prior = prior.with_moments(prior.loc, prior.lazy_covariance, origin)
+        bind_trace_terms(self, prior, self.likelihood)
+        return prior
+
+    def _covary_prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+        """The posterior of a model that may still change, from a cache that notices if it has."""
+        require_finite_parameters(self)
+        inputs = checked_inputs(args, "test_inputs")
+        if self._covary_draws is not None and not capturing():
+            self._covary_draws.require_broadcastable([*inputs, *(self.train_inputs or ())])
+        wants_posterior = settings.prior_mode.off()
+        if wants_posterior and has_data(self):
+            result = self._covary_cache.get(ExactConditioning(self, kwargs)).predict(inputs)
+            skips = settings.skip_posterior_variances.on()
+            covariance = Diagonal(torch.zeros_like(result.loc)) if skips else result.lazy_covariance
+        else:
+            if wants_posterior:
+                self._covary_warn_if_data_is_missing()
+            result = prior_at(self, *inputs, **kwargs)
+            covariance = result.lazy_covariance
+        at_training_inputs = not needs_plain_autograd() and are_training_inputs(self, inputs)
+        if at_training_inputs and wants_posterior and settings.debug.on():
+            warn_of_eval_mode()
+        return result.with_moments(result.loc, covariance, Origin(at_training_inputs))
+
+    # Data.
+
     def set_train_data(self, inputs: Inputs | None = None, targets: Tensor | None = None, strict: bool = True) -> None:
         """Replace the training data, and drop the cached posterior.
 
@@ -119,14 +178,10 @@ class ExactGP(GP):
             targets: ``[..., n]``. None keeps the current ones.
             strict: Whether to raise if a shape, dtype or device would change.
         """
-        points = self.train_inputs if inputs is None else _as_tuple(inputs)
-        targets = self.train_targets if targets is None else _as_targets(targets)
+        points = self.train_inputs if inputs is None else as_tuple(inputs)
+        targets = self.train_targets if targets is None else as_targets(targets)
         if strict:
-            old = [("inputs", x) for x in self.train_inputs or ()]
-            for (name, before), after in zip(
-                [("targets", self.train_targets), *old], [targets, *(points or ())], strict=False
-            ):
-                _require_alike(name, before, after)
+            require_alike(self, points, targets)
         self.train_inputs, self.train_targets = points, targets
         self._covary_cache.clear()
 
@@ -141,23 +196,14 @@ class ExactGP(GP):
         Returns:
             A copy of the model with n + k observations. The model itself is unchanged.
         """
-        new, targets = checked_inputs(_as_tuple(inputs), "inputs"), _as_targets(targets)
+        new, targets = checked_inputs(as_tuple(inputs), "inputs"), as_targets(targets)
         event = (new[0].shape[-2], *self._covary_task_shape())
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
         kwargs = self.likelihood._covary_fantasy_keywords(targets, kwargs)
-        if self.train_inputs is not None and self.train_targets is not None:
-            if [x.shape[-1] for x in new] != [x.shape[-1] for x in self.train_inputs]:
-                shapes = [[tuple(x.shape) for x in side] for side in (new, self.train_inputs)]
-                raise ShapeError(f"The new inputs, {shapes[0]}, do not have the features of the old, {shapes[1]}.")
-            require_one_device(
-                {"the training inputs": self.train_inputs[0], "the new inputs": new[0], "their targets": targets}
-            )
-            new = [join(old, x) for old, x in zip(self.train_inputs, new, strict=True)]
-            sides = self.train_targets, targets
-            targets = join(*sides) if len(event) == 2 else join(*(side.unsqueeze(-1) for side in sides)).squeeze(-1)
+        data = appended(self, new, targets, multitask=len(event) == 2)
         fantasy = copy.deepcopy(self, {id(self.likelihood): self.likelihood.get_fantasy_likelihood(**kwargs)})
-        fantasy.train_inputs, fantasy.train_targets = tuple(new), targets
+        fantasy.train_inputs, fantasy.train_targets = data
         with entry_point():
             # A user's likelihood may give the old rows other noise too.
             if (
@@ -168,6 +214,12 @@ class ExactGP(GP):
                 conditioning = ExactConditioning(fantasy, {})
                 fantasy._covary_cache.get(conditioning, partial(conditioning.condition, earlier=earlier.posterior))
         return fantasy
+
+    def _covary_warn_if_data_is_missing(self) -> None:
+        if self._covary_was_loaded and (self.train_inputs is None or self.train_targets is None):
+            warn_of_missing_data()
+
+    # Draws of the hyperparameters.
 
     @property
     def num_draws(self) -> int:
@@ -211,6 +263,28 @@ class ExactGP(GP):
     def _covary_unload_draws(self) -> None:
         draws.unload(self)
 
+    # Freezing.
+
+    def _covary_store_posterior(self, options: dict[str, Any]) -> None:
+        """Condition for the last time. ``options`` are the keywords that every later call passes on to ``forward``."""
+        self._covary_warn_if_data_is_missing()
+        self._covary_posterior = ExactConditioning(self, options).condition() if has_data(self) else None
+        self._covary_frozen_options = options
+
+    def _covary_frozen_prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
+        """The posterior of a predictor's copy. That never changes, so nothing is checked and a graph can be made."""
+        if not same_options(kwargs, self._covary_frozen_options or {}):
+            raise ExportError(
+                f"This frozen model was conditioned with the keywords {self._covary_frozen_options}, not {kwargs}.\n"
+                "A keyword that changes from call to call changes the posterior, so it cannot be frozen."
+            )
+        inputs, forward = [as_points(x) for x in args], partial(prior_at, **kwargs)
+        posterior = None if self._covary_honors_prior_mode and settings.prior_mode.on() else self._covary_posterior
+        result = prior_at(self, *inputs, **kwargs) if posterior is None else posterior.predict(self, forward, inputs)
+        return result.with_moments(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
+
+    # State.
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._covary_draws is not None and not capturing():
@@ -249,110 +323,3 @@ class ExactGP(GP):
         if self.train_targets is not None:
             self.train_targets = fn(self.train_targets)
         return super()._apply(fn, recurse)
-
-    def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
-        """The prior at the training inputs in training mode, or the posterior at ``[..., m, d]`` in eval mode.
-
-        Keywords are passed on to ``forward``.
-        """
-        with entry_point(), nan_policy(getattr(self, "likelihood", None)):
-            if self._covary_frozen_options is not None:
-                return _frozen_prediction(self, args, kwargs)
-            return _training_prior(self, args, kwargs) if self.training else _prediction(self, args, kwargs)
-
-
-def _training_prior(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-    """The prior, marked with what ``log_prob`` needs later: the model's solver, and the checks that were deferred."""
-    if model.train_inputs is None:
-        raise RuntimeError("The model has no training data. Call set_train_data, or model.eval() for its prior.")
-    checks: list[Check] = []
-    with deferring_checks(checks, model.train_inputs[0]):
-        if not defer_check(partial(require_finite_parameters, model), model.train_inputs[0]):
-            require_finite_parameters(model)
-        inputs = checked_inputs(args, "train_inputs")
-        at_training_inputs = _require_training_inputs(model, inputs)
-        prior = prior_at(model, *inputs, **kwargs)
-    prior = prior.with_moments(
-        prior.loc, prior.lazy_covariance, Origin(at_training_inputs or None, solver_of(model), (*checks,))
-    )
-    bind_trace_terms(model, prior, model.likelihood)
-    return prior
-
-
-def _prediction(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-    """The posterior of a model that may still change, from a cache that notices if it has."""
-    require_finite_parameters(model)
-    inputs = checked_inputs(args, "test_inputs")
-    if model._covary_draws is not None and not capturing():
-        model._covary_draws.require_broadcastable([*inputs, *(model.train_inputs or ())])
-    if settings.prior_mode.on() or not has_data(model):
-        if settings.prior_mode.off():
-            warn_if_data_is_missing(model)
-        result = prior_at(model, *inputs, **kwargs)
-    else:
-        result = model._covary_cache.get(ExactConditioning(model, kwargs)).predict(inputs)
-    covariance = result.lazy_covariance
-    if settings.skip_posterior_variances.on() and has_data(model) and settings.prior_mode.off():
-        covariance = Diagonal(torch.zeros_like(result.loc))
-    at_training_inputs = not needs_plain_autograd() and _are_training_inputs(model, inputs)
-    if at_training_inputs and settings.debug.on() and settings.prior_mode.off():
-        message = "The input matches the training data, and the model is in eval mode. To train, call model.train()."
-        warnings.warn(message, GPInputWarning, stacklevel=3)
-    return result.with_moments(result.loc, covariance, Origin(at_training_inputs))
-
-
-def _frozen_prediction(model: ExactGP, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
-    """The posterior of a predictor's copy, which never changes, so that nothing is checked and a graph can be made."""
-    if not same_options(kwargs, model._covary_frozen_options or {}):
-        raise ExportError(
-            f"This frozen model was conditioned with the keywords {model._covary_frozen_options}, not {kwargs}.\n"
-            "A keyword that changes from call to call changes the posterior, so it cannot be frozen."
-        )
-    inputs, forward = [as_points(x) for x in args], partial(prior_at, **kwargs)
-    posterior = None if model._covary_honors_prior_mode and settings.prior_mode.on() else model._covary_posterior
-    result = prior_at(model, *inputs, **kwargs) if posterior is None else posterior.predict(model, forward, inputs)
-    return result.with_moments(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
-
-
-def _require_training_inputs(model: ExactGP, inputs: Sequence[Tensor]) -> bool:
-    assert model.train_inputs is not None
-    with uncaptured():
-        at_training_inputs = _are_training_inputs(model, inputs)
-    if settings.debug.on() and not at_training_inputs:
-        require_one_device({"the training inputs": model.train_inputs[0], "these inputs": inputs[0]})
-        raise RuntimeError(
-            "You must train on the training inputs: the model is in training mode, and these are other points.\n"
-            "Call model.eval() to predict, or set_train_data to change the data."
-        )
-    return at_training_inputs
-
-
-def _are_training_inputs(model: ExactGP, inputs: Sequence[Tensor]) -> bool:
-    if model.train_inputs is None or len(inputs) != len(model.train_inputs):
-        return False
-    return all(x is own or _equal(x, own) for x, own in zip(inputs, model.train_inputs, strict=True))
-
-
-def _equal(x: Tensor, own: Tensor) -> bool:
-    if str(x.shape) != str(own.shape) or x.device != own.device:  # comparing a free size would fix it
-        return False
-    return is_fake(x) or is_fake(own) or bool(unwrapped(x.to(own.dtype) == own).all())
-
-
-def _as_tuple(inputs: Inputs) -> tuple[Tensor, ...]:
-    return tuple(as_points(x) for x in (inputs if isinstance(inputs, tuple | list) else (inputs,)))
-
-
-def _as_targets(targets: Any) -> Tensor:
-    if not isinstance(targets, Tensor):
-        raise TypeError(f"Targets must be a tensor, not {type(targets).__name__}. Convert them with torch.as_tensor.")
-    return targets
-
-
-def _require_alike(name: str, before: Tensor | None, after: Tensor | None) -> None:
-    for quality in ("shape", "dtype", "device") if before is not None else ():
-        if getattr(before, quality) != getattr(after, quality):
-            raise RuntimeError(
-                f"Cannot modify the {quality} of the {name}, from {getattr(before, quality)} to "
-                f"{getattr(after, quality)}, without strict=False."
-            )

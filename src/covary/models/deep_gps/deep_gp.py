@@ -63,7 +63,7 @@ class DeepGPLayer(ApproximateGP):
             x = x.unsqueeze(-3).expand(*x.shape[:-2], self.output_dims, -1, -1)
         if self._covary_watcher is not None:
             self._covary_watcher(self, x[0] if are_samples and inputs.dim() > 2 else x)
-        fold = are_samples and inputs.dim() > 2 and not kwargs and _folds_samples(self)
+        fold = are_samples and inputs.dim() > 2 and not kwargs and self._covary_folds_samples()
         output = folded(super().__call__, x) if fold else super().__call__(x, **kwargs)
         if not are_samples:
             output = output.expand((self._covary_sample_count(), *output.batch_shape))
@@ -77,6 +77,14 @@ class DeepGPLayer(ApproximateGP):
             result = LayerNormal(output.loc, output.lazy_covariance)
         result.origin = output.origin
         return result if self.output_dims is None else result.in_other_layout()
+
+    def _covary_folds_samples(self) -> bool:
+        """Whether to evaluate all samples as one long set of points, so that ``Kzz`` is factorized once."""
+        if not self.training or capturing():  # eval mode stores the factor
+            return False
+        if self._covary_folds is None:
+            self._covary_folds = can_fold(self)
+        return self._covary_folds
 
     def _covary_inputs_from(self, previous: MultivariateNormal) -> Tensor:
         """This layer's inputs ``[S, ..., n, d]``, from the previous layer's output."""
@@ -109,28 +117,11 @@ class DeepServing(VariationalServing):
     """A deep GP. Frozen, it predicts from a fixed number of fixed base samples."""
 
     def example_data(self, like: Tensor | None = None) -> ExampleData:
-        model = self.model
-        points = [example_points(strategy) for strategy in strategies_of(model)]
-        if model._covary_input_layer is None:
-            model._covary_input_layer = self._first_accepted(points)
-        return (None if model._covary_input_layer < 0 else [points[model._covary_input_layer]]), None
-
-    def _first_accepted(self, candidates: Sequence[Tensor]) -> int:
-        """Which of these ``forward`` accepts, or -1: layers are made in any order, and a network may come first."""
-        with torch.inference_mode(False), torch.no_grad():
-            trial = copy.deepcopy(self.model).eval()
-            serving(trial).pin_defaults()
-            for position, points in enumerate(candidates):
-                with suppress(TypeError, *FORWARD_ERRORS):
-                    trial(points[:2])
-                    return position
-        return -1
+        return self.model._covary_example_inputs(), None
 
     def pin_defaults(self) -> None:
         super().pin_defaults()
-        setting = settings.num_likelihood_samples
-        count = max(setting.value(), _FROZEN_SAMPLES) if setting.is_default() else setting.value()
-        self.model._covary_frozen_samples = self.model._covary_frozen_samples or count
+        self.model._covary_pin_sample_count()
 
     @property
     def mixture(self) -> Mixture:
@@ -163,6 +154,30 @@ class DeepGP(GP):
                 return super().__call__(*inputs, **kwargs)
         with fixed_draws() if capturing() and not self.training else nullcontext():
             return recomputable(self, partial(super().__call__, *inputs, **kwargs))
+
+    def _covary_example_inputs(self) -> list[Tensor] | None:
+        """The inducing points of the layer that takes the model's inputs, if any does."""
+        points = [example_points(strategy) for strategy in strategies_of(self)]
+        if self._covary_input_layer is None:
+            self._covary_input_layer = _first_accepted(self, points)
+        return None if self._covary_input_layer < 0 else [points[self._covary_input_layer]]
+
+    def _covary_pin_sample_count(self) -> None:
+        setting = settings.num_likelihood_samples
+        count = max(setting.value(), _FROZEN_SAMPLES) if setting.is_default() else setting.value()
+        self._covary_frozen_samples = self._covary_frozen_samples or count
+
+
+def _first_accepted(model: DeepGP, candidates: Sequence[Tensor]) -> int:
+    """Which of these ``forward`` accepts, or -1: layers are made in any order, and a network may come first."""
+    with torch.inference_mode(False), torch.no_grad():
+        trial = copy.deepcopy(model).eval()
+        serving(trial).pin_defaults()
+        for position, points in enumerate(candidates):
+            with suppress(TypeError, *FORWARD_ERRORS):
+                trial(points[:2])
+                return position
+    return -1
 
 
 class DeepLikelihood(Likelihood):
@@ -198,15 +213,6 @@ def require_width(layer: DeepGPLayer, x: Tensor) -> None:
             f"{type(layer).__name__} has input_dims={layer.input_dims}, but its inputs have shape {tuple(x.shape)}.\n"
             "A layer takes as many features as the data has, or as the layer before it has output_dims."
         )
-
-
-def _folds_samples(layer: DeepGPLayer) -> bool:
-    """Whether to evaluate all samples as one long set of points, so that ``Kzz`` is factorized once."""
-    if not layer.training or capturing():  # eval mode stores the factor
-        return False
-    if layer._covary_folds is None:
-        layer._covary_folds = can_fold(layer)
-    return layer._covary_folds
 
 
 def layer_inputs(model: DeepGP, x: Tensor) -> dict[DeepGPLayer, Tensor]:
