@@ -211,3 +211,77 @@ def smoothed(
                     Ns[k, i, j] = work[i, j]
         _propagate(D, W, start, index, table, k, work)
     _copy(D, work, state)
+
+
+@_inlined
+def _move(D: int, W: int, start: Any, index: Any, table: Any, k: int, work: Any, source: int, target: int) -> None:
+    """Write A times one row of ``work`` to another."""
+    for i in range(D):
+        first, moved = min(max(start[i], 0), D - W), 0.0
+        for j in range(W):
+            moved += table[max(index[i, j], 0), k] * work[source, first + j]
+        work[target, i] = moved
+
+
+@_compiled
+def add_slopes(
+    h: Any,
+    band: Any,
+    start: Any,
+    index: Any,
+    table: Any,
+    gaps: Any,
+    tangents: Any,
+    alpha: Any,
+    backward: bool,
+    state: Any,
+    out: Any,
+    offset: int,
+) -> None:
+    """Add one triangle of ``dK alpha`` to ``out[direction, offset:]``. The ``backward`` one has the diagonal.
+
+    F commutes with its derivative, so ``dk = h . A (dp + gap dF p)``, and ``tangents [2, k, D]`` are dp and dF p.
+    ``state [2, D]`` sums ``alpha A^T h`` and ``gap alpha A^T h`` over the points passed, whatever the direction.
+    """
+    D, W, work = len(h), len(band), _workspace(h)
+    for i in range(D):
+        work[0, i], work[1, i] = state[0, i], state[1, i]
+    for step in range(len(gaps)):
+        k = max(len(gaps) - 1 - step if backward else step, 0)
+        # A gap precedes its point. So going back, rows 0 and 1 are the state at the point, and going on, 2 and 3.
+        for i in range(D):
+            work[0, i] += backward * alpha[k] * h[i]
+            work[4, i] = work[1, i] + gaps[k] * work[0, i]
+        _move(D, W, start, index, table, k, work, 0, 2)
+        _move(D, W, start, index, table, k, work, 4, 3)
+        for row in range(tangents.shape[1]):
+            total = 0.0
+            for i in range(D):
+                plain, lagged = (work[0, i], work[1, i]) if backward else (work[2, i], work[3, i])
+                total += plain * tangents[0, row, i] + lagged * tangents[1, row, i]
+            out[row, max(offset + k, 0)] += total
+        for i in range(D):
+            work[0, i], work[1, i] = work[2, i] + (not backward) * alpha[k] * h[i], work[3, i]
+    for i in range(D):
+        state[0, i], state[1, i] = work[0, i], work[1, i]
+
+
+@_compiled
+def whiten(
+    h: Any, band: Any, start: Any, index: Any, table: Any, kept: Any, count: int, means: Any, rows: Any, offset: int
+) -> None:
+    """Replace ``count`` columns of ``rows`` by their standardized innovations, under the gains that were ``kept``.
+
+    ``means [len(rows) + 1, D]`` holds each row's filtered state, above a spare row.
+    """
+    D, W, spare, (before, innovations) = len(h), len(band), len(rows), kept
+    for k in range(count):
+        root, at = math.sqrt(innovations[k, 1]), max(offset + k, 0)
+        for row in range(spare):
+            _move(D, W, start, index, table, k, means, row, spare)
+            error = rows[row, at]
+            for i in range(D):
+                error -= h[i] * means[spare, i]
+            for i in range(D):
+                means[row, i] = means[spare, i] + before[k, D + 1, i] * error
+            rows[row, at] = error * root

@@ -21,15 +21,16 @@ from torch import Tensor
 from covary._runtime.checks import require_finite
 from covary._runtime.extras import require
 from covary._runtime.tensors import broadcast_shapes
-from covary.covariance import Covariance, Radial
+from covary.covariance import Covariance, Diagonal, Radial
 from covary.covariance.structure import Structure
 from covary.solvers.implicit.solver import ImplicitSolver, condition_by_density
 from covary.solvers.members import batch_indices, batch_member
-from covary.solvers.protocol import Conditional
+from covary.solvers.protocol import Conditional, Score, Tangents
 from covary.solvers.state_space.posterior import Smoothed
 from covary.solvers.state_space.sweeps import Gradients, Sweep
 from covary.solvers.state_space.system import System
-from covary.solvers.state_space.terms import Series, is_matern_sum
+from covary.solvers.state_space.terms import Series, has_plain_noise, is_matern_sum
+from covary.solvers.tangents import by_point
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,27 @@ class StateSpace(ImplicitSolver):
         value = torch.from_numpy(np.array(values)).to(column.device).reshape(problem.shape[:-1])
         return value, problem.surrogate(found) if with_gradient else None
 
+    def score(self, covariance: Covariance, residual: Tensor, tangents: Tangents) -> Score | None:
+        """With the average information, which takes two more passes over the series."""
+        if not has_plain_noise(covariance) or not residual.numel():
+            return None
+        is_noise = [isinstance(leaf, Diagonal) for leaf in covariance.leaves() for _ in leaf.tensors()]
+        tensors, moved = covariance.tensors(), []
+        for i, tangent in enumerate(tangents.covariance):
+            if tangent is not None and not is_noise[i]:
+                tensors[i] = tensors[i].detach().clone().requires_grad_()
+                moved.append((tensors[i], tangent))
+        with torch.enable_grad():
+            problem = _Problem(covariance.with_tensors(tensors), residual.unsqueeze(-1), self.tolerance)
+            system = _pushed_forward(torch.cat(problem.system[1:]), moved, tangents.directions)
+        (sweep,), pointwise = problem.sweeps(), by_point(covariance, tangents)
+        found = sweep.gradients(with_time_gradient=False)
+        gradient = system @ np.concatenate(found[:3])
+        for rows, slopes in zip(pointwise, (found.noise, found.residual), strict=True):
+            gradient += rows @ (slopes if rows.shape[-1] > 1 else slopes.sum(keepdims=True))
+        information = sweep.information(-found.residual, system, *pointwise)
+        return Score(*map(residual.new_tensor, (sweep.value, gradient, information)))
+
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled() and (covariance.requires_grad or residual.requires_grad):
             return condition_by_density(self, covariance, residual)
@@ -78,6 +100,19 @@ class StateSpace(ImplicitSolver):
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
         problem = _Problem(covariance, column, self.tolerance)
         return Smoothed(problem.system, problem.sweeps(), problem.shape, problem.series.times, problem.is_rough)
+
+
+def _pushed_forward(result: Tensor, moved: list[tuple[Tensor, Tensor]], directions: int) -> np.ndarray:
+    """The tangents ``[k, m]`` of ``result [m]``, from pairs of a tensor that it depends on and its own tangents."""
+    found = result.new_zeros(directions, len(result))
+    if result.requires_grad:
+        # A gradient is linear in its seed, so differentiating it in the seed gives the forward derivative.
+        seed = torch.zeros_like(result, requires_grad=True)
+        slopes = torch.autograd.grad(result, [pair[0] for pair in moved], seed, create_graph=True, allow_unused=True)
+        pairs = [(slope, pair[1]) for slope, pair in zip(slopes, moved, strict=True) if slope is not None]
+        for i in range(directions):
+            (found[i],) = torch.autograd.grad([p[0] for p in pairs], seed, [p[1][i] for p in pairs], retain_graph=True)
+    return found.cpu().numpy()
 
 
 class _Problem:

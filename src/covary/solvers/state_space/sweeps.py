@@ -85,10 +85,13 @@ class Sweep:
     def _zero_state(self) -> np.ndarray:
         return np.zeros((self.layout.size + 1, self.layout.size))
 
-    def _filter(self, rows: slice, state: np.ndarray) -> tuple[float, int]:
+    def _tabulate(self, rows: slice) -> None:
         times = self.times[rows.start - 1 : rows.stop] if rows.start else np.append(self.times[0], self.times[rows])
         self.gaps = times[1:] - times[:-1]
         self.recursions.tabulate(self.rates, self.frequencies, self.layout.powers, self.gaps, self.table)
+
+    def _filter(self, rows: slice, state: np.ndarray) -> tuple[float, int]:
+        self._tabulate(rows)
         data = self.noise[rows] + self.jitter, np.ascontiguousarray(self.residual[rows])
         return self.recursions.filtered(*self.shape, self.layout.forward, self.table, self.p, *data, state, self.kept)
 
@@ -116,6 +119,46 @@ class Sweep:
             array[self.order] = array.copy()
         by_block = (np.bincount(layout.block, (grad_F * pattern).sum(-1)) for pattern in (layout.decay, layout.turn))
         return Gradients(next(by_block), next(by_block), grad_p, residual, noise, gaps.T)
+
+    def information(self, alpha: np.ndarray, system: np.ndarray, noise: np.ndarray, residual: np.ndarray) -> np.ndarray:
+        """The average information ``[k, k]``: ``U K^-1 U^T / 2`` with the rows ``dK alpha``, plus ``dr K^-1 dr^T``.
+
+        It takes O(k D W) operations for each point, beyond one more filter. Points are in the data's order.
+
+        Args:
+            alpha: ``K^-1 r``, ``[n]``.
+            system: The tangents ``[k, 2 blocks + D]`` of the rates, the frequencies and p.
+            noise, residual: Their tangents, ``[k, n or 1]``.
+        """
+        layout, size, recursions = self.layout, self.layout.size, self.recursions
+        of_K, of_r = np.flatnonzero(system.any(-1) | noise.any(-1)), np.flatnonzero(residual.any(-1))
+        rows = np.empty((len(of_K) + len(of_r), len(alpha)))
+        np.multiply(noise[of_K], alpha, out=rows[: len(of_K)])
+        rows[len(of_K) :] = residual[of_r]
+        if self.order is not None:
+            rows, alpha = rows.take(self.order, 1), alpha[self.order]
+        rates, frequencies, p = np.split(system[of_K], [len(self.rates), 2 * len(self.rates)], -1)
+        banded = self.p[layout.start[:, None] + np.arange(layout.width)]
+        decay, turn = (layout.decay * banded).sum(-1), (layout.turn * banded).sum(-1)
+        tangents = np.ascontiguousarray([p, rates[:, layout.block] * decay + frequencies[:, layout.block] * turn])
+        (later, earlier), state, means = np.zeros((2, 2, size)), self._zero_state(), np.zeros((len(rows) + 1, size))
+
+        def add_slopes(chunk: slice, backward: bool, sums: np.ndarray) -> None:
+            given = layout.backward, self.table, self.gaps, tangents, alpha[chunk], backward
+            recursions.add_slopes(*self.shape, *given, sums, rows, chunk.start)
+
+        for chunk in self.chunks[::-1]:
+            self._tabulate(chunk)
+            add_slopes(chunk, True, later)
+        for chunk in self.chunks:
+            self._filter(chunk, state)
+            add_slopes(chunk, False, earlier)
+            given = layout.forward, self.table, self.kept, len(self.gaps)
+            recursions.whiten(*self.shape, *given, means, rows, chunk.start)
+        found = np.zeros((len(system), len(system)))
+        for directions, whitened, weight in zip((of_K, of_r), np.split(rows, [len(of_K)]), (0.5, 1.0), strict=True):
+            found[np.ix_(directions, directions)] += weight * (whitened @ whitened.T)
+        return found
 
     def smooth(self, past: Any, S: Any, future: Any, N: Any, gains: Any) -> None:
         """Fill these ``[n, ...]`` arrays for `Smoothed`, in the order of time.

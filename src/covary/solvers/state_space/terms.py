@@ -121,6 +121,11 @@ def _signal_and_noise(covariance: Covariance) -> tuple[list[Covariance], list[Co
     return signal, noise
 
 
+def has_plain_noise(covariance: Covariance) -> bool:
+    """Whether the noise is a sum of `Diagonal` leaves, none of which is scaled."""
+    return all(isinstance(part, Diagonal) for part in _signal_and_noise(covariance)[1])
+
+
 def _first_unsupported(node: Covariance) -> Covariance | None:
     node = _without_expansion(node)
     if isinstance(node, Sum | Product):

@@ -27,32 +27,34 @@ def coarse_to_fine(points: Tensor) -> Tensor:
 
     Cells are halved along their longest side, again and again, and each new cell adds its most central point.
     """
-    x = points.numpy() - points.numpy().min(0)
-    sides, shuffle = x.max(0) * (1 + 1e-9) + 1e-300, np.random.default_rng(0)
-    waiting, cells, order = np.arange(len(x)), np.zeros(len(x), np.int64), []
-    chosen, chosen_cells = waiting[:0], cells[:0]
+    offsets = np.ascontiguousarray(points.numpy().T)  # [d, points]: each one's place within its cell
+    offsets = offsets - offsets.min(-1, keepdims=True)
+    sides, shuffle, order = offsets.max(-1) * (1 + 1e-9) + 1e-300, np.random.default_rng(0), []
+    rows, cells, waiting = np.arange(len(points)), np.zeros(len(points), np.int64), np.ones(len(points), bool)
     # Halving stops helping once a cell is far smaller than the points' spacing.
-    for _ in range(4 * len(x).bit_length()):
-        count = max(cells.max(), chosen_cells.max(initial=0)) + 1
-        vacant = np.bincount(chosen_cells, minlength=count)[cells] == 0
-        candidates = np.flatnonzero(vacant)
-        off_center = np.square(x[waiting[candidates]] % sides - sides / 2).sum(-1)
-        least = np.full(count, np.inf)
-        np.minimum.at(least, cells[candidates], off_center)
-        candidates = candidates[off_center == least[cells[candidates]]]
-        new = shuffle.permutation(candidates[np.unique(cells[candidates], return_index=True)[1]])
-        order.append(waiting[new])
-        chosen, chosen_cells = np.concatenate([chosen, waiting[new]]), np.concatenate([chosen_cells, cells[new]])
-        waiting, cells = np.delete(waiting, new), np.delete(cells, new)
-        if not len(waiting):
+    for _ in range(4 * len(points).bit_length()):
+        count = cells.max() + 1
+        vacant = np.ones(count, bool)
+        vacant[cells[~waiting]] = False
+        candidates = np.flatnonzero(vacant[cells])
+        off_center = sum(np.square(x[candidates] - side / 2) for x, side in zip(offsets, sides, strict=True))
+        homes, least, first = cells[candidates], np.full(count, np.inf), np.full(count, len(rows))
+        np.minimum.at(least, homes, off_center)
+        central = off_center == least[homes]
+        np.minimum.at(first, homes[central], candidates[central])
+        new = shuffle.permutation(first[first < len(rows)])
+        order.append(rows[new])
+        waiting[new] = False
+        if not waiting.any():
             break
         # Only cells with points still waiting matter. Number them afresh, and halve them.
-        live = np.bincount(cells, minlength=count) > 0
-        number, axis = np.cumsum(live) - 1, sides.argmax()
-        chosen, chosen_cells = chosen[live[chosen_cells]], chosen_cells[live[chosen_cells]]
+        live = np.zeros(count, bool)
+        live[cells[waiting]] = True
+        if not (kept := live[cells]).all():
+            rows, cells, waiting, offsets = rows[kept], cells[kept], waiting[kept], offsets.compress(kept, 1)
+        axis = sides.argmax()
         sides[axis] /= 2
-        cells, chosen_cells = (
-            2 * number[cell] + (x[who, axis] // sides[axis]).astype(np.int64) % 2
-            for who, cell in ((waiting, cells), (chosen, chosen_cells))
-        )
-    return torch.from_numpy(np.concatenate([*order, shuffle.permutation(waiting)]))
+        upper = offsets[axis] >= sides[axis]
+        offsets[axis] -= upper * sides[axis]
+        cells = (2 * np.cumsum(live) - 2)[cells] + upper
+    return torch.from_numpy(np.concatenate([*order, shuffle.permutation(rows[waiting])]))
