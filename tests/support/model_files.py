@@ -6,8 +6,8 @@ import numpy as np
 import safetensors.numpy
 
 from covary import kernels
+from covary.automatic.model_file import _digest
 from covary.sklearn import GPClassifier, GPRegressor
-from covary.sklearn.storage import _digest
 from support.tables import mixed, smooth
 
 

@@ -109,6 +109,12 @@ def refuse_overrides(part: object, names: Iterable[str], advice: str) -> None:
             raise NotImplementedError(f"{type(part).__name__} overrides {name}, which covary does not call.\n{advice}")
 
 
+def refuse_uncalled(module: Any, advice: str) -> None:
+    """`refuse_overrides` for the `uncalled_members` of a covary module, which its class has looked up once."""
+    if names := module._covary_uncalled:
+        refuse_overrides(module, names, advice)
+
+
 def takes_argument(method: Callable[..., Any], position: int) -> bool:
     """Whether a bound method accepts a positional argument at this index."""
     kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]

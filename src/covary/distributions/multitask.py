@@ -64,7 +64,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         mean = _broadcast_mean(mean, covariance_matrix)
         self.outputs_per_point, self._interleaved = static_shape(mean)[-1], interleaved
         self._covary_interleaved: Self | None = None
-        super().__init__(_flatten(self, mean), covariance_matrix)
+        super().__init__(self._covary_flatten(mean), covariance_matrix)
 
     @classmethod
     @keeps_recomputation
@@ -104,6 +104,10 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         if self._interleaved:
             return flat.reshape(*batch, size // self.outputs_per_point, self.outputs_per_point)
         return flat.reshape(*batch, self.outputs_per_point, size // self.outputs_per_point).transpose(-1, -2)
+
+    def _covary_flatten(self, tensor: Tensor) -> Tensor:
+        """``[..., n, t]`` as ``[..., n t]``, in the order of the covariance's rows."""
+        return (tensor if self._interleaved else tensor.transpose(-1, -2)).flatten(-2)
 
     def with_moments(self, loc: Tensor, covariance: Covariance, origin: Origin | None = None) -> Self:
         other = super().with_moments(loc, covariance, origin)
@@ -224,11 +228,19 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         result.origin = part.origin
         return result.in_layout_of(self)
 
+    def _covary_operand(self, other: Any) -> Any:
+        """The other operand of a sum or product, in this distribution's flat layout."""
+        if isinstance(other, MultitaskMultivariateNormal):
+            return other.in_layout_of(self)
+        if isinstance(other, Tensor) and other.dim():
+            return self._covary_flatten(other.expand(*other.shape[:-2], *self.event_shape))
+        return other
+
     def __add__(self, other: MultivariateNormal | Tensor | float) -> Self:
-        return super().__add__(_as_operand(self, other))
+        return super().__add__(self._covary_operand(other))
 
     def __mul__(self, other: Tensor | float) -> Self:
-        return super().__mul__(_as_operand(self, other))
+        return super().__mul__(self._covary_operand(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -237,17 +249,3 @@ class MultitaskMultivariateNormal(MultivariateNormal):
 def _kl_divergence(p: MultitaskMultivariateNormal, q: MultitaskMultivariateNormal) -> Tensor:
     first, second = (MultivariateNormal(d.loc, d.lazy_covariance) for d in (p, q.in_layout_of(p)))
     return torch.distributions.kl_divergence(first, second)
-
-
-def _flatten(normal: MultitaskMultivariateNormal, tensor: Tensor) -> Tensor:
-    """``[..., n, t]`` as ``[..., n t]``, in the order of the covariance's rows."""
-    return (tensor if normal._interleaved else tensor.transpose(-1, -2)).flatten(-2)
-
-
-def _as_operand(normal: MultitaskMultivariateNormal, other: Any) -> Any:
-    """The other operand of a sum or product, in this distribution's flat layout."""
-    if isinstance(other, MultitaskMultivariateNormal):
-        return other.in_layout_of(normal)
-    if isinstance(other, Tensor) and other.dim():
-        return _flatten(normal, other.expand(*other.shape[:-2], *normal.event_shape))
-    return other

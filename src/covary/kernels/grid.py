@@ -223,9 +223,8 @@ class GridInterpolationKernel(GridKernel):
         super().__init__(base_kernel, checked_grid(sizes, grid_bounds, 4 + dynamic), True, active_dims)
         self.grid_is_dynamic, self.grid_bounds = dynamic, grid_bounds
         self.register_buffer("has_initialized_grid", torch.tensor(not dynamic))
-        self._covary_data_range: list[tuple[float, float]] | None = (
-            None  # of the points that a dynamic grid was last laid over
-        )
+        # Of the points that a dynamic grid was last laid over.
+        self._covary_data_range: list[tuple[float, float]] | None = None
         self._covary_frozen = False
 
     @property
@@ -247,7 +246,7 @@ class GridInterpolationKernel(GridKernel):
         if self._covary_watcher is not None:
             self.base_kernel(sides[0].flatten(0, -2), diag=True, **params)
         if self.grid_is_dynamic and not in_fake_mode():
-            _fit_grid(self, sides)
+            self._covary_fit_grid(sides)
         grid, result = self.grid, widest_dtype(self.base_kernel.dtype, *[side.dtype for side in sides])
         sides, sizes = [positions(side, grid) for side in sides], [feature_count(axis) for axis in grid]
         margins = spare = _frozen_margins(sizes) if self.grid_is_dynamic and self._covary_frozen else [0] * len(sizes)
@@ -261,6 +260,29 @@ class GridInterpolationKernel(GridKernel):
         rows = [row.unsqueeze(-3) if split else row for row in self._covary_first_rows(sizes, params)]
         other = None if right is None else sides[1]
         return Interpolated(sides[0], other, *rows, result=result, margins=margins, continued=margins != spare)
+
+    def _covary_fit_grid(self, sides: Sequence[Tensor]) -> None:
+        """Fit a dynamic grid's bounds to the points, if they are training points or the first that the kernel sees."""
+        moved = moved_grids.get()
+        if self._covary_data_range is not None and (capturing() or (moved is None and not self.training)):
+            return
+        with uncaptured(), torch.inference_mode(False):
+            x = torch.cat([side.detach().flatten(0, -2) for side in sides])
+            if not x.numel() or x.shape[-1] != self.num_dims:
+                return
+            require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
+            ends = list(zip(*(unwrapped(end).cpu().tolist() for end in x.aminmax(dim=0)), strict=True))
+            if moved is not None and id(self) in moved and self._covary_data_range is not None:
+                ends = [(min(*a, *b), max(*a, *b)) for a, b in zip(ends, self._covary_data_range, strict=True)]
+            # GPyTorch's margin, which keeps the points two cells from the bounds.
+            pads = [2.01 * (high - low or 1) / (m - 4.02) for (low, high), m in zip(ends, self.grid_sizes, strict=True)]
+            self._covary_data_range, old = ends, self.grid
+            self.grid_bounds = tuple((low - pad, high + pad) for (low, high), pad in zip(ends, pads, strict=True))
+            dtype = widest_dtype(x.dtype, old[0].dtype) if x.is_floating_point() else _exact_dtype(x)
+            self.update_grid(create_grid(self.grid_sizes, self.grid_bounds, device=old[0].device, dtype=dtype))
+            if moved is not None:
+                same = all(bool((before == now).all()) for before, now in zip(old, self.grid, strict=True))
+                moved[id(self)] = moved.get(id(self), False) or not same
 
     def _covary_first_rows(self, sizes: Sequence[int], params: dict[str, Any]) -> list[Tensor]:
         """The covariance ``[..., 1, m]`` of each axis's first node with all its nodes."""
@@ -300,27 +322,3 @@ def _is_full_grid(kernel: GridKernel, x: Tensor) -> bool:
     if x.requires_grad or x.shape[-2:] != (math.prod(map(len, kernel.grid)), kernel.num_dims):
         return False
     return bool(unwrapped(x == create_data_from_grid(kernel.grid).to(x)).all())
-
-
-def _fit_grid(kernel: GridInterpolationKernel, sides: Sequence[Tensor]) -> None:
-    """Fit a dynamic grid's bounds to the points, if they are training points or the first that the kernel sees."""
-    moved = moved_grids.get()
-    if kernel._covary_data_range is not None and (capturing() or (moved is None and not kernel.training)):
-        return
-    with uncaptured(), torch.inference_mode(False):
-        x = torch.cat([side.detach().flatten(0, -2) for side in sides])
-        if not x.numel() or x.shape[-1] != kernel.num_dims:
-            return
-        require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
-        ends = list(zip(*(unwrapped(end).cpu().tolist() for end in x.aminmax(dim=0)), strict=True))
-        if moved is not None and id(kernel) in moved and kernel._covary_data_range is not None:
-            ends = [(min(*a, *b), max(*a, *b)) for a, b in zip(ends, kernel._covary_data_range, strict=True)]
-        # GPyTorch's margin, which keeps the points two cells from the bounds.
-        pads = [2.01 * (high - low or 1) / (m - 4.02) for (low, high), m in zip(ends, kernel.grid_sizes, strict=True)]
-        kernel._covary_data_range, old = ends, kernel.grid
-        kernel.grid_bounds = tuple((low - pad, high + pad) for (low, high), pad in zip(ends, pads, strict=True))
-        dtype = widest_dtype(x.dtype, old[0].dtype) if x.is_floating_point() else _exact_dtype(x)
-        kernel.update_grid(create_grid(kernel.grid_sizes, kernel.grid_bounds, device=old[0].device, dtype=dtype))
-        if moved is not None:
-            same = all(bool((before == now).all()) for before, now in zip(old, kernel.grid, strict=True))
-            moved[id(kernel)] = moved.get(id(kernel), False) or not same

@@ -161,7 +161,7 @@ def _task_covariance(kernel: IndexKernel) -> Tensor:
 def _task_entries(kernel: IndexKernel, left: Tensor, right: Tensor | None) -> Covariance:
     """The task covariance at these task numbers, as a low-rank part plus a part that is nonzero for equal tasks."""
     if is_overridden(kernel, "_eval_covar_matrix") or is_overridden(kernel, "covar_matrix"):
-        return _matrix_entries(as_covariance(kernel._eval_covar_matrix()).to_dense(), left, right)
+        return _matrix_entries(as_covariance(_task_covariance(kernel)).to_dense(), left, right)
     var = kernel.var
     table = torch.cat([torch.ones_like(var).cumsum(-1).unsqueeze(-1), var.unsqueeze(-1), kernel.covar_factor], -1)
     rows = [lookup_tasks(table, tasks, "IndexKernel") for tasks in ([left] if right is None else [left, right])]

@@ -89,7 +89,7 @@ class Likelihood(Module, PyroSites):
         Returns:
             ``[..., n]``, with zero for a missing observation.
         """
-        return _integrate_observed(self, observations, function_dist, args, kwargs, marginal=False)
+        return self._covary_integrate_observed(observations, function_dist, args, kwargs, marginal=False)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
@@ -103,7 +103,7 @@ class Likelihood(Module, PyroSites):
         Returns:
             ``[..., n]``, with zero for a missing observation.
         """
-        return _integrate_observed(self, observations, function_dist, args, kwargs, marginal=True)
+        return self._covary_integrate_observed(observations, function_dist, args, kwargs, marginal=True)
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
         """A copy for a model with further observations. Known noise takes theirs as ``noise=``."""
@@ -143,7 +143,7 @@ class Likelihood(Module, PyroSites):
             leading = [settings.num_likelihood_samples.value(), *[1] * padding]
         mean = function_dist.mean
         if fixed or self._covary_frozen:
-            shape = _fixed_draw_shape(self, function_dist)
+            shape = self._covary_fixed_draw_shape(function_dist)
             draws = base_samples(math.prod(leading), shape, mean).reshape(*leading, *shape)
         elif self.training:
             draws = mean.new_empty((*leading, *mean.shape)).normal_()
@@ -151,11 +151,34 @@ class Likelihood(Module, PyroSites):
             return function_dist.rsample(torch.Size(leading))
         return mean + function_dist.variance.sqrt() * draws
 
+    def _covary_fixed_draw_shape(self, function_dist: Distribution) -> list[int]:
+        """The shape of one fixed draw. Points share it, so that a graph takes any number of them."""
+        sizes, points = static_shape(function_dist.mean), len(function_dist.batch_shape)
+        return [
+            1 if self._covary_elementwise or axis == points or not isinstance(size, int) else size
+            for axis, size in enumerate(sizes)
+        ]
+
     def _covary_parameter_ndim(self) -> int:
         """How many trailing dimensions of f the parameters broadcast against."""
         return 1
 
     # Integrals over the function.
+
+    def _covary_integrate_observed(
+        self, targets: Tensor, function_dist: Distribution, args: Sequence[Any], kwargs: dict[str, Any], marginal: bool
+    ) -> Tensor:
+        """The integral for each observation, after checking the targets, with zero for the missing ones."""
+        observed = self._covary_check_targets(targets, function_dist)
+        if observed is not None:
+            # Masking the result alone would leave NaN in the gradient.
+            targets = filled(targets, observed, self._covary_typical_target)
+        scores, event_rank = self._covary_integrate(targets, function_dist, args, kwargs, marginal)
+        if observed is None:
+            return scores
+        for _ in range(event_rank):
+            observed = observed.all(-1)
+        return torch.where(observed, scores, 0)
 
     def _covary_check_targets(self, targets: Tensor, function_dist: Distribution) -> Tensor | None:
         """Check the targets, and return which are observed, or None for all."""
@@ -200,33 +223,3 @@ def refuse_keywords(likelihood: Likelihood, kwargs: dict[str, Any]) -> None:
             "Leave it out, or use a Gaussian likelihood."
         )
     warn_of_unused(likelihood, [name for name in kwargs if name != "noise"], "Check the keyword's spelling.")
-
-
-def _fixed_draw_shape(likelihood: Likelihood, function_dist: Distribution) -> list[int]:
-    """The shape of one fixed draw. Points share it, so that a graph takes any number of them."""
-    sizes, points = static_shape(function_dist.mean), len(function_dist.batch_shape)
-    return [
-        1 if likelihood._covary_elementwise or axis == points or not isinstance(size, int) else size
-        for axis, size in enumerate(sizes)
-    ]
-
-
-def _integrate_observed(
-    likelihood: Likelihood,
-    targets: Tensor,
-    function_dist: Distribution,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    marginal: bool,
-) -> Tensor:
-    """The likelihood's integral for each observation, after checking the targets, with zero for the missing ones."""
-    observed = likelihood._covary_check_targets(targets, function_dist)
-    if observed is not None:
-        # Masking the result alone would leave NaN in the gradient.
-        targets = filled(targets, observed, likelihood._covary_typical_target)
-    scores, event_rank = likelihood._covary_integrate(targets, function_dist, args, kwargs, marginal)
-    if observed is None:
-        return scores
-    for _ in range(event_rank):
-        observed = observed.all(-1)
-    return torch.where(observed, scores, 0)

@@ -29,7 +29,7 @@ def unvalidated() -> Iterator[None]:
     try:
         yield
     finally:
-        distributions.Distribution._validate_args = True
+        distributions.Distribution.set_default_validate_args(True)
 
 
 def normal_cdf(z: Tensor) -> Tensor:

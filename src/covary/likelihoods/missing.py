@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from covary import settings
-from covary._runtime.overrides import refuse_overrides
+from covary._runtime.overrides import refuse_uncalled
 from covary.likelihoods.gaussian import GaussianLikelihood
 
 
@@ -35,5 +35,5 @@ def nan_policy(likelihood: object) -> AbstractContextManager[Any]:
     """The context in which to use a model's targets: NaN is masked if the likelihood reads it as missing."""
     if not isinstance(likelihood, GaussianLikelihoodWithMissingObs):
         return nullcontext()
-    refuse_overrides(likelihood, likelihood._covary_uncalled, "Set the missing targets to NaN instead.")
+    refuse_uncalled(likelihood, "Set the missing targets to NaN instead.")
     return settings.observation_nan_policy("mask")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from covary import settings
-from covary._runtime.overrides import has_custom_call, refuse_overrides
+from covary._runtime.overrides import has_custom_call, refuse_uncalled
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.draws import constant_like
 from covary.likelihoods.pyro_sites import particles
@@ -111,7 +111,7 @@ class _OneDimensionalLikelihood(Likelihood):
 
 def quadrature_nodes(rule: GaussHermiteQuadrature1D, normals: Distribution) -> Tensor:
     """The function values ``[num_locs, ..., n]`` at which the rule evaluates an integrand."""
-    refuse_overrides(rule, rule._covary_uncalled, "For other nodes and weights, override forward(func, normals).")
+    refuse_uncalled(rule, "For other nodes and weights, override forward(func, normals).")
     stddev = normals.variance.sqrt()
     return normals.mean + stddev * _leading(_rule(rule.num_locs)[0], stddev, stddev.dim() + 1)
 

@@ -18,6 +18,7 @@ from covary._runtime.capture import capturing, exporting_onnx, is_trace_input, u
 from covary._runtime.checks import all_finite, require_finite
 from covary._runtime.overrides import is_overridden, uncalled_members
 from covary._runtime.patches import with_copyable_patches
+from covary._runtime.registries import own_buffers, own_parameters
 from covary._runtime.tensors import cast_to
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
@@ -206,8 +207,8 @@ class Module(torch.nn.Module):
         self.add_module(
             f"{param_name}_constraint", constraint if replace or current is None else current.intersect(constraint)
         )
-        if constraint._initial_value is not None:
-            set_constrained(self, param_name, constraint._initial_value)
+        if (initial_value := constraint._initial_value) is not None:
+            set_constrained(self, param_name, initial_value)
 
     def _covary_freeze(self) -> None:
         """Cache each constrained value as a buffer, for a frozen copy whose parameters will not change again."""
@@ -227,7 +228,7 @@ class Module(torch.nn.Module):
             module = self.get_submodule(parent)
             if not hasattr(module, name):
                 raise AttributeError(f"Unknown parameter {name} for {type(module).__name__}.")
-            if name not in module._parameters and name not in module._buffers:
+            if name not in own_parameters(module) and name not in own_buffers(module):
                 setattr(module, name, value)
                 continue
             if self._covary_random:
@@ -463,7 +464,8 @@ def constrained_value(module: Module, raw: str) -> Any:
     folded = module._buffers.get(f"{raw}_folded")
     if folded is not None:
         return folded
-    parameter = module._parameters[raw] if raw in module._parameters else getattr(module, raw, None)
+    parameters = module._parameters
+    parameter = parameters[raw] if raw in parameters else getattr(module, raw, None)
     constraint = constraint_of(module, raw)
     if parameter is None or constraint is None:
         return parameter

@@ -20,11 +20,12 @@ from covary._runtime.overrides import is_overridden
 from covary.automatic.building import NOISE_FLOOR, unused_columns
 from covary.automatic.columns import ENCODINGS, Column, columns_of, encoded, instructions
 from covary.automatic.heads import Probabilities, Units
+from covary.automatic.model_file import Contents
 from covary.automatic.models import Data, TableGP
 from covary.automatic.selection import ModelSelection
 from covary.automatic.summary import Summary, summarize
 from covary.deploy.members import Outputs, Packed
-from covary.errors import ExportError, TableError
+from covary.errors import ExportError, ModelFileError, TableError
 from covary.kernels import Kernel
 from covary.models import IndependentModelList
 from covary.sklearn.frames import as_table, as_targets
@@ -106,6 +107,37 @@ class _Estimator(BaseEstimator):
             "target_names": self.target_names_,
         }
         return Packed(model, self._head, metadata, instructions(self.columns_))
+
+    def _covary_contents(self) -> Contents:
+        """The fitted state, as a model file holds it."""
+        check_is_fitted(self)
+        require_plain_predictions(self, ModelFileError)
+        seed = int(self.random_state) if isinstance(self.random_state, int | np.integer) else None
+        parameters = {"kernel": self.kernel, "method": self.method, "random_state": seed}
+        if isinstance(self, GPRegressor):
+            parameters["noise"] = np.asarray(self.noise).tolist()
+        return Contents(
+            parameters=parameters,
+            columns=self.columns_,
+            named=hasattr(self, "feature_names_in_"),
+            targets=self.target_names_,
+            classes=self.classes_ if isinstance(self, GPClassifier) else None,
+            models=self._models,
+            summaries=self.summaries_,
+            head=self._head,
+            metadata=self.metadata_,
+        )
+
+    def _covary_restore(self, contents: Contents) -> Self:
+        """Take the fitted state that `_covary_contents` gave."""
+        self.columns_, self.n_features_in_ = contents.columns, len(contents.columns)
+        if contents.named:
+            self.feature_names_in_ = np.array([column.name for column in contents.columns], dtype=object)
+        if contents.classes is not None:
+            self.classes_ = contents.classes
+        self.target_names_, self.metadata_ = contents.targets, dict(contents.metadata)
+        self._models, self.summaries_, self._head = contents.models, contents.summaries, contents.head
+        return self
 
 
 class GPRegressor(RegressorMixin, _Estimator):
