@@ -7,25 +7,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support.small_fits import X, Y, export, model, resource
+from support.small_fits import export, model, resource
 
 import covary
 from covary._runtime.files import FileKind, atomic_write
 from covary.cli import main
-from covary.sklearn import GPRegressor
 from covary.training.search import Search
 
 ANY_FILE = FileKind("a file", Path.is_file)
-
-
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("inputs")
-    covary.save(GPRegressor("rbf").fit(X, Y), folder / "m.covary")
-    np.savetxt(folder / "t.csv", np.c_[X, Y], delimiter=",", header="x0,x1,x2,y", comments="")
-    return folder
 
 
 def command(*arguments):

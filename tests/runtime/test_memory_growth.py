@@ -12,14 +12,6 @@ import covary
 from covary.sklearn import GPRegressor
 
 
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("inputs")
-    covary.save(GPRegressor("rbf").fit(X, Y), folder / "m.covary")
-    np.savetxt(folder / "t.csv", np.c_[X, Y], delimiter=",", header="x0,x1,x2,y", comments="")
-    return folder
-
-
 def growth(action, count):
     """Live objects and resident bytes that ``count`` calls add, after a tenth as many."""
 

@@ -5,23 +5,12 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-import pytest
 import torch
 from support import written_for_gpytorch
 from support.oracles import close
 from support.small_fits import PREDICTORS, X, Y, export, frozen, model
 
 import covary
-from covary.sklearn import GPRegressor
-
-
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("inputs")
-    covary.save(GPRegressor("rbf").fit(X, Y), folder / "m.covary")
-    np.savetxt(folder / "t.csv", np.c_[X, Y], delimiter=",", header="x0,x1,x2,y", comments="")
-    return folder
 
 
 @PREDICTORS

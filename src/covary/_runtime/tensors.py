@@ -105,6 +105,11 @@ def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type in _WITHOUT_FLOAT64 else device
 
 
+def has_float64(device: torch.device) -> bool:
+    """Whether the device itself computes in float64."""
+    return float64_device(device) == device
+
+
 def to_float64(tensor: Tensor) -> Tensor:
     """In float64, on the nearest device that has it."""
     return cast_to(tensor, float64_device(tensor.device), torch.float64)
@@ -112,7 +117,7 @@ def to_float64(tensor: Tensor) -> Tensor:
 
 def to_float64_if_supported(tensor: Tensor) -> Tensor:
     """In float64 if its own device has that, and otherwise as it is."""
-    return tensor.double() if float64_device(tensor.device) == tensor.device else tensor
+    return tensor.double() if has_float64(tensor.device) else tensor
 
 
 def rounds_products(like: Tensor) -> bool:
@@ -151,6 +156,16 @@ def feature_count(inputs: Tensor) -> int:
 def identity_like(matrix: Tensor) -> Tensor:
     """An identity with the shape, dtype and device of ``matrix [..., n, n]``."""
     return torch.diag_embed(torch.ones_like(matrix[..., 0]))
+
+
+def eye(size: int, like: Tensor) -> Tensor:
+    """A ``[size, size]`` identity whose dtype and device follow ``like`` through a graph."""
+    return identity_mask(like.new_ones(size)).to(like.dtype)
+
+
+def arange_like(like: Tensor) -> Tensor:
+    """0, 1, 2, ... along the last dimension, on a device that follows the tensor through a graph."""
+    return torch.ones_like(like, dtype=torch.long).cumsum(-1) - 1
 
 
 def identity_mask(vector: Tensor) -> Tensor:

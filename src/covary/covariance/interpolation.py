@@ -15,13 +15,8 @@ from torch.nn.functional import embedding_bag, pad
 
 from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
-from covary._runtime.tensors import broadcast_shapes, feature_count, promoted
+from covary._runtime.tensors import arange_like, broadcast_shapes, feature_count, promoted
 from covary.linalg import ClosedForm
-
-
-def arange_like(like: Tensor) -> Tensor:
-    """0, 1, 2, ... along the last dimension, on a device that follows the tensor through a graph."""
-    return torch.ones_like(like, dtype=torch.long).cumsum(-1) - 1
 
 
 def stencil(position: Tensor, size: int) -> tuple[Tensor, Tensor]:

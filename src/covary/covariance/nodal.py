@@ -16,12 +16,12 @@ from torch import Tensor
 
 from covary._runtime import sizes
 from covary._runtime.capture import capturing, static_shape
-from covary._runtime.tensors import broadcast_shapes, feature_count, promoted
+from covary._runtime.tensors import arange_like, broadcast_shapes, feature_count, promoted
 from covary.covariance.base import Covariance
 from covary.covariance.batch_ops import Expansion, Fold
 from covary.covariance.branches import Product, Rearranged, Sum
 from covary.covariance.grids import Interpolated
-from covary.covariance.interpolation import Axis, arange_like, grid_weights, kronecker_matmul
+from covary.covariance.interpolation import Axis, grid_weights, kronecker_matmul
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.covariance.stored import Constant, Diagonal
 from covary.covariance.tasks import DiagonalTaskBlock, Kronecker

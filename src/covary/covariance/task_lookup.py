@@ -5,6 +5,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing, static_shape, unwrapped
 from covary._runtime.checks import require_one_device
+from covary._runtime.tensors import arange_like
 from covary.errors import OutOfBoundsError, ShapeError
 
 
@@ -23,6 +24,6 @@ def lookup_tasks(table: Tensor, tasks: Tensor, owner: str) -> Tensor:
     index = tasks.squeeze(-1).long().clamp(0, static_shape(table)[-2] - 1)
     valid = index.unsqueeze(-1).to(tasks.dtype) == tasks
     if table.dim() > 2:
-        first_rows = torch.ones_like(table[..., 0], dtype=torch.long).flatten().cumsum(0) - 1
+        first_rows = arange_like(table[..., 0].flatten())
         index = index + first_rows.reshape(table.shape[:-1])[..., :1]
     return table.flatten(0, -2)[index].masked_fill(~valid, torch.nan)

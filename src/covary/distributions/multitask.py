@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.checks import observed_targets
+from covary._runtime.tensors import arange_like
 from covary.covariance import Covariance, Stack, as_covariance, expand_index
 from covary.covariance.tasks import Kronecker
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
@@ -126,10 +127,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         """
         if self._covary_interleaved is not None:
             return self._covary_interleaved
-        order = self.shaped_like_mean(
-            torch.ones_like(self.loc.flatten(0, -2)[0] if self.loc.dim() > 1 else self.loc, dtype=torch.long).cumsum(0)
-            - 1
-        )
+        order = self.shaped_like_mean(arange_like(self.loc.flatten(0, -2)[0] if self.loc.dim() > 1 else self.loc))
         order = (order.transpose(0, 1) if self._interleaved else order).flatten()
         other = self.with_moments(self.loc[..., order], self.lazy_covariance.submatrix(order, order))
         other._interleaved, other._covary_interleaved = not self._interleaved, self if self._interleaved else None

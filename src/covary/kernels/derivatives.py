@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import feature_count, identity_mask, promoted
+from covary._runtime.tensors import eye, feature_count, promoted
 from covary.kernels.base import Kernel
 from covary.kernels.elementary import decay, decay_limit, of_distance
 from covary.kernels.linear import PolynomialKernel
@@ -39,7 +39,7 @@ class _WithDerivatives(Kernel):
 
 
 def _eye(like: Tensor) -> Tensor:
-    return identity_mask(like.new_ones(feature_count(like))).to(like.dtype)
+    return eye(feature_count(like), like)
 
 
 def _outer(rows: Tensor, columns: Tensor) -> Tensor:
@@ -72,16 +72,14 @@ class RBFKernelGrad(_WithDerivatives, RBFKernel):
         for degree in range(1, 2 * self._covary_order):
             hermite.append(u * hermite[-1] - degree * hermite[-2])
         along = [polynomial / scale**degree for degree, polynomial in enumerate(hermite)]
-        orders, eye = range(1, self._covary_order + 1), _eye(u)
-        rows = [
-            torch.cat([_outer(along[p], along[q]) * (1 - eye) + along[p + q].unsqueeze(-1) * eye for q in orders], -1)
-            * (-1) ** p
-            for p in orders
-        ]
-        by_a, by_b = (
-            torch.cat([along[p] * (-1) ** p for p in orders], -1),
-            torch.cat(along[1 : self._covary_order + 1], -1),
-        )
+        orders, identity = range(1, self._covary_order + 1), _eye(u)
+
+        def block(p: int, q: int) -> Tensor:
+            return _outer(along[p], along[q]) * (1 - identity) + along[p + q].unsqueeze(-1) * identity
+
+        rows = [torch.cat([block(p, q) for q in orders], -1) * (-1) ** p for p in orders]
+        by_a = torch.cat([along[p] * (-1) ** p for p in orders], -1)
+        by_b = torch.cat(along[1 : self._covary_order + 1], -1)
         k = decay(-0.5 * (u * u).sum(-1, keepdim=True))
         return k.unsqueeze(-1) * _bordered(torch.ones_like(k), by_a, by_b, torch.cat(rows, -2))
 

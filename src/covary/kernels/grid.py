@@ -11,10 +11,9 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing, in_fake_mode, uncaptured, unwrapped
 from covary._runtime.checks import require_finite, require_one_device
-from covary._runtime.tensors import cast, feature_count, float64_device, widest_dtype
+from covary._runtime.tensors import arange_like, cast, feature_count, has_float64, widest_dtype
 from covary.covariance import Covariance, as_covariance
 from covary.covariance.grids import FullGrid, Interpolated, moved_grids
-from covary.covariance.interpolation import arange_like
 from covary.errors import OutOfBoundsError, ShapeError
 from covary.kernels.base import Kernel, features_as_batch
 
@@ -114,7 +113,7 @@ def _outside(position: Tensor, sizes: Sequence[int], leeway: Sequence[float]) ->
 
 
 def _exact_dtype(like: Tensor) -> torch.dtype:
-    return torch.float64 if float64_device(like.device) == like.device else torch.float32
+    return torch.float64 if has_float64(like.device) else torch.float32
 
 
 class GridKernel(Kernel):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.overrides import is_overridden
-from covary._runtime.tensors import feature_count, identity_mask
+from covary._runtime.tensors import eye, feature_count
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance, Formula, Pairs, Root, Sum, as_covariance
 from covary.covariance.pairwise import Labeled
@@ -171,6 +171,6 @@ def _task_entries(kernel: IndexKernel, left: Tensor, right: Tensor | None) -> Co
 
 def _matrix_entries(matrix: Tensor, left: Tensor, right: Tensor | None) -> Covariance:
     """The entries of any t x t matrix, as a quadratic form in one-hot rows."""
-    identity = identity_mask(matrix.new_ones(feature_count(matrix))).to(matrix.dtype)
+    identity = eye(feature_count(matrix), matrix)
     columns = None if right is None else lookup_tasks(identity, right, "IndexKernel")
     return Formula(_quadratic_form, lookup_tasks(identity, left, "IndexKernel"), columns, matrix)

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from covary import linalg
 from covary._runtime import sizes
-from covary._runtime.tensors import cast, float64_device, identity_like
+from covary._runtime.tensors import cast, has_float64, identity_like
 from covary.covariance import Covariance, Dense, Reduced, fits_one_block, map_rows
 from covary.solvers.conditionals.buffers import widen_to_match
 from covary.solvers.conditionals.factored import FactoredConditional, Whitener, posterior_needs_float64
@@ -41,7 +41,7 @@ class Extensible(Conditional):
 
     def with_observations(self, covariance: Covariance, residual: Tensor) -> Conditional | None:
         stored = next(self.buffers())
-        if float64_device(stored.device) != stored.device:
+        if not has_float64(stored.device):
             return None
         old, new, wide = slice(0, self.count), slice(self.count, None), covariance.double()
         cross, own, column = (

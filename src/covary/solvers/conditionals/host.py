@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import cast_like, float64_device
+from covary._runtime.tensors import cast_like, float64_device, has_float64
 from covary.covariance import Covariance
 from covary.covariance.downcast import Downcast
 from covary.solvers.protocol import Conditional, Solver
@@ -19,7 +19,7 @@ def condition_on_host(solver: Solver, covariance: Covariance, residual: Tensor) 
 
 def place_conditional(conditional: Conditional, device: torch.device) -> Conditional:
     """A conditional from ``float64_device(device)``, for predictions on ``device``. It is never rounded to fit."""
-    if float64_device(device) == device:
+    if has_float64(device):
         return conditional
     is_wide = any(buffer.dtype == torch.float64 for buffer in conditional.buffers())
     return OnHost(conditional) if is_wide else conditional.to(device)

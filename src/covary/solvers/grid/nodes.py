@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import reduce
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -21,11 +20,10 @@ from covary import linalg
 from covary._runtime import sizes
 from covary._runtime.capture import unwrapped
 from covary._runtime.checks import require_finite
-from covary._runtime.tensors import feature_count, float64_device
+from covary._runtime.tensors import arange_like, feature_count, float64_device
 from covary.covariance import Covariance
 from covary.covariance.interpolation import (
     Axis,
-    arange_like,
     factor_matrix,
     sampled_matmul,
     sparse_matmul,
@@ -34,18 +32,13 @@ from covary.covariance.interpolation import (
 from covary.covariance.nodal import Nodal
 from covary.solvers.implicit.inverse import Inverse
 from covary.solvers.implicit.solver import Implicit, ImplicitSolver
+from covary.solvers.members import batch_indices, batch_member
 from covary.solvers.protocol import Conditional
 
 _ROUNDING = 2e-15  # relative to the largest, a variance below this is rounding
 _NOISE_RANGE = 1e10  # beyond this, the quietest points round the others out of G
 
 Member = tuple[int, ...]
-
-
-def _member(tensor: Tensor, member: Member) -> Tensor:
-    """One matrix of a batch that broadcasts."""
-    batch = tensor.shape[:-2]
-    return tensor[tuple(min(i, size - 1) for i, size in zip(member[len(member) - len(batch) :], batch, strict=True))]
 
 
 def _root(factor: Tensor, max_rank: int) -> Tensor | None:
@@ -213,8 +206,10 @@ class GridWoodbury(ImplicitSolver):
                 {f"The grid's covariance, factor {i},": f for i, f in enumerate(factors)}, "Check the kernel."
             )
             blocks = {}
-            for member in product(*map(range, covariance.batch_shape)):
-                found = [_Block.of([_member(axis.factor, member) for axis in term], max_rank) for term in nodal.terms]
+            for member in batch_indices(covariance.batch_shape):
+                found = [
+                    _Block.of([batch_member(axis.factor, member, 2) for axis in term], max_rank) for term in nodal.terms
+                ]
                 if any(block is None for block in found):
                     return None
                 blocks[member] = [block for block in found if block is not None]
@@ -231,16 +226,10 @@ class GridWoodbury(ImplicitSolver):
             for member, blocks in self.blocks.items():
                 roots = [block.dense() for block in blocks]
                 root = torch.block_diag(*roots) if len(roots) > 1 else roots[0]
-                fits.append(
-                    _fit(root, _member(index, member), _member(weight, member), _member(noise, member), with_gradient)
-                )
-        return (
-            nodal,
-            index,
-            weight,
-            noise,
-            _Fit(*(_stacked(parts, covariance.batch_shape) for parts in zip(*fits, strict=True))),
-        )
+                own_index, own_weight, own_noise = (batch_member(t, member, 2) for t in (index, weight, noise))
+                fits.append(_fit(root, own_index, own_weight, own_noise, with_gradient))
+        fit = _Fit(*(_stacked(parts, covariance.batch_shape) for parts in zip(*fits, strict=True)))
+        return nodal, index, weight, noise, fit
 
     def _density(self, covariance: Covariance, column: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
         nodal, index, weight, noise, fit = self._fitted(covariance, with_gradient)

@@ -1,14 +1,14 @@
 """A tall covariance as strips of rows, each small enough to stay in cache."""
 
 from covary._runtime.capture import needs_plain_autograd
-from covary._runtime.tensors import float64_device, rounds_products
+from covary._runtime.tensors import has_float64, rounds_products
 from covary.covariance import Covariance
 from covary.covariance.tiling import Tiling, entries_in_cache, spans
 
 
 def has_strips(cross: Covariance) -> bool:
     """Whether it is a single matrix that `Strips` may take apart, on a device that has float64."""
-    if needs_plain_autograd() or cross.dim() != 2 or not cross.numel() or float64_device(cross.device) != cross.device:
+    if needs_plain_autograd() or cross.dim() != 2 or not cross.numel() or not has_float64(cross.device):
         return False
     return all(leaf.is_tileable for leaf in cross.leaves()) and not rounds_products(cross.zero_scalar())
 

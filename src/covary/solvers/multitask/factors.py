@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
+from covary import linalg
 from covary._runtime.tensors import to_float64
 from covary.covariance import Covariance
 from covary.covariance.structure import analyze, as_kronecker
@@ -21,6 +23,13 @@ def as_products(*nodes: Covariance) -> list[Kronecker]:
 def by_task(flat: Tensor, tasks: int) -> Tensor:
     """Interleaved ``[..., n t]`` as ``[..., n, t]``."""
     return flat.reshape(*flat.shape[:-1], -1, tasks)
+
+
+def diagonalized(B: Tensor, noise_factor: Tensor) -> tuple[Tensor, Tensor]:
+    """``u [..., t]`` and ``T [..., t, t]`` with ``T^T B T = diag(u)`` and ``T^T D T = I``, given ``chol(D)``."""
+    whitener = linalg.invert_lower(noise_factor)
+    u, U = torch.linalg.eigh(whitener @ B @ whitener.mT)
+    return u, whitener.mT @ U
 
 
 def task_factors(covariance: Covariance, residual: Tensor) -> tuple[Covariance, Tensor, Tensor, Tensor]:

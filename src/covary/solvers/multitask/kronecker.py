@@ -29,7 +29,7 @@ from covary.errors import NotPSDError
 from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.conditionals.dense import Extensible
 from covary.solvers.conditionals.factored import FactoredConditional, Whitener, posterior_needs_float64
-from covary.solvers.multitask.factors import by_task, task_factors
+from covary.solvers.multitask.factors import by_task, diagonalized, task_factors
 from covary.solvers.protocol import Conditional, Solver
 
 
@@ -47,8 +47,7 @@ class _Spectrum(NamedTuple):
     def of(cls, K: Tensor, B: Tensor, D: Tensor) -> _Spectrum:
         require_finite({"The covariance matrix": K, "The task covariance": B}, "Check the kernel and its inputs.")
         factor = linalg.cholesky(D)
-        whitener = linalg.invert_lower(factor)
-        (s, Q), (u, U) = torch.linalg.eigh(K), torch.linalg.eigh(whitener @ B @ whitener.mT)
+        (s, Q), (u, T) = torch.linalg.eigh(K), diagonalized(B, factor)
         E = s.unsqueeze(-1) * u.unsqueeze(-2) + 1
         if unwrapped(E <= 0).any():
             raise NotPSDError(
@@ -56,7 +55,7 @@ class _Spectrum(NamedTuple):
                 "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
             )
         half_logdet = 0.5 * E.log().sum((-2, -1)) + K.shape[-1] * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return cls(s, Q, u, whitener.mT @ U, E, half_logdet)
+        return cls(s, Q, u, T, E, half_logdet)
 
     def solve(self, R: Tensor) -> Tensor:
         return self.Q @ (self.Q.mT @ R @ self.T / self.E) @ self.T.mT

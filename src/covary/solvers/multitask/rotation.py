@@ -23,7 +23,7 @@ from covary.covariance.structure import Structure, analyze
 from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.solvers.cholesky.solver import Cholesky, DenseHigherOrder
 from covary.solvers.implicit.solver import condition_by_density
-from covary.solvers.multitask.factors import as_products, task_factors
+from covary.solvers.multitask.factors import as_products, diagonalized, task_factors
 from covary.solvers.protocol import Conditional, Solver, Traits
 
 
@@ -64,10 +64,9 @@ class RotatedTasks(Solver):
 def _basis(B: Tensor, D: Tensor) -> tuple[Tensor, Tensor]:
     """``u [..., t]`` and ``T [..., t, t]``."""
     require_finite({"The task covariance": B}, "Check the kernel.")
-    whitener = linalg.invert_lower(linalg.cholesky(D))
-    u, U = torch.linalg.eigh(whitener @ B @ whitener.mT)
+    u, T = diagonalized(B, linalg.cholesky(D))
     rounding = 1e-14 * u[..., -1:].detach()  # a singular B must not come out negative
-    return u + 2 * rounding * (u.abs() < rounding), whitener.mT @ U
+    return u + 2 * rounding * (u.abs() < rounding), T
 
 
 def _scaled(points: Covariance, u: Tensor) -> Iterator[Covariance]:
