@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.model_files import X, Y
+from support.small_fits import X, Y
 
 import covary
 from covary.sklearn import GPRegressor
