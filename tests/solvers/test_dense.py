@@ -71,10 +71,10 @@ def usual(n=150, spread=1.0):
     return shaken(Model(x, torch.randn(n), kernel, torch.nn.Linear(4, 4)))
 
 
-@pytest.mark.parametrize("entries", [1, 2**24])
+@pytest.mark.parametrize("entries", [1, 2**18])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_step_waits_for_its_device_once(entries, dtype, set_sizes):
-    set_sizes(GPU_TILE_ENTRIES=entries)
+    set_sizes(CPU_TILE_ENTRIES=entries)
     model = usual().to(dtype)
     expected = step(model)
     with second_device():

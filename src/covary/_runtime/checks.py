@@ -12,6 +12,7 @@ from torch import Tensor
 from covary import settings
 from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
+from covary._runtime.speculation import read_flag
 from covary.errors import DeviceError, NanError, ShapeError
 
 DROP_OR_MASK = 'Drop those rows, or treat them as missing with settings.observation_nan_policy("mask").'
@@ -24,7 +25,9 @@ def all_finite(*tensors: Tensor) -> bool:
     """Whether all entries are finite, with one synchronization for each device. False too if their sum overflows."""
     if len(tensors) == 1:
         total = unwrapped(tensors[0]).sum()
-        return (total.is_meta and type(total) is Tensor) or math.isfinite(total.item())
+        if total.is_cpu:
+            return math.isfinite(total.item())
+        return (total.is_meta and type(total) is Tensor) or read_flag(total.abs() < math.inf, usually=True)
     groups: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         flat = unwrapped(tensor).data.reshape(-1)
@@ -133,4 +136,4 @@ def observed_targets(targets: Tensor, mean: Tensor, name: str) -> Tensor | None:
         return None
     missing = targets.isnan()
     require_finite({name: targets.masked_fill(missing, 0)}, "Only NaN marks a missing target. Drop those rows.")
-    return ~missing if unwrapped(missing).any() else None
+    return ~missing if read_flag(unwrapped(missing).any()) else None

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from covary import settings
-from covary._runtime import sizes
 from covary.errors import OutOfMemoryError
 
+UNCHECKED_BYTES = 2**25
 """Below this many bytes nothing is checked, so small models pay nothing."""
 
 _FULL = re.compile(r"(MPS backend|(CUDA|HIP)( error:)?) out of memory|^Invalid buffer size|_STATUS_ALLOC_FAILED")
@@ -25,7 +25,7 @@ _CGROUPS = (
 
 def require_memory(needed: float, device: torch.device, what: str, advice: str) -> None:
     """Raise `OutOfMemoryError` unless ``needed`` more bytes fit on the device."""
-    if needed >= sizes.UNCHECKED_BYTES and needed > (left := available_bytes(device)):
+    if needed >= UNCHECKED_BYTES and needed > (left := available_bytes(device)):
         raise OutOfMemoryError(
             f"{what} needs about {_format_bytes(needed)} of memory, "
             f"and {_format_bytes(left)} is available on {device}.\n"

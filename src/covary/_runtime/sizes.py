@@ -2,16 +2,45 @@
 
 Read one as ``sizes.NAME`` where it is used, and never copy it at import: the tests shrink these to send small problems
 down the paths that large ones take. "Entries" are a tensor's elements, whatever its dtype.
+
+A size of a block is the CPU's. `block_entries` and `block_side` turn it into that of any device.
 """
+
+import math
 
 import torch
 
+from covary._runtime.memory import available_bytes
+
 _ON_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+# --- Devices ---
+
+# A CPU's block should stay in its cache. A GPU's has this many times the entries, to hide the cost of each launch.
+GPU_BLOCK_FACTOR = 64
+# What work on a block holds for each of its entries: sixteen temporaries in float64.
+BLOCK_BYTES_PER_ENTRY = 128
+
+
+def block_entries(entries: int, device: torch.device, needed: float = math.inf) -> int:
+    """The entries of a block on the device, given those on the CPU: no fewer, and no more than free memory allows.
+
+    ``needed`` is the size of the whole work. If one block of the CPU's holds that, free memory is not looked up.
+    """
+    if device.type == "cpu" or needed <= entries:
+        return entries
+    factor = min(GPU_BLOCK_FACTOR, available_bytes(device) / (BLOCK_BYTES_PER_ENTRY * max(entries, 1)))
+    # A power of two, so that the blocks, and with them the rounding, seldom change with the free memory.
+    return entries << max(int(factor).bit_length() - 1, 0)
+
+
+def block_side(side: int, device: torch.device) -> int:
+    """The width of a panel on the device, given that on the CPU. It is a part of a matrix that is already stored."""
+    return side if device.type == "cpu" else side * math.isqrt(GPU_BLOCK_FACTOR)
+
 
 # --- Memory ---
 
-# A smaller allocation is not worth asking how much memory is free.
-UNCHECKED_BYTES = 2**25
 # The allocator reuses smaller buffers by itself, so they are not pooled.
 POOL_MIN_BYTES = 2**17
 # The most that the buffer pool keeps between steps.
@@ -23,8 +52,6 @@ FINITE_CHECK_ENTRIES = 4096
 
 # The narrowest and widest panel of a triangular inverse. Narrow ones skip more zeros, and wide ones multiply faster.
 CPU_PANEL_RANGE = (40, 160)
-# A GPU needs wide panels to be kept busy.
-GPU_PANEL = 1024
 # Up to this order, LAPACK inverts faster than the panels do. MKL stays ahead for longer on its maker's processors.
 LAPACK_MAX_SIZE = 1500 if _ON_INTEL and torch.backends.mkl.is_available() else 400
 # The rows in a panel of a triangular product, which skips the zeros beyond each panel.
@@ -34,8 +61,6 @@ PRODUCT_PANEL = 96
 
 # A tile of a kernel matrix, with its temporaries, should stay in the CPU's cache.
 CPU_TILE_ENTRIES = 2**18
-# On a GPU, a tile must be large enough to hide the cost of launching its kernels.
-GPU_TILE_ENTRIES = 2**24
 # Bounds the memory of a block of rows, so that it does not grow with the number of rows.
 ROW_BLOCK_ENTRIES = 2**19
 # Fewer rows would starve the matrix products.

@@ -62,7 +62,8 @@ class _Blocks(torch.autograd.Function):
 def _block_rows(matrix: Covariance) -> int:
     *batch, _, columns = matrix.shape
     members = max(torch.Size(batch).numel(), 1)
-    return max(sizes.ROW_BLOCK_ENTRIES // max(members * columns, 1), sizes.MIN_BLOCK_ROWS // members, 1)
+    entries = sizes.block_entries(sizes.ROW_BLOCK_ENTRIES, matrix.device, matrix.shape.numel())
+    return max(entries // max(members * columns, 1), sizes.MIN_BLOCK_ROWS // members, 1)
 
 
 def fits_one_block(matrix: Covariance) -> bool:

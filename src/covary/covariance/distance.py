@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import cast, common_dtype, exact_product, feature_count
 from covary._runtime.workspace import pooled_matmul, pooled_mul, pooled_out
 from covary.covariance.pairwise import Pairs
@@ -24,7 +25,7 @@ def expansion_center(points: Tensor, lengthscale: Tensor, rough: bool) -> Tensor
     for points many lengthscales from their center. With few features, differences are as quick.
     """
     proposed = proposed_center(points, lengthscale, rough)
-    return proposed[0] if proposed is not None and unwrapped(proposed[1]).all() else None
+    return proposed[0] if proposed is not None and read_flag(unwrapped(proposed[1]).all()) else None
 
 
 def proposed_center(points: Tensor, lengthscale: Tensor, rough: bool) -> tuple[Tensor, Tensor] | None:
@@ -90,6 +91,8 @@ def r2_by_differences(left: Tensor, right: Tensor, lengthscale: Tensor) -> Tenso
     """The scaled squared distances ``[..., n, m]``, summed one feature at a time."""
     pairs, total = Pairs(left, right, matched=False), None
     # Scaling after subtracting keeps every digit that the inputs have.
+    if pairs.features_at_once() > 1:
+        return pairs.sum_over_gaps(lambda gap, scale: (gap * scale).square(), lengthscale.reciprocal())
     for gap, scale in pairs.gaps(lengthscale.reciprocal()):
         gap = gap * scale
         total = gap * gap if total is None else torch.addcmul(total, gap, gap)
@@ -140,18 +143,17 @@ class Moments(NamedTuple):
 def moments_by_differences(
     weight: Tensor, left: Tensor, right: Tensor, lengthscale: Tensor, with_input_gradient: bool
 ) -> Moments:
-    """The `Moments` of ``weight [..., n, m]``, one feature at a time. Only input gradients need the sums of z."""
+    """The `Moments` of ``weight [..., n, m]``, a few features at a time. Only input gradients need the sums of z."""
     squares, by_row, by_column = [], [], []
-    for gap, scale in Pairs(left, right, matched=False).gaps(lengthscale.reciprocal()):
+    pairs = Pairs(left, right, matched=False)
+    for gap, scale in pairs.stacked_gaps(max(pairs.features_at_once(), 1), lengthscale.reciprocal()):
         gap = gap * scale
-        weighted = pooled_mul(weight, gap)
+        weighted = pooled_mul(weight.unsqueeze(-3), gap)
         if with_input_gradient:
             by_row.append(weighted.sum(-1))
             by_column.append(weighted.sum(-2))
-        squares.append(weighted.mul_(gap).sum((-2, -1), keepdim=True))
-    return Moments(
-        torch.cat(squares, -1), *[torch.stack(sums, -1) for sums in (by_row, by_column) if with_input_gradient]
-    )
+        squares.append(weighted.mul_(gap).sum((-2, -1)).unsqueeze(-1))
+    return Moments(*[torch.cat(sums, -2).mT for sums in (squares, by_row, by_column) if sums])
 
 
 def weighted_sides(weight: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

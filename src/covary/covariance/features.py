@@ -12,6 +12,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.capture import capturing, uncaptured, unwrapped
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import broadcast_shapes, cast, cast_to, float64_device, widest_dtype
 from covary.covariance.base import Covariance, Span
 from covary.covariance.leaf import Leaf, same_span
@@ -178,8 +179,10 @@ def floor_eigenvalues(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
     """
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
     least, fixed = floor * diagonal.mean(-1, keepdim=True).expand_as(diagonal), matrix.detach().nan_to_num(0, 0, 0)
-    if not capturing() and not unwrapped(torch.linalg.cholesky_ex(fixed - torch.diag_embed(least.detach())).info).any():
-        return matrix
+    if not capturing():
+        failed = torch.linalg.cholesky_ex(fixed - torch.diag_embed(least.detach())).info
+        if not read_flag(unwrapped(failed).any()):
+            return matrix
     return matrix + torch.diag_embed((least - torch.linalg.eigvalsh(fixed)[..., :1].clamp_min(0)).clamp_min(0))
 
 
@@ -193,7 +196,7 @@ def inducing_matrix(inducing: Covariance) -> Tensor:
 def whitening_needs_float64(matrix: Tensor, whitening: Tensor) -> bool:
     """Whether ``chol(matrix)^-T`` would magnify the rounding of a float32 ``Kxz`` too much."""
     scale = matrix.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)
-    return bool(unwrapped(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any())
+    return read_flag(unwrapped(scale.sqrt() * whitening.norm(dim=-2) > _FLOAT32_GAIN).any())
 
 
 def _whitening(inducing: Covariance, dtype: torch.dtype) -> Tensor:

@@ -179,8 +179,11 @@ class InterpolatedRoot(Mapped):
         return cls(_unpacked, feature_count(root), packed, None, root)
 
     def compute_diagonal(self) -> Tensor:
-        step = 1 if capturing() else max(sizes.GRID_BLOCK_ENTRIES // (self.rank * self.batch_shape.numel() or 1), 256)
-        if capturing() or self.right is not None or self.shape[-1] <= 8 * step:
+        if capturing() or self.right is not None:
+            return super().compute_diagonal()
+        entries = sizes.block_entries(sizes.GRID_BLOCK_ENTRIES, self.device)
+        step = max(entries // (self.rank * self.batch_shape.numel() or 1), 256)
+        if self.shape[-1] <= 8 * step:
             return super().compute_diagonal()
 
         def block(rows: slice, packed: Tensor, root: Tensor) -> Tensor:

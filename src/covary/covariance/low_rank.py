@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import unwrapped
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import broadcast_shapes, cast, feature_count, promoted
 from covary.covariance.base import Covariance
 from covary.covariance.branches import Product, Sum
@@ -45,9 +46,11 @@ def has_real_root(node: Covariance) -> bool:
     """Whether no term of an expression with a `rank` is negative. Zero scales fail too: sqrt has no slope there."""
     for leaf in node.leaves():
         scales = [leaf.tensor] if isinstance(leaf, Constant) else leaf.parameters if isinstance(leaf, Formula) else []
-        if any(unwrapped(scale <= 0).any() for scale in ([leaf.left] if isinstance(leaf, Labeled) else scales)):
+        if any(
+            read_flag(unwrapped(scale <= 0).any()) for scale in ([leaf.left] if isinstance(leaf, Labeled) else scales)
+        ):
             return False
-        if isinstance(leaf, Diagonal) and unwrapped(leaf.tensor < 0).any():
+        if isinstance(leaf, Diagonal) and read_flag(unwrapped(leaf.tensor < 0).any()):
             return False
     return True
 

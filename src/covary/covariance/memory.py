@@ -10,9 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from covary._runtime import sizes
 from covary._runtime.capture import capturing, transforming
-from covary._runtime.memory import available_bytes, require_memory
+from covary._runtime.memory import UNCHECKED_BYTES, available_bytes, require_memory
 from covary.covariance.base import Covariance
 from covary.covariance.calls import KernelCall
 from covary.covariance.stored import Constant, Dense, LazyJoint
@@ -39,7 +38,7 @@ def require_dense_memory(
         whole: Whether the matrix is evaluated in one piece. What that takes is then measured, and the copies come on
             top of the result.
     """
-    if capturing() or matrix.shape.numel() < sizes.UNCHECKED_BYTES // 8:
+    if capturing() or matrix.shape.numel() < UNCHECKED_BYTES // 8:
         return
     size = matrix.shape.numel() * matrix.dtype.itemsize
     if _AMPLE_COPIES * size < available_bytes(matrix.device) and not any(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import needs_plain_autograd, static_shape
+from covary._runtime import sizes
+from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
 from covary._runtime.tensors import broadcast_shapes, cast, common_dtype, float64_device
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.leaf import same_span
@@ -36,6 +39,28 @@ class Pairs(NamedTuple):
         shared = [static_shape(parameter)[-1] == 1 for parameter in parameters]
         for i, (first, second) in enumerate(self.sides()):
             yield first - second, *[p if one else p[..., i : i + 1] for p, one in zip(parameters, shared, strict=True)]
+
+    def features_at_once(self) -> int:
+        """How many features' differences to take together. One stays in a CPU's cache, but a GPU wants few launches."""
+        if self.left.is_cpu or capturing():
+            return 1
+        batch = broadcast_shapes(self.left.shape[:-2], self.right.shape[:-2])
+        pairs = max(batch.numel() * self.left.shape[-2] * (1 if self.matched else self.right.shape[-2]), 1)
+        entries = sizes.block_entries(sizes.CPU_TILE_ENTRIES, self.left.device, pairs * self.left.shape[-1])
+        return min(max(entries // pairs, 1), self.left.shape[-1])
+
+    def stacked_gaps(self, count: int, *parameters: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """`gaps` for ``count`` features at a time, which are a further dimension before the last two."""
+        columns = [p.expand(*p.shape[:-1], self.left.shape[-1]) for p in parameters]
+        blocks = (tensor.mT.contiguous().unsqueeze(-1).split(count, -3) for tensor in (self.left, self.right, *columns))
+        for first, second, *others in zip(*blocks, strict=True):
+            yield first - (second if self.matched else second.mT), *others
+
+    def sum_over_gaps(self, term: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
+        """The sum of ``term(gap, *columns)``, which works entry by entry, over all the `gaps`."""
+        if (count := self.features_at_once()) <= 1:
+            return reduce(operator.add, (term(*each) for each in self.gaps(*parameters)))
+        return reduce(operator.add, (term(*each).sum(-3) for each in self.stacked_gaps(count, *parameters)))
 
     def inner(self, weights: Tensor | None = None) -> Tensor:
         """The inner product of the features, under ``[..., 1, d or 1]`` weights."""

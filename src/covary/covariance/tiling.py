@@ -16,7 +16,7 @@ from covary.linalg import ClosedForm
 
 def entries_in_cache(covariance: Covariance) -> int:
     """How many entries a tile should have on the covariance's device."""
-    return sizes.CPU_TILE_ENTRIES if covariance.device.type == "cpu" else sizes.GPU_TILE_ENTRIES
+    return sizes.block_entries(sizes.CPU_TILE_ENTRIES, covariance.device, covariance.shape.numel())
 
 
 def spans(size: int, step: int) -> list[slice]:

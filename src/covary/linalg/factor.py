@@ -12,6 +12,7 @@ from covary import settings
 from covary._runtime.capture import capturing, exporting_onnx, needs_plain_autograd, uncaptured, unwrapped
 from covary._runtime.checks import require_finite
 from covary._runtime.modes import jitter_log
+from covary._runtime.speculation import read_flag
 from covary.errors import NotPSDError, NumericalWarning
 from covary.linalg.triangular import inverse_from_factor_, invert_lower
 
@@ -114,7 +115,7 @@ def _factorize(
     """
     factor, failed_at = _checked(*attempt(build()))
     failed = unwrapped(failed_at).any()
-    if not reduce(torch.logical_or, map(torch.logical_not, deferred_checks), failed):
+    if not read_flag(reduce(torch.logical_or, map(torch.logical_not, deferred_checks), failed), usually=False):
         return factor
     if not all(deferred_checks):
         raise NeedsSaferPath

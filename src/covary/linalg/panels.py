@@ -15,24 +15,31 @@ from covary._runtime.workspace import pooled_empty
 _ALL = slice(None)
 
 
-def _panels(size: int) -> list[slice]:
-    return [slice(start, start + sizes.PRODUCT_PANEL) for start in range(0, size, sizes.PRODUCT_PANEL)]
+def _panels(matrix: Tensor) -> list[slice]:
+    width = sizes.block_side(sizes.PRODUCT_PANEL, matrix.device)
+    return [slice(start, start + width) for start in range(0, matrix.shape[-1], width)]
 
 
 def _product(
     left: Tensor, right: Tensor, spans: Callable[[slice], tuple[slice, slice]], out: Tensor | None = None, beta: int = 0
 ) -> Tensor:
     """``beta out + left @ right``. For some columns, ``spans`` gives the rows to fill and the terms that count."""
-    size = right.shape[-1]
-    if size <= sizes.PRODUCT_PANEL and out is None:
+    size, panels = right.shape[-1], _panels(right)
+    if len(panels) <= 1 and out is None:
         return exact_product(left, right)  # like the panels below, it keeps its dtype under autocast
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     out = pooled_empty(left, (*batch, left.shape[-2], size)) if out is None else out
+    if batch and not out.is_cpu:  # a launch for each member would cost a GPU more than the copy does
+        for columns in panels:
+            rows, terms = spans(columns)
+            part, place = exact_product(left[..., rows, terms], right[..., terms, columns]), out[..., rows, columns]
+            place.add_(part) if beta else place.copy_(part)
+        return out
     # One member at a time, because only a plain product writes into a slice without a copy.
     sides = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1), out
     for member in itertools.product(*map(range, batch)):
         first, second, result = (side[member] for side in sides)
-        for columns in _panels(size):
+        for columns in panels:
             rows, terms = spans(columns)
             result[rows, columns].addmm_(first[rows, terms], second[terms, columns], beta=beta)
     return out
@@ -69,7 +76,7 @@ def squared(lower: Tensor) -> Tensor:
 
 def mirrored_(matrix: Tensor) -> Tensor:
     """Fill in the upper triangle of a symmetric `lower_half`, whose diagonal blocks are complete already."""
-    for span in _panels(matrix.shape[-1])[1:]:
+    for span in _panels(matrix)[1:]:
         matrix[..., : span.start, span] = matrix[..., span, : span.start].mT
     return matrix
 
@@ -79,7 +86,7 @@ def through_whitening(moment: Tensor, inverse: Tensor) -> Tensor:
 
     That is ``-L^-T M L^-1 / 2`` for the mirrored moment M (Murray 2016), which is overwritten.
     """
-    for span in _panels(moment.shape[-1]):
+    for span in _panels(moment):
         square = moment[..., span, span].tril_()
         square.add_(square.tril(-1).mT)
     inner = lower_half_with_lower(mirrored_(moment), inverse)

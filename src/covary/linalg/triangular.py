@@ -26,7 +26,7 @@ def invert_lower(factor: Tensor) -> Tensor:
 def _panels(matrix: Tensor) -> list[tuple[int, int]]:
     # Narrow panels waste less on the diagonal's zeros, and wide ones make quicker products.
     size, (narrowest, widest) = matrix.shape[-1], sizes.CPU_PANEL_RANGE
-    step = min(max(size // 128 * 16, narrowest), widest) if matrix.is_cpu else sizes.GPU_PANEL
+    step = min(max(size // 128 * 16, narrowest), widest) if matrix.is_cpu else sizes.block_side(widest, matrix.device)
     return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 

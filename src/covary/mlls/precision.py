@@ -7,6 +7,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.capture import unwrapped
+from covary._runtime.speculation import read_flag
 from covary.covariance import Constant, Covariance, Diagonal
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputed
@@ -31,7 +32,9 @@ def with_enough_precision(
 def _suffices(latent: MultivariateNormal, likelihood: Any, params: Any, options: dict[str, Any]) -> bool:
     # What cancels is the prior variance and about as much again.
     variances = latent.lazy_covariance.map_leaves(_unsigned).compute_diagonal() / 2
-    return bool(unwrapped(linalg.float32_suffices(variances * _precisions(likelihood, latent, params, options))).all())
+    return read_flag(
+        unwrapped(linalg.float32_suffices(variances * _precisions(likelihood, latent, params, options))).all()
+    )
 
 
 def _unsigned(leaf: Covariance) -> Covariance:

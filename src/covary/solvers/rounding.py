@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.capture import capturing, unwrapped
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import cast_like, to_float64
 from covary.covariance import Covariance, Radial
 from covary.covariance.calls import KernelCall
@@ -58,7 +59,7 @@ def bound_suits_float32(priors: Sequence[Covariance], noise: Covariance) -> bool
     if capturing():
         return False
     variances = reduce(torch.add, [prior.compute_diagonal() for prior in priors])
-    return bool(unwrapped(linalg.float32_suffices(variances / noise.compute_diagonal())).all())
+    return read_flag(unwrapped(linalg.float32_suffices(variances / noise.compute_diagonal())).all())
 
 
 def in_float64(covariance: Covariance, like: Tensor) -> Covariance:

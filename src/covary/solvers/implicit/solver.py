@@ -144,7 +144,8 @@ class Implicit(Conditional):
 
 def _step(matrix: Covariance) -> int:
     """How many of its rows to take at a time."""
-    return max(sizes.SOLVE_BLOCK_ENTRIES // max(matrix.batch_shape.numel() * matrix.shape[-1], 1), 16)
+    entries = sizes.block_entries(sizes.SOLVE_BLOCK_ENTRIES, matrix.device)
+    return max(entries // max(matrix.batch_shape.numel() * matrix.shape[-1], 1), 16)
 
 
 def _times(cross: Covariance, alpha: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.memory import require_memory
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import cast, identity_like, rounds_products
 from covary._runtime.workspace import pooled_empty, pooled_matmul
 from covary.covariance import Covariance, Diagonal
@@ -40,7 +41,7 @@ def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
     if leaf.dim() != 2 or not noise.shape == residual.shape == leaf.shape[-1:] or leaf.device != residual.device:
         return None
     noise = noise[:1] if noise.stride() == (0,) else noise
-    if (noise.requires_grad and len(noise) > 1) or not (noise > 0).all():
+    if (noise.requires_grad and len(noise) > 1) or not read_flag((noise > 0).all()):
         return None
     matrix = inducing_matrix(leaf.inducing)
     inverse = linalg.invert_lower_(linalg.cholesky(matrix.detach()))
@@ -77,7 +78,7 @@ class _Collapsed(linalg.ClosedForm):
             explained[rows] = torch.linalg.vecdot(features, features)
             features.mul_(scale[rows])
 
-        wide = like.dtype if linalg.float32_suffices(explained / noise) else torch.float64
+        wide = like.dtype if read_flag(linalg.float32_suffices(explained / noise)) else torch.float64
         gram, projected = torch.zeros_like(matrix, dtype=wide), torch.zeros_like(matrix[:, :1])
         for rows in strips.spans:
             strip = cast(scaled[rows], wide)
@@ -99,7 +100,7 @@ class _Collapsed(linalg.ClosedForm):
         noise, residual, _, *tensors = inputs
         grad_density, multiples = upstream[0], 2 * upstream[1:] * noise
         multiple, rounding = multiples.mean(), 8 * torch.finfo(residual.dtype).eps
-        if ((multiples - multiple).abs() > rounding * multiple.abs()).any():
+        if read_flag(((multiples - multiple).abs() > rounding * multiple.abs()).any()):
             return NotImplemented  # the closed form needs the trace term to weigh every point alike
         mixing = linalg.inverse_from_factor_(factor.clone(), whole=True)
         grad_noise = 0.5 * grad_density * (misfit.square().sum() - len(misfit) + len(gram) - mixing.trace()) / noise[:1]
@@ -111,7 +112,7 @@ class _Collapsed(linalg.ClosedForm):
         grad_residual = -grad_target.squeeze(-1) * noise.rsqrt()
 
         # Where the trace term's multiple of A dominates, its rounding hides that of A B^-1, and float32 will do.
-        dtype = scaled.dtype if multiple.abs() > 0.5 * grad_density.abs() else ctx.wide
+        dtype = scaled.dtype if read_flag(multiple.abs() > 0.5 * grad_density.abs()) else ctx.wide
         to_cross, alpha, grad_target = (
             cast(t, dtype) for t in (panels.with_lower(mixing, inverse), weights.mT @ inverse, grad_target)
         )

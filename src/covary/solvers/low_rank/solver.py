@@ -15,6 +15,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape, unwrapped
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import (
     broadcast_shapes,
     cast,
@@ -66,7 +67,7 @@ class LowRank(Solver):
         if not noises:
             return False
         noise = sum(noises[1:], noises[0])
-        return not unwrapped(noise.amin(-1) * _NOISE_RANGE <= noise.amax(-1)).any()
+        return not read_flag(unwrapped(noise.amin(-1) * _NOISE_RANGE <= noise.amax(-1)).any())
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         dtype = widest_dtype(covariance.dtype, residual.dtype)
@@ -77,7 +78,8 @@ class LowRank(Solver):
             return cast(quick, dtype)
         scaled, noise_std, target = scaled_features(covariance, residual)
         if scaled.dtype != torch.float64 and (
-            capturing() or not unwrapped(linalg.float32_suffices(scaled.detach().norm(dim=-1).square())).all()
+            capturing()
+            or not read_flag(unwrapped(linalg.float32_suffices(scaled.detach().norm(dim=-1).square())).all())
         ):
             scaled, noise_std, target = (to_float64(t) for t in (scaled, noise_std, target))
         # A batch of residuals that share A would each get a copy of its gradient.
@@ -121,7 +123,9 @@ def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, T
         covariance = covariance.to(residual)
     root, diagonal = split(covariance)
     assert root is not None
-    if diagonal is None or not (capturing() or (has_real_root(covariance) and not unwrapped(diagonal <= 0).any())):
+    if diagonal is None or not (
+        capturing() or (has_real_root(covariance) and read_flag(~unwrapped(diagonal <= 0).any(), usually=True))
+    ):
         raise NotPSDError(
             "solvers.LowRank needs positive noise at every point, and no subtracted term.\n"
             "Leave solver= out, and the dense solver takes over where it must."
