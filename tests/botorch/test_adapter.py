@@ -22,7 +22,6 @@ from support.botorch_models import (
     moments,
     sampled,
     sampler,
-    shaken,
     standard,
     value_and_gradient,
     written,
@@ -31,7 +30,7 @@ from support.builders import exactly
 from support.second_device import second_device
 
 import covary
-from covary.botorch import StandardSurrogate, as_model, shortcut
+from covary.botorch import StandardSurrogate, as_model
 from covary.errors import NanError, ShapeError
 
 pytestmark = pytest.mark.filterwarnings("ignore::botorch.exceptions.BotorchWarning")
@@ -170,29 +169,6 @@ def test_predictions_are_twice_differentiable_never_stale_and_survive_copying(ki
     assert_same([moments(twin.posterior(x)) for twin in twins], [before] * 2)
     with pytest.raises(NanError, match="test_inputs"):
         model.posterior(x * math.inf)
-
-
-@pytest.mark.parametrize(("nu", "width", "batch"), [(0.5, 3, ()), (1.5, 2, (2,)), (2.5, 3, (2,)), (math.inf, 1, ())])
-def test_the_shortcut_for_few_points_is_the_model_s_own_prediction(nu, width, batch):
-    class Deep(covary.models.ExactGP):
-        def __init__(self):
-            super().__init__(data()[0], data()[1].squeeze(-1), covary.likelihoods.GaussianLikelihood())
-            self.net, self.mean = torch.nn.Linear(D, width), covary.means.LinearMean(D)
-            base = covary.kernels.RBFKernel() if nu == math.inf else covary.kernels.MaternKernel(nu, batch_shape=batch)
-            self.kernel = covary.kernels.ScaleKernel(base, batch_shape=batch)
-
-        def forward(self, x):
-            return covary.distributions.MultivariateNormal(self.mean(x), self.kernel(self.net(x).tanh()))
-
-    def score(normal):
-        return normal.mean.sin().sum(-1) + (normal.covariance_matrix * weights).sum((-2, -1))
-
-    model = shaken(Deep()).eval()
-    model(torch.rand(1, D))
-    for q in (1, 3):
-        x, weights = torch.rand(4, 1, q, D), torch.randn(q, q)
-        found = value_and_gradient(lambda x: score(shortcut.predicted(model, x)), x)
-        assert_same(found, value_and_gradient(lambda x: score(model(x)), x))
 
 
 def test_a_list_of_surrogates_takes_further_observations_as_botorch_s_does():

@@ -38,15 +38,14 @@ def triangular_product():
 
 def few_point_prediction():
     model, x = builders.family("rbf", 12).eval(), torch.rand(2, 3, 4).requires_grad_()
-    model(x)
-    normal = import_module("covary.botorch.shortcut").predicted(model, x)
+    normal = model.requires_grad_(False)(x)
     return normal.mean.unsqueeze(-1) + normal.covariance_matrix, [x]
 
 
 USES = {
-    "botorch.shortcut._Moments": few_point_prediction,
     "covariance.distance._Distance": partial(training_step, "hadamard"),
     "covariance.interpolation._Gather": partial(training_step, "grid_strategy"),
+    "posterior.fused._Moments": few_point_prediction,
     "covariance.tiling._DenseWithAdjoint": partial(training_step, "plain"),
     "solvers.cholesky.density._LogDensity": partial(training_step, "every_builtin"),
     "solvers.cholesky.small._LogDensity": partial(training_step, "rbf"),

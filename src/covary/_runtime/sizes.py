@@ -159,6 +159,20 @@ VNNGP_PREDICTION_ENTRIES = 2**20
 DENSE_SAMPLING_POINTS = 1024
 # Where `forward` must see training and test points together, this many test points bound the joint matrix.
 JOINED_BLOCK_POINTS = 1024
+# The training rows on which `forward` is run again to check a cached posterior, and how many are evenly spaced.
+PROBE_ROWS = 16
+PROBE_SPACED_ROWS = 4
+# That check adds a row for each category, up to this many, and looks for them in this many columns.
+PROBE_CATEGORIES = 256
+PROBE_COLUMNS = 64
+# A longer global list or dict takes more time to compare than that check does.
+WATCHED_CONTAINER_ENTRIES = 256
+# Up to this many observations, Python's overhead is much of a prediction at a few points, which is then one fused node.
+FUSED_MAX_OBSERVATIONS = 1024
+# That node forms the joint covariance of each set of points, so they must be few.
+FUSED_MAX_POINTS = 64
+# It does so even if only the mean is read. This bounds the multiplications that may be wasted, and so its memory too.
+FUSED_MAX_PRODUCTS = 2**25
 # Up to here, Python's overhead dominates a frozen prediction, and replaying a trace pays.
 REPLAY_MAX_POINTS = 64
 # Protocol buffers hold 2 GiB, and the graph needs some of it. Larger tensors go in a file beside the model.
@@ -172,12 +186,6 @@ TRIM_CHECK_ENTRIES = 2**22
 
 # An acquisition function asks about fewer points than this, and reads their covariance.
 BOTORCH_EAGER_ROWS = 64
-# Beyond this, arithmetic is most of a posterior's time, with the shortcut or without.
-SHORTCUT_MAX_OBSERVATIONS = 1024
-# The shortcut forms the full covariance of each set of candidates, so they must be few.
-SHORTCUT_MAX_POINTS = 64
-# The shortcut does not work in blocks, so this bounds its memory.
-SHORTCUT_MAX_ENTRIES = 2**22
 # Bounds the memory of the candidate inputs that SAAS screens together, with a kernel matrix for each.
 SCREENING_BLOCK_INPUTS = 16
 

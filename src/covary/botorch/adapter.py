@@ -24,7 +24,6 @@ from covary._runtime.checks import require_finite
 from covary._runtime.overrides import is_overridden
 from covary._runtime.registries import own_buffers, own_parameters
 from covary._runtime.tensors import broadcast_shapes
-from covary.botorch import shortcut
 from covary.botorch.distributions import to_gpytorch
 from covary.botorch.fantasies import Fantasies
 from covary.botorch.layout import Layout, layout_of
@@ -282,10 +281,8 @@ class Adapter(GPyTorchModel, FantasizeMixin):
 
     def _latent(self, x: Tensor) -> MultivariateNormal:
         x = x if self.fantasies is None else join(self.fantasies.inputs, x)
-        normal = shortcut.predicted(self.model, x)
-        if normal is None:
-            with settings.debug(False):  # BoTorch asks about the training points all the time
-                normal = self.model(x).as_interleaved()
+        with settings.debug(False):  # BoTorch asks about the training points all the time
+            normal = self.model(x).as_interleaved()
         return normal if self.fantasies is None else self.fantasies.condition(normal)
 
     def _noise(self, x: Tensor, like: MultivariateNormal, given: Tensor | None) -> Covariance:

@@ -149,16 +149,17 @@ class ExactGP(GP):
 
     def _covary_prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
         """The posterior of a model that may still change, from a cache that notices if it has."""
-        require_finite_parameters(self)
         inputs = checked_inputs(args, "test_inputs")
         if self._covary_draws is not None and not capturing():
             self._covary_draws.require_broadcastable([*inputs, *(self.train_inputs or ())])
         wants_posterior = settings.prior_mode.off()
         if wants_posterior and has_data(self):
-            result = self._covary_cache.get(ExactConditioning(self, kwargs)).predict(inputs)
+            conditioning = ExactConditioning(self, kwargs)
+            result = self._covary_cache.get(conditioning, partial(_condition_checked, conditioning)).predict(inputs)
             skips = settings.skip_posterior_variances.on()
             covariance = Diagonal(torch.zeros_like(result.loc)) if skips else result.lazy_covariance
         else:
+            require_finite_parameters(self)
             if wants_posterior:
                 self._covary_warn_if_data_is_missing()
             result = prior_at(self, *inputs, **kwargs)
@@ -212,7 +213,7 @@ class ExactGP(GP):
                 and (earlier := self._covary_cache.current(ExactConditioning(self, {})))
             ):
                 conditioning = ExactConditioning(fantasy, {})
-                fantasy._covary_cache.get(conditioning, partial(conditioning.condition, earlier=earlier.posterior))
+                fantasy._covary_cache.get(conditioning, partial(_condition_checked, conditioning, earlier.posterior))
         return fantasy
 
     def _covary_warn_if_data_is_missing(self) -> None:
@@ -323,3 +324,9 @@ class ExactGP(GP):
         if self.train_targets is not None:
             self.train_targets = fn(self.train_targets)
         return super()._apply(fn, recurse)
+
+
+def _condition_checked(conditioning: ExactConditioning, earlier: Posterior | None = None) -> Posterior:
+    """A posterior to cache. It is reused only at equal parameters, so later calls need not check them again."""
+    require_finite_parameters(conditioning.model)
+    return conditioning.condition(earlier=earlier)

@@ -15,6 +15,7 @@ from covary._runtime.capture import (
     in_fake_mode,
     is_fake,
     is_fake_of,
+    is_plain_eager,
     is_trace_input,
     is_transformed,
     transforming,
@@ -24,11 +25,11 @@ from covary._runtime.checks import nan_is_missing
 from covary.distributions import MultivariateNormal
 from covary.errors import ExportError
 from covary.posterior.conditioning import Conditioning
-from covary.posterior.containment import is_self_contained
+from covary.posterior.containment import Containment
 from covary.posterior.posterior import Posterior
-from covary.posterior.prediction import CachedPosterior, GradientState
+from covary.posterior.prediction import CachedPosterior, GradientState, ModelSnapshot
 from covary.posterior.probe import ForwardProbe
-from covary.posterior.state import Key, NotState, State, copied, same, state_of
+from covary.posterior.state import Key, NotState, State, StateTable, copied, same, state_of
 
 _OUTSIDE = "outside"  # in the place of a module's path, for tensors that forward reads and no module holds
 
@@ -40,7 +41,8 @@ class _Entry:
         originals: The model's state, as the objects themselves.
         copies: The same by value, which each prediction compares the model with.
         outputs: The attributes that ``forward`` writes at every call. They are not compared.
-        reads_outside: Whether ``forward`` reads tensors that the model does not hold, such as a closure's.
+        outside: The tensors that ``forward`` reads and the model does not hold, such as a closure's.
+        needs_probe: Whether ``forward`` must be run for each check, whatever the `Containment` says.
         checked_under: The settings under which the posterior was last found valid.
     """
 
@@ -48,7 +50,8 @@ class _Entry:
         self.posterior = posterior
         first = state_of(conditioning)
         before, probe, probed = copied(first), ForwardProbe(conditioning), state_of(conditioning)
-        contained = not probe.is_random and is_self_contained(conditioning.model, probed)
+        self.containment = Containment(conditioning.model, probed)
+        contained = not probe.is_random and self.containment.is_closed
         # Recording operands takes as long as conditioning on a hundred points.
         operands = [] if contained and not _results(first, probed) else probe.operands(conditioning)[1]
         outside = _outside(probed, operands)
@@ -59,13 +62,26 @@ class _Entry:
         # What forward writes every time, such as a counter or its last features, is an output and not an input.
         self.outputs = {key[:2] for key in after if key not in before or not same(after[key], before[key])}
         self.copies = {key: value for key, value in after.items() if key[:2] not in self.outputs}
-        self.reads_outside, self.outside_keys = bool(outside), outside.keys() - self.outputs
+        self.outside, self.outside_keys = outside, outside.keys() - self.outputs
         tensors = {key: copy for key, copy in self.copies.items() if isinstance(copy, Tensor)}
         unread_results = _unread_results(conditioning, _results(probed, self.originals), operands)
-        self.stored = GradientState(probe, tensors, unread_results, len({id(self.originals[key]) for key in tensors}))
+        self.stored = GradientState(probe, tensors, unread_results, posterior.fused())
         self.checked_under = _settings_in_force()
-        if contained and not (outside or self.outputs):
-            self.stored.contained = _detached_copy(conditioning, self.originals, tensors)
+        is_watched = all(id(tensor) in self.containment.tensors for tensor in outside.values())
+        self.needs_probe = probe.is_random or bool(self.outputs) or not is_watched
+        if contained and not self.needs_probe:
+            # It has no way back to the model or its cache, which can then be freed.
+            own = {key: self.originals[key] for key in tensors}
+            replacements = {id(own[key]): copy for key, copy in tensors.items()} | _caches(conditioning)
+            self.stored.contained = ModelSnapshot.of(conditioning, own, replacements)
+        self.table: StateTable | None = None
+
+    def state_of(self, conditioning: Conditioning) -> State:
+        """`state_of`, more quickly while the model holds the same objects."""
+        table = self.table
+        if table is None or not table.is_current(conditioning.model):
+            table = self.table = StateTable(conditioning.model)
+        return table.state(conditioning)
 
     def matches(self, state: State, captured: bool) -> bool:
         """Whether these values, which need not be all, are the stored ones."""
@@ -85,12 +101,13 @@ class _Entry:
         if self.posterior.observed is not None and not nan_is_missing():
             return None
         probe, in_force = self.stored.probe, _settings_in_force()
-        if self.stored.contained is not None and in_force == self.checked_under:
-            holds = True
+        may_skip = not (self.needs_probe or (self.outside and (captured or transforming())))
+        if may_skip and in_force == self.checked_under and self.containment.is_unchanged():
+            holds, state = True, state | self.outside
         elif captured and any(map(is_fake, state.values())):
             real = {id(value): self.originals.get(key) for key, value in state.items() if is_fake(value)}
             holds = probe.holds_for(Snapshot(conditioning).rebuild(real))
-        elif self.reads_outside or captured or transforming():
+        elif self.outside or captured or transforming():
             holds, operands = probe.operands(conditioning)
             outside = _outside(state, operands)
             holds = holds and outside.keys() - self.outputs == self.outside_keys and not _is_transformed(outside)
@@ -141,12 +158,10 @@ def _unread_results(
     return frozenset(key for key, tensor in results.items() if id(tensor) not in read)
 
 
-def _detached_copy(conditioning: Conditioning, state: State, copies: dict[Key, Tensor]) -> Snapshot[Conditioning]:
-    """The model over copies of its tensors, with no way back to itself or its cache, which can then be freed."""
-    modules = descendants(conditioning.model)
-    caches = [value for module in modules for value in vars(module).values() if isinstance(value, PosteriorCache)]
-    replacements = {id(state[key]): copy for key, copy in copies.items()} | {id(c): PosteriorCache() for c in caches}
-    return Snapshot(Snapshot(conditioning).rebuild(replacements))
+def _caches(conditioning: Conditioning) -> dict[int, PosteriorCache]:
+    """An empty cache for each of the model's, by id."""
+    attributes = (value for module in descendants(conditioning.model) for value in vars(module).values())
+    return {id(value): PosteriorCache() for value in attributes if isinstance(value, PosteriorCache)}
 
 
 def _settings_in_force() -> tuple[Any, ...]:
@@ -187,9 +202,11 @@ class PosteriorCache(NotState):
 
     def get(self, conditioning: Conditioning, build: Callable[[], Posterior] | None = None) -> CachedPosterior:
         """The posterior of the model as it is now. ``build`` is a quicker way to what ``condition`` gives."""
-        without_values, tracing = in_fake_mode(), torch.jit.is_tracing()
+        without_values, tracing, entry = in_fake_mode(), torch.jit.is_tracing(), self._entry
+        is_quick = entry is not None and not entry.outputs and is_plain_eager()
         with uncaptured():
-            state = state_of(conditioning)
+            state = entry.state_of(conditioning) if entry is not None and is_quick else state_of(conditioning)
+            del entry  # or the old factor would outlive the building of a new one
             found = self._get(conditioning, state, build or conditioning.condition, without_values, tracing)
         if tracing:
             _require_no_trace_input(conditioning, found.state)

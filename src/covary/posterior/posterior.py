@@ -11,13 +11,14 @@ from torch import Tensor
 from covary import settings, solvers
 from covary._runtime import sizes
 from covary._runtime.binding import Snapshot, module_tensors, with_module_tensors
-from covary._runtime.capture import capturing, static_shape
+from covary._runtime.capture import capturing, is_plain_eager, static_shape
 from covary._runtime.checks import require_finite, require_one_device
 from covary._runtime.tensors import broadcast_shapes, cast, float64_device
-from covary.covariance import Anchor, Formula, LazyJoint, NotPairable, Pairs, anchors_of, map_blocks
+from covary.covariance import Anchor, Covariance, Formula, LazyJoint, NotPairable, Pairs, anchors_of, map_blocks
 from covary.covariance.grids import fitting_grids
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
+from covary.posterior.fused import FusedMoments
 from covary.posterior.pairing import Forward, Route, choose_route, joined, paired
 from covary.solvers.conditionals.dense import Extensible
 from covary.solvers.conditionals.host import condition_on_host
@@ -90,6 +91,12 @@ def condition(
     return posterior
 
 
+def _shifted(prior: MultivariateNormal, shift: Tensor, covariance: Covariance) -> MultivariateNormal:
+    mean = prior.loc + shift
+    require_finite({"The predicted mean": mean}, _NOT_FINITE)
+    return prior.with_moments(mean, covariance)
+
+
 def _has_anchors(prior: MultivariateNormal) -> bool:
     """Whether its leaves can be paired. A prior that is another GP's prediction may lose that under autograd."""
     try:
@@ -137,12 +144,33 @@ class Posterior(torch.nn.Module):
     def train_inputs(self) -> list[Tensor]:
         return [getattr(self, f"input_{i}") for i in range(self.arity)]
 
-    def predict(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        """The posterior at test points, whose prior is ``forward(model, *inputs)``."""
+    def fused(self) -> FusedMoments | None:
+        """What `predict` needs for its quick path, if this posterior can have one."""
+        if self.route is not Route.PAIRED or self.observed is not None:
+            return None
+        return FusedMoments.of(self.conditional, self._anchors())
+
+    def _anchors(self) -> list[Anchor]:
+        buffers = self._buffers
+        return [Anchor(kind, buffers[f"features_{i}"], buffers[f"center_{i}"]) for i, kind in enumerate(self.kinds)]
+
+    def predict(
+        self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor], fused: FusedMoments | None = None
+    ) -> MultivariateNormal:
+        """The posterior at test points, whose prior is ``forward(model, *inputs)``.
+
+        With this posterior's `fused`, the result may be differentiable only in the test points.
+        """
         inputs = self._conformed(inputs)
         if self.route is Route.JOINED and not capturing() and inputs[0].shape[-2] > sizes.JOINED_BLOCK_POINTS:
             return self._in_blocks(model, forward, inputs)
-        return self._at_once(partial(forward, model), inputs)
+        if fused is None or not is_plain_eager():
+            return self._at_once(partial(forward, model), inputs)
+        prior = forward(model, *inputs)
+        moments = fused.moments(prior.lazy_covariance)
+        if moments is None:
+            return self._at_once(partial(forward, model), inputs, prior)
+        return _shifted(prior, *moments)
 
     def rehearse(self, model: torch.nn.Module, forward: Forward) -> None:
         """Predict at two training rows, so that any attribute that ``forward`` writes on the model has been written."""
@@ -172,23 +200,19 @@ class Posterior(torch.nn.Module):
             result.append(cast(x, torch.promote_types(x.dtype, train.dtype)))
         return result
 
-    def _at_once(self, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
+    def _at_once(
+        self, forward: Forward, inputs: Sequence[Tensor], own: MultivariateNormal | None = None
+    ) -> MultivariateNormal:
+        """``own`` is ``forward(*inputs)``, if that has been run already."""
         try:
             if self.route is not Route.PAIRED:
                 raise NotPairable
-            buffers = self._buffers
-            anchors = [
-                Anchor(kind, buffers[f"features_{i}"], buffers[f"center_{i}"]) for i, kind in enumerate(self.kinds)
-            ]
-            prior, cross = paired(forward, anchors, inputs)
+            prior, cross = paired(forward if own is None else lambda *_: own, self._anchors(), inputs)
         except NotPairable:
             prior, cross = joined(forward, self.train_inputs, inputs)
         if self.observed is not None:
             cross = cross * Formula(Pairs.inner, torch.ones_like(prior.loc).unsqueeze(-1), self.observed.unsqueeze(-1))
-        shift, covariance = self.conditional.predict(prior.lazy_covariance, cross)
-        mean = prior.loc + shift
-        require_finite({"The predicted mean": mean}, _NOT_FINITE)
-        return prior.with_moments(mean, covariance)
+        return _shifted(prior, *self.conditional.predict(prior.lazy_covariance, cross))
 
     def _in_blocks(self, model: torch.nn.Module, forward: Forward, inputs: Sequence[Tensor]) -> MultivariateNormal:
         """Predict a block of test points at a time, since joining all of them would cost their number squared."""

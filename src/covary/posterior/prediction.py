@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +19,30 @@ from covary._runtime.entry import entry_point
 from covary.distributions import MultivariateNormal
 from covary.module import without_graph
 from covary.posterior.conditioning import Conditioning
-from covary.posterior.gradients import Link, Pinned, Read, Recomputed, Reuse, with_gradients
+from covary.posterior.fused import FusedMoments
+from covary.posterior.gradients import Link, Pinned, Read, Recomputed, Results, Reuse, with_gradients
 from covary.posterior.operands import ReplaceOperands
 from covary.posterior.posterior import Posterior
 from covary.posterior.probe import ForwardProbe
 from covary.posterior.state import Key, State
+
+
+class ModelSnapshot(NamedTuple):
+    """A model as it was, and the id that each tensor of its state has in there."""
+
+    objects: Snapshot[Conditioning]
+    ids: dict[Key, int]
+
+    @classmethod
+    def of(cls, conditioning: Conditioning, tensors: State, replacements: Mapping[int, Any]) -> ModelSnapshot:
+        """The model now, with each object whose id is a key of ``replacements`` replaced, and so not kept alive."""
+        objects = Snapshot(conditioning)
+        ids = {key: id(replacements.get(id(tensor), tensor)) for key, tensor in tensors.items()}
+        return cls(Snapshot(objects.rebuild(replacements)) if replacements else objects, ids)
+
+    def rebuild(self, tensors: Mapping[Key, Tensor]) -> Conditioning:
+        """A copy of that model, over these tensors."""
+        return self.objects.rebuild({self.ids[key]: tensor for key, tensor in tensors.items()})
 
 
 @dataclass
@@ -35,10 +54,10 @@ class GradientState:
     """The model's tensors by value, in tensors that never change."""
     unread_results: frozenset[Key]
     """Attributes that hold results of earlier computations, with their graphs, and that ``forward`` does not read."""
-    distinct: int
-    """How many different tensors those are copies of."""
-    contained: Snapshot[Conditioning] | None = None
-    """The model over the copies, if it is sure to read nothing else."""
+    fused: FusedMoments | None
+    """The quick way to a few points' moments and their gradient, if the posterior has one."""
+    contained: ModelSnapshot | None = None
+    """The model over the copies, if it is sure to read nothing else. It serves every call."""
 
 
 @dataclass
@@ -66,15 +85,18 @@ class CachedPosterior:
             with untransformed():
                 posterior = _Call(self, learned).linked_posterior()
             return posterior.predict(model, forward, inputs)
-        call = _Call(self, learned)
+        link = _Call(self, learned).link(inputs)
         with torch.set_grad_enabled(any(x.requires_grad for x in inputs)):
-            return call.linked(self._from_stored(inputs), inputs)
+            prediction = self._from_stored(inputs)
+        return with_gradients(prediction, link)
 
     def _from_stored(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        prediction = self.posterior.predict(self.conditioning.model, self.conditioning.forward, inputs)
-        if self.stored is None or self.stored.contained is not None:
-            return prediction
-        return self.stored.probe.guarded(prediction)
+        """The prediction, whose gradient is right in the test points alone."""
+        stored, model, forward = self.stored, self.conditioning.model, self.conditioning.forward
+        if stored is None:
+            return self.posterior.predict(model, forward, inputs)
+        prediction = self.posterior.predict(model, forward, inputs, stored.fused)
+        return prediction if stored.contained is not None else stored.probe.guarded(prediction)
 
     def is_replayable(self) -> bool:
         """Whether ``backward`` can rerun ``forward``. Not if it is random, or has a scripted, learned part."""
@@ -84,15 +106,6 @@ class CachedPosterior:
             map(_is_learned_script, descendants(self.conditioning.model))
         )
 
-    def linked(self, mean: Tensor, covariance: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Add the hyperparameters' gradients to the dense moments at ``x``, which have only the gradient in x."""
-        learned = self._learned()
-        if not learned:
-            return mean, covariance
-        link = _Call(self, learned).link([x])
-        covariance = covariance if x.requires_grad else covariance.detach()
-        return link.then(_read_mean).attach(mean), link.then(_read_covariance).attach(covariance)
-
     def _learned(self) -> dict[int, tuple[Tensor, Tensor]]:
         """By its id, each tensor that a gradient may have to reach through the posterior, and its copy."""
         if self.stored is None or not torch.is_grad_enabled() or capturing():
@@ -100,14 +113,6 @@ class CachedPosterior:
         copies, unread_results = self.stored.copies, self.stored.unread_results
         pairs = ((self.state[key], copy) for key, copy in copies.items() if key not in unread_results)
         return {id(now): (now, copy) for now, copy in pairs if now.requires_grad and not now.is_inference()}
-
-
-def _read_mean(prediction: MultivariateNormal) -> Tensor:
-    return prediction.loc
-
-
-def _read_covariance(prediction: MultivariateNormal) -> Tensor:
-    return prediction.lazy_covariance.to_dense()
 
 
 def _is_learned_script(module: torch.nn.Module) -> bool:
@@ -126,31 +131,26 @@ class _Call:
         inputs = [tensor.view_as(tensor) for tensor in originals] if has_torch_function(originals) else originals
         self.learned = Pinned.apply([copy for _, copy in learned.values()], *inputs)
         self.originals, self.stored = originals, stored
-        self.copies = {id(state[key]): copy for key, copy in stored.copies.items() if key not in stored.unread_results}
-        self.places = {key: id(state[key]) for key in stored.copies}
-        # Parameters may have been tied or untied since the stored copy was made, without a change in any value.
-        self.contained = stored.contained if len(self.copies) == stored.distinct else None
-        if self.contained is not None:
-            return
-        self.snapshot = Snapshot(current.conditioning)
-        if stored.unread_results:  # or each prediction would keep all those before it alive
-            values = [state[key] for key in stored.unread_results if key in state and id(state[key]) not in learned]
-            self.snapshot = Snapshot(self.snapshot.rebuild({id(value): without_graph(value) for value in values}))
-
-    def linked(self, prediction: MultivariateNormal, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        with torch.enable_grad():
-            return with_gradients(prediction, self.link(inputs))
+        self.tensors = tensors = {key: state[key] for key in stored.copies if key not in stored.unread_results}
+        # Parameters may have been tied or untied since the stored snapshot was made, without a change in any value.
+        snapshot = stored.contained
+        self.is_contained = snapshot is not None and _same_ties(tensors, snapshot.ids)
+        if snapshot is None or not self.is_contained:
+            # With their graphs, each prediction would keep all those before it alive.
+            results = [state[key] for key in stored.unread_results if key in state and id(state[key]) not in learned]
+            snapshot = ModelSnapshot.of(current.conditioning, tensors, {id(r): without_graph(r) for r in results})
+        self.snapshot = snapshot
 
     def link(self, inputs: Sequence[Tensor]) -> Link:
         return Link(self._predict, [x.clone() for x in inputs], self.learned)
 
-    def _predict(self, points: Sequence[Tensor], learned: Sequence[Tensor], reuse: Reuse, read: Read) -> Tensor:
+    def _predict(self, points: Sequence[Tensor], learned: Sequence[Tensor], reuse: Reuse, read: Read) -> Results:
         with self._restored(learned) as conditioning:
             posterior = self.posterior
             if reuse is not Reuse.POSTERIOR:
                 posterior = conditioning.condition(posterior if reuse is Reuse.FACTOR else None)
             result = read(posterior.predict(conditioning.model, conditioning.forward, points))
-        _require_closed([result], [*points, *learned], conditioning)
+        _require_closed(result, [*points, *learned], conditioning)
         return result
 
     def linked_posterior(self) -> Posterior:
@@ -178,21 +178,23 @@ class _Call:
     def _restored(self, learned: Sequence[Tensor]) -> Iterator[Conditioning]:
         """A copy of the model as it was, with these for its learned tensors."""
         replacements = {id(old): new for old, new in zip(self.originals, learned, strict=True)}
-        if self.contained is not None:
-            copies = self.stored.copies
-            by_copy = {id(copies[key]): replacements[old] for key, old in self.places.items() if old in replacements}
-            with settings.restored(self.settings), entry_point():
-                yield self.contained.rebuild(by_copy)
-            return
-        conditioning = self.snapshot.rebuild(self.copies | replacements)
-        with settings.restored(self.settings), entry_point(), ReplaceOperands(replacements):
-            if not self.stored.probe.holds_for(conditioning):
+        tensors = {key: replacements.get(id(old), self.stored.copies[key]) for key, old in self.tensors.items()}
+        conditioning = self.snapshot.rebuild(tensors)
+        elsewhere = nullcontext() if self.is_contained else ReplaceOperands(replacements)
+        with settings.restored(self.settings), entry_point(), elsewhere:
+            if not (self.is_contained or self.stored.probe.holds_for(conditioning)):
                 raise RuntimeError(
                     f"Something that {type(conditioning.model).__name__}.forward reads from outside the model, such as "
                     "a global or a closure's variable, has been modified since this prediction was made.\n"
                     "Take the gradient before changing it, or make it an attribute of the model."
                 )
             yield conditioning
+
+
+def _same_ties(tensors: State, ids: dict[Key, int]) -> bool:
+    """Whether the keys that share a tensor are those that share an id."""
+    pairs = {(id(tensor), ids[key]) for key, tensor in tensors.items()}
+    return len(pairs) == len({now for now, _ in pairs}) == len({then for _, then in pairs})
 
 
 def _layout(posterior: Posterior) -> list[Any]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd, uncaptured, unwrapped
 from covary._runtime.randomness import seeded
 from covary.covariance import Covariance
@@ -24,7 +25,6 @@ from covary.posterior.guarded import Guarded
 from covary.posterior.operands import RecordOperands
 from covary.posterior.pairing import FORWARD_ERRORS
 
-_SPACED_ROWS, _ROWS, _CATEGORIES, _COLUMNS = 4, 16, 256, 64
 _ROUNDING = 16  # in units of the last place: the same arithmetic can round otherwise on another number of threads
 
 
@@ -81,7 +81,7 @@ class ForwardProbe:
                 leaves = [leaf for leaf in covariance.leaves() if not isinstance(leaf, KernelCall)]
                 found += [normal.loc, *(tensor for leaf in leaves for tensor in leaf.tensors())]
                 has_calls = len(leaves) < len(list(covariance.leaves()))
-                corner = slice((_ROWS + _CATEGORIES * has_calls) * normal.outputs_per_point)
+                corner = slice((sizes.PROBE_ROWS + sizes.PROBE_CATEGORIES * has_calls) * normal.outputs_per_point)
                 block = covariance if covariance.shape[-1] <= corner.stop else covariance.submatrix(corner, corner)
                 found.append(block.compute_dense())
                 calls += [(block, found[-1])] if has_calls else []
@@ -105,13 +105,18 @@ def _representative_rows(points: Sequence[Tensor]) -> Tensor:
     """All rows of a small table. Otherwise some evenly spaced ones, each column's ends, and one of each category."""
     count = points[0].shape[-2]
     rows = list(range(count))
-    if count > _ROWS:
-        tables = [x.detach()[(0,) * (x.dim() - 2)][:, :_COLUMNS].cpu().double() for x in points if x.numel()]
-        rows = [(count - 1) * i // (_SPACED_ROWS - 1) for i in range(_SPACED_ROWS)]
+    if count > sizes.PROBE_ROWS:
+        tables = [
+            x.detach()[(0,) * (x.dim() - 2)][:, : sizes.PROBE_COLUMNS].cpu().double() for x in points if x.numel()
+        ]
+        rows = [(count - 1) * i // (sizes.PROBE_SPACED_ROWS - 1) for i in range(sizes.PROBE_SPACED_ROWS)]
         for table in tables:
             rows += torch.stack([table.argmin(0), table.argmax(0)], -1).flatten().tolist()
         categories = [row for table in tables for row in _first_of_each_category(table)]
-        rows = [*list(dict.fromkeys(rows))[:_ROWS], *list(dict.fromkeys(categories))[:_CATEGORIES]]
+        rows = [
+            *list(dict.fromkeys(rows))[: sizes.PROBE_ROWS],
+            *list(dict.fromkeys(categories))[: sizes.PROBE_CATEGORIES],
+        ]
     return torch.tensor(list(dict.fromkeys(rows)), dtype=torch.long, device=points[0].device)
 
 
@@ -119,7 +124,7 @@ def _first_of_each_category(table: Tensor) -> Iterator[int]:
     """A row for each value of each column that holds labels: whole numbers, most of them repeated."""
     for column in table[:, (table == table.round()).all(0)].T.numpy():
         labels, first = np.unique(column, return_index=True)
-        if len(labels) <= min(len(column) // 2, _CATEGORIES):
+        if len(labels) <= min(len(column) // 2, sizes.PROBE_CATEGORIES):
             yield from first.tolist()
 
 

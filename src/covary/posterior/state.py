@@ -1,7 +1,10 @@
 """A model's parameters, data and attributes as a flat table, which can be copied and compared by value."""
 
 import numbers
+from collections import OrderedDict
 from collections.abc import Mapping
+from itertools import chain
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,8 @@ _CLASS_BOOKKEEPING = {
     *("__init__", "__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slotnames__"),
     *("__abstractmethods__", "_abc_impl", "__firstlineno__", "__static_attributes__", "_covary_uncalled"),
 }
+_REGISTRIES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+_WATCHABLE = {dict, OrderedDict, MappingProxyType, list}
 _PLAIN = (numbers.Number, str)
 
 
@@ -35,32 +40,80 @@ class NotState:
 
 def state_of(conditioning: Conditioning) -> State:
     """Everything in the model that its posterior may depend on. The values are the objects themselves, not copies."""
+    return _of_model(conditioning.model, []) | _of_call(conditioning)
+
+
+def _of_call(conditioning: Conditioning) -> State:
     state: State = {(None,): settings.sgpr_diagonal_correction.on()}
-    _add(state, (None, "hooks"), [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()])
-    for path, module in prefixed_modules(conditioning.model):
-        attributes = vars(module)
-        kind = state[path,] = own_type(module)
-        for depth, base in enumerate(user_classes(kind)):
-            for name, value in vars(base).items():
-                if name not in _CLASS_BOOKKEEPING:
-                    _add(state, (path, f"class {depth}: {name}"), value)
-        if module._forward_hooks or module._forward_pre_hooks:
-            _add(state, (path, "_forward_hooks"), [*module._forward_pre_hooks, *module._forward_hooks])
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            state[path, name] = tensor
-        for name in attributes.keys() - _BOOKKEEPING:
-            _add(state, (path, name), attributes[name])
-    _add(state, (None, "options"), conditioning.options)
-    _add(state, (None, "constants"), conditioning.constants())
+    _add(state, (None, "hooks"), [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()], [])
+    _add(state, (None, "options"), conditioning.options, [])
+    _add(state, (None, "constants"), conditioning.constants(), [])
     return state
 
 
-def _add(state: State, key: Key, value: Any) -> None:
+def _of_model(model: torch.nn.Module, containers: list[Any]) -> State:
+    """The model's part of the state. Each container that it reads, besides a module's ``vars``, is appended."""
+    state: State = {}
+    for path, module in prefixed_modules(model):
+        attributes = vars(module)
+        kind = state[path,] = own_type(module)
+        for depth, base in enumerate(user_classes(kind)):
+            containers.append(vars(base))
+            for name, value in vars(base).items():
+                if name not in _CLASS_BOOKKEEPING:
+                    _add(state, (path, f"class {depth}: {name}"), value, containers)
+        containers += [attributes.get(name) for name in _REGISTRIES]
+        if module._forward_hooks or module._forward_pre_hooks:
+            _add(state, (path, "_forward_hooks"), [*module._forward_pre_hooks, *module._forward_hooks], [])
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            state[path, name] = tensor
+        for name in attributes.keys() - _BOOKKEEPING:
+            _add(state, (path, name), attributes[name], containers)
+    return state
+
+
+def _add(state: State, key: Key, value: Any, containers: list[Any]) -> None:
     if isinstance(value, (tuple, list, dict)):
+        containers += [] if isinstance(value, tuple) else [value]
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _add(state, (*key, name), item)
+            _add(state, (*key, name), item, containers)
     elif not isinstance(value, NotState):
         state[key] = value
+
+
+class StateTable:
+    """`state_of` for one model, which is built again only if some container on the way holds other objects.
+
+    Comparing the identities of a few hundred references takes a fifth of the time of naming and sorting them.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        containers: list[Any] = []
+        self._state = _of_model(model, containers)
+        # Views are live. The model's own attributes are read anew: they hold the cache, and a view would make a cycle.
+        self._is_watchable = all(type(container) in _WATCHABLE for container in containers)
+        self._submodules, self._views = [module for _, module in prefixed_modules(model)[1:]], []
+        for container in containers if self._is_watchable else ():
+            self._views += [container] if type(container) is list else [container.keys(), container.values()]
+        references = self._references(model)
+        self._ids, self._lengths = [*map(id, references)], [*map(len, self._views)]
+        self._alive = [item for item in references if not isinstance(item, NotState)]  # so that no id is used twice
+
+    def _references(self, model: torch.nn.Module) -> list[Any]:
+        found = [*chain.from_iterable(self._views)]
+        for module in (model, *self._submodules):
+            attributes = module.__dict__
+            found += (type(module).__mro__, *attributes, *attributes.values())
+        return found
+
+    def is_current(self, model: torch.nn.Module) -> bool:
+        """Whether every attribute, class and container of the model holds the very objects that it held."""
+        same_sizes = self._is_watchable and [*map(len, self._views)] == self._lengths
+        return same_sizes and [*map(id, self._references(model))] == self._ids
+
+    def state(self, conditioning: Conditioning) -> State:
+        """`state_of`, given that the table is current."""
+        return self._state | _of_call(conditioning)
 
 
 def same(now: Any, then: Any) -> bool:
@@ -84,10 +137,11 @@ def same_options(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 def copied(state: State) -> State:
     """The state with its tensors and arrays cloned."""
+    return {key: copy_of(value) for key, value in state.items()}
 
-    def copy(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.detach().clone()
-        return value.copy() if isinstance(value, np.ndarray) else value
 
-    return {key: copy(value) for key, value in state.items()}
+def copy_of(value: Any) -> Any:
+    """What `same` can later compare a value with."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
