@@ -69,6 +69,9 @@ class FusedMoments:
             or not 0 < conditional.count <= sizes.FUSED_MAX_OBSERVATIONS
         ):
             return None
+        batches = [panel.shape[:-2] for panel in conditional.factors]
+        if not batches or broadcast_shapes(*batches, conditional.alpha.shape[:-2]) != broadcast_shapes(*batches):
+            return None  # a batch of targets shares one covariance
         return cls(conditional, points, anchors[0].center, len(kinds))
 
     def __init__(self, conditional: DenseConditional, points: Tensor, center: Tensor | None, leaves: int) -> None:
