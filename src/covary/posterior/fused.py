@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from covary._runtime import sizes
-from covary._runtime.tensors import broadcast_shapes, cast, diagonal_of, rounds_products
+from covary._runtime.tensors import broadcast_shapes, cast, cast_like, diagonal_of, float64_device, rounds_products
 from covary.covariance import Anchor, Covariance, Dense, Leaf, Profile, Span
 from covary.covariance.distance import zero_clamped_slopes
 from covary.covariance.leaf import same_span
@@ -26,7 +26,10 @@ from covary.solvers.conditionals.dense import DenseConditional
 
 
 class Evaluated(Leaf):
-    """A posterior covariance ``tensor [..., q, q]``, whose variances are floored in the units of ``prior [..., 1]``."""
+    """A posterior covariance ``tensor [..., q, q]``, whose variances are floored in the units of ``prior [..., 1]``.
+
+    The dtype of ``prior`` is that in which the entries were computed, and so decides the floor.
+    """
 
     is_tileable = False
 
@@ -40,7 +43,7 @@ class Evaluated(Leaf):
         return self.tensor
 
     def compute_diagonal(self) -> Tensor:
-        return floor_variance(diagonal_of(self.tensor), self.prior)
+        return cast(floor_variance(cast(diagonal_of(self.tensor), self.prior.dtype), self.prior), self.tensor.dtype)
 
     def submatrix(self, rows: Span, columns: Span) -> Covariance:
         block = self.tensor[..., rows, :][..., columns]
@@ -51,6 +54,10 @@ class Evaluated(Leaf):
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Leaf:
         return Evaluated(change(self.tensor), change(self.prior))
+
+    def converted_like(self, like: Tensor) -> Covariance:
+        has_float64 = float64_device(like.device) == like.device
+        return Evaluated(cast_like(self.tensor, like), self.prior.to(like.device, None if has_float64 else like.dtype))
 
 
 class FusedMoments:
@@ -131,7 +138,7 @@ class FusedMoments:
             scaled = (points - center) * inverse
             norms = scaled.square().sum(-1).unsqueeze(-2)
         wide = cast(amplitude, alpha.dtype)
-        return _Weights(given, amplitude[..., 0], wide, inverse, rows.mul_(wide), points, center, scaled, norms)
+        return _Weights(given, wide[..., 0], wide, inverse, rows.mul_(wide), points, center, scaled, norms)
 
 
 def _equal(found: Tensor | None, expected: Tensor | None) -> bool:

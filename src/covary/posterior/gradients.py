@@ -78,7 +78,7 @@ def _read_moments(prior_shape: torch.Size, prediction: MultivariateNormal) -> Re
     covariance: Any = prediction.lazy_covariance
     prior = covariance.prior.compute_diagonal()  # the same at every point
     prior = prior.sum_to_size(prior_shape) * (prior_shape.numel() / prior.numel())
-    return prediction.loc, covariance.to_dense(), prior.to(covariance.dtype)
+    return prediction.loc, covariance.to_dense(), prior
 
 
 class Pinned(torch.autograd.Function):
