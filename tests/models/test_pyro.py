@@ -20,6 +20,7 @@ import covary
 from covary import priors
 from covary.distributions import Delta, MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import NanError, ShapeError
+from covary.priors.jacobians import ValueDistribution
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::UserWarning", "ignore:trying to observe"
@@ -80,7 +81,9 @@ def test_a_distribution_is_broadcast_by_plates_and_can_be_masked_and_observed(na
     assert one.expand([5, 4]).sample([2]).shape == (2, *value.shape)
     assert name == "delta" or len(value.unique()) > max(1, one.event_shape.numel())
     each = torch.stack([one.log_prob(member).sum() for member in value.flatten(0, 1)]).view(5, 4)
-    assert_close(found["drawn"]["log_prob"], each)
+    # An LKJ prior's log_prob is of the Cholesky factor. A site that draws has the density of the matrix.
+    drawn = ValueDistribution(one).log_prob(value) if isinstance(one, priors.LKJPrior) else each
+    assert_close(found["drawn"]["log_prob"], drawn)
     assert_close(found["masked"]["log_prob"], each * keep)
     assert_close(found["whole"]["log_prob"], each.sum())
 

@@ -152,3 +152,39 @@ def test_nuts_sees_lkj_correlations_and_the_prior_of_each_deviation(name, route)
 
     program = route(priors.LKJCovariancePrior(3, 2.0, prior))
     assert_density(program, density, lambda matrix: torch.cat([parts(matrix)[0][rows, columns], parts(matrix)[1]]))
+
+
+def under_a_guide_of_one_point(distribution, value):
+    """The ELBO, which is the model's log density at the point."""
+
+    def guide():
+        pyro.sample("site", pyro.distributions.Delta(value, event_dim=value.dim()))
+
+    return -pyro.infer.Trace_ELBO().differentiable_loss(directly(distribution), guide)
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_a_hand_written_guide_sees_the_density_of_the_value(name):
+    (prior, expected), values = (build() for build in TRANSFORMED[name]), torch.tensor([1.2, 1.7], requires_grad=True)
+    for site, value in ((prior, values[0]), (prior.expand([2]).mask(torch.ones(2) > 0).to_event(1), values)):
+        sides = under_a_guide_of_one_point(site, value), expected.log_prob(value).sum()
+        close(*[(side, torch.autograd.grad(side + value.sum(), values, retain_graph=True)) for side in sides], 1e-8)
+
+
+def test_a_hand_written_guide_sees_the_lkj_density():
+    expected = pyro.distributions.LKJ(3, torch.tensor(2.5))
+    matrix = expected.sample()
+    close(under_a_guide_of_one_point(priors.LKJPrior(3, 2.5), matrix), expected.log_prob(matrix), 1e-8)
+
+
+@pytest.mark.parametrize("guide", ["AutoNormal", "AutoMultivariateNormal", "AutoNormalMessenger", "AutoDelta"])
+def test_an_automatic_guide_counts_the_jacobian_once(guide):
+    prior, losses = TRANSFORMED["log"][0](), []
+    for site in (prior, pyro.distributions.LogNormal(0.2, 0.5)):
+        with pyro.get_param_store().scope():
+            program, start = directly(site), pyro.infer.autoguide.init_to_value(values={"site": torch.tensor(2.0)})
+            automatic = getattr(pyro.infer.autoguide, guide)(program, init_loc_fn=start)
+            automatic()
+            torch.manual_seed(0)
+            losses.append(pyro.infer.Trace_ELBO().loss(program, automatic))
+    assert losses[0] == pytest.approx(losses[1], abs=1e-6)

@@ -27,7 +27,7 @@ from covary._runtime.overrides import (
     warn_of_unknown,
     warn_of_unused,
 )
-from covary._runtime.tensors import as_points, broadcast_shapes, feature_count, promoted
+from covary._runtime.tensors import as_points, broadcast_shapes, exact_constant, feature_count, promoted
 from covary.constraints import Interval
 from covary.covariance import (
     Covariance,
@@ -239,8 +239,8 @@ class Kernel(Module):
     ) -> Tensor:
         """Euclidean distances ``[..., n, m]``, with finite gradients at zero.
 
-        As in GPyTorch, equal points are 1e-15 apart, so that a kernel may divide by the distance. Under a power below
-        0.5 that is not negligible: mask the entries where the squared distance is zero.
+        As in GPyTorch, equal points are 1e-15 apart, so that a kernel may divide by the distance. For tiny inputs that
+        shrinks with them. Under a power below 0.5 it is not negligible: mask where the squared distance is zero.
 
         Args:
             x1: ``[..., n, d]``.
@@ -250,12 +250,12 @@ class Kernel(Module):
             square_dist: Whether to return their squares.
         """
         left, right = promoted(*((features_as_batch(x1), features_as_batch(x2)) if last_dim_is_batch else (x1, x2)))
-        unit = left.new_ones((1, 1))
+        unit = left.new_ones((1, 1)) if square_dist else _distance_unit(left, right)
         center = None if diag else expansion_center(right, unit, rough=not square_dist)
         squared = squared_distance(Pairs(left, right, matched=diag), unit, center)
-        squared = squared.squeeze(-1) if diag else squared
         # Rounding can leave a square below zero. Clamping it directly would zero its gradient.
-        return squared - squared.detach().clamp_max(0) if square_dist else squared.clamp_min(1e-30).sqrt()
+        found = squared - squared.detach().clamp_max(0) if square_dist else squared.clamp_min(1e-30).sqrt() * unit
+        return found.squeeze(-1) if diag else found
 
     # Other kernels from this one.
 
@@ -401,6 +401,16 @@ def require_features(kernel: Kernel, x: Tensor, count: int | None) -> None:
     """Raise `ShapeError` unless ``x`` has ``count`` features. None allows any number."""
     if count is not None and not capturing() and x.shape[-1] != count:
         raise ShapeError(f"{type(kernel).__name__} has ard_num_dims={count}, but got {x.shape[-1]} features.")
+
+
+def _distance_unit(left: Tensor, right: Tensor) -> Tensor:
+    """``[..., 1, 1]``: one, or the size of tiny points, whose distances would underflow or sink below the floor."""
+    size = left.detach().abs().sum((-2, -1), keepdim=True) + right.detach().abs().sum((-2, -1), keepdim=True)
+    if not size.is_floating_point():
+        return torch.ones_like(size)
+    # Points that are all at the origin have no size. They get the least floor whose square a kernel can divide by.
+    least = exact_constant(1e-60 if size.dtype == torch.float64 else 2e-4, size)
+    return torch.where(size < 1, torch.where(size < torch.finfo(size.dtype).tiny, least, size), 1)
 
 
 def kernel_covariance(kernel: Kernel, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:

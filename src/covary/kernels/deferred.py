@@ -15,6 +15,7 @@ from covary import settings
 from covary._runtime.binding import Snapshot, module_tensors, with_module_tensors
 from covary._runtime.capture import capturing, needs_plain_autograd
 from covary.covariance import Covariance, KernelCall
+from covary.kernels.trace_term import keeping_trace_terms
 
 if TYPE_CHECKING:
     from covary.kernels.base import Kernel
@@ -42,7 +43,7 @@ def deferred_forward(kernel: Kernel, left: Tensor, right: Tensor | None, params:
     # A prediction is read later, and must not change if the kernel does in between.
     snapshot = None if kernel.training or needs_plain_autograd() else _KernelSnapshot(kernel, tensors)
     return KernelCall(
-        partial(_call_forward, kernel, params, snapshot),
+        keeping_trace_terms(kernel, partial(_call_forward, kernel, params, snapshot)),
         left,
         right,
         *(tensors if snapshot is None else snapshot.copies),

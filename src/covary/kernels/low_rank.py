@@ -24,9 +24,7 @@ from covary.covariance.features import Mapped, Nystrom
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.kernels.base import Kernel, checked_leaf
-from covary.kernels.trace_term import TraceTerm
-
-_TERM = "inducing_point_loss_term"
+from covary.kernels.trace_term import TERM_NAME, TraceTerm
 
 
 class InducingPointKernel(Kernel):
@@ -67,7 +65,7 @@ class InducingPointKernel(Kernel):
         self.inducing_points = torch.nn.Parameter(
             points if points.is_floating_point() else points.to(base_kernel.dtype)
         )
-        self.register_added_loss_term(_TERM)
+        self.register_added_loss_term(TERM_NAME)
         self._covary_frozen_correction: bool | None = None
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> Any:
@@ -76,7 +74,7 @@ class InducingPointKernel(Kernel):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if not self.training:
-            self.update_added_loss_term(_TERM, None)  # it belongs to the last training step
+            self.update_added_loss_term(TERM_NAME, None)  # it belongs to the last training step
         return self
 
     def _covary_freeze(self) -> None:
@@ -105,7 +103,7 @@ class InducingPointKernel(Kernel):
         if self.training:
             zero = own.zero_scalar().expand(own.shape[-1])
             sides = MultivariateNormal(zero, own), MultivariateNormal(zero, result)
-            self.update_added_loss_term(_TERM, TraceTerm(*sides, self.likelihood))
+            self.update_added_loss_term(TERM_NAME, TraceTerm(*sides, self.likelihood))
         return (
             result
             if right is None

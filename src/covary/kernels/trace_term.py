@@ -7,10 +7,11 @@ order. So Q is the model's whole covariance, and K is the same expression with e
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ from covary.solvers.rounding import bound_suits_float32
 
 Pair = tuple[Covariance, Covariance]
 """A summand of K, and the one of Q that approximates it."""
+
+TERM_NAME = "inducing_point_loss_term"
+
+_CLOCK = itertools.count(1)  # orders the calls of kernels and the bindings of terms
 
 
 class InducingPointKernelAddedLossTerm(AddedLossTerm):
@@ -79,6 +84,7 @@ class TraceTerm(InducingPointKernelAddedLossTerm):
 
     model: weakref.ref[Any] | None = None
     output: MultivariateNormal | None = None
+    bound_at = 0
     options: dict[str, Any]
     dtype: torch.dtype
 
@@ -110,7 +116,15 @@ def bind_trace_terms(
 
     ``observed`` marks the rows that count, ``dtype`` is the solver's, and ``options`` go to the likelihood.
     """
-    terms = [term for part in descendants(model) for term in getattr(part, "_added_loss_terms", {}).values()]
+    terms: list[Any] = []
+    parts: Any = descendants(model)
+    for part in parts:
+        if hasattr(part, "_covary_approximates") and part.training:
+            term = _term_of(part)
+            # Inside a user's kernel it has not run yet, so a term with no sides of its own stands in.
+            if term is None or (isinstance(term, TraceTerm) and term.prior_dist is term.variational_dist):
+                part.update_added_loss_term(TERM_NAME, TraceTerm(output, output, part.likelihood))
+        terms += getattr(part, "_added_loss_terms", {}).values()
     first = next((term for term in terms if isinstance(term, TraceTerm)), None)  # it computes the whole sum
     for term in terms:
         if isinstance(term, InducingPointKernelAddedLossTerm):
@@ -119,6 +133,27 @@ def bind_trace_terms(
             term.model, term.output = weakref.ref(model), output if term is first else None
             term.likelihood = term.likelihood if likelihood is None else likelihood
             term.options, term.dtype = options or {}, dtype or output.lazy_covariance.dtype
+            term.bound_at = next(_CLOCK)
+
+
+def keeping_trace_terms(kernel: torch.nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel's deferred ``forward``, which leaves in place any term that is bound between now and when it runs."""
+    parts = [part for part in descendants(kernel) if hasattr(part, "_covary_approximates") and part.training]
+    return partial(_run_keeping_terms, kernel, parts, next(_CLOCK), forward) if parts else forward
+
+
+def _run_keeping_terms(_kernel: Any, parts: list[Any], called_at: int, forward: Callable[..., Any], *args: Any) -> Any:
+    """The kernel comes first, where `_may_hide_approximation` looks for it."""
+    bound = [(part, term) for part in parts if getattr(term := _term_of(part), "bound_at", 0) > called_at]
+    try:
+        return forward(*args)
+    finally:
+        for part, term in bound:
+            part.update_added_loss_term(TERM_NAME, term)
+
+
+def _term_of(kernel: Any) -> Any:
+    return dict(kernel.named_added_loss_terms()).get(TERM_NAME)
 
 
 def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], options: dict[str, Any]) -> Covariance:
@@ -180,7 +215,7 @@ def _training_covariance(model: Any, approximates: bool) -> Covariance:
     clone = with_module_tensors(model, [tensor.clone() for tensor in module_tensors(model)])
     for attributes in map(vars, descendants(clone)):
         if "_added_loss_terms" in attributes:
-            attributes["_added_loss_terms"] = dict(attributes["_added_loss_terms"])
+            attributes["_added_loss_terms"] = dict.fromkeys(attributes["_added_loss_terms"])
     for part in descendants(clone):
         if hasattr(part, "_covary_approximates"):
             vars(part)["_covary_approximates"] = approximates

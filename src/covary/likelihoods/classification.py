@@ -55,6 +55,11 @@ class BernoulliLikelihood(Univariate):
         refuse_keywords(self, kwargs)
         return Bernoulli(normal_cdf(_marginal_probit(function_dist)), validate_args=False)
 
+    def sample_target(self, output_dist: Any, target: Tensor) -> Tensor:
+        if target is not None:  # torch's Bernoulli takes only floats, and would score a label of -1 as a number
+            target = target.to(output_dist.mean.dtype).clamp_min(0)
+        return super().sample_target(output_dist, target)
+
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Independent
 
-from covary._runtime.capture import capturing
+from covary._runtime.capture import capturing, uncaptured
 from covary.distributions.base import load_pyro
 from covary.errors import ShapeError
 from covary.likelihoods.targets import filled, observed_entries
@@ -37,7 +37,10 @@ class PyroSites:
             self._covary_check_targets(target, function_dist)
         with pyro.plate(f"{self.name_prefix}.data_plate", dim=-1):
             function_samples = pyro.sample(f"{self.name_prefix}.f", function_dist)
-            return self.sample_target(self(function_samples, *args, **kwargs), target)
+            output_dist = self(function_samples, *args, **kwargs)
+            if function_dist.event_shape and _is_entrywise(output_dist, function_samples):
+                output_dist = pyro.distributions.Independent(output_dist, 1)  # the plate is over the points alone
+            return self.sample_target(output_dist, target)
 
     def sample_target(self: Any, output_dist: Distribution, target: Tensor) -> Tensor:
         """Observe ``target`` under ``output_dist``, whose last batch dimension is the points. None draws it."""
@@ -49,11 +52,23 @@ class PyroSites:
         observed, mask = observed_entries(target), nullcontext()
         if observed is not None:
             target = filled(target, observed, self._covary_typical_target)
-            mask = pyro.poutine.mask(mask=observed.flatten(-event_rank).all(-1) if event_rank else observed)
+            if isinstance(output_dist, Independent) and not output_dist.base_dist.event_shape:
+                # A point's other outputs still count.
+                each = pyro.distributions.MaskedDistribution(output_dist.base_dist, observed)
+                output_dist = pyro.distributions.Independent(each, event_rank)
+            else:
+                mask = pyro.poutine.mask(mask=observed.flatten(-event_rank).all(-1) if event_rank else observed)
         # In a trace the count is a tensor, so the scale follows the size of each minibatch.
         scale = self.num_data / (count.double() if isinstance(count, Tensor) else count) if self.num_data else 1.0
         with pyro.poutine.scale(scale=scale), mask:
             return pyro.sample(f"{self.name_prefix}.y", output_dist, obs=target)
+
+
+def _is_entrywise(output_dist: Distribution, function_samples: Tensor) -> bool:
+    """Whether there is one scalar observation for each entry of ``function_samples [..., n, t]``."""
+    with uncaptured():
+        batch, shape = (tuple(map(int, sizes)) for sizes in (output_dist.batch_shape, function_samples.shape))
+    return not output_dist.event_shape and len(batch) >= len(shape) and batch[-2:] == shape[-2:]
 
 
 def particles(likelihood: Any, samples: Tensor, function_dist: Distribution) -> AbstractContextManager[Any]:

@@ -6,17 +6,20 @@ Cholesky factor. A sampler that moves the value needs the Jacobian of that chang
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.distributions import Transform, biject_to, constraints, transform_to
+from torch.distributions import constraints
 
 from covary._runtime.capture import capturing, uncaptured
+from covary._runtime.extras import when_imported
 from covary._runtime.tensors import to_float64_if_supported
-from covary.distributions.base import Distribution
+from covary.distributions.base import Distribution, load_pyro
 from covary.errors import OutOfBoundsError
 
 Bounds = tuple[Tensor, Tensor] | None
@@ -47,42 +50,37 @@ class ValueDistribution(Distribution):
         return self.prior._covary_draw_value(torch.Size(sample_shape), self.bounds)
 
 
-class SupportWithJacobian(constraints.Constraint):
-    """The support of a prior that is itself given to ``pyro.sample``. Its bijection brings the missing Jacobian."""
-
-    def __init__(self, prior: Any) -> None:
-        self.prior, self.event_dim = prior, len(prior.event_shape)
-
-    def check(self, value: Tensor) -> Tensor:
-        return self.prior._covary_value_support(None).check(value)
-
-
-class _WithJacobian(Transform):
-    bijective = True
-
-    def __init__(self, support: SupportWithJacobian) -> None:
-        super().__init__()
-        self.prior, self.inner = support.prior, biject_to(support.prior._covary_value_support(None))
-        self.domain, self.codomain = self.inner.domain, self.inner.codomain
-
-    def _call(self, x: Tensor) -> Any:
-        return self.inner(x)
-
-    def _inverse(self, y: Tensor) -> Any:
-        return self.inner.inv(y)
-
-    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.inner.log_abs_det_jacobian(x, y) + self.prior._covary_log_jacobian(y)
-
-    def forward_shape(self, shape: Any) -> Any:
-        return self.inner.forward_shape(shape)
-
-    def inverse_shape(self, shape: Any) -> Any:
-        return self.inner.inverse_shape(shape)
+def _as_site(distribution: Any) -> Any:
+    """The distribution, with a `ValueDistribution` for any prior in it whose ``log_prob`` lacks a Jacobian."""
+    if hasattr(distribution, "_covary_needs_jacobian"):
+        return ValueDistribution(distribution) if distribution._covary_needs_jacobian() else distribution
+    for name in ("base_dist", "_component_distribution"):  # as after to_event() or mask(), or in a mixture
+        inner = getattr(distribution, "__dict__", {}).get(name)
+        if inner is not None and (site := _as_site(inner)) is not inner:
+            distribution = copy.copy(distribution)
+            setattr(distribution, name, site)
+    return distribution
 
 
-biject_to.register(SupportWithJacobian, _WithJacobian)
-transform_to.register(SupportWithJacobian, _WithJacobian)
+def _with_jacobians(handle: Callable[[Any], None]) -> Callable[[Any], None]:
+    @wraps(handle)
+    def handle_site(message: Any) -> None:
+        if message["type"] == "sample" and not message["is_observed"]:
+            message["fn"] = _as_site(message["fn"])
+        handle(message)
+
+    return handle_site
+
+
+def _join_pyro() -> None:
+    # Pyro scores a replayed value by log_prob alone, and has no hook by which a distribution learns that it is a site.
+    pyro = load_pyro()
+    pyro.primitives.apply_stack = _with_jacobians(pyro.primitives.apply_stack)
+    runtime = pyro.poutine.runtime  # a handler such as lift makes its sites on the way
+    runtime.default_process_message = _with_jacobians(runtime.default_process_message)
+
+
+when_imported("pyro", _join_pyro)
 
 
 def log_slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from covary._runtime.binding import module_tensors
 from covary._runtime.capture import capturing, uncaptured, unwrapped
 from covary.distributions import Distribution
 from covary.errors import OutOfBoundsError
-from covary.priors.jacobians import Bounds, Monotonic, SupportWithJacobian, log_slope
+from covary.priors.jacobians import Bounds, Monotonic, log_slope
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -68,7 +68,7 @@ class Prior(Distribution, torch.nn.Module):
 
         @property
         def support(self) -> Any:
-            return SupportWithJacobian(self) if self._covary_needs_jacobian() else self._covary_density_support
+            return self._covary_density_support
 
     @property
     def _covary_density_support(self) -> Any:
