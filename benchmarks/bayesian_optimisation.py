@@ -1,4 +1,4 @@
-"""One iteration of Bayesian optimisation at 200 points of Hartmann-6, beside BoTorch's own model at its defaults."""
+"""One iteration of Bayesian optimisation on Hartmann-6, beside BoTorch's own model at its defaults."""
 
 import warnings
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 
 from covary.botorch import StandardSurrogate
 
-POINTS, SEEDS = 200, 3
+SIZES, SEEDS = (50, 200), 3
 BOUNDS = torch.tensor([[0.0] * 6, [1.0] * 6], dtype=torch.float64)
 ACQUISITIONS = {
     "LogEI": (1, lambda model, x, y: LogExpectedImprovement(model, y.max())),
@@ -36,10 +36,10 @@ def with_botorch(x: torch.Tensor, y: torch.Tensor) -> SingleTaskGP:
     return model
 
 
-def iteration(fitted: Callable, name: str, seed: int) -> tuple[torch.Tensor, float]:
+def iteration(fitted: Callable, name: str, points: int, seed: int) -> tuple[torch.Tensor, float]:
     """The model's lengthscales, and the acquisition value of the candidates that it proposes."""
     torch.manual_seed(seed)
-    x = torch.rand(POINTS, 6, dtype=torch.float64)
+    x = torch.rand(points, 6, dtype=torch.float64)
     y = Hartmann(noise_std=0.05, negate=True)(x).unsqueeze(-1)
     model, (q, acquisition) = fitted(x, y), ACQUISITIONS[name]
     torch.manual_seed(seed)
@@ -47,21 +47,23 @@ def iteration(fitted: Callable, name: str, seed: int) -> tuple[torch.Tensor, flo
     return model.covar_module.lengthscale.detach(), value.item()
 
 
-def row(name: str) -> list[object]:
+def row(name: str, points: int) -> list[object]:
     ours = theirs = gap = 0.0
     for seed in range(SEEDS):
-        sides = {fitted.__name__: partial(iteration, fitted, name, seed) for fitted in (with_covary, with_botorch)}
+        sides = {
+            fitted.__name__: partial(iteration, fitted, name, points, seed) for fitted in (with_covary, with_botorch)
+        }
         (our_scales, our_value), (their_scales, their_value) = (run() for run in sides.values())
         torch.testing.assert_close(our_scales, their_scales, rtol=1e-2, atol=0)
         gap = max(gap, abs(our_value - their_value))
         times = race(sides, seconds=2)
         ours, theirs = ours + times["with_covary"] / SEEDS, theirs + times["with_botorch"] / SEEDS
     assert gap < 1e-2, f"The acquisition values differ by {gap}."
-    return [name, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}", f"{gap:.0e}"]
+    return [name, points, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}", f"{gap:.0e}"]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    title = f"Fit and optimise at {POINTS} points, ms, mean of {SEEDS} data sets ({machine()})"
-    header = ["acquisition", "covary", "BoTorch", "ratio", "largest gap in its value"]
-    table(title, header, [row(name) for name in ACQUISITIONS])
+    title = f"Fit and optimise, ms, mean of {SEEDS} data sets ({machine()})"
+    header = ["acquisition", "points", "covary", "BoTorch", "ratio", "largest gap in its value"]
+    table(title, header, [row(name, points) for name in ACQUISITIONS for points in SIZES])

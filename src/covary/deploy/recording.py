@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ class Recording:
     def __init__(self, function: Callable[..., Moments] | None = None, rows: Sequence[Tensor] = ()) -> None:
         self.graphs: list[Traced] = []
         """For exactly one point, and for any number."""
-        self.kind = _call_signature([x.detach() for x in rows])
+        self.kinds = [_kind(x.detach()) for x in rows]
         if function is None or rows[0].dim() != 2 or needs_plain_autograd():
             return
         # A user's forward can fail to trace in any number of ways, and still works without.
@@ -38,31 +37,31 @@ class Recording:
 
     def replay(self, inputs: Sequence[Tensor]) -> Moments | None:
         """The outputs, or None if the caller must run the function itself."""
-        if (
-            not self.graphs
-            or needs_plain_autograd()
-            or _call_signature(inputs) != self.kind
-            or rounds_products(inputs[0])
-        ):
+        if not self.graphs or len(inputs) != len(self.kinds) or needs_plain_autograd():
             return None
-        count = inputs[0].shape[0]
-        if not 0 < count <= sizes.REPLAY_MAX_POINTS or any(x.shape[0] != count for x in inputs[1:]):
+        # Plain loops: the graph's product flushes the CPU's caches, after which each Python call costs a microsecond.
+        count = inputs[0].shape[0] if inputs[0].dim() else 0
+        for x, kind in zip(inputs, self.kinds):  # noqa: B905
+            if _kind(x) != kind or x.shape[0] != count:
+                return None
+        if not 0 < count <= sizes.REPLAY_MAX_POINTS or rounds_products(inputs[0]):
             return None
         try:
             moments = self.graphs[count > 1].run(inputs)
         except (RuntimeError, IndexError):
             return None
+        total = 0.0
+        for tensor in (*inputs, moments[0]):
+            rank = tensor.dim()
+            if not 0 < rank <= 2 or tensor.numel() > sizes.REPLAY_MAX_POINTS:
+                total += tensor.sum().item()
+            else:  # quicker for a few numbers
+                total += sum(tensor.tolist() if rank == 1 else map(sum, tensor.tolist()))
         # A graph has no checks. The function itself says what is wrong.
-        return moments if math.isfinite(sum(map(_total, inputs), _total(moments[0]))) else None
+        return moments if math.isfinite(total) else None
 
 
-def _total(tensor: Tensor) -> float:
-    if not 0 < tensor.dim() <= 2 or tensor.numel() > sizes.REPLAY_MAX_POINTS:
-        return tensor.sum().item()
-    return sum(tensor.tolist() if tensor.dim() == 1 else map(sum, tensor.tolist()))  # quicker for a few numbers
-
-
-def _call_signature(inputs: Sequence[Tensor]) -> list[object]:
-    """All that a trace assumes about a call."""
-    floor = partial(settings.explicit, settings.min_variance)
-    return [(type(x), x.dtype, x.device, x.shape[1:], x.requires_grad, floor(x.dtype)) for x in inputs]
+def _kind(x: Tensor) -> tuple[object, ...]:
+    """All that a trace assumes about an input."""
+    dtype = x.dtype
+    return type(x), dtype, x.device, x.shape[1:], x.requires_grad, settings.explicit(settings.min_variance, dtype)

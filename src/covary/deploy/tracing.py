@@ -26,7 +26,9 @@ class Traced:
         # TorchScript's optimizer would compile during the first calls, and change the rounding after them.
         before = torch._C._get_graph_executor_optimize(False)  # which sets it too, for this thread
         try:
-            return self._function(*inputs)
+            # Nothing here needs a gradient, and autograd's two layers of dispatch are an eighth of the time.
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return self._function(*inputs)
         finally:
             torch._C._set_graph_executor_optimize(before)
 
