@@ -12,8 +12,6 @@ from covary import settings
 from covary.errors import OutOfMemoryError
 
 UNCHECKED_BYTES = 2**25
-"""Below this many bytes nothing is checked, so small models pay nothing."""
-
 _FULL = re.compile(r"(MPS backend|(CUDA|HIP)( error:)?) out of memory|^Invalid buffer size|_STATUS_ALLOC_FAILED")
 _ROOT = Path("/")
 # For cgroup v2 and v1: the controller's name, where it is mounted, its limit, its usage, and its cache's prefix.

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from covary._runtime import sizes
 from covary._runtime.capture import capturing, transforming
-from covary._runtime.tensors import cast, cast_like, feature_count, float64_device, widest_dtype
+from covary._runtime.tensors import (
+    arange_like,
+    cast,
+    cast_like,
+    feature_count,
+    to_float64_if_supported,
+    widest_dtype,
+)
 from covary.covariance.base import Covariance
 from covary.covariance.batch_ops import Fold
 from covary.covariance.blocks import map_blocks
@@ -22,7 +29,6 @@ from covary.covariance.branches import Rearranged
 from covary.covariance.features import Mapped
 from covary.covariance.interpolation import (
     Axis,
-    arange_like,
     factor_matrix,
     gather_entries,
     grid_weights,
@@ -124,17 +130,17 @@ class Interpolated(Pairwise):
         return self.result
 
     def converted_like(self, like: Tensor) -> Self:
-        moved = self if like.device == self.device else self.map_tensors(lambda t: cast_like(t, _widest_on(like)))
+        moved = (
+            self
+            if like.device == self.device
+            else self.map_tensors(lambda t: cast_like(t, to_float64_if_supported(like)))
+        )
         return moved.replace(result=like.dtype)
 
     def anchor(self) -> Anchor:
         if self.continued:  # the grid of other points might not reach these
             raise NotPairable
         return super().anchor()
-
-
-def _widest_on(like: Tensor) -> Tensor:
-    return like.double() if float64_device(like.device) == like.device else like
 
 
 def _entries(left: Axis, right: Axis, matched: bool) -> Tensor:

@@ -24,6 +24,7 @@ from covary._runtime.overrides import (
     is_built_in,
     is_overridden,
     refuse_overrides,
+    refuse_uncalled,
     warn_of_unknown,
     warn_of_unused,
 )
@@ -222,7 +223,7 @@ class Kernel(Module):
         Returns:
             ``[..., n, m]``, or ``[..., n]`` for the diagonal.
         """
-        refuse_overrides(self, self._covary_uncalled, _OVERRIDE_FORWARD)
+        refuse_uncalled(self, _OVERRIDE_FORWARD)
         if last_dim_is_batch:
             params["last_dim_is_batch"] = True
         covariance = passing_keywords(params, self.build_covariance, x1, None if x2 is x1 else x2, params)
@@ -284,6 +285,14 @@ class Kernel(Module):
     def _covary_batched_tensors(self) -> list[Tensor]:
         """The kernel's own tensors whose leading dimensions are its batch, which indexing must follow."""
         return list(self.parameters(recurse=False))
+
+    def _covary_take_members(self, whole: torch.Size, members: Tensor) -> None:
+        """Broadcast the kernel's own tensors to the batch ``whole``, and keep these of its members, in place."""
+        for tensor in self._covary_batched_tensors():
+            tail = tensor.shape[len(self._batch_shape) :]
+            tensor.data = tensor.data.expand((*whole, *tail)).reshape(-1, *tail)[members.to(tensor.device)].clone()
+            tensor.grad = None
+        self._batch_shape = members.shape
 
 
 def features_as_batch(tensor: Tensor) -> Tensor:
@@ -415,8 +424,8 @@ def _distance_unit(left: Tensor, right: Tensor) -> Tensor:
 
 def kernel_covariance(kernel: Kernel, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
     """The kernel's lazy covariance over features that are already selected, with hooks and overrides applied."""
-    if kernel._covary_watcher is not None:
-        kernel._covary_watcher(kernel, left)
+    if (watcher := kernel._covary_watcher) is not None:
+        watcher(kernel, left)
     if "prediction_strategy" in kernel.__dict__ or hasattr(type(kernel), "prediction_strategy"):
         refuse_overrides(kernel, ["prediction_strategy"], "Remove it, and choose how to predict with solver=.")
     if not has_hooks(kernel):
@@ -428,7 +437,7 @@ def kernel_covariance(kernel: Kernel, left: Tensor, right: Tensor | None, params
 def _without_hooks(kernel: Kernel, left: Tensor, right: Tensor | None = None, /, **params: Any) -> Covariance:
     if is_overridden(kernel, "forward"):
         return deferred_forward(kernel, left, right, params)
-    refuse_overrides(kernel, kernel._covary_uncalled, _OVERRIDE_FORWARD)
+    refuse_uncalled(kernel, _OVERRIDE_FORWARD)
     if type(kernel).forward is not Kernel.forward or is_overridden(kernel, "covar_dist"):
         return deferred_forward(kernel, left, right, params)
     return kernel.build_covariance(left, right, params)
@@ -450,13 +459,7 @@ def _with_batch_members(kernel: K, members: Tensor) -> K:
     result, whole = copy.deepcopy(kernel), kernel.batch_shape
     family: list[Kernel] = [result, *result.sub_kernels()]
     for part in family:
-        for parameter in part._covary_batched_tensors():
-            tail = parameter.shape[len(part._batch_shape) :]
-            parameter.data = (
-                parameter.data.expand((*whole, *tail)).reshape(-1, *tail)[members.to(parameter.device)].clone()
-            )
-            parameter.grad = None
-        part._batch_shape = members.shape
+        part._covary_take_members(whole, members)
     return result
 
 

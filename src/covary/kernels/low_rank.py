@@ -16,7 +16,7 @@ from covary._runtime.tensors import (
     broadcast_shapes,
     exact_constant,
     feature_count,
-    float64_device,
+    has_float64,
     widest_dtype,
 )
 from covary.covariance import Covariance, Root, as_covariance
@@ -77,9 +77,17 @@ class InducingPointKernel(Kernel):
             self.update_added_loss_term(TERM_NAME, None)  # it belongs to the last training step
         return self
 
+    def _covary_corrects_diagonal(self) -> bool:
+        """`settings.sgpr_diagonal_correction`, or its value when the kernel was frozen."""
+        return (
+            settings.sgpr_diagonal_correction.on()
+            if self._covary_frozen_correction is None
+            else self._covary_frozen_correction
+        )
+
     def _covary_freeze(self) -> None:
         super()._covary_freeze()
-        self._covary_frozen_correction = _corrects_diagonal(self)
+        self._covary_frozen_correction = self._covary_corrects_diagonal()
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if not self._covary_approximates:
@@ -98,7 +106,7 @@ class InducingPointKernel(Kernel):
         else:
             inducing = as_covariance(self.base_kernel(points, **params))
             result = _nystrom(self, left, points, inducing, params)
-            corrected = right is None and not self.training and _corrects_diagonal(self)
+            corrected = right is None and not self.training and self._covary_corrects_diagonal()
             result = replace(result, own=own if corrected else None, exact=own if self.training else None)
         if self.training:
             zero = own.zero_scalar().expand(own.shape[-1])
@@ -116,7 +124,7 @@ def _can_widen(own: Covariance, x: Tensor, points: Tensor) -> bool:
     if not (x.dtype == points.dtype == own.dtype == torch.float32 and torch.is_grad_enabled()) or capturing():
         return False
     same_rows = own.shape[-1] == x.shape[-2] and x.dim() <= points.dim()
-    return same_rows and float64_device(x.device) == x.device and all(leaf.is_tileable for leaf in own.leaves())
+    return same_rows and has_float64(x.device) and all(leaf.is_tileable for leaf in own.leaves())
 
 
 class RFFKernel(Kernel):
@@ -138,7 +146,7 @@ class RFFKernel(Kernel):
         super().__init__(**kwargs)
         self.num_samples = num_samples
         if num_dims is not None:
-            _draw_frequencies(self, num_dims)
+            self._covary_draw_frequencies(num_dims)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         saved = state_dict.get(f"{prefix}randn_weights")
@@ -146,12 +154,17 @@ class RFFKernel(Kernel):
             self.register_buffer("randn_weights", self.lengthscale.new_zeros(*saved.shape[:-1], self.num_samples))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
+    def _covary_draw_frequencies(self, dimensions: int) -> None:
+        with uncaptured(), torch.inference_mode(False):
+            weights = self.get_parameter("raw_lengthscale").new_empty(*self._batch_shape, dimensions, self.num_samples)
+            self.register_buffer("randn_weights", weights.normal_())
+
     def _covary_batched_tensors(self) -> list[Tensor]:
         return [*super()._covary_batched_tensors(), *([self.randn_weights] if "randn_weights" in self._buffers else [])]
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         if "randn_weights" not in self._buffers:
-            _draw_frequencies(self, feature_count(left))
+            self._covary_draw_frequencies(feature_count(left))
         drawn = static_shape(self.randn_weights)[-2]
         if not capturing() and left.shape[-1] != drawn:
             raise ShapeError(
@@ -166,15 +179,6 @@ class RFFKernel(Kernel):
 def _fourier(points: Tensor, frequencies: Tensor, lengthscale: Tensor) -> Tensor:
     phase = points @ (frequencies / lengthscale).transpose(-1, -2)
     return torch.cat([phase.cos(), phase.sin()], -1) * exact_constant(static_shape(frequencies)[-2] ** -0.5, phase)
-
-
-def _corrects_diagonal(kernel: InducingPointKernel) -> bool:
-    """`settings.sgpr_diagonal_correction`, or its value when the kernel was frozen."""
-    return (
-        settings.sgpr_diagonal_correction.on()
-        if kernel._covary_frozen_correction is None
-        else kernel._covary_frozen_correction
-    )
 
 
 def _nystrom(
@@ -192,11 +196,3 @@ def _nystrom_in_float64(kernel: InducingPointKernel, x: Tensor, points: Tensor, 
     take = as_covariance(kernel.base_kernel(joined, **params)).double().submatrix
     inducing, rest = slice(0, count), slice(count, None)
     return Nystrom(take(rest, inducing), take(inducing, inducing), None, torch.float32, exact=take(rest, rest))
-
-
-def _draw_frequencies(kernel: RFFKernel, dimensions: int) -> None:
-    with uncaptured(), torch.inference_mode(False):
-        weights = kernel.get_parameter("raw_lengthscale").new_empty(
-            *kernel._batch_shape, dimensions, kernel.num_samples
-        )
-        kernel.register_buffer("randn_weights", weights.normal_())

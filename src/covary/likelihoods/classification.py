@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.checks import observed_targets, require_finite, require_one_device
 from covary._runtime.overrides import is_overridden, warn_of_unused
-from covary._runtime.tensors import promoted
+from covary._runtime.tensors import arange_like, promoted
 from covary.distributions import MultivariateNormal
 from covary.distributions.base_distributions import Bernoulli
 from covary.errors import ShapeError
@@ -211,16 +211,19 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
         require_finite({"targets": targets}, "Drop the rows that have no label.")
         num_classes = num_classes or max(int(targets.max()), 0) + 1
         class_labels(num_classes).require(targets, self)
-        classes = targets.new_ones(num_classes, dtype=torch.long).cumsum(0) - 1
+        classes = arange_like(targets.new_ones(num_classes))
         alpha = (targets.unsqueeze(-1) == classes).to(dtype) + alpha_epsilon
         noise = (1 / alpha + 1).log()
         return noise.transpose(-1, -2), alpha.log() - noise / 2, num_classes
+
+    def _covary_prepare_labels(self, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+        return self._prepare_targets(targets, self.alpha_epsilon, self.transformed_targets.dtype, self.num_classes)
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
         labels = kwargs.pop("targets", None)
         if labels is not None:
             _refuse_both(kwargs)
-            kwargs["noise"] = _prepare_new_labels(self, labels)[0]
+            kwargs["noise"] = self._covary_prepare_labels(labels)[0]
         return super()._shaped_noise_covar(base_shape, *params, **kwargs)
 
     def _covary_fantasy_keywords(self, targets: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -229,7 +232,7 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
             return kwargs
         if targets.dim() > 1 and targets.shape[-2] == self.num_classes:
             labels = targets.argmax(-2)
-            noise, transformed, _ = _prepare_new_labels(self, labels.flatten())
+            noise, transformed, _ = self._covary_prepare_labels(labels.flatten())
             noise, transformed = (part.reshape(*labels.shape, self.num_classes).mT for part in (noise.mT, transformed))
             if torch.allclose(transformed.to(targets), targets, rtol=1e-4):
                 return kwargs | ({"targets": labels} if labels.dim() == 1 else {"noise": noise})
@@ -244,7 +247,7 @@ class DirichletClassificationLikelihood(FixedNoiseGaussianLikelihood):
         if labels is None:
             return super().get_fantasy_likelihood(**kwargs)
         _refuse_both(kwargs)
-        noise, transformed, _ = _prepare_new_labels(self, labels)
+        noise, transformed, _ = self._covary_prepare_labels(labels)
         fantasy = super().get_fantasy_likelihood(noise=noise)
         fantasy.targets = torch.cat([self.targets, labels])
         fantasy.transformed_targets = torch.cat([self.transformed_targets, transformed.transpose(-1, -2)], -1)
@@ -266,10 +269,4 @@ def _features_last(likelihood: SoftmaxLikelihood, f: Tensor, batched: bool = Fal
     raise ShapeError(
         f"SoftmaxLikelihood expects {likelihood.num_features} latent functions, but got the shape {tuple(shape)}.\n"
         "Give the model that many outputs, or change num_features."
-    )
-
-
-def _prepare_new_labels(likelihood: DirichletClassificationLikelihood, targets: Tensor) -> tuple[Tensor, Tensor, int]:
-    return likelihood._prepare_targets(
-        targets, likelihood.alpha_epsilon, likelihood.transformed_targets.dtype, likelihood.num_classes
     )

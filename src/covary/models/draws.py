@@ -194,7 +194,8 @@ def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
         new = value.detach().to(old).clone(memory_format=torch.contiguous_format)
         # A new tensor, since autograd remembers the shape of an old one. Every module that shares it gets it.
         new = torch.nn.Parameter(new, old.requires_grad) if own in own_parameters(module) else new
-        for store in (store for part in model.modules() for store in (own_parameters(part), own_buffers(part))):
+        stores: list[Any] = [registry(part) for part in model.modules() for registry in (own_parameters, own_buffers)]
+        for store in stores:
             store.update({key: new for key, tensor in store.items() if tensor is old})
         getattr(module, "_covary_defaults", {}).pop(own, None)
     return model

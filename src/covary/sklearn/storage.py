@@ -47,5 +47,5 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> An
         ModelFileError: If the file is truncated, damaged, not covary's, or from a newer release.
     """
     contents = model_file.read(path, checked_device(device))
-    kind = GPRegressor if contents.classes is None else GPClassifier
+    kind: Any = GPRegressor if contents.classes is None else GPClassifier
     return kind(**contents.parameters | {"device": device})._covary_restore(contents)

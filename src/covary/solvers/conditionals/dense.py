@@ -26,7 +26,7 @@ from covary.solvers.protocol import Conditional
 def row_panels(lower: Tensor) -> list[Tensor]:
     """A triangular matrix as up to eight panels of rows, cut off at the diagonal. That nearly halves work and size."""
     size = lower.shape[-1]
-    step = max(-(-size // 8), sizes.MIN_WHITENER_PANEL)
+    step = max(-(-size // 8), sizes.block_side(sizes.MIN_WHITENER_PANEL, lower.device))
     return [lower[..., start : start + step, : start + step].clone() for start in range(0, size, step)]
 
 

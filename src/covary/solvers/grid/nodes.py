@@ -118,11 +118,8 @@ def _fit(root: Tensor, index: Tensor, weight: Tensor, noise: Tensor, with_gradie
     """One member of the batch, whose ``noise`` is a column."""
     (count, width), (size, rank), scaled = index.shape, root.shape, weight / noise
     by_points, by_nodes = _gram_costs(count, width, size, rank)
-    step = (
-        max(sizes.NODES_BLOCK_ENTRIES // width**2, 1)
-        if by_nodes < by_points
-        else max(sizes.NODES_BLOCK_ENTRIES // rank, size)
-    )
+    entries = sizes.block_entries(sizes.NODES_BLOCK_ENTRIES, root.device)
+    step = max(entries // width**2, 1) if by_nodes < by_points else max(entries // rank, size)
     blocks = list(zip(index.split(step), weight.split(step), scaled.split(step), strict=True))
 
     def pairs(nodes: Tensor) -> Tensor:

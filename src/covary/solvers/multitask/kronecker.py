@@ -21,6 +21,7 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.capture import needs_plain_autograd, static_shape, unwrapped
 from covary._runtime.checks import require_finite
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import cast, promoted
 from covary.covariance import Covariance, Dense, Reduced, map_rows
 from covary.covariance.structure import Structure, as_kronecker
@@ -49,7 +50,7 @@ class _Spectrum(NamedTuple):
         factor = linalg.cholesky(D)
         (s, Q), (u, T) = torch.linalg.eigh(K), diagonalized(B, factor)
         E = s.unsqueeze(-1) * u.unsqueeze(-2) + 1
-        if unwrapped(E <= 0).any():
+        if read_flag(unwrapped(E <= 0).any(), usually=False):
             raise NotPSDError(
                 "The covariance matrix is not positive definite.\n"
                 "Check that the kernel is valid for these inputs, raise the noise's lower bound, or use float64."
