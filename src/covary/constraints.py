@@ -67,6 +67,7 @@ class Interval(torch.nn.Module):
 
     lower_bound: Tensor
     upper_bound: Tensor
+    _covary_default_floors: tuple[float, ...] = ()  # the lower bounds that covary chose, as opposed to the user
 
     def __init__(
         self,
@@ -146,6 +147,8 @@ class Interval(torch.nn.Module):
         return [bound.cpu() for bound in self if bound.isfinite().any()]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}lower_bound" in state_dict:
+            self._covary_default_floors = ()
         # Files from before bounds were saved keep the bounds that the model was built with.
         for name, bound in self._buffers.items():
             state_dict.setdefault(prefix + name, bound)
@@ -229,3 +232,29 @@ class LessThan(Interval):
 
     def _covary_inverse(self, inverse: Transform, value: Tensor) -> Tensor:
         return -inverse(self.upper_bound.to(value.device) - value)
+
+
+def default_noise_floor() -> GreaterThan:
+    """``GreaterThan(1e-4)``, marked as a bound that `covary.fit` may move to the units of the targets."""
+    constraint = GreaterThan(1e-4)
+    constraint._covary_default_floors = (torch.tensor(1e-4, device="cpu").item(),)  # rounded as the bound is
+    return constraint
+
+
+def is_default_floor(constraint: Interval) -> bool:
+    """Whether this is a `default_noise_floor` whose bound the user has neither assigned nor loaded."""
+    chosen, bound = constraint._covary_default_floors, constraint.lower_bound
+    return bound.numel() == 1 and any(math.isclose(bound.item(), floor, rel_tol=1e-6) for floor in chosen)
+
+
+def move_default_floor(constraint: Interval, floor: float) -> None:
+    """Change the bound of a `default_noise_floor`, which stays one. So it does if an abandoned fit undoes this."""
+    constraint._covary_default_floors = constraint._covary_default_floors[0], constraint.lower_bound.item(), floor
+    constraint.lower_bound.data.fill_(floor)
+
+
+def buffers_as_built(constraint: Interval) -> list[Tensor]:
+    """The constraint's buffers, with a default floor as it was before any fit moved it."""
+    if not is_default_floor(constraint):
+        return [*constraint.buffers()]
+    return [torch.full_like(constraint.lower_bound, constraint._covary_default_floors[0]), constraint.upper_bound]

@@ -249,6 +249,6 @@ def test_tied_parameters_that_were_made_in_inference_mode_stay_tied():
 
 
 def test_a_noise_floor_that_spoils_the_fit_is_reported():
-    x, y = wave()
+    (x, y), floor = wave(), constraints.GreaterThan(1e-4)
     with pytest.warns(covary.errors.GPInputWarning, match="lower bound"):
-        covary.fit(Exact(x, 1e-3 * y))
+        covary.fit(Exact(x, 1e-3 * y, likelihood=covary.likelihoods.GaussianLikelihood(noise_constraint=floor)))

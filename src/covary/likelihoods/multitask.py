@@ -9,7 +9,7 @@ from torch import Tensor
 from covary._runtime.capture import capturing
 from covary._runtime.overrides import has_custom_call, is_overridden, warn_of_unused
 from covary._runtime.tensors import as_points, identity_mask
-from covary.constraints import GreaterThan, Interval
+from covary.constraints import Interval, default_noise_floor
 from covary.covariance import Covariance, Diagonal, Root, as_covariance
 from covary.covariance.task_lookup import lookup_tasks
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
@@ -142,7 +142,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         batch_shape: The shape of a batch of independent parameters.
         task_prior: A prior over the t x t covariance, if ``rank > 0``.
         noise_prior: A prior on ``noise`` and on ``task_noises``.
-        noise_constraint: The constraint on both, by default above 1e-4.
+        noise_constraint: The constraint on both, by default above 1e-4, a bound that `fit` moves to the targets' units.
         has_global_noise: Whether there is a shared variance ``noise [*batch, 1]``.
         has_task_noise: Whether there is task noise.
 
@@ -186,7 +186,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
             warn_of_unused(self, unused, "That applies to the term that has_task_noise=True adds.")
         variances = {"task_noises": num_tasks} if has_task_noise and not rank else {}
         for name, size in (variances | ({"noise": 1} if has_global_noise else {})).items():
-            constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
+            constraint = default_noise_floor() if noise_constraint is None else noise_constraint
             self.register_constrained_parameter(name, (*batch_shape, size), constraint=constraint)
             if noise_prior is not None:
                 self.register_prior(f"raw_{name}_prior", noise_prior, name)
@@ -232,7 +232,7 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
     Args:
         num_tasks: t. ``noise`` is ``[*batch, t]``.
         noise_prior: A prior on ``noise``.
-        noise_constraint: Its constraint, by default above 1e-4.
+        noise_constraint: Its constraint, by default above 1e-4, a bound that `fit` moves to the targets' units.
         batch_shape: The shape of a batch of independent parameters.
         task_feature_index: The column of the first input that holds the task. By default it is the last input tensor.
     """

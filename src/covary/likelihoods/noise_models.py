@@ -12,7 +12,7 @@ from covary._runtime.capture import capturing, unwrapped
 from covary._runtime.checks import all_finite, nan_is_missing, require_finite
 from covary._runtime.overrides import has_custom_call, is_built_in
 from covary._runtime.tensors import as_points, as_tensor, exact_constant, promoted
-from covary.constraints import GreaterThan, Interval
+from covary.constraints import Interval, default_noise_floor
 from covary.covariance import Covariance, Diagonal
 from covary.errors import ExportError, GPInputWarning, NumericalWarning, OutOfBoundsError, ShapeError
 from covary.module import Constrained, Module
@@ -45,7 +45,7 @@ class HomoskedasticNoise(Noise):
 
     Args:
         noise_prior: A prior on ``noise``.
-        noise_constraint: Its constraint, by default above 1e-4.
+        noise_constraint: Its constraint, by default above 1e-4, a bound that `fit` moves to the targets' units.
         batch_shape: The shape of a batch of independent parameters.
         num_tasks: More than 1 gives a variance for each task, as in `MultitaskHomoskedasticNoise`.
     """
@@ -64,7 +64,7 @@ class HomoskedasticNoise(Noise):
     ) -> None:
         super().__init__()
         self.batch_shape, self.num_tasks = torch.Size(batch_shape), num_tasks
-        constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
+        constraint = default_noise_floor() if noise_constraint is None else noise_constraint
         self.register_constrained_parameter("noise", (*batch_shape, num_tasks), noise_prior, constraint)
 
     def forward(self, *params: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Covariance:
@@ -88,7 +88,7 @@ class MultitaskHomoskedasticNoise(HomoskedasticNoise):
     Args:
         num_tasks: t.
         noise_prior: A prior on ``noise``.
-        noise_constraint: Its constraint, by default above 1e-4.
+        noise_constraint: Its constraint, by default above 1e-4, a bound that `fit` moves to the targets' units.
         batch_shape: The shape of a batch of independent parameters.
     """
 
@@ -120,7 +120,7 @@ class HeteroskedasticNoise(Noise):
     def __init__(self, noise_model: Any, noise_indices: Any = None, noise_constraint: Interval | None = None) -> None:
         super().__init__()
         self.noise_model, self._noise_indices = noise_model, noise_indices
-        self._noise_constraint = GreaterThan(1e-4) if noise_constraint is None else noise_constraint
+        self._noise_constraint = default_noise_floor() if noise_constraint is None else noise_constraint
 
     def forward(
         self,

@@ -78,8 +78,7 @@ def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y:
     """
     start = Initializer(_LayerPriorView(gp, likelihood), (x,), y)
     if has_additive_noise(likelihood):
-        if (apply_first_guess := next(start.candidates(), None)) is not None:
-            apply_first_guess()
+        start.first_guess()
     else:
         start.without_targets(1.0)
     return start.raw_scales()

@@ -14,7 +14,8 @@ _PROBES, _HALVINGS = 16, 16
 
 def inducing_step(prior: Callable[[Tensor], MultivariateNormal], points: Tensor) -> Tensor:
     """The step ``[..., 1, d]`` for ``points [..., m, d]``: 0.3 of their std, or less if the prior varies faster."""
-    step = 0.3 * points.std(-2, correction=0, keepdim=True).clamp_min(1e-3)
+    std = points.std(-2, correction=0, keepdim=True)
+    step = 0.3 * std.where(std > 0, 1e-3)
     with suppress(TypeError, *FORWARD_ERRORS):  # a forward may refuse other points, or need more arguments
         return step * _lengthscale_fraction(prior, points, step)
     return step

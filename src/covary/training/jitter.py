@@ -4,6 +4,7 @@ A whitened q(u) describes another function under another jitter. So the jitter c
 call to call without changing what stored state dicts predict. `fit` chooses it once, and the state dict keeps it.
 """
 
+import math
 from typing import Any, TypeGuard
 
 import torch
@@ -15,11 +16,11 @@ from covary._runtime.randomness import forked_rng
 from covary._runtime.tensors import to_float64
 from covary.posterior.prior import prior_at
 from covary.training.state import restore, snapshot
-from covary.variational import LMCVariationalStrategy, _VariationalStrategy
-from covary.variational.fitting import default_jitter, set_fitted_jitter
-from covary.variational.strategy import model_of
+from covary.variational import LMCVariationalStrategy, UnwhitenedVariationalStrategy, _VariationalStrategy
+from covary.variational.fitting import default_jitter, distribution_of, set_fitted_jitter
+from covary.variational.strategy import model_of, strategies_of
 
-_SMALL_VARIANCE = 0.03
+_SMALL_VARIANCE, _LARGE_VARIANCE = 0.03, 30.0
 
 
 def has_default_jitter(module: torch.nn.Module) -> TypeGuard[_VariationalStrategy]:
@@ -32,9 +33,10 @@ def trains_q(strategy: _VariationalStrategy) -> bool:
 
 
 def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
-    """If the ``targets [..., n]`` have a small variance, multiply the default jitter by the prior variance."""
+    """If the variance of the ``targets [..., n]`` is far from one, multiply the default jitter by the prior's."""
     deviations = to_float64(targets) - to_float64(targets).nanmean(-1, keepdim=True)
-    if not any(processes.all_gather_objects(bool((deviations.square().nanmean(-1) < 2 * _SMALL_VARIANCE).any()))):
+    least = deviations.square().nanmean(-1).min().item()
+    if not any(processes.all_gather_objects(least < 2 * _SMALL_VARIANCE or least > _LARGE_VARIANCE / 2)):
         return
     state = snapshot(gp)
     for strategy in filter(trains_q, filter(has_default_jitter, gp.modules())):
@@ -43,9 +45,14 @@ def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
             with forked_rng(points.device):
                 variance = processes.all_gather_objects(_prior_variances(strategy).min().item())[0]
             jitter = default_jitter(strategy) * variance
-            if 0 < jitter < _SMALL_VARIANCE * strategy.jitter_val and variance < _SMALL_VARIANCE:
+            too_large = 0 < jitter < _SMALL_VARIANCE * strategy.jitter_val and variance < _SMALL_VARIANCE
+            if too_large or math.inf > jitter > _LARGE_VARIANCE * strategy.jitter_val:
                 set_fitted_jitter(strategy, jitter)
     restore(gp, state)  # running statistics must not adapt to the inducing points
+    for strategy in strategies_of(gp):
+        # This q(u) is in the targets' units, where the default noise on its first mean would swamp the function.
+        if isinstance(strategy, UnwhitenedVariationalStrategy) and distribution_of(strategy).mean_init_std == 1e-3:
+            distribution_of(strategy).mean_init_std = 0.0
 
 
 def _prior_variances(strategy: Any) -> Tensor:

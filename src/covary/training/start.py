@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import kernels
+from covary._runtime.overrides import is_overridden
 from covary._runtime.registries import own_parameters
 from covary.kernels import Kernel
 from covary.kernels.base import kernel_covariance
@@ -22,8 +23,12 @@ from covary.module import Module
 from covary.module.base import constraint_of
 from covary.training import periods
 from covary.training.coordinates import allowed_range, lacks_inverse
+from covary.training.defaults import default_values, is_at_default
+from covary.training.inducing_start import spread_if_cornered
+from covary.training.noise_floor import scale_noise_floors
 from covary.training.screening import sparse_starts
 from covary.variational import LMCVariationalStrategy
+from covary.variational.strategy import model_of, strategies_of
 
 # From long and smooth to short, each with little noise and with much. One of them suits most data.
 _LENGTHS = (1, 1 / 4, 1 / 16, 1 / 64)
@@ -48,21 +53,17 @@ class Initializer:
 
     def __init__(self, model: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor) -> None:
         self.model, self.inputs = model, inputs
-        self.features = _record_features(model, inputs)
+        self.features, prior = _record_features(model, inputs)
         # A heteroskedastic noise model has targets of its own, so it is left alone.
         noise_models = [module for module in model.modules() if isinstance(module, HeteroskedasticNoise)]
         foreign = {part for module in noise_models for part in module.modules()}
         self.modules = [module for module in model.modules() if module not in foreign]
         self.free = {
-            (id(module), raw)
-            for module in self.modules
-            for raw, default in _default_values(module).items()
-            if (now := getattr(module, raw)).requires_grad
-            and torch.equal(now.detach().cpu(), default.cpu().to(now.dtype))
+            (id(module), raw) for module in self.modules for raw in default_values(module) if is_at_default(module, raw)
         }
         self.scales: dict[int, Tensor] = {}
         """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
-        self.multitask = len(model(*inputs).event_shape) == 2
+        self.multitask = len(prior.event_shape) == 2
         mixers = (module for module in self.modules if isinstance(module, LMCVariationalStrategy))
         self.mixer = next((mixer for mixer in mixers if self.multitask and mixer.lmc_coefficients.dim() == 2), None)
         self._given = targets
@@ -76,10 +77,17 @@ class Initializer:
     def _tasks_as_batch(self, tensor: Tensor) -> Tensor:
         return (tensor.mT if self.multitask else tensor).detach().cpu().double()
 
+    def first_guess(self) -> None:
+        """Set the noise floor, the means and the inducing points, and start the rest smooth and with little noise."""
+        if (guess := next(self.candidates(), None)) is not None:
+            guess()
+
     def candidates(self) -> Iterator[Callable[[], None]]:
         """Initialize the means, and yield functions that each set the rest to one guess. The caller keeps the best."""
+        self._spread_inducing_points()
         variance = self._start_means()
         if not self.free:
+            yield lambda: None  # the floor may have moved
             return
         has_length = any(raw == "raw_lengthscale" for _, raw in self.free)
         for length in self._lengths() if has_length else _LENGTHS[:1]:
@@ -101,6 +109,7 @@ class Initializer:
 
     def without_targets(self, length: float = _LENGTHS[1]) -> None:
         """Initialize only the lengthscales, for targets such as labels that give the latent function no scale."""
+        self._spread_inducing_points()
         for kernel in self.features:
             if isinstance(kernel, Kernel) and kernel.has_lengthscale and not isinstance(kernel, kernels.PeriodicKernel):
                 self._start_shape(kernel, length)
@@ -126,14 +135,28 @@ class Initializer:
             return
         value = _mean_to_shape(value, module.get_parameter(raw).shape).clamp(*allowed_range(module, raw))
         if value.isfinite().all():
-            default = _default_values(module)[raw]
+            default = default_values(module)[raw]
             setattr(module, name, value) if raw != name else module.initialize(**{raw: value})
-            _default_values(module)[raw] = default  # should the fit be abandoned, the parameter is still at its default
+            default_values(module)[raw] = default  # should the fit be abandoned, the parameter is still at its default
+
+    def _spread_inducing_points(self) -> None:
+        """Those of a model that has been trained stay, since all else has adapted to them."""
+        for module in self.modules:
+            if isinstance(module, kernels.InducingPointKernel) and module in self.features and self.free:
+                spread_if_cornered(module.inducing_points, self.features[module])
+        for strategy in strategies_of(self.model):
+            # A user's own call may transform the inputs before they meet the inducing points.
+            if not is_overridden(model_of(strategy), "__call__") and (
+                self.free or not strategy.variational_params_initialized
+            ):
+                spread_if_cornered(strategy.inducing_points, self.inputs[0].detach().cpu().double())
 
     def _start_means(self) -> Tensor:
         """Initialize the mean functions, and return the variance ``[...]`` that they leave unexplained."""
         level = self.targets.nanmean(-1).nan_to_num()
-        std = _positive_or_one((self.targets - level.unsqueeze(-1)).square().nanmean(-1).sqrt())
+        variance = (self.targets - level.unsqueeze(-1)).square().nanmean(-1)
+        scale_noise_floors(self.modules, variance.where(variance > (1e-14 * level).square(), 0))  # or it is rounding
+        std = _positive_or_one(variance.sqrt())
         groups = [module for module in self.model.modules() if isinstance(module, MultitaskMean) and self.multitask]
         tasks = {mean: task for group in groups for task, mean in enumerate(group.base_means)}
         mixed = self._start_mixing(level, std)
@@ -157,7 +180,7 @@ class Initializer:
             return None
         mixing = self.mixer.lmc_coefficients
         size = self.scales[id(mixing)] = _mean_to_shape(std.unsqueeze(-2) / self.mixer.num_latents**0.5, mixing.shape)
-        self._set(self.mixer, "lmc_coefficients", size * _default_values(self.mixer)["lmc_coefficients"].cpu())
+        self._set(self.mixer, "lmc_coefficients", size * default_values(self.mixer)["lmc_coefficients"].cpu())
         relative = (mixing.detach().cpu().double() / std.unsqueeze(-2)).mT
         return (torch.linalg.pinv(relative) @ (level / std).unsqueeze(-1)).squeeze(-1)
 
@@ -283,7 +306,7 @@ class Initializer:
                 (variances / factor.shape[-1]).sqrt().unsqueeze(-1), factor.shape
             )
             if self._is_free(module, name):
-                self._set(module, name, size * _default_values(module)[name].cpu())
+                self._set(module, name, size * default_values(module)[name].cpu())
 
     def _variance(self, base: Kernel, one: Tensor) -> Tensor:
         """The mean prior variance of a ScaleKernel's base, once that has been started at about one."""
@@ -295,13 +318,11 @@ class Initializer:
             return _positive_or_one(kernel_covariance(base, x, None, {}).diagonal().mean(-1).cpu().double())
 
 
-def _default_values(module: torch.nn.Module) -> dict[str, Tensor]:
-    """The module's live record of the initial values of the parameters that the user has not set."""
-    return getattr(module, "_covary_defaults", {})
+def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[dict[Any, Tensor], Any]:
+    """The inputs that reach each kernel and each linear mean, after any network and any ``active_dims``.
 
-
-def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict[Any, Tensor]:
-    """The inputs that reach each kernel and each linear mean, after any network and any ``active_dims``."""
+    Also returns the model's output.
+    """
     seen: dict[Any, Tensor] = {}
 
     def watch(module: torch.nn.Module, x: Tensor) -> None:
@@ -313,9 +334,10 @@ def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> dict
                 module._covary_watcher = watch
                 undo.callback(delattr, module, "_covary_watcher")
             elif isinstance(module, LinearMean):
-                undo.enter_context(module.register_forward_pre_hook(lambda mean, args: watch(mean, args[0])))
-        model(*inputs).lazy_covariance_matrix.diagonal()  # a user's kernel calls its parts only when it is evaluated
-    return seen
+                undo.enter_context(module.register_forward_pre_hook(lambda part, args: watch(part, args[0])))
+        prior = model(*inputs)
+        prior.lazy_covariance_matrix.diagonal()  # a user's kernel calls its parts only when it is evaluated
+    return seen, prior
 
 
 def _positive_or_one(scale: Tensor) -> Tensor:

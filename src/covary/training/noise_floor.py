@@ -1,0 +1,43 @@
+"""Moving the default lower bound of the noise to the units of the targets."""
+
+import torch
+from torch import Tensor
+
+from covary.constraints import Interval, is_default_floor, move_default_floor
+from covary.module.base import constraint_of
+from covary.training.coordinates import bounds_of
+from covary.training.defaults import is_at_default
+
+# Shares of the targets' variance: low enough for any measurement, and far above the rounding of that dtype.
+_SHARE, _SHARE_IN_FLOAT64 = 1e-6, 1e-8
+
+
+def scale_noise_floors(modules: list[torch.nn.Module], variance: Tensor) -> None:
+    """Set each default floor to a share of the targets' ``variance [...]``. A batch has one floor, so its least."""
+    varying = variance[(variance > 0) & variance.isfinite()]
+    if not varying.numel():
+        return
+    least = varying.min().item()
+    for module in modules:
+        for name, constraint in module._modules.items():
+            if isinstance(constraint, Interval) and is_default_floor(constraint):
+                wide = constraint.lower_bound.dtype == torch.float64
+                _move(
+                    module,
+                    name.removesuffix("_constraint"),
+                    constraint,
+                    least * (_SHARE_IN_FLOAT64 if wide else _SHARE),
+                )
+
+
+def _move(module: torch.nn.Module, raw: str, constraint: Interval, floor: float) -> None:
+    """Move the floor under the parameter ``raw``, if there is one, and keep its value wherever the floor allows."""
+    parameter = getattr(module, raw, None)
+    if parameter is None or constraint_of(module, raw) is not constraint:  # a heteroskedastic noise
+        move_default_floor(constraint, floor)
+    elif parameter.requires_grad:
+        value = constraint.transform(parameter.detach())
+        floor = min(floor, bounds_of(module, raw)[1].min().item() / 100)  # a prior's support must stay in reach
+        move_default_floor(constraint, floor)
+        if not is_at_default(module, raw):
+            parameter.data.copy_(constraint.inverse_transform(value.clamp_min(1.001 * floor)))

@@ -1,0 +1,155 @@
+"""Shifting or scaling inputs or targets changes a fit by that shift or scale alone."""
+
+import copy
+
+import pytest
+import torch
+from support.oracles import close
+from support.stored_fits import Exact, Variational, default_dtype
+
+import covary
+from covary import kernels, likelihoods
+from covary.constraints import GreaterThan
+
+X = torch.rand(70, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+WAVE = torch.sin(6 * X[:, 0]) + X[:, 1]
+Y = WAVE + 0.05 * torch.randn(70, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+
+
+def sgpr(x, y, unit):
+    model = Exact(x, y)
+    model.kernel = kernels.InducingPointKernel(model.kernel, x[:12], model.likelihood)
+    return model
+
+
+def known_noise(variance):
+    return lambda x, y, unit: Exact(
+        x, y, likelihood=likelihoods.FixedNoiseGaussianLikelihood(torch.full_like(y, variance * unit**2))
+    )
+
+
+MODELS = {
+    "exact": lambda x, y, unit: Exact(x, y),
+    "known_noise": known_noise(0.05**2),
+    "variational": lambda x, y, unit: Variational(x[:12]),
+    "sgpr": sgpr,
+    "no_noise": known_noise(0.0),
+    "vecchia": lambda x, y, unit: Exact(x, y, solver=covary.solvers.Vecchia(8)),
+    "unwhitened": lambda x, y, unit: Variational(x[:12], strategy=covary.variational.UnwhitenedVariationalStrategy),
+    "student": lambda x, y, unit: Variational(x[:12], likelihoods.StudentTLikelihood()),
+}
+
+
+def predicted(name, dtype, x_unit=1.0, y_unit=1.0, shift=0.0):
+    """The mean and the standard deviation at ten new points, back in the plain units."""
+    x, y = ((X + shift) * x_unit).to(dtype), ((Y - shift) * y_unit).to(dtype)
+    with default_dtype(dtype):
+        torch.manual_seed(0)
+        model = MODELS[name](x[10:], y[10:], y_unit)
+        if isinstance(model, Variational):
+            covary.fit(model, x[10:], y[10:], max_iterations=40)
+        else:
+            covary.fit(model)
+        found = model(x[:10])
+    return found.mean.double() / y_unit + shift, found.stddev.double() / y_unit
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.float32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 2)) for i, n in enumerate(MODELS)])
+def test_predictions_follow_the_units(name, dtype):
+    mean, std = predicted(name, dtype)
+    tolerance = 0.01 if name in ("exact", "known_noise", "no_noise", "vecchia") else 0.3  # Adam's path is not exact
+    close(mean, WAVE[:10], 0.3)
+    for units in (1e5, 1e-6, 3.0), (1e-6, 1e6, -7.0):
+        other_mean, other_std = predicted(name, dtype, *units)
+        assert ((other_mean - mean).abs() < 2 * tolerance * std).all()
+        assert ((other_std / std).log().abs() < tolerance).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_floor_under_targets_without_noise_follows_them(dtype):
+    noises = []
+    for unit in 1e-6, 1.0, 1e6:
+        with default_dtype(dtype):
+            model = Exact(X.to(dtype), (unit * WAVE).to(dtype), kernels.RBFKernel())
+            assert covary.fit(model).converged
+        noises.append(model.likelihood.noise.item() / unit**2)
+    assert noises == pytest.approx([noises[1]] * 3, rel=0.1) and noises[1] < 1e-5
+
+
+def test_each_task_and_member_is_fitted_in_its_own_units():
+    class Tasks(Exact):
+        def forward(self, x):
+            return covary.distributions.MultitaskMultivariateNormal(self.mean(x), self.kernel(x))
+
+    units = torch.tensor([1e-5, 1e3])
+    model = Tasks(X[:40], Y[:40, None].roll(1, 1) * units + torch.randn(40, 2) * 0.05 * units)
+    model.likelihood = likelihoods.MultitaskGaussianLikelihood(2)
+    model.mean = covary.means.MultitaskMean(covary.means.ConstantMean(), 2)
+    model.kernel = kernels.MultitaskKernel(kernels.RBFKernel(ard_num_dims=2), 2)
+    covary.fit(model, max_iterations=30)
+    close(model(X[40:]).mean / units, WAVE[40:, None].expand(30, 2), 0.2)
+
+
+def floor_of(model):
+    return model.likelihood.noise_covar.raw_noise_constraint.lower_bound.item()
+
+
+def given(model):
+    model.likelihood = likelihoods.GaussianLikelihood(noise_constraint=GreaterThan(1e-4))
+
+
+def registered(model):
+    model.likelihood.noise_covar.register_constraint("raw_noise", GreaterThan(1e-4))
+
+
+def assigned(model):
+    model.likelihood.noise_covar.raw_noise_constraint.lower_bound.fill_(2e-4)
+
+
+def loaded(model):
+    model.load_state_dict(Exact(X, Y).state_dict())
+
+
+def frozen(model):
+    model.likelihood.requires_grad_(False)
+
+
+@pytest.mark.parametrize("choose", [given, registered, assigned, loaded, frozen])
+def test_a_floor_that_the_user_chose_stays(choose):
+    choose(model := Exact(X, 100 * Y))
+    before = floor_of(model)
+    covary.fit(model, max_iterations=1)
+    assert floor_of(model) == before
+
+
+def test_a_noise_that_the_user_set_is_still_the_start():
+    model, seen = Exact(X, 1e-3 * Y).initialize(**{"likelihood.noise": 2e-4}), []
+    model.register_forward_hook(lambda *_: seen.append((floor_of(model), model.likelihood.noise.item())))
+    covary.fit(model)
+    assert next(noise for floor, noise in seen if floor < 1e-5) == pytest.approx(2e-4)
+
+
+def test_the_floor_stays_within_reach_of_a_prior():
+    likelihood = likelihoods.GaussianLikelihood(covary.priors.UniformPrior(0.01, 1.0))
+    covary.fit(Exact(X, 1e6 * Y, likelihood=likelihood), max_iterations=3)
+    assert 0.01 <= likelihood.noise.item() <= 1
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_a_fitted_model_is_saved_loaded_refitted_and_frozen(unit):
+    report = covary.fit(model := Exact(X, unit * Y))
+    (fresh := Exact(X, unit * Y)).load_state_dict(model.state_dict())
+    expected = model.likelihood(model(X[:5]))
+    for other in fresh.eval(), copy.deepcopy(model):
+        close(other.likelihood(other(X[:5])).variance / expected.variance, torch.ones(5))
+        close(covary.fit(other).objective, report.objective, 1e-4)
+    close(covary.freeze(model)(X[:5])[1] / model(X[:5]).variance, torch.ones(5), 1e-6)
+
+
+def test_the_floor_follows_new_targets():
+    covary.fit(model := Exact(X, Y))
+    before = floor_of(model)
+    model.set_train_data(targets=Y / 8)
+    covary.fit(model)
+    assert floor_of(model) == pytest.approx(before / 64)
