@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covary._runtime import processes
 from covary._runtime.registries import own_buffers, own_parameters
-from covary.constraints import Interval
+from covary.constraints import Interval, buffers_as_built
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.priors import Prior
 
@@ -74,7 +74,7 @@ def fixed_values(root: torch.nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {name: digest([p]) for name, p in root.named_parameters() if not p.requires_grad}
     for name, module in root.named_modules():
         if isinstance(module, Interval | Prior):
-            found[name] = digest(module.buffers())
+            found[name] = digest(buffers_as_built(module) if isinstance(module, Interval) else module.buffers())
         found |= {
             f"{name}.{key}": value
             for key in ("nu", "q", "power", "beta", "gamma", "num_data", "jitter_val")
