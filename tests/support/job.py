@@ -4,6 +4,7 @@
 ends with one process killed, and the second resumes. Under torchrun it is one process of a job that fits once.
 """
 
+import copy
 import gc
 import multiprocessing
 import os
@@ -18,8 +19,9 @@ import torch
 
 import covary
 from covary import kernels, likelihoods, variational
-from covary._runtime import processes
+from covary._runtime import processes, sizes
 from covary.solvers.vecchia import density
+from covary.training.distributed import shards
 from covary.training.distributed.shards import divided
 from covary.training.stepper import Stepper
 
@@ -125,6 +127,39 @@ def minibatches(rank, **options):
     return result(Variational(), *data(SHARDS[rank]), batch_size=32, max_iterations=30, **options)
 
 
+def refusal(action):
+    try:
+        action()
+    except RuntimeError as error:
+        return str(error)
+
+
+def without_gathering(own, folder):
+    """Fits of more rows than every process is sent."""
+    seen, x = {}, data()[0][:5] + 0.01
+    with (
+        mock.patch.object(sizes, "SHARED_SAMPLE_ROWS", 30),
+        mock.patch.object(shards, "all_gather_rows", wraps=shards.all_gather_rows) as gather,
+    ):
+        seen["fit"], seen["copies"] = result(model := sgpr(own), max_iterations=5), result(sgpr(), max_iterations=5)
+        seen["again"] = result(model, max_iterations=2)
+        seen["known noise"] = result(sgpr(own, known=True), max_iterations=5)
+        with at_call(12, raising(KeyError("a bug"))):
+            failure(unfinished := sgpr(own))
+    seen["held"], seen["sent"] = len(model.train_targets), max(len(call.args[0]) for call in gather.call_args_list)
+    with torch.no_grad():
+        fantasy = model.get_fantasy_model(x + 0.1, torch.ones(5))
+    covary.export(model, path := folder / f"sgpr-{own.start}.script.pt")
+    seen["exported"], seen["fantasy"] = (torch.stack([*f(x)]) for f in (torch.jit.load(path), covary.freeze(fantasy)))
+    path.unlink()
+    seen["unfinished"] = refusal(lambda: unfinished.eval()(x))
+    seen["gradient"] = refusal(lambda: model(x).mean.sum().backward())
+    seen["evidence"] = refusal(lambda: covary.fit(copy.deepcopy(model), distributed=False))
+    model.likelihood.noise = 1.01 * model.likelihood.noise
+    seen["changed"] = refusal(lambda: model(x))
+    return seen
+
+
 def first_job(rank, folder):
     own, seen = SHARDS[rank], {}
     seen["apart"] = result(Exact(*data(own)), max_iterations=3, distributed=False)
@@ -136,6 +171,7 @@ def first_job(rank, folder):
     seen["frozen"] = torch.stack([*covary.freeze(model)(data()[0][:5] + 0.01)])
     seen["sgpr again"] = result(model, max_iterations=2)
     seen["known noise"] = result(sgpr(own, known=True), max_iterations=5)
+    seen["summarized"] = without_gathering(own, folder)
     seen["vecchia"] = result(vecchia(), max_iterations=3)
     seen["variational"] = result(Variational(), *data(own), max_iterations=5)
     seen["variational copies"] = result(Variational(), *data(), max_iterations=5)
@@ -149,6 +185,7 @@ def first_job(rank, folder):
     seen["warnings"] = [str(warning.message) for warning in caught]
 
     seen["sgpr slope"], seen["vecchia slope"] = shared_slope(sgpr(own)), shared_slope(vecchia())
+    seen["known noise slope"] = shared_slope(sgpr(own, known=True))
     seen["variational slope"] = first_variational_slope(own)
 
     x, y = data(own)

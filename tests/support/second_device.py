@@ -37,9 +37,26 @@ class _State:
     has_float64: bool = True
     largest_bytes: float = float("inf")
     generator: torch.Generator | None = None  # None shares the CPU's, so that both devices draw the same numbers
+    work: "Work | None" = None
 
 
 state = _State()
+
+
+@dataclass
+class Work:
+    """What would cost a GPU time besides arithmetic: kernels launched, and waits of the host for the device."""
+
+    launches: int = 0
+    waits: int = 0
+    largest: int = 0
+    """The entries of the largest result."""
+
+
+@contextmanager
+def counting() -> Iterator[Work]:
+    with _changed(work=Work()):
+        yield state.work
 
 
 @contextmanager
@@ -135,6 +152,15 @@ _as_strided = partial(aten.as_strided.default.redispatch, _CPU_KERNELS)
 _TAKES_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _TAKES_CPU_SCALARS = {"fill_", "masked_fill_", "index_fill_", "where", *_TAKES_CPU_INDICES}
 _FLOATS_ONLY = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
+_READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_dim", "_linalg_eigh"}
+_FREE = {"empty", "empty_strided", "_local_scalar_dense"}
+
+
+def _count(name, args, strays, result):
+    by_mask = name in _TAKES_CPU_INDICES and any(index is not None and index.dtype == torch.bool for index in args[1])
+    state.work.waits += name in _READS or by_mask or any(stray.dim() for stray in strays)
+    state.work.launches += name not in _FREE
+    state.work.largest = max(state.work.largest, result.numel() if isinstance(result, Tensor) else 0)
 
 
 def _check(op, name, args, kwargs, strays):
@@ -184,6 +210,8 @@ def _run(op, *args, **kwargs):
         unwrapped = torch.Tag.pointwise in op.tags and any(isinstance(arg, int | float) for arg in args)
         with _drawing(op):
             result = (op.overloadpacket if unwrapped else op)(*host_args, **host_kwargs)
+        if state.work is not None:
+            _count(name, args, strays, result)
         return tuple(_mapped(outward, result)) if isinstance(result, tuple) else _mapped(outward, result)
 
 
@@ -201,6 +229,9 @@ def _drawing(op) -> Iterator[None]:
 def _copy(source, target, non_blocking=False):
     if not state.has_float64 and target.dtype == torch.float64:
         raise TypeError("This device would have to widen on its way to the CPU, and has no float64.")
+    if state.work is not None:
+        crosses = source.device != target.device
+        state.work.waits, state.work.launches = state.work.waits + crosses, state.work.launches + (not crosses)
     with _unobserved():
         into, values = (tensor if tensor.is_cpu else _on_host(tensor) for tensor in (target, source))
         into.copy_(values)

@@ -49,12 +49,12 @@ def assert_alike(found, expected):
 
 
 @forks
-@pytest.mark.parametrize("build", [sgpr, vecchia])
-def test_two_processes_give_one_process_s_objective_and_gradient(jobs, build):
-    model = build()
+@pytest.mark.parametrize("name", ["sgpr", "known noise", "vecchia"])
+def test_two_processes_give_one_process_s_objective_and_gradient(jobs, name):
+    model = vecchia() if name == "vecchia" else sgpr(known=name == "known noise")
     expected = job.slope(model, covary.mlls.ExactMarginalLogLikelihood(model.likelihood, model))
     for seen in jobs.seen:
-        close(seen[f"{build.__name__} slope"], expected, 1e-10)
+        close(seen[f"{name} slope"], expected, 1e-10)
 
 
 @forks
@@ -95,6 +95,42 @@ def test_every_process_ends_with_the_model_that_one_would_fit_to_all_the_data(jo
 def test_every_process_freezes_the_posterior_of_all_the_shards(jobs):
     for seen in jobs.seen:
         close(seen["frozen"][0], seen["sgpr"]["prediction"][0])
+
+
+@forks
+def test_no_process_holds_or_is_sent_more_of_a_large_table_than_a_sample(jobs):
+    assert [seen["summarized"]["held"] for seen in jobs.seen] == [83, 37]
+    assert sum(seen["summarized"]["sent"] for seen in jobs.seen) == 30
+
+
+@forks
+def test_shards_that_are_never_gathered_give_the_fit_and_the_posterior_of_all_the_rows(jobs, set_sizes):
+    set_sizes(SHARED_SAMPLE_ROWS=30)
+    plain, known = ALONE["sgpr"](), ALONE["known noise"]()
+    for seen in (each["summarized"] for each in jobs.seen):
+        for name, expected in ("fit", plain), ("copies", plain), ("known noise", known):
+            assert_alike(seen[name], expected)
+        whole, x = sgpr().eval(), data()[0][:5] + 0.01
+        torch.nn.utils.vector_to_parameters(seen["again"]["parameters"], whole.parameters())
+        with torch.no_grad():
+            expected, fantasy = whole(x), whole.get_fantasy_model(x + 0.1, torch.ones(5))(x)
+            close(seen["again"]["prediction"], torch.stack([expected.mean, expected.variance]), 1e-7)
+            close(seen["exported"][0], expected.mean, 1e-7)
+            close(seen["fantasy"][0], fantasy.mean, 1e-7)
+
+
+@forks
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("unfinished", "did not finish"),
+        ("gradient", "no gradient"),
+        ("evidence", "evidence"),
+        ("changed", "out of date"),
+    ],
+)
+def test_what_needs_the_other_shards_rows_is_refused(jobs, name, words):
+    assert all(words in seen["summarized"][name] for seen in jobs.seen)
 
 
 @forks

@@ -87,16 +87,17 @@ class Speculation:
     Args:
         device: Where the work is. On the CPU nothing is guessed.
         buffers: What an evaluation changes besides the random state, such as running statistics.
+        enabled: False never guesses.
     """
 
-    def __init__(self, device: torch.device, buffers: Sequence[Tensor] = ()) -> None:
-        self.device, self.buffers = device, buffers
+    def __init__(self, device: torch.device, buffers: Sequence[Tensor] = (), enabled: bool = True) -> None:
+        self.device, self.buffers, self.enabled = device, buffers, enabled and device.type != "cpu"
         self.answers: list[bool] | None = None
 
     def fetch(self, evaluate: Callable[[], Tensor]) -> Tensor:
         """The floating-point vector that ``evaluate`` returns, on the CPU."""
-        if self.device.type == "cpu":
-            return evaluate().detach()
+        if not self.enabled:
+            return evaluate().detach().cpu()
         if self.answers is not None and (found := self._guessing(evaluate)) is not None:
             return found
         questions = _Questions(self.device, None)

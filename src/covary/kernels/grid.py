@@ -11,6 +11,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing, in_fake_mode, uncaptured, unwrapped
 from covary._runtime.checks import require_finite, require_one_device
+from covary._runtime.speculation import without_guessing
 from covary._runtime.tensors import arange_like, cast, feature_count, has_float64, widest_dtype
 from covary.covariance import Covariance, as_covariance
 from covary.covariance.grids import FullGrid, Interpolated, moved_grids
@@ -76,13 +77,18 @@ def spacing(grid: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]
     )
 
 
+def _require_finite_inputs(x: Tensor) -> None:
+    with without_guessing():  # they become indices
+        require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
+
+
 def positions(x: Tensor, grid: Sequence[Tensor]) -> Tensor:
     """``x [..., n, d]`` in cells from the first node."""
     if not capturing():
         require_one_device({"the inputs": x, "the grid": grid[0]})
         if x.shape[-1] != len(grid):
             raise ShapeError(f"The grid has {len(grid)} dimension(s), but the inputs have shape {tuple(x.shape)}.")
-        require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
+        _require_finite_inputs(x)
     # Whole numbers may be timestamps, whose digits float32 does not have.
     dtype = widest_dtype(x.dtype, grid[0].dtype) if x.is_floating_point() else _exact_dtype(x)
     first, step = spacing(grid, dtype)
@@ -269,7 +275,7 @@ class GridInterpolationKernel(GridKernel):
             x = torch.cat([side.detach().flatten(0, -2) for side in sides])
             if not x.numel() or x.shape[-1] != self.num_dims:
                 return
-            require_finite({"The grid's input": x}, "Check the inputs, and whatever transforms them.")
+            _require_finite_inputs(x)
             ends = list(zip(*(unwrapped(end).cpu().tolist() for end in x.aminmax(dim=0)), strict=True))
             if moved is not None and id(self) in moved and self._covary_data_range is not None:
                 ends = [(min(*a, *b), max(*a, *b)) for a, b in zip(ends, self._covary_data_range, strict=True)]

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from covary._runtime.overrides import has_custom_call
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import identity_like, to_float64
 from covary.errors import NotPSDError
 from covary.variational import (
@@ -47,13 +49,13 @@ def natural_as_cholesky(strategies: Sequence[_VariationalStrategy]) -> Iterator[
                     own._covary_assign(q.loc, lower_root(q.lazy_covariance))
 
 
-def natural_step(q: CholeskyVariationalDistribution, rate: float, max_mean_step: float) -> None:
-    """Take one natural-gradient step on q(u) = N(m, L L^T), from the ``.grad`` of its parameters.
+def natural_step(q: CholeskyVariationalDistribution, rate: float, max_mean_step: float) -> tuple[Tensor, Tensor]:
+    """The m and L after one natural-gradient step on q(u) = N(m, L L^T), from the ``.grad`` of its parameters.
 
     With H the whitened gradient of the covariance, the new one is ``L (I + 2 rate H)^-1 L^T``: no ``L^-1`` is needed.
 
     Args:
-        q: The distribution, which is updated in place.
+        q: The distribution.
         rate: The step size in the natural parameters. It is reduced until the covariance is positive definite.
         max_mean_step: The most that the mean may move, in Euclidean norm.
     """
@@ -64,12 +66,9 @@ def natural_step(q: CholeskyVariationalDistribution, rate: float, max_mean_step:
     for _ in range(20):
         # Factorised back to front, so that the new root is lower triangular too.
         factor, failed = torch.linalg.cholesky_ex((identity + 2 * rate * curvature).flip(-1, -2))
-        if not failed.any():
+        if not read_flag(failed.any(), usually=False):
             root = torch.linalg.solve_triangular(factor.flip(-1, -2).mT, root, upper=False, left=False)
             shift = rate * (root @ (root.mT @ to_float64(mean.grad).unsqueeze(-1))).squeeze(-1)
-            q._covary_assign(
-                to_float64(mean) - shift / (shift.norm(dim=-1, keepdim=True) / max_mean_step).clamp_min(1), root
-            )
-            return
+            return to_float64(mean) - shift / (shift.norm(dim=-1, keepdim=True) / max_mean_step).clamp_min(1), root
         rate /= 4  # a likelihood that is not log-concave can ask for a negative precision
     raise NotPSDError("No natural-gradient step keeps the variational covariance positive definite.")

@@ -62,6 +62,7 @@ class Stepper:
         for module in trainer.trained.modules():
             if not isinstance(module, Module):  # a network's weights need far smaller steps than a kernel's
                 self.scales |= {id(p): 0.1 for p in module.parameters(recurse=False)}
+        self.prepared: list[tuple[CholeskyVariationalDistribution, tuple[Tensor, Tensor]]] = []
         self.strategies = strategies_of(trainer.gp)
         with torch.no_grad():
             for strategy in self.strategies:
@@ -105,15 +106,20 @@ class Stepper:
             if scale is not None
         }
 
-    def step(self) -> None:
-        """Take one step. It raises `NanError`, and changes nothing, if a gradient is not finite."""
+    def prepare(self) -> None:
+        """Do the part of a step that can fail, and change no parameter. It raises `NanError` on a bad gradient."""
         parameters = [*self.parameters, *(p for q in self.natural for p in q.parameters())]
         if not all_finite(*[p.grad for p in parameters if p.grad is not None]):
             raise NanError("A gradient is not finite.")
         with torch.no_grad():
-            for q in self.natural:
-                if q.variational_mean.grad is not None:
-                    natural_step(q, self.natural_rate, self.max_mean_step)
+            moving = [q for q in self.natural if q.variational_mean.grad is not None]
+            self.prepared = [(q, natural_step(q, self.natural_rate, self.max_mean_step)) for q in moving]
+
+    def step(self) -> None:
+        """Take the step that was prepared."""
+        with torch.no_grad():
+            for q, (mean, root) in self.prepared:
+                q._covary_assign(mean, root)
             before = [p.clone() for p in self.parameters]
             self.adam.step()
             for p, old in zip(self.parameters, before, strict=True):

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import settings
 from covary._runtime import processes
 from covary._runtime.checks import nan_is_missing, require_finite, require_one_device
+from covary._runtime.modes import jitter_log
 from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.randomness import generators, seeded
+from covary._runtime.speculation import read_flag
 from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, ShapeError
@@ -29,7 +30,7 @@ from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
 from covary.models.base import checked_inputs
 from covary.training.checkpoints import Checkpoint, tolerance_for
-from covary.training.distributed.job import all_gather_rows, average_gradients, broadcast_module
+from covary.training.distributed.job import all_gather_rows, average_gradients, broadcast_module, speculation_for
 from covary.training.earlier_objectives import variational_differs
 from covary.training.jitter import scale_jitter
 from covary.training.lbfgs import Outcome
@@ -170,12 +171,13 @@ class Trainer:
     def _output(self, rows: Tensor) -> MultivariateNormal:
         return self.model(self.x[..., rows, :])
 
-    def _shuffled_rows(self) -> Tensor:
-        order = torch.randperm(len(self.own_rows), device="cpu")
+    def _shuffled_rows(self, epochs: int = 1) -> Tensor:
+        """This process's rows, in a new order for each epoch. They go to the device in one copy."""
+        order = torch.stack([torch.randperm(len(self.own_rows), device="cpu") for _ in range(epochs)])
         # A user's likelihood may hold something for each row. Smaller batches would fail on its shape.
         if self.batches == 1 and not runs_no_user_code(self.objective.likelihood):
             order = order.sort().values
-        return (self.own_rows.start + self.own_rows.step * order).to(self.x.device)
+        return (self.own_rows.start + self.own_rows.step * order.flatten()).to(self.x.device)
 
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The inputs and the targets at these rows, and the objective's keywords: any known noise."""
@@ -197,18 +199,19 @@ class Trainer:
         for strategy in strategies_of(self.gp):
             set_minibatch(strategy, rows)
         value = self.objective(self._output(rows), y, *extra_arguments(self.objective.likelihood, [x]), **options).sum()
-        if not value.isfinite():
+        if not read_flag(value.isfinite(), usually=True):
             raise NanError(f"The objective is {value.item()}. Check the priors, and that y suits the likelihood.")
         return value
 
-    def _value_and_backward(self, rows: Tensor) -> float:
-        """The objective on all the processes' minibatches. Its negative gradient is left in ``.grad``."""
-        self.evaluations += 1
+    def _prepare_step(self, rows: Tensor) -> Tensor:
+        """``[1]``: the objective on all the processes' minibatches. Its negative gradient is left in ``.grad``."""
         self.trained.zero_grad()
         value = self._evaluate(rows) if len(rows) else torch.zeros((), device="cpu")  # a small shard may have none
         if value.requires_grad:
             (-value).backward()
-        return average_gradients(self.learned, value.item(), len(rows))
+        value = average_gradients(self.learned, value, len(rows))
+        self.stepper.prepare()
+        return value.reshape(1)
 
     def _start(self) -> dict[int, Tensor]:
         """Move parameters that are still at their defaults to the data's scale. Returns any step sizes of their own."""
@@ -241,8 +244,8 @@ class Trainer:
             if has_additive_noise(self.objective.likelihood):
                 scale_jitter(self.gp, self.y.movedim(self.row_axis, -1))
             # An error before any step is in the model or the data, so it is raised. This also initializes q(u).
-            self.evaluations, first = 1, self._evaluate(self._shuffled_rows().tensor_split(self.batches)[0]).item()
-            self.best = average_gradients([], first, len(self.own_rows))
+            self.evaluations, first = 1, self._evaluate(self._shuffled_rows().tensor_split(self.batches)[0])
+            self.best = average_gradients([], first, len(self.own_rows)).item()
             broadcast_module(self.trained)
             scales = {key: scale.clone() for key, scale in scales.items()}
             processes.broadcast_from_rank0([*scales.values()])
@@ -250,6 +253,7 @@ class Trainer:
             self.best_state, self.schedule = snapshot(self.trained), _Schedule()
             self.learned = [p for p in self.trained.parameters() if p.requires_grad]
             self.stepper = Stepper(self, scales, learning_rate)
+            self.speculation = speculation_for(self.trained, self.y.device)
             try:
                 return self._descend(max_steps, tolerance)
             finally:
@@ -264,14 +268,15 @@ class Trainer:
         schedule = self.schedule
         while schedule.ending is None and schedule.steps < max_steps:
             self.shuffled_from = self._random_state()
-            epochs = range(math.ceil(self.round_steps / self.batches))
-            batches = [rows for _ in epochs for rows in self._shuffled_rows().tensor_split(self.batches)]
+            epochs = math.ceil(self.round_steps / self.batches)
+            orders = self._shuffled_rows(epochs).tensor_split(epochs)
+            batches = [rows for order in orders for rows in order.tensor_split(self.batches)]
             batches = batches[: max_steps - schedule.steps]
             if saved is not None:
                 self._set_random_state(saved["random"])
             if not schedule.found:  # or else it is resumed within a round, with that round's steps
                 self.stepper.rescale_inducing_steps()
-            with settings._jitter_log(added := {0.0}):
+            with jitter_log(added := {0.0}):
                 saved, result = None, processes.attempt_on_all(partial(self._round, batches), BAD_STEP)
             schedule.steps, schedule.found = schedule.steps + len(batches), []
             self._back_off() if result is None else self._update_schedule(*result, max(added), tolerance)
@@ -283,7 +288,8 @@ class Trainer:
         found, state = self.schedule.found, self.best_state
         for rows in batches[len(found) :]:
             self.checkpoint.offer(self._state, notes=self._notes)
-            found.append(self._value_and_backward(rows))
+            self.evaluations += 1
+            found.append(self.speculation.fetch(partial(self._prepare_step, rows)).item())
             if rows is batches[-1]:
                 state = snapshot(self.trained)
             if any(p.grad is not None for p in self.learned):
@@ -349,7 +355,7 @@ class Trainer:
         rows = torch.arange(0, self.count, math.ceil(self.count / _PROBE_ROWS), device=self.x.device)
         state = snapshot(self.trained)
         try:
-            with seeded(seed, self.y.device), settings._jitter_log(set()):
+            with seeded(seed, self.y.device), jitter_log(set()):
                 value = self._evaluate(rows)
                 for strategy in strategies_of(self.gp):
                     set_minibatch(strategy, rows)

@@ -16,26 +16,29 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.memory import require_memory
 from covary._runtime.speculation import read_flag
-from covary._runtime.tensors import cast, identity_like, rounds_products
+from covary._runtime.tensors import cast, rounds_products
 from covary._runtime.workspace import pooled_empty, pooled_matmul
 from covary.covariance import Covariance, Diagonal
 from covary.covariance.features import Nystrom, inducing_matrix, whitening_needs_float64
 from covary.covariance.structure import analyze
 from covary.linalg import panels
-from covary.solvers.low_rank.regression import Regression, regress
+from covary.solvers.low_rank.regression import OtherRows, Regression, Sums, regress, solve_weights
 from covary.solvers.low_rank.strips import Strips, has_strips
 
 
-def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
+def log_density(
+    covariance: Covariance, residual: Tensor, others: OtherRows | None = None, shards: int = 1
+) -> Tensor | None:
     """The log density; or None unless it is one such matrix, with noise that is the same everywhere or is not learned.
 
-    It caches the diagonal of ``Kxz Kzz^-1 Kzx`` in the `Nystrom` leaf, where the trace term will look for it.
+    It caches the diagonal of ``Kxz Kzz^-1 Kzx`` in the `Nystrom` leaf, where the trace term will look for it. With
+    ``others``, it is the part of one of several ``shards``, as in `Regression.log_evidence`.
     """
     structure = analyze(covariance)
-    leaf, others = structure.kernel, structure.noise
-    if type(leaf) is not Nystrom or structure.scales or len(others) != 1 or type(others[0]) is not Diagonal:
+    leaf, noises = structure.kernel, structure.noise
+    if type(leaf) is not Nystrom or structure.scales or len(noises) != 1 or type(noises[0]) is not Diagonal:
         return None
-    noise, dtype = others[0].tensor, residual.dtype
+    noise, dtype = noises[0].tensor, residual.dtype
     if leaf.own is not None or leaf.whitening is not None or not has_strips(leaf.cross) or rounds_products(residual):
         return None
     if leaf.dim() != 2 or not noise.shape == residual.shape == leaf.shape[-1:] or leaf.device != residual.device:
@@ -46,13 +49,13 @@ def log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
     matrix = inducing_matrix(leaf.inducing)
     inverse = linalg.invert_lower_(linalg.cholesky(matrix.detach()))
     cross = leaf.cross.to(torch.float64 if whitening_needs_float64(matrix, inverse.mT) else dtype).prepared()
-    found = _Collapsed.apply((cross, inverse), noise.double(), residual, matrix, *cross.tensors())
+    found = _Collapsed.apply((cross, inverse, others, shards), noise.double(), residual, matrix, *cross.tensors())
     leaf.explained[dtype, torch.is_grad_enabled()] = cast(found[1:], dtype)
     return cast(found[0], dtype)
 
 
-def _outputs(fit: Regression, noise: Tensor, explained: Tensor) -> Tensor:
-    return torch.cat([fit.log_evidence((2 * math.pi * noise).log().mean()).unsqueeze(0), explained])
+def _outputs(fit: Regression, noise: Tensor, explained: Tensor, shards: int) -> Tensor:
+    return torch.cat([fit.log_evidence((2 * math.pi * noise).log().mean(), shards).unsqueeze(0), explained])
 
 
 class _Collapsed(linalg.ClosedForm):
@@ -63,12 +66,15 @@ class _Collapsed(linalg.ClosedForm):
         features = linalg.solve_lower(linalg.cholesky(matrix), fixed[0].with_tensors(tensors).to_dense().double().mT).mT
         noise_std = noise.sqrt().unsqueeze(-1)
         return _outputs(
-            regress(features / noise_std, residual.unsqueeze(-1) / noise_std), noise, features.square().sum(-1)
+            regress(features / noise_std, residual.unsqueeze(-1) / noise_std, fixed[2]),
+            noise,
+            features.square().sum(-1),
+            fixed[3],
         )
 
     @staticmethod
     def forward(ctx: Any, fixed: Any, *inputs: Tensor) -> Tensor:
-        (cross, inverse), (noise, residual, matrix, *_) = fixed, inputs
+        (cross, inverse, others, shards), (noise, residual, matrix, *_) = fixed, inputs
         strips, like, precision = Strips(cross), cross.zero_scalar(), noise.rsqrt().expand_as(residual).unsqueeze(-1)
         require_memory(cross.numel() * like.itemsize, like.device, "Sparse regression", "Use fewer inducing points.")
         scaled, explained = pooled_empty(like, cross.shape), matrix.new_empty(residual.shape)
@@ -85,28 +91,30 @@ class _Collapsed(linalg.ClosedForm):
             panels.lower_half(strip.mT, strip, onto=gram)
             projected += strip.mT @ cast(target[rows], wide)
         gram = panels.mirrored_(gram).double()
-        factor = linalg.cholesky(gram + identity_like(gram))
-        weights = linalg.solve_factored(factor, projected)
+        factor, weights = solve_weights(Sums(gram, projected), others)
+        # A^T misfit, which over all the rows is w.
+        pull = weights if others is None else projected - gram @ weights
         misfit = target - torch.cat([cast(scaled[rows], wide) @ cast(weights, wide) for rows in strips.spans])
-        ctx.save_for_backward(scaled, scale, gram, factor, weights, misfit)
+        ctx.save_for_backward(scaled, scale, gram, factor, weights, pull, misfit)
         ctx.wide = wide
-        return _outputs(Regression(factor, weights, misfit), noise, explained)
+        return _outputs(Regression(factor, weights, misfit), noise, explained, shards)
 
     @staticmethod
     def backward(
         ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
-        (template, inverse), (scaled, scale, gram, factor, weights, misfit) = ctx.fixed, saved
+        (template, inverse, others, _), (scaled, scale, gram, factor, weights, pull, misfit) = ctx.fixed, saved
         noise, residual, _, *tensors = inputs
         grad_density, multiples = upstream[0], 2 * upstream[1:] * noise
         multiple, rounding = multiples.mean(), 8 * torch.finfo(residual.dtype).eps
         if read_flag(((multiples - multiple).abs() > rounding * multiple.abs()).any()):
             return NotImplemented  # the closed form needs the trace term to weigh every point alike
         mixing = linalg.inverse_from_factor_(factor.clone(), whole=True)
-        grad_noise = 0.5 * grad_density * (misfit.square().sum() - len(misfit) + len(gram) - mixing.trace()) / noise[:1]
+        leverage = len(gram) - mixing.trace() if others is None else (mixing * gram).sum()  # tr(B^-1 A^T A)
+        grad_noise = 0.5 * grad_density * (misfit.square().sum() - len(misfit) + leverage) / noise[:1]
         mixing.mul_(-grad_density).diagonal().add_(multiple)
         grad_matrix = panels.through_whitening(
-            panels.lower_half(mixing, gram, grad_density * weights * weights.mT), inverse
+            panels.lower_half(mixing, gram, grad_density * weights * pull.mT), inverse
         )
         grad_target = grad_density * misfit
         grad_residual = -grad_target.squeeze(-1) * noise.rsqrt()

@@ -188,7 +188,7 @@ class _FunctionSpace(FactoredConditional):
             signal, terms = (root @ self.weights).std((-2, -1)), (root.abs() @ self.weights.abs()).amax((-2, -1))
             needs_float64 = bool(unwrapped((_EPS32 * terms > 1e-4 * signal) | _noise_too_low_for_float32(scaled)).any())
         dtype = self.weights.dtype if needs_float64 else self.model_dtype
-        return _WeightSpace(cast(self.weights, dtype), cast(self.inverse, dtype), scaled.shape[-2], needs_float64)
+        return WeightSpace(cast(self.weights, dtype), cast(self.inverse, dtype), scaled.shape[-2], needs_float64)
 
 
 def _noise_too_low_for_float32(scaled: Tensor) -> Tensor:
@@ -204,7 +204,7 @@ class _AndrewsReduced(Reduced):
         return cross - cross @ scaled @ mixing @ scaled.transpose(-1, -2)
 
 
-class _WeightSpace(Conditional):
+class WeightSpace(Conditional):
     """``w ~ N(weights, weight_root weight_root^T)``. A test point costs O(m^2), whatever n was."""
 
     traits = Traits(needs_points=False)
@@ -251,7 +251,7 @@ class _WeightSpace(Conditional):
             linalg.solve_lower(fit.factor, weight_root.mT).mT.contiguous(),
         )
         weights, weight_root = cast_like(weights, self.weights), cast_like(weight_root, self.weights)
-        return _WeightSpace(weights, weight_root, residual.shape[-1], self.needs_float64)
+        return WeightSpace(weights, weight_root, residual.shape[-1], self.needs_float64)
 
     def for_mean(self) -> Conditional:
-        return _WeightSpace(self.weights, None, self.count, self.needs_float64)
+        return WeightSpace(self.weights, None, self.count, self.needs_float64)

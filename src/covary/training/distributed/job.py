@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, distributed
 
 from covary._runtime import processes
+from covary._runtime.overrides import is_built_in
+from covary._runtime.speculation import Speculation
 from covary.models.gplvm import BayesianGPLVM
 from covary.training.state import digest, named_tensors
 
@@ -27,6 +29,13 @@ def joined(model: object) -> AbstractContextManager[None]:
         distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
         atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
     return processes.across_processes(device)
+
+
+def speculation_for(trained: torch.nn.Module, device: torch.device) -> Speculation:
+    """For a fit's evaluations. Across processes it never guesses, since one that was wrong would fall out of step."""
+    theirs = [module for module in trained.modules() if not is_built_in(type(module))]
+    buffers = [buffer for module in theirs for buffer in module.buffers(recurse=False)]
+    return Speculation(device, buffers, enabled=processes.rank_and_size()[1] == 1)
 
 
 def first_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
@@ -77,15 +86,15 @@ def all_gather_rows(tensor: Tensor, dim: int) -> Tensor:
     return torch.cat(processes.all_gather(rows.flatten())).view(-1, *rows.shape[1:]).movedim(0, dim)
 
 
-def average_gradients(parameters: Sequence[Tensor], value: float, weight: int) -> float:
+def average_gradients(parameters: Sequence[Tensor], value: Tensor, weight: int) -> Tensor:
     """Replace each ``.grad`` by its weighted mean over the ranks, and return the weighted mean of the value."""
     if processes.rank_and_size()[1] == 1:
         return value
     present = [p.grad is not None for p in parameters]
-    totals = torch.tensor([weight, weight * value, *present], dtype=torch.float64, device="cpu")
+    totals = torch.tensor([weight, weight * value.item(), *present], dtype=torch.float64, device="cpu")
     gradients = [torch.zeros_like(p) if p.grad is None else weight * p.grad for p in parameters]
     processes.all_reduce_sum([totals, *gradients])
-    count, total, *used = totals.tolist()
+    count, _, *used = totals.tolist()
     for parameter, gradient, anywhere in zip(parameters, gradients, used, strict=True):
         parameter.grad = gradient / count if anywhere else None
-    return total / count
+    return totals[1] / count

@@ -5,14 +5,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covary import linalg, settings
-from covary._runtime import processes
-from covary._runtime.tensors import identity_like, to_float64
+from covary import settings
+from covary._runtime import processes, sizes
+from covary._runtime.tensors import to_float64
 from covary.covariance.low_rank import rank
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning
@@ -21,13 +22,16 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood
 from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from covary.mlls.base import log_priors
 from covary.models import ExactGP
-from covary.models.exact_conditioning import solver_of, with_noise
-from covary.solvers import LowRank, Vecchia
+from covary.models.exact_conditioning import set_solver, solver_of, with_noise
+from covary.posterior.pairing import Route, choose_route
+from covary.posterior.prior import prior_at
+from covary.solvers import LowRank, Solver, Vecchia
+from covary.solvers.low_rank import collapsed
+from covary.solvers.low_rank.regression import Sums, regress
 from covary.solvers.low_rank.solver import scaled_features
+from covary.solvers.low_rank.summarized import Summarized
 from covary.solvers.problem import Problem
 from covary.training.distributed.job import OPT_OUT, all_gather_rows, broadcast_module, is_same_on_all_ranks
-
-_START_ROWS = 20_000
 
 Sample = tuple[tuple[Tensor, ...], Tensor]
 """Inputs and targets."""
@@ -71,13 +75,13 @@ class Rows:
 def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[MarginalLogLikelihood, Sample | None]]:
     """Yield this process's objective and, if it keeps only some rows, a sample of all the rows to initialize from.
 
-    A model that was split by rows gets all of them at the end, so that it is an ordinary model of the whole data.
+    A model that was split by rows predicts from all of them afterwards.
     """
     own, size = processes.rank_and_size()
-    if size == 1:
+    rows = Rows.of(model)
+    if size == 1 and len(rows) <= sizes.SHARED_SAMPLE_ROWS:
         yield objective, None
         return
-    rows = Rows.of(model)
     usual = type(objective) is ExactMarginalLogLikelihood
     with torch.no_grad():
         inputs, targets = rows.sample()
@@ -88,15 +92,14 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
             usual and isinstance(problem.solver, Vecchia),
         )
         del problem
+    if size == 1:  # from the sample that several processes would start from, so that their number changes no result
+        stride = math.ceil(len(rows) / sizes.SHARED_SAMPLE_ROWS)
+        yield objective, rows.take(slice(None, None, stride)).sample() if by_rows else None
+        return
     by_rows, copies = all(processes.all_gather_objects(by_rows)), is_same_on_all_ranks(rows.tensors)
     if by_rows and not (copies and len(rows) < size):
-        whole = rows if copies else rows.gathered()
-        try:
-            (rows.take(slice(own, None, size)) if copies else rows).load_into(model)
-            sample = whole.take(slice(None, None, math.ceil(len(whole) / _START_ROWS))).sample()
+        with _split_by_rows(model, objective, rows, copies) as sample:
             yield ShardedMarginalLogLikelihood(model.likelihood, model), sample
-        finally:
-            whole.load_into(model)
         return
     if not copies:
         reason = (
@@ -109,6 +112,45 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
         message = f"This model cannot be split, so all {size} processes do the same work. SGPR and Vecchia can be."
         warnings.warn(message, GPInputWarning, stacklevel=5)
     yield objective, None
+
+
+@contextmanager
+def _split_by_rows(model: ExactGP, objective: MarginalLogLikelihood, rows: Rows, copies: bool) -> Iterator[Sample]:
+    """Leave the model its shard for the block, and afterwards what it needs of the other shards to predict."""
+    (own, size), solver = processes.rank_and_size(), solver_of(model)
+    counts = [len(rows)] if copies else processes.all_gather_objects(len(rows))
+    stride = math.ceil(sum(counts) / sizes.SHARED_SAMPLE_ROWS)
+    sample = rows.take(slice(0 if copies else -sum(counts[:own]) % stride, None, stride))
+    sample = sample if copies else sample.gathered()
+    whole = rows if copies else sample if stride == 1 else None
+    solver = solver.replaced if isinstance(solver, Summarized) else solver
+    set_solver(model, solver)
+    try:
+        (rows.take(slice(own, None, size)) if copies else rows).load_into(model)
+        yield sample.sample()
+    finally:
+        # Until there is a summary, the model must not pass for one of all the data.
+        set_solver(model, Summarized(solver)) if whole is None else whole.load_into(model)
+    if whole is None:
+        broadcast_module(objective)
+        _summarize(model, rows, solver)
+
+
+@torch.no_grad()
+def _summarize(model: ExactGP, rows: Rows, solver: Solver | None) -> None:
+    """Give the model the sums over the other ranks' rows. One whose posterior needs the rows themselves gets those."""
+    (inputs, targets), forward = rows.sample(), partial(prior_at, model.eval())
+    prior = forward(*inputs)
+    problem = with_noise(model, prior).problem_for(targets, "train_targets")
+    by_weights = rank(prior.lazy_covariance) == rank(problem.covariance)  # or the noise has features of its own
+    if not all(processes.all_gather_objects(by_weights and choose_route(forward, prior, inputs) is Route.PAIRED)):
+        rows.gathered().load_into(model)
+        set_solver(model, solver)
+        return
+    scaled, _, column = scaled_features(problem.covariance, to_float64(problem.residual))
+    own = Sums.of(scaled, column)
+    own, others = (Sums(*(part.cpu() for part in sums)) for sums in (own, _OtherRanks()(own)))
+    set_solver(model, Summarized(solver, len(rows), own, others, problem.residual.dtype))
 
 
 def _is_separable_by_rows(model: ExactGP, problem: Problem, rows: Rows) -> bool:
@@ -132,32 +174,31 @@ class ShardedMarginalLogLikelihood(ExactMarginalLogLikelihood):
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:
         problem = self.likelihood(function_dist, *params, **kwargs).problem_for(target, "train_targets")
-        scaled, noise_std, column = scaled_features(problem.covariance, to_float64(problem.residual))
-        gram, projected = _sum_over_ranks(scaled.mT @ scaled, (column.mT @ scaled).mT.detach())
-        factor = linalg.cholesky(gram + identity_like(gram))
-        # The weights minimize the two sums of squares, so the gradient through them is zero.
-        weights = linalg.solve_factored(factor.detach(), projected)
-        misfit = column - (weights.mT @ scaled.mT).mT
-        by_row = -(misfit.square() / 2 + noise_std.log() + math.log(2 * math.pi) / 2).sum((-2, -1))
-        once = -weights.square().sum((-2, -1)) / 2 - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        by_row, once = by_row.to(target.device), once.to(target.device)
-        bind_trace_terms(self.model, function_dist, self.likelihood, problem.observed, by_row.dtype, kwargs)
-        for term in list(self.model.added_loss_terms()):
-            value = term.loss(*params)
-            if isinstance(term, InducingPointKernelAddedLossTerm):
-                by_row = by_row + value
-            else:
-                once = once + value
+        residual, others, size = to_float64(problem.residual), _OtherRanks(), processes.rank_and_size()[1]
+        own = collapsed.log_density(problem.covariance, residual, others, size)
+        if own is None:
+            scaled, noise_std, column = scaled_features(problem.covariance, residual)
+            own = regress(scaled, column, others).log_evidence(shards=size) - noise_std.log().sum((-2, -1))
+        bind_trace_terms(self.model, function_dist, self.likelihood, problem.observed, own.dtype, kwargs)
+        for term in list(self.model.added_loss_terms()):  # a trace term is a sum over rows, and any other counts once
+            own = own + term.loss(*params).to(own.device) / (
+                1 if isinstance(term, InducingPointKernelAddedLossTerm) else size
+            )
         observed = torch.ones_like(problem.residual) if problem.observed is None else problem.observed
-        by_row, count = _sum_over_ranks(by_row, observed.sum(-1, dtype=by_row.dtype))
-        total = by_row + once
+        total, count = own.detach().clone(), observed.to(own.device).sum(-1, dtype=own.dtype)
+        processes.all_reduce_sum([total, count])
+        total, count = (total + size * (own - own.detach())).to(target.device), count.to(target.device)
         return sum(log_priors(self, total), total) / count.clamp_min(1)
 
 
-def _sum_over_ranks(*parts: Tensor) -> list[Tensor]:
-    """Sums over the ranks. Each has the gradient of this rank's part, times the world size."""
-    sums = [part.detach().clone() for part in parts]
-    processes.all_reduce_sum(sums)
-    return [
-        total + processes.rank_and_size()[1] * (part - part.detach()) for total, part in zip(sums, parts, strict=True)
-    ]
+class _OtherRanks:
+    """`OtherRows` by one all-reduce. A later call, from a backward pass that not every rank need take, repeats it."""
+
+    sums: Sums | None = None
+
+    def __call__(self, own: Sums) -> Sums:
+        if self.sums is None:
+            totals = [part.detach().clone() for part in own]
+            processes.all_reduce_sum(totals)
+            self.sums = Sums(*(total - part.detach() for total, part in zip(totals, own, strict=True)))
+        return self.sums
