@@ -68,6 +68,12 @@ def _aligned(size: int) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
 
+def pooled_array(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """``np.empty``, from the pool if it is large. The memory is lent for as long as this very array lives."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.empty(shape, dtype) if size < sizes.POOL_MIN_BYTES else _blocks.lend(shape, dtype, size)
+
+
 def pooled_out(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor | None:
     """A contiguous tensor for the ``out=`` of an operation on ``like``, or None if torch should allocate its own."""
     shape, dtype = like.shape if shape is None else shape, dtype or like.dtype

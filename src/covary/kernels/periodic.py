@@ -58,7 +58,7 @@ class PeriodicKernel(Kernel):
 
 def _periodic(pairs: Pairs, period: Tensor, lengthscale: Tensor) -> Tensor:
     gaps = pairs.gaps(exact_constant(math.pi, period) / period, -2 / lengthscale)
-    return decay(reduce(operator.add, (torch.sin(gap * rate).square() * weight for gap, rate, weight in gaps)))
+    return decay(pairs.total(torch.sin(gap * rate).square() * weight for gap, rate, weight in gaps))
 
 
 class CosineKernel(Stationary):

@@ -25,5 +25,9 @@ def float32_suffices(sensitivity: Any) -> Any:
         sensitivity: A tensor or array ``[..., n]``: each point's prior variance, times the precision with which the
             objective weighs it. NaN gives false.
     """
-    allowed = min(_MAX_ERROR, _MAX_ERROR_PER_POINT * sensitivity.shape[-1])
-    return (sensitivity.sum(-1) <= allowed / _EPS32).all()
+    return (sensitivity.sum(-1) <= max_float32_sensitivity(sensitivity.shape[-1])).all()
+
+
+def max_float32_sensitivity(count: int) -> float:
+    """The largest sum of the sensitivities of this many points for which `float32_suffices`."""
+    return min(_MAX_ERROR, _MAX_ERROR_PER_POINT * count) / _EPS32

@@ -1,6 +1,6 @@
 """The dense solver (Rasmussen and Williams 2006, Algorithm 2.1). This file picks the precision and handles batches.
 
-`density.py` computes the log density and its gradient, and `small.py` does the same for the commonest small model.
+On the CPU, the loops of `compiled` give the log density of built-in kernels. `density.py` does so in torch for the rest.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from covary._runtime.tensors import (
     widest_dtype,
 )
 from covary.covariance import Covariance
-from covary.solvers.cholesky.density import log_density
-from covary.solvers.cholesky.small import small_log_density
+from covary.solvers.cholesky.density import by_autograd, log_density
+from covary.solvers.compiled.density import compiled_log_density
 from covary.solvers.conditionals.dense import DenseConditional, row_panels
 from covary.solvers.conditionals.factored import posterior_needs_float64
 from covary.solvers.protocol import Conditional, Solver
@@ -65,6 +65,8 @@ class Cholesky(Solver):
         precision = covariance.dtype
         dtype = widest_dtype(precision, residual.dtype)
         narrow = cast(residual, dtype)
+        if (found := compiled_log_density(covariance, narrow, _by_autograd)) is not None:
+            return found
         if dtype == torch.float64:
             return self._log_density(covariance, narrow, precision)
         if capturing():  # a graph cannot check its own precision
@@ -78,12 +80,8 @@ class Cholesky(Solver):
 
     def _log_density(self, covariance: Covariance, residual: Tensor, precision: torch.dtype) -> Tensor:
         """Computed in the residual's dtype. ``precision`` is the model's own, which sets the size of any jitter."""
-        if (found := small_log_density(covariance, residual)) is not None:
-            return found
         if any(leaf.dtype != residual.dtype for leaf in covariance.leaves()):
             covariance = covariance.to(residual.dtype)
-            if (found := small_log_density(covariance, residual)) is not None:
-                return found
         own = covariance.batch_shape
         batch = broadcast_shapes(own, residual.shape[:-1])
         if not batch:
@@ -113,6 +111,10 @@ class Cholesky(Solver):
         inverse = linalg.invert_lower(factor) if differentiable else linalg.invert_lower_(factor)
         like = column if needs_float64 else residual.new_empty((), dtype=dtype)
         return DenseConditional(alpha.to(like), [panel.to(like) for panel in row_panels(inverse)], needs_float64)
+
+
+def _by_autograd(covariance: Covariance, residual: Tensor) -> Tensor:
+    return by_autograd(covariance, residual.unsqueeze(-1)).squeeze(-1)
 
 
 class DenseHigherOrder(linalg.ClosedForm):
