@@ -6,76 +6,17 @@ of threads. Optimizers and samplers that know their model call `evidence` direct
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, from_numpy
+from torch import from_numpy
 
 from covary import linalg
-from covary._runtime import sizes
-from covary._runtime.capture import is_plain_eager, suits_numpy
-from covary._runtime.tensors import rounds_products
 from covary._runtime.workspace import pooled_matmul, pooled_out
-from covary.covariance import Covariance, Diagonal, Profile, Radial
+from covary.covariance import Profile
 from covary.covariance.distance import max_expandable_r2, moments_by_differences, r2_by_differences, zero_clamped_slopes
-from covary.covariance.structure import analyze
 from covary.errors import NotPSDError
-from covary.solvers.cholesky.density import by_autograd
-
-
-def small_log_density(covariance: Covariance, residual: Tensor) -> Tensor | None:
-    """The log density; or None for any other model, and for a matrix that needs jitter or is not finite."""
-    if residual.dim() != 1 or not is_plain_eager():
-        return None
-    _, leaf, scales, noise, *_ = analyze(covariance)
-    if type(leaf) is not Radial or not leaf.profile.slope or leaf.right is not None or not leaf.left.numel():
-        return None
-    if len(scales) > 1 or len(noise) > 1 or type(noise[0]) is not Diagonal or len(covariance.shape) > 2:
-        return None
-    if not 1 < residual.shape[0] <= sizes.MAX_SMALL_POINTS or rounds_products(residual):
-        return None
-    tensors, with_gradient = (residual, *covariance.tensors()), False
-    for tensor in tensors:
-        if tensor.dtype != residual.dtype or not suits_numpy(tensor):
-            return None
-        with_gradient |= tensor.requires_grad
-    try:
-        return _LogDensity.apply((covariance, leaf.profile, with_gradient and torch.is_grad_enabled()), *tensors)
-    except NotPSDError:
-        return None
-
-
-class _LogDensity(linalg.ClosedForm):
-    @staticmethod
-    def reference(fixed: Any, residual: Tensor, *tensors: Tensor) -> Tensor:
-        return by_autograd(fixed[0].with_tensors(tensors), residual.unsqueeze(-1)).squeeze(-1)
-
-    @staticmethod
-    def forward(ctx: Any, fixed: Any, *tensors: Tensor) -> Tensor:
-        _, profile, with_gradient = fixed
-        residual, points, lengthscale, *scales, noise = [tensor.numpy(force=True) for tensor in tensors]
-        scale, with_input_gradient = scales[0].item() if scales else 1.0, tensors[1].requires_grad
-        value, grad = evidence(
-            profile, points, lengthscale[0], scale, noise, residual, with_gradient, with_input_gradient
-        )
-        if grad is not None:
-            ctx.gradients = (
-                grad.residual,
-                grad.points,
-                grad.lengthscale[None],
-                *[np.full_like(s, grad.scale) for s in scales],
-                grad.noise,
-            )
-        return from_numpy(np.asarray(value, residual.dtype))
-
-    @staticmethod
-    def backward(
-        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
-    ) -> Sequence[Tensor | None]:
-        weight = upstream.item()
-        return [None if gradient is None else from_numpy(gradient * weight) for gradient in ctx.gradients]
 
 
 class Gradient(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 
-from covary.solvers.compiled.jit import elementary, from_bits, to_bits
+from covary._runtime.jit import elementary, from_bits, to_bits
 
 # Adding this rounds a number to a whole one, which then lies in the low bits of the sum.
 _ROUND = 1.5 * 2.0**52

@@ -7,13 +7,13 @@ import numpy as np
 from scipy.linalg import blas
 
 from covary._runtime import sizes
+from covary._runtime.threads import in_parallel, one_blas_thread, thread_count
 from covary._runtime.workspace import pooled_array
 from covary.linalg.precision import max_float32_sensitivity
 from covary.solvers.compiled.description import Node
 from covary.solvers.compiled.pairs import INPUTS, PARAMETERS, VALUES, program, work_rows
 from covary.solvers.compiled.passes import DIRECTIONS, run_tasks
 from covary.solvers.compiled.schedule import schedule
-from covary.solvers.compiled.threads import in_parallel, one_blas_thread, thread_count
 from covary.solvers.compiled.tiles import as_matrix, layout
 
 

@@ -8,9 +8,9 @@ import math
 from functools import cache
 from typing import Any
 
+from covary._runtime.jit import address_of
 from covary.solvers.compiled import elementary
 from covary.solvers.compiled.formulas import Symbol, Traced, gradients, in_order
-from covary.solvers.compiled.jit import address_of
 
 # Every comparison lets NaN through.
 _SPELLINGS = {
@@ -24,16 +24,22 @@ _SPELLINGS = {
 _FUNCTIONS = {"sqrt": math.sqrt} | {name: getattr(elementary, name) for name in ("exp", "log1p", "sin", "cos")}
 
 
-def addresses(formula: Traced, with_inputs: bool) -> list[int]:
+def addresses(formula: Traced, with_inputs: bool, matched: bool) -> list[int]:
     """The loops for the term, the profile, the profile with its slopes, and the term's slopes in parameters and inputs.
 
     The term's loops add to what they write, and the slopes in them are multiplied by ``seed``. The profile with its
-    slopes writes its value to ``seed``. Without ``with_inputs``, the last address is 0.
+    slopes writes its value to ``seed``. Without ``with_inputs``, the last address is 0. If ``matched``, a is a vector.
     """
     term, total, profile, seed = formula.term, formula.total, formula.profile, Symbol("input")
     assert term is not None and total is not None
     inner, outer = ([formula.parameters[i] for i in which] for which in (formula.of_term, formula.of_profile))
-    of_term = dict(zip([*formula.features, seed, *inner], ["a0", "b[j]", "seed[j]", "p0", "q0"], strict=False))
+    of_term = dict(
+        zip(
+            [*formula.features, seed, *inner],
+            ["a[j]" if matched else "a0", "b[j]", "seed[j]", "p0", "q0"],
+            strict=False,
+        )
+    )
     of_profile = dict(zip([total, *outer], ["b[j]", "p0"], strict=False))
     added, stored = ["first[j] +=", "second[j] +="], ["seed[j] =", "first[j] =", "second[j] ="]
     return [

@@ -8,22 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from covary._runtime.jit import at, call, routine
 from covary.solvers.compiled import loops
 from covary.solvers.compiled.description import CONSTANT, KERNEL, PRODUCT, SUM, Node
-from covary.solvers.compiled.jit import at, call, routine
 
 VALUES, PARAMETERS, INPUTS = range(3)
 """What `evaluate_pairs` computes. Each includes those before it."""
 
 # A program's first row has the numbers of nodes, parameters and features. Then each node has a row of these.
-_KIND, _FIRST, _SECOND, _P, _P_STEP, _Q, _Q_STEP, _OUTER, _TERM, _PROFILE, _SLOPES, _BY_PARAMETER, _BY_INPUT = range(13)
-_FIELDS = 13
+_KIND, _FIRST, _SECOND, _P, _P_STEP, _Q, _Q_STEP, _OUTER, _MATCHED = range(9)
+_TERM, _PROFILE, _SLOPES, _BY_PARAMETER, _BY_INPUT, _FIELDS = range(9, 15)
 
 
 @lru_cache(maxsize=256)
-def program(expression: tuple[Node, ...], with_inputs: bool = False) -> np.ndarray:
+def program(expression: tuple[Node, ...], with_inputs: bool = False, matched: bool = False) -> np.ndarray:
     """The expression as `evaluate_pairs` reads it, which the mode INPUTS needs ``with_inputs``.
 
+    If ``matched``, the pairs are (row + k, column + k) for each k, and not a run of the lower triangle.
     It holds addresses, so it means nothing in another process.
     """
     table = np.zeros((1 + len(expression), _FIELDS), np.int64)
@@ -31,14 +32,14 @@ def program(expression: tuple[Node, ...], with_inputs: bool = False) -> np.ndarr
     parameter_count = sum(length for leaf in leaves for _, length in leaf.parameters)
     table[0, :3] = len(expression), parameter_count, max(sum(leaf.operands) for leaf in leaves)
     for row, (kind, operands, places, formula) in zip(table[1:], expression, strict=True):
-        row[: _OUTER + 1] = kind, *operands, -1, 0, -1, 0, places[0][0] if kind == CONSTANT else -1
+        row[:_TERM] = kind, *operands, -1, 0, -1, 0, places[0][0] if kind == CONSTANT else -1, matched
         if kind == KERNEL:
             assert formula is not None
             for field, i in zip((_P, _Q), formula.of_term, strict=False):
                 row[field : field + 2] = places[i][0], places[i][1] > 1
             for i in formula.of_profile:
                 row[_OUTER] = places[i][0]
-            row[_TERM:] = loops.addresses(formula, with_inputs)
+            row[_TERM:] = loops.addresses(formula, with_inputs, matched)
     return table
 
 
@@ -77,7 +78,7 @@ def _over_features(
         first_step, second_step = 2 * width, 2 * width
     done = 0
     while done < count:
-        run = min(row + 1 - column, count - done)
+        run = count if node[_MATCHED] else min(row + 1 - column, count - done)
         for f in range(node[_SECOND]):
             feature = at(points, (node[_FIRST] + f) * stride)
             # A loop reads both parameters, even if the term lacks one.

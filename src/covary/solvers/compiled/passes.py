@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from covary.solvers.compiled.jit import at, compiled, doubles_at, external, fetch_add, floats_at, pointer, routine
+from covary._runtime.jit import at, compiled, doubles_at, external, fetch_add, floats_at, pointer, routine
 from covary.solvers.compiled.pairs import INPUTS, PARAMETERS, VALUES, evaluate_pairs
 from covary.solvers.compiled.schedule import FACTOR, FILL, INVERT, SOLVE
 from covary.solvers.compiled.tiles import ITEM, PITCH, SIDE, SIZE, START, factor_tile, invert_tile, solve_with_factor

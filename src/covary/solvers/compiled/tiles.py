@@ -16,7 +16,7 @@ import numpy as np
 from numba.extending import get_cython_function_address
 
 from covary._runtime import sizes
-from covary.solvers.compiled.jit import at, call_fortran, doubles_at, inlined, routine
+from covary._runtime.jit import at, call_fortran, doubles_at, inlined, routine
 
 # A matrix is an int64 array of these: its address, the bytes of an entry and of a column, its order, the side of a
 # tile, the entries from one column to the next, and the addresses of three numbers and of the routines in its dtype.

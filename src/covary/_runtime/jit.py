@@ -14,7 +14,7 @@ from numba.core import cgutils, sigutils
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
-from covary.solvers.compiled.disk_cache import disk_cache
+from covary._runtime.disk_cache import disk_cache
 
 # Sums may be reordered, which lets them vectorize. No flag assumes that numbers are finite.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}, "boundscheck": False}

@@ -19,19 +19,21 @@ import llvmlite
 import numba
 from numba.core import caching, serialize
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
+_SHARED = "_runtime/jit.py", "_runtime/disk_cache.py", "solvers/compiled/*.py"
 
 
 def disk_cache(function: Callable[..., Any], source: str = "") -> Any:
     """The cache of a function that has not been compiled yet; one that holds nothing if no folder can be written.
 
     Args:
-        function: It may call what is in its own folder and in this one. It gets a name that no other code has.
+        function: It may call what is in its own folder and in the `_SHARED` files. It gets a name that no other code has.
         source: Its text, if that was generated.
     """
     try:
-        folders = _digest_of(_PACKAGE), _digest_of(Path(function.__code__.co_filename).parent)
-        version = _digest(folders, numba.__version__, llvmlite.__version__, sys.version)
+        files = [_digest_of(_PACKAGE, pattern) for pattern in _SHARED]
+        files.append(_digest_of(Path(function.__code__.co_filename).parent, "*.py"))
+        version = _digest(files, numba.__version__, llvmlite.__version__, sys.version)
         # The linker goes by name, and Numba's own numbering starts afresh in each process.
         function.__qualname__ = f"{function.__name__}_{_digest(source, function.__code__.co_firstlineno)}"
         return _Cache(function, version)
@@ -44,8 +46,8 @@ def _digest(*parts: Any) -> str:
 
 
 @cache
-def _digest_of(folder: Path) -> str:
-    if not (files := sorted(folder.glob("*.py"))):
+def _digest_of(folder: Path, pattern: str) -> str:
+    if not (files := sorted(folder.glob(pattern))):
         raise FileNotFoundError(folder)  # without the source, a change cannot be noticed
     return _digest(*[file.read_bytes() for file in files])
 

@@ -9,10 +9,11 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+T = TypeVar("T")
 _MAX_THREADS = 64  # that OpenBLAS, as SciPy builds it, has buffers for
 _pending: dict[int, Callable[[], None]] = {}
 _has_forked = False
@@ -58,6 +59,19 @@ def in_parallel(work: Callable[[], Any], threads: int) -> None:
             del _pending[id(guarded)]
     if errors:
         raise errors[0]
+
+
+def map_ranges(task: Callable[[int, int], T], count: int, step: int) -> list[T]:
+    """``task(start, stop)`` for consecutive ranges of ``count`` items, on torch's threads. The results are in order."""
+    results: list[Any] = [None] * -(-count // step)
+    pending = iter(range(len(results)))
+
+    def work() -> None:
+        for i in pending:
+            results[i] = task(i * step, min((i + 1) * step, count))
+
+    in_parallel(work, min(thread_count(), len(results)))
+    return results
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
