@@ -27,7 +27,7 @@ def disk_cache(function: Callable[..., Any], source: str = "") -> Any:
     """The cache of a function that has not been compiled yet; one that holds nothing if no folder can be written.
 
     Args:
-        function: It may call what is in its own folder and in the `_SHARED` files. It gets a name that no other code has.
+        function: It may call what is in its own folder and in the `_SHARED` files. It gets a unique name.
         source: Its text, if that was generated.
     """
     try:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import operator
-import operator
 from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
 from functools import reduce
 from typing import Any, NamedTuple, Self
 

@@ -1,6 +1,6 @@
 """The dense solver (Rasmussen and Williams 2006, Algorithm 2.1). This file picks the precision and handles batches.
 
-On the CPU, the loops of `compiled` give the log density of built-in kernels. `density.py` does so in torch for the rest.
+On the CPU, the loops of `compiled` give the log density of built-in kernels. `density.py` gives any other, in torch.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Elementary functions in plain arithmetic, right to about one rounding. A loop over the C library's cannot vectorize."""
+"""Elementary functions in plain arithmetic, right to about one rounding. Unlike the C library's, they vectorize."""
 
 import math
 

@@ -28,7 +28,8 @@ def addresses(formula: Traced, with_inputs: bool, matched: bool) -> list[int]:
     """The loops for the term, the profile, the profile with its slopes, and the term's slopes in parameters and inputs.
 
     The term's loops add to what they write, and the slopes in them are multiplied by ``seed``. The profile with its
-    slopes writes its value to ``seed``. Without ``with_inputs``, the last address is 0. If ``matched``, a is a vector.
+    slopes writes its value to ``seed``. Without ``with_inputs``, the last address is 0.
+    If ``matched``, a is a vector.
     """
     term, total, profile, seed = formula.term, formula.total, formula.profile, Symbol("input")
     assert term is not None and total is not None
