@@ -22,7 +22,7 @@ from covary.sklearn import GPClassifier, GPRegressor
 
 slow = pytest.mark.slow
 ROUTES = ["pickle", ".pt", pytest.param(".pt2", marks=slow), pytest.param(".onnx", marks=slow)]
-SPARSE = {"sgpr", "rff", "own_base", "sgpr_tasks", "large_ski"}
+SPARSE = {"sgpr", "rff", "own_base", "sgpr_tasks", "large_ski", "ski"}
 SOURCE = re.compile(rb"\w\.py\b|site-packages|, line \d+")
 
 

@@ -20,17 +20,20 @@ from covary._runtime.copying.reach import is_plain_library
 from covary._runtime.randomness import seeded
 from covary._runtime.registries import own_buffers
 from covary.covariance import KernelCall, anchors_of
+from covary.covariance.nodal import Nodal
+from covary.covariance.pairing import NotPairable
 from covary.deploy.user_code import computes_names, is_library, names_read, unread_attributes
 from covary.likelihoods import DirichletClassificationLikelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.models import ExactGP
-from covary.models.exact_conditioning import ExactServing
+from covary.models.exact_conditioning import ExactServing, has_data, training_covariance
 from covary.models.serving import serving
 from covary.module import Module
 from covary.posterior import Posterior
 from covary.posterior.pairing import FORWARD_ERRORS, Forward, Route, joined
 from covary.posterior.prior import prior_at
 from covary.solvers.conditionals.buffers import with_only_buffers
+from covary.solvers.implicit.continued import Continued
 from covary.solvers.implicit.solver import Implicit
 
 # What the library's modules need only until they are conditioned. Others declare it as `_covary_training_only`.
@@ -73,9 +76,7 @@ def trim(root: torch.nn.Module, points: Sequence[Tensor], for_graph: bool) -> li
         if (posterior := serving(gp).posterior) is not None:
             inputs = gp.train_inputs or posterior.train_inputs  # it may be part of another predictor
             data.append((gp, inputs, inputs[0] if gp.train_targets is None else gp.train_targets))
-            # Beyond a dynamic grid's margin a predictor goes back to the training points, which a graph cannot.
-            if for_graph or not any(getattr(part, "grid_is_dynamic", False) for part in gp.modules()):
-                _keep_only_tables(posterior)
+            _keep_only_tables(gp, posterior, for_graph)
             _trim_inputs(posterior, partial(prior_at, gp, **ExactServing(gp).options or {}))
     for module in root.modules():
         if isinstance(module, Module):
@@ -182,14 +183,24 @@ def _may_hold_data(value: Any) -> bool:
     return not (callable(value) or isinstance(value, int | float | str | torch.Size | torch.dtype | None))
 
 
-def _keep_only_tables(posterior: Posterior) -> None:
+def _keep_only_tables(gp: ExactGP, posterior: Posterior, for_graph: bool) -> None:
     """For a model on a grid, keep only the posterior at the grid's nodes if predictions need nothing else."""
     whole = posterior.conditional
     if posterior.route is not Route.PAIRED or not isinstance(whole, Implicit) or whole.means is None:
         return
-    if whole.layout is not None and (whole.node_root is not None or whole.inverse is None):
-        tables = posterior.conditional = with_only_buffers(whole, ["means", "node_root"])
-        tables.template, tables.inverse, tables.traits = None, None, replace(whole.traits, needs_points=False)
+    if whole.layout is None or not whole.traits.needs_points or (whole.node_root is None and whole.inverse is not None):
+        return
+    tables = with_only_buffers(whole, ["means", "node_root"])
+    tables.template, tables.inverse, tables.traits = None, None, replace(whole.traits, needs_points=False)
+    dynamic: list[Any] = [part for part in gp.modules() if getattr(part, "grid_is_dynamic", False)]
+    if for_graph or not dynamic:  # a graph's grid cannot grow
+        posterior.conditional = tables
+    elif has_data(gp):
+        nodal = Nodal.of(training_covariance(gp, **ExactServing(gp).options or {}).to(whole.alpha))
+        if nodal is not None and nodal.layout == whole.layout:
+            posterior.conditional = Continued(tables, nodal, whole.alpha)
+    for kernel in dynamic:
+        kernel._covary_data_range = list(kernel.grid_bounds)  # it held the least and the greatest input
 
 
 def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
@@ -203,7 +214,7 @@ def _trim_inputs(posterior: Posterior, forward: Forward) -> None:
         blanked = _without_unused_columns(inputs, forward, posterior.route)
         options = iter([blanked] if any(new is not old for new, old in zip(blanked, inputs, strict=True)) else [])
     for rows in options:
-        with suppress(*FORWARD_ERRORS):
+        with suppress(NotPairable, *FORWARD_ERRORS):  # a placeholder may lie beyond a dynamic grid
             prior = forward(*rows)
             if posterior.conditional.traits.needs_points or prior.variance.isfinite().all():
                 posterior.anchor(prior)

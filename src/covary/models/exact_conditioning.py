@@ -11,14 +11,20 @@ from torch import Tensor
 from covary._runtime.capture import static_shape
 from covary._runtime.overrides import is_built_in, runs_no_user_code
 from covary.covariance import Covariance
+from covary.covariance.grids import has_grid
 from covary.distributions import MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
 from covary.likelihoods.missing import nan_policy
 from covary.models.base import checked_inputs, draws_of
 from covary.models.serving import ExampleData, Mixture, Serving
 from covary.posterior import Conditioning, Posterior, condition
+from covary.posterior.pairing import Route
 from covary.posterior.prior import prior_at
 from covary.solvers import Solver
+from covary.solvers.grid.nodes import GridWoodbury
+from covary.solvers.implicit.solver import Implicit
+
+_MAX_FREEZING_COST = 1e11  # operations spent on solving over a grid's nodes: a few seconds
 
 
 class ExactConditioning(Conditioning):
@@ -75,10 +81,25 @@ class ExactServing(Serving):
     def freeze(self, options: dict[str, Any]) -> None:
         """Condition for the last time. ``options`` are the keywords that every later call passes on to ``forward``."""
         self.model._covary_store_posterior(options)
+        if self.posterior is not None and solver_of(self.model) is None:
+            _move_onto_nodes(self.model, self.posterior, options)
 
     def honor_prior_mode(self) -> None:
         """Follow `settings.prior_mode` even when frozen, because the user's own call switches it on."""
         self.model._covary_honors_prior_mode = True
+
+
+def _move_onto_nodes(model: Any, posterior: Posterior, options: dict[str, Any]) -> None:
+    """Solve an interpolated model over its nodes, even if a dense factor was quicker, so that it needs no points."""
+    conditional = posterior.conditional
+    if posterior.route is not Route.PAIRED or isinstance(conditional, Implicit) or not conditional.traits.needs_points:
+        return
+    if any(getattr(part, "interpolation_mode", False) for part in model.modules()):
+        problem = _training_problem(model, options)
+        if not has_grid(problem.covariance):
+            return
+        if (solver := GridWoodbury.within_budget(problem.covariance, _MAX_FREEZING_COST)) is not None:
+            posterior.conditional = solver.condition(problem.covariance, problem.residual)
 
 
 def solver_of(model: Any) -> Solver | None:
@@ -94,9 +115,13 @@ def set_solver(model: Any, solver: Solver | None) -> None:
 
 def training_covariance(model: Any, /, **options: Any) -> Covariance:
     """``K + noise`` at the training inputs, ``[..., n, n]``. ``options`` are the keywords for ``forward``."""
+    return _training_problem(model, options).covariance
+
+
+def _training_problem(model: Any, options: dict[str, Any]) -> Any:
     with nan_policy(model.likelihood):
         observed = with_noise(model, prior_at(model, *model.train_inputs, **options))
-        return observed.problem_for(model.train_targets, "train_targets").covariance
+        return observed.problem_for(model.train_targets, "train_targets")
 
 
 def has_data(model: Any) -> bool:

@@ -134,7 +134,7 @@ class Implicit(Conditional):
         if self.inverse is None:
             return shift, prior
         prior, cross = prior.to(self.alpha), cross.to(self.alpha)
-        return shift, _Solved(prior, cross, stored_covariance(self, self.template), self.inverse, dtype)
+        return shift, Solved(prior, cross, stored_covariance(self, self.template), self.inverse, dtype)
 
     def for_mean(self) -> Conditional:
         other = with_only_buffers(self, ["alpha", "means"])
@@ -159,7 +159,7 @@ def _times(cross: Covariance, alpha: Tensor) -> Tensor:
     return map_blocks(block, [alpha, *cross.tensors()], cross.shape[-2], _step(cross), dim=-2)
 
 
-class _Solved(Conditioned):
+class Solved(Conditioned):
     """``prior - c s - s^T c^T + s^T K s`` with ``s = K^-1 c^T``, for the covariance c with the observations.
 
     That is the error of the predictor ``s^T y`` for any s, so a rough s can only overstate it. ``right`` is None when
