@@ -9,9 +9,8 @@ import covary
 
 pytestmark = pytest.mark.filterwarnings("ignore::covary.errors.GPInputWarning")
 
-# A deep GP draws afresh at each call, and a model of the noise refuses to be traced in training. VNNGP finds its
-# minibatch among its inducing points by value, which a trace cannot do.
-UNTRACEABLE = ("deep_gp", "heteroskedastic", "neighbours")
+# A deep GP draws afresh at each call, and a model of the noise refuses to be traced in training.
+UNTRACEABLE = ("deep_gp", "heteroskedastic")
 # SGPR warns that the trace fixes its choice of precision, which does not depend on the targets.
 SGPR, may_warn = ("sgpr", "own_base", "sgpr_tasks"), pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 CASES = [pytest.param(name, marks=[may_warn] * (name in SGPR)) for name in families.EVERY if name not in UNTRACEABLE]
@@ -22,6 +21,9 @@ CASES = [pytest.param(name, marks=[may_warn] * (name in SGPR)) for name in famil
 def test_a_trace_gives_the_eager_objective_for_other_targets(name, default):
     objective, targets = families.objective(*families.EVERY[name]())
     others = targets.flip(-1)
+    for part in objective.modules():
+        if hasattr(part, "compute_full_kl"):  # as in a trace. Otherwise each call estimates it from another minibatch.
+            part.compute_full_kl = True
     objective(targets)  # which starts q(u)
     expected = objective(others)
     torch.set_default_dtype(default)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.tensors import exact_constant
+from covary._runtime.overrides import is_overridden
+from covary._runtime.tensors import exact_constant, feature_count, to_float64_if_supported
 from covary.constraints import Interval
 from covary.covariance import Covariance, Formula, Pairs, Profile
 from covary.kernels.base import Kernel, active_features, ard_shape, checked_leaf, require_features
@@ -53,10 +54,46 @@ class PeriodicKernel(Kernel):
         )
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
-        return checked_leaf(self, Formula(_periodic, left, right, self.period_length, self.lengthscale), params)
+        period, *residue = _with_residue(self, "period_length")
+        return checked_leaf(self, Formula(_periodic, left, right, period, self.lengthscale, *residue), params)
 
 
-def _periodic(pairs: Pairs, period: Tensor, lengthscale: Tensor) -> Tensor:
+def _with_residue(kernel: Kernel, name: str) -> list[Tensor]:
+    """A period or frequency and, in float32, what its constraint's transform rounded off. Each period adds that up."""
+    value, raw = getattr(kernel, name), getattr(kernel, f"raw_{name}")
+    constraint = getattr(kernel, f"raw_{name}_constraint", None)
+    if value.dtype != torch.float32 or constraint is None or value.dim() != raw.dim():
+        return [value]
+    rounded = value.detach()
+    residue = (constraint.transform(to_float64_if_supported(raw.detach())) - rounded).to(value.dtype)
+    # Any more than rounding means that a subclass defines the value in its own way.
+    return [value, torch.where(residue.abs() < 1e-6 * rounded.abs(), residue, 0)]
+
+
+def _exact(value: Tensor, residue: Tensor | None) -> Tensor:
+    wide = to_float64_if_supported(value)
+    return wide if residue is None else wide + residue
+
+
+def _in_turns(pairs: Pairs, frequency: Tensor) -> Pairs:
+    """Each point's phase in turns, less the whole ones. In float32 those would take the digits of the rest."""
+    left, right = to_float64_if_supported(pairs.left), to_float64_if_supported(pairs.right)
+    origin = right if pairs.matched else right[..., :1, :].sum(-2, keepdim=True)  # a sum, as there may be no points
+    turns = [(side - origin) * frequency for side in (left, right)]
+    first, second = ((each - each.round()).to(pairs.left.dtype) for each in turns)
+    return Pairs(first, second, pairs.matched)
+
+
+def _phases(pairs: Pairs, period: Tensor, residue: Tensor | None) -> tuple[Pairs, Tensor]:
+    """Points and a period whose gaps have the same phases, and keep their digits."""
+    period = _exact(period, residue)
+    if pairs.left.dtype == torch.float64:
+        return pairs, period
+    return _in_turns(pairs, period.reciprocal()), torch.ones_like(period, dtype=pairs.left.dtype)
+
+
+def _periodic(pairs: Pairs, period: Tensor, lengthscale: Tensor, residue: Tensor | None = None) -> Tensor:
+    pairs, period = _phases(pairs, period, residue)
     gaps = pairs.gaps(exact_constant(math.pi, period) / period, -2 / lengthscale)
     return decay(pairs.total(torch.sin(gap * rate).square() * weight for gap, rate, weight in gaps))
 
@@ -86,13 +123,24 @@ class CosineKernel(Stationary):
         )
 
     def _covary_profile(self, dimensions: int) -> Profile:
-        return Profile(_cosine)
+        return Profile(_cosine_of_distance)
 
     def _covary_scales(self) -> tuple[Tensor, ...]:
         return (self.period_length,)
 
+    def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
+        if is_overridden(self, "covar_dist") or (feature_count(left) > 1 and not params.get("last_dim_is_batch")):
+            return super().build_covariance(left, right, params)
+        return checked_leaf(self, Formula(_cosine, left, right, *_with_residue(self, "period_length")), params)
 
-def _cosine(r2: Tensor) -> Tensor:
+
+def _cosine(pairs: Pairs, half_period: Tensor, residue: Tensor | None = None) -> Tensor:
+    pairs, period = _phases(pairs, 2 * half_period, None if residue is None else 2 * residue)
+    ((gap, rate),) = pairs.gaps(exact_constant(2 * math.pi, period) / period)
+    return torch.cos(gap * rate)
+
+
+def _cosine_of_distance(r2: Tensor) -> Tensor:
     return of_distance(torch.cos, exact_constant(math.pi**2, r2) * r2, curvature=(-1, 2))
 
 
@@ -149,7 +197,8 @@ class SpectralMixtureKernel(Kernel):
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         require_features(self, left, self.ard_num_dims)
-        mixture = self.mixture_weights.unsqueeze(-1), self.mixture_means.squeeze(-2), self.mixture_scales.squeeze(-2)
+        means, *residue = (part.squeeze(-2) for part in _with_residue(self, "mixture_means"))
+        mixture = self.mixture_weights.unsqueeze(-1), means, self.mixture_scales.squeeze(-2), *residue
         return checked_leaf(self, Formula(_spectral_mixture, left, right, *mixture), params)
 
     def initialize_from_data(self, train_x: Tensor, train_y: Tensor, **kwargs: Any) -> None:
@@ -172,10 +221,17 @@ class SpectralMixtureKernel(Kernel):
         self.mixture_weights = shares * train_y.var().nan_to_num(1.0).item() ** (1 / x.shape[-1])
 
 
-def _spectral_mixture(pairs: Pairs, weights: Tensor, means: Tensor, scales: Tensor) -> Tensor:
-    two_pi = exact_constant(2 * math.pi, means)
+def _spectral_mixture(
+    pairs: Pairs, weights: Tensor, means: Tensor, scales: Tensor, residue: Tensor | None = None
+) -> Tensor:
+    two_pi, frequencies = exact_constant(2 * math.pi, means), _exact(means, residue).unsqueeze(-2)
+    each = Pairs(pairs.left.unsqueeze(-3), pairs.right.unsqueeze(-3), pairs.matched)  # for each component
+    if means.dtype == torch.float64:
+        phases = (gap * rate for gap, rate in each.gaps(two_pi * frequencies))
+    else:
+        phases = (gap * two_pi for (gap,) in _in_turns(each, frequencies).gaps())
     factors = []
-    for gap, weight, mean, scale in pairs.gaps(weights, two_pi * means, two_pi * scales):
-        gap, weight, mean, scale = gap.unsqueeze(-3), weight[..., None], mean[..., None], scale[..., None]
-        factors.append((weight * decay(-0.5 * (gap * scale).square()) * torch.cos(gap * mean)).sum(-3))
+    for (gap, weight, scale), phase in zip(pairs.gaps(weights, two_pi * scales), phases, strict=True):
+        envelope = decay(-0.5 * (gap.unsqueeze(-3) * scale[..., None]).square())
+        factors.append((weight[..., None] * envelope * torch.cos(phase)).sum(-3))
     return reduce(operator.mul, factors)

@@ -10,7 +10,7 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime import sizes
 from covary._runtime.binding import Snapshot, module_tensors
-from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
+from covary._runtime.capture import capturing, needs_plain_autograd, static_shape, uncaptured
 from covary._runtime.checks import require_finite
 from covary._runtime.overrides import is_overridden
 from covary._runtime.tensors import (
@@ -139,6 +139,11 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
     ) -> MultivariateNormal:
         q, own = _paired(inducing_values, variational_inducing_covar), None
         if x is None:
+            if capturing() and self._total_training_batches > 1:
+                raise RuntimeError(
+                    "A graph cannot move on to the next minibatch, which x=None asks for.\n"
+                    "Pass each minibatch of inputs to the model, or leave training_batch_size out."
+                )
             own = self._get_training_indices().to(inducing_points.device)
         elif self.training and not needs_plain_autograd():
             own = _inducing_rows(self, x, inducing_points)
@@ -154,17 +159,25 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
             return torch.stack([mean, mean_variance + conditional_variance])
 
         mean, variance = _in_blocks(self, moments, x.shape[-2], x, inducing_points, q).unbind()
+        if self.training and needs_plain_autograd():  # `_inducing_rows`, with neither a branch on values nor a state
+            rows, self.current_training_indices = nearest_neighbors(x, inducing_points, 1), None
+            are_inducing = (_picked(inducing_points, rows).squeeze(-2) == x).all()
+            own_mean, own_variance = _picked(q, rows).squeeze(-2).unbind(-1)
+            mean, variance = own_mean.where(are_inducing, mean), own_variance.where(are_inducing, variance)
         require_finite({"The predicted mean": mean}, "The model's forward is not finite at those inputs.")
         return MultivariateNormal(mean, Diagonal(variance))
 
     # The divergence: a sum over inducing points, each against its conditional given earlier neighbors.
 
     def kl_divergence(self) -> Tensor:
-        """Estimated from the current minibatch. Before there is one, or with ``compute_full_kl``, it is exact."""
+        """Estimated from the current minibatch. It is exact without one, in a graph, or with ``compute_full_kl``."""
         rows = self.current_training_indices
-        if rows is None or self.compute_full_kl:
-            rows = torch.arange(self.M, device="cpu")
-        first, later = rows[rows < self.k], rows[rows >= self.k].to(self.inducing_points.device)
+        is_exact = self.compute_full_kl or capturing()  # a graph would keep one minibatch for good
+        with uncaptured():
+            if rows is None or is_exact:
+                rows = torch.arange(self.M, device="cpu")
+            first, later = rows[rows < self.k], rows[rows >= self.k].to(self.inducing_points.device)
+            firsts, laters = len(first), len(later)
         distribution, points = self.variational_distribution, self.inducing_points
         q = _paired(distribution.loc, distribution.lazy_covariance)
 
@@ -175,10 +188,10 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
             )
             return _divergence(q[..., own, :], mean, mean_variance, conditional_variance + self.jitter_val)
 
-        terms = [_in_blocks(self, of_later, len(later), points, q)] if len(later) else []
-        if len(first):
+        terms = [_in_blocks(self, of_later, laters, points, q)] if laters else []
+        if firsts:
             terms.append(_first_divergences(self, q[..., : self.k, :])[..., first])
-        return torch.cat(terms, -1).sum(-1) * (self.M / len(rows))
+        return torch.cat(terms, -1).sum(-1) * (self.M / (firsts + laters))
 
 
 def _paired(mean: Tensor, covariance: Covariance | None) -> Tensor:
@@ -235,7 +248,7 @@ def _conditional_moments(
     prior = forward(local.movedim(len(batch), 0))
     covariance, like = prior.lazy_covariance, prior.lazy_covariance.zero_scalar()
     # Training stays in float32 while its rounding is far below the jitter.
-    if wide or (torch.finfo(like.dtype).eps * covariance.diagonal() > 0.01 * strategy.jitter_val).any():
+    if wide or capturing() or (torch.finfo(like.dtype).eps * covariance.diagonal() > 0.01 * strategy.jitter_val).any():
         covariance = covariance.to(float64_device(like.device), torch.float64)
     matrix, last = covariance.to_dense().split([strategy.k, 1], -2)
     cross = last[..., 0, :-1]

@@ -20,6 +20,8 @@ from covary.errors import NotPSDError
 
 _POLYNOMIALS = {0.5: (1,), 1.5: (1, 1), 2.5: (1, 1, 1 / 3)}
 _EXACT, _APPROXIMATED = {"_matern", "_cosine"}, {"_periodic", "_rbf", "_spectral_mixture"}
+# After so many parameters, a float32 kernel has one more: what rounding took from its period, at this position.
+_RESIDUES = {"_cosine": (1, 0), "_periodic": (2, 0), "_spectral_mixture": (3, 1)}
 _MAX_HARMONICS = 100
 
 
@@ -164,7 +166,10 @@ def _terms(node: Any, tolerance: float) -> list[Term]:
     if isinstance(node, Constant) or name == "_constant":
         level = node.tensors()[-1][..., 0, 0]
         return [Term([level], level.new_zeros(()))]
-    scale, *others = (parameter[..., 0, 0] for parameter in node.parameters)
+    parameters = list(node.parameters)
+    if name in _RESIDUES and len(parameters) > _RESIDUES[name][0]:
+        parameters[_RESIDUES[name][1]] = parameters[_RESIDUES[name][1]] + parameters.pop()
+    scale, *others = (parameter[..., 0, 0] for parameter in parameters)
     one, zero = scale.new_ones(()), scale.new_zeros(())
     if name == "_matern":
         (nu,) = node.profile.value.args
@@ -179,7 +184,7 @@ def _terms(node: Any, tolerance: float) -> list[Term]:
     else:
         found = [
             term
-            for weight, mean, width in zip(*(p[..., 0].unbind(-1) for p in node.parameters), strict=True)
+            for weight, mean, width in zip(*(p[..., 0].unbind(-1) for p in parameters), strict=True)
             for term in _products(
                 [Term([weight], zero, 2 * math.pi * mean)], _rbf_terms(2 * math.pi * width, tolerance)
             )
