@@ -95,12 +95,12 @@ CHANGES = [
 def test_a_state_table_is_current_only_while_it_lists_what_a_new_walk_would():
     random.seed(0)
     described = Described(builders.Exact(*builders.data(5)), {})
-    table, kept = StateTable(described.model), 0
+    table, kept = StateTable(described.model, {}), 0
     for _ in range(300):
         random.choice(CHANGES)(random.choice([*described.model.modules()]))
         kept += (is_current := table.is_current(described.model))
-        table = table if is_current else StateTable(described.model)
-        found, expected = table.state(described), state_of(described)
+        table = table if is_current else StateTable(described.model, {})
+        found, expected = table.read(described)[0], state_of(described)
         assert found.keys() == expected.keys() and all(
             found[key] is expected[key] or found[key] == expected[key] for key in found
         )

@@ -36,6 +36,16 @@ def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
+def has_any_hook(*modules: torch.nn.Module) -> bool:
+    """Whether calling any of these modules would run a forward or backward hook, its own or a global one."""
+    for module in modules:
+        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return True
+    shared = torch.nn.modules.module
+    forward = shared._global_forward_hooks or shared._global_forward_pre_hooks
+    return bool(forward or shared._global_backward_hooks or shared._global_backward_pre_hooks)
+
+
 def apply_to_tensors(module: torch.nn.Module, function: Callable[[Tensor], Tensor]) -> None:
     """Replace every tensor that ``module.to`` would reach by ``function(tensor)``."""
     module._apply(function)

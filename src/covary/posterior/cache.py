@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from covary.distributions import MultivariateNormal
 from covary.errors import ExportError
 from covary.posterior.conditioning import Conditioning
 from covary.posterior.containment import Containment
+from covary.posterior.plain import PlainPrior
 from covary.posterior.posterior import Posterior
 from covary.posterior.prediction import CachedPosterior, GradientState, ModelSnapshot
 from covary.posterior.probe import ForwardProbe
@@ -43,6 +45,7 @@ class _Entry:
         outputs: The attributes that ``forward`` writes at every call. They are not compared.
         outside: The tensors that ``forward`` reads and the model does not hold, such as a closure's.
         needs_probe: Whether ``forward`` must be run for each check, whatever the `Containment` says.
+        plain: The prior, if it is known without running ``forward``.
         checked_under: The settings under which the posterior was last found valid.
     """
 
@@ -69,19 +72,21 @@ class _Entry:
         self.checked_under = _settings_in_force()
         is_watched = all(id(tensor) in self.containment.tensors for tensor in outside.values())
         self.needs_probe = probe.is_random or bool(self.outputs) or not is_watched
+        self.table: StateTable | None = None
+        self.plain: PlainPrior | None = None
         if contained and not self.needs_probe:
             # It has no way back to the model or its cache, which can then be freed.
             own = {key: self.originals[key] for key in tensors}
             replacements = {id(own[key]): copy for key, copy in tensors.items()} | _caches(conditioning)
             self.stored.contained = ModelSnapshot.of(conditioning, own, replacements)
-        self.table: StateTable | None = None
+            self.plain = PlainPrior.of(conditioning, self.stored.fused)
 
-    def state_of(self, conditioning: Conditioning) -> State:
-        """`state_of`, more quickly while the model holds the same objects."""
+    def read(self, conditioning: Conditioning) -> tuple[State, State]:
+        """The model's state, and the part of it that is still to be compared."""
         table = self.table
         if table is None or not table.is_current(conditioning.model):
-            table = self.table = StateTable(conditioning.model)
-        return table.state(conditioning)
+            table = self.table = StateTable(conditioning.model, self.copies)
+        return table.read(conditioning)
 
     def matches(self, state: State, captured: bool) -> bool:
         """Whether these values, which need not be all, are the stored ones."""
@@ -93,18 +98,26 @@ class _Entry:
                 return False
         return True
 
-    def current(self, conditioning: Conditioning, state: State, captured: bool) -> CachedPosterior | None:
+    def current(self, conditioning: Conditioning, captured: bool) -> CachedPosterior | None:
         """The posterior, if it is still valid: the state is unchanged, and ``forward`` gives what it gave."""
+        if captured or self.outputs or not is_plain_eager():
+            state = unsure = state_of(conditioning)
+            if _is_transformed(state):
+                return None
+        else:
+            state, unsure = self.read(conditioning)
         count = sum(key[:2] not in self.outputs for key in state) if self.outputs else len(state)
-        if count + len(self.outside_keys) != len(self.copies) or not self.matches(state, captured):
+        if count + len(self.outside_keys) != len(self.copies) or not self.matches(unsure, captured):
             return None
         if self.posterior.observed is not None and not nan_is_missing():
             return None
         probe, in_force = self.stored.probe, _settings_in_force()
         may_skip = not (self.needs_probe or (self.outside and (captured or transforming())))
-        if may_skip and in_force == self.checked_under and self.containment.is_unchanged():
-            holds, state = True, state | self.outside
-        elif captured and any(map(is_fake, state.values())):
+        may_skip = may_skip and self.containment.is_unchanged()
+        if may_skip and in_force == self.checked_under:
+            state = state | self.outside if self.outside else state
+            return CachedPosterior(conditioning, self.posterior, state, self.stored, self.plain)
+        if captured and any(map(is_fake, state.values())):
             real = {id(value): self.originals.get(key) for key, value in state.items() if is_fake(value)}
             holds = probe.holds_for(Snapshot(conditioning).rebuild(real))
         elif self.outside or captured or transforming():
@@ -116,7 +129,8 @@ class _Entry:
             holds = probe.holds_for(conditioning)
         if not holds:
             return None
-        self.checked_under = in_force
+        if may_skip:
+            self.checked_under = in_force
         return self.lookup(conditioning, state)
 
     def lookup(self, conditioning: Conditioning, state: State) -> CachedPosterior:
@@ -198,25 +212,22 @@ class PosteriorCache(NotState):
     def current(self, conditioning: Conditioning) -> CachedPosterior | None:
         """The cached posterior if it is still valid, or else None. It never conditions."""
         entry = self._entry
-        return None if entry is None else entry.current(conditioning, state_of(conditioning), False)
+        return None if entry is None else entry.current(conditioning, False)
 
     def get(self, conditioning: Conditioning, build: Callable[[], Posterior] | None = None) -> CachedPosterior:
         """The posterior of the model as it is now. ``build`` is a quicker way to what ``condition`` gives."""
-        without_values, tracing, entry = in_fake_mode(), torch.jit.is_tracing(), self._entry
-        is_quick = entry is not None and not entry.outputs and is_plain_eager()
-        with uncaptured():
-            state = entry.state_of(conditioning) if entry is not None and is_quick else state_of(conditioning)
-            del entry  # or the old factor would outlive the building of a new one
-            found = self._get(conditioning, state, build or conditioning.condition, without_values, tracing)
+        without_values, tracing = in_fake_mode(), torch.jit.is_tracing()
+        with uncaptured() if without_values or tracing else nullcontext():
+            found = self._get(conditioning, build or conditioning.condition, without_values, tracing)
         if tracing:
             _require_no_trace_input(conditioning, found.state)
         return found
 
     def _get(
-        self, conditioning: Conditioning, state: State, build: Callable[[], Posterior], fake: bool, tracing: bool
+        self, conditioning: Conditioning, build: Callable[[], Posterior], fake: bool, tracing: bool
     ) -> CachedPosterior:
-        entry = None if _is_transformed(state) else self._entry
-        if entry is not None and (found := entry.current(conditioning, state, fake or tracing)):
+        entry = self._entry
+        if entry is not None and (found := entry.current(conditioning, fake or tracing)):
             return found
         if fake:
             raise ExportError(
@@ -224,10 +235,10 @@ class PosteriorCache(NotState):
                 "Call the model once in eval mode after its last change, or export covary.freeze(model)."
             )
         if transforming():  # its tensors belong to the transform, and must not outlive it
-            return CachedPosterior(conditioning, build(), state, None)
+            return CachedPosterior(conditioning, build(), state_of(conditioning), None)
         with self._lock, torch.inference_mode(False), torch.no_grad():
             newer = None if self._entry is entry else self._entry  # from a thread that held the lock
-            if newer is not None and (found := newer.current(conditioning, state, tracing)):
+            if newer is not None and (found := newer.current(conditioning, tracing)):
                 return found
             entry = newer = self._entry = None  # frees the old factor before the new one is built
             self._entry = entry = _Entry(conditioning, build())

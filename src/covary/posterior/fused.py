@@ -6,7 +6,9 @@ evaluating covariance expressions would cost several times the arithmetic.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from covary._runtime import sizes
+from covary._runtime.capture import is_plain_eager
 from covary._runtime.tensors import broadcast_shapes, cast, cast_like, diagonal_of, float64_device, rounds_products
 from covary.covariance import Anchor, Covariance, Dense, Leaf, Profile, Span
 from covary.covariance.distance import zero_clamped_slopes
@@ -60,6 +63,14 @@ class Evaluated(Leaf):
         return Evaluated(cast_like(self.tensor, like), self.prior.to(like.device, None if has_float64 else like.dtype))
 
 
+class ScaledRadial(NamedTuple):
+    """``scale * profile(|(a - b) / lengthscale|^2)``, where the profile has a slope."""
+
+    profile: Any
+    lengthscale: Tensor
+    scale: Tensor | None
+
+
 class FusedMoments:
     """A dense posterior over one radial leaf, with the features ``points [..., n, d]`` of its observations."""
 
@@ -88,19 +99,28 @@ class FusedMoments:
 
     def _are_few(self, x: Tensor) -> bool:
         """Whether these test features ``[..., q, d]`` are few enough."""
-        count, rows = self.conditional.count, broadcast_shapes(x.shape[:-2], self.batch).numel() * x.shape[-2]
+        sides = zip_longest(x.shape[-3::-1], self.batch[::-1], fillvalue=1)
+        # Zero if the batches do not broadcast.
+        count, rows = (
+            self.conditional.count,
+            x.shape[-2] * math.prod([a * b if 1 in (a, b) else a * (a == b) for a, b in sides]),
+        )
         # Differences take a pass for each feature, at a fraction of a matrix product's speed.
         width = count + (16 * self.points.shape[-1] if self.center is None else 0)
         return x.shape[-2] <= sizes.FUSED_MAX_POINTS and 0 < rows * count * width <= sizes.FUSED_MAX_PRODUCTS
 
-    def moments(self, prior: Covariance) -> tuple[Tensor, Covariance] | None:
-        """`Conditional.predict`, differentiable in the test features alone. None if the prior is of another form."""
+    def kernel_of(self, prior: Covariance) -> tuple[Tensor, ScaledRadial] | None:
+        """The test features and their kernel, or None if the prior is of another form."""
         leaf, scale = scaled_radial(prior)
         if leaf is None or leaf.right is not None or leaf.profile.slope is None or len(leaf.parameters) > 1:
             return None
-        features, (lengthscale,), points, alpha = leaf.left, leaf.parameters, self.points, self.conditional.alpha
-        scale = scale if isinstance(scale, Tensor) else None
-        if has_torch_function((features, lengthscale)) or len([*prior.leaves()]) != self.leaves:
+        kernel = ScaledRadial(leaf.profile, leaf.parameters[0], scale if isinstance(scale, Tensor) else None)
+        return (leaf.left, kernel) if len([*prior.leaves()]) == self.leaves else None
+
+    def moments(self, features: Tensor, kernel: ScaledRadial) -> tuple[Tensor, Covariance] | None:
+        """`Conditional.predict`, differentiable in the test features alone. None if the general path must serve."""
+        (profile, lengthscale, scale), points, alpha = kernel, self.points, self.conditional.alpha
+        if has_torch_function((features, lengthscale)) or not is_plain_eager():
             return None
         if (features.shape[-1], features.device) != (points.shape[-1], points.device) or rounds_products(alpha):
             return None
@@ -115,11 +135,11 @@ class FusedMoments:
         # A forward may choose its hyperparameters by its inputs.
         if not (_equal(lengthscale, weights.given[0]) and _equal(scale, weights.given[1])):
             return None
-        wide, fixed = cast(features, alpha.dtype), (weights, leaf.profile)
+        wide, fixed = cast(features, alpha.dtype), (weights, profile)
         if torch.is_grad_enabled() and features.requires_grad:
             shift, covariance = _Moments.apply(fixed, wide)
         else:
-            shift, covariance, *_ = weights.moments(wide, lambda r2: leaf.profile.slope(r2)[0])
+            shift, covariance, *_ = weights.moments(wide, lambda r2: profile.slope(r2)[0])
         return cast(shift, points.dtype), Evaluated(cast(covariance, points.dtype), weights.prior)
 
     def _weights(self, lengthscale: Tensor, scale: Tensor | None) -> _Weights:

@@ -41,6 +41,7 @@ def condition(
     targets: Tensor,
     earlier: Posterior | None = None,
     known: Posterior | None = None,
+    is_plain: bool = False,
 ) -> Posterior:
     """Compute a posterior.
 
@@ -51,6 +52,7 @@ def condition(
         targets: ``[..., n]``, or ``[..., n, t]``.
         earlier: The same model's posterior given the first of these observations, whose factor may be extended.
         known: This very posterior without a graph, whose factor can give the gradients in O(n^2).
+        is_plain: Whether ``forward`` is proven to be a built-in mean and radial kernel, so that no probe need run.
     """
     inputs = [x.clone() for x in inputs]  # the posterior must outlive any change to the user's tensors
     with fitting_grids() as moved:
@@ -63,6 +65,8 @@ def condition(
         route = earlier.route  # probing again would cost as much as starting over
     elif known is not None and (known.route is not Route.PAIRED or _has_anchors(prior)):
         route = known.route
+    elif is_plain and _has_anchors(prior):
+        route = Route.PAIRED
     else:
         with torch.no_grad():
             route = choose_route(forward, prior, inputs)
@@ -167,7 +171,8 @@ class Posterior(torch.nn.Module):
         if fused is None or not is_plain_eager():
             return self._at_once(partial(forward, model), inputs)
         prior = forward(model, *inputs)
-        moments = fused.moments(prior.lazy_covariance)
+        found = fused.kernel_of(prior.lazy_covariance)
+        moments = None if found is None else fused.moments(*found)
         if moments is None:
             return self._at_once(partial(forward, model), inputs, prior)
         return _shifted(prior, *moments)

@@ -22,6 +22,7 @@ from covary.posterior.conditioning import Conditioning
 from covary.posterior.fused import FusedMoments
 from covary.posterior.gradients import Link, Pinned, Read, Recomputed, Results, Reuse, with_gradients
 from covary.posterior.operands import ReplaceOperands
+from covary.posterior.plain import PlainPrior
 from covary.posterior.posterior import Posterior
 from covary.posterior.probe import ForwardProbe
 from covary.posterior.state import Key, State
@@ -71,6 +72,7 @@ class CachedPosterior:
     posterior: Posterior
     state: State
     stored: GradientState | None
+    plain: PlainPrior | None = None
 
     def predict(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
         """The posterior at test points, differentiable in everything that it depends on."""
@@ -95,6 +97,8 @@ class CachedPosterior:
         stored, model, forward = self.stored, self.conditioning.model, self.conditioning.forward
         if stored is None:
             return self.posterior.predict(model, forward, inputs)
+        if self.plain is not None and (prediction := self.plain.predict(model, inputs)) is not None:
+            return prediction
         prediction = self.posterior.predict(model, forward, inputs, stored.fused)
         return prediction if stored.contained is not None else stored.probe.guarded(prediction)
 
@@ -111,7 +115,7 @@ class CachedPosterior:
         if self.stored is None or not torch.is_grad_enabled() or capturing():
             return {}
         copies, unread_results = self.stored.copies, self.stored.unread_results
-        pairs = ((self.state[key], copy) for key, copy in copies.items() if key not in unread_results)
+        pairs = [(self.state[key], copy) for key, copy in copies.items() if key not in unread_results]
         return {id(now): (now, copy) for now, copy in pairs if now.requires_grad and not now.is_inference()}
 
 

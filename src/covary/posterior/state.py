@@ -4,6 +4,7 @@ import numbers
 from collections import OrderedDict
 from collections.abc import Mapping
 from itertools import chain
+from operator import attrgetter, is_
 from types import MappingProxyType
 from typing import Any
 
@@ -27,8 +28,10 @@ _CLASS_BOOKKEEPING = {
     *("__init__", "__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slotnames__"),
     *("__abstractmethods__", "_abc_impl", "__firstlineno__", "__static_attributes__", "_covary_uncalled"),
 }
-_REGISTRIES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_REGISTRIES = "_modules", "_parameters", "_buffers", *_HOOKS
 _WATCHABLE = {dict, OrderedDict, MappingProxyType, list}
+_KIND = attrgetter("dtype", "device")
 _PLAIN = (numbers.Number, str)
 
 
@@ -63,8 +66,8 @@ def _of_model(model: torch.nn.Module, containers: list[Any]) -> State:
                 if name not in _CLASS_BOOKKEEPING:
                     _add(state, (path, f"class {depth}: {name}"), value, containers)
         containers += [attributes.get(name) for name in _REGISTRIES]
-        if module._forward_hooks or module._forward_pre_hooks:
-            _add(state, (path, "_forward_hooks"), [*module._forward_pre_hooks, *module._forward_hooks], [])
+        for name in filter(attributes.get, _HOOKS):
+            _add(state, (path, name), [*attributes[name]], [])
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             state[path, name] = tensor
         for name in attributes.keys() - _BOOKKEEPING:
@@ -82,38 +85,60 @@ def _add(state: State, key: Key, value: Any, containers: list[Any]) -> None:
 
 
 class StateTable:
-    """`state_of` for one model, which is built again only if some container on the way holds other objects.
+    """`state_of` for one model, laid out to be compared with ``copies`` again and again in few Python calls.
 
-    Comparing the identities of a few hundred references takes a fifth of the time of naming and sorting them.
+    It serves for as long as every container on the way holds the very same objects.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, copies: State) -> None:
         containers: list[Any] = []
-        self._state = _of_model(model, containers)
+        self._state = state = _of_model(model, containers)
+        dense = [key for key, value in state.items() if _is_dense(value) and _is_dense(copies.get(key))]
+        self._tensors, self._copies = [state[key] for key in dense], [copies[key] for key in dense]
+        self._kinds = [*map(_KIND, self._copies)]
+        self._others = {key: state[key] for key in state.keys() - dense if state[key] is not copies.get(key, self)}
+
         # Views are live. The model's own attributes are read anew: they hold the cache, and a view would make a cycle.
         self._is_watchable = all(type(container) in _WATCHABLE for container in containers)
+        self._containers = containers if self._is_watchable else []
         self._submodules, self._views = [module for _, module in prefixed_modules(model)[1:]], []
-        for container in containers if self._is_watchable else ():
+        for container in filter(None, self._containers):
             self._views += [container] if type(container) is list else [container.keys(), container.values()]
         references = self._references(model)
-        self._ids, self._lengths = [*map(id, references)], [*map(len, self._views)]
-        self._alive = [item for item in references if not isinstance(item, NotState)]  # so that no id is used twice
+        self._lengths = [*map(len, self._containers)]
+        self._skipped = [i for i, item in enumerate(references) if isinstance(item, NotState)]
+        self._seen = [None if isinstance(item, NotState) else item for item in references]
 
     def _references(self, model: torch.nn.Module) -> list[Any]:
         found = [*chain.from_iterable(self._views)]
         for module in (model, *self._submodules):
             attributes = module.__dict__
-            found += (type(module).__mro__, *attributes, *attributes.values())
+            found.append(type(module).__mro__)
+            found += attributes
+            found += attributes.values()
         return found
 
     def is_current(self, model: torch.nn.Module) -> bool:
-        """Whether every attribute, class and container of the model holds the very objects that it held."""
-        same_sizes = self._is_watchable and [*map(len, self._views)] == self._lengths
-        return same_sizes and [*map(id, self._references(model))] == self._ids
+        """Whether every attribute, class and container of the model holds the objects that it held."""
+        if not self._is_watchable or [*map(len, self._containers)] != self._lengths:
+            return False
+        found = self._references(model)
+        if len(found) != len(self._seen) or not all(isinstance(found[i], NotState) for i in self._skipped):
+            return False
+        for i in self._skipped:
+            found[i] = None
+        return all(map(is_, found, self._seen))
 
-    def state(self, conditioning: Conditioning) -> State:
-        """`state_of`, given that the table is current."""
-        return self._state | _of_call(conditioning)
+    def read(self, conditioning: Conditioning) -> tuple[State, State]:
+        """Given that the table is current: `state_of`, and the part of it that is not known to equal its copies."""
+        call, tensors = _of_call(conditioning), self._tensors
+        state = self._state | call
+        agree = [*map(_KIND, tensors)] == self._kinds and all(map(torch.equal, tensors, self._copies))
+        return state, self._others | call if agree else state
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
 
 
 def same(now: Any, then: Any) -> bool:
