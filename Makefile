@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEMO := build/demo
 
-.PHONY: demo test test-slow lint docs bench bench-families clean
+.PHONY: demo test test-slow lint docs bench bench-families gpu-check clean
 
 # The holdout is the last five years, 1997 to 2001.
 demo: $(READY)
@@ -36,7 +36,11 @@ bench: $(READY)
 	$(BIN)/python benchmarks/headline.py --device $(or $(DEVICE),cpu)
 
 bench-families: $(READY)
-	for name in estimators latency memory structured ski variational saas vecchia state_space bayesian_optimisation; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in estimators latency memory structured ski variational saas vecchia state_space bayesian_optimisation distributed; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+
+# The CUDA tests and a short race, whose table goes into docs/performance.md. DEVICE=cpu rehearses it.
+gpu-check: $(READY)
+	$(BIN)/python benchmarks/gpu_check.py --device $(or $(DEVICE),cuda)
 
 clean:
 	rm -rf .venv build

@@ -58,6 +58,13 @@ def chart(ratios: list[Ratio], path: Path) -> None:
         figure.savefig(draft, metadata={"Date": None, "Creator": None})
 
 
+def with_section(kind: str, text: str) -> str:
+    """The page, with this text as its measurements for that kind of device."""
+    opening, closing = f"<!-- make bench: {kind} -->\n", "<!-- end -->"
+    before, _, rest = PAGE.read_text().partition(opening)
+    return before + opening + text + "\n" + rest[rest.index(closing) :]
+
+
 def main(device: str) -> None:
     kind, ratios = torch.device(device).type, []
     # The whole fits are imported last, because importing BoTorch changes GPyTorch's defaults for good.
@@ -73,10 +80,8 @@ def main(device: str) -> None:
         "\n".join(markdown(HEADER, [ratio.cells() for ratio in ratios])),
         *([footprint()] if kind == "cpu" else []),
     ]
-    opening, closing = f"<!-- make bench: {kind} -->\n", "<!-- end -->"
-    before, _, rest = PAGE.read_text().partition(opening)
     with atomic_write(PAGE) as draft:
-        draft.write_text(before + opening + "\n\n".join(parts) + "\n" + rest[rest.index(closing) :])
+        draft.write_text(with_section(kind, "\n\n".join(parts)))
 
 
 if __name__ == "__main__":

@@ -153,6 +153,8 @@ def without_gathering(own, folder):
     seen["exported"], seen["fantasy"] = (torch.stack([*f(x)]) for f in (torch.jit.load(path), covary.freeze(fantasy)))
     path.unlink()
     seen["unfinished"] = refusal(lambda: unfinished.eval()(x))
+    moving = x.clone().requires_grad_()
+    (seen["slope"],) = torch.autograd.grad(model(moving).mean.sum(), moving)
     seen["gradient"] = refusal(lambda: model(x).mean.sum().backward())
     seen["evidence"] = refusal(lambda: covary.fit(copy.deepcopy(model), distributed=False))
     model.likelihood.noise = 1.01 * model.likelihood.noise

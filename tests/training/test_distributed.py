@@ -112,6 +112,9 @@ def test_shards_that_are_never_gathered_give_the_fit_and_the_posterior_of_all_th
             assert_alike(seen[name], expected)
         whole, x = sgpr().eval(), data()[0][:5] + 0.01
         torch.nn.utils.vector_to_parameters(seen["again"]["parameters"], whole.parameters())
+        close(
+            seen["slope"], torch.autograd.grad(whole(moving := x.clone().requires_grad_()).mean.sum(), moving)[0], 1e-7
+        )
         with torch.no_grad():
             expected, fantasy = whole(x), whole.get_fantasy_model(x + 0.1, torch.ones(5))(x)
             close(seen["again"]["prediction"], torch.stack([expected.mean, expected.variance]), 1e-7)

@@ -39,7 +39,7 @@ class Summarized(LowRank):
         if torch.is_grad_enabled() and (covariance.requires_grad or residual.requires_grad):
             raise RuntimeError(
                 "This model holds only one shard of its data, so a prediction has no gradient in its hyperparameters.\n"
-                "For gradients in the test points, call model.requires_grad_(False) first, or use covary.freeze(model)."
+                "For the test points' gradient alone, use torch.autograd.grad or covary.freeze(model)."
             )
         scaled, _, target = scaled_features(covariance, to_float64(residual))
         tolerance = 1e-9 if self.dtype == residual.dtype == torch.float64 else 1e-4

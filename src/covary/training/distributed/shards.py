@@ -35,6 +35,8 @@ from covary.training.distributed.job import OPT_OUT, all_gather_rows, broadcast_
 
 SHARED_SAMPLE_ROWS = 20_000
 
+_PROBED_ROWS = 256
+
 Sample = tuple[tuple[Tensor, ...], Tensor]
 """Inputs and targets."""
 
@@ -145,7 +147,8 @@ def _summarize(model: ExactGP, rows: Rows, solver: Solver | None) -> None:
     prior = forward(*inputs)
     problem = with_noise(model, prior).problem_for(targets, "train_targets")
     by_weights = rank(prior.lazy_covariance) == rank(problem.covariance)  # or the noise has features of its own
-    if not all(processes.all_gather_objects(by_weights and choose_route(forward, prior, inputs) is Route.PAIRED)):
+    few = rows.take(slice(None, None, math.ceil(len(rows) / _PROBED_ROWS))).sample()[0]
+    if not all(processes.all_gather_objects(by_weights and choose_route(forward, forward(*few), few) is Route.PAIRED)):
         rows.gathered().load_into(model)
         set_solver(model, solver)
         return
