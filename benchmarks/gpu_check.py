@@ -21,7 +21,6 @@ from training_step import stepper
 from variational import svgp
 
 import covary
-from covary._runtime.files import atomic_write
 
 ROOT = PAGE.parents[1]
 TEST_SECONDS, LAST_START_SECONDS, RACE_SECONDS = 300, 540, 3
@@ -132,8 +131,7 @@ def main(device: str) -> None:
     text = with_section("cuda", f"Measured on {hardware(device)}, with {versions}. The tests passed there.\n\n{lines}")
     page = ROOT / "build" / "gpu-check-rehearsal.md" if device == "cpu" else PAGE
     page.parent.mkdir(exist_ok=True)
-    with atomic_write(page) as draft:
-        draft.write_text(text)
+    page.write_text(text)
     print(f"Wrote {page.relative_to(ROOT)} after {time.monotonic() - began:.0f} s.")
 
 

@@ -16,8 +16,6 @@ from common import HEADER, Ratio, chosen_device, markdown
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from covary._runtime.files import atomic_write
-
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 PEERS = "torch", "gpytorch", "botorch", "scikit-learn", "pylibkriging"
 LARGE = 10_000
@@ -54,8 +52,8 @@ def chart(ratios: list[Ratio], path: Path) -> None:
     axes.set(xlabel="times as fast as the peer", ylim=(len(ratios) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper right")
-    with atomic_write(path) as draft, rc_context({"svg.fonttype": "none", "svg.hashsalt": "covary"}):
-        figure.savefig(draft, metadata={"Date": None, "Creator": None})
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "covary"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def with_section(kind: str, text: str) -> str:
@@ -80,8 +78,7 @@ def main(device: str) -> None:
         "\n".join(markdown(HEADER, [ratio.cells() for ratio in ratios])),
         *([footprint()] if kind == "cpu" else []),
     ]
-    with atomic_write(PAGE) as draft:
-        draft.write_text(with_section(kind, "\n\n".join(parts)))
+    PAGE.write_text(with_section(kind, "\n\n".join(parts)))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.second_device import DEVICE, counting, second_device
 
 from covary._runtime.checks import require_finite
-from covary._runtime.speculation import Speculation, read_flag, with_one_read, without_guessing
+from covary._runtime.speculation import Speculation, all_equal, read_flag, with_one_read, without_guessing
 from covary.errors import NanError
 
 
@@ -58,11 +58,21 @@ def test_checks_that_share_a_read_still_name_the_first_cause():
     with second_device():
         tensors = {name: torch.ones(3, device=DEVICE) for name in "abc"}
         with counting() as work:
-            with_one_read(checks, DEVICE)
+            with_one_read(checks, tensors["a"])
         assert work.waits == 1
         tensors["b"][1] = tensors["c"][0] = torch.nan
         with pytest.raises(NanError, match="b holds 1 NaN"):
-            with_one_read(checks, DEVICE)
+            with_one_read(checks, tensors["a"])
+
+
+@pytest.mark.parametrize("changed", [None, 0, 1, 2, 3])
+def test_tensors_of_any_sizes_and_dtypes_are_compared_in_one_read(changed):
+    with second_device():
+        firsts = [t.to(DEVICE) for t in (torch.rand(()), torch.rand(70, 70).T, torch.tensor([2**60]), torch.rand(2, 3))]
+        seconds = [tensor + (i == changed) for i, tensor in enumerate(firsts)]
+        with counting() as work:
+            assert all_equal(firsts, seconds) == (changed is None)
+    assert work.waits == 1
 
 
 def test_a_check_that_guards_an_index_is_never_passed_on_a_guess():
@@ -73,5 +83,5 @@ def test_a_check_that_guards_an_index_is_never_passed_on_a_guess():
 
     with second_device(), pytest.raises(NanError):
         x, reached = torch.full((2,), torch.nan, device=DEVICE), []
-        with_one_read(guarded, DEVICE)
+        with_one_read(guarded, x)
     assert not reached

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
+from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd, unwrapped
 from covary._runtime.randomness import generators
 
@@ -56,16 +57,26 @@ def read_flag(flag: Tensor, usually: bool | None = None) -> bool:
     return bool(flag) if questions is None or flag.device != questions.device else questions.answer(flag, usually)
 
 
-def are_equal(first: Tensor, second: Tensor) -> bool:
-    """``torch.equal`` for tensors of one shape and device that usually are."""
-    return torch.equal(first, second) if first.is_cpu else read_flag((first == second).all(), usually=True)
+def all_equal(firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> bool:
+    """``torch.equal`` for all the pairs, each of one shape, dtype and device. It reads each device once."""
+    if not firsts or firsts[0].is_cpu:
+        return all(map(torch.equal, firsts, seconds))
+    groups: dict[object, list[tuple[Tensor, Tensor]]] = {}
+    for i, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
+        key = (first.device, first.dtype) if first.numel() < sizes.FINITE_CHECK_ENTRIES else i
+        groups.setdefault(key, []).append((first.detach().flatten(), second.detach().flatten()))
+    flags: dict[torch.device, list[Tensor]] = {}
+    for pairs in groups.values():  # small tensors are compared together, to save launches
+        first, second = pairs[0] if len(pairs) == 1 else (torch.cat(side) for side in zip(*pairs, strict=True))
+        flags.setdefault(first.device, []).append((first == second).all())
+    return all(torch.stack(each).all() for each in flags.values())
 
 
-def with_one_read(action: Callable[[], T], device: torch.device) -> T:
-    """``action()``, whose checks share one read of the device. It may be run twice, so it must change nothing."""
-    if device.type == "cpu" or needs_plain_autograd() or is_speculating():
+def with_one_read(action: Callable[[], T], like: Tensor) -> T:
+    """``action()``, whose checks share one read of ``like``'s device. It may run twice, so must change nothing."""
+    if like.is_cpu or needs_plain_autograd() or torch.compiler.is_compiling() or is_speculating():
         return action()
-    questions = _Questions(device, ())
+    questions = _Questions(like.device, ())
     with suppress(Exception):  # it may come from a wrong guess. If not, it will be raised again.
         result = _asking(questions, action)
         if not questions.flags or torch.cat(questions.flags).tolist() == questions.guesses:

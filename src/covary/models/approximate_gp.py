@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.entry import entry_point
+from covary._runtime.speculation import with_one_read
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputable
 from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
@@ -80,9 +81,13 @@ class ApproximateGP(GP, _PyroMixin):
             prior: Whether to give the prior at the inputs instead.
             **kwargs: Passed on to the strategy, and by it to ``forward``.
         """
-        with entry_point():
+
+        def checked() -> Any:
             require_finite_parameters(self)
-            points: Any = None if inputs is None else checked_inputs([inputs], "inputs")[0]
+            return None if inputs is None else checked_inputs([inputs], "inputs")[0]
+
+        with entry_point():
+            points = with_one_read(checked, inputs) if isinstance(inputs, Tensor) else checked()
             return recomputable(self, partial(self.variational_strategy, points, prior=prior, **kwargs))
 
     def get_fantasy_model(self, inputs: Tensor, targets: Tensor, **kwargs: Any) -> ExactGP:
