@@ -1,13 +1,14 @@
 """Vecchia's approximation on real data, beside GPBoost, and how its cost grows. Linux only.
 
-Name parts to run only those: heaton, gpboost, best, kin40k, protein, growth.
+On the satellite data both sides fit the same model: a linear trend, an exponential kernel with one lengthscale or one
+for each axis, and noise. Both condition on 20 neighbours and predict from 40, from their own default starts. Each side
+orders the points in its own way, so the fits are also compared under one closer approximation of the evidence.
 """
 
+import argparse
 import resource
-import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from memory import _growth, alone
 import covary
 from covary.kernels import MaternKernel, ScaleKernel
 from covary.solvers import Vecchia
+
+NEIGHBORS, PREDICTION_NEIGHBORS, CLOSER_NEIGHBORS = 20, 40, 100
 
 
 class Model(covary.models.ExactGP):
@@ -33,64 +36,123 @@ def read(name: str) -> torch.Tensor:
     return torch.from_numpy(np.loadtxt(DATA / name, delimiter=",", skiprows=1))
 
 
-def satellite() -> tuple[torch.Tensor, ...]:
-    """Contiguous, since GPBoost ignores strides."""
+def satellite(rows: int | None) -> tuple[torch.Tensor, ...]:
+    """All rows, or so many at random and the same share of the test rows. Contiguous, since GPBoost ignores strides."""
     train, test = read("heaton_satellite_train.csv.gz"), read("heaton_satellite_test.csv")
+    if rows is not None:
+        generator, count = torch.Generator().manual_seed(0), len(train)
+        train, test = (t[torch.randperm(len(t), generator=generator)[: rows * len(t) // count]] for t in (train, test))
     centre = train[:, :2].mean(0)
     return train[:, :2] - centre, train[:, 2].contiguous(), test[:, :2] - centre, test[:, 2]
 
 
-def scored(name: str, predict: Callable[[], tuple[Any, Any]], truth: torch.Tensor) -> list[object]:
-    began = time.perf_counter()
-    mean, variance = map(torch.as_tensor, predict())
-    seconds, error = time.perf_counter() - began, mean - truth
+def scores(mean: Any, variance: Any, truth: torch.Tensor) -> list[str]:
+    """The RMSE, the coverage of 95% intervals, and the process's peak GB."""
+    error, variance = torch.as_tensor(mean) - truth, torch.as_tensor(variance)
     covered = (error.abs() < 1.96 * variance.sqrt()).double().mean()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return [name, f"{seconds:.0f}", f"{error.square().mean().sqrt():.3f}", f"{covered:.3f}", f"{peak:.2f}"]
+    return [f"{error.square().mean().sqrt():.3f}", f"{covered:.3f}", f"{peak:.2f}"]
 
 
-def best_of(models: dict[str, Model], test: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The prediction of whichever has the most evidence on the training data."""
-    reports = {name: covary.fit(model, progress=False) for name, model in models.items()}
-    for name, report in reports.items():
-        print(f"{name}: {report}", flush=True)
-    model = models[max(reports, key=lambda name: reports[name].objective)]
-    with torch.no_grad():
-        prediction = model.likelihood(model(test))
-        return prediction.mean, prediction.variance
+@torch.no_grad()
+def predicted(model: Model, test: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    prediction = model.likelihood(model(test))
+    return prediction.mean, prediction.variance
 
 
-def heaton() -> list[object]:
-    x, y, test, truth = satellite()
-    model = Model(x, y, covary.means.LinearMean(2), ScaleKernel(MaternKernel(0.5, ard_num_dims=2)), Vecchia(20))
-    return scored("Heaton, covary", lambda: best_of({"exponential": model}, test), truth)
+def exponential(x: torch.Tensor, y: torch.Tensor, lengthscales: int, solver: Vecchia) -> Model:
+    kernel = ScaleKernel(MaternKernel(0.5, ard_num_dims=2 if lengthscales == 2 else None))
+    return Model(x, y, covary.means.LinearMean(2), kernel, solver)
 
 
-def gpboost() -> list[object]:
+class Run(NamedTuple):
+    fit_seconds: float
+    predict_seconds: float
+    evidence: float
+    """In nats, by the library's own approximation."""
+    scores: list[str]
+    parameters: list[float]
+    """The intercept, two slopes, the noise, the variance and the lengthscales."""
+
+
+def with_covary(lengthscales: int, rows: int | None) -> Run:
+    x, y, test, truth = satellite(rows)
+    began = time.perf_counter()
+    model = exponential(x, y, lengthscales, Vecchia(NEIGHBORS, PREDICTION_NEIGHBORS))
+    report, fitted = covary.fit(model, progress=False), time.perf_counter()
+    moments, ended = predicted(model, test), time.perf_counter()
+    mean, kernel = model.mean_module, model.covar_module
+    found = mean.bias, mean.weights, model.likelihood.noise, kernel.outputscale, kernel.base_kernel.lengthscale
+    parameters = torch.cat([tensor.flatten() for tensor in found]).tolist()
+    return Run(fitted - began, ended - fitted, report.objective * len(y), scores(*moments, truth), parameters)
+
+
+def with_gpboost(lengthscales: int, rows: int | None) -> Run:
     from gpboost import GPModel
 
-    x, y, test, truth = satellite()
+    x, y, test, truth = satellite(rows)
 
     def trend(points: torch.Tensor) -> np.ndarray:
         return np.column_stack([np.ones(len(points)), points.numpy()])
 
-    def predict() -> tuple[Any, Any]:
-        model = GPModel(gp_coords=x.numpy(), cov_function="exponential", gp_approx="vecchia", num_neighbors=20)
-        model.fit(y=y.numpy(), X=trend(x))
-        found = model.predict(gp_coords_pred=test.numpy(), X_pred=trend(test), predict_var=True, predict_response=True)
-        return found["mu"], found["var"]
+    began = time.perf_counter()
+    model = GPModel(
+        gp_coords=x.numpy(),
+        cov_function="matern_ard" if lengthscales == 2 else "matern",
+        cov_fct_shape=0.5,
+        gp_approx="vecchia",
+        num_neighbors=NEIGHBORS,
+        num_parallel_threads=torch.get_num_threads(),
+    )
+    model.fit(y=y.numpy(), X=trend(x))
+    fitted = time.perf_counter()
+    model.set_prediction_data(num_neighbors_pred=PREDICTION_NEIGHBORS)
+    found = model.predict(gp_coords_pred=test.numpy(), X_pred=trend(test), predict_var=True, predict_response=True)
+    ended, evidence = time.perf_counter(), -model.get_current_neg_log_likelihood()
+    parameters = [float(value) for part in (model.get_coef(), model.get_cov_pars()) for value in np.ravel(part)]
+    return Run(fitted - began, ended - fitted, evidence, scores(found["mu"], found["var"], truth), parameters)
 
-    return scored("Heaton, GPBoost", predict, truth)
+
+@torch.no_grad()
+def closer_evidence(parameters: list[float], rows: int | None) -> float:
+    (x, y, *_), values = satellite(rows), torch.tensor(parameters, dtype=torch.float64)
+    kernel = MaternKernel(0.5, ard_num_dims=2).double().initialize(lengthscale=values[5:].expand(2))
+    covariance = (kernel(x) * values[4]).add_jitter(parameters[3])
+    return Vecchia(CLOSER_NEIGHBORS).log_density(covariance, y - values[0] - x @ values[1:3]).item()
+
+
+def heaton(rows: int | None, kernels: list[int]) -> None:
+    alone(with_covary, 1, 2000)  # a first use compiles, and later processes load the result from disk
+    lines: list[list[object]] = []
+    for lengthscales in kernels:
+        runs = {"GPBoost": alone(with_gpboost, lengthscales, rows), "covary": alone(with_covary, lengthscales, rows)}
+        for name, run in runs.items():
+            evidences = f"{run.evidence:.1f}", f"{alone(closer_evidence, run.parameters, rows):.1f}"
+            seconds, speed = (f"{s:.2f}" for s in run[:2]), sum(runs["GPBoost"][:2]) / sum(run[:2])
+            lines.append([lengthscales, name, *seconds, f"{speed:.1f}", *evidences, *run.scores])
+    head = ["lengthscales", "", "fit, s", "predict, s", "speed", "own evidence", f"by {CLOSER_NEIGHBORS} neighbours"]
+    title = f"Satellite data, {'all' if rows is None else f'{rows:,}'} rows, each from a fresh process ({machine()})"
+    table(title, [*head, "RMSE", "95% coverage", "peak GB"], lines)
+
+
+def best_of(name: str, models: dict[str, Model], test: torch.Tensor, truth: torch.Tensor) -> list[object]:
+    """How whichever model has the most evidence on the training data predicts."""
+    began = time.perf_counter()
+    reports = {key: covary.fit(model, progress=False) for key, model in models.items()}
+    for key, report in reports.items():
+        print(f"{key}: {report}", flush=True)
+    moments = predicted(models[max(reports, key=lambda key: reports[key].objective)], test)
+    return [name, f"{time.perf_counter() - began:.0f}", *scores(*moments, truth)]
 
 
 def best() -> list[object]:
-    x, y, test, truth = satellite()
+    x, y, test, truth = satellite(None)
     kernels = {
         "exponential": ScaleKernel(MaternKernel(0.5, ard_num_dims=2)),
         "two scales": ScaleKernel(MaternKernel(0.5, ard_num_dims=2)) + ScaleKernel(MaternKernel(1.5, ard_num_dims=2)),
     }
     models = {name: Model(x, y, covary.means.LinearMean(2), kernel, Vecchia(20)) for name, kernel in kernels.items()}
-    return scored("Heaton, chosen by evidence", lambda: best_of(models, test), truth)
+    return best_of("Heaton, chosen by evidence", models, test, truth)
 
 
 def tabular(name: str, data: torch.Tensor, held_out: torch.Tensor, solver: Vecchia) -> list[object]:
@@ -99,7 +161,7 @@ def tabular(name: str, data: torch.Tensor, held_out: torch.Tensor, solver: Vecch
     models = {
         key: Model(x[~held_out], y[~held_out], covary.means.ConstantMean(), k, solver) for key, k in kernels.items()
     }
-    return scored(name, lambda: best_of(models, x[held_out]), y[held_out])
+    return best_of(name, models, x[held_out], y[held_out])
 
 
 def kin40k() -> list[object]:
@@ -141,9 +203,18 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    fits = {part.__name__: part for part in (heaton, gpboost, best, kin40k, protein)}
-    parts = sys.argv[1:] or [*fits, "growth"]
-    if rows := [alone(fits[part]) for part in parts if part != "growth"]:
+    fits = {part.__name__: part for part in (best, kin40k, protein)}
+    names = ["heaton", *fits, "growth"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=names, help=f"any of {', '.join(names)}; by default all")
+    parser.add_argument("--rows", type=int, help="for heaton, the number of training rows; by default all")
+    parser.add_argument("--lengthscales", type=int, choices=(1, 2), help="for heaton, only this kernel")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(names):
+        parser.error(f"no part is named {', '.join(sorted(unknown))}")
+    if "heaton" in options.parts:
+        heaton(options.rows, [options.lengthscales] if options.lengthscales else [1, 2])
+    if rows := [alone(fits[part]) for part in options.parts if part in fits]:
         table(f"Fit and prediction ({machine()})", ["", "seconds", "RMSE", "95% coverage", "peak GB"], rows)
-    if "growth" in parts:
+    if "growth" in options.parts:
         growth()

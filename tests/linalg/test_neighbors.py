@@ -34,3 +34,18 @@ def test_a_tie_goes_to_the_earlier_point():
 def test_differences_tell_near_points_apart_in_distant_clusters():
     points = torch.randn(30, 5).double() + 1e10 * (torch.arange(30) % 2).double().unsqueeze(-1)
     assert np.array_equal(nearest_neighbors(points, points, 3, by_differences=True), by_sorting(points, points, 3))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_index_finds_the_least_distances_whatever_the_points(seed, set_sizes):
+    random = np.random.default_rng(seed)
+    set_sizes(KD_TREE_LEAF_POINTS=int(random.integers(1, 20)), KD_TREE_TASK_QUERIES=7)
+    count, features = int(random.integers(1, 200)), [1, 2, 3, 7, 18][seed % 5]
+    k, points = int(random.integers(1, count + 1) ** 0.8), random.normal(size=(count, features))
+    points = [points, points.round(), points * 10.0 ** random.integers(-3, 2, (count, 1)), 0 * points][seed % 4]
+    index, rows = NeighborIndex(torch.from_numpy(points)), np.arange(k, count)[:: 1 + seed % 3].copy()
+    distances = np.square(points[:, None] - points).sum(-1)
+    earlier = (distances + np.triu(np.full_like(distances, np.inf)))[rows]
+    for found, among in ((index.query(index.points, k), distances), (index.earlier(torch.tensor(rows), k), earlier)):
+        assert all(len(set(row)) == k for row in found.tolist())
+        np.testing.assert_allclose(np.take_along_axis(among, found.numpy(), -1), np.sort(among)[:, :k], atol=1e-10)

@@ -9,7 +9,7 @@ from support.oracles import close
 from covary import kernels
 from covary.covariance import Diagonal
 from covary.kernels import CosineKernel, MaternKernel, PeriodicKernel, RBFKernel, ScaleKernel
-from covary.solvers import StateSpace
+from covary.solvers import StateSpace, Vecchia
 from covary.solvers.problem import Problem
 from covary.solvers.protocol import Tangents
 
@@ -74,3 +74,44 @@ def test_state_space_gives_the_average_information(name, kind, set_sizes):
 def test_state_space_declines_scaled_noise():
     covariance = MaternKernel()(torch.rand(5, 1)) + Diagonal(torch.ones(5)) * MaternKernel()(torch.rand(5, 1))
     assert StateSpace().score(covariance, torch.ones(5), Tangents(None, [None] * 5, 1)) is None
+
+
+FIELDS = {
+    "ard": lambda: ScaleKernel(MaternKernel(0.5, ard_num_dims=2)),
+    "sum": lambda: (
+        ScaleKernel(RBFKernel() * CosineKernel(active_dims=[1])) + kernels.RQKernel() + kernels.LinearKernel()
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ["constant", "varying", "missing"])
+@pytest.mark.parametrize("name", FIELDS)
+def test_vecchia_gives_the_information_of_its_conditionals(name, kind):
+    covariance, residual, tangents, _ = problem(FIELDS[name], 2, 30, kind)
+    solver = Vecchia(4)
+    with torch.no_grad():
+        found = solver.score(covariance, residual, tangents)
+    sets, K, dK = solver._plans[()].sets, covariance.to_dense(), dense_slopes(covariance, tangents)
+    blocks = [*(sets.first[: i + 1] for i in range(5)), *sets.blocks.long()]
+
+    def conditionals(step):
+        """Each point's error and the logarithm of its variance, given its neighbours."""
+        matrix, r, moments = K + torch.tensordot(step, dK, 1), residual + step @ tangents.residual, []
+        for block in blocks:
+            row = torch.linalg.inv(matrix[block][:, block])[-1]
+            moments.append(torch.stack([row @ r[block] / row[-1], -row[-1].log()]))
+        return torch.stack(moments, -1)
+
+    error, log_variance = conditionals(zero := torch.zeros(DIRECTIONS))
+    (de, dv), precision = torch.func.jacrev(conditionals)(zero), (-log_variance).exp()
+    close(found.value, -(error.square() * precision + log_variance + math.log(2 * math.pi)).sum() / 2, 1e-10)
+    close(found.gradient, (error.square() * precision - 1) @ dv / 2 - (error * precision) @ de, 1e-6)
+    close(found.information, dv.T @ dv / 2 + de.T * precision @ de, 1e-6)
+
+
+def test_vecchia_declines_a_kernel_of_the_user_s():
+    class Cauchy(kernels.StationaryKernel):
+        profile = staticmethod(lambda r2: 1 / (1 + r2))
+
+    covariance, residual, tangents, _ = problem(Cauchy, 2, 10, "constant")
+    assert Vecchia(3).score(covariance, residual, tangents) is None

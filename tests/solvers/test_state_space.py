@@ -321,14 +321,6 @@ def test_fit_recovers_the_noise_of_a_series_too_long_for_a_matrix():
     assert model.likelihood.noise.item() == pytest.approx(0.09, rel=0.1)
 
 
-def test_without_numba_it_names_the_extra_and_is_not_chosen(monkeypatch, chosen_early):
-    monkeypatch.setitem(sys.modules, "numba", None)
-    with pytest.raises(ModuleNotFoundError, match="state-space"):
-        StateSpace()
-    assert not is_smoothed(Model(*series(40), matern_sum(), None))
-
-
-@pytest.mark.slow
 def test_a_small_model_never_imports_numba():
     script = (
         "import sys, torch, covary; x = torch.rand(500); K = covary.kernels.MaternKernel()(x).add_jitter(0.1);"

@@ -14,8 +14,8 @@ from support.second_device import DEVICE, second_device
 import covary
 from covary import kernels, likelihoods
 from covary.distributions import MultivariateNormal
-from covary.errors import ExportError, NanError
-from covary.linalg import earlier_neighbors
+from covary.errors import ExportError, NanError, NotPSDError, NumericalWarning
+from covary.linalg import NeighborIndex
 from covary.solvers import Cholesky, StateSpace, Vecchia
 from covary.solvers.vecchia.metric import Metric
 from covary.solvers.vecchia.ordering import coarse_to_fine, untied
@@ -70,6 +70,13 @@ def masked_and_in_blocks(set_sizes):
         yield
 
 
+@pytest.fixture(params=["compiled", "torch"])
+def either_path(request, set_sizes):
+    if request.param == "torch":
+        set_sizes(VECCHIA_COMPILED_POINTS=0)
+
+
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_with_all_neighbours_it_is_the_dense_solver(family):
     def results(solver):
@@ -87,11 +94,12 @@ def test_with_all_neighbours_it_is_the_dense_solver(family):
         close(ours, dense, 1e-8)
 
 
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("family", ["ard", "sum", "own", "known noise", "repeated"])
 def test_the_density_and_its_gradient_are_those_of_the_product_of_conditionals(family):
     x, y = data()
     model = FAMILIES[family](x.requires_grad_(family == "ard"), y, Vecchia(4))
-    value, plan = log_density(model), model.solver._plans[()]
+    value, plan = log_density(model), model.solver._plans[()].sets
     observed = model.likelihood(model(*model.train_inputs))
 
     def joint(index):
@@ -134,7 +142,7 @@ def test_second_derivatives_and_traces_are_never_the_dense_solver_s():
 def test_the_neighbours_are_the_nearest_earlier_points(d):
     points, rows = torch.rand(300, d), torch.arange(5, 300)
     distances = scipy.spatial.distance.cdist(points, points) + np.triu(np.full((300, 300), np.inf))
-    assert np.array_equal(earlier_neighbors(points, rows, 5), distances.argsort(-1)[5:, :5])
+    assert np.array_equal(NeighborIndex(points).earlier(rows, 5), distances.argsort(-1)[5:, :5])
 
 
 def test_the_order_covers_the_space_early():
@@ -269,8 +277,6 @@ def test_features_that_are_not_finite_raise_what_fit_backs_off_from():
 
 @pytest.mark.parametrize("solver", [Vecchia, StateSpace])
 def test_rank_leaves_a_small_posterior_as_it_is(solver):
-    if solver is StateSpace:
-        pytest.importorskip("numba")
     model, new = Model(*data(d=1), matern(), solver()), torch.rand(5, 1)
     close(covary.freeze(model, rank=2)(new)[1], model.eval()(new).variance, 1e-10)
 
@@ -296,3 +302,49 @@ def test_a_tight_cluster_keeps_its_nearest_neighbours():
     x = torch.cat([data(70)[0], 0.5 + 1e-5 * data(30)[0]])
     moved = untied(x) - (x - x.mean(0))
     assert 0 < moved.abs().max() < 0.1 * torch.pdist(x[70:]).median()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", ["ard", "sum", "known noise", "repeated", "missing"])
+def test_the_compiled_passes_agree_with_torch_on_any_number_of_threads(family, seed, set_sizes):
+    random = np.random.default_rng(seed)
+    count, neighbors, dtype = (
+        int(random.integers(2, 90)),
+        int(random.integers(1, 12)),
+        [torch.float64, torch.float32][seed % 2],
+    )
+    (x, y), test = data(count), torch.rand(37, 2, dtype=dtype)
+
+    def results(**sizes):
+        set_sizes(VECCHIA_CPU_ENTRIES=1, VECCHIA_TASK_BLOCKS=5, VECCHIA_KRIGING_POINTS=200, **sizes)
+        model = FAMILIES[family](x, y, Vecchia(neighbors)).to(dtype)
+        value = log_density(model)
+        gradients, prediction = torch.autograd.grad(value, list(model.parameters())), model.eval()(test)
+        assert value.dtype == prediction.mean.dtype == dtype
+        return [value, *gradients, prediction.mean, prediction.variance]
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 + seed)
+    try:
+        found = results()
+    finally:
+        torch.set_num_threads(threads)
+    for ours, theirs in zip(found, results(VECCHIA_COMPILED_POINTS=0), strict=True):
+        close(ours, theirs, 1e-9 if dtype == torch.float64 else 1e-4)
+
+
+@pytest.mark.usefixtures("either_path")
+def test_singular_blocks_get_jitter_and_indefinite_ones_are_refused():
+    x, y = data()
+    x[20:], y[20:] = x[:20], y[:20]
+    signal = kernels.MaternKernel(0.5).requires_grad_(False)(x)
+    with pytest.warns(NumericalWarning, match="jitter"):
+        found = Vecchia(3).log_density(signal.add_jitter(-1e-12), y)
+    close(found, Vecchia(3).log_density(signal.add_jitter(1e-8 - 1e-12), y), 1e-4)
+    with pytest.warns(NumericalWarning, match="jitter"):
+        conditional = Vecchia(3, 30).condition(signal.add_jitter(-1e-12), y)
+        close(conditional.predict(signal, signal.replace(right=x))[0], y, 1e-5)
+    with pytest.raises(NotPSDError, match="even with jitter"):
+        Vecchia(3).log_density(signal.add_jitter(-0.5), y)
+    with pytest.raises(NanError):
+        Vecchia(3).log_density(signal.add_jitter(math.nan), y)

@@ -20,7 +20,7 @@ import torch
 import covary
 from covary import kernels, likelihoods, variational
 from covary._runtime import processes
-from covary.solvers.vecchia import density
+from covary.solvers.vecchia import loops
 from covary.training.distributed import shards
 from covary.training.distributed.shards import divided
 from covary.training.stepper import Stepper
@@ -201,9 +201,9 @@ def first_job(rank, folder):
         seen["bug"] = failure(sgpr(own))
     with at_call(20 * rank, raising(covary.errors.NotPSDError("a bad step"))):
         seen["bad step"] = result(Variational(), *data(own), max_iterations=24)
-    sum_up = covary.solvers.vecchia.density._conditionals
+    sum_up = loops.add_conditionals
     effects = [covary.errors.NotPSDError("a bad step") if rank and i == 10 else mock.DEFAULT for i in range(999)]
-    with mock.patch.object(density, "_conditionals", wraps=sum_up, side_effect=effects):
+    with mock.patch.object(loops, "add_conditionals", wraps=sum_up, side_effect=effects):
         seen["bad factor"] = result(vecchia(), max_iterations=3)
 
     seen["unbroken"] = minibatches(rank)

@@ -144,14 +144,24 @@ STATE_SPACE_QUERY_ENTRIES = 2**18
 
 # A block of neighborhood covariances should stay in the CPU's cache.
 VECCHIA_CPU_ENTRIES = 2**18
-# On a GPU, that block must be large enough to hide the cost of launching its kernels.
-VECCHIA_GPU_ENTRIES = 2**25
+# Up to this many points in a block, the compiled passes, which hold eight factors at once, beat LAPACK's batches.
+VECCHIA_COMPILED_POINTS = 512
+# The threads take a compiled pass in this many tasks, of at least so many blocks.
+VECCHIA_TASKS = 64
+VECCHIA_TASK_BLOCKS = 256
+# A task that sums a gradient for each point holds 16 n bytes, so there are at most this many of those.
+VECCHIA_POINTWISE_TASKS = 16
+# The neighbors that a compiled prediction gathers at once.
+VECCHIA_KRIGING_POINTS = 2**18
 # A fit converges on each of these numbers of terms in turn, so that few steps need all the data.
 VECCHIA_MINIBATCHES = (1000, 4000, 16_000, 64_000)
 # The columns that an exportable elimination takes between two updates of the rest.
 VECCHIA_PANEL = 16
 # Beyond, a k-d tree visits most points anyway, and more slowly than a matrix product does.
 KD_TREE_MAX_DIMENSIONS = 16
+# The most points in a leaf of a k-d tree, and the queries in a thread's task.
+KD_TREE_LEAF_POINTS = 64
+KD_TREE_TASK_QUERIES = 512
 # Bounds the distances that a `NeighborIndex` holds at once.
 NEIGHBOR_INDEX_ENTRIES = 2**22
 # Bounds the distances that `nearest_neighbors` holds at once.

@@ -13,7 +13,7 @@ from covary.linalg.factor import (
     square_root,
     try_cholesky_,
 )
-from covary.linalg.neighbors import NeighborIndex, earlier_neighbors, nearest_neighbors
+from covary.linalg.neighbors import NeighborIndex, nearest_neighbors
 from covary.linalg.precision import NeedsFloat64, float32_suffices
 from covary.linalg.roots import inverse_square_root, pivoted_cholesky, symmetric_root
 from covary.linalg.triangular import inverse_from_factor_, invert_lower, invert_lower_, solve_factored, solve_lower
@@ -28,7 +28,6 @@ __all__ = [
     "NeighborIndex",
     "cholesky",
     "cholesky_in_place",
-    "earlier_neighbors",
     "float32_suffices",
     "inverse",
     "inverse_from_factor_",

@@ -9,24 +9,12 @@ A point with infinite noise is missing.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
 
-from covary._runtime.extras import require
-
-numba = require("numba", "state-space", "The StateSpace solver")
-
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
-_inlined = numba.njit(inline="always", **_OPTIONS)
-
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # neither the installation nor the user's cache can be written to
-        return numba.njit(**_OPTIONS)(function)
+from covary._runtime.jit import compiled, inlined
 
 
 @numba.extending.intrinsic
@@ -53,7 +41,7 @@ def _choose_workspace(h: Any) -> Any:
     return small if isinstance(h, numba.types.UniTuple) else any_size
 
 
-@_inlined
+@inlined
 def _propagate(D: int, W: int, start: Any, index: Any, table: Any, k: int, work: Any) -> None:
     """Replace the state's matrix X and vector x by ``A X A^T`` and ``A x``. The band of A is ``table[index, k]``."""
     half, band = D + 1, 2 * D + 2  # where A X and A x go, and A
@@ -77,14 +65,14 @@ def _propagate(D: int, W: int, start: Any, index: Any, table: Any, k: int, work:
                 work[i, c] = work[c, i] = total
 
 
-@_inlined
+@inlined
 def _copy(D: int, source: Any, target: Any) -> None:
     for i in range(D + 1):
         for j in range(D):
             target[i, j] = source[i, j]
 
 
-@_compiled
+@compiled
 def tabulate(rates: Any, frequencies: Any, powers: int, gaps: Any, table: Any) -> None:
     """`system.entries` into a ``table`` that is used again. Torch's temporaries would cost as much as the filter."""
     blocks = len(rates)
@@ -103,7 +91,7 @@ def tabulate(rates: Any, frequencies: Any, powers: int, gaps: Any, table: Any) -
                 decay *= s / (power + 1) if power else s
 
 
-@_compiled
+@compiled
 def filtered(
     h: Any, band: Any, start: Any, index: Any, table: Any, p: Any, noise: Any, residual: Any, state: Any, kept: Any
 ) -> tuple[float, int]:
@@ -145,7 +133,7 @@ def filtered(
     return -0.5 * (total + math.log(determinant)), -1
 
 
-@_compiled
+@compiled
 def smoothed(
     h: Any, band: Any, start: Any, index: Any, table: Any, gaps: Any, F: Any, state: Any, kept: Any, out: Any
 ) -> None:
@@ -213,7 +201,7 @@ def smoothed(
     _copy(D, work, state)
 
 
-@_inlined
+@inlined
 def _move(D: int, W: int, start: Any, index: Any, table: Any, k: int, work: Any, source: int, target: int) -> None:
     """Write A times one row of ``work`` to another."""
     for i in range(D):
@@ -223,7 +211,7 @@ def _move(D: int, W: int, start: Any, index: Any, table: Any, k: int, work: Any,
         work[target, i] = moved
 
 
-@_compiled
+@compiled
 def add_slopes(
     h: Any,
     band: Any,
@@ -266,7 +254,7 @@ def add_slopes(
         state[0, i], state[1, i] = work[0, i], work[1, i]
 
 
-@_compiled
+@compiled
 def whiten(
     h: Any, band: Any, start: Any, index: Any, table: Any, kept: Any, count: int, means: Any, rows: Any, offset: int
 ) -> None:

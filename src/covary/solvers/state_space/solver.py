@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ import torch
 from torch import Tensor
 
 from covary._runtime.checks import require_finite
-from covary._runtime.extras import require
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, Diagonal, Radial
 from covary.covariance.structure import Structure
@@ -35,7 +33,7 @@ from covary.solvers.tangents import by_point
 
 @dataclass(frozen=True)
 class StateSpace(ImplicitSolver):
-    """A Kalman filter over one feature, in O(n) time and memory. It needs Numba, and runs on the CPU.
+    """A Kalman filter over one feature, in O(n) time and memory. It runs on the CPU.
 
     It is exact for sums and products of Matérn, cosine and constant kernels, plus independent noise. It approximates
     periodic, RBF and spectral mixture kernels by a series. It is chosen automatically for long series under Matérn
@@ -50,8 +48,6 @@ class StateSpace(ImplicitSolver):
     def __post_init__(self) -> None:
         if not 1e-13 <= self.tolerance < 1:
             raise ValueError(f"tolerance must be at least 1e-13 and below 1, not {self.tolerance}.")
-        if find_spec("numba") is None:  # importing it can wait
-            require("numba", "state-space", "The StateSpace solver")
 
     def accepts(self, structure: Structure) -> bool:
         """Only for sums and products of Matérn kernels on one feature, for which it is exact."""

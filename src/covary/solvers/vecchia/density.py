@@ -2,11 +2,13 @@
 
 For a point and its neighbours, let ``u`` be 1 at the point and minus the kriging weights at the others, and let ``a``
 be the neighbours' ``K^-1 r``. The error ``e = u.r`` has the variance ``v = u^T K u``, and ``de = -a^T dK u``.
+
+`fused.py` does this in compiled code for the built-in kernels. The torch code here serves any kernel on any device.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,18 +17,47 @@ from covary import linalg
 from covary._runtime import processes
 from covary._runtime.capture import needs_plain_autograd, static_shape
 from covary.covariance import Covariance
+from covary.solvers.cholesky.solver import Cholesky
+from covary.solvers.vecchia.fused import Fused, Terms
 from covary.solvers.vecchia.gathering import block_size, blocks_among, indexed_by_point
 
 
-def sum_of_conditionals(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
-    """The log density of the last point of each row of ``blocks [b, k]`` given the others, over all processes."""
+class Conditioning(NamedTuple):
+    """Which points depend on which. Indices are rows of the data."""
+
+    first: Tensor
+    """The first points in the order. They have too few earlier points, and get one joint density."""
+    blocks: Tensor
+    """``[b, neighbors + 1]``: each further point after its neighbours, for this process's share of them."""
+    weight: float
+    """How many points each block stands for. It exceeds one in a minibatch."""
+
+    def terms(self) -> Terms:
+        """This process's blocks for the compiled passes, where each of the first points has a short one."""
+        if processes.rank_and_size()[0]:
+            return [(self.blocks, self.weight)]
+        padded = torch.cat([torch.full_like(self.first[1:], -1), self.first]).int()
+        return [(padded.unfold(0, len(self.first), 1).contiguous(), 1.0), (self.blocks, self.weight)]
+
+
+def log_density(covariance: Covariance, residual: Tensor, sets: Conditioning) -> Tensor:
+    """The product of the conditionals, over all processes, for a float64 covariance with no batch."""
+    fused, with_grad = Fused.of(covariance, static_shape(sets.first)[0]), torch.is_grad_enabled()
+    if fused is not None and not (with_grad and any(points.requires_grad for points in fused.description.inputs)):
+        return _FusedSum.apply((fused, sets, with_grad), residual, *covariance.tensors())
+    covariance = covariance.prepared()
     if needs_plain_autograd():
-        return _by_autograd(covariance, residual, blocks)
-    return _Sum.apply((covariance, blocks, torch.is_grad_enabled()), residual, *covariance.tensors())
+        return _with_first(covariance, residual, sets, _by_autograd(covariance, residual, sets.blocks))
+    rest = _Sum.apply((covariance, sets.blocks, with_grad), residual, *covariance.tensors())
+    return _with_first(covariance, residual, sets, rest)
+
+
+def _with_first(covariance: Covariance, residual: Tensor, sets: Conditioning, rest: Tensor) -> Tensor:
+    return Cholesky().log_density(blocks_among(covariance, sets.first), residual[sets.first]) + sets.weight * rest
 
 
 def _by_autograd(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Tensor:
-    index = blocks.to(residual.device).long()
+    index = blocks.long()
     factor = linalg.cholesky(blocks_among(covariance, index).to_dense())
     return _total(factor, linalg.solve_lower(factor, residual[index].unsqueeze(-1)))
 
@@ -34,6 +65,27 @@ def _by_autograd(covariance: Covariance, residual: Tensor, blocks: Tensor) -> Te
 def _total(factor: Tensor, whitened: Tensor) -> Tensor:
     constant = static_shape(factor)[0] * math.log(2 * math.pi)
     return -0.5 * (whitened[:, -1].square().sum() + constant) - factor[:, -1, -1].log().sum()
+
+
+class _FusedSum(linalg.ClosedForm):
+    """The whole density and its gradient, from one compiled pass."""
+
+    @staticmethod
+    def reference(fixed: Any, residual: Tensor, *tensors: Tensor) -> Tensor:
+        covariance, sets = fixed[0].covariance.with_tensors(tensors).prepared(), fixed[1]
+        return _with_first(covariance, residual, sets, _by_autograd(covariance, residual, sets.blocks))
+
+    @staticmethod
+    def forward(ctx: Any, fixed: Any, *tensors: Tensor) -> Tensor:
+        fused, sets, with_grad = fixed
+        value, ctx.totals = fused.log_density(tensors[0], sets.terms(), with_grad and any(ctx.needs_input_grad))
+        return value
+
+    @staticmethod
+    def backward(
+        ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]:
+        return [None if total is None else upstream * total for total in ctx.totals]
 
 
 class _Sum(linalg.ClosedForm):
@@ -51,7 +103,7 @@ class _Sum(linalg.ClosedForm):
         step = block_size(blocks.shape[-1], device)
         with processes.all_reducing([value, *(total for total in totals if total is not None)]), torch.enable_grad():
             for start in range(0, len(blocks), step):
-                value += _conditionals(covariance, tensors, totals, blocks[start : start + step].to(device).long())
+                value += _conditionals(covariance, tensors, totals, blocks[start : start + step].long())
         ctx.totals = totals
         return value
 

@@ -15,7 +15,7 @@ from covary.solvers.members import batch_member
 
 def block_size(side: int, device: torch.device) -> int:
     """How many small matrices to work on at once."""
-    return max((sizes.VECCHIA_CPU_ENTRIES if device.type == "cpu" else sizes.VECCHIA_GPU_ENTRIES) // side**2, 4)
+    return max(sizes.block_entries(sizes.VECCHIA_CPU_ENTRIES, device) // side**2, 4)
 
 
 def require_pointwise(covariance: Covariance) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from covary.linalg import NeighborIndex
 from covary.solvers.conditionals.buffers import register_covariance, stored_covariance
 from covary.solvers.members import batch_indices, batch_member
 from covary.solvers.protocol import Conditional, Traits
+from covary.solvers.vecchia.fused import Fused
 from covary.solvers.vecchia.gathering import (
     block_size,
     blocks_among,
@@ -145,19 +147,27 @@ class _Neighborhoods(torch.nn.Module):
         training = self._training()
         size = len(training.tensors())
 
-        def block(rows: slice, column: Tensor, *tensors: Tensor) -> Tensor:
+        def gathered(rows: slice, column: Tensor, tensors: Sequence[Tensor]) -> tuple[Covariance, Tensor, Tensor]:
             part = cross.with_tensors(tensors[size:])
             part = part if capturing() else part.submatrix(rows, slice(None))
             index = self._neighbors(part)
             sides = torch.cat([column[index], rows_between(part, slice(None), index).unsqueeze(-1)], -1)
-            return _quadratic(blocks_among(training.with_tensors(tensors[:size]), index).to_dense(), sides).transpose(
-                0, 1
-            )
+            return training.with_tensors(tensors[:size]), index, sides
+
+        def block(rows: slice, column: Tensor, *tensors: Tensor) -> Tensor:
+            covariance, index, sides = gathered(rows, column, tensors)
+            return _quadratic(blocks_among(covariance, index).to_dense(), sides).transpose(0, 1)
 
         tensors, step = [self.column, *training.tensors(), *cross.tensors()], block_size(self.count, cross.device)
         if capturing() or cross.shape[-2] <= step:
             return block(slice(None), *tensors)
-        return map_blocks(block, tensors, cross.shape[-2], step, dim=-1)
+
+        def by_torch(*tensors: Tensor) -> Tensor:
+            return map_blocks(block, tensors, cross.shape[-2], step, dim=-1)
+
+        if Fused.of(training, self.count) is None:
+            return by_torch(*tensors)
+        return _Kriging.apply((by_torch, gathered, cross.shape[-2], self.count), *tensors)
 
     def explained(self, cross: Covariance) -> Tensor:
         """``[m, m]``: the prior covariance minus the covariance of the predictions' errors."""
@@ -174,6 +184,28 @@ class _Neighborhoods(torch.nn.Module):
         all_weights = self.column.new_zeros(len(index), len(used)).scatter(-1, places, torch.cat(weights).squeeze(-1)).T
         shared = cross.submatrix(slice(None), used).matmul(all_weights)
         return shared + shared.T - all_weights.T @ blocks_among(training, used).matmul(all_weights)
+
+
+class _Kriging(linalg.ClosedForm):
+    """`_Neighborhoods.moments` by the compiled pass. A gradient computes them again by torch, as `map_blocks` does."""
+
+    @staticmethod
+    def reference(fixed: Any, *tensors: Tensor) -> Tensor:
+        return fixed[0](*tensors)
+
+    @staticmethod
+    def forward(ctx: Any, fixed: Any, *tensors: Tensor) -> Tensor:
+        by_torch, gathered, count, neighbors = fixed
+        found, step = tensors[0].new_empty(2, count), max(sizes.VECCHIA_KRIGING_POINTS // neighbors, 1)
+        for rows in (slice(start, start + step) for start in range(0, count, step)):
+            covariance, index, sides = gathered(rows, tensors[0], tensors[1:])
+            fused: Any = Fused.of(blocks_among(covariance, index.flatten()), 0)
+            found[:, rows] = fused.krige(sides).T
+        return found if found.isfinite().all() else by_torch(*tensors)  # which adds jitter, or names the cause
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]) -> Any:
+        return NotImplemented
 
 
 def _quadratic(matrix: Tensor, sides: Tensor) -> Tensor:

@@ -16,14 +16,13 @@ from covary._runtime import processes, sizes
 from covary._runtime.capture import uncaptured
 from covary._runtime.tensors import broadcast_shapes, cast_to, widest_dtype
 from covary.covariance import Covariance
-from covary.linalg import earlier_neighbors
-from covary.solvers.cholesky.solver import Cholesky
+from covary.linalg import NeighborIndex
 from covary.solvers.implicit.solver import as_float64
 from covary.solvers.members import batch_indices, batch_member
-from covary.solvers.protocol import Conditional, Solver
-from covary.solvers.vecchia.density import sum_of_conditionals
+from covary.solvers.protocol import Conditional, Score, Solver, Tangents
+from covary.solvers.vecchia.density import Conditioning, log_density
+from covary.solvers.vecchia.fused import Fused
 from covary.solvers.vecchia.gathering import (
-    blocks_among,
     detached_for_search,
     member_of,
     observed_rows,
@@ -38,22 +37,21 @@ _FIT_TOLERANCE = 1e-5  # for each point. A new search for neighbours moves the o
 
 
 class _Plan(NamedTuple):
-    """The conditioning sets. Indices are rows of the data."""
+    """The conditioning sets, and what they were found from."""
 
     points: Tensor
     observed: Tensor
-    first: Tensor
-    """The first points in the order. They have too few earlier points, and get one joint density."""
-    blocks: Tensor
-    """``[b, neighbors + 1]``: each further point after its neighbours, for this process's share of them."""
-    weight: float
-    """How many points each block stands for. It exceeds one in a minibatch."""
-    group: tuple[int, int]
-    """This process's rank, and the number of processes."""
+    order: Tensor
+    """The rows of the observed points, from coarse to fine."""
+    index: NeighborIndex
+    """Their places, in that order."""
+    share: tuple[int | None, int, int]
+    """The size of the minibatch, this process's rank, and the number of processes."""
+    sets: Conditioning
 
 
-class _Plans(dict[tuple[int, ...], _Plan]):
-    """The last plan for each member of a batch. A copy or a pickle of it is empty."""
+class _Plans(dict[tuple[Any, ...], Any]):
+    """Plans or conditioning sets, for each member of a batch. A copy or a pickle of it is empty."""
 
     def __reduce__(self) -> Any:
         return _Plans, ()
@@ -83,7 +81,7 @@ class Vecchia(Solver):
     prediction_neighbors: int | None = None
     _tolerance: float = field(default=0.0, repr=False, kw_only=True)
     _minibatch: int | None = field(default=None, repr=False, kw_only=True)
-    _keeps_plan: bool = field(default=False, repr=False, kw_only=True)
+    _kept: _Plans | None = field(default=None, repr=False, kw_only=True, compare=False)
     _plans: _Plans = field(default_factory=_Plans, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -99,8 +97,13 @@ class Vecchia(Solver):
     def fit_stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all ``count`` points. A stage fixes its neighbors, or its objective would jump."""
         batches: list[Any] = [size for size in sizes.VECCHIA_MINIBATCHES if 2 * size <= count] or [None]
-        fixed = replace(self, _keeps_plan=True, _tolerance=_FIT_TOLERANCE if batches[0] else 0.0)
-        return [replace(fixed, _minibatch=size) for size in (batches[0], *batches, None)]
+        fixed = replace(self, _tolerance=_FIT_TOLERANCE if batches[0] else 0.0)
+        stages: list[Solver] = [
+            replace(fixed, _minibatch=size, _kept=_Plans()) for size in (batches[0], *batches, None)
+        ]
+        for stage in stages:  # while the metric stays the same, each takes up the work of the one before
+            object.__setattr__(stage, "_plans", self._plans)
+        return stages
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
         require_pointwise(covariance)
@@ -112,35 +115,45 @@ class Vecchia(Solver):
         )
         return cast_to(found.reshape(batch), residual.device, widest_dtype(covariance.dtype, residual.dtype))
 
-    def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
-        covariance = covariance.prepared()
-        with detached_for_search(covariance) as plain:
-            plan = self._plan(plain, position)
-        first = plan.first.to(residual.device)
-        head = Cholesky().log_density(blocks_among(covariance, first), residual[first])
-        return head + plan.weight * sum_of_conditionals(covariance, residual, plan.blocks)
+    def score(self, covariance: Covariance, residual: Tensor, tangents: Tangents) -> Score | None:
+        """For the built-in kernels on a CPU, with the sum of each conditional's information (Guinness 2021)."""
+        require_pointwise(covariance)
+        fused = Fused.of(covariance, min(self.neighbors + 1, len(residual)))
+        return None if fused is None else fused.score(residual, self._sets(covariance, ()).terms(), tangents)
 
-    def _plan(self, covariance: Covariance, position: tuple[int, ...]) -> _Plan:
-        """The cached plan if it still fits the points, and otherwise a new ordering and neighbor search."""
-        plan, group, count = self._plans.get(position), processes.rank_and_size(), covariance.shape[-1]
-        plan = plan if plan is not None and (len(plan.points), plan.group) == (count, group) else None
-        if plan is not None and self._keeps_plan:
-            return plan
+    def _of_member(self, covariance: Covariance, residual: Tensor, position: tuple[int, ...]) -> Tensor:
+        return log_density(covariance, residual, self._sets(covariance, position))
+
+    def _sets(self, covariance: Covariance, position: tuple[int, ...]) -> Conditioning:
+        """Those that a stage of a fit has kept, or else those for the covariance as it is now."""
+        kept = _Plans() if self._kept is None else self._kept
+        share = self._minibatch, *processes.rank_and_size()
+        if (key := (position, covariance.shape[-1], covariance.device, share)) not in kept:
+            with detached_for_search(covariance) as plain:
+                plan = self._plans[position] = self._plan(plain, share, self._plans.get(position))
+            kept[key] = plan.sets
+        return kept[key]
+
+    def _plan(self, covariance: Covariance, share: tuple[int | None, int, int], old: _Plan | None) -> _Plan:
+        """A plan for these points, with as much of the ``old`` one as still fits them."""
         points, observed = Metric.of(covariance).points(covariance), observed_rows(covariance)
-        if plan is not None and torch.equal(points, plan.points) and torch.equal(observed, plan.observed):
-            return plan
-        require_batch_support(covariance)
-        places, count = untied(points[observed]), len(observed)  # a missing target's density is one
-        start = min(self.neighbors + 1, count)
-        order, rows = coarse_to_fine(places), torch.arange(start, count, device="cpu")
+        if old is not None and torch.equal(points, old.points) and torch.equal(observed, old.observed):
+            if old.share == share and old.sets.first.device == covariance.device:
+                return old
+            order, index = old.order, old.index
+        else:
+            require_batch_support(covariance)
+            places = untied(points[observed])  # a missing target's density is one
+            order = coarse_to_fine(places)
+            order, index = observed[order], NeighborIndex(places[order])
+        start = min(self.neighbors + 1, len(order))
+        rows = torch.arange(start, len(order), device="cpu")
         if self._minibatch is not None:  # evenly through the order, so that every scale has its share
             rows = rows[:: max(len(rows) // self._minibatch, 1)]
-        weight, rows = (count - start) / max(len(rows), 1), rows[group[0] :: group[1]].contiguous()
-        earlier = earlier_neighbors(places[order], rows, start - 1)
-        order = observed[order]
-        blocks = order.int()[torch.cat([earlier, rows.int().unsqueeze(-1)], -1)]
-        self._plans[position] = plan = _Plan(points, observed, order[:start], blocks, weight, group)
-        return plan
+        weight, rows = (len(order) - start) / max(len(rows), 1), rows[share[1] :: share[2]].contiguous()
+        blocks = order.int()[torch.cat([index.earlier(rows, start - 1), rows.int().unsqueeze(-1)], -1)]
+        sets = Conditioning(order[:start].to(covariance.device), blocks.to(covariance.device), weight)
+        return _Plan(points, observed, order, index, share, sets)
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         require_pointwise(covariance)
