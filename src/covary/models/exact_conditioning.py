@@ -19,6 +19,7 @@ from covary.models.base import checked_inputs, draws_of
 from covary.models.serving import ExampleData, Mixture, Serving
 from covary.posterior import Conditioning, Posterior, condition
 from covary.posterior.pairing import Route
+from covary.posterior.plain import plain_parts
 from covary.posterior.prior import prior_at
 from covary.solvers import Solver
 from covary.solvers.grid.nodes import GridWoodbury
@@ -35,7 +36,8 @@ class ExactConditioning(Conditioning):
         model = self.model
         inputs, forward = checked_inputs(model.train_inputs, "train_inputs"), partial(prior_at, model, **self.options)
         with nan_policy(model.likelihood):
-            return condition(forward, partial(with_noise, model), inputs, model.train_targets, earlier, known)
+            is_plain = earlier is None and known is None and plain_parts(model) is not None
+            return condition(forward, partial(with_noise, model), inputs, model.train_targets, earlier, known, is_plain)
 
     def points(self) -> Sequence[Tensor]:
         return self.model.train_inputs
