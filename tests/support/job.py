@@ -19,7 +19,7 @@ import torch
 
 import covary
 from covary import kernels, likelihoods, variational
-from covary._runtime import processes
+from covary._runtime import processes, sizes
 from covary.solvers.vecchia import loops
 from covary.training.distributed import shards
 from covary.training.distributed.shards import divided
@@ -138,7 +138,7 @@ def without_gathering(own, folder):
     """Fits of more rows than every process is sent."""
     seen, x = {}, data()[0][:5] + 0.01
     with (
-        mock.patch.object(shards, "SHARED_SAMPLE_ROWS", 30),
+        mock.patch.object(sizes, "SHARED_SAMPLE_ROWS", 30),
         mock.patch.object(shards, "all_gather_rows", wraps=shards.all_gather_rows) as gather,
     ):
         seen["fit"], seen["copies"] = result(model := sgpr(own), max_iterations=5), result(sgpr(), max_iterations=5)

@@ -104,8 +104,8 @@ def test_no_process_holds_or_is_sent_more_of_a_large_table_than_a_sample(jobs):
 
 
 @forks
-def test_shards_that_are_never_gathered_give_the_fit_and_the_posterior_of_all_the_rows(jobs, monkeypatch):
-    monkeypatch.setattr(job.shards, "SHARED_SAMPLE_ROWS", 30)
+def test_shards_that_are_never_gathered_give_the_fit_and_the_posterior_of_all_the_rows(jobs, set_sizes):
+    set_sizes(SHARED_SAMPLE_ROWS=30)
     plain, known = ALONE["sgpr"](), ALONE["known noise"]()
     for seen in (each["summarized"] for each in jobs.seen):
         for name, expected in ("fit", plain), ("copies", plain), ("known noise", known):

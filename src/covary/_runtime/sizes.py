@@ -171,6 +171,13 @@ VNNGP_TRAINING_ENTRIES = 2**25
 # Bounds the neighborhood covariances of the test points that are predicted together.
 VNNGP_PREDICTION_ENTRIES = 2**20
 
+# --- Several processes ---
+
+# The most rows that every process gets, as a sample to start from. If they are all the rows, the model keeps them.
+SHARED_SAMPLE_ROWS = 20_000
+# Of a shard, the rows on which its posterior's route is tried.
+SHARD_PROBED_ROWS = 256
+
 # --- Predictions and exports ---
 
 # Up to this many points, a seed gives the samples that it gives in GPyTorch.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covary._runtime.capture import static_shape
 from covary._runtime.checks import DROP_OR_MASK, nan_is_missing, observed_targets, require_finite
+from covary._runtime.speculation import with_one_read
 from covary.distributions import MultivariateNormal
 from covary.kernels.trace_term import TraceTerm
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
@@ -79,9 +80,13 @@ class _ApproximateMarginalLogLikelihood(MarginalLogLikelihood, ABC):
         if not isinstance(variational_dist_f, MultivariateNormal):
             kind = type(variational_dist_f).__name__
             raise TypeError(f"The objective takes the model's MultivariateNormal, not {kind}.")
-        if not nan_is_missing():
-            require_finite({"targets": target}, DROP_OR_MASK)
-        require_finite_parameters(self.likelihood)
+
+        def check() -> None:
+            if not nan_is_missing():
+                require_finite({"targets": target}, DROP_OR_MASK)
+            require_finite_parameters(self.likelihood)
+
+        with_one_read(check, variational_dist_f.loc)
         variational_dist_f = with_enough_precision(variational_dist_f, self.model, self.likelihood, params, kwargs)
         data = (
             self._log_likelihood_term(variational_dist_f, target, *params, **kwargs) / variational_dist_f.event_shape[0]

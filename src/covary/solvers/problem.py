@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.checks import Check, run_checks
+from covary._runtime.speculation import with_one_read
 from covary.covariance import Covariance, Diagonal, Sum
 from covary.covariance.pairwise import ObservedMask
 from covary.errors import NanError
@@ -46,7 +47,7 @@ class Problem:
         after a failure, to name the cause. Under any other solver they run first.
         """
         if type(self.solver) is not Cholesky:
-            run_checks(deferred_checks)
+            with_one_read(lambda: run_checks(deferred_checks), self.residual)
         try:
             return self.solver.log_density(self.covariance, self.residual)
         except NanError:

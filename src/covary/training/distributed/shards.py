@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
-from covary._runtime import processes
+from covary._runtime import processes, sizes
 from covary._runtime.tensors import to_float64
 from covary.covariance.low_rank import rank
 from covary.distributions import MultivariateNormal
@@ -32,10 +32,6 @@ from covary.solvers.low_rank.solver import scaled_features
 from covary.solvers.low_rank.summarized import Summarized
 from covary.solvers.problem import Problem
 from covary.training.distributed.job import OPT_OUT, all_gather_rows, broadcast_module, is_same_on_all_ranks
-
-SHARED_SAMPLE_ROWS = 20_000
-
-_PROBED_ROWS = 256
 
 Sample = tuple[tuple[Tensor, ...], Tensor]
 """Inputs and targets."""
@@ -83,7 +79,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
     """
     own, size = processes.rank_and_size()
     rows = Rows.of(model)
-    if size == 1 and len(rows) <= SHARED_SAMPLE_ROWS:
+    if size == 1 and len(rows) <= sizes.SHARED_SAMPLE_ROWS:
         yield objective, None
         return
     usual = type(objective) is ExactMarginalLogLikelihood
@@ -97,7 +93,7 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
         )
         del problem
     if size == 1:  # from the sample that several processes would start from, so that their number changes no result
-        stride = math.ceil(len(rows) / SHARED_SAMPLE_ROWS)
+        stride = math.ceil(len(rows) / sizes.SHARED_SAMPLE_ROWS)
         yield objective, rows.take(slice(None, None, stride)).sample() if by_rows else None
         return
     by_rows, copies = all(processes.all_gather_objects(by_rows)), is_same_on_all_ranks(rows.tensors)
@@ -123,7 +119,7 @@ def _split_by_rows(model: ExactGP, objective: MarginalLogLikelihood, rows: Rows,
     """Leave the model its shard for the block, and afterwards what it needs of the other shards to predict."""
     (own, size), solver = processes.rank_and_size(), solver_of(model)
     counts = [len(rows)] if copies else processes.all_gather_objects(len(rows))
-    stride = math.ceil(sum(counts) / SHARED_SAMPLE_ROWS)
+    stride = math.ceil(sum(counts) / sizes.SHARED_SAMPLE_ROWS)
     sample = rows.take(slice(0 if copies else -sum(counts[:own]) % stride, None, stride))
     sample = sample if copies else sample.gathered()
     whole = rows if copies else sample if stride == 1 else None
@@ -147,7 +143,7 @@ def _summarize(model: ExactGP, rows: Rows, solver: Solver | None) -> None:
     prior = forward(*inputs)
     problem = with_noise(model, prior).problem_for(targets, "train_targets")
     by_weights = rank(prior.lazy_covariance) == rank(problem.covariance)  # or the noise has features of its own
-    few = rows.take(slice(None, None, math.ceil(len(rows) / _PROBED_ROWS))).sample()[0]
+    few = rows.take(slice(None, None, math.ceil(len(rows) / sizes.SHARD_PROBED_ROWS))).sample()[0]
     if not all(processes.all_gather_objects(by_weights and choose_route(forward, forward(*few), few) is Route.PAIRED)):
         rows.gathered().load_into(model)
         set_solver(model, solver)
