@@ -136,8 +136,8 @@ class CosineKernel(Stationary):
 
 def _cosine(pairs: Pairs, half_period: Tensor, residue: Tensor | None = None) -> Tensor:
     pairs, period = _phases(pairs, 2 * half_period, None if residue is None else 2 * residue)
-    ((gap, rate),) = pairs.gaps(exact_constant(2 * math.pi, period) / period)
-    return torch.cos(gap * rate)
+    gaps = pairs.gaps(exact_constant(2 * math.pi, period) / period)  # of the one feature
+    return pairs.total(torch.cos(gap * rate) for gap, rate in gaps)
 
 
 def _cosine_of_distance(r2: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ class Description:
             raise _Unsupported
         function = _inner if function is Pairs.inner else function
         formula, count = trace(function, arguments, is_radial, len(parameters), self._dtype), points.shape[-1]
-        if formula is None or not count:
+        if formula is None or not count or any(parameters[i].requires_grad for i in formula.of_term[2:]):
             raise _Unsupported
         places = tuple(self._parameter(p, count if i in formula.of_term else 1) for i, p in enumerate(parameters))
         self._nodes.append(

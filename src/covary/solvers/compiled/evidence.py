@@ -71,7 +71,7 @@ class Evidence:
         # BLAS would copy a matrix whose rows are padded, unless it is told that they have that length.
         padded = np.zeros((len(directions), self._lead), self.dtype)
         padded[:, : self.size] = directions
-        self._memory[self.size :] = 0
+        self._memory[self.size : self._lead] = 0
         with one_blas_thread():
             symm = blas.ssymm if self.dtype is np.float32 else blas.dsymm
             return padded @ symm(0.5, self._memory[: self._lead].T, padded.T)
@@ -127,5 +127,5 @@ class Evidence:
         return Gradient(totals[:, 0], total[:, :count], vectors[:, 4], -vectors[:, 3], *extras)
 
     def _new_matrix(self) -> tuple[np.ndarray, np.ndarray]:
-        memory = pooled_array((self._lead + 1, self._lead), self.dtype)
+        memory = pooled_array((self._lead + 1 + self._side, self._lead), self.dtype)
         return memory, as_matrix(memory, self.size, self._side)

@@ -1,8 +1,8 @@
 r"""A kernel's formula as a graph of scalar operations, found by running its torch code on symbols.
 
 So a kernel is written once, and its compiled loops and their derivatives follow from that. The formulas that can be
-traced have the form $k = \text{profile}(\sum_d \text{term}(a_d, b_d, p_d, q_d), p)$, for features a and b of the two
-points and parameters p and q.
+traced have the form $k = \text{profile}(\sum_d \text{term}(a_d, b_d, p_d, q_d, r_d), p)$, for features a and b of the
+two points and parameters p, q and r. The last has no gradient: it is what float32 rounded off a period.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, reduce
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ class Untraceable(Exception):
 class Symbol:
     """The result of an ``operation`` on symbols and numbers. It stands in for a tensor."""
 
+    device = torch.device("cpu")
     requires_grad = True  # so that a formula takes the branch whose derivatives are right
 
     def __init__(self, operation: str, *operands: Any, dtype: torch.dtype | None = None) -> None:
@@ -55,6 +57,11 @@ class Symbol:
         if isinstance(power, Symbol) or not 1 <= power < 2**16 or power % 1:
             raise Untraceable
         return self if power == 1 else (self * self) ** (power // 2) * (self if power % 2 else 1)
+
+    def to(self, *place: Any) -> Symbol:
+        return self
+
+    double = to
 
     def square(self) -> Symbol:
         return self * self
@@ -131,6 +138,7 @@ class _SymbolicPairs:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.a, self.b = Symbol("input", dtype=dtype), Symbol("input", dtype=dtype)
+        self.left = SimpleNamespace(dtype=torch.float64)  # that of the loops' arithmetic
 
     def gaps(self, *parameters: Symbol) -> Iterator[tuple[Symbol, ...]]:
         yield self.a - self.b, *parameters
@@ -157,7 +165,7 @@ class Traced(NamedTuple):
     features: tuple[Symbol, Symbol]
     parameters: tuple[Symbol, ...]
     of_term: tuple[int, ...]
-    """Which of the parameters the term reads: at most two, each shared or with an entry for each feature."""
+    """Which of the parameters the term reads: at most three, each shared or with an entry for each feature."""
     of_profile: tuple[int, ...]
     """Which of them the profile reads: at most one."""
 
@@ -182,7 +190,7 @@ def trace(
             profile = function(*arguments, r2, *parameters[1:])
         else:
             profile = function(*arguments, pairs, *parameters)
-    except (Untraceable, TypeError):
+    except (Untraceable, TypeError, AttributeError):
         return None
     outer = in_order(profile)
     total, *further = [node for node in outer if node.operation == "total"] or [None]
@@ -191,7 +199,7 @@ def trace(
     of_term, of_profile = (tuple(i for i, p in enumerate(parameters) if p in part) for part in (inner, outer))
     if further or pairs.a in outer or any(node.operation == "total" for node in inner):
         return None
-    if len(of_term) > 2 or len(of_profile) > 1 or len(of_term + of_profile) != len({*of_term, *of_profile}):
+    if len(of_term) > 3 or len(of_profile) > 1 or len(of_term + of_profile) != len({*of_term, *of_profile}):
         return None
     if len(of_term + of_profile) != count or (total is None and profile not in parameters):
         return None

@@ -1,7 +1,7 @@
 """The innermost loops of a traced kernel, written out as Python and compiled.
 
-Each is ``loop(count, a, b, p, q, seed, first, second)``. It reads the numbers ``a``, ``p`` and ``q`` and the vector
-``b``, and writes the vectors ``first`` and ``second``. Kernels with the same term share its loops.
+Each is ``loop(count, a, b, p, q, r, seed, first, second)``. It reads the numbers a, p, q and r and the vector
+b, and writes the vectors ``first`` and ``second``. Kernels with the same term share its loops.
 """
 
 import math
@@ -12,6 +12,9 @@ from covary._runtime.jit import address_of
 from covary.solvers.compiled import elementary
 from covary.solvers.compiled.formulas import Symbol, Traced, gradients, in_order
 
+_HEAD = """def loop(count, a, b, p, q, r, seed, first, second):
+ a0, p0, q0, r0 = a[0], p[0], q[0], r[0]
+ for j in range(count):"""
 # Every comparison lets NaN through.
 _SPELLINGS = {
     "add": "{} + {}",
@@ -37,7 +40,7 @@ def addresses(formula: Traced, with_inputs: bool, matched: bool) -> list[int]:
     of_term = dict(
         zip(
             [*formula.features, seed, *inner],
-            ["a[j]" if matched else "a0", "b[j]", "seed[j]", "p0", "q0"],
+            ["a[j]" if matched else "a0", "b[j]", "seed[j]", "p0", "q0", "r0"],
             strict=False,
         )
     )
@@ -47,7 +50,7 @@ def addresses(formula: Traced, with_inputs: bool, matched: bool) -> list[int]:
         _loop(of_term, added, [term]),
         _loop(of_profile, stored, [profile]),
         _loop(of_profile, stored, [profile, *gradients(profile, 1, [total, *outer])]),
-        _loop(of_term, added, gradients(term, seed, inner)) if inner else 0,
+        _loop(of_term, added, gradients(term, seed, inner[:2])) if inner else 0,
         _loop(of_term, added, gradients(term, seed, formula.features)) if with_inputs else 0,
     ]
 
@@ -64,12 +67,11 @@ def _loop(inputs: dict[Symbol, str], targets: list[str], results: list[Any]) -> 
         names[node] = f"v{len(lines)}"
         lines.append(f"{names[node]} = {value}")
     lines += [f"{target} {spelled(result)}" for target, result in zip(targets, results, strict=False)]
-    head = "def loop(count, a, b, p, q, seed, first, second):\n a0, p0, q0 = a[0], p[0], q[0]\n for j in range(count):"
-    return _compiled("\n  ".join([head, *lines]))
+    return _compiled("\n  ".join([_HEAD, *lines]))
 
 
 @cache
 def _compiled(source: str) -> int:
     scope: dict[str, Any] = {"__name__": __name__, **_FUNCTIONS}
     exec(compile(source, __file__, "exec"), scope)
-    return address_of(scope["loop"], "iFFFFFFF", source)
+    return address_of(scope["loop"], "iFFFFFFFF", source)

@@ -16,8 +16,8 @@ VALUES, PARAMETERS, INPUTS = range(3)
 """What `evaluate_pairs` computes. Each includes those before it."""
 
 # A program's first row has the numbers of nodes, parameters and features. Then each node has a row of these.
-_KIND, _FIRST, _SECOND, _P, _P_STEP, _Q, _Q_STEP, _OUTER, _MATCHED = range(9)
-_TERM, _PROFILE, _SLOPES, _BY_PARAMETER, _BY_INPUT, _FIELDS = range(9, 15)
+_KIND, _FIRST, _SECOND, _P, _P_STEP, _Q, _Q_STEP, _R, _R_STEP, _OUTER, _MATCHED = range(11)
+_TERM, _PROFILE, _SLOPES, _BY_PARAMETER, _BY_INPUT, _FIELDS = range(11, 17)
 
 
 @lru_cache(maxsize=256)
@@ -32,10 +32,10 @@ def program(expression: tuple[Node, ...], with_inputs: bool = False, matched: bo
     parameter_count = sum(length for leaf in leaves for _, length in leaf.parameters)
     table[0, :3] = len(expression), parameter_count, max(sum(leaf.operands) for leaf in leaves)
     for row, (kind, operands, places, formula) in zip(table[1:], expression, strict=True):
-        row[:_TERM] = kind, *operands, -1, 0, -1, 0, places[0][0] if kind == CONSTANT else -1, matched
+        row[:_TERM] = kind, *operands, *(-1, 0) * 3, places[0][0] if kind == CONSTANT else -1, matched
         if kind == KERNEL:
             assert formula is not None
-            for field, i in zip((_P, _Q), formula.of_term, strict=False):
+            for field, i in zip((_P, _Q, _R), formula.of_term, strict=False):
                 row[field : field + 2] = places[i][0], places[i][1] > 1
             for i in formula.of_profile:
                 row[_OUTER] = places[i][0]
@@ -81,11 +81,12 @@ def _over_features(
         run = count if node[_MATCHED] else min(row + 1 - column, count - done)
         for f in range(node[_SECOND]):
             feature = at(points, (node[_FIRST] + f) * stride)
-            # A loop reads both parameters, even if the term lacks one.
+            # A loop reads three parameters, even if the term has fewer.
             p = at(parameters, node[_P] + f * node[_P_STEP]) if node[_P] >= 0 else points
             q = at(parameters, node[_Q] + f * node[_Q_STEP]) if node[_Q] >= 0 else points
+            r = at(parameters, node[_R] + f * node[_R_STEP]) if node[_R] >= 0 else points
             one, other = at(first, done + f * first_step), at(second, done + f * second_step)
-            call(node[stage], (run, at(feature, row), at(feature, column), p, q, at(seed, done), one, other))
+            call(node[stage], (run, at(feature, row), at(feature, column), p, q, r, at(seed, done), one, other))
         done, row, column = done + run, row + 1, 0
 
 
@@ -131,7 +132,7 @@ def evaluate_pairs(
             _over_features(_TERM, node, parameters, points, stride, row, column, count, total, total, total, width)
             p = at(parameters, node[_OUTER]) if node[_OUTER] >= 0 else points
             loop = node[_PROFILE if mode == VALUES else _SLOPES]
-            call(loop, (count, p, total, p, p, value, slope, at(by_parameter, node[_OUTER] * width)))
+            call(loop, (count, p, total, p, p, p, value, slope, at(by_parameter, node[_OUTER] * width)))
     if mode == VALUES:
         return
 

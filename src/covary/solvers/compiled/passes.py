@@ -194,7 +194,7 @@ def run_tasks(
                 _solve(matrix, at(noise, size), variances, alpha, total)
                 info[0] = not (abs(total[0]) < math.inf and total[1] <= max_sensitivity)
             elif stage == INVERT:
-                invert_tile(matrix, k * side, j, info)
+                invert_tile(matrix, k * side, j)
             else:
                 share = at(pointer(sums), (member * sums.shape[1] + k) * sums.shape[2])
                 _contract(matrix, j, kernel, theta, x, alpha, at(alpha, size), share, scratch, width, mode)

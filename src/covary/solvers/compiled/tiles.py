@@ -5,7 +5,8 @@ $Z = K^{-1}$. With $Y = U_{11}^{-1} U_{12}$, the inverse grows from the last til
 
 $$Z_{12} = -Y Z_{22}, \qquad Z_{11} = (U_{11}^T U_{11})^{-1} - Z_{12} Y^T$$
 
-The lower triangle holds $Y^T$. Nothing here reads an entry, so one compilation serves both dtypes.
+The lower triangle holds $Y^T$. After the matrix comes a column for a right-hand side, and then a column of tiles for
+each $U_{11}^{-1}$. Nothing here reads an entry, so one compilation serves both dtypes.
 """
 
 import math
@@ -21,8 +22,8 @@ from covary._runtime.jit import at, call_fortran, doubles_at, inlined, routine
 # A matrix is an int64 array of these: its address, the bytes of an entry and of a column, its order, the side of a
 # tile, the entries from one column to the next, and the addresses of three numbers and of the routines in its dtype.
 START, ITEM, PITCH, SIZE, SIDE, _LEAD, _ZERO, _ONE, _MINUS_ONE = range(9)
-_COPY, _GEMM, _SYRK, _TRSM, _TRSV, _POTRF, _POTRI = range(9, 16)
-_L, _N, _R, _T, _U = b"LNRTU"
+_GEMM, _SYRK, _TRSM, _TRSV, _POTRF, _LASET = range(9, 15)
+_A, _L, _N, _T, _U = b"ALNTU"
 _NUMBERS = {4: np.array([0, 1, -1], np.float32), 8: np.array([0, 1, -1], np.float64)}
 
 
@@ -36,14 +37,14 @@ def layout(size: int) -> tuple[int, int]:
 
 
 def as_matrix(memory: np.ndarray, size: int, side: int) -> np.ndarray:
-    """The matrix in the first ``size`` rows of ``memory``. The row after them holds a right-hand side."""
+    """The matrix in the first ``size`` rows of ``memory``. It needs ``1 + side`` further rows."""
     item, lead = memory.itemsize, memory.shape[1]
     return np.array([memory.ctypes.data, item, item * lead, size, side, lead, *_addresses(item)], np.int64)
 
 
 @cache
 def _addresses(item: int) -> list[int]:
-    names = {"blas": ["copy", "gemm", "syrk", "trsm", "trsv"], "lapack": ["potrf", "potri"]}
+    names = {"blas": ["gemm", "syrk", "trsm", "trsv"], "lapack": ["potrf", "laset"]}
     return [_NUMBERS[item].ctypes.data + i * item for i in range(3)] + [
         get_cython_function_address(f"scipy.linalg.cython_{library}", ("s" if item == 4 else "d") + name)
         for library, own in names.items()
@@ -60,18 +61,20 @@ def _entry(m: Any, row: int, column: int) -> Any:
 def factor_tile(m: Any, k: int, j: int, with_inverse: int, info: Any) -> None:
     """Turn the tile that starts at (k, j) into U's, given those above it and to its left. ``info`` is LAPACK's."""
     rows, columns, lead = min(m[SIDE], m[SIZE] - k), min(m[SIDE], m[SIZE] - j), m[_LEAD]
-    one, minus_one = doubles_at(m[_ONE]), doubles_at(m[_MINUS_ONE])
-    tile, pivot, above = _entry(m, k, j), _entry(m, k, k), _entry(m, 0, k)
+    zero, one, minus_one = doubles_at(m[_ZERO]), doubles_at(m[_ONE]), doubles_at(m[_MINUS_ONE])
+    tile, pivot, above, inverse = _entry(m, k, j), _entry(m, k, k), _entry(m, 0, k), _entry(m, k, m[SIZE] + 1)
     if k == j:
         call_fortran(m[_SYRK], (_U, _T, rows, k, minus_one, above, lead, one, tile, lead))
-        call_fortran(m[_POTRF], (_U, rows, tile, lead, at(info, 0)))
+        call_fortran(m[_POTRF], (_U, rows, tile, lead, info))
+        if with_inverse:
+            call_fortran(m[_LASET], (_A, rows, rows, zero, one, inverse, lead))
+            call_fortran(m[_TRSM], (_L, _U, _N, _N, rows, rows, one, pivot, lead, inverse, lead))
         return
     call_fortran(m[_GEMM], (_T, _N, rows, columns, k, minus_one, above, lead, _entry(m, 0, j), lead, one, tile, lead))
     call_fortran(m[_TRSM], (_L, _U, _T, _N, rows, columns, one, pivot, lead, tile, lead))
     if with_inverse:
-        for i in range(columns):
-            call_fortran(m[_COPY], (rows, _entry(m, k, j + i), 1, _entry(m, j + i, k), lead))
-        call_fortran(m[_TRSM], (_R, _U, _T, _N, columns, rows, one, pivot, lead, _entry(m, j, k), lead))
+        y = _entry(m, j, k)
+        call_fortran(m[_GEMM], (_T, _T, columns, rows, rows, one, tile, lead, inverse, lead, zero, y, lead))
 
 
 @routine("Ii")
@@ -82,8 +85,8 @@ def solve_with_factor(m: Any, transposed: int) -> None:
     )
 
 
-@routine("IiiI")
-def invert_tile(m: Any, k: int, j: int, info: Any) -> None:
+@routine("Iii")
+def invert_tile(m: Any, k: int, j: int) -> None:
     """Turn the tile that starts at (k, j) into Z's, given those below it, or on the diagonal those to its right."""
     rows, columns, lead = min(m[SIDE], m[SIZE] - k), min(m[SIDE], m[SIZE] - j), m[_LEAD]
     zero, one, minus_one = doubles_at(m[_ZERO]), doubles_at(m[_ONE]), doubles_at(m[_MINUS_ONE])
@@ -94,7 +97,6 @@ def invert_tile(m: Any, k: int, j: int, info: Any) -> None:
         call_fortran(m[_GEMM], (_T, _N, rows, columns, after - below, minus_one, y, lead, z, lead, zero, tile, lead))
         call_fortran(m[_GEMM], (_T, _T, rows, columns, rest, minus_one, y_rest, lead, z_rest, lead, one, tile, lead))
         return
-    call_fortran(m[_POTRI], (_U, rows, tile, lead, info))
+    inverse = _entry(m, k, m[SIZE] + 1)
+    call_fortran(m[_GEMM], (_N, _T, rows, rows, rows, one, inverse, lead, inverse, lead, zero, tile, lead))
     call_fortran(m[_GEMM], (_N, _N, rows, rows, rest, minus_one, z_rest, lead, y_rest, lead, one, tile, lead))
-    for i in range(rows if k else 0):  # the tiles above multiply by the whole of this one
-        call_fortran(m[_COPY], (i, _entry(m, k, k + i), 1, _entry(m, k + i, k), lead))
