@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, require_dense_memory
 from covary.solvers.compiled.description import Description, describe
 
-_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
+_requires_grad = attrgetter("requires_grad")
 
 
 def compiled_log_density(
@@ -30,46 +33,49 @@ def compiled_log_density(
     """
     if not is_plain_eager() or not suits_numpy(residual) or (found := describe(covariance, residual.dtype)) is None:
         return None
-    tensors, size = (*found.tensors, *found.inputs, *found.noise), found.inputs[0].shape[-2]
+    tensors = found.tensors + found.inputs + found.noise
     shapes = [x.shape[:-2] for x in found.tensors + found.inputs] + [x.shape[:-1] for x in found.noise]
-    batch = tuple(broadcast_shapes(*shapes)) if any(shapes) else ()
+    batch, size = tuple(broadcast_shapes(*shapes)) if any(shapes) else (), found.inputs[0].shape[-2]
     # Several residuals for one matrix share its factor, which the loops cannot do.
-    if residual.shape[-1:] != (size,) or broadcast_shapes(batch, residual.shape[:-1]) != batch:
+    shape = residual.shape
+    if shape[-1:] != (size,) or (len(shape) > 1 and broadcast_shapes(batch, shape[:-1]) != batch):
         return None
     if not size or 0 in batch:
         return None
-    dtype = residual.dtype
-    gradient = _evaluate(covariance, found, residual, batch, dtype)
-    if gradient is None and dtype == torch.float32 and (wide := describe(covariance)) is not None:
-        gradient = _evaluate(covariance, wide, residual, batch, torch.float64)
-    if gradient is None:
-        return None
-    return _LogDensity.apply((covariance, found, reference, gradient, batch, dtype), residual, *tensors)
+    result = _evaluate(covariance, found, residual, batch, residual.dtype)
+    if result is None and residual.dtype == torch.float32 and (wide := describe(covariance)) is not None:
+        result = _evaluate(covariance, wide, residual, batch, torch.float64)
+    return result and _LogDensity.apply((covariance, found, reference, *result), residual, *tensors)
+
+
+@cache
+def _evidence() -> Any:
+    return import_module("covary.solvers.compiled.evidence")  # which loads Numba
 
 
 def _evaluate(
     covariance: Covariance, found: Description, residual: Tensor, batch: tuple[int, ...], dtype: torch.dtype
-) -> Any:
-    from covary.solvers.compiled import evidence  # which loads Numba
-
+) -> tuple[Any, np.ndarray] | None:
+    """The plan and its completed records ``[*batch, :]``, or None on failure."""
+    size = residual.shape[-1]
+    if size**2 >= UNCHECKED_BYTES // 8:
+        require_dense_memory(covariance.to(dtype), 1.1 / math.prod(batch), whole=False)
+    evidence = _evidence()
     mode = evidence.VALUES
     if torch.is_grad_enabled():
-        if any(x.requires_grad for x in found.inputs):
+        if any(map(_requires_grad, found.inputs)):
             mode = evidence.INPUTS
-        elif any(x.requires_grad for x in found.tensors + found.noise):
+        elif any(map(_requires_grad, found.tensors + found.noise)):
             mode = evidence.PARAMETERS
-    members, size = math.prod(batch), residual.shape[-1]
-    if size**2 >= UNCHECKED_BYTES // 8:
-        require_dense_memory(covariance.to(dtype), 1.1 / members, whole=False)
-    noise, targets = vectors = np.zeros((2, *batch, size))
-    targets[...] = residual.numpy(force=True)
-    with np.errstate(all="ignore"):
-        for term in found.noise:
-            noise += term.numpy(force=True)
-    points = found.points(batch if any(x.dim() > 2 for x in found.inputs) else ())
-    parameters = found.parameters(batch)
-    solver = evidence.Evidence(found.expression, points, _NUMPY[dtype])
-    return solver.evaluate(parameters.reshape(members, parameters.shape[-1]), *vectors.reshape(2, members, size), mode)
+    plan = evidence.plan(found.expression, size, dtype.itemsize, mode)
+    records = plan.records(*batch)
+    records[..., plan.parameters], records[..., plan.residual] = found.parameters(batch), residual.numpy(force=True)
+    first, *further = found.noise or [None]
+    noise = reduce(torch.add, [term.detach().double() for term in found.noise]) if further else first
+    records[..., plan.noise] = 0 if noise is None else noise.numpy(force=True)
+    points = found.points(batch if batch and any(x.dim() > 2 for x in found.inputs) else ())
+    succeeded = plan.run(points.reshape(-1, *points.shape[-2:]), records.reshape(-1, records.shape[-1])) is not None
+    return (plan, records) if succeeded else None
 
 
 class _LogDensity(linalg.ClosedForm):
@@ -77,35 +83,34 @@ class _LogDensity(linalg.ClosedForm):
 
     @staticmethod
     def reference(fixed: Any, residual: Tensor, *tensors: Tensor) -> Tensor:
-        covariance, found, reference, *_, dtype = fixed
+        covariance, found, reference, *_ = fixed
         given = dict(zip(map(id, found.tensors + found.inputs + found.noise), tensors, strict=True))
         wide = covariance.map_tensors(lambda x: given.get(id(x), x)).double()
-        return reference(wide, residual.double()).to(dtype)
+        return reference(wide, residual.double()).to(residual.dtype)
 
     @staticmethod
-    def forward(ctx: Any, fixed: Any, *tensors: Tensor) -> Tensor:
-        *_, gradient, batch, dtype = fixed
-        return torch.tensor(gradient.value.reshape(batch), dtype=dtype, device="cpu")
+    def forward(ctx: Any, fixed: Any, residual: Tensor, *tensors: Tensor) -> Tensor:
+        *_, plan, records = fixed
+        value = from_numpy(records[..., plan.value].copy())
+        return value if residual.dtype == torch.float64 else value.float()
 
     @staticmethod
     def backward(
         ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
-        _, found, _, gradient, batch, _ = ctx.fixed
+        _, found, _, plan, records = ctx.fixed
         if not (is_plain_eager() and suits_numpy(upstream)):
             return NotImplemented
-        weight = upstream.numpy(force=True)[..., None]
         with np.errstate(all="ignore"):
-            by_parameter = (gradient.parameters.reshape(*batch, gradient.parameters.shape[-1]) * weight)[..., None, :]
-            parts = [gradient.residual.reshape(*batch, -1) * weight, *[by_parameter[..., at] for at in found.slices]]
-            if gradient.points is None:
-                parts += [None] * len(found.inputs)
-            else:
-                by_point = gradient.points.reshape(*batch, *gradient.points.shape[1:]) * weight[..., None]
-                parts += [by_point[..., at, :].swapaxes(-1, -2) for at in found.columns]
-            wanted = ctx.needs_input_grad[1:]
-            parts += [
-                gradient.noise.reshape(*batch, -1) * weight if is_wanted else None for is_wanted in wanted[len(parts) :]
-            ]
-        # Autograd sums each to its input's shape, and casts it to its dtype.
-        return [from_numpy(part) if is_wanted else None for part, is_wanted in zip(parts, wanted, strict=True)]
+            gradient = records[..., plan.gradient] * upstream.numpy(force=True)[..., None]
+        by_parameter, by_point = gradient[..., None, plan.by_parameter], gradient[..., plan.by_point]
+        by_point = by_point.reshape(*by_point.shape[:-1], by_point.shape[-1] // plan.size, plan.size).swapaxes(-1, -2)
+        parts = [
+            gradient[..., plan.by_residual],
+            *[by_parameter[..., place] for place in found.slices],
+            *[by_point[..., place] for place in found.columns],
+            # Autograd may keep a gradient as it is, and add to it.
+            *[gradient[..., plan.by_noise].copy() for _ in found.noise],
+        ]
+        # It also sums each to its input's shape, and casts it to its dtype.
+        return [from_numpy(x) if wanted else None for x, wanted in zip(parts, ctx.needs_input_grad[1:], strict=True)]

@@ -57,8 +57,7 @@ class Description:
         self.expression = tuple(self._nodes)
         if not self.inputs or not all(map(suits_numpy, self.tensors + self.inputs + self.noise)):
             raise _Unsupported
-        size = self.inputs[0].shape[-2]
-        if any(x.shape[-2] != size for x in self.inputs) or any(x.shape[-1] != size for x in self.noise):
+        if len({*[x.shape[-2] for x in self.inputs], *[x.shape[-1] for x in self.noise]}) > 1:
             raise _Unsupported
 
     def parameters(self, batch: tuple[int, ...] = ()) -> np.ndarray:

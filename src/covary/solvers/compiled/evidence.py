@@ -1,6 +1,8 @@
 """The dense log density and its gradient for NumPy arrays. Importing this file loads Numba."""
 
 import math
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,118 +16,149 @@ from covary.solvers.compiled.description import Node
 from covary.solvers.compiled.pairs import INPUTS, PARAMETERS, VALUES, program, work_rows
 from covary.solvers.compiled.passes import DIRECTIONS, run_tasks
 from covary.solvers.compiled.schedule import schedule
-from covary.solvers.compiled.tiles import as_matrix, layout
+from covary.solvers.compiled.tiles import layout, matrix_header
 
 
 class Gradient(NamedTuple):
-    """The log density and its derivatives. Each has the batch's dimension first, if there is one."""
+    """The log density, and its derivatives in each argument."""
 
-    value: np.ndarray
+    value: float
     parameters: np.ndarray
     noise: np.ndarray
     residual: np.ndarray
     directions: np.ndarray | None
     """``[P, n]``: each parameter's ``dK alpha``."""
-    points: np.ndarray | None
-    """``[D, n]``."""
+
+
+class Plan:
+    """All that one computation needs besides its numbers, and where those lie in a record.
+
+    A record is one member's row of float64: ``parameters``, ``noise`` and ``residual`` go in, and ``value`` and
+    ``gradient`` come out. In the last lie ``by_residual``, ``by_noise``, ``by_parameter`` and ``by_point``.
+    """
+
+    def __init__(self, expression: tuple[Node, ...], size: int, item: int, mode: int, *sizes_used: object) -> None:
+        self.size, self.mode, self.program = size, mode, program(expression, mode == INPUTS)
+        _, count, features = self.program[0, :3].tolist()
+        side, self.lead = layout(size)
+        self.header, self.blocks = matrix_header(size, side, self.lead, item), -(-size // side)
+        self.max_sensitivity = max_float32_sensitivity(size) if item == 4 else math.inf
+        by_point = size * (count if mode == DIRECTIONS else features if mode == INPUTS else 0)
+        # The partial sums stay small beside the matrix.
+        self.sums = mode and min(self.blocks, max(size**2 // (16 * by_point + 1), 2)), count + by_point
+        self.schedule = schedule(self.blocks, self.sums[0])
+        rows = 1 + work_rows(self.program)
+        self.width = min(max(sizes.COMPILED_WORK_ENTRIES // rows // 16, 4), 32) * 16 + 8
+        self.work_entries, self.matrix_entries = rows * self.width, (self.lead + 1 + side) * self.lead * item // 8
+        self.parameters, self.noise, self.residual = _consecutive(count, size, size)
+        self.value = count + 3 * size
+        self.gradient = slice(self.value + 2, self.value + 2 + 2 * size + count + by_point)
+        self.by_residual, self.by_noise, self.by_parameter, self.by_point = _consecutive(size, size, count, by_point)
+
+    def records(self, *batch: int) -> np.ndarray:
+        """An empty record for each member of a batch."""
+        return np.empty((*batch, self.gradient.stop))
+
+    def run(self, points: np.ndarray, records: np.ndarray) -> np.ndarray | None:
+        """Complete the ``records [members, :]``, at float64 ``points [members or 1, D, n]``.
+
+        Returns:
+            The memory of a single member's matrix. None if a matrix is not positive definite, a result is not finite,
+            or float32 is too inexact.
+        """
+        members, size = len(records), self.size
+        threads = thread_count() if members * size**2 >= sizes.COMPILED_PARALLEL_ENTRIES else 1
+        is_uneven = self.blocks >= 2 * threads and members % threads and members < 4 * threads
+        with one_blas_thread():
+            if members == 1 or not (is_uneven or size**2 > sizes.COMPILED_MEMBER_ENTRIES):
+                return self._run(points, records, min(threads, members if members > 1 else self.blocks))
+            # A few large matrices go one after another, with all the threads on each.
+            for i in range(members):
+                if self.run(points[i % len(points)][None], records[i][None]) is None:
+                    return None
+            return records
+
+    def _run(self, points: np.ndarray, records: np.ndarray, threads: int) -> np.ndarray | None:
+        members, (tasks, waits) = len(records), self.schedule
+        progress, sums = np.zeros(2 + 2 * len(tasks) + members, np.int64), np.zeros((members, *self.sums))
+        own = self.work_entries + self.matrix_entries * (members > 1)
+        memory = pooled_array((self.matrix_entries + self.work_entries + own * (threads - 1),), np.float64)
+        shared = progress, tasks, waits, self.program, points, records, sums, self.mode, self.max_sensitivity
+        offsets = list(range(0, own * threads, own))
+
+        def work() -> None:
+            offset = offsets.pop()
+            matrix, start = (memory[offset:], 0) if members > 1 else (memory, offset)
+            run_tasks(matrix, self.header.copy(), self.width, self.matrix_entries + start, *shared)
+
+        in_parallel(work, threads)
+        return None if progress[1] else memory
+
+
+def plan(expression: tuple[Node, ...], size: int, item: int, mode: int) -> Plan:
+    """The `Plan` for this many points, in a matrix whose entries have ``item`` bytes."""
+    return _plans(expression, size, item, mode, sizes.COMPILED_TILE_RANGE, sizes.COMPILED_WORK_ENTRIES)
+
+
+_plans = lru_cache(maxsize=64)(Plan)
+
+
+def _consecutive(*lengths: int) -> list[slice]:
+    return [slice(stop - length, stop) for stop, length in zip(accumulate(lengths), lengths, strict=True)]
 
 
 class Evidence:
     r"""$\log N(r \mid 0, K_\theta + \text{diag}(\text{noise}))$ at fixed points, without jitter.
 
-    It keeps its matrix between calls, so it serves one thread.
+    It keeps the inverse from the last `gradient`, so it serves one thread.
 
     Args:
         expression: The kernel, from a `Description`.
-        points: ``[D, n]`` or ``[members, D, n]``, in float64.
-        dtype: That of the matrix. In float32, a result that would be inaccurate counts as a failure.
+        points: ``[D, n]``.
     """
 
-    def __init__(self, expression: tuple[Node, ...], points: np.ndarray, dtype: type = np.float64) -> None:
-        self.expression, self.dtype, self.size = expression, dtype, points.shape[-1]
-        self.points = np.ascontiguousarray(points, np.float64).reshape(-1, *points.shape[-2:])
-        self._program = program(expression)
-        _, self._parameter_count, features = self._program[0, :3].tolist()
-        if features != points.shape[-2] or not points.size:
+    def __init__(self, expression: tuple[Node, ...], points: np.ndarray) -> None:
+        self.expression, self.size = expression, points.shape[-1]
+        self.points = np.array(points, np.float64, order="C")[None]
+        if points.shape != ((features := program(expression)[0, 2]), self.size) or not self.size:
             raise ValueError(f"The kernel needs points of shape [{features}, n], not {list(points.shape)}.")
-        self._side, self._lead = layout(self.size)
-        self._max_sensitivity = max_float32_sensitivity(self.size) if dtype is np.float32 else math.inf
-        self._memory, self._matrix = self._new_matrix()
-        rows = 1 + work_rows(self._program)
-        self._work_shape = rows, min(max(sizes.COMPILED_WORK_ENTRIES // rows // 16, 4), 32) * 16 + 8
+        self._plans: dict[int, Plan] = {}
+        self._inverse: np.ndarray | None = None
 
     def value(self, parameters: np.ndarray, noise: np.ndarray | float, residual: np.ndarray) -> float:
         """The log density for ``parameters [P]``, and ``noise`` and ``residual [n]``; or NaN on failure."""
-        found = self.evaluate(parameters[None], noise, residual, VALUES)
-        return math.nan if found is None else found.value.item()
+        steps, record = self._record(VALUES, parameters, noise, residual)
+        return math.nan if steps.run(self.points, record[None]) is None else record.item(steps.value)
 
     def gradient(
         self, parameters: np.ndarray, noise: np.ndarray | float, residual: np.ndarray, directions: bool = False
     ) -> Gradient | None:
         """The same with its derivatives, and on request the ``directions``; or None on failure."""
-        found = self.evaluate(parameters[None], noise, residual, DIRECTIONS if directions else PARAMETERS)
-        return found and Gradient._make([None if part is None else part[0] for part in found])
+        steps, record = self._record(DIRECTIONS if directions else PARAMETERS, parameters, noise, residual)
+        self._inverse = None  # so that two matrices are never held
+        if (memory := steps.run(self.points, record[None])) is None:
+            return None
+        self._inverse, self._lead, found = memory, steps.lead, record[steps.gradient]
+        by_point = -found[steps.by_point].reshape(-1, self.size) if directions else None
+        parts = found[steps.by_parameter], found[steps.by_noise], found[steps.by_residual]
+        return Gradient(record.item(steps.value), *parts, by_point)
 
     def information(self, directions: np.ndarray) -> np.ndarray:
-        """The average information ``U K^-1 U^T / 2`` for ``U [m, n]``, where `gradient` was last called."""
+        """The average information ``U K^-1 U^T / 2`` for ``U [m, n]``, where `gradient` last succeeded."""
+        if self._inverse is None:
+            raise RuntimeError("The information needs a gradient that succeeded.")
         # BLAS would copy a matrix whose rows are padded, unless it is told that they have that length.
-        padded = np.zeros((len(directions), self._lead), self.dtype)
-        padded[:, : self.size] = directions
-        self._memory[self.size : self._lead] = 0
+        inverse = self._inverse[: self._lead**2].reshape(self._lead, -1)
+        padded = np.zeros((len(directions), self._lead))
+        padded[:, : self.size], inverse[self.size :] = directions, 0
         with one_blas_thread():
-            symm = blas.ssymm if self.dtype is np.float32 else blas.dsymm
-            return padded @ symm(0.5, self._memory[: self._lead].T, padded.T)
+            return padded @ blas.dsymm(0.5, inverse.T, padded.T)
 
-    def evaluate(
-        self, parameters: np.ndarray, noise: np.ndarray | float, residual: np.ndarray, mode: int
-    ) -> Gradient | None:
-        """All that ``mode`` asks for, for each row of ``parameters [members, P]``.
-
-        It returns None if any matrix is not positive definite, or any result not finite.
-        """
-        members, count = parameters.shape
-        if count != self._parameter_count or len(self.points) not in (1, members):
-            raise ValueError(f"The kernel has {self._parameter_count} parameters for each member, not {count}.")
-        size, blocks = self.size, -(-self.size // self._side)
-        rows = count if mode == DIRECTIONS else self.points.shape[1] if mode == INPUTS else 0
-        # The partial sums stay small beside the matrix.
-        partial_sums = mode and min(blocks, max(size // (16 * rows + 1), 2))
-        tasks, waits = schedule(blocks, partial_sums)
-        kernel = program(self.expression, True) if mode == INPUTS else self._program
-        parameters = np.array(parameters, np.float64, order="C")
-        vectors, totals = np.empty((members, 5, size)), np.empty((members, 2))
-        vectors[:, 0], vectors[:, 1] = noise, residual
-        sums = np.zeros((members, partial_sums, count + rows * size))
-        threads = thread_count() if members * size**2 >= sizes.COMPILED_PARALLEL_ENTRIES else 1
-        # A few large matrices are quicker one after another, with all the threads on each.
-        step = 1 if blocks >= 2 * threads and members % threads and members < 4 * threads else members
-        step = 1 if threads > 1 and size**2 > sizes.COMPILED_MEMBER_ENTRIES else step
-
-        def run(part: slice) -> bool:
-            progress, spare = np.zeros(2 + 2 * len(tasks) + step, np.int64), [(self._memory, self._matrix)]
-            x = self.points[part] if len(self.points) > 1 else self.points
-            shared = progress, tasks, waits, kernel, parameters[part], x, vectors[part], totals[part], sums[part]
-            team = min(threads, step if step > 1 else blocks)
-            spare = spare * team if step == 1 else spare + [self._new_matrix() for _ in range(team - 1)]
-
-            def work() -> None:
-                _memory, matrix = spare.pop()
-                run_tasks(matrix, np.empty(self._work_shape), *shared, mode, self._max_sensitivity)
-
-            in_parallel(work, team)
-            return not progress[1]
-
-        with one_blas_thread():
-            if not all(run(slice(start, start + step)) for start in range(0, members, step)):
-                return None
-        with np.errstate(all="ignore"):
-            total = np.add.reduce(sums, 1)
-        if not np.isfinite(total).all():
-            return None
-        by_point = total[:, count:].reshape(members, rows, size)
-        extras = by_point if mode == DIRECTIONS else None, by_point if mode == INPUTS else None
-        return Gradient(totals[:, 0], total[:, :count], vectors[:, 4], -vectors[:, 3], *extras)
-
-    def _new_matrix(self) -> tuple[np.ndarray, np.ndarray]:
-        memory = pooled_array((self._lead + 1 + self._side, self._lead), self.dtype)
-        return memory, as_matrix(memory, self.size, self._side)
+    def _record(
+        self, mode: int, parameters: np.ndarray, noise: np.ndarray | float, residual: np.ndarray
+    ) -> tuple[Plan, np.ndarray]:
+        if (steps := self._plans.get(mode)) is None:
+            steps = self._plans[mode] = plan(self.expression, self.size, 8, mode)
+        record = steps.records()
+        record[steps.parameters], record[steps.noise], record[steps.residual] = parameters, noise, residual
+        return steps, record

@@ -13,7 +13,7 @@ import numpy as np
 
 from covary._runtime.jit import at, compiled, doubles_at, external, fetch_add, floats_at, pointer, routine
 from covary.solvers.compiled.pairs import INPUTS, PARAMETERS, VALUES, evaluate_pairs
-from covary.solvers.compiled.schedule import FACTOR, FILL, INVERT, SOLVE
+from covary.solvers.compiled.schedule import CONTRACT, FACTOR, FILL, INVERT, SOLVE
 from covary.solvers.compiled.tiles import ITEM, PITCH, SIDE, SIZE, START, factor_tile, invert_tile, solve_with_factor
 
 DIRECTIONS = INPUTS + 1
@@ -69,7 +69,7 @@ def _fill(
 
 @routine("IFFFF")
 def _solve(m: Any, residual: Any, variances: Any, alpha: Any, totals: Any) -> None:
-    """From the factor, compute alpha, and as ``totals`` the log density and its sensitivity to rounding."""
+    """From the factor, compute -alpha, and as ``totals`` the log density and its sensitivity to rounding."""
     size = m[SIZE]
     _transfer(m, size, 0, size, residual, 1)
     solve_with_factor(m, 1)
@@ -84,6 +84,7 @@ def _solve(m: Any, residual: Any, variances: Any, alpha: Any, totals: Any) -> No
         pivot = totals[0]
         value -= math.log(pivot)
         sensitivity += variances[i] * (1 / (pivot * pivot) + alpha[i] * alpha[i])
+        alpha[i] = -alpha[i]
     totals[0], totals[1] = value, sensitivity
 
 
@@ -101,7 +102,10 @@ def _contract(
     width: int,
     mode: int,
 ) -> None:
-    """Add a block of rows' share to ``sums``: the gradient [P], and then that in the inputs or the directions."""
+    """Add a block of rows' share to ``sums``: the gradient [P], and then that in the inputs or the directions.
+
+    ``alpha`` has either sign, which the directions follow.
+    """
     size, parameter_count, feature_count = m[SIZE], program[1], program[2]
     weights, work, by_point = work, at(work, width), at(sums, parameter_count)
     stop, column, asked = min(row + m[SIDE], size), 0, PARAMETERS if mode == DIRECTIONS else mode
@@ -133,18 +137,30 @@ def _contract(
             _add_dot(count, weights, at(work, (1 + p) * width), at(sums, p))
 
 
+@routine("iiFFI")
+def _gather(count: int, length: int, sums: Any, out: Any, failed: Any) -> None:
+    """Add up ``count`` partial sums, in order."""
+    for j in range(length):
+        total = 0.0
+        for k in range(count):
+            total += sums[k * length + j]
+        out[j] = total
+        if not abs(total) < math.inf:
+            failed[0] = 1
+
+
 @compiled
 def run_tasks(
-    m: np.ndarray,
-    work: np.ndarray,
+    memory: np.ndarray,
+    header: np.ndarray,
+    width: int,
+    work_start: int,
     progress: np.ndarray,
     tasks: np.ndarray,
     waits: np.ndarray,
     program: np.ndarray,
-    parameters: np.ndarray,
     points: np.ndarray,
-    vectors: np.ndarray,
-    totals: np.ndarray,
+    records: np.ndarray,
     sums: np.ndarray,
     mode: int,
     max_sensitivity: float,
@@ -152,52 +168,59 @@ def run_tasks(
     """Take work until none is left: whole members of a batch, or the tasks of a single matrix that threads share.
 
     Args:
-        m: The matrix, as `tiles.as_matrix` gives it. For a batch, each thread has its own.
-        work: This thread's ``[1 + work_rows, width]``.
-        progress: Zeros that the threads share: the next ticket, a flag of failure, and one for each task that is done.
+        memory: The matrix. For a batch, each thread has its own.
+        header: This thread's copy of its `matrix_header`.
+        width: That of the ``[1 + work_rows, width]`` numbers that this thread works in.
+        work_start: Where those start in ``memory``.
+        progress: Zeros that the threads share: the next ticket, a flag of failure, a flag for each task that is done,
+            and room for LAPACK's reports.
         tasks: The `schedule`.
         waits: Its second part.
         program: The kernel.
-        parameters: ``[members, P]``.
         points: ``[members or 1, D, n]``.
-        vectors: ``[members, 5, n]``. Given the noise and the residual, it gets the variances, alpha, and W's diagonal.
-        totals: ``[members, 2]``, which gets the log density and its sensitivity.
+        records: A row for each member. It starts with the parameters, the noise and the residual. After those go the
+            variances, the two totals of `_solve`, the gradients in the residual and noise, and the sums.
         sums: ``[members, partial sums, :]``, zeros for `_contract` to add to.
         mode: What to compute.
         max_sensitivity: Above this, the rounding is too large, which counts as a failure.
     """
-    members, size, side, width = len(totals), m[SIZE], m[SIDE], work.shape[1]
-    matrix, kernel, scratch, flags = pointer(m), pointer(program), pointer(work), pointer(progress)
-    failed, done = at(flags, 1), at(flags, 2)
+    members, size, side, length = len(records), header[SIZE], header[SIDE], sums.shape[2]
+    matrix, kernel, work, flags = pointer(header), pointer(program), at(pointer(memory), work_start), pointer(progress)
+    matrix[START], failed, done = memory.ctypes.data, at(flags, 1), at(flags, 2)
     while True:
         ticket = fetch_add(flags, 1)
         if ticket >= (members if members > 1 else len(tasks)):
             return
         member, first, stop = (ticket, 0, len(tasks)) if members > 1 else (0, ticket, ticket + 1)
-        theta = at(pointer(parameters), member * parameters.shape[1])
         x = at(pointer(points), member % len(points) * points.shape[1] * size)
-        noise, total = at(pointer(vectors), member * 5 * size), at(pointer(totals), 2 * member)
-        variances, alpha = at(noise, 2 * size), at(noise, 3 * size)
+        theta, shares = (
+            at(pointer(records), member * records.shape[1]),
+            at(pointer(sums), member * sums.shape[1] * length),
+        )
+        noise, info = at(theta, kernel[1]), at(done, len(tasks) + ticket)
+        variances, totals, alpha = at(noise, 2 * size), at(noise, 3 * size), at(noise, 3 * size + 2)
         for task in range(first, stop):
             for i in range(tasks[task, 3], tasks[task, 4] if members == 1 else 0):
                 while not fetch_add(at(done, waits[i]), 0):
                     _yield_the_core(0)  # Numba cannot call it without an argument
             stage, k, j = tasks[task, 0], tasks[task, 1], tasks[task, 2] * side
-            info = at(done, len(tasks) + (member if members > 1 else task))
             if fetch_add(failed, 0):
                 pass
             elif stage == FILL:
-                _fill(matrix, j, kernel, theta, x, noise, variances, scratch, width)
+                _fill(matrix, j, kernel, theta, x, noise, variances, work, width)
             elif stage == FACTOR:
                 factor_tile(matrix, k * side, j, mode, info)
             elif stage == SOLVE:
-                _solve(matrix, at(noise, size), variances, alpha, total)
-                info[0] = not (abs(total[0]) < math.inf and total[1] <= max_sensitivity)
+                _solve(matrix, at(noise, size), variances, alpha, totals)
+                info[0] = not (abs(totals[0]) < math.inf and totals[1] <= max_sensitivity)
             elif stage == INVERT:
                 invert_tile(matrix, k * side, j)
+            elif stage == CONTRACT:
+                _contract(
+                    matrix, j, kernel, theta, x, alpha, at(alpha, size), at(shares, k * length), work, width, mode
+                )
             else:
-                share = at(pointer(sums), (member * sums.shape[1] + k) * sums.shape[2])
-                _contract(matrix, j, kernel, theta, x, alpha, at(alpha, size), share, scratch, width, mode)
+                _gather(sums.shape[1], length, shares, at(alpha, 2 * size), info)
             if info[0]:
                 fetch_add(failed, 1)
             if members == 1:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-FILL, FACTOR, SOLVE, INVERT, CONTRACT = range(5)
+FILL, FACTOR, SOLVE, INVERT, CONTRACT, GATHER = range(6)
 _Task = tuple[int, int, int]
 
 
@@ -61,4 +61,5 @@ def schedule(blocks: int, sums: int) -> tuple[np.ndarray, np.ndarray]:
             if j == last // 2:
                 invert(0, 0)
             add((CONTRACT, j % sums, j), [(INVERT, 0, j), *[(CONTRACT, j % sums, j + sums)] * (j + sums < blocks)])
+        add((GATHER, 0, 0), [(CONTRACT, j, j) for j in range(sums)])
     return np.array(rows, np.int64), np.array(waits, np.int64)

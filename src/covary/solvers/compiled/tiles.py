@@ -17,7 +17,7 @@ import numpy as np
 from numba.extending import get_cython_function_address
 
 from covary._runtime import sizes
-from covary._runtime.jit import at, call_fortran, doubles_at, inlined, routine
+from covary._runtime.jit import call_fortran, doubles_at, inlined, routine
 
 # A matrix is an int64 array of these: its address, the bytes of an entry and of a column, its order, the side of a
 # tile, the entries from one column to the next, and the addresses of three numbers and of the routines in its dtype.
@@ -36,10 +36,9 @@ def layout(size: int) -> tuple[int, int]:
     return side + (-side % 8 if narrowest >= 8 else 0), (math.ceil(size / 8) | 1) * 8
 
 
-def as_matrix(memory: np.ndarray, size: int, side: int) -> np.ndarray:
-    """The matrix in the first ``size`` rows of ``memory``. It needs ``1 + side`` further rows."""
-    item, lead = memory.itemsize, memory.shape[1]
-    return np.array([memory.ctypes.data, item, item * lead, size, side, lead, *_addresses(item)], np.int64)
+def matrix_header(size: int, side: int, lead: int, item: int) -> np.ndarray:
+    """A matrix of entries with ``item`` bytes, all but its address. It takes ``size + 1 + side`` columns."""
+    return np.array([0, item, item * lead, size, side, lead, *_addresses(item)], np.int64)
 
 
 @cache
