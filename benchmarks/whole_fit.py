@@ -1,85 +1,140 @@
-"""A whole fit and prediction on the UCI concrete data, beside scikit-learn, BoTorch and libKriging.
+"""Whole fits at default settings on the first rows of shuffled UCI concrete, beside scikit-learn, libKriging and egobox.
 
-Each fits a Matérn-5/2 with a lengthscale for each feature, plus noise, by maximum likelihood. libKriging's is a product
-over the features, and BoTorch's has its priors. None may reach a higher evidence than covary.
+Each fits a Matérn-5/2 with a lengthscale for each feature, by maximum likelihood. scikit-learn's is of the distance, as
+covary's is. libKriging's and egobox's are products over the features, so covary fits that model too. egobox has no
+noise. Every evidence shown comes from one NumPy formula, at the hyperparameters that the library reached.
 """
 
 import math
+import operator
+import statistics
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import NamedTuple
 
+import egobox
 import numpy as np
 import pylibkriging
 import torch
-from botorch.fit import fit_gpytorch_mll
-from botorch.models import SingleTaskGP
-from botorch.models.transforms import Normalize
-from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
-from common import DATA, Ratio, main, matern_model, splits
-from gpytorch.mlls import ExactMarginalLogLikelihood
+from common import DATA, Ratio, main, matern_model
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 import covary
 
-Fit = tuple[np.ndarray, float]
-"""The predicted mean, and the log evidence for each point in the target's own units."""
+TARGETS = {
+    (30, "scikit-learn"): 2,
+    (100, "libKriging"): 1.25,
+    (300, "libKriging"): 10,
+    (900, "libKriging"): 12,
+}
+SIZES, EGOBOX_MAX_ROWS = (30, 100, 300, 900), 300  # beyond that, egobox takes minutes
 
 
-def with_covary(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Fit:
-    model = matern_model(covary, torch.from_numpy(x), torch.from_numpy(y))  # raw units: fit takes care of scales
-    report = covary.fit(model, progress=False)
-    with torch.no_grad():
-        return model(torch.from_numpy(query)).mean.numpy(), report.objective
+class Found(NamedTuple):
+    """Hyperparameters in the data's units. Without a ``mean``, it is the best constant for the others."""
+
+    lengthscales: np.ndarray
+    outputscale: float
+    noise: float
+    mean: float | None
+    is_product: bool
 
 
-def with_sklearn(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Fit:
-    centre, scale = x.mean(0), x.std(0)
+def evidence(x: np.ndarray, y: np.ndarray, found: Found) -> float:
+    """The log marginal likelihood, in nats."""
+    squares = 5 * ((x[:, None] - x) / found.lengthscales) ** 2
+    s = np.sqrt(squares if found.is_product else squares.sum(-1, keepdims=True))
+    matrix = found.outputscale * ((1 + s + s * s / 3) * np.exp(-s)).prod(-1) + found.noise * np.eye(len(y))
+    weights = np.linalg.solve(matrix, np.ones(len(y)))
+    residual = y - (weights @ y / weights.sum() if found.mean is None else found.mean)
+    return -(residual @ np.linalg.solve(matrix, residual) + np.linalg.slogdet(2 * math.pi * matrix)[1]) / 2
+
+
+def with_covary(x: np.ndarray, y: np.ndarray, is_product: bool = False) -> Found:
+    model = matern_model(covary, torch.from_numpy(x), torch.from_numpy(y))
+    parts = [model.covar_module.base_kernel]
+    if is_product:
+        parts = [covary.kernels.MaternKernel(active_dims=[i]).double() for i in range(x.shape[1])]
+        model.covar_module.base_kernel = reduce(operator.mul, parts)
+    covary.fit(model)
+    lengthscales = np.concatenate([part.lengthscale.detach().numpy().ravel() for part in parts])
+    scalars = model.covar_module.outputscale, model.likelihood.noise, model.mean_module.constant
+    return Found(lengthscales, *(scalar.item() for scalar in scalars), is_product)
+
+
+def with_sklearn(x: np.ndarray, y: np.ndarray) -> Found:
     kernel = ConstantKernel() * Matern(np.ones(x.shape[1]), nu=2.5) + WhiteKernel(0.1)
-    fitted = GaussianProcessRegressor(kernel, normalize_y=True).fit((x - centre) / scale, y)
-    return fitted.predict((query - centre) / scale), fitted.log_marginal_likelihood_value_ / len(y) - math.log(y.std())
+    fitted = GaussianProcessRegressor(kernel, normalize_y=True).fit(x, y).kernel_
+    scale, noise = fitted.k1.k1.constant_value * y.var(), fitted.k2.noise_level * y.var()
+    return Found(fitted.k1.k2.length_scale, scale, noise, y.mean(), False)
 
 
-def with_botorch(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Fit:
-    kernel = get_covar_module_with_dim_scaled_prior(x.shape[1], use_rbf_kernel=False)
-    inputs, targets = torch.tensor(x), torch.tensor(y)[:, None]
-    model = SingleTaskGP(inputs, targets, covar_module=kernel, input_transform=Normalize(x.shape[1]))
-    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
-    with torch.no_grad():
-        mean = model.posterior(torch.tensor(query)).mean.numpy()[:, 0]
-        evidence = model.likelihood(model.train()(*model.train_inputs)).log_prob(model.train_targets).item()
-    return mean, evidence / len(y) - math.log(y.std(ddof=1))
-
-
-def with_libkriging(x: np.ndarray, y: np.ndarray, query: np.ndarray) -> Fit:
+def with_libkriging(x: np.ndarray, y: np.ndarray) -> Found:
     model = pylibkriging.Kriging("matern5_2", "nugget")
     model.fit(y, np.asfortranarray(x), "constant", True, "BFGS", "LL", {})
-    mean = model.predict(np.asfortranarray(query), False, False, False)[0].ravel()
-    return mean, model.logLikelihood() / len(y) - math.log(np.ptp(y))
+    unit = model.scaleY() ** 2
+    return Found(
+        model.theta().ravel() * model.scaleX().ravel(), model.sigma2() * unit, model.nugget() * unit, None, True
+    )
 
 
-FITS = {"covary": with_covary, "scikit-learn": with_sklearn, "BoTorch": with_botorch, "libKriging": with_libkriging}
+def with_egobox(x: np.ndarray, y: np.ndarray) -> Found:
+    model = egobox.Gpx.builder(corr_spec=egobox.CorrelationSpec.MATERN52, seed=0).fit(x, y)
+    variance = model.variances().item()
+    return Found(x.std(0, ddof=1) / model.thetas().ravel(), variance, 100 * np.finfo(float).eps * variance, None, True)
 
 
-def scores(fit, x, y, query, truth) -> tuple[float, float, float]:
-    began = time.perf_counter()
-    with warnings.catch_warnings(action="ignore"):
-        mean, evidence = fit(x, np.ascontiguousarray(y), query)
-    return 1e3 * (time.perf_counter() - began), evidence, np.sqrt(np.mean((mean - truth) ** 2))
+FITS: dict[str, Callable[[np.ndarray, np.ndarray], Found]] = {
+    "covary": with_covary,
+    "scikit-learn": with_sklearn,
+    "product": partial(with_covary, is_product=True),
+    "libKriging": with_libkriging,
+    "egobox": with_egobox,
+}
+
+
+def concrete(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first of the distinct rows, shuffled and standardized."""
+    table = np.loadtxt(DATA / "uci_concrete.csv", delimiter=",", skiprows=1)
+    table = table[np.sort(np.unique(table, axis=0, return_index=True)[1])]
+    table = ((table - table.mean(0)) / table.std(0))[np.random.default_rng(0).permutation(len(table))[:rows]]
+    return table[:, :-1].copy(), table[:, -1].copy()
+
+
+def raced(rows: int, names: list[str]) -> dict[str, tuple[float, float]]:
+    """Each one's median milliseconds and its evidence. They take turns, and the quick ones run more often."""
+    x, y = concrete(rows)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    found = {}
+    for _ in range(3):
+        for name in names:
+            if sum(times[name]) > 2:
+                continue
+            time.sleep(0.15)  # for the last library's threads to stop spinning
+            end = time.perf_counter() + 0.2
+            while (began := time.perf_counter()) < end:
+                with warnings.catch_warnings(action="ignore"):
+                    found[name] = FITS[name](x, y)
+                times[name].append(time.perf_counter() - began)
+    return {name: (1e3 * statistics.median(times[name]), evidence(x, y, found[name])) for name in names}
 
 
 def ratios(device: str) -> Iterator[Ratio]:
     if device != "cpu" or not DATA.is_dir():
         print(f"Skipped the whole fits, which need the CPU and {DATA}. COVARY_DATA names another folder.")
         return
-    for fit in FITS.values():  # a first call loads code
-        scores(fit, *(part[::10] for part in splits("concrete")[0]))
-    found = np.array([[scores(fit, *split) for fit in FITS.values()] for split in splits("concrete")])
-    assert (found[:, :1, 1] >= found[:, 1:, 1] - 1e-6).all(), f"A peer found a better optimum: {found[..., 1]}"
-    (ours, _, our_error), *others = found.mean(0)
-    for name, (theirs, _, error) in zip([*FITS][1:], others, strict=True):
-        yield Ratio(f"Whole fit on concrete, RMSE {our_error:.2f}", f"{name}, RMSE {error:.2f}", ours, theirs, 5)
+    for rows in SIZES:
+        results = raced(rows, [name for name in FITS if name != "egobox" or rows <= EGOBOX_MAX_ROWS])
+        for ours, peer in ("covary", "scikit-learn"), ("product", "libKriging"):
+            assert results[ours][1] >= results[peer][1] - 1e-3, f"{peer} found a better optimum: {results}"
+        pairs = [("covary", peer) for peer in results if peer not in ("covary", "product")]
+        for ours, peer in *pairs, ("product", "libKriging"):
+            work = f"Whole fit, {rows} rows{', product kernel' * (ours == 'product')}, evidence {results[ours][1]:.2f}"
+            target = TARGETS.get((rows, peer)) if ours == "covary" else None
+            yield Ratio(work, f"{peer}, evidence {results[peer][1]:.2f}", results[ours][0], results[peer][0], target)
 
 
 if __name__ == "__main__":

@@ -245,11 +245,11 @@ def test_a_cast_reaches_whichever_tensor_of_an_adapter_needs_it():
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
-def test_the_closed_form_search_ends_where_the_model_s_own_gradient_vanishes(outputs):
+def test_the_search_ends_where_the_model_s_own_gradient_vanishes(outputs):
     x = torch.rand(20, D)
     model = StandardSurrogate(x, (4 * x[:, :outputs]).sin() + 0.3 * torch.randn(20, outputs)).model
     model.covar_module.register_prior("lengthscale_prior", covary.priors.GammaPrior(3.0, 6.0), "lengthscale")
-    model.approach_mode()
+    covary.fit(model)
     objective = covary.mlls.ExactMarginalLogLikelihood(model.likelihood, model.train())
     value = objective(model(x), model.train_targets).sum()
     assert all(gradient.abs().max() < 1e-2 for gradient in torch.autograd.grad(value, [*model.parameters()]))

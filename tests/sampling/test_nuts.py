@@ -19,7 +19,7 @@ from covary.errors import GPInputWarning, NanError, NumericalWarning, ShapeError
 from covary.models import ExactGP, IndependentModelList, SaasGP
 from covary.sampling.density import Density
 from covary.sampling.nuts import _diagnosed
-from covary.sampling.saas import fastest_equivalent
+from covary.sampling.direct import fastest_equivalent
 
 pytestmark = pytest.mark.filterwarnings("ignore:The draws may not represent", "ignore:The noise stopped")
 QUICK = {"warmup": 24, "samples": 8, "thinning": 2, "max_tree_depth": 3}
@@ -176,7 +176,7 @@ def test_saas_has_the_published_priors_in_closed_form_too(known, default):
 
     here, there = density.start + np.random.default_rng(1).normal(size=(2, len(density.start)))
     for each in (density, closed):
-        (value, gradient), (other, _) = each(here), each(there)
+        (value, gradient, _), other = each(here), each(there).value
         assert value - other == pytest.approx(expected(here) - expected(there), abs=1e-7)
         np.testing.assert_allclose(gradient, scipy.optimize.approx_fprime(here, expected, 1e-7), 1e-3, 1e-4)
 
@@ -197,9 +197,18 @@ SAAS_CHANGES = {
 
 
 @pytest.mark.parametrize("change", SAAS_CHANGES)
-def test_a_changed_saas_model_leaves_the_closed_form(change):
+def test_the_closed_form_follows_a_changed_saas_model(change):
     model = SaasGP(*data(15, 4))
     SAAS_CHANGES[change](model)
+    density = Density(model)
+    closed, here = fastest_equivalent(density), density.start - 1.5
+    assert closed is not density
+    torch.testing.assert_close(closed(here)[:2], density(here)[:2])
+
+
+def test_a_saas_model_with_a_hook_leaves_the_closed_form():
+    model = SaasGP(*data(15, 4))
+    model.covar_module.register_forward_hook(lambda *_: None)
     density = Density(model)
     assert fastest_equivalent(density) is density
 

@@ -1,6 +1,26 @@
 """Fits to stop and resume."""
 
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
 import torch
+
+from covary.training.checkpoints import Checkpoint
+
+
+@contextmanager
+def interrupted_at_write(count):
+    """Ctrl-C, once a checkpoint has been written this many times and the fit has gone on to the next."""
+    write, written = Checkpoint._write, []
+
+    def counted(self, path):
+        if len(written) == count:
+            raise KeyboardInterrupt
+        written.append(write(self, path))
+
+    with mock.patch.object(Checkpoint, "_write", counted), pytest.raises(KeyboardInterrupt):
+        yield
 
 
 def assert_identical(found, expected):

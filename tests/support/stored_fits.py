@@ -1,20 +1,20 @@
-"""One small fit of each kind, whose version 1 checkpoint and state dict are kept in `stored/`.
+"""One small fit of each kind, whose checkpoints and state dict are kept in `stored/`.
 
-Running this file with version 1 of the library wrote them. They stand for users' files, so never write them again.
+They stand for users' files, so never write them again. Running this file adds those of a new version of the format.
 The data is exact in binary, since a checkpoint knows its data by a digest.
 """
 
 from collections.abc import Callable
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
 import covary
 from covary import kernels, likelihoods, variational
 from support import deep_models
+from support.resuming import interrupted_at_write
 
 STORED = Path(__file__).parents[1] / "stored"
 COUNT = 40
@@ -92,23 +92,23 @@ class Kind(NamedTuple):
     """From x and y to the model, or to it and the data that `fit` takes."""
     options: dict
     stop: int
-    """The evaluations after which the stored fit was interrupted."""
+    """The writes of its checkpoint after which it is interrupted."""
     dtype: torch.dtype = torch.float64
 
 
 _SEARCH, _DESCENT = {"max_iterations": 6}, {"max_iterations": 24, "batch_size": 20}
 KINDS = {
-    "restarts": Kind(Exact, _SEARCH | {"restarts": 1}, 19),
-    "float32": Kind(Exact, _SEARCH, 12, torch.float32),
-    "float64_data": Kind(lambda x, y: Exact(x.double(), y.double()), _SEARCH, 12, torch.float32),
-    "active_dims": Kind(lambda x, y: Exact(x, y, kernels.RBFKernel(active_dims=[0])), _SEARCH, 12),
-    "known_noise": Kind(known_noise, _SEARCH, 12),
-    "tasks": Kind(Tasks, _SEARCH, 12),
-    "sgpr": Kind(sgpr, _SEARCH, 12),
-    "ski": Kind(lambda x, y: Exact(x, y, kernels.GridInterpolationKernel(kernels.RBFKernel(), 8, 2)), _SEARCH, 12),
-    "random_features": Kind(lambda x, y: Exact(x, y, kernels.RFFKernel(8)), _SEARCH, 12),
-    "vecchia": Kind(lambda x, y: Exact(x, y, solver=covary.solvers.Vecchia(5)), _SEARCH, 19),
-    "list": Kind(Pair, _SEARCH, 28),
+    "restarts": Kind(Exact, _SEARCH | {"restarts": 1}, 3),
+    "float32": Kind(Exact, _SEARCH, 1, torch.float32),
+    "float64_data": Kind(lambda x, y: Exact(x.double(), y.double()), _SEARCH, 1, torch.float32),
+    "active_dims": Kind(lambda x, y: Exact(x, y, kernels.RBFKernel(active_dims=[0])), _SEARCH, 1),
+    "known_noise": Kind(known_noise, _SEARCH, 1),
+    "tasks": Kind(Tasks, _SEARCH, 1),
+    "sgpr": Kind(sgpr, _SEARCH, 1),
+    "ski": Kind(lambda x, y: Exact(x, y, kernels.GridInterpolationKernel(kernels.RBFKernel(), 8, 2)), _SEARCH, 1),
+    "random_features": Kind(lambda x, y: Exact(x, y, kernels.RFFKernel(8)), _SEARCH, 1),
+    "vecchia": Kind(lambda x, y: Exact(x, y, solver=covary.solvers.Vecchia(5)), _SEARCH, 2),
+    "list": Kind(Pair, _SEARCH, 4),
     "variational": Kind(lambda x, y: (Variational(x[:6]), x, y), _DESCENT, 10),
     "variational_float64_data": Kind(
         lambda x, y: (Variational(x[:6]), x.double(), y.double()), _DESCENT, 10, torch.float32
@@ -154,10 +154,10 @@ def unwhitened(x, y):
 
 
 CORRECTED = {  # their objectives were wrong when the checkpoints were written
-    "tiny_noise": Kind(lambda x, y: Exact(x, y / 256, likelihood=tiny_noise(y)), _SEARCH, 12, torch.float32),
+    "tiny_noise": Kind(lambda x, y: Exact(x, y / 256, likelihood=tiny_noise(y)), _SEARCH, 1, torch.float32),
     "variational_tiny_noise": Kind(lambda x, y: (Variational(x[:6], tiny_noise(y)), x, y), _DESCENT, 22),
-    "scaled_sgpr": Kind(scaled_sgpr, _SEARCH, 12),
-    "sgpr_tasks": Kind(sgpr_tasks, _SEARCH, 12),
+    "scaled_sgpr": Kind(scaled_sgpr, _SEARCH, 1),
+    "sgpr_tasks": Kind(sgpr_tasks, _SEARCH, 1),
     "several_labels": Kind(several_outputs(likelihoods.BernoulliLikelihood), _DESCENT, 22),
     "several_counts": Kind(several_outputs(likelihoods.PoissonLikelihood), _DESCENT, 22),
     "unwhitened": Kind(unwhitened, _DESCENT, 22),
@@ -189,10 +189,8 @@ def fit(name, arguments, **options):
 
 
 def interrupt(name, arguments, path):
-    stop = [*[mock.DEFAULT] * _EVERY[name].stop, KeyboardInterrupt]
-    with mock.patch("tqdm.tqdm.update", side_effect=stop), suppress(KeyboardInterrupt):
+    with interrupted_at_write(_EVERY[name].stop):
         fit(name, arguments, checkpoint=path, checkpoint_every=0)
-        raise AssertionError(f"The fit of {name} ended before its interruption.")
 
 
 def prediction(name, model):
@@ -204,18 +202,11 @@ def prediction(name, model):
         return torch.stack([found.mean, found.variance]).double()
 
 
+LATER_KINDS = "restarts", "float32", "sgpr", "vecchia", "list", "variational"
+"""Those that are stored in the versions after the first."""
+
 if __name__ == "__main__":
-    for name in CORRECTED:
-        path = STORED / f"version1_{name}.checkpoint"
+    for name in LATER_KINDS:
+        path = STORED / f"version{covary.training.checkpoints._VERSION}_{name}.checkpoint"
         assert not path.exists()
         interrupt(name, built(name), path)
-    results = {}
-    for name in KINDS:
-        path = STORED / f"version1_{name}.checkpoint"
-        assert not path.exists()
-        interrupt(name, built(name), path)
-        arguments = built(name)
-        objective = fit(name, arguments).objective
-        state = dict(arguments[0].state_dict())
-        results[name] = {"objective": objective, "prediction": prediction(name, arguments[0]), "state_dict": state}
-    torch.save(results, STORED / "version1_state_dicts.pt")

@@ -1,4 +1,4 @@
-"""A checkpoint replaces only what the fit trains, and the files of version 1 go on opening."""
+"""A checkpoint replaces only what the fit trains, and the files of every version go on opening."""
 
 import copy
 import shutil
@@ -49,11 +49,26 @@ def test_a_state_dict_of_version_1_predicts_as_it_did(name, version1):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_checkpoint_of_version_1_resumes_to_the_result_of_its_day(name, version1, tmp_path):
+def test_a_checkpoint_of_version_1_resumes_to_the_result_of_its_day_or_a_better_one(name, version1, tmp_path):
     path, arguments = shutil.copy(STORED / f"version1_{name}.checkpoint", tmp_path), built(name)
     report = fit(name, arguments, checkpoint=path)
+    if len(arguments) == 1:  # an exact GP starts a new search from the file's parameters
+        assert report.objective > version1[name]["objective"] - 1e-3
+        floors = [buffer for key, buffer in arguments[0].named_buffers() if "noise" in key and "lower_bound" in key]
+        assert floors and all(floor.item() == pytest.approx(1e-4) for floor in floors)
+        return
     assert report.objective == pytest.approx(version1[name]["objective"], abs=1e-3)
     torch.testing.assert_close(prediction(name, arguments[0]), version1[name]["prediction"], rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", stored_fits.LATER_KINDS)
+def test_a_checkpoint_of_version_2_goes_on_from_where_it_was(name, tmp_path):
+    path = shutil.copy(STORED / f"version2_{name}.checkpoint", tmp_path)
+    stored = [fit["state"] for fit in Checkpoint(path, 0).fits]
+    with mock.patch("tqdm.tqdm.update") as update:
+        report = fit(name, built(name), checkpoint=path)
+    assert 0 < update.call_count == report.evaluations - sum(state["evaluations"] for state in stored)
+    assert report.objective > fit(name, built(name)).objective - 0.05
 
 
 @pytest.mark.parametrize("name", NAMES)

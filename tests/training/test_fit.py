@@ -194,7 +194,7 @@ def test_the_optimiser_agrees_with_scipy_on_rosenbrock(ceiling):
     expected = scipy.optimize.minimize(
         scipy.optimize.rosen, start, jac=scipy.optimize.rosen_der, bounds=[(-2, ceiling)] * 6, tol=1e-14
     )
-    outcome = lbfgs.minimize(function, start, torch.full((6,), -2.0), torch.full((6,), ceiling), 500, 1e-12)
+    outcome, _ = lbfgs.minimize(function, start, torch.full((6,), -2.0), torch.full((6,), ceiling), 500, 1e-12)
     assert outcome.converged
     close(outcome.loss, float(expected.fun), 1e-7)
 

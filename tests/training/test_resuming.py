@@ -2,12 +2,11 @@
 
 import json
 import zipfile
-from unittest import mock
 
 import pytest
 import torch
 from support.job import Exact, Variational, at_call, data, raising, result, sgpr, vecchia
-from support.resuming import assert_identical
+from support.resuming import assert_identical, interrupted_at_write
 
 import covary
 from covary.errors import CheckpointError
@@ -36,9 +35,9 @@ def sampled():
 
 
 RESUMABLE = {
-    "restarts": (lambda: Exact(*data(slice(40))), {"restarts": 2, "max_iterations": 6}, (12, 9, 8)),
-    "stages": (vecchia, {"max_iterations": 4}, (11, 6, 3)),
-    "list": (Pair, {"max_iterations": 5}, (11, 8, 12)),
+    "restarts": (lambda: Exact(*data(slice(40))), {"restarts": 2, "max_iterations": 6}, (3, 5, 4)),
+    "stages": (vecchia, {"max_iterations": 4}, (2, 4, 2)),
+    "list": (Pair, {"max_iterations": 5}, (2, 3, 3)),
     "variational": (sampled, {"batch_size": 50, "max_iterations": 30}, (10, 11, 4)),
 }
 
@@ -48,9 +47,8 @@ def test_a_fit_that_is_stopped_again_and_again_ends_as_an_unbroken_one(name, tmp
     build, options, stops = RESUMABLE[name]
     given, path = data() if name == "variational" else (), tmp_path / "fit"
     expected = result(build(), *given, **options)
-    for evaluations in stops:
-        stop = [*[mock.DEFAULT] * evaluations, KeyboardInterrupt]
-        with mock.patch("tqdm.tqdm.update", side_effect=stop), pytest.raises(KeyboardInterrupt):
+    for writes in stops:
+        with interrupted_at_write(writes):
             covary.fit(build(), *given, checkpoint=path, checkpoint_every=0, **options)
         assert path.exists()
     for _ in range(2):  # the second finds it finished
@@ -96,14 +94,12 @@ def test_a_checkpoint_is_json_and_raw_numbers_with_a_version(checkpoint):
     with zipfile.ZipFile(checkpoint) as archive:
         contents = json.loads(archive.read("fit.json"))
     # Whoever changes these names must raise the version, and go on reading this one.
-    stored = "best best_point best_state box evaluations first_value history jitter model opening outcomes points"
-    assert (contents["version"], sorted(contents["fits"][0]["state"])) == (
-        1,
-        [*stored.split(), "progress", "scales", "stage"],
-    )
+    stored = """best best_point best_state box errors evaluations first_value history information is_assigned is_direct
+        jitter model opening outcomes own_best points progress scales stage"""
+    assert (contents["version"], sorted(contents["fits"][0]["state"])) == (2, stored.split())
     with zipfile.ZipFile(checkpoint, "w") as archive:
-        archive.writestr("fit.json", json.dumps(contents | {"version": 2}))
-    assert_refused(checkpoint, "version 2")
+        archive.writestr("fit.json", json.dumps(contents | {"version": 3}))
+    assert_refused(checkpoint, "version 3")
 
 
 def test_a_checkpoint_that_cannot_be_written_fails_before_the_fit(tmp_path):

@@ -214,6 +214,18 @@ BOTORCH_EAGER_ROWS = 64
 # Bounds the memory of the candidate inputs that SAAS screens together, with a kernel matrix for each.
 SCREENING_BLOCK_INPUTS = 16
 
+# --- The search for hyperparameters ---
+
+# With more, the eigendecomposition in a Newton step costs more than the evaluations that it saves.
+NEWTON_MAX_PARAMETERS = 256
+# Tracing a model takes a backward pass for each parameter, and stores each nonzero derivative.
+DIRECT_MAX_PARAMETERS = 2048
+DIRECT_MAX_TERMS = 2**24
+# The compiled search takes a batch's members one by one. A larger batch is quicker as a whole.
+DIRECT_MAX_MEMBERS = 64
+# Without a solver's information, standard errors cost an evaluation for each parameter.
+DIFFERENCED_MAX_PARAMETERS = 32
+
 # --- Estimators and tables ---
 
 # With more rows, an estimator takes the state-space solver where the kernel allows.

@@ -118,7 +118,12 @@ class ModelSelection:
         log.info("Learning the hyperparameters of %s from %s%s", as_text(model.kernel), rows, copies)
         with jitter_log(set()):  # only the chosen model's matters, and conditioning reports that
             report = fit(
-                model, tolerance=_TOLERANCE_NATS / len(data), max_iterations=200, progress=False, distributed=False
+                model,
+                tolerance=_TOLERANCE_NATS / len(data),
+                max_iterations=200,
+                progress=False,
+                distributed=False,
+                standard_errors=False,
             )
         with torch.no_grad():
             priors = sum(

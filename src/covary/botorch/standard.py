@@ -2,11 +2,9 @@
 
 import math
 import warnings
-from contextlib import suppress
 
 from torch import Tensor
 
-from covary._runtime import sizes
 from covary.constraints import GreaterThan
 from covary.distributions import MultivariateNormal
 from covary.errors import GPInputWarning
@@ -15,9 +13,6 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from covary.means import ConstantMean
 from covary.models import ExactGP
 from covary.priors import LogNormalPrior
-from covary.training.coordinates import Coordinates
-from covary.training.objective import maximize
-from covary.training.radial import RadialObjective, Unsupported
 
 _NOISE_PRIOR = -4.0, 1.0
 _MAX_INPUT_RANGE = 4
@@ -52,17 +47,3 @@ class StandardGP(ExactGP):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
-
-    def approach_mode(self) -> None:
-        """Move the hyperparameters to the mode of the closed-form objective, if that covers this model.
-
-        Autograd's overhead is most of a small fit. This only gives `fit` its start, so the result is right even if the
-        user has changed the model's parts.
-        """
-        assert self.train_inputs is not None
-        x, kernel = self.train_inputs[0], self.covar_module
-        if type(kernel) is RBFKernel and len(x) <= sizes.MAX_SMALL_POINTS and x.device.type == "cpu":
-            space, profile = Coordinates(self), kernel._covary_profile(x.shape[-1])
-            with suppress(Unsupported):
-                objective = RadialObjective(self, space, space.sizes, profile, "covar_module.raw_lengthscale")
-                maximize(objective, max_iterations=1000, tolerance=1e-8)

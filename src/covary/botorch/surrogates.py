@@ -181,8 +181,6 @@ class StandardSurrogate(Surrogate):
     def fit(self, **options: Any) -> FitReport:
         """Maximize the posterior of the hyperparameters, with the options and the report of `covary.fit`."""
         self._prepare_fit()
-        if "max_iterations" not in options:
-            self.model.approach_mode()
         return fit(self.model, **{"progress": False, "distributed": False, **options})
 
 

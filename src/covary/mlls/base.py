@@ -48,13 +48,18 @@ def sum_per_member(term: Tensor, batch: tuple[int, ...], members: tuple[int, ...
     return term.reshape(*batch, -1).sum(-1)
 
 
+def prior_batch(module: Module, members: tuple[int, ...]) -> tuple[int, ...]:
+    """The leading dimensions of a module's hyperparameters that are a batch, in an objective with these members."""
+    if isinstance(module, LatentVariable):  # its n points are no batch, even if there are n outputs
+        return ()
+    return tuple(getattr(module, "_batch_shape", getattr(module, "batch_shape", members)))
+
+
 def log_priors(objective: MarginalLogLikelihood, total: Tensor) -> Iterator[Tensor]:
     """The log density of each prior in the model and the likelihood, in a shape that can be added to ``total``."""
     for name, module, prior, read, _ in objective.named_priors():
         value = read(module)
-        batch = tuple(getattr(module, "_batch_shape", getattr(module, "batch_shape", static_shape(total))))
-        if isinstance(module, LatentVariable):  # its n points are no batch, even if there are n outputs
-            batch = ()
+        batch = prior_batch(module, static_shape(total))
         if batch and getattr(prior, "event_shape", ()) == (1,) and static_shape(value) == batch:
             value = value.unsqueeze(-1)  # or a box prior would treat the batch as its event, and sum over it
         try:

@@ -21,7 +21,7 @@ from covary.module import Module
 from covary.module.base import constraint_of
 from covary.posterior.prior import prior_at
 from covary.training.coordinates import allowed_range, bounds_of, is_prior_on, lacks_inverse
-from covary.training.objective import BAD_STEP, undefined
+from covary.training.objective import BAD_STEP, Evaluation, undefined
 
 
 class _Axis:
@@ -133,7 +133,6 @@ class Density:
         self.changes = list(self._changes_of_variables(dependencies))
         self.sizes = {axis.name: axis.start.numel() for axis in self.axes}
         self.start = torch.cat([axis.start.reshape(-1) for axis in self.axes]).numpy()
-        self.bounds = self.start - math.inf, self.start + math.inf
         targets = self.model.train_targets.detach()
         self.targets = to_float64_if_supported(targets)
         self.params = [self.model.train_inputs] if self.model.likelihood.noise_needs_inputs else []
@@ -172,13 +171,19 @@ class Density:
             for store, key in axis.slots:
                 store[key] = raw
 
-    def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
+    def unassign(self) -> None:
+        """Put the copy's own parameters back in their places."""
+        for axis in self.axes:
+            for store, key in axis.slots:
+                store[key] = axis.parameter
+
+    def __call__(self, vector: np.ndarray, order: int = 1) -> Evaluation:
         try:
             return self.evaluate(vector)
         except BAD_STEP:
             return undefined(vector)
 
-    def evaluate(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
+    def evaluate(self, vector: np.ndarray) -> Evaluation:
         """The value and the gradient. Where they are undefined, an error says why."""
         self.assign(vector)
         values, log_jacobians = zip(*self._assigned, strict=True)
@@ -188,7 +193,7 @@ class Density:
         (gradient,) = torch.autograd.grad(total, self._position)
         if not (total.isfinite() and gradient.isfinite().all()):
             raise NanError(f"The log posterior is {total.item()}, or has no gradient. Check the priors and the data.")
-        return total.item(), gradient.numpy()
+        return Evaluation(total.item(), gradient.numpy())
 
     def _log_likelihood(self) -> Tensor:
         latent = self.model(*self.model.train_inputs).as_interleaved()

@@ -15,16 +15,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import linalg, settings
+from covary import linalg
 from covary._runtime.entry import entry_point
 from covary._runtime.extras import require
+from covary._runtime.modes import jitter_log
 from covary.errors import NumericalWarning
 from covary.likelihoods.missing import nan_policy
 from covary.models import ExactGP, IndependentModelList
 from covary.models.exact_conditioning import has_data
 from covary.models.model_list import shares_parameters
 from covary.sampling.density import Density
-from covary.sampling.saas import fastest_equivalent
+from covary.sampling.direct import agrees_at, fastest_equivalent
 from covary.training.objective import FlatObjective
 
 _MAX_R_HAT, _MAX_DIVERGENT_SHARE = 1.2, 0.1  # beyond these, a warning
@@ -134,7 +135,7 @@ def sample_hyperparameters(
     began, hidden = time.perf_counter(), None if progress is None else not progress
     with (
         tqdm(desc="Sampling", total=len(members) * chains * (warmup + samples), disable=hidden, leave=False) as bar,
-        settings._jitter_log(set()),
+        jitter_log(set()),
         torch.inference_mode(False),
         entry_point(),
         torch.enable_grad(),
@@ -192,7 +193,7 @@ class _Run:
                 self.evaluations += 1
                 try:
                     with nullcontext() if device.type == "cpu" else device:
-                        return context.run(objective, position)
+                        return context.run(objective, position)[:2]
                 except BaseException as error:
                     self.failure = error
             # An exception would make the sampler panic. On a standard normal it soon finishes.
@@ -202,14 +203,25 @@ class _Run:
 
     def sample(self, step: Callable[[], Any], thinning: int, **options: Any) -> None:
         """Run nutpie with these options, calling ``step`` after each draw. The model does not change."""
-        nutpie, start = _imported("nutpie"), self.density.start
+        with jitter_log(tried := set[float]()):
+            objective = fastest_equivalent(self.density)
+            positions = self._chains(objective, step, options)
+            if objective is not self.density and not agrees_at(self.density, objective, positions[:, -1]):
+                positions = self._chains(self.density, step, options)
+        with jitter_log(added := {0.0}):
+            for position in positions[:, ::thinning].reshape(-1, positions.shape[-1]) if tried else ():
+                self.density(position)
+        found, self.jitter = self.density.values(torch.from_numpy(positions)), max(added)
+        self.draws = {axis.label: value for axis, (value, _) in zip(self.density.axes, found, strict=True)}
+
+    def _chains(self, objective: FlatObjective, step: Callable[[], Any], options: dict[str, Any]) -> np.ndarray:
+        """The positions ``[chains, samples, k]``."""
+        nutpie, start, evaluate = _imported("nutpie"), self.density.start, self._guarded(objective)
 
         def record(position: np.ndarray) -> dict[str, np.ndarray]:
             step()
             return {"position": position.copy()}
 
-        with settings._jitter_log(tried := set[float]()):
-            evaluate = self._guarded(fastest_equivalent(self.density))
         compiled = _imported("nutpie.compiled_pyfunc").from_pyfunc(
             len(start),
             lambda: evaluate,
@@ -231,12 +243,7 @@ class _Run:
         if self.failure is not None:
             raise self.failure
         self.divergences = int(trace.sample_stats["diverging"].sum())
-        positions = trace.posterior["position"].to_numpy().copy()
-        with settings._jitter_log(added := {0.0}):
-            for position in positions[:, ::thinning].reshape(-1, len(start)) if tried else ():
-                self.density(position)
-        found, self.jitter = self.density.values(torch.from_numpy(positions)), max(added)
-        self.draws = {axis.label: value for axis, (value, _) in zip(self.density.axes, found, strict=True)}
+        return trace.posterior["position"].to_numpy().copy()
 
     def load(self, thinning: int) -> None:
         """Make the model a batch of every ``thinning``-th draw."""

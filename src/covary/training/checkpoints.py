@@ -4,7 +4,8 @@ The file is a zip archive. ``fit.json`` holds the format's version, and for each
 is a fit of and how far it got. A tensor appears there as its dtype, its shape and the member that holds its bytes.
 
 Beside its ``identity`` and ``state``, a fit may have ``changed``, the buffers that it has written to, and ``notes``.
-The earliest files of version 1 have neither.
+The earliest files of version 1 have neither. From version 2, each fit has the ``version`` in which its state was saved.
+Version 2 changed the state of an exact GP's search, so of an earlier one only the parameters are used.
 """
 
 import io
@@ -27,7 +28,7 @@ from covary.training.distributed.job import first_difference
 from covary.training.earlier_objectives import with_first_release_noise_floor
 from covary.training.state import State, digest, fixed_values, known_noise, named_tensors, structure, untrained_digests
 
-_FORMAT, _VERSION = "covary checkpoint", 1
+_FORMAT, _VERSION = "covary checkpoint", 2
 _WAY_OUT = "It is left as it is. To start afresh, delete it or name another file."
 
 
@@ -92,6 +93,11 @@ class Checkpoint:
         """Whether the first release saved the current fit."""
         return self.saved is not None and "changed" not in self.fits[self.position]
 
+    @property
+    def version(self) -> int:
+        """The version of the format in which the current fit was saved."""
+        return self.fits[self.position].get("version", 1)
+
     def require_same_buffers(self, state: State, *earlier: State) -> None:
         """Before ``state`` is restored, check that it differs only in what the fit changes.
 
@@ -136,7 +142,8 @@ class Checkpoint:
         due = torch.tensor(last or time.monotonic() - self.written >= self.interval, device="cpu")
         processes.broadcast_from_rank0([due])
         if due:
-            self.fits[self.position] |= {"state": state(), "changed": sorted(self._changed()), "notes": notes()}
+            saved = {"state": state(), "changed": sorted(self._changed()), "notes": notes(), "version": _VERSION}
+            self.fits[self.position] |= saved
             if processes.rank_and_size()[0] == 0:
                 self._write(self.path)
             self.written = time.monotonic()
@@ -163,12 +170,12 @@ class Checkpoint:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 text = archive.read("fit.json")
                 header = json.loads(text)
-                if (header["format"], header["version"]) == (_FORMAT, _VERSION):
+                if header["format"] == _FORMAT and header["version"] in range(1, _VERSION + 1):
                     return json.loads(text, object_hook=loaded)["fits"]
         except Exception as error:  # damage can fail in any of zipfile's ways
             raise CheckpointError(f"{self.path} is damaged, or is not a checkpoint ({error}).\n{_WAY_OUT}") from error
         raise CheckpointError(
-            f"{self.path} has version {header['version']} of the format, and this covary reads version {_VERSION}. "
+            f"{self.path} has version {header['version']} of the format, and this covary reads up to {_VERSION}. "
             f"Upgrade covary to resume from it.\n{_WAY_OUT}"
         )
 

@@ -1,16 +1,18 @@
-"""The space that L-BFGS searches: the hyperparameters' constrained values, on comparable scales, within bounds.
+"""The space that a fit searches: the hyperparameters' constrained values, on comparable scales, within bounds.
 
 Raw parameters make poor coordinates. Softplus is linear in large values and flat near a bound, so the same step is too
 small for a lengthscale of 1,000, and a noise that reaches its floor never leaves it.
 """
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from covary._runtime.tensors import widest_dtype
 from covary.constraints import Interval
 from covary.module import Attribute, Module
 from covary.module.base import constraint_of
@@ -33,10 +35,9 @@ def is_prior_on(prior: object, read: object, raw: str) -> bool:
     return read == Attribute(raw.removeprefix("raw_")) and getattr(prior, "_transform", None) is None
 
 
-def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
-    """The lower and upper bounds of a parameter's value, from its constraint and its priors' support, in float64."""
+def _bounds(module: torch.nn.Module, raw: str) -> tuple[np.ndarray, np.ndarray]:
     shape = module.get_parameter(raw).shape
-    bounds: list[tuple[object, object]] = [(-math.inf, math.inf)]
+    bounds: list[tuple[object, object]] = []
     if isinstance(module, Module):
         constraint = constraint_of(module, raw)
         bounds += [] if constraint is None else [(constraint.lower_bound, constraint.upper_bound)]
@@ -44,28 +45,36 @@ def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
             if owner is module and is_prior_on(prior, read, raw):
                 support = prior.support
                 bounds.append((getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)))
-    lows, highs = (
-        torch.stack([_cpu_float64(bound).expand(shape) for bound in side]) for side in zip(*bounds, strict=True)
-    )
-    return lows.amax(0), highs.amin(0)
+    low, high = np.full(shape, -math.inf), np.full(shape, math.inf)
+    for lower, upper in bounds:
+        np.maximum(low, _as_array(lower), out=low)
+        np.minimum(high, _as_array(upper), out=high)
+    return low, high
+
+
+def _allowed_range(module: torch.nn.Module, raw: str) -> tuple[np.ndarray, np.ndarray]:
+    low, high = _bounds(module, raw)
+    width = high - low
+    for bound, inward in (low, _MARGIN), (high, -_MARGIN):
+        margin = np.minimum(np.abs(bound), width)
+        bound += inward * np.where(margin < math.inf, margin, 0)
+    return low, high
+
+
+def bounds_of(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
+    """The lower and upper bounds of a parameter's value, from its constraint and its priors' support, in float64."""
+    low, high = _bounds(module, raw)
+    return torch.from_numpy(low), torch.from_numpy(high)
 
 
 def allowed_range(module: torch.nn.Module, raw: str) -> tuple[Tensor, Tensor]:
     """`bounds_of`, narrowed slightly so that the raw parameter stays finite."""
-    low, high = bounds_of(module, raw)
-
-    def margin(bound: Tensor) -> Tensor:
-        return _MARGIN * bound.abs().minimum(high - low).nan_to_num(posinf=0)
-
-    return low + margin(low), high - margin(high)
+    low, high = _allowed_range(module, raw)
+    return torch.from_numpy(low), torch.from_numpy(high)
 
 
-def _cpu_float64(value: object) -> Tensor:
-    return (
-        value.detach().cpu().double()
-        if isinstance(value, Tensor)
-        else torch.tensor(value, dtype=torch.float64, device="cpu")
-    )
+def _as_array(value: object) -> np.ndarray:
+    return value.detach().cpu().double().numpy() if isinstance(value, Tensor) else np.array(value, float)
 
 
 class _Axis:
@@ -74,36 +83,25 @@ class _Axis:
     def __init__(self, module: torch.nn.Module, raw: str, scales: Scales, log_scales: Scales) -> None:
         self.parameter = module.get_parameter(raw)
         self.constraint = constraint_of(module, raw) if isinstance(module, Module) else None
-        self.low, self.high = allowed_range(module, raw)
+        self.low, self.high = _allowed_range(module, raw)
         if lacks_inverse(self.constraint):
             self.constraint = None  # without an inverse, only the raw value can be searched
-            self.low, self.high = torch.full_like(self.low, -math.inf), torch.full_like(self.high, math.inf)
+            self.low, self.high = np.full_like(self.low, -math.inf), np.full_like(self.high, math.inf)
         self.logarithmic = bool((self.low >= 0).all())
         self.scale: Tensor | float = (log_scales if self.logarithmic else scales).get(id(self.parameter), 1.0)
+        self.host_constraint = self.constraint
+        if self.constraint is not None and self.parameter.device.type != "cpu":  # or each step would wait for it
+            self.host_constraint = copy.deepcopy(self.constraint).cpu()
 
-    def coordinate(self, value: Tensor) -> Tensor:
-        return (value.log() if self.logarithmic else value) / self.scale
+    def value(self) -> Tensor:
+        return self.parameter if self.constraint is None else self.constraint.transform(self.parameter)
 
-    def raw(self, coordinate: Tensor) -> Tensor:
-        value = (coordinate * self.scale).exp() if self.logarithmic else coordinate * self.scale
-        return value if self.constraint is None else self.constraint.inverse_transform(value).clamp(min=-700)
-
-    def box(self) -> Tensor:
-        """``[3, k]``: the lower bounds, the present position and the upper bounds."""
-        value = _cpu_float64(self.parameter if self.constraint is None else self.constraint.transform(self.parameter))
-        if self.logarithmic:
-            value = value.maximum(self.high.clamp(max=1) * 1e-30)
-        low, here, high = map(self.coordinate, (self.low, value.clamp(self.low, self.high), self.high))
-        if self.logarithmic:
-            low, high = (
-                low.maximum(here - _MAX_LOG_CHANGE / self.scale),
-                high.minimum(here + _MAX_LOG_CHANGE / self.scale),
-            )
-        return torch.stack([low, here, high]).reshape(3, -1)
+    def raw(self, value: Tensor) -> Tensor:
+        return value if self.host_constraint is None else self.host_constraint.inverse_transform(value).clamp(min=-700)
 
 
 class Coordinates:
-    """A model's trainable parameters as a `FlatSpace`. It starts at their current values.
+    """A model's trainable parameters as one vector ``[k]``. It starts at their current values.
 
     Args:
         model: Any module.
@@ -112,7 +110,10 @@ class Coordinates:
 
     Attributes:
         sizes: The number of coordinates of each parameter, by its name, in the order of the vector.
-        box: The lower bounds, the start and the upper bounds, as the tensors that a checkpoint stores.
+        is_positive: ``[k]``, whether a coordinate is a logarithm.
+        scale: ``[k]``, the factor that takes it to the value or its logarithm.
+        start: ``[k]``.
+        bounds: The lower and upper bounds ``[k]``, which may be infinite.
     """
 
     def __init__(self, model: torch.nn.Module, scales: Scales = _NONE, log_scales: Scales = _NONE) -> None:
@@ -123,39 +124,57 @@ class Coordinates:
                 self.axes.append(_Axis(model.get_submodule(parent), raw, scales, log_scales))
                 self.sizes[path] = parameter.numel()
         self.parameters = [axis.parameter for axis in self.axes]
-        boxes = [axis.box() for axis in self.axes] or [torch.empty(3, 0, device="cpu")]
-        self.box = [*torch.cat(boxes, -1)]
+        self.is_positive = self._joined(axis.logarithmic for axis in self.axes) > 0
+        self.scale = self._joined(axis.scale for axis in self.axes)
+        low, high = self._joined(axis.low for axis in self.axes), self._joined(axis.high for axis in self.axes)
+        value = self._joined(self.values())
+        value = np.where(self.is_positive, np.maximum(value, np.minimum(high, 1) * 1e-30), value)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            box = np.stack([low, np.clip(value, low, high), high])
+            self._lowest, self.start, self._highest = np.where(self.is_positive, np.log(box), box) / self.scale
+        reach = np.where(self.is_positive, _MAX_LOG_CHANGE / self.scale, math.inf)
+        self.bounds = np.fmax(self._lowest, self.start - reach), np.fmin(self._highest, self.start + reach)
 
-    @property
-    def start(self) -> np.ndarray:
-        return self.box[1].numpy()
+    def _joined(self, parts: Iterable[object]) -> np.ndarray:
+        pairs = zip(parts, self.parameters, strict=True)
+        return np.concatenate([np.zeros(0), *(np.full(p.shape, _as_array(part)).ravel() for part, p in pairs)])
 
-    @property
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.box[0].numpy(), self.box[2].numpy()
+    def values(self) -> list[Tensor]:
+        """The parameters' present constrained values, with their graph."""
+        return [axis.value() for axis in self.axes]
+
+    def is_at_bound(self, vector: np.ndarray) -> np.ndarray:
+        """Which coordinates are on a bound that a constraint or a prior has set."""
+        return np.minimum(vector - self._lowest, self._highest - vector) * self.scale <= 1e-6 * np.where(
+            self.is_positive, 1, self.scale
+        )
 
     def _raws(self, point: Tensor) -> list[Tensor]:
-        parts = point.split([*self.sizes.values()])
-        return [axis.raw(part.view(axis.parameter.shape)) for axis, part in zip(self.axes, parts, strict=True)]
+        parts = zip(self.axes, (point * torch.from_numpy(self.scale)).split([*self.sizes.values()]), strict=True)
+        return [axis.raw((part.exp() if axis.logarithmic else part).view(axis.parameter.shape)) for axis, part in parts]
 
     def assign(self, vector: np.ndarray) -> None:
-        for parameter, raw in zip(self.parameters, self._raws(torch.from_numpy(vector)), strict=True):
+        """Set the model's parameters to this vector."""
+        if not self.parameters:
+            return
+        raws, first = self._raws(torch.from_numpy(vector)), self.parameters[0]
+        if first.device.type != "cpu":  # one copy, since each makes the host wait
+            joined = torch.cat([raw.flatten() for raw in raws]).to(widest_dtype(*(p.dtype for p in self.parameters)))
+            parts = joined.to(first.device, non_blocking=True).split([*self.sizes.values()])
+            raws = [part.view(raw.shape) for part, raw in zip(parts, raws, strict=True)]
+        for parameter, raw in zip(self.parameters, raws, strict=True):
             parameter.data.copy_(raw)
 
-    def gradient(self, objective: Tensor, point: Tensor) -> Tensor:
-        """The gradient ``[k]`` in the coordinates, of an objective that was computed after ``assign(point)``."""
-        if not objective.requires_grad:
-            return torch.zeros_like(point)
-        by_raw = torch.autograd.grad(objective, self.parameters, allow_unused=True, materialize_grads=True)
-        position = point.clone().requires_grad_()
-        return torch.autograd.grad(self._raws(position), position, [_cpu_float64(g) for g in by_raw])[0]
+    @torch.enable_grad()
+    def gradient(self, by_raw: Tensor, vector: np.ndarray) -> np.ndarray:
+        """The gradient ``[k]`` in the coordinates at this vector, from that in the raw parameters."""
+        position = torch.from_numpy(vector).clone().requires_grad_()
+        raws = torch.cat([raw.flatten() for raw in self._raws(position)])
+        return torch.autograd.grad((raws * by_raw).sum(), position)[0].numpy()
 
-    def random_restart(self, generator: torch.Generator) -> Tensor:
-        """A random point around the start. Network weights and other unbounded parameters stay where they are."""
-        lower, start, upper = self.box
-        bounded = lower.isfinite() | upper.isfinite()
-        jump = torch.empty_like(start).normal_(std=1.5, generator=generator)
-        for axis, part in zip(self.axes, jump.split([*self.sizes.values()]), strict=True):
-            if axis.logarithmic:  # undo a period's small scale: a restart should leave its local optimum
-                part.view(axis.low.shape).div_(axis.scale)
-        return (start + bounded * jump).clamp(lower, upper)
+    def random_restart(self, center: np.ndarray, generator: torch.Generator) -> np.ndarray:
+        """A random point around this one. Network weights and other unbounded parameters stay where they are."""
+        bounded = np.isfinite(self.bounds).any(0)
+        jump = torch.empty_like(torch.from_numpy(center)).normal_(std=1.5, generator=generator).numpy()
+        # Undo a period's small scale: a restart should leave its local optimum.
+        return np.clip(center + bounded * jump / np.where(self.is_positive, self.scale, 1), *self.bounds)

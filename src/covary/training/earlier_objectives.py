@@ -13,7 +13,7 @@ from covary._runtime.overrides import is_built_in
 from covary.kernels.derivatives import _WithDerivatives
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
 from covary.likelihoods.noise_models import FixedGaussianNoise
-from covary.solvers import Solver, StateSpace
+from covary.solvers import Solver, StateSpace, Vecchia
 from covary.training.state import known_noise
 
 
@@ -31,7 +31,7 @@ def _floored(noise: Tensor) -> Tensor:
 def exact_may_differ(objective: torch.nn.Module, solver: Solver) -> bool:
     """Whether an exact objective may have been corrected. If not, a changed value means a changed model."""
     corrected = kernels.InducingPointKernel | _WithDerivatives | FixedGaussianNoise
-    return isinstance(solver, StateSpace) or any(
+    return isinstance(solver, StateSpace | Vecchia) or any(
         isinstance(part, corrected) or (isinstance(part, kernels.Kernel | Likelihood) and not is_built_in(type(part)))
         for part in objective.modules()
     )

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from covary import linalg, settings
+from covary import linalg
 from covary._runtime import processes
 from covary._runtime.binding import leave_inference_mode
 from covary._runtime.entry import entry_point
+from covary._runtime.modes import jitter_log, show_progress
 from covary._runtime.randomness import seeded
 from covary.errors import CheckpointError, GPInputWarning
 from covary.likelihoods import Likelihood
@@ -42,6 +43,7 @@ from covary.training.families import call_on_two_rows, count_rows, default_objec
 from covary.training.lbfgs import Outcome
 from covary.training.promotion import promote
 from covary.training.search import Search
+from covary.training.standard_errors import Estimate, as_table, estimates
 from covary.training.state import structure
 from covary.training.stochastic import NO_DATA, Trainer
 from covary.training.undo import Undo
@@ -49,7 +51,7 @@ from covary.training.undo import Undo
 
 @dataclass(frozen=True)
 class FitReport:
-    """The result of `fit`. Printing it gives a summary in one line."""
+    """The result of `fit`. Printing it gives a summary, and the hyperparameters with their standard errors."""
 
     objective: float
     """The objective at the result: by default the log evidence or ELBO for each point, summed over any batch."""
@@ -63,12 +65,15 @@ class FitReport:
     """Why that run stopped."""
     seconds: float
     """The wall time."""
+    estimates: dict[str, Estimate] = field(default_factory=dict, repr=False, compare=False)
+    """For an exact GP that converged: each hyperparameter's ``value`` and ``standard_error``, by its name."""
 
     def __str__(self) -> str:
-        return (
+        summary = (
             f"{'Converged' if self.converged else 'Did not converge'}: {self.message}. "
             f"Objective {self.objective:.6g} after {self.evaluations} evaluations in {self.seconds:.2f} s."
         )
+        return "\n".join([summary, *as_table(self.estimates)])
 
 
 def fit(
@@ -88,6 +93,7 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: float = 60.0,
     distributed: bool = True,
+    standard_errors: bool = True,
 ) -> FitReport:
     r"""Maximize a GP's objective over its hyperparameters, and leave the model in eval mode.
 
@@ -96,8 +102,9 @@ def fit(
     $$\frac1n \left(\log p(y \mid \theta) + \log p(\theta)\right), \qquad
     \frac1n \left(\sum_i E_q \log p(y_i \mid f_i) - KL(q(u) \,\|\, p(u)) + \log p(\theta)\right).$$
 
-    An exact GP is fitted to its own data by L-BFGS. A variational GP is fitted to minibatches of ``x`` and ``y``, by
-    natural gradients and Adam, whose steps shrink when the objective stalls.
+    An exact GP is fitted to its own data, by Newton steps where its parameters are few and its solver gives their
+    information, and otherwise by L-BFGS. A variational GP is fitted to minibatches of ``x`` and ``y``, by natural
+    gradients and Adam, whose steps shrink when the objective stalls.
 
     Parameters still at their defaults start from the scale of the data; the others start where they are; those with
     ``requires_grad=False`` stay. However the fit ends, Ctrl-C included, the model holds the best parameters seen.
@@ -112,7 +119,7 @@ def fit(
             `DeepPredictiveLogLikelihood`.
         restarts: For an exact GP, how many further runs to make from random points around the start.
         max_iterations: The most steps for each run: by default 1,000, or 10,000 minibatches.
-        tolerance: Stop when the objective improves by less: by default 1e-8 of itself in a step, or for a variational
+        tolerance: Stop when the objective improves by less: by default 1e-8 in a step, or for a variational
             GP 1e-3 in a round of whole epochs.
         batch_size: The most rows in a minibatch.
         learning_rate: Adam's first rate, relative to each parameter's scale.
@@ -122,6 +129,8 @@ def fit(
         checkpoint_every: The seconds between writes. The first step and the end are written too.
         distributed: Whether, under ``torchrun``, all processes fit this one model together. Variational and SGPR
             models take a shard of the data each, and Vecchia models all of it.
+        standard_errors: Whether to report them for an exact GP. After L-BFGS they cost an evaluation for each
+            hyperparameter, and are left out if there are more than 32, or if inducing points are learned.
 
     Returns:
         A `FitReport`. For a list, it has the mean objective, the total counts, and the message of any member that did
@@ -151,14 +160,15 @@ def fit(
             raise TypeError("The members of a list hold their own data and likelihoods: call fit(model).")
         options = _Options(restarts, max_iterations, tolerance, batch_size, learning_rate, seed, len(members))
         checkpointer, reports = Checkpoint(checkpoint, checkpoint_every), []
+        found: dict[str, Estimate] = {}
         hide_progress = True if processes.rank_and_size()[0] else None if progress is None else not progress
         for member in members:
             began, gp = time.perf_counter(), _variational_gp(member)
             search: Search | Trainer
             with (
                 tqdm(desc="Fitting", unit=" evaluations", disable=hide_progress, leave=False) as bar,
-                settings._jitter_log(set()),  # no warnings of jitter at trial points: only the result's counts
-                settings._show_progress(not hide_progress),
+                jitter_log(set()),  # no warnings of jitter at trial points: only the result's counts
+                show_progress(not hide_progress),
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 entry_point(),
@@ -166,7 +176,10 @@ def fit(
             ):
                 if isinstance(member, ExactGP):
                     exact = _exact_objective(member, objective, with_data)
-                    search, outcome = _fit_exact(member, exact, options.with_defaults(1000, 1e-8), bar, checkpointer)
+                    filled = options.with_defaults(1000, 1e-8)
+                    search, outcome = _fit_exact(member, exact, filled, bar, checkpointer, standard_errors)
+                    if standard_errors and search.errors is not None:
+                        found |= estimates(model, search.space, search.errors)
                     _warn_if_the_noise_floor_matters(member)
                 else:
                     assert gp is not None
@@ -179,7 +192,9 @@ def fit(
     model.eval()
     totals: Any = {name: sum(getattr(r, name) for r in reports) for name in ("evaluations", "iterations", "seconds")}
     worst = min(reports, key=lambda report: report.converged)
-    return replace(worst, objective=sum(report.objective for report in reports) / len(reports), **totals)
+    return replace(
+        worst, objective=sum(report.objective for report in reports) / len(reports), estimates=found, **totals
+    )
 
 
 @dataclass(frozen=True)
@@ -257,7 +272,12 @@ def _begin(
 
 
 def _fit_exact(
-    model: ExactGP, objective: MarginalLogLikelihood, options: _Options, bar: tqdm, checkpoint: Checkpoint
+    model: ExactGP,
+    objective: MarginalLogLikelihood,
+    options: _Options,
+    bar: tqdm,
+    checkpoint: Checkpoint,
+    with_errors: bool,
 ) -> tuple[Search, Outcome]:
     draws.unload(model)
     # A repr that is not a dataclass's may hold an address.
@@ -270,7 +290,9 @@ def _fit_exact(
     with divided(model.train(), objective) as (own, sample):
         search = Search(model, own, bar, checkpoint)
         try:
-            outcome = search.run(options.restarts, options.max_iterations, options.tolerance, options.seed, sample)
+            outcome = search.run(
+                options.restarts, options.max_iterations, options.tolerance, options.seed, sample, with_errors
+            )
         finally:
             search.restore_best()
             model.eval()

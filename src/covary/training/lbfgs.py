@@ -21,7 +21,7 @@ History = deque[tuple[Tensor, Tensor]]
 
 _MEMORY = 30
 _GRADIENT_TOLERANCE = 1e-5  # a gradient this small ends the search
-_STALLED_GRADIENT_TOLERANCE = 1e-2  # a search that cannot go on has converged only if the gradient is below this
+STALLED_GRADIENT = 1e-2  # a search that cannot go on has converged only if the gradient is below this
 _LONGEST_STEP = 4.0  # in any one coordinate
 _MAX_LINE_SEARCH_TRIALS = 20
 
@@ -33,6 +33,9 @@ class Outcome(NamedTuple):
     iterations: int
     converged: bool
     message: str
+
+
+UNDEFINED_START = Outcome(math.inf, 0, False, "the objective cannot be evaluated at the start")
 
 
 class _Point(NamedTuple):
@@ -65,7 +68,7 @@ def minimize(
     history: History | None = None,
     on_step: Callable[[Progress], None] = lambda progress: None,
     resolution: float = 0.0,
-) -> Outcome:
+) -> tuple[Outcome, Progress | None]:
     """Minimize a loss within a box.
 
     Args:
@@ -73,47 +76,51 @@ def minimize(
         start: A float64 vector ``[k]`` on the CPU, or the progress of an interrupted run.
         lower, upper: The bounds ``[k]``, which may be infinite.
         max_iterations: The most steps, counting those before a resumption.
-        tolerance: A step that gains less than this, relative to ``max(|loss|, 1)``, counts as a stall.
+        tolerance: A step that gains less than this counts as a stall.
         history: Curvature pairs, perhaps from a run on a similar function. New ones are appended to it.
         on_step: Called before each step.
         resolution: The numerical error of the loss. The line search does not look for smaller gains.
 
     Returns:
-        The final loss, and why the run stopped. A caller who needs the vector records it in ``loss``.
+        Why the run stopped, and where, unless the loss is undefined at the start.
     """
     history = empty_history() if history is None else history
     if not isinstance(start, Progress):
         found = loss(start)
         if found is None:
-            return Outcome(math.inf, 0, False, "the objective cannot be evaluated at the start")
+            return UNDEFINED_START, None
         start = Progress(0, 0, start, *found)
     here, stalls = _Point(start.at, start.loss, start.gradient), start.stalls
+
+    def stopped(iteration: int, converged: bool, message: str) -> tuple[Outcome, Progress]:
+        return Outcome(here.loss, iteration, converged, message), Progress(iteration, stalls, *here)
+
     for iteration in range(start.iteration, max_iterations):
         on_step(Progress(iteration, stalls, *here))
         # A coordinate at a bound, with the gradient pointing outward, is fixed for this step.
         free = ~(((here.at <= lower) & (here.gradient > 0)) | ((here.at >= upper) & (here.gradient < 0)))
         gradient_norm = (here.gradient * free).abs().max().item()
         if gradient_norm <= _GRADIENT_TOLERANCE:
-            return Outcome(here.loss, iteration, True, "the gradient vanished")
-        if stalls >= 2 and gradient_norm <= _STALLED_GRADIENT_TOLERANCE:
-            return Outcome(here.loss, iteration, True, "the objective stopped improving")
+            return stopped(iteration, True, "the gradient vanished")
+        if stalls >= 2 and gradient_norm <= STALLED_GRADIENT:
+            return stopped(iteration, True, "the objective stopped improving")
         there, blocked = _line_search(
             loss, here, _direction(here.gradient * free, free, history), lower, upper, resolution
         )
         if there is not None:
-            stalls = stalls + 1 if here.loss - there.loss <= tolerance * max(abs(here.loss), 1) else 0
+            stalls = stalls + 1 if here.loss - there.loss <= tolerance else 0
             history.append((there.at - here.at, there.gradient - here.gradient))
             here = there
-        if there is None and history and gradient_norm > _STALLED_GRADIENT_TOLERANCE:
+        if there is None and history and gradient_norm > STALLED_GRADIENT:
             history.clear()  # the curvature estimate may be to blame
-        elif there is None and gradient_norm <= _STALLED_GRADIENT_TOLERANCE:
-            return Outcome(here.loss, iteration, True, "the objective stopped improving")
+        elif there is None and gradient_norm <= STALLED_GRADIENT:
+            return stopped(iteration, True, "the objective stopped improving")
         elif there is None or stalls >= 10:
             cause = (
                 "the covariance cannot be factorised any further on" if blocked else "no step improves the objective"
             )
-            return Outcome(here.loss, iteration, False, f"{cause}, although the gradient is still {gradient_norm:.1e}")
-    return Outcome(here.loss, max_iterations, False, f"reached max_iterations={max_iterations}")
+            return stopped(iteration, False, f"{cause}, although the gradient is still {gradient_norm:.1e}")
+    return stopped(max_iterations, False, f"reached max_iterations={max_iterations}")
 
 
 def _direction(gradient: Tensor, free: Tensor, history: History) -> Tensor:

@@ -1,0 +1,170 @@
+r"""Recovering, in closed form, how some tensors depend on the hyperparameters.
+
+Let $u_j$ be $\log \theta_j$ for a positive hyperparameter, and $\theta_j$ for any other. In a model of built-in parts,
+each entry of each tensor has one of three forms:
+
+| Form | Examples |
+| --- | --- |
+| $\exp(b + \sum_j a_j u_j)$ | a lengthscale; $(\tau^2 \rho_i)^{-1/2}$ |
+| $b + \sum_j a_j \theta_j$ | a linear mean; known plus learned noise |
+| $b + \sum_j a_j u_j$ | the argument of a prior on a logarithm |
+
+The derivative at one point gives each form's coefficients, and the value at a second point shows which form is right.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary._runtime import sizes
+
+
+class Unsupported(Exception):
+    """The model is not one that can be evaluated without its modules."""
+
+
+class Image(NamedTuple):
+    """An `ElementaryMap` at one point: its m ``entries``, and the derivative that each of its terms contributes."""
+
+    entries: np.ndarray
+    slopes: np.ndarray
+
+
+@dataclass(frozen=True)
+class ElementaryMap:
+    """From ``u [k]`` to m entries, each an offset plus a sum of terms, or the exponential of that.
+
+    Attributes:
+        row, column, coefficient: For each term, the entry that it is in, the j that it reads, and its factor.
+        reads_exp: For each term, whether it reads ``exp(u_j)`` and not ``u_j``.
+        offset, is_exp: ``[m]``.
+        inputs: k.
+    """
+
+    row: np.ndarray
+    column: np.ndarray
+    coefficient: np.ndarray
+    reads_exp: np.ndarray
+    offset: np.ndarray
+    is_exp: np.ndarray
+    inputs: int
+
+    def __call__(self, u: np.ndarray) -> Image:
+        read = u[self.column]
+        slopes = self.coefficient * np.exp(read * self.reads_exp)
+        terms = np.where(self.reads_exp, slopes, self.coefficient * read)
+        sums = self.offset + np.bincount(self.row, terms, len(self.offset))
+        growth = np.exp(sums * self.is_exp)
+        return Image(np.where(self.is_exp, growth, sums), slopes * growth[self.row])
+
+    def pull_back(self, image: Image, gradient: np.ndarray) -> np.ndarray:
+        """The gradient ``[k]`` in u, from the ``gradient [m]`` in the entries."""
+        return np.bincount(self.column, image.slopes * gradient[self.row], self.inputs)
+
+    def jacobian(self, image: Image) -> np.ndarray:
+        """``[k, m]``."""
+        dense = np.zeros((self.inputs, len(self.offset)))
+        dense[self.column, self.row] = image.slopes
+        return dense
+
+    def columns_of(self, rows: np.ndarray) -> np.ndarray:
+        """The j on which any of these entries depends."""
+        chosen = np.zeros(len(self.offset), bool)
+        chosen[rows] = True
+        return np.flatnonzero(np.bincount(self.column, chosen[self.row], self.inputs))
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().double().numpy()
+
+
+def flattened(tensors: Sequence[Tensor]) -> np.ndarray:
+    return np.concatenate([as_array(tensor).ravel() for tensor in tensors])
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """The tensor with size 1 in each dimension along which it was expanded."""
+    strides = tensor.stride()
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
+
+
+class Sample(NamedTuple):
+    """The hyperparameters' constrained values, and the tensors that were computed from them."""
+
+    values: list[Tensor]
+    tensors: list[Tensor]
+
+
+def identify(parameters: list[Tensor], is_positive: np.ndarray, traced: Sample, other: Sample) -> ElementaryMap:
+    """The map to the entries of all the tensors, one after another.
+
+    Args:
+        parameters: The raw parameters, with k entries in all.
+        is_positive: ``[k]``.
+        traced: With a graph back to the parameters.
+        other: At a point that differs in every coordinate.
+
+    Raises:
+        Unsupported: If an entry has none of the forms.
+    """
+    row, column, slope = _jacobian(parameters, traced)
+    theta, entries = flattened(traced.values), flattened(traced.tensors)
+    other_theta, other_entries = flattened(other.values), flattened(other.tensors)
+    tolerance = 200 * max(torch.finfo(tensor.dtype).eps for tensor in (*parameters, *traced.tensors)) + 1e-11
+
+    def total(terms: np.ndarray) -> np.ndarray:
+        return np.bincount(row, terms, len(entries))
+
+    with np.errstate(all="ignore"):  # a form that does not apply gives NaN, and is not chosen
+        u, other_u = (np.where(is_positive, np.log(each), each)[column] for each in (theta, other_theta))
+        by_u = slope * np.where(is_positive, theta, 1)[column]
+        coefficients = np.stack([by_u / entries[row], slope, by_u])
+        # Most are small fractions, whose rounding error a long step would magnify.
+        nearest = np.round(12 * coefficients) / 12
+        coefficients = np.where(np.abs(coefficients - nearest) <= tolerance * np.abs(nearest), nearest, coefficients)
+        terms = coefficients * [u, theta[column], u]
+        other_terms = coefficients * [other_u, other_theta[column], other_u]
+        offsets = np.stack([np.log(entries), entries, entries]) - [*map(total, terms)]
+        predicted = offsets + [*map(total, other_terms)]
+        predicted[0] = np.exp(predicted[0])
+        size = np.abs(entries) + np.abs(other_entries) + total(np.abs(by_u) + np.abs(terms[1])) + 1e-300
+        errors = np.nan_to_num(np.abs(predicted - other_entries) / size, nan=np.inf)
+    if not (errors.min(0) <= tolerance).all():
+        raise Unsupported
+    form = (errors <= errors.min(0) + tolerance / 50).argmax(0)  # the first, where several are right
+    coefficient, offset = coefficients[form[row], np.arange(len(row))], offsets[form, np.arange(len(form))]
+    return ElementaryMap(
+        row, column, coefficient, (form[row] == 1) & is_positive[column], offset, form == 0, len(theta)
+    )
+
+
+def _jacobian(parameters: list[Tensor], traced: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows, columns and values of the nonzero derivatives of the entries in the constrained values.
+
+    A gradient is linear in the weights that it starts from, so its own gradient in them is a column of the Jacobian.
+    """
+    weights = [torch.zeros_like(tensor, requires_grad=True) for tensor in traced.tensors]
+    weighted = torch.stack([(weight * t).sum().double() for weight, t in zip(weights, traced.tensors, strict=True)])
+    gradients = torch.autograd.grad(weighted.sum(), parameters, create_graph=True, allow_unused=True)
+    by_raw = torch.autograd.grad(torch.cat([value.double().flatten() for value in traced.values]).sum(), parameters)
+    starts = np.cumsum([0, *(weight.numel() for weight in weights)])
+    rows, columns, slopes = [np.zeros(0, int)], [np.zeros(0, int)], [np.zeros(0)]
+    first = stored = 0
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        for j, entry in enumerate(gradient.flatten() if gradient is not None and gradient.requires_grad else (), first):
+            found = torch.autograd.grad(entry, weights, retain_graph=True, allow_unused=True)
+            for start, part in zip(starts, found, strict=False):
+                if part is not None:
+                    (nonzero,) = (flat := as_array(part).ravel()).nonzero()
+                    rows.append(start + nonzero), columns.append(np.full(len(nonzero), j)), slopes.append(flat[nonzero])
+                    stored += len(nonzero)
+            if stored > sizes.DIRECT_MAX_TERMS:
+                raise Unsupported
+        first += parameter.numel()
+    column = np.concatenate(columns)
+    with np.errstate(all="ignore"):
+        return np.concatenate(rows), column, np.concatenate(slopes) / flattened(by_raw)[column]
