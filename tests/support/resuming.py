@@ -10,14 +10,15 @@ from covary.training.checkpoints import Checkpoint
 
 
 @contextmanager
-def interrupted_at_write(count):
-    """Ctrl-C, once a checkpoint has been written this many times and the fit has gone on to the next."""
+def interrupted_at_write(count, member=0):
+    """Ctrl-C, once a checkpoint has been written this many times from that member of a list on, at the next write."""
     write, written = Checkpoint._write, []
 
     def counted(self, path):
         if len(written) == count:
             raise KeyboardInterrupt
-        written.append(write(self, path))
+        write(self, path)
+        written.extend([path] * (self.position >= member))
 
     with mock.patch.object(Checkpoint, "_write", counted), pytest.raises(KeyboardInterrupt):
         yield

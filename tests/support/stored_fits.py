@@ -108,7 +108,7 @@ KINDS = {
     "ski": Kind(lambda x, y: Exact(x, y, kernels.GridInterpolationKernel(kernels.RBFKernel(), 8, 2)), _SEARCH, 1),
     "random_features": Kind(lambda x, y: Exact(x, y, kernels.RFFKernel(8)), _SEARCH, 1),
     "vecchia": Kind(lambda x, y: Exact(x, y, solver=covary.solvers.Vecchia(5)), _SEARCH, 2),
-    "list": Kind(Pair, _SEARCH, 4),
+    "list": Kind(Pair, _SEARCH, 1),
     "variational": Kind(lambda x, y: (Variational(x[:6]), x, y), _DESCENT, 10),
     "variational_float64_data": Kind(
         lambda x, y: (Variational(x[:6]), x.double(), y.double()), _DESCENT, 10, torch.float32
@@ -189,7 +189,7 @@ def fit(name, arguments, **options):
 
 
 def interrupt(name, arguments, path):
-    with interrupted_at_write(_EVERY[name].stop):
+    with interrupted_at_write(_EVERY[name].stop, member=int(name == "list")):
         fit(name, arguments, checkpoint=path, checkpoint_every=0)
 
 

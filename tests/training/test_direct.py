@@ -140,7 +140,7 @@ class Kinked(Exact):
     """Its outputscale has another meaning for short lengthscales, which nothing shows near a long one."""
 
     def forward(self, x):
-        factor = 1 if self.covar_module.base_kernel.lengthscale > 0.3 else 50
+        factor = 1 + 20 * (0.3 - self.covar_module.base_kernel.lengthscale).clamp_min(0)
         return covary.distributions.MultivariateNormal(self.mean_module(x), factor * self.covar_module(x))
 
 

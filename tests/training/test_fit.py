@@ -132,10 +132,11 @@ def test_a_batch_is_fitted_as_its_members_are():
 
 
 def test_restarts_are_seeded_and_escape_a_bad_start():
-    x, y = wave()
+    x = torch.rand(60, 1)
+    y = 3 * x[:, 0] + 0.5 * torch.sin(30 * x[:, 0]) + 0.02 * torch.randn(60)  # a line with noise is a local optimum
 
     def fitted(restarts):
-        model = Exact(x, y).initialize(**{"covar_module.base_kernel.lengthscale": 2.0, "likelihood.noise": 0.5})
+        model = Exact(x, y).initialize(**{"covar_module.base_kernel.lengthscale": 0.7, "likelihood.noise": 0.1})
         return covary.fit(model, restarts=restarts).objective
 
     state = torch.get_rng_state()

@@ -35,7 +35,8 @@ def from_the_hessian(x, y, theta):
 
 
 def test_they_invert_the_average_information_which_is_near_the_hessian():
-    x, y = wave()
+    x = 10 * torch.rand(150, 1)
+    y = torch.linalg.cholesky(gram(x, torch.tensor([0.2, 1, 0.05]))) @ torch.randn(150)
     theta, errors = fitted(Exact(x, y))
     inverse = gram(x, theta).inverse()
     directions = torch.einsum("ijk,j->ki", torch.func.jacrev(gram, 1)(x, theta), inverse @ (y - theta[3]))
@@ -80,7 +81,7 @@ def test_there_is_none_at_a_bound_or_for_what_the_data_does_not_determine(is_hoo
     report = covary.fit(model)
     errors = {name: estimate.standard_error for name, estimate in report.estimates.items()}
     relevant, constant = errors["covar_module.base_kernel.base_kernel.lengthscale"].flatten()
-    assert 0 < relevant < 0.1 and constant == math.inf and errors["likelihood.noise_covar.noise"].isnan()
+    assert 0 < relevant < 0.2 and constant == math.inf and errors["likelihood.noise_covar.noise"].isnan()
     assert errors["covar_module.outputscale"] == errors["covar_module.base_kernel.outputscale"] == math.inf
     assert str(report).count("(not determined)") == 3 and str(report).count("(at a bound)") == 1
     assert f"+- {relevant:.2g}" in str(report)

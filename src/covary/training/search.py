@@ -61,7 +61,7 @@ class Search:
         self.inputs, self.targets = model.train_inputs, to_float64_if_supported(model.train_targets)
         with torch.no_grad():  # bad data is an error, not a bad step
             count = model(*self.inputs).problem_for(self.targets, "train_targets").count()
-        self.counts = np.array(count.cpu() if isinstance(count, Tensor) else count, float)
+        self.counts = np.array(count.tolist() if isinstance(count, Tensor) else count, float)
         """The number of observations, for each member of the batch."""
         self.evaluations, self.best, self.best_point = 0, -math.inf, np.zeros(0)
         self.best_state: State = snapshot(objective)

@@ -205,7 +205,7 @@ def _traced(model: Any, owner: Any, targets: Tensor, space: Coordinates, per_poi
         next(rows),
         np.nan_to_num(np.broadcast_to(as_array(targets), shape)),
         None if observed is None else np.broadcast_to(as_array(observed), shape).copy(),
-        np.full(batch, 1 / np.asarray(problem.count()) if per_point else 1.0),
+        np.full(batch, 1 / as_array(torch.as_tensor(problem.count(), device="cpu")) if per_point else 1.0),
     )
     is_dense = type(problem.solver) is Cholesky and math.prod(batch) <= sizes.DIRECT_MAX_MEMBERS
     members = compiled_members(template, mapping) if is_dense else None
