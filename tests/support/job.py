@@ -79,7 +79,8 @@ class Variational(_Parts, covary.models.ApproximateGP):
 
     def __init__(self, kind=variational.CholeskyVariationalDistribution, started=True):
         super().__init__(variational.VariationalStrategy(self, data()[0][:8], kind(8, mean_init_std=0)))
-        self.mean, self.likelihood = covary.means.ZeroMean(), likelihoods.GaussianLikelihood()
+        floor = covary.constraints.GreaterThan(1e-4) if started else None
+        self.mean, self.likelihood = covary.means.ZeroMean(), likelihoods.GaussianLikelihood(noise_constraint=floor)
         self.kernel = kernels.RBFKernel(lengthscale_prior=covary.priors.GammaPrior(3.0, 6.0))
         if started:
             self.kernel.lengthscale, self.likelihood.noise = 0.4, 0.2
