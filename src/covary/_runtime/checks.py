@@ -29,12 +29,16 @@ def all_finite(*tensors: Tensor) -> bool:
             return math.isfinite(total.item())
         return (total.is_meta and type(total) is Tensor) or read_flag(total.abs() < math.inf, usually=True)
     groups: dict[torch.device, list[Tensor]] = {}
-    for tensor in tensors:
-        flat = unwrapped(tensor).data.reshape(-1)
+    on_cpu = 0.0  # where a read costs less than joining tensors does
+    for tensor in map(unwrapped, tensors):
+        if tensor.is_cpu:
+            on_cpu += (tensor if tensor.numel() == 1 else tensor.data.sum()).item()
+            continue
+        flat = tensor.data.reshape(-1)
         groups.setdefault(tensor.device, []).append(
             flat if flat.numel() < sizes.FINITE_CHECK_ENTRIES else flat.sum(0, keepdim=True)
         )
-    return all(all_finite(torch.cat(group)) for group in groups.values())
+    return math.isfinite(on_cpu) and all(all_finite(torch.cat(group)) for group in groups.values())
 
 
 def deferring_checks(checks: list[Check], like: Tensor) -> AbstractContextManager[None]:

@@ -94,8 +94,11 @@ def _phases(pairs: Pairs, period: Tensor, residue: Tensor | None) -> tuple[Pairs
 
 def _periodic(pairs: Pairs, period: Tensor, lengthscale: Tensor, residue: Tensor | None = None) -> Tensor:
     pairs, period = _phases(pairs, period, residue)
-    gaps = pairs.gaps(exact_constant(math.pi, period) / period, -2 / lengthscale)
-    return decay(pairs.total(torch.sin(gap * rate).square() * weight for gap, rate, weight in gaps))
+    return decay(pairs.sum_over_gaps(_periodic_term, exact_constant(math.pi, period) / period, -2 / lengthscale))
+
+
+def _periodic_term(gap: Tensor, rate: Tensor, weight: Tensor) -> Tensor:
+    return torch.sin(gap * rate).square() * weight
 
 
 class CosineKernel(Stationary):
@@ -136,8 +139,8 @@ class CosineKernel(Stationary):
 
 def _cosine(pairs: Pairs, half_period: Tensor, residue: Tensor | None = None) -> Tensor:
     pairs, period = _phases(pairs, 2 * half_period, None if residue is None else 2 * residue)
-    gaps = pairs.gaps(exact_constant(2 * math.pi, period) / period)  # of the one feature
-    return pairs.total(torch.cos(gap * rate) for gap, rate in gaps)
+    rate = exact_constant(2 * math.pi, period) / period
+    return pairs.sum_over_gaps(lambda gap, rate: torch.cos(gap * rate), rate)  # there is only one
 
 
 def _cosine_of_distance(r2: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ Inputs = Tensor | Sequence[Tensor]
 
 def require_training_inputs(model: Any, inputs: Sequence[Tensor]) -> bool:
     """Whether these are the training inputs. Under `settings.debug` they must be."""
+    if len(inputs) == len(model.train_inputs) == 1 and inputs[0] is model.train_inputs[0]:
+        return True
     with uncaptured():
         at_training_inputs = are_training_inputs(model, inputs)
     if settings.debug.on() and not at_training_inputs:

@@ -16,6 +16,7 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime.capture import capturing, needs_plain_autograd, unwrapped
 from covary._runtime.checks import require_finite
+from covary._runtime.speculation import is_speculating
 from covary._runtime.workspace import pooled_mul
 from covary.covariance import Covariance, Dense
 from covary.solvers.rounding import entry_errors
@@ -43,7 +44,8 @@ def log_density(covariance: Covariance, columns: Tensor, precision: torch.dtype)
         )
         return _LogDensity.apply((ready, options), columns, *ready.tensors())
 
-    if columns.device.type != "cpu":  # each read stalls the device, so first try with all checks deferred to one
+    # Each read stalls a GPU, so first try with all checks deferred to one, unless the caller gathers the reads itself.
+    if columns.device.type != "cpu" and not is_speculating():
         with suppress(linalg.NeedsSaferPath):
             return computed([columns.detach().sum().isfinite()])
         require_finite({"The residual": columns}, "Check the targets and the mean.")

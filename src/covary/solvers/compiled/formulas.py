@@ -7,9 +7,8 @@ two points and parameters p, q and r. The last has no gradient: it is what float
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, reduce
+from collections.abc import Callable, Iterable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -140,14 +139,11 @@ class _SymbolicPairs:
         self.a, self.b = Symbol("input", dtype=dtype), Symbol("input", dtype=dtype)
         self.left = SimpleNamespace(dtype=torch.float64)  # that of the loops' arithmetic
 
-    def gaps(self, *parameters: Symbol) -> Iterator[tuple[Symbol, ...]]:
-        yield self.a - self.b, *parameters
-
-    def total(self, terms: Iterable[Symbol]) -> Symbol:
-        return Symbol("total", reduce(operator.add, terms))
+    def sum_over_gaps(self, term: Callable[..., Symbol], *parameters: Symbol) -> Symbol:
+        return Symbol("total", term(self.a - self.b, *parameters))
 
     def inner(self, weights: Any = 1) -> Symbol:
-        return self.total([self.a * weights * self.b])
+        return Symbol("total", self.a * weights * self.b)
 
     def zeros(self) -> int:
         return 0
@@ -186,7 +182,7 @@ def trace(
     pairs, parameters = _SymbolicPairs(dtype), tuple(Symbol("input", dtype=dtype) for _ in range(count))
     try:
         if is_radial:
-            r2 = pairs.total((gap / scale).square() for gap, scale in pairs.gaps(parameters[0]))
+            r2 = pairs.sum_over_gaps(lambda gap, scale: (gap / scale).square(), parameters[0])
             profile = function(*arguments, r2, *parameters[1:])
         else:
             profile = function(*arguments, pairs, *parameters)
