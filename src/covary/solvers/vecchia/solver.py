@@ -34,6 +34,7 @@ from covary.solvers.vecchia.ordering import coarse_to_fine, untied
 from covary.solvers.vecchia.posterior import NeighborConditional
 
 _FIT_TOLERANCE = 1e-5  # for each point. A new search for neighbours moves the objective by more than that.
+_LAST_GAIN = 0.02  # in nats, so that the result is within a fifth of a standard error of the optimum
 
 
 class _Plan(NamedTuple):
@@ -97,10 +98,9 @@ class Vecchia(Solver):
     def fit_stages(self, count: int) -> list[Solver]:
         """Growing minibatches, then all ``count`` points. A stage fixes its neighbors, or its objective would jump."""
         batches: list[Any] = [size for size in sizes.VECCHIA_MINIBATCHES if 2 * size <= count] or [None]
-        fixed = replace(self, _tolerance=_FIT_TOLERANCE if batches[0] else 0.0)
-        stages: list[Solver] = [
-            replace(fixed, _minibatch=size, _kept=_Plans()) for size in (batches[0], *batches, None)
-        ]
+        early, last = (_FIT_TOLERANCE, min(_FIT_TOLERANCE, _LAST_GAIN / count)) if batches[0] else (0.0, 0.0)
+        steps = [*((size, early) for size in (batches[0], *batches)), (None, last)]
+        stages: list[Solver] = [replace(self, _minibatch=size, _tolerance=gain, _kept=_Plans()) for size, gain in steps]
         for stage in stages:  # while the metric stays the same, each takes up the work of the one before
             object.__setattr__(stage, "_plans", self._plans)
         return stages
