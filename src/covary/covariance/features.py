@@ -172,6 +172,11 @@ class Nystrom(Pairable):
         return Root(self.feature_matrix(), anchor.inputs)
 
 
+def has_exact_kernel(leaf: Covariance) -> bool:
+    """Whether it is a `Nystrom` leaf that knows the kernel which it approximates, as one does in training."""
+    return isinstance(leaf, Nystrom) and leaf.exact is not None
+
+
 def floor_eigenvalues(matrix: Tensor, floor: float = _FLOOR) -> Tensor:
     """The matrix plus just enough jitter to raise its least eigenvalue to ``floor`` times the mean diagonal.
 

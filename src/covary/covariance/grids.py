@@ -130,12 +130,10 @@ class Interpolated(Pairwise):
         return self.result
 
     def converted_like(self, like: Tensor) -> Self:
-        moved = (
-            self
-            if like.device == self.device
-            else self.map_tensors(lambda t: cast_like(t, to_float64_if_supported(like)))
-        )
-        return moved.replace(result=like.dtype)
+        if like.device == self.device:
+            return self.replace(result=like.dtype)
+        widest = to_float64_if_supported(like)
+        return self.map_tensors(lambda tensor: cast_like(tensor, widest)).replace(result=like.dtype)
 
     def anchor(self) -> Anchor:
         if self.continued:  # the grid of other points might not reach these

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covary._runtime import sizes
 from covary._runtime.capture import capturing, needs_plain_autograd, static_shape
-from covary._runtime.tensors import broadcast_shapes, cast, common_dtype, float64_device
+from covary._runtime.tensors import broadcast_shapes, cast, common_dtype, has_float64
 from covary.covariance.base import Covariance, Span, as_covariance
 from covary.covariance.leaf import same_span
 from covary.covariance.pairing import Anchor, NotPairable, Pairable
@@ -109,7 +109,7 @@ class Pairwise(Pairable):
         # Whole numbers may be timestamps, whose digits float32 does not have.
         whole = not (self.left.is_floating_point() and self.column_points.is_floating_point())
         result = self.dtype
-        dtype = torch.float64 if whole and float64_device(self.left.device) == self.left.device else result
+        dtype = torch.float64 if whole and has_float64(self.left.device) else result
         left = cast(self.left, dtype)
         pairs = Pairs(left, left if self.right is None else cast(self.right, dtype), matched)
         return cast(self._entries(pairs, *[cast(parameter, dtype) for parameter in self.parameters]), result)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing
 from covary._runtime.overrides import has_custom_call, is_overridden, warn_of_unused
-from covary._runtime.tensors import as_points, identity_mask
+from covary._runtime.tensors import as_points, eye
 from covary.constraints import Interval, default_noise_floor
 from covary.covariance import Covariance, Diagonal, Root, as_covariance
 from covary.covariance.task_lookup import lookup_tasks
@@ -71,7 +71,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
 
     def _eval_corr_matrix(self) -> Tensor:
         entries, size = self.task_noise_corr, self.num_tasks
-        identity = identity_mask(entries.new_ones(size)).to(entries.dtype).flatten().expand(*entries.shape[:-1], -1)
+        identity = eye(size, entries).flatten().expand(*entries.shape[:-1], -1)
         factor = identity.scatter(-1, self.get_buffer("_covary_corr_indices").expand_as(entries), entries).unflatten(
             -1, (size, size)
         )
@@ -269,7 +269,7 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
             return Diagonal(lookup_tasks(self.noise.unsqueeze(-1), tasks, type(self).__name__).squeeze(-1))
         every_task = as_covariance(self.noise_covar(*inputs, shape=base_shape, **kwargs)).diagonal()
         every_task = every_task if getattr(self.noise_covar, "_covary_per_task", True) else every_task.unsqueeze(-2)
-        identity = identity_mask(every_task.new_ones(self.num_tasks)).to(every_task.dtype)
+        identity = eye(self.num_tasks, every_task)
         return Diagonal((every_task.transpose(-1, -2) * lookup_tasks(identity, tasks, type(self).__name__)).sum(-1))
 
 
@@ -289,7 +289,7 @@ def _pointwise_noise(
     variances = _interleave(variances, shape)
     if not likelihood.rank:
         return Diagonal(variances)
-    correlations = TaskBlock(likelihood._eval_corr_matrix())
+    correlations = TaskBlock(_task_correlations(likelihood))
     each_point = Kronecker(Identity(correlations.tensor.new_ones(shape[-2])), correlations)
     return each_point * Root(variances.sqrt().unsqueeze(-1))
 

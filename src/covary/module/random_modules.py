@@ -11,6 +11,7 @@ from torch.distributions import constraints
 
 from covary._runtime.binding import descendants, module_tensors, prefixed_modules
 from covary._runtime.capture import capturing, static_shape, uncaptured
+from covary._runtime.registries import own_buffers, own_modules, own_parameters
 from covary._runtime.tensors import broadcast_shapes
 from covary.constraints import Interval
 from covary.distributions.base import Distribution, load_pyro
@@ -55,8 +56,8 @@ def rebind(module: torch.nn.Module, name: str, value: Any, constraint: Interval 
             message = f"A draw of {label} is out of bounds of its constraint, {constraint!r}. Widen that, or its prior."
             raise OutOfBoundsError(message)._caused_by(value)
         value = constraint.inverse_transform(value)
-    module._parameters.pop(name, None)
-    module._buffers[name] = value
+    own_parameters(module).pop(name, None)
+    own_buffers(module)[name] = value
 
 
 def sampled_from_priors(module: Any) -> Any:
@@ -112,8 +113,8 @@ def load_draws(module: torch.nn.Module, values: Mapping[str, Tensor]) -> None:
         part = {path.partition(".")[2]: value for path, value in values.items() if path.startswith(f"{name}.")}
         if part:
             getattr(child, "_covary_load_draws", partial(load_draws, child))(part)
-    for name in values.keys() & module._parameters.keys():
-        module._parameters[name] = torch.nn.Parameter(values[name], getattr(module, name).requires_grad)
+    for name in values.keys() & own_parameters(module).keys():
+        own_parameters(module)[name] = torch.nn.Parameter(values[name], getattr(module, name).requires_grad)
 
 
 def _settable_priors(module: Any) -> Iterator[tuple[str, Any, Prior, Any, Any]]:
@@ -129,9 +130,9 @@ def _fix_unregistered_parameters(clone: torch.nn.Module) -> None:
     with uncaptured():
         stored = {id(value) for _, value in load_pyro().get_param_store().named_parameters()}
         for part in descendants(clone):
-            for name, parameter in list(part._parameters.items()):
+            for name, parameter in list(own_parameters(part).items()):
                 if parameter is not None and id(parameter) not in stored and not isinstance(part, Prior):
-                    part._parameters[name] = torch.nn.Parameter(parameter.detach(), requires_grad=False)
+                    own_parameters(part)[name] = torch.nn.Parameter(parameter.detach(), requires_grad=False)
 
 
 def _constraint_behind(owner: torch.nn.Module, setter: Any, current: Tensor) -> Interval | None:
@@ -139,8 +140,8 @@ def _constraint_behind(owner: torch.nn.Module, setter: Any, current: Tensor) -> 
     before = {id(tensor): tensor for tensor in module_tensors(owner)}
     setter(owner, current.clone())
     for _, part in prefixed_modules(owner):
-        for name, raw in part._buffers.items():
-            constraint = part._modules.get(f"{name}_constraint")
+        for name, raw in own_buffers(part).items():
+            constraint = own_modules(part).get(f"{name}_constraint")
             if raw is not None and id(raw) not in before and isinstance(constraint, Interval) and constraint.enforced:
                 value = constraint.transform(raw)
                 if value.numel() == current.numel() and torch.allclose(value.flatten(), current.flatten(), rtol=1e-4):

@@ -27,7 +27,7 @@ from covary._runtime.tensors import (
     widest_dtype,
 )
 from covary.covariance import Covariance, Diagonal, Reduced, Root, Sum
-from covary.covariance.features import Nystrom
+from covary.covariance.features import has_exact_kernel
 from covary.covariance.low_rank import has_real_root, rank, split
 from covary.covariance.structure import Structure, analyze
 from covary.errors import NotPSDError
@@ -100,16 +100,12 @@ def _inducing_points_suit_float32(covariance: Covariance) -> bool:
     """Decided before the features are computed. The trace term decides alike, and so can reuse them."""
 
     def exact(leaf: Any) -> Covariance:
-        return leaf.exact if _approximates(leaf) else leaf
+        return leaf.exact if has_exact_kernel(leaf) else leaf
 
     parts = Sum.of(covariance).parts
-    priors = [part.map_leaves(exact) for part in parts if any(map(_approximates, part.leaves()))]
+    priors = [part.map_leaves(exact) for part in parts if any(map(has_exact_kernel, part.leaves()))]
     noises = [part for part in parts if isinstance(part, Diagonal)]
     return not (priors and noises) or bound_suits_float32(priors, Sum.of(*noises))
-
-
-def _approximates(leaf: Covariance) -> bool:
-    return isinstance(leaf, Nystrom) and leaf.exact is not None
 
 
 def scaled_features(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
