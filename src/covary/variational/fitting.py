@@ -11,15 +11,11 @@ from covary.variational.decoupled import BatchDecoupledVariationalStrategy, Orth
 from covary.variational.inducing import UnwhitenedVariationalStrategy
 from covary.variational.neighbors import NNVariationalStrategy
 from covary.variational.strategy import _VariationalStrategy
-
-
-def distribution_of(strategy: _VariationalStrategy) -> Any:
-    """The module that holds the parameters of q(u)."""
-    return strategy._variational_distribution
+from covary.variational.strategy import distribution_of as distribution_of
 
 
 def set_distribution(strategy: _VariationalStrategy, distribution: Any) -> None:
-    """Replace that module."""
+    """Replace the module that `distribution_of` gives."""
     strategy._variational_distribution = distribution
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary import linalg, settings
+from covary import linalg
 from covary._runtime.capture import capturing, in_fake_mode, needs_plain_autograd, static_shape, uncaptured, unwrapped
 from covary._runtime.checks import require_finite
+from covary._runtime.modes import projects_in_float64
 from covary._runtime.overrides import is_overridden
 from covary._runtime.tensors import as_points, cast_like, identity_like, to_float64
 from covary.covariance import Covariance, Dense, Diagonal, Triangular, as_covariance
@@ -63,6 +64,11 @@ class _InducingStrategy(PredictingStrategy):
         return Triangular(factorize(as_covariance(induc_induc_covar), 0.0).factor)
 
     @property
+    def _covary_prior_jitter(self) -> float:
+        """The one jitter of p(u): in `prior_distribution`, in the divergence, and at initialization."""
+        return self.jitter_val
+
+    @property
     def _covary_test_jitter(self) -> float:
         """What is added to the prior variance of f."""
         return self.jitter_val
@@ -84,7 +90,7 @@ class _InducingStrategy(PredictingStrategy):
             prior = alone.loc, alone.lazy_covariance
         given = _with_root(inducing_values, variational_inducing_covar)
         blocks = prior[1], take(points, points), take(points, inducing)
-        if wide := settings._projects_in_float64.on() and joint.lazy_covariance.dtype == torch.float32:
+        if wide := projects_in_float64.on() and joint.lazy_covariance.dtype == torch.float32:
             given = Whitened(to_float64(given.mean), None if given.root is None else to_float64(given.root))
             blocks = tuple(in_float64(block, given.mean) for block in blocks)  # type: ignore[assignment]
         factored = _factorize_inducing(self, blocks[0])
@@ -114,7 +120,9 @@ class _InducingStrategy(PredictingStrategy):
         """The noise ``[..., M, M]`` and the observations ``[..., M, 1]`` of ``u - m_z`` that turn p(u) into q(u)."""
         initialize_q(self, {})
         prior, given = prior_at(self.model, self.inducing_points), _with_root(*inducing_moments(self))
-        factored = _factorize_inducing(self, prior.lazy_covariance.add_jitter(_prior_jitter(self) - self.jitter_val))
+        factored = _factorize_inducing(
+            self, prior.lazy_covariance.add_jitter(self._covary_prior_jitter - self.jitter_val)
+        )
         q, factor = self._covary_whiten_q(given, prior.loc, factored), factored.factor
         covariance = (
             torch.zeros_like(factor) if q.root is None else cast_like(q.root, factor) @ cast_like(q.root, factor).mT
@@ -128,7 +136,7 @@ class _InducingStrategy(PredictingStrategy):
         )
 
     def _covary_stores_posterior(self) -> bool:
-        if settings._projects_in_float64.on() and self._covary_posterior is None:
+        if projects_in_float64.on() and self._covary_posterior is None:
             return False
         custom = has_custom_forward(self) or is_overridden(self, "_expand_inputs")  # the user's own must run
         return not custom and custom_whitened_prior(self) is None
@@ -263,8 +271,15 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
     _covary_at_inducing_points = False  # whether the last training call was at the inducing points
 
     @property
+    def _covary_prior_jitter(self) -> float:
+        is_unset = self._covary_at_inducing_points and self._jitter_val is None and self._covary_fitted_jitter is None
+        if is_unset and not is_overridden(self, "jitter_val"):
+            return max(self.jitter_val, _OWN_POINTS_JITTER)
+        return self.jitter_val
+
+    @property
     def prior_distribution(self) -> MultivariateNormal:
-        return prior_at(self.model, self.inducing_points, **self._covary_keywords).add_jitter(_prior_jitter(self))
+        return prior_at(self.model, self.inducing_points, **self._covary_keywords).add_jitter(self._covary_prior_jitter)
 
     def _covary_note_call(self, x: Tensor, kwargs: dict[str, Any]) -> None:
         super()._covary_note_call(x, kwargs)
@@ -275,11 +290,14 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
     def _covary_initial_q(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         if is_overridden(self, "prior_distribution"):
             return self.prior_distribution
-        prior, excess = prior_at(self.model, self.inducing_points, **kwargs), _OWN_POINTS_JITTER - _prior_jitter(self)
+        prior, excess = (
+            prior_at(self.model, self.inducing_points, **kwargs),
+            _OWN_POINTS_JITTER - self._covary_prior_jitter,
+        )
         # GPyTorch always starts from 1e-3. Where that is as good as the prior, the same seed gives the same run.
-        inverse = linalg.invert_lower(factorize(prior.lazy_covariance, _prior_jitter(self)).factor)
+        inverse = linalg.invert_lower(factorize(prior.lazy_covariance, self._covary_prior_jitter).factor)
         most_divergence = (excess * (inverse.mT @ inverse)).square().sum((-2, -1)).max() / 4
-        return prior.add_jitter(_OWN_POINTS_JITTER if most_divergence < 0.01 else _prior_jitter(self))
+        return prior.add_jitter(_OWN_POINTS_JITTER if most_divergence < 0.01 else self._covary_prior_jitter)
 
     def _covary_whiten_q(self, q: Whitened, prior_mean: Tensor, inducing: Factored) -> Whitened:
         return _against_prior(q, prior_mean, inducing)
@@ -299,7 +317,7 @@ class UnwhitenedVariationalStrategy(_InducingStrategy):
         return super().forward(x, inducing_points, inducing_values, variational_inducing_covar, diag, **kwargs)
 
     def kl_divergence(self) -> Tensor:
-        return divergence_of_values(self, _prior_jitter(self))
+        return divergence_of_values(self, self._covary_prior_jitter)
 
     def _covary_kl_reusing(self, output: MultivariateNormal) -> Tensor:
         if self._covary_at_inducing_points and capturing():  # a graph projects even there, but the prior stays the same
@@ -380,12 +398,3 @@ def custom_whitened_prior(strategy: _InducingStrategy) -> MultivariateNormal | N
     """``N(., P)``, if a subclass of a whitened strategy has put that in place of the standard normal."""
     is_custom = isinstance(strategy, _WhitenedStrategy) and is_overridden(strategy, "prior_distribution")
     return strategy.prior_distribution if is_custom else None
-
-
-def _prior_jitter(strategy: _InducingStrategy) -> float:
-    """The one jitter of p(u): in `prior_distribution`, in the divergence, and at initialization."""
-    if isinstance(strategy, UnwhitenedVariationalStrategy) and strategy._covary_at_inducing_points:
-        is_unset = strategy._jitter_val is None and strategy._covary_fitted_jitter is None
-        if is_unset and not is_overridden(strategy, "jitter_val"):
-            return max(strategy.jitter_val, _OWN_POINTS_JITTER)
-    return strategy.jitter_val

@@ -16,7 +16,7 @@ from covary.covariance.tasks import Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.errors import ShapeError
 from covary.module import Module
-from covary.variational.strategy import _VariationalStrategy
+from covary.variational.strategy import _VariationalStrategy, distribution_of
 
 
 class _OverLatents(_VariationalStrategy):
@@ -67,6 +67,16 @@ class _OverLatents(_VariationalStrategy):
     def _covary_tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
         """The tasks, from the latent functions."""
 
+    def _covary_one_task_each(
+        self, latent: MultivariateNormal, mixing: Tensor, task_indices: Tensor
+    ) -> MultivariateNormal:
+        """The sum of the latents, each weighted at each point by its task's entry of ``mixing [..., t]``."""
+        weights = lookup_tasks(mixing.unsqueeze(-1), as_points(task_indices.unsqueeze(-1)), type(self).__name__)
+        weighted = latent * weights.squeeze(-1)
+        return MultivariateNormal(
+            weighted.loc.sum(self._covary_dim - 1), weighted.lazy_covariance_matrix.sum(self._covary_dim - 2)
+        )
+
 
 class IndependentMultitaskVariationalStrategy(_OverLatents):
     """One independent latent function for each task.
@@ -95,8 +105,8 @@ class IndependentMultitaskVariationalStrategy(_OverLatents):
         if task_indices is None:
             return MultitaskMultivariateNormal.from_batch_mvn(latent, self._covary_dim)
         identity = torch.diag_embed(latent.loc.new_ones(self.num_tasks))
-        return _one_task_each(
-            self, latent, identity.view(-1, *[1] * (-self._covary_dim - 1), self.num_tasks), task_indices
+        return self._covary_one_task_each(
+            latent, identity.view(-1, *[1] * (-self._covary_dim - 1), self.num_tasks), task_indices
         )
 
 
@@ -136,7 +146,7 @@ class LMCVariationalStrategy(_OverLatents):
         jitter_val: float | None = None,
     ) -> None:
         super().__init__(base_variational_strategy, num_tasks, latent_dim)
-        batch = list(base_variational_strategy._variational_distribution.batch_shape)
+        batch = list(distribution_of(base_variational_strategy).batch_shape)
         if len(batch) < -latent_dim or batch[latent_dim] not in (1, num_latents):
             raise ShapeError(f"Expected {num_latents} latents on dimension {latent_dim} of the batch {tuple(batch)}.")
         batch[latent_dim] = num_latents
@@ -150,18 +160,7 @@ class LMCVariationalStrategy(_OverLatents):
     def _covary_tasks(self, x: Tensor, task_indices: Tensor | None, prior: bool, **kwargs: Any) -> MultivariateNormal:
         latent, mixing = self.base_variational_strategy(x, prior=prior, **kwargs), self.lmc_coefficients
         if task_indices is not None:
-            return _one_task_each(self, latent, mixing, task_indices).add_jitter(self.jitter_val)
+            return self._covary_one_task_each(latent, mixing, task_indices).add_jitter(self.jitter_val)
         mean = (latent.loc.unsqueeze(-1) * mixing.unsqueeze(-2)).sum(self._covary_dim - 2)
         each = Kronecker(latent.lazy_covariance, TaskBlock(mixing.unsqueeze(-1) * mixing.unsqueeze(-2)))
         return MultitaskMultivariateNormal(mean, each.sum(self._covary_dim - 2).add_jitter(self.jitter_val))
-
-
-def _one_task_each(
-    strategy: _OverLatents, latent: MultivariateNormal, mixing: Tensor, task_indices: Tensor
-) -> MultivariateNormal:
-    """The sum of the latents, each weighted at each point by its task's entry of ``mixing [..., t]``."""
-    weights = lookup_tasks(mixing.unsqueeze(-1), as_points(task_indices.unsqueeze(-1)), type(strategy).__name__)
-    weighted = latent * weights.squeeze(-1)
-    return MultivariateNormal(
-        weighted.loc.sum(strategy._covary_dim - 1), weighted.lazy_covariance_matrix.sum(strategy._covary_dim - 2)
-    )

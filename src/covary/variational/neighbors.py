@@ -146,7 +146,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
                 )
             own = self._get_training_indices().to(inducing_points.device)
         elif self.training and not needs_plain_autograd():
-            own = _inducing_rows(self, x, inducing_points)
+            own = self._covary_inducing_rows(x, inducing_points)
         if own is not None:
             mean, variance = _picked(q, own.unsqueeze(-1)).squeeze(-2).unbind(-1)
             return MultivariateNormal(mean, Diagonal(variance))
@@ -159,7 +159,7 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
             return torch.stack([mean, mean_variance + conditional_variance])
 
         mean, variance = _in_blocks(self, moments, x.shape[-2], x, inducing_points, q).unbind()
-        if self.training and needs_plain_autograd():  # `_inducing_rows`, with neither a branch on values nor a state
+        if self.training and needs_plain_autograd():  # the rows, with neither a branch on values nor a state
             rows, self.current_training_indices = nearest_neighbors(x, inducing_points, 1), None
             are_inducing = (_picked(inducing_points, rows).squeeze(-2) == x).all()
             own_mean, own_variance = _picked(q, rows).squeeze(-2).unbind(-1)
@@ -193,6 +193,16 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
             terms.append(_first_divergences(self, q[..., : self.k, :])[..., first])
         return torch.cat(terms, -1).sum(-1) * (self.M / (firsts + laters))
 
+    def _covary_inducing_rows(self, x: Tensor, points: Tensor) -> Tensor | None:
+        """Which inducing points these are, if they all are. This also picks the minibatch of the divergence."""
+        rows, self._covary_minibatch = self._covary_minibatch, None
+        if rows is not None and len(rows) == x.shape[-2] and bool((points[..., rows, :] == x).all()):
+            self.current_training_indices = rows.cpu()
+            return rows
+        self._get_training_indices()
+        rows = nearest_neighbors(x, points, 1)
+        return rows.squeeze(-1) if bool((_picked(points, rows).squeeze(-2) == x).all()) else None
+
 
 def _paired(mean: Tensor, covariance: Covariance | None) -> Tensor:
     """Each inducing value's mean and variance, ``[..., M, 2]``."""
@@ -214,17 +224,6 @@ def _divergence(q: Tensor, mean: Tensor, mean_variance: Tensor, variance: Tensor
     return 0.5 * (
         (variance / own_variance).log() - 1 + (own_variance + mean_variance + (own_mean - mean).square()) / variance
     )
-
-
-def _inducing_rows(strategy: NNVariationalStrategy, x: Tensor, points: Tensor) -> Tensor | None:
-    """Which inducing points these are, if they all are. This also picks the minibatch of the divergence."""
-    rows, strategy._covary_minibatch = strategy._covary_minibatch, None
-    if rows is not None and len(rows) == x.shape[-2] and bool((points[..., rows, :] == x).all()):
-        strategy.current_training_indices = rows.cpu()
-        return rows
-    strategy._get_training_indices()
-    rows = nearest_neighbors(x, points, 1)
-    return rows.squeeze(-1) if bool((_picked(points, rows).squeeze(-2) == x).all()) else None
 
 
 def _conditional_moments(

@@ -17,7 +17,7 @@ from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.posterior import Conditioning, Posterior, PosteriorCache
 from covary.posterior.pairing import Route, choose_route
 from covary.solvers import Conditional
-from covary.variational.strategy import _VariationalStrategy, inducing_moments
+from covary.variational.strategy import _VariationalStrategy, distribution_of, inducing_moments
 
 
 class PredictingStrategy(_VariationalStrategy):
@@ -39,10 +39,19 @@ class PredictingStrategy(_VariationalStrategy):
     def _covary_marginal(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal:
         if self.training:
             return super()._covary_marginal(x, kwargs)
-        result = _stored_prediction(self, as_points(x), kwargs) if self._covary_stores_posterior() else None
+        result = self._covary_stored_prediction(as_points(x), kwargs) if self._covary_stores_posterior() else None
         if result is None:
             result = super()._covary_marginal(x, kwargs)
         return result.with_moments(result.loc, result.lazy_covariance, Origin(at_training_inputs=False))
+
+    def _covary_stored_prediction(self, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
+        """None if rows influence each other: then Kzz depends on the test points, and nothing can be stored."""
+        conditioning = InducingConditioning(self.model, kwargs, self)
+        if self._covary_posterior is not None and not kwargs:
+            frozen = self._covary_posterior
+            return None if frozen.route is Route.COUPLED else frozen.predict(self.model, conditioning.forward, [x])
+        current = self._covary_cache.get(conditioning)
+        return None if current.posterior.route is Route.COUPLED else current.predict([x])
 
     def _clear_cache(self) -> None:
         self._covary_cache.clear()
@@ -67,7 +76,7 @@ class InducingConditioning(Conditioning):
         return [self.strategy.inducing_points]
 
     def data(self) -> Sequence[Tensor]:
-        return module_tensors(self.strategy._variational_distribution)
+        return module_tensors(distribution_of(self.strategy))
 
     def probe(self, points: Sequence[Tensor]) -> list[MultivariateNormal]:
         found = super().probe(points)
@@ -78,13 +87,3 @@ class InducingConditioning(Conditioning):
 
     def constants(self) -> tuple[Any, ...]:
         return (self.strategy.jitter_val,)
-
-
-def _stored_prediction(strategy: PredictingStrategy, x: Tensor, kwargs: dict[str, Any]) -> MultivariateNormal | None:
-    """None if rows influence each other: then Kzz depends on the test points, and nothing can be stored."""
-    conditioning = InducingConditioning(strategy.model, kwargs, strategy)
-    if strategy._covary_posterior is not None and not kwargs:
-        frozen = strategy._covary_posterior
-        return None if frozen.route is Route.COUPLED else frozen.predict(strategy.model, conditioning.forward, [x])
-    current = strategy._covary_cache.get(conditioning)
-    return None if current.posterior.route is Route.COUPLED else current.predict([x])

@@ -21,9 +21,9 @@ from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_o
 from covary.covariance.reduced import Reduction
 from covary.covariance.tiling import dense_with_adjoint
 from covary.linalg import ClosedForm
-from covary.solvers import Conditional
-from covary.solvers.conditionals.buffers import buffer_list, register_buffer_list, widen_to_match
+from covary.solvers.conditionals.buffers import widen_to_match
 from covary.solvers.conditionals.dense import row_panels
+from covary.solvers.conditionals.factored import FactoredConditional, Whitener
 from covary.variational import marginals
 from covary.variational.basis import times_lower, whiten
 
@@ -112,32 +112,33 @@ def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitene
     return (basis @ cast_like(q.mean, result)).squeeze(-1), covariance
 
 
-class Projection(Conditional):
-    """`project` with every solve done in advance. A prediction is then only matrix products, which can be exported."""
+class Projection(FactoredConditional):
+    """`project` with every solve done in advance. A prediction is then only matrix products, which can be exported.
 
-    alpha: Tensor
+    It is the noiseless posterior given the inducing values, with ``alpha = L^-T w``, plus q's own ``(A R) (A R)^T``.
+    """
+
     root_weights: Tensor | None
     jitter: Tensor
 
     def __init__(self, factor: Tensor, q: Whitened, jitter: float, result: Tensor) -> None:
-        super().__init__()
         like, inverse = working_precision(factor, result), linalg.invert_lower(factor)
-        self.needs_float64 = like is factor
-        self.register_buffer("alpha", cast_like(inverse.mT @ cast_like(q.mean, factor), like))
+        alpha = cast_like(inverse.mT @ cast_like(q.mean, factor), like)
+        super().__init__(alpha, Whitener(Reduced, row_panels(cast_like(inverse, like))), needs_float64=like is factor)
         root_weights = None if q.root is None else cast_like(cast_like(q.root, factor).mT @ inverse, like)
         self.register_buffer("root_weights", root_weights)
         self.register_buffer("jitter", like.new_full((), jitter))
-        register_buffer_list(self, "panel", row_panels(cast_like(inverse, like)))
 
     def predict(self, prior: Covariance, cross: Covariance) -> tuple[Tensor, Covariance]:
         dtype = cross.dtype
         prior, cross = widen_to_match(self.alpha, prior, cross)
         if fits_one_block(cross):
             cross = Dense(cross.to_dense())  # evaluated once, for the mean and the variance
-        shift = cast(cross.matmul(self.alpha).squeeze(-1), dtype)
-        covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, buffer_list(self, "panel"), dtype)
+        shift, factors = cast(self._mean_shift(cross), dtype), self.factors
+        if not factors:
+            return shift, prior
+        covariance: Covariance = Reduced(prior.add_jitter(self.jitter), cross, None, factors, dtype)
         if self.root_weights is not None:
-            covariance = covariance - Reduction(
-                Diagonal(torch.zeros_like(shift)), cross, None, [self.root_weights], dtype
-            )
+            zero = Diagonal(torch.zeros_like(shift))
+            covariance = covariance - Reduction(zero, cross, None, [self.root_weights], dtype)
         return shift, covariance

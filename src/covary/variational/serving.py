@@ -8,7 +8,7 @@ from covary.variational.distributions import lower_root
 from covary.variational.grid import AdditiveGridInterpolationVariationalStrategy, GridInterpolationVariationalStrategy
 from covary.variational.neighbors import NNVariationalStrategy
 from covary.variational.prediction import InducingConditioning, PredictingStrategy
-from covary.variational.strategy import _VariationalStrategy, inducing_moments, initialize_q
+from covary.variational.strategy import _VariationalStrategy, distribution_of, inducing_moments, initialize_q
 
 
 def example_points(strategy: _VariationalStrategy) -> Tensor:
@@ -23,7 +23,7 @@ def example_points(strategy: _VariationalStrategy) -> Tensor:
 def pin_strategy_defaults(strategy: _VariationalStrategy) -> None:
     """Store the jitter, which depends on the dtype, and initialize q(u) without noise, before the copy is cast."""
     strategy._jitter_val = _VariationalStrategy.jitter_val.__get__(strategy)  # a subclass's property still overrides it
-    strategy._variational_distribution.mean_init_std = 0.0
+    distribution_of(strategy).mean_init_std = 0.0
     with forked_rng(*[parameter.device for parameter in strategy.parameters()]):
         initialize_q(strategy, {})
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from covary import settings
 from covary._runtime.capture import capturing, in_fake_mode, static_shape, uncaptured
 from covary._runtime.checks import require_finite, require_one_device
-from covary._runtime.overrides import call_with_hooks, has_hooks, is_overridden, refuse_overrides
+from covary._runtime.overrides import call_with_hooks, has_hooks, is_overridden, refuse_overrides, refuse_uncalled
+from covary._runtime.registries import own_modules
 from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance
 from covary.distributions import Delta, MultivariateNormal
@@ -135,7 +136,7 @@ class _VariationalStrategy(Module, ABC):
         """q(f) at ``x``, or the prior there. ``diag`` has no effect: a joint covariance is formed only if read."""
         if prior:
             return self.model.forward(x, **kwargs)
-        refuse_overrides(self, self._covary_uncalled, "Override forward or kl_divergence instead.")
+        refuse_uncalled(self, "Override forward or kl_divergence instead.")
         if self.training:
             drop_caches(self)  # a user's strategy may have cached what the last step has changed
             self._covary_note_call(x, kwargs)
@@ -214,9 +215,14 @@ class _VariationalStrategy(Module, ABC):
         return self.prior_distribution
 
 
+def distribution_of(strategy: _VariationalStrategy) -> Any:
+    """The module that holds the parameters of q(u)."""
+    return strategy._variational_distribution
+
+
 def require_matching_size(strategy: _VariationalStrategy) -> None:
     """Raise unless q(u) has one value for each inducing point."""
-    count, size = strategy.inducing_points.shape[-2], strategy._variational_distribution.num_inducing_points
+    count, size = strategy.inducing_points.shape[-2], distribution_of(strategy).num_inducing_points
     if count != size:
         raise ShapeError(
             f"There are {count} inducing points, of shape {tuple(strategy.inducing_points.shape)}, but the "
@@ -258,11 +264,11 @@ def initialize_q(strategy: _VariationalStrategy, kwargs: dict[str, Any]) -> None
     with uncaptured(), torch.no_grad():
         strategy._covary_upgrade(kwargs)
         if not strategy.variational_params_initialized.item():
-            strategy._variational_distribution.initialize_variational_distribution(strategy._covary_initial_q(kwargs))
+            distribution_of(strategy).initialize_variational_distribution(strategy._covary_initial_q(kwargs))
             strategy.variational_params_initialized.data.fill_(1)
 
 
 def strategies_of(model: torch.nn.Module) -> list[_VariationalStrategy]:
     """The strategies in a model, at any depth, that hold a q(u). Those that only wrap another are left out."""
     strategies = [module for module in model.modules() if isinstance(module, _VariationalStrategy)]
-    return [strategy for strategy in strategies if "_variational_distribution" in strategy._modules]
+    return [strategy for strategy in strategies if "_variational_distribution" in own_modules(strategy)]
