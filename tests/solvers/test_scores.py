@@ -79,7 +79,7 @@ def test_state_space_declines_scaled_noise():
 FIELDS = {
     "ard": lambda: ScaleKernel(MaternKernel(0.5, ard_num_dims=2)),
     "sum": lambda: (
-        ScaleKernel(RBFKernel() * MaternKernel(1.5, active_dims=[1])) + kernels.RQKernel() + kernels.LinearKernel()
+        ScaleKernel(RBFKernel() * PeriodicKernel(active_dims=[1])) + kernels.RQKernel() + kernels.LinearKernel()
     ),
 }
 
