@@ -1,5 +1,6 @@
 """A few points' joint posterior, which is one fused node, against the textbook formula."""
 
+import copy
 import math
 
 import pytest
@@ -75,3 +76,15 @@ def test_a_floored_variance_follows_the_outputscale_and_so_does_its_gradient():
     scale, floor = model.covar_module, covary.settings.min_variance.value(torch.float64)
     found, expected = model(x[:1]).variance.log(), (floor * scale.outputscale).log().view(1)
     close(builders.gradients(found, [scale.raw_outputscale]), builders.gradients(expected, [scale.raw_outputscale]))
+
+
+@pytest.mark.parametrize("noise", [0.1, 2e-4])
+def test_a_float32_model_has_the_gradients_of_its_float64_copy(noise, float32):
+    model, z = builders.Exact(*builders.data(40)).eval(), builders.points(3).requires_grad_()
+    model.likelihood.noise = noise
+    found, expected = (
+        builders.gradients(sum(builders.Moments(each)(z.to(each.train_targets))), [z, *each.parameters()])
+        for each in (model, copy.deepcopy(model).double())
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.double(), theirs.double(), atol=1e-3, rtol=1e-2)

@@ -84,6 +84,7 @@ class FusedMoments:
         if (
             points is None
             or not points.is_floating_point()
+            or not points.is_cpu  # its checks would each stall a GPU
             or not 0 < conditional.count <= sizes.FUSED_MAX_OBSERVATIONS
         ):
             return None

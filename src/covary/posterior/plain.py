@@ -17,6 +17,7 @@ from covary._runtime.registries import has_any_hook, own_modules
 from covary.distributions import MultivariateNormal
 from covary.kernels import MaternKernel, RBFKernel, ScaleKernel
 from covary.means import ConstantMean, ZeroMean
+from covary.module import Module
 from covary.posterior.conditioning import Conditioning
 from covary.posterior.fused import FusedMoments, ScaledRadial
 
@@ -38,12 +39,14 @@ def plain_parts(model: Any) -> list[torch.nn.Module] | None:
         cells = zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)
         scope = {name: cell.cell_contents for name, cell in cells if name in variables}
         values = [scope[name] if name in scope else forward.__globals__[name] for name in variables]
-        parts = [children[name] for name in attributes - _PATH_TO_NORMAL]
+        parts: list[Any] = [children[name] for name in attributes - _PATH_TO_NORMAL]
     except (KeyError, ValueError):
         return None
     is_ours = [v is MultivariateNormal or (type(v) is ModuleType and v.__name__.startswith("covary")) for v in values]
     is_shadowed = [hasattr(type(model), name) or name in vars(model) for name in attributes]
     if not all(is_ours) or any(is_shadowed) or len(parts) != 2 or children.keys() & _PATH_TO_NORMAL:
+        return None
+    if type(model).__getattr__ is not Module.__getattr__:  # it could put other modules in their place
         return None
     mean, kernel = parts if type(parts[0]) in (ConstantMean, ZeroMean) else parts[::-1]
     kernels = [kernel, kernel.base_kernel] if type(kernel) is ScaleKernel else [kernel]

@@ -17,6 +17,7 @@ from covary import settings
 from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd, uncaptured, unwrapped
 from covary._runtime.randomness import seeded
+from covary._runtime.speculation import all_equal
 from covary.covariance import Covariance
 from covary.covariance.calls import KernelCall
 from covary.distributions import MultivariateNormal
@@ -63,7 +64,10 @@ class ForwardProbe:
             found = self._read(conditioning)
         except FORWARD_ERRORS:  # conditioning again will raise it, if it is a real fault
             return False
-        return len(found) == len(self._expected) and all(map(_agree, found, self._expected))
+        found = [*map(unwrapped, found)]
+        if [*map(_kind, found)] != [*map(_kind, self._expected)]:
+            return False
+        return all_equal(found, self._expected) or all(map(_agree, found, self._expected))
 
     def operands(self, conditioning: Conditioning) -> tuple[bool, list[Tensor]]:
         """`holds_for`, and the tensors that the model read on the way."""
@@ -128,9 +132,13 @@ def _first_of_each_category(table: Tensor) -> Iterator[int]:
             yield from first.tolist()
 
 
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 def _agree(found: Tensor, expected: Tensor) -> bool:
     found = unwrapped(found)
-    if found.shape != expected.shape or found.dtype != expected.dtype or found.device != expected.device:
+    if _kind(found) != _kind(expected):
         return False
     if torch.equal(found, expected):
         return True

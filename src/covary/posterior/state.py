@@ -16,6 +16,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from covary import settings
 from covary._runtime.binding import prefixed_modules, user_classes
 from covary._runtime.capture import own_type
+from covary._runtime.speculation import all_equal
 from covary.module import Module
 from covary.posterior.conditioning import Conditioning
 
@@ -133,7 +134,7 @@ class StateTable:
         """Given that the table is current: `state_of`, and the part of it that is not known to equal its copies."""
         call, tensors = _of_call(conditioning), self._tensors
         state = self._state | call
-        agree = [*map(_KIND, tensors)] == self._kinds and all(map(torch.equal, tensors, self._copies))
+        agree = [*map(_KIND, tensors)] == self._kinds and all_equal(tensors, self._copies)
         return state, self._others | call if agree else state
 
 

@@ -13,6 +13,7 @@ from covary._runtime.capture import capturing, in_fake_mode, needs_plain_autogra
 from covary._runtime.checks import require_finite
 from covary._runtime.modes import projects_in_float64
 from covary._runtime.overrides import is_overridden
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import as_points, cast_like, identity_like, to_float64
 from covary.covariance import Covariance, Dense, Diagonal, Triangular, as_covariance
 from covary.covariance.downcast import Downcast
@@ -236,7 +237,7 @@ class VariationalStrategy(_WhitenedStrategy):
 
     def _covary_upgrade(self, kwargs: dict[str, Any]) -> None:
         # Not while loading, when the kernel may not have its parameters yet.
-        if not self.updated_strategy.item():
+        if not read_flag(self.updated_strategy.bool(), usually=True):
             prior = prior_at(self.model, self.inducing_points, **kwargs)
             factored = _factorize_inducing(self, prior.lazy_covariance)
             q = _against_prior(_with_root(*inducing_moments(self)), prior.loc, factored)

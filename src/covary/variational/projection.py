@@ -15,6 +15,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary._runtime.capture import needs_plain_autograd, unwrapped
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import cast, cast_like, float64_device
 from covary._runtime.workspace import pooled_mul
 from covary.covariance import Covariance, Dense, Diagonal, Reduced, Root, fits_one_block
@@ -87,7 +88,8 @@ def working_precision(factor: Tensor, like: Tensor) -> Tensor:
     if like.dtype == factor.dtype or needs_plain_autograd():
         return like
     pivots = factor.detach().diagonal(dim1=-2, dim2=-1).square()
-    return factor if unwrapped(torch.finfo(like.dtype).eps * pivots.amax(-1) > 0.1 * pivots.amin(-1)).any() else like
+    shows = unwrapped(torch.finfo(like.dtype).eps * pivots.amax(-1) > 0.1 * pivots.amin(-1))
+    return factor if read_flag(shows.any()) else like
 
 
 def project(prior: Covariance, cross: Covariance, inducing: Factored, q: Whitened) -> tuple[Tensor, Covariance]:

@@ -13,6 +13,7 @@ from covary._runtime.capture import capturing, in_fake_mode, static_shape, uncap
 from covary._runtime.checks import require_finite, require_one_device
 from covary._runtime.overrides import call_with_hooks, has_hooks, is_overridden, refuse_overrides, refuse_uncalled
 from covary._runtime.registries import own_modules
+from covary._runtime.speculation import read_flag
 from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Covariance
 from covary.distributions import Delta, MultivariateNormal
@@ -263,7 +264,7 @@ def initialize_q(strategy: _VariationalStrategy, kwargs: dict[str, Any]) -> None
         return
     with uncaptured(), torch.no_grad():
         strategy._covary_upgrade(kwargs)
-        if not strategy.variational_params_initialized.item():
+        if not read_flag(strategy.variational_params_initialized.bool(), usually=True):
             distribution_of(strategy).initialize_variational_distribution(strategy._covary_initial_q(kwargs))
             strategy.variational_params_initialized.data.fill_(1)
 
