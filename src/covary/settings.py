@@ -308,18 +308,6 @@ class variational_cholesky_jitter(DtypeSetting, default=(1e-4, 1e-6, 1e-3)):
     """
 
 
-class _show_progress(FlagSetting, default=True):
-    """Let a solver show its own progress on a terminal."""
-
-
-class _projects_in_float64(FlagSetting, default=False):
-    """Make a float32 strategy with inducing points compute q(f) in float64, and round the result."""
-
-
-class _jitter_log(ValueSetting):
-    """A set that records each amount of jitter in place of a warning. Unlike a warning filter, it is per thread."""
-
-
 __all__ = [
     name
     for name, value in globals().items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple, Self
 
@@ -61,10 +61,6 @@ class Pairs(NamedTuple):
         if (count := self.features_at_once()) <= 1:
             return reduce(operator.add, (term(*each) for each in self.gaps(*parameters)))
         return reduce(operator.add, (term(*each).sum(-3) for each in self.stacked_gaps(count, *parameters)))
-
-    def total(self, terms: Iterable[Tensor]) -> Tensor:
-        """The sum of one term for each feature."""
-        return reduce(operator.add, terms)
 
     def inner(self, weights: Tensor | None = None) -> Tensor:
         """The inner product of the features, under ``[..., 1, d or 1]`` weights."""

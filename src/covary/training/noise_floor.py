@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from covary._runtime.registries import own_modules
 from covary.constraints import Interval, is_default_floor, move_default_floor
 from covary.module.base import constraint_of
 from covary.training.coordinates import bounds_of
@@ -19,7 +20,7 @@ def scale_noise_floors(modules: list[torch.nn.Module], variance: Tensor) -> None
         return
     least = varying.min().item()
     for module in modules:
-        for name, constraint in module._modules.items():
+        for name, constraint in own_modules(module).items():
             if isinstance(constraint, Interval) and is_default_floor(constraint):
                 wide = constraint.lower_bound.dtype == torch.float64
                 _move(
