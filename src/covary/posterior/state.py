@@ -32,7 +32,7 @@ _CLASS_BOOKKEEPING = {
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 _REGISTRIES = "_modules", "_parameters", "_buffers", *_HOOKS
 _WATCHABLE = {dict, OrderedDict, MappingProxyType, list}
-_KIND = attrgetter("dtype", "device")
+_KIND = attrgetter("dtype", "device", "shape")
 _PLAIN = (numbers.Number, str)
 
 
