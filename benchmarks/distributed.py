@@ -11,19 +11,16 @@ Python, making the data and compiling are left out on both sides. The sides take
 import argparse
 import math
 import os
-import signal
-import socket
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from common import matern_model, problem, table
 from torch import distributed
+from two_processes import launch
 from variational import svgp
 
 import covary
@@ -68,19 +65,19 @@ def vecchia(count: int, shared: bool) -> Fit:
 def sgpr(count: int, shared: bool) -> Fit:
     model, points = matern_model(covary, *shard(count, shared)), problem(INDUCING, seed=2)[0]
     model.covar_module = covary.kernels.InducingPointKernel(model.covar_module, points, model.likelihood)
-    return timed(model, test=problem(1000, seed=1), max_iterations=10, distributed=shared)
+    return timed(model, test=problem(1000, seed=1), max_iterations=30, distributed=shared)
 
 
 def variational(count: int, shared: bool) -> Fit:
     model = svgp(covary, problem(INDUCING, seed=2)[0]).double()
-    options = {"batch_size": BATCH, "max_iterations": 5 * math.ceil(count / BATCH), "distributed": shared}
+    options = {"batch_size": BATCH, "max_iterations": 10 * math.ceil(count / BATCH), "distributed": shared}
     return timed(model, *shard(count, shared), test=problem(1000, seed=1), **options)
 
 
 CASES = {
     "vecchia": (vecchia, 100_000, "Vecchia, {:,} points, 60 neighbors, to convergence"),
-    "sgpr": (sgpr, 100_000, f"SGPR, {{:,}} points, {INDUCING} inducing, 10 iterations"),
-    "svgp": (variational, 200_000, f"SVGP, {{:,}} points, {INDUCING} inducing, 5 epochs in batches of {BATCH:,}"),
+    "sgpr": (sgpr, 70_000, f"SGPR, {{:,}} points, {INDUCING} inducing, 30 iterations"),
+    "svgp": (variational, 180_000, f"SVGP, {{:,}} points, {INDUCING} inducing, 10 epochs in batches of {BATCH:,}"),
 }
 
 
@@ -115,44 +112,6 @@ def work(options: argparse.Namespace) -> None:
     distributed.destroy_process_group()
 
 
-def ip(*words: str) -> None:
-    subprocess.run(["ip", *words], check=True)
-
-
-@contextmanager
-def namespaces() -> Iterator[list[str]]:
-    """Two new network namespaces, joined to each other alone by a pair of virtual Ethernet devices."""
-    names = [f"covary-{os.getpid()}-{rank}" for rank in range(2)]
-    with ExitStack() as cleanup:
-        for name in names:
-            ip("netns", "add", name)
-            cleanup.callback(ip, "netns", "delete", name)
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
-        for host, name in enumerate(names, 1):
-            ip("-n", name, "address", "add", f"192.0.2.{host}/24", "dev", "wire")
-            for link in "lo", "wire":
-                ip("-n", name, "link", "set", link, "up")
-        yield names
-
-
-def launch(apart: bool) -> int:
-    """Run this script as a job of two processes."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
-    with ExitStack() as stack:
-        prefixes = [["ip", "netns", "exec", name] for name in stack.enter_context(namespaces())] if apart else [[], []]
-        job |= {"MASTER_ADDR": "192.0.2.1", "GLOO_SOCKET_IFNAME": "wire"} if apart else {}
-        workers = []
-        for rank, prefix in enumerate(prefixes):
-            workers.append(
-                subprocess.Popen([*prefix, sys.executable, *sys.argv], env=os.environ | job | {"RANK": str(rank)})
-            )
-            stack.callback(workers[-1].kill)
-        return max(abs(worker.wait()) for worker in workers)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help=", ".join(CASES))
@@ -162,5 +121,4 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if unknown := set(given.names) - set(CASES):
         parser.error(f"choose from {', '.join(CASES)}, not {', '.join(unknown)}")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers and the namespaces are cleared away
-    sys.exit(work(given) if "RANK" in os.environ else launch(given.namespaces))
+    sys.exit(work(given) if "RANK" in os.environ else launch(sys.argv, given.namespaces))
