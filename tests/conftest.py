@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import second_device  # noqa: F401  (it must be registered before the first backward pass)
-from support.sizes import changed_sizes
+from support.sizes import changed_sizes, without_compiled_loops
 
 collect_ignore = ["support", "stubs.py", "surface.py"]  # or they would be imported again, in search of doctests
 
@@ -69,12 +69,13 @@ def small_blocks(set_sizes):
         CPU_TILE_ENTRIES=1,
         CPU_PANEL_RANGE=(24, 24),
         LAPACK_MAX_SIZE=24,
-        MAX_SMALL_POINTS=0,
         ROW_BLOCK_ENTRIES=1,
         MIN_BLOCK_ROWS=4,
         DIAGONAL_BLOCK_POINTS=4,
         JOINED_BLOCK_POINTS=4,
     )
+    with without_compiled_loops():  # whose own tiles are tested in solvers/test_compiled.py
+        yield
 
 
 @pytest.fixture(

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import warnings
+from contextlib import nullcontext
 
 import mpmath as mp
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from support.dense_models import Model, built, step
 from support.oracles import close
+from support.sizes import without_compiled_loops
 
 import covary
 from covary.constraints import GreaterThan
@@ -106,11 +108,11 @@ def test_the_other_solvers_meet_the_hard_problems_too(case):
 @pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("noise", [1e-3, 1e-4, 4e-5, 1e-5, 1e-6, 3e-7, 1e-8])
 @pytest.mark.filterwarnings("error::covary.errors.NumericalWarning")
-def test_a_float32_objective_is_right_without_jitter(noise, general, set_sizes):
-    set_sizes(MAX_SMALL_POINTS=0 if general else 640)
+def test_a_float32_objective_is_right_without_jitter(noise, general):
     for twins, kind in itertools.product([0, 1e-4, None], ["2.5", "RBFKernel"]):
         model, _ = problem(kind, torch.float32, 1, 0.5, noise, 0, twins)
-        value = step(model)[0]
+        with without_compiled_loops() if general else nullcontext():
+            value = step(model)[0]
         assert value.dtype == torch.float32
         close(value, step(model.double())[0], 1e-3)
 

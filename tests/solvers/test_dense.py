@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.dense_models import TREES, Model, built, plain_step, shaken, step
 from support.oracles import close
 from support.second_device import DEVICE, second_device
-from support.sizes import changed_sizes
+from support.sizes import changed_sizes, without_compiled_loops
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import covary
@@ -23,7 +23,7 @@ from covary.solvers.cholesky import solver as cholesky_solver
 def test_tiles_give_autograds_gradient_for_any_tree(tree, d, n, deep, keep):
     torch.manual_seed(0)
     model = shaken(Model(torch.rand(n, d), torch.randn(n), built(tree, d), torch.nn.Linear(d, d) if deep else None))
-    with changed_sizes(MAX_SMALL_POINTS=0, CPU_TILE_ENTRIES=1, KEPT_TILE_ENTRIES=keep):
+    with without_compiled_loops(), changed_sizes(CPU_TILE_ENTRIES=1, KEPT_TILE_ENTRIES=keep):
         close(step(model), plain_step(model))
 
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.dense_models import Model, built, shaken, step
 from support.oracles import kernel_matrix, log_density
-from support.sizes import changed_sizes
+from support.sizes import changed_sizes, without_compiled_loops
 
 import covary
 from covary import kernels
@@ -121,5 +121,5 @@ def test_the_tuned_gradient_is_autograd_s_in_any_dtypes(case, tiled):
     gram = kernel_matrix(wide.kernel, x, x) + wide.likelihood.noise * torch.eye(x.shape[-2])
     value = log_density(gram, y - wide.mean.constant).sum() / y.shape[-1]
     expected = [value, *torch.autograd.grad(value, list(wide.parameters()))]
-    with changed_sizes(MAX_SMALL_POINTS=0, CPU_TILE_ENTRIES=1) if tiled else nullcontext():
+    with changed_sizes(CPU_TILE_ENTRIES=1), without_compiled_loops() if tiled else nullcontext():
         torch.testing.assert_close(step(model), expected, atol=tolerance, rtol=tolerance, check_dtype=False)

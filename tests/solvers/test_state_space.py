@@ -1,8 +1,6 @@
 """The state-space solver against the dense one."""
 
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -319,11 +317,3 @@ def test_fit_recovers_the_noise_of_a_series_too_long_for_a_matrix():
     model = Model(x, y, ScaleKernel(MaternKernel(1.5)), None).double()
     assert covary.fit(model).converged
     assert model.likelihood.noise.item() == pytest.approx(0.09, rel=0.1)
-
-
-def test_a_small_model_never_imports_numba():
-    script = (
-        "import sys, torch, covary; x = torch.rand(500); K = covary.kernels.MaternKernel()(x).add_jitter(0.1);"
-        "covary.distributions.MultivariateNormal(x, K).log_prob(x); assert 'numba' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -11,3 +11,8 @@ def changed_sizes(**values):
     Most tests ask for the `set_sizes` fixture, which stays in this context until they end.
     """
     return mock.patch.multiple(sizes, **values)
+
+
+def without_compiled_loops():
+    """A context in which a dense step on the CPU takes the torch path, as on a GPU or with a user's kernel."""
+    return mock.patch("covary.solvers.cholesky.solver.compiled_log_density", return_value=None)

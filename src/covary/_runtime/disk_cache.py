@@ -18,6 +18,7 @@ from typing import Any
 import llvmlite
 import numba
 from numba.core import caching, serialize
+from numba.core.runtime import rtsys
 
 _PACKAGE = Path(__file__).parents[1]
 _SHARED = "_runtime/jit.py", "_runtime/disk_cache.py", "solvers/compiled/*.py"
@@ -57,6 +58,11 @@ class _Cache(caching.FunctionCache):
         super().__init__(function)
         name = f"{function.__module__}.{function.__qualname__}.{sys.implementation.cache_tag}"
         self._cache_file = _Store(Path(self.cache_path), name, version)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own first imports all that it needs to compile, which is most of the time of a process's first step.
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
     def save_overload(self, signature: Any, result: Any) -> None:
         with suppress(OSError):  # a full disk costs only another compilation

@@ -82,16 +82,20 @@ GRID_MAX_TERMS = 256
 
 # --- Dense solver ---
 
-# Up to here, Python's overhead matters enough for the objective to be one fused autograd node.
-MAX_SMALL_POINTS = 640
 # The side of a tile in the compiled loops. Narrow ones give the threads more tasks, and wide ones multiply faster.
-COMPILED_TILE_RANGE = (48, 384)
+COMPILED_TILE_RANGE = (48, 256)
 # The rows of values and derivatives that the loops compute together should stay in a core's cache.
 COMPILED_WORK_ENTRIES = 2**14
 # With fewer entries in all, waking other threads costs more than it saves.
 COMPILED_PARALLEL_ENTRIES = 2**15
 # Up to this many entries in a member of a batch, each thread has a matrix of its own.
 COMPILED_MEMBER_ENTRIES = 2**20
+# With more features, torch's distances by one matrix product are quicker. Float32 and input gradients each halve it.
+COMPILED_MAX_FEATURES = 72
+# The loops' time for this many further features of pairs is what torch's calls take, whatever the size.
+COMPILED_HEAD_START = 2**20
+# The operations after which a thread comes back to Python, where an interrupt can stop it.
+COMPILED_UNINTERRUPTED_OPERATIONS = 2**30
 # Bounds the tiles that the forward pass keeps so that the backward pass need not evaluate them again.
 KEPT_TILE_ENTRIES = 2**23
 # 1 GB in float64. A structured covariance with more entries is too large to be solved as a dense one.

@@ -49,14 +49,14 @@ def in_parallel(work: Callable[[], Any], threads: int) -> None:
         for helper in helpers:
             helper.join()
     else:
-        start, end = openmp
-        _pending[id(guarded)] = guarded
+        (start, end), key = openmp, id(guarded)
+        _pending[key] = guarded
         try:
-            start(_run_pending, id(guarded), threads)
+            start(_run_pending, key, threads)
             guarded()
         finally:
             end()
-            del _pending[id(guarded)]
+            del _pending[key]
     if errors:
         raise errors[0]
 

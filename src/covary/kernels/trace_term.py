@@ -119,12 +119,12 @@ def bind_trace_terms(
     terms: list[Any] = []
     parts: Any = descendants(model)
     for part in parts:
-        if hasattr(part, "_covary_approximates") and part.training:
+        if hasattr(type(part), "_covary_approximates") and part.training:  # a miss on a module is slow
             term = _term_of(part)
             # Inside a user's kernel it has not run yet, so a term with no sides of its own stands in.
             if term is None or (isinstance(term, TraceTerm) and term.prior_dist is term.variational_dist):
                 part.update_added_loss_term(TERM_NAME, TraceTerm(output, output, part.likelihood))
-        terms += getattr(part, "_added_loss_terms", {}).values()
+        terms += vars(part).get("_added_loss_terms", {}).values()
     first = next((term for term in terms if isinstance(term, TraceTerm)), None)  # it computes the whole sum
     for term in terms:
         if isinstance(term, InducingPointKernelAddedLossTerm):

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, from_numpy
 
 from covary import linalg
+from covary._runtime import sizes
 from covary._runtime.capture import is_plain_eager, suits_numpy
 from covary._runtime.memory import UNCHECKED_BYTES
 from covary._runtime.tensors import broadcast_shapes
-from covary.covariance import Covariance, require_dense_memory
+from covary.covariance import Covariance, Radial, require_dense_memory
+from covary.covariance.adjoints import is_closed_form
 from covary.solvers.compiled.description import Description, describe
 
 _requires_grad = attrgetter("requires_grad")
@@ -40,12 +42,21 @@ def compiled_log_density(
     shape = residual.shape
     if shape[-1:] != (size,) or (len(shape) > 1 and broadcast_shapes(batch, shape[:-1]) != batch):
         return None
-    if not size or 0 in batch:
+    if not size or 0 in batch or _product_is_quicker(covariance, found, residual):
         return None
     result = _evaluate(covariance, found, residual, batch, residual.dtype)
     if result is None and residual.dtype == torch.float32 and (wide := describe(covariance)) is not None:
         result = _evaluate(covariance, wide, residual, batch, torch.float64)
     return result and _LogDensity.apply((covariance, found, reference, *result), residual, *tensors)
+
+
+def _product_is_quicker(covariance: Covariance, found: Description, residual: Tensor) -> bool:
+    """Whether there are so many features that torch does better, with its distances from one matrix product."""
+    features = found.columns[-1].stop * (8 // residual.dtype.itemsize) * (1 + any(map(_requires_grad, found.inputs)))
+    if (features - sizes.COMPILED_MAX_FEATURES) * residual.shape[-1] ** 2 <= sizes.COMPILED_HEAD_START:
+        return False
+    radial = [leaf for leaf in covariance.leaves() if isinstance(leaf, Radial)]
+    return is_closed_form(covariance) and all(leaf.prepared().center is not None for leaf in radial)
 
 
 @cache

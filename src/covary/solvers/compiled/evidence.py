@@ -37,10 +37,12 @@ class Plan:
     ``gradient`` come out. In the last lie ``by_residual``, ``by_noise``, ``by_parameter`` and ``by_point``.
     """
 
-    def __init__(self, expression: tuple[Node, ...], size: int, item: int, mode: int, *sizes_used: object) -> None:
+    def __init__(
+        self, expression: tuple[Node, ...], size: int, item: int, mode: int, side: int, lead: int, work: int
+    ) -> None:
         self.size, self.mode, self.program = size, mode, program(expression, mode == INPUTS)
         _, count, features = self.program[0, :3].tolist()
-        side, self.lead = layout(size)
+        self.lead = lead
         self.header, self.blocks = matrix_header(size, side, self.lead, item), -(-size // side)
         self.max_sensitivity = max_float32_sensitivity(size) if item == 4 else math.inf
         by_point = size * (count if mode == DIRECTIONS else features if mode == INPUTS else 0)
@@ -48,8 +50,8 @@ class Plan:
         self.sums = mode and min(self.blocks, max(size**2 // (16 * by_point + 1), 2)), count + by_point
         self.schedule = schedule(self.blocks, self.sums[0])
         rows = 1 + work_rows(self.program)
-        self.width = min(max(sizes.COMPILED_WORK_ENTRIES // rows // 16, 4), 32) * 16 + 8
-        self.work_entries, self.matrix_entries = rows * self.width, (self.lead + 1 + side) * self.lead * item // 8
+        self.width = min(max(work // rows // 16, 4), 32) * 16 + 8
+        self.work_entries, self.matrix_entries = rows * self.width, (self.lead + 1) * self.lead * item // 8
         self.parameters, self.noise, self.residual = _consecutive(count, size, size)
         self.value = count + 3 * size
         self.gradient = slice(self.value + 2, self.value + 2 + 2 * size + count + by_point)
@@ -84,12 +86,18 @@ class Plan:
         own = self.work_entries + self.matrix_entries * (members > 1)
         memory = pooled_array((self.matrix_entries + self.work_entries + own * (threads - 1),), np.float64)
         shared = progress, tasks, waits, self.program, points, records, sums, self.mode, self.max_sensitivity
+        quota = 1 + sizes.COMPILED_UNINTERRUPTED_OPERATIONS * (len(tasks) if members == 1 else 1) // self.size**3
         offsets = list(range(0, own * threads, own))
 
         def work() -> None:
             offset = offsets.pop()
             matrix, start = (memory[offset:], 0) if members > 1 else (memory, offset)
-            run_tasks(matrix, self.header.copy(), self.width, self.matrix_entries + start, *shared)
+            try:
+                while run_tasks(matrix, self.header.copy(), self.width, self.matrix_entries + start, *shared, quota):
+                    pass
+            except BaseException:
+                progress[1] = 1  # so that the other threads skip what is left
+                raise
 
         in_parallel(work, threads)
         return None if progress[1] else memory
@@ -97,7 +105,7 @@ class Plan:
 
 def plan(expression: tuple[Node, ...], size: int, item: int, mode: int) -> Plan:
     """The `Plan` for this many points, in a matrix whose entries have ``item`` bytes."""
-    return _plans(expression, size, item, mode, sizes.COMPILED_TILE_RANGE, sizes.COMPILED_WORK_ENTRIES)
+    return _plans(expression, size, item, mode, *layout(size, thread_count()), sizes.COMPILED_WORK_ENTRIES)
 
 
 _plans = lru_cache(maxsize=64)(Plan)

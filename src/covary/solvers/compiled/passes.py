@@ -13,8 +13,18 @@ import numpy as np
 
 from covary._runtime.jit import at, compiled, doubles_at, external, fetch_add, floats_at, pointer, routine
 from covary.solvers.compiled.pairs import INPUTS, PARAMETERS, VALUES, evaluate_pairs
-from covary.solvers.compiled.schedule import CONTRACT, FACTOR, FILL, INVERT, SOLVE
-from covary.solvers.compiled.tiles import ITEM, PITCH, SIDE, SIZE, START, factor_tile, invert_tile, solve_with_factor
+from covary.solvers.compiled.schedule import CONTRACT, FACTOR, FILL, INVERT, SOLVE, SQUARE
+from covary.solvers.compiled.tiles import (
+    ITEM,
+    PITCH,
+    SIDE,
+    SIZE,
+    START,
+    factor_tile,
+    invert_tile,
+    solve_with_factor,
+    square_tile,
+)
 
 DIRECTIONS = INPUTS + 1
 """A further mode: the gradient in the parameters, and ``dK alpha`` for each of them."""
@@ -164,8 +174,9 @@ def run_tasks(
     sums: np.ndarray,
     mode: int,
     max_sensitivity: float,
-) -> None:
-    """Take work until none is left: whole members of a batch, or the tasks of a single matrix that threads share.
+    quota: int,
+) -> bool:
+    """Take tickets: for whole members of a batch, or for the tasks of a single matrix that threads share.
 
     Args:
         memory: The matrix. For a batch, each thread has its own.
@@ -183,14 +194,18 @@ def run_tasks(
         sums: ``[members, partial sums, :]``, zeros for `_contract` to add to.
         mode: What to compute.
         max_sensitivity: Above this, the rounding is too large, which counts as a failure.
+        quota: The most tickets to take.
+
+    Returns:
+        Whether there may be more.
     """
     members, size, side, length = len(records), header[SIZE], header[SIDE], sums.shape[2]
     matrix, kernel, work, flags = pointer(header), pointer(program), at(pointer(memory), work_start), pointer(progress)
     matrix[START], failed, done = memory.ctypes.data, at(flags, 1), at(flags, 2)
-    while True:
+    for _ in range(quota):
         ticket = fetch_add(flags, 1)
         if ticket >= (members if members > 1 else len(tasks)):
-            return
+            return False
         member, first, stop = (ticket, 0, len(tasks)) if members > 1 else (0, ticket, ticket + 1)
         x = at(pointer(points), member % len(points) * points.shape[1] * size)
         theta, shares = (
@@ -209,12 +224,14 @@ def run_tasks(
             elif stage == FILL:
                 _fill(matrix, j, kernel, theta, x, noise, variances, work, width)
             elif stage == FACTOR:
-                factor_tile(matrix, k * side, j, mode, info)
+                factor_tile(matrix, k * side, j, info)
             elif stage == SOLVE:
                 _solve(matrix, at(noise, size), variances, alpha, totals)
                 info[0] = not (abs(totals[0]) < math.inf and totals[1] <= max_sensitivity)
             elif stage == INVERT:
-                invert_tile(matrix, k * side, j)
+                invert_tile(matrix, k * side, j, info)
+            elif stage == SQUARE:
+                square_tile(matrix, k * side, j, info)
             elif stage == CONTRACT:
                 _contract(
                     matrix, j, kernel, theta, x, alpha, at(alpha, size), at(shares, k * length), work, width, mode
@@ -225,3 +242,4 @@ def run_tasks(
                 fetch_add(failed, 1)
             if members == 1:
                 fetch_add(at(done, task), 1)
+    return True

@@ -1,7 +1,7 @@
 """The tasks of one dense log density, and which must wait for which.
 
-The matrix is cut into tiles (k, j) with k <= j. The cut depends on its size alone, and each task adds up in a fixed
-order, so the result does not depend on the number of threads.
+The matrix is cut into tiles (k, j) with k <= j. Each task adds up in a fixed order, so the result does not depend on
+which thread takes it, or when.
 """
 
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-FILL, FACTOR, SOLVE, INVERT, CONTRACT, GATHER = range(6)
+FILL, FACTOR, SOLVE, INVERT, SQUARE, CONTRACT, GATHER = range(7)
 _Task = tuple[int, int, int]
 
 
@@ -37,8 +37,14 @@ def schedule(blocks: int, sums: int) -> tuple[np.ndarray, np.ndarray]:
         add((FACTOR, k, j), [(FACTOR, k - 1, j) if k else (FILL, 0, j), *[(FACTOR, k, k)] * (k < j)])
 
     def invert(k: int, j: int) -> None:
-        needs = [(INVERT, k + 1, j)] if k < j else [(INVERT, k, i) for i in range(k + 1, blocks)]
-        add((INVERT, k, j), needs or [(SOLVE, 0, 0)])
+        add((INVERT, k, j), [(INVERT, k - 1, j)] * (k > 0) + [(INVERT, k, j - 1)] * (k < j) or [(SOLVE, 0, 0)])
+
+    def square(k: int, j: int) -> None:
+        after = [(SQUARE, k, j - 1)] if k < j else [(SQUARE, i, j) for i in range(j)]
+        add((SQUARE, k, j), [(INVERT, j, last), *after])
+
+    def contract(j: int) -> None:
+        add((CONTRACT, j % sums, j), [(SQUARE, j, j), *[(CONTRACT, j % sums, j - sums)] * (j >= sums)])
 
     last = blocks - 1
     add((FILL, 0, 0))
@@ -52,14 +58,17 @@ def schedule(blocks: int, sums: int) -> tuple[np.ndarray, np.ndarray]:
                 factor(k + 1, k + 1)
     add((SOLVE, 0, 0), [(FACTOR, last, last)])
     if sums:
-        for k in range(last, 0, -1):
-            for j in range(last, k - 1, -1):
-                if j == max((k + last) // 2, k):
-                    invert(k, k)
-                invert(k - 1, j)
-        for j in range(last, -1, -1):
-            if j == last // 2:
-                invert(0, 0)
-            add((CONTRACT, j % sums, j), [(INVERT, 0, j), *[(CONTRACT, j % sums, j + sums)] * (j + sums < blocks)])
-        add((GATHER, 0, 0), [(CONTRACT, j, j) for j in range(sums)])
+        for diagonal in range(2 * last + 1):
+            for k in range(max(diagonal - last, 0), diagonal // 2 + 1):
+                invert(k, diagonal - k)
+        for j in range(blocks):
+            for k in range(j):
+                if k == (j - 1) // 2:
+                    square(j - 1, j - 1)
+                square(k, j)
+            if j:
+                contract(j - 1)
+        square(last, last)
+        contract(last)
+        add((GATHER, 0, 0), [(CONTRACT, j % sums, j) for j in range(blocks - sums, blocks)])
     return np.array(rows, np.int64), np.array(waits, np.int64)
