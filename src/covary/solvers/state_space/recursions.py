@@ -15,6 +15,7 @@ import numba
 import numpy as np
 
 from covary._runtime.jit import compiled, inlined
+from covary.solvers.compiled.elementary import exp
 
 
 @numba.extending.intrinsic
@@ -78,17 +79,18 @@ def tabulate(rates: Any, frequencies: Any, powers: int, gaps: Any, table: Any) -
     blocks = len(rates)
     kind = powers * blocks
     for block in range(blocks):
-        for k in range(len(gaps)):
-            s = min(rates[block] * gaps[k], 150.0)
-            decay, cosine, sine = math.exp(-s), 1.0, 0.0
-            if frequencies[block]:
-                cosine, sine = math.cos(frequencies[block] * gaps[k]), math.sin(frequencies[block] * gaps[k])
-            for power in range(powers):
-                row = power * blocks + block
-                table[row, k] = decay * cosine
-                if len(table) > kind + 1:
-                    table[kind + row, k], table[2 * kind + row, k] = decay * sine, -decay * sine
-                decay *= s / (power + 1) if power else s
+        rate, frequency = rates[block], frequencies[block]
+        for k in range(len(gaps)):  # apart from the rest, so that it vectorizes
+            table[block, k] = exp(-min(rate * gaps[k], 150.0))
+        for power in range(1, powers):
+            lower, row = table[(power - 1) * blocks + block], table[power * blocks + block]
+            for k in range(len(gaps)):
+                row[k] = lower[k] * min(rate * gaps[k], 150.0) / power
+        for k in range(len(gaps) if len(table) > kind + 1 else 0):
+            cosine, sine = (math.cos(frequency * gaps[k]), math.sin(frequency * gaps[k])) if frequency else (1.0, 0.0)
+            for at in range(block, kind, blocks):
+                decay = table[at, k]
+                table[at, k], table[kind + at, k], table[2 * kind + at, k] = decay * cosine, decay * sine, -decay * sine
 
 
 @compiled
@@ -256,20 +258,21 @@ def add_slopes(
 
 @compiled
 def whiten(
-    h: Any, band: Any, start: Any, index: Any, table: Any, kept: Any, count: int, means: Any, rows: Any, offset: int
+    h: Any, band: Any, start: Any, index: Any, table: Any, gains: Any, means: Any, rows: Any, offset: int
 ) -> None:
-    """Replace ``count`` columns of ``rows`` by their standardized innovations, under the gains that were ``kept``.
+    """Replace ``rows[:, offset:]`` by their standardized innovations, for as many points as have ``gains``.
 
-    ``means [len(rows) + 1, D]`` holds each row's filtered state, above a spare row.
+    ``gains [k, D + 1]`` end with the innovation's precision. ``means [len(rows) + 1, D]`` holds each row's filtered
+    state, above a spare row.
     """
-    D, W, spare, (before, innovations) = len(h), len(band), len(rows), kept
-    for k in range(count):
-        root, at = math.sqrt(innovations[k, 1]), max(offset + k, 0)
+    D, W, spare = len(h), len(band), len(rows)
+    for k in range(len(gains)):
+        root, at = math.sqrt(gains[k, D]), max(offset + k, 0)
         for row in range(spare):
             _move(D, W, start, index, table, k, means, row, spare)
             error = rows[row, at]
             for i in range(D):
                 error -= h[i] * means[spare, i]
             for i in range(D):
-                means[row, i] = means[spare, i] + before[k, D + 1, i] * error
+                means[row, i] = means[spare, i] + gains[k, i] * error
             rows[row, at] = error * root

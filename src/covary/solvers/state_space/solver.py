@@ -68,7 +68,7 @@ class StateSpace(ImplicitSolver):
         return value, problem.surrogate(found) if with_gradient else None
 
     def score(self, covariance: Covariance, residual: Tensor, tangents: Tangents) -> Score | None:
-        """With the average information, which takes two more passes over the series."""
+        """With the average information, which takes one more pass over the series."""
         if not has_plain_noise(covariance) or not residual.numel():
             return None
         is_noise = [isinstance(leaf, Diagonal) for leaf in covariance.leaves() for _ in leaf.tensors()]
@@ -80,13 +80,8 @@ class StateSpace(ImplicitSolver):
         with torch.enable_grad():
             problem = _Problem(covariance.with_tensors(tensors), residual.unsqueeze(-1), self.tolerance)
             system = _pushed_forward(torch.cat(problem.system[1:]), moved, tangents.directions)
-        (sweep,), pointwise = problem.sweeps(), by_point(covariance, tangents)
-        found = sweep.gradients(with_time_gradient=False)
-        gradient = system @ np.concatenate(found[:3])
-        for rows, slopes in zip(pointwise, (found.noise, found.residual), strict=True):
-            gradient += rows @ (slopes if rows.shape[-1] > 1 else slopes.sum(keepdims=True))
-        information = sweep.information(-found.residual, system, *pointwise)
-        return Score(*map(residual.new_tensor, (sweep.value, gradient, information)))
+        (sweep,) = problem.sweeps()
+        return Score(*map(residual.new_tensor, (sweep.value, *sweep.score(system, *by_point(covariance, tangents)))))
 
     def condition(self, covariance: Covariance, residual: Tensor) -> Conditional:
         if torch.is_grad_enabled() and (covariance.requires_grad or residual.requires_grad):

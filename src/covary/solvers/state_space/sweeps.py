@@ -6,7 +6,7 @@ filters each chunk again.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,14 +105,17 @@ class Sweep:
             self.recursions.smoothed(*self.shape, self.layout.backward, self.table, self.gaps, F, state, self.kept, out)
             yield rows
 
-    def gradients(self, with_time_gradient: bool) -> Gradients:
-        """The gradients of the log density, from one backward pass."""
+    def gradients(
+        self, with_time_gradient: bool, on_chunk: Callable[[slice, np.ndarray], None] | None = None
+    ) -> Gradients:
+        """The gradients of the log density, from one backward pass. ``on_chunk`` sees each chunk's in the residual."""
         layout, count, size = self.layout, len(self.times), self.layout.size
         F = self.rates[layout.block, None] * layout.decay + self.frequencies[layout.block, None] * layout.turn
         grad_p, grad_F, residual, noise = np.zeros(size), np.zeros_like(F), np.empty(count), np.empty(count)
         gaps, unwanted = np.empty((count * with_time_gradient, size)), (np.empty((0, size)), np.empty((0, size, size)))
-        for _ in self._back(F, (grad_p, grad_F), (residual, noise, gaps, *unwanted)):
-            pass
+        for rows in self._back(F, (grad_p, grad_F), (residual, noise, gaps, *unwanted)):
+            if on_chunk is not None:
+                on_chunk(rows, residual[rows])
         gaps[:-1] -= gaps[1:]  # a time ends one gap and starts the next
         by_point = [residual, noise, gaps]
         for array in by_point[: 2 + with_time_gradient] if self.order is not None else ():
@@ -120,45 +123,52 @@ class Sweep:
         by_block = (np.bincount(layout.block, (grad_F * pattern).sum(-1)) for pattern in (layout.decay, layout.turn))
         return Gradients(next(by_block), next(by_block), grad_p, residual, noise, gaps.T)
 
-    def information(self, alpha: np.ndarray, system: np.ndarray, noise: np.ndarray, residual: np.ndarray) -> np.ndarray:
-        """The average information ``[k, k]``: ``U K^-1 U^T / 2`` with the rows ``dK alpha``, plus ``dr K^-1 dr^T``.
+    def score(self, system: np.ndarray, noise: np.ndarray, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient ``[k]``, and the average information ``U K^-1 U^T / 2 + dr K^-1 dr^T`` with ``U = dK alpha``.
 
-        It takes O(k D W) operations for each point, beyond one more filter. Points are in the data's order.
+        The pass back also sums one triangle of U. A pass forward adds the other, and whitens U and dr by the filter's
+        gains. Both take O(k D W) operations for each point.
 
         Args:
-            alpha: ``K^-1 r``, ``[n]``.
             system: The tangents ``[k, 2 blocks + D]`` of the rates, the frequencies and p.
-            noise, residual: Their tangents, ``[k, n or 1]``.
+            noise, residual: Their tangents, ``[k, n or 1]``, with points in the data's order.
         """
-        layout, size, recursions = self.layout, self.layout.size, self.recursions
+        layout, size, count = self.layout, self.layout.size, len(self.times)
         of_K, of_r = np.flatnonzero(system.any(-1) | noise.any(-1)), np.flatnonzero(residual.any(-1))
-        rows = np.empty((len(of_K) + len(of_r), len(alpha)))
-        np.multiply(noise[of_K], alpha, out=rows[: len(of_K)])
-        rows[len(of_K) :] = residual[of_r]
-        if self.order is not None:
-            rows, alpha = rows.take(self.order, 1), alpha[self.order]
         rates, frequencies, p = np.split(system[of_K], [len(self.rates), 2 * len(self.rates)], -1)
         banded = self.p[layout.start[:, None] + np.arange(layout.width)]
         decay, turn = (layout.decay * banded).sum(-1), (layout.turn * banded).sum(-1)
         tangents = np.ascontiguousarray([p, rates[:, layout.block] * decay + frequencies[:, layout.block] * turn])
-        (later, earlier), state, means = np.zeros((2, 2, size)), self._zero_state(), np.zeros((len(rows) + 1, size))
+        rows, gains, alpha = np.empty((len(of_K) + len(of_r), count)), np.empty((count, size + 1)), np.empty(count)
+        (later, earlier), means = np.zeros((2, 2, size)), np.zeros((len(rows) + 1, size))
+
+        def within(chunk: slice, tangents: np.ndarray) -> np.ndarray:
+            return (
+                tangents[:, chunk if self.order is None else self.order[chunk]] if tangents.shape[1] > 1 else tangents
+            )
 
         def add_slopes(chunk: slice, backward: bool, sums: np.ndarray) -> None:
             given = layout.backward, self.table, self.gaps, tangents, alpha[chunk], backward
-            recursions.add_slopes(*self.shape, *given, sums, rows, chunk.start)
+            self.recursions.add_slopes(*self.shape, *given, sums, rows, chunk.start)
 
-        for chunk in self.chunks[::-1]:
-            self._tabulate(chunk)
+        def on_chunk(chunk: slice, minus_alpha: np.ndarray) -> None:
+            before, innovations = (kept[: len(minus_alpha)] for kept in self.kept)
+            gains[chunk].T[:size], gains[chunk, size], alpha[chunk] = before[:, -1].T, innovations[:, 1], -minus_alpha
+            rows[: len(of_K), chunk] = within(chunk, noise)[of_K] * alpha[chunk]
+            rows[len(of_K) :, chunk] = within(chunk, residual)[of_r]
             add_slopes(chunk, True, later)
+
+        found = self.gradients(False, on_chunk)
         for chunk in self.chunks:
-            self._filter(chunk, state)
+            self._tabulate(chunk)
             add_slopes(chunk, False, earlier)
-            given = layout.forward, self.table, self.kept, len(self.gaps)
-            recursions.whiten(*self.shape, *given, means, rows, chunk.start)
-        found = np.zeros((len(system), len(system)))
+            self.recursions.whiten(*self.shape, layout.forward, self.table, gains[chunk], means, rows, chunk.start)
+        gradient, information = system @ np.concatenate(found[:3]), np.zeros((len(system), len(system)))
+        for moved, slopes in ((noise, found.noise), (residual, found.residual)):
+            gradient += moved @ (slopes if moved.shape[1] > 1 else slopes.sum(keepdims=True))
         for directions, whitened, weight in zip((of_K, of_r), np.split(rows, [len(of_K)]), (0.5, 1.0), strict=True):
-            found[np.ix_(directions, directions)] += weight * (whitened @ whitened.T)
-        return found
+            information[np.ix_(directions, directions)] += weight * (whitened @ whitened.T)
+        return gradient, information
 
     def smooth(self, past: Any, S: Any, future: Any, N: Any, gains: Any) -> None:
         """Fill these ``[n, ...]`` arrays for `Smoothed`, in the order of time.
