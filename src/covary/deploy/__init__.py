@@ -7,7 +7,7 @@
 3. Compare it with an unfrozen copy (original.py, verification.py). `freeze` does so only for a call of the user's.
 4. Drop the training data and whatever else no prediction reads (trimming.py).
 
-`freeze` then wraps the pipeline in a `Predictor`. `export` flattens it (flat.py), writes it (formats.py), checks the
+`freeze` then wraps the pipeline in a `Predictor`. `export` flattens it (flat.py), writes it (formats/), checks the
 file in its runtime, and reports what data is left in it (disclosure.py).
 """
 

@@ -19,7 +19,8 @@ from covary._runtime.tensors import as_points
 from covary.deploy.disclosure import training_data_in
 from covary.deploy.flat import Flat
 from covary.deploy.foreign import as_native, example_inputs
-from covary.deploy.formats import Format, Signature, format_of, quietly
+from covary.deploy.formats import format_of, quietly
+from covary.deploy.formats.base import Format, Signature
 from covary.deploy.freezing import Source, condition, lower_rank
 from covary.deploy.gradients import unrolled
 from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named_shapes, rows_to_probe

@@ -1,0 +1,45 @@
+"""The file formats: how a module is written to each, and how the file is run again in its real runtime."""
+
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from covary._runtime.exclusion import exclusively
+from covary._runtime.extras import missing_extra
+from covary.deploy.formats import onnx_file, program, torchscript
+from covary.deploy.formats.base import Format
+
+_FORMATS = {".onnx": onnx_file.FORMAT, ".pt": torchscript.FORMAT, ".pt2": program.FORMAT}
+
+
+def format_of(path: Path) -> Format:
+    """The format for the path's ending. Raises if there is none, or if a package that it needs is missing."""
+    found = _FORMATS.get(path.suffix.lower())
+    if found is None:
+        raise ValueError(f"Cannot tell the format of {path.name!r}: the name must end in {', '.join(_FORMATS)}.")
+    if any("\ud800" <= letter <= "\udfff" for letter in str(path.resolve())):
+        raise ValueError(f"No runtime opens {str(path)!a}, whose path is not valid UTF-8. Choose another.")
+    for name in found.needs:
+        if importlib.util.find_spec(name) is None:
+            raise missing_extra(name, "onnx", f"Exporting to {path.suffix}")
+    return found
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence the exporters' warnings and logs. What matters about the file is measured afterwards."""
+    logger = logging.getLogger("torch.onnx")
+    with exclusively():
+        for category in (DeprecationWarning, FutureWarning):
+            warnings.simplefilter("ignore", category)
+        warnings.filterwarnings("ignore", module=r"torch\.(onnx|export|_export)")
+        warnings.filterwarnings("ignore", "The TorchScript type system")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
