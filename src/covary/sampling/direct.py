@@ -50,6 +50,7 @@ def fastest_equivalent(density: Density) -> FlatObjective:
     """A `DirectDensity` if there is one that agrees with the density near its start, or else the density itself."""
     density.unassign()
     space = Coordinates(density.model)
+    space.assign(space.start)
     joint = direct_objective(density.model, density.model, density.targets, space, per_point=False)
     if joint is None:
         return density

@@ -106,13 +106,18 @@ class Landscape:
 
 
 def direct_equivalent(general: GeneralObjective, vector: np.ndarray, value: float) -> DirectObjective | None:
-    """The same objective without the model's modules, if there is one and it has this value at that vector."""
+    """The same objective without the model's modules, if there is one and it has this value at that vector.
+
+    The model's parameters must be at the vector.
+    """
     if (
         value == -math.inf
         or type(general.objective) is not ExactMarginalLogLikelihood
         or "forward" in vars(general.objective)
     ):
         return None
+    if vector is not general.space.start:
+        general.space.assign(general.space.start)
     direct = direct_objective(general.model, general.objective, general.targets, general.space)
     if processes.rank_and_size()[1] > 1 and not all(processes.all_gather_objects(direct is not None)):
         return None

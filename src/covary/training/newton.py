@@ -16,7 +16,7 @@ from covary.training.lbfgs import STALLED_GRADIENT, Outcome
 from covary.training.objective import Evaluation, FlatObjective
 
 _FIRST_RADIUS, _MAX_RADIUS, _MIN_RADIUS = 2.0, 3.0, 1e-7  # in any one coordinate
-_DAMPINGS = 2.0 ** np.arange(-40.0, 1.0)  # as shares of one that is sure to keep a step within the radius
+_ROUNDING = 1e-14  # of the objective
 
 
 class Progress(NamedTuple):
@@ -58,87 +58,41 @@ def maximize(
     Returns:
         Why the run stopped, and where.
     """
-    here, blocked = start, False
+    from covary.training import newton_step  # loading Numba takes a while
+
+    here, blocked, size = start, False, len(start.at)
+    free, work, is_shared = np.empty(size, np.int64), np.empty((size + 2, size)), processes.rank_and_size()[1] > 1
 
     def stopped(converged: bool, message: str) -> tuple[Outcome, Progress]:
         return Outcome(-here.value, here.iteration, converged, message), here
 
     while here.iteration < max_iterations:
         on_step(here)
-        at = _proposal(here, *bounds)
-        processes.broadcast_from_rank0([from_numpy(at)])  # machines' eigensolvers may round differently
-        step = at - here.at
-        length = np.abs(step).max()
-        promised = ((here.gradient - (here.curvature * step).sum(-1) / 2) * step).sum()
-        if promised <= max(tolerance, 1e-14) or here.radius < _MIN_RADIUS:
-            slope = np.abs(here.gradient * _is_free(here, *bounds)).max()
+        at, radius = here.at.copy(), here.radius
+        summary = newton_step.propose(here.at, here.gradient, here.curvature, *bounds, radius, free, work, at)
+        if is_shared:  # machines may round differently, but must take the same steps
+            processes.broadcast_from_rank0([from_numpy(at), shared := from_numpy(np.array(summary))])
+            summary = shared.tolist()
+        promised, length, slope = summary
+        if promised <= max(tolerance, _ROUNDING) or radius <= _MIN_RADIUS:
             # A small promise means nothing if only failed steps have made it small.
-            if slope <= STALLED_GRADIENT or (
-                promised >= 0 and length < min(here.radius / 4, here.radius - _MIN_RADIUS)
-            ):
+            is_newton_step = promised > 0 and length < radius / 4 and radius > _MIN_RADIUS
+            if is_newton_step or (slope <= STALLED_GRADIENT and promised >= -_ROUNDING):
                 return stopped(True, "the objective stopped improving")
-            if here.radius < _MIN_RADIUS:
+            if radius <= _MIN_RADIUS:
                 cause = "the covariance cannot be factorised" if blocked else "no step improves the objective"
                 return stopped(False, f"{cause}, although the gradient is still {slope:.1e}")
         found = objective(at, 2) if promised > 0 else None
         gain = -math.inf if found is None or found.information is None else found.value - here.value
-        blocked, radius = found is not None and gain == -math.inf, here.radius
+        blocked = found is not None and gain == -math.inf
         if gain < promised / 4:
-            radius = min(length, radius) / 2
+            radius = max(length / 2, _MIN_RADIUS)
         elif gain > 3 * promised / 4:
             radius = min(2 * radius, _MAX_RADIUS)
-        if gain > 0:
-            assert found is not None
-            curvature = _curvature(found, step, here.gradient)
+        if found is not None and found.information is not None and gain > 0:
+            curvature = found.information.copy()
+            newton_step.correct(curvature, found.gradient, at - here.at, here.gradient - found.gradient, work[0])
             here = Progress(here.iteration + 1, radius, at, found.value, found.gradient, curvature)
         else:
             here = here._replace(iteration=here.iteration + 1, radius=radius)
     return stopped(False, f"reached max_iterations={max_iterations}")
-
-
-def _is_free(here: Progress, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """Which coordinates are not at a bound with the gradient pointing outward."""
-    return here.at != np.where(here.gradient < 0, lower, upper)
-
-
-def _proposal(here: Progress, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """The next point. Coordinates that would cross a bound stop on it, and the others allow for that."""
-    free = _is_free(here, lower, upper)
-    at = here.at.copy()
-    gradient, curvature = here.gradient, here.curvature
-    while free.any():
-        if not free.all():
-            pull = here.gradient - here.curvature @ np.where(free, 0, at - here.at)
-            gradient, curvature = pull[free], here.curvature[free][:, free]
-        at[free] = here.at[free] + _damped_step(gradient, curvature, here.radius)
-        if not (outside := (at < lower) | (at > upper)).any():
-            break
-        at, free = np.clip(at, lower, upper), free & ~outside
-    return at
-
-
-def _damped_step(gradient: np.ndarray, curvature: np.ndarray, radius: float) -> np.ndarray:
-    """``(curvature + damping I)^-1 gradient``, with the least damping that keeps it within the radius."""
-    spectrum, basis = np.linalg.eigh(curvature)
-    dampings = _DAMPINGS * (1.001 * math.sqrt(gradient @ gradient) / max(radius, _MIN_RADIUS / 2) + 1e-200)
-    steps = (gradient @ basis / (np.maximum(spectrum, 0) + dampings[:, None])) @ basis.T
-    return steps[(np.abs(steps).max(-1) <= radius).argmax()]
-
-
-def _curvature(found: Evaluation, step: np.ndarray, earlier_gradient: np.ndarray) -> np.ndarray:
-    """The information, corrected for the logarithmic coordinates and by the latest step.
-
-    As a lengthscale grows without bound, or a variance vanishes, the objective levels off like ``exp(-z)``. Its
-    curvature is then about the size of its slope, while the information is the square of that. The long steps of
-    such coordinates would also swamp the secant, so it leaves them out.
-    """
-    assert found.information is not None
-    slopes = np.abs(found.gradient)
-    is_informed = found.information.diagonal() >= slopes
-    curvature = found.information + np.diag(slopes / 2)
-    step, change = step * is_informed, (earlier_gradient - found.gradient) * is_informed
-    pushed = (curvature * step).sum(-1)
-    seen, expected = (step * change).sum(), (step * pushed).sum()
-    if not (seen > 1e-8 * expected > 0):
-        return curvature
-    return curvature + change[:, None] * (change / seen) - pushed[:, None] * (pushed / expected)

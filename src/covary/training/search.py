@@ -100,9 +100,9 @@ class Search:
         self.evaluations += 1
         self.bar.update()
 
-    def _own_value(self, vector: np.ndarray) -> float:
+    def _own_value(self, vector: np.ndarray, is_assigned: bool = False) -> float:
         """Evaluate the model's own objective."""
-        found = self.general(vector, 0)
+        found = Evaluation(self.general.present_value(), 0 * vector) if is_assigned else self.general(vector, 0)
         self._observe(self.general, vector, found)
         return found.value
 
@@ -205,7 +205,7 @@ class Search:
         """Evaluate the model's own objective, and take the direct one if that agrees with it."""
         self.space.assign(vector)
         self.best, self.direct, self.opening = -math.inf, None, [snapshot(self.objective)]
-        value = self._own_value(vector)
+        value = self._own_value(vector, is_assigned=True)
         self.first_value = value if value > -math.inf else None
         self.direct = direct_equivalent(self.general, vector, value)
 
@@ -305,6 +305,7 @@ class Search:
             self.progress = lbfgs.Progress(*progress)
         self.history.extend(saved["history"])
         if saved["is_direct"]:
+            self.space.assign(self.space.start)
             self.direct = direct_objective(self.model, self.objective, self.targets, self.space)
             if self.direct is None:  # a hook has been added, say: go on from the best point by the model's own
                 self.points, self.outcomes, self.progress, self.best = [self.best_point], [], None, -math.inf

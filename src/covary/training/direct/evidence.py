@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,24 +37,35 @@ class Template:
     weights: np.ndarray
 
 
-@dataclass
+_NO_MATRIX = np.empty((0, 0))
+
+
 class Totals:
-    """The sums that the terms of an objective add to. The derivatives that were not asked for are None.
+    """A map at one vector, and the sums that the terms of an objective add to.
 
     Attributes:
-        entries: ``[m]``, where the terms are evaluated.
-        jacobian: ``[k, m]``, their derivatives, if the information is wanted.
-        by_entry: The gradient ``[m]`` in the entries.
-        by_input: A further gradient ``[k]`` in the map's inputs.
-        information: ``[k, k]``. A term that has none sets it to None.
+        entries, slopes: The map's entries, and the derivative of each of its terms.
+        order: As for a `FlatObjective`. A term that has no information lowers it to 1.
+        gradient, information: ``[k]``, and ``[k, k]`` if the order is 2.
     """
 
-    entries: np.ndarray
-    jacobian: Any
-    by_entry: Any
-    by_input: Any
-    information: Any
-    value: float = 0.0
+    def __init__(self, mapping: ElementaryMap, vector: np.ndarray, order: int) -> None:
+        self.mapping, self.order, self.value, size = mapping, order, 0.0, len(vector)
+        self.entries, self.slopes = np.empty(len(mapping.offset)), np.empty(len(mapping.column))
+        self.gradient, self.information = np.zeros(size), np.zeros((size, size)) if order > 1 else _NO_MATRIX
+        _loops().apply_map(*mapping, vector, self.entries, self.slopes)
+
+    def pull_back(self, rows: np.ndarray, slope: np.ndarray, curvature: np.ndarray | None = None) -> None:
+        """Add the derivatives of a sum of functions of single entries."""
+        second = (slope, _NO_MATRIX) if curvature is None else (curvature, self.information)
+        _loops().pull_back(*self.mapping[:2], self.slopes, rows, slope, second[0], self.gradient, second[1])
+
+
+@cache
+def _loops() -> Any:
+    from covary.training.direct import loops  # loading Numba takes a while
+
+    return loops
 
 
 class CompiledEvidence:
@@ -62,88 +74,76 @@ class CompiledEvidence:
     Args:
         evidence: The loops, bound to its points.
         parameters: The row numbers ``[P]`` of the kernel's parameters.
-        noises, mean: Those of each term of the noise and of the mean, each ``[n]`` or ``[1]``.
-        targets, observed, weight: As in `Template`.
-        mapping: The map.
+        by_point: ``[1 + terms, n]``, those of the mean and of each term of the noise.
+        data: ``[2, n]``, the targets, and 1 where they are observed.
+        weight: The factor on the log density.
+        mapping, inputs: The map, and the length of its vector.
     """
 
     def __init__(
         self,
         evidence: Any,
         parameters: np.ndarray,
-        noises: list[np.ndarray],
-        mean: np.ndarray,
-        targets: np.ndarray,
-        observed: np.ndarray | None,
+        by_point: np.ndarray,
+        data: np.ndarray,
         weight: float,
         mapping: ElementaryMap,
+        inputs: int,
     ) -> None:
-        self.evidence, self.parameters, self.noises, self.mean = evidence, parameters, noises, mean
-        self.targets, self.observed, self.weight = targets, observed, weight
-        self.rows = np.concatenate([parameters, mean, *noises])
-        self.columns = mapping.columns_of(self.rows)
-        self.block = np.ix_(self.columns, self.columns) if len(self.columns) < mapping.inputs else ...
-        in_mean = np.isin(self.columns, mapping.columns_of(mean))
+        self.evidence, self.parameters, self.by_point, self.data = evidence, parameters, by_point, data
+        self.weight, (self.noise, self.residual) = weight, np.empty(data.shape)
+        reads = mapping.reads(np.concatenate([parameters, *by_point]), inputs)
+        self.place, self.block = reads.cumsum() - 1, ... if reads.all() else np.ix_(reads, reads)
+        in_mean = mapping.reads(by_point[0], inputs)[reads]
         # The expected information between the mean and the covariance is zero.
         self.information_weights = weight * (in_mean[:, None] == in_mean)
 
     def add_to(self, totals: Totals) -> None:
-        entries = totals.entries
-        noise = sum((entries[rows] for rows in self.noises), np.zeros(len(self.targets)))
-        arguments = entries[self.parameters], noise, self._masked(self.targets - entries[self.mean])
-        if totals.by_entry is None:
+        _loops().gather(totals.entries, self.by_point, self.data, self.noise, self.residual)
+        arguments = totals.entries[self.parameters], self.noise, self.residual
+        if not totals.order:
             totals.value += self.weight * self.evidence.value(*arguments)
             return
-        found = self.evidence.gradient(*arguments, directions=totals.information is not None)
-        if found is None:
+        count = len(self.information_weights) if totals.order > 1 else 0
+        if (found := self.evidence.gradient(*arguments, directions=count > 0)) is None:
             totals.value = math.nan
             return
         totals.value += self.weight * found.value
-        alpha = -found.residual
-        by_point = [(self.mean, self._masked(alpha)), *((rows, found.noise) for rows in self.noises)]
-        slopes = [slope if len(rows) > 1 else slope.sum(keepdims=True) for rows, slope in by_point]
-        totals.by_entry += np.bincount(
-            self.rows, self.weight * np.concatenate([found.parameters, *slopes]), len(entries)
-        )
-        if totals.information is not None and len(self.columns):
-            jacobian = totals.jacobian if self.block is ... else totals.jacobian[self.columns]
-            directions = jacobian[:, self.parameters] @ found.directions
-            directions += self._masked(math.sqrt(2) * jacobian[:, self.mean])
-            for rows in self.noises:
-                directions += jacobian[:, rows] * alpha
+        directions = np.zeros((count, len(self.noise)))
+        own = self.parameters, self.by_point, self.data, self.place, self.weight
+        derivatives = found.parameters, found.noise, found.residual, found.directions if count else _NO_MATRIX
+        _loops().chain(*totals.mapping[:2], totals.slopes, *own, *derivatives, totals.gradient, directions)
+        if count:
             totals.information[self.block] += self.information_weights * self.evidence.information(directions)
 
-    def _masked(self, array: np.ndarray) -> np.ndarray:
-        return array if self.observed is None else array * self.observed
 
-
-def compiled_members(template: Template, mapping: ElementaryMap) -> list[CompiledEvidence] | None:
-    """A term for each member of the batch. None if the loops lack the kernel."""
+def compiled_members(template: Template, mapping: ElementaryMap, inputs: int) -> list[CompiledEvidence] | None:
+    """A term for each member of the batch. None if the compiled loops lack the kernel."""
     if (description := describe(template.covariance)) is None:
         return None
     from covary.solvers.compiled.evidence import Evidence  # loading Numba takes a while
 
     pairs = zip(template.covariance.tensors(), template.rows, strict=True)
     batch, rows_of = template.weights.shape, {id(tensor): rows for tensor, rows in pairs if rows is not None}
+    parameters = np.empty((*batch, 1, sum(tensor.shape[-1] for tensor in description.tensors)), np.int64)
+    for tensor, place in zip(description.tensors, description.slices, strict=True):
+        parameters[..., place] = rows_of[id(tensor)]
 
-    def by_member(rows: np.ndarray, trailing: int) -> np.ndarray:
-        return np.broadcast_to(rows, (*batch, *rows.shape[-trailing:])).reshape(*batch, -1)
+    def stacked(arrays: list[Any], dtype: type) -> np.ndarray:
+        return np.stack([np.full(template.targets.shape, array, dtype) for array in arrays], -2)
 
-    parameters = np.concatenate(
-        [np.zeros((*batch, 0), int), *(by_member(rows_of[id(t)], 2) for t in description.tensors)], -1
-    )
-    noises = [by_member(rows_of[id(tensor)], 1) for tensor in description.noise]
-    points, mean, observed = description.points(batch), by_member(template.mean, 1), template.observed
+    by_point = stacked([template.mean, *(rows_of[id(tensor)] for tensor in description.noise)], np.int64)
+    data = stacked([template.targets, 1 if template.observed is None else template.observed], float)
+    points, expression = description.points(batch), description.expression
     return [
         CompiledEvidence(
-            Evidence(description.expression, points[i]),
-            parameters[i],
-            [noise[i] for noise in noises],
-            mean[i],
-            template.targets[i],
-            None if observed is None else observed[i],
-            template.weights[i],
+            Evidence(expression, points[i]),
+            parameters[i][0],
+            by_point[i],
+            data[i],
+            template.weights[i].item(),
             mapping,
+            inputs,
         )
         for i in np.ndindex(batch)
     ]
@@ -153,27 +153,31 @@ class SolverEvidence:
     """The log density of the whole batch by any solver: with its `Solver.score` if it has one, or else autograd."""
 
     def __init__(self, template: Template, mapping: ElementaryMap, solver: Solver) -> None:
-        self.template, self.solver = template, solver
+        self.template, self.solver, self.row = template, solver, mapping.row
         self.originals = [t.detach().double() if t.is_floating_point() else t for t in template.covariance.tensors()]
-        self.varies = [rows is not None and len(mapping.columns_of(rows)) > 0 for rows in template.rows]
-        self.mean_varies = len(mapping.columns_of(template.mean)) > 0
+        *self.varies, self.mean_varies = [
+            rows is not None and mapping.first[rows.flat[0]] < mapping.first[rows.flat[-1] + 1]
+            for rows in (*template.rows, template.mean)
+        ]
         self.has_score = not template.weights.shape
 
     def add_to(self, totals: Totals) -> None:
-        if totals.by_entry is not None and totals.information is not None and self.has_score and self._scored(totals):
+        if totals.order > 1 and self.has_score and self._scored(totals):
             return
-        totals.information = None
-        entries = torch.from_numpy(totals.entries).requires_grad_(totals.by_entry is not None)
+        totals.order = min(totals.order, 1)
+        entries = torch.from_numpy(totals.entries).requires_grad_(totals.order > 0)
         with torch.set_grad_enabled(entries.requires_grad):
             value = self.solver.log_density(*self._problem(entries))
             value = (value * torch.from_numpy(self.template.weights)).sum()
         totals.value += value.item()
         if value.requires_grad:
-            totals.by_entry += as_array(torch.autograd.grad(value, entries)[0])
+            totals.pull_back(np.arange(len(entries)), as_array(torch.autograd.grad(value, entries)[0].contiguous()))
 
     @torch.no_grad()
     def _scored(self, totals: Totals) -> bool:
-        jacobian, template = torch.from_numpy(totals.jacobian), self.template
+        dense = np.zeros((len(totals.gradient), len(totals.entries)))
+        dense[totals.mapping.column, self.row] = totals.slopes
+        jacobian, template = torch.from_numpy(dense), self.template
         mean = self._masked(-_gathered(jacobian, template.mean)) if self.mean_varies else None
         tangents = Tangents(
             None if mean is None else mean.expand(-1, len(template.targets)), self._tensors(jacobian), len(jacobian)
@@ -184,7 +188,7 @@ class SolverEvidence:
             return False
         weight = template.weights.item()
         totals.value += weight * float(score.value)
-        totals.by_input += weight * as_array(score.gradient)
+        totals.gradient += weight * as_array(score.gradient)
         totals.information += weight * as_array(score.information)
         return True
 

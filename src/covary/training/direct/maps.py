@@ -13,7 +13,6 @@ The derivative at one point gives each form's coefficients, and the value at a s
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,61 +20,41 @@ import torch
 from torch import Tensor
 
 from covary._runtime import sizes
+from covary.training.coordinates import Coordinates
 
 
 class Unsupported(Exception):
     """The model is not one that can be evaluated without its modules."""
 
 
-class Image(NamedTuple):
-    """An `ElementaryMap` at one point: its m ``entries``, and the derivative that each of its terms contributes."""
-
-    entries: np.ndarray
-    slopes: np.ndarray
-
-
-@dataclass(frozen=True)
-class ElementaryMap:
-    """From ``u [k]`` to m entries, each an offset plus a sum of terms, or the exponential of that.
+class ElementaryMap(NamedTuple):
+    """From a vector ``[k]`` to m entries, each an offset plus a sum of terms, or the exponential of that.
 
     Attributes:
-        row, column, coefficient: For each term, the entry that it is in, the j that it reads, and its factor.
+        first: ``[m + 1]``, where each entry's terms begin.
+        column: For each term, the j that it reads.
+        coefficient: For each term, its factor, and the one that takes the vector's entry to ``u_j``.
         reads_exp: For each term, whether it reads ``exp(u_j)`` and not ``u_j``.
         offset, is_exp: ``[m]``.
-        inputs: k.
     """
 
-    row: np.ndarray
+    first: np.ndarray
     column: np.ndarray
     coefficient: np.ndarray
     reads_exp: np.ndarray
     offset: np.ndarray
     is_exp: np.ndarray
-    inputs: int
 
-    def __call__(self, u: np.ndarray) -> Image:
-        read = u[self.column]
-        slopes = self.coefficient * np.exp(read * self.reads_exp)
-        terms = np.where(self.reads_exp, slopes, self.coefficient * read)
-        sums = self.offset + np.bincount(self.row, terms, len(self.offset))
-        growth = np.exp(sums * self.is_exp)
-        return Image(np.where(self.is_exp, growth, sums), slopes * growth[self.row])
+    @property
+    def row(self) -> np.ndarray:
+        """For each term, the entry that it is in."""
+        return np.repeat(np.arange(len(self.offset)), self.first[1:] - self.first[:-1])
 
-    def pull_back(self, image: Image, gradient: np.ndarray) -> np.ndarray:
-        """The gradient ``[k]`` in u, from the ``gradient [m]`` in the entries."""
-        return np.bincount(self.column, image.slopes * gradient[self.row], self.inputs)
-
-    def jacobian(self, image: Image) -> np.ndarray:
-        """``[k, m]``."""
-        dense = np.zeros((self.inputs, len(self.offset)))
-        dense[self.column, self.row] = image.slopes
-        return dense
-
-    def columns_of(self, rows: np.ndarray) -> np.ndarray:
-        """The j on which any of these entries depends."""
+    def reads(self, rows: np.ndarray, inputs: int) -> np.ndarray:
+        """``[k]``, whether any of these entries depends on each of the k ``inputs``."""
         chosen = np.zeros(len(self.offset), bool)
         chosen[rows] = True
-        return np.flatnonzero(np.bincount(self.column, chosen[self.row], self.inputs))
+        return np.bincount(self.column, chosen[self.row], inputs) > 0
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -99,21 +78,21 @@ class Sample(NamedTuple):
     tensors: list[Tensor]
 
 
-def identify(parameters: list[Tensor], is_positive: np.ndarray, traced: Sample, other: Sample) -> ElementaryMap:
+def identify(space: Coordinates, traced: Sample, other: Sample) -> ElementaryMap:
     """The map to the entries of all the tensors, one after another.
 
     Args:
-        parameters: The raw parameters, with k entries in all.
-        is_positive: ``[k]``.
-        traced: With a graph back to the parameters.
+        space: The coordinates.
+        traced: At a point where no two values are equal, with a graph back to the parameters.
         other: At a point that differs in every coordinate.
 
     Raises:
         Unsupported: If an entry has none of the forms.
     """
-    row, column, slope = _jacobian(parameters, traced)
+    parameters, is_positive = space.parameters, space.is_positive
     theta, entries = flattened(traced.values), flattened(traced.tensors)
     other_theta, other_entries = flattened(other.values), flattened(other.tensors)
+    row, column, slope = _copies(traced, theta, entries, other_theta, other_entries) or _jacobian(parameters, traced)
     tolerance = 200 * max(torch.finfo(tensor.dtype).eps for tensor in (*parameters, *traced.tensors)) + 1e-11
 
     def total(terms: np.ndarray) -> np.ndarray:
@@ -135,15 +114,34 @@ def identify(parameters: list[Tensor], is_positive: np.ndarray, traced: Sample, 
         errors = np.nan_to_num(np.abs(predicted - other_entries) / size, nan=np.inf)
     if not (errors.min(0) <= tolerance).all():
         raise Unsupported
-    form = (errors <= errors.min(0) + tolerance / 50).argmax(0)  # the first, where several are right
-    coefficient, offset = coefficients[form[row], np.arange(len(row))], offsets[form, np.arange(len(form))]
+    counts = np.bincount(row, minlength=len(entries))
+    form = np.where(counts, (errors <= errors.min(0) + tolerance / 50).argmax(0), 1)  # the first of those that fit
     return ElementaryMap(
-        row, column, coefficient, (form[row] == 1) & is_positive[column], offset, form == 0, len(theta)
+        np.concatenate([[0], counts.cumsum()]),
+        column,
+        np.stack([coefficients[form[row], np.arange(len(row))], space.scale[column]], -1),
+        (form[row] == 1) & is_positive[column],
+        offsets[form, np.arange(len(form))],
+        form == 0,
     )
 
 
-def _jacobian(parameters: list[Tensor], traced: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows, columns and values of the nonzero derivatives of the entries in the constrained values.
+_Derivatives = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def _copies(
+    traced: Sample, theta: np.ndarray, entries: np.ndarray, other_theta: np.ndarray, other_entries: np.ndarray
+) -> _Derivatives | None:
+    """`_jacobian` without autograd, if every entry that has a graph is just a hyperparameter at both points."""
+    tensors, order = traced.tensors, theta.argsort()
+    row = np.flatnonzero(np.repeat([t.requires_grad for t in tensors], [t.numel() for t in tensors]))
+    column = order[np.minimum(np.searchsorted(theta[order], entries[row]), len(theta) - 1)]
+    are_copies = (theta[column] == entries[row]) & (other_theta[column] == other_entries[row])
+    return (row, column, np.ones(len(row))) if are_copies.all() and np.diff(theta[order]).all() else None
+
+
+def _jacobian(parameters: list[Tensor], traced: Sample) -> _Derivatives:
+    """The rows, columns and values of the nonzero derivatives of the entries in the constrained values, by row.
 
     A gradient is linear in the weights that it starts from, so its own gradient in them is a column of the Jacobian.
     """
@@ -160,11 +158,14 @@ def _jacobian(parameters: list[Tensor], traced: Sample) -> tuple[np.ndarray, np.
             for start, part in zip(starts, found, strict=False):
                 if part is not None:
                     (nonzero,) = (flat := as_array(part).ravel()).nonzero()
-                    rows.append(start + nonzero), columns.append(np.full(len(nonzero), j)), slopes.append(flat[nonzero])
+                    rows.append(start + nonzero)
+                    columns.append(np.full(len(nonzero), j))
+                    slopes.append(flat[nonzero])
                     stored += len(nonzero)
             if stored > sizes.DIRECT_MAX_TERMS:
                 raise Unsupported
         first += parameter.numel()
-    column = np.concatenate(columns)
+    row, column, slope = map(np.concatenate, (rows, columns, slopes))
+    order = row.argsort(kind="stable")
     with np.errstate(all="ignore"):
-        return np.concatenate(rows), column, np.concatenate(slopes) / flattened(by_raw)[column]
+        return row[order], column[order], (slope / flattened(by_raw)[column])[order]

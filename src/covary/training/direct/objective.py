@@ -42,13 +42,11 @@ class _PriorTerm(NamedTuple):
         x = totals.entries[self.rows]
         value, slope, bend = self.formula(x, *self.constants)
         totals.value += self.weights @ value
-        if totals.by_entry is not None:
-            totals.by_entry += np.bincount(self.rows, self.weights * slope, len(totals.entries))
-        if totals.information is not None:
-            # The second term is the curvature of the exponential that gives x.
+        if totals.order > 1:  # the second term is the curvature of the exponential that gives x
             curvature = np.maximum(-bend - slope / np.where(self.is_exp, x, np.inf), 0)
-            jacobian = totals.jacobian[:, self.rows]
-            totals.information += (jacobian * (self.weights * curvature)) @ jacobian.T
+            totals.pull_back(self.rows, self.weights * slope, self.weights * curvature)
+        elif totals.order:
+            totals.pull_back(self.rows, self.weights * slope)
 
 
 @dataclass(frozen=True)
@@ -56,38 +54,40 @@ class DirectObjective:
     r"""The `FlatObjective` $\sum_b w_b \left(\log N(y_b \mid m_b, K_b) + \log p(\theta)\right)$ over a batch.
 
     Attributes:
-        mapping: From the vector times ``scale [k]`` to the entries that the terms read.
+        mapping: From the vector to the entries that the terms read.
         evidence, priors: The terms.
         constant: The priors' normalizers.
     """
 
     mapping: ElementaryMap
-    scale: np.ndarray
     evidence: list[Any]
     priors: list[_PriorTerm]
     constant: float
 
     def __call__(self, vector: np.ndarray, order: int = 1) -> Evaluation:
-        mapping, size = self.mapping, len(vector)
-        with np.errstate(all="ignore"):  # what overflows is undefined
-            image = mapping(vector * self.scale)
-            totals = Totals(image.entries, None, None, None, None, self.constant)
-            if order > 0:
-                totals.by_entry, totals.by_input = np.zeros(len(image.entries)), np.zeros(size)
-            if order > 1 and size <= sizes.NEWTON_MAX_PARAMETERS:
-                totals.jacobian, totals.information = mapping.jacobian(image), np.zeros((size, size))
-            if processes.attempt_on_all(lambda: self._summed(totals), BAD_STEP) is None:
-                return undefined(vector)
-            gradient = (mapping.pull_back(image, totals.by_entry) + totals.by_input if order else 0) * self.scale
-            information = None if totals.information is None else totals.information * self.scale * self.scale[:, None]
-            found = _from_rank0(Evaluation(float(totals.value), gradient, information))
-            total = found.value + gradient.sum() + (0 if information is None else information.sum())
-        return found if math.isfinite(total) else undefined(vector)
+        totals = Totals(self.mapping, vector, order if len(vector) <= sizes.NEWTON_MAX_PARAMETERS else min(order, 1))
+        if processes.rank_and_size()[1] > 1:
+            found = processes.attempt_on_all(lambda: self._summed(totals), BAD_STEP)
+            found = found and _from_rank0(found)
+        else:
+            try:
+                found = self._summed(totals)
+            except BAD_STEP:
+                found = None
+        if found is None or not math.isfinite(found.value):
+            return undefined(vector)
+        is_finite = not order or (np.isfinite(found.gradient).all() and np.isfinite(totals.information).all())
+        return found if is_finite else undefined(vector)
 
-    def _summed(self, totals: Totals) -> Totals:
-        for term in (*self.evidence, *self.priors):
+    def _summed(self, totals: Totals) -> Evaluation:
+        for term in self.evidence:
             term.add_to(totals)
-        return totals
+        if self.priors:
+            with np.errstate(all="ignore"):  # what overflows is undefined
+                for prior in self.priors:
+                    prior.add_to(totals)
+        information = totals.information if totals.order > 1 else None
+        return Evaluation(float(totals.value) + self.constant, totals.gradient, information)
 
     def threads(self) -> AbstractContextManager[object]:
         """A block for many evaluations, which saves each from setting up the compiled loops' threads."""
@@ -96,8 +96,6 @@ class DirectObjective:
 
 def _from_rank0(found: Evaluation) -> Evaluation:
     """Machines may round differently, but must take the same steps."""
-    if processes.rank_and_size()[1] == 1:
-        return found
     arrays = [np.array([found.value]), *(array for array in found[1:] if array is not None)]
     processes.broadcast_from_rank0([*map(torch.from_numpy, arrays)])
     return found._replace(value=arrays[0].item())
@@ -108,11 +106,10 @@ def direct_objective(
 ) -> DirectObjective | None:
     """The model's evidence and priors as a function of its coordinates, or None if that needs its modules.
 
-    The model's parameters are left at the space's start. The result has been compared with the model's tensors at two
-    points, and with nothing else.
+    The result has been compared with the model's tensors at two points, and with nothing else.
 
     Args:
-        model: An exact GP in training mode.
+        model: An exact GP in training mode, with its parameters at the space's start. It is left there.
         owner: The module whose ``likelihood`` and priors count: the training objective, or the model.
         targets: ``[..., n]``.
         space: The coordinates.
@@ -123,11 +120,14 @@ def direct_objective(
         return None
     if any(tensor.device.type != "cpu" for tensor in (targets, *space.parameters)):
         return None
+    raws = [parameter.detach().clone() for parameter in space.parameters]
     try:
         return _traced(model, owner, targets, space, per_point)
     except (Unsupported, *BAD_STEP):
-        space.assign(space.start)
         return None
+    finally:
+        for parameter, raw in zip(space.parameters, raws, strict=True):
+            parameter.data.copy_(raw)
 
 
 def _has_built_in_parts(owner: torch.nn.Module) -> bool:
@@ -183,16 +183,15 @@ class _Call:
 
 
 def _traced(model: Any, owner: Any, targets: Tensor, space: Coordinates, per_point: bool) -> DirectObjective:
-    space.assign(_second_point(space))
     with torch.no_grad():
         other = _Call(model, owner, targets, space)
         other.sample = Sample(*([tensor.clone() for tensor in part] for part in other.sample))  # some are views
-    space.assign(space.start)
+    space.assign(second := _second_point(space))
     with torch.enable_grad():
         call = _Call(model, owner, targets, space)
         if not call.matches(other):
             raise Unsupported
-        mapping = identify(space.parameters, space.is_positive, call.sample, other.sample)
+        mapping = identify(space, call.sample, other.sample)
 
     ends = np.cumsum([tensor.numel() for tensor in call.sample.tensors])
     rows = (np.arange(end - t.numel(), end).reshape(t.shape) for t, end in zip(call.sample.tensors, ends, strict=True))
@@ -208,18 +207,18 @@ def _traced(model: Any, owner: Any, targets: Tensor, space: Coordinates, per_poi
         np.full(batch, 1 / as_array(torch.as_tensor(problem.count(), device="cpu")) if per_point else 1.0),
     )
     is_dense = type(problem.solver) is Cholesky and math.prod(batch) <= sizes.DIRECT_MAX_MEMBERS
-    members = compiled_members(template, mapping) if is_dense else None
+    members = compiled_members(template, mapping, len(space.start)) if is_dense else None
     evidence: list[Any] = members or [SolverEvidence(template, mapping, problem.solver)]
     priors, constant = _prior_terms(call, list(rows), mapping, template.weights if per_point else None), 0.0
     if priors:
         with torch.no_grad(), np.errstate(all="ignore"):
-            totals = Totals(mapping(space.start * space.scale).entries, None, None, None, None)
+            totals = Totals(mapping, second, 0)
             for term in priors:
                 term.add_to(totals)
             weights = torch.from_numpy(template.weights)
             terms = (weights * term if per_point else term for term in log_priors(owner, weights))
             constant = sum(term.sum().item() for term in terms) - totals.value
-    return DirectObjective(mapping, space.scale, evidence, priors, constant)
+    return DirectObjective(mapping, evidence, priors, constant)
 
 
 def _second_point(space: Coordinates) -> np.ndarray:
