@@ -1,4 +1,4 @@
-"""Whole fits at default settings on the first rows of shuffled UCI concrete, beside scikit-learn, libKriging and egobox.
+"""Whole default fits on the first rows of shuffled UCI concrete, beside scikit-learn, libKriging and egobox.
 
 Each fits a Matérn-5/2 with a lengthscale for each feature, by maximum likelihood. scikit-learn's is of the distance, as
 covary's is. libKriging's and egobox's are products over the features, so covary fits that model too. egobox has no

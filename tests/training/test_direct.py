@@ -121,11 +121,12 @@ def test_the_information_is_that_of_the_dense_formula():
 
     z = torch.tensor(general.space.start) - 0.4
     inverse, mean, lengthscale = matrix(z).inverse(), names.index("constant"), names.index("lengthscale")
-    directions = torch.einsum("ijk,j->ki", torch.func.jacrev(matrix)(z), inverse @ (y - z[mean]))
+    slopes = torch.stack([matrix(z + step) - matrix(z - step) for step in 1e-5 * torch.eye(4)]) / 2e-5
+    directions = slopes @ inverse @ (y - z[mean])
     expected = directions @ inverse @ directions.T / 2
     expected[mean, mean] = inverse.sum()
     expected[lengthscale, lengthscale] += 1 / 0.5**2
-    close(15 * torch.tensor(direct(z.numpy(), 2).information), expected)
+    close(15 * torch.tensor(direct(z.numpy(), 2).information), expected, 1e-6)
 
 
 def test_a_fit_calls_the_model_no_more_often_for_more_steps():

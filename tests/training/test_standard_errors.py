@@ -39,7 +39,8 @@ def test_they_invert_the_average_information_which_is_near_the_hessian():
     y = torch.linalg.cholesky(gram(x, torch.tensor([0.2, 1, 0.05]))) @ torch.randn(150)
     theta, errors = fitted(Exact(x, y))
     inverse = gram(x, theta).inverse()
-    directions = torch.einsum("ijk,j->ki", torch.func.jacrev(gram, 1)(x, theta), inverse @ (y - theta[3]))
+    slopes = torch.stack([gram(x, theta + step) - gram(x, theta - step) for step in 1e-6 * torch.eye(4)]) / 2e-6
+    directions = slopes @ inverse @ (y - theta[3])
     information = directions @ inverse @ directions.T / 2 + torch.diag(torch.tensor([0, 0, 0, 1]) * inverse.sum())
     torch.testing.assert_close(errors, information.inverse().diagonal().sqrt(), rtol=1e-4, atol=0)
     torch.testing.assert_close(errors, from_the_hessian(x, y, theta), rtol=0.3, atol=0)

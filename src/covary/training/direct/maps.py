@@ -108,7 +108,7 @@ def identify(space: Coordinates, traced: Sample, other: Sample) -> ElementaryMap
         terms = coefficients * [u, theta[column], u]
         other_terms = coefficients * [other_u, other_theta[column], other_u]
         offsets = np.stack([np.log(entries), entries, entries]) - [*map(total, terms)]
-        predicted = offsets + [*map(total, other_terms)]
+        predicted = offsets + np.stack([*map(total, other_terms)])
         predicted[0] = np.exp(predicted[0])
         size = np.abs(entries) + np.abs(other_entries) + total(np.abs(by_u) + np.abs(terms[1])) + 1e-300
         errors = np.nan_to_num(np.abs(predicted - other_entries) / size, nan=np.inf)

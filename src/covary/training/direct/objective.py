@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from covary._runtime import processes, sizes
-from covary._runtime.overrides import has_hooks, is_built_in, is_overridden
-from covary._runtime.registries import own_parameters
+from covary._runtime.overrides import is_built_in, is_overridden
+from covary._runtime.registries import has_any_hook, own_parameters
 from covary._runtime.threads import one_blas_thread
 from covary.covariance import Constant, Diagonal
 from covary.covariance.pairwise import Pairwise
@@ -132,12 +132,10 @@ def direct_objective(
 
 def _has_built_in_parts(owner: torch.nn.Module) -> bool:
     """Whether nothing watches the model's calls, and no code of the user's comes with a trainable parameter."""
-    hooks = torch.nn.modules.module
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or hooks._global_backward_hooks:
+    modules = list(owner.modules())
+    if has_any_hook(*modules):
         return False
-    for module in owner.modules():
-        if has_hooks(module) or module._backward_hooks or module._backward_pre_hooks:
-            return False
+    for module in modules:
         trained = [p for p in own_parameters(module).values() if p is not None and p.requires_grad]
         if trained and (not is_built_in(type(module)) or "forward" in vars(module)):
             return False
