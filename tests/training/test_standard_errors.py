@@ -71,6 +71,7 @@ def test_each_member_of_a_batch_has_its_own_even_with_missing_targets():
     torch.testing.assert_close(errors, alone, rtol=1e-2, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore::covary.errors.GPInputWarning")
 @pytest.mark.parametrize("is_hooked", [False, True])
 def test_there_is_none_at_a_bound_or_for_what_the_data_does_not_determine(is_hooked):
     x, y = wave()

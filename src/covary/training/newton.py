@@ -76,8 +76,8 @@ def maximize(
         promised, length, slope = summary
         if promised <= max(tolerance, _ROUNDING) or radius <= _MIN_RADIUS:
             # A small promise means nothing if only failed steps have made it small.
-            is_newton_step = promised > 0 and length < radius / 4 and radius > _MIN_RADIUS
-            if is_newton_step or (slope <= STALLED_GRADIENT and promised >= -_ROUNDING):
+            is_unhindered = promised > 0 and (radius >= 1 or length < radius / 4) and radius > _MIN_RADIUS
+            if is_unhindered or (slope <= STALLED_GRADIENT and promised >= -_ROUNDING):
                 return stopped(True, "the objective stopped improving")
             if radius <= _MIN_RADIUS:
                 cause = "the covariance cannot be factorised" if blocked else "no step improves the objective"

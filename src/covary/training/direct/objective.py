@@ -189,6 +189,10 @@ def _traced(model: Any, owner: Any, targets: Tensor, space: Coordinates, per_poi
         call = _Call(model, owner, targets, space)
         if not call.matches(other):
             raise Unsupported
+        at = -1 - len(call.priors)  # a constant mean comes as n copies, of which one will do
+        if all((each.sample.tensors[at] == each.sample.tensors[at][..., :1]).all() for each in (call, other)):
+            for each in call, other:
+                each.sample.tensors[at] = each.sample.tensors[at][..., :1]
         mapping = identify(space, call.sample, other.sample)
 
     ends = np.cumsum([tensor.numel() for tensor in call.sample.tensors])
