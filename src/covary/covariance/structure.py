@@ -6,9 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from covary.covariance.base import Covariance
-from covary.covariance.branches import Product, Sum
+from covary.covariance.batch_ops import Expansion
+from covary.covariance.branches import Product, Rearranged, Sum
 from covary.covariance.grids import has_grid
 from covary.covariance.low_rank import rank
+from covary.covariance.pairwise import ObservedMask
 from covary.covariance.radial import Radial
 from covary.covariance.stored import Constant, Diagonal
 from covary.covariance.tasks import Identity, Kronecker
@@ -41,6 +43,11 @@ class Structure(NamedTuple):
     tasks: Tasks | None
     rank: int | None
     has_grid: bool
+
+    @property
+    def kernels(self) -> list[Covariance]:
+        """The `kernels_in` all but its noise. Few solvers ask, so they are found on request."""
+        return [kernel for term in signal_and_noise(self.covariance)[0] for kernel in kernels_in(term)]
 
 
 def analyze(covariance: Covariance) -> Structure:
@@ -85,6 +92,30 @@ def without_scales(node: Covariance) -> tuple[Covariance | None, tuple[Covarianc
         if type(scale) is not Constant:
             return None, ()
     return node.parts[0], scales
+
+
+def without_expansion(node: Covariance) -> Covariance:
+    """The node inside any expansions of its batch."""
+    while isinstance(node, Rearranged) and isinstance(node.operation, Expansion):
+        node = node.inner
+    return node
+
+
+def signal_and_noise(node: Covariance) -> tuple[list[Covariance], list[Covariance]]:
+    """The terms of a sum, however it is nested: those without a `Diagonal` factor, and those with one."""
+    node = without_expansion(node)
+    if isinstance(node, Sum):
+        parts = [signal_and_noise(part) for part in node.parts]
+        return [term for signal, _ in parts for term in signal], [term for _, noise in parts for term in noise]
+    return ([], [node]) if any(isinstance(factor, Diagonal) for factor in Product.of(node).parts) else ([node], [])
+
+
+def kernels_in(node: Covariance) -> list[Covariance]:
+    """What the node is made of by sums and products, apart from constants and the mask of missing targets."""
+    node = without_expansion(node)
+    if isinstance(node, Sum | Product):
+        return [kernel for part in node.parts for kernel in kernels_in(part)]
+    return [] if isinstance(node, Constant | ObservedMask) else [node]
 
 
 def _tasks(terms: tuple[Covariance, ...]) -> Tasks | None:

@@ -16,7 +16,6 @@
 import math
 import warnings
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
@@ -60,7 +59,7 @@ def _candidates(structure: Structure) -> Iterator[Solver]:
         yield _LOW_RANK
     elif not needs_plain_autograd() and (size := structure.covariance.shape[-1]) >= sizes.STATE_SPACE_MIN_POINTS:
         is_long = size >= sizes.STATE_SPACE_MIN_POINTS_ON_GPU or structure.covariance.device.type == "cpu"
-        if is_long and find_spec("numba") is not None:
+        if is_long:
             yield StateSpace()
 
 

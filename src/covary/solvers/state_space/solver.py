@@ -20,14 +20,14 @@ from torch import Tensor
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, Diagonal, Radial
-from covary.covariance.structure import Structure
+from covary.covariance.structure import Structure, signal_and_noise
 from covary.solvers.implicit.solver import ImplicitSolver, condition_by_density
 from covary.solvers.members import batch_indices, batch_member
 from covary.solvers.protocol import Conditional, Score, Tangents
 from covary.solvers.state_space.posterior import Smoothed
 from covary.solvers.state_space.sweeps import Gradients, Sweep
 from covary.solvers.state_space.system import System
-from covary.solvers.state_space.terms import Series, has_plain_noise, is_matern_sum
+from covary.solvers.state_space.terms import Series, is_matern_sum
 from covary.solvers.tangents import by_point
 
 
@@ -51,7 +51,7 @@ class StateSpace(ImplicitSolver):
 
     def accepts(self, structure: Structure) -> bool:
         """Only for sums and products of Matérn kernels on one feature, for which it is exact."""
-        return is_matern_sum(structure.covariance)
+        return is_matern_sum(structure)
 
     def _density(self, covariance: Covariance, column: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
         problem = _Problem(covariance, column, self.tolerance)
@@ -69,7 +69,7 @@ class StateSpace(ImplicitSolver):
 
     def score(self, covariance: Covariance, residual: Tensor, tangents: Tangents) -> Score | None:
         """With the average information, which takes one more pass over the series."""
-        if not has_plain_noise(covariance) or not residual.numel():
+        if not residual.numel() or not all(isinstance(term, Diagonal) for term in signal_and_noise(covariance)[1]):
             return None
         is_noise = [isinstance(leaf, Diagonal) for leaf in covariance.leaves() for _ in leaf.tensors()]
         tensors, moved = covariance.tensors(), []

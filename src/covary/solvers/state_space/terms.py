@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
 from functools import cache, reduce
 from typing import Any, NamedTuple
 
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor
 
 from covary._runtime.capture import capturing, unwrapped
-from covary.covariance import Constant, Covariance, Diagonal, Expansion, Formula, Product, Radial, Rearranged, Sum
+from covary.covariance import Constant, Covariance, Formula, Product, Radial, Sum
 from covary.covariance.pairwise import ObservedMask
 from covary.covariance.provenance import is_same_feature
+from covary.covariance.structure import Structure, kernels_in, signal_and_noise, without_expansion
 from covary.errors import NotPSDError
 
 _POLYNOMIALS = {0.5: (1,), 1.5: (1, 1), 2.5: (1, 1, 1 / 3)}
@@ -53,7 +53,7 @@ class Series(NamedTuple):
                 f"kernels on one feature, plus independent noise, but {reason}.\n"
                 "Choose the feature with active_dims, or use another solver, such as covary.solvers.Vecchia()."
             )
-        signal, noise = _signal_and_noise(covariance)
+        signal, noise = signal_and_noise(covariance)
         leaves: list[Any] = list(covariance.leaves())
         # In a product, the factors' errors add up.
         share = tolerance / max(sum(_name(leaf) in _APPROXIMATED for leaf in leaves), 1)
@@ -86,65 +86,27 @@ def times_of(covariance: Covariance) -> Tensor:
     return times.squeeze(-1)
 
 
-def is_matern_sum(covariance: Covariance) -> bool:
+def is_matern_sum(structure: Structure) -> bool:
     """Whether it has an exact state-space form, at these points and at any others."""
-    timed = _leaves_over_time(covariance)
-    if not all(_name(leaf) == "_matern" and leaf.left.shape[-1] == 1 for leaf in timed):
+    if {_name(kernel) for kernel in structure.kernels} - {"_constant"} != {"_matern"}:
         return False
-    if not all(is_same_feature(leaf.left, timed[0].left) for leaf in timed):
-        return False
+    first, *others = (leaf.left for leaf in _leaves_over_time(structure.covariance))
     # A product cannot share its gradient out among several tensors.
-    plain = all(leaf.left is timed[0].left or not leaf.left.requires_grad for leaf in timed)
-    return plain and obstacle(covariance) is None
-
-
-def _without_expansion(node: Covariance) -> Covariance:
-    return (
-        _without_expansion(node.inner)
-        if isinstance(node, Rearranged) and isinstance(node.operation, Expansion)
-        else node
+    is_shared = all(
+        x is first or (x.shape[-1] == 1 and is_same_feature(x, first) and not x.requires_grad) for x in others
     )
-
-
-def _summands(node: Covariance) -> Iterator[Covariance]:
-    node = _without_expansion(node)
-    if isinstance(node, Sum):
-        for part in node.parts:
-            yield from _summands(part)
-    else:
-        yield node
-
-
-def _signal_and_noise(covariance: Covariance) -> tuple[list[Covariance], list[Covariance]]:
-    signal: list[Covariance] = []
-    noise: list[Covariance] = []
-    for part in _summands(covariance):
-        (noise if any(isinstance(factor, Diagonal) for factor in Product.of(part).parts) else signal).append(part)
-    return signal, noise
-
-
-def has_plain_noise(covariance: Covariance) -> bool:
-    """Whether the noise is a sum of `Diagonal` leaves, none of which is scaled."""
-    return all(isinstance(part, Diagonal) for part in _signal_and_noise(covariance)[1])
-
-
-def _first_unsupported(node: Covariance) -> Covariance | None:
-    node = _without_expansion(node)
-    if isinstance(node, Sum | Product):
-        return next((found for found in map(_first_unsupported, node.parts) if found is not None), None)
-    known = isinstance(node, Constant | ObservedMask) or _name(node) in {"_constant", *_EXACT, *_APPROXIMATED}
-    return None if known else node
+    return is_shared and obstacle(structure.covariance) is None
 
 
 def obstacle(covariance: Covariance) -> str | None:
     """Why the covariance has no state-space form, if it has none."""
-    signal = Sum(*_signal_and_noise(covariance)[0])
-    unknown = _first_unsupported(signal)
+    kernels = [kernel for term in signal_and_noise(covariance)[0] for kernel in kernels_in(term)]
+    unknown = next((kernel for kernel in kernels if _name(kernel) not in {"_constant", *_EXACT, *_APPROXIMATED}), None)
     if unknown is not None:
         name = getattr(unknown, "name", None) or _name(unknown).strip("_").replace("_", " ")
         return f"this covariance holds {f'a kernel of the kind {name!r}' if name else repr(unknown)}"
     timed = _leaves_over_time(covariance)
-    if not _leaves_over_time(signal):
+    if all(_name(kernel) == "_constant" for kernel in kernels):
         return "no kernel here depends on a feature"
     first = timed[0].left
     for leaf in timed:
@@ -157,7 +119,7 @@ def obstacle(covariance: Covariance) -> str | None:
 
 def _terms(node: Any, tolerance: float) -> list[Term]:
     """A kernel expression as a sum of terms, to within ``tolerance`` for each approximated leaf."""
-    node = _without_expansion(node)
+    node = without_expansion(node)
     if isinstance(node, Sum):
         return [term for part in node.parts for term in _terms(part, tolerance)]
     if isinstance(node, Product):
