@@ -1,9 +1,7 @@
 """Starting values from the scale of the data, for the parameters that the user left at their defaults."""
 
-import math
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -18,7 +16,6 @@ from covary.kernels.spectrum import spectral_peaks
 from covary.likelihoods import LaplaceLikelihood, MultitaskGaussianLikelihood, StudentTLikelihood
 from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticNoise
 from covary.means import ConstantMean, LinearMean, MultitaskMean
-from covary.models import SaasGP
 from covary.module import Module
 from covary.module.base import constraint_of
 from covary.training import periods
@@ -26,13 +23,10 @@ from covary.training.coordinates import allowed_range, lacks_inverse
 from covary.training.defaults import default_values, is_at_default
 from covary.training.inducing_start import spread_if_cornered
 from covary.training.noise_floor import scale_noise_floors
-from covary.training.screening import sparse_starts
 from covary.variational import LMCVariationalStrategy
 from covary.variational.strategy import model_of, strategies_of
 
-# From long and smooth to short, each with little noise and with much. One of them suits most data.
-_LENGTHS = (1, 1 / 4, 1 / 16, 1 / 64)
-_NOISE_SHARES = (0.05, 0.5)
+FIRST_NOISE_SHARE = 0.05
 _AMPLITUDES = (
     kernels.ScaleKernel,
     kernels.ConstantKernel,
@@ -63,51 +57,30 @@ class Initializer:
         }
         self.scales: dict[int, Tensor] = {}
         """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
+        self.chosen: dict[tuple[Any, str], Tensor] = {}
+        """The parameters that have been given a value, by their module and the name of that value."""
         self.multitask = len(prior.event_shape) == 2
         mixers = (module for module in self.modules if isinstance(module, LMCVariationalStrategy))
         self.mixer = next((mixer for mixer in mixers if self.multitask and mixer.lmc_coefficients.dim() == 2), None)
-        self._given = targets
+        self.given_targets = targets
         self.peaks = cache(lambda kernel, count: spectral_peaks(self.features[kernel], self.targets, count))
 
     @cached_property
     def targets(self) -> Tensor:
         """``[..., n]``, with any tasks as a batch. Lazy, because class labels have no dimension for tasks."""
-        return self._tasks_as_batch(self._given)
+        return self._tasks_as_batch(self.given_targets)
 
     def _tasks_as_batch(self, tensor: Tensor) -> Tensor:
         return (tensor.mT if self.multitask else tensor).detach().cpu().double()
 
     def first_guess(self) -> None:
         """Set the noise floor, the means and the inducing points, and start the rest smooth and with little noise."""
-        if (guess := next(self.candidates(), None)) is not None:
-            guess()
-
-    def candidates(self) -> Iterator[Callable[[], None]]:
-        """Initialize the means, and yield functions that each set the rest to one guess. The caller keeps the best."""
         self._spread_inducing_points()
         variance = self._start_means()
-        if not self.free:
-            yield lambda: None  # the floor may have moved
-            return
-        has_length = any(raw == "raw_lengthscale" for _, raw in self.free)
-        for length in self._lengths() if has_length else _LENGTHS[:1]:
-            for share in _NOISE_SHARES:
-                yield partial(self._guess, length, share * variance, (1 - share) * variance)
-        if isinstance(self.model, SaasGP) and self._is_free(self.model.covar_module.base_kernel, "log_rho"):
-            yield from sparse_starts(self.model, self._set)
+        if self.free:
+            self._guess(FIRST_NOISE_SHARE * variance, (1 - FIRST_NOISE_SHARE) * variance)
 
-    def _lengths(self) -> list[float]:
-        """The lengthscales to try, relative to the inputs' spread.
-
-        Dense data adds shorter ones, down to a few points apart, whose signal a long start would explain as noise.
-        """
-        seen = [x.shape[-2] ** (1 / max(x.shape[-1], 1)) for k, x in self.features.items() if isinstance(k, Kernel)]
-        lengths = list(_LENGTHS)
-        while lengths[-1] / 4 * max(seen, default=0) >= 16:
-            lengths.append(lengths[-1] / 4)
-        return lengths
-
-    def without_targets(self, length: float = _LENGTHS[1]) -> None:
+    def without_targets(self, length: float = 0.25) -> None:
         """Initialize only the lengthscales, for targets such as labels that give the latent function no scale."""
         self._spread_inducing_points()
         for kernel in self.features:
@@ -115,7 +88,7 @@ class Initializer:
                 self._start_shape(kernel, length)
 
     def log_scales(self) -> dict[int, Tensor]:
-        """The natural step in the logarithm of each period and frequency, once a candidate has been chosen."""
+        """The natural step in the logarithm of each period and frequency, at their present values."""
         return {id(peak.parameter): peak.width for peak in periods.peaks(self.features)}
 
     def raw_scales(self) -> dict[int, Tensor]:
@@ -125,7 +98,7 @@ class Initializer:
     def _is_free(self, module: Module, name: str) -> bool:
         return (id(module), name) in self.free or (id(module), f"raw_{name}") in self.free
 
-    def _set(self, module: Module, name: str, value: Tensor) -> None:
+    def set_if_free(self, module: Module, name: str, value: Tensor) -> None:
         """Set a free hyperparameter, averaging over dimensions that it does not have and keeping within bounds."""
         raw = name if name in own_parameters(module) else f"raw_{name}"
         constraint = constraint_of(module, raw)
@@ -138,6 +111,7 @@ class Initializer:
             default = default_values(module)[raw]
             setattr(module, name, value) if raw != name else module.initialize(**{raw: value})
             default_values(module)[raw] = default  # should the fit be abandoned, the parameter is still at its default
+            self.chosen[module, name] = module.get_parameter(raw)
 
     def _spread_inducing_points(self) -> None:
         """Those of a model that has been trained stay, since all else has adapted to them."""
@@ -163,9 +137,9 @@ class Initializer:
         for mean in self.modules:
             own = (..., tasks[mean]) if mean in tasks else (...,)
             if isinstance(mean, ConstantMean) and mixed is not None:
-                self._set(mean, "constant", mixed)
+                self.set_if_free(mean, "constant", mixed)
             elif isinstance(mean, ConstantMean):
-                self._set(mean, "constant", level[own])
+                self.set_if_free(mean, "constant", level[own])
                 self.scales[id(mean.raw_constant)] = _mean_to_shape(std[own], mean.batch_shape)
             elif isinstance(mean, LinearMean) and mean in self.features:
                 self._start_line(mean, self.targets[(*own, slice(None))], level[own], std[own])
@@ -180,7 +154,7 @@ class Initializer:
             return None
         mixing = self.mixer.lmc_coefficients
         size = self.scales[id(mixing)] = _mean_to_shape(std.unsqueeze(-2) / self.mixer.num_latents**0.5, mixing.shape)
-        self._set(self.mixer, "lmc_coefficients", size * default_values(self.mixer)["lmc_coefficients"].cpu())
+        self.set_if_free(self.mixer, "lmc_coefficients", size * default_values(self.mixer)["lmc_coefficients"].cpu())
         relative = (mixing.detach().cpu().double() / std.unsqueeze(-2)).mT
         return (torch.linalg.pinv(relative) @ (level / std).unsqueeze(-1)).squeeze(-1)
 
@@ -190,27 +164,29 @@ class Initializer:
         center = x.mean(-2, keepdim=True) * (mean.bias is not None)
         width = _positive_or_one((x - center).square().mean(-2, keepdim=True).sqrt())
         y = (targets - level.unsqueeze(-1) * (mean.bias is not None)).nan_to_num().unsqueeze(-1)
-        self._set(mean, "weights", torch.linalg.pinv((x - center) / width, rtol=1e-6) @ y / width.mT)
+        self.set_if_free(mean, "weights", torch.linalg.pinv((x - center) / width, rtol=1e-6) @ y / width.mT)
         size = _positive_or_one(x.square().mean(-2, keepdim=True).sqrt())
         self.scales[id(mean.weights)] = _mean_to_shape(std[..., None, None] / size.mT, mean.weights.shape)
         if mean.bias is not None:
-            self._set(mean, "bias", level.unsqueeze(-1) - (center @ mean.weights.detach().cpu().double()).squeeze(-1))
+            self.set_if_free(
+                mean, "bias", level.unsqueeze(-1) - (center @ mean.weights.detach().cpu().double()).squeeze(-1)
+            )
             self.scales[id(mean.bias)] = _mean_to_shape(std.unsqueeze(-1), mean.bias.shape)
 
-    def _guess(self, length: float, noise: Tensor, signal: Tensor) -> None:
-        """Set one candidate: a relative lengthscale, and the noise and signal variances ``[...]``."""
+    def _guess(self, noise: Tensor, signal: Tensor) -> None:
+        """Start the likelihood and the kernels, for these variances ``[...]``."""
         for module in self.model.modules():
             if isinstance(module, HomoskedasticNoise | LaplaceLikelihood | StudentTLikelihood):
-                self._set(module, "noise", noise.unsqueeze(-1))
+                self.set_if_free(module, "noise", noise.unsqueeze(-1))
             elif isinstance(module, MultitaskGaussianLikelihood):
-                self._set(module, "task_noises", noise / 2)
-                self._set(module, "noise", noise.amin(-1, keepdim=True) / 2)
+                self.set_if_free(module, "task_noises", noise / 2)
+                self.set_if_free(module, "noise", noise.amin(-1, keepdim=True) / 2)
                 self._start_factor(module, "task_noise_covar_factor", noise / 2)
         seen = [module for module in self.features if isinstance(module, Kernel)]
         for position, kernel in enumerate(seen):
             # Identical terms that start equal would get equal gradients, and never separate.
             twins = sum(self._are_twins(other, kernel) for other in seen[:position])
-            self._start_shape(kernel, length / 3**twins)
+            self._start_shape(kernel, 1 / 3**twins)
         inner = {part for kernel in seen for part in kernel.sub_kernels()}
         outermost = [kernel for kernel in seen if kernel not in inner and self._has_amplitude(kernel)]
         for kernel in outermost:
@@ -234,13 +210,15 @@ class Initializer:
         if isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel):
             if self._is_free(kernel, "period_length"):
                 cycle = 1 / self.peaks(kernel, 1)[0]
-                self._set(kernel, "period_length", cycle / 2 if isinstance(kernel, kernels.CosineKernel) else cycle)
+                self.set_if_free(
+                    kernel, "period_length", cycle / 2 if isinstance(kernel, kernels.CosineKernel) else cycle
+                )
         elif isinstance(kernel, kernels.SpectralMixtureKernel):
             frequencies, widths, _ = self.peaks(kernel, kernel.num_mixtures)
-            self._set(kernel, "mixture_means", frequencies.unsqueeze(-2))
-            self._set(kernel, "mixture_scales", widths.unsqueeze(-2) / math.sqrt(length))
+            self.set_if_free(kernel, "mixture_means", frequencies.unsqueeze(-2))
+            self.set_if_free(kernel, "mixture_scales", widths.unsqueeze(-2))
         elif isinstance(kernel, kernels.PolynomialKernel):  # so that no degree swamps the others
-            self._set(kernel, "offset", _positive_or_one(x.square().sum(-1).mean(-1, keepdim=True)))
+            self.set_if_free(kernel, "offset", _positive_or_one(x.square().sum(-1).mean(-1, keepdim=True)))
         elif kernel.has_lengthscale:
             # Either way, two typical points start about one and a half lengthscales apart.
             shared = kernel.lengthscale.shape[-1] == 1
@@ -249,7 +227,7 @@ class Initializer:
                 if shared
                 else width * x.shape[-1] ** 0.5
             )
-            self._set(kernel, "lengthscale", length * typical)
+            self.set_if_free(kernel, "lengthscale", length * typical)
 
     def _has_amplitude(self, kernel: Kernel) -> bool:
         return any(isinstance(part, _AMPLITUDES) for part in (kernel, *kernel.sub_kernels()))
@@ -258,7 +236,7 @@ class Initializer:
         """Give the kernel about this ``[...]`` prior variance."""
         one = torch.ones_like(variance)
         if isinstance(kernel, kernels.ScaleKernel):
-            self._set(kernel, "outputscale", variance / self._variance(kernel.base_kernel, one))
+            self.set_if_free(kernel, "outputscale", variance / self._variance(kernel.base_kernel, one))
         elif isinstance(kernel, kernels.InducingPointKernel):
             self._start_amplitude(kernel.base_kernel, variance)
             if kernel in self.features:
@@ -273,16 +251,16 @@ class Initializer:
             for position, part in enumerate(part for part in kernel.kernels if self._has_amplitude(part)):
                 self._start_amplitude(part, one if position else variance)
         elif isinstance(kernel, kernels.ConstantKernel):
-            self._set(kernel, "constant", variance.unsqueeze(-1))
+            self.set_if_free(kernel, "constant", variance.unsqueeze(-1))
         elif isinstance(kernel, kernels.LinearKernel) and kernel in self.features:
-            self._set(
+            self.set_if_free(
                 kernel,
                 "variance",
                 (variance / _positive_or_one(self.features[kernel].square().sum(-1).mean(-1)))[..., None, None],
             )
         elif isinstance(kernel, kernels.SpectralMixtureKernel) and kernel in self.features:
             shares = self.peaks(kernel, kernel.num_mixtures)[2]
-            self._set(
+            self.set_if_free(
                 kernel, "mixture_weights", shares * variance.unsqueeze(-1) ** (1 / self.features[kernel].shape[-1])
             )
         elif isinstance(kernel, kernels.IndexKernel):
@@ -295,7 +273,7 @@ class Initializer:
                 self._start_amplitude(part, variance / len(kernel.covar_module_list))
 
     def _start_tasks(self, kernel: kernels.IndexKernel, variances: Tensor) -> None:
-        self._set(kernel, "var", variances / 2)
+        self.set_if_free(kernel, "var", variances / 2)
         self._start_factor(kernel, "covar_factor", variances / 2)
 
     def _start_factor(self, module: Module, name: str, variances: Tensor) -> None:
@@ -306,7 +284,7 @@ class Initializer:
                 (variances / factor.shape[-1]).sqrt().unsqueeze(-1), factor.shape
             )
             if self._is_free(module, name):
-                self._set(module, name, size * default_values(module)[name].cpu())
+                self.set_if_free(module, name, size * default_values(module)[name].cpu())
 
     def _variance(self, base: Kernel, one: Tensor) -> Tensor:
         """The mean prior variance of a ScaleKernel's base, once that has been started at about one."""

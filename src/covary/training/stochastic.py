@@ -1,7 +1,6 @@
 """Training a variational GP on minibatches: natural gradients for q(u), and Adam for all else."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +15,6 @@ from covary._runtime.modes import jitter_log
 from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.randomness import generators, seeded
 from covary._runtime.speculation import read_flag
-from covary.covariance import Diagonal
 from covary.distributions import MultivariateNormal
 from covary.errors import NanError, ShapeError
 from covary.likelihoods import (
@@ -36,6 +34,7 @@ from covary.training.jitter import scale_jitter
 from covary.training.lbfgs import Outcome
 from covary.training.natural_steps import natural_as_cholesky
 from covary.training.objective import BAD_STEP
+from covary.training.screening import start_variational
 from covary.training.start import Initializer
 from covary.training.state import State, restore, snapshot
 from covary.training.stepper import Stepper
@@ -49,7 +48,7 @@ NO_DATA = (
 )
 
 _PATIENCE, _MAX_SLOWDOWNS, _MAX_SETBACKS = 2, 2, 6
-START_ROWS, _PROBE_ROWS = 512, 64
+START_ROWS, _SCREENED_ROWS, _PROBE_ROWS = 512, 2048, 64
 
 
 class PriorView(torch.nn.Module):
@@ -66,15 +65,6 @@ class PriorView(torch.nn.Module):
 def has_additive_noise(likelihood: torch.nn.Module | None) -> bool:
     """Whether the targets are the function plus noise, and so reveal its scale."""
     return isinstance(likelihood, _GaussianLikelihoodBase | LaplaceLikelihood | StudentTLikelihood)
-
-
-def _as_normal(likelihood: Any, latent: MultivariateNormal, x: Tensor, options: dict[str, Tensor]) -> Any:
-    """The distribution of the targets, with normal noise in place of any with heavier tails."""
-    if isinstance(likelihood, _GaussianLikelihoodBase):
-        return likelihood(latent, *extra_arguments(likelihood, [x]), **options)
-    return latent.with_moments(
-        latent.loc, latent.lazy_covariance + Diagonal(likelihood.noise + torch.zeros_like(latent.loc))
-    )
 
 
 @dataclass
@@ -215,25 +205,17 @@ class Trainer:
 
     def _start(self) -> dict[int, Tensor]:
         """Move parameters that are still at their defaults to the data's scale. Returns any step sizes of their own."""
-        x, y, options = self._sample(START_ROWS)
+        points = [strategy.inducing_points for strategy in strategies_of(self.gp)]  # they may be spread over the sample
+        x, y, options = self._sample(max([_SCREENED_ROWS, *(2 * z.shape[-2] for z in points if z.requires_grad)]))
         likelihood, prior = self.objective.likelihood, PriorView(self.gp, self.objective.likelihood)
         start, latent = Initializer(prior, (x,), y), prior(x)
         if not has_additive_noise(likelihood):
             start.without_targets()
             return start.raw_scales()
-        if len(latent.event_shape) > 1:
+        if len(latent.event_shape) > 1 and y.shape[-2:] != latent.event_shape:
             tasks = latent.event_shape[-1]
-            if y.shape[-2:] != latent.event_shape:
-                raise ShapeError(f"y has shape {tuple(self.y.shape)}. Give a column for each of the {tasks} tasks.")
-            x, y, options = self._sample(max(START_ROWS // tasks, 2))  # the evidence is over them all
-        best, state = -math.inf, snapshot(self.trained)
-        for guess in start.candidates():
-            with suppress(*BAD_STEP):
-                guess()
-                evidence = _as_normal(likelihood, prior(x), x, options).log_prob(y).sum().item()
-                if evidence > best:
-                    best, state = evidence, snapshot(self.trained)
-        restore(self.trained, state)
+            raise ShapeError(f"y has shape {tuple(self.y.shape)}. Give a column for each of the {tasks} tasks.")
+        start_variational(start, options.get("noise"))
         return start.raw_scales()
 
     def run(self, max_steps: int, tolerance: float, learning_rate: float) -> Outcome:
