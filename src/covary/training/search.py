@@ -31,6 +31,7 @@ from covary.training.general import GeneralObjective
 from covary.training.landscape import Landscape, Progress, agree, direct_equivalent
 from covary.training.lbfgs import Outcome
 from covary.training.objective import Evaluation, FlatObjective
+from covary.training.screening import best_start
 from covary.training.standard_errors import has_few_parameters, observed_information, standard_errors
 from covary.training.start import Initializer
 from covary.training.state import State, restore, snapshot
@@ -159,14 +160,14 @@ class Search:
         if self.checkpoint.saved is None:
             with settings.debug(sample is None and settings.debug.on()):  # a sample is not the training inputs
                 start = Initializer(self.model, *(sample or (self.inputs, self.targets)))
-                self._guess(start)
+                start.first_guess()
                 broadcast_module(self.objective)
                 self._use(Coordinates(self.objective, start.scales, start.log_scales()))
         self._open_stage(first := self.space.start)
         landscape = self._landscape(max_iterations)
-        if start is not None and self.space.parameters and hasattr(start, "best_start"):
+        if start is not None and self.space.parameters:
             with self._threads():
-                first = start.best_start(landscape)
+                first = best_start(start, landscape)
         if self.best == -math.inf:  # the user's own values may work
             self.restore_best()
             self._use(Coordinates(self.objective, {} if start is None else start.scales))
@@ -177,20 +178,6 @@ class Search:
         generator = torch.Generator().manual_seed(seed)
         self.points = [first, *(self.space.random_restart(first, generator) for _ in range(restarts))]
         return landscape
-
-    def _guess(self, start: Any) -> None:
-        if hasattr(start, "first_guess"):
-            start.first_guess()
-            return
-        self._use(Coordinates(self.objective))
-        best = -math.inf, snapshot(self.objective)
-        for guess in start.candidates():
-            guess()
-            broadcast_module(self.objective)
-            if (value := self.general.present_value()) > best[0]:
-                best = value, snapshot(self.objective)
-        if best[0] > -math.inf:
-            restore(self.objective, best[1])
 
     def _explain_failure(self) -> NoReturn:
         """Raise the error that makes the objective undefined at the model's parameters."""
