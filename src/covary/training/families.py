@@ -1,5 +1,6 @@
 """How minibatch training differs for deep GPs, GPLVMs and networks that end in a GP."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,11 +10,13 @@ from covary._runtime.tensors import as_points
 from covary.distributions import MultivariateNormal
 from covary.errors import ShapeError
 from covary.likelihoods import Likelihood
+from covary.means import LinearMean
 from covary.mlls import DeepApproximateMLL, DeepPredictiveLogLikelihood, MarginalLogLikelihood, VariationalELBO
 from covary.models import ApproximateGP
 from covary.models.deep_gps import DSPP, DeepGP
 from covary.models.deep_gps.deep_gp import layer_inputs
 from covary.models.gplvm import BayesianGPLVM, VariationalLatentVariable
+from covary.posterior.pairing import FORWARD_ERRORS
 from covary.posterior.prior import prior_at
 from covary.training.start import Initializer
 from covary.training.stochastic import NO_DATA, START_ROWS, PriorView, Trainer, has_additive_noise
@@ -69,6 +72,11 @@ def trainer_for(model: torch.nn.Module) -> type[Trainer]:
 class _LayerPriorView(PriorView):
     def forward(self, x: Tensor) -> MultivariateNormal:
         return prior_at(self.model, x)  # a layer's own call would sample
+
+
+class _NetworkView(PriorView):
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return self.model(x)  # until it is trained, q is the prior
 
 
 def _first_guess(gp: ApproximateGP, likelihood: Likelihood | None, x: Tensor, y: Tensor) -> dict[int, Tensor]:
@@ -158,4 +166,13 @@ class _NetworkTrainer(Trainer):
         return [] if isinstance(self.gp, DeepGP) else super().natural_strategies()
 
     def _start(self) -> dict[int, Tensor]:
-        return {}  # the network adapts its features to the kernel
+        likelihood = self.objective.likelihood
+        if isinstance(self.gp, DeepGP) or not has_additive_noise(likelihood):
+            return {}
+        x, y, _ = self._sample(START_ROWS)
+        start = Initializer(_NetworkView(self.model, likelihood), (x.reshape(len(x), *self.shape),), y)
+        # Features are recorded for the inducing points and the rows together, so none can be matched with a target.
+        start.features = {part: seen for part, seen in start.features.items() if not isinstance(part, LinearMean)}
+        with suppress(*FORWARD_ERRORS):  # a network may arrange the GP's outputs in some way of its own
+            start.without_inputs()
+        return start.scales

@@ -6,7 +6,7 @@ what is left as noise. A part that explains nothing has no gradient. So each can
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -37,6 +37,8 @@ class _Part:
     """Each with its coordinates."""
     octave: np.ndarray = field(default_factory=lambda: np.zeros(1))
     """The change in the coordinates that doubles the period."""
+    shape: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """The coordinates of a periodic kernel's lengthscale."""
 
     def rung(self, number: int) -> np.ndarray:
         return self.rungs[min(max(number, 0), len(self.rungs) - 1)]
@@ -70,6 +72,8 @@ class Proposals:
         self.lengths: list[_Part] = []
         self.periods: list[_Part] = []
         for (kernel, name), own in index.items():
+            if name == "lengthscale" and isinstance(kernel, kernels.PeriodicKernel):
+                continue  # it is the cycle's shape, and no distance
             if name in ("lengthscale", "period_length", "mixture_means") and start.features[kernel].numel():
                 x = start.features[kernel].numpy()
                 x, width = x.reshape(-1, *x.shape[-2:])[0], start.chosen[kernel, name].shape[-1]
@@ -79,6 +83,7 @@ class Proposals:
                     part.rungs = _relative_ladder(x, width)
                     self.lengths.append(part)
                 else:
+                    part.shape = joined({(kernel, "lengthscale")} & index.keys())
                     self._add_periods(kernel, part, step, x, start.targets.numpy())
             elif name == "mixture_scales":  # a wider peak is a shorter envelope
                 self.lengths.append(_Part(own.reshape(-1, 1), joined([]), math.log(2) * np.arange(4)[:, None]))
@@ -98,7 +103,7 @@ class Proposals:
                 where = slice(component, None, components), slice(feature, feature + 1)
                 own = [(power * math.log(factor * cycle.period) * step[where], cycle) for cycle in found]
                 octave = power * math.log(2) * step[where]
-                self.periods.append(_Part(part.index[where], part.amplitude, cycles=own, octave=octave))
+                self.periods.append(replace(part, index=part.index[where], cycles=own, octave=octave))
 
     def _within_bounds(self, groups: Iterator[Group]) -> list[Group]:
         return [list(np.clip(group, *self.bounds)) for group in groups if group]
@@ -116,9 +121,9 @@ class Proposals:
             vector[part.index] += part.rung(rung)
         return vector
 
-    def plain(self) -> list[Group]:
-        """The starts in which all parts have one scale: long ones, and shorter ones."""
-        return self._within_bounds(self._plain())
+    def plain(self) -> Group:
+        """The starts in which all parts have one scale."""
+        return [vector for group in self._within_bounds(self._plain()) for vector in group]
 
     def _plain(self) -> Iterator[Group]:
         noises = (0.02, 0.3) if len(self.noise) else (FIRST_NOISE_SHARE,)
@@ -190,10 +195,12 @@ class Proposals:
                 others = [first + rung for rung in part.rungs if np.abs(first + rung - now).max() > 1]
                 yield [changed((part.index, lengths), size, less_noise) for lengths in others]
         for part in self.periods:
-            now, size = summit[part.index], np.maximum(summit[part.amplitude], self.first[part.amplitude] + left)
+            now, size = summit[part.index], self.first[part.amplitude]
+            size = np.clip(summit[part.amplitude], size + min(left, 0), size)
             others = [now + part.octave, now - part.octave, *(period for period, _ in part.cycles)]
             others = [period for period in others if np.abs(period - now).max() > 2]
-            yield [changed((part.index, period), (part.amplitude, size)) for period in others]
+            fresh = (part.amplitude, size), (part.shape, self.first[part.shape])
+            yield [changed((part.index, period), *fresh) for period in others]
         if len(self.noise) and self.lengths:  # the line between signal and noise, drawn at another scale
             lengths = np.concatenate([part.index.ravel() for part in self.lengths])
             yield [changed((lengths, summit[lengths] - 1), (self.noise, summit[self.noise] - 3))]

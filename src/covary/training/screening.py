@@ -1,4 +1,4 @@
-"""Choosing the start of a fit: screen many candidates by their values, climb from a few, then vary the best."""
+"""Choosing the start of a fit: where to hold the `Race`, and how to carry its result over to the model."""
 
 import math
 from collections.abc import Callable
@@ -8,70 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary._runtime import processes
+from covary._runtime.threads import one_blas_thread
 from covary.kernels import InducingPointKernel
+from covary.mlls import ExactMarginalLogLikelihood
+from covary.models import ExactGP
 from covary.module import Module
 from covary.posterior.pairing import FORWARD_ERRORS
 from covary.training.coordinates import Coordinates
 from covary.training.data_scales import rows_at_all_scales
 from covary.training.distributed.job import broadcast_module
 from covary.training.landscape import Climb, Landscape, landscape_of
+from covary.training.objective import BAD_STEP
 from covary.training.pilot import known_noise_of, pilot_of
-from covary.training.proposals import Group, Proposals
+from covary.training.proposals import Proposals
+from covary.training.race import BatchRace, Race
 from covary.training.saas_start import sparse_starts
-from covary.training.start import Initializer
+from covary.training.start import SHAPES, Initializer
 
-SUBSET_ROWS = 300
-_TOLERANCE = 0.03  # in nats, as are the next two
-_WORTH_VARYING, _CLOSE = 0.3, 8.0
-_LEG, _MAX_LEGS = 3, 12
-T = dict(open=4, per=2, change=3, rounds=3, hope=3, near=0.7, margin=1e9)
-
-
-class _Race:
-    """Climbs from one start after another, and gives up on any climb that will not take the lead."""
-
-    def __init__(self, landscape: Landscape, proposals: Proposals) -> None:
-        self.landscape, self.proposals = landscape, proposals
-        self.summits: list[Climb] = []
-        """Where the climbs ended, from best to worst."""
-
-    def finalists(self, groups: list[Group], count: int) -> list[np.ndarray]:
-        """The best of each group by value, and then the second best, up to this many."""
-        ranked = []
-        for group in groups:
-            values = np.array([self.landscape.value(vector) for vector in group])
-            order = [i for i in np.argsort(-values, kind="stable")[: T["per"]] if values[i] > -math.inf]
-            ranked += [(place, -values[i], group[i]) for place, i in enumerate(order)]
-        return [entry[2] for entry in sorted(ranked, key=lambda entry: entry[:2])[:count]]
-
-    def climb(self, vector: np.ndarray) -> None:
-        count, before = self.landscape.count, -math.inf
-        for _ in range(_MAX_LEGS):
-            here = self.landscape.climb(vector, _LEG, _TOLERANCE / count)
-            if here.converged or here.value == -math.inf:
-                break
-            if self.summits and here.value < self.summits[0].value:
-                if here.value + T["hope"] * (here.value - before) < self.summits[0].value or self._is_known(here):
-                    break
-            vector, before = here.vector, here.value
-        self.summits = sorted([*self.summits, here], key=lambda summit: -summit.value)
-
-    def _is_known(self, here: Climb) -> bool:
-        """Whether a climb is about to reach the summit of an earlier one."""
-        at = self.proposals.awakened(here.vector)
-        higher = (summit for summit in self.summits if summit.value >= here.value)
-        return any(np.abs(self.proposals.awakened(summit.vector) - at).max() < T["near"] for summit in higher)
-
-    def run(self) -> list[Climb]:
-        for vector in self.finalists(self.proposals.openings(), T["open"]):
-            self.climb(vector)
-        for _ in range(T["rounds"] * bool(self.summits)):
-            best = self.summits[0]
-            for vector in self.finalists(self.proposals.changes(best.vector), T["change"]):
-                self.climb(vector)
-            if (self.summits[0].value - best.value) * self.landscape.count < _WORTH_VARYING:
-                break
-        return self.summits
+_PILOT_ROWS, _MAX_ROWS_WITHOUT_PILOT = 256, 320
+_MAX_FINALISTS, _CLOSE = 3, 8.0  # all the rows may reverse a lead of that many nats on a few
 
 
 def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
@@ -82,12 +38,12 @@ def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
     if not (proposals.lengths or proposals.periods or saas):
         return landscape.start
     is_sparse = any(isinstance(module, InducingPointKernel) for module in start.modules)
-    is_large = start.targets.shape[-2 if start.multitask else -1 :].numel() > 1.3 * SUBSET_ROWS
-    plain = [vector for group in proposals.plain() for vector in group]
+    is_large = start.targets.shape[-2 if start.multitask else -1 :].numel() > _MAX_ROWS_WITHOUT_PILOT
+    plain = proposals.plain()
     if saas or _learns_features(start):
         return max([*plain, *saas], key=landscape.value)
     if not is_sparse and not is_large:
-        summits = _Race(landscape, proposals).run()
+        summits = _raced(start.model, landscape, proposals)
         return summits[0].vector if summits else landscape.start
     space.assign(space.start)
     found = _pilot_summits(start, space, known_noise_of(start.model.likelihood), landscape.max_steps)
@@ -103,8 +59,32 @@ def start_variational(start: Initializer, known_noise: Tensor | None) -> None:
     """Give a variational GP the hyperparameters that are best for its exact prior on a sample."""
     start.first_guess()
     broadcast_module(start.model)
-    if start.chosen:
+    if any(name in SHAPES for _, name in start.chosen):
         _pilot_summits(start, None, known_noise)
+
+
+def _raced(model: ExactGP, landscape: Landscape, proposals: Proposals) -> list[Climb]:
+    """The summits of an exact GP's landscape, from best to worst."""
+    assert model.train_inputs is not None and model.train_targets is not None
+    space, inputs, targets = landscape.space, model.train_inputs, model.train_targets
+    batch = targets.shape[: -1 - len(model._covary_task_shape())]
+    if batch.numel() == 1 or any(parameter.shape[: len(batch)] != batch for parameter in space.parameters):
+        return Race(landscape, proposals).run()
+    evidence = ExactMarginalLogLikelihood(model.likelihood, model)
+
+    def values(vector: np.ndarray) -> np.ndarray:
+        space.assign(vector)
+        found = torch.full((batch.numel(),), -math.inf, dtype=torch.float64, device="cpu")
+        with suppress(*BAD_STEP):
+            each = evidence(model(*inputs), targets, *[inputs] * model.likelihood.noise_needs_inputs)
+            found = (
+                each.detach().cpu().double().reshape(-1, len(found)).sum(0).nan_to_num(-math.inf, -math.inf, -math.inf)
+            )
+        processes.broadcast_from_rank0([found])
+        return found.numpy()
+
+    members = [np.arange(batch.numel()).repeat(p.numel() // batch.numel()) for p in space.parameters]
+    return BatchRace(landscape, proposals, np.concatenate(members), values).run()
 
 
 def _learns_features(start: Initializer) -> bool:
@@ -121,8 +101,8 @@ def _pilot_summits(
     count, tasks = x.shape[-2], targets.shape[-1] if start.multitask else 1
     if known_noise is not None and known_noise.shape[-1] != count:
         return []
-    rows, most = np.arange(count), max(SUBSET_ROWS // tasks, 30)
-    if count > 1.3 * most:
+    rows, most = np.arange(count), max(_PILOT_ROWS // tasks, 30)
+    if count > max(_MAX_ROWS_WITHOUT_PILOT // tasks, most):
         rows = rows_at_all_scales(x.detach().reshape(-1, *x.shape[-2:])[0].cpu().double().numpy(), most)
     index = torch.from_numpy(rows).to(x.device)
     inputs = tuple(each.index_select(-2, index) for each in start.inputs)
@@ -132,15 +112,15 @@ def _pilot_summits(
         proposals, found = Proposals(start, own), []
         try:
             # A forward may refuse any rows but its own.
-            with suppress(*FORWARD_ERRORS):
+            with suppress(*FORWARD_ERRORS), one_blas_thread():
                 landscape = landscape_of(evidence.model, evidence, own)
                 landscape.max_steps = max_steps
                 if _learns_features(start):
-                    found = [max((vector for group in proposals.plain() for vector in group), key=landscape.value)]
+                    found = [max(proposals.plain(), key=landscape.value)]
                 else:
-                    summits = _Race(landscape, proposals).run()
+                    summits = _raced(evidence.model, landscape, proposals)
                     close = [s for s in summits if (summits[0].value - s.value) * landscape.count < _CLOSE]
-                    found = [summit.vector for summit in close[:3]]
+                    found = [summit.vector for summit in close[:_MAX_FINALISTS]]
         finally:
             own.assign(proposals.awakened(found[0]) if found else own.start)
     return [] if space is None else [_transferred(vector, own, space) for vector in found]

@@ -27,6 +27,8 @@ from covary.variational import LMCVariationalStrategy
 from covary.variational.strategy import model_of, strategies_of
 
 FIRST_NOISE_SHARE = 0.05
+SHAPES = "lengthscale", "period_length", "mixture_means", "mixture_scales"
+"""The hyperparameters that have the units of the inputs."""
 _AMPLITUDES = (
     kernels.ScaleKernel,
     kernels.ConstantKernel,
@@ -76,6 +78,14 @@ class Initializer:
     def first_guess(self) -> None:
         """Set the noise floor, the means and the inducing points, and start the rest smooth and with little noise."""
         self._spread_inducing_points()
+        self._start_from_targets()
+
+    def without_inputs(self) -> None:
+        """Initialize only what has the targets' units, for a GP whose inputs a network has yet to learn."""
+        self.free = {(owner, raw) for owner, raw in self.free if raw.removeprefix("raw_") not in SHAPES}
+        self._start_from_targets()
+
+    def _start_from_targets(self) -> None:
         variance = self._start_means()
         if self.free:
             self._guess(FIRST_NOISE_SHARE * variance, (1 - FIRST_NOISE_SHARE) * variance)
@@ -208,6 +218,8 @@ class Initializer:
         x = self.features[kernel]
         width = _positive_or_one(x.std(-2, correction=0, keepdim=True))
         if isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel):
+            if kernel.has_lengthscale:  # it has no units
+                self.set_if_free(kernel, "lengthscale", x.new_ones(()))
             if self._is_free(kernel, "period_length"):
                 cycle = 1 / self.peaks(kernel, 1)[0]
                 self.set_if_free(
