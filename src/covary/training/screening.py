@@ -26,7 +26,7 @@ from covary.training.race import BatchRace, Race
 from covary.training.saas_start import sparse_starts
 from covary.training.start import SHAPES, Initializer
 
-_PILOT_ROWS, _MAX_ROWS_WITHOUT_PILOT = 256, 320
+_PILOT_ROWS, _MAX_ROWS_WITHOUT_PILOT, _MANY_ROWS = 256, 320, 10_000
 _MAX_FINALISTS, _CLOSE = 3, 8.0  # all the rows may reverse a lead of that many nats on a few
 
 
@@ -50,7 +50,8 @@ def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
     finalists = [proposals.awakened(vector) for vector in found]
     if is_sparse:  # what the inducing points cannot explain is noise, and they may not resolve the best scale at all
         finalists = [proposals.noisier(vector, nats) for vector in finalists for nats in (0, 2, 4, 7)]
-    if is_sparse or not finalists:
+    # So many rows may show what the pilot's cannot, and a solver that takes them gives a value cheaply.
+    if is_sparse or not finalists or landscape.count > _MANY_ROWS:
         finalists += plain
     return finalists[0] if len(finalists) == 1 else max(finalists, key=landscape.value)
 
