@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import settings
+from covary._runtime import sizes
 from covary._runtime.capture import exporting_onnx, needs_plain_autograd
 from covary._runtime.tensors import broadcast_shapes, cast, exact_product, feature_count, promoted
 from covary._runtime.workspace import pooled_matmul
@@ -134,7 +135,12 @@ class Reduced(Conditioned):
             whitened = self.whiten(cross, *panels)
             return (whitened * whitened).sum(-1, keepdim=True)
 
-        return map_rows(self.left, of_rows, *self.panels).squeeze(-1)
+        left = self.left
+        # Blocks would only slow the products of a matrix that is small enough to have been stored.
+        is_stored = type(left) is Dense and not needs_plain_autograd()
+        if is_stored and self.shape[:-1].numel() * left.shape[-1] <= sizes.KEPT_CROSS_ENTRIES:
+            return of_rows(left.tensor, *self.panels).squeeze(-1)
+        return map_rows(left, of_rows, *self.panels).squeeze(-1)
 
     def _sides(self) -> tuple[Tensor, Tensor]:
         left = map_rows(self.left, self.whiten, *self.panels)
