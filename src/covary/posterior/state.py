@@ -139,7 +139,7 @@ class StateTable:
 
 
 def _is_dense(value: Any) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return isinstance(value, Tensor) and value.layout is torch.strided
 
 
 def same(now: Any, then: Any) -> bool:
