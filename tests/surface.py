@@ -25,7 +25,8 @@ _RESULTS += " Summary Value"
 _GENERATED = {"set_fit_request", "set_predict_request", "set_score_request"}  # by scikit-learn, and no promises
 _SOLVER_INTERNALS = {"accepts", "traits"}  # their types, `Structure` and `Traits`, are internal
 # How covary's own packages work on a covariance expression. Users get only its tensor-like methods.
-_NODE_PROTOCOL = """anchor autograd_copies cholesky_factor column_points compute_dense compute_diagonal compute_shape
+_NODE_PROTOCOL = """as_node rescaled solve_columns
+anchor autograd_copies cholesky_factor column_points compute_dense compute_diagonal compute_shape
 converted_like cross_with fast_matmul first_tensor has_fast_matmul is_splittable is_tileable leaves map_leaves
 map_tensors prepared prepared_without_sync replace require_square submatrix tensors to_dense_checked with_anchor
 with_batch_op with_tensors zero_scalar"""

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         solve,
         sqrt_inv_matmul,
     )
+    from covary.compat.switch import install
     from covary.deploy import export, freeze
     from covary.inspection import inspect
     from covary.mlls import ExactMarginalLogLikelihood
@@ -73,6 +74,7 @@ __all__ = [
     "from_gpytorch",
     "functions",
     "inspect",
+    "install",
     "inv_matmul",
     "inv_quad",
     "inv_quad_logdet",
@@ -115,6 +117,7 @@ _HOMES = {
     "freeze": "deploy",
     "from_gpytorch": "compat.conversion",
     "inspect": "inspection",
+    "install": "compat.switch",
     "load": "sklearn",
     "save": "sklearn",
     "sample_hyperparameters": "sampling",

@@ -79,7 +79,29 @@ def _current(setting: type["Setting"]) -> Any:
 _current._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-class Setting:
+_DTYPE_FIELDS = "_global_float_value", "_global_double_value", "_global_half_value"
+
+
+class _ProcessWide(type):
+    """The class attributes in which GPyTorch keeps a setting. Libraries read and assign them."""
+
+    def __getattr__(cls: Any, name: str) -> Any:
+        if name in _DTYPE_FIELDS and issubclass(cls, DtypeSetting):
+            return cls.value((torch.float32, torch.float64, torch.float16)[_DTYPE_FIELDS.index(name)])
+        if name in ("_global_value", "_state"):
+            return _current(cls)
+        raise AttributeError(f"The setting {cls.__name__} has no attribute {name!r}.")
+
+    def __setattr__(cls: Any, name: str, value: Any) -> None:
+        if name in _DTYPE_FIELDS:
+            cls._set_value(*(value if field == name else None for field in _DTYPE_FIELDS))
+        elif name in ("_global_value", "_state"):
+            _set_default(cls, cls._default if value is None else value)
+        else:
+            super().__setattr__(name, value)
+
+
+class Setting(metaclass=_ProcessWide):
     """The base of all settings. A subclass is one setting, and an instance is a ``with`` block that sets it."""
 
     _default: ClassVar[Any]
@@ -88,7 +110,8 @@ class Setting:
         self._value = value
 
     def __init_subclass__(cls, default: Any = None) -> None:
-        cls._default = default
+        own = vars(cls)  # a setting written for GPyTorch has its default in its body
+        cls._default = own.get("_default", own.get("_global_value", default))
 
     @classmethod
     def is_default(cls) -> bool:

@@ -64,7 +64,8 @@ def test_a_module_that_gains_paths_keeps_its_own_loader():
 def test_every_setting_without_effect_is_served():
     home = importlib.import_module("covary.compat.settings")
     defined = {name for name, value in vars(home).items() if getattr(value, "__module__", None) == home.__name__}
-    assert defined - {"_Group"} == set(ADDED_NAMES["covary.settings"])
+    bases = {"_feature_flag", "_value_context", "_dtype_value_context"}  # GPyTorch's names for the core's classes
+    assert defined - {"_Group"} | bases == set(ADDED_NAMES["covary.settings"])
 
 
 def test_the_stubs_follow_the_table():

@@ -113,6 +113,8 @@ KEPT_PRODUCT_TILES = 9
 SOLVE_BLOCK_ENTRIES = 2**21
 # Up to this many points, a dense factor is quicker than a density for each test point.
 DENSE_GRADIENT_POINTS = 2048
+# Below this size, a lazy matrix solves by a dense factor, whatever its structure.
+DENSE_ALGEBRA_SIZE = 256
 # The most in a preconditioner, or in a frozen variance of the default rank.
 CG_FACTOR_ENTRIES = 2**25
 # A rough objective comes from this many points, which Cholesky factorizes quickly.

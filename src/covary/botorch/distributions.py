@@ -34,7 +34,9 @@ def to_gpytorch(
             matrix = matrix * (rows * rows.mT if few else Root(rows))
         else:
             matrix = matrix * (scale * scale).unsqueeze(-1)
-    operator = _Dense(matrix) if few else _Lazy.of(matrix)
+    operator = (
+        matrix if theirs.MultivariateNormal is MultivariateNormal else _Dense(matrix) if few else _Lazy.of(matrix)
+    )
     if outputs_in_batch:
         result = _MultitaskNormal(mean.mT, BlockDiagLinearOperator(operator), interleaved=False)
     else:

@@ -13,6 +13,7 @@ MOVED = {
     "covary.kernels.keops": "covary.compat.kernels.keops",
     "covary.kernels.kernel": "covary.compat.kernels.kernel",
     "covary.lazy": "covary.compat.lazy",
+    "covary.models.exact_prediction_strategies": "covary.compat.strategies",
     "covary.operators": "covary.compat.operators",
     "covary.priors.utils": "covary.compat.prior_utils",
     "covary.utils": "covary.compat.utils",
@@ -69,6 +70,7 @@ _FILES = {
 VIEWS = {f"{package}.{name}": package for package, names in _FILES.items() for name in names.split()}
 
 _INERT_SETTINGS = """
+_dtype_value_context _fast_covar_root_decomposition _fast_log_prob _fast_solves _feature_flag _value_context
 _linalg_dtype_cholesky _linalg_dtype_symeig cg_tolerance ciq_samples detach_test_caches deterministic_probes
 eval_cg_tolerance fast_computations fast_pred_samples fast_pred_var lazily_evaluate_kernels linalg_dtypes
 max_cg_iterations max_cholesky_size max_eager_kernel_size max_lanczos_quadrature_iterations max_preconditioner_size
@@ -81,4 +83,36 @@ use_keops use_toeplitz verbose_linalg
 ADDED_NAMES = {
     "covary.kernels": {"MultiDeviceKernel": "covary.compat.kernels.multi_device"},
     "covary.settings": dict.fromkeys(_INERT_SETTINGS.split(), "covary.compat.settings"),
+}
+
+# The releases whose interface the switch offers.
+VERSIONS = {"gpytorch": "1.15.2", "linear_operator": "0.6.1"}
+
+_OPERATOR_FILES = """added_diag batch_repeat block block_diag block_interleaved cat chol constant_mul dense diag
+identity interpolated kronecker_product kronecker_product_added_diag low_rank_root low_rank_root_added_diag masked
+matmul mul psd_sum root sum sum_batch sum_kronecker toeplitz triangular zero"""
+
+# Under the switch, from a path that covary does not have to the modules that hold its names.
+SWITCHED = {
+    "gpytorch": "covary",
+    "gpytorch.test": "",
+    **{
+        f"gpytorch.test.{name}": "covary.compat.unittest_cases"
+        for name in ("base_kernel_test_case", "base_test_case", "utils")
+    },
+    "linear_operator": "covary.compat.functions covary.compat.operators",
+    "linear_operator.beta_features": "covary.compat.beta_features",
+    "linear_operator.functions": "covary.compat.functions",
+    "linear_operator.operators": "covary.compat.operators",
+    **{
+        f"linear_operator.operators.{name}_linear_operator": "covary.compat.operators"
+        for name in ("", *_OPERATOR_FILES.split())
+    },
+    "linear_operator.settings": "covary.compat.operators.settings covary.settings",
+    "linear_operator.utils": "covary.compat.operators.utils",
+    **{
+        f"linear_operator.utils.{name}": f"covary.compat.utils.{name} covary.compat.operators.utils"
+        for name in ("cholesky", "errors", "interpolation", "memoize", "warnings")
+    },
+    **{f"linear_operator.utils.{name}": "covary.compat.operators.utils" for name in ("linear_cg", "toeplitz")},
 }

@@ -1,8 +1,10 @@
-"""The helper that priors written for GPyTorch import from here."""
+"""What priors written for GPyTorch import from here."""
 
 from collections.abc import Iterable
 
 import torch
+
+BUFFERED_PREFIX = "_buffered_"  # of the buffers that hold the parameters of a transformed distribution
 
 
 def _bufferize_attributes(module: torch.nn.Module, attributes: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from covary.settings import FlagSetting, Setting, ValueSetting
+from covary.settings import DtypeSetting, FlagSetting, Setting, ValueSetting
 
 
 class _Group:
@@ -88,3 +88,8 @@ class linalg_dtypes(_Group):
         cholesky: torch.dtype | None = None,
     ) -> None:
         super().__init__(_linalg_dtype_symeig(symeig or default), _linalg_dtype_cholesky(cholesky or default))
+
+
+_fast_covar_root_decomposition = fast_computations.covar_root_decomposition
+_fast_log_prob, _fast_solves = fast_computations.log_prob, fast_computations.solves
+_feature_flag, _value_context, _dtype_value_context = FlagSetting, ValueSetting, DtypeSetting

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +19,19 @@ if TYPE_CHECKING:
     from covary.covariance.base import Covariance, Span
 
 
+class Factorization(NamedTuple):
+    """``K^-1 rhs`` for ``rhs [..., n, k]``, and ``log |K|``, without the dense K."""
+
+    solve: Callable[[Tensor], Tensor]
+    logdet: Callable[[], Tensor]
+
+
+# The solvers build on this package, so they add their rule when they are imported.
+STRUCTURE_RULES: list[Callable[[Any], Factorization | None]] = []
+
+
 class Algebra:  # no ABC, whose isinstance is several times as slow
-    """The methods of `Covariance` that factorize it. Each evaluates the dense ``K [..., n, n]`` first."""
+    """The methods of `Covariance` that factorize ``K [..., n, n]``. Solves and determinants use its structure."""
 
     @property
     @abstractmethod
@@ -70,11 +82,20 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
         """``K^-1 right`` for ``right [..., n, k]`` or ``[n]``; or ``left K^-1 right`` for ``left [..., j, n]``."""
         flat = right_tensor.dim() == 1
-        solved = self._solve(right_tensor.unsqueeze(-1) if flat else right_tensor.to_dense())
+        solved = self.solve_columns(right_tensor.unsqueeze(-1) if flat else right_tensor.to_dense())
         solved = solved if left_tensor is None else torch.matmul(*promoted(left_tensor, solved))
         return solved.squeeze(-1) if flat else solved
 
-    def _solve(self, rhs: Tensor) -> Tensor:
+    def _structured(self, rhs: Tensor | None) -> Factorization | None:
+        self.require_square("A factorisation")
+        if capturing() or (rhs is not None and (rhs.shape[-2] != self.shape[-1] or not rhs.numel())):
+            return None
+        return next(filter(None, (rule(self) for rule in STRUCTURE_RULES)), None)
+
+    def solve_columns(self, rhs: Tensor) -> Tensor:
+        """``K^-1 rhs`` for ``rhs [..., n, k]``."""
+        if (structured := self._structured(rhs)) is not None:
+            return structured.solve(rhs)
         rhs, factor = promoted(rhs, self.cholesky_factor())
         return torch.cholesky_solve(rhs, factor)
 
@@ -82,10 +103,13 @@ class Algebra:  # no ABC, whose isinstance is several times as slow
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Any, Any]:
         """``B^T K^-1 B`` for each column of ``B``, summed unless told otherwise, and ``log |K|``; None if not asked."""
-        factor, quadratic = self.cholesky_factor(), None
-        if inv_quad_rhs is not None:
-            rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
-            quadratic = linalg.solve_lower(*promoted(factor, rhs)).square().sum((-2, -1) if reduce_inv_quad else -2)
+        rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs is not None and inv_quad_rhs.dim() == 1 else inv_quad_rhs
+        summed = (-2, -1) if reduce_inv_quad else -2
+        if (structured := self._structured(rhs)) is not None:
+            quadratic = None if rhs is None else (rhs * structured.solve(rhs)).sum(summed)
+            return quadratic, structured.logdet() if logdet else None
+        factor = self.cholesky_factor()
+        quadratic = None if rhs is None else linalg.solve_lower(*promoted(factor, rhs)).square().sum(summed)
         return quadratic, 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1) if logdet else None
 
     def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:

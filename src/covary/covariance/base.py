@@ -84,6 +84,14 @@ class Covariance(Algebra):
         """The product with ``other [..., m, k]``, by structure. `matmul` calls it only if `has_fast_matmul`."""
         raise NotImplementedError
 
+    def as_node(self) -> Covariance:
+        """What stands for it in an expression. Only the classes of `covary.operators` are not nodes themselves."""
+        return self
+
+    def rescaled(self, rows: Tensor, columns: Tensor) -> Covariance:
+        """``diag(rows) K diag(columns)``, for ``[..., n]`` and ``[..., m]``."""
+        return self * nodes.Formula(nodes.Pairs.inner, rows.unsqueeze(-1), columns.unsqueeze(-1))
+
     # An expression as a function of its tensors.
 
     def tensors(self) -> list[Tensor]:
@@ -382,7 +390,13 @@ class Covariance(Algebra):
     def matmul(self, other: Any) -> Any:
         """``K @ other`` for ``[..., m, k]`` or ``[m]``, by structure or in blocks. Lazy only if ``other`` is."""
         if not isinstance(other, Tensor):
-            return nodes.Dense(self.matmul(other.to_dense()))
+            right = as_covariance(other)
+            if not capturing() and self.shape[-1] == right.shape[-2]:
+                if isinstance(self, nodes.Diagonal):
+                    return right.rescaled(self.tensor, self.tensor.new_ones(right.shape[-1]))
+                if isinstance(right, nodes.Diagonal):
+                    return self.rescaled(right.tensor.new_ones(self.shape[-2]), right.tensor)
+            return nodes.Dense(self.matmul(right.to_dense()))
         if other.dim() == 1:
             return self.matmul(other.unsqueeze(-1)).squeeze(-1)
         if not capturing() and self.has_fast_matmul() and other.shape[-2] == self.shape[-1] and other.numel():
@@ -429,7 +443,7 @@ _REFLECTED = {name for op in ("add", "sub", "mul", "matmul") for name in (op, f"
 def as_covariance(matrix: Any) -> Covariance:
     """A node from a node, a ``[..., n, m]`` tensor, or anything else with ``to_dense()``."""
     if isinstance(matrix, Covariance):
-        return matrix
+        return matrix.as_node()
     if not hasattr(matrix, "to_dense"):
         raise TypeError(f"A covariance must be a tensor or have to_dense(), and {type(matrix).__name__} has neither.")
     dense = matrix if isinstance(matrix, Tensor) and matrix.layout == torch.strided else matrix.to_dense()

@@ -69,7 +69,7 @@ class Triangular(Dense):
     def with_batch_op(self, operation: Callable[[Tensor], Tensor]) -> Covariance:
         return self.map_tensors(operation)
 
-    def _solve(self, rhs: Tensor) -> Tensor:
+    def solve_columns(self, rhs: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(*promoted(self.tensor, rhs), upper=self.upper)
 
     def inv_quad_logdet(
@@ -78,7 +78,7 @@ class Triangular(Dense):
         quadratic = None
         if inv_quad_rhs is not None:
             rhs = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
-            quadratic = (rhs * self._solve(rhs)).sum((-2, -1) if reduce_inv_quad else -2)
+            quadratic = (rhs * self.solve_columns(rhs)).sum((-2, -1) if reduce_inv_quad else -2)
         return quadratic, self.diagonal().log().sum(-1) if logdet else None
 
 
@@ -119,6 +119,9 @@ class Diagonal(_Stored, Pairable):
 
     def fast_matmul(self, other: Tensor) -> Tensor:
         return self.tensor.unsqueeze(-1) * other
+
+    def rescaled(self, rows: Tensor, columns: Tensor) -> Covariance:
+        return Diagonal(rows * self.tensor * columns)
 
     def submatrix(self, rows: Span, columns: Span) -> Covariance:
         if isinstance(rows, slice) and same_span(rows, columns):

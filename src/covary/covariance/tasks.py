@@ -10,7 +10,7 @@ from torch import Tensor
 from covary._runtime.capture import static_shape
 from covary._runtime.tensors import broadcast_shapes, diagonal_of, identity_mask
 from covary.covariance.base import Covariance, Span
-from covary.covariance.leaf import Leaf, same_span
+from covary.covariance.leaf import Leaf, Wrapper, same_span
 from covary.covariance.pairwise import Formula, Pairs
 from covary.covariance.stored import Constant, Diagonal
 
@@ -111,3 +111,45 @@ class Kronecker(Covariance):
         if any(end is not None and end % self.tasks for end in (span.start, span.stop)):
             return None
         return slice(*(None if end is None else end // self.tasks for end in (span.start, span.stop)))
+
+
+class BlockDiagonal(Wrapper):
+    """Independent tasks in the other layout, one after another: the diagonal blocks are ``inner [..., t, n, m]``."""
+
+    def __init__(self, inner: Covariance) -> None:
+        self.inner = inner
+
+    def interleaved(self) -> Kronecker:
+        """The same blocks, with row i of block a at ``i * t + a``."""
+        return Kronecker.independent(self.inner, self.inner.zero_scalar().expand(self.inner.shape[-3]))
+
+    def compute_shape(self) -> torch.Size:
+        *batch, tasks, rows, columns = self.inner.shape
+        return torch.Size((*batch, tasks * rows, tasks * columns))
+
+    def compute_dense(self) -> Tensor:
+        blocks = self.inner.to_dense()
+        own = identity_mask(blocks.new_ones(static_shape(blocks)[-3])).to(blocks.dtype)
+        return (blocks.unsqueeze(-2) * own[:, None, :, None]).flatten(-2).flatten(-3, -2)
+
+    def compute_diagonal(self) -> Tensor:
+        return self.inner.diagonal().flatten(-2)
+
+    def has_fast_matmul(self) -> bool:
+        return True
+
+    def fast_matmul(self, other: Tensor) -> Tensor:
+        return self.inner.matmul(other.unflatten(-2, (self.inner.shape[-3], -1))).flatten(-3, -2)
+
+    def rescaled(self, rows: Tensor, columns: Tensor) -> Covariance:
+        sides = (side.unflatten(-1, (self.inner.shape[-3], -1)) for side in (rows, columns))
+        return BlockDiagonal(self.inner.rescaled(*sides))
+
+    def submatrix(self, rows: Span, columns: Span) -> Covariance:
+        if same_span(rows, slice(None)) and same_span(columns, rows):
+            return self
+        tasks, *sizes = self.inner.shape[-3:]
+        left, right = (torch.arange(n * tasks, device=self.device).view(n, tasks).T.flatten() for n in sizes)
+        left = left[rows]
+        symmetric = same_span(rows, columns) and self.inner.is_square
+        return self.interleaved().submatrix(left, left if symmetric else right[columns])

@@ -12,7 +12,7 @@ from covary._runtime.capture import capturing, static_shape
 from covary._runtime.checks import observed_targets
 from covary._runtime.tensors import arange_like
 from covary.covariance import Covariance, Stack, as_covariance, expand_index
-from covary.covariance.tasks import Kronecker
+from covary.covariance.tasks import BlockDiagonal, DiagonalTaskBlock, Kronecker
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
 from covary.distributions.recomputing import keeps_recomputation
 from covary.errors import ShapeError
@@ -129,7 +129,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
             return self._covary_interleaved
         order = self.shaped_like_mean(arange_like(self.loc.flatten(0, -2)[0] if self.loc.dim() > 1 else self.loc))
         order = (order.transpose(0, 1) if self._interleaved else order).flatten()
-        other = self.with_moments(self.loc[..., order], self.lazy_covariance.submatrix(order, order))
+        other = self.with_moments(self.loc[..., order], _reordered(self, order))
         other._interleaved, other._covary_interleaved = not self._interleaved, self if self._interleaved else None
         return other
 
@@ -241,6 +241,18 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         return super().__mul__(self._covary_operand(other))
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+def _reordered(normal: MultitaskMultivariateNormal, order: Tensor) -> Covariance:
+    """The covariance in the other layout, in which independent tasks are still known to be independent."""
+    covariance, tasks = normal.lazy_covariance, normal.num_tasks
+    if not normal._interleaved and isinstance(covariance, BlockDiagonal) and covariance.inner.shape[-3] == tasks:
+        return covariance.interleaved()
+    if normal._interleaved and isinstance(covariance, Kronecker) and covariance.tasks == tasks:
+        are_independent = covariance.per_task and isinstance(covariance.block, DiagonalTaskBlock)
+        if are_independent:
+            return BlockDiagonal(covariance.points)
+    return covariance.submatrix(order, order)
 
 
 @torch.distributions.kl.register_kl(MultitaskMultivariateNormal, MultitaskMultivariateNormal)

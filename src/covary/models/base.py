@@ -27,7 +27,7 @@ def draws_of(model: GP) -> Any:
     return model._covary_draws
 
 
-def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
+def checked_inputs(inputs: Sequence[Tensor], name: str, equally_long: bool = True) -> list[Tensor]:
     """A model's inputs as ``[..., n, d]``: finite, equally long and on one device. Errors call them ``name``."""
     points = [as_points(x) for x in inputs]
     if not points:
@@ -36,6 +36,6 @@ def checked_inputs(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
         named = {name if len(points) == 1 else f"{name}[{i}]": x for i, x in enumerate(points)}
         require_one_device(named)
         require_finite(named, "Drop those rows, or fill in the missing features.", can_wait=True)
-        if len({x.shape[-2] for x in points}) > 1:
+        if equally_long and len({x.shape[-2] for x in points}) > 1:
             raise ShapeError(f"The tensors in {name} differ in length: {[x.shape[-2] for x in points]} rows.")
     return points

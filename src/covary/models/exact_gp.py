@@ -28,7 +28,7 @@ from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
 from covary.likelihoods.base import extra_arguments
 from covary.likelihoods.missing import nan_policy
-from covary.models import draws
+from covary.models import draws, strategy
 from covary.models.base import GP, checked_inputs
 from covary.models.exact_conditioning import (
     ExactConditioning,
@@ -95,6 +95,7 @@ class ExactGP(GP):
     """It may be replaced at any time."""
 
     _covary_serving = ExactServing
+    _covary_strategy: Any = None  # see `strategy.customization`
     _covary_honors_prior_mode = False  # once frozen: only if the user's own call switches it on
 
     def __init__(
@@ -139,7 +140,7 @@ class ExactGP(GP):
         with deferring_checks(checks, self.train_inputs[0]):
             if not defer_check(partial(require_finite_parameters, self), self.train_inputs[0]):
                 require_finite_parameters(self)
-            inputs = checked_inputs(args, "train_inputs")
+            inputs = checked_inputs(args, "train_inputs", len(args) < 2 or not strategy.customization(self))
             at_training_inputs = require_training_inputs(self, inputs)
             prior = prior_at(self, *inputs, **kwargs)
         origin = Origin(at_training_inputs or None, solver_of(self), (*checks,))
@@ -149,11 +150,15 @@ class ExactGP(GP):
 
     def _covary_prediction(self, args: Sequence[Tensor], kwargs: dict[str, Any]) -> MultivariateNormal:
         """The posterior of a model that may still change, from a cache that notices if it has."""
-        inputs = checked_inputs(args, "test_inputs")
+        is_customized = strategy.customization(self) is not None
+        inputs = checked_inputs(args, "test_inputs", equally_long=not is_customized)
         if self._covary_draws is not None and not capturing():
             self._covary_draws.require_broadcastable([*inputs, *(self.train_inputs or ())])
         wants_posterior = settings.prior_mode.off()
         if wants_posterior and has_data(self):
+            if is_customized:
+                require_finite_parameters(self)
+                return strategy.predict(self, inputs, kwargs)
             conditioning = ExactConditioning(self, kwargs)
             result = self._covary_cache.get(conditioning, partial(_condition_checked, conditioning)).predict(inputs)
             skips = settings.skip_posterior_variances.on()
@@ -168,6 +173,21 @@ class ExactGP(GP):
         if at_training_inputs and wants_posterior and settings.debug.on():
             warn_of_eval_mode()
         return result.with_moments(result.loc, covariance, Origin(at_training_inputs))
+
+    def _get_train_prior_distribution(self, train_inputs: Sequence[Tensor], **kwargs: Any) -> MultivariateNormal:
+        """For a subclass to override: the prior at the training inputs, on which a prediction conditions."""
+        return prior_at(self, *train_inputs, **kwargs)
+
+    def _get_test_prior_mean_and_covariances(
+        self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
+    ) -> tuple[Tensor, Any, Any, torch.Size, torch.Size, type]:
+        """For a subclass to override: the prior at the test points, and what the posterior is to look like.
+
+        Returns:
+            The flat mean, the covariance, the covariance with the training points, and the result's batch shape,
+            event shape and class.
+        """
+        return strategy.joined_prior(self, train_inputs, test_inputs, **kwargs)
 
     # Data.
 
@@ -184,7 +204,7 @@ class ExactGP(GP):
         if strict:
             require_alike(self, points, targets)
         self.train_inputs, self.train_targets = points, targets
-        self._covary_cache.clear()
+        ExactGP._clear_cache(self)
 
     def get_fantasy_model(self, inputs: Inputs, targets: Tensor, **kwargs: Any) -> Self:
         """Condition on further observations. A cached Cholesky factor is extended, and not computed again.
@@ -197,6 +217,11 @@ class ExactGP(GP):
         Returns:
             A copy of the model with n + k observations. The model itself is unchanged.
         """
+        if strategy.customization(self) == "prediction_strategy":
+            raise NotImplementedError(
+                f"This model predicts through a {type(self._covary_strategy).__name__}, whose get_fantasy_strategy "
+                "covary does not call.\nAdd the data with set_train_data, and assign a new prediction_strategy."
+            )
         new, targets = checked_inputs(as_tuple(inputs), "inputs"), as_targets(targets)
         event = (new[0].shape[-2], *self._covary_task_shape())
         if targets.shape[-len(event) :] != event:
@@ -268,6 +293,11 @@ class ExactGP(GP):
 
     def _covary_store_posterior(self, options: dict[str, Any]) -> None:
         """Condition for the last time. ``options`` are the keywords that every later call passes on to ``forward``."""
+        if name := strategy.customization(self):
+            raise ExportError(
+                f"{type(self).__name__} predicts through its own {name}, which a frozen model would not call.\n"
+                "Put the change in forward or in a kernel, or use the model as it is."
+            )
         self._covary_warn_if_data_is_missing()
         self._covary_posterior = ExactConditioning(self, options).condition() if has_data(self) else None
         self._covary_frozen_options = options
@@ -307,16 +337,26 @@ class ExactGP(GP):
         return () if last == self.train_inputs[0].shape[-2] else (last,)
 
     def _clear_cache(self) -> None:
-        self._covary_cache.clear()
+        vars(self).pop("_covary_strategy", None)
+        if (cache := vars(self).get("_covary_cache")) is not None:  # a subclass may have skipped __init__
+            cache.clear()
 
     @property
-    def prediction_strategy(self) -> Posterior | None:
-        """The stored posterior, if any. Scripts set it to None to clear it, which is never needed here."""
-        return self._covary_cache.posterior
+    def prediction_strategy(self) -> Any:
+        """A view of the stored posterior with its ``mean_cache`` and ``covar_cache``, or None if there is none.
+
+        A strategy that is assigned here makes the predictions, until the mode or the data change. None clears it.
+        """
+        posterior = getattr(vars(self).get("_covary_cache"), "posterior", None)
+        return self._covary_strategy if posterior is None else strategy.view_of(posterior, self, {})
 
     @prediction_strategy.setter
-    def prediction_strategy(self, value: None) -> None:
-        self._covary_cache.clear()
+    def prediction_strategy(self, value: Any) -> None:
+        if value is not None and not hasattr(value, "exact_prediction"):
+            raise TypeError(f"A prediction_strategy needs exact_prediction, which {type(value).__name__} lacks.")
+        ExactGP._clear_cache(self)
+        if value is not None and not strategy.is_view(value):
+            self._covary_strategy = value
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.train_inputs is not None:
@@ -329,4 +369,7 @@ class ExactGP(GP):
 def _condition_checked(conditioning: ExactConditioning, earlier: Posterior | None = None) -> Posterior:
     """A posterior to cache. It is reused only at equal parameters, so later calls need not check them again."""
     require_finite_parameters(conditioning.model)
-    return conditioning.condition(earlier=earlier)
+    posterior = conditioning.condition(earlier=earlier)
+    if conditioning.options:
+        strategy.view_of(posterior, conditioning.model, conditioning.options)
+    return posterior

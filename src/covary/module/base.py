@@ -23,7 +23,7 @@ from covary._runtime.tensors import cast_to
 from covary.constraints import Interval, Positive
 from covary.covariance import Covariance
 from covary.distributions import MultivariateNormal
-from covary.errors import ExportError, OutOfBoundsError, ShapeError
+from covary.errors import ConversionError, ExportError, OutOfBoundsError, ShapeError
 from covary.priors import Prior
 
 Getter = Callable[[Any], Tensor]
@@ -124,7 +124,7 @@ class Module(torch.nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self._priors: dict[str, tuple[Getter, Setter | None]] = {}
+        self._priors: dict[str, tuple[Prior, Getter, Setter | None]] = {}
         self._added_loss_terms: dict[str, Any] = {}
         # Initial values of the parameters that the user has not set. `fit` may choose better ones for these.
         self._covary_defaults: dict[str, Tensor] = {}
@@ -142,6 +142,15 @@ class Module(torch.nn.Module):
         state = {name: without_graph(value) for name, value in super().__getstate__().items()}
         terms = {name: term if _outlives_forward(term) else None for name, term in self._added_loss_terms.items()}
         return with_copyable_patches(state, self) | {"_added_loss_terms": terms}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_strict_init" in state and "_covary_defaults" not in state:
+            raise ConversionError(
+                f"This {type(self).__name__} was pickled by GPyTorch, whose modules hold other things than covary's.\n"
+                "Load it in a process that uses GPyTorch itself, without covary.install(), and pass it to "
+                "covary.from_gpytorch. Or save its state_dict() there, which loads here."
+            )
+        super().__setstate__(state)
 
     def train(self, mode: bool = True) -> Self:
         """Enter training mode, or with False eval mode, and drop the caches that depend on the parameters."""
@@ -314,19 +323,19 @@ class Module(torch.nn.Module):
         else:
             raise ValueError(f"The closure for {name} must take the module as its argument.")
         self.add_module(name, prior)
-        self._priors[name] = closures
+        self._priors[name] = prior, *closures
 
     def named_priors(self) -> Iterator[tuple[str, Module, Prior, Getter, Setter | None]]:
         """``(name, module, prior, closure, setting_closure)`` for every prior. ``closure(module)`` is the value."""
         for prefix, module in _modules_having(self, "_priors"):
             for name, closures in module._priors.items():
-                yield prefix + name, module, getattr(module, name), *closures
+                yield prefix + name, module, getattr(module, name), *closures[-2:]
 
     def sample_from_prior(self, prior_name: str) -> None:
         """Set the hyperparameter of this module's prior ``prior_name`` to a draw from it."""
         if prior_name not in self._priors:
             raise RuntimeError(f"{type(self).__name__} has no prior named {prior_name!r}.")
-        _, setter = self._priors[prior_name]
+        setter = self._priors[prior_name][-1]
         if setter is None:
             raise RuntimeError(f"{prior_name} was registered without a setting_closure, so it cannot set its value.")
         prior = getattr(self, prior_name)

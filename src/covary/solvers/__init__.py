@@ -5,6 +5,7 @@ folder, and each file opens with its mathematics. Throughout, K is the covarianc
 noise, r is the residual (targets minus prior mean), ``alpha = K^-1 r``, and L is a lower Cholesky factor.
 """
 
+from covary.solvers import algebra as algebra  # gives lazy matrices their structured solves
 from covary.solvers.cholesky.solver import Cholesky
 from covary.solvers.conjugate_gradients.solver import ConjugateGradients
 from covary.solvers.low_rank.solver import LowRank

@@ -106,7 +106,7 @@ class Translator(Rebinder):
             # A covary module recomputes its derived state when a state dict is loaded.
             base._load_from_state_dict(twin, state, "", {}, False, [], [], [])
             for name, (_, getter, setter) in vars(source).get("_priors", {}).items():
-                twin._priors[name] = self.closures(source, twin, name, getter, setter)
+                twin._priors[name] = getattr(twin, name), *self.closures(source, twin, name, getter, setter)
 
     def conversion_error(self, module: Any, reason: str) -> ConversionError:
         return conversion_error(self.paths.get(id(module), "a module that the model refers to"), module, reason)

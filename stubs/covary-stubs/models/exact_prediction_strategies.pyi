@@ -1,0 +1,1 @@
+from covary.compat.strategies import *
