@@ -102,6 +102,8 @@ KEPT_TILE_ENTRIES = 2**23
 MAX_DENSE_ENTRIES = 2**27
 # The fewest rows in a panel of a stored inverse factor. Fewer would starve the matrix products.
 MIN_WHITENER_PANEL = 256
+# From this many multiplications, variances are quicker by NumPy's BLAS, with a share of the rows for each thread.
+OPENBLAS_MIN_PRODUCTS = 2**29
 # A cross-covariance up to this size is evaluated once, for the mean and the variance together.
 KEPT_CROSS_ENTRIES = 2**22
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covary import settings
 from covary._runtime import sizes
-from covary._runtime.capture import exporting_onnx, needs_plain_autograd
+from covary._runtime.capture import exporting_onnx, is_plain_eager, needs_plain_autograd, suits_numpy
 from covary._runtime.tensors import broadcast_shapes, cast, exact_product, feature_count, promoted
+from covary._runtime.threads import map_ranges, one_blas_thread, thread_count
 from covary._runtime.workspace import pooled_matmul
 from covary.covariance.base import Covariance, Span
 from covary.covariance.blocks import map_rows
@@ -25,6 +27,25 @@ def floor_variance(variance: Tensor, prior: Tensor) -> Tensor:
     if settings.explicit(settings.min_variance, variance.dtype) is not None:
         return variance
     return torch.maximum(variance, settings.min_variance.value(variance.dtype) * prior)
+
+
+def _suits_openblas(cross: Tensor, panels: Sequence[Tensor]) -> bool:
+    is_large = cross.numel() * sum(panel.shape[-2] for panel in panels) >= sizes.OPENBLAS_MIN_PRODUCTS
+    return is_large and is_plain_eager() and all(t.dim() == 2 and suits_numpy(t) for t in (cross, *panels))
+
+
+def _squared_norms(cross: Tensor, panels: Sequence[Tensor]) -> Tensor:
+    """``[m, 1]``, of the whitened rows. With a share of them each, the threads never wait for one another."""
+    rows, factors = cross.numpy(), [panel.numpy() for panel in panels]
+
+    def of_range(start: int, stop: int) -> Any:
+        with np.errstate(all="ignore"):
+            parts = (factor @ rows[start:stop, : factor.shape[-1]].T for factor in factors)
+            return sum(np.einsum("ij,ij->j", part, part) for part in parts)
+
+    with one_blas_thread():
+        norms = map_ranges(of_range, len(rows), -(-len(rows) // thread_count()))
+    return torch.from_numpy(np.concatenate(norms)).unsqueeze(-1)
 
 
 class Conditioned(Leaf):
@@ -130,6 +151,8 @@ class Reduced(Conditioned):
             recorded = needs_plain_autograd() or any(tensor.requires_grad for tensor in (cross, *panels))
             if not recorded and type(self).whiten is Reduced.whiten:  # each panel's product is summed while in cache
                 cross, *factors = promoted(cross, *panels)
+                if _suits_openblas(cross, factors):
+                    return _squared_norms(cross, factors)
                 parts = (pooled_matmul(cross[..., : panel.shape[-1]], panel.mT) for panel in factors)
                 return reduce(torch.add, (torch.linalg.vector_norm(p, dim=-1, keepdim=True).square_() for p in parts))
             whitened = self.whiten(cross, *panels)
