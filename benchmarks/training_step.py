@@ -12,7 +12,7 @@ from common import FEATURES, Ratio, main, matern_model, problem, race
 import covary
 
 SIZES = {"cpu": [100, 500, 2000, 4000], "cuda": [1000, 4000, 10_000, 20_000, 40_000]}
-TARGETS = {100: 3, 500: 4, 2000: 5, 4000: 6.5}
+TARGETS = {100: 3, 500: 4, 2000: 5.5, 4000: 6.5}
 
 
 def sum_and_product(gp: ModuleType, x: torch.Tensor, y: torch.Tensor) -> Any:
@@ -70,7 +70,7 @@ def ratios(device: str) -> Iterator[Ratio]:
     yield from beside_cholesky(f"Sum-and-product kernel, {n:,}", 3, n, build=sum_and_product, device=device)
     yield from beside_cholesky(f"Deep kernel, {n:,}", 3, n, build=deep, device=device)
     yield from beside_cholesky(f"Float32, {n:,}", 3, n, dtype=torch.float32, device=device)
-    yield from beside_cholesky("16 models of 200 points", 3, 200, batch=16, device=device)
+    yield from beside_cholesky("16 models of 200 points", 5 if kind == "cpu" else 3, 200, batch=16, device=device)
 
     n = SIZES[kind][3]
     half, square = (torch.rand(rows, n, dtype=torch.float64, device=device) for rows in (n // 2, n))

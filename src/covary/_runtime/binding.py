@@ -34,11 +34,11 @@ def prefixed_modules(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]
 
 def descendants(root: torch.nn.Module) -> list[torch.nn.Module]:
     """Every module at or below the root, in no order and perhaps repeated. Quicker still than `prefixed_modules`."""
-    found = [root]
+    found: list[Any] = [root]
     for module in found:
-        if children := module._modules:
-            found += [child for child in children.values() if child is not None]
-    return found
+        if module is not None:
+            found += module._modules.values()
+    return [module for module in found if module is not None]
 
 
 def _slots(root: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str]]:

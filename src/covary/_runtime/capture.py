@@ -20,7 +20,7 @@ def capturing() -> bool:
     """Whether ``torch.jit.trace``, ``torch.export`` or an ONNX exporter is recording this thread."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    return torch._C._is_tracing() or in_fake_mode()
+    return torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() > 0 and in_fake_mode())
 
 
 def in_fake_mode() -> bool:

@@ -136,6 +136,16 @@ def fetch_add(typing: Any, counter: Any, amount: Any) -> Any:
     return types.int64(counter, types.int64), build
 
 
+@intrinsic
+def is_set(typing: Any, flag: Any) -> Any:
+    """Whether an int64 that other threads change is not zero. If so, this thread sees what they wrote before it."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.icmp_signed("!=", builder.load_atomic(values[0], "acquire", 8), ir.IntType(64)(0))
+
+    return types.boolean(flag), build
+
+
 def _reinterpreted(source: Any, target: Any) -> Any:
     @intrinsic
     def convert(typing: Any, value: Any) -> Any:

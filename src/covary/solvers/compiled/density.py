@@ -113,15 +113,16 @@ class _LogDensity(linalg.ClosedForm):
         if not (is_plain_eager() and suits_numpy(upstream)):
             return NotImplemented
         with np.errstate(all="ignore"):
-            gradient = records[..., plan.gradient] * upstream.numpy(force=True)[..., None]
-        by_parameter, by_point = gradient[..., None, plan.by_parameter], gradient[..., plan.by_point]
-        by_point = by_point.reshape(*by_point.shape[:-1], by_point.shape[-1] // plan.size, plan.size).swapaxes(-1, -2)
-        parts = [
-            gradient[..., plan.by_residual],
-            *[by_parameter[..., place] for place in found.slices],
-            *[by_point[..., place] for place in found.columns],
-            # Autograd may keep a gradient as it is, and add to it.
-            *[gradient[..., plan.by_noise].copy() for _ in found.noise],
-        ]
+            weight = upstream.numpy(force=True)[..., None] if records.ndim > 1 else upstream.item()
+            gradient = records[..., plan.gradient] * weight
+        wanted, by_parameter = ctx.needs_input_grad[1:], gradient[..., None, plan.by_parameter]
+        parts = [gradient[..., plan.by_residual], *[by_parameter[..., place] for place in found.slices]]
+        if plan.by_point.start == plan.by_point.stop:
+            parts += [None] * len(found.columns)
+        else:
+            by_point = gradient[..., plan.by_point].reshape(*records.shape[:-1], -1, plan.size).swapaxes(-1, -2)
+            parts += [by_point[..., place] for place in found.columns]
+        # Autograd may keep a gradient as it is, and add to it.
+        parts += [gradient[..., plan.by_noise].copy() for _ in found.noise]
         # It also sums each to its input's shape, and casts it to its dtype.
-        return [from_numpy(x) if wanted else None for x, wanted in zip(parts, ctx.needs_input_grad[1:], strict=True)]
+        return [from_numpy(part) if is_wanted else None for part, is_wanted in zip(parts, wanted, strict=True)]

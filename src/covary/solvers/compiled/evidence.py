@@ -43,7 +43,7 @@ class Plan:
         self.size, self.mode, self.program = size, mode, program(expression, mode == INPUTS)
         _, count, features = self.program[0, :3].tolist()
         self.lead = lead
-        self.header, self.blocks = matrix_header(size, side, self.lead, item), -(-size // side)
+        self.header, self.blocks = np.r_[matrix_header(size, side, lead, item), 0, 0], -(-size // side)
         self.max_sensitivity = max_float32_sensitivity(size) if item == 4 else math.inf
         by_point = size * (count if mode == DIRECTIONS else features if mode == INPUTS else 0)
         # The partial sums stay small beside the matrix.
@@ -82,7 +82,7 @@ class Plan:
 
     def _run(self, points: np.ndarray, records: np.ndarray, threads: int) -> np.ndarray | None:
         members, (tasks, waits) = len(records), self.schedule
-        progress, sums = np.zeros(2 + 2 * len(tasks) + members, np.int64), np.zeros((members, *self.sums))
+        progress, sums = np.zeros(2 + 3 * len(tasks) + members, np.int64), np.zeros((members, *self.sums))
         own = self.work_entries + self.matrix_entries * (members > 1)
         memory = pooled_array((self.matrix_entries + self.work_entries + own * (threads - 1),), np.float64)
         shared = progress, tasks, waits, self.program, points, records, sums, self.mode, self.max_sensitivity
@@ -92,8 +92,9 @@ class Plan:
         def work() -> None:
             offset = offsets.pop()
             matrix, start = (memory[offset:], 0) if members > 1 else (memory, offset)
+            header = self.header.copy()
             try:
-                while run_tasks(matrix, self.header.copy(), self.width, self.matrix_entries + start, *shared, quota):
+                while run_tasks(matrix, header, self.width, self.matrix_entries + start, *shared, quota):
                     pass
             except BaseException:
                 progress[1] = 1  # so that the other threads skip what is left

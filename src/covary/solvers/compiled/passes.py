@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from covary._runtime.jit import at, compiled, doubles_at, external, fetch_add, floats_at, pointer, routine
+from covary._runtime.jit import at, compiled, doubles_at, external, fetch_add, floats_at, is_set, pointer, routine
 from covary.solvers.compiled.pairs import INPUTS, PARAMETERS, VALUES, evaluate_pairs
 from covary.solvers.compiled.schedule import CONTRACT, FACTOR, FILL, INVERT, SOLVE, SQUARE
 from covary.solvers.compiled.tiles import (
@@ -159,6 +159,28 @@ def _gather(count: int, length: int, sums: Any, out: Any, failed: Any) -> None:
             failed[0] = 1
 
 
+@routine("iIIIII")
+def _claim(count: int, tasks: Any, waits: Any, claimed: Any, done: Any, cursor: Any) -> None:
+    """Take the first task that is ready, and put it in ``cursor[1]``; or ``count`` if none is left.
+
+    ``cursor[0]`` is this thread's own: all tasks before it have been taken.
+    """
+    while True:
+        while cursor[0] < count and is_set(at(claimed, cursor[0])):
+            cursor[0] += 1
+        cursor[1] = count
+        if cursor[0] == count:
+            return
+        for task in range(cursor[0], count):
+            i, stop = tasks[5 * task + 3], tasks[5 * task + 4]
+            while i < stop and is_set(at(done, waits[i])):
+                i += 1
+            if i == stop and not is_set(at(claimed, task)) and not fetch_add(at(claimed, task), 1):
+                cursor[1] = task
+                return
+        _yield_the_core(0)  # Numba cannot call it without an argument
+
+
 @compiled
 def run_tasks(
     memory: np.ndarray,
@@ -180,11 +202,11 @@ def run_tasks(
 
     Args:
         memory: The matrix. For a batch, each thread has its own.
-        header: This thread's copy of its `matrix_header`.
+        header: This thread's copy of its `matrix_header`, followed by two zeros for the cursor of `_claim`.
         width: That of the ``[1 + work_rows, width]`` numbers that this thread works in.
         work_start: Where those start in ``memory``.
-        progress: Zeros that the threads share: the next ticket, a flag of failure, a flag for each task that is done,
-            and room for LAPACK's reports.
+        progress: Zeros that the threads share: the next member, a flag of failure, and for each task whether it has
+            been claimed and whether it is done. After those is room for LAPACK's reports.
         tasks: The `schedule`.
         waits: Its second part.
         program: The kernel.
@@ -201,9 +223,14 @@ def run_tasks(
     """
     members, size, side, length = len(records), header[SIZE], header[SIDE], sums.shape[2]
     matrix, kernel, work, flags = pointer(header), pointer(program), at(pointer(memory), work_start), pointer(progress)
-    matrix[START], failed, done = memory.ctypes.data, at(flags, 1), at(flags, 2)
+    matrix[START], failed, cursor = memory.ctypes.data, at(flags, 1), at(matrix, len(header) - 2)
+    claimed, done = at(flags, 2), at(flags, 2 + len(tasks))
     for _ in range(quota):
-        ticket = fetch_add(flags, 1)
+        if members > 1:
+            cursor[1] = fetch_add(flags, 1)
+        else:
+            _claim(len(tasks), pointer(tasks), pointer(waits), claimed, done, cursor)
+        ticket = cursor[1]
         if ticket >= (members if members > 1 else len(tasks)):
             return False
         member, first, stop = (ticket, 0, len(tasks)) if members > 1 else (0, ticket, ticket + 1)
@@ -215,11 +242,8 @@ def run_tasks(
         noise, info = at(theta, kernel[1]), at(done, len(tasks) + ticket)
         variances, totals, alpha = at(noise, 2 * size), at(noise, 3 * size), at(noise, 3 * size + 2)
         for task in range(first, stop):
-            for i in range(tasks[task, 3], tasks[task, 4] if members == 1 else 0):
-                while not fetch_add(at(done, waits[i]), 0):
-                    _yield_the_core(0)  # Numba cannot call it without an argument
             stage, k, j = tasks[task, 0], tasks[task, 1], tasks[task, 2] * side
-            if fetch_add(failed, 0):
+            if is_set(failed):
                 pass
             elif stage == FILL:
                 _fill(matrix, j, kernel, theta, x, noise, variances, work, width)
