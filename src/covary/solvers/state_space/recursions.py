@@ -34,7 +34,7 @@ def _workspace(h: Any) -> Any:
 @numba.extending.overload(_workspace, inline="always")
 def _choose_workspace(h: Any) -> Any:
     def small(h: Any) -> Any:
-        return numba.carray(_on_the_stack(h), (3 * len(h) + 3, len(h)))
+        return numba.carray(_on_the_stack(h), (3 * len(h) + 3, len(h)))  # type: ignore[call-arg]
 
     def any_size(h: Any) -> Any:
         return np.empty((3 * len(h) + 3, len(h)))
