@@ -79,6 +79,8 @@ MODELS = {
     "batch of targets": lambda: Exact(builders.points(12), torch.randn(3, 12)),
     "gaps": lambda: with_gaps(()),
     "gaps in a batch": lambda: with_gaps((2,)),
+    "wide saas": lambda: covary.models.SaasGP(torch.rand(12, 50) / 3, torch.randn(12)),
+    "wide": lambda: Exact(torch.rand(12, 50) / 5, torch.randn(12), kernels.RBFKernel(ard_num_dims=50)),
     "saas": lambda: covary.models.SaasGP(torch.rand(12, 3), torch.randn(12)),
 }
 

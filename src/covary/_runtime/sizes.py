@@ -231,6 +231,9 @@ DIRECT_MAX_PARAMETERS = 2048
 DIRECT_MAX_TERMS = 2**24
 # The compiled search takes a batch's members one by one. A larger batch is quicker as a whole.
 DIRECT_MAX_MEMBERS = 64
+# From this many lengthscales, a gradient by matrix products beats the loops, while its dense temporaries stay small.
+WIDE_MIN_FEATURES = 48
+WIDE_MAX_POINTS = 640
 # Without a solver's information, standard errors cost an evaluation for each parameter.
 DIFFERENCED_MAX_PARAMETERS = 32
 

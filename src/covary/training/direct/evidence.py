@@ -1,17 +1,19 @@
 """The log evidence as a function of the entries of an `ElementaryMap`: by the compiled loops, or by any solver."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from covary.covariance import Covariance
+from covary._runtime import sizes
+from covary.covariance import Constant, Covariance, Diagonal, Radial
 from covary.solvers import Solver
-from covary.solvers.compiled.description import describe
+from covary.solvers.compiled.description import PRODUCT, Description, describe
 from covary.solvers.protocol import Tangents
 from covary.training.direct.maps import ElementaryMap, as_array
 
@@ -121,8 +123,7 @@ def compiled_members(template: Template, mapping: ElementaryMap, inputs: int) ->
     """A term for each member of the batch. None if the compiled loops lack the kernel."""
     if (description := describe(template.covariance)) is None:
         return None
-    from covary.solvers.compiled.evidence import Evidence  # loading Numba takes a while
-
+    evidence = _evidence_for(template.covariance, description)
     pairs = zip(template.covariance.tensors(), template.rows, strict=True)
     batch, rows_of = template.weights.shape, {id(tensor): rows for tensor, rows in pairs if rows is not None}
     parameters = np.empty((*batch, 1, sum(tensor.shape[-1] for tensor in description.tensors)), np.int64)
@@ -137,7 +138,7 @@ def compiled_members(template: Template, mapping: ElementaryMap, inputs: int) ->
     points, expression = description.points(batch), description.expression
     return [
         CompiledEvidence(
-            Evidence(expression, points[i]),
+            evidence(expression, points[i]),
             parameters[i][0],
             by_point[i],
             data[i],
@@ -147,6 +148,21 @@ def compiled_members(template: Template, mapping: ElementaryMap, inputs: int) ->
         )
         for i in np.ndindex(batch)
     ]
+
+
+def _evidence_for(covariance: Covariance, description: Description) -> Callable[..., Any]:
+    """The class that evaluates this kernel. Importing either loads Numba, which takes a while."""
+    kernel, *others = (leaf for leaf in covariance.leaves() if not isinstance(leaf, Diagonal))
+    is_scaled = [*map(type, others)] == [Constant] and description.expression[-1].kind == PRODUCT
+    if isinstance(kernel, Radial) and (is_scaled or not others) and kernel.profile.slope and not kernel.profile.rough:
+        features, points = kernel.parameters[0].shape[-1], kernel.shape[-1]
+        if features >= sizes.WIDE_MIN_FEATURES and points <= sizes.WIDE_MAX_POINTS:
+            from covary.training.direct.wide import WideEvidence
+
+            return partial(WideEvidence, slope=kernel.profile.slope)
+    from covary.solvers.compiled.evidence import Evidence
+
+    return Evidence
 
 
 class SolverEvidence:
