@@ -83,8 +83,8 @@ def with_libkriging(x: np.ndarray, y: np.ndarray) -> Found:
 
 def with_egobox(x: np.ndarray, y: np.ndarray) -> Found:
     model = egobox.Gpx.builder(corr_spec=egobox.CorrelationSpec.MATERN52, seed=0).fit(x, y)
-    variance = model.variances().item()
-    return Found(x.std(0, ddof=1) / model.thetas().ravel(), variance, 100 * np.finfo(float).eps * variance, None, True)
+    variance = model.variances.item()
+    return Found(x.std(0, ddof=1) / model.thetas.ravel(), variance, 100 * np.finfo(float).eps * variance, None, True)
 
 
 FITS: dict[str, Callable[[np.ndarray, np.ndarray], Found]] = {
