@@ -4,12 +4,14 @@ from contextlib import ExitStack
 from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covary import kernels
-from covary._runtime.overrides import is_overridden
+from covary._runtime.overrides import is_built_in, is_overridden
 from covary._runtime.registries import own_parameters
+from covary._runtime.tensors import broadcast_shapes
 from covary.kernels import Kernel
 from covary.kernels.base import kernel_covariance
 from covary.kernels.spectrum import spectral_peaks
@@ -116,12 +118,19 @@ class Initializer:
             return
         if getattr(getattr(type(module), name, None), "fset", True) is None:  # a subclass derives it in its own way
             return
-        value = _mean_to_shape(value, module.get_parameter(raw).shape).clamp(*allowed_range(module, raw))
-        if value.isfinite().all():
+        parameter = getattr(module, raw)
+        value = _mean_to_shape(value, parameter.shape).clamp(*allowed_range(module, raw))
+        if not np.isfinite(value.numpy()).all():
+            return
+        if raw == name or is_built_in(type(module)):  # the setter's checks would cost as much as a step of a small fit
+            value = value.to(parameter)
+            is_raw = constraint is None or raw == name
+            parameter.data.copy_(value if is_raw else constraint.inverse_transform(value).nan_to_num(-80, 80, -80))
+        else:
             default = default_values(module)[raw]
-            setattr(module, name, value) if raw != name else module.initialize(**{raw: value})
+            setattr(module, name, value)
             default_values(module)[raw] = default  # should the fit be abandoned, the parameter is still at its default
-            self.chosen[module, name] = module.get_parameter(raw)
+        self.chosen[module, name] = parameter
 
     def _spread_inducing_points(self) -> None:
         """Those of a model that has been trained stay, since all else has adapted to them."""
@@ -216,7 +225,6 @@ class Initializer:
     def _start_shape(self, kernel: Kernel, length: float) -> None:
         """Initialize a kernel's lengthscales, periods or frequencies."""
         x = self.features[kernel]
-        width = _positive_or_one(x.std(-2, correction=0, keepdim=True))
         if isinstance(kernel, kernels.PeriodicKernel | kernels.CosineKernel):
             if kernel.has_lengthscale:  # it has no units
                 self.set_if_free(kernel, "lengthscale", x.new_ones(()))
@@ -233,12 +241,9 @@ class Initializer:
             self.set_if_free(kernel, "offset", _positive_or_one(x.square().sum(-1).mean(-1, keepdim=True)))
         elif kernel.has_lengthscale:
             # Either way, two typical points start about one and a half lengthscales apart.
+            variance = x.var(-2, correction=0, keepdim=True)
             shared = kernel.lengthscale.shape[-1] == 1
-            typical = (
-                _positive_or_one(x.var(-2, correction=0, keepdim=True).sum(-1, keepdim=True).sqrt())
-                if shared
-                else width * x.shape[-1] ** 0.5
-            )
+            typical = _positive_or_one(variance.sum(-1, keepdim=True) if shared else variance * x.shape[-1]).sqrt()
             self.set_if_free(kernel, "lengthscale", length * typical)
 
     def _has_amplitude(self, kernel: Kernel) -> bool:
@@ -332,13 +337,15 @@ def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tupl
 
 def _positive_or_one(scale: Tensor) -> Tensor:
     """The scale, with 1 wherever it is zero or not finite."""
-    return scale.where((scale > 0) & scale.isfinite(), 1)
+    return scale.nan_to_num(1, 1, 1).masked_fill_(scale <= 0, 1)
 
 
 def _mean_to_shape(value: Tensor, shape: torch.Size) -> Tensor:
     """The value in that shape, averaged over the dimensions that the shape lacks."""
+    if value.shape == shape or value.numel() == 1:
+        return value if value.shape == shape else value.reshape(()).expand(shape)
     try:
-        full = value.expand(torch.broadcast_shapes(value.shape, shape))
+        full = value.expand(broadcast_shapes(value.shape, shape))
     except RuntimeError:  # the model arranges its batches in some way of its own
         return value.mean().expand(shape)
     return full.sum_to_size(shape) * (shape.numel() / full.numel())
