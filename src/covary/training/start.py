@@ -12,6 +12,7 @@ from covary import kernels
 from covary._runtime.overrides import is_built_in, is_overridden
 from covary._runtime.registries import own_parameters
 from covary._runtime.tensors import broadcast_shapes
+from covary.errors import ShapeError
 from covary.kernels import Kernel
 from covary.kernels.base import kernel_covariance
 from covary.kernels.spectrum import spectral_peaks
@@ -346,6 +347,6 @@ def _mean_to_shape(value: Tensor, shape: torch.Size) -> Tensor:
         return value if value.shape == shape else value.reshape(()).expand(shape)
     try:
         full = value.expand(broadcast_shapes(value.shape, shape))
-    except RuntimeError:  # the model arranges its batches in some way of its own
+    except ShapeError:  # the model arranges its batches in some way of its own
         return value.mean().expand(shape)
     return full.sum_to_size(shape) * (shape.numel() / full.numel())
