@@ -340,7 +340,9 @@ class Covariance(Algebra):
                 return self, nodes.Constant(other if other.dim() > 1 else other.reshape(1, 1))
             other = other.expand(*other.shape[:-2], *broadcast_shapes(other.shape[-2:], self.matrix_shape))
         other = as_covariance(other)
-        if capturing() or broadcast_shapes(self.shape, other.shape)[-2:] == self.matrix_shape == other.matrix_shape:
+        if capturing() or self.shape == other.shape:
+            return self, other
+        if broadcast_shapes(self.shape, other.shape)[-2:] == self.matrix_shape == other.matrix_shape:
             return self, other
         first, second = torch.broadcast_tensors(self.to_dense(), other.to_dense())
         return nodes.Dense(first), nodes.Dense(second)

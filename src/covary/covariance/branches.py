@@ -45,6 +45,9 @@ class _Elementwise(Covariance):
         """The parts that affect the entries."""
         return self.parts
 
+    def first_tensor(self) -> Tensor:
+        return self.parts[0].first_tensor()
+
     def leaves(self) -> Iterator[Leaf]:
         for part in self.parts:
             yield from part.leaves()

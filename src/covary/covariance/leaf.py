@@ -45,6 +45,9 @@ class Leaf(Covariance):
     def leaves(self) -> Iterator[Leaf]:
         yield self
 
+    def first_tensor(self) -> Tensor:
+        return self.tensors()[0]
+
     def map_leaves(self, change: Callable[[Leaf], Covariance]) -> Covariance:
         return change(self)
 

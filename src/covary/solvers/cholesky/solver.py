@@ -62,11 +62,11 @@ class Cholesky(Solver):
     """
 
     def log_density(self, covariance: Covariance, residual: Tensor) -> Tensor:
-        precision = covariance.dtype
-        dtype = widest_dtype(precision, residual.dtype)
+        dtype = residual.dtype if residual.dtype == torch.float64 else widest_dtype(covariance.dtype, residual.dtype)
         narrow = cast(residual, dtype)
         if (found := compiled_log_density(covariance, narrow, _by_autograd)) is not None:
             return found
+        precision = covariance.dtype
         if dtype == torch.float64:
             return self._log_density(covariance, narrow, precision)
         if capturing():  # a graph cannot check its own precision
