@@ -75,7 +75,7 @@ def variational(count: int, shared: bool) -> Fit:
 
 
 CASES = {
-    "vecchia": (vecchia, 100_000, "Vecchia, {:,} points, 60 neighbors, to convergence"),
+    "vecchia": (vecchia, 70_000, "Vecchia, {:,} points, 60 neighbors, to convergence"),
     "sgpr": (sgpr, 70_000, f"SGPR, {{:,}} points, {INDUCING} inducing, 30 iterations"),
     "svgp": (variational, 180_000, f"SVGP, {{:,}} points, {INDUCING} inducing, 10 epochs in batches of {BATCH:,}"),
 }

@@ -48,6 +48,9 @@ def launch(command: list[str], apart: bool) -> int:
                 subprocess.Popen([*prefix, sys.executable, *command], env=os.environ | job | {"RANK": str(rank)})
             )
             stack.callback(workers[-1].kill)
+            # A core each, as two machines would have. Linux may move a process to the core of the one that wakes it.
+            if hasattr(os, "sched_getaffinity") and len(cores := sorted(os.sched_getaffinity(0))) > 1:
+                os.sched_setaffinity(workers[-1].pid, {cores[rank]})
         return max(abs(worker.wait()) for worker in workers)
 
 
