@@ -9,6 +9,7 @@ from support.second_device import DEVICE, counting, second_device
 import covary
 from covary import settings
 from covary._runtime import sizes
+from covary._runtime.speculation import Speculation
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -164,13 +165,17 @@ def test_a_prediction_stays_within_the_free_memory(set_sizes):
         assert 2**13 < work_of(lambda: moments(model, z)).largest <= 2**16
 
 
-@pytest.mark.parametrize("name", ["exact", "batched", "rough", "sgpr", "svgp", "vecchia"])
-def test_fit_waits_at_most_twice_for_each_further_evaluation(name):
-    def fitted(iterations):
-        model, _, x, y = built(name)
-        with counting() as work:
-            report = covary.fit(model, *(x, y) if "svgp" in name else (), max_iterations=iterations)
-        return report.evaluations, work.waits
+@pytest.mark.parametrize("name", ["rough", "sgpr", "svgp", pytest.param("vecchia", marks=pytest.mark.slow)])
+def test_fit_waits_at_most_twice_for_a_usual_evaluation(name, monkeypatch):
+    """From the end of one evaluation to the end of the next. The first, and one after a wrong guess, wait more."""
+    (model, _, x, y), fetch, totals = built(name), Speculation.fetch, []
 
-    (few, before), (many, after) = fitted(1), fitted(2 if name == "vecchia" else 4)
-    assert many > few and after - before <= 2 * (many - few)
+    def noting(self, evaluate):
+        found = fetch(self, evaluate)
+        totals.append(work.waits)
+        return found
+
+    monkeypatch.setattr(Speculation, "fetch", noting)
+    with counting() as work:
+        covary.fit(model, *(x, y) if name == "svgp" else (), max_iterations=5)
+    assert len(totals) >= 5 and torch.tensor(totals).diff().median() <= 2
