@@ -32,9 +32,15 @@ def namespaces() -> Iterator[list[str]]:
         yield names
 
 
+def leave(*_: object) -> None:
+    """Exit by way of the cleanup, which a second signal must not cut short."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(1)
+
+
 def launch(command: list[str], apart: bool) -> int:
     """Run a Python script with its arguments as a job of two processes, and return its exit status."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers and the namespaces are cleared away
+    signal.signal(signal.SIGTERM, leave)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
