@@ -21,9 +21,17 @@ def training_step(name):
     return objective(targets), list(objective.parameters())
 
 
-def vecchia():
+def vecchia(learns_points):
     kernel, x, y = covary.kernels.MaternKernel(), torch.rand(20, 2), torch.randn(20).requires_grad_()
-    return covary.solvers.Vecchia(4).log_density(kernel(x).add_jitter(0.1), y), [y, *kernel.parameters()]
+    leaves = [y, *kernel.parameters(), *([x.requires_grad_()] if learns_points else [])]
+    return covary.solvers.Vecchia(4).log_density(kernel(x).add_jitter(0.1), y), leaves
+
+
+def local_kriging():
+    kernel, x, new = covary.kernels.MaternKernel(), torch.rand(100, 2), torch.rand(80, 2).requires_grad_()
+    conditional = covary.solvers.Vecchia(4, 64).condition(kernel(x).add_jitter(0.1), torch.randn(100))
+    shift, covariance = conditional.predict(kernel(new), kernel(new, x))
+    return shift + covariance.diagonal(), [new, *kernel.parameters()]
 
 
 def tiled_product():
@@ -54,7 +62,9 @@ USES = {
     "solvers.low_rank.solver._Evidence": partial(training_step, "rff"),
     "solvers.multitask.kronecker._LogDensity": partial(training_step, "kronecker"),
     "solvers.products._Product": tiled_product,
-    "solvers.vecchia.density._Sum": vecchia,
+    "solvers.vecchia.density._FusedSum": partial(vecchia, learns_points=False),
+    "solvers.vecchia.density._Sum": partial(vecchia, learns_points=True),
+    "solvers.vecchia.posterior._Kriging": local_kriging,
     "variational.basis._TimesLower": triangular_product,
     "variational.basis._Whiten": partial(training_step, "lmc"),
     "variational.marginals._Marginals": partial(training_step, "plain"),
