@@ -34,7 +34,9 @@ class Progress(NamedTuple):
 def begin(at: np.ndarray, found: Evaluation) -> Progress:
     """A run that has yet to take its first step."""
     assert found.information is not None
-    return Progress(0, _FIRST_RADIUS, at, found.value, found.gradient, found.information)
+    # A steep start fits badly. Long Newton steps would explain the misfit by more variance, and end at a poor optimum.
+    radius = _FIRST_RADIUS / min(max(2 * float(np.abs(found.gradient).max()), 1.0), 4.0)
+    return Progress(0, radius, at, found.value, found.gradient, found.information)
 
 
 def maximize(
