@@ -21,7 +21,7 @@ def scale_ladder(x: np.ndarray) -> np.ndarray:
     later ones skip the empty space between clusters.
     """
     ordered, count = np.sort(x, 0), len(x)
-    rungs = np.arange(max(int(math.log(max(count / 3, 1), RUNG)), 0) + 1)
+    rungs = np.arange(max(int(math.log(max(count / 2, 1), RUNG)), 0) + 1)
     rows = np.maximum(count / 2 / RUNG**rungs, 1).astype(int).clip(max=count - 1)[:, None]
     first = ((count - rows) * (np.arange(_WINDOWS) + 0.5) / _WINDOWS).astype(int)
     widths = np.sort(ordered[first + rows] - ordered[first], 1)[:, _WINDOWS // 2] / 1.6

@@ -22,7 +22,7 @@ from covary.training.landscape import Climb, Landscape, landscape_of
 from covary.training.objective import BAD_STEP
 from covary.training.pilot import known_noise_of, pilot_of
 from covary.training.proposals import Proposals
-from covary.training.race import BatchRace, Race
+from covary.training.race import BatchRace, Race, distinct
 from covary.training.saas_start import sparse_starts
 from covary.training.start import SHAPES, Initializer
 
@@ -121,7 +121,7 @@ def _pilot_summits(
                 else:
                     summits = _raced(evidence.model, landscape, proposals)
                     close = [s for s in summits if (summits[0].value - s.value) * landscape.count < _CLOSE]
-                    found = [summit.vector for summit in close[:_MAX_FINALISTS]]
+                    found = distinct([summit.vector for summit in close], proposals)[:_MAX_FINALISTS]
         finally:
             own.assign(proposals.awakened(found[0]) if found else own.start)
     return [] if space is None else [_transferred(vector, own, space) for vector in found]
