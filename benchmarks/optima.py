@@ -178,7 +178,7 @@ def scatter(model: Model, random: Random) -> None:
 
 def evidence(model: Model) -> float:
     """The log evidence that `fit` reaches, in nats."""
-    return covary.fit(model, progress=False).objective * len(model.train_targets)
+    return covary.fit(model, progress=False, standard_errors=False).objective * len(model.train_targets)
 
 
 def best_of_restarts(build: Callable[[], Model], count: int, random: Random) -> float:

@@ -86,6 +86,9 @@ class Initializer:
     def without_inputs(self) -> None:
         """Initialize only what has the targets' units, for a GP whose inputs a network has yet to learn."""
         self.free = {(owner, raw) for owner, raw in self.free if raw.removeprefix("raw_") not in SHAPES}
+        # The model's mean is q's, whose first values are small only beside the prior's scale. So that is set first.
+        variance = _positive_or_one((self.targets - self.targets.nanmean(-1, keepdim=True)).square().nanmean(-1))
+        self._guess(variance, variance)
         self._start_from_targets()
 
     def _start_from_targets(self) -> None:
