@@ -68,7 +68,7 @@ def test_a_checkpoint_of_version_2_goes_on_from_where_it_was(name, tmp_path):
     with mock.patch("tqdm.tqdm.update") as update:
         report = fit(name, built(name), checkpoint=path)
     assert 0 < update.call_count == report.evaluations - sum(state["evaluations"] for state in stored)
-    assert report.objective > fit(name, built(name)).objective - 0.05
+    assert report.objective > sum(state["best"] for state in stored) / len(stored)
 
 
 @pytest.mark.parametrize("name", NAMES)
