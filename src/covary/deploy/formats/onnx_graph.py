@@ -11,6 +11,9 @@ def translated(module: torch.nn.Module, signature: Signature) -> Any:
     """The module as an ``onnx_ir.Model``, before it is put in a loop or its shapes are folded."""
     from onnxscript.optimizer import fold_constants
 
+    from covary.deploy.formats.onnx_float64 import narrow_the_rest, translations
+
+    has_float64 = any(tensor.dtype == torch.float64 for tensor in (*signature.example, *module.buffers()))
     program = torch.onnx.export(
         module,
         signature.example,
@@ -20,9 +23,12 @@ def translated(module: torch.nn.Module, signature: Signature) -> Any:
         dynamo=True,
         optimize=False,  # beyond folding, the optimizer drops constants that are merely close to 0 or 1
         verbose=False,
+        custom_translation_table=translations() if has_float64 else None,
     )
     assert program is not None
     fold_constants(program.model)
+    if has_float64:
+        narrow_the_rest(program.model)
     return program.model
 
 

@@ -1,0 +1,77 @@
+"""Making a float64 graph of only those operators that ONNX Runtime has in float64, with all its numbers exact."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset18 as op
+
+from covary.deploy.formats.onnx_elementary import FUNCTIONS
+from covary.deploy.formats.onnx_layers import LAYERS
+from covary.deploy.formats.onnx_terms import Term, constant
+
+
+def translations() -> dict[Any, Callable[..., Any]]:
+    """The exporter's ``custom_translation_table``."""
+    aten = torch.ops.aten
+    table = {getattr(aten, name).default: _on_values(each) for name, each in (FUNCTIONS | LAYERS).items()}
+    return table | {aten.scalar_tensor.default: _scalar, aten.full.default: _full}
+
+
+def _on_values(formula: Callable[..., Term]) -> Callable[..., Any]:
+    def translation(x: Any, *args: Any, **kwargs: Any) -> Any:
+        terms = (Term(each, x.dtype) if isinstance(each, ir.Value) else each for each in (x, *args))
+        return formula(*terms, **kwargs).value
+
+    return translation
+
+
+def _scalar(value: Any, dtype: int = -1, **placement: Any) -> Any:
+    """The exporter makes one of these from each number that meets a tensor, also inside its own decompositions."""
+    usual = ir.DataType.DOUBLE if torch.get_default_dtype() == torch.float64 else ir.DataType.FLOAT
+    dtype = usual if dtype == -1 else dtype
+    return constant(value, dtype) if isinstance(value, float) else op.Cast(value, to=dtype)
+
+
+def _full(size: Any, value: Any, dtype: int = -1, **placement: Any) -> Any:
+    value = value if dtype == -1 and not isinstance(value, float) else _scalar(value, dtype)
+    return op.Expand(value, size or op.Shape(value))
+
+
+@cache
+def float32_only(opset: int) -> frozenset[str]:
+    """The operators that ONNX Runtime has in float32 and not in float64, according to its registry of kernels."""
+    from onnxruntime.capi._pybind_state import get_all_opkernel_def
+
+    kernels = [
+        kernel
+        for kernel in get_all_opkernel_def()
+        if (kernel.provider, kernel.domain) == ("CPUExecutionProvider", "")
+        and kernel.version_range[0] <= opset <= kernel.version_range[1]
+    ]
+    narrow, wide = (
+        {kernel.op_name for kernel in kernels if any(name in types for types in kernel.type_constraints.values())}
+        for name in ("tensor(float)", "tensor(double)")
+    )
+    return frozenset(narrow - wide)
+
+
+def narrow_the_rest(model: Any) -> None:
+    """Compute in float32 any operator that is still missing, such as Resize. The file's check measures the cost."""
+    missing = float32_only(model.opset_imports[""])
+    if not any(node.op_type in missing for node in model.graph):
+        return
+    ir.passes.common.ShapeInferencePass()(model)
+    for node in [node for node in model.graph if node.op_type in missing]:
+        for position, value in enumerate(node.inputs):
+            if value is not None and value.dtype == ir.DataType.DOUBLE:
+                node.prepend(narrowed := ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
+                node.replace_input_with(position, narrowed.outputs[0])
+        for value in (value for value in node.outputs if value.dtype == ir.DataType.DOUBLE):
+            widened = ir.node("Cast", [None], {"to": ir.DataType.DOUBLE})
+            value.replace_all_uses_with(widened.outputs[0])
+            widened.replace_input_with(0, value)
+            node.append(widened)
+            value.dtype = ir.DataType.FLOAT
