@@ -140,7 +140,7 @@ def _copies(
     return (row, column, np.ones(len(row))) if are_copies.all() and np.diff(theta[order]).all() else None
 
 
-def _jacobian(parameters: list[Tensor], traced: Sample) -> _Derivatives:
+def _jacobian(parameters: Sequence[Tensor], traced: Sample) -> _Derivatives:
     """The rows, columns and values of the nonzero derivatives of the entries in the constrained values, by row.
 
     A gradient is linear in the weights that it starts from, so its own gradient in them is a column of the Jacobian.
