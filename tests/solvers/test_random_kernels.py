@@ -13,12 +13,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.dense_models import Model, built, shaken, step
+from support.exporters import load
 from support.oracles import kernel_matrix, log_density
 from support.sizes import changed_sizes, without_compiled_loops
 
 import covary
 from covary import kernels
-from covary.deploy.formats import format_of
 
 EFFORT = int(os.environ.get("STRESS", "1"))
 SINGLE, DOUBLE = torch.float32, torch.float64
@@ -106,7 +106,7 @@ def test_exported_predictions_are_the_dense_formula_s(suffix, count):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model" + suffix)
             report = covary.export(model, path, example=model.train_inputs[0].flatten(0, -2))
-            loaded = format_of(path).load(path)
+            loaded = load(path)
         check(lambda x: loaded(x.to(report.dtype)), model, tolerance, [1, 2, 70])
 
     run()

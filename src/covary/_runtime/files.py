@@ -55,7 +55,9 @@ EXPORTS = {
     ".onnx": FileKind.starting_with("an ONNX file", rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"),
     ".pt": FileKind.zip_with("a TorchScript file", r"[^/]*/constants\.pkl"),  # torch.save writes no such entry
     ".pt2": FileKind.zip_with("a torch.export file", r"([^/]*/)?(models/[^/]*|serialized_exported_program)\.json"),
+    ".c": FileKind.starting_with("a C file that covary wrote", rb"/\* Written by covary"),
 }
+C_HEADER = FileKind.starting_with("a C header that covary wrote", rb"/\* Written by covary")
 
 
 def require_replaceable(path: Path, kind: FileKind) -> Path:
@@ -98,6 +100,30 @@ def atomic_write(path: Path, kind: FileKind) -> Iterator[Path]:
         yield draft
         require_replaceable(target, kind)  # a file may have appeared meanwhile
         _put_in_place(draft, target)
+
+
+@contextmanager
+def atomic_pair(path: Path, kind: FileKind, other: Path, other_kind: FileKind) -> Iterator[Path]:
+    """`atomic_write` of two files, which replaces both or neither. The second draft has the ending of ``other``."""
+    target, beside = require_replaceable(path, kind), require_replaceable(other, other_kind)
+    with naming_write_errors(other), _draft_folder(beside) as folder:
+        old, written = folder / "old", None
+        if beside.exists():  # copied now, so that putting it back needs no room
+            shutil.copy2(beside, old)
+        try:
+            with atomic_write(path, kind) as draft:
+                yield draft
+                with atomic_write(other, other_kind) as second:
+                    shutil.move(draft.with_suffix(other.suffix), second)
+                    written = draft.stat(), second.stat()
+        except BaseException:
+            if written and _is_file(beside, written[1]) and not _is_file(target, written[0]):
+                old.replace(beside) if old.exists() else beside.unlink()
+            raise
+
+
+def _is_file(path: Path, status: os.stat_result) -> bool:
+    return path.exists() and os.path.samestat(path.stat(), status)
 
 
 def _put_in_place(draft: Path, target: Path) -> None:

@@ -210,6 +210,19 @@ FUSED_MAX_PRODUCTS = 2**25
 REPLAY_MAX_POINTS = 64
 # Protocol buffers hold 2 GiB, and the graph needs some of it. Larger tensors go in a file beside the model.
 ONNX_INLINE_BYTES = 2**31 - 2**24
+# The largest tensor of a file's block of points should stay in the CPU's cache.
+EXPORT_BLOCK_ENTRIES = 2**17
+# Fewer points would starve the matrix products, so a block has this many, unless that tensor then has more entries.
+EXPORT_MIN_BLOCK_POINTS = 128
+EXPORT_MAX_BLOCK_ENTRIES = 2**21
+# In a graph of fixed shape, the most entries that are rearranged through a stored table of their positions.
+FIXED_INDEX_ENTRIES = 2**18
+# There, the most members of a batch whose matrix products are written one by one.
+FIXED_MAX_MEMBERS = 256
+# C source takes three times the bytes of its numbers, and generating or compiling it over thirty times.
+C_MAX_STORED_BYTES = 2**27
+# Half of the stack that a thread has on Linux.
+C_MAX_STACK_BYTES = 2**22
 # A longer trace takes more time to fold than replaying it could save.
 REPLAY_MAX_OPERATIONS = 5000
 # Bounds the cross-covariance that confirms that a column of the training data can be left out of a file.

@@ -87,7 +87,9 @@ def fit(
     output: Annotated[
         Path | None, _flag("--output -o", "MODEL.covary", "Where to save the model. By default here, named as TABLE.")
     ] = None,
-    export: Annotated[Path | None, _flag("--export", "FILE", "Also write a verified .onnx, .pt or .pt2 file.")] = None,
+    export: Annotated[
+        Path | None, _flag("--export", "FILE", "Also write a verified .onnx, .pt, .pt2 or .c file.")
+    ] = None,
     plot: Annotated[Path | None, _flag("--plot", "FILE", "Also draw the fit, as .png, .pdf or .svg.")] = None,
     holdout: Annotated[
         float, _flag("--holdout", "SHARE", "Score on this share of the rows, and fit on the rest.", callback=_share)
@@ -148,14 +150,16 @@ def predict(
 def export(
     model: ModelName,
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A .onnx, .pt (TorchScript) or .pt2 (torch.export) file.")
+        Path, typer.Argument(metavar="FILE", help="A .onnx, .pt (TorchScript), .pt2 (torch.export) or .c file.")
     ],
     dtype: Annotated[Precision | None, _flag("--dtype", "NAME", "float64 (the default) or float32.")] = None,
     mean_only: Annotated[bool, _flag("--mean-only", " ", "Leave out the variance, for a far smaller file.")] = False,
     rank: Annotated[int | None, _flag("--rank", "N", "A smaller, cautious variance, for a dense model.", min=1)] = None,
+    gradients: Annotated[bool, _flag("--gradients", " ", "Add the slopes of the mean and the variance.")] = False,
+    rows: Annotated[int | None, _flag("--rows", "N", "Take exactly this many rows, as CasADi needs.", min=1)] = None,
 ) -> None:
     """Write a model as a file that runs without covary, and check that file in its runtime."""
-    _part("exporting").export(model, file, dtype and dtype.value, not mean_only, rank)
+    _part("exporting").export(model, file, dtype and dtype.value, not mean_only, rank, gradients, rows)
 
 
 @app.command()

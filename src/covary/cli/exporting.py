@@ -7,7 +7,9 @@ from covary.cli.outputs import check_export
 from covary.cli.terminal import messages
 
 
-def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int | None) -> None:
+def export(
+    model: Path, path: Path, dtype: str | None, variance: bool, rank: int | None, gradients: bool, rows: int | None
+) -> None:
     """Load a model file, export it to ``path``, and print the report."""
     check_export(path, [model])
     if rank and not variance:
@@ -17,9 +19,10 @@ def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int
         import torch
 
         estimator = covary.load(model)
-        if hasattr(estimator, "classes_") and (rank or not variance):
+        if hasattr(estimator, "classes_") and (rank or gradients or not variance):
             raise ValueError(
-                f"{model} is a classifier, and gives only probabilities. Leave out --mean-only and --rank."
+                f"{model} is a classifier, and gives only probabilities. Leave out --mean-only and --rank, "
+                "and --gradients."
             )
         if rank and (method := estimator.summaries_[0].method) != "dense":
             raise ValueError(
@@ -27,5 +30,7 @@ def export(model: Path, path: Path, dtype: str | None, variance: bool, rank: int
                 "Leave out --rank."
             )
         precision = getattr(torch, dtype) if dtype else None
-        report = covary.export(estimator, path, dtype=precision, variance=variance, rank=rank)
+        report = covary.export(
+            estimator, path, dtype=precision, variance=variance, rank=rank, gradients=gradients, rows=rows
+        )
         console.output().say_lines(str(report))

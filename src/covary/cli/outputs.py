@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from covary._runtime.c_names import function_name
 from covary._runtime.extras import require
-from covary._runtime.files import EXPORTS, MODEL, FileKind, require_replaceable
+from covary._runtime.files import C_HEADER, EXPORTS, MODEL, FileKind, require_replaceable
 
 # Each looks for Matplotlib's mark, since a photograph or a paper is not an earlier plot.
 PLOTS = {
@@ -44,6 +45,11 @@ def check_export(path: Path, inputs: Sequence[str | Path]) -> None:
     if path.suffix.lower() == ".onnx":
         for module in ("onnx", "onnxscript", "onnxruntime"):
             require(module, "onnx", "Exporting to ONNX")
+    elif path.suffix.lower() == ".c":
+        function_name(path)
+        check_output(path.with_suffix(".h"), inputs, "the header", {".h": C_HEADER})
+        for module in ("onnx", "onnxscript", "onnxruntime", "emx_onnx_cgen"):
+            require(module, "c", "Exporting to C")
 
 
 def check_output(path: Path, inputs: Sequence[str | Path], what: str, kinds: Mapping[str, FileKind]) -> None:

@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,17 @@ import torch
 from torch import Tensor
 
 import covary
+from covary._runtime.c_names import function_name
 from covary._runtime.entry import entry_point
-from covary._runtime.files import EXPORTS, atomic_write, require_replaceable
+from covary._runtime.files import C_HEADER, EXPORTS, atomic_pair, atomic_write, require_replaceable
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import as_points
+from covary.deploy.blocks import Blocks, in_calls_of, plan_blocks
 from covary.deploy.disclosure import training_data_in
 from covary.deploy.flat import Flat
 from covary.deploy.foreign import as_native, example_inputs
 from covary.deploy.formats import format_of, quietly
-from covary.deploy.formats.base import Format, Signature
+from covary.deploy.formats.base import Format, Signature, Written
 from covary.deploy.freezing import Source, condition, lower_rank
 from covary.deploy.gradients import unrolled
 from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named_shapes, rows_to_probe
@@ -62,6 +65,8 @@ class ExportReport:
     """What the file computes in. It is float64, between float32 inputs and outputs, where float32 was too inexact."""
     training_data: str = ""
     """What the file holds of the training data, in words. Empty if it holds none."""
+    checked: bool = True
+    """False for C if there was no compiler. The `errors` are then those of the graph that it was generated from."""
 
     @property
     def max_error(self) -> float:
@@ -93,12 +98,13 @@ def export(
     covariance: bool = False,
     gradients: bool = False,
     rank: int | None = None,
+    rows: int | None = None,
     dtype: torch.dtype | None = None,
     example: Tensor | Sequence[Tensor] | None = None,
     feature_names: Sequence[str] | None = None,
     tolerance: float | None = None,
 ) -> ExportReport:
-    """Write a model's predictions to a file that takes any number of test points, and check that file.
+    """Write a model's predictions to a file that runs without covary, and check that file.
 
     The file is reloaded in its runtime and compared with the model's own call in float64, overrides and hooks
     included. Only then does it replace ``path``.
@@ -106,8 +112,11 @@ def export(
     Args:
         model: The model, in either mode and on any device. It is left as it is. It may be GPyTorch's or BoTorch's,
             or a fitted estimator from `covary.sklearn`.
-        path: Its ending picks the format: ``.onnx``, ``.pt`` (TorchScript) or ``.pt2`` (``torch.export``).
+        path: Its ending picks the format: ``.onnx``, ``.pt`` (TorchScript), ``.pt2`` (``torch.export``) or ``.c``.
+            C comes with a header, and has one function of the file's name.
         likelihood, variance, covariance, gradients, rank: As for `freeze`.
+        rows: Fix the number of test points, and with it every shape, for TensorRT, CasADi and code generators. By
+            default C takes one point. The other formats take any number, and work in blocks to bound their memory.
         dtype: That of the file's inputs, outputs and arithmetic. By default the model's, but a float32 model's file
             then computes in float64 where float32 would miss the tolerance.
         example: Inputs shaped as the file's will be. By default the training inputs or inducing points, ``[n, d]``.
@@ -141,14 +150,17 @@ def export(
     """
     path = Path(path)
     file_format = format_of(path)
-    require_replaceable(path, kind := EXPORTS[path.suffix.lower()])
+    writing = _writing(path)
+    if rows is not None and (isinstance(rows, bool) or not isinstance(rows, Integral) or rows < 1):
+        raise ValueError(f"rows must be a positive whole number, not {rows!r}.")
+    rows = file_format.rows if rows is None else int(rows)
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
     model, head, described, notes, likelihood = packed(model, likelihood, dtype)
     given = example_inputs(example)
     source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients), given)
     with (
-        atomic_write(path, kind) as draft,
+        writing as draft,
         torch.inference_mode(False),
         torch.no_grad(),
         torch.device("cpu"),
@@ -161,11 +173,14 @@ def export(
         examples = checked_examples(given, known, pipeline.is_custom)
         metadata = _metadata(source.model, pipeline) | described
         metadata["feature_names"] = _checked_names(feature_names, examples[0]) or described.get("feature_names")
+        if path.suffix.lower() == ".c" and any(member.has_layers for member in pipeline.members):
+            raise ExportError(f"{metadata['model']} is a deep GP, which cannot be written as C. Use .onnx or .pt2.")
         condition(pipeline, [x.double() if x.is_floating_point() else x for x in examples])
         if not any(member.sketchable(rank) for member in pipeline.members):
             _require_room(pipeline)
 
-        free = None if source.min_free_dimensions(examples) is None else free_dimensions(pipeline, examples)
+        free = source.min_free_dimensions(examples)
+        free = free if free is None or rows else free_dimensions(pipeline, examples)
         probing = examples, rows_to_probe(pipeline, examples, known), free
         if gradients:
             source = source.with_true_gradients(pipeline, Probes(pipeline, *probing, torch.float64))
@@ -183,39 +198,64 @@ def export(
 
         inputs, names = named_shapes(pipeline, examples, free), pipeline.output_names
         metadata |= {"dtype": _name(dtype), "inputs": inputs, "outputs": names}
-        sample = reference.points(_CAPTURED_AT, dtype)
+        blocks = plan_blocks(pipeline, lambda count: reference.points(count, torch.float64), list(inputs.values()))
+        axis = blocks.axes[0]
+        if rows:
+            if path.suffix.lower() == ".c" and not (axis.independent or covariance):
+                raise ExportError(
+                    f"The rows of a call to this {metadata['model']} influence each other, so it cannot be written "
+                    "as C, which predicts a few at a time. Use .onnx or .pt2."
+                )
+            inputs = {name: tuple(rows if size == "n" else size for size in shape) for name, shape in inputs.items()}
+            blocks, metadata["inputs"] = Blocks(), inputs
+            if not axis.independent:
+                reference = Reference(in_calls_of(rows, pipeline, axis), *probing, gradients, torch.float64)
+        sample = reference.points(rows or _CAPTURED_AT, dtype)
         metadata["input_dtypes"] = [_name(x.dtype) for x in sample]
 
-        def write(pipeline: Pipeline, arithmetic: torch.dtype) -> dict[str, float]:
+        def write(pipeline: Pipeline, arithmetic: torch.dtype) -> tuple[Written, dict[str, float]]:
             module = Flat(pipeline.to(arithmetic), arithmetic != dtype, file_format.rounds_numbers)
-            signature = Signature(sample, inputs, names, json.dumps(metadata | {"arithmetic": _name(arithmetic)}))
+            text = json.dumps(metadata | {"arithmetic": _name(arithmetic)})
+            signature = Signature(sample, inputs, names, text, blocks, path.stem, metadata["model"], notes)
             for stale in draft.parent.iterdir():
                 stale.unlink()
             with _explaining_failures(file_format), quietly():
-                file_format.write(unrolled(module, sample) if gradients else module, signature, draft)
-                return reference.errors(file_format.load(draft), names, targets, dtype, tolerance)
+                written = file_format.write(unrolled(module, sample) if gradients else module, signature, draft)
+                run = in_calls_of(rows, written.run, axis) if rows else written.run
+                return written, reference.errors(run, names, targets, dtype, tolerance)
 
         try:
             arithmetic = dtype
-            errors = write(_copy(pipeline) if may_widen else pipeline, dtype)
+            written, errors = write(_copy(pipeline) if may_widen else pipeline, dtype)
         except Inexact:
             if not may_widen:
                 raise
             arithmetic = torch.float64
-            errors = write(pipeline, arithmetic)
+            written, errors = write(pipeline, arithmetic)
     errors |= {name: errors[name] + pipeline.rank_error for name in ("variance", "covariance") if name in errors}
     return ExportReport(
         path,
-        file_format.runtime,
+        written.runtime,
         dtype,
         inputs,
         errors,
         SIZES,
         pipeline.rank_error,
-        tuple(notes),
+        (*notes, *written.notes),
         arithmetic,
         disclosed,
+        written.checked,
     )
+
+
+def _writing(path: Path) -> AbstractContextManager[Path]:
+    """What yields the draft. Raises at once if the file, or C's header, may not be written."""
+    require_replaceable(path, kind := EXPORTS[path.suffix.lower()])
+    if path.suffix.lower() != ".c":
+        return atomic_write(path, kind)
+    function_name(path)
+    require_replaceable(header := path.with_suffix(".h"), C_HEADER)
+    return atomic_pair(path, kind, header, C_HEADER)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from covary._runtime.exclusion import exclusively
 from covary._runtime.extras import missing_extra
-from covary.deploy.formats import onnx_file, program, torchscript
+from covary.deploy.formats import c_file, onnx_file, program, torchscript
 from covary.deploy.formats.base import Format
 
-_FORMATS = {".onnx": onnx_file.FORMAT, ".pt": torchscript.FORMAT, ".pt2": program.FORMAT}
+_FORMATS = {".onnx": onnx_file.FORMAT, ".pt": torchscript.FORMAT, ".pt2": program.FORMAT, ".c": c_file.FORMAT}
 
 
 def format_of(path: Path) -> Format:
@@ -24,7 +24,7 @@ def format_of(path: Path) -> Format:
         raise ValueError(f"No runtime opens {str(path)!a}, whose path is not valid UTF-8. Choose another.")
     for name in found.needs:
         if importlib.util.find_spec(name) is None:
-            raise missing_extra(name, "onnx", f"Exporting to {path.suffix}")
+            raise missing_extra(name, found.extra, f"Exporting to {path.suffix}")
     return found
 
 

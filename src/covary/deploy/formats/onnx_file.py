@@ -2,38 +2,57 @@
 
 import secrets
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from covary._runtime import sizes
-from covary.deploy.formats.base import METADATA, Format, Runner, Signature
+from covary.deploy.formats.base import METADATA, Format, Runner, Signature, Written
 from covary.deploy.formats.onnx_graph import hide_float64_scales, translated
 
 
-def write(module: torch.nn.Module, signature: Signature, path: Path) -> None:
+def write(module: torch.nn.Module, signature: Signature, path: Path) -> Written:
     import onnx_ir
+
+    model = graph_of(module, signature)
+    model.metadata_props[METADATA] = signature.metadata
+    # A name of its own, so that an older model and its data stay whole until the new one is in place.
+    beside = f"{path.name}.{secrets.token_hex(4)}.data" if stored_bytes(model) > sizes.ONNX_INLINE_BYTES else None
+    onnx_ir.save(model, path, external_data=beside)
+    del model
+    return Written(load(path), FORMAT.runtime)
+
+
+def graph_of(module: torch.nn.Module, signature: Signature) -> Any:
+    """The module as an ``onnx_ir.Model``: in blocks if a size is free, and otherwise folded."""
     import onnx_ir.passes.common as passes
 
+    from covary.deploy.formats.onnx_fixed import folded
+    from covary.deploy.formats.onnx_loop import in_blocks
+
     model = translated(module, signature)
+    if not signature.blocks.axes:
+        return folded(model, [x.numpy() for x in signature.example])
     hide_float64_scales(model.graph)
+    model.graph = in_blocks(model.graph, signature.blocks)
     # The metadata is stack traces, with the paths of this machine.
     for tidy in (passes.RemoveUnusedNodesPass(), passes.NameFixPass(), passes.ClearMetadataAndDocStringPass()):
         tidy(model)
-    model.metadata_props[METADATA] = signature.metadata
+    return model
+
+
+def stored_bytes(model: Any) -> int:
     stored = (value.const_value for value in model.graph.initializers.values())
-    size = sum(tensor.nbytes for tensor in stored if tensor is not None)
-    # A name of its own, so that an older model and its data stay whole until the new one is in place.
-    beside = f"{path.name}.{secrets.token_hex(4)}.data" if size > sizes.ONNX_INLINE_BYTES else None
-    onnx_ir.save(model, path, external_data=beside)
+    return sum(tensor.nbytes for tensor in stored if tensor is not None)
 
 
-def load(path: Path) -> Runner:
+def load(file: Path | bytes) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 
     def run(*inputs: Tensor) -> list[Tensor]:
         feed = {slot.name: x.cpu().numpy() for slot, x in zip(session.get_inputs(), inputs, strict=True)}
@@ -42,4 +61,4 @@ def load(path: Path) -> Runner:
     return run
 
 
-FORMAT = Format("ONNX Runtime", write, load, ("onnx", "onnxscript", "onnxruntime"), rounds_numbers=True)
+FORMAT = Format("ONNX Runtime", write, ("onnx", "onnxscript", "onnxruntime"), "onnx", rounds_numbers=True)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from covary._runtime.registries import own_buffers
-from covary.deploy.formats.base import METADATA, Format, Signature, buffered
+from covary.deploy.blocks import Blocks
+from covary.deploy.formats.base import METADATA, Format, Signature, Written, buffered
 
 
-def write(module: torch.nn.Module, signature: Signature, path: Path) -> None:
+def write(module: torch.nn.Module, signature: Signature, path: Path) -> Written:
     if isinstance(module, torch.fx.GraphModule):  # it reads its sizes in a way that the tracer would not see
         script = torch.jit.script(_scriptable(module))
     else:
@@ -21,6 +22,7 @@ def write(module: torch.nn.Module, signature: Signature, path: Path) -> None:
         for name in own_buffers(module).keys() - read:
             delattr(module, name)
         script = _traced(module, signature.example)
+    script = _Blocked(script, signature)
     torch.jit.save(script, saved := io.BytesIO(), _extra_files={METADATA: signature.metadata})
     # The debug records are the Python source, and stack traces with the paths of this machine.
     with zipfile.ZipFile(saved) as archive, buffered(path) as file:
@@ -30,6 +32,48 @@ def write(module: torch.nn.Module, signature: Signature, path: Path) -> None:
             if not name.endswith((".debug_pkl", "serialization_id")):
                 writer.write_record(name, archive.read(entry), entry.file_size)
         writer.write_end_of_file()
+    return Written(torch.jit.load(str(path)), FORMAT.runtime)
+
+
+class _Blocked(torch.jit.ScriptModule):
+    """Calls ``block`` on blocks of its inputs. No trace can record a loop, so this one is written as source."""
+
+    def __init__(self, block: Any, signature: Signature) -> None:
+        super().__init__()
+        self.block, self.training = block, False
+        inputs = ["x", "second", "third", *(f"x{i}" for i in range(3, len(signature.inputs)))][: len(signature.inputs)]
+        outputs = [f"y{i}" for i in range(len(signature.outputs))]
+        lines = _loops(signature.blocks, len(signature.blocks.axes), inputs, outputs)
+        if not signature.blocks.axes:  # a trace takes any shape, and may give nonsense for another
+            shapes = zip(inputs, map(list, signature.inputs.values()), strict=True)
+            lines = [*(f'assert {x}.size() == {s}, "{x} must have the shape {s}."' for x, s in shapes), *lines]
+        body = "".join(f"    {line}\n" for line in (*lines, f"return {', '.join(outputs)}"))
+        self.define(f"def forward(self, {', '.join(inputs)}):\n{body}")
+
+
+def _loops(blocks: Blocks, count: int, inputs: list[str], outputs: list[str]) -> list[str]:
+    """The statements that compute the ``outputs``, in blocks along the first ``count`` axes."""
+    if not count:
+        return [f"{', '.join(outputs)} = self.block({', '.join(inputs)})"]
+    *inner, axis = blocks.axes[:count]
+    if not axis.independent:
+        return _loops(blocks, count - 1, inputs, outputs)
+    size, start, step = f"{inputs[0]}.size({axis.inputs[0]})", f"start{count}", f"step{count}"
+    within = "".join(f" // max({inputs[0]}.size({each.inputs[0]}), 1)" for each in inner)
+    parts, results = [f"{x}_part" for x in inputs], [f"{y}_part" for y in outputs]
+    spans = zip(inputs, axis.inputs, strict=True)
+    body = [
+        *(f"{x}_part = {x}.narrow({dim}, {start}, min({step}, {size} - {start}))" for x, dim in spans),
+        *_loops(blocks, count - 1, parts, results),
+        *(f"{y}_parts.append({y}_part)" for y in outputs),
+    ]
+    return [
+        f"{step} = max({blocks.points}{within}, 1)",
+        *(f"{y}_parts = []" for y in outputs),
+        f"for {start} in range(0, max({size}, 1), {step}):",
+        *(f"    {line}" for line in body),
+        *(f"{y} = torch.cat({y}_parts, {dim})" for y, (dim,) in zip(outputs, axis.outputs, strict=True)),
+    ]
 
 
 def _traced(module: torch.nn.Module, example: tuple[Tensor, ...]) -> Any:
@@ -56,4 +100,4 @@ def _scriptable(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return module
 
 
-FORMAT = Format("TorchScript", write, lambda path: torch.jit.load(str(path)))
+FORMAT = Format("TorchScript", write)
