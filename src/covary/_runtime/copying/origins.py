@@ -46,8 +46,20 @@ def parts_of(roots: Iterable[Any], package: str, *names: str) -> list[Any]:
 
 
 def is_foreign(module: Any) -> bool:
-    """Whether it is a torch module with a GPyTorch module anywhere inside."""
-    return isinstance(module, torch.nn.Module) and bool(parts_of([module], "gpytorch"))
+    """Whether it is a torch module with a GPyTorch module or a switched BoTorch model anywhere inside."""
+    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
+    return any(derives_from(part, "gpytorch") or _is_switched(part) for part in parts)
+
+
+def _is_switched(part: Any) -> bool:
+    """Whether it is a BoTorch model on covary's classes, whose ``posterior`` does more than calling it does."""
+    if not (derives_from(part, "botorch", "Model") and derives_from(part, "covary", "Module")):
+        return False
+    own = (kind for kind in type(part).__mro__ if package_of(kind) == "botorch")
+    is_botorchs = any(package_of(base) == "covary" for kind in own for base in kind.__mro__)
+    if is_botorchs and hasattr(part, "models"):  # a list may hold covary's adapters, which pack themselves
+        return not any(hasattr(member, "_covary_pack") for member in part.models)
+    return is_botorchs or hasattr(part, "input_transform") or hasattr(part, "outcome_transform")
 
 
 class Missing:

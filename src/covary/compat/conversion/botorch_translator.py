@@ -36,7 +36,7 @@ def is_supported_botorch_model(model: Any) -> bool:
 
 def _name(part: Any) -> str | None:
     """The class's name, unless it is a user's own, which may do anything."""
-    return type(part).__name__ if package_of(part) in ("botorch", "gpytorch") else None
+    return type(part).__name__ if package_of(part) in ("botorch", "gpytorch", "covary") else None
 
 
 class _TaskColumn(NamedTuple):
