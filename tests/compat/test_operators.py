@@ -51,7 +51,13 @@ BUILDERS = {
 def assert_behaves_as(matrix, dense):
     rhs = random(dense.shape[-1], 2)
     assert (matrix.shape, matrix.dtype) == (dense.shape, dense.dtype)
-    uses = [lambda m: m, lambda m: m.mT, lambda m: m @ rhs, lambda m: (2 * m + m)[..., 1:, :1], lambda m: m.unsqueeze(0)]
+    uses = [
+        lambda m: m,
+        lambda m: m.mT,
+        lambda m: m @ rhs,
+        lambda m: (2 * m + m)[..., 1:, :1],
+        lambda m: m.unsqueeze(0),
+    ]
     for use in (*uses, lambda m: m.diagonal(0, -2, -1), lambda m: m.float(), lambda m: m.detach()):
         assert_close(use(matrix).to_dense(), use(dense))
 

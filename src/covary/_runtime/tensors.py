@@ -32,8 +32,17 @@ def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
             if result[axis] == 1:
                 result[axis] = shape[axis]
             elif shape[axis] not in (1, result[axis]):
-                raise ShapeError(f"The shapes {', '.join(str(tuple(s)) for s in present)} do not broadcast.")
+                return _broadcast_by_torch(present)
     return torch.Size(result)
+
+
+def _broadcast_by_torch(shapes: Sequence[Sequence[int]]) -> torch.Size:
+    """Its error says which dimension is at fault, in the words that callers of torch look for."""
+    try:
+        return torch.broadcast_shapes(*shapes)
+    except RuntimeError as error:
+        listed = ", ".join(str(tuple(shape)) for shape in shapes)
+        raise ShapeError(f"The shapes {listed} do not broadcast. {error}") from None
 
 
 def _broadcast(a: Any, b: Any) -> Any:

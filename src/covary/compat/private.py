@@ -76,6 +76,7 @@ def _without_noise(node: Sum) -> Covariance:
 _MEMBERS: dict[type, dict[str, Any]] = {
     Module: {"_constraints": _Default(_constraints)},
     ExactGP: {
+        "_covary_expands_fantasies": True,
         "_train_targets": property(attrgetter("train_targets"), lambda model, y: setattr(model, "train_targets", y)),
     },
     Kernel: {"__call__": _remembering(Kernel.__call__)},

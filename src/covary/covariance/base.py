@@ -139,7 +139,7 @@ class Covariance(Algebra):
 
     @property
     def requires_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in self.tensors())
+        return any(leaf.requires_grad for leaf in self.leaves())
 
     @property
     def batch_shape(self) -> torch.Size:

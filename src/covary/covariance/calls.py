@@ -142,6 +142,10 @@ class KernelCall(Pairwise):
     def dtype(self) -> torch.dtype:
         return self.result
 
+    @property
+    def requires_grad(self) -> bool:
+        return self.with_grad and super().requires_grad
+
     def converted_like(self, like: Tensor) -> Covariance:
         # The kernel's own parameters stay as they are, so its inputs must too.
         return (

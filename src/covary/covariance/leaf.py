@@ -56,6 +56,10 @@ class Leaf(Covariance):
         return self.tensors()[0].dtype
 
     @property
+    def requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in self.tensors())
+
+    @property
     def mT(self) -> Covariance:
         return self
 

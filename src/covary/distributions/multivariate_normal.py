@@ -228,7 +228,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
             base_samples: z, as ``[..., n]``. Its shape then takes the place of ``sample_shape``.
         """
         with entry_point():
-            return _draw(self, sample_shape, base_samples)
+            return _draw(self, sample_shape, base_samples).contiguous()
 
     def sample(self, sample_shape: Sequence[int] = _NO_SHAPE, base_samples: Tensor | None = None) -> Tensor:
         """`rsample` with the same ``sample_shape`` and ``base_samples``, without gradients."""

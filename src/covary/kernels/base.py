@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from covary._runtime.capture import capturing
+from covary._runtime.capture import capturing, needs_plain_autograd
 from covary._runtime.checks import require_one_device
 from covary._runtime.overrides import (
     call_with_hooks,
@@ -196,7 +196,12 @@ class Kernel(Module):
             covariance = passing_keywords(params, kernel_covariance, self, left, right, params)
         else:
             covariance = kernel_covariance(self, left, right, params)
-        return covariance.diagonal() if diag else covariance
+        if diag:
+            return covariance.diagonal()
+        # An input, or a parameter without a transform, is held as it is, and the entries may be read outside no_grad.
+        if not torch.is_grad_enabled() and not needs_plain_autograd() and covariance.requires_grad:
+            return covariance.map_leaves(lambda leaf: leaf.detach() if leaf.requires_grad else leaf)
+        return covariance
 
     def build_covariance(self, left: Tensor, right: Tensor | None, params: dict[str, Any]) -> Covariance:
         """The lazy covariance. Built-in kernels define this instead of ``forward``, so that solvers see its structure.

@@ -97,11 +97,9 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         check_noise_keywords(self, kwargs)
         if kwargs.get("noise") is not None:
             noise: Covariance = Diagonal(_interleave(known_noise(kwargs["noise"], shape[-1]).diagonal(), shape))
-        elif self.noise_covar is None or (
-            isinstance(self.noise_covar, HomoskedasticNoise) and not reads_inputs(self.noise_covar)
-        ):
+        elif _is_same_at_all_points(self):
             block = self._covary_task_block(add_noise is not False)
-            noise = Kronecker(Identity(block.tensor.new_ones(shape[-2])), block)
+            noise = Kronecker(Identity(block.tensor.new_ones(shape[:-1])), block)
         else:
             noise = _pointwise_noise(self, shape, inputs, kwargs)
         if interleaved is not False:
@@ -115,7 +113,9 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
                 f"This likelihood needs a MultitaskMultivariateNormal over {self.num_tasks} tasks, but got a "
                 f"{type(function_dist).__name__} with a mean of shape {tuple(function_dist.mean.shape)}."
             )
-        return function_dist.mean.shape
+        # Without the mean's batch, members that differ only in their means share one factorization.
+        is_shared = _is_same_at_all_points(self) and not is_overridden(self, "_shaped_noise_covar")
+        return function_dist.mean.shape[-2:] if is_shared else function_dist.mean.shape
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
         if params and self.noise_covar is not None and reads_inputs(self.noise_covar):
@@ -271,6 +271,11 @@ class HadamardGaussianLikelihood(GaussianLikelihood):
         every_task = every_task if getattr(self.noise_covar, "_covary_per_task", True) else every_task.unsqueeze(-2)
         identity = eye(self.num_tasks, every_task)
         return Diagonal((every_task.transpose(-1, -2) * lookup_tasks(identity, tasks, type(self).__name__)).sum(-1))
+
+
+def _is_same_at_all_points(likelihood: _MultitaskGaussianLikelihoodBase) -> bool:
+    model = likelihood.noise_covar
+    return model is None or (isinstance(model, HomoskedasticNoise) and not reads_inputs(model))
 
 
 def _pointwise_noise(

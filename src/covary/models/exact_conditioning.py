@@ -35,6 +35,8 @@ class ExactConditioning(Conditioning):
         """``earlier`` is the posterior given the first of the observations, whose factor may be extended."""
         model = self.model
         inputs, forward = checked_inputs(model.train_inputs, "train_inputs"), partial(prior_at, model, **self.options)
+        if model._covary_expands_fantasies:
+            inputs = [_unexpanded(x, model.train_targets) for x in inputs]
         with nan_policy(model.likelihood):
             is_plain = earlier is None and known is None and plain_parts(model) is not None
             return condition(forward, partial(with_noise, model), inputs, model.train_targets, earlier, known, is_plain)
@@ -89,6 +91,12 @@ class ExactServing(Serving):
     def honor_prior_mode(self) -> None:
         """Follow `settings.prior_mode` even when frozen, because the user's own call switches it on."""
         self.model._covary_honors_prior_mode = True
+
+
+def _unexpanded(x: Tensor, targets: Tensor) -> Tensor:
+    """One copy of points that a view repeats along its first dimension, so that its members share a factor."""
+    is_repeated = x.dim() > 2 and x.stride(0) == 0 and x.shape[0] > 1 and not (x.is_leaf and x.requires_grad)
+    return x[:1] if is_repeated and targets.shape[: x.dim() - 1] == x.shape[:-1] else x
 
 
 def _move_onto_nodes(model: Any, posterior: Posterior, options: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from covary._runtime.capture import capturing, needs_plain_autograd
 from covary._runtime.checks import Check, defer_check, deferring_checks
 from covary._runtime.entry import entry_point
 from covary._runtime.overrides import runs_no_user_code
-from covary._runtime.tensors import as_points
+from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Diagonal
 from covary.distributions.mixture import NormalMixture
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
@@ -95,6 +95,7 @@ class ExactGP(GP):
     """It may be replaced at any time."""
 
     _covary_serving = ExactServing
+    _covary_expands_fantasies = False  # whether inputs that fantasies share are a view with the targets' batch
     _covary_strategy: Any = None  # see `strategy.customization`
     _covary_honors_prior_mode = False  # once frozen: only if the user's own call switches it on
 
@@ -227,9 +228,12 @@ class ExactGP(GP):
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
         kwargs = self.likelihood._covary_fantasy_keywords(targets, kwargs)
-        data = appended(self, new, targets, multitask=len(event) == 2)
+        points, targets = appended(self, new, targets, multitask=len(event) == 2)
+        if self._covary_expands_fantasies:
+            batch = targets.shape[: -len(event)]
+            points = tuple(x.expand(*broadcast_shapes(batch, x.shape[:-2]), -1, -1) for x in points)
         fantasy = copy.deepcopy(self, {id(self.likelihood): self.likelihood.get_fantasy_likelihood(**kwargs)})
-        fantasy.train_inputs, fantasy.train_targets = data
+        fantasy.train_inputs, fantasy.train_targets = points, targets
         with entry_point():
             # A user's likelihood may give the old rows other noise too.
             if (

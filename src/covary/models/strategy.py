@@ -58,8 +58,11 @@ class DefaultPredictionStrategy(NotState):
         self.train_inputs, self.train_prior_dist = train_inputs, train_prior_dist
         self.train_labels, self.likelihood = train_labels, likelihood
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of a model starts without a posterior
+    def __deepcopy__(self, memo: Any) -> None:
+        return None  # a copy of a model starts without a posterior
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (type(None), ()) if self._covary_is_temporary or is_view(self) else super().__reduce_ex__(protocol)
 
     @property
     def train_shape(self) -> torch.Size:
@@ -187,7 +190,7 @@ def joined_prior(model: Any, train_inputs: Sequence[Tensor], test_inputs: Sequen
     """What `ExactGP._get_test_prior_mean_and_covariances` returns, from ``forward`` on both sets joined."""
     both = [join(*promoted(train, test)) for train, test in zip(train_inputs, test_inputs, strict=True)]
     joint = prior_at(model, *both, **options)
-    count = train_inputs[0].shape[-2] * joint.outputs_per_point
+    count = train_inputs[0].shape[-2] * (joint.loc.shape[-1] // both[0].shape[-2])
     old, new, block = slice(count), slice(count, None), joint.lazy_covariance_matrix.submatrix
-    shape = torch.Size((test_inputs[0].shape[-2], *joint.event_shape[1:]))
+    shape = torch.Size(((joint.loc.shape[-1] - count) // joint.outputs_per_point, *joint.event_shape[1:]))
     return joint.loc[..., new], block(new, new), block(new, old), joint.batch_shape, shape, type(joint)

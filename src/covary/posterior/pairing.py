@@ -11,7 +11,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import static_shape, unwrapped
+from covary._runtime.capture import capturing, static_shape, unwrapped
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Anchor, Covariance, NotPairable, anchors_of, pair
 from covary.distributions import MultivariateNormal
@@ -44,7 +44,9 @@ def paired(forward: Forward, anchors: Sequence[Anchor], inputs: Sequence[Tensor]
 def joined(forward: Forward, train_inputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Prior:
     """Run ``forward`` on the training and test points concatenated, and slice the result."""
     joint = forward(*[join(old, new) for old, new in zip(train_inputs, inputs, strict=True)])
-    count = static_shape(train_inputs[0])[-2] * joint.outputs_per_point
+    known = static_shape(train_inputs[0])[-2]
+    # A plain normal may have several rows for each point too.
+    count = known * (joint.outputs_per_point if capturing() else joint.loc.shape[-1] // (known + inputs[0].shape[-2]))
     train, test = slice(0, count), slice(count, None)
     return joint.with_moments(
         joint.loc[..., test], joint.lazy_covariance.submatrix(test, test)

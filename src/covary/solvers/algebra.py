@@ -72,7 +72,10 @@ def _of_kronecker(product: Kronecker) -> Factorization:
 
 def _solve(solver: Solver, matrix: Covariance, dtype: torch.dtype, rhs: Tensor) -> Tensor:
     columns = rhs.double().expand(*torch.broadcast_shapes(matrix.batch_shape, rhs.shape[:-2]), -1, -1)
-    with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()):
+    with_grad, was_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(with_grad):
+        if was_inference:  # the solve is a gradient, for which autograd must be able to save these
+            matrix, columns = matrix.clone(), columns.clone()
         return cast(solve(DensityInverse(solver), matrix, columns), widest_dtype(dtype, rhs.dtype))
 
 
