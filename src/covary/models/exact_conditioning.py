@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from covary._runtime.binding import descendants, prefixed_modules, user_classes
 from covary._runtime.capture import static_shape
 from covary._runtime.overrides import is_built_in, runs_no_user_code
 from covary.covariance import Covariance
@@ -26,6 +27,8 @@ from covary.solvers.grid.nodes import GridWoodbury
 from covary.solvers.implicit.solver import Implicit
 
 _MAX_FREEZING_COST = 1e11  # operations spent on solving over a grid's nodes: a few seconds
+_READ_FROM_MODEL = {"likelihood", "solver", "train_inputs", "train_targets", "training", "_call_impl", "__getattribute__"}
+_OWN_KEYS = {(name,) for name in _READ_FROM_MODEL}
 
 
 class ExactConditioning(Conditioning):
@@ -46,6 +49,19 @@ class ExactConditioning(Conditioning):
 
     def data(self) -> Sequence[Tensor]:
         return *self.model.train_inputs, self.model.train_targets
+
+    def within_reach(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """A plain prior under built-in noise runs none of the model's other methods, of which BoTorch's have dozens."""
+        model = self.model
+        parts, classes = plain_parts(model), user_classes(type(model))
+        if parts is None or any(vars(kind).keys() & _READ_FROM_MODEL for kind in classes):
+            return state
+        if not runs_no_user_code(model.likelihood):
+            return state
+        reached = {id(module) for part in (*parts, model.likelihood) for module in descendants(part)}
+        paths = {None, *(path for path, module in prefixed_modules(model) if id(module) in reached)}
+        own = {key: value for key, value in state.items() if key[0] in paths or key[1:2] in _OWN_KEYS}
+        return own | {("", "forward"): type(model).forward}
 
     def constants(self) -> tuple[Any, ...]:
         solver = solver_of(self.model)  # the built-in ones cannot be changed in place

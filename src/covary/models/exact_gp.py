@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import is_
 from typing import Any, Self
 
 import torch
@@ -364,9 +365,12 @@ class ExactGP(GP):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.train_inputs is not None:
-            self.train_inputs = tuple(fn(x) for x in self.train_inputs)
-        if self.train_targets is not None:
-            self.train_targets = fn(self.train_targets)
+            moved = tuple(map(fn, self.train_inputs))
+            # BoTorch calls `to` before each prediction, and a new tuple would make the cache walk the model again.
+            if not all(map(is_, moved, self.train_inputs)):
+                self.train_inputs = moved
+        if self.train_targets is not None and (targets := fn(self.train_targets)) is not self.train_targets:
+            self.train_targets = targets
         return super()._apply(fn, recurse)
 
 

@@ -53,7 +53,7 @@ class _Entry:
         self.posterior = posterior
         first = state_of(conditioning)
         before, probe, probed = copied(first), ForwardProbe(conditioning), state_of(conditioning)
-        self.containment = Containment(conditioning.model, probed)
+        self.containment = Containment(conditioning.model, conditioning.within_reach(probed))
         contained = not probe.is_random and self.containment.is_closed
         # Recording operands takes as long as conditioning on a hundred points.
         operands = [] if contained and not _results(first, probed) else probe.operands(conditioning)[1]

@@ -45,6 +45,10 @@ class Conditioning(ABC):
         """What the user's code contributes to the posterior, at some of the `points`."""
         return [self.forward(self.model, *points)]
 
+    def within_reach(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """The entries of the model's state that `condition` and `forward` may read or run."""
+        return state
+
     def constants(self) -> tuple[Any, ...]:
         """Values outside the model that the posterior depends on."""
         return ()

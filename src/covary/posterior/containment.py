@@ -21,6 +21,7 @@ from torch.distributions import Transform
 from covary._runtime import sizes
 from covary._runtime.binding import descendants, user_classes
 from covary._runtime.overrides import has_hooks
+from covary.posterior.plain import is_covary_module
 from covary.posterior.state import State, copy_of, same
 
 _LIBRARIES = {"covary", "torch", "math"}
@@ -141,7 +142,7 @@ def _entries(container: Any) -> list[Any]:
 
 def _is_from_library(value: Any) -> bool:
     if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0] in _LIBRARIES
+        return value.__name__.partition(".")[0] in _LIBRARIES or is_covary_module(value)
     if isinstance(value, FunctionType):  # not by __module__, which functools.wraps copies
         return not value.__closure__ and value.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
     return isinstance(value, type | BuiltinFunctionType) and (value.__module__ or "").partition(".")[0] in _LIBRARIES

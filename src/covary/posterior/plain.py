@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covary._runtime.overrides import has_custom_call, is_overridden, runs_no_user_code
+from covary._runtime.overrides import has_custom_call, is_built_in, is_overridden, runs_no_user_code
 from covary._runtime.registries import has_any_hook, own_modules
 from covary.distributions import MultivariateNormal
 from covary.kernels import MaternKernel, RBFKernel, ScaleKernel
@@ -32,7 +32,7 @@ def plain_parts(model: Any) -> list[torch.nn.Module] | None:
     forward = type(model).forward
     if type(forward) is not FunctionType or "forward" in vars(model) or model._covary_draws is not None:
         return None
-    if (names := _names_in_three_calls(forward.__code__)) is None:
+    if (names := _names_in_three_calls(forward.__code__, _is_in_eval_mode(model))) is None:
         return None
     (attributes, variables), children = names, own_modules(model)
     try:
@@ -42,7 +42,7 @@ def plain_parts(model: Any) -> list[torch.nn.Module] | None:
         parts: list[Any] = [children[name] for name in attributes - _PATH_TO_NORMAL]
     except (KeyError, ValueError):
         return None
-    is_ours = [v is MultivariateNormal or (type(v) is ModuleType and v.__name__.startswith("covary")) for v in values]
+    is_ours = [v is MultivariateNormal or is_covary_module(v) for v in values]
     is_shadowed = [hasattr(type(model), name) or name in vars(model) for name in attributes]
     if not all(is_ours) or any(is_shadowed) or len(parts) != 2 or children.keys() & _PATH_TO_NORMAL:
         return None
@@ -58,14 +58,27 @@ def plain_parts(model: Any) -> list[torch.nn.Module] | None:
     return None if _is_intercepted(model, found) else found
 
 
+def is_covary_module(value: Any) -> bool:
+    """Whether it is one of covary's Python modules, or one that `covary.install` has put in GPyTorch's place."""
+    return type(value) is ModuleType and (
+        value.__name__.partition(".")[0] == "covary" or is_built_in(type(value.__loader__))
+    )
+
+
+def _is_in_eval_mode(model: Any) -> bool:
+    return vars(model).get("training") is False and not hasattr(type(model), "training")
+
+
 def _is_intercepted(model: torch.nn.Module, parts: Sequence[torch.nn.Module]) -> bool:
     return has_any_hook(model, *parts) or any(map(has_custom_call, parts))
 
 
 @lru_cache(maxsize=256)
-def _names_in_three_calls(code: CodeType) -> tuple[frozenset[str], frozenset[str]] | None:
+def _names_in_three_calls(code: CodeType, in_eval_mode: bool) -> tuple[frozenset[str], frozenset[str]] | None:
     """The attributes and outer variables that a function of ``(self, x)`` names, if it only makes three calls."""
     instructions = [*dis.get_instructions(code)]
+    if in_eval_mode:
+        instructions = _past_training_branch(instructions, code.co_varnames[:1])
     kinds = [instruction.opname for instruction in instructions]
     others = {kind for kind in kinds if not kind.startswith(("LOAD_FAST", "STORE_FAST"))}
     if code.co_argcount != 2 or kinds.count("CALL") != 3 or others - _STRAIGHT - _ATTRIBUTES - _VARIABLES:
@@ -74,6 +87,18 @@ def _names_in_three_calls(code: CodeType) -> tuple[frozenset[str], frozenset[str
         {i.argval for i in instructions if i.opname in group} for group in (_ATTRIBUTES, _VARIABLES)
     )
     return frozenset(attributes), frozenset(variables)
+
+
+def _past_training_branch(instructions: list[dis.Instruction], own_name: tuple[str, ...]) -> list[dis.Instruction]:
+    """What runs in eval mode, if a method opens with ``if self.training:``. Otherwise all of it."""
+    match [i for i in instructions if i.opname not in ("COPY_FREE_VARS", "RESUME", "TO_BOOL")]:
+        case [load, read, jump, *rest] if (
+            (load.opname.startswith("LOAD_FAST") and load.argval in own_name)
+            and (read.opname, read.argval) == ("LOAD_ATTR", "training")
+            and jump.opname in ("POP_JUMP_IF_FALSE", "POP_JUMP_FORWARD_IF_FALSE")
+        ):
+            return [i for i in rest if i.offset >= jump.argval]
+    return instructions
 
 
 class PlainPrior(NamedTuple):
