@@ -10,8 +10,9 @@ from support.oracles import close
 import covary
 from covary.posterior.conditioning import Conditioning
 
+PLAIN = "return Normal(self.mean_module(x), self.covar_module(x))"
 BODIES = {
-    "return Normal(self.mean_module(x), self.covar_module(x))": True,
+    PLAIN: True,
     "m = self.mean_module(x); k = self.covar_module(x); return covary.distributions.MultivariateNormal(m, k)": True,
     "return Normal(self.mean_module(x), self.covar_module(x if x.max() < 2 else 2 * x))": False,
     "return Normal(self.mean_module(x), self.covar_module(x.clamp(max=1.0)))": False,
@@ -19,6 +20,10 @@ BODIES = {
     "return Normal(self.linear(x), self.covar_module(x))": False,
     "return shifted(self.mean_module(x), self.covar_module(x))": False,
     "return Normal(self.mean_module(x), self.first_column(x))": False,
+    f"if self.training: x = x.relu()\n        {PLAIN}": True,
+    f"if not self.training: x = x.relu()\n        {PLAIN}": False,
+    f"if self.linear: x = x.relu()\n        {PLAIN}": False,
+    f"if self.training: x = x.relu()\n        else: x = x.relu()\n        {PLAIN}": False,
 }
 
 
@@ -78,3 +83,28 @@ def test_the_points_may_be_overwritten_before_the_backward_pass():
     mean = model(z).mean
     z.detach().zero_()
     close(builders.gradients(mean, [leaf]), expected)
+
+
+def test_methods_and_modules_that_a_plain_forward_never_reaches_cost_no_second_look():
+    model, z = written(PLAIN), torch.rand(2, 3)
+    type(model).describe = lambda self: print(self)
+    model.unused = type("Transform", (torch.nn.Module,), {"forward": lambda self, x: print(x)})()
+    model(z)
+    with mock.patch.object(Conditioning, "forward", autospec=True, side_effect=Conditioning.forward) as forward:
+        found = builders.Moments(model.to(z))(z)
+    assert not forward.called
+    close(found, textbook(model, z))
+
+
+def test_a_plain_prior_follows_noise_that_a_method_of_the_model_reads_from_outside():
+    model, z, outside = written(PLAIN), torch.rand(2, 3), mock.Mock(noise=0.1)
+    type(model).noise_level = lambda self: outside.noise
+
+    class Borrowed(covary.likelihoods.GaussianLikelihood):
+        def _shaped_noise_covar(self, shape, *args, **kwargs):
+            return model.noise_level() * torch.eye(shape[-1])
+
+    model.likelihood = Borrowed()
+    model(z)
+    outside.noise = model.likelihood.noise.item()
+    close(builders.Moments(model)(z), textbook(model, z))

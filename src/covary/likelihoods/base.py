@@ -35,6 +35,7 @@ class Likelihood(Module, PyroSites):
     """
 
     has_analytic_marginal = False
+    max_plate_nesting = 1  # for a subclass that skips __init__
 
     _covary_elementwise: ClassVar[bool] = False  # whether an observation depends on one function value only
     _covary_typical_target: ClassVar[float] = 0.0  # a value in the support, to fill in if all are missing

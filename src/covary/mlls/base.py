@@ -41,7 +41,7 @@ def sum_per_member(term: Tensor, batch: tuple[int, ...], members: tuple[int, ...
 
     The model may have made the last of them into tasks, or summed over them.
     """
-    if static_shape(term)[: len(batch)] != batch:
+    if not batch or static_shape(term)[: len(batch)] != batch:
         return term.sum()
     while len(batch) > len(members) or any(a not in (1, b) for a, b in zip(batch[::-1], members[::-1], strict=False)):
         batch = batch[:-1]
@@ -52,18 +52,20 @@ def prior_batch(module: Module, members: tuple[int, ...]) -> tuple[int, ...]:
     """The leading dimensions of a module's hyperparameters that are a batch, in an objective with these members."""
     if isinstance(module, LatentVariable):  # its n points are no batch, even if there are n outputs
         return ()
-    return tuple(getattr(module, "_batch_shape", getattr(module, "batch_shape", members)))
+    own = vars(module).get("_batch_shape")  # a miss on a module is slow
+    return tuple(getattr(module, "batch_shape", members) if own is None else own)
 
 
 def log_priors(objective: MarginalLogLikelihood, total: Tensor) -> Iterator[Tensor]:
     """The log density of each prior in the model and the likelihood, in a shape that can be added to ``total``."""
+    members = static_shape(total)
     for name, module, prior, read, _ in objective.named_priors():
         value = read(module)
-        batch = prior_batch(module, static_shape(total))
+        batch = prior_batch(module, members)
         if batch and getattr(prior, "event_shape", ()) == (1,) and static_shape(value) == batch:
             value = value.unsqueeze(-1)  # or a box prior would treat the batch as its event, and sum over it
         try:
             log_prior = prior.log_prob(value)
         except OutOfBoundsError as error:
             raise OutOfBoundsError(f"{name.removeprefix('model.')}: {error}") from None
-        yield sum_per_member(log_prior, batch, static_shape(total))
+        yield sum_per_member(log_prior, batch, members)

@@ -90,7 +90,8 @@ class LogNormalPrior(Prior, distributions.LogNormal):
         require_support(self, value)
         logarithm, scale = value.log(), self._buffered_scale
         normalizer = torch.log(scale * exact_constant(math.sqrt(2 * math.pi), scale))
-        return -0.5 * ((logarithm - self._buffered_loc) / scale).square() - logarithm - normalizer
+        score = (logarithm - self._buffered_loc) / scale
+        return torch.addcmul(-normalizer - logarithm, score, score, value=-0.5)
 
 
 class _HalfPrior(Prior):
