@@ -59,7 +59,9 @@ def rows(sides: list[ProcessPoolExecutor], points: int, seeds: int, clock: str) 
     milliseconds = [dict.fromkeys(("fit", *ACQUISITIONS), 0.0) for _ in sides]
     gaps = dict.fromkeys(("fit", *ACQUISITIONS), 0.0)
     for seed in range(seeds):
-        rounds = [[side.submit(iteration, points, seed, clock).result() for side in sides] for _ in range(ROUNDS[points])]
+        rounds = [
+            [side.submit(iteration, points, seed, clock).result() for side in sides] for _ in range(ROUNDS[points])
+        ]
         for name in gaps:
             gaps[name] = max(gaps[name], abs(rounds[0][0].results[name] - rounds[0][1].results[name]))
             for total, runs in zip(milliseconds, zip(*rounds, strict=True), strict=True):

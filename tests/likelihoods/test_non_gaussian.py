@@ -363,3 +363,15 @@ def test_a_frozen_classifier_gives_repeatable_class_probabilities_and_exports(na
         probs = likelihood(model(query)).probs
     close(predictor(query)[0], probs.mean(0) if name == "softmax" else probs, 1e-2)
     close(by_legacy_onnx(predictor, (query[:5],))(query), predictor(query), 1e-5)
+
+
+def test_a_subclass_that_skips_the_initializer_of_likelihoods_still_integrates():
+    class Unit(likelihoods.Likelihood):
+        def __init__(self):
+            super(likelihoods.Likelihood, self).__init__()
+
+        def forward(self, f):
+            return torch.distributions.Normal(f, 1.0)
+
+    y, certain = torch.tensor(REALS), covary.distributions.MultivariateNormal(torch.zeros(N), 1e-24 * torch.eye(N))
+    close(Unit().expected_log_prob(y, certain), torch.tensor(stats.norm.logpdf(REALS)))

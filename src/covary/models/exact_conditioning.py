@@ -27,7 +27,15 @@ from covary.solvers.grid.nodes import GridWoodbury
 from covary.solvers.implicit.solver import Implicit
 
 _MAX_FREEZING_COST = 1e11  # operations spent on solving over a grid's nodes: a few seconds
-_READ_FROM_MODEL = {"likelihood", "solver", "train_inputs", "train_targets", "training", "_call_impl", "__getattribute__"}
+_READ_FROM_MODEL = {
+    "likelihood",
+    "solver",
+    "train_inputs",
+    "train_targets",
+    "training",
+    "_call_impl",
+    "__getattribute__",
+}
 _OWN_KEYS = {(name,) for name in _READ_FROM_MODEL}
 
 
