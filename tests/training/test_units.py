@@ -22,6 +22,12 @@ def sgpr(x, y, unit):
     return model
 
 
+def network(x, y, unit):
+    model = Network(torch.randn(12, 2))
+    model.features[0].bias.requires_grad_(False)  # before batch normalization, its gradient is rounding alone
+    return model
+
+
 def known_noise(variance):
     return lambda x, y, unit: Exact(
         x, y, likelihood=likelihoods.FixedNoiseGaussianLikelihood(torch.full_like(y, variance * unit**2))
@@ -36,7 +42,7 @@ MODELS = {
     "no_noise": known_noise(0.0),
     "vecchia": lambda x, y, unit: Exact(x, y, solver=covary.solvers.Vecchia(8)),
     "unwhitened": lambda x, y, unit: Variational(x[:12], strategy=covary.variational.UnwhitenedVariationalStrategy),
-    "network": lambda x, y, unit: Network(torch.randn(12, 2)),
+    "network": network,
     "student": lambda x, y, unit: Variational(x[:12], likelihoods.StudentTLikelihood()),
 }
 
