@@ -186,7 +186,7 @@ def best_of_restarts(build: Callable[[], Model], count: int, random: Random) -> 
     for _ in range(count):
         model = build()
         # The same floor as a default fit's, but set first, so that it does not limit the noise's start.
-        floor = covary.constraints.GreaterThan(1e-8 * model.train_targets.var(correction=0).item())
+        floor = covary.constraints.GreaterThan(1e-7 * model.train_targets.var(correction=0).item())
         model.likelihood = covary.likelihoods.GaussianLikelihood(noise_constraint=floor).double()
         scatter(model, random)
         try:

@@ -91,7 +91,8 @@ def test_solvers_for_many_rows_start_as_well(solver, kind):
     assert model.likelihood.noise.sqrt().item() == pytest.approx(0.1, rel=0.1)
 
 
-@pytest.mark.parametrize("kind", [far_row, *(pytest.param(kind, marks=slow) for kind in (one_input_of_many, clusters))])
+@slow
+@pytest.mark.parametrize("kind", [far_row, one_input_of_many, clusters])
 @pytest.mark.parametrize("family", ["svgp", "sgpr"])
 def test_inducing_point_models_start_as_well(family, kind):
     x, y, kernel, _ = problem(kind, 200)

@@ -16,7 +16,8 @@ def test_fit_finds_the_noise_in_unscaled_data(float32):
     model, likelihood = Ours(x[:24], "TrilNatural"), gaussian()
     keys = list(model.state_dict())
     covary.fit(model, x, y, likelihood=likelihood, batch_size=300, max_iterations=100)
-    assert not model.training and not likelihood.training and list(model.state_dict()) == keys
+    assert not model.training and not likelihood.training
+    assert [key for key in model.state_dict() if key != "variational_strategy.fitted_jitter"] == keys
     assert 85 < likelihood.noise.sqrt() < 125
     assert (model(x).mean - y).square().mean().sqrt() < 115
 

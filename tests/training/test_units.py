@@ -85,6 +85,14 @@ def test_the_floor_under_targets_without_noise_follows_them(dtype):
     assert noises == pytest.approx([noises[1]] * 3, rel=0.1) and noises[1] < 1e-5
 
 
+@pytest.mark.parametrize("function", [lambda x: x.square().sum(-1), lambda x: x.prod(-1)])
+def test_a_polynomial_without_noise_converges_twice_and_is_exported(function, tmp_path):
+    model = Exact(X, function(X))
+    assert covary.fit(model).converged and covary.fit(model).converged
+    covary.export(model, tmp_path / "model.pt")
+    close(torch.jit.load(tmp_path / "model.pt")(0.9 * X)[0], function(0.9 * X), 1e-3)
+
+
 def test_each_task_and_member_is_fitted_in_its_own_units():
     class Tasks(Exact):
         def forward(self, x):

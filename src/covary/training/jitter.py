@@ -20,7 +20,7 @@ from covary.variational import LMCVariationalStrategy, UnwhitenedVariationalStra
 from covary.variational.fitting import default_jitter, distribution_of, set_fitted_jitter
 from covary.variational.strategy import model_of, strategies_of
 
-_SMALL_VARIANCE, _LARGE_VARIANCE = 0.03, 30.0
+_SMALL_VARIANCE, _LARGE_VARIANCE = 0.03, 1e3
 
 
 def has_default_jitter(module: torch.nn.Module) -> TypeGuard[_VariationalStrategy]:

@@ -33,6 +33,7 @@ _MAX_FINALISTS, _CLOSE = 3, 8.0  # all the rows may reverse a lead of that many 
 def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
     """The vector from which to search an exact GP's objective, after ``start`` has made its first guess."""
     space = landscape.space
+    start.limit(space)
     proposals = Proposals(start, space)
     saas = [_applied(guess, start, space) for guess in sparse_starts(start)]
     if not (proposals.lengths or proposals.periods or saas):
@@ -46,7 +47,12 @@ def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
         summits = _raced(start.model, landscape, proposals)
         return summits[0].vector if summits else landscape.start
     space.assign(space.start)
-    found = _pilot_summits(start, space, known_noise_of(start.model.likelihood), landscape.max_steps)
+    noise = known_noise_of(start.model.likelihood)
+    if noise is not None and is_sparse:  # the rows may be a sample of several processes', which comes without its noise
+        totals = torch.stack([noise.nansum(-1, keepdim=True), noise.isfinite().sum(-1, keepdim=True)]).double()
+        processes.all_reduce_sum([totals])
+        noise = (totals[0] / totals[1]).to(noise).expand(*noise.shape[:-1], start.inputs[0].shape[-2])
+    found = _pilot_summits(start, space, noise, landscape.max_steps)
     finalists = [proposals.awakened(vector) for vector in found]
     if is_sparse:  # what the inducing points cannot explain is noise, and they may not resolve the best scale at all
         finalists = [proposals.noisier(vector, nats) for vector in finalists for nats in (0, 2, 4, 7)]
@@ -114,6 +120,7 @@ def _pilot_summits(
         try:
             # A forward may refuse any rows but its own.
             with suppress(*FORWARD_ERRORS), one_blas_thread():
+                start.limit(own)
                 landscape = landscape_of(evidence.model, evidence, own)
                 landscape.max_steps = max_steps
                 if _learns_features(start):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covary import kernels
+from covary import kernels, settings
 from covary._runtime.overrides import is_built_in, is_overridden
 from covary._runtime.registries import own_parameters
 from covary._runtime.tensors import broadcast_shapes
@@ -22,10 +22,10 @@ from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.module import Module
 from covary.module.base import constraint_of
 from covary.training import periods
-from covary.training.coordinates import allowed_range, lacks_inverse
+from covary.training.coordinates import Coordinates, allowed_range, lacks_inverse
 from covary.training.defaults import default_values, is_at_default
 from covary.training.inducing_start import spread_if_cornered
-from covary.training.noise_floor import scale_noise_floors
+from covary.training.noise_floor import limit_outputscales, scale_noise_floors
 from covary.variational import LMCVariationalStrategy
 from covary.variational.strategy import model_of, strategies_of
 
@@ -92,9 +92,15 @@ class Initializer:
         self._start_from_targets()
 
     def _start_from_targets(self) -> None:
-        variance = self._start_means()
+        variance = self.variance = self._start_means()
         if self.free:
             self._guess(FIRST_NOISE_SHARE * variance, (1 - FIRST_NOISE_SHARE) * variance)
+
+    def limit(self, space: Coordinates) -> None:
+        """Keep a search from outputscales that only rounding would stop. The model must be at the space's start."""
+        with torch.no_grad(), settings.debug(False):
+            prior = self.model(*self.inputs).lazy_covariance.diagonal()
+        limit_outputscales(self.modules, space, self.variance, prior)
 
     def without_targets(self, length: float = 0.25) -> None:
         """Initialize only the lengthscales, for targets such as labels that give the latent function no scale."""
