@@ -110,7 +110,8 @@ def test_shards_that_are_never_gathered_give_the_fit_and_the_posterior_of_all_th
     for seen in (each["summarized"] for each in jobs.seen):
         for name, expected in ("fit", plain), ("copies", plain), ("known noise", known):
             assert_alike(seen[name], expected)
-        whole, x = sgpr().eval(), data()[0][:5] + 0.01
+        whole, x = sgpr(), data()[0][:5] + 0.01
+        covary.fit(whole, max_iterations=1)  # for the noise floor, which is no parameter
         torch.nn.utils.vector_to_parameters(seen["again"]["parameters"], whole.parameters())
         close(
             seen["slope"], torch.autograd.grad(whole(moving := x.clone().requires_grad_()).mean.sum(), moving)[0], 1e-7

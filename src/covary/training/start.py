@@ -87,7 +87,7 @@ class Initializer:
         """Initialize only what has the targets' units, for a GP whose inputs a network has yet to learn."""
         self.free = {(owner, raw) for owner, raw in self.free if raw.removeprefix("raw_") not in SHAPES}
         # The model's mean is q's, whose first values are small only beside the prior's scale. So that is set first.
-        variance = _positive_or_one((self.targets - self.targets.nanmean(-1, keepdim=True)).square().nanmean(-1))
+        variance = self._centered_variance()
         self._guess(variance, variance)
         self._start_from_targets()
 
@@ -100,7 +100,14 @@ class Initializer:
         """Keep a search from outputscales that only rounding would stop. The model must be at the space's start."""
         with torch.no_grad(), settings.debug(False):
             prior = self.model(*self.inputs).lazy_covariance.diagonal()
-        limit_outputscales(self.modules, space, self.variance, prior)
+        # A learned level drifts with a huge outputscale, so what it leaves says nothing of the targets' size.
+        levels = [mean.raw_constant for mean in self.modules if isinstance(mean, ConstantMean)]
+        levels += [mean.bias for mean in self.modules if isinstance(mean, LinearMean) and mean.bias is not None]
+        variance = self._centered_variance() if any(level.requires_grad for level in levels) else self.variance
+        limit_outputscales(self.modules, space, variance, prior)
+
+    def _centered_variance(self) -> Tensor:
+        return _positive_or_one((self.targets - self.targets.nanmean(-1, keepdim=True)).square().nanmean(-1))
 
     def without_targets(self, length: float = 0.25) -> None:
         """Initialize only the lengthscales, for targets such as labels that give the latent function no scale."""
