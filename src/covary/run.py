@@ -3,6 +3,8 @@
 import os
 import runpy
 import sys
+from pathlib import Path
+from types import ModuleType
 
 from covary import install
 
@@ -28,6 +30,10 @@ def _run(arguments: list[str]) -> None:
     install()
     if is_module:
         runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+    elif program[0].endswith(".py"):  # run_path would leave __file__ relative, and unload __main__ before atexit
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = os.path.abspath(program[0])
+        exec(compile(Path(program[0]).read_bytes(), main.__file__, "exec"), vars(main))
     else:
         runpy.run_path(program[0], run_name="__main__")
 

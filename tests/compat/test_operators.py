@@ -159,3 +159,5 @@ def test_the_real_linear_operators_matrices_mix_in_from_covarys_side():
         found = ours + other, ours - other, ours * other, ours @ other, ops.SumLinearOperator(other, ours)
         expected = dense + D.diag(), dense - D.diag(), dense * D.diag(), dense @ D.diag(), dense + D.diag()
         assert_close([matrix.to_dense() for matrix in found], list(expected))
+    with pytest.raises(TypeError, match="LinearOperators or Tensors"):  # as the migration guide says
+        theirs.DenseLinearOperator(A) + gram

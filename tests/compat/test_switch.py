@@ -41,7 +41,7 @@ def test_installing_too_late_raises_and_changes_nothing():
 def test_a_program_runs_as_python_would_run_it(how, tmp_path):
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder" / "program.py").write_text(
-        "import sys\nprint(__name__, sys.argv, [path for path in sys.path if 'workers' not in path][0])\nsys.exit(3)"
+        "import sys\nprint(__name__, __file__, sys.argv, [p for p in sys.path if 'workers' not in p][0])\nsys.exit(3)"
     )
     plain, switched = (python(*run, *how, "-m", "a b", cwd=tmp_path) for run in ([], ["-m", "covary.run"]))
     assert (switched.returncode, switched.stdout) == (3, plain.stdout)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covary import linalg
+from covary.compat.fantasies import taking_noise
 from covary.compat.operators.kinds import kronecker_factors
 from covary.constraints import Interval
 from covary.covariance import Constant, Covariance, Dense, Diagonal, Product, Sum, as_covariance
@@ -36,9 +37,11 @@ def _remembering(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_call(fallback: Callable[..., Any]) -> Callable[..., Any]:
-    """``kernel``, ``x1`` and ``x2``. They are no properties, since a node may use such a name itself."""
+    """``kernel``, ``x1``, ``x2`` and ``tensor``. They are no properties, since a node may use such a name itself."""
 
     def __getattr__(self: Covariance, name: str) -> Any:
+        if name == "tensor":  # GPyTorch evaluates most kernels to a dense operator
+            return self.to_dense()
         if name not in ("kernel", "x1", "x2") or self not in _CALLS:
             return fallback(self, name)
         kernel, x1, x2 = _CALLS[self]
@@ -65,6 +68,10 @@ def _inducing_matrix(kernel: InducingPointKernel) -> Tensor:
     return as_covariance(kernel.base_kernel(kernel.inducing_points)).to_dense()
 
 
+def _solve_triangular(matrix: Covariance, rhs: Tensor, upper: bool, **options: bool) -> Tensor:
+    return torch.linalg.solve_triangular(matrix.to_dense(), rhs, upper=upper, **options)
+
+
 def _operands(node: Sum) -> tuple[Covariance, ...]:
     return tuple(Dense(part.tensor.expand(node.shape)) if isinstance(part, Constant) else part for part in node.parts)
 
@@ -74,8 +81,10 @@ def _without_noise(node: Sum) -> Covariance:
 
 
 _MEMBERS: dict[type, dict[str, Any]] = {
-    Module: {"_constraints": _Default(_constraints)},
+    # A pickle of GPyTorch's looks that hook up before `Module.__setstate__` can explain that it does not load.
+    Module: {"_constraints": _Default(_constraints), "_load_state_hook_ignore_shapes": staticmethod(lambda *_: None)},
     ExactGP: {
+        "get_fantasy_model": taking_noise(ExactGP.get_fantasy_model),
         "_covary_expands_fantasies": True,
         "_train_targets": property(attrgetter("train_targets"), lambda model, y: setattr(model, "train_targets", y)),
     },
@@ -92,7 +101,7 @@ _MEMBERS: dict[type, dict[str, Any]] = {
         "_MultivariateNormal__unbroadcasted_scale_tril": None,  # no factor is ever stored
     },
     MultitaskMultivariateNormal: {"_output_shape": property(attrgetter("mean.shape"))},
-    Covariance: {"__getattr__": _with_call(vars(Covariance)["__getattr__"])},
+    Covariance: {"__getattr__": _with_call(vars(Covariance)["__getattr__"]), "solve_triangular": _solve_triangular},
     Diagonal: {"_diag": property(attrgetter("tensor"))},
     Sum: {"linear_ops": property(_operands), "linear_op": property(_without_noise)},
     Product: {"base_linear_op": property(lambda node: node.parts[0])},

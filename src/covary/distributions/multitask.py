@@ -178,6 +178,8 @@ class MultitaskMultivariateNormal(MultivariateNormal):
     # Density and samples.
 
     def problem_for(self, targets: Tensor, name: str) -> Problem:
+        if not capturing() and self._interleaved and targets.shape == self.loc.shape[-1:]:  # in the order of the rows
+            targets = self.shaped_like_mean(targets)
         if not capturing() and targets.shape[-2:] != self.event_shape:
             raise ShapeError(
                 f"{name} has shape {tuple(targets.shape)}, but there are {self.event_shape[0]} points and "

@@ -225,7 +225,10 @@ class ExactGP(GP):
                 "covary does not call.\nAdd the data with set_train_data, and assign a new prediction_strategy."
             )
         new, targets = checked_inputs(as_tuple(inputs), "inputs"), as_targets(targets)
-        event = (new[0].shape[-2], *self._covary_task_shape())
+        tasks, rows = self._covary_task_shape(), new[0].shape[-2]
+        if not tasks and has_data(self):  # a plain normal may have several rows for each point
+            rows *= max(self.train_targets.shape[-1] // self.train_inputs[0].shape[-2], 1)  # type: ignore[index, union-attr]
+        event = (rows, *tasks)
         if targets.shape[-len(event) :] != event:
             raise ShapeError(f"The new targets have shape {tuple(targets.shape)}, which must end in {tuple(event)}.")
         kwargs = self.likelihood._covary_fantasy_keywords(targets, kwargs)
@@ -238,7 +241,8 @@ class ExactGP(GP):
         with entry_point():
             # A user's likelihood may give the old rows other noise too.
             if (
-                not needs_plain_autograd()
+                rows
+                and not needs_plain_autograd()
                 and runs_no_user_code(self.likelihood)
                 and (earlier := self._covary_cache.current(ExactConditioning(self, {})))
             ):
@@ -338,8 +342,8 @@ class ExactGP(GP):
             return (self.likelihood.num_tasks,)
         if self.train_inputs is None or self.train_targets is None:
             return ()
-        last = self.train_targets.shape[-1]
-        return () if last == self.train_inputs[0].shape[-2] else (last,)
+        count, shape = self.train_inputs[0].shape[-2], self.train_targets.shape
+        return () if shape[-1] == count or shape[-2:-1] != (count,) else (shape[-1],)
 
     def _clear_cache(self) -> None:
         vars(self).pop("_covary_strategy", None)

@@ -45,10 +45,10 @@ def factorization(matrix: Covariance) -> Factorization | None:
     product = as_kronecker(matrix)
     if product is not None and (not product.per_task or isinstance(product.block, DiagonalTaskBlock)):
         return _of_kronecker(product)
-    if not has_float64(matrix.device) or has_hidden_gradient(matrix):
+    if isinstance(matrix, Dense) or not has_float64(matrix.device):
         return None
     wide = matrix.double()
-    if type(solver := choose(wide)) is Cholesky:
+    if type(solver := choose(wide)) is Cholesky or has_hidden_gradient(matrix):
         return None
     return Factorization(partial(_solve, solver, wide, matrix.dtype), partial(_logdet, solver, wide, matrix.dtype))
 

@@ -170,3 +170,70 @@ def claim_the_kernel_test_case_passes_a_right_kernel_and_fails_a_wrong_one():
         return not unittest.TextTestRunner(io.StringIO()).run(suite).failures
 
     assert passes(gpytorch.kernels.RBFKernel) and not passes(MixesTheBatch)
+
+
+def claim_a_fantasy_takes_known_noise_beside_the_learned():
+    model, known = Model().eval(), torch.tensor([1e-3, 2.0], dtype=torch.float64)
+    model(Z)
+    fantasy = model.get_fantasy_model(Z[:2], Y[:2], noise=known).get_fantasy_model(Z[2:3], Y[2:3])
+    x, y, learned = torch.cat([X, Z[:3]]), torch.cat([Y, Y[:3]]), model.likelihood.noise
+    noisy = model.kernel(x).to_dense() + torch.cat([learned.expand(8), known, learned]).diag()
+    close(fantasy(Z).mean, model.kernel(Z, x) @ torch.linalg.solve(noisy, y))
+    close(fantasy.likelihood(fantasy(Z)).variance, fantasy(Z).variance + learned)
+
+
+def claim_fantasies_at_shared_points_have_the_batch_of_their_targets():
+    model, targets = Model().eval(), torch.stack([Y[:2], -Y[:2], Y[2:4]])
+    model(Z)
+    fantasy = model.get_fantasy_model(Z[:2], targets)
+    assert fantasy.train_inputs[0].shape == (3, 10, 2)
+    close(fantasy(X / 2).mean, torch.stack([model.get_fantasy_model(Z[:2], y)(X / 2).mean for y in targets]))
+
+
+def claim_a_fantasy_of_no_points_changes_nothing():
+    model = Model().eval()
+    close(model(Z).mean, model.get_fantasy_model(Z[:0], Y[:0])(Z).mean)
+
+
+def claim_a_kernel_called_without_gradients_stays_without_them():
+    kernel = gpytorch.kernels.RBFKernel(lengthscale_constraint=gpytorch.constraints.Positive(None, initial_value=1.0))
+    with torch.no_grad():
+        matrix = kernel(X.clone().requires_grad_())
+    assert not matrix.requires_grad and not matrix.to_dense().requires_grad
+
+
+def claim_samples_can_be_viewed():
+    normal = Model().eval()(Z.expand(3, 8, 2))
+    assert normal.rsample(torch.Size([4])).is_contiguous()
+    assert normal.rsample(base_samples=normal.get_base_samples(torch.Size([4]))).is_contiguous()
+
+
+def claim_multitask_noise_has_the_batch_that_is_asked_for():
+    assert gpytorch.likelihoods.MultitaskGaussianLikelihood(3)._shaped_noise_covar((2, 5, 3)).shape == (2, 15, 15)
+
+
+def claim_a_plain_normal_may_have_several_rows_for_each_point():
+    block = torch.tensor([[1.0, 0.5], [0.5, 2.0]], dtype=torch.float64)
+
+    class Outputs(Model):
+        def forward(self, x):
+            product = operators.KroneckerProductLinearOperator(self.kernel(x), block)
+            return gpytorch.distributions.MultivariateNormal(x.new_zeros(product.shape[:-1]), product)
+
+    model, y = Outputs().eval(), X.flatten()
+    model.set_train_data(X[:6], y[:12], strict=False)
+    model(Z)
+    gram, cross = (torch.kron(model.kernel(x, X).to_dense(), block) for x in (X, Z))
+    expected = cross @ torch.linalg.solve(gram + model.likelihood.noise * torch.eye(16), y)
+    close(model.get_fantasy_model(X[6:], y[12:])(Z).mean, expected)
+
+
+def claim_multitask_targets_may_be_one_interleaved_vector():
+    normal = gpytorch.distributions.MultitaskMultivariateNormal(X, torch.eye(16) + 0.1)
+    close(normal.log_prob(Z.flatten()), normal.log_prob(Z))
+
+
+def claim_a_factor_solves_by_substitution():
+    matrix = Model().kernel(X).add_jitter().evaluate_kernel()
+    factor = matrix.cholesky()
+    close(factor.solve_triangular(matrix.tensor, upper=False), factor.to_dense().T)

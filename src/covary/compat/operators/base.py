@@ -21,7 +21,11 @@ class _Recognizing(type):
             return True
         if not isinstance(matrix, Covariance) or (has_form := vars(cls).get("_covary_has_form")) is None:
             return False
-        return has_form(getattr(matrix, "_covary_node", None) or matrix)
+        node = vars(matrix).get("_covary_node")
+        return has_form(matrix if node is None else node)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return type.__subclasscheck__(Covariance if cls is LinearOperator else cls, kind)
 
 
 class LinearOperator(Covariance, metaclass=_Recognizing):
