@@ -6,9 +6,9 @@ from pathlib import Path
 import gpytorch
 import pytest
 import torch
+from support.switched import check, claims_in, python
 
 import covary
-from support.switched import check, claims_in, python
 
 FOLDER = Path(__file__).with_name("switched")
 

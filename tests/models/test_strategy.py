@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from covary.models.exact_prediction_strategies import DefaultPredictionStrategy
 from torch.testing import assert_close
 
 import covary
 from covary.distributions import MultivariateNormal
-from covary.models.exact_prediction_strategies import DefaultPredictionStrategy
 
 X, Z = torch.rand(2, 9, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 Y = (3 * X).sin().sum(-1)
