@@ -75,6 +75,9 @@ class _LayerPriorView(PriorView):
 
 
 class _NetworkView(PriorView):
+    def __init__(self, network: Any, likelihood: torch.nn.Module) -> None:
+        super().__init__(network, likelihood)
+
     def forward(self, x: Tensor) -> MultivariateNormal:
         return self.model(x)  # until it is trained, q is the prior
 

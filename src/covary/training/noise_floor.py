@@ -1,6 +1,7 @@
 """Moving the default lower bound of the noise to the units of the targets."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,7 +38,7 @@ def scale_noise_floors(modules: list[torch.nn.Module], variance: Tensor) -> None
                 )
 
 
-def _move(module: torch.nn.Module, raw: str, constraint: Interval, floor: float) -> None:
+def _move(module: Any, raw: str, constraint: Interval, floor: float) -> None:
     """Move the floor under the parameter ``raw``, if there is one, and keep its value wherever the floor allows."""
     parameter = getattr(module, raw, None)
     if parameter is None or constraint_of(module, raw) is not constraint:  # a heteroskedastic noise

@@ -89,7 +89,7 @@ class Proposals:
                 self.lengths.append(_Part(own.reshape(-1, 1), joined([]), math.log(2) * np.arange(4)[:, None]))
         self.depth = max((len(part.rungs) for part in self.lengths), default=1)
 
-    def _add_periods(self, kernel: kernels.Kernel, part: _Part, step: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+    def _add_periods(self, kernel: Any, part: _Part, step: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
         """One part for each feature of a periodic kernel, and for each component of a spectral mixture."""
         if y.shape[-1] != len(x):
             return
@@ -227,7 +227,7 @@ def _relative_ladder(x: np.ndarray, width: int) -> np.ndarray:
     """``[r, width]``: the logarithm of the `scale_ladder` over the standard deviation, for 1 or d lengthscales."""
     ladder, std = scale_ladder(x), x.std(0)
     if width == 1:
-        ladder, std = np.linalg.norm(ladder, axis=-1, keepdims=True), np.linalg.norm(std, keepdims=True)
+        ladder, std = np.linalg.norm(ladder, axis=-1, keepdims=True), np.linalg.norm(std, axis=0, keepdims=True)
     if len(std) != width:  # a user's kernel arranges its lengthscales in some way of its own
         return np.zeros((1, width))
     return np.log(np.divide(ladder, std, out=np.ones_like(ladder), where=(std > 0) & (ladder > 0)))

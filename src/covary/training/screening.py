@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,6 @@ from covary._runtime import processes
 from covary._runtime.threads import one_blas_thread
 from covary.kernels import InducingPointKernel
 from covary.mlls import ExactMarginalLogLikelihood
-from covary.models import ExactGP
 from covary.module import Module
 from covary.posterior.pairing import FORWARD_ERRORS
 from covary.training.coordinates import Coordinates
@@ -70,9 +70,8 @@ def start_variational(start: Initializer, known_noise: Tensor | None) -> None:
         _pilot_summits(start, None, known_noise)
 
 
-def _raced(model: ExactGP, landscape: Landscape, proposals: Proposals) -> list[Climb]:
+def _raced(model: Any, landscape: Landscape, proposals: Proposals) -> list[Climb]:
     """The summits of an exact GP's landscape, from best to worst."""
-    assert model.train_inputs is not None and model.train_targets is not None
     space, inputs, targets = landscape.space, model.train_inputs, model.train_targets
     batch = targets.shape[: -1 - len(model._covary_task_shape())]
     if batch.numel() == 1 or any(parameter.shape[: len(batch)] != batch for parameter in space.parameters):

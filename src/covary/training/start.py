@@ -141,8 +141,9 @@ class Initializer:
             return
         if raw == name or is_built_in(type(module)):  # the setter's checks would cost as much as a step of a small fit
             value = value.to(parameter)
-            is_raw = constraint is None or raw == name
-            parameter.data.copy_(value if is_raw else constraint.inverse_transform(value).nan_to_num(-80, 80, -80))
+            if constraint is not None and raw != name:
+                value = constraint.inverse_transform(value).nan_to_num(-80, 80, -80)
+            parameter.data.copy_(value)
         else:
             default = default_values(module)[raw]
             setattr(module, name, value)
