@@ -99,31 +99,28 @@ class Matrices:
         return [Variable(value, y.shape, y.dtype) for value, y in zip(values, layouts, strict=True)]
 
     def elementwise(self, op: str, *operands: Operand, dtype: Any = None, **attributes: Any) -> Variable:
-        """An operator that broadcasts. Neighboring dimensions that broadcast alike are merged, to leave two."""
+        """An operator that broadcasts."""
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         dtype = dtype or (bool if op in _TESTS else operands[op == "Where"].dtype)
-        aligned = [(1,) * (len(shape) - len(x.shape)) + x.shape for x in operands]
-        columns = [own for own in zip(*aligned, strict=True) if set(own) != {1}]
-        runs = [list(run) for _, run in itertools.groupby(columns, lambda own: [size == 1 for size in own])]
-        merged = [[math.prod(own[i] for own in run) for run in runs] for i in range(len(operands))]
-        if len(runs) > 2 or (len(runs) == 2 and op not in _ARITHMETIC):
-            operands = tuple(x if math.prod(x.shape) == 1 else self.expand(x, shape) for x in operands)
-            merged = [[math.prod(x.shape)] for x in operands]
-        shapes = [(1, 1, *own)[-2:] for own in merged]
+        shapes = _merged([x.shape for x in operands])
+        whole = np.broadcast_shapes(*shapes)
+        if len(whole) > 2 or (op not in _ARITHMETIC and whole[0] > 1):
+            expanded = [x if math.prod(x.shape) == 1 else self.expand(x, shape) for x in operands]
+            return self.elementwise(op, *expanded, dtype=dtype, **attributes)
+        if whole not in shapes:  # CasADi would take a column and a row for two vectors
+            first = [isinstance(x, Variable) for x in operands].index(True)
+            return self.elementwise(op, *(self.expand(x, shape) if i == first else x for i, x in enumerate(operands)))
         inputs = [self.shaped(x, *own) for x, own in zip(operands, shapes, strict=True)]
-        return self.node(op, inputs, np.broadcast_shapes(*shapes), dtype, **attributes).reshape(shape)
+        return self.node(op, inputs, whole, dtype, **attributes).reshape(shape)
 
     def expand(self, x: Operand, shape: Shape) -> Operand:
         if math.prod(x.shape) == math.prod(shape):
             return x.reshape(shape)
-        if not isinstance(x, Variable):
-            return np.broadcast_to(x, _limited(shape))
-        aligned = (1,) * (len(shape) - len(x.shape)) + x.shape
-        kept = [own == size for own, size in zip(aligned, shape, strict=True) if size != 1]
-        if x.dtype != bool and len(list(itertools.groupby(kept))) <= 2:
-            ones = np.ones([size // own for own, size in zip(aligned, shape, strict=True)], x.dtype)
-            return self.elementwise("Mul", x, ones)
-        return self.take(x, np.broadcast_to(_positions(x), shape))
+        own, whole = _merged([x.shape, shape])
+        if len(whole) > 2:
+            return self.take(x, np.broadcast_to(_positions(x), shape))
+        repeats = [size // part for size, part in zip(whole, own, strict=True)]
+        return self.node("Tile", [self.shaped(x, *own), repeats], whole, x.dtype).reshape(shape)
 
     def take(self, x: Operand, index: Operand) -> Operand:
         """The entries of the flattened ``x`` at the positions ``index``, which are in range."""
@@ -188,11 +185,22 @@ class Matrices:
         return self.concat(products, 0).reshape((*batch, m, n))
 
 
+def _merged(shapes: Sequence[Shape]) -> list[Shape]:
+    """Shapes of at least two dimensions, in which neighboring dimensions that broadcast alike are one."""
+    rank = max(map(len, shapes))
+    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    columns = [own for own in zip(*aligned, strict=True) if set(own) != {1}]
+    runs = [list(run) for _, run in itertools.groupby(columns, lambda own: [size == 1 for size in own])]
+    return [
+        (1,) * (2 - len(runs)) + tuple(math.prod(own[i] for own in run) for run in runs) for i in range(len(shapes))
+    ]
+
+
 def _limited(shape: Shape) -> Shape:
     if math.prod(shape) > sizes.FIXED_INDEX_ENTRIES:
         raise NotMatrices
     return shape
 
 
-def _positions(x: Variable) -> np.ndarray:
+def _positions(x: Operand) -> np.ndarray:
     return np.arange(math.prod(_limited(x.shape)), dtype=np.int64).reshape(x.shape)
