@@ -58,7 +58,7 @@ def test_no_tensor_has_an_entry_for_each_pair_of_points(shape, tmp_path):
     file, query = load(covary.export(Exact(*data(50)), tmp_path / "gp.pt", example=points(2, 3)).path), points(*shape)
     with torch.jit.optimized_execution(False), Largest() as largest:
         file(query)
-    assert 50 <= largest.entries <= query.numel()
+    assert 50 <= largest.entries <= 50 * 50  # the stored factor
 
 
 COUPLINGS = {

@@ -21,6 +21,7 @@ def write(module: torch.nn.Module, signature: Signature, path: Path) -> Written:
     # Each cast comes with an assertion that its tensor is on the device that it was captured on.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         program.graph.erase_node(node)
+    _spell_out_sizes(program.graph)
     _keep_only_what_is_read(program)
     if any(axis.independent for axis in signature.blocks.axes):
         blocked = _Blocked(program, signature)
@@ -79,6 +80,14 @@ class _Blocked(torch.nn.Module):
         trip, row = position // size, position % size
         stacked = torch.ops.higher_order.map_impl(block, [rows], [*stored, *padded])
         return [y[trip, row].movedim(0, dim).contiguous() for y, (dim,) in zip(stacked, axis.outputs, strict=True)]
+
+
+def _spell_out_sizes(graph: torch.fx.Graph) -> None:
+    """Replace the -1 in a new shape by its size where that is fixed. Beside zero rows, -1 is ambiguous."""
+    for target in (torch.ops.aten.reshape.default, torch.ops.aten.view.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            pairs = zip(node.args[1], node.meta["val"].shape, strict=True)
+            node.update_arg(1, [size if type(size) is int else given for given, size in pairs])
 
 
 def _keep_only_what_is_read(program: Any) -> None:

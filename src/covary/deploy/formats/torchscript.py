@@ -44,6 +44,17 @@ class _Blocked(torch.jit.ScriptModule):
         inputs = ["x", "second", "third", *(f"x{i}" for i in range(3, len(signature.inputs)))][: len(signature.inputs)]
         outputs = [f"y{i}" for i in range(len(signature.outputs))]
         lines = _loops(signature.blocks, len(signature.blocks.axes), inputs, outputs)
+        for k, axis in enumerate(signature.blocks.axes):  # a trace may fail on zero rows, so it gets a row of zeros
+            spans = zip(inputs, signature.example, axis.inputs, strict=True)
+            lines = [
+                f"empty{k} = x.size({axis.inputs[0]}) == 0",
+                f"if empty{k}:",
+                *(f"    {x} = torch.constant_pad_nd({x}, {[0, 0] * (own.dim() - 1 - d) + [0, 1]})" for x, own, d in spans),
+                *lines,
+                f"if empty{k}:",
+                *(f"    y{i} = y{i}.narrow({dim}, 0, 0)" for i, dims in enumerate(axis.outputs) for dim in dims),
+                "    pass",
+            ]
         if not signature.blocks.axes:  # a trace takes any shape, and may give nonsense for another
             shapes = zip(inputs, map(list, signature.inputs.values()), strict=True)
             lines = [*(f'assert {x}.size() == {s}, "{x} must have the shape {s}."' for x, s in shapes), *lines]
@@ -59,7 +70,7 @@ def _loops(blocks: Blocks, count: int, inputs: list[str], outputs: list[str]) ->
     if not axis.independent:
         return _loops(blocks, count - 1, inputs, outputs)
     size, start, step = f"{inputs[0]}.size({axis.inputs[0]})", f"start{count}", f"step{count}"
-    within = "".join(f" // max({inputs[0]}.size({each.inputs[0]}), 1)" for each in inner)
+    within = "".join(f" // {inputs[0]}.size({each.inputs[0]})" for each in inner)
     parts, results = [f"{x}_part" for x in inputs], [f"{y}_part" for y in outputs]
     spans = zip(inputs, axis.inputs, strict=True)
     body = [
@@ -70,7 +81,7 @@ def _loops(blocks: Blocks, count: int, inputs: list[str], outputs: list[str]) ->
     return [
         f"{step} = max({blocks.points}{within}, 1)",
         *(f"{y}_parts = []" for y in outputs),
-        f"for {start} in range(0, max({size}, 1), {step}):",
+        f"for {start} in range(0, {size}, {step}):",
         *(f"    {line}" for line in body),
         *(f"{y} = torch.cat({y}_parts, {dim})" for y, (dim,) in zip(outputs, axis.outputs, strict=True)),
     ]
