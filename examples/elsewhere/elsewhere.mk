@@ -6,12 +6,20 @@ NEED := sh $(HERE)/need.sh
 CHROMIUM ?= $(firstword $(foreach name,chromium chromium-browser google-chrome,$(shell command -v $(name))) chromium)
 TORCH = $(shell $(BIN)/python -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
 
-.PHONY: elsewhere elsewhere-python elsewhere-node elsewhere-cpp elsewhere-browser
+.PHONY: elsewhere elsewhere-python elsewhere-node elsewhere-cpp elsewhere-browser elsewhere-c elsewhere-casadi
 
-elsewhere: elsewhere-python elsewhere-node elsewhere-cpp elsewhere-browser
+elsewhere: elsewhere-c elsewhere-casadi elsewhere-python elsewhere-node elsewhere-cpp elsewhere-browser
 
 elsewhere-python: $(MODEL)/expected.txt $(OUT)/venv/.ready
 	$(OUT)/venv/bin/python -I $(HERE)/run_onnxruntime.py $(MODEL)
+
+elsewhere-c: $(MODEL)/expected.txt
+	@$(NEED) $(firstword $(CC)) gcc
+	$(CC) -std=c99 -O2 -I$(MODEL) $(HERE)/run_c.c $(MODEL)/gp.c -o $(OUT)/run_c -lm
+	$(OUT)/run_c < $<
+
+elsewhere-casadi: $(MODEL)/expected.txt
+	$(BIN)/python $(HERE)/run_casadi.py $(MODEL)
 
 elsewhere-node: $(MODEL)/expected.txt $(OUT)/node/.ready
 	node $(OUT)/node/run_node.js $(MODEL)
@@ -22,7 +30,7 @@ elsewhere-cpp: $(MODEL)/expected.txt $(OUT)/run_libtorch
 elsewhere-browser: $(MODEL)/expected.txt $(OUT)/node/.ready
 	@$(NEED) "$(CHROMIUM)" chromium
 	mkdir -p $(OUT)/site
-	cp $(HERE)/page/* $(MODEL)/*.onnx $(MODEL)/*.txt $(OUT)/site
+	cp $(HERE)/page/* $(MODEL)/gp*.onnx $(MODEL)/*.txt $(OUT)/site
 	cd $(OUT)/node/node_modules/onnxruntime-web/dist && cp ort.wasm.bundle.min.mjs ort-wasm-simd-threaded.wasm "$(CURDIR)/$(OUT)/site"
 	node $(OUT)/node/check_page.js $(OUT)/site "$$(command -v "$(CHROMIUM)")" $(OUT)/page.png
 

@@ -31,6 +31,8 @@ print(covary.fit(model))
 
 for name, dtype in ("gp32.onnx", torch.float32), ("gp64.onnx", torch.float64), ("gp64.pt", torch.float64):
     print(covary.export(model, folder / name, likelihood=model.likelihood, dtype=dtype))
+print(covary.export(model, folder / "gp.c", likelihood=model.likelihood))
+print(covary.export(model, folder / "mean.onnx", variance=False, rows=1))  # for CasADi
 
 test_x = torch.linspace(-1, 11, 101, dtype=torch.float64)
 with torch.no_grad():

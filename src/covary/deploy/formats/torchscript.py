@@ -76,14 +76,21 @@ def _loops(blocks: Blocks, count: int, inputs: list[str], outputs: list[str]) ->
     body = [
         *(f"{x}_part = {x}.narrow({dim}, {start}, min({step}, {size} - {start}))" for x, dim in spans),
         *_loops(blocks, count - 1, parts, results),
-        *(f"{y}_parts.append({y}_part)" for y in outputs),
     ]
+    # Not a list to concatenate: its small tensors would keep glibc from reusing the large ones between them.
+    for y, (dim,) in zip(outputs, axis.outputs, strict=True):
+        body += [
+            f"if {start} == 0:",
+            f"    shape = {y}_part.size()",
+            f"    shape[{dim}] = {size}",
+            f"    {y} = {y}_part.new_empty(shape)",
+            f"{y}.narrow({dim}, {start}, {y}_part.size({dim})).copy_({y}_part)",
+        ]
     return [
         f"{step} = max({blocks.points}{within}, 1)",
-        *(f"{y}_parts = []" for y in outputs),
+        *(f"{y} = x" for y in outputs),  # which gives it a type
         f"for {start} in range(0, {size}, {step}):",
         *(f"    {line}" for line in body),
-        *(f"{y} = torch.cat({y}_parts, {dim})" for y, (dim,) in zip(outputs, axis.outputs, strict=True)),
     ]
 
 
