@@ -68,6 +68,7 @@ nav:
   - bayesian-optimisation.md
   - Shipping:
       - deploying.md
+      - embedding.md
       - inspecting.md
   - performance.md
   - limits.md

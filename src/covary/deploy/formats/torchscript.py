@@ -49,7 +49,10 @@ class _Blocked(torch.jit.ScriptModule):
             lines = [
                 f"empty{k} = x.size({axis.inputs[0]}) == 0",
                 f"if empty{k}:",
-                *(f"    {x} = torch.constant_pad_nd({x}, {[0, 0] * (own.dim() - 1 - d) + [0, 1]})" for x, own, d in spans),
+                *(
+                    f"    {x} = torch.constant_pad_nd({x}, {[0, 0] * (own.dim() - 1 - d) + [0, 1]})"
+                    for x, own, d in spans
+                ),
                 *lines,
                 f"if empty{k}:",
                 *(f"    y{i} = y{i}.narrow({dim}, 0, 0)" for i, dims in enumerate(axis.outputs) for dim in dims),
