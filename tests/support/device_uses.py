@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import covary
 from covary import kernels, solvers
-from covary.training.families import default_objective
+from covary.training.stochastic.families import default_objective
 from covary.variational.fitting import set_minibatch
 from covary.variational.strategy import strategies_of
 from support import builders

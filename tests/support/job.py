@@ -23,7 +23,7 @@ from covary._runtime import processes, sizes
 from covary.solvers.vecchia import loops
 from covary.training.distributed import shards
 from covary.training.distributed.shards import divided
-from covary.training.stepper import Stepper
+from covary.training.stochastic.stepper import Stepper
 
 SHARDS = slice(0, 83), slice(83, None)
 EVERYTHING = slice(None)

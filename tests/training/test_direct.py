@@ -11,9 +11,9 @@ from support.oracles import close
 
 import covary
 from covary import constraints, kernels, likelihoods, priors
-from covary.training.coordinates import Coordinates
-from covary.training.direct import direct_objective
-from covary.training.general import GeneralObjective
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.objectives.direct import direct_objective
+from covary.training.objectives.general import GeneralObjective
 
 
 class Composed(Exact):

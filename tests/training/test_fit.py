@@ -14,7 +14,7 @@ from support.shared import SHARED, needs_shared
 
 import covary
 from covary import constraints, kernels, priors
-from covary.training import lbfgs
+from covary.training.optimizers import lbfgs
 
 
 def wave(n=60):

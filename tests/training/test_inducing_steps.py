@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import covary
 from covary import kernels
-from covary.training import stepper
-from covary.training.inducing_steps import inducing_step
+from covary.training.stochastic import stepper
+from covary.training.stochastic.inducing_steps import inducing_step
 
 
 def prior_of(kernel, features=lambda x: x):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import scipy.optimize
 
-from covary.training import newton
-from covary.training.objective import Evaluation, undefined
+from covary.training.objectives.flat import Evaluation, undefined
+from covary.training.optimizers import newton
 
 
 def least_squares(seed):

@@ -9,7 +9,7 @@ from support.stored_fits import Exact, Variational
 
 import covary
 from covary import kernels
-from covary.training import data_scales
+from covary.training.starts import data_scales
 
 slow = pytest.mark.slow
 

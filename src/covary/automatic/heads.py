@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from covary.deploy.members import Head, Outputs
-from covary.training.lbfgs import minimize
+from covary.training.optimizers.lbfgs import minimize
 
 
 class Units(Head):

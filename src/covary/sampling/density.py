@@ -20,8 +20,8 @@ from covary.models.base import checked_inputs
 from covary.module import Module
 from covary.module.base import constraint_of
 from covary.posterior.prior import prior_at
-from covary.training.coordinates import allowed_range, bounds_of, is_prior_on, lacks_inverse
-from covary.training.objective import BAD_STEP, Evaluation, undefined
+from covary.training.objectives.coordinates import allowed_range, bounds_of, is_prior_on, lacks_inverse
+from covary.training.objectives.flat import BAD_STEP, Evaluation, undefined
 
 
 class _Axis:

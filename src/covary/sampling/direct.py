@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from covary.sampling.density import Density
-from covary.training.coordinates import Coordinates
-from covary.training.direct import DirectObjective, direct_objective
-from covary.training.objective import Evaluation, FlatObjective
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.objectives.direct import DirectObjective, direct_objective
+from covary.training.objectives.flat import Evaluation, FlatObjective
 
 
 class DirectDensity:

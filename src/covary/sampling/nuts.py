@@ -26,7 +26,7 @@ from covary.models.exact_conditioning import has_data
 from covary.models.model_list import shares_parameters
 from covary.sampling.density import Density
 from covary.sampling.direct import agrees_at, fastest_equivalent
-from covary.training.objective import FlatObjective
+from covary.training.objectives.flat import FlatObjective
 
 _MAX_R_HAT, _MAX_DIVERGENT_SHARE = 1.2, 0.1  # beyond these, a warning
 

@@ -33,7 +33,7 @@ from covary.testing.suite import (
     seeded,
     with_gradients,
 )
-from covary.training.families import default_objective
+from covary.training.stochastic.families import default_objective
 from covary.variational import _NaturalVariationalDistribution
 from covary.variational.fitting import set_minibatch
 from covary.variational.strategy import strategies_of

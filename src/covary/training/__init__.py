@@ -1,7 +1,7 @@
 """Fitting a model's hyperparameters.
 
-`fitting.fit` is the entry, and `start` chooses initial values from the data. An exact GP then goes to `search`
-(`newton` or `lbfgs` over a `FlatObjective`), and a variational one to `stochastic` (minibatches). `checkpoints` saves
+`fitting.fit` is the entry, and `starts` chooses initial values from the data. An exact GP then goes to `search`, which
+runs one of the `optimizers` on one of the `objectives`, and a variational one to `stochastic`. `checkpoints` saves
 either's progress, and `distributed` divides the work among processes.
 """
 

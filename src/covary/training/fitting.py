@@ -36,16 +36,22 @@ from covary.models.exact_conditioning import has_data, solver_of
 from covary.models.gplvm import BayesianGPLVM
 from covary.models.model_list import shares_parameters
 from covary.training.checkpoints import Checkpoint
-from covary.training.coordinates import allowed_range
 from covary.training.distributed.job import broadcast_module, joined, require_same_on_all_ranks, total_rows
 from covary.training.distributed.shards import Rows, divided
-from covary.training.families import call_on_two_rows, count_rows, default_objective, trainer_for, variational_part
-from covary.training.lbfgs import Outcome
+from covary.training.objectives.coordinates import allowed_range
+from covary.training.optimizers.lbfgs import Outcome
 from covary.training.promotion import promote
 from covary.training.search import Search
 from covary.training.standard_errors import Estimate, as_table, estimates
 from covary.training.state import structure
-from covary.training.stochastic import NO_DATA, Trainer
+from covary.training.stochastic.families import (
+    call_on_two_rows,
+    count_rows,
+    default_objective,
+    trainer_for,
+    variational_part,
+)
+from covary.training.stochastic.trainer import NO_DATA, Trainer
 from covary.training.undo import Undo
 
 

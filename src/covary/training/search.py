@@ -20,20 +20,20 @@ from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from covary.models import ExactGP
 from covary.models.exact_conditioning import set_solver, solver_of
 from covary.solvers import Solver
-from covary.training import lbfgs, newton
 from covary.training.checkpoints import Checkpoint, tolerance_for
-from covary.training.coordinates import Coordinates
-from covary.training.direct import DirectObjective, direct_objective
 from covary.training.distributed.job import broadcast_module
 from covary.training.distributed.shards import Sample, ShardedMarginalLogLikelihood
 from covary.training.earlier_objectives import exact_may_differ
-from covary.training.general import GeneralObjective
-from covary.training.landscape import Landscape, Progress, agree, direct_equivalent
-from covary.training.lbfgs import Outcome
-from covary.training.objective import Evaluation, FlatObjective
-from covary.training.screening import best_start
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.objectives.direct import DirectObjective, direct_objective
+from covary.training.objectives.flat import Evaluation, FlatObjective
+from covary.training.objectives.general import GeneralObjective
+from covary.training.optimizers import lbfgs, newton
+from covary.training.optimizers.landscape import Landscape, Progress, agree, direct_equivalent
+from covary.training.optimizers.lbfgs import Outcome
 from covary.training.standard_errors import has_few_parameters, observed_information, standard_errors
-from covary.training.start import Initializer
+from covary.training.starts.initializer import Initializer
+from covary.training.starts.screening import best_start
 from covary.training.state import State, restore, snapshot
 
 _EARLY_STAGE_TOLERANCE = 1e-5

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from covary._runtime import sizes
-from covary.training.coordinates import Coordinates
-from covary.training.objective import FlatObjective
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.objectives.flat import FlatObjective
 
 # Beyond this error in its logarithm, the data leaves even a hyperparameter's order of magnitude open.
 _MAX_LOG_ERROR = 5.0

@@ -21,11 +21,11 @@ from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticN
 from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.module import Module
 from covary.module.base import constraint_of
-from covary.training import periods
-from covary.training.coordinates import Coordinates, allowed_range, lacks_inverse
-from covary.training.defaults import default_values, is_at_default
-from covary.training.inducing_start import spread_if_cornered
-from covary.training.noise_floor import limit_outputscales, scale_noise_floors
+from covary.training.objectives.coordinates import Coordinates, allowed_range, lacks_inverse
+from covary.training.starts import periods
+from covary.training.starts.defaults import default_values, is_at_default
+from covary.training.starts.inducing import spread_if_cornered
+from covary.training.starts.noise_floor import limit_outputscales, scale_noise_floors
 from covary.variational import LMCVariationalStrategy
 from covary.variational.strategy import model_of, strategies_of
 

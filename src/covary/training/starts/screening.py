@@ -15,16 +15,16 @@ from covary.kernels import InducingPointKernel
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.module import Module
 from covary.posterior.pairing import FORWARD_ERRORS
-from covary.training.coordinates import Coordinates
-from covary.training.data_scales import rows_at_all_scales
 from covary.training.distributed.job import broadcast_module
-from covary.training.landscape import Climb, Landscape, landscape_of
-from covary.training.objective import BAD_STEP
-from covary.training.pilot import known_noise_of, pilot_of
-from covary.training.proposals import Proposals
-from covary.training.race import BatchRace, Race, distinct
-from covary.training.saas_start import sparse_starts
-from covary.training.start import SHAPES, Initializer
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.objectives.flat import BAD_STEP
+from covary.training.optimizers.landscape import Climb, Landscape, landscape_of
+from covary.training.starts.data_scales import rows_at_all_scales
+from covary.training.starts.initializer import SHAPES, Initializer
+from covary.training.starts.pilot import known_noise_of, pilot_of
+from covary.training.starts.proposals import Proposals
+from covary.training.starts.race import BatchRace, Race, distinct
+from covary.training.starts.saas import sparse_starts
 
 _PILOT_ROWS, _MAX_ROWS_WITHOUT_PILOT, _MANY_ROWS = 256, 320, 10_000
 _MAX_FINALISTS, _CLOSE = 3, 8.0  # all the rows may reverse a lead of that many nats on a few

@@ -31,13 +31,13 @@ from covary.training.checkpoints import Checkpoint, tolerance_for
 from covary.training.distributed.job import all_gather_rows, average_gradients, broadcast_module, speculation_for
 from covary.training.earlier_objectives import variational_differs
 from covary.training.jitter import scale_jitter
-from covary.training.lbfgs import Outcome
-from covary.training.natural_steps import natural_as_cholesky
-from covary.training.objective import BAD_STEP
-from covary.training.screening import start_variational
-from covary.training.start import Initializer
+from covary.training.objectives.flat import BAD_STEP
+from covary.training.optimizers.lbfgs import Outcome
+from covary.training.starts.initializer import Initializer
+from covary.training.starts.screening import start_variational
 from covary.training.state import State, restore, snapshot
-from covary.training.stepper import Stepper
+from covary.training.stochastic.natural_steps import natural_as_cholesky
+from covary.training.stochastic.stepper import Stepper
 from covary.variational import _VariationalStrategy
 from covary.variational.fitting import fitted_jitter, set_fitted_jitter, set_minibatch
 from covary.variational.strategy import strategies_of

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from covary.training.landscape import Climb, Landscape
-from covary.training.proposals import Group, Proposals
+from covary.training.optimizers.landscape import Climb, Landscape
+from covary.training.starts.proposals import Group, Proposals
 
 _TOLERANCE, _WORTH_VARYING, _REACH, _REACH_PER_ROW = 0.05, 0.5, 25.0, 0.7  # in nats
 _FINALISTS_PER_GROUP, _MAX_LEGS, _MAX_ROUNDS = 4, 12, 3

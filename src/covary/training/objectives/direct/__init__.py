@@ -6,6 +6,6 @@ depend on the hyperparameters (`maps`). From then on a few array operations give
 model's own.
 """
 
-from covary.training.direct.objective import DirectObjective, direct_objective
+from covary.training.objectives.direct.objective import DirectObjective, direct_objective
 
 __all__ = ["DirectObjective", "direct_objective"]

@@ -30,9 +30,7 @@ class _Pilot(ExactGP):
 
 
 @contextmanager
-def pilot_of(
-    source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noise: Tensor | None
-) -> Iterator[Any]:
+def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noise: Tensor | None) -> Iterator[Any]:
     """The evidence of some rows under a model's exact prior. In the block, its approximation's parameters are frozen.
 
     Args:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from covary import kernels
-from covary.training.coordinates import Coordinates
-from covary.training.data_scales import Cycle, cycles, scale_ladder
-from covary.training.start import FIRST_NOISE_SHARE, Initializer
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.starts.data_scales import Cycle, cycles, scale_ladder
+from covary.training.starts.initializer import FIRST_NOISE_SHARE, Initializer
 
 Group = list[np.ndarray]
 """Candidates that are alternatives to one another, of which only the best few are worth a climb."""

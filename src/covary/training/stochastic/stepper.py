@@ -15,15 +15,15 @@ from covary.likelihoods import _GaussianLikelihoodBase
 from covary.mlls import VariationalELBO
 from covary.module import Module
 from covary.posterior.prior import prior_at
-from covary.training.inducing_steps import inducing_step
-from covary.training.natural_steps import natural_step
 from covary.training.state import restore, snapshot
+from covary.training.stochastic.inducing_steps import inducing_step
+from covary.training.stochastic.natural_steps import natural_step
 from covary.variational import CholeskyVariationalDistribution
 from covary.variational.fitting import distribution_of, step_scale, takes_natural_steps
 from covary.variational.strategy import model_of, strategies_of
 
 if TYPE_CHECKING:
-    from covary.training.stochastic import Trainer
+    from covary.training.stochastic.trainer import Trainer
 
 _SLOWDOWN = 0.3
 

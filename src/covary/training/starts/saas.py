@@ -15,7 +15,7 @@ from covary._runtime import sizes
 from covary._runtime.registries import own_parameters
 from covary.kernels.stationary import _matern_slope
 from covary.models import SaasGP
-from covary.training.start import Initializer
+from covary.training.starts.initializer import Initializer
 
 _ROWS, _BEAM, _MAX_INPUTS = 100, 3, 10
 _TRIALS = ((0.5, 0.01), (4.0, 0.01), (2.0, 0.5))  # an input's inverse squared lengthscale, and noise over signal

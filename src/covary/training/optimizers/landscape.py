@@ -10,12 +10,12 @@ from torch import Tensor, from_numpy
 from covary._runtime import processes
 from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from covary.models import ExactGP
-from covary.training import lbfgs, newton
-from covary.training.coordinates import Coordinates
-from covary.training.direct import DirectObjective, direct_objective
-from covary.training.general import GeneralObjective
-from covary.training.lbfgs import History, Outcome
-from covary.training.objective import Evaluation, FlatObjective
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.objectives.direct import DirectObjective, direct_objective
+from covary.training.objectives.flat import Evaluation, FlatObjective
+from covary.training.objectives.general import GeneralObjective
+from covary.training.optimizers import lbfgs, newton
+from covary.training.optimizers.lbfgs import History, Outcome
 
 Progress = newton.Progress | lbfgs.Progress
 Observer = Callable[[FlatObjective, np.ndarray, Evaluation], None]

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime import sizes
-from covary.training.coordinates import Coordinates
+from covary.training.objectives.coordinates import Coordinates
 
 
 class Unsupported(Exception):

@@ -11,9 +11,9 @@ from covary._runtime.modes import jitter_log
 from covary._runtime.tensors import to_float64_if_supported
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ExactGP
-from covary.training.coordinates import Coordinates
 from covary.training.distributed.job import speculation_for
-from covary.training.objective import BAD_STEP, Evaluation, undefined
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.objectives.flat import BAD_STEP, Evaluation, undefined
 
 
 class GeneralObjective:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import priors
 from covary.models.saas import _LogOfHalfCauchy
-from covary.training.direct.maps import Unsupported, as_array
+from covary.training.objectives.direct.maps import Unsupported, as_array
 
 Array = np.ndarray
 Derivatives = tuple[Array, Array, Array]

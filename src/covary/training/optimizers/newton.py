@@ -12,8 +12,8 @@ import numpy as np
 from torch import from_numpy
 
 from covary._runtime import processes
-from covary.training.lbfgs import STALLED_GRADIENT, Outcome
-from covary.training.objective import Evaluation, FlatObjective
+from covary.training.objectives.flat import Evaluation, FlatObjective
+from covary.training.optimizers.lbfgs import STALLED_GRADIENT, Outcome
 
 _FIRST_RADIUS, _MAX_RADIUS, _MIN_RADIUS = 2.0, 3.0, 1e-7  # in any one coordinate
 _ROUNDING = 1e-14  # of the objective
@@ -60,7 +60,7 @@ def maximize(
     Returns:
         Why the run stopped, and where.
     """
-    from covary.training import newton_step  # loading Numba takes a while
+    from covary.training.optimizers import newton_step  # loading Numba takes a while
 
     here, blocked, size = start, False, len(start.at)
     free, work, is_shared = np.empty(size, np.int64), np.empty((size + 2, size)), processes.rank_and_size()[1] > 1

@@ -20,11 +20,18 @@ from covary.covariance.pairwise import Pairwise
 from covary.mlls.base import log_priors, prior_batch, sum_per_member
 from covary.solvers import Cholesky
 from covary.solvers.problem import Problem
-from covary.training.coordinates import Coordinates
-from covary.training.direct.evidence import SolverEvidence, Template, Totals, compiled_members
-from covary.training.direct.maps import ElementaryMap, Sample, Unsupported, as_array, identify, without_repeats
-from covary.training.direct.priors import Derivatives, formula_of
-from covary.training.objective import BAD_STEP, Evaluation, undefined
+from covary.training.objectives.coordinates import Coordinates
+from covary.training.objectives.direct.evidence import SolverEvidence, Template, Totals, compiled_members
+from covary.training.objectives.direct.maps import (
+    ElementaryMap,
+    Sample,
+    Unsupported,
+    as_array,
+    identify,
+    without_repeats,
+)
+from covary.training.objectives.direct.priors import Derivatives, formula_of
+from covary.training.objectives.flat import BAD_STEP, Evaluation, undefined
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 

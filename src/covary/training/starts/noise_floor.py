@@ -11,8 +11,8 @@ from covary._runtime.registries import own_modules
 from covary.constraints import Interval, is_default_floor, move_default_floor
 from covary.kernels import ScaleKernel
 from covary.module.base import constraint_of
-from covary.training.coordinates import Coordinates, bounds_of
-from covary.training.defaults import is_at_default
+from covary.training.objectives.coordinates import Coordinates, bounds_of
+from covary.training.starts.defaults import is_at_default
 
 # Shares of the targets' variance: low enough for any measurement, and far above the rounding of that dtype.
 _SHARE, _SHARE_IN_FLOAT64 = 1e-6, 1e-7

@@ -18,8 +18,8 @@ from covary.models.deep_gps.deep_gp import layer_inputs
 from covary.models.gplvm import BayesianGPLVM, VariationalLatentVariable
 from covary.posterior.pairing import FORWARD_ERRORS
 from covary.posterior.prior import prior_at
-from covary.training.start import Initializer
-from covary.training.stochastic import NO_DATA, START_ROWS, PriorView, Trainer, has_additive_noise
+from covary.training.starts.initializer import Initializer
+from covary.training.stochastic.trainer import NO_DATA, START_ROWS, PriorView, Trainer, has_additive_noise
 from covary.variational import _VariationalStrategy
 from covary.variational.strategy import strategies_of
 

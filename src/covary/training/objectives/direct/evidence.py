@@ -15,7 +15,7 @@ from covary.covariance import Constant, Covariance, Diagonal, Radial
 from covary.solvers import Solver
 from covary.solvers.compiled.description import PRODUCT, Description, describe
 from covary.solvers.protocol import Tangents
-from covary.training.direct.maps import ElementaryMap, as_array
+from covary.training.objectives.direct.maps import ElementaryMap, as_array
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Totals:
 
 @cache
 def _loops() -> Any:
-    from covary.training.direct import loops  # loading Numba takes a while
+    from covary.training.objectives.direct import loops  # loading Numba takes a while
 
     return loops
 
@@ -157,7 +157,7 @@ def _evidence_for(covariance: Covariance, description: Description) -> Callable[
     if isinstance(kernel, Radial) and (is_scaled or not others) and kernel.profile.slope and not kernel.profile.rough:
         features, points = kernel.parameters[0].shape[-1], kernel.shape[-1]
         if features >= sizes.WIDE_MIN_FEATURES and points <= sizes.WIDE_MAX_POINTS:
-            from covary.training.direct.wide import WideEvidence
+            from covary.training.objectives.direct.wide import WideEvidence
 
             return partial(WideEvidence, slope=kernel.profile.slope)
     from covary.solvers.compiled.evidence import Evidence
