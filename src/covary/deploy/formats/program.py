@@ -35,7 +35,7 @@ def write(module: torch.nn.Module, signature: Signature, path: Path) -> Written:
 
 
 class _Blocked(torch.nn.Module):
-    """Maps a program over blocks of its inputs. The body of a map may own no tensor, as a program's graph does not."""
+    """Runs a program on blocks of its inputs. The body of a scan may own no tensor, as a program's graph does not."""
 
     def __init__(self, program: Any, signature: Signature) -> None:
         super().__init__()
@@ -71,14 +71,15 @@ class _Blocked(torch.nn.Module):
             for x, dim in zip(inputs, axis.inputs, strict=True)
         ]
 
-        def block(index: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        def block(carry: Tensor, index: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
             parts = [x.index_select(dim, index) for x, dim in zip(tensors[len(stored) :], axis.inputs, strict=True)]
             found = self._along(inner, tensors[: len(stored)], parts)
-            return tuple(y.movedim(dim, 0).clone() for y, (dim,) in zip(found, axis.outputs, strict=True))
+            return carry.clone(), *(y.movedim(dim, 0).clone() for y, (dim,) in zip(found, axis.outputs, strict=True))
 
         position = inputs[0].new_ones(count, dtype=torch.long).cumsum(0) - 1
         trip, row = position // size, position % size
-        stacked = torch.ops.higher_order.map_impl(block, [rows], [*stored, *padded])
+        # A scan fills its outputs in place. A map's list of small tensors would keep glibc from reusing large ones.
+        _, *stacked = torch.ops.higher_order.scan(block, [inputs[0].new_zeros(())], [rows], (*stored, *padded))
         return [y[trip, row].movedim(0, dim).contiguous() for y, (dim,) in zip(stacked, axis.outputs, strict=True)]
 
 
