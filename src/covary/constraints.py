@@ -146,13 +146,13 @@ class Interval(torch.nn.Module):
     def _covary_shown_bounds(self) -> list[Tensor]:
         return [bound.cpu() for bound in self if bound.isfinite().any()]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}lower_bound" in state_dict:
             self._covary_default_floors = ()
         # Files from before bounds were saved keep the bounds that the model was built with.
         for name, bound in self._buffers.items():
             state_dict.setdefault(prefix + name, bound)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class GreaterThan(Interval):

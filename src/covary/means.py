@@ -114,10 +114,10 @@ class ConstantMean(Mean):
         require_one_device({"the inputs": input, "the mean's parameters": constant})
         return constant.unsqueeze(-1) + torch.zeros_like(input[..., 0])
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}constant" in state_dict:  # older files hold [*batch, 1] under this name
             state_dict[f"{prefix}raw_constant"] = state_dict.pop(f"{prefix}constant").squeeze(-1)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class LinearMean(Mean):

@@ -20,6 +20,7 @@ from covary.kernels import InducingPointKernel, Kernel
 from covary.kernels.base import active_features
 from covary.models import ExactGP
 from covary.module import Module
+from covary.priors import LKJCovariancePrior, LKJPrior
 
 # From a kernel's result to the kernel and its two arguments.
 _CALLS: WeakKeyDictionary[Covariance, tuple[Kernel, Tensor, Tensor]] = WeakKeyDictionary()
@@ -95,6 +96,7 @@ _MEMBERS: dict[type, dict[str, Any]] = {
             lambda kernel: linalg.invert_lower(linalg.cholesky(_inducing_matrix(kernel))).mT
         ),
     },
+    LKJCovariancePrior: {"correlation_prior": property(lambda prior: LKJPrior(prior.n, prior.eta))},
     MultivariateNormal: {
         "_covar": property(attrgetter("lazy_covariance_matrix")),
         "_islazy": True,

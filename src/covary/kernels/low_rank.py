@@ -148,11 +148,11 @@ class RFFKernel(Kernel):
         if num_dims is not None:
             self._covary_draw_frequencies(num_dims)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         saved = state_dict.get(f"{prefix}randn_weights")
         if saved is not None and "randn_weights" not in self._buffers:
             self.register_buffer("randn_weights", self.lengthscale.new_zeros(*saved.shape[:-1], self.num_samples))
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _covary_draw_frequencies(self, dimensions: int) -> None:
         with uncaptured(), torch.inference_mode(False):

@@ -108,10 +108,10 @@ class NewtonGirardAdditiveKernel(_ByFeature):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         self.outputscale_constraint._save_to_state_dict(destination, f"{prefix}outputscale_constraint.", keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for bound in ("lower_bound", "upper_bound"):
             state_dict.pop(f"{prefix}outputscale_constraint.{bound}", None)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _covary_combine(self, each: Covariance) -> Covariance:
         orders = Rearranged(each, partial(_elementary_symmetric, self.max_degree))

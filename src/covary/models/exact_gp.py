@@ -241,7 +241,7 @@ class ExactGP(GP):
         with entry_point():
             # A user's likelihood may give the old rows other noise too.
             if (
-                rows
+                rows == new[0].shape[-2] > 0
                 and not needs_plain_autograd()
                 and runs_no_user_code(self.likelihood)
                 and (earlier := self._covary_cache.current(ExactConditioning(self, {})))
@@ -330,10 +330,10 @@ class ExactGP(GP):
         if self._covary_draws is not None and not capturing():
             destination[f"{prefix}draws"] = draws.described(self._covary_draws)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         saved = {name: state_dict[prefix + name] for name, _ in self.named_parameters() if prefix + name in state_dict}
         draws.restore(self, state_dict.pop(f"{prefix}draws", None), saved)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._covary_was_loaded = self._covary_was_loaded or bool(saved)
 
     def _covary_task_shape(self) -> tuple[int, ...]:

@@ -403,12 +403,12 @@ class Module(torch.nn.Module):
             if isinstance(module, Module):
                 module._covary_strict_shapes = value
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name, tensor in (*self._parameters.items(), *self._buffers.items()):
             if tensor is not None and not self._covary_strict_shapes and prefix + name in state_dict:
                 tensor.data = tensor.new_empty(state_dict[prefix + name].shape)
         drop_caches(self)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class RandomModuleMixin(Module):

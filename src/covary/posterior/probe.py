@@ -16,6 +16,7 @@ from torch import Tensor
 from covary import settings
 from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd, uncaptured, unwrapped
+from covary._runtime.overrides import runs_no_user_code
 from covary._runtime.randomness import seeded
 from covary._runtime.speculation import all_equal
 from covary.covariance import Covariance
@@ -39,6 +40,8 @@ class ForwardProbe:
         self._calls: list[tuple[Covariance, Tensor]] = []
         points = conditioning.points()
         rows = _representative_rows(points)
+        if _has_noise_for_each_row(conditioning.model, points[0].shape[-2]):
+            rows = torch.arange(points[0].shape[-2], device=rows.device)
         self._points, self.is_random = [x.index_select(-2, rows) for x in points], False
         try:
             first = self._read(conditioning)
@@ -103,6 +106,15 @@ def _require_same(calls: Sequence[tuple[Covariance, Tensor]]) -> None:
         "been modified since this prediction was made.\n"
         "Read the variance before changing it, or make it an attribute of the kernel."
     )
+
+
+def _has_noise_for_each_row(model: torch.nn.Module, count: int) -> bool:
+    """Whether a user's likelihood holds something for each training point. Given fewer, it may warn or do otherwise."""
+    likelihood = model._modules.get("likelihood")
+    if likelihood is None or runs_no_user_code(likelihood):
+        return False
+    held = (item for part in likelihood.modules() for item in vars(part).values() if isinstance(item, Tensor))
+    return any(count in tensor.shape for tensor in (*held, *likelihood.parameters(), *likelihood.buffers()))
 
 
 def _representative_rows(points: Sequence[Tensor]) -> Tensor:

@@ -115,12 +115,12 @@ class Prior(Distribution, torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self(*args, **kwargs)  # a draw
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in self._buffers:
             older = prefix + name.replace("_buffered_", "_transformed_")
             if older in state_dict:
                 state_dict[prefix + name] = state_dict.pop(older)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def store_parameters(

@@ -50,8 +50,8 @@ class GridInterpolationVariationalStrategy(_VariationalStrategy):
         self.register_buffer("grid", grid)
         self._covary_posterior: torch.nn.Module | None = None
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
         self.inducing_points.copy_(_nodes(self.grid))  # GPyTorch lists them in another order than its weights use
 
     def _covary_default_jitter(self) -> float:

@@ -224,7 +224,7 @@ class VariationalStrategy(_WhitenedStrategy):
         projected = _reusable_projection(self, output, VariationalStrategy)
         return self.kl_divergence() if projected is None else cast_like(projected[0].divergence(), output.loc)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         flag = f"{prefix}updated_strategy"
         if flag not in state_dict and any(key.startswith(f"{prefix}_variational_distribution.") for key in state_dict):
             message = (
@@ -233,7 +233,7 @@ class VariationalStrategy(_WhitenedStrategy):
             )
             warnings.warn(message, OldVersionWarning, stacklevel=2)
             state_dict[flag] = torch.zeros_like(self.updated_strategy)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _covary_upgrade(self, kwargs: dict[str, Any]) -> None:
         # Not while loading, when the kernel may not have its parameters yet.

@@ -89,9 +89,9 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         self.register_buffer("nn_xinduce_idx", nearest_neighbors(None, self.inducing_points, self.k), persistent=False)
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         before = self.inducing_points.clone()
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if not torch.equal(before, self.inducing_points):
             self._compute_nn()
 

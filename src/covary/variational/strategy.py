@@ -86,11 +86,11 @@ class _VariationalStrategy(Module, ABC):
                 self._covary_fitted_jitter, dtype=torch.float64, device="cpu"
             )
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         jitter = state_dict.pop(f"{prefix}fitted_jitter", None)
         if jitter is not None or any(key.startswith(prefix) for key in state_dict):
             self._covary_fitted_jitter = None if jitter is None else float(jitter)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @property
     @abstractmethod

@@ -237,3 +237,38 @@ def claim_a_factor_solves_by_substitution():
     matrix = Model().kernel(X).add_jitter().evaluate_kernel()
     factor = matrix.cholesky()
     close(factor.solve_triangular(matrix.tensor, upper=False), factor.to_dense().T)
+
+
+def claim_a_subclass_may_pass_the_arguments_of_loading_by_name():
+    class Loading(Model):
+        def _load_from_state_dict(self, *args):
+            names = "state_dict prefix local_metadata strict missing_keys unexpected_keys error_msgs"
+            super()._load_from_state_dict(**dict(zip(names.split(), args, strict=True)))
+
+    source, model = Model().initialize(**{"likelihood.noise": 2.0}), Loading()
+    model.load_state_dict(source.state_dict())
+    close(model.likelihood.noise, source.likelihood.noise)
+
+
+def claim_a_covariance_prior_shows_its_prior_on_correlations():
+    prior = gpytorch.priors.LKJCovariancePrior(2, 1.5, gpytorch.priors.GammaPrior(1.0, 1.0))
+    matrix = torch.tensor([[1.0, 0.3], [0.3, 1.0]])
+    close(prior.correlation_prior.log_prob(matrix) - 2, prior.log_prob(matrix))
+
+
+def claim_noise_with_a_parameter_for_each_point_sees_all_the_points():
+    x, seen = torch.rand(40, 2, dtype=torch.float64), set()
+
+    class Outliers(gpytorch.likelihoods.noise_models.Noise):
+        def __init__(self):
+            super().__init__()
+            self.extra = torch.nn.Parameter(torch.ones(40, dtype=torch.float64))
+
+        def forward(self, *inputs, shape):
+            seen.add(shape[-1])
+            return operators.DiagLinearOperator(self.extra[: shape[-1]])
+
+    model = Model().eval()
+    model.likelihood = gpytorch.likelihoods._GaussianLikelihoodBase(Outliers())
+    model.set_train_data(x, x[:, 0], strict=False)
+    assert model(Z).mean.isfinite().all() and seen == {40}
