@@ -17,10 +17,14 @@ from torch.autograd import forward_ad
 
 
 def capturing() -> bool:
-    """Whether ``torch.jit.trace``, ``torch.export`` or an ONNX exporter is recording this thread."""
+    """Whether ``torch.jit.trace``, ``torch.export``, ``make_fx`` or an ONNX exporter is recording this thread."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    return torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() > 0 and in_fake_mode())
+    return torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() > 0 and _has_graph_mode())
+
+
+def _has_graph_mode() -> bool:
+    return in_fake_mode() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def in_fake_mode() -> bool:
@@ -146,7 +150,7 @@ def is_fake(value: Any) -> bool:
 @contextmanager
 def uncaptured() -> Iterator[None]:
     """Run a block on real values, without recording it in the graph being captured."""
-    if in_fake_mode():
+    if _has_graph_mode():
         with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
             yield
         return

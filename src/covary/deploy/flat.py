@@ -13,10 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from covary._runtime.binding import prefixed_modules
 from covary._runtime.registries import tensor_stores
+from covary.deploy.branches import Answers, answering
 
 # Operations that take a tensor wherever they take a number, and those that fill a tensor with their last argument.
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "pow", "where"}
 _ARITHMETIC |= {"clamp", "clip", "clamp_min", "clamp_max", "lt", "le", "gt", "ge", "eq", "ne"}
+_ARITHMETIC |= {"rpow", "mod", "remainder", "fmod", "lerp", "masked_fill", "fill", "iadd", "isub", "imul", "itruediv"}
 _FILLS = {"new_full", "full_like"}
 
 
@@ -28,14 +30,18 @@ class Flat(torch.nn.Module):
 
     Args:
         pipeline: Conditioned and trimmed.
-        float32_interface: Whether to take and return float32, around a pipeline in float64.
+        answers: Those of the reads in the user's code, which an exporter's tensors cannot give.
         rounds_numbers: Whether the exporter rounds Python floats to float32, so that they must become tensors.
     """
 
-    def __init__(self, pipeline: torch.nn.Module, float32_interface: bool, rounds_numbers: bool) -> None:
+    def __init__(self, pipeline: torch.nn.Module, answers: Answers, rounds_numbers: bool) -> None:
         super().__init__()
-        self.rounds_numbers = rounds_numbers
-        self.predict, self.float32_interface = lambda inputs: pipeline(*inputs), float32_interface
+
+        def predict(inputs: Sequence[Tensor]) -> Any:
+            with _NumbersAsTensors() if rounds_numbers else nullcontext(), answering(answers, inputs):
+                return pipeline(*inputs)
+
+        self.predict = predict
         slots: list[tuple[dict[str, Any], str, str]] = []
         names: dict[int, str] = {}
         for path, module in prefixed_modules(pipeline):
@@ -55,21 +61,15 @@ class Flat(torch.nn.Module):
 
     def forward(self, x: Tensor, second: Tensor | None = None, third: Tensor | None = None, *others: Tensor) -> Any:
         inputs = [tensor for tensor in (x, second, third, *others) if tensor is not None]
-        if self.float32_interface:
-            inputs = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
         before = [(store, key, store[key]) for store, key, _ in self.slots()]
         try:
             for store, key, name in self.slots():
                 if name in self._buffers:
                     store[key] = getattr(self, name)
-            with _NumbersAsTensors() if self.rounds_numbers else nullcontext():
-                result = self.predict(inputs)
+            return self.predict(inputs)
         finally:
             for store, key, tensor in before:
                 store[key] = tensor
-        if not self.float32_interface:
-            return result
-        return result.float() if isinstance(result, Tensor) else tuple(output.float() for output in result)
 
 
 class _NumbersAsTensors(TorchFunctionMode):

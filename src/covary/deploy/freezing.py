@@ -1,7 +1,7 @@
 """`freeze`: a trained model as a self-contained module."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from covary._runtime.entry import entry_point
 from covary._runtime.randomness import seeded
-from covary._runtime.tensors import as_points
-from covary.deploy.calling import gps_in
+from covary._runtime.tensors import as_points, has_float64
+from covary.deploy.calling import gps_in, predicting
 from covary.deploy.foreign import as_native, example_inputs
 from covary.deploy.gradients import match_differences
 from covary.deploy.inputs import checked_examples, rows_to_probe
@@ -21,6 +21,7 @@ from covary.deploy.members import Head, Member, Outputs, dtype_of, packed, parts
 from covary.deploy.original import Original, require_same_copy
 from covary.deploy.pinning import pin_defaults
 from covary.deploy.pipeline import Pipeline
+from covary.deploy.precision import in_narrowest
 from covary.deploy.predictor import Predictor
 from covary.deploy.trimming import placeholder_rows, trim
 from covary.deploy.user_code import names_read
@@ -60,7 +61,8 @@ def freeze(
         rank: Store ``rank x n`` numbers for the variance instead. It is then never too small, and the predictor's
             ``rank_error`` says by how much it was too large. The mean stays exact. `ConjugateGradients` always
             needs one, by default up to 512.
-        dtype: By default, the model's. The data is conditioned on in float64 either way.
+        dtype: That of its tensors. By default the model's, but a float32 model's predictor then computes in float64,
+            between float32 inputs and outputs, where float32 is inexact. Conditioning is in float64 either way.
         example: Some inputs, for a model that takes others than it holds. None of them is kept.
 
     Returns:
@@ -87,42 +89,75 @@ def freeze(
     given = example_inputs(example)
     source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients), given)
     with torch.inference_mode(False), torch.no_grad(), entry_point():
-        pipeline = source.assembled(dtype, rank)
-        wide = dtype if dtype == torch.float64 else None
-        known = pipeline.to(dtype=wide).known_points(like=given[0] if len(given) == 1 else None)[0]
-        examples = (
-            checked_examples(given, known, pipeline.is_custom) if given else known or _inner_train_inputs(pipeline)
-        )
-        examples = [x.to(source.device, wide if x.is_floating_point() else None) for x in examples or ()]
-        examples = examples if examples and examples[0].numel() else []
-        own_dtype = wide or next((x.dtype for x in known or examples if x.is_floating_point()), source.dtype)
-        condition(pipeline, examples)
-        rows, free = rows_to_probe(pipeline, examples, known), source.min_free_dimensions(examples)
-        if gradients:
-            source = source.with_true_gradients(
-                pipeline, _probes(pipeline, examples, rows, free, own_dtype, bool(given))
-            )
-        reference = None
-        # Only a call of the user's is compared. Any other runs the same code frozen, and is not conditioned twice.
-        if examples and pipeline.is_custom:
-            try:
-                reference = Reference(source.original(wide, None), examples, rows, free, gradients, own_dtype)
-            except Exception as error:
-                if given or isinstance(error, ExportError):
-                    raise
-                examples = []  # it takes other inputs than it holds
-        if reference is not None:
-            source.verify(pipeline, reference)
-        lower_rank(pipeline, rank, examples, rows, free, own_dtype)
-        few = [x[:_CHECKED_ROWS] if free is None else as_points(x)[..., :_CHECKED_ROWS, :] for x in examples]
-        trim(pipeline, few, for_graph=False)
-        if examples:
-            _overwrite_last_inputs(pipeline, few)
-        if dtype == torch.float32 and any(part.conditional.needs_float64 for _, part in pipeline.posteriors()):
+        if dtype is None and source.dtype == torch.float32 and has_float64(source.device):
+            with suppress(RuntimeError):  # its forward may work in float32 alone
+                return Predictor(_as_narrow_as_suffices(source, rank))
+        pipeline, _ = _frozen(source, dtype, rank)
+        if dtype == torch.float32 and _needs_float64(pipeline):
             message = "This model is too ill-conditioned for float32 to be accurate. Leave dtype out, or use float64."
             warnings.warn(message, NumericalWarning, stacklevel=2)
-        pipeline.to(dtype=dtype)
-        return Predictor(pipeline)
+        return Predictor(pipeline.to(dtype=dtype))
+
+
+def _needs_float64(pipeline: Pipeline) -> bool:
+    return any(part.conditional.needs_float64 for _, part in pipeline.posteriors())
+
+
+def _as_narrow_as_suffices(source: "Source", rank: int | None) -> Pipeline:
+    """A float32 model's pipeline, which computes in float64 unless float32 is seen to be accurate."""
+    pipeline, measure = _frozen(source, torch.float64, rank)
+    if measure is None or _needs_float64(pipeline):
+        pipeline.has_float32_interface = True
+        return pipeline
+    return in_narrowest(pipeline, lambda each: each if each.has_float32_interface else measure(each))
+
+
+def _frozen(
+    source: "Source", dtype: torch.dtype | None, rank: int | None
+) -> tuple[Pipeline, Callable[[Pipeline], Pipeline] | None]:
+    """The conditioned and trimmed pipeline, in float64 if ``dtype`` is, and in the model's own dtype otherwise.
+
+    With it comes a function that passes a float32 copy, or raises `Inexact`. That is None without any example.
+    """
+    pipeline, given, gradients = source.assembled(dtype, rank), source.examples, source.outputs.gradients
+    wide = dtype if dtype == torch.float64 else None
+    known, targets = pipeline.to(dtype=wide).known_points(like=given[0] if len(given) == 1 else None)
+    examples = checked_examples(given, known, pipeline.is_custom) if given else known or _inner_train_inputs(pipeline)
+    examples = [x.to(source.device, wide if x.is_floating_point() else None) for x in examples or ()]
+    examples = examples if examples and examples[0].numel() else []
+    own_dtype = wide or next((x.dtype for x in known or examples if x.is_floating_point()), source.dtype)
+    condition(pipeline, examples)
+    rows, free = rows_to_probe(pipeline, examples, known), source.min_free_dimensions(examples)
+    if gradients:
+        source = source.with_true_gradients(pipeline, _probes(pipeline, examples, rows, free, own_dtype, bool(given)))
+    reference = None
+    # Only a call of the user's is compared. Any other runs the same code frozen, and is not conditioned twice.
+    if examples and pipeline.is_custom:
+        try:
+            reference = Reference(source.original(wide, None), examples, rows, free, gradients, own_dtype)
+        except Exception as error:
+            if given or isinstance(error, ExportError):
+                raise
+            examples = []  # it takes other inputs than it holds
+    if reference is not None:
+        source.verify(pipeline, reference)
+    lower_rank(pipeline, rank, examples, rows, free, own_dtype)
+    few = [x[:_CHECKED_ROWS] if free is None else as_points(x)[..., :_CHECKED_ROWS, :] for x in examples]
+    trim(pipeline, few, for_graph=False)
+    if not examples:
+        return pipeline, None
+    _overwrite_last_inputs(pipeline, few)
+
+    def measure(narrow: Pipeline) -> Pipeline:
+        own = source.in_own_precision(rows or examples)
+        with predicting(source.device):
+            wanted = Reference(pipeline, examples if rows else own, rows and own, free, gradients, own_dtype)
+            wanted.errors(narrow, pipeline.output_names, targets, torch.float32, DEFAULT_TOLERANCE[torch.float32])
+        for each in (pipeline, narrow):
+            _overwrite_last_inputs(each, few if each is pipeline else source.in_own_precision(few))
+        return narrow
+
+    return pipeline, measure
 
 
 def _probes(
@@ -169,6 +204,10 @@ class Source(NamedTuple):
     def device(self) -> torch.device:
         data = (x for gp in self.model.modules() if isinstance(gp, ExactGP) for x in gp.train_inputs or ())
         return next((t.device for t in (*data, *self.model.parameters(), *self.model.buffers())), torch.device("cpu"))
+
+    def in_own_precision(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The inputs in the model's dtype, so that test points made from them are ones that its user could give."""
+        return [x.to(self.dtype) if x.is_floating_point() else x for x in inputs]
 
     def min_free_dimensions(self, examples: Sequence[Tensor]) -> int | None:
         """The ``free`` of `Probes` without any free batch: 0, or None if the points come first, as images do."""

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from covary._runtime.entry import entry_point
 from covary._runtime.tensors import as_points
-from covary.covariance import Dense
+from covary.covariance import Covariance, Dense, Radial
+from covary.covariance.distance import expansion_center
 from covary.covariance.tasks import Kronecker
 from covary.deploy.gradients import past_no_grad, with_input_gradients
 from covary.deploy.isolating import CopiedTensors
@@ -36,6 +37,8 @@ class Pipeline(torch.nn.Module):
 
     rank_error = 0.0
     """The most by which ``rank=`` was measured to overstate a variance."""
+    has_float32_interface = False
+    """Whether it computes in float64 for a float32 model, and so gives float32 outputs for float32 inputs."""
 
     def __init__(
         self, members: Sequence[Member], is_list: bool, outputs: Outputs, head: Head, copied: CopiedTensors
@@ -58,6 +61,12 @@ class Pipeline(torch.nn.Module):
 
     def results(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Every output, in the order of `output_names`."""
+        if not self.has_float32_interface or any(x.dtype == torch.float64 for x in inputs):
+            return self._results(inputs)
+        found = self._results([x.double() if x.is_floating_point() else x for x in inputs])
+        return tuple(output.float() for output in found)
+
+    def _results(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         points = inputs if self.is_custom else checked_inputs(inputs, "test_inputs")
         with entry_point():
             if self.outputs.gradients:
@@ -112,11 +121,28 @@ class Pipeline(torch.nn.Module):
 
         super()._apply(applied, recurse)
         apply_to_the_rest(self, self.copied, applied)
+        if self.has_float32_interface:  # until the user names a dtype, as .double() does without any cast
+            self.has_float32_interface = not cast and fn(torch.empty(0, dtype=torch.float32)).dtype == torch.float32
         if cast:  # how distances are best computed depends on the dtype
-            with torch.no_grad():
-                for model, posterior in self.posteriors():
-                    posterior.anchor(prior_at(model, *posterior.train_inputs, **getattr(serving(model), "options", {})))
+            self.anchor()
         return self
+
+    @torch.no_grad()
+    def anchor(self, for_float32: bool = False) -> None:
+        """Store the training points' features again. ``for_float32`` is for a runtime that may lower the precision."""
+        for model, posterior in self.posteriors():
+            prior = prior_at(model, *posterior.train_inputs, **getattr(serving(model), "options", {}))
+            if for_float32:
+                prior = prior.with_moments(prior.loc, prior.lazy_covariance.map_leaves(_with_float32_distances))
+            posterior.anchor(prior)
+
+
+def _with_float32_distances(leaf: Covariance) -> Covariance:
+    """The leaf, with distances by differences if their expansion into a product would cancel too much in float32."""
+    if not isinstance(leaf, Radial):
+        return leaf
+    suits = expansion_center(leaf.column_points.float(), leaf.parameters[0].float(), leaf.profile.rough) is not None
+    return leaf if suits else leaf.replace(has_chosen_center=True, center=None)
 
 
 def apply_to_the_rest(root: torch.nn.Module, copied: CopiedTensors, fn: Callable[[Tensor], Tensor]) -> None:

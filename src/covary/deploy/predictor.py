@@ -59,6 +59,8 @@ class Predictor(torch.nn.Module):
         pipeline = self._pipeline
         quick = [posterior.conditional.traits.quick_in_a_graph for _, posterior in pipeline.posteriors()]
         rows = pipeline.known_points()[0] if quick and all(quick) and not pipeline.outputs.gradients else None
+        if rows and pipeline.has_float32_interface:
+            rows = [x.float() if x.is_floating_point() else x for x in rows]
         self._recording = Recording(pipeline.results, rows) if rows else Recording()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from covary._runtime import sizes
 from covary._runtime.capture import needs_plain_autograd
 from covary._runtime.exclusion import exclusively
 from covary._runtime.tensors import rounds_products
+from covary.deploy.branches import depends_on_reads
 from covary.deploy.tracing import Moments, Traced, traced
 
 
@@ -29,6 +30,8 @@ class Recording:
         with suppress(Exception), exclusively(), torch.no_grad():
             warnings.simplefilter("ignore")
             warnings.simplefilter("error", torch.jit.TracerWarning)  # a branch on a value or a size
+            if depends_on_reads(function, [x[:2] for x in rows]):  # the tracer says nothing of torch.equal
+                return
             self.graphs = [traced(function, rows, 1, checked_at=[1]), traced(function, rows, 2, checked_at=[3, 4])]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
