@@ -223,6 +223,8 @@ FIXED_MAX_MEMBERS = 256
 C_MAX_STORED_BYTES = 2**27
 # Half of the stack that a thread has on Linux.
 C_MAX_STACK_BYTES = 2**22
+# Up to this many terms, tripling a product to keep it exact under TF32 costs little beside the kernel's profile.
+ONNX_SPLIT_PRODUCT_TERMS = 64
 # A longer trace takes more time to fold than replaying it could save.
 REPLAY_MAX_OPERATIONS = 5000
 # Bounds the cross-covariance that confirms that a column of the training data can be left out of a file.

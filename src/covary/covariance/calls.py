@@ -38,6 +38,7 @@ class KernelCall(Pairwise):
         outputs: The numbers of rows and of columns for each point.
         split: Whether it gives a matrix for each feature, along a last batch dimension.
         result: The dtype to return.
+        wide: Whether to run float32 code in float64, and round only its result.
     """
 
     is_splittable = False  # white noise is often written with torch.equal
@@ -54,10 +55,11 @@ class KernelCall(Pairwise):
         outputs: tuple[int, int],
         split: bool,
         result: torch.dtype,
+        wide: bool = False,
     ) -> None:
         super().__init__(left, right, *parameters)
         self.forward, self.name, self.batch, self.outputs = forward, name, batch, outputs
-        self.split, self.result = split, result
+        self.split, self.result, self.wide = split, result, wide
         # What was asked for under no_grad stays free of gradients, wherever it is read.
         self.with_grad = torch.is_grad_enabled()
         self.flipped = False
@@ -72,9 +74,16 @@ class KernelCall(Pairwise):
     def _call(self, diag: bool) -> Any:
         sides = (self.column_points, self.left) if self.flipped else (self.left, self.column_points)
         if self.with_grad or not torch.is_grad_enabled():
-            return self.forward(*sides, diag, *self.parameters)
+            return self._forward(*sides, diag)
         with torch.no_grad():
-            return self.forward(*sides, diag, *self.parameters).to_dense()
+            return self._forward(*sides, diag).to_dense()
+
+    def _forward(self, left: Tensor, right: Tensor, diag: bool) -> Any:
+        if not self.wide:
+            return self.forward(left, right, diag, *self.parameters)
+        first = left.double() if left.is_floating_point() else left
+        second = first if right is left else right.double() if right.is_floating_point() else right
+        return self.forward(first, second, diag, *self.parameters, wide=True)
 
     def compute_dense(self) -> Tensor:
         matrix = as_covariance(self._call(diag=False)).to_dense()

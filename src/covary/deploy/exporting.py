@@ -1,10 +1,11 @@
 """`export`: a trained model as a verified file."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -19,21 +20,21 @@ from covary._runtime.files import C_HEADER, EXPORTS, atomic_pair, atomic_write, 
 from covary._runtime.memory import require_memory
 from covary._runtime.tensors import as_points
 from covary.deploy.blocks import Blocks, in_calls_of, plan_blocks
+from covary.deploy.branches import settled_reads
 from covary.deploy.disclosure import training_data_in
 from covary.deploy.flat import Flat
 from covary.deploy.foreign import as_native, example_inputs
 from covary.deploy.formats import format_of, quietly
-from covary.deploy.formats.base import Format, Signature, Written
+from covary.deploy.formats.base import Format, Runner, Signature, Written
 from covary.deploy.freezing import Source, condition, lower_rank
 from covary.deploy.gradients import unrolled
 from covary.deploy.inputs import Shape, checked_examples, free_dimensions, named_shapes, rows_to_probe
-from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Outputs, packed
 from covary.deploy.observations import innermost
 from covary.deploy.pipeline import Pipeline
-from covary.deploy.reads import require_one_path
+from covary.deploy.precision import in_narrowest
 from covary.deploy.trimming import trim
-from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Inexact, Probes, Reference
+from covary.deploy.verification import DEFAULT_TOLERANCE, SIZES, Probes, Reference
 from covary.errors import CovaryError, ExportError, ShapeError
 from covary.likelihoods import Likelihood
 from covary.models import ExactGP
@@ -67,6 +68,8 @@ class ExportReport:
     """What the file holds of the training data, in words. Empty if it holds none."""
     checked: bool = True
     """False for C if there was no compiler. The `errors` are then those of the graph that it was generated from."""
+    float32_errors: dict[str, float] = field(default_factory=dict)
+    """For ONNX, the `errors` in a runtime that computes everything in float32, as OpenVINO and TensorRT do."""
 
     @property
     def max_error(self) -> float:
@@ -75,13 +78,18 @@ class ExportReport:
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
-        errors = ", ".join(f"{error:.1e} in the {name}" for name, error in self.errors.items())
+        errors, lowered = (
+            ", ".join(f"{error:.1e} in the {name}" for name, error in each.items())
+            for each in (self.errors, self.float32_errors)
+        )
         lines = [
             f"Wrote {self.path} ({_name(self.dtype)}): {inputs} -> {', '.join(self.errors)}.",
             f"In {self.runtime}, at {', '.join(map(str, self.sizes))} points, the largest error is {errors}.",
         ]
         if self.arithmetic not in (None, self.dtype):
             lines.append("It computes in float64, since float32 would be too inexact. The runtime must support that.")
+        if lowered and self.float32_errors != self.errors:
+            lines.append(f"Under float32 arithmetic, as in OpenVINO and TensorRT, it is {lowered}.")
         if self.training_data:
             lines.append(f"It holds training data: {self.training_data}.")
         if self.rank_error:
@@ -181,18 +189,22 @@ def export(
 
         free = source.min_free_dimensions(examples)
         free = free if free is None or rows else free_dimensions(pipeline, examples)
-        probing = examples, rows_to_probe(pipeline, examples, known), free
+        probed = rows_to_probe(pipeline, examples, known)
+        probing = examples, source.in_own_precision(probed or examples), free
         if gradients:
             source = source.with_true_gradients(pipeline, Probes(pipeline, *probing, torch.float64))
         reference = Reference(source.original(torch.float64, "cpu"), *probing, gradients, torch.float64)
-        source.verify(pipeline, reference)
+        source.verify(pipeline, reference, tolerance)
         metadata["rank"] = lower_rank(pipeline, rank, *probing, torch.float64)
         if metadata["rank"] is not None:  # the low rank's own error has been measured, and is added below
             reference = Reference(pipeline, *probing, gradients, torch.float64)
         points = reference.points(_CAPTURED_AT, torch.float64)
         data = trim(pipeline, points, for_graph=True)
         with _explaining_failures(file_format):
-            require_one_path(lambda *inputs: pipeline.moments(inputs)[0], points)
+            stored = [each for each in (known, examples, *(inputs for _, inputs, _ in data)) if each]
+            answers, left_out = settled_reads(lambda *inputs: pipeline.moments(inputs)[0], points, stored)
+        if path.suffix.lower() == ".onnx":
+            pipeline.anchor(for_float32=True)
         disclosed = training_data_in(pipeline, data, source.model, points)
         _require_room(pipeline)
 
@@ -213,26 +225,25 @@ def export(
         sample = reference.points(rows or _CAPTURED_AT, dtype)
         metadata["input_dtypes"] = [_name(x.dtype) for x in sample]
 
-        def write(pipeline: Pipeline, arithmetic: torch.dtype) -> tuple[Written, dict[str, float]]:
-            module = Flat(pipeline.to(arithmetic), arithmetic != dtype, file_format.rounds_numbers)
+        def measured(run: Runner, tolerance: float) -> dict[str, float]:
+            found = reference.errors(in_calls_of(rows, run, axis) if rows else run, names, targets, dtype, tolerance)
+            return found | {name: found[name] + pipeline.rank_error for name in {"variance", "covariance"} & {*found}}
+
+        def write(pipeline: Pipeline) -> tuple[Written, dict[str, float], torch.dtype]:
+            arithmetic = torch.float64 if pipeline.has_float32_interface else dtype
+            module = Flat(pipeline, answers, file_format.rounds_numbers)
             text = json.dumps(metadata | {"arithmetic": _name(arithmetic)})
             signature = Signature(sample, inputs, names, text, blocks, path.stem, metadata["model"], notes)
             for stale in draft.parent.iterdir():
                 stale.unlink()
             with _explaining_failures(file_format), quietly():
                 written = file_format.write(unrolled(module, sample) if gradients else module, signature, draft)
-                run = in_calls_of(rows, written.run, axis) if rows else written.run
-                return written, reference.errors(run, names, targets, dtype, tolerance)
+                return written, measured(written.run, tolerance), arithmetic
 
-        try:
-            arithmetic = dtype
-            written, errors = write(_copy(pipeline) if may_widen else pipeline, dtype)
-        except Inexact:
-            if not may_widen:
-                raise
-            arithmetic = torch.float64
-            written, errors = write(pipeline, arithmetic)
-    errors |= {name: errors[name] + pipeline.rank_error for name in ("variance", "covariance") if name in errors}
+        written, errors, arithmetic = in_narrowest(pipeline, write) if may_widen else write(pipeline.to(dtype))
+        with _explaining_failures(file_format):
+            run = written.in_float32 and written.in_float32()
+            lowered = {} if run is None else errors if run is written.run else measured(run, math.inf)
     return ExportReport(
         path,
         written.runtime,
@@ -241,10 +252,11 @@ def export(
         errors,
         SIZES,
         pipeline.rank_error,
-        (*notes, *written.notes),
+        (*notes, *left_out, *written.notes),
         arithmetic,
         disclosed,
         written.checked,
+        lowered,
     )
 
 
@@ -260,12 +272,6 @@ def _writing(path: Path) -> AbstractContextManager[Path]:
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _copy(pipeline: Pipeline) -> Pipeline:
-    copy = (isolator := Isolator())(pipeline)
-    copy.copied = CopiedTensors(isolator)
-    return copy
 
 
 def _require_room(pipeline: Pipeline) -> None:

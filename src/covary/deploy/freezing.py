@@ -151,7 +151,7 @@ def _frozen(
     def measure(narrow: Pipeline) -> Pipeline:
         own = source.in_own_precision(rows or examples)
         with predicting(source.device):
-            wanted = Reference(pipeline, examples if rows else own, rows and own, free, gradients, own_dtype)
+            wanted = Reference(pipeline, examples, own, free, gradients, own_dtype)
             wanted.errors(narrow, pipeline.output_names, targets, torch.float32, DEFAULT_TOLERANCE[torch.float32])
         for each in (pipeline, narrow):
             _overwrite_last_inputs(each, few if each is pipeline else source.in_own_precision(few))
@@ -258,11 +258,11 @@ class Source(NamedTuple):
             "Its inputs must reach them without detach, inference_mode or NumPy. Remove those, or leave out gradients."
         )
 
-    def verify(self, pipeline: Pipeline, reference: Reference) -> None:
+    def verify(self, pipeline: Pipeline, reference: Reference, tolerance: float = 0.0) -> None:
         """Refuse a pipeline that does not give what the model's own call does, in the same precision."""
         dtype = reference.dtype
         try:
-            reference.errors(pipeline, pipeline.output_names, None, dtype, DEFAULT_TOLERANCE[dtype])
+            reference.errors(pipeline, pipeline.output_names, None, dtype, max(tolerance, DEFAULT_TOLERANCE[dtype]))
         except Inexact as error:
             raise ExportError(
                 f"Once frozen, this {type(self.model).__name__} gives another {error.name}, by {error.size:.1e}.\n"

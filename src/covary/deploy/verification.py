@@ -43,7 +43,8 @@ class Probes:
     ) -> None:
         self.examples, self.free, self.dtype = examples, free, dtype
         if free is None:
-            self.rows = [x.detach().flatten(1) for x in examples]
+            pairs = zip(examples, data or examples, strict=True)
+            self.rows = [x.detach().flatten(1).to(own.dtype) for x, own in pairs]
         else:
             pairs = zip(data or examples, examples, strict=True)
             self.rows = [_with_batch(x, as_points(like).shape[free:-2]) for x, like in pairs]

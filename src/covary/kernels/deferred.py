@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ from torch import Tensor
 from covary import settings
 from covary._runtime.binding import Snapshot, module_tensors, with_module_tensors
 from covary._runtime.capture import capturing, needs_plain_autograd
+from covary._runtime.tensors import has_float64
+from covary._runtime.widening import Widening, takes_phases
 from covary.covariance import Covariance, KernelCall
 from covary.kernels.trace_term import keeping_trace_terms
 
@@ -42,6 +45,9 @@ def deferred_forward(kernel: Kernel, left: Tensor, right: Tensor | None, params:
     outputs = kernel.num_outputs_per_input(left, columns)
     # A prediction is read later, and must not change if the kernel does in between.
     snapshot = None if kernel.training or needs_plain_autograd() else _KernelSnapshot(kernel, tensors)
+    result = max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype())
+    # A phase of a thousand periods has four digits left in float32. The built-in periodic kernels widen theirs too.
+    wide = torch.float32 in dtypes and has_float64(left.device) and not torch.compiler.is_dynamo_compiling()
     return KernelCall(
         keeping_trace_terms(kernel, partial(_call_forward, kernel, params, snapshot)),
         left,
@@ -51,7 +57,8 @@ def deferred_forward(kernel: Kernel, left: Tensor, right: Tensor | None, params:
         batch=kernel.batch_shape,
         outputs=outputs if isinstance(outputs, tuple) else (outputs, outputs),
         split=params.get("last_dim_is_batch", False),
-        result=max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype()),
+        result=result,
+        wide=wide and takes_phases(kernel),
     )
 
 
@@ -79,11 +86,14 @@ def _call_forward(
     right: Tensor,
     diag: bool,
     *tensors: Tensor,
+    wide: bool = False,
 ) -> Any:
-    if snapshot is None:
-        return _run_forward(with_module_tensors(kernel, tensors), params, left, right, diag)
-    with settings.restored(snapshot.settings):
-        return _run_forward(snapshot.with_tensors(tensors), params, left, right, diag)
+    kernel = with_module_tensors(kernel, tensors) if snapshot is None else snapshot.with_tensors(tensors)
+    with nullcontext() if snapshot is None else settings.restored(snapshot.settings):
+        if not wide:
+            return _run_forward(kernel, params, left, right, diag)
+        with Widening():
+            return _run_forward(kernel, params, left, right, diag)
 
 
 def _run_forward(kernel: Kernel, params: dict[str, Any], left: Tensor, right: Tensor, diag: bool) -> Any:

@@ -142,11 +142,11 @@ def keeping_trace_terms(kernel: torch.nn.Module, forward: Callable[..., Any]) ->
     return partial(_run_keeping_terms, kernel, parts, next(_CLOCK), forward) if parts else forward
 
 
-def _run_keeping_terms(_kernel: Any, parts: list[Any], called_at: int, forward: Callable[..., Any], *args: Any) -> Any:
+def _run_keeping_terms(_kernel: Any, parts: list[Any], called_at: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The kernel comes first, where `_may_hide_approximation` looks for it."""
     bound = [(part, term) for part in parts if getattr(term := _term_of(part), "bound_at", 0) > called_at]
     try:
-        return forward(*args)
+        return forward(*args, **kwargs)
     finally:
         for part, term in bound:
             part.update_added_loss_term(TERM_NAME, term)

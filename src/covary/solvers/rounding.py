@@ -1,7 +1,6 @@
 """How large the float32 rounding error of a covariance's entries is, and how to evaluate them in float64."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import reduce
 
 import torch
@@ -63,14 +62,9 @@ def bound_suits_float32(priors: Sequence[Covariance], noise: Covariance) -> bool
 
 
 def in_float64(covariance: Covariance, like: Tensor) -> Covariance:
-    """``covariance.to(like)``, in which a user's kernel gets float64 inputs too, if it can take them."""
+    """``covariance.to(like)``, in which a user's kernel computes in float64 too."""
 
-    def with_wide_inputs(leaf: Covariance) -> Covariance:
-        if isinstance(leaf, KernelCall) and leaf.left.dtype == torch.float32 and leaf.device == like.device:
-            wide = leaf.replace(left=leaf.left.double(), right=None if leaf.right is None else leaf.right.double())
-            with suppress(RuntimeError), torch.no_grad():  # a product with its float32 weights does not promote
-                wide.take_points(slice(2), slice(2)).to_dense()
-                return wide
-        return leaf
+    def widened(leaf: Covariance) -> Covariance:
+        return leaf.replace(wide=True) if isinstance(leaf, KernelCall) and leaf.left.dtype == torch.float32 else leaf
 
-    return covariance.to(like).map_leaves(with_wide_inputs)
+    return covariance.to(like).map_leaves(widened)

@@ -27,8 +27,7 @@ def translated(module: torch.nn.Module, signature: Signature) -> Any:
     )
     assert program is not None
     fold_constants(program.model)
-    if has_float64:
-        narrow_the_rest(program.model)
+    narrow_the_rest(program.model)
     return program.model
 
 
