@@ -23,7 +23,7 @@ from covary.deploy.blocks import Blocks, in_calls_of, plan_blocks
 from covary.deploy.branches import settled_reads
 from covary.deploy.disclosure import training_data_in
 from covary.deploy.flat import Flat
-from covary.deploy.foreign import as_native, example_inputs
+from covary.deploy.foreign import as_native
 from covary.deploy.formats import format_of, quietly
 from covary.deploy.formats.base import Format, Runner, Signature, Written
 from covary.deploy.freezing import Source, condition, lower_rank
@@ -165,8 +165,9 @@ def export(
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
     model, head, described, notes, likelihood = packed(model, likelihood, dtype)
-    given = example_inputs(example)
-    source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients), given)
+    described = {"model": type(model).__name__} | described
+    model, likelihood, given = as_native(model, likelihood, example)
+    source = Source(model, likelihood, head, Outputs(variance, covariance, gradients), given)
     with (
         writing as draft,
         torch.inference_mode(False),
@@ -179,7 +180,7 @@ def export(
         tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
         known, targets = pipeline.known_points(like=given[0] if len(given) == 1 else None)
         examples = checked_examples(given, known, pipeline.is_custom)
-        metadata = _metadata(source.model, pipeline) | described
+        metadata = _metadata(pipeline) | described
         metadata["feature_names"] = _checked_names(feature_names, examples[0]) or described.get("feature_names")
         if path.suffix.lower() == ".c" and any(member.has_layers for member in pipeline.members):
             raise ExportError(f"{metadata['model']} is a deep GP, which cannot be written as C. Use .onnx or .pt2.")
@@ -289,14 +290,13 @@ def _checked_names(names: Sequence[str] | None, x: Tensor) -> list[str] | None:
     return found
 
 
-def _metadata(model: Any, pipeline: Pipeline) -> dict[str, Any]:
+def _metadata(pipeline: Pipeline) -> dict[str, Any]:
     noise = {gp for part in pipeline.modules() if isinstance(part, Likelihood) for gp in part.modules()}
     exact = [gp for gp in pipeline.modules() if isinstance(gp, ExactGP) and gp not in noise]
     sizes = [gp.train_inputs[0].shape[-2] for gp in exact if gp.train_inputs]
     likelihood = innermost(pipeline.members[0].likelihood)
     return {
         "covary_version": covary.__version__,
-        "model": type(model).__name__,
         "likelihood": likelihood and type(likelihood).__name__,
         "feature_names": None,
         "training_size": sum(sizes) if sizes else None,

@@ -20,11 +20,11 @@ def example_inputs(example: Example) -> list[Tensor]:
     return given
 
 
-def as_native(model: Any, likelihood: Any, example: Example) -> tuple[Any, Any]:
-    """The model and the likelihood themselves, or their conversions if they hold anything of GPyTorch's."""
+def as_native(model: Any, likelihood: Any, example: Example) -> tuple[Any, Any, list[Tensor]]:
+    """The model, the likelihood and the example inputs, converted if they hold anything of GPyTorch's."""
     if not (is_foreign(model) or is_foreign(likelihood)):
-        return model, likelihood
+        return model, likelihood, example_inputs(example)
     # The core's only import from compat. A covary model never reaches it.
-    from covary.compat.conversion import converted
+    from covary.compat.conversion import servable
 
-    return converted(model, likelihood, example)
+    return servable(model, likelihood, example_inputs(example))

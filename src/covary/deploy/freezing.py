@@ -13,7 +13,7 @@ from covary._runtime.entry import entry_point
 from covary._runtime.randomness import seeded
 from covary._runtime.tensors import as_points, has_float64
 from covary.deploy.calling import gps_in, predicting
-from covary.deploy.foreign import as_native, example_inputs
+from covary.deploy.foreign import as_native
 from covary.deploy.gradients import match_differences
 from covary.deploy.inputs import checked_examples, rows_to_probe
 from covary.deploy.isolating import CopiedTensors, Isolator
@@ -86,8 +86,8 @@ def freeze(
         (torch.Size([5]), torch.Size([5]))
     """
     model, head, _, _, likelihood = packed(model, likelihood, dtype)
-    given = example_inputs(example)
-    source = Source(*as_native(model, likelihood, given), head, Outputs(variance, covariance, gradients), given)
+    model, likelihood, given = as_native(model, likelihood, example)
+    source = Source(model, likelihood, head, Outputs(variance, covariance, gradients), given)
     with torch.inference_mode(False), torch.no_grad(), entry_point():
         if dtype is None and source.dtype == torch.float32 and has_float64(source.device):
             with suppress(RuntimeError):  # its forward may work in float32 alone

@@ -3,12 +3,17 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from covary._runtime.copying.origins import derives_from, is_foreign
+from covary._runtime.copying.origins import derives_from, is_foreign, parts_of
 from covary.compat.conversion.botorch_translator import BoTorchTranslator
+from covary.compat.conversion.posteriors import PosteriorOf, WholeTranslator, raw_inputs
 from covary.compat.conversion.reference import exact_settings
+from covary.compat.conversion.translator import Translator
 from covary.compat.conversion.verifying import verify
+from covary.compat.private import attach
 from covary.deploy.foreign import Example, example_inputs
+from covary.errors import ConversionError
 
 
 def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
@@ -39,10 +44,27 @@ def from_gpytorch(model: torch.nn.Module, *, example: Example = None) -> Any:
     return converted(None, model, example)[1] if alone else converted(model, None, example)[0]
 
 
-def converted(model: Any, likelihood: Any, example: Example = None) -> tuple[Any, Any]:
+def servable(model: Any, likelihood: Any, examples: list[Tensor]) -> tuple[Any, Any, list[Tensor]]:
+    """What `freeze` and `export` serve, with inputs for it: the conversion, or else BoTorch's own ``posterior``."""
+    try:
+        return *converted(model, likelihood, examples), examples
+    except ConversionError:
+        if not (isinstance(model, torch.nn.Module) and parts_of([model], "botorch", "Model")):
+            raise
+    if derives_from(model, "botorch", "Model"):
+        if likelihood is not None and likelihood is not getattr(model, "likelihood", None):
+            raise TypeError("A BoTorch model predicts under its own noise. Pass likelihood=model.likelihood, or none.")
+        model, likelihood, examples = PosteriorOf(model, likelihood is not None), None, examples or raw_inputs(model)
+    attach()
+    return *converted(model, likelihood, examples, WholeTranslator), examples
+
+
+def converted(
+    model: Any, likelihood: Any, example: Example = None, translator: type[Translator] = BoTorchTranslator
+) -> tuple[Any, Any]:
     """Convert whichever of the two hold GPyTorch modules, as at least one must. Shared parts stay shared."""
     roots = {name: part for name, part in (("model", model), ("likelihood", likelihood)) if is_foreign(part)}
     with exact_settings(list(roots.values())):
-        twins = BoTorchTranslator(roots).translate()
-        verify(roots, twins, example_inputs(example))
+        twins = translator(roots).translate()
+        verify(roots, twins, example_inputs(example), translator)
     return twins.get("model", model), twins.get("likelihood", likelihood)

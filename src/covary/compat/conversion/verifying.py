@@ -13,10 +13,9 @@ from covary._runtime.copying.copier import Copier
 from covary._runtime.copying.origins import derives_from, parts_of
 from covary._runtime.randomness import generators
 from covary._runtime.tensors import as_points, float64_device
-from covary.compat.conversion.botorch_translator import BoTorchTranslator
 from covary.compat.conversion.quantities import PROBE_COUNT, Quantity, differences, likelihood_outputs, predictions
 from covary.compat.conversion.reference import float64_sums, kept_rows, reference_for, with_dynamic_grids
-from covary.compat.conversion.translator import ADVICE, conversion_error
+from covary.compat.conversion.translator import ADVICE, Translator, conversion_error
 from covary.deploy.probing import probe_points
 from covary.errors import ConversionError
 from covary.models import GP, ExactGP, IndependentModelList
@@ -41,6 +40,7 @@ class _Subject(NamedTuple):
     """One model or likelihood to check, identified by its position so that it can be found in any copy of the roots."""
 
     root: str
+    translator: type[Translator]
     positions: tuple[int, ...] = ()
     """In a list of models, and in any list inside that."""
 
@@ -63,12 +63,12 @@ class _Subject(NamedTuple):
             return predictions(model, likelihood if observed else None, points)
 
 
-def verify(roots: Roots, twins: Roots, given: list[Tensor]) -> None:
+def verify(roots: Roots, twins: Roots, given: list[Tensor], translator: type[Translator]) -> None:
     """Check each model among the ``roots``, or else the likelihood. ``given`` are the user's example inputs."""
     if "model" not in roots:
-        _check(_Subject("likelihood"), roots, given, points_first=False)
+        _check(_Subject("likelihood", translator), roots, given, points_first=False)
         return
-    for subject in _models(_Subject("model"), twins):
+    for subject in _models(_Subject("model", translator), twins):
         source, twin = subject.within(roots), subject.within(twins)
         if not (known := _example_points(twin, given)):
             advice = "Pass some: covary.from_gpytorch(model, example=x)."
@@ -154,7 +154,7 @@ def _compare(
     subject: _Subject, reference: Roots, points: list[Tensor], observed: bool, expected: list[Quantity]
 ) -> None:
     """Convert the reference, and raise a `ConversionError` unless its twin predicts the ``expected`` quantities."""
-    translator = BoTorchTranslator(with_dynamic_grids(reference))
+    translator = subject.translator(with_dynamic_grids(reference))
     twins, root = translator.translate(), next(iter(reference.values()))
     read = partial(subject.quantities, points=points, observed=observed)
 

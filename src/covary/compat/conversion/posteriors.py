@@ -1,0 +1,98 @@
+"""Serving any BoTorch model by its own ``posterior``, where its transforms do not fold into a GP's constants.
+
+BoTorch's code is then rebuilt over covary as a user's is. Under `covary.install` it needs no rebuilding.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary._runtime.copying.origins import derives_from, package_of
+from covary.compat.conversion.translator import Translator
+
+_NODES = 48  # of the Gauss-Hermite rule
+
+
+class PosteriorOf(torch.nn.Module):
+    """Calls ``model.posterior``, and gives its normal distribution, or else its mean and variance.
+
+    They are ``[..., n]`` for one output and ``[..., n, m]`` for several. ``noisy`` adds the observation noise.
+    """
+
+    def __init__(self, model: Any, noisy: bool) -> None:
+        super().__init__()
+        self.model, self.noisy, self.by_call = model, noisy, False
+
+    def forward(self, x: Tensor) -> Any:
+        kind = _base(self.model, "GPyTorchModel") if self.by_call else type(self.model)
+        posterior = kind.posterior(self.model, x, observation_noise=self.noisy)
+        normal = getattr(posterior, "distribution", None)
+        if hasattr(normal, "lazy_covariance_matrix") and not hasattr(posterior, "mixture_mean"):
+            return normal
+        return tuple(moment.squeeze(-1) for moment in _moments(posterior))
+
+
+def _base(model: Any, name: str) -> Any:
+    return next(kind for kind in type(model).__mro__ if package_of(kind) == "botorch" and kind.__name__ == name)
+
+
+def _moments(posterior: Any) -> tuple[Tensor, Tensor]:
+    """The mean and variance ``[..., n, m]``, over an ensemble's members too, and by quadrature if BoTorch has none."""
+    if derives_from(posterior, "botorch", "PosteriorList"):
+        means, variances = zip(*map(_moments, posterior.posteriors), strict=True)
+        return torch.cat(means, -1), torch.cat(variances, -1)
+    inner, transforms = posterior, []
+    while derives_from(inner, "botorch", "TransformedPosterior"):
+        inner, transforms = inner._posterior, [inner.sample_transform, *transforms]
+    try:
+        mean, variance = posterior.mean, posterior.variance
+    except NotImplementedError:
+        mean, variance = _by_quadrature(inner.mean, inner.variance, transforms)
+    if not hasattr(inner, "mixture_mean"):
+        return mean, variance
+    return mean.mean(-3), (variance + (mean - mean.mean(-3, keepdim=True)).square()).mean(-3)
+
+
+def _by_quadrature(mean: Tensor, variance: Tensor, transforms: list[Callable[[Tensor], Tensor]]) -> tuple[Tensor, Tensor]:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
+    shape = (-1, *[1] * mean.dim())
+    values = mean + variance.sqrt() * mean.new_tensor(nodes.tolist()).reshape(shape)
+    for transform in transforms:
+        values = transform(values)
+    shares = mean.new_tensor((weights / weights.sum()).tolist()).reshape(shape)
+    average = (shares * values).sum(0)
+    return average, (shares * (values - average).square()).sum(0)
+
+
+def raw_inputs(model: Any) -> list[Tensor]:
+    """A BoTorch model's training inputs as its ``posterior`` takes them. Empty if they cannot be told."""
+    while hasattr(model, "models"):
+        model = model.models[0]
+    if getattr(model, "_has_transformed_inputs", False):
+        x = model._original_train_inputs
+    elif getattr(model, "train_inputs", None):
+        x = model.train_inputs[0]
+    else:  # a variational model's inner GP has them, transformed
+        with suppress(AttributeError, NotImplementedError, TypeError):
+            x = model.model.train_inputs[0]
+            return [(model.input_transform.untransform(x) if hasattr(model, "input_transform") else x).detach()]
+        return []
+    return [x.detach().reshape(-1, *x.shape[-2:])[0]]
+
+
+class WholeTranslator(Translator):
+    """A `Translator` whose twins keep BoTorch's interface."""
+
+    def kept_bases(self, value: type) -> list[type]:
+        return list(value.__bases__)
+
+    def module(self, value: torch.nn.Module) -> torch.nn.Module:
+        result = super().module(value)
+        if isinstance(result, PosteriorOf) and derives_from(result.model, "botorch", "KroneckerMultiTaskGP"):
+            # Its posterior solves again at each call, to prepare for sampling. The GP's own call has the same moments.
+            result.by_call = type(result.model).posterior is _base(result.model, "KroneckerMultiTaskGP").posterior
+        return result
