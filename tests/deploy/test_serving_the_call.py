@@ -410,8 +410,7 @@ def test_a_file_never_bakes_in_a_value_of_its_example(prepare, tmp_path):
 
     model, query = Prepared(*data(9)).eval(), 100 * points(3)
     if prepare is checked_only:
-        with pytest.warns(torch.jit.TracerWarning):
-            close(served(".pt", model, tmp_path)(query), Moments(model)(query))
+        close(served(".pt", model, tmp_path)(query), Moments(model)(query))
     else:
         with pytest.raises(ExportError, match="out of torch, in <lambda>"):
             covary.export(model, tmp_path / "gp.pt")

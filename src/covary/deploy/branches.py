@@ -70,7 +70,9 @@ class _Tracker(TorchFunctionMode):
             result = self.answer(Read(name, stack, follows), func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        changed = [each for each in (operands[:1] if name == "__setitem__" else tree_leaves(result)) if torch.is_tensor(each)]
+        changed = [
+            each for each in (operands[:1] if name == "__setitem__" else tree_leaves(result)) if torch.is_tensor(each)
+        ]
         if any(follows):
             # Writing to a view, as in x[:, 0].copy_(y), writes to its base too.
             in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
@@ -167,7 +169,9 @@ def depends_on_reads(predict: Predict, inputs: Sequence[Tensor]) -> bool:
     return bool(_Trial(predict, inputs).open)
 
 
-def settled_reads(predict: Predict, inputs: Sequence[Tensor], stored: Sequence[Sequence[Tensor]]) -> tuple[Answers, list[str]]:
+def settled_reads(
+    predict: Predict, inputs: Sequence[Tensor], stored: Sequence[Sequence[Tensor]]
+) -> tuple[Answers, list[str]]:
     """Refuse code that takes a value of its inputs into Python, and then computes something that depends on it.
 
     Each such read is tried with other answers. One that changes nothing only logs, and one that leads to a ``raise``

@@ -142,7 +142,9 @@ def keeping_trace_terms(kernel: torch.nn.Module, forward: Callable[..., Any]) ->
     return partial(_run_keeping_terms, kernel, parts, next(_CLOCK), forward) if parts else forward
 
 
-def _run_keeping_terms(_kernel: Any, parts: list[Any], called_at: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_keeping_terms(
+    _kernel: Any, parts: list[Any], called_at: int, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     """The kernel comes first, where `_may_hide_approximation` looks for it."""
     bound = [(part, term) for part in parts if getattr(term := _term_of(part), "bound_at", 0) > called_at]
     try:

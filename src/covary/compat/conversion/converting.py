@@ -7,7 +7,7 @@ from torch import Tensor
 
 from covary._runtime.copying.origins import derives_from, is_foreign, parts_of
 from covary.compat.conversion.botorch_translator import BoTorchTranslator
-from covary.compat.conversion.posteriors import PosteriorOf, WholeTranslator, raw_inputs
+from covary.compat.conversion.posteriors import PosteriorOf, WholeTranslator, after_first_call, raw_inputs
 from covary.compat.conversion.reference import exact_settings
 from covary.compat.conversion.translator import Translator
 from covary.compat.conversion.verifying import verify
@@ -54,7 +54,8 @@ def servable(model: Any, likelihood: Any, examples: list[Tensor]) -> tuple[Any, 
     if derives_from(model, "botorch", "Model"):
         if likelihood is not None and likelihood is not getattr(model, "likelihood", None):
             raise TypeError("A BoTorch model predicts under its own noise. Pass likelihood=model.likelihood, or none.")
-        model, likelihood, examples = PosteriorOf(model, likelihood is not None), None, examples or raw_inputs(model)
+        examples = examples or raw_inputs(model)
+        model, likelihood = after_first_call(PosteriorOf(model, likelihood is not None), examples), None
     attach()
     return *converted(model, likelihood, examples, WholeTranslator), examples
 

@@ -11,10 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covary._runtime.copying.copier import Copier
 from covary._runtime.copying.origins import derives_from, package_of
+from covary._runtime.randomness import forked_rng
 from covary.compat.conversion.translator import Translator
 
 _NODES = 48  # of the Gauss-Hermite rule
+_KRONECKER = "KroneckerMultiTaskGP"
 
 
 class PosteriorOf(torch.nn.Module):
@@ -31,7 +34,9 @@ class PosteriorOf(torch.nn.Module):
         kind = _base(self.model, "GPyTorchModel") if self.by_call else type(self.model)
         posterior = kind.posterior(self.model, x, observation_noise=self.noisy)
         normal = getattr(posterior, "distribution", None)
-        if hasattr(normal, "lazy_covariance_matrix") and not hasattr(posterior, "mixture_mean"):
+        # A Kronecker model's own distribution has only the diagonal, and an ensemble's is a batch of its members'.
+        marginal = derives_from(self.model, "botorch", _KRONECKER) or hasattr(posterior, "mixture_mean")
+        if hasattr(normal, "lazy_covariance_matrix") and not marginal:
             return normal
         return tuple(moment.squeeze(-1) for moment in _moments(posterior))
 
@@ -47,7 +52,7 @@ def _moments(posterior: Any) -> tuple[Tensor, Tensor]:
         return torch.cat(means, -1), torch.cat(variances, -1)
     inner, transforms = posterior, []
     while derives_from(inner, "botorch", "TransformedPosterior"):
-        inner, transforms = inner._posterior, [inner.sample_transform, *transforms]
+        inner, transforms = inner._posterior, [inner._sample_transform, *transforms]
     try:
         mean, variance = posterior.mean, posterior.variance
     except NotImplementedError:
@@ -57,7 +62,9 @@ def _moments(posterior: Any) -> tuple[Tensor, Tensor]:
     return mean.mean(-3), (variance + (mean - mean.mean(-3, keepdim=True)).square()).mean(-3)
 
 
-def _by_quadrature(mean: Tensor, variance: Tensor, transforms: list[Callable[[Tensor], Tensor]]) -> tuple[Tensor, Tensor]:
+def _by_quadrature(
+    mean: Tensor, variance: Tensor, transforms: list[Callable[[Tensor], Tensor]]
+) -> tuple[Tensor, Tensor]:
     nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
     shape = (-1, *[1] * mean.dim())
     values = mean + variance.sqrt() * mean.new_tensor(nodes.tolist()).reshape(shape)
@@ -84,6 +91,16 @@ def raw_inputs(model: Any) -> list[Tensor]:
     return [x.detach().reshape(-1, *x.shape[-2:])[0]]
 
 
+def after_first_call(served: PosteriorOf, examples: list[Tensor]) -> PosteriorOf:
+    """A copy of an untrained variational model, with the random start that its own next call would draw."""
+    if not examples or all(getattr(part, "variational_params_initialized", True) for part in served.modules()):
+        return served
+    started = Copier()(served)
+    with forked_rng(examples[0].device), torch.no_grad(), suppress(RuntimeError):  # the check will say why it fails
+        started(examples[0])
+    return started
+
+
 class WholeTranslator(Translator):
     """A `Translator` whose twins keep BoTorch's interface."""
 
@@ -92,7 +109,7 @@ class WholeTranslator(Translator):
 
     def module(self, value: torch.nn.Module) -> torch.nn.Module:
         result = super().module(value)
-        if isinstance(result, PosteriorOf) and derives_from(result.model, "botorch", "KroneckerMultiTaskGP"):
+        if isinstance(result, PosteriorOf) and derives_from(result.model, "botorch", _KRONECKER):
             # Its posterior solves again at each call, to prepare for sampling. The GP's own call has the same moments.
-            result.by_call = type(result.model).posterior is _base(result.model, "KroneckerMultiTaskGP").posterior
+            result.by_call = type(result.model).posterior is _base(result.model, _KRONECKER).posterior
         return result

@@ -51,6 +51,8 @@ class Written(NamedTuple):
     runtime: str
     notes: Sequence[str] = ()
     checked: bool = True
+    in_float32: Callable[[], Runner | None] | None = None
+    """Loads it as a runtime does that has only float32. That is ``run`` itself if it has no float64."""
 
 
 class Format(NamedTuple):

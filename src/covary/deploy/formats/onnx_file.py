@@ -15,23 +15,38 @@ from covary.deploy.formats.onnx_graph import hide_float64_scales, translated
 def write(module: torch.nn.Module, signature: Signature, path: Path) -> Written:
     import onnx_ir
 
-    model = graph_of(module, signature)
+    from covary.deploy.formats.onnx_float32 import in_float32
+
+    model = graph_of(module, signature, against_tf32=True)
     model.metadata_props[METADATA] = signature.metadata
     # A name of its own, so that an older model and its data stay whole until the new one is in place.
     beside = f"{path.name}.{secrets.token_hex(4)}.data" if stored_bytes(model) > sizes.ONNX_INLINE_BYTES else None
     onnx_ir.save(model, path, external_data=beside)
     del model
-    return Written(load(path), FORMAT.runtime)
+    run = load(path)
+
+    def lowered() -> Runner | None:
+        if beside:  # it may not fit in one buffer
+            return None
+        if (file := in_float32(path)) is None:
+            return run
+        narrow = load(file)
+        return lambda *inputs: narrow(*[x.float() if x.is_floating_point() else x for x in inputs])
+
+    return Written(run, FORMAT.runtime, in_float32=lowered)
 
 
-def graph_of(module: torch.nn.Module, signature: Signature) -> Any:
+def graph_of(module: torch.nn.Module, signature: Signature, against_tf32: bool = False) -> Any:
     """The module as an ``onnx_ir.Model``: in blocks if a size is free, and otherwise folded."""
     import onnx_ir.passes.common as passes
 
     from covary.deploy.formats.onnx_fixed import folded
+    from covary.deploy.formats.onnx_float32 import protect_products
     from covary.deploy.formats.onnx_loop import in_blocks
 
     model = translated(module, signature)
+    if against_tf32:
+        protect_products(model.graph)
     if not signature.blocks.axes:
         return folded(model, [x.numpy() for x in signature.example])
     hide_float64_scales(model.graph)
