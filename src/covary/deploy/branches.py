@@ -30,7 +30,7 @@ _SHIFTS = [sign * 4.0**power for power in (15, *range(-5, 15)) for sign in (1, -
 
 
 class Read(NamedTuple):
-    """One place at which values leave torch, or at which a mask sets a size. It is the same in every copy of a model."""
+    """One place at which values leave torch, or at which a mask sets a size. A model's copies share it."""
 
     operation: str
     stack: tuple[tuple[CodeType, int], ...]
@@ -238,7 +238,7 @@ def _is_check(predict: Predict, inputs: Sequence[Tensor], read: Read, usual: _Tr
 
 
 def _is_deliberate(error: Exception) -> bool:
-    """Whether it comes from a ``raise`` or ``assert`` that is not the library's, or from building the message of one."""
+    """Whether it comes from a ``raise`` or ``assert`` outside the library, or from building the message of one."""
     last = error.__traceback__
     while last and last.tb_next and last.tb_next.tb_frame.f_code.co_name != "__torch_function__":
         last = last.tb_next
@@ -253,7 +253,7 @@ def _refusal(read: Read) -> ExportError:
     return ExportError(
         f"The model takes values of its inputs out of torch, in {read.place}: to branch on them, or into NumPy or a "
         "Python number. A file would keep the values of one example.\n"
-        "Use torch.where for a branch, and torch's own operations for a scaler. covary.freeze serves the model as it is."
+        "Use torch.where for a branch, and torch's own operations for a scaler. covary.freeze serves it as it is."
     )
 
 
