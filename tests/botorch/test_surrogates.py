@@ -35,7 +35,7 @@ def test_the_standard_fit_finds_botorch_s_optimum(outputs, known):
     ours, theirs = StandardSurrogate(*given), SingleTaskGP(*given)
     report = ours.fit()
     fit_gpytorch_mll(gpytorch.ExactMarginalLogLikelihood(theirs.likelihood, theirs))
-    assert report.converged and report.iterations < 8  # the closed form had got there
+    assert report.converged and report.evaluations < 30  # the whole search, by Newton steps
     torch.testing.assert_close(ours.covar_module.lengthscale, theirs.covar_module.lengthscale, rtol=0.02, atol=0)
 
 

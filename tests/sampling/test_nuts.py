@@ -544,10 +544,10 @@ def test_mistakes_are_named_and_leave_the_model_as_it_was():
                 raise KeyError("from the user's forward")
             return super().forward(x)
 
-    model = Failing(x, y, _length())
+    model = Failing(x, y, _length() * Unbatched())  # a kernel of one's own needs forward at every step
     with pytest.raises(KeyError, match="user's forward"):
         covary.sample_hyperparameters(model)
-    assert model.num_draws == 0 and not model.covar_module.raw_lengthscale.any()
+    assert model.num_draws == 0 and not model.covar_module.kernels[0].raw_lengthscale.any()
 
 
 def test_chains_that_disagree_draw_a_warning():
