@@ -85,10 +85,10 @@ def test_the_user_s_names_stay_text(drag):
 
 @slow
 def test_threads_with_small_stacks_get_their_own_gradients(tmp_path):
-    x, query = torch.rand(300, 24), torch.rand(4, 24)
-    model = Exact(x, x.sum(-1).sin(), kernels.MaternKernel(0.5, ard_num_dims=24))
+    x, query = torch.rand(300, 16), torch.rand(4, 16)
+    model = Exact(x, x.sum(-1).sin(), kernels.MaternKernel(0.5, ard_num_dims=16))
     path = covary.export(model, tmp_path / "wide.c", gradients=True, rank=20).path
-    assert int(re.search(r"STACK_BYTES (\d+)", path.with_suffix(".h").read_text())[1]) < 20 * 8 * len(x)
+    assert int(re.search(r"STACK_BYTES (\d+)", path.with_suffix(".h").read_text())[1]) < x.nbytes
     call, found = compiled(path), {}
     usual = threading.stack_size(2**18)
     try:
@@ -103,7 +103,9 @@ def test_threads_with_small_stacks_get_their_own_gradients(tmp_path):
     expected = covary.freeze(model, gradients=True, rank=20)(query)
     for i in range(4):
         close(
-            [torch.stack(each) for each in zip(*found[i], strict=True)], [y[i].expand(200, -1) for y in expected], 1e-8
+            [torch.stack(each) for each in zip(*found[i], strict=True)],
+            [y[i].reshape(1, -1).expand(200, -1) for y in expected],
+            1e-8,
         )
 
 
@@ -135,13 +137,13 @@ def test_every_family_is_right_or_refused_by_name(name, tmp_path):
 def test_an_index_out_of_range_reads_no_foreign_memory(tmp_path):
     class Tabled(Exact):
         def forward(self, x):
-            return super().forward(x) + self.table[x[..., -1].long()]
+            return covary.distributions.MultivariateNormal(self.table[x[..., -1].long()], self.covar_module(x))
 
     model, query = Tabled(*data(9)).eval(), points(1)
     model.table = torch.tensor([0.1, 0.2, 0.3])
     call = compiled(covary.export(model, tmp_path / "gp.c").path)
     close(call(query), Moments(model)(query), 1e-10)
-    assert all(call(torch.tensor([0, 0, 0, index]))[0].isnan() for index in (3, -4, 1e15, 1e300, torch.nan))
+    assert all(call(torch.tensor([0.0, 0, 0, index]))[0].isnan() for index in (3, -4, 1e15, 1e300, torch.nan))
 
 
 @slow

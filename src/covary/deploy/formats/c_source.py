@@ -68,6 +68,7 @@ def source(generated: str, name: str, arguments: Sequence[Argument]) -> tuple[st
     definitions, parameters, body = parts.groups()
     definitions = re.sub(r"^extern const .*\n", "", definitions, flags=re.MULTILINE)
     definitions = re.sub(r"^const ", "static const ", definitions, flags=re.MULTILINE)
+    definitions = definitions.replace(", const int64_t ", ", EMX_UNUSED const int64_t ")  # sizes that are built in
 
     arrays, calls, written = {}, [], set()
     for line in filter(None, map(str.strip, body.splitlines())):
