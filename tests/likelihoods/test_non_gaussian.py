@@ -267,6 +267,16 @@ def test_softmax_tells_points_from_features_when_there_are_as_many():
         likelihood(torch.randn(3, 4))
 
 
+@pytest.mark.parametrize("points", [1, 3, N])
+@pytest.mark.parametrize("training", [True, False])
+def test_softmax_takes_a_normal_over_the_features_at_each_point(points, training):
+    likelihood, mean = likelihoods.SoftmaxLikelihood(N, 3).train(training), torch.randn(points, N)
+    joint = covary.distributions.MultitaskMultivariateNormal(mean, 1e-12 * torch.eye(points * N))
+    expected, each = (mean @ likelihood.mixing_weights.T).softmax(-1), joint.to_data_independent_dist(0.0)
+    close(likelihood(each).probs.mean(0), expected, 1e-4)
+    close(likelihood.expected_log_prob(torch.zeros(points).long(), each), expected[:, 0].log(), 1e-4)
+
+
 @both_scores
 def test_the_likelihood_with_missing_observations_needs_no_policy(score):
     f, y = moments(), torch.tensor([0.3, math.nan, 1.0, math.nan, -2.0])

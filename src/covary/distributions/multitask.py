@@ -173,7 +173,9 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         blocks = [
             torch.stack([covariance.submatrix(rows, columns).diagonal() for columns in spans], -1) for rows in spans
         ]
-        return MultivariateNormal(self.mean, torch.stack(blocks, -2)).add_jitter(jitter_val)
+        each = MultivariateNormal(self.mean, torch.stack(blocks, -2)).add_jitter(jitter_val)
+        each._covary_is_over_tasks = True
+        return each
 
     # Density and samples.
 

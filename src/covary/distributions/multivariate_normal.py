@@ -77,6 +77,7 @@ class MultivariateNormal(torch.distributions.MultivariateNormal, Distribution):
     outputs_per_point = 1
     _validate_args = False
     _covary_recomputation: Recomputation | None = None
+    _covary_is_over_tasks = False  # whether its event is the tasks at one point, and its batch the points
 
     def __init__(self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False) -> None:
         covariance = as_covariance(covariance_matrix)

@@ -156,6 +156,9 @@ class SoftmaxLikelihood(Likelihood):
 
 
 def _is_batch(function_dist: Distribution) -> bool:
+    """Whether the features come before the points."""
+    if getattr(function_dist, "_covary_is_over_tasks", False):
+        return False
     # Under Pyro, the points are a batch dimension too.
     return len(function_dist.event_shape) == isinstance(function_dist, MultivariateNormal)
 
@@ -260,11 +263,12 @@ def _refuse_both(kwargs: dict[str, Any]) -> None:
 
 
 def _features_last(likelihood: SoftmaxLikelihood, f: Tensor, batched: bool = False) -> Tensor:
-    """``f`` as ``[..., n, features]``. If ``batched``, the features are known to come before the points."""
+    """``f`` as ``[..., n, features]``. If both its last dimensions fit, ``batched`` says that the features come first."""
     shape = static_shape(f)
-    if not batched and shape[-1] == likelihood.num_features:
+    fits_transposed = len(shape) > 1 and shape[-2] == likelihood.num_features
+    if shape[-1] == likelihood.num_features and not (batched and fits_transposed):
         return f
-    if len(shape) > 1 and shape[-2] == likelihood.num_features:
+    if fits_transposed:
         return f.transpose(-1, -2)
     raise ShapeError(
         f"SoftmaxLikelihood expects {likelihood.num_features} latent functions, but got the shape {tuple(shape)}.\n"
