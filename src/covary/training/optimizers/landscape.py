@@ -71,6 +71,8 @@ class Landscape:
         if end is None:
             return Climb(-math.inf, vector, False)
         at = np.asarray(end.at)
+        if isinstance(end, lbfgs.Progress):  # what was a stall at this tolerance may be none at the next run's
+            end = end._replace(stalls=0)
         self._paused[at.tobytes()] = end._replace(iteration=0), history
         return Climb(-outcome.loss, at, outcome.converged)
 

@@ -87,14 +87,19 @@ def maximize(
         found = objective(at, 2) if promised > 0 else None
         gain = -math.inf if found is None or found.information is None else found.value - here.value
         blocked = found is not None and gain == -math.inf
-        if gain < promised / 4:
-            radius = max(length / 2, _MIN_RADIUS)
+        step, curvature = at - here.at, here.curvature.copy()
+        if gain < promised / 4:  # shrink to the top of a parabola along the step
+            rise = float(here.gradient @ step)
+            share = rise / (2 * (rise - gain)) if -math.inf < gain < rise else 0.5
+            radius = max(min(max(share, 0.2), 0.5) * length, _MIN_RADIUS)
         elif gain > 3 * promised / 4:
             radius = min(2 * radius, _MAX_RADIUS)
-        if found is not None and found.information is not None and gain > 0:
-            curvature = found.information.copy()
-            newton_step.correct(curvature, found.gradient, at - here.at, here.gradient - found.gradient, work[0])
+        if found is not None and gain > 0:
+            change = here.gradient - found.gradient
+            newton_step.correct(curvature, found.information, found.gradient, step, change, work[0])
             here = Progress(here.iteration + 1, radius, at, found.value, found.gradient, curvature)
-        else:
-            here = here._replace(iteration=here.iteration + 1, radius=radius)
+            continue
+        if found is not None and gain > -3 * promised:  # a near miss still shows the curvature
+            newton_step.correct(curvature, curvature, 0 * step, step, here.gradient - found.gradient, work[0])
+        here = here._replace(iteration=here.iteration + 1, radius=radius, curvature=curvature)
     return stopped(False, f"reached max_iterations={max_iterations}")

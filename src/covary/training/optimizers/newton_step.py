@@ -7,36 +7,52 @@ from numpy import ndarray
 from covary._runtime.jit import compiled
 
 _HALVINGS = 40  # of a damping that is sure to keep the step within the radius
+_SHORT_STEP = 0.25  # in every coordinate. The information hardly changes over it.
+_LEAST_SHARE = 0.2  # of the curvature along a step, that one update leaves
 
 
 @compiled
-def correct(curvature: ndarray, gradient: ndarray, step: ndarray, change: ndarray, pushed: ndarray) -> None:
-    """Correct the information in place, for logarithmic coordinates and by a BFGS update with the latest step.
+def correct(
+    curvature: ndarray, information: ndarray, gradient: ndarray, step: ndarray, change: ndarray, pushed: ndarray
+) -> None:
+    """Bring the curvature up to date in place, with a BFGS update by the latest step (Powell's damped form).
+
+    Short steps add up their updates. After any other, the curvature starts again from the information.
 
     As a lengthscale grows without bound, or a variance vanishes, the objective levels off like ``exp(-z)``. Its
     curvature is then about the size of its slope, while the information is the square of that. The long steps of
     such coordinates would also swamp the secant, so it leaves them out.
 
     Args:
-        curvature: ``[k, k]``, the information at the new point.
-        gradient: ``[k]``, there.
+        curvature: ``[k, k]``, by which the step was chosen.
+        information: ``[k, k]``, at the new point. If the step was rejected, this is the ``curvature`` too.
+        gradient: ``[k]``, at the new point, or zero if the step was rejected.
         step, change: That step, and how much the gradient fell in it. Both are overwritten.
         pushed: ``[k]`` to work in.
     """
-    size, seen, expected = len(step), 0.0, 0.0
+    size, seen, expected, is_short = len(step), 0.0, 0.0, True
     for i in range(size):
-        if curvature[i, i] < abs(gradient[i]):
-            step[i] = change[i] = 0.0
+        if information[i, i] < abs(gradient[i]):
+            step[i], change[i], is_short = 0.0, 0.0, False
+        is_short &= abs(step[i]) < _SHORT_STEP
+    for i in range(0 if is_short else size):
+        for j in range(size):
+            curvature[i, j] = information[i, j]
         curvature[i, i] += abs(gradient[i]) / 2
     for i in range(size):
         pushed[i] = 0.0
         for j in range(size):
             pushed[i] += curvature[i, j] * step[j]
         seen, expected = seen + step[i] * change[i], expected + step[i] * pushed[i]
-    if seen > 1e-8 * expected > 0:
+    if not expected > 1e-200:
+        return
+    if seen < _LEAST_SHARE * expected:
+        share, seen = (1 - _LEAST_SHARE) * expected / (expected - seen), _LEAST_SHARE * expected
         for i in range(size):
-            for j in range(size):
-                curvature[i, j] += change[i] * change[j] / seen - pushed[i] * pushed[j] / expected
+            change[i] = share * change[i] + (1 - share) * pushed[i]
+    for i in range(size):
+        for j in range(size):
+            curvature[i, j] += change[i] * change[j] / seen - pushed[i] * pushed[j] / expected
 
 
 @compiled
