@@ -16,6 +16,7 @@ from torch import Tensor
 from covary import linalg
 from covary._runtime import sizes
 from covary._runtime.memory import require_memory
+from covary._runtime.workspace import pooled_array
 from covary.errors import NotPSDError
 from covary.solvers.state_space.system import System
 
@@ -34,10 +35,11 @@ class Gradients(NamedTuple):
 class Sweep:
     """One series. The constructor runs the filter, with jitter if it must, and leaves the log density in ``value``.
 
-    ``times``, ``noise`` and ``residual`` are ``[n]``, in float64 on the CPU, and in any order.
+    ``times``, ``noise`` and ``residual`` are ``[n]``, in float64 on the CPU, and in any order. If the series
+    ``is_long``, the loops are compiled for its size of state.
     """
 
-    def __init__(self, system: System, times: Tensor, noise: Tensor, residual: Tensor) -> None:
+    def __init__(self, system: System, times: Tensor, noise: Tensor, residual: Tensor, *, is_long: bool) -> None:
         from covary.solvers.state_space import recursions
 
         self.recursions, self.layout = recursions, system.layout
@@ -54,7 +56,7 @@ class Sweep:
         require_memory(needed, times.device, what, "Raise StateSpace's tolerance, or multiply fewer kernels.")
         self.kept = np.empty((step, size + 2, size)), np.empty((step, 2))
         self.table = np.zeros((layout.zero + 1, step))
-        form: Any = tuple if count >= sizes.UNROLL_MIN_POINTS and size <= sizes.UNROLL_MAX_STATES else np.array
+        form: Any = tuple if is_long and size <= sizes.UNROLL_MAX_STATES else np.array
         self.shape = form(layout.h.tolist()), form([0.0] * layout.width), layout.start
         self.value = self._with_jitter()
 
@@ -139,7 +141,8 @@ class Sweep:
         banded = self.p[layout.start[:, None] + np.arange(layout.width)]
         decay, turn = (layout.decay * banded).sum(-1), (layout.turn * banded).sum(-1)
         tangents = np.ascontiguousarray([p, rates[:, layout.block] * decay + frequencies[:, layout.block] * turn])
-        rows, gains, alpha = np.empty((len(of_K) + len(of_r), count)), np.empty((count, size + 1)), np.empty(count)
+        shapes = (len(of_K) + len(of_r), count), (count, size + 1), (count,)
+        rows, gains, alpha = (pooled_array(shape, np.float64) for shape in shapes)
         (later, earlier), means = np.zeros((2, 2, size)), np.zeros((len(rows) + 1, size))
 
         def within(chunk: slice, tangents: np.ndarray) -> np.ndarray:
@@ -154,7 +157,7 @@ class Sweep:
         def on_chunk(chunk: slice, minus_alpha: np.ndarray) -> None:
             before, innovations = (kept[: len(minus_alpha)] for kept in self.kept)
             gains[chunk].T[:size], gains[chunk, size], alpha[chunk] = before[:, -1].T, innovations[:, 1], -minus_alpha
-            rows[: len(of_K), chunk] = within(chunk, noise)[of_K] * alpha[chunk]
+            np.multiply(within(chunk, noise)[of_K], alpha[chunk], out=rows[: len(of_K), chunk])
             rows[len(of_K) :, chunk] = within(chunk, residual)[of_r]
             add_slopes(chunk, True, later)
 

@@ -1,4 +1,4 @@
-"""A small dense GP that shares a model's hyperparameters, on which starts can be compared cheaply."""
+"""A GP on fewer rows that shares a model's hyperparameters, on which starts can be compared cheaply."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,14 +15,16 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood,
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import ExactGP
-from covary.solvers import Cholesky
+from covary.solvers import Solver
 from covary.variational.fitting import distribution_of
 from covary.variational.strategy import strategies_of
 
 
 class _Pilot(ExactGP):
-    def __init__(self, source: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor, likelihood: Any) -> None:
-        super().__init__(inputs, targets, likelihood, Cholesky())
+    def __init__(
+        self, source: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor, likelihood: Any, solver: Solver
+    ) -> None:
+        super().__init__(inputs, targets, likelihood, solver)
         self.source = source
 
     def forward(self, *inputs: Tensor) -> MultivariateNormal:
@@ -30,13 +32,16 @@ class _Pilot(ExactGP):
 
 
 @contextmanager
-def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noise: Tensor | None) -> Iterator[Any]:
+def pilot_of(
+    source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noise: Tensor | None, solver: Solver
+) -> Iterator[Any]:
     """The evidence of some rows under a model's exact prior. In the block, its approximation's parameters are frozen.
 
     Args:
         source: A module whose call gives the prior, with a ``likelihood`` that adds noise.
         inputs, targets: The rows.
         known_noise: Their variances, if the likelihood holds one for each row.
+        solver: An exact one.
     """
     likelihood = source.likelihood
     unused = [p for s in strategies_of(source) for p in (s.inducing_points, *distribution_of(s).parameters())]
@@ -58,7 +63,7 @@ def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noi
         for parameter in unused:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
-        yield ExactMarginalLogLikelihood(likelihood, _Pilot(source, inputs, targets, likelihood))
+        yield ExactMarginalLogLikelihood(likelihood, _Pilot(source, inputs, targets, likelihood, solver))
 
 
 def known_noise_of(likelihood: Any) -> Tensor | None:
