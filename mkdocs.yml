@@ -64,6 +64,7 @@ nav:
       - variational.md
       - deep.md
       - sampling.md
+      - paths.md
       - pyro.md
   - bayesian-optimisation.md
   - Shipping:

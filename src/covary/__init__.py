@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from covary.inspection import inspect
     from covary.mlls import ExactMarginalLogLikelihood
     from covary.module import Constrained, Module
-    from covary.sampling import sample_hyperparameters
+    from covary.sampling import sample_hyperparameters, sample_paths
     from covary.sklearn import load as load
     from covary.sklearn import save as save
     from covary.training import fit
@@ -95,6 +95,7 @@ __all__ = [
     "root_decomposition",
     "root_inv_decomposition",
     "sample_hyperparameters",
+    "sample_paths",
     "settings",
     "solve",
     "solvers",
@@ -121,6 +122,7 @@ _HOMES = {
     "load": "sklearn",
     "save": "sklearn",
     "sample_hyperparameters": "sampling",
+    "sample_paths": "sampling",
 }
 
 _INTEGRATIONS = ("botorch", "sklearn")  # each needs its extra, so neither __all__ nor dir() lists it or its names

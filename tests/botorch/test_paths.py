@@ -19,7 +19,9 @@ from covary.botorch import as_model
 pytestmark = pytest.mark.filterwarnings("ignore::botorch.exceptions.BotorchWarning")
 
 
-@pytest.mark.parametrize("kind", ["standard", "normalised", "two outputs", "variational", "sampled", "list"])
+@pytest.mark.parametrize(
+    "kind", ["standard", "normalised", "two outputs", "variational", "sampled", "list", "sum of kernels"]
+)
 def test_drawn_paths_have_the_posterior_s_moments(kind):
     model, x = PAIRS[kind]()[0], torch.rand(4, D)
     paths, posterior = get_matheron_path_model(model, torch.Size([300]))(x), model.posterior(x)
@@ -29,7 +31,7 @@ def test_drawn_paths_have_the_posterior_s_moments(kind):
     assert torch.autograd.gradcheck(function, torch.rand(3, 2, D, requires_grad=True), fast_mode=True)
 
 
-@pytest.mark.parametrize("kind", ["sum of kernels", "multitask"])
+@pytest.mark.parametrize("kind", ["multitask"])
 def test_paths_are_refused_where_the_spectrum_is_unknown(kind):
     model = PAIRS[kind]()[0]
     with pytest.raises(NotImplementedError, match="MaxPosteriorSampling"):
@@ -53,3 +55,13 @@ def test_a_converted_saas_model_has_paths_and_the_posterior_of_its_source():
     with torch.no_grad():
         torch.testing.assert_close(ours.posterior(x).variance, theirs.posterior(x).variance)
         assert PathwiseThompsonSampling(ours)(x[:, :1]).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["normalised", "two outputs", "sampled"])
+def test_sample_paths_of_an_adapter_are_in_its_units(kind):
+    model, x = PAIRS[kind]()[0], torch.rand(5, D)
+    paths, posterior = covary.sample_paths(model, 400, frequencies=16), model.posterior(x)
+    values = paths(x)
+    assert values.shape == (400, *posterior.mean.squeeze(-1).shape)
+    assert ((values.mean(0) - posterior.mean.squeeze(-1)).abs() < 0.3 * posterior.variance.squeeze(-1).sqrt()).all()
+    torch.testing.assert_close(covary.freeze(paths)(x), values)

@@ -146,7 +146,7 @@ def _frozen(
     trim(pipeline, few, for_graph=False)
     if not examples:
         return pipeline, None
-    _overwrite_last_inputs(pipeline, few)
+    overwrite_last_inputs(pipeline, few)
 
     def measure(narrow: Pipeline) -> Pipeline:
         own = source.in_own_precision(rows or examples)
@@ -154,7 +154,7 @@ def _frozen(
             wanted = Reference(pipeline, examples, own, free, gradients, own_dtype)
             wanted.errors(narrow, pipeline.output_names, targets, torch.float32, DEFAULT_TOLERANCE[torch.float32])
         for each in (pipeline, narrow):
-            _overwrite_last_inputs(each, few if each is pipeline else source.in_own_precision(few))
+            overwrite_last_inputs(each, few if each is pipeline else source.in_own_precision(few))
         return narrow
 
     return pipeline, measure
@@ -178,7 +178,7 @@ def _inner_train_inputs(pipeline: Pipeline) -> Sequence[Tensor] | None:
     return next((inputs for inputs in held if inputs and inputs[0].dim() == 2), None)
 
 
-def _overwrite_last_inputs(pipeline: Pipeline, like: Sequence[Tensor]) -> None:
+def overwrite_last_inputs(pipeline: Pipeline, like: Sequence[Tensor]) -> None:
     """A ``forward`` may store its last inputs or features on the model, and those must not be the user's."""
     for inputs in placeholder_rows(like):
         with suppress(*FORWARD_ERRORS):
@@ -192,9 +192,13 @@ class Source(NamedTuple):
     model: Any
     likelihood: Any
     head: Head
-    outputs: Outputs
+    asked: Outputs
     examples: Sequence[Tensor]
     """The user's ``example=``, which may be empty."""
+
+    @property
+    def outputs(self) -> Outputs:
+        return self.head.outputs(self.asked)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -236,11 +240,11 @@ class Source(NamedTuple):
 
     def original(self, dtype: torch.dtype | None, device: str | None) -> Original:
         """The unfrozen reference, in this dtype and on this device. None keeps the model's own."""
-        return Original(*self, dtype, device)
+        return Original(self.model, self.likelihood, self.head, self.outputs, self.examples, dtype, device)
 
     def with_true_gradients(self, pipeline: Pipeline, probes: Probes | None) -> "Source":
         """Have the pipeline differentiate through ``torch.no_grad`` if it must. Refuses gradients that stay wrong."""
-        forced = self._replace(outputs=self.outputs._replace(past_no_grad=True))
+        forced = self._replace(asked=self.outputs._replace(past_no_grad=True))
         if probes is None:
             if names_read(pipeline) & {"detach", "data", "numpy", "inference_mode"}:
                 raise ValueError(

@@ -15,6 +15,7 @@ from covary._runtime.overrides import is_overridden
 from covary._runtime.registries import own_modules
 from covary._runtime.tensors import common_dtype
 from covary.deploy import calling
+from covary.deploy.gradients import Predict, with_input_gradients
 from covary.deploy.observations import at_test_points, is_gaussian, observed_moments, with_nodes
 from covary.deploy.user_code import any_overrides_call, overrides_call
 from covary.errors import GPInputWarning, ShapeError
@@ -61,6 +62,14 @@ class Head(torch.nn.Module):
         super().__init__()
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor.clone())
+
+    def outputs(self, asked: Outputs) -> Outputs:
+        """What the members must compute, given what `freeze` or `export` was asked for."""
+        return asked
+
+    def with_gradients(self, moments: Predict, points: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
+        """`with_input_gradients`, for ``moments`` that end in this head."""
+        return with_input_gradients(moments, points, count)
 
     def names(self, outputs: Outputs) -> list[str]:
         """The name of each tensor that `forward` returns, and then of any gradients."""

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from covary.deploy import calling
-from covary.deploy.gradients import past_no_grad, with_input_gradients
+from covary.deploy.gradients import past_no_grad
 from covary.deploy.isolating import CopiedTensors, Isolator
 from covary.deploy.members import Head, Outputs
 from covary.deploy.observations import nodes_of, with_moments, with_nodes
 from covary.deploy.pinning import pin_defaults
-from covary.deploy.pipeline import apply_to_the_rest
+from covary.deploy.pipeline import anchor_again, apply_to_the_rest
 from covary.errors import ExportError
 from covary.likelihoods import Likelihood
 from covary.posterior import PosteriorCache
@@ -51,6 +51,7 @@ class Original:
             CopiedTensors(isolator),
             lambda t: t.to(device=device).to(dtype=dtype if t.is_floating_point() else None),
         )
+        anchor_again(parts)  # sample paths, for one, are frozen already
         for part in parts.modules():
             if isinstance(part, Likelihood):
                 part._covary_frozen = True
@@ -59,7 +60,7 @@ class Original:
         with calling.predicting(points[0].device):
             if self.outputs.gradients:
                 moments = past_no_grad(self._moments) if self.outputs.past_no_grad else self._moments
-                return with_input_gradients(moments, points, 1 + self.outputs.variance)
+                return self.head.with_gradients(moments, points, 1 + self.outputs.variance)
             return self._moments(points)[0]
 
     def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:

@@ -12,7 +12,7 @@ from covary._runtime.tensors import as_points
 from covary.covariance import Covariance, Dense, Radial
 from covary.covariance.distance import expansion_center
 from covary.covariance.tasks import Kronecker
-from covary.deploy.gradients import past_no_grad, with_input_gradients
+from covary.deploy.gradients import past_no_grad
 from covary.deploy.isolating import CopiedTensors
 from covary.deploy.members import Head, KnownPoints, Member, Outputs
 from covary.models.base import GP, checked_inputs
@@ -71,7 +71,7 @@ class Pipeline(torch.nn.Module):
         with entry_point():
             if self.outputs.gradients:
                 moments = past_no_grad(self.moments) if self.outputs.past_no_grad else self.moments
-                return with_input_gradients(moments, points, 1 + self.outputs.variance)
+                return self.head.with_gradients(moments, points, 1 + self.outputs.variance)
             return tuple(self.moments(points)[0])
 
     def moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
@@ -106,8 +106,7 @@ class Pipeline(torch.nn.Module):
 
     def posteriors(self) -> list[tuple[Any, Posterior]]:
         """Pairs of a GP and a stored posterior whose prior is that GP's ``forward``."""
-        pairs = [(owner, part) for owner in self.modules() for part in owner.children() if isinstance(part, Posterior)]
-        return [(owner if isinstance(owner, GP) else owner.model, part) for owner, part in pairs]
+        return _posteriors_in(self)
 
     @torch.inference_mode(False)  # or the new tensors could never be part of a gradient
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -127,14 +126,24 @@ class Pipeline(torch.nn.Module):
             self.anchor()
         return self
 
-    @torch.no_grad()
     def anchor(self, for_float32: bool = False) -> None:
-        """Store the training points' features again. ``for_float32`` is for a runtime that may lower the precision."""
-        for model, posterior in self.posteriors():
-            prior = prior_at(model, *posterior.train_inputs, **getattr(serving(model), "options", {}))
-            if for_float32:
-                prior = prior.with_moments(prior.loc, prior.lazy_covariance.map_leaves(_with_float32_distances))
-            posterior.anchor(prior)
+        """`anchor_again`, for all its posteriors."""
+        anchor_again(self, for_float32)
+
+
+def _posteriors_in(root: torch.nn.Module) -> list[tuple[Any, Posterior]]:
+    pairs = [(owner, part) for owner in root.modules() for part in owner.children() if isinstance(part, Posterior)]
+    return [(owner if isinstance(owner, GP) else owner.model, part) for owner, part in pairs]
+
+
+@torch.no_grad()
+def anchor_again(root: torch.nn.Module, for_float32: bool = False) -> None:
+    """Store the training points' features again. ``for_float32`` is for a runtime that may lower the precision."""
+    for model, posterior in _posteriors_in(root):
+        prior = prior_at(model, *posterior.train_inputs, **getattr(serving(model), "options", {}))
+        if for_float32:
+            prior = prior.with_moments(prior.loc, prior.lazy_covariance.map_leaves(_with_float32_distances))
+        posterior.anchor(prior)
 
 
 def _with_float32_distances(leaf: Covariance) -> Covariance:

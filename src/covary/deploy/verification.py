@@ -147,6 +147,7 @@ class Reference(Probes):
 
     def _scale(self, name: str, want: Tensor, at_most_points: Tensor, std: Tensor) -> Tensor:
         """The scale of an error: the targets' standard deviation for the mean, and mostly the output for the rest."""
+        name = name.replace("paths", "mean")
         if name in ("mean", "variance"):
             return std if name == "mean" else 10 * want + 0.02 * std.square()
         if name == "probabilities":

@@ -20,6 +20,7 @@ from covary.models.base import checked_inputs, draws_of
 from covary.models.serving import ExampleData, Mixture, Serving
 from covary.posterior import Conditioning, Posterior, condition
 from covary.posterior.pairing import Route
+from covary.posterior.paths import holds_paths
 from covary.posterior.plain import plain_parts
 from covary.posterior.prior import prior_at
 from covary.solvers import Solver
@@ -95,7 +96,7 @@ class ExactServing(Serving):
     @property
     def mixture(self) -> Mixture | None:
         draws = draws_of(self.model)
-        return None if draws is None else Mixture(draws.count, draws.rank)
+        return None if draws is None or holds_paths(self.posterior) else Mixture(draws.count, draws.rank)
 
     @property
     def posterior(self) -> Posterior | None:
@@ -111,6 +112,10 @@ class ExactServing(Serving):
         self.model._covary_store_posterior(options)
         if self.posterior is not None and solver_of(self.model) is None:
             _move_onto_nodes(self.model, self.posterior, options)
+
+    def store(self, posterior: Posterior, options: dict[str, Any]) -> None:
+        """`freeze`, with this posterior in place of the model's own."""
+        self.model._covary_posterior, self.model._covary_frozen_options = posterior, options
 
     def honor_prior_mode(self) -> None:
         """Follow `settings.prior_mode` even when frozen, because the user's own call switches it on."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.randomness import forked_rng
+from covary.posterior.paths import holds_paths
 from covary.variational.distributions import lower_root
 from covary.variational.grid import AdditiveGridInterpolationVariationalStrategy, GridInterpolationVariationalStrategy
 from covary.variational.neighbors import NNVariationalStrategy
@@ -33,7 +34,8 @@ def freeze_strategy(strategy: _VariationalStrategy) -> None:
     if isinstance(strategy, NNVariationalStrategy):
         strategy.nn_xinduce_idx = strategy.nn_xinduce_idx[..., :0, :].clone()  # only training needs them
     elif isinstance(strategy, PredictingStrategy):
-        strategy._covary_posterior = InducingConditioning(strategy.model, {}, strategy).condition()
+        if not holds_paths(strategy._covary_posterior):
+            strategy._covary_posterior = InducingConditioning(strategy.model, {}, strategy).condition()
     elif isinstance(strategy, GridInterpolationVariationalStrategy):
         mean, covariance = inducing_moments(strategy)
         if covariance is not None:  # a natural distribution factorizes to get these, which no graph should
