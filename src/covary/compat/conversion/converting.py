@@ -11,7 +11,6 @@ from covary.compat.conversion.posteriors import PosteriorOf, WholeTranslator, af
 from covary.compat.conversion.reference import exact_settings
 from covary.compat.conversion.translator import Translator
 from covary.compat.conversion.verifying import verify
-from covary.compat.private import attach
 from covary.deploy.foreign import Example, example_inputs
 from covary.errors import ConversionError
 
@@ -56,7 +55,6 @@ def servable(model: Any, likelihood: Any, examples: list[Tensor]) -> tuple[Any, 
             raise TypeError("A BoTorch model predicts under its own noise. Pass likelihood=model.likelihood, or none.")
         examples = examples or raw_inputs(model)
         model, likelihood = after_first_call(PosteriorOf(model, likelihood is not None), examples), None
-    attach()
     return *converted(model, likelihood, examples, WholeTranslator), examples
 
 

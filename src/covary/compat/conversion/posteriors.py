@@ -5,6 +5,7 @@ BoTorch's code is then rebuilt over covary as a user's is. Under `covary.install
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,12 @@ from covary._runtime.copying.copier import Copier
 from covary._runtime.copying.origins import derives_from, package_of
 from covary._runtime.randomness import forked_rng
 from covary.compat.conversion.translator import Translator
+from covary.covariance import Root
+from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 
 _NODES = 48  # of the Gauss-Hermite rule
 _KRONECKER = "KroneckerMultiTaskGP"
+_NORMAL_POSTERIORS = ("GPyTorchPosterior", "GaussianMixturePosterior")
 
 
 class PosteriorOf(torch.nn.Module):
@@ -101,6 +105,18 @@ def after_first_call(served: PosteriorOf, examples: list[Tensor]) -> PosteriorOf
     return started
 
 
+def _unstandardized(transform: Any, posterior: Any, X: Tensor | None = None) -> Any:
+    """``Standardize.untransform_posterior``. BoTorch's own fixes the number of points, and multiplies n x n matrices."""
+    if type(posterior).__name__ not in _NORMAL_POSTERIORS or transform._outputs is not None:
+        return type(transform).untransform_posterior(transform, posterior, X)
+    offset, scale, _ = transform._get_per_input_means_stdvs(X=X, include_stdvs_sq=False)
+    normal, mean = posterior.distribution.as_interleaved(), offset + scale * posterior.mean
+    covariance = normal.lazy_covariance * Root(scale.expand_as(mean).flatten(-2).unsqueeze(-1))
+    if isinstance(normal, MultitaskMultivariateNormal):
+        return type(posterior)(MultitaskMultivariateNormal(mean, covariance))
+    return type(posterior)(MultivariateNormal(mean.squeeze(-1), covariance))
+
+
 class WholeTranslator(Translator):
     """A `Translator` whose twins keep BoTorch's interface."""
 
@@ -108,8 +124,11 @@ class WholeTranslator(Translator):
         return list(value.__bases__)
 
     def module(self, value: torch.nn.Module) -> torch.nn.Module:
-        result = super().module(value)
+        result: Any = super().module(value)
         if isinstance(result, PosteriorOf) and derives_from(result.model, "botorch", _KRONECKER):
             # Its posterior solves again at each call, to prepare for sampling. The GP's own call has the same moments.
             result.by_call = type(result.model).posterior is _base(result.model, _KRONECKER).posterior
+        if derives_from(result, "botorch", "Standardize"):
+            if type(result).untransform_posterior is _base(result, "Standardize").untransform_posterior:
+                vars(result)["untransform_posterior"] = partial(_unstandardized, result)
         return result
