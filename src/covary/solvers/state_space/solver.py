@@ -10,14 +10,13 @@ runs the compiled filter and smoother of `recursions.py`, and `posterior.py` pre
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from covary._runtime import sizes
 from covary._runtime.checks import require_finite
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Covariance, Diagonal, Radial
@@ -45,7 +44,6 @@ class StateSpace(ImplicitSolver):
     """
 
     tolerance: float = 1e-9
-    _whole_length: int = field(default=0, repr=False, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
         if not 1e-13 <= self.tolerance < 1:
@@ -56,7 +54,7 @@ class StateSpace(ImplicitSolver):
         return is_matern_sum(structure)
 
     def _density(self, covariance: Covariance, column: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-        problem = _Problem(covariance, column, self.tolerance, self._whole_length)
+        problem = _Problem(covariance, column, self.tolerance)
         with_time_gradient = any(term.times is not None and term.times.requires_grad for term in problem.series.terms)
         values, found = [], []
         for sweep in problem.sweeps():
@@ -80,7 +78,7 @@ class StateSpace(ImplicitSolver):
                 tensors[i] = tensors[i].detach().clone().requires_grad_()
                 moved.append((tensors[i], tangent))
         with torch.enable_grad():
-            problem = _Problem(covariance.with_tensors(tensors), residual[:, None], self.tolerance, self._whole_length)
+            problem = _Problem(covariance.with_tensors(tensors), residual.unsqueeze(-1), self.tolerance)
             system = _pushed_forward(torch.cat(problem.system[1:]), moved, tangents.directions)
         (sweep,) = problem.sweeps()
         return Score(*map(residual.new_tensor, (sweep.value, *sweep.score(system, *by_point(covariance, tangents)))))
@@ -93,11 +91,6 @@ class StateSpace(ImplicitSolver):
     def _condition(self, covariance: Covariance, column: Tensor, like: Tensor) -> Conditional:
         problem = _Problem(covariance, column, self.tolerance)
         return Smoothed(problem.system, problem.sweeps(), problem.shape, problem.series.times, problem.is_rough)
-
-
-def for_part_of(solver: StateSpace, length: int) -> StateSpace:
-    """The solver for some points of a series of that length. It uses the loops that are compiled for the whole."""
-    return replace(solver, _whole_length=length)
 
 
 def _pushed_forward(result: Tensor, moved: list[tuple[Tensor, Tensor]], directions: int) -> np.ndarray:
@@ -116,11 +109,10 @@ def _pushed_forward(result: Tensor, moved: list[tuple[Tensor, Tensor]], directio
 class _Problem:
     """A batch of series. It converts between autograd's tensors and Numba's arrays."""
 
-    def __init__(self, covariance: Covariance, column: Tensor, tolerance: float, whole_length: int = 0) -> None:
+    def __init__(self, covariance: Covariance, column: Tensor, tolerance: float) -> None:
         self.series, self.residual = Series.of(covariance, tolerance), column.squeeze(-1)
         self.system = System.of(self.series.terms)
         self.shape = broadcast_shapes(covariance.shape[:-1], self.residual.shape)
-        self.is_long = max(self.shape[-1], whole_length) >= sizes.UNROLL_MIN_POINTS
         self.is_rough = any(isinstance(leaf, Radial) and leaf.profile.rough for leaf in covariance.leaves())
         parts = {"The kernel's feature": self.series.times, "The noise": self.series.noise}
         parts["The kernel's state-space form"] = torch.cat([tensor.flatten() for tensor in self.system[1:]])
@@ -134,7 +126,7 @@ class _Problem:
         parameters = [x.detach().cpu() for x in self.system[1:]]
         for i in batch_indices(self.shape[:-1]):
             system = System(self.system.layout, *(batch_member(x, i, 1) for x in parameters))
-            yield Sweep(system, *(batch_member(x.expand(self.shape), i, 1) for x in data), is_long=self.is_long)
+            yield Sweep(system, *(batch_member(x.expand(self.shape), i, 1) for x in data))
 
     def surrogate(self, found: list[Gradients]) -> Tensor:
         """Zeros ``[...]`` whose gradient, for each member, is the one that the smoother ``found``."""

@@ -35,11 +35,10 @@ class Gradients(NamedTuple):
 class Sweep:
     """One series. The constructor runs the filter, with jitter if it must, and leaves the log density in ``value``.
 
-    ``times``, ``noise`` and ``residual`` are ``[n]``, in float64 on the CPU, and in any order. If the series
-    ``is_long``, the loops are compiled for its size of state.
+    ``times``, ``noise`` and ``residual`` are ``[n]``, in float64 on the CPU, and in any order.
     """
 
-    def __init__(self, system: System, times: Tensor, noise: Tensor, residual: Tensor, *, is_long: bool) -> None:
+    def __init__(self, system: System, times: Tensor, noise: Tensor, residual: Tensor) -> None:
         from covary.solvers.state_space import recursions
 
         self.recursions, self.layout = recursions, system.layout
@@ -56,7 +55,7 @@ class Sweep:
         require_memory(needed, times.device, what, "Raise StateSpace's tolerance, or multiply fewer kernels.")
         self.kept = np.empty((step, size + 2, size)), np.empty((step, 2))
         self.table = np.zeros((layout.zero + 1, step))
-        form: Any = tuple if is_long and size <= sizes.UNROLL_MAX_STATES else np.array
+        form: Any = tuple if count >= sizes.UNROLL_MIN_POINTS and size <= sizes.UNROLL_MAX_STATES else np.array
         self.shape = form(layout.h.tolist()), form([0.0] * layout.width), layout.start
         self.value = self._with_jitter()
 
@@ -156,7 +155,9 @@ class Sweep:
 
         def on_chunk(chunk: slice, minus_alpha: np.ndarray) -> None:
             before, innovations = (kept[: len(minus_alpha)] for kept in self.kept)
-            gains[chunk].T[:size], gains[chunk, size], alpha[chunk] = before[:, -1].T, innovations[:, 1], -minus_alpha
+            for i in range(size):  # NumPy would loop over the short axis innermost
+                gains[chunk, i] = before[:, -1, i]
+            gains[chunk, size], alpha[chunk] = innovations[:, 1], -minus_alpha
             np.multiply(within(chunk, noise)[of_K], alpha[chunk], out=rows[: len(of_K), chunk])
             rows[len(of_K) :, chunk] = within(chunk, residual)[of_r]
             add_slopes(chunk, True, later)

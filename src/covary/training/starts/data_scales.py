@@ -12,7 +12,6 @@ _WINDOWS = 32
 _BINS_PER_GAP, _OVERSAMPLING, _MAX_BINS = 8, 4, 2**21
 _LEAST_BLOCK = 10
 _PATCH_ROWS = 12
-_RUNS = 16
 
 
 def scale_ladder(x: np.ndarray) -> np.ndarray:
@@ -96,13 +95,3 @@ def rows_at_all_scales(x: np.ndarray, count: int) -> np.ndarray:
         nearest = np.argpartition(np.einsum("ij,ij->i", gaps, gaps), min(reach, len(x) - 1))[:reach]
         rows.append(generator.choice(np.sort(nearest), _PATCH_ROWS, replace=False))
     return np.unique(np.concatenate(rows))
-
-
-def runs_of(times: np.ndarray, count: int) -> np.ndarray:
-    """About ``count`` rows of ``times [n]`` in their order, as runs of neighbours from the first to the last.
-
-    A kernel that is not the true one has another optimum at wider gaps, so no rows are scattered between the runs.
-    """
-    run = count // _RUNS
-    ranks = (np.linspace(0, len(times) - run, _RUNS).astype(int)[:, None] + np.arange(run)).ravel()
-    return ranks if (times[1:] >= times[:-1]).all() else np.argsort(times, kind="stable")[ranks]

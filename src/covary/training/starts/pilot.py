@@ -1,4 +1,4 @@
-"""A GP on fewer rows that shares a model's hyperparameters, on which starts can be compared cheaply."""
+"""A small dense GP that shares a model's hyperparameters, on which starts can be compared cheaply."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,16 +15,14 @@ from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood,
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import ExactGP
-from covary.solvers import Solver
+from covary.solvers import Cholesky
 from covary.variational.fitting import distribution_of
 from covary.variational.strategy import strategies_of
 
 
 class _Pilot(ExactGP):
-    def __init__(
-        self, source: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor, likelihood: Any, solver: Solver
-    ) -> None:
-        super().__init__(inputs, targets, likelihood, solver)
+    def __init__(self, source: torch.nn.Module, inputs: tuple[Tensor, ...], targets: Tensor, likelihood: Any) -> None:
+        super().__init__(inputs, targets, likelihood, Cholesky())
         self.source = source
 
     def forward(self, *inputs: Tensor) -> MultivariateNormal:
@@ -32,16 +30,13 @@ class _Pilot(ExactGP):
 
 
 @contextmanager
-def pilot_of(
-    source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noise: Tensor | None, solver: Solver
-) -> Iterator[Any]:
+def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noise: Tensor | None) -> Iterator[Any]:
     """The evidence of some rows under a model's exact prior. In the block, its approximation's parameters are frozen.
 
     Args:
         source: A module whose call gives the prior, with a ``likelihood`` that adds noise.
         inputs, targets: The rows.
         known_noise: Their variances, if the likelihood holds one for each row.
-        solver: An exact one.
     """
     likelihood = source.likelihood
     unused = [p for s in strategies_of(source) for p in (s.inducing_points, *distribution_of(s).parameters())]
@@ -63,7 +58,7 @@ def pilot_of(
         for parameter in unused:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
-        yield ExactMarginalLogLikelihood(likelihood, _Pilot(source, inputs, targets, likelihood, solver))
+        yield ExactMarginalLogLikelihood(likelihood, _Pilot(source, inputs, targets, likelihood))
 
 
 def known_noise_of(likelihood: Any) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,11 @@ from covary.kernels import InducingPointKernel
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.module import Module
 from covary.posterior.pairing import FORWARD_ERRORS
-from covary.solvers import Cholesky, Solver, StateSpace
-from covary.solvers.state_space.solver import for_part_of
-from covary.solvers.state_space.terms import times_of
 from covary.training.distributed.job import broadcast_module
 from covary.training.objectives.coordinates import Coordinates
 from covary.training.objectives.flat import BAD_STEP
 from covary.training.optimizers.landscape import Climb, Landscape, landscape_of
-from covary.training.starts.data_scales import rows_at_all_scales, runs_of
+from covary.training.starts.data_scales import rows_at_all_scales
 from covary.training.starts.initializer import SHAPES, Initializer
 from covary.training.starts.pilot import known_noise_of, pilot_of
 from covary.training.starts.proposals import Proposals
@@ -31,7 +28,6 @@ from covary.training.starts.saas import sparse_starts
 
 _PILOT_ROWS, _MAX_ROWS_WITHOUT_PILOT, _MANY_ROWS = 256, 320, 10_000
 _MAX_FINALISTS, _CLOSE = 3, 8.0  # all the rows may reverse a lead of that many nats on a few
-_PART_SHARE, _LEAST_PART_ROWS, _PART_STEPS, _PART_TOLERANCE = 1 / 20, 3000, 30, 0.05  # the last in nats
 
 
 def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
@@ -60,11 +56,11 @@ def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
     finalists = [proposals.awakened(vector) for vector in found]
     if is_sparse:  # what the inducing points cannot explain is noise, and they may not resolve the best scale at all
         finalists = [proposals.noisier(vector, nats) for vector in finalists for nats in (0, 2, 4, 7)]
-    # So many rows may show what the pilot's cannot, and a solver that takes them gives a value cheaply.
-    if is_sparse or not finalists or landscape.count > _MANY_ROWS:
+    if is_sparse or not finalists:
         finalists += plain
-    nearer = None if is_sparse else _climbed_on_part(start, landscape, noise, finalists)
-    return _best(finalists, landscape) if nearer is None else proposals.awakened(nearer)
+    elif landscape.count > _MANY_ROWS:  # they may show what the pilot's cannot, and their solver gives a value cheaply
+        finalists += plain[::-3]  # the scales in steps of about five, with little and much noise in turn
+    return finalists[0] if len(finalists) == 1 else max(finalists, key=landscape.value)
 
 
 def start_variational(start: Initializer, known_noise: Tensor | None) -> None:
@@ -73,10 +69,6 @@ def start_variational(start: Initializer, known_noise: Tensor | None) -> None:
     broadcast_module(start.model)
     if any(name in SHAPES for _, name in start.chosen):
         _pilot_summits(start, None, known_noise)
-
-
-def _best(vectors: list[np.ndarray], landscape: Landscape) -> np.ndarray:
-    return vectors[0] if len(vectors) == 1 else max(vectors, key=landscape.value)
 
 
 def _raced(model: Any, landscape: Landscape, proposals: Proposals) -> list[Climb]:
@@ -112,13 +104,17 @@ def _pilot_summits(
     start: Initializer, space: Coordinates | None, known_noise: Tensor | None, max_steps: float = math.inf
 ) -> list[np.ndarray]:
     """The best local optima on a subset of the rows, in those coordinates. The model is left at the best of all."""
-    count, tasks = start.inputs[0].shape[-2], start.given_targets.shape[-1] if start.multitask else 1
+    x, targets, axis = start.inputs[0], start.given_targets, -2 if start.multitask else -1
+    count, tasks = x.shape[-2], targets.shape[-1] if start.multitask else 1
     if known_noise is not None and known_noise.shape[-1] != count:
         return []
     rows, most = np.arange(count), max(_PILOT_ROWS // tasks, 30)
     if count > max(_MAX_ROWS_WITHOUT_PILOT // tasks, most):
-        rows = rows_at_all_scales(_first_member(start.inputs[0]), most)
-    with _pilot_on(rows, start, known_noise, Cholesky()) as evidence:
+        rows = rows_at_all_scales(x.detach().reshape(-1, *x.shape[-2:])[0].cpu().double().numpy(), most)
+    index = torch.from_numpy(rows).to(x.device)
+    inputs = tuple(each.index_select(-2, index) for each in start.inputs)
+    noise = None if known_noise is None else known_noise.index_select(-1, index)
+    with pilot_of(start.model, inputs, targets.index_select(axis, index), noise) as evidence:
         own = Coordinates(evidence, start.scales, start.log_scales())
         proposals, found = Proposals(start, own), []
         try:
@@ -136,46 +132,6 @@ def _pilot_summits(
         finally:
             own.assign(proposals.awakened(found[0]) if found else own.start)
     return [] if space is None else [_transferred(vector, own, space) for vector in found]
-
-
-def _climbed_on_part(
-    start: Initializer, landscape: Landscape, known_noise: Tensor | None, finalists: list[np.ndarray]
-) -> np.ndarray | None:
-    """For a long series, the summit above the best finalist on a part of it, from which few steps need the whole."""
-    model: Any = start.model
-    count, space = start.inputs[0].shape[-2], landscape.space
-    if count < 4 * _LEAST_PART_ROWS or (known_noise is not None and known_noise.shape[-1] != count):
-        return None
-    space.assign(space.start)
-    marginal = model.likelihood(model(*start.inputs), *[start.inputs] * model.likelihood.noise_needs_inputs)
-    if type(solver := marginal.problem_for(start.given_targets, "train_targets").solver) is not StateSpace:
-        return None
-    times = _first_member(times_of(marginal.lazy_covariance).unsqueeze(-1))[:, 0]
-    rows = runs_of(times, max(int(_PART_SHARE * count), _LEAST_PART_ROWS))
-    with _pilot_on(rows, start, known_noise, for_part_of(solver, count)) as evidence, suppress(*FORWARD_ERRORS):
-        own = Coordinates(evidence, start.scales, start.log_scales())
-        start.limit(own)
-        part = landscape_of(evidence.model, evidence, own)
-        part.max_steps = landscape.max_steps
-        first = _best([_transferred(vector, space, own) for vector in finalists], part)
-        summit = part.climb(first, _PART_STEPS, _PART_TOLERANCE / part.count)
-        if summit.value > -math.inf:
-            return _transferred(summit.vector, own, space)
-    return None
-
-
-def _first_member(x: Tensor) -> np.ndarray:
-    return x.detach().reshape(-1, *x.shape[-2:])[0].cpu().double().numpy()
-
-
-def _pilot_on(
-    rows: np.ndarray, start: Initializer, known_noise: Tensor | None, solver: Solver
-) -> AbstractContextManager[Any]:
-    index = torch.from_numpy(rows).to(start.inputs[0].device)
-    inputs = tuple(each.index_select(-2, index) for each in start.inputs)
-    targets = start.given_targets.index_select(-2 if start.multitask else -1, index)
-    noise = None if known_noise is None else known_noise.index_select(-1, index)
-    return pilot_of(start.model, inputs, targets, noise, solver)
 
 
 def _applied(guess: Callable[[], None], start: Initializer, space: Coordinates) -> np.ndarray:
