@@ -77,3 +77,16 @@ def test_freezing_refuses_either_by_name():
     for subject, name in [(model, "prediction_strategy"), (Halved(), "_get_test_prior_mean_and_covariances")]:
         with pytest.raises(covary.errors.ExportError, match=name):
             covary.freeze(subject)
+
+
+def test_a_subclass_that_skips_the_initializer_loads_a_state_dict():
+    class OverAnything(covary.models.ExactGP):
+        def __init__(self):
+            super(covary.models.ExactGP, self).__init__()
+            self.train_inputs, self.train_targets, self.prediction_strategy = (["CCO", "CCN"],), Y[:2], None
+            self.likelihood = covary.likelihoods.GaussianLikelihood()
+
+    first, second = OverAnything(), OverAnything()
+    first.likelihood.noise = 0.25
+    second.load_state_dict(first.state_dict())
+    assert second.likelihood.noise.item() == pytest.approx(0.25)

@@ -87,6 +87,9 @@ def test_the_points_may_be_overwritten_before_the_backward_pass():
 
 def test_methods_and_modules_that_a_plain_forward_never_reaches_cost_no_second_look():
     model, z = written(PLAIN), torch.rand(2, 3)
+    model.covar_module = covary.kernels.RBFKernel(lengthscale_constraint=covary.constraints.Positive(transform=None))
+    model.covar_module.lengthscale = 0.5
+    model.eval()
     type(model).describe = lambda self: print(self)
     model.unused = type("Transform", (torch.nn.Module,), {"forward": lambda self, x: print(x)})()
     model(z)

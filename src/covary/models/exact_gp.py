@@ -98,6 +98,7 @@ class ExactGP(GP):
     _covary_serving = ExactServing
     _covary_expands_fantasies = False  # whether inputs that fantasies share are a view with the targets' batch
     _covary_strategy: Any = None  # see `strategy.customization`
+    _covary_was_loaded = False
     _covary_honors_prior_mode = False  # once frozen: only if the user's own call switches it on
 
     def __init__(
@@ -121,7 +122,6 @@ class ExactGP(GP):
         self._covary_cache = PosteriorCache()
         self._covary_posterior: Posterior | None = None
         self._covary_frozen_options: dict[str, Any] | None = None
-        self._covary_was_loaded = False
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:

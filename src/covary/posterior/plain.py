@@ -117,7 +117,9 @@ class PlainPrior(NamedTuple):
         x = points[0][..., :1, :].clone()
         prior = conditioning.forward(model, x)
         found = fused.kernel_of(prior.lazy_covariance)
-        if found is None or found[0] is not x or type(prior) is not MultivariateNormal or prior.loc.dtype != x.dtype:
+        if found is None or type(prior) is not MultivariateNormal or prior.loc.dtype != x.dtype:
+            return None
+        if not found[0].is_set_to(x):  # not `is`: under no_grad a kernel may detach its inputs
             return None
         profile, lengthscale, scale = found[1]
         kernel = ScaledRadial(profile, lengthscale.clone(), None if scale is None else scale.clone())

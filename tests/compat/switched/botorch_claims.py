@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from botorch.optim import optimize_acqf
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
 import covary
+from covary.posterior.conditioning import Conditioning
 
 torch.manual_seed(0)
 X, Z = 10 * torch.rand(2, 12, 2, dtype=torch.float64)
@@ -33,6 +35,17 @@ def claim_the_posterior_is_the_textbooks():
     level, found = y.mean() + y.std() * model.mean_module.constant, model.posterior(Z).distribution
     close(found.mean, level + gain @ (y - level))
     close(found.covariance_matrix, y.var() * (joint[12:, 12:] - gain @ joint[:12, 12:]))
+
+
+def claim_a_repeated_prediction_does_not_run_forward():
+    model, changed = single(), single()
+    function = acquisition.LogExpectedImprovement(model, 60.0)
+    function(Z[:, None])
+    with mock.patch.object(Conditioning, "forward", side_effect=AssertionError):
+        function(Z[:, None].requires_grad_())
+    for each in (model, changed):
+        each.covar_module.raw_lengthscale.data *= 2
+    close(model.posterior(Z).mean, changed.posterior(Z).mean)
 
 
 def claim_noisy_improvement_reuses_its_factor_for_several_outputs():

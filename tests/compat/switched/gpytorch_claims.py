@@ -5,6 +5,7 @@ import io
 import pickle
 import unittest
 import warnings
+from unittest import mock
 
 import gpytorch
 import linear_operator
@@ -14,6 +15,7 @@ from linear_operator import operators
 
 import covary
 from covary.compat.paths import MOVED, SWITCHED, VIEWS
+from covary.posterior.conditioning import Conditioning
 
 torch.manual_seed(0)
 X, Z = torch.rand(2, 8, 2, dtype=torch.float64)
@@ -29,6 +31,19 @@ class Model(gpytorch.models.ExactGP):
 
     def forward(self, x):
         return gpytorch.distributions.MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))
+
+
+def claim_a_repeated_prediction_does_not_run_forward():
+    class Plain(Model):
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+    model = Plain()
+    model.mean = gpytorch.means.ZeroMean()
+    model.eval()(Z)
+    with mock.patch.object(Conditioning, "forward", side_effect=AssertionError):
+        found = model(Z).mean
+    close(found, Model().eval()(Z).mean)
 
 
 def claim_every_path_imports_and_is_its_parents_attribute():
