@@ -61,6 +61,17 @@ def test_no_tensor_has_an_entry_for_each_pair_of_points(shape, tmp_path):
     assert 50 <= largest.entries <= 50 * 50  # the stored factor
 
 
+def test_rounding_is_not_taken_for_an_influence_between_rows(tmp_path):
+    x = torch.rand(100, 1)
+    likelihood = covary.likelihoods.GaussianLikelihood(noise_constraint=covary.constraints.Positive())
+    model = Exact(x, x[:, 0].sin(), None, likelihood)
+    model.initialize(**{"covar_module.outputscale": 1e3, "likelihood.noise": 1e-7})
+    file = load(covary.export(model, tmp_path / "gp.pt", tolerance=1e-3).path)
+    with torch.jit.optimized_execution(False), Largest() as largest:
+        file(torch.rand(400, 1))
+    assert largest.entries <= 100 * 100
+
+
 COUPLINGS = {
     "centered": lambda x: x - x.mean(-2, keepdim=True),
     "only when far": lambda x: x / (x.abs().max() / 1e3).clamp_min(1),

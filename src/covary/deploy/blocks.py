@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from covary._runtime import sizes
+from covary._runtime.exclusion import exclusively
 from covary.deploy.inputs import Shape
 from covary.deploy.pipeline import Pipeline
 from covary.posterior.pairing import FORWARD_ERRORS
@@ -79,7 +80,7 @@ def _resized(inputs: Sequence[Tensor], shapes: Sequence[Shape], counts: dict[str
 
 def _as_graph(function: Predict, inputs: Sequence[Tensor]) -> Predict:
     """The function as a file computes it: with no checks, and with no shortcut that depends on values or sizes."""
-    with suppress(Exception), warnings.catch_warnings():  # the format's own exporter says what is wrong
+    with suppress(Exception), exclusively():  # the format's own exporter says what is wrong
         warnings.simplefilter("ignore")
         traced = torch.jit.trace(lambda *xs: tuple(function(*xs)), tuple(inputs), check_trace=False)
 
@@ -98,11 +99,20 @@ def _is_independent(graph: Predict, inputs: Sequence[Tensor], dims: list[int], o
     def agree(whole: Sequence[Tensor], start: int, length: int) -> bool:
         alone = graph(*(x.narrow(dim, start, length).contiguous() for x, dim in zip(inputs, dims, strict=True)))
         pairs = ((a, b.narrow(dim, start, length)) for a, b, dim in zip(alone, whole, output_dims, strict=False))
-        return all(a.shape == b.shape and bool(((a - b).abs() <= 1e-8 * b.abs().max()).all()) for a, b in pairs)
+        return all(
+            a.shape == b.shape and bool(((a - b).abs() <= limit).all())
+            for (a, b), limit in zip(pairs, allowed, strict=True)
+        )
 
     count = inputs[0].shape[dims[0]]
     try:
         whole = graph(*inputs)
+        # Products of other sizes round differently. A change in the inputs' last digits shows how much that matters.
+        nudged = graph(*(x.where(x == x.round(), x * (1 + 1e-15)) if x.is_floating_point() else x for x in inputs))
+        allowed = [
+            1e-7 * (y.max() - y.min()) + 1e-12 * y.abs().max() + 100 * (y - other).abs().max()
+            for y, other in zip(whole, nudged, strict=True)
+        ]
         if not all(agree(whole, *span) for span in ((0, 2), (2, count - 2), (count - 1, 1))):
             return False
     except FORWARD_ERRORS:

@@ -70,7 +70,7 @@ def source(generated: str, name: str, arguments: Sequence[Argument]) -> tuple[st
     definitions = re.sub(r"^const ", "static const ", definitions, flags=re.MULTILINE)
     definitions = definitions.replace(", const int64_t ", ", EMX_UNUSED const int64_t ")  # sizes that are built in
 
-    arrays, calls, written = {}, [], set()
+    arrays, calls, written = {}, [], set[str]()
     for line in filter(None, map(str.strip, body.splitlines())):
         if declared := re.fullmatch(r"(\w+) (tmp\w+)((?:\[\d+\])+);", line):
             arrays[declared[2]] = _Array(declared[1], math.prod(map(int, re.findall(r"\d+", declared[3]))))
