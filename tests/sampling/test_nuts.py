@@ -544,7 +544,7 @@ def test_mistakes_are_named_and_leave_the_model_as_it_was():
                 raise KeyError("from the user's forward")
             return super().forward(x)
 
-    model = Failing(x, y, _length() * Unbatched())  # a kernel of one's own needs forward at every step
+    model = Failing(x[:, :2], y, _length() * Unbatched())  # a kernel of one's own needs forward at every step
     with pytest.raises(KeyError, match="user's forward"):
         covary.sample_hyperparameters(model)
     assert model.num_draws == 0 and not model.covar_module.kernels[0].raw_lengthscale.any()
