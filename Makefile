@@ -36,7 +36,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/headline.py --device $(or $(DEVICE),cpu)
 
 bench-families: $(READY)
-	for name in optima estimators latency memory structured ski variational saas paths vecchia state_space bayesian_optimisation distributed; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in optima estimators latency memory structured ski variational saas paths vecchia state_space bayesian_optimisation switch distributed; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 # The CUDA tests and a short race, whose table goes into docs/performance.md. DEVICE=cpu rehearses it.
 gpu-check: $(READY)

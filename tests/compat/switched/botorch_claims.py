@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
 from botorch import acquisition, models
 from botorch.fit import fit_gpytorch_mll
@@ -72,9 +71,9 @@ def claim_export_gives_the_posterior_in_the_original_units():
         close(torch.jit.load(Path(folder, "gp.pt"))(Z)[0], cases[0][0].posterior(Z).mean[:, 0])
 
 
-def claim_export_refuses_a_transform_that_it_cannot_keep():
-    with pytest.raises(covary.errors.ConversionError, match="Log"):
-        covary.freeze(single(outcome_transform=Log()))
+def claim_export_keeps_a_nonlinear_transform():
+    model = single(Y[:, :1].exp(), outcome_transform=Log())
+    close(covary.freeze(model)(Z)[0], model.posterior(Z).mean[:, 0])
 
 
 def claim_covarys_own_surrogate_still_works():
