@@ -57,6 +57,7 @@ class MultitaskMultivariateNormal(MultivariateNormal):
     """
 
     support = torch.distributions.constraints.independent(torch.distributions.constraints.real, 2)
+    _covary_twin: tuple[Tensor, Any] | None = None
 
     def __init__(
         self, mean: Tensor, covariance_matrix: Any, validate_args: bool = False, interleaved: bool = True
@@ -64,7 +65,6 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         covariance_matrix = as_covariance(covariance_matrix)
         mean = _broadcast_mean(mean, covariance_matrix)
         self.outputs_per_point, self._interleaved = static_shape(mean)[-1], interleaved
-        self._covary_interleaved: Self | None = None
         super().__init__(self._covary_flatten(mean), covariance_matrix)
 
     @classmethod
@@ -99,6 +99,16 @@ class MultitaskMultivariateNormal(MultivariateNormal):
         return cls(mean, Kronecker.independent(covariances, mean.new_ones(static_shape(mean)[-1])))
 
     # The two layouts.
+
+    @property
+    def _covary_interleaved(self) -> Self | None:
+        """The interleaved distribution that this one was made from, unless ``loc`` has been assigned since."""
+        twin = self._covary_twin
+        return twin[1] if twin is not None and twin[0] is self.loc else None
+
+    @_covary_interleaved.setter
+    def _covary_interleaved(self, twin: Self | None) -> None:
+        self._covary_twin = None if twin is None else (self.loc, twin)
 
     def shaped_like_mean(self, flat: Tensor) -> Tensor:
         *batch, size = flat.shape

@@ -287,3 +287,9 @@ def claim_noise_with_a_parameter_for_each_point_sees_all_the_points():
     model.likelihood = gpytorch.likelihoods._GaussianLikelihoodBase(Outliers())
     model.set_train_data(x, x[:, 0], strict=False)
     assert model(Z).mean.isfinite().all() and seen == {40}
+
+
+def claim_the_mean_of_independent_tasks_follows_an_assigned_loc():
+    joint = gpytorch.distributions.MultitaskMultivariateNormal.from_independent_mvns([Model().eval()(Z)] * 2)
+    joint.loc = X.T.flatten()
+    close((joint.mean, joint.as_interleaved().mean), (X, X))
