@@ -140,3 +140,26 @@ def test_a_tiny_cycle_shows_under_some_trend(seed):
     times, period = random.uniform(0, 100, 500), random.uniform(1, 3)
     values = 100 * np.sin(times / 15) + np.sin(2 * np.pi * times / period) + 0.3 * random.normal(size=500)
     assert min(abs(cycle.period / period - 1) for cycle in data_scales.cycles(times, values, 1)) < 2e-3
+
+
+@pytest.mark.parametrize("offset", [300.0, 1e4])
+@pytest.mark.parametrize("terms", ["one", "constant", "scaled sum"])
+def test_an_offset_that_a_zero_mean_leaves_is_not_taken_for_noise(terms, offset):
+    torch.manual_seed(0)
+    x = torch.linspace(0, 1, 80)
+    model = Exact(x, offset + torch.sin(9 * x) + 0.1 * torch.randn(80), kernels.RBFKernel())
+    model.mean = covary.means.ZeroMean()
+    if terms != "one":
+        total = model.kernel + kernels.ConstantKernel()
+        model.kernel = total if terms == "constant" else kernels.ScaleKernel(total)
+    covary.fit(model)
+    assert 0.005 < model.likelihood.noise < 0.02
+
+
+def test_the_loose_tolerance_of_the_starts_does_not_end_the_search():
+    torch.manual_seed(0)
+    x = 3 * torch.rand(40, 2)
+    y = torch.sin(2 * x[:, 0]) + 0.1 * torch.randn(40)
+    by_newton, by_lbfgs = Exact(x, y), Exact(x, y)
+    by_lbfgs.register_forward_hook(lambda *args: None)
+    assert covary.fit(by_lbfgs).objective == pytest.approx(covary.fit(by_newton).objective, abs=1e-6)

@@ -169,3 +169,20 @@ def test_the_floor_follows_new_targets():
     model.set_train_data(targets=Y / 8)
     covary.fit(model)
     assert floor_of(model) == pytest.approx(before / 64)
+
+
+@pytest.mark.parametrize("is_learned", [True, False])
+def test_the_floor_follows_what_the_mean_leaves_of_a_steep_trend(is_learned):
+    model = Exact(X, Y + 1e5 * X[:, 0])
+    model.mean = covary.means.LinearMean(2)
+    if not is_learned:
+        model.mean.initialize(weights=torch.tensor([[1e5], [0.0]]), bias=0.0).requires_grad_(False)
+    covary.fit(model)
+    assert 0.5 < model.likelihood.noise / 0.05**2 < 2
+
+
+def test_an_outputscale_that_stops_at_its_limit_has_no_standard_error():
+    model = Exact(X, X.square().sum(-1))
+    report = covary.fit(model)
+    assert model.kernel.outputscale > 1e5 * model.train_targets.var()
+    assert report.estimates["kernel.outputscale"].standard_error.isnan()

@@ -131,9 +131,9 @@ class Coordinates:
         value = np.where(self.is_positive, np.maximum(value, np.minimum(high, 1) * 1e-30), value)
         with np.errstate(divide="ignore", invalid="ignore"):
             box = np.stack([low, np.clip(value, low, high), high])
-            self._lowest, self.start, self._highest = np.where(self.is_positive, np.log(box), box) / self.scale
+            lowest, self.start, highest = np.where(self.is_positive, np.log(box), box) / self.scale
         reach = np.where(self.is_positive, _MAX_LOG_CHANGE / self.scale, math.inf)
-        self.bounds = np.fmax(self._lowest, self.start - reach), np.fmin(self._highest, self.start + reach)
+        self.bounds = np.fmax(lowest, self.start - reach), np.fmin(highest, self.start + reach)
 
     def _joined(self, parts: Iterable[object]) -> np.ndarray:
         pairs = zip(parts, self.parameters, strict=True)
@@ -144,10 +144,10 @@ class Coordinates:
         return [axis.value() for axis in self.axes]
 
     def is_at_bound(self, vector: np.ndarray) -> np.ndarray:
-        """Which coordinates are on a bound that a constraint or a prior has set."""
-        return np.minimum(vector - self._lowest, self._highest - vector) * self.scale <= 1e-6 * np.where(
-            self.is_positive, 1, self.scale
-        )
+        """Which coordinates are on a bound, other than by having run off towards zero or infinity."""
+        gap = np.minimum(vector - self.bounds[0], self.bounds[1] - vector) * np.where(self.is_positive, self.scale, 1)
+        has_run_off = self.is_positive & (np.abs(vector - self.start) * self.scale >= _MAX_LOG_CHANGE - 1e-5)
+        return (gap <= 1e-6) & ~has_run_off
 
     def _raws(self, point: Tensor) -> list[Tensor]:
         parts = zip(self.axes, (point * torch.from_numpy(self.scale)).split([*self.sizes.values()]), strict=True)

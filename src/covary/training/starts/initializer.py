@@ -30,6 +30,7 @@ from covary.variational import LMCVariationalStrategy
 from covary.variational.strategy import model_of, strategies_of
 
 FIRST_NOISE_SHARE = 0.05
+_MAX_OFFSET_FACTOR = 4  # an offset may multiply the variance that all parts share by this much. One carries the rest.
 SHAPES = "lengthscale", "period_length", "mixture_means", "mixture_scales"
 """The hyperparameters that have the units of the inputs."""
 _AMPLITUDES = (
@@ -87,14 +88,23 @@ class Initializer:
         """Initialize only what has the targets' units, for a GP whose inputs a network has yet to learn."""
         self.free = {(owner, raw) for owner, raw in self.free if raw.removeprefix("raw_") not in SHAPES}
         # The model's mean is q's, whose first values are small only beside the prior's scale. So that is set first.
-        variance = self._centered_variance()
-        self._guess(variance, variance)
+        variance = _positive_or_one(_centered_variance(self.targets))
+        self._guess(variance, variance, 0 * variance)
         self._start_from_targets()
 
     def _start_from_targets(self) -> None:
-        variance = self.variance = self._start_means()
+        self._start_means()
+        with torch.no_grad():
+            residual = self.targets - self._tasks_as_batch(self.model(*self.inputs).mean)
+        total = _centered_variance(self.targets)
+        least = 1e-8 * _positive_or_one(total)  # a linear mean may fit exactly
+        self.mean_square = _positive_or_one(residual.square().nanmean(-1).maximum(least))
+        self.variance = _centered_variance(residual).maximum(least).minimum(total)
+        scale_noise_floors(self.modules, self.variance)
         if self.free:
-            self._guess(FIRST_NOISE_SHARE * variance, (1 - FIRST_NOISE_SHARE) * variance)
+            # An offset that the mean leaves is no noise. A search that starts with it as noise keeps all else there.
+            shared = self.mean_square.minimum(_MAX_OFFSET_FACTOR * self.variance.where(total > 0, self.mean_square))
+            self._guess(FIRST_NOISE_SHARE * shared, (1 - FIRST_NOISE_SHARE) * shared, self.mean_square - shared)
 
     def limit(self, space: Coordinates) -> None:
         """Keep a search from outputscales that only rounding would stop. The model must be at the space's start."""
@@ -103,11 +113,8 @@ class Initializer:
         # A learned level drifts with a huge outputscale, so what it leaves says nothing of the targets' size.
         levels = [mean.raw_constant for mean in self.modules if isinstance(mean, ConstantMean)]
         levels += [mean.bias for mean in self.modules if isinstance(mean, LinearMean) and mean.bias is not None]
-        variance = self._centered_variance() if any(level.requires_grad for level in levels) else self.variance
-        limit_outputscales(self.modules, space, variance, prior)
-
-    def _centered_variance(self) -> Tensor:
-        return _positive_or_one((self.targets - self.targets.nanmean(-1, keepdim=True)).square().nanmean(-1))
+        variance = self.variance if any(level.requires_grad for level in levels) else self.mean_square
+        limit_outputscales(self.modules, space, _positive_or_one(variance), prior)
 
     def without_targets(self, length: float = 0.25) -> None:
         """Initialize only the lengthscales, for targets such as labels that give the latent function no scale."""
@@ -162,12 +169,8 @@ class Initializer:
             ):
                 spread_if_cornered(strategy.inducing_points, self.inputs[0].detach().cpu().double())
 
-    def _start_means(self) -> Tensor:
-        """Initialize the mean functions, and return the variance ``[...]`` that they leave unexplained."""
-        level = self.targets.nanmean(-1).nan_to_num()
-        variance = (self.targets - level.unsqueeze(-1)).square().nanmean(-1)
-        scale_noise_floors(self.modules, variance.where(variance > (1e-14 * level).square(), 0))  # or it is rounding
-        std = _positive_or_one(variance.sqrt())
+    def _start_means(self) -> None:
+        level, std = self.targets.nanmean(-1).nan_to_num(), _positive_or_one(_centered_variance(self.targets).sqrt())
         groups = [module for module in self.model.modules() if isinstance(module, MultitaskMean) and self.multitask]
         tasks = {mean: task for group in groups for task, mean in enumerate(group.base_means)}
         mixed = self._start_mixing(level, std)
@@ -180,10 +183,6 @@ class Initializer:
                 self.scales[id(mean.raw_constant)] = _mean_to_shape(std[own], mean.batch_shape)
             elif isinstance(mean, LinearMean) and mean in self.features:
                 self._start_line(mean, self.targets[(*own, slice(None))], level[own], std[own])
-        with torch.no_grad():
-            residual = self.targets - self._tasks_as_batch(self.model(*self.inputs).mean)
-        # A linear mean may fit exactly, so the variance has a floor.
-        return _positive_or_one(residual.square().nanmean(-1).maximum(1e-8 * std.square()))
 
     def _start_mixing(self, level: Tensor, std: Tensor) -> Tensor | None:
         """Scale any LMC coefficients to the tasks. Returns the latents' constant means that give the tasks' levels."""
@@ -210,8 +209,8 @@ class Initializer:
             )
             self.scales[id(mean.bias)] = _mean_to_shape(std.unsqueeze(-1), mean.bias.shape)
 
-    def _guess(self, noise: Tensor, signal: Tensor) -> None:
-        """Start the likelihood and the kernels, for these variances ``[...]``."""
+    def _guess(self, noise: Tensor, signal: Tensor, offset: Tensor) -> None:
+        """Start the likelihood and the kernels, for these variances and this squared offset, each ``[...]``."""
         for module in self.model.modules():
             if isinstance(module, HomoskedasticNoise | LaplaceLikelihood | StudentTLikelihood):
                 self.set_if_free(module, "noise", noise.unsqueeze(-1))
@@ -232,8 +231,25 @@ class Initializer:
             # The model's forward may add these or multiply them: measure the result, and correct for either.
             with torch.no_grad():
                 excess = self._tasks_as_batch(self.model(*self.inputs).variance).mean(-1) / signal
+            signal = signal / excess ** (1 / len(outermost))
             for kernel in outermost:
-                self._start_amplitude(kernel, signal / excess ** (1 / len(outermost)))
+                self._start_amplitude(kernel, signal)
+        if outermost and self.mixer is None and offset.any():
+            self._start_offset(outermost, signal, offset)
+
+    def _start_offset(self, terms: list[Kernel], share: Tensor, offset: Tensor) -> None:
+        """Add a squared offset to one of the terms that have started at this variance: a constant one, or the first."""
+        terms = [term for term in terms if self._has_amplitude(term)]
+        kernel: Any = next(filter(_is_constant, terms), terms[0])
+        base = getattr(kernel, "base_kernel", None)
+        if isinstance(kernel, kernels.AdditiveKernel):
+            self._start_offset([*kernel.kernels], share / len(kernel.kernels), offset)
+        elif isinstance(kernel, kernels.InducingPointKernel):
+            self._start_offset([kernel.base_kernel], share, offset)
+        elif type(kernel) is kernels.ScaleKernel and type(base) is kernels.AdditiveKernel and self._has_amplitude(base):
+            self._start_offset([base], torch.ones_like(share), offset / share)
+        else:
+            self._start_amplitude(kernel, share + offset)
 
     def _are_twins(self, first: Kernel, second: Kernel) -> bool:
         """Whether two kernels have lengthscales over the same features."""
@@ -351,6 +367,17 @@ def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tupl
         prior = model(*inputs)
         prior.lazy_covariance_matrix.diagonal()  # a user's kernel calls its parts only when it is evaluated
     return seen, prior
+
+
+def _is_constant(kernel: Kernel) -> bool:
+    return isinstance(kernel.base_kernel if isinstance(kernel, kernels.ScaleKernel) else kernel, kernels.ConstantKernel)
+
+
+def _centered_variance(values: Tensor) -> Tensor:
+    """``[...]`` for ``[..., n]``, without any NaN. It is zero if it is only rounding."""
+    level = values.nanmean(-1)
+    variance = (values - level.unsqueeze(-1)).square().nanmean(-1)
+    return variance.where(variance > (1e-14 * level).square(), 0)
 
 
 def _positive_or_one(scale: Tensor) -> Tensor:

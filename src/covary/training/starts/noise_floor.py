@@ -14,14 +14,14 @@ from covary.module.base import constraint_of
 from covary.training.objectives.coordinates import Coordinates, bounds_of
 from covary.training.starts.defaults import is_at_default
 
-# Shares of the targets' variance: low enough for any measurement, and far above the rounding of that dtype.
+# Shares of the variance that the mean leaves: low enough for any measurement, and far above the rounding of that dtype.
 _SHARE, _SHARE_IN_FLOAT64 = 1e-6, 1e-7
 # With the floor, this keeps signal over noise within what float64 can factorize.
 _MAX_PRIOR_VARIANCE = 2e5
 
 
 def scale_noise_floors(modules: list[torch.nn.Module], variance: Tensor) -> None:
-    """Set each default floor to a share of the targets' ``variance [...]``. A batch has one floor, so its least."""
+    """Set each default floor to a share of this ``variance [...]``. A batch has one floor, so its least."""
     varying = variance[(variance > 0) & variance.isfinite()]
     if not varying.numel():
         return
