@@ -1,5 +1,6 @@
 """Where all that a model's code reads can be compared, a prediction runs `forward` once, and is still never stale."""
 
+import copy
 import random
 import types
 from unittest import mock
@@ -105,3 +106,27 @@ def test_a_state_table_is_current_only_while_it_lists_what_a_new_walk_would():
             found[key] is expected[key] or found[key] == expected[key] for key in found
         )
     assert 20 < kept < 200
+
+
+class Options(dict):
+    pass
+
+
+@pytest.mark.parametrize("make", [lambda: Options(depth=2), lambda: lambda: None], ids=["dict subclass", "function"])
+def test_an_attribute_of_what_the_model_holds_is_never_stale(make):
+    (model, _), query = script("self.config.scale"), builders.points(3)
+    model.config = make()
+    model.config.scale = 1.0
+    model(query)
+    model.config.scale = 2.0
+    expected = oracles.moments(model, 2 * model.train_inputs[0], model.train_targets, 2 * query)
+    close(builders.Moments(model)(query), expected)
+
+
+def test_a_patch_on_a_built_in_class_counts_for_as_long_as_it_lasts():
+    model, query, slope = builders.Exact(*builders.data(20)).eval(), builders.points(3), [1.0]
+    before = model(query).mean
+    with mock.patch.object(type(model.mean_module), "forward", lambda self, x: slope[0] * x[..., 0]):
+        for slope[0] in 1.0, 2.0:
+            close(model(query).mean, copy.deepcopy(model)(query).mean)
+    close(model(query).mean, before)

@@ -10,6 +10,7 @@ import numbers
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from operator import attrgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -20,11 +21,12 @@ from torch.distributions import Transform
 
 from covary._runtime import sizes
 from covary._runtime.binding import descendants, user_classes
-from covary._runtime.overrides import has_hooks
+from covary._runtime.overrides import has_hooks, is_built_in
 from covary.posterior.plain import is_covary_module
 from covary.posterior.state import State, copy_of, same
 
 _LIBRARIES = {"covary", "torch", "math"}
+_FORWARD = attrgetter("forward")
 _VALUES = (numbers.Number, str, type(None), enum.Enum, torch.dtype, torch.device)
 _SCALARS = {bool, int, float, str, type(None), np.float64, np.float32, np.int64, torch.dtype, torch.device}
 _PURE_BUILTINS = {
@@ -50,7 +52,11 @@ class Containment:
         self._visited: set[int] = set()
         self.tensors: dict[int, Tensor] = {}
         self.is_closed = True
+        # The state leaves out the built-in classes, whose forward may yet be patched.
+        self._kinds = [*{type(module) for module in modules if is_built_in(type(module))}]
+        self._forwards = [*map(_FORWARD, self._kinds)]
         is_opaque = any(has_hooks(module) or isinstance(module, torch.jit.ScriptModule) for module in modules)
+        is_opaque = is_opaque or not all(map(_is_written_in_library, self._forwards))
         self.is_proven = not is_opaque and all(map(self._covers_attribute, state.values()))
         self.is_closed = self.is_closed and self.is_proven
         if not self.is_proven:
@@ -65,7 +71,7 @@ class Containment:
                     return False
         except (KeyError, ValueError):  # a variable has been deleted
             return False
-        return self.is_proven
+        return self.is_proven and [*map(_FORWARD, self._kinds)] == self._forwards
 
     def _covers_attribute(self, value: Any) -> bool:
         """Whether an entry of the state can change its meaning only in ways that are compared."""
@@ -94,7 +100,7 @@ class Containment:
             self.tensors[id(value)] = value
             return not vars(value) and self._watch(lambda: (value.requires_grad, len(vars(value))))
         if kind is FunctionType:
-            return self._watch(lambda: _entries(vars(value))) and self._covers_function(value)
+            return self._covers_function(value)
         if kind in (SimpleNamespace, Namespace):
             return self._watch(lambda: _entries(vars(value)))
         if kind in (list, tuple, torch.Size, dict):
@@ -112,7 +118,8 @@ class Containment:
 
         def variables() -> list[Any]:
             is_same_code = function.__code__ is code and scope.keys().isdisjoint(builtins)
-            return [is_same_code, *_defaults(function), *[scope[n] for n in names], *[c.cell_contents for c in cells]]
+            outer = *[scope[name] for name in names], *[cell.cell_contents for cell in cells]
+            return [is_same_code, *_defaults(function), *outer, *_entries(vars(function))]
 
         try:
             return self._watch(variables, skip=1 + len(defaults))
@@ -143,9 +150,14 @@ def _entries(container: Any) -> list[Any]:
 def _is_from_library(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] in _LIBRARIES or is_covary_module(value)
-    if isinstance(value, FunctionType):  # not by __module__, which functools.wraps copies
-        return not value.__closure__ and value.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
+    if isinstance(value, FunctionType):
+        return not value.__closure__ and _is_written_in_library(value)
     return isinstance(value, type | BuiltinFunctionType) and (value.__module__ or "").partition(".")[0] in _LIBRARIES
+
+
+def _is_written_in_library(function: Any) -> bool:
+    # Not by __module__, which functools.wraps copies.
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] in _LIBRARIES
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """A model's parameters, data and attributes as a flat table, which can be copied and compared by value."""
 
 import numbers
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from itertools import chain
 from operator import attrgetter, is_
@@ -32,6 +32,7 @@ _CLASS_BOOKKEEPING = {
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 _REGISTRIES = "_modules", "_parameters", "_buffers", *_HOOKS
 _WATCHABLE = {dict, OrderedDict, MappingProxyType, list}
+_BARE_CONTAINERS = {tuple, list, dict, OrderedDict, defaultdict, torch.Size}
 _KIND = attrgetter("dtype", "device", "shape")
 _PLAIN = (numbers.Number, str)
 
@@ -79,6 +80,8 @@ def _of_model(model: torch.nn.Module, containers: list[Any]) -> State:
 def _add(state: State, key: Key, value: Any, containers: list[Any]) -> None:
     if isinstance(value, (tuple, list, dict)):
         containers += [] if isinstance(value, tuple) else [value]
+        if type(value) not in _BARE_CONTAINERS:  # it may have attributes and methods besides its items
+            state[key] = type(value)
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             _add(state, (*key, name), item, containers)
     elif not isinstance(value, NotState):
