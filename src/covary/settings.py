@@ -264,8 +264,8 @@ class min_fixed_noise(DtypeSetting, default=(1e-4, 1e-6, 1e-3)):
 class min_variance(DtypeSetting, default=(1e-6, 1e-10, 1e-3)):
     """The lower bound on a predicted variance.
 
-    The default is relative to the prior variance at the same point. A value that you set is absolute, and applies to
-    the ``variance`` of every distribution.
+    By default it is a share of the prior variance at the same point: 1e-6 in float32, and 1e-13 in float64. A value
+    that you set is absolute, and applies to the ``variance`` of every distribution.
 
     Args:
         float_value: The value for float32.

@@ -48,7 +48,7 @@ def test_the_floor_is_a_share_of_the_prior_variance_unless_it_is_set(scale):
     x, kernel = torch.linspace(0, 1, 5).double(), smooth().double()
     kernel.outputscale = scale
     model = Exact(x, torch.zeros_like(x), kernel, gaussian(1e-14 * scale).double()).eval()
-    torch.testing.assert_close(model(x + 1e-12).variance / scale, torch.full_like(x, 1e-10), rtol=1e-4, atol=0)
+    torch.testing.assert_close(model(x + 1e-12).variance / scale, torch.full_like(x, 1e-13), rtol=1e-4, atol=0)
     with settings.min_variance(double_value=0.5 * scale):
         assert model(x + 1e-12).variance.tolist() == [0.5 * scale] * 5
 
@@ -78,3 +78,13 @@ def test_the_floor_leaves_a_selection_of_a_variational_prediction_alone(name):
     with torch.no_grad():
         prediction = model(torch.rand(5, 1).double())
         torch.testing.assert_close(prediction[rows].variance, prediction.variance[rows])
+
+
+def test_a_large_constant_term_does_not_raise_the_variances():
+    x, variances = torch.linspace(0, 1, 60).double(), []
+    for size in 1e4, 1e9:
+        constant = kernels.ConstantKernel().double()
+        constant.constant = torch.tensor(size).double()
+        model = Exact(x, torch.zeros_like(x), smooth().double() + constant, gaussian(0.01).double()).eval()
+        variances.append(model(x + 0.001).variance)
+    torch.testing.assert_close(*variances, rtol=0.05, atol=0)

@@ -73,7 +73,7 @@ def test_a_floored_variance_follows_the_outputscale_and_so_does_its_gradient():
     x = torch.tensor([[0.0], [40.0]])
     likelihood = covary.likelihoods.GaussianLikelihood(noise_constraint=covary.constraints.GreaterThan(0.0))
     model = builders.Exact(x, torch.ones(2), None, likelihood.initialize(noise=1e-15)).eval()
-    scale, floor = model.covar_module, covary.settings.min_variance.value(torch.float64)
+    scale, floor = model.covar_module, 1e-13
     found, expected = model(x[:1]).variance.log(), (floor * scale.outputscale).log().view(1)
     close(builders.gradients(found, [scale.raw_outputscale]), builders.gradients(expected, [scale.raw_outputscale]))
 

@@ -26,7 +26,9 @@ def floor_variance(variance: Tensor, prior: Tensor) -> Tensor:
     """Posterior variances, clamped to at least the fraction of their prior's that rounding leaves uncertain."""
     if settings.explicit(settings.min_variance, variance.dtype) is not None:
         return variance
-    return torch.maximum(variance, settings.min_variance.value(variance.dtype) * prior)
+    # In float64 the setting's default is far above rounding, and would swamp what is left of a large constant term.
+    share = 1e-13 if variance.dtype == torch.float64 else settings.min_variance.value(variance.dtype)
+    return torch.maximum(variance, share * prior)
 
 
 def _suits_openblas(cross: Tensor, panels: Sequence[Tensor]) -> bool:
