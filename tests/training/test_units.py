@@ -28,6 +28,11 @@ def network(x, y, unit):
     return model
 
 
+def nearest(x, y, unit, **options):
+    strategy = covary.variational.NNVariationalStrategy
+    return Variational(x, q="MeanField", strategy=strategy, k=8, **options)
+
+
 def known_noise(variance):
     return lambda x, y, unit: Exact(
         x, y, likelihood=likelihoods.FixedNoiseGaussianLikelihood(torch.full_like(y, variance * unit**2))
@@ -43,6 +48,7 @@ MODELS = {
     "vecchia": lambda x, y, unit: Exact(x, y, solver=covary.solvers.Vecchia(8)),
     "unwhitened": lambda x, y, unit: Variational(x[:12], strategy=covary.variational.UnwhitenedVariationalStrategy),
     "network": network,
+    "nearest": nearest,
     "student": lambda x, y, unit: Variational(x[:12], likelihoods.StudentTLikelihood()),
 }
 
@@ -186,3 +192,13 @@ def test_an_outputscale_that_stops_at_its_limit_has_no_standard_error():
     report = covary.fit(model)
     assert model.kernel.outputscale > 1e5 * model.train_targets.var()
     assert report.estimates["kernel.outputscale"].standard_error.isnan()
+
+
+@pytest.mark.parametrize("given", [{}, {"jitter_val": 1e-3}])
+def test_the_nearest_neighbors_jitter_follows_the_targets_unless_it_is_given(given):
+    model, loaded = nearest(X, Y, 1, **given), nearest(X, Y, 1, **given)
+    assert model.variational_strategy.jitter_val == 1e-3
+    covary.fit(model, X, 0.5 * Y, max_iterations=1)
+    loaded.load_state_dict(model.state_dict())
+    expected = 1e-3 * (1 if given else (0.5 * Y).var(correction=0).item())
+    assert loaded.variational_strategy.jitter_val == pytest.approx(expected)

@@ -17,7 +17,7 @@ from covary._runtime.tensors import to_float64
 from covary.posterior.prior import prior_at
 from covary.training.state import restore, snapshot
 from covary.variational import LMCVariationalStrategy, UnwhitenedVariationalStrategy, _VariationalStrategy
-from covary.variational.fitting import default_jitter, distribution_of, set_fitted_jitter
+from covary.variational.fitting import default_jitter, distribution_of, has_nugget, set_fitted_jitter
 from covary.variational.strategy import model_of, strategies_of
 
 _SMALL_VARIANCE, _LARGE_VARIANCE = 0.03, 1e3
@@ -36,12 +36,15 @@ def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
     """If the variance of the ``targets [..., n]`` is far from one, multiply the default jitter by the prior's."""
     deviations = to_float64(targets) - to_float64(targets).nanmean(-1, keepdim=True)
     least = deviations.square().nanmean(-1).min().item()
+    nuggets = [*filter(has_nugget, filter(trains_q, filter(has_default_jitter, gp.modules())))]
+    if nuggets and not any(isinstance(module, LMCVariationalStrategy) for module in gp.modules()):  # it has the scale
+        _scale_nuggets(nuggets, processes.all_gather_objects(least)[0])
     if not any(processes.all_gather_objects(least < 2 * _SMALL_VARIANCE or least > _LARGE_VARIANCE / 2)):
         return
     state = snapshot(gp)
     for strategy in filter(trains_q, filter(has_default_jitter, gp.modules())):
         points = strategy.inducing_points
-        if settings.explicit(settings.variational_cholesky_jitter, points.dtype) is None:
+        if strategy not in nuggets and settings.explicit(settings.variational_cholesky_jitter, points.dtype) is None:
             with forked_rng(points.device):
                 variance = processes.all_gather_objects(_prior_variances(strategy).min().item())[0]
             jitter = default_jitter(strategy) * variance
@@ -53,6 +56,14 @@ def scale_jitter(gp: torch.nn.Module, targets: Tensor) -> None:
         # This q(u) is in the targets' units, where the default noise on its first mean would swamp the function.
         if isinstance(strategy, UnwhitenedVariationalStrategy) and distribution_of(strategy).mean_init_std == 1e-3:
             distribution_of(strategy).mean_init_std = 0.0
+
+
+def _scale_nuggets(strategies: list[_VariationalStrategy], variance: float) -> None:
+    is_standardized = math.isclose(variance, 1, rel_tol=0.1)
+    for strategy in strategies if 0 < variance < math.inf else ():
+        set_fitted_jitter(strategy, None if is_standardized else default_jitter(strategy) * variance)
+        if not is_standardized and distribution_of(strategy).mean_init_std == 1e-3:
+            distribution_of(strategy).mean_init_std *= math.sqrt(variance)
 
 
 def _prior_variances(strategy: Any) -> Tensor:

@@ -52,3 +52,8 @@ def fitted_jitter(strategy: _VariationalStrategy) -> float | None:
 def set_fitted_jitter(strategy: _VariationalStrategy, jitter: float | None) -> None:
     """Replace the default jitter. State dicts keep the choice, and a user's ``jitter_val`` overrides it."""
     strategy._covary_fitted_jitter = jitter
+
+
+def has_nugget(strategy: _VariationalStrategy) -> bool:
+    """Whether the default jitter is large enough to be part of the model, and so suits standardized targets alone."""
+    return isinstance(strategy, NNVariationalStrategy) and strategy._covary_has_own_jitter

@@ -34,6 +34,13 @@ from covary.variational.strategy import _VariationalStrategy, call_forward, indu
 _START_VARIANCE = 1e-4
 
 
+class _Default(float):
+    """A default argument, which can be told from the same number given by the user."""
+
+
+_JITTER = _Default(1e-3)
+
+
 class NNVariationalStrategy(UnwhitenedVariationalStrategy):
     r"""Independent normals at fixed inducing points, which are usually all the training inputs (Wu et al. 2022).
 
@@ -50,12 +57,13 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         variational_distribution: A `MeanFieldVariationalDistribution` over M values.
         k: The number of neighbors, below M.
         training_batch_size: By default, all the inducing points.
-        jitter_val: Added to the diagonal of each k x k covariance.
+        jitter_val: Added to the diagonal of each k x k covariance. `fit` scales the default to the targets.
         compute_full_kl: Sum the divergence over all inducing points, instead of estimating it from the minibatch.
     """
 
     has_fantasy_strategy = False  # q(f) has no covariance between points to carry an observation
     nn_xinduce_idx: Tensor
+    _covary_has_own_jitter = False  # whether the default is this class's, and not the setting's
 
     def __init__(
         self,
@@ -64,13 +72,15 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         variational_distribution: _VariationalDistribution,
         k: int,
         training_batch_size: int | None = None,
-        jitter_val: float | None = 1e-3,
+        jitter_val: float | None = _JITTER,
         compute_full_kl: bool | None = False,
     ) -> None:
         if not isinstance(variational_distribution, MeanFieldVariationalDistribution):
             kind = type(variational_distribution).__name__
             raise TypeError(f"NNVariationalStrategy takes a MeanFieldVariationalDistribution, not {kind}.")
-        super().__init__(model, inducing_points, variational_distribution, False, jitter_val)
+        is_default = isinstance(jitter_val, _Default)
+        super().__init__(model, inducing_points, variational_distribution, False, None if is_default else jitter_val)
+        self._covary_has_own_jitter = is_default
         self.M, self.D = self.inducing_points.shape[-2:]
         self.k, self.compute_full_kl = k, compute_full_kl
         self.training_batch_size = self.M if training_batch_size is None else training_batch_size
@@ -83,6 +93,9 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
         self._covary_minibatch: Tensor | None = None
         self._compute_nn()
         self._set_training_iterator()
+
+    def _covary_default_jitter(self) -> float:
+        return float(_JITTER) if self._covary_has_own_jitter else super()._covary_default_jitter()
 
     def _compute_nn(self) -> "NNVariationalStrategy":
         """Find the neighbors ``[..., M - k, k]`` of all but the first k inducing points."""
@@ -118,7 +131,8 @@ class NNVariationalStrategy(UnwhitenedVariationalStrategy):
     def _covary_initial_q(self, kwargs: dict[str, Any]) -> MultivariateNormal:
         own = is_overridden(self, "prior_distribution")
         mean = (self.prior_distribution if own else prior_at(self.model, self.inducing_points, **kwargs)).loc
-        return MultivariateNormal(mean, Diagonal(torch.full_like(mean, _START_VARIANCE)))
+        unit = (self._covary_fitted_jitter or _JITTER) / _JITTER if self._covary_has_own_jitter else 1.0
+        return MultivariateNormal(mean, Diagonal(torch.full_like(mean, unit * _START_VARIANCE)))
 
     def _covary_marginal(self, x: Tensor | None, kwargs: dict[str, Any]) -> MultivariateNormal:
         if x is None and not self.training:
