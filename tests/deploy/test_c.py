@@ -32,7 +32,7 @@ NAMES = ["*/ int broken; /*", 'a"\\', "??/\n#error", "höhe \u202e\x00"]
 
 
 def compiled(path, flags=STRICT):
-    """The function, from one point's inputs to its outputs. The header is included first, so that the two must agree."""
+    """The function, from one point's inputs to its outputs. The header is included, so that the two must agree."""
     name, header = path.stem, path.with_suffix(".h")
     code, library = path.with_suffix(".o"), path.with_name(f"{name}{len(flags)}.so")
     subprocess.run(["cc", *flags.split(), "-fPIC", "-include", header, "-c", path, "-o", code], check=True)
