@@ -3,6 +3,9 @@
 Each fits a Matérn-5/2 with a lengthscale for each feature, by maximum likelihood. scikit-learn's is of the distance, as
 covary's is. libKriging's and egobox's are products over the features, so covary fits that model too. egobox has no
 noise. Every evidence shown comes from one NumPy formula, at the hyperparameters that the library reached.
+
+A search may stop early on one sample and wander on the next. So each size is fitted on several shuffles, and the result
+is the one with the median ratio.
 """
 
 import math
@@ -12,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
+from itertools import product
 from typing import NamedTuple
 
 import egobox
@@ -31,6 +35,7 @@ TARGETS = {
     (900, "libKriging"): 12,
 }
 SIZES, EGOBOX_MAX_ROWS = (30, 100, 300, 900), 300  # beyond that, egobox takes minutes
+SHUFFLES = {30: 5, 100: 5, 300: 5, 900: 3}
 
 
 class Found(NamedTuple):
@@ -96,22 +101,22 @@ FITS: dict[str, Callable[[np.ndarray, np.ndarray], Found]] = {
 }
 
 
-def concrete(rows: int) -> tuple[np.ndarray, np.ndarray]:
+def concrete(rows: int, shuffle: int) -> tuple[np.ndarray, np.ndarray]:
     """The first of the distinct rows, shuffled and standardized."""
     table = np.loadtxt(DATA / "uci_concrete.csv", delimiter=",", skiprows=1)
     table = table[np.sort(np.unique(table, axis=0, return_index=True)[1])]
-    table = ((table - table.mean(0)) / table.std(0))[np.random.default_rng(0).permutation(len(table))[:rows]]
+    table = ((table - table.mean(0)) / table.std(0))[np.random.default_rng(shuffle).permutation(len(table))[:rows]]
     return table[:, :-1].copy(), table[:, -1].copy()
 
 
-def raced(rows: int, names: list[str]) -> dict[str, tuple[float, float]]:
+def raced(rows: int, shuffle: int, names: list[str]) -> dict[str, tuple[float, float]]:
     """Each one's median milliseconds and its evidence. They take turns, and the quick ones run more often."""
-    x, y = concrete(rows)
+    x, y = concrete(rows, shuffle)
     times: dict[str, list[float]] = {name: [] for name in names}
     found = {}
     for _ in range(3):
         for name in names:
-            if sum(times[name]) > 2:
+            if sum(times[name]) > 0.5:
                 continue
             time.sleep(0.15)  # for the last library's threads to stop spinning
             end = time.perf_counter() + 0.2
@@ -127,14 +132,16 @@ def ratios(device: str) -> Iterator[Ratio]:
         print(f"Skipped the whole fits, which need the CPU and {DATA}. COVARY_DATA names another folder.")
         return
     for rows in SIZES:
-        results = raced(rows, [name for name in FITS if name != "egobox" or rows <= EGOBOX_MAX_ROWS])
-        for ours, peer in ("covary", "scikit-learn"), ("product", "libKriging"):
-            assert results[ours][1] >= results[peer][1] - 1e-3, f"{peer} found a better optimum: {results}"
-        pairs = [("covary", peer) for peer in results if peer not in ("covary", "product")]
+        names = [name for name in FITS if name != "egobox" or rows <= EGOBOX_MAX_ROWS]
+        runs = [raced(rows, shuffle, names) for shuffle in range(SHUFFLES[rows])]
+        for run, (ours, peer) in product(runs, [("covary", "scikit-learn"), ("product", "libKriging")]):
+            assert run[ours][1] >= run[peer][1] - 1e-3, f"{peer} found a better optimum: {run}"
+        pairs = [("covary", peer) for peer in names if peer not in ("covary", "product")]
         for ours, peer in *pairs, ("product", "libKriging"):
-            work = f"Whole fit, {rows} rows{', product kernel' * (ours == 'product')}, evidence {results[ours][1]:.2f}"
+            run = sorted(runs, key=lambda each: each[peer][0] / each[ours][0])[len(runs) // 2]
+            work = f"Whole fit, {rows} rows{', product kernel' * (ours == 'product')}, evidence {run[ours][1]:.2f}"
             target = TARGETS.get((rows, peer)) if ours == "covary" else None
-            yield Ratio(work, f"{peer}, evidence {results[peer][1]:.2f}", results[ours][0], results[peer][0], target)
+            yield Ratio(work, f"{peer}, evidence {run[peer][1]:.2f}", run[ours][0], run[peer][0], target)
 
 
 if __name__ == "__main__":

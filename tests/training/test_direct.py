@@ -196,3 +196,23 @@ def test_it_reaches_the_optimum_of_l_bfgs_in_fewer_steps():
     newton, lbfgs = covary.fit(direct), covary.fit(general)
     assert newton.objective > lbfgs.objective - 1e-7 and newton.iterations < 0.7 * lbfgs.iterations
     close(oracles.objective(direct, x, y).item(), newton.objective)
+
+
+def test_a_row_of_a_linear_mean_that_hardly_moves_in_the_trace_stays_linear():
+    """At such a row, a product of powers fits both of the trace's points just as well."""
+    weights, x = [], torch.rand(12, 2)
+
+    def traced(x):
+        model = Exact(x, x.sum(-1), kernels.RBFKernel())
+        model.mean_module = covary.means.LinearMean(2, bias=False).initialize(weights=torch.tensor([[3.0], [-1.0]]))
+        forward = model.forward
+        model.forward = lambda x: (weights.append(model.mean_module.weights.detach().clone()[:, 0]), forward(x))[1]
+        objective = covary.ExactMarginalLogLikelihood(model.likelihood, model)
+        space = Coordinates(objective)
+        return direct_objective(model, objective, model.train_targets, space), GeneralObjective(model, objective, space)
+
+    traced(x)
+    x[0] = (weights[1] - weights[0]).flip(0) * torch.tensor([1.0, -1.0])
+    direct, general = traced(x)
+    far = general.space.start + np.arange(len(general.space.start))
+    assert direct(far, 0).value == pytest.approx(general(far, 0).value, rel=1e-9)

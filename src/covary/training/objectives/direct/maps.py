@@ -115,7 +115,11 @@ def identify(space: Coordinates, traced: Sample, other: Sample) -> ElementaryMap
     if not (errors.min(0) <= tolerance).all():
         raise Unsupported
     counts = np.bincount(row, minlength=len(entries))
-    form = np.where(counts, (errors <= errors.min(0) + tolerance / 50).argmax(0), 1)  # the first of those that fit
+    # Among many entries a few fit a wrong form by chance. So each takes, of its forms, the commonest in its tensor.
+    fits = (errors <= errors.min(0) + tolerance / 50) & (counts > 0)
+    owner = np.repeat(np.arange(len(traced.tensors)), [tensor.numel() for tensor in traced.tensors])
+    votes = np.stack([np.bincount(owner, each)[owner] for each in fits])
+    form = np.where(counts, (fits * votes).argmax(0), 1)
     return ElementaryMap(
         np.concatenate([[0], counts.cumsum()]),
         column,
