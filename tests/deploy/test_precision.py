@@ -57,6 +57,20 @@ def test_a_file_does_not_answer_for_digits_that_float32_inputs_never_had(tmp_pat
     torch.testing.assert_close([each.double() for each in found], [*in_float64(model, x + 0.125)], rtol=0, atol=1e-4)
 
 
+class Casting(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.float())
+
+
+def test_a_forward_that_casts_to_float32_is_exported(tmp_path):
+    x = torch.rand(20, 2, dtype=torch.float32)
+    model = Exact(x, x.sum(-1), Casting(2, 2))
+    want = model(x + 0.1)
+    for dtype in (torch.float32, torch.float64):
+        found = load(covary.export(model, tmp_path / "gp.pt", dtype=dtype).path)((x + 0.1).to(dtype))
+        torch.testing.assert_close([each.float() for each in found], [want.mean, want.variance], rtol=0, atol=1e-5)
+
+
 def spread_model(dtype, width):
     x = width * torch.rand(150, 3, dtype=dtype)
     model = Exact(x, x.sum(-1).sin()).initialize(**{"likelihood.noise": 1e-2})

@@ -4,20 +4,24 @@ Freezing pins a strategy's jitter, which a cast would change, and the number of 
 The call may enter a ``with`` block for either. So a throwaway copy is called once, to see what is in force where.
 """
 
+import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covary import settings
+from covary._runtime.copying.reach import names_in
 from covary._runtime.tensors import cast_like
+from covary._runtime.widening import Widening
 from covary.deploy import calling
 from covary.deploy.isolating import Isolator
 from covary.deploy.observations import nodes_of
-from covary.deploy.user_code import any_overrides_call, names_read
+from covary.deploy.user_code import any_overrides_call, is_library, names_read
 from covary.errors import ExportError
 from covary.models import GP, ApproximateGP
 from covary.models.deep_gps import DeepGP
@@ -72,6 +76,18 @@ def pin_defaults(model: torch.nn.Module, likelihood: Any, examples: Sequence[Ten
                 serving(module).pin_defaults()
             elif first.blocks and (nodes := nodes_of(module)) is not None:
                 nodes.samples = max(nodes.samples, settings.num_likelihood_samples.value())
+    for module in modules:
+        own = inspect.getattr_static(type(module), "forward")
+        is_users = isinstance(own, FunctionType) and not is_library(own) and "forward" not in vars(module)
+        if is_users and names_in(own) & {"float", "float32"}:
+            module.forward = partial(_in_the_copys_dtype, module)
+
+
+def _in_the_copys_dtype(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A ``forward`` that names float32, as in ``self.net(x.float())``. Once the copy is float64, it means that."""
+    tensors = [each for each in (*args, *module.parameters()) if isinstance(each, Tensor) and each.is_floating_point()]
+    with Widening() if {each.dtype for each in tensors} == {torch.float64} else nullcontext():
+        return type(module).forward(module, *args, **kwargs)
 
 
 def _pinned_values(module: Any) -> list[float]:
