@@ -211,7 +211,8 @@ def export(
 
         inputs, names = named_shapes(pipeline, examples, free), pipeline.output_names
         metadata |= {"dtype": _name(dtype), "inputs": inputs, "outputs": names}
-        blocks = plan_blocks(pipeline, lambda count: reference.points(count, torch.float64), list(inputs.values()))
+        with _explaining_failures(file_format):
+            blocks = plan_blocks(pipeline, lambda count: reference.points(count, torch.float64), list(inputs.values()))
         axis = blocks.axes[0]
         if rows:
             if path.suffix.lower() == ".c" and not (axis.independent or covariance):
