@@ -3,6 +3,7 @@
 import pytest
 import torch
 from botorch import models
+from botorch.models.map_saas import EnsembleMapSaasSingleTaskGP
 from botorch.models.transforms import input as inputs
 from botorch.models.transforms import outcome
 from support.exporters import load
@@ -20,6 +21,8 @@ MODELS = {
     "log": lambda: models.SingleTaskGP(X, Y.exp(), outcome_transform=outcome.Log()),
     "Kronecker": lambda: models.KroneckerMultiTaskGP(X, BOTH, input_transform=inputs.Normalize(2)),
     "variational": lambda: models.SingleTaskVariationalGP(X, Y, inducing_points=6),
+    "two outputs": lambda: models.SingleTaskGP(X, BOTH, input_transform=inputs.Log10([0])),
+    "list": lambda: models.ModelListGP(MODELS["log"](), MODELS["warp"]()),
     "fidelity": lambda: models.SingleTaskMultiFidelityGP(X, Y, data_fidelities=[1]),
 }
 
@@ -38,6 +41,12 @@ def test_the_likelihood_means_observation_noise():
     torch.testing.assert_close(variance, model.posterior(QUERY, observation_noise=True).variance[:, 0])
     with pytest.raises(TypeError, match="its own noise"):
         covary.freeze(model, likelihood=covary.likelihoods.GaussianLikelihood())
+
+
+def test_an_ensemble_gives_its_mixtures_moments():
+    model = EnsembleMapSaasSingleTaskGP(X, Y, input_transform=inputs.Warp(2, [0]))
+    want = model.posterior(QUERY)
+    torch.testing.assert_close(covary.freeze(model)(QUERY), (want.mixture_mean[:, 0], want.mixture_variance[:, 0]))
 
 
 def test_moments_that_botorch_lacks_are_those_of_its_samples():

@@ -108,7 +108,8 @@ def test_checks_are_left_out_and_reported_and_constants_may_be_read(ending, tmp_
     def checked(x):
         if (x < -100).any():
             raise ValueError(f"Too low: {x[x < -100].min()}")
-        return torch.distributions.Normal(x, torch.ones_like(x)).cdf(x.flip(-1)) * SPECIAL.max().item() if SPECIAL.all() else x
+        validated = torch.distributions.Normal(x, torch.ones_like(x))
+        return validated.cdf(x.flip(-1)) * SPECIAL.max().item() if SPECIAL.all() else x
 
     model = Model(prepare=checked)
     report = covary.export(model, tmp_path / f"gp{ending}")

@@ -15,8 +15,8 @@ from covary.deploy.formats.onnx_graph import translated
 pytestmark = pytest.mark.slow
 
 ELEMENTWISE = "acos acosh asin asinh atan atanh cosh sinh tan erf erfc expm1 log1p log10 log2 sinc deg2rad rad2deg"
-ACTIVATIONS = """CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid Mish PReLU RReLU ReLU6 SELU
-SiLU Softplus Softshrink Softsign Tanhshrink"""
+ACTIVATIONS = """CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid Mish PReLU RReLU ReLU6
+SELU SiLU Softplus Softshrink Softsign Tanhshrink"""
 
 
 class Each(nn.Module):

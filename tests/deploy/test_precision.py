@@ -1,4 +1,4 @@
-"""A float32 model is never refused for precision, and a runtime that lowers the precision loses what the report says."""
+"""A float32 model is never refused for precision, and a runtime that lowers it loses what the report says."""
 
 import copy
 import sys

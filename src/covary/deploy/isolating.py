@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -91,8 +91,17 @@ class Isolator(Rebuilder):
         return result
 
     def member(self, name: str, value: Any) -> Any:
-        # The constructor has run already, and often names the whole data set.
-        return value if name == "__init__" else self.named(value)
+        if name != "__init__":
+            return self.named(value)
+        # The constructor often names the whole data set, so nothing that it reads is copied. A call may still make an
+        # instance, for which super() must find the rebuilt class.
+        if not (isinstance(value, FunctionType) and "__class__" in value.__code__.co_freevars):
+            return value
+        named = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        cells = tuple(CellType(self(cell.cell_contents)) if key == "__class__" else cell for key, cell in named)
+        result = FunctionType(value.__code__, value.__globals__, name, value.__defaults__, cells)
+        result.__kwdefaults__ = value.__kwdefaults__
+        return result
 
 
 class CopiedTensors:

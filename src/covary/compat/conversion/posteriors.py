@@ -49,6 +49,11 @@ def _base(model: Any, name: str) -> Any:
     return next(kind for kind in type(model).__mro__ if package_of(kind) == "botorch" and kind.__name__ == name)
 
 
+def _inherits(part: Any, name: str, method: str) -> bool:
+    """Whether it has this method from BoTorch's class ``name``, with no override."""
+    return derives_from(part, "botorch", name) and getattr(type(part), method) is getattr(_base(part, name), method)
+
+
 def _moments(posterior: Any) -> tuple[Tensor, Tensor]:
     """The mean and variance ``[..., n, m]``, over an ensemble's members too, and by quadrature if BoTorch has none."""
     if derives_from(posterior, "botorch", "PosteriorList"):
@@ -106,7 +111,7 @@ def after_first_call(served: PosteriorOf, examples: list[Tensor]) -> PosteriorOf
 
 
 def _unstandardized(transform: Any, posterior: Any, X: Tensor | None = None) -> Any:
-    """``Standardize.untransform_posterior``. BoTorch's own fixes the number of points, and multiplies n x n matrices."""
+    """``Standardize.untransform_posterior``. BoTorch's fixes the number of points, and multiplies n x n matrices."""
     if type(posterior).__name__ not in _NORMAL_POSTERIORS or transform._outputs is not None:
         return type(transform).untransform_posterior(transform, posterior, X)
     offset, scale, _ = transform._get_per_input_means_stdvs(X=X, include_stdvs_sq=False)
@@ -125,10 +130,9 @@ class WholeTranslator(Translator):
 
     def module(self, value: torch.nn.Module) -> torch.nn.Module:
         result: Any = super().module(value)
-        if isinstance(result, PosteriorOf) and derives_from(result.model, "botorch", _KRONECKER):
-            # Its posterior solves again at each call, to prepare for sampling. The GP's own call has the same moments.
-            result.by_call = type(result.model).posterior is _base(result.model, _KRONECKER).posterior
-        if derives_from(result, "botorch", "Standardize"):
-            if type(result).untransform_posterior is _base(result, "Standardize").untransform_posterior:
-                vars(result)["untransform_posterior"] = partial(_unstandardized, result)
+        if isinstance(result, PosteriorOf):
+            # A Kronecker posterior solves again at each call, for sampling. The GP's own call has the same moments.
+            result.by_call = _inherits(result.model, _KRONECKER, "posterior")
+        if _inherits(result, "Standardize", "untransform_posterior"):
+            vars(result)["untransform_posterior"] = partial(_unstandardized, result)
         return result
