@@ -65,5 +65,11 @@ def test_convolutions_pools_and_norms():
     assert not assert_accurate(functions, torch.randn(5, 4, 7, 8, dtype=torch.float64)) & float32_only(20)
 
 
+def test_distances_and_a_squeeze_that_does_nothing():
+    others = torch.randn(4, 3, dtype=torch.float64)
+    functions = [lambda x, p=p: torch.cdist(x, others, p) for p in (0, 1, 1.5, 2, torch.inf)]
+    assert_accurate([*functions, lambda x: (2 * x).squeeze(-1)], torch.randn(5, 3, dtype=torch.float64))
+
+
 def test_any_other_operator_computes_in_float32():
     assert_accurate([nn.ConvTranspose1d(2, 3, 2)], torch.randn(5, 2, 4, dtype=torch.float64), tolerance=1e-5)

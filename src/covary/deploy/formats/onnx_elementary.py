@@ -7,6 +7,7 @@ are always evaluated, so one of them may overflow.
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -38,7 +39,7 @@ def log1p(x: Term) -> Term:
 
 @cache
 def _erfcx_coefficients() -> list[float]:
-    def smooth(t: np.ndarray) -> np.ndarray:
+    def smooth(t: Any) -> Any:
         x = _PIVOT * (1 + t) / (1 - t)
         return (1 + 2 * x) * special.erfcx(x)
 

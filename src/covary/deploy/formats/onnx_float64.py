@@ -6,18 +6,20 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18 as op
 
 from covary.deploy.formats.onnx_elementary import FUNCTIONS
-from covary.deploy.formats.onnx_layers import LAYERS
-from covary.deploy.formats.onnx_terms import Term, constant
+from covary.deploy.formats.onnx_layers import LAYERS, cdist, squeeze
+from covary.deploy.formats.onnx_terms import Term, constant, op
 
 
-def translations() -> dict[Any, Callable[..., Any]]:
-    """The exporter's ``custom_translation_table``."""
+def translations(has_float64: bool) -> dict[Any, Callable[..., Any]]:
+    """The exporter's ``custom_translation_table``. A float32 graph keeps the operators that runtimes have."""
     aten = torch.ops.aten
-    table = {getattr(aten, name).default: _on_values(each) for name, each in (FUNCTIONS | LAYERS).items()}
-    return table | {aten.scalar_tensor.default: _scalar, aten.full.default: _full}
+    formulas: dict[Any, Callable[..., Term]] = {aten.squeeze.dim: squeeze, aten._cdist_forward.default: cdist}
+    if has_float64:
+        formulas |= {getattr(aten, name).default: each for name, each in (FUNCTIONS | LAYERS).items()}
+    numbers = {aten.scalar_tensor.default: _scalar, aten.full.default: _full} if has_float64 else {}
+    return {operator: _on_values(each) for operator, each in formulas.items()} | numbers
 
 
 def _on_values(formula: Callable[..., Term]) -> Callable[..., Any]:

@@ -23,19 +23,12 @@ def translated(module: torch.nn.Module, signature: Signature) -> Any:
         dynamo=True,
         optimize=False,  # beyond folding, the optimizer drops constants that are merely close to 0 or 1
         verbose=False,
-        custom_translation_table={torch.ops.aten.squeeze.dim: _squeeze} | (translations() if has_float64 else {}),
+        custom_translation_table=translations(has_float64),
     )
     assert program is not None
     fold_constants(program.model)
     narrow_the_rest(program.model)
     return program.model
-
-
-def _squeeze(x: Any, dim: int) -> Any:
-    """Torch leaves a dimension alone unless its size is 1. The exporter's own translation then fails to load."""
-    from onnxscript import opset18 as op
-
-    return op.Squeeze(x, [dim]) if len(x.shape) and x.shape[dim] == 1 else op.Identity(x)
 
 
 def hide_float64_scales(graph: Any) -> None:

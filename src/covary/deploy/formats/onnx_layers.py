@@ -1,4 +1,4 @@
-"""The layers that ONNX Runtime lacks in float64, from slices, products and sums.
+"""The layers that ONNX Runtime lacks in float64, and the operators that the exporter lacks, from simpler ones.
 
 Each takes the arguments of torch's operator of the same name. Only the batch dimension has a free size.
 """
@@ -103,6 +103,20 @@ def instance_norm(
         return group_norm(x, _shape(x)[1], weight, bias, eps)
     result = (x - _by_channel(mean, x)) / (_by_channel(variance, x) + eps).sqrt()
     return result if weight is None else result * _by_channel(weight, x) + _by_channel(bias, x)
+
+
+def cdist(x: Term, y: Term, p: float = 2.0, compute_mode: int | None = None) -> Term:
+    gaps = abs(x.apply("Unsqueeze", x, [-2]) - x.apply("Unsqueeze", y, [-3]))
+    if p == math.inf:
+        return x.apply("ReduceMax", gaps, [-1], keepdims=0)
+    powers = {0: lambda: x.apply("Sign", gaps), 1: lambda: gaps, 2: lambda: gaps * gaps}
+    total = x.apply("ReduceSum", powers[int(p)]() if p in powers else x.apply("Pow", gaps, p), [-1], keepdims=0)
+    return total if p in (0, 1) else total.sqrt() if p == 2 else x.apply("Pow", total, 1 / p)
+
+
+def squeeze(x: Term, dim: int) -> Term:
+    """Torch leaves a dimension alone unless its size is 1. The exporter's own translation then fails to load."""
+    return x.apply("Squeeze", x, [dim]) if _shape(x) and _shape(x)[dim] == 1 else x.apply("Identity", x)
 
 
 LAYERS: dict[str, Callable[..., Term]] = {

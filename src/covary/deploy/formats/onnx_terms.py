@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript import opset18 as op
+import onnxscript
+
+op: Any = onnxscript.opset18
 
 
 def constant(value: Any, dtype: Any) -> Any:
