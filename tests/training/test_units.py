@@ -202,3 +202,13 @@ def test_the_nearest_neighbors_jitter_follows_the_targets_unless_it_is_given(giv
     loaded.load_state_dict(model.state_dict())
     expected = 1e-3 * (1 if given else (0.5 * Y).var(correction=0).item())
     assert loaded.variational_strategy.jitter_val == pytest.approx(expected)
+
+
+def test_a_variational_fit_does_not_shake_a_steep_mean():
+    objectives = []
+    for slope in 1.0, 1e5:
+        torch.manual_seed(0)
+        model = Variational(X[:12])
+        model.mean = covary.means.LinearMean(2)
+        objectives.append(covary.fit(model, X, Y + slope * X[:, 0], max_iterations=60).objective)
+    assert objectives[1] > objectives[0] - 1

@@ -31,6 +31,7 @@ from covary.variational.strategy import model_of, strategies_of
 
 FIRST_NOISE_SHARE = 0.05
 _MAX_OFFSET_FACTOR = 4  # an offset may multiply the variance that all parts share by this much. One carries the rest.
+_MAX_MEAN_STEP = 10  # in standard deviations of what the mean leaves
 SHAPES = "lengthscale", "period_length", "mixture_means", "mixture_scales"
 """The hyperparameters that have the units of the inputs."""
 _AMPLITUDES = (
@@ -101,6 +102,10 @@ class Initializer:
         self.mean_square = _positive_or_one(residual.square().nanmean(-1).maximum(least))
         self.variance = _centered_variance(residual).maximum(least).minimum(total)
         scale_noise_floors(self.modules, self.variance)
+        # Steps of the size of a steep trend would swamp what it leaves.
+        shrink = (_MAX_MEAN_STEP * (self.variance / total).nan_to_num(1).sqrt()).max().clamp(max=1)
+        means = {id(p) for mean in self.modules if isinstance(mean, ConstantMean | LinearMean) for p in mean.parameters()}
+        self.scales |= {key: shrink * self.scales[key] for key in means & self.scales.keys()}
         if self.free:
             # An offset that the mean leaves is no noise. A search that starts with it as noise keeps all else there.
             shared = self.mean_square.minimum(_MAX_OFFSET_FACTOR * self.variance.where(total > 0, self.mean_square))
