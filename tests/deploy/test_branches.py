@@ -103,6 +103,7 @@ def test_no_branch_is_baked_into_a_file_or_a_predictor(prepare, tmp_path):
         assert_agrees(predictor, model, x)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # the validation compares sizes too
 @pytest.mark.parametrize("ending", FORMATS)
 def test_checks_are_left_out_and_reported_and_constants_may_be_read(ending, tmp_path):
     def checked(x):

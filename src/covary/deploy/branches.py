@@ -35,6 +35,8 @@ class Read(NamedTuple):
     operation: str
     stack: tuple[tuple[CodeType, int], ...]
     """The user's frames, innermost first, each with the offset of its instruction."""
+    caller: tuple[CodeType, int]
+    """The frame that made the call, which is torch's own if the user's code has called one that validates."""
     follows: tuple[bool, ...]
     """Whether each operand derives from the inputs."""
 
@@ -67,7 +69,8 @@ class _Tracker(TorchFunctionMode):
         follows = tuple(id(each) in self.following for each in operands if isinstance(each, Tensor))
         is_read = name in _TESTS or name in _VALUES or (name in _SELECTIONS and self._selects(name, operands))
         if is_read and (stack := tuple(_users_frames(sys._getframe(1)))):
-            result = self.answer(Read(name, stack, follows), func, args, kwargs)
+            caller = next(_frames(sys._getframe(1)))
+            result = self.answer(Read(name, stack, (caller.f_code, caller.f_lasti), follows), func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         changed = [
@@ -88,13 +91,16 @@ class _Tracker(TorchFunctionMode):
         return any(id(each) in self.following and each.dtype == torch.bool for each in operands[1:])
 
 
+def _frames(start: FrameType) -> Iterator[FrameType]:
+    """The stack, without the frames of torch function modes."""
+    return (frame for frame, _ in traceback.walk_stack(start) if "torch_function" not in frame.f_code.co_name)
+
+
 def _users_frames(start: FrameType) -> Iterator[tuple[CodeType, int]]:
     """The user's part of the stack, below the pipeline. It is empty if the library itself made the call."""
     found = False
-    for frame, _ in traceback.walk_stack(start):
+    for frame in _frames(start):
         module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == "__torch_function__":
-            continue
         if module == "covary.deploy.pipeline" or (module.startswith("covary.") and not found):
             return
         if not is_library_module(module):

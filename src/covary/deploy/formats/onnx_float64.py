@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 from covary.deploy.formats.onnx_elementary import FUNCTIONS
-from covary.deploy.formats.onnx_layers import LAYERS, cdist, squeeze
+from covary.deploy.formats.onnx_layers import LAYERS, cdist, convolution, squeeze
 from covary.deploy.formats.onnx_terms import Term, constant, op
 
 
@@ -18,6 +18,7 @@ def translations(has_float64: bool) -> dict[Any, Callable[..., Any]]:
     formulas: dict[Any, Callable[..., Term]] = {aten.squeeze.dim: squeeze, aten._cdist_forward.default: cdist}
     if has_float64:
         formulas |= {getattr(aten, name).default: each for name, each in (FUNCTIONS | LAYERS).items()}
+        formulas |= dict.fromkeys((aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding), convolution)
     numbers = {aten.scalar_tensor.default: _scalar, aten.full.default: _full} if has_float64 else {}
     return {operator: _on_values(each) for operator, each in formulas.items()} | numbers
 
@@ -67,13 +68,11 @@ def narrow_the_rest(model: Any) -> None:
         return
     ir.passes.common.ShapeInferencePass()(model)
     for node in [node for node in model.graph if node.op_type in missing]:
-        for position, value in enumerate(node.inputs):
-            if value is not None and value.dtype == ir.DataType.DOUBLE:
-                node.prepend(narrowed := ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
-                node.replace_input_with(position, narrowed.outputs[0])
-        for value in (value for value in node.outputs if value.dtype == ir.DataType.DOUBLE):
-            widened = ir.node("Cast", [None], {"to": ir.DataType.DOUBLE})
-            value.replace_all_uses_with(widened.outputs[0])
-            widened.replace_input_with(0, value)
-            node.append(widened)
-            value.dtype = ir.DataType.FLOAT
+        wide = [value is not None and value.dtype == ir.DataType.DOUBLE for value in node.inputs]
+        if not any(wide) or len(node.outputs) != 1:
+            continue
+        tape, pairs = ir.tape.Tape(), zip(node.inputs, wide, strict=True)
+        inputs = [tape.op("Cast", [value], {"to": ir.DataType.FLOAT}) if cast else value for value, cast in pairs]
+        result = tape.op(node.op_type, inputs, dict(node.attributes))
+        result = tape.op("Cast", [result], {"to": node.outputs[0].dtype or ir.DataType.DOUBLE})
+        ir.convenience.replace_nodes_and_values(model.graph, node, [node], tape.nodes, node.outputs, [result])

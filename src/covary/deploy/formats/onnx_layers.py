@@ -46,14 +46,17 @@ def convolution(
     weight: Term,
     bias: Term | None = None,
     stride: Sizes = (1,),
-    padding: Sizes = (0,),
+    padding: Sizes | str = (0,),
     dilation: Sizes = (1,),
     groups: int = 1,
 ) -> Term:
     outputs, inputs, *kernel = _shape(weight)
-    step, pad, gap = (_per_axis(sizes, len(kernel)) for sizes in (stride, padding, dilation))
-    sizes = ((_shape(x)[2:] + 2 * pad - gap * (np.array(kernel) - 1) - 1) // step + 1).tolist()
-    windows = (x.apply("Unsqueeze", each, [2]) for each in _windows(x, np.array(kernel), step, pad, pad, gap))
+    step, gap = (_per_axis(sizes, len(kernel)) for sizes in (stride, dilation))
+    reach = gap * (np.array(kernel) - 1)
+    pad = reach * (padding == "same") if isinstance(padding, str) else 2 * _per_axis(padding, len(kernel))
+    sizes = ((_shape(x)[2:] + pad - reach - 1) // step + 1).tolist()
+    parts = _windows(x, np.array(kernel), step, pad // 2, pad - pad // 2, gap)
+    windows = (x.apply("Unsqueeze", each, [2]) for each in parts)
     depth = inputs * math.prod(kernel)
     columns = x.apply("Reshape", x.apply("Concat", *windows, axis=2), [-1, groups, depth, math.prod(sizes)])
     result = x.apply("MatMul", x.apply("Reshape", weight, [groups, -1, depth]), columns)
