@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         solvers,
         testing,
         variational,
+        warps,
     )
     from covary.compat import beta_features, functions, lazy, operators, utils
     from covary.compat.conversion import from_gpytorch
@@ -103,6 +104,7 @@ __all__ = [
     "testing",
     "utils",
     "variational",
+    "warps",
 ]
 
 _FUNCTIONS = """add_diagonal add_jitter diagonalization dsmm inv_matmul inv_quad inv_quad_logdet

@@ -9,6 +9,7 @@ from torch import Tensor
 from covary._runtime.checks import observed_targets
 from covary.distributions import MultivariateNormal
 from covary.distributions.mixture import NormalMixture
+from covary.distributions.warped import Warped, unwarped, warped_targets
 
 __all__ = [
     "mean_absolute_error",
@@ -36,6 +37,14 @@ def _average(scores: Tensor, pred_dist: MultivariateNormal, test_y: Tensor) -> T
 def _errors(pred_dist: MultivariateNormal, test_y: Tensor) -> Tensor:
     observed_targets(test_y, pred_dist.mean, "test_y")
     return pred_dist.mean - test_y
+
+
+def _on_normal_scale(pred_dist: MultivariateNormal, test_y: Tensor) -> tuple[MultivariateNormal, Tensor, Tensor | int]:
+    """The prediction and the targets after any warp, and its log slopes."""
+    if not isinstance(pred_dist, Warped):
+        return pred_dist, test_y, 0
+    observed = observed_targets(test_y, pred_dist.base.mean, "test_y")
+    return pred_dist.base, *warped_targets(pred_dist.warp, test_y, observed, "test_y")
 
 
 def _variance(targets: Tensor, dim: int) -> Tensor:
@@ -106,7 +115,7 @@ def negative_log_predictive_density(pred_dist: MultivariateNormal, test_y: Tenso
     """
     _points(pred_dist)
     problem = pred_dist.problem_for(test_y, "test_y")
-    return -problem.log_density() / (problem.count() / pred_dist.outputs_per_point)
+    return -problem.log_density() / (problem.count() / unwarped(pred_dist).outputs_per_point)
 
 
 def mean_standardized_log_loss(pred_dist: MultivariateNormal, test_y: Tensor, train_y: Tensor | None = None) -> Tensor:
@@ -122,7 +131,8 @@ def mean_standardized_log_loss(pred_dist: MultivariateNormal, test_y: Tensor, tr
     Returns:
         ``[...]``, or ``[..., t]``.
     """
-    loss = _log_loss(_errors(pred_dist, test_y), pred_dist.variance)
+    normal, targets, log_slopes = _on_normal_scale(pred_dist, test_y)
+    loss = _log_loss(_errors(normal, targets), normal.variance) - log_slopes
     if train_y is not None:
         dim = _points(pred_dist)
         loss = loss - _log_loss(test_y - train_y.nanmean(dim, keepdim=True), _variance(train_y, dim))
@@ -142,6 +152,7 @@ def quantile_coverage_error(pred_dist: MultivariateNormal, test_y: Tensor, quant
     """
     if not 0 < quantile < 100:
         raise ValueError(f"quantile is a percentage between 0 and 100, not {quantile}.")
-    errors = _errors(pred_dist, test_y)
-    inside = errors.abs() < NormalDist().inv_cdf(0.5 + quantile / 200) * pred_dist.stddev
+    normal, targets, _ = _on_normal_scale(pred_dist, test_y)
+    errors = _errors(normal, targets)
+    inside = errors.abs() < NormalDist().inv_cdf(0.5 + quantile / 200) * normal.stddev
     return (_average(inside.to(errors.dtype), pred_dist, test_y) - quantile / 100).abs()

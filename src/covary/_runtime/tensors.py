@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing, static_shape
+from covary._runtime.capture import capturing, static_shape, uncaptured
 from covary.errors import ShapeError
 
 _WITHOUT_FLOAT64 = frozenset({"mps"})
@@ -142,6 +142,15 @@ def rounds_products(like: Tensor) -> bool:
 def exact_product(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` at the full precision of their dtype. Using float64 avoids changing a process-wide setting."""
     return (left.double() @ right.double()).float() if rounds_products(left) else left @ right
+
+
+def constant_like(numbers: Sequence[float], like: Tensor) -> Tensor:
+    """The numbers as a tensor with the dtype and device of ``like``, also when a trace is cast or moved."""
+    if not capturing():
+        return torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
+    with uncaptured():
+        stored = torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
+    return stored.clone().type_as(like)  # torch 2.11 cannot convert a no-op cast of a constant to ONNX
 
 
 def exact_constant(value: float, like: Tensor) -> Tensor | float:

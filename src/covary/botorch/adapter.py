@@ -34,6 +34,7 @@ from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
 from covary.errors import ExportError, ShapeError
 from covary.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, _GaussianLikelihoodBase
+from covary.likelihoods.gaussian import warp_of
 from covary.models import ExactGP, IndependentModelList
 from covary.posterior.pairing import join
 
@@ -100,6 +101,8 @@ class Adapter(GPyTorchModel, FantasizeMixin):
         input_transform: InputTransform | None = None,
         outcome_transform: OutcomeTransform | None = None,
     ) -> None:
+        if any(warp_of(part) is not None for part in (likelihood, *model.modules())):
+            raise NotImplementedError("BoTorch would optimize in the warp's units. Use an outcome_transform instead.")
         super().__init__()
         self.model, self._layout, self._likelihood = model, layout, likelihood
         self.fantasies: Fantasies | None = None

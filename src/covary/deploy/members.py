@@ -16,11 +16,12 @@ from covary._runtime.registries import own_modules
 from covary._runtime.tensors import common_dtype
 from covary.deploy import calling
 from covary.deploy.gradients import Predict, with_input_gradients
-from covary.deploy.observations import at_test_points, is_gaussian, observed_moments, with_nodes
+from covary.deploy.observations import WarpOnly, at_test_points, is_gaussian, observed_moments, with_nodes
 from covary.deploy.user_code import any_overrides_call, overrides_call
 from covary.errors import GPInputWarning, ShapeError
 from covary.likelihoods import FixedNoiseGaussianLikelihood, HeteroskedasticNoise, Likelihood, LikelihoodList
 from covary.likelihoods.conditionals import unvalidated
+from covary.likelihoods.gaussian import warp_of
 from covary.models import GP, ExactGP, IndependentModelList
 from covary.models.exact_conditioning import ExactServing, has_data, training_covariance
 from covary.models.serving import serving
@@ -281,7 +282,7 @@ def parts_to_serve(model: Any, likelihood: Any) -> list[tuple[Any, Any]]:
     if _has_no_test_noise(likelihood):
         message = "This likelihood knows the noise at the training points only, so the variance is the function's."
         warnings.warn(message, GPInputWarning, stacklevel=4)
-        likelihood = None
+        likelihood = None if (warp := warp_of(likelihood)) is None else WarpOnly(warp)
     return [(model, likelihood)]
 
 

@@ -17,10 +17,13 @@ from covary._runtime.overrides import is_overridden
 from covary._runtime.patches import rebind_modules
 from covary._runtime.registries import own_modules
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.distributions.warped import Warped
 from covary.likelihoods import Likelihood, LikelihoodList, _GaussianLikelihoodBase
 from covary.likelihoods.conditionals import Categorical
+from covary.likelihoods.gaussian import warp_of
 from covary.likelihoods.quadrature import GaussHermiteQuadrature1D, quadrature_nodes, weighted_sum
 from covary.models.deep_gps import DeepLikelihood
+from covary.warps import Warp
 
 _RULE, _SAMPLES = GaussHermiteQuadrature1D(32), 256
 
@@ -34,7 +37,18 @@ def is_gaussian(likelihood: Likelihood | None) -> bool:
     """Whether observations are normal, as they also are without a likelihood."""
     if isinstance(likelihood, LikelihoodList):
         return all(map(is_gaussian, likelihood.likelihoods))  # type: ignore[arg-type]
-    return isinstance(innermost(likelihood), _GaussianLikelihoodBase | None)
+    return isinstance(innermost(likelihood), _GaussianLikelihoodBase | None) and not warp_of(innermost(likelihood))
+
+
+class WarpOnly(Likelihood):
+    """Stands in for a warped likelihood that knows no noise at the test points."""
+
+    def __init__(self, warp: Warp) -> None:
+        super().__init__()
+        self.warp = warp
+
+    def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Warped:
+        return Warped(function_dist, self.warp)
 
 
 class Nodes:

@@ -6,6 +6,7 @@ from covary.distributions.delta import Delta
 from covary.distributions.mixture import NormalMixture
 from covary.distributions.multitask import MultitaskMultivariateNormal
 from covary.distributions.multivariate_normal import MultivariateNormal
+from covary.distributions.warped import Warped
 
 __all__ = [
     "Delta",
@@ -13,5 +14,6 @@ __all__ = [
     "MultitaskMultivariateNormal",
     "MultivariateNormal",
     "NormalMixture",
+    "Warped",
     "base_distributions",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Categorical, MixtureSameFamily, Normal
 
 _HALVINGS = 50
-_TWO_SIGMA = 0.02275013194817921  # the mass of a normal beyond two standard deviations
+TWO_SIGMA = 0.02275013194817921  # the mass of a normal beyond two standard deviations
 
 
 class NormalMixture(MixtureSameFamily):
@@ -48,4 +48,4 @@ class NormalMixture(MixtureSameFamily):
 
     def confidence_region(self) -> tuple[Tensor, Tensor]:
         """The quantiles that for a normal lie two standard deviations from the mean."""
-        return self.quantile(_TWO_SIGMA), self.quantile(1 - _TWO_SIGMA)
+        return self.quantile(TWO_SIGMA), self.quantile(1 - TWO_SIGMA)

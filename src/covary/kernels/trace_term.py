@@ -26,6 +26,7 @@ from covary.covariance.features import Nystrom
 from covary.covariance.leaf import Leaf
 from covary.covariance.tasks import DiagonalTaskBlock, Identity, Kronecker, TaskBlock
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.distributions.warped import unwarped
 from covary.module import AddedLossTerm
 from covary.solvers.rounding import bound_suits_float32
 
@@ -161,11 +162,11 @@ def _term_of(kernel: Any) -> Any:
 def _noise(likelihood: Any, latent: MultivariateNormal, params: Sequence[Any], options: dict[str, Any]) -> Covariance:
     """What the likelihood adds to a function that has no variance."""
     points = latent.loc.unsqueeze(-1)
-    marginal = (
-        likelihood(latent.with_moments(latent.loc, Zero(points)), *params, **options).as_interleaved().lazy_covariance
-    )
+    marginal = unwarped(likelihood(latent.with_moments(latent.loc, Zero(points)), *params, **options)).as_interleaved()
     # The floor under known noise follows the function's variance.
-    return likelihood._covary_floored(Sum(*Sum.of(marginal).evaluated_parts()), latent.lazy_covariance.diagonal)
+    return likelihood._covary_floored(
+        Sum(*Sum.of(marginal.lazy_covariance).evaluated_parts()), latent.lazy_covariance.diagonal
+    )
 
 
 # K and Q.

@@ -14,6 +14,7 @@ from covary._runtime.capture import capturing, static_shape
 from covary._runtime.overrides import call_with_hooks, has_hooks, is_built_in, is_overridden, warn_of_unused
 from covary.distributions import MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
+from covary.distributions.warped import Warped, unwarped
 from covary.likelihoods.conditionals import unvalidated
 from covary.likelihoods.draws import base_samples
 from covary.likelihoods.pyro_sites import PyroSites, particles
@@ -60,10 +61,12 @@ class Likelihood(Module, PyroSites):
             result = call_with_hooks(self, self.marginal, input, *args, **kwargs)
         else:
             result = self.marginal(input, *args, **kwargs)
-        both = isinstance(result, MultivariateNormal) and isinstance(input, MultivariateNormal)
+        normal = unwarped(result)
+        both = isinstance(normal, MultivariateNormal) and isinstance(input, MultivariateNormal)
         # A distribution that an override built afresh must still go to the model's solver.
-        if both and result.origin is not input.origin and result.origin == Origin():
-            return result.with_moments(result.loc, result.lazy_covariance, input.origin)
+        if both and normal.origin is not input.origin and normal.origin == Origin():
+            marked = normal.with_moments(normal.loc, normal.lazy_covariance, input.origin)
+            return marked if normal is result else Warped(marked, result.warp)
         return result
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:

@@ -9,18 +9,10 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from covary._runtime.capture import capturing, uncaptured
+from covary._runtime.capture import uncaptured
+from covary._runtime.tensors import constant_like
 
 _COLUMNS = 64
-
-
-def constant_like(numbers: Sequence[float], like: Tensor) -> Tensor:
-    """The numbers as a tensor with the dtype and device of ``like``, also when a trace is cast or moved."""
-    if not capturing():
-        return torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
-    with uncaptured():
-        stored = torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device)
-    return stored.clone().type_as(like)  # torch 2.11 cannot convert a no-op cast of a constant to ONNX
 
 
 def base_samples(count: int, shape: Sequence[int], like: Tensor) -> Tensor:

@@ -7,17 +7,23 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from covary._runtime.binding import module_tensors, with_module_tensors
+from covary._runtime.capture import is_plain_eager
 from covary._runtime.checks import observed_targets, require_one_device
 from covary._runtime.overrides import is_built_in, is_overridden, takes_argument, warn_of_unknown, warn_of_unused
+from covary._runtime.registries import own_modules
 from covary._runtime.tensors import broadcast_shapes
 from covary.constraints import Interval
 from covary.covariance import Covariance, as_covariance
 from covary.distributions import MultivariateNormal
 from covary.distributions.base_distributions import Normal
+from covary.distributions.warped import Warped, unwarped, warped_targets
+from covary.errors import ShapeError
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise, is_custom, reads_inputs
 from covary.module.base import require_finite_parameters
 from covary.priors import Prior
+from covary.warps import Warp
 
 _SET_LATER = "To start from a variance, set likelihood.noise. For known ones, use FixedNoiseGaussianLikelihood."
 
@@ -27,16 +33,21 @@ class _GaussianLikelihoodBase(Likelihood):
 
     Args:
         noise_covar: The noise model: a module whose ``forward(*inputs, shape=)`` gives the covariance of e.
+        warp: One of `covary.warps`. The targets are then normal after it, and the noise is in its units.
     """
 
     has_analytic_marginal = True
 
     _covary_point_axis: ClassVar[int] = -1  # the dimension of the points in known noise
 
-    def __init__(self, noise_covar: Any, **kwargs: Any) -> None:
+    def __init__(self, noise_covar: Any, warp: Warp | None = None, **kwargs: Any) -> None:
         super().__init__()
         warn_of_unknown(self, kwargs, _SET_LATER)
         self.noise_covar = noise_covar
+        if not isinstance(warp, Warp | None):
+            raise TypeError(f"warp must be an instance, such as covary.warps.BoxCox(), not {warp!r}.")
+        if warp is not None:
+            self.warp = warp
 
     @property
     def noise_needs_inputs(self) -> bool:
@@ -73,19 +84,21 @@ class _GaussianLikelihoodBase(Likelihood):
     def _covary_noise_shape(self, function_dist: MultivariateNormal) -> torch.Size:
         return function_dist.loc.shape
 
-    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> torch.distributions.Normal:
+    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Any:
         noise = as_covariance(self._shaped_noise_covar(function_samples.shape, *params, **kwargs))
-        return Normal(function_samples, noise_variances(self, noise, function_samples).sqrt(), validate_args=False)
+        scale = noise_variances(self, noise, function_samples).sqrt()
+        return with_warp(self, Normal(function_samples, scale, validate_args=False))
 
-    def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
-        """``N(mean, K + noise)``, for ``function_dist = N(mean, K)``.
+    def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Any:
+        """``N(mean, K + noise)``, for ``function_dist = N(mean, K)``. With a warp, it is inside a `Warped`.
 
         ``params`` are the inputs, if the noise depends on them. ``noise=`` gives variances in the shape of the mean,
         in place of the likelihood's own.
         """
         latent = function_dist.as_interleaved()
         noise = self.noise_covariance_for(latent, *params, **kwargs)
-        return latent.with_moments(latent.loc, latent.lazy_covariance + noise).in_layout_of(function_dist)
+        noisy = latent.with_moments(latent.loc, latent.lazy_covariance + noise)
+        return with_warp(self, noisy.in_layout_of(function_dist))
 
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """``log N(target_i | mean_i, noise_i) - variance_i / (2 noise_i)`` as ``[..., n]``, for f from ``input``."""
@@ -94,15 +107,15 @@ class _GaussianLikelihoodBase(Likelihood):
         noise = latent.shaped_like_mean(
             noise_variances(self, self.noise_covariance_for(latent, *params, **kwargs), values)
         )
-        return _normal_log_density(target, latent, noise, latent.variance)
+        return _log_density(self, target, latent, noise, latent.variance)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *params: Any, **kwargs: Any
     ) -> Tensor:
         """``log N(observations_i | mean_i, variance_i + noise_i)`` as ``[..., n]``, for f from ``function_dist``."""
-        marginal = self.marginal(function_dist.as_interleaved(), *params, **kwargs)
-        return _normal_log_density(
-            observations, marginal, marginal.shaped_like_mean(marginal.lazy_covariance_matrix.diagonal())
+        marginal = unwarped(self.marginal(function_dist.as_interleaved(), *params, **kwargs))
+        return _log_density(
+            self, observations, marginal, marginal.shaped_like_mean(marginal.lazy_covariance_matrix.diagonal())
         )
 
     def get_fantasy_likelihood(self, **kwargs: Any) -> Self:
@@ -118,20 +131,56 @@ class _GaussianLikelihoodBase(Likelihood):
         return fantasy
 
 
+def warp_of(likelihood: Any) -> Warp | None:
+    """A Gaussian likelihood's warp. A subclass that was written for GPyTorch may keep something else by that name."""
+    warp = own_modules(likelihood).get("warp") if isinstance(likelihood, _GaussianLikelihoodBase) else None
+    if not isinstance(warp, Warp):
+        return None
+    tasks = likelihood.num_tasks if likelihood._covary_point_axis == -2 else None
+    for part in warp.modules():
+        if vars(part).get("num_tasks", tasks) != tasks:
+            raise ShapeError(f"This likelihood needs {type(part).__name__}(num_tasks={tasks}), not {part.num_tasks}.")
+    return warp
+
+
+def in_warped_units(likelihood: Any, targets: Tensor) -> Tensor:
+    """The targets as the latent function sees them, without a graph. Missing ones stay NaN."""
+    warp = warp_of(likelihood)
+    with torch.no_grad():
+        return targets if warp is None else warped_targets(warp, targets, None, "The targets")[0]
+
+
+def with_warp(likelihood: _GaussianLikelihoodBase, normal: Any) -> Any:
+    """The distribution of the targets, from the normal one that they have after any warp."""
+    if (warp := warp_of(likelihood)) is None:
+        return normal
+    if not likelihood.training and is_plain_eager():  # a prediction must not follow later changes to the warp
+        warp = with_module_tensors(warp, [tensor.clone() for tensor in module_tensors(warp)])
+    return Warped(normal, warp)
+
+
 def _require_tensor(noise: Any) -> None:
     if not isinstance(noise, Tensor):
         raise TypeError(f"noise must be a tensor, not {type(noise).__name__}. Convert it with torch.as_tensor.")
 
 
-def _normal_log_density(
-    targets: Tensor, normal: MultivariateNormal, variance: Tensor, f_variance: Tensor | float = 0
+def _log_density(
+    likelihood: _GaussianLikelihoodBase,
+    targets: Tensor,
+    normal: MultivariateNormal,
+    variance: Tensor,
+    f_variance: Tensor | float = 0,
 ) -> Tensor:
     """``E[log N(targets | f, variance)]`` per point, for ``f ~ N(normal.mean, f_variance)``, or 0 if missing."""
     mean = normal.mean
     observed = observed_targets(targets, mean, "targets")
+    warp, log_slopes = warp_of(likelihood), None
+    if warp is not None:
+        targets, log_slopes = warped_targets(warp, targets, observed, "targets")
     if observed is not None:
         targets, variance = torch.where(observed, targets, mean), torch.where(observed, variance, 1)
     result = -0.5 * (((targets - mean).square() + f_variance) / variance + variance.log() + math.log(2 * math.pi))
+    result = result if log_slopes is None else result + log_slopes
     result = result if observed is None else result * observed
     return result.sum(-1) if len(normal.event_shape) == 2 else result
 
@@ -143,6 +192,7 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
         noise_prior: A prior on ``noise``.
         noise_constraint: Its constraint, by default above 1e-4.
         batch_shape: The shape of a batch of independent variances.
+        warp: One of `covary.warps`. The targets are then normal after it, and the noise is in its units.
 
     Examples:
         >>> import torch
@@ -160,9 +210,11 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
         noise_prior: Prior | None = None,
         noise_constraint: Interval | None = None,
         batch_shape: Sequence[int] = (),
+        *,
+        warp: Warp | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(HomoskedasticNoise(noise_prior, noise_constraint, batch_shape), **kwargs)
+        super().__init__(HomoskedasticNoise(noise_prior, noise_constraint, batch_shape), warp, **kwargs)
 
     @property
     def noise(self) -> Tensor:
@@ -193,7 +245,8 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
             variance at its point, or to 1e-10 of it if ``noise`` is float64.
         learn_additional_noise: Whether to add a learned variance, ``second_noise``, at training and test points alike.
         batch_shape: That of ``second_noise [*batch, 1]``.
-        **kwargs: ``noise_prior`` and ``noise_constraint``, for ``second_noise``.
+        **kwargs: ``noise_prior`` and ``noise_constraint``, for ``second_noise``; and a ``warp``, in whose units
+            the noise then is.
 
     Examples:
         >>> import torch

@@ -21,6 +21,7 @@ from covary.likelihoods.gaussian import (
     _GaussianLikelihoodBase,
     check_noise_keywords,
     noise_variances,
+    with_warp,
 )
 from covary.likelihoods.noise_models import (
     FixedGaussianNoise,
@@ -30,6 +31,7 @@ from covary.likelihoods.noise_models import (
 )
 from covary.module import Constrained
 from covary.priors import Prior
+from covary.warps import Warp
 
 
 class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
@@ -44,6 +46,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         rank: The rank of the learned correlations between tasks, or 0 for none.
         task_correlation_prior: A prior over the t x t correlation matrix, if ``rank > 0``.
         batch_shape: The shape of a batch of independent correlations.
+        warp: One of `covary.warps`. The targets are then normal after it, and the noise is in its units.
     """
 
     _covary_point_axis = -2
@@ -57,10 +60,12 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         rank: int = 0,
         task_correlation_prior: Prior | None = None,
         batch_shape: Sequence[int] = (),
+        *,
+        warp: Warp | None = None,
     ) -> None:
         if not 0 <= rank <= num_tasks or (task_correlation_prior is not None and rank == 0):
             raise ValueError(f"rank must be at most num_tasks={num_tasks}, and above 0 for a prior, not {rank}.")
-        super().__init__(noise_covar)
+        super().__init__(noise_covar, warp)
         self.num_tasks, self.rank = num_tasks, rank
         if rank:
             rows, columns = torch.tril_indices(num_tasks, rank)[:, 1:]
@@ -117,7 +122,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         is_shared = _is_same_at_all_points(self) and not is_overridden(self, "_shaped_noise_covar")
         return function_dist.mean.shape[-2:] if is_shared else function_dist.mean.shape
 
-    def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
+    def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> Any:
         if params and self.noise_covar is not None and reads_inputs(self.noise_covar):
             kwargs["inputs"] = params
         kwargs.setdefault("add_noise", self.has_global_noise)
@@ -129,7 +134,7 @@ class _MultitaskGaussianLikelihoodBase(_GaussianLikelihoodBase):
         noise = as_covariance(self._shaped_noise_covar(function_samples.shape, *params, **kwargs))
         variances = noise_variances(self, noise, function_samples.flatten(-2))
         scale = variances.sqrt().reshape(*variances.shape[:-1], -1, self.num_tasks)
-        return Independent(Normal(function_samples, scale, validate_args=False), 1)
+        return with_warp(self, Independent(Normal(function_samples, scale, validate_args=False), 1))
 
 
 class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
@@ -145,6 +150,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         noise_constraint: The constraint on both, by default above 1e-4, a bound that `fit` moves to the targets' units.
         has_global_noise: Whether there is a shared variance ``noise [*batch, 1]``.
         has_task_noise: Whether there is task noise.
+        warp: One of `covary.warps`. The targets are then normal after it, and the noise is in its units.
 
     Examples:
         >>> import torch
@@ -169,12 +175,14 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         noise_constraint: Interval | None = None,
         has_global_noise: bool = True,
         has_task_noise: bool = True,
+        *,
+        warp: Warp | None = None,
     ) -> None:
         if not (has_global_noise or has_task_noise):
             raise ValueError("At least one of has_global_noise and has_task_noise must be True.")
         if not 0 <= rank <= num_tasks or (task_prior is not None and rank == 0):
             raise ValueError(f"rank must be at most num_tasks={num_tasks}, and above 0 for a task_prior, not {rank}.")
-        super().__init__(num_tasks, None)
+        super().__init__(num_tasks, None, warp=warp)
         self.rank, self.batch_shape = rank, torch.Size(batch_shape)
         self.has_global_noise, self.has_task_noise = has_global_noise, has_task_noise
         if has_task_noise and rank:

@@ -12,8 +12,8 @@ from torch.distributions import Distribution
 
 from covary import settings
 from covary._runtime.overrides import has_custom_call, refuse_uncalled
+from covary._runtime.tensors import constant_like
 from covary.likelihoods.base import Likelihood
-from covary.likelihoods.draws import constant_like
 from covary.likelihoods.pyro_sites import particles
 from covary.module import Module
 

@@ -105,9 +105,11 @@ class LeaveOneOutPseudoLikelihood(ExactMarginalLogLikelihood):
             with suppress(NotPSDError), settings.cholesky_max_tries(0):
                 total, sensitivity = _leave_one_out(covariance, residual)
                 if any(unwrapped(linalg.float32_suffices(e * sensitivity)).all() for e in entry_errors(covariance)):
-                    return total
+                    return problem.with_jacobian(total)
         wide = to_float64(residual)
-        return _leave_one_out(in_float64(covariance, wide), wide)[0].to(dtype).to(residual.device)
+        return problem.with_jacobian(
+            _leave_one_out(in_float64(covariance, wide), wide)[0].to(dtype).to(residual.device)
+        )
 
 
 def _leave_one_out(covariance: Covariance, residual: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from covary._runtime.speculation import with_one_read
 from covary.distributions import MultivariateNormal
 from covary.kernels.trace_term import TraceTerm
 from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
+from covary.likelihoods.gaussian import warp_of
 from covary.mlls.base import MarginalLogLikelihood, log_priors, sum_per_member
 from covary.mlls.precision import with_enough_precision
 from covary.models import GP
@@ -173,6 +174,8 @@ class GammaRobustVariationalELBO(_ApproximateMarginalLogLikelihood):
     def __init__(self, likelihood: Likelihood, model: GP, gamma: float = 1.03, *args: Any, **kwargs: Any) -> None:
         if not isinstance(likelihood, _GaussianLikelihoodBase):
             raise RuntimeError(f"This objective needs a Gaussian likelihood, not {type(likelihood).__name__}.")
+        if warp_of(likelihood) is not None:
+            raise NotImplementedError("This objective has no closed form under a warp. Use VariationalELBO.")
         if not gamma > 1:
             raise ValueError(f"gamma must be above 1, not {gamma}. For gamma = 1, use VariationalELBO.")
         super().__init__(likelihood, model, *args, **kwargs)

@@ -20,6 +20,7 @@ from covary._runtime.registries import own_buffers, own_parameters
 from covary._runtime.tensors import broadcast_shapes
 from covary.covariance import Stack
 from covary.distributions import MultivariateNormal
+from covary.distributions.warped import unwarped
 from covary.errors import ShapeError
 from covary.kernels import Kernel
 from covary.models.base import draws_of
@@ -203,7 +204,7 @@ def _assign(model: Any, values: Mapping[str, Tensor]) -> Any:
 
 def _probe(model: Any) -> list[Tensor]:
     """The mean of the training targets, and the corner of their covariance, with any batch that only they have."""
-    observed = with_noise(model.eval(), prior_at(model, *model.train_inputs))
+    observed = unwarped(with_noise(model.eval(), prior_at(model, *model.train_inputs)))
     corner = slice(0, _PROBED_POINTS * observed.outputs_per_point)
     loc, matrix = observed.loc, observed.lazy_covariance_matrix.submatrix(corner, corner).to_dense()
     batch = broadcast_shapes(loc.shape[:-1], model.train_targets.shape[: -len(observed.event_shape)])

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from covary._runtime.binding import descendants, prefixed_modules, user_classes
 from covary._runtime.capture import static_shape
 from covary._runtime.overrides import is_built_in, runs_no_user_code
-from covary.covariance import Covariance
+from covary.covariance import Covariance, Diagonal
 from covary.covariance.grids import has_grid
 from covary.distributions import MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
+from covary.distributions.warped import Warped
 from covary.likelihoods.missing import nan_policy
 from covary.models.base import checked_inputs, draws_of
 from covary.models.serving import ExampleData, Mixture, Serving
@@ -80,7 +82,11 @@ class ExactConditioning(Conditioning):
         prior, likelihood = self.forward(self.model, *points), self.model.likelihood
         if runs_no_user_code(likelihood):
             return [prior]
-        return [likelihood(prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True)), list(points))]
+        noisy = likelihood(prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True)), list(points))
+        if not isinstance(noisy, Warped):
+            return [noisy]
+        warped = noisy.warp(self.model.train_targets).flatten().nan_to_num()
+        return [noisy.base, MultivariateNormal(warped.square().mean()[None], Diagonal(torch.ones_like(warped[:1])))]
 
 
 class ExactServing(Serving):
@@ -172,7 +178,7 @@ def has_data(model: Any) -> bool:
     )
 
 
-def with_noise(model: Any, prior: MultivariateNormal) -> MultivariateNormal:
-    """The distribution of the training targets, ``N(m, K + noise)``, from the prior at the training inputs."""
+def with_noise(model: Any, prior: MultivariateNormal) -> Any:
+    """The distribution of the training targets, ``N(m, K + noise)`` under any warp, from the prior at their inputs."""
     at_training_inputs = prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True, solver_of(model)))
     return model.likelihood(at_training_inputs, list(model.train_inputs or ()))

@@ -24,6 +24,7 @@ from covary._runtime.tensors import as_points, broadcast_shapes
 from covary.covariance import Diagonal
 from covary.distributions.mixture import NormalMixture
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.distributions.warped import Warped
 from covary.errors import ExportError, ShapeError
 from covary.kernels.trace_term import bind_trace_terms
 from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikelihoodBase
@@ -287,6 +288,11 @@ class ExactGP(GP):
             each = likelihood(each, *extra_arguments(likelihood, points), noise=noise)
         elif likelihood is not None:
             each = likelihood(each, *extra_arguments(likelihood, points))
+        if isinstance(each, Warped):
+            raise NotImplementedError(
+                "Warped observations are no mixture of normals. likelihood(model(x)) gives each draw's distribution, "
+                "and covary.freeze(model, likelihood=likelihood) the mean and the variance over all draws."
+            )
         mixture = serving(self).mixture
         axis, moments = None if mixture is None else mixture.axis(each), (each.mean, each.variance)
         return NormalMixture(*(m.unsqueeze(-1) if axis is None else m.movedim(axis, -1) for m in moments))

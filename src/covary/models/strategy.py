@@ -18,6 +18,7 @@ from covary._runtime.overrides import is_overridden
 from covary._runtime.tensors import promoted
 from covary.covariance import Covariance, Diagonal, Reduced, as_covariance
 from covary.distributions.multivariate_normal import MultivariateNormal, Origin
+from covary.distributions.warped import unwarped
 from covary.likelihoods.missing import nan_policy
 from covary.posterior import Posterior
 from covary.posterior.pairing import join
@@ -91,7 +92,7 @@ class DefaultPredictionStrategy(NotState):
     @property
     def lik_train_train_covar(self) -> Covariance:
         """The lazy ``C [..., N, N]``."""
-        return self._covary_noisy.lazy_covariance_matrix
+        return unwarped(self._covary_noisy).lazy_covariance_matrix
 
     @cached_property
     def mean_cache(self) -> Tensor:

@@ -17,6 +17,7 @@ from covary._runtime.tensors import broadcast_shapes, cast, float64_device
 from covary.covariance import Anchor, Covariance, Formula, LazyJoint, NotPairable, Pairs, anchors_of, map_blocks
 from covary.covariance.grids import fitting_grids
 from covary.distributions import MultivariateNormal
+from covary.distributions.warped import unwarped
 from covary.errors import ShapeError
 from covary.posterior.fused import FusedMoments
 from covary.posterior.pairing import Forward, Route, choose_route, joined, paired
@@ -84,7 +85,7 @@ def condition(
         conditional = condition_on_host(solvers.Cholesky(), problem.covariance, problem.residual)
     if route is Route.PAIRED:
         conditional = conditional.for_paired(prior.lazy_covariance)
-        if has_float64 and noisy.origin.solver is None:
+        if has_float64 and unwarped(noisy).origin.solver is None:
             conditional = compressed(conditional, prior.lazy_covariance, observed)
     if not conditional.traits.needs_points:  # keep a few rows, only for their shape and dtype
         inputs = [x[..., :_KEPT_POINTS, :].clone() for x in inputs]

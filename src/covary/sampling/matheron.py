@@ -15,6 +15,7 @@ from covary._runtime.overrides import has_custom_call, is_overridden
 from covary._runtime.tensors import broadcast_shapes, to_float64
 from covary.covariance import Covariance, Diagonal, KernelCall
 from covary.distributions import MultivariateNormal
+from covary.distributions.warped import unwarped
 from covary.likelihoods.missing import nan_policy
 from covary.models import ExactGP
 from covary.models.base import checked_inputs
@@ -86,7 +87,8 @@ def _of_exact(gp: Any, drawing: Drawing) -> None:
     with nan_policy(gp.likelihood):
         noisy = with_noise(gp, prior)
         problem = noisy.problem_for(gp.train_targets, "train_targets")
-        noise = with_noise(gp, prior.with_moments(prior.loc, Diagonal(torch.zeros_like(prior.loc)))).lazy_covariance
+        noise = with_noise(gp, prior.with_moments(prior.loc, Diagonal(torch.zeros_like(prior.loc))))
+    noisy, noise = unwarped(noisy), unwarped(noise).lazy_covariance
     total = prior.lazy_covariance.diagonal() + noise.diagonal()
     if not torch.allclose(*torch.broadcast_tensors(noisy.lazy_covariance.diagonal(), total), 1e-4, 0, equal_nan=True):
         refuse(f"a {type(gp.likelihood).__name__} that does more than add noise")

@@ -25,7 +25,12 @@ class Problem:
         residual: The targets minus the prior mean, ``[..., n]``.
         observed: ``[..., n]``, False where a target is missing. None if none is.
         solver: The one that the model names, or None to `choose` one.
+
+    Attributes:
+        log_jacobian: ``[...]``, the term that a warp of the targets adds to the log density, if there is one.
     """
+
+    log_jacobian: Tensor | None = None
 
     def __init__(
         self, covariance: Covariance, residual: Tensor, observed: Tensor | None, solver: Solver | None
@@ -49,10 +54,14 @@ class Problem:
         if type(self.solver) is not Cholesky:
             with_one_read(lambda: run_checks(deferred_checks), self.residual)
         try:
-            return self.solver.log_density(self.covariance, self.residual)
+            return self.with_jacobian(self.solver.log_density(self.covariance, self.residual))
         except NanError:
             run_checks(deferred_checks)
             raise
+
+    def with_jacobian(self, log_density: Tensor) -> Tensor:
+        """A log density ``[...]`` of the residual, as one of the targets."""
+        return log_density if self.log_jacobian is None else log_density + self.log_jacobian.to(log_density)
 
     def condition(self) -> Conditional:
         """The posterior's stored state. On a device without float64 it is computed on the CPU."""

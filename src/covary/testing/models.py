@@ -15,9 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from covary import settings
 from covary._runtime.tensors import as_points
 from covary.deploy import export, freeze
+from covary.deploy.observations import is_gaussian
 from covary.errors import NanError, ShapeError
 from covary.inspection import inspect
-from covary.likelihoods import Likelihood, _GaussianLikelihoodBase
+from covary.likelihoods import Likelihood
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import GP, ExactGP
 from covary.models.deep_gps import DeepGP
@@ -230,7 +231,7 @@ class ModelPromises:
             for ending in self._formats:
                 model, likelihood = self._fresh()
                 # A Gaussian likelihood only adds noise, which may not be known at the test points.
-                observed = None if isinstance(likelihood, _GaussianLikelihoodBase) else likelihood
+                observed = None if is_gaussian(likelihood) else likelihood
                 export(model, Path(folder, f"model{ending}"), likelihood=observed, example=self._queries())
 
 

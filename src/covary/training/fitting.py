@@ -21,6 +21,7 @@ from covary._runtime.modes import jitter_log, show_progress
 from covary._runtime.randomness import seeded
 from covary.errors import CheckpointError, GPInputWarning
 from covary.likelihoods import Likelihood
+from covary.likelihoods.gaussian import in_warped_units
 from covary.likelihoods.missing import nan_policy
 from covary.likelihoods.noise_models import HomoskedasticNoise
 from covary.mlls import (
@@ -367,7 +368,7 @@ def _variational_objective(
 
 def _warn_if_the_noise_floor_matters(model: ExactGP) -> None:
     assert model.train_targets is not None
-    targets = model.train_targets.detach().cpu().double()
+    targets = in_warped_units(model.likelihood, model.train_targets).detach().cpu().double()
     variance = (targets - targets.nanmean()).square().nanmean().item()
     for module in model.modules():
         if isinstance(module, HomoskedasticNoise) and module.raw_noise.requires_grad:

@@ -77,7 +77,7 @@ def fixed_values(root: torch.nn.Module) -> dict[str, Any]:
             found[name] = digest(buffers_as_built(module) if isinstance(module, Interval) else module.buffers())
         found |= {
             f"{name}.{key}": value
-            for key in ("nu", "q", "power", "beta", "gamma", "num_data", "jitter_val")
+            for key in ("nu", "q", "power", "shift", "beta", "gamma", "num_data", "jitter_val")
             if isinstance(value := vars(module).get(key), int | float)
         }
     return found

@@ -180,6 +180,7 @@ class ShardedMarginalLogLikelihood(ExactMarginalLogLikelihood):
         if own is None:
             scaled, noise_std, column = scaled_features(problem.covariance, residual)
             own = regress(scaled, column, others).log_evidence(shards=size) - noise_std.log().sum((-2, -1))
+        own = problem.with_jacobian(own)
         bind_trace_terms(self.model, function_dist, self.likelihood, problem.observed, own.dtype, kwargs)
         for term in list(self.model.added_loss_terms()):  # a trace term is a sum over rows, and any other counts once
             own = own + term.loss(*params).to(own.device) / (

@@ -26,6 +26,7 @@ from covary.training.starts import periods
 from covary.training.starts.defaults import default_values, is_at_default
 from covary.training.starts.inducing import spread_if_cornered
 from covary.training.starts.noise_floor import limit_outputscales, scale_noise_floors
+from covary.training.starts.warping import started_targets
 from covary.variational import LMCVariationalStrategy
 from covary.variational.strategy import model_of, strategies_of
 
@@ -69,13 +70,14 @@ class Initializer:
         self.multitask = len(prior.event_shape) == 2
         mixers = (module for module in self.modules if isinstance(module, LMCVariationalStrategy))
         self.mixer = next((mixer for mixer in mixers if self.multitask and mixer.lmc_coefficients.dim() == 2), None)
-        self.given_targets = targets
+        self.given_targets, self.likelihood = targets, getattr(model, "likelihood", None)
+        self.warped_targets = started_targets(self.likelihood, targets, self.multitask)
         self.peaks = cache(lambda kernel, count: spectral_peaks(self.features[kernel], self.targets, count))
 
     @cached_property
     def targets(self) -> Tensor:
-        """``[..., n]``, with any tasks as a batch. Lazy, because class labels have no dimension for tasks."""
-        return self._tasks_as_batch(self.given_targets)
+        """``[..., n]``, after any warp, with any tasks as a batch. Lazy, because class labels have no tasks."""
+        return self._tasks_as_batch(self.warped_targets)
 
     def _tasks_as_batch(self, tensor: Tensor) -> Tensor:
         return (tensor.mT if self.multitask else tensor).detach().cpu().double()
@@ -104,7 +106,9 @@ class Initializer:
         scale_noise_floors(self.modules, self.variance)
         # Steps of the size of a steep trend would swamp what it leaves.
         shrink = (_MAX_MEAN_STEP * (self.variance / total).nan_to_num(1).sqrt()).max().clamp(max=1)
-        means = {id(p) for mean in self.modules if isinstance(mean, ConstantMean | LinearMean) for p in mean.parameters()}
+        means = {
+            id(p) for mean in self.modules if isinstance(mean, ConstantMean | LinearMean) for p in mean.parameters()
+        }
         self.scales |= {key: shrink * self.scales[key] for key in means & self.scales.keys()}
         if self.free:
             # An offset that the mean leaves is no noise. A search that starts with it as noise keeps all else there.

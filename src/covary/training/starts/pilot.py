@@ -12,6 +12,7 @@ from covary.distributions import MultivariateNormal
 from covary.kernels import InducingPointKernel
 from covary.kernels.trace_term import TERM_NAME
 from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods.gaussian import warp_of
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import ExactGP
@@ -40,13 +41,14 @@ def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noi
     """
     likelihood = source.likelihood
     unused = [p for s in strategies_of(source) for p in (s.inducing_points, *distribution_of(s).parameters())]
+    unused += held_by_pilot(likelihood)
     if not isinstance(likelihood, _GaussianLikelihoodBase):  # normal noise stands in for any with heavier tails
         unused += [p for p in likelihood.parameters() if p is not likelihood.raw_noise]
         heavy, likelihood = likelihood, GaussianLikelihood(batch_shape=likelihood.raw_noise.shape[:-1])
         likelihood.noise_covar.register_parameter("raw_noise", heavy.raw_noise)
         likelihood.noise_covar.raw_noise_constraint = heavy.raw_noise_constraint
     elif known_noise is not None:
-        likelihood = FixedNoiseGaussianLikelihood(known_noise)
+        likelihood = FixedNoiseGaussianLikelihood(known_noise, warp=warp_of(likelihood))
         likelihood.second_noise_covar = getattr(source.likelihood, "second_noise_covar", None)
     with ExitStack() as undo, settings.debug(False):  # these are not the training inputs
         for kernel in source.modules():
@@ -59,6 +61,12 @@ def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noi
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
         yield ExactMarginalLogLikelihood(likelihood, _Pilot(source, inputs, targets, likelihood))
+
+
+def held_by_pilot(likelihood: Any) -> list[Tensor]:
+    """The likelihood's trainable parameters that a race leaves at their start, since they would slow each step."""
+    warp = warp_of(likelihood)
+    return [] if warp is None else [parameter for parameter in warp.parameters() if parameter.requires_grad]
 
 
 def known_noise_of(likelihood: Any) -> Tensor | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from covary._runtime import sizes
 from covary._runtime.registries import own_parameters
 from covary.kernels.stationary import _matern_slope
+from covary.likelihoods.gaussian import in_warped_units
 from covary.models import SaasGP
 from covary.training.starts.initializer import Initializer
 
@@ -37,7 +38,10 @@ def sparse_starts(start: Initializer) -> Iterator[Callable[[], None]]:
     if not isinstance(model, SaasGP) or (id(model.covar_module.base_kernel), "log_rho") not in start.free:
         return
     assert model.train_inputs is not None and model.train_targets is not None
-    x, y = (t.detach().cpu().double() for t in (model.train_inputs[0], model.train_targets))
+    x, y = (
+        t.detach().cpu().double()
+        for t in (model.train_inputs[0], in_warped_units(model.likelihood, model.train_targets))
+    )
     if y.dim() != 1 or not y.nan_to_num().any():
         return
     x, y = (t[y.isfinite()][:: math.ceil(len(y) / _ROWS)] for t in (x, y))

@@ -21,7 +21,7 @@ from covary.training.objectives.flat import BAD_STEP
 from covary.training.optimizers.landscape import Climb, Landscape, landscape_of
 from covary.training.starts.data_scales import rows_at_all_scales
 from covary.training.starts.initializer import SHAPES, Initializer
-from covary.training.starts.pilot import known_noise_of, pilot_of
+from covary.training.starts.pilot import held_by_pilot, known_noise_of, pilot_of
 from covary.training.starts.proposals import Proposals
 from covary.training.starts.race import BatchRace, Race, distinct
 from covary.training.starts.saas import sparse_starts
@@ -43,7 +43,7 @@ def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
     plain = proposals.plain()
     if saas or _learns_features(start):
         return max([*plain, *saas], key=landscape.value)
-    if not is_sparse and not is_large:
+    if not (is_sparse or is_large or held_by_pilot(start.likelihood)):
         summits = _raced(start.model, landscape, proposals)
         return summits[0].vector if summits else landscape.start
     space.assign(space.start)

@@ -23,6 +23,7 @@ from covary.likelihoods import (
     _GaussianLikelihoodBase,
 )
 from covary.likelihoods.base import extra_arguments
+from covary.likelihoods.gaussian import in_warped_units
 from covary.likelihoods.noise_models import FixedGaussianNoise
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ApproximateGP
@@ -224,7 +225,7 @@ class Trainer:
             broadcast_module(self.trained)
             scales = self._start()
             if has_additive_noise(self.objective.likelihood):
-                scale_jitter(self.gp, self.y.movedim(self.row_axis, -1))
+                scale_jitter(self.gp, in_warped_units(self.objective.likelihood, self.y).movedim(self.row_axis, -1))
             # An error before any step is in the model or the data, so it is raised. This also initializes q(u).
             self.evaluations, first = 1, self._evaluate(self._shuffled_rows().tensor_split(self.batches)[0])
             self.best = average_gradients([], first, len(self.own_rows)).item()

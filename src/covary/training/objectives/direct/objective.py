@@ -17,6 +17,8 @@ from covary._runtime.registries import has_any_hook, own_parameters
 from covary._runtime.threads import one_blas_thread
 from covary.covariance import Constant, Diagonal
 from covary.covariance.pairwise import Pairwise
+from covary.distributions.warped import unwarped
+from covary.likelihoods.gaussian import in_warped_units, warp_of
 from covary.mlls.base import log_priors, prior_batch, sum_per_member
 from covary.solvers import Cholesky
 from covary.solvers.problem import Problem
@@ -127,6 +129,8 @@ def direct_objective(
         return None
     if any(tensor.device.type != "cpu" for tensor in (targets, *space.parameters)):
         return None
+    if (warp := warp_of(owner.likelihood)) is not None and any(p.requires_grad for p in warp.parameters()):
+        return None
     raws = [parameter.detach().clone() for parameter in space.parameters]
     try:
         return _traced(model, owner, targets, space, per_point)
@@ -174,7 +178,7 @@ class _Call:
         self.formulas = [formula_of(prior) for _, prior, _ in self.priors]
         arguments = [prior.transform(value) for _, prior, value in self.priors]
         self.shapes = [argument.shape for argument in arguments]
-        varying = [*(tensor for tensor, is_point in tensors if not is_point), marginal.loc, *arguments]
+        varying = [*(tensor for tensor, is_point in tensors if not is_point), unwarped(marginal).loc, *arguments]
         self.sample = Sample(space.values(), [*map(without_repeats, varying)])
 
     def matches(self, other: Self) -> bool:
@@ -211,7 +215,7 @@ def _traced(model: Any, owner: Any, targets: Tensor, space: Coordinates, per_poi
         problem.covariance,
         [None if is_point else next(rows) for is_point in call.is_point],
         next(rows),
-        np.nan_to_num(np.broadcast_to(as_array(targets), shape)),
+        np.nan_to_num(np.broadcast_to(as_array(in_warped_units(owner.likelihood, targets)), shape)),
         None if observed is None else np.broadcast_to(as_array(observed), shape).copy(),
         np.full(batch, 1 / as_array(torch.as_tensor(problem.count(), device="cpu")) if per_point else 1.0),
     )
@@ -227,6 +231,8 @@ def _traced(model: Any, owner: Any, targets: Tensor, space: Coordinates, per_poi
             weights = torch.from_numpy(template.weights)
             terms = (weights * term if per_point else term for term in log_priors(owner, weights))
             constant = sum(term.sum().item() for term in terms) - totals.value
+    if problem.log_jacobian is not None:
+        constant += float((template.weights * as_array(problem.log_jacobian)).sum())
     return DirectObjective(mapping, evidence, priors, constant)
 
 
