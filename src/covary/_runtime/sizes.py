@@ -268,6 +268,8 @@ AUTO_COMPARED_ROWS = {"dense": 1500, "state-space": 10_000}
 AUTO_LAST_FIT_ROWS = {"dense": 3000, "state-space": 100_000, "vecchia": 100_000, "variational": 10_000}
 # Bounds the memory of an estimator's prediction.
 ESTIMATOR_BLOCK_ROWS = 4096
+# The rows whose quantiles or moments are found at once, each with a number for every level, member and node.
+PREDICTION_BLOCK_ROWS = 256
 # A table is streamed in pieces of at most this many rows, so that memory does not grow with the file.
 TABLE_PIECE_ROWS = 50_000
 # The same bound for a table with long rows.

@@ -1,6 +1,7 @@
 """The choice of a model for a table. `covary.sklearn` wraps it as estimators.
 
-`columns` encodes the table as numbers. `selection` compares the kernels that `building` proposes, under the solver
-that `methods` picks, and returns a `models.TableGP`. `heads` maps its predictions to target units or probabilities.
-`model_file` stores the result.
+`fitting` is the entry. `columns` encodes the table as numbers, and `inputs` fills in what is missing. A recipe
+(`recipes`) then gives each target a weighted mixture of members: GPs (`models`), each with its own `observations`.
+`mixtures` conditions them and `predictions` combines them. `fitted` is the result, which `model_file` stores and
+`heads` exports.
 """

@@ -83,7 +83,7 @@ def _composed(label: str) -> str:
 
 
 def encoded(table: Any, columns: Sequence[Column]) -> np.ndarray:
-    """The table as a float64 matrix ``[n, d]``. A matrix is taken to be encoded already."""
+    """The table as a float64 matrix ``[n, d]``, with NaN for missing cells. A matrix is taken to be encoded already."""
     if not isinstance(table, pd.DataFrame):
         return np.ascontiguousarray(table)
     if not len(table):
@@ -94,6 +94,7 @@ def encoded(table: Any, columns: Sequence[Column]) -> np.ndarray:
 def instructions(columns: Sequence[Column]) -> list[str]:
     """How to do what `encoded` does, for whoever calls an exported file."""
     notes = [f"The columns of x are {', '.join(repr(column.name) for column in columns)}, in their own units."]
+    notes.append("Pass NaN for a missing value.")
     for column in columns:
         if column.kind in ("date", "time"):
             notes.append(f"{column.name!r} is a {column.kind}: pass {ENCODINGS[column.kind]}.")
@@ -106,7 +107,18 @@ def instructions(columns: Sequence[Column]) -> list[str]:
 
 def _numbers(cells: pd.Series, column: Column) -> np.ndarray:
     """One column of `encoded`."""
-    _refuse(cells.isna().to_numpy(), cells, column, "missing")
+    numbers, present = np.full(len(cells), np.nan), cells.notna().to_numpy()
+    if present.any():
+        numbers[present] = _present_numbers(cells if present.all() else cells[present], column)
+    if (bad := np.isinf(numbers)).any():
+        raise NanError(
+            f"Column {column.name!r} holds {bad.sum()} infinite values of {len(bad)}, the first at index "
+            f"{cells.index[bad.argmax()]}.\nCorrect them, or mark them as missing with NaN."
+        )
+    return numbers
+
+
+def _present_numbers(cells: pd.Series, column: Column) -> np.ndarray:
     if column.kind == "category":
         labels = _labels(cells)
         # An older model file may have its categories decomposed, or in both spellings.
@@ -120,11 +132,9 @@ def _numbers(cells: pd.Series, column: Column) -> np.ndarray:
             warnings.warn(f"{message} They are predicted as new ones.", GPInputWarning, stacklevel=2)
         return codes.astype(np.float64)
     try:
-        numbers = _converted(cells, column.kind)
+        return _converted(cells, column.kind)
     except (TypeError, ValueError) as error:
         raise TableError(f"Column {column.name!r} must hold {column.kind}s: {str(error).splitlines()[0]}") from None
-    _refuse(~np.isfinite(numbers), cells, column, "infinite or NaN")
-    return numbers
 
 
 def _converted(cells: pd.Series, kind: str) -> np.ndarray:
@@ -140,15 +150,7 @@ def _converted(cells: pd.Series, kind: str) -> np.ndarray:
     if kind == "date" and inferred not in {*_NUMBERS, "time"}:
         cells = cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
         moments = pd.to_datetime(cells, utc=True, format="ISO8601").dt.tz_localize(None).dt.as_unit("us")
-        return moments.to_numpy().astype(np.int64) / 1e6
+        return np.where(moments.isna(), np.nan, moments.to_numpy().astype(np.int64) / 1e6)
     if inferred in {*_DATES, *_DURATIONS, "time", "complex"}:
         raise TypeError(f"its values are of the type {inferred}.")
     return cells.to_numpy(np.float64)
-
-
-def _refuse(bad: np.ndarray, cells: pd.Series, column: Column, what: str) -> None:
-    if bad.any():
-        raise NanError(
-            f"Column {column.name!r} holds {bad.sum()} {what} values of {len(bad)}, the first at index "
-            f"{cells.index[bad.argmax()]}.\nDrop those rows, or fill them in with an imputer."
-        )

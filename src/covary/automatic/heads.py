@@ -1,100 +1,86 @@
-"""From the GPs' standardised latent moments to what an estimator predicts, in Python and in exported files alike."""
+"""What a frozen or exported estimator does before and after its GPs."""
 
-import math
-from typing import Self
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from covary._runtime.tensors import as_points
+from covary.automatic.mixtures import Mixture, missing_variance
+from covary.deploy.gradients import Predict
 from covary.deploy.members import Head, Outputs
-from covary.training.optimizers.lbfgs import minimize
 
 
-class Units(Head):
-    """Maps a latent mean m and variance v to an observation's: ``level + spread * m`` and ``spread^2 (v + noise)``.
+class _TableHead(Head):
+    """Completes the rows, and combines the members of each target. The GPs are all the members, in order."""
 
-    ``level`` and ``spread`` are the targets' mean and standard deviation, under the names that model files give them.
-    Each buffer is ``[]`` for one target, or else ``[t]``.
-    """
+    takes_missing = True
 
-    level: Tensor
-    spread: Tensor
-    noise: Tensor
+    def __init__(self, mixtures: Sequence[Mixture]) -> None:
+        effects = [own for mixture in mixtures for own in mixture.missing_effects()]
+        super().__init__(**{f"effects_{i}": own for i, own in enumerate(effects)})
+        self.inputs, self.count = mixtures[0].inputs, len(effects)
+        self.combiners: Any = torch.nn.ModuleList(mixture.combiner for mixture in mixtures)
 
-    def __init__(self, level: Tensor, spread: Tensor, noise: Tensor) -> None:
-        super().__init__(level=level.squeeze(0), spread=spread.squeeze(0), noise=noise.squeeze(0))
+    def example(self, points: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [self.inputs.inverse(points[0])]
 
-    def of_target(self, position: int) -> "Units":
-        """The head for one of the targets alone."""
-        return Units(*(each.reshape(-1)[position] for each in (self.level, self.spread, self.noise)))
-
-    def forward(self, moments: list[Tensor], outputs: Outputs) -> list[Tensor]:
-        found = [self.level + self.spread * moments[0]]
-        if outputs.variance:
-            found.append((moments[1] + self.noise) * self.spread.square())
-        if outputs.covariance:
-            spread, noise = (each.expand_as(moments[0]).flatten() for each in (self.spread, self.noise))
-            place = torch.ones_like(spread).cumsum(0)  # for an identity matrix whose size a graph leaves free
-            found.append((moments[-1] + (place.unsqueeze(-1) == place) * noise) * spread.unsqueeze(-1) * spread)
-        return found
+    def _members(self, moments: Predict, x: Tensor, complete: Tensor, outputs: Outputs) -> list[list[Tensor]]:
+        """Each member's latent mean and variance, and its covariance if that is asked for."""
+        found, each = moments([complete])[0], []
+        for i in range(self.count):
+            mean, *variance = (own if self.count == 1 else own[..., i] for own in found[: 1 + outputs.needed.variance])
+            if variance:
+                variance = [variance[0] + missing_variance(x, getattr(self, f"effects_{i}"))]
+            joint = [found[-1][..., i :: self.count, i :: self.count]] if outputs.covariance else []
+            each.append([mean, *(variance or [torch.zeros_like(mean)]), *joint])
+        return each
 
 
-class Probabilities(Head):
-    """``softmax(slope * mean / std + bias)``, from regression on the classes' indicators ``[classes, n]``.
+class Predictions(_TableHead):
+    """Gives the moments and quantiles of observations, in the targets' units. Several targets become tasks."""
 
-    This is probabilistic least-squares classification (Rasmussen and Williams 2006, 6.5). Two classes need one row.
-    The result is mixed with the uniform distribution, with the weight ``doubt``, since n rows cannot justify odds much
-    beyond n to one.
-    """
+    def outputs(self, asked: Outputs) -> Outputs:
+        return asked._replace(needs_variance=asked.covariance or not all(each.is_linear for each in self.combiners))
 
-    slope: Tensor
-    bias: Tensor
-    noise: Tensor
-    doubt: Tensor
+    def around(self, moments: Predict, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
+        complete = self.inputs(x := as_points(points[0]))
+        members, targets = iter(self._members(moments, x, complete, outputs)), []
+        for combiner in self.combiners:
+            own = [next(members) for _ in combiner.observations]
+            prediction = combiner.prediction(complete, [each[:2] for each in own])
+            found = {"mean": prediction.mean}
+            if outputs.variance:
+                found["variance"] = prediction.variance
+            if outputs.covariance:
+                found["covariance"] = prediction.covariance([each[2] for each in own])
+            if outputs.quantiles:
+                found["quantiles"] = prediction.quantiles(outputs.quantiles)
+            targets.append(found)
+        if len(targets) == 1:
+            return list(targets[0].values()), False
+        return [_as_tasks(name, [found[name] for found in targets]) for name in targets[0]], True
 
-    def __init__(self, slope: Tensor, bias: Tensor, noise: Tensor, doubt: Tensor) -> None:
-        super().__init__(slope=slope, bias=bias, noise=noise, doubt=doubt)
+
+def _as_tasks(name: str, each: list[Tensor]) -> Tensor:
+    if name != "covariance":
+        return torch.stack(each, -2 if name == "quantiles" else -1)
+    zero = torch.zeros_like(each[0])
+    rows = [torch.stack([own if i == j else zero for j in range(len(each))], -1) for i, own in enumerate(each)]
+    return torch.stack(rows, -3).flatten(-2).flatten(-3, -2)
+
+
+class Probabilities(_TableHead):
+    """Gives a classifier's probabilities."""
 
     def names(self, outputs: Outputs) -> list[str]:
         if outputs != Outputs(variance=True, covariance=False, gradients=False):
-            raise ValueError("A classifier gives probabilities alone. Leave out variance, covariance and gradients.")
+            raise ValueError(
+                "A classifier gives probabilities alone. Leave out variance, covariance, quantiles and gradients."
+            )
         return ["probabilities"]
 
-    def forward(self, moments: list[Tensor], outputs: Outputs) -> list[Tensor]:
-        return [self.of_observations(moments[0], moments[1] + self.noise)]
-
-    def of_observations(self, mean: Tensor, variance: Tensor) -> Tensor:
-        """The probabilities ``[n, classes]``, from the indicators' predictive moments with the noise included."""
-        sharp = torch.softmax(self.slope * _scores(mean, variance) + self.bias, -1)
-        return sharp + self.doubt * (sharp.mean(-1, keepdim=True) - sharp)
-
-    @classmethod
-    def calibrated(cls, mean: Tensor, variance: Tensor, labels: Tensor, noise: Tensor) -> Self:
-        """Fitted to leave-one-out predictions, with targets smoothed so that it is never certain (Platt 1999)."""
-        scores, labels = _scores(mean, variance).cpu(), labels.cpu()
-        hits = torch.nn.functional.one_hot(labels, scores.shape[-1]).double()
-        counts = hits.sum(0)
-        doubt = 1 / (counts[labels, None] + 2)
-        wanted, usual = hits * (1 - doubt) + (1 - hits) * doubt / (len(counts) - 1), (counts / len(labels)).log()
-
-        tried: list[tuple[float, Tensor]] = []
-
-        @torch.enable_grad()
-        def loss(point: Tensor) -> tuple[float, Tensor]:
-            point = point.clone().requires_grad_()
-            log_slope, shifts = point[0], point[1:]  # with normal priors, of deviation 1 and 2
-            fit = (wanted * torch.log_softmax(log_slope.exp() * scores + usual + shifts, -1)).sum()
-            value = (log_slope.square() / 2 + shifts.square().sum() / 8 - fit) / len(labels)
-            tried.append((value.item(), point.detach()))
-            return value.item(), torch.autograd.grad(value, point)[0]
-
-        start = usual.new_zeros(1 + len(counts))
-        minimize(loss, start, start - math.inf, start + math.inf, max_iterations=200, tolerance=1e-9)
-        best = min(tried, key=lambda each: each[0])[1]
-        return cls(best[0].exp(), usual + best[1:], noise, best.new_tensor(1 / (len(labels) + 2))).to(mean.device)
-
-
-def _scores(mean: Tensor, variance: Tensor) -> Tensor:
-    """``mean / std`` as ``[n, classes]``. The one row of two classes gives a column of each sign."""
-    scores = mean / variance.sqrt()
-    return torch.stack([-scores, scores], -1) if scores.dim() == 1 else scores.transpose(0, 1)
+    def around(self, moments: Predict, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
+        x = as_points(points[0])
+        return [self.combiners[0].probabilities(self._members(moments, x, self.inputs(x), outputs))], True

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covary import settings, solvers
 from covary._runtime import sizes
+from covary._runtime.memory import is_device_full
 from covary.constraints import GreaterThan
 from covary.covariance import Covariance, Formula, Pairs
 from covary.distributions import MultivariateNormal
@@ -42,23 +43,78 @@ def _overlap(pairs: Pairs, lengthscale: Tensor) -> Tensor:
     return decay(reduce(operator.add, (gap.abs().clamp_max(1) * rate for gap, rate in pairs.gaps(-1 / lengthscale))))
 
 
+def mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and standard deviation, without NaN. A constant column gets its size as a deviation, or 1."""
+    size = values.nan_to_num(0).abs().amax(0)
+    size = size.where(size > 0, 1)  # squares of the values themselves could overflow
+    level = (values / size).nanmean(0).nan_to_num(0)
+    spread = (values / size - level).square().nanmean(0).sqrt()
+    varies = values.nan_to_num(-torch.inf).amax(0) > values.nan_to_num(torch.inf).amin(0)
+    return level * size, (spread * size).where(varies & (spread > 0), size)
+
+
+def checked_device(name: Any) -> torch.device:
+    """The device of that name, if it exists and computes in float64."""
+    try:
+        return torch.zeros((), dtype=torch.float64, device=name).add(1).cpu().to(name).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        if is_device_full(error):
+            raise
+        reason = str(error).splitlines()[0][:200]
+        raise ValueError(f"The device {name!r} cannot compute in float64 here: {reason}") from None
+
+
+class Scaling(torch.nn.Module):
+    """From rows to the features that a kernel sees: ``(x - center) / scale``. Each argument is ``[d]``.
+
+    A column whose ``width`` is positive is first bent to ``asinh((x - origin) / width)``, which suits a skewed one.
+    """
+
+    center: Tensor
+    scale: Tensor
+    origin: Tensor
+    width: Tensor | None
+
+    def __init__(self, center: Tensor, scale: Tensor, origin: Tensor | None = None, width: Tensor | None = None):
+        super().__init__()
+        for name, tensor in {"center": center, "scale": scale, "origin": origin, "width": width}.items():
+            self.register_buffer(name, tensor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.width is not None:
+            is_bent = self.width > 0
+            x = torch.where(is_bent, torch.asinh((x - self.origin) / self.width.where(is_bent, self.scale)), x)
+        return (x - self.center) / self.scale
+
+    def bent(self, x: Tensor, origin: Tensor, width: Tensor) -> "Scaling":
+        """This scaling with some columns bent, and those standardized again on the rows ``x [n, d]``."""
+        center, scale = mean_and_std(Scaling(torch.zeros_like(width), torch.ones_like(width), origin, width)(x))
+        return Scaling(center.where(width > 0, self.center), scale.where(width > 0, self.scale), origin, width)
+
+
 @dataclass(frozen=True)
 class Data:
     """A table's training data.
 
     Attributes:
-        x: The encoded inputs ``[n, d]``, in their own units.
-        y: The standardized targets ``[n]``, or class indicators ``[classes, n]``.
-        noise: Known noise variances ``[n]`` of those targets, or None.
-        center: ``[d]``.
+        x: The complete encoded inputs ``[n, d]``, in their own units.
+        y: The standardized targets ``[n]``, or ``[classes, n]``.
+        noise: The variances of those targets' noise, ``[n]`` or as ``y``. None if one is learned for all.
+        scaling: From x to the features.
     """
 
     x: Tensor
     y: Tensor
     noise: Tensor | None
-    center: Tensor
-    scale: Tensor
-    """The kernel sees ``(x - center) / scale``."""
+    scaling: Scaling
+
+    @property
+    def center(self) -> Tensor:
+        return self.scaling.center
+
+    @property
+    def scale(self) -> Tensor:
+        return self.scaling.scale
 
     def __len__(self) -> int:
         return len(self.x)
@@ -66,11 +122,11 @@ class Data:
     @property
     def features(self) -> Tensor:
         """The standardized inputs ``[n, d]``."""
-        return (self.x - self.center) / self.scale
+        return self.scaling(self.x)
 
     def rows(self, index: Tensor) -> Self:
         """The same data, restricted to these rows."""
-        noise = None if self.noise is None else self.noise[index]
+        noise = None if self.noise is None else self.noise[..., index]
         return replace(self, x=self.x[index], y=self.y[..., index], noise=noise)
 
 
@@ -86,8 +142,6 @@ class Method:
 class TableGP(ExactGP):
     """A constant mean, a kernel, and learned or known noise."""
 
-    center: Tensor
-    scale: Tensor
     likelihood: Any
     _covary_training_only = ("data", "method")
 
@@ -95,9 +149,7 @@ class TableGP(ExactGP):
         """Without known noise, the ``likelihood`` is a Gaussian one."""
         likelihood = likelihood if data.noise is None else FixedNoiseGaussianLikelihood(data.noise)
         super().__init__(data.x, data.y, likelihood, SOLVERS[method.name](**method.options))
-        self.data, self.method = data, method
-        self.register_buffer("center", data.center)
-        self.register_buffer("scale", data.scale)
+        self.data, self.method, self.scaling = data, method, data.scaling
         self.mean_module, self.covar_module = ConstantMean(), kernel
         if method.inducing is not None:
             self.covar_module = InducingPointKernel(kernel, method.inducing, likelihood)
@@ -113,7 +165,7 @@ class TableGP(ExactGP):
         return model.requires_grad_(False).eval()
 
     def forward(self, x: Tensor) -> MultivariateNormal:
-        features = (x - self.center) / self.scale
+        features = self.scaling(x)
         return MultivariateNormal(self.mean_module(features), self.covar_module(features))
 
     @property
@@ -150,9 +202,9 @@ class TableGP(ExactGP):
         self.moments(x[:1], variance=False)
         conditional = self.prediction_strategy and self.prediction_strategy.conditional
         if isinstance(conditional, DenseConditional):
-            alpha, precision = conditional.alpha.squeeze(-1), x.new_zeros(len(x))
+            alpha, precision = conditional.alpha.squeeze(-1), torch.zeros_like(y)
             for panel in conditional.factors:
-                precision[: panel.shape[-1]] += panel.square().sum(-2)
+                precision[..., : panel.shape[-1]] += panel.square().sum(-2)
         else:  # the posterior at the training inputs determines alpha and p too, less accurately
             (mean, variance), noise = self.moments(x), self.likelihood.noise
             if self.method.inducing is not None:  # what the inducing points miss acts as further noise

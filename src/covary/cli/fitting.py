@@ -53,11 +53,12 @@ def fit(source: str, reading: Reading, request: Request, outputs: Outputs, optio
 
 def _estimator(data: Selection, options: dict[str, Any]) -> Any:
     estimators = require("covary.sklearn.estimators", "cli", "covary fit")
+    limit = require("covary.automatic.fitting", "cli", "covary fit").MAX_CLASSES
     if not data.classifies:
         return estimators.GPRegressor(**options)
-    if (count := data.y.iloc[:, 0].nunique()) > estimators.MAX_CLASSES:
+    if (count := data.y.iloc[:, 0].nunique()) > limit:
         raise TableError(
-            f"The target {data.y.columns[0]!r} has {count:,} classes, over the limit of {estimators.MAX_CLASSES}."
+            f"The target {data.y.columns[0]!r} has {count:,} classes, over the limit of {limit}."
         )
     return estimators.GPClassifier(**options)
 

@@ -104,6 +104,7 @@ def export(
     likelihood: torch.nn.Module | None = None,
     variance: bool = True,
     covariance: bool = False,
+    quantiles: Sequence[float] | None = None,
     gradients: bool = False,
     rank: int | None = None,
     rows: int | None = None,
@@ -122,7 +123,7 @@ def export(
             or a fitted estimator from `covary.sklearn`.
         path: Its ending picks the format: ``.onnx``, ``.pt`` (TorchScript), ``.pt2`` (``torch.export``) or ``.c``.
             C comes with a header, and has one function of the file's name.
-        likelihood, variance, covariance, gradients, rank: As for `freeze`.
+        likelihood, variance, covariance, quantiles, gradients, rank: As for `freeze`.
         rows: Fix the number of test points, and with it every shape, for TensorRT, CasADi and code generators. By
             default C takes one point. The other formats take any number, and work in blocks to bound their memory.
         dtype: That of the file's inputs, outputs and arithmetic. By default the model's, but a float32 model's file
@@ -167,7 +168,7 @@ def export(
     model, head, described, notes, likelihood = packed(model, likelihood, dtype)
     described = {"model": type(model).__name__} | described
     model, likelihood, given = as_native(model, likelihood, example)
-    source = Source(model, likelihood, head, Outputs(variance, covariance, gradients), given)
+    source = Source(model, likelihood, head, Outputs.asked(variance, covariance, quantiles, gradients), given)
     with (
         writing as draft,
         torch.inference_mode(False),
@@ -211,6 +212,7 @@ def export(
 
         inputs, names = named_shapes(pipeline, examples, free), pipeline.output_names
         metadata |= {"dtype": _name(dtype), "inputs": inputs, "outputs": names}
+        metadata |= {"quantiles": source.outputs.quantiles} if source.outputs.quantiles else {}
         with _explaining_failures(file_format):
             blocks = plan_blocks(pipeline, lambda count: reference.points(count, torch.float64), list(inputs.values()))
         axis = blocks.axes[0]

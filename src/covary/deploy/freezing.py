@@ -39,6 +39,7 @@ def freeze(
     likelihood: torch.nn.Module | None = None,
     variance: bool = True,
     covariance: bool = False,
+    quantiles: Sequence[float] | None = None,
     gradients: bool = False,
     rank: int | None = None,
     dtype: torch.dtype | None = None,
@@ -57,6 +58,7 @@ def freeze(
             closed form, their moments come from quadrature.
         variance: False leaves it out, and with it the n x n matrix that it needs.
         covariance: The joint covariance ``[n t, n t]``, with each point's tasks next to each other.
+        quantiles: Levels between 0 and 1, for each point's quantiles ``[n, q]`` or ``[n, t, q]``.
         gradients: Those of each point's mean and variance in the first input, ``[n, d]`` or ``[n, t, d]``.
         rank: Store ``rank x n`` numbers for the variance instead. It is then never too small, and the predictor's
             ``rank_error`` says by how much it was too large. The mean stays exact. `ConjugateGradients` always
@@ -87,7 +89,7 @@ def freeze(
     """
     model, head, _, _, likelihood = packed(model, likelihood, dtype)
     model, likelihood, given = as_native(model, likelihood, example)
-    source = Source(model, likelihood, head, Outputs(variance, covariance, gradients), given)
+    source = Source(model, likelihood, head, Outputs.asked(variance, covariance, quantiles, gradients), given)
     with torch.inference_mode(False), torch.no_grad(), entry_point():
         if dtype is None and source.dtype == torch.float32 and has_float64(source.device):
             with suppress(RuntimeError):  # its forward may work in float32 alone
@@ -284,7 +286,7 @@ def condition(pipeline: Pipeline, examples: Sequence[Tensor]) -> None:
     """Condition every member. ``examples`` may be empty."""
     with seeded(0, next(pipeline.buffers(), torch.empty(0, device="cpu")).device):  # a first call may draw features
         for member in pipeline.members:
-            member.condition(pipeline.outputs, examples)
+            member.condition(pipeline.outputs.needed, examples)
     pipeline.eval()
     if pipeline.outputs.gradients and any(part.route is Route.COUPLED for _, part in pipeline.posteriors()):
         raise ValueError("gradients=True needs a forward in which rows do not influence each other.")

@@ -17,6 +17,7 @@ from covary._runtime.tensors import common_dtype
 from covary.deploy import calling
 from covary.deploy.gradients import Predict, with_input_gradients
 from covary.deploy.observations import WarpOnly, at_test_points, is_gaussian, observed_moments, with_nodes
+from covary.deploy.quantiles import checked_levels, normal_scores
 from covary.deploy.user_code import any_overrides_call, overrides_call
 from covary.errors import GPInputWarning, ShapeError
 from covary.likelihoods import FixedNoiseGaussianLikelihood, HeteroskedasticNoise, Likelihood, LikelihoodList
@@ -44,13 +45,28 @@ class Outputs(NamedTuple):
     gradients: bool
     past_no_grad: bool = False
     """Whether the gradients need the model's own ``torch.no_grad`` to be ignored."""
+    quantiles: tuple[float, ...] = ()
+    """Their levels."""
+    needs_variance: bool = False
+    """Whether the head needs the members' variances, even if none is returned."""
+
+    @classmethod
+    def asked(cls, variance: bool, covariance: bool, quantiles: Any, gradients: bool) -> "Outputs":
+        """From the arguments of `freeze` and `export`."""
+        levels = () if quantiles is None else checked_levels(quantiles, "quantiles")
+        return cls(variance, covariance, gradients, quantiles=levels)
+
+    @property
+    def needed(self) -> "Outputs":
+        """What the members must compute."""
+        return self._replace(variance=self.variance or self.needs_variance or bool(self.quantiles))
 
     @property
     def names(self) -> list[str]:
         """The name of each output, in order."""
         moments = ["mean", "variance"] if self.variance else ["mean"]
         gradients = [f"{name}_gradient" for name in moments] if self.gradients else []
-        return [*moments, *(["covariance"] if self.covariance else []), *gradients]
+        return [*moments, *["covariance"] * bool(self.covariance), *["quantiles"] * bool(self.quantiles), *gradients]
 
 
 class Head(torch.nn.Module):
@@ -58,6 +74,9 @@ class Head(torch.nn.Module):
 
     An estimator's subclass restores the target's units, or gives class probabilities. ``buffers`` are its constants.
     """
+
+    takes_missing = False
+    """Whether the inputs may hold NaN, which `around` fills in."""
 
     def __init__(self, **buffers: Tensor) -> None:
         super().__init__()
@@ -68,6 +87,15 @@ class Head(torch.nn.Module):
         """What the members must compute, given what `freeze` or `export` was asked for."""
         return asked
 
+    def around(self, moments: Predict, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
+        """Every output except the gradients, and whether they have a task dimension, given the members' ``moments``."""
+        found, tasks = moments(points)
+        return self(found, outputs), tasks
+
+    def example(self, points: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The caller's inputs for which `around` would give the members these points."""
+        return points
+
     def with_gradients(self, moments: Predict, points: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
         """`with_input_gradients`, for ``moments`` that end in this head."""
         return with_input_gradients(moments, points, count)
@@ -77,7 +105,11 @@ class Head(torch.nn.Module):
         return outputs.names
 
     def forward(self, moments: list[Tensor], outputs: Outputs) -> list[Tensor]:
-        return moments
+        if not outputs.quantiles:
+            return moments
+        mean, variance, *joint = moments
+        steps = variance.clamp_min(0).sqrt().unsqueeze(-1) * normal_scores(outputs.quantiles, mean)
+        return [mean, *[variance] * bool(outputs.variance), *joint, mean.unsqueeze(-1) + steps]
 
 
 class Packed(NamedTuple):
@@ -151,7 +183,10 @@ class Member(torch.nn.Module):
 
     def condition(self, outputs: Outputs, points: Sequence[Tensor] | None) -> None:
         """Precompute all that does not depend on the test points. The model must never change again."""
-        if outputs.covariance and not (is_gaussian(self.likelihood) and calling.mixture_in(self.model) is None):
+        is_normal = is_gaussian(self.likelihood) and calling.mixture_in(self.model) is None
+        if outputs.quantiles and not is_normal:
+            raise ValueError("quantiles needs a normal prediction: no mixture, and only a Gaussian likelihood.")
+        if outputs.covariance and not is_normal:
             raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
         modules = list(self.modules())
         for part in (*calling.gps_in(self.model), *([] if self.likelihood is None else [self.likelihood])):

@@ -64,6 +64,9 @@ class Original:
             return self._moments(points)[0]
 
     def _moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+        return self.head.around(self._joined_moments, points, self.outputs)
+
+    def _joined_moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
         output, given = calling.called(self.model, self.likelihood, points)
         latents, observations = calling.flattened(output), calling.flattened(given)
         models, likelihoods = (calling.listed_parts(root, len(latents)) for root in (self.model, self.likelihood))
@@ -78,12 +81,12 @@ class Original:
         if self.outputs.covariance:
             blocks = torch.stack([given.as_interleaved().covariance_matrix for given in observations], -1)
             found.append(torch.diag_embed(blocks).transpose(-2, -3).flatten(-2).flatten(-3, -2))
-        return self.head(found, self.outputs), listed or tasks[0]
+        return found, listed or tasks[0]
 
     def _reduced(self, model: Any, likelihood: Any, latent: Any, given: Any) -> list[Tensor]:
         """The moments over the likelihood's nodes and the mixture's components, by the law of total variance."""
         given, averages = with_moments(given), []
-        moments = [given.mean, given.variance] if self.outputs.variance else [given.mean]
+        moments = [given.mean, given.variance] if self.outputs.needed.variance else [given.mean]
         if (nodes := nodes_of(likelihood)) is not None and nodes.are_unaveraged(given.mean, latent):
             averages.append((0, lambda values: nodes.average(values, latent)))
         if (mixture := calling.mixture_in(model)) is not None and calling.has_components(mixture, latent):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from covary._runtime.capture import capturing
 from covary._runtime.entry import entry_point
 from covary._runtime.tensors import as_points
 from covary.covariance import Covariance, Dense, Radial
@@ -67,7 +68,9 @@ class Pipeline(torch.nn.Module):
         return tuple(output.float() for output in found)
 
     def _results(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        points = inputs if self.is_custom else checked_inputs(inputs, "test_inputs")
+        if self.head.takes_missing and not capturing():
+            checked_inputs([x.masked_fill(x.isnan(), 0) for x in inputs], "test_inputs")
+        points = inputs if self.is_custom or self.head.takes_missing else checked_inputs(inputs, "test_inputs")
         with entry_point():
             if self.outputs.gradients:
                 moments = past_no_grad(self.moments) if self.outputs.past_no_grad else self.moments
@@ -76,21 +79,21 @@ class Pipeline(torch.nn.Module):
 
     def moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
         """Every output except the gradients, and whether they have a task dimension."""
-        found, tasks = self._joined_moments(points)
-        return self.head(found, self.outputs), tasks
+        return self.head.around(self._joined_moments, points, self.outputs)
 
     def _joined_moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
         """`moments` before the head. The members of a list are joined as independent tasks."""
+        outputs = self.outputs.needed
         each = [
             part
             for member in self.members
-            for part in member.moments(points if member.is_custom else [*map(as_points, points)], self.outputs)
+            for part in member.moments(points if member.is_custom else [*map(as_points, points)], outputs)
         ]
         if len(each) == 1 and (each[0][1] or not self.is_list):
             return each[0]
         joined = [
             torch.cat([found[i] if tasks else found[i].unsqueeze(-1) for found, tasks in each], -1)
-            for i in range(1 + self.outputs.variance)
+            for i in range(1 + outputs.variance)
         ]
         if self.outputs.covariance:
             if any(tasks for _, tasks in each):
@@ -102,7 +105,7 @@ class Pipeline(torch.nn.Module):
     def known_points(self, like: Tensor | None = None) -> KnownPoints:
         """The first member's example inputs, and its targets if the predicted mean is on their scale."""
         inputs, targets = self.members[0].known_points(like)
-        return inputs, targets if not self.is_list and type(self.head) is Head else None
+        return inputs and self.head.example(inputs), targets if not self.is_list and type(self.head) is Head else None
 
     def posteriors(self) -> list[tuple[Any, Posterior]]:
         """Pairs of a GP and a stored posterior whose prior is that GP's ``forward``."""

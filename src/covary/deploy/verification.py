@@ -150,6 +150,8 @@ class Reference(Probes):
         name = name.replace("paths", "mean")
         if name in ("mean", "variance"):
             return std if name == "mean" else 10 * want + 0.02 * std.square()
+        if name == "quantiles":
+            return 10 * (std.max() + want - want.amin(-1, keepdim=True))
         if name == "probabilities":
             return torch.ones_like(want)
         if name == "covariance":

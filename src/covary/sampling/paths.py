@@ -166,8 +166,8 @@ class _PathsHead(Head):
     """Names the mean, which holds the paths, and gives each path its gradient."""
 
     def outputs(self, asked: Outputs) -> Outputs:
-        if asked.covariance:
-            raise ValueError("Sample paths have no covariance. Leave covariance out.")
+        if asked.covariance or asked.quantiles:
+            raise ValueError("Sample paths have no covariance or quantiles. Leave those out.")
         return asked._replace(variance=False)
 
     def names(self, outputs: Outputs) -> list[str]:

@@ -1,8 +1,9 @@
 """`GPRegressor` and `GPClassifier`."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,35 +15,26 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from covary._runtime.entry import entry_point
-from covary._runtime.memory import is_device_full
 from covary._runtime.overrides import is_overridden
-from covary.automatic.building import NOISE_FLOOR, unused_columns
-from covary.automatic.columns import ENCODINGS, Column, columns_of, encoded, instructions
-from covary.automatic.heads import Probabilities, Units
-from covary.automatic.model_file import Contents
-from covary.automatic.models import Data, TableGP
-from covary.automatic.selection import ModelSelection
-from covary.automatic.summary import Summary, summarize
-from covary.deploy.members import Outputs, Packed
-from covary.errors import ExportError, ModelFileError, TableError
+from covary.automatic import model_file
+from covary.automatic.columns import Column
+from covary.automatic.fitted import Fitted
+from covary.automatic.fitting import fit_classification, fit_regression
+from covary.automatic.models import checked_device
+from covary.automatic.summary import Summary
+from covary.deploy.members import Packed
+from covary.errors import ExportError, GPInputWarning, ModelFileError
 from covary.kernels import Kernel
-from covary.models import IndependentModelList
 from covary.sklearn.frames import as_table, as_targets
-
-log = logging.getLogger("covary.sklearn")
-MAX_CLASSES = 100
 
 
 class _Estimator(BaseEstimator):
-    """What the regressor and the classifier share: reading tables, and fitting one `TableGP` for each target."""
+    """What the regressor and the classifier share: scikit-learn's conventions, around a `Fitted`."""
 
     columns_: tuple[Column, ...]
     target_names_: tuple[str, ...]
-    summaries_: tuple[Summary, ...]
     metadata_: dict[str, Any]
-    _models: list[TableGP]
-    _head: Any
+    _covary_model: Any
 
     def __init__(
         self,
@@ -55,89 +47,93 @@ class _Estimator(BaseEstimator):
         self.kernel, self.method, self.device, self.random_state = kernel, method, device, random_state
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_head")
+        return hasattr(self, "_covary_model")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    @property
+    def summaries_(self) -> tuple[Summary, ...]:
+        """What was chosen and learned for each target."""
+        return self._covary_fitted().summaries
 
     @contextmanager
-    def _fitting(self, X: Any, y: Any) -> Iterator[Tensor]:
-        """Yield the encoded inputs ``[n, d]``. If the block fails, the estimator is restored to its earlier state."""
+    def _covary_fitting(self, X: Any, y: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Yield the table and the options. If the block fails, the estimator is restored to its earlier state."""
         before = vars(self).copy()
         try:
             table = as_table(X)
             validate_data(self, table, y, skip_check_array=True)
-            self.columns_, self.metadata_ = columns_of(table), {}
-            with torch.inference_mode(False), entry_point():
-                yield torch.tensor(encoded(table, self.columns_), device=checked_device(self.device))
+            options = {"kernel": self.kernel, "method": self.method, "device": self.device}
+            yield table, options | {"random_state": check_random_state(self.random_state)}
         except BaseException:
             self.__dict__ = dict(before)
             raise
 
-    def _learn(self, x: Tensor, targets: list[tuple[Tensor, Tensor | None, float]]) -> None:
-        """Fit one GP for each triple of a standardized target, its known noise, and its standard deviation."""
-        random, coded = check_random_state(self.random_state), [c.kind == "category" for c in self.columns_]
-        x[:, unused_columns(self.kernel, self.columns_)] = 0  # so that no saved or exported file holds them
-        center, scale = _mean_and_std(x)
-        center[coded], scale[coded] = 0, 1
-        self._models, self.summaries_ = [], ()
-        for y, noise, spread in targets:
-            data = Data(x, y, noise, center, scale)
-            model, evidence, rows = ModelSelection(data, self.columns_, self.kernel, self.method, random).run()
-            self._models.append(model)
-            self.summaries_ += (summarize(model, evidence, rows, self.columns_, spread, random),)
+    def _covary_restore(self, fitted: Fitted) -> Self:
+        """Become the estimator of this fitted model."""
+        self._covary_model, self.columns_, self.n_features_in_ = fitted, fitted.columns, len(fitted.columns)
+        if fitted.named:
+            self.feature_names_in_ = np.array([column.name for column in fitted.columns], dtype=object)
+        if fitted.classes is not None:
+            self.classes_ = fitted.classes
+        self.target_names_, self.metadata_ = fitted.targets, dict(fitted.metadata)
+        return self
 
-    def _points(self, X: Any) -> Tensor:
-        check_is_fitted(self)
-        table = as_table(X)
-        validate_data(self, table, reset=False, skip_check_array=True)
-        return torch.tensor(encoded(table, self.columns_), device=self._models[0].center.device)
+    def _covary_fitted(self, refusal: type[Exception] | None = None) -> Any:
+        """The fitted model, with any attributes that were set since.
 
-    def _covary_pack(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
-        """What `covary.freeze` and `covary.export` take an estimator for."""
-        if likelihood is not None:
-            raise TypeError("An estimator predicts observations already. Leave likelihood out.")
+        ``refusal`` is raised if a subclass overrides the predicting method, since a file holds only the GPs.
+        """
         check_is_fitted(self)
-        require_plain_predictions(self, ExportError)
-        model = self._models[0] if len(self._models) == 1 else IndependentModelList(*self._models)
-        dates = [column.name for column in self.columns_ if column.kind == "date"]
-        if dates and dtype == torch.float32:
-            raise ExportError(f"{dates[0]!r} is a date, which float32 would round by minutes. Keep float64.")
-        metadata = {
-            "model": type(self).__name__,
-            "feature_names": [column.name for column in self.columns_],
-            "features": [vars(column) | {"encoding": ENCODINGS[column.kind]} for column in self.columns_],
-            "target_names": self.target_names_,
-        }
-        return Packed(model, self._head, metadata, instructions(self.columns_))
-
-    def _covary_contents(self) -> Contents:
-        """The fitted state, as a model file holds it."""
-        check_is_fitted(self)
-        require_plain_predictions(self, ModelFileError)
+        name = "predict_proba" if isinstance(self, GPClassifier) else "predict"
+        if refusal is not None and is_overridden(self, name):
+            raise refusal(
+                f"{type(self).__name__} overrides {name}, which a saved or exported model would pass over.\n"
+                "Fit a plain estimator, and apply your own step to its predictions."
+            )
+        fitted = replace(self._covary_model, columns=self.columns_, targets=self.target_names_, metadata=self.metadata_)
+        if refusal is None:
+            return fitted
         seed = int(self.random_state) if isinstance(self.random_state, int | np.integer) else None
         parameters = {"kernel": self.kernel, "method": self.method, "random_state": seed}
         if isinstance(self, GPRegressor):
             parameters["noise"] = np.asarray(self.noise).tolist()
-        return Contents(
-            parameters=parameters,
-            columns=self.columns_,
-            named=hasattr(self, "feature_names_in_"),
-            targets=self.target_names_,
-            classes=self.classes_ if isinstance(self, GPClassifier) else None,
-            models=self._models,
-            summaries=self.summaries_,
-            head=self._head,
-            metadata=self.metadata_,
-        )
+        return replace(fitted, parameters=parameters)
 
-    def _covary_restore(self, contents: Contents) -> Self:
-        """Take the fitted state that `_covary_contents` gave."""
-        self.columns_, self.n_features_in_ = contents.columns, len(contents.columns)
-        if contents.named:
-            self.feature_names_in_ = np.array([column.name for column in contents.columns], dtype=object)
-        if contents.classes is not None:
-            self.classes_ = contents.classes
-        self.target_names_, self.metadata_ = contents.targets, dict(contents.metadata)
-        self._models, self.summaries_, self._head = contents.models, contents.summaries, contents.head
-        return self
+    def _covary_points(self, X: Any) -> Tensor:
+        fitted, table = self._covary_fitted(), as_table(X)
+        validate_data(self, table, reset=False, skip_check_array=True)
+        return fitted.encode(table)
+
+    def _covary_pack(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
+        """What `covary.freeze` and `covary.export` take an estimator for."""
+        packed = self._covary_fitted(ExportError)._covary_pack(dtype, likelihood)
+        return packed._replace(metadata=packed.metadata | {"model": type(self).__name__})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model goes as a model file's contents, which later releases read. With a kernel of the user's, as it is."""
+        state = dict(super().__getstate__())
+        if self.__sklearn_is_fitted__():
+            state["columns_"] = [vars(column) for column in self.columns_]
+            with suppress(ModelFileError):
+                state["_covary_model"] = tuple(model_file.contents_of(self._covary_model))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not self.__sklearn_is_fitted__():
+            return
+        self.columns_ = tuple(Column(**column) for column in state["columns_"])
+        if isinstance(self._covary_model, tuple):
+            try:
+                device = checked_device(self.device)
+            except ValueError as error:
+                warnings.warn(f"{error}\nThe estimator predicts on the CPU.", GPInputWarning, stacklevel=2)
+                device = torch.device("cpu")
+            self._covary_model = model_file.restored(model_file.Contents(*self._covary_model), device)
 
 
 class GPRegressor(RegressorMixin, _Estimator):
@@ -199,17 +195,11 @@ class GPRegressor(RegressorMixin, _Estimator):
             The estimator itself.
         """
         y = as_targets(y)
-        with self._fitting(X, y) as x:
+        with self._covary_fitting(X, y) as (table, options):
             values = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
-            check_consistent_length(x, values)
-            targets = torch.tensor(values.reshape(len(x), -1).copy(), device=x.device)
-            level, spread = _mean_and_std(targets)
-            known = _known_noise(self.noise if noise is None else noise, targets, spread)
-            self.target_names_ = _names(y, targets.shape[1])
-            standard = ((targets - level) / spread).T.contiguous()
-            self._learn(x, list(zip(standard, known, spread.tolist(), strict=True)))
-            self._head = Units(level, spread, level.new_tensor([model.noise for model in self._models]))
-        return self
+            check_consistent_length(table, values)
+            targets = y if isinstance(y, pd.Series | pd.DataFrame) else values
+            return self._covary_restore(fit_regression(table, targets, self.noise if noise is None else noise, **options))
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """Predict new observations. Deviations and covariances include the noise.
@@ -225,15 +215,23 @@ class GPRegressor(RegressorMixin, _Estimator):
         """
         if return_std and return_cov:
             raise RuntimeError("Ask for at most one of return_std and return_cov.")
-        x, outputs = self._points(X), Outputs(return_std, return_cov, gradients=False)
-        each = [
-            self._head.of_target(i)(model.moments(x, return_std, return_cov), outputs)
-            for i, model in enumerate(self._models)
-        ]
-        mean, *spread = _by_target(each)
-        if return_std:
-            return mean, np.sqrt(spread[0])
-        return (mean, spread[0]) if return_cov else mean
+        x = self._covary_points(X)
+        if return_cov:
+            return tuple(map(_by_target, zip(*self._covary_model.covariance(x), strict=True)))
+        return _mean_and_std(self._covary_model.predict(x)) if return_std else _by_target(self._covary_model.mean(x))
+
+    def predict_quantiles(self, X: Any, levels: Sequence[float]) -> np.ndarray:
+        """The quantiles of new observations. They keep to the values that the target can take.
+
+        Args:
+            X: Inputs ``[m, d]``, with the columns that ``fit`` was given.
+            levels: q numbers between 0 and 1. ``[0.025, 0.975]`` gives a 95% interval.
+
+        Returns:
+            ``[m, q]``, or ``[m, t, q]`` for several targets.
+        """
+        x = self._covary_points(X)
+        return _by_target([each.quantiles(levels) for each in self._covary_model.predict(x)], 1)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
         """Draw observations jointly from the posterior, with noise.
@@ -246,11 +244,8 @@ class GPRegressor(RegressorMixin, _Estimator):
         Returns:
             ``[m, n_samples]``, or ``[m, t, n_samples]`` for several targets.
         """
-        mean, covariance = self.predict(X, return_cov=True)
-        random, count = check_random_state(random_state), len(mean)
-        spectrum, basis = np.linalg.eigh(np.moveaxis(covariance.reshape(count, count, -1), -1, 0))
-        draws = basis @ (np.sqrt(spectrum.clip(0))[..., None] * random.standard_normal((*spectrum.shape, n_samples)))
-        return mean[..., None] + draws.swapaxes(0, 1).reshape(*mean.shape, n_samples)
+        x = self._covary_points(X)
+        return _by_target(self._covary_model.sample(x, n_samples, check_random_state(random_state)), 1)
 
     def leave_one_out(self) -> tuple[np.ndarray, np.ndarray]:
         """Predict each training row's target from all the other rows, with the hyperparameters fixed.
@@ -258,11 +253,7 @@ class GPRegressor(RegressorMixin, _Estimator):
         Returns:
             The mean and the standard deviation, each ``[n]`` or ``[n, t]``.
         """
-        check_is_fitted(self)
-        level, spread = (each.reshape(-1) for each in (self._head.level, self._head.spread))
-        found = [model.leave_one_out() for model in self._models]
-        mean, std = _by_target([[level[i] + spread[i] * m, spread[i] * v.sqrt()] for i, (m, v) in enumerate(found)])
-        return mean, std
+        return _mean_and_std(self._covary_fitted().leave_one_out())
 
 
 class GPClassifier(ClassifierMixin, _Estimator):
@@ -302,26 +293,14 @@ class GPClassifier(ClassifierMixin, _Estimator):
             The estimator itself.
         """
         y = as_targets(y)
-        with self._fitting(X, y) as x:
+        with self._covary_fitting(X, y) as (table, options):
             # scikit-learn would turn pandas's nullable integers and booleans into floats.
             given = y.to_numpy() if isinstance(y, pd.Series) else y
             labels = check_array(column_or_1d(given, warn=True), dtype=None, ensure_2d=False, input_name="y")
-            check_consistent_length(x, labels)
+            check_consistent_length(table, labels)
             check_classification_targets(labels)
-            self.classes_, positions = np.unique(labels, return_inverse=True)
-            count, self.target_names_ = len(self.classes_), _names(y, 1)
-            if not 2 <= count <= MAX_CLASSES:
-                raise TableError(f"y has {count:,} class{'es' * (count > 1)}, and must have from 2 to {MAX_CLASSES}.")
-            codes = torch.tensor(positions, device=x.device)
-            indicators = torch.nn.functional.one_hot(codes).T.double()
-            indicators = indicators[1] if count == 2 else indicators  # the other would only mirror it
-            centered = indicators - indicators.mean(-1, keepdim=True)
-            spread = centered.square().mean().sqrt().item()
-            self._learn(x, [((centered / spread).contiguous(), None, spread)])
-            log.info("Calibrating the probabilities")
-            model = self._models[0]
-            self._head = Probabilities.calibrated(*model.leave_one_out(), codes, x.new_tensor(model.noise))
-        return self
+            named = y if isinstance(y, pd.Series | pd.DataFrame) else labels
+            return self._covary_restore(fit_classification(table, named, **options))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class.
@@ -332,8 +311,8 @@ class GPClassifier(ClassifierMixin, _Estimator):
         Returns:
             ``[m, classes]``, in the order of ``classes_``.
         """
-        x = self._points(X)
-        return self._head(self._models[0].moments(x), Outputs(True, False, False))[0].cpu().numpy()
+        x = self._covary_points(X)
+        return self._covary_model.probabilities(x).cpu().numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each row.
@@ -349,62 +328,13 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
     def leave_one_out(self) -> np.ndarray:
         """The probabilities ``[n, classes]`` of each training row's label, predicted from all the other rows."""
-        check_is_fitted(self)
-        return self._head.of_observations(*self._models[0].leave_one_out()).cpu().numpy()
-
-    def _covary_pack(self, dtype: torch.dtype | None, likelihood: Any = None) -> Packed:
-        packed, classes = super()._covary_pack(dtype, likelihood), self.classes_.tolist()
-        note = f"The probabilities are those of {', '.join(map(repr, classes))}."
-        return packed._replace(metadata=packed.metadata | {"classes": classes}, notes=[*packed.notes, note])
+        return self._covary_fitted().leave_one_out().cpu().numpy()
 
 
-def require_plain_predictions(estimator: _Estimator, error: type[Exception]) -> None:
-    """Raise ``error`` if a subclass overrides the predicting method, since a file holds only the GPs."""
-    name = "predict_proba" if isinstance(estimator, GPClassifier) else "predict"
-    if is_overridden(estimator, name):
-        raise error(
-            f"{type(estimator).__name__} overrides {name}, which a saved or exported model would pass over.\n"
-            "Fit a plain estimator, and apply your own step to its predictions."
-        )
+def _by_target(each: Sequence[Tensor], dim: int = -1) -> np.ndarray:
+    """The targets' tensors as one array, which has a dimension for them if there are several."""
+    return (torch.stack(list(each), dim) if len(each) > 1 else each[0]).cpu().numpy()
 
 
-def checked_device(name: Any) -> torch.device:
-    """The device of that name, if it exists and computes in float64."""
-    try:
-        return torch.zeros((), dtype=torch.float64, device=name).add(1).cpu().to(name).device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        if is_device_full(error):
-            raise
-        reason = str(error).splitlines()[0][:200]
-        raise ValueError(f"The device {name!r} cannot compute in float64 here: {reason}") from None
-
-
-def _mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and standard deviation. A constant column gets its magnitude as a deviation, or else 1."""
-    size = values.abs().amax(0)
-    size = size.where(size > 0, 1)  # squares of the values themselves could overflow
-    spread, level = torch.std_mean(values / size, 0, correction=0)
-    return level * size, (spread * size).where((values != values[0]).any(0) & (spread > 0), size)
-
-
-def _known_noise(noise: Any, targets: Tensor, spread: Tensor) -> list[Any]:
-    """For each target, its standardised known variances ``[n]``, or None."""
-    if noise is None:
-        return [None] * len(spread)
-    given = targets.new_tensor(np.array(noise, dtype=np.float64))
-    given = given.unsqueeze(-1) if given.dim() == 1 else given
-    if given.shape not in ((), (len(targets), 1), targets.shape) or not (given.isfinite() & (given >= 0)).all():
-        raise ValueError(f"noise must be a finite variance of at least 0, or one for each of the {len(targets)} rows.")
-    return list((given / spread.square()).clamp_min(NOISE_FLOOR).expand_as(targets).T.contiguous())
-
-
-def _names(y: Any, count: int) -> tuple[str, ...]:
-    given: list[Any] = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
-    if all(isinstance(name, str) for name in given):
-        return tuple(given)
-    return ("y",) if count == 1 else tuple(f"y{i}" for i in range(count))
-
-
-def _by_target(each: list[list[Tensor]]) -> list[np.ndarray]:
-    """Each target's moments as arrays with a last dimension for targets, if there are several."""
-    return [(torch.stack(parts, -1) if len(parts) > 1 else parts[0]).cpu().numpy() for parts in zip(*each, strict=True)]
+def _mean_and_std(predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    return _by_target([each.mean for each in predictions]), np.sqrt(_by_target([each.variance for each in predictions]))

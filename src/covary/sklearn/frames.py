@@ -11,12 +11,13 @@ from sklearn.utils import check_array
 from covary.errors import NanError, TableError
 
 _STORED_INDEX = re.compile(r"__index_level_\d+__")  # Arrow keeps a pandas frame's row labels under such a name
+_MATRIX: dict[str, Any] = {"dtype": np.float64, "ensure_all_finite": "allow-nan", "input_name": "X"}
 
 
 def as_table(x: Any) -> pd.DataFrame | np.ndarray:
     """Inputs as a pandas frame if their columns have types, and otherwise as a checked float64 matrix."""
     table = _as_pandas(x)
-    return table if isinstance(table, pd.DataFrame) else check_array(table, dtype=np.float64, input_name="X")
+    return table if isinstance(table, pd.DataFrame) else check_array(table, **_MATRIX)
 
 
 def as_targets(y: Any) -> Any:

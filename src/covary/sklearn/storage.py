@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from covary.automatic import model_file
-from covary.sklearn.estimators import GPClassifier, GPRegressor, checked_device
+from covary.automatic.models import checked_device
+from covary.errors import ModelFileError
+from covary.sklearn.estimators import GPClassifier, GPRegressor
 
 
 def save(
@@ -29,8 +31,8 @@ def save(
             f"save takes a GPRegressor or GPClassifier, not a {type(estimator).__name__}. "
             "For any other model, use its state_dict or covary.export."
         )
-    contents = estimator._covary_contents()
-    model_file.write(contents if metadata is None else replace(contents, metadata=metadata), path)
+    fitted = estimator._covary_fitted(ModelFileError)
+    model_file.write(fitted if metadata is None else replace(fitted, metadata=metadata), path)
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Any:
@@ -46,6 +48,6 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> An
     Raises:
         ModelFileError: If the file is truncated, damaged, not covary's, or from a newer release.
     """
-    contents = model_file.read(path, checked_device(device))
-    kind: Any = GPRegressor if contents.classes is None else GPClassifier
-    return kind(**contents.parameters | {"device": device})._covary_restore(contents)
+    fitted = model_file.read(path, checked_device(device))
+    kind: Any = GPRegressor if fitted.classes is None else GPClassifier
+    return kind(**fitted.parameters | {"device": device})._covary_restore(fitted)
