@@ -116,7 +116,7 @@ def test_a_changed_file_with_a_valid_checksum_predicts_or_is_refused(files, tmp_
     def attempt(chance):
         def change(description, arrays):
             if chance.random() < 0.3:
-                name = chance.choice([*sorted(arrays), "gp0.noise", "gp0.inducing", "head.extra"])
+                name = chance.choice([*sorted(arrays), "gp0.noise", "0.0.inducing", "head.extra"])
                 arrays[name] = np.array(chance.choice(CHANGES)(arrays.get(name, arrays["inputs"])), order="C")
                 done.append(f"{name} {arrays[name].shape}")
                 return
@@ -132,7 +132,7 @@ def test_a_changed_file_with_a_valid_checksum_predicts_or_is_refused(files, tmp_
                 estimator = covary.load(path)
                 # The file says what it is called with.
                 names = getattr(estimator, "feature_names_in_", None)
-                points = estimator._models[0].data.x[:3].numpy()
+                points = estimator._covary_model.mixtures[0].x[:3].numpy()
                 points = points if names is None else pd.DataFrame(points, columns=names)
                 found = outputs(estimator, points)
                 assert all(len(each) == len(points) and not np.isnan(each).any() for each in found), "NaN or shape"
@@ -147,11 +147,11 @@ def test_a_changed_file_with_a_valid_checksum_predicts_or_is_refused(files, tmp_
 @pytest.mark.parametrize(
     "change",
     [
-        lambda about, arrays: arrays.update({"gp0.inducing": arrays["inputs"]}),
-        lambda about, arrays: arrays.update({"head.noise": np.array(-9.0)}),
+        lambda about, arrays: arrays.update({"0.0.inducing": arrays["inputs"]}),
+        lambda about, arrays: arrays.update({"0.0.observation.noise": np.array(-9.0)}),
         lambda about, arrays: about["columns"][1].update(categories=["a", "a"]),
         lambda about, arrays: about["columns"][1].update(categories=[[1]]),
-        lambda about, arrays: about["gps"][0].update(method="state-space", options={}),
+        lambda about, arrays: about["mixtures"][0]["members"][0].update(method="state-space", options={}),
     ],
 )
 def test_what_would_fail_in_a_prediction_is_refused_on_loading(change, files, tmp_path):

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import pandas as pd
 import pytest
+from support.model_files import gp_of
 from support.second_device import default_device, like_apple, nearly_full, second_device
 
 import covary
@@ -30,7 +31,7 @@ def outputs(estimator):
 
 
 def devices_of(estimator):
-    return {tensor.device.type for model in estimator._models for tensor in model.state_dict().values()}
+    return {tensor.device.type for tensor in gp_of(estimator).state_dict().values()}
 
 
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=pytest.mark.slow) if k == "variational" else k for k in KINDS])

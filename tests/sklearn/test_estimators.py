@@ -17,6 +17,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+from support.model_files import gp_of
 from support.shared import SHARED, needs_shared
 from support.tables import mixed, smooth
 
@@ -44,7 +45,7 @@ def test_predictions_are_scikit_learns_at_the_same_hyperparameters():
     x, y = smooth()
     x, y = x * [1e3, 1e-3] + [1e6, 0], 1e-7 * y + 3e-6
     ours, query = GPRegressor("matern32").fit(x[:50], y[:50]), x[50:]
-    model = ours._models[0]
+    model = gp_of(ours)
     scaled = model.kernel.kernels[0]
     lengths = scaled.base_kernel.kernels[0].lengthscale.numpy()[0] * x[:50].std(0)
     kernel = ConstantKernel(scaled.outputscale.item()) * Matern(lengths, nu=1.5) + WhiteKernel(model.noise)
@@ -63,7 +64,7 @@ def test_each_method_learns_and_leaves_one_out(method):
     fitted = GPRegressor("matern52", method=method).fit(x, y)
     assert fitted.summaries_[0].method == method
     assert rmse(fitted.predict(x), np.sin(2 * x[:, 0])) < 0.06
-    model = fitted._models[0]
+    model = gp_of(fitted)
     precision = np.linalg.inv(training_covariance(model).to_dense().numpy())
     mean, std = fitted.leave_one_out()
     residual = (y - y.mean()) / y.std() - model.level
@@ -234,7 +235,7 @@ def test_any_text_is_parsed_or_refused(text):
         ({"method": "state-space"}, {}, ValueError, "one input"),
         ({"device": "abacus"}, {}, ValueError, "'abacus'"),
         ({"noise": -1}, {}, ValueError, "at least 0"),
-        ({}, {"dose": [1.0, None, 2.0]}, NanError, "'dose' holds 1 missing values of 3, the first at index 1"),
+        ({}, {"dose": [1.0, np.inf, 2.0]}, NanError, "'dose' holds 1 infinite values of 3, the first at index 1"),
         ({}, {"dose": [1.0, "lots", 2.0]}, TableError, "'dose' mixes numbers with 'lots'"),
     ],
 )

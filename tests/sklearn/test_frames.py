@@ -107,11 +107,14 @@ def test_periods_in_a_parquet_file_are_dates(frequency, tmp_path):
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_a_missing_value_of_any_type_is_named(library):
-    for name, (cells, _, _) in COLUMNS.items():
-        gap = pa.table({name: cells.take(pa.array([0, 1, None, *range(3, 12)]))})
-        with pytest.raises(NanError, match=f"'{name}' holds 1 missing values of 12, the first at index 2"):
-            GPRegressor().fit(LIBRARIES[library](gap), Y)
+def test_a_missing_value_of_any_type_is_nan(library, fitted):
+    frame, expected = LIBRARIES[library](TABLE.take(pa.array([0, 1, None, *range(3, 12)]))), ENCODED.copy()
+    expected[2] = np.nan
+    with warnings.catch_warnings(action="ignore"):
+        np.testing.assert_allclose(fitted.predict(frame), fitted.predict(expected), rtol=1e-12)
+    own = GPRegressor("rbf").fit(frame, Y)
+    assert [column.kind for column in own.columns_] == [kind for _, kind, _ in COLUMNS.values()]
+    assert own.summaries_[0].n_train == 11
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -165,8 +168,7 @@ def test_a_column_of_another_kind_is_converted_or_refused():
 
 
 def test_a_masked_value_is_missing():
-    with pytest.raises(NanError):
-        GPRegressor().fit(np.ma.masked_equal(X, 1), Y)
+    assert GPRegressor("rbf").fit(np.ma.masked_equal(X, 1), Y).summaries_[0].n_train == 11
     with pytest.raises(ValueError, match="NaN"):
         GPRegressor().fit(X, np.ma.masked_array(Y, STEPS == 1))
 

@@ -134,8 +134,8 @@ def test_other_files_are_refused_by_name(saved, tmp_path):
         path.write_bytes(content)
         with pytest.raises(ModelFileError, match=words):
             covary.load(path)
-    rewritten(saved, path, lambda description, arrays: description.update(version=2))
-    with pytest.raises(ModelFileError, match=r"version 2.*Upgrade"):
+    rewritten(saved, path, lambda description, arrays: description.update(version=3))
+    with pytest.raises(ModelFileError, match=r"version 3.*Upgrade"):
         covary.load(path)
 
 

@@ -35,6 +35,11 @@ CASES = {
 }
 
 
+def gp_of(estimator):
+    """The GP of the first target's heaviest member."""
+    return estimator._covary_model.mixtures[0].fit.members[0].gp
+
+
 def outputs(estimator, x):
     if isinstance(estimator, GPClassifier):
         return [estimator.predict_proba(x)]

@@ -146,7 +146,9 @@ class Mixture:
             rows, _ = self.probed_rows()
             hidden = (~rows.isnan()).sum(0).clamp_min(1).to(rows)
             # Where a missing category is new to the GP, it has its own doubt about it.
-            hidden[torch.tensor([c.kind == "category" for c in self.columns]).to(rows.device) & ~self.x.isnan().any(0)] = torch.inf
+            hidden[
+                torch.tensor([c.kind == "category" for c in self.columns]).to(rows.device) & ~self.x.isnan().any(0)
+            ] = torch.inf
             effects = []
             for member in self.fit.members:
                 changes = self.changes(member.gp, rows, rows * torch.nan) / hidden.sqrt().unsqueeze(-1)

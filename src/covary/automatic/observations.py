@@ -104,7 +104,9 @@ class Normal(Observation):
         shares: Any = None,
     ) -> None:
         exponent = {"slopes": slopes, "mean_slope": mean_slope, "centers": centers, "rates": rates, "heights": heights}
-        super().__init__(level=level, spread=spread, noise=noise, **exponent, limits=limits, scales=scales, shares=shares)
+        super().__init__(
+            level=level, spread=spread, noise=noise, **exponent, limits=limits, scales=scales, shares=shares
+        )
         self.warp = None if warp is None else warp.double().requires_grad_(False)
 
     @classmethod
@@ -187,7 +189,9 @@ class Normal(Observation):
         """Bounds ``[..., m, q]`` on the quantiles at the normal ``scores [q]``. They are equal for normal noise."""
         deviations = _deviation(self._components(variance, noise)[0])
         least, most = deviations.amin(-1, keepdim=True) * scores, deviations.amax(-1, keepdim=True) * scores
-        return self.target(mean.unsqueeze(-1) + least.minimum(most)), self.target(mean.unsqueeze(-1) + least.maximum(most))
+        return self.target(mean.unsqueeze(-1) + least.minimum(most)), self.target(
+            mean.unsqueeze(-1) + least.maximum(most)
+        )
 
     def scores(self, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         """The standard scores ``[..., m, q, k]`` of ``y [..., m, q]`` under each normal, and their weights ``[k]``."""

@@ -57,9 +57,7 @@ def _estimator(data: Selection, options: dict[str, Any]) -> Any:
     if not data.classifies:
         return estimators.GPRegressor(**options)
     if (count := data.y.iloc[:, 0].nunique()) > limit:
-        raise TableError(
-            f"The target {data.y.columns[0]!r} has {count:,} classes, over the limit of {limit}."
-        )
+        raise TableError(f"The target {data.y.columns[0]!r} has {count:,} classes, over the limit of {limit}.")
     return estimators.GPClassifier(**options)
 
 

@@ -118,7 +118,7 @@ class _Estimator(BaseEstimator):
         state = dict(super().__getstate__())
         if self.__sklearn_is_fitted__():
             state["columns_"] = [vars(column) for column in self.columns_]
-            with suppress(ModelFileError):
+            with suppress(ModelFileError, TypeError):  # labels may be of a type that JSON lacks
                 state["_covary_model"] = tuple(model_file.contents_of(self._covary_model))
         return state
 
@@ -199,7 +199,9 @@ class GPRegressor(RegressorMixin, _Estimator):
             values = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
             check_consistent_length(table, values)
             targets = y if isinstance(y, pd.Series | pd.DataFrame) else values
-            return self._covary_restore(fit_regression(table, targets, self.noise if noise is None else noise, **options))
+            return self._covary_restore(
+                fit_regression(table, targets, self.noise if noise is None else noise, **options)
+            )
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """Predict new observations. Deviations and covariances include the noise.
