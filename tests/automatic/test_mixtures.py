@@ -93,7 +93,8 @@ def everything(estimator, x):
 
 def test_a_file_and_a_pickle_predict_the_same_to_the_last_bit(fitted, tmp_path):
     covary.save(fitted, tmp_path / "m.covary")
-    assert b"covary.automatic" not in (pickled := pickle.dumps(fitted)) and b"torch" not in pickled
+    pickled = pickle.dumps(fitted)
+    assert b"covary.automatic" not in pickled and b"torch" not in pickled
     for copy in (covary.load(tmp_path / "m.covary"), pickle.loads(pickled)):
         np.testing.assert_equal(everything(copy, HOLED), everything(fitted, HOLED))
         np.testing.assert_equal(copy.leave_one_out(), fitted.leave_one_out())

@@ -136,7 +136,7 @@ def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def read(path: str | os.PathLike[str], device: torch.device) -> Any:
-    """The file's `Regression` or `Classification`, on ``device``. Nothing in it is run, and any fault in it raises `ModelFileError`."""
+    """The file's `Regression` or `Classification`. Nothing in it is run, and any fault raises `ModelFileError`."""
     with open(path, "rb"):  # so that a missing or unreadable file raises the usual OSError
         pass
     try:

@@ -114,7 +114,7 @@ class _Estimator(BaseEstimator):
         return packed._replace(metadata=packed.metadata | {"model": type(self).__name__})
 
     def __getstate__(self) -> dict[str, Any]:
-        """The model goes as a model file's contents, which later releases read. With a kernel of the user's, as it is."""
+        """The model goes as a model file's contents, which later releases read, unless it holds the user's code."""
         state = dict(super().__getstate__())
         if self.__sklearn_is_fitted__():
             state["columns_"] = [vars(column) for column in self.columns_]
