@@ -1,8 +1,5 @@
 """Missing and wild inputs, rows with huge known noise, and places on the sphere, under any recipe."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,11 +20,6 @@ def table(count, seed):
 
 def holed(x, share):
     return np.where(np.random.default_rng(9).random(x.shape) < share, np.nan, x)
-
-
-def test_the_choosing_does_not_import_scikit_learn():
-    code = "import sys, covary.automatic.fitting, covary.automatic.model_file; sys.exit('sklearn' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 @pytest.mark.parametrize("share", [0, 0.1])

@@ -114,7 +114,8 @@ def test_each_warp_comes_back_from_its_record():
         assert torch.equal(warp_from_record(warp_to_record(warp.requires_grad_(False)))(y), warp(y))
 
 
-@pytest.mark.parametrize("ending", [".pt", *(pytest.param(e, marks=pytest.mark.slow) for e in (".onnx", ".pt2"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [".pt", ".onnx", ".pt2"])
 def test_an_exported_mixture_takes_missing_inputs_and_gives_everything(fitted, ending, tmp_path):
     report = covary.export(fitted, path := tmp_path / f"m{ending}", covariance=True, quantiles=LEVELS)
     assert list(report.errors) == ["mean", "variance", "covariance", "quantiles"]

@@ -18,6 +18,7 @@ from covary.automatic.predictions import Component, Prediction
 from covary.automatic.recipes import Fit, Member
 
 _PROBED_ROWS, _MAX_PREDICTIONS = 200, 10_000
+_PRIOR_ROWS = 5  # that are taken to confirm the learned noise
 
 Moments = Sequence[Tensor]
 """A member's latent mean and variance, each ``[..., m]``."""
@@ -146,9 +147,8 @@ class Mixture:
             rows, _ = self.probed_rows()
             hidden = (~rows.isnan()).sum(0).clamp_min(1).to(rows)
             # Where a missing category is new to the GP, it has its own doubt about it.
-            hidden[
-                torch.tensor([c.kind == "category" for c in self.columns]).to(rows.device) & ~self.x.isnan().any(0)
-            ] = torch.inf
+            is_coded = torch.tensor([column.kind == "category" for column in self.columns], device=rows.device)
+            hidden[is_coded & ~self.x.isnan().any(0)] = torch.inf
             effects = []
             for member in self.fit.members:
                 changes = self.changes(member.gp, rows, rows * torch.nan) / hidden.sqrt().unsqueeze(-1)
@@ -159,20 +159,22 @@ class Mixture:
 
     def with_missing_noise(self) -> "Mixture":
         """The same, with more noise on each training row that has missing cells."""
-        members = [
-            _with_added_noise(member, missing_variance(self.x, effects), self.known_noise is None)
-            for member, effects in zip(self.fit.members, self.missing_effects(), strict=True)
-        ]
+        members = []
+        for member, effects in zip(self.fit.members, self.missing_effects(), strict=True):
+            x, noise = self.x if member.rows is None else self.x[member.rows], member.gp.likelihood.noise
+            gp = _with_noise(member.gp, noise + (added := missing_variance(x, effects)))
+            if self.known_noise is None and isinstance(member.observation, Normal) and len(x) <= sizes.AUTO_DENSE_ROWS:
+                # The noise that was learned has taken in the errors of filling in. The complete rows show its own size.
+                mean, variance = gp.leave_one_out()
+                squares = ((gp.data.y - mean).square() / variance)[~x.isnan().any(-1)]
+                factor = ((squares.sum() + _PRIOR_ROWS) / (len(squares) + _PRIOR_ROWS)).clamp_max(1)
+                gp, member.observation.noise = (
+                    _with_noise(gp, noise * factor + added),
+                    member.observation.noise * factor,
+                )
+            members.append(replace(member, gp=gp))
         return replace(self, fit=replace(self.fit, members=members))
 
 
-def _with_added_noise(member: Member, added: Tensor, is_learned: bool) -> Member:
-    """Learned noise has taken in the mean of what is ``added [n]``, and so is lowered by as much."""
-    gp, observation = member.gp, member.observation
-    added = added if member.rows is None else added[member.rows]
-    noise = gp.likelihood.noise
-    if is_learned and isinstance(observation, Normal):
-        factor = (1 - added.mean() / noise.median()).clamp_min(0.5)
-        noise, observation.noise = noise * factor, observation.noise * factor
-    data = replace(gp.data, noise=noise + added)
-    return replace(member, gp=TableGP.at(data, gp.kernel, gp.method, gp.level, gp.noise))
+def _with_noise(gp: TableGP, noise: Tensor) -> TableGP:
+    return TableGP.at(replace(gp.data, noise=noise), gp.kernel, gp.method, gp.level, gp.noise)
