@@ -61,6 +61,7 @@ nav:
       - multitask.md
       - sparse.md
       - grids.md
+      - laplace.md
       - variational.md
       - deep.md
       - sampling.md

@@ -4,6 +4,7 @@ from covary.kernels.trace_term import InducingPointKernelAddedLossTerm
 from covary.mlls.base import MarginalLogLikelihood
 from covary.mlls.deep import DeepApproximateMLL, DeepPredictiveLogLikelihood
 from covary.mlls.exact import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood, NoiseModelAddedLossTerm
+from covary.mlls.laplace import LaplaceMarginalLogLikelihood
 from covary.mlls.summed import SumMarginalLogLikelihood
 from covary.mlls.variational import (
     GammaRobustVariationalELBO,
@@ -22,6 +23,7 @@ __all__ = [
     "GammaRobustVariationalELBO",
     "InducingPointKernelAddedLossTerm",
     "KLGaussianAddedLossTerm",
+    "LaplaceMarginalLogLikelihood",
     "LeaveOneOutPseudoLikelihood",
     "MarginalLogLikelihood",
     "NoiseModelAddedLossTerm",

@@ -47,7 +47,10 @@ class ExactMarginalLogLikelihood(MarginalLogLikelihood):
 
     def __init__(self, likelihood: _GaussianLikelihoodBase, model: GP) -> None:
         if not isinstance(likelihood, _GaussianLikelihoodBase):
-            raise RuntimeError(f"An exact objective needs a Gaussian likelihood, not {type(likelihood).__name__}.")
+            raise RuntimeError(
+                f"An exact objective needs a Gaussian likelihood, not {type(likelihood).__name__}.\n"
+                "For a LaplaceGP, use LaplaceMarginalLogLikelihood."
+            )
         super().__init__(likelihood, model)
 
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any) -> Tensor:

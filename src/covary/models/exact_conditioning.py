@@ -17,6 +17,8 @@ from covary.covariance.grids import has_grid
 from covary.distributions import MultivariateNormal
 from covary.distributions.multivariate_normal import Origin
 from covary.distributions.warped import Warped
+from covary.likelihoods import _GaussianLikelihoodBase
+from covary.likelihoods.expansion import fingerprint
 from covary.likelihoods.missing import nan_policy
 from covary.models.base import checked_inputs, draws_of
 from covary.models.serving import ExampleData, Mixture, Serving
@@ -53,7 +55,7 @@ class ExactConditioning(Conditioning):
             inputs = [_unexpanded(x, model.train_targets) for x in inputs]
         with nan_policy(model.likelihood):
             is_plain = earlier is None and known is None and plain_parts(model) is not None
-            return condition(forward, partial(with_noise, model), inputs, model.train_targets, earlier, known, is_plain)
+            return condition(forward, model._covary_observations, inputs, earlier, known, is_plain)
 
     def points(self) -> Sequence[Tensor]:
         return self.model.train_inputs
@@ -82,6 +84,9 @@ class ExactConditioning(Conditioning):
         prior, likelihood = self.forward(self.model, *points), self.model.likelihood
         if runs_no_user_code(likelihood):
             return [prior]
+        if not isinstance(likelihood, _GaussianLikelihoodBase):
+            terms = fingerprint(likelihood, self.model.train_targets, prior.loc)
+            return [prior, MultivariateNormal(terms, Diagonal(terms.new_ones(terms.shape)))]
         noisy = likelihood(prior.with_moments(prior.loc, prior.lazy_covariance, Origin(True)), list(points))
         if not isinstance(noisy, Warped):
             return [noisy]
@@ -165,8 +170,9 @@ def training_covariance(model: Any, /, **options: Any) -> Covariance:
 
 def _training_problem(model: Any, options: dict[str, Any]) -> Any:
     with nan_policy(model.likelihood):
-        observed = with_noise(model, prior_at(model, *model.train_inputs, **options))
-        return observed.problem_for(model.train_targets, "train_targets")
+        prior = prior_at(model, *model.train_inputs, **options)
+        add_noise, targets = model._covary_observations(prior)
+        return add_noise(prior).problem_for(targets, "train_targets")
 
 
 def has_data(model: Any) -> bool:

@@ -37,6 +37,7 @@ from covary.models.exact_conditioning import (
     ExactServing,
     has_data,
     solver_of,
+    with_noise,
 )
 from covary.models.serving import serving
 from covary.models.training_data import (
@@ -52,6 +53,7 @@ from covary.models.training_data import (
 )
 from covary.module.base import require_finite_parameters
 from covary.posterior import Posterior, PosteriorCache
+from covary.posterior.posterior import Observations
 from covary.posterior.prior import prior_at
 from covary.posterior.state import same_options
 from covary.solvers import Solver
@@ -109,11 +111,7 @@ class ExactGP(GP):
         likelihood: _GaussianLikelihoodBase,
         solver: Solver | None = None,
     ) -> None:
-        if not isinstance(likelihood, _GaussianLikelihoodBase):
-            raise RuntimeError(
-                f"ExactGP needs a Gaussian likelihood from covary, not {type(likelihood).__name__}.\n"
-                "Pass GaussianLikelihood(), or use an ApproximateGP for labels, counts and other kinds of noise."
-            )
+        self._covary_require_likelihood(likelihood)
         if not isinstance(solver, Solver | None):
             raise TypeError(f"solver must be an instance, such as covary.solvers.Vecchia(), not {solver!r}.")
         super().__init__()
@@ -124,6 +122,18 @@ class ExactGP(GP):
         self._covary_posterior: Posterior | None = None
         self._covary_frozen_options: dict[str, Any] | None = None
         ExactGP.set_train_data(self, train_inputs, train_targets, strict=False)
+
+    def _covary_require_likelihood(self, likelihood: Any) -> None:
+        if not isinstance(likelihood, _GaussianLikelihoodBase):
+            raise RuntimeError(
+                f"ExactGP needs a Gaussian likelihood from covary, not {type(likelihood).__name__}.\n"
+                "Pass GaussianLikelihood(), or use a LaplaceGP or an ApproximateGP for labels, counts and other noise."
+            )
+
+    def _covary_observations(self, prior: MultivariateNormal) -> Observations:
+        """What to condition on, given the prior at the training inputs."""
+        assert self.train_targets is not None
+        return Observations(partial(with_noise, self), self.train_targets)
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> MultivariateNormal:
         """The prior at the training inputs in training mode, or the posterior at ``[..., m, d]`` in eval mode.
@@ -240,11 +250,12 @@ class ExactGP(GP):
         fantasy = copy.deepcopy(self, {id(self.likelihood): self.likelihood.get_fantasy_likelihood(**kwargs)})
         fantasy.train_inputs, fantasy.train_targets = points, targets
         with entry_point():
-            # A user's likelihood may give the old rows other noise too.
+            # A user's likelihood may give the old rows other noise too, and Laplace's approximation does.
             if (
                 rows == new[0].shape[-2] > 0
                 and not needs_plain_autograd()
                 and runs_no_user_code(self.likelihood)
+                and isinstance(self.likelihood, _GaussianLikelihoodBase)
                 and (earlier := self._covary_cache.current(ExactConditioning(self, {})))
             ):
                 conditioning = ExactConditioning(fantasy, {})
@@ -279,6 +290,8 @@ class ExactGP(GP):
         """
         if self.training:
             raise RuntimeError("The model is in training mode. Call model.eval() to predict.")
+        if not isinstance(self.likelihood, _GaussianLikelihoodBase) and (likelihood is not None or noise is not None):
+            raise TypeError("This model's observations are no mixture of normals. Use likelihood(model(x)).")
         points = serving(self).broadcast_inputs([as_points(x) for x in inputs])
         each = self(*points)
         if noise is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,11 +36,19 @@ _NOT_FINITE = (
 )
 
 
+class Observations(NamedTuple):
+    """The Gaussian regression that a posterior comes from."""
+
+    add_noise: Callable[[MultivariateNormal], Any]
+    """Gives the distribution of the targets from the prior at the training inputs."""
+    targets: Tensor
+    """``[..., n]``, or ``[..., n, t]``."""
+
+
 def condition(
     forward: Forward,
-    observe: Callable[[MultivariateNormal], MultivariateNormal],
+    observe: Callable[[MultivariateNormal], Observations],
     inputs: Sequence[Tensor],
-    targets: Tensor,
     earlier: Posterior | None = None,
     known: Posterior | None = None,
     is_plain: bool = False,
@@ -48,9 +57,8 @@ def condition(
 
     Args:
         forward: Gives the prior at any inputs.
-        observe: Gives the distribution of the targets from the prior at the training inputs, by adding the noise.
+        observe: Gives the targets and their noise, from the prior at the training inputs.
         inputs: The training inputs, each ``[..., n, d]``.
-        targets: ``[..., n]``, or ``[..., n, t]``.
         earlier: The same model's posterior given the first of these observations, whose factor may be extended.
         known: This very posterior without a graph, whose factor can give the gradients in O(n^2).
         is_plain: Whether ``forward`` is proven to be a built-in mean and radial kernel, so that no probe need run.
@@ -60,7 +68,8 @@ def condition(
         prior = forward(*inputs)
     if any(moved.values()):  # a dynamic grid moved during the call, so this prior and `earlier` are stale
         prior, earlier = forward(*inputs), None
-    noisy = observe(prior)
+    add_noise, targets = observe(prior)
+    noisy = add_noise(prior)
     problem = noisy.problem_for(targets, "train_targets")
     if earlier is not None and not earlier.conditional.traits.needs_points:
         route = earlier.route  # probing again would cost as much as starting over

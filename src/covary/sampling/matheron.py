@@ -19,7 +19,7 @@ from covary.distributions.warped import unwarped
 from covary.likelihoods.missing import nan_policy
 from covary.models import ExactGP
 from covary.models.base import checked_inputs
-from covary.models.exact_conditioning import ExactServing, has_data, solver_of, with_noise
+from covary.models.exact_conditioning import ExactServing, has_data, solver_of
 from covary.models.strategy import customization
 from covary.posterior import Posterior
 from covary.posterior.pairing import Route, choose_route
@@ -85,9 +85,10 @@ def _of_exact(gp: Any, drawing: Drawing) -> None:
     inputs = [x.clone() for x in checked_inputs(gp.train_inputs, "train_inputs")]
     prior = _checked_prior(gp, inputs, options)
     with nan_policy(gp.likelihood):
-        noisy = with_noise(gp, prior)
-        problem = noisy.problem_for(gp.train_targets, "train_targets")
-        noise = with_noise(gp, prior.with_moments(prior.loc, Diagonal(torch.zeros_like(prior.loc))))
+        add_noise, targets = gp._covary_observations(prior)
+        noisy = add_noise(prior)
+        problem = noisy.problem_for(targets, "train_targets")
+        noise = add_noise(prior.with_moments(prior.loc, Diagonal(torch.zeros_like(prior.loc))))
     noisy, noise = unwarped(noisy), unwarped(noise).lazy_covariance
     total = prior.lazy_covariance.diagonal() + noise.diagonal()
     if not torch.allclose(*torch.broadcast_tensors(noisy.lazy_covariance.diagonal(), total), 1e-4, 0, equal_nan=True):

@@ -21,7 +21,7 @@ from covary._runtime.extras import require
 from covary._runtime.modes import jitter_log
 from covary.errors import NumericalWarning
 from covary.likelihoods.missing import nan_policy
-from covary.models import ExactGP, IndependentModelList
+from covary.models import ExactGP, IndependentModelList, LaplaceGP
 from covary.models.exact_conditioning import has_data
 from covary.models.model_list import shares_parameters
 from covary.sampling.density import Density
@@ -119,6 +119,8 @@ def sample_hyperparameters(
         if not isinstance(member, ExactGP):
             kind = f"{type(member).__module__}.{type(member).__name__}"
             raise TypeError(f"sample_hyperparameters takes a covary ExactGP, or a list of them, not {kind}.")
+        if isinstance(member, LaplaceGP):
+            raise TypeError("sample_hyperparameters needs Gaussian noise. Fit a LaplaceGP with covary.fit.")
         if not has_data(member):
             raise ValueError("The model has no training data. Call set_train_data first.")
     if isinstance(model, IndependentModelList) and shares_parameters(model):

@@ -19,7 +19,8 @@ from covary.deploy.observations import is_gaussian
 from covary.errors import NanError, ShapeError
 from covary.inspection import inspect
 from covary.likelihoods import Likelihood
-from covary.mlls import ExactMarginalLogLikelihood
+from covary.likelihoods.base import extra_arguments
+from covary.mlls.laplace import evidence_of
 from covary.models import GP, ExactGP
 from covary.models.deep_gps import DeepGP
 from covary.models.exact_conditioning import solver_of
@@ -101,8 +102,7 @@ class ModelPromises:
             set_minibatch(strategy, torch.arange(self._inputs[0].shape[-2], device=targets.device))
         output = model.train()(*(model.train_inputs if self._exact else self._inputs))
         if self._exact:
-            params = [model.train_inputs] if likelihood.noise_needs_inputs else []
-            return ExactMarginalLogLikelihood(likelihood.train(), model)(output, targets, *params).sum()
+            return evidence_of(model)(output, targets, *extra_arguments(likelihood, model.train_inputs)).sum()
         return default_objective(model, likelihood.train(), self._inputs[0].shape[-2])(output, targets).sum()
 
     def _moments(self, model: Any, inputs: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:

@@ -26,11 +26,11 @@ from covary.likelihoods.missing import nan_policy
 from covary.likelihoods.noise_models import HomoskedasticNoise
 from covary.mlls import (
     DeepApproximateMLL,
-    ExactMarginalLogLikelihood,
     MarginalLogLikelihood,
     PredictiveLogLikelihood,
     VariationalELBO,
 )
+from covary.mlls.laplace import evidence_of
 from covary.models import ApproximateGP, ExactGP, IndependentModelList, draws
 from covary.models.deep_gps import DeepGP
 from covary.models.exact_conditioning import has_data, solver_of
@@ -118,7 +118,7 @@ def fit(
     With float64 data, float32 parameters become float64.
 
     Args:
-        model: An exact GP with its training data, a list of them, a variational GP, a deep GP, a GPLVM, or a module
+        model: An exact or Laplace GP with its training data, a list of them, a variational GP, a deep GP, a GPLVM, or a module
             that ends in a variational GP.
         x, y: A variational GP's training data, ``[..., n, d]`` and ``[..., n]``. A GPLVM takes ``y [n, D]`` alone.
         likelihood: A variational GP's likelihood, which is trained too. By default the objective's, or the model's.
@@ -344,7 +344,7 @@ def _exact_objective(model: ExactGP, given: MarginalLogLikelihood | None, with_d
         raise TypeError("An exact GP holds its data and likelihood: call fit(model). To change data, set_train_data.")
     if not has_data(model):
         raise ValueError("The model has no training data to fit. Call set_train_data first.")
-    return ExactMarginalLogLikelihood(model.likelihood, model) if given is None else given
+    return evidence_of(model) if given is None else given
 
 
 def _variational_objective(

@@ -16,8 +16,8 @@ from covary import settings
 from covary._runtime import processes
 from covary._runtime.tensors import to_float64_if_supported
 from covary.errors import NanError
-from covary.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
-from covary.models import ExactGP
+from covary.mlls import ExactMarginalLogLikelihood, LaplaceMarginalLogLikelihood, MarginalLogLikelihood
+from covary.models import ExactGP, LaplaceGP
 from covary.models.exact_conditioning import set_solver, solver_of
 from covary.solvers import Solver
 from covary.training.checkpoints import Checkpoint, tolerance_for
@@ -32,11 +32,13 @@ from covary.training.optimizers import lbfgs, newton
 from covary.training.optimizers.landscape import Landscape, Progress, agree, direct_equivalent
 from covary.training.optimizers.lbfgs import Outcome
 from covary.training.standard_errors import has_few_parameters, observed_information, standard_errors
+from covary.training.starts import laplace
 from covary.training.starts.initializer import Initializer
 from covary.training.starts.screening import best_start
 from covary.training.state import State, restore, snapshot
 
 _EARLY_STAGE_TOLERANCE = 1e-5
+_EVIDENCES = ExactMarginalLogLikelihood, LaplaceMarginalLogLikelihood, ShardedMarginalLogLikelihood
 
 
 class Search:
@@ -121,7 +123,8 @@ class Search:
         Initial values are chosen from the ``sample``, or else from the model's own data. The rest are options of `fit`.
         """
         own, saved = solver_of(self.model), self.checkpoint.saved
-        stages: list[Solver | None] = [own] if own is None else [*own.fit_stages(self.inputs[0].shape[-2])]
+        count = 0 if isinstance(self.model, LaplaceGP) else self.inputs[0].shape[-2]  # a mode takes no minibatches
+        stages: list[Solver | None] = [own] if own is None else [*own.fit_stages(count)]
         if sample is not None:
             processes.all_reduce_sum([from_numpy(self.counts)])
         try:
@@ -156,18 +159,18 @@ class Search:
     @torch.no_grad()
     def _start(self, restarts: int, max_iterations: int, seed: int, sample: Sample | None) -> Landscape:
         """Set up the coordinates, choose the best start, and place the restarts around it."""
-        start = None
+        start, is_laplace = None, isinstance(self.model, LaplaceGP)
         if self.checkpoint.saved is None:
             with settings.debug(sample is None and settings.debug.on()):  # a sample is not the training inputs
                 start = Initializer(self.model, *(sample or (self.inputs, self.targets)))
-                start.first_guess()
+                laplace.first_guess(start) if is_laplace else start.first_guess()
                 broadcast_module(self.objective)
                 self._use(Coordinates(self.objective, start.scales, start.log_scales()))
         self._open_stage(first := self.space.start)
         landscape = self._landscape(max_iterations)
         if start is not None and self.space.parameters:
             with self._threads():
-                first = best_start(start, landscape)
+                first = (laplace.best_start if is_laplace else best_start)(start, landscape)
         if self.best == -math.inf:  # the user's own values may work
             self.restore_best()
             self._use(Coordinates(self.objective, {} if start is None else start.scales))
@@ -231,7 +234,7 @@ class Search:
         return False
 
     def _standard_errors(self) -> np.ndarray | None:
-        if type(self.objective) not in (ExactMarginalLogLikelihood, ShardedMarginalLogLikelihood):
+        if type(self.objective) not in _EVIDENCES:
             return None  # the curvature of anything but a likelihood is no precision
         information, accuracy = self.information, 1e-10
         if information is None:

@@ -85,7 +85,8 @@ def divided(model: ExactGP, objective: MarginalLogLikelihood) -> Iterator[tuple[
     usual = type(objective) is ExactMarginalLogLikelihood
     with torch.no_grad():
         inputs, targets = rows.sample()
-        problem = with_noise(model, model(*inputs)).problem_for(targets, "train_targets")
+        prior = model(*inputs)
+        problem = (with_noise(model, prior) if usual else prior).problem_for(targets, "train_targets")
         broadcast_module(objective)
         by_rows, splits = (
             usual and _is_separable_by_rows(model, problem, rows),

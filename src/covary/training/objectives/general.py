@@ -9,6 +9,7 @@ from torch import Tensor
 from covary._runtime import processes
 from covary._runtime.modes import jitter_log
 from covary._runtime.tensors import to_float64_if_supported
+from covary.likelihoods.base import extra_arguments
 from covary.mlls import MarginalLogLikelihood
 from covary.models import ExactGP
 from covary.training.distributed.job import speculation_for
@@ -33,7 +34,7 @@ class GeneralObjective:
         self.model, self.objective, self.space, self.inputs = model, objective, space, model.train_inputs
         # Float64 targets promote the whole computation. Float32 rounding would defeat the search.
         self.targets = to_float64_if_supported(model.train_targets)
-        self.params = [self.inputs] if model.likelihood.noise_needs_inputs else []
+        self.params = extra_arguments(model.likelihood, self.inputs)
         self.jitter = 0.0
         self.speculations = [speculation_for(objective, self.targets.device) for _ in ("value", "gradient")]
 
