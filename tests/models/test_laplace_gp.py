@@ -185,13 +185,15 @@ def test_fit_reaches_a_maximum_that_follows_the_function(name):
     assert report.converged
     assert report.objective == pytest.approx(evidence(model).item(), abs=1e-6)
     assert report.objective > evidence(build(name, 100)).item()
-    mean = moments(model)[0].reshape(-1, 7)[0, 1:-1].detach()
+    mean = moments(model)[0, ..., 1:-1].detach()
+    mean = mean[0] - mean[1] if name == "softmax" else mean
     assert np.corrcoef(mean, (1.5 * TEST[1:-1, 0]).sin())[0, 1] > (0.99 if name == "student" else 0.85)
 
 
-@pytest.mark.parametrize("name", [name if name == "probit" else pytest.param(name, marks=slow) for name in LIKELIHOODS])
+@slow
+@pytest.mark.parametrize("name", LIKELIHOODS)
 def test_it_keeps_every_promise(name):
-    check_model(build(name, 12), formats=[".pt"] if name == "probit" else [".pt", ".onnx"])
+    check_model(build(name, 12), formats=[".pt", ".onnx"])
 
 
 def test_what_cannot_be_approximated_is_refused():

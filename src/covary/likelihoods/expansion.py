@@ -54,7 +54,7 @@ class LogLikelihood:
         self.targets = targets.clone() if targets.is_inference() else targets
 
     def _check_shape(self, targets: Tensor) -> None:
-        self.prior.problem_for(targets, "train_targets")
+        self.prior.problem_for(targets.to(self.prior.loc.dtype), "train_targets")
 
     def __call__(self, f: Tensor) -> Tensor:
         """Each target's term, in a shape that broadcasts against f. A missing target's is zero."""

@@ -62,7 +62,7 @@ class Laplace:
 
     @cached_property
     def is_concave(self) -> bool:
-        """Whether no observation's curvature is negative. If one's is, the mode that is found may depend on the start."""
+        """Whether no observation's curvature is negative. Otherwise the mode may depend on the start."""
         return bool((self.expansion.curvature * self.search.variance > -1e-6).all())
 
     def log_evidence(self) -> Tensor:

@@ -118,8 +118,8 @@ def fit(
     With float64 data, float32 parameters become float64.
 
     Args:
-        model: An exact or Laplace GP with its training data, a list of them, a variational GP, a deep GP, a GPLVM, or a module
-            that ends in a variational GP.
+        model: An exact or Laplace GP with its training data, a list of them, a variational GP, a deep GP, a GPLVM, or
+            a module that ends in a variational GP.
         x, y: A variational GP's training data, ``[..., n, d]`` and ``[..., n]``. A GPLVM takes ``y [n, D]`` alone.
         likelihood: A variational GP's likelihood, which is trained too. By default the objective's, or the model's.
         objective: By default, `ExactMarginalLogLikelihood`, `VariationalELBO`, or a DSPP's
