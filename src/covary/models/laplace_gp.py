@@ -51,8 +51,8 @@ class LaplaceGP(ExactGP):
         ...         return MultivariateNormal(x.new_zeros(x.shape[:-1]), self.covar_module(x))
         >>> x = torch.linspace(-1, 1, 20)
         >>> model = Classifier(x, x > 0).eval()
-        >>> model.likelihood(model(torch.tensor([-0.5, 0.5]))).probs.round()
-        tensor([0., 1.])
+        >>> model.likelihood(model(torch.tensor([-0.5, 0.5]))).probs.round().tolist()
+        [0.0, 1.0]
     """
 
     likelihood: Any
