@@ -61,6 +61,8 @@ nav:
       - multitask.md
       - sparse.md
       - grids.md
+      - warps.md
+      - structure.md
       - laplace.md
       - variational.md
       - deep.md

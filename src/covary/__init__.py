@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from covary.deploy import export, freeze
     from covary.inspection import inspect
     from covary.mlls import ExactMarginalLogLikelihood
+    from covary.models.terms import components
     from covary.module import Constrained, Module
     from covary.sampling import sample_hyperparameters, sample_paths
     from covary.sklearn import load as load
@@ -64,6 +65,7 @@ __all__ = [
     "add_diagonal",
     "add_jitter",
     "beta_features",
+    "components",
     "constraints",
     "diagonalization",
     "distributions",
@@ -115,6 +117,7 @@ _HOMES = {
     "ExactMarginalLogLikelihood": "mlls",
     "Constrained": "module",
     "Module": "module",
+    "components": "models.terms",
     "export": "deploy",
     "fit": "training",
     "freeze": "deploy",

@@ -274,3 +274,5 @@ PREDICTION_BLOCK_ROWS = 256
 TABLE_PIECE_ROWS = 50_000
 # The same bound for a table with long rows.
 TABLE_PIECE_BYTES = 2**23
+# The most rows that are clustered to place the inducing points of noise that varies.
+NOISE_CLUSTERED_ROWS = 5000

@@ -20,7 +20,13 @@ from covary.deploy.observations import WarpOnly, at_test_points, is_gaussian, ob
 from covary.deploy.quantiles import checked_levels, normal_scores
 from covary.deploy.user_code import any_overrides_call, overrides_call
 from covary.errors import GPInputWarning, ShapeError
-from covary.likelihoods import FixedNoiseGaussianLikelihood, HeteroskedasticNoise, Likelihood, LikelihoodList
+from covary.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    FixedNoiseMultitaskGaussianLikelihood,
+    HeteroskedasticNoise,
+    Likelihood,
+    LikelihoodList,
+)
 from covary.likelihoods.conditionals import unvalidated
 from covary.likelihoods.gaussian import warp_of
 from covary.models import GP, ExactGP, IndependentModelList
@@ -322,7 +328,8 @@ def parts_to_serve(model: Any, likelihood: Any) -> list[tuple[Any, Any]]:
 
 
 def _has_no_test_noise(likelihood: Any) -> bool:
-    if not isinstance(likelihood, FixedNoiseGaussianLikelihood) or likelihood.second_noise_covar is not None:
+    kinds = FixedNoiseGaussianLikelihood, FixedNoiseMultitaskGaussianLikelihood
+    if not isinstance(likelihood, kinds) or likelihood.second_noise_covar is not None:
         return False
     noise = likelihood.noise_covar
     own_noise = is_overridden(likelihood, "_shaped_noise_covar") or is_overridden(noise, "forward")

@@ -1,8 +1,10 @@
 """The distribution of targets that are normal after a warp."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,7 +19,9 @@ from covary.distributions.mixture import TWO_SIGMA
 from covary.distributions.multivariate_normal import MultivariateNormal
 from covary.errors import OutOfBoundsError
 from covary.solvers.problem import Problem
-from covary.warps import Warp
+
+if TYPE_CHECKING:  # a warp is a module, and modules import this package
+    from covary.warps import Warp
 
 
 class Warped(Distribution):
@@ -124,7 +128,7 @@ class Warped(Distribution):
         with torch.no_grad():
             return self.rsample(sample_shape, **kwargs)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Warped":
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Warped:
         """The distribution broadcast to ``batch_shape``."""
         return Warped(self.base.expand(torch.Size(batch_shape)), self.warp)
 

@@ -12,6 +12,7 @@ from covary.kernels.low_rank import InducingPointKernel, RFFKernel
 from covary.kernels.multitask import LCMKernel, MultitaskKernel
 from covary.kernels.periodic import CosineKernel, PeriodicKernel, SpectralMixtureKernel
 from covary.kernels.scale import ScaleKernel
+from covary.kernels.sphere import SphereKernel
 from covary.kernels.stationary import MaternKernel, PiecewisePolynomialKernel, RBFKernel, RQKernel, StationaryKernel
 from covary.kernels.structure import AdditiveStructureKernel, NewtonGirardAdditiveKernel, ProductStructureKernel
 
@@ -55,6 +56,7 @@ __all__ = [
     "ScaleKernel",
     "SpectralDeltaKernel",
     "SpectralMixtureKernel",
+    "SphereKernel",
     "StationaryKernel",
     "keops",
 ]

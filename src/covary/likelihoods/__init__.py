@@ -3,9 +3,11 @@
 from covary.likelihoods.base import Likelihood
 from covary.likelihoods.classification import BernoulliLikelihood, DirichletClassificationLikelihood, SoftmaxLikelihood
 from covary.likelihoods.gaussian import FixedNoiseGaussianLikelihood, GaussianLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods.heteroskedastic import HeteroskedasticGaussianLikelihood
 from covary.likelihoods.lists import LikelihoodList
 from covary.likelihoods.missing import GaussianLikelihoodWithMissingObs
 from covary.likelihoods.multitask import (
+    FixedNoiseMultitaskGaussianLikelihood,
     HadamardGaussianLikelihood,
     MultitaskGaussianLikelihood,
     _MultitaskGaussianLikelihoodBase,
@@ -25,9 +27,11 @@ __all__ = [
     "BetaLikelihood",
     "DirichletClassificationLikelihood",
     "FixedNoiseGaussianLikelihood",
+    "FixedNoiseMultitaskGaussianLikelihood",
     "GaussianLikelihood",
     "GaussianLikelihoodWithMissingObs",
     "HadamardGaussianLikelihood",
+    "HeteroskedasticGaussianLikelihood",
     "HeteroskedasticNoise",
     "LaplaceLikelihood",
     "Likelihood",

@@ -1,6 +1,7 @@
 """Gaussian noise for several tasks."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from covary.likelihoods.gaussian import (
 from covary.likelihoods.noise_models import (
     FixedGaussianNoise,
     HomoskedasticNoise,
+    MultitaskHomoskedasticNoise,
     known_noise,
     reads_inputs,
 )
@@ -222,6 +224,87 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
 
     def _eval_covar_matrix(self) -> Tensor:
         return self._covary_task_block().tensor
+
+
+class FixedNoiseMultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
+    """``y_ia = f_ia + e_ia`` for t tasks, with independent ``e_ia ~ N(0, noise_ia)`` of known variances.
+
+    At test points, pass theirs as ``likelihood(prediction, noise=...)``.
+
+    Args:
+        noise: ``[..., n, t]``, one variance for each training point and task.
+        learn_additional_noise: Whether to add a learned variance for each task, ``second_noise [*batch, t]``, at
+            training and test points alike.
+        batch_shape: That of ``second_noise``.
+        noise_prior: A prior on ``second_noise``.
+        noise_constraint: Its constraint, by default above 1e-4, a bound that `fit` moves to the targets' units.
+        warp: One of `covary.warps`. The targets are then normal after it, and the noise is in its units.
+
+    Examples:
+        >>> import torch
+        >>> from covary.distributions import MultitaskMultivariateNormal
+        >>> likelihood = FixedNoiseMultitaskGaussianLikelihood(torch.tensor([[0.25, 0.5]]))
+        >>> likelihood(MultitaskMultivariateNormal(torch.zeros(1, 2), torch.eye(2))).variance.tolist()
+        [[1.25, 1.5]]
+    """
+
+    second_noise_covar: MultitaskHomoskedasticNoise | None
+
+    def __init__(
+        self,
+        noise: Tensor,
+        learn_additional_noise: bool = False,
+        batch_shape: Sequence[int] = (),
+        noise_prior: Prior | None = None,
+        noise_constraint: Interval | None = None,
+        *,
+        warp: Warp | None = None,
+    ) -> None:
+        known = FixedGaussianNoise(noise)
+        if known.noise.dim() < 2:
+            raise ShapeError(f"noise must be [..., points, tasks], but has shape {tuple(known.noise.shape)}.")
+        super().__init__(known.noise.shape[-1], known, warp=warp)
+        self.second_noise_covar = None
+        if learn_additional_noise:
+            learned = self.num_tasks, noise_prior, noise_constraint, batch_shape
+            self.second_noise_covar = MultitaskHomoskedasticNoise(*learned)
+        elif noise_prior is not None or noise_constraint is not None:
+            raise ValueError("noise_prior and noise_constraint apply to what learn_additional_noise=True adds.")
+
+    @property
+    def noise(self) -> Tensor:
+        """The known plus the learned variances, ``[..., n, t]``. Setting it replaces the known ones."""
+        learned = self.second_noise_covar
+        return self.noise_covar.noise if learned is None else self.noise_covar.noise + learned.noise.unsqueeze(-2)
+
+    @noise.setter
+    def noise(self, value: Tensor) -> None:
+        if value.dim() < 2 or value.shape[-1] != self.num_tasks:
+            raise ShapeError(f"noise must be [..., points, {self.num_tasks}], but has shape {tuple(value.shape)}.")
+        self.noise_covar.set_noise(value)
+
+    @property
+    def second_noise(self) -> Tensor | float:
+        """The learned variances ``[*batch, t]``, or 0 without ``learn_additional_noise``."""
+        return 0.0 if self.second_noise_covar is None else self.second_noise_covar.noise
+
+    @second_noise.setter
+    def second_noise(self, value: Tensor | float) -> None:
+        if self.second_noise_covar is None:
+            raise RuntimeError("There is no second_noise to set without learn_additional_noise=True.")
+        self.second_noise_covar.initialize(noise=value)
+
+    def _shaped_noise_covar(  # type: ignore[override]
+        self, shape: torch.Size, add_noise: Any = True, interleaved: Any = True, *params: Any, **kwargs: Any
+    ) -> Any:
+        known = partial(super()._shaped_noise_covar, shape, add_noise, interleaved, *params, **kwargs)
+        if self.second_noise_covar is None:
+            return known()
+        each = self.second_noise_covar(shape=shape[:-1]).diagonal()  # [..., t, n]
+        learned = Diagonal((each if interleaved is False else each.transpose(-1, -2)).flatten(-2))
+        if kwargs.get("noise") is None and kwargs.get("at_training_inputs") is False:
+            return learned
+        return Diagonal(known().diagonal() + learned.tensor)
 
 
 def _task_correlations(likelihood: _MultitaskGaussianLikelihoodBase) -> Tensor:

@@ -11,7 +11,11 @@ from covary._runtime.entry import entry_point
 from covary._runtime.speculation import with_one_read
 from covary.distributions import MultivariateNormal
 from covary.distributions.recomputing import recomputable
-from covary.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    FixedNoiseMultitaskGaussianLikelihood,
+    _GaussianLikelihoodBase,
+)
 from covary.models.base import GP, checked_inputs
 from covary.models.exact_gp import ExactGP
 from covary.models.pyro_sites import _PyroMixin
@@ -124,6 +128,8 @@ class _UpdatedGP(ExactGP):
         del approximate.likelihood
         if isinstance(likelihood, FixedNoiseGaussianLikelihood):
             likelihood.noise = likelihood.noise_covar.noise[..., :0]  # q(f) has absorbed those observations
+        elif isinstance(likelihood, FixedNoiseMultitaskGaussianLikelihood):
+            likelihood.noise = likelihood.noise_covar.noise[..., :0, :]
         super().__init__(None, None, likelihood)
         self.approximate = approximate
 

@@ -145,7 +145,7 @@ def _move_onto_nodes(model: Any, posterior: Posterior, options: dict[str, Any]) 
     if posterior.route is not Route.PAIRED or isinstance(conditional, Implicit) or not conditional.traits.needs_points:
         return
     if any(getattr(part, "interpolation_mode", False) for part in model.modules()):
-        problem = _training_problem(model, options)
+        problem = training_problem(model, options)
         if not has_grid(problem.covariance):
             return
         if (solver := GridWoodbury.within_budget(problem.covariance, _MAX_FREEZING_COST)) is not None:
@@ -165,10 +165,11 @@ def set_solver(model: Any, solver: Solver | None) -> None:
 
 def training_covariance(model: Any, /, **options: Any) -> Covariance:
     """``K + noise`` at the training inputs, ``[..., n, n]``. ``options`` are the keywords for ``forward``."""
-    return _training_problem(model, options).covariance
+    return training_problem(model, options).covariance
 
 
-def _training_problem(model: Any, options: dict[str, Any]) -> Any:
+def training_problem(model: Any, options: dict[str, Any]) -> Any:
+    """The `Problem` on which the posterior conditions. ``options`` are the keywords for ``forward``."""
     with nan_policy(model.likelihood):
         prior = prior_at(model, *model.train_inputs, **options)
         add_noise, targets = model._covary_observations(prior)

@@ -103,7 +103,8 @@ class ModelPromises:
         output = model.train()(*(model.train_inputs if self._exact else self._inputs))
         if self._exact:
             return evidence_of(model)(output, targets, *extra_arguments(likelihood, model.train_inputs)).sum()
-        return default_objective(model, likelihood.train(), self._inputs[0].shape[-2])(output, targets).sum()
+        objective = default_objective(model, likelihood.train(), self._inputs[0].shape[-2])
+        return objective(output, targets, *extra_arguments(likelihood, self._inputs)).sum()
 
     def _moments(self, model: Any, inputs: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         prediction = seeded(model, *(inputs or self._queries()))

@@ -54,6 +54,8 @@ class Smoothed(Conditional):
     future: Tensor
     N: Tensor
     gains: Tensor
+    readout: Tensor | None = None
+    """What takes a state to the predicted function, if that is not h, which takes it to the observed one."""
 
     def __init__(self, system: System, sweeps: Iterable[Sweep], shape: torch.Size, times: Tensor, rough: bool) -> None:
         super().__init__()
@@ -104,6 +106,14 @@ class Smoothed(Conditional):
     def for_mean(self) -> Conditional:
         return with_only_buffers(self, self._buffers.keys() - {"S", "N", "gains"})
 
+    def of_part(self, p: Tensor) -> Smoothed:
+        """The posterior of some of the terms, whose covariance ``p [..., D]`` with the state is zero for the rest."""
+        part = with_only_buffers(self, self._buffers.keys())
+        part.p = p.unsqueeze(-2).to(self.p)
+        block = self.h.cumsum(0)  # h marks the first number of each block
+        part.readout = self.h * (part.p.abs() @ (block[:, None] == block).to(self.p) > 0)
+        return part
+
     def _block(self, span: slice, times: Tensor) -> Tensor:
         return self._two_sided(self._moments, times[..., span])
 
@@ -129,16 +139,19 @@ class Smoothed(Conditional):
         table = entries(self.rates, self.frequencies, self.powers, cast(gaps, self.h.dtype)).transpose(-1, -2)
         return table.index_select(-1, self.index).reshape(*table.shape[:-1], self.size, self.size)
 
+    def _since(self, location: _Location) -> Tensor:
+        return _transposed_matvec(location.since, self.h if self.readout is None else self.readout)
+
     def _sides(self, location: _Location) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """u, ``S u``, v and ``N v``, where the past explains the variance ``u . S u``, and the future ``v . N v``."""
-        u = _transposed_matvec(location.since, self.h)
+        u = self._since(location)
         Su = _matvec(self.S[location.rows], u)
         v = _matvec(location.until, self.p - _matvec(location.since, Su))
         return u, Su, v, _matvec(self.N[location.rows], v)
 
     def _moments(self, location: _Location) -> Tensor:
         """``[2, ..., m]``: the shift of the mean, and the variance that is explained, if that is kept."""
-        before, after = _transposed_matvec(location.since, self.h), _matvec(location.until, self.p)
+        before, after = self._since(location), _matvec(location.until, self.p)
         found = [(before * self.past[location.rows] + after * self.future[location.rows]).sum(-1)]
         if self.S is not None:
             u, Su, v, Nv = self._sides(location)

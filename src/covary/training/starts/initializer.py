@@ -17,7 +17,7 @@ from covary.kernels import Kernel
 from covary.kernels.base import kernel_covariance
 from covary.kernels.spectrum import spectral_peaks
 from covary.likelihoods import LaplaceLikelihood, MultitaskGaussianLikelihood, StudentTLikelihood
-from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticNoise
+from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticNoise, MultitaskHomoskedasticNoise
 from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.module import Module
 from covary.module.base import constraint_of
@@ -221,7 +221,9 @@ class Initializer:
     def _guess(self, noise: Tensor, signal: Tensor, offset: Tensor) -> None:
         """Start the likelihood and the kernels, for these variances and this squared offset, each ``[...]``."""
         for module in self.model.modules():
-            if isinstance(module, HomoskedasticNoise | LaplaceLikelihood | StudentTLikelihood):
+            if isinstance(module, MultitaskHomoskedasticNoise) and self.multitask:
+                self.set_if_free(module, "noise", noise)
+            elif isinstance(module, HomoskedasticNoise | LaplaceLikelihood | StudentTLikelihood):
                 self.set_if_free(module, "noise", noise.unsqueeze(-1))
             elif isinstance(module, MultitaskGaussianLikelihood):
                 self.set_if_free(module, "task_noises", noise / 2)
@@ -297,6 +299,8 @@ class Initializer:
         one = torch.ones_like(variance)
         if isinstance(kernel, kernels.ScaleKernel):
             self.set_if_free(kernel, "outputscale", variance / self._variance(kernel.base_kernel, one))
+        elif isinstance(kernel, kernels.SphereKernel):
+            self._start_amplitude(kernel.base_kernel, variance)
         elif isinstance(kernel, kernels.InducingPointKernel):
             self._start_amplitude(kernel.base_kernel, variance)
             if kernel in self.features:

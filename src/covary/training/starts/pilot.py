@@ -11,9 +11,16 @@ from covary import settings
 from covary.distributions import MultivariateNormal
 from covary.kernels import InducingPointKernel
 from covary.kernels.trace_term import TERM_NAME
-from covary.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, _GaussianLikelihoodBase
+from covary.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    FixedNoiseMultitaskGaussianLikelihood,
+    GaussianLikelihood,
+    _GaussianLikelihoodBase,
+    _MultitaskGaussianLikelihoodBase,
+)
 from covary.likelihoods.gaussian import warp_of
-from covary.likelihoods.noise_models import FixedGaussianNoise
+from covary.likelihoods.heteroskedastic import SmoothNoise
+from covary.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import ExactGP
 from covary.solvers import Cholesky
@@ -41,16 +48,22 @@ def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noi
     """
     likelihood = source.likelihood
     unused = [p for s in strategies_of(source) for p in (s.inducing_points, *distribution_of(s).parameters())]
-    unused += held_by_pilot(likelihood)
+    unused += _warp_parameters(likelihood)
     if not isinstance(likelihood, _GaussianLikelihoodBase):  # normal noise stands in for any with heavier tails
         unused += [p for p in likelihood.parameters() if p is not likelihood.raw_noise]
-        heavy, likelihood = likelihood, GaussianLikelihood(batch_shape=likelihood.raw_noise.shape[:-1])
-        likelihood.noise_covar.register_parameter("raw_noise", heavy.raw_noise)
-        likelihood.noise_covar.raw_noise_constraint = heavy.raw_noise_constraint
+        heavy, likelihood = likelihood, GaussianLikelihood()
+        likelihood.noise_covar = _constant_noise(heavy)
     elif known_noise is not None:
-        likelihood = FixedNoiseGaussianLikelihood(known_noise, warp=warp_of(likelihood))
+        has_tasks = isinstance(likelihood, _MultitaskGaussianLikelihoodBase)
+        kind = FixedNoiseMultitaskGaussianLikelihood if has_tasks else FixedNoiseGaussianLikelihood
+        likelihood = kind(known_noise, warp=warp_of(likelihood))
         likelihood.second_noise_covar = getattr(source.likelihood, "second_noise_covar", None)
     with ExitStack() as undo, settings.debug(False):  # these are not the training inputs
+        for owner in {likelihood, source.likelihood}:
+            for name, noise in list(owner.named_children()):
+                if isinstance(noise, SmoothNoise):
+                    undo.callback(setattr, owner, name, noise)
+                    setattr(owner, name, _constant_noise(noise))
         for kernel in source.modules():
             if isinstance(kernel, InducingPointKernel):
                 unused.append(kernel.inducing_points)
@@ -63,10 +76,22 @@ def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noi
         yield ExactMarginalLogLikelihood(likelihood, _Pilot(source, inputs, targets, likelihood))
 
 
-def held_by_pilot(likelihood: Any) -> list[Tensor]:
-    """The likelihood's trainable parameters that a race leaves at their start, since they would slow each step."""
+def slows_a_race(likelihood: Any) -> bool:
+    """Whether it learns a warp or varying noise, which only the general objective takes. A pilot does without."""
+    return bool(_warp_parameters(likelihood)) or any(isinstance(part, SmoothNoise) for part in likelihood.modules())
+
+
+def _warp_parameters(likelihood: Any) -> list[Tensor]:
     warp = warp_of(likelihood)
     return [] if warp is None else [parameter for parameter in warp.parameters() if parameter.requires_grad]
+
+
+def _constant_noise(source: Any) -> HomoskedasticNoise:
+    """Constant noise that shares the ``noise`` of another module."""
+    noise = HomoskedasticNoise(batch_shape=source.raw_noise.shape[:-1])
+    noise.register_parameter("raw_noise", source.raw_noise)
+    noise.raw_noise_constraint = source.raw_noise_constraint
+    return noise
 
 
 def known_noise_of(likelihood: Any) -> Tensor | None:

@@ -21,7 +21,7 @@ from covary.training.objectives.flat import BAD_STEP
 from covary.training.optimizers.landscape import Climb, Landscape, landscape_of
 from covary.training.starts.data_scales import rows_at_all_scales
 from covary.training.starts.initializer import SHAPES, Initializer
-from covary.training.starts.pilot import held_by_pilot, known_noise_of, pilot_of
+from covary.training.starts.pilot import known_noise_of, pilot_of, slows_a_race
 from covary.training.starts.proposals import Proposals
 from covary.training.starts.race import BatchRace, Race, distinct
 from covary.training.starts.saas import sparse_starts
@@ -43,15 +43,16 @@ def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
     plain = proposals.plain()
     if saas or _learns_features(start):
         return max([*plain, *saas], key=landscape.value)
-    if not (is_sparse or is_large or held_by_pilot(start.likelihood)):
+    if not (is_sparse or is_large or slows_a_race(start.likelihood)):
         summits = _raced(start.model, landscape, proposals)
         return summits[0].vector if summits else landscape.start
     space.assign(space.start)
     noise = known_noise_of(start.model.likelihood)
     if noise is not None and is_sparse:  # the rows may be a sample of several processes', which comes without its noise
-        totals = torch.stack([noise.nansum(-1, keepdim=True), noise.isfinite().sum(-1, keepdim=True)]).double()
+        axis = -2 if start.multitask else -1
+        totals = torch.stack([noise.nansum(axis, keepdim=True), noise.isfinite().sum(axis, keepdim=True)]).double()
         processes.all_reduce_sum([totals])
-        noise = (totals[0] / totals[1]).to(noise).expand(*noise.shape[:-1], start.inputs[0].shape[-2])
+        noise = (totals[0] / totals[1]).to(noise).repeat_interleave(start.inputs[0].shape[-2], axis)
     found = _pilot_summits(start, space, noise, landscape.max_steps)
     finalists = [proposals.awakened(vector) for vector in found]
     if is_sparse:  # what the inducing points cannot explain is noise, and they may not resolve the best scale at all
@@ -106,14 +107,14 @@ def _pilot_summits(
     """The best local optima on a subset of the rows, in those coordinates. The model is left at the best of all."""
     x, targets, axis = start.inputs[0], start.given_targets, -2 if start.multitask else -1
     count, tasks = x.shape[-2], targets.shape[-1] if start.multitask else 1
-    if known_noise is not None and known_noise.shape[-1] != count:
+    if known_noise is not None and known_noise.shape[axis:][:1] != (count,):
         return []
     rows, most = np.arange(count), max(_PILOT_ROWS // tasks, 30)
     if count > max(_MAX_ROWS_WITHOUT_PILOT // tasks, most):
         rows = rows_at_all_scales(x.detach().reshape(-1, *x.shape[-2:])[0].cpu().double().numpy(), most)
     index = torch.from_numpy(rows).to(x.device)
     inputs = tuple(each.index_select(-2, index) for each in start.inputs)
-    noise = None if known_noise is None else known_noise.index_select(-1, index)
+    noise = None if known_noise is None else known_noise.index_select(axis, index)
     with pilot_of(start.model, inputs, targets.index_select(axis, index), noise) as evidence:
         own = Coordinates(evidence, start.scales, start.log_scales())
         proposals, found = Proposals(start, own), []
