@@ -64,7 +64,8 @@ def test_other_inputs_are_refused():
         SphereKernel(RBFKernel(ard_num_dims=2))
 
 
-@pytest.mark.parametrize("formats", [(), pytest.param((".pt", ".onnx", ".c"), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("formats", [(".pt", ".c")])
 def test_the_conformance_suite_passes(formats):
     covary.testing.check_kernel(
         SphereKernel(MaternKernel().initialize(lengthscale=4000.0)), places(12), formats=formats

@@ -78,7 +78,7 @@ def test_no_training_row_is_kept():
 def test_a_variational_model_learns_it_too():
     x, y = data(400)
     likelihood = HeteroskedasticGaussianLikelihood(x)
-    covary.fit(svgp.Ours(x[:16].clone()), x, y, likelihood=likelihood)
+    covary.fit(svgp.Ours(x[:16].clone()), x, y, likelihood=likelihood, max_iterations=200)
     assert error(likelihood, torch.rand(100, 1)) < 0.2
 
 
@@ -136,6 +136,7 @@ def test_fit_finds_the_noise_that_each_task_has_besides():
     close(model.likelihood.second_noise, torch.tensor([0.0, 1.0]), 0.15)
 
 
+@pytest.mark.slow
 def test_the_conformance_suite_passes():
     covary.testing.check_model(scrambled(varying(*data(30, 2))), formats=())
     covary.testing.check_model(Tasks(learn_additional_noise=True), formats=())

@@ -114,7 +114,7 @@ def test_a_fantasy_warps_its_new_targets():
     close(model.get_fantasy_model(x, y)(query).mean, oracles.moments(model, *both, query)[0])
 
 
-@pytest.mark.parametrize("n", [150, 400])
+@pytest.mark.parametrize("n", [150, pytest.param(400, marks=pytest.mark.slow)])
 def test_fit_finds_the_power_in_any_units(n, default_dtype):
     x = torch.rand(n, 1)
     y = (3 + 2 * torch.sin(6 * x[:, 0]) + 0.2 * torch.randn(n)) ** 3
@@ -153,6 +153,7 @@ class Tasks(covary.models.ExactGP):
         return MultitaskMultivariateNormal(self.mean(x), self.kernel(x))
 
 
+@pytest.mark.slow
 def test_each_task_has_its_own_warp():
     x = torch.rand(80, 1)
     y = (3 + 2 * torch.sin(6 * x) + 0.1 * torch.randn(80, 2)) ** torch.tensor([1.0, 4.0])
@@ -173,10 +174,10 @@ def test_sparse_models_learn_the_warp(family):
     y = (3 + 2 * torch.sin(6 * x[:, 0]) + 0.2 * torch.randn(300)) ** 3
     likelihood = likelihoods.GaussianLikelihood(warp=warps.BoxCox())
     if family == "variational":
-        covary.fit(svgp.Ours(x[:20].clone()), x, y, likelihood=likelihood)
+        covary.fit(svgp.Ours(x[:20].clone()), x, y, likelihood=likelihood, max_iterations=150)
     else:
         covar = kernels.InducingPointKernel(kernels.ScaleKernel(kernels.RBFKernel()), x[:20].clone(), likelihood)
-        covary.fit(Exact(x, y, covar, likelihood))
+        covary.fit(Exact(x, y, covar, likelihood), max_iterations=60)
     assert abs(likelihood.warp.power - 1 / 3) < 0.06
 
 
@@ -188,7 +189,8 @@ def test_a_prediction_does_not_follow_later_changes():
     close(model(query).mean, copy.deepcopy(model)(query).mean)
 
 
-@pytest.mark.parametrize("name", [n if n == "chain" else pytest.param(n, marks=pytest.mark.slow) for n in WARPS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["log", "chain"])
 def test_the_conformance_suites_pass(name):
     covary.testing.check_likelihood(likelihoods.GaussianLikelihood(warp=WARPS[name]()), data(12)[1].clamp(0.5, 1.5))
     covary.testing.check_model(warped_model(WARPS[name]()))

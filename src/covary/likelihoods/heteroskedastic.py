@@ -146,6 +146,8 @@ def _log_prior_of_values(noise: SmoothNoise) -> Tensor:
 class _LogDensity(Prior):
     """The prior of a parameter whose closure computes the log density, since that depends on other parameters."""
 
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+
     def log_prob(self, x: Tensor) -> Tensor:
         return x
 

@@ -17,6 +17,7 @@ from covary.kernels import Kernel
 from covary.kernels.base import kernel_covariance
 from covary.kernels.spectrum import spectral_peaks
 from covary.likelihoods import LaplaceLikelihood, MultitaskGaussianLikelihood, StudentTLikelihood
+from covary.likelihoods.heteroskedastic import SmoothNoise
 from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticNoise, MultitaskHomoskedasticNoise
 from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.module import Module
@@ -64,7 +65,9 @@ class Initializer:
             (id(module), raw) for module in self.modules for raw in default_values(module) if is_at_default(module, raw)
         }
         self.scales: dict[int, Tensor] = {}
-        """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
+        """The typical step in each parameter with a sign, by its ``id``. In a mean, it is one standard deviation."""
+        for noise in (module for module in self.modules if isinstance(module, SmoothNoise)):
+            self.scales[id(noise.values)] = noise.counts.cpu().double().sum().sqrt() / 3  # they grow with the rows
         self.chosen: dict[tuple[Any, str], Tensor] = {}
         """The parameters that have been given a value, by their module and the name of that value."""
         self.multitask = len(prior.event_shape) == 2
