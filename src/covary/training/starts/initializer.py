@@ -104,7 +104,9 @@ class Initializer:
         scale_noise_floors(self.modules, self.variance)
         # Steps of the size of a steep trend would swamp what it leaves.
         shrink = (_MAX_MEAN_STEP * (self.variance / total).nan_to_num(1).sqrt()).max().clamp(max=1)
-        means = {id(p) for mean in self.modules if isinstance(mean, ConstantMean | LinearMean) for p in mean.parameters()}
+        means = {
+            id(p) for mean in self.modules if isinstance(mean, ConstantMean | LinearMean) for p in mean.parameters()
+        }
         self.scales |= {key: shrink * self.scales[key] for key in means & self.scales.keys()}
         if self.free:
             # An offset that the mean leaves is no noise. A search that starts with it as noise keeps all else there.
