@@ -87,12 +87,14 @@ class Ratio(NamedTuple):
     def cells(self) -> list[object]:
         times = [f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}" for ms in (self.ours, self.theirs)]
         ratio = self.theirs / self.ours
-        aim = "" if self.target is None else f"{self.target:.2g}" + ", missed" * bool(ratio < self.target)
-        shown = f"{ratio:.2g}" if ratio < 10 else f"{ratio:.0f}"
-        return [self.work, self.peer, *times, f"{ratio:.3g}" if float(shown) == self.target else shown, aim]
+        return [self.work, self.peer, *times, f"{ratio:.2g}" if ratio < 10 else f"{ratio:.0f}"]
+
+    def verdict(self) -> str:
+        missed = self.target is not None and self.theirs / self.ours < self.target
+        return "" if self.target is None else f"{self.target:.3g}" + ", missed" * missed
 
 
-HEADER = ["work", "beside", "covary, ms", "peer, ms", "times as fast", "aim"]
+HEADER = ["work", "beside", "covary, ms", "peer, ms", "times as fast"]
 
 
 def chosen_device() -> str:
@@ -105,7 +107,7 @@ def chosen_device() -> str:
 
 
 def main(ratios: Callable[[str], Iterable[Ratio]]) -> None:
-    table(machine(), HEADER, (ratio.cells() for ratio in ratios(chosen_device())))
+    table(machine(), [*HEADER, "target"], ([*each.cells(), each.verdict()] for each in ratios(chosen_device())))
 
 
 def machine() -> str:

@@ -98,7 +98,7 @@ def rows(device: str, began: float) -> Iterator[list[object]]:
             place = {"device": device, "dtype": dtype}
             try:
                 sides = [build(gp, place, *counts) for gp in (covary, gpytorch)]
-                row = raced(name, sides, dtype, 0 if device == "cpu" else RACE_SECONDS).cells()[:-1]
+                row = raced(name, sides, dtype, 0 if device == "cpu" else RACE_SECONDS).cells()
             except torch.OutOfMemoryError:
                 row[1] = "not run: out of memory"
             sides = []
@@ -126,7 +126,7 @@ def main(device: str) -> None:
             "To rehearse it at small sizes, run: make gpu-check DEVICE=cpu"
         )
     run_tests(device)
-    lines = "\n".join(markdown(HEADER[:-1], [*rows(device, began)]))
+    lines = "\n".join(markdown(HEADER, [*rows(device, began)]))
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "gpytorch"))
     text = with_section("cuda", f"Measured on {hardware(device)}, with {versions}. The tests passed there.\n\n{lines}")
     page = ROOT / "build" / "gpu-check-rehearsal.md" if device == "cpu" else PAGE

@@ -47,11 +47,9 @@ def chart(ratios: list[Ratio], path: Path) -> None:
     figure = Figure(figsize=(8, 0.9 + 0.27 * len(ratios)), layout="constrained")
     axes, labels = figure.subplots(), [f"{r.work.split(', RMSE')[0]}  ({r.peer.split(',')[0]})" for r in ratios]
     axes.bar_label(axes.barh(labels, [r.theirs / r.ours for r in ratios], color="#2a6f97"), fmt="%.1f", padding=3)
-    axes.plot([r.target for r in ratios], labels, "|", color="#e09f3e", markersize=13, markeredgewidth=2, label="aim")
     axes.axvline(1, color="white", linewidth=0.8)
     axes.set(xlabel="times as fast as the peer", ylim=(len(ratios) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "covary"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
@@ -68,7 +66,7 @@ def main(device: str) -> None:
     # The whole fits are imported last, because importing BoTorch changes GPyTorch's defaults for good.
     for name in ("training_step", "frozen", "sparse_steps", "whole_fit"):
         for ratio in import_module(name).ratios(device):
-            print(*ratio.cells(), sep=" | ", flush=True)
+            print(*ratio.cells(), ratio.verdict(), sep=" | ", flush=True)
             ratios.append(ratio)
     picture = PAGE.with_name(f"performance-{kind}.svg")
     chart([ratio for ratio in ratios if (ratio.target or 0) > 1], picture)
