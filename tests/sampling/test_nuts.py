@@ -18,8 +18,8 @@ from covary.distributions.mixture import NormalMixture
 from covary.errors import GPInputWarning, NanError, NumericalWarning, ShapeError
 from covary.models import ExactGP, IndependentModelList, SaasGP
 from covary.sampling.density import Density
-from covary.sampling.nuts import _diagnosed
 from covary.sampling.direct import fastest_equivalent
+from covary.sampling.nuts import _diagnosed
 
 pytestmark = pytest.mark.filterwarnings("ignore:The draws may not represent", "ignore:The noise stopped")
 QUICK = {"warmup": 24, "samples": 8, "thinning": 2, "max_tree_depth": 3}

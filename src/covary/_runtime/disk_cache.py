@@ -57,7 +57,7 @@ class _Cache(caching.FunctionCache):
     def __init__(self, function: Callable[..., Any], version: str) -> None:
         super().__init__(function)
         name = f"{function.__module__}.{function.__qualname__}.{sys.implementation.cache_tag}"
-        self._cache_file = _Store(Path(self.cache_path), name, version)
+        self._cache_file: Any = _Store(Path(self.cache_path), name, version)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba's own first imports all that it needs to compile, which is most of the time of a process's first step.

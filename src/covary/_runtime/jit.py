@@ -9,10 +9,9 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils, sigutils
 from numba.core.ccallback import CFunc
-from numba.extending import intrinsic
 
 from covary._runtime.disk_cache import disk_cache
 
@@ -22,14 +21,17 @@ _IN_ORDER = _OPTIONS | {"fastmath": {"contract"}}
 _TYPES = {"i": types.int64, "I": types.CPointer(types.int64), "F": types.CPointer(types.float64)}
 _loaded: list[CFunc] = []  # machine code lives only as long as its owner
 
-inlined = numba.njit(inline="always", **_OPTIONS)
-elementary = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_IN_ORDER)
+# Numba's own annotations lack its private options, and count the typing context among an intrinsic's arguments.
+njit: Any = numba.njit
+intrinsic: Any = extending.intrinsic
+inlined = njit(inline="always", **_OPTIONS)
+elementary = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_IN_ORDER)
 
 
 def compiled(function: Callable[..., Any]) -> Any:
     """Compile a function on its first call, or load it from the disk. It runs without the interpreter's lock."""
     cache = disk_cache(function)
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    dispatcher = njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
     dispatcher._cache = cache
     return dispatcher
 
@@ -44,7 +46,7 @@ def address_of(function: Callable[..., Any], arguments: str, source: str = "") -
     """
     cache = disk_cache(function, source)
     signature = sigutils.normalize_signature(types.void(*[_TYPES[letter] for letter in arguments]))
-    result = CFunc(function, signature, {}, (_IN_ORDER if source else _OPTIONS) | {"_nrt": False})
+    result: Any = CFunc(function, signature, {}, (_IN_ORDER if source else _OPTIONS) | {"_nrt": False})
     result._cache = cache
     result.compile()
     _loaded.append(result)

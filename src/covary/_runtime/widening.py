@@ -46,7 +46,8 @@ def takes_phases(root: torch.nn.Module) -> bool:
     """Whether the user's code in a module names a periodic function, whose argument loses digits with each period."""
     for module in descendants(root):
         held = (value for value in vars(module).values() if callable(value))
-        if _is_periodic(type(module)) or any(map(_is_periodic.__wrapped__, held)):
+        kind: Any = type(module)
+        if _is_periodic(kind) or any(map(_is_periodic.__wrapped__, held)):
             return True
     return False
 

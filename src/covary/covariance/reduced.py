@@ -164,7 +164,7 @@ class Reduced(Conditioned):
         # Blocks would only slow the products of a matrix that is small enough to have been stored.
         is_stored = type(left) is Dense and not needs_plain_autograd()
         if is_stored and self.shape[:-1].numel() * left.shape[-1] <= sizes.KEPT_CROSS_ENTRIES:
-            return of_rows(left.tensor, *self.panels).squeeze(-1)
+            return of_rows(left.compute_dense(), *self.panels).squeeze(-1)
         return map_rows(left, of_rows, *self.panels).squeeze(-1)
 
     def _sides(self) -> tuple[Tensor, Tensor]:

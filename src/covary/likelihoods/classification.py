@@ -263,7 +263,7 @@ def _refuse_both(kwargs: dict[str, Any]) -> None:
 
 
 def _features_last(likelihood: SoftmaxLikelihood, f: Tensor, batched: bool = False) -> Tensor:
-    """``f`` as ``[..., n, features]``. If both its last dimensions fit, ``batched`` says that the features come first."""
+    """``f`` as ``[..., n, features]``. If both last dimensions fit, ``batched`` says that features come first."""
     shape = static_shape(f)
     fits_transposed = len(shape) > 1 and shape[-2] == likelihood.num_features
     if shape[-1] == likelihood.num_features and not (batched and fits_transposed):

@@ -135,7 +135,7 @@ class _View(DefaultPredictionStrategy):
         self.likelihood, self._covary_options = model.likelihood, options
 
     @cached_property
-    def train_prior_dist(self) -> MultivariateNormal:  # type: ignore[override]
+    def train_prior_dist(self) -> MultivariateNormal:
         model = self._covary_model.eval.__self__  # the model itself, and not its proxy
         with torch.no_grad():
             return prior_at(model, *self.train_inputs, **self._covary_options)

@@ -51,7 +51,7 @@ _COVERED = (
 class Drawing(NamedTuple):
     """How many paths to draw, with how many frequencies each, and from what."""
 
-    count: int
+    paths: int
     frequencies: int
     random: np.random.Generator
 
@@ -88,7 +88,7 @@ def _of_exact(gp: Any, drawing: Drawing) -> None:
         problem = noisy.problem_for(gp.train_targets, "train_targets")
         noise = with_noise(gp, prior.with_moments(prior.loc, Diagonal(torch.zeros_like(prior.loc)))).lazy_covariance
     total = prior.lazy_covariance.diagonal() + noise.diagonal()
-    if not torch.allclose(*torch.broadcast_tensors(noisy.lazy_covariance.diagonal(), total), 1e-4, 0, equal_nan=True):
+    if not noisy.lazy_covariance.diagonal().allclose(total, 1e-4, 0, equal_nan=True):
         refuse(f"a {type(gp.likelihood).__name__} that does more than add noise")
     residual = to_float64(problem.residual).unsqueeze(-1)
     noise = noise.to(residual)
@@ -150,7 +150,7 @@ def _posterior(
     drawing: Drawing,
     solve: Callable[[Tensor], Tensor],
 ) -> Posterior:
-    shape = drawing.count, *batch
+    shape = drawing.paths, *batch
     conditional = PathConditional(prior.lazy_covariance.to(like), shape, drawing.frequencies, drawing.random, solve)
     posterior = Posterior(place_conditional(conditional, prior.loc.device), inputs, Route.PAIRED, None)
     posterior.anchor(prior)

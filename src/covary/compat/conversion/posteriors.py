@@ -59,7 +59,8 @@ def _moments(posterior: Any) -> tuple[Tensor, Tensor]:
     if derives_from(posterior, "botorch", "PosteriorList"):
         means, variances = zip(*map(_moments, posterior.posteriors), strict=True)
         return torch.cat(means, -1), torch.cat(variances, -1)
-    inner, transforms = posterior, []
+    inner = posterior
+    transforms: list[Any] = []
     while derives_from(inner, "botorch", "TransformedPosterior"):
         inner, transforms = inner._posterior, [inner._sample_transform, *transforms]
     try:

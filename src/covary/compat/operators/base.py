@@ -28,6 +28,14 @@ class _Recognizing(type):
         return type.__subclasscheck__(Covariance if cls is LinearOperator else cls, kind)
 
 
+def _of_node(name: str) -> Callable[..., Any]:
+    @wraps(getattr(Covariance, name), updated=())
+    def method(self: Covariance, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.as_node(), name)(*args, **kwargs)
+
+    return method
+
+
 class LinearOperator(Covariance, metaclass=_Recognizing):
     """A lazy ``[..., n, m]`` matrix with a tensor's methods. Every lazy matrix of covary's is an instance.
 
@@ -39,9 +47,14 @@ class LinearOperator(Covariance, metaclass=_Recognizing):
         **kwargs: Likewise.
     """
 
-    _covary_has_form: ClassVar[Callable[[Covariance], bool]] = staticmethod(lambda node: True)
+    _covary_has_form: ClassVar[Any] = staticmethod(lambda node: True)
     _covary_node: Covariance | None = None  # set by the built-in operators
     _covary_is_custom: ClassVar[bool] = False
+    compute_dense, submatrix = _of_node("compute_dense"), _of_node("submatrix")
+    leaves, map_leaves = _of_node("leaves"), _of_node("map_leaves")
+    with_batch_op, _operands = _of_node("with_batch_op"), _of_node("_operands")
+    solve_columns, inv_quad_logdet = _of_node("solve_columns"), _of_node("inv_quad_logdet")
+    root_decomposition = _of_node("root_decomposition")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -123,16 +136,3 @@ class LinearOperator(Covariance, metaclass=_Recognizing):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of shape {tuple(self.shape)}>"
-
-
-def _of_node(name: str) -> Callable[..., Any]:
-    @wraps(getattr(Covariance, name), updated=())
-    def method(self: LinearOperator, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self.as_node(), name)(*args, **kwargs)
-
-    return method
-
-
-_OF_NODE = "compute_dense submatrix leaves map_leaves with_batch_op _operands solve_columns inv_quad_logdet"
-for _name in (*_OF_NODE.split(), "root_decomposition"):
-    setattr(LinearOperator, _name, _of_node(_name))

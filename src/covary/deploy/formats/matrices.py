@@ -69,7 +69,7 @@ class Matrices:
         if key not in self.constants:
             name = f"c{len(self.constants)}"
             self.constants[key] = ir.val(name, const_value=(tensor := ir.tensor(array, name=name)))
-            self.constants[key].dtype, self.constants[key].shape = tensor.dtype, tensor.shape
+            self.constants[key].dtype, self.constants[key].shape = tensor.dtype, ir.Shape(array.shape)
         return self.constants[key]
 
     def shaped(self, x: Operand, *shape: int) -> ir.Value:

@@ -19,7 +19,7 @@ def translations(has_float64: bool) -> dict[Any, Callable[..., Any]]:
     if has_float64:
         formulas |= {getattr(aten, name).default: each for name, each in (FUNCTIONS | LAYERS).items()}
         formulas |= dict.fromkeys((aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding), convolution)
-    numbers = {aten.scalar_tensor.default: _scalar, aten.full.default: _full} if has_float64 else {}
+    numbers: dict[Any, Any] = {aten.scalar_tensor.default: _scalar, aten.full.default: _full} if has_float64 else {}
     return {operator: _on_values(each) for operator, each in formulas.items()} | numbers
 
 

@@ -94,9 +94,8 @@ def _result(m: Matrices, op: str, operands: list[Any], attributes: dict[str, Any
             index = [np.arange(outer)[:, None, None], second.reshape((math.prod(second.shape), 1)), np.arange(inner)]
             return _look_up(m, x.reshape((outer, x.shape[axis], inner)), index)
         case "GatherElements":
-            return _look_up(
-                m, x, [second if i == axis else own for i, own in enumerate(np.indices(like.shape, sparse=True))]
-            )
+            places: tuple[Any, ...] = np.indices(like.shape, sparse=True)
+            return _look_up(m, x, [second if i == axis else own for i, own in enumerate(places)])
         case "GatherND" if not attributes.get("batch_dims"):
             depth, inner = second.shape[-1], math.prod(x.shape[second.shape[-1] :])
             index = [m.narrow(second, len(second.shape) - 1, i, i + 1) for i in range(depth)]

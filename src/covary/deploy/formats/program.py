@@ -26,7 +26,7 @@ def write(module: torch.nn.Module, signature: Signature, path: Path) -> Written:
     if any(axis.independent for axis in signature.blocks.axes):
         blocked = _Blocked(program, signature)
         # Or the capture would assume that there are several blocks, as it does of any size.
-        with shape_config.patch(backed_size_oblivious=True):
+        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             program = torch.export.export(blocked, signature.example, dynamic_shapes=signature.dynamic_shapes(blocked))
         _keep_only_what_is_read(program)
     with buffered(path) as file:

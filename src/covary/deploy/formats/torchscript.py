@@ -22,8 +22,7 @@ def write(module: torch.nn.Module, signature: Signature, path: Path) -> Written:
         for name in own_buffers(module).keys() - read:
             delattr(module, name)
         script = _traced(module, signature.example)
-    script = _Blocked(script, signature)
-    torch.jit.save(script, saved := io.BytesIO(), _extra_files={METADATA: signature.metadata})
+    torch.jit.save(_Blocked(script, signature), saved := io.BytesIO(), _extra_files={METADATA: signature.metadata})
     # The debug records are the Python source, and stack traces with the paths of this machine.
     with zipfile.ZipFile(saved) as archive, buffered(path) as file:
         writer = torch._C.PyTorchFileWriter(file)  # which aligns the tensors as torch's reader expects

@@ -81,9 +81,8 @@ def _evaluate(
     plan = evidence.plan(found.expression, size, dtype.itemsize, mode)
     records = plan.records(*batch)
     records[..., plan.parameters], records[..., plan.residual] = found.parameters(batch), residual.numpy(force=True)
-    first, *further = found.noise or [None]
-    noise = reduce(torch.add, [term.detach().double() for term in found.noise]) if further else first
-    records[..., plan.noise] = 0 if noise is None else noise.numpy(force=True)
+    noise = found.noise if len(found.noise) < 2 else [term.detach().double() for term in found.noise]
+    records[..., plan.noise] = reduce(torch.add, noise).numpy(force=True) if noise else 0
     points = found.points(batch if batch and any(x.dim() > 2 for x in found.inputs) else ())
     succeeded = plan.run(points.reshape(-1, *points.shape[-2:]), records.reshape(-1, records.shape[-1])) is not None
     return (plan, records) if succeeded else None

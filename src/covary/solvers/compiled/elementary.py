@@ -1,6 +1,7 @@
 """Elementary functions in plain arithmetic, right to about one rounding. Unlike the C library's, they vectorize."""
 
 import math
+from collections.abc import Callable
 
 from covary._runtime.jit import elementary, from_bits, to_bits
 
@@ -11,7 +12,7 @@ _LN2, _LN2_REST = 0.6931471803691238, 1.9082149292705877e-10
 _PI, _PI_REST = 3.1415926534682512, 1.2154201013012384e-10
 
 
-def _polynomial(coefficients: list[float]) -> object:
+def _polynomial(coefficients: list[float]) -> Callable[[float, float], float]:
     """By Horner's rule in x^2 on the even and the odd terms, whose two chains the processor overlaps."""
     even, odd = (
         " + y * (".join(map(repr, part)) + ")" * (len(part) - 1) for part in (coefficients[::2], coefficients[1::2])

@@ -27,7 +27,7 @@ class Symbol:
 
     def __init__(self, operation: str, *operands: Any, dtype: torch.dtype | None = None) -> None:
         self.operation, self.operands = operation, operands
-        self.dtype = dtype or next((x.dtype for x in operands if isinstance(x, Symbol)), None)
+        self.dtype: torch.dtype | None = dtype or next((x.dtype for x in operands if isinstance(x, Symbol)), None)
 
     def __add__(self, other: Any) -> Symbol:
         return self if other == 0 else Symbol("add", self, other)
@@ -189,7 +189,8 @@ def trace(
     except (Untraceable, TypeError, AttributeError):
         return None
     outer = in_order(profile)
-    total, *further = [node for node in outer if node.operation == "total"] or [None]
+    totals = [node for node in outer if node.operation == "total"]
+    total, further = next(iter(totals), None), totals[1:]
     term = None if total is None else total.operands[0]
     inner = in_order(term)
     of_term, of_profile = (tuple(i for i, p in enumerate(parameters) if p in part) for part in (inner, outer))

@@ -56,7 +56,8 @@ def addresses(formula: Traced, with_inputs: bool, matched: bool) -> list[int]:
 
 
 def _loop(inputs: dict[Symbol, str], targets: list[str], results: list[Any]) -> int:
-    names, lines = dict(inputs), []
+    names = dict(inputs)
+    lines: list[str] = []
 
     def spelled(value: Any) -> str:
         return names[value] if isinstance(value, Symbol) else repr(float(value))

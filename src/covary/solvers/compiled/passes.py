@@ -29,7 +29,10 @@ from covary.solvers.compiled.tiles import (
 DIRECTIONS = INPUTS + 1
 """A further mode: the gradient in the parameters, and ``dK alpha`` for each of them."""
 
-_system = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+if sys.platform == "win32":
+    _system = ctypes.windll.kernel32.SwitchToThread
+else:
+    _system = ctypes.CDLL(None).sched_yield
 _yield_the_core = external("covary.yield", ctypes.cast(_system, ctypes.c_void_p).value or 0, "i")
 
 

@@ -21,7 +21,7 @@ from covary._runtime.jit import call_fortran, doubles_at, inlined, routine
 START, ITEM, PITCH, SIZE, SIDE, _LEAD, _ONE, _MINUS_ONE = range(8)
 _GEMM, _SYRK, _TRMM, _TRSM, _TRSV, _POTRF, _TRTRI, _LAUUM = range(8, 16)
 _L, _N, _R, _T, _U = b"LNRTU"
-_NUMBERS = {4: np.array([1, -1], np.float32), 8: np.array([1, -1], np.float64)}
+_NUMBERS: dict[int, np.ndarray] = {4: np.array([1, -1], np.float32), 8: np.array([1, -1], np.float64)}
 
 
 def layout(size: int, threads: int) -> tuple[int, int]:

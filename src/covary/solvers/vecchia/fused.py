@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -106,7 +106,8 @@ class Fused(NamedTuple):
         rows = [row for part in tangents or () for row in part]
         table, features = self._table(residual.detach().numpy(), *rows)
         directions, noises = kernel[3] + len(rows), len(tangents[0]) if tangents else 0
-        totals = [np.zeros(()), np.zeros((1 + directions, directions)), np.zeros((len(table) * with_points, 2))]
+        shapes = (), (1 + directions, directions), (len(table) * with_points, 2)
+        totals: list[np.ndarray] = [np.zeros(shape) for shape in shapes]
         # Each task has sums of its own, so that the result does not depend on timing.
         tasks = min(thread_count(), sizes.VECCHIA_POINTWISE_TASKS) if with_points else sizes.VECCHIA_TASKS
 
@@ -114,7 +115,7 @@ class Fused(NamedTuple):
             """Add the blocks that are positive definite, and return the others."""
             failed = np.empty(len(blocks), bool)
 
-            def task(start: int, stop: int) -> tuple[float, np.ndarray, np.ndarray]:
+            def task(start: int, stop: int) -> tuple[Any, ...]:
                 scratch, own = (
                     loops.scratch_for(kernel, table, blocks, directions),
                     [np.zeros(t.shape) for t in totals[1:]],

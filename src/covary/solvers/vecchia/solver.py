@@ -44,7 +44,7 @@ class _Plan(NamedTuple):
     observed: Tensor
     order: Tensor
     """The rows of the observed points, from coarse to fine."""
-    index: NeighborIndex
+    places: NeighborIndex
     """Their places, in that order."""
     share: tuple[int | None, int, int]
     """The size of the minibatch, this process's rank, and the number of processes."""
@@ -140,7 +140,7 @@ class Vecchia(Solver):
         if old is not None and torch.equal(points, old.points) and torch.equal(observed, old.observed):
             if old.share == share and old.sets.first.device == covariance.device:
                 return old
-            order, index = old.order, old.index
+            order, index = old.order, old.places
         else:
             require_batch_support(covariance)
             places = untied(points[observed])  # a missing target's density is one
