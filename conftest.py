@@ -1,7 +1,14 @@
-"""How the examples in the docstrings of src/ are run. The fixtures of tests/ are in its own conftest.py."""
+"""What holds for the examples in the docstrings of src/ too. The fixtures of tests/ are in its own conftest.py."""
+
+import os
+import sys
 
 import pytest
 import torch
+
+# ONNX Runtime and OpenVINO report to their makers when they are imported. OpenVINO has a stub for a missing module.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,9 @@ NEED := sh $(HERE)/need.sh
 CHROMIUM ?= $(firstword $(foreach name,chromium chromium-browser google-chrome,$(shell command -v $(name))) chromium)
 TORCH = $(shell $(BIN)/python -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
 
+# Or ONNX Runtime reports to its maker.
+export ORT_DISABLE_TELEMETRY := 1
+
 .PHONY: elsewhere elsewhere-python elsewhere-node elsewhere-cpp elsewhere-browser elsewhere-c elsewhere-casadi
 
 elsewhere: elsewhere-c elsewhere-casadi elsewhere-python elsewhere-node elsewhere-cpp elsewhere-browser

@@ -79,8 +79,8 @@ def spread_model(dtype, width):
 
 @slow
 @pytest.mark.parametrize("rows", [None, 50])
-def test_openvino_loses_little_and_about_what_the_report_says(rows, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # or importing OpenVINO would report to its maker
+def test_openvino_loses_little_and_about_what_the_report_says(rows, tmp_path):
+    assert sys.modules["openvino_telemetry"] is None
     openvino = pytest.importorskip("openvino")
     model, x = spread_model(torch.float64, 30)
     report = covary.export(model, tmp_path / "gp.onnx", rows=rows)

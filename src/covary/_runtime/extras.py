@@ -1,5 +1,6 @@
 """Optional dependencies, imported when they are first needed."""
 
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -9,6 +10,9 @@ from typing import Any
 
 def require(module: str, extra: str, purpose: str) -> Any:
     """The module, or an error that says which extra brings it."""
+    if module == "onnxruntime" and module not in sys.modules:
+        # It reports to its maker from the moment that it is loaded, and the user has asked only for a file.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -1,6 +1,5 @@
 """The file formats: how a module is written to each, and how the file is run again in its real runtime."""
 
-import importlib.util
 import logging
 import warnings
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from covary._runtime.exclusion import exclusively
-from covary._runtime.extras import missing_extra
+from covary._runtime.extras import require
 from covary.deploy.formats import c_file, onnx_file, program, torchscript
 from covary.deploy.formats.base import Format
 
@@ -23,8 +22,7 @@ def format_of(path: Path) -> Format:
     if any("\ud800" <= letter <= "\udfff" for letter in str(path.resolve())):
         raise ValueError(f"No runtime opens {str(path)!a}, whose path is not valid UTF-8. Choose another.")
     for name in found.needs:
-        if importlib.util.find_spec(name) is None:
-            raise missing_extra(name, found.extra, f"Exporting to {path.suffix}")
+        require(name, found.extra, f"Exporting to {path.suffix}")
     return found
 
 
