@@ -1,6 +1,7 @@
 """Shifting or scaling inputs or targets changes a fit by that shift or scale alone."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -212,3 +213,36 @@ def test_a_variational_fit_does_not_shake_a_steep_mean():
         model.mean = covary.means.LinearMean(2)
         objectives.append(covary.fit(model, X, Y + slope * X[:, 0], max_iterations=60).objective)
     assert objectives[1] > objectives[0] - 1
+
+
+@pytest.mark.parametrize(("across", "up"), [(1e-40, 1.0), (1.0, 1e-30), (1e40, 1e40)])
+def test_units_may_be_atomic_or_astronomical(across, up):
+    expected = covary.fit(Exact(X, Y)).objective
+    close(covary.fit(Exact(across * X, up * Y)).objective + math.log(up), expected, 1e-6)
+
+
+@pytest.mark.parametrize("search", ["Newton", "Vecchia", "L-BFGS"])
+def test_a_linear_mean_may_be_far_from_the_origin(search, tmp_path):
+    def fitted(origin):
+        model = Exact(X + origin, Y, solver=covary.solvers.Vecchia(10) if search == "Vecchia" else None).double()
+        model.mean = covary.means.LinearMean(2).double()
+        if search == "L-BFGS":
+            model.register_forward_hook(lambda *_: None)
+        return covary.fit(model, checkpoint=tmp_path / str(origin))
+
+    near, far, resumed = fitted(0), fitted(1e6), fitted(1e6)
+    close(far.objective, near.objective, 1e-6)
+    assert resumed.objective == far.objective
+    for found, expected in zip(far.estimates["mean.weights"], near.estimates["mean.weights"], strict=True):
+        close(found, expected, 0.02)
+
+
+def test_a_linear_means_errors_are_those_of_generalized_least_squares():
+    model = Exact(x := X + 50, Y)
+    model.mean = covary.means.LinearMean(2)
+    found = covary.fit(model).estimates
+    design = torch.cat([x, torch.ones_like(x[:, :1])], -1)
+    covariance = model.kernel(x).to_dense() + model.likelihood.noise * torch.eye(len(x))
+    expected = (design.T @ torch.linalg.solve(covariance, design)).inverse().diagonal().sqrt()
+    errors = torch.cat([found[name].standard_error.flatten() for name in ("mean.weights", "mean.bias")])
+    close(errors / expected, torch.ones(3), 1e-3)

@@ -24,7 +24,7 @@ Key = tuple[Any, ...]
 """A module's path, an attribute's name, and any positions in it. What is not in a module has None for its path."""
 State = dict[Key, Any]
 
-_BOOKKEEPING = vars(Module()).keys() - {"training"}
+_BOOKKEEPING = vars(Module()).keys() - {"training"} | {"_covary_fitted"}
 _CLASS_BOOKKEEPING = {
     *("__init__", "__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slotnames__"),
     *("__abstractmethods__", "_abc_impl", "__firstlineno__", "__static_attributes__", "_covary_uncalled"),

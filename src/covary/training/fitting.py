@@ -43,6 +43,7 @@ from covary.training.optimizers.lbfgs import Outcome
 from covary.training.promotion import promote
 from covary.training.search import Search
 from covary.training.standard_errors import Estimate, as_table, estimates
+from covary.training.starts.defaults import recording_fitted
 from covary.training.state import structure
 from covary.training.stochastic.families import (
     call_on_two_rows,
@@ -293,7 +294,7 @@ def _fit_exact(
         return model.train()(*model.train_inputs or ()).variance
 
     _begin(objective, Rows.of(model).tensors, asdict(options) | {"solver": solver}, checkpoint, call)
-    with divided(model.train(), objective) as (own, sample):
+    with recording_fitted(model), divided(model.train(), objective) as (own, sample):
         search = Search(model, own, bar, checkpoint)
         try:
             outcome = search.run(

@@ -32,6 +32,7 @@ from covary.training.optimizers import lbfgs, newton
 from covary.training.optimizers.landscape import Landscape, Progress, agree, direct_equivalent
 from covary.training.optimizers.lbfgs import Outcome
 from covary.training.standard_errors import has_few_parameters, observed_information, standard_errors
+from covary.training.starts.defaults import fitted_parameters, reset
 from covary.training.starts.initializer import Initializer
 from covary.training.starts.screening import best_start
 from covary.training.state import State, restore, snapshot
@@ -156,21 +157,27 @@ class Search:
     @torch.no_grad()
     def _start(self, restarts: int, max_iterations: int, seed: int, sample: Sample | None) -> Landscape:
         """Set up the coordinates, choose the best start, and place the restarts around it."""
-        start = None
+        start = earlier = None
         if self.checkpoint.saved is None:
+            if fitted := fitted_parameters(self.model):
+                earlier = Coordinates(self.objective).start
+                processes.broadcast_from_rank0([from_numpy(earlier)])
+                reset(fitted)
             with settings.debug(sample is None and settings.debug.on()):  # a sample is not the training inputs
                 start = Initializer(self.model, *(sample or (self.inputs, self.targets)))
                 start.first_guess()
                 broadcast_module(self.objective)
-                self._use(Coordinates(self.objective, start.scales, start.log_scales()))
+                self._use(start.coordinates(self.objective))
         self._open_stage(first := self.space.start)
         landscape = self._landscape(max_iterations)
         if start is not None and self.space.parameters:
             with self._threads():
-                first = best_start(start, landscape)
+                first = best_start(start, landscape, earlier)
         if self.best == -math.inf:  # the user's own values may work
             self.restore_best()
-            self._use(Coordinates(self.objective, {} if start is None else start.scales))
+            self._use(
+                Coordinates(self.objective) if start is None else start.coordinates(self.objective, with_periods=False)
+            )
             self._open_stage(first := self.space.start)
             landscape = self._landscape()
         if self.best == -math.inf:
@@ -260,6 +267,7 @@ class Search:
             "history": [*self.history],
             "box": [*map(from_numpy, (self.space.bounds[0], self.space.start, self.space.bounds[1]))],
             "scales": [axis.scale for axis in self.space.axes],
+            "centers": [self.space.centers.get(id(parameter)) for parameter in self.space.parameters],
             "model": model,
             "own_best": own_best,
             "is_direct": self.direct is not None,
@@ -272,7 +280,8 @@ class Search:
         restore(self.objective, saved["model"])
         trainable = [p for p in self.objective.parameters() if p.requires_grad and p.numel()]
         scales = dict(zip(map(id, trainable), saved["scales"], strict=True))
-        self._use(Coordinates(self.objective, scales, scales))
+        centers = {id(p): at for p, at in zip(trainable, saved.get("centers", ()), strict=False) if at is not None}
+        self._use(Coordinates(self.objective, scales, scales, centers))
         lower, self.space.start, upper = map(_as_array, saved["box"])
         self.space.bounds, is_current = (lower, upper), self.checkpoint.version > 1
         if not self._reproduces(saved) and (is_current or not exact_may_differ(self.objective, self._solver())):

@@ -67,9 +67,11 @@ def standard_errors(
     if free.any() and np.isfinite(block := information[free][:, free]).all():
         size = np.sqrt(diagonal[free])
         spectrum, basis = np.linalg.eigh(block / size / size[:, None])
+        if space.shear is not None:  # a bias is then a combination of coordinates
+            basis = size[:, None] * space.shear[free][:, free].toarray() / size @ basis
         is_flat, shares = spectrum <= accuracy, basis * basis
         variance = shares[:, ~is_flat] @ (1 / spectrum[~is_flat])
-        errors[free] = np.where(shares[:, is_flat].sum(-1) > 1e-3, math.inf, np.sqrt(variance) / size)
+        errors[free] = np.where(shares @ is_flat > 1e-3 * shares.sum(-1), math.inf, np.sqrt(variance) / size)
     errors[space.is_positive & (errors > _MAX_LOG_ERROR)] = math.inf
     errors[at_bound] = math.nan
     return errors * np.exp(vector * space.scale * space.is_positive)
@@ -87,10 +89,10 @@ def estimates(model: torch.nn.Module, space: Coordinates, errors: np.ndarray) ->
     """The present value and the error of each parameter, by the name under which the model gives its value."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     found, parts = {}, torch.from_numpy(errors).split([*space.sizes.values()])
-    for own_name, parameter, value, error in zip(space.sizes, space.parameters, space.values(), parts, strict=True):
-        path, dot, last = names.get(id(parameter), own_name).rpartition(".")
+    for own_name, axis, value, error in zip(space.sizes, space.axes, space.values(), parts, strict=True):
+        path, dot, last = names.get(id(axis.parameter), own_name).rpartition(".")
         value = value.detach().cpu().to(torch.float64, copy=True)
-        found[path + dot + last.removeprefix("raw_")] = Estimate(value, error.view(value.shape))
+        found[path + dot + last.removeprefix("" if axis.is_raw else "raw_")] = Estimate(value, error.view(value.shape))
     return found
 
 

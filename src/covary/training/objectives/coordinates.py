@@ -7,6 +7,7 @@ small for a lengthscale of 1,000, and a noise that reaches its floor never leave
 import copy
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from covary._runtime.tensors import widest_dtype
 from covary.constraints import Interval
+from covary.means import LinearMean
 from covary.module import Attribute, Module
 from covary.module.base import constraint_of
 
@@ -84,7 +86,8 @@ class _Axis:
         self.parameter = module.get_parameter(raw)
         self.constraint = constraint_of(module, raw) if isinstance(module, Module) else None
         self.low, self.high = _allowed_range(module, raw)
-        if lacks_inverse(self.constraint):
+        self.is_raw = lacks_inverse(self.constraint)
+        if self.is_raw:
             self.constraint = None  # without an inverse, only the raw value can be searched
             self.low, self.high = np.full_like(self.low, -math.inf), np.full_like(self.high, math.inf)
         self.logarithmic = bool((self.low >= 0).all())
@@ -107,16 +110,22 @@ class Coordinates:
         model: Any module.
         scales: The typical step in each parameter that may be negative. By default 1.
         log_scales: The typical step in the logarithm of each positive one. By default 1.
+        centers: For the unbounded weights ``[..., d, 1]`` of a linear mean, a point of that shape. The coordinate of
+            its bias is then the mean at that point: far from the origin, a weight could not move without the bias.
 
     Attributes:
         sizes: The number of coordinates of each parameter, by its name, in the order of the vector.
         is_positive: ``[k]``, whether a coordinate is a logarithm.
         scale: ``[k]``, the factor that takes it to the value or its logarithm.
+        shear: Where there are ``centers``, the sparse ``[k, k]`` matrix that takes ``vector * scale`` to the values or
+            their logarithms.
         start: ``[k]``.
         bounds: The lower and upper bounds ``[k]``, which may be infinite.
     """
 
-    def __init__(self, model: torch.nn.Module, scales: Scales = _NONE, log_scales: Scales = _NONE) -> None:
+    def __init__(
+        self, model: torch.nn.Module, scales: Scales = _NONE, log_scales: Scales = _NONE, centers: Scales = _NONE
+    ) -> None:
         self.axes, self.sizes = [], {}
         for path, parameter in model.named_parameters():
             if parameter.requires_grad and parameter.numel():
@@ -127,17 +136,38 @@ class Coordinates:
         self.is_positive = self._joined(axis.logarithmic for axis in self.axes) > 0
         self.scale = self._joined(axis.scale for axis in self.axes)
         low, high = self._joined(axis.low for axis in self.axes), self._joined(axis.high for axis in self.axes)
+        self.centers, self.shear = centers, self._shear(model, centers)
         value = self._joined(self.values())
-        value = np.where(self.is_positive, np.maximum(value, np.minimum(high, 1) * 1e-30), value)
+        value = np.where(self.is_positive & (value <= 0), np.minimum(high, 1) * 1e-30, value)
         with np.errstate(divide="ignore", invalid="ignore"):
             box = np.stack([low, np.clip(value, low, high), high])
-            lowest, self.start, highest = np.where(self.is_positive, np.log(box), box) / self.scale
+            lowest, start, highest = np.where(self.is_positive, np.log(box), box)
+        lowest, self.start, highest = lowest / self.scale, self.vector_at(start), highest / self.scale
         reach = np.where(self.is_positive, _MAX_LOG_CHANGE / self.scale, math.inf)
         self.bounds = np.fmax(lowest, self.start - reach), np.fmin(highest, self.start + reach)
 
     def _joined(self, parts: Iterable[object]) -> np.ndarray:
         pairs = zip(parts, self.parameters, strict=True)
         return np.concatenate([np.zeros(0), *(np.full(p.shape, _as_array(part)).ravel() for part, p in pairs)])
+
+    def _shear(self, model: torch.nn.Module, centers: Scales) -> Any:
+        lines = [m for m in model.modules() if isinstance(m, LinearMean) and id(m.weights) in centers]
+        lines = [line for line in lines if line.bias is not None and line.bias.requires_grad]  # weights may be tied
+        if not lines:
+            return None
+        from scipy import sparse  # loading it takes a while
+
+        parts = np.split(np.arange(len(self.scale)), np.cumsum([*self.sizes.values()])[:-1])
+        index = {id(p): part.reshape(p.shape) for p, part in zip(self.parameters, parts, strict=True)}
+        shear = sparse.lil_array(sparse.identity(len(self.scale)))
+        for line in lines:
+            rows, columns = np.broadcast_arrays(index[id(line.bias)][..., None], index[id(line.weights)])
+            shear[rows.ravel(), columns.ravel()] = -np.full(rows.shape, _as_array(centers[id(line.weights)])).ravel()
+        return shear.tocsr()
+
+    def vector_at(self, plain: np.ndarray) -> np.ndarray:
+        """The vector for the same point in coordinates without scales or centers."""
+        return (plain if self.shear is None else 2 * plain - self.shear @ plain) / self.scale
 
     def values(self) -> list[Tensor]:
         """The parameters' present constrained values, with their graph."""
@@ -149,15 +179,19 @@ class Coordinates:
         has_run_off = self.is_positive & (np.abs(vector - self.start) * self.scale >= _MAX_LOG_CHANGE - 1e-5)
         return (gap <= 1e-6) & ~has_run_off
 
-    def _raws(self, point: Tensor) -> list[Tensor]:
-        parts = zip(self.axes, (point * torch.from_numpy(self.scale)).split([*self.sizes.values()]), strict=True)
+    def _plain(self, vector: np.ndarray) -> Tensor:
+        """The inverse of `vector_at`."""
+        return torch.from_numpy(vector * self.scale if self.shear is None else self.shear @ (vector * self.scale))
+
+    def _raws(self, plain: Tensor) -> list[Tensor]:
+        parts = zip(self.axes, plain.split([*self.sizes.values()]), strict=True)
         return [axis.raw((part.exp() if axis.logarithmic else part).view(axis.parameter.shape)) for axis, part in parts]
 
     def assign(self, vector: np.ndarray) -> None:
         """Set the model's parameters to this vector."""
         if not self.parameters:
             return
-        raws, first = self._raws(torch.from_numpy(vector)), self.parameters[0]
+        raws, first = self._raws(self._plain(vector)), self.parameters[0]
         if first.device.type != "cpu":  # one copy, since each makes the host wait
             joined = torch.cat([raw.flatten() for raw in raws]).to(widest_dtype(*(p.dtype for p in self.parameters)))
             parts = joined.to(first.device, non_blocking=True).split([*self.sizes.values()])
@@ -168,9 +202,10 @@ class Coordinates:
     @torch.enable_grad()
     def gradient(self, by_raw: Tensor, vector: np.ndarray) -> np.ndarray:
         """The gradient ``[k]`` in the coordinates at this vector, from that in the raw parameters."""
-        position = torch.from_numpy(vector).clone().requires_grad_()
-        raws = torch.cat([raw.flatten() for raw in self._raws(position)])
-        return torch.autograd.grad((raws * by_raw).sum(), position)[0].numpy()
+        plain = self._plain(vector).requires_grad_()
+        raws = torch.cat([raw.flatten() for raw in self._raws(plain)])
+        by_plain = torch.autograd.grad((raws * by_raw).sum(), plain)[0].numpy()
+        return (by_plain if self.shear is None else by_plain @ self.shear) * self.scale
 
     def random_restart(self, center: np.ndarray, generator: torch.Generator) -> np.ndarray:
         """A random point around this one. Network weights and other unbounded parameters stay where they are."""

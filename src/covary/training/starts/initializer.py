@@ -21,7 +21,7 @@ from covary.likelihoods.noise_models import HeteroskedasticNoise, HomoskedasticN
 from covary.means import ConstantMean, LinearMean, MultitaskMean
 from covary.module import Module
 from covary.module.base import constraint_of
-from covary.training.objectives.coordinates import Coordinates, allowed_range, lacks_inverse
+from covary.training.objectives.coordinates import Coordinates, allowed_range, bounds_of, lacks_inverse
 from covary.training.starts import periods
 from covary.training.starts.defaults import default_values, is_at_default
 from covary.training.starts.inducing import spread_if_cornered
@@ -64,6 +64,10 @@ class Initializer:
         }
         self.scales: dict[int, Tensor] = {}
         """For each mean parameter, by its ``id``, the change that moves the mean by one standard deviation."""
+        self.centers: dict[int, Tensor] = {}
+        """For the weights of each linear mean whose bias can follow them freely, the average of its features."""
+        self.stretches: dict[int, Tensor] = {}
+        """How many times longer those weights' steps are when it does."""
         self.chosen: dict[tuple[Any, str], Tensor] = {}
         """The parameters that have been given a value, by their module and the name of that value."""
         self.multitask = len(prior.event_shape) == 2
@@ -130,12 +134,14 @@ class Initializer:
             if isinstance(kernel, Kernel) and kernel.has_lengthscale and not isinstance(kernel, kernels.PeriodicKernel):
                 self._start_shape(kernel, length)
 
-    def log_scales(self) -> dict[int, Tensor]:
-        """The natural step in the logarithm of each period and frequency, at their present values."""
-        return {id(peak.parameter): peak.width for peak in periods.peaks(self.features)}
+    def coordinates(self, module: torch.nn.Module, with_periods: bool = True) -> Coordinates:
+        """The module's coordinates. Any period or frequency takes steps of the width of its present peak."""
+        scales = self.scales | {key: stretch * self.scales[key] for key, stretch in self.stretches.items()}
+        peaks = periods.peaks(self.features) if with_periods else []
+        return Coordinates(module, scales, {id(peak.parameter): peak.width for peak in peaks}, self.centers)
 
     def raw_scales(self) -> dict[int, Tensor]:
-        """Those steps and the `scales`, for an optimizer that moves the raw parameters."""
+        """The `scales` and the steps of periods and frequencies, for an optimizer that moves the raw parameters."""
         return self.scales | {id(peak.parameter): peak.raw_width() for peak in periods.peaks(self.features)}
 
     def _is_free(self, module: Module, name: str) -> bool:
@@ -215,6 +221,9 @@ class Initializer:
                 mean, "bias", level.unsqueeze(-1) - (center @ mean.weights.detach().cpu().double()).squeeze(-1)
             )
             self.scales[id(mean.bias)] = _mean_to_shape(std.unsqueeze(-1), mean.bias.shape)
+            if _is_unbounded(mean, "weights") and _is_unbounded(mean, "bias"):
+                self.centers[id(mean.weights)] = _mean_to_shape(center.mT, mean.weights.shape)
+                self.stretches[id(mean.weights)] = _mean_to_shape((size / width).mT, mean.weights.shape)
 
     def _guess(self, noise: Tensor, signal: Tensor, offset: Tensor) -> None:
         """Start the likelihood and the kernels, for these variances and this squared offset, each ``[...]``."""
@@ -374,6 +383,12 @@ def _record_features(model: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tupl
         prior = model(*inputs)
         prior.lazy_covariance_matrix.diagonal()  # a user's kernel calls its parts only when it is evaluated
     return seen, prior
+
+
+def _is_unbounded(module: Module, name: str) -> bool:
+    """Whether the module has a trainable parameter of this name, which may take any value."""
+    parameter = own_parameters(module).get(name)
+    return parameter is not None and parameter.requires_grad and all(b.isinf().all() for b in bounds_of(module, name))
 
 
 def _is_constant(kernel: Kernel) -> bool:

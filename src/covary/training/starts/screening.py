@@ -28,13 +28,31 @@ from covary.training.starts.saas import sparse_starts
 
 _PILOT_ROWS, _MAX_ROWS_WITHOUT_PILOT, _MANY_ROWS = 256, 320, 10_000
 _MAX_FINALISTS, _CLOSE = 3, 8.0  # all the rows may reverse a lead of that many nats on a few
+_STEPS_FROM_EARLIER = 5
 
 
-def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
-    """The vector from which to search an exact GP's objective, after ``start`` has made its first guess."""
+def best_start(start: Initializer, landscape: Landscape, earlier: np.ndarray | None = None) -> np.ndarray:
+    """The vector from which to search an exact GP's objective.
+
+    Args:
+        start: It has made its first guess.
+        landscape: The objective, in coordinates that start at that guess.
+        earlier: The result of an earlier fit, as values or their logarithms. It competes with the new starts, since a
+            part that was idle on other data has no gradient by which to return.
+    """
     space = landscape.space
     start.limit(space)
     proposals = Proposals(start, space)
+    if earlier is None:
+        return _best_new_start(start, landscape, proposals)
+    known = landscape.climb(np.clip(space.vector_at(earlier), *space.bounds), _STEPS_FROM_EARLIER)
+    space.assign(space.start)
+    new = _best_new_start(start, landscape, proposals)
+    return new if landscape.value(new) > known.value else known.vector
+
+
+def _best_new_start(start: Initializer, landscape: Landscape, proposals: Proposals) -> np.ndarray:
+    space = landscape.space
     saas = [_applied(guess, start, space) for guess in sparse_starts(start)]
     if not (proposals.lengths or proposals.periods or saas):
         return landscape.start
@@ -115,7 +133,7 @@ def _pilot_summits(
     inputs = tuple(each.index_select(-2, index) for each in start.inputs)
     noise = None if known_noise is None else known_noise.index_select(-1, index)
     with pilot_of(start.model, inputs, targets.index_select(axis, index), noise) as evidence:
-        own = Coordinates(evidence, start.scales, start.log_scales())
+        own = start.coordinates(evidence)
         proposals, found = Proposals(start, own), []
         try:
             # A forward may refuse any rows but its own.
@@ -137,7 +155,7 @@ def _pilot_summits(
 def _applied(guess: Callable[[], None], start: Initializer, space: Coordinates) -> np.ndarray:
     """The vector of the parameters that a function sets."""
     guess()
-    own = Coordinates(start.model, start.scales)
+    own = start.coordinates(start.model, with_periods=False)
     return _transferred(own.start, own, space)
 
 

@@ -120,10 +120,15 @@ def identify(space: Coordinates, traced: Sample, other: Sample) -> ElementaryMap
     owner = np.repeat(np.arange(len(traced.tensors)), [tensor.numel() for tensor in traced.tensors])
     votes = np.stack([np.bincount(owner, each)[owner] for each in fits])
     form = np.where(counts, (fits * votes).argmax(0), 1)
+    coefficient = coefficients[form[row], np.arange(len(row))]
+    if space.shear is not None:
+        matrix = type(space.shear)((coefficient, (row, column)), shape=(len(entries), len(theta)))
+        sheared = (matrix @ space.shear).tocoo()
+        row, column, coefficient = sheared.row.astype(int), sheared.col.astype(int), sheared.data
     return ElementaryMap(
-        np.concatenate([[0], counts.cumsum()]),
+        np.concatenate([[0], np.bincount(row, minlength=len(entries)).cumsum()]),
         column,
-        np.stack([coefficients[form[row], np.arange(len(row))], space.scale[column]], -1),
+        np.stack([coefficient, space.scale[column]], -1),
         (form[row] == 1) & is_positive[column],
         offsets[form, np.arange(len(form))],
         form == 0,
