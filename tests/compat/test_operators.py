@@ -152,6 +152,33 @@ def test_solve_and_logdet_and_their_gradients_never_form_a_structured_matrix(nam
         assert_close(STRUCTURED[name](scale).solve(rhs), expected[0], rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.parametrize("name", ["interpolated", "low rank"])
+def test_torchs_solve_and_logdet_use_the_structure_too(name, monkeypatch):
+    matrix = STRUCTURED[name](torch.tensor(1.5, dtype=torch.float64))
+    dense, rhs = matrix.to_dense(), random(matrix.shape[-1], 2)
+    vectors = random(*dense.shape[:-1])
+    assert_close(torch.linalg.solve(matrix, vectors), torch.linalg.solve(dense, vectors), rtol=1e-6, atol=1e-7)
+    evaluated, evaluate = [], Covariance.to_dense_checked
+    monkeypatch.setattr(Covariance, "to_dense_checked", lambda m, *c: evaluated.append(m.shape) or evaluate(m, *c))
+    found = torch.linalg.solve(matrix, rhs), torch.logdet(matrix)
+    assert_close(found, (torch.linalg.solve(dense, rhs), dense.logdet()), rtol=1e-6, atol=1e-7)
+    assert dense.shape not in evaluated
+
+
+def test_torchs_solve_takes_a_matrix_that_is_not_symmetric():
+    x, z, rhs = random(3, 300, 1)
+    interpolated = kernels.GridInterpolationKernel(kernels.RBFKernel(), 20, grid_bounds=[(0, 1)])
+    for kernel in (interpolated, kernels.LinearKernel(), kernels.MaternKernel()):
+        matrix = kernel.double()(x, z).add_jitter(20.0)
+        assert_close(torch.linalg.solve(matrix, rhs), torch.linalg.solve(matrix.to_dense(), rhs))
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sqrt"])
+def test_a_function_of_a_diagonal_matrix_is_diagonal(name):
+    matrix, expected = ops.DiagLinearOperator(D), getattr(D, name)().diag()
+    assert_close([getattr(matrix, name)().to_dense(), getattr(torch, name)(matrix).to_dense()], [expected] * 2)
+
+
 def test_the_real_linear_operators_matrices_mix_in_from_covarys_side():
     gram, other = kernels.RBFKernel().double()(random(4, 2)), theirs.DiagLinearOperator(D)
     for ours in (gram, ops.DenseLinearOperator(A)):

@@ -71,6 +71,17 @@ def test_an_assigned_strategy_predicts_until_the_mode_changes():
     assert_close(model.train().eval()(Z).mean, by_formula(model)[1])
 
 
+def test_a_patch_of_the_class_counts_for_every_model_while_it_lasts(monkeypatch):
+    model, unpatched = Model(), DefaultPredictionStrategy.exact_predictive_mean
+    before = model(Z).mean
+    with monkeypatch.context() as patch:
+        patch.setattr(DefaultPredictionStrategy, "exact_predictive_mean", lambda *given: unpatched(*given) + 7)
+        assert_close(model(Z).mean, by_formula(model)[1] + 7)
+        with pytest.raises(covary.errors.ExportError, match=r"DefaultPredictionStrategy\.exact_predictive_mean"):
+            covary.freeze(model)
+    assert_close(model(Z).mean, before)
+
+
 def test_freezing_refuses_either_by_name():
     model = Model()
     model.prediction_strategy = Shifted([X], model.forward(X), Y, model.likelihood)

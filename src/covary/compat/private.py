@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covary import linalg
 from covary.compat.fantasies import taking_noise
-from covary.compat.operators.kinds import kronecker_factors
+from covary.compat.operators.kinds import DiagLinearOperator, kronecker_factors
 from covary.constraints import Interval
 from covary.covariance import Constant, Covariance, Dense, Diagonal, Product, Sum, as_covariance
 from covary.covariance.tasks import BlockDiagonal, Kronecker
@@ -38,11 +38,13 @@ def _remembering(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_call(fallback: Callable[..., Any]) -> Callable[..., Any]:
-    """``kernel``, ``x1``, ``x2`` and ``tensor``. They are no properties, since a node may use such a name itself."""
+    """Members that only some matrices have. They are no properties, since a node may use such a name itself."""
 
     def __getattr__(self: Covariance, name: str) -> Any:
         if name == "tensor":  # GPyTorch evaluates most kernels to a dense operator
             return self.to_dense()
+        if name in ("exp", "log", "sqrt", "inverse") and isinstance(self, DiagLinearOperator):
+            return getattr(DiagLinearOperator(self.diagonal()), name)
         if name not in ("kernel", "x1", "x2") or self not in _CALLS:
             return fallback(self, name)
         kernel, x1, x2 = _CALLS[self]
@@ -103,7 +105,11 @@ _MEMBERS: dict[type, dict[str, Any]] = {
         "_MultivariateNormal__unbroadcasted_scale_tril": None,  # no factor is ever stored
     },
     MultitaskMultivariateNormal: {"_output_shape": property(attrgetter("mean.shape"))},
-    Covariance: {"__getattr__": _with_call(vars(Covariance)["__getattr__"]), "solve_triangular": _solve_triangular},
+    Covariance: {
+        "__getattr__": _with_call(vars(Covariance)["__getattr__"]),
+        "solve_triangular": _solve_triangular,
+        "_cholesky_solve": lambda factor, rhs, upper=False: torch.cholesky_solve(rhs, factor.to_dense(), upper),
+    },
     Diagonal: {"_diag": property(attrgetter("tensor"))},
     Sum: {"linear_ops": property(_operands), "linear_op": property(_without_noise)},
     Product: {"base_linear_op": property(lambda node: node.parts[0])},

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 import covary.covariance as nodes
 from covary._runtime.capture import capturing, static_shape
 from covary._runtime.tensors import broadcast_shapes, cast, exact_constant, exact_product, promoted, widest_dtype
-from covary.covariance.algebra import Algebra
+from covary.covariance.algebra import STRUCTURE_RULES, Algebra
 from covary.covariance.batch_ops import Expansion, Fold
 from covary.covariance.blocks import map_rows
 from covary.covariance.indexing import index
@@ -431,6 +431,8 @@ class Covariance(Algebra):
             return getattr(args[0], name)(*args[1:])
         if not kwargs and len(args) == 2 and func.__name__ in _REFLECTED:
             return getattr(args[1], f"__r{name}__")(args[0])
+        if not kwargs and func in (torch.linalg.solve, torch.logdet) and _is_solved_by_structure(*args):
+            return args[0].solve(args[1]) if len(args) == 2 else args[0].logdet()
         args, kwargs = tree_map_only(Covariance, Covariance.to_dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -438,8 +440,17 @@ class Covariance(Algebra):
         return self.to(torch.float32)
 
 
-_LAZY_FUNCTIONS = {"add", "sub", "mul", "div", "matmul", "permute", "transpose", "unsqueeze"}
+_LAZY_FUNCTIONS = {"add", "sub", "mul", "div", "exp", "log", "matmul", "permute", "transpose", "unsqueeze"}
 _REFLECTED = {name for op in ("add", "sub", "mul", "matmul") for name in (op, f"__{op}__")}
+
+
+def _is_solved_by_structure(matrix: Any, rhs: Any = None) -> bool:
+    """Torch's functions take any square matrix, and only a sum that has a solver is known to be symmetric."""
+    if capturing() or not isinstance(matrix, Covariance) or not isinstance(node := matrix.as_node(), nodes.Sum):
+        return False
+    if rhs is not None and (not isinstance(rhs, Tensor) or (rhs.dim() > 1 and rhs.shape == node.shape[:-1])):
+        return False  # torch reads the last as a batch of vectors
+    return node.is_square and any(rule(node) is not None for rule in STRUCTURE_RULES)
 
 
 def as_covariance(matrix: Any) -> Covariance:

@@ -126,6 +126,13 @@ class DefaultPredictionStrategy(NotState):
         return Reduced(prior, cross, None, [root.mT], like.dtype)
 
 
+# Some packages patch the class itself, to change what every model predicts.
+_UNPATCHED = {
+    name: vars(DefaultPredictionStrategy)[name]
+    for name in ("exact_prediction", "exact_predictive_mean", "exact_predictive_covar", "mean_cache", "covar_cache")
+}
+
+
 class _View(DefaultPredictionStrategy):
     """The strategy of a cached posterior. It computes nothing until it is read, and keeps neither of the two alive."""
 
@@ -165,6 +172,9 @@ def customization(model: Any) -> str | None:
     for name in HOOKS:
         if is_overridden(model, name):
             return name
+    for name, member in _UNPATCHED.items():
+        if getattr(DefaultPredictionStrategy, name) is not member:
+            return f"DefaultPredictionStrategy.{name}"
     return None
 
 

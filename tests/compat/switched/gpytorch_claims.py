@@ -293,3 +293,15 @@ def claim_the_mean_of_independent_tasks_follows_an_assigned_loc():
     joint = gpytorch.distributions.MultitaskMultivariateNormal.from_independent_mvns([Model().eval()(Z)] * 2)
     joint.loc = X.T.flatten()
     close((joint.mean, joint.as_interleaved().mean), (X, X))
+
+
+def claim_a_result_that_is_diagonal_has_the_functions_of_one():
+    doubled = operators.DiagLinearOperator(Y) * 2
+    close(doubled.exp().to_dense(), (2 * Y).exp().diag())
+    close(torch.log(doubled).to_dense(), (2 * Y).log().diag())
+    assert isinstance(doubled.sqrt().inverse(), operators.DiagLinearOperator)
+
+
+def claim_a_factor_solves_with_the_matrix_that_it_came_from():
+    matrix = Model().kernel(X).add_jitter(0.1)
+    close(matrix.cholesky()._cholesky_solve(Z), torch.linalg.solve(matrix.to_dense(), Z))

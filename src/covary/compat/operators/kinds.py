@@ -88,6 +88,14 @@ class DiagLinearOperator(TriangularLinearOperator):
         """The diagonal matrix of square roots."""
         return DiagLinearOperator(self.diagonal().sqrt())
 
+    def exp(self) -> "DiagLinearOperator":
+        """The diagonal matrix of exponentials. Unlike a tensor's, the other entries stay zero."""
+        return DiagLinearOperator(self.diagonal().exp())
+
+    def log(self) -> "DiagLinearOperator":
+        """The diagonal matrix of logarithms. Unlike a tensor's, the other entries stay zero."""
+        return DiagLinearOperator(self.diagonal().log())
+
 
 class ConstantDiagLinearOperator(DiagLinearOperator):
     """``c I``.
