@@ -62,9 +62,8 @@ class LayerMultitaskNormal(LayerNormal, MultitaskMultivariateNormal):
             return super().in_other_layout()
         # Reordering the covariance copies its features t times, and the next layer reads only the moments.
         other = object.__new__(type(self))
-        vars(other).update(
-            vars(self), loc=self.mean.transpose(-1, -2).flatten(-2), _interleaved=False, _covary_interleaved=self
-        )
+        vars(other).update(vars(self), loc=self.mean.transpose(-1, -2).flatten(-2), _interleaved=False)
+        other._covary_interleaved = self
         del other.lazy_covariance
         return other
 
