@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from covary import kernels
+from covary import kernels, likelihoods
 from covary import operators as ops
 from covary.covariance import Covariance
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -177,6 +177,17 @@ def test_torchs_solve_takes_a_matrix_that_is_not_symmetric():
 def test_a_function_of_a_diagonal_matrix_is_diagonal(name):
     matrix, expected = ops.DiagLinearOperator(D), getattr(D, name)().diag()
     assert_close([getattr(matrix, name)().to_dense(), getattr(torch, name)(matrix).to_dense()], [expected] * 2)
+
+
+def test_a_zero_without_a_shape_adds_nothing():
+    class Noiseless(likelihoods.noise_models.Noise):
+        def forward(self, *inputs, shape=None):
+            return ops.ZeroLinearOperator()
+
+    matrix, zero = ops.DenseLinearOperator(BLOCKS), ops.ZeroLinearOperator()
+    observed = likelihoods._GaussianLikelihoodBase(Noiseless())(MultivariateNormal(0 * D, A))
+    assert_close([(matrix + zero).to_dense(), (zero + matrix).to_dense()], [BLOCKS, BLOCKS])
+    assert_close(observed.covariance_matrix, A)
 
 
 def test_the_real_linear_operators_matrices_mix_in_from_covarys_side():

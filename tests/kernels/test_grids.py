@@ -47,6 +47,13 @@ def test_the_utilities_give_gpytorch_s_numbers():
         assert_close(getattr(grids, name)(*arguments), getattr(theirs.grid, name)(*arguments))
 
 
+@pytest.mark.parametrize("shape", [(2, 1), (10, 2), (100, 3)])
+def test_the_suggested_grid_is_large_enough_to_interpolate_from(shape):
+    x = torch.rand(shape)
+    kernel = K.GridInterpolationKernel(K.RBFKernel(), grids.choose_grid_size(x), num_dims=shape[1])
+    assert kernel.grid_sizes == [5] * shape[1] and (kernel(x).diagonal() > 0).all()
+
+
 def test_the_kernel_is_its_definition_whatever_the_axes_and_lengthscales():
     base = K.MaternKernel(1.5, ard_num_dims=2).initialize(lengthscale=torch.tensor([0.3, 1.0]))
     kernel = K.GridInterpolationKernel(base, [7, 600], grid_bounds=[(0, 1), (-1, 2)])

@@ -75,7 +75,7 @@ class _Switch(Loader):
             return
         if path in VERSIONS:
             import_module("covary.compat.private").attach()
-            vars(module)["__version__"] = VERSIONS[path]
+            vars(module).update(__version__=VERSIONS[path], __file__=import_module("covary").__file__)
         _look_up_in(module, [import_module(home) for home in SWITCHED[path].split()])
 
 

@@ -340,7 +340,7 @@ class Covariance(Algebra):
                 return self, nodes.Constant(other if other.dim() > 1 else other.reshape(1, 1))
             other = other.expand(*other.shape[:-2], *broadcast_shapes(other.shape[-2:], self.matrix_shape))
         other = as_covariance(other)
-        if capturing() or self.shape == other.shape:
+        if capturing() or self.shape == other.shape or isinstance(other, nodes.Constant):
             return self, other
         if broadcast_shapes(self.shape, other.shape)[-2:] == self.matrix_shape == other.matrix_shape:
             return self, other

@@ -66,7 +66,7 @@ def claim_both_names_give_the_same_objects():
 
 def claim_the_versions_are_those_of_the_interfaces():
     assert (gpytorch.__version__, linear_operator.__version__) == ("1.15.2", "0.6.1")
-    assert covary.__version__ != gpytorch.__version__
+    assert covary.__version__ != gpytorch.__version__ and gpytorch.__file__ == covary.__file__
 
 
 def claim_a_missing_path_does_not_reach_the_real_package():

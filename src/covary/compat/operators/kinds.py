@@ -132,7 +132,7 @@ class ZeroLinearOperator(LinearOperator):
     """A matrix of zeros.
 
     Args:
-        *sizes: Its shape ``[..., n, m]``.
+        *sizes: Its shape ``[..., n, m]``. Without one, it can be added to a matrix of any shape.
         dtype: The dtype of the entries.
         device: The device of the entries.
     """
@@ -141,7 +141,8 @@ class ZeroLinearOperator(LinearOperator):
 
     def __init__(self, *sizes: int, dtype: torch.dtype | None = None, device: Any = None) -> None:
         sides = (torch.zeros((*sizes[:-2], size, 1), dtype=dtype, device=device) for size in sizes[-2:])
-        self.sizes, self._covary_node = list(sizes), Zero(*sides)
+        self.sizes = list(sizes)
+        self._covary_node = Zero(*sides) if sizes else Constant(torch.zeros(1, 1, dtype=dtype, device=device))
 
 
 class RootLinearOperator(LinearOperator):

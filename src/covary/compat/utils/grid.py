@@ -24,10 +24,10 @@ def choose_grid_size(train_inputs: Tensor, ratio: float = 1.0, kronecker_structu
         kronecker_structure: If false, the axes are gridded separately, and each gets ``ratio * n`` nodes.
 
     Returns:
-        The number of nodes on each axis.
+        The number of nodes on each axis. It is at least 5, which cubic interpolation needs to cover the data.
     """
     count, dimensions = (len(train_inputs), 1) if train_inputs.dim() == 1 else train_inputs.shape[-2:]
-    return int(ratio * count ** (1 / dimensions)) if kronecker_structure else ratio * count
+    return max(int(ratio * count ** (1 / dimensions)) if kronecker_structure else ratio * count, 5)
 
 
 def scale_to_bounds(x: Tensor, lower_bound: float, upper_bound: float) -> Tensor:
