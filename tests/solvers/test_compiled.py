@@ -18,8 +18,10 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import covary
 from covary import kernels
+from covary._runtime import threads as runtime_threads
 from covary.covariance import Formula
 from covary.errors import NanError, NumericalWarning
+from covary.solvers.cholesky import solver as cholesky_solver
 from covary.solvers.compiled.description import describe
 
 TINY = {"COMPILED_TILE_RANGE": (3, 5), "COMPILED_WORK_ENTRIES": 1, "COMPILED_PARALLEL_ENTRIES": 0}
@@ -36,7 +38,7 @@ KERNELS = {
 
 
 def only_compiled():
-    return mock.patch("covary.solvers.cholesky.solver.log_density", side_effect=AssertionError("not compiled"))
+    return mock.patch.object(cholesky_solver, "log_density", side_effect=AssertionError("not compiled"))
 
 
 @contextmanager
@@ -100,7 +102,7 @@ def test_each_member_of_a_batch_has_its_own_points_and_weight(set_sizes):
 @pytest.mark.parametrize("has_openmp", [True, False])
 def test_the_result_does_not_depend_on_the_threads_to_the_last_bit(batch, has_openmp, set_sizes, monkeypatch):
     set_sizes(**TINY, COMPILED_UNINTERRUPTED_OPERATIONS=1)
-    monkeypatch.setattr("covary._runtime.threads._has_forked", not has_openmp)
+    monkeypatch.setattr(runtime_threads, "_has_forked", not has_openmp)
     model, results = usual(batch=batch), []
     for count in 1, 2, 3:
         with threads(count):
@@ -239,3 +241,17 @@ def test_an_elementary_function_is_right_to_rounding_and_keeps_nan(name, points,
     function = getattr(elementary, name)
     each, points = numba.njit(lambda x: function(x)), np.r_[points, math.nan]
     np.testing.assert_allclose([*map(each, points)], getattr(np, name)(points), rtol=5e-16, atol=absolute)
+
+
+def test_blas_is_held_to_one_thread_from_any_python_thread():
+    def counts():
+        with runtime_threads.one_blas_thread():
+            return {
+                each["num_threads"]
+                for each in threadpool_info()
+                if each["user_api"] == "blas" and "scipy" in each["filepath"]
+            }
+
+    counts()
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
+        assert counts() == pool.submit(counts).result() <= {1}

@@ -98,6 +98,14 @@ def _blas_libraries() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _set_threads(blas: Any, count: int) -> None:
+    # From 3.8 on, threadpoolctl gives OpenBLAS to the first thread that sets it, and ignores the other threads.
+    release = getattr(blas, "clear_controlling_thread", lambda force: None)
+    release(force=True)
+    blas.set_num_threads(count)
+    release(force=True)
+
+
 class _BlasLimit:
     """The setting is one for the whole process, so the first thread to enter changes it, and the last restores it."""
 
@@ -110,7 +118,7 @@ class _BlasLimit:
             if not self.users:
                 self.changed += [(blas, count) for blas in _blas_libraries() if (count := blas.num_threads or 1) > 1]
                 for blas, _ in self.changed:
-                    blas.set_num_threads(1)
+                    _set_threads(blas, 1)
             self.users += 1
 
     def __exit__(self, *error: object) -> None:
@@ -118,7 +126,7 @@ class _BlasLimit:
             self.users -= 1
             while self.changed and not self.users:
                 blas, count = self.changed.pop(0)
-                blas.set_num_threads(count)
+                _set_threads(blas, count)
 
 
 _blas_limit = _BlasLimit()
