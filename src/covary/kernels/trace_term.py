@@ -122,7 +122,8 @@ def bind_trace_terms(
         if hasattr(type(part), "_covary_approximates") and part.training:  # a miss on a module is slow
             term = _term_of(part)
             # Inside a user's kernel it has not run yet, so a term with no sides of its own stands in.
-            if term is None or (isinstance(term, TraceTerm) and term.prior_dist is term.variational_dist):
+            is_pending = term is None or (isinstance(term, TraceTerm) and term.prior_dist is term.variational_dist)
+            if is_pending and any(map(_may_defer_approximation, output.lazy_covariance.leaves())):
                 part.update_added_loss_term(TERM_NAME, TraceTerm(output, output, part.likelihood))
         terms += vars(part).get("_added_loss_terms", {}).values()
     first = next((term for term in terms if isinstance(term, TraceTerm)), None)  # it computes the whole sum
@@ -145,7 +146,7 @@ def keeping_trace_terms(kernel: torch.nn.Module, forward: Callable[..., Any]) ->
 def _run_keeping_terms(
     _kernel: Any, parts: list[Any], called_at: int, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """The kernel comes first, where `_may_hide_approximation` looks for it."""
+    """The kernel comes first, where `_may_defer_approximation` looks for it."""
     bound = [(part, term) for part in parts if getattr(term := _term_of(part), "bound_at", 0) > called_at]
     try:
         return forward(*args, **kwargs)
@@ -191,10 +192,15 @@ def _exact(node: Covariance) -> Covariance:
 
 def _may_hide_approximation(leaf: Leaf) -> bool:
     """Whether a user's code may have evaluated an `InducingPointKernel` to make this leaf."""
-    if isinstance(leaf, KernelCall):
-        callers = [arg for arg in getattr(leaf.forward, "args", ()) if isinstance(arg, torch.nn.Module)]
-        return not callers or any(hasattr(part, "_covary_approximates") for part in descendants(callers[0]))
-    return isinstance(leaf, Dense | Root)
+    return isinstance(leaf, Dense | Root) or _may_defer_approximation(leaf)
+
+
+def _may_defer_approximation(leaf: Leaf) -> bool:
+    """Whether this leaf is a user's ``forward`` that may call an `InducingPointKernel` when it runs."""
+    if not isinstance(leaf, KernelCall):
+        return False
+    callers = [arg for arg in getattr(leaf.forward, "args", ()) if isinstance(arg, torch.nn.Module)]
+    return not callers or any(hasattr(part, "_covary_approximates") for part in descendants(callers[0]))
 
 
 def _exact_by_second_call(model: Any, covariance: Covariance) -> Covariance:
