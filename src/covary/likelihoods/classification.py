@@ -265,11 +265,10 @@ def _refuse_both(kwargs: dict[str, Any]) -> None:
 def _features_last(likelihood: SoftmaxLikelihood, f: Tensor, batched: bool = False) -> Tensor:
     """``f`` as ``[..., n, features]``. If both last dimensions fit, ``batched`` says that features come first."""
     shape = static_shape(f)
-    fits_transposed = len(shape) > 1 and shape[-2] == likelihood.num_features
-    if shape[-1] == likelihood.num_features and not (batched and fits_transposed):
-        return f
-    if fits_transposed:
-        return f.transpose(-1, -2)
+    # The likelier dimension comes first, since a graph would fix the number of points if it were compared.
+    for dim in (-2, -1) if batched else (-1, -2):
+        if len(shape) >= -dim and shape[dim] == likelihood.num_features:
+            return f.transpose(-1, -2) if dim == -2 else f
     raise ShapeError(
         f"SoftmaxLikelihood expects {likelihood.num_features} latent functions, but got the shape {tuple(shape)}.\n"
         "Give the model that many outputs, or change num_features."
