@@ -291,7 +291,7 @@ class TwoFaced(kernels.RBFKernel):
 
 class Inside(theirs.Plain):
     def forward(self, x):
-        assert gpytorch.models.exact_prediction_strategies.DefaultPredictionStrategy
+        assert gpytorch.models.exact_prediction_strategies.SGPRPredictionStrategy
         return super().forward(x)
 
 
@@ -300,7 +300,7 @@ class Inside(theirs.Plain):
     [
         (lambda x, y: theirs.Plain(x, y, kernels.PiecewisePolynomialKernel(2)), r"covar_module \(Piecew.*coefficient"),
         (lambda x, y: theirs.Plain(x, y, kernels.ScaleKernel(TwoFaced())), r"base_kernel \(TwoFaced\).*differs"),
-        (Inside, r"model \(Inside\).*exact_prediction_strategies"),
+        (Inside, r"model \(Inside\).*SGPRPredictionStrategy"),
         (lambda x, y: SingleTaskGP(x, y[:, None].exp(), outcome_transform=Log()), r"model.outcome_transform \(Log\)"),
         (lambda x, y: SingleTaskGP(x, y[:, None], input_transform=Warp(2, [0])), r"model.input_transform \(Warp\)"),
     ],

@@ -58,7 +58,9 @@ class Rebinder(Rebuilder):
     def rebuilt_function(self, value: FunctionType) -> FunctionType:
         if is_plain_library(value):  # a decorator's wrapper
             return self.function(value, value.__globals__)
-        scope = {name: value.__globals__.get(name) for name in ("__name__", "__package__", "__file__")}
+        scope = {
+            name: value.__globals__[name] for name in value.__globals__.keys() & {"__name__", "__package__", "__file__"}
+        }
         scope["__builtins__"] = vars(builtins) | {"__import__": partial(importing, self.views)}
         result = self.function(value, scope)
         for name in names_in(value) & value.__globals__.keys():
