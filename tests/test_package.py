@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from inspect import isfunction
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,9 @@ def sources(folder):
 def test_every_size_is_read_where_it_is_used_so_that_a_test_can_change_it():
     source = "".join(sources("src").values())
     read = set(re.findall(r"\bsizes\.([A-Z]\w+)", source)) - {"NAME"}
+    read |= {
+        name for each in vars(sizes).values() if isfunction(each) for name in each.__code__.co_names if name.isupper()
+    }
     assert {name for name in vars(sizes) if name[0].isupper()} == read
     assert "sizes import" not in source and not re.findall(r"(?m)^\w.* = .*\bsizes\.[A-Z]", source)
 

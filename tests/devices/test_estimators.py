@@ -11,6 +11,7 @@ import covary
 from covary.cli import main
 from covary.errors import OutOfMemoryError
 from covary.sklearn import GPClassifier, GPRegressor
+from covary.training.optimizers import landscape
 
 X = np.random.default_rng(0).random((16, 1))
 Y = np.sin(6 * X[:, 0]) + 0.1 * np.random.default_rng(1).standard_normal(16)
@@ -47,7 +48,9 @@ def test_a_file_predicts_on_the_device_that_it_is_loaded_to(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [k if k == "dense" else pytest.param(k, marks=pytest.mark.slow) for k in KINDS])
-def test_an_estimator_fits_on_its_own_device_whatever_the_default(kind, tmp_path):
+def test_an_estimator_fits_on_its_own_device_whatever_the_default(kind, tmp_path, monkeypatch):
+    # The CPU then takes the same search. Its own stops elsewhere within the tolerance.
+    monkeypatch.setattr(landscape, "direct_objective", lambda *args: None)
     expected = outputs(fitted(kind))
     with second_device() as device:
         covary.save(fitted(kind, str(device)), tmp_path / "model.covary")

@@ -118,6 +118,9 @@ def oracle_of(part, way, model):
     theirs = built(part, gpytorch, hooked if way == "hook" else ways_to_change(part)[way])
     for name, parameter in model.named_parameters():
         theirs.get_parameter(name).data = parameter.detach().clone()
+    for name, bound in theirs.named_buffers():
+        if name.endswith("raw_noise_constraint.lower_bound"):  # which a fit moves
+            bound.copy_(model.get_buffer(name))
     return theirs
 
 

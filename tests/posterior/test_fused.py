@@ -10,6 +10,7 @@ from support.oracles import close
 
 import covary
 from covary import kernels
+from covary.covariance import reduced
 from covary.posterior.fused import Evaluated
 
 
@@ -93,7 +94,7 @@ def test_a_float32_model_has_the_gradients_of_its_float64_copy(noise, float32):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_many_variances_are_right_when_threads_share_the_rows(threads, set_sizes, monkeypatch):
     set_sizes(OPENBLAS_MIN_PRODUCTS=1, MIN_WHITENER_PANEL=8, FUSED_MAX_POINTS=0)
-    monkeypatch.setattr("covary.covariance.reduced.thread_count", lambda: threads)
+    monkeypatch.setattr(reduced, "thread_count", lambda: threads)
     (x, y), z = builders.data(30), builders.points(11)
     model = builders.Exact(x, y).eval()
     close(builders.Moments(model)(z), oracles.moments(model, x, y, z))

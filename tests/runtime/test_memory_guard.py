@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 from support.builders import Exact, Moments, family, loss
+from support.sizes import without_compiled_loops
 
 import covary
 from covary import settings
@@ -73,7 +74,9 @@ def test_every_family_is_refused_before_it_makes_a_matrix(name, tmp_path):
 
 def test_batch_and_dtype_count():
     single = needed(loss, model_of(N))
-    assert 1 < single < 1.2 and 3 * single < needed(loss, model_of(N, batch=(3,))) < 4 * single
+    assert 1 < single < 1.2 and needed(loss, model_of(N, batch=(3,))) == single  # large members go in turn
+    with without_compiled_loops():
+        assert 3 * single < needed(loss, model_of(N, batch=(3,))) < 4 * single
     assert needed(loss, model_of(2 * N).float()) == pytest.approx(2 * single, 0.01)
 
 

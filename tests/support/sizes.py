@@ -3,6 +3,7 @@
 from unittest import mock
 
 from covary._runtime import sizes
+from covary.solvers.cholesky import solver
 
 
 def changed_sizes(**values):
@@ -15,4 +16,4 @@ def changed_sizes(**values):
 
 def without_compiled_loops():
     """A context in which a dense step on the CPU takes the torch path, as on a GPU or with a user's kernel."""
-    return mock.patch("covary.solvers.cholesky.solver.compiled_log_density", return_value=None)
+    return mock.patch.object(solver, "compiled_log_density", return_value=None)

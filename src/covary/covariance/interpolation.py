@@ -27,7 +27,8 @@ def stencil(position: Tensor, size: int) -> tuple[Tensor, Tensor]:
     first = (position.detach().long() - 1).clamp(0, size - 4)
     t = position - (first + 1).to(position.dtype)
     s = 1 - t
-    cubic = 0.5 * torch.stack([-t * s * s, 2 + t * t * (3 * t - 5), 2 + s * s * (3 * s - 5), -t * t * s], -1)
+    outer = -t * s
+    cubic = 0.5 * torch.stack([outer * s, 2 + t * t * (3 * t - 5), 2 + s * s * (3 * s - 5), outer * t], -1)
     nearest = torch.stack([t <= -0.5, (t > -0.5) & (t < 0), (t > 1) & (t <= 1.5), t > 1.5], -1)
     weight = torch.where(((t < 0) | (t > 1)).unsqueeze(-1), nearest.to(t.dtype), cubic)
     return torch.stack([first + step for step in range(4)], -1), weight
