@@ -127,6 +127,13 @@ class DefaultPredictionStrategy(NotState):
         return Reduced(prior, cross, None, [root.mT], like.dtype)
 
 
+# Some packages patch the class itself, to change what every model predicts.
+_UNPATCHED = {
+    name: vars(DefaultPredictionStrategy)[name]
+    for name in ("exact_prediction", "exact_predictive_mean", "exact_predictive_covar", "mean_cache", "covar_cache")
+}
+
+
 class _View(DefaultPredictionStrategy):
     """The strategy of a cached posterior. It computes nothing until it is read, and keeps neither of the two alive."""
 
@@ -136,7 +143,7 @@ class _View(DefaultPredictionStrategy):
         self.likelihood, self._covary_options = model.likelihood, options
 
     @cached_property
-    def train_prior_dist(self) -> MultivariateNormal:  # type: ignore[override]
+    def train_prior_dist(self) -> MultivariateNormal:
         model = self._covary_model.eval.__self__  # the model itself, and not its proxy
         with torch.no_grad():
             return prior_at(model, *self.train_inputs, **self._covary_options)
@@ -166,6 +173,9 @@ def customization(model: Any) -> str | None:
     for name in HOOKS:
         if is_overridden(model, name):
             return name
+    for name, member in _UNPATCHED.items():
+        if getattr(DefaultPredictionStrategy, name) is not member:
+            return f"DefaultPredictionStrategy.{name}"
     return None
 
 

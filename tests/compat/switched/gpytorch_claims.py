@@ -66,7 +66,7 @@ def claim_both_names_give_the_same_objects():
 
 def claim_the_versions_are_those_of_the_interfaces():
     assert (gpytorch.__version__, linear_operator.__version__) == ("1.15.2", "0.6.1")
-    assert covary.__version__ != gpytorch.__version__
+    assert covary.__version__ != gpytorch.__version__ and gpytorch.__file__ == covary.__file__
 
 
 def claim_a_missing_path_does_not_reach_the_real_package():
@@ -293,3 +293,15 @@ def claim_the_mean_of_independent_tasks_follows_an_assigned_loc():
     joint = gpytorch.distributions.MultitaskMultivariateNormal.from_independent_mvns([Model().eval()(Z)] * 2)
     joint.loc = X.T.flatten()
     close((joint.mean, joint.as_interleaved().mean), (X, X))
+
+
+def claim_a_result_that_is_diagonal_has_the_functions_of_one():
+    doubled = operators.DiagLinearOperator(Y) * 2
+    close(doubled.exp().to_dense(), (2 * Y).exp().diag())
+    close(torch.log(doubled).to_dense(), (2 * Y).log().diag())
+    assert isinstance(doubled.sqrt().inverse(), operators.DiagLinearOperator)
+
+
+def claim_a_factor_solves_with_the_matrix_that_it_came_from():
+    matrix = Model().kernel(X).add_jitter(0.1)
+    close(matrix.cholesky()._cholesky_solve(Z), torch.linalg.solve(matrix.to_dense(), Z))

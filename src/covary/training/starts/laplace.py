@@ -16,8 +16,9 @@ def first_guess(start: Initializer) -> None:
         start.without_targets(1.0)
 
 
-def best_start(start: Initializer, landscape: Landscape) -> np.ndarray:
-    """The best of the starts that give all parts one scale, or one part a period."""
+def best_start(start: Initializer, landscape: Landscape, earlier: np.ndarray | None) -> np.ndarray:
+    """The best of the starts that give all parts one scale, or one part a period, and an ``earlier`` fit's result."""
     proposals = Proposals(start, landscape.space)
     candidates = [vector for group in proposals.openings() for vector in group] if proposals.periods else None
-    return max(candidates or proposals.plain(), key=landscape.value)
+    known = [] if earlier is None else [np.clip(landscape.space.vector_at(earlier), *landscape.space.bounds)]
+    return max([*(candidates or proposals.plain()), *known], key=landscape.value)
