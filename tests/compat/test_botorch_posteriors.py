@@ -35,6 +35,12 @@ def test_a_file_gives_the_posteriors_moments(build, tmp_path):
     torch.testing.assert_close(list(found), [want.mean.detach().squeeze(-1), want.variance.detach().squeeze(-1)])
 
 
+def test_a_preference_model_is_written_to_torchscript(tmp_path):
+    model = models.PairwiseGP(X, torch.tensor([[0, 1], [2, 3], [4, 1], [5, 2]]))
+    found, want = load(covary.export(model, tmp_path / "gp.pt").path)(QUERY), model.posterior(QUERY)
+    torch.testing.assert_close(list(found), [want.mean[:, 0].detach(), want.variance[:, 0].detach()])
+
+
 def test_the_likelihood_means_observation_noise():
     model = MODELS["log"]()
     _, variance = covary.freeze(model, likelihood=model.likelihood)(QUERY)

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from botorch import acquisition, models
 from botorch.fit import fit_gpytorch_mll
-from botorch.models.transforms import Log, Normalize
+from botorch.models.transforms import Log, Normalize, Standardize
 from botorch.optim import optimize_acqf
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
@@ -74,6 +74,14 @@ def claim_export_gives_the_posterior_in_the_original_units():
 def claim_export_keeps_a_nonlinear_transform():
     model = single(Y[:, :1].exp(), outcome_transform=Log())
     close(covary.freeze(model)(Z)[0], model.posterior(Z).mean[:, 0])
+
+
+def claim_export_keeps_the_transforms_of_a_model_that_only_holds_a_gp():
+    transforms = {"input_transform": Normalize(2, bounds=BOUNDS), "outcome_transform": Standardize(1)}
+    variational = models.SingleTaskVariationalGP(X, Y[:, :1], inducing_points=5, **transforms)
+    for model in (variational, models.ModelList(variational, single())):
+        expected, (mean, variance) = model.posterior(Z), covary.freeze(model)(Z)
+        close((mean.view(12, -1), variance.view(12, -1)), (expected.mean, expected.variance))
 
 
 def claim_covarys_own_surrogate_still_works():

@@ -1,5 +1,6 @@
 """Which package an object comes from. GPyTorch is recognized by name, and is never imported."""
 
+import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
@@ -53,8 +54,14 @@ def is_foreign(module: Any) -> bool:
 
 def _is_switched(part: Any) -> bool:
     """Whether it is a BoTorch model on covary's classes, whose ``posterior`` does more than calling it does."""
-    if not (derives_from(part, "botorch", "Model") and derives_from(part, "covary", "Module")):
+    if not derives_from(part, "botorch", "Model"):
         return False
+    if not derives_from(part, "covary", "Module"):  # it may hold a GP without being one, as a variational model does
+        inner = list(part.modules())
+        if derives_from(part, "covary") or any(hasattr(module, "_covary_pack") for module in inner):
+            return False
+        is_installed = package_of(sys.modules.get("gpytorch.module")) == "covary"
+        return is_installed and any(derives_from(module, "covary", "Module") for module in inner)
     own = (kind for kind in type(part).__mro__ if package_of(kind) == "botorch")
     is_botorchs = any(package_of(base) == "covary" for kind in own for base in kind.__mro__)
     if is_botorchs and hasattr(part, "models"):  # a list may hold covary's adapters, which pack themselves

@@ -123,6 +123,11 @@ def _unstandardized(transform: Any, posterior: Any, X: Tensor | None = None) -> 
     return type(posterior)(MultivariateNormal(mean.squeeze(-1), covariance))
 
 
+def _without_jitter(model: Any, x1: Tensor, x2: Tensor) -> Tensor:
+    """A ``PairwiseGP``'s prior covariance. BoTorch branches on whether it factorizes, which no file could do."""
+    return model.covar_module(x1, x2).to_dense()
+
+
 class WholeTranslator(Translator):
     """A `Translator` whose twins keep BoTorch's interface."""
 
@@ -136,4 +141,6 @@ class WholeTranslator(Translator):
             result.by_call = _inherits(result.model, _KRONECKER, "posterior")
         if _inherits(result, "Standardize", "untransform_posterior"):
             vars(result)["untransform_posterior"] = partial(_unstandardized, result)
+        if _inherits(result, "PairwiseGP", "_calc_covar"):
+            vars(result)["_calc_covar"] = partial(_without_jitter, result)
         return result
