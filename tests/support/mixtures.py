@@ -39,6 +39,10 @@ def fitted(x=X, y=Y, whole=False):
             members.append(Member(gp, observation, 10 * WEIGHTS[i], rows=rows))
         return Fit(members[::-1], -1.0, len(task.y), support=Support(lower=0, whole=whole))
 
+    return fitted_by(recipe, x, y)
+
+
+def fitted_by(recipe, x, y):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitting, "recipe_for", lambda task: recipe)
         return GPRegressor().fit(x, y)

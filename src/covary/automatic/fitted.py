@@ -13,6 +13,7 @@ from covary.automatic.heads import Predictions, Probabilities
 from covary.automatic.mixtures import Mixture
 from covary.automatic.predictions import Prediction
 from covary.automatic.summary import Summary, summarize
+from covary.automatic.terms import term_moments
 from covary.deploy.members import Packed
 from covary.errors import ExportError
 from covary.models import IndependentModelList
@@ -99,6 +100,10 @@ class Regression(Fitted):
         """Joint draws ``[m, count]`` of new observations."""
         pairs = zip(self.predict(x), self.mixtures, strict=True)
         return [prediction.sample(each.covariances(x), count, random) for prediction, each in pairs]
+
+    def terms(self, x: Tensor) -> list[dict[str, tuple[Tensor, Tensor]]]:
+        """The mean and the deviation ``[m]`` of each named term, such as the trend, as `term_moments` has them."""
+        return [term_moments(each.fit.members, each.inputs(x)) for each in self.mixtures]
 
     def leave_one_out(self) -> list[Prediction]:
         """Each training row's target given all the other rows, with the hyperparameters and the weights fixed."""

@@ -30,7 +30,9 @@ class _TableHead(Head):
         """Each member's latent mean and variance, and its covariance if that is asked for."""
         found, each = moments([complete])[0], []
         for i in range(self.count):
-            mean, *variance = (own if self.count == 1 else own[..., i] for own in found[: 1 + outputs.needed.variance])
+            mean, *variance = (
+                own if self.count == 1 else own[..., i] for own in found[: 1 + self.needs(outputs).variance]
+            )
             if variance:
                 variance = [variance[0] + missing_variance(x, getattr(self, f"effects_{i}"))]
             joint = [found[-1][..., i :: self.count, i :: self.count]] if outputs.covariance else []
@@ -41,8 +43,9 @@ class _TableHead(Head):
 class Predictions(_TableHead):
     """Gives the moments and quantiles of observations, in the targets' units. Several targets become tasks."""
 
-    def outputs(self, asked: Outputs) -> Outputs:
-        return asked._replace(needs_variance=asked.covariance or not all(each.is_linear for each in self.combiners))
+    def needs(self, outputs: Outputs) -> Outputs:
+        is_mean_alone = not (outputs.variance or outputs.covariance or outputs.quantiles)
+        return outputs._replace(variance=not (is_mean_alone and all(c.is_linear for c in self.combiners)), quantiles=())
 
     def around(self, moments: Predict, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
         complete = self.inputs(x := as_points(points[0]))

@@ -1,6 +1,5 @@
 """A target's predictive distribution: a weighted mixture of its members'. Exported files run the same code."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -12,12 +11,9 @@ from torch import Tensor
 
 from covary._runtime import sizes
 from covary._runtime.capture import capturing
-from covary._runtime.tensors import constant_like, exact_constant
+from covary._runtime.tensors import constant_like
 from covary.automatic.observations import Normal, Support
-from covary.deploy.quantiles import checked_levels, normal_scores
-
-_STEPS, _STEPS_IN_A_GRAPH = 60, 12
-_TOLERANCE = 1e-9  # in the log odds of a quantile's level
+from covary.deploy.quantiles import checked_levels, inverted, normal_cdf, normal_scores
 
 
 class Component(NamedTuple):
@@ -110,7 +106,7 @@ class Prediction:
         """The probability of at most ``y [..., m, q]``, before any clipping or rounding to the support."""
         scores, shares = zip(*(each.observation.scores(y, *each.normal) for each in self.components), strict=True)
         weights = torch.cat([each.weight * own for each, own in zip(self.components, shares, strict=True)])
-        return torch.erfc(torch.cat(scores, -1) * exact_constant(-math.sqrt(0.5), y)) @ (weights / 2)
+        return normal_cdf(torch.cat(scores, -1)) @ weights
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         """The values ``[..., m, q]`` below which the shares ``levels`` lie."""
@@ -122,37 +118,8 @@ class Prediction:
         lows, highs = zip(*(c.observation.quantile_bounds(scores, *c.normal) for c in self.components), strict=True)
         if len(lows) == 1 and (first.noise is None or first.observation.scales is None):
             return lows[0]
-        # A mixture's quantile lies among its components'. One of those may be many orders of magnitude away, so the
-        # search is on a scale that is logarithmic outside the bulk of the first, and heaviest, member.
-        bulk, _ = first.observation.quantile_bounds(constant_like([0.0, 1.0], scores), *first.normal)
-        center = bulk[..., :1]
-        unit = (bulk[..., 1:] - center).maximum(1e-9 * center.abs()).clamp_min(torch.finfo(center.dtype).tiny ** 0.25)
-        wanted = constant_like([math.log(level / (1 - level)) for level in levels], scores)
-
-        def value(u: Tensor) -> Tensor:
-            growth = u.exp()
-            return center + unit * (growth - 1 / growth) / 2
-
-        def excess(u: Tensor) -> Tensor:
-            below = self.cdf(value(u))
-            return (below.clamp_min(1e-30) / (1 - below).clamp_min(1e-16)).log() - wanted
-
-        ends = reduce(torch.minimum, lows), reduce(torch.maximum, highs)
-        return value(_root(excess, *(torch.asinh((self.support.clipped(end) - center) / unit) for end in ends)))
-
-
-def _root(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
-    """Where an increasing function is zero, or else the nearer end. The method is Anderson and Björck's (1973)."""
-    at_low, at_high = function(low), function(high)
-    old, new = torch.where(at_high <= 0, high, low), torch.where(at_low >= 0, low, high)
-    at_old, at_new = at_low.clamp_max(-1e-30), at_high.clamp_min(1e-30)
-    for _ in range(_STEPS_IN_A_GRAPH if capturing() else _STEPS):
-        point = new + (old - new) * at_new.abs() / (at_new.abs() + at_old.abs()).clamp_min(1e-30)
-        found = function(point)
-        if not capturing() and not ((found.abs() > _TOLERANCE) & ((point - new).abs() > 1e-14)).any():
-            return point
-        crossed = (found > 0) != (at_new > 0)
-        shrinkage = 1 - found.abs() / at_new.abs().clamp_min(1e-30)
-        at_old = torch.where(crossed, at_new, at_old * torch.where(shrinkage > 0.1, shrinkage, 0.1))
-        old, new, at_new = torch.where(crossed, new, old), point, found
-    return new
+        low, high = (self.support.clipped(reduce(*ends)) for ends in ((torch.minimum, lows), (torch.maximum, highs)))
+        bulk, _ = first.observation.quantile_bounds(constant_like([0.0, 1.0], scores), *first.normal)  # the heaviest's
+        return inverted(
+            self.cdf, constant_like(levels, scores), low, high, bulk[..., :1], bulk[..., 1:] - bulk[..., :1]
+        )

@@ -118,6 +118,11 @@ def has_components(mixture: Mixture, latent: MultivariateNormal) -> bool:
     return 0 <= axis < len(latent.batch_shape) and has_size(shape[axis], mixture.size)
 
 
+def mixed_in(model: torch.nn.Module, latent: MultivariateNormal) -> Mixture | None:
+    """The model's mixture, if its output ``latent`` still has the components."""
+    return mixture if (mixture := mixture_in(model)) is not None and has_components(mixture, latent) else None
+
+
 def has_layers(model: torch.nn.Module) -> bool:
     """Whether it holds a deep GP's layers, which sample."""
     return any(isinstance(module, DeepGPLayer) for module in model.modules())

@@ -286,7 +286,7 @@ def condition(pipeline: Pipeline, examples: Sequence[Tensor]) -> None:
     """Condition every member. ``examples`` may be empty."""
     with seeded(0, next(pipeline.buffers(), torch.empty(0, device="cpu")).device):  # a first call may draw features
         for member in pipeline.members:
-            member.condition(pipeline.outputs.needed, examples)
+            member.condition(pipeline.head.needs(pipeline.outputs), examples)
     pipeline.eval()
     if pipeline.outputs.gradients and any(part.route is Route.COUPLED for _, part in pipeline.posteriors()):
         raise ValueError("gradients=True needs a forward in which rows do not influence each other.")

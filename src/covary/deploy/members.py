@@ -16,8 +16,15 @@ from covary._runtime.registries import own_modules
 from covary._runtime.tensors import common_dtype
 from covary.deploy import calling
 from covary.deploy.gradients import Predict, with_input_gradients
-from covary.deploy.observations import WarpOnly, at_test_points, is_gaussian, observed_moments, with_nodes
-from covary.deploy.quantiles import checked_levels, normal_scores
+from covary.deploy.observations import (
+    WarpOnly,
+    at_test_points,
+    has_normal_noise,
+    is_gaussian,
+    observed_moments,
+    with_nodes,
+)
+from covary.deploy.quantiles import checked_levels, quantiles_of
 from covary.deploy.user_code import any_overrides_call, overrides_call
 from covary.errors import GPInputWarning, ShapeError
 from covary.likelihoods import (
@@ -53,19 +60,12 @@ class Outputs(NamedTuple):
     """Whether the gradients need the model's own ``torch.no_grad`` to be ignored."""
     quantiles: tuple[float, ...] = ()
     """Their levels."""
-    needs_variance: bool = False
-    """Whether the head needs the members' variances, even if none is returned."""
 
     @classmethod
     def asked(cls, variance: bool, covariance: bool, quantiles: Any, gradients: bool) -> "Outputs":
         """From the arguments of `freeze` and `export`."""
         levels = () if quantiles is None else checked_levels(quantiles, "quantiles")
         return cls(variance, covariance, gradients, quantiles=levels)
-
-    @property
-    def needed(self) -> "Outputs":
-        """What the members must compute."""
-        return self._replace(variance=self.variance or self.needs_variance or bool(self.quantiles))
 
     @property
     def names(self) -> list[str]:
@@ -90,8 +90,12 @@ class Head(torch.nn.Module):
             self.register_buffer(name, tensor.clone())
 
     def outputs(self, asked: Outputs) -> Outputs:
-        """What the members must compute, given what `freeze` or `export` was asked for."""
+        """What is returned, given what `freeze` or `export` was asked for."""
         return asked
+
+    def needs(self, outputs: Outputs) -> Outputs:
+        """What the members must compute for those outputs."""
+        return outputs
 
     def around(self, moments: Predict, points: Sequence[Tensor], outputs: Outputs) -> tuple[list[Tensor], bool]:
         """Every output except the gradients, and whether they have a task dimension, given the members' ``moments``."""
@@ -111,11 +115,7 @@ class Head(torch.nn.Module):
         return outputs.names
 
     def forward(self, moments: list[Tensor], outputs: Outputs) -> list[Tensor]:
-        if not outputs.quantiles:
-            return moments
-        mean, variance, *joint = moments
-        steps = variance.clamp_min(0).sqrt().unsqueeze(-1) * normal_scores(outputs.quantiles, mean)
-        return [mean, *[variance] * bool(outputs.variance), *joint, mean.unsqueeze(-1) + steps]
+        return moments
 
 
 class Packed(NamedTuple):
@@ -189,10 +189,9 @@ class Member(torch.nn.Module):
 
     def condition(self, outputs: Outputs, points: Sequence[Tensor] | None) -> None:
         """Precompute all that does not depend on the test points. The model must never change again."""
-        is_normal = is_gaussian(self.likelihood) and calling.mixture_in(self.model) is None
-        if outputs.quantiles and not is_normal:
-            raise ValueError("quantiles needs a normal prediction: no mixture, and only a Gaussian likelihood.")
-        if outputs.covariance and not is_normal:
+        if outputs.quantiles and not has_normal_noise(self.likelihood):
+            raise ValueError("quantiles needs a Gaussian likelihood, with or without a warp, or no likelihood.")
+        if outputs.covariance and not (is_gaussian(self.likelihood) and calling.mixture_in(self.model) is None):
             raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
         modules = list(self.modules())
         for part in (*calling.gps_in(self.model), *([] if self.likelihood is None else [self.likelihood])):
@@ -215,7 +214,7 @@ class Member(torch.nn.Module):
             return
         means_only = [module.noise_model for module in modules if isinstance(module, HeteroskedasticNoise)]
         # Under any other likelihood, the mean of an observation depends on the latent variance.
-        if is_gaussian(self.likelihood) and not (outputs.variance or outputs.covariance):
+        if is_gaussian(self.likelihood) and not (outputs.variance or outputs.covariance or outputs.quantiles):
             means_only.append(self.model)
         for gp in means_only:
             if (posterior := serving(gp).posterior) is not None:
@@ -276,15 +275,17 @@ class Member(torch.nn.Module):
         for gp, own, latent, observed in zip(models, likelihoods, latents, calling.flattened(given), strict=True):
             with nullcontext() if own is None else unvalidated():
                 found = observed_moments(own, observed, latent, outputs.variance)
-            mixture = calling.mixture_in(gp)
-            if mixture is not None and calling.has_components(mixture, latent):
+            if (mixture := calling.mixed_in(gp, latent)) is not None:
                 found = mixture.moments(found, latent)
-            elif mixture is not None and not self.is_custom:
+            elif calling.mixture_in(gp) is not None and not self.is_custom:
                 raise ShapeError(f"{type(gp).__name__}.forward must return its last layer's output, samples and all.")
             joint = [observed.as_interleaved().covariance_matrix] if outputs.covariance else []
-            each.append(([*found, *joint], len(latent.event_shape) > 1))
+            quantiles = [quantiles_of(observed, mixture, outputs.quantiles)] if outputs.quantiles else []
+            each.append(([*found, *joint, *quantiles], len(latent.event_shape) > 1))
         if isinstance(output, list | tuple) and len(each) == 1 and not each[0][1]:  # a list of one is one task
             moments, count = each[0][0], 1 + outputs.variance
+            if outputs.quantiles:
+                moments[-1] = moments[-1].unsqueeze(-2)
             return [([*(moment.unsqueeze(-1) for moment in moments[:count]), *moments[count:]], True)]
         return each
 

@@ -40,6 +40,13 @@ def is_gaussian(likelihood: Likelihood | None) -> bool:
     return isinstance(innermost(likelihood), _GaussianLikelihoodBase | None) and not warp_of(innermost(likelihood))
 
 
+def has_normal_noise(likelihood: Likelihood | None) -> bool:
+    """Whether observations are normal, at least after a warp."""
+    if isinstance(likelihood, LikelihoodList):
+        return all(map(has_normal_noise, likelihood.likelihoods))  # type: ignore[arg-type]
+    return isinstance(innermost(likelihood), _GaussianLikelihoodBase | WarpOnly | None)
+
+
 class WarpOnly(Likelihood):
     """Stands in for a warped likelihood that knows no noise at the test points."""
 

@@ -17,6 +17,7 @@ from covary.deploy.members import Head, Outputs
 from covary.deploy.observations import nodes_of, with_moments, with_nodes
 from covary.deploy.pinning import pin_defaults
 from covary.deploy.pipeline import anchor_again, apply_to_the_rest
+from covary.deploy.quantiles import quantiles_of
 from covary.errors import ExportError
 from covary.likelihoods import Likelihood
 from covary.posterior import PosteriorCache
@@ -81,15 +82,20 @@ class Original:
         if self.outputs.covariance:
             blocks = torch.stack([given.as_interleaved().covariance_matrix for given in observations], -1)
             found.append(torch.diag_embed(blocks).transpose(-2, -3).flatten(-2).flatten(-3, -2))
+        if levels := self.head.needs(self.outputs).quantiles:
+            rows = zip(models, latents, observations, strict=True)
+            own = [quantiles_of(given, calling.mixed_in(model, latent), levels) for model, latent, given in rows]
+            parts = [q if has or not listed else q.unsqueeze(-2) for q, has in zip(own, tasks, strict=True)]
+            found.append(torch.cat(parts, -2))
         return found, listed or tasks[0]
 
     def _reduced(self, model: Any, likelihood: Any, latent: Any, given: Any) -> list[Tensor]:
         """The moments over the likelihood's nodes and the mixture's components, by the law of total variance."""
         given, averages = with_moments(given), []
-        moments = [given.mean, given.variance] if self.outputs.needed.variance else [given.mean]
+        moments = [given.mean, given.variance] if self.head.needs(self.outputs).variance else [given.mean]
         if (nodes := nodes_of(likelihood)) is not None and nodes.are_unaveraged(given.mean, latent):
             averages.append((0, lambda values: nodes.average(values, latent)))
-        if (mixture := calling.mixture_in(model)) is not None and calling.has_components(mixture, latent):
+        if (mixture := calling.mixed_in(model, latent)) is not None:
             averages.append((mixture.axis(latent), mixture.average))
         for axis, average in averages:
             means, *variances = (moment.movedim(axis, 0) for moment in moments)

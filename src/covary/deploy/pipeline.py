@@ -83,7 +83,7 @@ class Pipeline(torch.nn.Module):
 
     def _joined_moments(self, points: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
         """`moments` before the head. The members of a list are joined as independent tasks."""
-        outputs = self.outputs.needed
+        outputs = self.head.needs(self.outputs)
         each = [
             part
             for member in self.members
@@ -98,8 +98,10 @@ class Pipeline(torch.nn.Module):
         if self.outputs.covariance:
             if any(tasks for _, tasks in each):
                 raise ValueError("covariance=True takes a list of models with one output each. Freeze these apart.")
-            blocks = torch.stack([found[-1] for found, _ in each], -3)
+            blocks = torch.stack([found[1 + outputs.variance] for found, _ in each], -3)
             joined.append(Kronecker.independent(Dense(blocks), blocks.new_ones(len(each))).to_dense())
+        if outputs.quantiles:
+            joined.append(torch.cat([found[-1] if tasks else found[-1].unsqueeze(-2) for found, tasks in each], -2))
         return joined, True
 
     def known_points(self, like: Tensor | None = None) -> KnownPoints:

@@ -106,6 +106,13 @@ def components(model: GP, *inputs: Tensor, **kwargs: Any) -> dict[str, Multivari
         >>> list(components(Sales(x, x + torch.sin(9 * x)).eval(), torch.tensor([0.5, 4.0])))
         ['mean', 'trend', 'season']
     """
+    return grouped_components(model, inputs, kwargs, str)
+
+
+def grouped_components(
+    model: GP, inputs: Sequence[Tensor], kwargs: dict[str, Any], group_of: Callable[[str], str]
+) -> dict[str, MultivariateNormal]:
+    """`components`, with those terms added up whose names have the same ``group_of``."""
     _require_supported(model)
     with torch.no_grad(), entry_point():
         forward = partial(prior_at, model, **kwargs)
@@ -119,7 +126,7 @@ def components(model: GP, *inputs: Tensor, **kwargs: Any) -> dict[str, Multivari
         terms = _split(prior.lazy_covariance, count())
         groups: dict[str, list[_Term]] = {}
         for name, term in zip(_names(terms, calls), terms, strict=True):
-            groups.setdefault(name, []).append(term)
+            groups.setdefault(group_of(name), []).append(term)
         found = {"mean": prior.with_moments(prior.loc, Diagonal(torch.zeros_like(prior.loc)))}
         for name, group in groups.items():
             shift, covariance = given.predict(group, anchors, prior.lazy_covariance)
