@@ -119,7 +119,6 @@ class _ScaledWarp(Warp):
     """A warp of y over a ``scale``, so that its parameters have no units. Its tensors broadcast against the targets."""
 
     scale: Tensor
-    center: Tensor
 
     def __init__(self, batch_shape: Sequence[int], num_tasks: int | None, **constants: Tensor | float | None) -> None:
         super().__init__()
@@ -165,6 +164,8 @@ class Affine(_ScaledWarp):
         batch_shape: The shape of a batch of independent warps.
         num_tasks: t, for targets ``[..., n, t]``. Each task has a warp of its own.
     """
+
+    center: Tensor
 
     def __init__(
         self,
@@ -304,6 +305,7 @@ class SinhArcsinh(_ScaledWarp):
         num_tasks: t, for targets ``[..., n, t]``. Each task has a warp of its own.
     """
 
+    center: Tensor
     skew = Constrained()
     tail = Constrained()
 

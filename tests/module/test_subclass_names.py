@@ -23,6 +23,9 @@ PEERS = {
     if inspect.isclass(getattr(ours, name))
 }
 PEERS |= {covary.Module: gpytorch.Module, kernels.StationaryKernel: gpytorch.kernels.Kernel}
+PEERS |= {likelihoods.HeteroskedasticGaussianLikelihood: gpytorch.likelihoods.GaussianLikelihood}
+PEERS |= {likelihoods.FixedNoiseMultitaskGaussianLikelihood: gpytorch.likelihoods._MultitaskGaussianLikelihoodBase}
+PEERS |= {kernels.SphereKernel: gpytorch.kernels.Kernel}
 PEERS |= {distributions.MultivariateNormal: gpytorch.distributions.MultivariateNormal}
 PEERS |= {distributions.MultitaskMultivariateNormal: gpytorch.distributions.MultitaskMultivariateNormal}
 
