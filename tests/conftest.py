@@ -1,4 +1,6 @@
 import gc
+import zlib
+from collections import defaultdict
 from contextlib import ExitStack
 
 import gpytorch
@@ -25,6 +27,18 @@ _PEER_DEFAULTS = [setting.value() for setting in _PEER_SETTINGS]
 def pytest_make_parametrize_id(val, argname):
     # Every worker must collect the same names, and the bytes of an archive hold the time at which it was made.
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark two thirds of each sweep's cases as slow. A hash picks them, since a stride could follow one parameter."""
+    sweeps = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("slow"):
+            sweeps[item.function].append(item)
+    for cases in sweeps.values():
+        for item in sorted(cases, key=lambda case: zlib.crc32(case.name.encode()))[-(-len(cases) // 3) :]:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::botorch.exceptions.BotorchWarni
 @pytest.mark.parametrize(
     "kind", ["standard", "normalised", "two outputs", "variational", "sampled", "list", "sum of kernels"]
 )
+@pytest.mark.sweep
 def test_drawn_paths_have_the_posterior_s_moments(kind):
     model, x = PAIRS[kind]()[0], torch.rand(4, D)
     paths, posterior = get_matheron_path_model(model, torch.Size([300]))(x), model.posterior(x)

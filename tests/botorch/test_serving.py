@@ -56,6 +56,7 @@ def summary(model, x, noisy=False):
 
 @pytest.mark.parametrize("noisy", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("kind", SERVED)
+@pytest.mark.sweep
 def test_a_frozen_model_gives_its_posterior_and_needs_no_botorch(kind, noisy):
     model = SERVED[kind]()
     predictor = covary.freeze(model, likelihood=model.likelihood if noisy else None)
@@ -73,6 +74,7 @@ def test_a_pickled_surrogate_predictor_holds_no_outcome():
 
 @pytest.mark.parametrize("suffix", [".pt", *(pytest.param(s, marks=pytest.mark.slow) for s in (".pt2", ".onnx"))])
 @pytest.mark.parametrize("kind", ["normalised", "two outputs, known noise", "sampled", "list of surrogates"])
+@pytest.mark.sweep
 def test_an_exported_surrogate_gives_its_posterior(kind, suffix, tmp_path):
     model, x, path = SERVED[kind](), torch.rand(7, D), tmp_path / f"model{suffix}"
     covary.export(model, path, likelihood=model.likelihood)

@@ -214,6 +214,7 @@ def botorch_model(name):
 
 
 @pytest.mark.parametrize("name", ["single", "known noise", "outputs", "batch", "tasks", "strata", "list"])
+@pytest.mark.sweep
 def test_botorch_models_take_raw_inputs_and_give_the_posterior(name):
     source, queries = botorch_model(name)
     model = covary.from_gpytorch(source).eval()

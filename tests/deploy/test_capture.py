@@ -25,6 +25,7 @@ def cell(route, name):
 
 
 @pytest.mark.parametrize(("route", "name"), [cell(route, name) for route in ROUTES for name in FAMILIES])
+@pytest.mark.sweep
 def test_every_family_is_captured_in_float64_with_the_wrapper_in_training_mode(route, name):
     wrapper, example = Moments(family(name).eval()), queries(name, 5)
     wrapper(*example)
@@ -37,6 +38,7 @@ def test_every_family_is_captured_in_float64_with_the_wrapper_in_training_mode(r
 
 @every_route
 @pytest.mark.parametrize("ceremony", [False, True])
+@pytest.mark.sweep
 def test_flat_float32_inputs_and_a_likelihood_are_captured_past_512_points(route, ceremony, float32):
     class Observed(Moments):
         def forward(self, *inputs):
@@ -95,6 +97,7 @@ def test_a_masked_model_is_captured(route):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sweep
 def test_a_trace_names_no_device(name):
     graph = torch.jit.trace(covary.freeze(family(name)), queries(name, 5)).inlined_graph
     used = [

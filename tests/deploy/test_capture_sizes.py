@@ -38,6 +38,7 @@ def textbook(model, query):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize(("observed", "traced_at"), [(40, 10), (40, 520), (520, 10), (520, 520), (850, 10)])
+@pytest.mark.sweep
 def test_a_saved_trace_is_the_textbook_posterior_at_any_number_of_points(kernel, observed, traced_at):
     model, example = builders.Exact(*builders.data(observed), builders.kernel(kernel)), points(traced_at)
     trace = by_trace(wrapped(model, example), (example,))
@@ -46,6 +47,7 @@ def test_a_saved_trace_is_the_textbook_posterior_at_any_number_of_points(kernel,
 
 
 @pytest.mark.parametrize("name", builders.FAMILIES)
+@pytest.mark.sweep
 def test_every_exact_family_is_traced_when_training_and_test_points_together_are_many(name):
     example, query = builders.queries(name, 500), builders.queries(name, 9)
     wrapper = wrapped(builders.family(name), *example)
@@ -53,6 +55,7 @@ def test_every_exact_family_is_traced_when_training_and_test_points_together_are
 
 
 @pytest.mark.parametrize("name", [name for name in families.EVERY if name != "deep_gp"])  # which draws at each call
+@pytest.mark.sweep
 def test_a_trace_whose_example_is_the_training_data_does_not_assume_it(name):
     model, x, _, _ = families.EVERY[name]()
     example = tuple(own.clone() for own in (model.train_inputs if x is None else [x]))
@@ -72,6 +75,7 @@ def by_onnx_of_fixed_size(module, example, dynamo):
 @pytest.mark.parametrize("observed", [pytest.param(40, marks=pytest.mark.slow), 520])
 @pytest.mark.parametrize("fixed", [False, True], ids=["any size", "fixed size"])
 @pytest.mark.parametrize("dynamo", [False, True], ids=["legacy", "dynamo"])
+@pytest.mark.sweep
 def test_either_onnx_exporter_writes_the_textbook_posterior_in_float32(dynamo, fixed, observed, float32):
     model, example = builders.Exact(*builders.data(observed)), (points(6),)
     wrapper = wrapped(model, *example)

@@ -19,6 +19,7 @@ from covary.errors import ExportError, GPInputWarning
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("size", [1, 5, 100])
+@pytest.mark.sweep
 def test_a_frozen_model_is_an_independent_copy(name, size):
     model, (x, *rest) = family(name), queries(name, size)
     frozen, mean_only = covary.freeze(model).train(), covary.freeze(model, variance=False)
@@ -108,6 +109,7 @@ def test_a_likelihood_adds_only_the_noise_that_belongs_to_new_points():
     ("name", "suffix"),
     [(name, ".pt") for name in FAMILIES] + [(name, s) for name in ("batch", "hadamard") for s in (".pt2", ".onnx")],
 )
+@pytest.mark.sweep
 def test_an_exported_file_predicts_as_the_model_does(name, suffix, tmp_path):
     model, path = family(name), tmp_path / f"gp{suffix}"
     report = covary.export(model, path)

@@ -54,6 +54,7 @@ def test_every_output_comes_with_free_batches_and_metadata(suffix, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["batch", "kronecker", "hadamard", "opaque"])
+@pytest.mark.sweep
 def test_each_member_and_task_has_its_own_gradient(name, tmp_path):
     model, (x, *rest) = family(name).eval(), queries(name, 6)
     expected = slopes(lambda x: Moments(model)(x, *rest), x)
@@ -63,6 +64,7 @@ def test_each_member_and_task_has_its_own_gradient(name, tmp_path):
     close(load(tmp_path / "gp.pt")(x, *rest)[2:], expected, 1e-7)
 
 
+@pytest.mark.slow
 def test_a_program_with_gradients_runs_on_another_device(tmp_path):
     model, query, path = matern().eval(), points(3), tmp_path / "gp.pt2"
     covary.export(model, path, gradients=True, dtype=torch.float32)
@@ -85,6 +87,7 @@ def test_only_dimensions_beyond_the_model_s_own_batch_are_free(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["rbf", "batch", "kronecker", "separate_tasks"])
+@pytest.mark.sweep
 def test_a_low_rank_never_understates_the_variance_and_says_what_it_costs(name, tmp_path):
     model, query, errors = family(name, 60).eval(), points(200), []
     mean, variance = Moments(model)(query)

@@ -63,6 +63,7 @@ def cases(*quick):
         *((name, route) for name in ("sgpr", "plain", "state_space") for route in ("pickle", ".pt")), ("rbf", ".pt2")
     ),
 )
+@pytest.mark.sweep
 def test_every_family_ships_no_secret_and_says_what_data_it_holds(name, route, tmp_path):
     model, likelihood, inputs = built(name)
     gps = [gp for gp in model.modules() if isinstance(gp, covary.models.ExactGP)]
@@ -135,6 +136,7 @@ IGNORING = {
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", IGNORING)
+@pytest.mark.sweep
 def test_a_column_that_no_covariance_reads_stays_behind(name, route, tmp_path):
     x, query = torch.rand(20, 3), torch.rand(100, 3)
     model = IGNORING[name](x, torch.randn(20)).eval()

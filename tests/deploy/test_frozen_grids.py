@@ -45,6 +45,7 @@ def holds_any(blob, x):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sweep
 def test_a_pickle_holds_no_input_and_predicts_near_and_far(name):
     model, x = built(name)
     model.solver = covary.solvers.Cholesky()

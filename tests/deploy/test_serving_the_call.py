@@ -71,6 +71,7 @@ QUICK = {("rbf", ".pt"), *((name, "freeze") for name in ("plain", "list", "sampl
         for route in ("freeze", ".pt", *((".pt2", ".onnx") if name in ("rbf", "plain", "deep_gp", "list") else ()))
     ],
 )
+@pytest.mark.sweep
 def test_every_family_keeps_a_call_that_changes_units(name, route, change, tmp_path):
     model, _, (x, *rest) = built(name)
     mean, variance = covary.freeze(model)(squeezed(x), *rest)

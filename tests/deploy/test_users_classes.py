@@ -105,6 +105,7 @@ def built(kind):
     [ByKey, ByIteration, ByPresence, ByBufferName, ByPartialMethod, ByEnum, Generic, Registered, WithMetaclass],
     ids=lambda kind: kind.__name__,
 )
+@pytest.mark.sweep
 def test_a_predictor_and_a_file_give_the_model_s_own_prediction(kind, tmp_path):
     model, query = built(kind), builders.points(3)
     expected, frozen = builders.Moments(model)(query), covary.freeze(model)

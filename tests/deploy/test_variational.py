@@ -47,6 +47,7 @@ class Votes(covary.likelihoods.Likelihood):
 
 
 @pytest.mark.parametrize(("suffix", "likelihood"), [("onnx", Votes), ("pt", gaussian), ("pt2", Counts)])
+@pytest.mark.sweep
 def test_export_writes_a_checked_file(suffix, likelihood, tmp_path, float32):
     report = covary.export(stirred(), tmp_path / f"gp.{suffix}", likelihood=likelihood())
     assert report.max_error < 1e-3 and report.inputs == {"x": ("n", 2)}

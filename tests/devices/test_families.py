@@ -47,6 +47,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "use", "where"), list(cases()))
+@pytest.mark.sweep
 def test_neither_the_model_s_device_nor_the_default_one_changes_a_number(name, use, where, tmp_path):
     torch.set_default_dtype(torch.float32 if where == "apple" else torch.float64)
     parts = prepared(name)
@@ -56,6 +57,7 @@ def test_neither_the_model_s_device_nor_the_default_one_changes_a_number(name, u
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.sweep
 def test_autocast_changes_no_number(name, device, float32):
     def found(lowered):
         model, inputs, y, likelihood = moved(parts, device)
@@ -90,6 +92,7 @@ SEARCHED = (
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in SEARCHED)) for name in EVERY]
 )
+@pytest.mark.sweep
 def test_an_exported_file_is_free_of_leaks(name, tmp_path):
     covary.export(prepared(name)[0], tmp_path / "gp.pt")
     assert covary.inspect(torch.jit.load(tmp_path / "gp.pt")).leaks == []

@@ -207,6 +207,7 @@ DELICATE = {
 
 @pytest.mark.parametrize("name", DELICATE)
 @pytest.mark.parametrize("where", ["cpu", "apple"])
+@pytest.mark.sweep
 def test_a_model_too_ill_conditioned_for_float32_is_right_with_or_without_float64(name, where, float32):
     model, test = DELICATE[name]().eval(), torch.linspace(0, 1, 7)
     with torch.no_grad():

@@ -124,6 +124,7 @@ def predicting(name, gp, count):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sweep
 def test_a_step_takes_about_gpytorch_s_launches_and_waits(name):
     ours, theirs = stepping(name, covary), stepping(peer_of(name), gpytorch)
     assert ours.launches <= 2 * theirs.launches
@@ -131,6 +132,7 @@ def test_a_step_takes_about_gpytorch_s_launches_and_waits(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sweep
 def test_a_prediction_s_work_does_not_grow_with_the_points_that_a_cpu_would_split(name, set_sizes):
     set_sizes(ROW_BLOCK_ENTRIES=2**13, MIN_BLOCK_ROWS=8, VECCHIA_CPU_ENTRIES=2**11, GRID_BLOCK_ENTRIES=2**13)
     few, many, theirs = (
@@ -166,6 +168,7 @@ def test_a_prediction_stays_within_the_free_memory(set_sizes):
 
 
 @pytest.mark.parametrize("name", ["rough", "sgpr", "svgp", pytest.param("vecchia", marks=pytest.mark.slow)])
+@pytest.mark.sweep
 def test_fit_waits_at_most_twice_for_a_usual_evaluation(name, monkeypatch):
     """From the end of one evaluation to the end of the next. The first, and one after a wrong guess, wait more."""
     (model, _, x, y), fetch, totals = built(name), Speculation.fetch, []

@@ -46,6 +46,7 @@ def test_entries_are_derivatives_of_the_plain_kernel(name):
 
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("mean", ["Constant", "Linear"])
+@pytest.mark.sweep
 def test_a_model_matches_gpytorch_and_exports(name, mean, small_blocks, tmp_path):
     _, options, order = KERNELS[name]
     x, y, query, models = torch.rand(7, 2), torch.randn(7, 1 + 2 * order), torch.rand(5, 2), []

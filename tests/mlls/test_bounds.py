@@ -369,6 +369,7 @@ TIGHT = {kind.__name__: on_points(kind) for kind in PLAIN} | {f"over {k.__name__
 
 
 @pytest.mark.parametrize("name", TIGHT)
+@pytest.mark.sweep
 def test_the_best_bound_with_every_point_inducing_is_the_evidence(name):
     class Full(covary.models.ApproximateGP):
         def __init__(self):

@@ -18,6 +18,7 @@ CASES = [pytest.param(name, marks=[may_warn] * (name in SGPR)) for name in famil
 
 @pytest.mark.parametrize("default", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_a_trace_gives_the_eager_objective_for_other_targets(name, default):
     objective, targets = families.objective(*families.EVERY[name]())
     others = targets.flip(-1)

@@ -91,6 +91,7 @@ def test_an_unchanged_model_is_conditioned_once():
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sweep
 def test_casting_after_a_prediction_takes_effect(name):
     model, query = family(name).eval(), queries(name, 4)
     expected, frozen = Moments(model)(*query), covary.freeze(model)
@@ -101,6 +102,7 @@ def test_casting_after_a_prediction_takes_effect(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sweep
 def test_inference_mode_mixes_with_gradients(name, small_blocks):
     model, (x, *rest) = family(name).eval(), queries(name, 9)
     with torch.inference_mode():
@@ -114,6 +116,7 @@ def test_inference_mode_mixes_with_gradients(name, small_blocks):
 
 
 @pytest.mark.parametrize("name", ["rbf", "own_kernels", "opaque"])
+@pytest.mark.sweep
 def test_threads_agree_with_one(name):
     batches = [queries(name, size) for size in range(1, 25)]
     expected = [Moments(family(name, 200).eval())(*query) for query in batches]
@@ -123,6 +126,7 @@ def test_threads_agree_with_one(name):
 
 
 @pytest.mark.parametrize("name", ["rbf", "hadamard", "own_kernels", "opaque", "jittered"])
+@pytest.mark.sweep
 def test_many_test_points_make_no_large_tensor_and_keep_none_for_the_gradient(name):
     model, query, kept = family(name, 200).eval(), queries(name, 30_000), []
     with (
@@ -136,6 +140,7 @@ def test_many_test_points_make_no_large_tensor_and_keep_none_for_the_gradient(na
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sweep
 def test_a_second_device_gives_the_same_numbers(name, small_blocks):
     query = queries(name, 9)
 

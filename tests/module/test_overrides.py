@@ -66,6 +66,7 @@ def stages_that_differ(part, member, ours, theirs):
 
 
 @each_part()
+@pytest.mark.sweep
 def test_each_member_that_gpytorch_uses_is_followed_or_refused(part):
     kind, failures = overriding.subject_class(part, gpytorch), {}
     members = sorted(overriding.members_used(part) - BOOKKEEPING)
@@ -84,6 +85,7 @@ def test_each_member_that_gpytorch_uses_is_followed_or_refused(part):
 
 
 @each_part({"rbf", "tasks", "learned_noise"})
+@pytest.mark.sweep
 def test_a_method_patched_onto_an_instance_is_followed_or_refused(part):
     kind = overriding.subject_class(part, gpytorch)
     for member in sorted(overriding.members_used(part) - BOOKKEEPING):
@@ -184,6 +186,7 @@ STRUCTURES = {
 
 @each_way
 @pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.sweep
 def test_a_solver_that_recognizes_a_kernel_does_not_skip_a_change(structure, adapt, small_blocks):
     (solver, wrap), x, y, z = (
         STRUCTURES[structure],

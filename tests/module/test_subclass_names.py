@@ -100,6 +100,7 @@ def test_a_prior_or_constraint_holds_no_undocumented_name_without_the_prefix(bui
 
 
 @pytest.mark.parametrize("part", overriding.PARTS)
+@pytest.mark.sweep
 def test_a_subclass_s_own_private_attributes_change_no_result(part):
     def cluttered(kind):
         return type(kind.__name__, (kind,), dict.fromkeys(PLAUSIBLE.split(), "my own"))

@@ -22,6 +22,7 @@ def reading(model, query):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-8), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("members", [(), (3,)])
 @pytest.mark.parametrize("name", [*EXACT, "sgpr", "rff", "product"])
+@pytest.mark.sweep
 def test_every_structure_is_extended(name, members, dtype, tolerance, monkeypatch):
     whole = (family(name, 30) if name in EXACT else low_rank(name)).eval()
     (x,), y, query = whole.train_inputs, whole.train_targets, points(4)

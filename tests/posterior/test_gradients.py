@@ -85,6 +85,7 @@ def difference(function, tensors, along, step=1e-6):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sweep
 def test_gradients_reach_everything_whether_or_not_the_test_points_need_one(name):
     case = Case(name)
     alone = case.slopes(case.learned)
@@ -97,6 +98,7 @@ def test_gradients_reach_everything_whether_or_not_the_test_points_need_one(name
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("first", ["points", pytest.param("learned", marks=pytest.mark.slow)])
+@pytest.mark.sweep
 def test_second_derivatives_are_right_or_refused(name, first):
     case = Case(name)
     tensors = [*case.learned, case.query[0].requires_grad_()]
@@ -140,6 +142,7 @@ def overwrite(case):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("of_points", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.sweep
 def test_later_changes_to_the_model_leave_the_gradient_as_it_was(name, of_points):
     case = Case(name)
     tensors = case.learned + ([case.query[0].requires_grad_()] if of_points else [])

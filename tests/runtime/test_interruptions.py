@@ -72,6 +72,7 @@ def interrupted_after_one(function):
     return call
 
 
+@pytest.mark.sweep
 def test_a_full_disk_is_named(writer, capsys):
     (path, write), limits = writer, resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
@@ -84,6 +85,7 @@ def test_a_full_disk_is_named(writer, capsys):
     assert str(path) in message and "too large" in message
 
 
+@pytest.mark.sweep
 def test_ctrl_c_at_the_last_moment_changes_nothing(writer, monkeypatch):
     def interrupt(handle):
         raise KeyboardInterrupt

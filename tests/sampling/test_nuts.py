@@ -339,6 +339,7 @@ def drawn(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep
 def test_a_sampled_model_is_the_batch_and_the_mixture_of_its_draws(family):
     model, each, plain = drawn(family)
     own = [1] * len(each[0](torch.rand(1, 2)).batch_shape)
@@ -487,6 +488,7 @@ def _botorch_ensembles():
 
 
 @pytest.mark.parametrize("kind", ["learned", "known", "tasks", "map"])
+@pytest.mark.sweep
 def test_botorch_s_saas_models_convert(kind):
     pytest.importorskip("botorch")
     source = _botorch_ensembles()[kind]()

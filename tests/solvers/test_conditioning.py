@@ -76,6 +76,7 @@ def every_problem():
 
 
 @pytest.mark.parametrize(("case", "kind", "dtype"), list(every_problem()))
+@pytest.mark.sweep
 def test_a_hard_problem_is_solved_to_the_stated_tolerance(case, kind, dtype):
     options, single = USUAL | CASES[case], dtype == torch.float32
     model, query = problem(kind, dtype, **options)

@@ -69,6 +69,7 @@ def test_a_model_gives_gpytorch_s_numbers_from_its_state_dict(name, over_nodes):
 
 @pytest.mark.filterwarnings("error::covary.errors.NumericalWarning")
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sweep
 def test_solving_over_the_nodes_equals_the_dense_solver(name, over_nodes):
     model, test = scrambled(MODELS[name](*sample(40, 2))), 0.1 + 0.8 * torch.rand(5, 2)
     assert solver_of(model) in ("GridWoodbury", "RotatedTasks")

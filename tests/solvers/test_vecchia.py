@@ -78,6 +78,7 @@ def either_path(request, set_sizes):
 
 @pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep
 def test_with_all_neighbours_it_is_the_dense_solver(family):
     def results(solver):
         model, found = FAMILIES[family](*data(), solver), []
@@ -306,6 +307,7 @@ def test_a_tight_cluster_keeps_its_nearest_neighbours():
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("family", ["ard", "sum", "known noise", "repeated", "missing"])
+@pytest.mark.sweep
 def test_the_compiled_passes_agree_with_torch_on_any_number_of_threads(family, seed, set_sizes):
     random = np.random.default_rng(seed)
     count, neighbors, dtype = (

@@ -25,6 +25,7 @@ SEARCHED = ["rbf", "hadamard", "deep", "kronecker", "ski", "plain", "lmc"]
     [(name, [] if name in SEARCHED else ["leaks"]) for name in EVERY]
     + [pytest.param(name, [], marks=pytest.mark.slow) for name in EVERY if name not in SEARCHED],
 )
+@pytest.mark.sweep
 def test_a_family_conforms(name, skip):
     model, x, y, likelihood = EVERY[name]()
     check_model(model, x, y, likelihood=likelihood, formats=[], skip=[*skip, *EXEMPT.get(name, ())])
@@ -39,6 +40,7 @@ def test_a_family_conforms(name, skip):
         lambda: kernels.AdditiveStructureKernel(kernels.MaternKernel(), builders.D),
     ],
 )
+@pytest.mark.sweep
 def test_a_kernel_conforms(build):
     check_kernel(build(), points(9), formats=[], skip=["leaks"])
 
@@ -55,6 +57,7 @@ def test_a_kernel_conforms(build):
         (lambda: likelihoods.MultitaskGaussianLikelihood(2), lambda: torch.randn(9, 2), 2),
     ],
 )
+@pytest.mark.sweep
 def test_a_likelihood_conforms(likelihood, targets, latents):
     check_likelihood(likelihood(), targets(), latents=latents, formats=[])
 

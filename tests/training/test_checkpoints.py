@@ -72,6 +72,7 @@ def test_a_checkpoint_of_version_2_goes_on_from_where_it_was(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_a_fit_resumes_bit_for_bit_in_a_new_model_or_the_same_one(name, tmp_path):
     unbroken, stopped, fresh = built(name), built(name), built(name)
     torch.manual_seed(1)
@@ -124,6 +125,7 @@ def assert_refused(path, run, model, words=None):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_another_forward_is_refused(name, tmp_path):
     interrupt(name, built(name), path := tmp_path / "fit")
     arguments = built(name)

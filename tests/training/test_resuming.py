@@ -43,6 +43,7 @@ RESUMABLE = {
 
 
 @pytest.mark.parametrize("name", RESUMABLE)
+@pytest.mark.sweep
 def test_a_fit_that_is_stopped_again_and_again_ends_as_an_unbroken_one(name, tmp_path):
     build, options, stops = RESUMABLE[name]
     given, path = data() if name == "variational" else (), tmp_path / "fit"

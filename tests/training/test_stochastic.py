@@ -100,6 +100,7 @@ def seasonal(period, kernel):
 
 @pytest.mark.parametrize("period", [0.02, 12])
 @pytest.mark.parametrize("mixture", [False, True])
+@pytest.mark.sweep
 def test_fit_finds_a_period_and_stays_on_it(period, mixture):
     kernel = covary.kernels.SpectralMixtureKernel(1) if mixture else covary.kernels.PeriodicKernel()
     model, x, wave = seasonal(period, kernel)

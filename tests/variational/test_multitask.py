@@ -35,6 +35,7 @@ def test_objective_gradients_and_predictions_match_gpytorch(kind, indexed):
 @pytest.mark.parametrize(
     ("suffix", "classes"), [pytest.param(".onnx", False, marks=pytest.mark.slow), (".pt2", False), (".pt", True)]
 )
+@pytest.mark.sweep
 def test_an_export_is_verified(kind, suffix, classes, tmp_path):
     likelihood = (
         covary.likelihoods.SoftmaxLikelihood(3, 4) if classes else covary.likelihoods.MultitaskGaussianLikelihood(3)

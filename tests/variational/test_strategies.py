@@ -169,6 +169,7 @@ def test_a_frozen_model_is_captured_without_a_solve(name):
 
 
 @pytest.mark.parametrize("name", ["ciq natural", "orthogonal", "decoupled", "neighbours"])
+@pytest.mark.sweep
 def test_fit_learns_a_curve(name, float32):
     (x, y), test = data(120), data()[0]
     model = Ours(x if name == "neighbours" else x[:14], *STRATEGIES[name])
