@@ -27,6 +27,7 @@ from covary.training.starts.race import BatchRace, Race, distinct
 from covary.training.starts.saas import sparse_starts
 
 _PILOT_ROWS, _MAX_ROWS_WITHOUT_PILOT, _MANY_ROWS = 256, 320, 10_000
+_MAX_VARIATIONAL_NOISE_DROP = 3.0  # in its logarithm, below the first guess
 _MAX_FINALISTS, _CLOSE = 3, 8.0  # all the rows may reverse a lead of that many nats on a few
 _STEPS_FROM_EARLIER = 5
 
@@ -135,6 +136,9 @@ def _pilot_summits(
     with pilot_of(start.model, inputs, targets.index_select(axis, index), noise) as evidence:
         own = start.coordinates(evidence)
         proposals, found = Proposals(start, own), []
+        if space is None:  # inducing points and minibatches cannot fit as closely as the exact prior
+            lower = own.bounds[0]
+            lower[proposals.noise] = np.maximum(lower, own.start - _MAX_VARIATIONAL_NOISE_DROP)[proposals.noise]
         try:
             # A forward may refuse any rows but its own.
             with suppress(*FORWARD_ERRORS), one_blas_thread():
