@@ -45,7 +45,7 @@ def hardware(device: str) -> str:
 
 def chart(ratios: list[Ratio], path: Path) -> None:
     figure = Figure(figsize=(8, 0.9 + 0.27 * len(ratios)), layout="constrained")
-    axes, labels = figure.subplots(), [f"{r.work.split(', RMSE')[0]}  ({r.peer.split(',')[0]})" for r in ratios]
+    axes, labels = figure.subplots(), [f"{r.work.split(', evidence')[0]}  ({r.peer.split(',')[0]})" for r in ratios]
     axes.bar_label(axes.barh(labels, [r.theirs / r.ours for r in ratios], color="#2a6f97"), fmt="%.1f", padding=3)
     axes.axvline(1, color="white", linewidth=0.8)
     axes.set(xlabel="times as fast as the peer", ylim=(len(ratios) - 0.4, -0.6))

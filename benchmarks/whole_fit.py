@@ -5,7 +5,8 @@ covary's is. libKriging's and egobox's are products over the features, so covary
 noise. Every evidence shown comes from one NumPy formula, at the hyperparameters that the library reached.
 
 A search may stop early on one sample and wander on the next. So each size is fitted on several shuffles, and the result
-is the one with the median ratio.
+is the one with the median ratio. A shuffle on which the peer reaches a higher evidence for the same model counts as
+lost.
 """
 
 import math
@@ -15,7 +16,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from itertools import product
 from typing import NamedTuple
 
 import egobox
@@ -35,6 +35,7 @@ TARGETS = {
     (900, "libKriging"): 12,
 }
 SIZES, EGOBOX_MAX_ROWS = (30, 100, 300, 900), 300  # beyond that, egobox takes minutes
+SAME_MODELS = ("covary", "scikit-learn"), ("product", "libKriging")
 SHUFFLES = {30: 5, 100: 5, 300: 5, 900: 3}
 
 
@@ -134,14 +135,15 @@ def ratios(device: str) -> Iterator[Ratio]:
     for rows in SIZES:
         names = [name for name in FITS if name != "egobox" or rows <= EGOBOX_MAX_ROWS]
         runs = [raced(rows, shuffle, names) for shuffle in range(SHUFFLES[rows])]
-        for run, (ours, peer) in product(runs, [("covary", "scikit-learn"), ("product", "libKriging")]):
-            assert run[ours][1] >= run[peer][1] - 1e-3, f"{peer} found a better optimum: {run}"
         pairs = [("covary", peer) for peer in names if peer not in ("covary", "product")]
         for ours, peer in *pairs, ("product", "libKriging"):
-            run = sorted(runs, key=lambda each: each[peer][0] / each[ours][0])[len(runs) // 2]
+            is_same_model = (ours, peer) in SAME_MODELS
+            lost = [run for run in runs if is_same_model and run[ours][1] < run[peer][1] - 1e-3]
+            run = sorted(runs, key=lambda each: each[peer][0] / each[ours][0] * (each not in lost))[len(runs) // 2]
             work = f"Whole fit, {rows} rows{', product kernel' * (ours == 'product')}, evidence {run[ours][1]:.2f}"
             target = TARGETS.get((rows, peer)) if ours == "covary" else None
-            yield Ratio(work, f"{peer}, evidence {run[peer][1]:.2f}", run[ours][0], run[peer][0], target)
+            ahead = f" (higher on {len(lost)} of {len(runs)} shuffles)" * bool(lost)
+            yield Ratio(work, f"{peer}, evidence {run[peer][1]:.2f}{ahead}", run[ours][0], run[peer][0], target)
 
 
 if __name__ == "__main__":
