@@ -75,3 +75,15 @@ def test_a_kernel_that_builds_a_low_rank_covariance_gives_the_linear_kernel_s_de
 
 def test_a_kernel_with_a_declared_hyperparameter_conforms():
     covary.testing.check_kernel(Powered(), torch.rand(12, 2), formats=[])
+
+
+@pytest.mark.parametrize("kept", [-1, -2])
+@pytest.mark.parametrize("shape", [(1, 2), (7, 2), (3, 7, 2)])
+def test_a_diagonal_may_come_as_a_column_or_a_row(kept, shape):
+    class Dot(covary.kernels.Kernel):
+        def forward(self, a, b, diag=False, **options):
+            return (a * b).sum(-1).unsqueeze(kept) if diag else a @ b.mT
+
+    x = torch.randn(shape)
+    for found in (Dot()(x).diagonal(), Dot()(x, diag=True)):
+        torch.testing.assert_close(found, x.square().sum(-1))

@@ -96,8 +96,9 @@ class KernelCall(Pairwise):
         found, shape = self._call(diag=True), self.shape
         if not isinstance(found, Tensor):
             found = as_covariance(found).diagonal()
-        elif found.dim() == len(shape):
-            found = diagonal_of(found)
+        elif found.dim() == len(shape):  # the whole matrix, or its diagonal as a column or a row
+            found = self._checked(found, shape)
+            found = diagonal_of(torch.broadcast_tensors(found, found.transpose(-1, -2))[0])
         return self._checked(found, shape[:-1])
 
     def _ignores_diag(self) -> bool:
