@@ -222,3 +222,14 @@ def test_a_frozen_model_takes_the_usual_dynamic_shapes(name):
         frozen, example, dynamic_shapes=tuple({0: rows} for _ in example), strict=name == "rbf"
     )
     close(program.module()(*query), frozen(*query))
+
+
+@pytest.mark.parametrize("suffix", [pytest.param(each, marks=pytest.mark.slow) for each in (".onnx", ".pt2")])
+def test_an_einsum_of_three_tensors_leaves_the_rows_free(suffix, tmp_path):
+    class Quadratic(Exact):
+        def forward(self, x):
+            return super().forward(x) + torch.einsum("ni,ij,nj->n", x, self.form, x)
+
+    model, query = Quadratic(*data(9)).eval(), points(3)
+    model.form = torch.randn(builders.D, builders.D)
+    close(load(covary.export(model, tmp_path / f"gp{suffix}").path)(query), Moments(model)(query), 1e-10)

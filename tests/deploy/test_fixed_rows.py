@@ -82,6 +82,18 @@ def test_a_fixed_file_refuses_another_number_of_rows(suffix, tmp_path):
         file(points(4))
 
 
+@pytest.mark.parametrize("suffix", [".pt", pytest.param(".onnx", marks=slow)])
+def test_code_that_counts_its_rows_needs_only_fixed_rows(suffix, tmp_path):
+    class Looping(Exact):
+        def forward(self, x):
+            return super().forward(torch.stack([x[i].sin() for i in range(len(x))]))
+
+    model, query, path = Looping(*data(9)).eval(), points(2), tmp_path / f"gp{suffix}"
+    with pytest.raises(covary.errors.ExportError, match="pass rows="):
+        covary.export(model, path)
+    close(load(covary.export(model, path, rows=2).path)(query), Moments(model)(query), 1e-10)
+
+
 @pytest.mark.parametrize("rows", [0, -1, 1.5, True, "1"])
 def test_rows_is_a_positive_whole_number(rows, tmp_path):
     with pytest.raises(ValueError, match="rows must be"):

@@ -77,8 +77,7 @@ def spread_model(dtype, width):
     return model, x[:50] + 0.1
 
 
-@slow
-@pytest.mark.parametrize("rows", [None, 50])
+@pytest.mark.parametrize("rows", [pytest.param(None, marks=slow), 50])
 def test_openvino_loses_little_and_about_what_the_report_says(rows, tmp_path):
     assert sys.modules["openvino_telemetry"] is None
     openvino = pytest.importorskip("openvino")

@@ -370,6 +370,16 @@ def test_paths_reach_every_format(tmp_path, ending, gradients, float32):
 
 
 @slow
+def test_casadi_differentiates_paths(tmp_path):
+    casadi, x = pytest.importorskip("casadi", minversion="3.8"), torch.rand(10, 2)
+    paths, point = covary.sample_paths(Exact(x[1:], x[1:].sum(-1)), 3, frequencies=16), x[:1]
+    file = casadi.GraphBuilder(str(covary.export(paths, tmp_path / "gp.onnx", rows=1).path))
+    symbol, function = casadi.MX.sym("x", 1, 2), file.create("gp", {"symbolic": True})
+    slopes = casadi.Function("slopes", [symbol], [casadi.jacobian(function(symbol), symbol)])(point.numpy())
+    torch.testing.assert_close(torch.tensor(slopes.full()), torch.autograd.functional.jacobian(paths, point).view(3, 2))
+
+
+@slow
 def test_a_long_series_with_flat_inputs_has_paths():
     class Series(covary.models.ExactGP):
         def __init__(self, x, y):

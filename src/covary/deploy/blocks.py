@@ -53,7 +53,8 @@ def plan_blocks(pipeline: Pipeline, points: Callable[[int], Sequence[Tensor]], s
         shapes: The `Shape` of each input.
     """
     inputs = points(_PROBED)
-    graph = _as_graph(lambda *xs: pipeline.moments(xs)[0], inputs)  # gradients cannot be traced, and follow these
+    # Gradients cannot be traced, and follow the moments.
+    graph = _as_graph(lambda *xs: pipeline.moments(xs)[0], inputs, _resized(inputs, shapes, {"n": 3}))
     names, axes = [size for size in reversed(shapes[0]) if isinstance(size, str)], []
     for name in names:
         dims = [shape.index(name) for shape in shapes]
@@ -78,8 +79,11 @@ def _resized(inputs: Sequence[Tensor], shapes: Sequence[Shape], counts: dict[str
     ]
 
 
-def _as_graph(function: Predict, inputs: Sequence[Tensor]) -> Predict:
-    """The function as a file computes it: with no checks, and with no shortcut that depends on values or sizes."""
+def _as_graph(function: Predict, inputs: Sequence[Tensor], fewer: Sequence[Tensor]) -> Predict:
+    """The function as a file computes it: with no checks, and with no shortcut that depends on values or sizes.
+
+    It is the function itself if the trace does not take ``fewer`` points too, as after ``len(x)``.
+    """
     with suppress(Exception), exclusively():  # the format's own exporter says what is wrong
         warnings.simplefilter("ignore")
         traced = torch.jit.trace(lambda *xs: tuple(function(*xs)), tuple(inputs), check_trace=False)
@@ -88,8 +92,8 @@ def _as_graph(function: Predict, inputs: Sequence[Tensor]) -> Predict:
             with torch.jit.optimized_execution(False):
                 return traced(*xs)
 
-        run(*inputs)
-        return run
+        if [y.shape for y in run(*fewer)] == [y.shape for y in function(*fewer)]:
+            return run
     return function
 
 

@@ -24,7 +24,7 @@ from covary.deploy.branches import settled_reads
 from covary.deploy.disclosure import training_data_in
 from covary.deploy.flat import Flat
 from covary.deploy.foreign import as_native
-from covary.deploy.formats import format_of, quietly
+from covary.deploy.formats import einsum_in_order, format_of, quietly
 from covary.deploy.formats.base import Format, Runner, Signature, Written
 from covary.deploy.freezing import Source, condition, lower_rank
 from covary.deploy.gradients import unrolled
@@ -238,7 +238,7 @@ def export(
             signature = Signature(sample, inputs, names, text, blocks, path.stem, metadata["model"], notes)
             for stale in draft.parent.iterdir():
                 stale.unlink()
-            with _explaining_failures(file_format), quietly():
+            with _explaining_failures(file_format), quietly(), einsum_in_order():
                 written = file_format.write(unrolled(module, sample) if gradients else module, signature, draft)
                 return written, measured(written.run, tolerance), arithmetic
 
@@ -321,5 +321,5 @@ def _explaining_failures(file_format: Format) -> Iterator[None]:
         raise ExportError(
             f"The model does not run in {file_format.runtime}: {type(cause).__name__}: {reason[:500]}\n"
             "Its forward, and any kernel, mean or likelihood of your own, must not branch on values or sizes, and may "
-            "use only operations that the format has. len(x) fixes the number of rows, so write x.shape[0]."
+            "use only operations that the format has. len(x) fixes the number of rows: write x.shape[0], or pass rows=."
         ) from error

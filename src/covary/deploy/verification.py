@@ -162,7 +162,7 @@ class Reference(Probes):
 _REMEDIES = {
     torch.float32: "float32 is too inexact for this model: export with dtype=torch.float64.",
     torch.float64: "The model's forward may branch on its inputs' values or sizes, or its noise may be too small. "
-    "len(x) fixes the number of rows, so write x.shape[0].",
+    "len(x) fixes the number of rows: write x.shape[0], or pass rows=.",
 }
 
 

@@ -3,8 +3,10 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+
+from torch.backends import opt_einsum
 
 from covary._runtime.exclusion import exclusively
 from covary._runtime.extras import require
@@ -24,6 +26,11 @@ def format_of(path: Path) -> Format:
     for name in found.needs:
         require(name, found.extra, f"Exporting to {path.suffix}")
     return found
+
+
+def einsum_in_order() -> AbstractContextManager[None]:
+    """Contract from left to right. The search for a better order reads the number of rows, and so would fix it."""
+    return opt_einsum.flags(enabled=False) if opt_einsum.enabled else nullcontext()
 
 
 @contextmanager

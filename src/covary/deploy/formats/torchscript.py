@@ -1,6 +1,7 @@
 """TorchScript files."""
 
 import io
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from covary.deploy.formats.base import METADATA, Format, Signature, Written, buf
 
 
 def write(module: torch.nn.Module, signature: Signature, path: Path) -> Written:
+    if not signature.blocks.axes:  # the file refuses other shapes
+        warnings.filterwarnings("ignore", "Using len to get tensor shape|Iterating over a tensor")
     if isinstance(module, torch.fx.GraphModule):  # it reads its sizes in a way that the tracer would not see
         script = torch.jit.script(_scriptable(module))
     else:
