@@ -19,6 +19,7 @@ from covary.errors import ExportError, GPInputWarning
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("size", [1, 5, 100])
+@pytest.mark.sweep
 def test_a_frozen_model_is_an_independent_copy(name, size):
     model, (x, *rest) = family(name), queries(name, size)
     frozen, mean_only = covary.freeze(model).train(), covary.freeze(model, variance=False)
@@ -108,6 +109,7 @@ def test_a_likelihood_adds_only_the_noise_that_belongs_to_new_points():
     ("name", "suffix"),
     [(name, ".pt") for name in FAMILIES] + [(name, s) for name in ("batch", "hadamard") for s in (".pt2", ".onnx")],
 )
+@pytest.mark.sweep
 def test_an_exported_file_predicts_as_the_model_does(name, suffix, tmp_path):
     model, path = family(name), tmp_path / f"gp{suffix}"
     report = covary.export(model, path)
@@ -220,3 +222,14 @@ def test_a_frozen_model_takes_the_usual_dynamic_shapes(name):
         frozen, example, dynamic_shapes=tuple({0: rows} for _ in example), strict=name == "rbf"
     )
     close(program.module()(*query), frozen(*query))
+
+
+@pytest.mark.parametrize("suffix", [pytest.param(each, marks=pytest.mark.slow) for each in (".onnx", ".pt2")])
+def test_an_einsum_of_three_tensors_leaves_the_rows_free(suffix, tmp_path):
+    class Quadratic(Exact):
+        def forward(self, x):
+            return super().forward(x) + torch.einsum("ni,ij,nj->n", x, self.form, x)
+
+    model, query = Quadratic(*data(9)).eval(), points(3)
+    model.form = torch.randn(builders.D, builders.D)
+    close(load(covary.export(model, tmp_path / f"gp{suffix}").path)(query), Moments(model)(query), 1e-10)
