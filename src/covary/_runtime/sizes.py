@@ -266,6 +266,14 @@ AUTO_FIRST_FIT_ROWS = 250
 AUTO_COMPARED_ROWS = {"dense": 1500, "state-space": 10_000}
 # The most rows from which each method learns its final hyperparameters, which bounds the time of a fit.
 AUTO_LAST_FIT_ROWS = {"dense": 3000, "state-space": 100_000, "vecchia": 100_000, "variational": 10_000}
+# The most rows of a series on which it is compared with a table, its seasons are chosen, and it is fitted at last.
+AUTO_SERIES_CONTEST_ROWS, AUTO_SERIES_COMPARED_ROWS, AUTO_SERIES_LAST_FIT_ROWS = 500, 600, 1500
+# With more rows, a series takes the state-space solver however large its state, and one scale of its target.
+AUTO_SERIES_DENSE_ROWS = 2000
+# The most that the smoother of a series may store. Beyond it, older rows are thinned.
+AUTO_SERIES_BYTES = 3 * 10**9
+# A series whose posterior is larger gets no second member.
+AUTO_SERIES_MEMBER_BYTES = 2**28
 # Bounds the memory of an estimator's prediction.
 ESTIMATOR_BLOCK_ROWS = 4096
 # The rows whose quantiles or moments are found at once, each with a number for every level, member and node.

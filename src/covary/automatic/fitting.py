@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,12 +16,14 @@ from covary.automatic.building import NOISE_FLOOR, unused_columns
 from covary.automatic.calibration import Calibrated
 from covary.automatic.columns import Column, columns_of, encoded
 from covary.automatic.fitted import Classification, Regression
+from covary.automatic.forecasting import forecast
 from covary.automatic.inputs import Inputs, globe_of, wild_cells
 from covary.automatic.mixtures import Mixture
 from covary.automatic.models import SOLVERS, Data, checked_device, mean_and_std
 from covary.automatic.observations import Normal
 from covary.automatic.recipes import Fit, Member, Task
 from covary.automatic.selection import ModelSelection
+from covary.automatic.time_axes import time_axis
 from covary.errors import NanError, TableError
 from covary.kernels import Kernel
 
@@ -32,6 +35,8 @@ def recipe_for(task: Task) -> Callable[[Task], Fit]:
     """The recipe that suits a task."""
     if task.classes:
         return classification
+    if task.kernel is None and (axis := time_axis(task.data.x, task.data.y, task.columns)):
+        return partial(forecast, axis=axis, as_table=regression)
     return regression
 
 

@@ -8,8 +8,9 @@ from scipy import signal
 
 DAY = 86_400.0
 YEAR = 365.2425 * DAY
-_CALENDAR = (YEAR, 7 * DAY, DAY)
+_CALENDAR = {YEAR: "yearly", 7 * DAY: "weekly", DAY: "daily"}
 _MAX_SEASONS, _MIN_CYCLES, _MAX_GRID, _PADDING = 3, 2, 2**20, 8
+_MIN_CALENDAR_CYCLES = 1.2  # a known period needs only some rows that are a cycle apart
 
 
 class Season(NamedTuple):
@@ -43,6 +44,17 @@ def seasons(times: np.ndarray, values: np.ndarray, dated: bool) -> list[Season]:
     return list(dict.fromkeys(found))[:_MAX_SEASONS]
 
 
+def calendar_seasons(step: float, span: float) -> list[Season]:
+    """A day, a week and a year, in that order, as far as dates of this ``step`` and ``span`` can show them."""
+    return [Season(period, 0.0) for period in sorted(_CALENDAR) if 3 * step < period <= span / _MIN_CALENDAR_CYCLES]
+
+
+def is_harmonic(season: Season, of: Season) -> bool:
+    """Whether a season repeats a small whole number of times in another, whose periodic kernel then covers it."""
+    ratio = of.period / season.period
+    return 1 <= round(ratio) <= 6 and abs(round(ratio) / ratio - 1) <= max(2 * season.tolerance, 0.005)
+
+
 def _snapped(season: Season) -> Season:
     """A year, a week or a day if the season is close to one, and otherwise the season itself."""
     near = (period for period in _CALENDAR if abs(season.period / period - 1) < max(2 * season.tolerance, 0.005))
@@ -72,13 +84,20 @@ def _peaks(series: np.ndarray) -> list[float]:
 def _fundamentals(peaks: list[float]) -> list[float]:
     """The peaks that are not low harmonics of another. A periodic kernel covers its own harmonics."""
 
-    def is_harmonic(cycles: float, of: float, highest: int) -> bool:
+    def is_multiple(cycles: float, of: float, highest: int) -> bool:
         multiple = round(cycles / of)
         # The seventh harmonic of a week is a day, which deserves a term.
         return 1 <= multiple <= highest and abs(cycles - multiple * of) < 0.5 + 0.1 * multiple
 
     found: list[float] = []
     for cycles in peaks:
-        if not any(is_harmonic(cycles, of, 6) for of in found):
-            found.append(min(of for of in peaks if is_harmonic(cycles, of, 4)))
+        if not any(is_multiple(cycles, of, 6) for of in found):
+            found.append(min(of for of in peaks if is_multiple(cycles, of, 4)))
     return found
+
+
+def season_name(season: Season, dated: bool) -> str:
+    """Such as ``"yearly season"``, ``"season of 29.53 days"`` or ``"season of 12"``."""
+    if dated and season.period in _CALENDAR:
+        return f"{_CALENDAR[season.period]} season"
+    return f"season of {season.period / DAY:.4g} days" if dated else f"season of {season.period:.4g}"

@@ -10,7 +10,12 @@ _NEIGHBORS = 2
 
 
 def without_duplicates(data: Data) -> Data:
-    """The data with one row for each group that has the same inputs, if the whole group has the same target too.
+    """The data at its `distinct_rows`."""
+    return data.rows(distinct_rows(data))
+
+
+def distinct_rows(data: Data) -> torch.Tensor:
+    """The position of one row for each group that has the same inputs, if the whole group has the same target too.
 
     Such rows are copies far more often than repeated measurements. As measurements, they would imply that there is
     no noise, more strongly than a weak prior could counter.
@@ -19,7 +24,7 @@ def without_duplicates(data: Data) -> Data:
     group, targets = group.reshape(-1), data.y.reshape(-1, len(data)).cpu().numpy()
     varied = np.bincount(group, (targets != targets[:, first[group]]).any(0)) > 0
     kept = varied[group] | (first[group] == np.arange(len(data)))
-    return data.rows(torch.from_numpy(np.flatnonzero(kept)))
+    return torch.from_numpy(np.flatnonzero(kept))
 
 
 def sample(data: Data, size: int, random: np.random.RandomState) -> Data:

@@ -1,0 +1,214 @@
+"""The recipe for a table with a time axis: a mixture of structural models, on a few scales of the target.
+
+The evidence chooses the seasons, and weighs the scales. On a logarithmic one the trend, the seasons and the intervals
+all grow with the level.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covary._runtime import sizes
+from covary.automatic.methods import series_method
+from covary.automatic.models import Data, Scaling, TableGP, mean_and_std
+from covary.automatic.observations import UNBOUNDED, Normal, Support
+from covary.automatic.outliers import wild_rows
+from covary.automatic.recipes import Fit, Member, Task
+from covary.automatic.structural import Estimate, Form, Structure
+from covary.automatic.subsets import distinct_rows
+from covary.automatic.time_axes import TimeAxis, Timeline, latest_and_spread
+from covary.warps import BoxCox, Log, Warp
+
+log = logging.getLogger("covary.sklearn")
+
+_TEMPERATURE = 2.0  # every model is wrong, so the evidence is too sure of which scale forecasts best
+_LEAST_WEIGHT = 0.1
+_RESTLESS_SHARE = 0.25
+_SEARCH_NATS = 3.0  # what a choice must gain if the data suggested it
+_TABLE_NATS = 8.0  # about what the trend's wide priors cost a series that has none
+_COARSE_LENGTHSCALE = 0.05  # of a long series' periodic kernels, which then need at most 25 harmonics
+_SCREENINGS = 3
+
+
+def forecast(task: Task, axis: TimeAxis, as_table: Callable[[Task], Fit]) -> Fit:
+    """Fit a series along the ``axis``. Where that may not be time, the recipe ``as_table`` competes by its evidence."""
+    if axis.is_certain:
+        return _screened(task, axis.column)
+    # Each recipe takes a subset of its own from a larger table, and their evidences would not compare.
+    rows = _sample(task, torch.arange(len(task.y)), axis.column, sizes.AUTO_SERIES_CONTEST_ROWS)
+    contest = task if len(rows) == len(task.y) else replace(_rows_of(task, rows), method="dense", quick=True)
+    series, table = _screened(contest, axis.column), as_table(contest)
+    if (table.log_evidence - series.log_evidence) * series.n_learned > _TABLE_NATS:
+        return table if contest is task else as_table(task)
+    return series if contest is task else _screened(task, axis.column)
+
+
+def _rows_of(task: Task, rows: Tensor) -> Task:
+    return replace(task, data=task.data.rows(rows), y=task.y[rows])
+
+
+def _sample(task: Task, rows: Tensor, column: int, size: int) -> Tensor:
+    return rows[latest_and_spread(task.data.x[rows, column], size, task.random)]
+
+
+def _screened(task: Task, column: int) -> Fit:
+    """Fit, and while some targets are wild, fit again without them."""
+    kept = torch.ones(len(task.y), dtype=torch.bool)
+    for screening in range(_SCREENINGS + 1):
+        rows = kept.nonzero()[:, 0]
+        fit = _Series(_rows_of(task, rows), column).fit()
+        members = [replace(member, rows=rows[member.rows].to(task.y.device)) for member in fit.members]
+        if screening == _SCREENINGS or not len(wild := members[0].rows[_spikes(members[0].gp, column)]):
+            break
+        kept[wild.cpu()] = False
+    return replace(fit, members=members, suspects=(~kept).nonzero()[:, 0].tolist())
+
+
+def _spikes(gp: TableGP, column: int) -> Tensor:
+    """Which of the GP's rows are the wildest, as a mask. Milder ones may only have been dragged along by those."""
+    mean, variance = gp.leave_one_out()
+    misses = gp.data.y - mean
+    scores = misses / variance.sqrt()
+    wild = wild_rows(scores) & (scores.abs() > 3) & (misses.abs() > 0.01)  # exact data leaves only rounding
+    if not wild.any():
+        return wild
+    x = gp.data.x.cpu().numpy()
+    # Either side of a lasting jump misses by as much as the other, in the opposite direction.
+    for order in [np.lexsort([x[:, column], *np.delete(x, column, 1).T]), x[:, column].argsort(kind="stable")]:
+        own = scores[order]
+        padded = torch.nn.functional.pad(own, (1, 1))
+        wild[order] &= torch.minimum(padded[:-2] / own, padded[2:] / own) > -0.8
+    return wild & (scores.abs() >= (scores.abs() * wild).max() / 2)
+
+
+class _Scale(NamedTuple):
+    """The target after a warp: ``warp(y) = level + spread * data.y``."""
+
+    warp: Warp | None
+    level: float
+    spread: float
+    data: Data
+    log_slopes: Tensor
+    """``[n]``, of ``data.y`` in the task's standardized target."""
+
+
+def _scales(task: Task) -> Iterator[_Scale]:
+    for warp in _warps(task):
+        z = task.y if warp is None else warp.to(task.y.device).requires_grad_(False)(task.y)
+        level, spread = (each.item() for each in mean_and_std(z[:, None]))
+        slopes = torch.zeros_like(z) if warp is None else warp.log_slope(task.y)
+        noise = None if task.data.noise is None else task.data.noise * (task.spread / spread) ** 2
+        data = replace(task.data, y=(z - level) / spread, noise=noise)
+        yield _Scale(warp, level, spread, data, slopes + math.log(task.spread / spread))
+
+
+def _warps(task: Task) -> list[Warp | None]:
+    """The logarithm, the square root and a linear scale, or the last alone where the others would add nothing."""
+    y, least = task.y, task.y.min()
+    # Known noise is in the target's own units. Far from zero, every power is nearly linear.
+    if task.data.noise is not None or least < 0 or least > 10 * mean_and_std(y[:, None])[1] or least == y.max():
+        return [None]
+    if least > 0:
+        return [Log(), BoxCox(0.5, scale=least).double(), BoxCox(1.0, scale=least).double()]
+    shift = y[y > 0].min().maximum(y[y > 0].median() / 10)
+    return [Log(shift.item()), BoxCox(0.5, shift.item(), shift).double(), None]
+
+
+def _support(y: Tensor) -> Support:
+    if y.min() < 0:
+        return UNBOUNDED
+    return Support(lower=0.0, whole=bool((y == y.round()).all()) and 2 * len(y.unique()) <= len(y))
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A model of one scale, fitted to some ``rows``."""
+
+    scale: _Scale
+    estimate: Estimate
+    rows: Tensor
+
+    @property
+    def form(self) -> Form:
+        return self.estimate.structure.form
+
+    @property
+    def log_jacobian(self) -> float:
+        return self.scale.log_slopes[self.rows].sum().item()
+
+    @property
+    def score(self) -> float:
+        """The log evidence of the task's standardized target."""
+        return self.estimate.log_evidence + self.log_jacobian
+
+
+class _Series:
+    """The choice and the fit of a mixture, for a task without wild targets."""
+
+    def __init__(self, task: Task, column: int) -> None:
+        self.task, self.column, self.scales = task, column, [*_scales(task)]
+        self.timeline = Timeline.of(task.data.x, self.scales[0].data.y, task.columns, column)
+        self.changes = {id(s): self.timeline.typical_change(s.data.x, s.data.y, task.columns) for s in self.scales}
+        self.is_long = len(task.y) > sizes.AUTO_SERIES_DENSE_ROWS
+
+    def fit(self) -> Fit:
+        task, distinct = self.task, distinct_rows(self.task.data)
+        rows = _sample(task, distinct, self.column, sizes.AUTO_SERIES_COMPARED_ROWS)
+        first = self._with_seasons(rows)
+        found = [first, *(self._fitted(scale, first.form, rows, first) for scale in self.scales[1:])]
+        found[-1] = self._with_growth(found[-1])
+        found.sort(key=lambda each: -each.score)
+        weights = np.exp([(each.score - found[0].score) / _TEMPERATURE for each in found])
+        found = found[: 1 if self.is_long else (weights >= _LEAST_WEIGHT * weights.sum()).sum()]
+        if len(rows) < len(distinct) and not task.quick:
+            rows = _sample(task, distinct, self.column, sizes.AUTO_SERIES_LAST_FIT_ROWS)
+            found = [self._fitted(each.scale, each.form, rows, each) for each in found]
+        members = [member for pair in zip(found, weights.tolist(), strict=False) for member in self._members(*pair)]
+        evidence = (found[0].estimate.log_likelihood + found[0].log_jacobian) / len(rows)
+        return Fit(members, evidence, len(rows), support=_support(task.y))
+
+    def _fitted(self, scale: _Scale, form: Form, rows: Tensor, start: _Candidate | None = None) -> _Candidate:
+        log.info("Learning a trend and %s seasons from %s rows", len(form.seasons), f"{len(rows):,}")
+        own = scale.data.rows(rows)  # on the CPU, whose Newton steps are the quicker at this size
+        scaling = Scaling(own.center.cpu(), own.scale.cpu())
+        data = Data(own.x.cpu(), own.y.cpu(), None if own.noise is None else own.noise.cpu(), scaling)
+        structure = Structure(data, self.task.columns, self.timeline, form, self.changes[id(scale)])
+        return _Candidate(scale, structure.fitted({} if start is None else start.estimate.deviations), rows)
+
+    def _with_seasons(self, rows: Tensor) -> _Candidate:
+        """Add each candidate season that raises the evidence."""
+        best = self._fitted(self.scales[0], Form(finest=_COARSE_LENGTHSCALE) if self.is_long else Form(), rows)
+        for season in self.timeline.seasons:
+            # It starts afresh, since the other terms have bent to stand in for the season.
+            trial = self._fitted(best.scale, best.form._replace(seasons=(*best.form.seasons, season)), rows)
+            if trial.score > best.score + _SEARCH_NATS * bool(season.tolerance):
+                best = trial
+        return best
+
+    def _with_growth(self, best: _Candidate) -> _Candidate:
+        """Let the seasons of the plain target grow of their own accord, if the evidence clearly says so."""
+        if not best.form.seasons or self.is_long:  # it doubles the state
+            return best
+        trial = self._fitted(best.scale, best.form._replace(seasons_grow=True), best.rows, best)
+        return trial if trial.score > best.score + _SEARCH_NATS else best
+
+    def _members(self, candidate: _Candidate, weight: float) -> Iterator[Member]:
+        """The mode, and a restless variant unless the series is too large to hold twice."""
+        task, scale, estimate = self.task, candidate.scale, candidate.estimate
+        for vector, share in (estimate.mode, 1 - _RESTLESS_SHARE), (estimate.restless, _RESTLESS_SHARE):
+            kernel, noise = estimate.at(vector)
+            kernel = kernel.to(task.y.device)
+            plan = series_method(task.method, scale.data, kernel, noise, task.random)
+            rows = _sample(task, torch.arange(len(task.y)), self.column, plan.rows)
+            log.info("Conditioning on %s rows (%s)", f"{len(rows):,}", plan.method.name)
+            gp = TableGP.at(scale.data.rows(rows), kernel, plan.method, 0.0, noise)
+            observation = Normal(scale.level, scale.spread, gp.noise, scale.warp)
+            yield Member(gp, observation, weight * share, estimate.structure.terms, rows)
+            if plan.bytes > sizes.AUTO_SERIES_MEMBER_BYTES:
+                return
