@@ -107,7 +107,9 @@ def test_an_exact_line_is_continued(y):
     np.testing.assert_allclose(GPRegressor().fit(table[:6], y[:6]).predict_quantiles(table, [0.5])[:, 0], y, atol=0.3)
 
 
-@pytest.mark.parametrize("method", ["dense", "state-space", "vecchia"])
+@pytest.mark.parametrize(
+    "method", ["dense", *(pytest.param(m, marks=pytest.mark.slow) for m in ("state-space", "vecchia"))]
+)
 def test_known_noise_and_the_method_are_honored(method):
     table, truth = monthly(60)
     fitted = GPRegressor(noise=0.04, method=method).fit(table[:48], (10 + truth + 0.2 * noise(60))[:48])

@@ -33,7 +33,7 @@ _RESTLESS_SHARE = 0.25
 _SEARCH_NATS = 3.0  # what a choice must gain if the data suggested it
 _TABLE_NATS = 8.0  # about what the trend's wide priors cost a series that has none
 _COARSE_LENGTHSCALE = 0.05  # of a long series' periodic kernels, which then need at most 25 harmonics
-_SCREENINGS = 3
+_WILD_SCORES = (3.0, 10.0, 10.0, math.inf)  # the least, after each fit. Only a glaring one is worth a further fit.
 
 
 def forecast(task: Task, axis: TimeAxis, as_table: Callable[[Task], Fit]) -> Fit:
@@ -60,22 +60,26 @@ def _sample(task: Task, rows: Tensor, column: int, size: int) -> Tensor:
 def _screened(task: Task, column: int) -> Fit:
     """Fit, and while some targets are wild, fit again without them."""
     kept = torch.ones(len(task.y), dtype=torch.bool)
-    for screening in range(_SCREENINGS + 1):
+    for least in _WILD_SCORES:
         rows = kept.nonzero()[:, 0]
         fit = _Series(_rows_of(task, rows), column).fit()
         members = [replace(member, rows=rows[member.rows].to(task.y.device)) for member in fit.members]
-        if screening == _SCREENINGS or not len(wild := members[0].rows[_spikes(members[0].gp, column)]):
+        if not len(wild := members[0].rows[_spikes(members[0].gp, column, least)]):
             break
         kept[wild.cpu()] = False
+        del fit, members  # or the next fit would have less memory
     return replace(fit, members=members, suspects=(~kept).nonzero()[:, 0].tolist())
 
 
-def _spikes(gp: TableGP, column: int) -> Tensor:
-    """Which of the GP's rows are the wildest, as a mask. Milder ones may only have been dragged along by those."""
+def _spikes(gp: TableGP, column: int, least: float) -> Tensor:
+    """Which of the GP's rows are the wildest, as a mask. Milder ones may only have been dragged along by those.
+
+    They are at ``least`` that many deviations from their leave-one-out predictions.
+    """
     mean, variance = gp.leave_one_out()
     misses = gp.data.y - mean
     scores = misses / variance.sqrt()
-    wild = wild_rows(scores) & (scores.abs() > 3) & (misses.abs() > 0.01)  # exact data leaves only rounding
+    wild = wild_rows(scores) & (scores.abs() > least) & (misses.abs() > 0.01)  # exact data leaves only rounding
     if not wild.any():
         return wild
     x = gp.data.x.cpu().numpy()

@@ -9,8 +9,8 @@ r"""A structural time-series model (Harvey 1989) as a sum of stationary kernels,
 | season | Periodic times Matérn | A pattern whose shape wanders |
 | inputs | Matérn-5/2 plus linear | The effect of any other numbers |
 
-A lone series has a state-space form. The priors are on rates, such as the deviation of the level's step in one cycle, as
-multiples of the series' typical change in a cycle. So they mean the same at any length and in any units.
+A lone series has a state-space form. The priors are on rates, such as the deviation of the level's step in one cycle,
+as multiples of the series' typical change in a cycle. So they mean the same at any length and in any units.
 """
 
 import copy
