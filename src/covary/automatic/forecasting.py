@@ -33,7 +33,7 @@ _RESTLESS_SHARE = 0.25
 _SEARCH_NATS = 3.0  # what a choice must gain if the data suggested it
 _TABLE_NATS = 8.0  # about what the trend's wide priors cost a series that has none
 _COARSE_LENGTHSCALE = 0.05  # of a long series' periodic kernels, which then need at most 25 harmonics
-_WILD_SCORES = (3.0, 10.0, 10.0, math.inf)  # the least, after each fit. Only a glaring one is worth a further fit.
+_WILD_SCORES = (3.0, 10.0, 10.0)  # the least, after each fit. Only a glaring one is worth a further fit.
 
 
 def forecast(task: Task, axis: TimeAxis, as_table: Callable[[Task], Fit]) -> Fit:
@@ -61,13 +61,18 @@ def _screened(task: Task, column: int) -> Fit:
     """Fit, and while some targets are wild, fit again without them."""
     kept = torch.ones(len(task.y), dtype=torch.bool)
     for least in _WILD_SCORES:
-        rows = kept.nonzero()[:, 0]
-        fit = _Series(_rows_of(task, rows), column).fit()
-        members = [replace(member, rows=rows[member.rows].to(task.y.device)) for member in fit.members]
-        if not len(wild := members[0].rows[_spikes(members[0].gp, column, least)]):
-            break
+        fit = _fit_of_rows(task, column, kept)
+        if not len(wild := fit.members[0].rows[_spikes(fit.members[0].gp, column, least)]):
+            return fit
         kept[wild.cpu()] = False
-        del fit, members  # or the next fit would have less memory
+        del fit  # or the next would have less memory
+    return _fit_of_rows(task, column, kept)
+
+
+def _fit_of_rows(task: Task, column: int, kept: Tensor) -> Fit:
+    rows = kept.nonzero()[:, 0]
+    fit = _Series(_rows_of(task, rows), column).fit()
+    members = [replace(member, rows=rows[member.rows].to(task.y.device)) for member in fit.members]
     return replace(fit, members=members, suspects=(~kept).nonzero()[:, 0].tolist())
 
 
