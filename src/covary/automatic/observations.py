@@ -9,12 +9,12 @@ from scipy import special
 from torch import Tensor
 
 from covary._runtime.capture import capturing
-from covary._runtime.tensors import constant_like, exact_constant
+from covary._runtime.tensors import constant_like
 
 # The trapezoid rule for a standard normal. Its nodes are closer than Gauss-Hermite's, which matters at a bound.
 _NODES = np.arange(-40, 41) / 4
 _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
-_ORDERS = 24  # of the Hermite polynomials in a covariance
+_ORDERS = 16  # of the Hermite polynomials in a covariance
 _STUDENT_SCALES = 12
 _LARGEST = 1e150  # its square is finite
 _FARTHEST_SCORE = 12.0
@@ -34,8 +34,8 @@ class Support(NamedTuple):
     def clipped(self, y: Tensor) -> Tensor:
         """The nearest values within the bounds."""
         if math.isfinite(self.lower):
-            y = y.clamp_min(exact_constant(self.lower, y))
-        return y.clamp_max(exact_constant(self.upper, y)) if math.isfinite(self.upper) else y
+            y = y.maximum(constant_like([self.lower], y))
+        return y.minimum(constant_like([self.upper], y)) if math.isfinite(self.upper) else y
 
     def nearest(self, y: Tensor) -> Tensor:
         """The nearest possible values."""
@@ -176,11 +176,13 @@ class Normal(Observation):
         values = values - support.clipped(self.target(mean))[..., None, None]
         ratios = deviation.unsqueeze(-1) / _deviation(variances)
         correlation = (covariance / deviation.unsqueeze(-1) / deviation.unsqueeze(-2)).clamp(-1, 1)
+        orders = np.arange(1, _ORDERS + 1)
+        rule = special.eval_hermitenorm(orders, _NODES[:, None]) * _WEIGHTS[:, None] / special.factorial(orders) ** 0.5
+        coefficients = values @ constant_like(rule.ravel().tolist(), mean).reshape(rule.shape)
+        damping = (ratios.log().unsqueeze(-1) * constant_like(orders.tolist(), mean)).exp()  # by the noise
         total = torch.zeros_like(covariance)
-        for order in range(_ORDERS, 0, -1):
-            rule = _WEIGHTS * special.eval_hermitenorm(order, _NODES) / math.sqrt(math.factorial(order))
-            coefficients = (values @ constant_like(rule.tolist(), mean) * ratios**order) @ shares
-            total = correlation * (total + coefficients.unsqueeze(-1) * coefficients.unsqueeze(-2))
+        for column in reversed((coefficients * damping * shares.unsqueeze(-1)).sum(-2, keepdim=True).unbind(-1)):
+            total = correlation * (total + column * column.transpose(-1, -2))
         return total
 
     def quantile_bounds(

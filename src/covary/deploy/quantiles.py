@@ -14,7 +14,7 @@ from covary._runtime.tensors import constant_like, exact_constant
 from covary.distributions.warped import Warped, unwarped
 from covary.models.serving import Mixture
 
-_STEPS, _STEPS_IN_A_GRAPH = 60, 12
+_STEPS, _ROUNDS, _SECTIONS = 60, 3, 32
 _TOLERANCE = 1e-9  # in the log odds of a quantile's level
 
 
@@ -48,7 +48,7 @@ def quantiles_of(given: Any, mixture: Mixture | None, levels: Sequence[float]) -
     each = each if warp is None else warp.inverse(each)
     if mixture is None:
         return each.movedim(0, -1)
-    axis = 1 + mixture.axis(normal) % mean.dim()
+    axis = mixture.axis(normal) % mean.dim() - mean.dim()
 
     def cdf(y: Tensor) -> Tensor:
         scores = ((y if warp is None else warp(y)) - mean) / stddev
@@ -76,7 +76,7 @@ def inverted(
         return (share.clamp_min(1e-30) / (1 - share).clamp_min(1e-16)).log()
 
     wanted, ends = log_odds(levels), (torch.asinh((end - center) / unit) for end in (low, high))
-    return value(_root(lambda u: log_odds(cdf(value(u))) - wanted, *ends))
+    return value((_root_by_sections if capturing() else _root)(lambda u: log_odds(cdf(value(u))) - wanted, *ends))
 
 
 def _root(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
@@ -84,13 +84,25 @@ def _root(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Te
     at_low, at_high = function(low), function(high)
     old, new = torch.where(at_high <= 0, high, low), torch.where(at_low >= 0, low, high)
     at_old, at_new = at_low.clamp_max(-1e-30), at_high.clamp_min(1e-30)
-    for _ in range(_STEPS_IN_A_GRAPH if capturing() else _STEPS):
+    for _ in range(_STEPS):
         point = new + (old - new) * at_new.abs() / (at_new.abs() + at_old.abs()).clamp_min(1e-30)
         found = function(point)
-        if not capturing() and not ((found.abs() > _TOLERANCE) & ((point - new).abs() > 1e-14)).any():
+        if not ((found.abs() > _TOLERANCE) & ((point - new).abs() > 1e-14)).any():
             return point
         crossed = (found > 0) != (at_new > 0)
         shrinkage = 1 - found.abs() / at_new.abs().clamp_min(1e-30)
         at_old = torch.where(crossed, at_new, at_old * torch.where(shrinkage > 0.1, shrinkage, 0.1))
         old, new, at_new = torch.where(crossed, new, old), point, found
     return new
+
+
+def _root_by_sections(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
+    """`_root` for a graph, which cannot stop early and grows with each call. So a call tries many points at once."""
+    places, width = constant_like(range(_SECTIONS + 1), low).reshape(-1, *[1] * low.dim()), high - low
+    for _ in range(_ROUNDS):
+        width = width / _SECTIONS
+        found = function(low + width * places)
+        section = (found[1:-1] < 0).to(low.dtype).sum(0)
+        low = low + width * section
+    at_low, at_high = ((found * (places == section + end).to(low.dtype)).sum(0) for end in (0, 1))
+    return low + width * (at_low / (at_low - at_high).clamp_max(-1e-30)).clamp(0, 1)
