@@ -260,6 +260,12 @@ AUTO_STATE_SPACE_ROWS = 500
 AUTO_DENSE_ROWS = 10_000
 # With more columns, neighbors say too little, and an estimator takes inducing points.
 AUTO_VECCHIA_COLUMNS = 32
+# Two classes take a dense factor up to this many rows. Their sites need several, and more classes each need their own.
+AUTO_DENSE_LABELS = 5000
+# The most rows from which two classes' hyperparameters are learned, and the most classes.
+AUTO_LEARNED_LABELS, AUTO_LEARNED_CLASSES = 1500, 10
+# Classes times rows times inducing points: 1.2 GB. Inducing points give way first, down to the least, and then rows.
+AUTO_CLASS_FEATURE_ENTRIES, AUTO_MIN_CLASS_INDUCING = 150_000_000, 300
 # The most rows for a first rough fit, which only has to give a start.
 AUTO_FIRST_FIT_ROWS = 250
 # The most rows on which kernels are compared, since each candidate costs a fit.

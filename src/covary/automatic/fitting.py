@@ -13,7 +13,7 @@ from torch import Tensor
 
 from covary._runtime.entry import entry_point
 from covary.automatic.building import NOISE_FLOOR, unused_columns
-from covary.automatic.calibration import Calibrated
+from covary.automatic.classes import classification
 from covary.automatic.columns import Column, columns_of, encoded
 from covary.automatic.fitted import Classification, Regression
 from covary.automatic.forecasting import forecast
@@ -43,12 +43,6 @@ def recipe_for(task: Task) -> Callable[[Task], Fit]:
 def regression(task: Task) -> Fit:
     gp, evidence, rows = ModelSelection(task.data, task.columns, task.kernel, task.method, task.random).run()
     return Fit([Member(gp, Normal(task.level, task.spread, gp.noise))], evidence, rows)
-
-
-def classification(task: Task) -> Fit:
-    gp, evidence, rows = ModelSelection(task.data, task.columns, task.kernel, task.method, task.random).run()
-    link = Calibrated.fitted(*gp.leave_one_out(), task.y, gp.data.x.new_tensor(gp.noise))
-    return Fit([Member(gp, link)], evidence, rows)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from covary.automatic.kernel_records import kernel_from_record, kernel_to_record
 from covary.automatic.mixtures import Mixture
 from covary.automatic.models import Data, Method, Scaling, TableGP
 from covary.automatic.observations import Link, Normal, Support
+from covary.automatic.propagation import Softmax
 from covary.automatic.recipes import Fit, Member
 from covary.automatic.summary import Summary
 from covary.automatic.version1 import upgraded
@@ -36,7 +37,7 @@ from covary.errors import ModelFileError, NotPSDError
 from covary.kernels import Kernel
 
 VERSION = 2
-OBSERVATIONS: dict[str, Any] = {"normal": Normal, "calibrated": Calibrated}
+OBSERVATIONS: dict[str, Any] = {"normal": Normal, "calibrated": Calibrated, "softmax": Softmax}
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _PARAMETERS = {
     "GPRegressor": {"kernel", "method", "random_state", "device", "noise"},

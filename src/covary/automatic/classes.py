@@ -1,0 +1,160 @@
+"""The recipe for labels: a GP classifier by expectation propagation, whose classes share one kernel."""
+
+import logging
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.stats import skew
+from torch import Tensor
+
+from covary._runtime import sizes
+from covary._runtime.modes import jitter_log
+from covary.automatic.class_kernels import ClassKernel
+from covary.automatic.kernel_text import as_text
+from covary.automatic.methods import method_for
+from covary.automatic.models import Data, Method, TableGP
+from covary.automatic.propagation import Cavity, Labels, Sites, Softmax
+from covary.automatic.recipes import Fit, Member, Task
+from covary.kernels import Kernel
+from covary.solvers import Cholesky
+
+log = logging.getLogger("covary.sklearn")
+
+_MAX_STEPS, _MAX_SWEEPS = 30, 12
+_TOLERANCE_NATS = 0.3  # steps that promise less evidence than this have converged
+_TOLERANCE_LOSS = 0.002  # and so have sweeps that move the mean leave-one-out probability by less
+_MAX_SKEW = 1.0
+
+
+def classification(task: Task) -> Fit:
+    """Learn the kernel on as many rows as is cheap, and then the sites of as many as fit in memory."""
+    data = task.data if task.kernel is not None else _without_skew(task)
+    prior = ClassKernel(replace(task, data=data))
+    method, rows = _method_and_rows(task, data, prior.kernel)
+    learned = _learning_rows(task)
+    few = Labels(task.y[learned].unique(return_inverse=True)[1])
+    log.info("Learning the hyperparameters of %s from %s rows", as_text(prior.kernel), f"{len(learned):,}")
+    with jitter_log(set()), torch.enable_grad():
+        sites, evidence = _learn(prior, data.features[learned], few)
+    log.info("Conditioning on %s rows (%s)", f"{len(rows):,}", method.name)
+    labels, held, kernel = Labels(task.y[rows]), data.rows(rows), prior.kernel.requires_grad_(False)
+    if not torch.equal(rows, learned):
+        cavity = _unconditioned(kernel, held.features, labels)
+        if len(few.counts) == task.classes:
+            cavity = Cavity(*_regression(data.rows(learned), sites, kernel, Method("dense", {})).moments(held.x))
+        sites = labels.sites(cavity)
+    gp, cavity = _propagate(held, labels, sites, kernel, method)
+    link = Softmax.fitted(labels, cavity, Labels(task.y).bias)
+    return Fit([Member(gp, link, rows=rows)], evidence / len(learned), len(learned))
+
+
+def _learn(prior: ClassKernel, features: Tensor, labels: Labels) -> tuple[Sites, float]:
+    """Climb the evidence, and return the last sites and its value.
+
+    Where the sites have converged, the evidence has the gradient of the regression on them. That same backward pass
+    gives the cavities, so sites and hyperparameters move together (Hernández-Lobato and Hernández-Lobato 2016). No
+    line search can follow such a moving objective. Each step grows while its gradient keeps its sign, as in Rprop.
+    """
+    steps = prior.first_steps
+    point, before = 0 * steps, 0 * steps
+    sites = labels.sites(_unconditioned(prior.kernel, features, labels))
+    for count in range(_MAX_STEPS):
+        targets, noise = (each.clone().requires_grad_() for each in sites)
+        value = Cholesky().log_density(prior.kernel(features).add_diagonal(noise), targets).sum()
+        gradient, (by_targets, by_noise) = prior.gradient(value, point, [targets, noise])
+        precision = by_targets.square() - 2 * by_noise  # the diagonal of (K + noise)^-1
+        cavity = sites.cavity(sites.targets + by_targets / precision, 1 / precision)
+        evidence, sites = labels.log_evidence(sites, cavity, value.item()), sites.toward(labels.sites(cavity))
+        if count < 1:
+            continue
+        agrees = gradient * before
+        steps = np.minimum(steps * np.where(agrees > 0, 1.2, np.where(agrees < 0, 0.5, 1)), 2 * prior.first_steps)
+        if count + 1 == _MAX_STEPS or (count > 4 and np.abs(gradient) @ steps < _TOLERANCE_NATS):
+            break
+        before = np.where(agrees < 0, 0, gradient)
+        point = point + np.sign(gradient) * steps
+        prior.assign(point)
+    log.debug("Log evidence %.1f after %d steps", evidence, count)
+    return sites, evidence
+
+
+@torch.no_grad()
+def _unconditioned(kernel: Kernel, features: Tensor, labels: Labels) -> Cavity:
+    variance = kernel(features, diag=True).expand(labels.shape)
+    return Cavity(torch.zeros_like(variance), variance)
+
+
+def _regression(data: Data, sites: Sites, kernel: Kernel, method: Method) -> TableGP:
+    return TableGP.at(replace(data, y=sites.targets, noise=sites.noise), kernel, method, 0.0, 1.0)
+
+
+def _propagate(data: Data, labels: Labels, sites: Sites, kernel: Kernel, method: Method) -> tuple[TableGP, Cavity]:
+    """Renew the sites until the predictions stay as they are."""
+    link, before = Softmax(labels.bias, 1.0, 0.0).to(data.x.device), None
+    for _ in range(_MAX_SWEEPS):
+        gp = _regression(data, sites, kernel, method)
+        cavity = sites.cavity(*gp.leave_one_out())
+        chances = link(*cavity).gather(-1, labels.codes.unsqueeze(-1)).squeeze(-1)
+        # Each class counts alike, or a rare one's would not count at all.
+        if before is not None and ((chances - before).abs() / labels.counts[labels.codes]).sum() < (
+            _TOLERANCE_LOSS * len(labels.counts)
+        ):
+            break
+        sites, before = sites.toward(labels.sites(cavity)), chances
+    return gp, cavity
+
+
+def _without_skew(task: Task) -> Data:
+    """The data, with each skewed number bent toward a logarithm just as far as removes most of its skew."""
+    data = task.data
+    x = data.x[:: math.ceil(len(data) / 10_000)].cpu().numpy()
+    origins, widths = np.zeros((2, x.shape[1]))
+    for i, (column, values) in enumerate(zip(task.columns, x.T, strict=True)):
+        if column.kind == "number" and len(np.unique(values)) > 2 and abs(lean := skew(values)) > _MAX_SKEW:
+            origins[i] = values.min() if lean > 0 else values.max()
+            gaps = np.abs(values - origins[i])
+            tried = np.quantile(gaps[gaps > 0], [0.9, 0.75, 0.5, 0.25, 0.1])
+            widths[i] = next((width for width in tried if skew(np.arcsinh(gaps / width)) < _MAX_SKEW / 2), tried[-1])
+    if not widths.any():
+        return data
+    return replace(data, scaling=data.scaling.bent(data.x, data.x.new_tensor(origins), data.x.new_tensor(widths)))
+
+
+def _functions(classes: int) -> int:
+    return 1 if classes == 2 else classes
+
+
+def _learning_rows(task: Task) -> Tensor:
+    """The classes share their kernel, so a few of them can teach it."""
+    counts = torch.bincount(task.y).cpu().numpy()
+    chosen = task.random.choice(len(counts), min(len(counts), sizes.AUTO_LEARNED_CLASSES), False, counts / counts.sum())
+    rows = torch.isin(task.y, task.y.new_tensor(chosen)).nonzero()[:, 0]
+    most = round(sizes.AUTO_LEARNED_LABELS / _functions(len(chosen)) ** (1 / 3))
+    return rows[_balanced(task.y[rows], most, task.random)]
+
+
+def _balanced(codes: Tensor, most: int, random: np.random.RandomState) -> Tensor:
+    """The positions of ``most`` rows, or of all. Only the commonest classes are thinned.
+
+    Under a softmax that changes the bias alone (Prentice and Pyke 1979).
+    """
+    order = random.permutation(len(codes))
+    shuffled = codes.cpu().numpy()[order]
+    by_class, ranks = shuffled.argsort(kind="stable"), np.empty(len(codes), int)
+    ranks[by_class] = np.arange(len(codes)) - np.searchsorted(shuffled[by_class], shuffled[by_class])
+    return codes.new_tensor(np.sort(order[ranks.argsort(kind="stable")[:most]]))
+
+
+def _method_and_rows(task: Task, data: Data, kernel: Kernel) -> tuple[Method, Tensor]:
+    """Each class has a factor of its own, so more classes leave room for fewer rows or inducing points."""
+    functions, name, most = _functions(task.classes), task.method, len(data)
+    if name == "auto":  # a row's neighbors say too little about a rare class
+        name = "dense" if functions * len(data) ** 3 <= sizes.AUTO_DENSE_LABELS**3 else "variational"
+    method = method_for(name, data, kernel, task.kernel is not None, task.random)
+    if method.inducing is not None:
+        count = max(sizes.AUTO_CLASS_FEATURE_ENTRIES // (functions * len(data)), sizes.AUTO_MIN_CLASS_INDUCING)
+        method = replace(method, inducing=method.inducing[:count])
+        most = sizes.AUTO_CLASS_FEATURE_ENTRIES // (functions * min(count, len(method.inducing)))
+    return method, _balanced(task.y, most, task.random)

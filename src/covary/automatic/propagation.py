@@ -1,0 +1,124 @@
+"""Expectation propagation for class labels (Rasmussen and Williams 2006, 3.6), with one latent function for each class.
+
+Each row's label is replaced by a site: a Gaussian observation of each class's function. A GP regression on the sites is
+the posterior, and its leave-one-out predictions are the cavities, from which all sites are renewed at once.
+
+Tensors are ``[classes, n]``. Two classes have one function, ``[n]``, and the first class's is zero.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from covary.automatic.observations import Link
+
+_STEEPNESS = math.pi / 8  # E[sigmoid(f)] is near sigmoid(mean / sqrt(1 + this * variance)) (MacKay 1992)
+_LEAST_CURVATURE = 1e-6
+_DAMPING = 0.7  # sites that move together overshoot by up to a factor of two
+_SLOPE_DEVIATION = 0.15  # of its logarithm, a priori
+_OPTIMISM_NATS = 2.0  # the hyperparameters have seen the row that is left out
+
+
+class Cavity(NamedTuple):
+    """The latent moments at each row, given the other rows."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+class Sites(NamedTuple):
+    """The observations that stand for the labels."""
+
+    targets: Tensor
+    noise: Tensor
+
+    def toward(self, other: "Sites") -> "Sites":
+        """A damped step in the natural parameters."""
+        noise = 1 / self.noise.reciprocal().lerp(other.noise.reciprocal(), _DAMPING)
+        return Sites(noise * (self.targets / self.noise).lerp(other.targets / other.noise, _DAMPING), noise)
+
+    def cavity(self, mean: Tensor, variance: Tensor) -> Cavity:
+        """From the leave-one-out moments of the sites themselves."""
+        return Cavity(mean, (variance - self.noise).clamp_min(0))
+
+
+class Labels:
+    """The classes ``codes [n]`` of some rows, under ``softmax(f + bias)``. The bias is the log of each class's share."""
+
+    def __init__(self, codes: Tensor) -> None:
+        self.codes, self.counts = codes, torch.bincount(codes).double()
+        self.bias = (self.counts / len(codes)).log()
+        self.shape = codes.shape if len(self.counts) == 2 else (len(self.counts), len(codes))
+
+    def _contest(self, cavity: Cavity) -> tuple[Tensor, Tensor]:
+        """The log probabilities when each class is set against the row's own, and the factors on their differences."""
+        mean, variance = _for_each_class(cavity.mean) + self.bias.unsqueeze(-1), _for_each_class(cavity.variance)
+        own = self.codes.unsqueeze(0)
+        shrink = (1 + _STEEPNESS * (variance + variance.gather(0, own))).rsqrt().scatter(0, own, 0)
+        return ((mean - mean.gather(0, own)) * shrink).log_softmax(0), shrink
+
+    def sites(self, cavity: Cavity) -> Sites:
+        """Those that give the posterior the mean and the variance of the cavity times the likelihood."""
+        log_p, shrink = self._contest(cavity)
+        p, own = log_p.exp(), self.codes.unsqueeze(0)
+        pull, squares = p * shrink, p * shrink.square()
+        total = pull.sum(0, keepdim=True)
+        slope = (-pull).scatter(0, own, total)
+        curvature = (squares - pull.square()).scatter(0, own, squares.sum(0, keepdim=True) - total.square())
+        slope, curvature = (each[1] if len(each) == 2 else each for each in (slope, curvature))
+        curvature = curvature.maximum(_LEAST_CURVATURE / (1 + cavity.variance))
+        return Sites(cavity.mean + slope / curvature, 1 / curvature - cavity.variance)
+
+    def log_evidence(self, sites: Sites, cavity: Cavity, of_sites: float) -> float:
+        """The labels' log evidence, from that of the regression on the sites."""
+        variance = cavity.variance + sites.noise
+        misfit = (sites.targets - cavity.mean).square() / variance + torch.log(2 * math.pi * variance)
+        return of_sites + (self._contest(cavity)[0].gather(0, self.codes.unsqueeze(0)).sum() + misfit.sum() / 2).item()
+
+
+class Softmax(Link):
+    """``E[softmax(slope * f + bias)]`` in closed form, mixed with the classes' shares ``exp(bias)``.
+
+    Each class is set against the likely ones, and the difference is shrunk by its variance. The shares get the weight
+    ``doubt``.
+    """
+
+    bias: Tensor
+    slope: Tensor
+    doubt: Tensor
+
+    def __init__(self, bias: Tensor, slope: Tensor | float, doubt: Tensor | float) -> None:
+        super().__init__(bias=bias, slope=slope, doubt=doubt)
+
+    def forward(self, mean: Tensor, variance: Tensor) -> Tensor:
+        mean, variance = (_for_each_class(each).transpose(0, 1) for each in (mean, variance))
+        logits, variance = self.slope * mean + self.bias, self.slope.square() * variance
+        likely = logits.softmax(-1)
+        gaps = logits - (likely * logits).sum(-1, keepdim=True)
+        rivals = (likely + 1e-9) * variance  # so that a certain class has some
+        spread = variance + (rivals.sum(-1, keepdim=True) - rivals) / (1 - likely + 1e-9 * (len(self.bias) - 1))
+        sharp = (gaps / (1 + _STEEPNESS * spread).sqrt()).softmax(-1)
+        return sharp + self.doubt * (self.bias.exp() - sharp)
+
+    @classmethod
+    def fitted(cls, labels: Labels, cavity: Cavity, bias: Tensor) -> Self:
+        """The link that leave-one-out predictions bear out, for a population whose shares are ``exp(bias)``.
+
+        The doubt is the chance that the inputs say nothing, and at least that of a row unlike the n seen.
+        """
+        rows, own = len(labels.codes), labels.codes.unsqueeze(-1)
+        logs = torch.linspace(-3, 3, 13, dtype=bias.dtype, device=bias.device)  # in prior standard deviations
+        slopes = (_SLOPE_DEVIATION * logs).exp()
+        links = (cls(labels.bias, slope, 1 / (rows + 2)).to(bias.device) for slope in slopes)
+        scores = torch.stack([link(*cavity).gather(-1, own).log().sum() for link in links])
+        by_shares = (labels.counts * ((labels.counts - 0.5) / (rows - 1 + len(bias) / 2)).log()).sum()
+        prior = (-logs.square() / 2).log_softmax(0)
+        gain = (scores + prior).logsumexp(0) - by_shares
+        doubt = torch.sigmoid(_OPTIMISM_NATS - gain).clamp_min(1 / (rows + 2))
+        return cls(bias, (scores + prior).softmax(0) @ slopes, doubt)
+
+
+def _for_each_class(moment: Tensor) -> Tensor:
+    return torch.stack([torch.zeros_like(moment), moment]) if moment.dim() == 1 else moment
