@@ -24,8 +24,9 @@ log = logging.getLogger("covary.sklearn")
 
 _MAX_STEPS, _MAX_SWEEPS = 30, 12
 _TOLERANCE_NATS = 0.3  # steps that promise less evidence than this have converged
-_TOLERANCE_LOSS = 0.002  # and so have sweeps that move the mean leave-one-out probability by less
+_TOLERANCE_CHANCE = 0.003  # and so have sweeps that move the mean leave-one-out probability by less
 _MAX_SKEW = 1.0
+_MAX_DESIGN_ROWS = 64
 
 
 def classification(task: Task) -> Fit:
@@ -93,14 +94,12 @@ def _regression(data: Data, sites: Sites, kernel: Kernel, method: Method) -> Tab
 def _propagate(data: Data, labels: Labels, sites: Sites, kernel: Kernel, method: Method) -> tuple[TableGP, Cavity]:
     """Renew the sites until the predictions stay as they are."""
     link, before = Softmax(labels.bias, 1.0, 0.0).to(data.x.device), None
+    weights = 1 / (labels.counts[labels.codes] * len(labels.counts))  # so that a rare class counts too
     for _ in range(_MAX_SWEEPS):
         gp = _regression(data, sites, kernel, method)
         cavity = sites.cavity(*gp.leave_one_out())
         chances = link(*cavity).gather(-1, labels.codes.unsqueeze(-1)).squeeze(-1)
-        # Each class counts alike, or a rare one's would not count at all.
-        if before is not None and ((chances - before).abs() / labels.counts[labels.codes]).sum() < (
-            _TOLERANCE_LOSS * len(labels.counts)
-        ):
+        if before is not None and (chances - before).abs() @ weights < _TOLERANCE_CHANCE:
             break
         sites, before = sites.toward(labels.sites(cavity)), chances
     return gp, cavity
@@ -126,11 +125,23 @@ def _functions(classes: int) -> int:
     return 1 if classes == 2 else classes
 
 
+def _without_copies(task: Task) -> Tensor:
+    """All rows, unless those with equal inputs never differ in their labels.
+
+    Then they are copies, as oversampling makes, and would teach the kernel to memorize. A few distinct rows are a design.
+    """
+    _, first, groups = np.unique(task.data.x.cpu().numpy(), True, True, axis=0)
+    codes = task.y.cpu().numpy()
+    are_copies = len(first) > _MAX_DESIGN_ROWS and (codes == codes[first][groups.ravel()]).all()
+    return task.y.new_tensor(np.sort(first) if are_copies else np.arange(len(codes)))
+
+
 def _learning_rows(task: Task) -> Tensor:
     """The classes share their kernel, so a few of them can teach it."""
     counts = torch.bincount(task.y).cpu().numpy()
     chosen = task.random.choice(len(counts), min(len(counts), sizes.AUTO_LEARNED_CLASSES), False, counts / counts.sum())
-    rows = torch.isin(task.y, task.y.new_tensor(chosen)).nonzero()[:, 0]
+    rows = _without_copies(task)
+    rows = rows[torch.isin(task.y[rows], task.y.new_tensor(chosen))]
     most = round(sizes.AUTO_LEARNED_LABELS / _functions(len(chosen)) ** (1 / 3))
     return rows[_balanced(task.y[rows], most, task.random)]
 

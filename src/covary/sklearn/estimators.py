@@ -261,9 +261,8 @@ class GPRegressor(RegressorMixin, _Estimator):
 class GPClassifier(ClassifierMixin, _Estimator):
     """Gaussian-process classification with defaults that need no tuning.
 
-    One GP regresses on the indicators of all classes. With m and v its predictive mean and variance for each class, the
-    probabilities are ``softmax(a m / sqrt(v) + b)``, mixed with a little of the uniform distribution. Leave-one-out
-    predictions calibrate a and b.
+    Each class has a latent function, and the probabilities are their softmax, averaged over the posterior. Expectation
+    propagation gives that posterior and the evidence, from which the shared kernel is learned.
 
     Args:
         kernel: Text or a kernel, as for `GPRegressor`.
@@ -285,7 +284,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
     classes_: np.ndarray
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Fit the GP, and calibrate its probabilities.
+        """Learn the kernel, and condition on the labels.
 
         Args:
             X: Inputs ``[n, d]``: a matrix, or a data frame, which may also hold dates, times and categories.
