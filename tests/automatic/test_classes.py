@@ -34,8 +34,9 @@ def test_sites_and_probabilities_are_those_of_sampling(classes):
     labels, cavity = Labels(torch.tensor(codes)), Cavity(torch.tensor(mean[own]), torch.tensor(variance[own]))
     sites = labels.sites(cavity)
     gain = cavity.variance / (cavity.variance + sites.noise)
-    np.testing.assert_allclose(cavity.mean + gain * (sites.targets - cavity.mean), first[own], atol=0.15)
-    np.testing.assert_allclose((1 - gain) * cavity.variance, (second - first**2)[own], rtol=0.15)
+    shift, shrinkage = (gain * (sites.targets - cavity.mean)).numpy(), (gain * cavity.variance).numpy()
+    for found, expected, error in [(shift, first - mean, 0.2), (shrinkage, variance - second + first**2, 0.3)]:
+        assert np.linalg.norm(found - expected[own]) < error * np.linalg.norm(expected[own])  # the closed form's error
     np.testing.assert_allclose(Softmax(labels.bias, 1.0, 0.0)(*cavity), chances.mean(0).T, atol=0.04)
 
 

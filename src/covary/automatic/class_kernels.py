@@ -89,10 +89,14 @@ class ClassKernel:
         """Set the kernel to these standard normal parameters ``[k]``."""
         self._space.assign(self._vector(point))
 
-    def gradient(self, log_evidence: Tensor, point: np.ndarray, others: list[Tensor]) -> tuple[np.ndarray, list[Tensor]]:
+    def gradient(
+        self, log_evidence: Tensor, point: np.ndarray, others: list[Tensor]
+    ) -> tuple[np.ndarray, list[Tensor]]:
         """The gradient ``[k]`` of the log posterior at the assigned point, and the evidence's in some other tensors."""
         priors = (prior.log_prob(read(module)).sum() for _, module, prior, read, _ in self.kernel.named_priors())
-        found = torch.autograd.grad(sum(priors, log_evidence), [*others, *self._space.parameters], materialize_grads=True)
+        found = torch.autograd.grad(
+            sum(priors, log_evidence), [*others, *self._space.parameters], materialize_grads=True
+        )
         by_others, by_raw = list(found[: len(others)]), [each.flatten().cpu() for each in found[len(others) :]]
         by_vector = self._space.gradient(torch.cat(by_raw), self._vector(point)) if by_raw else np.zeros(0)
         return by_vector @ self._mixing - point, by_others

@@ -113,9 +113,8 @@ class Softmax(Link):
         slopes = (_SLOPE_DEVIATION * logs).exp()
         links = (cls(labels.bias, slope, 1 / (rows + 2)).to(bias.device) for slope in slopes)
         scores = torch.stack([link(*cavity).gather(-1, own).log().sum() for link in links])
-        by_shares = (labels.counts * ((labels.counts - 0.5) / (rows - 1 + len(bias) / 2)).log()).sum()
         prior = (-logs.square() / 2).log_softmax(0)
-        gain = (scores + prior).logsumexp(0) - by_shares
+        gain = (scores + prior).logsumexp(0) - labels.counts @ labels.bias
         doubt = torch.sigmoid(_OPTIMISM_NATS - gain).clamp_min(1 / (rows + 2))
         return cls(bias, (scores + prior).softmax(0) @ slopes, doubt)
 
