@@ -37,7 +37,7 @@ def test_sites_and_probabilities_are_those_of_sampling(classes):
     shift, shrinkage = (gain * (sites.targets - cavity.mean)).numpy(), (gain * cavity.variance).numpy()
     for found, expected, error in [(shift, first - mean, 0.2), (shrinkage, variance - second + first**2, 0.3)]:
         assert np.linalg.norm(found - expected[own]) < error * np.linalg.norm(expected[own])  # the closed form's error
-    np.testing.assert_allclose(Softmax(labels.bias, 1.0, 0.0)(*cavity), chances.mean(0).T, atol=0.04)
+    np.testing.assert_allclose(Softmax(labels.bias)(*cavity), chances.mean(0).T, atol=0.04)
 
 
 def test_a_rare_class_is_likely_where_it_lives():
@@ -85,7 +85,7 @@ def test_two_rows_and_a_class_of_one_row_are_fitted():
 
 
 def test_thinning_the_common_class_changes_no_probability(monkeypatch):
-    for name, size in {"LEARNED_LABELS": 150, "DENSE_LABELS": 100, "CLASS_FEATURE_ENTRIES": 8000}.items():
+    for name, size in {"LEARNED_LABELS": 150, "DENSE_LABELS": 100, "CLASS_WORK": 160_000}.items():
         monkeypatch.setattr(sizes, f"AUTO_{name}", size)
     monkeypatch.setattr(sizes, "AUTO_MIN_CLASS_INDUCING", 20)
     random = np.random.default_rng(0)

@@ -264,8 +264,8 @@ AUTO_VECCHIA_COLUMNS = 32
 AUTO_DENSE_LABELS = 5000
 # The most rows from which two classes' hyperparameters are learned, and the most classes.
 AUTO_LEARNED_LABELS, AUTO_LEARNED_CLASSES = 1500, 10
-# Classes times rows times inducing points: 1.2 GB. Inducing points give way first, down to the least, and then rows.
-AUTO_CLASS_FEATURE_ENTRIES, AUTO_MIN_CLASS_INDUCING = 150_000_000, 300
+# Classes times rows times inducing points squared. The points give way first, down to the least, and then the rows.
+AUTO_CLASS_WORK, AUTO_MIN_CLASS_INDUCING = 30_000_000_000, 300
 # The most rows for a first rough fit, which only has to give a start.
 AUTO_FIRST_FIT_ROWS = 250
 # The most rows on which kernels are compared, since each candidate costs a fit.

@@ -17,7 +17,7 @@ from covary.training.objectives.coordinates import Coordinates
 
 
 class Pooled(NamedTuple):
-    """The prior of a positive vector: its logarithms are ``log(median)``, plus one shared normal term, plus their own."""
+    """The prior of a positive vector: each logarithm is the median's, plus a shared normal term, plus its own."""
 
     median: float
     shared: float

@@ -17,6 +17,7 @@ from covary.automatic.methods import method_for
 from covary.automatic.models import Data, Method, TableGP
 from covary.automatic.propagation import Cavity, Labels, Sites, Softmax
 from covary.automatic.recipes import Fit, Member, Task
+from covary.covariance import Dense
 from covary.kernels import Kernel
 from covary.solvers import Cholesky
 
@@ -63,7 +64,10 @@ def _learn(prior: ClassKernel, features: Tensor, labels: Labels) -> tuple[Sites,
     sites = labels.sites(_unconditioned(prior.kernel, features, labels))
     for count in range(_MAX_STEPS):
         targets, noise = (each.clone().requires_grad_() for each in sites)
-        value = Cholesky().log_density(prior.kernel(features).add_diagonal(noise), targets).sum()
+        covariance = prior.kernel(features)
+        if noise.dim() > 1:  # evaluated once, and not for each class
+            covariance = Dense(covariance.to_dense())
+        value = Cholesky().log_density(covariance.add_diagonal(noise), targets).sum()
         gradient, (by_targets, by_noise) = prior.gradient(value, point, [targets, noise])
         precision = by_targets.square() - 2 * by_noise  # the diagonal of (K + noise)^-1
         cavity = sites.cavity(sites.targets + by_targets / precision, 1 / precision)
@@ -93,7 +97,7 @@ def _regression(data: Data, sites: Sites, kernel: Kernel, method: Method) -> Tab
 
 def _propagate(data: Data, labels: Labels, sites: Sites, kernel: Kernel, method: Method) -> tuple[TableGP, Cavity]:
     """Renew the sites until the predictions stay as they are."""
-    link, before = Softmax(labels.bias, 1.0, 0.0).to(data.x.device), None
+    link, before = Softmax(labels.bias).to(data.x.device), None
     weights = 1 / (labels.counts[labels.codes] * len(labels.counts))  # so that a rare class counts too
     for _ in range(_MAX_SWEEPS):
         gp = _regression(data, sites, kernel, method)
@@ -128,7 +132,7 @@ def _functions(classes: int) -> int:
 def _without_copies(task: Task) -> Tensor:
     """All rows, unless those with equal inputs never differ in their labels.
 
-    Then they are copies, as oversampling makes, and would teach the kernel to memorize. A few distinct rows are a design.
+    Then they are copies, as oversampling makes, and would teach the kernel to memorize. A small design is no such case.
     """
     _, first, groups = np.unique(task.data.x.cpu().numpy(), True, True, axis=0)
     codes = task.y.cpu().numpy()
@@ -165,7 +169,10 @@ def _method_and_rows(task: Task, data: Data, kernel: Kernel) -> tuple[Method, Te
         name = "dense" if functions * len(data) ** 3 <= sizes.AUTO_DENSE_LABELS**3 else "variational"
     method = method_for(name, data, kernel, task.kernel is not None, task.random)
     if method.inducing is not None:
-        count = max(sizes.AUTO_CLASS_FEATURE_ENTRIES // (functions * len(data)), sizes.AUTO_MIN_CLASS_INDUCING)
-        method = replace(method, inducing=method.inducing[:count])
-        most = sizes.AUTO_CLASS_FEATURE_ENTRIES // (functions * min(count, len(method.inducing)))
+        work = sizes.AUTO_CLASS_WORK // functions
+        inducing = method.inducing[: max(math.isqrt(work // len(data)), sizes.AUTO_MIN_CLASS_INDUCING)]
+        method, most = (
+            replace(method, inducing=inducing),
+            work // (len(inducing) * max(len(inducing), sizes.AUTO_MIN_CLASS_INDUCING)),
+        )
     return method, _balanced(task.y, most, task.random)

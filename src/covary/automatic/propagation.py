@@ -7,7 +7,7 @@ Tensors are ``[classes, n]``. Two classes have one function, ``[n]``, and the fi
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from covary.automatic.observations import Link
 _STEEPNESS = math.pi / 8  # E[sigmoid(f)] is near sigmoid(mean / sqrt(1 + this * variance)) (MacKay 1992)
 _LEAST_CURVATURE = 1e-6
 _DAMPING = 0.7  # sites that move together overshoot by up to a factor of two
-_SLOPE_DEVIATION = 0.15  # of its logarithm, a priori
+_LOG_DEVIATIONS = 0.15, 1.0  # of the link's slope and caution, a priori
 _OPTIMISM_NATS = 2.0  # the hyperparameters have seen the row that is left out
 
 
@@ -45,7 +45,7 @@ class Sites(NamedTuple):
 
 
 class Labels:
-    """The classes ``codes [n]`` of some rows, under ``softmax(f + bias)``. The bias is the log of each class's share."""
+    """The classes ``codes [n]`` of some rows, under ``softmax(f + bias)``. The bias is the log of their shares."""
 
     def __init__(self, codes: Tensor) -> None:
         self.codes, self.counts = codes, torch.bincount(codes).double()
@@ -79,27 +79,29 @@ class Labels:
 
 
 class Softmax(Link):
-    """``E[softmax(slope * f + bias)]`` in closed form, mixed with the classes' shares ``exp(bias)``.
+    """``E[softmax(f + bias)]`` in closed form, mixed with the classes' shares ``exp(bias)``.
 
-    Each class is set against the likely ones, and the difference is shrunk by its variance. The shares get the weight
-    ``doubt``.
+    Each class is set against the likely ones, and the gap is shrunk by its variance. That is too cautious where many
+    classes are well apart, so the variance is multiplied by ``caution``, and the evidence of f by ``slope``. The shares
+    get the weight ``doubt``.
     """
 
     bias: Tensor
     slope: Tensor
+    caution: Tensor
     doubt: Tensor
 
-    def __init__(self, bias: Tensor, slope: Tensor | float, doubt: Tensor | float) -> None:
-        super().__init__(bias=bias, slope=slope, doubt=doubt)
+    def __init__(self, bias: Tensor, slope: Any = 1.0, caution: Any = 1.0, doubt: Any = 0.0) -> None:
+        super().__init__(bias=bias, slope=slope, caution=caution, doubt=doubt)
 
     def forward(self, mean: Tensor, variance: Tensor) -> Tensor:
         mean, variance = (_for_each_class(each).transpose(0, 1) for each in (mean, variance))
-        logits, variance = self.slope * mean + self.bias, self.slope.square() * variance
+        logits = mean + self.bias
         likely = logits.softmax(-1)
-        gaps = logits - (likely * logits).sum(-1, keepdim=True)
-        rivals = (likely + 1e-9) * variance  # so that a certain class has some
-        spread = variance + (rivals.sum(-1, keepdim=True) - rivals) / (1 - likely + 1e-9 * (len(self.bias) - 1))
-        sharp = (gaps / (1 + _STEEPNESS * spread).sqrt()).softmax(-1)
+        gaps, weights = logits - (likely * logits).sum(-1, keepdim=True), likely + 1e-9  # a sure class has rivals too
+        rivals = _of_others(weights * variance) / _of_others(weights)
+        shrunk = gaps / (1 + _STEEPNESS * self.caution * (variance + rivals)).sqrt()
+        sharp = (self.bias + self.slope * (shrunk - self.bias)).softmax(-1)
         return sharp + self.doubt * (self.bias.exp() - sharp)
 
     @classmethod
@@ -108,15 +110,17 @@ class Softmax(Link):
 
         The doubt is the chance that the inputs say nothing, and at least that of a row unlike the n seen.
         """
-        rows, own = len(labels.codes), labels.codes.unsqueeze(-1)
-        logs = torch.linspace(-3, 3, 13, dtype=bias.dtype, device=bias.device)  # in prior standard deviations
-        slopes = (_SLOPE_DEVIATION * logs).exp()
-        links = (cls(labels.bias, slope, 1 / (rows + 2)).to(bias.device) for slope in slopes)
-        scores = torch.stack([link(*cavity).gather(-1, own).log().sum() for link in links])
-        prior = (-logs.square() / 2).log_softmax(0)
-        gain = (scores + prior).logsumexp(0) - labels.counts @ labels.bias
-        doubt = torch.sigmoid(_OPTIMISM_NATS - gain).clamp_min(1 / (rows + 2))
-        return cls(bias, (scores + prior).softmax(0) @ slopes, doubt)
+        least, own = 1 / (len(labels.codes) + 2), labels.codes.unsqueeze(-1)
+        grid = torch.cartesian_prod(*[bias.new_tensor([-2, -1, 0, 1, 2])] * 2)  # in standard deviations of the prior
+        logs, prior = grid * bias.new_tensor(_LOG_DEVIATIONS), (-grid.square().sum(-1) / 2).log_softmax(0)
+        links = (cls(labels.bias, *each.exp(), least).to(bias.device) for each in logs)
+        scores = prior + torch.stack([link(*cavity).gather(-1, own).log().sum() for link in links])
+        gain = scores.logsumexp(0) - labels.counts @ labels.bias
+        return cls(bias, *(scores.softmax(0) @ logs).exp(), torch.sigmoid(_OPTIMISM_NATS - gain).clamp_min(least))
+
+
+def _of_others(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True) - values
 
 
 def _for_each_class(moment: Tensor) -> Tensor:
