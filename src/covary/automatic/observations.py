@@ -51,8 +51,9 @@ class Observation(torch.nn.Module):
     def __init__(self, **buffers: Any) -> None:
         super().__init__()
         for name, value in buffers.items():
-            tensor = None if value is None else torch.as_tensor(value, dtype=torch.float64).detach().clone()
-            self.register_buffer(name, tensor)
+            device = value.device if isinstance(value, Tensor) else None  # or it would move to the default one
+            tensor = None if value is None else torch.as_tensor(value, dtype=torch.float64, device=device)
+            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
 
 
 class Link(Observation):
