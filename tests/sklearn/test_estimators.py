@@ -90,7 +90,7 @@ def test_the_evidence_finds_the_smoothness_and_the_relevant_column(truth, expect
     x = random.uniform(0, 6, (150, 2))
     y = np.linalg.cholesky(Matern(0.7, nu=truth)(x[:, :1]) + 1e-4 * np.eye(150)) @ random.normal(size=150)
     (summary,) = GPRegressor().fit(x, y).summaries_
-    assert summary.kernel == expected and summary.relevance[0] > 0.99
+    assert summary.kernel.startswith(expected) and summary.relevance[0] > 0.99
 
 
 def test_copied_rows_do_not_collapse_the_noise_but_true_repeats_count():

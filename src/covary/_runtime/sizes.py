@@ -268,6 +268,12 @@ AUTO_LEARNED_LABELS, AUTO_LEARNED_CLASSES = 1500, 10
 AUTO_CLASS_WORK, AUTO_MIN_CLASS_INDUCING = 30_000_000_000, 300
 # The most rows for a first rough fit, which only has to give a start.
 AUTO_FIRST_FIT_ROWS = 250
+# The most rows from which an estimator learns the target's warp, which takes an eigendecomposition.
+AUTO_WARP_ROWS = 700
+# The most rows whose residuals give the form of the noise.
+AUTO_NOISE_ROWS = 3000
+# With more rows an estimator keeps one GP: an average would gain little, and each member stores a matrix.
+AUTO_AVERAGED_ROWS = 1200
 # The most rows on which kernels are compared, since each candidate costs a fit.
 AUTO_COMPARED_ROWS = {"dense": 1500, "state-space": 10_000}
 # The most rows from which each method learns its final hyperparameters, which bounds the time of a fit.

@@ -2,16 +2,19 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from covary import kernels
+from covary._runtime import sizes
 from covary._runtime.overrides import has_custom_call, is_overridden
 from covary.automatic.columns import Column
+from covary.automatic.effects import CategoryEffectsKernel, EffectsKernel
 from covary.automatic.kernel_text import KERNELS, Terms, parse
-from covary.automatic.models import CategoriesKernel, Data
+from covary.automatic.models import CategoriesKernel, Data, Scaling
 from covary.automatic.seasons import Season, seasons
 from covary.constraints import GreaterThan, Interval
 from covary.kernels import Kernel
@@ -20,6 +23,14 @@ from covary.likelihoods import GaussianLikelihood
 from covary.priors import LogNormalPrior
 
 NOISE_FLOOR = 1e-6
+_SKEWED, _SYMMETRIC = 0.75, 0.3
+# The hyperparameter that each column gets for itself, and how far its logarithm is expected to be from the shared one.
+_UNPOOLED: dict[type, tuple[str, float]] = {
+    kernels.MaternKernel: ("lengthscale", 1.0),
+    CategoriesKernel: ("lengthscale", 1.5),
+    EffectsKernel: ("variance", 1.5),
+    CategoryEffectsKernel: ("variance", 1.5),
+}
 _MIN_PERIODIC_LENGTHSCALE = 0.05  # a shorter one needs too many harmonics in the state-space solver
 
 
@@ -30,12 +41,19 @@ def _weak_prior(mode: float, log_std: float) -> LogNormalPrior:
 
 def noise_model() -> GaussianLikelihood:
     """A Gaussian likelihood with a weak prior, for standardized targets."""
-    return GaussianLikelihood(_weak_prior(0.05, 2.0), GreaterThan(NOISE_FLOOR)).double()
+    return GaussianLikelihood(_weak_prior(0.5, 3.0), GreaterThan(NOISE_FLOOR)).double()
 
 
 def _scaled(kernel: Kernel, variance: float = 1.0, log_std: float = 3.0) -> kernels.ScaleKernel:
     """The kernel times an outputscale whose prior has its mode at ``variance``."""
     return kernels.ScaleKernel(kernel, outputscale_prior=_weak_prior(variance, log_std)).double()
+
+
+def _part(kind: Any, columns: list[int], name: str, mode: float, log_std: float, is_shared: bool = False) -> Kernel:
+    """A kernel on these columns, with a prior on the hyperparameter of this ``name``."""
+    kernel = kind(ard_num_dims=None if is_shared else len(columns), active_dims=columns)
+    kernel.register_prior(f"{name}_prior", _weak_prior(mode, log_std), name)
+    return kernel.double()
 
 
 def _from_object(kernel: Kernel) -> Kernel:
@@ -65,12 +83,46 @@ def _columns_read(kernel: Any, given: list[int]) -> set[int]:
     return set(given)
 
 
+def bent_scaling(data: Data, columns: Sequence[Column]) -> Scaling:
+    """The data's scaling, with each skewed number column bent toward a logarithm until it is nearly symmetric.
+
+    Otherwise a few large values would set the scale, and all the rest would lie within one lengthscale.
+    """
+    x = data.x[:: 1 + len(data) // sizes.AUTO_NOISE_ROWS].cpu().numpy()
+    origin, width = np.zeros((2, len(columns)))
+    for i, (column, values) in enumerate(zip(columns, x.T, strict=True)):
+        if column.kind == "number" and len(np.unique(values)) > 2 and abs(skew := _skewness(values)) > _SKEWED:
+            starts_at_zero = 0 <= values.min() < np.median(values) / 4
+            origin[i] = values.max() if skew < 0 else 0 if starts_at_zero else values.min()
+            gaps = values - origin[i]
+            widths = np.quantile(np.abs(gaps[gaps != 0]), [0.9, 0.75, 0.5, 0.25, 0.1])
+            width[i] = min(widths, key=lambda each: max(abs(_skewness(np.arcsinh(gaps / each))), _SYMMETRIC))
+    return data.scaling.bent(data.x, *map(data.x.new_tensor, (origin, width))) if width.any() else data.scaling
+
+
+def _skewness(values: np.ndarray) -> float:
+    gaps = values / np.abs(values).max()  # cubes of the values themselves could overflow
+    gaps -= gaps.mean()
+    return float(np.mean(gaps**3) / np.mean(gaps**2) ** 1.5)
+
+
+def with_smoothness(kernel: Kernel, name: str) -> Kernel:
+    """A copy of a default kernel, whose main term is of another kind in `KERNELS`."""
+    kernel = copy.deepcopy(kernel)
+    path, old = next((path, part) for path, part in kernel.named_modules() if isinstance(part, Stationary))
+    ((_, _, prior, _, _),) = old.named_priors()
+    new = KERNELS[name](ard_num_dims=old.ard_num_dims, active_dims=old.active_dims, lengthscale_prior=prior)
+    kernel.set_submodule(path, new.to(old.lengthscale).initialize(lengthscale=old.lengthscale.detach()))
+    return kernel
+
+
 class KernelBuilder:
     """Makes kernels over the number and date columns, and then joins them with one over the categories."""
 
     def __init__(self, columns: Sequence[Column], data: Data) -> None:
         self.numbers = [i for i, column in enumerate(columns) if column.kind != "category"]
         self.categories = [i for i, column in enumerate(columns) if column.kind == "category"]
+        self.device = data.x.device
         dates = [i for i in self.numbers if columns[i].kind == "date"]
         self.time = dates[0] if dates else self.numbers[0] if len(self.numbers) == 1 else None
         """The column along which there may be a trend and seasons."""
@@ -78,6 +130,68 @@ class KernelBuilder:
         if self.time is not None:
             times, series = data.x[:, self.time].cpu().numpy(), data.y.reshape(-1, len(data))[0].cpu().numpy()
             self.seasons, self.unit = seasons(times, series, bool(dates)), data.scale[self.time].item()
+
+    def plain(self, given: str | Kernel | None) -> Kernel:
+        """The user's kernel, or a Matérn-5/2 with a lengthscale for each column, times that of the categories."""
+        if given is not None:
+            return self.joined(self.first_terms(given), self.over_categories()).to(self.device)
+        spread = 1.25 if len(self.numbers) > 1 else 2.0
+        return self._main(lambda kind, columns, name, mode: _part(kind, columns, name, mode, spread)).to(self.device)
+
+    def constant(self, variance: float) -> Kernel:
+        """The kernel of a target that the inputs say nothing about. It has no parameter to learn."""
+        return (
+            kernels.ConstantKernel().to(self.device, torch.float64).initialize(constant=variance).requires_grad_(False)
+        )
+
+    def pooled(self) -> Kernel:
+        """`plain`, plus a linear term and each column's own effect. In each term, all columns share the parameters."""
+
+        def shared(kind: Any, columns: list[int], name: str, mode: float) -> Kernel:
+            log_std = 1.0 if name == "lengthscale" and len(columns) > 1 else 2.0
+            kernel = _part(kind, columns, name, mode, log_std, is_shared=True)
+            # With few columns the evidence has optima at several scales, which `fit` searches if it has no start.
+            return kernel if name == "lengthscale" and len(columns) <= 3 else kernel.initialize(**{name: mode})
+
+        count = len(self.numbers) + len(self.categories)
+        terms: list[Kernel] = [self._main(shared)]
+        if self.numbers:
+            terms.append(shared(kernels.LinearKernel, self.numbers, "variance", 0.2 / count))
+        if self.numbers and count > 1:
+            terms.append(shared(EffectsKernel, self.numbers, "variance", 0.3 / count).initialize(width=2.0))
+            terms[-1].register_prior("width_prior", _weak_prior(2.0, 0.7), "width")
+        if self.categories and count > 1:
+            terms.append(shared(CategoryEffectsKernel, self.categories, "variance", 0.2 / count))
+        return kernels.AdditiveKernel(*terms).to(self.device, torch.float64)
+
+    def unpooled(self, pooled: Kernel) -> Kernel:
+        """A fitted `pooled` kernel with parameters for each column, whose priors draw them to the shared values.
+
+        The slopes of the linear term still share their variance.
+        """
+        kernel = copy.deepcopy(pooled)
+        for path, old in list(kernel.named_modules()):
+            name, log_std = _UNPOOLED.get(type(old), ("", 0.0))
+            if name and len(columns := old.active_dims.tolist()) > 1:
+                value, kind = (
+                    getattr(old, name).item(),
+                    KERNELS["matern52"] if isinstance(old, Stationary) else type(old),
+                )
+                new = _part(kind, columns, name, value, log_std).initialize(**{name: value})
+                if isinstance(old, EffectsKernel):
+                    new.initialize(width=old.width.item()).register_prior("width_prior", old.width_prior, "width")
+                kernel.set_submodule(path, new)
+        return kernel.to(self.device)
+
+    def _main(self, part: Callable[[Any, list[int], str, float], Kernel]) -> Kernel:
+        """The term in which all columns interact. The prior puts two typical rows about a lengthscale apart."""
+        count, factors = len(self.numbers) + len(self.categories), []
+        if self.numbers:
+            factors.append(part(KERNELS["matern52"], self.numbers, "lengthscale", 1.5 * math.sqrt(count)))
+        if self.categories:
+            factor = part(CategoriesKernel, self.categories, "lengthscale", 2.0 * count)
+            factors.append(factor.initialize(lengthscale=2.0 * count))
+        return _scaled(kernels.ProductKernel(*factors) if len(factors) > 1 else factors[0], 0.5, 2.0)
 
     def first_terms(self, kernel: str | Kernel | None) -> list[Kernel]:
         """The user's kernel, or the one that a search starts from. There is none if all columns are categories."""
@@ -94,10 +208,11 @@ class KernelBuilder:
         if along_time and self.time is not None and len(self.numbers) > 1:
             own = [self.numbers.index(self.time)]
         count = len(own or self.numbers)
-        prior = (
-            {} if name == "linear" else {"lengthscale_prior": _weak_prior(math.sqrt(count), 1.0 if count > 1 else 2.0)}
-        )
-        return KERNELS[name](ard_num_dims=count, active_dims=own, **prior).double()
+        kernel = KERNELS[name](ard_num_dims=count, active_dims=own)
+        if kernel.has_lengthscale:
+            prior = _weak_prior(math.sqrt(count), 1.0 if count > 1 else 2.0)
+            kernel.register_prior("lengthscale_prior", prior, "lengthscale")
+        return kernel.double()
 
     def term(self, name: str) -> Kernel:
         """The main term, from a key of `KERNELS`.

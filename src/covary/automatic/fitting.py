@@ -20,9 +20,9 @@ from covary.automatic.forecasting import forecast
 from covary.automatic.inputs import Inputs, globe_of, wild_cells
 from covary.automatic.mixtures import Mixture
 from covary.automatic.models import SOLVERS, Data, checked_device, mean_and_std
-from covary.automatic.observations import Normal
 from covary.automatic.recipes import Fit, Member, Task
 from covary.automatic.selection import ModelSelection
+from covary.automatic.tables import regress
 from covary.automatic.time_axes import time_axis
 from covary.errors import NanError, TableError
 from covary.kernels import Kernel
@@ -36,13 +36,8 @@ def recipe_for(task: Task) -> Callable[[Task], Fit]:
     if task.classes:
         return classification
     if task.kernel is None and (axis := time_axis(task.data.x, task.data.y, task.columns)):
-        return partial(forecast, axis=axis, as_table=regression)
-    return regression
-
-
-def regression(task: Task) -> Fit:
-    gp, evidence, rows = ModelSelection(task.data, task.columns, task.kernel, task.method, task.random).run()
-    return Fit([Member(gp, Normal(task.level, task.spread, gp.noise))], evidence, rows)
+        return partial(forecast, axis=axis, as_table=regress)
+    return regress
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from covary import kernels
 from covary._runtime.overrides import has_custom_call, is_overridden
 from covary._runtime.registries import own_modules
+from covary.automatic.effects import CategoryEffectsKernel, EffectsKernel
 from covary.automatic.models import CategoriesKernel
 from covary.constraints import GreaterThan
 from covary.errors import ModelFileError
@@ -39,6 +40,8 @@ _KINDS = {
     "linear": _Kind(kernels.LinearKernel, ("variance",), ("ard_num_dims",)),
     "polynomial": _Kind(kernels.PolynomialKernel, ("offset",), ("power",)),
     "constant": _Kind(kernels.ConstantKernel, ("constant",)),
+    "effects": _Kind(EffectsKernel, ("variance", "width"), ("ard_num_dims",)),
+    "category_effects": _Kind(CategoryEffectsKernel, ("variance",), ("ard_num_dims",)),
     "categories": _Kind(CategoriesKernel, ("lengthscale",), ("ard_num_dims",)),
 }
 _NAMES = {kind.type: name for name, kind in _KINDS.items()}
@@ -50,7 +53,7 @@ def kernel_to_record(kernel: Kernel) -> dict[str, Any]:
     if type(kernel) not in _NAMES:
         raise ModelFileError(
             f"A model file holds no code, so it cannot hold a {type(kernel).__name__}. It takes "
-            f"{', '.join(kind.__name__ for kind in _NAMES if kind is not CategoriesKernel)}.\n"
+            f"{', '.join(kind.__name__ for kind in _NAMES if kind.__name__ in kernels.__all__)}.\n"
             "covary.export writes a model with any kernel."
         )
     if has_custom_call(kernel) or is_overridden(kernel, "covar_dist"):

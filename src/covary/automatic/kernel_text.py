@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from covary import kernels
+from covary.automatic.effects import CategoryEffectsKernel, EffectsKernel
 from covary.automatic.models import CategoriesKernel
 from covary.errors import KernelTextError
 from covary.kernels import Kernel
@@ -17,6 +18,7 @@ KERNELS: dict[str, Any] = {
     "rq": kernels.RQKernel,
     "periodic": kernels.PeriodicKernel,
     "linear": kernels.LinearKernel,
+    "effects": EffectsKernel,
     "constant": kernels.ConstantKernel,
 }
 _MAX_TOKENS = 100  # which bounds the depth of the recursion too
@@ -71,11 +73,11 @@ def parse(text: str) -> Terms:
 
 
 def as_text(kernel: Kernel) -> str:
-    """The text that `parse` would take, as far as the kernel's parts have names. It omits the categories' factor."""
+    """The text that `parse` would take, as far as the kernel's parts have names. It omits the categories' parts."""
     if isinstance(kernel, kernels.ScaleKernel):
         return as_text(kernel.base_kernel)
     if isinstance(kernel, kernels.AdditiveKernel):
-        return " + ".join(map(as_text, kernel.kernels))
+        return " + ".join(as_text(part) for part in kernel.kernels if not isinstance(part, CategoryEffectsKernel))
     if isinstance(kernel, kernels.ProductKernel):
         parts = [as_text(part) for part in kernel.kernels if not isinstance(part, CategoriesKernel)]
         return " * ".join(f"({part})" if "+" in part and len(parts) > 1 else part for part in parts)

@@ -1,8 +1,6 @@
 """The GP behind an estimator. It sees standardised numbers, category codes and standardised targets."""
 
-import operator
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any, Self
 
 import torch
@@ -40,7 +38,7 @@ class CategoriesKernel(Kernel):
 
 
 def _overlap(pairs: Pairs, lengthscale: Tensor) -> Tensor:
-    return decay(reduce(operator.add, (gap.abs().clamp_max(1) * rate for gap, rate in pairs.gaps(-1 / lengthscale))))
+    return decay(pairs.sum_over_gaps(lambda gap, length: gap.square().clamp_max(1) * (-1 / length), lengthscale))
 
 
 def mean_and_std(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -193,24 +191,25 @@ class TableGP(ExactGP):
         return [torch.cat(parts, -1) for parts in zip(*found, strict=True)]
 
     @torch.no_grad()
-    def leave_one_out(self) -> tuple[Tensor, Tensor]:
-        """Each observation's mean and variance given all the others: ``y - alpha / p`` and ``1 / p``.
+    def leave_one_out(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """The mean and variance of each of these rows, given all the others: ``y - alpha / p`` and ``1 / p``.
 
         ``p`` is the diagonal of ``K^-1`` (Rasmussen and Williams 2006, 5.12).
         """
-        x, y = self.data.x, self.data.y
+        x, y = self.data.x[rows], self.data.y[..., rows]
         self.moments(x[:1], variance=False)
         conditional = self.prediction_strategy and self.prediction_strategy.conditional
         if isinstance(conditional, DenseConditional):
-            alpha, precision = conditional.alpha.squeeze(-1), torch.zeros_like(y)
+            alpha, precision = conditional.alpha.squeeze(-1), torch.zeros_like(self.data.y)
             for panel in conditional.factors:
                 precision[..., : panel.shape[-1]] += panel.square().sum(-2)
+            alpha, precision = alpha[..., rows], precision[..., rows]
         else:  # the posterior at the training inputs determines alpha and p too, less accurately
-            (mean, variance), noise = self.moments(x), self.likelihood.noise
+            (mean, variance), features = self.moments(x), self.scaling(x)
+            noise = self.likelihood.noise.expand_as(self.data.y)[..., rows]
             if self.method.inducing is not None:  # what the inducing points miss acts as further noise
-                features = self.data.features
                 missed = self.kernel(features, diag=True) - self.covar_module(features, features.clone(), diag=True)
                 variance, noise = variance - missed, noise + missed
             alpha, precision = (y - mean) / noise, (noise - variance) / noise.square()
-            precision = precision.maximum(1 / (self.kernel(self.data.features, diag=True) + noise))
+            precision = precision.maximum(1 / (self.kernel(features, diag=True) + noise))
         return y - alpha / precision, (1 / precision).expand_as(y)
