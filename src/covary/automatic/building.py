@@ -117,24 +117,21 @@ def with_smoothness(kernel: Kernel, name: str) -> Kernel:
 
 
 class KernelBuilder:
-    """Makes kernels over the number and date columns, and then joins them with one over the categories."""
+    """Makes the kernels of a table with these columns."""
 
     def __init__(self, columns: Sequence[Column], data: Data) -> None:
         self.numbers = [i for i, column in enumerate(columns) if column.kind != "category"]
         self.categories = [i for i, column in enumerate(columns) if column.kind == "category"]
-        self.device = data.x.device
+        self.data, self.device = data, data.x.device
         dates = [i for i in self.numbers if columns[i].kind == "date"]
         self.time = dates[0] if dates else self.numbers[0] if len(self.numbers) == 1 else None
-        """The column along which there may be a trend and seasons."""
-        self.seasons: list[Season] = []
-        if self.time is not None:
-            times, series = data.x[:, self.time].cpu().numpy(), data.y.reshape(-1, len(data))[0].cpu().numpy()
-            self.seasons, self.unit = seasons(times, series, bool(dates)), data.scale[self.time].item()
+        """The column along which a periodic kernel acts."""
+        self.has_date = bool(dates)
 
     def plain(self, given: str | Kernel | None) -> Kernel:
         """The user's kernel, or a Matérn-5/2 with a lengthscale for each column, times that of the categories."""
         if given is not None:
-            return self.joined(self.first_terms(given), self.over_categories()).to(self.device)
+            return self._given(given).to(self.device)
         spread = 1.25 if len(self.numbers) > 1 else 2.0
         return self._main(lambda kind, columns, name, mode: _part(kind, columns, name, mode, spread)).to(self.device)
 
@@ -193,13 +190,23 @@ class KernelBuilder:
             factors.append(factor.initialize(lengthscale=2.0 * count))
         return _scaled(kernels.ProductKernel(*factors) if len(factors) > 1 else factors[0], 0.5, 2.0)
 
-    def first_terms(self, kernel: str | Kernel | None) -> list[Kernel]:
-        """The user's kernel, or the one that a search starts from. There is none if all columns are categories."""
-        if kernel is None:
-            return [self.term("matern52")] if self.numbers else []
+    def _given(self, given: str | Kernel) -> Kernel:
+        """The user's kernel on the number and date columns, times one on any categories."""
         if not self.numbers:
             raise ValueError("A kernel acts on the number and date columns, and there are none. Leave it out.")
-        return [self._from_text(parse(kernel), iter(self.seasons)) if isinstance(kernel, str) else _from_object(kernel)]
+        kernel = self._from_text(parse(given), self._seasons()) if isinstance(given, str) else _from_object(given)
+        if not self.categories:
+            return kernel
+        numbers, length = kernels.AdditiveKernel(kernel), 2.0 * len(self.categories)
+        numbers.active_dims = torch.tensor(self.numbers)
+        codes = _part(CategoriesKernel, self.categories, "lengthscale", length, 2.0)
+        return kernels.ProductKernel(numbers, codes.initialize(lengthscale=length))
+
+    def _seasons(self) -> Iterator[Season]:
+        """The seasons along the time column, which are only looked for if a kernel is periodic."""
+        if self.time is not None:
+            times, series = self.data.x[:, self.time], self.data.y.reshape(-1, len(self.data))[0]
+            yield from seasons(times.cpu().numpy(), series.cpu().numpy(), self.has_date)
 
     def _named(self, name: str, along_time: bool = False) -> Kernel:
         if name == "constant":
@@ -214,38 +221,11 @@ class KernelBuilder:
             kernel.register_prior("lengthscale_prior", prior, "lengthscale")
         return kernel.double()
 
-    def term(self, name: str) -> Kernel:
-        """The main term, from a key of `KERNELS`.
-
-        Alone, it should explain a variance of about one. Beside a trend and seasons, its outputscale's prior is wide.
-        """
-        return _scaled(self._named(name), log_std=0.5 if self.time is None else 3.0)
-
-    def trend(self) -> Kernel:
-        """A Matérn-5/2 term whose lengthscale exceeds the data's time span, so that a forecast continues the slope."""
-        return _scaled(self._slow("matern52", 10.0, log_std=0.7), 10.0).initialize(outputscale=10.0)
-
-    def season(self, season: Season) -> Kernel:
-        """A periodic kernel times a slow Matérn-1/2: a cycle whose shape drifts like a random walk."""
-        return _scaled(self._periodic(season) * self._slow("matern12", 30.0, log_std=2.0)).initialize(outputscale=0.1)
-
-    def with_smooth_drift(self, season: Any) -> Kernel:
-        """A fitted `season` with a Matérn-3/2 drift instead, so that a forecast continues the cycle's growth."""
-        periodic, _ = season.base_kernel.kernels
-        term = _scaled(periodic * self._slow("matern32", 10.0, log_std=2.0))
-        return term.initialize(outputscale=season.outputscale.detach())
-
-    def _slow(self, name: str, length: float, log_std: float) -> Kernel:
-        """A kernel along time, whose lengthscale starts at ``length`` and has a prior there."""
-        kernel = self._named(name, along_time=True).initialize(lengthscale=length)
-        kernel.register_prior("lengthscale_prior", _weak_prior(length, log_std), "lengthscale")
-        return kernel
-
     def _periodic(self, season: Season | None) -> Kernel:
         kernel = self._named("periodic", along_time=True)
         kernel.register_constraint("raw_lengthscale", GreaterThan(_MIN_PERIODIC_LENGTHSCALE).double())
         if season is not None:
-            period, ratio = season.period / self.unit, 1 + season.tolerance
+            period, ratio = season.period / self.data.scale[self.time].item(), 1 + season.tolerance
             if season.tolerance:  # the evidence has an optimum near every frequency
                 kernel.register_constraint("raw_period_length", Interval(period / ratio, period * ratio).double())
             kernel.initialize(period_length=period, lengthscale=2.0)
@@ -262,31 +242,3 @@ class KernelBuilder:
 
         products = [[factor(part) for part in term] for term in terms]
         return kernels.AdditiveKernel(*[_scaled(kernels.ProductKernel(*factors)) for factors in products])
-
-    def reset_lengthscales(self, terms: Sequence[Kernel], likelihood: GaussianLikelihood) -> None:
-        """Cap the lengthscales and halve the noise after a fit to few rows, which may take weak effects for noise.
-
-        Once a lengthscale is long its gradient is flat, and more rows would not bring it back.
-        """
-        for kernel in (part for term in terms for part in term.modules() if isinstance(part, Stationary)):
-            kernel.lengthscale = kernel.lengthscale.clamp(max=2 * math.sqrt(len(self.numbers)))
-        likelihood.noise = (likelihood.noise / 2).clamp(min=2 * NOISE_FLOOR)
-
-    def joined(self, terms: Sequence[Kernel], categories: Kernel | None) -> Kernel:
-        """The sum of the terms, times the kernel from `over_categories`."""
-        total = terms[0] if len(terms) == 1 and categories is None else kernels.AdditiveKernel(*terms)
-        if categories is None or not terms:
-            return categories or total
-        total.active_dims = torch.tensor(self.numbers)
-        return kernels.ProductKernel(total, categories)
-
-    def over_categories(self) -> Kernel | None:
-        """The kernel over the category columns, or None if there are none."""
-        if not self.categories:
-            return None
-        count = len(self.categories)
-        kernel = CategoriesKernel(
-            count, active_dims=self.categories, lengthscale_prior=_weak_prior(2.0 * count, 2.0)
-        ).double()
-        kernel.initialize(lengthscale=2.0 * count)
-        return kernel if self.numbers else _scaled(kernel)

@@ -41,7 +41,7 @@ class ClassKernel:
             self.kernel = self._default(task)
         else:
             build = KernelBuilder(task.columns, task.data)
-            self.kernel = build.joined(build.first_terms(task.kernel), build.over_categories())
+            self.kernel = build.plain(task.kernel)
         self.kernel.to(task.data.x.device)
         self._space = Coordinates(self.kernel)
         blocks, steps = [np.zeros((0, 0))], [np.zeros(0)]

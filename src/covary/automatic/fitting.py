@@ -20,8 +20,7 @@ from covary.automatic.forecasting import forecast
 from covary.automatic.inputs import Inputs, globe_of, wild_cells
 from covary.automatic.mixtures import Mixture
 from covary.automatic.models import SOLVERS, Data, checked_device, mean_and_std
-from covary.automatic.recipes import Fit, Member, Task
-from covary.automatic.selection import ModelSelection
+from covary.automatic.recipes import Fit, Task
 from covary.automatic.tables import regress
 from covary.automatic.time_axes import time_axis
 from covary.errors import NanError, TableError
