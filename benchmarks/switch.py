@@ -79,7 +79,7 @@ def rows(sides: list[ProcessPoolExecutor], points: int, seeds: int, clock: str) 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, nargs="+", choices=ROUNDS, default=[*ROUNDS])
-    parser.add_argument("--seeds", type=int, default=3, help="how many data sets to average over")
+    parser.add_argument("--seeds", type=int, default=2, help="how many data sets to average over")
     parser.add_argument("--clock", choices=["perf_counter", "process_time"], default="perf_counter")
     options, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, covary.install) as switched, ProcessPoolExecutor(1, spawn) as plain:
