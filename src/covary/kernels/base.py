@@ -129,7 +129,8 @@ class Kernel(Module):
     @property
     def batch_shape(self) -> torch.Size:
         """The batch shape of its parameters, broadcast with those of its sub-kernels."""
-        return broadcast_shapes(self._batch_shape, *[kernel.batch_shape for kernel in self.sub_kernels()])
+        inner = [kernel.batch_shape for kernel in self.sub_kernels()]
+        return broadcast_shapes(self._batch_shape, *inner) if inner else self._batch_shape
 
     @batch_shape.setter
     def batch_shape(self, value: Sequence[int]) -> None:

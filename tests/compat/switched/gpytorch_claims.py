@@ -305,3 +305,16 @@ def claim_a_result_that_is_diagonal_has_the_functions_of_one():
 def claim_a_factor_solves_with_the_matrix_that_it_came_from():
     matrix = Model().kernel(X).add_jitter(0.1)
     close(matrix.cholesky()._cholesky_solve(Z), torch.linalg.solve(matrix.to_dense(), Z))
+
+
+def claim_a_kernel_gives_one_object_as_its_batch_shape():
+    kernel = gpytorch.kernels.MaternKernel(batch_shape=[3])
+    assert kernel.batch_shape is kernel.batch_shape and kernel.batch_shape == torch.Size([3])
+
+
+def claim_known_noise_with_its_axes_swapped_is_refused():
+    likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(Z, batch_shape=torch.Size([2]))
+    model = Model()
+    model.likelihood = likelihood
+    with pytest.raises(covary.errors.ShapeError, match="known noise"):
+        gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, model)(model(X), Y.expand(2, 8))
