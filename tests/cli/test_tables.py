@@ -1,10 +1,13 @@
 """A table gives the same values however it was saved, or a message that says where and what to do."""
 
+import bz2
 import csv
 import datetime as dt
 import errno
 import gzip
 import io
+import lzma
+import subprocess
 import sys
 from contextlib import suppress
 
@@ -91,6 +94,11 @@ def test_a_dressed_table_equals_the_clean_one(
         ("x,y\n1,2\nx,y\n3,5\n", "repeat"),
         (",x,,y\n0,1,,2\n1,3,,5\n", "numbers the rows"),
         ('"x" "y"\n"1" 1 2\n"2" 3 5\n', "numbers the rows"),
+        ("x y\n1 2\n3 5 Provisional\n", "remark after the last cell: line 3"),
+        ("x,y\n1,2\n3,5\nx is estimated,y is not final\n", "footer: line 4"),
+        ("x\ty\n5s\t10n\n1\t2\n3\t5\n", "units: line 2"),
+        ("#x y\n#sec degT\n1 2\n3 5\n", "units: line 2"),
+        ("#10. A remark\n# x;y\n1;2\n3;5\n", "names from a comment"),
         ("| x | y |\n|---|---|\n| 1 | 2 |\n| 3 | 5 |\n", "line 2"),
     ],
 )
@@ -148,8 +156,102 @@ def test_spellings_of_dates(read):
         "20240131T120000-0800": "2024-01-31 20:00",
         "Wed, 31 Jan 2024 12:00:00 CET": "2024-01-31 11:00",
         "1659-01-01": "1659-01-01",
+        "2020-W53": "2020-12-28",
+        "2025W01-3": "2025-01-01",
+        "1973 M02": "1973-02-01",
+        "20160101:0010": "2016-01-01 00:10",
+        "2020-01-01T06:00/2020-02-01T06:00": "2020-01-01 06:00",
+        "2021 Q1 (p)": "2021-01-01",
     }
     assert column(read, spellings).values.tolist() == list(map(pd.Timestamp, spellings.values()))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected", "warning"),
+    [
+        (
+            ["0", "<1", "<1", "<1", "> 90", "<-2"],
+            [0, 0.5, 0.5, 0.5, 90, -2],
+            "'<1' (5 of 6 rows, from line 3) is a bound",
+        ),
+        (["1.5*", "2#", "3 p", "4E", "5 (est.)", "6[1]", "7†", "8.5¹", "9"], [1.5, 2, 3, 4, 5, 6, 7, 8.5, 9], "flags"),
+        (["1,5 e", "2,25", ": c", ":", "[x]", "(D)", "MM"], [1.5, 2.25] + [np.nan] * 5, "flags"),
+        ([*"12345", "X"], [1, 2, 3, 4, 5, np.nan], "'X' (1 of 6 rows, from line 7) for a missing value"),
+    ],
+)
+def test_bounds_and_flags_are_read_with_a_warning(read, cells, expected, warning):
+    parsed = column(read, cells)
+    np.testing.assert_array_equal(parsed.values, expected)
+    assert warning in parsed.warnings[0]
+
+
+@pytest.mark.parametrize("cells", [["<=50K", ">50K"], ["<5", ">5"], ["0", "<1", "1-5", ">5"], ["1a", "1b", "2a"]])
+def test_classes_that_resemble_bounds_or_flags_stay_categories(read, cells):
+    assert column(read, cells).values.tolist() == cells
+
+
+@pytest.mark.parametrize("cell", ["3k", "3M", "3b", "3 million", "10²", "3 4"])
+def test_what_changes_a_value_is_not_dropped_as_a_flag(read, cell):
+    with pytest.raises(TableError, match="not a finite number"):
+        column(read, ["1", "2", cell])
+
+
+@pytest.mark.parametrize("rows", [2, 9000])
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1252", "Année,Température,Débit"),
+        ("cp1252", "site,Temp (°C),PM µg/m³"),
+        ("cp1252", "x,£,Price in €"),
+        ("cp1251", "Город,Температура,Цена"),
+        ("cp932", "年月日,平均気温,データ"),
+        ("gbk", "城市,温度,销售额"),
+        ("utf-8", "°C,€,±"),
+        ("utf-16-le", "Город,°C,x"),
+    ],
+)
+def test_the_encoding_is_found_and_a_guess_is_named(read, encoding, names, rows):
+    table = read((names + "\n1,2.5,3" * rows).encode(encoding))
+    assert ",".join(table.names) == names
+    assert table.notes == [f"Read the text as {encoding}; --encoding says otherwise."] * ("utf" not in encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_late_accent_decides_the_encoding(read, encoding):
+    assert values(read(("x,c\n" + "1,Bern\n" * 20_000 + "2,Genève\n").encode(encoding)))["c"][-1] == "Genève"
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress])
+def test_compression_is_found_from_the_content(read, tmp_path, pack):
+    frame = pd.DataFrame({"x": [1, 2], "y": [3, 5]})
+    assert values(read(pack(frame.to_parquet()))) == values(read(pack(b"x,y\n1,3\n2,5"))) == frame.to_dict("list")
+    (path := tmp_path / "unpacked.csv.gz").write_text("x,y\n1,3\n2,5")
+    assert values(read_table(path, Reading())) == frame.to_dict("list")
+
+
+def test_parquet_s_types_are_kept(read):
+    zoned = pd.to_datetime(["2024-01-31 12:00", None]).tz_localize("Europe/Berlin")
+    frame = pd.DataFrame({"t": zoned, "p": pd.period_range("2024-01", periods=2, freq="M"), "i": [20240131, 20240201]})
+    frame = frame.assign(d=pd.to_timedelta([1, 2], "min"), c=pd.Categorical(["a", None]), f=np.float32([0.1, 1.234]))
+    days = list(map(pd.Timestamp, ["2024-01-31 11:00", "2024-01-01", "2024-02-01", "2024-01-31"]))
+    expected = {"t": [days[0], None], "p": days[1:3], "i": [days[3], days[2]], "d": [60, 120], "c": ["a", None]}
+    assert values(read(frame.to_parquet())) == expected | {"f": [0.1, 1.234]}
+
+
+def test_reading_imports_no_torch(path):
+    path.write_text("x,y\n1,2\n")
+    script = (
+        "from covary.cli.tables import *; import sys; read_table(sys.argv[1], Reading()); exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, path], check=True)
+
+
+@pytest.mark.parametrize(("separator", "remarks"), [(" ", 1), (" ", 9), (",", 1)])
+def test_a_remark_after_a_row_is_ignored_even_below_missing_cells(read, separator, remarks):
+    content = "x y z\n" + "7 2 ---\n" * (9 - remarks) + "7 2 3* Provisional\n" * remarks
+    table = read(content.replace(" ", separator))
+    assert values(table) == {"x": [7] * 9, "y": [2] * 9, "z": [None] * (9 - remarks) + [3] * remarks}
+    assert "remark" in table.notes[0]
 
 
 def test_na_is_a_category_only_among_codes(read):
@@ -184,6 +286,9 @@ def test_a_sentinel_draws_a_warning_and_na_removes_it(read, code):
         ("x y z\n1 2 3\n1 2\n1 2 3\n", "line 3.*2 cells"),
         ('x,y\n1,"a\n2,b\n3,c\n', "line 2.*quote"),
         ("0,1,2\n0.5,0.1,0.7\n", "line 1.*--no-header"),
+        ("c x\na 1\nNew York 3\nb 2\n", "line 3.*3 cells"),
+        ("x,c\n1,a\n2,b\n3,Paris, Texas\n", "line 4.*3 cells"),
+        (b"x,y\n1,\x98 \x81\n\n", "--encoding"),
         ("x,y\n", "no rows"),
         ("", "empty"),
         ('[{"x": 1}]', "not a table"),
@@ -228,8 +333,8 @@ def test_workbooks_and_parquet_equal_the_text(read):
         read(saved.getvalue(), sheet="Data")
 
 
-def test_a_later_piece_decides_for_the_earlier_ones(monkeypatch, set_sizes):
-    set_sizes(TABLE_PIECE_ROWS=40)
+def test_a_later_piece_decides_for_the_earlier_ones(monkeypatch):
+    monkeypatch.setattr(options, "PIECE_ROWS", 40)
     content = "d;x\n" + "01/02/2024;1.234\n" * 100 + "31/01/2024;0,5\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
     pieces = list(stream_table("-", Reading(), ["d", "x"]))
@@ -261,6 +366,43 @@ def test_no_written_cell_is_a_formula(capsys):
         writer.write(pd.DataFrame({"+x": ["-1.5", "-1,5", "-1+1", "\ta"]}), pd.DataFrame({"y": ["=a", "b", None, "@"]}))
     rows = list(csv.reader(io.StringIO(capsys.readouterr().out)))
     assert rows == [["'+x", "y"], ["-1.5", "'=a"], ["-1,5", "b"], ["'-1+1", ""], ["'\ta", "'@"]]
+
+
+def test_in_a_workbook_text_stays_text(tmp_path):
+    labels = ["=1+1", "@a", "{=A1}", "http://a.b", "<r><t>x</t></r>", "#N/A"]
+    text = pd.DataFrame({"=c": labels, "id": ["007", *"12345"], "x": ["1.5", "", *"1234"], "de": "1.234"})
+    for _ in range(2):  # the second replaces the first
+        with TableWriter(path := tmp_path / "out.xlsx") as writer:
+            writer.write(text, pd.DataFrame({"mean": [0.25, np.nan, 1, 2, 3, 4]}))
+    book = openpyxl.load_workbook(path)
+    first, *others = ([cell.value for cell in column] for column in book.active.columns)
+    assert first == ["=c", *labels] and {cell.data_type for cell in book.active["A"]} == {"s"}
+    assert [cells[1:3] for cells in others] == [["007", "1"], [1.5, None], ["1.234", "1.234"], [0.25, None]]
+    book.properties.lastModifiedBy = "A user"
+    book.save(path)
+    with pytest.raises(FileExistsError), TableWriter(path):
+        pass
+
+
+def test_a_cell_too_long_for_a_workbook_is_not_cut(tmp_path):
+    with pytest.raises(TableError, match="32,767"), TableWriter(tmp_path / "out.xlsx") as writer:
+        writer.write(pd.DataFrame({"c": ["a" * 40_000]}), pd.DataFrame({"y": [1.0]}))
+    assert not list(tmp_path.iterdir())
+
+
+def test_skewed_predictions_replace_their_like_but_not_a_summary(tmp_path):
+    def write(name):
+        with TableWriter(tmp_path / "out.csv") as writer:
+            writer.write(pd.DataFrame({name: ["1"]}), added)
+
+    added = pd.DataFrame({"mean": [2.0], "std": 1 / 3, "lower": 1.7, "upper": 2.9})
+    write("x")
+    write("x")
+    with pytest.raises(FileExistsError):
+        write("group")
+    added.assign(x=1).round(2)[["x", *added]].to_csv(tmp_path / "out.csv", index=False)
+    with pytest.raises(FileExistsError):
+        write("x")
 
 
 def test_a_failure_leaves_the_old_output(tmp_path):
@@ -304,7 +446,7 @@ def test_published_files(name, shape, target, first, warning):
     assert [text.split()[-1] for text in parsed.warnings] == warning.split()
 
 
-@pytest.mark.parametrize("name", ["out.xlsx", "out.csv.xz", "out.feather", "out.covary"])
+@pytest.mark.parametrize("name", ["out.xls", "out.csv.xz", "out.xlsx.gz", "out.covary", "m.tif", "m.geojson"])
 def test_csv_is_not_written_under_another_format_s_name(tmp_path, name):
     with pytest.raises(TableError, match="the formats are"):
         TableWriter(tmp_path / name)

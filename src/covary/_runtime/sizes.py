@@ -290,9 +290,5 @@ AUTO_SERIES_MEMBER_BYTES = 2**28
 ESTIMATOR_BLOCK_ROWS = 4096
 # The rows whose quantiles or moments are found at once, each with a number for every level, member and node.
 PREDICTION_BLOCK_ROWS = 256
-# A table is streamed in pieces of at most this many rows, so that memory does not grow with the file.
-TABLE_PIECE_ROWS = 50_000
-# The same bound for a table with long rows.
-TABLE_PIECE_BYTES = 2**23
 # The most rows that are clustered to place the inducing points of noise that varies.
 NOISE_CLUSTERED_ROWS = 5000

@@ -1,26 +1,43 @@
-"""Columns of dates and of times of day. Each distinct day is parsed once, and the clocks all together."""
+"""Dates and times of day that are written as text. Each function gives NaN for a cell that it cannot read."""
 
 import datetime
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from functools import lru_cache
+from math import nan
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from covary.cli.tables.cells import CLOCK, DATE, MONTHS, TIME, count, matching, only
-
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+NAME = rf"(?:{'|'.join(MONTHS)})(?:r?uary|ch|il|e|y|ust|t|t?ember|ober)?\.?"
+_DAY, _MONTH, _YEAR = r"(?:0?[1-9]|[12]\d|3[01])", r"(?:0?[1-9]|1[0-2])", r"[12]\d{3}"
+_NTH, _GAP = rf"{_DAY}(?:st|nd|rd|th|\.)?", r"[-/, ]{0,2}"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+_DMY, _MDY = (rf"{a}[-/.] ?{b}[-/.] ?(?:\d{{4}}|\d\d)" for a, b in ((_DAY, _MONTH), (_MONTH, _DAY)))
+ORDERS = rf"{_WEEKDAY}{_DMY}(?:\D.*)?", rf"{_WEEKDAY}{_MDY}(?:\D.*)?"
+COMPACT = r"(?:1[89]|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
+SERIAL = r"[1-6]\d{4}(?:\.\d+)?"  # a spreadsheet's days, from 1927 to 2091
+SHORT_YEAR = r"(?:\D*\d\d?\D+\d\d?\D+|\d\d?\D*[a-z]{3}\D*|[a-z]+-)\d\d(?:[ ,t_].*)?"
+_DAYS = (
+    rf"\d{{4}}[-/.年]\d\d?[-/.月]\d\d?日?|{_DMY}|{_MDY}|{COMPACT}|{_YEAR}(?:[-/m年]|[- ]m){_MONTH}月?"
+    rf"|(?:{_NTH}{_GAP}{NAME}{_GAP}|{NAME}{_GAP}{_NTH}[-/, ]{{1,2}})(?:\d{{4}}|\d\d)|{NAME}(?:{_GAP}\d{{4}}|-\d\d)"
+    rf"|\d{{4}}{_GAP}{NAME}(?:{_GAP}{_DAY})?|{_YEAR}[- ]?q[1-4]|q[1-4][- ]?{_YEAR}|{_YEAR}[- ]?w\d\d?(?:-[1-7])?"
+    rf"|{_MONTH}[-/]{_YEAR}"
+)
+_CLOCK = r"(?P<hour>\d\d?)(?:[:.]?(?P<min>[0-5]\d)(?:[:.]?(?P<sec>[0-5]\d(?:[.,]\d+)?))?)? ?(?P<half>[ap]\.?m\.?)?"
+_REST = r"(?:/| - )\d{4}-\d\d-\d\d\S*| ?(?:[*†‡]+|\([a-z]\)|\[\w+\])"  # the end of a period, or a footnote
+ANNOTATED = f".+(?:{_REST})"
+DATE = re.compile(
+    rf"{_WEEKDAY}(?P<day>{_DAYS})(?:(?:[t_:]|,? +| at ){_CLOCK} ?(?P<zone>z|[a-z]{{3,5}})? ?"
+    rf"(?:(?P<east>[+-]\d\d?)(?::?(?P<more>[0-5]\d))?)?)?(?:{_REST})?",
+    re.I,
+)
+TIME = re.compile(rf"(?=\d\d?(?::\d\d|\.\d\d\.\d\d| ?[ap]m$))(?:{_CLOCK})", re.I)
 # Hours east of UTC. CST, IST and BST each name several zones, so they are refused.
 _ZONES = {"": 0, "z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9}
 _ZONES |= {"edt": -4, "est": -5, "cdt": -5, "mdt": -6, "mst": -7, "pdt": -7, "pst": -8, "aest": 10, "aedt": 11}
-SERIAL = r"[1-6]\d{4}(?:\.\d+)?"  # 1927 to 2091
-SHORT_YEAR = r"(?:\D*\d\d?\D+\d\d?\D+|\d\d?\D*[a-z]{3}\D*|[a-z]+-)\d\d(?:[ ,t_].*)?"
 
 
-def _day(text: str, dayfirst: bool) -> float:
-    """Days since 1970 of a day that DATE matched, or NaN if the calendar has no such day."""
-    text = text.lower()
+@lru_cache(maxsize=4096)
+def _days(text: str, dayfirst: bool) -> float:
+    """Since 1970. A month, a quarter or a week is its first day."""
     parts = [text[:4], text[4:6], text[6:]] if text.isdigit() else re.findall(r"\d+", text)
     written = parts.pop(next((i for i, part in enumerate(parts) if len(part) == 4), -1))
     year = int(written) + (0 if len(written) == 4 else 2000 if int(written) < 50 else 1900)
@@ -31,72 +48,31 @@ def _day(text: str, dayfirst: bool) -> float:
         rest = [3 * rest[0] - 2]
     elif dayfirst and not text[:4].isdigit():
         rest.reverse()
-    month, day = [*rest, 1][:2]  # a month alone is its first day
     try:
-        return (datetime.date(year, month, day) - datetime.date(1970, 1, 1)).days
+        day = (datetime.date.fromisocalendar if "w" in text else datetime.date)(year, *[*rest, 1][:2])
     except ValueError:
-        return np.nan
+        return nan
+    return (day - datetime.date(1970, 1, 1)).days
 
 
-def _offset(text: str) -> float:
-    """Such as +05:30, in hours."""
-    digits = text[1:].replace(":", "")
-    hours = int(digits or 0) if len(digits) <= 2 else int(digits[:-2]) + int(digits[-2:]) / 60
-    return np.nan if hours > 14 else -hours if text.startswith("-") else hours
+def _seconds(clock: re.Match[str]) -> float:
+    hour = float(clock["hour"] or 0)
+    if clock["half"]:
+        hour = hour % 12 + 12 * (clock["half"][0] in "pP") if hour <= 12 else nan
+    seconds = 3600 * hour + 60 * int(clock["min"] or 0) + float((clock["sec"] or "0").replace(",", "."))
+    return seconds if seconds <= 86400 else nan
 
 
-def _each(cells: pa.Array, parse: Callable[[str], float]) -> np.ndarray:
-    coded = cells.dictionary_encode()
-    distinct = np.array([*map(parse, coded.dictionary.to_pylist()), np.nan])
-    return distinct[coded.indices.fill_null(-1).to_numpy()]
+def to_hours(cell: str) -> float:
+    return _seconds(clock) / 3600 if (clock := TIME.fullmatch(cell)) else nan
 
 
-def _seconds(*clock: pa.Array) -> np.ndarray:
-    """Since midnight, from the four groups of CLOCK."""
-    hour, minute, second = (_each(part, lambda text: float(text.replace(",", ".") or 0)) for part in clock[:3])
-    half = _each(clock[3], lambda text: {"a": 0, "p": 12}.get(text[:1].lower(), np.nan))
-    hour = np.where(np.isnan(half), hour, np.where(hour <= 12, hour % 12 + half, np.nan))
-    seconds = 3600 * hour + 60 * minute + second
-    return np.where(seconds <= 86400, seconds, np.nan)
-
-
-def to_hours(cells: pa.Array) -> np.ndarray:
-    return _seconds(*pc.extract_regex(only(cells, matching(cells, TIME)), f"(?i)^{CLOCK}$").flatten()) / 3600
-
-
-def to_dates(cells: pa.Array, dayfirst: bool) -> np.ndarray:
-    """Each cell as datetime64[us] in UTC, or NaT."""
-    for zoned in (None, "UTC"):
-        with suppress(pa.ArrowInvalid):  # ISO 8601 throughout, which Arrow reads many times faster
-            pc.cast(cells[:20], pa.timestamp("us", zoned))
-            return pc.cast(cells, pa.timestamp("us", zoned)).to_numpy(zero_copy_only=False, writable=True)
-    day, *clock, zone, offset = pc.extract_regex(cells, f"(?i)^{DATE}$").flatten()
-    named = _each(zone, lambda text: _ZONES.get(text.lower(), np.nan))
-    east = np.where(_each(offset, len) > 0, _each(offset, _offset), named)
-    days = _each(day, lambda text: _day(text, dayfirst)).astype("datetime64[D]")
-    return days + np.round(1e6 * (_seconds(*clock) - 3600 * east)).astype("timedelta64[us]")
-
-
-def from_serials(days: np.ndarray) -> np.ndarray:
-    """Dates from a spreadsheet's day numbers, to the second."""
-    return np.datetime64("1899-12-30", "us") + np.round(86400 * days).astype("timedelta64[s]")
-
-
-def _leading(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The first two numbers of the dates that end in their year; NaN for other cells."""
-    parts = pc.extract_regex(cells, r"^(?:[A-Za-z]+\.?,? )?(?P<a>\d\d?)[-/.] ?(?P<b>\d\d?)[-/.] ?\d\d").flatten()
-    return _each(parts[0], int), _each(parts[1], int)
-
-
-def order_matters(cells: pa.Array) -> np.ndarray:
-    first, second = _leading(cells)
-    return abs(first - second) > 0
-
-
-def order_votes(cells: pa.Array) -> tuple[int, int]:
-    """How many cells can be read only day first, and how many only month first."""
-    dated = matching(cells, DATE)
-    if count(dated) < count(matching(cells, TIME)):
-        return 0, 0  # 18.05.00 among other times of day
-    first, second = _leading(only(cells, dated))
-    return int((first > 12).sum()), int((second > 12).sum())
+def to_microseconds(cell: str, dayfirst: bool) -> float:
+    """Since 1970, in UTC."""
+    if not (date := DATE.fullmatch(cell)):
+        return nan
+    east = _ZONES.get((date["zone"] or "").lower(), nan)
+    if date["east"]:
+        east = (abs(int(date["east"])) + int(date["more"] or 0) / 60) * (-1 if "-" in date["east"] else 1)
+    days = _days(date["day"].lower(), dayfirst) if abs(east) <= 14 else nan
+    return 86400e6 * days + round(1e6 * (_seconds(date) - 3600 * east), 0)

@@ -1,55 +1,43 @@
-"""Columns of numbers."""
+"""Numbers as people write them, with units, bounds and flags, and the codes that stand for a missing one."""
 
 import re
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from covary.cli.tables.cells import UNIT, all_match, count, filled, matching, number, only
+UNIT = r"[%‰$€£¥₹]|usd|eur|gbp|chf|pp[mb]|°[cf]?|[kcmµμn]?[mgl][²³]?(?:/[a-z]{1,2}[23²³]?)?|[khm]?(?:pa|hz|wh)|kw|m?s"
+# Not k, M or B, which multiply, nor the exponent of 10².
+_FLAG = r"[*#†‡§+]+|[(\[](?:[a-z][^()\[\]]*|\d\d?)[)\]]|[epr]|(?-i:(?<= )[b-fpruz]{1,3})|(?<!^10)[⁰¹²³⁴-⁹ᵃ-ᶿ]+\)?"
+_FLAG += r"|(?:prov(?:isional)?|prelim(?:inary)?|est(?:imated?)?|rev(?:ised)?)\.?"
 
-_WITH_UNITS = (
-    rf"(?i)^(?P<sign>[-+(]?)(?P<before>[$€£¥₹]?) ?(?P<digits>[-+(]?[\d.,][\d.,' e+-]*?\)?) ?(?P<after>{UNIT})?$"
+
+def number(decimal: str) -> str:
+    """The pattern of a number with this decimal mark, and perhaps marks between its thousands."""
+    point, group = (r"\." if decimal == "." else ","), f"[{',' if decimal == '.' else '.'} '\xa0\u202f\u2019]"
+    grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"  # the second is Indian
+    return rf"[+-]?(?:(?:\d+|{grouped})(?:{point}\d*)?|{point}\d+)(?:e[+-]?\d+|d[+-]\d\d)?"
+
+
+ANY_NUMBER = f"{number('.')}|{number(',')}"
+_DIGITS = {decimal: re.compile(number(decimal), re.I) for decimal in ".,"}
+_BARE = {".": str.maketrans("dD", "ee", ", '"), ",": str.maketrans("dD,", "ee.", ". '")}
+_NUMBER = re.compile(
+    rf"(?P<bound>[<>]=?|[≤≥~])? ?(?P<sign>[-+]?)(?P<before>[$€£¥₹]?) ?(?P<digits>{ANY_NUMBER}|inf(?:inity)?)"
+    rf" ?(?P<after>(?:{UNIT})?) ?(?P<flag>(?:{_FLAG})(?: ?[*#†‡])?)?",
+    re.I,
 )
 
 
-def plain(cells: pa.Array) -> pa.Array | None:
-    """The cells as floats if all are written as a program writes them, which is many times faster than a pattern."""
-    try:
-        pc.cast(cells[:20], pa.float64())  # a cast that fails is slow, so let it fail early
-        return pc.cast(cells, pa.float64())
-    except pa.ArrowInvalid:
-        return None
+def match_number(cell: str) -> re.Match[str] | None:
+    """The parts of a number. An accountant's brackets or trailing minus count as a leading minus."""
+    return _NUMBER.fullmatch(re.sub(r"^\((.*)\)$|^([^-]*\d)-$", r"-\1\2", cell) if cell[-1:] in ")-" else cell)
 
 
-def strip_units(cells: pa.Array) -> tuple[pa.Array, pa.Array | None]:
-    """The bare numbers and, apart, their units. An accountant's brackets or trailing minus become a leading minus."""
-    if plain(cells) is not None or all_match(cells, r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?"):
-        return cells, None
-    cells = pc.replace_substring_regex(cells, r"(?i)^([+-]?\d*\.\d+)d([+-]\d+)$", r"\1e\2")  # Fortran
-    cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^([^-]*\d)-$", r"-\1\2")
-    parts = pc.extract_regex(cells, _WITH_UNITS)
-    sign, before, digits, after = parts.flatten()
-    nothing = pa.scalar("", cells.type)
-    bare = pc.coalesce(pc.binary_join_element_wise(sign, digits, nothing), cells)
-    return bare, pc.binary_join_element_wise(before, after, nothing)
-
-
-def decimal_votes(cells: pa.Array) -> tuple[int, int]:
-    """How many cells can be read only with a decimal point, and how many only with a decimal comma."""
-    point, comma = matching(cells, number(".")), matching(cells, number(","))
-    if 2 * count(pc.or_(point, comma)) < filled(cells):
-        return 0, 0
-    return count(pc.and_not(point, comma)), count(pc.and_not(comma, point))
-
-
-def to_floats(cells: pa.Array, decimal: str) -> np.ndarray:
-    """The nearest float64 to each cell, or NaN."""
-    if decimal == "," or plain(cells) is None:
-        cells = only(cells, matching(cells, number(decimal)))
-        cells = pc.replace_substring_regex(cells, "[, ']" if decimal == "." else "[. ']", "")
-        cells = pc.replace_substring(cells, ",", ".")
-    return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+def to_float(parts: re.Match[str] | None, decimal: str) -> float:
+    """The value, or NaN. "Below x" is x / 2, the middle of what it allows and the custom for a limit of detection."""
+    if not parts or not _DIGITS[decimal].fullmatch(digits := parts["sign"] + parts["digits"]):
+        return np.nan
+    value = float(digits.translate(_BARE[decimal]))
+    return value / 2 if value > 0 and parts["bound"] in ("<", "<=", "≤") else value
 
 
 def sentinels(values: np.ndarray) -> list[float]:

@@ -13,11 +13,11 @@ MAX_COLUMNS = 10_000
 MAX_CELL = 131_072  # characters, as in the csv module
 MAX_LINE = 2**21
 MAX_WORKBOOK = 100 * 2**20
+# The bounds of a streamed piece. They are not in `_runtime.sizes`, because that imports torch.
+PIECE_ROWS, PIECE_BYTES = 50_000, 2**23
 
 
 class Limits(NamedTuple):
-    """Limits on a table's length."""
-
     bytes: float
     rows: float
     cells: float

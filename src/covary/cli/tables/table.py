@@ -4,32 +4,26 @@ import difflib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from covary.cli.tables import options
-from covary.cli.tables.cells import all_match
-from covary.cli.tables.columns import Parsed, Parser
+from covary.cli.tables.cells import as_text, key, matching, tidy
+from covary.cli.tables.columns import Column, Parsed
 from covary.cli.tables.files import File
-from covary.cli.tables.header import is_count
-from covary.cli.tables.names import key, tidy
+from covary.cli.tables.layout import is_count
 from covary.cli.tables.options import Kind, Reading, shown
-from covary.cli.tables.pieces import Piece
-from covary.cli.tables.sources import Source
-from covary.cli.tables.survey import Survey
+from covary.cli.tables.source import Piece, Source
 from covary.errors import TableError
 
 
 class Table:
     """A table or a piece of one. `lines` has each row's line in the source, and `notes` says what was skipped."""
 
-    def __init__(self, survey: Survey, piece: Piece, kept: Iterable[int]) -> None:
-        self._survey, self._source, self._piece = survey, survey.source, piece
-        self._positions = {self._source.names[position]: position for position in kept}
-        self.names: tuple[str, ...] = tuple(self._positions)
-        self.lines: np.ndarray = piece.lines
-        self.notes: list[str] = piece.notes
+    def __init__(self, source: Source, piece: Piece, kept: Iterable[int]) -> None:
+        self._source, self._piece, self._parsed = source, piece, dict[tuple[str, Kind | None], Parsed]()
+        self._positions = {source.names[position]: position for position in kept}
+        self.names, self.lines, self.notes = tuple(self._positions), piece.lines, piece.notes
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -57,34 +51,38 @@ class Table:
 
     def column(self, name: str, kind: Kind | None = None) -> Parsed:
         """The column as this kind, or else as what it holds."""
-        return Parser(self._survey, self._piece, self._positions[self.find(name)], kind).parsed()
+        if (name, kind) not in self._parsed:
+            position = self._positions[self.find(name)]
+            self._parsed[name, kind] = Column(self._source, self._piece, position, kind).parsed()
+        return self._parsed[name, kind]
+
+    def place(self, row: int) -> str:
+        """Such as "t.csv, line 12"."""
+        return f"{self._source.name}, {self._source.unit} {self.lines[row]}"
 
     def text(self) -> pd.DataFrame:
         """The cells as the user wrote them."""
-        return pa.table({name: self._piece.columns[i] for name, i in self._positions.items()}).to_pandas()
+        return pa.table({name: as_text(self._piece.columns[i]) for name, i in self._positions.items()}).to_pandas()
 
 
 def read_table(source: str | Path, reading: Reading) -> Table:
     """The whole table, within the limits. The source "-" is standard input."""
     opened = Source(File(source, options.WHOLE), reading)
-    pieces = list(opened.pieces())
-    if not len(pieces[0].lines):
+    columns, lines, notes = whole = opened.whole()
+    if not len(lines):
         raise TableError(f"{opened.name} has no rows of data. If its only line is data, pass --no-header.")
-    columns = [pa.concat_arrays(parts) for parts in zip(*(piece.columns for piece in pieces), strict=True)]
-    notes = [note for piece in pieces for note in piece.notes]
-    whole = Piece(columns, np.concatenate([piece.lines for piece in pieces]), notes)
-    kept = [i for i, cells in enumerate(columns) if opened.header[i] or not all_match(cells, r"\s*")]
+    kept = [i for i, cells in enumerate(columns) if opened.header[i] or not matching(as_text(cells), r"\s*").all()]
     if len(kept) < len(columns):
         notes.append(f"Skipped columns with no name and no values: {len(columns) - len(kept):,}.")
-    if len(kept) > 2 and any(opened.header) and not opened.header[kept[0]] and is_count(columns[kept[0]].to_pylist()):
+    unnamed = len(kept) > 2 and any(opened.header) and not opened.header[kept[0]]
+    if unnamed and is_count(as_text(columns[kept[0]]).to_pylist()):
         notes.append("Skipped the first column, which has no name and only numbers the rows.")
         del kept[0]
-    return Table(Survey(opened, lambda: iter([whole])), whole, kept)
+    return Table(opened, whole, kept)
 
 
 def stream_table(source: str | Path, reading: Reading, expected: Collection[str]) -> Iterator[Table]:
     """A table of any length, as pieces of bounded size in their order. A model needs the ``expected`` names."""
     opened = Source(File(source, options.STREAMED), reading, expected)
-    survey = Survey(opened, opened.pieces)
     for piece in opened.pieces():
-        yield Table(survey, piece, range(len(opened.names)))
+        yield Table(opened, piece, range(len(opened.names)))

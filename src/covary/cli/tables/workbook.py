@@ -15,7 +15,7 @@ def _text(cell: object) -> str:
     return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
-def main(wanted: str | None = None) -> None:
+def main(wanted: str) -> None:
     with suppress(ImportError, ValueError, OSError):
         import resource
 
@@ -23,7 +23,7 @@ def main(wanted: str | None = None) -> None:
     book = CalamineWorkbook.from_filelike(sys.stdin.buffer)
     about = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     names = [sheet.name for sheet in about if sheet.visible == SheetVisibleEnum.Visible]
-    if wanted is not None:
+    if wanted:
         names = [sheet.name for sheet in about if sheet.name.strip().casefold() == wanted.strip().casefold()]
         names = names or [sheet.name for position, sheet in enumerate(about, 1) if str(position) == wanted]
         if not names:
@@ -43,4 +43,4 @@ def main(wanted: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])
