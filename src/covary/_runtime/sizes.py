@@ -289,6 +289,6 @@ AUTO_SERIES_MEMBER_BYTES = 2**28
 # Bounds the memory of an estimator's prediction.
 ESTIMATOR_BLOCK_ROWS = 4096
 # The rows whose quantiles or moments are found at once, each with a number for every level, member and node.
-PREDICTION_BLOCK_ROWS = 256
+PREDICTION_BLOCK_ROWS = 96
 # The most rows that are clustered to place the inducing points of noise that varies.
 NOISE_CLUSTERED_ROWS = 5000

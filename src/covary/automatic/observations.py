@@ -17,7 +17,7 @@ _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 _ORDERS = 16  # of the Hermite polynomials in a covariance
 _STUDENT_SCALES = 12
 _LARGEST = 1e150  # its square is finite
-_FARTHEST_SCORE = 12.0
+_FAR = 1e9  # from any latent mean
 
 
 class Support(NamedTuple):
@@ -197,14 +197,13 @@ class Normal(Observation):
         )
 
     def scores(self, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The standard scores ``[..., m, q, k]`` of ``y [..., m, q]`` under each normal, and their weights ``[k]``."""
+        """The standard scores ``[..., m, k, q]`` of ``y [..., m, q]`` under each normal, and their weights ``[k]``."""
         variances, shares = self._components(variance, noise)
         gap = ((y if self.warp is None else self.warp(y)) - self.level) / self.spread - mean.unsqueeze(-1)
-        scores = gap.unsqueeze(-1) / _deviation(variances).unsqueeze(-2)
-        if self.warp is not None:  # it gives NaN outside its domain
-            side = (y - self.target(torch.zeros_like(y[..., :1]))).sign().unsqueeze(-1)
-            scores = torch.where(scores.isnan(), side * _FARTHEST_SCORE, scores)
-        return scores.clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE), shares
+        if self.warp is not None:  # outside its domain it gives NaN, and at a bound infinity
+            side = (y - self.target(torch.zeros_like(y[..., :1]))).sign()
+            gap = torch.where(gap.isnan(), side * _FAR, gap).clamp(-_FAR, _FAR)
+        return gap.unsqueeze(-2) * _deviation(variances).reciprocal().unsqueeze(-1), shares
 
     def noise_draws(self, noise: Tensor, count: int, random: np.random.RandomState) -> Tensor:
         """Draws ``[m, count]`` of e."""

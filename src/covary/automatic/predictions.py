@@ -106,7 +106,7 @@ class Prediction:
         """The probability of at most ``y [..., m, q]``, before any clipping or rounding to the support."""
         scores, shares = zip(*(each.observation.scores(y, *each.normal) for each in self.components), strict=True)
         weights = torch.cat([each.weight * own for each, own in zip(self.components, shares, strict=True)])
-        return normal_cdf(torch.cat(scores, -1)) @ weights
+        return (normal_cdf(torch.cat(scores, -2)) * weights.unsqueeze(-1)).sum(-2)
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         """The values ``[..., m, q]`` below which the shares ``levels`` lie."""

@@ -15,7 +15,7 @@ from covary.distributions.warped import Warped, unwarped
 from covary.models.serving import Mixture
 
 _STEPS, _ROUNDS, _SECTIONS = 60, 3, 32
-_TOLERANCE = 1e-9  # in the log odds of a quantile's level
+_TOLERANCE = 1e-8  # in the log odds of a quantile's level
 
 
 def checked_levels(levels: Any, name: str) -> tuple[float, ...]:
