@@ -64,6 +64,14 @@ def test_a_few_wild_inputs_are_listed_and_do_no_harm(wild):
     assert fitted.summaries_[0].suspects == (5, 50) and fitted.score(new, truth) > 0.93
 
 
+def test_far_inputs_are_kept_if_their_targets_differ():
+    x, y = table(100, 0)
+    x[:3, 0], y[:3] = [100, 101, 102], 9
+    fitted, query = GPRegressor("rbf").fit(x, y), [[101, *x[1, 1:]]]
+    assert fitted.summaries_[0].suspects == () and fitted.predict(query) == pytest.approx(9, abs=1)
+    assert GPClassifier().fit(x, x[:, 0] > 50).predict(query).all()
+
+
 @pytest.mark.parametrize(("count", "value", "noise"), [(1, 1e9, 1e12), (2, 9999, 1e6), (25, -1e6, 1e12), (3, 1, 1e30)])
 def test_a_row_with_huge_known_noise_counts_for_nothing(count, value, noise):
     x, y = table(40, 0)

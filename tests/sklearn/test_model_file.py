@@ -89,6 +89,17 @@ def test_files_of_version_one_still_predict_what_they_did(name):
     np.testing.assert_allclose(outputs(estimator, query), estimator.metadata_["expected"], rtol=1e-7)
 
 
+@pytest.mark.parametrize("name", ["mixture", "table", "series", "classifier"])
+def test_files_of_version_two_still_predict_what_they_did(name):
+    """Nor are these."""
+    estimator = covary.load(STORED / f"version2_{name}.covary")
+    query, stored = pd.DataFrame(estimator.metadata_["query"]), estimator.metadata_
+    np.testing.assert_allclose(outputs(estimator, query), stored["expected"], rtol=1e-7)
+    if "quantiles" in stored:
+        found = estimator.predict_quantiles(query, [0.05, 0.5, 0.95])
+        np.testing.assert_allclose(found, stored["quantiles"], rtol=1e-6, atol=1e-7)
+
+
 @pytest.mark.parametrize("method", ["dense", "vecchia", "variational"])
 @pytest.mark.parametrize(
     "build",

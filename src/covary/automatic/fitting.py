@@ -79,10 +79,11 @@ def fit_regression(table: Any, y: Any, noise: Any = None, **options: Any) -> Reg
         noise: Known variances in the targets' squared units: a number, ``[n]`` or ``[n, t]``.
         **options: The fields of `Options`.
     """
-    with _reading(table, y, Options(**options)) as given:
-        targets = given.x.new_tensor(np.array(y, np.float64).reshape(len(given.x), -1).T.copy())
-        if not targets.isfinite().all():
-            raise NanError("y holds missing or infinite values. Drop those rows.")
+    values = np.array(y, np.float64).reshape(len(y), -1)
+    if not np.isfinite(values).all():
+        raise NanError("y holds missing or infinite values. Drop those rows.")
+    with _reading(table, values, Options(**options)) as given:
+        targets = given.x.new_tensor(values.T.copy())
         known = _known_noise(noise, targets)
         counted = [given.informative_rows(own, variances) for own, variances in zip(targets, known, strict=True)]
         inputs, mixtures = given.inputs(torch.stack(counted).any(0)), []
@@ -102,10 +103,10 @@ def fit_classification(table: Any, y: Any, **options: Any) -> Classification:
         y: Labels ``[n]`` of 2 to 100 classes, perhaps as a named series.
         **options: The fields of `Options`.
     """
-    with _reading(table, y, Options(**options)) as given:
-        classes, positions = np.unique(_labels(y), return_inverse=True)
-        if not 2 <= (count := len(classes)) <= MAX_CLASSES:
-            raise TableError(f"y has {count:,} class{'es' * (count > 1)}, and must have from 2 to {MAX_CLASSES}.")
+    classes, positions = np.unique(_labels(y), return_inverse=True)
+    if not 2 <= (count := len(classes)) <= MAX_CLASSES:
+        raise TableError(f"y has {count:,} class{'es' * (count > 1)}, and must have from 2 to {MAX_CLASSES}.")
+    with _reading(table, np.eye(count, dtype=np.int8)[positions.reshape(-1)], Options(**options)) as given:
         codes = torch.tensor(positions.reshape(-1), device=given.x.device)
         indicators = torch.nn.functional.one_hot(codes).T.double()
         indicators = indicators[1] if count == 2 else indicators  # the other would only mirror it
@@ -129,13 +130,13 @@ class _Table:
     random: np.random.RandomState
 
     @classmethod
-    def of(cls, table: Any, options: Options) -> Self:
+    def of(cls, table: Any, targets: np.ndarray, options: Options) -> Self:
         columns, seed = columns_of(table), options.random_state
         x = torch.tensor(encoded(table, columns), dtype=torch.float64, device=checked_device(options.device))
         x[:, unused_columns(options.kernel, columns)] = 0  # so that no saved or exported file holds them
         if x.isnan().all():
             raise NanError("Every cell of X is missing.")
-        wild = wild_cells(x, columns)
+        wild = wild_cells(x, columns, targets)
         named = isinstance(table, pd.DataFrame) and all(isinstance(name, str) for name in table.columns)
         random = seed if isinstance(seed, np.random.RandomState) else np.random.RandomState(seed)
         return cls(x.masked_fill(wild, torch.nan), wild.any(-1), columns, named, options, random)
@@ -177,11 +178,11 @@ class _Table:
 
 
 @contextmanager
-def _reading(table: Any, y: Any, options: Options) -> Iterator[_Table]:
+def _reading(table: Any, y: np.ndarray, options: Options) -> Iterator[_Table]:
     if len(table) != len(y):
         raise TableError(f"X has {len(table):,} rows, and y has {len(y):,}.")
     with torch.inference_mode(False), entry_point():
-        yield _Table.of(table, options)
+        yield _Table.of(table, y, options)
 
 
 def _known_noise(noise: Any, targets: Tensor) -> Sequence[Tensor | None]:

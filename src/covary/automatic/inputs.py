@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -132,13 +132,25 @@ def _winsorized(x: Tensor) -> Tensor:
     return x.new_tensor(values)
 
 
-def wild_cells(x: Tensor, columns: Sequence[Column]) -> Tensor:
-    """Which cells ``[n, d]`` are among a few that lie ten times their column's range beyond all its others."""
+def wild_cells(x: Tensor, columns: Sequence[Column], targets: np.ndarray) -> Tensor:
+    """Which cells ``[n, d]`` look like errors: they lie far out, and the ``targets [n, t]`` show no reason for it."""
     values, wild = x.cpu().numpy(), np.zeros(x.shape, bool)
     for i, column in enumerate(columns):
-        if column.kind != "category" and (tails := _tails(values[:, i])) is not None:
-            for sign, tail, other in ((-1, *tails), (1, *tails[::-1])):
-                apart = np.abs(np.diff(tail / _WILD_GAP)) > np.abs(tail[:-1] - other[0])
-                if apart.any():
-                    wild[:, i] |= sign * values[:, i] > sign * tail[apart.argmax()]
+        for far in () if column.kind == "category" else _far_groups(values[:, i]):
+            wild[:, i] |= far & (not any(_differs(target, far) for target in targets.T))
     return torch.from_numpy(wild).to(x.device)
+
+
+def _far_groups(cells: np.ndarray) -> Iterator[np.ndarray]:
+    """For each end of a column, any few cells ``[n]`` that lie ten times the others' range beyond them."""
+    if (tails := _tails(cells)) is not None:
+        for sign, tail, other in ((-1, *tails), (1, *tails[::-1])):
+            if (apart := np.abs(np.diff(tail / _WILD_GAP)) > np.abs(tail[:-1] - other[0])).any():
+                yield sign * cells > sign * tail[apart.argmax()]
+
+
+def _differs(target: np.ndarray, rows: np.ndarray) -> bool:
+    """Whether these rows have a level of their own, as a rare class does, without being wild in the target too."""
+    if any((far & rows).any() for far in _far_groups(target)):
+        return False
+    return bool(abs(target[rows].mean() - target[~rows].mean()) * rows.sum() ** 0.5 > 3 * target[~rows].std())

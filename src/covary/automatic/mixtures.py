@@ -1,5 +1,6 @@
 """The members of one target, conditioned on their rows, and what missing inputs do to their predictions."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -162,17 +163,18 @@ class Mixture:
         members = []
         for member, effects in zip(self.fit.members, self.missing_effects(), strict=True):
             x, noise = self.x if member.rows is None else self.x[member.rows], member.gp.likelihood.noise
-            gp = _with_noise(member.gp, noise + (added := missing_variance(x, effects)))
-            if self.known_noise is None and isinstance(member.observation, Normal) and len(x) <= sizes.AUTO_DENSE_ROWS:
+            gp, observation = (
+                _with_noise(member.gp, noise + (added := missing_variance(x, effects))),
+                member.observation,
+            )
+            if self.known_noise is None and isinstance(observation, Normal) and len(x) <= sizes.AUTO_DENSE_ROWS:
                 # The noise that was learned has taken in the errors of filling in. The complete rows show its own size.
                 mean, variance = gp.leave_one_out()
                 squares = ((gp.data.y - mean).square() / variance)[~x.isnan().any(-1)]
                 factor = ((squares.sum() + _PRIOR_ROWS) / (len(squares) + _PRIOR_ROWS)).clamp_max(1)
-                gp, member.observation.noise = (
-                    _with_noise(gp, noise * factor + added),
-                    member.observation.noise * factor,
-                )
-            members.append(replace(member, gp=gp))
+                gp, observation = _with_noise(gp, noise * factor + added), copy.deepcopy(observation)
+                observation.noise = observation.noise * factor
+            members.append(replace(member, gp=gp, observation=observation))
         return replace(self, fit=replace(self.fit, members=members))
 
 
