@@ -75,11 +75,13 @@ def test_far_inputs_are_kept_if_their_targets_differ():
 @pytest.mark.parametrize(("count", "value", "noise"), [(1, 1e9, 1e12), (2, 9999, 1e6), (25, -1e6, 1e12), (3, 1, 1e30)])
 def test_a_row_with_huge_known_noise_counts_for_nothing(count, value, noise):
     x, y = table(40, 0)
-    y, variances = np.exp(y / 2), np.full(40, 0.1)
+    y, variances = 1 + np.exp(y / 2), np.full(40, 0.1)
     y[:count], variances[:count] = value, noise
     fitted, without = (GPRegressor("rbf").fit(x[i:], y[i:], noise=variances[i:]) for i in (0, count))
     np.testing.assert_allclose(fitted.predict(x, return_std=True), without.predict(x, return_std=True), rtol=1e-9)
-    np.testing.assert_allclose(fitted.leave_one_out()[0][:count], without.predict(x[:count]), rtol=1e-9)
+    mean, std = (each[:count] for each in fitted.leave_one_out())
+    assert std == pytest.approx(noise**0.5, rel=1e-4)
+    np.testing.assert_allclose(mean, without.predict_quantiles(x[:count], [0.5])[:, 0], rtol=1e-9)
 
 
 def test_a_peak_with_a_large_error_still_counts():

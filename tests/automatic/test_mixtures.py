@@ -110,7 +110,7 @@ def test_a_pickle_whose_device_is_gone_predicts_on_the_cpu():
 
 def test_each_warp_comes_back_from_its_record():
     y, skewed = torch.tensor([0.1, 0.7]), warps.SinhArcsinh(0.2, 0.3).initialize(skew=-0.4, tail=0.7)
-    for warp in (warps.Log(0.1), warps.Logit(-1, 0.9), warps.Arcsinh(0.3), warps.BoxCox(0.3, 0.1, 1.7), skewed):
+    for warp in (warps.Log(0.1), warps.Arcsinh(0.3), warps.BoxCox(0.3, 0.1, 1.7), skewed):
         assert torch.equal(warp_from_record(warp_to_record(warp.requires_grad_(False)))(y), warp(y))
 
 

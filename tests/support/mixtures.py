@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 
 from covary import kernels, warps
 from covary.automatic import fitting
@@ -17,14 +16,15 @@ from covary.sklearn import GPRegressor
 X = np.random.default_rng(0).uniform(0, 3, (25, 2))
 Y = np.exp(np.sin(2 * X[:, 0]) + 0.3 * X[:, 1] + 0.3 * np.random.default_rng(1).normal(size=25))
 QUERY = np.array([[0.5, 1.0], [0.7, 1.2], [2.4, 0.1], [3.6, 3.3]])
-WEIGHTS, LENGTHS, NOISE, DF = np.array([0.5, 0.3, 0.2]), (1.0, 0.6, 2.0), 0.1, 5
+WEIGHTS, LENGTHS, NOISE = np.array([0.5, 0.3, 0.2]), (1.0, 0.6, 2.0), 0.1
+SCALES, SHARES = np.array([0.5, 2.0, 12.0]), np.array([0.6, 0.3, 0.1])
 FORWARD = (np.log, lambda y: np.arcsinh(y / 2), lambda y: y)
 INVERSE = (np.exp, lambda z: 2 * np.sinh(z), lambda z: z)
 SLOPES = np.array([0.5, -0.3])
 
 
 def fitted(x=X, y=Y, whole=False):
-    """A logarithm, an arcsinh with input-dependent noise, and no warp with Student-t noise on all rows but two."""
+    """A logarithm, an arcsinh with input-dependent noise, and no warp with heavy tails on all rows but two."""
 
     def recipe(task):
         members = []
@@ -35,7 +35,7 @@ def fitted(x=X, y=Y, whole=False):
             kernel = kernels.RBFKernel().double().initialize(lengthscale=LENGTHS[i])
             gp = TableGP.at(data if rows is None else data.rows(rows), kernel, Method("dense", {}), 0.0, NOISE)
             observation = Normal(level, spread, NOISE, warp, slopes=SLOPES if i == 1 else None)
-            observation = Normal.student(level, spread, NOISE, DF) if i == 2 else observation
+            observation = Normal(level, spread, NOISE, scales=SCALES, shares=SHARES) if i == 2 else observation
             members.append(Member(gp, observation, 10 * WEIGHTS[i], rows=rows))
         return Fit(members[::-1], -1.0, len(task.y), support=Support(lower=0, whole=whole))
 
@@ -59,7 +59,7 @@ def draws(query, count, without=None):
         gain = np.linalg.solve(k[:n, :n] + NOISE * np.eye(n), k[:n, n:]).T
         mean, covariance = gain @ (z[rows] - z.mean()) / z.std(ddof=1), k[n:, n:] - gain @ k[:n, n:]
         f = random.multivariate_normal(mean, covariance, round(weight * count))
-        e = stats.t(DF).rvs(f.shape, random) if i == 2 else random.normal(size=f.shape)
+        e = random.normal(size=f.shape) * (random.choice(SCALES, f.shape, p=SHARES) ** 0.5 if i == 2 else 1)
         f += e * np.sqrt(NOISE * np.exp(query @ SLOPES * (i == 1)))
         found.append(INVERSE[i](z.mean() + z.std(ddof=1) * f))
     return np.concatenate(found).clip(0)

@@ -1,7 +1,7 @@
 """A fitted model of a table: all that the estimators and the command need to predict, explain, save and export."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from covary.automatic.columns import ENCODINGS, Column, encoded, instructions
 from covary.automatic.heads import Predictions, Probabilities
 from covary.automatic.mixtures import Mixture
+from covary.automatic.observations import UNBOUNDED
 from covary.automatic.predictions import Prediction
 from covary.automatic.summary import Summary, summarize
 from covary.automatic.terms import term_moments
@@ -115,7 +116,7 @@ class Regression(Fitted):
                     own if own.observation.warp else own._replace(noise=each.known_noise / own.observation.spread**2)
                     for own in prediction.components
                 ]
-                prediction = replace(prediction, components=components)
+                prediction = Prediction(components, UNBOUNDED)  # at a bound, a row's large noise would move its mean
             found.append(prediction)
         return found
 

@@ -1,7 +1,7 @@
 """How a member's latent function f becomes an observation. The same code runs in Python and in exported files."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from covary._runtime.tensors import constant_like
 _NODES = np.arange(-40, 41) / 4
 _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 _ORDERS = 16  # of the Hermite polynomials in a covariance
-_STUDENT_SCALES = 12
 _LARGEST = 1e150  # its square is finite
 _FAR = 1e9  # from any latent mean
 
@@ -109,14 +108,6 @@ class Normal(Observation):
             level=level, spread=spread, noise=noise, **exponent, limits=limits, scales=scales, shares=shares
         )
         self.warp = None if warp is None else warp.double().requires_grad_(False)
-
-    @classmethod
-    def student(cls, level: Any, spread: Any, noise: Any, df: float, warp: Any = None, **exponent: Any) -> Self:
-        """With Student-t noise of the squared scale ``noise``: a normal whose precision has a gamma distribution."""
-        ends = special.gammaincinv(df / 2, [1e-5, 1 - 1e-5]) / (df / 2)
-        precisions = np.geomspace(*ends, _STUDENT_SCALES)
-        shares = special.softmax(df / 2 * (np.log(precisions) - precisions))
-        return cls(level, spread, noise, warp, scales=1 / precisions, shares=shares, **exponent)
 
     def noise_at(self, features: Tensor, mean: Tensor) -> Tensor:
         """v, at ``features [..., m, d]``."""
