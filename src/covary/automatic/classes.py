@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.stats import skew
 from torch import Tensor
 
 from covary._runtime import sizes
 from covary._runtime.modes import jitter_log
+from covary.automatic.building import bent_scaling
 from covary.automatic.class_kernels import ClassKernel
 from covary.automatic.kernel_text import as_text
 from covary.automatic.methods import method_for
@@ -26,13 +26,12 @@ log = logging.getLogger("covary.sklearn")
 _MAX_STEPS, _MAX_SWEEPS = 30, 12
 _TOLERANCE_NATS = 0.3  # steps that promise less evidence than this have converged
 _TOLERANCE_CHANCE = 0.003  # and so have sweeps that move the mean leave-one-out probability by less
-_MAX_SKEW = 1.0
 _MAX_DESIGN_ROWS = 64
 
 
 def classification(task: Task) -> Fit:
     """Learn the kernel on as many rows as is cheap, and then the sites of as many as fit in memory."""
-    data = task.data if task.kernel is not None else _without_skew(task)
+    data = task.data if task.kernel is not None else replace(task.data, scaling=bent_scaling(task.data, task.columns))
     prior = ClassKernel(replace(task, data=data))
     method, rows = _method_and_rows(task, data, prior.kernel)
     learned = _learning_rows(task)
@@ -107,22 +106,6 @@ def _propagate(data: Data, labels: Labels, sites: Sites, kernel: Kernel, method:
             break
         sites, before = sites.toward(labels.sites(cavity)), chances
     return gp, cavity
-
-
-def _without_skew(task: Task) -> Data:
-    """The data, with each skewed number bent toward a logarithm just as far as removes most of its skew."""
-    data = task.data
-    x = data.x[:: math.ceil(len(data) / 10_000)].cpu().numpy()
-    origins, widths = np.zeros((2, x.shape[1]))
-    for i, (column, values) in enumerate(zip(task.columns, x.T, strict=True)):
-        if column.kind == "number" and len(np.unique(values)) > 2 and abs(lean := skew(values)) > _MAX_SKEW:
-            origins[i] = values.min() if lean > 0 else values.max()
-            gaps = np.abs(values - origins[i])
-            tried = np.quantile(gaps[gaps > 0], [0.9, 0.75, 0.5, 0.25, 0.1])
-            widths[i] = next((width for width in tried if skew(np.arcsinh(gaps / width)) < _MAX_SKEW / 2), tried[-1])
-    if not widths.any():
-        return data
-    return replace(data, scaling=data.scaling.bent(data.x, data.x.new_tensor(origins), data.x.new_tensor(widths)))
 
 
 def _functions(classes: int) -> int:
