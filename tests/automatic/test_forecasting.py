@@ -65,6 +65,20 @@ def test_a_typo_is_listed_and_changes_nothing():
     np.testing.assert_allclose(fitted.predict(table[72:]), clean.predict(table[72:]), atol=0.01)
 
 
+def test_a_typo_that_a_larger_one_hides_is_listed_too():
+    table, truth = monthly(60)
+    y = 10 + truth + 0.2 * noise(60)
+    y[[20, 45]] = -999, 0
+    assert GPRegressor().fit(table, y).summaries_[0].suspects == (20, 45)
+
+
+def test_rare_events_are_not_typos():
+    table, y = dates(70, "D"), 5.0 * np.isin(np.arange(60), [12, 41])
+    fitted = GPRegressor().fit(table[:60], y)
+    assert fitted.summaries_[0].suspects == ()
+    assert (fitted.predict(table[60:], return_std=True)[1] > 0.1).all()
+
+
 def test_a_lasting_jump_is_not_a_typo():
     table, y = dates(70, "YS"), 0.2 * noise(70) + 10.0 * (np.arange(70) >= 40)
     fitted = GPRegressor().fit(table[:65], y[:65])

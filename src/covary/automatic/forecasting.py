@@ -33,7 +33,8 @@ _RESTLESS_SHARE = 0.25
 _SEARCH_NATS = 3.0  # what a choice must gain if the data suggested it
 _TABLE_NATS = 8.0  # about what the trend's wide priors cost a series that has none
 _COARSE_LENGTHSCALE = 0.05  # of a long series' periodic kernels, which then need at most 25 harmonics
-_WILD_SCORES = (3.0, 10.0, 10.0)  # the least, after each fit. Only a glaring one is worth a further fit.
+_SCREENINGS, _WILD_SCORE, _GLARING_SCORE = 3, 3.0, 10.0
+_LARGEST_WARPED = 1e100  # predictions through a warp are capped, so that their squares are finite
 
 
 def forecast(task: Task, axis: TimeAxis, as_table: Callable[[Task], Fit]) -> Fit:
@@ -60,7 +61,10 @@ def _sample(task: Task, rows: Tensor, column: int, size: int) -> Tensor:
 def _screened(task: Task, column: int) -> Fit:
     """Fit, and while some targets are wild, fit again without them."""
     kept = torch.ones(len(task.y), dtype=torch.bool)
-    for least in _WILD_SCORES:
+    # Where most targets are the same, as sales of a rare item are, the others are the signal.
+    for screening in range(_SCREENINGS if 2 * task.y.unique(return_counts=True)[1].max() <= len(kept) else 0):
+        is_costly = screening and len(kept) > sizes.AUTO_SERIES_COMPARED_ROWS
+        least = _GLARING_SCORE if is_costly else _WILD_SCORE
         fit = _fit_of_rows(task, column, kept)
         if not len(wild := fit.members[0].rows[_spikes(fit.members[0].gp, column, least)]):
             return fit
@@ -120,8 +124,9 @@ def _scales(task: Task) -> Iterator[_Scale]:
 def _warps(task: Task) -> list[Warp | None]:
     """The logarithm, the square root and a linear scale, or the last alone where the others would add nothing."""
     y, least = task.y, task.y.min()
-    # Known noise is in the target's own units. Far from zero, every power is nearly linear.
-    if task.data.noise is not None or least < 0 or least > 10 * mean_and_std(y[:, None])[1] or least == y.max():
+    if task.data.noise is not None or not 0 <= least < y.max() < _LARGEST_WARPED:  # known noise is in y's units
+        return [None]
+    if least > 10 * y.std():  # so far from zero, every power is nearly linear
         return [None]
     if least > 0:
         return [Log(), BoxCox(0.5, scale=least).double(), BoxCox(1.0, scale=least).double()]
