@@ -28,8 +28,7 @@ from covary.warps import BoxCox, Log, Warp
 log = logging.getLogger("covary.sklearn")
 
 _TEMPERATURE = 2.0  # every model is wrong, so the evidence is too sure of which scale forecasts best
-_LEAST_WEIGHT = 0.1
-_RESTLESS_SHARE = 0.25
+_LEAST_ODDS, _RESTLESS_ODDS = 0.1, 1 / 3
 _SEARCH_NATS = 3.0  # what a choice must gain if the data suggested it
 _TABLE_NATS = 8.0  # about what the trend's wide priors cost a series that has none
 _COARSE_LENGTHSCALE = 0.05  # of a long series' periodic kernels, which then need at most 25 harmonics
@@ -178,13 +177,18 @@ class _Series:
         found = [first, *(self._fitted(scale, first.form, rows, first) for scale in self.scales[1:])]
         found[-1] = self._with_growth(found[-1])
         found.sort(key=lambda each: -each.score)
-        weights = np.exp([(each.score - found[0].score) / _TEMPERATURE for each in found])
-        found = found[: 1 if self.is_long else (weights >= _LEAST_WEIGHT * weights.sum()).sum()]
+        odds = math.exp((found[1].score - found[0].score) / _TEMPERATURE) if len(found) > 1 else 0.0
+        found = found[: 1 if self.is_long or odds < _LEAST_ODDS else 2]  # each member is a copy in an exported file
         if len(rows) < len(distinct) and not task.quick:
             rows = _sample(task, distinct, self.column, sizes.AUTO_SERIES_LAST_FIT_ROWS)
             found = [self._fitted(each.scale, each.form, rows, each) for each in found]
-        members = [member for pair in zip(found, weights.tolist(), strict=False) for member in self._members(*pair)]
-        evidence = (found[0].estimate.log_likelihood + found[0].log_jacobian) / len(rows)
+        best, *others = found
+        member, size = self._member(best, best.estimate.mode, 1.0)
+        members = [member, *(self._member(each, each.estimate.mode, odds)[0] for each in others)]
+        if size <= sizes.AUTO_SERIES_MEMBER_BYTES:
+            weight = _RESTLESS_ODDS * sum(each.weight for each in members)
+            members.append(self._member(best, best.estimate.restless, weight)[0])
+        evidence = (best.estimate.log_likelihood + best.log_jacobian) / len(rows)
         return Fit(members, evidence, len(rows), support=_support(task.y))
 
     def _fitted(self, scale: _Scale, form: Form, rows: Tensor, start: _Candidate | None = None) -> _Candidate:
@@ -212,17 +216,12 @@ class _Series:
         trial = self._fitted(best.scale, best.form._replace(seasons_grow=True), best.rows, best)
         return trial if trial.score > best.score + _SEARCH_NATS else best
 
-    def _members(self, candidate: _Candidate, weight: float) -> Iterator[Member]:
-        """The mode, and a restless variant unless the series is too large to hold twice."""
-        task, scale, estimate = self.task, candidate.scale, candidate.estimate
-        for vector, share in (estimate.mode, 1 - _RESTLESS_SHARE), (estimate.restless, _RESTLESS_SHARE):
-            kernel, noise = estimate.at(vector)
-            kernel = kernel.to(task.y.device)
-            plan = series_method(task.method, scale.data, kernel, noise, task.random)
-            rows = _sample(task, torch.arange(len(task.y)), self.column, plan.rows)
-            log.info("Conditioning on %s rows (%s)", f"{len(rows):,}", plan.method.name)
-            gp = TableGP.at(scale.data.rows(rows), kernel, plan.method, 0.0, noise)
-            observation = Normal(scale.level, scale.spread, gp.noise, scale.warp)
-            yield Member(gp, observation, weight * share, estimate.structure.terms, rows)
-            if plan.bytes > sizes.AUTO_SERIES_MEMBER_BYTES:
-                return
+    def _member(self, candidate: _Candidate, vector: np.ndarray, weight: float) -> tuple[Member, float]:
+        """The GP with these hyperparameters, and the bytes of its posterior."""
+        task, scale, (kernel, noise) = self.task, candidate.scale, candidate.estimate.at(vector)
+        plan = series_method(task.method, scale.data, kernel.to(task.y.device), noise, task.random)
+        rows = _sample(task, torch.arange(len(task.y)), self.column, plan.rows)
+        log.info("Conditioning on %s rows (%s)", f"{len(rows):,}", plan.method.name)
+        gp = TableGP.at(scale.data.rows(rows), kernel, plan.method, 0.0, noise)
+        observation = Normal(scale.level, scale.spread, gp.noise, scale.warp)
+        return Member(gp, observation, weight, candidate.estimate.structure.terms, rows), plan.bytes
