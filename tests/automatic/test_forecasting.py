@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import covary
 from covary import settings
 from covary.automatic.seasons import DAY, YEAR
 from covary.sklearn import GPRegressor
@@ -94,12 +95,14 @@ def test_uneven_repeated_and_shuffled_times_are_interpolated_and_forecast():
     assert rmse(fitted.predict(table[150:]), truth[150:]) < 0.15
 
 
-def test_each_series_of_a_panel_keeps_its_own_level_and_slope():
+def test_each_series_of_a_panel_keeps_its_own_level_and_slope(tmp_path):
     step, slopes = np.tile(np.arange(32), 3), np.repeat([0.5, 0.0, -0.3], 32)
     table = pd.concat([dates(32, "QS").assign(name=name) for name in "abc"], ignore_index=True)
     truth = np.repeat([0, 30, -20], 32) + slopes * step + np.array([2, 0, -1, -1])[step % 4]
     fitted = GPRegressor().fit(table[step < 28], (truth + 0.2 * noise(96))[step < 28])
     assert rmse(fitted.predict(table[step >= 28]), truth[step >= 28]) < 0.5
+    covary.save(fitted, tmp_path / "panel.covary")
+    np.testing.assert_allclose(covary.load(tmp_path / "panel.covary").predict(table), fitted.predict(table), rtol=1e-9)
 
 
 def test_a_regressor_acts_beside_the_trend_and_the_season():
