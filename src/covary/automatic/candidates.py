@@ -89,7 +89,8 @@ class Candidate:
 
     def conditioned(self, data: Data) -> TableGP:
         """The fixed GP on this data."""
-        return TableGP.at(replace(data, scaling=self.scaling), self.kernel, DENSE, self.level, self.noise)
+        kernel = copy.deepcopy(self.kernel)  # a fixed GP freezes it, and this candidate may be fitted again
+        return TableGP.at(replace(data, scaling=self.scaling), kernel, DENSE, self.level, self.noise)
 
 
 def left_out(covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:

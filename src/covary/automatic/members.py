@@ -19,6 +19,9 @@ from covary.automatic.recipes import Member
 from covary.automatic.screening import Screening
 from covary.errors import NotPSDError
 
+SLIGHT = 0.005
+"""Errors with less than this share of the target's variance are misfit sooner than noise."""
+
 _ROUNDS = 4
 _CONVERGED_NATS, _REFIT_NATS = 2.0, 10.0
 
@@ -89,7 +92,12 @@ class MemberBuilder:
         is_first = self.form is None
         found, first = self._in_turns(candidate, torch.full_like(self.data.y, candidate.noise), doubt)
         form, plain = found.noise.form, fitted_noise(Form(), first, candidate.noise).evidence
-        if is_first and form.level_std and found.noise.evidence > plain + _REFIT_NATS:
+        if (
+            is_first
+            and form.level_std
+            and np.mean(first.error**2) > SLIGHT
+            and found.noise.evidence > plain + _REFIT_NATS
+        ):
             # The kernel may have taken the noisiest rows for fine structure. So call all errors noise, and fit again.
             errors = fitted_noise(form, first._replace(variance=0 * first.variance), float(np.mean(first.error**2)))
             variances = torch.full_like(self.data.y, errors.at_rows.mean())

@@ -10,7 +10,7 @@ from torch import Tensor
 from covary._runtime import sizes
 from covary.automatic.building import NOISE_FLOOR
 from covary.automatic.candidates import Candidate, left_out
-from covary.automatic.models import Data
+from covary.automatic.models import Data, mean_and_std
 from covary.automatic.noise import MIN_ROWS, Residuals, chosen_noise
 from covary.automatic.outliers import robust_deviation, wild_rows
 from covary.automatic.recipes import Task
@@ -75,6 +75,12 @@ class Screening:
             covariance = candidate.kernel(candidate.scaling(task.data.x[rows])).to_dense()
             self.target = best_target(targets_for(y, len(rows)), task.y[rows], covariance)
         return (self.target.level, self.target.spread) != (before.level, before.spread)
+
+    def error(self, candidate: Candidate, rows: Tensor) -> float:
+        """The mean squared leave-one-out error among these rows in the target's units, over their variance."""
+        y = self.task.y[rows := self.among(rows)]
+        errors = (y - self.target.inverse(self._predicted(candidate, rows, rows)[0])) / mean_and_std(y[:, None])[1]
+        return errors.square().mean().item()
 
     def _tested_rows(self) -> Tensor:
         """All rows; or of a large table those whose targets are far out, among many others that set the standard."""

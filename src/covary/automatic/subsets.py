@@ -11,11 +11,6 @@ _NEIGHBORS = 2
 _MEASURED_SHARE = 0.25
 
 
-def without_duplicates(data: Data) -> Data:
-    """The `distinct_rows` of the data."""
-    return data.rows(distinct_rows(data))
-
-
 def distinct_rows(data: Data) -> Tensor:
     """The positions of the rows, with only one for each group that has the same inputs and the same target.
 
@@ -29,11 +24,6 @@ def distinct_rows(data: Data) -> Tensor:
     varied |= varied.sum() > _MEASURED_SHARE * (np.bincount(group) > 1).sum()
     kept = varied[group] | (first[group] == np.arange(len(data)))
     return torch.from_numpy(np.flatnonzero(kept))
-
-
-def sample(data: Data, size: int, random: np.random.RandomState) -> Data:
-    """The data itself if it has at most ``size`` rows, or else its `sampled_rows`."""
-    return data if len(data) <= size else data.rows(sampled_rows(data, size, random))
 
 
 def sampled_rows(data: Data, size: int, random: np.random.RandomState) -> Tensor:

@@ -4,6 +4,7 @@ A first GP, on few rows, settles the target's warp and which rows are wild. Seve
 scale, and averaged with weights from their evidence. Last, their leave-one-out residuals give the form of the noise.
 """
 
+import copy
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -15,13 +16,13 @@ from torch import Tensor
 from covary._runtime import sizes
 from covary.automatic.building import KernelBuilder, bent_scaling, with_smoothness
 from covary.automatic.candidates import DENSE, Candidate, log
-from covary.automatic.members import MemberBuilder
+from covary.automatic.members import SLIGHT, MemberBuilder
 from covary.automatic.methods import method_for
 from covary.automatic.noise import MIN_ROWS
-from covary.automatic.recipes import Fit, Task
+from covary.automatic.recipes import Fit, Member, Task
 from covary.automatic.screening import Screening
 from covary.automatic.subsets import distinct_rows, sampled_rows
-from covary.automatic.targets import support_of
+from covary.automatic.targets import Target, support_of
 from covary.errors import NotPSDError
 
 _MARGIN_NATS = 3.0  # a difference in score that counts as decisive
@@ -48,6 +49,7 @@ class _Search:
         self.compared = self.few = self._sample(self.distinct, sizes.AUTO_COMPARED_ROWS[self.compared_by.name])
         if len(self.compared) > 2 * sizes.AUTO_FIRST_FIT_ROWS:
             self.few = self._sample(self.compared, sizes.AUTO_FIRST_FIT_ROWS)
+        self.pooled: Candidate | None = None
         self.refits = self.compared_by is not self.method or self.compared is not self.distinct
         self.is_small = not self.refits and len(self.all) <= sizes.AUTO_AVERAGED_ROWS
 
@@ -84,7 +86,7 @@ class _Search:
             starts = [first if self.few is self.compared else self.plain]
         else:
             scaling = bent_scaling(task.data, task.columns)
-            first = screening.first_fit(Candidate(self.build.pooled(), scaling), self.few)
+            self.pooled = first = screening.first_fit(Candidate(self.build.pooled(), scaling), self.few)
             starts = [replace(first, kernel=self.build.unpooled(first.kernel)), self.plain]
             if not self.is_small:
                 starts = [max(starts, key=lambda each: each.fitted(screening.data(self.few)).score)]
@@ -125,7 +127,27 @@ class _Search:
         scores = np.add([each.score for each in kept], gains)
         weights = np.exp((scores - scores.max()) / temperature).tolist()
         members = [replace(each, weight=w) for each, w in zip(built, weights, strict=True) if w >= _MIN_WEIGHT]
+        with suppress(NotPSDError):
+            members += self._unwarped(best, sum(member.weight for member in members))
         members[0].gp.moments(task.data.x[:1], variance=False)  # which raises if it cannot be factorized
         y = task.y[screening.kept]
         evidence = best.evidence + screening.target.log_slope(y) + math.log(task.spread)
         return Fit(members, evidence, best.rows, self.all[~screening.kept].tolist(), support_of(y))
+
+    def _unwarped(self, warped: Candidate, weight: float) -> list[Member]:
+        """A member without the warp, if there is next to no noise and it predicts about as well in the target's units.
+
+        The evidence then favors the warp that is most precise where the target is small, whatever that costs elsewhere.
+        """
+        screening, rows = self.screening, self.compared
+        if screening.target.warp is None or self.pooled is None or not self.is_small or warped.noise > SLIGHT:
+            return []
+        if (error := screening.error(warped, rows)) > SLIGHT:
+            return []
+        plain = copy.copy(screening)
+        plain.target = Target.of(self.task.y[screening.kept])
+        pooled = self.pooled.fitted(plain.data(self.few))
+        rival = replace(pooled, kernel=self.build.unpooled(pooled.kernel)).fitted(plain.data(rows))
+        if plain.error(rival, rows) > 2 * error:
+            return []
+        return [replace(MemberBuilder(plain, self.distinct, self.method).member(rival)[0], weight=weight)]
