@@ -4,4 +4,7 @@
 (`recipes`) then gives each target a weighted mixture of members: GPs (`models`), each with its own `observations`.
 `mixtures` conditions them and `predictions` combines them. `fitted` is the result, which `model_file` stores and
 `heads` exports.
+
+The recipe for numeric targets is `tables`. It takes the warp from `targets`, wild rows from `screening`, kernels from
+`building` and their fits from `candidates`. `members` adds the `noise`.
 """
