@@ -167,9 +167,9 @@ class _Table:
             observation = member.observation.to(self.x.device)
             members.append(replace(member, observation=observation, rows=None if is_all else own))
         # A target may only look wild because an input was filled in.
-        is_incomplete, suspects = self.x.isnan().any(-1), self.wild.clone()
-        suspects[positions[[int(row) for row in fit.suspects]]] = True
-        suspects = (suspects & ~is_incomplete | self.wild).nonzero()[:, 0].tolist()
+        is_incomplete, is_suspect = self.x.isnan().any(-1), self.wild.clone()
+        is_suspect[positions[[int(row) for row in fit.suspects]]] = True
+        suspects = (is_suspect & ~is_incomplete | self.wild).nonzero()[:, 0].tolist()
         mixture = Mixture(replace(fit, members=members, suspects=suspects), self.x, self.columns, inputs, noise)
         if (is_incomplete & rows).any():
             mixture = mixture.with_missing_noise()

@@ -30,7 +30,8 @@ class Component(NamedTuple):
         return self.mean, self.variance, self.noise
 
     def rows(self, index: slice) -> "Component":
-        return Component(self.observation, self.weight, *(None if t is None else t[..., index] for t in self.normal))
+        noise = None if self.noise is None else self.noise[..., index]
+        return self._replace(mean=self.mean[..., index], variance=self.variance[..., index], noise=noise)
 
 
 @dataclass(frozen=True)

@@ -271,7 +271,7 @@ class _Given:
             return self.conditional.of_part(self._state_covariance(kept)).predict(prior, pair(whole, anchors)[1])
         if self.observed is not None:
             ones = torch.ones_like(prior.diagonal()).unsqueeze(-1)
-            cross = cross * Formula(Pairs.inner, ones, self.observed.unsqueeze(-1))
+            return self.conditional.predict(prior, cross * Formula(Pairs.inner, ones, self.observed.unsqueeze(-1)))
         return self.conditional.predict(prior, cross)
 
     def _state_covariance(self, kept: set[int]) -> Tensor:

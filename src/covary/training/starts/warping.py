@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covary.likelihoods import _MultitaskGaussianLikelihoodBase
 from covary.likelihoods.gaussian import in_warped_units, warp_of
-from covary.module.base import constraint_of
+from covary.module.base import Module, constraint_of
 from covary.training.objectives.coordinates import allowed_range
 from covary.training.starts.defaults import default_values, is_at_default
 from covary.warps import Warp
@@ -39,7 +39,8 @@ def _start(warp: Warp, targets: Tensor, axis: int) -> None:
         variance = (z - z.nanmean(axis, keepdim=True)).square().nanmean(axis, keepdim=True)
         return warp.log_slope(sample).nanmean(axis, keepdim=True) - variance.log() / 2
 
-    free = [(part, raw) for part in warp.modules() for raw in default_values(part) if is_at_default(part, raw)]
+    parts = [part for part in warp.modules() if isinstance(part, Module)]
+    free = [(part, raw) for part in parts for raw in default_values(part) if is_at_default(part, raw)]
     for part, raw in free * _SWEEPS:
         parameter, constraint, (low, high) = part.get_parameter(raw), constraint_of(part, raw), allowed_range(part, raw)
         if constraint is None or not (high - low).isfinite().all():
