@@ -122,6 +122,8 @@ def test_what_surrounds_the_data_is_skipped_with_a_note(read, content, note):
         ("c,x\n#f00,1\nTotal,2\nTotal,3\n", {"c": ["#f00", "Total", "Total"], "x": [1, 2, 3]}),
         ("Height,12,\n,,\nc,x,y\na,1,2\nb,3,5\n", {"c": ["a", "b"], "x": [1, 3], "y": [2, 5]}),
         ("Date,y\n45322,1\n", {"Date": [pd.Timestamp("2024-01-31")], "y": [1]}),
+        ("c,<18,65+\na,1,2\n", {"c": ["a"], "<18": [1], "65+": [2]}),
+        ("c,x,y\na,<1,<2\nb,3,4\n", {"c": ["a", "b"], "x": [0.5, 3], "y": [1, 4]}),
         ("x,y\n#N/A,1\n2,3\n", {"x": [None, 2], "y": [1, 3]}),
     ],
 )
@@ -185,7 +187,9 @@ def test_bounds_and_flags_are_read_with_a_warning(read, cells, expected, warning
     assert warning in parsed.warnings[0]
 
 
-@pytest.mark.parametrize("cells", [["<=50K", ">50K"], ["<5", ">5"], ["0", "<1", "1-5", ">5"], ["1a", "1b", "2a"]])
+@pytest.mark.parametrize(
+    "cells", [["<=50K", ">50K"], ["<5", ">5"], ["3*", "4*"], ["0", "<1", "1-5", ">5"], ["1a", "1b", "2a"]]
+)
 def test_classes_that_resemble_bounds_or_flags_stay_categories(read, cells):
     assert column(read, cells).values.tolist() == cells
 
@@ -248,14 +252,15 @@ def test_reading_imports_no_torch(path):
 
 @pytest.mark.parametrize(("separator", "remarks"), [(" ", 1), (" ", 9), (",", 1)])
 def test_a_remark_after_a_row_is_ignored_even_below_missing_cells(read, separator, remarks):
-    content = "x y z\n" + "7 2 ---\n" * (9 - remarks) + "7 2 3* Provisional\n" * remarks
+    content = "x y z\n" + "7 2 ---\n" * (9 - remarks) + "7 2 3.5* Provisional\n" * remarks
     table = read(content.replace(" ", separator))
-    assert values(table) == {"x": [7] * 9, "y": [2] * 9, "z": [None] * (9 - remarks) + [3] * remarks}
+    assert values(table) == {"x": [7] * 9, "y": [2] * 9, "z": [None] * (9 - remarks) + [3.5] * remarks}
     assert "remark" in table.notes[0]
 
 
 def test_na_is_a_category_only_among_codes(read):
     assert column(read, ["EU", "NA", "None", "AS", ""]).values.tolist() == ["EU", "NA", "None", "AS", None]
+    assert column(read, ["clay", "NA", "NA"]).values.tolist() == ["clay", None, None]
     assert column(read, ["clay", "NA", "None"]).values.tolist() == ["clay", None, "None"]
     assert read("i\tx\n0\t1\n1\t2.0\n2\t3+\n").column("X", "category").values.tolist() == ["1", "2", "3+"]
 

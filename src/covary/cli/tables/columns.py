@@ -57,8 +57,7 @@ class Column:
         cells = pc.utf8_trim(pc.utf8_trim_whitespace(as_text(self._raw)), "\0\ufeff\u200b")
         if pc.any(pc.starts_with(cells, "'")).as_py():
             cells = pc.replace_substring_regex(cells, r"^'\s*([-=+@])", r"\1")
-        marks = pa.array([mark.strip().encode(errors="replace") for mark in self._reading.na], cells.type)
-        return pc.if_else(pc.or_(pa.array(matching(cells, missing)), pc.is_in(cells, marks)), None, cells)
+        return pc.if_else(pc.or_(pa.array(matching(cells, missing)), pc.is_in(cells, self._source.marks)), None, cells)
 
     @cached_property
     def _cells(self) -> pa.Array:
@@ -124,8 +123,8 @@ class Column:
         cells, counts = cells[::step], np.bincount(codes[codes >= 0])[::step]
         numbers = list(map(match_number, cells))
         bare = np.array([bool(parts and not parts["bound"] and not parts["flag"]) for parts in numbers])
-        starred = any(cell[-1] in "*#†" for cell in cells)
-        if all(numbers) and (bare.any() or starred or len(cells) >= 5):  # but <50 and >50 alone are classes
+        # Classes may look like bounds or flags, as <50 and 3* do, but they are few and whole.
+        if all(numbers) and (bare.any() or len(cells) > 12 or any(re.match(r"-?\d*[.,]\d", cell) for cell in cells)):
             return "number"
         masks: dict[Kind, np.ndarray] = {
             "number": bare,

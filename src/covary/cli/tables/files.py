@@ -68,11 +68,8 @@ class File:
             raise TableError(f"{self.name} is damaged or cut short ({str(error).strip()[:200]}).") from None
 
     def blocks(self, stream: IO[bytes]) -> Iterator[bytes]:
-        """Blocks that end between two characters, in any of the encodings."""
         size = 0
         while block := stream.read(2**16):
-            while block[-1] >= ord("0") and len(block) < 2**16 + 4096 and (more := stream.read(4)):
-                block += more
             limit(self.name, size := size + len(block), self.limits.bytes, "bytes")
             yield block
 
@@ -95,6 +92,8 @@ class File:
                 limit(self.name, rows := rows + block.count(b"\n"), self.limits.rows, "rows")
                 if not sample or (sample.isascii() and not block.isascii()):
                     sample = block
+                    while sample[-1] > 127 and len(sample) < 2**17 and (more := stream.read(4)):
+                        sample += more  # to end between two characters
         return sample
 
     def lines(self, encoding: str) -> Iterator[str]:

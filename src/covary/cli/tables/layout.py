@@ -56,9 +56,10 @@ def split(lines: Iterable[str], separator: str, name: str, padded: bool = True) 
 
 def find_separator(lines: Iterable[str], decimal: str | None, name: str) -> tuple[str, bool]:
     """The one that gives even rows with values in them, under a header as long; and whether quotes are padded."""
-    sample, size, told = list[str](), 0, None
+    sample, size, told = list[str](), 0, ""
     for line in lines:
-        told = told or (not sample and re.match(r'"?sep=([^"\r\n])', line))
+        if not sample and (declared := re.match(r'"?sep=([^"\r\n])', line)):
+            told = declared[1]
         if line.strip() and not _COMMENT.match(line):
             sample.append(line)
             size += len(line)
@@ -77,7 +78,7 @@ def find_separator(lines: Iterable[str], decimal: str | None, name: str) -> tupl
     # One column of 1,5 or of 3 May 2024 splits evenly too, but its name does not.
     if tried.get(best) and len(sample) > 1 and all(look(line) != "word" for line in sample[1:]):
         best = _NO_SEPARATOR if len(tried[best][0]) == 1 or best == decimal else best
-    return told[1] if told else best, any(re.search(r'(^|[\t;|,]) +"', line) for line in sample)
+    return told or best, any(re.search(r'(^|[\t;|,]) +"', line) for line in sample)
 
 
 def _score(rows: list[list[Look]], separator: str) -> float:
@@ -115,6 +116,8 @@ class Layout:
         row = next((i for i, cells in above if keys and keys <= set(map(key, cells))), None)
         if row is None and (self._valued or not nameless):
             row = max(filter(self._could_name, range(self._first_data)), key=self._merit, default=None)
+        if row is None and not nameless and self._has_bounds_as_names(self._wide[0]):
+            row = self._wide[0]
         if header or (header is None and row is not None):
             self._take_header(self._wide[0] if row is None else row)
             return
@@ -181,10 +184,16 @@ class Layout:
             return i in self._wide and not any(below[:1] == cells[:1] for below in self._rows[i + 1 :])
         return words > values and (_extent(cells) > 1 or self._filled == 1) and not re.match(r"#.* ", cells[0])
 
+    def _has_bounds_as_names(self, i: int) -> bool:
+        """As in "region,<18,65+", where none comes again below."""
+        cells = [(j, cell) for j, cell in enumerate(self._rows[i]) if look(cell) == "value"]
+        again = any(below[j : j + 1] == [cell] for j, cell in cells for below in self._rows[i + 1 :])
+        return bool(cells) and not again and all(re.search(r"^\s*[<>≤≥]|\+\s*$", cell) for _, cell in cells)
+
     def _merit(self, i: int) -> tuple[int, ...]:
         """A header's rank: most names, if few repeat; then the right width, fewest units, nearness to the data."""
         names = set(cells := _texts(self._rows[i]))
-        count = len(cells) if 4 * len(names) > 3 * len(cells) and not self._is_units(i) else len(names)
+        count = len(cells) if 3 * len(names) > 2 * len(cells) and not self._is_units(i) else len(names)
         merit = min(count, self.width) - self._tallies[i][0], len(self._rows[i]) == self.width
         if len(self._valued) <= 1:  # with one column of values, the later row may be a faulty one
             return *merit, -i

@@ -1,7 +1,7 @@
 """A file of any format as named columns, in pieces of bounded size."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from covary.cli.tables import options
-from covary.cli.tables.cells import as_text, distinct, matching, tidy
+from covary.cli.tables.cells import MISSING, as_text, distinct, matching, tidy
 from covary.cli.tables.dates import ORDERS
 from covary.cli.tables.files import File, Row, find_encoding, listed_rows
 from covary.cli.tables.layout import COMMENT, Layout, find_separator, split
@@ -38,9 +38,12 @@ class Piece(NamedTuple):
 class Source:
     """An open table. ``separator`` is empty for binary formats, and ``header`` has empty strings for missing names."""
 
+    _rows: Callable[[], Iterator[Row]]
+
     def __init__(self, file: File, reading: Reading, expected: Collection[str] = ()) -> None:
         self._file, self.name, self.reading = file, file.name, reading
         self.separator, self.unit, self.notes = "", "row", list[str]()
+        self.marks = pa.array([mark.strip().encode(errors="replace") for mark in reading.na], pa.large_string())
         self.warned: dict[tuple[int, object], int] = {}
         """For a column and a topic, the first line of the piece that warns of it."""
         self._answers: dict[Question, tuple[dict[int, bool], Iterator[Piece]]] = {}
@@ -82,9 +85,7 @@ class Source:
     def pieces(self) -> Iterator[Piece]:
         """The rows in pieces. There is at least one, since an empty batch in a pipeline still has columns."""
         rows = size = 0
-        batches = ((columns, None, []) for columns in self._file.parquet_batches())
-        for columns, lines, notes in batches if self._file.is_parquet else self._gathered():
-            lines = rows + 1 + np.arange(len(columns[0])) if lines is None else lines
+        for columns, lines, notes in self._batches() if self._file.is_parquet else self._gathered():
             texts = [column for column in columns if column.type in (pa.string(), pa.large_string())]
             size += sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in texts)
             longest = max((pc.max(pc.utf8_length(column)).as_py() or 0 for column in texts), default=0)
@@ -95,6 +96,12 @@ class Source:
             rows += len(lines)
         if not rows:
             yield Piece([pa.array([], pa.large_string())] * len(self.names), np.arange(0), self.notes)
+
+    def _batches(self) -> Iterator[Piece]:
+        done = 0
+        for columns in self._file.parquet_batches():
+            yield Piece(columns, done + 1 + np.arange(len(columns[0])), [])
+            done += len(columns[0])
 
     def _gathered(self) -> Iterator[Piece]:
         counts, firsts, width = Counter[str](), dict[str, Row](), len(self.names)
@@ -136,8 +143,9 @@ class Source:
         while column not in answers and (piece := next(ahead, None)):
             for other in set(range(len(self.names))) - set(answers):
                 cells = pc.utf8_trim_whitespace(as_text(piece.columns[other]))
-                yes, no, asked = (matching(cells, pattern) for pattern in _VOTES[question])
+                present = ~matching(cells, MISSING) & ~np.asarray(pc.is_in(cells, self.marks))
+                yes, no, asked = (matching(cells, pattern) & present for pattern in _VOTES[question])
                 if (yes != no).any() and 2 * (yes | no).sum() >= asked.sum():
                     answers[other] = bool(yes.sum() >= no.sum())
         others = set(answers.values())
-        return answers.get(column, others.pop() if len(others) == 1 else None)
+        return answers.get(column, others.pop() if len(others) == 1 and question != "codes" else None)
