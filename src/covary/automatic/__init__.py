@@ -7,4 +7,5 @@
 
 The recipe for numeric targets is `tables`. It takes the warp from `targets`, wild rows from `screening`, kernels from
 `building` and their fits from `candidates`. `members` adds the `noise`.
+A table with a time axis (`time_axes`) has the recipe `forecasting`, whose kernels are in `structural`.
 """

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import signal
 
 DAY = 86_400.0
 YEAR = 365.2425 * DAY
@@ -66,9 +65,7 @@ def _peaks(series: np.ndarray) -> list[float]:
     position = np.linspace(-1, 1, len(series))
     detrended = series - np.polynomial.Polynomial.fit(position, series, deg=2)(position)
     size, window = _PADDING * (len(series) - 1), np.hanning(len(series))
-    # The one-sided form would halve both ends, and so make peaks of their neighbors.
-    power = signal.periodogram(detrended, window=window, nfft=size, detrend=False, return_onesided=False)[1]
-    power = power[: size // 2 + 1]
+    power = np.abs(np.fft.rfft(detrended * window, size)) ** 2
     tops = np.flatnonzero((power[1:-1] > power[:-2]) & (power[1:-1] >= power[2:])) + 1
     tops = tops[(tops >= _PADDING * _MIN_CYCLES) & (power[tops] > 1e-3 * power.max())]
 
