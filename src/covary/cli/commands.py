@@ -35,10 +35,7 @@ def _flag(names: str, metavar: str, text: str, panel: str | None = None, **more:
     return typer.Option(*names.split(), metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
-TableName = Annotated[
-    str,
-    typer.Argument(metavar="TABLE", help="CSV, TSV, text, Excel or Parquet, plain or gzipped; - is standard input."),
-]
+_TABLE = "CSV, TSV, text, Excel or Parquet, plain or gzipped; - is standard input."
 ModelName = Annotated[Path, typer.Argument(metavar="MODEL", help="A .covary file, from `covary fit` or covary.save.")]
 Json = Annotated[bool, _flag("--json", " ", "Print the whole report as JSON.")]
 Marks = Annotated[list[str] | None, _flag("--na", "MARK", "Another mark for a missing value. May repeat.", _READING)]
@@ -62,6 +59,22 @@ def _share(value: float) -> float:
     return value
 
 
+def _level(value: float | None) -> float | None:
+    if value is not None and not 0 < value < 1:
+        raise typer.BadParameter(f"{value:g} is not a probability between 0 and 1, such as 0.9")
+    return value
+
+
+def _levels(text: str | None) -> list[float] | None:
+    try:
+        levels = None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        levels = [0]
+    if levels and not all(0 < level < 1 for level in levels):
+        raise typer.BadParameter(f"{text!r} is not a list such as 0.025,0.5,0.975", param_hint="'--quantiles'")
+    return levels
+
+
 def _seed(value: int) -> int:
     if not 0 <= value < 2**32:
         raise typer.BadParameter(f"{value} is not between 0 and {2**32 - 1}")
@@ -82,7 +95,7 @@ def root(
 
 @app.command()
 def fit(
-    table: TableName,
+    table: Annotated[str, typer.Argument(metavar="TABLE", help=_TABLE)],
     target: Annotated[list[str], _flag("--target -t", "COL", "The column to predict. May repeat.")],
     output: Annotated[
         Path | None, _flag("--output -o", "MODEL.covary", "Where to save the model. By default here, named as TABLE.")
@@ -99,10 +112,13 @@ def fit(
     ignore: Annotated[list[str] | None, _flag("--ignore", "COLS", "Use all inputs but these.", _COLUMNS)] = None,
     category: Annotated[list[str] | None, _flag("--category", "COLS", "Read these as categories.", _COLUMNS)] = None,
     classify: Annotated[bool, _flag("--classify", " ", "Read a numeric target as class labels.", _COLUMNS)] = False,
+    time: Annotated[
+        str | None, _flag("--time", "COL", "The time axis to score along, or none. By default it is found.", _COLUMNS)
+    ] = None,
     kernel: Annotated[str | None, _flag("--kernel", "TEXT", "Such as 'matern52 + periodic * rbf'.", _MODEL)] = None,
     method: Annotated[Method, _flag("--method", "NAME", f"One of {', '.join(Method)}.", _MODEL)] = Method.AUTO,
     device: Annotated[str, _flag("--device", "NAME", "Where to fit: cpu (the default), cuda, ...", _MODEL)] = "cpu",
-    seed: Annotated[int, _flag("--seed", "N", "Seeds the holdout and the fit.", _MODEL, callback=_seed)] = 0,
+    seed: Annotated[int, _flag("--seed", "N", "Seeds the splits and the fit.", _MODEL, callback=_seed)] = 0,
     na: Marks = None,
     separator: Separator = None,
     decimal: Decimal = None,
@@ -118,7 +134,7 @@ def fit(
     _part("fitting").fit(
         table,
         _part("tables").Reading(separator, decimal, encoding, header, sheet, dayfirst, tuple(na or ())),
-        _part("selection").Request(target, features or [], ignore or [], category or [], classify, holdout, seed),
+        _part("selection").Request(target, features or [], ignore or [], category or [], classify, time, holdout, seed),
         _part("outputs").Outputs.checked(table, output, plot, export),
         {"kernel": kernel, "method": method.value, "device": device, "random_state": seed},
         as_json,
@@ -128,9 +144,16 @@ def fit(
 @app.command()
 def predict(
     model: ModelName,
-    table: TableName,
+    table: Annotated[str | None, typer.Argument(metavar="[TABLE]", help=_TABLE, show_default=False)] = None,
+    horizon: Annotated[int | None, _flag("--horizon", "N", "Forecast the next N times of each series.", min=1)] = None,
+    grid: Annotated[int | None, _flag("--grid", "N", "Cover one or two inputs' range in N steps.", min=2)] = None,
+    level: Annotated[
+        float | None, _flag("--level", "P", "The interval's probability. By default 0.95.", callback=_level)
+    ] = None,
+    latent: Annotated[bool, _flag("--latent", " ", "Predict the function itself, without the noise.")] = False,
     output: Annotated[
-        Path | None, _flag("--output -o", "OUT.csv", "A .csv, .tsv, .gz or .parquet file, in place of standard output.")
+        Path | None,
+        _flag("--output -o", "OUT.csv", "A .csv, .tsv, .gz, .xlsx or .parquet file, in place of standard output."),
     ] = None,
     device: Annotated[str, _flag("--device", "NAME", "Where to predict: cpu (the default), cuda, ...")] = "cpu",
     na: Marks = None,
@@ -141,9 +164,14 @@ def predict(
     sheet: Sheet = None,
     dayfirst: DayFirst = None,
 ) -> None:
-    """Write a table's rows with predictions beside them: mean, std and a 95% interval, or class probabilities."""
+    """Predict a table's rows, the next times or a grid: mean, std and an interval, or class probabilities."""
+    if [table, horizon, grid].count(None) != 2:
+        raise typer.BadParameter("give one of TABLE, --horizon N and --grid N")
     reading = _part("tables").Reading(separator, decimal, encoding, header, sheet, dayfirst, tuple(na or ()))
-    _part("predicting").predict(model, table, reading, None if str(output) == "-" else output, device)
+    if table is None and reading != _part("tables").Reading():
+        raise typer.BadParameter("the flags for reading a table need a TABLE")
+    query = _part("predicting").Query(table, horizon, grid, level, latent)
+    _part("predicting").predict(model, query, reading, None if str(output) == "-" else output, device)
 
 
 @app.command()
@@ -154,12 +182,14 @@ def export(
     ],
     dtype: Annotated[Precision | None, _flag("--dtype", "NAME", "float64 (the default) or float32.")] = None,
     mean_only: Annotated[bool, _flag("--mean-only", " ", "Leave out the variance, for a far smaller file.")] = False,
+    quantiles: Annotated[str | None, _flag("--quantiles", "P,P", "Add these quantiles, such as 0.025,0.975.")] = None,
     rank: Annotated[int | None, _flag("--rank", "N", "A smaller, cautious variance, for a dense model.", min=1)] = None,
     gradients: Annotated[bool, _flag("--gradients", " ", "Add the slopes of the mean and the variance.")] = False,
     rows: Annotated[int | None, _flag("--rows", "N", "Take exactly this many rows, as CasADi needs.", min=1)] = None,
 ) -> None:
     """Write a model as a file that runs without covary, and check that file in its runtime."""
-    _part("exporting").export(model, file, dtype and dtype.value, not mean_only, rank, gradients, rows)
+    levels = _levels(quantiles)
+    _part("exporting").export(model, file, dtype and dtype.value, not mean_only, levels, rank, gradients, rows)
 
 
 @app.command()

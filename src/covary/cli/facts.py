@@ -2,11 +2,17 @@
 
 import json
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from covary.cli.scoring import Classes, Numbers
-from covary.cli.selection import Selection, is_series
+import numpy as np
+
+from covary.automatic.fitted import Fitted
+from covary.cli.places import ranges_km
+from covary.cli.results import only
+from covary.cli.scoring import Assessment, Evaluation
+from covary.cli.selection import Selection
+from covary.cli.series import as_texts
+from covary.cli.splits import FORECASTS
 from covary.cli.tables import Table
 
 Facts = dict[str, Any]
@@ -14,7 +20,7 @@ Facts = dict[str, Any]
 _UNITS = {"year": 365.2425 * 86400, "week": 7 * 86400, "day": 86400, "hour": 3600, "minute": 60, "second": 1}
 
 
-def gather(source: str, table: Table, data: Selection, estimator: Any, results: Sequence[Numbers | Classes]) -> Facts:
+def gather(source: str, table: Table, data: Selection, model: Fitted, evaluation: Evaluation) -> Facts:
     """The facts of one fit, from which both the printed report and the JSON are made."""
     held_out = int(data.held_out.sum())
     targets = [
@@ -22,35 +28,63 @@ def gather(source: str, table: Table, data: Selection, estimator: Any, results: 
             "target": name,
             "method": summary.method,
             "kernel": summary.kernel,
-            "seasons": [_season(column, period, data.kinds[column]) for column, period in summary.periods],
+            "seasons": [_season(column, period, data.kinds.get(column)) for column, period in summary.periods],
             "relevance": dict(zip(data.x, summary.relevance, strict=True)),
-            **({"classes": estimator.classes_.tolist()} if data.classifies else {"noise_std": summary.noise_std}),
+            **({"classes": model.classes.tolist()} if data.classifies else {"noise_std": summary.noise_std}),
             "log_evidence": summary.log_evidence,
             "hyperparameter_rows": summary.n_learned,
-            **result.scores(),
+            "warp": summary.warp,
+            "range_km": ranges_km(mixture),
+            "suspect_lines": data.lines[~data.held_out][list(summary.suspects)].tolist(),
+            **_scores(result, data.classifies),
         }
-        for name, summary, result in zip(data.y, estimator.summaries_, results, strict=True)
+        for name, mixture, summary, result in zip(
+            data.y, model.mixtures, model.summaries, evaluation.targets, strict=True
+        )
     ]
     rows = {"read": len(table.lines), "kept": len(data.x), "fitted": len(data.x) - held_out, "held_out": held_out}
     return {
         "table": source,
         "task": "classification" if data.classifies else "regression",
         "notes": table.notes,
-        "rows": rows | {"dropped": data.dropped},
+        "rows": rows | {"incomplete": int(data.x.isna().any(axis=1).sum()), "dropped": data.dropped},
         "columns": [_column(name, data) for name in table.names],
-        "evaluation": "held-out" if held_out else "leave-one-out",
+        "evaluation": evaluation.kind,
+        "scoring": _scoring(data, evaluation),
+        "time": data.time,
         "holdout": _holdout(data),
         **(targets[0] if len(targets) == 1 else {}),
         "targets": targets,
     }
 
 
+def _scores(result: Assessment, classifies: bool) -> Facts:
+    return {
+        **result.model.scores(),
+        "without_suspects": None if result.trusted.all() else only(result.model, result.trusted).scores(),
+        "baseline": {"name": result.baseline_name, **result.baseline.scores()},
+        "better_than_baseline": result.is_better,
+        **({} if classifies else {"intervals_miss": result.intervals_miss}),
+    }
+
+
+def _scoring(data: Selection, evaluation: Evaluation) -> Facts:
+    tests = [test for _, test in evaluation.splits]
+    facts: Facts = {"splits": len(tests), "rows": sum(map(len, tests))}
+    if evaluation.kind == FORECASTS:
+        facts["cuts"] = [_first_time(data, test) for test in tests]
+        facts["steps_ahead"] = max(len(np.unique(data.times[test])) for test in tests)
+    return facts
+
+
+def _first_time(data: Selection, rows: np.ndarray) -> str:
+    return as_texts(data.times[rows].min(keepdims=True), data.kinds[str(data.time)])[0]
+
+
 def _holdout(data: Selection) -> Facts | None:
     if not data.held_out.any():
         return None
-    if not is_series(data.x):
-        return {"kind": "random"}
-    return {"kind": "latest", "from": str(data.x[data.held_out].iloc[:, 0].min()).removesuffix(" 00:00:00")}
+    return {"kind": "latest", "from": _first_time(data, data.held_out)} if data.time else {"kind": "random"}
 
 
 def _column(name: str, data: Selection) -> Facts:
@@ -63,7 +97,7 @@ def _column(name: str, data: Selection) -> Facts:
     return facts
 
 
-def _season(column: str, period: float, kind: str) -> Facts:
+def _season(column: str, period: float, kind: str | None) -> Facts:
     text = f"{period:.4g}"
     if kind in ("date", "time"):
         seconds = period * (3600 if kind == "time" else 1)

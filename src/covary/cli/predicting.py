@@ -1,77 +1,114 @@
 """`covary predict`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-import covary
+from covary.automatic import model_file
+from covary.automatic.models import checked_device
 from covary.cli.outputs import refuse_input
-from covary.cli.scoring import moments
+from covary.cli.points import decoded, grid_rows, horizon_rows
 from covary.cli.tables import Reading, Table, TableWriter, stream_table
-from covary.cli.tables.writing import Z95
 from covary.cli.terminal import Messages, messages
 from covary.cli.wording import at_lines, counted
 from covary.errors import TableError
 
-_LINES_KEPT = 1000
+_LINES_KEPT, _PIECE_ROWS, _LEVEL = 1000, 50_000, 0.95
+
+Pieces = Iterator[tuple[pd.DataFrame, pd.DataFrame]]
+"""Rows as text, and the same rows as the model's inputs."""
 
 
-def predict(model: Path, source: str, reading: Reading, output: Path | None, device: str) -> None:
-    """Stream the table in pieces, and write each row with its predictions. A row that lacks an input gets none."""
+class Query(NamedTuple):
+    """What to predict. One of the first three is given."""
+
+    table: str | None
+    horizon: int | None
+    grid: int | None
+    level: float | None
+    latent: bool
+
+
+def predict(path: Path, query: Query, reading: Reading, output: Path | None, device: str) -> None:
+    """Write each row with its predictions, a piece at a time."""
     if output:
-        refuse_input(output, [model, source], "the predictions")
+        refuse_input(output, [path, *filter(None, [query.table])], "the predictions")
     with messages() as console:
-        rows, gaps, gap_lines = 0, 0, list[int]()
+        rows = 0
         with TableWriter(output) as writer:
-            estimator = covary.load(model, device)
-            reading = replace(reading, na=(*_missing_codes(estimator.metadata_), *reading.na))
-            for table in stream_table(source, reading, list(getattr(estimator, "feature_names_in_", ()))):
-                x = _inputs(estimator, table, console)
-                complete = x.notna().all(axis=1).to_numpy()
-                writer.write(table.text(), _predictions(estimator, x[complete]).reindex(x.index))
-                rows, gaps = rows + len(x), gaps + int((~complete).sum())
-                gap_lines = (gap_lines + table.lines[~complete].tolist())[:_LINES_KEPT]
+            model = model_file.read(path, checked_device(device))
+            if model.classes is not None and (query.level or query.latent):
+                raise ValueError(f"{path} is a classifier, which has no intervals. Leave out --level and --latent.")
+            pieces = _made(model, query) if query.table is None else _read(model, query.table, reading, console)
+            for text, x in pieces:
+                writer.write(text, _predictions(model, x.dropna(how="all"), query).reindex(x.index))
+                rows += len(x)
                 if output:
                     console.stage(f"Predicted {counted(rows, 'row')}", logged=False)
-        if gaps:
-            console.warn(
-                f"No prediction for {counted(gaps, 'row')} with a missing input ({at_lines(gap_lines, gaps)})."
-            )
         if output:
             console.terminal.say(f"Wrote {counted(rows, 'row')} to {output}.")
 
 
-def _missing_codes(metadata: dict[str, Any]) -> list[str]:
-    """The fit's ``--na``. Metadata is any JSON that the file's writer chose."""
-    match metadata:
-        case {"command_line": {"na": [*codes]}}:
-            return [str(code) for code in codes]
-    return []
+def _recorded(model: Any, key: str) -> Any:
+    """What `covary fit` noted. Metadata is any JSON that the file's writer chose."""
+    own = model.metadata.get("command_line")
+    return own.get(key) if isinstance(own, dict) else None
 
 
-def _inputs(estimator: Any, table: Table, console: Messages) -> pd.DataFrame:
-    """The table's columns, typed and named as the estimator's were."""
-    inputs, named = [column.name for column in estimator.columns_], hasattr(estimator, "feature_names_in_")
+def _made(model: Any, query: Query) -> Pieces:
+    x = (
+        horizon_rows(model, query.horizon, _recorded(model, "time"))
+        if query.horizon
+        else grid_rows(model, query.grid or 0)
+    )
+    text = decoded(model, x)
+    x = x.assign(**{column.name: text[column.name] for column in model.columns if column.kind == "category"})
+    for start in range(0, len(x), _PIECE_ROWS):
+        yield text.iloc[start : start + _PIECE_ROWS], x.iloc[start : start + _PIECE_ROWS]
+
+
+def _read(model: Any, source: str, reading: Reading, console: Messages) -> Pieces:
+    if isinstance(marks := _recorded(model, "na"), list):
+        reading = replace(reading, na=(*map(str, marks), *reading.na))
+    partial = "The intervals of {} with a missing input allow for that ({})."
+    if model.classes is not None:
+        partial = "The probabilities of {} with a missing input allow for that ({})."
+    gaps = {partial: (0, list[int]()), "No prediction for {} where every input is missing ({}).": (0, [])}
+    for table in stream_table(source, reading, [column.name for column in model.columns if model.named]):
+        x = _inputs(model, table, console)
+        yield table.text(), x
+        some, every = x.isna().any(axis=1).to_numpy(), x.isna().all(axis=1).to_numpy()
+        for (message, (count, lines)), rows in zip(list(gaps.items()), [some & ~every, every], strict=True):
+            gaps[message] = count + int(rows.sum()), (lines + table.lines[rows].tolist())[:_LINES_KEPT]
+    for message, (count, lines) in gaps.items():
+        if count:
+            console.warn(message.format(counted(count, "row"), at_lines(lines, count)))
+
+
+def _inputs(model: Any, table: Table, console: Messages) -> pd.DataFrame:
+    """The table's columns, typed and ordered as the model's were."""
+    inputs = [column.name for column in model.columns]
     try:
         names = _by_name(table, inputs)
     except TableError:
-        if named:
+        if model.named:
             raise
         if len(table.names) < len(inputs):
             needed = counted(len(inputs), "column")
             raise TableError(f"The model takes {needed}, and the table has {len(table.names)}.") from None
         names = list(table.names[: len(inputs)])
         console.warn(f"The model's inputs have no names, so they are taken as {', '.join(names)}.")
-    parsed = [table.column(name, column.kind) for name, column in zip(names, estimator.columns_, strict=True)]
+    parsed = [table.column(name, column.kind) for name, column in zip(names, model.columns, strict=True)]
     for warning in chain(*(column.warnings for column in parsed)):
         console.warn(warning)
     for note in table.notes:
         console.terminal.say(note)
-    return pd.concat([column.values for column in parsed], axis=1, keys=inputs if named else range(len(inputs)))
+    return pd.concat([column.values for column in parsed], axis=1, keys=inputs)
 
 
 def _by_name(table: Table, inputs: list[str]) -> list[str]:
@@ -87,16 +124,21 @@ def _by_name(table: Table, inputs: list[str]) -> list[str]:
     return list(found)
 
 
-def _predictions(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
-    if hasattr(estimator, "classes_"):
-        classes = estimator.classes_.astype(str)
-        probabilities = estimator.predict_proba(x) if len(x) else np.empty((0, len(classes)))
+def _predictions(model: Any, x: pd.DataFrame, query: Query) -> pd.DataFrame:
+    if model.classes is not None:
+        classes = model.classes.astype(str)
+        probabilities = model.probabilities(model.encode(x)).cpu().numpy() if len(x) else np.empty((0, len(classes)))
         added = pd.DataFrame(probabilities, x.index, [f"probability_{name}" for name in classes])
         added.insert(0, "predicted", classes[probabilities.argmax(1)].astype(object))
         return added
-    targets = estimator.target_names_
-    mean, std = moments(estimator, x) if len(x) else np.empty((2, 0, len(targets)))
-    parts = {"mean": mean, "std": std, "lower": mean - Z95 * std, "upper": mean + Z95 * std}
-    prefixes = [f"{name}_" for name in targets] if len(targets) > 1 else [""]
-    columns = {prefix + name: part[:, i] for i, prefix in enumerate(prefixes) for name, part in parts.items()}
-    return pd.DataFrame(columns, x.index)
+    prefixes = [f"{name}_" for name in model.targets] if len(model.targets) > 1 else [""]
+    names = [prefix + name for prefix in prefixes for name in ("mean", "std", "lower", "upper")]
+    if not len(x):
+        return pd.DataFrame(columns=names, dtype=float)
+    tail = (1 - (query.level or _LEVEL)) / 2
+    parts = [
+        part.cpu().numpy()
+        for each in model.predict(model.encode(x), query.latent)
+        for part in (each.mean, each.variance.sqrt(), *each.quantiles([tail, 1 - tail]).T)
+    ]
+    return pd.DataFrame(np.column_stack(parts), x.index, names)

@@ -3,6 +3,7 @@
 from rich.table import Table as Grid
 
 from covary.cli.facts import Facts
+from covary.cli.splits import FOLDS, FORECASTS
 from covary.cli.terminal import Terminal
 from covary.cli.wording import at_lines, counted
 from covary.inspection.records import printable
@@ -32,6 +33,9 @@ def show(facts: Facts, terminal: Terminal) -> None:
     for target in facts["targets"]:
         terminal.say(f"{target['target']}: {facts['task']}", "bold")
         _indented(terminal, _learned(facts, target))
+        for verdict in _verdicts(facts, target):
+            terminal.say(f"  {verdict}", "bold yellow")
+            terminal.say()
     fitted = (
         f"the {rows['fitted']:,} rows that were not held out"
         if facts["holdout"]
@@ -50,6 +54,8 @@ def _rows(facts: Facts) -> list[str]:
     lines = list(facts["notes"])
     for group in facts["rows"]["dropped"]:
         lines.append(f"Dropped {counted(group['count'], 'row')} where {group['reason']} ({at_lines(group['lines'])}).")
+    if incomplete := facts["rows"]["incomplete"]:
+        lines.append(f"Kept {counted(incomplete, 'row')} with a missing input.")
     if holdout := facts["holdout"]:
         some = counted(facts["rows"]["held_out"], "row")
         which = f"the latest {some}, from {holdout['from']}" if "from" in holdout else f"{some} at random"
@@ -66,7 +72,7 @@ def _left_out(facts: Facts) -> list[str]:
 
 
 def _learned(facts: Facts, target: Facts) -> list[str]:
-    method, kernel, evaluation = target["method"], target["kernel"], facts["evaluation"]
+    method, kernel, suspects = target["method"], target["kernel"], target["suspect_lines"]
     if (learned := target["hyperparameter_rows"]) < (fitted := facts["rows"]["fitted"]):
         method += f" (hyperparameters from {learned:,} of the {fitted:,} rows)"
     if kernel != "categories" and any(each["role"] == "input" and "categories" in each for each in facts["columns"]):
@@ -75,17 +81,50 @@ def _learned(facts: Facts, target: Facts) -> list[str]:
         "Method": method,
         "Kernel": kernel,
         "Seasons": ", ".join(f"{season['text']} in {season['column']}" for season in target["seasons"]),
+        "Range": reach(target["range_km"]) if target["range_km"] else "",
+        "Warp": target["warp"],
         "Classes": ", ".join(map(str, target.get("classes", ()))),
         "Noise": f"{target['noise_std']:.4g} (standard deviation)" if "noise_std" in target else "",
-        evaluation.capitalize(): scored(target),
+        "Suspect": f"{at_lines(suspects)}: far from the rest, and given little or no weight" if suspects else "",
+        "Scored on": _scored_on(facts),
+        "Model": scored(target),
+        "Baseline": f"{scored(target['baseline'])} ({target['baseline']['name']})",
+        "Trusted": f"{scored(rest)} (the model, without the suspect rows)"
+        if (rest := target["without_suspects"])
+        else "",
     }
-    return [f"{label:<{len(evaluation)}}  {text}" for label, text in lines.items() if text]
+    return [f"{label:<9}  {text}" for label, text in lines.items() if text]
+
+
+def reach(ranges: dict[str, float]) -> str:
+    """Such as "420 km north-south, 180 km east-west"."""
+    return ", ".join(f"{float(f'{km:.2g}'):,g} km {name.replace('_', '-')}" for name, km in ranges.items())
+
+
+def _scored_on(facts: Facts) -> str:
+    scoring = facts["scoring"]
+    rows, refits = counted(scoring["rows"], "row"), scoring["splits"]
+    if facts["evaluation"] == FORECASTS:
+        ahead = f"up to {counted(scoring['steps_ahead'], 'step')} ahead"
+        return f"{rows}, forecast {ahead} from {counted(refits, 'cut')} (the first at {scoring['cuts'][0]})"
+    if facts["evaluation"] == FOLDS:
+        return f"{rows}, by cross-validation with {counted(refits, 'refit')}"
+    return counted(scoring["rows"], "held-out row")
+
+
+def _verdicts(facts: Facts, target: Facts) -> list[str]:
+    found, rows = [], counted(facts["scoring"]["rows"], "scored row")
+    if not target["better_than_baseline"]:
+        found.append(f"No better than {target['baseline']['name']}, as far as the {rows} can tell.")
+    if target.get("intervals_miss"):
+        found.append(f"The 95% intervals miss: they held only {target['coverage_95']:.0%} of the {rows}.")
+    return found
 
 
 def _columns(facts: Facts, block: str) -> Grid:
-    targets = facts["targets"]
+    targets = [target for target in facts["targets"] if target["better_than_baseline"]]
     grid = Grid(box=None, padding=(0, 0, 0, 2))
-    relevances = ["Relevance"] if len(targets) == 1 else [f"Relevance to {target['target']}" for target in targets]
+    relevances = ["Relevance" if len(facts["targets"]) == 1 else f"Relevance to {each['target']}" for each in targets]
     for heading in ["Column", "Type", "Use", *relevances]:
         grid.add_column(printable(heading), overflow="fold")
     for column in (column for column in facts["columns"] if "reason" not in column):

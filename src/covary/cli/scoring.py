@@ -1,66 +1,97 @@
-"""Predictions for rows that the model did not learn from, and how good they are."""
+"""Scores on rows that neither the model nor its hyperparameters have seen, beside those of a baseline."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import pandas as pd
+from scipy import special
 
+from covary.automatic.fitting import fit_classification, fit_regression
+from covary.cli.baselines import best_naive, commonest_class
+from covary.cli.results import Classes, Numbers, joined, only
 from covary.cli.selection import Selection
-from covary.cli.tables.writing import Z95
+from covary.cli.splits import FOLDS, HELD_OUT, Split, splits
 
-
-def moments(estimator: Any, x: pd.DataFrame | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An observation's mean and standard deviation, ``[n, targets]``."""
-    mean, std = estimator.predict(x, return_std=True)
-    return mean.reshape(len(x), -1), std.reshape(len(x), -1)
+_LEAST_GAIN, _PLAIN_GAIN = 0.02, 0.5  # as shares of the baseline's loss
+_SIGNIFICANT = 1.28  # standard errors: chance gives that one time in ten
+_POOR_COVERAGE = 0.9
 
 
 @dataclass(frozen=True)
-class Numbers:
-    """The observed values of one numeric target, and their predicted means and standard deviations, ``[n]`` each."""
+class Assessment:
+    """One target's predictions and its baseline's, at the same rows. ``trusted`` marks those that are not suspect."""
 
-    observed: np.ndarray
-    mean: np.ndarray
-    std: np.ndarray
+    model: Any
+    baseline_name: str
+    baseline: Any
+    trusted: np.ndarray
 
     @property
-    def z(self) -> np.ndarray:
-        return np.abs(self.observed - self.mean) / self.std
+    def is_better(self) -> bool:
+        """Whether the squared error or the log loss is below the baseline's by more than chance explains."""
+        losses, others = (only(result, self.trusted).losses for result in (self.model, self.baseline))
+        gains = others - losses
+        if gains.mean() <= _LEAST_GAIN * others.mean():
+            return False
+        error = gains.std() / np.sqrt(max(len(gains) - 1, 1))
+        return bool(gains.mean() > min(_SIGNIFICANT * error, _PLAIN_GAIN * others.mean()))
 
-    def scores(self) -> dict[str, float]:
-        return {
-            "rmse": np.sqrt(np.mean((self.observed - self.mean) ** 2)),
-            "log_predictive_density": np.mean(-0.5 * (self.z**2 + np.log(2 * np.pi)) - np.log(self.std)),
-            "coverage_95": np.mean(self.z <= Z95),
-        }
+    @property
+    def intervals_miss(self) -> bool:
+        """Whether the 95% intervals hold too few of the observations for chance."""
+        inside = self.model.inside
+        return bool(inside.mean() < _POOR_COVERAGE and special.bdtr(inside.sum(), len(inside), 0.95) < 0.05)
 
 
 @dataclass(frozen=True)
-class Classes:
-    """The observed classes and their predicted probabilities, ``[n, classes]`` each."""
+class Evaluation:
+    """How a fit was scored, and the outcome for each target."""
 
-    observed: np.ndarray
-    """``[n, classes]``: true at each row's class, and nowhere if the fit never saw that class."""
-    probabilities: np.ndarray
-
-    @classmethod
-    def of(cls, estimator: Any, labels: pd.Series, probabilities: np.ndarray) -> Self:
-        return cls(labels.to_numpy(object)[:, None] == estimator.classes_.astype(object), probabilities)
-
-    def scores(self) -> dict[str, float]:
-        right = self.observed[np.arange(len(self.observed)), self.probabilities.argmax(1)]
-        given = (self.probabilities * self.observed).sum(1)
-        return {"accuracy": right.mean(), "log_loss": -np.log(given.clip(np.finfo(float).eps)).mean()}
+    kind: str
+    splits: list[Split]
+    targets: list[Assessment]
 
 
-def assess(estimator: Any, data: Selection) -> list[Numbers] | list[Classes]:
-    """For each target, on the held-out rows, or else by leaving out each row in turn."""
-    held_out = data.held_out.any()
-    x, y = (data.x[data.held_out], data.y[data.held_out]) if held_out else (data.x, data.y)
-    if data.classifies:
-        return [
-            Classes.of(estimator, y.iloc[:, 0], estimator.predict_proba(x) if held_out else estimator.leave_one_out())
-        ]
-    mean, std = (part.reshape(y.shape) for part in (moments(estimator, x) if held_out else estimator.leave_one_out()))
-    return [Numbers(*columns) for columns in zip(y.to_numpy().T, mean.T, std.T, strict=True)]
+def learn(data: Selection, rows: np.ndarray, options: dict[str, Any]) -> Any:
+    """The `Regression` or `Classification` of these rows."""
+    x = data.x.iloc[rows].astype(dict.fromkeys(data.categorical, "category"))
+    model = (fit_classification if data.classifies else fit_regression)(x, data.y.iloc[rows], **options)
+    # Times of day went in as hours, and `predict` and exports must know that.
+    return replace(model, columns=tuple(replace(column, kind=data.kinds[column.name]) for column in model.columns))
+
+
+def evaluate(model: Any, data: Selection, options: dict[str, Any], stage: Callable[[str], None]) -> Evaluation:
+    """Score the model on the held-out rows, or else quick refits of it on the rows that each leaves out."""
+    kind, parts = splits(data, options["random_state"])
+    found: list[list[Any]] = []
+    for number, (train, test) in enumerate(parts, 1):
+        if kind == HELD_OUT:
+            found.append(_results(model, data, test, model.classes))
+        elif data.classifies and data.y.iloc[train, 0].nunique() < 2:
+            found.append([commonest_class(data, model.classes, [Split(train, test)])[1]])
+        else:
+            stage(f"Scoring: refit {number} of {len(parts)}")
+            with warnings.catch_warnings(action="ignore"):  # they would be about a model that the user never gets
+                found.append(_results(learn(data, train, options | {"quick": True}), data, test, model.classes))
+    scored, targets = np.concatenate([test for _, test in parts]), []
+    for name, summary, results in zip(data.y, model.summaries, zip(*found, strict=True), strict=True):
+        if data.classifies:
+            baseline: tuple[str, Any] = commonest_class(data, model.classes, parts)
+        else:
+            periods = [period for column, period in summary.periods if column == data.time]
+            baseline = best_naive(
+                data, data.y[name].to_numpy(), parts, periods if data.time and kind != FOLDS else None
+            )
+        trusted = ~np.isin(scored, np.flatnonzero(~data.held_out)[list(summary.suspects)])
+        targets.append(Assessment(joined(results), *baseline, trusted | ~trusted.any()))
+    return Evaluation(kind, parts, targets)
+
+
+def _results(model: Any, data: Selection, rows: np.ndarray, classes: Any) -> list[Any]:
+    x, y = model.encode(data.x.iloc[rows]), data.y.iloc[rows]
+    if not data.classifies:
+        return [Numbers.of(*pair) for pair in zip(y.to_numpy().T, model.predict(x), strict=True)]
+    places = model.classes.astype(object)[:, None] == classes.astype(object)  # a refit may lack a class
+    return [Classes(y.to_numpy(object) == classes.astype(object), model.probabilities(x).cpu().numpy() @ places)]

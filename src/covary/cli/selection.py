@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from covary.cli.series import FEWEST_TIMES, as_numbers, series_keys, time_axis
 from covary.cli.tables import Table
 from covary.cli.wording import counted
 from covary.errors import TableError
 
-_FEWEST_ROWS = 3
+FEWEST_ROWS = 3
+_FEWEST_ORIGINALS = 20
 _FEWEST_STEPS = 10  # over fewer, a real input may well rise evenly
 
 
@@ -23,6 +26,7 @@ class Request(NamedTuple):
     ignore: Sequence[str]
     categories: Sequence[str]
     classify: bool
+    time: str | None
     holdout: float
     seed: int
 
@@ -33,6 +37,12 @@ class Selection:
 
     x: pd.DataFrame
     y: pd.DataFrame
+    lines: np.ndarray
+    """Each kept row's line in the source."""
+    originals: np.ndarray
+    """Each row's own position, or that of the row that it is a copy of."""
+    time: str | None
+    """The input that is the time axis."""
     held_out: np.ndarray
     """Whether each kept row is held out."""
     kinds: dict[str, str]
@@ -54,9 +64,19 @@ class Selection:
     def continuous(self) -> list[str]:
         return [name for name in self.x if self.kinds[name] != "category"]
 
+    @cached_property
+    def times(self) -> np.ndarray:
+        """The time axis as numbers."""
+        return as_numbers(self.x[self.time])
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The categories that name the series of a panel."""
+        return series_keys(self.x, self.time, self.categorical) if self.time else []
+
 
 def select(table: Table, request: Request) -> Selection:
-    """Apply the flags, drop incomplete rows and unusable columns, and choose the held-out rows."""
+    """Apply the flags, drop unusable rows and columns, and choose the held-out rows."""
     targets, features = _names(table, request.targets), _names(table, request.features)
     labeled = _names(table, request.categories) + (targets if request.classify else [])
     left_out = _unwanted(table, targets, features, _names(table, request.ignore))
@@ -67,25 +87,29 @@ def select(table: Table, request: Request) -> Selection:
 
     dropped: list[dict[str, Any]] = []
     frame = pd.DataFrame({name: column.values for name, column in parsed.items()})
-    frame = _complete(frame, targets, table.lines, dropped)
+    for name in targets:
+        frame = _without(frame, frame[name].isna(), name, table.lines, dropped)
+    _check_enough(frame, dropped)
     date = next((frame[name] for name in inputs if kinds[name] == "date" and frame[name].notna().all()), None)
     for name in inputs:
         if reason := _unusable(frame[name], kinds[name], name in features, name in labeled, date):
             left_out[name] = reason
-    frame = _complete(frame, [name for name in inputs if name not in left_out], table.lines, dropped)
-    left_out |= {name: "constant" for name in inputs if name not in left_out and frame[name].nunique() == 1}
     used = [name for name in inputs if name not in left_out]
     if not used:
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:10])
         raise TableError(f"No column is left to predict from ({reasons or 'the table has only the target'}).")
+    frame = _without(frame, frame[used].isna().all(axis=1), used[0] if len(used) == 1 else None, table.lines, dropped)
+    _check_enough(frame, dropped)
 
     x, y = frame[used].reset_index(drop=True), frame[targets].reset_index(drop=True)
     labels = y[targets[0]] if kinds[targets[0]] == "category" else None
     if labels is not None and labels.nunique() < 2:
         raise TableError(f"The target {targets[0]!r} is {labels[0]!r} in every usable row: there is nothing to learn.")
-    held_out = _choose_held_out(x, labels, request)
+    time, originals = _time(table, x, kinds, request.time), _originals(x, y)
+    held_out = _choose_held_out(x, labels, time, originals, request)
     warnings = [warning for name in targets + used for warning in parsed[name].warnings]
-    return Selection(x, y, held_out, kinds, left_out, dropped, [*warnings, *_data_warnings(x, y, labels, held_out)])
+    warnings += _data_warnings(y, labels, originals, held_out)
+    return Selection(x, y, table.lines[frame.index], originals, time, held_out, kinds, left_out, dropped, warnings)
 
 
 def _names(table: Table, wanted: Sequence[str]) -> list[str]:
@@ -119,19 +143,21 @@ def _check_targets(targets: list[str], kinds: dict[str, str]) -> None:
             raise TableError(f"The target {name!r} holds class labels, so it must be the only --target.")
 
 
-def _complete(frame: pd.DataFrame, names: list[str], lines: np.ndarray, dropped: list[dict[str, Any]]) -> pd.DataFrame:
-    """The rows with a value in all these columns. Each other row joins ``dropped`` under the first that it lacks."""
-    missing, keep = frame[names].isna(), np.ones(len(frame), bool)
-    for name in names:
-        if (lost := keep & missing[name].to_numpy()).any():
-            at = lines[frame.index[lost]].tolist()
-            dropped.append({"reason": f"{name} is missing", "column": name, "count": len(at), "lines": at})
-            keep &= ~lost
-    if keep.sum() < _FEWEST_ROWS:
-        worst = sorted(dropped, key=lambda group: -group["count"])[:3]
-        causes = "".join(f" {group['column']!r} is missing in {counted(group['count'], 'row')}." for group in worst)
-        raise TableError(f"A fit needs {_FEWEST_ROWS} complete rows, and the table has {keep.sum()}.{causes}")
-    return frame[keep]
+def _without(
+    frame: pd.DataFrame, lost: pd.Series, column: str | None, lines: np.ndarray, dropped: list[dict[str, Any]]
+) -> pd.DataFrame:
+    """The other rows. The lost ones join ``dropped``, as lacking that column or else every input."""
+    if at := lines[frame.index[lost]].tolist():
+        dropped.append(
+            {"reason": f"{column or 'every input'} is missing", "column": column, "count": len(at), "lines": at}
+        )
+    return frame[~lost]
+
+
+def _check_enough(frame: pd.DataFrame, dropped: list[dict[str, Any]]) -> None:
+    if len(frame) < FEWEST_ROWS:
+        causes = "".join(f" In {counted(group['count'], 'row')}, {group['reason']}." for group in dropped[:3])
+        raise TableError(f"A fit needs {FEWEST_ROWS} usable rows, and the table has {len(frame)}.{causes}")
 
 
 def _unusable(values: pd.Series, kind: str, named: bool, labeled: bool, date: pd.Series | None) -> str | None:
@@ -160,37 +186,54 @@ def _restates(values: pd.Series, date: pd.Series) -> bool:
     return np.abs(misses).max() < min(np.median(steps) / 2, steps.sum() / 500)
 
 
-def is_series(x: pd.DataFrame) -> bool:
-    """Whether a date is the only input."""
-    return [dtype.kind for dtype in x.dtypes] == ["M"]
+def _time(table: Table, x: pd.DataFrame, kinds: dict[str, str], wanted: str | None) -> str | None:
+    if wanted is None:
+        return time_axis(x, kinds)
+    if wanted.lower() == "none" and wanted not in table.names:
+        return None
+    name = table.find(wanted)
+    if name not in x or kinds[name] == "category" or x[name].nunique() < FEWEST_TIMES:
+        raise TableError(
+            f"--time takes an input with at least {FEWEST_TIMES} numbers or dates, and {name!r} is not one."
+        )
+    return name
 
 
-def _choose_held_out(x: pd.DataFrame, labels: pd.Series | None, request: Request) -> np.ndarray:
-    held_out = np.zeros(len(x), bool)
+def _originals(x: pd.DataFrame, y: pd.DataFrame) -> np.ndarray:
+    """Each row's position, or that of the first row that it repeats if the table holds copies."""
+    codes = pd.util.hash_pandas_object(x.join(y), index=False).to_numpy()
+    _, first, own = np.unique(codes, return_index=True, return_inverse=True)
+    copies = len(x) - len(first)
+    # Few distinct inputs with few distinct targets repeat by chance, as they will in new data.
+    is_copied = copies > len(x) / 20 and copies >= 0.9 * x.duplicated().sum() and len(first) >= _FEWEST_ORIGINALS
+    return first[own] if is_copied else np.arange(len(x))
+
+
+def _choose_held_out(
+    x: pd.DataFrame, labels: pd.Series | None, time: str | None, originals: np.ndarray, request: Request
+) -> np.ndarray:
     if not request.holdout:
-        return held_out
-    count = max(1, round(request.holdout * len(x)))
-    if is_series(x):
-        dates = x.iloc[:, 0].to_numpy()
-        held_out = dates >= np.sort(dates)[-count]  # a date is never on both sides
+        return np.zeros(len(x), bool)
+    if time:
+        times = as_numbers(x[time])
+        known = np.sort(times[~np.isnan(times)])
+        held_out = times >= known[-max(1, round(request.holdout * len(known)))]  # a time is never on both sides
     else:
-        order = np.random.default_rng(request.seed).permutation(len(x))
+        order = np.random.default_rng(request.seed).permutation(np.unique(originals))
+        count = max(1, round(request.holdout * len(order)))
         if labels is not None:  # every class keeps a row to learn from
             order = order[labels.iloc[order].duplicated().to_numpy()]
-        held_out[order[-count:]] = True
-    if (left := (~held_out).sum()) < _FEWEST_ROWS:
+        held_out = np.isin(originals, order[-count:])
+    if (left := (~held_out).sum()) < FEWEST_ROWS:
         raise TableError(f"--holdout {request.holdout:g} leaves {left} of {len(x):,} rows to fit. Hold out fewer.")
     return held_out
 
 
-def _data_warnings(x: pd.DataFrame, y: pd.DataFrame, labels: pd.Series | None, held_out: np.ndarray) -> Iterator[str]:
+def _data_warnings(
+    y: pd.DataFrame, labels: pd.Series | None, originals: np.ndarray, held_out: np.ndarray
+) -> Iterator[str]:
     yield from (f"The target {name!r} is {y[name][0]:g} in every row." for name in y if y[name].nunique() == 1)
-    copies = x.join(y).duplicated().sum()
-    # Few distinct inputs with few distinct targets repeat by chance, and their scores are honest.
-    if copies > len(x) / 20 and copies >= 0.9 * x.duplicated().sum():
-        yield (
-            f"{copies:,} of {len(x):,} rows repeat another exactly. Each helps to predict its copy, so the scores may "
-            "be better than on new data."
-        )
+    if copies := len(y) - len(np.unique(originals)):
+        yield f"{copies:,} of {len(y):,} rows repeat another exactly. No row is scored by a fit that holds its copy."
     if labels is not None and (unseen := sorted(set(labels[held_out]) - set(labels[~held_out]))):
         yield f"Only held-out rows have the class {unseen[0]!r}, so the model cannot predict it."

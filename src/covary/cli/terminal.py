@@ -49,6 +49,19 @@ class Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self.stage(record.getMessage())
 
+    @contextmanager
+    def relaying(self) -> Iterator[None]:
+        """Show the log of a fit as stages."""
+        logger = logging.getLogger("covary.sklearn")
+        level = logger.level
+        logger.addHandler(self)
+        logger.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            logger.removeHandler(self)
+            logger.setLevel(level)
+
     def stage(self, text: str, logged: bool = True) -> None:
         """Show what is being done now. Off a terminal, it is printed only if ``logged``."""
         if self.terminal.is_interactive:
@@ -75,11 +88,8 @@ class Messages(logging.Handler):
 
 @contextmanager
 def messages() -> Iterator[Messages]:
-    """Route Python's warnings and the estimators' log to a `Messages`, for the length of the block."""
-    handler, logger = Messages(), logging.getLogger("covary.sklearn")
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    """Route Python's warnings to a `Messages`, for the length of the block."""
+    handler = Messages()
     try:
         with warnings.catch_warnings():
             for category in (DeprecationWarning, FutureWarning):  # for programmers
@@ -88,5 +98,3 @@ def messages() -> Iterator[Messages]:
             yield handler
     finally:
         handler.pause()
-        logger.removeHandler(handler)
-        logger.setLevel(level)

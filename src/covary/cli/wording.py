@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 
-_RUNS_SHOWN = 5
+_RUNS_SHOWN, _NAMES_SHOWN = 5, 5
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Such as "'a', 'b' and 3 more"."""
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def at_lines(lines: Sequence[int], total: int | None = None) -> str:

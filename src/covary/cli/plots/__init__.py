@@ -1,7 +1,7 @@
-"""`covary fit --plot`: picks the figure that suits the inputs, with a row for each target."""
+"""`covary fit --plot`: picks the rows of panels that suit the inputs, and draws them for each target."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,44 +9,64 @@ import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
 from covary._runtime.files import atomic_write
+from covary.cli.facts import Facts
 from covary.cli.outputs import PLOTS
 from covary.cli.plots.checks import checks
-from covary.cli.plots.curves import curves, levels
+from covary.cli.plots.curves import MOST_CURVES, curves, levels, terms
+from covary.cli.plots.effects import effects, varied
 from covary.cli.plots.maps import maps
 from covary.cli.plots.style import COLORS, STYLE
 from covary.cli.plots.view import View
-from covary.cli.scoring import Classes, Numbers
+from covary.cli.scoring import Evaluation
 from covary.cli.selection import Selection
 
 _WIDTH, _MOST_TARGETS = 7.2, 8  # inches: the text of a two-column page
+_TITLE_HEIGHT = 0.45
+
+Panels = Callable[[SubFigure, View], float]
+"""Draws a row of panels, and returns its height in inches."""
 
 
-def draw(path: Path, estimator: Any, data: Selection, results: Sequence[Numbers | Classes]) -> None:
-    if len(results) > _MOST_TARGETS:
+def draw(path: Path, model: Any, data: Selection, evaluation: Evaluation, facts: Facts) -> None:
+    if len(evaluation.targets) > _MOST_TARGETS:
         warnings.warn(f"The plot shows only the first {_MOST_TARGETS} targets.", stacklevel=1)
-    views = [View(estimator, data, index, result) for index, result in enumerate(results[:_MOST_TARGETS])]
-    panels, kind = _suited(estimator, data), PLOTS[path.suffix.lower()]
+    kind = PLOTS[path.suffix.lower()]
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(), atomic_write(path, kind) as draft:  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # one for each letter that the font lacks
-        figure = Figure(layout="constrained")
-        rows = figure.subfigures(len(views), squeeze=False)[:, 0]
-        heights = [panels(row, view) for row, view in zip(rows, views, strict=True)]
-        figure.set_size_inches(_WIDTH, max(heights) * len(views))
+        warnings.filterwarnings("ignore", "Column .* has categories that the fit never saw")
+        views = [
+            View(model, data, index, assessment, facts["targets"][index] | {"evaluation": evaluation.kind})
+            for index, assessment in enumerate(evaluation.targets[:_MOST_TARGETS])
+        ]
+        rows = [(view, panels, not i) for view in views for i, panels in enumerate(_suited(view))]
+        figure, heights = Figure(layout="constrained"), []
+        grid = figure.add_gridspec(len(rows), 1)
+        for place, (view, panels, is_first) in enumerate(rows):
+            heights.append(panels(row := figure.add_subfigure(grid[place]), view) + _TITLE_HEIGHT * is_first)
+            if is_first:
+                row.suptitle(view.title)
+        grid.set_height_ratios(heights)
+        figure.set_size_inches(_WIDTH, sum(heights))
         figure.savefig(draft, dpi=300)
 
 
-def _suited(estimator: Any, data: Selection) -> Callable[[SubFigure, View], float]:
-    """The function that draws one target's row of panels, and returns its height in inches."""
+def _suited(view: View) -> list[Panels]:
+    data = view.data
     axes, groups = len(data.continuous), [data.x[name].nunique() for name in data.categorical]
-    if data.classifies and (groups or len(estimator.classes_) > len(COLORS)):
-        return checks
+    others: list[Panels] = [effects] if varied(view) else []
+    if data.classifies and len(view.model.classes) > len(COLORS):
+        return [checks]
+    if view.globe:
+        return [maps, *others]
+    if data.time and not data.classifies:
+        return [curves, *[terms] * bool(view.terms({data.time: data.x[data.time].dropna()[:1]})), *others]
     match axes, groups:
         case 1, []:
-            return curves
-        case 1, [count] if count <= 6:
-            return curves
+            return [curves]
+        case 1, [count] if count <= MOST_CURVES and not data.classifies:
+            return [curves]
         case 2, []:
-            return maps
-        case 0, [count] if count <= 30:
-            return levels
-    return checks
+            return [maps, *others]
+        case 0, [count] if count <= 30 and not data.classifies:
+            return [levels]
+    return [checks, *others]

@@ -3,35 +3,35 @@
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
-from scipy.stats import binom, binomtest, norm
+from scipy.stats import binom, binomtest
 
 from covary.cli.plots.style import BLUE, GUIDE, INK, dots, label, name_ticks
 from covary.cli.plots.view import View
-from covary.cli.scoring import Classes, Numbers
-from covary.cli.tables.writing import Z95
+from covary.cli.results import Classes, Numbers
 
 _MOST_BARS = 15
 
 
 def checks(figure: SubFigure, view: View) -> float:
-    agreement, calibration, relevance = figure.subplots(1, 3, width_ratios=[1, 1, 0.8])
-    if isinstance(view.result, Classes):
-        _confusion(agreement, view.result, [label(name, 12) for name in view.estimator.classes_])
-        _reliability(calibration, view.result)
+    result, has_bars = view.assessment.model, view.facts["better_than_baseline"]
+    agreement, calibration, *relevance = figure.subplots(1, 2 + has_bars, width_ratios=[1, 1, 0.8][: 2 + has_bars])
+    if isinstance(result, Classes):
+        _confusion(agreement, result, [label(name, 12) for name in view.model.classes])
+        _reliability(calibration, result)
     else:
-        _scatter(agreement, view.result, label(view.y.name, 22))
-        _coverage(calibration, view.result)
+        _scatter(agreement, result, label(view.y.name, 22))
+        _coverage(calibration, result)
     calibration.plot([0, 1], [0, 1], color=GUIDE, linewidth=0.7, linestyle="--", zorder=1)
     calibration.set(title="Calibration", xlim=(0, 1), ylim=(0, 1))
-    _relevance(relevance, np.array(view.estimator.summaries_[view.index].relevance), list(view.data.x))
-    figure.suptitle(view.title)
-    return 2.7  # the height of the figure, in inches
+    for axes in relevance:
+        _relevance(axes, np.array([*view.facts["relevance"].values()]), list(view.data.x))
+    return 2.4
 
 
 def _scatter(axes: Axes, result: Numbers, name: str) -> None:
     observed, mean, count = result.observed, result.mean, len(result.mean)
     if few := count <= 400:
-        axes.vlines(observed, mean - Z95 * result.std, mean + Z95 * result.std, color=BLUE, alpha=0.2, linewidth=0.6)
+        axes.vlines(observed, result.lower, result.upper, color=BLUE, alpha=0.2, linewidth=0.6)
     axes.scatter(observed, mean, color=BLUE, alpha=0.9 if few else 0.5, **dots(count))
     limits = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
     axes.plot(limits, limits, color=GUIDE, linewidth=0.7, linestyle="--", zorder=0)
@@ -41,10 +41,10 @@ def _scatter(axes: Axes, result: Numbers, name: str) -> None:
 
 
 def _coverage(axes: Axes, result: Numbers) -> None:
-    levels, count = np.linspace(0, 1, 101), len(result.z)
+    levels, count = np.linspace(0, 1, 101), len(result.rank)
     lower, upper = (np.array(binom.interval(0.95, count, levels)) / count).clip(0, 1)
     axes.fill_between(levels, lower, upper, color="0.9", linewidth=0, label="95% range if calibrated")
-    inside = np.searchsorted(np.sort(result.z), norm.ppf(0.5 + levels / 2)) / count
+    inside = np.searchsorted(np.sort(np.abs(2 * result.rank - 1)), levels) / count
     axes.plot(levels, inside, color=BLUE, linewidth=1.2)
     axes.set(xlabel="probability of the interval", ylabel="share of observations inside")
     axes.legend(loc="lower right", handlelength=1, borderaxespad=0.1, fontsize=6)

@@ -7,41 +7,113 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from covary.cli.plots.style import COLORS, GUIDE, INK, ORANGE, between, dots, label, legend, name_ticks
+from covary.cli.plots.style import (
+    BLUE,
+    COLORS,
+    GUIDE,
+    INK,
+    ORANGE,
+    between,
+    dots,
+    label,
+    legend,
+    name_ticks,
+    time_ticks,
+)
 from covary.cli.plots.view import View
-from covary.cli.tables.writing import Z95
+from covary.cli.series import series_codes
 
+MOST_CURVES = 6
 _FORECAST, _MARGIN = 0.15, 0.015  # of the record's length
 _STEPS_A_SEASON, _CROWDED = 24, 25
 
 
 def curves(figure: SubFigure, view: View) -> float:
-    (name,) = view.data.continuous
-    x = view.data.x[name]
-    first, last, end = x.min(), x.max(), x[~view.data.held_out].max()
-    dated = isinstance(first, pd.Timestamp)
-    periods = sorted(period for _, period in view.estimator.summaries_[view.index].periods)
-    # In microseconds, since nanoseconds overflow within three centuries.
-    seasons = [pd.Timedelta(np.timedelta64(round(period * 1e6), "us")) if dated else period for period in periods]
-    forecasts = dated or bool(seasons)
+    """A panel for each of the longest series, or one for all the groups of an input that is not time."""
+    data, name, groups, seasons = view.data, _axis(view), _groups(view), _seasons(view)
+    first, last, end = data.x[name].min(), data.x[name].max(), data.x[name][~data.held_out].max()
+    # The future of any other input is not known.
+    is_alone = not data.time or set(data.x) == {name, *data.keys}
+    forecasts = is_alone and bool(data.time or seasons)
     reach = last + (_FORECAST if forecasts else _MARGIN) * (last - first)
-    spans = [(first - _MARGIN * (last - first), reach)]
-    if seasons and (reach - first) / seasons[0] > _CROWDED:  # add a closer look at where the forecast starts
+    whole = (first - _MARGIN * (last - first), reach)
+    panels = [(whole, [group]) for group in groups] if data.time else [(whole, groups)]
+    if (
+        len(panels) == 1 and seasons and (reach - first) / seasons[0] > _CROWDED
+    ):  # look closer where the forecast starts
         season = max(season for season in seasons if season / seasons[0] < 10)
         cycles = 5 if season == seasons[0] else 2
-        spans.append((max(first, end - cycles * season), min(reach, end + 1.4 * cycles * season)))
+        panels.append(((max(first, end - cycles * season), min(reach, end + 1.4 * cycles * season)), groups))
 
-    for axes, (start, stop) in zip(figure.subplots(len(spans), squeeze=False)[:, 0], spans, strict=True):
-        steps = (stop - start) / seasons[0] * _STEPS_A_SEASON if seasons else min(len(x), 3000)
-        grid = between(start, stop, int(np.clip(steps, 600, 12_000)))
-        entries = (_probabilities if view.data.classifies else _bands)(axes, view, grid, x.between(start, stop))
-        if forecasts:
+    entries: dict[str, Any] = {}
+    for axes, ((start, stop), own) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):
+        steps = (stop - start) / seasons[0] * _STEPS_A_SEASON if seasons else min(len(data.x), 3000)
+        grid, shown = between(start, stop, int(np.clip(steps, 600, 12_000))), data.x[name].between(start, stop)
+        if data.classifies:
+            entries |= _probabilities(axes, view, grid, shown)
+        else:
+            entries |= _bands(axes, view, grid if is_alone else None, [(level, rows & shown) for level, rows in own])
+        if forecasts or (data.time and data.held_out.any()):
             entries["end of training"] = axes.axvline(end, color=GUIDE, linewidth=0.7, linestyle="--")
+        if data.time and data.keys and not data.classifies:
+            axes.set_title(_named(own[0][0]))
         axes.set_xlim(start, stop)
     axes.set_xlabel(label(name))
-    figure.axes[0].set_title(view.title)
+    if data.time and (count := series_codes(data.x, data.keys).max() + 1) > len(groups):
+        figure.axes[0].set_title(f"{len(groups)} of {count:,} series", loc="right")
     legend(figure, entries, columns=5)
-    return 3.4 if len(spans) == 1 else 5.2
+    return {1: 3.0, 2: 4.4}.get(len(panels), 0.6 + 1.5 * len(panels))
+
+
+def terms(figure: SubFigure, view: View) -> float:
+    """The trend over the record, and each season over its last two periods, with 95% bands."""
+    data, name, groups = view.data, _axis(view), _groups(view)
+    first, last, end = data.x[name].min(), data.x[name].max(), data.x[name][~data.held_out].max()
+    found = [term for term in view.terms({name: [end]}) if term.startswith("season")]
+    seasons = _seasons(view)[::-1]
+    grid = figure.subplots(1, 1 + len(found), squeeze=False)[0]
+    for axes, term in zip(grid, ["trend", *found], strict=True):
+        period = _period_of(term, seasons)
+        at = between(first, last, 300) if period is None else between(max(first, end - 2 * period), end, 300)
+        for (level, _), color in zip(groups, COLORS, strict=False):
+            mean, std = view.terms({name: at} | level)[term]
+            axes.fill_between(at, mean - 1.96 * std, mean + 1.96 * std, color=color, alpha=0.2, linewidth=0)
+            axes.plot(at, mean, color=color, linewidth=1.2, label=f" {_named(level)}")
+        axes.set(title=term.capitalize(), xlabel=label(name), xlim=at[[0, -1]])
+        time_ticks(axes, data.kinds[name], most=12 // len(grid))
+    grid[0].set_ylabel(label(view.y.name, 25))
+    if len(groups) > 1:
+        legend(figure, {line.get_label().strip(): line for line in grid[0].lines}, columns=3)
+    return 2.0 + 0.3 * (len(groups) > 1)
+
+
+def _period_of(term: str, seasons: list[Any]) -> Any:
+    return seasons[0] if seasons and term != "trend" else None
+
+
+def _axis(view: View) -> str:
+    return view.data.time or view.data.continuous[0]
+
+
+def _seasons(view: View) -> list[Any]:
+    """The periods along the axis, the shortest first."""
+    periods = sorted(season["period"] for season in view.facts["seasons"] if season["column"] == _axis(view))
+    if view.data.kinds[_axis(view)] != "date":
+        return periods
+    # In microseconds, since nanoseconds overflow within three centuries.
+    return [pd.Timedelta(np.timedelta64(round(period * 1e6), "us")) for period in periods]
+
+
+def _groups(view: View) -> list[tuple[dict[str, Any], pd.Series]]:
+    """The categories and the rows of each curve. Of many series, the longest are shown."""
+    x, names = view.data.x, view.data.keys if view.data.time else view.data.categorical
+    largest = sorted(x[names].value_counts().index[:MOST_CURVES]) if names and not view.data.classifies else []
+    found = [(dict(zip(names, level, strict=True)), (x[names] == level).all(axis=1)) for level in largest]
+    return found or [({}, pd.Series(True, x.index))]
+
+
+def _named(level: dict[str, Any]) -> str:
+    return ", ".join(f"{label(name, 16)} = {label(value, 16)}" for name, value in list(level.items())[:3])
 
 
 def levels(figure: SubFigure, view: View) -> float:
@@ -49,49 +121,70 @@ def levels(figure: SubFigure, view: View) -> float:
     (name,), held_out, axes = view.data.categorical, view.data.held_out, figure.subplots()
     axes.use_sticky_edges = False
     codes, names = pd.factorize(view.data.x[name], sort=True)
-    at, (mean, std) = np.arange(len(names)), view.moments({name: names})
+    at, (mean, lower, upper) = np.arange(len(names)), view.band({name: names})
     entries: dict[str, Any] = {
-        "mean": axes.hlines(mean, at - 0.3, at + 0.3, color=COLORS[0], linewidth=1.2, zorder=3),
-        "95% interval": axes.bar(at, 2 * Z95 * std, 0.6, mean - Z95 * std, color=COLORS[0], alpha=0.2),
+        "mean": axes.hlines(mean, at - 0.3, at + 0.3, color=BLUE, linewidth=1.2, zorder=3),
+        "95% interval": axes.bar(at, upper - lower, 0.6, lower, color=BLUE, alpha=0.2),
     }
     x = codes + np.random.default_rng(0).uniform(-0.2, 0.2, len(codes))
     for text, rows, color in [("observed", ~held_out, INK), ("held out", held_out, ORANGE)]:
         if rows.any():
             entries[text] = axes.scatter(x[rows], view.y[rows], color=color, **dots(len(x)))
     name_ticks(axes, [label(text, 18) for text in names], room=90)
-    axes.set(title=view.title, xlabel=label(name), ylabel=label(view.y.name))
+    axes.set(xlabel=label(name), ylabel=label(view.y.name))
     legend(figure, entries, columns=4)
-    return 3.4
+    return 3.0
 
 
-def _bands(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:
-    (name,), data, entries = view.data.continuous, view.data, dict[str, Any]()
-    x, marker = data.x[name], dots(shown.sum() or 1)
-    groups: list[tuple[dict[str, Any], Any]] = [({}, shown)]
-    for group in view.data.categorical:
-        groups = [({group: level}, shown & (data.x[group] == level)) for level in sorted(data.x[group].unique())]
+def _bands(
+    axes: Axes, view: View, grid: np.ndarray | None, groups: list[tuple[dict[str, Any], pd.Series]]
+) -> dict[str, Any]:
+    """Without a ``grid``, each row is predicted from its own inputs."""
+    name, data, entries = _axis(view), view.data, dict[str, Any]()
+    x, marker = data.x[name], dots(sum(rows.sum() for _, rows in groups) or 1)
     for (level, rows), color in zip(groups, COLORS, strict=False):
-        mean, std = view.moments({name: grid} | level)
-        band = axes.fill_between(grid, mean - Z95 * std, mean + Z95 * std, color=color, linewidth=0)
-        band.set(alpha=0.2 / len(groups) ** 0.6, rasterized=len(grid) > 3000)
-        (line,) = axes.plot(grid, mean, color=color, linewidth=1.2 if len(grid) <= 600 else 0.6, zorder=3)
-        seen, held_out = rows & ~data.held_out, rows & data.held_out
-        points = axes.scatter(x[seen], view.y[seen], color=color if level else INK, **marker)
-        if level:
-            entries |= {f"{label(group, 16)} = {label(value, 16)}": (band, line) for group, value in level.items()}
+        if grid is None:
+            own = data.x[rows].sort_values(name).iloc[:: 1 + rows.sum() // 12_000]
+            # Lines through several rows at one time would show nothing.
+            inputs = {name: between(x.min(), x.max(), 600)} | level if own[name].duplicated().any() else own
+        else:
+            inputs = {name: grid} | level
+        at, (mean, lower, upper) = inputs[name], view.band(inputs)
+        band = axes.fill_between(at, lower, upper, color=color, linewidth=0)
+        band.set(alpha=0.2 / len(groups) ** 0.6, rasterized=len(at) > 3000)
+        (line,) = axes.plot(at, mean, color=color, linewidth=1.2 if len(at) <= 600 else 0.6, zorder=3)
+        suspect = rows & np.isin(data.lines, view.facts["suspect_lines"])
+        seen, held_out = rows & ~data.held_out & ~suspect, rows & data.held_out
+        points = axes.scatter(x[seen], view.y[seen], color=color if len(groups) > 1 else INK, **marker)
+        if len(groups) > 1:
+            entries[_named(level)] = (band, line)
             hollow: dict[str, Any] = marker | {"linewidths": 0.6, "facecolors": "none", "edgecolors": color}
             others = axes.scatter(x[held_out], view.y[held_out], **hollow)
         else:
-            entries |= {"mean": line, "95% interval": band, "observed": points}
+            typical = ", other inputs typical" if grid is None and isinstance(inputs, dict) else ""
+            entries |= {f"mean{typical}": line, "95% interval": band, "observed": points}
             others = axes.scatter(x[held_out], view.y[held_out], color=ORANGE, zorder=4, **marker)
-    axes.set_ylabel(label(view.y.name))
+        if suspect.any():
+            entries["suspect"] = _marked(
+                axes, x[suspect], view.y[suspect], np.r_[lower, upper, view.y[rows & ~suspect]]
+            )
+    axes.set_ylabel(label(view.y.name, 25))
     return entries | ({"held out": others} if data.held_out.any() else {})
+
+
+def _marked(axes: Axes, x: pd.Series, y: pd.Series, others: np.ndarray) -> Any:
+    """Crosses on suspect rows. One that would flatten the rest is drawn at the edge, with its value."""
+    low, high = others.min() - 0.2 * np.ptp(others), others.max() + 0.2 * np.ptp(others)
+    for at, value in list(zip(x, y, strict=True))[:10]:
+        if not low <= value <= high:
+            axes.annotate(f"{value:.4g}", (at, np.clip(value, low, high)), (5, -2), textcoords="offset points", size=6)
+    return axes.scatter(x, y.clip(low, high), 20, COLORS[3], "x", linewidths=1, zorder=5)
 
 
 def _probabilities(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:
     (name,), data, entries = view.data.continuous, view.data, dict[str, Any]()
     probabilities = view.probabilities({name: grid})
-    for index, (value, color) in enumerate(zip(view.estimator.classes_, COLORS, strict=False)):
+    for index, (value, color) in enumerate(zip(view.model.classes, COLORS, strict=False)):
         (entries[label(value, 20)],) = axes.plot(grid, probabilities[:, index], color=color, linewidth=1.2)
         for rows, marker in [(~data.held_out, "|"), (data.held_out, "x")]:  # a rug for each class, below zero
             at = data.x[name][shown & rows & (view.y == value)]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import SubFigure
 
 from covary.inspection.records import printable
@@ -58,6 +59,15 @@ def name_ticks(axes: Axes, names: list[str], room: int) -> None:
     """Along x, and slanted if they need more than ``room`` letters."""
     slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if len(names) * max(map(len, names)) > room else {}
     axes.set_xticks(range(len(names)), names, **slant)
+
+
+def time_ticks(axes: Axes, kind: str, most: int) -> None:
+    """Few enough ticks along x for a narrow panel."""
+    if kind == "date":
+        axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=most + 2))
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    else:
+        axes.locator_params(axis="x", nbins=most)
 
 
 def legend(figure: SubFigure, entries: dict[str, Any], columns: int) -> None:

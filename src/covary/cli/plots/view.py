@@ -1,25 +1,33 @@
-"""What a row of panels shows."""
+"""What the panels of one target show."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from covary.cli.facts import Facts
+from covary.cli.places import globe, unwrapped, wrapped
 from covary.cli.plots.style import label
 from covary.cli.report import scored
-from covary.cli.scoring import Classes, Numbers, moments
+from covary.cli.results import INTERVAL
+from covary.cli.scoring import Assessment
 from covary.cli.selection import Selection
+
+Inputs = dict[str, Any] | pd.DataFrame
+"""Values for some of the inputs. The others are typical."""
 
 
 @dataclass(frozen=True)
 class View:
-    """One target of a fit."""
+    """One target of a fit. ``facts`` are its own, with the kind of ``evaluation``."""
 
-    estimator: Any
+    model: Any
     data: Selection
     index: int
-    result: Numbers | Classes
+    assessment: Assessment
+    facts: Facts
 
     @property
     def y(self) -> pd.Series:
@@ -27,12 +35,54 @@ class View:
 
     @property
     def title(self) -> str:
-        scores = scored(self.result.scores(), "rmse", "coverage_95", "accuracy", "log_loss")
-        return f"{label(self.y.name)}: {'held-out' if self.data.held_out.any() else 'leave-one-out'} {scores}"
+        facts, baseline = self.facts, self.facts["baseline"]
+        scores = scored(facts, "rmse", "coverage_95", "accuracy", "log_loss")
+        verdict = "Baseline," if facts["better_than_baseline"] else "No better than"
+        return (
+            f"{label(self.y.name, 30)}: {scores} ({facts['evaluation'].replace('rolling-', 'rolling ')})\n"
+            f"{verdict} {baseline['name']}: {scored(baseline, 'rmse', 'accuracy', 'log_loss')}"
+        )
 
-    def probabilities(self, inputs: dict[str, Any]) -> np.ndarray:
-        return self.estimator.predict_proba(pd.DataFrame(inputs)[self.data.x.columns])
+    @cached_property
+    def globe(self) -> list[str]:
+        """The names of the latitude and the longitude, or none."""
+        return [self.data.x.columns[position] for position in globe(self.model.mixtures[self.index])]
 
-    def moments(self, inputs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        mean, std = moments(self.estimator, pd.DataFrame(inputs)[self.data.x.columns])
-        return mean[:, self.index], std[:, self.index]
+    @cached_property
+    def typical(self) -> dict[str, Any]:
+        """Each input's median, or its commonest category."""
+        x = self.data.x
+        found = {name: x[name].mode()[0] if name in self.data.categorical else x[name].median() for name in x}
+        for name in self.globe[1:]:
+            found[name] = float(wrapped(np.nanmedian(unwrapped(x[name].to_numpy())), x[name].to_numpy()))
+        return found
+
+    def _encoded(self, inputs: Inputs) -> Any:
+        return self.model.encode(pd.DataFrame(self.typical | dict(inputs)))
+
+    def probabilities(self, inputs: Inputs) -> np.ndarray:
+        return self.model.probabilities(self._encoded(inputs)).cpu().numpy()
+
+    def moments(self, inputs: Inputs) -> list[np.ndarray]:
+        """An observation's mean and standard deviation."""
+        prediction = self.model.predict(self._encoded(inputs))[self.index]
+        return [part.cpu().numpy() for part in (prediction.mean, prediction.variance.sqrt())]
+
+    def band(self, inputs: Inputs, latent: bool = False) -> list[np.ndarray]:
+        """The mean, and the two ends of the 95% interval."""
+        prediction = self.model.predict(self._encoded(inputs), latent)[self.index]
+        return [part.cpu().numpy() for part in (prediction.mean, *prediction.quantiles(INTERVAL).T)]
+
+    def class_bands(self, inputs: Inputs) -> list[np.ndarray]:
+        """The second of two classes' probability, at the ends of the 95% interval of the latent function."""
+        mixture = self.model.mixtures[0]
+        moments, ends = mixture.latent(self._encoded(inputs)), []
+        for z in (-1.96, 1.96):
+            known = [(mean + z * variance.sqrt(), 0 * variance) for mean, variance in moments]
+            ends.append(mixture.combiner.probabilities(known)[:, 1].cpu().numpy())
+        return ends
+
+    def terms(self, inputs: Inputs) -> dict[str, list[np.ndarray]]:
+        """The mean and the standard deviation of the trend, of each season, and of any other named term."""
+        found = self.model.terms(self._encoded(inputs))[self.index]
+        return {name: [part.cpu().numpy() for part in parts] for name, parts in found.items()}

@@ -1,0 +1,85 @@
+"""The rows that `--horizon` and `--grid` predict, made from the training inputs that a model holds."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from covary.automatic.fitted import Fitted
+from covary.cli.calendars import following
+from covary.cli.places import globe, unwrapped, wrapped
+from covary.cli.series import as_texts, is_even, series_codes, series_keys
+from covary.cli.wording import listed
+
+_MOST_ROWS = 5_000_000
+
+
+def horizon_rows(model: Fitted, count: int, time: Any) -> pd.DataFrame:
+    """The next ``count`` times of each series, encoded. ``time`` is the fit's time axis, if it recorded one."""
+    x, categories, numbers = _training(model)
+    kinds = {column.name: column.kind for column in model.columns}
+    if time not in numbers:
+        lone = [name for name in numbers if len(numbers) == 1 and kinds[name] == "number" and is_even(x[name])]
+        time = next(iter([name for name in numbers if kinds[name] == "date"] + lone), None)
+    if time is None:
+        raise ValueError("--horizon continues a time axis, and this model has none. Give a TABLE, or use --grid.")
+    x = x.dropna(subset=time)
+    keys = series_keys(x, time, categories)
+    if unknown := [name for name in x if name not in (time, *keys)]:
+        raise ValueError(
+            f"--horizon cannot know the future of {listed(unknown)}. Give a TABLE that holds it, "
+            f"or fit with --features {','.join([time, *keys])}."
+        )
+    x, every = x.dropna(), np.unique(x[time])
+    if len(every) < 2:
+        raise ValueError(f"--horizon needs two values of {time!r} to find the step, and the model has one.")
+    series, parts = x.groupby(series_codes(x, keys)), []
+    _check_size(f"--horizon {count}", count * len(series))
+    for _, own in series:
+        times = np.unique(own[time])
+        later = following(times if len(times) > 2 else every, times[-1], count, kinds[time] == "date")
+        parts.append(own.iloc[[0] * count].assign(**{time: later}))
+    return pd.concat(parts, ignore_index=True)
+
+
+def grid_rows(model: Fitted, count: int) -> pd.DataFrame:
+    """``count`` even steps over the range of each continuous input, for each combination of categories, encoded."""
+    x, categories, numbers = _training(model)
+    if not 1 <= len(numbers) <= 2:
+        found = f"{len(numbers)}: {listed(numbers)}" if numbers else "none"
+        raise ValueError(f"--grid covers one or two numbers or dates, and this model has {found}. Give a TABLE.")
+    rows = x[categories].dropna().drop_duplicates().sort_values(categories) if categories else pd.DataFrame(index=[0])
+    _check_size(f"--grid {count}", count ** len(numbers) * len(rows))
+    for position, column in enumerate(model.columns):
+        if column.name in numbers:
+            seen, is_longitude = x[column.name].dropna().to_numpy(), position in globe(model.mixtures[0])[1:]
+            span = unwrapped(seen) if is_longitude else seen
+            steps = np.linspace(span.min(), span.max(), count)
+            if (seconds := {"date": 1, "time": 3600}.get(column.kind)) and np.ptp(span) * seconds > count:
+                steps = (steps * seconds).round() / seconds
+            rows = rows.merge(pd.DataFrame({column.name: wrapped(steps, seen) if is_longitude else steps}), "cross")
+    return rows[x.columns]
+
+
+def decoded(model: Fitted, rows: pd.DataFrame) -> pd.DataFrame:
+    """Encoded rows as text."""
+    return pd.DataFrame(
+        {
+            column.name: np.array(column.categories, object)[cells.astype(int)]
+            if column.kind == "category"
+            else as_texts(cells, column.kind)
+            for column, cells in zip(model.columns, rows.to_numpy().T, strict=True)
+        }
+    )
+
+
+def _training(model: Fitted) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """The encoded inputs, the names of the categories, and the other names."""
+    x = pd.DataFrame(model.mixtures[0].x.cpu().numpy(), columns=[column.name for column in model.columns])
+    categories = [column.name for column in model.columns if column.kind == "category"]
+    return x, categories, [name for name in x if name not in categories]
+
+
+def _check_size(flag: str, rows: int) -> None:
+    if rows > _MOST_ROWS:
+        raise ValueError(f"{flag} would make {rows:,} rows, over the limit of {_MOST_ROWS:,}.")

@@ -1,0 +1,77 @@
+"""Which input of a table is time, and which categories tell its series apart."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+FEWEST_TIMES = 4
+_YEARS = (1000, 2500)
+_YEAR_NAMES = r"(.*[\W_])?(year|yr|yyyy|date|time)"
+_STEP_NAMES = r"t|(time[\W_]?)?(step|index)|time(stamp)?|date|period|year|quarter|month|week|day|hour"
+
+
+def time_axis(x: pd.DataFrame, kinds: Mapping[str, str]) -> str | None:
+    """The first column of dates, or else of years, or else of even steps that are named as time and do not repeat."""
+    varied = [name for name in x if kinds[name] in ("date", "number") and x[name].nunique() >= FEWEST_TIMES]
+    categories = [name for name in x if kinds[name] == "category"]
+
+    def is_time(name: str) -> bool:
+        times = x[name].dropna()
+        if re.fullmatch(_YEAR_NAMES, name, re.IGNORECASE) and times.between(*_YEARS).all():
+            return True
+        if not re.fullmatch(_STEP_NAMES, name, re.IGNORECASE) or name == "T":  # a temperature
+            return False
+        return is_even(times) and not x.loc[times.index, [name, *categories]].duplicated().any()
+
+    return next((name for name in varied if kinds[name] == "date"), None) or next(filter(is_time, varied), None)
+
+
+def is_even(values: pd.Series) -> bool:
+    """Whether most gaps between the distinct values are alike, which leaves room for rounding and missing rows."""
+    gaps = np.diff(np.unique(values.dropna()))
+    return len(gaps) > 1 and bool(np.isclose(gaps, np.median(gaps), rtol=0.05, atol=0).mean() >= 0.8)
+
+
+def series_keys(x: pd.DataFrame, time: str, categories: Sequence[str]) -> list[str]:
+    """The categories that name a panel's series. The others, such as a holiday, change along a series."""
+    keys: list[str] = []
+
+    def distinct(*names: str) -> int:
+        return int((~x[[*keys, *names]].duplicated()).sum())
+
+    while others := [name for name in categories if name not in keys]:
+        best = max(others, key=lambda name: distinct(time, name))
+        if distinct(time, best) == distinct(time):
+            break
+        keys.append(best)
+    return [name for name in categories if name in keys or (keys and distinct(name) == distinct())]
+
+
+def series_codes(x: pd.DataFrame, keys: Sequence[str]) -> np.ndarray:
+    """A number ``[n]`` for each row's series."""
+    return x.groupby(list(keys), dropna=False).ngroup().to_numpy() if keys else np.zeros(len(x), int)
+
+
+def as_numbers(times: pd.Series) -> np.ndarray:
+    """Numbers as they are, and dates as Unix seconds. A missing one is NaN."""
+    if times.dtype.kind == "M":
+        return (times.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    return times.to_numpy(np.float64)
+
+
+def as_dates(seconds: np.ndarray) -> np.ndarray:
+    """The inverse of `as_numbers`, to the microsecond."""
+    return np.round(np.asarray(seconds) * 1e6).astype("datetime64[us]")
+
+
+def as_texts(numbers: np.ndarray, kind: str) -> list[str]:
+    """Encoded numbers, dates or times of day, as the table reader would read them back."""
+    if kind == "number":
+        return [f"{number:.15g}" for number in numbers]
+    dates = as_dates(numbers * 3600 if kind == "time" else numbers)
+    units = ["s", "us"] if kind == "time" else ["D", "s", "us"]
+    unit = next(unit for unit in units if (dates.astype(f"datetime64[{unit}]") == dates).all())
+    texts = dates.astype(f"datetime64[{unit}]").astype(str)
+    return [text.partition("T")[2] if kind == "time" else text.replace("T", " ") for text in texts]
