@@ -1,6 +1,8 @@
 """The commands and their flags. A docstring is a command's help."""
 
+import gc
 import json
+import sys
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -83,7 +85,15 @@ def _seed(value: int) -> int:
 
 def _part(name: str) -> Any:
     """A sibling module, imported only now."""
-    return require(f"covary.cli.{name}", "cli", "The command line")
+    if (module := f"covary.cli.{name}") in sys.modules or not gc.isenabled():
+        return require(module, "cli", "The command line")
+    # Imports make a million lasting objects. Searching them for garbage, now and at exit, is slow.
+    gc.disable()
+    try:
+        return require(module, "cli", "The command line")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @app.callback()

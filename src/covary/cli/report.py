@@ -115,7 +115,9 @@ def _scored_on(facts: Facts) -> str:
 def _verdicts(facts: Facts, target: Facts) -> list[str]:
     found, rows = [], counted(facts["scoring"]["rows"], "scored row")
     if not target["better_than_baseline"]:
-        found.append(f"No better than {target['baseline']['name']}, as far as the {rows} can tell.")
+        baseline, loss = target["baseline"], "rmse" if "rmse" in target else "log_loss"
+        luck = ": so small a gain could be chance" if target[loss] < baseline[loss] else ""
+        found.append(f"No better than {baseline['name']}, as far as the {rows} can tell{luck}.")
     if target.get("intervals_miss"):
         found.append(f"The 95% intervals miss: they held only {target['coverage_95']:.0%} of the {rows}.")
     return found

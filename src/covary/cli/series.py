@@ -7,20 +7,16 @@ import numpy as np
 import pandas as pd
 
 FEWEST_TIMES = 4
-_YEARS = (1000, 2500)
-_YEAR_NAMES = r"(.*[\W_])?(year|yr|yyyy|date|time)"
 _STEP_NAMES = r"t|(time[\W_]?)?(step|index)|time(stamp)?|date|period|year|quarter|month|week|day|hour"
 
 
 def time_axis(x: pd.DataFrame, kinds: Mapping[str, str]) -> str | None:
-    """The first column of dates, or else of years, or else of even steps that are named as time and do not repeat."""
+    """The first column of dates, or else of even steps that are named as time and do not repeat."""
     varied = [name for name in x if kinds[name] in ("date", "number") and x[name].nunique() >= FEWEST_TIMES]
     categories = [name for name in x if kinds[name] == "category"]
 
     def is_time(name: str) -> bool:
         times = x[name].dropna()
-        if re.fullmatch(_YEAR_NAMES, name, re.IGNORECASE) and times.between(*_YEARS).all():
-            return True
         if not re.fullmatch(_STEP_NAMES, name, re.IGNORECASE) or name == "T":  # a temperature
             return False
         return is_even(times) and not x.loc[times.index, [name, *categories]].duplicated().any()

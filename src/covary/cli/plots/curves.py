@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
+from covary.cli.calendars import following
 from covary.cli.plots.style import (
     BLUE,
     COLORS,
@@ -21,16 +22,17 @@ from covary.cli.plots.style import (
     time_ticks,
 )
 from covary.cli.plots.view import View
-from covary.cli.series import series_codes
+from covary.cli.series import as_dates, as_numbers, is_even, series_codes
 
 MOST_CURVES = 6
+_FEWEST_STEPS, _MOST_STEPS = 8, 12_000
 _FORECAST, _MARGIN = 0.15, 0.015  # of the record's length
 _STEPS_A_SEASON, _CROWDED = 24, 25
 
 
 def curves(figure: SubFigure, view: View) -> float:
     """A panel for each of the longest series, or one for all the groups of an input that is not time."""
-    data, name, groups, seasons = view.data, _axis(view), _groups(view), _seasons(view)
+    data, name, groups, seasons = view.data, _axis(view), _groups(view), sorted(_seasons(view))
     first, last, end = data.x[name].min(), data.x[name].max(), data.x[name][~data.held_out].max()
     # The future of any other input is not known.
     is_alone = not data.time or set(data.x) == {name, *data.keys}
@@ -48,7 +50,10 @@ def curves(figure: SubFigure, view: View) -> float:
     entries: dict[str, Any] = {}
     for axes, ((start, stop), own) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):
         steps = (stop - start) / seasons[0] * _STEPS_A_SEASON if seasons else min(len(data.x), 3000)
-        grid, shown = between(start, stop, int(np.clip(steps, 600, 12_000))), data.x[name].between(start, stop)
+        grid, shown = (
+            _steps(view, start, stop, int(np.clip(steps, 600, _MOST_STEPS))),
+            data.x[name].between(start, stop),
+        )
         if data.classifies:
             entries |= _probabilities(axes, view, grid, shown)
         else:
@@ -69,12 +74,13 @@ def terms(figure: SubFigure, view: View) -> float:
     """The trend over the record, and each season over its last two periods, with 95% bands."""
     data, name, groups = view.data, _axis(view), _groups(view)
     first, last, end = data.x[name].min(), data.x[name].max(), data.x[name][~data.held_out].max()
-    found = [term for term in view.terms({name: [end]}) if term.startswith("season")]
-    seasons = _seasons(view)[::-1]
-    grid = figure.subplots(1, 1 + len(found), squeeze=False)[0]
-    for axes, term in zip(grid, ["trend", *found], strict=True):
-        period = _period_of(term, seasons)
-        at = between(first, last, 300) if period is None else between(max(first, end - 2 * period), end, 300)
+    found = [term for term in view.terms({name: [end]}) if "season" in term]  # in the order of the periods
+    periods = {"trend": None} | dict(zip(found, _seasons(view), strict=False))
+    grid = figure.subplots(1, len(periods), squeeze=False)[0]
+    for axes, (term, period) in zip(grid, periods.items(), strict=True):
+        at = _steps(
+            view, first if period is None else max(first, end - 2 * period), last if period is None else end, 300
+        )
         for (level, _), color in zip(groups, COLORS, strict=False):
             mean, std = view.terms({name: at} | level)[term]
             axes.fill_between(at, mean - 1.96 * std, mean + 1.96 * std, color=color, alpha=0.2, linewidth=0)
@@ -87,8 +93,23 @@ def terms(figure: SubFigure, view: View) -> float:
     return 2.0 + 0.3 * (len(groups) > 1)
 
 
-def _period_of(term: str, seasons: list[Any]) -> Any:
-    return seasons[0] if seasons and term != "trend" else None
+def _steps(view: View, start: Any, stop: Any, count: int) -> np.ndarray:
+    """A regular series' own times and their continuation, since nothing is observed between them. Else even steps."""
+    data = view.data
+    if data.time and is_even(pd.Series(data.times)):
+        times, dated = np.unique(data.times[~np.isnan(data.times)]), data.kinds[data.time] == "date"
+        low, high = as_numbers(pd.Series([start, stop]))
+        if (high - low) / (step := np.median(np.diff(times))) <= max(count, _MOST_STEPS * (count > 300)):
+            later = following(times, times[-1], max(1, int((high - times[-1]) / step) + 1), dated)
+            every = np.r_[times, later]
+            # Gaps in the record get steps of their own.
+            filled = [
+                np.arange(every[i], every[i + 1] - step / 2, step) for i in np.flatnonzero(np.diff(every) > 4 * step)
+            ]
+            every = np.unique(np.concatenate([every, *filled]))
+            if len(every := every[(low <= every) & (every <= high + step / 2)]) >= _FEWEST_STEPS:
+                return as_dates(every) if dated else every
+    return between(start, stop, count)
 
 
 def _axis(view: View) -> str:
@@ -96,8 +117,8 @@ def _axis(view: View) -> str:
 
 
 def _seasons(view: View) -> list[Any]:
-    """The periods along the axis, the shortest first."""
-    periods = sorted(season["period"] for season in view.facts["seasons"] if season["column"] == _axis(view))
+    """The periods along the axis."""
+    periods = [season["period"] for season in view.facts["seasons"] if season["column"] == _axis(view)]
     if view.data.kinds[_axis(view)] != "date":
         return periods
     # In microseconds, since nanoseconds overflow within three centuries.
@@ -144,7 +165,7 @@ def _bands(
     x, marker = data.x[name], dots(sum(rows.sum() for _, rows in groups) or 1)
     for (level, rows), color in zip(groups, COLORS, strict=False):
         if grid is None:
-            own = data.x[rows].sort_values(name).iloc[:: 1 + rows.sum() // 12_000]
+            own = data.x[rows].sort_values(name).iloc[:: 1 + rows.sum() // _MOST_STEPS]
             # Lines through several rows at one time would show nothing.
             inputs = {name: between(x.min(), x.max(), 600)} | level if own[name].duplicated().any() else own
         else:

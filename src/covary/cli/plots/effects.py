@@ -39,11 +39,11 @@ def effects(figure: SubFigure, view: View) -> float:
 
 
 def _effect(axes: Axes, view: View, name: str) -> None:
-    seen, is_category = view.data.x[name].dropna(), name in view.data.categorical
+    seen, is_category = view.data.x[name].dropna(), name in view.data.categorical or view.data.x[name].nunique() == 2
     if is_category:
         values = sorted(seen.value_counts().index[:_MOST_LEVELS])
         at = np.arange(len(values))
-        name_ticks(axes, [label(value, 12) for value in values], room=20)
+        name_ticks(axes, [label(f"{value:g}" if isinstance(value, float) else value, 12) for value in values], room=20)
         axes.set_xlim(-0.6, len(values) - 0.4)
     else:
         at = values = between(seen.min(), seen.max(), _STEPS)

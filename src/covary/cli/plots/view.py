@@ -52,7 +52,9 @@ class View:
     def typical(self) -> dict[str, Any]:
         """Each input's median, or its commonest category."""
         x = self.data.x
-        found = {name: x[name].mode()[0] if name in self.data.categorical else x[name].median() for name in x}
+        found = {
+            name: x[name].mode()[0] if name in self.data.categorical else x[name].quantile(0.5, "lower") for name in x
+        }
         for name in self.globe[1:]:
             found[name] = float(wrapped(np.nanmedian(unwrapped(x[name].to_numpy())), x[name].to_numpy()))
         return found
