@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import norm
 
 import covary
 from covary.cli import main
@@ -88,11 +87,13 @@ def test_the_json_keeps_its_promised_keys(fit):
     weekly = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=40), "y": np.sin(np.arange(40) * 2 * np.pi / 7)})
     weekly["y"] = (weekly.y + NOISE).where(weekly.index != 3)
     facts = fit(weekly, "-t", "y", "--holdout", "0.1", "--kernel", "periodic", "--export", "m.pt")
-    assert has(facts, "table task notes rows columns evaluation holdout targets warnings model plot export")
+    assert has(
+        facts, "table task notes rows columns evaluation scoring time holdout targets warnings model plot export"
+    )
     assert has(facts["rows"], "read kept fitted held_out") and has(facts["columns"][0], "name type role")
     assert has(facts["rows"]["dropped"][0], "reason column count lines") and has(facts["holdout"], "kind from")
     assert has(facts["export"], "path errors summary") and has(facts["seasons"][0], "column period text")
-    each = "target method kernel seasons relevance log_evidence hyperparameter_rows"
+    each = "target method kernel seasons relevance log_evidence hyperparameter_rows baseline better_than_baseline"
     for found in facts, facts["targets"][0]:
         assert has(found, f"{each} noise_std rmse log_predictive_density coverage_95")
     labels = fit(TABLE.assign(y=np.where(TABLE.y > 0, "up", "down")), "-t", "y", *QUICK)
@@ -106,21 +107,20 @@ def test_every_row_and_column_is_accounted_for(fit, run):
     flags = ["--target", " Y", "--ignore", "junk, too", "--ignore", "junk,B", "--na", "-200", *QUICK]
     facts = fit(frame, *flags)
     dropped = {group["column"]: group["lines"] for group in facts["rows"].pop("dropped")}
-    assert facts["rows"] == {"read": 40, "kept": 37, "fitted": 37, "held_out": 0} and dropped == {
-        "y": [5, 6],
-        "a": [11],
-    }
+    assert facts["rows"] == {"read": 40, "kept": 38, "fitted": 38, "held_out": 0, "incomplete": 1}
+    assert dropped == {"y": [5, 6]}
     reasons = {column["name"]: column["reason"].split()[0] for column in facts["columns"] if "reason" in column}
     ignored = dict.fromkeys(["b", "junk", "junk, too"], "in")
     assert reasons == {"same": "constant", "sparse": "missing", "id": "identifiers:", **ignored}
     assert list(facts["relevance"]) == ["a", "site", "too"] and facts["relevance"]["a"] > 0.8
-    assert facts["evaluation"] == "leave-one-out" and 0.05 < facts["noise_std"] < facts["rmse"] < 0.2
+    assert facts["evaluation"] == "cross-validation" and 0.05 < facts["noise_std"] < facts["rmse"] < 0.4
     text = run("fit", "t.csv", *flags).out
-    for fact in ["37 of 40 rows", "lines 5-6", "category (2)", f"RMSE {facts['rmse']:.4g}", "Saved t.covary"]:
+    for fact in ["38 of 40 rows", "lines 5-6", "category (2)", f"RMSE {facts['rmse']:.4g}", "Saved t.covary"]:
         assert fact in text
 
     predicted = run("predict", "t.covary", "t.csv")  # the mark is remembered
-    assert list(read(predicted.out)["mean"].isna()) == [row == 9 for row in range(40)] and "line 11" in predicted.err
+    std = read(predicted.out)["std"]
+    assert std.notna().all() and std.idxmax() == 9 and "line 11" in predicted.err
 
 
 def test_a_time_series_is_scored_on_its_latest_rows_and_gets_its_season(fit, run, searchable):
@@ -132,8 +132,60 @@ def test_a_time_series_is_scored_on_its_latest_rows_and_gets_its_season(fit, run
     assert {"held out", "95% interval", "end of training", "Mar"} <= words("p.svg")
     later = read(run("predict", "t.covary", "t.csv").out).query("day >= '2021-03-02'")
     assert facts["rmse"] == pytest.approx(np.sqrt(np.mean((later.y - later["mean"]) ** 2)), rel=1e-5)
-    assert facts["log_predictive_density"] == pytest.approx(norm.logpdf(later.y, later["mean"], later["std"]).mean())
+    assert facts["baseline"]["name"] == "the last season" and {"Trend", "Weekly season"} <= words("p.svg")
     assert facts["coverage_95"] == later.y.between(later.lower, later.upper).mean()
+
+
+def test_a_shuffled_target_is_no_better_than_the_mean_and_gets_no_bars(run, searchable):
+    random = np.random.default_rng(1)
+    pd.DataFrame(random.normal(size=(30, 5)), columns=[*"abcdy"]).to_csv("t.csv", index=False)
+    text = run("fit", "t.csv", "-t", "y", "--plot", "p.svg", *QUICK).out
+    assert "No better than the mean" in text and "Relevance" not in text and "Relevance" not in words("p.svg")
+
+
+def test_a_panel_is_scored_by_forecasts_and_continued_by_series(fit, run):
+    months = pd.date_range("2020-01-31", periods=20, freq="ME")
+    frame = pd.DataFrame({"site": ["n"] * 20 + ["s"] * 19, "month": [*months, *months[:-1]]})
+    frame["y"] = np.r_[np.arange(20), 50 - np.arange(19)] + NOISE[:39]
+    frame.loc[7, "y"] = 9000
+    facts = fit(frame, "-t", "y")
+    assert facts["evaluation"] == "rolling-forecasts" and len(facts["scoring"]["cuts"]) > 2
+    assert facts["suspect_lines"] == [9] and facts["better_than_baseline"]
+    wide, narrow, latent = (
+        read(run("predict", "t.covary", "--horizon", "2", *flags).out) for flags in ([], ["--level=.5"], ["--latent"])
+    )
+    assert list(wide.site + wide.month) == ["n2021-09-30", "n2021-10-31", "s2021-08-31", "s2021-09-30"]
+    np.testing.assert_allclose(wide["mean"], [20, 21, 31, 30], atol=1.5)
+    for inner in narrow, latent:
+        assert (wide.lower < inner.lower).all() and (inner.upper < wide.upper).all()
+    fit(frame.assign(price=A[:39]), "-t", "y", "--holdout", "0.1", *QUICK)
+    assert "future of 'price'" in run("predict", "t.covary", "--horizon", "2", code=1).err
+
+
+def test_a_map_and_its_grid_run_across_180_degrees(fit, run, searchable):
+    frame = pd.DataFrame({"lat": B - 20, "lon": (358.5 + A) % 360 - 180, "y": np.sin(2 * A) + np.sin(2 * B) + NOISE})
+    facts = fit(frame, "-t", "y", "--holdout", "0.2", "--plot", "p.svg")
+    assert all(50 < km < 1500 for km in facts["range_km"].values())
+    assert {"179°E", "180°", "179°W", "19°S"} <= words("p.svg")
+    grid = read(run("predict", "t.covary", "--grid", "4").out)
+    assert len(grid) == 16 and grid.lon.abs().between(178.5, 180).all() and grid.lat.between(-20, -17).all()
+    assert "time axis" in run("predict", "t.covary", "--horizon", "2", code=1).err
+
+
+def test_a_file_of_the_first_version_is_continued(run):
+    printed = run("predict", str(Path(__file__).parents[1] / "stored/version1_series.covary"), "--grid", "3")
+    assert read(printed.out).eval("lower < mean < upper").all()
+
+
+@pytest.mark.slow
+def test_a_job_imports_only_what_it_needs():
+    script = """
+import sys
+from covary.cli import main
+assert main("fit t.csv -t y --kernel rbf".split()) == main("predict t.covary t.csv".split()) == 0
+assert not (found := {"matplotlib", "scipy.signal", "scipy.stats", "sklearn"} & set(sys.modules)), found
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_random_holdout_follows_the_seed(fit):
@@ -151,11 +203,13 @@ def test_several_targets_are_predicted_by_name_and_exported(fit, run, searchable
         .read_text()
         .startswith("note,B,a,y_mean,y_std,y_lower,y_upper,z_mean,z_std,z_lower,z_upper\nfirst,2.50,1,")
     )
-    out = pd.read_csv("out.csv").dropna()
+    out = pd.read_csv("out.csv")
     x = torch.tensor(out[["a", "B"]].to_numpy())
     mean, variance = torch.jit.load("m.pt")(x)
     np.testing.assert_allclose(mean, out[["y_mean", "z_mean"]], atol=1e-6)
-    np.testing.assert_allclose(mean + norm.ppf(0.975) * variance.sqrt(), out[["y_upper", "z_upper"]], atol=1e-6)
+    np.testing.assert_allclose(variance.sqrt(), out[["y_std", "z_std"]], atol=1e-6)
+    run("export", "t.covary", "q.pt", "--quantiles", "0.025,0.975")
+    np.testing.assert_allclose(torch.jit.load("q.pt")(x)[-1][..., 1], out[["y_upper", "z_upper"]], atol=1e-4)
     assert "float32" in run("export", "t.covary", "small.pt", "--dtype", "float32", "--mean-only").out
     np.testing.assert_allclose(torch.jit.load("small.pt")(x.float()), mean, atol=1e-2)
 
@@ -224,6 +278,12 @@ def test_a_model_fitted_to_arrays_takes_columns_by_position(run, monkeypatch):
         ("predict t.covary t.csv -o absent/../t.csv", "overwrite the input"),
         ("predict t.covary t.csv -o out.csv", "out.csv"),
         ("predict t.covary t.csv -o new.csv", "t.covary"),
+        ("predict t.covary", "one of TABLE"),
+        ("predict t.covary t.csv --horizon 3", "one of TABLE"),
+        ("predict t.covary --grid 3 --separator ;", "need a TABLE"),
+        ("predict t.covary t.csv --level 95", "0.9"),
+        ("fit t.csv -t y --time y", "--time"),
+        ("export t.covary m.pt --quantiles 5,95", "--quantiles"),
         ("export t.covary m.zip", ".onnx"),
         ("export t.covary m.pt --rank 3 --mean-only", "Keep one"),
     ],
@@ -251,7 +311,7 @@ def test_the_model_outlives_a_failed_export(run, monkeypatch, error, code):
 def test_copied_rows_draw_a_warning_about_the_scores(fit):
     facts = fit(pd.concat([TABLE, TABLE[:10]]), "--target", "y", *QUICK)
     assert ["10 of 50 rows repeat" in warning for warning in facts["warnings"]] == [True]
-    assert facts["hyperparameter_rows"] == 40
+    assert facts["hyperparameter_rows"] == 40 and facts["scoring"]["rows"] == 50
 
 
 def test_a_table_without_rows_gets_a_header_without_rows(fit, run):

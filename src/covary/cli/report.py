@@ -75,14 +75,15 @@ def _learned(facts: Facts, target: Facts) -> list[str]:
     method, kernel, suspects = target["method"], target["kernel"], target["suspect_lines"]
     if (learned := target["hyperparameter_rows"]) < (fitted := facts["rows"]["fitted"]):
         method += f" (hyperparameters from {learned:,} of the {fitted:,} rows)"
-    if kernel != "categories" and any(each["role"] == "input" and "categories" in each for each in facts["columns"]):
+    if "categories" not in kernel and any(
+        each["role"] == "input" and "categories" in each for each in facts["columns"]
+    ):
         kernel += " (times a factor for the categories)"
     lines = {
         "Method": method,
         "Kernel": kernel,
         "Seasons": ", ".join(f"{season['text']} in {season['column']}" for season in target["seasons"]),
         "Range": reach(target["range_km"]) if target["range_km"] else "",
-        "Warp": target["warp"],
         "Classes": ", ".join(map(str, target.get("classes", ()))),
         "Noise": f"{target['noise_std']:.4g} (standard deviation)" if "noise_std" in target else "",
         "Suspect": f"{at_lines(suspects)}: far from the rest, and given little or no weight" if suspects else "",

@@ -77,14 +77,16 @@ def evaluate(model: Any, data: Selection, options: dict[str, Any], stage: Callab
                 found.append(_results(learn(data, train, options | {"quick": True}), data, test, model.classes))
     scored, targets = np.concatenate([test for _, test in parts]), []
     for name, summary, results in zip(data.y, model.summaries, zip(*found, strict=True), strict=True):
+        suspects = np.flatnonzero(~data.held_out)[list(summary.suspects)]
         if data.classifies:
             baseline: tuple[str, Any] = commonest_class(data, model.classes, parts)
         else:
             periods = [period for column, period in summary.periods if column == data.time]
+            clean = [Split(train[~np.isin(train, suspects)], test) for train, test in parts]  # or it is easily beaten
             baseline = best_naive(
-                data, data.y[name].to_numpy(), parts, periods if data.time and kind != FOLDS else None
+                data, data.y[name].to_numpy(), clean, periods if data.time and kind != FOLDS else None
             )
-        trusted = ~np.isin(scored, np.flatnonzero(~data.held_out)[list(summary.suspects)])
+        trusted = ~np.isin(scored, suspects)
         targets.append(Assessment(joined(results), *baseline, trusted | ~trusted.any()))
     return Evaluation(kind, parts, targets)
 

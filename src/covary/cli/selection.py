@@ -22,13 +22,13 @@ class Request(NamedTuple):
     """The flags, with columns as the user spelled them."""
 
     targets: Sequence[str]
-    features: Sequence[str]
-    ignore: Sequence[str]
-    categories: Sequence[str]
-    classify: bool
-    time: str | None
-    holdout: float
-    seed: int
+    features: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    categories: Sequence[str] = ()
+    classify: bool = False
+    time: str | None = None
+    holdout: float = 0.0
+    seed: int = 0
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from covary.cli.plots.view import View
 from covary.cli.series import as_dates, as_numbers, is_even, series_codes
 
 MOST_CURVES = 6
-_FEWEST_STEPS, _MOST_STEPS = 8, 12_000
+_FEWEST_STEPS, _MOST_STEPS, _MOST_DOTS = 8, 12_000, 1000
 _FORECAST, _MARGIN = 0.15, 0.015  # of the record's length
 _STEPS_A_SEASON, _CROWDED = 24, 25
 
@@ -66,12 +66,15 @@ def curves(figure: SubFigure, view: View) -> float:
     axes.set_xlabel(label(name))
     if data.time and (count := series_codes(data.x, data.keys).max() + 1) > len(groups):
         figure.axes[0].set_title(f"{len(groups)} of {count:,} series", loc="right")
-    legend(figure, entries, columns=5)
+    legend(figure, entries, columns=6 if data.time else 4)
     return {1: 3.0, 2: 4.4}.get(len(panels), 0.6 + 1.5 * len(panels))
 
 
 def terms(figure: SubFigure, view: View) -> float:
-    """The trend over the record, and each season over its last two periods, with 95% bands."""
+    """The trend over the record, and each season over its last two periods, with the rows less all the others.
+
+    They have no bands, since a constant can move between them, and each band would show mostly that.
+    """
     data, name, groups = view.data, _axis(view), _groups(view)
     first, last, end = data.x[name].min(), data.x[name].max(), data.x[name][~data.held_out].max()
     found = [term for term in view.terms({name: [end]}) if "season" in term]  # in the order of the periods
@@ -81,10 +84,12 @@ def terms(figure: SubFigure, view: View) -> float:
         at = _steps(
             view, first if period is None else max(first, end - 2 * period), last if period is None else end, 300
         )
-        for (level, _), color in zip(groups, COLORS, strict=False):
-            mean, std = view.terms({name: at} | level)[term]
-            axes.fill_between(at, mean - 1.96 * std, mean + 1.96 * std, color=color, alpha=0.2, linewidth=0)
-            axes.plot(at, mean, color=color, linewidth=1.2, label=f" {_named(level)}")
+        for (level, rows), color in zip(groups, COLORS, strict=False):
+            own = data.x[rows & data.x[name].between(at[0], at[-1]) & ~view.suspect]
+            if len(own := own.iloc[:: 1 + len(own) // _MOST_DOTS]):
+                others = sum(mean for other, mean in view.terms(own).items() if other not in (term, "short term"))
+                axes.scatter(own[name], view.y[own.index] - others, color=color, alpha=0.35, **dots(4 * len(own)))
+            axes.plot(at, view.terms({name: at} | level)[term], color=color, linewidth=1.2, label=f" {_named(level)}")
         axes.set(title=term.capitalize(), xlabel=label(name), xlim=at[[0, -1]])
         time_ticks(axes, data.kinds[name], most=12 // len(grid))
     grid[0].set_ylabel(label(view.y.name, 25))
@@ -174,7 +179,7 @@ def _bands(
         band = axes.fill_between(at, lower, upper, color=color, linewidth=0)
         band.set(alpha=0.2 / len(groups) ** 0.6, rasterized=len(at) > 3000)
         (line,) = axes.plot(at, mean, color=color, linewidth=1.2 if len(at) <= 600 else 0.6, zorder=3)
-        suspect = rows & np.isin(data.lines, view.facts["suspect_lines"])
+        suspect = rows & view.suspect
         seen, held_out = rows & ~data.held_out & ~suspect, rows & data.held_out
         points = axes.scatter(x[seen], view.y[seen], color=color if len(groups) > 1 else INK, **marker)
         if len(groups) > 1:

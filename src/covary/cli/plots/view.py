@@ -34,6 +34,10 @@ class View:
         return self.data.y.iloc[:, self.index]
 
     @property
+    def suspect(self) -> np.ndarray:
+        return np.isin(self.data.lines, self.facts["suspect_lines"])
+
+    @property
     def title(self) -> str:
         facts, baseline = self.facts, self.facts["baseline"]
         scores = scored(facts, "rmse", "coverage_95", "accuracy", "log_loss")
@@ -84,7 +88,7 @@ class View:
             ends.append(mixture.combiner.probabilities(known)[:, 1].cpu().numpy())
         return ends
 
-    def terms(self, inputs: Inputs) -> dict[str, list[np.ndarray]]:
-        """The mean and the standard deviation of the trend, of each season, and of any other named term."""
+    def terms(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """The mean of the trend, of each season, and of any other named term."""
         found = self.model.terms(self._encoded(inputs))[self.index]
-        return {name: [part.cpu().numpy() for part in parts] for name, parts in found.items()}
+        return {name: mean.cpu().numpy() for name, (mean, _) in found.items()}
