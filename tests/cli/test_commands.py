@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from support.model_files import gp_of
 
 import covary
 from covary.cli import main
@@ -162,17 +163,35 @@ def test_a_panel_is_scored_by_forecasts_and_continued_by_series(fit, run):
     assert "future of 'price'" in run("predict", "t.covary", "--horizon", "2", code=1).err
 
 
+def test_a_year_and_a_month_are_one_axis_in_fit_and_predict(fit, run):
+    frame = pd.DataFrame({"year": 2001 + np.arange(40) // 12, "month": 1 + np.arange(40) % 12, "y": TABLE.y})
+    facts = fit(frame, "-t", "y", "--holdout", "0.1", *QUICK)
+    assert facts["time"] == "date" and facts["holdout"] == {"kind": "latest", "from": "2004-01-01"}
+    ahead = read(run("predict", "t.covary", "--horizon", "4").out)
+    np.testing.assert_allclose(ahead["mean"], read(run("predict", "t.covary", "t.csv").out)["mean"][36:])
+    assert fit(frame, "-t", "y", "--holdout", "0.1", "--number", "year", *QUICK)["holdout"] == {"kind": "random"}
+
+
 def test_a_map_and_its_grid_run_across_180_degrees(fit, run, searchable):
     frame = pd.DataFrame({"lat": B - 20, "lon": (358.5 + A) % 360 - 180, "y": np.sin(2 * A) + np.sin(2 * B) + NOISE})
     facts = fit(frame, "-t", "y", "--holdout", "0.2", "--plot", "p.svg")
-    assert all(50 < km < 1500 for km in facts["range_km"].values())
+    assert facts["range_km"].keys() == {"north_south", "east_west"}
     assert {"179°E", "180°", "179°W", "19°S"} <= words("p.svg")
     grid = read(run("predict", "t.covary", "--grid", "4").out)
     assert len(grid) == 16 and grid.lon.abs().between(178.5, 180).all() and grid.lat.between(-20, -17).all()
     assert "time axis" in run("predict", "t.covary", "--horizon", "2", code=1).err
 
 
-def test_a_file_of_the_first_version_is_continued(run):
+def test_the_range_is_where_the_correlation_falls_to_a_twentieth(fit):
+    frame = pd.DataFrame({"lat": B + 58, "lon": A, "y": np.sin(2 * A) * np.sin(2 * B) + NOISE})
+    found, gp = fit(frame, "-t", "y", "--holdout", "0.1", *QUICK)["range_km"], gp_of(covary.load("t.covary"))
+    (rbf,) = (part for part in gp.kernel.modules() if isinstance(part, covary.kernels.RBFKernel))
+    degrees = (rbf.lengthscale[0] * gp.data.scale).numpy() * np.sqrt(2 * np.log(20))
+    np.testing.assert_allclose([*found.values()], degrees * 111.2 * [1, np.cos(np.radians(59.5))], rtol=0.06)
+
+
+@pytest.mark.slow
+def test_a_file_of_the_first_version_covers_a_grid(run):
     printed = run("predict", str(Path(__file__).parents[1] / "stored/version1_series.covary"), "--grid", "3")
     assert read(printed.out).eval("lower < mean < upper").all()
 
@@ -194,7 +213,19 @@ def test_a_random_holdout_follows_the_seed(fit):
 
 
 def test_several_targets_are_predicted_by_name_and_exported(fit, run, searchable):
-    facts = fit(TABLE.assign(z=A * B + NOISE), "-t", "y", "-t", "z", "--plot", "p.svg", "--export", "m.pt", *QUICK)
+    facts = fit(
+        TABLE.assign(z=A * B + NOISE),
+        "-t",
+        "y",
+        "-t",
+        "z",
+        "--plot",
+        "p.svg",
+        "--export",
+        "m.pt",
+        "--holdout=0.1",
+        *QUICK,
+    )
     assert [target["target"] for target in facts["targets"]] == ["y", "z"] and "Standard deviation" in words("p.svg")
     Path("new.csv").write_text("note,B,a\nfirst,2.50,1\nsecond,,1\nthird,0.5,2\n")
     assert not run("predict", "t.covary", "new.csv", "-o", "out.csv").out
@@ -322,7 +353,7 @@ def test_a_table_without_rows_gets_a_header_without_rows(fit, run):
 
 @pytest.mark.parametrize("method", ["dense", "vecchia", "variational"])
 def test_a_rank_is_honoured_or_refused(fit, run, method):
-    fit(TABLE[:16], "--target", "y", "--method", method, *QUICK)
+    fit(TABLE[:16], "--target", "y", "--method", method, "--holdout", "0.1", *QUICK)
     printed = run("export", "t.covary", "m.pt", "--rank", "2", code=0 if method == "dense" else 1)
     assert "overstates" in printed.out if method == "dense" else method in printed.err and not Path("m.pt").exists()
 
@@ -332,8 +363,11 @@ def test_a_number_that_restates_the_date_does_not_hide_the_series(fit):
     frame = pd.DataFrame({"day": dates, "year": (2001 + np.arange(40) / 12).round(3), "y": TABLE.y})
     facts = fit(frame, "-t", "y", "--holdout", "0.1", *QUICK)
     assert facts["holdout"]["kind"] == "latest" and "same as day" in facts["columns"][1]["reason"]
-    assert list(fit(frame, "-t", "y", "--features", "day,year", *QUICK)["relevance"]) == ["day", "year"]
-    assert list(fit(frame.assign(year=A.cumsum()), "-t", "y", *QUICK)["relevance"]) == ["day", "year"]
+    assert list(fit(frame, "-t", "y", "--features", "day,year", "--holdout=0.1", *QUICK)["relevance"]) == [
+        "day",
+        "year",
+    ]
+    assert list(fit(frame.assign(year=A.cumsum()), "-t", "y", "--holdout=0.1", *QUICK)["relevance"]) == ["day", "year"]
 
 
 @pytest.mark.parametrize("names, header, cause", [(["t", "T"], "t,u", "both 't' and 'T'"), (["a", "2"], "a,b", "'2'")])

@@ -18,6 +18,7 @@ from PIL import Image
 
 import covary
 from covary._runtime.files import MODEL, atomic_write
+from covary.automatic import model_file
 from covary.cli import fitting, main, predicting
 from covary.errors import CheckpointError
 from covary.models import SaasGP
@@ -106,8 +107,9 @@ def no_work(monkeypatch):
     def started(*arguments, **options):
         pytest.fail("The work started.")
 
-    estimator = covary.load("m.covary")
+    estimator, fitted = covary.load("m.covary"), model_file.read("m.covary", torch.device("cpu"))
     monkeypatch.setattr(covary, "load", lambda *arguments, **options: estimator)
+    monkeypatch.setattr(model_file, "read", lambda *arguments: fitted)
     for module, name in ((fitting, "read_table"), (predicting, "stream_table"), (torch.linalg, "cholesky_ex")):
         monkeypatch.setattr(module, name, started)
 

@@ -4,13 +4,14 @@ import warnings
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.offsets import BMonthBegin, BMonthEnd, MonthBegin, MonthEnd
 
 from covary.cli.series import as_dates, as_numbers
 
 DAY, WEEK, YEAR = 86400.0, 7 * 86400.0, 365.2425 * 86400
 _LAST_DATE = 253402300800.0  # the year 10000
 _FULL = 0.8  # of a calendar's times are in a record that follows it, which leaves room for holidays and gaps
-_MONTHLY = (pd.offsets.MonthBegin, pd.offsets.MonthEnd, pd.offsets.BMonthBegin, pd.offsets.BMonthEnd)
+_MONTHLY = {MonthBegin(): 1, MonthEnd(): 1, BMonthBegin(): _FULL, BMonthEnd(): _FULL}  # and the share that must fit
 
 
 def cycles(times: np.ndarray) -> list[float]:
@@ -47,12 +48,12 @@ def _by_month(times: np.ndarray, last: float, count: int) -> np.ndarray | None:
     step, ahead = int(np.quantile(months, 0.5, method="lower")), range(1, count + 1)
     if months.min() < 1:
         return None
-    for offset in _MONTHLY:
-        if np.mean([offset().is_on_offset(date) for date in dates]) >= (_FULL if "B" in offset().name else 1):
+    for offset, share in _MONTHLY.items():
+        if np.mean([offset.is_on_offset(date) for date in dates]) >= share:
             first = end.replace(day=1)
-            return _seconds([offset().rollforward(first + pd.DateOffset(months=step * i)) for i in ahead])
+            return _seconds([offset.rollforward(first + pd.DateOffset(months=step * i)) for i in ahead])
     day = int(dates.day.max() if dates.is_month_end.any() else np.median(dates.day))
-    if np.abs(dates.day - np.minimum(day, dates.days_in_month)).max() > 2 or len(set(dates.weekday)) == 1:
+    if np.abs(dates.day - np.minimum(day, dates.days_in_month)).max() > 2 or len(set(dates.day_of_week)) == 1:
         return None
     return _seconds([end + pd.DateOffset(months=step * i, day=day) for i in ahead])
 

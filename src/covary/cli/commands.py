@@ -121,6 +121,9 @@ def fit(
     features: Annotated[list[str] | None, _flag("--features", "COLS", "Use only these inputs.", _COLUMNS)] = None,
     ignore: Annotated[list[str] | None, _flag("--ignore", "COLS", "Use all inputs but these.", _COLUMNS)] = None,
     category: Annotated[list[str] | None, _flag("--category", "COLS", "Read these as categories.", _COLUMNS)] = None,
+    number: Annotated[
+        list[str] | None, _flag("--number", "COLS", "Read these as numbers, not dates.", _COLUMNS)
+    ] = None,
     classify: Annotated[bool, _flag("--classify", " ", "Read a numeric target as class labels.", _COLUMNS)] = False,
     time: Annotated[
         str | None, _flag("--time", "COL", "The time axis to score along, or none. By default it is found.", _COLUMNS)
@@ -144,7 +147,9 @@ def fit(
     _part("fitting").fit(
         table,
         _part("tables").Reading(separator, decimal, encoding, header, sheet, dayfirst, tuple(na or ())),
-        _part("selection").Request(target, features or [], ignore or [], category or [], classify, time, holdout, seed),
+        _part("selection").Request(
+            target, features or [], ignore or [], category or [], number or [], classify, time, holdout, seed
+        ),
         _part("outputs").Outputs.checked(table, output, plot, export),
         {"kernel": kernel, "method": method.value, "device": device, "random_state": seed},
         as_json,
@@ -163,7 +168,7 @@ def predict(
     latent: Annotated[bool, _flag("--latent", " ", "Predict the function itself, without the noise.")] = False,
     output: Annotated[
         Path | None,
-        _flag("--output -o", "OUT.csv", "A .csv, .tsv, .gz, .xlsx or .parquet file, in place of standard output."),
+        _flag("--output -o", "OUT.csv", "A .csv, .tsv, .csv.gz, .xlsx or .parquet file, in place of standard output."),
     ] = None,
     device: Annotated[str, _flag("--device", "NAME", "Where to predict: cpu (the default), cuda, ...")] = "cpu",
     na: Marks = None,

@@ -48,7 +48,7 @@ def gather(source: str, table: Table, data: Selection, model: Fitted, evaluation
         "task": "classification" if data.classifies else "regression",
         "notes": table.notes,
         "rows": rows | {"incomplete": int(data.x.isna().any(axis=1).sum()), "dropped": data.dropped},
-        "columns": [_column(name, data) for name in table.names],
+        "columns": [_column(name, data) for name in dict.fromkeys([*table.names, *data.kinds])],
         "evaluation": evaluation.kind,
         "scoring": _scoring(data, evaluation),
         "time": data.time,

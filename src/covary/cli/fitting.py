@@ -34,7 +34,8 @@ def fit(source: str, reading: Reading, request: Request, outputs: Outputs, optio
             console.warn(warning)
         with console.relaying():
             model = learn(data, np.flatnonzero(~data.held_out), options)
-        model = replace(model, metadata={"command_line": {"na": list(reading.na), "time": data.time}})
+        recorded = {"na": list(reading.na), "time": data.time, "axis": data.axis and data.axis._asdict()}
+        model = replace(model, metadata={"command_line": recorded})
         model_file.write(model, outputs.model)
         evaluation = evaluate(model, data, options, console.stage)
         facts = gather(source, table, data, model, evaluation)

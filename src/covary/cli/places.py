@@ -1,10 +1,14 @@
 """Latitude and longitude: the stretch that a record covers, and how far a model's correlations reach."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from covary.automatic.inputs import EARTH_RADIUS_KM, globe_of
 from covary.automatic.mixtures import Mixture
+from covary.kernels import AdditiveKernel
 
 _DISTANCES = np.geomspace(1e-3, np.pi * EARTH_RADIUS_KM, 600)
 _CORRELATION = 0.05
@@ -46,7 +50,22 @@ def ranges_km(mixture: Mixture) -> dict[str, float] | None:
         rows[:, axes[0]] = np.degrees(np.arcsin(up.clip(-1, 1)))
         rows[:, axes[1]] = np.degrees(longitude + np.arctan2(east * np.sin(arcs), across))
         features = gp.scaling(mixture.inputs(mixture.x.new_tensor(rows)))
-        prior = gp.kernel(features).to_dense().reshape(-1, len(arcs), len(arcs)).sum(0).cpu().numpy()
-        variogram = ((prior[0, 0] + prior.diagonal()) / 2 - prior[0])[1:]
+        variogram = sum(_variogram(term, features) for term in _summands(gp.kernel))
+        if not np.any(variogram):
+            return None
         found[name] = float(_DISTANCES[np.argmax(variogram >= (1 - _CORRELATION) * variogram.max())])
     return found
+
+
+def _summands(kernel: Any) -> list[Any]:
+    if isinstance(kernel, AdditiveKernel):
+        return [term for part in kernel.kernels for term in _summands(part)]
+    return [kernel]
+
+
+def _variogram(kernel: Any, path: Tensor) -> Any:
+    """From the first point of a path to each other. A linear trend has no range, and counts as zero."""
+    variances = kernel(path, diag=True).reshape(-1, len(path)).sum(0)
+    if not torch.allclose(variances, variances[0], rtol=1e-6, atol=0):
+        return np.zeros(len(path) - 1)
+    return (variances[0] - kernel(path[:1], path[1:]).to_dense().reshape(-1, len(path) - 1).sum(0)).cpu().numpy()

@@ -13,7 +13,7 @@ from covary.automatic import model_file
 from covary.automatic.models import checked_device
 from covary.cli.outputs import refuse_input
 from covary.cli.points import decoded, grid_rows, horizon_rows
-from covary.cli.tables import Reading, Table, TableWriter, stream_table
+from covary.cli.tables import Axis, Reading, Table, TableWriter, read_axis, stream_table
 from covary.cli.terminal import Messages, messages
 from covary.cli.wording import at_lines, counted
 from covary.errors import TableError
@@ -60,6 +60,15 @@ def _recorded(model: Any, key: str) -> Any:
     return own.get(key) if isinstance(own, dict) else None
 
 
+def _axis(model: Any) -> Axis | None:
+    match _recorded(model, "axis"):
+        case {"name": str(name), "forms": dict(forms)} if forms and all(
+            isinstance(form, str) for form in forms.values()
+        ):
+            return Axis(name, forms) if name in [column.name for column in model.columns] else None
+    return None
+
+
 def _made(model: Any, query: Query) -> Pieces:
     x = (
         horizon_rows(model, query.horizon, _recorded(model, "time"))
@@ -79,8 +88,10 @@ def _read(model: Any, source: str, reading: Reading, console: Messages) -> Piece
     if model.classes is not None:
         partial = "The probabilities of {} with a missing input allow for that ({})."
     gaps = {partial: (0, list[int]()), "No prediction for {} where every input is missing ({}).": (0, [])}
-    for table in stream_table(source, reading, [column.name for column in model.columns if model.named]):
-        x = _inputs(model, table, console)
+    axis = _axis(model)
+    expected = [*(column.name for column in model.columns if model.named), *(axis.forms if axis else ())]
+    for table in stream_table(source, reading, list(dict.fromkeys(expected))):
+        x = _inputs(model, table, axis, console)
         yield table.text(), x
         some, every = x.isna().any(axis=1).to_numpy(), x.isna().all(axis=1).to_numpy()
         for (message, (count, lines)), rows in zip(list(gaps.items()), [some & ~every, every], strict=True):
@@ -90,9 +101,10 @@ def _read(model: Any, source: str, reading: Reading, console: Messages) -> Piece
             console.warn(message.format(counted(count, "row"), at_lines(lines, count)))
 
 
-def _inputs(model: Any, table: Table, console: Messages) -> pd.DataFrame:
+def _inputs(model: Any, table: Table, axis: Axis | None, console: Messages) -> pd.DataFrame:
     """The table's columns, typed and ordered as the model's were."""
-    inputs = [column.name for column in model.columns]
+    plain = [column for column in model.columns if axis is None or column.name != axis.name]
+    inputs = [column.name for column in plain]
     try:
         names = _by_name(table, inputs)
     except TableError:
@@ -103,12 +115,14 @@ def _inputs(model: Any, table: Table, console: Messages) -> pd.DataFrame:
             raise TableError(f"The model takes {needed}, and the table has {len(table.names)}.") from None
         names = list(table.names[: len(inputs)])
         console.warn(f"The model's inputs have no names, so they are taken as {', '.join(names)}.")
-    parsed = [table.column(name, column.kind) for name, column in zip(names, model.columns, strict=True)]
-    for warning in chain(*(column.warnings for column in parsed)):
+    parsed = {column.name: table.column(name, column.kind) for name, column in zip(names, plain, strict=True)}
+    if axis:
+        parsed[axis.name] = read_axis(table, axis)
+    for warning in chain(*(column.warnings for column in parsed.values())):
         console.warn(warning)
     for note in table.notes:
         console.terminal.say(note)
-    return pd.concat([column.values for column in parsed], axis=1, keys=inputs)
+    return pd.DataFrame({column.name: parsed[column.name].values for column in model.columns})
 
 
 def _by_name(table: Table, inputs: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from covary.cli.series import FEWEST_TIMES, as_numbers, series_keys, time_axis
-from covary.cli.tables import Table
+from covary.cli.tables import Axis, Table, find_axis, read_axis
 from covary.cli.wording import counted
 from covary.errors import TableError
 
@@ -25,6 +25,7 @@ class Request(NamedTuple):
     features: Sequence[str] = ()
     ignore: Sequence[str] = ()
     categories: Sequence[str] = ()
+    numbers: Sequence[str] = ()
     classify: bool = False
     time: str | None = None
     holdout: float = 0.0
@@ -43,6 +44,8 @@ class Selection:
     """Each row's own position, or that of the row that it is a copy of."""
     time: str | None
     """The input that is the time axis."""
+    axis: Axis | None
+    """The columns that were read as one column of dates."""
     held_out: np.ndarray
     """Whether each kept row is held out."""
     kinds: dict[str, str]
@@ -81,7 +84,19 @@ def select(table: Table, request: Request) -> Selection:
     labeled = _names(table, request.categories) + (targets if request.classify else [])
     left_out = _unwanted(table, targets, features, _names(table, request.ignore))
     inputs = [name for name in table.names if name not in targets and name not in left_out]
-    parsed = {name: table.column(name, "category" if name in labeled else None) for name in targets + inputs}
+    numeric = _names(table, request.numbers)
+    if clash := [name for name in numeric if name in labeled]:
+        raise TableError(f"The column {clash[0]!r} cannot be read both as numbers and as categories.")
+    given: dict[str, Any] = dict.fromkeys(numeric, "number") | dict.fromkeys(labeled, "category")
+    axis = find_axis(table, [name for name in inputs if name not in given])
+    joined = dict.fromkeys(axis.forms, axis.name) if axis else {}
+    left_out |= {part: f"joined into {name}" for part, name in joined.items() if part != name}
+    inputs = list(dict.fromkeys(joined.get(name, name) for name in inputs))
+    features = [joined.get(name, name) for name in features]
+    parsed = {
+        name: read_axis(table, axis) if axis and name == axis.name else table.column(name, given.get(name))
+        for name in targets + inputs
+    }
     kinds: dict[str, str] = {name: column.kind for name, column in parsed.items()}
     _check_targets(targets, kinds)
 
@@ -109,7 +124,9 @@ def select(table: Table, request: Request) -> Selection:
     held_out = _choose_held_out(x, labels, time, originals, request)
     warnings = [warning for name in targets + used for warning in parsed[name].warnings]
     warnings += _data_warnings(y, labels, originals, held_out)
-    return Selection(x, y, table.lines[frame.index], originals, time, held_out, kinds, left_out, dropped, warnings)
+    return Selection(
+        x, y, table.lines[frame.index], originals, time, axis, held_out, kinds, left_out, dropped, warnings
+    )
 
 
 def _names(table: Table, wanted: Sequence[str]) -> list[str]:
@@ -191,7 +208,7 @@ def _time(table: Table, x: pd.DataFrame, kinds: dict[str, str], wanted: str | No
         return time_axis(x, kinds)
     if wanted.lower() == "none" and wanted not in table.names:
         return None
-    name = table.find(wanted)
+    name = wanted if wanted in x else table.find(wanted)
     if name not in x or kinds[name] == "category" or x[name].nunique() < FEWEST_TIMES:
         raise TableError(
             f"--time takes an input with at least {FEWEST_TIMES} numbers or dates, and {name!r} is not one."

@@ -60,7 +60,7 @@ def maps(figure: SubFigure, view: View) -> float:
         paint(left, mean, cmap="viridis", norm=scale)
         if len(x) <= 500:  # or they would cover the map
             left.scatter(x, y, c=observed, cmap="viridis", norm=scale, **ringed)
-        titles = ("Mean", "Standard deviation")
+        titles = ("Mean" + ", other inputs typical" * (len(data.x.columns) > 2), "Standard deviation")
     paint(right, doubt, cmap=_UNCERTAINTY)
     faint = marker | {"s": marker["s"] / 2, "alpha": min(0.3, 5000 / len(x)) if many else 1}
     entries["observed"] = right.scatter(x[~held_out], y[~held_out], color=INK, **faint)
@@ -75,8 +75,8 @@ def maps(figure: SubFigure, view: View) -> float:
     if view.globe:
         left.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _degrees((value + 180) % 360 - 180, "WE")))
         left.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _degrees(value, "SN")))
-        typical = ". The other inputs are at typical values" if len(data.x.columns) > 2 else ""
-        entries[f"Range: {reach(view.facts['range_km'])}{typical}"] = left.scatter([], [], marker="none")
+    if ranges := view.facts["range_km"]:
+        entries[f"Range: {reach(ranges)}"] = left.scatter([], [], marker="none")
     legend(figure, entries, columns=6 if not view.globe else 3)
     return 1.3 + 12 * shape if is_wide else 0.9 + min(2.7 * shape, 5)
 
