@@ -23,7 +23,7 @@ from covary.cli.tables.files import parquet
 from covary.cli.tables.numbers import ANY_NUMBER
 from covary.errors import TableError
 
-Z95 = 1.959963984540054
+_Z95 = 1.959963984540054
 _FORMATS = {"": "csv", ".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".tab": "tsv", ".xlsx": "xlsx"}
 _FORMATS |= {".parquet": "parquet", ".pq": "parquet"}
 _TEXT = pa.large_string()
@@ -71,7 +71,7 @@ def _sheet_cells(column: pa.Array) -> list[Any]:
 def _is_interval(*cells: Any) -> bool:
     """Whether a mean, a deviation and two bounds are a normal 95% interval to the last digits, or are missing."""
     mean, std, lower, upper = (math.nan if cell in ("", None) else float(cell) for cell in cells)
-    return math.isnan(mean) or abs(upper - lower - 2 * Z95 * std) <= 1e-6 * std + 3e-7 * abs(mean)
+    return math.isnan(mean) or abs(upper - lower - 2 * _Z95 * std) <= 1e-6 * std + 3e-7 * abs(mean)
 
 
 class TableWriter:
