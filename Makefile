@@ -10,7 +10,7 @@ demo: $(READY)
 	mkdir -p $(DEMO)
 	$(BIN)/python -c "from statsmodels.datasets import co2; co2.load().data.to_csv('$(DEMO)/co2_weekly.csv', index_label='date')"
 	$(BIN)/python -c "print('date', *(f'2002-{month:02}-01' for month in (1, 4, 7, 10)), sep='\n')" > $(DEMO)/future.csv
-	$(BIN)/covary fit $(DEMO)/co2_weekly.csv --target co2 --holdout 0.1173 -o $(DEMO)/co2_weekly.covary --plot $(DEMO)/co2.png --export $(DEMO)/co2.onnx
+	$(BIN)/covary fit $(DEMO)/co2_weekly.csv --target co2 --holdout 0.1 -o $(DEMO)/co2_weekly.covary --plot $(DEMO)/co2.png --export $(DEMO)/co2.onnx
 	$(BIN)/covary predict $(DEMO)/co2_weekly.covary $(DEMO)/future.csv
 
 # Two workers with one thread each: most tests are too small to use more.

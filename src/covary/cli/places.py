@@ -23,7 +23,7 @@ def unwrapped(longitudes: np.ndarray) -> np.ndarray:
     """The same longitudes, cut at their widest gap, so that neighbors across 180 degrees stay neighbors."""
     ordered = np.unique(longitudes[~np.isnan(longitudes)])
     gaps = np.diff(ordered, prepend=ordered[-1] - 360)
-    if gaps.max() <= max(gaps[0], 30):  # all around the globe, the table's own cut is the familiar one
+    if gaps.max() <= max(gaps[0], 60):  # all around the globe, the table's own cut is the familiar one
         return longitudes
     return np.where(longitudes < ordered[gaps.argmax()], longitudes + 360, longitudes)
 

@@ -89,8 +89,9 @@ def _read(model: Any, source: str, reading: Reading, console: Messages) -> Piece
         partial = "The probabilities of {} with a missing input allow for that ({})."
     gaps = {partial: (0, list[int]()), "No prediction for {} where every input is missing ({}).": (0, [])}
     axis = _axis(model)
-    expected = [*(column.name for column in model.columns if model.named), *(axis.forms if axis else ())]
-    for table in stream_table(source, reading, list(dict.fromkeys(expected))):
+    parts = {axis.name: list(axis.forms)} if axis else {}
+    expected = [part for column in model.columns if model.named for part in parts.get(column.name, [column.name])]
+    for table in stream_table(source, reading, expected):
         x = _inputs(model, table, axis, console)
         yield table.text(), x
         some, every = x.isna().any(axis=1).to_numpy(), x.isna().all(axis=1).to_numpy()

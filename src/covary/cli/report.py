@@ -1,5 +1,7 @@
 """Printing the facts of a fit as text."""
 
+import math
+
 from rich.table import Table as Grid
 
 from covary.cli.facts import Facts
@@ -19,7 +21,7 @@ _SCORES = {
 
 def scored(scores: Facts, *keys: str) -> str:
     """Such as "RMSE 0.41, 95% coverage 94.8%"."""
-    shown = [key for key in keys or _SCORES if key in scores]
+    shown = [key for key in keys or _SCORES if not math.isnan(scores.get(key, math.nan))]
     return ", ".join(f"{_SCORES[key][0]} {scores[key]:{_SCORES[key][1]}}" for key in shown)
 
 

@@ -71,7 +71,7 @@ def curves(figure: SubFigure, view: View) -> float:
 
 
 def terms(figure: SubFigure, view: View) -> float:
-    """The trend over the record, and each season over its last two periods, with the rows less all the others.
+    """The trend over the record, and each season over its last two periods, with what they leave of each row.
 
     They have no bands, since a constant can move between them, and each band would show mostly that.
     """
@@ -87,8 +87,11 @@ def terms(figure: SubFigure, view: View) -> float:
         for (level, rows), color in zip(groups, COLORS, strict=False):
             own = data.x[rows & data.x[name].between(at[0], at[-1]) & ~view.suspect]
             if len(own := own.iloc[:: 1 + len(own) // _MOST_DOTS]):
-                others = sum(mean for other, mean in view.terms(own).items() if other not in (term, "short term"))
-                axes.scatter(own[name], view.y[own.index] - others, color=color, alpha=0.35, **dots(4 * len(own)))
+                misses = view.y[own.index] - sum(
+                    mean for other, mean in view.terms(own).items() if other != "short term"
+                )
+                partial = view.terms({name: own[name]} | level)[term] + misses
+                axes.scatter(own[name], partial, color=color, alpha=0.35, **dots(4 * len(own)))
             axes.plot(at, view.terms({name: at} | level)[term], color=color, linewidth=1.2, label=f" {_named(level)}")
         axes.set(title=term.capitalize(), xlabel=label(name), xlim=at[[0, -1]])
         time_ticks(axes, data.kinds[name], most=12 // len(grid))

@@ -73,6 +73,7 @@ def maps(figure: SubFigure, view: View) -> float:
     left.set(xlabel="" if is_wide else label(names[0]), ylabel=label(names[1]))
     right.set(xlabel=label(names[0]), ylabel=label(names[1]) if is_wide else "")
     if view.globe:
+        left.locator_params(axis="x", steps=[1, 2, 3, 6, 10])  # these divide 180
         left.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _degrees((value + 180) % 360 - 180, "WE")))
         left.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _degrees(value, "SN")))
     if ranges := view.facts["range_km"]:
