@@ -113,10 +113,11 @@ class Softmax(Link):
         least, own = 1 / (len(labels.codes) + 2), labels.codes.unsqueeze(-1)
         grid = torch.cartesian_prod(*[bias.new_tensor([-2, -1, 0, 1, 2])] * 2)  # in standard deviations of the prior
         logs, prior = grid * bias.new_tensor(_LOG_DEVIATIONS), (-grid.square().sum(-1) / 2).log_softmax(0)
-        links = (cls(labels.bias, *each.exp(), least).to(bias.device) for each in logs)
+        links = (cls(labels.bias, slope, caution, least).to(bias.device) for slope, caution in logs.exp())
         scores = prior + torch.stack([link(*cavity).gather(-1, own).log().sum() for link in links])
         gain = scores.logsumexp(0) - labels.counts @ labels.bias
-        return cls(bias, *(scores.softmax(0) @ logs).exp(), torch.sigmoid(_OPTIMISM_NATS - gain).clamp_min(least))
+        slope, caution = (scores.softmax(0) @ logs).exp()
+        return cls(bias, slope, caution, torch.sigmoid(_OPTIMISM_NATS - gain).clamp_min(least))
 
 
 def _of_others(values: Tensor) -> Tensor:
