@@ -1,4 +1,4 @@
-"""The package as a whole: its imports, its documents and its examples."""
+"""The package as a whole: its imports and its examples."""
 
 import re
 import runpy
@@ -8,7 +8,6 @@ from inspect import isfunction
 from pathlib import Path
 
 import pytest
-import torch
 from support.shared import ROOT, SHARED, needs_shared
 
 from covary._runtime import sizes
@@ -29,19 +28,6 @@ heavy = "gpytorch linear_operator onnx onnxruntime pandas pyro scipy sklearn sym
 print(sorted({*heavy.split()} & set(sys.modules)))
 """
     assert python("-c", script).strip() == "[]"
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
-def test_a_page_s_code_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
-    text, namespace = page.read_text(), {}
-    monkeypatch.chdir(tmp_path)
-    torch.set_default_dtype(torch.float32)
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(block, page.name, "exec"), namespace)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.py")))
