@@ -1,53 +1,72 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
 DEMO := build/demo
+# $(call READY,NAME) adds the extra NAME to .venv, so that each target installs only what it runs.
+READY = .venv/.ready-$(1)
+# Two workers with one thread each: most tests are too small to use more.
+PYTEST := -m pytest -q -n 2 --dist worksteal
+CORE_TESTS := tests/kernels
 
-.PHONY: demo test test-slow lint docs bench bench-families gpu-check clean
+.NOTPARALLEL: # the targets share one .venv
+.PHONY: demo test test-slow test-wheel test-lowest test-newest lint docs bench bench-families gpu-check clean
 
 # The holdout is the last five years, 1997 to 2001.
-demo: $(READY)
+demo: $(call READY,demo)
 	mkdir -p $(DEMO)
 	$(BIN)/python -c "from statsmodels.datasets import co2; co2.load().data.to_csv('$(DEMO)/co2_weekly.csv', index_label='date')"
 	$(BIN)/python -c "print('date', *(f'2002-{month:02}-01' for month in (1, 4, 7, 10)), sep='\n')" > $(DEMO)/future.csv
 	$(BIN)/covary fit $(DEMO)/co2_weekly.csv --target co2 --holdout 0.1 -o $(DEMO)/co2_weekly.covary --plot $(DEMO)/co2.png --export $(DEMO)/co2.onnx
 	$(BIN)/covary predict $(DEMO)/co2_weekly.covary $(DEMO)/future.csv
 
-# Two workers with one thread each: most tests are too small to use more.
-test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+test: $(call READY,test)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
-test-slow: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
+test-slow: $(call READY,test)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow
 
-lint: $(READY)
+test-wheel:
+	PYTHON=$(PYTHON) .ci/wheel
+
+# The core tests without constraints.txt: on the lower bounds of pyproject.toml, or on the newest releases.
+# The test tools have no bounds, so they are resolved second.
+test-lowest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-lowest test-newest:
+	$(PYTHON) -m venv --clear build/$@
+	build/$@/bin/python -m pip install --quiet uv
+	build/$@/bin/uv pip compile --quiet --python build/$@ --resolution $(RESOLUTION) --extra all pyproject.toml -o build/$@/versions.txt
+	build/$@/bin/uv pip install --python build/$@ --constraint build/$@/versions.txt --editable ".[test]"
+	OMP_NUM_THREADS=1 build/$@/bin/python $(PYTEST) $(CORE_TESTS)
+
+lint: $(call READY,lint)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # The manual, from build/site/index.html.
-docs: $(READY)
+docs: $(call READY,docs)
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # `make bench DEVICE=cuda` races on a GPU.
-bench: $(READY)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+bench: $(call READY,bench)
 	$(BIN)/python benchmarks/headline.py --device $(or $(DEVICE),cpu)
 
-bench-families: $(READY)
+bench-families: $(call READY,bench)
 	for name in optima estimators latency memory structured ski variational saas paths vecchia state_space bayesian_optimisation switch distributed; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 # The CUDA tests and a short race, whose table goes into docs/performance.md. DEVICE=cpu rehearses it.
-gpu-check: $(READY)
+gpu-check: $(call READY,test)
 	$(BIN)/python benchmarks/gpu_check.py --device $(or $(DEVICE),cuda)
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build docs/tutorials
 
-$(READY): pyproject.toml constraints.txt
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+
+.venv/.ready-%: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 include examples/elsewhere/elsewhere.mk

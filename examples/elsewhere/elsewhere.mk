@@ -37,7 +37,7 @@ elsewhere-browser: $(MODEL)/expected.txt $(OUT)/node/.ready
 	cd $(OUT)/node/node_modules/onnxruntime-web/dist && cp ort.wasm.bundle.min.mjs ort-wasm-simd-threaded.wasm "$(CURDIR)/$(OUT)/site"
 	node $(OUT)/node/check_page.js $(OUT)/site "$$(command -v "$(CHROMIUM)")" $(OUT)/page.png
 
-$(MODEL)/expected.txt: $(HERE)/fit_and_export.py $(shell find src -name '*.py') $(READY)
+$(MODEL)/expected.txt: $(HERE)/fit_and_export.py $(shell find src -name '*.py') $(call READY,elsewhere)
 	$(BIN)/python $< $(MODEL)
 
 $(OUT)/venv/.ready: constraints.txt
@@ -56,7 +56,7 @@ $(OUT)/node/package-lock.json: $(HERE)/package.json $(HERE)/package-lock.json
 	mkdir -p $(@D) && cp $^ $(@D)
 	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
 
-$(OUT)/run_libtorch: $(HERE)/run_libtorch.cpp $(READY)
+$(OUT)/run_libtorch: $(HERE)/run_libtorch.cpp $(call READY,elsewhere)
 	@$(NEED) $(firstword $(CXX)) g++
 	mkdir -p $(@D)
 	$(CXX) -std=c++20 $< -o $@ -isystem "$(TORCH)/include" -isystem "$(TORCH)/include/torch/csrc/api/include" \
