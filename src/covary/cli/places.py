@@ -50,7 +50,7 @@ def ranges_km(mixture: Mixture) -> dict[str, float] | None:
         rows[:, axes[0]] = np.degrees(np.arcsin(up.clip(-1, 1)))
         rows[:, axes[1]] = np.degrees(longitude + np.arctan2(east * np.sin(arcs), across))
         features = gp.scaling(mixture.inputs(mixture.x.new_tensor(rows)))
-        variogram = sum(_variogram(term, features) for term in _summands(gp.kernel))
+        variogram = np.sum([_variogram(term, features) for term in _summands(gp.kernel)], 0)
         if not np.any(variogram):
             return None
         found[name] = float(_DISTANCES[np.argmax(variogram >= (1 - _CORRELATION) * variogram.max())])

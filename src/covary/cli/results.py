@@ -70,11 +70,11 @@ Result = TypeVar("Result", Numbers, Classes)
 
 
 def joined(parts: Sequence[Result]) -> Result:
-    return parts[0]._make(map(np.concatenate, zip(*parts, strict=True)))
+    return type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def only(result: Result, rows: np.ndarray) -> Result:
-    return result._make(field[rows] for field in result)
+    return type(result)(*(field[rows] for field in result))
 
 
 def _log_density(prediction: Prediction, y: Tensor) -> Tensor:
@@ -82,8 +82,9 @@ def _log_density(prediction: Prediction, y: Tensor) -> Tensor:
     terms = []
     for observation, weight, mean, variance, noise in prediction.components:
         assert noise is not None
-        warp, is_heavy = observation.warp, observation.scales is not None
-        scales, shares = (observation.scales, observation.shares) if is_heavy else y.new_ones(2, 1)
+        warp, scales, shares = observation.warp, observation.scales, observation.shares
+        if scales is None or shares is None:
+            scales = shares = y.new_ones(1)
         variances = variance[:, None] + noise[:, None] * scales
         gaps = ((y if warp is None else warp(y)) - observation.level) / observation.spread - mean
         own = (weight * shares).log() - (gaps[:, None].square() / variances + (2 * torch.pi * variances).log()) / 2

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from covary.cli.series import FEWEST_TIMES, as_numbers, series_keys, time_axis
-from covary.cli.tables import Axis, Table, find_axis, read_axis
+from covary.cli.tables import Axis, Kind, Table, find_axis, read_axis
 from covary.cli.wording import counted
 from covary.errors import TableError
 
@@ -48,7 +48,7 @@ class Selection:
     """The columns that were read as one column of dates."""
     held_out: np.ndarray
     """Whether each kept row is held out."""
-    kinds: dict[str, str]
+    kinds: dict[str, Kind]
     """Of every column that was read."""
     left_out: dict[str, str]
     """The reason for each column that is neither an input nor a target."""
@@ -97,7 +97,7 @@ def select(table: Table, request: Request) -> Selection:
         name: read_axis(table, axis) if axis and name == axis.name else table.column(name, given.get(name))
         for name in targets + inputs
     }
-    kinds: dict[str, str] = {name: column.kind for name, column in parsed.items()}
+    kinds = {name: column.kind for name, column in parsed.items()}
     _check_targets(targets, kinds)
 
     dropped: list[dict[str, Any]] = []
@@ -152,7 +152,7 @@ def _unwanted(table: Table, targets: list[str], features: list[str], ignored: li
     return dict.fromkeys(others, "not in --features") | {name: "in --ignore" for name in ignored if name not in targets}
 
 
-def _check_targets(targets: list[str], kinds: dict[str, str]) -> None:
+def _check_targets(targets: list[str], kinds: dict[str, Kind]) -> None:
     for name in targets:
         if kinds[name] == "date":
             raise TableError(f"The target {name!r} holds dates. A target must hold numbers or class labels.")
@@ -203,7 +203,7 @@ def _restates(values: pd.Series, date: pd.Series) -> bool:
     return np.abs(misses).max() < min(np.median(steps) / 2, steps.sum() / 500)
 
 
-def _time(table: Table, x: pd.DataFrame, kinds: dict[str, str], wanted: str | None) -> str | None:
+def _time(table: Table, x: pd.DataFrame, kinds: dict[str, Kind], wanted: str | None) -> str | None:
     if wanted is None:
         return time_axis(x, kinds)
     if wanted.lower() == "none" and wanted not in table.names:

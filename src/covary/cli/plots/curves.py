@@ -207,7 +207,7 @@ def _marked(axes: Axes, x: pd.Series, y: pd.Series, others: np.ndarray) -> Any:
     for at, value in list(zip(x, y, strict=True))[:10]:
         if not low <= value <= high:
             axes.annotate(f"{value:.4g}", (at, np.clip(value, low, high)), (5, -2), textcoords="offset points", size=6)
-    return axes.scatter(x, y.clip(low, high), 20, COLORS[3], "x", linewidths=1, zorder=5)
+    return axes.scatter(x, y.clip(low, high), s=20, color=COLORS[3], marker="x", linewidths=1, zorder=5)
 
 
 def _probabilities(axes: Axes, view: View, grid: np.ndarray, shown: pd.Series) -> dict[str, Any]:

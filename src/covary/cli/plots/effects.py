@@ -1,5 +1,7 @@
 """Each input's effect: the function along it, with the other inputs at typical values."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
@@ -34,21 +36,25 @@ def effects(figure: SubFigure, view: View) -> float:
     bands = ", and the function's 95% band" if classes is None or is_pair else ""
     figure.suptitle(f"The effect of {which}, with the others at typical values{bands}", x=0.01, ha="left", size=8)
     if classes is not None and not is_pair:
-        legend(figure, dict(zip((label(each, 20) for each in classes), grid[0, 0].lines, strict=False)), columns=5)
+        legend(
+            figure,
+            dict(zip((label(each, 20) for each in classes), grid[0, 0].lines[-len(classes) :], strict=False)),
+            columns=5,
+        )
     return 0.5 + 1.5 * rows
 
 
 def _effect(axes: Axes, view: View, name: str) -> None:
     seen, is_category = view.data.x[name].dropna(), name in view.data.categorical or view.data.x[name].nunique() == 2
     if is_category:
-        values = sorted(seen.value_counts().index[:_MOST_LEVELS])
+        values: Any = sorted(seen.value_counts().index[:_MOST_LEVELS])
         at = np.arange(len(values))
         name_ticks(axes, [label(f"{value:g}" if isinstance(value, float) else value, 12) for value in values], room=20)
         axes.set_xlim(-0.6, len(values) - 0.4)
     else:
         at = values = between(seen.min(), seen.max(), _STEPS)
         rug = seen.sample(min(len(seen), _RUG), random_state=0)
-        axes.scatter(rug, np.full(len(rug), 0.02), 12, INK, "|", linewidths=0.4, transform=axes.get_xaxis_transform())
+        axes.plot(rug, np.full(len(rug), 0.02), "|", color=INK, ms=3.5, mew=0.4, transform=axes.get_xaxis_transform())
         time_ticks(axes, view.data.kinds[name], most=4)
     if not view.data.classifies:
         mean, *ends = view.band({name: values}, latent=True)
@@ -62,5 +68,5 @@ def _effect(axes: Axes, view: View, name: str) -> None:
         axes.plot(at, line, "o" if is_category else "-", color=color, linewidth=1.2, markersize=3)
     if ends:
         shade = axes.vlines if is_category else axes.fill_between
-        shade(at, *ends, color=BLUE, alpha=0.2, linewidth=5 * is_category)
+        shade(at, ends[0], ends[1], color=BLUE, alpha=0.2, linewidth=5 * is_category)
     axes.set_xlabel(label(name, 24))

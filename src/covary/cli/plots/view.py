@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from covary.cli.results import INTERVAL
 from covary.cli.scoring import Assessment
 from covary.cli.selection import Selection
 
-Inputs = dict[str, Any] | pd.DataFrame
+Inputs: TypeAlias = dict[str, Any] | pd.DataFrame
 """Values for some of the inputs. The others are typical."""
 
 
