@@ -22,6 +22,26 @@ def test_a_mean_of_a_billion_keeps_its_digits():
     assert model(torch.full((1, 2), 1e4)).mean.item() == pytest.approx(level, abs=2)
 
 
+@pytest.mark.parametrize(
+    ("kind", "inputs"), [(Exact, torch.float64), (Exact, torch.float32), (Variational, torch.float64)]
+)
+def test_a_new_model_of_float64_data_loads_every_digit_of_a_fit(kind, inputs):
+    x, y = data()[0].to(inputs), 1e9 + 31 + data()[1].double()
+    with default_dtype(torch.float32):
+        fitted, new = (Exact(x, y) if kind is Exact else Variational(x[:6].clone()) for _ in range(2))
+        covary.fit(fitted, *[x, y] * (kind is Variational), max_iterations=2)
+        new.load_state_dict(fitted.state_dict())
+    torch.testing.assert_close(new.eval()(x + 3).mean, fitted(x + 3).mean, rtol=0, atol=1e-5)
+
+
+def test_a_model_of_float32_data_stays_in_float32_when_it_loads_float64():
+    x, y = data()
+    with default_dtype(torch.float32):
+        narrow = Exact(x.float(), y.float())
+        narrow.load_state_dict(Exact(x.double(), y.double()).double().state_dict())
+    assert dtypes(narrow) == {torch.float32}
+
+
 QUICK = ["rbf", "sgpr", "ski", "heteroskedastic", "plain", "Natural", "lmc", "deep_gp"]
 FITTED = [name for name in families.EVERY if name != "gplvm"]
 

@@ -16,7 +16,7 @@ from covary.likelihoods import (
     FixedNoiseMultitaskGaussianLikelihood,
     _GaussianLikelihoodBase,
 )
-from covary.models.base import GP, checked_inputs
+from covary.models.base import GP, checked_inputs, widen_to_load
 from covary.models.exact_gp import ExactGP
 from covary.models.pyro_sites import _PyroMixin
 from covary.models.serving import ExampleData, Serving
@@ -106,6 +106,11 @@ class ApproximateGP(GP, _PyroMixin):
             An exact GP in eval mode, which holds the new observations, and a copy of this model as its prior.
         """
         return self.variational_strategy.get_fantasy_model(inputs, targets, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        points = [getattr(strategy, "inducing_points", None) for strategy in strategies_of(self)]
+        widen_to_load(self, state_dict, prefix, points)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _covary_as_exact(self) -> ExactGP:
         strategy, likelihood = self.variational_strategy, getattr(self, "likelihood", None)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from covary._runtime.capture import capturing
@@ -25,6 +26,25 @@ class GP(Module):
 def draws_of(model: GP) -> Any:
     """How the model holds draws of its hyperparameters, as a `draws.Draws`; None if it holds none."""
     return model._covary_draws
+
+
+def widen_to_load(
+    model: GP, state_dict: Mapping[str, Any], prefix: str, points: Sequence[Any], targets: Any = None
+) -> None:
+    """In a model of float64 data, cast to float64 each tensor that is about to be loaded with float64 values.
+
+    A new model's parameters are float32, and those that `covary.fit` left are not. Loading would round them, which
+    moves a mean near 1e9 by up to 32. A float32 network that gets float32 ``points`` must stay as it is.
+    """
+    takes_float64 = {x.dtype for x in points if isinstance(x, Tensor) and x.is_floating_point()} == {torch.float64}
+    if not takes_float64 and getattr(targets, "dtype", None) != torch.float64:
+        return
+    for path, module in model.named_modules():
+        if takes_float64 or type(module).__module__.startswith("covary."):
+            for name, tensor in (*module.named_parameters(path, False), *module.named_buffers(path, False)):
+                saved = state_dict.get(prefix + name)
+                if tensor.dtype == torch.float32 and isinstance(saved, Tensor) and saved.dtype == torch.float64:
+                    tensor.grad, tensor.data = None, tensor.data.double()
 
 
 def checked_inputs(inputs: Sequence[Tensor], name: str, equally_long: bool = True) -> list[Tensor]:

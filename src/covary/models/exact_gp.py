@@ -31,7 +31,7 @@ from covary.likelihoods import _GaussianLikelihoodBase, _MultitaskGaussianLikeli
 from covary.likelihoods.base import extra_arguments
 from covary.likelihoods.missing import nan_policy
 from covary.models import draws, strategy
-from covary.models.base import GP, checked_inputs
+from covary.models.base import GP, checked_inputs, widen_to_load
 from covary.models.exact_conditioning import (
     ExactConditioning,
     ExactServing,
@@ -350,6 +350,7 @@ class ExactGP(GP):
             destination[f"{prefix}draws"] = draws.described(self._covary_draws)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        widen_to_load(self, state_dict, prefix, self.train_inputs or (), self.train_targets)
         saved = {name: state_dict[prefix + name] for name, _ in self.named_parameters() if prefix + name in state_dict}
         draws.restore(self, state_dict.pop(f"{prefix}draws", None), saved)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
