@@ -121,6 +121,16 @@ def test_onnx_and_its_external_data(tmp_path):
         assert report.size == path.stat().st_size + 6000 * (not note) and note in "".join(report.notes)
 
 
+@pytest.mark.parametrize(
+    ("attribute", "shape", "dtype"), [({"value_ints": [3, 4]}, (2,), "int64"), ({"value_float": 0.5}, (), "float32")]
+)
+def test_an_onnx_constant_of_plain_numbers_has_a_shape_and_a_dtype(tmp_path, attribute, shape, dtype):
+    nodes = [helper.make_node("Constant", [], ["c"], **attribute), helper.make_node("Identity", ["c"], ["y"])]
+    graph = helper.make_graph(nodes, "g", [], [helper.make_empty_tensor_value_info("y")])
+    onnx.save(helper.make_model(graph), tmp_path / "c.onnx")
+    assert [(each.shape, each.dtype) for each in covary.inspect(tmp_path / "c.onnx").constants] == [(shape, dtype)]
+
+
 def test_onnx_names_its_missing_package(tmp_path, monkeypatch):
     path = onnx_file(tmp_path / "net.onnx")
     monkeypatch.setitem(sys.modules, "onnx", None)

@@ -192,7 +192,7 @@ class Member(torch.nn.Module):
         if outputs.quantiles and not has_normal_noise(self.likelihood):
             raise ValueError("quantiles needs a Gaussian likelihood, with or without a warp, or no likelihood.")
         if outputs.covariance and not (is_gaussian(self.likelihood) and calling.mixture_in(self.model) is None):
-            raise ValueError("covariance=True needs a normal prediction: no mixture, and only a Gaussian likelihood.")
+            raise ValueError("covariance=True needs a normal prediction: no mixture, warp or non-Gaussian likelihood.")
         modules = list(self.modules())
         for part in (*calling.gps_in(self.model), *([] if self.likelihood is None else [self.likelihood])):
             require_finite_parameters(part)

@@ -44,7 +44,7 @@ def read_onnx(path: Path) -> tuple[Report, str | None]:
             continue
         name = next(filter(None, node.output), node.name)
         if node.op_type == "Constant":
-            flow.add_constant(known.get(name, Value(name)), moves=True)
+            flow.add_constant(known.get(name, _literal(name, node.attribute[0])), moves=True)
             continue
         stack = {entry.key: entry.value for entry in node.metadata_props}.get("pkg.torch.onnx.stack_trace")
         value = replace(known.get(name, Value(name)), source=recorded(stack or node.doc_string, read=False))
@@ -59,6 +59,17 @@ def read_onnx(path: Path) -> tuple[Report, str | None]:
     opset = next((f", opset {entry.version}" for entry in model.opset_import if entry.domain in ("", "ai.onnx")), "")
     report = replace(flow.report(list(map(described, model.graph.output))), size=size, format=f"ONNX{opset}")
     return report, {entry.key: entry.value for entry in model.metadata_props}.get("covary")
+
+
+def _literal(name: str, attribute: Any) -> Value:
+    """A `Constant` that holds plain numbers, and no tensor."""
+    kinds = {
+        "value_int": ((), "int64"),
+        "value_ints": ((len(attribute.ints),), "int64"),
+        "value_float": ((), "float32"),
+        "value_floats": ((len(attribute.floats),), "float32"),
+    }
+    return Value(name, *kinds.get(attribute.name, ()))
 
 
 def _branches(node: Any) -> list[Any]:
