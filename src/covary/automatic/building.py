@@ -39,6 +39,10 @@ def _weak_prior(mode: float, log_std: float) -> LogNormalPrior:
     return LogNormalPrior(math.log(mode) + log_std**2, log_std)
 
 
+def _width_prior() -> LogNormalPrior:
+    return _weak_prior(2.0, 0.7)
+
+
 def noise_model() -> GaussianLikelihood:
     """A Gaussian likelihood with a weak prior, for standardized targets."""
     return GaussianLikelihood(_weak_prior(0.5, 3.0), GreaterThan(NOISE_FLOOR)).double()
@@ -156,7 +160,7 @@ class KernelBuilder:
             terms.append(shared(kernels.LinearKernel, self.numbers, "variance", 0.2 / count))
         if self.numbers and count > 1:
             terms.append(shared(EffectsKernel, self.numbers, "variance", 0.3 / count).initialize(width=2.0))
-            terms[-1].register_prior("width_prior", _weak_prior(2.0, 0.7), "width")
+            terms[-1].register_prior("width_prior", _width_prior(), "width")
         if self.categories and count > 1:
             terms.append(shared(CategoryEffectsKernel, self.categories, "variance", 0.2 / count))
         return kernels.AdditiveKernel(*terms).to(self.device, torch.float64)
@@ -176,7 +180,7 @@ class KernelBuilder:
                 )
                 new = _part(kind, columns, name, value, log_std).initialize(**{name: value})
                 if isinstance(old, EffectsKernel):
-                    new.initialize(width=old.width.item()).register_prior("width_prior", old.width_prior, "width")
+                    new.initialize(width=old.width.item()).register_prior("width_prior", _width_prior(), "width")
                 kernel.set_submodule(path, new)
         return kernel.to(self.device)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from covary._runtime.entry import entry_point
 from covary.automatic.building import NOISE_FLOOR, unused_columns
+from covary.automatic.censoring import censored
 from covary.automatic.classes import classification
 from covary.automatic.columns import Column, columns_of, encoded
 from covary.automatic.fitted import Classification, Regression
@@ -164,8 +165,11 @@ class _Table:
         for member in sorted(fit.members, key=lambda member: -member.weight):
             own = positions if member.rows is None else positions[member.rows]
             is_all = torch.equal(own, torch.arange(len(rows), device=own.device))
-            observation = member.observation.to(self.x.device)
-            members.append(replace(member, observation=observation, rows=None if is_all else own))
+            member = replace(member, observation=member.observation.to(self.x.device))
+            y = task.y if member.rows is None else task.y[member.rows]
+            if noise is None and fit.support.is_piled(y):
+                member = censored(member, y, fit.support)
+            members.append(replace(member, rows=None if is_all else own))
         # A target may only look wild because an input was filled in.
         is_incomplete, is_suspect = self.x.isnan().any(-1), self.wild.clone()
         is_suspect[positions[[int(row) for row in fit.suspects]]] = True

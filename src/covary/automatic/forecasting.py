@@ -17,7 +17,7 @@ from torch import Tensor
 from covary._runtime import sizes
 from covary.automatic.methods import series_method
 from covary.automatic.models import Data, Scaling, TableGP, mean_and_std
-from covary.automatic.observations import UNBOUNDED, Normal, Support
+from covary.automatic.observations import LARGEST_WARPED, UNBOUNDED, Normal, Support
 from covary.automatic.outliers import wild_rows
 from covary.automatic.recipes import Fit, Member, Task
 from covary.automatic.structural import Estimate, Form, Structure
@@ -33,7 +33,6 @@ _SEARCH_NATS = 3.0  # what a choice must gain if the data suggested it
 _TABLE_NATS = 8.0  # about what the trend's wide priors cost a series that has none
 _COARSE_LENGTHSCALE = 0.05  # of a long series' periodic kernels, which then need at most 25 harmonics
 _SCREENINGS, _WILD_SCORE, _GLARING_SCORE = 3, 3.0, 10.0
-_LARGEST_WARPED = 1e100  # predictions through a warp are capped, so that their squares are finite
 
 
 def forecast(task: Task, axis: TimeAxis, as_table: Callable[[Task], Fit]) -> Fit:
@@ -65,7 +64,9 @@ def _screened(task: Task, column: int) -> Fit:
         is_costly = screening and len(kept) > sizes.AUTO_SERIES_COMPARED_ROWS
         least = _GLARING_SCORE if is_costly else _WILD_SCORE
         fit = _fit_of_rows(task, column, kept)
-        if not len(wild := fit.members[0].rows[_spikes(fit.members[0].gp, column, least)]):
+        rows = fit.members[0].rows
+        assert rows is not None
+        if not len(wild := rows[_spikes(fit.members[0].gp, column, least)]):
             return fit
         kept[wild.cpu()] = False
         del fit  # or the next would have less memory
@@ -123,14 +124,15 @@ def _scales(task: Task) -> Iterator[_Scale]:
 def _warps(task: Task) -> list[Warp | None]:
     """The logarithm, the square root and a linear scale, or the last alone where the others would add nothing."""
     y, least = task.y, task.y.min()
-    if task.data.noise is not None or not 0 <= least < y.max() < _LARGEST_WARPED:  # known noise is in y's units
+    if task.data.noise is not None or not 0 <= least < y.max() < LARGEST_WARPED:  # known noise is in y's units
         return [None]
     if least > 10 * y.std():  # so far from zero, every power is nearly linear
         return [None]
     if least > 0:
         return [Log(), BoxCox(0.5, scale=least).double(), BoxCox(1.0, scale=least).double()]
     shift = y[y > 0].min().maximum(y[y > 0].median() / 10)
-    return [Log(shift.item()), BoxCox(0.5, shift.item(), shift).double(), None]
+    milder: list[Warp | None] = [BoxCox(0.5, shift.item(), shift).double(), None]
+    return milder if _support(y).is_piled(y) else [Log(shift.item()), *milder]  # as in `targets_for`
 
 
 def _support(y: Tensor) -> Support:

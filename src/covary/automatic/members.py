@@ -17,6 +17,7 @@ from covary.automatic.noise import MIN_ROWS, Form, Noise, Residuals, chosen_nois
 from covary.automatic.observations import Normal
 from covary.automatic.recipes import Member
 from covary.automatic.screening import Screening
+from covary.automatic.targets import COMMON_SHARE
 from covary.errors import NotPSDError
 
 SLIGHT = 0.005
@@ -84,7 +85,9 @@ class MemberBuilder:
                 residuals._replace(variance=residuals.variance + rounding),
                 candidate.metric(self.task.columns),
             )
-            self.form = chosen_noise(padded, start, *metric, self.target.max_variance).form
+            # Beside a common value all others would pass for a tail, and would then hardly count toward the mean.
+            has_common = self.data.y.unique(return_counts=True)[1].max() > COMMON_SHARE * len(self.data)
+            self.form = chosen_noise(padded, start, *metric, 0.0 if has_common else self.target.max_variance).form
         return fitted_noise(self.form, residuals, start)
 
     def _with_noise(self, candidate: Candidate, doubt: float) -> tuple[_Noisy, float]:

@@ -59,6 +59,7 @@ class Form:
 
     def bumps(self, features: np.ndarray) -> np.ndarray:
         """``[n, k]``: a Gaussian bump about each center."""
+        assert self.centers is not None and self.rates is not None
         return np.exp(-cdist(features * self.rates, self.centers * self.rates, "sqeuclidean") / 2)
 
 

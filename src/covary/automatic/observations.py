@@ -12,10 +12,11 @@ from covary._runtime.capture import capturing
 from covary._runtime.tensors import constant_like
 
 # The trapezoid rule for a standard normal. Its nodes are closer than Gauss-Hermite's, which matters at a bound.
-_NODES = np.arange(-40, 41) / 4
-_WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
+NODES = np.arange(-40, 41) / 4
+WEIGHTS = np.exp(-(NODES**2) / 2) / np.exp(-(NODES**2) / 2).sum()
 _ORDERS = 16  # of the Hermite polynomials in a covariance
 _LARGEST = 1e150  # its square is finite
+LARGEST_WARPED = 1e100  # of the targets, whose predictions through a warp are capped
 _FAR = 1e9  # from any latent mean
 
 
@@ -29,6 +30,10 @@ class Support(NamedTuple):
     @property
     def is_bounded(self) -> bool:
         return math.isfinite(self.lower) or math.isfinite(self.upper)
+
+    def is_piled(self, y: Tensor) -> bool:
+        """Whether a quarter of the targets ``y [n]`` lie on a bound."""
+        return bool(4 * ((y == self.lower) | (y == self.upper)).sum() >= len(y))
 
     def clipped(self, y: Tensor) -> Tensor:
         """The nearest values within the bounds."""
@@ -139,7 +144,7 @@ class Normal(Observation):
 
     def _at_nodes(self, mean: Tensor, variances: Tensor, support: Support) -> Tensor:
         """y ``[..., m, k, nodes]``."""
-        steps = _deviation(variances).unsqueeze(-1) * constant_like(_NODES.tolist(), mean)
+        steps = _deviation(variances).unsqueeze(-1) * constant_like(NODES.tolist(), mean)
         return support.clipped(self.target(mean[..., None, None] + steps))
 
     def is_linear(self, support: Support) -> bool:
@@ -151,7 +156,7 @@ class Normal(Observation):
         variances, shares = self._components(variance, noise)
         if self.is_linear(support):
             return self.target(mean), (variances * shares).sum(-1) * self.spread.square()
-        values, weights = self._at_nodes(mean, variances, support), constant_like(_WEIGHTS.tolist(), mean)
+        values, weights = self._at_nodes(mean, variances, support), constant_like(WEIGHTS.tolist(), mean)
         average = values @ weights @ shares
         return average, (values - average[..., None, None]).square() @ weights @ shares
 
@@ -169,7 +174,7 @@ class Normal(Observation):
         ratios = deviation.unsqueeze(-1) / _deviation(variances)
         correlation = (covariance / deviation.unsqueeze(-1) / deviation.unsqueeze(-2)).clamp(-1, 1)
         orders = np.arange(1, _ORDERS + 1)
-        rule = special.eval_hermitenorm(orders, _NODES[:, None]) * _WEIGHTS[:, None] / special.factorial(orders) ** 0.5
+        rule = special.eval_hermitenorm(orders, NODES[:, None]) * WEIGHTS[:, None] / special.factorial(orders) ** 0.5
         coefficients = values @ constant_like(rule.ravel().tolist(), mean).reshape(rule.shape)
         damping = (ratios.log().unsqueeze(-1) * constant_like(orders.tolist(), mean)).exp()  # by the noise
         total = torch.zeros_like(covariance)

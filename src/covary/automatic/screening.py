@@ -14,7 +14,7 @@ from covary.automatic.models import Data, mean_and_std
 from covary.automatic.noise import MIN_ROWS, Residuals, chosen_noise
 from covary.automatic.outliers import robust_deviation, wild_rows
 from covary.automatic.recipes import Task
-from covary.automatic.targets import Target, best_target, support_of, targets_for
+from covary.automatic.targets import COMMON_SHARE, Target, best_target, support_of, targets_for
 from covary.errors import NotPSDError
 from covary.linalg import NeighborIndex
 
@@ -22,7 +22,6 @@ _ROUNDS = 4
 _MIN_ERROR = 0.5  # in deviations of the target. Where there is no noise, far smaller errors have huge scores.
 _MIN_WHOLE_ERROR = 6
 _WITNESSES = 3
-_COMMON_SHARE = 0.3
 
 
 class Screening:
@@ -86,8 +85,7 @@ class Screening:
         """All rows; or of a large table those whose targets are far out, among many others that set the standard."""
         y = self.task.y.cpu().numpy()
         values, counts = np.unique(y, return_counts=True)
-        # Beside a value that most rows share, such as zero, every other would look wild.
-        rows = np.flatnonzero(y != values[counts.argmax()] if counts.max() > _COMMON_SHARE * len(y) else y == y)
+        rows = np.flatnonzero(y != values[counts.argmax()] if counts.max() > COMMON_SHARE * len(y) else y == y)
         if len(rows) > sizes.AUTO_DENSE_ROWS:
             far = rows[_is_far(y[rows], 1)]
             rows = np.union1d(far, self.task.random.permutation(rows)[: max(sizes.AUTO_DENSE_ROWS, 20 * len(far))])

@@ -184,7 +184,8 @@ class Structure:
         places = np.split(np.eye(len(space.start)), np.cumsum([*space.sizes.values()])[:-1])
         rows = dict(zip(map(id, space.parameters), places, strict=True))
         blocks = {
-            name: sum(power * rows[id(raw)] for raw, power in prior.factors) for name, prior in self.priors.items()
+            name: np.sum([power * rows[id(raw)] for raw, power in prior.factors], 0)
+            for name, prior in self.priors.items()
         }
         priors = [prior for name, prior in self.priors.items() for _ in blocks[name]]
         center, width = np.log([prior.median for prior in priors]), np.array([prior.log_std for prior in priors])

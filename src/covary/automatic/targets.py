@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from covary.automatic.models import mean_and_std
-from covary.automatic.observations import Support
-from covary.warps import BoxCox, Log, SinhArcsinh, Warp
+from covary.automatic.observations import LARGEST_WARPED, Support
+from covary.warps import BoxCox, Log, Logit, SinhArcsinh, Warp
 
-_POWERS = (0.125, 0.25, 0.375, 0.5, 0.75)
+_POWERS = (0.0, 0.125, 0.25, 0.375, 0.5, 0.75)
 _SKEWS = (-1.2, -0.8, -0.4, 0.4, 0.8, 1.2)
 _POWER_NATS, _SKEW_NATS = 1.0, 4.0  # what a warp must gain. Powers are the usual thing for positive targets.
 _SKEW_NATS_PER_ROW = 0.04  # a skew can gain a little from any misfit, and bends what was linear
 _FAR_DEVIATIONS = 10.0  # a bound at this distance from all targets is never met
 _MIN_DISTINCT = 4  # with fewer values, a warp would gain density by crowding them and explain nothing
 _SMALL_COUNT = 20
+_MIN_PILE = 5  # rows with the same extreme value
+_WHOLES, _NEARLY_WHOLE = (1.0, 100.0), 0.9  # of shares and percentages
+COMMON_SHARE = 0.3  # of the rows. Beside a value that so many have, such as zero, every other would look wild.
 
 
 @dataclass(frozen=True)
@@ -59,27 +62,44 @@ class Target:
 
 
 def support_of(y: Tensor) -> Support:
-    """Targets that are never negative stay so. Whole numbers stay whole, if repeats show that they are no accident."""
+    """Targets keep their sign and any floor or ceiling. Whole numbers stay whole, if repeats show it is no accident."""
     is_whole = bool((y == y.round()).all()) and 1 < len(y.unique()) < len(y) - 2
-    is_positive = 0 <= y.min() < _FAR_DEVIATIONS * mean_and_std(y[:, None])[1] and y.max() > y.min()
-    return Support(0.0 if is_positive else -math.inf, whole=is_whole)
+    is_binary = len(y) >= _MIN_PILE and y.unique().tolist() == [0, 1]
+    return Support(_floor(y), 1.0 if is_binary else 0.0 - _floor(-y), is_whole)
+
+
+def _is_positive(y: Tensor) -> bool:
+    return bool(0 <= y.min() < _FAR_DEVIATIONS * mean_and_std(y[:, None])[1] and y.max() > y.min())
+
+
+def _floor(y: Tensor) -> float:
+    """The least target if rows pile up on it, as on a detection limit. Otherwise zero, or none."""
+    values, counts = y.unique(return_counts=True)
+    if len(values) >= _MIN_DISTINCT and counts[0] >= _MIN_PILE and counts[0] > 3 * counts[1:_MIN_DISTINCT].max():
+        return values[0].item()
+    return 0.0 if _is_positive(y) else -math.inf
 
 
 def targets_for(y: Tensor, rows: int) -> dict[Target, float]:
     """The scales on which ``y [n]`` might be normal, with their log priors for a choice on so many ``rows``."""
     plain = Target.of(y)
     found = {plain: 0.0}
-    if len(y.unique()) < _MIN_DISTINCT:
+    if len(y.unique()) < _MIN_DISTINCT or y.abs().max() > LARGEST_WARPED:
         return found
     for skew in _SKEWS:
-        warp = SinhArcsinh(y.median(), y.new_tensor(plain.spread)).double().initialize(skew=skew, tail=1.0)
-        found[Target.of(y, warp)] = -_SKEW_NATS - _SKEW_NATS_PER_ROW * rows
-    if (support := support_of(y)).lower == 0:
+        skewed = SinhArcsinh(y.median(), y.new_tensor(plain.spread)).double().initialize(skew=skew, tail=1.0)
+        found[Target.of(y, skewed)] = -_SKEW_NATS - _SKEW_NATS_PER_ROW * rows
+    for whole in _WHOLES:
+        if y.min() > 0 and _NEARLY_WHOLE * whole < y.max() < whole:
+            found[Target.of(y, Logit(0.0, whole))] = -_SKEW_NATS - _SKEW_NATS_PER_ROW * rows
+    if _is_positive(y):
         positive = y[y > 0]
-        is_count = support.whole and positive.median() < _SMALL_COUNT
+        is_count = (support := support_of(y)).whole and positive.median() < _SMALL_COUNT
         shift = 0.0 if y.min() > 0 else 1.0 if is_count else positive.kthvalue(1 + len(positive) // 4).values.item()
         scale = (y + shift).log().mean().exp()
-        for warp in Log(shift), *(BoxCox(None, shift, scale).double().initialize(power=power) for power in _POWERS):
+        # A logarithm gains density from a pile at zero, whatever the other rows are like, and gives them a huge tail.
+        for power in _POWERS[_POWERS.index(0.5) if support.is_piled(y) else 0 :]:
+            warp = BoxCox(None, shift, scale).double().initialize(power=power) if power else Log(shift)
             found[Target.of(y, warp)] = -_POWER_NATS
     return found
 

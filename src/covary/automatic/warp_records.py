@@ -19,6 +19,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "log": _Kind(warps.Log, ("shift",)),
+    "logit": _Kind(warps.Logit, ("lower", "upper")),
     "arcsinh": _Kind(warps.Arcsinh, ("scale",)),
     "box_cox": _Kind(warps.BoxCox, ("shift", "scale"), ("power",)),
     "sinh_arcsinh": _Kind(warps.SinhArcsinh, ("center", "scale"), ("skew", "tail")),

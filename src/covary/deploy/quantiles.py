@@ -75,8 +75,11 @@ def inverted(
     def log_odds(share: Tensor) -> Tensor:
         return (share.clamp_min(1e-30) / (1 - share).clamp_min(1e-16)).log()
 
-    wanted, ends = log_odds(levels), (torch.asinh((end - center) / unit) for end in (low, high))
-    return value((_root_by_sections if capturing() else _root)(lambda u: log_odds(cdf(value(u))) - wanted, *ends))
+    wanted, ends = log_odds(levels), [torch.asinh((end - center) / unit) for end in (low, high)]
+    root = (_root_by_sections if capturing() else _root)(lambda u: log_odds(cdf(value(u))) - wanted, *ends)
+    # An end may be a bound on which targets lie, and an interval that misses it by a rounding error misses them all.
+    margin = 8 * torch.finfo(root.dtype).eps * (ends[0].abs() + ends[1].abs())
+    return torch.where(root <= ends[0] + margin, low, torch.where(root >= ends[1] - margin, high, value(root)))
 
 
 def _root(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
