@@ -186,6 +186,15 @@ def test_the_report_says_why_it_stopped_and_a_bar_shows_only_on_a_terminal(monke
     assert not report.converged and "max_iterations=2" in str(report)
 
 
+def test_an_objective_that_would_train_other_parameters_is_refused():
+    model, other, kind = Exact(*wave()), Exact(*wave()), covary.mlls.LeaveOneOutPseudoLikelihood
+    for parts in [(other.likelihood, other), (model.likelihood, other), (other.likelihood, model)]:
+        with pytest.raises(ValueError, match="built for another model or likelihood"):
+            covary.fit(model, objective=kind(*parts))
+    with pytest.raises(TypeError, match="objective must be an instance"):
+        covary.fit(model, objective=kind)
+
+
 @pytest.mark.parametrize("ceiling", [math.inf, 0.5])
 def test_the_optimiser_agrees_with_scipy_on_rosenbrock(ceiling):
     def function(point):

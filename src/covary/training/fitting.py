@@ -56,6 +56,8 @@ from covary.training.stochastic.families import (
 from covary.training.stochastic.trainer import NO_DATA, Trainer
 from covary.training.undo import Undo
 
+_FOREIGN_OBJECTIVE = "The objective was built for another model or likelihood than fit was given."
+
 
 @dataclass(frozen=True)
 class FitReport:
@@ -160,6 +162,10 @@ def fit(
         >>> round(model(x.new_tensor([1.57])).mean.item(), 1)  # the peak of the sine
         1.0
     """
+    if not isinstance(objective, torch.nn.Module | None):
+        raise TypeError(
+            f"objective must be an instance, such as ExactMarginalLogLikelihood(likelihood, model), not {objective!r}."
+        )
     with joined(model) if distributed else nullcontext(), _undone_if_refused(checkpoint, model, likelihood, objective):
         if processes.rank_and_size()[1] > 1:
             require_same_on_all_ranks("their options", {"whether to checkpoint": checkpoint is not None})
@@ -345,7 +351,12 @@ def _exact_objective(model: ExactGP, given: MarginalLogLikelihood | None, with_d
         raise TypeError("An exact GP holds its data and likelihood: call fit(model). To change data, set_train_data.")
     if not has_data(model):
         raise ValueError("The model has no training data to fit. Call set_train_data first.")
-    return evidence_of(model) if given is None else given
+    if given is None:
+        return evidence_of(model)
+    # The search moves the objective's parameters, and would leave the model's as they are.
+    if model not in given.modules() or getattr(given, "likelihood", model.likelihood) is not model.likelihood:
+        raise ValueError(_FOREIGN_OBJECTIVE)
+    return given
 
 
 def _variational_objective(
@@ -357,7 +368,7 @@ def _variational_objective(
 ) -> MarginalLogLikelihood:
     if given is not None:
         if given.model is not gp or likelihood not in (None, given.likelihood):
-            raise ValueError("The objective was built for another model or likelihood than fit was given.")
+            raise ValueError(_FOREIGN_OBJECTIVE)
         if isinstance(gp, DeepGP) and isinstance(given, VariationalELBO | PredictiveLogLikelihood):
             return DeepApproximateMLL(given)  # or the samples would be summed, as a batch is
         return given
