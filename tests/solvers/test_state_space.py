@@ -175,7 +175,7 @@ def test_it_conforms():
         (MaternKernel(), "sees 2 features"),
         (MaternKernel(active_dims=[0]) + MaternKernel(active_dims=[1]), "different features"),
         (kernels.RQKernel(active_dims=[0]), "rational quadratic"),
-        (kernels.LinearKernel(active_dims=[0]) * MaternKernel(active_dims=[0]), "this covariance holds"),
+        (kernels.LinearKernel(active_dims=[0]) * MaternKernel(active_dims=[0]), "holds a kernel .* 'dot product'"),
     ],
 )
 def test_other_covariances_are_refused(kernel, reason):

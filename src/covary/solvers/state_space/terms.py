@@ -104,6 +104,7 @@ def obstacle(covariance: Covariance) -> str | None:
     unknown = next((kernel for kernel in kernels if _name(kernel) not in {"_constant", *_EXACT, *_APPROXIMATED}), None)
     if unknown is not None:
         name = getattr(unknown, "name", None) or _name(unknown).strip("_").replace("_", " ")
+        name = "dot product" if name == "inner" else name
         return f"this covariance holds {f'a kernel of the kind {name!r}' if name else repr(unknown)}"
     timed = _leaves_over_time(covariance)
     if all(_name(kernel) == "_constant" for kernel in kernels):
