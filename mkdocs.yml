@@ -1,10 +1,14 @@
 site_name: covary
 site_dir: build/site
 use_directory_urls: false  # so that the built site opens from a folder
-hooks: [docs/hooks.py]
+hooks: [docs/gallery.py, docs/hooks.py]
 exclude_docs: |
-  hooks.py
+  /*.py
+  matplotlibrc
   __pycache__/
+  *.md5
+  *.pickle
+  mg_execution_times.md
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -13,7 +17,8 @@ validation:
 theme:
   name: material
   font: false  # it would come from the network
-  features: [content.code.copy, navigation.footer]
+  features: [content.code.copy, navigation.footer, navigation.tabs]
+extra_css: [site.css]
 
 markdown_extensions:
   - attr_list
@@ -24,6 +29,18 @@ markdown_extensions:
 
 plugins:
   - search
+  - gallery:
+      examples_dirs: examples/tutorials
+      gallery_dirs: docs/tutorials
+      filename_pattern: "^$"  # docs/gallery.py runs them, each in its own process
+      within_subsection_order: FileNameSortKey
+      capture_repr: []
+      reset_modules: []
+      download_all_examples: false
+      inspect_global_variables: false
+      min_reported_time: 3600  # a build's times are no benchmark
+      remove_config_comments: true
+      show_signature: false
   - autorefs  # links types to the headings that docs/hooks.py writes
   - mkdocstrings:
       handlers:
@@ -44,41 +61,47 @@ plugins:
             show_source: false
 
 nav:
-  - Overview: index.md
-  - getting-started.md
-  - From GPyTorch:
+  - Getting started:
+      - Overview: index.md
+      - getting-started.md
       - migrating.md
-      - converting.md
-  - Tables and the command line:
-      - command-line.md
-      - tables.md
-      - estimators.md
+  - Tutorials: tutorials
+  - Guides:
+      - Regression:
+          - fitting.md
+          - structure.md
+          - warps.md
+          - multitask.md
+      - Large data:
+          - scaling.md
+          - sparse.md
+          - grids.md
+          - devices.md
+      - Other models:
+          - laplace.md
+          - variational.md
+          - deep.md
+          - pyro.md
+          - extending.md
+      - Sampling and optimisation:
+          - paths.md
+          - sampling.md
+          - bayesian-optimisation.md
+      - Tables:
+          - command-line.md
+          - tables.md
+          - estimators.md
+      - Shipping:
+          - deploying.md
+          - embedding.md
+          - converting.md
+          - inspecting.md
+  - Reference:
+      - public-api.md
+      - limits.md
+      - performance.md
       - model-file.md
-  - Models:
-      - fitting.md
-      - scaling.md
-      - devices.md
-      - multitask.md
-      - sparse.md
-      - grids.md
-      - warps.md
-      - structure.md
-      - laplace.md
-      - variational.md
-      - deep.md
-      - sampling.md
-      - paths.md
-      - pyro.md
-  - bayesian-optimisation.md
-  - Shipping:
-      - deploying.md
-      - embedding.md
-      - inspecting.md
-  - performance.md
-  - limits.md
+      - glossary.md
+      - API: []  # docs/hooks.py adds a page for each module
   - Internals:
       - architecture.md
-      - glossary.md
-      - extending.md
-  - API reference:  # docs/hooks.py adds a page for each module
-      - public-api.md

@@ -87,7 +87,8 @@ def _reference(page, handler):
 
 
 def on_config(config):
-    config.nav[-1]["API reference"] += [{page: f"api/{page}.md"} for page in PAGES]
+    (reference,) = (section["Reference"] for section in config.nav if "Reference" in section)
+    reference[-1]["API"] += [{page: f"api/{page}.md"} for page in PAGES]
 
 
 def on_files(files, config):
@@ -99,8 +100,10 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, **context):
-    # The site holds no examples, so it names their paths.
-    return re.sub(r"\[([^\]]*)\]\((?:\.\./)?(examples[^)]*)\)", _path_of_example, markdown)
+    # Links are written for the repository. The site has a page for each tutorial, and names the paths of other files.
+    markdown = re.sub(r"\]\((?:\.\./)?examples/tutorials(/|/README\.md)?\)", "](tutorials/index.md)", markdown)
+    markdown = re.sub(r"\]\((?:\.\./)?examples/(tutorials/\w+)\.py\)", r"](\1.md)", markdown)
+    return re.sub(r"\[([^\]]*)\]\((?:\.\./)*((?:examples|benchmarks|src|tests)\b(?!\.md)[^)]*)\)", _as_path, markdown)
 
 
 def on_page_content(content, **context):
@@ -111,6 +114,6 @@ def on_page_content(content, **context):
     return re.sub(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>', typeset, content, flags=re.DOTALL)
 
 
-def _path_of_example(link):
+def _as_path(link):
     label, path = link.groups()
     return f"`{path}`" if label.strip("`/") in path else f"{label} (`{path}`)"

@@ -1,4 +1,4 @@
-"""The package as a whole: its imports and its examples."""
+"""The package as a whole: its imports, and whole programs that use it."""
 
 import re
 import runpy
@@ -30,10 +30,10 @@ print(sorted({*heavy.split()} & set(sys.modules)))
     assert python("-c", script).strip() == "[]"
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.py")))
-def test_an_example_runs_and_meets_its_own_assertion(name, tmp_path, monkeypatch, float32):
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "tests" / "programs").glob("*.py")))
+def test_a_whole_program_for_each_family_meets_its_own_assertion(name, tmp_path, monkeypatch, float32):
     monkeypatch.chdir(tmp_path)
-    path = ROOT / "examples" / f"{name}.py"
+    path = ROOT / "tests" / "programs" / f"{name}.py"
     assert "\nassert " in path.read_text()
     runpy.run_path(path, run_name="__main__")
 

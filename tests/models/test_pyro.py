@@ -332,7 +332,7 @@ def test_the_vae_s_trace_holds_no_tensor_that_would_stay_on_the_cpu():
 def test_the_vae_trains_under_the_jit_with_cuda_and_float64_as_the_defaults():
     torch.set_default_device("cuda")
     try:
-        found = runpy.run_path(ROOT / "examples/vae_gp_prior.py")
+        found = runpy.run_path(ROOT / "tests/programs/vae_gp_prior.py")
     finally:
         torch.set_default_device(None)
     assert found["error"].is_cuda and found["error"].dtype == torch.float64
