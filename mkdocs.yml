@@ -102,6 +102,8 @@ nav:
       - performance.md
       - model-file.md
       - glossary.md
+      - changelog.md
       - API: []  # docs/hooks.py adds a page for each module
   - Internals:
       - architecture.md
+      - contributing.md

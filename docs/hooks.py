@@ -13,6 +13,7 @@ from mkdocs.structure.files import File
 from covary.compat.paths import ADDED_NAMES, MOVED
 
 ROOT = Path(__file__).parent.parent
+FROM_ROOT = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
 RECORD = (ROOT / "tests" / "surface.txt").read_text()
 MODULES = re.findall(r"^(\S+) is a module$", RECORD, re.MULTILINE)
 ALIASES = dict(re.findall(r"^(\S+) = (\S+)$", RECORD, re.MULTILINE))
@@ -94,13 +95,15 @@ def on_config(config):
 def on_files(files, config):
     handler = config.plugins["mkdocstrings"].get_handler("python")
     pages = {f"api/{page}.md": _reference(page, handler) for page in PAGES}
-    pages["index.md"] = (ROOT / "README.md").read_text().replace("](docs/", "](")
+    pages |= {page: (ROOT / name).read_text().replace("](docs/", "](") for name, page in FROM_ROOT.items()}
     for path, text in pages.items():
         files.append(File.generated(config, path, content=text))
 
 
 def on_page_markdown(markdown, **context):
     # Links are written for the repository. The site has a page for each tutorial, and names the paths of other files.
+    for name, page in FROM_ROOT.items():
+        markdown = re.sub(rf"\]\((?:\.\./)?{re.escape(name)}", f"]({page}", markdown)
     markdown = re.sub(r"\]\((?:\.\./)?examples/tutorials(/|/README\.md)?\)", "](tutorials/index.md)", markdown)
     markdown = re.sub(r"\]\((?:\.\./)?examples/(tutorials/\w+)\.py\)", r"](\1.md)", markdown)
     return re.sub(r"\[([^\]]*)\]\((?:\.\./)*((?:examples|benchmarks|src|tests)\b(?!\.md)[^)]*)\)", _as_path, markdown)
