@@ -17,7 +17,7 @@ validation:
 theme:
   name: material
   font: false  # it would come from the network
-  features: [content.code.copy, navigation.footer, navigation.tabs]
+  features: [content.code.copy, navigation.footer, navigation.tabs, toc.integrate]
 extra_css: [site.css]
 
 markdown_extensions:

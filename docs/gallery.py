@@ -15,9 +15,22 @@ from pathlib import Path
 import matplotlib
 from mkdocs.config import load_config
 from mkdocs.exceptions import PluginError
-from mkdocs.plugins import event_priority
+from mkdocs.plugins import event_priority, get_plugin_logger
 
 ROOT = Path(__file__).parent.parent
+REWRITES = {
+    # A tutorial's links are written for the repository.
+    r"\]\((\w+)\.py\)": r"](\1.md)",
+    r"\]\(\.\./\.\./docs/": "](../",
+    # The plugin assumes a server's directory URLs, and the site opens from a folder.
+    r'(href="\w+)"': r'\1.html"',
+    r' srcset="[^"]*"': "",
+    r"!!! note\s+Click \[here\].*\n.*\n": "",  # it would stand above the title
+    r"Out:\n.*\n\n```\{\.shell": "```{.text",  # what a tutorial prints is no shell code
+    r"(Download [\w ]+): [\w.]+": r"\1",
+}
+
+log = get_plugin_logger("tutorials")
 
 
 @event_priority(100)  # before the plugin looks for results
@@ -26,20 +39,20 @@ def on_pre_build(config):
     for script in sorted(Path(folder).glob("*.py")):
         if re.search(os.environ.get("TUTORIALS", ""), script.name):
             command = [sys.executable, __file__, config.config_file_path, script.name]
-            if subprocess.run(command).returncode:
+            log.info(f"Running {script.name}")
+            if subprocess.run(command, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}).returncode:
                 raise PluginError(f"The tutorial {script} failed.")
 
 
 def on_page_markdown(markdown, page, **context):
     if not page.file.src_uri.startswith("tutorials/"):
         return markdown
-    markdown = re.sub(r"!!! note\s+Click \[here\].*\n.*\n", "", markdown)  # it would stand above the title
-    markdown = re.sub(r'(href="\w+)(\.md|/)?"', r'\1.html"', markdown)  # the index assumes a server's directory URLs
-    return re.sub(r"\]\((\w+)\.py\)", r"](\1.md)", markdown).replace("](../../docs/", "](../")
+    for pattern, replacement in REWRITES.items():
+        markdown = re.sub(pattern, replacement, markdown)
+    return markdown
 
 
 def run_tutorial(config_file, name):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     matplotlib.rc_file(ROOT / "docs" / "matplotlibrc")
     config = load_config(config_file, hooks=[])
     plugin = config.plugins["gallery"]

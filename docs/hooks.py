@@ -112,7 +112,10 @@ def on_page_markdown(markdown, **context):
 def on_page_content(content, **context):
     # Browsers typeset MathML themselves, so the site needs no script from the network.
     def typeset(found):
-        return convert(html.unescape(found[2]).strip(), display="block" if found[1] == "div" else "inline")
+        mathml = convert(html.unescape(found[2]).strip(), display="block" if found[1] == "div" else "inline")
+        # The converter writes \sim as a tilde, and leaves no space between a function's name and its argument.
+        mathml = mathml.replace("<mi>&#x0007E;</mi>", "<mo>&sim;</mo>")
+        return re.sub(r"<m[io]>([A-Za-z]{2,})</m[io]>", r'<mo lspace="0.12em" rspace="0.12em">\1</mo>', mathml)
 
     return re.sub(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>', typeset, content, flags=re.DOTALL)
 
