@@ -13,7 +13,7 @@ from covary._runtime import sizes
 from covary._runtime.overrides import has_custom_call, is_overridden
 from covary.automatic.columns import Column
 from covary.automatic.effects import CategoryEffectsKernel, EffectsKernel
-from covary.automatic.kernel_text import KERNELS, Terms, parse
+from covary.automatic.kernel_text import KERNELS, Terms, as_text, parse
 from covary.automatic.models import CategoriesKernel, Data, Scaling
 from covary.automatic.seasons import Season, seasons
 from covary.constraints import GreaterThan, Interval
@@ -108,6 +108,11 @@ def _skewness(values: np.ndarray) -> float:
     gaps = values / np.abs(values).max()  # cubes of the values themselves could overflow
     gaps -= gaps.mean()
     return float(np.mean(gaps**3) / np.mean(gaps**2) ** 1.5)
+
+
+def smoothness_of(kernel: Kernel) -> str:
+    """The name in `KERNELS` of a default kernel's main term."""
+    return as_text(next(part for part in kernel.modules() if isinstance(part, Stationary)))
 
 
 def with_smoothness(kernel: Kernel, name: str) -> Kernel:

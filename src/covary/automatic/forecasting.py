@@ -194,7 +194,7 @@ class _Series:
         return Fit(members, evidence, len(rows), support=_support(task.y))
 
     def _fitted(self, scale: _Scale, form: Form, rows: Tensor, start: _Candidate | None = None) -> _Candidate:
-        log.info("Learning a trend and %s seasons from %s rows", len(form.seasons), f"{len(rows):,}")
+        log.info("Learning a trend%s from %s rows", " and seasons" * bool(form.seasons), f"{len(rows):,}")
         own = scale.data.rows(rows)  # on the CPU, whose Newton steps are the quicker at this size
         scaling = Scaling(own.center.cpu(), own.scale.cpu())
         data = Data(own.x.cpu(), own.y.cpu(), None if own.noise is None else own.noise.cpu(), scaling)

@@ -45,7 +45,7 @@ class Member:
     """One component of a target's predictive distribution.
 
     Attributes:
-        gp: Gaussian regression on a warped and standardized target, or on the sites of a Laplace approximation.
+        gp: Gaussian regression on a warped and standardized target, or on the sites that stand for labels.
         observation: A `Normal` or a `Link`, which says how the GP's latent function becomes a new observation.
         weight: Its probability, up to a factor that all members share.
         terms: A name for each summand of the kernel, if they have meanings such as ``"trend"``.

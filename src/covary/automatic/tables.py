@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime import sizes
-from covary.automatic.building import KernelBuilder, bent_scaling, with_smoothness
+from covary.automatic.building import KernelBuilder, bent_scaling, smoothness_of, with_smoothness
 from covary.automatic.candidates import DENSE, Candidate, log
 from covary.automatic.members import SLIGHT, MemberBuilder
 from covary.automatic.methods import method_for
@@ -49,7 +49,6 @@ class _Search:
         self.compared = self.few = self._sample(self.distinct, sizes.AUTO_COMPARED_ROWS[self.compared_by.name])
         if len(self.compared) > 2 * sizes.AUTO_FIRST_FIT_ROWS:
             self.few = self._sample(self.compared, sizes.AUTO_FIRST_FIT_ROWS)
-        self.pooled: Candidate | None = None
         self.refits = self.compared_by is not self.method or self.compared is not self.distinct
         self.is_small = not self.refits and len(self.all) <= sizes.AUTO_AVERAGED_ROWS
 
@@ -86,7 +85,7 @@ class _Search:
             starts = [first if self.few is self.compared else self.plain]
         else:
             scaling = bent_scaling(task.data, task.columns)
-            self.pooled = first = screening.first_fit(Candidate(self.build.pooled(), scaling), self.few)
+            first = screening.first_fit(Candidate(self.build.pooled(), scaling), self.few)
             starts = [replace(first, kernel=self.build.unpooled(first.kernel)), self.plain]
             if not self.is_small:
                 starts = [max(starts, key=lambda each: each.fitted(screening.data(self.few)).score)]
@@ -140,14 +139,17 @@ class _Search:
         The evidence then favors the warp that is most precise where the target is small, whatever that costs elsewhere.
         """
         screening, rows = self.screening, self.compared
-        if screening.target.warp is None or self.pooled is None or not self.is_small or warped.noise > SLIGHT:
+        is_searched = not self.is_given and self.method.name == "dense" and self.build.numbers
+        if screening.target.warp is None or not is_searched or not self.is_small or warped.noise > SLIGHT:
             return []
         if (error := screening.error(warped, rows)) > SLIGHT:
             return []
         plain = copy.copy(screening)
         plain.target = Target.of(self.task.y[screening.kept])
-        pooled = self.pooled.fitted(plain.data(self.few))
-        rival = replace(pooled, kernel=self.build.unpooled(pooled.kernel)).fitted(plain.data(rows))
+        # An average gains most from members that err differently, so the kernel is the plain one. It starts from the
+        # slight noise, since the evidence has another optimum at which all fine structure counts as noise.
+        kernel = with_smoothness(self.plain.kernel, smoothness_of(warped.kernel))
+        rival = replace(self.plain, kernel=kernel, likelihood=warped.likelihood).fitted(plain.data(rows))
         if plain.error(rival, rows) > 2 * error:
             return []
         return [replace(MemberBuilder(plain, self.distinct, self.method).member(rival)[0], weight=weight)]
