@@ -163,13 +163,37 @@ def test_a_panel_is_scored_by_forecasts_and_continued_by_series(fit, run):
     assert "future of 'price'" in run("predict", "t.covary", "--horizon", "2", code=1).err
 
 
+def test_a_horizon_knows_numbered_series_and_what_the_calendar_says(fit, run):
+    days = pd.date_range("2024-01-01", periods=20).repeat(2)
+    frame = pd.DataFrame({"day": days, "store": [1, 2] * 20, "weekday": days.day_name(), "y": TABLE.y})
+    assert fit(frame, "-t", "y", "--holdout", "0.1", *QUICK)["series"] == {"count": 2, "keys": ["store"]}
+    printed = run("predict", "t.covary", "--horizon", "2")
+    rows = [
+        [day, store, name] for store in (1, 2) for day, name in [("2024-01-19", "Friday"), ("2024-01-20", "Saturday")]
+    ]
+    assert read(printed.out).iloc[:, :3].to_numpy().tolist() == rows and "without --holdout" in printed.err
+    weeks = pd.date_range("2024-01-01", periods=40, freq="W")
+    fit(pd.DataFrame({"day": weeks, "price": A[weeks.month], "y": TABLE.y}), "-t", "y", "--holdout", "0.1", *QUICK)
+    assert "future of 'price'" in run("predict", "t.covary", "--horizon", "2", code=1).err
+
+
+def test_errors_among_the_held_out_rows_are_named_and_set_no_axis(fit, searchable):
+    frame = pd.DataFrame({"t": np.arange(40), "a": A, "y": (A + NOISE).round(3)})
+    frame.loc[33, "a"], frame.loc[37, "y"] = 70_000, 5000
+    facts = fit(frame, "-t", "y", "--holdout", "0.25", "--plot", "p.svg", *QUICK)
+    assert facts["suspect_lines"] == [35, 39] and facts["rmse"] > 1000 and facts["better_than_baseline"]
+    rest = facts["without_suspects"]
+    assert rest["rows"] == 8 and rest["rmse"] < 0.3 < rest["baseline"]["rmse"] < 2
+    assert {word for word in words("p.svg") if re.fullmatch(r"\d{3,}", word)} == {"5000"}  # beside its cross
+
+
 def test_a_year_and_a_month_are_one_axis_in_fit_and_predict(fit, run):
     frame = pd.DataFrame({"year": 2001 + np.arange(40) // 12, "month": 1 + np.arange(40) % 12, "y": TABLE.y})
     facts = fit(frame, "-t", "y", "--holdout", "0.1", *QUICK)
     assert facts["time"] == "date" and facts["holdout"] == {"kind": "latest", "from": "2004-01-01"}
     ahead = read(run("predict", "t.covary", "--horizon", "4").out)
     np.testing.assert_allclose(ahead["mean"], read(run("predict", "t.covary", "t.csv").out)["mean"][36:])
-    assert fit(frame, "-t", "y", "--holdout", "0.1", "--number", "year", *QUICK)["holdout"] == {"kind": "random"}
+    assert fit(frame, "-t", "y", "--holdout", "0.1", "--number", "year", *QUICK)["time"] == "year"
 
 
 def test_a_map_and_its_grid_run_across_180_degrees(fit, run, searchable):

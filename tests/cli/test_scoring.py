@@ -8,7 +8,7 @@ from scipy import stats
 
 from covary.automatic.observations import UNBOUNDED, Normal
 from covary.automatic.predictions import Component, Prediction
-from covary.cli.baselines import best_naive
+from covary.cli.baselines import naive_rules
 from covary.cli.results import Numbers
 from covary.cli.scoring import Assessment
 from covary.cli.selection import Request, select
@@ -63,9 +63,32 @@ def test_the_last_season_is_each_series_own(selected):
     y = (np.tile(np.arange(12), 10) * np.repeat([1, -3], 60) + NOISE[0, :120] / 10).round(6)
     months = np.tile(pd.date_range("2020", periods=60, freq="MS"), 2)
     data = selected({"month": months, "site": np.repeat(["n", "s"], 60), "y": y}, holdout=0.3)
-    name, result = best_naive(data, y, splits(data, 0)[1], [])
-    assert name == "the last season"
+    result = dict(naive_rules(data, y, splits(data, 0)[1], []))["the last season"]
     np.testing.assert_allclose(result.mean, np.tile(y.reshape(2, 60)[:, 30:42], 2)[:, :18].ravel())
+
+
+@pytest.mark.parametrize("holdout", [0, 0.2])
+def test_a_date_in_the_wrong_century_is_not_the_latest_row(selected, holdout):
+    dates = pd.date_range("2020", periods=50, freq="MS").to_list()
+    dates[20] = pd.Timestamp("2202-09-01")
+    _, parts = splits(selected({"when": dates, "y": NOISE[0, :50]}, holdout), 0)
+    assert parts[-1].test.max() == 49 and not any(20 in test for _, test in parts)
+
+
+@pytest.mark.parametrize("name, times", [("when", pd.date_range("2020", periods=20)), ("week", np.arange(20))])
+def test_numbers_may_name_the_series_of_a_panel(selected, name, times):
+    store = np.repeat([7, 3, 12], 20)
+    columns = {"price": NOISE[0, :60], "open": NOISE[1, :60] > 0, "store": store, "area": store**2}
+    data = selected(columns | {name: np.tile(times, 3), "y": NOISE[2, :60]})
+    assert (data.time, data.keys) == (name, ["store", "area"])
+
+
+def test_one_repeated_date_or_many_sales_a_day_make_no_panel(selected):
+    days = pd.date_range("2020", periods=40)
+    flags = {"holiday": ["no", "yes"] * 20 + ["yes"], "rooms": np.arange(41) % 2}
+    assert not selected({"when": [*days, days[0]], "y": NOISE[0, :41]} | flags).keys
+    sales = {"when": days.repeat(10), "rooms": (NOISE[1, :400] > 0) + 1, "area": NOISE[2, :400]}
+    assert not selected(sales | {"y": NOISE[0, :400]}).keys
 
 
 def test_the_density_is_that_of_the_mixture_in_the_target_s_units():
@@ -83,5 +106,5 @@ def test_the_density_is_that_of_the_mixture_in_the_target_s_units():
 def test_the_verdicts(known, std, is_better, miss):
     signal, noise = NOISE[:2, :200]
     model, baseline = (Numbers.normal(signal + noise, share * signal, np.full(200, std)) for share in (known, 0))
-    result = Assessment(model, "the mean", baseline, np.ones(200, bool))
+    result = Assessment(model, "the mean", baseline, np.ones(200, bool), np.zeros(200, bool))
     assert (result.is_better, result.intervals_miss) == (is_better, miss)

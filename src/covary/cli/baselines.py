@@ -18,18 +18,17 @@ def commonest_class(data: Selection, classes: np.ndarray, splits: Sequence[Split
     return "the commonest class", joined(parts)
 
 
-def best_naive(
+def naive_rules(
     data: Selection, y: np.ndarray, splits: Sequence[Split], periods: Sequence[float] | None
-) -> tuple[str, Numbers]:
-    """The rule with the least error. ``periods`` are the model's seasons, or None if the splits are not forecasts."""
+) -> list[tuple[str, Numbers]]:
+    """Each rule's name and result. ``periods`` are the model's seasons, or None if the splits are not forecasts."""
     if periods is None:
         parts = [(y[test], *np.outer(_mean(y[train]), np.ones(len(test)))) for train, test in splits]
-        return "the mean", joined([Numbers.normal(*part) for part in parts])
+        return [("the mean", joined([Numbers.normal(*part) for part in parts]))]
     times, series = data.times, series_codes(data.x, data.keys)
     calendar = cycles(np.unique(times[~np.isnan(times)])) if data.kinds[str(data.time)] == "date" else []
     rules = [("the mean", None), ("the last value", 0.0), *(("the last season", own) for own in {*periods, *calendar})]
-    found = [(name, joined([_forecast(times, series, y, split, lag) for split in splits])) for name, lag in rules]
-    return min(found, key=lambda pair: pair[1].losses.mean())
+    return [(name, joined([_forecast(times, series, y, split, lag) for split in splits])) for name, lag in rules]
 
 
 def _mean(y: np.ndarray) -> tuple[float, float]:

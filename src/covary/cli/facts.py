@@ -11,7 +11,7 @@ from covary.cli.places import ranges_km
 from covary.cli.results import only
 from covary.cli.scoring import Assessment, Evaluation
 from covary.cli.selection import Selection
-from covary.cli.series import as_texts
+from covary.cli.series import as_texts, series_codes
 from covary.cli.splits import FORECASTS
 from covary.cli.tables import Table
 
@@ -28,6 +28,7 @@ def gather(source: str, table: Table, data: Selection, model: Fitted, evaluation
             "target": name,
             "method": summary.method,
             "kernel": summary.kernel,
+            "terms": list(dict.fromkeys(mixture.fit.members[0].terms)),
             "seasons": [_season(column, period, data.kinds.get(column)) for column, period in summary.periods],
             "relevance": dict(zip(data.x, summary.relevance, strict=True)),
             **({"classes": model.classes.tolist()} if data.classifies else {"noise_std": summary.noise_std}),
@@ -35,7 +36,7 @@ def gather(source: str, table: Table, data: Selection, model: Fitted, evaluation
             "hyperparameter_rows": summary.n_learned,
             "warp": summary.warp,
             "range_km": ranges_km(mixture),
-            "suspect_lines": data.lines[~data.held_out][list(summary.suspects)].tolist(),
+            "suspect_lines": data.lines[result.suspect].tolist(),
             **_scores(result, data.classifies),
         }
         for name, mixture, summary, result in zip(
@@ -52,6 +53,7 @@ def gather(source: str, table: Table, data: Selection, model: Fitted, evaluation
         "evaluation": evaluation.kind,
         "scoring": _scoring(data, evaluation),
         "time": data.time,
+        "series": {"count": int(series_codes(data.x, data.keys).max()) + 1, "keys": data.keys} if data.keys else None,
         "holdout": _holdout(data),
         **(targets[0] if len(targets) == 1 else {}),
         "targets": targets,
@@ -59,10 +61,13 @@ def gather(source: str, table: Table, data: Selection, model: Fitted, evaluation
 
 
 def _scores(result: Assessment, classifies: bool) -> Facts:
+    def at(rows: np.ndarray) -> Facts:
+        baseline = {"name": result.baseline_name, **only(result.baseline, rows).scores()}
+        return {**only(result.model, rows).scores(), "baseline": baseline}
+
     return {
-        **result.model.scores(),
-        "without_suspects": None if result.trusted.all() else only(result.model, result.trusted).scores(),
-        "baseline": {"name": result.baseline_name, **result.baseline.scores()},
+        **at(np.ones_like(result.trusted)),
+        "without_suspects": None if result.trusted.all() else {"rows": int(result.trusted.sum()), **at(result.trusted)},
         "better_than_baseline": result.is_better,
         **({} if classifies else {"intervals_miss": result.intervals_miss}),
     }

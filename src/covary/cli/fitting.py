@@ -8,7 +8,6 @@ import numpy as np
 import covary
 from covary._runtime.extras import require
 from covary.automatic import model_file
-from covary.automatic.fitting import MAX_CLASSES
 from covary.cli import report
 from covary.cli.facts import as_json, gather
 from covary.cli.outputs import Outputs
@@ -16,7 +15,6 @@ from covary.cli.scoring import evaluate, learn
 from covary.cli.selection import Request, select
 from covary.cli.tables import Reading, read_table
 from covary.cli.terminal import messages
-from covary.errors import TableError
 
 
 def fit(source: str, reading: Reading, request: Request, outputs: Outputs, options: dict[str, Any], json: bool) -> None:
@@ -26,16 +24,12 @@ def fit(source: str, reading: Reading, request: Request, outputs: Outputs, optio
         console.stage("Reading the table", logged=False)
         table = read_table(source, reading)
         data = select(table, request)
-        if data.classifies and (count := data.y.iloc[:, 0].nunique()) > MAX_CLASSES:
-            raise TableError(
-                f"The target {data.y.columns[0]!r} has {count:,} classes, over the limit of {MAX_CLASSES}."
-            )
         for warning in data.warnings:
             console.warn(warning)
         with console.relaying():
             model = learn(data, np.flatnonzero(~data.held_out), options)
         recorded = {"na": list(reading.na), "time": data.time, "axis": data.axis and data.axis._asdict()}
-        model = replace(model, metadata={"command_line": recorded})
+        model = replace(model, metadata={"command_line": recorded | {"held_out": int(data.held_out.sum())}})
         model_file.write(model, outputs.model)
         evaluation = evaluate(model, data, options, console.stage)
         facts = gather(source, table, data, model, evaluation)

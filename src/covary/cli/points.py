@@ -1,5 +1,6 @@
 """The rows that `--horizon` and `--grid` predict, made from the training inputs that a model holds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import pandas as pd
 from covary.automatic.fitted import Fitted
 from covary.cli.calendars import following
 from covary.cli.places import globe, unwrapped, wrapped
-from covary.cli.series import as_texts, is_even, series_codes, series_keys
+from covary.cli.series import as_dates, as_texts, is_even, series_codes, series_keys
 from covary.cli.wording import listed
 
 _MOST_ROWS = 5_000_000
+_CALENDAR_FIELDS = ("day_of_week", "hour", "quarter", "month", "day")
 
 
 def horizon_rows(model: Fitted, count: int, time: Any) -> pd.DataFrame:
@@ -23,23 +25,45 @@ def horizon_rows(model: Fitted, count: int, time: Any) -> pd.DataFrame:
         time = next(iter([name for name in numbers if kinds[name] == "date"] + lone), None)
     if time is None:
         raise ValueError("--horizon continues a time axis, and this model has none. Give a TABLE, or use --grid.")
-    x = x.dropna(subset=time)
+    x, dated = x.dropna(subset=time), kinds[time] == "date"
     keys = series_keys(x, time, categories)
-    if unknown := [name for name in x if name not in (time, *keys)]:
+    derived = {name: _calendar_rule(x[time], x[name]) if dated else None for name in x if name not in (time, *keys)}
+    if unknown := [name for name, rule in derived.items() if rule is None]:
         raise ValueError(
             f"--horizon cannot know the future of {listed(unknown)}. Give a TABLE that holds it, "
-            f"or fit with --features {','.join([time, *keys])}."
+            f"or fit with --ignore {','.join(unknown)}."
         )
-    x, every = x.dropna(), np.unique(x[time])
+    x, every = x.dropna(subset=keys or time, how="all"), np.unique(x[time])
     if len(every) < 2:
         raise ValueError(f"--horizon needs two values of {time!r} to find the step, and the model has one.")
     series, parts = x.groupby(series_codes(x, keys)), []
     _check_size(f"--horizon {count}", count * len(series))
     for _, own in series:
         times = np.unique(own[time])
-        later = following(times if len(times) > 2 else every, times[-1], count, kinds[time] == "date")
+        later = following(times if len(times) > 2 else every, times[-1], count, dated)
         parts.append(own.iloc[[0] * count].assign(**{time: later}))
-    return pd.concat(parts, ignore_index=True)
+    rows = pd.concat(parts, ignore_index=True)
+    return rows.assign(**{name: rule(rows[time]) for name, rule in derived.items() if rule})
+
+
+def _calendar_rule(times: pd.Series, values: pd.Series) -> Callable[[pd.Series], np.ndarray] | None:
+    """The values at other times, if they only restate the calendar, as a weekday's name or a weekend's flag does."""
+
+    def part(seconds: pd.Series, field: str) -> pd.Index:
+        return getattr(pd.DatetimeIndex(as_dates(seconds.to_numpy())), field)
+
+    if (part(times, "year") == values).all():
+        return lambda later: part(later, "year").to_numpy(float)
+
+    def follows(field: str) -> bool:
+        # Each part must have come round again: within one year, a monthly price follows the month too.
+        ordered = pd.Series(part(times.sort_values(), field))
+        rounds = ordered[ordered.diff() != 0].value_counts()
+        return rounds.min() > 1 and values.groupby(part(times, field)).nunique(dropna=False).max() == 1
+
+    if (field := next(filter(follows, _CALENDAR_FIELDS), None)) is None:
+        return None
+    return lambda later: values.groupby(part(times, field)).first().reindex(part(later, field)).to_numpy()
 
 
 def grid_rows(model: Fitted, count: int) -> pd.DataFrame:
@@ -65,7 +89,7 @@ def decoded(model: Fitted, rows: pd.DataFrame) -> pd.DataFrame:
     """Encoded rows as text."""
     return pd.DataFrame(
         {
-            column.name: np.array(column.categories, object)[cells.astype(int)]
+            column.name: np.array([*column.categories, None], object)[np.nan_to_num(cells, nan=-1).astype(int)]
             if column.kind == "category"
             else as_texts(cells, column.kind)
             for column, cells in zip(model.columns, rows.to_numpy().T, strict=True)

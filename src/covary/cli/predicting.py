@@ -44,7 +44,9 @@ def predict(path: Path, query: Query, reading: Reading, output: Path | None, dev
             model = model_file.read(path, checked_device(device))
             if model.classes is not None and (query.level or query.latent):
                 raise ValueError(f"{path} is a classifier, which has no intervals. Leave out --level and --latent.")
-            pieces = _made(model, query) if query.table is None else _read(model, query.table, reading, console)
+            pieces = (
+                _made(model, query, console) if query.table is None else _read(model, query.table, reading, console)
+            )
             for text, x in pieces:
                 writer.write(text, _predictions(model, x.dropna(how="all"), query).reindex(x.index))
                 rows += len(x)
@@ -69,12 +71,15 @@ def _axis(model: Any) -> Axis | None:
     return None
 
 
-def _made(model: Any, query: Query) -> Pieces:
-    x = (
-        horizon_rows(model, query.horizon, _recorded(model, "time"))
-        if query.horizon
-        else grid_rows(model, query.grid or 0)
-    )
+def _made(model: Any, query: Query, console: Messages) -> Pieces:
+    if query.horizon:
+        x = horizon_rows(model, query.horizon, _recorded(model, "time"))
+        if _recorded(model, "held_out"):
+            console.warn(
+                "The forecast starts where the fitted rows end. To go on from the table's end, fit without --holdout."
+            )
+    else:
+        x = grid_rows(model, query.grid or 0)
     text = decoded(model, x)
     x = x.assign(**{column.name: text[column.name] for column in model.columns if column.kind == "category"})
     for start in range(0, len(x), _PIECE_ROWS):

@@ -84,19 +84,23 @@ def _learned(facts: Facts, target: Facts) -> list[str]:
     lines = {
         "Method": method,
         "Kernel": kernel,
+        "Terms": ", ".join(target["terms"]),
+        "Series": f"{series['count']:,}, by {', '.join(series['keys'])}" if (series := facts["series"]) else "",
         "Seasons": ", ".join(f"{season['text']} in {season['column']}" for season in target["seasons"]),
         "Range": reach(target["range_km"]) if target["range_km"] else "",
         "Classes": ", ".join(map(str, target.get("classes", ()))),
         "Noise": f"{target['noise_std']:.4g} (standard deviation)" if "noise_std" in target else "",
         "Suspect": f"{at_lines(suspects)}: far from the rest, and given little or no weight" if suspects else "",
-        "Scored on": _scored_on(facts),
-        "Model": scored(target),
-        "Baseline": f"{scored(target['baseline'])} ({target['baseline']['name']})",
-        "Trusted": f"{scored(rest)} (the model, without the suspect rows)"
-        if (rest := target["without_suspects"])
-        else "",
     }
-    return [f"{label:<9}  {text}" for label, text in lines.items() if text]
+    scores = _scores(_scored_on(facts), target)
+    if rest := target["without_suspects"]:
+        scores += _scores(f"the {rest['rows']:,} of those that are not suspect", rest)
+    return [f"{label:<9}  {text}" for label, text in [*lines.items(), *scores] if text]
+
+
+def _scores(rows: str, scores: Facts) -> list[tuple[str, str]]:
+    baseline = scores["baseline"]
+    return [("Scored on", rows), ("Model", scored(scores)), ("Baseline", f"{scored(baseline)} ({baseline['name']})")]
 
 
 def reach(ranges: dict[str, float]) -> str:
@@ -118,16 +122,16 @@ def _scored_on(facts: Facts) -> str:
 def _verdicts(facts: Facts, target: Facts) -> list[str]:
     found, rows = [], counted(facts["scoring"]["rows"], "scored row")
     if not target["better_than_baseline"]:
-        baseline, loss = target["baseline"], "rmse" if "rmse" in target else "log_loss"
-        luck = ": so small a gain could be chance" if target[loss] < baseline[loss] else ""
-        found.append(f"No better than {baseline['name']}, as far as the {rows} can tell{luck}.")
+        scores, loss = target["without_suspects"] or target, "rmse" if "rmse" in target else "log_loss"
+        luck = ": the gain could be chance" if scores[loss] < scores["baseline"][loss] else ""
+        found.append(f"No better than {scores['baseline']['name']}, as far as the {rows} can tell{luck}.")
     if target.get("intervals_miss"):
         found.append(f"The 95% intervals miss: they held only {target['coverage_95']:.0%} of the {rows}.")
     return found
 
 
 def _columns(facts: Facts, block: str) -> Grid:
-    targets = [target for target in facts["targets"] if target["better_than_baseline"]]
+    targets = [target for target in facts["targets"] if target["better_than_baseline"] and len(target["relevance"]) > 1]
     grid = Grid(box=None, padding=(0, 0, 0, 2))
     relevances = ["Relevance" if len(facts["targets"]) == 1 else f"Relevance to {each['target']}" for each in targets]
     for heading in ["Column", "Type", "Use", *relevances]:

@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import special
 
 from covary.automatic.fitting import fit_classification, fit_regression
-from covary.cli.baselines import best_naive, commonest_class
+from covary.automatic.outliers import wild_rows
+from covary.automatic.summary import Summary
+from covary.cli.baselines import commonest_class, naive_rules
 from covary.cli.results import Classes, Numbers, joined, only
 from covary.cli.selection import Selection
 from covary.cli.splits import FOLDS, HELD_OUT, Split, splits
@@ -17,16 +20,20 @@ from covary.cli.splits import FOLDS, HELD_OUT, Split, splits
 _LEAST_GAIN, _PLAIN_GAIN = 0.02, 0.5  # as shares of the baseline's loss
 _SIGNIFICANT = 1.28  # standard errors: chance gives that one time in ten
 _POOR_COVERAGE = 0.9
+_FAR_WIDTHS = 1.5  # from the mean
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """One target's predictions and its baseline's, at the same rows. ``trusted`` marks those that are not suspect."""
+    """One target's predictions and its baseline's, at the same rows."""
 
     model: Any
     baseline_name: str
     baseline: Any
     trusted: np.ndarray
+    """Whether each scored row is not suspect."""
+    suspect: np.ndarray
+    """Whether each kept row of the table looks like an error."""
 
     @property
     def is_better(self) -> bool:
@@ -75,20 +82,36 @@ def evaluate(model: Any, data: Selection, options: dict[str, Any], stage: Callab
             stage(f"Scoring: refit {number} of {len(parts)}")
             with warnings.catch_warnings(action="ignore"):  # they would be about a model that the user never gets
                 found.append(_results(learn(data, train, options | {"quick": True}), data, test, model.classes))
-    scored, targets = np.concatenate([test for _, test in parts]), []
-    for name, summary, results in zip(data.y, model.summaries, zip(*found, strict=True), strict=True):
-        suspects = np.flatnonzero(~data.held_out)[list(summary.suspects)]
-        if data.classifies:
-            baseline: tuple[str, Any] = commonest_class(data, model.classes, parts)
-        else:
-            periods = [period for column, period in summary.periods if column == data.time]
-            clean = [Split(train[~np.isin(train, suspects)], test) for train, test in parts]  # or it is easily beaten
-            baseline = best_naive(
-                data, data.y[name].to_numpy(), clean, periods if data.time and kind != FOLDS else None
-            )
-        trusted = ~np.isin(scored, suspects)
-        targets.append(Assessment(joined(results), *baseline, trusted | ~trusted.any()))
+    each = zip(data.y, model.summaries, zip(*found, strict=True), strict=True)
+    targets = [_assess(data, name, summary, joined(own), kind, parts, model.classes) for name, summary, own in each]
     return Evaluation(kind, parts, targets)
+
+
+def _assess(
+    data: Selection, target: str, summary: Summary, result: Any, kind: str, parts: list[Split], classes: Any
+) -> Assessment:
+    """Find the suspect rows, and the baseline that does best on the others."""
+    suspect = data.held_out & (data.x.notna() & data.plausible.isna()).any(axis=1).to_numpy()
+    suspect[np.flatnonzero(~data.held_out)[list(summary.suspects)]] = True
+    scored = np.concatenate([test for _, test in parts])
+    if data.classifies:
+        rules: list[tuple[str, Any]] = [commonest_class(data, classes, parts)]
+    else:
+        periods = [period for column, period in summary.periods if column == data.time]
+        clean = [Split(train[~suspect[train]], test) for train, test in parts]  # or it is easily beaten
+        rules = naive_rules(data, data.y[target].to_numpy(), clean, periods if data.time and kind != FOLDS else None)
+        # No fit has screened the held-out targets. A row that only the model misses is the model's fault.
+        if kind == HELD_OUT:
+            suspect[scored] |= _far_off(result) & np.any([_far_off(own) for _, own in rules], 0)
+    trusted = ~suspect[scored] | suspect[scored].all()
+    return Assessment(result, *min(rules, key=lambda rule: rule[1].losses[trusted].mean()), trusted, suspect)
+
+
+def _far_off(result: Numbers) -> np.ndarray:
+    """Which few rows lie beyond their interval by more than its width, and far beyond the other rows."""
+    with np.errstate(all="ignore"):  # a constant target's interval has no width
+        misses = np.nan_to_num((result.observed - result.mean) / (result.upper - result.lower), posinf=0, neginf=0)
+    return wild_rows(torch.from_numpy(misses)).numpy() & (np.abs(misses) > _FAR_WIDTHS)
 
 
 def _results(model: Any, data: Selection, rows: np.ndarray, classes: Any) -> list[Any]:

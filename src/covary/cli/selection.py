@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
+from covary.automatic.columns import Column
+from covary.automatic.fitting import MAX_CLASSES
+from covary.automatic.inputs import wild_cells
 from covary.cli.series import FEWEST_TIMES, as_numbers, series_keys, time_axis
 from covary.cli.tables import Axis, Kind, Table, find_axis, read_axis
 from covary.cli.wording import counted
@@ -38,6 +42,8 @@ class Selection:
 
     x: pd.DataFrame
     y: pd.DataFrame
+    plausible: pd.DataFrame
+    """``x`` without the cells that a fit takes for errors, such as a date in the wrong century."""
     lines: np.ndarray
     """Each kept row's line in the source."""
     originals: np.ndarray
@@ -69,13 +75,13 @@ class Selection:
 
     @cached_property
     def times(self) -> np.ndarray:
-        """The time axis as numbers."""
-        return as_numbers(self.x[self.time])
+        """The time axis as numbers. It is NaN where a time is missing or not plausible."""
+        return as_numbers(self.plausible[self.time])
 
     @cached_property
     def keys(self) -> list[str]:
-        """The categories that name the series of a panel."""
-        return series_keys(self.x, self.time, self.categorical) if self.time else []
+        """The inputs that name the series of a panel."""
+        return series_keys(self.plausible, self.time, self.categorical) if self.time else []
 
 
 def select(table: Table, request: Request) -> Selection:
@@ -118,14 +124,15 @@ def select(table: Table, request: Request) -> Selection:
 
     x, y = frame[used].reset_index(drop=True), frame[targets].reset_index(drop=True)
     labels = y[targets[0]] if kinds[targets[0]] == "category" else None
-    if labels is not None and labels.nunique() < 2:
-        raise TableError(f"The target {targets[0]!r} is {labels[0]!r} in every usable row: there is nothing to learn.")
-    time, originals = _time(table, x, kinds, request.time), _originals(x, y)
-    held_out = _choose_held_out(x, labels, time, originals, request)
+    if labels is not None:
+        _check_classes(labels)
+    plausible = _plausible(x, y if labels is None else pd.get_dummies(labels), kinds)
+    time, originals = _time(table, plausible, kinds, request.time), _originals(x, y)
+    held_out = _choose_held_out(plausible, labels, time, originals, request)
     warnings = [warning for name in targets + used for warning in parsed[name].warnings]
     warnings += _data_warnings(y, labels, originals, held_out)
     return Selection(
-        x, y, table.lines[frame.index], originals, time, axis, held_out, kinds, left_out, dropped, warnings
+        x, y, plausible, table.lines[frame.index], originals, time, axis, held_out, kinds, left_out, dropped, warnings
     )
 
 
@@ -158,6 +165,21 @@ def _check_targets(targets: list[str], kinds: dict[str, Kind]) -> None:
             raise TableError(f"The target {name!r} holds dates. A target must hold numbers or class labels.")
         if kinds[name] == "category" and len(targets) > 1:
             raise TableError(f"The target {name!r} holds class labels, so it must be the only --target.")
+
+
+def _check_classes(labels: pd.Series) -> None:
+    if (count := labels.nunique()) < 2:
+        raise TableError(f"The target {labels.name!r} is {labels[0]!r} in every usable row: there is nothing to learn.")
+    if count > MAX_CLASSES:
+        raise TableError(f"The target {labels.name!r} has {count:,} classes, over the limit of {MAX_CLASSES}.")
+
+
+def _plausible(x: pd.DataFrame, targets: pd.DataFrame, kinds: dict[str, Kind]) -> pd.DataFrame:
+    def masked(name: str) -> pd.Series:
+        cells = torch.tensor(as_numbers(x[name])[:, None], device="cpu")
+        return x[name].mask(wild_cells(cells, [Column(name, kinds[name])], targets.to_numpy()).numpy()[:, 0])
+
+    return pd.DataFrame({name: x[name] if kinds[name] == "category" else masked(name) for name in x})
 
 
 def _without(

@@ -1,4 +1,4 @@
-"""Which input of a table is time, and which categories tell its series apart."""
+"""Which input of a table is time, and which inputs tell its series apart."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 FEWEST_TIMES = 4
+_FULL_PANEL, _REPEATED_SHARE = 0.6, 0.05
 _STEP_NAMES = r"t|(time[\W_]?)?(step|index)|time(stamp)?|date|period|year|quarter|month|week|day|hour"
 
 
@@ -19,7 +20,10 @@ def time_axis(x: pd.DataFrame, kinds: Mapping[str, str]) -> str | None:
         times = x[name].dropna()
         if not re.fullmatch(_STEP_NAMES, name, re.IGNORECASE) or name == "T":  # a temperature
             return False
-        return is_even(times) and not x.loc[times.index, [name, *categories]].duplicated().any()
+        if not is_even(times):
+            return False
+        rows = x.loc[times.index]
+        return not rows[list({name, *categories, *series_keys(rows, name, categories)})].duplicated().any()
 
     return next((name for name in varied if kinds[name] == "date"), None) or next(filter(is_time, varied), None)
 
@@ -31,18 +35,29 @@ def is_even(values: pd.Series) -> bool:
 
 
 def series_keys(x: pd.DataFrame, time: str, categories: Sequence[str]) -> list[str]:
-    """The categories that name a panel's series. The others, such as a holiday, change along a series."""
-    keys: list[str] = []
+    """The inputs that are fixed for each series of a panel. The others, such as a holiday, change along a series.
+
+    Numbers, such as a store's or a station's latitude, name series only if each value comes back at most times, and
+    they leave no series two rows at one time.
+    """
 
     def distinct(*names: str) -> int:
-        return int((~x[[*keys, *names]].duplicated()).sum())
+        return int((~x[list(dict.fromkeys(names))].duplicated()).sum())
 
-    while others := [name for name in categories if name not in keys]:
-        best = max(others, key=lambda name: distinct(time, name))
-        if distinct(time, best) == distinct(time):
-            break
-        keys.append(best)
-    return [name for name in categories if name in keys or (keys and distinct(name) == distinct())]
+    def extended(keys: list[str], others: Sequence[str]) -> list[str]:
+        """With those of the ``others`` that tell apart rows of the same time."""
+        counts = {name: distinct(time, *keys, name) for name in others if name not in keys}
+        best = max(counts, key=counts.__getitem__, default=None)
+        is_key = best is not None and counts[best] >= distinct(time, *keys) + FEWEST_TIMES
+        return extended([*keys, str(best)], others) if is_key else keys
+
+    keys = extended([], categories)
+    if distinct(time, *keys) < (enough := (1 - _REPEATED_SHARE) * len(x)):
+        numbers, times = [name for name in x if name not in (time, *categories)], distinct(time)
+        recurring = [name for name in numbers if distinct(time, name) >= _FULL_PANEL * times * distinct(name)]
+        if distinct(time, *(more := extended([], [*categories, *recurring]))) >= enough:
+            keys = more
+    return [name for name in x if keys and name != time and distinct(*keys, name) == distinct(*keys)]
 
 
 def series_codes(x: pd.DataFrame, keys: Sequence[str]) -> np.ndarray:
@@ -64,10 +79,13 @@ def as_dates(seconds: np.ndarray) -> np.ndarray:
 
 def as_texts(numbers: np.ndarray, kind: str) -> list[str]:
     """Encoded numbers, dates or times of day, as the table reader would read them back."""
+    if (missing := np.isnan(numbers)).any():
+        texts = as_texts(np.where(missing, 0, numbers), kind)
+        return ["" if is_missing else text for text, is_missing in zip(texts, missing, strict=True)]
     if kind == "number":
         return [f"{number:.15g}" for number in numbers]
     dates = as_dates(numbers * 3600 if kind == "time" else numbers)
     units = ["s", "us"] if kind == "time" else ["D", "s", "us"]
     unit = next(unit for unit in units if (dates.astype(f"datetime64[{unit}]") == dates).all())
-    texts = dates.astype(f"datetime64[{unit}]").astype(str)
+    texts = dates.astype(f"datetime64[{unit}]").astype(str).tolist()
     return [text.partition("T")[2] if kind == "time" else text.replace("T", " ") for text in texts]

@@ -36,7 +36,8 @@ def _forecasts(data: Selection, random: np.random.Generator) -> list[Split]:
     times, found = data.times, []
     distinct = np.unique(times[~np.isnan(times)])
     ahead, count = max(1, round(len(distinct) / 10)), next(_CUTS[most] for most in _CUTS if len(times) <= most)
-    if [data.kinds[name] for name in data.continuous] == ["date"] and (periods := cycles(distinct)):
+    kinds = [data.kinds[name] for name in data.continuous if name not in data.keys]
+    if kinds == ["date"] and (periods := cycles(distinct)):
         ahead = min(ahead, max(_SHORTEST_CAP, round(2 * periods[0] / np.median(np.diff(distinct)))))
     stride = max(ahead, int(_LATEST_SHARE * len(distinct) / count))
     for cut in sorted(range(len(distinct) - ahead, FEWEST_ROWS - 1, -stride)[:count]):

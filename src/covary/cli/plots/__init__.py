@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def draw(path: Path, model: Any, data: Selection, evaluation: Evaluation, facts:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(), atomic_write(path, kind) as draft:  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # one for each letter that the font lacks
         warnings.filterwarnings("ignore", "Column .* has categories that the fit never saw")
+        data = replace(data, x=data.plausible)  # or one wild cell would set an axis
         views = [
             View(model, data, index, assessment, facts["targets"][index] | {"evaluation": evaluation.kind})
             for index, assessment in enumerate(evaluation.targets[:_MOST_TARGETS])
@@ -56,10 +58,11 @@ def _suited(view: View) -> list[Panels]:
     others: list[Panels] = [effects] if varied(view) else []
     if data.classifies and len(view.model.classes) > len(COLORS):
         return [checks]
+    series: list[Panels] = [curves, *[terms] * bool(view.facts["terms"])] if view.is_series else []
     if view.globe:
-        return [maps, *others]
-    if data.time and not data.classifies:
-        return [curves, *[terms] * bool(view.terms({data.time: data.x[data.time].dropna()[:1]})), *others]
+        return [maps, *series, *others]
+    if series:
+        return [*series, *others]
     match axes, groups:
         case 1, []:
             return [curves]

@@ -7,13 +7,13 @@ from scipy.stats import binom, binomtest
 
 from covary.cli.plots.style import BLUE, GUIDE, INK, dots, label, name_ticks
 from covary.cli.plots.view import View
-from covary.cli.results import Classes, Numbers
+from covary.cli.results import Classes, Numbers, only
 
 _MOST_BARS = 15
 
 
 def checks(figure: SubFigure, view: View) -> float:
-    result, has_bars = view.assessment.model, view.facts["better_than_baseline"]
+    result, has_bars = only(view.assessment.model, view.assessment.trusted), view.facts["better_than_baseline"]
     agreement, calibration, *relevance = figure.subplots(1, 2 + has_bars, width_ratios=[1, 1, 0.8][: 2 + has_bars])
     if isinstance(result, Classes):
         _confusion(agreement, result, [label(name, 12) for name in view.model.classes])
@@ -30,10 +30,11 @@ def checks(figure: SubFigure, view: View) -> float:
 
 def _scatter(axes: Axes, result: Numbers, name: str) -> None:
     observed, mean, count = result.observed, result.mean, len(result.mean)
-    if few := count <= 400:
-        axes.vlines(observed, result.lower, result.upper, color=BLUE, alpha=0.2, linewidth=0.6)
+    few = count <= 400
     axes.scatter(observed, mean, color=BLUE, alpha=0.9 if few else 0.5, **dots(count))
     limits = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
+    if few:  # after the limits, which one long interval must not set
+        axes.vlines(observed, result.lower, result.upper, color=BLUE, alpha=0.2, linewidth=0.6)
     axes.plot(limits, limits, color=GUIDE, linewidth=0.7, linestyle="--", zorder=0)
     axes.set(xlabel=f"observed {name}", ylabel=f"predicted {name}", xlim=limits, ylim=limits)
     axes.set_title("Predictions, with 95% intervals" if few else "Predictions")

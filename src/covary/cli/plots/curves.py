@@ -32,7 +32,8 @@ _STEPS_A_SEASON, _CROWDED = 24, 25
 
 def curves(figure: SubFigure, view: View) -> float:
     """A panel for each of the longest series, or one for all the groups of an input that is not time."""
-    data, name, groups, seasons = view.data, _axis(view), _groups(view), sorted(_seasons(view))
+    data, name, seasons = view.data, _axis(view), sorted(_seasons(view))
+    groups = _groups(view, data.keys if data.time else data.categorical)
     first, last, end = data.x[name].min(), data.x[name].max(), data.x[name][~data.held_out].max()
     # The future of any other input is not known.
     is_alone = not data.time or set(data.x) == {name, *data.keys}
@@ -40,20 +41,22 @@ def curves(figure: SubFigure, view: View) -> float:
     reach = last + (_FORECAST if forecasts else _MARGIN) * (last - first)
     whole = (first - _MARGIN * (last - first), reach)
     panels = [(whole, [group]) for group in groups] if data.time else [(whole, groups)]
-    if (
-        len(panels) == 1 and seasons and (reach - first) / seasons[0] > _CROWDED
-    ):  # look closer where the forecast starts
+    if len(panels) == 1 and seasons and (reach - first) / seasons[0] > _CROWDED:
+        # Look closer where the forecast starts.
         season = max(season for season in seasons if season / seasons[0] < 10)
         cycles = 5 if season == seasons[0] else 2
-        panels.append(((max(first, end - cycles * season), min(reach, end + 1.4 * cycles * season)), groups))
+        panels.append(
+            (
+                (max(first, end - cycles * season), min(reach if forecasts else last, end + 1.4 * cycles * season)),
+                groups,
+            )
+        )
 
     entries: dict[str, Any] = {}
     for axes, ((start, stop), own) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):
         steps = (stop - start) / seasons[0] * _STEPS_A_SEASON if seasons else min(len(data.x), 3000)
-        grid, shown = (
-            _steps(view, start, stop, int(np.clip(steps, 600, _MOST_STEPS))),
-            data.x[name].between(start, stop),
-        )
+        grid = _steps(view, start, stop, int(np.clip(steps, 600, _MOST_STEPS)))
+        shown = data.x[name].between(start, stop)
         if data.classifies:
             entries |= _probabilities(axes, view, grid, shown)
         else:
@@ -75,7 +78,8 @@ def terms(figure: SubFigure, view: View) -> float:
 
     They have no bands, since a constant can move between them, and each band would show mostly that.
     """
-    data, name, groups = view.data, _axis(view), _groups(view)
+    data, name = view.data, _axis(view)
+    groups = _groups(view, [key for key in data.keys if key in data.categorical])  # numbers share these terms
     first, last, end = data.x[name].min(), data.x[name].max(), data.x[name][~data.held_out].max()
     found = [term for term in view.terms({name: [end]}) if "season" in term]  # in the order of the periods
     periods = {"trend": None} | dict(zip(found, _seasons(view), strict=False))
@@ -93,7 +97,8 @@ def terms(figure: SubFigure, view: View) -> float:
                 partial = view.terms({name: own[name]} | level)[term] + misses
                 axes.scatter(own[name], partial, color=color, alpha=0.35, **dots(4 * len(own)))
             axes.plot(at, view.terms({name: at} | level)[term], color=color, linewidth=1.2, label=f" {_named(level)}")
-        axes.set(title=term.capitalize(), xlabel=label(name), xlim=at[[0, -1]])
+        apart = ", apart from the other inputs" * (period is None and len(data.continuous) > 1)
+        axes.set(title=term.capitalize() + apart, xlabel=label(name), xlim=at[[0, -1]])
         time_ticks(axes, data.kinds[name], most=12 // len(grid))
     grid[0].set_ylabel(label(view.y.name, 25))
     if len(groups) > 1:
@@ -133,9 +138,9 @@ def _seasons(view: View) -> list[Any]:
     return [pd.Timedelta(np.timedelta64(round(period * 1e6), "us")) for period in periods]
 
 
-def _groups(view: View) -> list[tuple[dict[str, Any], pd.Series]]:
-    """The categories and the rows of each curve. Of many series, the longest are shown."""
-    x, names = view.data.x, view.data.keys if view.data.time else view.data.categorical
+def _groups(view: View, names: list[str]) -> list[tuple[dict[str, Any], pd.Series]]:
+    """The values of these inputs and the rows of each curve. Of many series, the longest are shown."""
+    x = view.data.x
     largest = sorted(x[names].value_counts().index[:MOST_CURVES]) if names and not view.data.classifies else []
     found = [(dict(zip(names, level, strict=True)), (x[names] == level).all(axis=1)) for level in largest]
     return found or [({}, pd.Series(True, x.index))]
@@ -183,7 +188,7 @@ def _bands(
         band.set(alpha=0.2 / len(groups) ** 0.6, rasterized=len(at) > 3000)
         (line,) = axes.plot(at, mean, color=color, linewidth=1.2 if len(at) <= 600 else 0.6, zorder=3)
         suspect = rows & view.suspect
-        seen, held_out = rows & ~data.held_out & ~suspect, rows & data.held_out
+        seen, held_out = rows & ~data.held_out & ~suspect, rows & data.held_out & ~suspect
         points = axes.scatter(x[seen], view.y[seen], color=color if len(groups) > 1 else INK, **marker)
         if len(groups) > 1:
             entries[_named(level)] = (band, line)

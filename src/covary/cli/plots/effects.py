@@ -15,7 +15,7 @@ _MOST_PANELS, _COLUMNS, _MOST_LEVELS, _STEPS, _RUG = 12, 4, 12, 80, 300
 def varied(view: View) -> list[str]:
     """The inputs that no map or series shows, the most relevant first."""
     data = view.data
-    shown = view.globe or ([data.time, *data.keys] if data.time and not data.classifies else [])
+    shown = [*view.globe, *([data.time, *data.keys] if view.is_series else [])]
     return sorted((name for name in data.x if name not in shown), key=lambda name: -view.facts["relevance"][name])
 
 
@@ -29,6 +29,8 @@ def effects(figure: SubFigure, view: View) -> float:
         axes.remove()
     classes = view.model.classes
     is_pair = classes is not None and len(classes) == 2
+    if classes is None:
+        _fit_to_data(grid[0, 0], view)
     for axes in grid[:, 0]:
         own = f"probability of {label(classes[1], 12)}" if is_pair else "probability"
         axes.set_ylabel(label(view.y.name, 22) if classes is None else own)
@@ -44,12 +46,19 @@ def effects(figure: SubFigure, view: View) -> float:
     return 0.5 + 1.5 * rows
 
 
+def _fit_to_data(axes: Axes, view: View) -> None:
+    """Cut off a band that goes far beyond all observations, since it would flatten every other panel."""
+    seen, (low, high) = view.y[~view.suspect], axes.get_ylim()
+    if margin := 0.25 * np.ptp(seen):
+        axes.set_ylim(max(low, seen.min() - margin), min(high, seen.max() + margin))
+
+
 def _effect(axes: Axes, view: View, name: str) -> None:
     seen, is_category = view.data.x[name].dropna(), name in view.data.categorical or view.data.x[name].nunique() == 2
     if is_category:
         values: Any = sorted(seen.value_counts().index[:_MOST_LEVELS])
         at = np.arange(len(values))
-        name_ticks(axes, [label(f"{value:g}" if isinstance(value, float) else value, 12) for value in values], room=20)
+        name_ticks(axes, [label(value, 12) for value in values], room=20)
         axes.set_xlim(-0.6, len(values) - 0.4)
     else:
         at = values = between(seen.min(), seen.max(), _STEPS)

@@ -16,6 +16,7 @@ from covary.cli.plots.view import View
 from covary.cli.report import reach
 
 _MARGIN = 0.04
+_MOST_COLORED = 500  # more dots would cover the map
 _EAST, _NORTH = r"x|east(ing)?|(utm|coord)_?[xe]|x_?(loc|coord)", r"y|north(ing)?|(utm|coord)_?[yn]|y_?(loc|coord)"
 _UNCERTAINTY = ListedColormap(colormaps["Blues"](np.linspace(0, 0.8, 256)))  # light enough for black dots
 _CLASSES = ListedColormap(0.7 + 0.3 * to_rgba_array(COLORS))
@@ -35,7 +36,7 @@ def maps(figure: SubFigure, view: View) -> float:
     if view.globe:
         grid[names[0]] = wrapped(grid[names[0]], data.x[names[0]].to_numpy())
     shape = _shape(view, names, across, up)
-    is_wide = shape < 0.4
+    is_wide = shape < 0.5
     left, right = figure.subplots(*((2, 1) if is_wide else (1, 2)), sharex=True, sharey=True)
 
     def paint(axes: Any, values: np.ndarray, bar: bool = True, **colors: Any) -> None:
@@ -56,10 +57,10 @@ def maps(figure: SubFigure, view: View) -> float:
         doubt, titles = 1 - probabilities.max(1), ("Most probable class", "Probability of another class")
     else:
         mean, doubt = view.moments(grid)
-        scale = Normalize(*np.percentile(np.concatenate([mean, observed]), [0.1, 99.9]))
+        shown = _adjusted(view, names, located & ~view.suspect) if len(x) <= _MOST_COLORED else observed[:0]
+        scale = Normalize(*np.percentile(np.concatenate([mean, shown]), [0.1, 99.9]))
         paint(left, mean, cmap="viridis", norm=scale)
-        if len(x) <= 500:  # or they would cover the map
-            left.scatter(x, y, c=observed, cmap="viridis", norm=scale, **ringed)
+        left.scatter(x[shown.index], y[shown.index], c=shown, cmap="viridis", norm=scale, **ringed)
         titles = ("Mean" + ", other inputs typical" * (len(data.x.columns) > 2), "Standard deviation")
     paint(right, doubt, cmap=_UNCERTAINTY)
     faint = marker | {"s": marker["s"] / 2, "alpha": min(0.3, 5000 / len(x)) if many else 1}
@@ -76,10 +77,18 @@ def maps(figure: SubFigure, view: View) -> float:
         left.locator_params(axis="x", steps=[1, 2, 3, 6, 10])  # these divide 180
         left.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _degrees((value + 180) % 360 - 180, "WE")))
         left.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _degrees(value, "SN")))
+    if (suspect := view.suspect[located]).any():
+        entries["suspect"] = right.scatter(x[suspect], y[suspect], s=20, color=COLORS[3], marker="x", linewidths=1)
     if ranges := view.facts["range_km"]:
         entries[f"Range: {reach(ranges)}"] = left.scatter([], [], marker="none")
-    legend(figure, entries, columns=6 if not view.globe else 3)
-    return 1.3 + 12 * shape if is_wide else 0.9 + min(2.7 * shape, 5)
+    legend(figure, entries, columns=6 if not view.globe else 4)
+    return 1.3 + 11 * shape if is_wide else 0.9 + min(2.7 * shape, 5)
+
+
+def _adjusted(view: View, names: list[str], rows: pd.Series) -> pd.Series:
+    """The targets of these rows, as they would be with the inputs that the map does not show at typical values."""
+    x = view.data.x[rows]
+    return view.y[rows] - view.moments(x)[0] + view.moments(x[names])[0]
 
 
 def _across_and_up(view: View) -> list[str]:

@@ -39,7 +39,7 @@ STYLE = {
 
 
 def label(text: Any, most: int = 40) -> str:
-    text = printable(str(text))
+    text = f"{text:.8g}" if isinstance(text, float) else printable(str(text))
     return text if len(text) <= most else text[: most - 1] + "…"
 
 

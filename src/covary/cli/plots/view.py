@@ -35,15 +35,21 @@ class View:
 
     @property
     def suspect(self) -> np.ndarray:
-        return np.isin(self.data.lines, self.facts["suspect_lines"])
+        return self.assessment.suspect
+
+    @property
+    def is_series(self) -> bool:
+        """Whether to draw the target along time. Places that are each visited once make no series."""
+        return bool(self.data.time and not self.data.classifies and (self.data.keys or not self.globe))
 
     @property
     def title(self) -> str:
-        facts, baseline = self.facts, self.facts["baseline"]
-        scores = scored(facts, "rmse", "coverage_95", "accuracy", "log_loss")
+        facts, trusted = self.facts, self.facts["without_suspects"]
+        scores = scored(trusted or facts, "rmse", "coverage_95", "accuracy", "log_loss")
+        baseline, how = (trusted or facts)["baseline"], facts["evaluation"].replace("rolling-", "rolling ")
         verdict = "Baseline," if facts["better_than_baseline"] else "No better than"
         return (
-            f"{label(self.y.name, 30)}: {scores} ({facts['evaluation'].replace('rolling-', 'rolling ')})\n"
+            f"{label(self.y.name, 30)}: {scores} ({how}{', without suspect rows' * bool(trusted)})\n"
             f"{verdict} {baseline['name']}: {scored(baseline, 'rmse', 'accuracy', 'log_loss')}"
         )
 

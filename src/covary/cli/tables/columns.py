@@ -191,6 +191,8 @@ class Column:
         if self._floats is not None and self._all_match(dates.SERIAL):
             self._warn("serial", "took the numbers for a spreadsheet's dates, in days since 1899-12-30.")
             return np.datetime64("1899-12-30", "us") + np.round(86400 * self._floats).astype("timedelta64[s]")
+        zoned = matching(self._cells, r".*\d:\d\d[\d:.]* ?[+-](?:0[1-9]|1\d):?(?:\d\d)?")
+        self._warn("zone", "converted times such as {} to UTC.", zoned)
         for zone in (None, "UTC"):
             if (values := _cast(self._cells, pa.timestamp("us", zone))) is not None:
                 return values
