@@ -89,6 +89,14 @@ def test_there_is_none_at_a_bound_or_for_what_the_data_does_not_determine(is_hoo
     assert f"+- {relevant:.2g}" in str(report)
 
 
+def test_a_value_is_printed_to_the_precision_of_its_error():
+    x, y = wave()
+    report = covary.fit(Exact(x, y + 123_456.789))
+    value, error = report.estimates["mean_module.constant"]
+    printed = str(report).split("mean_module.constant")[1].split()[0]
+    assert abs(float(printed) - value) < error / 10
+
+
 def test_they_are_left_out_unless_a_likelihood_was_maximized_and_they_are_wanted():
     x, y = wave(30)
     model = Exact(x, y)

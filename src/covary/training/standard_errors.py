@@ -108,8 +108,12 @@ def _rows(found: dict[str, Estimate]) -> Iterator[tuple[str, str]]:
     for name, estimate in found.items():
         values, errors = (tensor.squeeze().numpy() for tensor in estimate)
         for index, value in np.ndenumerate(values):
-            error = errors[index]
-            note = (
-                "(at a bound)" if math.isnan(error) else "(not determined)" if math.isinf(error) else f"+- {error:.2g}"
-            )
-            yield name + (str(list(index)) if index else ""), f"{value:10.4g} {note}"
+            yield name + (str(list(index)) if index else ""), _with_error(value, errors[index])
+
+
+def _with_error(value: float, error: float) -> str:
+    """The value to four digits, or to the last digit of its error if that takes more, as a year or a period may."""
+    if not math.isfinite(error):
+        return f"{value:10.4g} {'(at a bound)' if math.isnan(error) else '(not determined)'}"
+    digits = 2 + math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) if 0 < error < abs(value) else 0
+    return f"{value:10.{max(digits, 4)}g} +- {error:.2g}"
