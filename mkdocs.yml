@@ -47,7 +47,10 @@ plugins:
         python:
           paths: [src]
           options:
-            docstring_options: {warnings: false}  # one entry may describe several arguments
+            docstring_options:
+              warnings: false  # one entry may describe several arguments
+              returns_multiple_items: false
+              returns_named_value: false
             docstring_section_style: list
             heading_level: 3
             merge_init_into_class: true

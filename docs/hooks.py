@@ -22,6 +22,13 @@ for owner, name in re.findall(r"^(covary[\w.]*)\.(\w+)(?:\(.*)?$", RECORD, re.MU
     CONTENTS[owner].append(name)
 SIGNATURES = dict(re.findall(r"^(covary[\w.]*)(\(.*\))$", RECORD, re.MULTILINE))
 PAGES = [module for module in MODULES if module.count(".") < 2]
+AS_IN_TEX = {  # where the converter's MathML would look otherwise
+    r"<mi>&#x0007E;</mi>": "<mo>&sim;</mo>",
+    r"<m[io]>([A-Za-z]{2,})</m[io]>": r'<mo lspace="0.12em" rspace="0.12em">\1</mo>',  # a function's name
+    r'<mo(?: stretchy="false")?>(&#x0007C;|&#x0002F;|&#x02016;)</mo>': r"<mi>\1</mi>",  # bars and slashes get no space
+    r"(>(?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;": r'\1<mo form="prefix">&#x02212;',  # a sign after ( or =
+    r"<msup>(<mi>[^<]*</mi>)(<mi>&#x02032;</mi>)</msup>": r"<mrow>\1\2</mrow>",  # a prime is raised already
+}
 
 
 def _page(name):
@@ -74,8 +81,7 @@ def _underscores_last(name):
 
 def _reference(page, handler):
     names = [f"{module}.{name}" for module in MODULES for name in sorted(CONTENTS[module], key=_underscores_last)]
-    options = handler.get_options({})
-    parts = [f"# {page}", handler.collect(_source(page), options).docstring.value]
+    parts = [f"# {page}", f"::: {_source(page)}\n    options: {{members: false}}"]
     names = [name for name in names if _page(name) == page]
     bare = [name for name in names if _source(name).startswith("covary.compat.settings.")]
     parts += [_entry(name, handler) for name in names if name not in bare]
@@ -113,9 +119,9 @@ def on_page_content(content, **context):
     # Browsers typeset MathML themselves, so the site needs no script from the network.
     def typeset(found):
         mathml = convert(html.unescape(found[2]).strip(), display="block" if found[1] == "div" else "inline")
-        # The converter writes \sim as a tilde, and leaves no space between a function's name and its argument.
-        mathml = mathml.replace("<mi>&#x0007E;</mi>", "<mo>&sim;</mo>")
-        return re.sub(r"<m[io]>([A-Za-z]{2,})</m[io]>", r'<mo lspace="0.12em" rspace="0.12em">\1</mo>', mathml)
+        for pattern, replacement in AS_IN_TEX.items():
+            mathml = re.sub(pattern, replacement, mathml)
+        return mathml
 
     return re.sub(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>', typeset, content, flags=re.DOTALL)
 

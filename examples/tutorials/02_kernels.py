@@ -28,14 +28,14 @@ def show_draws(kernels):
 # %%
 # ## Six kernels
 #
-# Most kernels depend only on the distance $r = |x - x'|$, measured in a lengthscale $\ell$. For example:
+# Most kernels depend only on the distance $r = |x - x'|$. With a lengthscale $\ell$ and a period $p$:
 #
 # $$k_\text{RBF} = \exp\left(-\frac{r^2}{2 \ell^2}\right), \qquad
 # k_\text{Matérn 1/2} = \exp\left(-\frac{r}{\ell}\right), \qquad
 # k_\text{periodic} = \exp\left(-\frac{2 \sin^2(\pi r / p)}{\ell}\right)$$
 #
-# A hyperparameter is an attribute of the kernel, such as `kernel.lengthscale = 0.2`. `initialize` sets some and returns
-# the kernel.
+# A hyperparameter is an attribute of the kernel, such as `kernel.lengthscale = 0.2`. The method `initialize` sets some,
+# and returns the kernel.
 
 show_draws(
     {

@@ -92,6 +92,6 @@ for name, where in {"Everywhere": height.isfinite(), "At sea": height < 0, "Abov
     print(f"{name}: the 95% band covers {covered[where].double().mean():.0%}")
 
 # %%
-# The band is not far off on average, but it is too wide at sea and much too narrow in the mountains. One kernel has
-# assumed one kind of terrain. [Warps and varying noise](../../docs/warps.md) are two ways to relax that, and
-# [the next tutorial](07_large_data.py) takes a map with many more points.
+# The band is not far off on average, but it is wider than most of the sea needs, and much too narrow in the mountains.
+# One kernel has assumed one kind of terrain. [Noise that varies with the place](../../docs/warps.md) is one way to
+# relax that, and [the next tutorial](07_large_data.py) takes a map with many more points.

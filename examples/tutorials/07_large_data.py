@@ -49,6 +49,9 @@ step = torch.arange(len(voltage), dtype=torch.float64)
 model = Model(step, voltage, covary.solvers.StateSpace())
 print(len(step), "points.", covary.fit(model))
 
+# %%
+# A prediction reads only the states on either side of its time, so it is quick however long the series.
+
 close = torch.linspace(5000, 5200, 800, dtype=torch.float64)
 with torch.no_grad():
     prediction = model(close)

@@ -93,7 +93,7 @@ plt.show()
 #
 # ## Many inputs, of which few matter
 #
-# With thirty settings and thirty tries, a GP cannot learn thirty lengthscales from the data alone. The SAAS prior
+# Thirty tries say little about the lengthscales of thirty settings. The SAAS prior
 # (Eriksson and Jankowiak 2021) assumes that most inputs do nothing until the data shows otherwise:
 #
 # $$\frac{1}{\ell_i^2} = \tau^2 \rho_i, \qquad \tau^2 \sim \operatorname{HalfCauchy}(0.1), \qquad

@@ -1,8 +1,8 @@
 r"""
 # From training to ONNX, the browser and C
 
-A fitted model is of use only where it can run. Here we take one to three places that have no PyTorch, and check that it
-gives the same answers.
+A fitted model is of use only where it can run. Here we take one to three places that have no PyTorch: ONNX
+Runtime, a web page and a C program.
 
 The model predicts what a household spends on food, from its income. The data is Ernst Engel's, from Belgium in 1857. It
 is in the public domain and ships with statsmodels.

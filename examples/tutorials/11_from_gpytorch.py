@@ -99,6 +99,9 @@ converted = covary.from_gpytorch(theirs)
 report = covary.fit(converted)
 print(f"The loss goes from {their_losses[-1]:.4f} to {-report.objective:.4f}")
 
+# %%
+# The lengthscales show what the rest of the fit changed.
+
 fig, ax = plt.subplots(figsize=(8, 3), layout="constrained")
 for shift, name, model in (-0.2, "After 60 steps", theirs), (0.2, "At the optimum", converted):
     relevance = 1 / model.covar_module.base_kernel.lengthscale.detach().flatten()

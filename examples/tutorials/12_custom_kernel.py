@@ -77,8 +77,8 @@ except covary.testing.ConformanceError as error:
 #
 # The new kernel adds, scales and fits like any other. We compare a smooth drift with a step.
 #
-# The evidence has a peak at each year that looks a little like a step, and a search climbs only the nearest. `fit`
-# knows how to start the built-in kernels, but not ours. So we ask for further runs from other starts.
+# `fit` starts the built-in hyperparameters from the data, and ours in the middle of its range. That serves here. In a
+# record with several possible steps, the evidence has a peak at each: then set a start, or pass `restarts=`.
 
 
 class Model(covary.models.ExactGP):
@@ -99,7 +99,7 @@ grid = torch.linspace(1871, 1970, 500, dtype=torch.float64)
 
 fig, axes = plt.subplots(2, figsize=(8, 5), sharex=True, layout="constrained")
 for ax, (name, model) in zip(axes, models.items(), strict=True):
-    report = covary.fit(model, restarts=5)
+    report = covary.fit(model)
     with torch.no_grad():
         level = model(grid)
         ax.fill_between(grid, *level.confidence_region(), alpha=0.2)
