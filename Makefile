@@ -5,18 +5,16 @@ DEMO := build/demo
 READY = .venv/.ready-$(1)
 # Two workers with one thread each: most tests are too small to use more.
 PYTEST := -m pytest -q -n 2 --dist worksteal
-CORE_TESTS := tests/kernels
+CORE_TESTS := @tests/core.txt
 
 .NOTPARALLEL: # the targets share one .venv
 .PHONY: demo test test-slow test-wheel test-lowest test-newest lint docs bench bench-families gpu-check clean
 
-# The holdout is the last five years, 1997 to 2001.
 demo: $(call READY,demo)
 	mkdir -p $(DEMO)
 	$(BIN)/python -c "from statsmodels.datasets import co2; co2.load().data.to_csv('$(DEMO)/co2_weekly.csv', index_label='date')"
-	$(BIN)/python -c "print('date', *(f'2002-{month:02}-01' for month in (1, 4, 7, 10)), sep='\n')" > $(DEMO)/future.csv
-	$(BIN)/covary fit $(DEMO)/co2_weekly.csv --target co2 --holdout 0.1 -o $(DEMO)/co2_weekly.covary --plot $(DEMO)/co2.png --export $(DEMO)/co2.onnx
-	$(BIN)/covary predict $(DEMO)/co2_weekly.covary $(DEMO)/future.csv
+	$(BIN)/covary fit $(DEMO)/co2_weekly.csv --target co2 -o $(DEMO)/co2_weekly.covary --plot $(DEMO)/co2.png --export $(DEMO)/co2.onnx
+	$(BIN)/covary predict $(DEMO)/co2_weekly.covary --horizon 3
 
 test: $(call READY,test)
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
@@ -27,15 +25,17 @@ test-slow: $(call READY,test)
 test-wheel:
 	PYTHON=$(PYTHON) .ci/wheel
 
-# The core tests without constraints.txt: on the lower bounds of pyproject.toml, or on the newest releases.
-# The test tools have no bounds, so they are resolved second.
+# The core tests without constraints.txt: on the lowest versions that pyproject.toml allows, or on the newest.
+# OVERRIDE="torch>=2.16" tries a version beyond its bounds. The test tools have no bounds, so they are resolved second.
 test-lowest: RESOLUTION := lowest-direct
 test-newest: RESOLUTION := highest
+test-lowest test-newest: UV_OPTIONS = --python build/$@ --override build/$@/override.txt
 test-lowest test-newest:
 	$(PYTHON) -m venv --clear build/$@
 	build/$@/bin/python -m pip install --quiet uv
-	build/$@/bin/uv pip compile --quiet --python build/$@ --resolution $(RESOLUTION) --extra all pyproject.toml -o build/$@/versions.txt
-	build/$@/bin/uv pip install --python build/$@ --constraint build/$@/versions.txt --editable ".[test]"
+	echo "$(OVERRIDE)" > build/$@/override.txt
+	build/$@/bin/uv pip compile $(UV_OPTIONS) --quiet --resolution $(RESOLUTION) --extra all pyproject.toml -o build/$@/versions.txt
+	build/$@/bin/uv pip install $(UV_OPTIONS) --constraint build/$@/versions.txt --editable ".[test]"
 	OMP_NUM_THREADS=1 build/$@/bin/python $(PYTEST) $(CORE_TESTS)
 
 lint: $(call READY,lint)

@@ -43,9 +43,9 @@ def test_the_demo_forecasts_plots_and_exports(tmp_path):
     command = ["make", "-s", "demo", "READY=", f"BIN={Path(sys.executable).parent}", f"DEMO={tmp_path}"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert float(re.search(r"Held-out +RMSE ([\d.]+)", done.stdout)[1]) < 2
-    lower, upper = map(float, re.search(r"\n2002-01-01,.*,(.*),(.*)", done.stdout).groups())
-    assert "1 year in date" in done.stdout and lower < 371.5 < upper  # the record's last value, three days before
+    assert float(re.search(r"Model +RMSE ([\d.]+)", done.stdout)[1]) < 2
+    lower, upper = map(float, re.search(r"\n2002-01-05,.*,(.*),(.*)", done.stdout).groups())
+    assert "1 year in date" in done.stdout and lower < 371.5 < upper  # the record's last value, a week before
     assert {"co2.onnx", "co2.png", "co2_weekly.covary"} < {path.name for path in tmp_path.iterdir()}
 
 

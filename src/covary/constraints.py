@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covary._runtime.capture import capturing
+from covary._runtime.capture import capturing, in_fake_mode
 from covary._runtime.tensors import as_tensor, log1p
 
 __all__ = ["GreaterThan", "Interval", "LessThan", "Positive"]
@@ -140,6 +140,8 @@ class Interval(torch.nn.Module):
         return iter((self.lower_bound, self.upper_bound))
 
     def __repr__(self) -> str:
+        if in_fake_mode():  # torch 2.11 prints modules while it exports them, when the bounds have no values
+            return f"{type(self).__name__}(...)"
         bounds = [f"{b.item():.3E}" if b.numel() == 1 else str(b.tolist()) for b in self._covary_shown_bounds()]
         return f"{type(self).__name__}({', '.join(bounds)})"
 

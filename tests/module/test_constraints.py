@@ -33,6 +33,16 @@ def test_a_traced_constraint_keeps_its_digits_and_gradient(dtype):
     )
 
 
+def test_a_constraint_can_be_printed_while_it_is_exported():
+    class Printing(constraints.Interval):
+        def forward(self, raw):
+            assert repr(self) == "Printing(...)"
+            return self.transform(raw)
+
+    raw = torch.linspace(-2, 2, 5)
+    close(torch.export.export(Printing(1, 3), (raw,)).module()(raw), 1 + 2 * raw.sigmoid())
+
+
 def test_constraints_start_narrow_and_load():
     kernel = kernels.RBFKernel(lengthscale_constraint=constraints.Interval(1, 3, initial_value=2.5))
     close(kernel.lengthscale.item(), 2.5)
