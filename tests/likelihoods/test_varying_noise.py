@@ -140,3 +140,5 @@ def test_fit_finds_the_noise_that_each_task_has_besides():
 def test_the_conformance_suite_passes():
     covary.testing.check_model(scrambled(varying(*data(30, 2))), formats=())
     covary.testing.check_model(Tasks(learn_additional_noise=True), formats=())
+    x, y = data(12, 2)
+    covary.testing.check_likelihood(scrambled(HeteroskedasticGaussianLikelihood(x)), y, x=x, formats=())

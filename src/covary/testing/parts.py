@@ -11,6 +11,7 @@ from torch import Tensor
 from covary import kernels, likelihoods, settings, variational
 from covary._runtime.tensors import as_points
 from covary.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from covary.likelihoods.base import extra_arguments
 from covary.models import ApproximateGP, ExactGP
 from covary.solvers import Cholesky, Solver
 from covary.testing.models import ModelPromises
@@ -53,6 +54,7 @@ def check_likelihood(
     likelihood: likelihoods.Likelihood,
     y: Tensor,
     *,
+    x: Tensor | None = None,
     latents: int | None = None,
     formats: Sequence[str] = (".pt",),
     skip: Collection[str] = (),
@@ -60,8 +62,9 @@ def check_likelihood(
     """Check a likelihood's integrals against its own ``forward``, and that a GP with it passes `check_model`.
 
     Args:
-        likelihood: Any likelihood that needs nothing but function values.
+        likelihood: Any likelihood that needs nothing but function values, and perhaps the points.
         y: A dozen or so valid targets, one row each.
+        x: Their points ``[n, d]``, if its noise depends on them. By default they lie evenly between 0 and 1.
         latents: The number of function values behind each row, if it takes several.
         formats, skip: As for `check_model`.
 
@@ -69,9 +72,10 @@ def check_likelihood(
         ConformanceError: Listing every promise that is broken.
     """
     require_instance(likelihood, likelihoods.Likelihood)
-    x = torch.linspace(0.05, 0.95, len(y), dtype=torch.float64, device=y.device).unsqueeze(-1)
+    x = torch.linspace(0.05, 0.95, len(y), dtype=torch.float64, device=y.device) if x is None else floats_as(x)
+    x = as_points(x)
     model = _Variational(x[::3], latents).to(x)
-    own = _LikelihoodPromises(likelihood, y, latents)
+    own = _LikelihoodPromises(likelihood, x, y, latents)
     check(likelihood, [own, ModelPromises(model, x, y, likelihood, formats)], skip)
 
 
@@ -146,8 +150,9 @@ class _KernelPromises:
 class _LikelihoodPromises:
     _DRAWS = 20_000
 
-    def __init__(self, likelihood: likelihoods.Likelihood, y: Tensor, latents: int | None) -> None:
+    def __init__(self, likelihood: likelihoods.Likelihood, x: Tensor, y: Tensor, latents: int | None) -> None:
         self._likelihood, self._y = copy.deepcopy(likelihood).double(), floats_as(y)
+        self._extra = extra_arguments(likelihood, [x])
         self._mean = torch.linspace(-1, 1, len(y) * (latents or 1), dtype=torch.float64, device=y.device)
         self._mean = self._mean if latents is None else self._mean.view(-1, latents)
 
@@ -158,8 +163,8 @@ class _LikelihoodPromises:
     def _require_sampled(self, method: str, summary: Any) -> None:
         draws = self._mean + 0.5 * self._mean.new_empty(self._DRAWS, *self._mean.shape).normal_()
         with settings.num_likelihood_samples(self._DRAWS):
-            found = getattr(self._likelihood, method)(self._y, self._latent(self._mean))
-        require_close(found, summary(self._likelihood(draws).log_prob(self._y)), 0.05)
+            found = getattr(self._likelihood, method)(self._y, self._latent(self._mean), *self._extra)
+        require_close(found, summary(self._likelihood(draws, *self._extra).log_prob(self._y)), 0.05)
 
     def expected_log_prob(self) -> None:
         """expected_log_prob is the average of forward's log density."""
@@ -172,7 +177,8 @@ class _LikelihoodPromises:
     def latent_gradient(self) -> None:
         """The gradient with respect to the function matches finite differences."""
         mean = self._mean.clone().requires_grad_()
-        require_true_gradient(lambda: self._likelihood.expected_log_prob(self._y, self._latent(mean)).sum(), [mean])
+        expected = self._likelihood.expected_log_prob
+        require_true_gradient(lambda: expected(self._y, self._latent(mean), *self._extra).sum(), [mean])
 
 
 class _SolverPromises:
