@@ -187,6 +187,12 @@ def test_errors_among_the_held_out_rows_are_named_and_set_no_axis(fit, searchabl
     assert {word for word in words("p.svg") if re.fullmatch(r"\d{3,}", word)} == {"5000"}  # beside its cross
 
 
+def test_a_row_far_outside_the_fitted_range_is_named(fit, run):
+    fit(TABLE, "-t", "y", "--holdout", "0.1", *QUICK)
+    Path("new.csv").write_text("a,b\n1,1\n8,-4\n1,-999\n")
+    assert re.fullmatch(r"Warning: .* 1 row .* far outside .*\(line 4\).\n", run("predict", "t.covary", "new.csv").err)
+
+
 def test_a_year_and_a_month_are_one_axis_in_fit_and_predict(fit, run):
     frame = pd.DataFrame({"year": 2001 + np.arange(40) // 12, "month": 1 + np.arange(40) % 12, "y": TABLE.y})
     facts = fit(frame, "-t", "y", "--holdout", "0.1", *QUICK)

@@ -1,4 +1,4 @@
-"""The rows that `--horizon` and `--grid` predict, made from the training inputs that a model holds."""
+"""What a model's training inputs tell: the rows of `--horizon` and `--grid`, and which inputs are plausible."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from covary.cli.places import globe, unwrapped, wrapped
 from covary.cli.series import as_dates, as_texts, is_even, series_codes, series_keys
 from covary.cli.wording import listed
 
-_MOST_ROWS = 5_000_000
+_MOST_ROWS, _FAR_RANGES = 5_000_000, 10
 _CALENDAR_FIELDS = ("day_of_week", "hour", "quarter", "month", "day")
 
 
@@ -83,6 +83,14 @@ def grid_rows(model: Fitted, count: int) -> pd.DataFrame:
                 steps = (steps * seconds).round() / seconds
             rows = rows.merge(pd.DataFrame({column.name: wrapped(steps, seen) if is_longitude else steps}), "cross")
     return rows[x.columns]
+
+
+def plausible_range(model: Fitted) -> tuple[pd.Series, pd.Series]:
+    """The bounds of each continuous input, by name, beyond which a value is likely to be an error."""
+    x, _, numbers = _training(model)
+    low, high = x[numbers].min(), x[numbers].max()
+    margin = (_FAR_RANGES * (high - low)).where(high > low)  # a column that the kernel ignores is stored as zeros
+    return low - margin, high + margin
 
 
 def decoded(model: Fitted, rows: pd.DataFrame) -> pd.DataFrame:

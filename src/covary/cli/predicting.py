@@ -12,7 +12,8 @@ import pandas as pd
 from covary.automatic import model_file
 from covary.automatic.models import checked_device
 from covary.cli.outputs import refuse_input
-from covary.cli.points import decoded, grid_rows, horizon_rows
+from covary.cli.points import decoded, grid_rows, horizon_rows, plausible_range
+from covary.cli.series import as_numbers
 from covary.cli.tables import Axis, Reading, Table, TableWriter, read_axis, stream_table
 from covary.cli.terminal import Messages, messages
 from covary.cli.wording import at_lines, counted
@@ -92,7 +93,10 @@ def _read(model: Any, source: str, reading: Reading, console: Messages) -> Piece
     partial = "The intervals of {} with a missing input allow for that ({})."
     if model.classes is not None:
         partial = "The probabilities of {} with a missing input allow for that ({})."
-    gaps = {partial: (0, list[int]()), "No prediction for {} where every input is missing ({}).": (0, [])}
+    empty = "No prediction for {} where every input is missing ({})."
+    far = "Suspect: {} with an input far outside the fitted range, where predictions mean little ({})."
+    gaps = dict.fromkeys([partial, empty, far], (0, list[int]()))
+    low, high = plausible_range(model)
     axis = _axis(model)
     parts = {axis.name: list(axis.forms)} if axis else {}
     expected = [part for column in model.columns if model.named for part in parts.get(column.name, [column.name])]
@@ -100,7 +104,9 @@ def _read(model: Any, source: str, reading: Reading, console: Messages) -> Piece
         x = _inputs(model, table, axis, console)
         yield table.text(), x
         some, every = x.isna().any(axis=1).to_numpy(), x.isna().all(axis=1).to_numpy()
-        for (message, (count, lines)), rows in zip(list(gaps.items()), [some & ~every, every], strict=True):
+        numbers = np.array([as_numbers(x[name]) for name in low.index]).reshape(len(low), len(x)).T
+        outside = ((numbers < low.to_numpy()) | (numbers > high.to_numpy())).any(1)
+        for (message, (count, lines)), rows in zip(list(gaps.items()), [some & ~every, every, outside], strict=True):
             gaps[message] = count + int(rows.sum()), (lines + table.lines[rows].tolist())[:_LINES_KEPT]
     for message, (count, lines) in gaps.items():
         if count:

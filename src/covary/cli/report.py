@@ -85,7 +85,7 @@ def _learned(facts: Facts, target: Facts) -> list[str]:
         "Method": method,
         "Kernel": kernel,
         "Terms": ", ".join(target["terms"]),
-        "Series": f"{series['count']:,}, by {', '.join(series['keys'])}" if (series := facts["series"]) else "",
+        "Series": _series(facts, target) if facts["series"] else "",
         "Seasons": ", ".join(f"{season['text']} in {season['column']}" for season in target["seasons"]),
         "Range": reach(target["range_km"]) if target["range_km"] else "",
         "Classes": ", ".join(map(str, target.get("classes", ()))),
@@ -96,6 +96,14 @@ def _learned(facts: Facts, target: Facts) -> list[str]:
     if rest := target["without_suspects"]:
         scores += _scores(f"the {rest['rows']:,} of those that are not suspect", rest)
     return [f"{label:<9}  {text}" for label, text in [*lines.items(), *scores] if text]
+
+
+def _series(facts: Facts, target: Facts) -> str:
+    keys = facts["series"]["keys"]
+    text = f"{facts['series']['count']:,}, by {', '.join(keys)}"
+    if target["range_km"] or any(each["name"] in keys and each["type"] != "number" for each in facts["columns"]):
+        return text
+    return f"{text} (if these numbers are only labels, pass --category {','.join(keys)})"
 
 
 def _scores(rows: str, scores: Facts) -> list[tuple[str, str]]:

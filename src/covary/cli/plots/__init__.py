@@ -15,7 +15,7 @@ from covary.cli.outputs import PLOTS
 from covary.cli.plots.checks import checks
 from covary.cli.plots.curves import MOST_CURVES, curves, levels, terms
 from covary.cli.plots.effects import effects, varied
-from covary.cli.plots.maps import maps
+from covary.cli.plots.maps import is_projected, maps
 from covary.cli.plots.style import COLORS, STYLE
 from covary.cli.plots.view import View
 from covary.cli.scoring import Evaluation
@@ -69,7 +69,7 @@ def _suited(view: View) -> list[Panels]:
         case 1, [count] if count <= MOST_CURVES and not data.classifies:
             return [curves]
         case 2, []:
-            return [maps, *others]
+            return [maps] if is_projected(view) else [maps, *others]
         case 0, [count] if count <= 30 and not data.classifies:
             return [levels]
     return [checks, *others]

@@ -107,19 +107,14 @@ def terms(figure: SubFigure, view: View) -> float:
 
 
 def _steps(view: View, start: Any, stop: Any, count: int) -> np.ndarray:
-    """A regular series' own times and their continuation, since nothing is observed between them. Else even steps."""
+    """The times of a regular series' calendar, since nothing is observed between them. Or else even steps."""
     data = view.data
     if data.time and is_even(pd.Series(data.times)):
         times, dated = np.unique(data.times[~np.isnan(data.times)]), data.kinds[data.time] == "date"
         low, high = as_numbers(pd.Series([start, stop]))
         if (high - low) / (step := np.median(np.diff(times))) <= max(count, _MOST_STEPS * (count > 300)):
-            later = following(times, times[-1], max(1, int((high - times[-1]) / step) + 1), dated)
-            every = np.r_[times, later]
-            # Gaps in the record get steps of their own.
-            filled = [
-                np.arange(every[i], every[i + 1] - step / 2, step) for i in np.flatnonzero(np.diff(every) > 4 * step)
-            ]
-            every = np.unique(np.concatenate([every, *filled]))
+            first = times[max(times.searchsorted(low) - 1, 0)]
+            every = np.r_[first, following(times, first, int(1.1 * (high - first) / step) + 2, dated)]
             if len(every := every[(low <= every) & (every <= high + step / 2)]) >= _FEWEST_STEPS:
                 return as_dates(every) if dated else every
     return between(start, stop, count)

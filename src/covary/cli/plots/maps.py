@@ -42,9 +42,10 @@ def maps(figure: SubFigure, view: View) -> float:
     def paint(axes: Any, values: np.ndarray, bar: bool = True, **colors: Any) -> None:
         mesh = axes.pcolormesh(across, up, values.reshape(steps, steps), rasterized=True, **colors)
         if bar:
-            figure.colorbar(mesh, axes.inset_axes([1.03, 0, 0.02 if is_wide else 0.04, 1])).ax.spines[:].set_visible(
-                False
-            )
+            place = axes.inset_axes([1.03, 0, 0.02 if is_wide else 0.04, 1])
+            is_cut = values.max() > mesh.norm.vmax + 0.05 * (mesh.norm.vmax - mesh.norm.vmin)
+            figure.colorbar(mesh, place, extend="max" if is_cut else "neither")
+            place.spines[:].set_visible(False)
 
     marker, entries = dots(len(x)), dict[str, Any]()
     ringed = marker | {"edgecolors": "white", "linewidths": 0 if many else 0.3}
@@ -54,15 +55,18 @@ def maps(figure: SubFigure, view: View) -> float:
         paint(left, probabilities.argmax(1), bar=False, cmap=_CLASSES, vmin=-0.5, vmax=len(COLORS) - 0.5)
         for value, color in zip(classes, COLORS, strict=False):
             entries[label(value, 20)] = left.scatter(x[observed == value], y[observed == value], color=color, **ringed)
-        doubt, titles = 1 - probabilities.max(1), ("Most probable class", "Probability of another class")
+        doubt, most, titles = 1 - probabilities.max(1), 1, ("Most probable class", "Probability of another class")
     else:
         mean, doubt = view.moments(grid)
         shown = _adjusted(view, names, located & ~view.suspect) if len(x) <= _MOST_COLORED else observed[:0]
-        scale = Normalize(*np.percentile(np.concatenate([mean, shown]), [0.1, 99.9]))
+        # Far from the data both can grow without bound, and would leave no colors for the rest.
+        seen = observed[~view.suspect[located]]
+        scale = Normalize(*np.percentile(np.r_[mean.clip(seen.min(), seen.max()), shown], [0.1, 99.9]))
+        most = max(np.ptp(seen) / 2, 2 * doubt.min())
         paint(left, mean, cmap="viridis", norm=scale)
         left.scatter(x[shown.index], y[shown.index], c=shown, cmap="viridis", norm=scale, **ringed)
         titles = ("Mean" + ", other inputs typical" * (len(data.x.columns) > 2), "Standard deviation")
-    paint(right, doubt, cmap=_UNCERTAINTY)
+    paint(right, doubt, cmap=_UNCERTAINTY, vmax=min(doubt.max(), most))
     faint = marker | {"s": marker["s"] / 2, "alpha": min(0.3, 5000 / len(x)) if many else 1}
     entries["observed"] = right.scatter(x[~held_out], y[~held_out], color=INK, **faint)
     if data.held_out.any():
@@ -99,6 +103,11 @@ def _across_and_up(view: View) -> list[str]:
     return sorted(view.data.continuous, key=lambda name: (kinds[name] != "date", not _is(_EAST, name)))
 
 
+def is_projected(view: View) -> bool:
+    """Whether two inputs are named as a map's coordinates."""
+    return all(any(_is(pattern, name) for name in view.data.continuous) for pattern in (_EAST, _NORTH))
+
+
 def _is(pattern: str, name: str) -> bool:
     return re.fullmatch(pattern, name, re.IGNORECASE) is not None
 
@@ -109,7 +118,7 @@ def _shape(view: View, names: list[str], across: np.ndarray, up: np.ndarray) -> 
         return 1.0
     shape = np.ptp(up) / np.ptp(across) / (np.cos(np.radians(up.mean())) if view.globe else 1)
     # Extents this alike are probably in one unit, whatever their names.
-    most = 20 if view.globe or (_is(_EAST, names[0]) and _is(_NORTH, names[1])) else 2
+    most = 20 if view.globe or is_projected(view) else 2
     return float(shape) if 1 / most < shape < most else 1.0
 
 

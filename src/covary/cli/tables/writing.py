@@ -81,7 +81,7 @@ class TableWriter:
         self._path, self._format = path, output_format(path)
         self._packed = path is not None and path.name.lower().endswith(".gz")
         self._separator, self._names, self._rows = "\t" if self._format == "tsv" else ",", list[str](), 0
-        self._kind = FileKind("an earlier table of predictions", self._holds_predictions)
+        self._kind = FileKind("an earlier table of predictions with these columns", self._holds_predictions)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
