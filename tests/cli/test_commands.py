@@ -189,7 +189,7 @@ def test_errors_among_the_held_out_rows_are_named_and_set_no_axis(fit, searchabl
 
 def test_a_row_far_outside_the_fitted_range_is_named(fit, run):
     fit(TABLE, "-t", "y", "--holdout", "0.1", *QUICK)
-    Path("new.csv").write_text("a,b\n1,1\n8,-4\n1,-999\n")
+    Path("new.csv").write_text("a,b\n1,1\n8,-4\n1,-150.5\n")
     assert re.fullmatch(r"Warning: .* 1 row .* far outside .*\(line 4\).\n", run("predict", "t.covary", "new.csv").err)
 
 
