@@ -12,7 +12,7 @@ from support.mixtures import QUERY, X, Y
 
 import covary
 from covary import warps
-from covary.automatic.observations import Normal, Support
+from covary.automatic.observations import Normal, Support, knee_at
 from covary.automatic.predictions import Component, Prediction
 from covary.automatic.warp_records import warp_from_record, warp_to_record
 
@@ -141,3 +141,15 @@ def test_several_frozen_targets_are_tasks_and_the_mean_alone_is_still_the_mean()
     step = np.array([1e-5, 0])
     np.testing.assert_allclose(slopes[..., 0], (both.predict(QUERY + step) - both.predict(QUERY - step)) / 2e-5, 1e-3)
     np.testing.assert_allclose(covary.freeze(both, variance=False)(x), mean, rtol=1e-9)
+
+
+def test_a_logarithm_goes_on_as_its_tangent_above_the_knee():
+    warp, one = warps.Log(), torch.ones(1, dtype=torch.float64)
+    halves = [
+        Component(Normal(0, 1, 0, warp, knee=knee_at(5 * one, warp)), one / 2, one, s * one, None) for s in (4, 9)
+    ]
+    random, prediction = np.random.default_rng(0), Prediction(halves, Support(0.0))
+    z = 1 + random.choice([2, 3], 400_000) * random.normal(size=400_000)
+    y = np.where(z < np.log(5), np.exp(z), 5 * (1 + z - np.log(5)))
+    np.testing.assert_allclose([prediction.mean.item(), prediction.variance.item()], [y.mean(), y.var()], rtol=0.01)
+    np.testing.assert_allclose(prediction.quantiles(LEVELS)[0], np.quantile(y, LEVELS), rtol=0.03)

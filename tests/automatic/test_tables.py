@@ -114,3 +114,12 @@ def test_a_small_wide_table_does_as_well_as_least_squares_on_a_linear_truth():
     theirs = np.c_[new, np.ones(100)] @ np.linalg.lstsq(np.c_[x, np.ones(40)], y)[0]
     ours = predicted(fit_regression(x, y), new)[0]
     assert np.std(ours - new @ slopes) < 1.2 * np.std(theirs - new @ slopes)
+
+
+def test_a_warp_gives_no_absurd_mean_far_from_the_data():
+    random, x, new = uniform(60, 2)
+    y = np.exp(x[:, 0] + np.sin(2 * x[:, 1]) + 0.2 * random.normal(size=60))
+    model = fit_regression(x, y)
+    (far,) = model.predict(model.encode(30 * new))
+    assert model.summaries[0].warp in ("Log", "BoxCox")
+    assert (far.mean < 1000 * y.max()).all()

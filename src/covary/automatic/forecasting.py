@@ -17,7 +17,7 @@ from torch import Tensor
 from covary._runtime import sizes
 from covary.automatic.methods import series_method
 from covary.automatic.models import Data, Scaling, TableGP, mean_and_std
-from covary.automatic.observations import LARGEST_WARPED, UNBOUNDED, Normal, Support
+from covary.automatic.observations import LARGEST_WARPED, UNBOUNDED, Normal, Support, knee_at
 from covary.automatic.outliers import wild_rows
 from covary.automatic.recipes import Fit, Member, Task
 from covary.automatic.structural import Estimate, Form, Structure
@@ -32,6 +32,7 @@ _LEAST_ODDS, _RESTLESS_ODDS = 0.1, 1 / 3
 _SEARCH_NATS = 3.0  # what a choice must gain if the data suggested it
 _TABLE_NATS = 8.0  # about what the trend's wide priors cost a series that has none
 _COARSE_LENGTHSCALE = 0.05  # of a long series' periodic kernels, which then need at most 25 harmonics
+_KNEE = 1000.0  # times the largest target, which leaves room for exponential growth
 _SCREENINGS, _WILD_SCORE, _GLARING_SCORE = 3, 3.0, 10.0
 
 
@@ -225,5 +226,7 @@ class _Series:
         rows = _sample(task, torch.arange(len(task.y)), self.column, plan.rows)
         log.info("Conditioning on %s rows (%s)", f"{len(rows):,}", plan.method.name)
         gp = TableGP.at(scale.data.rows(rows), kernel, plan.method, 0.0, noise)
-        observation = Normal(scale.level, scale.spread, gp.noise, scale.warp)
+        observation = Normal(
+            scale.level, scale.spread, gp.noise, scale.warp, knee=knee_at(_KNEE * task.y.max(), scale.warp)
+        )
         return Member(gp, observation, weight, candidate.estimate.structure.terms, rows), plan.bytes

@@ -14,7 +14,7 @@ from covary.automatic.building import NOISE_FLOOR
 from covary.automatic.candidates import Candidate, left_out
 from covary.automatic.models import Method, TableGP
 from covary.automatic.noise import MIN_ROWS, Form, Noise, Residuals, chosen_noise, fitted_noise
-from covary.automatic.observations import Normal
+from covary.automatic.observations import Normal, knee_at
 from covary.automatic.recipes import Member
 from covary.automatic.screening import Screening
 from covary.automatic.targets import COMMON_SHARE
@@ -24,6 +24,7 @@ SLIGHT = 0.005
 """Errors with less than this share of the target's variance are misfit sooner than noise."""
 
 _ROUNDS = 4
+_KNEE = 2.0  # times the largest target
 _CONVERGED_NATS, _REFIT_NATS = 2.0, 10.0
 
 
@@ -74,6 +75,7 @@ class MemberBuilder:
         arguments: dict[str, Any] = {"noise": constant}
         if noise is not None and not noise.form.is_plain:
             arguments = {"noise": noise.variance} | noise.arguments
+        arguments["knee"] = knee_at(_KNEE * self.task.y[self.rows].max(), self.target.warp)
         found = Normal(self.target.level, self.target.spread * doubt, warp=self.target.warp, **arguments)
         return found.to(self.data.x.device)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covary._runtime.capture import capturing
 from covary._runtime.tensors import constant_like
+from covary.warps import BoxCox, Log, Warp
 
 # The trapezoid rule for a standard normal. Its nodes are closer than Gauss-Hermite's, which matters at a bound.
 NODES = np.arange(-40, 41) / 4
@@ -76,6 +77,9 @@ class Normal(Observation):
     At the features u, ``v = noise * exp(s)``. The exponent s is the sum of those of these that are given, clipped to
     ``limits``: ``u @ slopes``, ``mean_slope * E[f]`` and ``sum_j heights_j exp(-|(u - centers_j) * rates|^2 / 2)``.
 
+    Data says nothing about g far beyond its range, where a logarithm would turn a large variance into an absurd mean.
+    So above a ``knee``, which is ``(y, g(y), g'(y))``, g goes on as its tangent.
+
     In the methods, ``mean``, ``variance`` and ``noise`` are those of f and e, each ``[..., m]``. A ``noise`` of None
     leaves e out.
     """
@@ -91,6 +95,7 @@ class Normal(Observation):
     limits: Tensor | None
     scales: Tensor | None
     shares: Tensor
+    knee: Tensor | None
 
     def __init__(
         self,
@@ -107,11 +112,11 @@ class Normal(Observation):
         limits: Any = None,
         scales: Any = None,
         shares: Any = None,
+        knee: Any = None,
     ) -> None:
         exponent = {"slopes": slopes, "mean_slope": mean_slope, "centers": centers, "rates": rates, "heights": heights}
-        super().__init__(
-            level=level, spread=spread, noise=noise, **exponent, limits=limits, scales=scales, shares=shares
-        )
+        tails = {"scales": scales, "shares": shares, "knee": knee}
+        super().__init__(level=level, spread=spread, noise=noise, **exponent, limits=limits, **tails)
         self.warp = None if warp is None else warp.double().requires_grad_(False)
 
     def noise_at(self, features: Tensor, mean: Tensor) -> Tensor:
@@ -134,7 +139,25 @@ class Normal(Observation):
         z = self.level + self.spread * latent
         if self.warp is None:
             return z
-        return self.warp.inverse(z) if capturing() else self.warp.inverse(z).clamp(-_LARGEST, _LARGEST)
+        if self.knee is None:
+            y = self.warp.inverse(z)
+        else:
+            y = self.warp.inverse(z.minimum(self.knee[1])) + (z - self.knee[1]).clamp_min(0) / self.knee[2]
+        return y if capturing() else y.clamp(-_LARGEST, _LARGEST)
+
+    def warped(self, y: Tensor) -> Tensor:
+        """g(y)."""
+        if self.warp is None:
+            return y
+        if self.knee is None:
+            return self.warp(y)
+        return self.warp(y.minimum(self.knee[0])) + (y - self.knee[0]).clamp_min(0) * self.knee[2]
+
+    def log_slope(self, y: Tensor) -> Tensor:
+        """log g'(y)."""
+        if self.warp is None:
+            return torch.zeros_like(y)
+        return self.warp.log_slope(y if self.knee is None else y.minimum(self.knee[0]))
 
     def _components(self, variance: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         """The variances ``[..., m, k]`` of the normals that ``f + e`` is a mixture of, and their weights ``[k]``."""
@@ -195,7 +218,7 @@ class Normal(Observation):
     def scores(self, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         """The standard scores ``[..., m, k, q]`` of ``y [..., m, q]`` under each normal, and their weights ``[k]``."""
         variances, shares = self._components(variance, noise)
-        gap = ((y if self.warp is None else self.warp(y)) - self.level) / self.spread - mean.unsqueeze(-1)
+        gap = (self.warped(y) - self.level) / self.spread - mean.unsqueeze(-1)
         if self.warp is not None:  # outside its domain it gives NaN, and at a bound infinity
             side = (y - self.target(torch.zeros_like(y[..., :1]))).sign()
             gap = torch.where(gap.isnan(), side * _FAR, gap).clamp(-_FAR, _FAR)
@@ -207,6 +230,13 @@ class Normal(Observation):
         if self.scales is not None:
             draws *= random.choice(self.scales.sqrt().cpu().numpy(), draws.shape, p=self.shares.cpu().numpy())
         return noise.sqrt().unsqueeze(-1) * noise.new_tensor(draws)
+
+
+def knee_at(y: Tensor, warp: Warp | None) -> Tensor | None:
+    """The ``knee`` of a `Normal` at the number y, if the warp is a power or the logarithm."""
+    if not isinstance(warp, Log | BoxCox):
+        return None
+    return torch.cat([y.reshape(1), warp(y.reshape(1)), warp.log_slope(y.reshape(1)).exp()])
 
 
 def _deviation(variance: Tensor) -> Tensor:

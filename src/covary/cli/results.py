@@ -82,13 +82,13 @@ def _log_density(prediction: Prediction, y: Tensor) -> Tensor:
     terms = []
     for observation, weight, mean, variance, noise in prediction.components:
         assert noise is not None
-        warp, scales, shares = observation.warp, observation.scales, observation.shares
+        scales, shares = observation.scales, observation.shares
         if scales is None or shares is None:
             scales = shares = y.new_ones(1)
         variances = variance[:, None] + noise[:, None] * scales
-        gaps = ((y if warp is None else warp(y)) - observation.level) / observation.spread - mean
+        gaps = (observation.warped(y) - observation.level) / observation.spread - mean
         own = (weight * shares).log() - (gaps[:, None].square() / variances + (2 * torch.pi * variances).log()) / 2
-        terms.append(own.logsumexp(-1) - observation.spread.log() + (0 if warp is None else warp.log_slope(y)))
+        terms.append(own.logsumexp(-1) - observation.spread.log() + observation.log_slope(y))
     stacked = torch.stack(terms)
     return stacked.masked_fill(stacked.isnan(), -torch.inf).logsumexp(0)  # a warp gives NaN outside its domain
 
