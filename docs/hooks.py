@@ -106,6 +106,11 @@ def on_files(files, config):
         files.append(File.generated(config, path, content=text))
 
 
+def on_nav(nav, **context):
+    # MkDocs looks for the front page outside the sections only. Without it, the logo would link to the folder.
+    nav.homepage = nav.pages[0]
+
+
 def on_page_markdown(markdown, **context):
     # Links are written for the repository. The site has a page for each tutorial, and names the paths of other files.
     for name, page in FROM_ROOT.items():

@@ -103,5 +103,5 @@ plt.show()
 # The means add up to the forecast, but the bands do not. The data cannot tell whether a constant belongs to the trend
 # or to the season, so both have wide bands, although their sum is known closely.
 #
-# [Terms and places](../../docs/structure.md) has more on components. The [command line](../../docs/command-line.md)
-# finds the seasons and the kernel of such a table by itself.
+# [Components and maps](../../docs/structure.md) says which models have components. The [command
+# line](../../docs/command-line.md) finds the seasons and the kernel of such a table by itself.
