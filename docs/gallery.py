@@ -6,6 +6,7 @@ script, has the plugin run one tutorial in a new process, and the build itself o
 TUTORIALS=REGEX runs only those whose names match. The others keep their last results, if they have any.
 """
 
+import logging
 import os
 import re
 import subprocess
@@ -31,6 +32,7 @@ REWRITES = {
 }
 
 log = get_plugin_logger("tutorials")
+logging.getLogger("mkdocs.plugins.mkdocs-gallery").setLevel(logging.WARNING)  # it would report that it ran none
 
 
 @event_priority(100)  # before the plugin looks for results
