@@ -44,11 +44,16 @@ def hardware(device: str) -> str:
 
 
 def chart(ratios: list[Ratio], path: Path) -> None:
-    figure = Figure(figsize=(8, 0.9 + 0.27 * len(ratios)), layout="constrained")
-    axes, labels = figure.subplots(), [f"{r.work.split(', evidence')[0]}  ({r.peer.split(',')[0]})" for r in ratios]
-    axes.bar_label(axes.barh(labels, [r.theirs / r.ours for r in ratios], color="#2a6f97"), fmt="%.1f", padding=3)
-    axes.axvline(1, color="white", linewidth=0.8)
-    axes.set(xlabel="times as fast as the peer", ylim=(len(ratios) - 0.4, -0.6))
+    figure = Figure(figsize=(9, 0.9 + 0.25 * len(ratios)), layout="constrained")
+    labels = [f"{r.work.split(', evidence')[0]}  ({r.peer.split(', evidence')[0]})" for r in ratios]
+    axes, speeds = figure.subplots(), [r.theirs / r.ours for r in ratios]
+    colors = ["#2a6f97" if speed >= 1 else "#c8553d" for speed in speeds]
+    bars = axes.barh(labels, [speed - 1 for speed in speeds], left=1, color=colors)
+    axes.bar_label(bars, [r.cells()[-1] for r in ratios], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="times as fast as the peer", xscale="log", ylim=(len(ratios) - 0.4, -0.6))
+    axes.set_xlim(min(*speeds, 1) / 2, 2 * max(speeds))
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "covary"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
@@ -69,7 +74,7 @@ def main(device: str) -> None:
             print(*ratio.cells(), ratio.verdict(), sep=" | ", flush=True)
             ratios.append(ratio)
     picture = PAGE.with_name(f"performance-{kind}.svg")
-    chart([ratio for ratio in ratios if (ratio.target or 0) > 1], picture)
+    chart(ratios, picture)
     parts = [
         f"Measured on {hardware(device)}, with\n{', '.join(f'{name} {version(name)}' for name in PEERS)}.",
         f"![How many times as fast covary is as each peer]({picture.name})",
