@@ -14,7 +14,7 @@ from support.oracles import close
 from support.sizes import without_compiled_loops
 
 import covary
-from covary.automatic import fitting
+from covary.automatic import fitting, screening
 from covary.constraints import GreaterThan
 from covary.errors import NumericalWarning
 from covary.sklearn import GPRegressor
@@ -185,7 +185,8 @@ def test_a_fit_reports_its_result_s_jitter_once_and_so_does_a_resumed_one(tmp_pa
 
 
 def test_an_estimator_reports_the_jitter_of_the_model_that_it_keeps(monkeypatch):
-    monkeypatch.setattr(fitting, "NOISE_FLOOR", 1e-30)  # under its own floor, it never needs any
+    for module in fitting, screening:
+        monkeypatch.setattr(module, "NOISE_FLOOR", 1e-30)  # under its own floor, it never needs any
     x = np.linspace(0, 1, 30)[:, None]
     with covary.settings.min_fixed_noise(0, 1e-30), pytest.warns(NumericalWarning, match="added jitter") as caught:
         GPRegressor("rbf", noise=0).fit(x, x[:, 0] ** 2)

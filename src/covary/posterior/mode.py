@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse.linalg import LinearOperator, gmres
 from torch import Tensor
 
 from covary import linalg
@@ -212,6 +211,7 @@ def _rounding(total: Tensor, terms: Tensor) -> Tensor:
 
 def _through_fixed_point(stepped: Tensor, f: Tensor, upstream: Tensor) -> Tensor:
     """``(I - J^T)^-1 upstream``, where J is the Jacobian of ``stepped`` in f."""
+    from scipy.sparse.linalg import LinearOperator, gmres  # slow to import
 
     def as_tensor(vector: np.ndarray) -> Tensor:
         return upstream.new_tensor(vector).reshape(f.shape)

@@ -18,7 +18,9 @@ def is_at_default(module: torch.nn.Module, raw: str) -> bool:
 
 
 def _is_at(value: Tensor | None, now: Tensor) -> bool:
-    return value is not None and now.requires_grad and torch.equal(now.detach().cpu(), value.cpu().to(now.dtype))
+    if value is None or not now.requires_grad or now.is_meta:
+        return False
+    return torch.equal(now.detach().cpu(), value.cpu().to(now.dtype))
 
 
 def _with_defaults(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str]]:
