@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from covary.compat.finder import install_finder as _install_finder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _install_finder()
 
