@@ -123,3 +123,9 @@ def test_a_warp_gives_no_absurd_mean_far_from_the_data():
     (far,) = model.predict(model.encode(30 * new))
     assert model.summaries[0].warp in ("Log", "BoxCox")
     assert (far.mean < 1000 * y.max()).all()
+
+
+def test_a_plain_linear_model_is_in_the_average_where_it_is_true():
+    random, x, _ = uniform(30, 4)
+    model = fit_regression(x, x @ random.normal(size=4) + 0.5 * random.normal(size=30))
+    assert model.summaries[0].kernel == "linear"

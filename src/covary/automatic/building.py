@@ -60,6 +60,14 @@ def _part(kind: Any, columns: list[int], name: str, mode: float, log_std: float,
     return kernel.double()
 
 
+def _shared(kind: Any, columns: list[int], name: str, mode: float) -> Kernel:
+    """A `_part` whose columns share that hyperparameter."""
+    log_std = 1.0 if name == "lengthscale" and len(columns) > 1 else 2.0
+    kernel = _part(kind, columns, name, mode, log_std, is_shared=True)
+    # With few columns the evidence has optima at several scales, which `fit` searches if it has no start.
+    return kernel if name == "lengthscale" and len(columns) <= 3 else kernel.initialize(**{name: mode})
+
+
 def _from_object(kernel: Kernel) -> Kernel:
     """A float64 copy of the user's kernel, with an outputscale if it has none."""
     if kernel.batch_shape:
@@ -111,8 +119,8 @@ def _skewness(values: np.ndarray) -> float:
 
 
 def smoothness_of(kernel: Kernel) -> str:
-    """The name in `KERNELS` of a default kernel's main term."""
-    return as_text(next(part for part in kernel.modules() if isinstance(part, Stationary)))
+    """The name in `KERNELS` of a default kernel's main term, or the usual one if it has none."""
+    return next((as_text(part) for part in kernel.modules() if isinstance(part, Stationary)), "matern52")
 
 
 def with_smoothness(kernel: Kernel, name: str) -> Kernel:
@@ -153,21 +161,23 @@ class KernelBuilder:
     def pooled(self) -> Kernel:
         """`plain`, plus a linear term and each column's own effect. In each term, all columns share the parameters."""
 
-        def shared(kind: Any, columns: list[int], name: str, mode: float) -> Kernel:
-            log_std = 1.0 if name == "lengthscale" and len(columns) > 1 else 2.0
-            kernel = _part(kind, columns, name, mode, log_std, is_shared=True)
-            # With few columns the evidence has optima at several scales, which `fit` searches if it has no start.
-            return kernel if name == "lengthscale" and len(columns) <= 3 else kernel.initialize(**{name: mode})
-
         count = len(self.numbers) + len(self.categories)
-        terms: list[Kernel] = [self._main(shared)]
+        terms: list[Kernel] = [self._main(_shared)]
         if self.numbers:
-            terms.append(shared(kernels.LinearKernel, self.numbers, "variance", 0.2 / count))
+            terms.append(_shared(kernels.LinearKernel, self.numbers, "variance", 0.2 / count))
         if self.numbers and count > 1:
-            terms.append(shared(EffectsKernel, self.numbers, "variance", 0.3 / count).initialize(width=2.0))
+            terms.append(_shared(EffectsKernel, self.numbers, "variance", 0.3 / count).initialize(width=2.0))
             terms[-1].register_prior("width_prior", _width_prior(), "width")
         if self.categories and count > 1:
-            terms.append(shared(CategoryEffectsKernel, self.categories, "variance", 0.2 / count))
+            terms.append(_shared(CategoryEffectsKernel, self.categories, "variance", 0.2 / count))
+        return kernels.AdditiveKernel(*terms).to(self.device, torch.float64)
+
+    def linear(self) -> Kernel:
+        """Ridge regression on the numbers, of which there must be some, and on the categories' indicators."""
+        variance = 0.5 / (len(self.numbers) + len(self.categories))
+        terms = [_shared(kernels.LinearKernel, self.numbers, "variance", variance)]
+        if self.categories:
+            terms.append(_shared(CategoryEffectsKernel, self.categories, "variance", variance))
         return kernels.AdditiveKernel(*terms).to(self.device, torch.float64)
 
     def unpooled(self, pooled: Kernel) -> Kernel:

@@ -36,6 +36,10 @@ def regress(task: Task) -> Fit:
     return _Search(task).run()
 
 
+def _by_score(candidates: list[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda each: -each.score)
+
+
 class _Search:
     """One task's search. Its nested subsets of the rows are ``few``, ``compared``, ``distinct`` and ``all``."""
 
@@ -56,18 +60,23 @@ class _Search:
         return rows if len(rows) <= size else rows[sampled_rows(self.task.data.rows(rows), size, self.task.random)]
 
     def run(self) -> Fit:
-        found = self._candidates()
+        found, spare = _by_score(self._candidates()), list[Candidate]()
         if not self.is_given and self.build.numbers:
-            found += self._smoother_and_rougher(max(found, key=lambda each: each.score))
-        ranked = sorted(found, key=lambda each: -each.score)
+            # These predict much alike, and together they would outvote the other kernels.
+            found[0], *spare = _by_score([found[0], *self._smoother_and_rougher(found[0])])
+            if self.is_small and self.method.name == "dense":
+                with suppress(NotPSDError):
+                    found.append(self._fitted(Candidate(self.build.linear(), self.task.data.scaling)))
+        ranked = _by_score(found)
         if self._may_be_noise(best := ranked[0]):
             mean = self._fitted(Candidate(self.build.constant(1 / best.rows), self.task.data.scaling))
             # The best of several flexible models always finds a little, so it must be better than nothing by a margin.
             ranked = [mean] if mean.score > best.score - _MEAN_NATS else ranked
-        for position in range(len(ranked) - 1):
+        while len(ranked) + len(spare) > 1:
             with suppress(NotPSDError):  # without noise, a smooth kernel may factorize on a sample but not on all rows
-                return self._averaged(ranked[position:])
-        return self._averaged(ranked[-1:])
+                return self._averaged(ranked)
+            ranked, spare = _by_score([*ranked[1:], *spare]), []
+        return self._averaged(ranked)
 
     def _may_be_noise(self, best: Candidate) -> bool:
         """Whether to try the mean alone: the best score is near that of standard normal noise."""
@@ -86,10 +95,11 @@ class _Search:
         else:
             scaling = bent_scaling(task.data, task.columns)
             first = screening.first_fit(Candidate(self.build.pooled(), scaling), self.few)
-            starts = [replace(first, kernel=self.build.unpooled(first.kernel)), self.plain]
+            is_done = len(task.columns) == 1 and self.few is self.compared  # one column has nothing to unpool
+            starts = [first if is_done else replace(first, kernel=self.build.unpooled(first.kernel)), self.plain]
             if not self.is_small:
                 starts = [max(starts, key=lambda each: each.fitted(screening.data(self.few)).score)]
-            elif self.few is self.compared and len(task.columns) > 1:
+            elif self.few is self.compared and not is_done:
                 starts.append(first)
         best = first if starts[0] is first and self.compared_by.name == "dense" else self._fitted(starts[0])
         if has_changed := screening.choose_target(best, self._sample(self.compared, sizes.AUTO_WARP_ROWS)):
@@ -108,8 +118,7 @@ class _Search:
         rough = tried(first, "matern32")
         found = [tried(rough, "matern12")] if rough.score > first.score - _MARGIN_NATS else []
         middle = rough if rough.score > first.score else tried(first, "rbf")
-        # It predicts much as the first does, so it is only worth a place in the average if it is better.
-        return [*found, middle] if middle.score > first.score else found
+        return [each for each in (*found, middle) if each.score > -math.inf]
 
     def _averaged(self, ranked: list[Candidate]) -> Fit:
         """The best candidates as members, conditioned on all the kept rows."""
