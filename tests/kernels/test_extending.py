@@ -26,6 +26,17 @@ def test_a_rough_profile_gives_the_built_in_density_and_gradient_at_repeated_poi
     )
 
 
+def test_a_smooth_profile_has_its_curvature_at_coincident_points():
+    class Cauchy(covary.kernels.StationaryKernel):
+        @staticmethod
+        def profile(r2):
+            return 1 / (1 + r2)
+
+    kernel, point = Cauchy().initialize(lengthscale=0.5), torch.ones(1, 1)
+    curvature = torch.autograd.functional.hessian(lambda x: kernel(x, point).to_dense().sum(), point.clone())
+    torch.testing.assert_close(curvature.item(), -2 / 0.5**2)
+
+
 def test_a_profile_that_could_read_parameters_is_refused():
     class Bound(covary.kernels.StationaryKernel):
         def profile(self, r2):

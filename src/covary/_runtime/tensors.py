@@ -199,6 +199,11 @@ def diagonal_of(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
 
 
+def nonnegative(tensor: Tensor) -> Tensor:
+    """``tensor.clamp_min(0)`` with a slope of 1 at zero, where torch 2.15's clamp has none."""
+    return tensor.masked_fill(tensor < 0, 0)
+
+
 def log1p(tensor: Tensor) -> Tensor:
     """``log(1 + x)``. ONNX computes it naively, so in a graph a correction restores what rounding drops from 1 + x."""
     if not capturing():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covary._runtime.overrides import is_overridden
-from covary._runtime.tensors import feature_count, log1p
+from covary._runtime.tensors import feature_count, log1p, nonnegative
 from covary._runtime.workspace import pooled_out
 from covary.constraints import Interval
 from covary.covariance import Covariance, Dense, Profile, Radial
@@ -78,7 +78,8 @@ class StationaryKernel(Stationary):
 
 
 def _floored(profile: Callable[[Tensor], Tensor], floor: float, r2: Tensor) -> Tensor:
-    return profile(r2.clamp_min(floor))
+    # Second derivatives at coincident points need the slope at zero. The compiled loops' own clamp keeps it.
+    return profile(nonnegative(r2) if floor == 0 and isinstance(r2, Tensor) else r2.clamp_min(floor))
 
 
 class RBFKernel(Stationary):

@@ -13,7 +13,7 @@ from torch import Tensor
 from covary._runtime import sizes
 from covary._runtime.capture import capturing
 from covary._runtime.memory import require_memory
-from covary._runtime.tensors import broadcast_shapes, cast, widest_dtype
+from covary._runtime.tensors import broadcast_shapes, cast, nonnegative, widest_dtype
 from covary.covariance import Covariance, LazyJoint, map_blocks
 from covary.covariance.reduced import floor_variance
 from covary.solvers.conditionals.buffers import with_only_buffers
@@ -130,9 +130,7 @@ class Smoothed(Conditional):
             rows = torch.where(precedes(cast(self.edges[further], times.dtype), times), further, rows)
         start, end = cast(self.edges[rows], times.dtype), cast(self.edges[rows + 1], times.dtype)
         # Beyond the data a gap is negative, and the states on that side are zero.
-        return _Location(
-            rows, self._transition((times - start).clamp_min(0)), self._transition((end - times).clamp_min(0))
-        )
+        return _Location(rows, self._transition(nonnegative(times - start)), self._transition(nonnegative(end - times)))
 
     def _transition(self, gaps: Tensor) -> Tensor:
         """``[..., m, D, D]``."""
