@@ -8,7 +8,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 CORE_TESTS := @tests/core.txt
 
 .NOTPARALLEL: # the targets share one .venv
-.PHONY: demo test test-slow test-wheel test-lowest test-newest lint docs bench bench-families gpu-check clean
+.PHONY: demo test test-slow test-all test-wheel test-lowest test-newest lint docs bench bench-families gpu-check clean
 
 demo: $(call READY,demo)
 	mkdir -p $(DEMO)
@@ -20,7 +20,11 @@ test: $(call READY,test)
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 test-slow: $(call READY,test)
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "slow and not exhaustive"
+
+# Every combination of every test's parameters. The two targets above try each value, but not with each other.
+test-all: $(call READY,test)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m ""
 
 test-wheel:
 	PYTHON=$(PYTHON) .ci/wheel

@@ -31,14 +31,42 @@ def pytest_make_parametrize_id(val, argname):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark two thirds of each sweep's cases as slow. A hash picks them, since a stride could follow one parameter."""
-    sweeps = defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("sweep") and not item.get_closest_marker("slow"):
-            sweeps[item.function].append(item)
-    for cases in sweeps.values():
-        for item in sorted(cases, key=lambda case: zlib.crc32(case.name.encode()))[-(-len(cases) // 3) :]:
-            item.add_marker(pytest.mark.slow)
+    """Divide each test's cases among `make test`, `make test-slow` and `make test-all`."""
+    tests = defaultdict(list)
+    # A hash orders the cases, since a stride could follow one parameter.
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        if hasattr(item, "callspec"):
+            tests[item.function].append(item)
+    for cases in tests.values():
+        swept = [case for case in cases if case.get_closest_marker("sweep") and not is_slow(case)]
+        for case in swept[-(-len(swept) // 3) :]:
+            case.add_marker(pytest.mark.slow)
+        for case in recombinations([case for case in cases if not is_skipped(case)]):
+            case.add_marker(pytest.mark.exhaustive)
+
+
+def is_slow(case):
+    return case.get_closest_marker("slow") is not None
+
+
+def is_skipped(case):
+    return any(mark.args[0] for mark in case.iter_markers("skipif"))
+
+
+def arguments(case):
+    return {(name, x if isinstance(x, str | int | float) else id(x)) for name, x in case.callspec.params.items()}
+
+
+def recombinations(cases):
+    """The slow cases left over once every value of every parameter has a case, by a greedy set cover."""
+    left = {case: arguments(case) for case in cases if is_slow(case)}
+    covered = set().union(*(arguments(case) for case in cases if not is_slow(case)))
+    while left:
+        best = max(left, key=lambda case: len(left[case] - covered))
+        if left[best] <= covered:
+            break
+        covered |= left.pop(best)
+    return list(left)
 
 
 @pytest.fixture(autouse=True, scope="module")
