@@ -218,9 +218,8 @@ def test_a_frozen_model_takes_the_usual_dynamic_shapes(name):
         queries(name, 8),
         torch.export.Dim("n"),
     )
-    program = torch.export.export(
-        frozen, example, dynamic_shapes=tuple({0: rows} for _ in example), strict=name == "rbf"
-    )
+    strict = name == "rbf" and torch.__version__ >= "2.12"  # 2.11 cannot trace a read of __dict__
+    program = torch.export.export(frozen, example, dynamic_shapes=tuple({0: rows} for _ in example), strict=strict)
     close(program.module()(*query), frozen(*query))
 
 
