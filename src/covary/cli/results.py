@@ -1,11 +1,11 @@
 """Predictions beside what was observed, and their scores. Each field has a row for each scored row of the table."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 
 from covary.automatic.predictions import Prediction
@@ -32,8 +32,9 @@ class Numbers(NamedTuple):
     @classmethod
     def normal(cls, observed: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Self:
         with np.errstate(all="ignore"):  # a constant target has no deviation
-            z, (lower, upper) = (observed - mean) / std, mean + special.ndtri(INTERVAL)[:, None] * std
-            return cls(observed, mean, lower, upper, -(z**2 + np.log(2 * np.pi)) / 2 - np.log(std), special.ndtr(z))
+            z, (lower, upper) = (observed - mean) / std, (mean + NormalDist().inv_cdf(end) * std for end in INTERVAL)
+            rank = torch.special.ndtr(torch.from_numpy(z)).numpy()
+            return cls(observed, mean, lower, upper, -(z**2 + np.log(2 * np.pi)) / 2 - np.log(std), rank)
 
     @property
     def losses(self) -> np.ndarray:

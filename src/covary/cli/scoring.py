@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import special
 
 from covary.automatic.fitting import fit_classification, fit_regression
 from covary.automatic.outliers import wild_rows
@@ -48,8 +47,11 @@ class Assessment:
     @property
     def intervals_miss(self) -> bool:
         """Whether the 95% intervals hold too few of the observations for chance."""
-        inside = self.model.inside
-        return bool(inside.mean() < _POOR_COVERAGE and special.bdtr(inside.sum(), len(inside), 0.95) < 0.05)
+        if (inside := self.model.inside).mean() >= _POOR_COVERAGE:
+            return False
+        from scipy.special import bdtr  # slow to import
+
+        return bool(bdtr(inside.sum(), len(inside), 0.95) < 0.05)
 
 
 @dataclass(frozen=True)
