@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from covary._runtime import sizes
@@ -24,6 +23,8 @@ _MAX_SHIFT = 20.0  # in deviations of the target
 @torch.no_grad()
 def censored(member: Member, y: Tensor, support: Support) -> Member:
     """The member whose clipped leave-one-out predictions have the mean of its targets ``y [n]``, and the least CRPS."""
+    from scipy import optimize  # slow to import, and rarely needed
+
     gp, given = member.gp, member.observation
     rows = torch.from_numpy(np.random.RandomState(0).permutation(len(y))[: sizes.AUTO_NOISE_ROWS])
     (mean, total), y = gp.leave_one_out(rows), y[rows]

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from covary.automatic.building import NOISE_FLOOR
@@ -60,7 +59,8 @@ class Form:
     def bumps(self, features: np.ndarray) -> np.ndarray:
         """``[n, k]``: a Gaussian bump about each center."""
         assert self.centers is not None and self.rates is not None
-        return np.exp(-cdist(features * self.rates, self.centers * self.rates, "sqeuclidean") / 2)
+        gaps = (((features - center) * self.rates) ** 2 for center in self.centers)
+        return np.exp(-np.stack([gap.sum(-1) for gap in gaps], -1) / 2)
 
 
 @dataclass(frozen=True)

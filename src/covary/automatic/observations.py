@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 
 from covary._runtime.capture import capturing
@@ -197,7 +196,8 @@ class Normal(Observation):
         ratios = deviation.unsqueeze(-1) / _deviation(variances)
         correlation = (covariance / deviation.unsqueeze(-1) / deviation.unsqueeze(-2)).clamp(-1, 1)
         orders = np.arange(1, _ORDERS + 1)
-        rule = special.eval_hermitenorm(orders, NODES[:, None]) * WEIGHTS[:, None] / special.factorial(orders) ** 0.5
+        norms = np.sqrt(orders).cumprod()
+        rule = np.polynomial.hermite_e.hermevander(NODES, _ORDERS)[:, 1:] * WEIGHTS[:, None] / norms
         coefficients = values @ constant_like(rule.ravel().tolist(), mean).reshape(rule.shape)
         damping = (ratios.log().unsqueeze(-1) * constant_like(orders.tolist(), mean)).exp()  # by the noise
         total = torch.zeros_like(covariance)
