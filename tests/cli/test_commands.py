@@ -232,7 +232,8 @@ def test_a_job_imports_only_what_it_needs():
 import sys
 from covary.cli import main
 assert main("fit t.csv -t y --kernel rbf".split()) == main("predict t.covary t.csv".split()) == 0
-assert not (found := {"matplotlib", "scipy.signal", "scipy.stats", "sklearn"} & set(sys.modules)), found
+slow = "matplotlib scipy.optimize scipy.signal scipy.spatial scipy.stats sklearn"
+assert not (found := set(slow.split()) & set(sys.modules)), found
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

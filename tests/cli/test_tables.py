@@ -464,3 +464,9 @@ def test_a_full_disk_is_not_blamed_on_the_table(read, monkeypatch):
     monkeypatch.setattr(File, "blocks", full)
     with pytest.raises(OSError, match="No space"):
         read(gzip.compress(pd.DataFrame({"x": [1]}).to_parquet()))
+
+
+@pytest.mark.parametrize("zone, hour", [("+02:00", 10), ("-0330", 15), ("Z", 12), ("+00:00", 12), ("", 12)])
+def test_a_clock_that_is_moved_to_utc_draws_a_warning(read, zone, hour):
+    column = read(f"when,y\n2024-03-01T12:00:00{zone},1\n2024-03-02T12:00:00{zone},2\n").column("when")
+    assert column.values.dt.hour.tolist() == [hour, hour] and len(column.warnings) == (hour != 12)
