@@ -66,7 +66,7 @@ def two_parameters():
 
 def test_the_draws_follow_the_posterior_on_a_dense_grid():
     model = two_parameters()
-    report = covary.sample_hyperparameters(model, warmup=60, samples=400, max_tree_depth=3)
+    report = covary.sample_hyperparameters(model, warmup=60, samples=1600, max_tree_depth=3)
     x, y = (t.numpy() for t in data())
     lengths, noises = np.linspace(0.05, 2, 400), np.linspace(1e-4, 1.5, 1500)
     log = []
@@ -83,7 +83,7 @@ def test_the_draws_follow_the_posterior_on_a_dense_grid():
         assert ess > 100 and report.r_hat[name].item() < 1.05
         assert abs(draws.mean() - mean) < 3.5 * spread / math.sqrt(ess)
         assert draws.std() == pytest.approx(spread, rel=0.15)
-    assert model.num_draws == math.ceil(400 / 16) and not model.training
+    assert model.num_draws == math.ceil(1600 / 16) and not model.training
 
 
 def _closure(kernel):

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from inspect import signature
 from numbers import Integral
 from typing import Any
 
@@ -235,7 +236,8 @@ class _Run:
         )
         # One at a time, since they share the model and Python's lock. Blocking would swallow Ctrl-C.
         # A global scale is strongly correlated with the local ones, which a diagonal mass matrix cannot follow.
-        options["low_rank_modified_mass_matrix"] = True
+        is_renamed = "adaptation" in signature(nutpie.sample).parameters  # in releases that need Python 3.12
+        options |= {"adaptation": "low_rank"} if is_renamed else {"low_rank_modified_mass_matrix": True}
         sampler = nutpie.sample(compiled, cores=1, blocking=False, progress_bar=False, save_warmup=False, **options)
         try:
             trace = sampler.wait()
