@@ -19,10 +19,11 @@ from covary.priors import Prior
 
 __all__ = ["Affine", "Arcsinh", "BoxCox", "Chain", "Log", "Logit", "SinhArcsinh", "Warp"]
 
-# The trapezoid rule. Its nodes are closer than Gauss-Hermite's, which matters where an inverse bends sharply.
+# The trapezoid rule for a standard normal. Its nodes are closer together than Gauss-Hermite's, which matters where a
+# warp's inverse bends sharply.
 _NODES = [step / 4 for step in range(-40, 41)]
 _ROOT_WEIGHTS = [math.sqrt(math.exp(-(node**2) / 2) / math.sqrt(2 * math.pi) / 4) for node in _NODES]
-_TAIL_WEIGHT = 1e-3
+_TAIL_WEIGHT = 1e-3  # the factor on the second term of BoxCox's formula
 
 
 class Warp(Module):
@@ -59,7 +60,7 @@ class Warp(Module):
                 constant_like(rule[start : start + step], center).reshape(-1, *[1] * center.dim())
                 for rule in (_NODES, _ROOT_WEIGHTS)
             )
-            # About the median nothing cancels, and with the weight inside the square a far node does not overflow.
+            # Moments about the median avoid cancellation. Weighting before squaring avoids overflow at far nodes.
             gaps = roots * (self.inverse(mean + stddev * nodes) - center)
             first.append((roots * gaps).sum(0))
             second.append(gaps.square().sum(0))
@@ -116,7 +117,7 @@ class Logit(Warp):
 
 
 class _ScaledWarp(Warp):
-    """A warp of y over a ``scale``, so that its parameters have no units. Its tensors broadcast against the targets."""
+    """A warp of ``y / scale``, so that its parameters have no units. Its tensors broadcast against the targets."""
 
     scale: Tensor
 
@@ -132,7 +133,7 @@ class _ScaledWarp(Warp):
             raise ValueError(f"A warp's scale must be positive and finite, not {constants['scale']}.")
 
     def _covary_adapt(self, name: str, values: Tensor, average: Callable[[Tensor], Tensor]) -> None:
-        """If that buffer has no value yet, give each member and task the average of its own finite ``values``."""
+        """Set an unset buffer to the average of the finite ``values``, separately for each batch member and task."""
         buffer = self.get_buffer(name)
         if name not in self._covary_unset or (buffer != self._covary_unset[name]).any():
             return
@@ -275,7 +276,7 @@ class BoxCox(_ScaledWarp):
         return (exponent.expm1() - exact_constant(_TAIL_WEIGHT, y) * (-exponent).expm1()) / power
 
     def inverse(self, z: Tensor) -> Tensor:
-        # With w = u^power and the tail's weight c, w - c / w = 2 b.
+        # w = u^power solves the quadratic w - weight / w = 2 half. Each branch gives its root without cancellation.
         half, weight = _plus((power := self.power) * z, 1 - _TAIL_WEIGHT) / 2, exact_constant(_TAIL_WEIGHT, z)
         larger = torch.where(half < 0, -half, half) + (half.square() + weight).sqrt()
         root = torch.where(half < 0, weight / larger, larger)
@@ -387,7 +388,7 @@ class Chain(Warp):
         first, *others = self.warps
         if not all(type(warp) is Affine for warp in others):
             return super().moments(mean, variance)
-        for warp in reversed(others):  # it stays normal
+        for warp in reversed(others):  # an affine map of a normal is normal
             mean, variance = warp.moments(mean, variance)
         return first.moments(mean, variance)
 

@@ -84,8 +84,8 @@ class SmoothNoise(HomoskedasticNoise):
         self.register_buffer("active_dims", dims.to(x.device))
         self.register_buffer("_covary_weights", None)
 
-        typical = math.sqrt(len(dims))  # about the distance between two rows
-        prior = LogNormalPrior(math.log(typical) + 1, 1.0)  # whose mode is there
+        typical = math.sqrt(len(dims))  # roughly the distance between two standardized rows
+        prior = LogNormalPrior(math.log(typical) + 1, 1.0)  # its mode is `typical`
         self.register_constrained_parameter("lengthscale", (*batch_shape, 1, len(dims)), prior)
         self.register_constrained_parameter("amplitude", (*batch_shape, 1), NormalPrior(0.0, 3.0))
         self.initialize(lengthscale=typical, amplitude=1.0)
@@ -114,11 +114,11 @@ class SmoothNoise(HomoskedasticNoise):
 
     def _covary_freeze(self) -> None:
         super()._covary_freeze()
-        self._covary_weights = cast_like(_weights(self)[0].detach(), self.values)  # a graph cannot factorize
+        self._covary_weights = cast_like(_weights(self)[0].detach(), self.values)  # ONNX has no Cholesky
 
 
 def _correlations(standardized: Tensor, noise: SmoothNoise) -> Tensor:
-    """``[..., n, m]``, with the inducing points."""
+    """The RBF correlations ``[..., n, m]`` between standardized inputs and the inducing points."""
     lengthscale = noise.lengthscale.to(torch.promote_types(standardized.dtype, noise.values.dtype))
     left, right = standardized / lengthscale, (noise.points / lengthscale).to(lengthscale.dtype).transpose(-1, -2)
     halves = (left.square().sum(-1, keepdim=True) + right.square().sum(-2, keepdim=True)) / 2
@@ -126,7 +126,7 @@ def _correlations(standardized: Tensor, noise: SmoothNoise) -> Tensor:
 
 
 def _weights(noise: SmoothNoise) -> tuple[Tensor, Tensor]:
-    """``[..., 1 + m]``, the constant in s and its weight on each correlation; and the values' log prior."""
+    """The coefficients ``[..., 1 + m]`` of s (an intercept, then one for each inducing point), and u's log prior."""
     points, counts, values = map(to_float64_if_supported, (noise.points, noise.counts.unsqueeze(-1), noise.values))
     matrix, identity = _correlations(points, noise), eye(len(points), points)
     whitener = linalg.invert_lower(linalg.cholesky(matrix + _JITTER * identity)).mT * noise.amplitude.unsqueeze(-1)
@@ -158,7 +158,7 @@ def _clusters(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     rows = rows[order[: sizes.NOISE_CLUSTERED_ROWS]]
     means, gaps = rows[:1], (rows - rows[0]).square().sum(-1)
     while len(means) < min(count, len(rows) // _LEAST_CLUSTER) and gaps.max() > 0:
-        # The row at the median of the squared distances' mass: far from the means so far, but no outlier.
+        # As in k-means++, but take the weighted median in place of a random draw, so that no outlier is chosen.
         ranked, ranks = gaps.sort()
         chosen = rows[ranks[torch.searchsorted(ranked.cumsum(0), ranked.sum() / 2)]]
         means, gaps = torch.cat([means, chosen[None]]), gaps.minimum((rows - chosen).square().sum(-1))

@@ -91,7 +91,7 @@ class LaplaceGP(ExactGP):
 
 
 def _targets_and_noise(model: Any, prior: MultivariateNormal) -> tuple[Tensor, Tensor]:
-    """The search starts from the prior mean, so that no prediction depends on the model's past."""
+    """The pseudo-observations. The mode search has no warm start, so that they do not depend on earlier calls."""
     found = Laplace(prior, model.likelihood, model.train_targets, solver_of(model))
     dtype = torch.promote_types(prior.loc.dtype, model.train_targets.dtype)
     return cast(found.targets, dtype), cast(found.noise, dtype)

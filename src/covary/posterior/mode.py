@@ -4,8 +4,8 @@ With the likelihood's gradient g and weights W, a step is a regression on ``z = 
 
     alpha = (K + 1 / W)^-1 (z - m),    f' = m + K alpha = z - alpha / W
 
-So any solver can take it, and K is never inverted or multiplied by. Where W is not the Hessian's own, conjugate
-gradients complete the step with further solves.
+So any solver can take it, and K is never inverted or multiplied by. W is diagonal and positive. Where the likelihood's
+negative Hessian H is not, as under softmax or Student-t, conjugate gradients correct the step to Newton's.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class _Regression(NamedTuple):
     noise: Tensor
     inverse: Inverse
     is_newton: bool
-    """Whether W is the Hessian's own."""
+    """Whether W equals H, so that the regression alone is a Newton step."""
 
 
 class ModeSearch:
@@ -73,7 +73,7 @@ class ModeSearch:
         self.mean = mean.expand(shape)
 
     def noise(self, weights: Tensor, gradient: Tensor) -> Tensor:
-        """``1 / W``. An observation with no curvature gets a negligible one, so that it has a finite target."""
+        """``1 / W``. W has a tiny floor, so that an observation with no curvature still has a finite target z."""
         return 1 / weights.maximum(1e-10 / self.variance + 1e-6 * gradient.square())
 
     def run(self, start: Tensor | None = None) -> Tensor:
@@ -88,7 +88,7 @@ class ModeSearch:
                 "Make it a parameter of the kernel, or detach it."
             )
         # The mode is a step's fixed point, so its gradient is the step's, times (I - J)^-1 for the step's Jacobian J
-        # in f. That of an exact Newton step is zero.
+        # in f. For an exact Newton step, J is zero.
         stepped = self._step(mode, last, self.mean, self.covariance)
         if last.is_newton and not isinstance(self.solver, Vecchia):
             return _FixedPoint.apply(torch.clone, mode, stepped)
@@ -97,7 +97,7 @@ class ModeSearch:
         return _FixedPoint.apply(partial(_through_fixed_point, again, f), mode, stepped)
 
     def _step(self, f: Tensor, regression: _Regression, mean: Tensor, covariance: Covariance) -> Tensor:
-        """A step from the mode, under autograd. It goes nowhere whatever the noise, unless the solver is inexact."""
+        """A differentiable step from the mode. With an exact solver it returns the mode, whatever the noise is."""
         expansion, noise = self.log_likelihood.expansion(f), regression.noise
         if isinstance(self.solver, Vecchia):
             noise = self.noise(expansion.weights, expansion.gradient)
@@ -152,7 +152,7 @@ class ModeSearch:
         return _Point(residual - regression.noise * alpha, alpha)
 
     def _steps(self, f: Tensor, regression: _Regression) -> tuple[_Point, _Point]:
-        """Where the regression leads, and where Newton's method does, as far as that is higher."""
+        """The regression's step, and the Newton step, backtracked toward it until the log posterior is no lower."""
         shift, alpha = self._fitted(regression, f + regression.noise * regression.expansion.gradient - self.mean)
         plain = _Point(self.mean + shift, alpha)
         if regression.is_newton:
@@ -191,7 +191,7 @@ class ModeSearch:
         return bool(new >= old - _rounding(old, point.f))
 
     def _is_short(self, point: _Point, plain: _Point, regression: _Regression, share: float) -> bool:
-        """Whether this share of a plain step rises whatever K is. Vecchia's K changes with the noise at each step."""
+        """A sufficient test of ascent for this share of a step. It avoids K, which under Vecchia varies with W."""
         step = plain.f - point.f
         old, new = (self._fit(f) for f in (point.f, point.f + share * step))
         least = (step * (regression.expansion.gradient - step / regression.noise)).sum()
