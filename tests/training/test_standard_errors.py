@@ -9,6 +9,7 @@ from support.builders import Exact
 
 import covary
 from covary import constraints, kernels
+from covary.training.standard_errors import Estimate, as_table
 
 NAMES = "covar_module.base_kernel.lengthscale", "covar_module.outputscale", "likelihood.noise_covar.noise"
 NAMES += ("mean_module.constant",)
@@ -103,3 +104,10 @@ def test_they_are_left_out_unless_a_likelihood_was_maximized_and_they_are_wanted
     assert not covary.fit(model, objective=covary.mlls.LeaveOneOutPseudoLikelihood(model.likelihood, model)).estimates
     assert not covary.fit(Exact(x, y), max_iterations=1).estimates
     assert not covary.fit(Exact(x, y), standard_errors=False).estimates
+
+
+def test_a_long_tensor_does_not_hide_the_hyperparameters_after_it():
+    found = {name: Estimate(torch.ones(size), torch.ones(size)) for name, size in [("long", 40), ("short", 2)]}
+    *lines, last = as_table(found)
+    assert [line.split()[0] for line in lines] == [*(f"long[{i}]" for i in range(22)), "short[0]", "short[1]"]
+    assert "18 more" in last

@@ -97,18 +97,19 @@ def estimates(model: torch.nn.Module, space: Coordinates, errors: np.ndarray) ->
 
 
 def as_table(found: dict[str, Estimate]) -> list[str]:
-    """A line for each entry, up to a limit."""
-    rows = list(_rows(found))
-    width = max((len(name) for name, _ in rows[:_MAX_SHOWN]), default=0)
-    lines = [f"  {name:{width}}  {text}" for name, text in rows[:_MAX_SHOWN]]
+    """A line for each entry, up to a limit. The longest tensors are cut first, so that they hide no other."""
+    rows = [row for name, estimate in found.items() for row in _rows(name, estimate)]
+    ranks = [rank for estimate in found.values() for rank in range(estimate.value.numel())]
+    shown = [rows[i] for i in sorted(np.argsort(ranks, kind="stable")[:_MAX_SHOWN])]
+    width = max((len(name) for name, _ in shown), default=0)
+    lines = [f"  {name:{width}}  {text}" for name, text in shown]
     return lines + [f"  and {len(rows) - _MAX_SHOWN} more, in the report's estimates"] * (len(rows) > _MAX_SHOWN)
 
 
-def _rows(found: dict[str, Estimate]) -> Iterator[tuple[str, str]]:
-    for name, estimate in found.items():
-        values, errors = (tensor.squeeze().numpy() for tensor in estimate)
-        for index, value in np.ndenumerate(values):
-            yield name + (str(list(index)) if index else ""), _with_error(value, errors[index])
+def _rows(name: str, estimate: Estimate) -> Iterator[tuple[str, str]]:
+    values, errors = (tensor.squeeze().numpy() for tensor in estimate)
+    for index, value in np.ndenumerate(values):
+        yield name + (str(list(index)) if index else ""), _with_error(value, errors[index])
 
 
 def _with_error(value: float, error: float) -> str:
