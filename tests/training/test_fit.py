@@ -262,3 +262,10 @@ def test_a_noise_floor_that_spoils_the_fit_is_reported():
     (x, y), floor = wave(), constraints.GreaterThan(1e-4)
     with pytest.warns(covary.errors.GPInputWarning, match="lower bound"):
         covary.fit(Exact(x, 1e-3 * y, likelihood=covary.likelihoods.GaussianLikelihood(noise_constraint=floor)))
+
+
+def test_a_class_in_place_of_an_instance_is_named():
+    with pytest.raises(TypeError, match="not the class ExactGP itself"):
+        covary.fit(covary.models.ExactGP)
+    with pytest.raises(RuntimeError, match="not the class GaussianLikelihood"):
+        covary.models.ExactGP(torch.rand(3), torch.rand(3), covary.likelihoods.GaussianLikelihood)

@@ -125,8 +125,9 @@ class ExactGP(GP):
 
     def _covary_require_likelihood(self, likelihood: Any) -> None:
         if not isinstance(likelihood, _GaussianLikelihoodBase):
+            given = f"the class {likelihood.__name__}" if isinstance(likelihood, type) else type(likelihood).__name__
             raise RuntimeError(
-                f"ExactGP needs a Gaussian likelihood from covary, not {type(likelihood).__name__}.\n"
+                f"ExactGP needs a Gaussian likelihood from covary, not {given}.\n"
                 "Pass GaussianLikelihood(), or use a LaplaceGP or an ApproximateGP for labels, counts and other noise."
             )
 

@@ -258,6 +258,8 @@ def _variational_gp(model: torch.nn.Module) -> ApproximateGP | DeepGP | None:
     gp = variational_part(model) if isinstance(model, torch.nn.Module) and not isinstance(model, ExactGP) else None
     if gp is None and not isinstance(model, ExactGP):
         kind = f"{type(model).__module__}.{type(model).__name__}"
+        if isinstance(model, type):
+            kind = f"the class {model.__name__} itself"
         parts = model.modules() if isinstance(model, torch.nn.Module) else ()
         foreign = any(base.__module__.startswith("gpytorch.") for part in parts for base in type(part).__mro__)
         raise TypeError(
