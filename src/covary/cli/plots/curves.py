@@ -113,7 +113,7 @@ def _steps(view: View, start: Any, stop: Any, count: int) -> np.ndarray:
         times, dated = np.unique(data.times[~np.isnan(data.times)]), data.kinds[data.time] == "date"
         low, high = as_numbers(pd.Series([start, stop]))
         if (high - low) / (step := np.median(np.diff(times))) <= max(count, _MOST_STEPS * (count > 300)):
-            first = times[max(times.searchsorted(low) - 1, 0)]
+            first = times[max(int(times.searchsorted(low)) - 1, 0)]
             every = np.r_[first, following(times, first, int(1.1 * (high - first) / step) + 2, dated)]
             if len(every := every[(low <= every) & (every <= high + step / 2)]) >= _FEWEST_STEPS:
                 return as_dates(every) if dated else every
