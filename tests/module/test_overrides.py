@@ -121,7 +121,7 @@ def oracle_of(part, way, model):
     for name, parameter in model.named_parameters():
         theirs.get_parameter(name).data = parameter.detach().clone()
     for name, bound in theirs.named_buffers():
-        if name.endswith("raw_noise_constraint.lower_bound"):  # which a fit moves
+        if name.endswith(("noise_constraint.lower_bound", "noises_constraint.lower_bound")):  # which a fit moves
             bound.copy_(model.get_buffer(name))
     return theirs
 
