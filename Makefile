@@ -57,7 +57,7 @@ bench: $(call READY,bench)
 	$(BIN)/python benchmarks/headline.py --device $(or $(DEVICE),cpu)
 
 bench-families: $(call READY,bench)
-	for name in optima estimators latency memory structured ski variational saas paths vecchia state_space bayesian_optimisation switch distributed; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in optima estimators latency exported memory structured ski variational saas paths vecchia state_space bayesian_optimisation switch distributed; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 # The CUDA tests and a short race, whose table goes into docs/performance.md. DEVICE=cpu rehearses it.
 gpu-check: $(call READY,test)
