@@ -238,6 +238,11 @@ assert not (found := set(slow.split()) & set(sys.modules)), found
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_the_report_names_the_warp_of_a_skewed_target(run):
+    TABLE.assign(y=np.exp(3 * TABLE.y)).to_csv("t.csv", index=False)
+    assert re.search(r"Warp +(Log|BoxCox)", run("fit", "t.csv", "-t", "y", "--holdout", "0.1").out)
+
+
 def test_a_random_holdout_follows_the_seed(fit):
     first, again, other = (fit(TABLE, "-t", "y", "--holdout", "0.2", "--seed", seed, *QUICK) for seed in "112")
     assert first == again and first["rmse"] != other["rmse"] and first["rows"]["held_out"] == 8

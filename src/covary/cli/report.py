@@ -84,6 +84,7 @@ def _learned(facts: Facts, target: Facts) -> list[str]:
     lines = {
         "Method": method,
         "Kernel": kernel,
+        "Warp": target["warp"] and f"{target['warp']} (the scale on which the target is modeled)",
         "Terms": ", ".join(target["terms"]),
         "Series": _series(facts, target) if facts["series"] else "",
         "Seasons": ", ".join(f"{season['text']} in {season['column']}" for season in target["seasons"]),
