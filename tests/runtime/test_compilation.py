@@ -10,11 +10,12 @@ import pytest
 
 import covary
 
+# The residual is no sine, because torch's own sine may wait for ever in a forked child.
 STEP = """
 import torch, covary
 def value(kernel=covary.kernels.RBFKernel, n=300):
     x = torch.linspace(0, 9, n, dtype=torch.float64)
-    return covary.solvers.Cholesky().log_density(kernel().double()(x).add_jitter(0.1), x.sin()).item()
+    return covary.solvers.Cholesky().log_density(kernel().double()(x).add_jitter(0.1), x - 4).item()
 """
 # What was loaded from the disk never met the compiler.
 REPORT = STEP + "import sys; print(value(), 'numba.np.arraymath' in sys.modules)"
