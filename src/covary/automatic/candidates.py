@@ -94,7 +94,7 @@ class Candidate:
 
 
 def left_out(covariance: Tensor, noise: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's error and latent variance given the others, and ``alpha``: all ``[n]``, as are the last arguments.
+    """Leave-one-out residuals and latent variances, and ``alpha``. These and the last arguments are all ``[n]``.
 
     For few rows and many trials this is far quicker than conditioning a model (Rasmussen and Williams 2006, 5.12).
     """

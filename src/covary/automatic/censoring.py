@@ -39,7 +39,7 @@ def censored(member: Member, y: Tensor, support: Support) -> Member:
     def bias(shift: float, stretch: float) -> float:
         return ((misses(shift, stretch) @ weights).mean() / (y.max() - y.min())).clamp(-1, 1).item()
 
-    # Only toward a pile: or the predictions for rows that are surely on it would all miss it.
+    # Shift only toward a bound that holds targets. A shift away would move even certain predictions off the bound.
     lowest, highest = -_MAX_SHIFT * (y == support.lower).any().item(), _MAX_SHIFT * (y == support.upper).any().item()
     least, best = math.inf, (0.0, 1.0)
     for stretch in _STRETCHES:

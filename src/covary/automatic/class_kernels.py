@@ -17,7 +17,7 @@ from covary.training.objectives.coordinates import Coordinates
 
 
 class Pooled(NamedTuple):
-    """The prior of a positive vector: each logarithm is the median's, plus a shared normal term, plus its own."""
+    """A hierarchical prior: ``log x_i = log median + shared * z + own * z_i``, for standard normal z and z_i."""
 
     median: float
     shared: float
@@ -28,7 +28,7 @@ class ClassKernel:
     """A kernel whose hyperparameters are a linear function of standard normal ones.
 
     By default it is ``Matérn-5/2 * categories + linear + effects of the categories + constant``. The lengthscales are
-    pooled, and so are the slopes: one leaves the others only as far as the labels ask.
+    pooled, and so are the slopes: their prior shrinks each toward a common value.
 
     Attributes:
         kernel: It is changed in place.
@@ -75,7 +75,7 @@ class ClassKernel:
         if categories:
             count = len(categories)
             factors.append(over_categories(Pooled(4.0 * count, 1.0, 1.0)))
-            effects = kernels.ScaleKernel(over_categories(Pooled(4.0 * count, 0.1, 1.2)))  # long, so nearly additive
+            effects = kernels.ScaleKernel(over_categories(Pooled(4.0 * count, 0.1, 1.2)))  # long: nearly additive
             terms.append(self._pooled(effects, "outputscale", Pooled(4.0, 2.0)))
         else:
             terms.append(self._pooled(kernels.ConstantKernel(), "constant", Pooled(2.0, 1.5)))

@@ -24,8 +24,8 @@ from covary.solvers import Cholesky
 log = logging.getLogger("covary.sklearn")
 
 _MAX_STEPS, _MAX_SWEEPS = 30, 12
-_TOLERANCE_NATS = 0.3  # steps that promise less evidence than this have converged
-_TOLERANCE_CHANCE = 0.003  # and so have sweeps that move the mean leave-one-out probability by less
+_TOLERANCE_NATS = 0.3  # the search stops when a step's predicted gain in log evidence is below this
+_TOLERANCE_CHANCE = 0.003  # EP stops when a sweep changes the mean leave-one-out probability by less
 _MAX_DESIGN_ROWS = 64
 
 
@@ -95,7 +95,7 @@ def _regression(data: Data, sites: Sites, kernel: Kernel, method: Method) -> Tab
 
 
 def _propagate(data: Data, labels: Labels, sites: Sites, kernel: Kernel, method: Method) -> tuple[TableGP, Cavity]:
-    """Renew the sites until the predictions stay as they are."""
+    """Run EP sweeps until the leave-one-out predictions converge."""
     link, before = Softmax(labels.bias).to(data.x.device), None
     weights = 1 / (labels.counts[labels.codes] * len(labels.counts))  # so that a rare class counts too
     for _ in range(_MAX_SWEEPS):
@@ -124,7 +124,7 @@ def _without_copies(task: Task) -> Tensor:
 
 
 def _learning_rows(task: Task) -> Tensor:
-    """The classes share their kernel, so a few of them can teach it."""
+    """The rows to learn the kernel from. All classes share it, so the rows of a few classes are enough."""
     counts = torch.bincount(task.y).cpu().numpy()
     chosen = task.random.choice(len(counts), min(len(counts), sizes.AUTO_LEARNED_CLASSES), False, counts / counts.sum())
     rows = _without_copies(task)

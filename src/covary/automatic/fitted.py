@@ -111,7 +111,7 @@ class Regression(Fitted):
         found = []
         for each in self.mixtures:
             prediction = each.combiner.prediction(each.inputs(each.x), each.left_out())
-            if each.known_noise is not None:  # it is in the target's units, which a warp would leave
+            if each.known_noise is not None:  # it is in the target's units, so it applies only without a warp
                 components = [
                     own if own.observation.warp else own._replace(noise=each.known_noise / own.observation.spread**2)
                     for own in prediction.components

@@ -28,7 +28,7 @@ from covary.errors import NanError, TableError
 from covary.kernels import Kernel
 
 MAX_CLASSES = 100
-_HUGE_NOISE = 100.0  # times the variance of the rows with less
+_HUGE_NOISE = 100.0  # a known variance is huge at this multiple of the less noisy rows' variance
 
 
 def recipe_for(task: Task) -> Callable[[Task], Fit]:
@@ -110,7 +110,7 @@ def fit_classification(table: Any, y: Any, **options: Any) -> Classification:
     with _reading(table, np.eye(count, dtype=np.int8)[positions.reshape(-1)], Options(**options)) as given:
         codes = torch.tensor(positions.reshape(-1), device=given.x.device)
         indicators = torch.nn.functional.one_hot(codes).T.double()
-        indicators = indicators[1] if count == 2 else indicators  # the other would only mirror it
+        indicators = indicators[1] if count == 2 else indicators  # two classes need one function
         centered = indicators - indicators.mean(-1, keepdim=True)
         spread, rows = centered.square().mean().sqrt().item(), torch.ones_like(codes, dtype=torch.bool)
         inputs = given.inputs(rows)

@@ -27,9 +27,9 @@ from covary.warps import BoxCox, Log, Warp
 
 log = logging.getLogger("covary.sklearn")
 
-_TEMPERATURE = 2.0  # every model is wrong, so the evidence is too sure of which scale forecasts best
+_TEMPERATURE = 2.0  # on the evidence, which is overconfident under a misspecified model
 _LEAST_ODDS, _RESTLESS_ODDS = 0.1, 1 / 3
-_SEARCH_NATS = 3.0  # what a choice must gain if the data suggested it
+_SEARCH_NATS = 3.0  # the gain in log evidence that a choice suggested by the data needs
 _TABLE_NATS = 8.0  # about what the trend's wide priors cost a series that has none
 _COARSE_LENGTHSCALE = 0.05  # of a long series' periodic kernels, which then need at most 25 harmonics
 _KNEE = 1000.0  # times the largest target, which leaves room for exponential growth
@@ -70,7 +70,7 @@ def _screened(task: Task, column: int) -> Fit:
         if not len(wild := rows[_spikes(fit.members[0].gp, column, least)]):
             return fit
         kept[wild.cpu()] = False
-        del fit  # or the next would have less memory
+        del fit  # free its memory before the next fit
     return _fit_of_rows(task, column, kept)
 
 
@@ -82,7 +82,7 @@ def _fit_of_rows(task: Task, column: int, kept: Tensor) -> Fit:
 
 
 def _spikes(gp: TableGP, column: int, least: float) -> Tensor:
-    """Which of the GP's rows are the wildest, as a mask. Milder ones may only have been dragged along by those.
+    """A mask of the GP's worst outliers. Milder residuals may only be the effect of those on their neighbors.
 
     They are at ``least`` that many deviations from their leave-one-out predictions.
     """
@@ -213,7 +213,7 @@ class _Series:
         return best
 
     def _with_growth(self, best: _Candidate) -> _Candidate:
-        """Let the seasons of the plain target grow of their own accord, if the evidence clearly says so."""
+        """Let the seasons' amplitude grow on the unwarped target, if that clearly raises the evidence."""
         if not best.form.seasons or self.is_long:  # it doubles the state
             return best
         trial = self._fitted(best.scale, best.form._replace(seasons_grow=True), best.rows, best)

@@ -21,7 +21,7 @@ from covary.automatic.targets import COMMON_SHARE
 from covary.errors import NotPSDError
 
 SLIGHT = 0.005
-"""Errors with less than this share of the target's variance are misfit sooner than noise."""
+"""Residuals with less than this share of the target's variance are more likely model error than noise."""
 
 _ROUNDS = 4
 _KNEE = 2.0  # times the largest target
@@ -41,7 +41,7 @@ class MemberBuilder:
 
     Args:
         screening: The rows, and the target's scale.
-        distinct: The positions of the rows that are no copies. A copy would give its row away.
+        distinct: The positions of the rows without their duplicates, which would leak into leave-one-out residuals.
         method: The solver.
     """
 
@@ -87,7 +87,7 @@ class MemberBuilder:
                 residuals._replace(variance=residuals.variance + rounding),
                 candidate.metric(self.task.columns),
             )
-            # Beside a common value all others would pass for a tail, and would then hardly count toward the mean.
+            # If many targets share one value, a heavy tail would absorb all the others, and bias the mean.
             has_common = self.data.y.unique(return_counts=True)[1].max() > COMMON_SHARE * len(self.data)
             self.form = chosen_noise(padded, start, *metric, 0.0 if has_common else self.target.max_variance).form
         return fitted_noise(self.form, residuals, start)
@@ -103,7 +103,7 @@ class MemberBuilder:
             and np.mean(first.error**2) > SLIGHT
             and found.noise.evidence > plain + _REFIT_NATS
         ):
-            # The kernel may have taken the noisiest rows for fine structure. So call all errors noise, and fit again.
+            # The kernel may have taken the noisiest rows for fine structure. So refit with all errors as noise.
             errors = fitted_noise(form, first._replace(variance=0 * first.variance), float(np.mean(first.error**2)))
             variances = torch.full_like(self.data.y, errors.at_rows.mean())
             variances[self.distinct] = variances.new_tensor(errors.at_rows * errors.inflation)

@@ -19,7 +19,7 @@ from covary.automatic.predictions import Component, Prediction
 from covary.automatic.recipes import Fit, Member
 
 _PROBED_ROWS, _MAX_PREDICTIONS = 200, 10_000
-_PRIOR_ROWS = 5  # that are taken to confirm the learned noise
+_PRIOR_ROWS = 5  # pseudo-observations, which shrink a correction of the learned noise toward none
 
 Moments = Sequence[Tensor]
 """A member's latent mean and variance, each ``[..., m]``."""
@@ -147,7 +147,7 @@ class Mixture:
         if self.effects is None:
             rows, _ = self.probed_rows()
             hidden = (~rows.isnan()).sum(0).clamp_min(1).to(rows)
-            # Where a missing category is new to the GP, it has its own doubt about it.
+            # If no training row lacks this category, the GP's own variance already covers a missing one.
             is_coded = torch.tensor([column.kind == "category" for column in self.columns], device=rows.device)
             hidden[is_coded & ~self.x.isnan().any(0)] = torch.inf
             effects = []
@@ -168,7 +168,7 @@ class Mixture:
                 member.observation,
             )
             if self.known_noise is None and isinstance(observation, Normal) and len(x) <= sizes.AUTO_DENSE_ROWS:
-                # The noise that was learned has taken in the errors of filling in. The complete rows show its own size.
+                # The learned noise includes the imputation error, so estimate it again from the complete rows.
                 mean, variance = gp.leave_one_out()
                 squares = ((gp.data.y - mean).square() / variance)[~x.isnan().any(-1)]
                 factor = ((squares.sum() + _PRIOR_ROWS) / (len(squares) + _PRIOR_ROWS)).clamp_max(1)

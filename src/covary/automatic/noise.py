@@ -19,7 +19,7 @@ MIN_ROWS = 12
 
 _WIDE = 9.0  # the variance of a heavy tail's noise, over that of the rest
 _TAIL_SHARES = (0.02, 0.06, 0.18)
-_NATS = 1.5  # what each complication must gain
+_NATS = 1.5  # the log evidence that a more complex form must gain
 _LEVEL_STD = 0.4  # the prior on the log variance's change over one deviation of the mean
 _CENTERS = 24
 _MAX_SLOPES, _MAX_GROUPINGS = 50, 8
@@ -100,7 +100,7 @@ def chosen_noise(rows: Residuals, start: float, rates: np.ndarray, coded: np.nda
         shares = _TAIL_SHARES if _WIDE * np.quantile(base.at_rows, 0.9) < max_variance else ()
         return best(base, [replace(base.form, tail=share) for share in shares])
 
-    # Tails first, or a few far rows would be put down to their places.
+    # Try heavy tails first, or a few outliers would be explained as input-dependent noise.
     found = with_tail(fitted_noise(Form(), rows, start))
     forms = [replace(form, tail=found.form.tail) for form in _varying_forms(rows.features, rates, coded)]
     found = best(best(found, forms[:1]), forms[1:], 2 * _NATS)

@@ -17,7 +17,7 @@ WEIGHTS = np.exp(-(NODES**2) / 2) / np.exp(-(NODES**2) / 2).sum()
 _ORDERS = 16  # of the Hermite polynomials in a covariance
 _LARGEST = 1e150  # its square is finite
 LARGEST_WARPED = 1e100  # of the targets, whose predictions through a warp are capped
-_FAR = 1e9  # from any latent mean
+_FAR = 1e9  # a finite stand-in for infinity on the latent scale
 
 
 class Support(NamedTuple):
@@ -55,7 +55,7 @@ class Observation(torch.nn.Module):
     def __init__(self, **buffers: Any) -> None:
         super().__init__()
         for name, value in buffers.items():
-            device = value.device if isinstance(value, Tensor) else None  # or it would move to the default one
+            device = value.device if isinstance(value, Tensor) else None  # or it would move to the default device
             tensor = None if value is None else torch.as_tensor(value, dtype=torch.float64, device=device)
             self.register_buffer(name, None if tensor is None else tensor.detach().clone())
 
@@ -199,7 +199,7 @@ class Normal(Observation):
         norms = np.sqrt(orders).cumprod()
         rule = np.polynomial.hermite_e.hermevander(NODES, _ORDERS)[:, 1:] * WEIGHTS[:, None] / norms
         coefficients = values @ constant_like(rule.ravel().tolist(), mean).reshape(rule.shape)
-        damping = (ratios.log().unsqueeze(-1) * constant_like(orders.tolist(), mean)).exp()  # by the noise
+        damping = (ratios.log().unsqueeze(-1) * constant_like(orders.tolist(), mean)).exp()  # due to the noise
         total = torch.zeros_like(covariance)
         for column in reversed((coefficients * damping * shares.unsqueeze(-1)).sum(-2, keepdim=True).unbind(-1)):
             total = correlation * (total + column * column.transpose(-1, -2))

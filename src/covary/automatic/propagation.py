@@ -53,14 +53,14 @@ class Labels:
         self.shape = codes.shape if len(self.counts) == 2 else (len(self.counts), len(codes))
 
     def _contest(self, cavity: Cavity) -> tuple[Tensor, Tensor]:
-        """The log probabilities when each class is set against the row's own, and the factors on their differences."""
+        """The log class probabilities under the cavity, and the factors that shrink each logit's gap to the label's."""
         mean, variance = _for_each_class(cavity.mean) + self.bias.unsqueeze(-1), _for_each_class(cavity.variance)
         own = self.codes.unsqueeze(0)
         shrink = (1 + _STEEPNESS * (variance + variance.gather(0, own))).rsqrt().scatter(0, own, 0)
         return ((mean - mean.gather(0, own)) * shrink).log_softmax(0), shrink
 
     def sites(self, cavity: Cavity) -> Sites:
-        """Those that give the posterior the mean and the variance of the cavity times the likelihood."""
+        """The sites that match the mean and the variance of the tilted distribution, cavity times likelihood."""
         log_p, shrink = self._contest(cavity)
         p, own = log_p.exp(), self.codes.unsqueeze(0)
         pull, squares = p * shrink, p * shrink.square()
@@ -98,7 +98,7 @@ class Softmax(Link):
         mean, variance = (_for_each_class(each).transpose(0, 1) for each in (mean, variance))
         logits = mean + self.bias
         likely = logits.softmax(-1)
-        gaps, weights = logits - (likely * logits).sum(-1, keepdim=True), likely + 1e-9  # a sure class has rivals too
+        gaps, weights = logits - (likely * logits).sum(-1, keepdim=True), likely + 1e-9  # avoids 0 / 0 below
         rivals = _of_others(weights * variance) / _of_others(weights)
         shrunk = gaps / (1 + _STEEPNESS * self.caution * (variance + rivals)).sqrt()
         sharp = (self.bias + self.slope * (shrunk - self.bias)).softmax(-1)

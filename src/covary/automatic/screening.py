@@ -1,4 +1,4 @@
-"""Which of a table's rows to believe, and on what scale to model their targets."""
+"""Finding a table's outliers ("wild" rows) and choosing the warp of its target, which depend on each other."""
 
 from contextlib import suppress
 from dataclasses import replace

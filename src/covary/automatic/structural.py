@@ -43,7 +43,7 @@ from covary.training.standard_errors import observed_information
 
 _TOLERANCE_NATS, _MAX_STEPS = 0.03, 60
 _LEVEL_SPANS, _DRIFT_SPANS, _PANEL_SPANS = 10.0, 30.0, 3.0  # the long lengthscales, in spans of the data
-_TREND_UNREST = 0.35  # of a logarithm
+_TREND_UNREST = 0.35  # added to the log rates of the trend in `Estimate.restless`
 
 
 class Form(NamedTuple):
@@ -179,7 +179,7 @@ class Structure:
     def fitted(self, start: Mapping[str, np.ndarray]) -> "Estimate":
         """Find the posterior's mode, from the ``deviations`` of an earlier `Estimate`, which may lack some."""
         model = TableGP(self.data, self.kernel, Method("dense", {}), self.likelihood).train()
-        model.mean_module.requires_grad_(False)  # the long terms leave the level free
+        model.mean_module.requires_grad_(False)  # the long-lengthscale terms already absorb any constant
         space, count = Coordinates(model), len(self.data)
         places = np.split(np.eye(len(space.start)), np.cumsum([*space.sizes.values()])[:-1])
         rows = dict(zip(map(id, space.parameters), places, strict=True))

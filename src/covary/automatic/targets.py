@@ -13,7 +13,7 @@ from covary.warps import BoxCox, Log, Logit, SinhArcsinh, Warp
 
 _POWERS = (0.0, 0.125, 0.25, 0.375, 0.5, 0.75)
 _SKEWS = (-1.2, -0.8, -0.4, 0.4, 0.8, 1.2)
-_POWER_NATS, _SKEW_NATS = 1.0, 4.0  # what a warp must gain. Powers are the usual thing for positive targets.
+_POWER_NATS, _SKEW_NATS = 1.0, 4.0  # the log evidence that a warp must gain
 _SKEW_NATS_PER_ROW = 0.04  # a skew can gain a little from any misfit, and bends what was linear
 _FAR_DEVIATIONS = 10.0  # a bound at this distance from all targets is never met
 _MIN_DISTINCT = 4  # with fewer values, a warp would gain density by crowding them and explain nothing

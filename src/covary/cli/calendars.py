@@ -10,8 +10,8 @@ from covary.cli.series import as_dates, as_numbers
 
 DAY, WEEK, YEAR = 86400.0, 7 * 86400.0, 365.2425 * 86400
 _LAST_DATE = 253402300800.0  # the year 10000
-_FULL = 0.8  # of a calendar's times are in a record that follows it, which leaves room for holidays and gaps
-_MONTHLY = {MonthBegin(): 1, MonthEnd(): 1, BMonthBegin(): _FULL, BMonthEnd(): _FULL}  # and the share that must fit
+_FULL = 0.8  # a record follows a calendar if it has this share of its times, which allows for holidays and gaps
+_MONTHLY = {MonthBegin(): 1, MonthEnd(): 1, BMonthBegin(): _FULL, BMonthEnd(): _FULL}  # each one's least share
 
 
 def cycles(times: np.ndarray) -> list[float]:

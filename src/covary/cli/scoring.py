@@ -100,7 +100,7 @@ def _assess(
         rules: list[tuple[str, Any]] = [commonest_class(data, classes, parts)]
     else:
         periods = [period for column, period in summary.periods if column == data.time]
-        clean = [Split(train[~suspect[train]], test) for train, test in parts]  # or it is easily beaten
+        clean = [Split(train[~suspect[train]], test) for train, test in parts]  # outliers would weaken the baseline
         rules = naive_rules(data, data.y[target].to_numpy(), clean, periods if data.time and kind != FOLDS else None)
         # No fit has screened the held-out targets. A row that only the model misses is the model's fault.
         if kind == HELD_OUT:

@@ -20,7 +20,8 @@ from covary.errors import TableError
 
 Question = Literal["point", "dayfirst", "codes"]
 _SIGNS = "[-+(<>=≤≥~$€£¥₹\u2212 ]*"
-# The cells that allow yes, those that allow no, and those of which most must allow one. NA is a code, if EU is.
+# For each question, three patterns: cells consistent with yes, cells consistent with no, and the cells that vote.
+# "codes" asks whether a column holds two-letter codes such as EU, in which case NA is one too, and not missing.
 _VOTES = {
     "point": [*(rf"{_SIGNS}(?:{number(mark)})(?:[^\d.,]\D*)?" for mark in ".,"), r".*\d.*"],
     "dayfirst": [*ORDERS, r"\d\d?[-/.]\d\d?[-/.].*"],
