@@ -287,3 +287,8 @@ def test_numbers_held_as_text_are_predicted_as_numbers():
     np.testing.assert_array_equal(fitted.predict(table.assign(dose=table.dose.map(repr))), fitted.predict(table))
     with pytest.raises(TableError, match="'dose' must hold numbers"):
         fitted.predict(table.assign(dose="lots"))
+
+
+def test_a_regressor_that_is_given_labels_names_the_classifier():
+    with pytest.raises(ValueError, match=r"'north'.*use GPClassifier"):
+        GPRegressor().fit(np.arange(6.0).reshape(-1, 1), pd.Series(["north", "south"] * 3))

@@ -137,7 +137,7 @@ def test_other_files_are_refused_by_name(saved, tmp_path):
     whole, path = saved.read_bytes(), tmp_path / "other.covary"
     contents = [
         *[(whole[:size], "truncated") for size in (0, 5, 200, len(whole) - 1)],
-        (b"x,y\n1,2\n" * 9, "not a covary model"),
+        (b"x,y\n1,2\n" * 9, r"not a covary model file\.$"),
         (safetensors.numpy.save({"w": np.ones(2)}), "not a covary model"),
         (whole[:-3] + bytes([whole[-3] ^ 1]) + whole[-2:], "checksum"),
     ]

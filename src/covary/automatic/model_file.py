@@ -152,7 +152,9 @@ def read(path: str | os.PathLike[str], device: torch.device) -> Any:
         return restored(Contents(header["covary"], arrays), device)
     except ModelFileError:
         raise
-    except (SafetensorError, OSError) as error:
+    except SafetensorError:  # its own words, such as "header too large", would mislead about a table
+        raise ModelFileError(f"{path} is truncated, or is not a covary model file.") from None
+    except OSError as error:
         raise ModelFileError(f"{path} is truncated, or is not a covary model file ({error}).") from None
     except _MALFORMED as error:
         if isinstance(error, MemoryError) or is_device_full(error):  # no fault of the file

@@ -29,8 +29,8 @@ def export(
         fitted = model_file.read(model, torch.device("cpu"))
         if fitted.classes is not None and (quantiles or rank or gradients or not variance):
             raise ValueError(
-                f"{model} is a classifier, and gives only probabilities. Leave out --mean-only and --rank, "
-                "and --gradients and --quantiles."
+                f"{model} is a classifier, and gives only probabilities. "
+                "Leave out --mean-only, --rank, --gradients and --quantiles."
             )
         if rank and (method := fitted.summaries[0].method) != "dense":
             raise ValueError(

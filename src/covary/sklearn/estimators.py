@@ -196,7 +196,12 @@ class GPRegressor(RegressorMixin, _Estimator):
         """
         y = as_targets(y)
         with self._covary_fitting(X, y) as (table, options):
-            values = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
+            try:
+                values = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
+            except ValueError as error:
+                if any(isinstance(cell, str) for cell in np.asarray(y, dtype=object).flat):
+                    raise ValueError(f"y must hold numbers ({error}). For class labels, use GPClassifier.") from None
+                raise
             check_consistent_length(table, values)
             targets = y if isinstance(y, pd.Series | pd.DataFrame) else values
             return self._covary_restore(
