@@ -66,6 +66,8 @@ def _evaluated(
     graph.initializers.clear()
     graph.inputs.extend(constants)
     computed = [x for x in constant if x not in constants]
+    if not computed and not varying:  # the outputs are constants, and ONNX Runtime refuses to compute nothing
+        return constants, {}
     zero = tape.op("Constant", [], {"value_float": 0.0})
     asked = [tape.op("Identity", [x]) for x in computed]
     asked += [tape.op("Shape", [y]) for y in varying] + [tape.op("CastLike", [zero, y]) for y in varying]
